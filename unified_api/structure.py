@@ -1,0 +1,95 @@
+"""Trees: nested tuples, lists, dicts, named tuples and dataclasses. `None` is an empty tree."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import optree
+
+from unified_api.errors import ArgumentTypeError
+
+Structure: TypeAlias = optree.PyTreeSpec
+
+_NAMESPACE = "unified_api"
+
+# Entered for good: the setting belongs to our namespace and reaches no other user of optree.
+_insertion_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_insertion_order.__enter__()
+
+_leaf_types: set[type] = set()
+_dataclasses: set[type] = set()
+_lock = threading.Lock()
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, and the structure whose `unflatten` puts them back."""
+    while True:
+        found, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
+        if _leaf_types.issuperset(map(type, found)):
+            return found, structure
+        # optree must be told of each dataclass, so they are registered as they turn up.
+        for cls in set(map(type, found)):
+            if dataclasses.is_dataclass(cls):
+                _register_dataclass(cls)
+            else:
+                _leaf_types.add(cls)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of a tree, in order. Dicts keep their insertion order."""
+    return flatten(tree)[0]
+
+
+def paths(tree: Any, root: str = "") -> list[str]:
+    """How Python code would reach each leaf from a variable named `root`: `root['w'][0]`."""
+    return [accessor.codify(root) for accessor in flatten(tree)[1].accessors()]
+
+
+def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
+    """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
+    try:
+        return list(structure.flatten_up_to(tree))
+    except ValueError:
+        raise ArgumentTypeError(
+            f"{what} must have the structure {describe(structure)}, "
+            f"but has {describe(flatten(tree)[1])}"
+        ) from None
+
+
+def map_leaves(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """A tree of `f` applied to each leaf, and to the matching leaves of `others`.
+
+    >>> ua.tree.map(lambda a, b: a + b, {"w": [1, 2]}, {"w": [10, 20]})
+    {'w': [11, 22]}
+    """
+    found, structure = flatten(tree)
+    columns = [leaves_like(structure, other, "tree.map: every tree") for other in others]
+    return structure.unflatten([f(*row) for row in zip(found, *columns)])
+
+
+def describe(structure: Structure) -> str:
+    """The structure as text, with a star for each leaf."""
+    inside = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")
+    return inside.removesuffix(f", namespace={_NAMESPACE!r}")
+
+
+def _register_dataclass(cls: type) -> None:
+    names = tuple(field.name for field in dataclasses.fields(cls))
+
+    def take_apart(instance: Any) -> tuple[list[Any], None, tuple[str, ...]]:
+        return [getattr(instance, name) for name in names], None, names
+
+    def rebuild(_: Any, children: Iterable[Any]) -> Any:
+        # Skips __init__ and __post_init__, which would check or convert a tree of gradients.
+        instance: Any = object.__new__(cls)
+        for name, child in zip(names, children):
+            object.__setattr__(instance, name, child)
+        return instance
+
+    with _lock:
+        if cls not in _dataclasses:
+            optree.register_pytree_node(
+                cls, take_apart, rebuild, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
+            )
+            _dataclasses.add(cls)
