@@ -1,0 +1,6 @@
+"""The gradient checker. docs/checker.md describes the method."""
+
+from unified_api.gradients.checker.check import check_gradients, gradient_report
+from unified_api.gradients.checker.report import Finding, GradientReport, Verdict
+
+__all__ = ["Finding", "GradientReport", "Verdict", "check_gradients", "gradient_report"]

@@ -1,0 +1,181 @@
+"""Chooses the steps: three rungs for a glance, a whole geometric ladder for a climb."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unified_api.gradients.checker.lines import Line
+from unified_api.gradients.checker.slopes import Slopes, Table
+from unified_api.gradients.checker.subject import Array
+from unified_api.gradients.checker.surface import Surface
+
+GLANCE_CALLS = 6
+CLIMB_CALLS = 50
+
+_CELLS_PER_RUNG = 4096
+_RUNGS_PER_STAGE = 4
+_FARTHEST = 2.0**24
+
+# A staircase in f is rounding if its treads are narrower than this, relative to x: float32 inside
+# float64, or a solver's tolerance. Treads wider than those of bfloat16 are meant, as in `floor`.
+# In between it could be either, and both readings are offered.
+_ROUNDING_TREAD = 2.0**-19
+_INTENDED_TREAD = 2.0**-6.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The slopes along some lines. On a staircase, `trend` is the slope of the whole flight."""
+
+    local: Slopes
+    trend: Slopes
+    table: Table
+
+
+def batches(lines: Array, channels: int) -> Iterator[Array]:
+    """Splits line numbers into groups whose tables are small."""
+    size = max(_CELLS_PER_RUNG // channels, 1)
+    return (lines[start : start + size] for start in range(0, len(lines), size))
+
+
+def glance(
+    surface: Surface, lines: Sequence[Line], random: np.random.Generator, step: float | None = None
+) -> Reading:
+    """Slopes from three rungs where a well-behaved f is best measured, or from `step` upwards.
+
+    The error bar can be too narrow, which is safe: that only calls for a climb.
+    """
+    ladder = _Ladder(surface, lines, skip_flat=True)
+    start = max(ladder.eps, surface.output_eps) ** (1 / 3) * random.uniform(0.5, 0.7)
+    lowest = ladder.scales * start if step is None else np.full(len(lines), step)
+    ladder.add(lowest * ladder.ratio ** np.arange(3)[:, None], np.ones(len(lines), bool))
+    table = ladder.table()
+    slopes = table.read(surface.rounding)
+    return Reading(slopes, slopes, table)
+
+
+def climb(
+    surface: Surface, lines: Sequence[Line], random: np.random.Generator, goal: float
+) -> Reading:
+    """Slopes from steps of one ulp upwards, until their relative error is below `goal`.
+
+    A goal of zero takes every rung.
+    """
+    ladder = _Ladder(surface, lines, skip_flat=goal > 0)
+    lowest = ladder.eps * random.uniform(1, 1.5)
+    count = max(int(np.log(0.3 / lowest) / np.log(ladder.ratio)) + 1, 5)
+    rising = np.ones(len(lines), bool)
+    ladder.add(ladder.scales * lowest * ladder.ratio ** np.arange(count)[:, None], rising)
+    while True:
+        reading = ladder.read()
+        rising &= ladder.worth_rising(reading, goal)
+        if not rising.any():
+            return reading
+        stage = ladder.ratio ** np.arange(1, _RUNGS_PER_STAGE + 1)[:, None]
+        ladder.add(ladder.steps[-1, :, 0] * stage, rising)
+
+
+class _Ladder:
+    def __init__(self, surface: Surface, lines: Sequence[Line], skip_flat: bool) -> None:
+        self.surface, self.lines, self.skip_flat = surface, lines, skip_flat
+        self.eps = max(surface.step_eps(line) for line in lines)
+        # About twenty rungs span float64. An irrational ratio cannot lock on to a period of f.
+        self.ratio = 1.3 - np.log2(self.eps) / 12.9
+        # A stair this many times the noise stands out from a smooth rise. Lower ones pass as noise.
+        self.window = 4 * self.ratio**3
+        self.scales = np.array([line.scale for line in lines])
+        # A tiny x often sits in a function of ordinary scale, so steps may have to grow to that.
+        self.ordinary = np.maximum(self.scales, 1)[:, None]
+        self.steps = np.empty((0, len(lines), 1))
+        self.forward = self.backward = np.empty((0, len(lines), surface.channels.count))
+        self._treads: dict[tuple[int, int], Array] = {}
+
+    def add(self, wanted: Array, active: Array) -> None:
+        steps = np.stack(
+            [line.realised(each, self.surface.arrays) for line, each in zip(self.lines, wanted.T)],
+            axis=1,
+        )
+        forward, backward = np.full((2, *steps.shape, self.forward.shape[2]), np.nan)
+        for number in np.flatnonzero(active):
+            line = self.lines[number]
+            for rung in reversed(range(len(steps))):
+                step = float(steps[rung, number])
+                forward[rung, number] = self.surface.change(line, step)
+                backward[rung, number] = self.surface.change(line, -step)
+                if self.skip_flat and not (
+                    forward[rung, number].any() or backward[rung, number].any()
+                ):
+                    forward[:rung, number] = backward[:rung, number] = 0  # nor will smaller steps
+                    break
+        self.steps = np.concatenate([self.steps, steps[..., None]])
+        self.forward = np.concatenate([self.forward, forward])
+        self.backward = np.concatenate([self.backward, backward])
+
+    def table(self) -> Table:
+        return Table(self.steps, self.forward, self.backward, self.surface.output_eps)
+
+    def read(self) -> Reading:
+        table, surface = self.table(), self.surface
+        noise = np.maximum(table.lowest_noise(), surface.rounding)
+        stairs, flat = self._stairs(table, noise), table.flat()
+        near = table.raised_noise(noise, self.window)
+        far = table.raised_noise(np.maximum(near, stairs), self.window)
+        local, flight = table.read(noise), table.read(far)
+        tread = far / (np.abs(flight.value - local.value) + flight.error)
+        whole_numbers = (far >= 0.5) & (surface.values % 1 == 0)
+        rounded = (tread < _ROUNDING_TREAD * self.scales[:, None]) & ~whole_numbers
+        local = flight.where(rounded & (flat | (stairs > 0)), local)
+        coarse = np.where(tread < _INTENDED_TREAD * self.ordinary, far, near)
+        trend = table.read(np.maximum(coarse, flat * self._hidden_rounding(table)))
+        unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
+        return Reading(unknown.where(singular, local), unknown.where(singular, trend), table)
+
+    def worth_rising(self, reading: Reading, goal: float) -> Array:
+        """The lines that larger steps could still improve."""
+        trend, top = reading.trend, self.steps[-1]
+        known = np.isfinite(trend.error)
+        size = (np.abs(trend.value) + trend.kink).max(axis=1, keepdims=True)
+        vague = known & (trend.error >= goal * size)
+        improving = known & (trend.step >= self.steps[-4])
+        hopeless = (trend.error > 1e-4 * size) & (trend.error * self.ordinary > 1e-6)
+        rising: Array = np.where(
+            top < self.ordinary, vague, improving & hopeless & (top < _FARTHEST * self.ordinary)
+        ).any(axis=1)
+        return rising
+
+    def _hidden_rounding(self, table: Table) -> Array:
+        """The rounding behind an output that stays put: tanh(x) - 1 is exactly 0 at x = 25."""
+        sizes = self.surface.sizes
+        reach = np.minimum(table.reach(8 * self.ordinary), 2.0**30 * np.maximum(sizes, 1))
+        unseen = min(float(sizes.max()), 1) or 1
+        hidden: Array = self.surface.output_eps * np.maximum(reach, unseen)
+        return hidden
+
+    def _stairs(self, table: Table, noise: Array) -> Array:
+        """The height of the jumps near x.
+
+        Beyond a kink f has another slope. Beyond a jump it has the old one, and yet has moved.
+        """
+        breaks = table.departures(noise)
+        breaks *= self.steps < self.ratio * _INTENDED_TREAD * self.ordinary
+        heights = np.zeros_like(noise)
+        fraction = 3 / self.window
+        for rung, number in np.argwhere(breaks.any(axis=2)):
+            turn = np.abs(self._tread(rung, number, fraction) - table.central[rung - 1, number])
+            turn *= self.steps[rung, number] / breaks[rung, number]
+            # The second test is for a nudge that happened to cross the next stair.
+            jumped = (turn < 0.5) | (turn > 0.25 / fraction)
+            heights[number] = np.maximum(heights[number], 2 * breaks[rung, number] * jumped)
+        return heights
+
+    def _tread(self, rung: int, number: int, fraction: float) -> Array:
+        """The mean of the slopes at the two ends of a rung, from a nudge inwards."""
+        if (rung, number) not in self._treads:
+            line, steps = self.lines[number], self.steps[:, number, 0]
+            wanted = steps[rung] - max(steps[rung] * fraction, steps[0])
+            inner = float(line.realised(np.array(wanted), self.surface.arrays))
+            rise = self.forward[rung, number] - self.surface.change(line, inner)
+            fall = self.backward[rung, number] - self.surface.change(line, -inner)
+            self._treads[rung, number] = (rise - fall) / (2 * (steps[rung] - inner))
+        return self._treads[rung, number]

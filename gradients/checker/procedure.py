@@ -1,0 +1,145 @@
+"""The order of a whole check: f itself, the contract, the slopes, the probes, the next order."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from unified_api.errors import ArgumentError
+from unified_api.gradients.checker.contract import breaches, same_values
+from unified_api.gradients.checker.examination import Examination, Outcome
+from unified_api.gradients.checker.point import Point, all_finite, random_like
+from unified_api.gradients.checker.probes import probes
+from unified_api.gradients.checker.report import Finding
+from unified_api.gradients.checker.subject import Array, BrokenContract, NotDifferentiable, Subject
+
+_MOST_FAILED_PROBES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Procedure:
+    """Runs a check, and writes what it learns to `outcome`."""
+
+    outcome: Outcome
+    random: np.random.Generator
+    order: int
+    probe: bool
+    upcast: bool
+
+    def run(self, subject: Subject, outputs: Sequence[Array]) -> None:
+        """`outputs` is the result of a first call."""
+        for name, output in zip(subject.output_names, outputs):
+            _require_finite(name, output)
+        if self._is_random(subject, outputs, calls=1):
+            return
+        self._check(subject, outputs)
+        if self.order == 2 and not self.outcome.findings:
+            self._check_backward(subject, outputs)
+        # Two calls can agree by chance, and then chance would be taken for a mistake.
+        if self.outcome.findings and self._is_random(subject, outputs, calls=4):
+            self.outcome.findings.clear()
+
+    def _is_random(self, subject: Subject, outputs: Sequence[Array], calls: int) -> bool:
+        if all(same_values(outputs, subject.evaluate(subject.arrays)) for _ in range(calls)):
+            return False
+        self.outcome.doubts.append(
+            "f is random or keeps state: two calls with the same inputs gave different results. "
+            "Seed its generator inside f, or pass the random numbers in as an argument."
+        )
+        return True
+
+    def _check_backward(self, subject: Subject, outputs: Sequence[Array]) -> None:
+        try:
+            backward = subject.differentiated(random_like(outputs, self.random))
+        except NotDifferentiable as error:
+            self._cannot_differentiate(subject.order + 1, error)
+            return
+        gradients = _finite_outputs(backward, backward.arrays)
+        if gradients is None:
+            self.outcome.doubts.append("the gradient is not finite, so it has no slope to check")
+        else:
+            self._check(backward, gradients)
+
+    def _check(self, subject: Subject, outputs: Sequence[Array]) -> None:
+        findings = self.outcome.findings
+        try:
+            point = self._point(subject, subject.arrays, outputs, most_alone=32)
+            findings.extend(breaches(point))
+            if not point.size or not point.channels.count:
+                self.outcome.notes.append("there are no slopes, so only the contract was checked")
+                return
+            examination = Examination(point, self.outcome)
+            examination.run()
+        except BrokenContract as error:
+            findings.append(Finding(error.argument, str(error), order=subject.order))
+            return
+        except NotDifferentiable as error:
+            self._cannot_differentiate(subject.order, error)
+            return
+        if examination.needs_neighbour and not findings:
+            beside = point.displaced(point.precision.eps**0.25, point.random_signs())
+            self._check_elsewhere(subject, "a point just beside the kink", beside, brief=False)
+        if self.probe and not findings:
+            self._probe(point)
+
+    def _probe(self, point: Point) -> None:
+        tried = 0
+        for label, arrays in probes(point.leaves, point.arrays, self.random):
+            tried += self._check_elsewhere(point.subject, label, arrays, brief=True)
+            if len({finding.probe for finding in self.outcome.findings}) >= _MOST_FAILED_PROBES:
+                break
+        at_order = " at second order" if point.subject.order > 1 else ""
+        self.outcome.notes.append(f"{tried} special inputs were probed{at_order}")
+        if self.outcome.findings and not self.outcome.doubts:
+            self.outcome.notes.append("the gradient is right at the point that you gave")
+
+    def _check_elsewhere(
+        self, subject: Subject, label: str, arrays: Sequence[Array], brief: bool
+    ) -> bool:
+        """Keeps only the faults that are found at other inputs. False if f rejects those."""
+        outputs = _finite_outputs(subject, arrays)
+        if outputs is None:
+            return False
+        outcome = Outcome()
+        try:
+            point = self._point(subject, arrays, outputs, most_alone=0)
+            if point.channels.count:
+                Examination(point, outcome, brief=brief).run()
+        except (BrokenContract, NotDifferentiable):
+            return False  # a backward may refuse an input, such as a singular matrix
+        finally:
+            inputs = {source.name: array for source, array in zip(subject.inputs, arrays)}
+            self.outcome.findings.extend(
+                dataclasses.replace(finding, probe=label, inputs=inputs)
+                for finding in outcome.findings
+            )
+        return True
+
+    def _point(
+        self, subject: Subject, arrays: Sequence[Array], outputs: Sequence[Array], most_alone: int
+    ) -> Point:
+        return Point(
+            subject, arrays, outputs, self.random, upcast=self.upcast, most_alone=most_alone
+        )
+
+    def _cannot_differentiate(self, order: int, error: NotDifferentiable) -> None:
+        what = "f" if order == 1 else "the first order is right, but the backward"
+        self.outcome.doubts.append(f"{what} cannot be differentiated: {error}")
+
+
+def _finite_outputs(subject: Subject, arrays: Sequence[Array]) -> list[Array] | None:
+    try:
+        outputs = subject.evaluate(arrays)
+    except Exception:
+        return None
+    return outputs if all_finite(outputs) else None
+
+
+def _require_finite(name: str, output: Array) -> None:
+    broken = np.argwhere(~np.isfinite(output))
+    if len(broken):
+        index = tuple(map(int, broken[0]))
+        raise ArgumentError(
+            f"f is not finite at this point: {name}{list(index) if index else ''} is "
+            f"{output[index]}. Check it at inputs where it is, or leave that out with `outputs`."
+        )
