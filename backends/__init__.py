@@ -1,0 +1,1 @@
+"""The backends. Each is loaded through its entry point, on first use."""

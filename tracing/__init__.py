@@ -1,0 +1,1 @@
+"""Graphs: building, optimizing, caching and calling them, and the ops that hold them."""

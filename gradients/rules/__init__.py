@@ -1,0 +1,25 @@
+"""Gradient rules, in files named as those of the ops. Importing this package registers them."""
+
+from unified_api.gradients.rules import (
+    activations,
+    control,
+    custom,
+    elementwise,
+    indexing,
+    manipulation,
+    markers,
+    products,
+    reductions,
+)
+
+__all__ = [
+    "activations",
+    "control",
+    "custom",
+    "elementwise",
+    "indexing",
+    "manipulation",
+    "markers",
+    "products",
+    "reductions",
+]

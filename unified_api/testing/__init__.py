@@ -1,0 +1,6 @@
+"""Running one test over every mode, and checking that the modes agree."""
+
+from unified_api.testing.assertions import assert_close, check_op, check_parity
+from unified_api.testing.runners import all_modes
+
+__all__ = ["all_modes", "assert_close", "check_op", "check_parity"]

@@ -1,0 +1,113 @@
+"""NumPy's own kernels. Each is chosen once for a signature, so it can suit the shapes."""
+
+import contextvars
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.backend import Kernel
+from unified_api.backends.kernels import find_kernel
+from unified_api.backends.kernels.structural import Axes, as_key
+from unified_api.op import Attrs, Op
+from unified_api.ops.indexing import Window
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Array
+
+F = TypeVar("F", bound=Callable[..., Kernel | None])
+
+PLANNERS: dict[str, Callable[..., Kernel | None]] = {}
+
+# XLA makes NaN and infinity silently, so NumPy must too. It keeps its error state in a context
+# variable, and copying a context that has it set is many times cheaper than `np.errstate`.
+_quiet = contextvars.Context()
+_quiet.run(np.seterr, all="ignore")
+
+
+def quietly(kernel: Kernel) -> Kernel:
+    """The kernel, without NumPy's floating-point warnings."""
+    copy = _quiet.copy
+    return lambda *arrays: copy().run(kernel, *arrays)
+
+
+def planner(function: F) -> F:
+    """Register `function(*specs, **attrs)`, which gives a kernel, or `None` for the shared one."""
+    PLANNERS[function.__name__.strip("_")] = function
+    return function
+
+
+def select(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
+    """The kernel for one signature of an op."""
+    if (host := op.host) is not None:
+        return lambda *arrays: host(*map(np.asarray, arrays), **attrs)
+    plan = PLANNERS.get(op.name)
+    kernel = (plan and plan(*specs, **attrs)) or find_kernel(np, "scipy.special", op, attrs)
+    if op.error is not None:
+        return _raising(kernel, functools.partial(op.error, **attrs))
+    if not op.multiple and any(spec.dtype in dtypes.HALF for spec in specs):
+        # Much of NumPy and SciPy has no half-precision loop, and answers in a wider dtype.
+        dtype = op.output_specs(specs, attrs)[0].dtype
+        return lambda *arrays: kernel(*arrays).astype(dtype, copy=False)
+    return kernel
+
+
+def _raising(check: Kernel, error: Callable[[int], Exception]) -> Kernel:
+    def run(*arrays: Array) -> tuple[()]:
+        failed, detail = check(*arrays)
+        if failed:
+            raise error(int(detail))
+        return ()
+
+    return run
+
+
+@planner
+def reshape(x: TensorSpec, shape: Axes) -> Kernel:
+    return operator.methodcaller("reshape", shape)
+
+
+@planner
+def slice_(x: TensorSpec, window: Window) -> Kernel:
+    return operator.itemgetter(as_key(window))
+
+
+@planner
+def unslice(x: TensorSpec, window: Window, shape: Axes) -> Kernel:
+    key = as_key(window)
+
+    def run(part: Array) -> Array:
+        whole = np.zeros(shape, x.dtype)
+        whole[key] = part
+        return whole
+
+    return run
+
+
+@planner
+def scatter_add(*_: TensorSpec) -> Kernel:
+    def run(x: Array, updates: Array, *indices: Array) -> Array:
+        result = np.array(x)
+        np.add.at(result, indices, updates)
+        return result
+
+    return run
+
+
+@planner
+def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
+    if x.dtype in dtypes.HALF:
+        return None
+    return functools.partial(np.add.reduce, axis=axes, dtype=x.dtype, keepdims=keepdims)
+
+
+@planner
+def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
+    def run(x: Array, y: Array, **out: Any) -> Array:
+        return np.matmul(x.mT if flip_a else x, y.mT if flip_b else y, **out)
+
+    if a.dtype in dtypes.HALF:
+        return lambda x, y: run(x.astype(np.float32), y.astype(np.float32))
+    return run if flip_a or flip_b else np.matmul

@@ -1,0 +1,77 @@
+"""Cotangents: fitting one to its tensor, adding two, and the masks that `where` puts on them.
+
+Inside the engine a complex cotangent is the conjugate of the gradient that users see. That way a
+holomorphic op's rule is just its derivative, and only `GradientTape.gradient` and users' own
+backward functions need to conjugate.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+from unified_api import dtypes
+from unified_api.ops import reductions
+from unified_api.ops.casting import cast
+from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
+from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Tensor
+
+
+class Masked(NamedTuple):
+    """A cotangent that is 0 wherever `mask` is false because a `where` chose otherwise.
+
+    Such a zero stays zero through elementwise ops, even against an infinite slope. Testing the
+    value for 0 instead would break derivatives taken with respect to the cotangent.
+    """
+
+    value: Tensor
+    mask: Tensor  # broadcasts to the value's shape
+
+    @property
+    def spec(self) -> None:
+        """Equal to no tensor's spec, which sends the backward pass down its slower path."""
+        return None
+
+
+Cotangent: TypeAlias = Tensor | Masked
+
+
+def unmasked(cotangent: Cotangent) -> Tensor:
+    return cotangent.value if isinstance(cotangent, Masked) else cotangent
+
+
+def keep_mask(cotangent: Masked, gradient: Cotangent) -> Masked:
+    """What an elementwise rule made of `cotangent.value`, with the unselected entries cleared."""
+    if isinstance(gradient, Masked):
+        return Masked(gradient.value, logical_and(gradient.mask, cotangent.mask))
+    if gradient is cotangent.value:
+        return cotangent
+    return Masked(where(cotangent.mask, gradient, 0), cotangent.mask)
+
+
+def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
+    """Undo the broadcasting and promotion that a tensor went through on its way into an op."""
+    if isinstance(cotangent, Masked):
+        value, mask = cotangent
+        if value.shape != spec.shape:
+            axes = _broadcast_axes(value.shape, spec.dims)
+            mask = reshape(reductions.any(broadcast_to(mask, value.shape), axes), spec.shape)
+        return Masked(unmasked(fit(value, spec)), mask)
+    if cotangent.spec.shape != spec.shape:
+        axes = _broadcast_axes(cotangent.shape, spec.dims)
+        keepdims = cotangent.spec.ndim == spec.ndim
+        cotangent = reshape(reductions.sum_op(cotangent, axes=axes, keepdims=keepdims), spec.shape)
+    if cotangent.spec.dtype in dtypes.COMPLEX and spec.dtype not in dtypes.COMPLEX:
+        cotangent = real(cotangent)
+    return cast(cotangent, spec.dtype)
+
+
+def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
+    """The sum. An entry is selected if either term selects it."""
+    if isinstance(a, Masked) and isinstance(b, Masked):
+        return Masked(add(a.value, b.value), logical_or(a.mask, b.mask))
+    return add(unmasked(a), unmasked(b))
+
+
+def _broadcast_axes(result: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
+    new = len(result) - len(source)
+    return tuple([i for i, n in enumerate(result) if i < new or source[i - new] != n])

@@ -1,0 +1,243 @@
+"""Derivatives of functions: `grad`, `vjp`, `jvp`, `jacobian` and `hessian`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.convert import arrays_to_tensors, is_array, to_tensor
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.gradients.tape import GradientTape, flatten_seeds
+from unified_api.ops.casting import cast
+from unified_api.ops.creation import arange, zeros_like
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.elementwise import conj
+from unified_api.ops.manipulation import reshape
+from unified_api.ops.markers import identity
+from unified_api.ops.shapes import ensure_shape, shape
+from unified_api.structure import flatten, leaves, leaves_like, map_leaves
+from unified_api.tensor import Operand, Tensor, WeakScalar
+from unified_api.tracing.control import scan
+from unified_api.variable import Variable
+
+Function: TypeAlias = Callable[..., Any]
+Argnums: TypeAlias = int | Sequence[int]
+
+
+class _Recording:
+    """One call of a function under a tape that watches some of its arguments."""
+
+    def __init__(
+        self,
+        f: Function,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        positions: Sequence[int],
+        persistent: bool,
+    ) -> None:
+        found, self._structure = flatten([args[i] for i in positions])
+        self._leaves = list(map(_as_source, found))
+        self._sources = [x for x in self._leaves if _is_differentiable(x)]
+        args, kwargs = arrays_to_tensors(
+            ([None if i in positions else x for i, x in enumerate(args)], kwargs)
+        )
+        args = list(args)
+        for position, tree in zip(positions, self._structure.unflatten(self._leaves)):
+            args[position] = tree
+        self._tape = GradientTape(persistent)
+        self._tape._variables = {x for x in self._sources if type(x) is Variable}
+        with self._tape:
+            self._tape.watch(self._sources)
+            self.result = f(*args, **kwargs)
+            if self._tape._variables:  # one that is returned as it is must be read under the tape
+                self.result = map_leaves(
+                    lambda y: y.value if type(y) is Variable else y, self.result
+                )
+
+    def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
+        """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
+        found = iter(self._tape._gradients(*flatten_seeds(target, cotangent), self._sources))
+        gradients = []
+        for x in self._leaves:
+            gradient = next(found) if _is_differentiable(x) else None
+            gradients.append(
+                zeros_like(x) if gradient is None and _is_differentiable(x) else gradient
+            )
+        return tuple(self._structure.unflatten(gradients))
+
+    def require_sources(self, name: str, positions: Sequence[int]) -> None:
+        for position, tree in zip(positions, self._structure.unflatten(self._leaves)):
+            found = leaves(tree)
+            if found and not any(map(_is_differentiable, found)):
+                kind = getattr(found[0], "dtype", type(found[0]).__name__)
+                raise DTypeError(
+                    f"{name}: argument {position} is {kind}, and only floats and complex numbers "
+                    "have gradients; convert it, or pick another with `argnums`"
+                )
+
+
+def _as_source(x: Any) -> Any:
+    """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
+    if type(x) is Tensor:
+        return identity(x) if x.spec.inexact else x
+    if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
+        return WeakScalar(identity(to_tensor(x)))
+    return to_tensor(x) if is_array(x) and not isinstance(x, Tensor) else x
+
+
+def _is_differentiable(x: Any) -> bool:
+    return isinstance(x, Operand) and x.spec.inexact
+
+
+def _positions(name: str, argnums: Argnums, count: int) -> list[int]:
+    wanted = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(i, int | np.integer) and -count <= i < count for i in wanted):
+        raise ArgumentError(
+            f"{name}: argnums is {argnums!r}, but {count} positional arguments were given"
+        )
+    positions = [i % count for i in wanted]
+    if len(set(positions)) < len(positions):
+        raise ArgumentError(f"{name}: argnums {argnums!r} names an argument twice")
+    return positions
+
+
+def _plain(tree: Any) -> Any:
+    """A result with arrays and traced Python numbers as ordinary tensors."""
+    return map_leaves(lambda y: to_tensor(y) if is_array(y) else y, tree)
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+
+    @functools.wraps(f, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = _positions("grad", argnums, len(args))
+        recording = _Recording(f, args, kwargs, positions, persistent=False)
+        value = recording.result
+        if has_aux:
+            if not isinstance(value, tuple | list) or len(value) != 2:
+                raise ArgumentTypeError("grad: with has_aux, the function must return (value, aux)")
+            value, aux = value
+        recording.require_sources("grad", positions)
+        value = _scalar(value)
+        gradients = recording.pull_back(value)
+        result = (value, aux) if has_aux else value
+        return result, gradients if isinstance(argnums, Sequence) else gradients[0]
+
+    return differentiated
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a function with a real scalar value, for the arguments that `argnums` picks.
+
+    An argument may be a tree of tensors, arrays, variables and Python floats. With `has_aux`, `f`
+    returns `(value, aux)` and the result is `(gradient, aux)`.
+
+    >>> ua.grad(lambda p: ua.sum(p["w"] ** 2))({"w": np.array([1.0, 2.0])})
+    {'w': Tensor([2., 4.], dtype=float64)}
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def _scalar(value: Any) -> Tensor:
+    if not (isinstance(value, Operand | int | float) or is_array(value)):
+        raise ArgumentTypeError(
+            f"grad: the function must return a scalar, not {type(value).__name__}; "
+            "use has_aux=True to return more, or ua.vjp"
+        )
+    y = to_tensor(float(value) if type(value) is int else value)
+    if y.ndim:
+        raise ShapeError(
+            f"grad: the function must return a scalar, got shape {y.shape}; "
+            "sum it, or use ua.vjp or ua.jacobian"
+        )
+    if y.dtype not in dtypes.FLOATING:
+        raise DTypeError(f"grad: the function must return a real float, got {y.dtype}")
+    return y if y.ndim == 0 else ensure_shape(y, ())
+
+
+def vjp(f: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`f(*args)`, and a function from a cotangent of that to a gradient for each argument.
+
+    >>> y, pullback = ua.vjp(ua.multiply, 2.0, 5.0)
+    >>> [g.item() for g in pullback(1.0)]
+    [5.0, 2.0]
+    """
+    recording = _Recording(f, args, {}, range(len(args)), persistent=True)
+    result = _plain(recording.result)
+    return result, lambda cotangent: recording.pull_back(result, cotangent)
+
+
+def jvp(f: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*args)`, and its derivative along `tangents`, which has one tree for each argument.
+
+    A pullback is linear in its cotangent, and this is its transpose.
+    """
+    if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
+        raise ArgumentTypeError("jvp: args and tangents are tuples, with an entry per argument")
+    directions = leaves_like(flatten(tuple(args))[1], tuple(tangents), "jvp: the tangents")
+    result, pullback = vjp(f, *args)
+    zeros = map_leaves(lambda y: zeros_like(y) if _is_differentiable(y) else None, result)
+
+    def transposed(cotangent: Any) -> list[Any]:
+        return leaves_like(flatten(tuple(args))[1], pullback(cotangent), "jvp: the gradients")
+
+    gradients, push_forward = vjp(transposed, zeros)
+    return result, push_forward([None if g is None else t for g, t in zip(gradients, directions)])[
+        0
+    ]
+
+
+def jacobian(f: Function, argnums: Argnums = 0) -> Function:
+    """The derivative of each output with respect to each input, of shape `(*y.shape, *x.shape)`.
+
+    For trees, the result is a tree like the output whose leaves are trees like the arguments.
+    """
+
+    @functools.wraps(f, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        positions = _positions("jacobian", argnums, len(args))
+        recording = _Recording(f, args, kwargs, positions, persistent=True)
+        recording.require_sources("jacobian", positions)
+
+        def block(y: Any) -> Any:
+            if not _is_differentiable(y):
+                return None
+
+            def row(_: None, index: Tensor) -> tuple[None, Any]:
+                basis = reshape(cast(indices == index, y.dtype), shape(y))
+                return None, map_leaves(conj, recording.pull_back(y, basis))
+
+            indices = arange(shape(reshape(y, -1))[0])
+            rows = map_leaves(
+                lambda stacked: _unflatten_rows(stacked, y), scan(row, None, indices)[1]
+            )
+            return rows if isinstance(argnums, Sequence) else rows[0]
+
+        return map_leaves(block, _plain(recording.result))
+
+    return differentiated
+
+
+@deferrable
+def _unflatten_rows(rows: Tensor, y: Tensor) -> Tensor:
+    return reshape(rows, y.spec.dims + rows.spec.dims[1:])
+
+
+def hessian(f: Function, argnums: Argnums = 0) -> Function:
+    """The second derivatives of a function with a real scalar value.
+
+    >>> ua.hessian(lambda x: ua.sum(x**3))(np.array([1.0, 2.0]))
+    Tensor([[ 6.,  0.],
+            [ 0., 12.]], dtype=float64)
+    """
+    return jacobian(grad(f, argnums), argnums)

@@ -1,0 +1,58 @@
+"""Every row of the table of ops, in every mode."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from tests.ops.table import all_rows
+
+ROWS = all_rows()
+
+
+def each(rows):
+    return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
+
+
+def has_floats(sample):
+    return any(isinstance(x, np.ndarray) and x.dtype.kind in "fcV" for x in ua.tree.leaves(sample))
+
+
+@each(ROWS)
+def test_values(row, ua_mode):
+    # All samples make one graph, so XLA compiles once.
+    results = ua_mode.run(lambda samples: [row.function(*s) for s in samples], list(row.samples))
+    for sample, result in zip(row.samples, results):
+        with np.errstate(all="ignore"):
+            expected = row.reference(*sample)
+        ua.testing.assert_close(result, expected, check_dtype=True)
+        for y in ua.tree.leaves(result):  # the spec comes from `infer`, the array from the kernel
+            assert (y.shape, y.dtype) == (np.asarray(y).shape, np.asarray(y).dtype)
+
+
+@each([row for row in ROWS if row.bad])
+def test_bad_input(row, ua_mode):
+    for error, *arguments in row.bad:
+        with pytest.raises(error) as caught:
+            ua_mode.run(row.function, *arguments)
+        assert isinstance(caught.value, ua.errors.Error)
+
+
+@each([row for row in ROWS if row.differentiable])
+def test_gradients(row, ua_mode):
+    # One rule serves every mode, so only the mode that compiles nothing needs every sample.
+    samples = [sample for sample in row.samples if has_floats(sample)]
+    for sample in samples if ua_mode == "numpy-eager" else samples[:1]:
+        ua.check_gradients(row.function, *sample, mode=ua_mode, order=2, probe=True, **row.options)
+
+
+@each(ROWS)
+def test_unknown_sizes(row):
+    """A graph traced without the first size of any argument gives the same results."""
+
+    def loosen(x):
+        is_array = isinstance(x, np.ndarray) and x.ndim
+        return ua.TensorSpec((None, *x.shape[1:]), x.dtype) if is_array else x
+
+    sample = row.samples[0]
+    graph = ua.function(row.function).trace(*ua.tree.map(loosen, sample))
+    ua.testing.assert_close(graph(*sample), ua.run(row.function, *sample), check_dtype=True)

@@ -1,0 +1,175 @@
+"""Ops that rearrange elements without changing them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from unified_api.convert import to_tensor
+from unified_api.errors import ArgumentError, ShapeError
+from unified_api.op import Op
+from unified_api.ops.casting import promote
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.shapes import as_axes, as_axis, as_sizes
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Tensor
+
+
+def _infer_reshape(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    if x.static and x.size != math.prod(shape):
+        raise ShapeError(f"shape {x.shape} has {x.size} elements, which cannot fill {shape}")
+    return x.with_shape(shape)
+
+
+reshape_op = Op("reshape", _infer_reshape)
+
+
+@deferrable
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape. One size may be -1, for whatever is left."""
+    tensor, sizes = to_tensor(x), as_sizes("reshape", shape)
+    if -1 in sizes:
+        size, rest = math.prod(tensor.spec.dims), -math.prod(sizes)
+        if sizes.count(-1) > 1 or rest <= 0 or size % rest:
+            raise ShapeError(f"reshape: no one size for -1 turns shape {tensor.shape} into {sizes}")
+        sizes = tuple([size // rest if n == -1 else n for n in sizes])
+    return tensor if sizes == tensor.spec.shape else reshape_op(tensor, shape=sizes)
+
+
+@deferrable
+def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+    """`x` with an axis of size 1 at each of the given positions in the result."""
+    tensor = to_tensor(x)
+    rank = tensor.spec.rank + (len(axis) if isinstance(axis, list | tuple) else 1)
+    axes, sizes = as_axes("expand_dims", axis, rank), iter(tensor.spec.dims)
+    return reshape(tensor, [1 if i in axes else next(sizes) for i in range(rank)])
+
+
+@deferrable
+def squeeze(x: Any, /, axis: Any = None) -> Tensor:
+    """`x` without the given axes of size 1; by default, without any."""
+    tensor = to_tensor(x)
+    dims = tensor.spec.dims
+    axes = as_axes("squeeze", axis, len(dims))
+    if axis is not None and any(dims[i] != 1 for i in axes):
+        raise ShapeError(f"squeeze: axis {axis} of shape {dims} must have size 1")
+    return reshape(tensor, [n for i, n in enumerate(dims) if n != 1 or i not in axes])
+
+
+def _infer_permute(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
+    if x.shape is None or sorted(axes) != list(range(x.rank)):
+        raise ShapeError(f"axes {axes} must name each axis of shape {x.shape} once")
+    return x.with_shape([x.shape[axis] for axis in axes])
+
+
+permute_op = Op("permute_dims", _infer_permute)
+
+
+@deferrable
+def permute_dims(x: Any, /, axes: Any) -> Tensor:
+    """`x` with its axes in the given order."""
+    tensor = to_tensor(x)
+    return permute_op(tensor, axes=as_axes("permute_dims", axes, tensor.spec.rank))
+
+
+@deferrable
+def transpose(x: Any, /, axes: Any = None) -> Tensor:
+    """`x` with its axes in the given order; by default, reversed."""
+    tensor = to_tensor(x)
+    return permute_dims(tensor, range(tensor.spec.rank)[::-1] if axes is None else axes)
+
+
+@deferrable
+def swapaxes(x: Any, axis1: int, axis2: int, /) -> Tensor:
+    """`x` with two axes exchanged."""
+    tensor = to_tensor(x)
+    axes = list(range(tensor.spec.rank))
+    i, j = as_axis("swapaxes", axis1, len(axes)), as_axis("swapaxes", axis2, len(axes))
+    axes[i], axes[j] = j, i
+    return permute_op(tensor, axes=tuple(axes))
+
+
+@deferrable
+def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+    """`x` with the `source` axes at the `destination` positions, and the rest in order."""
+    tensor = to_tensor(x)
+    rank = tensor.spec.rank
+    moved, places = as_axes("moveaxis", source, rank), as_axes("moveaxis", destination, rank)
+    if len(moved) != len(places):
+        raise ShapeError(f"moveaxis: {source} and {destination} must name equally many axes")
+    rest = (axis for axis in range(rank) if axis not in moved)
+    axes = tuple(moved[places.index(i)] if i in places else next(rest) for i in range(rank))
+    return tensor if axes == tuple(range(rank)) else permute_op(tensor, axes=axes)
+
+
+def _infer_broadcast(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    sizes = x.shape or ()
+    if len(sizes) > len(shape) or any(
+        m not in (n, 1, None) for m, n in zip(sizes[::-1], shape[::-1])
+    ):
+        raise ShapeError(f"shape {x.shape} does not broadcast to {shape}")
+    return x.with_shape(shape)
+
+
+broadcast_op = Op("broadcast_to", _infer_broadcast)
+
+
+@deferrable
+def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+    """`x` repeated along new or size-1 axes to fill the shape."""
+    tensor, sizes = to_tensor(x), as_sizes("broadcast_to", shape)
+    return tensor if sizes == tensor.spec.shape else broadcast_op(tensor, shape=sizes)
+
+
+def _infer_concat(*specs: TensorSpec, axis: int) -> TensorSpec:
+    others = {(spec.rank, spec.dims[:axis], spec.dims[axis + 1 :]) for spec in specs}
+    if len(others) > 1:
+        shapes = list(dict.fromkeys(spec.shape for spec in specs))
+        raise ShapeError(f"shapes {shapes} must be equal except on axis {axis}")
+    ((_, before, after),) = others
+    return specs[0].with_shape((*before, sum(spec.dims[axis] for spec in specs), *after))
+
+
+concat_op = Op("concat", _infer_concat)
+
+
+@deferrable
+def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have. With `axis=None` they are flattened."""
+    tensors = _promote_all("concat", arrays)
+    if axis is None:
+        tensors, axis = tuple(reshape(x, -1) for x in tensors), 0
+    return concat_op(*tensors, axis=as_axis("concat", axis, tensors[0].spec.rank))
+
+
+def _infer_stack(*specs: TensorSpec) -> TensorSpec:
+    shapes = list(dict.fromkeys(spec.dims for spec in specs))
+    if len(shapes) > 1:
+        raise ShapeError(f"all shapes must be equal, got {shapes}")
+    return specs[0].with_shape((len(specs), *shapes[0]))
+
+
+stack_op = Op("stack", _infer_stack)
+
+
+@deferrable
+def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    stacked = stack_op(*_promote_all("stack", arrays))
+    return moveaxis(stacked, 0, as_axis("stack", axis, stacked.ndim))
+
+
+unstack_op = Op("unstack", lambda x: (x.with_shape(x.dims[1:]),) * x.dims[0], multiple=True)
+
+
+@deferrable
+def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along an axis."""
+    tensor = to_tensor(x)
+    return unstack_op.apply(moveaxis(tensor, as_axis("unstack", axis, tensor.spec.rank), 0))
+
+
+def _promote_all(name: str, arrays: Sequence[Any]) -> tuple[Tensor, ...]:
+    tensors = list(arrays)
+    if not tensors:
+        raise ArgumentError(f"{name}: at least one tensor is needed")
+    return promote(name, *tensors)

@@ -1,0 +1,120 @@
+"""Binds the operators and methods of tensors and variables to the ops that they stand for."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from unified_api import dtypes, escapes
+from unified_api.convert import is_array, scalar_type
+from unified_api.errors import ArgumentTypeError
+from unified_api.ops import casting, indexing, manipulation, products, reductions
+from unified_api.ops import elementwise as ew
+from unified_api.tensor import Operand, Tensor, WeakScalar
+
+Operator = Callable[..., Any]
+
+_UNARY = {"neg": ew.negative, "pos": ew.positive, "abs": ew.abs, "invert": ew.bitwise_invert}
+_BINARY: dict[str, Operator] = {
+    "add": ew.add,
+    "sub": ew.subtract,
+    "mul": ew.multiply,
+    "truediv": ew.divide,
+    "floordiv": ew.floor_divide,
+    "mod": ew.remainder,
+    "pow": ew.pow,
+    "matmul": products.matmul,
+    "and": ew.bitwise_and,
+    "or": ew.bitwise_or,
+    "xor": ew.bitwise_xor,
+    "lshift": ew.bitwise_left_shift,
+    "rshift": ew.bitwise_right_shift,
+}
+_ORDER = {"lt": ew.less, "le": ew.less_equal, "gt": ew.greater, "ge": ew.greater_equal}
+
+
+def _reflected(function: Operator) -> Operator:
+    return lambda self, other: function(other, self)
+
+
+def _equality(function: Operator) -> Operator:
+    def compare(self: Operand, other: Any) -> Any:
+        numeric = isinstance(other, Operand | list | tuple) or is_array(other) or scalar_type(other)
+        return function(self, other) if numeric else NotImplemented
+
+    return compare
+
+
+def _as_python_would(name: str, operator: Operator) -> Operator:
+    """Among Python numbers an operator gives a Python number, and arithmetic makes a bool an int."""
+    arithmetic = name.strip("_").removeprefix("r") not in ("and", "or", "xor")
+
+    def apply(*operands: Any) -> Any:
+        if not all(map(scalar_type, operands)):
+            return operator(*operands)
+        if arithmetic and operands[0].dtype is dtypes.bool:
+            operands = (WeakScalar(casting.cast(operands[0], dtypes.int64)), *operands[1:])
+        return WeakScalar(operator(*operands))
+
+    return apply
+
+
+def _length(x: Operand) -> int:
+    if x.spec.rank == 0:
+        raise ArgumentTypeError("a 0-d tensor has no length and cannot be iterated over")
+    return x.spec.with_shape(x.shape[:1]).dims[0]
+
+
+def _iterate(x: Operand) -> Iterator[Tensor]:
+    return iter(manipulation.unstack(x) if _length(x) else ())
+
+
+def _reshape(x: Operand, *shape: Any) -> Tensor:
+    """The same elements in another shape, given as one sequence or as separate sizes."""
+    return manipulation.reshape(x, shape[0] if len(shape) == 1 else shape)
+
+
+def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
+    raise ArgumentTypeError(
+        "tensors are immutable: write x = x.at[key].set(value), or v.assign(...) for a variable"
+    )
+
+
+def _device(x: Operand) -> Any:
+    data = x._tensor()._data
+    return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
+
+
+_OPERATORS: dict[str, Operator] = {
+    **{f"__{name}__": function for name, function in (_UNARY | _BINARY | _ORDER).items()},
+    **{f"__r{name}__": _reflected(function) for name, function in _BINARY.items()},
+    "__eq__": _equality(ew.equal),
+    "__ne__": _equality(ew.not_equal),
+}
+_MEMBERS: dict[str, Any] = {
+    "__getitem__": indexing.getitem,
+    "__setitem__": _refuse_assignment,
+    "__len__": _length,
+    "__iter__": _iterate,
+    "__array__": escapes.to_array,
+    "__bool__": escapes.to_bool,
+    "__int__": escapes.to_int,
+    "__index__": escapes.to_index,
+    "__float__": escapes.to_float,
+    "__complex__": escapes.to_complex,
+    "__format__": escapes.format_tensor,
+    "item": escapes.item,
+    "tolist": escapes.tolist,
+    "astype": casting.astype,
+    "reshape": _reshape,
+    "sum": reductions.sum,
+    "mean": reductions.mean,
+    "T": property(manipulation.transpose),
+    "mT": property(products.matrix_transpose),
+    "device": property(_device, doc="Where the values are; `None` under a trace."),
+}
+
+for _name, _member in (_OPERATORS | _MEMBERS).items():
+    setattr(Operand, _name, _member)
+for _name, _member in _OPERATORS.items():
+    setattr(WeakScalar, _name, _as_python_would(_name, _member))

@@ -1,0 +1,120 @@
+"""Ops that reduce over axes."""
+
+import math
+from typing import Any
+
+from unified_api import dtypes
+from unified_api.convert import to_tensor
+from unified_api.dtypes import DType
+from unified_api.errors import DTypeError, ShapeError
+from unified_api.op import Op
+from unified_api.ops.casting import cast, promote
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.shapes import as_axes, as_int
+from unified_api.spec import TensorSpec, make_spec
+from unified_api.tensor import Tensor
+
+
+def reduction_op(
+    name: str,
+    accepts: frozenset[DType],
+    *,
+    needs_elements: bool = False,
+    dtype: DType | None = None,
+) -> Op:
+    """An op with the attributes `axes`, which are sorted, and `keepdims`."""
+
+    def infer(x: TensorSpec, axes: tuple[int, ...], keepdims: bool) -> TensorSpec:
+        shape = x.shape or ()
+        if x.dtype not in accepts:
+            raise DTypeError(f"it is not defined for {x.dtype}; convert the input with astype")
+        if needs_elements and 0 in [shape[axis] for axis in axes]:
+            raise ShapeError(f"there is no element to pick on axes {axes} of shape {shape}")
+        sizes = [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes]
+        return make_spec(tuple(sizes), x.dtype if dtype is None else dtype)
+
+    return Op(name, infer)
+
+
+def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    """Apply a reduction op to axes as a user wrote them."""
+    axes = as_axes(op.name, axis, x.spec.rank)
+    return op(x, axes=axes if len(axes) < 2 else tuple(sorted(axes)), keepdims=bool(keepdims))
+
+
+def accumulator(x: Tensor, dtype: Any) -> Tensor:
+    """`x` in the dtype that it is summed or multiplied in: narrow integers widen to 64 bits."""
+    if dtype is not None:
+        return cast(x, dtypes.as_dtype(dtype))
+    if x.spec.inexact:
+        return x
+    return cast(x, dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision as float32, in which sums keep their digits and counts do not overflow."""
+    return cast(x, dtypes.float32) if x.spec.dtype in dtypes.HALF else x
+
+
+sum_op = reduction_op("sum", dtypes.NUMERIC)
+max_op = reduction_op("max", dtypes.ORDERED, needs_elements=True)
+min_op = reduction_op("min", dtypes.ORDERED, needs_elements=True)
+any_op = reduction_op("any", dtypes.BOOLEAN)
+all_op = reduction_op("all", dtypes.BOOLEAN)
+argmax_op = reduction_op("argmax", dtypes.ORDERED, needs_elements=True, dtype=dtypes.int64)
+argmin_op = reduction_op("argmin", dtypes.ORDERED, needs_elements=True, dtype=dtypes.int64)
+
+
+@deferrable
+def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum over the given axes; by default, over all."""
+    return reduce(sum_op, accumulator(to_tensor(x), dtype), axis, keepdims)
+
+
+@deferrable
+def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over the given axes; by default, over all."""
+    (tensor,) = promote("mean", x, inexact=True)
+    dims = tensor.spec.dims
+    count = math.prod([dims[i] for i in as_axes("mean", axis, len(dims))])
+    return cast(reduce(sum_op, widened(tensor), axis, keepdims) / count, tensor.dtype)
+
+
+@deferrable
+def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element. Ties share the gradient evenly."""
+    return reduce(max_op, to_tensor(x), axis, keepdims)
+
+
+@deferrable
+def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element. Ties share the gradient evenly."""
+    return reduce(min_op, to_tensor(x), axis, keepdims)
+
+
+@deferrable
+def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is nonzero."""
+    return reduce(any_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
+
+
+@deferrable
+def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero."""
+    return reduce(all_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
+
+
+@deferrable
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element along an axis; by default, of the flattened `x`."""
+    return reduce(argmax_op, to_tensor(x), _one_axis("argmax", axis), keepdims)
+
+
+@deferrable
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element along an axis; by default, of the flattened `x`."""
+    return reduce(argmin_op, to_tensor(x), _one_axis("argmin", axis), keepdims)
+
+
+def _one_axis(name: str, axis: Any) -> int | None:
+    return None if axis is None else as_int(name, "the axis", axis)

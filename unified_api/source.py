@@ -1,0 +1,46 @@
+"""Finding the line of the user's code that an op came from."""
+
+import sys
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple
+
+from unified_api.errors import Error
+
+
+class Location(NamedTuple):
+    """A line of user code. `backward_of` names the op on it whose gradient is being taken."""
+
+    file: str
+    line: int
+    backward_of: str | None = None
+
+    def __str__(self) -> str:
+        line = f"{self.file}:{self.line}"
+        return f"{line} (in the gradient of {self.backward_of})" if self.backward_of else line
+
+
+# Set while ops run on behalf of an earlier line: in a replay or a backward pass.
+origin: ContextVar[Location | None] = ContextVar("origin", default=None)
+
+
+def user_line() -> Location:
+    """The line to blame for the op that is running now."""
+    location = origin.get()
+    if location is not None:
+        return location
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("unified_api."):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def blame(error: BaseException, location: Location | None) -> None:
+    """Add to an error from a graph the line that made the node. The innermost node wins."""
+    if location is None or hasattr(error, "_location"):
+        return
+    error._location = location  # type: ignore[attr-defined]
+    if isinstance(error, Error):
+        error.args = (f"{error}\n  at {location}",)
+    else:
+        error.add_note(f"in the op made at {location}")
