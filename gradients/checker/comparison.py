@@ -50,9 +50,10 @@ class Comparison:
         self.local = Slopes.unknown(len(lines), point.channels.count)
         self.trend = Slopes.unknown(len(lines), point.channels.count)
         self.curves: dict[int, tuple[Array, Array]] = {}  # steps and central differences
-        self.slack = np.zeros_like(self.claimed)  # how uncertain the claim itself is
-        self.residue = np.zeros_like(self.claimed)  # the part of that which is sheer rounding
-        self._unseen = np.zeros_like(self.claimed)  # how much of it f is too coarse to show
+        # Three allowances for the claim, each worked out only once a claim is off.
+        self.spread = np.zeros_like(self.claimed)  # how it varies among inputs a few ulps away
+        self.residue = np.zeros_like(self.claimed)  # how much of it is sheer rounding
+        self.unseen = np.zeros_like(self.claimed)  # how much of it f is too coarse to show
         self.rounded_off = np.zeros(len(lines), bool)  # these are judged by their wide claim
         self.right_when_wide = np.zeros(len(lines), bool)
         self._jitter_mean: Array | None = None
@@ -86,7 +87,9 @@ class Comparison:
         if local.off.any():
             trend = self._against(self.trend, claimed)
             local = trend.where(local.off & ~trend.off, local)
-        loosened = local.tolerance + self.slack + self._unseen
+        # The variation across a measured kink is allowed for already.
+        varying = 3 * np.maximum(self.spread - 2 * local.kink, 0)
+        loosened = local.tolerance + varying + self.residue + self.unseen
         return dataclasses.replace(local, tolerance=np.where(local.off, loosened, local.tolerance))
 
     def convict(self, numbers: Array) -> int | None:
@@ -100,7 +103,7 @@ class Comparison:
             else:
                 if not self._hidden_by_noise(int(worst[0])):
                     return int(worst[0])
-                self._unseen[:, worst] = 2 * np.nan_to_num(self.assess().excess[:, worst], nan=0)
+                self.unseen[:, worst] = 2 * np.nan_to_num(self.assess().excess[:, worst], nan=0)
         return None
 
     def shown_cotangent(self, found: Assessment, number: int) -> int:
@@ -110,6 +113,12 @@ class Comparison:
         if off[0] == 0 and not self.point.channels.pooled:
             return 0
         return int(min(off, key=lambda row: (counts[row], -found.excess[row, number])))
+
+    def jumps_at_point(self, numbers: Array) -> bool:
+        """Whether the claims that are off are nothing like those a few ulps away."""
+        found = self.assess()
+        jump = np.abs(self.claimed - self._jitter_mean) - self.spread / 2
+        return bool((jump > found.excess / 2)[:, numbers][found.off[:, numbers]].all())
 
     def _measure(self, numbers: Array, method: Callable[..., ladder.Reading], calls: int) -> None:
         self.point.subject.budget.expect(calls * len(numbers))
@@ -151,7 +160,7 @@ class Comparison:
             self._allow_for_narrow_dtype(numbers[found.off[:, numbers].any(axis=0)], found)
             found = self.assess()
         if self._jitter_mean is None and found.off[:, numbers].any():
-            self._allow_for_jitter(found)
+            self._allow_for_jitter()
             found = self.assess()
         gaps = np.where(found.off, found.excess, 0)[:, numbers]
         order = np.lexsort(-gaps[::-1])
@@ -177,7 +186,10 @@ class Comparison:
         else:  # the slopes of f in the real dtype have the last word
             wide = found.measured
         allowed = self.point.precision.rounding * np.fmax(found.scale, self._claimed_size)
-        rough = suspects[(found.excess > allowed + found.error)[:, suspects].any(axis=0)]
+        f_error = np.abs(self.point.native.values - self.surface.values)
+        lengths = np.minimum([line.scale for line in self.lines], 1)
+        allowed += found.error + 4 * np.outer(np.abs(self.point.weights) @ f_error, 1 / lengths)
+        rough = suspects[(found.excess > allowed)[:, suspects].any(axis=0)]
         if rough.size:
             narrow = Comparison(self.point, [self.lines[n] for n in rough], self.point.native)
             narrow.glance(narrow.everything)
@@ -186,12 +198,12 @@ class Comparison:
             if narrow.convict(narrow.everything) is not None:
                 suspects = np.setdiff1d(suspects, rough[narrow.assess().off.any(axis=0)])
         if self._wide_claimed is None:
-            self.slack[:, suspects] = np.fmax(self.slack, found.excess)[:, suspects]
+            self.unseen[:, suspects] = 2 * np.abs(found.excess[:, suspects])
         else:
             self.claimed[:, suspects] = wide[:, suspects]
             self.rounded_off[suspects] = True
 
-    def _allow_for_jitter(self, found: Assessment) -> None:
+    def _allow_for_jitter(self) -> None:
         """Lets a claim be off by as much as it varies among inputs a few ulps away.
 
         That is its rounding error. It also spans subgradients that no one line reveals, such as
@@ -199,23 +211,22 @@ class Comparison:
         is wrong only there gains nothing.
         """
         point, samples = self.point, []
-        for _ in range(_JITTER_PAIRS):
-            signs = point.random_signs()
+        for _ in range(_JITTER_PAIRS * (4 if point.has_ties else 1)):
+            signs = point.tie_breaking_signs()
             for distance in np.array([1, -1]) * point.precision.eps ** (7 / 8):
                 gradients = point.gradients_at(point.displaced(distance, signs))
                 if gradients is not None:
                     samples.append(self.project(gradients)[0])
         lowest, highest = _range(samples or [self.claimed])
         self._jitter_mean = (highest + lowest) / 2
-        spread = np.nan_to_num(highest - lowest)
+        self.spread = np.nan_to_num(highest - lowest)
         for tied in self._ties():
-            spread[:, tied] = spread[:, tied].max(axis=1, keepdims=True)
+            self.spread[:, tied] = self.spread[:, tied].max(axis=1, keepdims=True)
         # Terms that should cancel leave a residue that, unlike a mistake, is not linear.
         factors = (np.arange(_RESCALINGS) + point.random.random(_RESCALINGS)) / _RESCALINGS + 1
         rescaled = [self.project(point.gradients_scaled(each))[0] / each for each in factors]
         lowest, highest = _range([self._narrow_claimed, *rescaled])
         self.residue = 3 * np.nan_to_num(highest - lowest)
-        self.slack = np.fmax(self.slack, np.maximum(3 * (spread - 2 * found.kink), self.residue))
 
     def _ties(self) -> list[list[int]]:
         groups: dict[float, list[int]] = {}
@@ -227,29 +238,38 @@ class Comparison:
     def _hidden_by_noise(self, number: int) -> bool:
         """Whether the claim describes a feature too small to show in f, as in 1e20 + sin(x).
 
-        A claim is only refuted if it stays much the same over the shortest step that could
-        refute it.
+        A claim is only refuted if it varies smoothly over the shortest step that could refute it.
         """
         found, line, point = self.assess(), self.lines[number], self.point
-        row = self.shown_cotangent(found, number)
+        row = int(np.nan_to_num(found.excess / found.tolerance)[:, number].argmax())
         claimed, gap = self.claimed[row, number], found.excess[row, number]
-        weighed = point.weights[row] != 0
-        noise = (self.local.error * self.local.step)[number, weighed]
-        step = 2 * float(np.abs(point.weights[row, weighed]) @ noise) / gap
+        if self.spread[row, number] - 2 * found.kink[row, number] > gap / 16:
+            return True  # a few ulps are enough to change it
         assert self._jitter_mean is not None
         beside = self._jitter_mean[row, number]
-        steady = abs(beside - claimed) < abs(beside - found.measured[row, number])
-        if not steady or not step > point.precision.eps * line.scale:
+        if not abs(beside - claimed) < abs(beside - found.measured[row, number]):
+            return False  # it is wrong at the point, and only there
+        weighed = point.weights[row] != 0
+        errors, steps = self.trend.error[number, weighed], self.trend.step[number, weighed]
+        noise = np.hypot.reduce(np.abs(point.weights[row, weighed] * errors * steps))
+        step = min(2 * noise / gap, steps.max())
+        if not step > point.precision.eps * line.scale:
             return False
-        step = min(step, float(self.local.step[number, weighed].max()))
-        for distance in step, step / 1.7, step / 2.9:  # one could be a whole period of a wave
-            ends = []
-            for arrays in point.native.moved(line, distance), point.native.moved(line, -distance):
-                gradients = None if arrays is None else point.gradients_at(arrays)
-                ends.append(claimed if gradients is None else line.project(gradients[row])[0])
-            if not abs(sum(ends) / 2 - claimed) < gap / 4:
-                return True
-        return False
+        # A smooth claim bends with the square of the distance, which extrapolation allows for.
+        bends = [
+            (self._claimed_around(line, row, step / divisor) - claimed) * divisor**2
+            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
+        ]
+        return bool(np.ptp(bends) > gap / 4)
+
+    def _claimed_around(self, line: Line, row: int, step: float) -> float:
+        """The mean of the claims a step to either side, of those sides that have one."""
+        ends = []
+        for arrays in self.point.native.moved(line, step), self.point.native.moved(line, -step):
+            gradients = None if arrays is None else self.point.gradients_at(arrays)
+            if gradients is not None and np.isfinite(slope := line.project(gradients[row])[0]):
+                ends.append(slope)
+        return sum(ends) / len(ends) if ends else np.nan
 
 
 def _range(samples: Sequence[Array]) -> tuple[Array, Array]:

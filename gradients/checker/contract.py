@@ -62,7 +62,7 @@ def _linearity(point: Point, seeds: Sequence[Array], reference: Gradients) -> It
         for name in _differing(point, expected, found):
             slot = [leaf.name for leaf in point.leaves].index(name)
             ignored = factor == -1 and np.array_equal(found[slot], -reference[slot])
-            diagnosis = "the cotangent is ignored" if ignored else None
+            diagnosis = "the cotangent, or its sign, is ignored" if ignored else None
             yield Finding(
                 name,
                 f"the backward is not linear in its cotangent: it is wrong when that is {label}",

@@ -21,8 +21,10 @@ def diagnose(witnesses: Sequence[tuple[Comparison, Array]]) -> str | None:
         )
     if case.comparison.right_when_wide[case.numbers][case.off.any(axis=0)].all():
         return "the backward is right in float64, but not in this dtype"
-    if len(case.comparison.lines[case.numbers[0]].moves) > 1 or case.moves_ties:
+    if not case.by_entry and case.point.has_ties and case.comparison.jumps_at_point(case.numbers):
         return "tied entries do not share the gradient between them"
+    if len(case.comparison.lines[case.numbers[0]].moves) > 1:
+        return None
     guesses = _scaled, _rearranged, _misused_cotangent, _overwritten, _confined, _stairs, _slight
     return next((text for guess in guesses for text in guess(case)), None)
 
@@ -36,7 +38,6 @@ class _Case:
         self.point = self.comparison.point
         lines = [self.comparison.lines[number] for number in self.numbers]
         self.leaf: Leaf = lines[0].moves[0].leaf
-        self.moves_ties = "tied" in lines[0].label
         self.entries = np.array([line.entry for line in lines if line.entry is not None], int)
         self.by_entry = len(self.entries) == len(lines)
         self.complete = self.by_entry and len(lines) == self.leaf.size
@@ -50,6 +51,7 @@ class _Case:
     def matches(self, expected: Array) -> bool:
         """Whether the claims are `expected`, as far as the measurements can tell."""
         slack = 2 * self.tolerance + self.point.precision.rounding * np.abs(self.claimed)
+        slack[self.off] = np.minimum(slack, np.abs(self.claimed - self.measured) / 4)[self.off]
         return not (np.abs(self.claimed - expected) > slack).any()
 
     def mended_by(self, mend: Callable[[Gradients], Array]) -> bool:
@@ -174,9 +176,9 @@ def _stairs(case: _Case) -> Iterator[str]:
 
 
 def _slight(case: _Case) -> Iterator[str]:
-    error = np.abs(case.claimed - case.measured)[case.off].max() / np.abs(case.measured).max()
-    if error < 1e-3:
+    error = (np.abs(case.claimed - case.measured).max(0) / np.abs(case.measured).max(0)).max()
+    if error < 1e-3 and case.off.any(axis=0).mean() > 0.5:
         yield (
-            f"the error is only {error:.0e} of the gradient, as from a rounded constant, a "
+            f"no entry is off by more than {error:.0e} of itself, as from a rounded constant, a "
             "different epsilon or a solver's tolerance"
         )

@@ -10,12 +10,11 @@ from unified_api.gradients.checker.comparison import Assessment, Comparison
 from unified_api.gradients.checker.diagnosis import diagnose
 from unified_api.gradients.checker.ladder import CLIMB_CALLS, GLANCE_CALLS
 from unified_api.gradients.checker.lines import Leaf, Line
-from unified_api.gradients.checker.point import Point
+from unified_api.gradients.checker.point import SMALL_INPUT, Point
 from unified_api.gradients.checker.report import Evidence, Finding
 from unified_api.gradients.checker.search import SMALL_LEAF, find_entries
 from unified_api.gradients.checker.subject import Array
 
-_SMALL_INPUT = 512
 _COSTLY_INPUT = 2**22
 
 
@@ -53,7 +52,7 @@ class Examination:
                 failed = True
             elif not self.brief:
                 self._weigh(leaf, comparison, numbers)
-        if not failed and (comparison.local.kink.any() or self._has_ties()):
+        if not failed and (comparison.local.kink.any() or self.point.has_ties):
             self._examine_kinks(comparison)
         if not self.brief:
             self._keep_evidence(comparison)
@@ -65,7 +64,7 @@ class Examination:
 
     def _lines(self, leaf: Leaf) -> list[Line]:
         point = self.point
-        small = leaf.size <= SMALL_LEAF and point.size <= _SMALL_INPUT and not self.brief
+        small = leaf.size <= SMALL_LEAF and point.size <= SMALL_INPUT and not self.brief
         if leaf.size == 1 or (small and point.subject.budget.affords(CLIMB_CALLS * point.size)):
             return directions.coordinates(leaf, range(leaf.size))
         # An infinity would swamp a whole line, so such entries are taken out and taken alone.
@@ -74,6 +73,8 @@ class Examination:
         for lift in [True] if self.brief else [True, False]:
             weights = directions.signed_weights(point.random, leaf.size)
             weights[broken] = 0
+            if not lift and leaf.values.any():
+                weights[leaf.values == 0] = 0  # kinks there would blur the slopes of the rest
             found.append(directions.along(leaf, weights, "along a random direction", lift=lift))
         return found
 
@@ -107,9 +108,10 @@ class Examination:
         elif len(entries) == leaf.size:
             kind = "parts" if leaf.is_complex else "entries"
             problem = f"{off} of {leaf.size} {kind} {'is' if off == 1 else 'are'} off"
+        elif broken := np.count_nonzero(~np.isfinite(self.point.gradients[row][leaf.slot])):
+            problem = f"{broken} of {leaf.size} entries {'is' if broken == 1 else 'are'} not finite"
         else:
-            problem = f"{off} of the {len(entries)} entries that were measured alone "
-            problem += "is off" if off == 1 else "are off"
+            problem = f"{off} of {len(entries)} sampled entries {'is' if off == 1 else 'are'} off"
         return Finding(
             argument=line.name,
             problem=problem,
@@ -125,30 +127,34 @@ class Examination:
 
     def _weigh(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> None:
         """Nothing in this leaf is off. Decides whether a wrong gradient would have been."""
+        outcome, found = self.outcome, comparison.assess()
         by_entry = len(numbers) == leaf.size and comparison.lines[numbers[-1]].entry is not None
         resolution = self._resolution(comparison, numbers, by_entry)
-        if resolution is None and not by_entry:
+        kinked = numbers[comparison.local.kink[numbers].any(axis=1)]
+        switching = (comparison.spread - 2 * found.kink > found.error + self._goal * found.scale)
+        if (kinked.size or self.point.has_ties) and switching[:, numbers].any():
+            # The backward switches between pieces of f here, so the pieces have to be checked.
+            kinked = numbers[switching[:, numbers].any(axis=0)]
+            self.needs_neighbour, resolution = True, resolution or 0.0
+        if leaf.size > 1 and (resolution is None or resolution > self._goal):
             for line in self._last_resorts(leaf):
                 extra = self._measured([line])
                 if self._charge(extra, extra.everything):
                     return
-                resolution = self._resolution(extra, extra.everything, by_entry)
+                if resolution is None and not (by_entry or comparison.unseen[:, numbers].any()):
+                    resolution = self._resolution(extra, extra.everything, by_entry)
                 if resolution is not None:
                     break
-        found = comparison.assess()
-        broken = ~np.isfinite(comparison.claimed[0, numbers])
-        if resolution is None or broken.any():
-            self.outcome.doubts.append(self._doubt(leaf, comparison, numbers, found))
+        if resolution is None or not np.isfinite(comparison.claimed[0, numbers]).all():
+            outcome.doubts.append(self._doubt(leaf, comparison, numbers, found))
             return
-        self.outcome.resolution = max(self.outcome.resolution, resolution)
-        kinked = numbers[comparison.local.kink[numbers].any(axis=1)]
+        outcome.resolution = max(outcome.resolution, resolution)
         if kinked.size:
             place = _places(leaf, comparison, kinked)
-            self.outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
-        loose = (comparison.slack > self._goal * found.scale)[:, kinked]
-        self.needs_neighbour |= bool(loose.any() or (kinked.size and not by_entry))
+            outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
+            self.needs_neighbour |= not by_entry
         if comparison.rounded_off[numbers].any():
-            self.outcome.notes.append(
+            outcome.notes.append(
                 f"the gradient of {leaf.name} is right in float64, and in its own dtype loses no "
                 "more to rounding than f does"
             )
@@ -161,6 +167,8 @@ class Examination:
         # Every entry has to be resolved, whereas one good direction covers a whole leaf.
         ratios = tolerance.max(axis=1) / scale.max(axis=1) if by_entry else tolerance / scale
         resolution = float(np.nan_to_num(ratios, nan=np.inf).min())
+        unseen = comparison.unseen[dense][:, numbers].max(axis=1) / scale.max(axis=1)
+        resolution = max(resolution, float(np.nan_to_num(unseen).min()))
         if resolution <= precision.coarsest_pass:
             return resolution
         # A gradient of zero, or one that has all but vanished, can only be checked absolutely:
@@ -216,12 +224,6 @@ class Examination:
             f"{found.measured[0, worst[0]]:.5g} ± {bar:.0e}. Try {advice}, inputs of moderate "
             "size, or f without any large constant term."
         )
-
-    def _has_ties(self) -> bool:
-        if self.point.size > _SMALL_INPUT:
-            return False
-        values = np.concatenate([leaf.values.astype(np.float64) for leaf in self.leaves])
-        return len(set(np.abs(values).tolist())) < values.size
 
     def _examine_kinks(self, comparison: Comparison) -> None:
         """A claim can lie between the one-sided slopes of each entry and yet be no subgradient."""

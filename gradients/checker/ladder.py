@@ -126,8 +126,9 @@ class _Ladder:
         whole_numbers = (far >= 0.5) & (surface.values % 1 == 0)
         rounded = (tread < _ROUNDING_TREAD * self.scales[:, None]) & ~whole_numbers
         local = flight.where(rounded & (flat | (stairs > 0)), local)
-        coarse = np.where(tread < _INTENDED_TREAD * self.ordinary, far, near)
-        trend = table.read(np.maximum(coarse, flat * self._hidden_rounding(table)))
+        widest = _INTENDED_TREAD * self.ordinary
+        coarse = np.where((tread < widest) | (table.bend(local, widest) > 3 * stairs), far, near)
+        trend = table.read(2 * np.maximum(coarse, self._hidden_rounding(table, local)))
         unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
         return Reading(unknown.where(singular, local), unknown.where(singular, trend), table)
 
@@ -144,13 +145,15 @@ class _Ladder:
         ).any(axis=1)
         return rising
 
-    def _hidden_rounding(self, table: Table) -> Array:
-        """The rounding behind an output that stays put: tanh(x) - 1 is exactly 0 at x = 25."""
-        sizes = self.surface.sizes
-        reach = np.minimum(table.reach(8 * self.ordinary), 2.0**30 * np.maximum(sizes, 1))
-        unseen = min(float(sizes.max()), 1) or 1
-        hidden: Array = self.surface.output_eps * np.maximum(reach, unseen)
-        return hidden
+    def _hidden_rounding(self, table: Table, slopes: Slopes) -> Array:
+        """Rounding within f that need not show as scatter.
+
+        An intermediate value as large as x can round the same way on every rung. And an output
+        can stay put by cancellation: tanh(x) - 1 is exactly 0 all around x = 25.
+        """
+        of_input = self.eps * self.scales[:, None] * np.abs(slopes.value) / 2
+        reach = np.clip(table.reach(8 * self.ordinary), 1, 2.0**30 * (self.surface.sizes + 1))
+        return np.where(table.flat(), np.maximum(self.surface.output_eps * reach, of_input), of_input)
 
     def _stairs(self, table: Table, noise: Array) -> Array:
         """The height of the jumps near x.
@@ -164,8 +167,9 @@ class _Ladder:
         for rung, number in np.argwhere(breaks.any(axis=2)):
             turn = np.abs(self._tread(rung, number, fraction) - table.central[rung - 1, number])
             turn *= self.steps[rung, number] / breaks[rung, number]
+            blur = np.minimum(0.02 + 2 * noise[number] / (fraction * breaks[rung, number]), 0.5)
             # The second test is for a nudge that happened to cross the next stair.
-            jumped = (turn < 0.5) | (turn > 0.25 / fraction)
+            jumped = (turn < blur) | (turn > 0.25 / fraction)
             heights[number] = np.maximum(heights[number], 2 * breaks[rung, number] * jumped)
         return heights
 

@@ -27,6 +27,8 @@ from unified_api.gradients.checker.subject import (
 )
 from unified_api.gradients.checker.surface import Channels, Surface, widened
 
+SMALL_INPUT = 512
+
 Gradients: TypeAlias = list[Array]
 """One vector of slopes for each leaf."""
 
@@ -140,6 +142,14 @@ class Point:
         """What the backward claims for each cotangent."""
         return [self.backward(self.channels.cotangents(weights)) for weights in self.weights]
 
+    @functools.cached_property
+    def has_ties(self) -> bool:
+        """Whether two numbers of a small input are of one size, so that f may have a kink here."""
+        if self.size > SMALL_INPUT:
+            return False
+        values = np.concatenate([leaf.values.astype(np.float64) for leaf in self.leaves])
+        return len(set(np.abs(values).tolist())) < values.size
+
     def gradients_at(self, arrays: Sequence[Array]) -> list[Gradients] | None:
         """The same at other inputs, perhaps wider ones. None if the backward fails there."""
         try:
@@ -166,7 +176,21 @@ class Point:
         return arrays
 
     def random_signs(self) -> list[Array]:
-        return [self.random.random(leaf.size, np.float32) * 2 - 1 for leaf in self.leaves]
+        """Factors of either sign, about one in size."""
+        draws = (self.random.random(leaf.size, np.float32) - 0.5 for leaf in self.leaves)
+        return [0.8 * draw + np.copysign(np.float32(0.6), draw) for draw in draws]
+
+    def tie_breaking_signs(self) -> list[Array]:
+        """The same, but far enough apart for equal numbers that no two of them stay equal."""
+        if not self.has_ties:
+            return self.random_signs()
+        values = np.concatenate([leaf.values.astype(np.float64) for leaf in self.leaves])
+        signs = np.concatenate(self.random_signs())
+        _, groups, counts = np.unique(np.abs(values), return_inverse=True, return_counts=True)
+        for group in np.flatnonzero(counts > 1):
+            members = self.random.permutation(np.flatnonzero(groups == group))
+            signs[members] = np.copysign(np.arange(1, members.size + 1), signs[members])
+        return np.split(signs, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
 
     def _random_weights(self) -> Array:
         weights = signed_weights(self.random, self.channels.count).astype(np.float64)

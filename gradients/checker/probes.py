@@ -72,7 +72,7 @@ def _changes(random: np.random.Generator, eps: float) -> dict[str, _Change]:
         "constant rows": lambda x: np.broadcast_to(x[..., :1], x.shape) if x.ndim else x,
         "flipped signs": np.negative,
         "small values": sized(1e-3),
-        "tiny values": sized(max(eps**1.25, 1e-20)),
+        "tiny values": sized(max(eps, 1e-10)),
         "values up to 30": sized(30),
         "values near 100": around(100),
         "values near 1000": around(1000),

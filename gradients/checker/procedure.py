@@ -78,14 +78,17 @@ class Procedure:
             return
         if examination.needs_neighbour and not findings:
             beside = point.displaced(point.precision.eps**0.25, point.random_signs())
-            self._check_elsewhere(subject, "a point just beside the kink", beside, brief=False)
+            there = self._check_elsewhere(subject, "a point beside the kink", beside, brief=False)
+            if there is not None:
+                self.outcome.doubts += there.doubts
+                self.outcome.resolution = max(self.outcome.resolution, there.resolution)
         if self.probe and not findings:
             self._probe(point)
 
     def _probe(self, point: Point) -> None:
         tried = 0
         for label, arrays in probes(point.leaves, point.arrays, self.random):
-            tried += self._check_elsewhere(point.subject, label, arrays, brief=True)
+            tried += self._check_elsewhere(point.subject, label, arrays, brief=True) is not None
             if len({finding.probe for finding in self.outcome.findings}) >= _MOST_FAILED_PROBES:
                 break
         at_order = " at second order" if point.subject.order > 1 else ""
@@ -95,25 +98,25 @@ class Procedure:
 
     def _check_elsewhere(
         self, subject: Subject, label: str, arrays: Sequence[Array], brief: bool
-    ) -> bool:
-        """Keeps only the faults that are found at other inputs. False if f rejects those."""
+    ) -> Outcome | None:
+        """Examines other inputs, and keeps the faults that it finds. None if f rejects them."""
         outputs = _finite_outputs(subject, arrays)
         if outputs is None:
-            return False
+            return None
         outcome = Outcome()
         try:
             point = self._point(subject, arrays, outputs, most_alone=0)
             if point.channels.count:
                 Examination(point, outcome, brief=brief).run()
         except (BrokenContract, NotDifferentiable):
-            return False  # a backward may refuse an input, such as a singular matrix
+            return None  # a backward may refuse an input, such as a singular matrix
         finally:
             inputs = {source.name: array for source, array in zip(subject.inputs, arrays)}
             self.outcome.findings.extend(
                 dataclasses.replace(finding, probe=label, inputs=inputs)
                 for finding in outcome.findings
             )
-        return True
+        return outcome
 
     def _point(
         self, subject: Subject, arrays: Sequence[Array], outputs: Sequence[Array], most_alone: int

@@ -13,6 +13,7 @@ from unified_api.gradients.checker.subject import Array
 
 _NOISE_RUNGS = 4
 _SINGULAR_RUNGS = 7
+_OVERSHOOT = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Table:
         return scatter
 
     def read(self, noise: Array) -> Slopes:
-        """The best rung on the way up, before one disagrees with those below it.
+        """The best rung on the way up, before one disagrees with those below or is far worse.
 
         The best of all rungs would not do: large steps see a fast oscillation as a flat line.
         """
@@ -76,7 +77,9 @@ class Table:
         error[~usable] = np.inf
         value, kink = np.where(usable, self.value, 0), np.where(usable, self.kink, 0)
         if len(error) > 1:
-            error[_has_left(value, error) | _has_left(kink, error)] = np.inf
+            truncated = usable & (error > _OVERSHOOT * np.minimum.accumulate(error))
+            beyond = np.logical_or.accumulate(truncated)
+            error[beyond | _has_left(value, error) | _has_left(kink, error)] = np.inf
         best = error.argmin(axis=0)[None]
         steps = np.broadcast_to(self.steps[:-2], error.shape)
         value, error, kink, step = (
@@ -106,7 +109,9 @@ class Table:
         """For each rung, by how much f breaks from the rung below, if it does so abruptly."""
         breaks = np.zeros_like(self.central)
         breaks[1:] = np.abs(np.diff(self.central, axis=0)) * self.steps[1:]
-        abrupt = breaks[1:] > 2 * self.ratios**3 * np.maximum(breaks[:-1], noise)
+        # On a smooth f a break grows with the third power of the step, or at most the fifth.
+        smooth = (np.fmax.accumulate(breaks[:-1]) - 2 * self.ratios * noise) * self.ratios**2
+        abrupt = breaks[1:] > 2 * self.ratios**3 * np.fmax(smooth, noise)
         breaks[1:] = np.where(abrupt & np.isfinite(breaks[1:]), breaks[1:], 0)
         breaks[1] = 0
         return breaks
@@ -120,6 +125,11 @@ class Table:
         """How far f moves within `step`."""
         moved = np.fmax(np.abs(self.forward), np.abs(self.backward))
         return _largest(np.where(self.steps <= step, moved, 0))
+
+    def bend(self, slopes: Slopes, step: Array) -> Array:
+        """How far f strays from a line with these slopes within `step`, curvature aside."""
+        strayed = np.abs(self.central - slopes.value) * 2 * self.steps
+        return _largest(np.where(self.steps <= step, strayed, 0))
 
     def singular(self, sizes: Array) -> Array:
         """Where f leaves x as a steady power of the step below one: a jump or an infinite slope."""

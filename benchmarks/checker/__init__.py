@@ -1,0 +1,1 @@
+"""How well, and at what cost, the gradient checker does. Run `python -m benchmarks.checker`."""

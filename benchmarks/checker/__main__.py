@@ -1,0 +1,136 @@
+"""Prints the checker's figures: `python -m benchmarks.checker [part ...]`."""
+
+import argparse
+import collections
+import statistics
+import time
+import tracemalloc
+
+import numpy as np
+from tqdm import tqdm
+
+from benchmarks.checker import corpus, programs, rivals
+from unified_api.gradients.checker import gradient_report
+
+
+def scoreboard() -> None:
+    """Every checker on the corpus. Anything but the right verdict is a miss."""
+    cases = corpus.cases()
+    print(f"{len(cases)} cases\n")
+    _row("checker", "right passed", "wrong failed", "latent failed")
+    _row(*["---"] * 4)
+    misses = []
+    for name, check in rivals.checkers().items():
+        hits, totals = collections.Counter(), collections.Counter()
+        for case in _progress(cases, name):
+            verdict = check(case)
+            hit = verdict == ("pass" if case.truth == "right" else "fail")
+            hits[case.truth] += hit
+            totals[case.truth] += 1
+            unprobed = case.truth == "latent" and "probe" not in name
+            if name.startswith("unified-api") and not hit and not unprobed:
+                misses.append(f"missed by {name}: {case.name} ({verdict})")
+        _row(name, *(f"{hits[each]} of {totals[each]}" for each in ("right", "wrong", "latent")))
+    print("", *misses, sep="\n")
+
+
+def random_programs(count: int = 2000) -> None:
+    """Correct programs, half in each precision. The float32 half is then held to float32."""
+    _row("programs", "pass", "inconclusive", "fail")
+    _row(*["---"] * 4)
+    runs = [
+        ("float64", range(0, count, 2), np.float64, True),
+        ("float32", range(1, count, 2), np.float32, True),
+        ("float32, upcast=False", range(1, count, 2), np.float32, False),
+    ]
+    for name, seeds, dtype, upcast in runs:
+        verdicts = collections.Counter()
+        for seed in _progress(seeds, name):
+            each = programs.random_program(seed, dtype)
+            report = gradient_report(each.forward, *each.inputs, vjp=each.backward, upcast=upcast)
+            verdicts[report.verdict] += 1
+        _row(name, verdicts["pass"], verdicts["inconclusive"], verdicts["fail"])
+
+
+def resolution() -> None:
+    """The smallest relative error, among 1 and 3 times a power of ten, that is always failed."""
+    functions = [
+        (np.sin, corpus.sin_vjp),
+        (np.tanh, corpus.tanh_vjp),
+        (np.exp, lambda g, x: g * np.exp(x)),
+        (corpus.layer_norm, corpus.layer_norm_vjp),
+        (lambda x: np.sum(x**2), lambda g, x: 2 * g * x),
+    ]
+    _row("precision", "smallest error caught")
+    _row("---", "---")
+    for name, dtype, upcast in [
+        ("float64", np.float64, True),
+        ("float32", np.float32, True),
+        ("float32, upcast=False", np.float32, False),
+    ]:
+        caught = None
+        for error in (digit * 10.0**-power for power in range(2, 12) for digit in (3, 1)):
+            reports = (
+                gradient_report(f, x, vjp=corpus.times(vjp, 1 + error), upcast=upcast)
+                for f, vjp in functions
+                for x in (corpus.normal(20, seed=seed).astype(dtype) for seed in range(5))
+            )
+            if any(report.verdict != "fail" for report in reports):
+                break
+            caught = error
+        _row(name, f"{caught:.0e}" if caught else "none")
+
+
+def cost() -> None:
+    """Calls, time and peak memory, the last as a multiple of the input plus the output."""
+    _row("check", "verdict", "calls", "time", "memory")
+    _row(*["---"] * 5)
+    million, wrong = corpus.normal(1_000_000), corpus.spoiled(corpus.sin_vjp, 654_321, 1.01)
+    single = million.astype(np.float32)
+    for name, f, x, vjp in [
+        ("sin of 20", np.sin, corpus.normal(20), corpus.sin_vjp),
+        ("sin of 1,000,000", np.sin, million, corpus.sin_vjp),
+        ("the same in float32", np.sin, single, corpus.sin_vjp),
+        ("sum of 1,000,000 sines", lambda x: np.sin(x).sum(), million, corpus.sin_vjp),
+        ("sin of 1,000,000, entry 654321 off by 1%", np.sin, million, wrong),
+    ]:
+        seconds = []
+        for _ in range(21 if x.size < 1000 else 1):
+            start = time.perf_counter()
+            report = gradient_report(f, x, vjp=vjp)
+            seconds.append(time.perf_counter() - start)
+        memory = ""
+        if x.size > 1000:
+            tracemalloc.start()
+            gradient_report(f, x, vjp=vjp)
+            memory = f"{tracemalloc.get_traced_memory()[1] / (x.nbytes + f(x).nbytes):.0f}×"
+            tracemalloc.stop()
+        found = "".join(f" at {list(finding.index or ())}" for finding in report.findings)
+        elapsed = f"{statistics.median(seconds) * 1000:,.0f} ms"
+        _row(name, report.verdict + found, report.calls, elapsed, memory)
+
+
+def _row(*cells) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def _progress(items, name):
+    return tqdm(items, desc=name, leave=False, disable=None)
+
+
+PARTS = {
+    "scoreboard": scoreboard,
+    "programs": random_programs,
+    "resolution": resolution,
+    "cost": cost,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.checker")
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}")
+    chosen = parser.parse_args().parts or list(PARTS)
+    for part in set(chosen) - set(PARTS):
+        parser.error(f"unknown part {part!r}; there are {', '.join(PARTS)}")
+    for part in chosen:
+        print(f"\n## {part}\n")
+        PARTS[part]()
