@@ -1,6 +1,6 @@
 """Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
 
-from unified_api import errors, nn, testing, tree
+from unified_api import errors, nn, random, testing, tree
 from unified_api.backend import Backend
 from unified_api.context import AbstractContext, ImmediateContext
 from unified_api.dtypes import (
@@ -97,6 +97,7 @@ from unified_api.tracing.builder import TracingContext
 from unified_api.tracing.control import cond, scan, while_loop
 from unified_api.tracing.custom_gradient import custom_gradient
 from unified_api.tracing.custom_op import custom_op
+from unified_api.tracing.files.state import load_state, save_state
 from unified_api.tracing.function import eager, function
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.modes import Mode, modes, run
@@ -174,6 +175,7 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "load_state",
     "log",
     "log1p",
     "logical_and",
@@ -197,10 +199,12 @@ __all__ = [
     "permute_dims",
     "positive",
     "pow",
+    "random",
     "real",
     "remainder",
     "reshape",
     "run",
+    "save_state",
     "scan",
     "shape",
     "sign",

@@ -1,0 +1,1 @@
+"""Graphs and checkpoints as safetensors files. docs/graphs.md specifies the format."""
