@@ -58,7 +58,9 @@ def as_int(name: str, what: str, value: Any) -> int:
 def as_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     """A shape argument: an integer, a sequence of them, or a tensor from `shape`."""
     if isinstance(sizes, Operand) and sizes.spec.rank:
-        sizes = [sizes[i] for i in range(sizes.spec.dims[0])]
+        data = sizes._tensor()._data  # an array when run immediately, or at trial sizes
+        vector = data if type(data) is np.ndarray else sizes
+        sizes = [vector[i] for i in range(sizes.spec.dims[0])]
     elif not isinstance(sizes, list | tuple) and not getattr(sizes, "ndim", 0):
         sizes = [sizes]
     if any(n is None for n in sizes):

@@ -1,0 +1,38 @@
+"""Philox4x32-10, the counter-based generator of Salmon, Moraes, Dror and Shaw (SC 2011)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api.backends.kernels.table import kernel
+from unified_api.dtypes import DType
+from unified_api.tensor import Array
+
+_ROUNDS = 10
+_MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
+_KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
+_LOW, _WORD = np.uint64(0xFFFFFFFF), np.uint64(32)
+
+
+def philox(counter: Sequence[Array], key: Sequence[Array]) -> tuple[Array, ...]:
+    """Four random words for four of a counter and two of a key. Each is held in a uint64."""
+    a, b, c, d = counter
+    for _ in range(_ROUNDS):
+        p, q = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
+        a, b, c, d = (q >> _WORD) ^ b ^ key[0], q & _LOW, (p >> _WORD) ^ d ^ key[1], p & _LOW
+        key = [(word + step) & _LOW for word, step in zip(key, _KEY_STEPS)]
+    return a, b, c, d
+
+
+@kernel
+def random_bits(xp: Any, key: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    def words(x: Array) -> tuple[Array, Array]:
+        return x & _LOW, x >> _WORD
+
+    size = math.prod(shape)
+    blocks = xp.arange(-(-size * dtype.itemsize // 16), dtype=np.uint64)
+    a, b, c, d = philox((*words(blocks), *words(key[1])), words(key[0]))
+    columns = (a, b, c, d) if dtype.itemsize == 4 else (a | b << _WORD, c | d << _WORD)
+    return xp.stack([x.astype(dtype) for x in columns], 1).reshape(-1)[:size].reshape(shape)
