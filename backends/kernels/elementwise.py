@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unified_api import dtypes
 from unified_api.backends.kernels.table import kernel
 from unified_api.dtypes import DType
 from unified_api.tensor import Array
@@ -20,3 +21,34 @@ def divide_no_nan(xp: Any, a: Array, b: Array) -> Array:
 @kernel
 def relu(xp: Any, x: Array) -> Array:
     return xp.maximum(x, xp.zeros((), x.dtype))
+
+
+@kernel
+def round_(xp: Any, x: Array) -> Array:
+    return x if x.dtype in dtypes.INTEGRAL else xp.rint(x)
+
+
+@kernel
+def fractional_pow(xp: Any, a: Array, b: Array) -> Array:
+    return xp.pow(a, b)
+
+
+@kernel
+def integer_pow(xp: Any, x: Array, exponent: int) -> Array:
+    if exponent == 0:
+        return xp.ones_like(x)
+    power = base = _widened(x)
+    for bit in f"{abs(exponent):b}"[1:]:
+        power = power * power * base if bit == "1" else power * power
+    return (power if exponent > 0 else 1 / power).astype(x.dtype, copy=False)
+
+
+@kernel
+def tanh_backward(xp: Any, g: Array, x: Array) -> Array:
+    x = _widened(x)
+    decay = xp.exp(-2 * (xp.where(x.real < 0, -x, x) if x.dtype in dtypes.COMPLEX else abs(x)))
+    return (g * (4 * decay / xp.square(1 + decay))).astype(g.dtype, copy=False)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x

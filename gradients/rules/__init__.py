@@ -3,6 +3,7 @@
 from unified_api.gradients.rules import (
     activations,
     control,
+    cumulative,
     custom,
     elementwise,
     indexing,
@@ -15,6 +16,7 @@ from unified_api.gradients.rules import (
 __all__ = [
     "activations",
     "control",
+    "cumulative",
     "custom",
     "elementwise",
     "indexing",

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from unified_api import dtypes
 from unified_api.context import current
 from unified_api.convert import to_tensor
@@ -11,6 +13,7 @@ from unified_api.dtypes import (
     BITS,
     BOOLEAN,
     COMPLEX,
+    FLOATING,
     INEXACT,
     INTEGRAL,
     NUMERIC,
@@ -19,9 +22,10 @@ from unified_api.dtypes import (
     DType,
     real_dtype,
 )
-from unified_api.errors import DTypeError
+from unified_api.errors import ArgumentError, DTypeError
 from unified_api.op import Attrs, Op
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.markers import require
 from unified_api.spec import TensorSpec, broadcast_shape, make_spec
 from unified_api.tensor import Tensor
 
@@ -29,12 +33,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 Result = Callable[[DType], DType]
 
 _NO_ATTRS: Attrs = {}
+_MULTIPLIED_POWERS = 16  # beyond this, the rounding of repeated products adds up
 
 
 def elementwise_op(name: str, accepts: frozenset[DType], result: Result | None = None) -> Op:
     """An op over broadcast inputs of one dtype. `result` maps that dtype to the output's."""
 
-    def infer(*specs: TensorSpec) -> TensorSpec:
+    def infer(*specs: TensorSpec, **_: Any) -> TensorSpec:
         first = specs[0]
         if first.dtype not in accepts:
             raise DTypeError(f"it is not defined for {first.dtype}; convert the input with astype")
@@ -97,9 +102,8 @@ subtract = binary("subtract", NUMERIC, "`x1 - x2`.")
 multiply = binary("multiply", NUMERIC, "`x1 * x2`.")
 divide = binary("divide", INEXACT, "`x1 / x2`.")
 divide_no_nan = binary("divide_no_nan", INEXACT, "`x1 / x2`, or 0 where `x2` is 0.")
-floor_divide = binary("floor_divide", REAL, "`x1 // x2`.")
-remainder = binary("remainder", REAL, "`x1 % x2`, which has the sign of `x2`.")
-pow = binary("pow", NUMERIC, "`x1 ** x2`.")
+floor_divide = binary("floor_divide", REAL, "`x1 // x2`. An integer divided by 0 gives 0.")
+remainder = binary("remainder", REAL, "`x1 % x2`, with the sign of `x2`. An integer % 0 gives 0.")
 maximum = binary("maximum", ORDERED, "The larger of each pair. A tie shares the gradient evenly.")
 minimum = binary("minimum", ORDERED, "The smaller of each pair. A tie shares the gradient evenly.")
 negative = unary("negative", NUMERIC, "`-x`.")
@@ -107,14 +111,42 @@ positive = unary("positive", NUMERIC, "`+x`.")
 abs = unary("abs", NUMERIC, "The magnitude. Its slope at 0 is 0.", real_dtype)
 sign = unary("sign", NUMERIC, "`x / abs(x)`, and 0 at 0.")
 square = unary("square", NUMERIC, "`x * x`.")
+reciprocal = unary("reciprocal", INEXACT, "`1 / x`.")
+hypot = binary("hypot", FLOATING, "`sqrt(x1**2 + x2**2)`, without overflow. It is flat at (0, 0).")
+
+ceil = unary("ceil", REAL, "The nearest whole number that is not smaller.")
+floor = unary("floor", REAL, "The nearest whole number that is not larger.")
+trunc = unary("trunc", REAL, "The nearest whole number that is not further from 0.")
+round = unary("round", NUMERIC, "The nearest whole number. A half goes to the even one.")
+copysign = binary("copysign", FLOATING, "The magnitude of `x1` with the sign of `x2`.")
+nextafter = binary("nextafter", FLOATING, "The float next to `x1`, in the direction of `x2`.")
 
 exp = unary("exp", INEXACT, "`e ** x`.")
+expm1 = unary("expm1", INEXACT, "`exp(x) - 1`, accurate near 0.")
 log = unary("log", INEXACT, "The natural logarithm.")
 log1p = unary("log1p", INEXACT, "`log(1 + x)`, accurate near 0.")
+log2 = unary("log2", INEXACT, "The logarithm to base 2.")
+log10 = unary("log10", INEXACT, "The logarithm to base 10.")
+logaddexp = binary("logaddexp", FLOATING, "`log(exp(x1) + exp(x2))`, without overflow.")
 sqrt = unary("sqrt", INEXACT, "The square root.")
+erf = unary("erf", FLOATING, "The error function.")
+
 sin = unary("sin", INEXACT, "The sine.")
 cos = unary("cos", INEXACT, "The cosine.")
+tan = unary("tan", INEXACT, "The tangent.")
+asin = unary("asin", INEXACT, "The inverse sine.")
+acos = unary("acos", INEXACT, "The inverse cosine.")
+atan = unary("atan", INEXACT, "The inverse tangent.")
+atan2 = binary("atan2", FLOATING, "The angle of the point `(x2, x1)`. It is flat at the origin.")
+sinh = unary("sinh", INEXACT, "The hyperbolic sine.")
+cosh = unary("cosh", INEXACT, "The hyperbolic cosine.")
 tanh = unary("tanh", INEXACT, "The hyperbolic tangent.")
+asinh = unary("asinh", INEXACT, "The inverse hyperbolic sine.")
+acosh = unary("acosh", INEXACT, "The inverse hyperbolic cosine.")
+atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
+
+# It takes the input of `tanh`, because `1 - y * y` cancels to 0 in the tails.
+tanh_backward = binary("tanh_backward", INEXACT, "`x1 / cosh(x2) ** 2`.")
 
 equal = binary("equal", ALL, "`x1 == x2`.", to_bool)
 not_equal = binary("not_equal", ALL, "`x1 != x2`.", to_bool)
@@ -123,16 +155,21 @@ less_equal = binary("less_equal", ORDERED, "`x1 <= x2`.", to_bool)
 greater = binary("greater", ORDERED, "`x1 > x2`.", to_bool)
 greater_equal = binary("greater_equal", ORDERED, "`x1 >= x2`.", to_bool)
 isnan = unary("isnan", ALL, "Whether each element is NaN.", to_bool)
+isinf = unary("isinf", ALL, "Whether each element is infinite.", to_bool)
+signbit = unary("signbit", FLOATING, "Whether the sign bit is set, as it is for -0.0.", to_bool)
 isfinite = unary("isfinite", ALL, "Whether each element is neither infinite nor NaN.", to_bool)
 
 logical_and = binary("logical_and", BOOLEAN, "Whether both are true.")
 logical_or = binary("logical_or", BOOLEAN, "Whether either is true.")
+logical_xor = binary("logical_xor", BOOLEAN, "Whether exactly one is true.")
 logical_not = unary("logical_not", BOOLEAN, "Whether each element is false.")
 bitwise_and = binary("bitwise_and", BITS, "`x1 & x2`.")
 bitwise_or = binary("bitwise_or", BITS, "`x1 | x2`.")
 bitwise_xor = binary("bitwise_xor", BITS, "`x1 ^ x2`.")
 bitwise_invert = unary("bitwise_invert", BITS, "`~x`.")
-bitwise_left_shift = binary("bitwise_left_shift", INTEGRAL, "`x1 << x2`.")
+bitwise_left_shift = binary(
+    "bitwise_left_shift", INTEGRAL, "`x1 << x2`. Bits shifted out are lost."
+)
 bitwise_right_shift = binary("bitwise_right_shift", INTEGRAL, "`x1 >> x2`.")
 
 real = unary("real", NUMERIC, "The real part.", real_dtype)
@@ -144,6 +181,59 @@ def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
     tensor = to_tensor(x)
     return _conj(tensor) if tensor.spec.dtype in COMPLEX else tensor
+
+
+pow_op = elementwise_op("pow", NUMERIC)
+
+# Powers whose exponent is a Python number. Both spare the guards that the gradient of `pow` needs.
+integer_pow_op = elementwise_op("integer_pow", NUMERIC)
+fractional_pow_op = elementwise_op("fractional_pow", INEXACT)
+
+
+def pow(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 ** x2`. An integer to a negative integer power raises, as the result is no integer.
+
+    >>> ua.pow(np.array([1.0, 2.0]), -2)
+    Tensor([1.  , 0.25], dtype=float64)
+    """
+    number = type(x2) is int or type(x2) is float
+    if not (number and type(x1) is Tensor and x1.spec.inexact):
+        x1, exponent = promote("pow", x1, x2)
+        if x1.dtype in dtypes.SIGNED and not (number and x2 >= 0):
+            message = "pow: integers cannot have negative powers; convert one side with astype"
+            require(exponent >= 0, ArgumentError, message)
+        if not number:
+            return pow_op(x1, exponent)
+    if x2 == 2:
+        return square(x1)
+    if x2 % 1:
+        return fractional_pow_op(x1, cast(x2, x1.dtype))
+    if -_MULTIPLIED_POWERS <= x2 <= _MULTIPLIED_POWERS:
+        return integer_pow_op(x1, exponent=int(x2))
+    return pow_op(*promote("pow", x1, x2))
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """`x` held between the bounds. On a bound it shares the gradient evenly, as in `maximum`.
+
+    The result has the dtype of `x`, unless float bounds make floats of integers.
+
+    >>> ua.clip(np.array([-2, 0, 5]), -1, 1)
+    Tensor([-1,  0,  1], dtype=int64)
+    """
+    tensor = to_tensor(x)
+    if tensor.dtype in INTEGRAL:  # a bound that no element can reach need not fit the dtype
+        limits = np.iinfo(tensor.dtype)
+        min = None if type(min) is int and min < limits.min else min
+        max = None if type(max) is int and max > limits.max else max
+    steps = [(f, bound) for f, bound in ((maximum, min), (minimum, max)) if bound is not None]
+    result, *bounds = promote("clip", tensor, *[bound for _, bound in steps])
+    if result.dtype not in ORDERED:
+        raise DTypeError(f"clip: {result.dtype} has no order; clip the real and imaginary parts")
+    for (limit, _), bound in zip(steps, bounds):
+        result = limit(result, bound)
+    same_kind = any({result.dtype, tensor.dtype} <= kind for kind in (INTEGRAL, FLOATING))
+    return cast(result, tensor.dtype) if same_kind else result
 
 
 def _infer_where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorSpec:

@@ -8,7 +8,7 @@ from unified_api.convert import to_tensor
 from unified_api.dtypes import DType
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.op import Op
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.casting import astype, cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_int
 from unified_api.spec import TensorSpec, make_spec
@@ -45,7 +45,7 @@ def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
 def accumulator(x: Tensor, dtype: Any) -> Tensor:
     """`x` in the dtype that it is summed or multiplied in: narrow integers widen to 64 bits."""
     if dtype is not None:
-        return cast(x, dtypes.as_dtype(dtype))
+        return astype(x, dtype, copy=False)
     if x.spec.inexact:
         return x
     return cast(x, dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64)
@@ -57,6 +57,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 sum_op = reduction_op("sum", dtypes.NUMERIC)
+prod_op = reduction_op("prod", dtypes.NUMERIC)
 max_op = reduction_op("max", dtypes.ORDERED, needs_elements=True)
 min_op = reduction_op("min", dtypes.ORDERED, needs_elements=True)
 any_op = reduction_op("any", dtypes.BOOLEAN)
@@ -69,6 +70,17 @@ argmin_op = reduction_op("argmin", dtypes.ORDERED, needs_elements=True, dtype=dt
 def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes; by default, over all."""
     return reduce(sum_op, accumulator(to_tensor(x), dtype), axis, keepdims)
+
+
+@deferrable
+def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product over the given axes; by default, over all. Its gradient is right at zeros.
+
+    >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))
+    Tensor([6., 0., 0.], dtype=float64)
+    """
+    tensor = accumulator(to_tensor(x), dtype)
+    return cast(reduce(prod_op, widened(tensor), axis, keepdims), tensor.dtype)
 
 
 @deferrable
@@ -102,6 +114,13 @@ def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
     return reduce(all_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
+
+
+@deferrable
+def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are nonzero."""
+    tensor = cast(to_tensor(x), dtypes.bool)
+    return sum(tensor, as_axes("count_nonzero", axis, tensor.spec.rank), keepdims=keepdims)
 
 
 @deferrable
