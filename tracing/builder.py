@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
@@ -299,7 +300,7 @@ def trace(
     context = nested_context(name)
     try:
         with context:
-            parameters = map(context.add_parameter, specs, names or [None] * len(specs))
+            parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
             graph = context._finalize(function(*parameters), arguments, simplify=simplify)
     finally:
         context._close()

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -62,7 +63,7 @@ class Function:
         self._lock = threading.Lock()
         _functions.add(self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._backend is None:
             return self._call(args, kwargs)
         with self._context:
@@ -81,7 +82,7 @@ class Function:
             return self._verified(graph, call, args, kwargs)
         return graph._run(call.tensors)
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The graph for these arguments, each a `TensorSpec` or an example value."""
         marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
         with eagerly(False):
@@ -168,17 +169,25 @@ class Function:
 
 
 @final
-class _BoundFunction(functools.partial[Any]):
+class _BoundFunction:
     """A `function` as a method. `self` is a static argument, so each instance has its own graphs."""
 
-    func: Function
+    def __init__(self, function: Function, instance: object) -> None:
+        self._function, self._instance = function, instance
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
-        return self.func.trace(*self.args, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> types.MethodType:
+        return types.MethodType(self._function._body, self._instance)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
+        return self._function.trace(self._instance, *args, **kwargs)
 
     @property
     def trace_count(self) -> int:
-        return self.func.trace_count
+        return self._function.trace_count
 
 
 @overload

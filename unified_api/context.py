@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
 
 import numpy as np
 
-from unified_api.backend import Backend, Kernel, get_backend
+from unified_api.backend import Backend, get_backend
 from unified_api.dtypes import DType
 from unified_api.spec import make_spec
 from unified_api.tensor import Tensor
@@ -138,7 +138,7 @@ class ImmediateContext(AbstractContext):
         arrays = self._arrays(inputs)
         # The fast path above assumes one output, so other ops are filed where it does not look.
         key = (op.name if op.multiple else op, *specs, *attrs.values())
-        plan: tuple[Kernel, Any] | None = self._plans.get(key)
+        plan: Any = self._plans.get(key)
         if plan is None:
             inferred = op.output_specs(specs, attrs)
             plan = backend.kernel(op, specs, attrs), inferred if op.multiple else inferred[0]

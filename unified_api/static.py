@@ -27,7 +27,7 @@ class Same:
 
 def static_key(value: Any) -> Hashable:
     """Equal only for values that act alike: `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is bool or kind is str:
         return kind, value
     if isinstance(value, np.ndarray | np.generic):

@@ -1,0 +1,176 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.testing import assert_close
+
+X = np.array([0.0, 1.0, 4.0])
+
+
+def directly(f):
+    return f
+
+
+WRAPPERS = pytest.mark.parametrize("wrap", [directly, ua.function])
+
+
+@pytest.fixture(params=["eager tape", "traced tape"])
+def run(request):
+    """Runs a function whose inner `ua.function`s are real in either case."""
+    return lambda f, *args: (f if request.param == "eager tape" else ua.function(f))(
+        *map(ua.asarray, args)
+    )
+
+
+def test_broadcasting_and_reuse(ua_mode):
+    f = ua.grad(lambda a, row, s: ua.sum(a * row + row * row * s), (0, 1, 2))
+    found = ua_mode.run(f, np.ones((3, 4), "f4"), np.full((1, 4), 2.0), np.float32(1))
+    expected = np.full((3, 4), 2, "f4"), np.full((1, 4), 15.0), np.float32(48)
+    assert_close(found, expected, check_dtype=True)
+
+
+@WRAPPERS
+def test_third_order(run, wrap):
+    f = wrap(lambda x: ua.sin(x) * x)
+    assert_close(run(ua.grad(ua.grad(ua.grad(f))), 0.7), -3 * np.sin(0.7) - 0.7 * np.cos(0.7))
+
+
+def test_a_persistent_tape_differentiates_itself():
+    f, x = ua.function(lambda x: ua.exp(ua.stop_gradient(x) * x) * x), ua.asarray(1.0)
+    with ua.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        first = tape.gradient(f(x), x)
+    assert_close((first, tape.gradient(first, x)), (2 * np.e, 3 * np.e))
+
+
+def test_captures_are_differentiated(run):
+    assert_close(run(ua.grad(lambda w: ua.sum(ua.function(lambda x: x * w)(X))), 2.0), 5)
+
+
+def test_each_argument_has_its_own_identity(ua_mode):
+    def model(x):
+        return ua.grad(lambda a, b: a * b * x, (0, 1))(x, x), ua.grad(
+            lambda a: a * ua.grad(lambda b: a + b)(a)
+        )(x)
+
+    assert_close(ua_mode.run(model, np.float64(3)), ((9, 9), 1))
+
+
+def test_choosing_a_backend_keeps_the_tape():
+    def model(x):
+        with ua.ImmediateContext("jax"):
+            y = x * x
+        return ua.function(ua.sin, backend="jax")(y)
+
+    assert_close(ua.grad(model)(2.0), 4 * np.cos(4))
+
+
+def test_a_traced_function_is_one_entry_on_the_tape():
+    x = ua.asarray(X)
+    with ua.GradientTape() as tape:
+        tape.watch(x)
+        y, constant = ua.function(lambda x, c: (ua.exp(ua.sin(x)), c + 1))(x, X)
+        assert_close(np.asarray(constant), X + 1)
+    assert len(tape._entries) == 1
+    assert_close(tape.gradient(y, x), np.exp(np.sin(X)) * np.cos(X))
+
+
+@pytest.mark.parametrize("inner", [directly, ua.function])
+@pytest.mark.parametrize("outer", [directly, ua.function])
+def test_the_unselected_branch_adds_nothing(run, inner, outer):
+    choose = outer(lambda x, y: ua.where(x > 0, y, 2 * x))
+    f = lambda x: ua.sum(choose(x, inner(lambda x: x * ua.log(x) + ua.sqrt(x))(x)))
+    assert_close(run(ua.grad(f), X), [2, 1.5, np.log(4) + 1.25])
+    assert_close(run(ua.grad(lambda x: ua.sum(ua.grad(f)(x))), X), [0, 0.75, 0.25 - 1 / 32])
+    assert_close(run(lambda x: ua.jvp(f, (x,), (np.ones(3),))[1], X), 4.75 + np.log(4))
+
+
+def test_masks_combine(ua_mode):
+    def model(x):
+        y = ua.sqrt(x)
+        rows = np.array([[False, True, False], [False, False, False]])
+        return ua.sum(ua.where(rows, y, 0)) + ua.sum(ua.where(x > 2, y, 0))
+
+    assert_close(ua_mode.run(ua.grad(model), X), [0, 0.5, 0.25])
+
+
+def test_complex_gradient_is_steepest_ascent(ua_mode):
+    z = np.complex128(3 + 4j)
+    assert_close(ua_mode.run(ua.grad(lambda z: ua.abs(z) ** 2), z), 2 * z)
+    pulled = ua_mode.run(lambda z: ua.vjp(ua.exp, z)[1](1.0)[0], np.complex128(1j))
+    assert_close(pulled, np.exp(-1j))
+    assert_close(ua_mode.run(lambda z: ua.jvp(ua.exp, (z,), (1j,))[1], z), 1j * np.exp(z))
+
+
+def test_transforms(ua_mode):
+    f = lambda p: {"y": p["a"] * p["b"], "n": ua.argmax(p["a"])}
+    point = {"a": X, "b": np.float64(2)}
+    expected = {"y": {"a": 2 * np.eye(3), "b": X}, "n": None}
+    assert_close(ua_mode.run(ua.jacobian(f), point), expected)
+    assert_close(ua_mode.run(ua.hessian(lambda x: ua.sum(x) ** 2), X), np.full((3, 3), 2))
+    tangent = ua_mode.run(lambda: ua.jvp(ua.pow, (2.0, 3.0), (0.0, 1.0))[1])
+    assert_close(tangent, 8 * np.log(2))
+    with_aux = ua.grad(lambda x, y: (ua.sum(x), "aux"), (0, 1), has_aux=True)
+    assert_close(ua_mode.run(with_aux, X, X), ((np.ones(3), np.zeros(3)), "aux"))
+
+
+def test_python_floats_stay_weak():
+    y, pullback = ua.vjp(ua.multiply, np.float32(2), 0.5)
+    assert y.dtype == ua.float32
+    assert_close(pullback(1.0), (0.5, 2))
+
+
+def test_a_gradient_is_never_cut_silently():
+    x = ua.asarray(2.0)
+    with ua.GradientTape() as tape:
+        tape.watch(x)
+        y = x * x
+        with pytest.raises(ValueError, match="stop_gradient"):
+            np.sin(y)
+        with pytest.warns(ua.errors.GradientWarning):
+            float(y)
+        assert y.item() == np.asarray(ua.stop_gradient(y)) == 4 and y > 0 and "4" in repr(y)
+    assert np.asarray(y) == 4
+
+
+def test_unconnected():
+    x, z = ua.asarray(2.0), ua.asarray([1.0])
+    with ua.GradientTape(persistent=True) as tape:
+        tape.watch(x, z)
+        y = x * x
+    assert_close(tape.gradient(y, [x, z], unconnected="zeros"), [4, [0]])
+    with pytest.raises(ValueError, match="after the tape's"):
+        tape.gradient(y + 1, x, unconnected="error")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: ua.grad(ua.exp)(X), ValueError, "scalar"),
+        (lambda: ua.grad(ua.exp)(1), TypeError, "only floats"),
+        (lambda: ua.grad(ua.exp, 1)(1.0), ValueError, "argnums"),
+        (lambda: ua.grad(lambda x: (x, x))(1.0), TypeError, "has_aux"),
+        (lambda: ua.vjp(ua.exp, X)[1](np.ones(2)), ValueError, "cotangent"),
+        (lambda: ua.GradientTape().watch(X), TypeError, "asarray"),
+    ],
+)
+def test_bad_input(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_the_tape_keeps_only_what_the_rules_read():
+    def model(x):
+        for _ in range(50):
+            x = x * 0.5 + 1
+        return ua.sum(x)
+
+    x = np.ones(100_000)
+    tracemalloc.start()
+    gradient = ua.grad(model)(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * x.nbytes
+    assert_close(gradient, np.full(x.shape, 0.5**50))
