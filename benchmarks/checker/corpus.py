@@ -332,7 +332,9 @@ def solvers():
 
     vjp = lambda g, a: g / (3 * np.cbrt(a) ** 2)
     wrong = {"off by 1e-3": times(vjp, 1.001)}
-    yield from twins("solver", "bisection", cube_root, positive(3), vjp, wrong, constraints="positive")
+    yield from twins(
+        "solver", "bisection", cube_root, positive(3), vjp, wrong, constraints="positive"
+    )
     rough = functools.partial(cube_root, tolerance=1e-5)
     a = 1e9 * positive(3)
     yield from twins("solver", "bisection at 1e9", rough, a, vjp, wrong, constraints="positive")
@@ -382,10 +384,18 @@ def kinks():
         {"zero": lambda g, x: 0 * x},
     )
     yield from case(
-        "cube at 0", lambda x: x**3, np.zeros(2), lambda g, x: 3 * g * x**2, {"1e-3": lambda g, x: g / 1e3}
+        "cube at 0",
+        lambda x: x**3,
+        np.zeros(2),
+        lambda g, x: 3 * g * x**2,
+        {"1e-3": lambda g, x: g / 1e3},
     )
     yield from case(
-        "round", np.round, np.array([0.3, 1.4, -2.2]), lambda g, x: 0 * g, {"through": lambda g, x: g}
+        "round",
+        np.round,
+        np.array([0.3, 1.4, -2.2]),
+        lambda g, x: 0 * g,
+        {"through": lambda g, x: g},
     )
     yield from case(
         "near a jump",

@@ -9,10 +9,12 @@ import numpy as np
 
 from unified_api import structure
 from unified_api.errors import ArgumentError, ArgumentTypeError
+from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.precision import is_inexact, precision_of, widen
 from unified_api.gradients.checker.subject import Array, Engine, Input
 
 CONSTRAINTS = ("positive", "symmetric")
+_CAPTURED = -1  # the argnum of an input that is no argument
 
 
 class Call:
@@ -51,15 +53,27 @@ class Call:
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         return self.select(self.run(values))
 
+    def warm_up(self, budget: Budget) -> None:
+        """A chance to learn of further inputs by running f."""
+
     def run(self, values: Sequence[Any]) -> Any:
         return self.f(*self.arguments(values), **self.keywords())
 
     def arguments(self, values: Sequence[Any]) -> Any:
         given = dict(zip(self.values, values))
         return self._structure.unflatten(
-            given[place] if place in given else self.engine.constant(leaf)
-            for place, leaf in enumerate(self.leaves)
+            given[place] if place in given else self.engine.constant(self.leaves[place])
+            for place in range(self._structure.num_leaves)
         )
+
+    def capture(self, name: str, leaf: Any) -> None:
+        """Adds an input that is no argument."""
+        value = self.engine.to_numpy(leaf)
+        assert value is not None
+        self.values[len(self.leaves)] = value
+        self.leaves.append(leaf)
+        self.names.append(name)
+        self.argnums.append(_CAPTURED)
 
     def keywords(self) -> Any:
         return structure.map_leaves(self.engine.constant, self.kwargs) if self.kwargs else {}
@@ -80,8 +94,11 @@ class Call:
         chosen = self._chosen(argnums)
         kinds = self._constraints(constraints)
         inputs = []
-        for place, value in self.values.items():
+        for place, value in list(self.values.items()):
             checked = self.argnums[place] in chosen
+            if not checked and type(self.leaves[place]) in (float, complex):
+                del self.values[place]  # f may need it as a plain number
+                continue
             if argnums is None and not self.engine.is_wanted(self.leaves[place]):
                 self.notes.append(f"{self.names[place]} is left out: it does not require grad")
                 checked = False
@@ -97,7 +114,7 @@ class Call:
 
     def _chosen(self, argnums: Any) -> set[int]:
         if argnums is None:
-            return set(range(len(self.args)))
+            return set(self.argnums)
         numbers = argnums if isinstance(argnums, Sequence) else [argnums]
         chosen = {self._argnum(number, "argnums") for number in numbers}
         for number in chosen - {self.argnums[place] for place in self.values}:
@@ -172,7 +189,7 @@ class Call:
 def function_name(f: Any) -> str:
     while isinstance(f, functools.partial):
         f = f.func
-    name = getattr(f, "__name__", type(f).__name__)
+    name = getattr(f, "__name__", None) or getattr(f, "name", type(f).__name__)
     owner = getattr(f, "__self__", None)
     return owner.__name__ if isinstance(owner, type) and name == "apply" else str(name)
 

@@ -14,12 +14,12 @@ class OutOfCalls(BaseException):
 class Budget:
     """The calls of f that one check has made, and may make."""
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, *, quiet: bool = False) -> None:
         self.limit = limit
         self.calls = 0
         self._expected = 0
         self._bar: Any = None
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        on_terminal = not quiet and sys.stderr is not None and sys.stderr.isatty()
         self._show_at = time.monotonic() + _PATIENCE_SECONDS if on_terminal else None
 
     def affords(self, calls: int) -> bool:

@@ -1,6 +1,5 @@
 """The checker's public functions."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,12 +7,15 @@ import numpy as np
 
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 from unified_api.gradients.checker.arguments import Call, function_name
+from unified_api.gradients.checker.blame import blame
 from unified_api.gradients.checker.budget import Budget, OutOfCalls
+from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
 from unified_api.gradients.checker.engine_numpy import NumPyEngine
 from unified_api.gradients.checker.examination import Outcome
-from unified_api.gradients.checker.procedure import Procedure
+from unified_api.gradients.checker.procedure import Procedure, quietly
 from unified_api.gradients.checker.report import GradientReport, Verdict
 from unified_api.gradients.checker.subject import Engine, Subject
+from unified_api.tracing.modes import Mode, current_mode
 
 
 def gradient_report(
@@ -62,23 +64,26 @@ def gradient_report(
     fail - the sign is flipped
     """
     _validate(f, vjp, engine, mode, order, max_calls)
-    call = Call(_engine(args, vjp, engine, mode), f, args, kwargs, outputs)
-    inputs = call.inputs(argnums, constraints)
     budget, outcome = Budget(max_calls), Outcome()
-    subject = Subject(call.engine, call, inputs, call.output_names, budget)
     procedure = Procedure(outcome, np.random.default_rng(seed), order, probe, upcast)
-    try:
-        # Steps and probes leave the domain of f on purpose.
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)
-            procedure.run(subject, call.engine.first_call(subject))
-    except OutOfCalls:
-        outcome.doubts.append(
-            f"max_calls={max_calls} ran out before the check was complete. Raise it, or check "
-            "fewer arguments with `argnums`."
-        )
-    finally:
-        budget.close()
+    with quietly(budget):
+        if vjp is None and engine is None:
+            native = NativeEngine(current_mode() if mode is None else Mode(mode))
+            call: Call = NativeCall(native, f, args, kwargs, outputs)
+        else:
+            call = Call(_foreign_engine(args, vjp, engine), f, args, kwargs, outputs)
+        try:
+            call.warm_up(budget)
+            inputs = call.inputs(argnums, constraints)
+            subject = Subject(call.engine, call, inputs, call.output_names, budget)
+            procedure.run(subject)
+            if isinstance(call, NativeCall):
+                blame(call, subject, procedure)
+        except OutOfCalls:
+            outcome.doubts.append(
+                f"max_calls={max_calls} ran out before the check was complete. Raise it, or check "
+                "fewer arguments with `argnums`."
+            )
     undecided = Verdict.INCONCLUSIVE if outcome.doubts else Verdict.PASS
     return GradientReport(
         name=function_name(f),
@@ -127,14 +132,16 @@ def _validate(f: Any, vjp: Any, engine: Any, mode: Any, order: Any, max_calls: A
     sources = {"vjp": vjp, "engine": engine, "mode": mode}
     given = [name for name, value in sources.items() if value is not None]
     if len(given) > 1:
-        raise ArgumentError(f"{' and '.join(given)} each say where the gradient comes from; give one")
+        raise ArgumentError(
+            f"{' and '.join(given)} each say where the gradient comes from; give one"
+        )
     if order not in (1, 2):
         raise ArgumentError(f"order must be 1 or 2, but is {order!r}")
     if max_calls is not None and not (isinstance(max_calls, int | np.integer) and max_calls > 0):
         raise ArgumentError(f"max_calls must be a positive integer or None, but is {max_calls!r}")
 
 
-def _engine(args: tuple[Any, ...], vjp: Any, engine: str | None, mode: str | None) -> Engine:
+def _foreign_engine(args: tuple[Any, ...], vjp: Any, engine: str | None) -> Engine:
     if vjp is not None:
         return NumPyEngine(vjp)
     if engine == "torch":

@@ -131,7 +131,7 @@ class Examination:
         by_entry = len(numbers) == leaf.size and comparison.lines[numbers[-1]].entry is not None
         resolution = self._resolution(comparison, numbers, by_entry)
         kinked = numbers[comparison.local.kink[numbers].any(axis=1)]
-        switching = (comparison.spread - 2 * found.kink > found.error + self._goal * found.scale)
+        switching = comparison.spread - 2 * found.kink > found.error + self._goal * found.scale
         if (kinked.size or self.point.has_ties) and switching[:, numbers].any():
             # The backward switches between pieces of f here, so the pieces have to be checked.
             kinked = numbers[switching[:, numbers].any(axis=0)]

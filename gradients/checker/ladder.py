@@ -153,7 +153,9 @@ class _Ladder:
         """
         of_input = self.eps * self.scales[:, None] * np.abs(slopes.value) / 2
         reach = np.clip(table.reach(8 * self.ordinary), 1, 2.0**30 * (self.surface.sizes + 1))
-        return np.where(table.flat(), np.maximum(self.surface.output_eps * reach, of_input), of_input)
+        return np.where(
+            table.flat(), np.maximum(self.surface.output_eps * reach, of_input), of_input
+        )
 
     def _stairs(self, table: Table, noise: Array) -> Array:
         """The height of the jumps near x.

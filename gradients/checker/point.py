@@ -79,7 +79,7 @@ class Backward:
         text = f"{type(error).__name__}: {error}"
         if self._subject.order > 1:
             return NotDifferentiable(text)
-        return BrokenContract(f"the backward raises {text}")
+        return BrokenContract(f"taking the gradient raises {text}")
 
 
 class Point:
@@ -101,7 +101,9 @@ class Point:
         self.leaves = []
         for slot, position in enumerate(subject.checked):
             name, constraint = subject.inputs[position].name, subject.inputs[position].constraint
-            self.leaves.append(Leaf(Input(name, arrays[position], True, constraint), position, slot))
+            self.leaves.append(
+                Leaf(Input(name, arrays[position], True, constraint), position, slot)
+            )
         self.size = sum(leaf.size for leaf in self.leaves)
         self.precision = coarsest([*arrays, *outputs])
         self.channels = Channels(outputs, random)

@@ -1,11 +1,13 @@
 """The order of a whole check: f itself, the contract, the slopes, the probes, the next order."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from unified_api.errors import ArgumentError
+from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.contract import breaches, same_values
 from unified_api.gradients.checker.examination import Examination, Outcome
 from unified_api.gradients.checker.point import Point, all_finite, random_like
@@ -26,10 +28,9 @@ class Procedure:
     probe: bool
     upcast: bool
 
-    def run(self, subject: Subject, outputs: Sequence[Array]) -> None:
-        """`outputs` is the result of a first call."""
-        for name, output in zip(subject.output_names, outputs):
-            _require_finite(name, output)
+    def run(self, subject: Subject) -> None:
+        outputs = subject.engine.first_call(subject)
+        require_finite(subject.output_names, outputs)
         if self._is_random(subject, outputs, calls=1):
             return
         self._check(subject, outputs)
@@ -138,11 +139,17 @@ def _finite_outputs(subject: Subject, arrays: Sequence[Array]) -> list[Array] | 
     return outputs if all_finite(outputs) else None
 
 
-def _require_finite(name: str, output: Array) -> None:
-    broken = np.argwhere(~np.isfinite(output))
-    if len(broken):
-        index = tuple(map(int, broken[0]))
-        raise ArgumentError(
-            f"f is not finite at this point: {name}{list(index) if index else ''} is "
-            f"{output[index]}. Check it at inputs where it is, or leave that out with `outputs`."
-        )
+def require_finite(names: Sequence[str], outputs: Sequence[Array]) -> None:
+    for name, output in zip(names, outputs):
+        for index in np.argwhere(~np.isfinite(output))[:1].tolist():
+            raise ArgumentError(
+                f"f is not finite at this point: {name}{index or ''} is {output[tuple(index)]}. "
+                "Check it at inputs where it is, or leave that result out with `outputs`."
+            )
+
+
+@contextlib.contextmanager
+def quietly(budget: Budget) -> Iterator[None]:
+    """Mutes NumPy, since steps and probes leave the domain of f on purpose. Ends the bar too."""
+    with contextlib.closing(budget), np.errstate(all="ignore"):
+        yield

@@ -1,0 +1,219 @@
+"""Models in our own ops, in any mode."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api import structure
+from unified_api.context import Layer, Tensors
+from unified_api.convert import is_array, to_tensor
+from unified_api.escapes import values as values_of
+from unified_api.gradients.checker.arguments import Call
+from unified_api.gradients.checker.budget import Budget
+from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback, unchanged
+from unified_api.gradients.tape import GradientTape
+from unified_api.op import Attrs, Op
+from unified_api.ops.markers import identity
+from unified_api.tensor import Operand, Tensor, WeakScalar
+from unified_api.tracing.function import eagerly
+from unified_api.tracing.function import function as compiled
+from unified_api.tracing.modes import Mode, entered
+from unified_api.tracing.sandbox import Sandbox
+from unified_api.variable import Variable
+
+
+class NativeEngine(Engine):
+    """Runs every call in a sandbox, so all of them see the same variables and random state."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self._compiled: dict[Any, Flat] = {}
+        self._pullbacks: dict[Flat, Flat] = {}
+        self._placed: dict[int, tuple[Array, Tensor]] = {}
+
+    def to_numpy(self, leaf: Any) -> Array | None:
+        if isinstance(leaf, Operand):
+            return values_of(leaf, "the gradient checker")
+        return np.asarray(leaf) if is_array(leaf) or type(leaf) in (float, complex) else None
+
+    def constant(self, leaf: Any) -> Any:
+        return to_tensor(leaf) if is_array(leaf) else leaf
+
+    def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
+        with entered(self.mode), Sandbox():
+            return _arrays(self._staged(function)(self.tensors(arrays)))
+
+    def linearize(
+        self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
+    ) -> tuple[list[Array], Pullback]:
+        if self.mode.traced:  # the tape goes inside the graph, as in a compiled training step
+            both = self._both(function, len(arrays), checked)
+            plain = self.evaluate(function, arrays)
+            outputs = self.evaluate(both, [*arrays, *map(np.ones_like, plain)])[: len(plain)]
+            return outputs, lambda seeds: [*self.evaluate(both, [*arrays, *seeds])[len(plain) :]]
+        with entered(self.mode), Sandbox():
+            results, transpose = record(function, self.tensors(arrays), checked)
+
+        def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
+            with entered(self.mode), Sandbox():
+                return [*_arrays(transpose(list(map(to_tensor, cotangents))))]
+
+        return _arrays(results), pullback
+
+    def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        both = self._both(function, count, checked)
+
+        def gradients(values: Sequence[Any]) -> list[Any]:
+            return both(values)[len(values) - count :]
+
+        self._compiled[gradients] = gradients  # `both` is compiled already
+        return gradients
+
+    def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
+        """A step changes one input, so the others need not go to the device again."""
+        for position, array in enumerate(arrays):
+            if position not in self._placed or self._placed[position][0] is not array:
+                self._placed[position] = array, to_tensor(array)
+        return [self._placed[position][1] for position in range(len(arrays))]
+
+    def _staged(self, function: Flat) -> Flat:
+        if not self.mode.traced:
+            return function
+        if function not in self._compiled:
+            self._compiled[function] = compiled(lambda values: function(values))
+        return self._compiled[function]
+
+    def _both(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        """From the inputs and the cotangents to the outputs and the gradients."""
+
+        def both(values: Sequence[Any]) -> list[Any]:
+            outputs, transpose = record(function, values[:count], checked)
+            return [*outputs, *transpose(values[count:])]
+
+        if function not in self._pullbacks:
+            staged = self._pullbacks[function] = self._staged(both)
+            self._compiled[staged] = staged
+        return self._pullbacks[function]
+
+
+def record(
+    function: Flat, values: Sequence[Tensor], checked: Sequence[int]
+) -> tuple[list[Tensor], Flat]:
+    """Runs `function` under a tape. Gives its outputs, and the pullback to the checked values."""
+    values = [identity(value) for value in values]
+    sources = [values[position] for position in checked]
+    with GradientTape(persistent=True) as tape:
+        tape.watch(sources)
+        outputs = function(values)
+    return outputs, lambda seeds: tape.gradient(outputs, sources, list(seeds), "zeros")
+
+
+class NativeCall(Call):
+    """A call whose inputs also include the float variables that f reads."""
+
+    engine: NativeEngine
+    surrogates: Sequence[Sequence[Array]] = ()  # the results of each call of one
+
+    def warm_up(self, budget: Budget) -> None:
+        """Runs f as it was given, to see which variables and surrogates it uses."""
+        budget.spend()
+        first, sandbox, spy = self._spied_on()
+        known = {leaf for leaf in self.leaves if type(leaf) is Variable} | spy.declared
+        captured = [each for each in sandbox.reads if each.spec.inexact and each not in known]
+        for number, variable in enumerate(captured):
+            self.capture(f"captured variable {number}", variable)
+        calls = [(custom(op, attrs), results) for op, _, attrs, results in spy.calls]
+        self.surrogates = [_arrays(results) for each, results in calls if each.surrogate]
+        for name in (each.name for each, _ in calls if each.surrogate):
+            self.notes.append(f"`{name}` is a surrogate: no gradient through it was checked")
+        if self.engine.mode.traced:
+            # A trace would freeze Python's own random numbers, and hide the calls of a surrogate.
+            budget.spend()
+            if self.surrogates or not all(map(unchanged, first, self._spied_on()[0])):
+                self.engine.mode = Mode(f"{self.engine.mode.backend}-eager")
+                self.notes.append(f"the check ran in {self.engine.mode}")
+
+    def run(self, values: Sequence[Any]) -> Any:
+        leaves = [self.leaves[place] for place in self.values]
+        stand_ins = {leaf: value for leaf, value in zip(leaves, values) if type(leaf) is Variable}
+        values = list(map(_as_given, leaves, values))
+        if not stand_ins and not self.surrogates:
+            return super().run(values)
+        # A graph would read the variable in its declared dtype, and not in the stand-in's.
+        widened = any(value.dtype != variable.dtype for variable, value in stand_ins.items())
+        inlined = eagerly(True) if widened or self.surrogates else contextlib.nullcontext()
+        with inlined, _StandIns(stand_ins, iter(self.surrogates)):
+            result = super().run(values)
+            return structure.map_leaves(lambda y: y.value if type(y) is Variable else y, result)
+
+    def select(self, result: Any) -> list[Any]:
+        return list(map(to_tensor, super().select(result)))
+
+    def _spied_on(self) -> tuple[list[Array], Sandbox, "Spy"]:
+        with entered(self.engine.mode), eagerly(True), Sandbox() as sandbox, Spy() as spy:
+            args = self.arguments([self.engine.constant(self.leaves[p]) for p in self.values])
+            return _arrays(self.select(self.f(*args, **self.keywords()))), sandbox, spy
+
+
+def custom(op: Op, attrs: Attrs) -> Any:
+    """The user's `custom_op` or `custom_gradient` behind a node, if there is one."""
+    if op.name == "custom_op":
+        return attrs["op"]
+    return attrs["backward"].function if op.name == "custom_gradient" else None
+
+
+class Spy(Layer):
+    """Lists the calls of custom ops, and the variables that are made along the way."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
+        self.declared: set[Variable] = set()
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        if custom(op, attrs) is not None:
+            self.calls.append((op, inputs, attrs, outputs))
+        return outputs
+
+    def declare(self, variable: Variable, value: Tensor) -> None:
+        self.declared.add(variable)
+        self.parent.declare(variable, value)
+
+
+class _StandIns(Layer):
+    """Makes variables inputs of f, and the results of surrogates constants.
+
+    With a surrogate held at its value, f has a true gradient again, along all other paths.
+    """
+
+    def __init__(
+        self, values: dict[Variable, Tensor], surrogates: Iterator[Sequence[Array]]
+    ) -> None:
+        self._values, self._surrogates = values, surrogates
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        if not getattr(custom(op, attrs), "surrogate", False):
+            return outputs
+        held = zip(next(self._surrogates), outputs, strict=True)
+        return tuple(self.parent.constant(array.astype(output.dtype)) for array, output in held)
+
+    def read(self, variable: Variable) -> Tensor:
+        value = self._values.get(variable)
+        return self.parent.read(variable) if value is None else identity(value)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        self._values.pop(variable, None)
+        self.parent.write(variable, value)
+
+
+def _as_given(leaf: Any, value: Tensor) -> Any:
+    if type(leaf) is Variable:
+        return leaf
+    return WeakScalar(value) if type(leaf) in (float, complex) else value
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
+    return [values_of(tensor, "the gradient checker") for tensor in tensors]
