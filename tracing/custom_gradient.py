@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, final, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, final, overload
 
 import numpy as np
 
@@ -131,15 +131,18 @@ class Backward:
         if all(now is then for now, then in zip(inputs, self.inputs)):
             return self._run_closure(*cotangents)
         # The node has been replayed, so the closure's own tensors are out of date.
-        replayed = dict(zip(self.inputs, inputs))
-        gradients: list[Tensor | None]
-        gradients = self.graph._run(cotangents, [replayed.get(x, x) for x in self.graph._captures])
-        return gradients
+        return _run_graph(self, cotangents, inputs)
 
     @functools.cached_property
     def graph(self) -> Graph:
         """The closure, traced on first need, since it may call the function itself."""
         return trace(self._run_closure, self._specs, f"backward of {self.function.name}")
+
+    @functools.cached_property
+    def sources(self) -> Sequence[Tensor | int]:
+        """What `graph` captured: each a position among the node's inputs, or another tensor."""
+        positions = {x: position for position, x in enumerate(self.inputs)}
+        return [positions.get(x, x) for x in self.graph._captures]
 
     def _run_closure(self, *cotangents: Tensor) -> list[Tensor | None]:
         name, positions = self.function.name, self.arguments.structure.children()
@@ -161,6 +164,47 @@ class Backward:
 
     def __repr__(self) -> str:
         return repr(self.function.name)
+
+
+class SavedFunction(NamedTuple):
+    """What a file knows of a `custom_gradient` function."""
+
+    name: str
+    surrogate: bool
+
+
+@final
+class SavedBackward:
+    """A `Backward` from a file: its graph, or else the reason why the file could not keep that."""
+
+    def __init__(
+        self, function: SavedFunction, graph: Graph | str, sources: Sequence[Tensor | int] = ()
+    ) -> None:
+        self.function, self._graph, self.sources = function, graph, sources
+        self.kept = isinstance(graph, Graph)
+
+    def __call__(self, cotangents: Sequence[Tensor], inputs: Tensors) -> list[Tensor | None]:
+        return _run_graph(self, cotangents, inputs)
+
+    @property
+    def graph(self) -> Graph:
+        if isinstance(self._graph, str):
+            raise GradientError(
+                f"the file does not hold this backward of custom_gradient {self!r}: {self._graph}. "
+                "Differentiate the Python function instead."
+            )
+        return self._graph
+
+    def __repr__(self) -> str:
+        return repr(self.function.name)
+
+
+def _run_graph(
+    backward: Backward | SavedBackward, cotangents: Sequence[Tensor], inputs: Tensors
+) -> list[Tensor | None]:
+    captures = [inputs[x] if isinstance(x, int) else x for x in backward.sources]
+    gradients: list[Tensor | None] = backward.graph._run(cotangents, captures)
+    return gradients
 
 
 @final

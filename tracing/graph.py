@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, final
 
 from unified_api.context import current
 from unified_api.convert import scalar_type, to_tensor
-from unified_api.errors import ArgumentError, DTypeError, ShapeError
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.casting import promote
 from unified_api.ops.shapes import ensure_shape
 from unified_api.spec import TensorSpec, shapes_agree
@@ -14,6 +14,7 @@ from unified_api.static import SLOT, Template, static_key
 from unified_api.structure import leaves_like
 from unified_api.tensor import Tensor
 from unified_api.tracing.program import Node, Program
+from unified_api.tracing.records import adapted
 from unified_api.variable import Variable
 
 
@@ -67,9 +68,23 @@ class Graph:
         """The ops, in the order in which they run."""
         return self._program.nodes
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        """The variables that it reads or assigns, generators' included, in order of first use."""
+        return self._reads
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._bind(args, kwargs))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensor for each parameter."""
+        structure = self._arguments.structure
         what = f"graph {self.name!r}: the (positional, keyword) arguments"
-        given = leaves_like(self._arguments.structure, (args, kwargs), what)
+        try:
+            given = leaves_like(structure, (args, kwargs), what)
+        except ArgumentTypeError:  # a loaded graph does not know the caller's own classes
+            example = structure.unflatten(self._arguments.leaves)
+            given = leaves_like(structure, adapted(example, (args, kwargs)), what)
         values = []
         for traced, value in zip(self._arguments.leaves, given):
             if traced is SLOT:
@@ -79,7 +94,7 @@ class Graph:
                     f"graph {self.name!r} was traced with the static argument {traced!r} but got "
                     f"{value!r}; trace it again, or name that argument in `dynamic`"
                 )
-        return self._run([self._checked(*pair) for pair in zip(self.parameters, values)])
+        return [self._checked(*pair) for pair in zip(self.parameters, values)]
 
     def _checked(self, parameter: Parameter, value: Any) -> Tensor:
         name, spec, _ = parameter

@@ -1,0 +1,231 @@
+"""`load`: a document and arrays as a graph. Nothing in the document is trusted."""
+
+import contextvars
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeVar, final
+
+from unified_api.context import ImmediateContext, current
+from unified_api.convert import to_tensor
+from unified_api.errors import ArgumentTypeError, FileFormatError
+from unified_api.op import OPS
+from unified_api.source import Location
+from unified_api.spec import TensorSpec, make_spec
+from unified_api.static import SLOT, Template, split
+from unified_api.tensor import Tensor
+from unified_api.tracing import records
+from unified_api.tracing.custom_gradient import CustomGradient, SavedBackward, SavedFunction
+from unified_api.tracing.custom_op import CustomOp
+from unified_api.tracing.files import container
+from unified_api.tracing.files.container import Arrays, Path, expect
+from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs, in_order, slots
+from unified_api.tracing.files.values import ValueReader, decode_spec
+from unified_api.tracing.graph import Graph, Parameter
+from unified_api.tracing.program import Node, Program
+from unified_api.variable import Variable
+
+T = TypeVar("T")
+
+
+def load(
+    path: Path, ops: Iterable[Any] | Mapping[str, Any] = (), *, types: Iterable[type] = ()
+) -> Graph:
+    """The graph that `save` wrote. Nothing that the file names is imported or run as code.
+
+    `ops` are the custom ops that it names. Its named tuples and dataclasses become those of `types`
+    with the same name and fields, or else stand-ins. `graph.variables` are new variables.
+    """
+    custom_ops, classes = _by_name(ops), list(types)
+    for cls in classes:
+        if not isinstance(cls, type) or records.fields_of(cls) is None:
+            raise ArgumentTypeError(f"load: `types` are named tuples or dataclasses, got {cls!r}")
+    root = current().root
+    backend = root.backend if isinstance(root, ImmediateContext) else None
+
+    def read() -> Graph:
+        with container.reading(path, "graph") as (document, arrays), ImmediateContext(backend):
+            try:
+                return _Reader(document, arrays, custom_ops, classes).graph()
+            except FileFormatError:
+                raise
+            except (ValueError, TypeError, OverflowError, RecursionError) as error:
+                raise FileFormatError(f"it holds a malformed value: {error!s:.200}") from None
+
+    return contextvars.Context().run(read)  # its variables must not belong to a trace around this
+
+
+def _by_name(ops: Any) -> dict[str, CustomOp]:
+    ops = [ops] if callable(ops) else ops
+    named = ops.items() if isinstance(ops, Mapping) else [(getattr(x, "name", ""), x) for x in ops]
+    found: dict[str, CustomOp] = {}
+    for name, op in named:
+        if isinstance(op, CustomGradient):
+            continue  # the file has its own
+        if not isinstance(op, CustomOp):
+            raise ArgumentTypeError(f"load: `ops` holds what ua.custom_op returns, got {op!r}")
+        if found.setdefault(name, op) is not op:
+            raise ArgumentTypeError(f"load: two of `ops` are named {name!r}; pass only one")
+    return found
+
+
+@final
+class _Reader(ValueReader):
+    def __init__(
+        self, document: Any, arrays: Arrays, ops: dict[str, CustomOp], classes: Iterable[type]
+    ) -> None:
+        super().__init__(arrays, classes)
+        self._document, self._custom_ops, self._depth = document, ops, 0
+        names = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
+        if missing := [name for name in names if name not in ops]:
+            raise FileFormatError(
+                f"it needs the custom ops {missing}, whose code no file holds; "
+                "pass them as ua.load(path, ops=[...])"
+            )
+        self._specs = list(map(decode_spec, _field(document, "specs", list)))
+        self._locations = list(map(_location, _field(document, "locations", list)))
+        count = _field(document, "variables", int)
+        self._variables = [Variable(self.array(f"variable.{i}")) for i in range(count)]
+        self._tensors: dict[str, Tensor] = {}
+
+    def graph(self) -> Graph:
+        document = self._document
+        captures = tuple(map(self._tensor, _field(document, "captures", list)))
+        program, reads, writes = self._closure(document, captures)
+        arguments, results = (self._template(document, key) for key in ("arguments", "results"))
+        match arguments.structure.unflatten(arguments.leaves):
+            case (tuple(), dict()):
+                pass
+            case _:
+                raise FileFormatError("its arguments are no pair of a tuple and a dict")
+        declared = _field(document, "parameters", list)
+        given = len(program.inputs) - len(captures) - len(reads)
+        if not len(declared) == slots(arguments) == given:
+            raise FileFormatError("its parameters, arguments and inputs differ in number")
+        if slots(results) + len(writes) != len(program.outputs):
+            raise FileFormatError("its results and outputs differ in number")
+        if program.static and not all(spec.static for spec in program.specs):
+            raise FileFormatError("its inputs have known sizes, but one of its values does not")
+        parameters = tuple(map(self._parameter, declared, program.input_specs))
+        name = _field(document, "name", str)
+        return Graph(name, parameters, program, arguments, results, captures, reads, writes)
+
+    def value(self, data: Any) -> Any:
+        match data:
+            case ["program", program]:
+                return self._program(program)
+            case ["custom_op", str(name)] if name in self._custom_ops:
+                return self._custom_ops[name]
+            case ["backward", str(name), bool(surrogate), str(reason)]:
+                return SavedBackward(SavedFunction(name, surrogate), reason)
+            case ["backward", str(name), bool(surrogate), dict(closure)]:
+                return self._backward(SavedFunction(name, surrogate), closure)
+        return super().value(data)
+
+    def _template(self, data: Any, key: str) -> Template:
+        return expect(self.value(_field(data, key, list)), Template, f"its {key}")
+
+    def _tensor(self, name: Any) -> Tensor:
+        array = self.array(name)
+        if name not in self._tensors:
+            self._tensors[name] = to_tensor(array)
+        return self._tensors[name]
+
+    def _parameter(self, data: Any, spec: TensorSpec) -> Parameter:
+        match data:
+            case [str(name), attrs]:
+                attrs = expect(self.value(attrs), dict, "a parameter's attributes")
+                return Parameter(name, spec, MappingProxyType(attrs))
+        raise FileFormatError(f"{data!r:.60} is no parameter")
+
+    def _closure(
+        self, data: Any, captures: Sequence[Tensor | int]
+    ) -> tuple[Program, tuple[Variable, ...], tuple[Variable, ...]]:
+        """A program whose last inputs are captures and variables, and what it reads and writes."""
+        program = self._program(_field(data, "program", dict))
+        reads = _pick(self._variables, _field(data, "reads", list), "variable")
+        writes = _pick(self._variables, _field(data, "writes", list), "variable")
+        if len({*reads, *writes}) != len(reads) or len(set(writes)) != len(writes):
+            raise FileFormatError("a variable is listed twice, or is written but not read")
+        for specs, sources in (
+            (program.input_specs, [*captures, *reads]),
+            (program.output_specs, writes),
+        ):
+            if len(specs) < len(sources) or any(
+                type(x) is not int and x.spec is not spec
+                for x, spec in zip(reversed(sources), reversed(specs))
+            ):
+                raise FileFormatError("a captured tensor or a variable does not fit its program")
+        return program, reads, writes
+
+    def _backward(self, function: SavedFunction, data: Any) -> SavedBackward:
+        sources = [x if type(x) is int else self._tensor(x) for x in _field(data, "captures", list)]
+        program, reads, writes = self._closure(data, sources)
+        given = [expect(x, bool, "a gradient's flag") for x in _field(data, "gradients", list)]
+        count = len(program.inputs) - len(sources) - len(reads)
+        if sum(given) + len(writes) != len(program.outputs):
+            raise FileFormatError(f"the backward of {function.name!r} gives the wrong number")
+        graph = Graph(
+            f"backward of {function.name}",
+            tuple(Parameter("cotangent", spec, {}) for spec in program.input_specs[:count]),
+            program,
+            split(((SLOT,) * count, {})).template,
+            split([SLOT if flag else None for flag in given]).template,
+            (),
+            reads,
+            writes,
+        )
+        return SavedBackward(function, graph, sources)
+
+    def _program(self, data: Any) -> Program:
+        """Values are numbered as they are defined, so none can be used early or defined twice."""
+        if self._depth == MAX_NESTING:
+            raise FileFormatError(f"its subgraphs are nested past the limit of {MAX_NESTING}")
+        self._depth += 1
+        specs = list(_pick(self._specs, _field(data, "inputs", list), "spec"))
+        inputs = tuple(range(len(specs)))
+        constants = dict(enumerate(map(self.array, _field(data, "constants", list)), len(specs)))
+        specs += [make_spec(array.shape, array.dtype) for array in constants.values()]
+        nodes = tuple([self._node(node, specs) for node in _field(data, "nodes", list)])
+        outputs = _pick(range(len(specs)), _field(data, "outputs", list), "value")
+        self._depth -= 1
+        return Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
+
+    def _node(self, data: Any, specs: list[TensorSpec]) -> Node:
+        """A node, whose outputs are added to `specs`."""
+        match data:
+            case [str(name), list(inputs), dict(encoded), list(outputs), place]:
+                if name not in OPS:
+                    raise FileFormatError(
+                        f"it uses the unknown op {name!r:.60}; a newer unified-api may have it"
+                    )
+            case _:
+                raise FileFormatError(f"{data!r:.60} is no node")
+        op, first = OPS[name], len(specs)
+        attrs = in_order(op, {key: self.value(x) for key, x in encoded.items()})
+        found = checked_outputs(op, _pick(specs, inputs, "value"), attrs, len(outputs))
+        if found != (stated := _pick(self._specs, outputs, "spec")):
+            raise FileFormatError(f"{name} gives {found!r:.200}, but the file says {stated!r:.200}")
+        specs += found
+        (location,) = _pick(self._locations, [place], "location")
+        targets = tuple(range(first, len(specs)))
+        return Node(op, tuple(inputs), MappingProxyType(attrs), targets, location)
+
+
+def _field(data: Any, key: str, kind: type[T]) -> T:
+    return expect(expect(data, dict, f"what holds {key!r}").get(key), kind, repr(key))
+
+
+def _pick(table: Sequence[T], indices: list[Any], what: str) -> tuple[T, ...]:
+    for index in indices:
+        if type(index) is not int or not 0 <= index < len(table):
+            raise FileFormatError(f"it refers to the {what} {index!r:.60}, which is not defined")
+    return tuple([table[index] for index in indices])
+
+
+def _location(data: Any) -> Location | None:
+    match data:
+        case None:
+            return None
+        case [str(file), int(line), str() | None as backward_of]:
+            return Location(file, line, backward_of)
+    raise FileFormatError(f"{data!r:.60} is no location")

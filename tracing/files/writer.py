@@ -1,0 +1,148 @@
+"""`save`: a graph as a document and arrays."""
+
+from collections.abc import Hashable
+from pathlib import PurePath
+from typing import Any, TypeVar, final
+
+import numpy as np
+
+from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
+from unified_api.source import Location
+from unified_api.spec import TensorSpec
+from unified_api.static import SLOT
+from unified_api.tensor import Placeholder
+from unified_api.tracing.custom_gradient import Backward, SavedBackward
+from unified_api.tracing.custom_op import CustomOp
+from unified_api.tracing.files import container
+from unified_api.tracing.files.container import Path
+from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs
+from unified_api.tracing.files.values import ValueWriter, encode_spec
+from unified_api.tracing.graph import Graph
+from unified_api.tracing.program import Program
+from unified_api.variable import Variable
+
+K = TypeVar("K", bound=Hashable)
+
+# A backward may call its own function, whose backward does so again, without end.
+_SAME_BACKWARDS = 4
+_NESTED_BACKWARDS = 8
+
+
+def save(graph: Graph, path: Path) -> None:
+    """Write a graph, with the values that its variables have now, to one safetensors file.
+
+    The save is atomic. Custom gradients are kept; custom ops are stored by name, for `load`.
+    """
+    if not isinstance(graph, Graph):
+        raise ArgumentTypeError(
+            f"save needs a ua.Graph, got a {type(graph).__name__}; get one from "
+            "ua.function(f).trace(...), or use ua.save_state for a tree of tensors"
+        )
+    writer = _Writer()
+    try:
+        document = writer.document(graph)
+    except RecursionError:
+        raise ArgumentError("save: the graph's arguments are nested too deeply") from None
+    container.write(path, "graph", document, writer.arrays)
+
+
+@final
+class _Writer(ValueWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._specs: dict[TensorSpec, int] = {}
+        self._locations: dict[Location | None, int] = {}
+        self._variables: dict[Variable, int] = {}
+        self._custom_ops: dict[str, CustomOp] = {}
+        self._open_backwards: list[str] = []
+        self._depth = 0
+
+    def document(self, graph: Graph) -> dict[str, Any]:
+        document = {
+            "name": str(graph.name),
+            "parameters": [[str(p.name), self.value(dict(p.attrs))] for p in graph.parameters],
+            "arguments": self.value(graph._arguments),
+            "results": self.value(graph._results),
+            **self._closure(graph, [self.array(x) for x in graph._captures]),
+        }
+        for variable, index in self._variables.items():
+            self.arrays[f"variable.{index}"] = np.asarray(variable.value._data)
+        return document | {
+            "variables": len(self._variables),
+            "custom_ops": list(self._custom_ops),
+            "specs": list(map(encode_spec, self._specs)),
+            # Only the file's name, as its folders say more about the author than about the graph.
+            "locations": [x and [PurePath(x.file).name, *x[1:]] for x in self._locations],
+        }
+
+    def value(self, x: Any) -> Any:
+        if type(x) is Program:
+            return ["program", self._program(x)]
+        if type(x) is CustomOp:
+            other = self._custom_ops.setdefault(x.name, x)
+            if (other.kernel, other.vjp, other.infer) != (x.kernel, x.vjp, x.infer):
+                raise ArgumentError(
+                    f"save: two different custom ops are named {x.name!r}, and a file knows them "
+                    "only by name; give each its own, with custom_op(..., name=...)"
+                )
+            return ["custom_op", x.name]
+        if isinstance(x, Backward | SavedBackward):
+            return ["backward", x.function.name, bool(x.function.surrogate), self._backward(x)]
+        return super().value(x)
+
+    def _closure(self, graph: Graph, captures: list[Any]) -> dict[str, Any]:
+        return {
+            "captures": captures,
+            "reads": [_number(self._variables, variable) for variable in graph._reads],
+            "writes": [self._variables[variable] for variable in graph._writes],
+            "program": self._program(graph._program),
+        }
+
+    def _program(self, program: Program) -> dict[str, Any]:
+        if self._depth == MAX_NESTING:
+            raise ArgumentError(f"save: subgraphs are nested past the limit of {MAX_NESTING}")
+        self._depth += 1
+        defined = [*program.inputs, *program.constants]
+        defined += [value for node in program.nodes for value in node.outputs]
+        numbers = {value: number for number, value in enumerate(defined)}
+
+        def specs(values: tuple[int, ...]) -> list[int]:
+            return [_number(self._specs, program.specs[value]) for value in values]
+
+        nodes = []
+        for op, inputs, attrs, outputs, location in program.nodes:
+            try:  # better to fail now than to write a file that `load` refuses
+                checked_outputs(op, [program.specs[x] for x in inputs], attrs, len(outputs))
+            except FileFormatError as error:
+                raise ArgumentError(f"save: {error} (at {location})") from None
+            encoded = {name: self.value(x) for name, x in attrs.items()}
+            place = _number(self._locations, location)
+            nodes.append([op.name, [numbers[x] for x in inputs], encoded, specs(outputs), place])
+        self._depth -= 1
+        return {
+            "inputs": specs(program.inputs),
+            "constants": list(map(self.array, program.constants.values())),
+            "nodes": nodes,
+            "outputs": [numbers[value] for value in program.outputs],
+        }
+
+    def _backward(self, backward: Backward | SavedBackward) -> dict[str, Any] | str:
+        """The backward's graph, or the reason why there is none."""
+        name, outer = backward.function.name, self._open_backwards
+        if outer.count(name) == _SAME_BACKWARDS or len(outer) == _NESTED_BACKWARDS:
+            return f"backwards that call one another are saved up to order {len(outer)}"
+        try:
+            graph, sources = backward.graph, backward.sources
+        except Exception as error:  # the graph in memory cannot be differentiated here either
+            return f"tracing it raised {type(error).__name__}: {error}"
+        if any(type(x) is not int and isinstance(x._data, Placeholder) for x in sources):
+            return "it uses a traced tensor that it did not close over"
+        outer.append(name)
+        closure = self._closure(graph, [x if type(x) is int else self.array(x) for x in sources])
+        outer.pop()
+        gradients = graph._results.fill([SLOT] * len(graph.outputs))
+        return {"gradients": [x is SLOT for x in gradients], **closure}
+
+
+def _number(table: dict[K, int], key: K) -> int:
+    return table.setdefault(key, len(table))
