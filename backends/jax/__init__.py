@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from unified_api.backend import Backend, Kernel
+from unified_api.backends.jax import convolution  # noqa: F401
 from unified_api.backends.jax.kernels import select
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
 from unified_api.backends.numpy import NumPyBackend

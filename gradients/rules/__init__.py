@@ -3,6 +3,7 @@
 from unified_api.gradients.rules import (
     activations,
     control,
+    convolution,
     cumulative,
     custom,
     elementwise,
@@ -11,11 +12,13 @@ from unified_api.gradients.rules import (
     markers,
     products,
     reductions,
+    sorting,
 )
 
 __all__ = [
     "activations",
     "control",
+    "convolution",
     "cumulative",
     "custom",
     "elementwise",
@@ -24,4 +27,5 @@ __all__ = [
     "markers",
     "products",
     "reductions",
+    "sorting",
 ]

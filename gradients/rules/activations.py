@@ -1,7 +1,63 @@
-"""Gradients of activations."""
+"""Gradients of activations. None takes `1 - y`, which would lose the slope in a tail."""
+
+import math
 
 from unified_api.gradients.backward import define
-from unified_api.ops import activations
-from unified_api.ops.elementwise import where
+from unified_api.ops.activations import (
+    GELU_CUBIC,
+    GELU_LINEAR,
+    SATURATION,
+    normal_cdf_op,
+    sigmoid_op,
+)
+from unified_api.ops.elementwise import exp, maximum, minimum, square, where
+from unified_api.ops.reductions import sum_op
+from unified_api.tensor import Tensor
 
-define(activations.relu.__name__, lambda g, y, x: where(y > 0, g, 0))
+
+def _bounded(x: Tensor) -> Tensor:
+    """`x` with the same gate, and no infinity to multiply by that gate's zero slope."""
+    return minimum(maximum(x, -SATURATION), SATURATION)
+
+
+def _normal_density(x: Tensor) -> Tensor:
+    return exp(square(x) * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def _silu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    return g * (sigmoid_op(x) * (1 + x * sigmoid_op(-x)))
+
+
+def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    return g * (normal_cdf_op(x) + x * _normal_density(x))
+
+
+def _approximate_gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    squared = square(x)
+    inner = x * (GELU_LINEAR + GELU_CUBIC * squared)
+    inner_slope = GELU_LINEAR + 3 * GELU_CUBIC * squared
+    return g * (sigmoid_op(inner) * (1 + x * inner_slope * sigmoid_op(-inner)))
+
+
+def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`g - probabilities * sum(g)`, which sums to 0.
+
+    Where one probability rounds to 1 its entry cancels, and a second pass restores it.
+    """
+    for _ in range(2):
+        g = g - probabilities * sum_op(g, axes=axes, keepdims=True)
+    return g
+
+
+define("relu", lambda g, y, x: where(y > 0, g, 0))
+define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
+define("softplus", lambda g, y, x: g * sigmoid_op(x))
+define("silu", _silu)
+define("gelu", _gelu)
+define("approximate_gelu", _approximate_gelu)
+define("ndtr", lambda g, y, x: g * _normal_density(x))
+define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
+define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))

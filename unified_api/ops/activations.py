@@ -1,61 +1,99 @@
-"""Activations, and the losses that are built on them."""
+"""Activations. Each is accurate in its tails, and so is its slope."""
 
 from typing import Any
 
 from unified_api import dtypes
-from unified_api.convert import to_tensor
-from unified_api.errors import ShapeError
-from unified_api.ops import reductions
-from unified_api.ops.casting import promote
+from unified_api.errors import DTypeError
+from unified_api.op import Op
+from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import exp, log, unary
-from unified_api.ops.indexing import checked_index, take_along_axis
-from unified_api.ops.markers import stop_gradient_op
-from unified_api.spec import shapes_agree
+from unified_api.ops.elementwise import elementwise_op, unary
+from unified_api.ops.reductions import widened
+from unified_api.ops.shapes import as_axes
 from unified_api.tensor import Tensor
+
+# Beyond this, the gates of `silu` and `gelu` are exactly 0 or 1, even in float64.
+SATURATION = 1000.0
+
+# The approximate `gelu` is `x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2))`.
+GELU_LINEAR = 1.5957691216057308  # 2 * sqrt(2 / pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 relu = unary("relu", dtypes.REAL, "`maximum(x, 0)`, with slope 0 at 0.")
 
+# These see float32 and float64 only.
+sigmoid_op = elementwise_op("sigmoid", dtypes.FLOATING)
+softplus_op = elementwise_op("softplus", dtypes.FLOATING)
+silu_op = elementwise_op("silu", dtypes.FLOATING)
+gelu_op = elementwise_op("gelu", dtypes.FLOATING)
+approximate_gelu_op = elementwise_op("approximate_gelu", dtypes.FLOATING)
+normal_cdf_op = elementwise_op("ndtr", dtypes.FLOATING)
+softmax_op = Op("softmax", lambda x, axes: x)
+log_softmax_op = Op("log_softmax", lambda x, axes: x)
+
+
+def sigmoid(x: Any, /) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _activate(sigmoid_op, x)
+
+
+def softplus(x: Any, /) -> Tensor:
+    """`log(1 + exp(x))`. It does not overflow."""
+    return _activate(softplus_op, x)
+
+
+def log_sigmoid(x: Any, /) -> Tensor:
+    """`log(sigmoid(x))`, accurate where the sigmoid rounds to 0 or 1.
+
+    >>> ua.grad(ua.nn.log_sigmoid)(0.0)
+    Tensor(0.5, dtype=float64)
+    """
+    (tensor,) = real_floats("log_sigmoid", x)
+    return -softplus(-tensor)
+
+
+def silu(x: Any, /) -> Tensor:
+    """`x * sigmoid(x)`, which is also called swish."""
+    return _activate(silu_op, x)
+
+
+def gelu(x: Any, /, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or with `approximate`, its tanh form."""
+    (tensor,) = real_floats("gelu", x)
+    return _activate(approximate_gelu_op if approximate else gelu_op, tensor)
+
 
 @deferrable
-def bias_add(x: Any, bias: Any, /) -> Tensor:
-    """`x + bias`, for a vector `bias` as long as the last axis of `x`."""
-    x, bias = promote("bias_add", x, bias)
-    if bias.spec.rank != 1 or not x.spec.rank or not shapes_agree(x.shape[-1:], bias.shape):
-        raise ShapeError(
-            f"bias_add: the bias must be a vector as long as the last axis of {x.shape}, "
-            f"got shape {bias.shape}"
-        )
-    total: Tensor = x + bias
-    return total
-
-
 def softmax(x: Any, /, axis: Any = -1) -> Tensor:
-    """`exp(x)` scaled to sum to 1 along the axis. It does not overflow."""
-    weights = exp(_shifted("softmax", x, axis))
-    return weights / reductions.sum(weights, axis, keepdims=True)
+    """`exp(x)` scaled to sum to 1 along the axis. It does not overflow.
 
-
-def log_softmax(x: Any, /, axis: Any = -1) -> Tensor:
-    """`log(softmax(x))`, accurate where the softmax underflows."""
-    shifted = _shifted("log_softmax", x, axis)
-    return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+    >>> ua.nn.softmax(np.array([1000.0, 1000.0, -np.inf]))
+    Tensor([0.5, 0.5, 0. ], dtype=float64)
+    """
+    return _normalize(softmax_op, x, axis)
 
 
 @deferrable
-def sparse_softmax_cross_entropy(logits: Any, labels: Any) -> Tensor:
-    """For each row of `logits`, minus the log-probability of the class that `labels` gives."""
-    name = "sparse_softmax_cross_entropy"
-    logits, labels = to_tensor(logits), to_tensor(labels)
-    dims = logits.spec.dims
-    if not dims or labels.spec.dims != dims[:-1]:
-        raise ShapeError(
-            f"{name}: logits of shape {dims} need labels of shape {dims[:-1]}, got {labels.shape}"
-        )
-    labels = checked_index(name, labels, dims[-1], negative=False)
-    return -take_along_axis(log_softmax(logits), labels[..., None])[..., 0]
+def log_softmax(x: Any, /, axis: Any = -1) -> Tensor:
+    """`log(softmax(x))`, accurate where the softmax rounds to 0 or 1."""
+    return _normalize(log_softmax_op, x, axis)
 
 
-def _shifted(name: str, x: Any, axis: Any) -> Tensor:
-    (tensor,) = promote(name, x, inexact=True)
-    return tensor - stop_gradient_op(reductions.max(tensor, axis, keepdims=True))
+def real_floats(name: str, *operands: Any) -> tuple[Tensor, ...]:
+    """The operands in their common real floating dtype. Integers become float64."""
+    tensors = promote(name, *operands, inexact=True)
+    if (dtype := tensors[0].spec.dtype) in dtypes.COMPLEX:
+        raise DTypeError(f"{name}: it is not defined for {dtype}; pass real or abs of the input")
+    return tensors
+
+
+def _activate(op: Op, x: Any, **attrs: Any) -> Tensor:
+    if type(x) is Tensor and (x.spec.dtype is dtypes.float32 or x.spec.dtype is dtypes.float64):
+        return op(x, **attrs)
+    (tensor,) = real_floats(op.name, x)
+    return cast(op(widened(tensor), **attrs), tensor.dtype)
+
+
+def _normalize(op: Op, x: Any, axis: Any) -> Tensor:
+    tensor = x if type(x) is Tensor else promote(op.name, x)[0]
+    return _activate(op, tensor, axes=tuple(sorted(as_axes(op.name, axis, tensor.spec.rank))))

@@ -1,0 +1,190 @@
+import itertools
+
+import numpy as np
+from scipy import special
+
+import unified_api as ua
+from tests.ops.table.row import Row, normal, uniform
+
+nn = ua.nn
+POINTS = [(normal(2, 3),), (normal(),), (normal(0, 2),), (normal(3, dtype=np.float32),)]
+COMPLEX = [(TypeError, normal(2, dtype=complex))]
+AXES = [(normal(2, 3), -1), (normal(2, 3, 2), (0, 2)), (normal(0, 3), 1), (normal(3, dtype="f"), 0)]
+MASK = np.array([[True, False, True], [False, False, False]])
+
+
+def activation(name, reference):
+    return Row(name, getattr(nn, name), reference, POINTS, bad=COMPLEX)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+
+def layer_norm(x, scale=1, bias=0, axis=-1):
+    centered = x - x.mean(axis, keepdims=True)
+    return centered / np.sqrt((centered**2).mean(axis, keepdims=True) + 1e-5) * scale + bias
+
+
+def attention(q, k, v, mask=True, causal=False, bias=0):
+    scores = q @ k.mT / q.shape[-1] ** 0.5 + bias
+    mask = mask & np.tri(*scores.shape[-2:], dtype=bool) if causal else mask
+    weights = np.exp(scores) * mask
+    return np.nan_to_num(weights / weights.sum(-1, keepdims=True)) @ v
+
+
+def slide(combine, x, size, strides, padding, data_format, dilations=1):
+    """`combine` of each window, one output pixel at a time. The padding is NaN."""
+    x = x.transpose(0, 2, 3, 1) if data_format == "NCHW" else x
+    size, strides, dilations = (np.broadcast_to(n, 2) for n in (size, strides, dilations))
+    span, lengths = (size - 1) * dilations + 1, np.array(x.shape[1:3])
+    if padding == "SAME":
+        need = np.maximum((-(-lengths // strides) - 1) * strides + span - lengths, 0)
+        padding = np.stack([need // 2, need - need // 2], 1).tolist()
+    pads = np.broadcast_to(0 if padding == "VALID" else padding, (2, 2))
+    x = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=np.nan)
+    rows, columns = (range(0, n - s + 1, k) for n, s, k in zip(x.shape[1:3], span, strides))
+    pixels = [
+        combine(x[:, i : i + span[0] : dilations[0], j : j + span[1] : dilations[1]])
+        for i, j in itertools.product(rows, columns)
+    ]
+    y = np.stack(pixels, 1).reshape(len(x), len(rows), len(columns), pixels[0].shape[-1])
+    return y.transpose(0, 3, 1, 2) if data_format == "NCHW" else y
+
+
+def conv2d(x, filters, strides=1, padding="VALID", data_format="NHWC", dilations=1):
+    combine = lambda window: np.tensordot(np.nan_to_num(window), filters, 3)
+    return slide(combine, x, filters.shape[:2], strides, padding, data_format, dilations)
+
+
+def pool(name, reduce):
+    def reference(x, ksize, strides=None, padding="VALID", data_format="NHWC"):
+        combine = lambda window: reduce(window, (1, 2))
+        return slide(combine, x, ksize, strides or ksize, padding, data_format)
+
+    samples = [
+        (normal(1, 3, 4, 2), (2, 3), 2, "SAME"),
+        (normal(2, 5, 4, 1), 2),
+        (normal(1, 2, 3, 4, dtype=np.float32), 3, (1, 2), 1, "NCHW"),
+        (normal(0, 2, 2, 1), 2),
+    ]
+    bad = [
+        (ValueError, normal(2, 2, 1), 2),
+        (ValueError, normal(1, 2, 2, 1), 3),
+        (ValueError, normal(1, 2, 2, 1), 0),
+        (ValueError, normal(1, 2, 2, 1), 2, 1, 2),
+    ]
+    return Row(name, getattr(nn, name), reference, samples, bad)
+
+
+ROWS = [
+    Row("relu", nn.relu, lambda x: np.maximum(x, 0), [*POINTS, (np.arange(-1, 2),)], COMPLEX),
+    activation("sigmoid", special.expit),
+    activation("log_sigmoid", special.log_expit),
+    activation("softplus", lambda x: np.logaddexp(x, 0)),
+    activation("silu", lambda x: x * special.expit(x)),
+    activation("gelu", lambda x: x * special.ndtr(x)),
+    Row("approximate_gelu", lambda x: nn.gelu(x, approximate=True), tanh_gelu, POINTS, COMPLEX),
+    Row("softmax", nn.softmax, special.softmax, AXES, [(ValueError, normal(2), 1), *COMPLEX]),
+    Row("log_softmax", nn.log_softmax, special.log_softmax, AXES, [(ValueError, normal(2), 1)]),
+    Row(
+        "sparse_softmax_cross_entropy",
+        nn.sparse_softmax_cross_entropy,
+        lambda x, k: -np.take_along_axis(special.log_softmax(x, -1), k[..., None], -1)[..., 0],
+        [
+            (normal(2, 3), np.array([2, 0])),
+            (normal(2, 1, 2, dtype=np.float32), np.array([[1], [0]], np.uint8)),
+            (normal(3), np.array(1)),
+            (normal(0, 3), np.zeros(0, int)),
+        ],
+        bad=[
+            (IndexError, normal(1, 3), np.array([3])),
+            (IndexError, normal(1, 3), np.array([-1])),
+            (ValueError, normal(2, 3), np.array([0])),
+        ],
+    ),
+    Row(
+        "softmax_cross_entropy",
+        nn.softmax_cross_entropy,
+        lambda x, p: -(p * special.log_softmax(x, -1)).sum(-1),
+        [(normal(2, 3), uniform(0, 1, 2, 3)), (normal(0, 3), normal(0, 3))],
+        bad=[(ValueError, normal(3, 3), np.arange(3))],
+    ),
+    Row(
+        "sigmoid_cross_entropy",
+        nn.sigmoid_cross_entropy,
+        lambda x, p: np.logaddexp(x, 0) - x * p,
+        [
+            (normal(2, 3), uniform(0, 1, 2, 3)),
+            (np.zeros(2, np.float32), np.array([True, False])),
+            (normal(), 1.0),
+            (normal(0), normal(0)),
+        ],
+        bad=[(ValueError, normal(3, 1), normal(3))],
+    ),
+    Row(
+        "bias_add",
+        nn.bias_add,
+        np.add,
+        [(normal(2, 3), normal(3)), (normal(0, 2), normal(2))],
+        bad=[(ValueError, normal(2, 3), normal(1)), (ValueError, normal(), normal())],
+    ),
+    Row(
+        "one_hot",
+        lambda k, n, axis=-1: nn.one_hot(k, n, axis=axis),
+        lambda k, n, axis=-1: np.moveaxis(np.eye(n)[k], -1, axis),
+        [(np.array([2, 0]), 3), (np.array([[1, 0]], np.int8), 2, 1), (np.array(1), 2)],
+        bad=[(IndexError, np.array([3]), 3), (IndexError, np.array([1.0]), 3)],
+        differentiable=False,
+    ),
+    Row(
+        "layer_norm",
+        lambda x, scale=None, bias=None, axis=-1: nn.layer_norm(x, scale, bias, axis=axis),
+        layer_norm,
+        [
+            (normal(2, 4), normal(4), normal(4, seed=1)),
+            (normal(2, 2, 3, dtype=np.float32), 2.0, 1.0, (1, 2)),
+            (normal(0, 3),),
+        ],
+        bad=[(ValueError, normal(2, 3), normal(2)), (ValueError, normal(3), None, normal(2, 3))],
+    ),
+    Row(
+        "attention",
+        lambda q, k, v, mask=None, causal=False, bias=None: nn.attention(
+            q, k, v, mask, causal=causal, bias=bias
+        ),
+        attention,
+        [
+            (normal(2, 2), normal(3, 2), normal(3, 1), MASK),
+            (normal(2, 1, 2, 2), normal(2, 3, 2), normal(3, 2), MASK[0], True, normal(2, 3)),
+            (normal(2, 2, dtype="f"), normal(1, 2, dtype="f"), normal(2, 1, 3, dtype="f")),
+            (normal(2, 2), normal(0, 2), normal(0, 3)),
+        ],
+        bad=[
+            (ValueError, normal(2, 2), normal(3, 1), normal(3, 1)),
+            (ValueError, normal(2, 2), normal(3, 2), normal(3, 1), MASK.T),
+            (TypeError, normal(2, 2), normal(3, 2), normal(3, 1), normal(2, 3)),
+        ],
+    ),
+    Row(
+        "conv2d",
+        nn.conv2d,
+        conv2d,
+        [
+            (normal(1, 4, 3, 2), normal(3, 2, 2, 2), (2, 1), "SAME"),
+            (normal(2, 1, 5, 6), normal(2, 2, 1, 2), 2, "VALID", "NCHW", (1, 2)),
+            (normal(1, 2, 5, 1, dtype="f"), normal(1, 2, 1, 1, dtype="f"), 1, ((2, 0), (0, 1))),
+            (normal(1, 2, 2, 1, dtype=complex), normal(3, 3, 1, 1, dtype=complex), 1, "SAME"),
+            (normal(0, 2, 2, 1), normal(2, 2, 1, 2)),
+        ],
+        bad=[
+            (ValueError, normal(1, 3, 3, 2), normal(2, 2, 1, 1)),
+            (ValueError, normal(1, 3, 3, 1), normal(4, 2, 1, 1)),
+            (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), 1, "FULL"),
+            (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), (2, 1, 1, 1)),
+            (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), 1, "SAME", "HWCN"),
+        ],
+    ),
+    pool("avg_pool", np.nanmean),
+    pool("max_pool", np.nanmax),
+]

@@ -1,0 +1,212 @@
+"""Convolution and pooling of images. The ops see NHWC only, with the padding spelled out."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.context import current
+from unified_api.errors import ArgumentError, DTypeError, ShapeError
+from unified_api.op import Op
+from unified_api.ops.casting import cast, promote
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.manipulation import permute_op
+from unified_api.ops.reductions import sum_op, widened
+from unified_api.ops.shapes import as_int
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Tensor
+
+# How a window slides along one axis: (size, stride, dilation, padding before, padding after).
+Slide: TypeAlias = tuple[int, int, int, int, int]
+Slides: TypeAlias = tuple[Slide, Slide]
+
+
+def positions(length: int, slide: Slide) -> int:
+    """How many places the window takes on an axis of this length."""
+    size, stride, dilation, before, after = slide
+    return max((length + before + after - (size - 1) * dilation - 1) // stride + 1, 0)
+
+
+def slid_shape(shape: tuple[int, ...], slides: Slides) -> tuple[int, ...]:
+    """An NHWC shape with one pixel for each place of the window."""
+    return (shape[0], *map(positions, shape[1:3], slides), shape[3])
+
+
+def _infer_conv(x: TensorSpec, filters: TensorSpec, slides: Slides) -> TensorSpec:
+    return x.with_shape((*slid_shape(x.dims, slides)[:3], filters.dims[3]))
+
+
+def _infer_patches(x: TensorSpec, slides: Slides) -> TensorSpec:
+    return x.with_shape((slides[0][0], slides[1][0], *slid_shape(x.dims, slides)))
+
+
+# A convolution, and its transposes in each input. The gradients of any one are the other two.
+conv_op = Op("conv2d", _infer_conv)
+conv_input_op = Op("conv2d_input", lambda g, filters, slides, shape: g.with_shape(shape))
+conv_filters_op = Op("conv2d_filters", lambda x, g, slides, shape: g.with_shape(shape))
+
+# What each cell of the window sees, on two new leading axes. Padding is 0. `fold` is its transpose.
+patches_op = Op("patches", _infer_patches)
+fold_op = Op("fold", lambda patches, slides, shape: patches.with_shape(shape))
+
+max_pool_op = Op("max_pool", lambda x, slides: x.with_shape(slid_shape(x.dims, slides)))
+
+
+@deferrable
+def conv2d(
+    x: Any,
+    filters: Any,
+    strides: Any = 1,
+    padding: Any = "VALID",
+    data_format: str = "NHWC",
+    dilations: Any = 1,
+) -> Tensor:
+    """Slide filters of shape `(height, width, in_channels, out_channels)` over a batch of images.
+
+    As in other libraries for neural networks, the filters are not flipped. `strides` and
+    `dilations` are an integer, `(height, width)`, or four integers in the order of `data_format`,
+    which is "NHWC" or "NCHW". `padding` is "VALID" for none, "SAME" for `ceil(size / stride)`
+    outputs with any odd pixel at the end, an integer, or `((top, bottom), (left, right))`.
+
+    >>> ua.nn.conv2d(np.ones((8, 28, 28, 1)), np.ones((3, 3, 1, 16)), 2, "SAME").shape
+    (8, 14, 14, 16)
+    """
+    x, filters = promote("conv2d", x, filters, inexact=True)
+    images, dims = _to_nhwc("conv2d", x, data_format), filters.spec.dims
+    if len(dims) != 4 or dims[2] != images.shape[3] or 0 in dims[:2]:
+        raise ShapeError(
+            f"conv2d: {data_format} images of shape {x.shape} need filters of shape "
+            f"(height, width, {images.shape[3]}, out_channels), got {dims}"
+        )
+    slides = _slides("conv2d", images, dims[:2], strides, dilations, padding, data_format)
+    y = conv_op(widened(images), widened(filters), slides=slides)
+    return _from_nhwc(cast(y, x.dtype), data_format)
+
+
+@deferrable
+def avg_pool(
+    x: Any, ksize: Any, strides: Any = None, padding: Any = "VALID", data_format: str = "NHWC"
+) -> Tensor:
+    """The mean of each window of `ksize` pixels. Padding does not count toward it.
+
+    `strides` defaults to `ksize`. The arguments take the same forms as those of `conv2d`.
+    """
+    (x,) = promote("avg_pool", x, inexact=True)
+    images = widened(_to_nhwc("avg_pool", x, data_format))
+    slides = _pool_slides("avg_pool", images, ksize, strides, padding, data_format)
+    totals = sum_op(patches_op(images, slides=slides), axes=(0, 1), keepdims=False)
+    rows, columns = (_inside(n, slide).sum(0) for n, slide in zip(images.shape[1:3], slides))
+    counts = current().constant(np.outer(rows, columns)[:, :, None].astype(images.dtype))
+    return _from_nhwc(cast(totals / counts, x.dtype), data_format)
+
+
+@deferrable
+def max_pool(
+    x: Any, ksize: Any, strides: Any = None, padding: Any = "VALID", data_format: str = "NHWC"
+) -> Tensor:
+    """The largest pixel of each window. Ties share the gradient evenly, and padding never wins.
+
+    `strides` defaults to `ksize`. The arguments take the same forms as those of `conv2d`.
+    """
+    (x,) = promote("max_pool", x)
+    if x.dtype not in dtypes.REAL:
+        raise DTypeError(f"max_pool: it is not defined for {x.dtype}; convert it with astype")
+    images = widened(_to_nhwc("max_pool", x, data_format))
+    slides = _pool_slides("max_pool", images, ksize, strides, padding, data_format)
+    return _from_nhwc(cast(max_pool_op(images, slides=slides), x.dtype), data_format)
+
+
+def inside_image(shape: tuple[int, ...], slides: Slides) -> Tensor:
+    """A mask that broadcasts to the patches of images of this shape, and is false on padding."""
+    rows, columns = map(_inside, shape[1:3], slides)
+    return current().constant(rows[:, None, None, :, None, None] & columns[:, None, None, :, None])
+
+
+def _inside(length: int, slide: Slide) -> np.ndarray:
+    """For each cell of the window and each of its places, whether that is a pixel."""
+    size, stride, dilation, before, _ = slide
+    at = np.arange(size)[:, None] * dilation + np.arange(positions(length, slide)) * stride - before
+    return (at >= 0) & (at < length)
+
+
+def _to_nhwc(name: str, x: Tensor, data_format: str) -> Tensor:
+    if data_format not in ("NHWC", "NCHW"):
+        raise ArgumentError(f'{name}: data_format must be "NHWC" or "NCHW", got {data_format!r}')
+    if len(x.spec.dims) != 4:
+        raise ShapeError(
+            f"{name}: {data_format} images have 4 axes, got shape {x.shape}; add the batch or "
+            "channel axis with expand_dims"
+        )
+    return x if data_format == "NHWC" else permute_op(x, axes=(0, 2, 3, 1))
+
+
+def _from_nhwc(y: Tensor, data_format: str) -> Tensor:
+    return y if data_format == "NHWC" else permute_op(y, axes=(0, 3, 1, 2))
+
+
+def _pool_slides(
+    name: str, images: Tensor, ksize: Any, strides: Any, padding: Any, data_format: str
+) -> Slides:
+    sizes = _pair(name, "ksize", ksize, data_format)
+    strides = sizes if strides is None else strides
+    slides = _slides(name, images, sizes, strides, 1, padding, data_format)
+    if not all(_inside(n, slide).any(0).all() for n, slide in zip(images.shape[1:3], slides)):
+        raise ArgumentError(
+            f"{name}: with padding {padding!r}, a window of {sizes} would hold no pixel; pad less"
+        )
+    return slides
+
+
+def _slides(
+    name: str,
+    images: Tensor,
+    sizes: tuple[int, ...],
+    strides: Any,
+    dilations: Any,
+    padding: Any,
+    data_format: str,
+) -> Slides:
+    strides = _pair(name, "strides", strides, data_format)
+    dilations = _pair(name, "dilations", dilations, data_format)
+    lengths = images.spec.dims[1:3]
+    spans = tuple((size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations))
+    if isinstance(padding, str) and padding.upper() == "SAME":
+        needs = [max(span - 1 - (n - 1) % s, 0) for n, span, s in zip(lengths, spans, strides)]
+        pads = [(need // 2, need - need // 2) for need in needs]
+    else:
+        pads = _explicit_padding(name, padding)
+        if any(span > n + sum(pad) for span, n, pad in zip(spans, lengths, pads)):
+            raise ShapeError(
+                f"{name}: a window of {spans} pixels does not fit in {data_format} images of "
+                f'{lengths} with padding {padding!r}; use a smaller one or padding="SAME"'
+            )
+    rows, columns = ((sizes[i], strides[i], dilations[i], *pads[i]) for i in range(2))
+    return rows, columns
+
+
+def _pair(name: str, what: str, value: Any, data_format: str) -> tuple[int, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    numbers = tuple([as_int(name, what, n) for n in given])
+    if len(numbers) == 4 and numbers[0] == numbers[data_format.index("C")] == 1:
+        numbers = numbers[data_format.index("H") :][:2]
+    if len(numbers) not in (1, 2) or min(numbers) < 1:
+        raise ArgumentError(
+            f"{name}: {what} must be a positive integer, (height, width), or four in the order "
+            f"{data_format} with 1 for N and C; got {value!r}"
+        )
+    return numbers[0], numbers[-1]
+
+
+def _explicit_padding(name: str, padding: Any) -> list[tuple[int, int]]:
+    def both(value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else (value, value)
+
+    amounts = 0 if isinstance(padding, str) and padding.upper() == "VALID" else padding
+    if not isinstance(amounts, str):
+        pads = [[as_int(name, "padding", n) for n in both(pad)] for pad in both(amounts)]
+        if len(pads) == 2 and all(len(pad) == 2 and min(pad) >= 0 for pad in pads):
+            return [(before, after) for before, after in pads]
+    raise ArgumentError(
+        f'{name}: padding must be "VALID", "SAME", an integer or ((top, bottom), (left, right)), '
+        f"with none negative; got {padding!r}"
+    )

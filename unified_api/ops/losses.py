@@ -1,0 +1,73 @@
+"""Cross-entropies. Each takes `(logits, labels)` and leaves the averaging to its caller."""
+
+from typing import Any
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.context import current
+from unified_api.convert import to_tensor
+from unified_api.errors import ShapeError
+from unified_api.ops import reductions
+from unified_api.ops.activations import log_softmax, real_floats, softplus
+from unified_api.ops.casting import cast
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.elementwise import equal, where
+from unified_api.ops.indexing import checked_index, gather_op
+from unified_api.ops.reductions import widened
+from unified_api.tensor import Tensor
+
+
+@deferrable
+def sparse_softmax_cross_entropy(logits: Any, labels: Any) -> Tensor:
+    """For each row of `logits`, minus the log-probability of the class that `labels` gives.
+
+    >>> ua.nn.sparse_softmax_cross_entropy(np.zeros((1, 2)), np.array([1]))
+    Tensor([0.69314718], dtype=float64)
+    """
+    name = "sparse_softmax_cross_entropy"
+    (logits,), labels = real_floats(name, logits), to_tensor(labels)
+    dims = logits.spec.dims
+    if not dims or labels.spec.dims != dims[:-1]:
+        raise ShapeError(
+            f"{name}: logits of shape {dims} need labels of shape {dims[:-1]}, got {labels.shape}"
+        )
+    labels = checked_index(name, labels, dims[-1], negative=False)
+    rows = map(current().constant, np.indices(dims[:-1], np.int64, sparse=True))
+    return -gather_op(log_softmax(logits), *rows, labels)
+
+
+@deferrable
+def softmax_cross_entropy(logits: Any, labels: Any, axis: Any = -1) -> Tensor:
+    """`-sum(labels * log_softmax(logits))` along the axis, for labels that are probabilities.
+
+    A class with label 0 adds nothing, even if its logit is `-inf`.
+    """
+    logits, labels, dtype = _paired("softmax_cross_entropy", logits, labels)
+    return cast(reductions.sum(_weighted(-log_softmax(logits, axis), labels), axis), dtype)
+
+
+@deferrable
+def sigmoid_cross_entropy(logits: Any, labels: Any) -> Tensor:
+    """The binary cross-entropy of each logit, for labels from 0 to 1."""
+    logits, labels, dtype = _paired("sigmoid_cross_entropy", logits, labels)
+    loss = _weighted(softplus(-logits), labels) + _weighted(softplus(logits), 1 - labels)
+    return cast(loss, dtype)
+
+
+def _paired(name: str, logits: Any, labels: Any) -> tuple[Tensor, Tensor, dtypes.DType]:
+    """Both in a dtype that is wide enough to work in, and the dtype of the loss."""
+    logits, labels = real_floats(name, logits, labels)
+    # Labels of shape (n,) against logits of shape (n, 1) would broadcast to a wrong loss.
+    if labels.spec.dims not in (logits.spec.dims, ()):
+        raise ShapeError(
+            f"{name}: logits of shape {logits.shape} need labels of that shape, got "
+            f"{labels.shape}; reshape them, or use sparse_softmax_cross_entropy for class indices"
+        )
+    return widened(logits), widened(labels), logits.dtype
+
+
+def _weighted(surprise: Tensor, weight: Tensor) -> Tensor:
+    """The product, in which an impossible outcome that has no weight counts as 0."""
+    product: Tensor = weight * where(equal(surprise, np.inf) & equal(weight, 0), 0, surprise)
+    return product
