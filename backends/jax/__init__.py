@@ -1,14 +1,18 @@
 """The JAX backend: a jitted kernel for each op, and one `jax.jit` program for each graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from unified_api.backend import Backend, Kernel
-from unified_api.backends.jax import convolution  # noqa: F401
+from unified_api.backends.jax import (
+    convolution,  # noqa: F401
+    elementwise,  # noqa: F401
+)
+from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import select
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
 from unified_api.backends.numpy import NumPyBackend
@@ -28,7 +32,8 @@ class JaxBackend(Backend):
 
     name = "jax"
 
-    def __init__(self) -> None:
+    def __init__(self, device: Any = None) -> None:
+        self.device = find_device(device)
         self.array_types = frozenset({type(jax.device_put(np.zeros((), np.float32)))})
 
     def accept(self, array: Array) -> Array:
@@ -37,7 +42,7 @@ class JaxBackend(Backend):
 
     def place(self, array: np.ndarray) -> Array:
         with jax.enable_x64(True):
-            return jax.device_put(self.accept(array))
+            return jax.device_put(self.accept(array), self.device)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         operands = len(specs) + len(op.output_specs(specs, attrs))
@@ -47,8 +52,7 @@ class JaxBackend(Backend):
             return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
         if op.multiple:
             return single_node(op, specs, attrs).compiled(self)
-        kernel = select(op, attrs)
-        return _with_x64(jax.jit(_named(lambda *arrays: kernel(*arrays), op.name)))
+        return jit(select(op, attrs), op.name, self.device)
 
     def _on_host(self, op: Op, kernel: Kernel) -> Kernel:
         def run(*arrays: Array) -> Any:
@@ -64,10 +68,9 @@ class JaxBackend(Backend):
         def graph(*arrays: Array) -> Any:
             return lowering.run(program, dict(zip((*large, *program.inputs), arrays)))
 
-        jitted: Kernel = jax.jit(graph)
+        call = jit(graph, "graph", self.device)
         if large:
-            jitted = functools.partial(jitted, *map(self.place, large.values()))
-        call = _with_x64(jitted)
+            call = functools.partial(call, *map(self.place, large.values()))
         if not program.observable:
             return call
 
@@ -77,18 +80,3 @@ class JaxBackend(Backend):
             return outputs
 
         return checked
-
-
-def _with_x64(function: Kernel) -> Kernel:
-    enable_x64 = jax.enable_x64
-
-    def call(*arrays: Array) -> Any:
-        with enable_x64(True):
-            return function(*arrays)
-
-    return call
-
-
-def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    function.__name__ = name
-    return function

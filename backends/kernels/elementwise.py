@@ -24,6 +24,21 @@ def relu(xp: Any, x: Array) -> Array:
 
 
 @kernel
+def check_fits(xp: Any, x: Array, dtype: DType) -> tuple[Array, Array]:
+    return (x.astype(dtype).astype(x.dtype) != x) | ((x < 0) & (dtype in dtypes.UNSIGNED)), x
+
+
+@kernel
+def floor_divide(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype in dtypes.INTEGRAL:
+        return xp.where(b == 0, 0, a // b)
+    # With an infinity the standard wants the plain quotient, where the libraries follow Python.
+    x, y = _widened(a), _widened(b)
+    exact = xp.isinf(x) | xp.isinf(y) | (y == 0)
+    return xp.where(exact, x / y, xp.copysign(x // y, x / y)).astype(a.dtype)
+
+
+@kernel
 def round_(xp: Any, x: Array) -> Array:
     return x if x.dtype in dtypes.INTEGRAL else xp.rint(x)
 
@@ -44,7 +59,7 @@ def integer_pow(xp: Any, x: Array, exponent: int) -> Array:
 
 
 @kernel
-def tanh_backward(xp: Any, g: Array, x: Array) -> Array:
+def tanh_backward(xp: Any, g: Array, x: Array, y: Array) -> Array:
     x = _widened(x)
     decay = xp.exp(-2 * (xp.where(x.real < 0, -x, x) if x.dtype in dtypes.COMPLEX else abs(x)))
     return (g * (4 * decay / xp.square(1 + decay))).astype(g.dtype, copy=False)

@@ -33,7 +33,6 @@ from unified_api.ops.elementwise import (
     sinh,
     sqrt,
     square,
-    tanh,
     tanh_backward,
     where,
 )
@@ -78,7 +77,7 @@ def _turn(side: Tensor, other: Tensor) -> Tensor:
 
 
 def _weight(a: Tensor, b: Tensor) -> Tensor:
-    """`exp(a) / (exp(a) + exp(b))`. As `exp(a - y)`, it would be lost in the rounding of large `y`."""
+    """`exp(a) / (exp(a) + exp(b))`. The shorter `exp(a - y)` is lost in rounding a large `y`."""
     return exp(-logaddexp(where(isinf(a) & equal(a, b), 0, b - a), 0))
 
 
@@ -129,14 +128,17 @@ define("erf", lambda g, y, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi))))
 
 define("sin", lambda g, y, x: g * cos(x))
 define("cos", lambda g, y, x: -(g * sin(x)))
-define("tan", _by_kind(lambda g, y, x: g * (1 + y * y), lambda g, y, x: tanh_backward(g, x * 1j)))
+define(
+    "tan",
+    _by_kind(lambda g, y, x: g * (1 + y * y), lambda g, y, x: tanh_backward(g, x * 1j, y * 1j)),
+)
 define("sinh", lambda g, y, x: g * cosh(x))
 define("cosh", lambda g, y, x: g * sinh(x))
-define("tanh", lambda g, y, x: tanh_backward(g, x))
+define("tanh", lambda g, y, x: tanh_backward(g, x, y))
 define(
     "tanh_backward",
-    lambda g, y, a, x: tanh_backward(g, x),
-    lambda g, y, a, x: g * (y * tanh(x) * -2),
+    lambda g, y, a, x, tanh: tanh_backward(g, x, tanh),
+    lambda g, y, a, x, tanh: g * (y * tanh * -2),
 )
 
 # No `x * x` here: it overflows far out, and cancels against 1 near the ends. For complex input, a

@@ -14,12 +14,22 @@ from unified_api.convert import (
     to_numpy,
     to_tensor,
 )
+from unified_api.devices import to_device
 from unified_api.dtypes import DType
 from unified_api.errors import ArgumentError, DTypeError, Error
 from unified_api.op import Op
+from unified_api.spec import make_spec
 from unified_api.tensor import Operand, Tensor
 
 astype_op = Op("astype", lambda x, dtype: x.with_dtype(dtype), elementwise=True)
+
+
+def _misfit(number: int, dtype: DType) -> Exception:
+    return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")
+
+
+# A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
+check_fits_op = Op("check_fits", lambda x, dtype: (), multiple=True, error=_misfit)
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Tensor:
@@ -34,19 +44,37 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = N
         tensor = to_tensor(obj)
         if copy is False and dtype is not None and dtype is not tensor.dtype:
             raise ArgumentError(f"asarray: going from {tensor.dtype} to {dtype} needs a copy")
-        return astype(tensor, tensor.dtype if dtype is None else dtype, copy=bool(copy))
-    array = to_numpy(obj, dtype)
-    if copy is False and array.size and not np.may_share_memory(array, obj):
-        raise ArgumentError(f"asarray: this {type(obj).__name__} cannot be used without a copy")
-    return current().constant(array.copy() if copy else array)
+        tensor = astype(tensor, tensor.dtype if dtype is None else dtype, copy=bool(copy))
+    else:
+        array = to_numpy(obj, dtype)
+        if copy is not False or current().tracing:
+            tensor = current().constant(array.copy() if copy else array)
+        else:  # a backend may copy what it is handed, so this stays on the host until it is used
+            tensor = Tensor(array.view(), make_spec(array.shape, array.dtype))
+        if copy is False and array is not obj and not _is_view(array, obj):
+            raise ArgumentError(f"asarray: this {type(obj).__name__} cannot be used without a copy")
+    if device is None:
+        return tensor
+    moved = to_device(tensor, device)
+    if copy is False and moved._data is not tensor._data:
+        raise ArgumentError(f"asarray: going from device {tensor.device} to {device} needs a copy")
+    return moved
+
+
+def _is_view(array: np.ndarray, obj: Any) -> bool:
+    return not array.size or np.may_share_memory(array, obj)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    """`x` converted to another dtype."""
+    """`x` converted to another dtype.
+
+    A float becomes an integer by rounding toward 0 and stopping at the dtype's limits. NaN gives 0.
+    """
     tensor, dtype = to_tensor(x), dtypes.as_dtype(dtype)
     if tensor.dtype in dtypes.COMPLEX and dtype in dtypes.REAL:
         raise DTypeError(f"astype: {tensor.dtype} to {dtype} drops the imaginary part; use real")
-    return astype_op(tensor, dtype=dtype) if copy or dtype is not tensor.dtype else tensor
+    tensor = astype_op(tensor, dtype=dtype) if copy or dtype is not tensor.dtype else tensor
+    return tensor if device is None else to_device(tensor, device)
 
 
 def cast(x: Any, dtype: DType) -> Tensor:
@@ -56,7 +84,9 @@ def cast(x: Any, dtype: DType) -> Tensor:
             try:
                 return current().scalar(x, dtype)
             except OverflowError:
-                raise ArgumentError(f"{x} does not fit in {dtype}; use a wider dtype") from None
+                raise _misfit(x, dtype) from None
+        if scalar_type(x) is int and dtype in dtypes.INTEGRAL and dtype is not dtypes.int64:
+            check_fits_op.apply(to_tensor(x), dtype=dtype)
         x = to_tensor(x)
     tensor: Tensor = x
     return tensor if tensor.spec.dtype is dtype else astype_op(tensor, dtype=dtype)

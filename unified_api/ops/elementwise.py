@@ -146,7 +146,8 @@ acosh = unary("acosh", INEXACT, "The inverse hyperbolic cosine.")
 atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 
 # It takes the input of `tanh`, because `1 - y * y` cancels to 0 in the tails.
-tanh_backward = binary("tanh_backward", INEXACT, "`x1 / cosh(x2) ** 2`.")
+# `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
+tanh_backward = elementwise_op("tanh_backward", INEXACT)
 
 equal = binary("equal", ALL, "`x1 == x2`.", to_bool)
 not_equal = binary("not_equal", ALL, "`x1 != x2`.", to_bool)

@@ -1,0 +1,69 @@
+"""NumPy's elementwise kernels, where its own function is slow or is wrong at an edge."""
+
+from typing import Any
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.backend import Kernel
+from unified_api.backends.numpy.kernels import fills, planner
+from unified_api.dtypes import DType
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Array
+
+
+@planner
+def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
+    if x.dtype not in dtypes.FLOATING or dtype not in dtypes.INTEGRAL or not x.size:
+        return None
+    limits = np.iinfo(dtype)
+    low, beyond = float(limits.min), float(limits.max + 1)  # exact, which `limits.max` is not
+
+    def saturate(array: Array) -> Array:
+        """Like XLA. C leaves the result open for NaN and out of range, and processors differ."""
+        array = array.astype(np.float32) if x.dtype in dtypes.HALF else array
+        if low <= array.min() and array.max() < beyond:
+            return array.astype(dtype)
+        result = np.where((low < array) & (array < beyond), array, 0).astype(dtype)
+        result[array <= low], result[array >= beyond] = limits.min, limits.max
+        return result
+
+    return saturate
+
+
+@planner
+def floor_divide(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    return np.floor_divide if a.dtype in dtypes.INTEGRAL else None
+
+
+@planner
+def nextafter(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    if a.dtype is not dtypes.float16:
+        return None
+    return lambda x, y: np.where(x == y, y, np.nextafter(x, y))  # NumPy keeps the zero of `x`
+
+
+@planner
+def pow_(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    if a.dtype in dtypes.SIGNED:  # the op's function has raised already if an exponent is negative
+        return lambda x, y: np.power(x, np.maximum(y, 0))
+    return _real_power if a.dtype in dtypes.FLOATING else None
+
+
+@planner
+def fractional_pow(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    return pow_(a, b)
+
+
+@fills
+def _real_power(x: Array, y: Array, out: Any = None) -> Array:
+    # NumPy may take a square root for an exponent of 0.5, which differs at -0.0 and -inf.
+    halves = y == 0.5
+    if (halves.any() if y.ndim else halves) and x.size and not x.min() > 0:
+        x = np.where(halves & ((x == 0) | (x == -np.inf)), abs(x), x)
+    return np.power(x, y, out=out)
+
+
+@planner
+def sign(x: TensorSpec) -> Kernel | None:
+    return (lambda array: np.sign(array.astype(np.float32))) if x.dtype in dtypes.HALF else None
