@@ -13,6 +13,7 @@ from unified_api.spec import TensorSpec, shapes_agree
 from unified_api.static import SLOT, Template, static_key
 from unified_api.structure import leaves_like
 from unified_api.tensor import Tensor
+from unified_api.tracing.dot import picture
 from unified_api.tracing.program import Node, Program
 from unified_api.tracing.records import adapted
 from unified_api.variable import Variable
@@ -74,10 +75,10 @@ class Graph:
         return self._reads
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._bind(args, kwargs))
+        return self._run(list(map(self._checked, self.parameters, self._match(args, kwargs))))
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        """The tensor for each parameter."""
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What was passed for each parameter."""
         structure = self._arguments.structure
         what = f"graph {self.name!r}: the (positional, keyword) arguments"
         try:
@@ -94,7 +95,7 @@ class Graph:
                     f"graph {self.name!r} was traced with the static argument {traced!r} but got "
                     f"{value!r}; trace it again, or name that argument in `dynamic`"
                 )
-        return [self._checked(*pair) for pair in zip(self.parameters, values)]
+        return values
 
     def _checked(self, parameter: Parameter, value: Any) -> Tensor:
         name, spec, _ = parameter
@@ -128,6 +129,10 @@ class Graph:
         labels = [f"parameter {parameter.name!r}" for parameter in self.parameters]
         labels += ["capture"] * len(self._captures) + ["variable"] * len(self._reads)
         return "\n  ".join([f"graph {self.name!r}:", *self._program.lines(labels)])
+
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows, if Graphviz is installed."""
+        return picture(self)
 
 
 def specialize(program: Program, specs: Sequence[TensorSpec]) -> Program:

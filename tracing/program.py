@@ -143,7 +143,9 @@ class Program:
         for op, inputs, attrs, outputs, _ in self.nodes:
             nested = {name: value for name, value in attrs.items() if type(value) is Program}
             shown = [
-                f"{name}={_text(value)}" for name, value in attrs.items() if name not in nested
+                f"{name}={attribute_text(value)}"
+                for name, value in attrs.items()
+                if name not in nested
             ]
             call = f"{op.name}({', '.join(filter(None, [names(inputs), *shown]))})"
             specs = ", ".join(str(self.specs[value]) for value in outputs)
@@ -171,7 +173,7 @@ def map_programs(transform: Callable[[Program], Program], attrs: Attrs) -> Attrs
     )
 
 
-def _text(attribute: Any) -> str:
+def attribute_text(attribute: Any) -> str:
     return str(attribute) if isinstance(attribute, np.dtype) else repr(attribute)
 
 

@@ -1,6 +1,6 @@
 """Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
 
-from unified_api import errors, nn, random, testing, tree
+from unified_api import errors, export, nn, random, testing, tree
 from unified_api.backend import Backend
 from unified_api.constants import e, inf, nan, newaxis, pi
 from unified_api.context import AbstractContext, ImmediateContext
@@ -145,7 +145,9 @@ from unified_api.tracing.builder import TracingContext
 from unified_api.tracing.control import cond, scan, while_loop
 from unified_api.tracing.custom_gradient import custom_gradient
 from unified_api.tracing.custom_op import custom_op
+from unified_api.tracing.files.reader import load
 from unified_api.tracing.files.state import load_state, save_state
+from unified_api.tracing.files.writer import save
 from unified_api.tracing.function import eager, function
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.modes import Mode, modes, run
@@ -219,6 +221,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export",
     "finfo",
     "float16",
     "float32",
@@ -249,6 +252,7 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "load",
     "load_state",
     "log",
     "log1p",
@@ -292,6 +296,7 @@ __all__ = [
     "result_type",
     "round",
     "run",
+    "save",
     "save_state",
     "scan",
     "shape",

@@ -1,0 +1,52 @@
+"""Graphs for other tools: JAX, StableHLO's compilers and Graphviz."""
+
+from collections.abc import Callable
+from typing import Any
+
+from unified_api.errors import ArgumentTypeError
+from unified_api.tracing.dot import dot_text
+from unified_api.tracing.graph import Graph
+
+__all__ = ["to_dot", "to_jax", "to_stablehlo"]
+
+
+def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
+    """A pure function of JAX arrays, for `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Its gradients are ours, custom ones included. It has no effects and cannot raise: if a check
+    fails, such as an index out of range, its float results are NaN. Variables are frozen at their
+    values now. With `stateful` it is `f(state, *args) -> (result, state)` instead, where `state`
+    has an array for each of `graph.variables`.
+
+    >>> import jax
+    >>> graph = ua.function(lambda x: ua.sum(x * x)).trace(ua.TensorSpec((None,), ua.float32))
+    >>> jax.grad(ua.export.to_jax(graph))(np.float32([1, 2]))
+    Array([2., 4.], dtype=float32)
+    """
+    from unified_api.export import jax_function  # which loads jax
+
+    return jax_function.as_function(_checked("to_jax", graph), stateful)
+
+
+def to_stablehlo(graph: Graph, /, *args: Any, stateful: bool = False, **kwargs: Any) -> str:
+    """The text of a StableHLO module whose `main` is `to_jax` of the graph, on flat tensors.
+
+    A graph with partial shapes needs its arguments too, as specs or examples, to fix the sizes.
+    """
+    from unified_api.export import jax_function  # which loads jax
+
+    return jax_function.as_stablehlo(_checked("to_stablehlo", graph), args, kwargs, stateful)
+
+
+def to_dot(graph: Graph) -> str:
+    """The graph in Graphviz's DOT language. `dot -Tsvg` draws it."""
+    return dot_text(_checked("to_dot", graph))
+
+
+def _checked(name: str, graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise ArgumentTypeError(
+            f"{name} needs a ua.Graph, got a {type(graph).__name__}; "
+            "get one from ua.function(f).trace(...)"
+        )
+    return graph

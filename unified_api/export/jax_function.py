@@ -1,0 +1,210 @@
+"""A graph as a pure JAX function, whose gradients are still ours, and as StableHLO."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from unified_api import dtypes
+from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.convert import is_array
+from unified_api.errors import ArgumentError, BackendError, ShapeError
+from unified_api.gradients.cotangents import unmasked
+from unified_api.gradients.tape import pull_back
+from unified_api.ops.casting import cast
+from unified_api.spec import TensorSpec, make_spec
+from unified_api.tensor import Array, Operand, Tensor
+from unified_api.tracing import passes
+from unified_api.tracing.builder import trace
+from unified_api.tracing.graph import Graph, Parameter, specialize
+from unified_api.tracing.program import Program
+
+
+def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
+    """See `ua.export.to_jax`."""
+    flat, variables = _flat_function("to_jax", graph, stateful), _state_parameters(graph, stateful)
+
+    def call(state: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        if len(state) != len(variables):
+            raise ArgumentError(
+                f"graph {graph.name!r}: the state needs an array for each of its "
+                f"{len(variables)} variables, got {len(state)}"
+            )
+        given = zip((*variables, *graph.parameters), (*state, *graph._match(args, kwargs)))
+        outputs = flat(*[_as_array(graph, parameter, x) for parameter, x in given])
+        result = graph._results.fill(outputs[: len(graph.outputs)])
+        return (result, tuple(outputs[len(graph.outputs) :])) if stateful else result
+
+    return call if stateful else lambda *args, **kwargs: call((), *args, **kwargs)
+
+
+def as_stablehlo(
+    graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any], stateful: bool
+) -> str:
+    """See `ua.export.to_stablehlo`."""
+    specs = list(graph.inputs)
+    if args or kwargs:
+        specs = list(
+            map(functools.partial(_spec_of, graph), graph.parameters, graph._match(args, kwargs))
+        )
+    for parameter, spec in zip(graph.parameters, specs):
+        if not spec.static:
+            raise ShapeError(
+                f"to_stablehlo: parameter {parameter.name!r} is {spec}, but every size is needed; "
+                "pass the graph's arguments too, as specs or examples"
+            )
+    if names := _callbacks(passes.lower(graph._program.without_effects)):
+        raise BackendError(
+            f"to_stablehlo: the custom op {names[0]} is Python code, which StableHLO cannot hold; "
+            "give it a kernel in jax.numpy, with custom_op(..., jax=...)"
+        )
+    specs = [*(parameter.spec for parameter in _state_parameters(graph, stateful)), *specs]
+    function = jax.jit(_flat_function("to_stablehlo", graph, stateful), keep_unused=True)
+    with jax.enable_x64(True):
+        return function.lower(*[jax.ShapeDtypeStruct(x.dims, x.dtype) for x in specs]).as_text()
+
+
+def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., list[Array]]:
+    """From the state and the parameters to the results and the next state."""
+    if graph._writes and not stateful:
+        raise ArgumentError(
+            f"{name}: graph {graph.name!r} assigns a variable or draws random numbers, which a pure "
+            "function cannot; pass stateful=True to make that state an argument and a result"
+        )
+    frozen = [] if stateful else [variable.value for variable in graph.variables]
+    count = len(graph.variables) if stateful else 0
+    declared = [*(variable.spec for variable in graph.variables[:count]), *graph.inputs]
+
+    def run(*given: Tensor, x64: bool) -> list[Tensor]:
+        # The casts are inside, so that JAX sees only the dtypes that its caller has enabled.
+        inputs = [cast(x, spec.dtype) for x, spec in zip(given, declared)]
+        operands = [*inputs[count:], *graph._captures, *inputs[:count], *frozen]
+        program = specialize(graph._program.without_effects, [x.spec for x in operands])
+        outputs = program.replay(operands)
+        state = dict(zip(graph.variables, inputs[:count]))
+        state.update(zip(graph._writes, outputs[len(graph.outputs) :]))
+        outputs = (*outputs[: len(graph.outputs)], *state.values())
+        return [y if x64 else cast(y, _NARROW.get(y.dtype, y.dtype)) for y in outputs]
+
+    @functools.lru_cache(maxsize=128)
+    def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> _Differentiable:
+        return _Differentiable(trace(functools.partial(run, x64=x64), specs))
+
+    def main(*arrays: Array) -> list[Array]:
+        x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+        if not x64 and any(
+            spec.dtype in (dtypes.int64, dtypes.uint64) for spec in declared[:count]
+        ):
+            raise BackendError(
+                f"graph {graph.name!r} has 64-bit integer state, such as a Generator's, which JAX "
+                "would truncate; call it inside `with jax.enable_x64(True):`"
+            )
+        return specialized(tuple(make_spec(x.shape, x.dtype) for x in arrays), x64).call(*arrays)
+
+    return main
+
+
+@final
+class _Differentiable:
+    """A flat graph as `call`, a JAX function whose backward is another one of these."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._program = passes.lower(graph._program)
+        self._backward_for = functools.cache(self._trace_backward)
+        self._jitted = jax.jit(self._evaluate)
+        self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
+        self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
+
+    def _run(self, *arrays: Array) -> list[Array]:
+        hidden = [*self._graph._captures, *(variable._value for variable in self._graph.variables)]
+        with jax.enable_x64(True):
+            outputs: list[Array] = self._jitted(*arrays, *[x._data for x in hidden])
+        return outputs
+
+    def _evaluate(self, *arrays: Array) -> list[Array]:
+        outputs = list(Lowering().run(self._program, dict(zip(self._program.inputs, arrays))))
+        if not self._program.observable:
+            return outputs
+        failed = outputs.pop()[0] != 0
+        return [jnp.where(failed, np.nan, y) if y.dtype in dtypes.INEXACT else y for y in outputs]
+
+    def _forward(self, *primals: Any) -> tuple[list[Array], Any]:
+        arrays = [primal.value for primal in primals]
+        # Only the structure of a residual stays static, so that is what says which are wanted.
+        return self.call(*arrays), (arrays, [() if x.perturbed else None for x in primals])
+
+    def _backward(self, residuals: Any, cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
+        arrays, marks = residuals
+        wanted = tuple(m is not None and x.inexact for m, x in zip(marks, self._graph.inputs))
+        given = {
+            index: g
+            for index, (g, y) in enumerate(zip(cotangents, self._graph.outputs))
+            if y.inexact and not isinstance(g, SymbolicZero)
+        }
+        backward = self._backward_for(wanted, tuple(given))
+        return tuple(backward._graph._results.fill(backward.call(*arrays, *given.values())))
+
+    def _trace_backward(
+        self, wanted: tuple[bool, ...], given: tuple[int, ...]
+    ) -> "_Differentiable":
+        graph = self._graph
+
+        def backward(*tensors: Tensor) -> list[Tensor | None]:
+            # JAX's complex cotangents are the engine's, so none is conjugated.
+            seeds: Mapping[int, Tensor] = dict(zip(given, tensors[len(wanted) :]))
+            cotangents = [seeds.get(index) for index in range(len(graph.outputs))]
+            forward = lambda xs: [y for y in graph._run(xs) if y is not None]
+            found = pull_back(forward, tensors[: len(wanted)], wanted, cotangents)
+            return [None if g is None else unmasked(g) for g in found]
+
+        return _Differentiable(trace(backward, [*graph.inputs, *(graph.outputs[i] for i in given)]))
+
+
+_NARROW = {
+    dtypes.int64: dtypes.int32,
+    dtypes.uint64: dtypes.uint32,
+    dtypes.float64: dtypes.float32,
+    dtypes.complex128: dtypes.complex64,
+}
+
+
+def _state_parameters(graph: Graph, stateful: bool) -> list[Parameter]:
+    variables = graph.variables if stateful else ()
+    return [Parameter(f"state[{i}]", variable.spec, {}) for i, variable in enumerate(variables)]
+
+
+def _as_array(graph: Graph, parameter: Parameter, value: Any) -> Array:
+    """An argument as JAX's array. Without x64, the narrow dtype stands for the wide one."""
+    dtype = parameter.spec.dtype
+    allowed = jax.dtypes.canonicalize_dtype(dtype)
+    if isinstance(value, Operand) or not is_array(value):
+        value = graph._checked(parameter, value)._data
+    weak = getattr(jax.typeof(value), "weak_type", False)
+    if weak and dtypes.promote_types(dtype, dtypes.as_dtype(value.dtype)).kind == dtype.kind:
+        value = value.astype(allowed)  # it was a Python number until `jax.jit` traced it
+    found = dtype if value.dtype == allowed else value.dtype
+    graph._checked(parameter, Tensor(None, TensorSpec(value.shape, found)))
+    return jnp.asarray(value, allowed)
+
+
+def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
+    if type(value) is TensorSpec and not value.static:
+        return value
+    return graph._checked(
+        parameter, Tensor(None, value) if type(value) is TensorSpec else value
+    ).spec
+
+
+def _callbacks(program: Program) -> list[str]:
+    """The names of the ops that would call back into Python."""
+    names = []
+    for node in program.nodes:
+        if node.op.host and not has_native_kernel(node.attrs):
+            names.append(repr(node.attrs.get("op", node.op.name)))
+        names += [name for nested in node.programs for name in _callbacks(nested)]
+    return names
