@@ -114,7 +114,7 @@ class ImmediateContext(AbstractContext):
         return self._backend or self._bind(get_backend())
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        # Unrolled for one and two inputs: on small arrays this is most of an op's time.
+        # Unrolled for up to three inputs: on small arrays this is most of an op's time.
         count = len(inputs)
         if count == 2:
             a, b = inputs
@@ -127,6 +127,11 @@ class ImmediateContext(AbstractContext):
             plan = self._plans.get((op, a.spec, *attrs.values()) if attrs else (op, a.spec))
             if plan and type(a._data) in self._native:
                 return (Tensor(plan[0](a._data), plan[1]),)
+        elif count == 3 and not attrs:
+            a, b, c = inputs
+            plan = self._plans.get((op, a.spec, b.spec, c.spec))
+            if plan and self._native.issuperset((type(a._data), type(b._data), type(c._data))):
+                return (Tensor(plan[0](a._data, b._data, c._data), plan[1]),)
         return self._execute(op, inputs, attrs)
 
     def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.backend import Backend, Kernel
-from unified_api.backends.numpy import convolution  # noqa: F401
+from unified_api.backends.numpy import (
+    convolution,  # noqa: F401
+    elementwise,  # noqa: F401
+    indexing,  # noqa: F401
+    tuned,  # noqa: F401
+)
 from unified_api.backends.numpy.compiler import compile_program
 from unified_api.backends.numpy.kernels import quietly, select
 from unified_api.dtypes import ALL

@@ -7,47 +7,70 @@ objects, so no text of a user's, or from a file, is ever run as code.
 import itertools
 import linecache
 import weakref
-from collections.abc import Hashable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from unified_api.backend import Kernel
-from unified_api.backends.numpy import control
-from unified_api.backends.numpy.kernels import select
-from unified_api.source import Location, blame
+from unified_api.backends.numpy import blocks, control
+from unified_api.backends.numpy.buffers import Plan
+from unified_api.backends.numpy.steps import Step, StepMaker, delay_broadcasts
+from unified_api.source import blame
 from unified_api.tracing.program import Program
 
 _file_numbers = itertools.count()
 
 
 def compile_program(program: Program) -> Kernel:
-    """A function from input arrays to a tuple of output arrays."""
-    namespace: dict[str, Any] = {f"c{value}": array for value, array in program.constants.items()}
-    kernels: dict[Hashable, str] = {}
+    """A function from input arrays to a list of output arrays."""
+    program = delay_broadcasts(program)
+    return _generate(program, blocks.schedule(program, _compile_block), ())
 
-    def names(values: Any) -> str:
-        return ", ".join([f"c{v}" if v in program.constants else f"v{v}" for v in values])
 
-    last_use = {v: i for i, node in enumerate(program.nodes) for v in (*node.outputs, *node.inputs)}
-    kept = {*program.outputs, *program.constants, *program.inputs}
-    lines = [f"def program({names(program.inputs)}):"]
-    for index, (op, inputs, attrs, outputs, _) in enumerate(program.nodes):
-        specs = [program.specs[value] for value in inputs]
-        key = (op, *specs, *attrs.values())
-        if key not in kernels:
-            kernels[key] = f"{op.name if op.name.isidentifier() else 'op'}_{len(kernels)}"
-            namespace[kernels[key]] = select(op, specs, attrs)
-        targets = f"[{names(outputs)}]" if op.multiple else names(outputs)
-        line = f"    {targets} = {kernels[key]}({names(inputs)})"
-        dead = [v for v in {*inputs, *outputs} if last_use[v] == index and v not in kept]
-        dead = [v for v in dead if program.specs[v].large]
-        lines.append(f"{line}; del {names(dead)}" if dead else line)
+def _compile_block(program: Program) -> Kernel:
+    """A function of the input arrays and then arrays to write the outputs into."""
+    return _generate(program, list(map(StepMaker(program.specs), program.nodes)), program.outputs)
+
+
+def _generate(program: Program, steps: Sequence[Step], given: Sequence[int]) -> Kernel:
+    constants, specs = program.constants, program.specs
+    namespace: dict[str, Any] = {f"c{value}": array for value, array in constants.items()}
+    kernels: dict[Kernel, str] = {}
+    plan = Plan(steps, specs, program.outputs)
+    outs = {value: f"buffers[{index}]" for value, index in plan.buffers.items()}
+    outs |= {value: f"v{value}" for value in given}
+
+    def names(values: Iterable[int]) -> str:
+        return ", ".join([f"c{value}" if value in constants else f"v{value}" for value in values])
+
+    # Large arrays that are not planned are let go at their last use.
+    kept = {*program.inputs, *program.outputs, *constants, *outs}
+    last_use = {x: i for i, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
+    dead: dict[int, list[int]] = {}
+    for value, index in last_use.items():
+        if specs[value].large and value not in kept:
+            dead.setdefault(index, []).append(value)
+
+    parameters = filter(None, ["buffers" if plan.buffers else "", names((*program.inputs, *given))])
+    lines = [f"def program({', '.join(parameters)}):"]
+    for index, (name, kernel, inputs, outputs, multiple, _, fills, _, _) in enumerate(plan.steps):
+        if kernel not in kernels:
+            kernels[kernel] = f"{name if name.isidentifier() else 'op'}_{len(kernels)}"
+            namespace[kernels[kernel]] = kernel
+        targets, arguments = names(outputs), names(inputs)
+        if not outs.keys().isdisjoint(outputs):
+            out = ", ".join(outs.get(y, "None") for y in outputs)
+            if fills:
+                arguments += f", out=[{out}]" if multiple else f", out={out}"
+            else:
+                targets += "[...]"
+        line = f"    {f'[{targets}]' if multiple else targets} = {kernels[kernel]}({arguments})"
+        lines.append(f"{line}; del {names(dead[index])}" if index in dead else line)
     lines.append(f"    return [{names(program.outputs)}]")
-    return _define(lines, namespace, [node.location for node in program.nodes])
+    function = _define(lines, namespace, steps)
+    return plan.bind(function) if plan.buffers else function
 
 
-def _define(
-    lines: list[str], namespace: dict[str, Any], locations: list[Location | None]
-) -> Kernel:
+def _define(lines: list[str], namespace: dict[str, Any], steps: Sequence[Step]) -> Kernel:
     """Run the source. Tracebacks show it, and errors name the user's line for each of its lines."""
     file = f"<unified_api program {next(_file_numbers)}>"
     source = "\n".join(lines) + "\n"
@@ -55,14 +78,14 @@ def _define(
     exec(compile(source, file, "exec"), namespace)
     function = namespace.pop("program")
     weakref.finalize(function, linecache.cache.pop, file, None)
+    locations = dict(enumerate([step.location for step in steps], start=2))
 
     def run(*arrays: Any) -> Any:
         try:
             return function(*arrays)
         except Exception as error:
             frame = error.__traceback__ and error.__traceback__.tb_next
-            if frame and 0 <= frame.tb_lineno - 2 < len(locations):
-                blame(error, locations[frame.tb_lineno - 2])
+            blame(error, locations.get(frame.tb_lineno) if frame else None)
             raise
 
     return run

@@ -17,7 +17,7 @@ from unified_api.ops.indexing import Window
 from unified_api.spec import TensorSpec
 from unified_api.tensor import Array
 
-F = TypeVar("F", bound=Callable[..., Kernel | None])
+F = TypeVar("F", bound=Callable[..., Any])
 
 PLANNERS: dict[str, Callable[..., Kernel | None]] = {}
 
@@ -31,6 +31,16 @@ def quietly(kernel: Kernel) -> Kernel:
     """The kernel, without NumPy's floating-point warnings."""
     copy = _quiet.copy
     return lambda *arrays: copy().run(kernel, *arrays)
+
+
+def fills(kernel: F) -> F:
+    """Mark a kernel that takes an optional `out` to write into, and otherwise gives a new array."""
+    kernel.fills = True  # type: ignore[attr-defined]
+    return kernel
+
+
+def takes_out(kernel: Kernel) -> bool:
+    return isinstance(kernel, np.ufunc) or hasattr(kernel, "fills")
 
 
 def planner(function: F) -> F:
@@ -94,20 +104,3 @@ def scatter_add(*_: TensorSpec) -> Kernel:
         return result
 
     return run
-
-
-@planner
-def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
-    if x.dtype in dtypes.HALF:
-        return None
-    return functools.partial(np.add.reduce, axis=axes, dtype=x.dtype, keepdims=keepdims)
-
-
-@planner
-def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
-    def run(x: Array, y: Array, **out: Any) -> Array:
-        return np.matmul(x.mT if flip_a else x, y.mT if flip_b else y, **out)
-
-    if a.dtype in dtypes.HALF:
-        return lambda x, y: run(x.astype(np.float32), y.astype(np.float32))
-    return run if flip_a or flip_b else np.matmul

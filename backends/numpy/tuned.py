@@ -1,0 +1,138 @@
+"""Kernels for the signatures at which NumPy's obvious function is slow."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.backend import Kernel
+from unified_api.backends.kernels.structural import Axes
+from unified_api.backends.numpy.kernels import PLANNERS, fills, planner
+from unified_api.dtypes import DType
+from unified_api.spec import TensorSpec, broadcast_shape
+from unified_api.tensor import Array
+
+_BLAS = frozenset({dtypes.float32, dtypes.float64})
+_SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do
+_TINY = 128  # up to this many elements, the number of calls is all that matters
+
+
+@planner
+def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
+    def general(x: Array, y: Array, out: Array = None) -> Array:
+        return np.matmul(x.mT if flip_a else x, y.mT if flip_b else y, out=out)
+
+    if a.dtype in dtypes.HALF:
+        return lambda x, y: general(x.astype(np.float32), y.astype(np.float32))
+    # `dot` starts in half the time, but clears its output first and treats a size of 1 as a scalar.
+    sizes = (*a.dims, *b.dims)
+    if len(sizes) == 4 and a.dtype in _BLAS and min(sizes) > 1 and max(sizes) <= 128:
+        if flip_a or flip_b:
+            return lambda x, y: (x.T if flip_a else x).dot(y.T if flip_b else y)
+        return np.ndarray.dot
+    return fills(general)
+
+
+@planner
+def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
+    if x.dtype in dtypes.HALF:
+        return None
+    dims = x.dims
+    terms = math.prod([dims[axis] for axis in axes])
+    if x.dtype in _BLAS and 1 < terms <= _SHORT_SUM and terms < math.prod(dims):
+        # NumPy restarts its inner loop for each row, and a product with ones does not.
+        ones = np.ones(terms, x.dtype)
+        shape = [1 if i in axes else n for i, n in enumerate(dims) if keepdims or i not in axes]
+        if axes == tuple(range(len(axes))):
+            return lambda x: ones.dot(x.reshape(terms, -1)).reshape(shape)
+        if axes == tuple(range(len(dims) - len(axes), len(dims))):
+            return lambda x: x.reshape(-1, terms).dot(ones).reshape(shape)
+    return _reduction(np.add, x, axes, keepdims)
+
+
+def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel:
+    reduce, dtype = ufunc.reduce, x.dtype
+    return fills(lambda x, out=None: reduce(x, axes, dtype, out, keepdims))
+
+
+PLANNERS["max"] = functools.partial(_reduction, np.maximum)
+PLANNERS["min"] = functools.partial(_reduction, np.minimum)
+
+
+@planner
+def permute_dims(x: TensorSpec, axes: Axes) -> Kernel:
+    return operator.methodcaller("transpose", axes)
+
+
+@planner
+def broadcast_to(x: TensorSpec, shape: Axes) -> Kernel | None:
+    if math.prod(shape) > 1024:
+        return None
+
+    def copy(array: Array) -> Array:  # which is sooner done than `np.broadcast_to`
+        result = np.empty(shape, x.dtype)
+        result[...] = array
+        return result
+
+    return copy
+
+
+@planner
+def relu(x: TensorSpec) -> Kernel:
+    zero = np.zeros((), x.dtype)
+    return fills(lambda x, out=None: np.maximum(x, zero, out=out))
+
+
+@planner
+def where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    shape: Any = broadcast_shape(condition.shape, a.shape, b.shape)
+    if not a.with_shape(shape).large or a.dtype not in _BLAS:
+        return None
+    dtype, bits = a.dtype, np.dtype(f"i{a.dtype.itemsize}")
+
+    @fills
+    def select(condition: Array, a: Array, b: Array, out: Array = None) -> Array:
+        # `np.where` branches for each element, which on a random mask costs several times this.
+        out = np.empty(shape, dtype) if out is None else out
+        result, a, b = out.view(bits), a.view(bits), b.view(bits)
+        if b.ndim == 0 and b == 0:
+            np.multiply(a, condition, out=result)
+        else:
+            np.multiply(np.bitwise_xor(a, b, out=result), condition, out=result)
+            result ^= b
+        return out
+
+    return select
+
+
+@planner
+def tanh_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec) -> Kernel | None:
+    if x.dtype not in _BLAS or not x.shape == y.shape == broadcast_shape(g.shape, x.shape):
+        return None
+    if math.prod(x.dims) <= _TINY:
+        return _exact_tanh_backward
+    return fills(_tanh_backward_from_output(x.dtype))
+
+
+def _exact_tanh_backward(g: Array, x: Array, y: Array = None) -> Array:
+    cosh = np.cosh(x)
+    return g / cosh / cosh
+
+
+def _tanh_backward_from_output(dtype: DType) -> Callable[..., Array]:
+    one, least = np.array(1, dtype), np.array(1 / 32, dtype)
+
+    def run(g: Array, x: Array, y: Array, out: Array = None) -> Array:
+        slope = np.multiply(y, y, out=out, order="C")
+        np.subtract(one, slope, out=slope)
+        flat = slope.reshape(-1)
+        (tails,) = np.less(flat, least).nonzero()  # where that has cancelled more than five bits
+        if tails.size:
+            flat[tails] = _exact_tanh_backward(one, x.take(tails))
+        return np.multiply(slope, g, out=slope)
+
+    return run
