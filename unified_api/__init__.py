@@ -4,6 +4,7 @@ from unified_api import errors, export, nn, random, testing, tree
 from unified_api.backend import Backend
 from unified_api.constants import e, inf, nan, newaxis, pi
 from unified_api.context import AbstractContext, ImmediateContext
+from unified_api.dlpack import from_dlpack
 from unified_api.dtype_info import can_cast, finfo, iinfo, isdtype, result_type
 from unified_api.dtypes import (
     bfloat16,
@@ -32,10 +33,28 @@ from unified_api.gradients.checker import (
 )
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from unified_api.inspection import API_VERSION as __array_api_version__
+from unified_api.inspection import NamespaceInfo as __array_namespace_info__
 from unified_api.op import Op
 from unified_api.ops import methods as _methods  # noqa: F401
+from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
 from unified_api.ops.casting import asarray, astype
-from unified_api.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
+from unified_api.ops.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum, diff
 from unified_api.ops.elementwise import (
     abs,
@@ -109,10 +128,13 @@ from unified_api.ops.elementwise import (
     trunc,
     where,
 )
-from unified_api.ops.indexing import take_along_axis
+from unified_api.ops.indexing import take, take_along_axis
 from unified_api.ops.manipulation import (
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     concat,
+    concatenate,
     expand_dims,
     moveaxis,
     permute_dims,
@@ -137,7 +159,16 @@ from unified_api.ops.reductions import (
     prod,
     sum,
 )
+from unified_api.ops.sets import (
+    isin,
+    nonzero,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from unified_api.ops.shapes import ensure_shape, shape
+from unified_api.ops.sorting import argsort, searchsorted, sort
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.spec import TensorSpec
 from unified_api.tensor import Tensor
@@ -167,6 +198,8 @@ __all__ = [
     "TracingContext",
     "Variable",
     "Verdict",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -176,6 +209,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -191,6 +225,8 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
     "can_cast",
     "ceil",
@@ -199,6 +235,7 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "concatenate",
     "cond",
     "conj",
     "copysign",
@@ -214,6 +251,8 @@ __all__ = [
     "divide_no_nan",
     "e",
     "eager",
+    "empty",
+    "empty_like",
     "ensure_shape",
     "equal",
     "erf",
@@ -222,12 +261,15 @@ __all__ = [
     "expand_dims",
     "expm1",
     "export",
+    "eye",
     "finfo",
+    "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "function",
@@ -246,12 +288,14 @@ __all__ = [
     "int64",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "jacobian",
     "jvp",
     "less",
     "less_equal",
+    "linspace",
     "load",
     "load_state",
     "log",
@@ -269,6 +313,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "modes",
@@ -279,10 +324,12 @@ __all__ = [
     "newaxis",
     "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "numerical_gradient",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
@@ -292,18 +339,23 @@ __all__ = [
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
     "run",
     "save",
     "save_state",
     "scan",
+    "searchsorted",
     "shape",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -313,17 +365,25 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "take",
     "take_along_axis",
     "tan",
     "tanh",
     "testing",
+    "tile",
     "transpose",
     "tree",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "value_and_grad",
     "var",

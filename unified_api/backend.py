@@ -52,6 +52,10 @@ class Backend(ABC):
     def compile(self, program: Program) -> Kernel:
         """A function from the program's input arrays to a sequence of its output arrays."""
 
+    def devices(self) -> tuple[Any, ...]:
+        """The devices that it can run on."""
+        return ("cpu",)
+
     def accept(self, array: Array) -> Array:
         """An array of any backend, in a form that kernels take."""
         return np.asarray(array)

@@ -8,6 +8,7 @@ __all__ = [
     "BackendError",
     "DTypeError",
     "Error",
+    "ExchangeError",
     "FileFormatError",
     "GradientCheckError",
     "GradientError",
@@ -69,6 +70,10 @@ class TracedValueError(Error, TypeError):
 
 class GradientError(Error, ValueError):
     """A gradient was asked for that cannot be given, or would be lost."""
+
+
+class ExchangeError(Error, BufferError):
+    """Memory cannot be shared with another library in the way that was asked for."""
 
 
 class FileFormatError(Error, ValueError):

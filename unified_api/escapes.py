@@ -7,7 +7,15 @@ import numpy as np
 
 from unified_api import dtypes
 from unified_api.context import current
-from unified_api.errors import DTypeError, GradientError, GradientWarning, ShapeError
+from unified_api.convert import holds_tensors, to_numpy, to_tensor
+from unified_api.errors import (
+    DTypeError,
+    GradientError,
+    GradientWarning,
+    ShapeError,
+    TracedValueError,
+)
+from unified_api.source import user_line
 from unified_api.spec import UnknownShapeError
 from unified_api.tensor import Operand, Placeholder
 
@@ -25,6 +33,22 @@ def values(x: Operand, wanted: str) -> np.ndarray:
     array = np.asarray(data).view()
     array.flags.writeable = False
     return array
+
+
+def sizing_values(x: Any, call: str, instead: str) -> np.ndarray:
+    """Values that decide the size of a result. Under a trace they must be constants."""
+    if not isinstance(x, Operand) and not holds_tensors(x):
+        return to_numpy(x)
+    tensor = to_tensor(x)
+    data = tensor._data
+    if not isinstance(data, Placeholder) or not current().tracing:
+        return values(tensor, call)
+    if data.known is not None:
+        return data.known
+    raise (UnknownShapeError if data.from_shapes else TracedValueError)(
+        f"{call}: the size of the result depends on the values of a traced tensor, but a graph's "
+        f"shapes cannot (at {user_line()}). Do this outside the traced function, or {instead}."
+    )
 
 
 def refuse_if_recorded(x: Operand, wanted: str) -> None:

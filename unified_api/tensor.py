@@ -100,6 +100,10 @@ class Operand:
     reshape: ClassVar[Callable[..., "Tensor"]]
     sum: ClassVar[Callable[..., "Tensor"]]
     mean: ClassVar[Callable[..., "Tensor"]]
+    to_device: ClassVar[Callable[..., "Tensor"]]
+    __array_namespace__: ClassVar[Callable[..., Any]]
+    __dlpack__: ClassVar[Callable[..., Any]]
+    __dlpack_device__: ClassVar[Callable[[Any], tuple[int, int]]]
     T: "Tensor"
     mT: "Tensor"
     at: Any

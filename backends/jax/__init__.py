@@ -11,6 +11,7 @@ from unified_api.backend import Backend, Kernel
 from unified_api.backends.jax import (
     convolution,  # noqa: F401
     elementwise,  # noqa: F401
+    indexing,  # noqa: F401
 )
 from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import select
@@ -35,6 +36,9 @@ class JaxBackend(Backend):
     def __init__(self, device: Any = None) -> None:
         self.device = find_device(device)
         self.array_types = frozenset({type(jax.device_put(np.zeros((), np.float32)))})
+
+    def devices(self) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))
 
     def accept(self, array: Array) -> Array:
         # JAX may alias a host array and read it after the call returns, so it gets its own copy.

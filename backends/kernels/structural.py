@@ -61,6 +61,21 @@ def gather(xp: Any, x: Array, *indices: Array) -> Array:
 
 
 @kernel
+def sort(xp: Any, x: Array, axis: int) -> Array:
+    return xp.sort(x, axis, stable=True)
+
+
+@kernel
+def argsort(xp: Any, x: Array, axis: int) -> Array:
+    return xp.argsort(x, axis, stable=True).astype(dtypes.int64)
+
+
+@kernel
+def searchsorted(xp: Any, table: Array, x: Array, side: str) -> Array:
+    return xp.searchsorted(table, x, side).astype(dtypes.int64)
+
+
+@kernel
 def sum_(xp: Any, x: Array, axes: Axes, keepdims: bool) -> Array:
     wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
     return xp.sum(x, axes, dtype=wide, keepdims=keepdims).astype(x.dtype)

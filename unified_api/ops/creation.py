@@ -7,18 +7,22 @@ import numpy as np
 from unified_api import dtypes
 from unified_api.context import current
 from unified_api.convert import to_tensor
-from unified_api.errors import ArgumentError
-from unified_api.ops.casting import asarray
+from unified_api.devices import to_device
+from unified_api.errors import ArgumentError, DTypeError, ShapeError
+from unified_api.escapes import refuse_if_recorded, sizing_values
+from unified_api.ops.casting import asarray, astype, cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.manipulation import broadcast_to
-from unified_api.ops.shapes import ensure_shape
+from unified_api.ops.elementwise import equal, floor_divide, greater_equal, less_equal, where
+from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.ops.shapes import as_int, as_sizes, ensure_shape
 from unified_api.ops.shapes import shape as shape_of
 from unified_api.tensor import Operand, Tensor
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor with one value everywhere."""
-    return broadcast_to(asarray(fill_value, dtype=dtype), shape)
+    tensor = broadcast_to(asarray(fill_value, dtype=dtype), shape)
+    return tensor if device is None else to_device(tensor, device)
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
@@ -50,13 +54,135 @@ def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
     return full_like(x, 1, dtype, device=device)
 
 
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """The same as `zeros`, since a tensor cannot be filled in later."""
+    return zeros(shape, dtype, device=device)
+
+
+def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """The same as `zeros_like`."""
+    return zeros_like(x, dtype, device=device)
+
+
 @deferrable
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
 ) -> Tensor:
     """Evenly spaced values from `start` up to but not including `stop`."""
-    start, stop, step = (int(n) if isinstance(n, Operand) else n for n in (start, stop, step))
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = bounds = [n if type(n) is int else _bound(n) for n in (start, stop, step)]
     if step == 0:
         raise ArgumentError("arange: the step must not be 0")
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
-    return current().constant(np.arange(start, stop, step, dtype=dtype))
+    if all(type(n) is int for n in bounds):
+        values = _integer_range(range(start, stop, step), dtype)
+    else:
+        values = np.arange(start, stop, step, dtype=np.float64)
+    return asarray(values, dtype=dtype, device=device)
+
+
+def _bound(n: Any) -> int | float:
+    instead = "use ua.linspace, or add a traced start to a fixed range"
+    array = np.asarray(n) if type(n) is float else sizing_values(n, "arange", instead)
+    if array.ndim or array.dtype in dtypes.COMPLEX or not np.isfinite(array):
+        raise ArgumentError(f"arange: start, stop and step must be finite real numbers, got {n!r}")
+    if array.dtype in dtypes.BITS:
+        return int(array)
+    if isinstance(n, Operand):
+        refuse_if_recorded(n, "arange")
+    return float(array)
+
+
+def _integer_range(numbers: range, dtype: Any) -> np.ndarray:
+    """NumPy's own `arange` counts in floats, and wraps around where the dtype is too narrow."""
+    dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
+    if not numbers:
+        return np.zeros(0, dtype)
+    if dtype not in dtypes.INTEGRAL:
+        return float(numbers.start) + float(numbers.step) * np.arange(len(numbers))
+    limits = np.iinfo(dtype)
+    if not all(limits.min <= n <= limits.max for n in (numbers[0], numbers[-1])):
+        raise ArgumentError(f"arange: {numbers} does not fit in {dtype}; use a wider dtype")
+    if numbers.start == 0 and numbers.step == 1:
+        return np.arange(len(numbers), dtype=dtype)
+    start, step = np.uint64(numbers.start % 2**64), np.uint64(numbers.step % 2**64)
+    return (start + step * np.arange(len(numbers), dtype=np.uint64)).astype(dtype)
+
+
+@deferrable
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: Any = 50,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values along a new first axis. `start` and `stop` may be tensors."""
+    count = as_int("linspace", "num", num)
+    if count < 0:
+        raise ArgumentError(f"linspace: num cannot be negative, got {count}")
+    first, last = promote("linspace", start, stop, inexact=True)
+    dtype = first.dtype if dtype is None else dtypes.as_dtype(dtype)
+    if first.dtype in dtypes.COMPLEX and dtype not in dtypes.COMPLEX:
+        raise DTypeError(f"linspace: {first.dtype} values do not fit in {dtype}")
+    wide = dtypes.promote_types(first.dtype, dtypes.float64)
+    first, last = cast(first, wide), cast(last, wide)
+    rank = max(first.spec.rank, last.spec.rank)
+    steps, intervals = reshape(arange(count), (count,) + (1,) * rank), max(count - endpoint, 1)
+    # Halves, since the distance between two floats can overflow.
+    halves = first / 2 + steps * ((last / 2 - first / 2) / intervals)
+    values = where(equal(steps, intervals), last, 2 * halves)
+    values = floor_divide(values, 1) if dtype in dtypes.INTEGRAL else values
+    return astype(values, dtype, copy=False, device=device)
+
+
+@deferrable
+def eye(
+    n_rows: Any, n_cols: Any = None, /, k: int = 0, *, dtype: Any = None, device: Any = None
+) -> Tensor:
+    """Ones on diagonal `k`, which is above the main one if `k` is positive, and zeros elsewhere."""
+    shape = as_sizes("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    if min(shape) < 0:
+        raise ShapeError(f"eye: sizes cannot be negative, got {shape}")
+    dtype = dtypes.float64 if dtype is None else dtype
+    return astype(equal(*_diagonal("eye", shape, k)), dtype, copy=False, device=device)
+
+
+@deferrable
+def tril(x: Any, /, k: int = 0) -> Tensor:
+    """`x` with zeros above diagonal `k` of its last two axes."""
+    tensor = to_tensor(x)
+    return where(greater_equal(*_diagonal("tril", tensor.spec.dims, k)), tensor, False)
+
+
+@deferrable
+def triu(x: Any, /, k: int = 0) -> Tensor:
+    """`x` with zeros below diagonal `k` of its last two axes."""
+    tensor = to_tensor(x)
+    return where(less_equal(*_diagonal("triu", tensor.spec.dims, k)), tensor, False)
+
+
+def _diagonal(name: str, shape: tuple[int, ...], k: int) -> tuple[Tensor, Tensor]:
+    """For each row, the column that diagonal `k` is in; and every column."""
+    if len(shape) < 2:
+        raise ShapeError(f"{name}: a matrix or a stack of them is needed, got shape {shape}")
+    rows, columns = shape[-2:]
+    k = max(-rows, min(as_int(name, "k", k), columns))
+    return current().constant(np.arange(k, rows + k)[:, None]), arange(columns)
+
+
+@deferrable
+def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Each vector spread over the grid of them all. With "xy", the first two axes are swapped."""
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
+    vectors, axes = [reshape(x, -1) for x in arrays], list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [vectors[axis].spec.dims[0] for axis in axes]
+    return tuple(
+        broadcast_to(reshape(x, [n if i == axis else 1 for i, n in enumerate(shape)]), shape)
+        for x, axis in zip(vectors, axes)
+    )

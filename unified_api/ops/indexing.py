@@ -1,21 +1,33 @@
 """Reading parts of a tensor. An index out of range raises, on every backend."""
 
-from typing import Any, TypeAlias
+from typing import Any
+
+import numpy as np
 
 from unified_api import dtypes
+from unified_api.context import current
 from unified_api.convert import to_tensor
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
+from unified_api.escapes import sizing_values
 from unified_api.op import Op
 from unified_api.ops.casting import cast
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.manipulation import reshape
-from unified_api.ops.shapes import as_axis, as_int
+from unified_api.ops.elementwise import maximum, minimum, remainder
+from unified_api.ops.keys import (
+    Parts,
+    Selection,
+    as_index_array,
+    as_parts,
+    out_of_range,
+    position,
+    select,
+)
+from unified_api.ops.keys import Window as Window
+from unified_api.ops.manipulation import moveaxis, reshape
+from unified_api.ops.shapes import as_axis
 from unified_api.spec import TensorSpec, broadcast_shape
 from unified_api.tensor import Tensor
-
-# For each axis from the front, an index that drops it or the (start, count, step) that is kept.
-Window: TypeAlias = tuple[int | tuple[int, int, int], ...]
 
 
 def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
@@ -26,13 +38,6 @@ def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
 def _infer_gather(x: TensorSpec, *indices: TensorSpec) -> TensorSpec:
     shape = broadcast_shape(*[index.dims for index in indices]) or ()
     return x.with_shape((*shape, *x.dims[len(indices) :]))
-
-
-def _out_of_range(index: int, size: int, lowest: int, name: str) -> Exception:
-    return IndexingError(
-        f"{name}: index {index} is out of range for an axis of size {size}; "
-        f"it must be from {lowest} to {size - 1}"
-    )
 
 
 slice_op = Op("slice", _infer_slice)
@@ -46,77 +51,154 @@ gather_op = Op("gather", _infer_gather)
 # The transpose of `gather`: `x` with the updates added at the indices, repeated ones each time.
 scatter_add_op = Op("scatter_add", lambda x, updates, *indices: x)
 
-check_index_op = Op("check_index", lambda index, **_: (), multiple=True, error=_out_of_range)
+check_index_op = Op("check_index", lambda index, **_: (), multiple=True, error=out_of_range)
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
     """An integer tensor made ready for `gather`. Negative indices count from the end."""
-    tensor = to_tensor(index)
-    if tensor.dtype not in dtypes.INTEGRAL:
-        raise IndexingError(f"{name}: indices must be integers, got {tensor.dtype}")
+    tensor = _integers(name, index)
     lowest = -size if negative and tensor.dtype in dtypes.SIGNED else 0
     tensor = cast(tensor, dtypes.int64)
     check_index_op.apply(tensor, size=size, lowest=lowest, name=name)
     return tensor
 
 
+def _integers(name: str, index: Any) -> Tensor:
+    tensor = index if type(index) is Tensor else as_index_array(name, index)
+    if tensor.dtype not in dtypes.INTEGRAL:
+        raise IndexingError(f"{name}: indices must be integers, got {tensor.dtype}")
+    return tensor
+
+
+def slice_axis(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """`x[start:stop]` along an axis, for bounds that are in range and in order."""
+    whole = [(0, size, 1) for size in x.spec.dims[:axis]]
+    return slice_op(x, window=(*whole, (start, stop - start, 1)))
+
+
+def gather_axis(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`x[index]` along an axis, for an index that is in range."""
+    if axis == 0:
+        return gather_op(x, index)
+    rank = index.spec.rank
+    return moveaxis(gather_op(moveaxis(x, axis, 0), index), range(rank), range(axis, axis + rank))
+
+
+def gather_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`take_along_axis` for an index that is in range."""
+    return gather_op(x, *along(x.spec.dims, axis, index))
+
+
+def along(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
+    """Indices for every axis: `index` on the given one, and each position on the others."""
+    return [
+        index if i == axis else reshape(arange(size), (size,) + (1,) * (len(dims) - i - 1))
+        for i, size in enumerate(dims)
+    ]
+
+
 def getitem(x: Any, key: Any) -> Tensor:
-    """`x[key]`."""
+    """`x[key]`, as in NumPy."""
     tensor = to_tensor(x)
     if type(key) is int and tensor.spec.static and tensor.spec.ndim:
-        return slice_op(tensor, window=(_position(key, tensor.shape[0]),))
-    # Slices become lists and the ellipsis a string, so that a deferred call can hold them.
-    parts = [
-        [p.start, p.stop, p.step] if isinstance(p, slice) else "..." if p is ... else p
-        for p in (key if isinstance(key, tuple) else (key,))
-    ]
+        return slice_op(tensor, window=(position(key, tensor.shape[0]),))
+    parts = as_parts(key)
+    if not tensor.spec.static:  # so that a traced mask is refused now, and not by trial sizes
+        for part in parts:
+            if type(part) is Tensor and part.dtype is dtypes.bool:
+                _mask_values(part)
     return _index(tensor, parts)
 
 
 @deferrable
-def _index(x: Tensor, parts: list[Any]) -> Tensor:
-    dims = x.spec.dims
-    ellipses = [i for i, part in enumerate(parts) if isinstance(part, str)]
-    missing = len(dims) - sum(part is not None for part in parts) + len(ellipses)
-    if missing < 0 or len(ellipses) > 1:
-        raise IndexingError(f"index: too many indices for shape {dims}")
-    at = ellipses[0] if ellipses else len(parts)
-    parts = [*parts[:at], *[[None, None, None]] * missing, *parts[at + 1 :]]
-    window: list[int | tuple[int, int, int]] = []
-    shape = []
-    for part in parts:
-        if part is None:
-            shape.append(1)
-        elif isinstance(part, list):
-            window.append(kept := _range(part, dims[len(window)]))
-            shape.append(kept[1])
+def _index(x: Tensor, parts: Parts) -> Tensor:
+    selection = select(x.spec.dims, parts)
+    if not selection.arrays:
+        y = slice_op(x, window=selection.window)
+        return y if y.spec.shape == selection.shape else reshape(y, selection.shape)
+    indices, shape = integer_indices(selection)
+    y = gather_op(indexed_axes_first(x, selection), *indices)
+    start = selection.position
+    return moveaxis(y, range(len(shape)), range(start, start + len(shape))) if start else y
+
+
+def indexed_axes_first(x: Tensor, selection: Selection) -> Tensor:
+    """The selection's window of `x`, with the axes that its arrays index moved to the front."""
+    window, shape, _, axes, _ = selection
+    y = slice_op(x, window=window) if window else x
+    y = y if y.spec.shape == shape else reshape(y, shape)
+    return y if axes[-1] < len(axes) else moveaxis(y, axes, range(len(axes)))
+
+
+def integer_indices(selection: Selection) -> tuple[list[Tensor], tuple[int, ...]]:
+    """A checked index for each axis that the arrays index, and the shape that they broadcast to."""
+    found: list[tuple[Tensor, bool]] = []
+    for array in selection.arrays:
+        if array.dtype is dtypes.bool:
+            places = np.nonzero(np.atleast_1d(_mask_values(array)))
+            found += [(current().constant(index.astype(np.int64)), True) for index in places]
         else:
-            window.append(_position(as_int("index", "an index", part), dims[len(window)]))
-    return reshape(slice_op(x, window=tuple(window)), shape)
+            found.append((array, False))
+    shape = _broadcast_indices("index", [index for index, _ in found])
+    indices = [
+        cast(index, dtypes.int64)
+        if in_range or (0 in shape and index.ndim)  # like NumPy, skip what selects nothing
+        else checked_index("index", index, selection.shape[axis])
+        for (index, in_range), axis in zip(found, selection.axes)
+    ]
+    return indices, shape
 
 
-def _position(index: int, size: int) -> int:
-    if not -size <= index < size:
-        raise _out_of_range(index, size, -size, "index")
-    return index % size
+def _broadcast_indices(name: str, indices: list[Tensor]) -> tuple[int, ...]:
+    shapes = [index.spec.dims for index in indices]
+    try:
+        return shapes[0] if len(shapes) == 1 else broadcast_shape(*shapes)  # type: ignore[return-value]
+    except ShapeError as error:
+        raise IndexingError(f"{name}: the indices' {error}") from None
 
 
-def _range(bounds: list[Any], size: int) -> tuple[int, int, int]:
-    start, stop, step = (n if n is None else as_int("index", "a slice's bound", n) for n in bounds)
-    if step == 0:
-        raise ArgumentError("index: a slice's step must not be 0")
-    kept = range(size)[start:stop:step]
-    return (kept.start if kept else 0, len(kept), kept.step if len(kept) > 1 else 1)
+def _mask_values(mask: Tensor) -> np.ndarray:
+    return sizing_values(
+        mask,
+        "x[mask]",
+        "keep the shape with ua.where(mask, x, 0), or with x.at[mask].set(value) for one value",
+    )
 
 
 @deferrable
-def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
+def take(x: Any, indices: Any, /, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+    """The slices of `x` at the indices along an axis; by default, of the flattened `x`.
+
+    An index out of range raises `IndexError`, unless `mode` is "clip", which clamps indices
+    (negative ones to 0, as NumPy does), or "wrap".
+
+    >>> ua.take(ua.asarray([10, 20, 30]), [0, 7], mode="clip")
+    Tensor([10, 30], dtype=int64)
+    """
+    if mode not in ("raise", "clip", "wrap"):
+        raise ArgumentError(f"take: mode is 'raise', 'clip' or 'wrap', not {mode!r}")
+    tensor = reshape(x, -1) if axis is None else to_tensor(x)
+    axis = as_axis("take", 0 if axis is None else axis, tensor.spec.rank)
+    size, index = tensor.spec.dims[axis], _integers("take", indices)
+    if mode == "raise" or size == 0:
+        return gather_axis(tensor, axis, checked_index("take", index, size))
+    index = cast(index, dtypes.uint64 if index.dtype is dtypes.uint64 else dtypes.int64)
+    index = minimum(maximum(index, 0), size - 1) if mode == "clip" else remainder(index, size)
+    return gather_axis(tensor, axis, cast(index, dtypes.int64))
+
+
+@deferrable
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
     """For each position of `indices`, the element of `x` with that index on the axis."""
-    tensor, index = to_tensor(x), to_tensor(indices)
+    name = "take_along_axis"
+    tensor, index = reshape(x, -1) if axis is None else to_tensor(x), _integers(name, indices)
     dims = tensor.spec.dims
-    axis = as_axis("take_along_axis", axis, len(dims))
+    axis = as_axis(name, 0 if axis is None else axis, len(dims))
     if index.spec.rank != len(dims):
-        raise ShapeError(f"take_along_axis: shapes {dims} and {index.shape} must have equal ranks")
-    grid = [reshape(arange(n), (n,) + (1,) * (len(dims) - i - 1)) for i, n in enumerate(dims)]
-    grid[axis] = checked_index("take_along_axis", index, dims[axis])
-    return gather_op(tensor, *grid)
+        raise ShapeError(f"{name}: shapes {dims} and {index.shape} must have equal ranks")
+    pairs = enumerate(zip(dims, index.spec.dims))
+    if any(i != axis and m != n and 1 not in (m, n) for i, (m, n) in pairs):
+        raise IndexingError(
+            f"{name}: shapes {dims} and {index.shape} must broadcast except on axis {axis}"
+        )
+    return gather_along(tensor, axis, checked_index(name, index, dims[axis]))

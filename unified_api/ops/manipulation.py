@@ -1,16 +1,16 @@
 """Ops that rearrange elements without changing them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from unified_api.convert import to_tensor
-from unified_api.errors import ArgumentError, ShapeError
+from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
 from unified_api.op import Op
 from unified_api.ops.casting import promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_sizes
-from unified_api.spec import TensorSpec
+from unified_api.spec import TensorSpec, as_shape, broadcast_shape
 from unified_api.tensor import Tensor
 
 
@@ -120,6 +120,22 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     return tensor if sizes == tensor.spec.shape else broadcast_op(tensor, shape=sizes)
 
 
+def broadcast_shapes(*shapes: Any) -> tuple[int | None, ...]:
+    """The shape that all of these broadcast to. `None` stands for an unknown size."""
+    shape = broadcast_shape(*[as_shape((n,) if type(n) is int else n) for n in shapes])
+    if shape is None:
+        raise ShapeError(f"broadcast_shapes: every rank must be known, got {shapes}")
+    return shape
+
+
+@deferrable
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+    """The tensors, each broadcast to the shape that they have together."""
+    tensors = [to_tensor(x) for x in arrays]
+    shape = broadcast_shapes(*[x.spec.dims for x in tensors])
+    return tuple([broadcast_to(x, shape) for x in tensors])
+
+
 def _infer_concat(*specs: TensorSpec, axis: int) -> TensorSpec:
     others = {(spec.rank, spec.dims[:axis], spec.dims[axis + 1 :]) for spec in specs}
     if len(others) > 1:
@@ -139,6 +155,9 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     if axis is None:
         tensors, axis = tuple(reshape(x, -1) for x in tensors), 0
     return concat_op(*tensors, axis=as_axis("concat", axis, tensors[0].spec.rank))
+
+
+concatenate = concat
 
 
 def _infer_stack(*specs: TensorSpec) -> TensorSpec:
@@ -169,6 +188,8 @@ def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 def _promote_all(name: str, arrays: Sequence[Any]) -> tuple[Tensor, ...]:
+    if not isinstance(arrays, Iterable):
+        raise ArgumentTypeError(f"{name}: a sequence of tensors is needed, got {arrays!r}")
     tensors = list(arrays)
     if not tensors:
         raise ArgumentError(f"{name}: at least one tensor is needed")

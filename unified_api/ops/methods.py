@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import numpy as np
-
-from unified_api import dtypes, escapes
+from unified_api import devices, dlpack, dtypes, escapes, inspection
 from unified_api.convert import is_array, scalar_type
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops import casting, indexing, manipulation, products, reductions
+from unified_api.ops import casting, indexing, manipulation, products, reductions, updates
 from unified_api.ops import elementwise as ew
 from unified_api.tensor import Operand, Tensor, WeakScalar
 
@@ -80,11 +78,6 @@ def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
     )
 
 
-def _device(x: Operand) -> Any:
-    data = x._tensor()._data
-    return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
-
-
 _OPERATORS: dict[str, Operator] = {
     **{f"__{name}__": function for name, function in (_UNARY | _BINARY | _ORDER).items()},
     **{f"__r{name}__": _reflected(function) for name, function in _BINARY.items()},
@@ -111,7 +104,12 @@ _MEMBERS: dict[str, Any] = {
     "mean": reductions.mean,
     "T": property(manipulation.transpose),
     "mT": property(products.matrix_transpose),
-    "device": property(_device, doc="Where the values are; `None` under a trace."),
+    "at": property(updates.At, doc=updates.At.__doc__),
+    "device": property(devices.device_of),
+    "to_device": devices.to_device,
+    "__array_namespace__": inspection.array_namespace,
+    "__dlpack__": dlpack.export,
+    "__dlpack_device__": dlpack.export_device,
 }
 
 for _name, _member in (_OPERATORS | _MEMBERS).items():

@@ -1,0 +1,51 @@
+"""Devices: where a tensor's values are, and moving them."""
+
+from typing import Any
+
+import numpy as np
+
+from unified_api.backend import Backend, get_backend
+from unified_api.context import ImmediateContext, current
+from unified_api.convert import to_tensor
+from unified_api.errors import ArgumentError
+from unified_api.op import Op
+from unified_api.tensor import Operand, Placeholder, Tensor
+
+# The values are the first input's and the gradient is the second's. It never enters a graph.
+moved_op = Op("moved", lambda new, old, source: new, elementwise=True, transparent=True)
+
+
+def device_of(x: Operand) -> Any:
+    """Where the values are: "cpu" for NumPy's, a `jax.Device` for JAX's, `None` under a trace."""
+    data = x._tensor()._data
+    return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
+
+
+def current_backend() -> Backend:
+    """The backend that ops run on now; under a trace, the default one."""
+    root = current().root
+    return root.backend if isinstance(root, ImmediateContext) else get_backend()
+
+
+def backend_on(device: Any) -> Backend:
+    """The backend that holds arrays on a device. NumPy has only "cpu", so JAX has the others."""
+    name = current_backend().name
+    return get_backend("jax" if name == "numpy" and device != "cpu" else name, device)
+
+
+def to_device(x: Any, device: Any, /, *, stream: Any = None) -> Tensor:
+    """`x` on a device. Gradients flow back to where it was.
+
+    A graph runs on one device as a whole, so under a trace this only checks that the device exists.
+    """
+    if stream is not None:
+        raise ArgumentError(f"to_device: the backend picks its own streams; got stream={stream!r}")
+    tensor = to_tensor(x)
+    if device is None or device == (source := device_of(tensor)):
+        return tensor
+    backend = backend_on(device)
+    if current().tracing:
+        return tensor
+    if isinstance(tensor._data, Placeholder):
+        tensor._data.refuse("to_device")
+    return moved_op(Tensor(backend.place(tensor._data), tensor.spec), tensor, source=source)

@@ -1,0 +1,80 @@
+"""Sorting and searching. Every sort is stable, and NaN counts as larger than any number."""
+
+from typing import Any
+
+from unified_api import dtypes
+from unified_api.convert import to_tensor
+from unified_api.errors import ArgumentError, DTypeError, ShapeError
+from unified_api.op import Op
+from unified_api.ops.arranging import flip
+from unified_api.ops.casting import cast, promote
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.elementwise import subtract
+from unified_api.ops.indexing import checked_index, gather_op
+from unified_api.ops.manipulation import reshape
+from unified_api.ops.reductions import widened
+from unified_api.ops.shapes import as_axis
+from unified_api.spec import TensorSpec
+from unified_api.tensor import Tensor
+
+
+def _ordered(x: TensorSpec) -> TensorSpec:
+    if x.dtype not in dtypes.ORDERED:
+        raise DTypeError(f"{x.dtype} has no order; use ua.real or ua.abs of it")
+    return x
+
+
+def _infer_search(table: TensorSpec, x: TensorSpec, side: str) -> TensorSpec:
+    return _ordered(x).with_dtype(dtypes.int64)
+
+
+sort_op = Op("sort", lambda x, axis: _ordered(x))
+argsort_op = Op("argsort", lambda x, axis: _ordered(x).with_dtype(dtypes.int64))
+searchsorted_op = Op("searchsorted", _infer_search)
+
+
+@deferrable
+def sort(
+    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The elements in order along an axis. Gradients follow `argsort`, so ties keep their order."""
+    tensor, axis = _along("sort", x, axis)
+    if descending:
+        return cast(flip(sort_op(flip(widened(tensor), axis), axis=axis), axis), tensor.dtype)
+    return cast(sort_op(widened(tensor), axis=axis), tensor.dtype)
+
+
+@deferrable
+def argsort(
+    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The indices that sort `x` along an axis. Equal elements keep their order."""
+    tensor, axis = _along("argsort", x, axis)
+    if descending:  # flipping before as well as after keeps it stable
+        order = flip(argsort_op(flip(widened(tensor), axis), axis=axis), axis)
+        return subtract(tensor.shape[axis] - 1, order)
+    return argsort_op(widened(tensor), axis=axis)
+
+
+def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
+    if axis is None:
+        return reshape(x, -1), 0
+    tensor = to_tensor(x)
+    return tensor, as_axis(name, axis, len(tensor.spec.dims))
+
+
+@deferrable
+def searchsorted(x1: Any, x2: Any, /, side: str = "left", *, sorter: Any = None) -> Tensor:
+    """Where each element of `x2` would go in the sorted vector `x1`: before or after its equals."""
+    if side not in ("left", "right"):
+        raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")
+    table, wanted = map(widened, promote("searchsorted", x1, x2))
+    dims = table.spec.dims
+    if len(dims) != 1:
+        raise ShapeError(f"searchsorted: x1 must be a vector, got shape {dims}")
+    if sorter is not None:
+        order = checked_index("searchsorted", sorter, dims[0])
+        if order.spec.dims != dims:
+            raise ShapeError(f"searchsorted: the sorter must have shape {dims}, got {order.shape}")
+        table = gather_op(table, order)
+    return searchsorted_op(table, wanted, side=side)
