@@ -9,6 +9,7 @@ import numpy as np
 
 from unified_api.backend import Backend, Kernel
 from unified_api.backends.jax import (
+    complex_edges,  # noqa: F401
     convolution,  # noqa: F401
     elementwise,  # noqa: F401
     indexing,  # noqa: F401

@@ -32,6 +32,14 @@ def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
 
 
 @planner
+def expm1(x: TensorSpec) -> Kernel | None:
+    if x.dtype not in dtypes.COMPLEX:
+        return None
+    # The standard's special cases are those of `exp`, and NumPy's `expm1` has none.
+    return lambda z: np.where(np.isfinite(z) & (z != 0), np.expm1(z), np.exp(z) - 1)
+
+
+@planner
 def floor_divide(a: TensorSpec, b: TensorSpec) -> Kernel | None:
     return np.floor_divide if a.dtype in dtypes.INTEGRAL else None
 
