@@ -457,8 +457,8 @@ def complex_values():
 
 def large():
     case = functools.partial(twins, "large")
-    x = normal(100_000)
-    yield from case("long sin", np.sin, x, sin_vjp, {"one entry": spoiled(sin_vjp, 54_321, 1.01)})
+    x = normal(30_000)
+    yield from case("long sin", np.sin, x, sin_vjp, {"one entry": spoiled(sin_vjp, 24_321, 1.01)})
     vjp = lambda g, x: g * special.softmax(x)
     yield from case("long logsumexp", special.logsumexp, x, vjp, {"last": spoiled(vjp, -1, 0)})
     vjp = lambda g, x: g * (x > 0)

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.checker.corpus import Case
 from unified_api.gradients.checker import gradient_report
 
-# Full gradcheck builds dense Jacobians: 80 GB for an elementwise function of 100,000 numbers.
+# Full gradcheck builds dense Jacobians: 7 GB each for an elementwise function of 30,000 numbers.
 _MOST_FOR_DENSE = 10_000
 
 

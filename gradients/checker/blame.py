@@ -10,7 +10,6 @@ from unified_api.errors import Error
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine, Spy, custom
-from unified_api.gradients.checker.examination import Outcome
 from unified_api.gradients.checker.procedure import Procedure
 from unified_api.gradients.checker.report import Finding
 from unified_api.gradients.checker.subject import Array, Subject
@@ -40,14 +39,14 @@ def blame(call: NativeCall, subject: Subject, procedure: Procedure) -> None:
         alike = [each for each in findings if (each.probe, each.order) == (probe, order)]
         inputs = alike[0].inputs or {}
         arrays = [inputs.get(each.name, each.value) for each in subject.inputs]
-        faults = _faults(call, arrays, subject, dataclasses.replace(procedure, order=order))
+        faults = _faults(call, arrays, subject, procedure, order)
         faults = [dataclasses.replace(each, probe=probe, inputs=alike[0].inputs) for each in faults]
         # With several faults, there is no telling which one spoils which argument.
         blamed += (
             [_charged(each, faults[0]) for each in alike] if len(faults) == 1 else faults + alike
         )
     if held and not findings:  # the ops before a surrogate have not been checked yet
-        blamed = _faults(call, subject.arrays, subject, procedure)
+        blamed = _faults(call, subject.arrays, subject, procedure, procedure.order)
     findings[:] = blamed
 
 
@@ -65,7 +64,7 @@ def _charged(finding: Finding, fault: Finding) -> Finding:
 
 
 def _faults(
-    call: NativeCall, arrays: Sequence[Array], subject: Subject, procedure: Procedure
+    call: NativeCall, arrays: Sequence[Array], subject: Subject, model: Procedure, order: int
 ) -> list[Finding]:
     """The first finding of each op that fails alone."""
     mode = Mode(f"{call.engine.mode.backend}-eager")
@@ -75,7 +74,10 @@ def _faults(
     faults = []
     for calls in uses.values():
         spaced = np.unique(np.linspace(0, len(calls) - 1, _MOST_CALLS_PER_OP).astype(int))
-        found = (_fault(calls[number], mode, procedure) for number in spaced)
+        found = (
+            _fault(calls[number], mode, Procedure(model.seed, order, False, model.upcast))
+            for number in spaced
+        )
         if fault := next(filter(None, found), None):
             faults.append(fault)
     return faults
@@ -101,7 +103,8 @@ def _uses(
             reached = results
     for (op, inputs, attrs, _), wanted, cotangents in zip(spy.calls, followed, reached):
         user_op = custom(op, attrs)
-        if user_op.surrogate or all(each is None for each in cotangents):
+        # One from a file is no function, so it cannot be checked by itself.
+        if user_op.surrogate or not callable(user_op) or all(g is None for g in cotangents):
             continue
         if op.name == "custom_op":
             part, fill, kwargs = slice(None), tuple, attrs["options"].fill()
@@ -113,7 +116,7 @@ def _uses(
             yield _Use(user_op, fill(inputs[part]), kwargs, wanted)
 
 
-def _fault(use: _Use, mode: Mode, procedure: Procedure) -> Finding | None:
+def _fault(use: _Use, mode: Mode, alone: Procedure) -> Finding | None:
     call = Call(NativeEngine(mode), use.op, use.args, use.kwargs)
     # Python numbers reached the op as they were, and so they stay.
     call.values = {p: x for p, x in call.values.items() if isinstance(call.leaves[p], Tensor)}
@@ -121,7 +124,6 @@ def _fault(use: _Use, mode: Mode, procedure: Procedure) -> Finding | None:
         dataclasses.replace(each, checked=wanted)
         for each, wanted in zip(call.inputs(None, None), use.wanted)
     ]
-    alone = dataclasses.replace(procedure, outcome=Outcome(), probe=False)
     try:
         alone.run(Subject(call.engine, call, inputs, call.output_names, Budget(quiet=True)))
     except Error:  # such as a result that is not finite, which the model goes on to mask

@@ -11,7 +11,6 @@ from unified_api.gradients.checker.blame import blame
 from unified_api.gradients.checker.budget import Budget, OutOfCalls
 from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
 from unified_api.gradients.checker.engine_numpy import NumPyEngine
-from unified_api.gradients.checker.examination import Outcome
 from unified_api.gradients.checker.procedure import Procedure, quietly
 from unified_api.gradients.checker.report import GradientReport, Verdict
 from unified_api.gradients.checker.subject import Engine, Subject
@@ -64,8 +63,8 @@ def gradient_report(
     fail - the sign is flipped
     """
     _validate(f, vjp, engine, mode, order, max_calls)
-    budget, outcome = Budget(max_calls), Outcome()
-    procedure = Procedure(outcome, np.random.default_rng(seed), order, probe, upcast)
+    budget, procedure = Budget(max_calls), Procedure(seed, order, probe, upcast)
+    outcome = procedure.outcome
     with quietly(budget):
         if vjp is None and engine is None:
             native = NativeEngine(current_mode() if mode is None else Mode(mode))

@@ -166,7 +166,7 @@ class Comparison:
             found = self.assess()
         gaps = np.where(found.off, found.excess, 0)[:, numbers]
         order = np.lexsort(-gaps[::-1])
-        suspects: Array = numbers[order][gaps.any(axis=0)[order]]
+        suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
         return suspects
 
     @functools.cached_property
@@ -291,5 +291,5 @@ def _norm(weights: Array, values: Array) -> Array:
 
 def _combined(weights: Array, errors: Array) -> Array:
     """Errors add in quadrature under random signs. Under one sign they may all pull one way."""
-    one_sign = (weights >= 0).all(axis=1) | (weights <= 0).all(axis=1)
-    return np.where(one_sign[:, None], np.abs(weights) @ errors.T, _norm(weights, errors))
+    one_sign = (weights >= 0).all(axis=1, keepdims=True) | (weights <= 0).all(axis=1, keepdims=True)
+    return np.where(one_sign, np.abs(weights) @ errors.T, _norm(weights, errors))

@@ -97,6 +97,8 @@ def _scaled(case: _Case) -> Iterator[str]:
 
 def _rearranged(case: _Case) -> Iterator[str]:
     leaf, slot, array = case.leaf, case.leaf.slot, case.leaf.array
+    if not case.by_entry:  # one slope along a line fits too many guesses
+        return
     for other in case.point.leaves:
         alike = other is not leaf and other.size == leaf.size
         if alike and case.mended_by(lambda gradients: gradients[other.slot]):  # noqa: B023
@@ -113,7 +115,7 @@ def _rearranged(case: _Case) -> Iterator[str]:
         signs = np.resize([1.0, -1.0], leaf.size)
         if case.mended_by(lambda gradients: gradients[slot] * signs):
             yield "a conjugate is missing: the gradient is the conjugate of the true one"
-        if case.by_entry and all(output.dtype.kind == "c" for output in case.point.outputs):
+        if all(output.dtype.kind == "c" for output in case.point.outputs):
             conjugated = case.point.weights * np.resize([1.0, -1.0], case.point.channels.count)
             if case.matches(conjugated @ case.jacobian.T * signs[case.entries]):
                 yield "a conjugate is missing: the cotangent is multiplied by f', not by conj(f')"
@@ -155,7 +157,7 @@ def _confined(case: _Case) -> Iterator[str]:
     values = case.leaf.values[case.entries].astype(np.float64)
     special = values[wrong][0]
     if special in (0, 1, -1) and np.array_equal(wrong, values == special):
-        yield f"only entries that are exactly {abs(special) if not special else special:g} are wrong"
+        yield f"only entries that are exactly {special + 0:g} are wrong"
     indices = np.array([case.leaf.locate(entry)[0] for entry in case.entries])
     shape = np.array(case.leaf.array.shape)
     at_edge = (((indices == 0) | (indices == shape - 1)) & (shape > 3)).any(axis=1)

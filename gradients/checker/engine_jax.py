@@ -18,7 +18,7 @@ class JaxEngine(Engine):
         self._device = devices.pop() if len(devices) == 1 else None
 
     def to_numpy(self, leaf: Any) -> Array | None:
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return None
         return super().to_numpy(leaf)
 

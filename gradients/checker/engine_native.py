@@ -16,12 +16,15 @@ from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback,
 from unified_api.gradients.tape import GradientTape
 from unified_api.op import Attrs, Op
 from unified_api.ops.markers import identity
+from unified_api.spec import make_spec
 from unified_api.tensor import Operand, Tensor, WeakScalar
 from unified_api.tracing.function import eagerly
 from unified_api.tracing.function import function as compiled
 from unified_api.tracing.modes import Mode, entered
 from unified_api.tracing.sandbox import Sandbox
 from unified_api.variable import Variable
+
+_WORTH_PLACING = 4096
 
 
 class NativeEngine(Engine):
@@ -31,6 +34,7 @@ class NativeEngine(Engine):
         self.mode = mode
         self._compiled: dict[Any, Flat] = {}
         self._pullbacks: dict[Flat, Flat] = {}
+        self._ones: dict[Any, list[Array]] = {}  # cotangents, to run a pullback for its outputs
         self._placed: dict[int, tuple[Array, Tensor]] = {}
 
     def to_numpy(self, leaf: Any) -> Array | None:
@@ -50,15 +54,18 @@ class NativeEngine(Engine):
     ) -> tuple[list[Array], Pullback]:
         if self.mode.traced:  # the tape goes inside the graph, as in a compiled training step
             both = self._both(function, len(arrays), checked)
-            plain = self.evaluate(function, arrays)
-            outputs = self.evaluate(both, [*arrays, *map(np.ones_like, plain)])[: len(plain)]
-            return outputs, lambda seeds: [*self.evaluate(both, [*arrays, *seeds])[len(plain) :]]
+            key = function, *(array.dtype for array in arrays)
+            if key not in self._ones:
+                self._ones[key] = list(map(np.ones_like, self.evaluate(function, arrays)))
+            count = len(self._ones[key])
+            outputs = self.evaluate(both, [*arrays, *self._ones[key]])[:count]
+            return outputs, lambda seeds: [*self.evaluate(both, [*arrays, *seeds])[count:]]
         with entered(self.mode), Sandbox():
             results, transpose = record(function, self.tensors(arrays), checked)
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
             with entered(self.mode), Sandbox():
-                return [*_arrays(transpose(list(map(to_tensor, cotangents))))]
+                return [*_arrays(transpose(list(map(_on_host, cotangents))))]
 
         return _arrays(results), pullback
 
@@ -72,11 +79,15 @@ class NativeEngine(Engine):
         return gradients
 
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
-        """A step changes one input, so the others need not go to the device again."""
-        for position, array in enumerate(arrays):
-            if position not in self._placed or self._placed[position][0] is not array:
-                self._placed[position] = array, to_tensor(array)
-        return [self._placed[position][1] for position in range(len(arrays))]
+        return [self._tensor(position, array) for position, array in enumerate(arrays)]
+
+    def _tensor(self, position: int, array: Array) -> Tensor:
+        if array.size < _WORTH_PLACING:
+            return _on_host(array)
+        # A step changes one input, so the others need not go to the device again.
+        if position not in self._placed or self._placed[position][0] is not array:
+            self._placed[position] = array, to_tensor(array)
+        return self._placed[position][1]
 
     def _staged(self, function: Flat) -> Flat:
         if not self.mode.traced:
@@ -207,6 +218,11 @@ class _StandIns(Layer):
     def write(self, variable: Variable, value: Tensor) -> None:
         self._values.pop(variable, None)
         self.parent.write(variable, value)
+
+
+def _on_host(array: Array) -> Tensor:
+    """A kernel takes a small array from the host faster than it could be placed beforehand."""
+    return Tensor(array, make_spec(array.shape, array.dtype))
 
 
 def _as_given(leaf: Any, value: Tensor) -> Any:

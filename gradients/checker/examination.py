@@ -27,6 +27,7 @@ class Outcome:
     notes: list[str] = dataclasses.field(default_factory=list)
     evidence: list[Evidence] = dataclasses.field(default_factory=list)
     resolution: float = 0.0
+    smooth: bool = True
 
 
 class Examination:
@@ -42,7 +43,8 @@ class Examination:
 
     def run(self) -> None:
         comparison = self._measured([line for leaf in self.leaves for line in self._lines(leaf)])
-        failed = False
+        failed, slopes = False, comparison.local
+        self.outcome.smooth &= not slopes.kink.any() and bool(np.isfinite(slopes.error).all())
         for leaf in self.leaves:
             numbers = np.flatnonzero([line.moves[0].leaf is leaf for line in comparison.lines])
             if failed and self.point.size > _COSTLY_INPUT:
@@ -227,8 +229,8 @@ class Examination:
 
     def _examine_kinks(self, comparison: Comparison) -> None:
         """A claim can lie between the one-sided slopes of each entry and yet be no subgradient."""
-        point = self.point
-        bent = {comparison.lines[n].name for n in np.flatnonzero(comparison.local.kink.any(axis=1))}
+        point, kinks = self.point, comparison.local.kink.any(axis=1)
+        bent = {comparison.lines[n].name for n in comparison.everything[kinks]}
         leaves = [leaf for leaf in self.leaves if leaf.name in bent]
         if not all(np.isfinite(point.gradients[0][leaf.slot]).all() for leaf in self.leaves):
             return

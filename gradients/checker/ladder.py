@@ -97,7 +97,7 @@ class _Ladder:
             axis=1,
         )
         forward, backward = np.full((2, *steps.shape, self.forward.shape[2]), np.nan)
-        for number in np.flatnonzero(active):
+        for number in np.flatnonzero(active).tolist():
             line = self.lines[number]
             for rung in reversed(range(len(steps))):
                 step = float(steps[rung, number])
@@ -153,9 +153,8 @@ class _Ladder:
         """
         of_input = self.eps * self.scales[:, None] * np.abs(slopes.value) / 2
         reach = np.clip(table.reach(8 * self.ordinary), 1, 2.0**30 * (self.surface.sizes + 1))
-        return np.where(
-            table.flat(), np.maximum(self.surface.output_eps * reach, of_input), of_input
-        )
+        hidden: Array = np.fmax(of_input, table.flat() * self.surface.output_eps * reach)
+        return hidden
 
     def _stairs(self, table: Table, noise: Array) -> Array:
         """The height of the jumps near x.

@@ -25,9 +25,9 @@ class Leaf:
     A complex entry is two of them. A symmetric or Hermitian matrix has only its upper triangle.
     """
 
-    def __init__(self, source: Input, position: int, slot: int) -> None:
-        self.name = source.name
-        self.array = source.value
+    def __init__(self, source: Input, array: Array, position: int, slot: int) -> None:
+        self.name, self.is_cotangent = source.name, source.is_cotangent
+        self.array = array
         self.position = position  # among the inputs
         self.slot = slot  # among the gradients
         self.positive = source.constraint == "positive"
@@ -163,7 +163,8 @@ def keeping_ties(leaves: Sequence[Leaf], random: np.random.Generator) -> list[Li
     """
     scale = float(power_of_two(max(leaf.typical for leaf in leaves)))
     phase = random.uniform(0, 2 * np.pi)
-    others, zeros = [], []
+    others: list[Move] = []
+    zeros: list[Move] = []
     for leaf in leaves:
         values = np.nan_to_num(leaf.values.astype(np.float64), nan=0, posinf=0, neginf=0)
         weights = 1 + np.sin(1e3 * np.log(leaf.sizes()) + phase) / 2

@@ -59,7 +59,7 @@ def _measure(subject: Subject) -> dict[int, Array]:
     subject.budget.expect(sum(ladder.GLANCE_CALLS * array.size for array in subject.arrays))
     gradients = {}
     for slot, position in enumerate(subject.checked):
-        leaf = Leaf(subject.inputs[position], position, slot)
+        leaf = Leaf(subject.inputs[position], subject.arrays[position], position, slot)
         slopes = np.zeros(leaf.size)
         if surface.channels.count:
             for entries in ladder.batches(np.arange(leaf.size), surface.channels.count):

@@ -19,7 +19,6 @@ from unified_api.gradients.checker.precision import (
 from unified_api.gradients.checker.subject import (
     Array,
     BrokenContract,
-    Input,
     NotDifferentiable,
     Subject,
     WrongGradientCount,
@@ -62,7 +61,7 @@ class Backward:
             problem = f"the gradient has shape {gradient.shape}, but the input has {source.shape}"
             raise BrokenContract(problem, name)
         if not is_inexact(gradient.dtype):
-            unfit = gradient.dtype.kind not in "iub" or gradient.any()
+            unfit = gradient.dtype.kind not in "iub" or bool(gradient.any())
         elif gradient.dtype.kind == "c" and source.dtype.kind != "c":
             unfit = True
         else:
@@ -98,12 +97,10 @@ class Point:
         """Up to `most_alone` output numbers each get a cotangent to themselves."""
         self.subject, self.arrays, self.outputs, self.random = subject, arrays, outputs, random
         self.upcast, self._most_alone = upcast, most_alone
-        self.leaves = []
-        for slot, position in enumerate(subject.checked):
-            name, constraint = subject.inputs[position].name, subject.inputs[position].constraint
-            self.leaves.append(
-                Leaf(Input(name, arrays[position], True, constraint), position, slot)
-            )
+        self.leaves = [
+            Leaf(subject.inputs[position], arrays[position], position, slot)
+            for slot, position in enumerate(subject.checked)
+        ]
         self.size = sum(leaf.size for leaf in self.leaves)
         self.precision = coarsest([*arrays, *outputs])
         self.channels = Channels(outputs, random)
@@ -118,15 +115,13 @@ class Point:
     @functools.cached_property
     def cotangents(self) -> dict[str, Array]:
         """Weights for the channels, by description. Those that weigh all channels come first."""
-        count, sizes = self.channels.count, self.native.sizes
+        count = self.channels.count
         found = {} if self.channels.pooled else {"": np.ones(count)}
         if count > 1:
             found["a random cotangent"] = self._random_weights()
             found["another random cotangent"] = self._random_weights()
-            sizes = np.where(sizes > 0, sizes, typical_size(sizes))
-            if sizes.max() > 64 * sizes.min():
-                evened = np.maximum(power_of_two(sizes.min() / sizes), self.precision.eps)
-                found["a cotangent that favours small outputs"] = self._random_weights() * evened
+            if self._evening is not None:
+                found["a cotangent that favours small outputs"] = self.telling_weights()
         if 1 < count <= self._most_alone and self.size <= 4096:
             found |= {self._describe(n): weights for n, weights in enumerate(np.eye(count))}
         elif 1 < len(self.outputs) <= self._most_alone and self.size <= 2**20:
@@ -193,6 +188,19 @@ class Point:
             members = self.random.permutation(np.flatnonzero(groups == group))
             signs[members] = np.copysign(np.arange(1, members.size + 1), signs[members])
         return np.split(signs, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
+
+    def telling_weights(self) -> Array:
+        """Random weights under which every channel counts, however small its value."""
+        evening = 1 if self._evening is None else self._evening
+        return self.channels.rounded(self._random_weights() * evening)
+
+    @functools.cached_property
+    def _evening(self) -> Array | None:
+        sizes = self.native.sizes
+        sizes = np.where(sizes > 0, sizes, typical_size(sizes))
+        if sizes.max() <= 64 * sizes.min():
+            return None
+        return np.maximum(power_of_two(sizes.min() / sizes), self.precision.eps)
 
     def _random_weights(self) -> Array:
         weights = signed_weights(self.random, self.channels.count).astype(np.float64)

@@ -5,9 +5,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unified_api.gradients.checker.lines import Leaf
-from unified_api.gradients.checker.precision import precision_of
-from unified_api.gradients.checker.subject import Array, unchanged
+from unified_api.gradients.checker.lines import Leaf, Line, Move, signed_weights
+from unified_api.gradients.checker.point import Point
+from unified_api.gradients.checker.precision import coarsest
+from unified_api.gradients.checker.subject import Array
 
 _Change: TypeAlias = Callable[[Array], Array]
 
@@ -15,28 +16,59 @@ _MOST_ALONE = 4
 
 
 def probes(
-    leaves: Sequence[Leaf], arrays: Sequence[Array], random: np.random.Generator
+    leaves: Sequence[Leaf], arrays: Sequence[Array], place: float
 ) -> Iterator[tuple[str, list[Array]]]:
-    """Descriptions and inputs: each change made to all leaves at once, and to each of a few."""
-    leaves = [leaf for leaf in leaves if leaf.size]
+    """Descriptions and inputs: each change made to all leaves at once, and to each of a few.
+
+    `place` says where in a leaf to change single entries, as a fraction of its size.
+    """
+    seeds = [leaf for leaf in leaves if leaf.size and leaf.is_cotangent]
+    leaves = [leaf for leaf in leaves if leaf.size and not leaf.is_cotangent]
     groups = [leaves, *([leaf] for leaf in leaves if 1 < len(leaves) <= _MOST_ALONE)]
-    seen = [list(arrays)]
-    eps = max(precision_of(leaf.array.dtype).eps for leaf in leaves)
-    for label, change in _changes(random, eps).items():
-        for group in groups:
-            probe = list(arrays)
-            for leaf in group:
-                probe[leaf.position] = _changed(leaf, change)
-            if not any(all(map(unchanged, probe, earlier)) for earlier in seen):
-                if sum(array.size for array in probe) < 4096:
-                    seen.append(probe)
-                names = ", ".join(leaf.name for leaf in group)
-                yield f"{label} in {names if len(group) <= _MOST_ALONE else 'every input'}", probe
+    changes = _changes(place, coarsest(leaf.array for leaf in leaves).eps)
+    trials = [(label, group) for label in changes for group in groups]
+    # A backward is linear in its cotangent, where only zero can be special.
+    trials += [("all zeros", seeds)] if seeds else []
+    seen = {_fingerprint(arrays)}
+    for label, group in trials:
+        probe = list(arrays)
+        for leaf in group:
+            probe[leaf.position] = _changed(leaf, changes[label])
+        if (fingerprint := _fingerprint(probe)) not in seen:
+            seen.add(fingerprint)
+            names = ", ".join(leaf.name for leaf in group)
+            yield f"{label} in {names if len(group) <= _MOST_ALONE else 'every input'}", probe
 
 
-def _changes(random: np.random.Generator, eps: float) -> dict[str, _Change]:
-    place = random.random()
+def looks_right(point: Point) -> bool:
+    """Whether one pair of calls, through all leaves at once, finds f smooth and the claim right.
 
+    Most probes are harmless, and this spares them an examination.
+    """
+    surface, leaves = point.surface, [leaf for leaf in point.leaves if leaf.size]
+    weights = point.telling_weights()
+    gradients = point.backward(point.channels.cotangents(weights))
+    signs = [signed_weights(point.random, leaf.size) for leaf in leaves]
+    step = max(surface.output_eps, coarsest(surface.arrays).eps) ** (1 / 3)
+    tolerance = max(1e-6, point.precision.rounding, 16 * step**2)
+    for least in 0, 1:  # tiny values may need steps of ordinary size
+        sizes = [np.maximum(leaf.sizes(), max(leaf.typical, least)) for leaf in leaves]
+        moves = [Move(leaf, slice(None), s * size) for leaf, s, size in zip(leaves, signs, sizes)]
+        line = Line(moves, 1.0)
+        claimed, size = line.project(gradients)
+        right, left = (np.sum(weights * surface.change(line, h)) / h for h in (step, -step))
+        noise = 4 * float(np.abs(weights) @ surface.rounding) / step
+        if abs(claimed - (right + left) / 2) <= tolerance * size + least * noise < np.inf:
+            reach = max(float(each.max()) for each in sizes)
+            return bool(abs(right - left) <= step**0.5 * (size + reach) + noise)
+    return False
+
+
+def _fingerprint(arrays: Sequence[Array]) -> int:
+    return hash(tuple(array.tobytes() for array in arrays))
+
+
+def _changes(place: float, eps: float) -> dict[str, _Change]:
     def some(value: float, count: Callable[[int], int]) -> _Change:
         def change(x: Array) -> Array:
             # Leaves of one size change in the same places, as the two sides of 0 ** 0 must.

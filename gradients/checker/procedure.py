@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,22 +12,22 @@ from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.contract import breaches, same_values
 from unified_api.gradients.checker.examination import Examination, Outcome
 from unified_api.gradients.checker.point import Point, all_finite, random_like
-from unified_api.gradients.checker.probes import probes
+from unified_api.gradients.checker.probes import looks_right, probes
 from unified_api.gradients.checker.report import Finding
 from unified_api.gradients.checker.subject import Array, BrokenContract, NotDifferentiable, Subject
 
 _MOST_FAILED_PROBES = 3
 
 
-@dataclasses.dataclass(frozen=True)
 class Procedure:
-    """Runs a check, and writes what it learns to `outcome`."""
+    """Runs one check. What it learns goes to `outcome`, even if it is cut short."""
 
-    outcome: Outcome
-    random: np.random.Generator
-    order: int
-    probe: bool
-    upcast: bool
+    def __init__(self, seed: int, order: int, probe: bool, upcast: bool) -> None:
+        self.seed, self.order, self.probe, self.upcast = seed, order, probe, upcast
+        self.outcome = Outcome()
+        self.random = np.random.default_rng(seed)
+        self._probe_place = self.random.random()
+        self._rough_probes: set[str] = set()  # f has no second derivative at these
 
     def run(self, subject: Subject) -> None:
         outputs = subject.engine.first_call(subject)
@@ -88,8 +89,13 @@ class Procedure:
 
     def _probe(self, point: Point) -> None:
         tried = 0
-        for label, arrays in probes(point.leaves, point.arrays, self.random):
-            tried += self._check_elsewhere(point.subject, label, arrays, brief=True) is not None
+        for label, arrays in probes(point.leaves, point.arrays, self._probe_place):
+            if label in self._rough_probes:
+                continue
+            there = self._check_elsewhere(point.subject, label, arrays, brief=True)
+            tried += there is not None
+            if there is None or not there.smooth:
+                self._rough_probes.add(label)
             if len({finding.probe for finding in self.outcome.findings}) >= _MOST_FAILED_PROBES:
                 break
         at_order = " at second order" if point.subject.order > 1 else ""
@@ -107,7 +113,7 @@ class Procedure:
         outcome = Outcome()
         try:
             point = self._point(subject, arrays, outputs, most_alone=0)
-            if point.channels.count:
+            if point.channels.count and not (brief and looks_right(point)):
                 Examination(point, outcome, brief=brief).run()
         except (BrokenContract, NotDifferentiable):
             return None  # a backward may refuse an input, such as a singular matrix
@@ -150,6 +156,7 @@ def require_finite(names: Sequence[str], outputs: Sequence[Array]) -> None:
 
 @contextlib.contextmanager
 def quietly(budget: Budget) -> Iterator[None]:
-    """Mutes NumPy, since steps and probes leave the domain of f on purpose. Ends the bar too."""
-    with contextlib.closing(budget), np.errstate(all="ignore"):
+    """Mutes warnings, since steps and probes leave the domain of f on purpose. Ends the bar too."""
+    with contextlib.closing(budget), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
         yield

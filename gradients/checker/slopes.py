@@ -107,7 +107,7 @@ class Table:
 
     def departures(self, noise: Array) -> Array:
         """For each rung, by how much f breaks from the rung below, if it does so abruptly."""
-        breaks = np.zeros_like(self.central)
+        breaks: Array = np.zeros_like(self.central)
         breaks[1:] = np.abs(np.diff(self.central, axis=0)) * self.steps[1:]
         # On a smooth f a break grows with the third power of the step, or at most the fifth.
         smooth = (np.fmax.accumulate(breaks[:-1]) - 2 * self.ratios * noise) * self.ratios**2

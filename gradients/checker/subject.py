@@ -42,6 +42,7 @@ class Input:
     value: Array
     checked: bool = True
     constraint: str | None = None
+    is_cotangent: bool = False
 
 
 class Engine(ABC):
@@ -119,7 +120,7 @@ class Subject:
     def differentiated(self, cotangents: Sequence[Array]) -> "Subject":
         """The backward as a subject of its own: a function of the inputs and the cotangents."""
         seeds = [
-            Input(f"cotangent of {name}", value)
+            Input(f"cotangent of {name}", value, is_cotangent=True)
             for name, value in zip(self.output_names, cotangents)
         ]
         return Subject(

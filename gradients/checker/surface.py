@@ -172,4 +172,5 @@ def _run_weights(output: Array, random: np.random.Generator | None) -> Array:
     # Huge outputs are scaled down, or their rounding would drown the rest of the run.
     damping = np.clip(4 * typical_size(sizes) / sizes, precision_of(output.dtype).eps ** 0.5, 1)
     signs = random.choice(np.array([0.5, 1, 2, -0.5, -1, -2], np.float32), sizes.size)
-    return (signs * power_of_two(damping)).astype(np.float32)
+    weights: Array = signs * power_of_two(damping).astype(np.float32)
+    return weights

@@ -1,0 +1,82 @@
+"""The benchmark's corpus and random programs, as a guard against misses and false alarms."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from benchmarks.checker import corpus, programs
+
+CASES = corpus.cases()
+
+
+def each(*truths):
+    chosen = [case for case in CASES if case.truth in truths]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
+
+
+def report_on(case, **options):
+    return ua.gradient_report(case.f, *case.args, vjp=case.vjp, **case.options, **options)
+
+
+@each("right")
+def test_a_right_gradient_passes_even_when_probed(case):
+    report = report_on(case, probe=case.size < 100)
+    assert report.verdict == "pass", report
+
+
+@each("wrong")
+def test_a_wrong_gradient_fails(case):
+    report = report_on(case)
+    assert report.verdict == "fail", report
+
+
+@each("latent")
+def test_a_latent_mistake_needs_a_probe(case):
+    assert report_on(case).verdict == "pass"
+    report = report_on(case, probe=True)
+    assert report.verdict == "fail"
+    assert all(finding.probe and finding.inputs for finding in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("sin: sign", "sign is flipped"),
+        ("sin: factor 2", "every entry is 2 times"),
+        ("sin: missing", "gradient is missing"),
+        ("matmul: transposed", "gradient is transposed"),
+        ("matmul: no transpose", "transpose is missing"),
+        ("matmul: swapped", "are swapped"),
+        ("row sum: mean", "a mean over 5 where f takes a sum"),
+        ("gather: set", "should accumulate"),
+        ("smoothing: boundary", "at the boundary"),
+        ("gelu: short constant", "rounded constant"),
+        ("exp: ignored", "cotangent is ignored"),
+        ("exp: clipped at 100", "clipped"),
+        ("exp: read in memory order", "contiguous"),
+        ("two outputs: second ignored", "cotangent of output[1] is ignored"),
+        ("complex exp: no conjugate", "conjugate is missing"),
+        ("modulus: conjugated", "conjugate is missing"),
+        ("relu at 0: slope 2", "exactly 0"),
+        ("maximum of equals: both win", "tied entries"),
+        ("round: through", "surrogate=True"),
+    ],
+)
+def test_the_mistake_is_named(name, words):
+    (case,) = (case for case in CASES if case.name == name)
+    assert words in str(report_on(case))
+
+
+def test_no_diagnosis_is_offered_when_none_fits():
+    report = ua.gradient_report(np.sin, corpus.normal(6), vjp=lambda g, x: g * np.exp(x))
+    assert [finding.diagnosis for finding in report.findings] == [None]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_random_correct_programs_never_fail(dtype):
+    verdicts = []
+    for seed in range(10_000, 10_050):
+        program = programs.random_program(seed, dtype)
+        verdicts.append(ua.gradient_report(program.forward, *program.inputs, vjp=program.backward))
+    assert [report for report in verdicts if report.verdict == "fail"] == []
+    assert sum(report.verdict == "inconclusive" for report in verdicts) <= 2

@@ -1,0 +1,152 @@
+"""Models in our own ops, and the blame for their mistakes."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from benchmarks.checker.corpus import normal
+
+X, W = normal(2, 3), normal(3, 2)
+
+
+def sine(factor=1.0, name="sine"):
+    return ua.custom_op(np.sin, vjp=lambda g, x: (factor * g * np.cos(x),), name=name)
+
+
+def ops_blamed(report):
+    assert report.verdict == "fail", report
+    return {finding.op for finding in report.findings} - {None}
+
+
+def test_a_nested_model_to_second_order(ua_mode):
+    def model(params, x, labels, *, temperature):
+        logits = ua.tanh(x @ params["w"]) * params["gain"] / temperature
+        return {"loss": ua.nn.sparse_softmax_cross_entropy(logits, labels), "logits": logits}
+
+    params, labels = {"w": W, "gain": 1.5}, np.array([1, 0])
+    assert ua.check_gradients(model, params, X, labels, kwargs={"temperature": 2}, order=2)
+
+
+def test_complex_values():
+    z = X + 1j * W.T
+    assert ua.check_gradients(lambda z: ua.exp(z) * ua.conj(z) + ua.abs(z), z, order=2)
+
+
+@pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16, ua.float32])
+def test_narrow_dtypes(dtype):
+    assert ua.check_gradients(lambda x: ua.tanh(x) * x, X.astype(dtype), order=2, probe=True)
+    assert ops_blamed(ua.gradient_report(sine(2), X.astype(dtype))) == {"sine"}
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0)])
+def test_scalar_and_empty_inputs(shape):
+    assert ua.check_gradients(ua.multiply, np.ones(shape), 2.0, order=2, probe=True)
+
+
+def test_a_cut_gradient_fails():
+    report = ua.gradient_report(lambda x: ua.stop_gradient(x) * x, X)
+    assert "0.5 times" in report.findings[0].diagnosis
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_variables_are_checked_and_left_as_they_were(ua_mode, dtype):
+    given, captured = ua.Variable(X.astype(dtype)), ua.Variable(W.astype(dtype))
+    steps, wrong = ua.Variable(1), sine(2)
+
+    def model(x, op=ua.sin):
+        steps.assign_add(1)
+        return x @ op(captured) * steps.value
+
+    assert ua.check_gradients(model, given)
+    report = ua.gradient_report(model, given, kwargs={"op": wrong})
+    assert [(each.argument, each.op) for each in report.findings] == [
+        ("captured variable 0", "sine")
+    ]
+    assert steps.value.item() == 1 and (np.asarray(given.value) == X.astype(dtype)).all()
+
+
+def test_the_state_of_a_generator_is_replayed(ua_mode):
+    generator = ua.random.Generator(0)
+    assert ua.check_gradients(lambda x: ua.sin(x * generator.normal(x.shape)), X)
+    ua.testing.assert_close(generator.normal((2,)), ua.random.Generator(0).normal((2,)))
+
+
+def test_pythons_own_randomness_is_inconclusive_even_in_a_trace():
+    random = np.random.default_rng(0)
+    report = ua.gradient_report(lambda x: x * random.random(), X, mode="numpy-traced")
+    assert "f is random" in report.reasons[0]
+
+
+def test_one_wrong_op_of_fifty_is_named():
+    ops = [sine(1.01 if number == 31 else 1, f"op{number:02}") for number in range(50)]
+
+    def model(x):
+        for op in ops:
+            x = x + op(x) / 8
+        return x
+
+    report = ua.gradient_report(model, X[0])
+    assert ops_blamed(report) == {"op31"}
+    assert [op.name for op in ops if op.name in str(report)] == ["op31"]
+
+
+def test_blame_gives_the_line_and_the_argument(ua_mode):
+    line = inspect.currentframe().f_lineno + 2
+
+    @ua.custom_gradient
+    def product(a, b):
+        return a * b, lambda g: (g * b, -g * a)
+
+    inner = ua.function(lambda x: product(ua.exp(x), x))
+    (finding,) = ua.gradient_report(lambda x: sine()(inner(x)), X).findings
+    assert (finding.op, finding.op_argument) == ("product", "b")
+    assert finding.location == f"{__file__}:{line}"
+    assert "sign is flipped" in finding.diagnosis
+
+
+def test_ops_whose_mistakes_play_no_part_are_not_blamed():
+    scaled = ua.custom_op(np.multiply, vjp=lambda g, x, scale: (g * scale, None), name="scaled")
+    unused, wrong = sine(3, "unused"), sine(2, "wrong")
+    model = lambda x: wrong(scaled(x, np.full(3, 2.0))) + 0 * ua.stop_gradient(unused(x))
+    assert ops_blamed(ua.gradient_report(model, X)) == {"wrong"}
+
+
+def test_two_wrong_ops_are_both_named():
+    first, second = sine(2, "first"), sine(3, "second")
+    assert ops_blamed(ua.gradient_report(lambda x: second(first(x)), X)) == {"first", "second"}
+
+
+def test_an_op_in_a_loop_is_named():
+    wrong = sine(2)
+    model = lambda xs: ua.scan(lambda total, x: (wrong(total + x), None), ua.zeros(3), xs)[0]
+    assert ops_blamed(ua.gradient_report(model, X, mode="numpy-traced")) == {"sine"}
+
+
+def test_an_op_is_named_for_a_wrong_shape_and_at_a_probe():
+    short = ua.custom_op(np.sin, vjp=lambda g, x: (g[0],), name="short")
+    assert ops_blamed(ua.gradient_report(lambda x: short(sine()(x)), X)) == {"short"}
+    naive = ua.custom_op(np.abs, vjp=lambda g, x: (g * x / np.abs(x),), name="naive")
+    assert ops_blamed(ua.gradient_report(lambda x: naive(2 * x), X, probe=True)) == {"naive"}
+
+
+def test_second_order_of_custom_gradients():
+    @ua.custom_gradient
+    def frozen(x):
+        return ua.exp(x), lambda g: g * ua.stop_gradient(ua.exp(x))
+
+    assert ua.gradient_report(frozen, X)
+    (finding,) = ua.gradient_report(frozen, X, order=2).findings
+    assert (finding.order, finding.op) == (2, "frozen")
+    opaque = ua.gradient_report(sine(), X, order=2)
+    assert opaque.verdict == "inconclusive" and "cannot be differentiated" in opaque.reasons[0]
+
+
+def test_a_surrogate_is_let_through_but_hides_nothing():
+    body = lambda x: (ua.sign(x), lambda g: g)
+    marked, unmarked = ua.custom_gradient(body, surrogate=True), ua.custom_gradient(body)
+    report = ua.check_gradients(lambda x: marked(x) * ua.sin(x), X, mode="jax-traced")
+    assert "is a surrogate" in report.notes[0]
+    assert ua.gradient_report(lambda x: unmarked(x) * ua.sin(x), X).verdict == "fail"
+    assert ops_blamed(ua.gradient_report(lambda x: marked(sine(2)(x)), X)) == {"sine"}
