@@ -57,7 +57,7 @@ class AbstractContext(ABC):
     def write(self, variable: Variable, value: Tensor) -> None:
         """Give the variable a new value."""
         data = value._data
-        if type(data) is np.ndarray and data.base is not None:
+        if type(data) is np.ndarray and isinstance(data.base, np.ndarray):
             data = data.copy()  # a view may be of memory that the user goes on to change
         variable._value = Tensor(data, value.spec)
 

@@ -1,7 +1,7 @@
 """The JAX backend: a jitted kernel for each op, and one `jax.jit` program for each graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ from unified_api.backends.jax import (
 from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import select
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.backends.jax.windows import slide, split_window
 from unified_api.backends.numpy import NumPyBackend
+from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.op import Attrs, Op
-from unified_api.spec import TensorSpec
+from unified_api.spec import LARGE_BYTES, TensorSpec
 from unified_api.tensor import Array
 from unified_api.tracing.program import Program, single_node
 
@@ -36,14 +38,22 @@ class JaxBackend(Backend):
 
     def __init__(self, device: Any = None) -> None:
         self.device = find_device(device)
+        self._sliders: dict[Hashable, Kernel] = {}
         self.array_types = frozenset({type(jax.device_put(np.zeros((), np.float32)))})
 
     def devices(self) -> tuple[Any, ...]:
         return tuple(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))
 
     def accept(self, array: Array) -> Array:
+        if isinstance(array, jax.Array):
+            return array
         # JAX may alias a host array and read it after the call returns, so it gets its own copy.
-        return array if isinstance(array, jax.Array) else np.array(array)
+        # An aligned one saves it from making a second.
+        source = np.asarray(array)
+        if source.nbytes < LARGE_BYTES:
+            return source.copy()
+        np.copyto(copy := aligned_empty(source.shape, source.dtype), source)
+        return copy
 
     def place(self, array: np.ndarray) -> Array:
         with jax.enable_x64(True):
@@ -57,7 +67,19 @@ class JaxBackend(Backend):
             return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
         if op.multiple:
             return single_node(op, specs, attrs).compiled(self)
+        if op.name in ("slice", "unslice"):
+            return self._sliding(op, attrs)
         return jit(select(op, attrs), op.name, self.device)
+
+    def _sliding(self, op: Op, attrs: Attrs) -> Kernel:
+        """A kernel that takes its window's position as data: a loop over `x[i]` compiles once."""
+        extents, starts = split_window(attrs["window"])
+        if extents is None:
+            return jit(select(op, attrs), op.name, self.device)
+        key = (extents, attrs.get("shape"))
+        if key not in self._sliders:
+            self._sliders[key] = jit(functools.partial(slide, *key), op.name, self.device)
+        return functools.partial(self._sliders[key], self.place(np.array(starts, np.int64)))
 
     def _on_host(self, op: Op, kernel: Kernel) -> Kernel:
         def run(*arrays: Array) -> Any:
@@ -67,6 +89,11 @@ class JaxBackend(Backend):
         return run
 
     def compile(self, program: Program) -> Kernel:
+        launch, finish = self.stages(program)
+        return (lambda *arrays: finish(launch(*arrays))) if program.observable else launch
+
+    def stages(self, program: Program) -> tuple[Kernel, Kernel]:
+        """A function that compiles and starts the program, and one that raises its errors."""
         large = {value: x for value, x in program.constants.items() if x.size > _EMBEDDED_SIZE}
         lowering = Lowering()
 
@@ -76,12 +103,11 @@ class JaxBackend(Backend):
         call = jit(graph, "graph", self.device)
         if large:
             call = functools.partial(call, *map(self.place, large.values()))
-        if not program.observable:
-            return call
 
-        def checked(*arrays: Array) -> Any:
-            *outputs, status = call(*arrays)
-            lowering.raise_failure(status)
-            return outputs
+        def finish(results: Sequence[Array]) -> Sequence[Array]:
+            if not program.observable:
+                return results
+            lowering.raise_failure(results[-1])
+            return results[:-1]
 
-        return checked
+        return call, finish

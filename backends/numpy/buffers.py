@@ -4,6 +4,7 @@ They share an arena, which a call takes from a pool and gives back. So threads a
 each have their own, and nothing that outlives the call is ever put in it.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, final
@@ -14,7 +15,13 @@ from unified_api.backend import Kernel
 from unified_api.backends.numpy.steps import Step
 from unified_api.spec import TensorSpec
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty`, starting on a cache line."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 @final
@@ -80,7 +87,7 @@ class Plan:
 
     def _take(self, free: list[tuple[int, int]], spec: TensorSpec) -> tuple[int, int]:
         """The smallest free slot that fits, the last freed among equals as it is still in cache."""
-        need = -(-(spec.size or 0) * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        need = -(-(spec.size or 0) * spec.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         fitting = [slot for slot in reversed(free) if need <= slot[0] <= 4 * need]
         if fitting:
             free.remove(slot := min(fitting, key=lambda slot: slot[0]))
@@ -107,8 +114,7 @@ class Plan:
     def _lay_out(self, arena: "_Arena") -> list[np.ndarray]:
         if arena.memory.size < self._size:
             arena.views.clear()
-            memory = np.empty(self._size + _ALIGNMENT, np.uint8)
-            arena.memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+            arena.memory = aligned_empty((self._size,), np.uint8)
         views = [np.ndarray(spec.dims, spec.dtype, arena.memory, at) for at, spec in self._views]
         return arena.views.setdefault(self, views)
 
