@@ -40,6 +40,16 @@ def expm1(x: TensorSpec) -> Kernel | None:
 
 
 @planner
+def log1p(x: TensorSpec) -> Kernel | None:
+    def run(z: Array) -> Array:  # NumPy's own adds 1 first, and so loses a small real part
+        y, small = np.asarray(np.log1p(z)), 0.5 * np.log1p(z.real * (2 + z.real) + z.imag**2)
+        np.copyto(y.real, small, where=abs(z) < 0.5)
+        return y
+
+    return run if x.dtype in dtypes.COMPLEX else None
+
+
+@planner
 def floor_divide(a: TensorSpec, b: TensorSpec) -> Kernel | None:
     return np.floor_divide if a.dtype in dtypes.INTEGRAL else None
 

@@ -20,8 +20,9 @@ def has_floats(sample):
 @each(ROWS)
 def test_values(row, ua_mode):
     # All samples make one graph, so XLA compiles once.
-    results = ua_mode.run(lambda samples: [row.function(*s) for s in samples], list(row.samples))
-    for sample, result in zip(row.samples, results):
+    samples = [*row.samples, *row.edges]
+    results = ua_mode.run(lambda samples: [row.function(*s) for s in samples], samples)
+    for sample, result in zip(samples, results, strict=True):
         with np.errstate(all="ignore"):
             expected = row.reference(*sample)
         ua.testing.assert_close(result, expected, check_dtype=True)
@@ -41,8 +42,9 @@ def test_bad_input(row, ua_mode):
 def test_gradients(row, ua_mode):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
     samples = [sample for sample in row.samples if has_floats(sample)]
+    options = {"order": 2, "probe": True, **row.options}
     for sample in samples if ua_mode == "numpy-eager" else samples[:1]:
-        ua.check_gradients(row.function, *sample, mode=ua_mode, order=2, probe=True, **row.options)
+        ua.check_gradients(row.function, *sample, mode=ua_mode, **options)
 
 
 @each(ROWS)

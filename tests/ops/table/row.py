@@ -18,6 +18,7 @@ class Row:
     bad: Sequence[tuple] = ()  # (exception type, *arguments)
     differentiable: bool = True
     options: dict = field(default_factory=dict)  # for check_gradients, such as constraints
+    edges: Sequence[tuple] = ()  # more samples, at which there is a value but no slope to measure
 
 
 def normal(*shape, dtype=np.float64, seed=0):
