@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -18,6 +19,8 @@ from unified_api.compare import first_difference
 from unified_api.context import ImmediateContext, current
 from unified_api.convert import arrays_to_tensors
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
+from unified_api.static import SLOT, split
+from unified_api.structure import leaves
 from unified_api.tensor import Placeholder, Tensor
 from unified_api.tracing.builder import TracingContext, Value, trace
 from unified_api.tracing.graph import Graph
@@ -147,12 +150,7 @@ class Function:
             expected = call_eagerly(self._body, args, kwargs)
         with Sandbox() as trial:
             result = graph._run(call.tensors)
-        shared = dict.fromkeys([*reference.values, *trial.values])
-        states = [[box.values.get(v, v) for v in shared] for box in (trial, reference)]
-        difference = first_difference(result, expected) or first_difference(
-            *states, root="variables"
-        )
-        if difference:
+        if difference := first_difference(result, expected) or trial.difference(reference):
             raise MismatchError(
                 f"the graph of {self._name!r} and its Python body disagree. {difference}\n"
                 "The body reads something that has changed since it was traced, such as an array "
@@ -183,7 +181,12 @@ class _BoundFunction:
         return types.MethodType(self._function._body, self._instance)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
-        return self._function.trace(self._instance, *args, **kwargs)
+        graph = self._function.trace(self._instance, *args, **kwargs)
+        # The graph is called as the method is, so without `self`.
+        (instance, *rest), named = graph._arguments.structure.unflatten(graph._arguments.leaves)
+        if any(x is SLOT for x in leaves(instance)):  # a dataclass, whose tensors are parameters
+            return graph
+        return dataclasses.replace(graph, _arguments=split((tuple(rest), named)).template)
 
     @property
     def trace_count(self) -> int:

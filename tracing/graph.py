@@ -11,7 +11,7 @@ from unified_api.ops.casting import promote
 from unified_api.ops.shapes import ensure_shape
 from unified_api.spec import TensorSpec, shapes_agree
 from unified_api.static import SLOT, Template, static_key
-from unified_api.structure import leaves_like
+from unified_api.structure import leaf, leaves_like
 from unified_api.tensor import Tensor
 from unified_api.tracing.dot import picture
 from unified_api.tracing.program import Node, Program
@@ -27,6 +27,7 @@ class Parameter(NamedTuple):
     attrs: Mapping[str, Any]
 
 
+@leaf
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Graph:

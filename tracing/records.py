@@ -6,7 +6,6 @@ They are made with `type`, because `namedtuple` and `make_dataclass` put names i
 import dataclasses
 import functools
 import operator
-import types
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
@@ -32,12 +31,20 @@ class _NamedTuple(tuple[Any, ...]):
         return tuple(self)
 
     def __repr__(self) -> str:
-        items = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
-        return f"{type(self).__name__}({items})"
+        return _text(self, self._asdict())
 
 
-class _Dataclass(types.SimpleNamespace):
-    pass
+class _Dataclass:
+    def __init__(self, /, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __repr__(self) -> str:
+        return _text(self, vars(self))
+
+
+def _text(record: object, values: dict[str, Any]) -> str:
+    items = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    return f"{type(record).__name__}({items})"
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import optree
 
 from unified_api.errors import ArgumentTypeError
 
 Structure: TypeAlias = optree.PyTreeSpec
+C = TypeVar("C", bound=type)
 
 _NAMESPACE = "unified_api"
 
@@ -29,11 +30,17 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
         if _leaf_types.issuperset(map(type, found)):
             return found, structure
         # optree must be told of each dataclass, so they are registered as they turn up.
-        for cls in set(map(type, found)):
+        for cls in set(map(type, found)) - _leaf_types:
             if dataclasses.is_dataclass(cls):
                 _register_dataclass(cls)
             else:
                 _leaf_types.add(cls)
+
+
+def leaf(cls: C) -> C:
+    """Decorate a dataclass of ours that is one object, and no tree of its fields."""
+    _leaf_types.add(cls)
+    return cls
 
 
 def leaves(tree: Any) -> list[Any]:

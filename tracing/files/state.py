@@ -10,6 +10,7 @@ import numpy as np
 from unified_api import dtypes
 from unified_api.convert import is_array, is_jax_array, to_numpy, to_tensor
 from unified_api.errors import ArgumentTypeError, FileFormatError
+from unified_api.random import Generator
 from unified_api.spec import TensorSpec, shapes_agree
 from unified_api.structure import Structure, flatten
 from unified_api.tensor import Operand, Tensor
@@ -68,8 +69,7 @@ def load_state(path: Path, like: Any, *, strict: bool = True) -> Any:
 
 def _state_of(leaf: Any) -> Any:
     """The variable in which a generator keeps its state, or else the leaf itself."""
-    state = getattr(leaf, "_state", None)
-    return state if type(state) is Variable else leaf
+    return leaf._state if isinstance(leaf, Generator) else leaf
 
 
 def _keys(structure: Structure) -> list[str]:

@@ -9,25 +9,29 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from unified_api import dtypes, errors
 from unified_api.errors import FileFormatError
 from unified_api.op import Attrs, Op
+from unified_api.ops.convolution import Slides
 from unified_api.ops.deferred import DEFERRABLE
-from unified_api.spec import TensorSpec, make_spec
+from unified_api.ops.indexing import Window, gather_op, slice_op
+from unified_api.spec import TensorSpec, broadcast_shape, make_spec
 from unified_api.static import SLOT, Template
 from unified_api.tracing.custom_gradient import Backward, SavedBackward
 from unified_api.tracing.custom_op import CustomOp
 from unified_api.tracing.program import Program
 
+Rule: TypeAlias = Callable[..., bool]
+
 MAX_NESTING = 32
 
 _OBJECTS = (np.dtype, TensorSpec, Template, Program, CustomOp, Backward, SavedBackward)
 _FLAG = make_spec((), dtypes.bool)
-_RULES: dict[str, Callable[..., bool]] = {}
+_RULES: dict[str, Rule] = {}
 
 
 def checked_outputs(
@@ -55,8 +59,9 @@ def checked_outputs(
 
 
 def in_order(op: Op, attrs: dict[str, Any]) -> dict[str, Any]:
-    """The attributes in the order of `infer`, since caches tell them apart by position."""
-    return {name: attrs[name] for name in _hints(op.infer) if name in attrs} | attrs
+    """The attributes in the order that they are declared in: caches know them by position."""
+    declared = [*_hints(_RULES.get(op.name)), *_hints(op.infer)]
+    return {name: attrs[name] for name in declared if name in attrs} | attrs
 
 
 def slots(template: Template) -> int:
@@ -95,11 +100,17 @@ def _conforms(value: Any, hint: Any) -> bool:
     return cls is Any or not isinstance(cls, type) or isinstance(value, cls)
 
 
-def _rule(function: Callable[..., bool]) -> Callable[..., bool]:
-    _RULES[function.__name__.strip("_")] = function
-    return function
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register `rule(*specs, **attrs)` for these ops. Its annotations are checked too."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
 
 
+@_rule("matmul", "stack")
 def _same_dtype(*specs: TensorSpec, **_: Any) -> bool:
     return len({spec.dtype for spec in specs}) == 1
 
@@ -108,17 +119,71 @@ def _agree(specs: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
     return len(specs) == len(others) and all(map(TensorSpec.is_compatible, specs, others))
 
 
-@_rule
+@_rule("where")
 def _where(condition: TensorSpec, x: TensorSpec, y: TensorSpec) -> bool:
     return condition.dtype is dtypes.bool and x.dtype is y.dtype
 
 
-@_rule
+@_rule("sum", "max", "min", "any", "all", "argmax", "argmin", "prod", "softmax", "log_softmax")
+def _over_axes(x: TensorSpec, axes: tuple[int, ...], **_: Any) -> bool:
+    return len(set(axes)) == len(axes) and all(0 <= axis < x.rank for axis in axes)
+
+
+@_rule("concat", "sort", "argsort", "cumulative_sum", "cumulative_prod")
+def _along_axis(*specs: TensorSpec, axis: int, **_: Any) -> bool:
+    return _same_dtype(*specs) and 0 <= axis < specs[0].rank
+
+
+@_rule("slice")
+def _slice(x: TensorSpec, window: Window) -> bool:
+    parts = [(part, 1, 1) if isinstance(part, int) else part for part in window]
+    return len(parts) <= x.rank and all(
+        step
+        and count >= 0
+        and (not count or (0 <= start < n and 0 <= start + (count - 1) * step < n))
+        for (start, count, step), n in zip(parts, x.dims)
+    )
+
+
+@_rule("set_slice")
+def _set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> bool:
+    return _slice(x, window) and slice_op.infer(x, window) is part
+
+
+@_rule("unslice")
+def _unslice(part: TensorSpec, window: Window, shape: tuple[int, ...]) -> bool:
+    return _set_slice(part.with_shape(shape), part, window)
+
+
+@_rule("check_index")
+def _check_index(index: TensorSpec, size: int, lowest: int, name: str) -> bool:
+    return index.dtype in dtypes.INTEGRAL
+
+
+@_rule("gather")
+def _gather(x: TensorSpec, *indices: TensorSpec) -> bool:
+    return len(indices) <= x.rank and all(index.dtype is dtypes.int64 for index in indices)
+
+
+@_rule("scatter_add", "scatter_set")
+def _scatter(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> bool:
+    whole = gather_op.infer(x, *indices)
+    fits = broadcast_shape(whole.shape, updates.shape) == whole.shape
+    return _gather(x, *indices) and _same_dtype(x, updates) and fits
+
+
+@_rule("conv2d", "conv2d_input", "conv2d_filters", "patches", "fold", "max_pool")
+def _sliding(*specs: TensorSpec, slides: Slides, **_: Any) -> bool:
+    # NumPy's kernels make strides of these, so a negative one would reach outside the array.
+    return _same_dtype(*specs) and all(min(x[:3]) > 0 and min(x[3:]) >= 0 for x in slides)
+
+
+@_rule("require")
 def _require(ok: TensorSpec, error: str, message: str) -> bool:
     return error in errors.__all__ and issubclass(getattr(errors, error), errors.Error)
 
 
-@_rule
+@_rule("cond")
 def _cond(pred: TensorSpec, *operands: TensorSpec, if_true: Program, if_false: Program) -> bool:
     return (
         pred is _FLAG
@@ -127,7 +192,7 @@ def _cond(pred: TensorSpec, *operands: TensorSpec, if_true: Program, if_false: P
     )
 
 
-@_rule
+@_rule("while_loop")
 def _while_loop(*specs: TensorSpec, body: Program, carries: int, max_steps: int | None) -> bool:
     return (
         specs[0] is _FLAG
@@ -137,7 +202,7 @@ def _while_loop(*specs: TensorSpec, body: Program, carries: int, max_steps: int 
     )
 
 
-@_rule
+@_rule("scan")
 def _scan(
     *specs: TensorSpec, body: Program, carries: int, scanned: int, length: int | None, reverse: bool
 ) -> bool:
@@ -152,7 +217,7 @@ def _scan(
     )
 
 
-@_rule
+@_rule("deferred")
 def _deferred(
     *inputs: TensorSpec,
     function: str,
@@ -167,18 +232,18 @@ def _deferred(
     return len(inputs) == len(weak) == slots(arguments)
 
 
-@_rule
+@_rule("deferred_gradient")
 def _deferred_gradient(*specs: TensorSpec, forward: Program, wanted: tuple[bool, ...]) -> bool:
     inputs, seeds = specs[: len(wanted)], specs[len(wanted) :]
     return _agree(inputs, forward.input_specs) and _agree(seeds, forward.output_specs[: len(seeds)])
 
 
-@_rule
+@_rule("custom_op")
 def _custom_op(*specs: TensorSpec, op: CustomOp, options: Template) -> bool:
     return type(options.fill()) is dict
 
 
-@_rule
+@_rule("custom_vjp")
 def _custom_vjp(
     *specs: TensorSpec, op: CustomOp, options: Template, results: int, wanted: tuple[bool, ...]
 ) -> bool:
@@ -188,7 +253,7 @@ def _custom_vjp(
     return type(options.fill()) is dict and results > 0 and len(specs) == expected
 
 
-@_rule
+@_rule("custom_gradient")
 def _custom_gradient(
     *specs: TensorSpec,
     backward: Backward | SavedBackward,

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from unified_api.backend import get_backend
+from unified_api.convert import is_jax_array, to_tensor
 from unified_api.errors import ArgumentTypeError
+from unified_api.escapes import refuse_if_recorded, values
 from unified_api.tracing.dot import dot_text
 from unified_api.tracing.graph import Graph
 
-__all__ = ["to_dot", "to_jax", "to_stablehlo"]
+__all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo"]
 
 
 def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
@@ -26,6 +29,15 @@ def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
     from unified_api.export import jax_function  # which loads jax
 
     return jax_function.as_function(_checked("to_jax", graph), stateful)
+
+
+def to_jax_array(x: Any) -> Any:
+    """A tensor as a `jax.Array`. One that JAX computed stays where it is, sharded or not."""
+    tensor = to_tensor(x)
+    refuse_if_recorded(tensor, "to_jax_array")
+    if is_jax_array(tensor._data):
+        return tensor._data
+    return get_backend("jax").place(values(tensor, "to_jax_array"))
 
 
 def to_stablehlo(graph: Graph, /, *args: Any, stateful: bool = False, **kwargs: Any) -> str:

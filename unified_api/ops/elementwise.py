@@ -22,7 +22,7 @@ from unified_api.dtypes import (
     DType,
     real_dtype,
 )
-from unified_api.errors import ArgumentError, DTypeError
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
 from unified_api.op import Attrs, Op
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.markers import require
@@ -36,10 +36,19 @@ _NO_ATTRS: Attrs = {}
 _MULTIPLIED_POWERS = 16  # beyond this, the rounding of repeated products adds up
 
 
-def elementwise_op(name: str, accepts: frozenset[DType], result: Result | None = None) -> Op:
+def elementwise_op(
+    name: str,
+    accepts: frozenset[DType],
+    result: Result | None = None,
+    *,
+    inputs: int = 1,
+    attrs: tuple[str, ...] = (),
+) -> Op:
     """An op over broadcast inputs of one dtype. `result` maps that dtype to the output's."""
 
-    def infer(*specs: TensorSpec, **_: Any) -> TensorSpec:
+    def infer(*specs: TensorSpec, **given: Any) -> TensorSpec:
+        if len(specs) != inputs or tuple(given) != attrs:  # NumPy would take one more as `out`
+            raise ArgumentTypeError(f"it is declared with inputs={inputs} and attrs={attrs}")
         first = specs[0]
         if first.dtype not in accepts:
             raise DTypeError(f"it is not defined for {first.dtype}; convert the input with astype")
@@ -68,7 +77,7 @@ def binary(
     name: str, accepts: frozenset[DType], doc: str, result: Result | None = None
 ) -> Callable[[Any, Any], Tensor]:
     """Declare an op of two inputs, which are promoted and broadcast together."""
-    op, inexact = elementwise_op(name, accepts, result), accepts <= INEXACT
+    op, inexact = elementwise_op(name, accepts, result, inputs=2), accepts <= INEXACT
 
     def function(x1: Any, x2: Any, /) -> Tensor:
         # The common cases are spelled out, since `promote` costs as much as a small op.
@@ -147,7 +156,7 @@ atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 
 # It takes the input of `tanh`, because `1 - y * y` cancels to 0 in the tails.
 # `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
-tanh_backward = elementwise_op("tanh_backward", INEXACT)
+tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 
 equal = binary("equal", ALL, "`x1 == x2`.", to_bool)
 not_equal = binary("not_equal", ALL, "`x1 != x2`.", to_bool)
@@ -184,11 +193,11 @@ def conj(x: Any, /) -> Tensor:
     return _conj(tensor) if tensor.spec.dtype in COMPLEX else tensor
 
 
-pow_op = elementwise_op("pow", NUMERIC)
+pow_op = elementwise_op("pow", NUMERIC, inputs=2)
 
 # Powers whose exponent is a Python number. Both spare the guards that the gradient of `pow` needs.
-integer_pow_op = elementwise_op("integer_pow", NUMERIC)
-fractional_pow_op = elementwise_op("fractional_pow", INEXACT)
+integer_pow_op = elementwise_op("integer_pow", NUMERIC, attrs=("exponent",))
+fractional_pow_op = elementwise_op("fractional_pow", INEXACT, inputs=2)
 
 
 def pow(x1: Any, x2: Any, /) -> Tensor:
