@@ -1,0 +1,60 @@
+"""One contender on one workload, in a process of its own: start-up time and memory."""
+
+import importlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def measure(contender, workload, steps):
+    """Seconds from starting a process to the end of each step, and megabytes above its imports."""
+    command = [sys.executable, "-m", __name__, contender, workload, str(steps), str(time.time())]
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
+
+
+def import_time(module):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"import {module}"], check=True, cwd=ROOT)
+    return time.perf_counter() - start
+
+
+def megabytes(field):
+    """From Linux's account of this process. Elsewhere memory is not measured."""
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(x.split()[1]) / 1024 for x in lines if x.startswith(field)), float("nan"))
+
+
+def main(contender, workload, steps, born):
+    from benchmarks.contenders import CONTENDERS
+    from benchmarks.workloads import WORKLOADS
+
+    modules, build = CONTENDERS[contender]
+    for module in modules:
+        importlib.import_module(module)
+    baseline = megabytes("VmRSS")
+    step, context = build(*WORKLOADS[workload]())
+    elapsed, early = [], None
+    with context:
+        before = time.time() - born
+        for index in range(steps):
+            step()
+            if index < 1000:
+                elapsed.append(time.time() - born)
+            elif early is None:
+                early = megabytes("VmRSS")
+    result = {
+        "elapsed": elapsed,
+        "first_call": elapsed[0] - before,
+        "peak": megabytes("VmHWM") - baseline,
+        "growth": early and megabytes("VmRSS") - early,
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4]))
