@@ -12,11 +12,21 @@ from unified_api.errors import BackendError
 from unified_api.tracing.function import call_eagerly, eagerly, function
 
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
+_blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
 
 
 @final
 class Mode(str):
-    """A name such as `"jax-traced"` that knows how to run a model."""
+    """A name such as `"jax-traced"` that knows how to run a model.
+
+    In a `with` block its backend is current, and every `function` is compiled if the mode is
+    traced and runs as plain Python if not. So a whole program changes mode in one place.
+
+    >>> double = ua.function(lambda x: x + x)
+    >>> with ua.Mode("numpy-eager"):
+    ...     double(np.ones(1)).tolist(), double.trace_count
+    ([2.0], 0)
+    """
 
     __slots__ = ()
 
@@ -42,6 +52,17 @@ class Mode(str):
             if self.traced:
                 return function(model)(*args, **kwargs)
             return call_eagerly(model, args, kwargs)
+
+    def __enter__(self) -> Self:
+        block = contextlib.ExitStack()
+        block.enter_context(entered(self))
+        _blocks.set((*_blocks.get(), block))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        *outer, block = _blocks.get()
+        _blocks.set(tuple(outer))
+        block.__exit__(*error)
 
 
 @contextlib.contextmanager

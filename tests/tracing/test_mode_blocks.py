@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+
+import unified_api as ua
+
+
+def kind_of_array():
+    return "numpy" if isinstance(ua.exp(np.ones(2))._data, np.ndarray) else "jax"
+
+
+@pytest.mark.parametrize("mode", ua.modes())
+def test_a_block_sets_the_backend_and_whether_functions_are_traced(mode):
+    double = ua.function(lambda x: x + x)
+    with ua.Mode(mode) as entered:
+        assert double(np.ones(1)).tolist() == [2]
+        assert (entered, kind_of_array(), double.trace_count) == (mode, mode.backend, mode.traced)
+
+
+def test_blocks_nest_and_are_left_by_an_error():
+    outer, double = ua.Mode("jax-traced"), ua.function(lambda x: x + x)
+    with outer:
+        with pytest.raises(KeyError), outer, ua.Mode("numpy-eager"):
+            raise KeyError
+        double(np.ones(1))
+        assert (kind_of_array(), double.trace_count) == ("jax", 1)
+    assert kind_of_array() == "numpy"
