@@ -1,6 +1,6 @@
 """Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
 
-from unified_api import errors, export, nn, random, testing, tree
+from unified_api import debug, errors, export, fft, linalg, nn, random, testing, tree
 from unified_api.backend import Backend
 from unified_api.constants import e, inf, nan, newaxis, pi
 from unified_api.context import AbstractContext, ImmediateContext
@@ -56,6 +56,7 @@ from unified_api.ops.creation import (
     zeros_like,
 )
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum, diff
+from unified_api.ops.einsum import einsum, tensordot
 from unified_api.ops.elementwise import (
     abs,
     acos,
@@ -146,7 +147,7 @@ from unified_api.ops.manipulation import (
     unstack,
 )
 from unified_api.ops.markers import stop_gradient
-from unified_api.ops.products import matmul, matrix_transpose
+from unified_api.ops.products import matmul, matrix_transpose, vecdot
 from unified_api.ops.reductions import (
     all,
     any,
@@ -246,11 +247,13 @@ __all__ = [
     "cumulative_sum",
     "custom_gradient",
     "custom_op",
+    "debug",
     "diff",
     "divide",
     "divide_no_nan",
     "e",
     "eager",
+    "einsum",
     "empty",
     "empty_like",
     "ensure_shape",
@@ -262,6 +265,7 @@ __all__ = [
     "expm1",
     "export",
     "eye",
+    "fft",
     "finfo",
     "flip",
     "float16",
@@ -295,6 +299,7 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "load",
     "load_state",
@@ -369,6 +374,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "testing",
     "tile",
     "transpose",
@@ -387,6 +393,7 @@ __all__ = [
     "unstack",
     "value_and_grad",
     "var",
+    "vecdot",
     "vjp",
     "where",
     "while_loop",

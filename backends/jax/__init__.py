@@ -13,6 +13,7 @@ from unified_api.backends.jax import (
     convolution,  # noqa: F401
     elementwise,  # noqa: F401
     indexing,  # noqa: F401
+    linalg,  # noqa: F401
 )
 from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import select

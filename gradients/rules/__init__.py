@@ -7,11 +7,14 @@ from unified_api.gradients.rules import (
     cumulative,
     custom,
     elementwise,
+    factorizations,
+    fourier,
     indexing,
     manipulation,
     markers,
     products,
     reductions,
+    solving,
     sorting,
 )
 
@@ -22,10 +25,13 @@ __all__ = [
     "cumulative",
     "custom",
     "elementwise",
+    "factorizations",
+    "fourier",
     "indexing",
     "manipulation",
     "markers",
     "products",
     "reductions",
+    "solving",
     "sorting",
 ]

@@ -29,6 +29,7 @@ DEFERRABLE: dict[str, Callable[..., Any]] = {}
 # Sizes tried for an unknown one. The last is large and has many divisors.
 _TRIAL_SIZES = (1, 2, 3, 5040)
 _TRIAL_RANKS = range(7)
+_MOST_TIED = 6  # of the sizes that cannot vary alone, so many are tried in pairs
 
 
 def deferrable(function: Callable[P, R]) -> Callable[P, R]:
@@ -111,7 +112,7 @@ def _infer_by_trial(
     hints = [n for x in inputs for n in x.shape or () if n is not None]
     hints += [n for n in arguments.leaves if type(n) is int and n > 0]
     sizes = list(dict.fromkeys([*_TRIAL_SIZES, *hints]))
-    unranked = any(x.ndim is None or (_is_size(x) and x.size is None) for x in inputs)
+    unranked = any(x.ndim is None or (is_pending_size(x) and x.size is None) for x in inputs)
     results, failures = [], []
 
     def attempt(rank: int, choices: Iterator[int]) -> bool:
@@ -126,10 +127,12 @@ def _infer_by_trial(
 
     for rank, size in itertools.product(_TRIAL_RANKS if unranked else [0], sizes):
         if attempt(rank, itertools.repeat(size)) and not unranked:
-            # Unknown sizes need not be equal, so vary each one alone too.
-            count = sum(x.size if _is_size(x) else x.shape.count(None) for x in inputs)
-            for position in range(count if count > 1 else 0):
-                attempt(rank, iter([size + (i == position) for i in range(count)]))
+            # Unknown sizes need not be equal, so vary each one alone, or else with a partner.
+            count = sum(x.size if is_pending_size(x) else x.shape.count(None) for x in inputs)
+            alone = range(count if count > 1 else 0)
+            tied = [i for i in alone if not attempt(rank, _larger_at((i,), size))]
+            for pair in itertools.combinations(tied[:_MOST_TIED], 2):
+                attempt(rank, _larger_at(pair, size))
     if not results:
         listed = ", ".join(str(x.spec) for x in inputs)
         failures[-1].args = (f"{failures[-1]} (with trial sizes for {listed})",)
@@ -141,15 +144,20 @@ def _infer_by_trial(
     return results[0].template, specs
 
 
-def _is_size(x: Tensor) -> bool:
+def is_pending_size(x: Tensor) -> bool:
+    """Whether it is a size or a shape that will be known once the graph is specialized."""
     data = x._data
     pending = isinstance(data, Placeholder) and data.from_shapes and data.known is None
     return pending and x.dtype in dtypes.INTEGRAL and (x.ndim == 0 or x.ndim == 1)
 
 
 def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:
-    if _is_size(x):
+    if is_pending_size(x):
         values = np.array([next(sizes) for _ in range(rank if x.size is None else x.size)])
         return current().constant(values.astype(x.dtype).reshape((-1,) * x.ndim))
     shape = [None] * rank if x.shape is None else x.shape
     return Tensor(x._data, x.spec.with_shape([next(sizes) if n is None else n for n in shape]))
+
+
+def _larger_at(positions: tuple[int, ...], size: int) -> Iterator[int]:
+    return (size + (i in positions) for i in itertools.count())

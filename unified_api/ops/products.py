@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Products of matrices and of vectors, transposes and diagonals."""
 
 import math
 from typing import Any
@@ -7,9 +7,21 @@ from unified_api import dtypes
 from unified_api.convert import to_tensor
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.op import Op
-from unified_api.ops.casting import promote
+from unified_api.ops import reductions
+from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.manipulation import expand_dims, permute_op, reshape, squeeze
+from unified_api.ops.elementwise import conj
+from unified_api.ops.manipulation import (
+    expand_dims,
+    moveaxis,
+    permute_op,
+    reshape,
+    squeeze,
+    stack,
+    unstack,
+)
+from unified_api.ops.reductions import sum_op, widened
+from unified_api.ops.shapes import as_axis, as_int
 from unified_api.spec import TensorSpec, broadcast_shape, shapes_agree
 from unified_api.tensor import Tensor
 
@@ -77,3 +89,77 @@ def matrix_transpose(x: Any, /) -> Tensor:
     if rank < 2:
         raise ShapeError(f"matrix_transpose: two axes are needed, got shape {tensor.shape}")
     return permute_op(tensor, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def adjoint(x: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix."""
+    return conj(matrix_transpose(x))
+
+
+@deferrable
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    """`sum(conj(x1) * x2)` along an axis of each. The other axes broadcast."""
+    a, b = _vectors("vecdot", x1, x2, axis)
+    products = conj(widened(a)) * widened(b)
+    return cast(sum_op(products, axes=(products.spec.rank - 1,), keepdims=False), a.dtype)
+
+
+@deferrable
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    """The cross product of vectors of 3 elements along an axis. The other axes broadcast."""
+    left, right = _vectors("cross", x1, x2, axis)
+    if left.shape[-1] != 3:
+        raise ShapeError(f"cross: axis {axis} must have size 3, got {left.shape[-1]}")
+    a, b = unstack(left, -1), unstack(right, -1)
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis)
+
+
+@deferrable
+def outer(x1: Any, x2: Any, /) -> Tensor:
+    """The matrix of the products `x1[i] * x2[j]` of two vectors."""
+    a, b = promote("outer", x1, x2)
+    if a.spec.rank != 1 or b.spec.rank != 1:
+        raise ShapeError(f"outer: it takes two vectors, got shapes {a.shape} and {b.shape}")
+    product: Tensor = expand_dims(a, 1) * b
+    return product
+
+
+@deferrable
+def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+    """A diagonal of the last two axes, which is above the main one if `offset` is positive."""
+    return _diagonal_of("diagonal", to_tensor(x), offset)
+
+
+@deferrable
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """The sum of a diagonal of the last two axes. `dtype` is as in `sum`."""
+    return reductions.sum(_diagonal_of("trace", to_tensor(x), offset), -1, dtype=dtype)
+
+
+def _diagonal_of(name: str, x: Tensor, offset: int) -> Tensor:
+    if x.spec.rank < 2:
+        raise ShapeError(f"{name}: two axes are needed, got shape {x.shape}")
+    *batch, rows, columns = x.spec.dims
+    offset = as_int(name, "the offset", offset)
+    top, left = max(-offset, 0), max(offset, 0)
+    count = max(min(rows - top, columns - left), 0)
+    start, step = top * columns + left, columns + 1
+    elements: Tensor = reshape(x, (*batch, rows * columns))[
+        ..., start : start + count * step : step
+    ]
+    return elements
+
+
+def _vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor]:
+    """Both operands with the axis last."""
+    x1, x2 = promote(name, x1, x2)
+    if x1.dtype is dtypes.bool:
+        raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
+    a, b = (moveaxis(x, as_axis(name, axis, x.spec.rank), -1) for x in (x1, x2))
+    sizes = zip(a.spec.dims[::-1], b.spec.dims[::-1])
+    if a.shape[-1] != b.shape[-1] or any(m != n and 1 not in (m, n) for m, n in sizes):
+        raise ShapeError(
+            f"{name}: shapes {x1.shape} and {x2.shape} must be equal on axis {axis}, and broadcast "
+            "on the others"
+        )
+    return a, b

@@ -1,0 +1,31 @@
+"""The linear algebra kernels that branch on values, which JAX must be told about."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from unified_api.backends.jax.kernels import OVERRIDES
+from unified_api.backends.kernels.linalg import cofactors_by_inverse, cofactors_by_svd, in_double
+from unified_api.tensor import Array
+
+
+def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    lu, _, permutation = lax.linalg.lu(a)
+    invertible = (jnp.diagonal(lu, 0, -2, -1) != 0).all(-1)
+    x = jnp.take_along_axis(b, permutation[..., None], -2)
+    x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=True, unit_diagonal=True)
+    x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=False)
+    return jnp.where(invertible[..., None, None], x, jnp.nan), invertible
+
+
+def cofactors(xp: Any, x: Array) -> Array:
+    result, worked = cofactors_by_inverse(xp, x, solve)
+    return lax.cond(
+        worked.all(), lambda: result, lambda: jnp.where(worked, result, cofactors_by_svd(xp, x))
+    )
+
+
+for _function in (solve, cofactors):
+    OVERRIDES[_function.__name__] = functools.partial(in_double(_function), jnp)

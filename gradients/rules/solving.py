@@ -1,0 +1,57 @@
+"""Gradients of linear systems and determinants."""
+
+from collections.abc import Sequence
+
+from unified_api import dtypes
+from unified_api.context import Tensors
+from unified_api.errors import GradientError
+from unified_api.gradients.backward import define, define_joint
+from unified_api.ops.elementwise import imag
+from unified_api.ops.markers import require
+from unified_api.ops.products import trace
+from unified_api.ops.solving import (
+    cofactors_derivative_op,
+    cofactors_op,
+    det_op,
+    identities,
+    solve_op,
+)
+from unified_api.tensor import Tensor
+
+
+def _per_matrix(x: Tensor) -> Tensor:
+    return x[..., None, None]
+
+
+@define_joint("solve")
+def _solve(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
+    right_side, _ = solve_op.apply(xs[0].mT, gs[0])
+    return [-(right_side @ ys[0].mT) if wanted[0] else None, right_side]
+
+
+@define_joint("slogdet")
+def _slogdet(
+    gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    (g_sign, g), (x,) = gs, xs
+    if g_sign is not None and x.dtype in dtypes.COMPLEX:
+        turn = imag(g_sign * ys[0]) * 1j
+        g = turn if g is None else g + turn
+    return [None if g is None else _per_matrix(g) * solve_op.apply(x, identities(x))[0].mT]
+
+
+def _third_derivative(g: Tensor, y: Tensor, x: Tensor, h: Tensor) -> Tensor:
+    """The gradient of the second derivative of `det` along `g` and `h`."""
+    inverse, invertible = solve_op.apply(x, identities(x))
+    require(invertible, GradientError, "det: no third derivative is provided at a singular matrix")
+    p, q = inverse @ g, inverse @ h
+    trace_p, trace_q, trace_pq = (_per_matrix(trace(m)) for m in (p, q, p @ q))
+    terms = (trace_p * trace_q - trace_pq) * identities(x) - trace_p * q - trace_q * p
+    return _per_matrix(det_op(x)) * ((terms + p @ q + q @ p) @ inverse).mT
+
+
+define("det", lambda g, y, x: _per_matrix(g) * cofactors_op(x))
+
+# A Hessian is symmetric, so it pulls a cotangent back just as it pushes a direction forward.
+define("cofactors", lambda g, y, x: cofactors_derivative_op(x, g))
+define("cofactors_derivative", _third_derivative, lambda g, y, x, h: cofactors_derivative_op(x, g))

@@ -1,0 +1,236 @@
+"""Matrix factorizations. Leading axes are a stack of matrices.
+
+LAPACK leaves the sign or phase of a vector to chance. Here it is a smooth function of the input,
+so backends agree on it, and a gradient accounts for it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unified_api import dtypes
+from unified_api.context import current
+from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
+from unified_api.op import Op
+from unified_api.ops import reductions
+from unified_api.ops.casting import cast, promote
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.elementwise import conj, equal, isnan, sign, where
+from unified_api.ops.manipulation import broadcast_to, concat
+from unified_api.ops.markers import require
+from unified_api.ops.products import adjoint, diagonal, matmul
+from unified_api.ops.solving import as_matrices
+from unified_api.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.tensor import Tensor
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _spectrum(x: TensorSpec) -> TensorSpec:
+    return make_spec((*x.dims[:-2], min(x.dims[-2:])), dtypes.real_dtype(x.dtype))
+
+
+def _infer_qr(x: TensorSpec, full: bool) -> tuple[TensorSpec, ...]:
+    *batch, m, n = x.dims
+    k = m if full else min(m, n)
+    return x.with_shape((*batch, m, k)), x.with_shape((*batch, k, n))
+
+
+def _infer_svd(x: TensorSpec, full: bool) -> tuple[TensorSpec, ...]:
+    *batch, m, n = x.dims
+    j, k = (m, n) if full else (min(m, n),) * 2
+    return x.with_shape((*batch, m, j)), _spectrum(x), x.with_shape((*batch, k, n))
+
+
+def _infer_eig(x: TensorSpec) -> tuple[TensorSpec, ...]:
+    dtype = dtypes.promote_types(x.dtype, dtypes.complex64)
+    return _spectrum(x).with_dtype(dtype), x.with_dtype(dtype)
+
+
+# A matrix that holds NaN or infinity gives NaN. The first three ops see Hermitian matrices only.
+cholesky_op = Op("cholesky", lambda x: x)
+eigh_op = Op("eigh", lambda x: (_spectrum(x), x), multiple=True)
+eigvalsh_op = Op("eigvalsh", _spectrum)
+eig_op = Op("eig", _infer_eig, multiple=True)
+eigvals_op = Op("eigvals", lambda x: _infer_eig(x)[0])
+qr_op = Op("qr", _infer_qr, multiple=True)
+svd_op = Op("svd", _infer_svd, multiple=True)
+svdvals_op = Op("svdvals", _spectrum)
+pinv_op = Op("pinv", lambda x, rtol: x.with_shape((*x.dims[:-2], x.dims[-1], x.dims[-2])))
+
+
+@deferrable
+def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+    """The lower triangular `L` with `L @ conj(L).mT == x` or, with `upper`, its adjoint.
+
+    As in `eigh`, both triangles of `x` are read. It raises `LinAlgError` unless `x` is positive
+    definite.
+    """
+    a, dtype = _hermitian("cholesky", x)
+    lower = cholesky_op(a)
+    require(
+        ~isnan(diagonal(lower)),
+        LinAlgError,
+        "cholesky: a matrix is not positive definite, or not finite; add a multiple of eye to it",
+    )
+    return cast(adjoint(lower) if upper else lower, dtype)
+
+
+@deferrable
+def eigh(x: Any, /) -> EigResult:
+    """The eigenvalues of a Hermitian matrix in ascending order, and its eigenvectors as columns.
+
+    `x` is averaged with its conjugate transpose, so its gradient is Hermitian too. The eigenvector
+    of a repeated eigenvalue has no derivative, and a gradient that needs one raises.
+
+    >>> ua.linalg.eigh(np.array([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
+    Tensor([1., 3.], dtype=float64)
+    """
+    a, dtype = _hermitian("eigh", x)
+    values, vectors = eigh_op.apply(a)
+    return EigResult(cast(values, dtypes.real_dtype(dtype)), cast(_aligned(vectors), dtype))
+
+
+@deferrable
+def eigvalsh(x: Any, /) -> Tensor:
+    """The eigenvalues that `eigh` gives. A second derivative at repeated ones may raise."""
+    a, dtype = _hermitian("eigvalsh", x)
+    return cast(eigvalsh_op(a), dtypes.real_dtype(dtype))
+
+
+@deferrable
+def eig(x: Any, /) -> EigResult:
+    """The eigenvalues, sorted by real and then imaginary part, and unit eigenvectors as columns.
+
+    Both are complex. No gradient is provided; `eigh` has one.
+    """
+    values, vectors = eig_op.apply(as_matrices("eig", x, square=True)[0])
+    return EigResult(values, _aligned(vectors))
+
+
+@deferrable
+def eigvals(x: Any, /) -> Tensor:
+    """The eigenvalues that `eig` gives. No gradient is provided; `eigvalsh` has one."""
+    return eigvals_op(as_matrices("eigvals", x, square=True)[0])
+
+
+@deferrable
+def qr(x: Any, /, mode: str = "reduced") -> QRResult:
+    """`Q` with orthonormal columns and upper triangular `R`, whose diagonal is not negative.
+
+    With `mode="complete"`, `Q` is square. A gradient raises if the leading columns of `x` are
+    dependent, or if it needs one of several columns that complete `Q`, which are arbitrary.
+    """
+    if mode not in ("reduced", "complete"):
+        raise ArgumentError(f'qr: mode must be "reduced" or "complete", got {mode!r}')
+    a, dtype = as_matrices("qr", x)
+    q, r = qr_op.apply(a, full=mode == "complete")
+    if q.shape[-1] > (n := a.shape[-1]):
+        q = concat([q[..., :n], _aligned(q[..., n:])], -1)
+    return QRResult(cast(q, dtype), cast(r, dtype))
+
+
+@deferrable
+def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
+    """`U`, `S` and `Vh` with `(U * S) @ Vh == x`, and the singular values in descending order.
+
+    With `full_matrices`, more vectors make `U` and `Vh` square. A gradient raises if it needs a
+    vector that is arbitrary: one of several such, or that of a repeated or zero singular value.
+    """
+    a, dtype = as_matrices("svd", x)
+    u, s, vh = svd_op.apply(a, full=bool(full_matrices))
+    v, k, phases = adjoint(vh), s.shape[-1], _phases(u)
+    v = v * concat([phases[..., :k], _phases(v[..., k:])], -1)
+    return SVDResult(
+        cast(u * phases, dtype), cast(s, dtypes.real_dtype(dtype)), cast(adjoint(v), dtype)
+    )
+
+
+@deferrable
+def svdvals(x: Any, /) -> Tensor:
+    """The singular values that `svd` gives. A second derivative at repeated ones may raise."""
+    a, dtype = as_matrices("svdvals", x)
+    return cast(svdvals_op(a), dtypes.real_dtype(dtype))
+
+
+@deferrable
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest.
+
+    `rtol` broadcasts against the leading axes. By default it is `max(rows, columns) * eps`.
+    """
+    a, _ = as_matrices("matrix_rank", x)
+    s = svdvals_op(a)
+    return reductions.sum(s > _tolerance("matrix_rank", a, rtol) * s[..., :1], -1)
+
+
+@deferrable
+def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+    """The pseudo-inverse, which takes the singular values that `matrix_rank` does not count as 0.
+
+    Its derivative is that at constant rank.
+    """
+    a, dtype = as_matrices("pinv", x)
+    tolerance = _tolerance("pinv", a, rtol)
+    if rtol is None:
+        return cast(pinv_op(a, tolerance), dtype)
+    # The op's rule holds if all that it drops is rounding. So anything more is taken out first.
+    a = broadcast_to(a, (broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()) + a.shape[-2:])
+    u, s, vh = svd_op.apply(a, full=False)
+    dropped = (s <= tolerance * s[..., :1]) & (s > _tolerance("pinv", a, None) * s[..., :1])
+    kept = a - matmul(u * where(dropped, s, 0)[..., None, :], vh)
+    return cast(where(tolerance[..., None] < 1, pinv_op(kept, tolerance), 0), dtype)
+
+
+def _tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
+    """`rtol`, shaped to broadcast against the singular values."""
+    dtype = dtypes.real_dtype(a.dtype)
+    rtol = max(a.shape[-2:]) * float(np.finfo(dtype).eps) if rtol is None else rtol
+    (tolerance,) = promote(name, rtol, dtype)
+    if tolerance.dtype in dtypes.COMPLEX:
+        raise DTypeError(f"{name}: rtol must be real, got {tolerance.dtype}")
+    if any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], tolerance.spec.dims[::-1])):
+        raise ShapeError(
+            f"{name}: rtol must broadcast against the leading axes of {a.shape}, "
+            f"got shape {tolerance.shape}"
+        )
+    column: Tensor = cast(tolerance, dtype)[..., None]
+    return column
+
+
+def _hermitian(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
+    a, dtype = as_matrices(name, x, square=True)
+    half = a * 0.5
+    return half + adjoint(half), dtype
+
+
+def _aligned(columns: Tensor) -> Tensor:
+    aligned: Tensor = columns * _phases(columns)
+    return aligned
+
+
+def _phases(columns: Tensor) -> Tensor:
+    """For each column, the unit factor that makes its product with one fixed vector positive.
+
+    Going by the largest element would flip at ties, which symmetric problems are full of. The
+    fixed vector has no pattern for theirs to be orthogonal to.
+    """
+    fixed = 2 + np.sin(np.arange(1.0, columns.shape[-2] + 1) ** 2)
+    products = matmul(current().constant(fixed[None].astype(columns.dtype)), columns)
+    if columns.dtype in dtypes.COMPLEX:
+        return conj(sign(where(equal(products, 0), 1, products)))
+    return cast(where(products < 0, -1, 1), columns.dtype)

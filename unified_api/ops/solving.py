@@ -1,0 +1,141 @@
+"""Linear systems, inverses and determinants. Leading axes are a stack of matrices."""
+
+from typing import Any, NamedTuple
+
+from unified_api import dtypes
+from unified_api.errors import DTypeError, LinAlgError, ShapeError
+from unified_api.op import Op
+from unified_api.ops.casting import cast, promote
+from unified_api.ops.creation import eye
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.manipulation import broadcast_to, expand_dims, moveaxis, reshape, squeeze
+from unified_api.ops.markers import require
+from unified_api.ops.products import matmul
+from unified_api.ops.reductions import widened
+from unified_api.ops.shapes import as_int
+from unified_api.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.tensor import Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+def _each(x: TensorSpec, dtype: dtypes.DType | None = None) -> TensorSpec:
+    """One number for each matrix."""
+    return make_spec(x.dims[:-2], x.dtype if dtype is None else dtype)
+
+
+# The inputs have equal leading axes. It gives the solutions, and which matrices are invertible.
+# For the others, the solution is NaN.
+solve_op = Op("solve", lambda a, b: (b, _each(a, dtypes.bool)), multiple=True)
+det_op = Op("det", _each)
+slogdet_op = Op(
+    "slogdet", lambda x: (_each(x), _each(x, dtypes.real_dtype(x.dtype))), multiple=True
+)
+
+# The derivative of `det`, and the derivative of that along a direction. Neither needs an inverse.
+cofactors_op = Op("cofactors", lambda x: x)
+cofactors_derivative_op = Op("cofactors_derivative", lambda x, direction: x)
+
+
+def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dtypes.DType]:
+    """`x` in a dtype that LAPACK has, and the dtype to give results in."""
+    (tensor,) = promote(name, x, inexact=True)
+    dims = tensor.spec.dims
+    if len(dims) < 2 or (square and dims[-2] != dims[-1]):
+        what = "a square matrix" if square else "a matrix"
+        raise ShapeError(f"{name}: {what} or a stack of them is needed, got shape {dims}")
+    return widened(tensor), tensor.dtype
+
+
+def identities(like: Tensor) -> Tensor:
+    """An identity matrix for each of a stack of square ones."""
+    return broadcast_to(eye(like.shape[-1], dtype=like.dtype), like.shape)
+
+
+@deferrable
+def solve(x1: Any, x2: Any, /) -> Tensor:
+    """The solution `x` of `x1 @ x = x2`, where `x2` is one vector or a stack of matrices.
+
+    It raises `LinAlgError` if elimination meets a zero pivot. As in NumPy, rounding can hide that
+    a matrix is singular; `matrix_rank` and `pinv` allow for it.
+
+    >>> ua.linalg.solve(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([2.0, 3.0]))
+    Tensor([1., 2.], dtype=float64)
+    """
+    x1, x2 = promote("solve", x1, x2, inexact=True)
+    a, dtype = as_matrices("solve", x1, square=True)
+    b = widened(expand_dims(x2, 1) if x2.spec.rank == 1 else x2)
+    sizes = zip(a.shape[-3::-1], b.spec.dims[-3::-1])
+    if b.shape[-2:-1] != a.shape[-1:] or any(m != n and 1 not in (m, n) for m, n in sizes):
+        raise ShapeError(
+            f"solve: matrices of shape {a.shape} need a right side of shape ({a.shape[-1]},) or "
+            f"(..., {a.shape[-1]}, k) with leading axes that broadcast, got {x2.shape}"
+        )
+    if a.ndim == 2 and b.ndim > 2:
+        # All the right sides are columns of one system, which is factored once.
+        columns = moveaxis(b, -2, 0)
+        flat = reshape(columns, (a.shape[0], b.size // (a.shape[0] or 1)))
+        x = moveaxis(reshape(_solved("solve", a, flat), columns.shape), 0, -2)
+    else:
+        batch = broadcast_shape(a.shape[:-2], b.shape[:-2]) or ()
+        x = _solved("solve", *(broadcast_to(m, batch + m.shape[-2:]) for m in (a, b)))
+    return cast(squeeze(x, -1) if x2.ndim == 1 else x, dtype)
+
+
+@deferrable
+def inv(x: Any, /) -> Tensor:
+    """The inverse. A singular matrix raises `LinAlgError`, as in `solve`."""
+    return _inverse("inv", x)
+
+
+@deferrable
+def matrix_power(x: Any, n: int, /) -> Tensor:
+    """The product of `n` copies of a square matrix or, if `n` is negative, of its inverse."""
+    (base,) = promote("matrix_power", x)
+    as_matrices("matrix_power", base, square=True)
+    if base.dtype is dtypes.bool:
+        raise DTypeError("matrix_power: it is not defined for bool; convert the input with astype")
+    n = as_int("matrix_power", "the exponent", n)
+    if n == 0:
+        return identities(base)
+    power = base = _inverse("matrix_power", base) if n < 0 else base
+    for bit in f"{abs(n):b}"[1:]:
+        power = matmul(power, power)
+        power = matmul(power, base) if bit == "1" else power
+    return power
+
+
+@deferrable
+def det(x: Any, /) -> Tensor:
+    """The determinant. Its first and second derivatives are right at singular matrices too.
+
+    >>> ua.grad(ua.linalg.det)(np.zeros((1, 1)))
+    Tensor([[1.]], dtype=float64)
+    """
+    a, dtype = as_matrices("det", x, square=True)
+    return cast(det_op(a), dtype)
+
+
+@deferrable
+def slogdet(x: Any, /) -> SlogdetResult:
+    """The determinant's sign and the logarithm of its magnitude, which does not overflow.
+
+    A singular matrix gives 0 and `-inf`, and a gradient of NaN.
+    """
+    a, dtype = as_matrices("slogdet", x, square=True)
+    sign, logarithm = slogdet_op.apply(a)
+    return SlogdetResult(cast(sign, dtype), cast(logarithm, dtypes.real_dtype(dtype)))
+
+
+def _inverse(name: str, x: Any) -> Tensor:
+    a, dtype = as_matrices(name, x, square=True)
+    return cast(_solved(name, a, identities(a)), dtype)
+
+
+def _solved(name: str, a: Tensor, b: Tensor) -> Tensor:
+    x, invertible = solve_op.apply(a, b)
+    require(invertible, LinAlgError, f"{name}: a matrix is singular; use pinv, or regularize it")
+    return x
