@@ -7,6 +7,7 @@ from unified_api.gradients.backward import Entry, Key
 from unified_api.gradients.cotangents import Cotangent, unmasked
 from unified_api.op import Op
 from unified_api.ops.creation import zeros_like
+from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.markers import identity
 from unified_api.ops.shapes import ensure_shape
 from unified_api.source import origin
@@ -17,7 +18,13 @@ from unified_api.tracing.program import Program, reapply
 
 
 def has_partial_shapes(entries: Sequence[Entry]) -> bool:
-    return not all(x.spec.static for entry in entries for x in (*entry[1], *entry[3]))
+    """Whether an entry waits for sizes, which one whose own tensors are static can do too."""
+    return any(
+        op is deferred_gradient_op
+        or not all(x.spec.static for x in (*inputs, *outputs))
+        or (op.rebuild is not None and any(map(is_pending_size, inputs)))
+        for op, inputs, _, outputs, _ in entries
+    )
 
 
 def defer_backward(

@@ -65,6 +65,7 @@ class GradientTape(Layer):
         self._entries: list[Entry] = []
         self._tracked: set[Key] = set()
         self._watched: set[Key] = set()
+        self._late: list[tuple[Key, int]] = []  # watched only from that entry on
         self._reads: dict[Variable, list[Tensor]] = {}
         self._variables: set[Variable] | None = None  # those to follow, if not all
         self._state = {"active": False, "spent": False}  # shared with copies for other backends
@@ -79,10 +80,17 @@ class GradientTape(Layer):
                 )
             if isinstance(x, Tensor) and x.spec.inexact:
                 x = to_tensor(x)
+                late = self._entries and x._key not in self._tracked
                 with _watch_lock:
-                    x._key = _next_key() if x._key is None else x._key
-                self._tracked.add(x._key)
-                self._watched.add(x._key)
+                    self._follow(x)
+                if late:
+                    self._late.append((x._key, len(self._entries)))
+
+    def _follow(self, x: Tensor) -> None:
+        if x._key is None:
+            x._key = _next_key()
+        self._tracked.add(x._key)
+        self._watched.add(x._key)
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
@@ -147,7 +155,7 @@ class GradientTape(Layer):
     def read(self, variable: Variable) -> Tensor:
         value = self.parent.read(variable)
         if variable.spec.inexact and (self._variables is None or variable in self._variables):
-            self.watch(value)
+            self._follow(value)
             self._reads.setdefault(variable, []).append(value)
         return value
 
@@ -204,12 +212,20 @@ class GradientTape(Layer):
         self, targets: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Operand]
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
-        groups = [self._reads.get(x, []) if type(x) is Variable else [x._tensor()] for x in sources]
+        groups = [
+            self._reads.get(x, ()) if type(x) is Variable else (x._tensor(),) for x in sources
+        ]
         flat = iter(self._backward(targets, list(map(conj, seeds)), [x for g in groups for x in g]))
         gradients: list[Tensor | None] = []
         for group in groups:
-            parts = [part for part in itertools.islice(flat, len(group)) if part is not None]
-            gradients.append(conj(unmasked(functools.reduce(accumulate, parts))) if parts else None)
+            total = None
+            for part in itertools.islice(flat, len(group)):
+                total = (
+                    total if part is None else part if total is None else accumulate(total, part)
+                )
+            gradients.append(None if total is None else conj(unmasked(total)))
+        if current().locates and not current().tracing:
+            identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
 
     def _backward(
@@ -237,7 +253,10 @@ class GradientTape(Layer):
         cotangents: dict[Key, Cotangent] = {}
         for y, g in given:
             add_cotangent(cotangents, y._key, g)
-        backpropagate(entries, cotangents, live, keys)
+        for key, start in reversed(self._late):
+            backpropagate(entries, cotangents, live, keys, start)
+            live.discard(key)
+        backpropagate(entries, cotangents, live, keys, 0)
         return [cotangents.get(x._key) for x in sources]
 
 

@@ -252,6 +252,9 @@ class TracingContext(AbstractContext):
                 return data
             if not self._nested:
                 raise data.misplaced()
+            if data.known is not None and data.known.size <= _COMPARE_SIZE and not x.spec.inexact:
+                constant: Value = self.constant(data.known)._data  # so that a size stays a size
+                return constant
         # A hidden input and never a constant, so that a gradient can reach it.
         if id(x) not in self._captures:
             value = self._new_value(x.spec, user_line(), type(data) is Value and data.from_shapes)

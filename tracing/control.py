@@ -9,6 +9,8 @@ from unified_api.context import current
 from unified_api.convert import arrays_to_tensors, is_array, scalar_type, to_tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.op import Op
+from unified_api.ops.creation import arange
+from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.shapes import as_int
 from unified_api.structure import flatten, map_leaves, paths
@@ -77,7 +79,7 @@ def scan(
     carry: Any,
     xs: Any = None,
     *,
-    length: int | None = None,
+    length: int | Tensor | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`, and stack the `y`s.
@@ -89,10 +91,13 @@ def scan(
     """
     state = _Carry("scan", "carry", carry)
     sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
+    used = len(sequences)
+    if isinstance(length, Tensor) and is_pending_size(length):
+        sequences, length = [*sequences, arange(length)], None  # which brings it at the call
     length = _length(sequences, length)
 
     def flat_step(leaves: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        result = step(state.tree(leaves), xs_structure.unflatten(x))
+        result = step(state.tree(leaves), xs_structure.unflatten(x[:used]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentTypeError(f"scan: the step must return a pair (carry, y), got {result!r}")
         return state.leaves(result[0]), _only_tensors("scan", "y", result[1])
@@ -158,7 +163,7 @@ def _predicate(name: str, pred: Any) -> Tensor:
     return reshape(tensor, ())
 
 
-def _length(sequences: Sequence[Tensor], length: int | None) -> int | None:
+def _length(sequences: Sequence[Tensor], length: Any) -> int | None:
     """The number of steps, or `None` if it is known only at the call."""
     if any(x.ndim == 0 for x in sequences):
         raise ShapeError("scan: every tensor in xs needs a first axis to scan over")

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_api.static import static_key
-from unified_api.structure import leaves
-from unified_api.tensor import Operand
+from unified_api.structure import flatten, leaves
+from unified_api.tensor import Operand, Placeholder, Tensor
 
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, np.generic)
@@ -54,14 +54,32 @@ def find_guards(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
 
 
 def settled(before: list[Guard], after: list[Guard]) -> list[Guard]:
-    """The guards from after a trace, less the counters and logs that the body itself updates."""
-    changed = {(id(g.holder), g.name) for g in before if first_broken((g,))}
-    return [
-        guard
-        for guard in after
-        if (id(guard.holder), guard.name) not in changed
-        or not (guard.lookup is _contents or isinstance(guard.value, _PLAIN))
-    ]
+    """The guards to keep, given those from before and after a trace.
+
+    Counters and logs that the body itself updates are let go. But where it has stored a traced
+    tensor in a place that it reads, the old guard stays, broken. The next call then meets that
+    tensor and raises, and does not silently start from the first value again.
+    """
+    changed = {(id(g.holder), g.name): g for g in before if first_broken((g,))}
+    guards = []
+    for guard in after:
+        old = changed.get((id(guard.holder), guard.name))
+        if old is None:
+            guards.append(guard)
+        elif guard.lookup is not _contents and not isinstance(guard.value, _PLAIN):
+            guards.append(old if any(map(_is_traced, leaves(guard.value))) else guard)
+        elif guard.lookup is _contents and _replaced_a_tensor(old.name, guard.name):
+            guards.append(old)
+    return guards
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(x._data, Placeholder)
+
+
+def _replaced_a_tensor(old: "_Contents", new: "_Contents") -> bool:
+    same_places = old.structure == new.structure
+    return same_places and any(a is not b and _is_traced(b) for a, b in zip(old.leaves, new.leaves))
 
 
 def _of_callable(
@@ -144,7 +162,7 @@ class _Contents:
     """The leaves that a list or dict held."""
 
     def __init__(self, container: Any) -> None:
-        self.leaves = leaves(container)
+        self.leaves, self.structure = flatten(container)
 
     def __hash__(self) -> int:
         return 0
@@ -154,8 +172,8 @@ class _Contents:
 
 
 def _contents(container: Any, before: _Contents, _: Any) -> bool:
-    now = leaves(container)
-    return len(now) == len(before.leaves) and all(map(operator.is_, now, before.leaves))
+    now, structure = flatten(container)
+    return structure == before.structure and all(map(operator.is_, now, before.leaves))
 
 
 def cell_contents(cell: types.CellType, _: str, missing: Any) -> Any:
@@ -178,22 +196,37 @@ def _is_leaf(x: Any) -> bool:
     return len(found) == 1 and found[0] is x
 
 
+class _Read(NamedTuple):
+    """A name that is loaded, and the attributes that are then taken from it."""
+
+    is_global: bool
+    name: str
+    path: tuple[str, ...] = ()
+
+
 @functools.lru_cache(maxsize=1024)
-def _reads(code: types.CodeType) -> tuple[tuple[bool, str, tuple[str, ...]], ...]:
-    """Each name that the code or its inner functions load, with the attributes taken from it."""
-    reads: list[tuple[bool, str, tuple[str, ...]]] = []
+def _reads(code: types.CodeType) -> tuple[_Read, ...]:
+    """What the code and its inner functions read, also through a local such as `c = self.config`."""
+    reads: list[_Read] = []
+    aliases: list[tuple[str, _Read]] = []
     chained = False
     for instruction in dis.get_instructions(code):
         kind, name = instruction.opname, instruction.argval
         if kind in ("LOAD_ATTR", "LOAD_METHOD") and chained:
-            is_global, root, path = reads[-1]
-            reads[-1] = is_global, root, (*path, name)
+            reads[-1] = reads[-1]._replace(path=(*reads[-1].path, name))
         elif kind != "EXTENDED_ARG":
+            # From Python 3.13, one instruction may load or store two names.
+            names = name if isinstance(name, tuple) else (name,)
+            if chained and kind.startswith(("STORE_FAST", "STORE_DEREF")):
+                aliases.append((names[0], reads[-1]))
             chained = kind in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in kind
-            if chained:  # from Python 3.13, one instruction may load two names
-                names = name if isinstance(name, tuple) else (name,)
-                reads += [(kind == "LOAD_GLOBAL", each, ()) for each in names]
+            if chained:
+                reads += [_Read(kind == "LOAD_GLOBAL", each) for each in names]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            reads += [read for read in _reads(inner) if read[0] or read[1] in inner.co_freevars]
+            reads += [r for r in _reads(inner) if r.is_global or r.name in inner.co_freevars]
+    reads = list(dict.fromkeys(reads))
+    for local, source in reversed(dict.fromkeys(aliases)):
+        through = [r for r in reads if r.name == local and r.path and not r.is_global]
+        reads += [source._replace(path=source.path + r.path) for r in through]
     return tuple(dict.fromkeys(reads))

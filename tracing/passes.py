@@ -38,12 +38,13 @@ def _merge(program: Program, skip: Callable[[Op], bool]) -> Program:
             node = node._replace(inputs=inputs)
         if op.transparent and skip(op):
             alias.update(zip(outputs, inputs))
-        elif not op.effect and (key := (op, inputs, *attrs.values())) in seen:
+        elif op.multiple and (op.effect or any(p.observable for p in node.programs)):
+            nodes.append(node)
+        elif (key := (op, inputs, *attrs.values())) in seen:
             alias.update(zip(outputs, seen[key]))
         else:
             nodes.append(node)
-            if not op.effect:
-                seen[key] = outputs
+            seen[key] = outputs
     outputs = tuple([alias.get(value, value) for value in program.outputs])
     return replace(program, nodes=tuple(nodes), outputs=outputs)
 

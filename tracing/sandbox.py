@@ -2,6 +2,7 @@
 
 from typing import final
 
+from unified_api.compare import first_difference
 from unified_api.context import Layer, Tensors
 from unified_api.op import Attrs, Op
 from unified_api.tensor import Tensor
@@ -33,7 +34,8 @@ class Sandbox(Layer):
         return self.parent.call(program.without_effects, inputs)
 
     def read(self, variable: Variable) -> Tensor:
-        self.reads[variable] = None
+        if variable not in self._local:
+            self.reads[variable] = None
         value = self.values.get(variable)
         return self.parent.read(variable) if value is None else Tensor(value._data, value.spec)
 
@@ -46,3 +48,12 @@ class Sandbox(Layer):
     def declare(self, variable: Variable, value: Tensor) -> None:
         self._local.add(variable)
         self.parent.declare(variable, value)
+
+    def difference(self, expected: "Sandbox") -> str | None:
+        """How the state that this run would have left first differs from another's."""
+        for variable in {**expected.values, **self.values}:
+            finals = (box.values.get(variable, variable) for box in (self, expected))
+            root = f"the final value of a Variable of {variable.spec}"
+            if difference := first_difference(*finals, root=root):
+                return difference
+        return None

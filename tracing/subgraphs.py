@@ -7,13 +7,17 @@ carries. So these ops are pure, and neither gradients nor backends ever see a va
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from unified_api import dtypes
 from unified_api.context import Tensors, current
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
 from unified_api.op import Op
-from unified_api.spec import TensorSpec, common_shape, shapes_agree
+from unified_api.ops.deferred import is_pending_size
+from unified_api.spec import MAX_RANK, TensorSpec, common_shape, shapes_agree
 from unified_api.static import split, static_key
 from unified_api.structure import flatten, leaves_like, paths
-from unified_api.tensor import Tensor
+from unified_api.tensor import Placeholder, Tensor
 from unified_api.tracing.builder import trace
 from unified_api.tracing.graph import Graph, specialize
 from unified_api.tracing.program import Program
@@ -26,8 +30,9 @@ def _infer_cond(*_: TensorSpec, if_true: Program, if_false: Program) -> list[Ten
 
 
 def _rebuild_cond(pred: Tensor, *operands: Tensor, **branches: Program) -> Tensors:
-    specs = [x.spec for x in operands]
-    return cond_op.apply(pred, *operands, **{k: specialize(p, specs) for k, p in branches.items()})
+    return cond_op.apply(
+        pred, *operands, **{name: _refit(p, (), operands) for name, p in branches.items()}
+    )
 
 
 def _infer_while(
@@ -37,8 +42,9 @@ def _infer_while(
     return specs[:carries]
 
 
-def _rebuild_while(*inputs: Tensor, body: Program, **attrs: Any) -> Tensors:
-    return while_op.apply(*inputs, body=specialize(body, [x.spec for x in inputs]), **attrs)
+def _rebuild_while(*inputs: Tensor, body: Program, carries: int, max_steps: int | None) -> Tensors:
+    body = _refit(body, [x.spec for x in inputs[:carries]], inputs[carries:])
+    return while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
 
 
 def _infer_scan(
@@ -63,7 +69,35 @@ def _rebuild_scan(
     length = next((n for n in lengths if n is not None), None)
     specs[xs] = map(_element, specs[xs])
     attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": reverse}
-    return scan_op.apply(*inputs, body=specialize(body, specs), **attrs)
+    return scan_op.apply(*inputs, body=_refit(body, specs[: xs.stop], inputs[xs.stop :]), **attrs)
+
+
+def _refit(program: Program, varying: Sequence[TensorSpec], fixed: Sequence[Tensor]) -> Program:
+    """The program for inputs whose shapes, or whose values as sizes, are better known."""
+    if any(_known_size(x) is not None or is_pending_size(x) for x in fixed):
+        return _subprogram(lambda *inputs: program.replay(inputs), varying, fixed)
+    return specialize(program, [*varying, *(x.spec for x in fixed)])
+
+
+def _subprogram(
+    function: Callable[..., Tensors], varying: Sequence[TensorSpec], fixed: Sequence[Tensor]
+) -> Program:
+    """Trace a branch or a body. A size from `shape` among its fixed operands is one inside too."""
+
+    def stand_in(parameter: Tensor, operand: Tensor) -> Tensor:
+        known = _known_size(operand)
+        parameter._data.from_shapes = is_pending_size(operand)
+        return parameter if known is None else current().constant(known)
+
+    def run(*inputs: Tensor) -> Tensors:
+        return function(*inputs[: len(varying)], *map(stand_in, inputs[len(varying) :], fixed))
+
+    return trace(run, [*varying, *(x.spec for x in fixed)])._program
+
+
+def _known_size(x: Tensor) -> np.ndarray | None:
+    is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
+    return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
 
 
 # Inputs: the predicate, then the operands of either branch.
@@ -95,7 +129,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
             results, state = closure.apply(graph, (), inputs)
             return (*results, *state)
 
-        return trace(run, [x.spec for x in operands])._program
+        return _subprogram(run, (), operands)
 
     outputs = cond_op.apply(pred, *operands, if_true=program(first), if_false=program(second))
     count = len(first.outputs)
@@ -118,10 +152,9 @@ def traced_while(
         results, state = closure.apply(graph, xs[1:count], xs[count:])
         return (*results, *state)
 
-    body = trace(run, [x.spec for x in inputs])._program
-    outputs = while_op.apply(
-        *inputs, body=body, carries=count + len(closure.state), max_steps=max_steps
-    )
+    carries = count + len(closure.state)
+    body = _subprogram(run, [x.spec for x in inputs[:carries]], closure.fixed)
+    outputs = while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
     closure.assign(outputs[count:])
     return outputs[1:count]
 
@@ -147,11 +180,9 @@ def traced_scan(
         return (*results[:count], *state, *results[count:], *inputs[:carries])
 
     inputs = (*carry, *closure.state, *xs, *closure.fixed)
-    specs = [x.spec for x in inputs]
-    specs[carries:end] = elements
     outputs = scan_op.apply(
         *inputs,
-        body=trace(run, specs)._program,
+        body=_subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed),
         carries=carries,
         scanned=len(xs),
         length=length,

@@ -45,13 +45,9 @@ def _leaf_difference(
 ) -> str | None:
     if actual is expected:
         return None
-    if not _is_numeric(actual) or not all(
-        map(_is_numeric, flatten(expected)[0] or [expected == []])
-    ):
+    if not (_is_numeric(actual) and _is_nested_numeric(expected)):
         same = not _is_numeric(actual) and not _is_numeric(expected) and actual == expected
         return None if same else f"got {actual!r}, expected {expected!r}"
-    if expected is None:
-        return f"got {actual!r}, expected None"
     a, b = (
         values(x, "a comparison") if isinstance(x, Operand) else np.asarray(x)
         for x in (actual, expected)
@@ -68,9 +64,7 @@ def _leaf_difference(
         a, b = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (a, b))
         rtol = default if rtol is None else rtol
         if atol is None:
-            # Rounding in a sum is relative to its terms, not to the result. The largest entry stands
-            # in for them, and so does a number of ordinary size where all that is expected is 0.
-            atol = default * (float(np.max(abs(b), where=np.isfinite(b), initial=0.0)) or 0.1)
+            atol = min(rtol, default) * _scale(b)
         with np.errstate(all="ignore"):
             close = np.isclose(a, b, rtol=rtol, atol=atol, equal_nan=True)
     if close.all():
@@ -84,6 +78,22 @@ def _leaf_difference(
         f"got {a[worst]}, expected {b[worst]}{place}; "
         f"{a.size - close.sum()} of {a.size} entries differ{allowed}"
     )
+
+
+def _scale(expected: np.ndarray) -> float:
+    """The likely size of the terms that were summed, to which rounding is relative.
+
+    The largest entry stands in for them, but one huge entry must not excuse errors in the rest.
+    """
+    sizes = abs(expected[np.isfinite(expected) & (expected != 0)])
+    if not sizes.size:
+        return 0.1
+    middle = (sizes.size - 1) // 2
+    return float(min(sizes.max(), max(1.0, np.partition(sizes, middle)[middle])))
+
+
+def _is_nested_numeric(x: Any) -> bool:
+    return all(map(_is_nested_numeric, x)) if isinstance(x, list | tuple) else _is_numeric(x)
 
 
 def _is_numeric(x: Any) -> bool:

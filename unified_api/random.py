@@ -18,6 +18,7 @@ from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import moveaxis, stack, unstack
 from unified_api.ops.markers import require
 from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
+from unified_api.ops.sorting import argsort
 from unified_api.spec import broadcast_shape
 from unified_api.tensor import Operand, Tensor
 from unified_api.variable import Variable
@@ -147,8 +148,6 @@ def _random_bernoulli(key: Tensor, shape: Any, p: Tensor) -> Tensor:
 
 @deferrable
 def _random_permutation(key: Tensor, x: Any, axis: int) -> Tensor:
-    from unified_api import argsort
-
     def order(size: Any) -> Tensor:
         return argsort(random_bits_op(key, shape=_sizes("permutation", size), dtype=dtypes.uint64))
 

@@ -3,11 +3,12 @@
 from typing import Any, final
 
 from unified_api.context import current
-from unified_api.convert import scalar_type, to_tensor
+from unified_api.convert import common_dtype, scalar_type, to_tensor
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.casting import asarray, promote
 from unified_api.ops.shapes import ensure_shape
 from unified_api.spec import make_spec, shapes_agree
+from unified_api.structure import leaves
 from unified_api.tensor import Operand, Placeholder, Tensor, format_values
 
 
@@ -49,11 +50,15 @@ class Variable(Operand):
         """Add a value of the same shape and dtype, or a Python number."""
         self.assign(self + (delta if scalar_type(delta) else self._checked("assign_add", delta)))
 
+    def assign_sub(self, delta: Any) -> None:
+        """Subtract a value of the same shape and dtype, or a Python number."""
+        self.assign(self - (delta if scalar_type(delta) else self._checked("assign_sub", delta)))
+
     def _checked(self, method: str, value: Any) -> Tensor:
         if scalar_type(value):
             tensor = promote(method, self.dtype, value)[0]
-        elif isinstance(value, list | tuple) and self.spec.inexact:
-            tensor = asarray(value, dtype=self.dtype)
+        elif isinstance(value, list | tuple) and all(map(scalar_type, numbers := leaves(value))):
+            tensor = asarray(value, dtype=common_dtype([self.dtype, *numbers]))
         else:
             tensor = to_tensor(value)
         if tensor.dtype is not self.dtype:

@@ -1,11 +1,14 @@
 """Assertions on results, on the agreement of modes, and on gradients."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from unified_api.compare import first_difference
-from unified_api.errors import MismatchError
-from unified_api.tracing.modes import modes
+from unified_api.errors import ArgumentError, MismatchError
+from unified_api.testing.divergence import first_parting
+from unified_api.tracing.modes import Mode, modes
 from unified_api.tracing.sandbox import Sandbox
 
 
@@ -30,17 +33,35 @@ def assert_close(
 
 
 def check_parity(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Assert that every mode gives the same results, each from the same state, and return them."""
+    """Assert that all modes give the same results and leave variables the same; return the results.
+
+    Each starts from the present state, which is left as it is. A failure names the first op, with
+    its line, at which two modes part. If all raise the same type of exception, that is raised.
+
+    >>> ua.testing.check_parity(lambda x: x @ x, np.array([1.0, 2.0]))
+    Tensor(5., dtype=float64)
+    """
     __tracebackhide__ = True
-    results = {}
-    for mode in modes():
-        with Sandbox():
-            results[mode] = mode.run(model, *args, **kwargs)
-    (first, expected), *others = results.items()
-    for mode, actual in others:
-        if difference := first_difference(actual, expected):
-            raise MismatchError(f"{mode} differs from {first}. {difference}")
-    return expected
+
+    def call(mode: Mode, around: Callable[[], Any] = contextlib.nullcontext) -> Any:
+        @functools.wraps(model, updated=())
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            with around():
+                return model(*args, **kwargs)
+
+        return mode.run(inside, *args, **kwargs)
+
+    first, *others = modes()
+    expected = _Outcome(call, first)
+    for mode in others:
+        actual = _Outcome(call, mode)
+        if difference := actual.difference(expected):
+            raise MismatchError(
+                f"{mode} differs from {first}. {difference}\n{first_parting(call, first, mode)}"
+            ) from (actual.error or expected.error)
+    if expected.error is not None:
+        raise expected.error
+    return expected.result
 
 
 def check_op(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
@@ -48,6 +69,37 @@ def check_op(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     from unified_api.gradients.checker import check_gradients
 
     __tracebackhide__ = True
+    if "mode" in options:
+        raise ArgumentError("check_op runs every mode; for just one, use ua.check_gradients")
     check_parity(f, *args, **(options.get("kwargs") or {}))
     for mode in modes():
-        check_gradients(f, *args, mode=mode, **options)
+        try:
+            check_gradients(f, *args, mode=mode, **options)
+        except Exception as error:
+            error.add_note(f"in the mode {mode}")
+            raise
+
+
+class _Outcome:
+    """What one call gave or raised, and what it assigned."""
+
+    def __init__(self, call: Callable[[Mode], Any], mode: Mode) -> None:
+        self.result: Any = None
+        self.error: Exception | None = None
+        with Sandbox() as self.sandbox:
+            try:
+                self.result = call(mode)
+            except Exception as error:
+                self.error = error
+
+    def difference(self, expected: "_Outcome") -> str | None:
+        if type(self.error) is not type(expected.error):
+            got, wanted = (
+                "a result" if error is None else f"{type(error).__name__} ({error})"
+                for error in (self.error, expected.error)
+            )
+            return f"got {got}, expected {wanted}"
+        if self.error is not None:
+            return None
+        difference = first_difference(self.result, expected.result)
+        return difference or self.sandbox.difference(expected.sandbox)

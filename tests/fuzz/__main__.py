@@ -1,0 +1,36 @@
+"""Compare the modes on many random programs. `$UNIFIED_API_MODES` selects among the modes."""
+
+import argparse
+import collections
+import sys
+import warnings
+
+from tqdm import tqdm
+
+from tests.fuzz.comparison import Verdict, compare
+from tests.fuzz.programs import generate
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=5000, help="how many programs")
+    parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, in place of a range")
+    options = parser.parse_args()
+    warnings.simplefilter("error")
+    counts = collections.Counter()
+    seeds = options.seeds or range(options.start, options.start + options.count)
+    for seed in tqdm(seeds, disable=None):
+        program = generate(seed)
+        verdict, difference = compare(program)
+        counts[verdict] += 1
+        if verdict is Verdict.DIFFERENT:
+            print(f"\nseed {seed}: {difference}\n{program}", flush=True)
+        if counts.total() % 500 == 0 or counts.total() == len(seeds):
+            tally = ", ".join(f"{counts[each]} {each}" for each in Verdict)
+            print(f"\n{counts.total()} programs: {tally}", flush=True)
+    return bool(counts[Verdict.DIFFERENT])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

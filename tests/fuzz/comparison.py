@@ -1,0 +1,128 @@
+"""Running one program in every mode, and telling a disagreement from amplified rounding."""
+
+import enum
+
+import ml_dtypes
+import numpy as np
+
+import unified_api as ua
+from unified_api.compare import first_difference
+from unified_api.context import Layer
+from unified_api.tensor import Tensor
+
+_NOISY_RUNS = 24
+_NOISE_ULPS = 3
+
+
+class Verdict(enum.StrEnum):
+    SAME = "same values"
+    SAME_ERROR = "same error"
+    ROUNDING = "as far apart as rounding puts them"
+    DIFFERENT = "different"
+
+
+def compare(program):
+    """The verdict on a program, and what differed.
+
+    Besides the modes, this tries a graph that was traced without the first size of any argument.
+    """
+    expected = _outcome(program, ua.Mode("numpy-eager").run)
+    runners = {mode: mode.run for mode in ua.modes() if mode != "numpy-eager"}
+    if not isinstance(expected, Exception):  # at unknown sizes, errors come in another order
+        runners["unknown sizes"] = _at_unknown_sizes
+    verdict = Verdict.SAME_ERROR if isinstance(expected, Exception) else Verdict.SAME
+    for name, run in runners.items():
+        actual = _outcome(program, run)
+        if difference := _difference(actual, expected):
+            if not _within_noise(program, actual, expected):
+                return Verdict.DIFFERENT, f"{name}: {difference}"
+            verdict = Verdict.ROUNDING
+    return verdict, ""
+
+
+def _outcome(program, run):
+    try:
+        results = run(program.function, *program.arguments())
+    except Exception as error:
+        return error
+    arrays = [np.asarray(y) for y in results]
+    for y, array in zip(results, arrays):
+        if (y.shape, y.dtype) != (array.shape, array.dtype):
+            return AssertionError(f"{y.spec} holds {array.shape} of {array.dtype}")
+    return arrays
+
+
+def _at_unknown_sizes(function, *arguments):
+    def loosen(x):
+        is_array = isinstance(x, np.ndarray) and x.ndim
+        return ua.TensorSpec((None, *x.shape[1:]), x.dtype) if is_array else x
+
+    with ua.ImmediateContext("numpy"):
+        return ua.function(function).trace(*map(loosen, arguments))(*arguments)
+
+
+def _difference(actual, expected):
+    if type(actual) is not type(expected):
+        shown = [repr(x) if isinstance(x, Exception) else "values" for x in (actual, expected)]
+        return f"got {shown[0]}, expected {shown[1]}"
+    if isinstance(expected, Exception):
+        return None if isinstance(expected, ua.errors.Error) else f"all raise {expected!r}"
+    return first_difference(actual, expected)
+
+
+def _within_noise(program, actual, expected):
+    """Whether a few ulps on each op's result move the reference about as far as `actual` is.
+
+    Cancellation, a near tie and a float32 step on the way to a float64 result all do that.
+    """
+    runs = []
+    for seed in range(_NOISY_RUNS):
+        with _Noise(seed):
+            runs.append(_outcome(program, ua.Mode("numpy-eager").run))
+    if isinstance(actual, Exception) or isinstance(expected, Exception):
+        return any(_difference(actual, run) is None for run in runs)
+    runs = [run for run in runs if not isinstance(run, Exception)]
+    for a, b, *noisy in zip(actual, expected, *runs):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        if first_difference(a, b):
+            spread = np.max([_distance(x, b) for x in (b, *noisy)], axis=0)
+            if first_difference(np.where(_distance(a, b) <= 4 * spread, b, a), b):
+                return False
+    return True
+
+
+def _distance(a, b):
+    with np.errstate(all="ignore"):
+        a, b = a.astype(np.complex128), b.astype(np.complex128)
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        return np.where(same, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
+
+
+class _Noise(Layer):
+    """Rounds at random. Ops that only move values, and short ones such as 2.5, stay exact."""
+
+    EXACT = frozenset(
+        """abs broadcast_to concat conj flip gather imag max maximum min minimum negative
+        permute_dims real relu reshape scatter slice stack unslice where""".split()  # noqa: SIM905
+    )
+
+    def __init__(self, seed):
+        self.numbers = np.random.default_rng(seed)
+
+    def execute(self, op, inputs, attrs):
+        outputs = self.parent.execute(op, inputs, attrs)
+        if op.multiple or op.transparent or op.name in self.EXACT or not outputs[0].spec.inexact:
+            return outputs
+        y = np.asarray(outputs[0]._data)
+        with np.errstate(all="ignore"):
+            ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
+            ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
+            noisy = (y * (1 + ulps * float(ml_dtypes.finfo(y.dtype).eps))).astype(y.dtype)
+            keep = _is_short(y) & all(_is_short(np.asarray(x._data)).all() for x in inputs)
+        return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
+
+
+def _is_short(x):
+    x = x.astype(np.complex128) * 16
+    return (x == np.round(x)) & (abs(x) < 2**10)

@@ -1,0 +1,283 @@
+"""Writing a random program, as Python source that a person can read and run.
+
+Each statement is run on example values as it is written, which gives its dtype and shape without a
+second copy of the ops' rules. There are few shapes, so that JAX's compiled kernels are reused.
+"""
+
+import contextlib
+import itertools
+import linecache
+import random
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+
+import unified_api as ua
+from unified_api.tracing.sandbox import Sandbox
+
+SHAPES = {(): 4, (3,): 6, (2, 3): 6, (2, 1): 1, (0,): 0.3}
+DTYPES = {
+    **{"float64": 12, "float32": 6, "int64": 2, "int32": 1.5, "bool": 1, "uint8": 0.7},
+    **{"complex128": 0.7, "complex64": 0.2, "float16": 0.3, "bfloat16": 0.3, "int8": 0.3},
+}
+NUMBERS = ["0", "1", "2", "3", "-1", "0.0", "0.5", "0.1", "-1.5", "2.0", "True"]
+
+UNARY = """abs negative square sign sqrt exp expm1 log log1p log2 sin cos tan tanh sinh asinh atan
+    acos erf reciprocal floor round real imag conj isnan isfinite logical_not bitwise_invert
+    stop_gradient nn.relu nn.sigmoid nn.softplus nn.gelu nn.softmax nn.log_softmax"""
+BINARY = "maximum minimum divide_no_nan atan2 hypot logaddexp logical_and logical_or"
+OPERATORS = "+ + + + - - * * * * / / ** // % < >= == & ^ << >>"
+REDUCTIONS = "sum sum sum mean max min prod var logsumexp any all argmax count_nonzero"
+STRUCTURAL = [
+    *("{x}[0]", "{x}[-1]", "{x}[::-1]", "{x}[..., :1]", "{x}.T @ {y}", "{x} @ {y}.T"),
+    *("ua.stack([{x}, {y}])", "ua.concat([{x}, {y}])[::2]", "ua.roll({x}, 1)", "ua.flip({x})"),
+    *("ua.broadcast_to({x}, (2, 3))", "ua.reshape({x}, -1)[:3]", "ua.sort({x})", "ua.argsort({x})"),
+    *("ua.cumulative_sum({x}, axis=-1)", "ua.clip({x}, 0, 1)", "ua.zeros(ua.shape({x})) + {y}"),
+]
+INDEXED = ["{x}[{i}]", "{x}.at[{i}].set(1)", "{x}.at[{i}].add({x}[0])"]
+DRAWS = [
+    *("rng.uniform(3)", "rng.normal((2, 3), ua.float32)", "rng.integers(-2, 3)"),
+    *(
+        "rng.bernoulli(0.5, 3)",
+        "rng.permutation(ua.reshape({x}, -1))",
+        "ua.nn.dropout({x}, 0.25, rng)",
+    ),
+]
+
+
+def like(x, model):
+    """`x` squeezed into the shape and dtype of `model`, as a carry or a variable needs."""
+    x = ua.real(x) if x.dtype.kind == "c" != model.dtype.kind else x
+    return ua.astype(x, model.dtype) + ua.zeros_like(model) if model.dtype != ua.bool else x
+
+
+def total(x):
+    """A real scalar to differentiate."""
+    return ua.sum(ua.real(x * 1.0))
+
+
+@dataclass
+class Program:
+    """`function(*arguments())` gives a list of tensors, which ends with the variables' values."""
+
+    source: str
+    function: object
+    arrays: dict
+    initial: dict
+    seed: int
+
+    def arguments(self):
+        variables = map(ua.Variable, self.initial.values())
+        return (ua.random.Generator(self.seed), *self.arrays.values(), *variables)
+
+    def __str__(self):
+        values = [f"# {name} = {x!r}" for name, x in (self.arrays | self.initial).items()]
+        return "\n".join([*(" ".join(line.split()) for line in values), self.source])
+
+
+def generate(seed):
+    """The program of this seed."""
+    choose, numbers = random.Random(seed), np.random.default_rng(seed)
+
+    def array(dtype=None):
+        dtype = np.dtype(getattr(ua, dtype or _weighted(choose, DTYPES)))
+        x, y = numbers.normal(size=(2, *_weighted(choose, SHAPES))) * 1.5
+        if choose.random() < 0.25:  # zeros and ties
+            x = np.round(x)
+        x = {"c": x + 1j * y, "u": abs(x), "b": x > 0}.get(dtype.kind, x)
+        return np.asarray(x).astype(dtype)
+
+    arrays = {"x0": array(choose.choice(["float64", "float32"])), "x1": array(), "x2": array()}
+    initial = {f"v{i}": array(["float64", None][i]) for i in range(choose.randrange(3))}
+    program = Program("", None, arrays, initial, seed)
+    names = ["rng", *arrays, *initial]
+    with ua.ImmediateContext("numpy"), ua.eager():
+        values = dict(zip(names, program.arguments()))
+        values |= {name: ua.asarray(x) for name, x in arrays.items()}
+        block = _Block(choose, itertools.count(), _GLOBALS | values, names[1:], depth=0)
+        with contextlib.suppress(_Raises):
+            block.fill(choose.randint(3, 7))
+    results = ", ".join([*block.names[len(names) - 1 :], *(f"{v}.value" for v in initial)])
+    program.source = _define("program", names, [*block.lines, f"return [{results}]"])
+    file, namespace = f"<program {seed}>", dict(_GLOBALS)
+    linecache.cache[file] = (0, None, program.source.splitlines(keepends=True), file)
+    exec(compile(program.source, file, "exec"), namespace)
+    program.function = namespace["program"]
+    return program
+
+
+_GLOBALS = {"ua": ua, "like": like, "total": total, "__name__": "program"}
+
+
+class _Raises(Exception):
+    """The program now ends with a statement that raises."""
+
+
+class _Block:
+    """The body of one function: its lines so far, and an example of each value in scope."""
+
+    def __init__(self, choose, counter, values, names, depth, differentiated=False):
+        self.choose, self.counter, self.depth = choose, counter, depth
+        self.values, self.names, self.lines = dict(values), list(names), []
+        self.differentiated = differentiated
+
+    def fill(self, count):
+        simple = {self.operation: 12, self.index: 1, self.assign: 2, self.draw: 1}
+        nested = {self.cond: 2, self.scan: 2, self.loop: 1.5, self.call: 0.7, self.gradient: 4}
+        weights = simple | {kind: w / (1 + self.depth) for kind, w in nested.items()}
+        goal = len(self.lines) + count
+        while len(self.lines) < goal:
+            _weighted(self.choose, weights if self.depth < 3 else simple)(f"t{next(self.counter)}")
+
+    def emit(self, text, *targets, trial=None, may_raise=0.0):
+        """Add the statement if it runs, or `trial` does in its place.
+
+        One that raises may end the program. Inside a branch that is not taken, it would be one of
+        the documented differences.
+        """
+        values = dict(self.values)
+        try:
+            with Sandbox():
+                exec(trial or text, values)
+        except ua.errors.Error:
+            if self.depth == 0 and self.choose.random() < may_raise:
+                self.lines.append(text)
+                raise _Raises from None
+            return
+        if all(values[name].shape in SHAPES for name in targets):
+            self.values = values
+            self.lines.append(text)
+            self.names += targets
+
+    def pick(self, accept=lambda x: True):
+        """A name in scope, recent ones more often; `x0` if none is acceptable."""
+        found = [name for name in self.names if accept(self.values[name])] or ["x0"]
+        return self.choose.choices(found, [(i + 1) ** 2 for i in range(len(found))])[0]
+
+    def operand(self):
+        return self.choose.choice(NUMBERS) if self.choose.random() < 0.3 else self.pick()
+
+    def condition(self):
+        return f"total({self.pick()}) {self.choose.choice('<>')} 0.3"
+
+    def shaped_like(self, model):
+        """An expression with the spec of the value named `model`."""
+        x, spec = self.pick(), self.values[model].spec
+        if spec.dtype == ua.bool:
+            return f"({model} ^ (total({x}) > 0.3))"
+        if spec.dtype.kind in "iu" and self.values[x].spec.inexact:
+            x = f"(ua.real({x}) > 0.3)"  # a float that is out of range has no defined integer
+            return f"like(ua.sum({x}), {model})"
+        fits = self.values[x].shape in ((), spec.shape)
+        return f"like({x if fits else f'total({x})' if spec.inexact else f'ua.sum({x})'}, {model})"
+
+    def inner(self, parameters, differentiated=False):
+        """A filled block for a nested function. `parameters` maps new names to example values."""
+        values, names = self.values | parameters, [*self.names, *parameters]
+        differentiated |= self.differentiated
+        block = _Block(self.choose, self.counter, values, names, self.depth + 1, differentiated)
+        block.fill(self.choose.randint(1, 3))
+        return block
+
+    def operation(self, t):
+        one_of = self.choose.choice
+        x, y, z = self.pick(), self.operand(), self.operand()
+        axis = one_of(["", "", ", axis=0", ", axis=-1", ", axis=-1, keepdims=True"])
+        a, b = self.choose.sample([x, f"({y})" if "-" in y else y], 2)
+        dtype = _weighted(self.choose, DTYPES)
+        if self.values[x].spec.inexact and "int" in dtype:
+            dtype = "float32"
+        expressions = {
+            f"ua.{one_of(UNARY.split())}({x})": 5,
+            f"{a} {one_of(OPERATORS.split())} {b}": 7,
+            f"ua.{one_of(BINARY.split())}({a}, {b})": 1.5,
+            f"ua.{one_of(REDUCTIONS.split())}({x}{axis})": 2,
+            f"ua.where({self.pick()} > {one_of(['0', '0.3'])}, {x}, {z})": 2,
+            f"ua.astype({x}, ua.{dtype})": 0.7,
+            one_of(STRUCTURAL).format(x=x, y=self.pick()): 2.5,
+        }
+        self.emit(f"{t} = {_weighted(self.choose, expressions)}", t, may_raise=0.05)
+
+    def index(self, t):
+        x, i = self.pick(lambda x: x.ndim), self.pick(lambda x: x.dtype.kind in "iu")
+        if self.values[i].dtype.kind not in "iu":
+            i = f"ua.sum({i} > 0.3)"
+        form = f"{t} = {self.choose.choice(INDEXED)}"
+        safe, risky = form.format(x=x, i=f"{i} % 2"), form.format(x=x, i=i)
+        if self.choose.random() < 0.5:
+            self.emit(safe, t)
+        else:
+            self.emit(risky, t, trial=safe if self.depth else None, may_raise=1.0)
+
+    def assign(self, _):
+        v = self.pick(lambda x: isinstance(x, ua.Variable))
+        if v.startswith("v"):
+            method = self.choose.choice(["assign", "assign_add"])
+            self.emit(f"{v}.{method}({self.shaped_like(v)})", may_raise=0.3)
+
+    def draw(self, t):
+        self.emit(f"{t} = {self.choose.choice(DRAWS).format(x=self.pick())}", t)
+
+    def cond(self, t):
+        x, p = self.pick(), f"p{t}"
+        model, branches = self.pick(), []
+        for name in ("yes", "no"):
+            block = self.inner({p: self.values[x]})
+            result = f"return {block.shaped_like(model)}"
+            branches.append(_define(f"{name}_{t}", [p], [*block.lines, result]))
+        call = f"{t} = ua.cond({self.condition()}, yes_{t}, no_{t}, {x})"
+        self.emit("\n".join([*branches, call]), t, may_raise=1.0)
+
+    def scan(self, t):
+        carry, xs, c, e = self.pick(), self.pick(lambda x: x.ndim), f"c{t}", f"e{t}"
+        sequence = self.values[xs]
+        if not sequence.ndim:
+            xs, sequence = f"ua.stack([{xs}, -{xs}, {xs}])", ua.zeros(3, sequence.dtype)
+        element = ua.zeros(sequence.shape[1:], sequence.dtype)
+        block = self.inner({c: ua.asarray(self.values[carry]), e: element})
+        y = block.pick(lambda y: (len(sequence), *y.shape) in SHAPES)
+        step = _define(f"step_{t}", [c, e], [*block.lines, f"return {block.shaped_like(c)}, {y}"])
+        reverse = self.choose.choice(["", "", ", reverse=True"])
+        call = f"{t}, y{t} = ua.scan(step_{t}, {carry}, {xs}{reverse})"
+        self.emit(f"{step}\n{call}", *self.choose.sample([t, f"y{t}"], 2), may_raise=1.0)
+
+    def loop(self, t):
+        state, i, s = self.pick(), f"i{t}", f"s{t}"
+        block = self.inner({i: ua.asarray(0), s: ua.asarray(self.values[state])})
+        lines = [f"{i}, {s} = state", *block.lines, f"return {i} + 1, {block.shaped_like(s)}"]
+        test = self.choose.choice(["s[0] < 2", "(s[0] < 3) & (total(s[1]) < 2.3)"])
+        bounded = self.differentiated or self.choose.random() < 0.5
+        bound = f", max_steps={self.choose.choice([0, 2, 3, 3])}" if bounded else ""
+        call = f"{t} = ua.while_loop(lambda s: {test}, body_{t}, (0, {state}){bound})[1]"
+        self.emit(f"{_define(f'body_{t}', ['state'], lines)}\n{call}", t, may_raise=1.0)
+
+    def call(self, t):
+        x, p = self.pick(), f"p{t}"
+        block = self.inner({p: self.values[x]})
+        body = _define(f"f_{t}", [p], [*block.lines, f"return {block.pick()} * 1"])
+        self.emit(f"{body}\n{t} = ua.function(f_{t})({x})", t, may_raise=1.0)
+
+    def gradient(self, t):
+        x, p = self.pick(lambda x: x.spec.inexact), f"p{t}"
+        block = self.inner({p: self.values[x]}, differentiated=True)
+        result = f"return total({block.names[-1]}) + total({block.pick()} * {p})"
+        body = _define(f"f_{t}", [p], [*block.lines, result])
+        tape = (
+            f"with ua.GradientTape() as tape_{t}:\n    loss_{t} = f_{t}({x})\n"
+            f"{t} = tape_{t}.gradient(loss_{t}, {x}, unconnected='zeros')"
+        )
+        calls = {
+            f"{t} = ua.grad(f_{t})({x})": 4,
+            f"{t} = ua.jvp(f_{t}, [{x}], [ua.ones_like({x})])[1]": 1,
+            tape: 6 * isinstance(self.values[x], ua.Variable),
+        }
+        self.emit(f"{body}\n{_weighted(self.choose, calls)}", t, may_raise=1.0)
+
+
+def _define(name, parameters, lines):
+    return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
+
+
+def _weighted(choose, weights):
+    return choose.choices(list(weights), list(weights.values()))[0]
