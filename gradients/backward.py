@@ -54,9 +54,13 @@ def define_no_gradient(name: str, reason: str) -> None:
 
 
 def backpropagate(
-    entries: list[Entry], cotangents: dict[Key, Cotangent], live: set[Key], sources: set[Key]
+    entries: list[Entry],
+    cotangents: dict[Key, Cotangent],
+    live: set[Key],
+    sources: set[Key],
+    start: int,
 ) -> None:
-    """Consume the entries from the last, leaving the cotangents of `sources` in `cotangents`.
+    """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
 
     Only tensors in `live` get one. Each value is released as soon as it has been used.
     """
@@ -64,7 +68,7 @@ def backpropagate(
     token = origin.set(origin.get())
     gradient: Any
     try:
-        while entries:
+        for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
             if locates and location is not None:
                 origin.set(Location(location.file, location.line, op.name))

@@ -5,6 +5,7 @@ holomorphic op's rule is just its derivative, and only `GradientTape.gradient` a
 backward functions need to conjugate.
 """
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 from unified_api import dtypes
@@ -57,9 +58,13 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
             mask = reshape(reductions.any(broadcast_to(mask, value.shape), axes), spec.shape)
         return Masked(unmasked(fit(value, spec)), mask)
     if cotangent.spec.shape != spec.shape:
-        axes = _broadcast_axes(cotangent.shape, spec.dims)
-        keepdims = cotangent.spec.ndim == spec.ndim
-        cotangent = reshape(reductions.sum_op(cotangent, axes=axes, keepdims=keepdims), spec.shape)
+        axes = _broadcast_axes(cotangent.spec.shape, spec.shape)
+        cotangent = reductions.sum_op(
+            cotangent, axes=axes, keepdims=cotangent.spec.ndim == spec.ndim
+        )
+        if cotangent.spec is spec:
+            return cotangent
+        cotangent = reshape(cotangent, spec.shape)
     if cotangent.spec.dtype in dtypes.COMPLEX and spec.dtype not in dtypes.COMPLEX:
         cotangent = real(cotangent)
     return cast(cotangent, spec.dtype)
@@ -72,6 +77,7 @@ def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
     return add(unmasked(a), unmasked(b))
 
 
+@functools.lru_cache(maxsize=4096)
 def _broadcast_axes(result: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
     new = len(result) - len(source)
     return tuple([i for i, n in enumerate(result) if i < new or source[i - new] != n])

@@ -1,6 +1,7 @@
 """Derivatives of functions: `grad`, `vjp`, `jvp`, `jacobian` and `hessian`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -39,35 +40,39 @@ class _Recording:
     ) -> None:
         found, self._structure = flatten([args[i] for i in positions])
         self._leaves = list(map(_as_source, found))
-        self._sources = [x for x in self._leaves if _is_differentiable(x)]
-        args, kwargs = arrays_to_tensors(
-            ([None if i in positions else x for i, x in enumerate(args)], kwargs)
-        )
-        args = list(args)
+        self._differentiable = list(map(_is_differentiable, self._leaves))
+        self._sources = list(itertools.compress(self._leaves, self._differentiable))
+        others = [None if i in positions else x for i, x in enumerate(args)]
+        others, kwargs = arrays_to_tensors((others, kwargs))
         for position, tree in zip(positions, self._structure.unflatten(self._leaves)):
-            args[position] = tree
-        self._tape = GradientTape(persistent)
-        self._tape._variables = {x for x in self._sources if type(x) is Variable}
-        with self._tape:
-            self._tape.watch(self._sources)
-            self.result = f(*args, **kwargs)
-            if self._tape._variables:  # one that is returned as it is must be read under the tape
-                self.result = map_leaves(
-                    lambda y: y.value if type(y) is Variable else y, self.result
-                )
+            others[position] = tree
+        self._tape = tape = GradientTape(persistent)
+        tape._variables = set()
+        for x in self._sources:
+            if type(x) is Variable:
+                tape._variables.add(x)
+            else:
+                tape._follow(x._tensor())
+        with tape:
+            result = f(*others, **kwargs)
+            if tape._variables:  # one that is returned as it is must be read under the tape
+                result = map_leaves(lambda y: y.value if type(y) is Variable else y, result)
+        self.result = result
 
     def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
         """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
-        found = iter(self._tape._gradients(*flatten_seeds(target, cotangent), self._sources))
-        gradients = []
-        for x in self._leaves:
-            gradient = next(found) if _is_differentiable(x) else None
-            gradients.append(
-                zeros_like(x) if gradient is None and _is_differentiable(x) else gradient
-            )
-        return tuple(self._structure.unflatten(gradients))
+        return self.gradients(*flatten_seeds(target, cotangent))
+
+    def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
+        found = zip(self._sources, self._tape._gradients(targets, seeds, self._sources))
+        filled = iter([zeros_like(x) if gradient is None else gradient for x, gradient in found])
+        return tuple(
+            self._structure.unflatten([next(filled) if d else None for d in self._differentiable])
+        )
 
     def require_sources(self, name: str, positions: Sequence[int]) -> None:
+        if all(self._differentiable):
+            return
         for position, tree in zip(positions, self._structure.unflatten(self._leaves)):
             found = leaves(tree)
             if found and not any(map(_is_differentiable, found)):
@@ -91,8 +96,14 @@ def _is_differentiable(x: Any) -> bool:
     return isinstance(x, Operand) and x.spec.inexact
 
 
-def _positions(name: str, argnums: Argnums, count: int) -> list[int]:
-    wanted = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+def _several(argnums: Argnums) -> bool:
+    return isinstance(argnums, (tuple, list, range))
+
+
+def _positions(name: str, argnums: Any, count: int) -> list[int]:
+    if type(argnums) is int and 0 <= argnums < count:
+        return [argnums]
+    wanted = list(argnums) if _several(argnums) else [argnums]
     if not all(isinstance(i, int | np.integer) and -count <= i < count for i in wanted):
         raise ArgumentError(
             f"{name}: argnums is {argnums!r}, but {count} positional arguments were given"
@@ -122,9 +133,9 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
             value, aux = value
         recording.require_sources("grad", positions)
         value = _scalar(value)
-        gradients = recording.pull_back(value)
+        gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
         result = (value, aux) if has_aux else value
-        return result, gradients if isinstance(argnums, Sequence) else gradients[0]
+        return result, gradients if _several(argnums) else gradients[0]
 
     return differentiated
 
@@ -149,7 +160,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 
 def _scalar(value: Any) -> Tensor:
-    if not (isinstance(value, Operand | int | float) or is_array(value)):
+    if not (isinstance(value, (Operand, int, float)) or is_array(value)):
         raise ArgumentTypeError(
             f"grad: the function must return a scalar, not {type(value).__name__}; "
             "use has_aux=True to return more, or ua.vjp"
@@ -221,7 +232,7 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
             rows = map_leaves(
                 lambda stacked: _unflatten_rows(stacked, y), scan(row, None, indices)[1]
             )
-            return rows if isinstance(argnums, Sequence) else rows[0]
+            return rows if _several(argnums) else rows[0]
 
         return map_leaves(block, _plain(recording.result))
 

@@ -138,6 +138,8 @@ class ImmediateContext(AbstractContext):
         backend = self.backend
         specs = [x.spec for x in inputs]
         if op.transparent:
+            if not attrs:
+                _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
             count = len(op.output_specs(specs, attrs)) if op.multiple else 1
             return tuple([Tensor(x._data, x.spec) for x in inputs[:count]])
         arrays = self._arrays(inputs)
@@ -167,8 +169,8 @@ class ImmediateContext(AbstractContext):
         return tensor
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
-        results = program.compiled(self.backend)(*self._arrays(inputs))
-        return tuple(map(Tensor, results, program.output_specs))
+        kernel = program.compiled(self.backend)
+        return tuple(map(Tensor, kernel(*self._arrays(inputs)), program.output_specs))
 
     def on_backend(self, immediate: ImmediateContext) -> AbstractContext:
         return immediate

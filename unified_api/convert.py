@@ -43,6 +43,8 @@ def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
             array = np.asarray(x)
             if array.dtype.kind in "OSU" and not (dtype in dtypes.INEXACT and _all_numbers(x)):
                 raise DTypeError(f"cannot make a tensor of {_brief(x)}: it must hold numbers")
+            if array.dtype.kind == "c" and dtype in dtypes.REAL:
+                raise DTypeError(f"{array.dtype} to {dtype} drops the imaginary part; use real")
             return np.asarray(x, dtypes.as_dtype(array.dtype) if dtype is None else dtype)
     except Error:
         raise
@@ -72,11 +74,10 @@ def holds_tensors(x: Any) -> bool:
 def arrays_to_tensors(tree: Any) -> Any:
     """The tree with its arrays as tensors. Other leaves stay as they are."""
     leaves, structure = flatten(tree)
-    if not any(is_array(x) and not isinstance(x, Tensor) for x in leaves):
-        return tree
-    return structure.unflatten(
-        [to_tensor(x) if is_array(x) and not isinstance(x, Tensor) else x for x in leaves]
-    )
+    arrays = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and is_array(x)]
+    for index in arrays:
+        leaves[index] = to_tensor(leaves[index])
+    return structure.unflatten(leaves) if arrays else tree
 
 
 def scalar_type(x: Any) -> type | None:

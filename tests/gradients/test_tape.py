@@ -135,6 +135,19 @@ def test_a_gradient_is_never_cut_silently():
     assert np.asarray(y) == 4
 
 
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_watching_starts_where_it_is_asked_for(ua_mode, size):
+    def model(x, late):
+        with ua.GradientTape() as tape:
+            tape.watch(x)
+            y = x * late
+            tape.watch(late)
+            y = y + 5 * late
+        return tape.gradient(y, late)
+
+    assert_close(ua_mode.run(model, np.ones(size), np.ones(size)), np.full(size, 5))
+
+
 def test_unconnected():
     x, z = ua.asarray(2.0), ua.asarray([1.0])
     with ua.GradientTape(persistent=True) as tape:

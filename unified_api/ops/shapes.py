@@ -14,6 +14,8 @@ from unified_api.op import Op
 from unified_api.spec import Shape, TensorSpec, as_shape, make_spec, shapes_agree
 from unified_api.tensor import Operand, Tensor
 
+_INT = frozenset({int})
+
 
 def shape(x: Any, /) -> Tensor:
     """The sizes of `x` as an int64 vector, which is right at run time under a partial trace too.
@@ -57,6 +59,8 @@ def as_int(name: str, what: str, value: Any) -> int:
 
 def as_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     """A shape argument: an integer, a sequence of them, or a tensor from `shape`."""
+    if type(sizes) in (tuple, list) and _INT.issuperset(map(type, sizes)):
+        return tuple(sizes)
     if isinstance(sizes, Operand) and sizes.spec.rank:
         data = sizes._tensor()._data  # an array when run immediately, or at trial sizes
         vector = data if type(data) is np.ndarray else sizes
@@ -80,7 +84,7 @@ def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
     """One axis, several, or `None` for all, each counted from the front, in the order given."""
     if axes is None:
         return tuple(range(rank))
-    if not isinstance(axes, list | tuple | range):
+    if not isinstance(axes, (list, tuple, range)):
         return (as_axis(name, axes, rank),)
     found = tuple([as_axis(name, axis, rank) for axis in axes])
     if len(set(found)) < len(found):
