@@ -1,13 +1,14 @@
 """Devices: where a tensor's values are, and moving them."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from unified_api.backend import Backend, get_backend
 from unified_api.context import ImmediateContext, current
-from unified_api.convert import to_tensor
-from unified_api.errors import ArgumentError
+from unified_api.convert import is_jax_array, to_tensor
+from unified_api.errors import ArgumentError, BackendError
 from unified_api.op import Op
 from unified_api.tensor import Operand, Placeholder, Tensor
 
@@ -29,8 +30,17 @@ def current_backend() -> Backend:
 
 def backend_on(device: Any) -> Backend:
     """The backend that holds arrays on a device. NumPy has only "cpu", so JAX has the others."""
+    if not isinstance(device, Hashable):
+        raise BackendError(f"a device is a name such as 'cpu', or a jax.Device; got {device!r}")
     name = current_backend().name
     return get_backend("jax" if name == "numpy" and device != "cpu" else name, device)
+
+
+def device_beside(x: Operand) -> Any:
+    """The device for a tensor that is made to go with `x`, or `None` for the usual one."""
+    if not isinstance(x, Tensor) or not is_jax_array(x._data) or current().tracing:
+        return None
+    return x.device if x.device in current_backend().devices() else None
 
 
 def to_device(x: Any, device: Any, /, *, stream: Any = None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import lax
 
+from unified_api import dtypes
 from unified_api.backend import Kernel
 from unified_api.backends.kernels import find_kernel
 from unified_api.backends.kernels.structural import Axes, as_key
@@ -47,7 +48,8 @@ def gather(x: Array, *indices: Array) -> Array:
 
 @override
 def scatter_add(x: Array, updates: Array, *indices: Array) -> Array:
-    return x.at[indices].add(updates) if x.size else x
+    wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # or many repeats stall
+    return x.astype(wide).at[indices].add(updates.astype(wide)).astype(x.dtype) if x.size else x
 
 
 @override
@@ -59,3 +61,18 @@ def matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
     batch = tuple(range(a.ndim - 2))
     contracted = ((a.ndim - 1 - flip_a,), (b.ndim - 2 + flip_b,))
     return lax.dot_general(a, b, (contracted, (batch, batch)), precision=precision)
+
+
+def _search(find: Callable[..., Array]) -> Callable[..., Array]:
+    def search(x: Array, axes: Axes, keepdims: bool) -> Array:
+        kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+        x, axis = (x, axes[0]) if len(axes) == 1 else (x.ravel(), 0)
+        # JAX expands this op only as it compiles, and the caller of an exported graph may do that
+        # without 64-bit types.
+        index = jnp.int32 if x.shape[axis] < 2**31 else jnp.int64
+        return find(x, axis, index).astype(jnp.int64).reshape(kept)
+
+    return search
+
+
+OVERRIDES.update(argmax=_search(lax.argmax), argmin=_search(lax.argmin))

@@ -97,10 +97,12 @@ def unslice(x: TensorSpec, window: Window, shape: Axes) -> Kernel:
 
 
 @planner
-def scatter_add(*_: TensorSpec) -> Kernel:
+def scatter_add(whole: TensorSpec, *_: TensorSpec) -> Kernel:
+    wide = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype  # or many repeats stall
+
     def run(x: Array, updates: Array, *indices: Array) -> Array:
-        result = np.array(x)
-        np.add.at(result, indices, updates)
+        result = np.array(x, wide)
+        np.add.at(result, indices, updates.astype(wide, copy=False))
         return result
 
     return run

@@ -7,7 +7,7 @@ import numpy as np
 from unified_api import dtypes
 from unified_api.context import current
 from unified_api.convert import to_tensor
-from unified_api.devices import to_device
+from unified_api.devices import device_beside, to_device
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.escapes import refuse_if_recorded, sizing_values
 from unified_api.ops.casting import asarray, astype, cast, promote
@@ -39,6 +39,7 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     """One value everywhere, in the shape and by default the dtype of `x`."""
     like = x if isinstance(x, Operand) else to_tensor(x)
     dtype = like.dtype if dtype is None else dtype
+    device = device_beside(like) if device is None else device
     if like.spec.static:
         return full(like.shape, fill_value, dtype, device=device)
     return ensure_shape(full(shape_of(like), fill_value, dtype, device=device), like.shape)

@@ -46,11 +46,12 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`."""
     wanted, table = promote("isin", x1, x2)
     table = reshape(table, -1)
-    if table.size <= _COMPARE_ALL or table.dtype in dtypes.COMPLEX:
+    (count,) = table.spec.dims
+    if count <= _COMPARE_ALL or table.dtype in dtypes.COMPLEX:
         found = reductions.any(equal(expand_dims(wanted, -1), table), -1)
     else:
         table = sort(table)
-        nearest = minimum(searchsorted(table, wanted), table.size - 1)
+        nearest = minimum(searchsorted(table, wanted), count - 1)
         found = equal(gather_op(table, nearest), wanted)
     return logical_not(found) if invert else found
 

@@ -11,6 +11,7 @@ from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import subtract
 from unified_api.ops.indexing import checked_index, gather_op
+from unified_api.ops.keys import as_index_array
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axis
@@ -37,7 +38,7 @@ searchsorted_op = Op("searchsorted", _infer_search)
 def sort(
     x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The elements in order along an axis. Gradients follow `argsort`, so ties keep their order."""
+    """The elements in order along an axis. Ties share their gradient evenly."""
     tensor, axis = _along("sort", x, axis)
     if descending:
         return cast(flip(sort_op(flip(widened(tensor), axis), axis=axis), axis), tensor.dtype)
@@ -73,8 +74,8 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", *, sorter: Any = None)
     if len(dims) != 1:
         raise ShapeError(f"searchsorted: x1 must be a vector, got shape {dims}")
     if sorter is not None:
-        order = checked_index("searchsorted", sorter, dims[0])
+        order = as_index_array("searchsorted", sorter)
         if order.spec.dims != dims:
             raise ShapeError(f"searchsorted: the sorter must have shape {dims}, got {order.shape}")
-        table = gather_op(table, order)
+        table = gather_op(table, checked_index("searchsorted", order, dims[0]))
     return searchsorted_op(table, wanted, side=side)

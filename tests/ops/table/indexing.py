@@ -1,0 +1,176 @@
+import numpy as np
+
+import unified_api as ua
+from tests.ops.table.row import Row, normal
+
+V, M, EMPTY = normal(3), normal(2, 3), normal(0, 2)
+COMPLEX = normal(3, dtype=np.complex128)
+REPEATED, SEVEN, NOTHING = np.array([2, 0, -1]), np.array([0, 7]), np.zeros(0, np.int64)
+MASK = np.array([True, False, True])
+ALL = slice(None)
+
+
+def read(x, key):
+    return x[key]
+
+
+def numpy_set(x, key, value):
+    result = x.copy()
+    result[key] = value
+    return result
+
+
+def numpy_add(x, key, value):
+    result = x.copy()
+    np.add.at(result, key, value)
+    return result
+
+
+def updates(how, reference):
+    def update(x, key, value):
+        return getattr(x.at[key], how)(value)
+
+    return [
+        Row(
+            f"at_{how}",
+            update,
+            reference,
+            [
+                (V, REPEATED, normal(3, seed=1)),
+                (M, (ALL, REPEATED), normal(3, seed=1)),
+                (COMPLEX, np.array(1), normal()),
+                (EMPTY, NOTHING, 1.0),
+            ],
+            bad=[
+                (IndexError, V, SEVEN, 0.0),
+                (IndexError, V, 7, 0.0),
+                (ValueError, V, REPEATED, normal(2)),
+                (TypeError, REPEATED, 0, 0.5),
+            ],
+        ),
+        Row(
+            f"at_{how}_slice_or_mask",
+            update,
+            reference,
+            [
+                (M, (ALL, slice(None, None, -2)), normal(2)),
+                (M, (ALL, MASK), normal(2, 1)),
+                (normal(dtype=np.float32), ..., 2.0),
+            ],
+            bad=[(IndexError, M, MASK, 0.0)],
+        ),
+    ]
+
+
+def sorts(name):
+    def reference(x, axis=-1, descending=False):
+        order = np.argsort(-x if descending else x, axis, stable=True)
+        return order if name == "argsort" else np.take_along_axis(x, order, axis)
+
+    return Row(
+        name,
+        lambda x, axis=-1, descending=False: getattr(ua, name)(x, axis, descending=descending),
+        reference,
+        [(M,), (M, 0, True), (np.array([1, 0, 1, 0]), 0, True), (EMPTY, 0), (V.astype("f4"),)],
+        bad=[(TypeError, COMPLEX), (ValueError, normal())],
+        differentiable=name == "sort",
+    )
+
+
+ROWS = [
+    Row(
+        "index",
+        read,
+        read,
+        [
+            (M, (ALL, slice(None, None, -2))),
+            (M, (-1, None, ...)),
+            (normal(), ()),
+            (EMPTY, (..., 1)),
+        ],
+        bad=[
+            (IndexError, V, 7),
+            (IndexError, V, (0, 0)),
+            (IndexError, V, (..., ...)),
+            (IndexError, V, 1.0),
+            (IndexError, V, "..."),
+            (TypeError, V, slice(1.0)),
+            (ValueError, V, slice(0, 1, 0)),
+        ],
+    ),
+    Row(
+        "index_with_arrays",
+        read,
+        read,
+        [
+            (M, (ALL, REPEATED)),
+            (M, (np.array([[1], [0]], np.uint8), [0, 0])),
+            (COMPLEX, np.array(-1)),
+            (V, [True, False, True]),
+            (EMPTY, []),
+        ],
+        bad=[
+            (IndexError, V, SEVEN),
+            (IndexError, V, np.array(-4)),
+            (IndexError, V, np.array([2**64 - 1], np.uint64)),
+            (IndexError, EMPTY, [0]),
+            (IndexError, V, V),
+            (IndexError, V, [True]),
+            (IndexError, M, ([0, 1], REPEATED)),
+        ],
+    ),
+    *updates("set", numpy_set),
+    *updates("add", numpy_add),
+    Row(
+        "take",
+        lambda x, index, axis=None, mode="raise": ua.take(x, index, axis, mode=mode),
+        lambda x, index, axis=None, mode="raise": np.take(x, index, axis, mode=mode),
+        [
+            (M, REPEATED, 1),
+            (M, np.array([[9, -1]], np.int8), None, "clip"),
+            (COMPLEX, np.array([7, -5]), 0, "wrap"),
+            (EMPTY, NOTHING, 0),
+        ],
+        bad=[
+            (IndexError, V, SEVEN),
+            (IndexError, V, MASK),
+            (IndexError, EMPTY, SEVEN, 0, "clip"),
+            (ValueError, V, SEVEN, 0, "fill"),
+        ],
+    ),
+    Row(
+        "take_along_axis",
+        ua.take_along_axis,
+        np.take_along_axis,
+        [(M, np.array([[0, 0], [-1, 1]]), 1), (M, np.array([[1]]), 0), (V, NOTHING, 0)],
+        bad=[(IndexError, V, SEVEN), (ValueError, M, SEVEN), (IndexError, M, REPEATED[:, None])],
+    ),
+    sorts("sort"),
+    sorts("argsort"),
+    Row(
+        "searchsorted",
+        lambda x, y, side="left", sorter=None: ua.searchsorted(x, y, side, sorter=sorter),
+        np.searchsorted,
+        [
+            (np.sort(V), M),
+            (np.array([0.0, 1, 1, np.nan]), np.array([1, np.nan, -0.0]), "right"),
+            (V, 0.0, "left", np.argsort(V)),
+            (NOTHING, SEVEN),
+        ],
+        bad=[(ValueError, M, V), (ValueError, V, V, "up"), (IndexError, V[:2], V, "left", SEVEN)],
+        differentiable=False,
+    ),
+    Row(
+        "isin",
+        lambda x, y, invert=False: ua.isin(x, y, invert=invert),
+        lambda x, y, invert=False: np.isin(x, y, invert=invert),
+        [
+            (REPEATED, SEVEN),
+            (np.array([[4.0, 5, 99, np.nan]]), np.r_[np.nan, 40:0:-2], True),
+            (COMPLEX, COMPLEX[:1]),
+            (7, SEVEN),
+            (SEVEN, NOTHING),
+        ],
+        differentiable=False,
+    ),
+]

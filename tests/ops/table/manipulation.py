@@ -1,0 +1,102 @@
+import numpy as np
+
+import unified_api as ua
+from tests.ops.table.row import Row, normal
+
+M, CUBE, EMPTY, SCALAR = normal(2, 3), normal(2, 1, 3), normal(0, 2), normal()
+SINGLE, COMPLEX = normal(2, dtype=np.float32), normal(2, dtype=np.complex128)
+
+
+def like_numpy(name, samples, bad=()):
+    return Row(name, getattr(ua, name), getattr(np, name), samples, bad)
+
+
+ROWS = [
+    like_numpy(
+        "reshape",
+        [(M, (3, -1)), (EMPTY, (2, 0, 5)), (SCALAR, 1), (COMPLEX, (2, 1))],
+        [(ValueError, M, (4,)), (ValueError, M, (-1, -1)), (TypeError, M, (2.0, 3))],
+    ),
+    like_numpy(
+        "expand_dims",
+        [(M, -1), (SCALAR, (0, 1)), (EMPTY, 1)],
+        [(IndexError, M, 3), (ValueError, M, (0, 0))],
+    ),
+    like_numpy("squeeze", [(CUBE, 1), (CUBE,), (SCALAR,), (EMPTY,)], [(ValueError, M, 0)]),
+    like_numpy(
+        "permute_dims", [(CUBE, (2, 0, -2)), (SCALAR, ()), (EMPTY, (1, 0))], [(ValueError, M, (0,))]
+    ),
+    like_numpy("transpose", [(M,), (CUBE, (1, 0, 2)), (SCALAR,)], [(ValueError, M, (0, 0))]),
+    like_numpy("swapaxes", [(M, 0, -1), (EMPTY, 0, 1)], [(ValueError, M, 0, 2)]),
+    like_numpy("moveaxis", [(CUBE, -1, 0), (CUBE, (0, 1), (2, 0))], [(ValueError, M, (0, 1), 0)]),
+    like_numpy(
+        "broadcast_to",
+        [(CUBE, (2, 2, 3)), (SCALAR, (0, 2)), (COMPLEX, (2, 2))],
+        [(ValueError, M, (3,)), (ValueError, M, (2, 4))],
+    ),
+    like_numpy(
+        "broadcast_arrays", [(M, normal(3)), (SCALAR, EMPTY), ()], [(ValueError, M, SINGLE)]
+    ),
+    like_numpy(
+        "concat",
+        [([M, normal(2, 1)], -1), ([EMPTY, normal(1, 2)],), ([SCALAR, COMPLEX], None)],
+        [(ValueError, []), (ValueError, [M, EMPTY]), (ValueError, [SCALAR]), (TypeError, 3)],
+    ),
+    Row("concatenate", ua.concatenate, np.concatenate, [([M, M],)], differentiable=False),
+    like_numpy(
+        "stack",
+        [([normal(2), normal(2, seed=1)], 1), ([SCALAR, SCALAR],), ([EMPTY], -1)],
+        [(ValueError, [M, CUBE]), (ValueError, [M], 3)],
+    ),
+    Row(
+        "unstack",
+        ua.unstack,
+        lambda x, axis=0: np.unstack(x, axis=axis),
+        [(M, 1), (SINGLE,), (EMPTY, 1)],
+        [(ValueError, SCALAR)],
+    ),
+    like_numpy("flip", [(M, -1), (CUBE,), (SCALAR,), (EMPTY, (0, 1))], [(ValueError, M, 2)]),
+    like_numpy(
+        "roll",
+        [(M, 1, 1), (M, -8), (M, (1, 1, 1), (0, 1, 1)), (M, 1, (0, 1)), (EMPTY, 1), (SCALAR, 1)],
+        [(ValueError, M, (1, 2), (0, 1, 1)), (TypeError, M, 0.5)],
+    ),
+    like_numpy(
+        "tile", [(M, 2), (COMPLEX, (2, 1)), (SCALAR, ()), (SINGLE, 0)], [(ValueError, M, -1)]
+    ),
+    like_numpy(
+        "repeat",
+        [(M, 2, 0), (M, [2, 0, 1], 1), (SCALAR, 2), (EMPTY, 3, 1), (SINGLE, 0)],
+        [(ValueError, M, -1), (ValueError, M, [1, 2], 1), (TypeError, M, 1.5)],
+    ),
+    like_numpy(
+        "pad",
+        [
+            (M, ((0, 1), (2, 0))),
+            (COMPLEX, (1, 2), "edge"),
+            (normal(3), (5, 1), "reflect"),
+            (SINGLE, 3, "symmetric"),
+            (M, [(0, 0), (4, 1)], "wrap"),
+            (EMPTY, 1),
+        ],
+        [
+            (ValueError, M, -1),
+            (ValueError, M, (1, 2, 3)),
+            (ValueError, EMPTY, 1, "edge"),
+            (ValueError, M, 1, "mean"),
+            (TypeError, M, 0.5),
+        ],
+    ),
+    Row(
+        "pad_with_values",
+        lambda x, width, values: ua.pad(x, width, constant_values=values),
+        lambda x, width, values: np.pad(x, width, constant_values=values),
+        [(normal(2), (1, 2), SCALAR), (M, 1, ((1.0, 2.0), (3.0, 4.0)))],
+        [(TypeError, np.arange(2), 1, 0.5)],
+    ),
+    like_numpy(
+        "split",
+        [(M, [1], 1), (normal(4), 2), (normal(4), [3, -3, 9]), (EMPTY, 2)],
+        [(ValueError, M, 2, 1), (ValueError, M, 0), (ValueError, SCALAR, 1)],
+    ),
+]
