@@ -1,12 +1,14 @@
 """`load`: a document and arrays as a graph. Nothing in the document is trusted."""
 
 import contextvars
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
 
-from unified_api.context import ImmediateContext, current
+from unified_api.context import ImmediateContext
 from unified_api.convert import to_tensor
+from unified_api.devices import current_backend
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.op import OPS
 from unified_api.source import Location
@@ -16,6 +18,7 @@ from unified_api.tensor import Tensor
 from unified_api.tracing import records
 from unified_api.tracing.custom_gradient import CustomGradient, SavedBackward, SavedFunction
 from unified_api.tracing.custom_op import CustomOp
+from unified_api.tracing.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Arrays, Path, expect
 from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs, in_order, slots
@@ -28,24 +31,28 @@ T = TypeVar("T")
 
 
 def load(
-    path: Path, ops: Iterable[Any] | Mapping[str, Any] = (), *, types: Iterable[type] = ()
+    path: Path,
+    ops: Iterable[Any] | Mapping[str, Any] = (),
+    *,
+    types: Iterable[type] = (),
+    dump_to: Path | None = None,
 ) -> Graph:
     """The graph that `save` wrote. Nothing that the file names is imported or run as code.
 
     `ops` are the custom ops that it names. Its named tuples and dataclasses become those of `types`
     with the same name and fields, or else stand-ins. `graph.variables` are new variables.
+    A graph that calls `debug.dump` needs `dump_to`, as no file may choose where to write.
     """
     custom_ops, classes = _by_name(ops), list(types)
     for cls in classes:
         if not isinstance(cls, type) or records.fields_of(cls) is None:
             raise ArgumentTypeError(f"load: `types` are named tuples or dataclasses, got {cls!r}")
-    root = current().root
-    backend = root.backend if isinstance(root, ImmediateContext) else None
+    folder, backend = None if dump_to is None else os.fspath(dump_to), current_backend()
 
     def read() -> Graph:
         with container.reading(path, "graph") as (document, arrays), ImmediateContext(backend):
             try:
-                return _Reader(document, arrays, custom_ops, classes).graph()
+                return _Reader(document, arrays, custom_ops, classes, folder).graph()
             except FileFormatError:
                 raise
             except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -71,10 +78,16 @@ def _by_name(ops: Any) -> dict[str, CustomOp]:
 @final
 class _Reader(ValueReader):
     def __init__(
-        self, document: Any, arrays: Arrays, ops: dict[str, CustomOp], classes: Iterable[type]
+        self,
+        document: Any,
+        arrays: Arrays,
+        ops: dict[str, CustomOp],
+        classes: Iterable[type],
+        dump_folder: str | None,
     ) -> None:
         super().__init__(arrays, classes)
         self._document, self._custom_ops, self._depth = document, ops, 0
+        self._dump_folder = dump_folder
         names = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
         if missing := [name for name in names if name not in ops]:
             raise FileFormatError(
@@ -201,6 +214,13 @@ class _Reader(ValueReader):
             case _:
                 raise FileFormatError(f"{data!r:.60} is no node")
         op, first = OPS[name], len(specs)
+        if op is dump_op:
+            if self._dump_folder is None:
+                raise FileFormatError(
+                    "it calls ua.debug.dump, and a file may not choose where to write; "
+                    "name a folder, with ua.load(path, dump_to=...)"
+                )
+            encoded = encoded | {"folder": self._dump_folder}
         attrs = in_order(op, {key: self.value(x) for key, x in encoded.items()})
         found = checked_outputs(op, _pick(specs, inputs, "value"), attrs, len(outputs))
         if found != (stated := _pick(self._specs, outputs, "spec")):

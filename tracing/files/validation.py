@@ -183,6 +183,16 @@ def _require(ok: TensorSpec, error: str, message: str) -> bool:
     return error in errors.__all__ and issubclass(getattr(errors, error), errors.Error)
 
 
+@_rule("print")
+def _print(*specs: TensorSpec, text: Template) -> bool:
+    return len(specs) == slots(text)
+
+
+@_rule("dump")
+def _dump(*specs: TensorSpec, folder: str, names: tuple[str, ...]) -> bool:
+    return len(specs) == len(names)
+
+
 @_rule("cond")
 def _cond(pred: TensorSpec, *operands: TensorSpec, if_true: Program, if_false: Program) -> bool:
     return (

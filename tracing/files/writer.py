@@ -13,6 +13,7 @@ from unified_api.static import SLOT
 from unified_api.tensor import Placeholder
 from unified_api.tracing.custom_gradient import Backward, SavedBackward
 from unified_api.tracing.custom_op import CustomOp
+from unified_api.tracing.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Path
 from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs
@@ -116,6 +117,8 @@ class _Writer(ValueWriter):
             except FileFormatError as error:
                 raise ArgumentError(f"save: {error} (at {location})") from None
             encoded = {name: self.value(x) for name, x in attrs.items()}
+            if op is dump_op:
+                del encoded["folder"]  # whoever loads the file chooses it
             place = _number(self._locations, location)
             nodes.append([op.name, [numbers[x] for x in inputs], encoded, specs(outputs), place])
         self._depth -= 1

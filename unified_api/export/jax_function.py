@@ -7,6 +7,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from unified_api import dtypes
@@ -92,7 +93,7 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
 
     @functools.lru_cache(maxsize=128)
     def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> _Differentiable:
-        return _Differentiable(trace(functools.partial(run, x64=x64), specs))
+        return _Differentiable(trace(functools.partial(run, x64=x64), specs), x64)
 
     def main(*arrays: Array) -> list[Array]:
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
@@ -112,11 +113,12 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
 class _Differentiable:
     """A flat graph as `call`, a JAX function whose backward is another one of these."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._program = passes.lower(graph._program)
+    def __init__(self, graph: Graph, x64: bool) -> None:
+        self._graph, self._x64 = graph, x64
+        self._program = passes.lower(graph._program.without_effects)
         self._backward_for = functools.cache(self._trace_backward)
-        self._jitted = jax.jit(self._evaluate)
+        lower = not _callbacks(self._program)
+        self._jitted = jax.jit(self._evaluate if x64 else _sealed(self._evaluate, lower))
         self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
         self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
@@ -154,15 +156,42 @@ class _Differentiable:
     ) -> "_Differentiable":
         graph = self._graph
 
+        def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
+            return [y for y in graph._run(inputs) if y is not None]
+
         def backward(*tensors: Tensor) -> list[Tensor | None]:
             # JAX's complex cotangents are the engine's, so none is conjugated.
             seeds: Mapping[int, Tensor] = dict(zip(given, tensors[len(wanted) :]))
             cotangents = [seeds.get(index) for index in range(len(graph.outputs))]
-            forward = lambda xs: [y for y in graph._run(xs) if y is not None]
             found = pull_back(forward, tensors[: len(wanted)], wanted, cotangents)
             return [None if g is None else unmasked(g) for g in found]
 
-        return _Differentiable(trace(backward, [*graph.inputs, *(graph.outputs[i] for i in given)]))
+        specs = [*graph.inputs, *(graph.outputs[index] for index in given)]
+        return _Differentiable(trace(backward, specs), self._x64)
+
+
+def _sealed(function: Callable[..., list[Array]], lower: bool) -> Callable[..., list[Array]]:
+    """A function that keeps its 64-bit types under a caller who has not enabled them.
+
+    JAX batches and lowers a jitted function after it has returned, outside any `enable_x64`. So
+    this one brings its own batching rule and, with `lower`, is StableHLO by then.
+    """
+
+    @custom_vmap
+    def call(*arrays: Array) -> Any:
+        if not lower:
+            return function(*arrays)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        return jax.export.export(jax.jit(function))(*shapes).call(*arrays)
+
+    @call.def_vmap
+    def batch(size: int, batched: Sequence[bool], *arrays: Array) -> Any:
+        mapped = jax.vmap(function, tuple(0 if b else None for b in batched), axis_size=size)
+        with jax.enable_x64(True):
+            outputs = _sealed(mapped, lower)(*arrays)
+        return outputs, [True] * len(outputs)
+
+    return call
 
 
 _NARROW = {

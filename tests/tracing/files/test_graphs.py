@@ -254,6 +254,28 @@ def test_the_checker_judges_a_saved_backward(reload):
     assert ua.gradient_report(reload(traced(wrong, X)), X).verdict == "fail"
 
 
+def test_effects_are_kept_but_the_loader_chooses_where_to_write(reload, tmp_path, capsys):
+    def noisy(x):
+        ua.debug.print("x is {:.1f}", x)
+        ua.cond(x > 0, lambda: ua.debug.dump(tmp_path / "theirs", **{"../x": x}), lambda: None)
+
+    graph = traced(noisy, SCALAR)
+    with pytest.raises(ValueError, match="dump_to="):
+        reload(graph)
+    reload(graph, dump_to=tmp_path / "mine")(2.0)
+    assert list(tmp_path.rglob("*.npy")) == [tmp_path / "mine" / "000000_x.npy"]
+    assert capsys.readouterr().out == "x is 2.0\n"
+
+
+def test_numerics_checks_are_kept(reload):
+    def checked_log(x):
+        with ua.debug.check_numerics():
+            return ua.log(x)
+
+    with pytest.raises(ua.errors.NumericsError, match="log"):
+        reload(traced(checked_log, SCALAR))(-1.0)
+
+
 def test_an_error_names_the_line_but_no_folder(reload):
     loaded = reload(traced(lambda x, i: x[i], X, np.int64(0)))
     with pytest.raises(IndexError, match=r"at test_graphs\.py:\d+"):

@@ -1,0 +1,124 @@
+"""Checkpoints."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import unified_api as ua
+from tests.tracing.files.models import build_state
+from unified_api.errors import FileFormatError
+from unified_api.testing import assert_close
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+class Moments(NamedTuple):
+    mean: object
+
+
+@dataclasses.dataclass
+class Layer:
+    weight: object
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(path, ua_mode):
+    def start(seed):
+        return {"w": ua.Variable(np.ones(3)), "rng": ua.random.Generator(seed), "m": ua.zeros(3)}
+
+    def train(state, steps):
+        @ua.function
+        def step(m):
+            m = 0.9 * m + state["w"] * state["rng"].normal((3,))
+            state["w"].assign_add(-0.1 * m)
+            return m
+
+        for _ in range(steps):
+            state["m"] = step(state["m"])
+        return np.asarray(state["w"]).tobytes()
+
+    whole = start(1)
+    train(whole, 2)
+    ua.save_state(whole, path)
+    assert train(ua.load_state(path, like=start(99)), 2) == train(whole, 2)
+
+
+def test_it_is_plain_safetensors_keyed_by_path(path):
+    weight = np.arange(6.0).reshape(2, 3).T
+    ua.save_state({"layers": [Layer(weight)], "adam": Moments(ua.ones(2)), "step": 7}, path)
+    expected = {"layers.0.weight": weight, "adam.mean": np.ones(2), "step": np.array(7)}
+    assert_close(load_file(path), expected, check_dtype=True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [True, -(2**63), 2**100, -0.0, float("inf"), 1j, "text", np.float32(2), np.complex128(1j)],
+    ids=repr,
+)
+def test_a_number_comes_back_as_it_was(value, path):
+    ua.save_state(value, path)
+    assert repr(ua.load_state(path, like=type(value)())) == repr(value)
+
+
+def test_leaves_keep_their_kind(path):
+    array = np.float64([1 / 3, 2])
+    with jax.enable_x64(True):
+        on_jax = jax.numpy.asarray(array)
+    ua.save_state([array] * 4 + [ua.asarray(0.5), 0.5], path)
+    like = [array, ua.zeros(2), on_jax, ua.TensorSpec((None,), ua.float64), 0, 0]
+    loaded = ua.load_state(path, like)
+    kinds = [np.ndarray, ua.Tensor, type(on_jax), ua.Tensor, ua.Tensor, float]
+    assert list(map(type, loaded)) == kinds
+    assert_close(loaded, [array] * 4 + [0.5, 0.5], rtol=0, atol=0, check_dtype=True)
+
+
+def test_paths_that_would_clash(path):
+    tree = {"a.b": 1, "a": {"b": 2}, 0: 3, "0": 4, "__metadata__": 5}
+    ua.save_state(tree, path)
+    assert ua.load_state(path, like=dict(reversed(tree.items()))) == tree
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"epoch": 0}, "missing 'epoch'"),
+        ({"wave": ua.zeros(2, ua.complex128)}, r"'wave' has shape \(1,\) in the file but \(2,\)"),
+        ({"half": np.zeros(2)}, "'half' is bfloat16 in the file but float64"),
+        ({"note": 1}, "'note' is 'run 1' in the file"),
+        ({"rate": None}, "no place for its 'rate'; pass strict=False"),
+    ],
+)
+def test_a_mismatch_is_named_and_nothing_is_restored(change, message, path):
+    ua.save_state(build_state(1), path)
+    like = build_state(0) | change
+    with pytest.raises(FileFormatError, match=message):
+        ua.load_state(path, like)
+    assert not np.asarray(like["layers"][0]["w"]).any()
+    assert_close(like["rng"].normal((2,)), ua.random.Generator(0).normal((2,)))
+
+
+def test_loading_a_part(path):
+    ua.save_state(build_state(1), path)
+    assert ua.load_state(path, {"step": 0}, strict=False) == {"step": 3}
+
+
+def test_tied_variables_must_have_one_value(path):
+    tied = ua.Variable(0.0)
+    ua.save_state([1.0, 1.0], path)
+    assert ua.load_state(path, [tied, tied])[1] is tied
+    ua.save_state([2.0, 3.0], path)
+    with pytest.raises(FileFormatError, match="one variable"):
+        ua.load_state(path, [tied, tied])
+    assert tied.item() == 1
+
+
+@pytest.mark.parametrize("tree", [{"rng": np.random.default_rng(0)}, {object(): 1.0}])
+def test_state_is_never_left_out_silently(tree, path):
+    with pytest.raises(ua.errors.ArgumentTypeError):
+        ua.save_state(tree, path)
