@@ -7,11 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.kernels import OVERRIDES
-from unified_api.backends.kernels.linalg import cofactors_by_inverse, cofactors_by_svd, in_double
+from unified_api.backends.kernels.linalg import (
+    cofactors_by_inverse,
+    cofactors_by_svd,
+    in_double,
+    solve_unless_singular,
+)
 from unified_api.tensor import Array
 
 
-def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     lu, _, permutation = lax.linalg.lu(a)
     invertible = (jnp.diagonal(lu, 0, -2, -1) != 0).all(-1)
     x = jnp.take_along_axis(b, permutation[..., None], -2)
@@ -20,8 +25,12 @@ def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     return jnp.where(invertible[..., None, None], x, jnp.nan), invertible
 
 
+def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    return solve_unless_singular(xp, a, b, _eliminate)
+
+
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = cofactors_by_inverse(xp, x, solve)
+    result, worked = cofactors_by_inverse(xp, x, _eliminate)
     return lax.cond(
         worked.all(), lambda: result, lambda: jnp.where(worked, result, cofactors_by_svd(xp, x))
     )

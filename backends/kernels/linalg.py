@@ -16,6 +16,8 @@ from unified_api.tensor import Array
 
 Function = Callable[..., Any]
 
+_CANCELLED = 16 * np.finfo(np.float64).eps
+
 
 def in_double(function: Function) -> Function:
     """Run `function(xp, *arrays)` in double precision, and round its results back."""
@@ -61,8 +63,8 @@ def _adjoint(x: Array) -> Array:
     return x.conj().mT
 
 
-@_kernel
-def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    """The solutions, and which matrices have no zero pivot. The others give NaN."""
     try:
         return xp.linalg.solve(a, b), xp.ones(a.shape[:-2], bool)
     except np.linalg.LinAlgError:
@@ -70,6 +72,25 @@ def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     mask = invertible[..., None, None]
     x = xp.linalg.solve(xp.where(mask, a, xp.eye(a.shape[-1])), b)
     return xp.where(mask, x, xp.nan), invertible
+
+
+def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> tuple[Array, Array]:
+    """Rounding hides most zero pivots, so a system with an arbitrary right side is solved too.
+
+    If every row of `a @ z` cancels to within rounding, then changing the last digits of `a` makes
+    `z` a null vector. So no matrix is refused for the scale of its rows or columns.
+    """
+    sizes = abs(a)
+    probe = sizes.sum(-1, keepdims=True) * np.sin(np.arange(1.0, a.shape[-1] + 1) ** 2)[:, None]
+    x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1))
+    if a.shape[-1]:
+        invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * _CANCELLED).all((-2, -1))
+    return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
+
+
+@_kernel
+def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    return solve_unless_singular(xp, a, b, _eliminate)
 
 
 @_kernel
@@ -88,7 +109,7 @@ def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
 
 
-def cofactors_by_inverse(xp: Any, x: Array, solve: Function) -> tuple[Array, Array]:
+def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array, Array]:
     """`det(x) * inv(x).mT`, and for each matrix whether that worked.
 
     Near a singular matrix both factors are inaccurate, but their errors cancel, as they come from
@@ -96,7 +117,7 @@ def cofactors_by_inverse(xp: Any, x: Array, solve: Function) -> tuple[Array, Arr
     """
     sign, logarithm = xp.linalg.slogdet(x)
     determinant = (sign * xp.exp(logarithm))[..., None, None]
-    inverse, _ = solve(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
+    inverse, _ = eliminate(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
     result = determinant * inverse.mT
     worked = xp.isfinite(result) & (abs(determinant) >= np.finfo(np.float64).tiny)
     return result, worked.all((-2, -1), keepdims=True)
@@ -111,7 +132,7 @@ def cofactors_by_svd(xp: Any, x: Array) -> Array:
 
 @_kernel
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = cofactors_by_inverse(xp, x, solve)
+    result, worked = cofactors_by_inverse(xp, x, _eliminate)
     return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
 
 
@@ -133,7 +154,7 @@ def _orientation(xp: Any, u: Array, vh: Array) -> Array:
 
 
 def _products_without_two(xp: Any, s: Array) -> Array:
-    """At `[i, j]`, the product of all but `s[i]` and `s[j]`. It never divides, so zeros are fine."""
+    """At `[i, j]`, the product of all but `s[i]` and `s[j]`. Zeros are counted apart."""
 
     def sum_of_others(terms: Array) -> Array:
         second = xp.where(xp.eye(s.shape[-1], dtype=bool), 0, terms[..., None, :])

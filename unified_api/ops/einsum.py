@@ -130,7 +130,7 @@ def _parse(
     output = _labels(right, sum(isinstance(label, int) for label in sizes))
     if len(set(output)) < len(output) or not sizes.keys() >= set(output):
         raise ArgumentError(
-            f"einsum: each letter after '->' in {subscripts!r} must be there once, and in an operand"
+            f"einsum: each letter after '->' in {subscripts!r} must occur once, and in an operand"
         )
     return inputs, output, sizes
 

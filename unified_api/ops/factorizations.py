@@ -17,7 +17,7 @@ from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj, equal, isnan, sign, where
 from unified_api.ops.manipulation import broadcast_to, concat
-from unified_api.ops.markers import require
+from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal, matmul
 from unified_api.ops.solving import as_matrices
 from unified_api.spec import TensorSpec, broadcast_shape, make_spec
@@ -95,7 +95,8 @@ def eigh(x: Any, /) -> EigResult:
     """The eigenvalues of a Hermitian matrix in ascending order, and its eigenvectors as columns.
 
     `x` is averaged with its conjugate transpose, so its gradient is Hermitian too. The eigenvector
-    of a repeated eigenvalue has no derivative, and a gradient that needs one raises.
+    of a repeated eigenvalue has no derivative, and a gradient that needs one raises. A second
+    derivative of any eigenvector needs them all.
 
     >>> ua.linalg.eigh(np.array([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
     Tensor([1., 3.], dtype=float64)
@@ -150,6 +151,7 @@ def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
 
     With `full_matrices`, more vectors make `U` and `Vh` square. A gradient raises if it needs a
     vector that is arbitrary: one of several such, or that of a repeated or zero singular value.
+    A second derivative of any vector needs the others too.
     """
     a, dtype = as_matrices("svd", x)
     u, s, vh = svd_op.apply(a, full=bool(full_matrices))
@@ -193,6 +195,11 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
     u, s, vh = svd_op.apply(a, full=False)
     dropped = (s <= tolerance * s[..., :1]) & (s > _tolerance("pinv", a, None) * s[..., :1])
     kept = a - matmul(u * where(dropped, s, 0)[..., None, :], vh)
+    # What is left to drop is 0, but its derivatives are not, and a second derivative needs them.
+    inverse = pinv_op(kept, tolerance)
+    rest = kept - kept @ (inverse @ kept)
+    rest = rest - kept @ (inverse @ rest)
+    kept = kept - (rest - stop_gradient_op(rest))
     return cast(where(tolerance[..., None] < 1, pinv_op(kept, tolerance), 0), dtype)
 
 

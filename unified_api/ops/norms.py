@@ -53,8 +53,9 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     """A norm of the last two axes.
 
-    "fro" is the root of the sum of squares, and "nuc" the sum of the singular values. 2, 1 and `inf`
-    give the largest singular value, column sum and row sum of magnitudes; their negatives, the least.
+    "fro" is the root of the sum of squares, and "nuc" the sum of the singular values. 2, 1 and
+    `inf` give the largest singular value, column sum and row sum of magnitudes. Their negatives
+    give the smallest.
     """
     a, dtype = as_matrices("matrix_norm", x)
     *batch, _, _ = a.spec.dims

@@ -59,8 +59,8 @@ def identities(like: Tensor) -> Tensor:
 def solve(x1: Any, x2: Any, /) -> Tensor:
     """The solution `x` of `x1 @ x = x2`, where `x2` is one vector or a stack of matrices.
 
-    It raises `LinAlgError` if elimination meets a zero pivot. As in NumPy, rounding can hide that
-    a matrix is singular; `matrix_rank` and `pinv` allow for it.
+    It raises `LinAlgError` if elimination meets a zero pivot, or shows a matrix to be within
+    float64's rounding of a singular one. `matrix_rank` is the sure test, and `pinv` never raises.
 
     >>> ua.linalg.solve(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([2.0, 3.0]))
     Tensor([1., 2.], dtype=float64)

@@ -1,0 +1,176 @@
+import numpy as np
+
+import unified_api as ua
+from tests.ops.table.row import Row, normal
+
+C, F = np.complex128, np.float32
+FLOATS = ("0.5", "inf", "-inf")  # orders of norms, as text so that they are not differentiated
+SQUARE = [(normal(2, 3, 3),), (normal(3, 3, dtype=C),), (normal(2, 2, dtype=F),), (normal(0, 0),)]
+EMPTY_STACK = (normal(0, 2, 2),)
+ANY_SHAPE = [
+    (normal(2, 3, 2),),
+    (normal(2, 3, dtype=C),),
+    (normal(2, 2, dtype=F),),
+    (normal(2, 0),),
+]
+NOT_SQUARE = [(ValueError, normal(2, 3)), (ValueError, normal(2))]
+NOT_A_MATRIX = [(ValueError, normal(2))]
+SINGULAR = np.stack([np.eye(2), [[1.0, 2.0], [2.0, 4.0]]])
+
+
+def row(name, samples, bad, reference=None, keywords=(), **options):
+    """The samples end with the values of the keywords."""
+
+    def call(f):
+        def with_keywords(*args):
+            split = len(args) - len(keywords)
+            named = dict(zip(keywords, args[split:]))
+            if named.get("ord") in FLOATS:
+                named["ord"] = float(named["ord"])
+            result = f(*args[:split], **named)
+            return tuple(result) if isinstance(result, tuple) else result
+
+        return with_keywords
+
+    reference = reference or getattr(np.linalg, name)
+    return Row(name, call(getattr(ua.linalg, name)), call(reference), samples, bad, **options)
+
+
+def hermitian(x):
+    return (x + x.conj().mT) / 2
+
+
+def positive_definite(*shape, dtype=np.float64):
+    return normal(*shape, dtype=dtype) + 5 * np.eye(shape[-1], dtype=dtype)
+
+
+def phases(columns):
+    fixed = 2 + np.sin(np.arange(1, columns.shape[-2] + 1) ** 2)
+    return np.sign(fixed[None] @ columns).conj().astype(columns.dtype)
+
+
+def eigh(x):
+    values, vectors = np.linalg.eigh(hermitian(x))
+    return values, vectors * phases(vectors)
+
+
+def eig(x):
+    values, vectors = (y.astype(np.promote_types(x.dtype, "F")) for y in np.linalg.eig(x))
+    vectors = np.take_along_axis(vectors, np.argsort(values)[..., None, :], -1)
+    return np.sort(values), vectors * phases(vectors)
+
+
+def qr(x, mode):
+    q, r = np.linalg.qr(x, mode)
+    signs, k = phases(q).mT, min(x.shape[-2:])
+    signs[..., :k, 0] = np.sign(np.linalg.diagonal(r))
+    return q * signs.mT, r * signs
+
+
+def svd(x, full_matrices):
+    u, s, vh = np.linalg.svd(x, full_matrices)
+    left, right, k = phases(u), phases(vh.conj().mT), s.shape[-1]
+    right[..., :k] = left[..., :k]
+    return u * left, s, vh * right.conj().mT
+
+
+ROWS = [
+    row(
+        "solve",
+        [
+            (normal(3, 3), normal(2, 3, 2)),
+            (normal(2, 2, 2, dtype=C), normal(2, dtype=C)),
+            (normal(2, 1, 2, 2, dtype=F), normal(2, 2, 1, dtype=F)),
+            (normal(0, 0), normal(0)),
+            (normal(2, 2), normal(0, 2, 1)),
+        ],
+        [
+            (ua.errors.LinAlgError, SINGULAR, np.zeros(2)),
+            (ValueError, normal(2, 2), normal(3)),
+            (ValueError, normal(2, 2, 2), normal(3, 2, 1)),
+        ],
+    ),
+    row("inv", [*SQUARE, EMPTY_STACK], [(ua.errors.LinAlgError, SINGULAR), *NOT_SQUARE]),
+    row("det", [*SQUARE, EMPTY_STACK, (SINGULAR,), (normal(1, 1),)], NOT_SQUARE),
+    row("slogdet", SQUARE, NOT_SQUARE),
+    row(
+        "matrix_power",
+        [(normal(2, 2), -3), (normal(1, 2, 2, dtype=C), 6), (np.array([[1, 1], [1, 0]]), 0)],
+        [(ua.errors.LinAlgError, SINGULAR, -1), (TypeError, normal(2, 2), 0.5)],
+    ),
+    row(
+        "cholesky",
+        [
+            (positive_definite(2, 3, 3), False),
+            (positive_definite(3, 3, dtype=C), True),
+            (positive_definite(2, 2, dtype=F), False),
+            (normal(0, 0), False),
+        ],
+        [(ua.errors.LinAlgError, x, False) for x in (SINGULAR, -SINGULAR, SINGULAR * np.nan)],
+        lambda x, upper: np.linalg.cholesky(hermitian(x), upper=upper),
+        keywords=["upper"],
+    ),
+    row("eigh", [*SQUARE, EMPTY_STACK], NOT_SQUARE, eigh),
+    row("eigvalsh", SQUARE, NOT_SQUARE, lambda x: eigh(x)[0]),
+    row("eig", SQUARE, NOT_SQUARE, eig, differentiable=False),
+    row("eigvals", SQUARE, NOT_SQUARE, lambda x: eig(x)[0], differentiable=False),
+    row(
+        "qr",
+        [*[(x, "reduced") for (x,) in ANY_SHAPE], (normal(3, 2, dtype=C), "complete")],
+        [(ValueError, normal(2), "reduced"), (ValueError, normal(2, 2), "raw")],
+        qr,
+        keywords=["mode"],
+    ),
+    row(
+        "svd",
+        [
+            *[(x, False) for (x,) in ANY_SHAPE],
+            (normal(3, 2, dtype=C), True),
+            (normal(2, 3), True),
+            (normal(0, 2, 3), True),
+        ],
+        [(ValueError, normal(2), True)],
+        svd,
+        keywords=["full_matrices"],
+    ),
+    row("svdvals", ANY_SHAPE, NOT_A_MATRIX),
+    row(
+        "pinv",
+        [
+            *[(x, None) for (x,) in ANY_SHAPE],
+            (np.eye(2), 1e-6),
+            (normal(2, 3, 3, dtype=C), np.array([0.5, 1.5])),
+        ],
+        [(ValueError, normal(2, 2, 2), np.ones(3))],
+        keywords=["rtol"],
+    ),
+    row(
+        "matrix_rank",
+        [(SINGULAR, None), (normal(2, 3, 3, dtype=C), np.array([0.5, 0])), (np.zeros((2, 3)), 0.1)],
+        [(ValueError, normal(2), None)],
+        keywords=["rtol"],
+        differentiable=False,
+    ),
+    row(
+        "vector_norm",
+        [
+            (normal(2, 3), -1, False, 2),
+            (normal(2, 1, 2, dtype=C), (0, 2), True, 2),
+            (normal(), None, False, 2),
+            (normal(0, 2, dtype=F), 0, False, 2),
+            *[(normal(3), None, False, p) for p in (0, 1, 3, -1, *FLOATS)],
+        ],
+        [(ValueError, normal(2), 1, False, 2), (ValueError, normal(2), 0, False, "fro")],
+        keywords=["axis", "keepdims", "ord"],
+    ),
+    row(
+        "matrix_norm",
+        [
+            (normal(2, 2, 3), True, "fro"),
+            (normal(2, 2, dtype=C), True, "nuc"),
+            *[(normal(2, 3), False, p) for p in (1, -1, 2, -2, "inf", "-inf")],
+        ],
+        [(ValueError, normal(2), False, "fro"), (ValueError, normal(2, 2), False, 3)],
+        keywords=["keepdims", "ord"],
+    ),
+]

@@ -1,0 +1,154 @@
+"""Linear algebra at its edges: singular matrices, repeated values and extreme scales."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy.linalg import hilbert
+
+import unified_api as ua
+from tests.ops.table.row import normal
+from unified_api.testing import assert_close
+
+linalg = ua.linalg
+
+
+def minor(x, rows, columns):
+    return np.linalg.det(np.delete(np.delete(x, rows, 0), columns, 1))
+
+
+def of_each_rank(dtype):
+    left, right = normal(3, 3, dtype=dtype), normal(3, 3, dtype=dtype, seed=1)
+    products = [left[:, :rank] @ right[:rank] for rank in range(4)]
+    return np.stack([*products, np.ones((3, 3)), np.diag([2, 3, 0])])
+
+
+def test_det_of_zero_has_slope_one(ua_mode):
+    assert_close(ua_mode.run(ua.value_and_grad(linalg.det), np.zeros((1, 1))), (0.0, [[1.0]]))
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_derivatives_of_det_are_minors_at_every_rank(ua_mode, dtype):
+    x = of_each_rank(dtype)
+    first, second = np.zeros_like(x), np.zeros_like(x)
+    for n, i, j in np.ndindex(x.shape):
+        first[n, i, j] = (-1) ** (i + j) * minor(x[n], i, j)
+        if i and j:
+            second[n, i, j] = (-1) ** (i + j) * minor(x[n], [0, i], [0, j])
+
+    gradient = ua.grad(lambda x: ua.sum(ua.real(linalg.det(x))))
+    of_corner = ua.grad(lambda x: ua.sum(ua.real(gradient(x)[:, 0, 0])))
+    found = ua_mode.run(lambda x: (gradient(x), of_corner(x)), x)
+    assert_close(found, (first.conj(), second.conj()))
+
+
+def test_det_has_a_slope_where_it_underflows(ua_mode):
+    found = ua_mode.run(ua.grad(linalg.det), np.eye(2) * 1e-200)
+    assert_close(found, np.eye(2) * 1e-200)
+
+
+def test_third_derivative_of_det():
+    ua.check_gradients(ua.grad(linalg.det), normal(3, 3), order=2)
+
+
+def test_singular_matrices_raise_though_rounding_hides_the_zero_pivot(ua_mode):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        singular = rng.integers(-5, 6, (4, 3)) @ rng.integers(-5, 6, (3, 4))
+        with pytest.raises(ua.errors.LinAlgError, match="inv: a matrix is singular"):
+            ua_mode.run(linalg.inv, singular)
+
+
+def test_poor_scaling_is_not_singularity(ua_mode):
+    scales = np.array([1e-30, 1, 1e30])
+    x = np.stack([np.diag(scales), normal(3, 3) * scales, normal(3, 3) * scales[:, None]])
+    found = ua_mode.run(lambda *xs: [linalg.inv(x) for x in xs], x, hilbert(10))
+    assert_close(found[0], np.linalg.inv(x), atol=0)
+    assert_close(found[1], np.linalg.inv(hilbert(10)), rtol=1e-3)  # its condition number is 2e13
+
+
+def test_slogdet_of_a_singular_matrix(ua_mode):
+    x = np.stack([np.ones((2, 2)), -np.eye(2)[::-1]])
+    assert_close(tuple(ua_mode.run(linalg.slogdet, x)), ([0, -1], [-np.inf, 0]))
+
+
+def test_a_matrix_that_is_not_finite_spoils_only_its_own_factors(ua_mode):
+    functions = [linalg.eigh, linalg.eig, linalg.qr, linalg.svd, linalg.svdvals, linalg.pinv]
+    x = np.stack([normal(2, 2), [[np.inf, 0], [0, 1]], [[1, np.nan], [0, 1]]])
+    for y in ua.tree.leaves(ua_mode.run(lambda x: [f(x) for f in functions], x)):
+        assert np.isfinite(np.asarray(y)[0]).all() and np.isnan(np.asarray(y)[1:]).all()
+
+
+def test_signs_are_steady_at_symmetric_inputs():
+    ua.check_gradients(linalg.eigh, np.array([[2.0, 1.0], [1.0, 2.0]]))
+    ua.check_gradients(linalg.svd, np.diag([3.0, 1.0]))
+    ua.check_gradients(linalg.qr, np.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "message"),
+    [
+        (lambda x: linalg.eig(x).eigenvalues, np.eye(2), "eig.* has no gradient.*use eigh"),
+        (linalg.eigvals, np.eye(2), "eigvals.* has no gradient"),
+        (lambda x: linalg.eigh(x).eigenvectors, np.eye(2), "an eigenvalue is repeated"),
+        (lambda x: linalg.svd(x).U, np.eye(2), "a singular value is repeated"),
+        (lambda x: linalg.svd(x).U, np.zeros((2, 1)), "a singular value is 0"),
+        (lambda x: linalg.qr(x, mode="complete").Q, np.ones((3, 1)), "arbitrary"),
+        (lambda x: linalg.qr(x).Q, np.zeros((2, 2)), "dependent"),
+    ],
+)
+def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
+    with pytest.raises(ua.errors.GradientError, match=message):
+        ua_mode.run(ua.grad(lambda x: ua.sum(ua.real(f(x)))), x)
+
+
+def test_arbitrary_vectors_do_no_harm_unless_they_are_used():
+    ua.check_gradients(lambda x: linalg.eigh(x).eigenvectors[:, 2], np.diag([1.0, 1.0, 3.0]))
+    ua.check_gradients(lambda x: linalg.svd(x).U[:, 0], np.outer([1.0, 2, 3, 4], [1, 2]))
+
+
+def test_pinv_at_constant_rank():
+    ua.check_gradients(lambda a, b: linalg.pinv(a @ b), normal(3, 1), normal(1, 3), order=2)
+    ua.check_gradients(lambda x: linalg.pinv(x, rtol=0.1), np.outer([1.0, 2, 3], [1, 2]), order=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("d", 1e300), ("d", 1e-300), ("f", 1e30), ("f", 1e-30), ("e", 1e3)]
+)
+def test_norms_keep_their_range(ua_mode, dtype, scale):
+    f = ua.value_and_grad(linalg.vector_norm)
+    norm, slope = ua_mode.run(f, np.array([3 * scale, -4 * scale], dtype))
+    assert_close(norm, np.array(5 * scale, dtype), check_dtype=True)
+    assert_close(slope, np.array([0.6, -0.8], dtype), check_dtype=True)
+
+
+def test_norms_are_flat_at_zero(ua_mode):
+    norms = [lambda x, p=p: linalg.vector_norm(x, ord=p) for p in (2, 1, 3, 0.5, -1, np.inf)]
+    norms += [lambda x, p=p: linalg.matrix_norm(x, ord=p) for p in ("fro", "nuc", 2)]
+    zeros = np.zeros((2, 2))
+    found = ua_mode.run(lambda x: [ua.value_and_grad(f)(x) for f in norms], zeros)
+    assert_close(found, [(0.0, zeros)] * len(norms))
+
+
+def test_curvature_of_a_norm_at_a_zero_element():
+    assert_close(ua.hessian(linalg.vector_norm)(np.array([2.0, 0.0])), [[0, 0], [0, 0.5]])
+
+
+def test_random_einsums_agree_with_numpy():
+    rng, sizes = np.random.default_rng(0), dict(zip("abcD", (2, 3, 1, 2)))
+    for explicit, count, _ in itertools.product((False, True), (1, 2, 3, 4), range(15)):
+        terms = ["".join(rng.choice(list(sizes), rng.integers(4))) for _ in range(count)]
+        batches = [[(), (2,), (1,), (3, 1)][i] for i in rng.integers(4, size=count)]
+        operands = [rng.normal(size=(*map(sizes.get, t), *b)) for t, b in zip(terms, batches)]
+        letters = rng.permutation(sorted(set("".join(terms))))
+        output = "->..." + "".join(letters[: rng.integers(4)]) if explicit else ""
+        subscripts = ",".join(term + "..." for term in terms) + output
+        assert_close(ua.einsum(subscripts, *operands), np.einsum(subscripts, *operands))
+
+
+def test_einsum_keeps_its_products_small():
+    matrix, vector = ua.TensorSpec((50, 50), ua.float64), ua.TensorSpec((50,), ua.float64)
+    chain = ua.function(lambda a, b, v: ua.einsum("ij,jk,k", a, b, v))
+    program = chain.trace(matrix, matrix, vector)._program
+    products = [node.outputs[0] for node in program.nodes if node.op.name == "matmul"]
+    assert [program.specs[value].size for value in products] == [50, 50]
