@@ -71,7 +71,9 @@ def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
     key: list[Hashable] = [structure]
     tensors = []
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, np.ndarray | np.generic):
+        if isinstance(leaf, Tensor):
+            pass
+        elif isinstance(leaf, (np.ndarray, np.generic)):
             leaf = leaves[index] = _host_tensor(to_numpy(leaf))
         elif type(leaf) is TensorSpec:
             if not specs:
@@ -124,7 +126,8 @@ class DynamicArguments:
 
 def _weaken(x: Any) -> Any:
     if type(x) in dtypes.DEFAULTS:
-        return WeakScalar(_host_tensor(to_numpy(x, dtypes.DEFAULTS[type(x)])))
+        array = np.array(x) if type(x) is float else to_numpy(x, dtypes.DEFAULTS[type(x)])
+        return WeakScalar(_host_tensor(array))
     return map_leaves(lambda leaf: _weaken(leaf) if type(leaf) in dtypes.DEFAULTS else leaf, x)
 
 

@@ -1,6 +1,9 @@
 """Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
 
-from unified_api import debug, errors, export, fft, linalg, nn, random, testing, tree
+import importlib as _importlib
+import typing as _typing
+
+from unified_api import debug, errors, fft, linalg, nn, random, tree
 from unified_api.backend import Backend
 from unified_api.constants import e, inf, nan, newaxis, pi
 from unified_api.context import AbstractContext, ImmediateContext
@@ -24,13 +27,6 @@ from unified_api.dtypes import (
     uint64,
 )
 from unified_api.gradients import rules as _rules  # noqa: F401
-from unified_api.gradients.checker import (
-    GradientReport,
-    Verdict,
-    check_gradients,
-    gradient_report,
-    numerical_gradient,
-)
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from unified_api.inspection import API_VERSION as __array_api_version__
@@ -177,13 +173,46 @@ from unified_api.tracing.builder import TracingContext
 from unified_api.tracing.control import cond, scan, while_loop
 from unified_api.tracing.custom_gradient import custom_gradient
 from unified_api.tracing.custom_op import custom_op
-from unified_api.tracing.files.reader import load
-from unified_api.tracing.files.state import load_state, save_state
-from unified_api.tracing.files.writer import save
 from unified_api.tracing.function import eager, function
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.modes import Mode, modes, run
 from unified_api.variable import Variable
+
+# What a model does not need in order to run is imported on first use.
+if _typing.TYPE_CHECKING:
+    from unified_api import export, testing
+    from unified_api.gradients.checker import (
+        GradientReport,
+        Verdict,
+        check_gradients,
+        gradient_report,
+        numerical_gradient,
+    )
+    from unified_api.tracing.files.reader import load
+    from unified_api.tracing.files.state import load_state, save_state
+    from unified_api.tracing.files.writer import save
+else:
+    _LATER = {
+        "gradients.checker": (
+            "GradientReport Verdict check_gradients gradient_report numerical_gradient"
+        ),
+        "tracing.files.reader": "load",
+        "tracing.files.state": "load_state save_state",
+        "tracing.files.writer": "save",
+    }
+
+    def __getattr__(name):
+        if name in ("export", "testing"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        for module, names in _LATER.items():
+            if name in names.split():
+                globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "AbstractContext",
