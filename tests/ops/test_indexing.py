@@ -197,3 +197,10 @@ def test_sizes_from_shapes_index_and_repeat():
 
     graph = ua.function(model).trace(ua.TensorSpec((None,), ua.float64))
     assert_close(graph(X), (X[2], X[:1], np.repeat(X[:2], 3), np.pad(X, (3, 0)), np.eye(3)))
+
+
+@pytest.mark.parametrize("key", [np.s_[:1], np.s_[8000:], np.s_[:-8000], np.s_[::6000]], ids=str)
+def test_one_trace_of_a_slice_serves_every_size(key):
+    graph = ua.function(lambda x: x[key]).trace(ua.TensorSpec((None,), ua.int64))
+    for x in (np.arange(0), np.arange(8002)):
+        assert_close(graph(x), x[key])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from unified_api import dtypes
-from unified_api.context import current
+from unified_api.context import current, misfit
 from unified_api.convert import (
     common_dtype,
     holds_tensors,
@@ -23,13 +23,8 @@ from unified_api.tensor import Operand, Tensor
 
 astype_op = Op("astype", lambda x, dtype: x.with_dtype(dtype), elementwise=True)
 
-
-def _misfit(number: int, dtype: DType) -> Exception:
-    return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")
-
-
 # A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
-check_fits_op = Op("check_fits", lambda x, dtype: (), multiple=True, error=_misfit)
+check_fits_op = Op("check_fits", lambda x, dtype: (), multiple=True, error=misfit)
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Tensor:
@@ -81,10 +76,7 @@ def cast(x: Any, dtype: DType) -> Tensor:
     """An operand in the given dtype: a tensor, or a Python number that promotes to it."""
     if type(x) is not Tensor:
         if type(x) in dtypes.DEFAULTS:
-            try:
-                return current().scalar(x, dtype)
-            except OverflowError:
-                raise _misfit(x, dtype) from None
+            return current().scalar(x, dtype)
         if scalar_type(x) is int and dtype in dtypes.INTEGRAL and dtype is not dtypes.int64:
             check_fits_op.apply(to_tensor(x), dtype=dtype)
         x = to_tensor(x)

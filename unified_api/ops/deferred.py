@@ -27,7 +27,7 @@ R = TypeVar("R")
 DEFERRABLE: dict[str, Callable[..., Any]] = {}
 
 # Sizes tried for an unknown one. The last is large and has many divisors.
-_TRIAL_SIZES = (1, 2, 3, 5040)
+_TRIAL_SIZES = (0, 1, 2, 3, 5040)
 _TRIAL_RANKS = range(7)
 _MOST_TIED = 6  # of the sizes that cannot vary alone, so many are tried in pairs
 
@@ -110,7 +110,8 @@ def _infer_by_trial(
 ) -> tuple[Template, tuple[TensorSpec, ...]]:
     """Try the function at several sizes, and keep what is true of all its results."""
     hints = [n for x in inputs for n in x.shape or () if n is not None]
-    hints += [n for n in arguments.leaves if type(n) is int and n > 0]
+    numbers = [abs(n) for n in arguments.leaves if type(n) is int]
+    hints += [*numbers, *(n + 1 for n in numbers if n >= _TRIAL_SIZES[-1])]  # as in x[8000:]
     sizes = list(dict.fromkeys([*_TRIAL_SIZES, *hints]))
     unranked = any(x.ndim is None or (is_pending_size(x) and x.size is None) for x in inputs)
     results, failures = [], []

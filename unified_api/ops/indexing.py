@@ -100,18 +100,21 @@ def along(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
 def getitem(x: Any, key: Any) -> Tensor:
     """`x[key]`, as in NumPy."""
     tensor = to_tensor(x)
-    if type(key) is int and tensor.spec.static and tensor.spec.ndim:
-        return slice_op(tensor, window=(position(key, tensor.shape[0]),))
+    if tensor.spec.static and tensor.spec.ndim:  # the commonest keys skip the general rules
+        if type(key) is int:
+            return slice_op(tensor, window=(position(key, tensor.shape[0]),))
+        if type(key) is Tensor and key.spec.static and key.spec.dtype in dtypes.INTEGRAL:
+            return gather_op(tensor, checked_index("index", key, tensor.shape[0]))
     parts = as_parts(key)
     if not tensor.spec.static:  # so that a traced mask is refused now, and not by trial sizes
         for part in parts:
             if type(part) is Tensor and part.dtype is dtypes.bool:
                 _mask_values(part)
-    return _index(tensor, parts)
+    return subscript(tensor, parts)
 
 
 @deferrable
-def _index(x: Tensor, parts: Parts) -> Tensor:
+def subscript(x: Tensor, parts: Parts) -> Tensor:
     selection = select(x.spec.dims, parts)
     if not selection.arrays:
         y = slice_op(x, window=selection.window)

@@ -14,7 +14,13 @@ from unified_api.spec import TensorSpec, as_shape, broadcast_shape
 from unified_api.tensor import Tensor
 
 
+def _check_sizes(shape: tuple[int, ...]) -> None:
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"sizes cannot be negative, got {shape}")
+
+
 def _infer_reshape(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    _check_sizes(shape)
     if x.static and x.size != math.prod(shape):
         raise ShapeError(f"shape {x.shape} has {x.size} elements, which cannot fill {shape}")
     return x.with_shape(shape)
@@ -94,6 +100,8 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
     tensor = to_tensor(x)
     rank = tensor.spec.rank
     moved, places = as_axes("moveaxis", source, rank), as_axes("moveaxis", destination, rank)
+    if moved == places:
+        return tensor
     if len(moved) != len(places):
         raise ShapeError(f"moveaxis: {source} and {destination} must name equally many axes")
     rest = (axis for axis in range(rank) if axis not in moved)
@@ -102,6 +110,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
 
 
 def _infer_broadcast(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    _check_sizes(shape)
     sizes = x.shape or ()
     if len(sizes) > len(shape) or any(
         m not in (n, 1, None) for m, n in zip(sizes[::-1], shape[::-1])

@@ -65,7 +65,7 @@ def as_sizes(name: str, sizes: Any) -> tuple[int, ...]:
         data = sizes._tensor()._data  # an array when run immediately, or at trial sizes
         vector = data if type(data) is np.ndarray else sizes
         sizes = [vector[i] for i in range(sizes.spec.dims[0])]
-    elif not isinstance(sizes, list | tuple) and not getattr(sizes, "ndim", 0):
+    elif not isinstance(sizes, list | tuple | range) and not getattr(sizes, "ndim", 0):
         sizes = [sizes]
     if any(n is None for n in sizes):
         raise ShapeError(f"{name}: {tuple(sizes)} has an unknown size; take it from ua.shape(x)")

@@ -53,13 +53,13 @@ class Place:
 
     def set(self, value: Any, /) -> Tensor:
         """The tensor with `value` here. If an index is repeated, its last value wins."""
-        return _update(self._x, self._parts, as_element("at.set", value, self._x), "set")
+        return update(self._x, self._parts, as_element("at.set", value, self._x), "set")
 
     def add(self, value: Any, /) -> Tensor:
         """The tensor with `value` added here, as many times as an index is repeated."""
         if self._x.dtype is dtypes.bool:
             raise DTypeError("at.add: it is not defined for bool; convert the input with astype")
-        return _update(self._x, self._parts, as_element("at.add", value, self._x), "add")
+        return update(self._x, self._parts, as_element("at.add", value, self._x), "add")
 
 
 def as_element(name: str, value: Any, x: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def as_element(name: str, value: Any, x: Tensor) -> Tensor:
 
 
 @deferrable
-def _update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
     selection = select(x.spec.dims, parts)
     window, shape, arrays, axes, _ = selection
     if arrays:
