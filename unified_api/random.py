@@ -10,10 +10,11 @@ from unified_api import dtypes
 from unified_api.convert import scalar_type, to_tensor
 from unified_api.dtypes import DType
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.ops import reductions
 from unified_api.ops.bits import random_bits_op
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import cos, divide_no_nan, log, sqrt, where
+from unified_api.ops.elementwise import cos, divide_no_nan, isfinite, log, sqrt, where
 from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import moveaxis, stack, unstack
 from unified_api.ops.markers import require
@@ -80,6 +81,11 @@ class Generator:
         """Booleans, each true with probability `p`."""
         return self._draw(_random_bernoulli, shape, _probability("bernoulli", "p", p))
 
+    def categorical(self, logits: Any, axis: int = -1) -> Tensor:
+        """An index along the axis, drawn with the probabilities `softmax(logits)`."""
+        logits = _parameter("categorical", logits, dtypes.float64)
+        return self._draw(_random_categorical, logits, axis)
+
     def permutation(self, x: Any, axis: int = 0) -> Tensor:
         """A tensor shuffled along an axis or, for an integer, the shuffled `arange` of it."""
         return self._draw(_random_permutation, x, axis)
@@ -144,6 +150,18 @@ def _random_integers(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any)
 @deferrable
 def _random_bernoulli(key: Tensor, shape: Any, p: Tensor) -> Tensor:
     return _unit(key, _sizes("bernoulli", shape, p), dtypes.float64) < p
+
+
+@deferrable
+def _random_categorical(key: Tensor, logits: Tensor, axis: int) -> Tensor:
+    axis = as_axis("categorical", axis, logits.spec.rank)
+    if not logits.spec.dims[axis]:
+        raise ShapeError(f"categorical: there is no class along axis {axis} of {logits.shape}")
+    largest = reductions.max(logits, axis, keepdims=True)
+    rule = "categorical: each draw needs a finite logit, and none may be NaN or +inf"
+    require(isfinite(largest), ArgumentError, rule)
+    gumbel = -log(-log(_unit(key, logits.spec.dims, dtypes.float64)))
+    return reductions.argmax(logits - largest + gumbel, axis)
 
 
 @deferrable

@@ -46,6 +46,7 @@ def draws(generator):
         generator.uniform(3, ua.bfloat16),
         generator.integers(-5, 2**62, 3),
         generator.bernoulli(0.3, 3),
+        generator.categorical(np.zeros((3, 5), np.float32)),
         generator.permutation(3),
         ua.nn.dropout(ua.ones(3), 0.5, generator),
     ]
@@ -104,6 +105,14 @@ def test_bernoulli():
     means = np.asarray(Generator(3).bernoulli(p, (N, 3))).mean(0)
     assert means[0] == 0 and abs(means[1] - 0.2) < 0.01 and means[2] == 1
     assert Generator(3).bernoulli(p).shape == (3,)
+
+
+def test_categorical():
+    logits = np.array([np.log(0.2), -np.inf, np.log(0.7), np.log(0.1)]) + 1000
+    draws = Generator(3).categorical(np.tile(logits[:, None], N), axis=0)
+    counts = np.bincount(draws)
+    assert draws.shape == (N,) and counts[1] == 0
+    assert stats.chisquare(counts[[0, 2, 3]], N * np.array([0.2, 0.7, 0.1])).pvalue > 0.001
 
 
 def test_permutation():
@@ -183,6 +192,9 @@ def test_a_copy_continues_the_stream_apart():
         (ValueError, lambda g: g.integers(np.array([1, 300]), dtype=ua.uint8)),
         (TypeError, lambda g: g.integers(2.5)),
         (ValueError, lambda g: g.bernoulli(np.array([0.5, np.nan]))),
+        (ValueError, lambda g: g.categorical(np.array([0, np.nan]))),
+        (ValueError, lambda g: g.categorical(np.full(2, -np.inf))),
+        (ValueError, lambda g: g.categorical(np.ones((2, 0)))),
         (ValueError, lambda g: g.permutation(-1)),
         (ValueError, lambda g: ua.nn.dropout(np.ones(2), 1.5, g)),
         (TypeError, lambda g: ua.nn.dropout(np.ones(2), 0.5, np.random.default_rng(0))),
