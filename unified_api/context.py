@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
 import numpy as np
 
 from unified_api.backend import Backend, get_backend
-from unified_api.dtypes import DType
+from unified_api.dtypes import HALF, DType
+from unified_api.errors import ArgumentError
 from unified_api.spec import make_spec
 from unified_api.tensor import Tensor
 
@@ -241,8 +242,16 @@ def scalar_key(value: complex, dtype: DType) -> Hashable:
 
 def scalar_array(value: complex, dtype: DType) -> np.ndarray:
     """A number as a 0-d array. One that is too large for a float becomes infinite, silently."""
-    with np.errstate(over="ignore"):
-        return np.array(value, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(float(value.real) if dtype in HALF else value, dtype)
+    except OverflowError:
+        raise misfit(value, dtype) from None
+
+
+def misfit(number: complex, dtype: DType) -> Exception:
+    """The error for a Python integer that is out of range."""
+    return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:

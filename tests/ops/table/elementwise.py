@@ -23,6 +23,7 @@ def unary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fiel
 
 def binary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fields):
     samples = [
+        (uniform(*domain, 3), normal(3)),  # one shape for all, so XLA's kernels serve many rows
         (uniform(*domain, 2, 1), normal(3)),
         (uniform(*domain), normal(0, 2)),
         (uniform(*domain, 3, dtype=np.float32), 0.7),
@@ -127,7 +128,8 @@ ROWS = [
         ua.clip,
         np.clip,
         [
-            (normal(2, 3), uniform(-1, 0, 3), uniform(0, 1, 2, 1)),
+            (normal(3), uniform(-1, 0, 3), uniform(0, 1, 3)),
+            (normal(2), uniform(-1, 0), uniform(0, 1, 2, 1)),
             (normal(3, dtype=np.float32), None, 0.5),
             (normal(0), -1, None),
             (normal(), None, None),

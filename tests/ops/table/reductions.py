@@ -22,6 +22,7 @@ def with_options(function, **fixed):
 
 def reduction(name, reference=None, *, more=(), bad=(), **fields):
     samples = [
+        (normal(3), 0),
         (normal(2, 3), -1),
         (normal(2, 1, 2), None, {"keepdims": True}),
         (normal(),),
@@ -37,7 +38,7 @@ def reduction(name, reference=None, *, more=(), bad=(), **fields):
 
 def running(name):
     samples = [
-        (normal(5),),
+        (normal(3),),
         (normal(2, 3), -1, {"include_initial": True}),
         (normal(0, 2), 0, {"include_initial": True}),
         (normal(3, 1, dtype=np.float32), 0),
