@@ -82,7 +82,7 @@ def scan(
     length: int | Tensor | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`, and stack the `y`s.
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`; stack the `y`s.
 
     `xs` is a tree of tensors, or `None` with a `length`. Traced, the step is recorded once.
 

@@ -206,7 +206,7 @@ class _Read(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _reads(code: types.CodeType) -> tuple[_Read, ...]:
-    """What the code and its inner functions read, also through a local such as `c = self.config`."""
+    """What the code and its inner functions read, also through a local as in `c = self.config`."""
     reads: list[_Read] = []
     aliases: list[tuple[str, _Read]] = []
     chained = False

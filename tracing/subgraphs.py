@@ -194,7 +194,7 @@ def traced_scan(
 
 
 class _Closure:
-    """What some graphs use besides their parameters: `state` that they assign, and `fixed` values."""
+    """What some graphs use besides parameters: `state` that they assign, and `fixed` values."""
 
     def __init__(self, *graphs: Graph) -> None:
         self._written = list(dict.fromkeys(v for graph in graphs for v in graph._writes))

@@ -30,7 +30,7 @@ class Variable(Operand):
     _value: Tensor
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
-        tensor = asarray(value, dtype=dtype)
+        tensor = _storable(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
 
@@ -44,7 +44,7 @@ class Variable(Operand):
 
     def assign(self, value: Any) -> None:
         """Replace the value with one of the same shape and dtype. No gradient flows to it."""
-        current().write(self, self._checked("assign", value))
+        current().write(self, _storable(self._checked("assign", value)))
 
     def assign_add(self, delta: Any) -> None:
         """Add a value of the same shape and dtype, or a Python number."""
@@ -80,3 +80,10 @@ class Variable(Operand):
         if current().tracing or isinstance(self._value._data, Placeholder):
             return f"Variable({self.spec})"
         return format_values("Variable", self.value)
+
+
+def _storable(x: Tensor) -> Tensor:
+    """No op runs on a value that is stored immediately, so none would notice a traced one."""
+    if isinstance(x._data, Placeholder) and not current().tracing:
+        x._data.refuse("a Variable outside the trace")
+    return x

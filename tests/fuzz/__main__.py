@@ -26,7 +26,7 @@ def main():
         counts[verdict] += 1
         if verdict is Verdict.DIFFERENT:
             print(f"\nseed {seed}: {difference}\n{program}", flush=True)
-        if counts.total() % 500 == 0 or counts.total() == len(seeds):
+        if counts.total() % 100 == 0 or counts.total() == len(seeds):
             tally = ", ".join(f"{counts[each]} {each}" for each in Verdict)
             print(f"\n{counts.total()} programs: {tally}", flush=True)
     return bool(counts[Verdict.DIFFERENT])

@@ -97,7 +97,7 @@ def generate(seed):
         values |= {name: ua.asarray(x) for name, x in arrays.items()}
         block = _Block(choose, itertools.count(), _GLOBALS | values, names[1:], depth=0)
         with contextlib.suppress(_Raises):
-            block.fill(choose.randint(3, 7))
+            block.fill(choose.randint(2, 6))
     results = ", ".join([*block.names[len(names) - 1 :], *(f"{v}.value" for v in initial)])
     program.source = _define("program", names, [*block.lines, f"return [{results}]"])
     file, namespace = f"<program {seed}>", dict(_GLOBALS)
@@ -123,12 +123,14 @@ class _Block:
         self.differentiated = differentiated
 
     def fill(self, count):
-        simple = {self.operation: 12, self.index: 1, self.assign: 2, self.draw: 1}
+        simple = {self.operation: 12, self.index: 1, self.assign: 2, self.draw: 0.4}
         nested = {self.cond: 2, self.scan: 2, self.loop: 1.5, self.call: 0.7, self.gradient: 4}
         weights = simple | {kind: w / (1 + self.depth) for kind, w in nested.items()}
         goal = len(self.lines) + count
         while len(self.lines) < goal:
-            _weighted(self.choose, weights if self.depth < 3 else simple)(f"t{next(self.counter)}")
+            number = next(self.counter)
+            room = self.depth < 3 and number < 10  # XLA's compile time sets the pace of a run
+            _weighted(self.choose, weights if room else simple)(f"t{number}")
 
     def emit(self, text, *targets, trial=None, may_raise=0.0):
         """Add the statement if it runs, or `trial` does in its place.
@@ -177,7 +179,7 @@ class _Block:
         values, names = self.values | parameters, [*self.names, *parameters]
         differentiated |= self.differentiated
         block = _Block(self.choose, self.counter, values, names, self.depth + 1, differentiated)
-        block.fill(self.choose.randint(1, 3))
+        block.fill(self.choose.choice([1, 1, 2, 3]))
         return block
 
     def operation(self, t):
