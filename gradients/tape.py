@@ -277,6 +277,8 @@ def pull_back(
 def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The inexact tensors of the target, and the cotangent of each."""
     found, structure = flatten(target)
+    if type(target) in (list, tuple) and type(cotangent) in (list, tuple):
+        cotangent = type(target)(cotangent)
     given = (
         [...] * len(found)
         if cotangent is None

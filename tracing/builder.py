@@ -16,6 +16,7 @@ from unified_api.context import (
     AbstractContext,
     ImmediateContext,
     Tensors,
+    current,
     scalar_array,
     scalar_key,
 )
@@ -100,6 +101,7 @@ class TracingContext(AbstractContext):
         self.name = name
         self.finished = False
         self._nested = False  # whether it may capture the tensors of other traces
+        self._outside: AbstractContext | None = None
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
         self._constants: dict[int, np.ndarray] = {}
@@ -196,6 +198,9 @@ class TracingContext(AbstractContext):
         self._last_values[variable], variable._value = first._data, first
         self._local[variable] = user_line()
 
+    def is_recording(self, tensor: Tensor) -> bool:
+        return self._outside is not None and self._outside.is_recording(tensor)
+
     def finalize(self, *results: Any) -> Graph:
         """The graph that gives these results: one tree of tensors, or several as a tuple."""
         return self._finalize(results[0] if len(results) == 1 else results or None)
@@ -273,13 +278,15 @@ class TracingContext(AbstractContext):
             )
 
     def _close(self) -> None:
-        self.finished = True
+        self.finished, self._outside = True, None
         self._nodes, self._known, self._captures = [], {}, {}
         self._first_values, self._last_values = {}, {}
 
     def __enter__(self) -> Self:
         self._check_open()
         TracingContext._entered += not self._nested
+        if self._outside is None and current().root is not self:
+            self._outside = current()
         return super().__enter__()
 
 

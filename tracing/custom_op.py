@@ -49,11 +49,21 @@ class CustomOp:
                 f"{self.name}: keywords are static, so pass tensors as positional arguments"
             )
         operands = [x if scalar_type(x) else to_tensor(x) for x in args]
-        inputs = [cast(x, _scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands]
+        inputs = [
+            cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands
+        ]
         outputs = custom_op_op.apply(*inputs, op=self, options=options)
         if len(outputs) == 1 and not self._specs([x.spec for x in inputs], options)[1]:
             return outputs[0]
         return outputs
+
+    def _scalar_dtype(self, x: Any, operands: Sequence[Any]) -> dtypes.DType:
+        """A Python number is weak. But unless the op is elementwise, an integer may be an index."""
+        arrays = [other for other in operands if not scalar_type(other)]
+        if self.infer is None:
+            return common_dtype([x, *arrays])
+        integral = scalar_type(x) in (bool, int)
+        return common_dtype([x, *(a for a in arrays if a.spec.inexact and not integral)])
 
     def _specs(
         self, specs: Sequence[TensorSpec], options: Template
@@ -181,13 +191,6 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _scalar_dtype(x: Any, operands: Sequence[Any]) -> dtypes.DType:
-    """A Python number takes the dtype that the op would compute in."""
-    return common_dtype(
-        [x, *(other for other in operands if not scalar_type(other) and other.spec.inexact)]
-    )
 
 
 def _has_parameter(function: Callable[..., Any], name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 from unified_api.context import current
 from unified_api.convert import scalar_type, to_tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.casting import promote
+from unified_api.ops.casting import asarray, promote
 from unified_api.ops.shapes import ensure_shape
 from unified_api.spec import TensorSpec, shapes_agree
 from unified_api.static import SLOT, Template, static_key
@@ -81,6 +81,7 @@ class Graph:
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What was passed for each parameter."""
         structure = self._arguments.structure
+        args, kwargs = self._as_traced(args, kwargs)
         what = f"graph {self.name!r}: the (positional, keyword) arguments"
         try:
             given = leaves_like(structure, (args, kwargs), what)
@@ -98,10 +99,31 @@ class Graph:
                 )
         return values
 
+    def _as_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, each by position or by keyword as it was when the graph was traced."""
+        positional, keywords = self._arguments.structure.children()
+        count = positional.num_children
+        if len(args) > count:
+            unnamed = [name for name in keywords.entries() if name not in kwargs]
+            if len(args) - count == len(unnamed):
+                return args[:count], {**kwargs, **dict(zip(unnamed, args[count:]))}
+        elif len(args) < count:
+            traced = self._arguments.fill([parameter.name for parameter in self.parameters])[0]
+            names = [name for name in traced[len(args) :] if type(name) is str and name in kwargs]
+            if len(args) + len(names) == count:
+                rest = {name: x for name, x in kwargs.items() if name not in names}
+                return (*args, *map(kwargs.get, names)), rest
+        return args, kwargs
+
     def _checked(self, parameter: Parameter, value: Any) -> Tensor:
         name, spec, _ = parameter
         where = f"graph {self.name!r}: parameter {name!r}"
-        x = promote(where, spec.dtype, value)[0] if scalar_type(value) else to_tensor(value)
+        if scalar_type(value):
+            x = promote(where, spec.dtype, value)[0]
+        elif isinstance(value, list | tuple) and spec.inexact:  # Python numbers, which are weak
+            x = asarray(value, dtype=spec.dtype)
+        else:
+            x = to_tensor(value)
         if x.dtype is not spec.dtype:
             raise DTypeError(f"{where} is {spec.dtype}, got {x.dtype}; convert it with astype")
         if not shapes_agree(x.shape, spec.shape):

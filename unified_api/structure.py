@@ -82,15 +82,21 @@ def describe(structure: Structure) -> str:
 
 
 def _register_dataclass(cls: type) -> None:
-    names = tuple(field.name for field in dataclasses.fields(cls))
+    fields = tuple(field.name for field in dataclasses.fields(cls))
 
-    def take_apart(instance: Any) -> tuple[list[Any], None, tuple[str, ...]]:
-        return [getattr(instance, name) for name in names], None, names
+    def take_apart(instance: Any) -> tuple[list[Any], tuple[str, ...] | None, tuple[str, ...]]:
+        # What __post_init__ added is part of the tree too, or a rebuilt instance would lack it.
+        added = tuple(
+            name
+            for name in getattr(instance, "__dict__", ())
+            if name not in fields and not hasattr(getattr(cls, name, None), "__get__")
+        )
+        return [getattr(instance, name) for name in fields + added], added or None, fields + added
 
-    def rebuild(_: Any, children: Iterable[Any]) -> Any:
+    def rebuild(added: Any, children: Iterable[Any]) -> Any:
         # Skips __init__ and __post_init__, which would check or convert a tree of gradients.
         instance: Any = object.__new__(cls)
-        for name, child in zip(names, children):
+        for name, child in zip(fields + (added or ()), children):
             object.__setattr__(instance, name, child)
         return instance
 

@@ -94,6 +94,12 @@ def test_several_outputs_and_attributes(ua_mode):
     assert_close(ua_mode.run(ua.grad(f), X), 3 * X**2 + 4 * X**3)
 
 
+def test_python_numbers_as_operands(ua_mode):
+    pick = ua.custom_op(lambda x, i, k: x[i] * k, infer=lambda x, i, k: x.with_shape(()))
+    found = ua_mode.run(lambda x: [pick(x, 1, 0.5), ua.custom_op(np.power)(x, 2)], np.float32(X))
+    assert_close(found, [np.float32(0.75), np.float32(X**2)], check_dtype=True)
+
+
 def test_a_native_kernel_is_used_under_jax(ua_mode):
     op = ua.custom_op(np.zeros_like, jax=jnp.ones_like)
     assert_close(ua_mode.run(op, X), np.full(2, ua_mode.backend == "jax", float))

@@ -129,6 +129,8 @@ def test_a_gradient_is_never_cut_silently():
         y = x * x
         with pytest.raises(ValueError, match="stop_gradient"):
             np.sin(y)
+        with pytest.raises(ValueError, match="stop_gradient"):
+            ua.function(lambda: np.sin(y))()
         with pytest.warns(ua.errors.GradientWarning):
             float(y)
         assert y.item() == np.asarray(ua.stop_gradient(y)) == 4 and y > 0 and "4" in repr(y)

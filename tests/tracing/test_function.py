@@ -40,6 +40,21 @@ def test_trees(ua_mode):
     assert_close(found, {"z": Pair(2 * X, "w"), "a": [X, None]})
 
 
+def test_a_dataclass_keeps_what_it_added_to_itself(ua_mode):
+    @dataclasses.dataclass
+    class Model:
+        size: int
+
+        def __post_init__(self):
+            self.weight = ua.Variable(np.full(self.size, 2, "f4"))
+
+        @ua.function
+        def __call__(self, x):
+            return x * self.weight
+
+    assert_close(Model(3)(X), 2 * X)
+
+
 def test_dynamic_scalars(ua_mode):
     step = ua.function(lambda x, rate, t: x * (1 - rate / 2) ** t + (t > 1), dynamic=["rate", "t"])
     for rate, t in [(0.5, 1), (0.25, 2)]:
@@ -128,6 +143,12 @@ def test_graph_checks_its_arguments():
             graph(*args)
     with pytest.raises(AttributeError):
         graph.name = "other"
+
+
+def test_graph_takes_arguments_by_position_or_name():
+    graph = ua.function(lambda a, b: a - b).trace(X, b=X)
+    calls = [graph(X, 2 * X), graph(b=2 * X, a=X), graph([1, 2, 3], b=[2, 4, 6])]
+    assert_close(calls, [-X] * 3, check_dtype=True)
 
 
 def test_a_long_model():

@@ -45,6 +45,11 @@ def test_arrays_on_either_side(ua_mode):
     assert_close(found, [a - a.T, a @ a.T, a < a.T, 2**a.T, 1 / a.T])
 
 
+def test_numpy_reductions_take_tensors():
+    x = ua.asarray([[1.0, 2.0], [3.0, 4.0]])
+    assert_close([np.sum(x), np.mean(x, axis=0), np.max(x)], [10, [2, 3], 4])
+
+
 def test_zeros_keep_their_sign(ua_mode):
     found = ua_mode.run(lambda x: [1 / (x * 0.0), 1 / (x * -0.0)], np.float32(1))
     assert [y.item() for y in found] == [np.inf, -np.inf]

@@ -72,6 +72,30 @@ def _reshape(x: Operand, *shape: Any) -> Tensor:
     return manipulation.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
+# `np.sum(x)` and `np.mean(x)` call these methods, with NumPy's keywords.
+def _sum(
+    x: Operand, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Tensor:
+    """The sum over the given axes; by default, over all."""
+    _refuse_out(out)
+    return reductions.sum(x, axis, dtype=dtype, keepdims=keepdims)
+
+
+def _mean(
+    x: Operand, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Tensor:
+    """The mean over the given axes; by default, over all."""
+    _refuse_out(out)
+    return reductions.mean(x if dtype is None else x.astype(dtype), axis, keepdims=keepdims)
+
+
+def _refuse_out(out: object) -> None:
+    if out is not None:
+        raise ArgumentTypeError(
+            "a tensor's result cannot be written to `out`; use the one returned"
+        )
+
+
 def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
     raise ArgumentTypeError(
         "tensors are immutable: write x = x.at[key].set(value), or v.assign(...) for a variable"
@@ -100,8 +124,8 @@ _MEMBERS: dict[str, Any] = {
     "tolist": escapes.tolist,
     "astype": casting.astype,
     "reshape": _reshape,
-    "sum": reductions.sum,
-    "mean": reductions.mean,
+    "sum": _sum,
+    "mean": _mean,
     "T": property(manipulation.transpose),
     "mT": property(products.matrix_transpose),
     "at": property(updates.At, doc=updates.At.__doc__),
