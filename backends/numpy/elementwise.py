@@ -65,7 +65,7 @@ def nextafter(a: TensorSpec, b: TensorSpec) -> Kernel | None:
 def pow_(a: TensorSpec, b: TensorSpec) -> Kernel | None:
     if a.dtype in dtypes.SIGNED:  # the op's function has raised already if an exponent is negative
         return lambda x, y: np.power(x, np.maximum(y, 0))
-    return _real_power if a.dtype in dtypes.FLOATING else None
+    return _real_power if a.dtype in (dtypes.float32, dtypes.float64) else None
 
 
 @planner
@@ -75,11 +75,19 @@ def fractional_pow(a: TensorSpec, b: TensorSpec) -> Kernel | None:
 
 @fills
 def _real_power(x: Array, y: Array, out: Any = None) -> Array:
-    # NumPy may take a square root for an exponent of 0.5, which differs at -0.0 and -inf.
-    halves = y == 0.5
-    if (halves.any() if y.ndim else halves) and x.size and not x.min() > 0:
-        x = np.where(halves & ((x == 0) | (x == -np.inf)), abs(x), x)
+    if y.ndim:  # where the exponent is broadcast, NumPy takes square roots by itself
+        halves = y == 0.5
+        return np.power(np.where(halves, _for_root(x), x) if halves.any() else x, y, out=out)
+    if y == 0.5:
+        return np.sqrt(_for_root(x), out=out)
+    if y == -0.5:
+        return np.reciprocal(np.sqrt(_for_root(x)), out=out)
     return np.power(x, y, out=out)
+
+
+def _for_root(x: Array) -> Array:
+    """`x` without the signs of -0.0 and -inf, which a power ignores and `sqrt` does not."""
+    return x if not x.size or x.min() > 0 else np.where((x == 0) | (x == -np.inf), abs(x), x)
 
 
 @planner

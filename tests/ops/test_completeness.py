@@ -88,7 +88,8 @@ def test_every_op_has_a_kernel_on_each_backend():
 
 def test_every_differentiable_op_has_a_rule_or_says_why_not(spy):
     unseen = {op for op in OPS.values() if op not in spy.ran and not (op.error or op.effect)}
-    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, "random_bits")}
+    no_inexact_results = "log_results", "random_bits"
+    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, *no_inexact_results)}
     needed = spy.differentiable | (unseen - exempt)
     assert names(needed - {*RULES, *JOINT_RULES, *NO_GRADIENT}) == []
 

@@ -30,6 +30,8 @@ def test_signed_zeros_and_infinities(dtype, ua_mode):
         (ua.remainder, [[4, -4, 1, 1, 1], [-2, 2, inf, -inf, 0]], [-0.0, 0.0, 1.0, -inf, nan]),
         (ua.pow, [[-0.0, -inf, 4], 0.5], [0.0, inf, 2.0]),
         (lambda x: x**0.5, [[-0.0, -inf, -1]], [0.0, inf, nan]),
+        (lambda x: x**-0.5, [[-0.0, -inf, 4]], [inf, 0.0, 0.5]),
+        (lambda x, y: (x**y)[0], [[[-0.0, -inf]], [[0.5], [1]]], [0.0, inf]),
         (lambda x: x**-3, [[-0.0, 0.0, -inf]], [-inf, inf, -0.0]),
         (lambda x: x**0, [[nan, 0, inf]], [1.0, 1.0, 1.0]),
         (lambda x: x**inf, [[-1, 0.5, -2]], [1.0, 0.0, inf]),

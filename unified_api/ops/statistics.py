@@ -8,7 +8,7 @@ import numpy as np
 from unified_api import dtypes
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import abs, clip, exp, imag, log, real, sqrt, square, where
+from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
@@ -41,7 +41,7 @@ def std(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool 
         return _result(_mean_square(deviations, axes, correction), tensor, axes, keepdims)
     # In units of the largest deviation, the squares neither overflow nor vanish.
     unit = max(abs(stop_gradient_op(deviations)), axes, keepdims=True)
-    constant = cast(unit == 0, unit.dtype)
+    constant = cast(equal(unit, 0), unit.dtype)
     variance = _mean_square(deviations / (unit + constant), axes, correction)
     return _result(unit * sqrt(variance + constant), tensor, axes, keepdims)
 
@@ -63,7 +63,7 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     if wide.dtype in dtypes.FLOATING:
         wide = reassign(clip(stop_gradient_op(wide), max=largest), wide)
     total = sum(exp(wide - clip(peak, -largest, largest)), axes, keepdims=True)
-    result = log(where(peak == -math.inf, 1, total)) + peak
+    result = log(where(equal(peak, -math.inf), 1, total)) + peak
     return cast(_squeezed(result, axes, keepdims), tensor.dtype)
 
 
