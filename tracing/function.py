@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, final, overload
 
 from unified_api.backend import Backend, check_backend
 from unified_api.compare import first_difference
-from unified_api.context import ImmediateContext, current
+from unified_api.context import ImmediateContext, current, is_on
 from unified_api.convert import arrays_to_tensors
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
 from unified_api.static import SLOT, split
@@ -67,7 +67,7 @@ class Function:
         _functions.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._backend is None:
+        if self._backend is None or is_on(self._backend):
             return self._call(args, kwargs)
         with self._context:
             return self._call(args, kwargs)

@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import Any, Self, final
 
 from unified_api.backend import entry_points
-from unified_api.context import ImmediateContext, current
+from unified_api.context import ImmediateContext, current, is_on
+from unified_api.devices import current_backend
 from unified_api.errors import BackendError
 from unified_api.tracing.function import call_eagerly, eagerly, function
 
@@ -70,7 +71,8 @@ def entered(mode: Mode) -> Iterator[None]:
     """Make the mode's backend current, and in an eager mode let every `function` run as Python."""
     token = _active.set(mode)
     try:
-        with ImmediateContext(mode.backend), eagerly(not mode.traced):
+        backend = current_backend() if is_on(mode.backend) else mode.backend
+        with ImmediateContext(backend), eagerly(not mode.traced):
             yield
     finally:
         _active.reset(token)

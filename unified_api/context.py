@@ -227,6 +227,12 @@ class Layer(AbstractContext):
         return self
 
 
+def is_on(backend: object) -> bool:
+    """Whether the backend of that name is current. Entering it anew would lose its device."""
+    root = _current.get().root
+    return type(root) is ImmediateContext and getattr(root._backend, "name", "") == backend
+
+
 def push(context: AbstractContext) -> None:
     """Make a context current until the next `__exit__`."""
     _outer.set((_current.get(), _outer.get()))
