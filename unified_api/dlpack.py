@@ -52,8 +52,10 @@ def export(
     """A DLPack capsule of the values, which the consumer must not write to."""
     data = _data(x)
     escapes.refuse_if_recorded(x, "DLPack export")
+    if max_version is not None and max_version[0] < 1:
+        max_version = None  # capsules before 1.0 carry no version
     if isinstance(data, np.ndarray | np.generic):
-        data = _exportable(np.asarray(data), bool(max_version and max_version[0] >= 1), copy)
+        data = _exportable(np.asarray(data), max_version is not None, copy)
         copy = copy or None
     return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 

@@ -93,6 +93,14 @@ def test_dlpack_shares_host_memory_both_ways(ua_mode):
     assert not np.shares_memory(np.from_dlpack(ua.from_dlpack(array), copy=True), array)
 
 
+def test_asarray_refuses_only_a_real_move_without_a_copy():
+    with ua.ImmediateContext("jax"):
+        x = ua.ones(1)
+        assert ua.asarray(x, device="cpu", copy=False).device == x.device
+    with pytest.raises(ValueError, match="needs a copy"):
+        ua.asarray(np.ones(1), device=x.device, copy=False)
+
+
 def test_dlpack_shares_memory_with_jax():
     array = jax.numpy.arange(4.0)
     exported = jax.dlpack.from_dlpack(ua.from_dlpack(array))

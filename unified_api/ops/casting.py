@@ -51,7 +51,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = N
     if device is None:
         return tensor
     moved = to_device(tensor, device)
-    if copy is False and moved._data is not tensor._data:
+    if copy is False and moved.device != tensor.device:
         raise ArgumentError(f"asarray: going from device {tensor.device} to {device} needs a copy")
     return moved
 

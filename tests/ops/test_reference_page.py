@@ -1,0 +1,43 @@
+"""docs/ops.md lists exactly the ops that there are."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.gradients.backward import NO_GRADIENT
+
+PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
+OP_MODULES = ("unified_api.ops.", "unified_api.dtype_info", "unified_api.dlpack")
+
+
+def table_rows(section):
+    text = PAGE.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return [line.split("|")[1:] for line in text.splitlines() if line.startswith("|")]
+
+
+def listed(is_family):
+    rows = [cells for family, *cells in table_rows("Names") if is_family(family.strip(" `"))]
+    return {name for cells in rows for name in re.findall(r"`(\w+)`", " ".join(cells))}
+
+
+def is_op(value):
+    is_value = value is None or isinstance(value, float | np.dtype)
+    return is_value or getattr(value, "__module__", "").startswith(OP_MODULES)
+
+
+def test_the_names_in_ua():
+    ops = {name for name in ua.__all__ if is_op(getattr(ua, name))}
+    assert listed(lambda family: not family.startswith("ua.")) == ops
+
+
+@pytest.mark.parametrize("module", ["nn", "linalg", "fft"])
+def test_the_names_in_a_module(module):
+    assert listed(lambda family: family == f"ua.{module}") == set(getattr(ua, module).__all__)
+
+
+def test_the_ops_without_a_gradient():
+    names = {op.name.replace("unbounded_loop", "while_loop") for op in NO_GRADIENT}
+    assert names <= set(re.findall(r"`(\w+)`", " ".join(row[0] for row in table_rows("Gradients"))))
