@@ -33,12 +33,13 @@ class Outcome:
 class Examination:
     """Every coordinate of a small input; a few directions in each leaf of a large one."""
 
-    def __init__(self, point: Point, outcome: Outcome, *, brief: bool = False) -> None:
-        """A `brief` examination looks for gross errors, and keeps quiet if it cannot tell."""
-        self.point, self.outcome, self.brief = point, outcome, brief
+    def __init__(self, point: Point, outcome: Outcome) -> None:
+        self.point, self.outcome = point, outcome
+        self.brief = point.is_probe  # looks for gross errors, and keeps quiet if it cannot tell
         self.leaves = [leaf for leaf in point.leaves if leaf.size]
         self.needs_neighbour = False  # a kink here has left the claim much room
-        self._goal = max(2e-8, 4 * point.precision.rounding, 1e-3 * brief)
+        self._goal = max(2e-8, 4 * point.precision.rounding, 1e-3 * self.brief)
+        self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
         self._subject = "second derivative" if point.subject.order > 1 else "slope"
 
     def run(self) -> None:
@@ -54,6 +55,12 @@ class Examination:
                 failed = True
             elif not self.brief:
                 self._weigh(leaf, comparison, numbers)
+        if names := self._rounded_off:
+            others = f", like that of {len(names) - 1} more," if names[1:] else ""
+            self.outcome.notes.append(
+                f"the gradient of {names[0]}{others} is right in float64, and in its own dtype "
+                "loses no more to rounding than f does"
+            )
         if not failed and (comparison.local.kink.any() or self.point.has_ties):
             self._examine_kinks(comparison)
         if not self.brief:
@@ -156,10 +163,7 @@ class Examination:
             outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
             self.needs_neighbour |= not by_entry
         if comparison.rounded_off[numbers].any():
-            outcome.notes.append(
-                f"the gradient of {leaf.name} is right in float64, and in its own dtype loses no "
-                "more to rounding than f does"
-            )
+            self._rounded_off.append(leaf.name)
 
     def _resolution(self, comparison: Comparison, numbers: Array, by_entry: bool) -> float | None:
         """The relative error that would have shown, or None if that is too coarse for a pass."""

@@ -150,3 +150,11 @@ def test_a_surrogate_is_let_through_but_hides_nothing():
     assert "is a surrogate" in report.notes[0]
     assert ua.gradient_report(lambda x: unmarked(x) * ua.sin(x), X).verdict == "fail"
     assert ops_blamed(ua.gradient_report(lambda x: marked(sine(2)(x)), X)) == {"sine"}
+
+
+def test_arguments_that_are_right_only_up_to_rounding_share_one_note():
+    saturated = [np.float32([9.5, 10])] * 3
+    flat = ua.custom_op(np.tanh, vjp=lambda g, x: (g * (1 - np.tanh(x) ** 2),))
+    report = ua.check_gradients(lambda xs: [flat(x) for x in xs], saturated)
+    (note,) = (note for note in report.notes if "right in float64" in note)
+    assert "like that of 2 more" in note
