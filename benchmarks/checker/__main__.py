@@ -83,7 +83,7 @@ def resolution() -> None:
 
 def cost() -> None:
     """Calls, time and peak memory, the last as a multiple of the input plus the output."""
-    _row("check", "verdict", "calls", "time", "memory")
+    _row("check", "verdict", "calls", "CPU time", "memory")
     _row(*["---"] * 5)
     million, wrong = corpus.normal(1_000_000), corpus.spoiled(corpus.sin_vjp, 654_321, 1.01)
     single = million.astype(np.float32)
@@ -96,9 +96,9 @@ def cost() -> None:
     ]:
         seconds = []
         for _ in range(21 if x.size < 1000 else 1):
-            start = time.perf_counter()
+            start = time.process_time()
             report = gradient_report(f, x, vjp=vjp)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
         memory = ""
         if x.size > 1000:
             tracemalloc.start()

@@ -260,6 +260,13 @@ def low_precision():
         {"off by 1e-3": times(sin_vjp, 1.001), "detached": times(sin_vjp, 0)},
     )
     yield from case(
+        "bfloat16 inside float64",
+        lambda x: x.astype(ml_dtypes.bfloat16).astype(float),
+        x,
+        lambda g, x: g,
+        {"halved": lambda g, x: g / 2},
+    )
+    yield from case(
         "one term in float32",
         lambda x: x**2 + np.sin(x.astype(np.float32)),
         x,

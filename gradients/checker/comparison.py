@@ -126,7 +126,7 @@ class Comparison:
         for alike in (numbers[eps == each] for each in set(eps)):
             for batch in ladder.batches(alike, self.point.channels.count):
                 reading = method(self.surface, [self.lines[n] for n in batch], self.point.random)
-                self.local.put(batch, reading.local)
+                self.local.put(batch, reading.on_tread if self.point.is_probe else reading.local)
                 self.trend.put(batch, reading.trend)
                 central = reading.table.central @ self.point.weights[:3].T
                 for column, number in enumerate(batch):
@@ -144,7 +144,7 @@ class Comparison:
         size = np.fmax(
             scale, np.where(finite & (self._claimed_size < np.inf), self._claimed_size, 0)
         )
-        tolerance = error + self._rounding * size + 4 * precision.tiny
+        tolerance = error + self._rounding * size + 4 * precision.tiny + self.point.negligible
         excess = np.abs(claimed - measured) - kink
         if not finite.all():
             # An infinity is fair where the slope may be infinite, or is too large for the dtype.

@@ -161,7 +161,7 @@ def _confined(case: _Case) -> Iterator[str]:
     indices = np.array([case.leaf.locate(entry)[0] for entry in case.entries])
     shape = np.array(case.leaf.array.shape)
     at_edge = (((indices == 0) | (indices == shape - 1)) & (shape > 3)).any(axis=1)
-    if at_edge[wrong].all() and np.count_nonzero(~at_edge) > 1:
+    if at_edge[wrong].all() and np.count_nonzero(~at_edge) > 2:
         yield "only entries at the boundary of the array are wrong"
     if case.complete and min(wrong.sum(), (~wrong).sum()) > 1:
         for side, chosen in ("negative", values < 0), ("positive", values > 0):

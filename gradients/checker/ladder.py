@@ -16,18 +16,24 @@ CLIMB_CALLS = 50
 _CELLS_PER_RUNG = 4096
 _RUNGS_PER_STAGE = 4
 _FARTHEST = 2.0**24
+_STAIRS_AT_ONCE = 32  # in a sum of many staircases, the noise is some multiple of one stair
 
 # A staircase in f is rounding if its treads are narrower than this, relative to x: float32 inside
 # float64, or a solver's tolerance. Treads wider than those of bfloat16 are meant, as in `floor`.
 # In between it could be either, and both readings are offered.
 _ROUNDING_TREAD = 2.0**-19
-_INTENDED_TREAD = 2.0**-6.5
+_INTENDED_TREAD = 2.0**-5.5
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The slopes along some lines. On a staircase, `trend` is the slope of the whole flight."""
+    """The slopes along some lines. A claim may match either `local` or `trend`.
 
+    They differ on a staircase, where `on_tread` is the slope of one tread and `trend` that of the
+    whole flight. `local` is the former, unless the stairs are fine enough to be rounding.
+    """
+
+    on_tread: Slopes
     local: Slopes
     trend: Slopes
     table: Table
@@ -52,7 +58,7 @@ def glance(
     ladder.add(lowest * ladder.ratio ** np.arange(3)[:, None], np.ones(len(lines), bool))
     table = ladder.table()
     slopes = table.read(surface.rounding)
-    return Reading(slopes, slopes, table)
+    return Reading(slopes, slopes, slopes, table)
 
 
 def climb(
@@ -120,17 +126,26 @@ class _Ladder:
         noise = np.maximum(table.lowest_noise(), surface.rounding)
         stairs, flat = self._stairs(table, noise), table.flat()
         near = table.raised_noise(noise, self.window)
-        far = table.raised_noise(np.maximum(near, stairs), self.window)
+        far = np.maximum(near, table.raised_noise(stairs, _STAIRS_AT_ONCE))
         local, flight = table.read(noise), table.read(far)
-        tread = far / (np.abs(flight.value - local.value) + flight.error)
+        height = np.where(stairs > 0, stairs / 2, far)  # both sides may have met a stair
+        tread = height / (np.abs(flight.value - local.value) + flight.error)
+        scales, widest = self.scales[:, None], _INTENDED_TREAD * self.ordinary
+        # However fine they are, the stairs of `floor` and the teeth of `remainder` are meant.
         whole_numbers = (far >= 0.5) & (surface.values % 1 == 0)
-        rounded = (tread < _ROUNDING_TREAD * self.scales[:, None]) & ~whole_numbers
-        local = flight.where(rounded & (flat | (stairs > 0)), local)
-        widest = _INTENDED_TREAD * self.ordinary
-        coarse = np.where((tread < widest) | (table.bend(local, widest) > 3 * stairs), far, near)
+        meant = whole_numbers | (np.abs(flight.value) < flight.error)
+        rounded = (tread < _ROUNDING_TREAD * scales) & ~meant & (flat | (stairs > 0))
+        on_tread, local = local, flight.where(rounded, local)
+        may_be_rounded = (tread < widest) | (table.bend(on_tread, widest) > 3 * stairs)
+        coarse = np.where(may_be_rounded, far, near)
         trend = table.read(2 * np.maximum(coarse, self._hidden_rounding(table, local)))
+        # Floating-point stairs grow with x, so longer steps do not even them out.
+        grain = np.minimum(np.where(stairs > 0, 2 * tread / scales, 0), _INTENDED_TREAD)
+        blur = grain * np.abs(trend.value - on_tread.value)
+        trend = dataclasses.replace(trend, error=trend.error + np.nan_to_num(blur))
         unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
-        return Reading(unknown.where(singular, local), unknown.where(singular, trend), table)
+        on_tread, local, trend = (unknown.where(singular, s) for s in (on_tread, local, trend))
+        return Reading(on_tread, local, trend, table)
 
     def worth_rising(self, reading: Reading, goal: float) -> Array:
         """The lines that larger steps could still improve."""

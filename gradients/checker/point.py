@@ -43,7 +43,7 @@ class Backward:
             raise self._explained(error) from error
 
     def __call__(self, cotangents: Sequence[Array], *, as_they_are: bool = False) -> Gradients:
-        given = cotangents if as_they_are else [each.copy() for each in cotangents]
+        given = cotangents if as_they_are else [np.array(each, order="C") for each in cotangents]
         kept = [each.copy() for each in cotangents] if as_they_are else cotangents
         try:
             gradients = self._pullback(given)
@@ -97,6 +97,9 @@ class Point:
         """Up to `most_alone` output numbers each get a cotangent to themselves."""
         self.subject, self.arrays, self.outputs, self.random = subject, arrays, outputs, random
         self.upcast, self._most_alone = upcast, most_alone
+        # At a probe, which the caller did not choose, f gets the benefit of the doubt.
+        self.is_probe = False
+        self.negligible = 0.0  # an absolute error that does not count
         self.leaves = [
             Leaf(subject.inputs[position], arrays[position], position, slot)
             for slot, position in enumerate(subject.checked)
@@ -138,6 +141,12 @@ class Point:
     def gradients(self) -> list[Gradients]:
         """What the backward claims for each cotangent."""
         return [self.backward(self.channels.cotangents(weights)) for weights in self.weights]
+
+    @functools.cached_property
+    def steepest(self) -> float:
+        """The largest finite slope that is claimed under a cotangent that weighs everything."""
+        sizes = (np.abs(each) for gradients in self.gradients[:2] for each in gradients)
+        return max(float(size[np.isfinite(size)].max(initial=0)) for size in sizes)
 
     @functools.cached_property
     def has_ties(self) -> bool:

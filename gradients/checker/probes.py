@@ -58,10 +58,20 @@ def looks_right(point: Point) -> bool:
         claimed, size = line.project(gradients)
         right, left = (np.sum(weights * surface.change(line, h)) / h for h in (step, -step))
         noise = 4 * float(np.abs(weights) @ surface.rounding) / step
-        if abs(claimed - (right + left) / 2) <= tolerance * size + least * noise < np.inf:
+        allowed = least * noise + point.negligible
+        if abs(claimed - (right + left) / 2) <= tolerance * size + allowed < np.inf:
             reach = max(float(each.max()) for each in sizes)
             return bool(abs(right - left) <= step**0.5 * (size + reach) + noise)
     return False
+
+
+def negligible_error(probe: Point, origin: Point) -> float:
+    """The rounding of terms as large as the gradient at `origin`, grown with the inputs.
+
+    Far out, 1 - sigmoid(x) has no correct digit, but no sum that it enters could tell.
+    """
+    growth = max(float(leaf.sizes().max(initial=1)) for leaf in probe.leaves)
+    return 16 * probe.precision.eps * origin.steepest * growth
 
 
 def _fingerprint(arrays: Sequence[Array]) -> int:

@@ -12,7 +12,7 @@ from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.contract import breaches, same_values
 from unified_api.gradients.checker.examination import Examination, Outcome
 from unified_api.gradients.checker.point import Point, all_finite, random_like
-from unified_api.gradients.checker.probes import looks_right, probes
+from unified_api.gradients.checker.probes import looks_right, negligible_error, probes
 from unified_api.gradients.checker.report import Finding
 from unified_api.gradients.checker.subject import Array, BrokenContract, NotDifferentiable, Subject
 
@@ -80,7 +80,7 @@ class Procedure:
             return
         if examination.needs_neighbour and not findings:
             beside = point.displaced(point.precision.eps**0.25, point.random_signs())
-            there = self._check_elsewhere(subject, "a point beside the kink", beside, brief=False)
+            there = self._check_elsewhere(point, "a point beside the kink", beside, brief=False)
             if there is not None:
                 self.outcome.doubts += there.doubts
                 self.outcome.resolution = max(self.outcome.resolution, there.resolution)
@@ -92,7 +92,7 @@ class Procedure:
         for label, arrays in probes(point.leaves, point.arrays, self._probe_place):
             if label in self._rough_probes:
                 continue
-            there = self._check_elsewhere(point.subject, label, arrays, brief=True)
+            there = self._check_elsewhere(point, label, arrays, brief=True)
             tried += there is not None
             if there is None or not there.smooth:
                 self._rough_probes.add(label)
@@ -104,17 +104,20 @@ class Procedure:
             self.outcome.notes.append("the gradient is right at the point that you gave")
 
     def _check_elsewhere(
-        self, subject: Subject, label: str, arrays: Sequence[Array], brief: bool
+        self, origin: Point, label: str, arrays: Sequence[Array], brief: bool
     ) -> Outcome | None:
         """Examines other inputs, and keeps the faults that it finds. None if f rejects them."""
+        subject = origin.subject
         outputs = _finite_outputs(subject, arrays)
         if outputs is None:
             return None
         outcome = Outcome()
         try:
             point = self._point(subject, arrays, outputs, most_alone=0)
+            if brief:
+                point.is_probe, point.negligible = True, negligible_error(point, origin)
             if point.channels.count and not (brief and looks_right(point)):
-                Examination(point, outcome, brief=brief).run()
+                Examination(point, outcome).run()
         except (BrokenContract, NotDifferentiable):
             return None  # a backward may refuse an input, such as a singular matrix
         finally:

@@ -40,9 +40,8 @@ def test_complex_values_keys_and_integers():
 
 def test_second_order():
     frozen = sine(lambda g, x: g * jax.lax.stop_gradient(jnp.cos(x)))
-    assert [
-        each.order for each in ua.gradient_report(frozen, X, engine="jax", order=2).findings
-    ] == [2]
+    report = ua.gradient_report(frozen, X, engine="jax", order=2)
+    assert [each.order for each in report.findings] == [2]
     looped = lambda x: jax.lax.while_loop(lambda s: s[1] < 1, lambda s: (jnp.cos(s[0]), 1), (x, 0))
     report = ua.gradient_report(sine(lambda g, x: g * looped(x)[0]), X, engine="jax", order=2)
     assert "cannot be differentiated" in report.reasons[0]

@@ -85,4 +85,5 @@ def test_dropout_modules_in_place_ops_and_complex_values():
     assert report_on(lambda x: torch.nn.functional.dropout(x.exp_(), 0.5).sum(0) * 1j)
     assert torch.equal(state, torch.get_rng_state())
     assert report_on(torch.nn.Linear(3, 2), X.astype(np.float32))
+    assert report_on(torch.prod, order=2, probe=True)
     assert report_on(lambda z: z.exp() * z.conj(), X + 1j * X[::-1], order=2)
