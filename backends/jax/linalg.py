@@ -25,8 +25,8 @@ def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     return jnp.where(invertible[..., None, None], x, jnp.nan), invertible
 
 
-def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
-    return solve_unless_singular(xp, a, b, _eliminate)
+def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    return solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
 
 
 def cofactors(xp: Any, x: Array) -> Array:

@@ -89,18 +89,14 @@ def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> t
 
 
 @_kernel
-def solve(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
-    return solve_unless_singular(xp, a, b, _eliminate)
+def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    return solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
 
 
 @_kernel
 def det(xp: Any, x: Array) -> Array:
-    if not 0 < x.shape[-1] <= 2:
-        sign, logarithm = xp.linalg.slogdet(x)
-        return sign * xp.exp(logarithm)
-    if x.shape[-1] == 1:
-        return x[..., 0, 0]
-    return x[..., 0, 0] * x[..., 1, 1] - x[..., 0, 1] * x[..., 1, 0]
+    sign, logarithm = xp.linalg.slogdet(x)
+    return sign * xp.exp(logarithm)
 
 
 @_kernel
@@ -115,8 +111,7 @@ def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array,
     Near a singular matrix both factors are inaccurate, but their errors cancel, as they come from
     the same pivots.
     """
-    sign, logarithm = xp.linalg.slogdet(x)
-    determinant = (sign * xp.exp(logarithm))[..., None, None]
+    determinant = det(xp, x)[..., None, None]
     inverse, _ = eliminate(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
     result = determinant * inverse.mT
     worked = xp.isfinite(result) & (abs(determinant) >= np.finfo(np.float64).tiny)

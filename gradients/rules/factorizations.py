@@ -11,16 +11,17 @@ import numpy as np
 
 from unified_api import dtypes
 from unified_api.context import Tensors
+from unified_api.convert import to_tensor
 from unified_api.errors import GradientError
 from unified_api.gradients.backward import define, define_joint, define_no_gradient
 from unified_api.ops import reductions
 from unified_api.ops.creation import eye, tril, triu, zeros_like
-from unified_api.ops.elementwise import abs, conj, equal, not_equal, where
-from unified_api.ops.factorizations import eigh_op, svd_op
+from unified_api.ops.elementwise import abs, conj, equal, where
+from unified_api.ops.factorizations import eigh_op, svd_op, undefined_slope_op
 from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import require
-from unified_api.ops.products import adjoint
-from unified_api.ops.solving import solve_op
+from unified_api.ops.products import adjoint, diagonal
+from unified_api.ops.solving import left_divide
 from unified_api.tensor import Tensor
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
@@ -37,43 +38,45 @@ def _filled(gs: Cotangents, ys: Tensors) -> list[Tensor]:
     return [zeros_like(y) if g is None else conj(g) for g, y in zip(gs, ys)]
 
 
-def _used(g: Tensor) -> Tensor:
-    """Which columns have a cotangent, as a row."""
-    return reductions.any(not_equal(g, 0), -2, keepdims=True)
+def _gaps(values: Tensor) -> Tensor:
+    return _row(values) - _row(values).mT
 
 
-def _reciprocal(x: Tensor, values: Tensor, needed: Tensor, problem: str) -> Tensor:
-    """`1 / x`, for gaps or sums of the values. Where one is 0, it must not be needed."""
-    largest = reductions.max(abs(_row(values)), -1, keepdims=True)
-    vanishes = abs(x) <= largest * _ROUNDING
-    require(
-        ~(vanishes & needed),
-        GradientError,
-        f"{problem}, so its vector has no derivative. Perturb the matrix, or pass that vector "
-        "through ua.stop_gradient",
-    )
+def _vanishes(x: Tensor, values: Tensor) -> Tensor:
+    return abs(x) <= reductions.max(abs(_row(values)), -1, keepdims=True) * _ROUNDING
+
+
+def _repeated(values: Tensor) -> Tensor:
+    """Which values equal another, as a row."""
+    return reductions.sum(_vanishes(_gaps(values), values), -2, keepdims=True) > 1
+
+
+def _reciprocal(x: Tensor, values: Tensor) -> Tensor:
+    """`1 / x` for gaps or sums of the values, and 0 where they vanish."""
+    vanishes = _vanishes(x, values)
     return where(vanishes, 0, 1 / where(vanishes, 1, x))
 
 
-def _reciprocal_gaps(values: Tensor, used: Tensor, problem: str) -> Tensor:
-    """`1 / (values[j] - values[i])` at `[i, j]`, and 0 on the diagonal."""
-    needed = used & ~eye(values.shape[-1], dtype=dtypes.bool)
-    return _reciprocal(_row(values) - _row(values).mT, values, needed, problem)
+def _checked(g: Tensor, arbitrary: Tensor, problem: str) -> Tensor:
+    """The cotangent of some vectors, which must be 0 for those that are arbitrary."""
+    require(
+        equal(g, 0) | ~arbitrary,
+        GradientError,
+        f"{problem}, so a vector is arbitrary and has no derivative. If no gradient should flow "
+        "through that vector, pass it through ua.stop_gradient",
+    )
+    return undefined_slope_op(g, arbitrary)
 
 
 def _reduced(name: str, g: Tensor, basis: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first `k` columns' cotangent, and those columns. Any others turn along with them."""
     if basis.shape[-1] == k:
         return g, basis
-    if basis.shape[-1] > k + 1:
-        require(
-            equal(g[..., k:], 0),
-            GradientError,
-            f"{name}: the vectors that complete a square factor are arbitrary, and have no "
-            "derivative. Use the reduced factorization, or pass them through ua.stop_gradient",
-        )
-    first = basis[..., :k]
-    return g[..., :k] - basis[..., k:] @ (adjoint(g[..., k:]) @ first), first
+    first, g_rest = basis[..., :k], g[..., k:]
+    if g_rest.shape[-1] > 1:
+        problem = f"{name}: a square factor has more columns than the reduced one"
+        g_rest = _checked(g_rest, to_tensor(True), problem)
+    return g[..., :k] - basis[..., k:] @ (adjoint(g_rest) @ first), first
 
 
 def _halved_diagonal(x: Tensor) -> Tensor:
@@ -82,8 +85,8 @@ def _halved_diagonal(x: Tensor) -> Tensor:
 
 def _cholesky(g: Tensor, lower: Tensor, x: Tensor) -> Tensor:
     upper = adjoint(lower)
-    left, _ = solve_op.apply(upper, _halved_diagonal(tril(upper @ conj(g))))
-    return solve_op.apply(upper, adjoint(left))[0].mT
+    left = left_divide(upper, _halved_diagonal(tril(upper @ conj(g))))
+    return left_divide(upper, adjoint(left)).mT
 
 
 def _eigvalsh(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -96,14 +99,20 @@ def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> l
     (values, v), (g_values, g_v) = ys, _filled(gs, ys)
     left = v * _row(g_values)
     if gs[1] is not None and v.size:
-        gaps = _reciprocal_gaps(values, _used(g_v), "eigh: an eigenvalue is repeated")
-        left = left + v @ (gaps * (adjoint(v) @ g_v))
+        g_v = _checked(g_v, _repeated(values), "eigh: an eigenvalue is repeated")
+        left = left + v @ (_reciprocal(_gaps(values), values) * (adjoint(v) @ g_v))
     return [conj(left) @ v.mT]
 
 
 def _svdvals(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     u, _, vh = svd_op.apply(x, full=False)
     return conj((u * _row(g)) @ vh)
+
+
+def _checked_singular(g: Tensor, s: Tensor) -> Tensor:
+    if g.shape[-2] > g.shape[-1] or g.dtype in dtypes.COMPLEX:
+        g = _checked(g, _vanishes(_row(s), s), "svd: a singular value is 0")
+    return _checked(g, _repeated(s), "svd: a singular value is repeated")
 
 
 @define_joint("svd")
@@ -116,23 +125,20 @@ def _svd(
         return [conj((u[..., :k] * _row(g_s)) @ vh[..., :k, :])]
     g_u, u = _reduced("svd", g_u, u, k)
     g_v, v = _reduced("svd", adjoint(g_vh), adjoint(vh), k)
-    used, zero = _used(g_u) | _used(g_v), "svd: a singular value is 0"
+    g_u, g_v = _checked_singular(g_u, s), _checked_singular(g_v, s)
 
     # Within their spans, U and V turn together against the gaps and apart against the sums.
     within_u, within_v = adjoint(u) @ g_u, adjoint(v) @ g_v
     turn_u, turn_v = within_u - adjoint(within_u), within_v - adjoint(within_v)
-    gaps = _reciprocal_gaps(s, used, "svd: a singular value is repeated")
-    sums = _reciprocal(_row(s) + _row(s).mT, s, used & (u.dtype in dtypes.COMPLEX), zero)
-    inner = (gaps * (turn_u + turn_v) + sums * (turn_u - turn_v)) * 0.5
-    gradient = (u @ inner + u * _row(g_s)) @ adjoint(v)
+    together = _reciprocal(_gaps(s), s) * (turn_u + turn_v)
+    apart = _reciprocal(_row(s) + _row(s).mT, s) * (turn_u - turn_v)
+    gradient = (u @ ((together + apart) * 0.5) + u * _row(g_s)) @ adjoint(v)
 
     # The longer vectors can also leave their span.
     if u.shape[-2] > k:
-        leaving = (g_u - u @ within_u) * _reciprocal(_row(s), s, _used(g_u), zero)
-        gradient = gradient + leaving @ adjoint(v)
+        gradient += ((g_u - u @ within_u) * _reciprocal(_row(s), s)) @ adjoint(v)
     if v.shape[-2] > k:
-        leaving = (g_v - v @ within_v) * _reciprocal(_row(s), s, _used(g_v), zero)
-        gradient = gradient + u @ adjoint(leaving)
+        gradient += u @ adjoint((g_v - v @ within_v) * _reciprocal(_row(s), s))
     return [conj(gradient)]
 
 
@@ -142,17 +148,19 @@ def _qr(
 ) -> list[Tensor]:
     (x,), (q, r), (g_q, g_r) = xs, ys, _filled(gs, ys)
     k = min(x.shape[-2:])
+    if k == 0:
+        return [zeros_like(x)]
     g_q, q = _reduced("qr", g_q, q, k)
     r, g_r, g_rest = r[..., :k, :k], g_r[..., :k, :k], g_r[..., :k, k:]
     # The columns past the first k do not change Q. Their part of R is just adjoint(Q) @ them.
     g_q = g_q + x[..., k:] @ adjoint(g_rest)
     inner = _halved_diagonal(triu(g_r @ adjoint(r) - adjoint(q) @ g_q))
-    gradient, invertible = solve_op.apply(r, adjoint(g_q + q @ (inner + adjoint(inner))))
     require(
-        invertible,
+        ~(abs(diagonal(r)) <= reductions.max(abs(r), -2) * _ROUNDING),
         GradientError,
         "qr: the leading columns of a matrix are dependent, so its factors have no derivative",
     )
+    gradient = left_divide(r, adjoint(g_q + q @ (inner + adjoint(inner))))
     return [concat([gradient.mT, conj(q @ g_rest)], -1)]
 
 
@@ -167,6 +175,7 @@ define("cholesky", _cholesky)
 define("eigvalsh", _eigvalsh)
 define("svdvals", _svdvals)
 define("pinv", _pinv)
+define("undefined_slope", lambda g, y, x, mask: where(mask, np.nan, g))
 define_no_gradient("eig", "none is provided for a general matrix; for a Hermitian one, use eigh")
 define_no_gradient(
     "eigvals", "none is provided for a general matrix; for a Hermitian one, use eigvalsh"

@@ -14,6 +14,7 @@ from unified_api.ops.solving import (
     cofactors_op,
     det_op,
     identities,
+    left_divide,
     solve_op,
 )
 from unified_api.tensor import Tensor
@@ -24,8 +25,10 @@ def _per_matrix(x: Tensor) -> Tensor:
 
 
 @define_joint("solve")
-def _solve(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
-    right_side, _ = solve_op.apply(xs[0].mT, gs[0])
+def _solve(
+    gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], strict: bool
+) -> list[Tensor | None]:
+    right_side = left_divide(xs[0].mT, gs[0])
     return [-(right_side @ ys[0].mT) if wanted[0] else None, right_side]
 
 
@@ -37,12 +40,12 @@ def _slogdet(
     if g_sign is not None and x.dtype in dtypes.COMPLEX:
         turn = imag(g_sign * ys[0]) * 1j
         g = turn if g is None else g + turn
-    return [None if g is None else _per_matrix(g) * solve_op.apply(x, identities(x))[0].mT]
+    return [None if g is None else _per_matrix(g) * left_divide(x, identities(x)).mT]
 
 
 def _third_derivative(g: Tensor, y: Tensor, x: Tensor, h: Tensor) -> Tensor:
     """The gradient of the second derivative of `det` along `g` and `h`."""
-    inverse, invertible = solve_op.apply(x, identities(x))
+    inverse, invertible = solve_op.apply(x, identities(x), strict=True)
     require(invertible, GradientError, "det: no third derivative is provided at a singular matrix")
     p, q = inverse @ g, inverse @ h
     trace_p, trace_q, trace_pq = (_per_matrix(trace(m)) for m in (p, q, p @ q))

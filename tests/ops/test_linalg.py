@@ -72,6 +72,11 @@ def test_slogdet_of_a_singular_matrix(ua_mode):
     assert_close(tuple(ua_mode.run(linalg.slogdet, x)), ([0, -1], [-np.inf, 0]))
 
 
+def test_slogdet_has_a_slope_wherever_it_is_finite(ua_mode):
+    x = np.array([[1, 1], [1, 1 + 2.0**-52]])
+    assert_close(ua_mode.run(ua.grad(lambda x: linalg.slogdet(x)[1]), x), np.linalg.inv(x))
+
+
 def test_a_matrix_that_is_not_finite_spoils_only_its_own_factors(ua_mode):
     functions = [linalg.eigh, linalg.eig, linalg.qr, linalg.svd, linalg.svdvals, linalg.pinv]
     x = np.stack([normal(2, 2), [[np.inf, 0], [0, 1]], [[1, np.nan], [0, 1]]])
@@ -94,7 +99,7 @@ def test_signs_are_steady_at_symmetric_inputs():
         (lambda x: linalg.svd(x).U, np.eye(2), "a singular value is repeated"),
         (lambda x: linalg.svd(x).U, np.zeros((2, 1)), "a singular value is 0"),
         (lambda x: linalg.qr(x, mode="complete").Q, np.ones((3, 1)), "arbitrary"),
-        (lambda x: linalg.qr(x).Q, np.zeros((2, 2)), "dependent"),
+        (lambda x: linalg.qr(x).Q, np.outer([1, 2, 3], [0.1, 0.3]), "dependent"),
     ],
 )
 def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
@@ -105,6 +110,11 @@ def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
 def test_arbitrary_vectors_do_no_harm_unless_they_are_used():
     ua.check_gradients(lambda x: linalg.eigh(x).eigenvectors[:, 2], np.diag([1.0, 1.0, 3.0]))
     ua.check_gradients(lambda x: linalg.svd(x).U[:, 0], np.outer([1.0, 2, 3, 4], [1, 2]))
+
+
+def test_the_tangent_of_an_arbitrary_vector_is_nan():
+    _, tangent = ua.jvp(linalg.eigh, (np.diag([1.0, 1.0, 3.0]),), (np.ones((3, 3)),))
+    assert_close(tangent.eigenvectors, [[np.nan, np.nan, slope] for slope in (0.5, 0.5, 0)])
 
 
 def test_pinv_at_constant_rank():
@@ -120,6 +130,11 @@ def test_norms_keep_their_range(ua_mode, dtype, scale):
     norm, slope = ua_mode.run(f, np.array([3 * scale, -4 * scale], dtype))
     assert_close(norm, np.array(5 * scale, dtype), check_dtype=True)
     assert_close(slope, np.array([0.6, -0.8], dtype), check_dtype=True)
+
+
+def test_other_norms_keep_their_range(ua_mode):
+    found = ua_mode.run(lambda x: linalg.vector_norm(x, ord=3), np.full(2, 1e308))
+    assert_close(found, 2 ** (1 / 3) * 1e308)
 
 
 def test_norms_are_flat_at_zero(ua_mode):

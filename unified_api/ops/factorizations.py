@@ -1,7 +1,8 @@
 """Matrix factorizations. Leading axes are a stack of matrices.
 
 LAPACK leaves the sign or phase of a vector to chance. Here it is a smooth function of the input,
-so backends agree on it, and a gradient accounts for it.
+so backends agree on it, and a gradient accounts for it. Where a vector is arbitrary beyond that, a
+gradient that needs it raises, and its `jvp` is NaN.
 """
 
 from typing import Any, NamedTuple
@@ -71,6 +72,9 @@ qr_op = Op("qr", _infer_qr, multiple=True)
 svd_op = Op("svd", _infer_svd, multiple=True)
 svdvals_op = Op("svdvals", _spectrum)
 pinv_op = Op("pinv", lambda x, rtol: x.with_shape((*x.dims[:-2], x.dims[-1], x.dims[-2])))
+
+# A cotangent that is 0 where the mask holds, as there is no derivative. `jvp` gives NaN there.
+undefined_slope_op = Op("undefined_slope", lambda g, mask: g, elementwise=True, transparent=True)
 
 
 @deferrable
@@ -194,7 +198,8 @@ def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
     a = broadcast_to(a, (broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()) + a.shape[-2:])
     u, s, vh = svd_op.apply(a, full=False)
     dropped = (s <= tolerance * s[..., :1]) & (s > _tolerance("pinv", a, None) * s[..., :1])
-    kept = a - matmul(u * where(dropped, s, 0)[..., None, :], vh)
+    columns = dropped[..., None, :]
+    kept = a - where(columns, u * s[..., None, :], 0) @ where(columns.mT, vh, 0)
     # What is left to drop is 0, but its derivatives are not, and a second derivative needs them.
     inverse = pinv_op(kept, tolerance)
     rest = kept - kept @ (inverse @ kept)

@@ -16,7 +16,7 @@ from unified_api.ops.elementwise import (
     abs,
     equal,
     imag,
-    isfinite,
+    minimum,
     not_equal,
     real,
     sqrt,
@@ -95,7 +95,8 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
         parts = (real(x), imag(x)) if x.dtype in dtypes.COMPLEX else (x,)
         first, *rest = (reductions.sum(square(p * scale), axes, keepdims=True) for p in parts)
         return where(vanishes, 0, sqrt(sum(rest, first)) / scale)
-    scale = where(vanishes | ~isfinite(peak), 1, peak)
+    # XLA divides by way of the reciprocal, which must not underflow.
+    scale = where(vanishes, 1, minimum(peak, 1 / float(np.finfo(dtype).tiny)))
     ratios = abs(x) / scale
     terms = ratios**power if power > 1 else where(equal(ratios, 0), 0, ratios**power)
     return where(vanishes, 0, reductions.sum(terms, axes, keepdims=True) ** (1 / power) * scale)

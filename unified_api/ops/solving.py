@@ -28,8 +28,8 @@ def _each(x: TensorSpec, dtype: dtypes.DType | None = None) -> TensorSpec:
 
 
 # The inputs have equal leading axes. It gives the solutions, and which matrices are invertible.
-# For the others, the solution is NaN.
-solve_op = Op("solve", lambda a, b: (b, _each(a, dtypes.bool)), multiple=True)
+# For the others, the solution is NaN. With `strict`, one that is singular to rounding is not.
+solve_op = Op("solve", lambda a, b, strict: (b, _each(a, dtypes.bool)), multiple=True)
 det_op = Op("det", _each)
 slogdet_op = Op(
     "slogdet", lambda x: (_each(x), _each(x, dtypes.real_dtype(x.dtype))), multiple=True
@@ -48,6 +48,11 @@ def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dty
         what = "a square matrix" if square else "a matrix"
         raise ShapeError(f"{name}: {what} or a stack of them is needed, got shape {dims}")
     return widened(tensor), tensor.dtype
+
+
+def left_divide(a: Tensor, b: Tensor) -> Tensor:
+    """`inv(a) @ b` without a check, for gradient rules."""
+    return solve_op.apply(a, b, strict=False)[0]
 
 
 def identities(like: Tensor) -> Tensor:
@@ -136,6 +141,6 @@ def _inverse(name: str, x: Any) -> Tensor:
 
 
 def _solved(name: str, a: Tensor, b: Tensor) -> Tensor:
-    x, invertible = solve_op.apply(a, b)
+    x, invertible = solve_op.apply(a, b, strict=True)
     require(invertible, LinAlgError, f"{name}: a matrix is singular; use pinv, or regularize it")
     return x

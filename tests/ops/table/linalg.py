@@ -139,9 +139,10 @@ ROWS = [
         [
             *[(x, None) for (x,) in ANY_SHAPE],
             (np.eye(2), 1e-6),
-            (normal(2, 3, 3, dtype=C), np.array([0.5, 1.5])),
+            (normal(2, 2, dtype=C), 0.9),
         ],
         [(ValueError, normal(2, 2, 2), np.ones(3))],
+        edges=[(normal(2, 3, 3), np.array([0.5, 1.5]))],
         keywords=["rtol"],
     ),
     row(
