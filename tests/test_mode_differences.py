@@ -1,0 +1,155 @@
+"""Each way in which modes can differ, as docs/modes.md lists them, and its remedy.
+
+What XLA does depends on its version and the processor, so those tests accept either of the two
+answers from it, and no other.
+"""
+
+import math
+import random
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.testing import assert_close
+
+X = np.array([0.0, 4.0])
+
+
+def both(model, *args, other="numpy-traced"):
+    return [ua.run(model, *args, mode=mode) for mode in ("numpy-eager", other)]
+
+
+def test_the_order_of_a_sum():
+    x = np.array([1e16, *[1.0] * 100, -1e16])
+    for total in both(ua.sum, x, other="jax-eager"):
+        assert 0 <= total.item() <= 200  # each 1 that meets 1e16 is rounded to 0 or to 2
+    assert_close(both(ua.sum, x[1:-1], other="jax-eager"), [100, 100], rtol=0)
+
+
+def test_the_last_bits_of_a_function():
+    results = both(ua.sin, np.linspace(0, 3, 100, dtype=np.float32), other="jax-eager")
+    np.testing.assert_array_max_ulp(*map(np.asarray, results), maxulp=4)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "as_written", "rewritten"),
+    [
+        (lambda x: x * 1.5, 1e-310, 1e-310 * 1.5, 0.0),
+        (lambda x: x / 49, 49.0, 1.0, 49 * (1 / 49)),
+        (lambda x: x * x - 0.01, 0.1, 0.1 * 0.1 - 0.01, float(Fraction(0.1) ** 2 - Fraction(0.01))),
+        (lambda x: ua.log(ua.exp(x)), 1000.0, math.inf, 1000.0),
+        (lambda x: (x + 1e20) - 1e20, 1.0, 0.0, 1.0),
+        (lambda x: 1e200 / x / x, 1e200, 1e-200, 0.0),
+        (lambda x: x * 300 / 300, np.float16(1000), math.inf, 1000.0),
+        (lambda x: 1 / (x + 0), -0.0, math.inf, -math.inf),
+    ],
+    ids=["denormal", "reciprocal", "fused", "inverse", "constants", "quotient", "half", "zero"],
+)
+def test_xla_arithmetic(model, x, as_written, rewritten):
+    eager, compiled = both(model, np.full(2, x), other="jax-traced")
+    assert eager[0].item() == ua.run(model, np.full(2, x), mode="numpy-traced")[0].item()
+    assert eager[0].item() == as_written != rewritten
+    assert compiled[0].item() in (as_written, rewritten)
+
+
+def test_python_side_effects():
+    log, count = [], ua.Variable(0)
+    model = ua.function(lambda: (log.append("ran"), count.assign_add(1)))
+    model(), model()
+    assert (len(log), count.item()) == (1, 2)
+
+
+def test_what_guards_cannot_see():
+    array = np.ones(2)
+    model = ua.function(lambda x: x * array + random.random())
+    first = model(X)
+    array[:] = 9
+    assert_close(model(X), first)
+    with ua.eager():
+        assert model(X)[1] > 36
+
+
+@pytest.mark.parametrize("model", [lambda x: 4 if x[1] else 0, lambda x: x[x > 0][0]])
+def test_python_cannot_use_a_traced_value(model):
+    assert ua.run(model, X, mode="numpy-eager") == 4
+    with pytest.raises(ua.errors.TracedValueError):
+        ua.run(model, X, mode="numpy-traced")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: ua.cond(x[1] > 0, lambda: x, lambda: x + np.ones(3)),
+        lambda x: ua.cond(x[1] > 0, lambda: x, lambda: x[0]),
+        lambda x: ua.while_loop(lambda x: x[1] < 0, ua.sum, x),
+    ],
+)
+def test_a_static_error_in_code_that_does_not_run(model):
+    assert_close(ua.run(model, X, mode="numpy-eager"), X)
+    with pytest.raises(ua.errors.ShapeError):
+        ua.run(model, X, mode="numpy-traced")
+
+
+def test_a_static_error_comes_first():
+    for mode, error in [("numpy-eager", IndexError), ("numpy-traced", ua.errors.ShapeError)]:
+        with pytest.raises(error):
+            ua.run(lambda x, i: (x[i], x + np.ones(3)), X, np.int64(7), mode=mode)
+
+
+def test_none_against_zeros():
+    v = ua.Variable(1.0)
+
+    def model(x, unconnected):
+        with ua.GradientTape() as tape:
+            y = ua.cond(x[1] > 0, lambda: x, lambda: x * v)
+        return tape.gradient(y, v, unconnected=unconnected)
+
+    assert_close(both(model, X, "none"), [None, 0])
+    assert_close(both(model, X, "zeros"), [0, 0])
+
+
+def test_those_zeros_against_an_infinite_slope():
+    def outside(x):
+        total = ua.sum(ua.sqrt(x))
+        return ua.cond(x[0] > 0, lambda: total, lambda: x[1])
+
+    def inside(x):
+        return ua.cond(x[0] > 0, lambda: ua.sum(ua.sqrt(x)), lambda: x[1])
+
+    assert_close(both(ua.grad(outside), X), [[0, 1], [np.nan, 1]])
+    assert_close(both(ua.grad(inside), X), [[0, 1], [0, 1]])
+
+
+def test_assignments_before_a_failure():
+    for mode, expected in [("numpy-eager", 1), ("numpy-traced", 0)]:
+        v = ua.Variable(0)
+        with pytest.raises(IndexError):
+            ua.run(lambda v, x, i: (v.assign(1), x[i]), v, X, np.int64(7), mode=mode)
+        assert v.item() == expected
+
+
+def test_a_variable_that_is_made_lazily():
+    class Layer:
+        w = None
+
+        @ua.function
+        def __call__(self, x):
+            if self.w is None:
+                self.w = ua.Variable(ua.ones_like(x))
+            return self.w * x
+
+    with pytest.raises(ua.errors.TraceError, match="outlives"):
+        Layer()(X)
+    layer = Layer()
+    with ua.eager():
+        layer(X)
+    assert_close(layer(X), X)
+
+
+def test_a_dynamic_number():
+    double = ua.function(lambda n: 2 * n, dynamic="n")
+    with ua.eager():
+        assert double(2**62) == 2**63
+    assert_close(double(2**62), np.int64(-(2**63)), check_dtype=True)
