@@ -29,9 +29,9 @@ def dot_text(graph: Graph) -> str:
     outputs = [f"result {i}" for i in range(len(graph.outputs))]
     outputs += [f"assign {variables[variable]}" for variable in graph._writes]
     lines = [
-        f'graph [label={_quoted(str(graph.name))}, labelloc=t, fontname="Helvetica", compound=true]',
+        f"graph [label={_quoted(str(graph.name))}, labelloc=t, fontname=Helvetica, compound=true]",
         'node [shape=box, fontname="Helvetica", fontsize=10, height=0.3]',
-        'edge [arrowsize=0.6, fontname="Helvetica", fontsize=8]',
+        'edge [arrowsize=0.6, labeldistance=2, fontname="Helvetica", fontsize=8]',
         *_statements(graph._program, inputs, outputs, (f"n{i}" for i in itertools.count())),
     ]
     return "\n".join(["digraph {", *(f"  {line}" for line in lines), "}", ""])

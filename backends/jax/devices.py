@@ -19,8 +19,8 @@ from unified_api.errors import BackendError
 from unified_api.tensor import Array
 
 
-class _ExplicitAxes(Exception):
-    """Stops a JAX trace that has met them."""
+class _ExplicitAxes(BackendError):
+    """Stops a JAX trace that has met them. Users see it only if there is no one mesh to view."""
 
 
 def find_device(device: Any) -> Any:
@@ -35,12 +35,12 @@ def find_device(device: Any) -> Any:
 
 
 def jit(function: Kernel, name: str, device: Any) -> Kernel:
-    """`jax.jit`, with 64-bit types enabled for each call. Without a device, it runs where its inputs are."""
+    """`jax.jit` with 64-bit types enabled. Without a device, it runs where its inputs are."""
 
     def traced(*arrays: Array) -> Any:
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
         if any(map(_is_explicit, meshes)):
-            raise _ExplicitAxes
+            raise _ExplicitAxes("arrays with Explicit axes must be concrete, and on one mesh")
         return function(*arrays)
 
     traced.__name__ = name
@@ -64,11 +64,10 @@ def _jit_on(device: Any, function: Kernel) -> Kernel:
     there = SingleDeviceSharding(device)
     jitted = jax.jit(function, out_shardings=there)
 
-    def call(*arrays: Array) -> Any:
-        away = lambda x: isinstance(x, jax.Array) and x.sharding != there
-        return jitted(*[jax.device_put(x, there) if away(x) else x for x in arrays])
+    def brought(x: Array) -> Array:
+        return jax.device_put(x, there) if isinstance(x, jax.Array) and x.sharding != there else x
 
-    return call
+    return lambda *arrays: jitted(*map(brought, arrays))
 
 
 def _with_auto_axes(jitted: Kernel, *arrays: Array) -> Any:

@@ -93,7 +93,7 @@ def _read(path: Path, kind: str) -> tuple[dict[str, str], dict[str, np.ndarray]]
 
     if _header_size(path) > MAX_HEADER_BYTES:
         raise FileFormatError(
-            f"it is no safetensors file, or its header is over the limit of {MAX_HEADER_BYTES} bytes"
+            f"it is no safetensors file, or its header is past the limit, {MAX_HEADER_BYTES} bytes"
         )
     try:
         with safe_open(os.fspath(path), framework="np") as file:

@@ -164,8 +164,8 @@ class _Reader(ValueReader):
             (program.output_specs, writes),
         ):
             if len(specs) < len(sources) or any(
-                type(x) is not int and x.spec is not spec
-                for x, spec in zip(reversed(sources), reversed(specs))
+                not isinstance(x, int) and x.spec is not spec
+                for x, spec in zip(sources[::-1], specs[::-1])
             ):
                 raise FileFormatError("a captured tensor or a variable does not fit its program")
         return program, reads, writes

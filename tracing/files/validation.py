@@ -18,6 +18,7 @@ from unified_api.errors import FileFormatError
 from unified_api.op import Attrs, Op
 from unified_api.ops.convolution import Slides
 from unified_api.ops.deferred import DEFERRABLE
+from unified_api.ops.fourier import OPPOSITE
 from unified_api.ops.indexing import Window, gather_op, slice_op
 from unified_api.spec import TensorSpec, broadcast_shape, make_spec
 from unified_api.static import SLOT, Template
@@ -38,13 +39,13 @@ def checked_outputs(
     op: Op, specs: Sequence[TensorSpec], attrs: Attrs, count: int
 ) -> tuple[TensorSpec, ...]:
     """The specs of a node's `count` outputs, once its inputs and attributes have passed."""
-    rule = _RULES.get(op.name, _same_dtype if op.elementwise else None)
+    rule = _RULES.get(op.name)
     try:
         for name, value in attrs.items():
             hints = (_hints(op.infer).get(name, Any), _hints(rule).get(name, Any))
             if not (_is_attribute(value) and all(_conforms(value, hint) for hint in hints)):
                 raise FileFormatError(f"its attribute {name!r:.60} cannot be {value!r:.60}")
-        # `unstack` is asked first, as its `infer` would make a tuple of any length.
+        # The length of an `unstack` is checked first, as its `infer` would make a tuple that long.
         if (rule and not rule(*specs, **attrs)) or (
             op.name == "unstack" and specs[0].dims[0] != count
         ):
@@ -110,7 +111,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@_rule("matmul", "stack")
+@_rule("matmul", "stack", "reassign")
 def _same_dtype(*specs: TensorSpec, **_: Any) -> bool:
     return len({spec.dtype for spec in specs}) == 1
 
@@ -132,6 +133,26 @@ def _over_axes(x: TensorSpec, axes: tuple[int, ...], **_: Any) -> bool:
 @_rule("concat", "sort", "argsort", "cumulative_sum", "cumulative_prod")
 def _along_axis(*specs: TensorSpec, axis: int, **_: Any) -> bool:
     return _same_dtype(*specs) and 0 <= axis < specs[0].rank
+
+
+@_rule("integer_pow")
+def _integer_pow(x: TensorSpec, exponent: int) -> bool:
+    return exponent >= 0 or x.inexact
+
+
+@_rule("searchsorted")
+def _searchsorted(table: TensorSpec, x: TensorSpec, side: str) -> bool:
+    return table.ndim == 1 and _same_dtype(table, x) and side in ("left", "right")
+
+
+@_rule("fft", "ifft", "rfft")
+def _transform(x: TensorSpec, n: int, axis: int, norm: str) -> bool:
+    return _along_axis(x, axis=axis) and x.dims[axis] == n and norm in OPPOSITE
+
+
+@_rule("irfft")
+def _irfft(x: TensorSpec, n: int, axis: int, norm: str) -> bool:
+    return _transform(x, n // 2 + 1, axis, norm)
 
 
 @_rule("slice")

@@ -138,7 +138,7 @@ class _Writer(ValueWriter):
             graph, sources = backward.graph, backward.sources
         except Exception as error:  # the graph in memory cannot be differentiated here either
             return f"tracing it raised {type(error).__name__}: {error}"
-        if any(type(x) is not int and isinstance(x._data, Placeholder) for x in sources):
+        if any(not isinstance(x, int) and isinstance(x._data, Placeholder) for x in sources):
             return "it uses a traced tensor that it did not close over"
         outer.append(name)
         closure = self._closure(graph, [x if type(x) is int else self.array(x) for x in sources])

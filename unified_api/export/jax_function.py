@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from unified_api import dtypes
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.context import ImmediateContext
 from unified_api.convert import is_array
 from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.gradients.cotangents import unmasked
@@ -73,8 +74,8 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
     """From the state and the parameters to the results and the next state."""
     if graph._writes and not stateful:
         raise ArgumentError(
-            f"{name}: graph {graph.name!r} assigns a variable or draws random numbers, which a pure "
-            "function cannot; pass stateful=True to make that state an argument and a result"
+            f"{name}: graph {graph.name!r} assigns a variable or draws random numbers, which a "
+            "pure function cannot; pass stateful=True to make that state an argument and a result"
         )
     frozen = [] if stateful else [variable.value for variable in graph.variables]
     count = len(graph.variables) if stateful else 0
@@ -212,7 +213,8 @@ def _as_array(graph: Graph, parameter: Parameter, value: Any) -> Array:
     dtype = parameter.spec.dtype
     allowed = jax.dtypes.canonicalize_dtype(dtype)
     if isinstance(value, Operand) or not is_array(value):
-        value = graph._checked(parameter, value)._data
+        with ImmediateContext("numpy"):  # JAX's backend would keep a tracer for a Python number
+            value = graph._checked(parameter, value)._data
     weak = getattr(jax.typeof(value), "weak_type", False)
     if weak and dtypes.promote_types(dtype, dtypes.as_dtype(value.dtype)).kind == dtype.kind:
         value = value.astype(allowed)  # it was a Python number until `jax.jit` traced it

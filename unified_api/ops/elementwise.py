@@ -50,6 +50,8 @@ def elementwise_op(
         if len(specs) != inputs or tuple(given) != attrs:  # NumPy would take one more as `out`
             raise ArgumentTypeError(f"it is declared with inputs={inputs} and attrs={attrs}")
         first = specs[0]
+        if len({spec.dtype for spec in specs}) > 1:
+            raise DTypeError(f"its inputs must have one dtype, got {[str(x) for x in specs]}")
         if first.dtype not in accepts:
             raise DTypeError(f"it is not defined for {first.dtype}; convert the input with astype")
         if first is not specs[-1] or len(specs) > 2:

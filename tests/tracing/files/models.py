@@ -1,4 +1,4 @@
-"""The graph and the checkpoint of the version 1 fixtures, which are never written again."""
+"""A graph and a checkpoint with a little of everything. version_1/ holds them as files."""
 
 from typing import NamedTuple
 

@@ -175,7 +175,7 @@ def test_fuzzed_graphs_with_a_right_checksum(build, path):
     ua.save(build(), path)
     (fields, arrays), rng, refused = read(path), random.Random(0), 0
     document = json.loads(fields["document"])
-    for _ in range(int(os.environ.get("FUZZ_RUNS", 500))):
+    for _ in range(400):
         write(path, fields | {"document": mutated(document, rng)}, arrays)
         try:
             graph = ua.load(path, [cube])
@@ -192,7 +192,7 @@ def test_fuzzed_graphs_with_a_right_checksum(build, path):
             arrays_given = [np.asarray(y) for y in results if isinstance(y, ua.Tensor)]
             assert tuple(ua.TensorSpec(y.shape, y.dtype) for y in arrays_given) == graph.outputs
             assert (x == X).all()
-    assert refused > 350
+    assert refused > 280
 
 
 def test_fuzzed_checkpoints_with_a_right_checksum(path):

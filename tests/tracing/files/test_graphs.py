@@ -69,10 +69,12 @@ def test_every_op_and_gradient(row, reload):
         return row.function(*ua.tree.map(lambda x: next(rest) if is_array(x) else x, sample))
 
     def both(*arrays):
-        with ua.GradientTape() as tape:
+        with ua.GradientTape(persistent=True) as tape:
             tape.watch(arrays)
-            result = forward(*arrays)
-        return ua.tree.leaves((result, row.differentiable and tape.gradient(result, arrays)))
+            results = [forward(*arrays)]
+            for _ in range(2 * row.differentiable):
+                results.append(tape.gradient(results[-1], arrays))
+        return ua.tree.leaves(results)
 
     loose = [ua.TensorSpec((None, *x.shape[1:]), x.dtype) if x.ndim else x for x in arrays]
     for graph in (traced(both, *arrays), traced(lambda *xs: ua.tree.leaves(forward(*xs)), *loose)):

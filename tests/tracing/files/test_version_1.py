@@ -1,0 +1,36 @@
+"""Files that the first release wrote. Every release must open them, so never write them again."""
+
+from pathlib import Path
+
+import numpy as np
+
+import unified_api as ua
+from tests.tracing.files.models import build_state, cube
+from unified_api.testing import assert_close
+
+FOLDER = Path(__file__).with_name("version_1")
+
+
+def test_graph(ua_mode):
+    graph = ua.load(FOLDER / "graph.safetensors", ops=[cube])
+    assert graph.parameters == (("x", ua.TensorSpec((None, 2), ua.float64), {"unit": "m"}),)
+    x, weights = np.array([[0.5, -1.0], [0.25, 2.0]]), np.array([[1.0, 2.0], [3.0, 4.0]])
+    columns, total = (x @ weights).mean(0), 0.5 * x[0] + x[1]
+
+    def model(x):
+        result = graph(x)
+        return result.loss, result.extras
+
+    (loss, extras), gradient = ua_mode.run(ua.value_and_grad(model, has_aux=True), x)
+    assert_close(loss, np.sum(2 * columns**3 + total + np.exp(total)))
+    # The exponential passes its gradient through, so `total` has a slope of 2.
+    assert_close(gradient, weights @ (3 * columns**2) + [[1.0], [2.0]])
+    assert_close(extras, {"power": 16, "none": None, "tag": "v1"})
+    assert graph.variables[0].item() == 11
+
+
+def test_state():
+    loaded, expected = ua.load_state(FOLDER / "state.safetensors", build_state(0)), build_state(1)
+    for state in (loaded, expected):
+        state["rng"] = state["rng"].normal((3,))
+    assert_close(loaded, expected, rtol=0, atol=0, check_dtype=True)
