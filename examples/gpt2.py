@@ -182,7 +182,7 @@ def command_line():
         each.add_argument("--mode", choices=ua.modes(), default="numpy-traced")
         each.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     generating.add_argument("--count", type=int, default=40, help="the most tokens to add")
-    generating.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest")
+    generating.add_argument("--temperature", type=float, default=0.9, help="0 takes the likeliest")
     generating.add_argument("--seed", type=int, default=0)
     checking.add_argument("--wrong-gelu", action="store_true", help="plant a wrong backward")
     return parser
