@@ -91,6 +91,7 @@ def cost() -> None:
         ("sin of 20", np.sin, corpus.normal(20), corpus.sin_vjp),
         ("sin of 1,000,000", np.sin, million, corpus.sin_vjp),
         ("the same in float32", np.sin, single, corpus.sin_vjp),
+        ("clip of 1,000,000", lambda x: np.clip(x, -1, 1), million, lambda g, x: g * (abs(x) < 1)),
         ("sum of 1,000,000 sines", lambda x: np.sin(x).sum(), million, corpus.sin_vjp),
         ("sin of 1,000,000, entry 654321 off by 1%", np.sin, million, wrong),
     ]:

@@ -468,6 +468,8 @@ def large():
     yield from case("long sin", np.sin, x, sin_vjp, {"one entry": spoiled(sin_vjp, 24_321, 1.01)})
     vjp = lambda g, x: g * special.softmax(x)
     yield from case("long logsumexp", special.logsumexp, x, vjp, {"last": spoiled(vjp, -1, 0)})
+    inside = lambda x: np.sin(x.astype(np.float32)).astype(float)
+    yield from case("many stairs", inside, x[:3000], sin_vjp, {"off by 1%": times(sin_vjp, 1.01)})
     vjp = lambda g, x: g * (x > 0)
     half_zeros = np.maximum(normal(20_000), 0)
     wrong = {"one entry": spoiled(vjp, int(np.argmax(half_zeros)), 0.5)}

@@ -78,7 +78,11 @@ class Comparison:
         found = self.assess()
         scale = np.fmax(found.scale, np.where(found.off, 0, self._claimed_size))
         dense = self.point.weights.all(axis=1)
-        settled = (found.error < goal * scale)[dense].all(axis=0)
+        settled = np.asarray((found.error < goal * scale)[dense].all(axis=0))
+        # One sharp direction covers a leaf, and a climb along a long line is costly.
+        long = [n for n in np.flatnonzero(~settled).tolist() if self.lines[n].entry is None]
+        first = {self.lines[number].name: number for number in reversed(long)}
+        settled[[number for number in long if number not in first.values()]] = True
         self.climb(np.flatnonzero(~settled), goal)
 
     def assess(self, claimed: Array | None = None) -> Assessment:

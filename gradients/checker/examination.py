@@ -16,6 +16,7 @@ from unified_api.gradients.checker.search import SMALL_LEAF, find_entries
 from unified_api.gradients.checker.subject import Array
 
 _COSTLY_INPUT = 2**22
+_GROSS_ERROR = 1e-3
 
 
 @dataclasses.dataclass
@@ -38,7 +39,7 @@ class Examination:
         self.brief = point.is_probe  # looks for gross errors, and keeps quiet if it cannot tell
         self.leaves = [leaf for leaf in point.leaves if leaf.size]
         self.needs_neighbour = False  # a kink here has left the claim much room
-        self._goal = max(2e-8, 4 * point.precision.rounding, 1e-3 * self.brief)
+        self._goal = max(2e-8, 4 * point.precision.rounding, _GROSS_ERROR * self.brief)
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
         self._subject = "second derivative" if point.subject.order > 1 else "slope"
 
@@ -244,7 +245,8 @@ class Examination:
             if leaf.size > 1 and signs.any():
                 lines.append(directions.along(leaf, signs, "in the direction that it points"))
         if lines and point.subject.budget.affords(GLANCE_CALLS * len(lines)):
-            together = self._measured(lines)
+            together = Comparison(point, lines)
+            together.settle(max(self._goal, _GROSS_ERROR))
             any(self._charge(together, np.array([number])) for number in together.everything)
 
     def _note_unconfirmed(self, comparison: Comparison, first: int) -> None:

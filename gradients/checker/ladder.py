@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ CLIMB_CALLS = 50
 _CELLS_PER_RUNG = 4096
 _RUNGS_PER_STAGE = 4
 _FARTHEST = 2.0**24
-_STAIRS_AT_ONCE = 32  # in a sum of many staircases, the noise is some multiple of one stair
+_NUDGES = 3
+_MANY_CHANNELS = 16
 
 # A staircase in f is rounding if its treads are narrower than this, relative to x: float32 inside
 # float64, or a solver's tolerance. Treads wider than those of bfloat16 are meant, as in `floor`.
@@ -95,7 +97,7 @@ class _Ladder:
         self.ordinary = np.maximum(self.scales, 1)[:, None]
         self.steps = np.empty((0, len(lines), 1))
         self.forward = self.backward = np.empty((0, len(lines), surface.channels.count))
-        self._treads: dict[tuple[int, int], Array] = {}
+        self._ends: dict[tuple[int, int], list[tuple[Any, Any]]] = {}  # steps and rises
 
     def add(self, wanted: Array, active: Array) -> None:
         steps = np.stack(
@@ -122,27 +124,32 @@ class _Ladder:
         return Table(self.steps, self.forward, self.backward, self.surface.output_eps)
 
     def read(self) -> Reading:
-        table, surface = self.table(), self.surface
+        """Reads the table at the noise of its lowest rungs, and again at that of any stairs."""
+        table, surface, scales = self.table(), self.surface, self.scales[:, None]
         noise = np.maximum(table.lowest_noise(), surface.rounding)
-        stairs, flat = self._stairs(table, noise), table.flat()
+        stairs = self._stairs(table, noise)
         near = table.raised_noise(noise, self.window)
-        far = np.maximum(near, table.raised_noise(stairs, _STAIRS_AT_ONCE))
-        local, flight = table.read(noise), table.read(far)
+        far = table.raised_noise(np.maximum(near, stairs), self.window)
+        on_tread, flight = table.read(noise), table.read(far)
+        incline = np.abs(flight.value - on_tread.value)
         height = np.where(stairs > 0, stairs / 2, far)  # both sides may have met a stair
-        tread = height / (np.abs(flight.value - local.value) + flight.error)
-        scales, widest = self.scales[:, None], _INTENDED_TREAD * self.ordinary
+        tread = height / (incline + flight.error)
+
         # However fine they are, the stairs of `floor` and the teeth of `remainder` are meant.
         whole_numbers = (far >= 0.5) & (surface.values % 1 == 0)
-        meant = whole_numbers | (np.abs(flight.value) < flight.error)
-        rounded = (tread < _ROUNDING_TREAD * scales) & ~meant & (flat | (stairs > 0))
-        on_tread, local = local, flight.where(rounded, local)
-        may_be_rounded = (tread < widest) | (table.bend(on_tread, widest) > 3 * stairs)
-        coarse = np.where(may_be_rounded, far, near)
+        meant = whole_numbers | (np.abs(flight.value) < 20 * flight.error)
+        stepped = (table.flat() | (stairs > 0)) & (incline > flight.error)
+        local = flight.where(stepped & ~meant & (tread < _ROUNDING_TREAD * scales), on_tread)
+
+        widest = _INTENDED_TREAD * self.ordinary
+        may_be_rounding = (tread < widest) | (table.bend(on_tread, widest) > 3 * stairs)
+        coarse = self._shared(np.where(may_be_rounding, far, near))
         trend = table.read(2 * np.maximum(coarse, self._hidden_rounding(table, local)))
         # Floating-point stairs grow with x, so longer steps do not even them out.
         grain = np.minimum(np.where(stairs > 0, 2 * tread / scales, 0), _INTENDED_TREAD)
-        blur = grain * np.abs(trend.value - on_tread.value)
-        trend = dataclasses.replace(trend, error=trend.error + np.nan_to_num(blur))
+        blur = np.nan_to_num(grain * np.abs(trend.value - on_tread.value))
+        trend = dataclasses.replace(trend, error=trend.error + blur)
+
         unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
         on_tread, local, trend = (unknown.where(singular, s) for s in (on_tread, local, trend))
         return Reading(on_tread, local, trend, table)
@@ -159,6 +166,16 @@ class _Ladder:
             top < self.ordinary, vague, improving & hopeless & (top < _FARTHEST * self.ordinary)
         ).any(axis=1)
         return rising
+
+    def _shared(self, noise: Array) -> Array:
+        """Among many outputs, a few will hide the coarse rounding that most of them show."""
+        if self.surface.channels.count < _MANY_CHANNELS:
+            return noise
+        ulps = np.median(noise / self.surface.rounding, axis=1, keepdims=True)
+        shared: Array = np.fmax(
+            noise, np.where(ulps > self.window, ulps, 0) * self.surface.rounding
+        )
+        return shared
 
     def _hidden_rounding(self, table: Table, slopes: Slopes) -> Array:
         """Rounding within f that need not show as scatter.
@@ -181,21 +198,29 @@ class _Ladder:
         heights = np.zeros_like(noise)
         fraction = 3 / self.window
         for rung, number in np.argwhere(breaks.any(axis=2)):
-            turn = np.abs(self._tread(rung, number, fraction) - table.central[rung - 1, number])
-            turn *= self.steps[rung, number] / breaks[rung, number]
-            blur = np.minimum(0.02 + 2 * noise[number] / (fraction * breaks[rung, number]), 0.5)
-            # The second test is for a nudge that happened to cross the next stair.
-            jumped = (turn < blur) | (turn > 0.25 / fraction)
-            heights[number] = np.maximum(heights[number], 2 * breaks[rung, number] * jumped)
+            size = breaks[rung, number]
+            blur = np.minimum(0.02 + 2 * noise[number] / (fraction * size), 0.5)
+            for nudge in range(_NUDGES):  # one can happen to cross the next stair
+                slope = self._tread(rung, number, fraction, nudge)
+                turn = np.abs(slope - table.central[rung - 1, number])
+                turn *= self.steps[rung, number] / size
+                heights[number] = np.maximum(heights[number], 2 * size * (turn < blur))
+                size = np.where(turn > 2, size, 0)
+                if not size.any():
+                    break
         return heights
 
-    def _tread(self, rung: int, number: int, fraction: float) -> Array:
-        """The mean of the slopes at the two ends of a rung, from a nudge inwards."""
-        if (rung, number) not in self._treads:
-            line, steps = self.lines[number], self.steps[:, number, 0]
-            wanted = steps[rung] - max(steps[rung] * fraction, steps[0])
-            inner = float(line.realised(np.array(wanted), self.surface.arrays))
-            rise = self.forward[rung, number] - self.surface.change(line, inner)
-            fall = self.backward[rung, number] - self.surface.change(line, -inner)
-            self._treads[rung, number] = (rise - fall) / (2 * (steps[rung] - inner))
-        return self._treads[rung, number]
+    def _tread(self, rung: int, number: int, fraction: float, nudge: int) -> Array:
+        """The mean of the slopes at the two ends of a rung, over one of several nudges inwards."""
+        line, steps = self.lines[number], self.steps[:, number, 0]
+        ends = self._ends.setdefault(
+            (rung, number),
+            [(steps[rung], self.forward[rung, number] - self.backward[rung, number])],
+        )
+        if len(ends) < nudge + 2:
+            wanted = ends[-1][0] - max(steps[rung] * fraction, steps[0])
+            step = float(line.realised(np.array(wanted), self.surface.arrays))
+            ends.append((step, self.surface.change(line, step) - self.surface.change(line, -step)))
+        (outer, outer_rise), (inner, inner_rise) = ends[nudge : nudge + 2]
+        slope: Array = (outer_rise - inner_rise) / (2 * (outer - inner))
+        return slope

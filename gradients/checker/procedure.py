@@ -79,7 +79,9 @@ class Procedure:
             self._cannot_differentiate(subject.order, error)
             return
         if examination.needs_neighbour and not findings:
-            beside = point.displaced(point.precision.eps**0.25, point.random_signs())
+            beside = point.displaced(
+                min(point.precision.eps ** (1 / 6), 0.05), point.random_signs()
+            )
             there = self._check_elsewhere(point, "a point beside the kink", beside, brief=False)
             if there is not None:
                 self.outcome.doubts += there.doubts

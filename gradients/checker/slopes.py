@@ -14,6 +14,7 @@ from unified_api.gradients.checker.subject import Array
 _NOISE_RUNGS = 4
 _SINGULAR_RUNGS = 7
 _OVERSHOOT = 30
+_LEVELS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +98,15 @@ class Table:
         """`noise`, raised to any level within `window` times it that the scatter rests on.
 
         A term that is rounded coarsely does not move on the lowest rungs, so they miss its noise.
+        Many such terms set in one after another, so each level may lead on to the next.
         """
         scatter = self.scatter
         resting = scatter[1:] <= scatter[:-1] * self.ratios[2:]
         own_rounding = 4 * self.eps * np.fmax(np.abs(self.forward), np.abs(self.backward))[:-3]
         levels = np.where(resting & (scatter[:-1] > own_rounding), scatter[:-1], 0)
-        raised: Array = np.maximum(noise, _largest(np.where(levels <= window * noise, levels, 0)))
-        return raised
+        for _ in range(_LEVELS):
+            noise = np.maximum(noise, _largest(np.where(levels <= window * noise, levels, 0)))
+        return noise
 
     def departures(self, noise: Array) -> Array:
         """For each rung, by how much f breaks from the rung below, if it does so abruptly."""
