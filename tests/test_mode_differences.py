@@ -122,6 +122,23 @@ def test_those_zeros_against_an_infinite_slope():
     assert_close(both(ua.grad(inside), X), [[0, 1], [0, 1]])
 
 
+def test_the_order_of_keys_from_a_branch():
+    def model(x):
+        return list(ua.cond(x[0] > 0, lambda: {"a": x, "b": x}, lambda: {"b": x, "a": x}))
+
+    assert both(model, X) == [["b", "a"], ["a", "b"]]
+
+
+def test_a_backward_pass_runs_a_step_again():
+    calls = []
+    noted = ua.custom_op(lambda x: calls.append(x) or x, vjp=lambda g, x: (g,))
+    model = ua.grad(lambda xs: ua.scan(lambda c, x: (c + noted(x), None), 0.0, xs)[0])
+    for mode, expected in [("numpy-eager", 2), ("numpy-traced", 4)]:
+        calls.clear()
+        assert_close(ua.run(model, X, mode=mode), [1, 1])
+        assert len(calls) == expected
+
+
 def test_assignments_before_a_failure():
     for mode, expected in [("numpy-eager", 1), ("numpy-traced", 0)]:
         v = ua.Variable(0)

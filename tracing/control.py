@@ -105,7 +105,8 @@ def scan(
     if current().tracing or not length:  # with no steps, only a trace can tell the shapes of `y`
         leaves, ys = traced_scan(flat_step, state.first, sequences, length, reverse)
         return state.tree(leaves), ys
-    leaves, columns, rows = state.first, [unstack(x) for x in sequences], []
+    leaves, columns = state.first, [unstack(x) for x in sequences]
+    rows: list[Any] = []
     for i in range(length)[:: -1 if reverse else 1]:
         leaves, y = flat_step(leaves, [column[i] for column in columns])
         if rows:

@@ -76,7 +76,8 @@ class _Shown:
             return repr(self)
         if not self._array.ndim:
             return format(self._array.item(), spec)
-        return np.array2string(self._array, formatter={"all": lambda x: format(x.item(), spec)})
+        formatter: Any = {"all": lambda x: format(x.item(), spec)}
+        return np.array2string(self._array, formatter=formatter)
 
 
 def _print(*arrays: np.ndarray, text: Template) -> tuple[()]:

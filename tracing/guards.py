@@ -148,7 +148,8 @@ def _follow(
         if found is _MISSING and hasattr(type(value), "__getattr__"):
             return
         if callable(found) and not own and hasattr(found, "__get__"):
-            break  # a method, such as `items`
+            yield from _of_method(f"{label}.{name}", value, name, found)
+            break  # it may be a list's or a dict's, such as `items`
         if not stored and hasattr(found, "__get__"):
             return
         guard = _guard(f"{label}.{name}", getattr, value, name)
@@ -156,6 +157,15 @@ def _follow(
         label, value = guard.label, guard.value
     if isinstance(value, list | dict) and len(value) <= _CONTENTS_LIMIT:
         yield Guard(f"{label}[...]", _contents, value, _Contents(value), True)
+
+
+def _of_method(label: str, instance: Any, name: str, method: Any) -> Iterator[Guard]:
+    """A method is bound anew at each look-up, so guard the places where it could be replaced."""
+    owner = instance if isinstance(instance, type) else type(instance)
+    if getattr(owner, name, None) is method and not isinstance(method, types.MethodDescriptorType):
+        yield _guard(label, getattr, owner, name)
+        if type(getattr(instance, "__dict__", None)) is dict:
+            yield _guard(label, dict.get, vars(instance), name)
 
 
 class _Contents:

@@ -122,16 +122,16 @@ def dropout(x: Any, rate: Any, generator: Generator, *, training: bool = True) -
 
 @deferrable
 def _random_uniform(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any) -> Tensor:
-    low, high = _parameter("uniform", low, dtype), _parameter("uniform", high, dtype)
-    return low + (high - low) * _unit(key, _sizes("uniform", shape, low, high), dtype)
+    start, end = _parameter("uniform", low, dtype), _parameter("uniform", high, dtype)
+    return start + (end - start) * _unit(key, _sizes("uniform", shape, start, end), dtype)
 
 
 @deferrable
 def _random_normal(key: Tensor, shape: Any, dtype: DType, mean: Any, std: Any) -> Tensor:
-    mean, std = _parameter("normal", mean, dtype), _parameter("normal", std, dtype)
+    shift, scale = _parameter("normal", mean, dtype), _parameter("normal", std, dtype)
     wide = dtypes.promote_types(dtype, dtypes.float32)
-    u, v = unstack(_unit(key, (2, *_sizes("normal", shape, mean, std)), wide))
-    return mean + std * cast(sqrt(-2 * log(1 - u)) * cos(math.tau * v), dtype)  # Box and Muller
+    u, v = unstack(_unit(key, (2, *_sizes("normal", shape, shift, scale)), wide))
+    return shift + scale * cast(sqrt(-2 * log(1 - u)) * cos(math.tau * v), dtype)  # Box and Muller
 
 
 @deferrable

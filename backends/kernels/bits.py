@@ -11,6 +11,7 @@ from unified_api.dtypes import DType
 from unified_api.tensor import Array
 
 _ROUNDS = 10
+_CHUNK = 8192  # NumPy makes a hundred passes over the blocks, so they should fit in its cache
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
 _LOW, _WORD = np.uint64(0xFFFFFFFF), np.uint64(32)
@@ -31,8 +32,16 @@ def random_bits(xp: Any, key: Array, shape: tuple[int, ...], dtype: DType) -> Ar
     def words(x: Array) -> tuple[Array, Array]:
         return x & _LOW, x >> _WORD
 
+    def run(start: int, stop: int) -> Array:
+        blocks = xp.arange(start, stop, dtype=np.uint64)
+        a, b, c, d = philox((*words(blocks), *words(key[1])), words(key[0]))
+        columns = (a, b, c, d) if dtype.itemsize == 4 else (a | b << _WORD, c | d << _WORD)
+        return xp.stack([x.astype(dtype) for x in columns], 1)
+
     size = math.prod(shape)
-    blocks = xp.arange(-(-size * dtype.itemsize // 16), dtype=np.uint64)
-    a, b, c, d = philox((*words(blocks), *words(key[1])), words(key[0]))
-    columns = (a, b, c, d) if dtype.itemsize == 4 else (a | b << _WORD, c | d << _WORD)
-    return xp.stack([x.astype(dtype) for x in columns], 1).reshape(-1)[:size].reshape(shape)
+    count = -(-size * dtype.itemsize // 16)
+    if xp is np and count > _CHUNK:
+        bits = np.concatenate([run(i, min(i + _CHUNK, count)) for i in range(0, count, _CHUNK)])
+    else:
+        bits = run(0, count)
+    return bits.reshape(-1)[:size].reshape(shape)

@@ -117,7 +117,8 @@ def _scan(
     def step(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         carried, sums = structure.unflatten(state)
         found = backward(carried, x)
-        sums = [g if g is None else accumulate(g, new) for g, new in zip(sums, found[end:])]
+        pairs = zip(sums, found[end:])
+        sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
         state = leaves(
             (_conform(found[:carries], forms, specs), _conform(sums, sum_forms, sum_specs))
         )

@@ -123,6 +123,19 @@ def test_an_attribute(pick):
     assert traces_for(pick(model), model.rebind) == 2
 
 
+@pytest.mark.parametrize("on_the_class", [False, True])
+def test_a_method_that_is_replaced(on_the_class):
+    class Model:
+        def scale(self):
+            return 2.0
+
+    def rebind(x):
+        (Model if on_the_class else model).scale = lambda *_: x
+
+    model = Model()
+    assert traces_for(ua.function(lambda x: x * model.scale()), rebind) == 2
+
+
 def test_each_instance_has_its_own_graph():
     a, b = (cls() for cls in [model_class()] * 2)
     b.scale = 3.0

@@ -39,6 +39,11 @@ def test_the_op_counts_blocks(ua_mode):
     assert bits.tolist() == np.ravel(blocks)[:6].reshape(2, 3).tolist()
 
 
+def test_a_long_draw_is_the_same_on_both_backends():
+    draw = lambda key: random_bits_op(key, shape=(70_001,), dtype=ua.uint32)
+    assert_close(*(ua.run(draw, np.uint64([1, 2]), mode=m) for m in ("numpy-eager", "jax-eager")))
+
+
 def draws(generator):
     exact = [
         generator.uniform(3),
