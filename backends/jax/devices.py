@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from unified_api.backend import Kernel
 from unified_api.errors import BackendError
@@ -61,7 +61,7 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
 
 
 def _jit_on(device: Any, function: Kernel) -> Kernel:
-    there = SingleDeviceSharding(device)
+    there = jax.sharding.make_single_device_sharding(device)
     jitted = jax.jit(function, out_shardings=there)
 
     def brought(x: Array) -> Array:
