@@ -76,6 +76,11 @@ def test_zero_times_nan(ua_mode):
     assert_close(results, [np.nan] * 4)
 
 
+def test_false_times_infinity(ua_mode):
+    results = ua_mode.run(lambda x: [(x > 0) * ua.log(x), (x > 0) / 0], np.array([0.0, 1.0]))
+    assert_close(results, [[np.nan, 0], [np.nan, np.inf]])
+
+
 def test_a_dict_keeps_its_order(ua_mode):
     join = ua.function(lambda parts: ua.concat(list(parts.values())))
     assert_close(join({"b": X[:1], "a": X[1:2]}), [1, -2])

@@ -34,6 +34,13 @@ def select(op: Op, attrs: Attrs) -> Kernel:
 
 
 @override
+def astype(x: Array, dtype: dtypes.DType) -> Array:
+    # XLA turns a product with a converted bool into a choice, which makes `False * inf` 0.
+    hide = x.dtype == dtypes.bool and dtype in dtypes.INEXACT
+    return (x.astype(dtypes.uint8) if hide else x).astype(dtype)
+
+
+@override
 def unslice(part: Array, window: Window, shape: Axes) -> Array:
     return jnp.zeros(shape, part.dtype).at[as_key(window)].set(part)
 

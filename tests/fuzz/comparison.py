@@ -120,6 +120,8 @@ class _Noise(Layer):
             ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
             noisy = (y * (1 + ulps * float(ml_dtypes.finfo(y.dtype).eps))).astype(y.dtype)
             keep = _is_short(y) & all(_is_short(np.asarray(x._data)).all() for x in inputs)
+            if op.name in ("add", "sum"):  # XLA drops `+ 0`, and so keeps a negative zero
+                y = np.where((y == 0) & (ulps.real > 0), -y, y)
         return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
 
 
