@@ -57,7 +57,7 @@ class Adaptive:
     def _before_compiling(self, *arrays: Array) -> Any:
         debt = self._debt + (0 if "jax" in sys.modules else _IMPORT_TIME)
         due = debt <= 0 and len(self._numpy_times) == _TIMED_CALLS
-        # A process that exits while a daemon thread compiles is aborted. The lock is never released.
+        # A process that exits while a daemon thread compiles is aborted. The lock stays taken.
         if (
             due
             and not threading.current_thread().daemon

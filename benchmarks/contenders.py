@@ -49,7 +49,10 @@ def jax_step(jit, model, params, data):
 def torch_step(model, params, data):
     import torch
 
-    names = {name: getattr(torch, name) for name in "exp log mean sqrt sum swapaxes tanh".split()}
+    names = {
+        name: getattr(torch, name)
+        for name in ["exp", "log", "mean", "sqrt", "sum", "swapaxes", "tanh"]
+    }
     xp = types.SimpleNamespace(**names, max=torch.amax)
     params = [torch.from_numpy(x).requires_grad_() for x in params]
     data = [torch.from_numpy(x) for x in data]

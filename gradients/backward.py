@@ -38,7 +38,7 @@ def define_joint(name: str, *, masks: bool = False) -> Callable[[R], R]:
     """Give an op one `rule(gs, ys, xs, wanted, **attrs)` that returns a gradient per input.
 
     This is for ops with many inputs or outputs. An output that nothing used has `None` in `gs`, and
-    the rule may give `None` for any input. With `masks`, it takes and gives `Masked` cotangents too.
+    the rule may give `None` for any input. With `masks`, cotangents in and out may be `Masked`.
     """
 
     def register(rule: R) -> R:

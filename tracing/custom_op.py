@@ -102,7 +102,7 @@ def custom_op(
     returns a gradient or `None` for each array, and is handed the kernel's results too if it has
     a keyword parameter `outputs`. `infer(*specs, **attrs)` gives the specs of the results; by
     default there is one, as for an elementwise op. Under XLA the kernel is a host callback, unless
-    `jax` gives one in `jax.numpy`. `surrogate` tells the checker that `vjp` is not meant to be true.
+    `jax` gives one in `jax.numpy`. `surrogate` tells the checker that `vjp` is meant to be untrue.
 
     >>> cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,))
     >>> ua.grad(cube)(2.0)

@@ -168,7 +168,7 @@ class Function:
 
 @final
 class _BoundFunction:
-    """A `function` as a method. `self` is a static argument, so each instance has its own graphs."""
+    """A `function` as a method. `self` is static, so each instance has its own graphs."""
 
     def __init__(self, function: Function, instance: object) -> None:
         self._function, self._instance = function, instance

@@ -12,7 +12,7 @@ from unified_api.convert import is_jax_array, to_numpy, to_tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.spec import TensorSpec, make_spec
 from unified_api.static import SLOT, Template, static_key
-from unified_api.structure import Structure, flatten, map_leaves
+from unified_api.structure import flatten, map_leaves
 from unified_api.tensor import Tensor, WeakScalar
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -142,7 +142,7 @@ def explain_change(old: dict[str, Any], new: dict[str, Any], rebound: str | None
         before = old.get(label, "absent")
         if before == now:
             continue
-        if isinstance(now, Structure):
+        if label == _STRUCTURE:
             fix = "Keep it the same from call to call"
         elif isinstance(now, TensorSpec):
             fix = "Pad to a few sizes, or use .trace(ua.TensorSpec(...)) with None for that size"

@@ -26,7 +26,7 @@ class Same:
 
 
 def static_key(value: Any) -> Hashable:
-    """Equal only for values that act alike: `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`."""
+    """Equal only for values that act alike: `1`, `1.0` and `True` differ, as do signed zeros."""
     kind: Any = type(value)
     if kind is int or kind is bool or kind is str:
         return kind, value

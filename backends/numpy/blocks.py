@@ -1,4 +1,4 @@
-"""Running chains of elementwise ops over large arrays in blocks that stay in cache, on all cores."""
+"""Running chains of elementwise ops on large arrays in cache-sized blocks, on all cores."""
 
 import contextvars
 import functools

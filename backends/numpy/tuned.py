@@ -55,7 +55,8 @@ def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
 
 
 def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel:
-    reduce, dtype = ufunc.reduce, x.dtype
+    reduce: Callable[..., Array] = ufunc.reduce
+    dtype = x.dtype
     return fills(lambda x, out=None: reduce(x, axes, dtype, out, keepdims))
 
 

@@ -63,8 +63,8 @@ def _custom_gradient(
     for x, want, g in zip(xs[results:end], wanted[results:end], backward(_for_user(gs, ys), xs)):
         if want and g is not None and g.shape != x.shape and not _was_broadcast(x, g, ys):
             raise ShapeError(
-                f"custom_gradient {backward!r}: the backward returned a gradient of shape {g.shape} "
-                f"for an argument of shape {x.shape}"
+                f"custom_gradient {backward!r}: the backward returned a gradient of shape "
+                f"{g.shape} for an argument of shape {x.shape}"
             )
         gradients.append(conj(g) if want and g is not None else None)
     return gradients

@@ -102,7 +102,8 @@ def test_a_package_can_add_a_backend(tmp_path):
     (info := tmp_path / "third-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: third\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[unified_api.backends]\nthird = third:Third\n")
-    code = "import unified_api as ua\nfor m in ua.modes(): print(m.run(ua.exp, ua.asarray(0.0)).item())"
+    code = "import unified_api as ua\n"
+    code += "for m in ua.modes(): print(float(m.run(ua.exp, ua.zeros(()))))"
     environment = {**os.environ, "UNIFIED_API_MODES": "third"}
     output = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True

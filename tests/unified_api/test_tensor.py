@@ -14,8 +14,8 @@ from unified_api.testing import assert_close
 
 def test_import_is_light():
     heavy = ["jax", "pytest", "scipy", "torch", "tqdm", "matplotlib", "safetensors"]
-    code = f"import sys, unified_api as ua; ua.exp(1.0); print([m for m in {heavy} if m in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    code = f"import sys, unified_api as ua; ua.exp(1.0); print(*sys.modules.keys() & {heavy})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
 @pytest.mark.parametrize(

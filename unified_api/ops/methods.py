@@ -44,7 +44,7 @@ def _equality(function: Operator) -> Operator:
 
 
 def _as_python_would(name: str, operator: Operator) -> Operator:
-    """Among Python numbers an operator gives a Python number, and arithmetic makes a bool an int."""
+    """Among Python numbers an operator gives one too, and arithmetic makes a bool an int."""
     arithmetic = name.strip("_").removeprefix("r") not in ("and", "or", "xor")
 
     def apply(*operands: Any) -> Any:
