@@ -232,7 +232,9 @@ class Comparison:
         factors = (np.arange(_RESCALINGS) + point.random.random(_RESCALINGS)) / _RESCALINGS + 1
         rescaled = [self.project(point.gradients_scaled(each))[0] / each for each in factors]
         lowest, highest = _range([self._narrow_claimed, *rescaled])
-        self.residue = 3 * np.nan_to_num(highest - lowest)
+        residue = 3 * np.nan_to_num(highest - lowest)
+        # Such terms can also cancel exactly, and swallow a small slope as they do.
+        self.residue = np.where(self._narrow_claimed == 0, residue.max(axis=0), residue)
 
     def _ties(self) -> list[list[int]]:
         groups: dict[float, list[int]] = {}
