@@ -68,8 +68,8 @@ def load():
 
 def train(mode, images, labels, steps, batch=100):
     """The trained parameters, and the median seconds per step."""
-    run = ua.function(step) if mode.traced else step
-    with ua.ImmediateContext(mode.backend):
+    run = ua.function(step)  # which an eager mode runs as plain Python
+    with mode:
         params = ua.tree.map(ua.asarray, initial_params())
         velocity, times = ua.tree.map(ua.zeros_like, params), []
         for i in trange(steps, desc=f"{mode:12}", leave=False):

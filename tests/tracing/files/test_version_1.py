@@ -1,11 +1,15 @@
 """Files that the first release wrote. Every release must open them, so never write them again."""
 
+import inspect
+import json
 from pathlib import Path
 
 import numpy as np
 
 import unified_api as ua
 from tests.tracing.files.models import build_state, cube
+from unified_api.op import OPS
+from unified_api.ops.deferred import DEFERRABLE
 from unified_api.testing import assert_close
 
 FOLDER = Path(__file__).with_name("version_1")
@@ -34,3 +38,12 @@ def test_state():
     for state in (loaded, expected):
         state["rng"] = state["rng"].normal((3,))
     assert_close(loaded, expected, rtol=0, atol=0, check_dtype=True)
+
+
+def test_every_name_that_a_file_may_hold_still_exists():
+    """Files name ops and deferred functions. Each may gain parameters at its end, and no more."""
+    released = json.loads((FOLDER / "names.json").read_text())
+    assert set(released["ops"]) <= set(OPS)
+    for name, parameters in released["deferred"].items():
+        now = list(inspect.signature(DEFERRABLE[name]).parameters)
+        assert now[: len(parameters.split())] == parameters.split(), name
