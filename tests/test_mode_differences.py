@@ -54,6 +54,12 @@ def test_xla_arithmetic(model, x, as_written, rewritten):
     assert compiled[0].item() in (as_written, rewritten)
 
 
+def test_the_parts_of_a_complex_infinity():
+    eager, compiled = both(lambda z: z * 1, np.complex128(np.inf), other="jax-traced")
+    assert math.isnan(eager.item().imag)
+    assert compiled.item().real == math.inf and not abs(compiled.item().imag) > 0
+
+
 def test_python_side_effects():
     log, count = [], ua.Variable(0)
     model = ua.function(lambda: (log.append("ran"), count.assign_add(1)))

@@ -115,6 +115,9 @@ class _Noise(Layer):
         if op.multiple or op.transparent or op.name in self.EXACT or not outputs[0].spec.inexact:
             return outputs
         y = np.asarray(outputs[0]._data)
+        if op.name == "multiply" and y.dtype.kind == "c" and self.numbers.random() < 0.5:
+            a, b = (np.asarray(x._data) for x in inputs)
+            y = np.where(b == 1, a, y)  # XLA drops `* 1`, which matters to a complex infinity
         with np.errstate(all="ignore"):
             ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
             ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
