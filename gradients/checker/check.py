@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unified_api import structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 from unified_api.gradients.checker.arguments import Call, function_name
 from unified_api.gradients.checker.blame import blame
@@ -67,6 +68,7 @@ def gradient_report(
     outcome = procedure.outcome
     with quietly(budget):
         if vjp is None and engine is None:
+            _refuse_torch_tensors(args)
             native = NativeEngine(current_mode() if mode is None else Mode(mode))
             call: Call = NativeCall(native, f, args, kwargs, outputs)
         else:
@@ -138,6 +140,14 @@ def _validate(f: Any, vjp: Any, engine: Any, mode: Any, order: Any, max_calls: A
         raise ArgumentError(f"order must be 1 or 2, but is {order!r}")
     if max_calls is not None and not (isinstance(max_calls, int | np.integer) and max_calls > 0):
         raise ArgumentError(f"max_calls must be a positive integer or None, but is {max_calls!r}")
+
+
+def _refuse_torch_tensors(args: tuple[Any, ...]) -> None:
+    if any(type(leaf).__module__.split(".")[0] == "torch" for leaf in structure.flatten(args)[0]):
+        raise ArgumentTypeError(
+            "the arguments hold torch tensors, but f is checked as a function in our ops. "
+            "Pass engine='torch'."
+        )
 
 
 def _foreign_engine(args: tuple[Any, ...], vjp: Any, engine: str | None) -> Engine:

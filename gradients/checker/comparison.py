@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from unified_api.gradients.checker import ladder
-from unified_api.gradients.checker.lines import Line
+from unified_api.gradients.checker.lines import Line, Move
 from unified_api.gradients.checker.point import Gradients, Point
 from unified_api.gradients.checker.slopes import Slopes
 from unified_api.gradients.checker.subject import Array
 from unified_api.gradients.checker.surface import Surface
 
-_JITTER_PAIRS = 3
+_JITTER_REACHES = (1.0, 0.7, 1.4)  # unequal, or all could be one period of a fast wave
 _RESCALINGS = 4
 
 
@@ -24,6 +24,7 @@ class Assessment:
     measured: Array
     error: Array
     kink: Array
+    turn: Array  # the kink of the weighted sum itself, in which those of outputs may cancel
     scale: Array  # the size of the terms that were summed to `measured`
     tolerance: Array
     excess: Array  # the distance of the claim from the measured slope, or from its subgradients
@@ -92,9 +93,18 @@ class Comparison:
             trend = self._against(self.trend, claimed)
             local = trend.where(local.off & ~trend.off, local)
         # The variation across a measured kink is allowed for already.
-        varying = 3 * np.maximum(self.spread - 2 * local.kink, 0)
+        varying = np.maximum(3 * (self.spread - 2 * local.kink), self.hidden_pieces(local))
         loosened = local.tolerance + varying + self.residue + self.unseen
         return dataclasses.replace(local, tolerance=np.where(local.off, loosened, local.tolerance))
+
+    def hidden_pieces(self, found: Assessment) -> Array:
+        """How much more the claim varies around the point than f turns along each line.
+
+        Of three tied entries, one that is moved comes first or last, and never in the middle.
+        """
+        kink = found.turn if self.point.has_ties else found.kink
+        hidden: Array = np.maximum(self.spread - 2 * kink, 0)
+        return hidden
 
     def convict(self, numbers: Array) -> int | None:
         """A line among `numbers` whose claim is wrong beyond doubt. None if all can be cleared."""
@@ -141,6 +151,7 @@ class Comparison:
         unknown = np.isinf(slopes.error)
         measured = weights @ slopes.value.T
         kink = np.abs(weights) @ slopes.kink.T
+        turn = np.abs(weights @ slopes.turn.T)
         error = _combined(weights, np.where(unknown, 0, slopes.error))
         error[(weights != 0) @ unknown.T] = np.inf
         scale = np.maximum(_norm(weights, slopes.value), kink)
@@ -157,7 +168,7 @@ class Comparison:
             excess[~finite] = np.inf
             # 0 * inf under a sparse cotangent says nothing that the dense ones do not.
             tolerance[~finite & ~(firm & weights.all(axis=1, keepdims=True))] = np.inf
-        return Assessment(measured, error, kink, scale, tolerance, excess)
+        return Assessment(measured, error, kink, turn, scale, tolerance, excess)
 
     def _suspects(self, numbers: Array) -> Array:
         """The lines that are off once the backward's own rounding is allowed for, worst first."""
@@ -217,9 +228,9 @@ class Comparison:
         is wrong only there gains nothing.
         """
         point, samples = self.point, []
-        for _ in range(_JITTER_PAIRS * (4 if point.has_ties else 1)):
-            signs = point.tie_breaking_signs()
-            for distance in np.array([1, -1]) * point.precision.eps ** (7 / 8):
+        for number, reach in enumerate(_JITTER_REACHES * (4 if point.has_ties else 1)):
+            signs = point.tie_breaking_signs(in_order=number == 0)
+            for distance in np.array([reach, -reach]) * point.precision.eps ** (7 / 8):
                 gradients = point.gradients_at(point.displaced(distance, signs))
                 if gradients is not None:
                     samples.append(self.project(gradients)[0])
@@ -253,6 +264,8 @@ class Comparison:
         claimed, gap = self.claimed[row, number], found.excess[row, number]
         if self.spread[row, number] - 2 * found.kink[row, number] > gap / 16:
             return True  # a few ulps are enough to change it
+        if 1000 * gap * line.scale < np.abs(point.weights[row]) @ self._lost_digits:
+            return True  # terms that have cancelled were large enough to swallow it
         assert self._jitter_mean is not None
         beside = self._jitter_mean[row, number]
         if not abs(beside - claimed) < abs(beside - found.measured[row, number]):
@@ -269,6 +282,15 @@ class Comparison:
             for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
         ]
         return bool(np.ptp(bends) > gap / 4)
+
+    @functools.cached_property
+    def _lost_digits(self) -> Array:
+        """How much a few ulps in all inputs change each output, where that is most of its size."""
+        pairs = zip(self.point.leaves, self.point.random_signs())
+        line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
+        step = self.surface.step_eps(line) ** (7 / 8)
+        noise = np.fmax(*(np.abs(self.surface.change(line, each)) for each in (step, -step)))
+        return np.where(16 * noise > self.surface.sizes, noise, 0)
 
     def _claimed_around(self, line: Line, row: int, step: float) -> float:
         """The mean of the claims a step to either side, of those sides that have one."""

@@ -141,7 +141,7 @@ class Examination:
         by_entry = len(numbers) == leaf.size and comparison.lines[numbers[-1]].entry is not None
         resolution = self._resolution(comparison, numbers, by_entry)
         kinked = numbers[comparison.local.kink[numbers].any(axis=1)]
-        switching = comparison.spread - 2 * found.kink > found.error + self._goal * found.scale
+        switching = comparison.hidden_pieces(found) > found.error + self._goal * found.scale
         if (kinked.size or self.point.has_ties) and switching[:, numbers].any():
             # The backward switches between pieces of f here, so the pieces have to be checked.
             kinked = numbers[switching[:, numbers].any(axis=0)]
@@ -240,7 +240,7 @@ class Examination:
         if not all(np.isfinite(point.gradients[0][leaf.slot]).all() for leaf in self.leaves):
             return
         lines = directions.keeping_ties(leaves or self.leaves, point.random)
-        for leaf in leaves:
+        for leaf in self._unlike_neighbours(leaves):
             signs = np.sign(point.gradients[0][leaf.slot].astype(np.float32))
             if leaf.size > 1 and signs.any():
                 lines.append(directions.along(leaf, signs, "in the direction that it points"))
@@ -248,6 +248,24 @@ class Examination:
             together = Comparison(point, lines)
             together.settle(max(self._goal, _GROSS_ERROR))
             any(self._charge(together, np.array([number])) for number in together.everything)
+
+    def _unlike_neighbours(self, leaves: Sequence[Leaf]) -> list[Leaf]:
+        """The leaves whose claimed gradient has another length once the ties are broken.
+
+        The others may just select one piece of f. For a median, no line need lie in that piece.
+        """
+        if not leaves:
+            return []
+        point, precision = self.point, self.point.precision
+        beside = point.displaced(precision.eps ** (7 / 8), point.tie_breaking_signs(in_order=False))
+        if (nearby := point.gradients_at(beside)) is None:
+            return list(leaves)
+        unlike = []
+        for leaf in leaves:
+            here, there = (np.linalg.norm(each[0][leaf.slot]) for each in (point.gradients, nearby))
+            if not abs(here - there) <= precision.rounding * here:
+                unlike.append(leaf)
+        return unlike
 
     def _note_unconfirmed(self, comparison: Comparison, first: int) -> None:
         off = np.flatnonzero(comparison.assess().off.any(axis=0))

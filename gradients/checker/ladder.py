@@ -152,7 +152,7 @@ class _Ladder:
 
         unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
         on_tread, local, trend = (unknown.where(singular, s) for s in (on_tread, local, trend))
-        return Reading(on_tread, local, trend, table)
+        return Reading(unknown.where(self._off_tread(table), on_tread), local, trend, table)
 
     def worth_rising(self, reading: Reading, goal: float) -> Array:
         """The lines that larger steps could still improve."""
@@ -166,6 +166,19 @@ class _Ladder:
             top < self.ordinary, vague, improving & hopeless & (top < _FARTHEST * self.ordinary)
         ).any(axis=1)
         return rising
+
+    def _off_tread(self, table: Table) -> Array:
+        """Where even the lowest rungs cross a stair that is meant, so that no tread is measured.
+
+        What then passes for noise is a step between whole numbers, or all that f ever moves.
+        """
+        rounding, near = self.surface.rounding, table.lowest_reach()
+        rises = np.nan_to_num(np.concatenate([table.forward, table.backward]))
+        counts = (near > 0) & (rises % 1 == 0).all(axis=0) & (rounding < 0.25)
+        teeth = 4 * near > table.reach(self.scales[:, None])
+        teeth &= near > self.window * np.maximum(rounding, self.eps * self.ordinary)
+        crossed: Array = counts | teeth
+        return crossed
 
     def _shared(self, noise: Array) -> Array:
         """Among many outputs, a few will hide the coarse rounding that most of them show."""
@@ -184,7 +197,10 @@ class _Ladder:
         can stay put by cancellation: tanh(x) - 1 is exactly 0 all around x = 25.
         """
         of_input = self.eps * self.scales[:, None] * np.abs(slopes.value) / 2
-        reach = np.clip(table.reach(8 * self.ordinary), 1, 2.0**30 * (self.surface.sizes + 1))
+        reach, sizes = table.reach(8 * self.ordinary), self.surface.sizes
+        # What has cancelled to nothing may have been as large as the outputs beside it.
+        reach = np.where(sizes == 0, reach.max(axis=1, keepdims=True), reach)
+        reach = np.clip(reach, 1, 2.0**30 * (sizes + 1))
         hidden: Array = np.fmax(of_input, table.flat() * self.surface.output_eps * reach)
         return hidden
 

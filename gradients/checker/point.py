@@ -186,16 +186,21 @@ class Point:
         draws = (self.random.random(leaf.size, np.float32) - 0.5 for leaf in self.leaves)
         return [0.8 * draw + np.copysign(np.float32(0.6), draw) for draw in draws]
 
-    def tie_breaking_signs(self) -> list[Array]:
-        """The same, but far enough apart for equal numbers that no two of them stay equal."""
+    def tie_breaking_signs(self, *, in_order: bool) -> list[Array]:
+        """The same, but far enough apart for equal numbers that no two of them stay equal.
+
+        With `in_order`, ties are broken by position, as argmax and a stable sort break them.
+        """
         if not self.has_ties:
             return self.random_signs()
         values = np.concatenate([leaf.values.astype(np.float64) for leaf in self.leaves])
         signs = np.concatenate(self.random_signs())
         _, groups, counts = np.unique(np.abs(values), return_inverse=True, return_counts=True)
         for group in np.flatnonzero(counts > 1):
-            members = self.random.permutation(np.flatnonzero(groups == group))
-            signs[members] = np.copysign(np.arange(1, members.size + 1), signs[members])
+            members = np.flatnonzero(groups == group)
+            ranks = np.arange(1, members.size + 1)
+            shuffled = np.copysign(self.random.permutation(ranks), signs[members])
+            signs[members] = ranks if in_order else shuffled
         return np.split(signs, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
 
     def telling_weights(self) -> Array:

@@ -21,14 +21,19 @@ _LEVELS = 6
 class Slopes:
     """For each line and channel, the slope is `value` give or take `error`.
 
-    At a kink, the one-sided slopes are `value ± kink`. The error is infinite where f has a jump
-    or an infinite slope, or is undefined on both sides.
+    At a kink, the slope is `value + turn` to the right and `value - turn` to the left. The error is
+    infinite where f has a jump or an infinite slope, or is undefined on both sides.
     """
 
     value: Array
     error: Array
-    kink: Array
+    turn: Array
     step: Array
+
+    @property
+    def kink(self) -> Array:
+        size: Array = np.abs(self.turn)
+        return size
 
     def where(self, condition: Array, other: "Slopes") -> "Slopes":
         """These slopes where `condition` holds, and `other` elsewhere."""
@@ -86,13 +91,16 @@ class Table:
         value, error, kink, step = (
             np.take_along_axis(column, best, axis=0)[0] for column in (value, error, kink, steps)
         )
-        kink = np.abs(kink)
-        is_kink = kink > 4 * error
-        return Slopes(value, np.where(is_kink, error, error + kink), kink * is_kink, step)
+        is_kink = np.abs(kink) > 4 * error
+        return Slopes(value, np.where(is_kink, error, error + np.abs(kink)), kink * is_kink, step)
 
     def lowest_noise(self) -> Array:
         noise: Array = _largest(self.scatter[:_NOISE_RUNGS])
         return noise
+
+    def lowest_reach(self) -> Array:
+        """How far f moves on the rungs that `lowest_noise` draws on."""
+        return self.reach(self.steps[: _NOISE_RUNGS + 2][-1])
 
     def raised_noise(self, noise: Array, window: float) -> Array:
         """`noise`, raised to any level within `window` times it that the scatter rests on.

@@ -228,3 +228,31 @@ def test_a_check_imports_no_heavy_library():
         "print({'jax', 'torch', 'matplotlib', 'tqdm', 'scipy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_sort_of_three_tied_entries(seed):
+    def vjp(g, x):
+        return np.take_along_axis(g, np.argsort(np.argsort(x, kind="stable")), axis=-1)
+
+    x = np.ones((2, 3))
+    ua.check_gradients(np.sort, x, vjp=vjp, seed=seed)
+    assert ua.gradient_report(np.sort, x, vjp=times(vjp, 1.01), seed=seed).verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tiny_divisor_is_no_fault_of_a_remainder(seed):
+    def vjp(g, a, b):
+        return g, -g * (a // b)
+
+    a, b = normal(6, seed=seed), normal(6, seed=seed + 10)
+    ua.check_gradients(np.remainder, a, b, vjp=vjp, probe=True)
+    assert ua.gradient_report(np.remainder, a, b, vjp=lambda g, a, b: (g, 0 * g)).verdict == "fail"
+
+
+def test_a_claim_that_is_too_long_for_a_kink_fails():
+    def vjp(g, x):
+        length = np.linalg.norm(x)
+        return g * (x / length if length else np.array([0.8, -0.8]))
+
+    assert ua.gradient_report(np.linalg.norm, np.zeros(2), vjp=vjp).verdict == "fail"

@@ -80,3 +80,14 @@ def test_random_correct_programs_never_fail(dtype):
         verdicts.append(ua.gradient_report(program.forward, *program.inputs, vjp=program.backward))
     assert [report for report in verdicts if report.verdict == "fail"] == []
     assert sum(report.verdict == "inconclusive" for report in verdicts) <= 2
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(50_091, np.float32), (51_885, np.float32), (51_944, np.float64)]
+)
+def test_a_program_that_loses_its_digits_does_not_fail(seed, dtype):
+    program = programs.random_program(seed, dtype)
+    report = ua.gradient_report(
+        program.forward, *program.inputs, vjp=program.backward, upcast=False
+    )
+    assert report.verdict != "fail", report

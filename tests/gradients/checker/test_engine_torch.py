@@ -87,3 +87,14 @@ def test_dropout_modules_in_place_ops_and_complex_values():
     assert report_on(torch.nn.Linear(3, 2), X.astype(np.float32))
     assert report_on(torch.prod, order=2, probe=True)
     assert report_on(lambda z: z.exp() * z.conj(), X + 1j * X[::-1], order=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_median_may_select_any_tied_entry(seed):
+    x = np.tile([[1.0, 2, 1, 3], [1, 1, 1, 2]], (8, 1))
+    assert report_on(lambda x: x.median(-1).values, x, seed=seed)
+
+
+def test_tensors_need_the_engine():
+    with pytest.raises(ua.errors.ArgumentTypeError, match="engine='torch'"):
+        ua.gradient_report(torch.sin, torch.ones(2))

@@ -35,9 +35,8 @@ def binary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fie
 
 
 def stepped(name):
-    # No probes: with a tiny divisor the steps are finer than any difference can resolve.
     more = [(INTEGERS, DIVISORS), (INTEGERS, 0), (INTEGERS, -1)]
-    return binary(name, complex=False, more=more, options={"probe": False})
+    return binary(name, complex=False, more=more)
 
 
 def comparison(name, complex=False):
