@@ -100,6 +100,7 @@ def _differing(
     """The leaves in which two gradients differ grossly. Finer errors are for the slopes to find."""
     eps = point.precision.eps
     size = float(point.native.sizes.max(initial=0))
+    underflow = point.precision.tiny / eps**0.5  # it can strike before a large factor does
     for leaf, ours, theirs in zip(point.leaves, expected, found):
         if np.array_equal(ours, theirs):
             continue
@@ -109,7 +110,7 @@ def _differing(
         largest = max(np.abs(ours).max(initial=0), np.abs(others).max(initial=0))
         # The second term is for a gradient that is all rounding error, since it should be zero.
         allowed = max(1e-3, 16 * eps) * largest + 16 * eps * size / leaf.typical
-        if not np.abs(ours - theirs).max(initial=0) <= allowed + 4 * point.precision.tiny:
+        if not np.abs(ours - theirs).max(initial=0) <= allowed + underflow:
             yield leaf.name
 
 

@@ -91,3 +91,8 @@ def test_a_program_that_loses_its_digits_does_not_fail(seed, dtype):
         program.forward, *program.inputs, vjp=program.backward, upcast=False
     )
     assert report.verdict != "fail", report
+
+
+def test_underflow_in_a_backward_is_not_taken_for_clipping():
+    program = programs.random_program(60_691, np.float32)
+    ua.check_gradients(program.forward, *program.inputs, vjp=program.backward)
