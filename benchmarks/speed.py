@@ -96,6 +96,12 @@ def ratios(w, t, runs):
         yield f"auto / sooner rival, start to step {step}", ours / min(theirs), 1
     for mode in MODES if w in LARGE else ():
         yield f"{mode} / PyTorch, peak memory", runs[mode]["peak"] / runs["torch"]["peak"], 1.2
+    if w in LARGE:
+        yield (
+            "`jax.jit` / PyTorch, peak memory",
+            runs["jax.jit"]["peak"] / runs["torch"]["peak"],
+            None,
+        )
 
 
 def print_table(title, columns, rows):
@@ -147,8 +153,8 @@ def main():
             note = f" ({choice})" if name == "auto" else ""
             milliseconds.setdefault(name, {})[workload] = f"{seconds * 1e3:.3g}{note}"
         for label, ratio, limit in ratios(workload, times, runs[workload]):
-            shown = f"{ratio:.2f}" if ratio <= limit else f"**{ratio:.2f} missed**"
-            targets.setdefault(label, {})[workload] = f"{shown} ({limit:g})"
+            shown = f"**{ratio:.2f} missed**" if limit and ratio > limit else f"{ratio:.2f}"
+            targets.setdefault(label, {})[workload] = f"{shown} ({limit:g})" if limit else shown
     print("\nEvery contender computed the same loss and gradients.")
     print_table("ms per step", options.only, milliseconds)
     print_table("ratio (target)", options.only, targets)
