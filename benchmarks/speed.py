@@ -12,7 +12,6 @@ import unified_api as ua
 from benchmarks import fresh
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
-from unified_api.tracing.signature import flatten_call
 
 SMALL = ("chain", "mlp_small", "rnn")
 LARGE = ("mlp_large", "attention", "elementwise")
@@ -114,7 +113,7 @@ def call_overheads():
     """Seconds to find the graph for six tensors, and for a whole call that computes nothing."""
     function, x = ua.function(lambda params, data: ua.stop_gradient(params[0])), ua.ones(8)
     args = [x] * 4, [x] * 2
-    calls = lambda: function._graph(flatten_call((args, {})), args, {}), lambda: function(*args)
+    calls = lambda: function._graph(function._flatten(args, {}), args, {}), lambda: function(*args)
     return [min(timeit.repeat(call, number=500, repeat=50)) / 500 for call in calls]
 
 

@@ -26,11 +26,23 @@ from unified_api.tracing.builder import TracingContext, Value, trace
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.guards import Guard, find_guards, first_broken, settled
 from unified_api.tracing.sandbox import Sandbox
-from unified_api.tracing.signature import Call, DynamicArguments, explain_change, flatten_call
+from unified_api.tracing.signature import (
+    Call,
+    DynamicArguments,
+    Flattener,
+    explain_change,
+    flatten_call,
+)
 
 CACHE_SIZE = 128
 _VARIANTS = 4  # graphs kept for one signature, so that toggling a flag does not retrace
 _TRACES_BEFORE_WARNING = 10
+
+# Read at every call. `os.environ.get` raises and catches an exception for a name that is not set,
+# which costs a tenth of a small compiled step, so look in the dict behind it.
+_environment: Any = getattr(os.environ, "_data", os.environ)
+_encode: Any = str if _environment is os.environ else os.environ.encodekey
+_VERIFY, _OFF = _encode("UNIFIED_API_VERIFY"), (None, _encode(""), _encode("0"))
 
 _run_eagerly: ContextVar[bool] = ContextVar("_run_eagerly", default=False)
 _outer_guards: ContextVar[list[Guard] | None] = ContextVar("outer_guards", default=None)
@@ -62,6 +74,7 @@ class Function:
         self._backend = backend
         self._dynamic = DynamicArguments(body, dynamic) if dynamic or dynamic == 0 else None
         self._cache: dict[Hashable, tuple[_Entry, ...]] = {}
+        self._flatten = Flattener()
         self._last: dict[str, Any] = {}
         self._lock = threading.Lock()
         _functions.add(self)
@@ -79,9 +92,11 @@ class Function:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _run_eagerly.get():
             return call_eagerly(self._body, args, kwargs)
-        call = flatten_call(self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs))
+        call = self._flatten(
+            *(self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs))
+        )
         graph = self._graph(call, args, kwargs)
-        if os.environ.get("UNIFIED_API_VERIFY", "0") not in ("", "0") and not current().tracing:
+        if _environment.get(_VERIFY) not in _OFF and not current().tracing:
             return self._verified(graph, call, args, kwargs)
         return graph._run(call.tensors)
 

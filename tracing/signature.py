@@ -12,7 +12,7 @@ from unified_api.convert import is_jax_array, to_numpy, to_tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.spec import TensorSpec, make_spec
 from unified_api.static import SLOT, Template, static_key
-from unified_api.structure import flatten, map_leaves
+from unified_api.structure import Structure, flatten, has_dicts, map_leaves
 from unified_api.tensor import Tensor, WeakScalar
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -87,6 +87,36 @@ def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
         else:
             key.append(static_key(leaf))
     return Call(tuple(key), leaves, tensors)
+
+
+@final
+class Flattener:
+    """`flatten_call` for one function, which is nearly always called with the same kind of tree.
+
+    Checking a tree against a known structure is several times quicker than discovering it.
+    """
+
+    def __init__(self) -> None:
+        self._known: tuple[Structure, Structure] | None = None  # of `args`, and of the whole call
+        self._first = True
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if (known := self._known) is not None and not kwargs:
+            try:
+                leaves = known[0].flatten_up_to(args)
+            except ValueError:
+                self._known = None
+            else:
+                specs = [x.spec for x in leaves if type(x) is Tensor]
+                if len(specs) == len(leaves):
+                    return Call((known[1], *specs), leaves, leaves)
+        call = flatten_call((args, kwargs))
+        if self._first:
+            self._first = False
+            structure = flatten(args)[1]
+            if not kwargs and call.leaves is call.tensors and not has_dicts(structure):
+                self._known = structure, call.key[0]
+        return call
 
 
 def _host_tensor(array: np.ndarray) -> Tensor:

@@ -75,6 +75,12 @@ def map_leaves(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return structure.unflatten([f(*row) for row in zip(found, *columns)])
 
 
+def has_dicts(structure: Structure) -> bool:
+    """Whether matching a tree to this structure could overlook the order of some keys."""
+    is_dict = structure.type is not None and issubclass(structure.type, dict)
+    return is_dict or any(map(has_dicts, structure.children()))
+
+
 def describe(structure: Structure) -> str:
     """The structure as text, with a star for each leaf."""
     inside = str(structure).removeprefix("PyTreeSpec(").removesuffix(")")

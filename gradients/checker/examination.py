@@ -146,7 +146,10 @@ class Examination:
             # The backward switches between pieces of f here, so the pieces have to be checked.
             kinked = numbers[switching[:, numbers].any(axis=0)]
             self.needs_neighbour, resolution = True, resolution or 0.0
-        if leaf.size > 1 and (resolution is None or resolution > self._goal):
+        # Where noise drowns every single entry, a direction that seems smooth is so by chance.
+        signal = np.maximum(abs(comparison.claimed), abs(found.measured))[0, numbers]
+        drowned = by_entry and resolution is None and (found.tolerance[0, numbers] > signal).all()
+        if leaf.size > 1 and not drowned and (resolution is None or resolution > self._goal):
             for line in self._last_resorts(leaf):
                 extra = self._measured([line])
                 if self._charge(extra, extra.everything):

@@ -31,6 +31,20 @@ def test_one_trace_per_signature():
     assert f.trace_count == 8
 
 
+def test_a_familiar_structure_is_not_assumed():
+    x, y = ua.asarray(X), ua.asarray(-X)
+    for calls in [
+        ([x, y], (x, y), [x, [y]], [x, None], [x, X], [x, 2], Pair(x, y), [y, x]),
+        ({"a": x, "b": y}, {"b": y, "a": x}),
+        (Layer(x, y), Layer(x, "name"), Pair(x, y)),
+    ]:
+        for other in calls[1:]:
+            same = ua.function(lambda tree: (tree, ua.tree.leaves(tree)))
+            for tree in (calls[0], other, calls[0]):
+                assert type(same(tree)[0]) is type(tree)
+                assert_close(same(tree), (tree, ua.tree.leaves(tree)))
+
+
 def test_trees(ua_mode):
     def model(tree, *, scale):
         return {"z": Pair(tree["b"].weight * scale, tree["b"].name), "a": [tree["a"][0], None]}

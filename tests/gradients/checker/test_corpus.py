@@ -93,6 +93,13 @@ def test_a_program_that_loses_its_digits_does_not_fail(seed, dtype):
     assert report.verdict != "fail", report
 
 
+@pytest.mark.parametrize("seed", [1921, 60_456])
+def test_a_program_that_is_pure_noise_is_inconclusive(seed):
+    program = programs.random_program(seed, np.float32)
+    report = ua.gradient_report(program.forward, *program.inputs, vjp=program.backward)
+    assert report.verdict == "inconclusive", report
+
+
 def test_underflow_in_a_backward_is_not_taken_for_clipping():
     program = programs.random_program(60_691, np.float32)
     ua.check_gradients(program.forward, *program.inputs, vjp=program.backward)
