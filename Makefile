@@ -5,8 +5,12 @@ BIN := $(VENV)/bin
 
 .PHONY: test demo lint bench wheel-check clean
 
+# The tests compile thousands of tiny XLA programs, and optimizing them takes most of the time.
+# `make test QUICK_XLA=0` compiles as users do.
+QUICK_XLA ?= 1
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_XLA) OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py

@@ -56,3 +56,10 @@ def test_docstring_examples(tmp_path, monkeypatch):
 def test_every_package_is_built():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {"unified_api", *(info.name for info in MODULES if info.ispkg)}
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "ops.md"))
+    modules = [ua, ua.debug, ua.errors, ua.export, ua.random, ua.testing, ua.tree]
+    names = [name for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
