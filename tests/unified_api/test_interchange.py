@@ -118,8 +118,9 @@ def test_dlpack_shares_memory_with_torch():
 @pytest.mark.parametrize("ua_mode", ["numpy-eager", "jax-eager"], indirect=True)
 def test_views_and_scalars_can_be_exported(ua_mode):
     x = ua.arange(4, dtype=ua.float32)
-    for y in (ua.flip(x), x[::2], ua.zeros_like(x), ua.sum(x), ua.astype(x, ua.bfloat16)):
+    for y in (ua.flip(x), ua.zeros_like(x), ua.sum(x), ua.astype(x, ua.bfloat16)):
         assert jax.dlpack.from_dlpack(y).tolist() == y.tolist()
+    assert np.from_dlpack(x[::2]).tolist() == [0, 2]  # shared with its gaps, which JAX refuses
 
 
 def test_dlpack_does_not_cut_a_gradient_or_leave_a_trace(ua_mode):

@@ -83,7 +83,7 @@ def test_continuous_distributions(dtype):
     assert u.min() >= 0 and u.max() < 1
     assert stats.kstest(u, "uniform").pvalue > 0.001
     assert stats.kstest(shifted, "uniform", (-2, 8)).pvalue > 0.001
-    assert stats.kstest(z, "norm", (3, 2)).pvalue > 0.001
+    assert stats.kstest(z, stats.norm(3, 2).cdf).pvalue > 0.001
     assert abs(np.corrcoef(u, shifted)[0, 1]) < 4 / N**0.5
 
 

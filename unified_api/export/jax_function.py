@@ -67,7 +67,9 @@ def as_stablehlo(
     specs = [*(parameter.spec for parameter in _state_parameters(graph, stateful)), *specs]
     function = jax.jit(_flat_function("to_stablehlo", graph, stateful), keep_unused=True)
     with jax.enable_x64(True):
-        return function.lower(*[jax.ShapeDtypeStruct(x.dims, x.dtype) for x in specs]).as_text()
+        # Not `lower`, which in newer JAX turns large constants into extra arguments.
+        shapes = [jax.ShapeDtypeStruct(x.dims, x.dtype) for x in specs]
+        return str(jax.export.export(function)(*shapes).mlir_module())
 
 
 def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., list[Array]]:
