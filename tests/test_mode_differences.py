@@ -37,15 +37,10 @@ def test_the_last_bits_of_a_function():
     ("model", "x", "as_written", "rewritten"),
     [
         (lambda x: x * 1.5, 1e-310, 1e-310 * 1.5, 0.0),
-        (lambda x: x / 49, 49.0, 1.0, 49 * (1 / 49)),
         (lambda x: x * x - 0.01, 0.1, 0.1 * 0.1 - 0.01, float(Fraction(0.1) ** 2 - Fraction(0.01))),
-        (lambda x: ua.log(ua.exp(x)), 1000.0, math.inf, 1000.0),
-        (lambda x: (x + 1e20) - 1e20, 1.0, 0.0, 1.0),
-        (lambda x: 1e200 / x / x, 1e200, 1e-200, 0.0),
-        (lambda x: x * 300 / 300, np.float16(1000), math.inf, 1000.0),
         (lambda x: 1 / (x + 0), -0.0, math.inf, -math.inf),
     ],
-    ids=["denormal", "reciprocal", "fused", "inverse", "constants", "quotient", "half", "zero"],
+    ids=["denormal", "fused", "zero"],
 )
 def test_xla_arithmetic(model, x, as_written, rewritten):
     eager, compiled = both(model, np.full(2, x), other="jax-traced")

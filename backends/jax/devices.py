@@ -15,6 +15,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from unified_api.backend import Kernel
+from unified_api.backends.jax.options import exact_jit
 from unified_api.errors import BackendError
 from unified_api.tensor import Array
 
@@ -44,7 +45,7 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
         return function(*arrays)
 
     traced.__name__ = name
-    jitted = jax.jit(traced) if device is None else _jit_on(device, traced)
+    jitted = exact_jit(traced) if device is None else _jit_on(device, traced)
     target, enable_x64 = jitted, jax.enable_x64
 
     def call(*arrays: Array) -> Any:
@@ -62,7 +63,7 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
 
 def _jit_on(device: Any, function: Kernel) -> Kernel:
     there = jax.sharding.make_single_device_sharding(device)
-    jitted = jax.jit(function, out_shardings=there)
+    jitted = exact_jit(function, device.platform, out_shardings=there)
 
     def brought(x: Array) -> Array:
         return jax.device_put(x, there) if isinstance(x, jax.Array) and x.sharding != there else x

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from unified_api import dtypes
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.backends.jax.options import exact_jit
 from unified_api.context import ImmediateContext
 from unified_api.convert import is_array
 from unified_api.errors import ArgumentError, BackendError, ShapeError
@@ -121,7 +122,7 @@ class _Differentiable:
         self._program = passes.lower(graph._program.without_effects)
         self._backward_for = functools.cache(self._trace_backward)
         lower = not _callbacks(self._program)
-        self._jitted = jax.jit(self._evaluate if x64 else _sealed(self._evaluate, lower))
+        self._jitted = exact_jit(self._evaluate if x64 else _sealed(self._evaluate, lower))
         self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
         self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
