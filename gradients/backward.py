@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from unified_api.context import Tensors, current
+from unified_api.core.context import Tensors, current
+from unified_api.core.op import OPS, Attrs, Op
+from unified_api.core.source import Location, origin
 from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, fit, keep_mask, unmasked
-from unified_api.op import OPS, Attrs, Op
 from unified_api.ops.elementwise import add
-from unified_api.source import Location, origin
 
 Key: TypeAlias = int | None
 Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import final
 
-from unified_api.context import Tensors
+from unified_api.core.context import Tensors
+from unified_api.core.op import Op
+from unified_api.core.program import Program
+from unified_api.core.tensor import Tensor
+from unified_api.core.trees import flatten
 from unified_api.gradients import tape
 from unified_api.gradients.backward import define_joint
 from unified_api.gradients.cotangents import Cotangent
-from unified_api.op import Op
-from unified_api.structure import flatten
-from unified_api.tensor import Tensor
 from unified_api.tracing.builder import Value, nested_context, trace
 from unified_api.tracing.graph import Graph
-from unified_api.tracing.program import Program
 
 # Only ever an entry on a tape, for a call of `Split.forward`.
 call_op = Op("call", lambda *_, split: split.forward.output_specs, multiple=True)

@@ -8,13 +8,13 @@ backward functions need to conjugate.
 import functools
 from typing import NamedTuple, TypeAlias
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.ops import reductions
 from unified_api.ops.casting import cast
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
 from unified_api.ops.manipulation import broadcast_to, reshape
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
 
 
 class Masked(NamedTuple):

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from unified_api.core.op import Op
+from unified_api.core.program import Program, reapply
+from unified_api.core.source import origin
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.gradients import tape
 from unified_api.gradients.backward import Entry, Key
 from unified_api.gradients.cotangents import Cotangent, unmasked
-from unified_api.op import Op
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.markers import identity
 from unified_api.ops.shapes import ensure_shape
-from unified_api.source import origin
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
 from unified_api.tracing.builder import trace
-from unified_api.tracing.program import Program, reapply
 
 
 def has_partial_shapes(entries: Sequence[Entry]) -> bool:

@@ -8,8 +8,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, final
 
-from unified_api.context import Layer, Tensors, current
-from unified_api.convert import to_tensor
+from unified_api.core.context import Layer, Tensors, current
+from unified_api.core.op import Attrs, Op
+from unified_api.core.source import user_line
+from unified_api.core.spec import TensorSpec, shapes_agree
+from unified_api.core.tensor import Operand, Tensor
+from unified_api.core.trees import flatten, leaves, leaves_like, paths
 from unified_api.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -27,20 +31,16 @@ from unified_api.gradients.backward import (
     descendants,
 )
 from unified_api.gradients.cotangents import Cotangent, accumulate, unmasked
-from unified_api.op import Attrs, Op
 from unified_api.ops.casting import cast
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.markers import identity, stop_gradient_op
-from unified_api.source import user_line
-from unified_api.spec import TensorSpec, shapes_agree
-from unified_api.structure import flatten, leaves, leaves_like, paths
-from unified_api.tensor import Operand, Tensor
+from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import trace
-from unified_api.variable import Variable
 
 if TYPE_CHECKING:
-    from unified_api.tracing.program import Program
+    from unified_api.core.program import Program
 
 _next_key = itertools.count().__next__
 _watch_lock = threading.Lock()

@@ -7,21 +7,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.convert import arrays_to_tensors, is_array, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.tape import GradientTape, flatten_seeds
 from unified_api.ops.casting import cast
+from unified_api.ops.conversion import arrays_to_tensors, is_array, to_tensor
 from unified_api.ops.creation import arange, zeros_like
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.markers import identity
 from unified_api.ops.shapes import ensure_shape, shape
-from unified_api.structure import flatten, leaves, leaves_like, map_leaves
-from unified_api.tensor import Operand, Tensor, WeakScalar
-from unified_api.tracing.control import scan
-from unified_api.variable import Variable
+from unified_api.ops.variable import Variable
+from unified_api.tracing.nested.control import scan
 
 Function: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | Sequence[int]

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self, final
 
 import numpy as np
 
-from unified_api.backend import get_backend
-from unified_api.context import (
+from unified_api.core.backend import get_backend
+from unified_api.core.context import (
     AbstractContext,
     ImmediateContext,
     Tensors,
@@ -20,21 +20,21 @@ from unified_api.context import (
     scalar_array,
     scalar_key,
 )
-from unified_api.convert import arrays_to_tensors, to_tensor
-from unified_api.dtypes import DType
+from unified_api.core.dtypes import DType
+from unified_api.core.op import Attrs, Op
+from unified_api.core.program import Node, Program
+from unified_api.core.source import Location, user_line
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.static import SLOT, Template, split
+from unified_api.core.tensor import Placeholder, Tensor
+from unified_api.core.trees import flatten
 from unified_api.errors import ArgumentTypeError, TracedValueError, TraceError
-from unified_api.op import Attrs, Op
+from unified_api.ops.conversion import arrays_to_tensors, to_tensor
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import shape_op
-from unified_api.source import Location, user_line
-from unified_api.spec import TensorSpec, make_spec
-from unified_api.static import SLOT, Template, split
-from unified_api.structure import flatten
-from unified_api.tensor import Placeholder, Tensor
+from unified_api.ops.variable import Variable
 from unified_api.tracing import passes
 from unified_api.tracing.graph import Graph, Parameter
-from unified_api.tracing.program import Node, Program
-from unified_api.variable import Variable
 
 _NO_ATTRS: Attrs = MappingProxyType({})
 _FOLD_SIZE = 1024  # a folded constant may be this large, or as large as one of its inputs

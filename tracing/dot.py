@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from unified_api.tracing.program import Program, attribute_text
+from unified_api.core.program import Program, attribute_text
 
 if TYPE_CHECKING:
     from unified_api.tracing.graph import Graph

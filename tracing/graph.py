@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, final
 
-from unified_api.context import current
-from unified_api.convert import scalar_type, to_tensor
+from unified_api.core.context import current
+from unified_api.core.program import Node, Program
+from unified_api.core.spec import TensorSpec, shapes_agree
+from unified_api.core.static import SLOT, Template, static_key
+from unified_api.core.tensor import Tensor
+from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.casting import asarray, promote
+from unified_api.ops.conversion import scalar_type, to_tensor
 from unified_api.ops.shapes import ensure_shape
-from unified_api.spec import TensorSpec, shapes_agree
-from unified_api.static import SLOT, Template, static_key
-from unified_api.structure import leaf, leaves_like
-from unified_api.tensor import Tensor
+from unified_api.ops.variable import Variable
 from unified_api.tracing.dot import picture
-from unified_api.tracing.program import Node, Program
 from unified_api.tracing.records import adapted
-from unified_api.variable import Variable
 
 
 class Parameter(NamedTuple):

@@ -7,11 +7,11 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from unified_api.op import Op
+from unified_api.core.op import Op
 from unified_api.ops.markers import identity
 
 if TYPE_CHECKING:
-    from unified_api.tracing.program import Node, Program
+    from unified_api.core.program import Node, Program
 
 
 def simplify(program: Program) -> Program:

@@ -1,15 +1,14 @@
 """Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+from math import e, inf, nan, pi
 
 from unified_api import debug, errors, fft, linalg, nn, random, tree
-from unified_api.backend import Backend
-from unified_api.constants import e, inf, nan, newaxis, pi
-from unified_api.context import AbstractContext, ImmediateContext
-from unified_api.dlpack import from_dlpack
-from unified_api.dtype_info import can_cast, finfo, iinfo, isdtype, result_type
-from unified_api.dtypes import (
+from unified_api.core.backend import Backend
+from unified_api.core.context import AbstractContext, ImmediateContext
+from unified_api.core.dtypes import (
     bfloat16,
     bool,
     complex64,
@@ -26,12 +25,12 @@ from unified_api.dtypes import (
     uint32,
     uint64,
 )
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.gradients import rules as _rules  # noqa: F401
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
-from unified_api.inspection import API_VERSION as __array_api_version__
-from unified_api.inspection import NamespaceInfo as __array_namespace_info__
-from unified_api.op import Op
 from unified_api.ops import methods as _methods  # noqa: F401
 from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
 from unified_api.ops.casting import asarray, astype
@@ -52,6 +51,8 @@ from unified_api.ops.creation import (
     zeros_like,
 )
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum, diff
+from unified_api.ops.dlpack import from_dlpack
+from unified_api.ops.dtype_info import can_cast, finfo, iinfo, isdtype, result_type
 from unified_api.ops.einsum import einsum, tensordot
 from unified_api.ops.elementwise import (
     abs,
@@ -126,6 +127,8 @@ from unified_api.ops.elementwise import (
     where,
 )
 from unified_api.ops.indexing import take, take_along_axis
+from unified_api.ops.inspection import API_VERSION as __array_api_version__
+from unified_api.ops.inspection import NamespaceInfo as __array_namespace_info__
 from unified_api.ops.manipulation import (
     broadcast_arrays,
     broadcast_shapes,
@@ -167,16 +170,41 @@ from unified_api.ops.sets import (
 from unified_api.ops.shapes import ensure_shape, shape
 from unified_api.ops.sorting import argsort, searchsorted, sort
 from unified_api.ops.statistics import logsumexp, std, var
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
+from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import TracingContext
-from unified_api.tracing.control import cond, scan, while_loop
-from unified_api.tracing.custom_gradient import custom_gradient
-from unified_api.tracing.custom_op import custom_op
-from unified_api.tracing.function import eager, function
+from unified_api.tracing.function.compiled import eager, function
+from unified_api.tracing.function.modes import Mode, modes, run
 from unified_api.tracing.graph import Graph
-from unified_api.tracing.modes import Mode, modes, run
-from unified_api.variable import Variable
+from unified_api.tracing.nested.control import cond, scan, while_loop
+from unified_api.tracing.nested.custom_gradient import custom_gradient
+from unified_api.tracing.nested.custom_op import custom_op
+
+newaxis = None
+
+# Pickles name the module that defined each class and function, and these have moved.
+for _new, _old in {
+    "core.backend": "backend",
+    "core.context": "context",
+    "core.op": "op",
+    "core.spec": "spec",
+    "core.tensor": "tensor",
+    "core.trees": "structure",
+    "ops.dlpack": "dlpack",
+    "ops.dtype_info": "dtype_info",
+    "ops.generator": "random",
+    "ops.inspection": "inspection",
+    "ops.variable": "variable",
+    "tracing.debug.effects": "tracing.effects",
+    "tracing.debug.numerics": "tracing.numerics",
+    "tracing.function.compiled": "tracing.function",
+    "tracing.function.modes": "tracing.modes",
+    "tracing.nested.control": "tracing.control",
+    "tracing.nested.custom_gradient": "tracing.custom_gradient",
+    "tracing.nested.custom_op": "tracing.custom_op",
+}.items():
+    _module = _sys.modules[f"{__name__}.{_new}"]
+    if (_former := _sys.modules.setdefault(f"{__name__}.{_old}", _module)) is not _module:
+        vars(_former)["__getattr__"] = _module.__getattribute__
 
 # What a model does not need in order to run is imported on first use.
 if _typing.TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Looking at values while a model runs, in any mode."""
 
-from unified_api.tracing.effects import dump, print
-from unified_api.tracing.numerics import check_numerics
+from unified_api.tracing.debug.effects import dump, print
+from unified_api.tracing.debug.numerics import check_numerics
 
 __all__ = ["check_numerics", "dump", "print"]

@@ -11,13 +11,13 @@ from unified_api.ops.activations import (
     softplus,
 )
 from unified_api.ops.convolution import avg_pool, conv2d, max_pool
+from unified_api.ops.generator import dropout
 from unified_api.ops.layers import attention, bias_add, layer_norm, one_hot
 from unified_api.ops.losses import (
     sigmoid_cross_entropy,
     softmax_cross_entropy,
     sparse_softmax_cross_entropy,
 )
-from unified_api.random import dropout
 
 __all__ = [
     "attention",

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api.backend import Backend, Kernel
 from unified_api.backends.jax import (
     complex_edges,  # noqa: F401
     convolution,  # noqa: F401
@@ -21,10 +20,11 @@ from unified_api.backends.jax.lowering import Lowering, has_native_kernel
 from unified_api.backends.jax.windows import slide, split_window
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.op import Attrs, Op
-from unified_api.spec import LARGE_BYTES, TensorSpec
-from unified_api.tensor import Array
-from unified_api.tracing.program import Program, single_node
+from unified_api.core.backend import Backend, Kernel
+from unified_api.core.op import Attrs, Op
+from unified_api.core.program import Program, single_node
+from unified_api.core.spec import LARGE_BYTES, TensorSpec
+from unified_api.core.tensor import Array
 
 __all__ = ["JaxBackend"]
 

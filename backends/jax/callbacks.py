@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from unified_api import dtypes
-from unified_api.dtypes import DType
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Array
-from unified_api.tracing.program import Node
+from unified_api.core import dtypes
+from unified_api.core.dtypes import DType
+from unified_api.core.program import Node
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 
 _WIDE = frozenset({dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128})
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from unified_api.backends.jax.kernels import override
-from unified_api.backends.kernels.structural import Axes
+from unified_api.backends.shared.structural import Axes
+from unified_api.core.tensor import Array
 from unified_api.ops.convolution import Slide, Slides, positions, slid_shape
-from unified_api.tensor import Array
 
 
 def _convolve(a: Array, b: Array, layouts: str, shape: Axes, **geometry: Any) -> Array:

@@ -14,10 +14,10 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from unified_api.backend import Kernel
 from unified_api.backends.jax.options import exact_jit
+from unified_api.core.backend import Kernel
+from unified_api.core.tensor import Array
 from unified_api.errors import BackendError
-from unified_api.tensor import Array
 
 
 class _ExplicitAxes(BackendError):

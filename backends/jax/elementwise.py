@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from unified_api import dtypes
 from unified_api.backends.jax.kernels import override
-from unified_api.tensor import Array
+from unified_api.core import dtypes
+from unified_api.core.tensor import Array
 
 
 @override

@@ -5,9 +5,9 @@ import math
 import jax.numpy as jnp
 
 from unified_api.backends.jax.kernels import override
-from unified_api.backends.kernels.structural import as_key
+from unified_api.backends.shared.structural import as_key
+from unified_api.core.tensor import Array
 from unified_api.ops.keys import Window
-from unified_api.tensor import Array
 
 
 @override

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.kernels import OVERRIDES
-from unified_api.backends.kernels.linalg import (
+from unified_api.backends.shared.linalg import (
     cofactors_by_inverse,
     cofactors_by_svd,
     in_double,
     solve_unless_singular,
 )
-from unified_api.tensor import Array
+from unified_api.core.tensor import Array
 
 
 def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:

@@ -15,11 +15,11 @@ from jax import lax
 
 from unified_api.backends.jax.callbacks import call_host
 from unified_api.backends.jax.kernels import select
-from unified_api.op import Attrs
-from unified_api.source import blame
-from unified_api.tensor import Array
-from unified_api.tracing.custom_op import check_results
-from unified_api.tracing.program import Node, Program
+from unified_api.core.op import Attrs
+from unified_api.core.program import Node, Program
+from unified_api.core.source import blame
+from unified_api.core.tensor import Array
+from unified_api.tracing.nested.custom_op import check_results
 
 # Two int64s: 0 or one more than the index of the failed node, and a detail. `None` in a program
 # that cannot fail, which then never has to be waited for.

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api.backend import Kernel
-from unified_api.tensor import Array
+from unified_api.core.backend import Kernel
+from unified_api.core.tensor import Array
 
 _ON_CPU: dict[str, str | bool] = {
     # In jaxlib 0.10.2 these fusions give wrong sums, lose a NaN in `max` and crash at high ranks.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.backend import Backend, Kernel
 from unified_api.backends.numpy import (
     convolution,  # noqa: F401
     elementwise,  # noqa: F401
@@ -13,10 +12,11 @@ from unified_api.backends.numpy import (
 )
 from unified_api.backends.numpy.compiler import compile_program
 from unified_api.backends.numpy.kernels import quietly, select
-from unified_api.dtypes import ALL
-from unified_api.op import Attrs, Op
-from unified_api.spec import TensorSpec
-from unified_api.tracing.program import Program
+from unified_api.core.backend import Backend, Kernel
+from unified_api.core.dtypes import ALL
+from unified_api.core.op import Attrs, Op
+from unified_api.core.program import Program
+from unified_api.core.spec import TensorSpec
 
 __all__ = ["NumPyBackend"]
 

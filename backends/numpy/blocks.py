@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backend import Kernel
 from unified_api.backends.numpy.steps import Step, StepMaker
-from unified_api.spec import TensorSpec
-from unified_api.tracing.program import Node, Program
+from unified_api.core.backend import Kernel
+from unified_api.core.program import Node, Program
+from unified_api.core.spec import TensorSpec
 
 BLOCK_BYTES = 1 << 18
 _LEAST_BYTES = 1 << 21  # below this, the whole chain is near enough in cache already

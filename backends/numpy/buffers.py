@@ -11,9 +11,9 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.backend import Kernel
 from unified_api.backends.numpy.steps import Step
-from unified_api.spec import TensorSpec
+from unified_api.core.backend import Kernel
+from unified_api.core.spec import TensorSpec
 
 ALIGNMENT = 64
 

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unified_api.backend import Kernel
 from unified_api.backends.numpy import blocks, control
 from unified_api.backends.numpy.buffers import Plan
 from unified_api.backends.numpy.steps import Step, StepMaker, delay_broadcasts
-from unified_api.source import blame
-from unified_api.tracing.program import Program
+from unified_api.core.backend import Kernel
+from unified_api.core.program import Program
+from unified_api.core.source import blame
 
 _file_numbers = itertools.count()
 

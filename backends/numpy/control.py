@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from unified_api.backend import Kernel
 from unified_api.backends.numpy.kernels import planner
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Array
+from unified_api.core.backend import Kernel
+from unified_api.core.program import Program
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 from unified_api.tracing import passes
-from unified_api.tracing.program import Program
 
 
 def register(compile_program: Callable[[Program], Kernel]) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from unified_api.backend import Kernel
-from unified_api.backends.kernels.structural import Axes
 from unified_api.backends.numpy.kernels import planner
+from unified_api.backends.shared.structural import Axes
+from unified_api.core.backend import Kernel
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 from unified_api.ops.convolution import Slides, slid_shape
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Array
 
 _CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.backend import Kernel
 from unified_api.backends.numpy.kernels import fills, planner
-from unified_api.dtypes import DType
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Array
+from unified_api.core import dtypes
+from unified_api.core.backend import Kernel
+from unified_api.core.dtypes import DType
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 
 
 @planner

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.backend import Kernel
-from unified_api.backends.kernels import find_kernel
-from unified_api.backends.kernels.structural import Axes, as_key
-from unified_api.op import Attrs, Op
+from unified_api.backends.shared import find_kernel
+from unified_api.backends.shared.structural import Axes, as_key
+from unified_api.core import dtypes
+from unified_api.core.backend import Kernel
+from unified_api.core.op import Attrs, Op
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 from unified_api.ops.indexing import Window
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 

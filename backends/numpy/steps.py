@@ -4,13 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from unified_api.backend import Kernel
 from unified_api.backends.numpy.kernels import select, takes_out
+from unified_api.core.backend import Kernel
+from unified_api.core.program import Node, Program
+from unified_api.core.source import Location
+from unified_api.core.spec import TensorSpec
 from unified_api.ops.manipulation import broadcast_op
-from unified_api.source import Location
-from unified_api.spec import TensorSpec
 from unified_api.tracing import passes
-from unified_api.tracing.program import Node, Program
 
 _VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.backend import Kernel
-from unified_api.backends.kernels.structural import Axes
 from unified_api.backends.numpy.kernels import PLANNERS, fills, planner
-from unified_api.dtypes import DType
-from unified_api.spec import TensorSpec, broadcast_shape
-from unified_api.tensor import Array
+from unified_api.backends.shared.structural import Axes
+from unified_api.core import dtypes
+from unified_api.core.backend import Kernel
+from unified_api.core.dtypes import DType
+from unified_api.core.spec import TensorSpec, broadcast_shape
+from unified_api.core.tensor import Array
 
 _BLAS = frozenset({dtypes.float32, dtypes.float64})
 _SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import structure
+from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.precision import is_inexact, precision_of, widen

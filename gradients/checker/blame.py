@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unified_api.core.tensor import Tensor
 from unified_api.errors import Error
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget
@@ -15,9 +16,8 @@ from unified_api.gradients.checker.report import Finding
 from unified_api.gradients.checker.subject import Array, Subject
 from unified_api.gradients.tape import GradientTape
 from unified_api.ops.markers import identity
-from unified_api.tensor import Tensor
-from unified_api.tracing.modes import Mode, entered
-from unified_api.tracing.sandbox import Sandbox
+from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.function.modes import Mode, entered
 
 _MOST_CALLS_PER_OP = 16
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import structure
+from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 from unified_api.gradients.checker.arguments import Call, function_name
 from unified_api.gradients.checker.blame import blame
@@ -15,7 +15,7 @@ from unified_api.gradients.checker.engine_numpy import NumPyEngine
 from unified_api.gradients.checker.procedure import Procedure, quietly
 from unified_api.gradients.checker.report import GradientReport, Verdict
 from unified_api.gradients.checker.subject import Engine, Subject
-from unified_api.tracing.modes import Mode, current_mode
+from unified_api.tracing.function.modes import Mode, current_mode
 
 
 def gradient_report(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api import structure
+from unified_api.core import trees as structure
 from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback
 
 

@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import structure
-from unified_api.context import Layer, Tensors
-from unified_api.convert import is_array, to_tensor
-from unified_api.escapes import values as values_of
+from unified_api.core import trees as structure
+from unified_api.core.context import Layer, Tensors
+from unified_api.core.op import Attrs, Op
+from unified_api.core.spec import make_spec
+from unified_api.core.tensor import Operand, Tensor, WeakScalar
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback, unchanged
 from unified_api.gradients.tape import GradientTape
-from unified_api.op import Attrs, Op
+from unified_api.ops.conversion import is_array, to_tensor
+from unified_api.ops.escapes import values as values_of
 from unified_api.ops.markers import identity
-from unified_api.spec import make_spec
-from unified_api.tensor import Operand, Tensor, WeakScalar
-from unified_api.tracing.function import eagerly
-from unified_api.tracing.function import function as compiled
-from unified_api.tracing.modes import Mode, entered
-from unified_api.tracing.sandbox import Sandbox
-from unified_api.variable import Variable
+from unified_api.ops.variable import Variable
+from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.function.compiled import eagerly
+from unified_api.tracing.function.compiled import function as compiled
+from unified_api.tracing.function.modes import Mode, entered
 
 _WORTH_PLACING = 4096
 

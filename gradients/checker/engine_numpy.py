@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import structure
+from unified_api.core import trees as structure
 from unified_api.errors import ArgumentTypeError
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.subject import (

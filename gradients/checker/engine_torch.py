@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from unified_api import structure
+from unified_api.core import trees as structure
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.subject import (
     Array,

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import structure
-from unified_api.convert import to_tensor
+from unified_api.core import trees as structure
 from unified_api.gradients.checker import ladder
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
@@ -16,8 +15,9 @@ from unified_api.gradients.checker.precision import from_reals, precision_of
 from unified_api.gradients.checker.procedure import quietly, require_finite
 from unified_api.gradients.checker.subject import Array, Subject
 from unified_api.gradients.checker.surface import Channels, Surface, widened
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.elementwise import real
-from unified_api.tracing.modes import current_mode
+from unified_api.tracing.function.modes import current_mode
 
 
 def numerical_gradient(

@@ -2,6 +2,7 @@
 
 import math
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.activations import (
     GELU_CUBIC,
@@ -12,7 +13,6 @@ from unified_api.ops.activations import (
 )
 from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.reductions import sum_op
-from unified_api.tensor import Tensor
 
 
 def _bounded(x: Tensor) -> Tensor:

@@ -7,8 +7,12 @@ for it, so there it is masked: that way an absent one still adds nothing against
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from unified_api import dtypes
-from unified_api.context import Tensors
+from unified_api.core import dtypes
+from unified_api.core.context import Tensors
+from unified_api.core.program import Program
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
+from unified_api.core.trees import flatten, leaves
 from unified_api.gradients.backward import (
     RULES,
     define_joint,
@@ -19,13 +23,9 @@ from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, unma
 from unified_api.gradients.tape import pull_back
 from unified_api.ops.creation import full, zeros
 from unified_api.ops.manipulation import broadcast_to
-from unified_api.spec import TensorSpec
-from unified_api.structure import flatten, leaves
-from unified_api.tensor import Tensor
 from unified_api.tracing.builder import trace
-from unified_api.tracing.control import unbounded_loop_op
-from unified_api.tracing.program import Program
-from unified_api.tracing.subgraphs import traced_cond, traced_scan
+from unified_api.tracing.nested.control import unbounded_loop_op
+from unified_api.tracing.nested.subgraphs import traced_cond, traced_scan
 
 Cotangents: TypeAlias = Sequence[Cotangent | None]
 Form: TypeAlias = type  # NoneType, Tensor or Masked

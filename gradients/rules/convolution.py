@@ -1,5 +1,6 @@
 """Gradients of convolution and pooling."""
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.casting import cast
 from unified_api.ops.convolution import (
@@ -13,7 +14,6 @@ from unified_api.ops.convolution import (
 )
 from unified_api.ops.elementwise import equal, where
 from unified_api.ops.reductions import sum_op
-from unified_api.tensor import Tensor
 
 
 def _max_pool(g: Tensor, y: Tensor, x: Tensor, slides: Slides) -> Tensor:

@@ -1,9 +1,9 @@
 """Gradients of running sums and products."""
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.cumulative import along, cumulative_prod, cumulative_sum_op
 from unified_api.ops.manipulation import concat, moveaxis
-from unified_api.tensor import Tensor
 
 _REVERSED = slice(None, None, -1)
 

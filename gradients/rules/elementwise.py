@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import Rule, define
 from unified_api.gradients.cotangents import Masked
 from unified_api.ops.casting import cast
@@ -36,7 +37,6 @@ from unified_api.ops.elementwise import (
     tanh_backward,
     where,
 )
-from unified_api.tensor import Tensor
 
 
 def flat(g: Tensor, *_: Tensor) -> Tensor:

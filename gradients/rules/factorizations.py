@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import Tensors
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import Tensors
+from unified_api.core.tensor import Tensor
 from unified_api.errors import GradientError
 from unified_api.gradients.backward import define, define_joint, define_no_gradient
 from unified_api.ops import reductions
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, where
 from unified_api.ops.factorizations import eigh_op, svd_op, undefined_slope_op
@@ -22,7 +23,6 @@ from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import require
 from unified_api.ops.products import adjoint, diagonal
 from unified_api.ops.solving import left_divide
-from unified_api.tensor import Tensor
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from unified_api.context import current
+from unified_api.core.context import current
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.elementwise import conj
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized, rfft_op
-from unified_api.tensor import Tensor
 
 
 def _rfft(g: Tensor, y: Tensor, x: Tensor, n: int, axis: int, norm: str) -> Tensor:

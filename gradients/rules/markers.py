@@ -1,8 +1,7 @@
 """Gradients of the ops that change no value."""
 
-from unified_api import devices
 from unified_api.gradients.backward import define
-from unified_api.ops import casting, markers
+from unified_api.ops import casting, devices, markers
 
 define(markers.identity.name, lambda g, y, x: g)
 define(markers.stop_gradient_op.name, None)

@@ -1,8 +1,8 @@
 """Gradients of matrix products."""
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.products import matmul_op
-from unified_api.tensor import Tensor
 
 
 def _left(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:

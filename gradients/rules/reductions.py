@@ -2,13 +2,13 @@
 
 import math
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.gradients.rules.cumulative import products_before
 from unified_api.ops.casting import cast
 from unified_api.ops.elementwise import equal, where
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
 from unified_api.ops.reductions import sum_op, widened
-from unified_api.tensor import Tensor
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:

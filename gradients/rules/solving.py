@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from unified_api import dtypes
-from unified_api.context import Tensors
+from unified_api.core import dtypes
+from unified_api.core.context import Tensors
+from unified_api.core.tensor import Tensor
 from unified_api.errors import GradientError
 from unified_api.gradients.backward import define, define_joint
 from unified_api.ops.elementwise import imag
@@ -17,7 +18,6 @@ from unified_api.ops.solving import (
     left_divide,
     solve_op,
 )
-from unified_api.tensor import Tensor
 
 
 def _per_matrix(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The gradient of sorting: each cotangent goes back to where its element came from."""
 
+from unified_api.core.tensor import Tensor
 from unified_api.gradients.backward import define
 from unified_api.ops.arranging import roll
 from unified_api.ops.creation import ones_like, zeros_like
@@ -7,7 +8,6 @@ from unified_api.ops.cumulative import cumulative_sum
 from unified_api.ops.elementwise import not_equal
 from unified_api.ops.indexing import along, gather_op, scatter_add_op
 from unified_api.ops.sorting import argsort_op
-from unified_api.tensor import Tensor
 
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 
 import unified_api as ua
-from unified_api.compare import first_difference
-from unified_api.context import Layer
-from unified_api.tensor import Tensor
+from unified_api.core.context import Layer
+from unified_api.core.tensor import Tensor
+from unified_api.tracing.debug.compare import first_difference
 
 _NOISY_RUNS = 24
 _NOISE_ULPS = 3

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import unified_api as ua
-from unified_api.tracing.sandbox import Sandbox
+from unified_api.tracing.debug.sandbox import Sandbox
 
 SHAPES = {(): 4, (3,): 6, (2, 3): 6, (2, 1): 1, (0,): 0.3}
 DTYPES = {

@@ -8,11 +8,11 @@ import pytest
 import unified_api as ua
 from tests.ops.table import all_rows
 from unified_api.backends.jax import kernels as jax_kernels
-from unified_api.backends.kernels import find_kernel
 from unified_api.backends.numpy.kernels import PLANNERS
-from unified_api.context import Layer
+from unified_api.backends.shared import find_kernel
+from unified_api.core.context import Layer
+from unified_api.core.op import OPS
 from unified_api.gradients.backward import JOINT_RULES, NO_GRADIENT, RULES
-from unified_api.op import OPS
 
 ROWS = all_rows()
 
@@ -38,6 +38,8 @@ WITHOUT_A_ROW = {
     # The size of the result depends on values, so they cannot be traced.
     *("nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
     *("broadcast_shapes", "ensure_shape", "shape"),  # about shapes, not values
+    *("can_cast", "finfo", "iinfo", "isdtype", "result_type", "from_dlpack"),  # no arithmetic
+    "dropout",  # tested with generators
     "stop_gradient",  # its gradient is meant to differ from its slope
 }
 

@@ -10,7 +10,8 @@ import unified_api as ua
 from unified_api.gradients.backward import NO_GRADIENT
 
 PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
-OP_MODULES = ("unified_api.ops.", "unified_api.dtype_info", "unified_api.dlpack")
+OP_MODULES = "unified_api.ops."
+NO_OPS = (ua.Variable, ua.__array_namespace_info__)
 
 
 def table_rows(section):
@@ -25,7 +26,8 @@ def listed(is_family):
 
 def is_op(value):
     is_value = value is None or isinstance(value, float | np.dtype)
-    return is_value or getattr(value, "__module__", "").startswith(OP_MODULES)
+    ours = getattr(value, "__module__", "").startswith(OP_MODULES)
+    return is_value or (ours and value not in NO_OPS)
 
 
 def test_the_names_in_ua():

@@ -163,7 +163,7 @@ def cases():
 
         def flat(*arrays, row=row):
             rest = iter(arrays)
-            fill = lambda x: next(rest) if isinstance(x, np.ndarray) else x
+            fill = lambda leaf: next(rest) if isinstance(leaf, np.ndarray) else leaf
             return row.function(*ua.tree.map(fill, row.samples[0]))
 
         yield row.name, flat, [x for x in leaves if isinstance(x, np.ndarray)], row.differentiable

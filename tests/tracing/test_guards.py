@@ -13,7 +13,7 @@ import pytest
 import unified_api as ua
 from unified_api.errors import MismatchError, RetracingWarning
 from unified_api.testing import assert_close
-from unified_api.tracing.function import CACHE_SIZE
+from unified_api.tracing.function.compiled import CACHE_SIZE
 
 ONE = np.float64(1)
 SCALE = 2.0

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import unified_api as ua
-from unified_api.backends.kernels.bits import philox
+from unified_api.backends.shared.bits import philox
 from unified_api.ops.bits import random_bits_op
-from unified_api.random import Generator
+from unified_api.ops.generator import Generator
 from unified_api.testing import assert_close
 
 N = 20_000

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from unified_api import dtypes
+from unified_api.core import dtypes
 from unified_api.errors import ArgumentError, FileFormatError
 
 Path: TypeAlias = str | os.PathLike[str]

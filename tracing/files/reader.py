@@ -6,26 +6,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
 
-from unified_api.context import ImmediateContext
-from unified_api.convert import to_tensor
-from unified_api.devices import current_backend
+from unified_api.core.context import ImmediateContext
+from unified_api.core.op import OPS
+from unified_api.core.program import Node, Program
+from unified_api.core.source import Location
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.static import SLOT, Template, split
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.op import OPS
-from unified_api.source import Location
-from unified_api.spec import TensorSpec, make_spec
-from unified_api.static import SLOT, Template, split
-from unified_api.tensor import Tensor
+from unified_api.ops.conversion import to_tensor
+from unified_api.ops.devices import current_backend
+from unified_api.ops.variable import Variable
 from unified_api.tracing import records
-from unified_api.tracing.custom_gradient import CustomGradient, SavedBackward, SavedFunction
-from unified_api.tracing.custom_op import CustomOp
-from unified_api.tracing.effects import dump_op
+from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Arrays, Path, expect
 from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs, in_order, slots
 from unified_api.tracing.files.values import ValueReader, decode_spec
 from unified_api.tracing.graph import Graph, Parameter
-from unified_api.tracing.program import Node, Program
-from unified_api.variable import Variable
+from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBackward, SavedFunction
+from unified_api.tracing.nested.custom_op import CustomOp
 
 T = TypeVar("T")
 

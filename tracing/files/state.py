@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.convert import is_array, is_jax_array, to_numpy, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.spec import TensorSpec, shapes_agree
+from unified_api.core.tensor import Operand, Tensor
+from unified_api.core.trees import Structure, flatten
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.random import Generator
-from unified_api.spec import TensorSpec, shapes_agree
-from unified_api.structure import Structure, flatten
-from unified_api.tensor import Operand, Tensor
+from unified_api.ops.conversion import is_array, is_jax_array, to_numpy, to_tensor
+from unified_api.ops.generator import Generator
+from unified_api.ops.variable import Variable
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Path, expect
-from unified_api.variable import Variable
 
 
 def save_state(tree: Any, path: Path) -> None:

@@ -13,18 +13,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api import dtypes, errors
+from unified_api import errors
+from unified_api.core import dtypes
+from unified_api.core.op import Attrs, Op
+from unified_api.core.program import Program
+from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.static import SLOT, Template
 from unified_api.errors import FileFormatError
-from unified_api.op import Attrs, Op
 from unified_api.ops.convolution import Slides
 from unified_api.ops.deferred import DEFERRABLE
 from unified_api.ops.fourier import OPPOSITE
 from unified_api.ops.indexing import Window, gather_op, slice_op
-from unified_api.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.static import SLOT, Template
-from unified_api.tracing.custom_gradient import Backward, SavedBackward
-from unified_api.tracing.custom_op import CustomOp
-from unified_api.tracing.program import Program
+from unified_api.tracing.nested.custom_gradient import Backward, SavedBackward
+from unified_api.tracing.nested.custom_op import CustomOp
 
 Rule: TypeAlias = Callable[..., bool]
 

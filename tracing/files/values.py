@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.convert import is_array, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.spec import MAX_RANK, TensorSpec
+from unified_api.core.static import SLOT, Template, split
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
-from unified_api.spec import MAX_RANK, TensorSpec
-from unified_api.static import SLOT, Template, split
+from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.tracing import records
 from unified_api.tracing.files.container import Arrays, expect
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.backend import get_backend
-from unified_api.convert import is_jax_array, to_tensor
+from unified_api.core.backend import get_backend
 from unified_api.errors import ArgumentTypeError
-from unified_api.escapes import refuse_if_recorded, values
+from unified_api.ops.conversion import is_jax_array, to_tensor
+from unified_api.ops.escapes import refuse_if_recorded, values
 from unified_api.tracing.dot import dot_text
 from unified_api.tracing.graph import Graph
 

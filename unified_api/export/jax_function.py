@@ -10,21 +10,21 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from unified_api import dtypes
 from unified_api.backends.jax.lowering import Lowering, has_native_kernel
 from unified_api.backends.jax.options import exact_jit
-from unified_api.context import ImmediateContext
-from unified_api.convert import is_array
+from unified_api.core import dtypes
+from unified_api.core.context import ImmediateContext
+from unified_api.core.program import Program
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.tensor import Array, Operand, Tensor
 from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.gradients.cotangents import unmasked
 from unified_api.gradients.tape import pull_back
 from unified_api.ops.casting import cast
-from unified_api.spec import TensorSpec, make_spec
-from unified_api.tensor import Array, Operand, Tensor
+from unified_api.ops.conversion import is_array
 from unified_api.tracing import passes
 from unified_api.tracing.builder import trace
 from unified_api.tracing.graph import Graph, Parameter, specialize
-from unified_api.tracing.program import Program
 
 
 def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:

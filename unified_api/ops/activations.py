@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.tensor import Tensor
 from unified_api.errors import DTypeError
-from unified_api.op import Op
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import elementwise_op, unary
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes
-from unified_api.tensor import Tensor
 
 # Beyond this, the gates of `silu` and `gelu` are exactly 0 or 1, even in float64.
 SATURATION = 1000.0

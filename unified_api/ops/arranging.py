@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import scalar_type, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.escapes import sizing_values
+from unified_api.ops.conversion import scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
+from unified_api.ops.escapes import sizing_values
 from unified_api.ops.indexing import gather_axis, slice_axis, slice_op, unslice_op
 from unified_api.ops.manipulation import broadcast_to, concat, reshape
 from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
 from unified_api.ops.updates import as_element
-from unified_api.tensor import Tensor
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 

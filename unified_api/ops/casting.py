@@ -4,9 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current, misfit
-from unified_api.convert import (
+from unified_api.core import dtypes
+from unified_api.core.context import current, misfit
+from unified_api.core.dtypes import DType
+from unified_api.core.op import Op
+from unified_api.core.spec import make_spec
+from unified_api.core.tensor import Operand, Tensor
+from unified_api.errors import ArgumentError, DTypeError, Error
+from unified_api.ops.conversion import (
     common_dtype,
     holds_tensors,
     is_jax_array,
@@ -14,12 +19,7 @@ from unified_api.convert import (
     to_numpy,
     to_tensor,
 )
-from unified_api.devices import to_device
-from unified_api.dtypes import DType
-from unified_api.errors import ArgumentError, DTypeError, Error
-from unified_api.op import Op
-from unified_api.spec import make_spec
-from unified_api.tensor import Operand, Tensor
+from unified_api.ops.devices import to_device
 
 astype_op = Op("astype", lambda x, dtype: x.with_dtype(dtype), elementwise=True)
 

@@ -4,17 +4,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import permute_op
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_int
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
 
 # How a window slides along one axis: (size, stride, dilation, padding before, padding after).
 Slide: TypeAlias = tuple[int, int, int, int, int]

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import to_tensor
-from unified_api.devices import device_beside, to_device
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.tensor import Operand, Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.escapes import refuse_if_recorded, sizing_values
 from unified_api.ops.casting import asarray, astype, cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
+from unified_api.ops.devices import device_beside, to_device
 from unified_api.ops.elementwise import equal, floor_divide, greater_equal, less_equal, where
+from unified_api.ops.escapes import refuse_if_recorded, sizing_values
 from unified_api.ops.manipulation import broadcast_to, reshape
 from unified_api.ops.shapes import as_int, as_sizes, ensure_shape
 from unified_api.ops.shapes import shape as shape_of
-from unified_api.tensor import Operand, Tensor
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import not_equal, subtract
 from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.reductions import accumulator, widened
 from unified_api.ops.shapes import as_axis, as_int
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
 
 
 def _infer_running(x: TensorSpec, axis: int) -> TensorSpec:

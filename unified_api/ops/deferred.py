@@ -11,15 +11,15 @@ from typing import Any, ParamSpec, TypeVar, final
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import AbstractContext, Tensors, current
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import AbstractContext, Tensors, current
+from unified_api.core.op import Attrs, Op
+from unified_api.core.spec import TensorSpec, UnknownShapeError, common_shape
+from unified_api.core.static import Template, split
+from unified_api.core.tensor import Operand, Placeholder, Tensor, WeakScalar
+from unified_api.core.trees import map_leaves
 from unified_api.errors import Error, ShapeError
-from unified_api.op import Attrs, Op
-from unified_api.spec import TensorSpec, UnknownShapeError, common_shape
-from unified_api.static import Template, split
-from unified_api.structure import map_leaves
-from unified_api.tensor import Operand, Placeholder, Tensor, WeakScalar
+from unified_api.ops.conversion import to_tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
@@ -15,7 +16,6 @@ from unified_api.ops.manipulation import permute_op, reshape
 from unified_api.ops.products import diagonal, matmul_op
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_axes, as_int
-from unified_api.tensor import Tensor
 
 # An axis is labelled by a letter or, under an ellipsis, by its place counted from the right.
 Label: TypeAlias = str | int

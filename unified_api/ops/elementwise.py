@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import to_tensor
-from unified_api.dtypes import (
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.dtypes import (
     ALL,
     BITS,
     BOOLEAN,
@@ -22,12 +21,13 @@ from unified_api.dtypes import (
     DType,
     real_dtype,
 )
+from unified_api.core.op import Attrs, Op
+from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
-from unified_api.op import Attrs, Op
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.markers import require
-from unified_api.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 Result = Callable[[DType], DType]

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
-from unified_api.op import Op
 from unified_api.ops import reductions
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
@@ -21,8 +23,6 @@ from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal, matmul
 from unified_api.ops.solving import as_matrices
-from unified_api.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.tensor import Tensor
 
 
 class EigResult(NamedTuple):

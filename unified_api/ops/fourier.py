@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.arranging import roll
 from unified_api.ops.casting import asarray, cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
 from unified_api.ops.indexing import slice_axis, unslice_op
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
-from unified_api.spec import TensorSpec, make_spec
-from unified_api.tensor import Tensor
 
 # For each `norm`, the one under which the transform in the other direction has the same scale.
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}

@@ -4,16 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, broadcast_shape
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
-from unified_api.escapes import sizing_values
-from unified_api.op import Op
 from unified_api.ops.casting import cast
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import maximum, minimum, remainder
+from unified_api.ops.escapes import sizing_values
 from unified_api.ops.keys import (
     Parts,
     Selection,
@@ -26,8 +28,6 @@ from unified_api.ops.keys import (
 from unified_api.ops.keys import Window as Window
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.shapes import as_axis
-from unified_api.spec import TensorSpec, broadcast_shape
-from unified_api.tensor import Tensor
 
 
 def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import holds_tensors, is_array, to_numpy, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.tensor import Operand, Placeholder, Tensor
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
+from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
 from unified_api.ops.shapes import as_int
-from unified_api.tensor import Operand, Placeholder, Tensor
 
 # For each axis from the front, an index that drops it or the (start, count, step) that is kept.
 Window: TypeAlias = tuple[int | tuple[int, int, int], ...]

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.spec import broadcast_shape
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import real_floats, softmax
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, logical_and, not_equal, sqrt, square, where
@@ -21,8 +23,6 @@ from unified_api.ops.manipulation import broadcast_to, expand_dims, reshape
 from unified_api.ops.products import matmul, matmul_op
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes, as_axis, as_int
-from unified_api.spec import broadcast_shape
-from unified_api.tensor import Tensor
 
 
 @deferrable

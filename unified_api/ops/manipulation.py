@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unified_api.convert import to_tensor
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, as_shape, broadcast_shape
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.casting import promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_sizes
-from unified_api.spec import TensorSpec, as_shape, broadcast_shape
-from unified_api.tensor import Tensor
 
 
 def _check_sizes(shape: tuple[int, ...]) -> None:

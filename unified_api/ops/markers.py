@@ -3,10 +3,10 @@
 from typing import Any
 
 from unified_api import errors
-from unified_api.convert import is_array, scalar_type, to_tensor
-from unified_api.op import Op
-from unified_api.structure import map_leaves
-from unified_api.tensor import Operand, Tensor
+from unified_api.core.op import Op
+from unified_api.core.tensor import Operand, Tensor
+from unified_api.core.trees import map_leaves
+from unified_api.ops.conversion import is_array, scalar_type, to_tensor
 
 # A new tensor with the same values, which a tape can tell from the old one.
 identity = Op("identity", lambda x: x, elementwise=True, transparent=True)

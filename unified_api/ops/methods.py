@@ -3,12 +3,23 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from unified_api import devices, dlpack, dtypes, escapes, inspection
-from unified_api.convert import is_array, scalar_type
+from unified_api.core import dtypes
+from unified_api.core.tensor import Operand, Tensor, WeakScalar
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops import casting, indexing, manipulation, products, reductions, updates
+from unified_api.ops import (
+    casting,
+    devices,
+    dlpack,
+    escapes,
+    indexing,
+    inspection,
+    manipulation,
+    products,
+    reductions,
+    updates,
+)
 from unified_api.ops import elementwise as ew
-from unified_api.tensor import Operand, Tensor, WeakScalar
+from unified_api.ops.conversion import is_array, scalar_type
 
 Operator = Callable[..., Any]
 

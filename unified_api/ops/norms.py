@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError
 from unified_api.ops import reductions
 from unified_api.ops.casting import cast, promote
@@ -29,7 +30,6 @@ from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes
 from unified_api.ops.solving import as_matrices
-from unified_api.tensor import Tensor
 
 
 @deferrable

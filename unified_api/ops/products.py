@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, broadcast_shape, shapes_agree
+from unified_api.core.tensor import Tensor
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops import reductions
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
 from unified_api.ops.manipulation import (
@@ -22,8 +24,6 @@ from unified_api.ops.manipulation import (
 )
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_axis, as_int
-from unified_api.spec import TensorSpec, broadcast_shape, shapes_agree
-from unified_api.tensor import Tensor
 
 
 def _infer_matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> TensorSpec:

@@ -3,16 +3,16 @@
 import math
 from typing import Any
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
-from unified_api.dtypes import DType
+from unified_api.core import dtypes
+from unified_api.core.dtypes import DType
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.casting import astype, cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_int
-from unified_api.spec import TensorSpec, make_spec
-from unified_api.tensor import Tensor
 
 
 def reduction_op(

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ShapeError
-from unified_api.escapes import sizing_values
 from unified_api.ops import reductions
 from unified_api.ops.casting import promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, logical_not, minimum
+from unified_api.ops.escapes import sizing_values
 from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import expand_dims, reshape
 from unified_api.ops.sorting import searchsorted, sort
-from unified_api.tensor import Tensor
 
 _COMPARE_ALL = 16  # with so few candidates, comparing with each is faster than a search
 

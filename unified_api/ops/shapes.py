@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
-from unified_api.context import current
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.op import Op
+from unified_api.core.spec import Shape, TensorSpec, as_shape, make_spec, shapes_agree
+from unified_api.core.tensor import Operand, Tensor
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
-from unified_api.op import Op
-from unified_api.spec import Shape, TensorSpec, as_shape, make_spec, shapes_agree
-from unified_api.tensor import Operand, Tensor
+from unified_api.ops.conversion import to_tensor
 
 _INT = frozenset({int})
 

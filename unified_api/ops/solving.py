@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import DTypeError, LinAlgError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.creation import eye
 from unified_api.ops.deferred import deferrable
@@ -13,8 +15,6 @@ from unified_api.ops.markers import require
 from unified_api.ops.products import matmul
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_int
-from unified_api.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.tensor import Tensor
 
 
 class SlogdetResult(NamedTuple):

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from unified_api import dtypes
-from unified_api.convert import to_tensor
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.op import Op
 from unified_api.ops.arranging import flip
 from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import subtract
 from unified_api.ops.indexing import checked_index, gather_op
@@ -15,8 +17,6 @@ from unified_api.ops.keys import as_index_array
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axis
-from unified_api.spec import TensorSpec
-from unified_api.tensor import Tensor
 
 
 def _ordered(x: TensorSpec) -> TensorSpec:

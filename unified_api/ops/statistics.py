@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from unified_api import dtypes
+from unified_api.core import dtypes
+from unified_api.core.tensor import Tensor
 from unified_api.ops.casting import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
-from unified_api.tensor import Tensor
 
 Axes = tuple[int, ...]
 

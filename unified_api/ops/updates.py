@@ -2,18 +2,18 @@
 
 from typing import Any, final
 
-from unified_api import dtypes
-from unified_api.convert import scalar_type, to_tensor
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.tensor import Operand, Tensor
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.escapes import sizing_values
-from unified_api.op import Op
 from unified_api.ops.casting import cast
+from unified_api.ops.conversion import scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import add, where
+from unified_api.ops.escapes import sizing_values
 from unified_api.ops.indexing import indexed_axes_first, integer_indices, scatter_add_op, slice_op
 from unified_api.ops.keys import Parts, Selection, as_parts, select
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
-from unified_api.tensor import Operand, Tensor
 
 # `x` with `part`, which has the window's shape, in the window.
 set_slice_op = Op("set_slice", lambda x, part, window: x)

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.compare import first_difference
 from unified_api.errors import ArgumentError, MismatchError
 from unified_api.testing.divergence import first_parting
-from unified_api.tracing.modes import Mode, modes
-from unified_api.tracing.sandbox import Sandbox
+from unified_api.tracing.debug.compare import first_difference
+from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.function.modes import Mode, modes
 
 
 def assert_close(

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 
-from unified_api.compare import first_difference
-from unified_api.context import Tensors
-from unified_api.op import Op
-from unified_api.source import Location, user_line
-from unified_api.tracing.instrument import Instrument
-from unified_api.tracing.modes import Mode
-from unified_api.tracing.sandbox import Sandbox
+from unified_api.core.context import Tensors
+from unified_api.core.op import Op
+from unified_api.core.source import Location, user_line
+from unified_api.tracing.debug.compare import first_difference
+from unified_api.tracing.debug.instrument import Instrument
+from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.function.modes import Mode
 
 _SEARCHED = 1000  # how many results of one op on one line are tried as the match for another
 

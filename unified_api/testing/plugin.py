@@ -7,7 +7,7 @@ import pytest
 
 from unified_api.errors import BackendError
 from unified_api.testing.runners import fresh_mode, trace_check
-from unified_api.tracing.modes import Mode, modes
+from unified_api.tracing.function.modes import Mode, modes
 
 _CHECK = pytest.StashKey[Callable[[], None]]()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from unified_api.errors import ArgumentTypeError, MismatchError
 from unified_api.tracing.builder import TracingContext
-from unified_api.tracing.function import clear_caches
-from unified_api.tracing.modes import Mode, entered, modes
+from unified_api.tracing.function.compiled import clear_caches
+from unified_api.tracing.function.modes import Mode, entered, modes
 
 
 @contextlib.contextmanager

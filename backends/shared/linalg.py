@@ -1,0 +1,224 @@
+"""Kernels that call LAPACK.
+
+NumPy always calls it in double precision. So every backend does, or they would differ by the
+condition number times float32's rounding, and on which matrices are singular.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unified_api.backends.shared.table import KERNELS
+from unified_api.core import dtypes
+from unified_api.core.tensor import Array
+
+Function = Callable[..., Any]
+
+_CANCELLED = 16 * np.finfo(np.float64).eps
+
+
+def in_double(function: Function) -> Function:
+    """Run `function(xp, *arrays)` in double precision, and round its results back."""
+
+    @functools.wraps(function)
+    def run(xp: Any, *arrays: Array, **attrs: Any) -> Any:
+        if dtypes.real_dtype(arrays[0].dtype) == dtypes.float64:
+            return function(xp, *arrays, **attrs)
+        wide = [x.astype(np.promote_types(x.dtype, np.float64)) for x in arrays]
+        single = {"f": np.float32, "c": np.complex64, "b": np.bool}
+        return _map(lambda y: y.astype(single[y.dtype.kind]), function(xp, *wide, **attrs))
+
+    return run
+
+
+def _map(function: Function, result: Any) -> Any:
+    return tuple(map(function, result)) if isinstance(result, tuple) else function(result)
+
+
+def _kernel(function: Function) -> Function:
+    KERNELS[function.__name__] = in_double(function)
+    return function
+
+
+def _nan_unless_finite(function: Function) -> Function:
+    """Keep NaN and infinity from LAPACK, which may fail on them, ignore them or never return."""
+
+    @functools.wraps(function)
+    def run(xp: Any, x: Array, *others: Array, **attrs: Any) -> Any:
+        finite = xp.isfinite(x).all((-2, -1))
+
+        def keep(y: Array, otherwise: Any) -> Array:
+            mask = finite.reshape(finite.shape + (1,) * (y.ndim - finite.ndim))
+            return xp.where(mask, y, otherwise)
+
+        result = function(xp, keep(x, xp.eye(*x.shape[-2:])), *others, **attrs)
+        return _map(lambda y: keep(y, xp.nan), result)
+
+    return run
+
+
+def _adjoint(x: Array) -> Array:
+    return x.conj().mT
+
+
+def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    """The solutions, and which matrices have no zero pivot. The others give NaN."""
+    try:
+        return xp.linalg.solve(a, b), xp.ones(a.shape[:-2], bool)
+    except np.linalg.LinAlgError:
+        invertible = xp.linalg.slogdet(a).sign != 0
+    mask = invertible[..., None, None]
+    x = xp.linalg.solve(xp.where(mask, a, xp.eye(a.shape[-1])), b)
+    return xp.where(mask, x, xp.nan), invertible
+
+
+def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> tuple[Array, Array]:
+    """Rounding hides most zero pivots, so a system with an arbitrary right side is solved too.
+
+    If every row of `a @ z` cancels to within rounding, then changing the last digits of `a` makes
+    `z` a null vector. So no matrix is refused for the scale of its rows or columns.
+    """
+    sizes = abs(a)
+    probe = sizes.sum(-1, keepdims=True) * np.sin(np.arange(1.0, a.shape[-1] + 1) ** 2)[:, None]
+    x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1))
+    if a.shape[-1]:
+        invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * _CANCELLED).all((-2, -1))
+    return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
+
+
+@_kernel
+def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    return solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
+
+
+@_kernel
+def det(xp: Any, x: Array) -> Array:
+    sign, logarithm = xp.linalg.slogdet(x)
+    return sign * xp.exp(logarithm)
+
+
+@_kernel
+def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
+    sign, logarithm = xp.linalg.slogdet(x)
+    return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
+
+
+def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array, Array]:
+    """`det(x) * inv(x).mT`, and for each matrix whether that worked.
+
+    Near a singular matrix both factors are inaccurate, but their errors cancel, as they come from
+    the same pivots.
+    """
+    determinant = det(xp, x)[..., None, None]
+    inverse, _ = eliminate(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
+    result = determinant * inverse.mT
+    worked = xp.isfinite(result) & (abs(determinant) >= np.finfo(np.float64).tiny)
+    return result, worked.all((-2, -1), keepdims=True)
+
+
+@_nan_unless_finite
+def cofactors_by_svd(xp: Any, x: Array) -> Array:
+    u, s, vh = xp.linalg.svd(x)
+    others = xp.diagonal(_products_without_two(xp, s), 0, -2, -1)
+    return _orientation(xp, u, vh) * ((u * others[..., None, :]) @ vh).conj()
+
+
+@_kernel
+def cofactors(xp: Any, x: Array) -> Array:
+    result, worked = cofactors_by_inverse(xp, x, _eliminate)
+    return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
+
+
+@_kernel
+@_nan_unless_finite
+def cofactors_derivative(xp: Any, x: Array, direction: Array) -> Array:
+    # In the bases of its singular vectors the matrix is diagonal, and its minors are products.
+    u, s, vh = xp.linalg.svd(x)
+    step, on_diagonal = _adjoint(u) @ direction @ _adjoint(vh), xp.eye(s.shape[-1], dtype=bool)
+    minors = xp.where(on_diagonal, 0, _products_without_two(xp, s))
+    change = xp.where(
+        on_diagonal, minors @ xp.diagonal(step, 0, -2, -1)[..., None], -minors * step.mT
+    )
+    return _orientation(xp, u, vh) * (u.conj() @ change @ vh.conj())
+
+
+def _orientation(xp: Any, u: Array, vh: Array) -> Array:
+    return xp.linalg.slogdet(u @ vh)[0][..., None, None]
+
+
+def _products_without_two(xp: Any, s: Array) -> Array:
+    """At `[i, j]`, the product of all but `s[i]` and `s[j]`. Zeros are counted apart."""
+
+    def sum_of_others(terms: Array) -> Array:
+        second = xp.where(xp.eye(s.shape[-1], dtype=bool), 0, terms[..., None, :])
+        return terms.sum(-1)[..., None, None] - terms[..., None] - second
+
+    logarithms = xp.log(xp.where(s == 0, 1, s))
+    return xp.where(sum_of_others((s == 0).astype(int)), 0, xp.exp(sum_of_others(logarithms)))
+
+
+@_kernel
+@_nan_unless_finite
+def cholesky(xp: Any, x: Array) -> Array:
+    try:
+        return xp.linalg.cholesky(x)
+    except np.linalg.LinAlgError:
+        return xp.full_like(x, xp.nan)
+
+
+@_kernel
+@_nan_unless_finite
+def eigh(xp: Any, x: Array) -> tuple[Array, ...]:
+    return tuple(xp.linalg.eigh(x))
+
+
+@_kernel
+@_nan_unless_finite
+def eigvalsh(xp: Any, x: Array) -> Array:
+    return xp.linalg.eigvalsh(x)
+
+
+@_kernel
+@_nan_unless_finite
+def eig(xp: Any, x: Array) -> tuple[Array, Array]:
+    values, vectors = (y.astype(np.complex128) for y in xp.linalg.eig(x))
+    order = xp.argsort(values, -1, stable=True)
+    return xp.take_along_axis(values, order, -1), xp.take_along_axis(
+        vectors, order[..., None, :], -1
+    )
+
+
+@_kernel
+@_nan_unless_finite
+def eigvals(xp: Any, x: Array) -> Array:
+    return xp.sort(xp.linalg.eigvals(x).astype(np.complex128), -1)
+
+
+@_kernel
+@_nan_unless_finite
+def qr(xp: Any, x: Array, full: bool) -> tuple[Array, Array]:
+    q, r = xp.linalg.qr(x, "complete" if full else "reduced")
+    negative = (xp.eye(*r.shape[-2:], dtype=bool) & (r.real < 0)).any(-1, keepdims=True)
+    return xp.where(negative.mT, -q, q), xp.triu(xp.where(negative, -r, r))
+
+
+@_kernel
+@_nan_unless_finite
+def svd(xp: Any, x: Array, full: bool) -> tuple[Array, ...]:
+    return tuple(xp.linalg.svd(x, full_matrices=full))
+
+
+@_kernel
+@_nan_unless_finite
+def svdvals(xp: Any, x: Array) -> Array:
+    return xp.linalg.svd(x, compute_uv=False)
+
+
+@_kernel
+@_nan_unless_finite
+def pinv(xp: Any, x: Array, rtol: Array) -> Array:
+    u, s, vh = xp.linalg.svd(x, full_matrices=False)
+    reciprocals = xp.where(s > rtol * s[..., :1], 1 / s, 0)
+    return _adjoint((u * reciprocals[..., None, :]) @ vh)

@@ -1,0 +1,1 @@
+"""Looking into a run: printing, checking, comparing, and running without changing state."""

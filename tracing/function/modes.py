@@ -1,0 +1,117 @@
+"""Modes: a backend, run either eagerly or traced."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Self, final
+
+from unified_api.core.backend import entry_points
+from unified_api.core.context import ImmediateContext, current, is_on
+from unified_api.errors import BackendError
+from unified_api.ops.devices import current_backend
+from unified_api.tracing.function.compiled import call_eagerly, eagerly, function
+
+_active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
+_blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
+
+
+@final
+class Mode(str):
+    """A name such as `"jax-traced"` that knows how to run a model.
+
+    In a `with` block its backend is current, and every `function` is compiled if the mode is
+    traced and runs as plain Python if not. So a whole program changes mode in one place.
+
+    >>> double = ua.function(lambda x: x + x)
+    >>> with ua.Mode("numpy-eager"):
+    ...     double(np.ones(1)).tolist(), double.trace_count
+    ([2.0], 0)
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, name: str) -> Self:
+        backend, _, style = str(name).rpartition("-")
+        if backend not in entry_points() or style not in ("eager", "traced"):
+            raise BackendError(f"there is no mode {name!r}; the modes are {_installed()}")
+        return super().__new__(cls, name)
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend."""
+        return self.rpartition("-")[0]
+
+    @property
+    def traced(self) -> bool:
+        """Whether models run as graphs."""
+        return self.endswith("-traced")
+
+    def run(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model once in this mode. Arrays arrive, and are returned, as tensors."""
+        with entered(self):
+            if self.traced:
+                return function(model)(*args, **kwargs)
+            return call_eagerly(model, args, kwargs)
+
+    def __enter__(self) -> Self:
+        block = contextlib.ExitStack()
+        block.enter_context(entered(self))
+        _blocks.set((*_blocks.get(), block))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        *outer, block = _blocks.get()
+        _blocks.set(tuple(outer))
+        block.__exit__(*error)
+
+
+@contextlib.contextmanager
+def entered(mode: Mode) -> Iterator[None]:
+    """Make the mode's backend current, and in an eager mode let every `function` run as Python."""
+    token = _active.set(mode)
+    try:
+        backend = current_backend() if is_on(mode.backend) else mode.backend
+        with ImmediateContext(backend), eagerly(not mode.traced):
+            yield
+    finally:
+        _active.reset(token)
+
+
+def current_mode() -> Mode:
+    """The current backend: traced if the test or `run` around this call is, and else eager."""
+    active, root = _active.get(), current().root
+    if not isinstance(root, ImmediateContext):
+        return active or Mode("numpy-traced")
+    return Mode(f"{root.backend.name}-{'traced' if active and active.traced else 'eager'}")
+
+
+def modes() -> tuple[Mode, ...]:
+    """Every installed backend, eager and traced; or those that `$UNIFIED_API_MODES` lists.
+
+    That is a comma-separated list of modes, backends, `eager` or `traced`.
+    """
+    everything = _installed()
+    wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
+    selected = {word: [m for m in everything if word in (m, *m.rsplit("-", 1))] for word in wanted}
+    for word, matches in selected.items():
+        if not matches:
+            raise BackendError(f"{word!r} selects no mode; the modes are {everything}")
+    return tuple(
+        Mode(m) for m in everything if not wanted or any(m in x for x in selected.values())
+    )
+
+
+def run(model: Callable[..., Any], /, *args: Any, mode: str | None = None, **kwargs: Any) -> Any:
+    """Call a model once in a mode. A traced mode traces each time; `function` keeps the graph.
+
+    >>> ua.run(lambda x: x @ x, np.array([1.0, 2.0]), mode="jax-traced")
+    Tensor(5., dtype=float64)
+    """
+    return (current_mode() if mode is None else Mode(mode)).run(model, *args, **kwargs)
+
+
+def _installed() -> list[str]:
+    # "auto" only chooses between the first two, so it is no mode to test over.
+    backends = ["numpy", "jax", *sorted(entry_points().keys() - {"numpy", "jax", "auto"})]
+    return [f"{backend}-{style}" for backend in backends for style in ("eager", "traced")]

@@ -1,0 +1,202 @@
+"""The arguments of a call to a `function`: which are traced, and the key that they make."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.static import SLOT, Template, static_key
+from unified_api.core.tensor import Tensor, WeakScalar
+from unified_api.core.trees import Structure, flatten, has_dicts, map_leaves
+from unified_api.errors import ArgumentError, ArgumentTypeError
+from unified_api.ops.conversion import is_jax_array, to_numpy, to_tensor
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_STRUCTURE = "the structure of the arguments"
+_ONLY_TENSORS = frozenset({Tensor})
+
+
+class Call(NamedTuple):
+    """One call, flattened. The key is the structure followed by a part for each leaf."""
+
+    key: tuple[Hashable, ...]
+    leaves: list[Any]
+    tensors: list[Tensor]
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        return [x.spec for x in self.tensors]
+
+    @property
+    def template(self) -> Template:
+        structure: Any = self.key[0]
+        return Template(structure, [SLOT if isinstance(x, Tensor) else x for x in self.leaves])
+
+    def rebuild(self, parameters: Sequence[Tensor]) -> Any:
+        """The `(args, kwargs)` with the parameters in place of the tensors."""
+        weak = [type(x) is WeakScalar for x in self.leaves if isinstance(x, Tensor)]
+        return self.template.fill([WeakScalar(x) if w else x for x, w in zip(parameters, weak)])
+
+    def labels(self, function: Callable[..., Any]) -> list[str]:
+        """What the function calls each leaf, such as `params['w']`."""
+        structure: Any = self.key[0]
+        names = _positional_names(function)
+        labels = []
+        for accessor in structure.accessors():
+            name = accessor[1].entry
+            if accessor[0].entry == 0:
+                name = names[name] if name < len(names) else f"args[{name}]"
+            labels.append(accessor[2:].codify(name))
+        return labels
+
+    def tensor_labels(self, labels: Sequence[str]) -> list[str]:
+        return [label for label, x in zip(labels, self.leaves) if isinstance(x, Tensor)]
+
+    def describe(self, labels: Sequence[str]) -> dict[str, Any]:
+        """The signature, for `explain_change`."""
+        parts = [x.spec if isinstance(x, Tensor) else _brief(x) for x in self.leaves]
+        return {**dict(zip(labels, parts)), _STRUCTURE: self.key[0]}
+
+
+def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
+    """Flatten `(args, kwargs)`. With `specs`, a `TensorSpec` may stand for a tensor."""
+    leaves, structure = flatten(arguments)
+    if _ONLY_TENSORS.issuperset(map(type, leaves)):
+        return Call((structure, *[x.spec for x in leaves]), leaves, leaves)
+    key: list[Hashable] = [structure]
+    tensors = []
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            pass
+        elif isinstance(leaf, (np.ndarray, np.generic)):
+            leaf = leaves[index] = _host_tensor(to_numpy(leaf))
+        elif type(leaf) is TensorSpec:
+            if not specs:
+                raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
+            leaf = leaves[index] = Tensor(None, leaf)
+        elif is_jax_array(leaf):
+            leaf = leaves[index] = to_tensor(leaf)
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf._tensor())
+            key.append(leaf.spec if type(leaf) is Tensor else (WeakScalar, leaf.spec))
+        else:
+            key.append(static_key(leaf))
+    return Call(tuple(key), leaves, tensors)
+
+
+@final
+class Flattener:
+    """`flatten_call` for one function, which is nearly always called with the same kind of tree.
+
+    Checking a tree against a known structure is several times quicker than discovering it.
+    """
+
+    def __init__(self) -> None:
+        self._known: tuple[Structure, Structure] | None = None  # of `args`, and of the whole call
+        self._first = True
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if (known := self._known) is not None and not kwargs:
+            try:
+                leaves = known[0].flatten_up_to(args)
+            except ValueError:
+                self._known = None
+            else:
+                specs = [x.spec for x in leaves if type(x) is Tensor]
+                if len(specs) == len(leaves):
+                    return Call((known[1], *specs), leaves, leaves)
+        call = flatten_call((args, kwargs))
+        if self._first:
+            self._first = False
+            structure = flatten(args)[1]
+            if not kwargs and call.leaves is call.tensors and not has_dicts(structure):
+                self._known = structure, call.key[0]
+        return call
+
+
+def _host_tensor(array: np.ndarray) -> Tensor:
+    """The array as it is: a compiled call takes it to its device faster than `asarray` would."""
+    if current().tracing:
+        return current().constant(array)
+    return Tensor(array.view(), make_spec(array.shape, array.dtype))
+
+
+@final
+class DynamicArguments:
+    """The arguments whose Python numbers are traced."""
+
+    def __init__(
+        self, function: Callable[..., Any], wanted: Iterable[str | int] | str | int
+    ) -> None:
+        wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
+        names, parameters = _positional_names(function), _parameters(function)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = {names[x] if isinstance(x, int) and x < len(names) else x for x in wanted}
+        self._positions = {i for i, name in enumerate(names) if name in self._names}
+        self._positions |= {x for x in wanted if isinstance(x, int)}
+        for name in wanted:
+            if isinstance(name, str) and not takes_any and name not in [p.name for p in parameters]:
+                raise ArgumentError(
+                    f"function: `dynamic` names {name!r}, but the parameters are "
+                    f"{[p.name for p in parameters]}"
+                )
+
+    def mark(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """The arguments with those numbers as weak scalars."""
+        return (
+            tuple([_weaken(x) if i in self._positions else x for i, x in enumerate(args)]),
+            {name: _weaken(x) if name in self._names else x for name, x in kwargs.items()},
+        )
+
+
+def _weaken(x: Any) -> Any:
+    if type(x) in dtypes.DEFAULTS:
+        array = np.array(x) if type(x) is float else to_numpy(x, dtypes.DEFAULTS[type(x)])
+        return WeakScalar(_host_tensor(array))
+    return map_leaves(lambda leaf: _weaken(leaf) if type(leaf) in dtypes.DEFAULTS else leaf, x)
+
+
+def explain_change(old: dict[str, Any], new: dict[str, Any], rebound: str | None) -> str:
+    """Why a function was traced again, and what to do about it."""
+    if rebound is not None:
+        return (
+            f"`{rebound}`, which its body reads, keeps changing. "
+            "Pass it as an argument, or keep it in a ua.Variable."
+        )
+    for label, now in new.items():
+        before = old.get(label, "absent")
+        if before == now:
+            continue
+        if label == _STRUCTURE:
+            fix = "Keep it the same from call to call"
+        elif isinstance(now, TensorSpec):
+            fix = "Pad to a few sizes, or use .trace(ua.TensorSpec(...)) with None for that size"
+            before, now = (
+                f"{x} {x.shape}" if isinstance(x, TensorSpec) else x for x in (before, now)
+            )
+        else:
+            name = label.partition("[")[0].partition(".")[0]
+            fix = f"If it is a number, pass dynamic=[{name!r}]; else reuse one object"
+        return f"argument `{label}` was {before} and is now {now}. {fix}."
+    return "a static argument is a new object at each call. Reuse one object."
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    return [p.name for p in _parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _brief(value: Any) -> str:
+    plain = type(value) in dtypes.DEFAULTS or type(value) is str
+    return repr(value)[:60] if plain else f"<{type(value).__name__} at {id(value):#x}>"

@@ -1,0 +1,178 @@
+"""`cond`, `while_loop` and `scan`: plain Python when run immediately, subgraphs when traced."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.op import Op
+from unified_api.core.tensor import Operand, Tensor
+from unified_api.core.trees import flatten, map_leaves, paths
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
+from unified_api.ops.creation import arange
+from unified_api.ops.deferred import is_pending_size
+from unified_api.ops.manipulation import reshape, stack, unstack
+from unified_api.ops.shapes import as_int
+from unified_api.tracing.nested.subgraphs import check_specs, traced_cond, traced_scan, traced_while
+
+# Has no gradient, so that a loop without `max_steps` refuses one in every mode alike.
+unbounded_loop_op = Op("unbounded_loop", lambda x: x, transparent=True)
+
+
+def cond(
+    pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """`if_true(*operands)` if `pred` holds, else `if_false(*operands)`. Only that branch runs.
+
+    Both must give the same structure, shapes and dtypes.
+
+    >>> ua.function(lambda x: ua.cond(x > 0, ua.sqrt, ua.negative, x))(np.float64(9))
+    Tensor(3., dtype=float64)
+    """
+    operands = arrays_to_tensors(operands)
+
+    def branch(function: Callable[..., Any]) -> Callable[[], Any]:
+        return lambda: _as_tensors(function(*operands))
+
+    if type(pred) is not bool:
+        pred = _predicate("cond", pred)
+        if current().tracing:
+            return traced_cond(pred, branch(if_true), branch(if_false))
+    return branch(if_true if pred else if_false)()
+
+
+def while_loop(
+    cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, max_steps: int | None = None
+) -> Any:
+    """Repeat `state = body(state)` while `cond(state)` holds, and at most `max_steps` times.
+
+    The state keeps its structure, shapes and dtypes. It is differentiable only with `max_steps`.
+
+    >>> ua.while_loop(lambda s: s[0] < s[1], lambda s: (s[0] + s[1] + 1, s[1]), (2, 5))[0]
+    Tensor(8, dtype=int64)
+    """
+    if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
+        raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
+    carry = _Carry("while_loop", "state", state)
+
+    def test(leaves: Sequence[Tensor]) -> Tensor:
+        return _predicate("while_loop", cond(carry.tree(leaves)))
+
+    def step(leaves: Sequence[Tensor]) -> list[Tensor]:
+        leaves = carry.leaves(body(carry.tree(leaves)))
+        return [test(leaves), *leaves]
+
+    going, *leaves = test(carry.first), *carry.first
+    if current().tracing:
+        return carry.tree(traced_while(step, going, leaves, max_steps))
+    for _ in itertools.count() if max_steps is None else range(max_steps):
+        if not going:
+            break
+        going, *leaves = step(leaves)
+    return carry.tree(list(map(unbounded_loop_op, leaves)) if max_steps is None else leaves)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any = None,
+    *,
+    length: int | Tensor | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`; stack the `y`s.
+
+    `xs` is a tree of tensors, or `None` with a `length`. Traced, the step is recorded once.
+
+    >>> ua.scan(lambda total, x: (total + x, total), 0, np.arange(1, 5))
+    (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
+    """
+    state = _Carry("scan", "carry", carry)
+    sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
+    used = len(sequences)
+    if isinstance(length, Tensor) and is_pending_size(length):
+        sequences, length = [*sequences, arange(length)], None  # which brings it at the call
+    length = _length(sequences, length)
+
+    def flat_step(leaves: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+        result = step(state.tree(leaves), xs_structure.unflatten(x[:used]))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ArgumentTypeError(f"scan: the step must return a pair (carry, y), got {result!r}")
+        return state.leaves(result[0]), _only_tensors("scan", "y", result[1])
+
+    if current().tracing or not length:  # with no steps, only a trace can tell the shapes of `y`
+        leaves, ys = traced_scan(flat_step, state.first, sequences, length, reverse)
+        return state.tree(leaves), ys
+    leaves, columns = state.first, [unstack(x) for x in sequences]
+    rows: list[Any] = []
+    for i in range(length)[:: -1 if reverse else 1]:
+        leaves, y = flat_step(leaves, [column[i] for column in columns])
+        if rows:
+            check_specs("scan: every step must give the same `y`", "y", rows[0], y)
+        rows.append(y)
+    rows = rows[::-1] if reverse else rows
+    return state.tree(leaves), map_leaves(lambda *column: stack(column), *rows)
+
+
+class _Carry:
+    """A tree that goes round a loop, and must come back as it went."""
+
+    def __init__(self, name: str, role: str, tree: Any) -> None:
+        self._name, self._role = name, role
+        self._initial = _only_tensors(name, role, tree)
+        self.first, self._structure = flatten(self._initial)
+
+    def tree(self, leaves: Sequence[Tensor]) -> Any:
+        return self._structure.unflatten(leaves)
+
+    def leaves(self, tree: Any) -> list[Tensor]:
+        rule = f"{self._name}: the {self._role} must come back as it went in"
+        return check_specs(
+            rule, self._role, self._initial, _only_tensors(self._name, self._role, tree)
+        )
+
+
+def _as_tensors(tree: Any) -> Any:
+    def convert(x: Any) -> Any:
+        return to_tensor(x) if isinstance(x, Operand) or is_array(x) or scalar_type(x) else x
+
+    return tree if type(tree) is Tensor else map_leaves(convert, tree)
+
+
+def _only_tensors(name: str, role: str, tree: Any) -> Any:
+    tree = _as_tensors(tree)
+    for index, leaf in enumerate(flatten(tree)[0]):
+        if type(leaf) is not Tensor:
+            raise ArgumentTypeError(
+                f"{name}: {paths(tree, role)[index]} is {leaf!r}, which is no tensor or number; "
+                "close over it instead"
+            )
+    return tree
+
+
+def _predicate(name: str, pred: Any) -> Tensor:
+    tensor = to_tensor(pred)
+    if tensor.dtype is not dtypes.bool:
+        raise DTypeError(f"{name}: the condition must be a bool, got {tensor.dtype}; compare it")
+    if tensor.size not in (1, None):
+        raise ShapeError(
+            f"{name}: the condition must be one value, got shape {tensor.shape}; "
+            "reduce it with ua.any or ua.all, or choose elementwise with ua.where"
+        )
+    return reshape(tensor, ())
+
+
+def _length(sequences: Sequence[Tensor], length: Any) -> int | None:
+    """The number of steps, or `None` if it is known only at the call."""
+    if any(x.ndim == 0 for x in sequences):
+        raise ShapeError("scan: every tensor in xs needs a first axis to scan over")
+    lengths = {x.shape[0] for x in sequences if x.shape is not None} - {None}
+    if length is not None:
+        lengths.add(as_int("scan", "the length", length))
+    elif not sequences:
+        raise ArgumentError("scan: without any tensor in xs, it needs a `length`")
+    if len(lengths) > 1 or min(lengths, default=0) < 0:
+        raise ShapeError(f"scan: there must be one length, at least 0; got {sorted(lengths)}")
+    return lengths.pop() if lengths else None

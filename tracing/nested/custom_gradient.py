@@ -1,0 +1,257 @@
+"""`custom_gradient`: a function in our ops, with a backward of the user's own.
+
+The body runs as any code does, so what the backward closes over stays differentiable. One
+transparent node then takes over the gradient of its results.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, final, overload
+
+import numpy as np
+
+from unified_api.core.context import ImmediateContext, Layer, Tensors, current
+from unified_api.core.op import Attrs, Op
+from unified_api.core.source import Location
+from unified_api.core.static import SLOT, split
+from unified_api.core.tensor import Tensor
+from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
+from unified_api.errors import ArgumentTypeError, GradientError
+from unified_api.ops.conversion import arrays_to_tensors, to_tensor
+from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.variable import Variable
+from unified_api.tracing.builder import trace
+from unified_api.tracing.function.guards import cell_contents
+from unified_api.tracing.graph import Graph
+
+if TYPE_CHECKING:
+    from unified_api.core.program import Program
+
+# Inputs: the body's results, its arguments, the other tensors that it used, and then those that
+# only the backward may need. The attributes count the first three groups.
+custom_gradient_op = Op(
+    "custom_gradient",
+    lambda *specs, results, **_: specs[:results],
+    multiple=True,
+    transparent=True,
+)
+
+
+@final
+class CustomGradient:
+    """What `custom_gradient` returns."""
+
+    def __init__(self, body: Callable[..., Any], surrogate: bool) -> None:
+        if not callable(body):
+            raise ArgumentTypeError(f"custom_gradient needs something to call, got {body!r}")
+        functools.update_wrapper(self, body, updated=())
+        self.body = body
+        self.name: str = getattr(body, "__name__", type(body).__name__)
+        self.surrogate = surrogate
+        code = getattr(body, "__code__", None)
+        self.location = code and Location(code.co_filename, code.co_firstlineno)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = map_leaves(lambda x: x.value if type(x) is Variable else x, arrays_to_tensors(args))
+        with _Observer() as seen:
+            returned = self.body(*args, **kwargs)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
+            raise ArgumentTypeError(
+                f"{self.name}: a custom_gradient function must return (result, backward)"
+            )
+        result = arrays_to_tensors(returned[0])
+        if isinstance(current(), ImmediateContext):
+            return result
+        call = Backward(self, args, kwargs, result, returned[1])
+        results, arguments = _tensors(result), _tensors(args)
+        inside = {*seen.made, *arguments}
+        captured = [x for x in dict.fromkeys([*seen.used, *results]) if x not in inside]
+        inputs = [*results, *arguments, *captured]
+        if current().tracing:  # the graph must keep all that the backward might ask for
+            listed = set(inputs)
+            reachable = [*seen.made, *seen.stopped, *_closed_over(returned[1], set())]
+            inputs += [x for x in dict.fromkeys(reachable) if x not in listed]
+        call.inputs = tuple(inputs)
+        counts = {"results": len(results), "arguments": len(arguments), "captured": len(captured)}
+        return call.results.fill(custom_gradient_op.apply(*inputs, backward=call, **counts))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return CustomGradient(types.MethodType(self.body, instance), self.surrogate)
+
+
+@overload
+def custom_gradient(body: Callable[..., Any], /, *, surrogate: bool = False) -> CustomGradient: ...
+@overload
+def custom_gradient(
+    *, surrogate: bool = False
+) -> Callable[[Callable[..., Any]], CustomGradient]: ...
+def custom_gradient(body: Any = None, /, *, surrogate: bool = False) -> Any:
+    """Decorate a function that returns `(result, backward)`.
+
+    `backward(g)` returns a gradient, or `None`, for each positional argument; for one argument it
+    may return it bare. `surrogate` tells the checker that it is not meant to be the true gradient.
+
+    >>> @ua.custom_gradient(surrogate=True)
+    ... def straight_through_sign(x):
+    ...     return ua.sign(x), lambda g: g
+    >>> ua.grad(straight_through_sign)(3.0)
+    Tensor(1., dtype=float64)
+    """
+    if body is None:
+        return lambda body: CustomGradient(body, surrogate)
+    return CustomGradient(body, surrogate)
+
+
+@final
+class Backward:
+    """The backward of one call of a `custom_gradient` function."""
+
+    inputs: Tensors  # of the node, as they were when the closure was made
+
+    def __init__(
+        self,
+        function: CustomGradient,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        closure: Callable[[Any], Any],
+    ) -> None:
+        self.function, self.kwargs, self._closure = function, kwargs, closure
+        self.arguments = split(args, Tensor).template
+        self.results, results = split(result, Tensor)
+        self._specs = [y.spec for y in results]
+
+    def __call__(self, cotangents: Sequence[Tensor], inputs: Tensors) -> list[Tensor | None]:
+        """A gradient for each tensor among the arguments."""
+        if all(now is then for now, then in zip(inputs, self.inputs)):
+            return self._run_closure(*cotangents)
+        # The node has been replayed, so the closure's own tensors are out of date.
+        return _run_graph(self, cotangents, inputs)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The closure, traced on first need, since it may call the function itself."""
+        return trace(self._run_closure, self._specs, f"backward of {self.function.name}")
+
+    @functools.cached_property
+    def sources(self) -> Sequence[Tensor | int]:
+        """What `graph` captured: each a position among the node's inputs, or another tensor."""
+        positions = {x: position for position, x in enumerate(self.inputs)}
+        return [positions.get(x, x) for x in self.graph._captures]
+
+    def _run_closure(self, *cotangents: Tensor) -> list[Tensor | None]:
+        name, positions = self.function.name, self.arguments.structure.children()
+        returned = self._closure(self.results.fill(cotangents))
+        bare = not isinstance(returned, tuple | list) or [flatten(returned)[1]] == positions
+        gradients = (returned,) if bare else returned
+        if len(gradients) != len(positions):
+            raise GradientError(
+                f"{name}: the backward returned {len(gradients)} gradients for {len(positions)} "
+                "arguments; return a tuple with one for each, and None for those that have none"
+            )
+        flat: list[Any] = []
+        for index, (structure, gradient) in enumerate(zip(positions, gradients)):
+            what = f"{name}: the gradient of argument {index}"
+            missing = [None] * structure.num_leaves
+            flat += missing if gradient is None else leaves_like(structure, gradient, what)
+        found = [g for g, leaf in zip(flat, self.arguments.leaves) if leaf is SLOT]
+        return [None if g is None else to_tensor(g) for g in found]
+
+    def __repr__(self) -> str:
+        return repr(self.function.name)
+
+
+class SavedFunction(NamedTuple):
+    """What a file knows of a `custom_gradient` function."""
+
+    name: str
+    surrogate: bool
+
+
+@final
+class SavedBackward:
+    """A `Backward` from a file: its graph, or else the reason why the file could not keep that."""
+
+    def __init__(
+        self, function: SavedFunction, graph: Graph | str, sources: Sequence[Tensor | int] = ()
+    ) -> None:
+        self.function, self._graph, self.sources = function, graph, sources
+        self.kept = isinstance(graph, Graph)
+
+    def __call__(self, cotangents: Sequence[Tensor], inputs: Tensors) -> list[Tensor | None]:
+        return _run_graph(self, cotangents, inputs)
+
+    @property
+    def graph(self) -> Graph:
+        if isinstance(self._graph, str):
+            raise GradientError(
+                f"the file does not hold this backward of custom_gradient {self!r}: {self._graph}. "
+                "Differentiate the Python function instead."
+            )
+        return self._graph
+
+    def __repr__(self) -> str:
+        return repr(self.function.name)
+
+
+def _run_graph(
+    backward: Backward | SavedBackward, cotangents: Sequence[Tensor], inputs: Tensors
+) -> list[Tensor | None]:
+    captures = [inputs[x] if isinstance(x, int) else x for x in backward.sources]
+    gradients: list[Tensor | None] = backward.graph._run(cotangents, captures)
+    return gradients
+
+
+@final
+class _Observer(Layer):
+    """Notes which tensors a body uses and which it makes."""
+
+    def __init__(self) -> None:
+        self.used: list[Tensor] = []
+        self.stopped: list[Tensor] = []
+        self.made: list[Tensor] = []
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        (self.stopped if op is stop_gradient_op else self.used).extend(inputs)
+        return self._note(self.parent.execute(op, inputs, attrs))
+
+    def call(self, program: Program, inputs: Tensors) -> Tensors:
+        self.used.extend(inputs)
+        given = set(inputs)
+        outputs = self.parent.call(program, inputs)
+        self._note(tuple(y for y in outputs if y not in given))
+        return outputs
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        return self._note((self.parent.constant(array),))[0]
+
+    def read(self, variable: Variable) -> Tensor:
+        self.stopped.append(self.parent.read(variable))
+        return self.stopped[-1]
+
+    def _note(self, outputs: Tensors) -> Tensors:
+        self.made.extend(outputs)
+        return outputs
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [to_tensor(x) for x in leaves(tree) if isinstance(x, Tensor)]
+
+
+def _closed_over(value: Any, seen: set[int]) -> Iterator[Tensor]:
+    """The tensors that a function can reach through its closure and its defaults."""
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor):
+            yield to_tensor(leaf)
+        elif id(leaf) not in seen:
+            seen.add(id(leaf))
+            if isinstance(leaf, functools.partial):
+                yield from _closed_over((leaf.func, leaf.args, leaf.keywords), seen)
+            elif isinstance(leaf, types.FunctionType):
+                cells = [cell_contents(cell, "", None) for cell in leaf.__closure__ or ()]
+                yield from _closed_over((cells, leaf.__defaults__, leaf.__kwdefaults__), seen)

@@ -1,0 +1,217 @@
+"""`custom_op`: opaque NumPy code as an op that runs in every mode."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import numpy as np
+
+from unified_api.core import dtypes
+from unified_api.core.op import Op
+from unified_api.core.source import user_line
+from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.static import Template, split
+from unified_api.core.tensor import Operand
+from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
+from unified_api.ops.casting import cast
+from unified_api.ops.conversion import common_dtype, scalar_type, to_tensor
+
+
+@final
+class CustomOp:
+    """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        vjp: Callable[..., Any] | None,
+        infer: Callable[..., Any] | None,
+        jax: Callable[..., Any] | None,
+        name: str | None,
+        surrogate: bool,
+    ) -> None:
+        for role, function in {"kernel": kernel, "vjp": vjp, "infer": infer, "jax": jax}.items():
+            if not callable(function) and (function is not None or role == "kernel"):
+                raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
+        self.kernel, self.vjp, self.infer, self.jax = kernel, vjp, infer, jax
+        self.name = str(name or getattr(kernel, "__name__", "custom_op"))
+        self.surrogate = surrogate
+        self.location = user_line()
+        self._wants_outputs = vjp is not None and _has_parameter(vjp, "outputs")
+
+    def __call__(self, *args: Any, **attrs: Any) -> Any:
+        options, tensors = split(attrs, Operand)
+        if tensors:
+            raise ArgumentTypeError(
+                f"{self.name}: keywords are static, so pass tensors as positional arguments"
+            )
+        operands = [x if scalar_type(x) else to_tensor(x) for x in args]
+        inputs = [
+            cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands
+        ]
+        outputs = custom_op_op.apply(*inputs, op=self, options=options)
+        if len(outputs) == 1 and not self._specs([x.spec for x in inputs], options)[1]:
+            return outputs[0]
+        return outputs
+
+    def _scalar_dtype(self, x: Any, operands: Sequence[Any]) -> dtypes.DType:
+        """A Python number is weak. But unless the op is elementwise, an integer may be an index."""
+        arrays = [other for other in operands if not scalar_type(other)]
+        if self.infer is None:
+            return common_dtype([x, *arrays])
+        integral = scalar_type(x) in (bool, int)
+        return common_dtype([x, *(a for a in arrays if a.spec.inexact and not integral)])
+
+    def _specs(
+        self, specs: Sequence[TensorSpec], options: Template
+    ) -> tuple[tuple[TensorSpec, ...], bool]:
+        """The output specs, and whether they come as a tuple."""
+        if self.infer is None:
+            shape = broadcast_shape(*[spec.shape for spec in specs])
+            return (make_spec(shape, common_dtype([spec.dtype for spec in specs])),), False
+        inferred = self.infer(*specs, **options.fill())
+        several = isinstance(inferred, tuple | list)
+        found = tuple(inferred) if several else (inferred,)
+        known = all(spec.static for spec in specs)
+        if not all(isinstance(x, TensorSpec) and (x.static or not known) for x in found):
+            raise ArgumentTypeError(
+                f"`infer` of {self.name!r} must return a ua.TensorSpec with every size known, or a "
+                f"tuple of them; got {inferred!r}"
+            )
+        return found, several
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+def custom_op(
+    kernel: Callable[..., Any],
+    vjp: Callable[..., Any] | None = None,
+    infer: Callable[..., Any] | None = None,
+    jax: Callable[..., Any] | None = None,
+    name: str | None = None,
+    *,
+    surrogate: bool = False,
+) -> CustomOp:
+    """An op from NumPy code, such as SciPy, Numba or C. It runs in every mode.
+
+    `kernel(*arrays, **attrs)` returns an array or a tuple of them. `vjp(g, *arrays, **attrs)`
+    returns a gradient or `None` for each array, and is handed the kernel's results too if it has
+    a keyword parameter `outputs`. `infer(*specs, **attrs)` gives the specs of the results; by
+    default there is one, as for an elementwise op. Under XLA the kernel is a host callback, unless
+    `jax` gives one in `jax.numpy`. `surrogate` tells the checker that `vjp` is meant to be untrue.
+
+    >>> cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,))
+    >>> ua.grad(cube)(2.0)
+    Tensor(12., dtype=float64)
+    """
+    return CustomOp(kernel, vjp, infer, jax, name, surrogate)
+
+
+def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np.ndarray]:
+    specs, _ = op._specs([make_spec(x.shape, x.dtype) for x in arrays], options)
+    results = _call_isolated(op.kernel, arrays, options.fill())
+    results = [np.array(y) for y in (results if isinstance(results, tuple) else (results,))]
+    check_results(op, "kernel", results, specs)
+    return results
+
+
+def check_results(
+    op: CustomOp, role: str, results: Sequence[Any], specs: Sequence[TensorSpec]
+) -> None:
+    """Raise unless a kernel gave what `infer` promised."""
+    source = "`infer`" if op.infer else "the default `infer`, which is for elementwise ops,"
+    prefix, fix = (
+        f"{op.name}: the {role} returned",
+        "fix the kernel, or pass an `infer` that fits it",
+    )
+    if len(results) != len(specs):
+        raise ShapeError(f"{prefix} {len(results)} results but {source} gave {len(specs)}; {fix}")
+    for y, spec in zip(results, specs):
+        if y.shape != spec.shape:
+            raise ShapeError(f"{prefix} shape {y.shape} but {source} gave {spec.shape}; {fix}")
+        if y.dtype != spec.dtype:
+            raise DTypeError(f"{prefix} {y.dtype} but {source} gave {spec.dtype}; {fix}")
+
+
+def _run_vjp(
+    *arrays: np.ndarray, op: CustomOp, options: Template, results: int, wanted: tuple[bool, ...]
+) -> list[np.ndarray]:
+    assert op.vjp is not None
+    arrays = tuple(map(_read_only, arrays))
+    inputs, attrs = arrays[results : results + len(wanted)], options.fill()
+    _, several = op._specs([make_spec(x.shape, x.dtype) for x in inputs], options)
+    if op._wants_outputs:
+        attrs["outputs"] = arrays[-results:] if several else arrays[-1]
+    gradients = _call_isolated(op.vjp, (arrays[:results] if several else arrays[0], *inputs), attrs)
+    if not isinstance(gradients, tuple | list):
+        gradients = (gradients,)
+    if len(gradients) != len(inputs):
+        raise GradientError(
+            f"{op.name}: the vjp returned {len(gradients)} gradients for {len(inputs)} arguments; "
+            "return a tuple with one for each, and None for those that have none"
+        )
+    broadcast = arrays[0].shape if op.infer is None else None
+    return [
+        _fitted(op, i, gradients[i], inputs[i], broadcast) for i in range(len(inputs)) if wanted[i]
+    ]
+
+
+def _fitted(
+    op: CustomOp, index: int, gradient: Any, x: np.ndarray, broadcast: tuple[int, ...] | None
+) -> np.ndarray:
+    """A gradient in the shape and dtype of its argument, summed back if that was broadcast."""
+    array = np.zeros_like(x) if gradient is None else np.asarray(gradient)
+    if array.shape != x.shape:
+        if array.shape != broadcast:
+            raise ShapeError(
+                f"{op.name}: the vjp returned a gradient of shape {array.shape} for argument "
+                f"{index}, which has shape {x.shape}"
+            )
+        sizes = (1,) * (array.ndim - x.ndim) + x.shape
+        array = array.sum(tuple(i for i, n in enumerate(sizes) if n == 1)).reshape(x.shape)
+    with np.errstate(all="ignore"):
+        return np.array(array if x.dtype in dtypes.COMPLEX else array.real, x.dtype)
+
+
+def _call_isolated(function: Callable[..., Any], args: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """Call user code as XLA's callback thread would: on read-only arrays and in no context."""
+
+    def call() -> Any:
+        with np.errstate(all="ignore"):
+            return function(*[x if type(x) is tuple else _read_only(x) for x in args], **attrs)
+
+    return contextvars.Context().run(call)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _infer_vjp(
+    *specs: TensorSpec, results: int, wanted: Sequence[bool], **_: Any
+) -> list[TensorSpec]:
+    return [spec for spec, want in zip(specs[results:], wanted) if want]
+
+
+custom_op_op = Op(
+    "custom_op",
+    lambda *specs, op, options: op._specs(specs, options)[0],
+    multiple=True,
+    host=_run_kernel,
+)
+
+# Inputs: a cotangent for each result, the op's inputs, and its results if the vjp wants them.
+custom_vjp_op = Op("custom_vjp", _infer_vjp, multiple=True, host=_run_vjp)

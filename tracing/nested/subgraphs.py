@@ -1,0 +1,246 @@
+"""The ops that hold programs, and tracing Python functions into them.
+
+What a branch or a loop body closes over becomes operands, and what it assigns becomes outputs or
+carries. So these ops are pure, and neither gradients nor backends ever see a variable.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api.core import dtypes
+from unified_api.core.context import Tensors, current
+from unified_api.core.op import Op
+from unified_api.core.program import Program
+from unified_api.core.spec import MAX_RANK, TensorSpec, common_shape, shapes_agree
+from unified_api.core.static import split, static_key
+from unified_api.core.tensor import Placeholder, Tensor
+from unified_api.core.trees import flatten, leaves_like, paths
+from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
+from unified_api.ops.deferred import is_pending_size
+from unified_api.tracing.builder import trace
+from unified_api.tracing.graph import Graph, specialize
+
+
+def _infer_cond(*_: TensorSpec, if_true: Program, if_false: Program) -> list[TensorSpec]:
+    _check_flat("both branches must give the same", if_true.output_specs, if_false.output_specs)
+    pairs = zip(if_true.output_specs, if_false.output_specs)
+    return [a.with_shape(common_shape([a.shape, b.shape])) for a, b in pairs]
+
+
+def _rebuild_cond(pred: Tensor, *operands: Tensor, **branches: Program) -> Tensors:
+    return cond_op.apply(
+        pred, *operands, **{name: _refit(p, (), operands) for name, p in branches.items()}
+    )
+
+
+def _infer_while(
+    *specs: TensorSpec, body: Program, carries: int, max_steps: int | None
+) -> Sequence[TensorSpec]:
+    _check_flat("the state must come back as it went in", specs[:carries], body.output_specs)
+    return specs[:carries]
+
+
+def _rebuild_while(*inputs: Tensor, body: Program, carries: int, max_steps: int | None) -> Tensors:
+    body = _refit(body, [x.spec for x in inputs[:carries]], inputs[carries:])
+    return while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
+
+
+def _infer_scan(
+    *specs: TensorSpec, body: Program, carries: int, scanned: int, length: int | None, reverse: bool
+) -> list[TensorSpec]:
+    _check_flat("the carry must come back as it went in", specs[:carries], body.output_specs)
+    for x in specs[carries : carries + scanned]:
+        if x.shape is not None and not shapes_agree(x.shape[:1], (length,)):
+            raise ShapeError(f"every tensor in xs must have length {length}, got shape {x.shape}")
+    ys = body.output_specs[carries:]
+    return [
+        *specs[:carries],
+        *(y if y.shape is None else y.with_shape((length, *y.shape)) for y in ys),
+    ]
+
+
+def _rebuild_scan(
+    *inputs: Tensor, body: Program, carries: int, scanned: int, length: int | None, reverse: bool
+) -> Tensors:
+    specs, xs = [x.spec for x in inputs], slice(carries, carries + scanned)
+    lengths = [length, *(x.shape[0] for x in specs[xs] if x.shape)]
+    length = next((n for n in lengths if n is not None), None)
+    specs[xs] = map(_element, specs[xs])
+    attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": reverse}
+    return scan_op.apply(*inputs, body=_refit(body, specs[: xs.stop], inputs[xs.stop :]), **attrs)
+
+
+def _refit(program: Program, varying: Sequence[TensorSpec], fixed: Sequence[Tensor]) -> Program:
+    """The program for inputs whose shapes, or whose values as sizes, are better known."""
+    if any(_known_size(x) is not None or is_pending_size(x) for x in fixed):
+        return _subprogram(lambda *inputs: program.replay(inputs), varying, fixed)
+    return specialize(program, [*varying, *(x.spec for x in fixed)])
+
+
+def _subprogram(
+    function: Callable[..., Tensors], varying: Sequence[TensorSpec], fixed: Sequence[Tensor]
+) -> Program:
+    """Trace a branch or a body. A size from `shape` among its fixed operands is one inside too."""
+
+    def stand_in(parameter: Tensor, operand: Tensor) -> Tensor:
+        known = _known_size(operand)
+        parameter._data.from_shapes = is_pending_size(operand)
+        return parameter if known is None else current().constant(known)
+
+    def run(*inputs: Tensor) -> Tensors:
+        return function(*inputs[: len(varying)], *map(stand_in, inputs[len(varying) :], fixed))
+
+    return trace(run, [*varying, *(x.spec for x in fixed)])._program
+
+
+def _known_size(x: Tensor) -> np.ndarray | None:
+    is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
+    return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
+
+
+# Inputs: the predicate, then the operands of either branch.
+cond_op = Op("cond", _infer_cond, multiple=True, rebuild=_rebuild_cond)
+
+# Inputs: the carries, the first of which says whether to go on, then operands that stay fixed.
+# The body takes all of them and gives the next carries.
+while_op = Op("while_loop", _infer_while, multiple=True, rebuild=_rebuild_while)
+
+# Inputs: the carries, the scanned tensors, then operands that stay fixed. The body gives the next
+# carries, then the tensors to stack. Until lowering, these end with the carries that it was given.
+scan_op = Op("scan", _infer_scan, multiple=True, rebuild=_rebuild_scan)
+
+
+def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Record `cond` for two functions that give trees of tensors."""
+    first = trace(if_true, name="if_true")
+    expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
+    rule = "cond: both branches must give the same"
+    second = trace(
+        lambda: split(check_specs(rule, "result", expected, if_false()), Tensor).taken,
+        name="if_false",
+    )
+    closure = _Closure(first, second)
+    operands = (*closure.state, *closure.fixed)
+
+    def program(graph: Graph) -> Program:
+        def run(*inputs: Tensor) -> Tensors:
+            results, state = closure.apply(graph, (), inputs)
+            return (*results, *state)
+
+        return _subprogram(run, (), operands)
+
+    outputs = cond_op.apply(pred, *operands, if_true=program(first), if_false=program(second))
+    count = len(first.outputs)
+    closure.assign(outputs[count:])
+    return first._results.fill(outputs[:count])
+
+
+def traced_while(
+    step: Callable[[Sequence[Tensor]], list[Tensor]],
+    going: Tensor,
+    carry: Sequence[Tensor],
+    max_steps: int | None,
+) -> Tensors:
+    """Record `while_loop` for a step from the carry to whether to go on and the next carry."""
+    graph = trace(lambda *xs: step(xs), [x.spec for x in carry], "while_loop")
+    closure, count = _Closure(graph), 1 + len(carry)
+    inputs = (going, *carry, *closure.state, *closure.fixed)
+
+    def run(*xs: Tensor) -> Tensors:
+        results, state = closure.apply(graph, xs[1:count], xs[count:])
+        return (*results, *state)
+
+    carries = count + len(closure.state)
+    body = _subprogram(run, [x.spec for x in inputs[:carries]], closure.fixed)
+    outputs = while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
+    closure.assign(outputs[count:])
+    return outputs[1:count]
+
+
+def traced_scan(
+    step: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]],
+    carry: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    length: int | None,
+    reverse: bool,
+) -> tuple[list[Tensor], Any]:
+    """Record `scan` for a step over flat carries and elements. Its `y` may be any tree."""
+    count, elements = len(carry), [_element(x.spec) for x in xs]
+    specs = [*(x.spec for x in carry), *elements]
+    graph = trace(lambda *leaves: step(leaves[:count], leaves[count:]), specs, "scan")
+    closure = _Closure(graph)
+    carries = count + len(closure.state)
+    end = carries + len(xs)
+
+    def run(*inputs: Tensor) -> Tensors:
+        arguments = (*inputs[:count], *inputs[carries:end])
+        results, state = closure.apply(graph, arguments, (*inputs[count:carries], *inputs[end:]))
+        return (*results[:count], *state, *results[count:], *inputs[:carries])
+
+    inputs = (*carry, *closure.state, *xs, *closure.fixed)
+    outputs = scan_op.apply(
+        *inputs,
+        body=_subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed),
+        carries=carries,
+        scanned=len(xs),
+        length=length,
+        reverse=bool(reverse),
+    )
+    closure.assign(outputs[count:carries])
+    last, ys = graph._results.fill((*outputs[:count], *outputs[carries : len(outputs) - carries]))
+    return list(last), ys
+
+
+class _Closure:
+    """What some graphs use besides parameters: `state` that they assign, and `fixed` values."""
+
+    def __init__(self, *graphs: Graph) -> None:
+        self._written = list(dict.fromkeys(v for graph in graphs for v in graph._writes))
+        sources = [*self._written, *(x for g in graphs for x in (*g._reads, *g._captures))]
+        self._sources = list(dict.fromkeys(sources))
+        values = [source._tensor() for source in self._sources]
+        self.state, self.fixed = values[: len(self._written)], values[len(self._written) :]
+
+    def apply(
+        self, graph: Graph, arguments: Sequence[Tensor], operands: Sequence[Tensor]
+    ) -> tuple[Tensors, list[Tensor]]:
+        """The graph's results and the next state, given stand-ins for `state` and `fixed`."""
+        values = dict(zip(self._sources, operands, strict=True))
+        hidden = [values[source] for source in (*graph._captures, *graph._reads)]
+        outputs = graph._program.replay([*arguments, *hidden])
+        count = len(graph.outputs)
+        values.update(zip(graph._writes, outputs[count:]))
+        return outputs[:count], [values[variable] for variable in self._written]
+
+    def assign(self, state: Sequence[Tensor]) -> None:
+        for variable, value in zip(self._written, state, strict=True):
+            current().write(variable, value)
+
+
+def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:
+    """The leaves of `actual` in the order of `expected`, whose specs they must have."""
+    wanted, structure = flatten(expected)
+    found = leaves_like(structure, actual, f"{rule}; the {root}")
+    for index, (a, b) in enumerate(zip(wanted, found)):
+        if type(a) is Tensor and type(b) is Tensor:
+            if a.spec is not b.spec:
+                _check_flat(f"{rule}; {paths(expected, root)[index]}", [a.spec], [b.spec])
+        elif static_key(a) != static_key(b):
+            shown = [x.spec if isinstance(x, Tensor) else x for x in (a, b)]
+            path = paths(expected, root)[index]
+            raise ArgumentTypeError(f"{rule}; {path}: got {shown[0]!r} and then {shown[1]!r}")
+    return found
+
+
+def _check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[TensorSpec]) -> None:
+    for a, b in zip(expected, actual):
+        if a.dtype is not b.dtype:
+            raise DTypeError(f"{rule}: got {a.dtype} and then {b.dtype}; convert one with astype")
+        if not shapes_agree(a.shape, b.shape):
+            raise ShapeError(f"{rule}: got shape {a.shape} and then {b.shape}")
+
+
+def _element(spec: TensorSpec) -> TensorSpec:
+    return spec if spec.shape is None else spec.with_shape(spec.shape[1:])

@@ -1,0 +1,1 @@
+"""What everything else is built on. It knows no op and no backend."""

@@ -1,0 +1,101 @@
+"""Python values that are fixed when a graph is made, and trees that mix them with tensors."""
+
+import struct
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from unified_api.core.trees import Structure, flatten
+
+
+@final
+class Same:
+    """Compares an object by identity, and keeps it alive so that its id is not reused."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Same and other.target is self.target
+
+
+def static_key(value: Any) -> Hashable:
+    """Equal only for values that act alike: `1`, `1.0` and `True` differ, as do signed zeros."""
+    kind: Any = type(value)
+    if kind is int or kind is bool or kind is str:
+        return kind, value
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, float | complex):
+        return kind, struct.pack("dd", value.real, value.imag)
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(map(static_key, value))
+    if kind is slice:
+        return kind, *map(static_key, (value.start, value.stop, value.step))
+    if kind is bytearray:
+        return kind, bytes(value)
+    if kind.__hash__ is object.__hash__:
+        return Same(value)
+    try:
+        hash(value)
+    except TypeError:
+        return Same(value)
+    return kind, value
+
+
+@final
+class Slot:
+    """Marks the place of a tensor in a `Template`."""
+
+    def __repr__(self) -> str:
+        return "<tensor>"
+
+
+SLOT = Slot()
+
+
+@final
+class Template:
+    """A tree whose tensors have been taken out. It is hashable, so it can be an op's attribute."""
+
+    __slots__ = ("_key", "_only_slots", "leaves", "structure")
+
+    def __init__(self, structure: Structure, leaves: Iterable[Any]) -> None:
+        self.structure = structure
+        self.leaves = tuple(leaves)
+        self._only_slots = all(leaf is SLOT for leaf in self.leaves)
+        self._key = (structure, *map(static_key, self.leaves))
+
+    def fill(self, tensors: Sequence[Any] = ()) -> Any:
+        """The tree, with `tensors` in the slots."""
+        if self._only_slots:
+            return self.structure.unflatten(tensors)
+        rest = iter(tensors)
+        return self.structure.unflatten([next(rest) if x is SLOT else x for x in self.leaves])
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Template and other._key == self._key
+
+    def __repr__(self) -> str:
+        return repr(self.structure.unflatten(self.leaves))
+
+
+class Split(NamedTuple):
+    template: Template
+    taken: list[Any]
+
+
+def split(tree: Any, kinds: type | tuple[type, ...] = ()) -> Split:
+    """Take the leaves that are instances of `kinds` out of a tree."""
+    leaves, structure = flatten(tree)
+    template = Template(structure, [SLOT if isinstance(x, kinds) else x for x in leaves])
+    return Split(template, [x for x in leaves if isinstance(x, kinds)])

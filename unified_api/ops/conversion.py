@@ -1,0 +1,114 @@
+"""Turning what users pass into tensors: arrays, numbers, nested lists and variables."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.dtypes import DType
+from unified_api.core.spec import make_spec
+from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core.trees import flatten
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ShapeError
+
+_SCALAR_TYPES = {dtype: kind for kind, dtype in dtypes.DEFAULTS.items()}
+
+
+def to_tensor(x: Any) -> Tensor:
+    """A plain tensor for anything that an op takes as one."""
+    if type(x) is Tensor:
+        return x
+    if isinstance(x, Operand):
+        return x._tensor()
+    if is_jax_array(x):
+        return Tensor(x, make_spec(x.shape, x.dtype))
+    if holds_tensors(x):
+        from unified_api.ops.manipulation import stack  # which is built on this module
+
+        return stack(x)
+    return current().constant(to_numpy(x))
+
+
+def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
+    """Host data as an array of a supported dtype, sharing memory if it can."""
+    if type(x) is np.ndarray and dtype is None and x.dtype in dtypes.ALL:
+        return x
+    if type(x).__name__ == "MaskedArray":
+        raise ArgumentTypeError("a masked array would lose its mask; pass array.filled(value)")
+    try:
+        with np.errstate(all="ignore"):
+            array = np.asarray(x)
+            if array.dtype.kind in "OSU" and not (dtype in dtypes.INEXACT and _all_numbers(x)):
+                raise DTypeError(f"cannot make a tensor of {_brief(x)}: it must hold numbers")
+            if array.dtype.kind == "c" and dtype in dtypes.REAL:
+                raise DTypeError(f"{array.dtype} to {dtype} drops the imaginary part; use real")
+            return np.asarray(x, dtypes.as_dtype(array.dtype) if dtype is None else dtype)
+    except Error:
+        raise
+    except OverflowError as error:
+        raise ArgumentError(f"cannot make a tensor of {_brief(x)}: {error}") from None
+    except ValueError as error:
+        raise ShapeError(f"cannot make a tensor of {_brief(x)}: {error}") from None
+
+
+def is_jax_array(x: Any) -> bool:
+    """Whether `x` is a `jax.Array`. If jax was never imported, it is not."""
+    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_array(x: Any) -> bool:
+    """Whether a leaf is a tensor or an array, as opposed to a variable or a static value."""
+    return isinstance(x, (Tensor, np.ndarray, np.generic)) or is_jax_array(x)
+
+
+def holds_tensors(x: Any) -> bool:
+    """Whether `x` is a nested list with a tensor in it."""
+    if not isinstance(x, (list, tuple)):
+        return False
+    return any(issubclass(kind, Operand) for kind in set(map(type, flatten(x)[0])))
+
+
+def arrays_to_tensors(tree: Any) -> Any:
+    """The tree with its arrays as tensors. Other leaves stay as they are."""
+    leaves, structure = flatten(tree)
+    arrays = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and is_array(x)]
+    for index in arrays:
+        leaves[index] = to_tensor(leaves[index])
+    return structure.unflatten(leaves) if arrays else tree
+
+
+def scalar_type(x: Any) -> type | None:
+    """`bool`, `int`, `float` or `complex` if `x` promotes as a Python number, else `None`."""
+    kind = type(x)
+    if kind in dtypes.DEFAULTS:
+        return kind
+    if kind is WeakScalar:
+        return _SCALAR_TYPES[x.dtype]
+    return None
+
+
+def common_dtype(operands: Sequence[Any]) -> DType:
+    """The dtype that tensors, dtypes and Python numbers promote to."""
+    dtype, kinds = None, []
+    for x in operands:
+        if kind := scalar_type(x):
+            kinds.append(kind)
+        else:
+            other = x.spec.dtype if isinstance(x, Operand) else dtypes.as_dtype(x)
+            dtype = other if dtype is None else dtypes.promote_types(dtype, other)
+    dtype = dtypes.bool if dtype is None else dtype
+    for kind in kinds:
+        dtype = dtypes.promote_scalar(dtype, kind)
+    return dtype
+
+
+def _all_numbers(x: Any) -> bool:
+    return all(scalar_type(leaf) for leaf in flatten(x)[0])
+
+
+def _brief(x: Any) -> str:
+    text = repr(x)
+    return text if len(text) <= 60 else f"{text[:57]}..."

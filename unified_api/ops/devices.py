@@ -1,0 +1,61 @@
+"""Devices: where a tensor's values are, and moving them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from unified_api.core.backend import Backend, get_backend
+from unified_api.core.context import ImmediateContext, current
+from unified_api.core.op import Op
+from unified_api.core.tensor import Operand, Placeholder, Tensor
+from unified_api.errors import ArgumentError, BackendError
+from unified_api.ops.conversion import is_jax_array, to_tensor
+
+# The values are the first input's and the gradient is the second's. It never enters a graph.
+moved_op = Op("moved", lambda new, old, source: new, elementwise=True, transparent=True)
+
+
+def device_of(x: Operand) -> Any:
+    """Where the values are: "cpu" for NumPy's, a `jax.Device` for JAX's, `None` under a trace."""
+    data = x._tensor()._data
+    return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
+
+
+def current_backend() -> Backend:
+    """The backend that ops run on now; under a trace, the default one."""
+    root = current().root
+    return root.backend if isinstance(root, ImmediateContext) else get_backend()
+
+
+def backend_on(device: Any) -> Backend:
+    """The backend that holds arrays on a device. NumPy has only "cpu", so JAX has the others."""
+    if not isinstance(device, Hashable):
+        raise BackendError(f"a device is a name such as 'cpu', or a jax.Device; got {device!r}")
+    name = current_backend().name
+    return get_backend("jax" if name == "numpy" and device != "cpu" else name, device)
+
+
+def device_beside(x: Operand) -> Any:
+    """The device for a tensor that is made to go with `x`, or `None` for the usual one."""
+    if not isinstance(x, Tensor) or not is_jax_array(x._data) or current().tracing:
+        return None
+    return x.device if x.device in current_backend().devices() else None
+
+
+def to_device(x: Any, device: Any, /, *, stream: Any = None) -> Tensor:
+    """`x` on a device. Gradients flow back to where it was.
+
+    A graph runs on one device as a whole, so under a trace this only checks that the device exists.
+    """
+    if stream is not None:
+        raise ArgumentError(f"to_device: the backend picks its own streams; got stream={stream!r}")
+    tensor = to_tensor(x)
+    if device is None or device == (source := device_of(tensor)):
+        return tensor
+    backend = backend_on(device)
+    if current().tracing:
+        return tensor
+    if isinstance(tensor._data, Placeholder):
+        tensor._data.refuse("to_device")
+    return moved_op(Tensor(backend.place(tensor._data), tensor.spec), tensor, source=source)

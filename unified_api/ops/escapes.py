@@ -1,0 +1,131 @@
+"""The ways in which values leave a tensor. None of them cuts a gradient silently."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from unified_api.core import dtypes
+from unified_api.core.context import current
+from unified_api.core.source import user_line
+from unified_api.core.spec import UnknownShapeError
+from unified_api.core.tensor import Operand, Placeholder
+from unified_api.errors import (
+    DTypeError,
+    GradientError,
+    GradientWarning,
+    ShapeError,
+    TracedValueError,
+)
+from unified_api.ops.conversion import holds_tensors, to_numpy, to_tensor
+
+_WAYS_OUT = (
+    "Use ua.stop_gradient(x) or x.item() if that is what you want, "
+    "or ua.custom_op to give NumPy code a gradient."
+)
+
+
+def values(x: Operand, wanted: str) -> np.ndarray:
+    """The values as a read-only array. `wanted` names the asker, for the error under a trace."""
+    data = x._tensor()._data
+    if isinstance(data, Placeholder):
+        data.refuse(wanted)
+    array = np.asarray(data).view()
+    array.flags.writeable = False
+    return array
+
+
+def sizing_values(x: Any, call: str, instead: str) -> np.ndarray:
+    """Values that decide the size of a result. Under a trace they must be constants."""
+    if not isinstance(x, Operand) and not holds_tensors(x):
+        return to_numpy(x)
+    tensor = to_tensor(x)
+    data = tensor._data
+    if not isinstance(data, Placeholder) or not current().tracing:
+        return values(tensor, call)
+    if data.known is not None:
+        return data.known
+    raise (UnknownShapeError if data.from_shapes else TracedValueError)(
+        f"{call}: the size of the result depends on the values of a traced tensor, but a graph's "
+        f"shapes cannot (at {user_line()}). Do this outside the traced function, or {instead}."
+    )
+
+
+def refuse_if_recorded(x: Operand, wanted: str) -> None:
+    """Raise if handing out the values would cut a gradient."""
+    if current().is_recording(x._tensor()):
+        raise GradientError(
+            f"{wanted} of a tensor that a tape is recording would cut its gradient. {_WAYS_OUT}"
+        )
+
+
+def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    array = values(x, "np.asarray")
+    refuse_if_recorded(x, "np.asarray")
+    return np.asarray(array, dtype, copy=copy)
+
+
+def item(x: Operand) -> Any:
+    """The one element as a Python number. No gradient flows through it."""
+    return _only_element(x, "item()")
+
+
+def tolist(x: Operand) -> Any:
+    """The elements as nested Python lists. No gradient flows through them."""
+    return values(x, "tolist()").tolist()
+
+
+def to_bool(x: Operand) -> bool:
+    return bool(_only_element(x, "a Python `if`, `while` or bool()"))
+
+
+def to_float(x: Operand) -> float:
+    if x.dtype in dtypes.COMPLEX:
+        raise DTypeError(f"float() cannot take a {x.dtype} tensor; use ua.real or complex()")
+    return float(_recorded_element(x, "float()"))
+
+
+def to_complex(x: Operand) -> complex:
+    return complex(_recorded_element(x, "complex()"))
+
+
+def to_int(x: Operand) -> int:
+    return to_index(x) if x.dtype in dtypes.INTEGRAL else int(_only_element(x, "int()"))
+
+
+def to_index(x: Operand) -> int:
+    """An integer tensor as a size. That works under a trace too, if it comes from shapes alone."""
+    if x.dtype not in dtypes.INTEGRAL:
+        raise DTypeError(f"a size, axis or index must be an integer, not a {x.dtype} tensor")
+    data = x._tensor()._data
+    if isinstance(data, Placeholder):
+        if data.known is not None and x.size == 1:
+            return int(data.known.item())
+        if data.from_shapes and data.known is None:
+            raise UnknownShapeError(
+                "this size is known only when the graph is called, so Python cannot use it; "
+                "pass the tensor itself to ops such as reshape, or trace with that size fixed"
+            )
+    return int(_only_element(x, "a size, range() or int()"))
+
+
+def format_tensor(x: Operand, format_spec: str) -> str:
+    return format(_only_element(x, "format()"), format_spec) if format_spec else str(x)
+
+
+def _only_element(x: Operand, wanted: str) -> Any:
+    array = values(x, wanted)
+    if array.size != 1:
+        raise ShapeError(
+            f"{wanted} needs a tensor of one element, got shape {array.shape}; "
+            "reduce it first, as with ua.any, ua.all or ua.sum"
+        )
+    return array.item()
+
+
+def _recorded_element(x: Operand, wanted: str) -> Any:
+    element = _only_element(x, wanted)
+    if current().is_recording(x._tensor()):
+        message = f"{wanted} of a tensor that a tape is recording cuts its gradient. {_WAYS_OUT}"
+        warnings.warn(message, GradientWarning, stacklevel=3)
+    return element
