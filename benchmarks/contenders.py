@@ -10,6 +10,7 @@ import types
 
 def ours(backend, traced, model, params, data):
     import unified_api as ua
+    from unified_api.core.backend import compiled
 
     context = ua.ImmediateContext(backend)
     differentiate = ua.value_and_grad(lambda params, data: model(ua, params, data))
@@ -25,7 +26,7 @@ def ours(backend, traced, model, params, data):
         return loss, gradients
 
     if backend == "auto":
-        step.choice = lambda: run.trace(params, data)._program.compiled(context.backend).choice
+        step.choice = lambda: compiled(run.trace(params, data)._program, context.backend).choice
     return step, context
 
 

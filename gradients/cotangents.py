@@ -6,13 +6,12 @@ backward functions need to conjugate.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from unified_api.core import dtypes
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, TensorSpec, dtypes
 from unified_api.ops import reductions
-from unified_api.ops.casting import cast
+from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
 from unified_api.ops.manipulation import broadcast_to, reshape
 
@@ -29,11 +28,12 @@ class Masked(NamedTuple):
 
     @property
     def spec(self) -> None:
-        """Equal to no tensor's spec, which sends the backward pass down its slower path."""
+        """Equal to no tensor's spec, so the backward pass always fits it."""
         return None
 
 
 Cotangent: TypeAlias = Tensor | Masked
+Cotangents: TypeAlias = Sequence[Cotangent | None]
 
 
 def unmasked(cotangent: Cotangent) -> Tensor:
@@ -70,8 +70,12 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
     return cast(cotangent, spec.dtype)
 
 
-def accumulate(a: Cotangent, b: Cotangent) -> Cotangent:
+def accumulate(a: Cotangent | None, b: Cotangent) -> Cotangent:
     """The sum. An entry is selected if either term selects it."""
+    if a is None:
+        return b
+    if type(a) is Tensor and type(b) is Tensor:
+        return add(a, b)
     if isinstance(a, Masked) and isinstance(b, Masked):
         return Masked(add(a.value, b.value), logical_or(a.mask, b.mask))
     return add(unmasked(a), unmasked(b))

@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core import Operand, Tensor, dtypes
+from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.tape import GradientTape, flatten_seeds
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import arrays_to_tensors, is_array, to_tensor
+from unified_api.ops.conversion import arrays_to_tensors, cast, is_array, to_tensor
 from unified_api.ops.creation import arange, zeros_like
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj

@@ -133,10 +133,10 @@ def test_the_order_of_keys_from_a_branch():
 def test_a_backward_pass_runs_a_step_again():
     calls = []
     noted = ua.custom_op(lambda x: calls.append(x) or x, vjp=lambda g, x: (g,))
-    model = ua.grad(lambda xs: ua.scan(lambda c, x: (c + noted(x), None), 0.0, xs)[0])
+    model = ua.grad(lambda xs: ua.scan(lambda c, x: (c + noted(x) ** 2, None), 0.0, xs)[0])
     for mode, expected in [("numpy-eager", 2), ("numpy-traced", 4)]:
         calls.clear()
-        assert_close(ua.run(model, X, mode=mode), [1, 1])
+        assert_close(ua.run(model, X, mode=mode), 2 * X)
         assert len(calls) == expected
 
 

@@ -1,42 +1,42 @@
-"""`TracingContext`: ops become nodes."""
+"""`Builder`: ops become the nodes of a program."""
 
 from __future__ import annotations
 
 import gc
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, NoReturn, Self, final
+from typing import NoReturn, Self, final
 
 import numpy as np
 
-from unified_api.core.backend import get_backend
-from unified_api.core.context import (
-    AbstractContext,
+from unified_api.core import (
+    Attrs,
+    DType,
     ImmediateContext,
+    Node,
+    Op,
+    Program,
+    Tensor,
     Tensors,
+    TensorSpec,
     current,
-    scalar_array,
-    scalar_key,
+    dtypes,
+    make_spec,
 )
-from unified_api.core.dtypes import DType
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Node, Program
+from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.backend import DEFAULT_BACKEND
+from unified_api.core.context import AbstractContext, scalar_array, scalar_key
+from unified_api.core.lowering import merge, prune
 from unified_api.core.source import Location, user_line
-from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.static import SLOT, Template, split
-from unified_api.core.tensor import Placeholder, Tensor
-from unified_api.core.trees import flatten
-from unified_api.errors import ArgumentTypeError, TracedValueError, TraceError
-from unified_api.ops.conversion import arrays_to_tensors, to_tensor
-from unified_api.ops.markers import reassign, stop_gradient_op
+from unified_api.core.spec import MAX_RANK
+from unified_api.core.tensor import Cell, Placeholder
+from unified_api.errors import TracedValueError, TraceError
+from unified_api.ops.deferred import is_pending_size
+from unified_api.ops.markers import identity, reassign, stop_gradient_op
 from unified_api.ops.shapes import shape_op
-from unified_api.ops.variable import Variable
-from unified_api.tracing import passes
-from unified_api.tracing.graph import Graph, Parameter
 
-_NO_ATTRS: Attrs = MappingProxyType({})
 _FOLD_SIZE = 1024  # a folded constant may be this large, or as large as one of its inputs
 _COMPARE_SIZE = 64  # constants up to this size are merged by value
 
@@ -49,7 +49,7 @@ class Value(Placeholder):
 
     def __init__(
         self,
-        trace: TracingContext,
+        trace: Builder,
         index: int,
         location: Location | None,
         known: np.ndarray | None = None,
@@ -82,66 +82,52 @@ class Value(Placeholder):
         return f"traced in {self.trace.name!r}"
 
 
-@final
-class TracingContext(AbstractContext):
-    """Records ops in place of running them. This is the builder under `function`.
+class Builder(AbstractContext):
+    """Records ops in place of running them. What they capture or assign is made explicit here.
 
-    >>> with ua.TracingContext("double") as context:
-    ...     x = context.add_parameter(ua.TensorSpec(None, ua.float32), name="x")
-    ...     y = x + x
-    >>> context.finalize(y)(2.0)
-    Tensor(4., dtype=float32)
+    The program takes the inputs, then the captured tensors, then the first value of each variable
+    read. It gives the outputs, then the last value of each variable written.
     """
 
     tracing = True
     locates = True
-    _entered = 0  # how many traces users have asked for; a test in a traced mode must add to it
+    _nested = True  # whether it may capture the tensors of other traces
 
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.finished = False
-        self._nested = False  # whether it may capture the tensors of other traces
         self._outside: AbstractContext | None = None
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
         self._constants: dict[int, np.ndarray] = {}
         self._known: dict[Hashable, Value] = {}
-        self._parameters: dict[int, Parameter] = {}
+        self._inferred: dict[Hashable, tuple[TensorSpec, ...]] = {}
+        self._inputs: list[int] = []
         self._captures: dict[int, tuple[Tensor, Value]] = {}
-        self._first_values: dict[Variable, Value] = {}
-        self._last_values: dict[Variable, Value] = {}
-        self._local: weakref.WeakKeyDictionary[Variable, Location] = weakref.WeakKeyDictionary()
+        self._first_values: dict[Cell, Value] = {}
+        self._last_values: dict[Cell, Value] = {}
+        self._local: weakref.WeakKeyDictionary[Cell, Location] = weakref.WeakKeyDictionary()
 
-    def add_parameter(
-        self, spec: TensorSpec, name: str | None = None, attrs: Mapping[str, Any] | None = None
-    ) -> Tensor:
-        """A new input of the graph. `attrs` are notes that the graph keeps and does not read."""
+    def _input(self, spec: TensorSpec) -> Tensor:
         self._check_open()
-        if not isinstance(spec, TensorSpec):
-            raise ArgumentTypeError(f"add_parameter needs a ua.TensorSpec, got {spec!r}")
-        value = self._new_value(spec, user_line())
-        name = f"x{len(self._parameters)}" if name is None else name
-        self._parameters[value.index] = Parameter(name, spec, MappingProxyType(dict(attrs or {})))
-        return Tensor(value, spec)
+        self._inputs.append(len(self._specs))
+        return Tensor(self._new_value(spec, user_line()), spec)
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         self._check_open()
-        specs = op.output_specs([x.spec for x in inputs], attrs)
+        given = [x.spec for x in inputs]
+        specs = self._inferred.get(key := (op, *given, *attrs.items()))
+        if specs is None:
+            specs = self._inferred[key] = op.output_specs(given, attrs)
         values = [self._value_of(x) for x in inputs]
         from_shapes = op is shape_op or all(value.from_shapes for value in values)
         if from_shapes and (folded := self._fold(op, values, attrs, specs)) is not None:
             return folded
         location = user_line()
         results = [self._new_value(spec, location, from_shapes) for spec in specs]
-        self._nodes.append(
-            Node(
-                op,
-                tuple([value.index for value in values]),
-                MappingProxyType(attrs) if attrs else _NO_ATTRS,
-                tuple([value.index for value in results]),
-                location,
-            )
-        )
+        sources, targets = [x.index for x in values], [y.index for y in results]
+        attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
+        self._nodes.append(Node(op, tuple(sources), attrs, tuple(targets), location))
         return tuple(map(Tensor, results, specs))
 
     def _fold(
@@ -156,7 +142,7 @@ class TracingContext(AbstractContext):
             return None
         inputs = tuple(Tensor(array, make_spec(array.shape, array.dtype)) for array in arrays)
         try:
-            outputs = ImmediateContext(get_backend("numpy")).execute(op, inputs, attrs)
+            outputs = ImmediateContext(DEFAULT_BACKEND).execute(op, inputs, attrs)
         except Exception:
             if op.error is None:
                 raise
@@ -183,61 +169,40 @@ class TracingContext(AbstractContext):
             self._known[key] = self.constant(scalar_array(value, dtype))._data
         return Tensor(self._known[key], make_spec((), dtype))
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Cell) -> Tensor:
         if variable not in self._last_values:
             value = self._new_value(variable.spec, user_line())
             self._first_values[variable] = self._last_values[variable] = value
         return Tensor(self._last_values[variable], variable.spec)
 
-    def write(self, variable: Variable, value: Tensor) -> None:
-        (assigned,) = self.execute(reassign, (value, self.read(variable)), _NO_ATTRS)
+    def write(self, variable: Cell, value: Tensor) -> None:
+        (assigned,) = self.execute(reassign, (value, self.read(variable)), NO_ATTRS)
         self._last_values[variable] = assigned._data
 
-    def declare(self, variable: Variable, value: Tensor) -> None:
-        (first,) = self.execute(stop_gradient_op, (value,), _NO_ATTRS)
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        (first,) = self.execute(stop_gradient_op, (value,), NO_ATTRS)
         self._last_values[variable], variable._value = first._data, first
         self._local[variable] = user_line()
 
     def is_recording(self, tensor: Tensor) -> bool:
         return self._outside is not None and self._outside.is_recording(tensor)
 
-    def finalize(self, *results: Any) -> Graph:
-        """The graph that gives these results: one tree of tensors, or several as a tuple."""
-        return self._finalize(results[0] if len(results) == 1 else results or None)
+    @property
+    def _writes(self) -> list[Cell]:
+        return [cell for cell, x in self._first_values.items() if self._last_values[cell] is not x]
 
-    def _finalize(
-        self, results: Any, arguments: Template | None = None, *, simplify: bool = True
-    ) -> Graph:
+    def _program(self, results: Sequence[Tensor]) -> Program:
+        """All that was recorded, as it was recorded."""
         self._check_open()
-        with self:  # arrays among the results become its constants
-            template, tensors = split(arrays_to_tensors(results), Tensor)
-        outputs = [self._value_of(to_tensor(x)) for x in tensors]
-        first, last = self._first_values, self._last_values
-        writes = tuple(variable for variable in first if last[variable] is not first[variable])
-        outputs += [last[variable] for variable in writes]
-        hidden = [*(value for _, value in self._captures.values()), *first.values()]
-        program = Program(
+        outputs = [*map(self._value_of, results), *(self._last_values[x] for x in self._writes)]
+        hidden = [*(value for _, value in self._captures.values()), *self._first_values.values()]
+        return Program(
             tuple(self._specs),
-            (*self._parameters, *(value.index for value in hidden)),
+            (*self._inputs, *(value.index for value in hidden)),
             MappingProxyType(self._constants),
             tuple(self._nodes),
             tuple(value.index for value in outputs),
         )
-        if arguments is None:
-            slots = (SLOT,) * len(self._parameters)
-            arguments = Template(flatten((slots, {}))[1], slots)
-        graph = Graph(
-            self.name,
-            tuple(self._parameters.values()),
-            passes.simplify(program) if simplify else program,
-            arguments,
-            template,
-            tuple(tensor for tensor, _ in self._captures.values()),
-            tuple(first),
-            writes,
-        )
-        self._close()
-        return graph
 
     def _refuse_kept_variables(self) -> None:
         """A variable made in the trace and kept outside it would be reset by every call."""
@@ -279,43 +244,71 @@ class TracingContext(AbstractContext):
 
     def _close(self) -> None:
         self.finished, self._outside = True, None
-        self._nodes, self._known, self._captures = [], {}, {}
+        self._nodes, self._known, self._captures, self._inferred = [], {}, {}, {}
         self._first_values, self._last_values = {}, {}
 
     def __enter__(self) -> Self:
         self._check_open()
-        TracingContext._entered += not self._nested
         if self._outside is None and current().root is not self:
             self._outside = current()
         return super().__enter__()
 
 
-def nested_context(name: str) -> TracingContext:
-    """A trace for the library's own use, whose code may close over the tensors of outer ones."""
-    context = TracingContext(name)
-    context._nested = True
-    return context
+def simplify(program: Program) -> Program:
+    """Remove repeated and dead work. The result has the same gradients."""
+    return prune(merge(program, lambda op: op is identity))
 
 
-def trace(
-    function: Callable[..., Any],
-    specs: Sequence[TensorSpec] = (),
-    name: str = "graph",
-    names: Sequence[str] = (),
-    arguments: Template | None = None,
-    *,
-    simplify: bool = True,
-) -> Graph:
-    """The graph of a function that takes one tensor for each spec."""
-    context = nested_context(name)
-    try:
-        with context:
-            parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
-            graph = context._finalize(function(*parameters), arguments, simplify=simplify)
-    finally:
-        context._close()
-    context._refuse_kept_variables()
-    return graph
+def subprogram(
+    function: Callable[..., Sequence[Tensor]],
+    varying: Sequence[TensorSpec],
+    fixed: Sequence[Tensor] = (),
+    finish: Callable[[Program], Program] = simplify,
+) -> Program:
+    """The program of a pure function of an input for each spec, then one for each fixed operand.
+
+    A size from `shape` among those operands is one inside too.
+    """
+    with Builder() as builder:
+        inputs = list(map(builder._input, [*varying, *(x.spec for x in fixed)]))
+        for index, operand in enumerate(fixed, len(varying)):
+            inputs[index]._data.from_shapes = is_pending_size(operand)
+            if (known := _known_size(operand)) is not None:
+                inputs[index] = builder.constant(known)
+        program = builder._program(function(*inputs))
+    if builder._first_values or any(type(x._data) is Value for x, _ in builder._captures.values()):
+        raise TraceError(
+            "at unknown sizes, a custom_gradient's backward can use only the variables and traced "
+            "tensors that its function is given; pass them as arguments"
+        )
+    captured = {value.index: np.array(x._data) for x, value in builder._captures.values()}
+    constants = MappingProxyType({**program.constants, **captured})
+    return finish(replace(program, inputs=tuple(builder._inputs), constants=constants))
+
+
+def specialize(
+    program: Program,
+    varying: Sequence[TensorSpec],
+    fixed: Sequence[Tensor] = (),
+    finish: Callable[[Program], Program] = simplify,
+) -> Program:
+    """The program for inputs whose shapes, or whose values as sizes, are better known."""
+    specs = (*varying, *(x.spec for x in fixed))
+    if program.settled and specs == program.input_specs:
+        return program
+    known = [size if size is None else size.tobytes() for size in map(_known_size, fixed)]
+    key = (finish, *specs, *known, *map(is_pending_size, fixed))
+
+    def retrace() -> Program:
+        result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, finish)
+        return result.derive(key, lambda: result)
+
+    return program.derive(key, retrace)
+
+
+def _known_size(x: Tensor) -> np.ndarray | None:
+    is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
+    return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
 
 
 def _same_bits(a: np.ndarray | None, b: np.ndarray) -> bool:

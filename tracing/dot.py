@@ -1,15 +1,10 @@
 """Drawing a graph, in Graphviz's DOT language."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from unified_api.core.program import Program, attribute_text
-
-if TYPE_CHECKING:
-    from unified_api.tracing.graph import Graph
+from unified_api.core import Program
+from unified_api.core.program import attribute_text
 
 _LINE_LENGTH = 80
 _PICTURE_LINES = 1500  # Graphviz is slow on more, and no one could read the picture
@@ -21,27 +16,21 @@ _CONSTANT = 'color="#bbbbbb", fontcolor="#555555"'
 _OP = 'style=filled, fillcolor="white"'
 
 
-def dot_text(graph: Graph) -> str:
-    """The graph in DOT. Branches and loop bodies are boxes of their own."""
-    variables = {variable: f"variable {i}" for i, variable in enumerate(graph.variables)}
-    inputs = [str(parameter.name) for parameter in graph.parameters]
-    inputs += [*["capture"] * len(graph._captures), *variables.values()]
-    outputs = [f"result {i}" for i in range(len(graph.outputs))]
-    outputs += [f"assign {variables[variable]}" for variable in graph._writes]
+def dot_text(name: str, program: Program, inputs: Sequence[str], outputs: Sequence[str]) -> str:
+    """A program in DOT, with its ends labelled. Each branch or loop body is a box of its own."""
     lines = [
-        f"graph [label={_quoted(str(graph.name))}, labelloc=t, fontname=Helvetica, compound=true]",
+        f"graph [label={_quoted(name)}, labelloc=t, fontname=Helvetica, compound=true]",
         'node [shape=box, fontname="Helvetica", fontsize=10, height=0.3]',
         'edge [arrowsize=0.6, labeldistance=2, fontname="Helvetica", fontsize=8]',
-        *_statements(graph._program, inputs, outputs, (f"n{i}" for i in itertools.count())),
+        *_statements(program, inputs, outputs, (f"n{i}" for i in itertools.count())),
     ]
     return "\n".join(["digraph {", *(f"  {line}" for line in lines), "}", ""])
 
 
-def picture(graph: Graph) -> str | None:
-    """The graph as SVG, or `None` if Graphviz is absent or the graph is too large for it."""
+def picture(text: str) -> str | None:
+    """DOT text as SVG, or `None` if Graphviz is absent or the graph is too large for it."""
     import subprocess  # slow to import
 
-    text = dot_text(graph)
     if text.count("\n") > _PICTURE_LINES:
         return None
     try:

@@ -1,21 +1,22 @@
-"""`Graph`: a program, with what connects it to Python: trees, captured tensors and variables."""
+"""`Graph`, a program with what ties it to Python, and `TracingContext`, which makes one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, final
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self, final
 
-from unified_api.core.context import current
-from unified_api.core.program import Node, Program
-from unified_api.core.spec import TensorSpec, shapes_agree
-from unified_api.core.static import SLOT, Template, static_key
-from unified_api.core.tensor import Tensor
+from unified_api.core import Node, Program, Tensor, TensorSpec, current
+from unified_api.core.spec import shapes_agree
+from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.casting import asarray, promote
-from unified_api.ops.conversion import scalar_type, to_tensor
+from unified_api.ops.casting import asarray
+from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
-from unified_api.tracing.dot import picture
+from unified_api.tracing.builder import Builder, simplify, specialize
+from unified_api.tracing.dot import dot_text, picture
 from unified_api.tracing.records import adapted
 
 
@@ -138,7 +139,7 @@ class Graph:
         inputs = (*arguments, *(self._captures if captures is None else captures))
         if self._reads:
             inputs += tuple(map(context.read, self._reads))
-        if not (program.static or context.tracing):
+        if not (program.settled or context.tracing):
             program = specialize(program, [x.spec for x in inputs])
         outputs = context.call(program, inputs)
         if self._writes:
@@ -148,6 +149,14 @@ class Graph:
             outputs = outputs[:count]
         return self._results.fill(outputs)
 
+    def _dot(self) -> str:
+        variables = {variable: f"variable {i}" for i, variable in enumerate(self._reads)}
+        inputs = [str(parameter.name) for parameter in self.parameters]
+        inputs += [*["capture"] * len(self._captures), *variables.values()]
+        outputs = [f"result {i}" for i in range(len(self.outputs))]
+        outputs += [f"assign {variables[variable]}" for variable in self._writes]
+        return dot_text(str(self.name), self._program, inputs, outputs)
+
     def __repr__(self) -> str:
         labels = [f"parameter {parameter.name!r}" for parameter in self.parameters]
         labels += ["capture"] * len(self._captures) + ["variable"] * len(self._reads)
@@ -155,14 +164,72 @@ class Graph:
 
     def _repr_svg_(self) -> str | None:
         """What a notebook shows, if Graphviz is installed."""
-        return picture(self)
+        return picture(self._dot())
 
 
-def specialize(program: Program, specs: Sequence[TensorSpec]) -> Program:
-    """The program for inputs whose shapes are better known."""
-    from unified_api.tracing.builder import trace  # which makes graphs, so it imports this module
+@final
+class TracingContext(Builder):
+    """Records ops in place of running them. This is the builder under `function`.
 
-    key = tuple(specs)
-    if key == program.input_specs:
-        return program
-    return program.derive(key, lambda: trace(lambda *xs: program.replay(xs), key)._program)
+    >>> with ua.TracingContext("double") as context:
+    ...     x = context.add_parameter(ua.TensorSpec(None, ua.float32), name="x")
+    ...     y = x + x
+    >>> context.finalize(y)(2.0)
+    Tensor(4., dtype=float32)
+    """
+
+    _nested = False
+    _entered = 0  # how many traces users have asked for; a test in a traced mode must add to it
+
+    def __init__(self, name: str = "graph") -> None:
+        super().__init__(name)
+        self._parameters: list[Parameter] = []
+
+    def add_parameter(
+        self, spec: TensorSpec, name: str | None = None, attrs: Mapping[str, object] | None = None
+    ) -> Tensor:
+        """A new input of the graph. `attrs` are notes that the graph keeps and does not read."""
+        if not isinstance(spec, TensorSpec):
+            raise ArgumentTypeError(f"add_parameter needs a ua.TensorSpec, got {spec!r}")
+        name = f"x{len(self._parameters)}" if name is None else name
+        self._parameters.append(Parameter(name, spec, MappingProxyType(dict(attrs or {}))))
+        return self._input(spec)
+
+    def finalize(self, *results: object) -> Graph:
+        """The graph that gives these results: one tree of tensors, or several as a tuple."""
+        return self._finalize(results[0] if len(results) == 1 else results or None)
+
+    def _finalize(self, results: object, arguments: Template | None = None) -> Graph:
+        with self:  # arrays among the results become its constants
+            template, tensors = split(arrays_to_tensors(results), Tensor)
+        program = simplify(self._program(list(map(to_tensor, tensors))))
+        arguments = arguments or split(((SLOT,) * len(self._parameters), {})).template
+        captures = tuple(tensor for tensor, _ in self._captures.values())
+        state: Any = tuple(self._first_values), tuple(self._writes)
+        self._close()
+        parameters = tuple(self._parameters)
+        return Graph(self.name, parameters, program, arguments, template, captures, *state)
+
+    def __enter__(self) -> Self:
+        TracingContext._entered += not self._nested
+        return super().__enter__()
+
+
+def trace(
+    function: Callable[..., Any],
+    specs: Sequence[TensorSpec] = (),
+    name: str = "graph",
+    names: Sequence[str] = (),
+    arguments: Template | None = None,
+) -> Graph:
+    """The graph of a function of one tensor for each spec. It may close over outer traces."""
+    context = TracingContext(name)
+    context._nested = True
+    try:
+        with context:
+            parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
+            graph = context._finalize(function(*parameters), arguments)
+    finally:
+        context._close()
+    context._refuse_kept_variables()
+    return graph

@@ -6,8 +6,8 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from unified_api import debug, errors, fft, linalg, nn, random, tree
-from unified_api.core.backend import Backend
-from unified_api.core.context import AbstractContext, ImmediateContext
+from unified_api.core import Backend, ImmediateContext, Op, Tensor, TensorSpec
+from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
     bfloat16,
     bool,
@@ -25,13 +25,12 @@ from unified_api.core.dtypes import (
     uint32,
     uint64,
 )
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
 from unified_api.gradients import rules as _rules  # noqa: F401
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from unified_api.ops import composites as _composites  # noqa: F401
 from unified_api.ops import methods as _methods  # noqa: F401
+from unified_api.ops import sizes as _sizes  # noqa: F401
 from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
 from unified_api.ops.casting import asarray, astype
 from unified_api.ops.creation import (
@@ -171,10 +170,9 @@ from unified_api.ops.shapes import ensure_shape, shape
 from unified_api.ops.sorting import argsort, searchsorted, sort
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.ops.variable import Variable
-from unified_api.tracing.builder import TracingContext
 from unified_api.tracing.function.compiled import eager, function
 from unified_api.tracing.function.modes import Mode, modes, run
-from unified_api.tracing.graph import Graph
+from unified_api.tracing.graph import Graph, TracingContext
 from unified_api.tracing.nested.control import cond, scan, while_loop
 from unified_api.tracing.nested.custom_gradient import custom_gradient
 from unified_api.tracing.nested.custom_op import custom_op
@@ -184,8 +182,8 @@ newaxis = None
 # Pickles name the module that defined each class and function, and these have moved.
 for _new, _old in {
     "core.backend": "backend",
-    "core.context": "context",
-    "core.op": "op",
+    "core.context": "op",
+    "core.immediate": "context",
     "core.spec": "spec",
     "core.tensor": "tensor",
     "core.trees": "structure",
@@ -198,6 +196,7 @@ for _new, _old in {
     "tracing.debug.numerics": "tracing.numerics",
     "tracing.function.compiled": "tracing.function",
     "tracing.function.modes": "tracing.modes",
+    "tracing.graph": "tracing.builder",
     "tracing.nested.control": "tracing.control",
     "tracing.nested.custom_gradient": "tracing.custom_gradient",
     "tracing.nested.custom_op": "tracing.custom_op",

@@ -7,24 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api.backends.jax import (
-    complex_edges,  # noqa: F401
-    convolution,  # noqa: F401
-    elementwise,  # noqa: F401
-    indexing,  # noqa: F401
-    linalg,  # noqa: F401
-)
+from unified_api.backends.jax import complex_edges, convolution, elementwise, linalg  # noqa: F401
 from unified_api.backends.jax.devices import find_device, jit
-from unified_api.backends.jax.kernels import select
-from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.backends.jax.kernels import registry
+from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
 from unified_api.backends.jax.windows import slide, split_window
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.core.backend import Backend, Kernel
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Program, single_node
-from unified_api.core.spec import LARGE_BYTES, TensorSpec
-from unified_api.core.tensor import Array
+from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
+from unified_api.core.backend import compiled, of_op
+from unified_api.core.program import single_node
+from unified_api.core.spec import LARGE_BYTES
 
 __all__ = ["JaxBackend"]
 
@@ -60,23 +53,43 @@ class JaxBackend(Backend):
         with jax.enable_x64(True):
             return jax.device_put(self.accept(array), self.device)
 
+    def supports(self, op: Op) -> bool:
+        return registry.supports(op)
+
+    @classmethod
+    def owns(cls, array: object) -> bool:
+        return isinstance(array, jax.Array)
+
+    @classmethod
+    def _place_like(cls, array: np.ndarray, like: Array) -> Array:
+        with jax.enable_x64(True):
+            if not like.committed:
+                return jax.device_put(array)
+            return jax.make_array_from_callback(array.shape, like.sharding, lambda key: array[key])
+
+    @classmethod
+    def _from_dlpack(cls, array: Any, copy: bool | None) -> Array:
+        if isinstance(array, np.ndarray):
+            return cls().place(array)
+        with jax.enable_x64(True):
+            return jax.dlpack.from_dlpack(array, copy=copy)
+
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         operands = len(specs) + len(op.output_specs(specs, attrs))
-        if (op.host and not has_native_kernel(attrs)) or (
-            operands > _OPERAND_LIMIT and not op.rebuild
-        ):
+        crowded = operands > _OPERAND_LIMIT and not op.rebuild
+        if crowded or (op.host and not has_native_kernel(op, attrs)):
             return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
-        if op.multiple:
-            return single_node(op, specs, attrs).compiled(self)
-        if op.name in ("slice", "unslice"):
-            return self._sliding(op, attrs)
-        return jit(select(op, attrs), op.name, self.device)
+        if op.name in ("slice", "unslice") and (sliding := self._sliding(op, attrs)):
+            return sliding
+        if op.multiple or not (found := registry.find(op, specs, attrs)):
+            return of_op(op, compiled(single_node(op, specs, attrs), self))
+        return jit(found, op.name, self.device)
 
-    def _sliding(self, op: Op, attrs: Attrs) -> Kernel:
+    def _sliding(self, op: Op, attrs: Attrs) -> Kernel | None:
         """A kernel that takes its window's position as data: a loop over `x[i]` compiles once."""
         extents, starts = split_window(attrs["window"])
         if extents is None:
-            return jit(select(op, attrs), op.name, self.device)
+            return None
         key = (extents, attrs.get("shape"))
         if key not in self._sliders:
             self._sliders[key] = jit(functools.partial(slide, *key), op.name, self.device)
@@ -95,20 +108,17 @@ class JaxBackend(Backend):
 
     def stages(self, program: Program) -> tuple[Kernel, Kernel]:
         """A function that compiles and starts the program, and one that raises its errors."""
+        program, failures = prepare(program)
         large = {value: x for value, x in program.constants.items() if x.size > _EMBEDDED_SIZE}
-        lowering = Lowering()
 
         def graph(*arrays: Array) -> Any:
-            return lowering.run(program, dict(zip((*large, *program.inputs), arrays)))
-
-        call = jit(graph, "graph", self.device)
-        if large:
-            call = functools.partial(call, *map(self.place, large.values()))
+            return evaluate(program, *arrays[len(large) :], given=dict(zip(large, arrays)))
 
         def finish(results: Sequence[Array]) -> Sequence[Array]:
-            if not program.observable:
+            if failures is None:
                 return results
-            lowering.raise_failure(results[-1])
+            failures.check(results[-1])
             return results[:-1]
 
-        return call, finish
+        call = jit(graph, "graph", self.device)
+        return functools.partial(call, *map(self.place, large.values())) if large else call, finish

@@ -4,7 +4,8 @@ A callback may run on a thread where 64-bit types are not enabled, and JAX then 
 crosses. So 64-bit values cross as 32-bit words.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,46 +14,26 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from unified_api.core import dtypes
-from unified_api.core.dtypes import DType
-from unified_api.core.program import Node
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
+from unified_api.core import Array, DType, Node, TensorSpec, dtypes
 
 _WIDE = frozenset({dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128})
 
 
-def call_host(
-    node: Node,
-    inputs: Sequence[Array],
-    specs: Sequence[TensorSpec],
-    skip: Array,
-    keep: Callable[[BaseException], int],
-) -> tuple[list[Array], Array]:
-    """The outputs of the node's host kernel, and 0 or the ticket that `keep` gave its exception."""
+def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
+    """The outputs of a node's host kernel, which must not raise."""
     kernel, signature = node.op.host, [(x.shape, x.dtype) for x in inputs]
     assert kernel is not None
 
-    def callback(skip: Array, *packed: Array) -> list[np.ndarray]:
-        results, ticket = None, 0
-        if not np.asarray(skip):
-            try:
-                arrays = [_from_words(np.asarray(x), *s) for x, s in zip(packed, signature)]
-                results = kernel(*arrays, **node.attrs)
-            except BaseException as exception:  # XLA would wrap it, and log it too
-                ticket = keep(exception)
-        if results is None:
-            results = [np.zeros(spec.dims, spec.dtype) for spec in specs]
-        return [*map(_to_words, results), np.asarray(ticket, np.int32)]
+    def callback(*packed: Array) -> list[np.ndarray]:
+        arrays = [_from_words(np.asarray(x), *s) for x, s in zip(packed, signature)]
+        return list(map(_to_words, kernel(*arrays, **node.attrs)))
 
-    shapes = [*map(_packed_spec, specs), jax.ShapeDtypeStruct((), np.int32)]
-    operands = (skip, *map(_pack, inputs))
-    results: Any
-    if node.op.effect:
-        results = io_callback(callback, shapes, *operands)
-    else:
-        results = jax.pure_callback(callback, shapes, *operands, vmap_method="sequential")
-    return [_unpack(y, spec) for y, spec in zip(results, specs)], results[-1]
+    call: Any = (
+        io_callback if node.op.effect else partial(jax.pure_callback, vmap_method="sequential")
+    )
+    return list(
+        map(_unpack, call(callback, list(map(_packed_spec, specs)), *map(_pack, inputs)), specs)
+    )
 
 
 def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:

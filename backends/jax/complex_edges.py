@@ -7,13 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from unified_api.backends.jax.kernels import OVERRIDES
+from unified_api.backends.jax.kernels import kernel
 from unified_api.backends.numpy import NumPyBackend
-from unified_api.core import dtypes
-from unified_api.core.dtypes import DType
-from unified_api.core.op import OPS
-from unified_api.core.spec import make_spec
-from unified_api.core.tensor import Array
+from unified_api.core import OPS, Array, DType, dtypes, make_spec
 
 # The sign of each part of the result, relative to the same part of the input; 0 if it is not tied
 # to that. On a cut this is how a zero's sign picks the side, which XLA ignores.
@@ -53,4 +49,4 @@ def _special_values(name: str, dtype: DType) -> Array:
     return NumPyBackend().kernel(OPS[name], [make_spec(grid.shape, dtype)], {})(grid)
 
 
-OVERRIDES.update({name: functools.partial(_kernel, name) for name in _SIGNS})
+kernel.update({name: functools.partial(_kernel, name) for name in _SIGNS})

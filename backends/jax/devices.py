@@ -15,8 +15,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from unified_api.backends.jax.options import exact_jit
-from unified_api.core.backend import Kernel
-from unified_api.core.tensor import Array
+from unified_api.core import Array, Kernel
 from unified_api.errors import BackendError
 
 

@@ -2,29 +2,28 @@
 
 import jax.numpy as jnp
 
-from unified_api.backends.jax.kernels import override
-from unified_api.core import dtypes
-from unified_api.core.tensor import Array
+from unified_api.backends.jax.kernels import kernel
+from unified_api.core import Array, dtypes
 
 
-@override
+@kernel
 def sign(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sign(x))
 
 
-@override
+@kernel
 def remainder(a: Array, b: Array) -> Array:
     result = jnp.remainder(a, b)
     return result if a.dtype in dtypes.INTEGRAL else jnp.copysign(result, b)
 
 
-@override
+@kernel
 def logaddexp(a: Array, b: Array) -> Array:
     wide = jnp.promote_types(a.dtype, jnp.float32)
     return jnp.logaddexp(a.astype(wide), b.astype(wide)).astype(a.dtype)
 
 
-@override
+@kernel
 def pow_(a: Array, b: Array) -> Array:
     if a.dtype in dtypes.COMPLEX:
         return jnp.where((a == 0) & (b.real > 0), 0, jnp.pow(a, b))

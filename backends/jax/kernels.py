@@ -1,51 +1,42 @@
 """The kernels that JAX does not share with NumPy."""
 
-import functools
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 
-from unified_api.backends.shared import find_kernel
-from unified_api.backends.shared.structural import Axes, as_key
-from unified_api.core import dtypes
-from unified_api.core.backend import Kernel
-from unified_api.core.op import Attrs, Op
-from unified_api.core.tensor import Array
-from unified_api.ops.indexing import Window
+from unified_api.backends.shared.registry import Registry
+from unified_api.backends.shared.structural import as_key
+from unified_api.core import Array, Ints, dtypes
+from unified_api.ops.keys import Window
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-OVERRIDES: dict[str, Callable[..., Any]] = {}
+registry = Registry(jnp, "jax.scipy.special")
+kernel = registry.kernel
 
 
-def override(function: F) -> F:
-    """Register `function(*arrays, **attrs)` for the op of its name, less any underscores."""
-    OVERRIDES[function.__name__.strip("_")] = function
-    return function
-
-
-def select(op: Op, attrs: Attrs) -> Kernel:
-    """The kernel for an op, as a function that JAX can trace."""
-    if op.name in OVERRIDES:
-        return functools.partial(OVERRIDES[op.name], **attrs)
-    return find_kernel(jnp, "jax.scipy.special", op, attrs)
-
-
-@override
+@kernel
 def astype(x: Array, dtype: dtypes.DType) -> Array:
     # XLA turns a product with a converted bool into a choice, which makes `False * inf` 0.
     hide = x.dtype == dtypes.bool and dtype in dtypes.INEXACT
     return (x.astype(dtypes.uint8) if hide else x).astype(dtype)
 
 
-@override
-def unslice(part: Array, window: Window, shape: Axes) -> Array:
-    return jnp.zeros(shape, part.dtype).at[as_key(window)].set(part)
+@kernel
+def unslice(part: Array, window: Window, shape: Ints) -> Array:
+    if not part.size:
+        return jnp.zeros(shape, part.dtype)
+    ranges = [(each, 1, 1) if isinstance(each, int) else each for each in window]
+    part = part.reshape((*(count for _, count, _ in ranges), *shape[len(window) :]))
+    widths = [(0, 0, 0)] * len(shape)
+    for axis, (start, count, step) in enumerate(ranges):
+        first, last = sorted((start, start + (count - 1) * step))
+        part = part if step > 0 else jnp.flip(part, axis)
+        widths[axis] = (first, shape[axis] - 1 - last, abs(step) - 1)
+    return lax.pad(part, jnp.zeros((), part.dtype), widths)
 
 
-@override
+@kernel
 def gather(x: Array, *indices: Array) -> Array:
     if 0 in x.shape[: len(indices)]:  # then no index is valid, and JAX refuses even to trace it
         shape = jnp.broadcast_shapes(*[index.shape for index in indices])
@@ -53,13 +44,13 @@ def gather(x: Array, *indices: Array) -> Array:
     return x.at[indices].get(mode="clip")
 
 
-@override
+@kernel
 def scatter_add(x: Array, updates: Array, *indices: Array) -> Array:
     wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # or many repeats stall
     return x.astype(wide).at[indices].add(updates.astype(wide)).astype(x.dtype) if x.size else x
 
 
-@override
+@kernel
 def matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
     # Accelerators default to fewer bits than float32 has, which NumPy would not agree with.
     precision = lax.Precision.HIGHEST
@@ -71,7 +62,7 @@ def matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
 
 
 def _search(find: Callable[..., Array]) -> Callable[..., Array]:
-    def search(x: Array, axes: Axes, keepdims: bool) -> Array:
+    def search(x: Array, axes: Ints, keepdims: bool) -> Array:
         kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
         x, axis = (x, axes[0]) if len(axes) == 1 else (x.ravel(), 0)
         # JAX expands this op only as it compiles, and the caller of an exported graph may do that
@@ -82,4 +73,23 @@ def _search(find: Callable[..., Array]) -> Callable[..., Array]:
     return search
 
 
-OVERRIDES.update(argmax=_search(lax.argmax), argmin=_search(lax.argmin))
+kernel.update(argmax=_search(lax.argmax), argmin=_search(lax.argmin))
+
+
+@kernel
+def set_slice(x: Array, part: Array, window: Window) -> Array:
+    return x.at[as_key(window)].set(part)
+
+
+@kernel
+def scatter_set(x: Array, updates: Array, *indices: Array) -> Array:
+    shape = updates.shape[: updates.ndim - x.ndim + len(indices)]
+    if not x.size or not updates.size:
+        return x
+    if math.prod(shape) == 1:
+        return x.at[indices].set(updates)
+    # XLA writes repeated indices in any order, so all but the last are sent out of range.
+    order = jnp.arange(math.prod(shape)).reshape(shape)
+    last = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices].max(order)
+    first = jnp.where(last[indices] == order, indices[0], x.shape[0])
+    return x.at[(first, *indices[1:])].set(updates, mode="drop")

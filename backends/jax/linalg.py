@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from unified_api.backends.jax.kernels import OVERRIDES
+from unified_api.backends.jax.kernels import kernel
 from unified_api.backends.shared.linalg import (
     cofactors_by_inverse,
     cofactors_by_svd,
     in_double,
     solve_unless_singular,
 )
-from unified_api.core.tensor import Array
+from unified_api.core import Array
 
 
 def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
@@ -37,4 +37,4 @@ def cofactors(xp: Any, x: Array) -> Array:
 
 
 for _function in (solve, cofactors):
-    OVERRIDES[_function.__name__] = functools.partial(in_double(_function), jnp)
+    kernel[_function.__name__] = functools.partial(in_double(_function), jnp)

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api.core.backend import Kernel
-from unified_api.core.tensor import Array
+from unified_api.core import Array, Kernel
 
 _ON_CPU: dict[str, str | bool] = {
     # In jaxlib 0.10.2 these fusions give wrong sums, lose a NaN in `max` and crash at high ranks.

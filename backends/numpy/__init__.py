@@ -4,19 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.backends.numpy import (
-    convolution,  # noqa: F401
-    elementwise,  # noqa: F401
-    indexing,  # noqa: F401
-    tuned,  # noqa: F401
-)
-from unified_api.backends.numpy.compiler import compile_program
-from unified_api.backends.numpy.kernels import quietly, select
-from unified_api.core.backend import Backend, Kernel
+from unified_api.backends.numpy import control, convolution, elementwise, indexing, tuned  # noqa: F401
+from unified_api.backends.numpy.compiler import compile_program, select
+from unified_api.backends.numpy.kernels import quietly, registry
+from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.dtypes import ALL
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Program
-from unified_api.core.spec import TensorSpec
 
 __all__ = ["NumPyBackend"]
 
@@ -26,6 +18,9 @@ class NumPyBackend(Backend):
 
     name = "numpy"
     array_types = frozenset({np.ndarray, *(dtype.type for dtype in ALL)})
+
+    def supports(self, op: Op) -> bool:
+        return registry.supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         return quietly(select(op, specs, attrs))

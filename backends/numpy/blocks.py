@@ -3,44 +3,22 @@
 import contextvars
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.steps import Step, StepMaker
-from unified_api.core.backend import Kernel
-from unified_api.core.program import Node, Program
-from unified_api.core.spec import TensorSpec
+from unified_api.core import Kernel, Node, Program, TensorSpec
+from unified_api.tracing.passes.liveness import Step
 
 BLOCK_BYTES = 1 << 18
 _LEAST_BYTES = 1 << 21  # below this, the whole chain is near enough in cache already
-_PATIENCE = 8  # how many nodes may wait on a chain before it is cut
 _MOST_THREADS = 8  # more only queue for the GIL between ops
 
 
-def schedule(program: Program, compile_block: Callable[[Program], Kernel]) -> list[Step]:
-    """The program's steps, with each chain as one. `compile_block` must take outputs to fill."""
-    make_step = StepMaker(program.specs)
-    if not any(_rows(node, program.specs) for node in program.nodes):
-        return list(map(make_step, program.nodes))
-    users: dict[int, int] = dict.fromkeys(program.outputs, -1)
-    groups = list(_chains(program))
-    for index, group in enumerate(groups):
-        for value in (value for node in group for value in node.inputs):
-            users[value] = index if users.get(value, index) == index else -1
-    steps = []
-    for index, group in enumerate(groups):
-        if _rows(group[0], program.specs):
-            outputs = tuple(y for node in group for y in node.outputs if users.get(y) != index)
-            steps.append(_blocked(program, group, outputs, compile_block))
-        else:
-            steps.append(make_step(group[0]))
-    return steps
-
-
-def _rows(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
+def rows_of(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
     """The rank and first size of a node that is large and treats each row by itself."""
     if not node.op.elementwise or not (spec := specs[node.outputs[0]]).large:
         return None
@@ -49,38 +27,10 @@ def _rows(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
     return spec.rank, spec.dims[0]
 
 
-def _chains(program: Program) -> Iterator[list[Node]]:
-    """The nodes in a valid order: chains over the same rows together, and the others alone."""
-    pending = list(reversed(program.nodes))
-    while pending:
-        chain = [pending.pop()]
-        rows, made = _rows(chain[0], program.specs), set(chain[0].outputs)
-        waiting: list[Node] = []
-        blocked: set[int] = set()
-        while rows and pending and len(waiting) < _PATIENCE and not pending[-1].observable:
-            node = pending.pop()
-            own = _rows(node, program.specs)
-            if own == rows and blocked.isdisjoint(node.inputs):
-                chain.append(node)
-                made.update(node.outputs)
-            elif not own and made.isdisjoint(node.inputs) and blocked.isdisjoint(node.inputs):
-                yield [node]
-            else:
-                waiting.append(node)
-                blocked.update(node.outputs)
-        yield chain
-        pending += reversed(waiting)
-
-
-def _blocked(
-    program: Program,
-    chain: Sequence[Node],
-    outputs: tuple[int, ...],
-    compile_block: Callable[[Program], Kernel],
-) -> Step:
-    specs = program.specs
-    made = [y for node in chain for y in node.outputs]
-    inputs = tuple(dict.fromkeys(x for node in chain for x in node.inputs if x not in made))
+def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> Step:
+    """A chain over the same rows as one step. `compile_block` must take outputs to fill."""
+    specs, inputs, outputs = chain.specs, chain.inputs, chain.outputs
+    made = [y for node in chain.nodes for y in node.outputs]
     rank, rows = specs[made[0]].rank, specs[made[0]].dims[0]
     cut = {x for x in (*inputs, *made) if specs[x].rank == rank and specs[x].dims[0] == rows}
     widest = max((specs[y].size or 0) * specs[y].dtype.itemsize for y in cut)
@@ -91,8 +41,7 @@ def _blocked(
         sized = list(specs)
         for x in cut:
             sized[x] = specs[x].with_shape((count, *specs[x].dims[1:]))
-        block = Program(tuple(sized), inputs, {}, tuple(chain), outputs)
-        return compile_block(block)
+        return compile_block(replace(chain, specs=tuple(sized)))
 
     blocks = [
         (slice(i, i + height), kernel_for(min(height, rows - i))) for i in range(0, rows, height)
@@ -112,7 +61,7 @@ def _blocked(
         _on_all_cores(work, len(blocks))
         return results
 
-    return Step("blocked", run, inputs, outputs, True, chain[0].location, fills=True)
+    return Step("blocked", run, inputs, outputs, True, chain.nodes[0].location, fills=True)
 
 
 def _on_all_cores(work: Callable[[], None], most: int) -> None:

@@ -4,31 +4,85 @@ The source holds only names that are made here. Kernels, constants and attribute
 objects, so no text of a user's, or from a file, is ever run as code.
 """
 
+import functools
 import itertools
 import linecache
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from unified_api.backends.numpy import blocks, control
-from unified_api.backends.numpy.buffers import Plan
-from unified_api.backends.numpy.steps import Step, StepMaker, delay_broadcasts
-from unified_api.core.backend import Kernel
-from unified_api.core.program import Program
-from unified_api.core.source import blame
+import numpy as np
 
+from unified_api.backends.numpy import blocks
+from unified_api.backends.numpy.buffers import Plan
+from unified_api.backends.numpy.kernels import registry
+from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
+from unified_api.core.backend import of_op
+from unified_api.core.lowering import definition_of, lower
+from unified_api.core.source import blame
+from unified_api.tracing.passes.broadcasts import delay_broadcasts
+from unified_api.tracing.passes.fusion import fuse
+from unified_api.tracing.passes.liveness import Step, last_uses
+
+_VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
 _file_numbers = itertools.count()
 
 
 def compile_program(program: Program) -> Kernel:
     """A function from input arrays to a list of output arrays."""
     program = delay_broadcasts(program)
-    return _generate(program, blocks.schedule(program, _compile_block), ())
+    step = _step_maker(program.specs)
+    parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
+    steps = [step(x) if isinstance(x, Node) else blocks.blocked(x, _compile_block) for x in parts]
+    return _generate(program, steps, ())
 
 
 def _compile_block(program: Program) -> Kernel:
     """A function of the input arrays and then arrays to write the outputs into."""
-    return _generate(program, list(map(StepMaker(program.specs), program.nodes)), program.outputs)
+    return _generate(program, list(map(_step_maker(program.specs), program.nodes)), program.outputs)
+
+
+def select(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
+    """The kernel for one signature of an op."""
+    if (host := op.host) is not None:
+        return lambda *arrays: host(*map(np.asarray, arrays), **attrs)
+    kernel = registry.find(op, specs, attrs)
+    if kernel is None:
+        return of_op(op, compile_program(lower(definition_of(op, specs, attrs), registry.supports)))
+    if op.error is not None:
+        return _raising(kernel, functools.partial(op.error, **attrs))
+    if not op.multiple and any(spec.dtype in dtypes.HALF for spec in specs):
+        # Much of NumPy and SciPy has no half-precision loop, and answers in a wider dtype.
+        dtype = op.output_specs(specs, attrs)[0].dtype
+        return lambda *arrays: kernel(*arrays).astype(dtype, copy=False)
+    return kernel
+
+
+def _raising(check: Kernel, error: Callable[[int], Exception]) -> Kernel:
+    def run(*arrays: Array) -> tuple[()]:
+        failed, detail = check(*arrays)
+        if failed:
+            raise error(int(detail))
+        return ()
+
+    return run
+
+
+def _step_maker(all_specs: Sequence[TensorSpec]) -> Callable[[Node], Step]:
+    """Makes the steps of nodes, choosing a kernel once for each signature."""
+    kernels: dict[Hashable, Kernel] = {}
+
+    def step(node: Node) -> Step:
+        op, inputs, attrs, outputs, location = node
+        specs = [all_specs[value] for value in inputs]
+        key = (op, *specs, *attrs.items())
+        kernel = kernels.get(key) or kernels.setdefault(key, select(op, specs, attrs))
+        in_place = isinstance(kernel, np.ufunc) and kernel.signature is None
+        fills, keeps = in_place or hasattr(kernel, "fills"), node.observable and not op.error
+        memory = fills, op.name in _VIEWS, keeps, in_place
+        return Step(op.name, kernel, inputs, outputs, op.multiple, location, *memory)
+
+    return step
 
 
 def _generate(program: Program, steps: Sequence[Step], given: Sequence[int]) -> Kernel:
@@ -44,15 +98,14 @@ def _generate(program: Program, steps: Sequence[Step], given: Sequence[int]) -> 
 
     # Large arrays that are not planned are let go at their last use.
     kept = {*program.inputs, *program.outputs, *constants, *outs}
-    last_use = {x: i for i, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}
     dead: dict[int, list[int]] = {}
-    for value, index in last_use.items():
+    for value, index in last_uses(steps).items():
         if specs[value].large and value not in kept:
             dead.setdefault(index, []).append(value)
 
     parameters = filter(None, ["buffers" if plan.buffers else "", names((*program.inputs, *given))])
     lines = [f"def program({', '.join(parameters)}):"]
-    for index, (name, kernel, inputs, outputs, multiple, _, fills, _, _) in enumerate(plan.steps):
+    for index, (name, kernel, inputs, outputs, multiple, _, fills, *_) in enumerate(plan.steps):
         if kernel not in kernels:
             kernels[kernel] = f"{name if name.isidentifier() else 'op'}_{len(kernels)}"
             namespace[kernels[kernel]] = kernel
@@ -89,6 +142,3 @@ def _define(lines: list[str], namespace: dict[str, Any], steps: Sequence[Step]) 
             raise
 
     return run
-
-
-control.register(compile_program)

@@ -1,57 +1,50 @@
 """Control flow on NumPy: Python's own, around compiled branches and bodies."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from unified_api.backends.numpy.compiler import compile_program
 from unified_api.backends.numpy.kernels import planner
-from unified_api.core.backend import Kernel
-from unified_api.core.program import Program
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
-from unified_api.tracing import passes
+from unified_api.core import Array, Kernel, Program, TensorSpec
 
 
-def register(compile_program: Callable[[Program], Kernel]) -> None:
-    """Add the kernels, which need the compiler that in turn needs them."""
+@planner
+def cond(*_: TensorSpec, if_true: Program, if_false: Program) -> Kernel:
+    first, second = compile_program(if_true), compile_program(if_false)
+    return lambda pred, *operands: (first if pred else second)(*operands)
 
-    def compiled(program: Program) -> Kernel:
-        return compile_program(passes.lower(program))
 
-    @planner
-    def cond(*_: TensorSpec, if_true: Program, if_false: Program) -> Kernel:
-        first, second = compiled(if_true), compiled(if_false)
-        return lambda pred, *operands: (first if pred else second)(*operands)
+@planner
+def while_loop(*_: TensorSpec, body: Program, carries: int, max_steps: int | None) -> Kernel:
+    step = compile_program(body)
 
-    @planner
-    def while_loop(*_: TensorSpec, body: Program, carries: int, max_steps: int | None) -> Kernel:
-        step = compiled(body)
+    def run(*inputs: Array) -> Sequence[Array]:
+        carry, fixed = inputs[:carries], inputs[carries:]
+        for _ in itertools.count() if max_steps is None else range(max_steps):
+            if not carry[0]:
+                break
+            carry = step(*carry, *fixed)
+        return carry
 
-        def run(*inputs: Array) -> Sequence[Array]:
-            carry, fixed = inputs[:carries], inputs[carries:]
-            for _ in itertools.count() if max_steps is None else range(max_steps):
-                if not carry[0]:
-                    break
-                carry = step(*carry, *fixed)
-            return carry
+    return run
 
-        return run
 
-    @planner
-    def scan(
-        *_: TensorSpec, body: Program, carries: int, scanned: int, length: int, reverse: bool
-    ) -> Kernel:
-        step, end = compiled(body), carries + scanned
+@planner
+def scan(
+    *_: TensorSpec, body: Program, carries: int, scanned: int, length: int, reverse: bool
+) -> Kernel:
+    step, end = compile_program(body), carries + scanned
 
-        def run(*inputs: Array) -> Sequence[Array]:
-            carry, xs, fixed = inputs[:carries], inputs[carries:end], inputs[end:]
-            ys = [np.empty((length, *y.dims), y.dtype) for y in body.output_specs[carries:]]
-            for i in range(length)[:: -1 if reverse else 1]:
-                outputs = step(*carry, *[x[i] for x in xs], *fixed)
-                carry = outputs[:carries]
-                for y, row in zip(ys, outputs[carries:]):
-                    y[i] = row
-            return (*carry, *ys)
+    def run(*inputs: Array) -> Sequence[Array]:
+        carry, xs, fixed = inputs[:carries], inputs[carries:end], inputs[end:]
+        ys = [np.empty((length, *y.dims), y.dtype) for y in body.output_specs[carries:]]
+        for i in range(length)[:: -1 if reverse else 1]:
+            outputs = step(*carry, *[x[i] for x in xs], *fixed)
+            carry = outputs[:carries]
+            for y, row in zip(ys, outputs[carries:]):
+                y[i] = row
+        return (*carry, *ys)
 
-        return run
+    return run

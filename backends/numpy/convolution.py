@@ -8,10 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from unified_api.backends.numpy.kernels import planner
-from unified_api.backends.shared.structural import Axes
-from unified_api.core.backend import Kernel
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
+from unified_api.core import Array, Ints, Kernel, TensorSpec
 from unified_api.ops.convolution import Slides, slid_shape
 
 _CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
@@ -27,7 +24,7 @@ def _padded(x: Array, slides: Slides, fill: float = 0) -> Array:
     return padded
 
 
-def _cells(padded: Array, shape: Axes, slides: Slides, writeable: bool = False) -> Array:
+def _cells(padded: Array, shape: Ints, slides: Slides, writeable: bool = False) -> Array:
     """A view of the patches of padded images, whose shape was `shape` before the padding."""
     (rows, down, row_gap, *_), (columns, across, column_gap, *_) = slides
     n, h, w, c = padded.strides
@@ -43,7 +40,7 @@ def _patches(x: Array, slides: Slides, fill: float = 0) -> Array:
     return _cells(_padded(x, slides, fill), x.shape, slides)
 
 
-def _fold(patches: Array, slides: Slides, shape: Axes) -> Array:
+def _fold(patches: Array, slides: Slides, shape: Ints) -> Array:
     (*_, top, bottom), (*_, left, right) = slides
     count, height, width, channels = shape
     padded = np.zeros((count, top + height + bottom, left + width + right, channels), patches.dtype)
@@ -72,7 +69,7 @@ def _rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _chunks(images: Axes, slides: Slides, itemsize: int) -> Iterator[slice]:
+def _chunks(images: Ints, slides: Slides, itemsize: int) -> Iterator[slice]:
     each = math.prod(slid_shape(images, slides)[1:]) * slides[0][0] * slides[1][0] * itemsize
     step = max(_CHUNK_BYTES // max(each, 1), 1)
     return (slice(start, start + step) for start in range(0, images[0], step))
@@ -92,7 +89,7 @@ def conv2d(images: TensorSpec, bank: TensorSpec, slides: Slides) -> Kernel:
 
 
 @planner
-def conv2d_input(*_: TensorSpec, slides: Slides, shape: Axes) -> Kernel:
+def conv2d_input(*_: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
     def run(g: Array, filters: Array) -> Array:
         x = np.empty(shape, g.dtype)
         for chunk in _chunks(shape, slides, g.itemsize):
@@ -105,7 +102,7 @@ def conv2d_input(*_: TensorSpec, slides: Slides, shape: Axes) -> Kernel:
 
 
 @planner
-def conv2d_filters(*_: TensorSpec, slides: Slides, shape: Axes) -> Kernel:
+def conv2d_filters(*_: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
     def run(x: Array, g: Array) -> Array:
         filters = np.zeros(shape, g.dtype)
         total = _rows(filters)
@@ -122,7 +119,7 @@ def patches(x: TensorSpec, slides: Slides) -> Kernel:
 
 
 @planner
-def fold(patches: TensorSpec, slides: Slides, shape: Axes) -> Kernel:
+def fold(patches: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
     return functools.partial(_fold, slides=slides, shape=shape)
 
 

@@ -5,11 +5,7 @@ from typing import Any
 import numpy as np
 
 from unified_api.backends.numpy.kernels import fills, planner
-from unified_api.core import dtypes
-from unified_api.core.backend import Kernel
-from unified_api.core.dtypes import DType
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
+from unified_api.core import Array, DType, Kernel, TensorSpec, dtypes
 
 
 @planner
@@ -70,7 +66,7 @@ def pow_(a: TensorSpec, b: TensorSpec) -> Kernel | None:
 
 @planner
 def fractional_pow(a: TensorSpec, b: TensorSpec) -> Kernel | None:
-    return pow_(a, b)
+    return pow_(a, b) or np.power
 
 
 @fills

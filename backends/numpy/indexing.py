@@ -6,10 +6,7 @@ import numpy as np
 
 from unified_api.backends.numpy.kernels import planner
 from unified_api.backends.shared.structural import as_key
-from unified_api.core import dtypes
-from unified_api.core.backend import Kernel
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
+from unified_api.core import Array, Kernel, TensorSpec, dtypes
 from unified_api.ops.keys import Window
 
 

@@ -1,25 +1,21 @@
 """NumPy's own kernels. Each is chosen once for a signature, so it can suit the shapes."""
 
 import contextvars
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.backends.shared import find_kernel
-from unified_api.backends.shared.structural import Axes, as_key
-from unified_api.core import dtypes
-from unified_api.core.backend import Kernel
-from unified_api.core.op import Attrs, Op
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Array
-from unified_api.ops.indexing import Window
+from unified_api.backends.shared.registry import Registry
+from unified_api.backends.shared.structural import as_key
+from unified_api.core import Array, Ints, Kernel, TensorSpec, dtypes
+from unified_api.ops.keys import Window
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PLANNERS: dict[str, Callable[..., Kernel | None]] = {}
+registry = Registry(np, "scipy.special")
+planner, kernel = registry.planner, registry.kernel
 
 # XLA makes NaN and infinity silently, so NumPy must too. It keeps its error state in a context
 # variable, and copying a context that has it set is many times cheaper than `np.errstate`.
@@ -39,43 +35,21 @@ def fills(kernel: F) -> F:
     return kernel
 
 
-def takes_out(kernel: Kernel) -> bool:
-    return isinstance(kernel, np.ufunc) or hasattr(kernel, "fills")
+# A check's kernel says whether it failed, and gives the integer for its error.
+kernel["fail"] = lambda failed, detail, **_: (failed, detail)
+kernel["require"] = lambda ok, **_: (not ok.all(), 0)
 
 
-def planner(function: F) -> F:
-    """Register `function(*specs, **attrs)`, which gives a kernel, or `None` for the shared one."""
-    PLANNERS[function.__name__.strip("_")] = function
-    return function
-
-
-def select(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-    """The kernel for one signature of an op."""
-    if (host := op.host) is not None:
-        return lambda *arrays: host(*map(np.asarray, arrays), **attrs)
-    plan = PLANNERS.get(op.name)
-    kernel = (plan and plan(*specs, **attrs)) or find_kernel(np, "scipy.special", op, attrs)
-    if op.error is not None:
-        return _raising(kernel, functools.partial(op.error, **attrs))
-    if not op.multiple and any(spec.dtype in dtypes.HALF for spec in specs):
-        # Much of NumPy and SciPy has no half-precision loop, and answers in a wider dtype.
-        dtype = op.output_specs(specs, attrs)[0].dtype
-        return lambda *arrays: kernel(*arrays).astype(dtype, copy=False)
-    return kernel
-
-
-def _raising(check: Kernel, error: Callable[[int], Exception]) -> Kernel:
-    def run(*arrays: Array) -> tuple[()]:
-        failed, detail = check(*arrays)
-        if failed:
-            raise error(int(detail))
-        return ()
-
-    return run
+@kernel
+def check_index(index: Array, size: int, lowest: int, name: str) -> tuple[bool, int]:
+    if not index.size:
+        return False, 0
+    low, high = index.min(), index.max()
+    return low < lowest or high >= size, high if high >= size else low
 
 
 @planner
-def reshape(x: TensorSpec, shape: Axes) -> Kernel:
+def reshape(x: TensorSpec, shape: Ints) -> Kernel:
     return operator.methodcaller("reshape", shape)
 
 
@@ -85,7 +59,7 @@ def slice_(x: TensorSpec, window: Window) -> Kernel:
 
 
 @planner
-def unslice(x: TensorSpec, window: Window, shape: Axes) -> Kernel:
+def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     key = as_key(window)
 
     def run(part: Array) -> Array:

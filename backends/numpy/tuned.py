@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.kernels import PLANNERS, fills, planner
-from unified_api.backends.shared.structural import Axes
-from unified_api.core import dtypes
-from unified_api.core.backend import Kernel
-from unified_api.core.dtypes import DType
-from unified_api.core.spec import TensorSpec, broadcast_shape
-from unified_api.core.tensor import Array
+from unified_api.backends.numpy.kernels import fills, planner
+from unified_api.core import Array, DType, Ints, Kernel, TensorSpec, dtypes
+from unified_api.core.spec import broadcast_shape
 
 _BLAS = frozenset({dtypes.float32, dtypes.float64})
 _SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do
@@ -38,7 +34,7 @@ def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
 
 
 @planner
-def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
+def sum_(x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel | None:
     if x.dtype in dtypes.HALF:
         return None
     dims = x.dims
@@ -54,23 +50,23 @@ def sum_(x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel | None:
     return _reduction(np.add, x, axes, keepdims)
 
 
-def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Axes, keepdims: bool) -> Kernel:
+def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel:
     reduce: Callable[..., Array] = ufunc.reduce
     dtype = x.dtype
     return fills(lambda x, out=None: reduce(x, axes, dtype, out, keepdims))
 
 
-PLANNERS["max"] = functools.partial(_reduction, np.maximum)
-PLANNERS["min"] = functools.partial(_reduction, np.minimum)
+planner["max"] = functools.partial(_reduction, np.maximum)
+planner["min"] = functools.partial(_reduction, np.minimum)
 
 
 @planner
-def permute_dims(x: TensorSpec, axes: Axes) -> Kernel:
+def permute_dims(x: TensorSpec, axes: Ints) -> Kernel:
     return operator.methodcaller("transpose", axes)
 
 
 @planner
-def broadcast_to(x: TensorSpec, shape: Axes) -> Kernel | None:
+def broadcast_to(x: TensorSpec, shape: Ints) -> Kernel | None:
     if math.prod(shape) > 1024:
         return None
 

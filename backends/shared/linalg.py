@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.shared.table import KERNELS
-from unified_api.core import dtypes
-from unified_api.core.tensor import Array
+from unified_api.backends.shared.registry import shared
+from unified_api.core import Array, dtypes
 
 Function = Callable[..., Any]
 
@@ -38,7 +37,7 @@ def _map(function: Function, result: Any) -> Any:
 
 
 def _kernel(function: Function) -> Function:
-    KERNELS[function.__name__] = in_double(function)
+    shared[function.__name__] = in_double(function)
     return function
 
 
@@ -46,21 +45,17 @@ def _nan_unless_finite(function: Function) -> Function:
     """Keep NaN and infinity from LAPACK, which may fail on them, ignore them or never return."""
 
     @functools.wraps(function)
-    def run(xp: Any, x: Array, *others: Array, **attrs: Any) -> Any:
+    def run(xp: Any, x: Array, **attrs: Any) -> Any:
         finite = xp.isfinite(x).all((-2, -1))
 
         def keep(y: Array, otherwise: Any) -> Array:
             mask = finite.reshape(finite.shape + (1,) * (y.ndim - finite.ndim))
             return xp.where(mask, y, otherwise)
 
-        result = function(xp, keep(x, xp.eye(*x.shape[-2:])), *others, **attrs)
+        result = function(xp, keep(x, xp.eye(*x.shape[-2:])), **attrs)
         return _map(lambda y: keep(y, xp.nan), result)
 
     return run
-
-
-def _adjoint(x: Array) -> Array:
-    return x.conj().mT
 
 
 def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
@@ -94,12 +89,6 @@ def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
 
 
 @_kernel
-def det(xp: Any, x: Array) -> Array:
-    sign, logarithm = xp.linalg.slogdet(x)
-    return sign * xp.exp(logarithm)
-
-
-@_kernel
 def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
     sign, logarithm = xp.linalg.slogdet(x)
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
@@ -111,7 +100,8 @@ def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array,
     Near a singular matrix both factors are inaccurate, but their errors cancel, as they come from
     the same pivots.
     """
-    determinant = det(xp, x)[..., None, None]
+    sign, logarithm = xp.linalg.slogdet(x)
+    determinant = (sign * xp.exp(logarithm))[..., None, None]
     inverse, _ = eliminate(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
     result = determinant * inverse.mT
     worked = xp.isfinite(result) & (abs(determinant) >= np.finfo(np.float64).tiny)
@@ -121,42 +111,16 @@ def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array,
 @_nan_unless_finite
 def cofactors_by_svd(xp: Any, x: Array) -> Array:
     u, s, vh = xp.linalg.svd(x)
-    others = xp.diagonal(_products_without_two(xp, s), 0, -2, -1)
-    return _orientation(xp, u, vh) * ((u * others[..., None, :]) @ vh).conj()
+    terms = (s == 0).astype(int), xp.log(xp.where(s == 0, 1, s))  # zeros are counted apart
+    zeros, logarithm = (each.sum(-1, keepdims=True) - each for each in terms)
+    others = xp.where(zeros, 0, xp.exp(logarithm))  # each product of all but one
+    return xp.linalg.slogdet(u @ vh)[0][..., None, None] * ((u * others[..., None, :]) @ vh).conj()
 
 
 @_kernel
 def cofactors(xp: Any, x: Array) -> Array:
     result, worked = cofactors_by_inverse(xp, x, _eliminate)
     return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
-
-
-@_kernel
-@_nan_unless_finite
-def cofactors_derivative(xp: Any, x: Array, direction: Array) -> Array:
-    # In the bases of its singular vectors the matrix is diagonal, and its minors are products.
-    u, s, vh = xp.linalg.svd(x)
-    step, on_diagonal = _adjoint(u) @ direction @ _adjoint(vh), xp.eye(s.shape[-1], dtype=bool)
-    minors = xp.where(on_diagonal, 0, _products_without_two(xp, s))
-    change = xp.where(
-        on_diagonal, minors @ xp.diagonal(step, 0, -2, -1)[..., None], -minors * step.mT
-    )
-    return _orientation(xp, u, vh) * (u.conj() @ change @ vh.conj())
-
-
-def _orientation(xp: Any, u: Array, vh: Array) -> Array:
-    return xp.linalg.slogdet(u @ vh)[0][..., None, None]
-
-
-def _products_without_two(xp: Any, s: Array) -> Array:
-    """At `[i, j]`, the product of all but `s[i]` and `s[j]`. Zeros are counted apart."""
-
-    def sum_of_others(terms: Array) -> Array:
-        second = xp.where(xp.eye(s.shape[-1], dtype=bool), 0, terms[..., None, :])
-        return terms.sum(-1)[..., None, None] - terms[..., None] - second
-
-    logarithms = xp.log(xp.where(s == 0, 1, s))
-    return xp.where(sum_of_others((s == 0).astype(int)), 0, xp.exp(sum_of_others(logarithms)))
 
 
 @_kernel
@@ -185,9 +149,8 @@ def eigvalsh(xp: Any, x: Array) -> Array:
 def eig(xp: Any, x: Array) -> tuple[Array, Array]:
     values, vectors = (y.astype(np.complex128) for y in xp.linalg.eig(x))
     order = xp.argsort(values, -1, stable=True)
-    return xp.take_along_axis(values, order, -1), xp.take_along_axis(
-        vectors, order[..., None, :], -1
-    )
+    vectors = xp.take_along_axis(vectors, order[..., None, :], -1)
+    return xp.take_along_axis(values, order, -1), vectors
 
 
 @_kernel
@@ -214,11 +177,3 @@ def svd(xp: Any, x: Array, full: bool) -> tuple[Array, ...]:
 @_nan_unless_finite
 def svdvals(xp: Any, x: Array) -> Array:
     return xp.linalg.svd(x, compute_uv=False)
-
-
-@_kernel
-@_nan_unless_finite
-def pinv(xp: Any, x: Array, rtol: Array) -> Array:
-    u, s, vh = xp.linalg.svd(x, full_matrices=False)
-    reciprocals = xp.where(s > rtol * s[..., :1], 1 / s, 0)
-    return _adjoint((u * reciprocals[..., None, :]) @ vh)

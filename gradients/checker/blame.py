@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor
 from unified_api.errors import Error
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from unified_api.core import Attrs, Layer, Op, Operand, Tensor, Tensors, make_spec
 from unified_api.core import trees as structure
-from unified_api.core.context import Layer, Tensors
-from unified_api.core.op import Attrs, Op
-from unified_api.core.spec import make_spec
-from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core.tensor import Cell, WeakScalar
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback, unchanged
@@ -148,7 +146,7 @@ class NativeCall(Call):
 
     def run(self, values: Sequence[Any]) -> Any:
         leaves = [self.leaves[place] for place in self.values]
-        stand_ins = {leaf: value for leaf, value in zip(leaves, values) if type(leaf) is Variable}
+        stand_ins = {leaf: value for leaf, value in zip(leaves, values) if isinstance(leaf, Cell)}
         values = list(map(_as_given, leaves, values))
         if not stand_ins and not self.surrogates:
             return super().run(values)
@@ -180,7 +178,7 @@ class Spy(Layer):
 
     def __init__(self) -> None:
         self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
-        self.declared: set[Variable] = set()
+        self.declared: set[Cell] = set()
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
@@ -188,7 +186,7 @@ class Spy(Layer):
             self.calls.append((op, inputs, attrs, outputs))
         return outputs
 
-    def declare(self, variable: Variable, value: Tensor) -> None:
+    def declare(self, variable: Cell, value: Tensor) -> None:
         self.declared.add(variable)
         self.parent.declare(variable, value)
 
@@ -199,9 +197,7 @@ class _StandIns(Layer):
     With a surrogate held at its value, f has a true gradient again, along all other paths.
     """
 
-    def __init__(
-        self, values: dict[Variable, Tensor], surrogates: Iterator[Sequence[Array]]
-    ) -> None:
+    def __init__(self, values: dict[Cell, Tensor], surrogates: Iterator[Sequence[Array]]) -> None:
         self._values, self._surrogates = values, surrogates
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -211,11 +207,11 @@ class _StandIns(Layer):
         held = zip(next(self._surrogates), outputs, strict=True)
         return tuple(self.parent.constant(array.astype(output.dtype)) for array, output in held)
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Cell) -> Tensor:
         value = self._values.get(variable)
         return self.parent.read(variable) if value is None else identity(value)
 
-    def write(self, variable: Variable, value: Tensor) -> None:
+    def write(self, variable: Cell, value: Tensor) -> None:
         self._values.pop(variable, None)
         self.parent.write(variable, value)
 

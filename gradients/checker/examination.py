@@ -10,8 +10,9 @@ from unified_api.gradients.checker.comparison import Assessment, Comparison
 from unified_api.gradients.checker.diagnosis import diagnose
 from unified_api.gradients.checker.ladder import CLIMB_CALLS, GLANCE_CALLS
 from unified_api.gradients.checker.lines import Leaf, Line
+from unified_api.gradients.checker.plot import Evidence
 from unified_api.gradients.checker.point import SMALL_INPUT, Point
-from unified_api.gradients.checker.report import Evidence, Finding
+from unified_api.gradients.checker.report import Finding
 from unified_api.gradients.checker.search import SMALL_LEAF, find_entries
 from unified_api.gradients.checker.subject import Array
 

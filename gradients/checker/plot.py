@@ -1,30 +1,35 @@
-"""Draws a report. Imported only by `GradientReport.plot`."""
+"""Draws measured slopes beside the claimed ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.report import Evidence, GradientReport
 
 _COLOURS = {False: "#0969da", True: "#cf222e"}
 _LABELS = {False: "agrees", True: "off"}
 _MOST_CURVES = 8
 
 
-def draw(report: GradientReport) -> Any:
+class Evidence(NamedTuple):
+    """One measured slope, with the central differences behind it, for `GradientReport.plot`."""
+
+    argument: str
+    order: int
+    claimed: float
+    measured: float
+    tolerance: float
+    off: bool
+    steps: tuple[float, ...]
+    differences: tuple[float, ...]
+
+
+def draw(title: str, evidence: Sequence[Evidence]) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("plot() needs matplotlib: pip install 'unified-api[plot]'") from error
-    if not report.evidence:
-        raise ArgumentError(f"no slope was measured, so there is nothing to plot:\n{report}")
-    order = max(each.order for each in report.evidence)
-    evidence = [each for each in report.evidence if each.order == order]
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 4.4), layout="constrained")
-    what = "gradient" if order == 1 else "second-order gradient"
-    figure.suptitle(f"{report.verdict.upper()}: {what} of {report.name}", parse_math=False)
+    figure.suptitle(title, parse_math=False)
     _claimed_against_measured(left, evidence)
     _error_against_step(right, evidence)
     return figure

@@ -3,7 +3,10 @@
 import dataclasses
 import enum
 import html
-from typing import Any, NamedTuple
+from typing import Any
+
+from unified_api.errors import ArgumentError
+from unified_api.gradients.checker.plot import Evidence, draw
 
 _MOST_SHOWN = 6
 
@@ -57,19 +60,6 @@ class Finding:
     inputs: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
-class Evidence(NamedTuple):
-    """One measured slope, with the central differences behind it, for `GradientReport.plot`."""
-
-    argument: str
-    order: int
-    claimed: float
-    measured: float
-    tolerance: float
-    off: bool
-    steps: tuple[float, ...]
-    differences: tuple[float, ...]
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class GradientReport:
     """The result of `gradient_report`. It is true if the verdict is "pass".
@@ -119,9 +109,12 @@ class GradientReport:
 
     def plot(self) -> Any:
         """A matplotlib figure: claimed against measured slopes, and the error against the step."""
-        from unified_api.gradients.checker.plot import draw
-
-        return draw(self)
+        if not self.evidence:
+            raise ArgumentError(f"no slope was measured, so there is nothing to plot:\n{self}")
+        order = max(each.order for each in self.evidence)
+        what = "gradient" if order == 1 else "second-order gradient"
+        title = f"{self.verdict.upper()}: {what} of {self.name}"
+        return draw(title, [each for each in self.evidence if each.order == order])
 
     def _sections(self) -> list[tuple[str, list[tuple[str, str]]]]:
         sections = [(self._heading(each), _rows(each)) for each in self.findings[:_MOST_SHOWN]]

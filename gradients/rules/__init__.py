@@ -1,37 +1,7 @@
 """Gradient rules, in files named as those of the ops. Importing this package registers them."""
 
-from unified_api.gradients.rules import (
-    activations,
-    control,
-    convolution,
-    cumulative,
-    custom,
-    elementwise,
-    factorizations,
-    fourier,
-    indexing,
-    manipulation,
-    markers,
-    products,
-    reductions,
-    solving,
-    sorting,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "control",
-    "convolution",
-    "cumulative",
-    "custom",
-    "elementwise",
-    "factorizations",
-    "fourier",
-    "indexing",
-    "manipulation",
-    "markers",
-    "products",
-    "reductions",
-    "solving",
-    "sorting",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

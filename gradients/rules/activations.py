@@ -2,8 +2,8 @@
 
 import math
 
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
 from unified_api.ops.activations import (
     GELU_CUBIC,
     GELU_LINEAR,

@@ -1,33 +1,25 @@
-"""Gradients of control flow. Each is control flow too, which recomputes the body without effects.
+"""Gradients of calls and control flow. A branch or a step is computed again, without its effects.
 
 A cotangent may be absent in one branch or step and present in another. A subgraph needs one form
 for it, so there it is masked: that way an absent one still adds nothing against an infinite slope.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, TypeAlias
 
-from unified_api.core import dtypes
-from unified_api.core.context import Tensors
-from unified_api.core.program import Program
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.trees import flatten, leaves
-from unified_api.gradients.backward import (
-    RULES,
-    define_joint,
-    define_no_gradient,
-    no_gradient,
-)
-from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, unmasked
-from unified_api.gradients.tape import pull_back
+from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
+from unified_api.gradients.linearize import linearize
+from unified_api.gradients.table import RULES, define_joint, define_no_gradient, no_gradient
 from unified_api.ops.creation import full, zeros
 from unified_api.ops.manipulation import broadcast_to
-from unified_api.tracing.builder import trace
+from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control import unbounded_loop_op
-from unified_api.tracing.nested.subgraphs import traced_cond, traced_scan
+from unified_api.tracing.nested.subgraphs import scan_op, traced_cond, traced_scan
 
-Cotangents: TypeAlias = Sequence[Cotangent | None]
 Form: TypeAlias = type  # NoneType, Tensor or Masked
 
 _ABSENT: Form = type(None)
@@ -36,87 +28,81 @@ _NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_st
 define_no_gradient(unbounded_loop_op.name, _NEEDS_BOUND)
 
 
+@define_joint("call", masks=True)
+def _call(
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], program: Program
+) -> Cotangents:
+    return linearize(program, wanted).pull_back(gs, xs, ys)
+
+
 @define_joint("cond", masks=True)
 def _cond(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], **branches: Program
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], **programs: Program
 ) -> Cotangents:
-    pred, *operands = xs
-
-    def backward(branch: Program) -> Callable[[], Cotangents]:
-        return lambda: pull_back(branch.without_effects.replay, operands, wanted[1:], gs)
-
-    graphs = [trace(backward(branches[name])) for name in ("if_true", "if_false")]
-    forms = _joined(*[_forms(graph._results.fill(graph.outputs)) for graph in graphs])
-    specs = [x.spec for x in operands]
-    if_true, if_false = (lambda g=graph: _conform(g._run(()), forms, specs) for graph in graphs)
-    return [None, *traced_cond(pred, if_true, if_false)]
+    (pred, *operands), specs = xs, [x.spec for x in xs[1:]]
+    branches = [linearize(programs[name], wanted[1:]) for name in ("if_true", "if_false")]
+    forms = _joined(*[_forms(branch.forms(gs)) for branch in branches])
+    pulls = [lambda b=b: _conform(b.pull_back(gs, operands), forms, specs) for b in branches]
+    return [None, *traced_cond(pred, *pulls)]
 
 
 @define_joint("while_loop", masks=True)
 def _while_loop(
-    gs: Cotangents,
-    ys: Tensors,
-    xs: Tensors,
-    wanted: Sequence[bool],
-    body: Program,
-    carries: int,
-    max_steps: int | None,
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], body: Program, **attrs: Any
 ) -> Cotangents:
+    carries, max_steps = attrs["carries"], attrs["max_steps"]
     if max_steps is None:
         if any(g is not None and on for g, on in zip(gs, _active(body, carries, wanted))):
             raise no_gradient("while_loop", _NEEDS_BOUND)
         return ()
 
-    def as_scan(inputs: Tensors) -> Sequence[Tensor]:
+    def as_scan(*inputs: Tensor) -> Sequence[Tensor]:
         def step(carry: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Sequence[Tensor], None]:
             advance = lambda: body.without_effects.replay([*carry, *inputs[carries:]])
             return traced_cond(carry[0], advance, lambda: tuple(carry)), None
 
         return traced_scan(step, inputs[:carries], (), max_steps, reverse=False)[0]
 
-    return pull_back(as_scan, xs, wanted, gs)
+    bounded = body.derive(("scan", max_steps), lambda: subprogram(as_scan, body.input_specs))
+    return linearize(bounded, wanted).pull_back(gs, xs)
 
 
 @define_joint("scan", masks=True)
 def _scan(
-    gs: Cotangents,
-    ys: Tensors,
-    xs: Tensors,
-    wanted: Sequence[bool],
-    body: Program,
-    carries: int,
-    scanned: int,
-    length: int,
-    reverse: bool,
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], body: Program, **attrs: Any
 ) -> Cotangents:
+    carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]
-    end, active = carries + scanned, _active(body, carries, wanted)
-    specs = body.input_specs
+    end, active, specs = (
+        carries + attrs["scanned"],
+        _active(body, carries, wanted),
+        body.input_specs,
+    )
+    linear, history = linearize(body, active), body.inputs[:carries]
+    if body.outputs[max(carries, len(ys) - carries) :] != history:  # it has kept no carries
+        keeping = replace(body.without_effects, outputs=body.outputs + history)
+        ys = scan_op.apply(*xs, body=keeping, **attrs)
     last = [g if on else None for g, on in zip(gs[:carries], active)]
     stacked = [None if g is None else unmasked(g) for g in gs[carries:]]
     sequences, layout = flatten((ys[len(ys) - carries :], xs[carries:end], stacked))
 
-    def backward(carried: Cotangents, elements: Sequence[Tensor]) -> Cotangents:
-        carry, x, y_cotangents = layout.unflatten(elements)
-        inputs = (*carry, *x, *xs[end:])
-        return pull_back(body.without_effects.replay, inputs, active, [*carried, *y_cotangents])
-
     # Find the form in which each carry's cotangent can go round the loop.
-    forms, elements = _forms(last), [x.spec.with_shape(x.shape[1:]) for x in sequences]
-    while True:
-        graph = trace(lambda *x, forms=forms: backward(_conform(last, forms, specs), x), elements)
-        produced = _forms(graph._results.fill(graph.outputs))
+    rows = [
+        g if g is None else Tensor(None, y) for g, y in zip(stacked, body.output_specs[carries:])
+    ]
+    forms, before = _forms(last), None
+    while forms != before:
+        produced = _forms(linear.forms([*_conform(last, forms, specs), *rows]))
         forms, before = _joined(forms, produced[:carries]), forms
-        if forms == before:
-            break
     sum_forms, sum_specs = produced[end:], specs[end:]
     sums = _conform([None] * len(sum_forms), sum_forms, sum_specs)
     first, structure = flatten((_conform(last, forms, specs), sums))
 
     def step(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         carried, sums = structure.unflatten(state)
-        found = backward(carried, x)
+        carry, x, y_cotangents = layout.unflatten(x)
+        found = linear.pull_back([*carried, *y_cotangents], [*carry, *x, *xs[end:]])
         pairs = zip(sums, found[end:])
         sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
         state = leaves(
@@ -124,7 +110,7 @@ def _scan(
         )
         return state, [g if g is None else unmasked(g) for g in found[carries:end]]
 
-    state, x_cotangents = traced_scan(step, first, sequences, length, not reverse)
+    state, x_cotangents = traced_scan(step, first, sequences, length, not attrs["reverse"])
     carried, sums = structure.unflatten(state)
     carried = [
         None if form is _ABSENT else unmasked(g) if form is Tensor else g
@@ -139,8 +125,8 @@ def _active(body: Program, carries: int, wanted: Sequence[bool]) -> list[bool]:
     while True:
         live = {value for value, on in zip(body.inputs, active) if on}
         for op, inputs, _, outputs, _ in body.nodes:
-            rules = RULES.get(op, [True] * len(inputs))
-            if any(rule is not None and value in live for value, rule in zip(inputs, rules)):
+            reaches = RULES[op].reaches if op in RULES else None
+            if not live.isdisjoint(inputs if reaches is None else compress(inputs, reaches)):
                 live.update(value for value in outputs if body.specs[value].inexact)
         grown = [on or value in live for on, value in zip(active, body.outputs[:carries])]
         if grown == active[:carries]:

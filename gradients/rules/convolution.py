@@ -1,8 +1,8 @@
 """Gradients of convolution and pooling."""
 
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
-from unified_api.ops.casting import cast
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
+from unified_api.ops.conversion import cast
 from unified_api.ops.convolution import (
     Slides,
     conv_filters_op,

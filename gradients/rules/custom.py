@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unified_api.core.context import Tensors
+from unified_api.core import Tensor, Tensors
 from unified_api.core.static import Template
-from unified_api.core.tensor import Tensor
 from unified_api.errors import GradientError, ShapeError
-from unified_api.gradients.backward import define_joint, no_gradient
+from unified_api.gradients.table import define_joint, no_gradient
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.tracing.nested.custom_gradient import Backward

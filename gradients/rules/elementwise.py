@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import Rule, define
+from unified_api.core import Tensor, dtypes
 from unified_api.gradients.cotangents import Masked
-from unified_api.ops.casting import cast
+from unified_api.gradients.table import Formula, define
+from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
     abs,
@@ -48,7 +47,7 @@ def _share(wins: Callable[[Tensor, Tensor], Tensor], g: Tensor, a: Tensor, b: Te
     return where(wins(a, b), g, where(equal(a, b), g * 0.5, 0))
 
 
-def _extremum(wins: Callable[[Tensor, Tensor], Tensor]) -> tuple[Rule, Rule]:
+def _extremum(wins: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
     return (lambda g, y, a, b: _share(wins, g, a, b)), (lambda g, y, a, b: _share(wins, g, b, a))
 
 
@@ -81,7 +80,7 @@ def _weight(a: Tensor, b: Tensor) -> Tensor:
     return exp(-logaddexp(where(isinf(a) & equal(a, b), 0, b - a), 0))
 
 
-def _by_kind(on_reals: Rule, on_complex: Rule) -> Rule:
+def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
     return lambda g, y, x: (on_complex if x.dtype in dtypes.COMPLEX else on_reals)(g, y, x)
 
 

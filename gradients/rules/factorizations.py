@@ -9,16 +9,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import Tensors
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.backward import define, define_joint, define_no_gradient
+from unified_api.gradients.table import define, define_joint, define_no_gradient
 from unified_api.ops import reductions
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, where
-from unified_api.ops.factorizations import eigh_op, svd_op, undefined_slope_op
+from unified_api.ops.factorizations import undefined_slope_op
 from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import require
 from unified_api.ops.products import adjoint, diagonal
@@ -89,11 +87,6 @@ def _cholesky(g: Tensor, lower: Tensor, x: Tensor) -> Tensor:
     return left_divide(upper, adjoint(left)).mT
 
 
-def _eigvalsh(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    _, v = eigh_op.apply(x)
-    return (conj(v) * _row(g)) @ v.mT
-
-
 @define_joint("eigh")
 def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
     (values, v), (g_values, g_v) = ys, _filled(gs, ys)
@@ -102,11 +95,6 @@ def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> l
         g_v = _checked(g_v, _repeated(values), "eigh: an eigenvalue is repeated")
         left = left + v @ (_reciprocal(_gaps(values), values) * (adjoint(v) @ g_v))
     return [conj(left) @ v.mT]
-
-
-def _svdvals(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    u, _, vh = svd_op.apply(x, full=False)
-    return conj((u * _row(g)) @ vh)
 
 
 def _checked_singular(g: Tensor, s: Tensor) -> Tensor:
@@ -172,8 +160,6 @@ def _pinv(g: Tensor, inverse: Tensor, x: Tensor, rtol: Tensor) -> Tensor:
 
 
 define("cholesky", _cholesky)
-define("eigvalsh", _eigvalsh)
-define("svdvals", _svdvals)
 define("pinv", _pinv)
 define("undefined_slope", lambda g, y, x, mask: where(mask, np.nan, g))
 define_no_gradient("eig", "none is provided for a general matrix; for a Hermitian one, use eigh")

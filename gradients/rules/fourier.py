@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from unified_api.core.context import current
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
+from unified_api.core import Tensor, current
+from unified_api.gradients.table import define
 from unified_api.ops.elementwise import conj
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized, rfft_op
 

@@ -2,14 +2,19 @@
 
 import math
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
+from unified_api.core import Tensor, dtypes
+from unified_api.gradients.table import define
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import equal, where
-from unified_api.ops.indexing import gather_op, scatter_add_op, slice_op, unslice_op
+from unified_api.ops.indexing import (
+    gather_op,
+    scatter_add_op,
+    scatter_set_op,
+    set_slice_op,
+    slice_op,
+    unslice_op,
+)
 from unified_api.ops.manipulation import reshape
-from unified_api.ops.updates import scatter_set_op, set_slice_op
 
 
 def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:

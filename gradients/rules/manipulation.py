@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from unified_api.core.context import Tensors
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define, define_joint
+from unified_api.core import Tensor, Tensors
+from unified_api.gradients.table import define, define_joint
+from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.indexing import slice_op
-from unified_api.ops.manipulation import permute_op, reshape_op, stack_op, unstack_op
+from unified_api.ops.manipulation import permute_op, reshape_op, unstack_op
 
 define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape))
 define(

@@ -1,7 +1,7 @@
 """Gradients of matrix products."""
 
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
 from unified_api.ops.products import matmul_op
 
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from unified_api.core import dtypes
-from unified_api.core.context import Tensors
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.backward import define, define_joint
+from unified_api.gradients.table import define, define_joint
 from unified_api.ops.elementwise import imag
 from unified_api.ops.markers import require
 from unified_api.ops.products import trace

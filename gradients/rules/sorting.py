@@ -1,7 +1,7 @@
 """The gradient of sorting: each cotangent goes back to where its element came from."""
 
-from unified_api.core.tensor import Tensor
-from unified_api.gradients.backward import define
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
 from unified_api.ops.arranging import roll
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_sum

@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import unified_api as ua
-from unified_api.core.context import Layer
-from unified_api.core.tensor import Tensor
+from unified_api.core import Layer, Tensor
 from unified_api.tracing.debug.compare import first_difference
 
 _NOISY_RUNS = 24

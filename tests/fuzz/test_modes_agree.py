@@ -6,7 +6,7 @@ import pytest
 
 from tests.fuzz.comparison import Verdict, compare
 from tests.fuzz.programs import generate
-from unified_api.core.op import OPS
+from unified_api.core import OPS
 from unified_api.tracing import passes
 
 

@@ -10,9 +10,8 @@ from tests.ops.table import all_rows
 from unified_api.backends.jax import kernels as jax_kernels
 from unified_api.backends.numpy.kernels import PLANNERS
 from unified_api.backends.shared import find_kernel
-from unified_api.core.context import Layer
-from unified_api.core.op import OPS
-from unified_api.gradients.backward import JOINT_RULES, NO_GRADIENT, RULES
+from unified_api.core import OPS, Layer
+from unified_api.gradients.table import JOINT_RULES, NO_GRADIENT, RULES
 
 ROWS = all_rows()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from unified_api.gradients.backward import NO_GRADIENT
+from unified_api.gradients.table import NO_GRADIENT
 
 PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
 OP_MODULES = "unified_api.ops."

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 import unified_api as ua
 from tests.released.record import cube, gradient_of, pickled_values, public_surface
-from unified_api.core.op import OPS
+from unified_api.core import OPS
 from unified_api.testing import assert_close
 
 RELEASE = Path(__file__).with_name("0.1.0")

@@ -8,8 +8,7 @@ import pytest
 from scipy import stats
 
 import unified_api as ua
-from unified_api.backends.shared.bits import philox
-from unified_api.ops.bits import random_bits_op
+from unified_api.ops.bits import philox, random_bits_op
 from unified_api.ops.generator import Generator
 from unified_api.testing import assert_close
 

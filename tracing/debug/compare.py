@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Operand
+from unified_api.core import Operand, dtypes
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import is_array, scalar_type

@@ -5,17 +5,17 @@ import re
 import string
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
+from unified_api.core import Op, Operand, TensorSpec, dtypes
 from unified_api.core.static import Template, split
-from unified_api.core.tensor import Operand
 from unified_api.core.trees import leaves, map_leaves, paths
 from unified_api.errors import ArgumentError, ArgumentTypeError
+from unified_api.ops.checks import demand
 from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
 
 _dump_lock = threading.Lock()
@@ -116,5 +116,15 @@ def _dump(*arrays: np.ndarray, folder: str, names: tuple[str, ...]) -> tuple[()]
     return ()
 
 
-print_op = Op("print", lambda *_, text: (), multiple=True, effect=True, host=_print)
-dump_op = Op("dump", lambda *_, folder, names: (), multiple=True, effect=True, host=_dump)
+def _effect(name: str, host: Callable[..., Any], places: Callable[..., int], **attrs: Any) -> Op:
+    def infer(*specs: TensorSpec, **given: Any) -> tuple[()]:
+        demand(len(specs) == places(**given), f"it has no place for {len(specs)} tensors")
+        return ()
+
+    return Op(name, infer, attrs=attrs, multiple=True, effect=True, host=host)
+
+
+print_op = _effect("print", _print, lambda text: text.slots, text=Template)
+dump_op = _effect(
+    "dump", _dump, lambda folder, names: len(names), folder=str, names=tuple[str, ...]
+)

@@ -4,11 +4,9 @@ from abc import abstractmethod
 from collections.abc import Hashable
 from typing import Self
 
-from unified_api.core.context import Layer, Tensors
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Program, map_programs
-from unified_api.core.tensor import Tensor
-from unified_api.tracing.builder import trace
+from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core.program import map_programs
+from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
 _CONTROL_FLOW = (cond_op, scan_op, while_op)
@@ -56,7 +54,7 @@ class Instrument(Layer):
             with self.twin():
                 return program.replay(inputs)
 
-        return trace(run, program.input_specs)._program
+        return subprogram(run, program.input_specs)
 
 
 def _name(op: Op, attrs: Attrs) -> str:

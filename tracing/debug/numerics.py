@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, final
 
-from unified_api.core.context import Tensors
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Program
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.source import Location, blame, origin, user_line
-from unified_api.core.tensor import Tensor
+from unified_api.core.spec import broadcast_shape
+from unified_api.core.tensor import Cell
 from unified_api.errors import NumericsError
-from unified_api.ops.variable import Variable
+from unified_api.ops import reductions
+from unified_api.ops.elementwise import isfinite, isinf, isnan
+from unified_api.ops.markers import fail_if
 from unified_api.tracing.debug.instrument import Instrument
 
 
@@ -37,8 +38,30 @@ def _error(is_nan: int, name: str, elementwise: bool) -> Exception:
     )
 
 
+def _infer(y: TensorSpec, *operands: TensorSpec, name: str, elementwise: bool) -> tuple[()]:
+    broadcast_shape(*[x.shape for x in (y, *operands) if elementwise])
+    return ()
+
+
+def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> Tensors:
+    nan, infinite = isnan(y), isinf(y)
+    for x in operands:
+        had_nan, finite = isnan(x), isfinite(x)
+        nan = nan & ~(had_nan if elementwise else reductions.any(had_nan))
+        infinite = infinite & (finite if elementwise else reductions.all(finite))
+    failed, detail = reductions.any(nan | infinite), reductions.any(nan)
+    return fail_if(failed, detail, _error, name=name, elementwise=elementwise)
+
+
 # Inputs: a result, then the operands whose own NaN or infinity would account for one in it.
-check_numerics_op = Op("check_numerics", lambda *_, **__: (), multiple=True, error=_error)
+check_numerics_op = Op(
+    "check_numerics",
+    _infer,
+    attrs={"name": str, "elementwise": bool},
+    definition=_definition,
+    multiple=True,
+    error=_error,
+)
 
 
 @dataclass
@@ -101,7 +124,7 @@ class _NumericsCheck(Instrument):
         self._end_rule()
         return super().call(program, inputs)
 
-    def write(self, variable: Variable, value: Tensor) -> None:
+    def write(self, variable: Cell, value: Tensor) -> None:
         self._end_rule()
         super().write(variable, value)
 

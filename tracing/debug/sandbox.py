@@ -2,11 +2,9 @@
 
 from typing import final
 
-from unified_api.core.context import Layer, Tensors
-from unified_api.core.op import Attrs, Op
-from unified_api.core.program import Program, map_programs
-from unified_api.core.tensor import Tensor
-from unified_api.ops.variable import Variable
+from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core.program import map_programs
+from unified_api.core.tensor import Cell
 from unified_api.tracing.debug.compare import first_difference
 
 
@@ -18,10 +16,10 @@ class Sandbox(Layer):
     stand in for variables' values. `reads` lists the variables that were read, in order.
     """
 
-    def __init__(self, values: dict[Variable, Tensor] | None = None) -> None:
+    def __init__(self, values: dict[Cell, Tensor] | None = None) -> None:
         self.values = dict(values or {})
-        self.reads: dict[Variable, None] = {}
-        self._local: set[Variable] = set()  # made in here, so they are no part of the state
+        self.reads: dict[Cell, None] = {}
+        self._local: set[Cell] = set()  # made in here, so they are no part of the state
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         if op.multiple:
@@ -33,19 +31,19 @@ class Sandbox(Layer):
     def call(self, program: Program, inputs: Tensors) -> Tensors:
         return self.parent.call(program.without_effects, inputs)
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Cell) -> Tensor:
         if variable not in self._local:
             self.reads[variable] = None
         value = self.values.get(variable)
         return self.parent.read(variable) if value is None else Tensor(value._data, value.spec)
 
-    def write(self, variable: Variable, value: Tensor) -> None:
+    def write(self, variable: Cell, value: Tensor) -> None:
         if variable in self._local:
             self.parent.write(variable, value)
         else:
             self.values[variable] = value
 
-    def declare(self, variable: Variable, value: Tensor) -> None:
+    def declare(self, variable: Cell, value: Tensor) -> None:
         self._local.add(variable)
         self.parent.declare(variable, value)
 

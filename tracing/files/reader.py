@@ -6,23 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
 
-from unified_api.core.context import ImmediateContext
-from unified_api.core.op import OPS
-from unified_api.core.program import Node, Program
+from unified_api.core import OPS, ImmediateContext, Node, Program, Tensor, TensorSpec, make_spec
+from unified_api.core.immediate import current_backend
 from unified_api.core.source import Location
-from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.spec import refines
 from unified_api.core.static import SLOT, Template, split
-from unified_api.core.tensor import Tensor
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.conversion import to_tensor
-from unified_api.ops.devices import current_backend
 from unified_api.ops.variable import Variable
 from unified_api.tracing import records
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Arrays, Path, expect
-from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs, in_order, slots
-from unified_api.tracing.files.values import ValueReader, decode_spec
+from unified_api.tracing.files.values import MAX_NESTING, ValueReader, checked_outputs, decode_spec
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBackward, SavedFunction
 from unified_api.tracing.nested.custom_op import CustomOp
@@ -112,12 +108,10 @@ class _Reader(ValueReader):
                 raise FileFormatError("its arguments are no pair of a tuple and a dict")
         declared = _field(document, "parameters", list)
         given = len(program.inputs) - len(captures) - len(reads)
-        if not len(declared) == slots(arguments) == given:
+        if not len(declared) == arguments.slots == given:
             raise FileFormatError("its parameters, arguments and inputs differ in number")
-        if slots(results) + len(writes) != len(program.outputs):
+        if results.slots + len(writes) != len(program.outputs):
             raise FileFormatError("its results and outputs differ in number")
-        if program.static and not all(spec.static for spec in program.specs):
-            raise FileFormatError("its inputs have known sizes, but one of its values does not")
         parameters = tuple(map(self._parameter, declared, program.input_specs))
         name = _field(document, "name", str)
         return Graph(name, parameters, program, arguments, results, captures, reads, writes)
@@ -221,9 +215,10 @@ class _Reader(ValueReader):
                     "name a folder, with ua.load(path, dump_to=...)"
                 )
             encoded = encoded | {"folder": self._dump_folder}
-        attrs = in_order(op, {key: self.value(x) for key, x in encoded.items()})
+        attrs = {key: self.value(x) for key, x in encoded.items()}
         found = checked_outputs(op, _pick(specs, inputs, "value"), attrs, len(outputs))
-        if found != (stated := _pick(self._specs, outputs, "spec")):
+        stated = _pick(self._specs, outputs, "spec")
+        if not all(map(refines, found, stated)):  # an earlier release may have inferred less
             raise FileFormatError(f"{name} gives {found!r:.200}, but the file says {stated!r:.200}")
         specs += found
         (location,) = _pick(self._locations, [place], "location")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.spec import TensorSpec, shapes_agree
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Operand, Tensor, TensorSpec, dtypes
+from unified_api.core.backend import owner
+from unified_api.core.spec import shapes_agree
 from unified_api.core.trees import Structure, flatten
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.ops.conversion import is_array, is_jax_array, to_numpy, to_tensor
+from unified_api.ops.conversion import is_array, to_numpy, to_tensor
 from unified_api.ops.generator import Generator
 from unified_api.ops.variable import Variable
 from unified_api.tracing.files import container
@@ -134,20 +134,11 @@ def _restored(key: str, like: Any, saved: Any) -> Any:
         raise FileFormatError(f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`")
     if isinstance(like, np.ndarray | np.generic):
         return array if isinstance(like, np.ndarray) else array[()]
-    if is_jax_array(like):
-        return _placed_like(like, array)
-    if isinstance(like, Operand) and is_jax_array(data := to_tensor(like)._data):
-        return Tensor(_placed_like(data, array), like.spec)
+    data = to_tensor(like)._data if isinstance(like, Operand) else like
+    if backend := owner(data):
+        placed = backend._place_like(array, data)
+        return placed if data is like else Tensor(placed, like.spec)
     return to_tensor(array)
-
-
-def _placed_like(like: Any, array: np.ndarray) -> Any:
-    import jax  # loaded already, as `like` is one of its arrays
-
-    with jax.enable_x64(True):
-        if not like.committed:
-            return jax.device_put(array)
-        return jax.make_array_from_callback(array.shape, like.sharding, lambda key: array[key])
 
 
 def _bytes(value: Any) -> bytes:

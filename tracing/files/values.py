@@ -5,20 +5,22 @@ else is a list that starts with a tag, such as `["tuple", 1, 2]`.
 import collections
 import keyword
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.spec import MAX_RANK, TensorSpec
+from unified_api.core import Attrs, Op, TensorSpec, dtypes
+from unified_api.core.spec import MAX_RANK
 from unified_api.core.static import SLOT, Template, split
+from unified_api.core.trees import leaves
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
 from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.tracing import records
 from unified_api.tracing.files.container import Arrays, expect
 
 MAX_ELEMENTS = 2**48
+MAX_NESTING = 32
 
 _DTYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _COLLECTIONS = {cls.__name__: cls for cls in (tuple, list, set, frozenset)}
@@ -127,6 +129,25 @@ class ValueReader:
             case ["array" | "scalar" as tag, name]:
                 return self.array(name) if tag == "array" else self.array(name)[()]
         raise FileFormatError(f"{data!r:.60} is no value")
+
+
+def checked_outputs(
+    op: Op, specs: Sequence[TensorSpec], attrs: Attrs, count: int
+) -> tuple[TensorSpec, ...]:
+    """The specs of the `count` outputs of a node in a file. `infer` is what checks it."""
+    try:
+        if not all(-(2**63) <= n < 2**64 for n in leaves([*attrs.values()]) if type(n) is int):
+            raise FileFormatError("an integer among its attributes has over 64 bits")
+        hash(tuple(attrs.values()))
+        # An `unstack` is counted first, as its `infer` would make a tuple as long as the axis.
+        if op.name == "unstack" and specs[0].dims[0] != count:
+            raise FileFormatError(f"it has {specs[0].dims[0]} outputs and not {count}")
+        if len(outputs := op.output_specs(specs, attrs)) != count:
+            raise FileFormatError(f"it has {len(outputs)} outputs and not {count}")
+    except Exception as error:
+        inputs = ", ".join(map(str, specs[:8]))
+        raise FileFormatError(f"the node {op.name}({inputs}) is invalid: {error!s:.300}") from None
+    return outputs
 
 
 def encode_spec(spec: TensorSpec) -> list[Any]:

@@ -6,9 +6,8 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from unified_api.core.program import Program
+from unified_api.core import Program, TensorSpec
 from unified_api.core.source import Location
-from unified_api.core.spec import TensorSpec
 from unified_api.core.static import SLOT
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
@@ -16,8 +15,7 @@ from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Path
-from unified_api.tracing.files.validation import MAX_NESTING, checked_outputs
-from unified_api.tracing.files.values import ValueWriter, encode_spec
+from unified_api.tracing.files.values import MAX_NESTING, ValueWriter, checked_outputs, encode_spec
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.nested.custom_gradient import Backward, SavedBackward
 from unified_api.tracing.nested.custom_op import CustomOp

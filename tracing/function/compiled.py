@@ -14,14 +14,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, final, overload
 
-from unified_api.core.backend import Backend, check_backend
-from unified_api.core.context import ImmediateContext, current, is_on
+from unified_api.core import Backend, ImmediateContext, Tensor, current
+from unified_api.core.backend import check_backend
+from unified_api.core.immediate import is_on
 from unified_api.core.static import SLOT, split
-from unified_api.core.tensor import Placeholder, Tensor
+from unified_api.core.tensor import Placeholder
 from unified_api.core.trees import leaves
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
 from unified_api.ops.conversion import arrays_to_tensors
-from unified_api.tracing.builder import TracingContext, Value, trace
+from unified_api.tracing.builder import Value
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.guards import Guard, find_guards, first_broken, settled
@@ -32,7 +33,7 @@ from unified_api.tracing.function.signature import (
     explain_change,
     flatten_call,
 )
-from unified_api.tracing.graph import Graph
+from unified_api.tracing.graph import Graph, TracingContext, trace
 
 CACHE_SIZE = 128
 _VARIANTS = 4  # graphs kept for one signature, so that toggling a flag does not retrace

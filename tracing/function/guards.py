@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core.static import static_key
-from unified_api.core.tensor import Operand, Placeholder, Tensor
+from unified_api.core import Operand, Tensor
+from unified_api.core.static import cell_contents, static_key
+from unified_api.core.tensor import Placeholder
 from unified_api.core.trees import flatten, leaves
 
 _MISSING = object()
@@ -184,13 +185,6 @@ class _Contents:
 def _contents(container: Any, before: _Contents, _: Any) -> bool:
     now, structure = flatten(container)
     return structure == before.structure and all(map(operator.is_, now, before.leaves))
-
-
-def cell_contents(cell: types.CellType, _: str, missing: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return missing
 
 
 def _guard(label: str, lookup: Callable[..., Any], holder: Any, name: str) -> Guard:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self, final
 
+from unified_api.core import ImmediateContext, current
 from unified_api.core.backend import entry_points
-from unified_api.core.context import ImmediateContext, current, is_on
+from unified_api.core.immediate import current_backend, is_on
 from unified_api.errors import BackendError
-from unified_api.ops.devices import current_backend
 from unified_api.tracing.function.compiled import call_eagerly, eagerly, function
 
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core import Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core.backend import owner
 from unified_api.core.static import SLOT, Template, static_key
-from unified_api.core.tensor import Tensor, WeakScalar
+from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import Structure, flatten, has_dicts, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops.conversion import is_jax_array, to_numpy, to_tensor
+from unified_api.ops.conversion import to_numpy, to_tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -79,7 +78,7 @@ def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
             if not specs:
                 raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
             leaf = leaves[index] = Tensor(None, leaf)
-        elif is_jax_array(leaf):
+        elif owner(leaf):
             leaf = leaves[index] = to_tensor(leaf)
         if isinstance(leaf, Tensor):
             tensors.append(leaf._tensor())

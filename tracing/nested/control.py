@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.op import Op
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Op, Operand, Tensor, current, dtypes
 from unified_api.core.trees import flatten, map_leaves, paths
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor

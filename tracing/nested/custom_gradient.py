@@ -9,35 +9,31 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, final, overload
+from typing import Any, NamedTuple, final, overload
 
 import numpy as np
 
-from unified_api.core.context import ImmediateContext, Layer, Tensors, current
-from unified_api.core.op import Attrs, Op
+from unified_api.core import (
+    Attrs,
+    ImmediateContext,
+    Layer,
+    Op,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    current,
+)
 from unified_api.core.source import Location
-from unified_api.core.static import SLOT, split
-from unified_api.core.tensor import Tensor
+from unified_api.core.static import SLOT, cell_contents, split
+from unified_api.core.tensor import Cell
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.errors import ArgumentTypeError, GradientError
+from unified_api.ops.checks import demand
 from unified_api.ops.conversion import arrays_to_tensors, to_tensor
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.variable import Variable
-from unified_api.tracing.builder import trace
-from unified_api.tracing.function.guards import cell_contents
-from unified_api.tracing.graph import Graph
-
-if TYPE_CHECKING:
-    from unified_api.core.program import Program
-
-# Inputs: the body's results, its arguments, the other tensors that it used, and then those that
-# only the backward may need. The attributes count the first three groups.
-custom_gradient_op = Op(
-    "custom_gradient",
-    lambda *specs, results, **_: specs[:results],
-    multiple=True,
-    transparent=True,
-)
+from unified_api.tracing.graph import Graph, trace
 
 
 @final
@@ -199,6 +195,33 @@ class SavedBackward:
         return repr(self.function.name)
 
 
+def _infer(
+    *specs: TensorSpec, backward: object, results: int, arguments: int, captured: int
+) -> Sequence[TensorSpec]:
+    counts = results, arguments, captured
+    demand(min(counts) >= 0 and sum(counts) <= len(specs), f"it has no {counts} inputs")
+    if isinstance(backward, SavedBackward) and backward.kept:
+        graph, positions = backward.graph, [x for x in backward.sources if isinstance(x, int)]
+        demand(all(0 <= i < len(specs) for i in positions), f"it has no inputs {positions}")
+        sources = [specs[x] if isinstance(x, int) else x.spec for x in backward.sources]
+        given, taken = [*specs[:results], *sources], graph._program.input_specs
+        counted = len(graph.inputs), graph._results.structure.num_children
+        fits = counted == (results, arguments) and all(map(TensorSpec.is_compatible, given, taken))
+        demand(fits, "its backward does not fit its inputs")
+    return specs[:results]
+
+
+# Inputs: the body's results, its arguments, the other tensors that it used, and then those that
+# only the backward may need. The attributes count the first three groups.
+custom_gradient_op = Op(
+    "custom_gradient",
+    _infer,
+    attrs={"backward": Backward | SavedBackward, "results": int, "arguments": int, "captured": int},
+    multiple=True,
+    transparent=True,
+)
+
+
 def _run_graph(
     backward: Backward | SavedBackward, cotangents: Sequence[Tensor], inputs: Tensors
 ) -> list[Tensor | None]:
@@ -230,7 +253,7 @@ class _Observer(Layer):
     def constant(self, array: np.ndarray) -> Tensor:
         return self._note((self.parent.constant(array),))[0]
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Cell) -> Tensor:
         self.stopped.append(self.parent.read(variable))
         return self.stopped[-1]
 

@@ -9,15 +9,13 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
+from unified_api.core import Op, Operand, TensorSpec, dtypes, make_spec
 from unified_api.core.source import user_line
-from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
+from unified_api.core.spec import broadcast_shape
 from unified_api.core.static import Template, split
-from unified_api.core.tensor import Operand
 from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import common_dtype, scalar_type, to_tensor
+from unified_api.ops.checks import demand
+from unified_api.ops.conversion import cast, common_dtype, scalar_type, to_tensor
 
 
 @final
@@ -200,18 +198,25 @@ def _has_parameter(function: Callable[..., Any], name: str) -> bool:
         return False
 
 
+def _infer(*specs: TensorSpec, op: CustomOp, options: Template) -> Sequence[TensorSpec]:
+    demand(options.structure.type is dict, "its options must be a dict")
+    return op._specs(specs, options)[0]
+
+
 def _infer_vjp(
-    *specs: TensorSpec, results: int, wanted: Sequence[bool], **_: Any
+    *specs: TensorSpec, op: CustomOp, options: Template, results: int, wanted: Sequence[bool]
 ) -> list[TensorSpec]:
-    return [spec for spec, want in zip(specs[results:], wanted) if want]
+    demand(op.vjp is not None, f"the custom op {op!r} was saved with a vjp, but now has none")
+    inputs = specs[results : results + len(wanted)]
+    ys = _infer(*inputs, op=op, options=options)
+    expected = [*ys, *inputs, *(ys if op._wants_outputs else ())]
+    fits = len(specs) == len(expected) and all(map(TensorSpec.is_compatible, specs, expected))
+    demand(fits and results == len(ys), f"its inputs do not fit the custom op {op!r}")
+    return [spec for spec, want in zip(inputs, wanted) if want]
 
 
-custom_op_op = Op(
-    "custom_op",
-    lambda *specs, op, options: op._specs(specs, options)[0],
-    multiple=True,
-    host=_run_kernel,
-)
-
+_ATTRS = {"op": CustomOp, "options": Template}
+custom_op_op = Op("custom_op", _infer, attrs=_ATTRS, multiple=True, host=_run_kernel)
 # Inputs: a cotangent for each result, the op's inputs, and its results if the vjp wants them.
-custom_vjp_op = Op("custom_vjp", _infer_vjp, multiple=True, host=_run_vjp)
+_VJP_ATTRS = _ATTRS | {"results": int, "wanted": tuple[bool, ...]}
+custom_vjp_op = Op("custom_vjp", _infer_vjp, attrs=_VJP_ATTRS, multiple=True, host=_run_vjp)

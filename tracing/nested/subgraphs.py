@@ -5,60 +5,68 @@ carries. So these ops are pure, and neither gradients nor backends ever see a va
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from unified_api.core import dtypes
-from unified_api.core.context import Tensors, current
-from unified_api.core.op import Op
-from unified_api.core.program import Program
-from unified_api.core.spec import MAX_RANK, TensorSpec, common_shape, shapes_agree
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
+from unified_api.core.program import check_inputs
+from unified_api.core.spec import common_shape, shapes_agree
 from unified_api.core.static import split, static_key
-from unified_api.core.tensor import Placeholder, Tensor
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.deferred import is_pending_size
-from unified_api.tracing.builder import trace
-from unified_api.tracing.graph import Graph, specialize
+from unified_api.ops.checks import demand
+from unified_api.tracing.builder import specialize, subprogram
+from unified_api.tracing.graph import Graph, trace
+
+_FLAG = TensorSpec((), dtypes.bool)
 
 
-def _infer_cond(*_: TensorSpec, if_true: Program, if_false: Program) -> list[TensorSpec]:
+def _infer_cond(
+    pred: TensorSpec, *operands: TensorSpec, if_true: Program, if_false: Program
+) -> list[TensorSpec]:
+    demand(pred is _FLAG, f"the predicate must be one bool, got {pred}")
+    check_inputs(if_true, operands)
+    check_inputs(if_false, operands)
     _check_flat("both branches must give the same", if_true.output_specs, if_false.output_specs)
     pairs = zip(if_true.output_specs, if_false.output_specs)
     return [a.with_shape(common_shape([a.shape, b.shape])) for a, b in pairs]
 
 
 def _rebuild_cond(pred: Tensor, *operands: Tensor, **branches: Program) -> Tensors:
-    return cond_op.apply(
-        pred, *operands, **{name: _refit(p, (), operands) for name, p in branches.items()}
-    )
+    branches = {name: specialize(branch, (), operands) for name, branch in branches.items()}
+    return cond_op.apply(pred, *operands, **branches)
 
 
 def _infer_while(
     *specs: TensorSpec, body: Program, carries: int, max_steps: int | None
 ) -> Sequence[TensorSpec]:
+    fits = 0 < carries <= len(specs) and specs[0] is _FLAG and (max_steps or 0) >= 0
+    demand(fits, "its first carry must be one bool, and max_steps not negative")
+    check_inputs(body, specs)
     _check_flat("the state must come back as it went in", specs[:carries], body.output_specs)
     return specs[:carries]
 
 
 def _rebuild_while(*inputs: Tensor, body: Program, carries: int, max_steps: int | None) -> Tensors:
-    body = _refit(body, [x.spec for x in inputs[:carries]], inputs[carries:])
+    body = specialize(body, [x.spec for x in inputs[:carries]], inputs[carries:])
     return while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
 
 
 def _infer_scan(
     *specs: TensorSpec, body: Program, carries: int, scanned: int, length: int | None, reverse: bool
 ) -> list[TensorSpec]:
-    _check_flat("the carry must come back as it went in", specs[:carries], body.output_specs)
-    for x in specs[carries : carries + scanned]:
+    end, ys = carries + scanned, body.output_specs[carries:]
+    demand(0 <= carries <= end <= len(specs), f"it has no {carries} carries and {scanned} xs")
+    unknown = not all(x.static for x in specs[carries:end])
+    demand(unknown if length is None else length >= 0, f"its length cannot be {length}")
+    for x in specs[carries:end]:
         if x.shape is not None and not shapes_agree(x.shape[:1], (length,)):
             raise ShapeError(f"every tensor in xs must have length {length}, got shape {x.shape}")
-    ys = body.output_specs[carries:]
-    return [
-        *specs[:carries],
-        *(y if y.shape is None else y.with_shape((length, *y.shape)) for y in ys),
-    ]
+    check_inputs(body, [*specs[:carries], *map(_element, specs[carries:end]), *specs[end:]])
+    rule = "the carry must come back as it went in"
+    _check_flat(rule, specs[:carries], body.output_specs[:carries])
+    stacked = [y if y.shape is None else y.with_shape((length, *y.shape)) for y in ys]
+    return [*specs[:carries], *stacked]
 
 
 def _rebuild_scan(
@@ -67,49 +75,44 @@ def _rebuild_scan(
     specs, xs = [x.spec for x in inputs], slice(carries, carries + scanned)
     lengths = [length, *(x.shape[0] for x in specs[xs] if x.shape)]
     length = next((n for n in lengths if n is not None), None)
-    specs[xs] = map(_element, specs[xs])
+    body = specialize(body, [*specs[:carries], *map(_element, specs[xs])], inputs[xs.stop :])
     attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": reverse}
-    return scan_op.apply(*inputs, body=_refit(body, specs[: xs.stop], inputs[xs.stop :]), **attrs)
+    return scan_op.apply(*inputs, body=body, **attrs)
 
 
-def _refit(program: Program, varying: Sequence[TensorSpec], fixed: Sequence[Tensor]) -> Program:
-    """The program for inputs whose shapes, or whose values as sizes, are better known."""
-    if any(_known_size(x) is not None or is_pending_size(x) for x in fixed):
-        return _subprogram(lambda *inputs: program.replay(inputs), varying, fixed)
-    return specialize(program, [*varying, *(x.spec for x in fixed)])
-
-
-def _subprogram(
-    function: Callable[..., Tensors], varying: Sequence[TensorSpec], fixed: Sequence[Tensor]
-) -> Program:
-    """Trace a branch or a body. A size from `shape` among its fixed operands is one inside too."""
-
-    def stand_in(parameter: Tensor, operand: Tensor) -> Tensor:
-        known = _known_size(operand)
-        parameter._data.from_shapes = is_pending_size(operand)
-        return parameter if known is None else current().constant(known)
-
-    def run(*inputs: Tensor) -> Tensors:
-        return function(*inputs[: len(varying)], *map(stand_in, inputs[len(varying) :], fixed))
-
-    return trace(run, [*varying, *(x.spec for x in fixed)])._program
-
-
-def _known_size(x: Tensor) -> np.ndarray | None:
-    is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
-    return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
+def _trim_scan(used: Sequence[bool], body: Program, **attrs: Any) -> tuple[list[int], Attrs]:
+    kept = [i for i, use in enumerate(used) if use or i < attrs["carries"]]
+    return kept, {"body": replace(body, outputs=tuple(body.outputs[i] for i in kept)), **attrs}
 
 
 # Inputs: the predicate, then the operands of either branch.
-cond_op = Op("cond", _infer_cond, multiple=True, rebuild=_rebuild_cond)
-
+cond_op = Op(
+    "cond",
+    _infer_cond,
+    attrs={"if_true": Program, "if_false": Program},
+    multiple=True,
+    rebuild=_rebuild_cond,
+)
 # Inputs: the carries, the first of which says whether to go on, then operands that stay fixed.
 # The body takes all of them and gives the next carries.
-while_op = Op("while_loop", _infer_while, multiple=True, rebuild=_rebuild_while)
-
+while_op = Op(
+    "while_loop",
+    _infer_while,
+    attrs={"body": Program, "carries": int, "max_steps": int | None},
+    multiple=True,
+    rebuild=_rebuild_while,
+)
 # Inputs: the carries, the scanned tensors, then operands that stay fixed. The body gives the next
-# carries, then the tensors to stack. Until lowering, these end with the carries that it was given.
-scan_op = Op("scan", _infer_scan, multiple=True, rebuild=_rebuild_scan)
+# carries, then the tensors to stack. For the backward pass these end with the carries that it was
+# given, until lowering trims what is never read.
+scan_op = Op(
+    "scan",
+    _infer_scan,
+    attrs={"body": Program, "carries": int, "scanned": int, "length": int | None, "reverse": bool},
+    multiple=True,
+    rebuild=_rebuild_scan,
+    trim=_trim_scan,
+)
 
 
 def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -129,7 +132,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
             results, state = closure.apply(graph, (), inputs)
             return (*results, *state)
 
-        return _subprogram(run, (), operands)
+        return subprogram(run, (), operands)
 
     outputs = cond_op.apply(pred, *operands, if_true=program(first), if_false=program(second))
     count = len(first.outputs)
@@ -153,7 +156,7 @@ def traced_while(
         return (*results, *state)
 
     carries = count + len(closure.state)
-    body = _subprogram(run, [x.spec for x in inputs[:carries]], closure.fixed)
+    body = subprogram(run, [x.spec for x in inputs[:carries]], closure.fixed)
     outputs = while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
     closure.assign(outputs[count:])
     return outputs[1:count]
@@ -182,7 +185,7 @@ def traced_scan(
     inputs = (*carry, *closure.state, *xs, *closure.fixed)
     outputs = scan_op.apply(
         *inputs,
-        body=_subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed),
+        body=subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed),
         carries=carries,
         scanned=len(xs),
         length=length,
@@ -235,6 +238,7 @@ def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:
 
 
 def _check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[TensorSpec]) -> None:
+    demand(len(expected) == len(actual), f"{rule}: got {len(expected)} and then {len(actual)}")
     for a, b in zip(expected, actual):
         if a.dtype is not b.dtype:
             raise DTypeError(f"{rule}: got {a.dtype} and then {b.dtype}; convert one with astype")

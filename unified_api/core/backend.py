@@ -4,25 +4,47 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from unified_api.core.attributes import Attrs
+from unified_api.core.context import Op
+from unified_api.core.lowering import lower
+from unified_api.core.program import Program, map_programs, single_node
+from unified_api.core.spec import TensorSpec
+from unified_api.core.tensor import Array
 from unified_api.errors import BackendError
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from unified_api.core.op import Attrs, Op
-    from unified_api.core.program import Program
-    from unified_api.core.spec import TensorSpec
-    from unified_api.core.tensor import Array
-
 Kernel: TypeAlias = Callable[..., Any]
 
 ENTRY_POINT_GROUP = "unified_api.backends"
+DEFAULT_BACKEND = "numpy"
+
+# What a backend could be sent before it could say what it supports. This list never grows.
+_FIRST_OPS = frozenset(
+    """abs acos acosh add all any approximate_gelu argmax argmin argsort asin asinh astype atan
+    atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift
+    bitwise_xor broadcast_to ceil check_fits check_index check_numerics cholesky cofactors
+    cofactors_derivative concat cond conj conv2d conv2d_filters conv2d_input copysign cos cosh
+    cumulative_prod cumulative_sum custom_op custom_vjp det divide divide_no_nan dump eig eigh
+    eigvals eigvalsh equal erf exp expm1 fft floor floor_divide fold fractional_pow gather gelu
+    greater greater_equal hypot ifft imag integer_pow irfft isfinite isinf isnan less less_equal
+    log log10 log1p log2 log_softmax logaddexp logical_and logical_not logical_or logical_xor
+    matmul max max_pool maximum min minimum multiply ndtr negative nextafter not_equal patches
+    permute_dims pinv positive pow print prod qr random_bits real reciprocal relu remainder
+    require reshape rfft round scan scatter_add scatter_set searchsorted set_slice sigmoid sign
+    signbit silu sin sinh slice slogdet softmax softplus solve sort sqrt square stack subtract
+    sum svd svdvals tan tanh tanh_backward trunc unslice unstack where while_loop
+    """.split()  # noqa: SIM905
+)
+_owners: list[type[Backend]] = []  # the backends that have arrays of their own
 
 
 class Backend(ABC):
@@ -52,6 +74,36 @@ class Backend(ABC):
     def compile(self, program: Program) -> Kernel:
         """A function from the program's input arrays to a sequence of its output arrays."""
 
+    def supports(self, op: Op) -> bool:
+        """Whether it has a kernel for the op; by default, if the first release had that op.
+
+        An op that it lacks arrives as its definition. One without a definition arrives regardless.
+        """
+        return op.name in _FIRST_OPS
+
+    @classmethod
+    def owns(cls, array: object) -> bool:
+        """Whether this is its library's array, which then becomes a tensor where it lies.
+
+        A backend is asked once it, or a module of its name, has been imported.
+        """
+        return False
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "owns" in vars(cls):
+            _owners.append(cls)
+
+    @classmethod
+    def _place_like(cls, array: np.ndarray, like: Array) -> Array:
+        """A NumPy array as one of its own, on the same devices as another."""
+        return cls().place(array)
+
+    @classmethod
+    def _from_dlpack(cls, array: Any, copy: bool | None) -> Array:
+        """An array of its own for what NumPy cannot take through DLPack, or `None`."""
+        return None
+
     def devices(self) -> tuple[Any, ...]:
         """The devices that it can run on."""
         return ("cpu",)
@@ -75,6 +127,36 @@ class Backend(ABC):
         return {}
 
 
+def compiled(program: Program, backend: Backend) -> Kernel:
+    """The backend's function for a program, which it compiles once."""
+    kernel: Kernel | None = program._derived.get(backend)
+    return kernel or program.derive(
+        backend, lambda: backend.compile(lower(program, backend.supports))
+    )
+
+
+def kernel_for(backend: Backend, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
+    """The backend's own kernel for an op, or else the op's definition, compiled."""
+    if op.definition is None or backend.supports(op):
+        return backend.kernel(op, specs, map_programs(lambda p: lower(p, backend.supports), attrs))
+    return of_op(op, compiled(single_node(op, specs, attrs), backend))
+
+
+def of_op(op: Op, kernel: Kernel) -> Kernel:
+    """The op's kernel, given that of the program that is just this op."""
+    return kernel if op.multiple else lambda *arrays: kernel(*arrays)[0]
+
+
+def owner(x: object) -> type[Backend] | None:
+    """The backend whose array this is. NumPy's arrays are host data, which is nobody's."""
+    if isinstance(x, np.ndarray | np.generic) or not hasattr(type(x), "shape"):
+        return None
+    for name in entry_points():
+        if name in sys.modules:  # a library that was never imported has made no array
+            backend_class(name)
+    return next((cls for cls in _owners if cls.owns(x)), None)
+
+
 @functools.cache
 def entry_points() -> dict[str, EntryPoint]:
     """The installed backends, none of them loaded."""
@@ -88,7 +170,7 @@ def get_backend(backend: str | Backend | None = None, device: Any = None) -> Bac
     if isinstance(backend, Backend):
         return backend if device is None else type(backend)(device)
     if backend is None:
-        backend = os.environ.get("UNIFIED_API_BACKEND") or "numpy"
+        backend = os.environ.get("UNIFIED_API_BACKEND") or DEFAULT_BACKEND
     check_backend(backend)
     return _load(backend, device)
 
@@ -104,8 +186,14 @@ def check_backend(backend: object) -> None:
 
 
 @functools.cache
+def backend_class(name: str) -> Any:
+    """What the entry point of that name refers to."""
+    return entry_points()[name].load()
+
+
+@functools.cache
 def _load(name: str, device: Any) -> Backend:
-    factory = entry_points()[name].load()
+    factory = backend_class(name)
     backend: Backend = factory() if device is None else factory(device)
     backend.name = name
     return backend

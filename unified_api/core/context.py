@@ -1,30 +1,107 @@
-"""Where ops run: the interface, the immediate implementation, and the current context."""
+"""The one interface: an `Op`, and the context that gives it a meaning."""
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self, TypeVar, final
 
 import numpy as np
 
-from unified_api.core.backend import Backend, get_backend
+from unified_api.core.attributes import Attrs, check_attributes
 from unified_api.core.dtypes import HALF, DType
-from unified_api.core.spec import make_spec
-from unified_api.core.tensor import Tensor
-from unified_api.errors import ArgumentError
+from unified_api.core.spec import TensorSpec, make_spec
+from unified_api.core.tensor import Cell, Tensor, Tensors
+from unified_api.errors import ArgumentError, Error, ShapeError
 
-if TYPE_CHECKING:
-    from unified_api.core.op import Attrs, Op
-    from unified_api.core.program import Program
-    from unified_api.ops.variable import Variable
+T = TypeVar("T")
+OPS: dict[str, Op] = {}
 
-Tensors: TypeAlias = tuple[Tensor, ...]
 
-_CACHE_SIZE = 1 << 14
+@final
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Op:
+    """A name and a type rule, `infer(*specs, **attrs)`, which gives the specs of the outputs.
+
+    `infer` refuses whatever a kernel could not run, so nothing after it checks again. Kernels,
+    gradient rules and saved graphs find an op by its name. Its attributes are hashable, and
+    canonical: the public function has dealt with promotion, scalars and negative axes.
+    """
+
+    name: str
+    infer: Callable[..., TensorSpec | Sequence[TensorSpec]]
+    _: KW_ONLY
+    attrs: Attrs = field(default_factory=dict)
+    """The type of each attribute, by name: a class, a `Literal`, or a tuple or union of those."""
+    definition: Callable[..., Tensor | Sequence[Tensor]] | None = None
+    """The op written in other ops, for whatever has no kernel or rule of its own for it."""
+    multiple: bool = False
+    """`infer`, the definition and the kernel return a tuple, of any length."""
+    elementwise: bool = False
+    """Each output element depends on just the matching elements of the broadcast inputs."""
+    linear: bool = False
+    """It is linear, over the reals, in all its inexact inputs together."""
+    bilinear: bool = False
+    """It is linear in each of its two inputs while the other is held."""
+    transparent: bool = False
+    """The outputs are the first inputs. The op matters to gradients only, and has no kernel."""
+    effect: bool = False
+    """It acts on the world, so it runs exactly once per call, in order."""
+    host: Callable[..., Sequence[np.ndarray]] | None = None
+    """NumPy code that is its kernel on every backend. It may raise, and returns a tuple."""
+    error: Callable[..., Exception] | None = None
+    """Makes the op a check, with no outputs. If it fails, `error(integer, **attrs)` is raised."""
+    rebuild: Callable[..., Sequence[Tensor]] | None = None
+    """Called for a replayed node in place of `execute`, as the shapes may be better known now."""
+    trim: Callable[..., tuple[Sequence[int], Attrs]] | None = None
+    """From whether each output is used, and the attributes: which to keep, and new attributes."""
+
+    def __post_init__(self) -> None:
+        if OPS.setdefault(self.name, self) is not self:
+            raise ArgumentError(f"there is already an op named {self.name!r}")
+
+    def __call__(self, *inputs: Tensor, **attrs: object) -> Tensor:
+        """Run an op with one output in the current context."""
+        return current().execute(self, inputs, attrs)[0]
+
+    def apply(self, *inputs: Tensor, **attrs: object) -> Tensors:
+        """Run an op with any number of outputs in the current context."""
+        return current().execute(self, inputs, attrs)
+
+    def output_specs(self, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[TensorSpec, ...]:
+        """The result of `infer` as a tuple, with the op's name put before any error."""
+        try:
+            if self.attrs:
+                check_attributes(self.attrs, attrs)
+            inferred: Any = self.infer(*specs, **attrs)
+        except Error as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        return tuple(inferred) if self.multiple else (inferred,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
+
+
+def _find(name: str) -> Op:
+    return OPS[name]
+
+
+def expand(op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+    """Run an op's definition in the current context."""
+    assert op.definition is not None
+    result: Any = op.definition(*inputs, **attrs)
+    outputs: Tensors = tuple(result) if op.multiple else (result,)
+    found, due = [y.spec for y in outputs], op.output_specs([x.spec for x in inputs], attrs)
+    if len(found) != len(due) or not all(map(TensorSpec.is_compatible, found, due)):
+        raise ShapeError(f"{op.name}: its definition gives {found}, but `infer` says {list(due)}")
+    return outputs
 
 
 class AbstractContext(ABC):
@@ -47,22 +124,23 @@ class AbstractContext(ABC):
         """A Python number as an operand. The tensor may be shared, so users must not get it."""
         return self.constant(scalar_array(value, dtype))
 
-    def call(self, program: Program, inputs: Tensors) -> Tensors:
-        """Run a whole program."""
-        return program.replay(inputs)
+    def call(self, program: Any, inputs: Tensors) -> Tensors:
+        """Run a whole `Program`; unless a context knows better, op by op."""
+        outputs: Tensors = program.replay(inputs)
+        return outputs
 
-    def read(self, variable: Variable) -> Tensor:
+    def read(self, variable: Cell) -> Tensor:
         """The variable's value now."""
         return Tensor(variable._value._data, variable.spec)
 
-    def write(self, variable: Variable, value: Tensor) -> None:
+    def write(self, variable: Cell, value: Tensor) -> None:
         """Give the variable a new value."""
         data = value._data
         if type(data) is np.ndarray and isinstance(data.base, np.ndarray):
             data = data.copy()  # a view may be of memory that the user goes on to change
         variable._value = Tensor(data, value.spec)
 
-    def declare(self, variable: Variable, value: Tensor) -> None:
+    def declare(self, variable: Cell, value: Tensor) -> None:
         """Give a new variable its first value."""
         self.write(variable, value)
 
@@ -70,7 +148,7 @@ class AbstractContext(ABC):
         """Whether a tape is following the tensor."""
         return False
 
-    def on_backend(self, immediate: ImmediateContext) -> AbstractContext:
+    def on_backend(self, immediate: AbstractContext) -> AbstractContext:
         """This context with its ops sent to another backend. Tapes and traces carry on."""
         return self
 
@@ -87,150 +165,6 @@ class AbstractContext(ABC):
         outer, rest = _outer.get()
         _current.set(outer)
         _outer.set(rest)
-
-
-@final
-class ImmediateContext(AbstractContext):
-    """Runs each op at once on a backend: by default `$UNIFIED_API_BACKEND`, or else NumPy.
-
-    >>> with ua.ImmediateContext("jax"):
-    ...     ua.asarray([1.0, 2.0]) * 2
-    Tensor([2., 4.], dtype=float64)
-    """
-
-    _backend: Backend | None = None
-
-    def __init__(self, backend: str | Backend | None = None, *, device: Any = None) -> None:
-        self._bind(get_backend(backend, device))
-
-    def _bind(self, backend: Backend) -> Backend:
-        self._backend = backend
-        self._native = backend.array_types
-        self._plans = backend.plans
-        return backend
-
-    @property
-    def backend(self) -> Backend:
-        """The backend that runs the ops."""
-        return self._backend or self._bind(get_backend())
-
-    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        # Unrolled for up to three inputs: on small arrays this is most of an op's time.
-        count = len(inputs)
-        if count == 2:
-            a, b = inputs
-            key = (op, a.spec, b.spec, *attrs.values()) if attrs else (op, a.spec, b.spec)
-            plan = self._plans.get(key)
-            if plan and type(a._data) in self._native and type(b._data) in self._native:
-                return (Tensor(plan[0](a._data, b._data), plan[1]),)
-        elif count == 1:
-            a = inputs[0]
-            plan = self._plans.get((op, a.spec, *attrs.values()) if attrs else (op, a.spec))
-            if plan and type(a._data) in self._native:
-                return (Tensor(plan[0](a._data), plan[1]),)
-        elif count == 3 and not attrs:
-            a, b, c = inputs
-            plan = self._plans.get((op, a.spec, b.spec, c.spec))
-            if plan and self._native.issuperset((type(a._data), type(b._data), type(c._data))):
-                return (Tensor(plan[0](a._data, b._data, c._data), plan[1]),)
-        return self._execute(op, inputs, attrs)
-
-    def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        backend = self.backend
-        specs = [x.spec for x in inputs]
-        if op.transparent:
-            if not attrs:
-                _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
-            count = len(op.output_specs(specs, attrs)) if op.multiple else 1
-            return tuple([Tensor(x._data, x.spec) for x in inputs[:count]])
-        arrays = self._arrays(inputs)
-        # The fast path above assumes one output, so other ops are filed where it does not look.
-        key = (op.name if op.multiple else op, *specs, *attrs.values())
-        plan: Any = self._plans.get(key)
-        if plan is None:
-            inferred = op.output_specs(specs, attrs)
-            plan = backend.kernel(op, specs, attrs), inferred if op.multiple else inferred[0]
-            _remember(self._plans, key, plan)
-        result = plan[0](*arrays)
-        return tuple(map(Tensor, result, plan[1])) if op.multiple else (Tensor(result, plan[1]),)
-
-    def _arrays(self, inputs: Sequence[Tensor]) -> list[Any]:
-        native, accept = self._native, self.backend.accept
-        return [x._data if type(x._data) in native else accept(x._data) for x in inputs]
-
-    def constant(self, array: np.ndarray) -> Tensor:
-        return Tensor(self.backend.place(array.view()), make_spec(array.shape, array.dtype))
-
-    def scalar(self, value: complex, dtype: DType) -> Tensor:
-        scalars, key = self.backend.scalars, scalar_key(value, dtype)
-        tensor: Tensor | None = scalars.get(key)
-        if tensor is None:
-            tensor = self.constant(scalar_array(value, dtype))
-            _remember(scalars, key, tensor)
-        return tensor
-
-    def call(self, program: Program, inputs: Tensors) -> Tensors:
-        kernel = program.compiled(self.backend)
-        return tuple(map(Tensor, kernel(*self._arrays(inputs)), program.output_specs))
-
-    def on_backend(self, immediate: ImmediateContext) -> AbstractContext:
-        return immediate
-
-    def __enter__(self) -> Self:
-        push(current().on_backend(self))
-        return self
-
-    def __repr__(self) -> str:
-        return f"ImmediateContext({self.backend.name!r})"
-
-
-class Layer(AbstractContext):
-    """A context that wraps the one that was current when it was entered, and passes all on."""
-
-    parent: AbstractContext
-
-    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return self.parent.execute(op, inputs, attrs)
-
-    def constant(self, array: np.ndarray) -> Tensor:
-        return self.parent.constant(array)
-
-    def scalar(self, value: complex, dtype: DType) -> Tensor:
-        return self.parent.scalar(value, dtype)
-
-    def read(self, variable: Variable) -> Tensor:
-        return self.parent.read(variable)
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        self.parent.write(variable, value)
-
-    def declare(self, variable: Variable, value: Tensor) -> None:
-        self.parent.declare(variable, value)
-
-    def is_recording(self, tensor: Tensor) -> bool:
-        return self.parent.is_recording(tensor)
-
-    def on_backend(self, immediate: ImmediateContext) -> AbstractContext:
-        twin = copy.copy(self)  # shallow, so a layer keeps its state in containers
-        twin.parent = self.parent.on_backend(immediate)
-        return twin
-
-    @property
-    def root(self) -> AbstractContext:
-        return self.parent.root
-
-    def __enter__(self) -> Self:
-        self.parent = parent = current()
-        self.tracing = parent.tracing
-        self.locates = parent.locates or type(self).locates
-        push(self)
-        return self
-
-
-def is_on(backend: object) -> bool:
-    """Whether the backend of that name is current. Entering it anew would lose its device."""
-    root = _current.get().root
-    return type(root) is ImmediateContext and getattr(root._backend, "name", "") == backend
 
 
 def push(context: AbstractContext) -> None:
@@ -260,17 +194,22 @@ def misfit(number: complex, dtype: DType) -> Exception:
     return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")
 
 
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= _CACHE_SIZE:
-        cache.clear()
-    cache[key] = value
+class _Default(AbstractContext):
+    """`immediate.py`, which is built on this module, turns it into an `ImmediateContext`."""
+
+    execute: Any = None
 
 
-# The default context picks its backend at its first op, so that importing loads none.
-_default = object.__new__(ImmediateContext)
-_default._native, _default._plans = frozenset(), {}
-
-_current: ContextVar[AbstractContext] = ContextVar("context", default=_default)
+default: AbstractContext = _Default()
+_current: ContextVar[AbstractContext] = ContextVar("context", default=default)
 _outer: ContextVar[Any] = ContextVar("outer_contexts", default=None)
-
 current = _current.get
+
+
+def run_under(context: AbstractContext, function: Callable[..., T], *args: object) -> T:
+    """`function(*args)`, with just that context current."""
+    token = _current.set(context)
+    try:
+        return function(*args)
+    finally:
+        _current.reset(token)

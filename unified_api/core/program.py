@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
@@ -10,13 +11,12 @@ from typing import Any, NamedTuple, TypeVar, final
 
 import numpy as np
 
-from unified_api.core.backend import Backend, Kernel
-from unified_api.core.context import Tensors, current
-from unified_api.core.op import Attrs, Op
+from unified_api.core.attributes import Attrs
+from unified_api.core.context import Op, current
 from unified_api.core.source import Location, blame, origin
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
-from unified_api.tracing import passes
+from unified_api.core.spec import TensorSpec, refines
+from unified_api.core.tensor import Tensor, Tensors
+from unified_api.errors import ShapeError
 
 T = TypeVar("T")
 
@@ -67,8 +67,16 @@ class Program:
 
     @cached_property
     def static(self) -> bool:
-        """Whether every size is known."""
+        """Whether the size of every input is known."""
         return all(spec.static for spec in self.input_specs)
+
+    @cached_property
+    def settled(self) -> bool:
+        """Whether nothing in it waits for a size, so that it can be compiled or differentiated."""
+        rebuilt = [node.programs for node in self.nodes if node.op.rebuild]
+        return all(spec.static for spec in self.specs) and all(
+            nested and all(program.settled for program in nested) for nested in rebuilt
+        )
 
     @cached_property
     def observable(self) -> bool:
@@ -78,13 +86,11 @@ class Program:
     @cached_property
     def without_effects(self) -> Program:
         """The same computation, for when it is run a second time."""
-        if not self.observable:
+        again = operator.attrgetter("without_effects")
+        if not any(n.op.effect or any(again(p) is not p for p in n.programs) for n in self.nodes):
             return self
-        nodes = [
-            node._replace(attrs=map_programs(lambda p: p.without_effects, node.attrs))
-            for node in self.nodes
-            if not node.op.effect
-        ]
+        kept = [node for node in self.nodes if not node.op.effect]
+        nodes = [node._replace(attrs=map_programs(again, node.attrs)) for node in kept]
         return dataclasses.replace(self, nodes=tuple(nodes))
 
     @cached_property
@@ -101,11 +107,6 @@ class Program:
         assert derived is not None
         return derived
 
-    def compiled(self, backend: Backend) -> Kernel:
-        """The backend's function for this program."""
-        kernel: Kernel | None = self._derived.get(backend)
-        return kernel or self.derive(backend, lambda: backend.compile(passes.lower(self)))
-
     def replay(self, inputs: Sequence[Tensor]) -> Tensors:
         """Send the nodes to the current context.
 
@@ -114,11 +115,11 @@ class Program:
         context = current()
         values = {value: context.constant(array) for value, array in self.constants.items()}
         values.update(zip(self.inputs, inputs, strict=True))
-        token, location = origin.set(origin.get()), None
+        token, location = origin.set(around := origin.get()), None
         try:
             for op, sources, attrs, targets, location in self.nodes:
                 if context.locates:
-                    origin.set(location)
+                    origin.set(location or around)
                 outputs = reapply(op, tuple([values[value] for value in sources]), attrs)
                 values.update(zip(targets, outputs))
         except Exception as error:
@@ -182,3 +183,26 @@ def single_node(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
     every = (*specs, *op.output_specs(specs, attrs))
     inputs, outputs = tuple(range(len(specs))), tuple(range(len(specs), len(every)))
     return Program(every, inputs, {}, (Node(op, inputs, attrs, outputs, None),), outputs)
+
+
+def check_inputs(program: Program, specs: Sequence[TensorSpec]) -> None:
+    """Raise unless a node that holds the program gives it inputs that it takes."""
+    if len(specs) != len(program.inputs) or not all(map(refines, specs, program.input_specs)):
+        taken, given = (", ".join(map(str, each[:8])) for each in (program.input_specs, specs))
+        raise ShapeError(f"its program takes ({taken}), got ({given})")
+
+
+def _infer_call(*specs: TensorSpec, program: Program) -> Sequence[TensorSpec]:
+    check_inputs(program, specs)
+    return program.output_specs
+
+
+# A whole program as one op. A transform sees it so, and may treat the program once for all calls.
+call_op = Op(
+    "call",
+    _infer_call,
+    attrs={"program": Program},
+    definition=lambda *inputs, program: program.replay(inputs),
+    multiple=True,
+    rebuild=lambda *inputs, program: current().call(program, inputs),
+)

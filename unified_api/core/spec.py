@@ -135,6 +135,20 @@ def shapes_agree(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(m is None or n is None or m == n for m, n in zip(a, b))
 
 
+def equal_shape(*shapes: Shape) -> Shape:
+    """All that is known of one shape, given several partial accounts of it."""
+    known = list(dict.fromkeys(shape for shape in shapes if shape is not None))
+    columns = [set(sizes) - {None} for sizes in zip(*known)]
+    if len(set(map(len, known))) > 1 or any(len(sizes) > 1 for sizes in columns):
+        raise ShapeError(f"all shapes must be equal, got {known}")
+    return tuple([sizes.pop() if sizes else None for sizes in columns]) if known else None
+
+
+def refines(spec: TensorSpec, vaguer: TensorSpec) -> bool:
+    """Whether every tensor that fits the first spec fits the second."""
+    return spec.dtype is vaguer.dtype and common_shape([spec.shape, vaguer.shape]) == vaguer.shape
+
+
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     """What is true of every one of the shapes."""
     known = [shape for shape in shapes if shape is not None]
@@ -157,3 +171,14 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             )
         result.append(fixed.pop() if fixed else None if sizes else 1)
     return tuple(result) if len(known) == len(shapes) else None
+
+
+def broadcasts_to(shape: Sequence[int | None], target: Sequence[int | None]) -> bool:
+    """Whether the first shape may be broadcast to the second, which stays as it is."""
+    sizes = zip(shape[::-1], target[::-1])
+    return len(shape) <= len(target) and all(m in (1, n, None) for m, n in sizes)
+
+
+def broadcast_together(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether the two shapes broadcast against each other."""
+    return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1]))

@@ -1,6 +1,7 @@
 """Python values that are fixed when a graph is made, and trees that mix them with tensors."""
 
 import struct
+import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, final
 
@@ -64,17 +65,17 @@ SLOT = Slot()
 class Template:
     """A tree whose tensors have been taken out. It is hashable, so it can be an op's attribute."""
 
-    __slots__ = ("_key", "_only_slots", "leaves", "structure")
+    __slots__ = ("_key", "leaves", "slots", "structure")
 
     def __init__(self, structure: Structure, leaves: Iterable[Any]) -> None:
         self.structure = structure
         self.leaves = tuple(leaves)
-        self._only_slots = all(leaf is SLOT for leaf in self.leaves)
+        self.slots = sum(leaf is SLOT for leaf in self.leaves)
         self._key = (structure, *map(static_key, self.leaves))
 
     def fill(self, tensors: Sequence[Any] = ()) -> Any:
         """The tree, with `tensors` in the slots."""
-        if self._only_slots:
+        if self.slots == len(self.leaves):
             return self.structure.unflatten(tensors)
         rest = iter(tensors)
         return self.structure.unflatten([next(rest) if x is SLOT else x for x in self.leaves])
@@ -99,3 +100,11 @@ def split(tree: Any, kinds: type | tuple[type, ...] = ()) -> Split:
     leaves, structure = flatten(tree)
     template = Template(structure, [SLOT if isinstance(x, kinds) else x for x in leaves])
     return Split(template, [x for x in leaves if isinstance(x, kinds)])
+
+
+def cell_contents(cell: types.CellType, _: str, missing: Any) -> Any:
+    """What a closure's cell holds, looked up as `dict.get` does."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return missing

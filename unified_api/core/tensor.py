@@ -83,6 +83,8 @@ class Operand:
     __rlshift__: ClassVar[_Binary]
     __rshift__: ClassVar[_Binary]
     __rrshift__: ClassVar[_Binary]
+    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
     __lt__: ClassVar[_Binary]
     __le__: ClassVar[_Binary]
     __gt__: ClassVar[_Binary]
@@ -140,6 +142,17 @@ class Tensor(Operand):
         if isinstance(self._data, Placeholder):
             return f"Tensor({self.spec}, {self._data})"
         return format_values("Tensor", self)
+
+
+Tensors: TypeAlias = tuple[Tensor, ...]
+
+
+class Cell(Operand):
+    """A place that holds a tensor, which only contexts read and write. `Variable` is one."""
+
+    __slots__ = ("__weakref__", "_value", "spec")
+
+    _value: Tensor
 
 
 @final

@@ -5,9 +5,8 @@ from typing import Any
 
 from unified_api.core.backend import get_backend
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops.conversion import is_jax_array, to_tensor
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.escapes import refuse_if_recorded, values
-from unified_api.tracing.dot import dot_text
 from unified_api.tracing.graph import Graph
 
 __all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo"]
@@ -35,9 +34,8 @@ def to_jax_array(x: Any) -> Any:
     """A tensor as a `jax.Array`. One that JAX computed stays where it is, sharded or not."""
     tensor = to_tensor(x)
     refuse_if_recorded(tensor, "to_jax_array")
-    if is_jax_array(tensor._data):
-        return tensor._data
-    return get_backend("jax").place(values(tensor, "to_jax_array"))
+    backend, data = get_backend("jax"), tensor._data
+    return data if backend.owns(data) else backend.place(values(tensor, "to_jax_array"))
 
 
 def to_stablehlo(graph: Graph, /, *args: Any, stateful: bool = False, **kwargs: Any) -> str:
@@ -52,7 +50,7 @@ def to_stablehlo(graph: Graph, /, *args: Any, stateful: bool = False, **kwargs: 
 
 def to_dot(graph: Graph) -> str:
     """The graph in Graphviz's DOT language. `dot -Tsvg` draws it."""
-    return dot_text(_checked("to_dot", graph))
+    return _checked("to_dot", graph)._dot()
 
 
 def _checked(name: str, graph: Any) -> Graph:

@@ -10,21 +10,25 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from unified_api.backends.jax.lowering import Lowering, has_native_kernel
+from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
 from unified_api.backends.jax.options import exact_jit
-from unified_api.core import dtypes
-from unified_api.core.context import ImmediateContext
-from unified_api.core.program import Program
-from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.tensor import Array, Operand, Tensor
+from unified_api.core import (
+    Array,
+    ImmediateContext,
+    Operand,
+    Program,
+    Tensor,
+    TensorSpec,
+    dtypes,
+    make_spec,
+)
+from unified_api.core.lowering import lower
 from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.gradients.cotangents import unmasked
-from unified_api.gradients.tape import pull_back
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import is_array
-from unified_api.tracing import passes
-from unified_api.tracing.builder import trace
-from unified_api.tracing.graph import Graph, Parameter, specialize
+from unified_api.gradients.linearize import linearize
+from unified_api.ops.conversion import cast, is_array
+from unified_api.tracing.builder import specialize
+from unified_api.tracing.graph import Graph, Parameter, trace
 
 
 def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
@@ -60,7 +64,7 @@ def as_stablehlo(
                 f"to_stablehlo: parameter {parameter.name!r} is {spec}, but every size is needed; "
                 "pass the graph's arguments too, as specs or examples"
             )
-    if names := _callbacks(passes.lower(graph._program.without_effects)):
+    if names := _callbacks(lower(graph._program.without_effects, lambda op: True)):
         raise BackendError(
             f"to_stablehlo: the custom op {names[0]} is Python code, which StableHLO cannot hold; "
             "give it a kernel in jax.numpy, with custom_op(..., jax=...)"
@@ -119,10 +123,10 @@ class _Differentiable:
 
     def __init__(self, graph: Graph, x64: bool) -> None:
         self._graph, self._x64 = graph, x64
-        self._program = passes.lower(graph._program.without_effects)
+        self._program, self._failures = prepare(graph._program.without_effects)
         self._backward_for = functools.cache(self._trace_backward)
-        lower = not _callbacks(self._program)
-        self._jitted = exact_jit(self._evaluate if x64 else _sealed(self._evaluate, lower))
+        ahead = not _callbacks(self._program)
+        self._jitted = exact_jit(self._evaluate if x64 else _sealed(self._evaluate, ahead))
         self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
         self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
@@ -133,8 +137,8 @@ class _Differentiable:
         return outputs
 
     def _evaluate(self, *arrays: Array) -> list[Array]:
-        outputs = list(Lowering().run(self._program, dict(zip(self._program.inputs, arrays))))
-        if not self._program.observable:
+        outputs = evaluate(self._program, *arrays)
+        if self._failures is None:
             return outputs
         failed = outputs.pop()[0] != 0
         return [jnp.where(failed, np.nan, y) if y.dtype in dtypes.INEXACT else y for y in outputs]
@@ -160,30 +164,29 @@ class _Differentiable:
     ) -> "_Differentiable":
         graph = self._graph
 
-        def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
-            return [y for y in graph._run(inputs) if y is not None]
-
         def backward(*tensors: Tensor) -> list[Tensor | None]:
             # JAX's complex cotangents are the engine's, so none is conjugated.
             seeds: Mapping[int, Tensor] = dict(zip(given, tensors[len(wanted) :]))
             cotangents = [seeds.get(index) for index in range(len(graph.outputs))]
-            found = pull_back(forward, tensors[: len(wanted)], wanted, cotangents)
+            hidden = [*graph._captures, *(variable.value for variable in graph.variables)]
+            linear = linearize(graph._program, (*wanted, *[False] * len(hidden)))
+            found = linear.pull_back(cotangents, [*tensors[: len(wanted)], *hidden])[: len(wanted)]
             return [None if g is None else unmasked(g) for g in found]
 
         specs = [*graph.inputs, *(graph.outputs[index] for index in given)]
         return _Differentiable(trace(backward, specs), self._x64)
 
 
-def _sealed(function: Callable[..., list[Array]], lower: bool) -> Callable[..., list[Array]]:
+def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., list[Array]]:
     """A function that keeps its 64-bit types under a caller who has not enabled them.
 
     JAX batches and lowers a jitted function after it has returned, outside any `enable_x64`. So
-    this one brings its own batching rule and, with `lower`, is StableHLO by then.
+    this one brings its own batching rule and, with `ahead`, is StableHLO by then.
     """
 
     @custom_vmap
     def call(*arrays: Array) -> Any:
-        if not lower:
+        if not ahead:
             return function(*arrays)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         return jax.export.export(jax.jit(function))(*shapes).call(*arrays)
@@ -192,7 +195,7 @@ def _sealed(function: Callable[..., list[Array]], lower: bool) -> Callable[..., 
     def batch(size: int, batched: Sequence[bool], *arrays: Array) -> Any:
         mapped = jax.vmap(function, tuple(0 if b else None for b in batched), axis_size=size)
         with jax.enable_x64(True):
-            outputs = _sealed(mapped, lower)(*arrays)
+            outputs = _sealed(mapped, ahead)(*arrays)
         return outputs, [True] * len(outputs)
 
     return call
@@ -238,7 +241,7 @@ def _callbacks(program: Program) -> list[str]:
     """The names of the ops that would call back into Python."""
     names = []
     for node in program.nodes:
-        if node.op.host and not has_native_kernel(node.attrs):
+        if node.op.host and not has_native_kernel(node.op, node.attrs):
             names.append(repr(node.attrs.get("op", node.op.name)))
         names += [name for nested in node.programs for name in _callbacks(nested)]
     return names

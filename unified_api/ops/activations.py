@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.tensor import Tensor
+from unified_api.core import Ints, Op, Tensor, dtypes
 from unified_api.errors import DTypeError
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.checks import typed, with_axes
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import elementwise_op, unary
 from unified_api.ops.reductions import widened
@@ -28,8 +27,10 @@ silu_op = elementwise_op("silu", dtypes.FLOATING)
 gelu_op = elementwise_op("gelu", dtypes.FLOATING)
 approximate_gelu_op = elementwise_op("approximate_gelu", dtypes.FLOATING)
 normal_cdf_op = elementwise_op("ndtr", dtypes.FLOATING)
-softmax_op = Op("softmax", lambda x, axes: x)
-log_softmax_op = Op("log_softmax", lambda x, axes: x)
+softmax_op, log_softmax_op = (
+    Op(name, lambda x, axes: with_axes(typed(x, among=dtypes.FLOATING), axes), attrs={"axes": Ints})
+    for name in ("softmax", "log_softmax")
+)
 
 
 def sigmoid(x: Any, /) -> Tensor:

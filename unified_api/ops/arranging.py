@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.conversion import scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
@@ -103,7 +101,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         raise ArgumentError(f"pad: mode is one of {_PAD_MODES}, not {mode!r}")
     tensor = to_tensor(x)
     dims = tensor.spec.dims
-    widths = [as_sizes("pad", pair) for pair in _pairs("pad_width", pad_width, len(dims))]
+    widths = [as_sizes("pad", pair) for pair in pad_pairs("pad_width", pad_width, len(dims))]
     if any(width < 0 for pair in widths for width in pair):
         raise ArgumentError(f"pad: widths cannot be negative, got {widths}; crop with a slice")
     zeros = type(constant_values) in (int, bool) and not constant_values
@@ -113,7 +111,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         window = tuple([(before, n, 1) for n, (before, _) in zip(dims, widths)])
         shape = tuple([n + sum(pair) for n, pair in zip(dims, widths)])
         return unslice_op(tensor, window=window, shape=shape)
-    fills = _pairs("constant_values", constant_values, len(dims))
+    fills = pad_pairs("constant_values", constant_values, len(dims))
     for axis, (size, pair) in enumerate(zip(dims, widths)):
         if not any(pair):
             continue
@@ -133,7 +131,7 @@ def _border(x: Tensor, axis: int, width: int, value: Any) -> Tensor:
     return broadcast_to(as_element("pad", value, x), shape)
 
 
-def _pairs(what: str, given: Any, rank: int) -> list[list[Any]]:
+def pad_pairs(what: str, given: Any, rank: int) -> list[list[Any]]:
     """Numbers or 0-d tensors, broadcast to a (before, after) pair for each axis."""
     rows = _items(given) if _items(given) and _is_sequence(_items(given)[0]) else [given]
     pairs = [_items(row) * 2 if len(_items(row)) == 1 else _items(row) for row in rows]

@@ -1,20 +1,45 @@
-"""Turning what users pass into tensors: arrays, numbers, nested lists and variables."""
+"""Turning what users pass into tensors of one dtype: arrays, numbers, lists and variables."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.dtypes import DType
-from unified_api.core.spec import make_spec
-from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core import DType, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core.backend import owner
+from unified_api.core.context import misfit
+from unified_api.core.spec import equal_shape
+from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ShapeError
+from unified_api.ops.checks import demand, typed
 
 _SCALAR_TYPES = {dtype: kind for kind, dtype in dtypes.DEFAULTS.items()}
+
+
+def _infer_astype(x: TensorSpec, dtype: DType) -> TensorSpec:
+    if x.dtype in dtypes.COMPLEX and dtype in dtypes.REAL:
+        raise DTypeError(f"{x.dtype} to {dtype} drops the imaginary part; use real")
+    return x.with_dtype(dtype)
+
+
+def _infer_fits(x: TensorSpec, dtype: DType) -> tuple[()]:
+    fits = x is TensorSpec((), dtypes.int64) and dtype in dtypes.INTEGRAL
+    demand(fits, f"it checks one int64 against an integer dtype, not {x} against {dtype}")
+    return ()
+
+
+def _infer_stack(*specs: TensorSpec) -> TensorSpec:
+    shape = equal_shape(*[spec.shape for spec in specs])
+    return typed(*specs).with_shape(None if shape is None else (len(specs), *shape))
+
+
+astype_op = Op("astype", _infer_astype, attrs={"dtype": np.dtype}, elementwise=True, linear=True)
+# A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
+check_fits_op = Op(
+    "check_fits", _infer_fits, attrs={"dtype": np.dtype}, multiple=True, error=misfit
+)
+stack_op = Op("stack", _infer_stack, linear=True)
 
 
 def to_tensor(x: Any) -> Tensor:
@@ -23,12 +48,10 @@ def to_tensor(x: Any) -> Tensor:
         return x
     if isinstance(x, Operand):
         return x._tensor()
-    if is_jax_array(x):
+    if owner(x):
         return Tensor(x, make_spec(x.shape, x.dtype))
     if holds_tensors(x):
-        from unified_api.ops.manipulation import stack  # which is built on this module
-
-        return stack(x)
+        return stack_op(*promote("stack", *x))
     return current().constant(to_numpy(x))
 
 
@@ -54,14 +77,9 @@ def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
         raise ShapeError(f"cannot make a tensor of {_brief(x)}: {error}") from None
 
 
-def is_jax_array(x: Any) -> bool:
-    """Whether `x` is a `jax.Array`. If jax was never imported, it is not."""
-    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
-
-
 def is_array(x: Any) -> bool:
     """Whether a leaf is a tensor or an array, as opposed to a variable or a static value."""
-    return isinstance(x, (Tensor, np.ndarray, np.generic)) or is_jax_array(x)
+    return isinstance(x, (Tensor, np.ndarray, np.generic)) or owner(x) is not None
 
 
 def holds_tensors(x: Any) -> bool:
@@ -103,6 +121,34 @@ def common_dtype(operands: Sequence[Any]) -> DType:
     for kind in kinds:
         dtype = dtypes.promote_scalar(dtype, kind)
     return dtype
+
+
+def cast(x: Any, dtype: DType) -> Tensor:
+    """An operand in the given dtype: a tensor, or a Python number that promotes to it."""
+    if type(x) is not Tensor:
+        if type(x) in dtypes.DEFAULTS:
+            return current().scalar(x, dtype)
+        if scalar_type(x) is int and dtype in dtypes.INTEGRAL and dtype is not dtypes.int64:
+            check_fits_op.apply(to_tensor(x), dtype=dtype)
+        x = to_tensor(x)
+    tensor: Tensor = x
+    return tensor if tensor.spec.dtype is dtype else astype_op(tensor, dtype=dtype)
+
+
+def promote(name: str, *operands: Any, inexact: bool = False) -> tuple[Tensor, ...]:
+    """The operands as tensors of their common dtype. A dtype among them has a say but no result.
+
+    With `inexact`, integers and booleans become float64.
+    """
+    try:
+        found = [x if scalar_type(x) or isinstance(x, np.dtype) else to_tensor(x) for x in operands]
+        dtype = common_dtype(found)
+        if inexact and dtype not in dtypes.INEXACT:
+            dtype = dtypes.float64
+        return tuple([cast(x, dtype) for x in found if not isinstance(x, np.dtype)])
+    except Error as error:
+        error.args = (f"{name}: {error}",)
+        raise
 
 
 def _all_numbers(x: Any) -> bool:

@@ -4,13 +4,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
-from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.casting import cast, promote
+from unified_api.core import Ints, Op, Tensor, TensorSpec, current, dtypes
+from unified_api.errors import ArgumentError, ShapeError
+from unified_api.ops.checks import demand, transposed, typed
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import permute_op
 from unified_api.ops.reductions import sum_op, widened
@@ -32,24 +29,49 @@ def slid_shape(shape: tuple[int, ...], slides: Slides) -> tuple[int, ...]:
     return (shape[0], *map(positions, shape[1:3], slides), shape[3])
 
 
-def _infer_conv(x: TensorSpec, filters: TensorSpec, slides: Slides) -> TensorSpec:
-    return x.with_shape((*slid_shape(x.dims, slides)[:3], filters.dims[3]))
+def _infer_pool(x: TensorSpec, slides: Slides) -> TensorSpec:
+    # NumPy's kernels make strides of these, so a negative one would reach outside the array.
+    fits = x.rank == 4 and all(min(slide[:3]) > 0 <= min(slide[3:]) for slide in slides)
+    demand(fits, f"a window cannot slide over shape {x.shape} by {slides}")
+    return x.with_shape(slid_shape(x.dims, slides))
 
 
 def _infer_patches(x: TensorSpec, slides: Slides) -> TensorSpec:
-    return x.with_shape((slides[0][0], slides[1][0], *slid_shape(x.dims, slides)))
+    return x.with_shape((slides[0][0], slides[1][0], *_infer_pool(x, slides).dims))
 
 
+def _infer_conv(x: TensorSpec, filters: TensorSpec, slides: Slides) -> TensorSpec:
+    *window, count, height, width, channels = _infer_patches(x, slides).dims
+    demand(filters.dims[:-1] == (*window, channels), f"{filters} does not fit {x} and {slides}")
+    return typed(x, filters, among=dtypes.WIDE).with_shape((count, height, width, filters.dims[3]))
+
+
+def _infer_conv_input(
+    g: TensorSpec, filters: TensorSpec, slides: Slides, shape: Ints
+) -> TensorSpec:
+    return transposed(g, shape, lambda x: _infer_conv(x, filters, slides))
+
+
+def _infer_conv_filters(x: TensorSpec, g: TensorSpec, slides: Slides, shape: Ints) -> TensorSpec:
+    return transposed(g, shape, lambda filters: _infer_conv(x, filters, slides))
+
+
+def _infer_fold(patches: TensorSpec, slides: Slides, shape: Ints) -> TensorSpec:
+    typed(patches, among=dtypes.NUMERIC)
+    return transposed(patches, shape, lambda x: _infer_patches(x, slides))
+
+
+_FORTH, _BACK = {"slides": Slides}, {"slides": Slides, "shape": Ints}
 # A convolution, and its transposes in each input. The gradients of any one are the other two.
-conv_op = Op("conv2d", _infer_conv)
-conv_input_op = Op("conv2d_input", lambda g, filters, slides, shape: g.with_shape(shape))
-conv_filters_op = Op("conv2d_filters", lambda x, g, slides, shape: g.with_shape(shape))
-
+conv_op = Op("conv2d", _infer_conv, attrs=_FORTH, bilinear=True)
+conv_input_op = Op("conv2d_input", _infer_conv_input, attrs=_BACK, bilinear=True)
+conv_filters_op = Op("conv2d_filters", _infer_conv_filters, attrs=_BACK, bilinear=True)
 # What each cell of the window sees, on two new leading axes. Padding is 0. `fold` is its transpose.
-patches_op = Op("patches", _infer_patches)
-fold_op = Op("fold", lambda patches, slides, shape: patches.with_shape(shape))
-
-max_pool_op = Op("max_pool", lambda x, slides: x.with_shape(slid_shape(x.dims, slides)))
+patches_op = Op("patches", _infer_patches, attrs=_FORTH, linear=True)
+fold_op = Op("fold", _infer_fold, attrs=_BACK, linear=True)
+max_pool_op = Op(
+    "max_pool", lambda x, slides: _infer_pool(typed(x, among=dtypes.REAL), slides), attrs=_FORTH
+)
 
 
 @deferrable
@@ -109,8 +131,6 @@ def max_pool(
     `strides` defaults to `ksize`. The arguments take the same forms as those of `conv2d`.
     """
     (x,) = promote("max_pool", x)
-    if x.dtype not in dtypes.REAL:
-        raise DTypeError(f"max_pool: it is not defined for {x.dtype}; convert it with astype")
     images = widened(_to_nhwc("max_pool", x, data_format))
     slides = _pool_slides("max_pool", images, ksize, strides, padding, data_format)
     return _from_nhwc(cast(max_pool_op(images, slides=slides), x.dtype), data_format)

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Operand, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.casting import asarray, astype, cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.casting import asarray, astype
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.devices import device_beside, to_device
 from unified_api.ops.elementwise import equal, floor_divide, greater_equal, less_equal, where

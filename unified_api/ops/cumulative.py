@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
-from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.errors import ArgumentError, ShapeError
+from unified_api.ops.checks import typed, with_axes
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import not_equal, subtract
 from unified_api.ops.manipulation import broadcast_to, concat
@@ -17,13 +14,11 @@ from unified_api.ops.shapes import as_axis, as_int
 
 
 def _infer_running(x: TensorSpec, axis: int) -> TensorSpec:
-    if x.dtype not in dtypes.NUMERIC:
-        raise DTypeError(f"it is not defined for {x.dtype}; ask for a numeric dtype")
-    return x
+    return with_axes(typed(x, among=dtypes.NUMERIC), (axis,))
 
 
-cumulative_sum_op = Op("cumulative_sum", _infer_running)
-cumulative_prod_op = Op("cumulative_prod", _infer_running)
+cumulative_sum_op = Op("cumulative_sum", _infer_running, attrs={"axis": int}, linear=True)
+cumulative_prod_op = Op("cumulative_prod", _infer_running, attrs={"axis": int})
 
 
 @deferrable

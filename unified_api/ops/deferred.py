@@ -1,35 +1,40 @@
 """Partial shapes for functions that are written for static ones.
 
 When such a function meets an unknown size, the call itself becomes one node. That node runs the
-function again when the graph is specialized, so nothing below ever sees a partial shape.
+function again when the graph is specialized, so nothing below ever sees a partial shape. Until then
+its results have the shapes that `sizes.py` can prove.
 """
 
+import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, final
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import AbstractContext, Tensors, current
-from unified_api.core.op import Attrs, Op
-from unified_api.core.spec import TensorSpec, UnknownShapeError, common_shape
-from unified_api.core.static import Template, split
-from unified_api.core.tensor import Operand, Placeholder, Tensor, WeakScalar
+from unified_api.core import Attrs, Op, Operand, Tensor, Tensors, TensorSpec, current, dtypes
+from unified_api.core.context import AbstractContext
+from unified_api.core.spec import Shape, UnknownShapeError, refines
+from unified_api.core.static import Split, Template, split
+from unified_api.core.tensor import Placeholder, WeakScalar
 from unified_api.core.trees import map_leaves
 from unified_api.errors import Error, ShapeError
+from unified_api.ops.checks import demand
 from unified_api.ops.conversion import to_tensor
+from unified_api.ops.shapes import ensure_shape
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 DEFERRABLE: dict[str, Callable[..., Any]] = {}
+SIZE_RULES: dict[str, Callable[..., Shape | list[Shape]]] = {}
 
-# Sizes tried for an unknown one. The last is large and has many divisors.
-_TRIAL_SIZES = (0, 1, 2, 3, 5040)
-_TRIAL_RANKS = range(7)
-_MOST_TIED = 6  # of the sizes that cannot vary alone, so many are tried in pairs
+# What a trial puts for an unknown rank or size. The last size is large and has many divisors.
+_TRIAL_RANKS = (2, 1, 3, 4, 0, 5, 6)
+_TRIAL_SIZES = (2, 1, 3, 0, 5040)
+_MIXED_TRIALS = 200
 
 
 def deferrable(function: Callable[P, R]) -> Callable[P, R]:
@@ -38,8 +43,6 @@ def deferrable(function: Callable[P, R]) -> Callable[P, R]:
     Saved graphs refer to it by name, so its name and its arguments must stay as they are.
     """
     name = function.__name__
-    if DEFERRABLE.setdefault(name, function) is not function:
-        raise ValueError(f"there is already a deferrable function named {name!r}")
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -50,6 +53,8 @@ def deferrable(function: Callable[P, R]) -> Callable[P, R]:
         result: R = _defer(name, (args, kwargs))
         return result
 
+    if DEFERRABLE.setdefault(name, call) is not call:
+        raise ValueError(f"there is already a deferrable function named {name!r}")
     return call
 
 
@@ -58,41 +63,62 @@ def _defer(name: str, call: tuple[Any, Any]) -> Any:
     arguments, operands = split(call, Operand)
     weak = tuple(type(x) is WeakScalar for x in operands)
     inputs = [to_tensor(x) for x in operands]
-    results, specs = _infer_by_trial(name, arguments, weak, inputs)
-    return results.fill(
-        deferred_op.apply(*inputs, function=name, arguments=arguments, weak=weak, specs=specs)
-    )
+    results, examples = _trial(name, arguments, weak, inputs)
+    shapes = _proved_shapes(name, _filled(arguments, weak, inputs), examples)
+    specs = tuple(y.spec.with_shape(shape) for y, shape in zip(examples, shapes, strict=True))
+    attrs = {"function": name, "arguments": arguments, "weak": weak, "specs": specs}
+    return results.fill(deferred_op.apply(*inputs, **attrs))
 
 
-def _run(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Any:
-    args, kwargs = arguments.fill([WeakScalar(x) if w else x for x, w in zip(inputs, weak)])
-    return DEFERRABLE[name](*args, **kwargs)
+def _filled(arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Any:
+    return arguments.fill([WeakScalar(x) if w else x for x, w in zip(inputs, weak)])
+
+
+def _proved_shapes(name: str, arguments: Any, examples: list[Tensor]) -> list[Shape]:
+    """What the function's rule says. Without one, or without a rank that it needs, nothing."""
+    shapes: Shape | list[Shape] = None
+    if rule := SIZE_RULES.get(name):
+        call = inspect.signature(DEFERRABLE[name]).bind(*arguments[0], **arguments[1])
+        call.apply_defaults()
+        given = {**call.arguments, "first": next(iter(call.arguments.values())), "trial": examples}
+        with contextlib.suppress(UnknownShapeError), _SpecsOnly():
+            shapes = rule(*[given[each] for each in inspect.signature(rule).parameters])
+    return shapes if isinstance(shapes, list) else [shapes] * len(examples)
+
+
+def _infer(
+    *inputs: TensorSpec, function: str, arguments: Template, weak: Sequence[bool], specs: Any
+) -> Any:
+    demand(function in DEFERRABLE, f"{function!r:.60} is unknown; a newer unified-api may have it")
+    demand(len(inputs) == len(weak) == arguments.slots, "its arguments do not fit its inputs")
+    args, kwargs = arguments.fill(inputs)
+    inspect.signature(DEFERRABLE[function]).bind(*args, **kwargs)
+    return specs
 
 
 def _expand(
-    *inputs: Tensor,
-    function: str,
-    arguments: Template,
-    weak: tuple[bool, ...],
-    specs: tuple[TensorSpec, ...],
-) -> Sequence[Tensor]:
-    try:
-        outputs = split(_run(function, arguments, weak, inputs), Tensor).taken
-    except UnknownShapeError:
-        return deferred_op.apply(
-            *inputs, function=function, arguments=arguments, weak=weak, specs=specs
-        )
-    if len(outputs) != len(specs) or not all(
-        y.spec.is_compatible(s) for y, s in zip(outputs, specs)
-    ):
+    *inputs: Tensor, function: str, arguments: Template, weak: Sequence[bool], specs: Any
+) -> list[Tensor]:
+    args, kwargs = _filled(arguments, weak, inputs)
+    outputs = split(DEFERRABLE[function](*args, **kwargs), Tensor).taken
+    found = [y.spec for y in outputs]
+    # The first release took these specs from trials alone, so its files can be wrong about them.
+    if len(found) != len(specs) or not all(map(TensorSpec.is_compatible, found, specs)):
         raise ShapeError(
-            f"{function}: at these sizes the result is {[str(y.spec) for y in outputs]}, but the "
-            f"trace assumed {list(map(str, specs))}; trace with these sizes fixed"
+            f"{function}: at these sizes the result is {list(map(str, found))}, but the trace "
+            f"assumed {list(map(str, specs))}; trace it again"
         )
-    return outputs
+    return [y if refines(y.spec, s) else ensure_shape(y, s.shape) for y, s in zip(outputs, specs)]
 
 
-deferred_op = Op("deferred", lambda *_, specs, **__: specs, multiple=True, rebuild=_expand)
+_CALL = {"function": str, "arguments": Template, "weak": tuple[bool, ...]}
+deferred_op = Op(
+    "deferred",
+    _infer,
+    attrs=_CALL | {"specs": tuple[TensorSpec, ...]},
+    multiple=True,
+    rebuild=_expand,
+)
 
 
 @final
@@ -105,44 +131,29 @@ class _SpecsOnly(AbstractContext):
         return tuple(Tensor(None, s) for s in op.output_specs([x.spec for x in inputs], attrs))
 
 
-def _infer_by_trial(
-    name: str, arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]
-) -> tuple[Template, tuple[TensorSpec, ...]]:
-    """Try the function at several sizes, and keep what is true of all its results."""
+def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Split:
+    """The results at some sizes that the function accepts. They show its dtypes and its errors."""
+    numbers = [abs(n) + more for n in arguments.leaves if type(n) is int for more in (0, 1)]
     hints = [n for x in inputs for n in x.shape or () if n is not None]
-    numbers = [abs(n) for n in arguments.leaves if type(n) is int]
-    hints += [*numbers, *(n + 1 for n in numbers if n >= _TRIAL_SIZES[-1])]  # as in x[8000:]
-    sizes = list(dict.fromkeys([*_TRIAL_SIZES, *hints]))
+    sizes = list(dict.fromkeys([*_TRIAL_SIZES[:-1], *hints, *numbers, _TRIAL_SIZES[-1]]))
     unranked = any(x.ndim is None or (is_pending_size(x) and x.size is None) for x in inputs)
-    results, failures = [], []
-
-    def attempt(rank: int, choices: Iterator[int]) -> bool:
+    unknowns = sum((x.shape or ()).count(None) for x in inputs)
+    mixed = itertools.islice(itertools.product(sizes, repeat=unknowns or 1), _MIXED_TRIALS)
+    patterns = [*zip(sizes), *(() if unranked else mixed)]
+    failures = []
+    for rank, pattern in itertools.product(_TRIAL_RANKS if unranked else [0], patterns):
+        choices = itertools.cycle(pattern)
         try:
             with _SpecsOnly():
-                trial = [_stand_in(x, rank, choices) for x in inputs]
-                results.append(split(_run(name, arguments, weak, trial), Tensor))
+                args, kwargs = _filled(
+                    arguments, weak, [_stand_in(x, rank, choices) for x in inputs]
+                )
+                return split(inspect.unwrap(DEFERRABLE[name])(*args, **kwargs), Tensor)
         except Error as error:
             failures.append(error)
-            return False
-        return True
-
-    for rank, size in itertools.product(_TRIAL_RANKS if unranked else [0], sizes):
-        if attempt(rank, itertools.repeat(size)) and not unranked:
-            # Unknown sizes need not be equal, so vary each one alone, or else with a partner.
-            count = sum(x.size if is_pending_size(x) else x.shape.count(None) for x in inputs)
-            alone = range(count if count > 1 else 0)
-            tied = [i for i in alone if not attempt(rank, _larger_at((i,), size))]
-            for pair in itertools.combinations(tied[:_MOST_TIED], 2):
-                attempt(rank, _larger_at(pair, size))
-    if not results:
-        listed = ", ".join(str(x.spec) for x in inputs)
-        failures[-1].args = (f"{failures[-1]} (with trial sizes for {listed})",)
-        raise failures[-1]
-    if len({result.template for result in results}) > 1:
-        raise ShapeError(f"{name}: the number of results depends on a size; trace with it fixed")
-    columns = zip(*[result.taken for result in results])
-    specs = tuple(ys[0].spec.with_shape(common_shape([y.shape for y in ys])) for ys in columns)
-    return results[0].template, specs
+    listed = ", ".join(str(x.spec) for x in inputs)
+    failures[0].args = (f"{failures[0]} (with trial sizes for {listed})",)
+    raise failures[0]
 
 
 def is_pending_size(x: Tensor) -> bool:
@@ -158,7 +169,3 @@ def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:
         return current().constant(values.astype(x.dtype).reshape((-1,) * x.ndim))
     shape = [None] * rank if x.shape is None else x.shape
     return Tensor(x._data, x.spec.with_shape([next(sizes) if n is None else n for n in shape]))
-
-
-def _larger_at(positions: tuple[int, ...], size: int) -> Iterator[int]:
-    return (size + (i in positions) for i in itertools.count())

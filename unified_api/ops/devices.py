@@ -5,40 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core.backend import Backend, get_backend
-from unified_api.core.context import ImmediateContext, current
-from unified_api.core.op import Op
-from unified_api.core.tensor import Operand, Placeholder, Tensor
+from unified_api.core import Backend, Op, Operand, Tensor, current
+from unified_api.core.backend import entry_points, get_backend, owner
+from unified_api.core.immediate import current_backend
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentError, BackendError
-from unified_api.ops.conversion import is_jax_array, to_tensor
+from unified_api.ops.conversion import to_tensor
 
 # The values are the first input's and the gradient is the second's. It never enters a graph.
-moved_op = Op("moved", lambda new, old, source: new, elementwise=True, transparent=True)
+moved_op = Op(
+    "moved",
+    lambda new, old, source: new,
+    attrs={"source": object},
+    elementwise=True,
+    transparent=True,
+)
 
 
 def device_of(x: Operand) -> Any:
-    """Where the values are: "cpu" for NumPy's, a `jax.Device` for JAX's, `None` under a trace."""
+    """Where the values are: "cpu" on the host, else what their backend says; traced, `None`."""
     data = x._tensor()._data
     return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
 
 
-def current_backend() -> Backend:
-    """The backend that ops run on now; under a trace, the default one."""
-    root = current().root
-    return root.backend if isinstance(root, ImmediateContext) else get_backend()
-
-
 def backend_on(device: Any) -> Backend:
-    """The backend that holds arrays on a device. NumPy has only "cpu", so JAX has the others."""
+    """The current backend on that device or, if it has no such device, the first that does."""
     if not isinstance(device, Hashable):
-        raise BackendError(f"a device is a name such as 'cpu', or a jax.Device; got {device!r}")
-    name = current_backend().name
-    return get_backend("jax" if name == "numpy" and device != "cpu" else name, device)
+        raise BackendError(f"a device is a name such as 'cpu', or a backend's own; got {device!r}")
+    refusals = []
+    for name in dict.fromkeys([current_backend().name, *entry_points()]):
+        try:
+            return get_backend(name, device)
+        except BackendError as error:
+            refusals.append(str(error))
+    raise BackendError(". ".join(refusals))
 
 
 def device_beside(x: Operand) -> Any:
     """The device for a tensor that is made to go with `x`, or `None` for the usual one."""
-    if not isinstance(x, Tensor) or not is_jax_array(x._data) or current().tracing:
+    if not isinstance(x, Tensor) or not owner(x._data) or current().tracing:
         return None
     return x.device if x.device in current_backend().devices() else None
 

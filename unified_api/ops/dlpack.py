@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.backend import get_backend
-from unified_api.core.tensor import Operand, Placeholder, Tensor
+from unified_api.core import Array, Operand, Tensor, dtypes
+from unified_api.core.backend import backend_class, entry_points, owner
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, ExchangeError
 from unified_api.ops import escapes
 from unified_api.ops.casting import asarray
-from unified_api.ops.conversion import is_jax_array
 
 _CPU = 1  # DLPack's code for host memory
 
@@ -22,23 +21,24 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     >>> np.shares_memory(np.from_dlpack(ua.from_dlpack(array)), array)
     True
     """
-    if isinstance(x, Operand) or is_jax_array(x):
+    if isinstance(x, Operand) or owner(x):
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise ArgumentTypeError(f"from_dlpack: {type(x).__name__} has no __dlpack__; use asarray")
     # NumPy can take neither an accelerator's memory nor bfloat16.
     if x.__dlpack_device__()[0] != _CPU or "bfloat16" in str(getattr(x, "dtype", "")):
-        array = x if isinstance(x, np.ndarray) else _import_with_jax(x, copy)
+        array = x if isinstance(x, np.ndarray) else _on_a_backend(x, copy)
     else:
         array = np.from_dlpack(x)
     return asarray(array, device=device, copy=copy if device is not None else bool(copy))
 
 
-def _import_with_jax(x: Any, copy: bool | None) -> Any:
-    import jax
-
-    with jax.enable_x64(True):
-        return jax.dlpack.from_dlpack(x, copy=copy)
+def _on_a_backend(x: Any, copy: bool | None) -> Array:
+    """What NumPy cannot exchange, as an array of the first backend that can."""
+    for name in entry_points():
+        if (array := backend_class(name)._from_dlpack(x, copy)) is not None:
+            return array
+    raise ExchangeError(f"DLPack: no installed backend can take this {type(x).__name__}")
 
 
 def export(
@@ -66,7 +66,7 @@ def _exportable(array: np.ndarray, versioned: bool, copy: bool | None) -> Any:
     if array.dtype == dtypes.bfloat16:
         if copy is False:
             raise ExchangeError("DLPack export: NumPy's bfloat16 needs a copy; leave `copy` unset")
-        return get_backend("jax").place(array)
+        return _on_a_backend(array, True)
     if versioned:
         forward = all(stride > 0 or n < 2 for stride, n in zip(array.strides, array.shape))
         view = array.view() if forward or copy is False else array.copy()

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.dtypes import DType
-from unified_api.core.tensor import Operand
+from unified_api.core import DType, Operand, dtypes
 from unified_api.errors import ArgumentError, DTypeError
 from unified_api.ops.conversion import common_dtype, is_array, scalar_type
 

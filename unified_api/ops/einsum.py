@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import permute_op, reshape
 from unified_api.ops.products import diagonal, matmul_op
@@ -44,7 +43,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentTypeError('einsum: it takes a string, such as "ij,jk->ik", and then operands')
     tensors = _numbers("einsum", operands)
-    inputs, output, sizes = _parse(subscripts, tuple([x.spec.dims for x in tensors]))
+    inputs, output, sizes = parse_subscripts(subscripts, tuple([x.spec.dims for x in tensors]))
     terms = [_distinct(widened(x), labels, sizes) for x, labels in zip(tensors, inputs)]
 
     def needed(*without: int) -> set[Label]:
@@ -101,7 +100,7 @@ def _numbers(name: str, operands: Sequence[Any]) -> tuple[Tensor, ...]:
 
 
 @functools.lru_cache(1024)
-def _parse(
+def parse_subscripts(
     subscripts: str, shapes: tuple[tuple[int, ...], ...]
 ) -> tuple[list[Labels], Labels, Mapping[Label, int]]:
     """The labels of each operand, those of the result, and the size of each label."""

@@ -1,12 +1,12 @@
-"""Elementwise ops. A backend's kernel for each is its own function of the same name."""
+"""Elementwise ops. A backend's kernel for each is its library's function of that name, if any."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
+from unified_api.core import DType, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL,
     BITS,
@@ -18,21 +18,17 @@ from unified_api.core.dtypes import (
     NUMERIC,
     ORDERED,
     REAL,
-    DType,
     real_dtype,
 )
-from unified_api.core.op import Attrs, Op
-from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.core.tensor import Tensor
+from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.checks import typed
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.markers import require
 
 F = TypeVar("F", bound=Callable[..., Any])
 Result = Callable[[DType], DType]
 
-_NO_ATTRS: Attrs = {}
 _MULTIPLIED_POWERS = 16  # beyond this, the rounding of repeated products adds up
 
 
@@ -42,44 +38,39 @@ def elementwise_op(
     result: Result | None = None,
     *,
     inputs: int = 1,
-    attrs: tuple[str, ...] = (),
+    **facts: Any,
 ) -> Op:
     """An op over broadcast inputs of one dtype. `result` maps that dtype to the output's."""
 
     def infer(*specs: TensorSpec, **given: Any) -> TensorSpec:
-        if len(specs) != inputs or tuple(given) != attrs:  # NumPy would take one more as `out`
-            raise ArgumentTypeError(f"it is declared with inputs={inputs} and attrs={attrs}")
-        first = specs[0]
-        if len({spec.dtype for spec in specs}) > 1:
-            raise DTypeError(f"its inputs must have one dtype, got {[str(x) for x in specs]}")
-        if first.dtype not in accepts:
-            raise DTypeError(f"it is not defined for {first.dtype}; convert the input with astype")
-        if first is not specs[-1] or len(specs) > 2:
-            first = make_spec(broadcast_shape(*[spec.shape for spec in specs]), first.dtype)
-        return first if result is None else make_spec(first.shape, result(first.dtype))
+        if len(specs) != inputs or given:  # NumPy would take one more as `out`
+            raise ArgumentTypeError(f"it is declared with inputs={inputs} and attrs=()")
+        dtype = typed(*specs, among=accepts).dtype
+        shape = broadcast_shape(*[spec.shape for spec in specs])
+        return make_spec(shape, dtype if result is None else result(dtype))
 
-    return Op(name, infer, elementwise=True)
+    return Op(name, infer, elementwise=True, **facts)
 
 
 def unary(
-    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None
+    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
 ) -> Callable[[Any], Tensor]:
     """Declare an op of one input. If it takes only inexact dtypes, integers become float64."""
-    op, inexact = elementwise_op(name, accepts, result), accepts <= INEXACT
+    op, inexact = elementwise_op(name, accepts, result, **facts), accepts <= INEXACT
 
     def function(x: Any, /) -> Tensor:
         if type(x) is not Tensor or (inexact and not x.spec.inexact):
             (x,) = promote(name, x, inexact=inexact)
-        return current().execute(op, (x,), _NO_ATTRS)[0]
+        return current().execute(op, (x,), NO_ATTRS)[0]
 
     return _named(function, name, doc)
 
 
 def binary(
-    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None
+    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
 ) -> Callable[[Any, Any], Tensor]:
     """Declare an op of two inputs, which are promoted and broadcast together."""
-    op, inexact = elementwise_op(name, accepts, result, inputs=2), accepts <= INEXACT
+    op, inexact = elementwise_op(name, accepts, result, inputs=2, **facts), accepts <= INEXACT
 
     def function(x1: Any, x2: Any, /) -> Tensor:
         # The common cases are spelled out, since `promote` costs as much as a small op.
@@ -93,7 +84,7 @@ def binary(
             x1 = context.scalar(x1, x2.spec.dtype)
         else:
             x1, x2 = promote(name, x1, x2, inexact=inexact)
-        return context.execute(op, (x1, x2), _NO_ATTRS)[0]
+        return context.execute(op, (x1, x2), NO_ATTRS)[0]
 
     return _named(function, name, doc)
 
@@ -108,17 +99,17 @@ def to_bool(_: DType) -> DType:
     return dtypes.bool
 
 
-add = binary("add", NUMERIC, "`x1 + x2`.")
-subtract = binary("subtract", NUMERIC, "`x1 - x2`.")
-multiply = binary("multiply", NUMERIC, "`x1 * x2`.")
+add = binary("add", NUMERIC, "`x1 + x2`.", linear=True)
+subtract = binary("subtract", NUMERIC, "`x1 - x2`.", linear=True)
+multiply = binary("multiply", NUMERIC, "`x1 * x2`.", bilinear=True)
 divide = binary("divide", INEXACT, "`x1 / x2`.")
 divide_no_nan = binary("divide_no_nan", INEXACT, "`x1 / x2`, or 0 where `x2` is 0.")
 floor_divide = binary("floor_divide", REAL, "`x1 // x2`. An integer divided by 0 gives 0.")
 remainder = binary("remainder", REAL, "`x1 % x2`, with the sign of `x2`. An integer % 0 gives 0.")
 maximum = binary("maximum", ORDERED, "The larger of each pair. A tie shares the gradient evenly.")
 minimum = binary("minimum", ORDERED, "The smaller of each pair. A tie shares the gradient evenly.")
-negative = unary("negative", NUMERIC, "`-x`.")
-positive = unary("positive", NUMERIC, "`+x`.")
+negative = unary("negative", NUMERIC, "`-x`.", linear=True)
+positive = unary("positive", NUMERIC, "`+x`.", linear=True)
 abs = unary("abs", NUMERIC, "The magnitude. Its slope at 0 is 0.", real_dtype)
 sign = unary("sign", NUMERIC, "`x / abs(x)`, and 0 at 0.")
 square = unary("square", NUMERIC, "`x * x`.")
@@ -156,7 +147,6 @@ asinh = unary("asinh", INEXACT, "The inverse hyperbolic sine.")
 acosh = unary("acosh", INEXACT, "The inverse hyperbolic cosine.")
 atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 
-# It takes the input of `tanh`, because `1 - y * y` cancels to 0 in the tails.
 # `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
 tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 
@@ -184,9 +174,9 @@ bitwise_left_shift = binary(
 )
 bitwise_right_shift = binary("bitwise_right_shift", INTEGRAL, "`x1 >> x2`.")
 
-real = unary("real", NUMERIC, "The real part.", real_dtype)
-imag = unary("imag", NUMERIC, "The imaginary part.", real_dtype)
-_conj = elementwise_op("conj", COMPLEX)
+real = unary("real", NUMERIC, "The real part.", real_dtype, linear=True)
+imag = unary("imag", NUMERIC, "The imaginary part.", real_dtype, linear=True)
+_conj = elementwise_op("conj", COMPLEX, linear=True)
 
 
 def conj(x: Any, /) -> Tensor:
@@ -198,7 +188,12 @@ def conj(x: Any, /) -> Tensor:
 pow_op = elementwise_op("pow", NUMERIC, inputs=2)
 
 # Powers whose exponent is a Python number. Both spare the guards that the gradient of `pow` needs.
-integer_pow_op = elementwise_op("integer_pow", NUMERIC, attrs=("exponent",))
+integer_pow_op = Op(
+    "integer_pow",
+    lambda x, exponent: typed(x, among=INEXACT if exponent < 0 else NUMERIC),
+    attrs={"exponent": int},
+    elementwise=True,
+)
 fractional_pow_op = elementwise_op("fractional_pow", INEXACT, inputs=2)
 
 
@@ -214,6 +209,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
         if x1.dtype in dtypes.SIGNED and not (number and x2 >= 0):
             message = "pow: integers cannot have negative powers; convert one side with astype"
             require(exponent >= 0, ArgumentError, message)
+            number = False
         if not number:
             return pow_op(x1, exponent)
     if x2 == 2:
@@ -249,10 +245,11 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
 
 
 def _infer_where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorSpec:
-    return make_spec(broadcast_shape(condition.shape, a.shape, b.shape), a.dtype)
+    typed(condition, among=BOOLEAN)
+    return typed(a, b).with_shape(broadcast_shape(condition.shape, a.shape, b.shape))
 
 
-where_op = Op("where", _infer_where, elementwise=True)
+where_op = Op("where", _infer_where, elementwise=True, linear=True)
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
+from unified_api.core import Operand, current, dtypes
 from unified_api.core.source import user_line
 from unified_api.core.spec import UnknownShapeError
-from unified_api.core.tensor import Operand, Placeholder
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import (
     DTypeError,
     GradientError,

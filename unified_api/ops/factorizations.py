@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core.spec import broadcast_shape, broadcast_together, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
 from unified_api.ops import reductions
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.checks import demand, typed
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj, equal, isnan, sign, where
 from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal, matmul
-from unified_api.ops.solving import as_matrices
+from unified_api.ops.solving import as_matrices, matrices, squares
 
 
 class EigResult(NamedTuple):
@@ -42,39 +40,51 @@ class SVDResult(NamedTuple):
 
 
 def _spectrum(x: TensorSpec) -> TensorSpec:
-    return make_spec((*x.dims[:-2], min(x.dims[-2:])), dtypes.real_dtype(x.dtype))
+    return make_spec((*matrices(x).dims[:-2], min(x.dims[-2:])), dtypes.real_dtype(x.dtype))
 
 
 def _infer_qr(x: TensorSpec, full: bool) -> tuple[TensorSpec, ...]:
-    *batch, m, n = x.dims
+    *batch, m, n = matrices(x).dims
     k = m if full else min(m, n)
     return x.with_shape((*batch, m, k)), x.with_shape((*batch, k, n))
 
 
 def _infer_svd(x: TensorSpec, full: bool) -> tuple[TensorSpec, ...]:
-    *batch, m, n = x.dims
+    *batch, m, n = matrices(x).dims
     j, k = (m, n) if full else (min(m, n),) * 2
     return x.with_shape((*batch, m, j)), _spectrum(x), x.with_shape((*batch, k, n))
 
 
 def _infer_eig(x: TensorSpec) -> tuple[TensorSpec, ...]:
-    dtype = dtypes.promote_types(x.dtype, dtypes.complex64)
+    dtype = dtypes.promote_types(squares(x).dtype, dtypes.complex64)
     return _spectrum(x).with_dtype(dtype), x.with_dtype(dtype)
 
 
+def _infer_pinv(x: TensorSpec, rtol: TensorSpec) -> TensorSpec:
+    *batch, m, n = matrices(x).dims
+    typed(rtol, _spectrum(x))
+    demand(broadcasts_to(rtol.dims, (*batch, 1)), f"{rtol} is no tolerance for {x}")
+    return x.with_shape((*batch, n, m))
+
+
+def _infer_masked(g: TensorSpec, mask: TensorSpec) -> TensorSpec:
+    fits = mask.dtype is dtypes.bool and broadcasts_to(mask.dims, g.dims)
+    demand(fits, f"{mask} is no mask for {g}")
+    return g
+
+
 # A matrix that holds NaN or infinity gives NaN. The first three ops see Hermitian matrices only.
-cholesky_op = Op("cholesky", lambda x: x)
-eigh_op = Op("eigh", lambda x: (_spectrum(x), x), multiple=True)
-eigvalsh_op = Op("eigvalsh", _spectrum)
+cholesky_op = Op("cholesky", squares)
+eigh_op = Op("eigh", lambda x: (_spectrum(x), squares(x)), multiple=True)
+eigvalsh_op = Op("eigvalsh", lambda x: _spectrum(squares(x)))
 eig_op = Op("eig", _infer_eig, multiple=True)
 eigvals_op = Op("eigvals", lambda x: _infer_eig(x)[0])
-qr_op = Op("qr", _infer_qr, multiple=True)
-svd_op = Op("svd", _infer_svd, multiple=True)
+qr_op = Op("qr", _infer_qr, attrs={"full": bool}, multiple=True)
+svd_op = Op("svd", _infer_svd, attrs={"full": bool}, multiple=True)
 svdvals_op = Op("svdvals", _spectrum)
-pinv_op = Op("pinv", lambda x, rtol: x.with_shape((*x.dims[:-2], x.dims[-1], x.dims[-2])))
-
+pinv_op = Op("pinv", _infer_pinv)
 # A cotangent that is 0 where the mask holds, as there is no derivative. `jvp` gives NaN there.
-undefined_slope_op = Op("undefined_slope", lambda g, mask: g, elementwise=True, transparent=True)
+undefined_slope_op = Op("undefined_slope", _infer_masked, elementwise=True, transparent=True)
 
 
 @deferrable
@@ -215,7 +225,7 @@ def _tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
     (tolerance,) = promote(name, rtol, dtype)
     if tolerance.dtype in dtypes.COMPLEX:
         raise DTypeError(f"{name}: rtol must be real, got {tolerance.dtype}")
-    if any(m != n and 1 not in (m, n) for m, n in zip(a.shape[-3::-1], tolerance.spec.dims[::-1])):
+    if not broadcast_together(a.shape[:-2], tolerance.spec.dims):
         raise ShapeError(
             f"{name}: rtol must broadcast against the leading axes of {a.shape}, "
             f"got shape {tolerance.shape}"

@@ -1,18 +1,16 @@
 """Discrete Fourier transforms. Each op works on one axis, and the functions chain them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import roll
-from unified_api.ops.casting import asarray, cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.casting import asarray
+from unified_api.ops.checks import demand, typed, with_axes
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
 from unified_api.ops.indexing import slice_axis, unslice_op
@@ -23,19 +21,27 @@ from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _with_size(x: TensorSpec, axis: int, size: int, dtype: dtypes.DType) -> TensorSpec:
-    return make_spec((*x.dims[:axis], size, *x.dims[axis + 1 :]), dtype)
-
-
 def _complex(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.promote_types(dtype, dtypes.complex64)
 
 
-# `n` is the length of the signal, to which the input has been fitted.
-fft_op = Op("fft", lambda x, n, axis, norm: x)
-ifft_op = Op("ifft", lambda x, n, axis, norm: x)
-rfft_op = Op("rfft", lambda x, n, axis, norm: _with_size(x, axis, n // 2 + 1, _complex(x.dtype)))
-irfft_op = Op("irfft", lambda x, n, axis, norm: _with_size(x, axis, n, dtypes.real_dtype(x.dtype)))
+def _transform(name: str, *, from_half: bool = False, to_half: bool = False) -> Op:
+    """`n` is the length of the signal, to which the input has been fitted."""
+
+    def infer(x: TensorSpec, n: int, axis: int, norm: str) -> TensorSpec:
+        typed(x, among=dtypes.WIDE - dtypes.COMPLEX if to_half else dtypes.COMPLEX)
+        given, size = (n // 2 + 1 if half else n for half in (from_half, to_half))
+        fits = n > 0 and with_axes(x, (axis,)).dims[axis] == given
+        demand(fits, f"axis {axis} of shape {x.shape} does not fit a signal of {n} points")
+        dtype = dtypes.real_dtype(x.dtype) if from_half else _complex(x.dtype)
+        return make_spec((*x.dims[:axis], size, *x.dims[axis + 1 :]), dtype)
+
+    attrs = {"n": int, "axis": int, "norm": Literal["backward", "ortho", "forward"]}
+    return Op(name, infer, attrs=attrs, linear=True)
+
+
+fft_op, ifft_op = _transform("fft"), _transform("ifft")
+rfft_op, irfft_op = _transform("rfft", to_half=True), _transform("irfft", from_half=True)
 
 
 @deferrable

@@ -6,15 +6,12 @@ from typing import Any, final
 import ml_dtypes
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.dtypes import DType
-from unified_api.core.spec import broadcast_shape
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import DType, Operand, Tensor, dtypes
+from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.bits import random_bits_op
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import scalar_type, to_tensor
+from unified_api.ops.conversion import cast, promote, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import cos, divide_no_nan, isfinite, log, sqrt, where
 from unified_api.ops.indexing import gather_op
@@ -223,7 +220,7 @@ def _sizes(name: str, shape: Any, *parameters: Tensor) -> tuple[int, ...]:
     sizes: tuple[int, ...] = own if shape is None else as_sizes(name, shape)
     if min(sizes, default=0) < 0:
         raise ShapeError(f"{name}: sizes cannot be negative, got {sizes}")
-    if len(own) > len(sizes) or any(m not in (1, n) for m, n in zip(own[::-1], sizes[::-1])):
+    if not broadcasts_to(own, sizes):
         raise ShapeError(f"{name}: parameters of shape {own} do not broadcast to {sizes}")
     return sizes
 

@@ -4,14 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, broadcast_shape
-from unified_api.core.tensor import Tensor
+from unified_api.core import Ints, Op, Tensor, TensorSpec, current, dtypes
+from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.checks import demand, transposed, typed
+from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import maximum, minimum, remainder
@@ -19,39 +16,65 @@ from unified_api.ops.escapes import sizing_values
 from unified_api.ops.keys import (
     Parts,
     Selection,
+    Window,
     as_index_array,
     as_parts,
     out_of_range,
     position,
     select,
 )
-from unified_api.ops.keys import Window as Window
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.shapes import as_axis
 
 
 def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
+    ranges = [(part, 1, 1) if isinstance(part, int) else part for part in window]
+    inside = len(window) <= x.rank and all(
+        step and (not count or (0 <= start < n and 0 <= start + (count - 1) * step < n))
+        for (start, count, step), n in zip(ranges, x.dims)
+    )
+    demand(inside, f"the window {window} and the shape {x.shape} do not fit together")
     kept = [part[1] for part in window if isinstance(part, tuple)]
     return x.with_shape((*kept, *x.dims[len(window) :]))
 
 
+def _infer_unslice(part: TensorSpec, window: Window, shape: Ints) -> TensorSpec:
+    return transposed(part, shape, lambda x: _infer_slice(x, window))
+
+
+def _infer_set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> TensorSpec:
+    return _infer_unslice(typed(part, x), window, x.dims)
+
+
 def _infer_gather(x: TensorSpec, *indices: TensorSpec) -> TensorSpec:
+    demand(0 < len(indices) <= x.rank, f"shape {x.shape} cannot take {len(indices)} indices")
+    typed(*indices, among=[dtypes.int64])
     shape = broadcast_shape(*[index.dims for index in indices]) or ()
     return x.with_shape((*shape, *x.dims[len(indices) :]))
 
 
-slice_op = Op("slice", _infer_slice)
+def _infer_scatter(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> TensorSpec:
+    return transposed(typed(updates, x), x.dims, lambda x: _infer_gather(x, *indices))
 
+
+def _infer_check(index: TensorSpec, size: int, lowest: int, name: str) -> tuple[()]:
+    typed(index, among=[dtypes.int64])
+    return ()
+
+
+slice_op = Op("slice", _infer_slice, attrs={"window": Window}, linear=True)
 # The transpose of `slice`: zeros of the given shape, with the input in the window.
-unslice_op = Op("unslice", lambda x, window, shape: x.with_shape(shape))
-
-# `x[indices]` for int64 tensors that broadcast together, index the leading axes and are in range.
-gather_op = Op("gather", _infer_gather)
-
+unslice_op = Op("unslice", _infer_unslice, attrs={"window": Window, "shape": Ints}, linear=True)
+# `x` with `part`, which has the window's shape, in the window.
+set_slice_op = Op("set_slice", _infer_set_slice, attrs={"window": Window}, linear=True)
+# `x[indices]` for tensors that broadcast together, index the leading axes and are in range.
+gather_op = Op("gather", _infer_gather, linear=True)
 # The transpose of `gather`: `x` with the updates added at the indices, repeated ones each time.
-scatter_add_op = Op("scatter_add", lambda x, updates, *indices: x)
-
-check_index_op = Op("check_index", lambda index, **_: (), multiple=True, error=out_of_range)
+scatter_add_op = Op("scatter_add", _infer_scatter, linear=True)
+# Like `scatter_add`, but it replaces. Among repeated indices the last, in row-major order, wins.
+scatter_set_op = Op("scatter_set", _infer_scatter, linear=True)
+_BOUNDS = {"size": int, "lowest": int, "name": str}
+check_index_op = Op("check_index", _infer_check, attrs=_BOUNDS, multiple=True, error=out_of_range)
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:

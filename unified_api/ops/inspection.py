@@ -6,12 +6,11 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.dtypes import DType
+from unified_api.core import DType, current, dtypes
+from unified_api.core.immediate import current_backend
 from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError
-from unified_api.ops.devices import backend_on, current_backend
+from unified_api.ops.devices import backend_on
 from unified_api.ops.dtype_info import isdtype
 
 API_VERSION = "2025.12"

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.tensor import Operand, Placeholder, Tensor
+from unified_api.core import Operand, Tensor, current, dtypes
+from unified_api.core.spec import shapes_agree
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
 from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
 from unified_api.ops.shapes import as_int
@@ -19,6 +19,7 @@ Window: TypeAlias = tuple[int | tuple[int, int, int], ...]
 # ellipsis, a slice's (start, stop, step), or an array or tensor of integers or booleans.
 Parts: TypeAlias = tuple[Any, ...]
 
+UNKNOWN_BOUNDS = ()  # stands for a slice whose bounds are not known yet
 _WHOLE = (None, None, None)
 _PLAIN = frozenset({int, type(None)})
 
@@ -73,15 +74,15 @@ def as_index_array(name: str, index: Any) -> Tensor:
     return tensor
 
 
-def select(dims: tuple[int, ...], parts: Parts) -> Selection:
-    """What a key selects from a tensor of this shape."""
+def select(dims: tuple[Any, ...], parts: Parts) -> Selection:
+    """What a key selects from a tensor of this shape. Where a size is `None`, so may others be."""
     for part in parts:  # only plain keys are cached, since 1 == 1.0 == True
         if type(part) is Tensor or (type(part) is tuple and not _PLAIN.issuperset(map(type, part))):
             return _select(dims, parts)
     return _select_plain(dims, parts)
 
 
-def _select(dims: tuple[int, ...], parts: Parts) -> Selection:
+def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
     spare = len(dims) - sum(map(_axes_taken, parts))
     if spare < 0:
         raise IndexingError(f"index: {len(dims) - spare} indices are too many for shape {dims}")
@@ -107,11 +108,12 @@ def _select(dims: tuple[int, ...], parts: Parts) -> Selection:
             keep(part)
         elif type(part) is int:
             starts[number] = len(shape)
-            window.append(position(part, dims[len(window)]))
+            size = dims[len(window)]
+            window.append(part if size is None else position(part, size))
         else:
             starts[number] = start = len(shape)
             keep(_WHOLE, _axes_taken(part))
-            if part.dtype is dtypes.bool and part.spec.dims != tuple(shape[start:]):
+            if part.dtype is dtypes.bool and not shapes_agree(part.spec.dims, (*shape[start:],)):
                 raise IndexingError(
                     f"index: a mask of shape {part.shape} must match the axes that it indexes, "
                     f"which are {tuple(shape[start:])} of {dims}"
@@ -151,7 +153,9 @@ def out_of_range(index: int, size: int, lowest: int, name: str) -> Exception:
     )
 
 
-def _range(bounds: tuple[Any, ...], size: int) -> tuple[int, int, int]:
+def _range(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
+    if size is None or bounds is UNKNOWN_BOUNDS:
+        return 0, None, 1
     try:
         start, stop, step = (
             n if n is None else as_int("index", "a slice bound", n) for n in bounds

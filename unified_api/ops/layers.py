@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.spec import broadcast_shape
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, dtypes
+from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import real_floats, softmax
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, logical_and, not_equal, sqrt, square, where
@@ -150,5 +148,5 @@ def _scores_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
 
 def _check_fits(name: str, what: str, x: Tensor, shape: tuple[int, ...]) -> None:
     dims = x.spec.dims
-    if len(dims) > len(shape) or any(m not in (1, n) for m, n in zip(dims[::-1], shape[::-1])):
+    if not broadcasts_to(dims, shape):
         raise ShapeError(f"{name}: the {what} must broadcast to shape {shape}, got {dims}")

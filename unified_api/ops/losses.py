@@ -4,14 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import log_softmax, real_floats, softplus
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, where
 from unified_api.ops.indexing import checked_index, gather_op

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, as_shape, broadcast_shape
-from unified_api.core.tensor import Tensor
+from unified_api.core import Ints, Op, Tensor, TensorSpec
+from unified_api.core.spec import as_shape, broadcast_shape, broadcasts_to, equal_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
-from unified_api.ops.casting import promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.checks import demand, typed, with_axes
+from unified_api.ops.conversion import promote, stack_op, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_sizes
 
@@ -26,7 +25,7 @@ def _infer_reshape(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     return x.with_shape(shape)
 
 
-reshape_op = Op("reshape", _infer_reshape)
+reshape_op = Op("reshape", _infer_reshape, attrs={"shape": Ints}, linear=True)
 
 
 @deferrable
@@ -67,7 +66,7 @@ def _infer_permute(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
     return x.with_shape([x.shape[axis] for axis in axes])
 
 
-permute_op = Op("permute_dims", _infer_permute)
+permute_op = Op("permute_dims", _infer_permute, attrs={"axes": Ints}, linear=True)
 
 
 @deferrable
@@ -111,15 +110,12 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
 
 def _infer_broadcast(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     _check_sizes(shape)
-    sizes = x.shape or ()
-    if len(sizes) > len(shape) or any(
-        m not in (n, 1, None) for m, n in zip(sizes[::-1], shape[::-1])
-    ):
+    if not broadcasts_to(x.shape or (), shape):
         raise ShapeError(f"shape {x.shape} does not broadcast to {shape}")
     return x.with_shape(shape)
 
 
-broadcast_op = Op("broadcast_to", _infer_broadcast)
+broadcast_op = Op("broadcast_to", _infer_broadcast, attrs={"shape": Ints}, linear=True)
 
 
 @deferrable
@@ -146,15 +142,19 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
 
 
 def _infer_concat(*specs: TensorSpec, axis: int) -> TensorSpec:
-    others = {(spec.rank, spec.dims[:axis], spec.dims[axis + 1 :]) for spec in specs}
-    if len(others) > 1:
-        shapes = list(dict.fromkeys(spec.shape for spec in specs))
-        raise ShapeError(f"shapes {shapes} must be equal except on axis {axis}")
-    ((_, before, after),) = others
-    return specs[0].with_shape((*before, sum(spec.dims[axis] for spec in specs), *after))
+    ranked = [x.shape for x in specs if x.shape is not None]
+    demand(all(0 <= axis < len(shape) for shape in ranked), f"{ranked} must all have axis {axis}")
+    try:
+        others = equal_shape(*[(*shape[:axis], None, *shape[axis + 1 :]) for shape in ranked])
+    except ShapeError:
+        shapes = list(dict.fromkeys(ranked))
+        raise ShapeError(f"shapes {shapes} must be equal except on axis {axis}") from None
+    sizes: list[Any] = [x.shape and x.shape[axis] for x in specs]
+    total = None if None in sizes else sum(sizes)
+    return typed(*specs).with_shape(others and (*others[:axis], total, *others[axis + 1 :]))
 
 
-concat_op = Op("concat", _infer_concat)
+concat_op = Op("concat", _infer_concat, attrs={"axis": int}, linear=True)
 
 
 @deferrable
@@ -163,30 +163,25 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     tensors = _promote_all("concat", arrays)
     if axis is None:
         tensors, axis = tuple(reshape(x, -1) for x in tensors), 0
-    return concat_op(*tensors, axis=as_axis("concat", axis, tensors[0].spec.rank))
+    ranked = next((x for x in tensors if x.spec.shape is not None), tensors[0])
+    return concat_op(*tensors, axis=as_axis("concat", axis, ranked.spec.rank))
 
 
 concatenate = concat
-
-
-def _infer_stack(*specs: TensorSpec) -> TensorSpec:
-    shapes = list(dict.fromkeys(spec.dims for spec in specs))
-    if len(shapes) > 1:
-        raise ShapeError(f"all shapes must be equal, got {shapes}")
-    return specs[0].with_shape((len(specs), *shapes[0]))
-
-
-stack_op = Op("stack", _infer_stack)
 
 
 @deferrable
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     stacked = stack_op(*_promote_all("stack", arrays))
-    return moveaxis(stacked, 0, as_axis("stack", axis, stacked.ndim))
+    return moveaxis(stacked, 0, as_axis("stack", axis, stacked.spec.rank))
 
 
-unstack_op = Op("unstack", lambda x: (x.with_shape(x.dims[1:]),) * x.dims[0], multiple=True)
+def _infer_unstack(x: TensorSpec) -> list[TensorSpec]:
+    return [x.with_shape(x.dims[1:])] * with_axes(x, (0,)).dims[0]
+
+
+unstack_op = Op("unstack", _infer_unstack, multiple=True, linear=True)
 
 
 @deferrable

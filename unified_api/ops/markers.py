@@ -1,20 +1,26 @@
 """Ops that compute nothing: they steer gradients or check a condition."""
 
+import types
+from collections.abc import Callable
 from typing import Any
 
 from unified_api import errors
-from unified_api.core.op import Op
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.trees import map_leaves
-from unified_api.ops.conversion import is_array, scalar_type, to_tensor
+from unified_api.ops.checks import demand, typed
+from unified_api.ops.conversion import cast, is_array, scalar_type, to_tensor
+
+
+def _infer_reassign(new: TensorSpec, old: TensorSpec) -> TensorSpec:
+    demand(new.is_compatible(old), f"{new} cannot take the place of {old}")
+    return new
+
 
 # A new tensor with the same values, which a tape can tell from the old one.
-identity = Op("identity", lambda x: x, elementwise=True, transparent=True)
-
+identity = Op("identity", lambda x: x, elementwise=True, linear=True, transparent=True)
 stop_gradient_op = Op("stop_gradient", lambda x: x, elementwise=True, transparent=True)
-
 # A variable after an assignment: the values are the new ones, but the gradient is the variable's.
-reassign = Op("reassign", lambda new, old: new, elementwise=True, transparent=True)
+reassign = Op("reassign", _infer_reassign, elementwise=True, transparent=True)
 
 
 def stop_gradient(x: Any) -> Any:
@@ -36,7 +42,36 @@ def _requirement_error(_: int, error: str, message: str) -> Exception:
     return exception
 
 
-require_op = Op("require", lambda ok, error, message: (), multiple=True, error=_requirement_error)
+def _infer_require(ok: TensorSpec, error: str, message: str) -> tuple[()]:
+    typed(ok, among=dtypes.BOOLEAN)
+    known = error in errors.__all__ and issubclass(getattr(errors, error), errors.Error)
+    demand(known, f"there is no error {error!r:.60}")
+    return ()
+
+
+require_op = Op(
+    "require",
+    _infer_require,
+    attrs={"error": str, "message": str},
+    multiple=True,
+    error=_requirement_error,
+)
+# The one check that every other is defined by. It takes one bool and one int64, and is never saved.
+fail_op = Op(
+    "fail",
+    lambda failed, detail, error, options: (),
+    attrs={"error": types.FunctionType, "options": tuple},
+    multiple=True,
+    error=lambda detail, error, options: error(detail, **dict(options)),
+)
+
+
+def fail_if(
+    failed: Tensor, detail: Tensor | int, error: Callable[..., Any] | None, /, **options: object
+) -> Tensors:
+    """Raise `error(detail, **options)` if `failed` holds. This is for the definitions of checks."""
+    detail = cast(detail, dtypes.int64)
+    return fail_op.apply(failed, detail, error=error, options=tuple(options.items()))
 
 
 def require(ok: Tensor, error: type[errors.Error], message: str) -> None:

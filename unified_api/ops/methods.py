@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Operand, Tensor, WeakScalar
+from unified_api.core import Operand, Tensor, dtypes
+from unified_api.core.tensor import WeakScalar
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops import (
     casting,
@@ -19,7 +19,7 @@ from unified_api.ops import (
     updates,
 )
 from unified_api.ops import elementwise as ew
-from unified_api.ops.conversion import is_array, scalar_type
+from unified_api.ops.conversion import cast, is_array, scalar_type
 
 Operator = Callable[..., Any]
 
@@ -62,7 +62,7 @@ def _as_python_would(name: str, operator: Operator) -> Operator:
         if not all(map(scalar_type, operands)):
             return operator(*operands)
         if arithmetic and operands[0].dtype is dtypes.bool:
-            operands = (WeakScalar(casting.cast(operands[0], dtypes.int64)), *operands[1:])
+            operands = (WeakScalar(cast(operands[0], dtypes.int64)), *operands[1:])
         return WeakScalar(operator(*operands))
 
     return apply

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, dtypes
 from unified_api.errors import ArgumentError
 from unified_api.ops import reductions
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import (

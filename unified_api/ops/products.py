@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, broadcast_shape, shapes_agree
-from unified_api.core.tensor import Tensor
+from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.core.spec import broadcast_shape, broadcast_together, shapes_agree
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import reductions
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.checks import demand, typed
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
 from unified_api.ops.manipulation import (
@@ -27,8 +25,8 @@ from unified_api.ops.shapes import as_axis, as_int
 
 
 def _infer_matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> TensorSpec:
-    if a.dtype is dtypes.bool:
-        raise DTypeError("it is not defined for bool; convert the input with astype")
+    typed(a, b, among=dtypes.NUMERIC)
+    demand(min(a.rank, b.rank) >= 2, f"shapes {a.shape} and {b.shape} need two axes each")
     *batch_a, rows, inner_a = a.shape or ()
     *batch_b, inner_b, columns = b.shape or ()
     rows, inner_a = (inner_a, rows) if flip_a else (rows, inner_a)
@@ -50,7 +48,7 @@ def _mismatch(a: TensorSpec, b: TensorSpec, prefix: str = "") -> ShapeError:
 
 
 # Both inputs have at least two axes. A flag transposes its input, as BLAS can at no cost.
-matmul_op = Op("matmul", _infer_matmul)
+matmul_op = Op("matmul", _infer_matmul, attrs={"flip_a": bool, "flip_b": bool}, bilinear=True)
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
@@ -156,8 +154,7 @@ def _vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor]:
     if x1.dtype is dtypes.bool:
         raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
     a, b = (moveaxis(x, as_axis(name, axis, x.spec.rank), -1) for x in (x1, x2))
-    sizes = zip(a.spec.dims[::-1], b.spec.dims[::-1])
-    if a.shape[-1] != b.shape[-1] or any(m != n and 1 not in (m, n) for m, n in sizes):
+    if a.spec.dims[-1] != b.spec.dims[-1] or not broadcast_together(a.shape, b.shape):
         raise ShapeError(
             f"{name}: shapes {x1.shape} and {x2.shape} must be equal on axis {axis}, and broadcast "
             "on the others"

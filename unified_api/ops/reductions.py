@@ -1,39 +1,31 @@
 """Ops that reduce over axes."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
-from unified_api.core import dtypes
-from unified_api.core.dtypes import DType
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.tensor import Tensor
-from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops.casting import astype, cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.core import DType, Ints, Op, Tensor, TensorSpec, dtypes, make_spec
+from unified_api.errors import ShapeError
+from unified_api.ops.casting import astype
+from unified_api.ops.checks import demand, typed, with_axes
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_int
 
 
 def reduction_op(
-    name: str,
-    accepts: frozenset[DType],
-    *,
-    needs_elements: bool = False,
-    dtype: DType | None = None,
+    name: str, accepts: frozenset[DType], gives: Literal["total", "element", "index"] = "total"
 ) -> Op:
     """An op with the attributes `axes`, which are sorted, and `keepdims`."""
 
-    def infer(x: TensorSpec, axes: tuple[int, ...], keepdims: bool) -> TensorSpec:
-        shape = x.shape or ()
-        if x.dtype not in accepts:
-            raise DTypeError(f"it is not defined for {x.dtype}; convert the input with astype")
-        if needs_elements and 0 in [shape[axis] for axis in axes]:
+    def infer(x: TensorSpec, axes: Ints, keepdims: bool) -> TensorSpec:
+        shape = with_axes(typed(x, among=accepts), axes).shape or ()
+        if gives != "total" and 0 in [shape[axis] for axis in axes]:
             raise ShapeError(f"there is no element to pick on axes {axes} of shape {shape}")
+        demand(gives != "index" or len(axes) in (1, x.rank), "it takes one axis, or all")
         sizes = [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes]
-        return make_spec(tuple(sizes), x.dtype if dtype is None else dtype)
+        return make_spec(tuple(sizes), dtypes.int64 if gives == "index" else x.dtype)
 
-    return Op(name, infer)
+    return Op(name, infer, attrs={"axes": Ints, "keepdims": bool}, linear=name == "sum")
 
 
 def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
@@ -58,12 +50,12 @@ def widened(x: Tensor) -> Tensor:
 
 sum_op = reduction_op("sum", dtypes.NUMERIC)
 prod_op = reduction_op("prod", dtypes.NUMERIC)
-max_op = reduction_op("max", dtypes.ORDERED, needs_elements=True)
-min_op = reduction_op("min", dtypes.ORDERED, needs_elements=True)
+max_op = reduction_op("max", dtypes.ORDERED, "element")
+min_op = reduction_op("min", dtypes.ORDERED, "element")
 any_op = reduction_op("any", dtypes.BOOLEAN)
 all_op = reduction_op("all", dtypes.BOOLEAN)
-argmax_op = reduction_op("argmax", dtypes.ORDERED, needs_elements=True, dtype=dtypes.int64)
-argmin_op = reduction_op("argmin", dtypes.ORDERED, needs_elements=True, dtype=dtypes.int64)
+argmax_op = reduction_op("argmax", dtypes.ORDERED, "index")
+argmin_op = reduction_op("argmin", dtypes.ORDERED, "index")
 
 
 @deferrable

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.tensor import Tensor
+from unified_api.core import Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
-from unified_api.ops.casting import promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, logical_not, minimum
 from unified_api.ops.escapes import sizing_values

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.context import current
-from unified_api.core.op import Op
-from unified_api.core.spec import Shape, TensorSpec, as_shape, make_spec, shapes_agree
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core.spec import Shape, as_shape, equal_shape, shapes_agree
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
 from unified_api.ops.conversion import to_tensor
 
@@ -38,13 +36,16 @@ def ensure_shape(x: Any, shape: Iterable[int | None] | None, /) -> Tensor:
 def _merge(x: TensorSpec, shape: Shape) -> TensorSpec:
     if not shapes_agree(x.shape, shape):
         raise ShapeError(f"expected shape {shape}, got {x.shape}")
-    if x.shape is None or shape is None:
-        return x if shape is None else x.with_shape(shape)
-    return x.with_shape([n if m is None else m for m, n in zip(x.shape, shape)])
+    return x.with_shape(equal_shape(x.shape, shape))
 
 
 shape_op = Op("shape", lambda x: make_spec((x.ndim,), dtypes.int64), rebuild=lambda x: [shape(x)])
-ensure_shape_op = Op("ensure_shape", _merge, rebuild=lambda x, shape: [ensure_shape(x, shape)])
+ensure_shape_op = Op(
+    "ensure_shape",
+    _merge,
+    attrs={"shape": Shape},
+    rebuild=lambda x, shape: [ensure_shape(x, shape)],
+)
 
 
 def as_int(name: str, what: str, value: Any) -> int:
@@ -62,7 +63,8 @@ def as_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     if type(sizes) in (tuple, list) and _INT.issuperset(map(type, sizes)):
         return tuple(sizes)
     if isinstance(sizes, Operand) and sizes.spec.rank:
-        data = sizes._tensor()._data  # an array when run immediately, or at trial sizes
+        data = sizes._tensor()._data
+        data = data.known if isinstance(data, Placeholder) else data
         vector = data if type(data) is np.ndarray else sizes
         sizes = [vector[i] for i in range(sizes.spec.dims[0])]
     elif not isinstance(sizes, list | tuple | range) and not getattr(sizes, "ndim", 0):

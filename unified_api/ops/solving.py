@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.core.spec import broadcast_shape, broadcast_together
 from unified_api.errors import DTypeError, LinAlgError, ShapeError
-from unified_api.ops.casting import cast, promote
+from unified_api.ops.checks import demand, typed
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.creation import eye
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import broadcast_to, expand_dims, moveaxis, reshape, squeeze
@@ -22,32 +21,53 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-def _each(x: TensorSpec, dtype: dtypes.DType | None = None) -> TensorSpec:
+def matrices(x: TensorSpec, *, square: bool = False, prefix: str = "") -> TensorSpec:
+    """The spec, if it is of a stack of matrices that LAPACK can take."""
+    what = "a square matrix" if square else "a matrix"
+    fits = len(x.dims) >= 2 and (not square or x.dims[-2] == x.dims[-1])
+    demand(fits, f"{prefix}{what} or a stack of them is needed, got shape {x.shape}")
+    return typed(x, among=dtypes.WIDE)
+
+
+def squares(x: TensorSpec) -> TensorSpec:
+    return matrices(x, square=True)
+
+
+def _each(x: TensorSpec) -> TensorSpec:
     """One number for each matrix."""
-    return make_spec(x.dims[:-2], x.dtype if dtype is None else dtype)
+    return x.with_shape(squares(x).dims[:-2])
+
+
+def _infer_solve(a: TensorSpec, b: TensorSpec, strict: bool) -> tuple[TensorSpec, TensorSpec]:
+    demand(typed(b, a).dims[:-1] == squares(a).dims[:-1], f"{a} cannot have the right side {b}")
+    return b, _each(a).with_dtype(dtypes.bool)
+
+
+def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return _each(x), _each(x).with_dtype(dtypes.real_dtype(x.dtype))
+
+
+def _infer_along(x: TensorSpec, direction: TensorSpec) -> TensorSpec:
+    demand(direction is x, f"{direction} is no direction for {x}")
+    return squares(x)
 
 
 # The inputs have equal leading axes. It gives the solutions, and which matrices are invertible.
 # For the others, the solution is NaN. With `strict`, one that is singular to rounding is not.
-solve_op = Op("solve", lambda a, b, strict: (b, _each(a, dtypes.bool)), multiple=True)
+solve_op = Op("solve", _infer_solve, attrs={"strict": bool}, multiple=True)
 det_op = Op("det", _each)
-slogdet_op = Op(
-    "slogdet", lambda x: (_each(x), _each(x, dtypes.real_dtype(x.dtype))), multiple=True
-)
-
+slogdet_op = Op("slogdet", _infer_slogdet, multiple=True)
 # The derivative of `det`, and the derivative of that along a direction. Neither needs an inverse.
-cofactors_op = Op("cofactors", lambda x: x)
-cofactors_derivative_op = Op("cofactors_derivative", lambda x, direction: x)
+cofactors_op = Op("cofactors", squares)
+cofactors_derivative_op = Op("cofactors_derivative", _infer_along)
 
 
 def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dtypes.DType]:
     """`x` in a dtype that LAPACK has, and the dtype to give results in."""
     (tensor,) = promote(name, x, inexact=True)
-    dims = tensor.spec.dims
-    if len(dims) < 2 or (square and dims[-2] != dims[-1]):
-        what = "a square matrix" if square else "a matrix"
-        raise ShapeError(f"{name}: {what} or a stack of them is needed, got shape {dims}")
-    return widened(tensor), tensor.dtype
+    wide = widened(tensor)
+    matrices(wide.spec, square=square, prefix=f"{name}: ")
+    return wide, tensor.dtype
 
 
 def left_divide(a: Tensor, b: Tensor) -> Tensor:
@@ -73,8 +93,7 @@ def solve(x1: Any, x2: Any, /) -> Tensor:
     x1, x2 = promote("solve", x1, x2, inexact=True)
     a, dtype = as_matrices("solve", x1, square=True)
     b = widened(expand_dims(x2, 1) if x2.spec.rank == 1 else x2)
-    sizes = zip(a.shape[-3::-1], b.spec.dims[-3::-1])
-    if b.shape[-2:-1] != a.shape[-1:] or any(m != n and 1 not in (m, n) for m, n in sizes):
+    if b.spec.dims[-2:-1] != a.shape[-1:] or not broadcast_together(a.shape[:-2], b.shape[:-2]):
         raise ShapeError(
             f"solve: matrices of shape {a.shape} need a right side of shape ({a.shape[-1]},) or "
             f"(..., {a.shape[-1]}, k) with leading axes that broadcast, got {x2.shape}"

@@ -1,15 +1,12 @@
 """Sorting and searching. Every sort is stable, and NaN counts as larger than any number."""
 
-from typing import Any
+from typing import Any, Literal
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.spec import TensorSpec
-from unified_api.core.tensor import Tensor
+from unified_api.core import Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import flip
-from unified_api.ops.casting import cast, promote
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.checks import demand, typed, with_axes
+from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import subtract
 from unified_api.ops.indexing import checked_index, gather_op
@@ -25,13 +22,20 @@ def _ordered(x: TensorSpec) -> TensorSpec:
     return x
 
 
+def _infer_sort(x: TensorSpec, axis: int) -> TensorSpec:
+    return with_axes(_ordered(x), (axis,))
+
+
 def _infer_search(table: TensorSpec, x: TensorSpec, side: str) -> TensorSpec:
-    return _ordered(x).with_dtype(dtypes.int64)
+    demand(table.rank == 1, f"x1 must be a vector, got shape {table.shape}")
+    return _ordered(typed(x, table)).with_dtype(dtypes.int64)
 
 
-sort_op = Op("sort", lambda x, axis: _ordered(x))
-argsort_op = Op("argsort", lambda x, axis: _ordered(x).with_dtype(dtypes.int64))
-searchsorted_op = Op("searchsorted", _infer_search)
+sort_op = Op("sort", _infer_sort, attrs={"axis": int})
+argsort_op = Op(
+    "argsort", lambda x, axis: _infer_sort(x, axis).with_dtype(dtypes.int64), attrs={"axis": int}
+)
+searchsorted_op = Op("searchsorted", _infer_search, attrs={"side": Literal["left", "right"]})
 
 
 @deferrable
@@ -71,9 +75,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", *, sorter: Any = None)
         raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")
     table, wanted = map(widened, promote("searchsorted", x1, x2))
     dims = table.spec.dims
-    if len(dims) != 1:
-        raise ShapeError(f"searchsorted: x1 must be a vector, got shape {dims}")
-    if sorter is not None:
+    if sorter is not None and len(dims) == 1:  # the op refuses any other rank
         order = as_index_array("searchsorted", sorter)
         if order.spec.dims != dims:
             raise ShapeError(f"searchsorted: the sorter must have shape {dims}, got {order.shape}")

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import dtypes
-from unified_api.core.tensor import Tensor
-from unified_api.ops.casting import cast, promote
+from unified_api.core import Tensor, dtypes
+from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
 from unified_api.ops.markers import reassign, stop_gradient_op

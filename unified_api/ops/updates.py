@@ -2,24 +2,23 @@
 
 from typing import Any, final
 
-from unified_api.core import dtypes
-from unified_api.core.op import Op
-from unified_api.core.tensor import Operand, Tensor
+from unified_api.core import Operand, Tensor, dtypes
+from unified_api.core.spec import broadcasts_to
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops.casting import cast
-from unified_api.ops.conversion import scalar_type, to_tensor
+from unified_api.ops.conversion import cast, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import add, where
 from unified_api.ops.escapes import sizing_values
-from unified_api.ops.indexing import indexed_axes_first, integer_indices, scatter_add_op, slice_op
+from unified_api.ops.indexing import (
+    indexed_axes_first,
+    integer_indices,
+    scatter_add_op,
+    scatter_set_op,
+    set_slice_op,
+    slice_op,
+)
 from unified_api.ops.keys import Parts, Selection, as_parts, select
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
-
-# `x` with `part`, which has the window's shape, in the window.
-set_slice_op = Op("set_slice", lambda x, part, window: x)
-
-# Like `scatter_add`, but it replaces. Among repeated indices the last, in row-major order, wins.
-scatter_set_op = Op("scatter_set", lambda x, updates, *indices: x)
 
 
 @final
@@ -82,7 +81,7 @@ def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
     else:
         part = _fitted(value, shape, how)
         part = part if how == "set" else add(reshape(slice_op(x, window=window), shape), part)
-    kept = slice_op.infer(x.spec, window).shape
+    kept = slice_op.output_specs([x.spec], {"window": window})[0].dims
     return set_slice_op(x, reshape(part, kept), window=window) if window else reshape(part, kept)
 
 
@@ -111,7 +110,7 @@ def _fitted(value: Tensor, shape: tuple[int, ...], how: str) -> Tensor:
     dims = value.spec.dims
     while len(dims) > len(shape) and dims[0] == 1:  # NumPy lets leading axes of size 1 go
         dims = dims[1:]
-    if len(dims) > len(shape) or any(m not in (1, n) for m, n in zip(dims[::-1], shape[::-1])):
+    if not broadcasts_to(dims, shape):
         raise ShapeError(
             f"at.{how}: a value of shape {value.shape} does not broadcast to {shape}, "
             "the shape that the key selects"

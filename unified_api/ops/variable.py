@@ -2,18 +2,18 @@
 
 from typing import Any, final
 
-from unified_api.core.context import current
-from unified_api.core.spec import make_spec, shapes_agree
-from unified_api.core.tensor import Operand, Placeholder, Tensor, format_values
+from unified_api.core import Tensor, current, make_spec
+from unified_api.core.spec import shapes_agree
+from unified_api.core.tensor import Cell, Placeholder, format_values
 from unified_api.core.trees import leaves
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops.casting import asarray, promote
-from unified_api.ops.conversion import common_dtype, scalar_type, to_tensor
+from unified_api.ops.casting import asarray
+from unified_api.ops.conversion import common_dtype, promote, scalar_type, to_tensor
 from unified_api.ops.shapes import ensure_shape
 
 
 @final
-class Variable(Operand):
+class Variable(Cell):
     """A tensor that can be assigned, with a fixed shape and dtype. Tapes watch it unasked.
 
     One that is made inside a traced function lives for that call, as it would without the trace.
@@ -25,9 +25,7 @@ class Variable(Operand):
     Tensor([11., 22.], dtype=float64)
     """
 
-    __slots__ = ("__weakref__", "_value", "spec")
-
-    _value: Tensor
+    __slots__ = ()
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
         tensor = _storable(asarray(value, dtype=dtype))

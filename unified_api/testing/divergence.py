@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 
-from unified_api.core.context import Tensors
-from unified_api.core.op import Op
+from unified_api.core import Op, Tensors
 from unified_api.core.source import Location, user_line
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.instrument import Instrument
@@ -38,7 +37,8 @@ def _append(*arrays: np.ndarray, log: _Log, site: _Site) -> tuple[()]:
 
 
 # Not an effect, so that it also runs in a sandbox, and again where a backward pass recomputes.
-_log_op = Op("log_results", lambda *_, log, site: (), multiple=True, host=_append)
+_ATTRS = {"log": _Log, "site": _Site}
+_log_op = Op("log_results", lambda *_, **__: (), attrs=_ATTRS, multiple=True, host=_append)
 
 
 @final

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from unified_api.errors import ArgumentTypeError, MismatchError
-from unified_api.tracing.builder import TracingContext
 from unified_api.tracing.function.compiled import clear_caches
 from unified_api.tracing.function.modes import Mode, entered, modes
+from unified_api.tracing.graph import TracingContext
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 
 import unified_api as ua
 from tests.tracing.files.models import build_state, cube
-from unified_api.core.op import OPS
+from unified_api.core import OPS
 from unified_api.ops.deferred import DEFERRABLE
 from unified_api.testing import assert_close
 

@@ -1,0 +1,75 @@
+"""Kernels that compute, and that the libraries do not have under the op's own name."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from unified_api.backends.shared.registry import shared
+from unified_api.core import Array, DType, Ints, dtypes
+from unified_api.ops.bits import random_columns
+
+_CHUNK = 8192  # NumPy makes a hundred passes over random blocks, so they should fit in its cache
+
+
+@shared
+def astype(xp: Any, x: Array, dtype: DType) -> Array:
+    return x.astype(dtype)
+
+
+@shared
+def floor_divide(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype in dtypes.INTEGRAL:
+        return xp.where(b == 0, 0, a // b)
+    # With an infinity the standard wants the plain quotient, where the libraries follow Python.
+    x, y = (z.astype(dtypes.promote_types(z.dtype, dtypes.float32)) for z in (a, b))
+    exact = xp.isinf(x) | xp.isinf(y) | (y == 0)
+    return xp.where(exact, x / y, xp.copysign(x // y, x / y)).astype(a.dtype)
+
+
+@shared
+def round_(xp: Any, x: Array) -> Array:
+    return x if x.dtype in dtypes.INTEGRAL else xp.rint(x)
+
+
+@shared
+def sum_(xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
+    wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
+    return xp.sum(x, axes, dtype=wide, keepdims=keepdims).astype(x.dtype)
+
+
+@shared
+def random_bits(xp: Any, key: Array, shape: Ints, dtype: DType) -> Array:
+    def run(start: int, stop: int) -> Array:
+        return xp.stack(random_columns(xp.arange(start, stop, dtype=np.uint64), key, dtype), 1)
+
+    size = math.prod(shape)
+    count = -(-size * dtype.itemsize // 16)
+    if xp is np and count > _CHUNK:
+        bits = np.concatenate([run(i, min(i + _CHUNK, count)) for i in range(0, count, _CHUNK)])
+    else:
+        bits = run(0, count)
+    return bits.reshape(-1)[:size].reshape(shape)
+
+
+def _reduce(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
+    return getattr(xp, name)(x, axes, keepdims=keepdims)
+
+
+def _search(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
+    return getattr(xp, name)(x, axes[0] if len(axes) == 1 else None, keepdims=keepdims)
+
+
+def _transform(name: str, xp: Any, x: Array, n: int, axis: int, norm: str) -> Array:
+    return getattr(xp.fft, name)(x, n, axis, norm)
+
+
+shared.update(
+    prod=lambda xp, x, axes, keepdims: xp.prod(x, axes, dtype=x.dtype, keepdims=keepdims),
+    cumulative_sum=lambda xp, x, axis: xp.cumsum(x, axis, dtype=x.dtype),
+    cumulative_prod=lambda xp, x, axis: xp.cumprod(x, axis, dtype=x.dtype),
+    **{name: partial(_reduce, name) for name in ("max", "min", "any", "all")},
+    **{name: partial(_search, name) for name in ("argmax", "argmin")},
+    **{name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
+)

@@ -1,0 +1,98 @@
+"""Gradients at partial shapes: one node, which runs the backward pass once the sizes are known."""
+
+from collections.abc import Sequence
+
+from unified_api.core import Op, Program, Tensor, TensorSpec
+from unified_api.core.program import check_inputs, reapply
+from unified_api.core.source import origin
+from unified_api.gradients.cotangents import Cotangent, Cotangents, unmasked
+from unified_api.gradients.linearize import linearize
+from unified_api.gradients.reverse import Entry, Key
+from unified_api.ops.checks import demand
+from unified_api.ops.creation import zeros
+from unified_api.ops.deferred import is_pending_size
+from unified_api.ops.shapes import ensure_shape
+from unified_api.tracing.builder import Builder, specialize
+
+
+def has_partial_shapes(entries: Sequence[Entry]) -> bool:
+    """Whether an entry waits for sizes, which one whose own tensors are static can do too."""
+    return any(
+        op is deferred_gradient_op
+        or not all(x.spec.static for x in (*inputs, *outputs))
+        or (op.rebuild is not None and any(map(is_pending_size, inputs)))
+        for op, inputs, _, outputs, _ in entries
+    )
+
+
+def defer_backward(
+    entries: Sequence[Entry],
+    targets: Sequence[Tensor],
+    cotangents: Cotangents,
+    sources: Sequence[Tensor],
+    live: set[Key],
+) -> list[Cotangent | None]:
+    """What the backward pass would give, as the outputs of one deferred node."""
+    seeds = [(y, g) for y, g in zip(targets, cotangents) if g is not None and y._key in live]
+    reached, path = {y._key for y, _ in seeds}, []
+    for entry in reversed(entries):
+        if any(y._key in reached for y in entry[3]):
+            path.append(entry)
+            reached.update(x._key for x in entry[1] if x._key in live)
+    connected = [x for x in sources if x._key in reached]
+
+    copies: dict[Tensor, Tensor] = {}
+    with Builder("forward") as builder:
+        for op, inputs, attrs, outputs, location in reversed(path):
+            token = origin.set(location)
+            try:
+                inputs = tuple(copies.get(x, x) for x in inputs)
+                copies.update(zip(outputs, reapply(op, inputs, attrs)))
+            finally:
+                origin.reset(token)
+    forward = builder._program([copies.get(x, x) for x in (*(y for y, _ in seeds), *connected)])
+    captures = [x for x, _ in builder._captures.values()]
+    gradients = deferred_gradient_op.apply(
+        *captures,
+        *(unmasked(g) for _, g in seeds),
+        forward=forward.without_effects,
+        wanted=tuple(x._key in live for x in captures),
+    )
+    found: dict[Tensor, Cotangent] = dict(zip(connected, gradients))
+    return [found.get(x) for x in sources]
+
+
+def _infer(*specs: TensorSpec, forward: Program, wanted: tuple[bool, ...]) -> Sequence[TensorSpec]:
+    check_inputs(forward, specs[: len(wanted)])
+    seeds, outputs = specs[len(wanted) :], forward.output_specs
+    fits = len(seeds) <= len(outputs) and all(map(TensorSpec.is_compatible, seeds, outputs))
+    demand(fits, "its cotangents do not fit its targets")
+    return outputs[len(seeds) :]
+
+
+def _as_it_is(program: Program) -> Program:
+    """Not simplified, because two equal tensors may be different sources."""
+    return program
+
+
+def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
+    inputs, seeds = operands[: len(wanted)], operands[len(wanted) :]
+    forward = specialize(forward, (), inputs, _as_it_is)
+    if not forward.settled:
+        return deferred_gradient_op.apply(*operands, forward=forward, wanted=wanted)
+    specs, sources = forward.output_specs, range(len(seeds), len(forward.outputs))
+    gs = [ensure_shape(g, spec.shape) for g, spec in zip(seeds, specs)]
+    found = zip(sources, linearize(forward, wanted).pull_back(gs, inputs, of=sources))
+    return [zeros(specs[i].dims, specs[i].dtype) if g is None else unmasked(g) for i, g in found]
+
+
+# Inputs: those of `forward`, then a cotangent for each target. `forward` gives the targets and then
+# the sources, and the op gives the cotangents of the sources.
+deferred_gradient_op = Op(
+    "deferred_gradient",
+    _infer,
+    attrs={"forward": Program, "wanted": tuple[bool, ...]},
+    definition=_expand,
+    multiple=True,
+    rebuild=_expand,
+)

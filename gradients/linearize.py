@@ -1,0 +1,106 @@
+"""The one way in which a program is differentiated: for calls, branches, loops and composites."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import final
+
+from unified_api.core import Program, Tensor, Tensors, current
+from unified_api.core.static import Template, split
+from unified_api.gradients.cotangents import Cotangents
+from unified_api.gradients.reverse import Recorder, backpropagate, seeded
+from unified_api.tracing.builder import Builder, Value, simplify
+from unified_api.tracing.graph import Graph, trace
+
+
+def linearize(program: Program, wanted: Sequence[bool]) -> "Linearization":
+    """The linearization of a settled program in the wanted inputs, which is made once."""
+    return program.derive((Linearization, *wanted), lambda: Linearization(program, wanted))
+
+
+@final
+class Linearization:
+    """A program replayed under a recorder, and the backward graphs traced from that record.
+
+    There is a backward graph for each form that the cotangents come in: absent, plain or masked.
+    Those of nested programs are cached in the same way, so depth does not multiply the work.
+    """
+
+    def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
+        self._wanted, self._backwards = tuple(wanted), dict[Hashable, tuple[Graph, Program]]()
+        with Builder("forward") as self._builder, Recorder() as self._recorder:
+            self._inputs = list(map(self._builder._input, program.input_specs))
+            for x, want in zip(self._inputs, wanted):
+                if want:
+                    self._recorder._follow(x)
+            self._outputs = list(program.replay(self._inputs))
+        self._record, self._count = self._builder._program(()), len(self._outputs)
+        self._builder._close()
+
+    @cached_property
+    def forward(self) -> Program:
+        """The program, with the values that its backward needs as further outputs."""
+        outputs = self._outputs[: self._count]
+        try:
+            usual = [y if self._recorder.owns(y) else None for y in outputs]
+            needed = self._backward(usual, None)[0]._captures
+        except Exception:  # the backward pass raises it again, if that gradient is ever asked for
+            needed = ()
+        known = {*self._inputs, *outputs}
+        self._outputs = outputs + [x for x in self._ours(needed) if x not in known]
+        forward = self._giving(self._outputs)
+        forward.derive((Linearization, *self._wanted), lambda: self)
+        return forward
+
+    @cached_property
+    def depends(self) -> list[bool]:
+        """Which outputs of `forward` depend on the wanted inputs."""
+        return [self._recorder.owns(y) for y in self._outputs[: len(self.forward.outputs)]]
+
+    def forms(self, gs: Cotangents) -> Cotangents:
+        """What `pull_back` would give, with specs in place of tensors."""
+        graph, _ = self._backward(gs, None)
+        forms: Cotangents = graph._results.fill(graph.outputs)
+        return forms
+
+    def pull_back(
+        self, gs: Cotangents, xs: Sequence[Tensor], ys: Tensors = (), of: range | None = None
+    ) -> Cotangents:
+        """The cotangent of each input, or of the outputs that `of` picks, given those of outputs.
+
+        What the backward needs is taken from the outputs `ys`, or else computed again from `xs`.
+        """
+        graph, again = self._backward(gs, of)
+        values = dict(zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True))
+        if any(x not in values for x in self._ours(graph._captures)):
+            values = (
+                dict(zip(self._ours(graph._captures), current().call(again, tuple(xs)))) | values
+            )
+        found: Cotangents = graph._run(
+            split(gs, Tensor).taken, [values.get(x, x) for x in graph._captures]
+        )
+        return found
+
+    def _backward(self, gs: Cotangents, of: range | None) -> tuple[Graph, Program]:
+        """The backward graph, and the program that gives what it captures from the forward."""
+        template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
+        specs = [x.spec for x in tensors]
+        if (key := (template, of, *specs)) not in self._backwards:
+            graph = trace(lambda *leaves: self._propagate(template, leaves, of), specs, "backward")
+            self._backwards[key] = graph, self._giving(self._ours(graph._captures)).without_effects
+        return self._backwards[key]
+
+    def _propagate(self, template: Template, leaves: Tensors, of: range | None) -> Cotangents:
+        sources = self._inputs if of is None else [self._outputs[i] for i in of]
+        live = self._recorder._tracked
+        seeds = template.fill(leaves)
+        cotangents = seeded([self._outputs[i] for i in seeds], list(seeds.values()), live)
+        backpropagate(list(self._recorder._entries), cotangents, live, {x._key for x in sources})
+        return [cotangents.get(x._key) for x in sources]
+
+    def _ours(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those that the forward made. A user's own backward may capture others."""
+        return [x for x in tensors if type(x._data) is Value and x._data.trace is self._builder]
+
+    def _giving(self, tensors: Sequence[Tensor]) -> Program:
+        return simplify(replace(self._record, outputs=tuple(x._data.index for x in tensors)))

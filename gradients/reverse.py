@@ -1,0 +1,188 @@
+"""Reverse mode: a layer that records ops, and the backward pass over them. It knows no op."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current
+from unified_api.core.layer import Transform
+from unified_api.core.lowering import definition_of
+from unified_api.core.program import call_op
+from unified_api.core.source import Location, origin, user_line
+from unified_api.core.trees import leaves
+from unified_api.errors import GradientError
+from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, fit
+from unified_api.gradients.table import NO_GRADIENT, RULES, no_gradient
+from unified_api.ops.markers import stop_gradient_op
+from unified_api.tracing.builder import subprogram
+
+Key: TypeAlias = int | None
+Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
+
+_next_key = itertools.count().__next__
+
+
+class Recorder(Transform):
+    """Owns the tensors that it is told to follow, and the inexact ones computed from them.
+
+    They stay ordinary tensors, marked by a key, since they are used on after it has been left.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._tracked: set[Key] = set()
+
+    def _follow(self, x: Tensor) -> None:
+        if x._key is None:
+            x._key = _next_key()
+        self._tracked.add(x._key)
+
+    def owns(self, x: Tensor) -> bool:
+        return x._key in self._tracked
+
+    def is_recording(self, tensor: Tensor) -> bool:
+        return self.owns(tensor) or self.parent.is_recording(tensor)
+
+    def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
+        if op is call_op:
+            return None
+        outputs = op.apply(*inputs, **attrs)
+        self._record(op, inputs, attrs, outputs, [y.spec.inexact for y in outputs])
+        return outputs
+
+    def _record(
+        self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors, follow: Sequence[bool]
+    ) -> None:
+        for y in itertools.compress(outputs, follow):
+            Recorder._follow(self, y)
+        if any(follow):
+            location = user_line() if self.locates else None
+            self._entries.append((op, inputs, attrs, outputs, location))
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op.multiple:
+            return super().execute(op, inputs, attrs)
+        # The same as `apply`, unrolled for one output: this runs once for every op of a model.
+        outputs, tracked = self.parent.execute(op, inputs, attrs), self._tracked
+        for x in inputs:
+            if x._key in tracked:
+                break
+        else:
+            return outputs
+        y = outputs[0]
+        if y.spec.inexact and op is not stop_gradient_op:
+            if y._key is None:
+                y._key = _next_key()
+            tracked.add(y._key)
+            if self.locates:
+                self._entries.append((op, inputs, attrs, outputs, user_line()))
+            elif y.spec.large or x.spec.large:
+                *kept, y = self._only_needed(op, inputs, attrs, y)
+                self._entries.append((op, tuple(kept), attrs, (y,), None))
+            else:
+                self._entries.append((op, inputs, attrs, outputs, None))
+        return outputs
+
+    def _only_needed(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> list[Tensor]:
+        """The inputs and the output, without the values that the op's rule will not read."""
+        tensors = [*inputs, y]
+        wanted = tuple([x._key in self._tracked for x in inputs])
+        needed = _values_read(op, tuple([x.spec for x in tensors]), tuple(attrs.items()), wanted)
+        for index, (x, need) in enumerate(zip(tensors, needed)):
+            if not need:
+                tensors[index] = Tensor(None, x.spec)
+                tensors[index]._key = x._key
+        return tensors
+
+
+@functools.lru_cache(maxsize=4096)
+def _values_read(
+    op: Op, specs: tuple[TensorSpec, ...], attrs: Any, wanted: tuple[bool, ...]
+) -> Sequence[bool]:
+    """Which of an op's inputs and output its rule reads, as tracing the rule shows."""
+    if op not in RULES:
+        return [True] * len(specs)
+    if op.linear:
+        return [not spec.inexact for spec in specs]
+
+    def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
+        return leaves(RULES[op].pull_back([g], tensors[-1:], tensors[:-1], wanted, dict(attrs)))
+
+    try:
+        program = subprogram(rule, (specs[-1], *specs))
+    except GradientError:  # which is for the backward pass to raise, if it ever gets here
+        return [True] * len(specs)
+    used = {*program.outputs, *(value for node in program.nodes for value in node.inputs)}
+    return [value in used for value in program.inputs[1:]]
+
+
+def descendants(entries: Sequence[Entry], sources: set[Key]) -> set[Key]:
+    """The sources, and the inexact tensors that were computed from them."""
+    live = set(sources)
+    for _, inputs, _, outputs, _ in entries:
+        for x in inputs:
+            if x._key in live:
+                live.update([y._key for y in outputs if y.spec.inexact])
+                break
+    return live
+
+
+def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> dict[Key, Cotangent]:
+    """The cotangents that a backward pass starts from."""
+    cotangents: dict[Key, Cotangent] = {}
+    for y, g in zip(targets, seeds):
+        if g is not None and y._key in live:
+            cotangents[y._key] = accumulate(cotangents.get(y._key), g)
+    return cotangents
+
+
+def backpropagate(
+    entries: list[Entry],
+    cotangents: dict[Key, Any],
+    live: set[Key],
+    sources: set[Key],
+    start: int = 0,
+) -> None:
+    """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
+
+    Only tensors in `live` get one. Each value is released as soon as it has been used.
+    """
+    locates, token = current().locates, origin.set(origin.get())
+    try:
+        for _ in range(len(entries) - start):
+            op, inputs, attrs, outputs, location = entries.pop()
+            gs: Any = []
+            wanted = []
+            for y in outputs:  # no comprehensions, which each cost a call
+                gs.append((cotangents.get if y._key in sources else cotangents.pop)(y._key, None))
+            for x in inputs:
+                wanted.append(x._key in live)
+            if True not in wanted or (gs[0] is None and all(g is None for g in gs)):
+                continue
+            if locates and location is not None:
+                origin.set(Location(location.file, location.line, op.name))
+            if op not in RULES:
+                op, attrs = call_op, {"program": _definition(op, inputs, attrs)}
+            gs = RULES[op].pull_back(gs, outputs, inputs, wanted, attrs)
+            for x, want, g in zip(inputs, wanted, gs):
+                if want and g is not None:
+                    g = g if g.spec is x.spec else fit(g, x.spec)
+                    earlier = cotangents.get(x._key)
+                    cotangents[x._key] = g if earlier is None else accumulate(earlier, g)
+            g = earlier = None
+    finally:
+        origin.reset(token)
+
+
+def _definition(op: Op, inputs: Tensors, attrs: Attrs) -> Program:
+    """An op without a rule is differentiated as a call of its definition."""
+    if op.definition is None or op in NO_GRADIENT:
+        raise no_gradient(op.name, NO_GRADIENT.get(op, "none is defined"))
+    return _cached_definition(op, tuple(x.spec for x in inputs), tuple(attrs.items()), origin.get())
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_definition(op: Op, specs: Sequence[TensorSpec], attrs: Any, line: Hashable) -> Program:
+    """There is one for each line, as its backward graph will blame the line of its first use."""
+    return definition_of(op, specs, dict(attrs))

@@ -1,0 +1,143 @@
+"""`ImmediateContext`: each op runs at once, on a backend."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Self, final
+
+import numpy as np
+
+from unified_api.core.attributes import Attrs
+from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
+from unified_api.core.context import (
+    AbstractContext,
+    Op,
+    current,
+    default,
+    push,
+    scalar_array,
+    scalar_key,
+)
+from unified_api.core.dtypes import DType
+from unified_api.core.program import Program
+from unified_api.core.spec import make_spec
+from unified_api.core.tensor import Tensor, Tensors
+
+_CACHE_SIZE = 1 << 14
+
+
+@final
+class ImmediateContext(AbstractContext):
+    """Runs each op at once on a backend: by default `$UNIFIED_API_BACKEND`, or else NumPy.
+
+    >>> with ua.ImmediateContext("jax"):
+    ...     ua.asarray([1.0, 2.0]) * 2
+    Tensor([2., 4.], dtype=float64)
+    """
+
+    # The default context picks its backend at its first op, so that importing loads none.
+    _backend: Backend | None = None
+    _native: frozenset[type] = frozenset()
+    _plans: dict[Hashable, tuple[Kernel, Any]] = {}  # noqa: RUF012
+
+    def __init__(self, backend: str | Backend | None = None, *, device: Any = None) -> None:
+        self._bind(get_backend(backend, device))
+
+    def _bind(self, backend: Backend) -> Backend:
+        self._backend = backend
+        self._native = backend.array_types
+        self._plans = backend.plans
+        return backend
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that runs the ops."""
+        return self._backend or self._bind(get_backend())
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        # Unrolled for up to three inputs: on small arrays this is most of an op's time.
+        count = len(inputs)
+        if count == 2:
+            a, b = inputs
+            key = (op, a.spec, b.spec, *attrs.items()) if attrs else (op, a.spec, b.spec)
+            plan = self._plans.get(key)
+            if plan and type(a._data) in self._native and type(b._data) in self._native:
+                return (Tensor(plan[0](a._data, b._data), plan[1]),)
+        elif count == 1:
+            a = inputs[0]
+            plan = self._plans.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
+            if plan and type(a._data) in self._native:
+                return (Tensor(plan[0](a._data), plan[1]),)
+        elif count == 3 and not attrs:
+            a, b, c = inputs
+            plan = self._plans.get((op, a.spec, b.spec, c.spec))
+            if plan and self._native.issuperset((type(a._data), type(b._data), type(c._data))):
+                return (Tensor(plan[0](a._data, b._data, c._data), plan[1]),)
+        return self._execute(op, inputs, attrs)
+
+    def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        backend = self.backend
+        specs = [x.spec for x in inputs]
+        if op.transparent:
+            if not attrs:
+                _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
+            count = len(op.output_specs(specs, attrs)) if op.multiple else 1
+            return tuple([Tensor(x._data, x.spec) for x in inputs[:count]])
+        arrays = self._arrays(inputs)
+        # The fast path above assumes one output, so other ops are filed where it does not look.
+        key = (op.name if op.multiple else op, *specs, *attrs.items())
+        plan: Any = self._plans.get(key)
+        if plan is None:
+            inferred = op.output_specs(specs, attrs)
+            plan = kernel_for(backend, op, specs, attrs), inferred if op.multiple else inferred[0]
+            _remember(self._plans, key, plan)
+        result = plan[0](*arrays)
+        return tuple(map(Tensor, result, plan[1])) if op.multiple else (Tensor(result, plan[1]),)
+
+    def _arrays(self, inputs: Sequence[Tensor]) -> list[Any]:
+        native, accept = self._native, self.backend.accept
+        return [x._data if type(x._data) in native else accept(x._data) for x in inputs]
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        return Tensor(self.backend.place(array.view()), make_spec(array.shape, array.dtype))
+
+    def scalar(self, value: complex, dtype: DType) -> Tensor:
+        scalars, key = self.backend.scalars, scalar_key(value, dtype)
+        tensor: Tensor | None = scalars.get(key)
+        if tensor is None:
+            tensor = self.constant(scalar_array(value, dtype))
+            _remember(scalars, key, tensor)
+        return tensor
+
+    def call(self, program: Program, inputs: Tensors) -> Tensors:
+        kernel = compiled(program, self.backend)
+        return tuple(map(Tensor, kernel(*self._arrays(inputs)), program.output_specs))
+
+    def on_backend(self, immediate: AbstractContext) -> AbstractContext:
+        return immediate
+
+    def __enter__(self) -> Self:
+        push(current().on_backend(self))
+        return self
+
+    def __repr__(self) -> str:
+        return f"ImmediateContext({self.backend.name!r})"
+
+
+default.__class__ = ImmediateContext
+
+
+def current_backend() -> Backend:
+    """The backend that ops run on now; under a trace, the default one."""
+    root = current().root
+    return root.backend if isinstance(root, ImmediateContext) else get_backend()
+
+
+def is_on(backend: object) -> bool:
+    """Whether the backend of that name is current. Entering it anew would lose its device."""
+    root = current().root
+    return type(root) is ImmediateContext and getattr(root._backend, "name", "") == backend
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _CACHE_SIZE:
+        cache.clear()
+    cache[key] = value

@@ -1,0 +1,7 @@
+"""Ops written in other ops. Importing this package gives each its definition.
+
+An op that has none is a primitive, and the primitives are all that a backend or a transform needs.
+A kernel or a gradient rule for any other op is an override, there to be faster or stabler.
+"""
+
+from unified_api.ops.composites import elementwise, linalg, nn, reductions, structural  # noqa: F401

@@ -1,0 +1,59 @@
+"""Definitions in linear algebra. Like the kernels that they call, they work in double precision."""
+
+from collections.abc import Callable
+
+from unified_api.core import Tensor, dtypes
+from unified_api.ops.composites.table import define
+from unified_api.ops.conversion import cast
+from unified_api.ops.creation import eye, ones_like
+from unified_api.ops.elementwise import conj, exp, log, where
+from unified_api.ops.factorizations import eig_op, eigh_op, svd_op
+from unified_api.ops.products import adjoint, diagonal
+from unified_api.ops.solving import cofactors_derivative_op, slogdet_op
+
+
+def _in_double(definition: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(*inputs: Tensor) -> Tensor:
+        wide = [cast(x, dtypes.promote_types(x.dtype, dtypes.float64)) for x in inputs]
+        return cast(definition(*wide), inputs[0].dtype)
+
+    return run
+
+
+def _det(x: Tensor) -> Tensor:
+    sign, logarithm = slogdet_op.apply(x)
+    return sign * exp(logarithm)
+
+
+def _cofactors(x: Tensor) -> Tensor:
+    # Each is homogeneous, so by Euler's theorem it is a multiple of its slope along `x`.
+    degree = x.shape[-1] - 1
+    return cofactors_derivative_op(x, x) / degree if degree else ones_like(x)
+
+
+def _cofactors_derivative(x: Tensor, direction: Tensor) -> Tensor:
+    # In the bases of its singular vectors the matrix is diagonal, and its minors are products.
+    u, s, vh = svd_op.apply(x, full=True)
+    step, on_diagonal = adjoint(u) @ direction @ adjoint(vh), eye(s.shape[-1], dtype=dtypes.bool)
+
+    def without_two(terms: Tensor) -> Tensor:
+        return terms.sum(-1)[..., None, None] - terms[..., None] - terms[..., None, :]
+
+    vanishes = on_diagonal | (without_two(cast(s == 0, dtypes.int64)) > 0)
+    minors = where(vanishes, 0, exp(without_two(log(where(s == 0, 1, s)))))
+    change = where(on_diagonal, minors @ diagonal(step)[..., None], -minors * step.mT)
+    return slogdet_op.apply(u @ vh)[0][..., None, None] * (conj(u) @ change @ conj(vh))
+
+
+def _pinv(x: Tensor, rtol: Tensor) -> Tensor:
+    u, s, vh = svd_op.apply(x, full=False)
+    return adjoint((u * where(s > rtol * s[..., :1], 1 / s, 0)[..., None, :]) @ vh)
+
+
+define("det", _in_double(_det))
+define("cofactors", _in_double(_cofactors))
+define("cofactors_derivative", _in_double(_cofactors_derivative))
+define("pinv", _in_double(_pinv))
+define("eigvalsh", lambda x: eigh_op.apply(x)[0])
+define("eigvals", lambda x: eig_op.apply(x)[0])
+define("svdvals", lambda x: svd_op.apply(x, full=False)[1])

@@ -1,0 +1,58 @@
+"""Definitions of the ops that move elements, of Fourier transforms and of random bits."""
+
+import math
+
+import numpy as np
+
+from unified_api.core import DType, Ints, Tensor, dtypes
+from unified_api.ops.bits import random_columns
+from unified_api.ops.composites.table import define
+from unified_api.ops.conversion import cast, to_tensor
+from unified_api.ops.creation import arange, zeros
+from unified_api.ops.cumulative import along
+from unified_api.ops.elementwise import conj, real
+from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized
+from unified_api.ops.indexing import scatter_set_op, set_slice_op
+from unified_api.ops.keys import Window
+from unified_api.ops.manipulation import concat, reshape, stack
+
+
+def _set_slice(x: Tensor, part: Tensor, window: Window) -> Tensor:
+    ranges = [p[0] + p[2] * np.arange(p[1]) for p in window if isinstance(p, tuple)]
+    mesh = iter(np.ix_(*ranges))
+    indices = [to_tensor(next(mesh) if isinstance(p, tuple) else p) for p in window]
+    return scatter_set_op(x, part, *indices) if window else part
+
+
+def _unslice(part: Tensor, window: Window, shape: Ints) -> Tensor:
+    return set_slice_op(zeros(shape, part.dtype), part, window=window)
+
+
+def _ifft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
+    return conj(fft_op(conj(x), n=n, axis=axis, norm=OPPOSITE[norm]))
+
+
+def _rfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
+    signal = cast(x, dtypes.promote_types(x.dtype, dtypes.complex64))
+    return resized(fft_op(signal, n=n, axis=axis, norm=norm), axis, n // 2 + 1)
+
+
+def _irfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
+    mirror = conj(along(x, axis, slice((n - 1) // 2, 0, -1)))
+    return real(ifft_op(concat([x, mirror], axis), n=n, axis=axis, norm=norm))
+
+
+def _random_bits(key: Tensor, shape: Ints, dtype: DType) -> Tensor:
+    size = math.prod(shape)
+    blocks = arange(-(-size * dtype.itemsize // 16), dtype=dtypes.uint64)
+    return reshape(reshape(stack(random_columns(blocks, key, dtype), 1), -1)[:size], shape)
+
+
+define("stack", lambda *xs: concat([x[None] for x in xs]))
+define("unstack", lambda x: [x[i] for i in range(len(x))])
+define("set_slice", _set_slice)
+define("unslice", _unslice)
+define("ifft", _ifft)
+define("rfft", _rfft)
+define("irfft", _irfft)
+define("random_bits", _random_bits)
