@@ -3,14 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo lint bench wheel-check clean
+.PHONY: test test-all demo lint bench wheel-check clean
 
-# The tests compile thousands of tiny XLA programs, and optimizing them takes most of the time.
-# `make test QUICK_XLA=0` compiles as users do.
-QUICK_XLA ?= 1
+PYTEST := OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
+# XLA compiles as it does for users, which takes most of the time. So `test` runs a slice.
 test: $(VENV)/.dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=$(QUICK_XLA) OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py

@@ -6,6 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+import torch
 from einops import array_api as einops
 from einops import rearrange, reduce, repeat
 
@@ -108,7 +109,6 @@ def test_dlpack_shares_memory_with_jax():
 
 
 def test_dlpack_shares_memory_with_torch():
-    torch = pytest.importorskip("torch")
     for dtype in (torch.float64, torch.bfloat16):
         original = torch.arange(3, dtype=dtype)
         assert torch.from_dlpack(ua.from_dlpack(original)).data_ptr() == original.data_ptr()

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
 import unified_api as ua
-
-torch = pytest.importorskip("torch")
 
 X = np.array([[0.5, -1.0, 2.0], [0.1, 0.7, -0.3]])
 
