@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from tests.ops.table import all_rows
+from tests.ops.table import TYPICAL, all_rows
 
 ROWS = all_rows()
 
 
-def each(rows):
-    return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
+def each(rows, slow_in=()):
+    """In the modes of `slow_in`, `make test` has only the typical rows."""
+    marks = lambda row: () if row.name in TYPICAL else pytest.mark.slow_in(*slow_in)
+    cases = [pytest.param(row, marks=marks(row), id=row.name) for row in rows]
+    return pytest.mark.parametrize("row", cases)
 
 
 def has_floats(sample):
@@ -38,13 +41,17 @@ def test_bad_input(row, ua_mode):
         assert isinstance(caught.value, ua.errors.Error)
 
 
-@each([row for row in ROWS if row.differentiable])
+@each([row for row in ROWS if row.differentiable], slow_in=["jax-eager", "jax-traced"])
 def test_gradients(row, ua_mode):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
     samples = [sample for sample in row.samples if has_floats(sample)]
     options = {"order": 2, "probe": True, **row.options}
     for sample in samples if ua_mode == "numpy-eager" else samples[:1]:
         ua.check_gradients(row.function, *sample, mode=ua_mode, **options)
+
+
+def test_the_typical_rows_exist():
+    assert TYPICAL - {row.name for row in ROWS} == set()
 
 
 @each(ROWS)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import DEEP, LONG, WIDE, Row, normal
 
 SHAPES = [((2, 3),), (0,), ((), np.float32), (2, np.bool_)]
 LIKES = [(normal(2, 3),), (np.zeros(0, np.int8),), (normal(), np.complex64)]
@@ -10,13 +10,22 @@ LIKES = [(normal(2, 3),), (np.zeros(0, np.int8),), (normal(), np.complex64)]
 def filled(name, reference):
     bad = [(ValueError, (2, -1)), (TypeError, 2.5), (TypeError, 2, str)]
     return [
-        Row(name, getattr(ua, name), reference, SHAPES, bad, differentiable=False),
+        Row(
+            name,
+            getattr(ua, name),
+            reference,
+            SHAPES,
+            bad,
+            differentiable=False,
+            large=lambda draw: [(DEEP, draw.dtype)],
+        ),
         Row(
             f"{name}_like",
             getattr(ua, f"{name}_like"),
             getattr(np, f"{reference.__name__}_like"),
             LIKES,
             differentiable=False,
+            large=lambda draw: [(draw(*DEEP),)],
         ),
     ]
 
@@ -28,7 +37,8 @@ def triangle(name):
         (np.ones((2, 2), bool), 1),
         (normal(0, 2, dtype=np.float32), 9),
     ]
-    return Row(name, getattr(ua, name), getattr(np, name), samples, [(ValueError, normal(3))])
+    bad, large = [(ValueError, normal(3))], lambda draw: [(draw(*WIDE), 3), (draw(*DEEP),)]
+    return Row(name, getattr(ua, name), getattr(np, name), samples, bad, large=large)
 
 
 ROWS = [
@@ -41,12 +51,14 @@ ROWS = [
         np.full,
         [((2, 3), normal()), (0, True), ((), 2, np.float32), ((2, 2), normal(2))],
         bad=[(ValueError, 2, 300, np.int8), (ValueError, 3, normal(2))],
+        large=lambda draw: [(DEEP, draw(8, 8))],
     ),
     Row(
         "full_like",
         ua.full_like,
         np.full_like,
         [(np.arange(2), normal(), np.float64), (np.arange(0), 7)],
+        large=lambda draw: [(draw(*DEEP), draw(8))],
     ),
     Row(
         "asarray",
@@ -54,6 +66,7 @@ ROWS = [
         np.asarray,
         [([normal(2), normal(2, seed=1)],), ([[1, 2.5]],), (True,), ([], np.int8)],
         bad=[(ValueError, [[1], [2, 3]]), (TypeError, "text"), (TypeError, [1j], np.float32)],
+        large=lambda draw: [([draw(*LONG), draw(*LONG)],), (draw(*DEEP),)],
     ),
     Row(
         "astype",
@@ -61,6 +74,11 @@ ROWS = [
         np.astype,
         [(normal(3), np.complex128), (np.arange(2), np.float32), (normal(0), np.float32)],
         bad=[(TypeError, normal(2, dtype=np.complex64), np.float32)],
+        large=lambda draw: [
+            (draw.uniform(-9, 9, *DEEP), np.float32),
+            (draw(*LONG), np.float64),
+            (draw(*WIDE), np.bool_),
+        ],
     ),
     Row(
         "arange",
@@ -69,6 +87,7 @@ ROWS = [
         [(4,), (5, -2, -3), (0.5, 2, 0.4), (3, 1), (2**60, 2**60 + 3)],
         bad=[(ValueError, 0, 3, 0), (ValueError, np.inf), (ValueError, 1j)],
         differentiable=False,
+        large=lambda draw: [(20_000,), (0, 1025, 0.25)],
     ),
     Row(
         "linspace",
@@ -82,6 +101,7 @@ ROWS = [
             (1, 2, 0),
         ],
         bad=[(ValueError, 0, 1, -1), (TypeError, 0, 1, 2.0)],
+        large=lambda draw: [(draw.finite(131), draw.finite(131), 129, {"dtype": draw.dtype})],
     ),
     Row(
         "eye",
@@ -90,6 +110,7 @@ ROWS = [
         [(2,), (2, 3, 1), (3, 2, -1), (0,), (2, 2, 99)],
         bad=[(ValueError, -1), (TypeError, 2.0)],
         differentiable=False,
+        large=lambda draw: [(*WIDE, 2)],
     ),
     triangle("tril"),
     triangle("triu"),
@@ -99,5 +120,6 @@ ROWS = [
         lambda indexing, *xs: np.meshgrid(*xs, indexing=indexing),
         [("xy", normal(2), normal(3)), ("ij", normal(2), np.arange(0)), ("xy", normal(2))],
         bad=[(ValueError, "yx", normal(2))],
+        large=lambda draw: [("xy", draw(130), draw(131)), ("ij", *[draw(3) for _ in DEEP])],
     ),
 ]

@@ -2,7 +2,7 @@ import numpy as np
 from scipy import special
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal, uniform
+from tests.ops.table.row import DEEP, LONG, WIDE, Row, normal, uniform
 
 COMPLEX = normal(2, dtype=complex)
 INTEGERS = np.array([[7, -7, 0], [2, -128, 127]], np.int8)
@@ -12,11 +12,27 @@ SPECIAL = np.array([0.0, -0.0, 1.5, -2.0, np.inf, -np.inf, np.nan])
 MISMATCHED = (ValueError, normal(2), normal(3))
 
 
+def singles(array):
+    """Large samples of one argument, which `array(shape)` makes."""
+    return [(array(LONG),), (array(DEEP),)]
+
+
+def pairs(first, second=None):
+    """Large samples of two arguments: of one shape, and broadcast."""
+    second = second or first
+    return [(first(LONG), second(LONG)), (first(DEEP), second((3, 1, 2, 1, 8, 1, 8)))]
+
+
+def within(draw, domain):
+    return lambda shape: draw.uniform(*domain, *shape)
+
+
 def unary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fields):
     samples = [(uniform(*domain, 3),), (uniform(*domain),), (uniform(*domain, 0, 2),)]
     samples += [(uniform(*domain, 3, dtype=np.float32),), *[(x,) for x in more]]
     samples += [(COMPLEX,)] if complex else []
     fields.setdefault("edges", [(SPECIAL,)])
+    fields.setdefault("large", lambda draw: singles(within(draw, domain)))
     fields.setdefault("bad", [(TypeError, "text" if complex else COMPLEX)])
     return Row(name, getattr(ua, name), reference or getattr(np, name), samples, **fields)
 
@@ -31,40 +47,58 @@ def binary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fie
     ]
     samples += [(COMPLEX, normal(2, dtype=np.complex128, seed=1))] if complex else []
     bad = [MISMATCHED, (TypeError, COMPLEX, "text" if complex else COMPLEX), *fields.pop("bad", ())]
+    fields.setdefault("large", lambda draw: pairs(within(draw, domain), within(draw, (-2, 2))))
     return Row(name, getattr(ua, name), reference or getattr(np, name), samples, bad, **fields)
 
 
-def stepped(name):
+def tied(draw):
+    """Pairs that are often equal, and whose quotients are whole or far from it."""
+    return pairs(lambda shape: draw(*shape))
+
+
+def stepped(name, reference=None):
     more = [(INTEGERS, DIVISORS), (INTEGERS, 0), (INTEGERS, -1)]
-    return binary(name, complex=False, more=more)
+    return binary(name, reference, complex=False, more=more, large=tied)
 
 
 def comparison(name, complex=False):
     more = [(SPECIAL[:, None], SPECIAL), (INTEGERS, 2), FLAGS]
-    return binary(name, complex=complex, more=more, differentiable=False)
+    return binary(name, complex=complex, more=more, differentiable=False, large=tied)
 
 
 def predicate(name, complex=True):
     return unary(name, complex=complex, differentiable=False)
 
 
-def exact(name, *samples, bad):
-    return Row(name, getattr(ua, name), getattr(np, name), samples, bad, differentiable=False)
+def exact(name, *samples, bad, large):
+    function, reference = getattr(ua, name), getattr(np, name)
+    return Row(name, function, reference, samples, bad, differentiable=False, large=large)
 
 
 def logical(name):
     empty = np.zeros((0, 1), bool)
-    return exact(name, FLAGS, (empty, True), bad=[(TypeError, normal(2), normal(2))])
+    large = lambda draw: pairs(lambda shape: draw.flags(*shape))
+    return exact(name, FLAGS, (empty, True), bad=[(TypeError, normal(2), normal(2))], large=large)
 
 
 def bitwise(name, *more):
     samples = (INTEGERS, abs(DIVISORS)), (np.array(5, np.uint8), 2), (INTEGERS[:0], 1), *more
-    return exact(name, *samples, bad=[(TypeError, normal(2), 1), (ValueError, INTEGERS, 128)])
+    bad = [(TypeError, normal(2), 1), (ValueError, INTEGERS, 128)]
+    large = lambda draw: pairs(lambda shape: draw.integers(-9, 70, *shape))
+    return exact(name, *samples, bad=bad, large=large)
 
 
 def power(exponent, domain=(0.5, 2), more=()):
     samples = [(uniform(*domain, 3),), (uniform(*domain, dtype=np.float32),), (COMPLEX,), *more]
-    return Row(f"pow {exponent}", lambda x: x**exponent, lambda x: x**exponent, samples)
+    reference = lambda x: x ** np.full_like(x, exponent)  # a lone 0.5 means sqrt, NaN at -inf
+    large = lambda draw: singles(within(draw, domain))
+    return Row(f"pow {exponent}", lambda x: x**exponent, reference, samples, large=large)
+
+
+def floor_divide(a, b):
+    """With an infinity the standard asks for the plain quotient, which NumPy does not give."""
+    y = np.floor_divide(a, b)
+    return np.where(np.isinf(a) | np.isinf(b), a / b, y) if y.dtype.kind == "f" else y
 
 
 def divide_no_nan(a, b):
@@ -78,11 +112,16 @@ ROWS = [
         more=[(INTEGERS, DIVISORS), (INTEGERS, np.array(200, np.uint8))],
         bad=[(TypeError, *FLAGS), (TypeError, INTEGERS, np.array(1, np.uint64))],
     ),
-    binary("divide_no_nan", divide_no_nan, edges=[(SPECIAL, 0.0)]),
-    *[stepped(name) for name in ("floor_divide", "remainder")],
+    binary("divide_no_nan", divide_no_nan, edges=[(SPECIAL, 0.0)], large=tied),
+    stepped("floor_divide", floor_divide),
+    stepped("remainder"),
     *[
         binary(
-            name, complex=False, more=[(INTEGERS, 0), FLAGS], edges=[(SPECIAL[:, None], SPECIAL)]
+            name,
+            complex=False,
+            more=[(INTEGERS, 0), FLAGS],
+            edges=[(SPECIAL[:, None], SPECIAL)],
+            large=tied,
         )
         for name in ("maximum", "minimum")
     ],
@@ -115,13 +154,25 @@ ROWS = [
     *[predicate(name) for name in ("isfinite", "isinf", "isnan")],
     predicate("signbit", complex=False),
     *[logical(name) for name in ("logical_and", "logical_or", "logical_xor")],
-    exact("logical_not", FLAGS[:1], (np.array(True),), bad=[(TypeError, INTEGERS)]),
+    exact(
+        "logical_not",
+        FLAGS[:1],
+        (np.array(True),),
+        bad=[(TypeError, INTEGERS)],
+        large=lambda draw: singles(lambda shape: draw.flags(*shape)),
+    ),
     *[bitwise(name, FLAGS) for name in ("bitwise_and", "bitwise_or", "bitwise_xor")],
     *[
         bitwise(name, (INTEGERS, np.array([8, 100, -1], np.int8)))
         for name in ("bitwise_left_shift", "bitwise_right_shift")
     ],
-    exact("bitwise_invert", (INTEGERS,), FLAGS[:1], bad=[(TypeError, normal(2))]),
+    exact(
+        "bitwise_invert",
+        (INTEGERS,),
+        FLAGS[:1],
+        bad=[(TypeError, normal(2))],
+        large=lambda draw: singles(lambda shape: draw.integers(-99, 99, *shape)),
+    ),
     Row(
         "clip",
         ua.clip,
@@ -136,6 +187,7 @@ ROWS = [
             (INTEGERS, -0.5, 2.5),
         ],
         bad=[(TypeError, COMPLEX, 0, 1), (ValueError, normal(2), normal(3), None)],
+        large=lambda draw: [(draw(*WIDE), draw(131) - 1, draw(130, 1) + 1), (draw(*DEEP), -1, 1)],
     ),
     Row(
         "where",
@@ -149,5 +201,9 @@ ROWS = [
             (DIVISORS, INTEGERS, 1),
         ],
         bad=[(ValueError, FLAGS[1], normal(3), 0)],
+        large=lambda draw: [
+            (draw.flags(*LONG), draw(*LONG), 0),
+            (draw.flags(8, 1), draw(*DEEP), draw(8, 1, 8)),
+        ],
     ),
 ]

@@ -1,11 +1,21 @@
 import numpy as np
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import DEEP, LONG, NO_INFINITY, WIDE, Row, normal
 
 
 def row(name, samples, bad=(), **options):
     return Row(name, getattr(ua.fft, name), getattr(np.fft, name), samples, bad, **options)
+
+
+def transform(name, samples, bad, double, *large):
+    """Each of `large` is a shape and the other arguments. Infinities cancel in no fixed order."""
+
+    def signals(draw):
+        signal = draw.complex if double is complex else draw
+        return [(signal(*shape), *rest) for shape, *rest in large]
+
+    return row(name, samples, bad, large=signals, plantings=NO_INFINITY)
 
 
 def one_axis(name, double, single):
@@ -16,7 +26,8 @@ def one_axis(name, double, single):
         (normal(0, 2),),
     ]
     bad = [(ValueError, normal(0)), (ValueError, normal()), (ValueError, normal(2), 2, 0, "none")]
-    return row(name, samples, bad + [(TypeError, normal(2, dtype=complex))] * (double is float))
+    bad += [(TypeError, normal(2, dtype=complex))] * (double is float)
+    return transform(name, samples, bad, double, (LONG,), (WIDE, None, 0), (DEEP, 9, 5))
 
 
 def many_axes(name, double):
@@ -24,7 +35,8 @@ def many_axes(name, double):
         (normal(2, 3, dtype=double),),
         (normal(3, 1, 2, dtype=double), (-1, 5), (2, 0), "ortho"),
     ]
-    return row(name, samples, [(ValueError, normal(2, 2), (2,), (0, 1))])
+    bad = [(ValueError, normal(2, 2), (2,), (0, 1))]
+    return transform(name, samples, bad, double, (WIDE,), (DEEP, None, (0, 3, 5, 7)))
 
 
 ROWS = [
@@ -33,11 +45,21 @@ ROWS = [
     *[many_axes(name, complex) for name in ("fftn", "ifftn", "irfftn")],
     many_axes("rfftn", float),
     *[
-        row(name, [(5,), (4, 0.1), (1,)], [(ValueError, 0)], differentiable=False)
+        row(
+            name,
+            [(5,), (4, 0.1), (1,)],
+            [(ValueError, 0)],
+            differentiable=False,
+            large=lambda draw: [LONG, (40_000, 0.1)],
+        )
         for name in ("fftfreq", "rfftfreq")
     ],
     *[
-        row(name, [(normal(2, 3),), (normal(5, 2, dtype=complex), 0), (normal(0),)])
+        row(
+            name,
+            [(normal(2, 3),), (normal(5, 2, dtype=complex), 0), (normal(0),)],
+            large=lambda draw: [(draw(*LONG),), (draw(*DEEP),)],
+        )
         for name in ("fftshift", "ifftshift")
     ],
 ]

@@ -1,7 +1,7 @@
 import numpy as np
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import BLOCK, DEEP, LONG, WIDE, Row, normal
 
 V, M, EMPTY = normal(3), normal(2, 3), normal(0, 2)
 COMPLEX = normal(3, dtype=np.complex128)
@@ -47,6 +47,11 @@ def updates(how, reference):
                 (ValueError, V, REPEATED, normal(2)),
                 (TypeError, REPEATED, 0, 0.5),
             ],
+            large=lambda draw: [
+                (draw(*LONG), draw.integers(-4099, 4099, 20_000), draw(20_000)),
+                (draw(*WIDE), (ALL, draw.integers(0, 131, 140)), draw(130, 140)),
+                (draw(*DEEP), (..., draw.integers(0, 8, 5), ALL, ALL), draw(8, 8)),
+            ],
         ),
         Row(
             f"at_{how}_slice_or_mask",
@@ -58,13 +63,18 @@ def updates(how, reference):
                 (normal(dtype=np.float32), ..., 2.0),
             ],
             bad=[(IndexError, M, MASK, 0.0)],
+            large=lambda draw: [
+                (draw(*WIDE), (ALL, slice(None, None, -2)), draw(130, 66)),
+                (draw(*DEEP), draw.flags(*DEEP[:6]), draw(8, 8)),
+            ],
         ),
     ]
 
 
 def sorts(name):
     def reference(x, axis=-1, descending=False):
-        order = np.argsort(-x if descending else x, axis, stable=True)
+        # NaN is the largest, so it comes first in a descending order.
+        order = np.lexsort((-x, ~np.isnan(x)) if descending else (x,), axis)
         return order if name == "argsort" else np.take_along_axis(x, order, axis)
 
     return Row(
@@ -74,6 +84,7 @@ def sorts(name):
         [(M,), (M, 0, True), (np.array([1, 0, 1, 0]), 0, True), (EMPTY, 0), (V.astype("f4"),)],
         bad=[(TypeError, COMPLEX), (ValueError, normal())],
         differentiable=name == "sort",
+        large=lambda draw: [(draw(*LONG),), (draw(*WIDE), 0, True), (draw(*DEEP), 5)],
     )
 
 
@@ -97,6 +108,10 @@ ROWS = [
             (TypeError, V, slice(1.0)),
             (ValueError, V, slice(0, 1, 0)),
         ],
+        large=lambda draw: [
+            (draw(*WIDE), (slice(1, None), slice(None, None, -2))),
+            (draw(*DEEP), (-1, ..., None, slice(1, 8, 3), ALL)),
+        ],
     ),
     Row(
         "index_with_arrays",
@@ -118,6 +133,11 @@ ROWS = [
             (IndexError, V, [True]),
             (IndexError, M, ([0, 1], REPEATED)),
         ],
+        large=lambda draw: [
+            (draw(*LONG), draw.integers(-4099, 4099, *WIDE)),
+            (draw(*BLOCK), (draw.integers(0, 17, 200), ALL, draw.integers(0, 31, 200))),
+            (draw(*DEEP), (..., draw.integers(0, 8, 9), ALL)),
+        ],
     ),
     *updates("set", numpy_set),
     *updates("add", numpy_add),
@@ -137,6 +157,10 @@ ROWS = [
             (IndexError, EMPTY, SEVEN, 0, "clip"),
             (ValueError, V, SEVEN, 0, "fill"),
         ],
+        large=lambda draw: [
+            (draw(*WIDE), draw.integers(-99, 20_000, *LONG), None, "clip"),
+            (draw(*DEEP), draw.integers(-20, 20, 9), 5, "wrap"),
+        ],
     ),
     Row(
         "take_along_axis",
@@ -144,6 +168,10 @@ ROWS = [
         np.take_along_axis,
         [(M, np.array([[0, 0], [-1, 1]]), 1), (M, np.array([[1]]), 0), (V, NOTHING, 0)],
         bad=[(IndexError, V, SEVEN), (ValueError, M, SEVEN), (IndexError, M, REPEATED[:, None])],
+        large=lambda draw: [
+            (draw(*WIDE), draw.integers(0, 130, *WIDE), 0),
+            (draw(*DEEP), draw.integers(-8, 8, *DEEP), 6),
+        ],
     ),
     sorts("sort"),
     sorts("argsort"),
@@ -159,6 +187,10 @@ ROWS = [
         ],
         bad=[(ValueError, M, V), (ValueError, V, V, "up"), (IndexError, V[:2], V, "left", SEVEN)],
         differentiable=False,
+        large=lambda draw: [
+            (np.sort(draw(20_000)), draw(*LONG), "right"),
+            (np.sort(draw(*LONG)), draw(*DEEP)),
+        ],
     ),
     Row(
         "isin",
@@ -172,5 +204,6 @@ ROWS = [
             (SEVEN, NOTHING),
         ],
         differentiable=False,
+        large=lambda draw: [(draw(*DEEP), draw(9)), (draw(*WIDE), draw(*LONG) + 4, True)],
     ),
 ]

@@ -1,7 +1,7 @@
 import numpy as np
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import BLOCK, DEEP, FINITE, NO_INFINITY, WIDE, Row, normal
 
 C, F = np.complex128, np.float32
 FLOATS = ("0.5", "inf", "-inf")  # orders of norms, as text so that they are not differentiated
@@ -44,9 +44,35 @@ def positive_definite(*shape, dtype=np.float64):
     return normal(*shape, dtype=dtype) + 5 * np.eye(shape[-1], dtype=dtype)
 
 
+def separated(draw, *shape):
+    """Matrices whose eigenvalues and singular values lie apart, so that their vectors are stable.
+
+    The values are around 1, so that a determinant neither overflows nor underflows.
+    """
+    size = min(shape[-2:])
+    diagonal = np.eye(*shape[-2:]) * np.geomspace(2, 0.5, size).take(range(shape[-1]), mode="clip")
+    return diagonal.astype(draw.dtype) + draw(*shape) / (16 * size)
+
+
+def stacks(*rest, columns=4):
+    """Large samples of many small matrices, at rank 8."""
+    return lambda draw: [(separated(draw, 3, 3, 1, 2, 8, 8, 4, columns), *rest)]
+
+
+def matrices(*rest, columns=4):
+    """Those, and one large matrix."""
+    large = lambda draw: (separated(draw, 130, 126 + columns), *rest)
+    return lambda draw: [*stacks(*rest, columns=columns)(draw), large(draw)]
+
+
 def phases(columns):
     fixed = 2 + np.sin(np.arange(1, columns.shape[-2] + 1) ** 2)
     return np.sign(fixed[None] @ columns).conj().astype(columns.dtype)
+
+
+def slogdet(x):
+    sign, logarithm = np.linalg.slogdet(x)
+    return np.where(np.isnan(logarithm), np.nan, sign), logarithm
 
 
 def eigh(x):
@@ -89,14 +115,32 @@ ROWS = [
             (ValueError, normal(2, 2), normal(3)),
             (ValueError, normal(2, 2, 2), normal(3, 2, 1)),
         ],
+        large=lambda draw: [
+            (separated(draw, 130, 130), draw(*WIDE)),
+            (separated(draw, *DEEP), draw(8, 2)),
+        ],
+        plantings=NO_INFINITY,
     ),
-    row("inv", [*SQUARE, EMPTY_STACK], [(ua.errors.LinAlgError, SINGULAR), *NOT_SQUARE]),
-    row("det", [*SQUARE, EMPTY_STACK, (SINGULAR,), (normal(1, 1),)], NOT_SQUARE),
-    row("slogdet", SQUARE, NOT_SQUARE),
+    row(
+        "inv",
+        [*SQUARE, EMPTY_STACK],
+        [(ua.errors.LinAlgError, SINGULAR), *NOT_SQUARE],
+        large=matrices(),
+        plantings=NO_INFINITY,
+    ),
+    row(
+        "det",
+        [*SQUARE, EMPTY_STACK, (SINGULAR,), (normal(1, 1),)],
+        NOT_SQUARE,
+        large=matrices(),
+        plantings=NO_INFINITY,
+    ),
+    row("slogdet", SQUARE, NOT_SQUARE, slogdet, large=matrices(), plantings=NO_INFINITY),
     row(
         "matrix_power",
         [(normal(2, 2), -3), (normal(1, 2, 2, dtype=C), 6), (np.array([[1, 1], [1, 0]]), 0)],
         [(ua.errors.LinAlgError, SINGULAR, -1), (TypeError, normal(2, 2), 0.5)],
+        large=matrices(3),
     ),
     row(
         "cholesky",
@@ -109,17 +153,29 @@ ROWS = [
         [(ua.errors.LinAlgError, x, False) for x in (SINGULAR, -SINGULAR, SINGULAR * np.nan)],
         lambda x, upper: np.linalg.cholesky(hermitian(x), upper=upper),
         keywords=["upper"],
+        large=matrices(False),
+        plantings=FINITE,
     ),
-    row("eigh", [*SQUARE, EMPTY_STACK], NOT_SQUARE, eigh),
-    row("eigvalsh", SQUARE, NOT_SQUARE, lambda x: eigh(x)[0]),
-    row("eig", SQUARE, NOT_SQUARE, eig, differentiable=False),
-    row("eigvals", SQUARE, NOT_SQUARE, lambda x: eig(x)[0], differentiable=False),
+    row("eigh", [*SQUARE, EMPTY_STACK], NOT_SQUARE, eigh, large=stacks(), plantings=FINITE),
+    row("eigvalsh", SQUARE, NOT_SQUARE, lambda x: eigh(x)[0], large=matrices(), plantings=FINITE),
+    row("eig", SQUARE, NOT_SQUARE, eig, differentiable=False, large=stacks(), plantings=FINITE),
+    row(
+        "eigvals",
+        SQUARE,
+        NOT_SQUARE,
+        lambda x: eig(x)[0],
+        differentiable=False,
+        large=matrices(),
+        plantings=FINITE,
+    ),
     row(
         "qr",
         [*[(x, "reduced") for (x,) in ANY_SHAPE], (normal(3, 2, dtype=C), "complete")],
         [(ValueError, normal(2), "reduced"), (ValueError, normal(2, 2), "raw")],
         qr,
         keywords=["mode"],
+        large=matrices("reduced", columns=5),
+        plantings=FINITE,
     ),
     row(
         "svd",
@@ -132,8 +188,10 @@ ROWS = [
         [(ValueError, normal(2), True)],
         svd,
         keywords=["full_matrices"],
+        large=stacks(False, columns=5),
+        plantings=FINITE,
     ),
-    row("svdvals", ANY_SHAPE, NOT_A_MATRIX),
+    row("svdvals", ANY_SHAPE, NOT_A_MATRIX, large=matrices(columns=5), plantings=FINITE),
     row(
         "pinv",
         [
@@ -144,6 +202,8 @@ ROWS = [
         [(ValueError, normal(2, 2, 2), np.ones(3))],
         edges=[(normal(2, 3, 3), np.array([0.5, 1.5]))],
         keywords=["rtol"],
+        large=matrices(None, columns=5),
+        plantings=FINITE,
     ),
     row(
         "matrix_rank",
@@ -151,6 +211,8 @@ ROWS = [
         [(ValueError, normal(2), None)],
         keywords=["rtol"],
         differentiable=False,
+        large=matrices(None),
+        plantings=FINITE,
     ),
     row(
         "vector_norm",
@@ -163,6 +225,12 @@ ROWS = [
         ],
         [(ValueError, normal(2), 1, False, 2), (ValueError, normal(2), 0, False, "fro")],
         keywords=["axis", "keepdims", "ord"],
+        large=lambda draw: [
+            (draw(*BLOCK), None, False, 2),
+            (draw(*BLOCK), 0, False, "inf"),
+            (draw(*BLOCK), 1, True, 3),
+            (draw(*DEEP), (3, 7), False, 1),
+        ],
     ),
     row(
         "matrix_norm",
@@ -173,5 +241,10 @@ ROWS = [
         ],
         [(ValueError, normal(2), False, "fro"), (ValueError, normal(2, 2), False, 3)],
         keywords=["keepdims", "ord"],
+        large=lambda draw: [
+            (draw(*WIDE), False, "fro"),
+            (draw(*WIDE), False, 1),
+            (draw(*DEEP), True, "-inf"),
+        ],
     ),
 ]

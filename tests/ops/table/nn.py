@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal, uniform
+from tests.ops.table.row import BLOCK, DEEP, LONG, WIDE, Row, normal, uniform
 
 nn = ua.nn
 POINTS = [(normal(2, 3),), (normal(),), (normal(0, 2),), (normal(3, dtype=np.float32),)]
@@ -13,12 +13,29 @@ AXES = [(normal(2, 3), -1), (normal(2, 3, 2), (0, 2)), (normal(0, 3), 1), (norma
 MASK = np.array([[True, False, True], [False, False, False]])
 
 
+def large_points(draw):
+    return [(draw.uniform(-4, 4, *LONG),), (draw.uniform(-4, 4, *DEEP),)]
+
+
+def large_axes(draw):
+    return [(draw(*LONG), 0), (draw(*WIDE), 0), (draw(*WIDE), -1), (draw(*DEEP), (3, 6))]
+
+
 def activation(name, reference):
-    return Row(name, getattr(nn, name), reference, POINTS, bad=COMPLEX)
+    return Row(name, getattr(nn, name), reference, POINTS, bad=COMPLEX, large=large_points)
 
 
-def tanh_gelu(x):
-    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+def gated(gate):
+    """`x * gate(x)`, with its limit at -inf."""
+    return lambda x: np.where(x == -np.inf, 0, x * gate(x))
+
+
+tanh_gelu = gated(lambda x: (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2)
+
+
+def log_softmax(x, axis):
+    """NaN wherever the softmax is. Beside an infinity, SciPy's own gives -inf."""
+    return np.where(np.isnan(special.softmax(x, axis)), np.nan, special.log_softmax(x, axis))
 
 
 def layer_norm(x, scale=1, bias=0, axis=-1):
@@ -29,12 +46,13 @@ def layer_norm(x, scale=1, bias=0, axis=-1):
 def attention(q, k, v, mask=True, causal=False, bias=0):
     scores = q @ k.mT / q.shape[-1] ** 0.5 + bias
     mask = mask & np.tri(*scores.shape[-2:], dtype=bool) if causal else mask
-    weights = np.exp(scores) * mask
-    return np.nan_to_num(weights / weights.sum(-1, keepdims=True)) @ v
+    weights = np.where(mask, np.exp(scores), 0)
+    sees = np.broadcast_to(mask, weights.shape).any(-1, keepdims=True)
+    return np.where(sees, weights / weights.sum(-1, keepdims=True), 0) @ v
 
 
-def slide(combine, x, size, strides, padding, data_format, dilations=1):
-    """`combine` of each window, one output pixel at a time. The padding is NaN."""
+def slide(combine, x, size, strides, padding, data_format, dilations=1, fill=0):
+    """`combine` of each window, one output pixel at a time. The padding holds `fill`."""
     x = x.transpose(0, 2, 3, 1) if data_format == "NCHW" else x
     size, strides, dilations = (np.broadcast_to(n, 2) for n in (size, strides, dilations))
     span, lengths = (size - 1) * dilations + 1, np.array(x.shape[1:3])
@@ -42,7 +60,7 @@ def slide(combine, x, size, strides, padding, data_format, dilations=1):
         need = np.maximum((-(-lengths // strides) - 1) * strides + span - lengths, 0)
         padding = np.stack([need // 2, need - need // 2], 1).tolist()
     pads = np.broadcast_to(0 if padding == "VALID" else padding, (2, 2))
-    x = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=np.nan)
+    x = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
     rows, columns = (range(0, n - s + 1, k) for n, s, k in zip(x.shape[1:3], span, strides))
     pixels = [
         combine(x[:, i : i + span[0] : dilations[0], j : j + span[1] : dilations[1]])
@@ -53,14 +71,15 @@ def slide(combine, x, size, strides, padding, data_format, dilations=1):
 
 
 def conv2d(x, filters, strides=1, padding="VALID", data_format="NHWC", dilations=1):
-    combine = lambda window: np.tensordot(np.nan_to_num(window), filters, 3)
+    combine = lambda window: np.tensordot(window, filters, 3)
     return slide(combine, x, filters.shape[:2], strides, padding, data_format, dilations)
 
 
-def pool(name, reduce):
+def pool(name, reduce, fill):
     def reference(x, ksize, strides=None, padding="VALID", data_format="NHWC"):
         combine = lambda window: reduce(window, (1, 2))
-        return slide(combine, x, ksize, strides or ksize, padding, data_format)
+        pooled = lambda x: slide(combine, x, ksize, strides or ksize, padding, data_format, 1, fill)
+        return pooled(x) / pooled(np.ones_like(x))  # an average does not count the padding
 
     samples = [
         (normal(1, 3, 4, 2), (2, 3), 2, "SAME"),
@@ -74,23 +93,55 @@ def pool(name, reduce):
         (ValueError, normal(1, 2, 2, 1), 0),
         (ValueError, normal(1, 2, 2, 1), 2, 1, 2),
     ]
-    return Row(name, getattr(nn, name), reference, samples, bad)
+    large = lambda draw: [
+        (draw(4, 17, 16, 16), 3, 2, "SAME"),
+        (draw(8, 9, 16, 16), 2, 2, 0, "NCHW"),
+    ]
+    return Row(name, getattr(nn, name), reference, samples, bad, large=large)
 
 
 ROWS = [
-    Row("relu", nn.relu, lambda x: np.maximum(x, 0), [*POINTS, (np.arange(-1, 2),)], COMPLEX),
+    Row(
+        "relu",
+        nn.relu,
+        lambda x: np.maximum(x, 0),
+        [*POINTS, (np.arange(-1, 2),)],
+        COMPLEX,
+        large=large_points,
+    ),
     activation("sigmoid", special.expit),
     activation("log_sigmoid", special.log_expit),
     activation("softplus", lambda x: np.logaddexp(x, 0)),
-    activation("silu", lambda x: x * special.expit(x)),
-    activation("gelu", lambda x: x * special.ndtr(x)),
-    Row("approximate_gelu", lambda x: nn.gelu(x, approximate=True), tanh_gelu, POINTS, COMPLEX),
-    Row("softmax", nn.softmax, special.softmax, AXES, [(ValueError, normal(2), 1), *COMPLEX]),
-    Row("log_softmax", nn.log_softmax, special.log_softmax, AXES, [(ValueError, normal(2), 1)]),
+    activation("silu", gated(special.expit)),
+    activation("gelu", gated(special.ndtr)),
+    Row(
+        "approximate_gelu",
+        lambda x: nn.gelu(x, approximate=True),
+        tanh_gelu,
+        POINTS,
+        COMPLEX,
+        large=large_points,
+    ),
+    Row(
+        "softmax",
+        nn.softmax,
+        special.softmax,
+        AXES,
+        [(ValueError, normal(2), 1), *COMPLEX],
+        large=large_axes,
+    ),
+    Row(
+        "log_softmax",
+        nn.log_softmax,
+        log_softmax,
+        AXES,
+        [(ValueError, normal(2), 1)],
+        large=large_axes,
+    ),
     Row(
         "sparse_softmax_cross_entropy",
         nn.sparse_softmax_cross_entropy,
-        lambda x, k: -np.take_along_axis(special.log_softmax(x, -1), k[..., None], -1)[..., 0],
+        lambda x, k: -np.take_along_axis(log_softmax(x, -1), k[..., None], -1)[..., 0],
         [
             (normal(2, 3), np.array([2, 0])),
             (normal(2, 1, 2, dtype=np.float32), np.array([[1], [0]], np.uint8)),
@@ -102,18 +153,23 @@ ROWS = [
             (IndexError, normal(1, 3), np.array([-1])),
             (ValueError, normal(2, 3), np.array([0])),
         ],
+        large=lambda draw: [
+            (draw(*WIDE), draw.integers(0, 131, 130)),
+            (draw(*DEEP), draw.integers(0, 8, *DEEP[:-1])),
+        ],
     ),
     Row(
         "softmax_cross_entropy",
         nn.softmax_cross_entropy,
-        lambda x, p: -(p * special.log_softmax(x, -1)).sum(-1),
+        lambda x, p: -(p * log_softmax(x, -1)).sum(-1),
         [(normal(2, 3), uniform(0, 1, 2, 3)), (normal(0, 3), normal(0, 3))],
         bad=[(ValueError, normal(3, 3), np.arange(3))],
+        large=lambda draw: [(draw(*shape), abs(draw.finite(*shape)) + 1) for shape in (WIDE, DEEP)],
     ),
     Row(
         "sigmoid_cross_entropy",
         nn.sigmoid_cross_entropy,
-        lambda x, p: np.logaddexp(x, 0) - x * p,
+        lambda x, p: p * np.logaddexp(-x, 0) + (np.ones_like(x) - p) * np.logaddexp(x, 0),
         [
             (normal(2, 3), uniform(0, 1, 2, 3)),
             (np.zeros(2, np.float32), np.array([True, False])),
@@ -121,6 +177,10 @@ ROWS = [
             (normal(0), normal(0)),
         ],
         bad=[(ValueError, normal(3, 1), normal(3))],
+        large=lambda draw: [
+            (draw(*shape), draw.flags(*shape) * draw.dtype.type(0.5) + 0.25)
+            for shape in (LONG, DEEP)
+        ],
     ),
     Row(
         "bias_add",
@@ -128,6 +188,7 @@ ROWS = [
         np.add,
         [(normal(2, 3), normal(3)), (normal(0, 2), normal(2))],
         bad=[(ValueError, normal(2, 3), normal(1)), (ValueError, normal(), normal())],
+        large=lambda draw: [(draw(*WIDE), draw(131)), (draw(*DEEP), draw(8))],
     ),
     Row(
         "one_hot",
@@ -136,6 +197,10 @@ ROWS = [
         [(np.array([2, 0]), 3), (np.array([[1, 0]], np.int8), 2, 1), (np.array(1), 2)],
         bad=[(IndexError, np.array([3]), 3), (IndexError, np.array([1.0]), 3)],
         differentiable=False,
+        large=lambda draw: [
+            (draw.integers(0, 5, *LONG), 5),
+            (draw.integers(0, 3, *DEEP[1:]), 3, 2),
+        ],
     ),
     Row(
         "layer_norm",
@@ -147,6 +212,7 @@ ROWS = [
             (normal(0, 3),),
         ],
         bad=[(ValueError, normal(2, 3), normal(2)), (ValueError, normal(3), None, normal(2, 3))],
+        large=lambda draw: [(draw(*BLOCK), draw(31), draw(31)), (draw(*DEEP), 2, 1, (3, 6))],
     ),
     Row(
         "attention",
@@ -164,6 +230,10 @@ ROWS = [
             (ValueError, normal(2, 2), normal(3, 1), normal(3, 1)),
             (ValueError, normal(2, 2), normal(3, 2), normal(3, 1), MASK.T),
             (TypeError, normal(2, 2), normal(3, 2), normal(3, 1), normal(2, 3)),
+        ],
+        large=lambda draw: [
+            (draw(130, 16), draw(131, 16), draw(131, 16), draw.flags(*WIDE)),
+            (draw(*DEEP), draw(*DEEP), draw(*DEEP), True, True),
         ],
     ),
     Row(
@@ -184,7 +254,11 @@ ROWS = [
             (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), (2, 1, 1, 1)),
             (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), 1, "SAME", "HWCN"),
         ],
+        large=lambda draw: [
+            (draw(4, 17, 16, 16), draw(3, 3, 16, 8), 2, "SAME"),
+            (draw(8, 9, 16, 16), draw(2, 3, 9, 4), 1, "VALID", "NCHW", (2, 1)),
+        ],
     ),
-    pool("avg_pool", np.nanmean),
-    pool("max_pool", np.nanmax),
+    pool("avg_pool", np.sum, 0),
+    pool("max_pool", np.max, -np.inf),
 ]

@@ -1,16 +1,16 @@
 import numpy as np
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import BLOCK, DEEP, LONG, WIDE, Row, normal
 
 C, F = np.complex128, np.float32
 INTEGERS = np.arange(6, dtype=np.int8).reshape(2, 3)
 
 
-def with_option(name, function, keyword, samples, bad):
+def with_option(name, function, keyword, samples, bad, large):
     """A row whose samples end with the value of a keyword."""
     call = lambda f: lambda *args: f(*args[:-1], **{keyword: args[-1]})
-    return Row(name, call(function), call(getattr(np.linalg, name)), samples, bad)
+    return Row(name, call(function), call(getattr(np.linalg, name)), samples, bad, large=large)
 
 
 ROWS = [
@@ -27,6 +27,12 @@ ROWS = [
             (INTEGERS, INTEGERS.T),
         ],
         bad=[(ValueError, normal(2, 2), normal(3, 2)), (ValueError, normal(), normal(2))],
+        large=lambda draw: [
+            (draw(*WIDE), draw(131, 129)),
+            (draw(3, 3), draw(3, 20_000)),
+            (draw(5, *LONG), draw(*LONG)),
+            (draw(*DEEP), draw(2, 1, 8, 8, 5)),
+        ],
     ),
     Row(
         "matrix_transpose",
@@ -34,6 +40,7 @@ ROWS = [
         np.matrix_transpose,
         [(normal(2, 1, 3),), (normal(0, 2, dtype=C),)],
         bad=[(ValueError, normal(2))],
+        large=lambda draw: [(draw(*WIDE),), (draw(*DEEP),)],
     ),
     Row(
         "tensordot",
@@ -47,6 +54,10 @@ ROWS = [
             (INTEGERS, INTEGERS, (0, 0)),
         ],
         bad=[(ValueError, normal(2, 3), normal(1, 3), 1), (ValueError, normal(2), normal(2))],
+        large=lambda draw: [
+            (draw(*BLOCK), draw(31, 9, 17), ((0, 2), (2, 0))),
+            (draw(*DEEP), draw(8, 8, 3, 4)),
+        ],
     ),
     Row(
         "einsum",
@@ -71,6 +82,11 @@ ROWS = [
             (ValueError, "i.", normal(2, 2)),
             (TypeError, normal(2), [0]),
         ],
+        large=lambda draw: [
+            ("bij,bkj->bik", draw(*BLOCK), draw(*BLOCK)),
+            ("ij,ij", draw(*WIDE), draw(*WIDE)),
+            ("...ijkl,...ijkl->...jkl", draw(*DEEP), draw(*DEEP)),
+        ],
     ),
     with_option(
         "vecdot",
@@ -83,6 +99,11 @@ ROWS = [
             (INTEGERS, INTEGERS, 0),
         ],
         bad=[(ValueError, normal(3), normal(1), -1), (ValueError, normal(3), normal(2, 3), -2)],
+        large=lambda draw: [
+            (draw(*LONG), draw(*LONG), -1),
+            (draw(*WIDE), draw(130, 1), -2),
+            (draw(*DEEP), draw(*DEEP), -4),
+        ],
     ),
     with_option(
         "cross",
@@ -90,6 +111,7 @@ ROWS = [
         "axis",
         [(normal(2, 3), normal(3), -1), (normal(3, 1, dtype=C), normal(1, 3, 2), -2)],
         bad=[(ValueError, normal(2), normal(2), -1)],
+        large=lambda draw: [(draw(*LONG, 3), draw(3), -1), (draw(*DEEP), draw(*DEEP), -7)],
     ),
     Row(
         "outer",
@@ -97,6 +119,7 @@ ROWS = [
         np.linalg.outer,
         [(normal(2), normal(3)), (normal(2, dtype=C), normal(2, dtype=F)), (normal(0), normal(2))],
         bad=[(ValueError, normal(2, 2), normal(2))],
+        large=lambda draw: [(draw(130), draw(131))],
     ),
     *[
         with_option(
@@ -112,6 +135,7 @@ ROWS = [
                 (INTEGERS, 0),
             ],
             bad=[(ValueError, normal(2), 0)],
+            large=lambda draw: [(draw(*WIDE), 1), (draw(*DEEP), -2)],
         )
         for name in ("diagonal", "trace")
     ],

@@ -2,7 +2,7 @@ import numpy as np
 from scipy import special
 
 import unified_api as ua
-from tests.ops.table.row import Row, normal
+from tests.ops.table.row import BLOCK, DEEP, LONG, WIDE, Row, normal
 
 COMPLEX = normal(3, dtype=complex)
 INTEGERS = np.array([[100, -7, 0], [100, 3, 3]], np.int8)
@@ -20,6 +20,40 @@ def with_options(function, **fixed):
     return lambda x, axis=None, options=(): function(x, axis=axis, **fixed, **dict(options))
 
 
+def over_axes(array, several=(1, 3, 6)):
+    """Large samples for all axes, and for the leading, the middle and the trailing one."""
+    block = array(*BLOCK)
+    return [(array(*LONG),), *[(block, axis) for axis in (None, 0, 1, -1)], (array(*DEEP), several)]
+
+
+def along_axes(array):
+    return [(array(*LONG), 0), (array(*WIDE), 0), (array(*WIDE), -1), (array(*DEEP), 5)]
+
+
+def factors(draw):
+    """Ones of either sign, and a few powers of two. Their products are exact in any order."""
+
+    def array(*shape):
+        x = draw.finite(*shape)
+        return draw.plant(
+            np.copysign(np.select([x > 2.75, x < -2.75], [2, 0.5], 1), draw.finite(*shape)).astype(
+                x.dtype
+            )
+        )
+
+    return array
+
+
+def mostly(value):
+    """Large samples in which a few entries decide `any` or `all`."""
+
+    def samples(draw):
+        rare = lambda *shape: draw.finite(*shape) > 2
+        return over_axes(lambda *shape: draw.plant((rare(*shape) != value).astype(draw.dtype)))
+
+    return samples
+
+
 def reduction(name, reference=None, *, more=(), bad=(), **fields):
     samples = [
         (normal(3), 0),
@@ -33,10 +67,11 @@ def reduction(name, reference=None, *, more=(), bad=(), **fields):
     ]
     function, reference = getattr(ua, name), reference or getattr(np, name)
     bad = [*BAD_AXES, *bad]
+    fields.setdefault("large", over_axes)
     return Row(name, with_options(function), with_options(reference), samples, bad, **fields)
 
 
-def running(name):
+def running(name, large):
     samples = [
         (normal(3),),
         (normal(2, 3), -1, {"include_initial": True}),
@@ -47,7 +82,8 @@ def running(name):
         (INTEGERS, 1, {"dtype": np.dtype("int8")}),
     ]
     bad = [(ValueError, normal(2, 3)), (IndexError, normal(2), 1)]
-    return Row(name, with_options(getattr(ua, name)), with_options(getattr(np, name)), samples, bad)
+    function, reference = with_options(getattr(ua, name)), with_options(getattr(np, name))
+    return Row(name, function, reference, samples, bad, large=large)
 
 
 def logsumexp(x, axis, **options):
@@ -61,7 +97,11 @@ SPREADS = [SEVERAL_AXES[0], (COMPLEX,), (normal(4), 0, {"correction": 1})]
 
 ROWS = [
     reduction("sum", more=[*TOTALS, (INTEGERS, 0, {"dtype": np.dtype("int8")})]),
-    reduction("prod", more=[*TOTALS, (INTEGERS, 0, {"dtype": np.dtype("float32")})]),
+    reduction(
+        "prod",
+        more=[*TOTALS, (INTEGERS, 0, {"dtype": np.dtype("float32")})],
+        large=lambda draw: over_axes(factors(draw)),
+    ),
     reduction("mean", more=[*SEVERAL_AXES, (COMPLEX,)]),
     reduction("var", more=SPREADS),
     reduction("std", more=SPREADS),
@@ -76,7 +116,12 @@ ROWS = [
         for name in ("max", "min")
     ],
     *[
-        reduction(name, more=[*SEVERAL_AXES, (COMPLEX,), (normal(0),)], differentiable=False)
+        reduction(
+            name,
+            more=[*SEVERAL_AXES, (COMPLEX,), (normal(0),)],
+            differentiable=False,
+            large=mostly(name == "all"),
+        )
         for name in ("any", "all", "count_nonzero")
     ],
     *[
@@ -94,11 +139,12 @@ ROWS = [
             ],
             [*NOTHING_TO_PICK, (TypeError, normal(2, 3), (0, 1))],
             differentiable=False,
+            large=lambda draw: over_axes(draw, 5),
         )
         for name in ("argmax", "argmin")
     ],
-    running("cumulative_sum"),
-    running("cumulative_prod"),
+    running("cumulative_sum", along_axes),
+    running("cumulative_prod", lambda draw: along_axes(factors(draw))),
     Row(
         "diff",
         with_options(ua.diff),
@@ -112,5 +158,6 @@ ROWS = [
             (INTEGERS > 0, 1),
         ],
         [(ValueError, normal(), 0), (ValueError, normal(2), 0, {"n": -1})],
+        large=along_axes,
     ),
 ]
