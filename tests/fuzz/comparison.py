@@ -117,14 +117,20 @@ class _Noise(Layer):
         y = np.asarray(outputs[0]._data)
         if op.name == "multiply" and y.dtype.kind == "c" and self.numbers.random() < 0.5:
             a, b = (np.asarray(x._data) for x in inputs)
-            y = np.where(b == 1, a, y)  # XLA drops `* 1`, which matters to a complex infinity
+            # XLA drops a factor of 1, which matters to a complex infinity.
+            y = np.where(b == 1, a, np.where(a == 1, b, y))
         with np.errstate(all="ignore"):
             ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
             ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
             noisy = (y * (1 + ulps * float(ml_dtypes.finfo(y.dtype).eps))).astype(y.dtype)
             keep = _is_short(y) & all(_is_short(np.asarray(x._data)).all() for x in inputs)
-            if op.name in ("add", "sum"):  # XLA drops `+ 0`, and so keeps a negative zero
-                y = np.where((y == 0) & (ulps.real > 0), -y, y)
+        one_term = op.name == "sum" and inputs[0].size == y.size
+        if (op.name == "add" or one_term) and self.numbers.random() < 0.5:
+            # XLA drops `+ 0` and a sum of one term, and so keeps a negative zero.
+            for x in inputs:
+                term = np.reshape(x._data, y.shape if one_term else x.shape)
+                y = np.where((y == 0) & (term == 0) & np.signbit(term.real), term, y)
+                noisy = np.where(y == 0, y, noisy)
         return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
 
 

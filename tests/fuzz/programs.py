@@ -2,6 +2,7 @@
 
 Each statement is run on example values as it is written, which gives its dtype and shape without a
 second copy of the ops' rules. There are few shapes, so that JAX's compiled kernels are reused.
+Every fourth seed has large arrays, and every third has NaN and infinity among its inputs.
 """
 
 import contextlib
@@ -17,6 +18,13 @@ import unified_api as ua
 from unified_api.tracing.debug.sandbox import Sandbox
 
 SHAPES = {(): 4, (3,): 6, (2, 3): 6, (2, 1): 1, (0,): 0.3}
+# XLA changes its kernels at 4,096 and at 16,384 elements.
+LARGE_SHAPES = [
+    *((4099,), (65, 67), (130, 131), (20_000, 3), (17, 33, 31), (4, 17, 16, 16)),
+    *((2, 3, 5, 9, 17), (3, 1, 2, 2, 8, 8, 8), (3, 3, 1, 2, 2, 8, 8, 8), (2, 2, 3, 2, 5, 2, 3, 13)),
+]
+LONGEST_SCAN = 17
+WIDEST_MATRIX = 131
 DTYPES = {
     **{"float64": 12, "float32": 6, "int64": 2, "int32": 1.5, "bool": 1, "uint8": 0.7},
     **{"complex128": 0.7, "complex64": 0.2, "float16": 0.3, "bfloat16": 0.3, "int8": 0.3},
@@ -30,10 +38,15 @@ BINARY = "maximum minimum divide_no_nan atan2 hypot logaddexp logical_and logica
 OPERATORS = "+ + + + - - * * * * / / ** // % < >= == & ^ << >>"
 REDUCTIONS = "sum sum sum mean max min prod var logsumexp any all argmax count_nonzero"
 STRUCTURAL = [
-    *("{x}[0]", "{x}[-1]", "{x}[::-1]", "{x}[..., :1]", "{x}.T @ {y}", "{x} @ {y}.T"),
+    *("{x}[0]", "{x}[-1]", "{x}[::-1]", "{x}[..., :1]"),
     *("ua.stack([{x}, {y}])", "ua.concat([{x}, {y}])[::2]", "ua.roll({x}, 1)", "ua.flip({x})"),
     *("ua.broadcast_to({x}, (2, 3))", "ua.reshape({x}, -1)[:3]", "ua.sort({x})", "ua.argsort({x})"),
     *("ua.cumulative_sum({x}, axis=-1)", "ua.clip({x}, 0, 1)", "ua.zeros(ua.shape({x})) + {y}"),
+]
+TRANSPOSED = ["{x}.T @ {y}", "{x} @ {y}.T"]  # too large for large arrays, which have PRODUCTS
+PRODUCTS = [
+    *("{x} * {y}", "{x} * {y}", "{x} * {x}", "ua.einsum('...i,...i->...i', {x}, {y})"),
+    *("ua.vecdot({x}, {y})", "{x} @ {m}", "{m} @ {x}.mT", "({m} @ {x}.mT) ** 2"),
 ]
 INDEXED = ["{x}[{i}]", "{x}.at[{i}].set(1)", "{x}.at[{i}].add({x}[0])"]
 DRAWS = [
@@ -80,22 +93,32 @@ def generate(seed):
     """The program of this seed."""
     choose, numbers = random.Random(seed), np.random.default_rng(seed)
 
-    def array(dtype=None):
+    large = choose.choice(LARGE_SHAPES) if seed % 4 == 3 else None
+    shapes = _shapes_around(large) if large else SHAPES
+
+    def array(dtype=None, shape=None):
         dtype = np.dtype(getattr(ua, dtype or _weighted(choose, DTYPES)))
-        x, y = numbers.normal(size=(2, *_weighted(choose, SHAPES))) * 1.5
+        x, y = numbers.normal(size=(2, *(shape or _weighted(choose, shapes)))) * 1.5
         if choose.random() < 0.25:  # zeros and ties
             x = np.round(x)
         x = {"c": x + 1j * y, "u": abs(x), "b": x > 0}.get(dtype.kind, x)
-        return np.asarray(x).astype(dtype)
+        x = np.asarray(x).astype(dtype)
+        if seed % 3 == 2 and dtype.kind in "fV" and x.size and choose.random() < 0.6:
+            places = numbers.integers(x.size, size=choose.choice([1, 1, 1 + x.size // 8]))
+            x.flat[places] = numbers.choice([np.nan, np.inf, -np.inf], len(places))
+        return x
 
-    arrays = {"x0": array(choose.choice(["float64", "float32"])), "x1": array(), "x2": array()}
+    first = choose.choice(["float64", "float32"])
+    arrays = {"x0": array(first, large), "x1": array(), "x2": array()}
     initial = {f"v{i}": array(["float64", None][i]) for i in range(choose.randrange(3))}
+    if large and large[-1] <= WIDEST_MATRIX:
+        arrays["m"] = array(first, (large[-1], large[-1]))
     program = Program("", None, arrays, initial, seed)
     names = ["rng", *arrays, *initial]
     with ua.ImmediateContext("numpy"), ua.eager():
         values = dict(zip(names, program.arguments()))
         values |= {name: ua.asarray(x) for name, x in arrays.items()}
-        block = _Block(choose, itertools.count(), _GLOBALS | values, names[1:], depth=0)
+        block = _Block(choose, itertools.count(), _GLOBALS | values, names[1:], large, depth=0)
         with contextlib.suppress(_Raises):
             block.fill(choose.randint(2, 6))
     results = ", ".join([*block.names[len(names) - 1 :], *(f"{v}.value" for v in initial)])
@@ -105,6 +128,11 @@ def generate(seed):
     exec(compile(program.source, file, "exec"), namespace)
     program.function = namespace["program"]
     return program
+
+
+def _shapes_around(large):
+    """The shapes of a large program's inputs, with their weights."""
+    return {(): 1, large[-1:]: 1, (*large[:-1], 1): 1, large: 8}
 
 
 _GLOBALS = {"ua": ua, "like": like, "total": total, "__name__": "program"}
@@ -117,13 +145,14 @@ class _Raises(Exception):
 class _Block:
     """The body of one function: its lines so far, and an example of each value in scope."""
 
-    def __init__(self, choose, counter, values, names, depth, differentiated=False):
-        self.choose, self.counter, self.depth = choose, counter, depth
+    def __init__(self, choose, counter, values, names, large, depth, differentiated=False):
+        self.choose, self.counter, self.large, self.depth = choose, counter, large, depth
         self.values, self.names, self.lines = dict(values), list(names), []
         self.differentiated = differentiated
 
     def fill(self, count):
         simple = {self.operation: 12, self.index: 1, self.assign: 2, self.draw: 0.4}
+        simple |= {self.reduced_product: 8} if self.large else {}
         nested = {self.cond: 2, self.scan: 2, self.loop: 1.5, self.call: 0.7, self.gradient: 4}
         weights = simple | {kind: w / (1 + self.depth) for kind, w in nested.items()}
         goal = len(self.lines) + count
@@ -147,14 +176,25 @@ class _Block:
                 self.lines.append(text)
                 raise _Raises from None
             return
-        if all(values[name].shape in SHAPES for name in targets):
+        # A large program also returns what it cannot go on with, such as a sum over a middle axis.
+        if all(self.fits(values[name].shape) for name in targets) or (
+            self.large and not self.depth
+        ):
             self.values = values
             self.lines.append(text)
             self.names += targets
 
+    def fits(self, shape):
+        """Whether later statements may use such a value. No two of them broadcast to a huge one."""
+        if not self.large:
+            return shape in SHAPES
+        sizes = zip(reversed(shape), reversed(self.large))
+        return len(shape) <= len(self.large) and all(size in (1, full) for size, full in sizes)
+
     def pick(self, accept=lambda x: True):
         """A name in scope, recent ones more often; `x0` if none is acceptable."""
-        found = [name for name in self.names if accept(self.values[name])] or ["x0"]
+        usable = [name for name in self.names if self.fits(self.values[name].shape)]
+        found = [name for name in usable if accept(self.values[name])] or ["x0"]
         return self.choose.choices(found, [(i + 1) ** 2 for i in range(len(found))])[0]
 
     def operand(self):
@@ -178,7 +218,9 @@ class _Block:
         """A filled block for a nested function. `parameters` maps new names to example values."""
         values, names = self.values | parameters, [*self.names, *parameters]
         differentiated |= self.differentiated
-        block = _Block(self.choose, self.counter, values, names, self.depth + 1, differentiated)
+        block = _Block(
+            self.choose, self.counter, values, names, self.large, self.depth + 1, differentiated
+        )
         block.fill(self.choose.choice([1, 1, 2, 3]))
         return block
 
@@ -190,6 +232,7 @@ class _Block:
         dtype = _weighted(self.choose, DTYPES)
         if self.values[x].spec.inexact and "int" in dtype:
             dtype = "float32"
+        structural = STRUCTURAL if self.large else STRUCTURAL + TRANSPOSED
         expressions = {
             f"ua.{one_of(UNARY.split())}({x})": 5,
             f"{a} {one_of(OPERATORS.split())} {b}": 7,
@@ -197,13 +240,25 @@ class _Block:
             f"ua.{one_of(REDUCTIONS.split())}({x}{axis})": 2,
             f"ua.where({self.pick()} > {one_of(['0', '0.3'])}, {x}, {z})": 2,
             f"ua.astype({x}, ua.{dtype})": 0.7,
-            one_of(STRUCTURAL).format(x=x, y=self.pick()): 2.5,
+            one_of(structural).format(x=x, y=self.pick()): 2.5,
         }
         self.emit(f"{t} = {_weighted(self.choose, expressions)}", t, may_raise=0.05)
 
+    def reduced_product(self, t):
+        """XLA fuses a product with the reduction after it."""
+        one_of = self.choose.choice
+        x, y = self.pick(lambda x: x.shape == self.large), self.pick(lambda y: y.ndim)
+        product = one_of(PRODUCTS).format(x=x, y=y, m="m" if "m" in self.names else y)
+        axes = self.choose.sample(range(len(self.large)), min(one_of([1, 1, 2]), len(self.large)))
+        axis = one_of([None, -1, axes[0], tuple(axes)])
+        options = f"axis={axis}, keepdims={one_of([False, True])}"
+        self.emit(f"{t} = ua.{one_of(REDUCTIONS.split())}({product}, {options})", t)
+
     def index(self, t):
         x, i = self.pick(lambda x: x.ndim), self.pick(lambda x: x.dtype.kind in "iu")
-        if self.values[i].dtype.kind not in "iu":
+        if self.values[i].dtype.kind not in "iu" or (
+            self.values[x].ndim > 1 and self.values[i].size > 6
+        ):
             i = f"ua.sum({i} > 0.3)"
         form = f"{t} = {self.choose.choice(INDEXED)}"
         safe, risky = form.format(x=x, i=f"{i} % 2"), form.format(x=x, i=i)
@@ -234,11 +289,13 @@ class _Block:
     def scan(self, t):
         carry, xs, c, e = self.pick(), self.pick(lambda x: x.ndim), f"c{t}", f"e{t}"
         sequence = self.values[xs]
+        if sequence.ndim and len(sequence) > LONGEST_SCAN:
+            xs, sequence = f"{xs}[:3]", sequence[:3]
         if not sequence.ndim:
             xs, sequence = f"ua.stack([{xs}, -{xs}, {xs}])", ua.zeros(3, sequence.dtype)
         element = ua.zeros(sequence.shape[1:], sequence.dtype)
         block = self.inner({c: ua.asarray(self.values[carry]), e: element})
-        y = block.pick(lambda y: (len(sequence), *y.shape) in SHAPES)
+        y = block.pick(lambda y: self.fits((len(sequence), *y.shape)))
         step = _define(f"step_{t}", [c, e], [*block.lines, f"return {block.shaped_like(c)}, {y}"])
         reverse = self.choose.choice(["", "", ", reverse=True"])
         call = f"{t}, y{t} = ua.scan(step_{t}, {carry}, {xs}{reverse})"

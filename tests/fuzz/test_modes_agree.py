@@ -1,7 +1,8 @@
-"""A quick slice of the random programs. `python -m tests.fuzz` runs thousands."""
+"""A few hundred of the random programs. `python -m tests.fuzz` runs thousands."""
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 from tests.fuzz.comparison import Verdict, compare
@@ -17,14 +18,25 @@ def check(seeds):
         assert verdict is not Verdict.DIFFERENT, f"seed {seed}: {difference}\n{program}"
 
 
-@pytest.mark.parametrize("start", range(0, 30, 10))
-def test_every_mode(start):
-    check(range(start, start + 10))
+@pytest.mark.parametrize(
+    "seed", [*range(48), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(48, 240)]]
+)
+def test_every_mode(seed):
+    check([seed])
 
 
 def test_more_programs_where_nothing_waits_for_xla(monkeypatch):
     monkeypatch.setenv("UNIFIED_API_MODES", "numpy")
-    check(range(30, 330))
+    check(range(240, 640))
+
+
+def test_the_quick_seeds_have_large_deep_and_infinite_inputs():
+    inputs = [x for seed in range(48) for x in generate(seed).arrays.values()]
+    large = [x for x in inputs if x.size > 16_384]
+    assert any(4096 < x.size < 16_384 for x in inputs)
+    assert any(x.ndim == 8 for x in large)
+    assert any(np.isnan(x).any() for x in large)
+    assert any(np.isinf(x).any() for x in large)
 
 
 def test_a_planted_fault_is_found(monkeypatch):
