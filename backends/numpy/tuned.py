@@ -47,7 +47,18 @@ def sum_(x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel | None:
             return lambda x: ones.dot(x.reshape(terms, -1)).reshape(shape)
         if axes == tuple(range(len(dims) - len(axes), len(dims))):
             return lambda x: x.reshape(-1, terms).dot(ones).reshape(shape)
-    return _reduction(np.add, x, axes, keepdims)
+    plain = _reduction(np.add, x, axes, keepdims)
+    if terms <= _SHORT_SUM or dtypes.real_dtype(x.dtype) is not dtypes.float32:
+        return plain
+    trailing, wide = axes[0] == len(dims) - len(axes), dtypes.promote_types(x.dtype, dtypes.float64)
+
+    def long_sum(array: Array) -> Array:
+        # NumPy is pairwise only along memory. Across it, a running total drifts by whole percents.
+        if trailing and array.flags.c_contiguous:
+            return plain(array)
+        return np.add.reduce(array, axes, wide, None, keepdims).astype(x.dtype)
+
+    return long_sum
 
 
 def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel:

@@ -11,6 +11,7 @@ from unified_api.tracing.debug.compare import first_difference
 
 _NOISY_RUNS = 24
 _NOISE_ULPS = 3
+_RUN = 32  # XLA adds so many terms one after another, where NumPy adds pairwise
 
 
 class Verdict(enum.StrEnum):
@@ -119,6 +120,8 @@ class _Noise(Layer):
             # XLA drops a factor of 1, which matters to a complex infinity.
             y = np.where(b == 1, a, np.where(a == 1, b, y))
         with np.errstate(all="ignore"):
+            if op.name == "sum" and inputs[0].size > _RUN * y.size and self.numbers.random() < 0.5:
+                y = _sum_in_runs(np.asarray(inputs[0]._data), attrs["axes"]).reshape(y.shape)
             ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
             ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
             noisy = (y * (1 + ulps * float(ml_dtypes.finfo(y.dtype).eps))).astype(y.dtype)
@@ -131,6 +134,21 @@ class _Noise(Layer):
                 y = np.where((y == 0) & (term == 0) & np.signbit(term.real), term, y)
                 noisy = np.where(y == 0, y, noisy)
         return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
+
+
+def _sum_in_runs(x, axes):
+    """The same sum in another order: in windows that are `_RUN` long on each of its axes."""
+    terms = np.moveaxis(x, axes, range(len(axes)))
+    while max(terms.shape[: len(axes)]) > 1:
+        sizes, rest = terms.shape[: len(axes)], terms.shape[len(axes) :]
+        runs = [min(n, _RUN) for n in sizes]
+        terms = np.pad(terms, [(0, -n % run) for n, run in zip(sizes, runs)] + [(0, 0)] * len(rest))
+        terms = terms.reshape(
+            *[m for n, run in zip(terms.shape, runs) for m in (n // run, run)], *rest
+        )
+        terms = np.moveaxis(terms, range(1, 2 * len(axes), 2), range(len(axes)))
+        terms = np.cumsum(terms.reshape(-1, *terms.shape[len(axes) :]), 0)[-1]
+    return terms
 
 
 def _is_short(x):

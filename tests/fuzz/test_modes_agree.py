@@ -7,8 +7,7 @@ import pytest
 
 from tests.fuzz.comparison import Verdict, compare
 from tests.fuzz.programs import generate
-from unified_api.core import OPS
-from unified_api.tracing import passes
+from unified_api.core import OPS, backend
 
 
 def check(seeds):
@@ -40,15 +39,15 @@ def test_the_quick_seeds_have_large_deep_and_infinite_inputs():
 
 
 def test_a_planted_fault_is_found(monkeypatch):
-    lower = passes.lower
+    lower = backend.lower
 
-    def faulty(program):
+    def faulty(program, supports):
         swap = {OPS["maximum"]: OPS["minimum"], OPS["subtract"]: OPS["add"]}
         nodes = [node._replace(op=swap.get(node.op, node.op)) for node in program.nodes]
-        return lower(dataclasses.replace(program, nodes=tuple(nodes)))
+        return lower(dataclasses.replace(program, nodes=tuple(nodes)), supports)
 
     monkeypatch.setenv("UNIFIED_API_MODES", "numpy")
-    monkeypatch.setattr(passes, "lower", faulty)
+    monkeypatch.setattr(backend, "lower", faulty)
     with pytest.raises(AssertionError, match="numpy-traced: result"):
         check(range(100))
 

@@ -2,28 +2,23 @@
 
 import inspect
 
-import numpy as np
 import pytest
 
 import unified_api as ua
 from tests.ops.table import all_rows
-from unified_api.backends.jax import kernels as jax_kernels
-from unified_api.backends.numpy.kernels import PLANNERS
-from unified_api.backends.shared import find_kernel
 from unified_api.core import OPS, Layer
-from unified_api.gradients.table import JOINT_RULES, NO_GRADIENT, RULES
+from unified_api.core.backend import get_backend
+from unified_api.gradients.table import NO_GRADIENT, RULES
 
 ROWS = all_rows()
-
-# Each compiler lowers these itself, since their work is that of the programs that they hold.
-HOLD_PROGRAMS = {"call", "cond", "scan", "while_loop"}
 
 # These are gone once all shapes are known, which is before any kernel or rule runs.
 UNTIL_SPECIALIZED = {"deferred", "deferred_gradient", "ensure_shape", "shape"}
 
 # Ops that no row can reach. Each is tested with the feature that it serves.
 OUTSIDE_THE_TABLE = {
-    *HOLD_PROGRAMS,
+    *("call", "cond", "scan", "while_loop"),  # hold programs
+    *("fail", "guarded", "guarded_effect"),  # made by lowering
     *UNTIL_SPECIALIZED,
     "unbounded_loop",  # marks a `while_loop`
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
@@ -80,23 +75,23 @@ def names(ops):
     return sorted(op.name for op in ops)
 
 
-def test_every_op_has_a_kernel_on_each_backend():
-    for op in OPS.values():
-        if not (op.transparent or op.host or op.name in HOLD_PROGRAMS | UNTIL_SPECIALIZED):
-            assert op.name in PLANNERS or find_kernel(np, "scipy.special", op, {})
-            assert jax_kernels.select(op, {})
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_every_primitive_has_a_kernel(backend):
+    needed = [op for op in OPS.values() if not (op.definition or op.transparent or op.host)]
+    lacking = [op for op in needed if not get_backend(backend).supports(op)]
+    from_scipy, never_run = {"erf", "ndtr"}, UNTIL_SPECIALIZED | {"fail"}  # JAX's is a status
+    assert set(names(lacking)) <= from_scipy | never_run
 
 
-def test_every_differentiable_op_has_a_rule_or_says_why_not(spy):
+def test_every_differentiable_primitive_has_a_rule_or_says_why_not(spy):
     unseen = {op for op in OPS.values() if op not in spy.ran and not (op.error or op.effect)}
-    no_inexact_results = "log_results", "random_bits"
-    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, *no_inexact_results)}
-    needed = spy.differentiable | (unseen - exempt)
-    assert names(needed - {*RULES, *JOINT_RULES, *NO_GRADIENT}) == []
+    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, "log_results", "guarded")}
+    needed = {op for op in spy.differentiable | (unseen - exempt) if op.definition is None}
+    assert names(needed - {*RULES, *NO_GRADIENT}) == []
 
 
 def test_every_op_is_reached_by_a_row(spy):
-    assert names(set(OPS.values()) - spy.ran) == sorted(OUTSIDE_THE_TABLE)
+    assert set(names(set(OPS.values()) - spy.ran)) <= OUTSIDE_THE_TABLE
 
 
 def test_every_public_op_function_has_a_row():

@@ -183,3 +183,10 @@ def test_counts_beyond_half_precision(dtype, ua_mode):
         assert y.dtype is gradient.dtype is dtype
         assert_exact(y, value, ua.finfo(dtype).eps)
         assert_exact(gradient, np.broadcast_to(scale * slope, count), ua.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_long_sum_does_not_drift_on_any_axis(ua_mode, dtype):
+    x = np.full((500_000, 2), 0.1, dtype)
+    found = ua_mode.run(lambda x: [ua.sum(x, 0), ua.sum(x.T, 1), ua.mean(x.T) * 500_000], x)
+    ua.testing.assert_close(found, [[50_000] * 2, [50_000] * 2, 50_000])

@@ -34,7 +34,7 @@ SIZE_RULES: dict[str, Callable[..., Shape | list[Shape]]] = {}
 # What a trial puts for an unknown rank or size. The last size is large and has many divisors.
 _TRIAL_RANKS = (2, 1, 3, 4, 0, 5, 6)
 _TRIAL_SIZES = (2, 1, 3, 0, 5040)
-_MIXED_TRIALS = 200
+_MIXED_TRIALS = 1000
 
 
 def deferrable(function: Callable[P, R]) -> Callable[P, R]:
@@ -138,7 +138,7 @@ def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequenc
     sizes = list(dict.fromkeys([*_TRIAL_SIZES[:-1], *hints, *numbers, _TRIAL_SIZES[-1]]))
     unranked = any(x.ndim is None or (is_pending_size(x) and x.size is None) for x in inputs)
     unknowns = sum((x.shape or ()).count(None) for x in inputs)
-    mixed = itertools.islice(itertools.product(sizes, repeat=unknowns or 1), _MIXED_TRIALS)
+    mixed = itertools.islice(itertools.product({*hints, 1}, repeat=unknowns or 1), _MIXED_TRIALS)
     patterns = [*zip(sizes), *(() if unranked else mixed)]
     failures = []
     for rank, pattern in itertools.product(_TRIAL_RANKS if unranked else [0], patterns):

@@ -133,8 +133,9 @@ def _repeat(x: Any, repeats: Any, axis: Any) -> Dims:
 
 
 def _pad(x: Any, pad_width: Any) -> Dims:
-    widths = pad_pairs("", pad_width, len(dims(x)))
-    return tuple([known(lambda *n: sum(n), n, *sizes(pair)) for n, pair in zip(dims(x), widths)])
+    old = dims(x, len(leaves(pad_width)) // 2 if len(leaves(pad_width)) > 2 else None)
+    widths = map(sizes, pad_pairs("", pad_width, len(old)))
+    return tuple([known(lambda *n: sum(n), n, *pair) for n, pair in zip(old, widths)])
 
 
 def _diff(x: Any, n: Any, axis: int, prepend: Any, append: Any) -> Dims:
@@ -234,7 +235,8 @@ def _images(x: Any, data_format: str, trial: Tensor, window: Dims, *options: Any
 def _conv2d(
     x: Any, filters: Any, strides: Any, padding: Any, dilations: Any, data_format: str, trial: Any
 ) -> Dims:
-    new = _images(x, data_format, trial[0], dims(filters, 4), strides, padding, dilations)
+    window = (1, 1) if str(padding).upper() == "SAME" else dims(filters, 4)
+    new = _images(x, data_format, trial[0], window, strides, padding, dilations)
     new[data_format.index("C")] = dims(filters, 4)[3]
     return tuple(new)
 

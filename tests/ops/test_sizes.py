@@ -1,0 +1,137 @@
+"""A size in a graph is proved: it holds at every call. And what can be proved is known."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from tests.ops.table import all_rows
+from tests.released.record import cases
+from tests.released.test_releases import CASES, graphs
+from unified_api.core.spec import refines
+from unified_api.ops.deferred import DEFERRABLE, SIZE_RULES
+from unified_api.testing import assert_close
+
+SIZES = (0, 1, 2, 3, 4, 7, 12)
+
+
+def is_array(x):
+    return isinstance(x, np.ndarray) and x.ndim > 0
+
+
+def with_size(sample, axes, size):
+    """The sample with that size on these axes of its arrays; `None` gives specs."""
+    numbers = itertools.count()
+
+    def change(x):
+        if not is_array(x):
+            return x
+        number = next(numbers)
+        shape = [size if (number, axis) in axes else n for axis, n in enumerate(x.shape)]
+        return ua.TensorSpec(shape, x.dtype) if size is None else np.resize(x, shape)
+
+    return ua.tree.map(change, sample)
+
+
+def choices(sample):
+    """Each axis alone, those of each size together, and all."""
+    arrays = [x for x in ua.tree.leaves(sample) if is_array(x) and x.dtype != bool]
+    sizes = {
+        (i, axis): n
+        for i, x in enumerate(filter(is_array, ua.tree.leaves(sample)))
+        for axis, n in enumerate(x.shape)
+        if any(x is y for y in arrays)
+    }
+    alike = [tuple(at for at in sizes if sizes[at] == n) for n in set(sizes.values())]
+    return dict.fromkeys([*zip(sizes), *alike, tuple(sizes)])
+
+
+def static_specs(f, sample):
+    return ua.function(f).trace(*sample).outputs
+
+
+@pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
+def test_a_claimed_size_holds_at_every_call(row):
+    for sample in row.samples:
+        for axes in choices(sample):
+            try:
+                claimed = static_specs(row.function, with_size(sample, axes, None))
+            except ua.errors.Error as error:
+                assert "depends on" in str(error) or "every size of" in str(error)
+                continue
+            for given in [sample, *(with_size(sample, axes, size) for size in SIZES)]:
+                try:
+                    true = static_specs(row.function, given)
+                except ua.errors.Error:
+                    continue
+                assert len(true) == len(claimed) and all(map(refines, true, claimed)), (axes, true)
+
+
+def test_every_deferrable_function_has_a_rule():
+    only_without_a_rank = ["concat", "matrix_transpose", "moveaxis", "stack", "swapaxes"]
+    assert sorted(DEFERRABLE.keys() ^ SIZE_RULES.keys()) == only_without_a_rank
+
+
+@pytest.mark.parametrize("case", list(cases()), ids=lambda case: case[0])
+def test_what_the_first_release_knew_is_still_known(case, tmp_path):
+    name, f, _, _ = case
+    for label, path in graphs(name, tmp_path) if name in CASES else ():
+        if label in ("sizes", "ranks") and name != "custom op":
+            old = ua.load(path, dump_to=tmp_path)
+            new = ua.function(lambda *xs: ua.tree.leaves(f(*xs))).trace(*old.inputs)
+            assert all(map(refines, new.outputs, old.outputs)), (label, new.outputs, old.outputs)
+
+
+def rows(x):
+    return ua.shape(x)[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "expected", "example"),
+    [
+        (lambda x: ua.reshape(x, (-1, 28, 28)), (None,), (None, 28, 28), (1568,)),
+        (lambda x: ua.reshape(x, (-1, 11)), (None, 13), (None, 11), (22, 13)),
+        (lambda x: ua.reshape(x, (-1, 2)), None, (None, 2), (2, 3)),
+        (lambda x: x[6000:6002], (None,), (None,), (6001,)),
+        (lambda x: x[-9000::-9000], (None,), (None,), (20_000,)),
+        (lambda x: x[: rows(x) // 10_000, 1:], (None, 3), (None, 2), (20_000, 3)),
+        (lambda x: x[:, [0, 1], None], (None, 3), (None, 2, 1), (4, 3)),
+        (lambda x: ua.split(x, 11)[0], (None, 2), (None, 2), (22, 2)),
+        (lambda x: ua.squeeze(x), (None, 1, 2), None, (1, 1, 2)),
+        (lambda x: ua.concat([x, x, x[:, :1]], 1), (None, None), (None, None), (2, 3)),
+        (lambda x: ua.concat([x, np.ones((1, 3))]), None, (None, 3), (2, 3)),
+        (lambda x: ua.asarray([x, x]), (None, 3), (2, None, 3), (2, 3)),
+        (lambda x: ua.mean(x, (0, 2), keepdims=True), (None, 3, None), (1, 3, 1), (2, 3, 4)),
+        (lambda x: ua.sum(x), None, (), (2, 3)),
+        (lambda x: ua.zeros((rows(x) // 9000, 3)), (None,), (None, 3), (18_000,)),
+        (lambda x: ua.tile(np.ones((1, 4)), (rows(x), 2)), (None,), (None, 8), (3,)),
+        (lambda x: ua.diff(x, 6000), (None,), (None,), (5,)),
+        (lambda x: ua.einsum("i,i,i->i", x, x, x), (None,), (None,), (5,)),
+        (lambda x: ua.linalg.svdvals(x), (None, 3), (None,), (2, 3)),
+        (lambda x: ua.fft.rfft(x, 8), (None, None), (None, 5), (2, 3)),
+        (
+            lambda x: ua.nn.max_pool(x, 1, 9000),
+            (None, None, 1, 2),
+            (None, None, 1, 2),
+            (1, 9001, 1, 2),
+        ),
+        (
+            lambda x: ua.reshape(x, ua.shape(np.ones((3, 2))) * np.array([-1, 3]) // 3),
+            (None,),
+            (None, 2),
+            (6,),
+        ),
+    ],
+)
+def test_cases_that_trial_sizes_would_miss(body, given, expected, example):
+    graph = ua.function(body).trace(ua.TensorSpec(given, ua.float64))
+    assert graph.outputs[0].shape == expected
+    x = np.random.default_rng(0).normal(size=example)
+    assert_close(graph(x), ua.run(body, x))
+
+
+@pytest.mark.parametrize("body", [ua.unstack, lambda x: ua.split(ua.ones(12), rows(x))])
+def test_the_number_of_results_is_never_guessed(body):
+    with pytest.raises(ValueError, match="number of results depends on a size"):
+        ua.function(body).trace(ua.TensorSpec((None, 2), ua.float64))
