@@ -7,7 +7,8 @@ from unified_api.core.program import check_inputs, reapply
 from unified_api.core.source import origin
 from unified_api.gradients.cotangents import Cotangent, Cotangents, unmasked
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.reverse import Entry, Key
+from unified_api.gradients.reverse import Entry
+from unified_api.gradients.table import Key
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import is_pending_size

@@ -13,11 +13,10 @@ from unified_api.core.source import Location, origin, user_line
 from unified_api.core.trees import leaves
 from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, fit
-from unified_api.gradients.table import NO_GRADIENT, RULES, no_gradient
+from unified_api.gradients.table import NO_GRADIENT, RULES, Key, no_gradient
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.builder import subprogram
 
-Key: TypeAlias = int | None
 Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
 
 _next_key = itertools.count().__next__
@@ -107,7 +106,11 @@ def _values_read(
         return [not spec.inexact for spec in specs]
 
     def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
-        return leaves(RULES[op].pull_back([g], tensors[-1:], tensors[:-1], wanted, dict(attrs)))
+        for key, x in enumerate(tensors):
+            x._key = key
+        live = set(itertools.compress(itertools.count(), wanted))
+        found = RULES[op].pull_back([g], tensors[-1:], tensors[:-1], live, dict(attrs))
+        return leaves([gradient for _, gradient in found])
 
     try:
         program = subprogram(rule, (specs[-1], *specs))
@@ -152,24 +155,24 @@ def backpropagate(
     try:
         for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
-            gs: Any = []
-            wanted = []
-            for y in outputs:  # no comprehensions, which each cost a call
-                gs.append((cotangents.get if y._key in sources else cotangents.pop)(y._key, None))
-            for x in inputs:
-                wanted.append(x._key in live)
-            if True not in wanted or (gs[0] is None and all(g is None for g in gs)):
+            gs, unused = [], True
+            for y in outputs:  # no comprehension, which would cost a call for every op
+                g = cotangents.get(y._key) if y._key in sources else cotangents.pop(y._key, None)
+                gs.append(g)
+                unused = unused and g is None
+            if unused:
                 continue
             if locates and location is not None:
                 origin.set(Location(location.file, location.line, op.name))
-            if op not in RULES:
-                op, attrs = call_op, {"program": _definition(op, inputs, attrs)}
-            gs = RULES[op].pull_back(gs, outputs, inputs, wanted, attrs)
-            for x, want, g in zip(inputs, wanted, gs):
-                if want and g is not None:
-                    g = g if g.spec is x.spec else fit(g, x.spec)
-                    earlier = cotangents.get(x._key)
-                    cotangents[x._key] = g if earlier is None else accumulate(earlier, g)
+            if (rule := RULES.get(op)) is None:
+                if live.isdisjoint([x._key for x in inputs]):
+                    continue
+                rule, attrs = RULES[call_op], {"program": _definition(op, inputs, attrs)}
+            for x, g in rule.pull_back(gs, outputs, inputs, live, attrs):
+                if g.spec is not x.spec:
+                    g = fit(g, x.spec)
+                earlier = cotangents.get(x._key)
+                cotangents[x._key] = g if earlier is None else accumulate(earlier, g)
             g = earlier = None
     finally:
         origin.reset(token)

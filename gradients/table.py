@@ -3,19 +3,24 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from unified_api.core import OPS, Op, Tensors
+from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
 from unified_api.core.source import origin
 from unified_api.errors import GradientError
-from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, keep_mask, unmasked
+from unified_api.gradients.cotangents import Cotangent, Masked, keep_mask, unmasked
 
 Formula: TypeAlias = Callable[..., Any]
+Key: TypeAlias = int | None
+Found: TypeAlias = list[tuple[Tensor, Cotangent]]
 F = TypeVar("F", bound=Formula)
 
 
 class Rule(NamedTuple):
-    """`pull_back(gs, ys, xs, wanted, attrs)` gives a cotangent, or `None`, for each input."""
+    """`pull_back(gs, ys, xs, live, attrs)` gives pairs of an input that is live and its cotangent.
 
-    pull_back: Callable[..., Cotangents]
+    `live` holds the keys of the tensors that need one.
+    """
+
+    pull_back: Callable[..., Found]
     reaches: Sequence[bool] | None = None  # which inputs can get a gradient, unless all can
 
 
@@ -30,17 +35,13 @@ def define(name: str, *formulas: Formula | None) -> None:
     """
     op = OPS[name]
 
-    def pull_back(gs: Any, ys: Tensors, xs: Tensors, wanted: Sequence[bool], attrs: Any) -> Any:
-        found: list[Cotangent | None] = []
-        g, y = gs[0], ys[0]
-        for formula, want in zip(formulas, wanted):  # no comprehension: this runs for every op
-            if not want or formula is None:
-                found.append(None)
-            elif type(g) is not Masked:
-                found.append(formula(g, y, *xs, **attrs) if attrs else formula(g, y, *xs))
-            else:
-                gradient = formula(g.value, y, *xs, **attrs)
-                found.append(keep_mask(g, gradient) if op.elementwise else gradient)
+    def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
+        masked, found = type(g := gs[0]) is Masked, []
+        operands = (g.value if masked else g, ys[0]) + xs  # noqa: RUF005 - this runs for every op
+        for x, formula in zip(xs, formulas):
+            if x._key in live and formula is not None:
+                gradient = formula(*operands, **attrs) if attrs else formula(*operands)
+                found.append((x, keep_mask(g, gradient) if masked and op.elementwise else gradient))
         return found
 
     RULES[op] = Rule(pull_back, [formula is not None for formula in formulas])
@@ -54,9 +55,11 @@ def define_joint(name: str, *, masks: bool = False) -> Callable[[F], F]:
     """
 
     def register(formula: F) -> F:
-        def pull_back(gs: Any, ys: Tensors, xs: Tensors, wanted: Sequence[bool], attrs: Any) -> Any:
+        def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
+            wanted = [x._key in live for x in xs]
             gs = gs if masks else [None if g is None else unmasked(g) for g in gs]
-            return formula(gs, ys, xs, wanted, **attrs)
+            found = zip(xs, formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ())
+            return [(x, g) for x, g in found if g is not None and x._key in live]
 
         RULES[OPS[name]] = Rule(pull_back)
         return formula

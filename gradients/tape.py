@@ -23,7 +23,8 @@ from unified_api.errors import (
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.reverse import Key, Recorder, backpropagate, descendants, seeded
+from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
+from unified_api.gradients.table import Key
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj

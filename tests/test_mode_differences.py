@@ -55,6 +55,14 @@ def test_the_parts_of_a_complex_infinity():
     assert compiled.item().real == math.inf and not abs(compiled.item().imag) > 0
 
 
+def test_how_far_a_nan_in_a_filter_spreads():
+    filters = np.float32([np.nan, 1]).reshape(1, 2, 1, 1)
+    model = ua.grad(lambda x: ua.sum(ua.nn.conv2d(x, filters)))
+    eager, compiled = both(model, np.ones((1, 1, 3, 1), np.float32), other="jax-traced")
+    assert_close(eager.reshape(3), [np.nan, np.nan, 1])
+    assert np.isnan(compiled[0, 0, :2]).all() and not abs(compiled[0, 0, 2].item() - 1) > 0
+
+
 def test_python_side_effects():
     log, count = [], ua.Variable(0)
     model = ua.function(lambda: (log.append("ran"), count.assign_add(1)))

@@ -126,7 +126,7 @@ class Builder(AbstractContext):
         location = user_line()
         results = [self._new_value(spec, location, from_shapes) for spec in specs]
         sources, targets = [x.index for x in values], [y.index for y in results]
-        attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
+        attrs = MappingProxyType(attrs)
         self._nodes.append(Node(op, tuple(sources), attrs, tuple(targets), location))
         return tuple(map(Tensor, results, specs))
 

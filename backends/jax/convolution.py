@@ -19,6 +19,11 @@ def _convolve(a: Array, b: Array, layouts: str, shape: Ints, **geometry: Any) ->
     )
 
 
+def _padded(x: Array, slides: Slides) -> Array:
+    """XLA may skip padding of its own, and then a NaN that meets it is lost."""
+    return jnp.pad(x, [(0, 0), *(slide[3:] for slide in slides), (0, 0)])
+
+
 def _unseen(length: int, slide: Slide) -> int:
     """How many pixels at the end of a padded axis no window reaches."""
     size, stride, dilation, before, after = slide
@@ -28,14 +33,14 @@ def _unseen(length: int, slide: Slide) -> int:
 
 @kernel
 def conv2d(x: Array, filters: Array, slides: Slides) -> Array:
-    _, strides, dilations, before, after = zip(*slides)
+    _, strides, dilations, _, _ = zip(*slides)
     return _convolve(
-        x,
+        _padded(x, slides),
         filters,
         "NHWC HWIO NHWC",
         (*slid_shape(x.shape, slides)[:3], filters.shape[3]),
         window_strides=strides,
-        padding=list(zip(before, after)),
+        padding="VALID",
         rhs_dilation=dilations,
     )
 
@@ -62,14 +67,13 @@ def conv2d_input(g: Array, filters: Array, slides: Slides, shape: Ints) -> Array
 
 @kernel
 def conv2d_filters(x: Array, g: Array, slides: Slides, shape: Ints) -> Array:
-    _, strides, dilations, before, after = zip(*slides)
-    unseen = map(_unseen, x.shape[1:3], slides)
+    _, strides, dilations, _, _ = zip(*slides)
     return _convolve(
-        x,
+        _padded(x, slides),
         g,
         "CHWN IHWO HWNC",
         shape,
         window_strides=dilations,
-        padding=[(low, high - extra) for low, high, extra in zip(before, after, unseen)],
+        padding=[(0, -extra) for extra in map(_unseen, x.shape[1:3], slides)],
         rhs_dilation=strides,
     )

@@ -138,3 +138,13 @@ def test_transposed_convolutions_agree_between_backends(padding):
 
     args = normal(2, 7, 8, 2), normal(2, 3, 2, 3)
     assert_close(ua.run(model, *args, mode="jax-traced"), ua.run(model, *args, mode="numpy-eager"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_padding_is_zeros_even_against_nan(ua_mode, dtype):
+    images, corner = np.ones((1, 2, 2, 1), dtype), np.ones((3, 3, 1, 1), dtype)
+    corner[0, 0] = np.nan
+    model = lambda x, filters: ua.nn.conv2d(x, filters, 1, "SAME")
+    assert np.isnan(ua_mode.run(model, images, corner)).all()
+    gradient = ua.grad(lambda filters, weights: ua.sum(model(images, filters) * weights))
+    assert np.isnan(ua_mode.run(gradient, np.ones_like(corner), corner[None, :2, :2, 0])).all()

@@ -1,7 +1,5 @@
 """The attributes of ops, and checking them against what an op declares."""
 
-import types
-import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +8,7 @@ from unified_api.errors import ArgumentTypeError
 Attrs: TypeAlias = Mapping[str, Any]
 Ints: TypeAlias = tuple[int, ...]
 
-NO_ATTRS: Attrs = types.MappingProxyType({})
+NO_ATTRS: Attrs = {}  # a plain dict, whose truth the hot paths test sooner
 
 
 def check_attributes(declared: Attrs, given: Attrs) -> None:
@@ -25,7 +23,7 @@ def check_attributes(declared: Attrs, given: Attrs) -> None:
 def _conforms(value: object, hint: Any) -> bool:
     if isinstance(hint, type):
         return type(value) is int if hint is int else isinstance(value, hint)  # True is no size
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    origin, parts = getattr(hint, "__origin__", None), hint.__args__
     if origin is Literal:
         return value in parts
     if origin is not tuple:  # a union

@@ -159,6 +159,8 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     """The shape that all of these broadcast to."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     known = [shape for shape in shapes if shape is not None]
     result: list[int | None] = []
     for axis in range(-max(map(len, known), default=0), 0):

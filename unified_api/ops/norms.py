@@ -94,7 +94,7 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
         parts = (real(x), imag(x)) if x.dtype in dtypes.COMPLEX else (x,)
         first, *rest = (reductions.sum(square(p * scale), axes, keepdims=True) for p in parts)
         return where(vanishes, 0, sqrt(sum(rest, first)) / scale)
-    # XLA divides by way of the reciprocal, which must not underflow.
+    # An accelerator may divide by way of the reciprocal, which must not underflow.
     scale = where(vanishes, 1, minimum(peak, 1 / float(np.finfo(dtype).tiny)))
     ratios = abs(x) / scale
     terms = ratios**power if power > 1 else where(equal(ratios, 0), 0, ratios**power)

@@ -255,8 +255,8 @@ ROWS = [
             (ValueError, normal(1, 3, 3, 1), normal(2, 2, 1, 1), 1, "SAME", "HWCN"),
         ],
         large=lambda draw: [
-            (draw(4, 17, 16, 16), draw(3, 3, 16, 8), 2, "SAME"),
-            (draw(8, 9, 16, 16), draw(2, 3, 9, 4), 1, "VALID", "NCHW", (2, 1)),
+            (draw(4, 17, 16, 16), draw.finite(3, 3, 16, 8), 2, "SAME"),
+            (draw(8, 9, 16, 16), draw.finite(2, 3, 9, 4), 1, "VALID", "NCHW", (2, 1)),
         ],
     ),
     pool("avg_pool", np.sum, 0),
