@@ -1,5 +1,7 @@
 """Every Python block in the manual runs, and every example in a docstring gives what it shows."""
 
+from unittest import mock
+from unified_api.core import OPS
 import doctest
 import importlib
 import pkgutil
@@ -31,8 +33,9 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for block in blocks(page):
-        exec(compile(block, str(page), "exec"), vars(module))
+    with mock.patch.dict(OPS):  # a page may declare an op
+        for block in blocks(page):
+            exec(compile(block, str(page), "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

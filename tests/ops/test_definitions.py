@@ -12,6 +12,8 @@ from tests.ops.table import all_rows
 from tests.ops.table.row import Draw, normal
 from tests.ops.test_completeness import gradient_of
 from tests.released.test_releases import NAMES
+from unittest import mock
+import functools
 from unified_api.core import OPS, Layer
 from unified_api.core.context import expand, run_under
 from unified_api.testing import assert_close
@@ -144,10 +146,8 @@ def test_draws_and_checks_on_the_primitives():
 
 @pytest.fixture
 def user_op():
-    before = set(OPS)
-    yield lambda *args, **facts: ua.Op("users_own", *args, **facts)
-    for name in set(OPS) - before:
-        del OPS[name]
+    with mock.patch.dict(OPS):
+        yield functools.partial(ua.Op, "users_own")
 
 
 def test_a_definition_is_all_that_a_new_op_needs(ua_mode, user_op):
