@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self, final
 
-from unified_api.core import Attrs, Op, Operand, Tensor, Tensors, current
+from unified_api.core import Attrs, Op, Operand, Tensor, Tensors, Tree, current
 from unified_api.core.program import call_op
 from unified_api.core.spec import shapes_agree
 from unified_api.core.tensor import Cell
@@ -56,7 +56,7 @@ class GradientTape(Recorder):
         self._variables: set[Cell] | None = None  # those to follow, if not all
         self._state = {"active": False, "spent": False}  # shared with copies for other backends
 
-    def watch(self, *trees: Any) -> None:
+    def watch(self, *trees: Tree) -> None:
         """Follow these tensors from now on. Integer and boolean ones have no gradient."""
         for x in leaves(trees):
             if not isinstance(x, Operand):
@@ -104,7 +104,7 @@ class GradientTape(Recorder):
         super().__exit__(*exception)
 
     def gradient(
-        self, target: Any, sources: Any, cotangent: Any = None, unconnected: str = "none"
+        self, target: Tree, sources: Tree, cotangent: Tree = None, unconnected: str = "none"
     ) -> Any:
         """The gradient of `target` with respect to `sources`, as a tree like `sources`.
 

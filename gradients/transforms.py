@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from unified_api.core import Operand, Tensor, dtypes
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
+from unified_api.core.types import ArrayLike, Data, P, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.tape import GradientTape, flatten_seeds
 from unified_api.ops.conversion import arrays_to_tensors, cast, is_array, to_tensor
@@ -24,6 +25,15 @@ from unified_api.tracing.nested.control import scan
 
 Function: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | Sequence[int]
+Y = TypeVar("Y", covariant=True)
+
+
+class OfTensor(Protocol[P, Y]):  # as a `Callable`, it would make a lambda's parameter a tensor
+    def __call__(self, x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Y: ...
+
+
+class Derivative(Protocol[P, Y]):  # of such a function; an array or a float may be the tensor
+    def __call__(self, x: ArrayLike | complex, /, *args: P.args, **kwargs: P.kwargs) -> Y: ...
 
 
 class _Recording:
@@ -118,6 +128,16 @@ def _plain(tree: Any) -> Any:
     return map_leaves(lambda y: to_tensor(y) if is_array(y) else y, tree)
 
 
+@overload
+def value_and_grad(f: OfTensor[P, Data]) -> Derivative[P, tuple[Tensor, Tensor]]: ...  # type: ignore[overload-overlap]
+@overload
+def value_and_grad(
+    f: Callable[P, Data], argnums: Argnums = 0
+) -> Callable[P, tuple[Tensor, Any]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
 
@@ -139,6 +159,10 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     return differentiated
 
 
+@overload
+def grad(f: OfTensor[P, Data]) -> Derivative[P, Tensor]: ...  # type: ignore[overload-overlap]
+@overload
+def grad(f: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]: ...
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The gradient of a function with a real scalar value, for the arguments that `argnums` picks.
 
@@ -175,7 +199,7 @@ def _scalar(value: Any) -> Tensor:
     return y if y.ndim == 0 else ensure_shape(y, ())
 
 
-def vjp(f: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(f: Callable[..., R], *args: Tree) -> tuple[R, Callable[[Tree], tuple[Any, ...]]]:
     """`f(*args)`, and a function from a cotangent of that to a gradient for each argument.
 
     >>> y, pullback = ua.vjp(ua.multiply, 2.0, 5.0)
@@ -187,7 +211,7 @@ def vjp(f: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]
     return result, lambda cotangent: recording.pull_back(result, cotangent)
 
 
-def jvp(f: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[R, R]:
     """`f(*args)`, and its derivative along `tangents`, which has one tree for each argument.
 
     A pullback is linear in its cotangent, and this is its transpose.
@@ -202,11 +226,14 @@ def jvp(f: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any,
         return leaves_like(flatten(tuple(args))[1], pullback(cotangent), "jvp: the gradients")
 
     gradients, push_forward = vjp(transposed, zeros)
-    return result, push_forward([None if g is None else t for g, t in zip(gradients, directions)])[
-        0
-    ]
+    directions = [None if g is None else t for g, t in zip(gradients, directions)]
+    return result, push_forward(directions)[0]
 
 
+@overload
+def jacobian(f: OfTensor[P, Tensor]) -> Derivative[P, Tensor]: ...  # type: ignore[overload-overlap]
+@overload
+def jacobian(f: Callable[P, Tree], argnums: Argnums = 0) -> Callable[P, Any]: ...
 def jacobian(f: Function, argnums: Argnums = 0) -> Function:
     """The derivative of each output with respect to each input, of shape `(*y.shape, *x.shape)`.
 
@@ -243,6 +270,10 @@ def _unflatten_rows(rows: Tensor, y: Tensor) -> Tensor:
     return reshape(rows, y.spec.dims + rows.spec.dims[1:])
 
 
+@overload
+def hessian(f: OfTensor[P, Data]) -> Derivative[P, Tensor]: ...
+@overload
+def hessian(f: Callable[P, Data], argnums: Argnums = 0) -> Callable[P, Any]: ...
 def hessian(f: Function, argnums: Argnums = 0) -> Function:
     """The second derivatives of a function with a real scalar value.
 

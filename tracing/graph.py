@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
-from unified_api.core import Node, Program, Tensor, TensorSpec, current
+from unified_api.core import Node, Program, Tensor, TensorSpec, Tree, current
 from unified_api.core.spec import shapes_agree
 from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
@@ -76,7 +76,7 @@ class Graph:
         """The variables that it reads or assigns, generators' included, in order of first use."""
         return self._reads
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Tree, **kwargs: Tree) -> Any:
         return self._run(list(map(self._checked, self.parameters, self._match(args, kwargs))))
 
     def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

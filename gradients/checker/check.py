@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unified_api.core import Tree
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 from unified_api.gradients.checker.arguments import Call, function_name
@@ -20,7 +21,7 @@ from unified_api.tracing.function.modes import Mode, current_mode
 
 def gradient_report(
     f: Callable[..., Any],
-    *args: Any,
+    *args: Tree,
     kwargs: Mapping[str, Any] | None = None,
     vjp: Callable[..., Any] | None = None,
     engine: str | None = None,
@@ -98,7 +99,7 @@ def gradient_report(
     )
 
 
-def check_gradients(f: Callable[..., Any], *args: Any, **options: Any) -> GradientReport:
+def check_gradients(f: Callable[..., Any], *args: Tree, **options: Any) -> GradientReport:
     """`gradient_report`, which has the options, as an assertion. Returns the report on a pass.
 
     Raises:

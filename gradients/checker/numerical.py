@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import trees as structure
+from unified_api.core.types import P, Tree
 from unified_api.gradients.checker import ladder
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
@@ -20,9 +21,7 @@ from unified_api.ops.elementwise import real
 from unified_api.tracing.function.modes import current_mode
 
 
-def numerical_gradient(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0
-) -> Callable[..., Any]:
+def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
     """Like `grad`, but by finite differences, and of the sum of all outputs.
 
     The steps are chosen as the checker chooses them, at six or more calls of f per entry. At a

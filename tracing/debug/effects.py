@@ -11,7 +11,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Op, Operand, TensorSpec, dtypes
+from unified_api.core import Op, Operand, TensorSpec, Tree, dtypes
 from unified_api.core.static import Template, split
 from unified_api.core.trees import leaves, map_leaves, paths
 from unified_api.errors import ArgumentError, ArgumentTypeError
@@ -21,7 +21,7 @@ from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type,
 _dump_lock = threading.Lock()
 
 
-def print(*values: Any, **named: Any) -> None:
+def print(*values: Tree, **named: Tree) -> None:
     """Print a line to standard output each time this point is reached, traced or not.
 
     Values are tensors, trees or anything else. They are joined with spaces, unless the first is a
@@ -44,7 +44,7 @@ def print(*values: Any, **named: Any) -> None:
     print_op.apply(*map(to_tensor, tensors), text=text)
 
 
-def dump(folder: str | os.PathLike[str], /, *values: Any, **named: Any) -> None:
+def dump(folder: str | os.PathLike[str], /, *values: Tree, **named: Tree) -> None:
     """Write each tensor to a new .npy file each time this point is reached, traced or not.
 
     Files are named like `000012_loss.npy`: the number of the dump within the folder, then the

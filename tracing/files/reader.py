@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 def load(
     path: Path,
-    ops: Iterable[Any] | Mapping[str, Any] = (),
+    ops: Iterable[CustomOp] | Mapping[str, CustomOp] = (),
     *,
     types: Iterable[type] = (),
     dump_to: Path | None = None,

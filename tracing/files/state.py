@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, TensorSpec, dtypes
+from unified_api.core import Operand, Tensor, TensorSpec, Tree, dtypes
 from unified_api.core.backend import owner
 from unified_api.core.spec import shapes_agree
 from unified_api.core.trees import Structure, flatten
@@ -19,7 +19,7 @@ from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Path, expect
 
 
-def save_state(tree: Any, path: Path) -> None:
+def save_state(tree: Tree, path: Path) -> None:
     """Write a tree of tensors, arrays, variables, generators, numbers and strings to a file.
 
     It is plain safetensors, with keys such as `layers.0.weight`. The save is atomic.
@@ -41,7 +41,7 @@ def save_state(tree: Any, path: Path) -> None:
     container.write(path, "state", {"numbers": numbers, "values": values}, arrays)
 
 
-def load_state(path: Path, like: Any, *, strict: bool = True) -> Any:
+def load_state(path: Path, like: Tree, *, strict: bool = True) -> Any:
     """The tree `like` with the values that `save_state` wrote.
 
     Its variables and generators are assigned in place, and only once everything has been checked.

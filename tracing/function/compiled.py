@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, final, overload
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, final, overload
 
 from unified_api.core import Backend, ImmediateContext, Tensor, current
 from unified_api.core.backend import check_backend
@@ -20,6 +20,7 @@ from unified_api.core.immediate import is_on
 from unified_api.core.static import SLOT, split
 from unified_api.core.tensor import Placeholder
 from unified_api.core.trees import leaves
+from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
 from unified_api.ops.conversion import arrays_to_tensors
 from unified_api.tracing.builder import Value
@@ -35,6 +36,9 @@ from unified_api.tracing.function.signature import (
 )
 from unified_api.tracing.graph import Graph, TracingContext, trace
 
+Q = ParamSpec("Q")
+Names = Iterable[str | int] | str | int  # of parameters, or their positions
+
 CACHE_SIZE = 128
 _VARIANTS = 4  # graphs kept for one signature, so that toggling a flag does not retrace
 _TRACES_BEFORE_WARNING = 10
@@ -47,7 +51,7 @@ _VERIFY, _OFF = _encode("UNIFIED_API_VERIFY"), (None, _encode(""), _encode("0"))
 
 _run_eagerly: ContextVar[bool] = ContextVar("_run_eagerly", default=False)
 _outer_guards: ContextVar[list[Guard] | None] = ContextVar("outer_guards", default=None)
-_functions: weakref.WeakSet[Function] = weakref.WeakSet()
+_functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
 
 
 class _Entry(NamedTuple):
@@ -56,15 +60,10 @@ class _Entry(NamedTuple):
 
 
 @final
-class Function:
+class Function(Generic[P, R]):
     """What `function` returns. `trace_count` says how many times the Python body was traced."""
 
-    def __init__(
-        self,
-        body: Callable[..., Any],
-        backend: str | Backend | None,
-        dynamic: Iterable[str | int] | str | int,
-    ) -> None:
+    def __init__(self, body: Callable[P, R], backend: str | Backend | None, dynamic: Names) -> None:
         if not callable(body):
             raise ArgumentTypeError(f"function needs something to call, got {body!r}")
         check_backend(backend)
@@ -80,7 +79,7 @@ class Function:
         self._lock = threading.Lock()
         _functions.add(self)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._backend is None or is_on(self._backend):
             return self._call(args, kwargs)
         with self._context:
@@ -90,7 +89,7 @@ class Function:
     def _context(self) -> ImmediateContext:
         return ImmediateContext(self._backend)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         if _run_eagerly.get():
             return call_eagerly(self._body, args, kwargs)
         call = self._flatten(
@@ -99,9 +98,9 @@ class Function:
         graph = self._graph(call, args, kwargs)
         if _environment.get(_VERIFY) not in _OFF and not current().tracing:
             return self._verified(graph, call, args, kwargs)
-        return graph._run(call.tensors)
+        return graph._run(call.tensors)  # type: ignore[no-any-return]
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
         """The graph for these arguments, each a `TensorSpec` or an example value."""
         marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
         with eagerly(False):
@@ -160,7 +159,7 @@ class Function:
 
     def _verified(
         self, graph: Graph, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    ) -> R:
         """Run the body eagerly too, from the same state, and raise if the graph disagrees."""
         with Sandbox() as reference, eagerly(True):
             expected = call_eagerly(self._body, args, kwargs)
@@ -173,8 +172,14 @@ class Function:
                 "changed in place, Python's own random numbers, or a global deep in a helper. "
                 "Pass that as an argument, or keep it in a ua.Variable or ua.random.Generator."
             )
-        return graph._run(call.tensors)
+        return graph._run(call.tensors)  # type: ignore[no-any-return]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Function[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> _BoundFunction[Q, R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
 
@@ -183,20 +188,20 @@ class Function:
 
 
 @final
-class _BoundFunction:
+class _BoundFunction(Generic[P, R]):
     """A `function` as a method. `self` is static, so each instance has its own graphs."""
 
-    def __init__(self, function: Function, instance: object) -> None:
+    def __init__(self, function: Function[..., R], instance: object) -> None:
         self._function, self._instance = function, instance
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(self._instance, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> types.MethodType:
         return types.MethodType(self._function._body, self._instance)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
         graph = self._function.trace(self._instance, *args, **kwargs)
         # The graph is called as the method is, so without `self`.
         (instance, *rest), named = graph._arguments.structure.unflatten(graph._arguments.leaves)
@@ -211,16 +216,15 @@ class _BoundFunction:
 
 @overload
 def function(
-    body: Callable[..., Any],
-    /,
-    backend: str | Backend | None = None,
-    dynamic: Iterable[str | int] | str | int = (),
-) -> Function: ...
+    body: Callable[P, R], /, backend: str | Backend | None = None, dynamic: Names = ()
+) -> Function[P, R]: ...
 @overload
 def function(
-    *, backend: str | Backend | None = None, dynamic: Iterable[str | int] | str | int = ()
-) -> Callable[[Callable[..., Any]], Function]: ...
-def function(body: Any = None, /, backend: Any = None, dynamic: Any = ()) -> Any:
+    *, backend: str | Backend | None = None, dynamic: Names = ()
+) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def function(
+    body: Callable[P, R] | None = None, /, backend: str | Backend | None = None, dynamic: Names = ()
+) -> Any:
     """Compile a Python function. It is traced once for each signature; also a decorator.
 
     Arrays and tensors among the arguments, at any depth of a tree, are traced by shape and dtype.
@@ -250,7 +254,7 @@ def eagerly(value: bool) -> Iterator[None]:
         _run_eagerly.reset(token)
 
 
-def call_eagerly(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
     """Call the body as its graph would be called: arrays go in, and come out, as tensors."""
     args, kwargs = arrays_to_tensors((args, kwargs))
     return arrays_to_tensors(body(*args, **kwargs))

@@ -9,6 +9,7 @@ from typing import Any, Self, final
 from unified_api.core import ImmediateContext, current
 from unified_api.core.backend import entry_points
 from unified_api.core.immediate import current_backend, is_on
+from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
 from unified_api.tracing.function.compiled import call_eagerly, eagerly, function
 
@@ -47,7 +48,7 @@ class Mode(str):
         """Whether models run as graphs."""
         return self.endswith("-traced")
 
-    def run(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
         """Call the model once in this mode. Arrays arrive, and are returned, as tensors."""
         with entered(self):
             if self.traced:
@@ -102,7 +103,7 @@ def modes() -> tuple[Mode, ...]:
     )
 
 
-def run(model: Callable[..., Any], /, *args: Any, mode: str | None = None, **kwargs: Any) -> Any:
+def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwargs: Tree) -> R:
     """Call a model once in a mode. A traced mode traces each time; `function` keeps the graph.
 
     >>> ua.run(lambda x: x @ x, np.array([1.0, 2.0]), mode="jax-traced")

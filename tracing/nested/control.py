@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from unified_api.core import Op, Operand, Tensor, current, dtypes
 from unified_api.core.trees import flatten, map_leaves, paths
+from unified_api.core.types import Data, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
 from unified_api.ops.creation import arange
@@ -14,13 +15,13 @@ from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.nested.subgraphs import check_specs, traced_cond, traced_scan, traced_while
 
+Y = TypeVar("Y")
+
 # Has no gradient, so that a loop without `max_steps` refuses one in every mode alike.
 unbounded_loop_op = Op("unbounded_loop", lambda x: x, transparent=True)
 
 
-def cond(
-    pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
-) -> Any:
+def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *operands: Tree) -> R:
     """`if_true(*operands)` if `pred` holds, else `if_false(*operands)`. Only that branch runs.
 
     Both must give the same structure, shapes and dtypes.
@@ -30,19 +31,19 @@ def cond(
     """
     operands = arrays_to_tensors(operands)
 
-    def branch(function: Callable[..., Any]) -> Callable[[], Any]:
+    def branch(function: Callable[..., R]) -> Callable[[], R]:
         return lambda: _as_tensors(function(*operands))
 
     if type(pred) is not bool:
         pred = _predicate("cond", pred)
         if current().tracing:
-            return traced_cond(pred, branch(if_true), branch(if_false))
+            return traced_cond(pred, branch(if_true), branch(if_false))  # type: ignore[no-any-return]
     return branch(if_true if pred else if_false)()
 
 
 def while_loop(
-    cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, max_steps: int | None = None
-) -> Any:
+    cond: Callable[[Any], Any], body: Callable[[Any], R], state: Tree, max_steps: int | None = None
+) -> R:
     """Repeat `state = body(state)` while `cond(state)` holds, and at most `max_steps` times.
 
     The state keeps its structure, shapes and dtypes. It is differentiable only with `max_steps`.
@@ -52,7 +53,7 @@ def while_loop(
     """
     if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
         raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
-    carry = _Carry("while_loop", "state", state)
+    carry: _Carry[R] = _Carry("while_loop", "state", state)
 
     def test(leaves: Sequence[Tensor]) -> Tensor:
         return _predicate("while_loop", cond(carry.tree(leaves)))
@@ -72,13 +73,13 @@ def while_loop(
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any = None,
+    step: Callable[[Any, Any], tuple[R, Y]],
+    carry: Tree,
+    xs: Tree = None,
     *,
     length: int | Tensor | None = None,
     reverse: bool = False,
-) -> tuple[Any, Any]:
+) -> tuple[R, Y]:
     """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`; stack the `y`s.
 
     `xs` is a tree of tensors, or `None` with a `length`. Traced, the step is recorded once.
@@ -86,7 +87,7 @@ def scan(
     >>> ua.scan(lambda total, x: (total + x, total), 0, np.arange(1, 5))
     (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
     """
-    state = _Carry("scan", "carry", carry)
+    state: _Carry[R] = _Carry("scan", "carry", carry)
     sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
     used = len(sequences)
     if isinstance(length, Tensor) and is_pending_size(length):
@@ -113,7 +114,7 @@ def scan(
     return state.tree(leaves), map_leaves(lambda *column: stack(column), *rows)
 
 
-class _Carry:
+class _Carry(Generic[R]):
     """A tree that goes round a loop, and must come back as it went."""
 
     def __init__(self, name: str, role: str, tree: Any) -> None:
@@ -121,8 +122,8 @@ class _Carry:
         self._initial = _only_tensors(name, role, tree)
         self.first, self._structure = flatten(self._initial)
 
-    def tree(self, leaves: Sequence[Tensor]) -> Any:
-        return self._structure.unflatten(leaves)
+    def tree(self, leaves: Sequence[Tensor]) -> R:
+        return self._structure.unflatten(leaves)  # type: ignore[no-any-return]
 
     def leaves(self, tree: Any) -> list[Tensor]:
         rule = f"{self._name}: the {self._role} must come back as it went in"
@@ -131,7 +132,7 @@ class _Carry:
         )
 
 
-def _as_tensors(tree: Any) -> Any:
+def _as_tensors(tree: R) -> R:
     def convert(x: Any) -> Any:
         return to_tensor(x) if isinstance(x, Operand) or is_array(x) or scalar_type(x) else x
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, final, overload
+from typing import Any, Generic, NamedTuple, TypeAlias, final, overload
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from unified_api.core.source import Location
 from unified_api.core.static import SLOT, cell_contents, split
 from unified_api.core.tensor import Cell
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
+from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, GradientError
 from unified_api.ops.checks import demand
 from unified_api.ops.conversion import arrays_to_tensors, to_tensor
@@ -35,12 +36,14 @@ from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.variable import Variable
 from unified_api.tracing.graph import Graph, trace
 
+Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
+
 
 @final
-class CustomGradient:
+class CustomGradient(Generic[P, R]):
     """What `custom_gradient` returns."""
 
-    def __init__(self, body: Callable[..., Any], surrogate: bool) -> None:
+    def __init__(self, body: Body[P, R], surrogate: bool) -> None:
         if not callable(body):
             raise ArgumentTypeError(f"custom_gradient needs something to call, got {body!r}")
         functools.update_wrapper(self, body, updated=())
@@ -50,7 +53,7 @@ class CustomGradient:
         code = getattr(body, "__code__", None)
         self.location = code and Location(code.co_filename, code.co_firstlineno)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         args = map_leaves(lambda x: x.value if type(x) is Variable else x, arrays_to_tensors(args))
         with _Observer() as seen:
             returned = self.body(*args, **kwargs)
@@ -72,7 +75,7 @@ class CustomGradient:
             inputs += [x for x in dict.fromkeys(reachable) if x not in listed]
         call.inputs = tuple(inputs)
         counts = {"results": len(results), "arguments": len(arguments), "captured": len(captured)}
-        return call.results.fill(custom_gradient_op.apply(*inputs, backward=call, **counts))
+        return call.results.fill(custom_gradient_op.apply(*inputs, backward=call, **counts))  # type: ignore[no-any-return]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -81,12 +84,10 @@ class CustomGradient:
 
 
 @overload
-def custom_gradient(body: Callable[..., Any], /, *, surrogate: bool = False) -> CustomGradient: ...
+def custom_gradient(body: Body[P, R], /, *, surrogate: bool = False) -> CustomGradient[P, R]: ...
 @overload
-def custom_gradient(
-    *, surrogate: bool = False
-) -> Callable[[Callable[..., Any]], CustomGradient]: ...
-def custom_gradient(body: Any = None, /, *, surrogate: bool = False) -> Any:
+def custom_gradient(*, surrogate: bool = False) -> Callable[[Body[P, R]], CustomGradient[P, R]]: ...
+def custom_gradient(body: Body[P, R] | None = None, /, *, surrogate: bool = False) -> Any:
     """Decorate a function that returns `(result, backward)`.
 
     `backward(g)` returns a gradient, or `None`, for each positional argument; for one argument it
@@ -111,7 +112,7 @@ class Backward:
 
     def __init__(
         self,
-        function: CustomGradient,
+        function: CustomGradient[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         result: Any,

@@ -9,7 +9,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Op, Operand, TensorSpec, dtypes, make_spec
+from unified_api.core import Data, Op, Operand, TensorSpec, dtypes, make_spec
 from unified_api.core.source import user_line
 from unified_api.core.spec import broadcast_shape
 from unified_api.core.static import Template, split
@@ -40,14 +40,14 @@ class CustomOp:
         self.location = user_line()
         self._wants_outputs = vjp is not None and _has_parameter(vjp, "outputs")
 
-    def __call__(self, *args: Any, **attrs: Any) -> Any:
+    def __call__(self, *args: Data, **attrs: object) -> Any:
         options, tensors = split(attrs, Operand)
         if tensors:
             raise ArgumentTypeError(
                 f"{self.name}: keywords are static, so pass tensors as positional arguments"
             )
         operands = [x if scalar_type(x) else to_tensor(x) for x in args]
-        inputs = [
+        inputs: list[Any] = [
             cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands
         ]
         outputs = custom_op_op.apply(*inputs, op=self, options=options)

@@ -17,6 +17,7 @@ from unified_api.core.lowering import lower
 from unified_api.core.program import Program, map_programs, single_node
 from unified_api.core.spec import TensorSpec
 from unified_api.core.tensor import Array
+from unified_api.core.types import Device
 from unified_api.errors import BackendError
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Backend(ABC):
     array_types: frozenset[type]
     """The exact types that kernels take. Other arrays go through `accept` first."""
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Device = None) -> None:
         if device not in (None, "cpu"):
             raise BackendError(f"{type(self).__name__} runs on the device 'cpu', not {device!r}")
 

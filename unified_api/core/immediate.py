@@ -20,6 +20,7 @@ from unified_api.core.dtypes import DType
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
 from unified_api.core.tensor import Tensor, Tensors
+from unified_api.core.types import Device
 
 _CACHE_SIZE = 1 << 14
 
@@ -38,7 +39,7 @@ class ImmediateContext(AbstractContext):
     _native: frozenset[type] = frozenset()
     _plans: dict[Hashable, tuple[Kernel, Any]] = {}  # noqa: RUF012
 
-    def __init__(self, backend: str | Backend | None = None, *, device: Any = None) -> None:
+    def __init__(self, backend: str | Backend | None = None, *, device: Device = None) -> None:
         self._bind(get_backend(backend, device))
 
     def _bind(self, backend: Backend) -> Backend:

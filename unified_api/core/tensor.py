@@ -1,18 +1,16 @@
 """`Tensor`, and the base that it shares with everything usable as one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NoReturn, TypeAlias, final
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, final
 
 import numpy as np
 
 from unified_api.core.dtypes import DType
 from unified_api.core.spec import TensorSpec
+from unified_api.core.types import Axes, Data, Device, Index, Sizes, Type
 
 Array: TypeAlias = Any  # a backend's own array
-
-_Unary: TypeAlias = Callable[[Any], "Tensor"]
-_Binary: TypeAlias = Callable[[Any, Any], "Tensor"]
 
 
 class Operand:
@@ -29,9 +27,9 @@ class Operand:
         raise NotImplementedError
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> tuple[int, ...]:
         """A tuple of sizes. Under a partial trace, a size or the whole shape may be `None`."""
-        return self.spec.shape
+        return self.spec.shape  # type: ignore[return-value]
 
     @property
     def dtype(self) -> DType:
@@ -39,77 +37,62 @@ class Operand:
         return self.spec.dtype
 
     @property
-    def ndim(self) -> Any:
+    def ndim(self) -> int:
         """The number of axes, or `None` if that is unknown."""
-        return self.spec.ndim
+        return self.spec.ndim  # type: ignore[return-value]
 
     @property
-    def size(self) -> Any:
+    def size(self) -> int:
         """The number of elements, or `None` if that is unknown."""
-        return self.spec.size
+        return self.spec.size  # type: ignore[return-value]
 
     @property
-    def nbytes(self) -> Any:
+    def nbytes(self) -> int:
         """The bytes that the elements take, or `None` if that is unknown."""
-        return None if self.spec.size is None else self.spec.size * self.spec.dtype.itemsize
+        return None if self.spec.size is None else self.spec.size * self.spec.dtype.itemsize  # type: ignore[return-value]
 
-    __neg__: ClassVar[_Unary]
-    __pos__: ClassVar[_Unary]
-    __abs__: ClassVar[_Unary]
-    __invert__: ClassVar[_Unary]
-    __add__: ClassVar[_Binary]
-    __radd__: ClassVar[_Binary]
-    __sub__: ClassVar[_Binary]
-    __rsub__: ClassVar[_Binary]
-    __mul__: ClassVar[_Binary]
-    __rmul__: ClassVar[_Binary]
-    __truediv__: ClassVar[_Binary]
-    __rtruediv__: ClassVar[_Binary]
-    __floordiv__: ClassVar[_Binary]
-    __rfloordiv__: ClassVar[_Binary]
-    __mod__: ClassVar[_Binary]
-    __rmod__: ClassVar[_Binary]
-    __pow__: ClassVar[_Binary]
-    __rpow__: ClassVar[_Binary]
-    __matmul__: ClassVar[_Binary]
-    __rmatmul__: ClassVar[_Binary]
-    __and__: ClassVar[_Binary]
-    __rand__: ClassVar[_Binary]
-    __or__: ClassVar[_Binary]
-    __ror__: ClassVar[_Binary]
-    __xor__: ClassVar[_Binary]
-    __rxor__: ClassVar[_Binary]
-    __lshift__: ClassVar[_Binary]
-    __rlshift__: ClassVar[_Binary]
-    __rshift__: ClassVar[_Binary]
-    __rrshift__: ClassVar[_Binary]
-    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
-    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
-    __lt__: ClassVar[_Binary]
-    __le__: ClassVar[_Binary]
-    __gt__: ClassVar[_Binary]
-    __ge__: ClassVar[_Binary]
-    __getitem__: ClassVar[_Binary]
-    __iter__: ClassVar[Callable[[Any], Iterator["Tensor"]]]
-    __len__: ClassVar[Callable[[Any], int]]
-    __index__: ClassVar[Callable[[Any], int]]
-    __int__: ClassVar[Callable[[Any], int]]
-    __float__: ClassVar[Callable[[Any], float]]
-    __array__: ClassVar[Callable[..., np.ndarray]]
-    item: ClassVar[Callable[[Any], Any]]
-    tolist: ClassVar[Callable[[Any], Any]]
-    astype: ClassVar[Callable[..., "Tensor"]]
-    reshape: ClassVar[Callable[..., "Tensor"]]
-    sum: ClassVar[Callable[..., "Tensor"]]
-    mean: ClassVar[Callable[..., "Tensor"]]
-    to_device: ClassVar[Callable[..., "Tensor"]]
-    __array_namespace__: ClassVar[Callable[..., Any]]
-    __dlpack__: ClassVar[Callable[..., Any]]
-    __dlpack_device__: ClassVar[Callable[[Any], tuple[int, int]]]
+    if TYPE_CHECKING:
+
+        def __neg__(self) -> "Tensor": ...
+        def __add__(self, other: Data, /) -> "Tensor": ...
+        def __eq__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
+        def __ne__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
+        def __getitem__(self, key: Index | tuple[Index, ...], /) -> "Tensor": ...
+        def __iter__(self) -> Iterator["Tensor"]: ...
+        def __len__(self) -> int: ...
+        def __float__(self) -> float: ...
+        def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray: ...
+        def item(self) -> Any: ...
+        def astype(self, dtype: Type, /, *, copy: bool = ..., device: Device = ...) -> "Tensor": ...
+        def reshape(self, *shape: Sizes) -> "Tensor": ...
+        def sum(self, axis: Axes = ..., dtype: Type = ..., *, keepdims: bool = ...) -> "Tensor": ...
+        def to_device(self, device: Device, /, *, stream: None = None) -> "Tensor": ...
+        def __array_namespace__(self, *, api_version: str | None = None) -> Any: ...
+        def __dlpack__(self, **options: Any) -> Any: ...
+        def __dlpack_device__(self) -> tuple[int, int]: ...
+
+        __pos__ = __abs__ = __invert__ = __neg__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __add__
+        __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __add__
+        __rxor__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __index__ = __int__ = __len__
+        tolist, mean = item, sum
+
     T: "Tensor"
     mT: "Tensor"
-    at: Any
-    device: Any
+    at: "Indexer"
+    device: Device
+
+
+class Indexer(Protocol):  # `x.at`, which `ops/updates.py` implements
+    def __getitem__(self, key: Index | tuple[Index, ...], /) -> "Updater": ...
+
+
+class Updater(Protocol):
+    def set(self, value: Data, /) -> "Tensor": ...
+    def add(self, value: Data, /) -> "Tensor": ...
 
 
 class Tensor(Operand):

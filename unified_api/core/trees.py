@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import optree
 
+from unified_api.core.types import Tree
 from unified_api.errors import ArgumentTypeError
 
 Structure: TypeAlias = optree.PyTreeSpec
@@ -43,7 +44,7 @@ def leaf(cls: C) -> C:
     return cls
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Tree) -> list[Any]:
     """The leaves of a tree, in order. Dicts keep their insertion order."""
     return flatten(tree)[0]
 
@@ -64,7 +65,7 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
         ) from None
 
 
-def map_leaves(f: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def map_leaves(f: Callable[..., Tree], tree: Tree, *others: Tree) -> Any:
     """A tree of `f` applied to each leaf, and to the matching leaves of `others`.
 
     >>> ua.tree.map(lambda a, b: a + b, {"w": [1, 2]}, {"w": [10, 20]})

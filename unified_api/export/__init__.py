@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unified_api.core.backend import get_backend
+from unified_api.core.types import Data, Tree
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.escapes import refuse_if_recorded, values
@@ -30,7 +31,7 @@ def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
     return jax_function.as_function(_checked("to_jax", graph), stateful)
 
 
-def to_jax_array(x: Any) -> Any:
+def to_jax_array(x: Data) -> Any:
     """A tensor as a `jax.Array`. One that JAX computed stays where it is, sharded or not."""
     tensor = to_tensor(x)
     refuse_if_recorded(tensor, "to_jax_array")
@@ -38,7 +39,7 @@ def to_jax_array(x: Any) -> Any:
     return data if backend.owns(data) else backend.place(values(tensor, "to_jax_array"))
 
 
-def to_stablehlo(graph: Graph, /, *args: Any, stateful: bool = False, **kwargs: Any) -> str:
+def to_stablehlo(graph: Graph, /, *args: Tree, stateful: bool = False, **kwargs: Tree) -> str:
     """The text of a StableHLO module whose `main` is `to_jax` of the graph, on flat tensors.
 
     A graph with partial shapes needs its arguments too, as specs or examples, to fix the sizes.

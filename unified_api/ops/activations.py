@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unified_api.core import Ints, Op, Tensor, dtypes
+from unified_api.core import Axes, Data, Ints, Op, Tensor, dtypes
 from unified_api.errors import DTypeError
 from unified_api.ops.checks import typed, with_axes
 from unified_api.ops.conversion import cast, promote
@@ -33,17 +33,17 @@ softmax_op, log_softmax_op = (
 )
 
 
-def sigmoid(x: Any, /) -> Tensor:
+def sigmoid(x: Data, /) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return _activate(sigmoid_op, x)
 
 
-def softplus(x: Any, /) -> Tensor:
+def softplus(x: Data, /) -> Tensor:
     """`log(1 + exp(x))`. It does not overflow."""
     return _activate(softplus_op, x)
 
 
-def log_sigmoid(x: Any, /) -> Tensor:
+def log_sigmoid(x: Data, /) -> Tensor:
     """`log(sigmoid(x))`, accurate where the sigmoid rounds to 0 or 1.
 
     >>> ua.grad(ua.nn.log_sigmoid)(0.0)
@@ -53,19 +53,19 @@ def log_sigmoid(x: Any, /) -> Tensor:
     return -softplus(-tensor)
 
 
-def silu(x: Any, /) -> Tensor:
+def silu(x: Data, /) -> Tensor:
     """`x * sigmoid(x)`, which is also called swish."""
     return _activate(silu_op, x)
 
 
-def gelu(x: Any, /, approximate: bool = False) -> Tensor:
+def gelu(x: Data, /, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or with `approximate`, its tanh form."""
     (tensor,) = real_floats("gelu", x)
     return _activate(approximate_gelu_op if approximate else gelu_op, tensor)
 
 
 @deferrable
-def softmax(x: Any, /, axis: Any = -1) -> Tensor:
+def softmax(x: Data, /, axis: Axes = -1) -> Tensor:
     """`exp(x)` scaled to sum to 1 along the axis. It does not overflow.
 
     >>> ua.nn.softmax(np.array([1000.0, 1000.0, -np.inf]))
@@ -75,7 +75,7 @@ def softmax(x: Any, /, axis: Any = -1) -> Tensor:
 
 
 @deferrable
-def log_softmax(x: Any, /, axis: Any = -1) -> Tensor:
+def log_softmax(x: Data, /, axis: Axes = -1) -> Tensor:
     """`log(softmax(x))`, accurate where the softmax rounds to 0 or 1."""
     return _normalize(log_softmax_op, x, axis)
 

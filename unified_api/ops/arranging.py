@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Tensor, current, dtypes
+from unified_api.core import Axes, Data, Sizes, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.conversion import scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
@@ -19,7 +19,7 @@ _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 @deferrable
-def flip(x: Any, /, axis: Any = None) -> Tensor:
+def flip(x: Data, /, axis: Axes = None) -> Tensor:
     """`x` reversed along the given axes; by default, along all."""
     tensor = to_tensor(x)
     dims = tensor.spec.dims
@@ -29,7 +29,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
 
 
 @deferrable
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
+def roll(x: Data, /, shift: Sizes, axis: Axes = None) -> Tensor:
     """`x` shifted along axes, with what leaves one end entering at the other.
 
     By default the flattened `x` is rolled, and its shape restored.
@@ -50,7 +50,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
 
 
 @deferrable
-def tile(x: Any, repetitions: Any, /) -> Tensor:
+def tile(x: Data, repetitions: Sizes, /) -> Tensor:
     """Copies of `x` laid side by side, so many along each axis, counted from the last."""
     tensor, counts = to_tensor(x), as_sizes("tile", repetitions)
     if min(counts, default=0) < 0:
@@ -62,7 +62,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
 
 
 @deferrable
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: Data, repeats: Data, /, axis: int | None = None) -> Tensor:
     """Each slice along an axis, so many times in a row; by default, of the flattened `x`.
 
     `repeats` is one count, or one for each slice. Under a trace it must not be a traced tensor.
@@ -88,7 +88,9 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
 
 
 @deferrable
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(
+    x: Data, /, pad_width: Data, mode: str = "constant", *, constant_values: Data = 0
+) -> Tensor:
     """`x` with elements added before and after each axis, as in NumPy.
 
     `pad_width` and `constant_values` are one number, one (before, after) pair, or a pair for each
@@ -153,7 +155,7 @@ def _items(x: Any) -> list[Any]:
 
 
 @deferrable
-def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
+def split(x: Data, indices_or_sections: Sizes, /, axis: int = 0) -> list[Tensor]:
     """`x` cut along an axis: into so many equal parts, or before each of the given indices.
 
     >>> ua.split(ua.arange(5), [2])
@@ -163,7 +165,7 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
     axis = as_axis("split", axis, tensor.spec.rank)
     size = tensor.spec.dims[axis]
     if _is_sequence(indices_or_sections) or isinstance(indices_or_sections, range):
-        cuts = [as_int("split", "an index", index) for index in indices_or_sections]
+        cuts = [as_int("split", "an index", index) for index in indices_or_sections]  # type: ignore[union-attr]
     else:
         count = as_int("split", "the number of sections", indices_or_sections)
         if count <= 0 or size % count:

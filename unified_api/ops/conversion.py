@@ -11,6 +11,7 @@ from unified_api.core.context import misfit
 from unified_api.core.spec import equal_shape
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
+from unified_api.core.types import R
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ShapeError
 from unified_api.ops.checks import demand, typed
 
@@ -89,7 +90,7 @@ def holds_tensors(x: Any) -> bool:
     return any(issubclass(kind, Operand) for kind in set(map(type, flatten(x)[0])))
 
 
-def arrays_to_tensors(tree: Any) -> Any:
+def arrays_to_tensors(tree: R) -> R:
     """The tree with its arrays as tensors. Other leaves stay as they are."""
     leaves, structure = flatten(tree)
     arrays = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and is_array(x)]

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Ints, Op, Tensor, TensorSpec, current, dtypes
+from unified_api.core import Data, Ints, Op, Sizes, Tensor, TensorSpec, current, dtypes
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.checks import demand, transposed, typed
 from unified_api.ops.conversion import cast, promote
@@ -16,6 +16,7 @@ from unified_api.ops.shapes import as_int
 # How a window slides along one axis: (size, stride, dilation, padding before, padding after).
 Slide: TypeAlias = tuple[int, int, int, int, int]
 Slides: TypeAlias = tuple[Slide, Slide]
+Pads: TypeAlias = str | Data  # "VALID", "SAME", an integer or pairs of them
 
 
 def positions(length: int, slide: Slide) -> int:
@@ -76,12 +77,12 @@ max_pool_op = Op(
 
 @deferrable
 def conv2d(
-    x: Any,
-    filters: Any,
-    strides: Any = 1,
-    padding: Any = "VALID",
+    x: Data,
+    filters: Data,
+    strides: Sizes = 1,
+    padding: Pads = "VALID",
     data_format: str = "NHWC",
-    dilations: Any = 1,
+    dilations: Sizes = 1,
 ) -> Tensor:
     """Slide filters of shape `(height, width, in_channels, out_channels)` over a batch of images.
 
@@ -107,7 +108,7 @@ def conv2d(
 
 @deferrable
 def avg_pool(
-    x: Any, ksize: Any, strides: Any = None, padding: Any = "VALID", data_format: str = "NHWC"
+    x: Data, ksize: Sizes, strides: Sizes = None, padding: Pads = "VALID", data_format: str = "NHWC"
 ) -> Tensor:
     """The mean of each window of `ksize` pixels. Padding does not count toward it.
 
@@ -124,7 +125,7 @@ def avg_pool(
 
 @deferrable
 def max_pool(
-    x: Any, ksize: Any, strides: Any = None, padding: Any = "VALID", data_format: str = "NHWC"
+    x: Data, ksize: Sizes, strides: Sizes = None, padding: Pads = "VALID", data_format: str = "NHWC"
 ) -> Tensor:
     """The largest pixel of each window. Ties share the gradient evenly, and padding never wins.
 

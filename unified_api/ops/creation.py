@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, current, dtypes
+from unified_api.core import Data, Device, Operand, Size, Sizes, Tensor, Type, current, dtypes
+from unified_api.core.types import Maybe
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.casting import asarray, astype
 from unified_api.ops.conversion import cast, promote, to_tensor
@@ -17,23 +18,23 @@ from unified_api.ops.shapes import as_int, as_sizes, ensure_shape
 from unified_api.ops.shapes import shape as shape_of
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def full(shape: Sizes, fill_value: Data, dtype: Type = None, *, device: Device = None) -> Tensor:
     """A tensor with one value everywhere."""
     tensor = broadcast_to(asarray(fill_value, dtype=dtype), shape)
     return tensor if device is None else to_device(tensor, device)
 
 
-def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def zeros(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def ones(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return full(shape, 1.0, dtype, device=device)
 
 
-def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def full_like(x: Data, /, fill_value: Data, dtype: Type = None, *, device: Device = None) -> Tensor:
     """One value everywhere, in the shape and by default the dtype of `x`."""
     like = x if isinstance(x, Operand) else to_tensor(x)
     dtype = like.dtype if dtype is None else dtype
@@ -43,29 +44,29 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     return ensure_shape(full(shape_of(like), fill_value, dtype, device=device), like.shape)
 
 
-def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+def zeros_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
     """Zeros in the shape and by default the dtype of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+def ones_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
     """Ones in the shape and by default the dtype of `x`."""
     return full_like(x, 1, dtype, device=device)
 
 
-def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+def empty(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
     """The same as `zeros`, since a tensor cannot be filled in later."""
     return zeros(shape, dtype, device=device)
 
 
-def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
+def empty_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
     """The same as `zeros_like`."""
     return zeros_like(x, dtype, device=device)
 
 
 @deferrable
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
+    start: Data, /, stop: Maybe = None, step: Data = 1, *, dtype: Type = None, device: Device = None
 ) -> Tensor:
     """Evenly spaced values from `start` up to but not including `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
@@ -73,7 +74,7 @@ def arange(
     if step == 0:
         raise ArgumentError("arange: the step must not be 0")
     if all(type(n) is int for n in bounds):
-        values = _integer_range(range(start, stop, step), dtype)
+        values = _integer_range(range(start, stop, step), dtype)  # type: ignore[arg-type]
     else:
         values = np.arange(start, stop, step, dtype=np.float64)
     return asarray(values, dtype=dtype, device=device)
@@ -109,13 +110,13 @@ def _integer_range(numbers: range, dtype: Any) -> np.ndarray:
 
 @deferrable
 def linspace(
-    start: Any,
-    stop: Any,
+    start: Data,
+    stop: Data,
     /,
-    num: Any = 50,
+    num: Size = 50,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: Type = None,
+    device: Device = None,
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced values along a new first axis. `start` and `stop` may be tensors."""
@@ -139,7 +140,13 @@ def linspace(
 
 @deferrable
 def eye(
-    n_rows: Any, n_cols: Any = None, /, k: int = 0, *, dtype: Any = None, device: Any = None
+    n_rows: Size,
+    n_cols: Size | None = None,
+    /,
+    k: int = 0,
+    *,
+    dtype: Type = None,
+    device: Device = None,
 ) -> Tensor:
     """Ones on diagonal `k`, which is above the main one if `k` is positive, and zeros elsewhere."""
     shape = as_sizes("eye", (n_rows, n_rows if n_cols is None else n_cols))
@@ -150,14 +157,14 @@ def eye(
 
 
 @deferrable
-def tril(x: Any, /, k: int = 0) -> Tensor:
+def tril(x: Data, /, k: int = 0) -> Tensor:
     """`x` with zeros above diagonal `k` of its last two axes."""
     tensor = to_tensor(x)
     return where(greater_equal(*_diagonal("tril", tensor.spec.dims, k)), tensor, False)
 
 
 @deferrable
-def triu(x: Any, /, k: int = 0) -> Tensor:
+def triu(x: Data, /, k: int = 0) -> Tensor:
     """`x` with zeros below diagonal `k` of its last two axes."""
     tensor = to_tensor(x)
     return where(less_equal(*_diagonal("triu", tensor.spec.dims, k)), tensor, False)
@@ -173,7 +180,7 @@ def _diagonal(name: str, shape: tuple[int, ...], k: int) -> tuple[Tensor, Tensor
 
 
 @deferrable
-def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*arrays: Data, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector spread over the grid of them all. With "xy", the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")

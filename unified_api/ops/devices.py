@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Backend, Op, Operand, Tensor, current
+from unified_api.core import Backend, Data, Device, Op, Operand, Tensor, current
 from unified_api.core.backend import entry_points, get_backend, owner
 from unified_api.core.immediate import current_backend
 from unified_api.core.tensor import Placeholder
@@ -22,7 +22,7 @@ moved_op = Op(
 )
 
 
-def device_of(x: Operand) -> Any:
+def device_of(x: Operand) -> Device:
     """Where the values are: "cpu" on the host, else what their backend says; traced, `None`."""
     data = x._tensor()._data
     return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
@@ -48,7 +48,7 @@ def device_beside(x: Operand) -> Any:
     return x.device if x.device in current_backend().devices() else None
 
 
-def to_device(x: Any, device: Any, /, *, stream: Any = None) -> Tensor:
+def to_device(x: Data, device: Device, /, *, stream: None = None) -> Tensor:
     """`x` on a device. Gradients flow back to where it was.
 
     A graph runs on one device as a whole, so under a trace this only checks that the device exists.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Array, Operand, Tensor, dtypes
+from unified_api.core import Array, Device, Operand, Tensor, dtypes
 from unified_api.core.backend import backend_class, entry_points, owner
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, ExchangeError
@@ -14,7 +14,7 @@ from unified_api.ops.casting import asarray
 _CPU = 1  # DLPack's code for host memory
 
 
-def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
     """A tensor that shares the memory of another library's array, such as a `torch.Tensor`.
 
     >>> array = np.arange(3.0)

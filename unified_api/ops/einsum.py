@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Axes, Data, Size, Tensor, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
@@ -29,7 +29,7 @@ class _Term(NamedTuple):
 
 
 @deferrable
-def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
+def einsum(subscripts: str, /, *operands: Data, optimize: bool | str = True) -> Tensor:
     """A sum of products, written with a letter for each axis, as in NumPy.
 
     Without `->`, the result has the letters that occur once, in alphabetical order. A letter that
@@ -67,7 +67,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
 
 
 @deferrable
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
+def tensordot(x1: Data, x2: Data, /, axes: Size | Sequence[Axes] = 2) -> Tensor:
     """The sum of products over the last `axes` axes of `x1` and the first `axes` of `x2`.
 
     `axes` may instead be two sequences, which pair axes of `x1` with axes of `x2`.

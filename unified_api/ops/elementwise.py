@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.core import DType, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, DType, Maybe, Op, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL,
@@ -54,11 +54,11 @@ def elementwise_op(
 
 def unary(
     name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
-) -> Callable[[Any], Tensor]:
+) -> Callable[[Data], Tensor]:
     """Declare an op of one input. If it takes only inexact dtypes, integers become float64."""
     op, inexact = elementwise_op(name, accepts, result, **facts), accepts <= INEXACT
 
-    def function(x: Any, /) -> Tensor:
+    def function(x: Data, /) -> Tensor:
         if type(x) is not Tensor or (inexact and not x.spec.inexact):
             (x,) = promote(name, x, inexact=inexact)
         return current().execute(op, (x,), NO_ATTRS)[0]
@@ -68,7 +68,7 @@ def unary(
 
 def binary(
     name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
-) -> Callable[[Any, Any], Tensor]:
+) -> Callable[[Data, Data], Tensor]:
     """Declare an op of two inputs, which are promoted and broadcast together."""
     op, inexact = elementwise_op(name, accepts, result, inputs=2, **facts), accepts <= INEXACT
 
@@ -86,6 +86,7 @@ def binary(
             x1, x2 = promote(name, x1, x2, inexact=inexact)
         return context.execute(op, (x1, x2), NO_ATTRS)[0]
 
+    function.__annotations__.update(x1=Data, x2=Data)  # mypy cannot follow `kind1` and `kind2`
     return _named(function, name, doc)
 
 
@@ -179,7 +180,7 @@ imag = unary("imag", NUMERIC, "The imaginary part.", real_dtype, linear=True)
 _conj = elementwise_op("conj", COMPLEX, linear=True)
 
 
-def conj(x: Any, /) -> Tensor:
+def conj(x: Data, /) -> Tensor:
     """The complex conjugate."""
     tensor = to_tensor(x)
     return _conj(tensor) if tensor.spec.dtype in COMPLEX else tensor
@@ -197,31 +198,31 @@ integer_pow_op = Op(
 fractional_pow_op = elementwise_op("fractional_pow", INEXACT, inputs=2)
 
 
-def pow(x1: Any, x2: Any, /) -> Tensor:
+def pow(x1: Data, x2: Data, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative integer power raises, as the result is no integer.
 
     >>> ua.pow(np.array([1.0, 2.0]), -2)
     Tensor([1.  , 0.25], dtype=float64)
     """
-    number = type(x2) is int or type(x2) is float
-    if not (number and type(x1) is Tensor and x1.spec.inexact):
+    number = x2 if type(x2) is int or type(x2) is float else None
+    if number is None or type(x1) is not Tensor or not x1.spec.inexact:
         x1, exponent = promote("pow", x1, x2)
-        if x1.dtype in dtypes.SIGNED and not (number and x2 >= 0):
+        if x1.dtype in dtypes.SIGNED and not (number is not None and number >= 0):
             message = "pow: integers cannot have negative powers; convert one side with astype"
             require(exponent >= 0, ArgumentError, message)
-            number = False
-        if not number:
+            number = None
+        if number is None:
             return pow_op(x1, exponent)
-    if x2 == 2:
+    if number == 2:
         return square(x1)
-    if x2 % 1:
+    if number % 1:
         return fractional_pow_op(x1, cast(x2, x1.dtype))
-    if -_MULTIPLIED_POWERS <= x2 <= _MULTIPLIED_POWERS:
-        return integer_pow_op(x1, exponent=int(x2))
+    if -_MULTIPLIED_POWERS <= number <= _MULTIPLIED_POWERS:
+        return integer_pow_op(x1, exponent=int(number))
     return pow_op(*promote("pow", x1, x2))
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Data, /, min: Maybe = None, max: Maybe = None) -> Tensor:
     """`x` held between the bounds. On a bound it shares the gradient evenly, as in `maximum`.
 
     The result has the dtype of `x`, unless float bounds make floats of integers.
@@ -252,7 +253,7 @@ def _infer_where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorS
 where_op = Op("where", _infer_where, elementwise=True, linear=True)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+def where(condition: Data, x1: Data, x2: Data, /) -> Tensor:
     """`x1` where the condition holds, and `x2` elsewhere.
 
     An elementwise branch adds nothing to the gradient where it is not selected, even if its slope

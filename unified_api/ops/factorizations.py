@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, Maybe, Op, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.spec import broadcast_shape, broadcast_together, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
 from unified_api.ops import reductions
@@ -88,7 +88,7 @@ undefined_slope_op = Op("undefined_slope", _infer_masked, elementwise=True, tran
 
 
 @deferrable
-def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: Data, /, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ conj(L).mT == x` or, with `upper`, its adjoint.
 
     As in `eigh`, both triangles of `x` are read. It raises `LinAlgError` unless `x` is positive
@@ -105,7 +105,7 @@ def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
 
 
 @deferrable
-def eigh(x: Any, /) -> EigResult:
+def eigh(x: Data, /) -> EigResult:
     """The eigenvalues of a Hermitian matrix in ascending order, and its eigenvectors as columns.
 
     `x` is averaged with its conjugate transpose, so its gradient is Hermitian too. The eigenvector
@@ -121,14 +121,14 @@ def eigh(x: Any, /) -> EigResult:
 
 
 @deferrable
-def eigvalsh(x: Any, /) -> Tensor:
+def eigvalsh(x: Data, /) -> Tensor:
     """The eigenvalues that `eigh` gives. A second derivative at repeated ones may raise."""
     a, dtype = _hermitian("eigvalsh", x)
     return cast(eigvalsh_op(a), dtypes.real_dtype(dtype))
 
 
 @deferrable
-def eig(x: Any, /) -> EigResult:
+def eig(x: Data, /) -> EigResult:
     """The eigenvalues, sorted by real and then imaginary part, and unit eigenvectors as columns.
 
     Both are complex. No gradient is provided; `eigh` has one.
@@ -138,13 +138,13 @@ def eig(x: Any, /) -> EigResult:
 
 
 @deferrable
-def eigvals(x: Any, /) -> Tensor:
+def eigvals(x: Data, /) -> Tensor:
     """The eigenvalues that `eig` gives. No gradient is provided; `eigvalsh` has one."""
     return eigvals_op(as_matrices("eigvals", x, square=True)[0])
 
 
 @deferrable
-def qr(x: Any, /, mode: str = "reduced") -> QRResult:
+def qr(x: Data, /, mode: str = "reduced") -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose diagonal is not negative.
 
     With `mode="complete"`, `Q` is square. A gradient raises if the leading columns of `x` are
@@ -160,7 +160,7 @@ def qr(x: Any, /, mode: str = "reduced") -> QRResult:
 
 
 @deferrable
-def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
+def svd(x: Data, /, full_matrices: bool = True) -> SVDResult:
     """`U`, `S` and `Vh` with `(U * S) @ Vh == x`, and the singular values in descending order.
 
     With `full_matrices`, more vectors make `U` and `Vh` square. A gradient raises if it needs a
@@ -177,14 +177,14 @@ def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
 
 
 @deferrable
-def svdvals(x: Any, /) -> Tensor:
+def svdvals(x: Data, /) -> Tensor:
     """The singular values that `svd` gives. A second derivative at repeated ones may raise."""
     a, dtype = as_matrices("svdvals", x)
     return cast(svdvals_op(a), dtypes.real_dtype(dtype))
 
 
 @deferrable
-def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
+def matrix_rank(x: Data, /, *, rtol: Maybe = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest.
 
     `rtol` broadcasts against the leading axes. By default it is `max(rows, columns) * eps`.
@@ -195,7 +195,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
 
 
 @deferrable
-def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
+def pinv(x: Data, /, *, rtol: Maybe = None) -> Tensor:
     """The pseudo-inverse, which takes the singular values that `matrix_rank` does not count as 0.
 
     Its derivative is that at constant rank.
@@ -230,8 +230,7 @@ def _tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
             f"{name}: rtol must broadcast against the leading axes of {a.shape}, "
             f"got shape {tolerance.shape}"
         )
-    column: Tensor = cast(tolerance, dtype)[..., None]
-    return column
+    return cast(tolerance, dtype)[..., None]
 
 
 def _hermitian(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
@@ -241,8 +240,7 @@ def _hermitian(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
 
 
 def _aligned(columns: Tensor) -> Tensor:
-    aligned: Tensor = columns * _phases(columns)
-    return aligned
+    return columns * _phases(columns)
 
 
 def _phases(columns: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Discrete Fourier transforms. Each op works on one axis, and the functions chain them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from unified_api.core import Op, Tensor, TensorSpec, dtypes, make_spec
+from unified_api.core.types import Axes, Data, Device, Size, Sizes, Type
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import roll
 from unified_api.ops.casting import asarray
@@ -17,6 +18,7 @@ from unified_api.ops.indexing import slice_axis, unslice_op
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
 
+Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 # For each `norm`, the one under which the transform in the other direction has the same scale.
 OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -45,7 +47,7 @@ rfft_op, irfft_op = _transform("rfft", to_half=True), _transform("irfft", from_h
 
 
 @deferrable
-def fft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def fft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The discrete Fourier transform along an axis, which is first cut or padded to `n` points.
 
     `norm` says which direction divides by `n`: "backward", "forward", or "ortho" for `sqrt(n)` in
@@ -58,37 +60,37 @@ def fft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward")
 
 
 @deferrable
-def ifft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def ifft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `fft`."""
     return _along("ifft", ifft_op, x, n, axis, norm)
 
 
 @deferrable
-def rfft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def rfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The first `n // 2 + 1` terms of the `fft` of a real signal, which determine the rest."""
     return _along("rfft", rfft_op, x, n, axis, norm)
 
 
 @deferrable
-def irfft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def irfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfft`. The result has `n` points; by default, `2 * (x.shape[axis] - 1)`."""
     return _along("irfft", irfft_op, x, n, axis, norm)
 
 
 @deferrable
-def hfft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def hfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real `fft` of a Hermitian signal, given its first half. `n` is as in `irfft`."""
     return _along("hfft", irfft_op, conj(x), n, axis, OPPOSITE[_as_norm("hfft", norm)])
 
 
 @deferrable
-def ihfft(x: Any, /, n: Any = None, axis: int = -1, norm: str | None = "backward") -> Tensor:
+def ihfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `hfft`."""
     return conj(_along("ihfft", rfft_op, x, n, axis, OPPOSITE[_as_norm("ihfft", norm)]))
 
 
 @deferrable
-def fftn(x: Any, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Tensor:
+def fftn(x: Data, /, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """`fft` along each of the axes; by default, the last `len(s)`, or all.
 
     `s` has the number of points for each axis, or -1 to keep its size.
@@ -97,45 +99,45 @@ def fftn(x: Any, /, s: Any = None, axes: Any = None, norm: str | None = "backwar
 
 
 @deferrable
-def ifftn(x: Any, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Tensor:
+def ifftn(x: Data, /, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `fftn`."""
     return _over("ifftn", ifft_op, ifft_op, x, s, axes, norm)
 
 
 @deferrable
-def rfftn(x: Any, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Tensor:
+def rfftn(x: Data, /, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """`fftn` of a real signal, with the last of the axes halved as in `rfft`."""
     return _over("rfftn", fft_op, rfft_op, x, s, axes, norm)
 
 
 @deferrable
-def irfftn(x: Any, /, s: Any = None, axes: Any = None, norm: str | None = "backward") -> Tensor:
+def irfftn(x: Data, /, s: Sizes = None, axes: Axes = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfftn`. `s` has the sizes of the result."""
     return _over("irfftn", ifft_op, irfft_op, x, s, axes, norm)
 
 
 @deferrable
-def fftfreq(n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
+def fftfreq(n: Size, /, d: Data = 1.0, *, dtype: Type = None, device: Device = None) -> Tensor:
     """The frequency of each term of `fft`, for `n` points that are `d` apart."""
     n = _as_points("fftfreq", n)
     return _frequencies("fftfreq", (np.arange(n) + n // 2) % n - n // 2, n, d, dtype, device)
 
 
 @deferrable
-def rfftfreq(n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
+def rfftfreq(n: Size, /, d: Data = 1.0, *, dtype: Type = None, device: Device = None) -> Tensor:
     """The frequency of each term of `rfft`, for `n` points that are `d` apart."""
     n = _as_points("rfftfreq", n)
     return _frequencies("rfftfreq", np.arange(n // 2 + 1), n, d, dtype, device)
 
 
 @deferrable
-def fftshift(x: Any, /, axes: Any = None) -> Tensor:
+def fftshift(x: Data, /, axes: Axes = None) -> Tensor:
     """A spectrum rolled so that frequency 0 is in the middle of the axes; by default, of all."""
     return _half_turn("fftshift", to_tensor(x), axes, 1)
 
 
 @deferrable
-def ifftshift(x: Any, /, axes: Any = None) -> Tensor:
+def ifftshift(x: Data, /, axes: Axes = None) -> Tensor:
     """The inverse of `fftshift`."""
     return _half_turn("ifftshift", to_tensor(x), axes, -1)
 
@@ -163,7 +165,7 @@ def _along(name: str, op: Op, x: Any, n: Any, axis: int, norm: str | None) -> Te
     return op(tensor, n=n, axis=axis, norm=_as_norm(name, norm))
 
 
-def _over(name: str, op: Op, last: Op, x: Any, s: Any, axes: Any, norm: str | None) -> Tensor:
+def _over(name: str, op: Op, last: Op, x: Any, s: Any, axes: Any, norm: Norm) -> Tensor:
     """Apply `last` along the last of the axes, and `op` along the others."""
     (tensor,) = promote(name, x, inexact=True)
     dims = tensor.spec.dims

@@ -6,7 +6,7 @@ from typing import Any, final
 import ml_dtypes
 import numpy as np
 
-from unified_api.core import DType, Operand, Tensor, dtypes
+from unified_api.core import Data, DType, Maybe, Operand, Size, Sizes, Tensor, Type, dtypes
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -41,7 +41,7 @@ class Generator:
 
     __slots__ = ("__weakref__", "_state")
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: Size) -> None:
         rule = "Generator: the seed must be from 0 to 2**64 - 1"
         if isinstance(seed, Operand):
             if seed.shape != () or seed.dtype not in dtypes.INTEGRAL:
@@ -53,18 +53,20 @@ class Generator:
         self._state = Variable(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
 
     def uniform(
-        self, shape: Any = None, dtype: Any = None, *, low: Any = 0.0, high: Any = 1.0
+        self, shape: Sizes = None, dtype: Type = None, *, low: Data = 0.0, high: Data = 1.0
     ) -> Tensor:
         """`low + (high - low) * u` for `u` uniform in [0, 1). The dtype defaults to float64."""
         return self._draw(_random_uniform, shape, _floating("uniform", dtype), low, high)
 
     def normal(
-        self, shape: Any = None, dtype: Any = None, *, mean: Any = 0.0, std: Any = 1.0
+        self, shape: Sizes = None, dtype: Type = None, *, mean: Data = 0.0, std: Data = 1.0
     ) -> Tensor:
         """`mean + std * z` for a standard normal `z`. The dtype defaults to float64."""
         return self._draw(_random_normal, shape, _floating("normal", dtype), mean, std)
 
-    def integers(self, low: Any, high: Any = None, shape: Any = None, dtype: Any = None) -> Tensor:
+    def integers(
+        self, low: Data, high: Maybe = None, shape: Sizes = None, dtype: Type = None
+    ) -> Tensor:
         """Integers from `low` up to but not including `high`, or else from 0 up to `low`."""
         dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
         if dtype not in dtypes.INTEGRAL:
@@ -72,16 +74,16 @@ class Generator:
         bounds = (0, low) if high is None else (low, high)
         return self._draw(_random_integers, shape, dtype, *bounds)
 
-    def bernoulli(self, p: Any = 0.5, shape: Any = None) -> Tensor:
+    def bernoulli(self, p: Data = 0.5, shape: Sizes = None) -> Tensor:
         """Booleans, each true with probability `p`."""
         return self._draw(_random_bernoulli, shape, _probability("bernoulli", "p", p))
 
-    def categorical(self, logits: Any, axis: int = -1) -> Tensor:
+    def categorical(self, logits: Data, axis: int = -1) -> Tensor:
         """An index along the axis, drawn with the probabilities `softmax(logits)`."""
         logits = _parameter("categorical", logits, dtypes.float64)
         return self._draw(_random_categorical, logits, axis)
 
-    def permutation(self, x: Any, axis: int = 0) -> Tensor:
+    def permutation(self, x: Data, axis: int = 0) -> Tensor:
         """A tensor shuffled along an axis or, for an integer, the shuffled `arange` of it."""
         return self._draw(_random_permutation, x, axis)
 
@@ -95,7 +97,7 @@ class Generator:
         return f"Generator({self._state!r})"
 
 
-def dropout(x: Any, rate: Any, generator: Generator, *, training: bool = True) -> Tensor:
+def dropout(x: Data, rate: Data, generator: Generator, *, training: bool = True) -> Tensor:
     """Zero each element with probability `rate`, and scale the rest so that the mean is kept.
 
     Unless `training`, this is `x`, and nothing is drawn.

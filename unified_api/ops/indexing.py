@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Ints, Op, Tensor, TensorSpec, current, dtypes
+from unified_api.core import Data, Ints, Op, Tensor, TensorSpec, current, dtypes
 from unified_api.core.spec import broadcast_shape
+from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops.checks import demand, transposed, typed
 from unified_api.ops.conversion import cast, to_tensor
@@ -120,7 +121,7 @@ def along(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
     ]
 
 
-def getitem(x: Any, key: Any) -> Tensor:
+def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
     """`x[key]`, as in NumPy."""
     tensor = to_tensor(x)
     if tensor.spec.static and tensor.spec.ndim:  # the commonest keys skip the general rules
@@ -192,7 +193,7 @@ def _mask_values(mask: Tensor) -> np.ndarray:
 
 
 @deferrable
-def take(x: Any, indices: Any, /, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+def take(x: Data, indices: Data, /, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """The slices of `x` at the indices along an axis; by default, of the flattened `x`.
 
     An index out of range raises `IndexError`, unless `mode` is "clip", which clamps indices
@@ -214,7 +215,7 @@ def take(x: Any, indices: Any, /, axis: int | None = None, *, mode: str = "raise
 
 
 @deferrable
-def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
+def take_along_axis(x: Data, indices: Data, /, axis: int | None = -1) -> Tensor:
     """For each position of `indices`, the element of `x` with that index on the axis."""
     name = "take_along_axis"
     tensor, index = reshape(x, -1) if axis is None else to_tensor(x), _integers(name, indices)

@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import DType, current, dtypes
+from unified_api.core import Device, DType, Type, current, dtypes
 from unified_api.core.immediate import current_backend
 from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError
@@ -50,7 +50,7 @@ class NamespaceInfo:
         """The current backend's devices."""
         return current_backend().devices()
 
-    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+    def default_dtypes(self, *, device: Device = None) -> dict[str, DType]:
         """The dtypes of Python numbers and of indices, which are the same on every device."""
         _check(device)
         return {
@@ -60,7 +60,9 @@ class NamespaceInfo:
             "indexing": dtypes.int64,
         }
 
-    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+    def dtypes(
+        self, *, device: Device = None, kind: Type | tuple[Type, ...] | None = None
+    ) -> dict[str, DType]:
         """The standard's dtypes, or those of a kind. It leaves out float16 and bfloat16."""
         _check(device)
         standard = [dtype for dtype in dtypes.SHORT_NAMES if dtype not in dtypes.HALF]

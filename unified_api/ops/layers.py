@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Axes, Data, Maybe, Size, Tensor, Type, dtypes
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -24,7 +24,7 @@ from unified_api.ops.shapes import as_axes, as_axis, as_int
 
 
 @deferrable
-def bias_add(x: Any, bias: Any, /) -> Tensor:
+def bias_add(x: Data, bias: Data, /) -> Tensor:
     """`x + bias`, for a vector `bias` as long as the last axis of `x`."""
     x, bias = promote("bias_add", x, bias)
     if bias.spec.rank != 1 or x.spec.dims[-1:] != bias.spec.dims:
@@ -32,12 +32,11 @@ def bias_add(x: Any, bias: Any, /) -> Tensor:
             f"bias_add: the bias must be a vector as long as the last axis of {x.shape}, "
             f"got shape {bias.shape}"
         )
-    total: Tensor = x + bias
-    return total
+    return x + bias
 
 
 @deferrable
-def one_hot(indices: Any, /, num_classes: Any, *, dtype: Any = None, axis: int = -1) -> Tensor:
+def one_hot(indices: Data, /, num_classes: Size, *, dtype: Type = None, axis: int = -1) -> Tensor:
     """A new axis with 1 at each index and 0 elsewhere, float64 by default.
 
     An index outside `range(num_classes)` raises.
@@ -59,7 +58,7 @@ def one_hot(indices: Any, /, num_classes: Any, *, dtype: Any = None, axis: int =
 
 @deferrable
 def layer_norm(
-    x: Any, /, scale: Any = None, bias: Any = None, *, axis: Any = -1, epsilon: Any = 1e-5
+    x: Data, /, scale: Maybe = None, bias: Maybe = None, *, axis: Axes = -1, epsilon: Data = 1e-5
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over the axes.
 
@@ -81,14 +80,14 @@ def layer_norm(
 
 @deferrable
 def attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any = None,
+    query: Data,
+    key: Data,
+    value: Data,
+    mask: Maybe = None,
     *,
     causal: bool = False,
-    bias: Any = None,
-    scale: Any = None,
+    bias: Maybe = None,
+    scale: Maybe = None,
 ) -> Tensor:
     """Scaled dot-product attention: `softmax(query @ key.mT * scale + bias) @ value`.
 

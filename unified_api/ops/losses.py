@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Tensor, current, dtypes
+from unified_api.core import Axes, Data, Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import log_softmax, real_floats, softplus
@@ -16,7 +16,7 @@ from unified_api.ops.reductions import widened
 
 
 @deferrable
-def sparse_softmax_cross_entropy(logits: Any, labels: Any) -> Tensor:
+def sparse_softmax_cross_entropy(logits: Data, labels: Data) -> Tensor:
     """For each row of `logits`, minus the log-probability of the class that `labels` gives.
 
     >>> ua.nn.sparse_softmax_cross_entropy(np.zeros((1, 2)), np.array([1]))
@@ -35,7 +35,7 @@ def sparse_softmax_cross_entropy(logits: Any, labels: Any) -> Tensor:
 
 
 @deferrable
-def softmax_cross_entropy(logits: Any, labels: Any, axis: Any = -1) -> Tensor:
+def softmax_cross_entropy(logits: Data, labels: Data, axis: Axes = -1) -> Tensor:
     """`-sum(labels * log_softmax(logits))` along the axis, for labels that are probabilities.
 
     A class with label 0 adds nothing, even if its logit is `-inf`.
@@ -45,7 +45,7 @@ def softmax_cross_entropy(logits: Any, labels: Any, axis: Any = -1) -> Tensor:
 
 
 @deferrable
-def sigmoid_cross_entropy(logits: Any, labels: Any) -> Tensor:
+def sigmoid_cross_entropy(logits: Data, labels: Data) -> Tensor:
     """The binary cross-entropy of each logit, for labels from 0 to 1."""
     logits, labels, dtype = _paired("sigmoid_cross_entropy", logits, labels)
     loss = _weighted(softplus(-logits), labels) + _weighted(softplus(logits), 1 - labels)
@@ -66,5 +66,4 @@ def _paired(name: str, logits: Any, labels: Any) -> tuple[Tensor, Tensor, dtypes
 
 def _weighted(surprise: Tensor, weight: Tensor) -> Tensor:
     """The product, in which an impossible outcome that has no weight counts as 0."""
-    product: Tensor = weight * where(equal(surprise, np.inf) & equal(weight, 0), 0, surprise)
-    return product
+    return weight * where(equal(surprise, np.inf) & equal(weight, 0), 0, surprise)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unified_api.core import Ints, Op, Tensor, TensorSpec
+from unified_api.core import Axes, Data, Ints, Op, Sizes, Tensor, TensorSpec
 from unified_api.core.spec import as_shape, broadcast_shape, broadcasts_to, equal_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
 from unified_api.ops.checks import demand, typed, with_axes
@@ -29,7 +29,7 @@ reshape_op = Op("reshape", _infer_reshape, attrs={"shape": Ints}, linear=True)
 
 
 @deferrable
-def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def reshape(x: Data, /, shape: Sizes, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1, for whatever is left."""
     tensor, sizes = to_tensor(x), as_sizes("reshape", shape)
     if -1 in sizes:
@@ -41,7 +41,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
 
 
 @deferrable
-def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+def expand_dims(x: Data, /, axis: Axes = 0) -> Tensor:
     """`x` with an axis of size 1 at each of the given positions in the result."""
     tensor = to_tensor(x)
     rank = tensor.spec.rank + (len(axis) if isinstance(axis, list | tuple) else 1)
@@ -50,7 +50,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
 
 
 @deferrable
-def squeeze(x: Any, /, axis: Any = None) -> Tensor:
+def squeeze(x: Data, /, axis: Axes = None) -> Tensor:
     """`x` without the given axes of size 1; by default, without any."""
     tensor = to_tensor(x)
     dims = tensor.spec.dims
@@ -70,21 +70,21 @@ permute_op = Op("permute_dims", _infer_permute, attrs={"axes": Ints}, linear=Tru
 
 
 @deferrable
-def permute_dims(x: Any, /, axes: Any) -> Tensor:
+def permute_dims(x: Data, /, axes: Axes) -> Tensor:
     """`x` with its axes in the given order."""
     tensor = to_tensor(x)
     return permute_op(tensor, axes=as_axes("permute_dims", axes, tensor.spec.rank))
 
 
 @deferrable
-def transpose(x: Any, /, axes: Any = None) -> Tensor:
+def transpose(x: Data, /, axes: Axes = None) -> Tensor:
     """`x` with its axes in the given order; by default, reversed."""
     tensor = to_tensor(x)
     return permute_dims(tensor, range(tensor.spec.rank)[::-1] if axes is None else axes)
 
 
 @deferrable
-def swapaxes(x: Any, axis1: int, axis2: int, /) -> Tensor:
+def swapaxes(x: Data, axis1: int, axis2: int, /) -> Tensor:
     """`x` with two axes exchanged."""
     tensor = to_tensor(x)
     axes = list(range(tensor.spec.rank))
@@ -94,7 +94,7 @@ def swapaxes(x: Any, axis1: int, axis2: int, /) -> Tensor:
 
 
 @deferrable
-def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+def moveaxis(x: Data, source: Axes, destination: Axes, /) -> Tensor:
     """`x` with the `source` axes at the `destination` positions, and the rest in order."""
     tensor = to_tensor(x)
     rank = tensor.spec.rank
@@ -119,13 +119,13 @@ broadcast_op = Op("broadcast_to", _infer_broadcast, attrs={"shape": Ints}, linea
 
 
 @deferrable
-def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+def broadcast_to(x: Data, /, shape: Sizes) -> Tensor:
     """`x` repeated along new or size-1 axes to fill the shape."""
     tensor, sizes = to_tensor(x), as_sizes("broadcast_to", shape)
     return tensor if sizes == tensor.spec.shape else broadcast_op(tensor, shape=sizes)
 
 
-def broadcast_shapes(*shapes: Any) -> tuple[int | None, ...]:
+def broadcast_shapes(*shapes: Sizes) -> tuple[int | None, ...]:
     """The shape that all of these broadcast to. `None` stands for an unknown size."""
     shape = broadcast_shape(*[as_shape((n,) if type(n) is int else n) for n in shapes])
     if shape is None:
@@ -134,7 +134,7 @@ def broadcast_shapes(*shapes: Any) -> tuple[int | None, ...]:
 
 
 @deferrable
-def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+def broadcast_arrays(*arrays: Data) -> tuple[Tensor, ...]:
     """The tensors, each broadcast to the shape that they have together."""
     tensors = [to_tensor(x) for x in arrays]
     shape = broadcast_shapes(*[x.spec.dims for x in tensors])
@@ -158,7 +158,7 @@ concat_op = Op("concat", _infer_concat, attrs={"axis": int}, linear=True)
 
 
 @deferrable
-def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[Data], /, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis that they have. With `axis=None` they are flattened."""
     tensors = _promote_all("concat", arrays)
     if axis is None:
@@ -171,7 +171,7 @@ concatenate = concat
 
 
 @deferrable
-def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[Data], /, axis: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     stacked = stack_op(*_promote_all("stack", arrays))
     return moveaxis(stacked, 0, as_axis("stack", axis, stacked.spec.rank))
@@ -185,7 +185,7 @@ unstack_op = Op("unstack", _infer_unstack, multiple=True, linear=True)
 
 
 @deferrable
-def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: Data, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis."""
     tensor = to_tensor(x)
     return unstack_op.apply(moveaxis(tensor, as_axis("unstack", axis, tensor.spec.rank), 0))

@@ -2,11 +2,12 @@
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from unified_api import errors
 from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.trees import map_leaves
+from unified_api.core.types import ArrayLike, Tree
 from unified_api.ops.checks import demand, typed
 from unified_api.ops.conversion import cast, is_array, scalar_type, to_tensor
 
@@ -23,7 +24,11 @@ stop_gradient_op = Op("stop_gradient", lambda x: x, elementwise=True, transparen
 reassign = Op("reassign", _infer_reassign, elementwise=True, transparent=True)
 
 
-def stop_gradient(x: Any) -> Any:
+@overload
+def stop_gradient(x: ArrayLike | complex) -> Tensor: ...
+@overload
+def stop_gradient(x: Tree) -> Any: ...
+def stop_gradient(x: Tree) -> Any:
     """`x`, a tensor or a tree of them, as a constant to every gradient."""
     if scalar_type(x) and not isinstance(x, Tensor):
         return to_tensor(x)

@@ -2,11 +2,10 @@
 
 import math
 import numbers
-from typing import Any
 
 import numpy as np
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Axes, Data, Tensor, dtypes
 from unified_api.errors import ArgumentError
 from unified_api.ops import reductions
 from unified_api.ops.conversion import cast, promote
@@ -32,7 +31,7 @@ from unified_api.ops.solving import as_matrices
 
 
 @deferrable
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+def vector_norm(x: Data, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over the given axes; by default, over all.
 
     `ord=inf` gives the largest magnitude, `-inf` the smallest, and 0 the count of nonzero elements.
@@ -49,7 +48,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 
 
 @deferrable
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: Data, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """A norm of the last two axes.
 
     "fro" is the root of the sum of squares, and "nuc" the sum of the singular values. 2, 1 and
@@ -62,7 +61,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     if ord == "fro":
         norm = _norm(a, (rows, columns), 2)
     elif ord in ("nuc", 2, -2):
-        norm = _norm(svdvals_op(a), (rows,), 1 if ord == "nuc" else ord * math.inf)
+        norm = _norm(svdvals_op(a), (rows,), 1 if ord == "nuc" else float(ord) * math.inf)
     elif ord in (1, -1, math.inf, -math.inf):
         summed, compared = (rows, columns) if ord in (1, -1) else (columns, rows)
         norm = _norm(_norm(a, (summed,), 1), (compared,), ord * math.inf)

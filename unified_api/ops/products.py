@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.core import Data, Op, Tensor, TensorSpec, Type, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together, shapes_agree
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -51,7 +51,7 @@ def _mismatch(a: TensorSpec, b: TensorSpec, prefix: str = "") -> ShapeError:
 matmul_op = Op("matmul", _infer_matmul, attrs={"flip_a": bool, "flip_b": bool}, bilinear=True)
 
 
-def matmul(x1: Any, x2: Any, /) -> Tensor:
+def matmul(x1: Data, x2: Data, /) -> Tensor:
     """The matrix product `x1 @ x2`. Leading axes broadcast, and a vector is a row or a column."""
     if type(x1) is type(x2) is Tensor:
         a, b = x1.spec, x2.spec
@@ -80,7 +80,7 @@ def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 @deferrable
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: Data, /) -> Tensor:
     """`x` with its last two axes exchanged."""
     tensor = to_tensor(x)
     rank = tensor.spec.rank
@@ -95,7 +95,7 @@ def adjoint(x: Tensor) -> Tensor:
 
 
 @deferrable
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: Data, x2: Data, /, *, axis: int = -1) -> Tensor:
     """`sum(conj(x1) * x2)` along an axis of each. The other axes broadcast."""
     a, b = _vectors("vecdot", x1, x2, axis)
     products = conj(widened(a)) * widened(b)
@@ -103,7 +103,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 
 @deferrable
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def cross(x1: Data, x2: Data, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of 3 elements along an axis. The other axes broadcast."""
     left, right = _vectors("cross", x1, x2, axis)
     if left.shape[-1] != 3:
@@ -113,23 +113,22 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 
 @deferrable
-def outer(x1: Any, x2: Any, /) -> Tensor:
+def outer(x1: Data, x2: Data, /) -> Tensor:
     """The matrix of the products `x1[i] * x2[j]` of two vectors."""
     a, b = promote("outer", x1, x2)
     if a.spec.rank != 1 or b.spec.rank != 1:
         raise ShapeError(f"outer: it takes two vectors, got shapes {a.shape} and {b.shape}")
-    product: Tensor = expand_dims(a, 1) * b
-    return product
+    return expand_dims(a, 1) * b
 
 
 @deferrable
-def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+def diagonal(x: Data, /, *, offset: int = 0) -> Tensor:
     """A diagonal of the last two axes, which is above the main one if `offset` is positive."""
     return _diagonal_of("diagonal", to_tensor(x), offset)
 
 
 @deferrable
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+def trace(x: Data, /, *, offset: int = 0, dtype: Type = None) -> Tensor:
     """The sum of a diagonal of the last two axes. `dtype` is as in `sum`."""
     return reductions.sum(_diagonal_of("trace", to_tensor(x), offset), -1, dtype=dtype)
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from unified_api.core import DType, Ints, Op, Tensor, TensorSpec, dtypes, make_spec
+from unified_api.core.types import Axes, Data, Type
 from unified_api.errors import ShapeError
 from unified_api.ops.casting import astype
 from unified_api.ops.checks import demand, typed, with_axes
@@ -59,13 +60,13 @@ argmin_op = reduction_op("argmin", dtypes.ORDERED, "index")
 
 
 @deferrable
-def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def sum(x: Data, /, axis: Axes = None, *, dtype: Type = None, keepdims: bool = False) -> Tensor:
     """The sum over the given axes; by default, over all."""
     return reduce(sum_op, accumulator(to_tensor(x), dtype), axis, keepdims)
 
 
 @deferrable
-def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def prod(x: Data, /, axis: Axes = None, *, dtype: Type = None, keepdims: bool = False) -> Tensor:
     """The product over the given axes; by default, over all. Its gradient is right at zeros.
 
     >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))
@@ -76,7 +77,7 @@ def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fal
 
 
 @deferrable
-def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean over the given axes; by default, over all."""
     (tensor,) = promote("mean", x, inexact=True)
     dims = tensor.spec.dims
@@ -85,44 +86,44 @@ def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 @deferrable
-def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def max(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest element. Ties share the gradient evenly."""
     return reduce(max_op, to_tensor(x), axis, keepdims)
 
 
 @deferrable
-def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def min(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element. Ties share the gradient evenly."""
     return reduce(min_op, to_tensor(x), axis, keepdims)
 
 
 @deferrable
-def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def any(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is nonzero."""
     return reduce(any_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
 
 
 @deferrable
-def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def all(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
     return reduce(all_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
 
 
 @deferrable
-def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are nonzero."""
     tensor = cast(to_tensor(x), dtypes.bool)
     return sum(tensor, as_axes("count_nonzero", axis, tensor.spec.rank), keepdims=keepdims)
 
 
 @deferrable
-def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(x: Data, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first largest element along an axis; by default, of the flattened `x`."""
     return reduce(argmax_op, to_tensor(x), _one_axis("argmax", axis), keepdims)
 
 
 @deferrable
-def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(x: Data, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element along an axis; by default, of the flattened `x`."""
     return reduce(argmin_op, to_tensor(x), _one_axis("argmin", axis), keepdims)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Tensor, current, dtypes
+from unified_api.core import Data, Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.conversion import promote, to_tensor
@@ -39,7 +39,7 @@ class UniqueInverse(NamedTuple):
 
 
 @deferrable
-def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
+def isin(x1: Data, x2: Data, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`."""
     wanted, table = promote("isin", x1, x2)
     table = reshape(table, -1)
@@ -53,7 +53,7 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     return logical_not(found) if invert else found
 
 
-def nonzero(x: Any, /) -> tuple[Tensor, ...]:
+def nonzero(x: Data, /) -> tuple[Tensor, ...]:
     """For each axis, the indices of the nonzero elements, in row-major order."""
     array = sizing_values(x, "nonzero", "keep the mask x != 0, and use it with ua.where")
     if not array.ndim:
@@ -61,7 +61,7 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     return tuple(map(_indices, np.nonzero(array != 0)))
 
 
-def unique_all(x: Any, /) -> UniqueAll:
+def unique_all(x: Data, /) -> UniqueAll:
     """The distinct elements in order, where each first is, which each element is, and how many.
 
     Each NaN is distinct. A value's gradient goes to its first occurrence.
@@ -70,19 +70,19 @@ def unique_all(x: Any, /) -> UniqueAll:
     return UniqueAll(values, *map(_indices, rest))
 
 
-def unique_counts(x: Any, /) -> UniqueCounts:
+def unique_counts(x: Data, /) -> UniqueCounts:
     """The distinct elements in order, and how often each occurs."""
     values, _, _, counts = _unique("unique_counts", x)
     return UniqueCounts(values, _indices(counts))
 
 
-def unique_inverse(x: Any, /) -> UniqueInverse:
+def unique_inverse(x: Data, /) -> UniqueInverse:
     """The distinct elements in order, and the indices into them that rebuild `x`."""
     values, _, inverse, _ = _unique("unique_inverse", x)
     return UniqueInverse(values, _indices(inverse))
 
 
-def unique_values(x: Any, /) -> Tensor:
+def unique_values(x: Data, /) -> Tensor:
     """The distinct elements in order."""
     return _unique("unique_values", x)[0]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.spec import Shape, as_shape, equal_shape, shapes_agree
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
@@ -15,7 +15,7 @@ from unified_api.ops.conversion import to_tensor
 _INT = frozenset({int})
 
 
-def shape(x: Any, /) -> Tensor:
+def shape(x: Data, /) -> Tensor:
     """The sizes of `x` as an int64 vector, which is right at run time under a partial trace too.
 
     It and its elements can be used wherever an op takes sizes.
@@ -24,7 +24,7 @@ def shape(x: Any, /) -> Tensor:
     return current().constant(np.array(x.shape, np.int64)) if x.spec.static else shape_op(x)
 
 
-def ensure_shape(x: Any, shape: Iterable[int | None] | None, /) -> Tensor:
+def ensure_shape(x: Data, shape: Iterable[int | None] | None, /) -> Tensor:
     """`x`, known to have this partial shape. What the trace cannot check, the call does."""
     tensor, wanted = to_tensor(x), as_shape(shape)
     if not tensor.spec.static:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together
 from unified_api.errors import DTypeError, LinAlgError, ShapeError
 from unified_api.ops.checks import demand, typed
@@ -81,7 +81,7 @@ def identities(like: Tensor) -> Tensor:
 
 
 @deferrable
-def solve(x1: Any, x2: Any, /) -> Tensor:
+def solve(x1: Data, x2: Data, /) -> Tensor:
     """The solution `x` of `x1 @ x = x2`, where `x2` is one vector or a stack of matrices.
 
     It raises `LinAlgError` if elimination meets a zero pivot, or shows a matrix to be within
@@ -110,13 +110,13 @@ def solve(x1: Any, x2: Any, /) -> Tensor:
 
 
 @deferrable
-def inv(x: Any, /) -> Tensor:
+def inv(x: Data, /) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`, as in `solve`."""
     return _inverse("inv", x)
 
 
 @deferrable
-def matrix_power(x: Any, n: int, /) -> Tensor:
+def matrix_power(x: Data, n: int, /) -> Tensor:
     """The product of `n` copies of a square matrix or, if `n` is negative, of its inverse."""
     (base,) = promote("matrix_power", x)
     as_matrices("matrix_power", base, square=True)
@@ -133,7 +133,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
 
 
 @deferrable
-def det(x: Any, /) -> Tensor:
+def det(x: Data, /) -> Tensor:
     """The determinant. Its first and second derivatives are right at singular matrices too.
 
     >>> ua.grad(ua.linalg.det)(np.zeros((1, 1)))
@@ -144,7 +144,7 @@ def det(x: Any, /) -> Tensor:
 
 
 @deferrable
-def slogdet(x: Any, /) -> SlogdetResult:
+def slogdet(x: Data, /) -> SlogdetResult:
     """The determinant's sign and the logarithm of its magnitude, which does not overflow.
 
     A singular matrix gives 0 and `-inf`, and a gradient of NaN.

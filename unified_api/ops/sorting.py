@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from unified_api.core import Op, Tensor, TensorSpec, dtypes
+from unified_api.core import Data, Maybe, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import flip
 from unified_api.ops.checks import demand, typed, with_axes
@@ -40,7 +40,7 @@ searchsorted_op = Op("searchsorted", _infer_search, attrs={"side": Literal["left
 
 @deferrable
 def sort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Data, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """The elements in order along an axis. Ties share their gradient evenly."""
     tensor, axis = _along("sort", x, axis)
@@ -51,7 +51,7 @@ def sort(
 
 @deferrable
 def argsort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Data, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """The indices that sort `x` along an axis. Equal elements keep their order."""
     tensor, axis = _along("argsort", x, axis)
@@ -69,7 +69,7 @@ def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
 
 
 @deferrable
-def searchsorted(x1: Any, x2: Any, /, side: str = "left", *, sorter: Any = None) -> Tensor:
+def searchsorted(x1: Data, x2: Data, /, side: str = "left", *, sorter: Maybe = None) -> Tensor:
     """Where each element of `x2` would go in the sorted vector `x1`: before or after its equals."""
     if side not in ("left", "right"):
         raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Axes, Data, Ints, Tensor, dtypes
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
@@ -13,11 +13,11 @@ from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
 
-Axes = tuple[int, ...]
-
 
 @deferrable
-def var(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+def var(
+    x: Data, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
     """The variance over the given axes; by default, over all.
 
     The squared deviations are divided by their count less `correction`, NumPy's `ddof`. If that is
@@ -32,7 +32,9 @@ def var(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool 
 
 
 @deferrable
-def std(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+def std(
+    x: Data, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
     """The square root of `var`. Where all elements are equal, it and its gradient are exactly 0."""
     tensor, axes = _operand("std", x, axis)
     deviations = _deviations(tensor, axes)
@@ -46,7 +48,7 @@ def std(x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool 
 
 
 @deferrable
-def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def logsumexp(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` without overflow. An entry of `-inf` adds nothing and gets no gradient.
 
     >>> ua.grad(ua.logsumexp)(np.array([1000.0, 1000.0, -np.inf]))
@@ -66,28 +68,28 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return cast(_squeezed(result, axes, keepdims), tensor.dtype)
 
 
-def _operand(name: str, x: Any, axis: Any) -> tuple[Tensor, Axes]:
+def _operand(name: str, x: Any, axis: Any) -> tuple[Tensor, Ints]:
     (tensor,) = promote(name, x, inexact=True)
     return tensor, as_axes(name, axis, len(tensor.spec.dims))
 
 
-def _deviations(x: Tensor, axes: Axes) -> Tensor:
+def _deviations(x: Tensor, axes: Ints) -> Tensor:
     """`x` less its mean. Starting from one of its elements makes equal ones give exactly 0."""
     x = widened(x)
     x = x - stop_gradient_op(x)[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
     return x - mean(x, axes, keepdims=True)
 
 
-def _mean_square(x: Tensor, axes: Axes, correction: float) -> Tensor:
+def _mean_square(x: Tensor, axes: Ints, correction: float) -> Tensor:
     squares = square(real(x)) + square(imag(x)) if x.dtype in dtypes.COMPLEX else square(x)
     count = math.prod([x.shape[i] for i in axes])
     freedom = count - float(correction)
     return sum(squares, axes, keepdims=True) / (freedom if count and freedom > 0 else math.nan)
 
 
-def _squeezed(y: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+def _squeezed(y: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     return y if keepdims else y.reshape([n for i, n in enumerate(y.shape) if i not in axes])
 
 
-def _result(y: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+def _result(y: Tensor, x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     return cast(_squeezed(y, axes, keepdims), dtypes.real_dtype(x.dtype))

@@ -4,6 +4,7 @@ from typing import Any, final
 
 from unified_api.core import Operand, Tensor, dtypes
 from unified_api.core.spec import broadcasts_to
+from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.conversion import cast, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
@@ -35,7 +36,7 @@ class At:
     def __init__(self, x: Operand) -> None:
         self._x = x
 
-    def __getitem__(self, key: Any) -> "Place":
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> "Place":
         return Place(to_tensor(self._x), as_parts(key))
 
     __iter__ = None  # or Python would iterate for ever, through `__getitem__`
@@ -50,11 +51,11 @@ class Place:
     def __init__(self, x: Tensor, parts: Parts) -> None:
         self._x, self._parts = x, parts
 
-    def set(self, value: Any, /) -> Tensor:
+    def set(self, value: Data, /) -> Tensor:
         """The tensor with `value` here. If an index is repeated, its last value wins."""
         return update(self._x, self._parts, as_element("at.set", value, self._x), "set")
 
-    def add(self, value: Any, /) -> Tensor:
+    def add(self, value: Data, /) -> Tensor:
         """The tensor with `value` added here, as many times as an index is repeated."""
         if self._x.dtype is dtypes.bool:
             raise DTypeError("at.add: it is not defined for bool; convert the input with astype")

@@ -2,7 +2,7 @@
 
 from typing import Any, final
 
-from unified_api.core import Tensor, current, make_spec
+from unified_api.core import Data, Tensor, Type, current, make_spec
 from unified_api.core.spec import shapes_agree
 from unified_api.core.tensor import Cell, Placeholder, format_values
 from unified_api.core.trees import leaves
@@ -27,7 +27,7 @@ class Variable(Cell):
 
     __slots__ = ()
 
-    def __init__(self, value: Any, dtype: Any = None) -> None:
+    def __init__(self, value: Data, dtype: Type = None) -> None:
         tensor = _storable(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
@@ -40,15 +40,15 @@ class Variable(Cell):
     def _tensor(self) -> Tensor:
         return current().read(self)
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: Data) -> None:
         """Replace the value with one of the same shape and dtype. No gradient flows to it."""
         current().write(self, _storable(self._checked("assign", value)))
 
-    def assign_add(self, delta: Any) -> None:
+    def assign_add(self, delta: Data) -> None:
         """Add a value of the same shape and dtype, or a Python number."""
         self.assign(self + (delta if scalar_type(delta) else self._checked("assign_add", delta)))
 
-    def assign_sub(self, delta: Any) -> None:
+    def assign_sub(self, delta: Data) -> None:
         """Subtract a value of the same shape and dtype, or a Python number."""
         self.assign(self - (delta if scalar_type(delta) else self._checked("assign_sub", delta)))
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from unified_api.core.types import R, Tree
 from unified_api.errors import ArgumentError, MismatchError
 from unified_api.testing.divergence import first_parting
 from unified_api.tracing.debug.compare import first_difference
@@ -13,8 +14,8 @@ from unified_api.tracing.function.modes import Mode, modes
 
 
 def assert_close(
-    actual: Any,
-    expected: Any,
+    actual: Tree,
+    expected: Tree,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -32,7 +33,7 @@ def assert_close(
         raise MismatchError(difference)
 
 
-def check_parity(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def check_parity(model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
     """Assert that all modes give the same results and leave variables the same; return the results.
 
     Each starts from the present state, which is left as it is. A failure names the first op, with
@@ -61,10 +62,10 @@ def check_parity(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
             ) from (actual.error or expected.error)
     if expected.error is not None:
         raise expected.error
-    return expected.result
+    return expected.result  # type: ignore[no-any-return]
 
 
-def check_op(f: Callable[..., Any], /, *args: Any, **options: Any) -> None:
+def check_op(f: Callable[..., Any], /, *args: Tree, **options: Any) -> None:
     """`check_parity`, then `check_gradients` with these options in every mode."""
     from unified_api.gradients.checker import check_gradients
 

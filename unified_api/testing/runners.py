@@ -34,7 +34,7 @@ def trace_check(mode: Mode) -> Callable[[], None]:
     return check
 
 
-def all_modes(test: Any) -> Any:
+def all_modes(test: Callable[..., object]) -> Any:
     """Run an absl or unittest test method, or every test of a class, once in each mode.
 
     A method takes a `mode` argument. A class gets `self.mode`, which is set before `setUp`.
