@@ -1,7 +1,5 @@
 """Every Python block in the manual runs, and every example in a docstring gives what it shows."""
 
-from unittest import mock
-from unified_api.core import OPS
 import doctest
 import importlib
 import pkgutil
@@ -10,11 +8,13 @@ import sys
 import tomllib
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.core import OPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,8 +1,10 @@
 """What ops declare is true: their definitions, their linearity, and what `infer` lets through."""
 
 import collections
+import functools
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +14,6 @@ from tests.ops.table import all_rows
 from tests.ops.table.row import Draw, normal
 from tests.ops.test_completeness import gradient_of
 from tests.released.test_releases import NAMES
-from unittest import mock
-import functools
 from unified_api.core import OPS, Layer
 from unified_api.core.context import expand, run_under
 from unified_api.testing import assert_close

@@ -9,11 +9,33 @@ from unified_api.core.layer import Layer
 from unified_api.core.program import Node, Program
 from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.core.tensor import Array, Operand, Tensor, Tensors
-from unified_api.core.types import Axes, Data, Device, Maybe, Size, Sizes, Tree, Type
+from unified_api.core.types import Axes, Data, Device, DTypeLike, Size, Sizes, Tree
 
 # fmt: off
 __all__ = [
-    "OPS", "Array", "Attrs", "Axes", "Backend", "DType", "Data", "Device", "ImmediateContext",
-    "Ints", "Kernel", "Layer", "Maybe", "Node", "Op", "Operand", "Program", "Size", "Sizes",
-    "Tensor", "TensorSpec", "Tensors", "Tree", "Type", "current", "make_spec",
+    "OPS",
+    "Array",
+    "Attrs",
+    "Axes",
+    "Backend",
+    "DType",
+    "DTypeLike",
+    "Data",
+    "Device",
+    "ImmediateContext",
+    "Ints",
+    "Kernel",
+    "Layer",
+    "Node",
+    "Op",
+    "Operand",
+    "Program",
+    "Size",
+    "Sizes",
+    "Tensor",
+    "TensorSpec",
+    "Tensors",
+    "Tree",
+    "current",
+    "make_spec",
 ]

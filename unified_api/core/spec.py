@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias, final
 
 from unified_api.core import dtypes
 from unified_api.core.dtypes import DType
-from unified_api.core.types import Type
+from unified_api.core.types import DTypeLike
 from unified_api.errors import ArgumentTypeError, ShapeError
 
 Shape: TypeAlias = tuple[int | None, ...] | None
@@ -41,7 +41,7 @@ class TensorSpec:
     inexact: bool
     large: bool
 
-    def __new__(cls, shape: Iterable[int | None] | None, dtype: Type) -> "TensorSpec":
+    def __new__(cls, shape: Iterable[int | None] | None, dtype: DTypeLike) -> "TensorSpec":
         return make_spec(as_shape(shape), dtypes.as_dtype(dtype))
 
     @property
@@ -62,7 +62,7 @@ class TensorSpec:
         """This dtype with another shape."""
         return make_spec(as_shape(shape), self.dtype)
 
-    def with_dtype(self, dtype: Type) -> "TensorSpec":
+    def with_dtype(self, dtype: DTypeLike) -> "TensorSpec":
         """This shape with another dtype."""
         return make_spec(self.shape, dtypes.as_dtype(dtype))
 

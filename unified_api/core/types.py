@@ -20,8 +20,7 @@ class Nested(Protocol):  # `Sequence` would let a string through, which `__conta
 
 
 Data: TypeAlias = ArrayLike | Nested | complex | float | int  # whatever an op takes as a tensor
-Maybe: TypeAlias = Data | None  # an operand that may be left out
-Type: TypeAlias = np.dtype[Any] | type | str | None  # a dtype, or what NumPy makes one of
+DTypeLike: TypeAlias = np.dtype[Any] | type | str | None  # a dtype, or what NumPy makes one of
 Size: TypeAlias = SupportsIndex  # an integer, which may be a tensor
 Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None  # so that `spec.shape` fits
 Axes: TypeAlias = Size | Sequence[Size] | None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Device, Operand, Tensor, Type, current, dtypes, make_spec
+from unified_api.core import Data, Device, DTypeLike, Operand, Tensor, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.errors import ArgumentError
 from unified_api.ops.conversion import astype_op, holds_tensors, to_numpy, to_tensor
@@ -12,7 +12,7 @@ from unified_api.ops.devices import to_device
 
 
 def asarray(
-    obj: Data, /, *, dtype: Type = None, device: Device = None, copy: bool | None = None
+    obj: Data, /, *, dtype: DTypeLike = None, device: Device = None, copy: bool | None = None
 ) -> Tensor:
     """A tensor of an array, a number or nested lists. It shares an array's memory if it can.
 
@@ -46,7 +46,7 @@ def _is_view(array: np.ndarray, obj: Any) -> bool:
     return not array.size or np.may_share_memory(array, obj)
 
 
-def astype(x: Data, dtype: Type, /, *, copy: bool = True, device: Device = None) -> Tensor:
+def astype(x: Data, dtype: DTypeLike, /, *, copy: bool = True, device: Device = None) -> Tensor:
     """`x` converted to another dtype.
 
     A float becomes an integer by rounding toward 0 and stopping at the dtype's limits. NaN gives 0.

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Device, Operand, Size, Sizes, Tensor, Type, current, dtypes
-from unified_api.core.types import Maybe
+from unified_api.core import Data, Device, DTypeLike, Operand, Size, Sizes, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.casting import asarray, astype
 from unified_api.ops.conversion import cast, promote, to_tensor
@@ -18,23 +17,27 @@ from unified_api.ops.shapes import as_int, as_sizes, ensure_shape
 from unified_api.ops.shapes import shape as shape_of
 
 
-def full(shape: Sizes, fill_value: Data, dtype: Type = None, *, device: Device = None) -> Tensor:
+def full(
+    shape: Sizes, fill_value: Data, dtype: DTypeLike = None, *, device: Device = None
+) -> Tensor:
     """A tensor with one value everywhere."""
     tensor = broadcast_to(asarray(fill_value, dtype=dtype), shape)
     return tensor if device is None else to_device(tensor, device)
 
 
-def zeros(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
+def zeros(shape: Sizes, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
+def ones(shape: Sizes, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return full(shape, 1.0, dtype, device=device)
 
 
-def full_like(x: Data, /, fill_value: Data, dtype: Type = None, *, device: Device = None) -> Tensor:
+def full_like(
+    x: Data, /, fill_value: Data, dtype: DTypeLike = None, *, device: Device = None
+) -> Tensor:
     """One value everywhere, in the shape and by default the dtype of `x`."""
     like = x if isinstance(x, Operand) else to_tensor(x)
     dtype = like.dtype if dtype is None else dtype
@@ -44,29 +47,35 @@ def full_like(x: Data, /, fill_value: Data, dtype: Type = None, *, device: Devic
     return ensure_shape(full(shape_of(like), fill_value, dtype, device=device), like.shape)
 
 
-def zeros_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
+def zeros_like(x: Data, /, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """Zeros in the shape and by default the dtype of `x`."""
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
+def ones_like(x: Data, /, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """Ones in the shape and by default the dtype of `x`."""
     return full_like(x, 1, dtype, device=device)
 
 
-def empty(shape: Sizes, dtype: Type = None, *, device: Device = None) -> Tensor:
+def empty(shape: Sizes, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """The same as `zeros`, since a tensor cannot be filled in later."""
     return zeros(shape, dtype, device=device)
 
 
-def empty_like(x: Data, /, dtype: Type = None, *, device: Device = None) -> Tensor:
+def empty_like(x: Data, /, dtype: DTypeLike = None, *, device: Device = None) -> Tensor:
     """The same as `zeros_like`."""
     return zeros_like(x, dtype, device=device)
 
 
 @deferrable
 def arange(
-    start: Data, /, stop: Maybe = None, step: Data = 1, *, dtype: Type = None, device: Device = None
+    start: Data,
+    /,
+    stop: Data | None = None,
+    step: Data = 1,
+    *,
+    dtype: DTypeLike = None,
+    device: Device = None,
 ) -> Tensor:
     """Evenly spaced values from `start` up to but not including `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
@@ -115,7 +124,7 @@ def linspace(
     /,
     num: Size = 50,
     *,
-    dtype: Type = None,
+    dtype: DTypeLike = None,
     device: Device = None,
     endpoint: bool = True,
 ) -> Tensor:
@@ -145,7 +154,7 @@ def eye(
     /,
     k: int = 0,
     *,
-    dtype: Type = None,
+    dtype: DTypeLike = None,
     device: Device = None,
 ) -> Tensor:
     """Ones on diagonal `k`, which is above the main one if `k` is positive, and zeros elsewhere."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unified_api.core import Data, Maybe, Op, Tensor, TensorSpec, Type, dtypes
+from unified_api.core import Data, DTypeLike, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.checks import typed, with_axes
 from unified_api.ops.conversion import cast, promote, to_tensor
@@ -23,7 +23,7 @@ cumulative_prod_op = Op("cumulative_prod", _infer_running, attrs={"axis": int})
 
 @deferrable
 def cumulative_sum(
-    x: Data, /, axis: int | None = None, *, dtype: Type = None, include_initial: bool = False
+    x: Data, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
     """The running sum along an axis, which a vector need not name. The initial value is 0.
 
@@ -35,7 +35,7 @@ def cumulative_sum(
 
 @deferrable
 def cumulative_prod(
-    x: Data, /, axis: int | None = None, *, dtype: Type = None, include_initial: bool = False
+    x: Data, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
     """The running product along an axis, which a vector need not name. The initial value is 1."""
     return _running(cumulative_prod_op, x, axis, dtype, 1 if include_initial else None)
@@ -43,7 +43,13 @@ def cumulative_prod(
 
 @deferrable
 def diff(
-    x: Data, /, n: int = 1, axis: int = -1, *, prepend: Maybe = None, append: Maybe = None
+    x: Data,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    *,
+    prepend: Data | None = None,
+    append: Data | None = None,
 ) -> Tensor:
     """Each element less the one before it, `n` times over. For booleans, whether they differ.
 

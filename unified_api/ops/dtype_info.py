@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from unified_api.core import DType, Operand, dtypes
-from unified_api.core.types import ArrayLike, Data, Type
+from unified_api.core.types import ArrayLike, Data, DTypeLike
 from unified_api.errors import ArgumentError, DTypeError
 from unified_api.ops.conversion import common_dtype, is_array, scalar_type
 
@@ -41,7 +41,7 @@ class IntegerInfo(NamedTuple):
     dtype: DType
 
 
-def finfo(type: Type | ArrayLike, /) -> FloatInfo:
+def finfo(type: DTypeLike | ArrayLike, /) -> FloatInfo:
     """The limits of a floating dtype or tensor; for a complex one, those of its parts.
 
     >>> ua.finfo(ua.float16).max
@@ -55,7 +55,7 @@ def finfo(type: Type | ArrayLike, /) -> FloatInfo:
     return FloatInfo(info.bits, *limits, dtype)
 
 
-def iinfo(type: Type | ArrayLike, /) -> IntegerInfo:
+def iinfo(type: DTypeLike | ArrayLike, /) -> IntegerInfo:
     """The limits of an integer dtype or tensor."""
     dtype = _dtype_of(type)
     if dtype not in dtypes.INTEGRAL:
@@ -64,7 +64,7 @@ def iinfo(type: Type | ArrayLike, /) -> IntegerInfo:
     return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
-def isdtype(dtype: Type, kind: Type | tuple[Type, ...]) -> bool:
+def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
     """Whether a dtype is of a kind, which is a dtype, a name or a tuple of these.
 
     >>> ua.isdtype(ua.bfloat16, ("integral", "real floating"))
@@ -80,7 +80,7 @@ def isdtype(dtype: Type, kind: Type | tuple[Type, ...]) -> bool:
     return dtype in KINDS[kind]
 
 
-def result_type(*arrays_and_dtypes: Type | Data) -> DType:
+def result_type(*arrays_and_dtypes: DTypeLike | Data) -> DType:
     """The dtype that these tensors, dtypes and Python numbers are promoted to.
 
     >>> ua.result_type(ua.int64, ua.float32, 1.0)
@@ -91,7 +91,7 @@ def result_type(*arrays_and_dtypes: Type | Data) -> DType:
     return common_dtype([x if scalar_type(x) else _dtype_of(x) for x in arrays_and_dtypes])
 
 
-def can_cast(from_: Type | ArrayLike, to: Type, /) -> bool:
+def can_cast(from_: DTypeLike | ArrayLike, to: DTypeLike, /) -> bool:
     """Whether a dtype or tensor promotes to the dtype `to`, and that is wide enough for it."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
     try:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.core import Data, DType, Maybe, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, DType, Op, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL,
@@ -222,7 +222,7 @@ def pow(x1: Data, x2: Data, /) -> Tensor:
     return pow_op(*promote("pow", x1, x2))
 
 
-def clip(x: Data, /, min: Maybe = None, max: Maybe = None) -> Tensor:
+def clip(x: Data, /, min: Data | None = None, max: Data | None = None) -> Tensor:
     """`x` held between the bounds. On a bound it shares the gradient evenly, as in `maximum`.
 
     The result has the dtype of `x`, unless float bounds make floats of integers.

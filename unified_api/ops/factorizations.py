@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Data, Maybe, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, Op, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.spec import broadcast_shape, broadcast_together, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
 from unified_api.ops import reductions
@@ -184,7 +184,7 @@ def svdvals(x: Data, /) -> Tensor:
 
 
 @deferrable
-def matrix_rank(x: Data, /, *, rtol: Maybe = None) -> Tensor:
+def matrix_rank(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest.
 
     `rtol` broadcasts against the leading axes. By default it is `max(rows, columns) * eps`.
@@ -195,7 +195,7 @@ def matrix_rank(x: Data, /, *, rtol: Maybe = None) -> Tensor:
 
 
 @deferrable
-def pinv(x: Data, /, *, rtol: Maybe = None) -> Tensor:
+def pinv(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     """The pseudo-inverse, which takes the singular values that `matrix_rank` does not count as 0.
 
     Its derivative is that at constant rank.

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from unified_api.core import Op, Tensor, TensorSpec, dtypes, make_spec
-from unified_api.core.types import Axes, Data, Device, Size, Sizes, Type
+from unified_api.core.types import Axes, Data, Device, DTypeLike, Size, Sizes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import roll
 from unified_api.ops.casting import asarray
@@ -117,14 +117,16 @@ def irfftn(x: Data, /, s: Sizes = None, axes: Axes = None, norm: Norm = "backwar
 
 
 @deferrable
-def fftfreq(n: Size, /, d: Data = 1.0, *, dtype: Type = None, device: Device = None) -> Tensor:
+def fftfreq(n: Size, /, d: Data = 1.0, *, dtype: DTypeLike = None, device: Device = None) -> Tensor:
     """The frequency of each term of `fft`, for `n` points that are `d` apart."""
     n = _as_points("fftfreq", n)
     return _frequencies("fftfreq", (np.arange(n) + n // 2) % n - n // 2, n, d, dtype, device)
 
 
 @deferrable
-def rfftfreq(n: Size, /, d: Data = 1.0, *, dtype: Type = None, device: Device = None) -> Tensor:
+def rfftfreq(
+    n: Size, /, d: Data = 1.0, *, dtype: DTypeLike = None, device: Device = None
+) -> Tensor:
     """The frequency of each term of `rfft`, for `n` points that are `d` apart."""
     n = _as_points("rfftfreq", n)
     return _frequencies("rfftfreq", np.arange(n // 2 + 1), n, d, dtype, device)

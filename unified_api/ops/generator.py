@@ -6,7 +6,7 @@ from typing import Any, final
 import ml_dtypes
 import numpy as np
 
-from unified_api.core import Data, DType, Maybe, Operand, Size, Sizes, Tensor, Type, dtypes
+from unified_api.core import Data, DType, DTypeLike, Operand, Size, Sizes, Tensor, dtypes
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -53,19 +53,19 @@ class Generator:
         self._state = Variable(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
 
     def uniform(
-        self, shape: Sizes = None, dtype: Type = None, *, low: Data = 0.0, high: Data = 1.0
+        self, shape: Sizes = None, dtype: DTypeLike = None, *, low: Data = 0.0, high: Data = 1.0
     ) -> Tensor:
         """`low + (high - low) * u` for `u` uniform in [0, 1). The dtype defaults to float64."""
         return self._draw(_random_uniform, shape, _floating("uniform", dtype), low, high)
 
     def normal(
-        self, shape: Sizes = None, dtype: Type = None, *, mean: Data = 0.0, std: Data = 1.0
+        self, shape: Sizes = None, dtype: DTypeLike = None, *, mean: Data = 0.0, std: Data = 1.0
     ) -> Tensor:
         """`mean + std * z` for a standard normal `z`. The dtype defaults to float64."""
         return self._draw(_random_normal, shape, _floating("normal", dtype), mean, std)
 
     def integers(
-        self, low: Data, high: Maybe = None, shape: Sizes = None, dtype: Type = None
+        self, low: Data, high: Data | None = None, shape: Sizes = None, dtype: DTypeLike = None
     ) -> Tensor:
         """Integers from `low` up to but not including `high`, or else from 0 up to `low`."""
         dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)

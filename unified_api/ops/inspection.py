@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Device, DType, Type, current, dtypes
+from unified_api.core import Device, DType, DTypeLike, current, dtypes
 from unified_api.core.immediate import current_backend
 from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError
@@ -61,7 +61,7 @@ class NamespaceInfo:
         }
 
     def dtypes(
-        self, *, device: Device = None, kind: Type | tuple[Type, ...] | None = None
+        self, *, device: Device = None, kind: DTypeLike | tuple[DTypeLike, ...] | None = None
     ) -> dict[str, DType]:
         """The standard's dtypes, or those of a kind. It leaves out float16 and bfloat16."""
         _check(device)

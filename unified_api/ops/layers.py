@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Axes, Data, Maybe, Size, Tensor, Type, dtypes
+from unified_api.core import Axes, Data, DTypeLike, Size, Tensor, dtypes
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -36,7 +36,9 @@ def bias_add(x: Data, bias: Data, /) -> Tensor:
 
 
 @deferrable
-def one_hot(indices: Data, /, num_classes: Size, *, dtype: Type = None, axis: int = -1) -> Tensor:
+def one_hot(
+    indices: Data, /, num_classes: Size, *, dtype: DTypeLike = None, axis: int = -1
+) -> Tensor:
     """A new axis with 1 at each index and 0 elsewhere, float64 by default.
 
     An index outside `range(num_classes)` raises.
@@ -58,7 +60,13 @@ def one_hot(indices: Data, /, num_classes: Size, *, dtype: Type = None, axis: in
 
 @deferrable
 def layer_norm(
-    x: Data, /, scale: Maybe = None, bias: Maybe = None, *, axis: Axes = -1, epsilon: Data = 1e-5
+    x: Data,
+    /,
+    scale: Data | None = None,
+    bias: Data | None = None,
+    *,
+    axis: Axes = -1,
+    epsilon: Data = 1e-5,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over the axes.
 
@@ -83,11 +91,11 @@ def attention(
     query: Data,
     key: Data,
     value: Data,
-    mask: Maybe = None,
+    mask: Data | None = None,
     *,
     causal: bool = False,
-    bias: Maybe = None,
-    scale: Maybe = None,
+    bias: Data | None = None,
+    scale: Data | None = None,
 ) -> Tensor:
     """Scaled dot-product attention: `softmax(query @ key.mT * scale + bias) @ value`.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from unified_api.core import Axes, Operand, Tensor, Type, dtypes
+from unified_api.core import Axes, DTypeLike, Operand, Tensor, dtypes
 from unified_api.core.tensor import WeakScalar
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops import (
@@ -85,7 +85,7 @@ def _reshape(x: Operand, *shape: Any) -> Tensor:
 
 # `np.sum(x)` and `np.mean(x)` call these methods, with NumPy's keywords.
 def _sum(
-    x: Operand, axis: Axes = None, dtype: Type = None, out: None = None, keepdims: bool = False
+    x: Operand, axis: Axes = None, dtype: DTypeLike = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
     """The sum over the given axes; by default, over all."""
     _refuse_out(out)
@@ -93,7 +93,7 @@ def _sum(
 
 
 def _mean(
-    x: Operand, axis: Axes = None, dtype: Type = None, out: None = None, keepdims: bool = False
+    x: Operand, axis: Axes = None, dtype: DTypeLike = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
     """The mean over the given axes; by default, over all."""
     _refuse_out(out)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from unified_api.core import Data, Op, Tensor, TensorSpec, Type, dtypes
+from unified_api.core import Data, DTypeLike, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together, shapes_agree
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -128,7 +128,7 @@ def diagonal(x: Data, /, *, offset: int = 0) -> Tensor:
 
 
 @deferrable
-def trace(x: Data, /, *, offset: int = 0, dtype: Type = None) -> Tensor:
+def trace(x: Data, /, *, offset: int = 0, dtype: DTypeLike = None) -> Tensor:
     """The sum of a diagonal of the last two axes. `dtype` is as in `sum`."""
     return reductions.sum(_diagonal_of("trace", to_tensor(x), offset), -1, dtype=dtype)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 from unified_api.core import DType, Ints, Op, Tensor, TensorSpec, dtypes, make_spec
-from unified_api.core.types import Axes, Data, Type
+from unified_api.core.types import Axes, Data, DTypeLike
 from unified_api.errors import ShapeError
 from unified_api.ops.casting import astype
 from unified_api.ops.checks import demand, typed, with_axes
@@ -60,13 +60,17 @@ argmin_op = reduction_op("argmin", dtypes.ORDERED, "index")
 
 
 @deferrable
-def sum(x: Data, /, axis: Axes = None, *, dtype: Type = None, keepdims: bool = False) -> Tensor:
+def sum(
+    x: Data, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
     """The sum over the given axes; by default, over all."""
     return reduce(sum_op, accumulator(to_tensor(x), dtype), axis, keepdims)
 
 
 @deferrable
-def prod(x: Data, /, axis: Axes = None, *, dtype: Type = None, keepdims: bool = False) -> Tensor:
+def prod(
+    x: Data, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
     """The product over the given axes; by default, over all. Its gradient is right at zeros.
 
     >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))

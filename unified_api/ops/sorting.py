@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from unified_api.core import Data, Maybe, Op, Tensor, TensorSpec, dtypes
+from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import flip
 from unified_api.ops.checks import demand, typed, with_axes
@@ -69,7 +69,9 @@ def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
 
 
 @deferrable
-def searchsorted(x1: Data, x2: Data, /, side: str = "left", *, sorter: Maybe = None) -> Tensor:
+def searchsorted(
+    x1: Data, x2: Data, /, side: str = "left", *, sorter: Data | None = None
+) -> Tensor:
     """Where each element of `x2` would go in the sorted vector `x1`: before or after its equals."""
     if side not in ("left", "right"):
         raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")

@@ -2,7 +2,7 @@
 
 from typing import Any, final
 
-from unified_api.core import Data, Tensor, Type, current, make_spec
+from unified_api.core import Data, DTypeLike, Tensor, current, make_spec
 from unified_api.core.spec import shapes_agree
 from unified_api.core.tensor import Cell, Placeholder, format_values
 from unified_api.core.trees import leaves
@@ -27,7 +27,7 @@ class Variable(Cell):
 
     __slots__ = ()
 
-    def __init__(self, value: Data, dtype: Type = None) -> None:
+    def __init__(self, value: Data, dtype: DTypeLike = None) -> None:
         tensor = _storable(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
