@@ -12,8 +12,7 @@ import numpy as np
 
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.core import Array, Kernel, Program
-from unified_api.core.backend import get_backend
+from unified_api.core import Array, Kernel, Program, get_backend
 from unified_api.tracing.passes.liveness import ALIGNMENT
 
 # Rough costs, in seconds. They decide only when XLA is tried; a measurement decides what is kept.

@@ -59,9 +59,8 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
         return Masked(unmasked(fit(value, spec)), mask)
     if cotangent.spec.shape != spec.shape:
         axes = _broadcast_axes(cotangent.spec.shape, spec.shape)
-        cotangent = reductions.sum_op(
-            cotangent, axes=axes, keepdims=cotangent.spec.ndim == spec.ndim
-        )
+        keepdims = cotangent.spec.ndim == spec.ndim
+        cotangent = reductions.sum_op(cotangent, axes=axes, keepdims=keepdims)
         if cotangent.spec is spec:
             return cotangent
         cotangent = reshape(cotangent, spec.shape)

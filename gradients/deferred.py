@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from unified_api.core import Op, Program, Tensor, TensorSpec
+from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.program import check_inputs, reapply
 from unified_api.core.source import origin
 from unified_api.gradients.cotangents import Cotangent, Cotangents, unmasked
@@ -27,14 +27,10 @@ def has_partial_shapes(entries: Sequence[Entry]) -> bool:
 
 
 def defer_backward(
-    entries: Sequence[Entry],
-    targets: Sequence[Tensor],
-    cotangents: Cotangents,
-    sources: Sequence[Tensor],
-    live: set[Key],
-) -> list[Cotangent | None]:
+    entries: Sequence[Entry], targets: Tensors, gs: Cotangents, sources: Tensors, live: set[Key]
+) -> Cotangents:
     """What the backward pass would give, as the outputs of one deferred node."""
-    seeds = [(y, g) for y, g in zip(targets, cotangents) if g is not None and y._key in live]
+    seeds = [(y, g) for y, g in zip(targets, gs) if g is not None and y._key in live]
     reached, path = {y._key for y, _ in seeds}, []
     for entry in reversed(entries):
         if any(y._key in reached for y in entry[3]):
@@ -53,12 +49,8 @@ def defer_backward(
                 origin.reset(token)
     forward = builder._program([copies.get(x, x) for x in (*(y for y, _ in seeds), *connected)])
     captures = [x for x, _ in builder._captures.values()]
-    gradients = deferred_gradient_op.apply(
-        *captures,
-        *(unmasked(g) for _, g in seeds),
-        forward=forward.without_effects,
-        wanted=tuple(x._key in live for x in captures),
-    )
+    attrs = {"forward": forward.without_effects, "wanted": tuple(x._key in live for x in captures)}
+    gradients = deferred_gradient_op.apply(*captures, *(unmasked(g) for _, g in seeds), **attrs)
     found: dict[Tensor, Cotangent] = dict(zip(connected, gradients))
     return [found.get(x) for x in sources]
 
@@ -71,14 +63,9 @@ def _infer(*specs: TensorSpec, forward: Program, wanted: tuple[bool, ...]) -> Se
     return outputs[len(seeds) :]
 
 
-def _as_it_is(program: Program) -> Program:
-    """Not simplified, because two equal tensors may be different sources."""
-    return program
-
-
 def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
     inputs, seeds = operands[: len(wanted)], operands[len(wanted) :]
-    forward = specialize(forward, (), inputs, _as_it_is)
+    forward = specialize(forward, (), inputs, tidy=False)  # equal tensors may be different sources
     if not forward.settled:
         return deferred_gradient_op.apply(*operands, forward=forward, wanted=wanted)
     specs, sources = forward.output_specs, range(len(seeds), len(forward.outputs))
@@ -89,11 +76,7 @@ def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Se
 
 # Inputs: those of `forward`, then a cotangent for each target. `forward` gives the targets and then
 # the sources, and the op gives the cotangents of the sources.
+_ATTRS = {"forward": Program, "wanted": tuple[bool, ...]}
 deferred_gradient_op = Op(
-    "deferred_gradient",
-    _infer,
-    attrs={"forward": Program, "wanted": tuple[bool, ...]},
-    definition=_expand,
-    multiple=True,
-    rebuild=_expand,
+    "deferred_gradient", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_expand
 )

@@ -72,13 +72,11 @@ class Linearization:
         """
         graph, again = self._backward(gs, of)
         values = dict(zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True))
-        if any(x not in values for x in self._ours(graph._captures)):
-            values = (
-                dict(zip(self._ours(graph._captures), current().call(again, tuple(xs)))) | values
-            )
-        found: Cotangents = graph._run(
-            split(gs, Tensor).taken, [values.get(x, x) for x in graph._captures]
-        )
+        needed = self._ours(graph._captures)
+        if any(x not in values for x in needed):
+            values = dict(zip(needed, current().call(again, tuple(xs)))) | values
+        captures = [values.get(x, x) for x in graph._captures]
+        found: Cotangents = graph._run(split(gs, Tensor).taken, captures)
         return found
 
     def _backward(self, gs: Cotangents, of: range | None) -> tuple[Graph, Program]:

@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, leaves
 from unified_api.core.layer import Transform
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
 from unified_api.core.source import Location, origin, user_line
-from unified_api.core.trees import leaves
 from unified_api.errors import GradientError
-from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, fit
+from unified_api.gradients.cotangents import Cotangents, accumulate, fit
 from unified_api.gradients.table import NO_GRADIENT, RULES, Key, no_gradient
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.builder import subprogram
 
+Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far
 Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
 
 _next_key = itertools.count().__next__
@@ -131,9 +131,9 @@ def descendants(entries: Sequence[Entry], sources: set[Key]) -> set[Key]:
     return live
 
 
-def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> dict[Key, Cotangent]:
+def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> Sums:
     """The cotangents that a backward pass starts from."""
-    cotangents: dict[Key, Cotangent] = {}
+    cotangents: Sums = {}
     for y, g in zip(targets, seeds):
         if g is not None and y._key in live:
             cotangents[y._key] = accumulate(cotangents.get(y._key), g)
@@ -141,11 +141,7 @@ def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> dict
 
 
 def backpropagate(
-    entries: list[Entry],
-    cotangents: dict[Key, Any],
-    live: set[Key],
-    sources: set[Key],
-    start: int = 0,
+    entries: list[Entry], cotangents: Sums, live: set[Key], sources: set[Key], start: int = 0
 ) -> None:
     """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
 

@@ -1,25 +1,16 @@
 """`GradientTape`: a context that records the ops that touch what it watches."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, Self, final
 
-from unified_api.core import Attrs, Op, Operand, Tensor, Tensors, Tree, current
+from unified_api import errors
+from unified_api.core import Attrs, Cell, Op, Operand, Tensor, Tensors, Tree, current, shapes_agree
 from unified_api.core.program import call_op
-from unified_api.core.spec import shapes_agree
-from unified_api.core.tensor import Cell
 from unified_api.core.trees import flatten, leaves, leaves_like, paths
-from unified_api.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DTypeError,
-    GradientError,
-    ShapeError,
-)
+from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.linearize import linearize
@@ -113,7 +104,9 @@ class GradientTape(Recorder):
         target does not depend on gets `None`, `"zeros"` or an `"error"`, as `unconnected` says.
         """
         if unconnected not in ("none", "zeros", "error"):
-            raise ArgumentError(f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}")
+            raise errors.ArgumentError(
+                f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}"
+            )
         found, structure = flatten(sources)
         for x in found:
             if not isinstance(x, Operand):
@@ -144,9 +137,7 @@ class GradientTape(Recorder):
         self, targets: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Operand]
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
-        groups = [
-            self._reads.get(x, ()) if type(x) is Variable else (x._tensor(),) for x in sources
-        ]
+        groups = [self._reads.get(x, ()) if type(x) is Variable else [x._tensor()] for x in sources]
         flat = iter(self._backward(targets, list(map(conj, seeds)), [x for g in groups for x in g]))
         gradients: list[Tensor | None] = []
         for group in groups:
@@ -173,7 +164,7 @@ class GradientTape(Recorder):
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):
-            return defer_backward(entries, targets, seeds, sources, live)
+            return defer_backward(entries, tuple(targets), seeds, tuple(sources), live)
         cotangents = seeded(targets, seeds, live)
         for key, start in reversed(self._late):
             backpropagate(entries, cotangents, live, keys, start)
@@ -187,11 +178,8 @@ def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tenso
     found, structure = flatten(target)
     if type(target) in (list, tuple) and type(cotangent) in (list, tuple):
         cotangent = type(target)(cotangent)
-    given = (
-        [...] * len(found)
-        if cotangent is None
-        else leaves_like(structure, cotangent, "the cotangent")
-    )
+    ones = [...] * len(found)
+    given = ones if cotangent is None else leaves_like(structure, cotangent, "the cotangent")
     targets, seeds = [], []
     for y, g in zip(found, given):
         if not isinstance(y, Operand) or not y.spec.inexact or g is None:

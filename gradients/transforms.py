@@ -7,8 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, dtypes
-from unified_api.core.tensor import WeakScalar
+from unified_api.core import Operand, Tensor, WeakScalar, dtypes
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -40,12 +39,7 @@ class _Recording:
     """One call of a function under a tape that watches some of its arguments."""
 
     def __init__(
-        self,
-        f: Function,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        positions: Sequence[int],
-        persistent: bool,
+        self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
         found, self._structure = flatten([args[i] for i in positions])
         self._leaves = list(map(_as_source, found))
@@ -75,9 +69,8 @@ class _Recording:
     def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
         found = zip(self._sources, self._tape._gradients(targets, seeds, self._sources))
         filled = iter([zeros_like(x) if gradient is None else gradient for x, gradient in found])
-        return tuple(
-            self._structure.unflatten([next(filled) if d else None for d in self._differentiable])
-        )
+        gradients = [next(filled) if wanted else None for wanted in self._differentiable]
+        return tuple(self._structure.unflatten(gradients))
 
     def require_sources(self, name: str, positions: Sequence[int]) -> None:
         if all(self._differentiable):
@@ -255,9 +248,8 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
                 return None, map_leaves(conj, recording.pull_back(y, basis))
 
             indices = arange(shape(reshape(y, -1))[0])
-            rows = map_leaves(
-                lambda stacked: _unflatten_rows(stacked, y), scan(row, None, indices)[1]
-            )
+            stacked = scan(row, None, indices)[1]
+            rows = map_leaves(lambda each: _unflatten_rows(each, y), stacked)
             return rows if _several(argnums) else rows[0]
 
         return map_leaves(block, _plain(recording.result))

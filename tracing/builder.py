@@ -5,61 +5,41 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import NoReturn, Self, final
+from typing import NoReturn, Self, TypeAlias, final
 
 import numpy as np
 
-from unified_api.core import (
-    Attrs,
-    DType,
-    ImmediateContext,
-    Node,
-    Op,
-    Program,
-    Tensor,
-    Tensors,
-    TensorSpec,
-    current,
-    dtypes,
-    make_spec,
-)
+from unified_api.core import Attrs, DType, ImmediateContext, Node, Op, Program, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.backend import DEFAULT_BACKEND
 from unified_api.core.context import AbstractContext, scalar_array, scalar_key
 from unified_api.core.lowering import merge, prune
 from unified_api.core.source import Location, user_line
-from unified_api.core.spec import MAX_RANK
-from unified_api.core.tensor import Cell, Placeholder
+from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
+from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.markers import identity, reassign, stop_gradient_op
 from unified_api.ops.shapes import shape_op
+
+Flat: TypeAlias = Callable[..., Sequence[Tensor]]
 
 _FOLD_SIZE = 1024  # a folded constant may be this large, or as large as one of its inputs
 _COMPARE_SIZE = 64  # constants up to this size are merged by value
 
 
 @final
+@dataclass(eq=False, repr=False, slots=True)
 class Value(Placeholder):
     """A value of a trace, as a traced tensor holds it."""
 
-    __slots__ = ("from_shapes", "index", "known", "location", "trace")
-
-    def __init__(
-        self,
-        trace: Builder,
-        index: int,
-        location: Location | None,
-        known: np.ndarray | None = None,
-        from_shapes: bool = False,
-    ) -> None:
-        self.trace = trace
-        self.index = index
-        self.location = location
-        self.known = known
-        self.from_shapes = from_shapes
+    trace: Builder
+    index: int
+    location: Location | None
+    known: np.ndarray | None
+    from_shapes: bool
 
     def refuse(self, wanted: str) -> NoReturn:
         if self.trace.finished:
@@ -196,13 +176,9 @@ class Builder(AbstractContext):
         self._check_open()
         outputs = [*map(self._value_of, results), *(self._last_values[x] for x in self._writes)]
         hidden = [*(value for _, value in self._captures.values()), *self._first_values.values()]
-        return Program(
-            tuple(self._specs),
-            (*self._inputs, *(value.index for value in hidden)),
-            MappingProxyType(self._constants),
-            tuple(self._nodes),
-            tuple(value.index for value in outputs),
-        )
+        inputs = (*self._inputs, *(value.index for value in hidden))
+        constants, ends = MappingProxyType(self._constants), tuple(y.index for y in outputs)
+        return Program(tuple(self._specs), inputs, constants, tuple(self._nodes), ends)
 
     def _refuse_kept_variables(self) -> None:
         """A variable made in the trace and kept outside it would be reset by every call."""
@@ -260,14 +236,11 @@ def simplify(program: Program) -> Program:
 
 
 def subprogram(
-    function: Callable[..., Sequence[Tensor]],
-    varying: Sequence[TensorSpec],
-    fixed: Sequence[Tensor] = (),
-    finish: Callable[[Program], Program] = simplify,
+    function: Flat, varying: Sequence[TensorSpec], fixed: Sequence[Tensor] = (), tidy: bool = True
 ) -> Program:
     """The program of a pure function of an input for each spec, then one for each fixed operand.
 
-    A size from `shape` among those operands is one inside too.
+    A size from `shape` among those operands is one inside too. With `tidy` it is simplified.
     """
     with Builder() as builder:
         inputs = list(map(builder._input, [*varying, *(x.spec for x in fixed)]))
@@ -283,24 +256,22 @@ def subprogram(
         )
     captured = {value.index: np.array(x._data) for x, value in builder._captures.values()}
     constants = MappingProxyType({**program.constants, **captured})
-    return finish(replace(program, inputs=tuple(builder._inputs), constants=constants))
+    program = replace(program, inputs=tuple(builder._inputs), constants=constants)
+    return simplify(program) if tidy else program
 
 
 def specialize(
-    program: Program,
-    varying: Sequence[TensorSpec],
-    fixed: Sequence[Tensor] = (),
-    finish: Callable[[Program], Program] = simplify,
+    program: Program, varying: Sequence[TensorSpec], fixed: Sequence[Tensor] = (), tidy: bool = True
 ) -> Program:
     """The program for inputs whose shapes, or whose values as sizes, are better known."""
     specs = (*varying, *(x.spec for x in fixed))
     if program.settled and specs == program.input_specs:
         return program
     known = [size if size is None else size.tobytes() for size in map(_known_size, fixed)]
-    key = (finish, *specs, *known, *map(is_pending_size, fixed))
+    key = (tidy, *specs, *known, *map(is_pending_size, fixed))
 
     def retrace() -> Program:
-        result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, finish)
+        result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, tidy)
         return result.derive(key, lambda: result)
 
     return program.derive(key, retrace)

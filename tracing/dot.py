@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from unified_api.core import Program
 from unified_api.core.program import attribute_text
@@ -34,13 +35,9 @@ def picture(text: str) -> str | None:
     if text.count("\n") > _PICTURE_LINES:
         return None
     try:
-        done = subprocess.run(
-            ["dot", "-Tsvg"],
-            input=text.encode(),
-            capture_output=True,
-            check=True,
-            timeout=_PICTURE_SECONDS,
-        )
+        options: Any = {"capture_output": True, "check": True, "timeout": _PICTURE_SECONDS}
+        done: subprocess.CompletedProcess[bytes]
+        done = subprocess.run(["dot", "-Tsvg"], input=text.encode(), **options)
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.decode()

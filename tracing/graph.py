@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
-from unified_api.core import Node, Program, Tensor, TensorSpec, Tree, current
-from unified_api.core.spec import shapes_agree
+from unified_api.core import Node, Program, Tensor, TensorSpec, Tree, current, shapes_agree
 from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError

@@ -54,9 +54,8 @@ def stand_in(name: str, fields: tuple[str, ...], is_tuple: bool) -> type:
         getters = {field: property(operator.itemgetter(i)) for i, field in enumerate(fields)}
         return type(name, (_NamedTuple,), {**getters, "_fields": fields, "__slots__": ()})
     namespace = {"__annotations__": dict.fromkeys(fields, Any), "__doc__": "From a saved graph."}
-    return dataclasses.dataclass(init=False, repr=False, eq=False)(
-        type(name, (_Dataclass,), namespace)
-    )
+    cls = type(name, (_Dataclass,), namespace)
+    return dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
 
 
 def fields_of(cls: type) -> tuple[str, ...] | None:

@@ -3,25 +3,11 @@
 import numpy as np
 
 __all__ = [
-    "ArgumentError",
-    "ArgumentTypeError",
-    "BackendError",
-    "DTypeError",
-    "Error",
-    "ExchangeError",
-    "FileFormatError",
-    "GradientCheckError",
-    "GradientError",
-    "GradientWarning",
-    "IndexingError",
-    "LinAlgError",
-    "MismatchError",
-    "NumericsError",
-    "RetracingWarning",
-    "ShapeError",
-    "TraceError",
+    "ArgumentError", "ArgumentTypeError", "BackendError", "DTypeError", "Error", "ExchangeError",
+    "FileFormatError", "GradientCheckError", "GradientError", "GradientWarning", "IndexingError",
+    "LinAlgError", "MismatchError", "NumericsError", "RetracingWarning", "ShapeError", "TraceError",
     "TracedValueError",
-]
+]  # fmt: skip
 
 
 class Error(Exception):

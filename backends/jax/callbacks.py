@@ -28,12 +28,10 @@ def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) 
         arrays = [_from_words(np.asarray(x), *s) for x, s in zip(packed, signature)]
         return list(map(_to_words, kernel(*arrays, **node.attrs)))
 
-    call: Any = (
-        io_callback if node.op.effect else partial(jax.pure_callback, vmap_method="sequential")
-    )
-    return list(
-        map(_unpack, call(callback, list(map(_packed_spec, specs)), *map(_pack, inputs)), specs)
-    )
+    pure = partial(jax.pure_callback, vmap_method="sequential")
+    call: Any = io_callback if node.op.effect else pure
+    results = call(callback, list(map(_packed_spec, specs)), *map(_pack, inputs))
+    return list(map(_unpack, results, specs))
 
 
 def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:

@@ -10,13 +10,12 @@ from unified_api.core import Array, Ints
 from unified_api.ops.convolution import Slide, Slides, positions, slid_shape
 
 
-def _convolve(a: Array, b: Array, layouts: str, shape: Ints, **geometry: Any) -> Array:
+def _convolve(a: Array, b: Array, layouts: str, shape: Ints, *geometry: Any) -> Array:
+    """`geometry` is the strides, the padding, and the dilations of `a` and of `b`."""
     if 0 in (a.size, b.size, *shape):
         return jnp.zeros(shape, a.dtype)
-    left, right, result = layouts.split()
-    return lax.conv_general_dilated(
-        a, b, dimension_numbers=(left, right, result), precision=lax.Precision.HIGHEST, **geometry
-    )
+    options: Any = {"dimension_numbers": tuple(layouts.split()), "precision": lax.Precision.HIGHEST}
+    return lax.conv_general_dilated(a, b, *geometry, **options)
 
 
 def _padded(x: Array, slides: Slides) -> Array:
@@ -34,46 +33,23 @@ def _unseen(length: int, slide: Slide) -> int:
 @kernel
 def conv2d(x: Array, filters: Array, slides: Slides) -> Array:
     _, strides, dilations, _, _ = zip(*slides)
-    return _convolve(
-        _padded(x, slides),
-        filters,
-        "NHWC HWIO NHWC",
-        (*slid_shape(x.shape, slides)[:3], filters.shape[3]),
-        window_strides=strides,
-        padding="VALID",
-        rhs_dilation=dilations,
-    )
+    shape, x = (*slid_shape(x.shape, slides)[:3], filters.shape[3]), _padded(x, slides)
+    return _convolve(x, filters, "NHWC HWIO NHWC", shape, strides, "VALID", None, dilations)
 
 
 @kernel
 def conv2d_input(g: Array, filters: Array, slides: Slides, shape: Ints) -> Array:
     _, strides, dilations, _, _ = zip(*slides)
-    padding = []
+    flipped, padding = filters[::-1, ::-1], []
     for length, slide in zip(shape[1:3], slides):
         size, _, dilation, before, after = slide
         reach = (size - 1) * dilation
         padding.append((reach - before, reach - after + _unseen(length, slide)))
-    return _convolve(
-        g,
-        filters[::-1, ::-1],
-        "NHWC HWOI NHWC",
-        shape,
-        window_strides=(1, 1),
-        padding=padding,
-        lhs_dilation=strides,
-        rhs_dilation=dilations,
-    )
+    return _convolve(g, flipped, "NHWC HWOI NHWC", shape, (1, 1), padding, strides, dilations)
 
 
 @kernel
 def conv2d_filters(x: Array, g: Array, slides: Slides, shape: Ints) -> Array:
     _, strides, dilations, _, _ = zip(*slides)
-    return _convolve(
-        _padded(x, slides),
-        g,
-        "CHWN IHWO HWNC",
-        shape,
-        window_strides=dilations,
-        padding=[(0, -extra) for extra in map(_unseen, x.shape[1:3], slides)],
-        rhs_dilation=strides,
-    )
+    crop = [(0, -extra) for extra in map(_unseen, x.shape[1:3], slides)]
+    return _convolve(_padded(x, slides), g, "CHWN IHWO HWNC", shape, dilations, crop, None, strides)

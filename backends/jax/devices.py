@@ -88,9 +88,8 @@ def _viewed(x: Array, old: Mesh, new: Mesh) -> Array:
     if _mesh_of(x) != old:
         return x
     shards = [shard.data for shard in x.addressable_shards]
-    return jax.make_array_from_single_device_arrays(
-        x.shape, NamedSharding(new, x.sharding.spec), shards
-    )
+    sharding = NamedSharding(new, x.sharding.spec)
+    return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
 
 
 def _mesh_of(x: Array) -> Any:

@@ -1,4 +1,4 @@
-"""The kernels that JAX does not share with NumPy."""
+"""The kernels that JAX does not share with NumPy, or where it departs from the standard."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
+from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry
-from unified_api.backends.shared.structural import as_key
 from unified_api.core import Array, Ints, dtypes
 from unified_api.ops.keys import Window
 
@@ -93,3 +93,32 @@ def scatter_set(x: Array, updates: Array, *indices: Array) -> Array:
     last = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices].max(order)
     first = jnp.where(last[indices] == order, indices[0], x.shape[0])
     return x.at[(first, *indices[1:])].set(updates, mode="drop")
+
+
+@kernel
+def sign(x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.sign(x))
+
+
+@kernel
+def remainder(a: Array, b: Array) -> Array:
+    result = jnp.remainder(a, b)
+    return result if a.dtype in dtypes.INTEGRAL else jnp.copysign(result, b)
+
+
+@kernel
+def logaddexp(a: Array, b: Array) -> Array:
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return jnp.logaddexp(a.astype(wide), b.astype(wide)).astype(a.dtype)
+
+
+@kernel
+def pow_(a: Array, b: Array) -> Array:
+    if a.dtype in dtypes.COMPLEX:
+        return jnp.where((a == 0) & (b.real > 0), 0, jnp.pow(a, b))
+    if a.dtype in dtypes.FLOATING:
+        return jnp.pow(a, b)
+    power = jnp.ones_like(a)  # JAX's own reads only the lowest six bits of the exponent
+    for bit in range(8 * a.dtype.itemsize):
+        power, a = jnp.where((b >> bit) & 1, power * a, power), a * a
+    return power

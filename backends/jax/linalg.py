@@ -7,12 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
-from unified_api.backends.shared.linalg import (
-    cofactors_by_inverse,
-    cofactors_by_svd,
-    in_double,
-    solve_unless_singular,
-)
+from unified_api.backends.shared import linalg
 from unified_api.core import Array
 
 
@@ -26,15 +21,14 @@ def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
-    return solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
+    return linalg.solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
 
 
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = cofactors_by_inverse(xp, x, _eliminate)
-    return lax.cond(
-        worked.all(), lambda: result, lambda: jnp.where(worked, result, cofactors_by_svd(xp, x))
-    )
+    result, worked = linalg.cofactors_by_inverse(xp, x, _eliminate)
+    by_svd = lambda: jnp.where(worked, result, linalg.cofactors_by_svd(xp, x))
+    return lax.cond(worked.all(), lambda: result, by_svd)
 
 
 for _function in (solve, cofactors):
-    kernel[_function.__name__] = functools.partial(in_double(_function), jnp)
+    kernel[_function.__name__] = functools.partial(linalg.in_double(_function), jnp)

@@ -1,6 +1,7 @@
 """A program as a function that JAX can trace, including its control flow and its host code."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,9 +55,7 @@ def _host(node: Node, arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> l
 
 @kernel
 def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> Any:
-    return lax.cond(
-        pred, lambda: evaluate(if_true, *operands), lambda: evaluate(if_false, *operands)
-    )
+    return lax.cond(pred, partial(evaluate, if_true), partial(evaluate, if_false), *operands)
 
 
 @kernel

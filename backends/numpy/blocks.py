@@ -43,9 +43,8 @@ def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> Step:
             sized[x] = specs[x].with_shape((count, *specs[x].dims[1:]))
         return compile_block(replace(chain, specs=tuple(sized)))
 
-    blocks = [
-        (slice(i, i + height), kernel_for(min(height, rows - i))) for i in range(0, rows, height)
-    ]
+    starts = range(0, rows, height)
+    blocks = [(slice(i, i + height), kernel_for(min(height, rows - i))) for i in starts]
     is_cut, shapes = [x in cut for x in inputs], [(specs[y].dims, specs[y].dtype) for y in outputs]
 
     def run(*arrays: Any, out: Sequence[np.ndarray | None] = ()) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Convolution as matrix products over the patches of a few images at a time, and pooling."""
+"""Convolution as matrix products over the patches of a few images at a time."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from unified_api.ops.convolution import Slides, slid_shape
 _CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
 
 
-def _padded(x: Array, slides: Slides, fill: float = 0) -> Array:
+def _padded(x: Array, slides: Slides) -> Array:
     (*_, top, bottom), (*_, left, right) = slides
     if not (top or bottom or left or right):
         return x
     count, height, width, channels = x.shape
-    padded = np.full((count, top + height + bottom, left + width + right, channels), fill, x.dtype)
+    padded = np.zeros((count, top + height + bottom, left + width + right, channels), x.dtype)
     padded[:, top : top + height, left : left + width] = x
     return padded
 
@@ -28,16 +28,13 @@ def _cells(padded: Array, shape: Ints, slides: Slides, writeable: bool = False) 
     """A view of the patches of padded images, whose shape was `shape` before the padding."""
     (rows, down, row_gap, *_), (columns, across, column_gap, *_) = slides
     n, h, w, c = padded.strides
-    return as_strided(
-        padded,
-        (rows, columns, *slid_shape(shape, slides)),
-        (h * row_gap, w * column_gap, n, h * down, w * across, c),
-        writeable=writeable,
-    )
+    strides = (h * row_gap, w * column_gap, n, h * down, w * across, c)
+    sizes = (rows, columns, *slid_shape(shape, slides))
+    return as_strided(padded, sizes, strides, writeable=writeable)
 
 
-def _patches(x: Array, slides: Slides, fill: float = 0) -> Array:
-    return _cells(_padded(x, slides, fill), x.shape, slides)
+def _patches(x: Array, slides: Slides) -> Array:
+    return _cells(_padded(x, slides), x.shape, slides)
 
 
 def _fold(patches: Array, slides: Slides, shape: Ints) -> Array:
@@ -121,9 +118,3 @@ def patches(x: TensorSpec, slides: Slides) -> Kernel:
 @planner
 def fold(patches: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
     return functools.partial(_fold, slides=slides, shape=shape)
-
-
-@planner
-def max_pool(images: TensorSpec, slides: Slides) -> Kernel:
-    lowest = -np.inf if images.inexact else np.iinfo(images.dtype).min
-    return lambda x: np.ascontiguousarray(_patches(x, slides, lowest)).max((0, 1))

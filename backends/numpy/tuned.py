@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from unified_api.backends.numpy.kernels import fills, planner
-from unified_api.core import Array, DType, Ints, Kernel, TensorSpec, dtypes
-from unified_api.core.spec import broadcast_shape
+from unified_api.core import Array, DType, Ints, Kernel, TensorSpec, broadcast_shape, dtypes
 
 _BLAS = frozenset({dtypes.float32, dtypes.float64})
 _SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do
@@ -56,7 +55,7 @@ def sum_(x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel | None:
         # NumPy is pairwise only along memory. Across it, a running total drifts by whole percents.
         if trailing and array.flags.c_contiguous:
             return plain(array)
-        return np.add.reduce(array, axes, wide, None, keepdims).astype(x.dtype)
+        return array.sum(axes, wide, keepdims=keepdims).astype(x.dtype)
 
     return long_sum
 

@@ -1,3 +1,3 @@
 """Kernels written once over a NumPy-like module `xp`. A backend overrides those that differ."""
 
-from unified_api.backends.shared import arithmetic, linalg, structural  # noqa: F401
+from unified_api.backends.shared import kernels, linalg  # noqa: F401

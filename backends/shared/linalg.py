@@ -36,11 +36,6 @@ def _map(function: Function, result: Any) -> Any:
     return tuple(map(function, result)) if isinstance(result, tuple) else function(result)
 
 
-def _kernel(function: Function) -> Function:
-    shared[function.__name__] = in_double(function)
-    return function
-
-
 def _nan_unless_finite(function: Function) -> Function:
     """Keep NaN and infinity from LAPACK, which may fail on them, ignore them or never return."""
 
@@ -83,12 +78,14 @@ def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> t
     return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
 
 
-@_kernel
+@shared
+@in_double
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
     return solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
 
 
-@_kernel
+@shared
+@in_double
 def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
     sign, logarithm = xp.linalg.slogdet(x)
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
@@ -117,63 +114,41 @@ def cofactors_by_svd(xp: Any, x: Array) -> Array:
     return xp.linalg.slogdet(u @ vh)[0][..., None, None] * ((u * others[..., None, :]) @ vh).conj()
 
 
-@_kernel
+@shared
+@in_double
 def cofactors(xp: Any, x: Array) -> Array:
     result, worked = cofactors_by_inverse(xp, x, _eliminate)
     return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
 
 
-@_kernel
-@_nan_unless_finite
-def cholesky(xp: Any, x: Array) -> Array:
+def _cholesky(xp: Any, x: Array) -> Array:
     try:
         return xp.linalg.cholesky(x)
     except np.linalg.LinAlgError:
         return xp.full_like(x, xp.nan)
 
 
-@_kernel
-@_nan_unless_finite
-def eigh(xp: Any, x: Array) -> tuple[Array, ...]:
-    return tuple(xp.linalg.eigh(x))
-
-
-@_kernel
-@_nan_unless_finite
-def eigvalsh(xp: Any, x: Array) -> Array:
-    return xp.linalg.eigvalsh(x)
-
-
-@_kernel
-@_nan_unless_finite
-def eig(xp: Any, x: Array) -> tuple[Array, Array]:
+def _eig(xp: Any, x: Array) -> tuple[Array, Array]:
     values, vectors = (y.astype(np.complex128) for y in xp.linalg.eig(x))
     order = xp.argsort(values, -1, stable=True)
     vectors = xp.take_along_axis(vectors, order[..., None, :], -1)
     return xp.take_along_axis(values, order, -1), vectors
 
 
-@_kernel
-@_nan_unless_finite
-def eigvals(xp: Any, x: Array) -> Array:
-    return xp.sort(xp.linalg.eigvals(x).astype(np.complex128), -1)
-
-
-@_kernel
-@_nan_unless_finite
-def qr(xp: Any, x: Array, full: bool) -> tuple[Array, Array]:
+def _qr(xp: Any, x: Array, full: bool) -> tuple[Array, Array]:
     q, r = xp.linalg.qr(x, "complete" if full else "reduced")
     negative = (xp.eye(*r.shape[-2:], dtype=bool) & (r.real < 0)).any(-1, keepdims=True)
     return xp.where(negative.mT, -q, q), xp.triu(xp.where(negative, -r, r))
 
 
-@_kernel
-@_nan_unless_finite
-def svd(xp: Any, x: Array, full: bool) -> tuple[Array, ...]:
-    return tuple(xp.linalg.svd(x, full_matrices=full))
-
-
-@_kernel
-@_nan_unless_finite
-def svdvals(xp: Any, x: Array) -> Array:
-    return xp.linalg.svd(x, compute_uv=False)
+_FACTORIZATIONS: dict[str, Function] = {
+    "cholesky": _cholesky,
+    "eig": _eig,
+    "eigh": lambda xp, x: tuple(xp.linalg.eigh(x)),
+    "eigvals": lambda xp, x: xp.sort(xp.linalg.eigvals(x).astype(np.complex128), -1),
+    "eigvalsh": lambda xp, x: xp.linalg.eigvalsh(x),
+    "qr": _qr,
+    "svd": lambda xp, x, full: tuple(xp.linalg.svd(x, full_matrices=full)),
+    "svdvals": lambda xp, x: xp.linalg.svd(x, compute_uv=False),
+}
+shared.update({name: in_double(_nan_unless_finite(f)) for name, f in _FACTORIZATIONS.items()})

@@ -5,10 +5,6 @@ from unified_api.gradients.checker.numerical import numerical_gradient
 from unified_api.gradients.checker.report import Finding, GradientReport, Verdict
 
 __all__ = [
-    "Finding",
-    "GradientReport",
-    "Verdict",
-    "check_gradients",
-    "gradient_report",
+    "Finding", "GradientReport", "Verdict", "check_gradients", "gradient_report",
     "numerical_gradient",
-]
+]  # fmt: skip

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Attrs, Layer, Op, Operand, Tensor, Tensors, make_spec
+from unified_api.core import Attrs, Cell, Layer, Op, Operand, Tensor, Tensors, WeakScalar, make_spec
 from unified_api.core import trees as structure
-from unified_api.core.tensor import Cell, WeakScalar
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.budget import Budget
 from unified_api.gradients.checker.subject import Array, Engine, Flat, Pullback, unchanged

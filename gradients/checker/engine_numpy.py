@@ -7,17 +7,9 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentTypeError
+from unified_api.gradients.checker import subject
 from unified_api.gradients.checker.arguments import Call
-from unified_api.gradients.checker.subject import (
-    Array,
-    BrokenContract,
-    Engine,
-    Flat,
-    NotDifferentiable,
-    Pullback,
-    WrongGradientCount,
-    unchanged,
-)
+from unified_api.gradients.checker.subject import Array, BrokenContract, Engine, Flat, Pullback
 
 
 class NumPyEngine(Engine):
@@ -52,7 +44,7 @@ class NumPyEngine(Engine):
             inputs = _copies(call, arrays)
             returned = self._vjp(seed, *call.arguments(inputs), **call.keywords())
             for place, before, after in zip(places, arrays, inputs):
-                if not unchanged(before, np.asarray(after)):
+                if not subject.unchanged(before, np.asarray(after)):
                     raise BrokenContract("the backward overwrites this input", call.names[place])
             gradients = _per_leaf(call, returned, {call.argnums[places[n]] for n in checked})
             chosen = [gradients[places[number]] for number in checked]
@@ -61,7 +53,7 @@ class NumPyEngine(Engine):
         return [np.asarray(results[place]) for place in call.output_places], pullback
 
     def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
-        raise NotDifferentiable("a `vjp` in plain NumPy has no backward of its own")
+        raise subject.NotDifferentiable("a `vjp` in plain NumPy has no backward of its own")
 
 
 def _copies(call: Call, arrays: Sequence[Array]) -> list[Any]:
@@ -79,7 +71,7 @@ def _per_leaf(call: Call, returned: Any, checked: set[int]) -> list[Any]:
         returned = (returned,)
     if not isinstance(returned, tuple | list) or len(returned) != count:
         found = len(returned) if isinstance(returned, tuple | list) else 1
-        raise WrongGradientCount(
+        raise subject.WrongGradientCount(
             f"vjp must return one gradient per argument, {count} in all, but returned {found}. "
             "Return a tuple, with None for an argument that has no gradient."
         )

@@ -7,13 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unified_api.gradients.checker.precision import (
-    as_reals,
-    from_reals,
-    power_of_two,
-    precision_of,
-    typical_size,
-)
+from unified_api.gradients.checker import precision
+from unified_api.gradients.checker.precision import as_reals, from_reals, power_of_two, typical_size
 from unified_api.gradients.checker.subject import Array, Input
 
 _SMALLEST_SCALE = 2.0**-500
@@ -103,7 +98,7 @@ class Line:
         """The nearest steps that can be taken exactly, to either side."""
         dtype = max(
             (arrays[move.leaf.position].real.dtype for move in self.moves),
-            key=lambda each: precision_of(each).eps,
+            key=lambda each: precision.precision_of(each).eps,
         )
         anchor = np.abs(np.asarray(self.scale, dtype))
         taken: Array = (anchor + steps.astype(dtype)).astype(np.float64) - float(anchor)

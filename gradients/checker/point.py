@@ -6,16 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from unified_api.gradients.checker import precision
 from unified_api.gradients.checker.lines import Leaf, signed_weights
-from unified_api.gradients.checker.precision import (
-    as_reals,
-    coarsest,
-    from_reals,
-    is_inexact,
-    power_of_two,
-    precision_of,
-    typical_size,
-)
+from unified_api.gradients.checker.precision import as_reals, coarsest, from_reals, is_inexact
 from unified_api.gradients.checker.subject import (
     Array,
     BrokenContract,
@@ -65,7 +58,10 @@ class Backward:
         elif gradient.dtype.kind == "c" and source.dtype.kind != "c":
             unfit = True
         else:
-            unfit = precision_of(gradient.dtype).eps > coarsest([*self._arrays, *self.outputs]).eps
+            unfit = (
+                precision.precision_of(gradient.dtype).eps
+                > coarsest([*self._arrays, *self.outputs]).eps
+            )
         if unfit:
             problem = f"the gradient has dtype {gradient.dtype}, but the input has {source.dtype}"
             raise BrokenContract(problem, name)
@@ -211,10 +207,10 @@ class Point:
     @functools.cached_property
     def _evening(self) -> Array | None:
         sizes = self.native.sizes
-        sizes = np.where(sizes > 0, sizes, typical_size(sizes))
+        sizes = np.where(sizes > 0, sizes, precision.typical_size(sizes))
         if sizes.max() <= 64 * sizes.min():
             return None
-        return np.maximum(power_of_two(sizes.min() / sizes), self.precision.eps)
+        return np.maximum(precision.power_of_two(sizes.min() / sizes), self.precision.eps)
 
     def _random_weights(self) -> Array:
         weights = signed_weights(self.random, self.channels.count).astype(np.float64)

@@ -4,16 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unified_api.gradients.checker import precision
 from unified_api.gradients.checker.lines import Line
-from unified_api.gradients.checker.precision import (
-    as_reals,
-    coarsest,
-    from_reals,
-    power_of_two,
-    precision_of,
-    typical_size,
-    widen,
-)
+from unified_api.gradients.checker.precision import as_reals, coarsest, precision_of, widen
 from unified_api.gradients.checker.subject import Array, Subject
 
 _MOST_CHANNELS = 1024
@@ -61,7 +54,9 @@ class Channels:
             lengths = np.diff(self._starts, append=self._offsets[-1])
             weights = np.repeat(weights, lengths) * self._weights
         pieces = zip(self._offsets, self._offsets[1:], self._outputs)
-        return [from_reals(weights[start:stop].copy(), like) for start, stop, like in pieces]
+        return [
+            precision.from_reals(weights[start:stop].copy(), like) for start, stop, like in pieces
+        ]
 
     def rounded(self, weights: Array) -> Array:
         """The nearest weights that the dtypes of the outputs hold exactly."""
@@ -170,7 +165,9 @@ def _run_weights(output: Array, random: np.random.Generator | None) -> Array:
     if random is None:
         return np.ones(sizes.size, np.float32)
     # Huge outputs are scaled down, or their rounding would drown the rest of the run.
-    damping = np.clip(4 * typical_size(sizes) / sizes, precision_of(output.dtype).eps ** 0.5, 1)
+    damping = np.clip(
+        4 * precision.typical_size(sizes) / sizes, precision_of(output.dtype).eps ** 0.5, 1
+    )
     signs = random.choice(np.array([0.5, 1, 2, -0.5, -1, -2], np.float32), sizes.size)
-    weights: Array = signs * power_of_two(damping).astype(np.float32)
+    weights: Array = signs * precision.power_of_two(damping).astype(np.float32)
     return weights

@@ -1,4 +1,4 @@
-"""Gradient rules, in files named as those of the ops. Importing this package registers them."""
+"""Gradient rules, by family. Importing this package registers them."""
 
 import importlib
 import pkgutil

@@ -9,8 +9,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeAlias
 
-from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes
-from unified_api.core.trees import flatten, leaves
+from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes, flatten, leaves
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.table import RULES, define_joint, define_no_gradient, no_gradient
@@ -74,11 +73,8 @@ def _scan(
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]
-    end, active, specs = (
-        carries + attrs["scanned"],
-        _active(body, carries, wanted),
-        body.input_specs,
-    )
+    end, specs = carries + attrs["scanned"], body.input_specs
+    active = _active(body, carries, wanted)
     linear, history = linearize(body, active), body.inputs[:carries]
     if body.outputs[max(carries, len(ys) - carries) :] != history:  # it has kept no carries
         keeping = replace(body.without_effects, outputs=body.outputs + history)
@@ -88,9 +84,8 @@ def _scan(
     sequences, layout = flatten((ys[len(ys) - carries :], xs[carries:end], stacked))
 
     # Find the form in which each carry's cotangent can go round the loop.
-    rows = [
-        g if g is None else Tensor(None, y) for g, y in zip(stacked, body.output_specs[carries:])
-    ]
+    row_specs = body.output_specs[carries:]
+    rows = [g if g is None else Tensor(None, spec) for g, spec in zip(stacked, row_specs)]
     forms, before = _forms(last), None
     while forms != before:
         produced = _forms(linear.forms([*_conform(last, forms, specs), *rows]))
@@ -105,9 +100,8 @@ def _scan(
         found = linear.pull_back([*carried, *y_cotangents], [*carry, *x, *xs[end:]])
         pairs = zip(sums, found[end:])
         sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
-        state = leaves(
-            (_conform(found[:carries], forms, specs), _conform(sums, sum_forms, sum_specs))
-        )
+        carried = _conform(found[:carries], forms, specs)
+        state = leaves((carried, _conform(sums, sum_forms, sum_specs)))
         return state, [g if g is None else unmasked(g) for g in found[carries:end]]
 
     state, x_cotangents = traced_scan(step, first, sequences, length, not attrs["reverse"])

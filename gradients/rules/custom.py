@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unified_api.core import Tensor, Tensors
-from unified_api.core.static import Template
+from unified_api.core import Template, Tensor, Tensors
 from unified_api.errors import GradientError, ShapeError
 from unified_api.gradients.table import define_joint, no_gradient
 from unified_api.ops.creation import zeros_like
@@ -26,9 +25,8 @@ def _custom_op(
     if op.vjp is None:
         raise no_gradient(f"custom op {op.name!r}", "pass `vjp` to ua.custom_op")
     inputs = (*_for_user(gs, ys), *xs, *(ys if op._wants_outputs else ()))
-    found = iter(
-        custom_vjp_op.apply(*inputs, op=op, options=options, results=len(ys), wanted=tuple(wanted))
-    )
+    attrs = {"op": op, "options": options, "results": len(ys), "wanted": tuple(wanted)}
+    found = iter(custom_vjp_op.apply(*inputs, **attrs))
     return [conj(next(found)) if want else None for want in wanted]
 
 
@@ -42,17 +40,10 @@ def _custom_vjp(*_: Any, op: CustomOp, **__: Any) -> NoReturn:
 
 @define_joint("custom_gradient")
 def _custom_gradient(
-    gs: Optionals,
-    ys: Tensors,
-    xs: Tensors,
-    wanted: Sequence[bool],
-    backward: Backward,
-    results: int,
-    arguments: int,
-    captured: int,
+    gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], backward: Backward, **n: int
 ) -> Optionals:
-    end = results + arguments
-    if any(wanted[end : end + captured]):
+    results, end = len(ys), len(ys) + n["arguments"]
+    if any(wanted[end : end + n["captured"]]):
         raise GradientError(
             f"custom_gradient {backward!r} uses a watched tensor or variable that it captured, and "
             "its backward gives no gradient for that; pass it as a positional argument, or use it "

@@ -9,33 +9,10 @@ from unified_api.gradients.table import Formula, define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
-    abs,
-    conj,
-    copysign,
-    cos,
-    cosh,
-    divide_no_nan,
-    equal,
-    exp,
-    floor_divide,
-    fractional_pow_op,
-    greater,
-    hypot,
-    isinf,
-    less,
-    log,
-    logaddexp,
-    logical_not,
-    real,
-    reciprocal,
-    sign,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    tanh_backward,
-    where,
-)
+    abs, conj, copysign, cos, cosh, divide_no_nan, equal, exp, floor_divide, fractional_pow_op,
+    greater, hypot, isinf, less, log, logaddexp, logical_not, real, reciprocal, sign, sin, sinh,
+    sqrt, square, tanh_backward, where,
+)  # fmt: skip
 
 
 def flat(g: Tensor, *_: Tensor) -> Tensor:

@@ -143,11 +143,9 @@ def _qr(
     # The columns past the first k do not change Q. Their part of R is just adjoint(Q) @ them.
     g_q = g_q + x[..., k:] @ adjoint(g_rest)
     inner = _halved_diagonal(triu(g_r @ adjoint(r) - adjoint(q) @ g_q))
-    require(
-        ~(abs(diagonal(r)) <= reductions.max(abs(r), -2) * _ROUNDING),
-        GradientError,
-        "qr: the leading columns of a matrix are dependent, so its factors have no derivative",
-    )
+    dependent = abs(diagonal(r)) <= reductions.max(abs(r), -2) * _ROUNDING
+    problem = "qr: the leading columns of a matrix are dependent, so its factors have no derivative"
+    require(~dependent, GradientError, problem)
     gradient = left_divide(r, adjoint(g_q + q @ (inner + adjoint(inner))))
     return [concat([gradient.mT, conj(q @ g_rest)], -1)]
 

@@ -1,13 +1,16 @@
-"""Gradients of reductions and running sums. Products take theirs from their definitions."""
+"""Gradients of reductions, running sums and sorting. Products have those of their definitions."""
 
 from unified_api.core import Tensor
 from unified_api.gradients.table import define
-from unified_api.ops.arranging import flip
+from unified_api.ops.arranging import flip, roll
 from unified_api.ops.conversion import cast
-from unified_api.ops.cumulative import cumulative_sum_op
-from unified_api.ops.elementwise import equal, where
+from unified_api.ops.creation import ones_like, zeros_like
+from unified_api.ops.cumulative import cumulative_sum
+from unified_api.ops.elementwise import equal, not_equal, where
+from unified_api.ops.indexing import along, gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_to, reshape
 from unified_api.ops.reductions import sum_op, widened
+from unified_api.ops.sorting import argsort_op
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -25,6 +28,18 @@ def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: 
 define("sum", lambda g, y, x, axes, keepdims: broadcast_to(with_kept_axes(g, x, axes), x.shape))
 define("max", _extremum)
 define("min", _extremum)
-define(
-    "cumulative_sum", lambda g, y, x, axis: flip(cumulative_sum_op(flip(g, axis), axis=axis), axis)
-)
+define("cumulative_sum", lambda g, y, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis))
+
+
+def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Ties share evenly, so that `sort(x)[-1]` has the gradient of `max(x)`."""
+    runs = along(x.shape, axis, cumulative_sum(not_equal(y, roll(y, 1, axis)), axis=axis) - 1)
+
+    def run_totals(values: Tensor) -> Tensor:
+        return gather_op(scatter_add_op(zeros_like(x), values, *runs), *runs)
+
+    shared = run_totals(g) / run_totals(ones_like(x))
+    return scatter_add_op(zeros_like(x), shared, *along(x.shape, axis, argsort_op(x, axis=axis)))
+
+
+define("sort", _sort)

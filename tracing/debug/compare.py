@@ -47,10 +47,8 @@ def _leaf_difference(
     if not (_is_numeric(actual) and _is_nested_numeric(expected)):
         same = not _is_numeric(actual) and not _is_numeric(expected) and actual == expected
         return None if same else f"got {actual!r}, expected {expected!r}"
-    a, b = (
-        values(x, "a comparison") if isinstance(x, Operand) else np.asarray(x)
-        for x in (actual, expected)
-    )
+    pair = actual, expected
+    a, b = (values(x, "a comparison") if isinstance(x, Operand) else np.asarray(x) for x in pair)
     if a.shape != b.shape:
         return f"got shape {a.shape}, expected {b.shape}"
     typed = [isinstance(x, Operand) or is_array(x) for x in (actual, expected)]
@@ -73,10 +71,8 @@ def _leaf_difference(
     worst = np.unravel_index(np.argmax(np.where(close, -1.0, gaps)), a.shape)
     place = f" at {[int(i) for i in worst]}" if a.ndim else ""
     allowed = "" if rtol is None else f" by more than rtol={rtol:.3g}, atol={atol:.3g}"
-    return (
-        f"got {a[worst]}, expected {b[worst]}{place}; "
-        f"{a.size - close.sum()} of {a.size} entries differ{allowed}"
-    )
+    count = f"{a.size - close.sum()} of {a.size} entries differ{allowed}"
+    return f"got {a[worst]}, expected {b[worst]}{place}; {count}"
 
 
 def _scale(expected: np.ndarray) -> float:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, final
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec
+from unified_api.core import Attrs, Cell, Op, Program, Tensor, Tensors, TensorSpec, broadcast_shape
+from unified_api.core.context import define
 from unified_api.core.source import Location, blame, origin, user_line
-from unified_api.core.spec import broadcast_shape
-from unified_api.core.tensor import Cell
 from unified_api.errors import NumericsError
 from unified_api.ops import reductions
+from unified_api.ops.checks import declare_check, demand
 from unified_api.ops.elementwise import isfinite, isinf, isnan
 from unified_api.ops.markers import fail_if
 from unified_api.tracing.debug.instrument import Instrument
@@ -38,9 +38,9 @@ def _error(is_nan: int, name: str, elementwise: bool) -> Exception:
     )
 
 
-def _infer(y: TensorSpec, *operands: TensorSpec, name: str, elementwise: bool) -> tuple[()]:
-    broadcast_shape(*[x.shape for x in (y, *operands) if elementwise])
-    return ()
+def _accept(*specs: TensorSpec, name: str, elementwise: bool) -> None:
+    demand(bool(specs), "it needs a result to check")
+    broadcast_shape(*[x.shape for x in specs if elementwise])
 
 
 def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> Tensors:
@@ -54,14 +54,8 @@ def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> T
 
 
 # Inputs: a result, then the operands whose own NaN or infinity would account for one in it.
-check_numerics_op = Op(
-    "check_numerics",
-    _infer,
-    attrs={"name": str, "elementwise": bool},
-    definition=_definition,
-    multiple=True,
-    error=_error,
-)
+check_numerics_op = declare_check("check_numerics", _accept, _error, name=str, elementwise=bool)
+define("check_numerics", _definition)
 
 
 @dataclass

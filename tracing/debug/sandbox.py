@@ -2,9 +2,8 @@
 
 from typing import final
 
-from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors
 from unified_api.core.program import map_programs
-from unified_api.core.tensor import Cell
 from unified_api.tracing.debug.compare import first_difference
 
 

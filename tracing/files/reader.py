@@ -24,6 +24,7 @@ from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBack
 from unified_api.tracing.nested.custom_op import CustomOp
 
 T = TypeVar("T")
+_Ops = dict[str, CustomOp]
 
 
 def load(
@@ -57,10 +58,10 @@ def load(
     return contextvars.Context().run(read)  # its variables must not belong to a trace around this
 
 
-def _by_name(ops: Any) -> dict[str, CustomOp]:
+def _by_name(ops: Any) -> _Ops:
     ops = [ops] if callable(ops) else ops
     named = ops.items() if isinstance(ops, Mapping) else [(getattr(x, "name", ""), x) for x in ops]
-    found: dict[str, CustomOp] = {}
+    found: _Ops = {}
     for name, op in named:
         if isinstance(op, CustomGradient):
             continue  # the file has its own
@@ -74,12 +75,7 @@ def _by_name(ops: Any) -> dict[str, CustomOp]:
 @final
 class _Reader(ValueReader):
     def __init__(
-        self,
-        document: Any,
-        arrays: Arrays,
-        ops: dict[str, CustomOp],
-        classes: Iterable[type],
-        dump_folder: str | None,
+        self, document: Any, arrays: Arrays, ops: _Ops, classes: list[type], dump_folder: str | None
     ) -> None:
         super().__init__(arrays, classes)
         self._document, self._custom_ops, self._depth = document, ops, 0
@@ -171,16 +167,11 @@ class _Reader(ValueReader):
         count = len(program.inputs) - len(sources) - len(reads)
         if sum(given) + len(writes) != len(program.outputs):
             raise FileFormatError(f"the backward of {function.name!r} gives the wrong number")
-        graph = Graph(
-            f"backward of {function.name}",
-            tuple(Parameter("cotangent", spec, {}) for spec in program.input_specs[:count]),
-            program,
-            split(((SLOT,) * count, {})).template,
-            split([SLOT if flag else None for flag in given]).template,
-            (),
-            reads,
-            writes,
-        )
+        parameters = tuple(Parameter("cotangent", x, {}) for x in program.input_specs[:count])
+        trees: Any = ((SLOT,) * count, {}), [SLOT if flag else None for flag in given]
+        arguments, results = (split(tree).template for tree in trees)
+        name = f"backward of {function.name}"
+        graph = Graph(name, parameters, program, arguments, results, (), reads, writes)
         return SavedBackward(function, graph, sources)
 
     def _program(self, data: Any) -> Program:

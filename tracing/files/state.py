@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, TensorSpec, Tree, dtypes
+from unified_api.core import Operand, Tensor, TensorSpec, Tree, dtypes, shapes_agree
 from unified_api.core.backend import owner
-from unified_api.core.spec import shapes_agree
 from unified_api.core.trees import Structure, flatten
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.conversion import is_array, to_numpy, to_tensor

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Attrs, Op, TensorSpec, dtypes
+from unified_api.core import Attrs, Op, TensorSpec, dtypes, leaves
 from unified_api.core.spec import MAX_RANK
 from unified_api.core.static import SLOT, Template, split
-from unified_api.core.trees import leaves
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
 from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.tracing import records

@@ -6,10 +6,8 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from unified_api.core import Program, TensorSpec
-from unified_api.core.source import Location
+from unified_api.core import Location, Placeholder, Program, TensorSpec
 from unified_api.core.static import SLOT
-from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.effects import dump_op

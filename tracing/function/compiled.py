@@ -14,12 +14,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, final, overload
 
-from unified_api.core import Backend, ImmediateContext, Tensor, current
+from unified_api.core import Backend, ImmediateContext, Placeholder, Tensor, current, leaves
 from unified_api.core.backend import check_backend
 from unified_api.core.immediate import is_on
 from unified_api.core.static import SLOT, split
-from unified_api.core.tensor import Placeholder
-from unified_api.core.trees import leaves
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
 from unified_api.ops.conversion import arrays_to_tensors
@@ -27,13 +25,7 @@ from unified_api.tracing.builder import Value
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.guards import Guard, find_guards, first_broken, settled
-from unified_api.tracing.function.signature import (
-    Call,
-    DynamicArguments,
-    Flattener,
-    explain_change,
-    flatten_call,
-)
+from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
 
 Q = ParamSpec("Q")
@@ -72,7 +64,7 @@ class Function(Generic[P, R]):
         self._body = body
         self._name: str = getattr(body, "__name__", type(body).__name__)
         self._backend = backend
-        self._dynamic = DynamicArguments(body, dynamic) if dynamic or dynamic == 0 else None
+        self._dynamic = Dynamic(body, dynamic) if dynamic or dynamic == 0 else None
         self._cache: dict[Hashable, tuple[_Entry, ...]] = {}
         self._flatten = Flattener()
         self._last: dict[str, Any] = {}
@@ -92,9 +84,8 @@ class Function(Generic[P, R]):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         if _run_eagerly.get():
             return call_eagerly(self._body, args, kwargs)
-        call = self._flatten(
-            *(self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs))
-        )
+        marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
+        call = self._flatten(*marked)
         graph = self._graph(call, args, kwargs)
         if _environment.get(_VERIFY) not in _OFF and not current().tracing:
             return self._verified(graph, call, args, kwargs)
@@ -152,7 +143,7 @@ class Function(Generic[P, R]):
             last, self._last = self._last, signature
             warn = reusable and self.trace_count == _TRACES_BEFORE_WARNING
         if warn:
-            reason = explain_change(last, signature, broken and broken.label)
+            reason = explain(last, signature, broken and broken.label)
             message = f"{self._name!r} has been traced {self.trace_count} times: {reason}"
             warnings.warn(message, RetracingWarning, stacklevel=5)
         return entry

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor
+from unified_api.core import Operand, Placeholder, Tensor, flatten, leaves
 from unified_api.core.static import cell_contents, static_key
-from unified_api.core.tensor import Placeholder
-from unified_api.core.trees import flatten, leaves
 
+_Seen = set[tuple[int, int]]
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, np.generic)
 _LIBRARIES = ("unified_api", "numpy", "math", "jax", "scipy")
@@ -84,7 +83,7 @@ def _replaced_a_tensor(old: "_Contents", new: "_Contents") -> bool:
 
 
 def _of_callable(
-    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: set[tuple[int, int]]
+    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: _Seen
 ) -> Iterator[Guard]:
     visit = (id(function), id(args[0]) if args else 0)
     if visit in seen:
@@ -105,10 +104,7 @@ def _of_callable(
 
 
 def _of_function(
-    function: types.FunctionType,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    seen: set[tuple[int, int]],
+    function: types.FunctionType, args: tuple[Any, ...], kwargs: Mapping[str, Any], seen: _Seen
 ) -> Iterator[Guard]:
     code = function.__code__
     names, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
@@ -131,9 +127,7 @@ def _of_function(
         yield from _follow(name, root.value, path, seen)
 
 
-def _follow(
-    label: str, value: Any, path: tuple[str, ...], seen: set[tuple[int, int]]
-) -> Iterator[Guard]:
+def _follow(label: str, value: Any, path: tuple[str, ...], seen: _Seen) -> Iterator[Guard]:
     """Guard each attribute on the path, as far as looking it up runs no code."""
     for name in path:
         if isinstance(value, types.ModuleType) and _is_library(value.__name__):

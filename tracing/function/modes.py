@@ -98,9 +98,8 @@ def modes() -> tuple[Mode, ...]:
     for word, matches in selected.items():
         if not matches:
             raise BackendError(f"{word!r} selects no mode; the modes are {everything}")
-    return tuple(
-        Mode(m) for m in everything if not wanted or any(m in x for x in selected.values())
-    )
+    chosen = {mode for matches in selected.values() for mode in matches}
+    return tuple(Mode(m) for m in everything if not wanted or m in chosen)
 
 
 def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwargs: Tree) -> R:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from unified_api.core import Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.static import SLOT, Template, static_key
-from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import Structure, flatten, has_dicts, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
@@ -57,7 +56,7 @@ class Call(NamedTuple):
         return [label for label, x in zip(labels, self.leaves) if isinstance(x, Tensor)]
 
     def describe(self, labels: Sequence[str]) -> dict[str, Any]:
-        """The signature, for `explain_change`."""
+        """The signature, for `explain`."""
         parts = [x.spec if isinstance(x, Tensor) else _brief(x) for x in self.leaves]
         return {**dict(zip(labels, parts)), _STRUCTURE: self.key[0]}
 
@@ -126,7 +125,7 @@ def _host_tensor(array: np.ndarray) -> Tensor:
 
 
 @final
-class DynamicArguments:
+class Dynamic:
     """The arguments whose Python numbers are traced."""
 
     def __init__(
@@ -160,7 +159,7 @@ def _weaken(x: Any) -> Any:
     return map_leaves(lambda leaf: _weaken(leaf) if type(leaf) in dtypes.DEFAULTS else leaf, x)
 
 
-def explain_change(old: dict[str, Any], new: dict[str, Any], rebound: str | None) -> str:
+def explain(old: dict[str, Any], new: dict[str, Any], rebound: str | None) -> str:
     """Why a function was traced again, and what to do about it."""
     if rebound is not None:
         return (

@@ -127,9 +127,8 @@ class _Carry(Generic[R]):
 
     def leaves(self, tree: Any) -> list[Tensor]:
         rule = f"{self._name}: the {self._role} must come back as it went in"
-        return check_specs(
-            rule, self._role, self._initial, _only_tensors(self._name, self._role, tree)
-        )
+        tree = _only_tensors(self._name, self._role, tree)
+        return check_specs(rule, self._role, self._initial, tree)
 
 
 def _as_tensors(tree: R) -> R:

@@ -13,20 +13,10 @@ from typing import Any, Generic, NamedTuple, TypeAlias, final, overload
 
 import numpy as np
 
-from unified_api.core import (
-    Attrs,
-    ImmediateContext,
-    Layer,
-    Op,
-    Program,
-    Tensor,
-    Tensors,
-    TensorSpec,
-    current,
-)
+from unified_api.core import Attrs, ImmediateContext, Layer, Op, Program, TensorSpec, current
 from unified_api.core.source import Location
 from unified_api.core.static import SLOT, cell_contents, split
-from unified_api.core.tensor import Cell
+from unified_api.core.tensor import Cell, Tensor, Tensors
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, GradientError
@@ -111,12 +101,7 @@ class Backward:
     inputs: Tensors  # of the node, as they were when the closure was made
 
     def __init__(
-        self,
-        function: CustomGradient[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Any,
-        closure: Callable[[Any], Any],
+        self, function: CustomGradient[..., Any], args: Any, kwargs: Any, result: Any, closure: Any
     ) -> None:
         self.function, self.kwargs, self._closure = function, kwargs, closure
         self.arguments = split(args, Tensor).template
@@ -214,13 +199,8 @@ def _infer(
 
 # Inputs: the body's results, its arguments, the other tensors that it used, and then those that
 # only the backward may need. The attributes count the first three groups.
-custom_gradient_op = Op(
-    "custom_gradient",
-    _infer,
-    attrs={"backward": Backward | SavedBackward, "results": int, "arguments": int, "captured": int},
-    multiple=True,
-    transparent=True,
-)
+_ATTRS = {"backward": Backward | SavedBackward, "results": int, "arguments": int, "captured": int}
+custom_gradient_op = Op("custom_gradient", _infer, attrs=_ATTRS, multiple=True, transparent=True)
 
 
 def _run_graph(

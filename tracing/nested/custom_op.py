@@ -1,44 +1,35 @@
 """`custom_op`: opaque NumPy code as an op that runs in every mode."""
 
-from __future__ import annotations
-
 import contextvars
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from unified_api.core import Data, Op, Operand, TensorSpec, dtypes, make_spec
-from unified_api.core.source import user_line
+from unified_api.core import Data, Op, Operand, TensorSpec, dtypes, make_spec, user_line
 from unified_api.core.spec import broadcast_shape
 from unified_api.core.static import Template, split
 from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
 from unified_api.ops.checks import demand
 from unified_api.ops.conversion import cast, common_dtype, scalar_type, to_tensor
 
+Code: TypeAlias = Callable[..., Any]
+
 
 @final
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
-    def __init__(
-        self,
-        kernel: Callable[..., Any],
-        vjp: Callable[..., Any] | None,
-        infer: Callable[..., Any] | None,
-        jax: Callable[..., Any] | None,
-        name: str | None,
-        surrogate: bool,
-    ) -> None:
-        for role, function in {"kernel": kernel, "vjp": vjp, "infer": infer, "jax": jax}.items():
+    def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
+        for role, function in code.items():
             if not callable(function) and (function is not None or role == "kernel"):
                 raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
-        self.kernel, self.vjp, self.infer, self.jax = kernel, vjp, infer, jax
-        self.name = str(name or getattr(kernel, "__name__", "custom_op"))
+        self.kernel, self.vjp, self.infer, self.jax = code.values()
+        self.name = str(name or getattr(self.kernel, "__name__", "custom_op"))
         self.surrogate = surrogate
         self.location = user_line()
-        self._wants_outputs = vjp is not None and _has_parameter(vjp, "outputs")
+        self._wants_outputs = self.vjp is not None and _has_parameter(self.vjp, "outputs")
 
     def __call__(self, *args: Data, **attrs: object) -> Any:
         options, tensors = split(attrs, Operand)
@@ -86,10 +77,10 @@ class CustomOp:
 
 
 def custom_op(
-    kernel: Callable[..., Any],
-    vjp: Callable[..., Any] | None = None,
-    infer: Callable[..., Any] | None = None,
-    jax: Callable[..., Any] | None = None,
+    kernel: Code,
+    vjp: Code | None = None,
+    infer: Code | None = None,
+    jax: Code | None = None,
     name: str | None = None,
     *,
     surrogate: bool = False,
@@ -106,7 +97,7 @@ def custom_op(
     >>> ua.grad(cube)(2.0)
     Tensor(12., dtype=float64)
     """
-    return CustomOp(kernel, vjp, infer, jax, name, surrogate)
+    return CustomOp(name, surrogate, kernel=kernel, vjp=vjp, infer=infer, jax=jax)
 
 
 def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np.ndarray]:
@@ -122,10 +113,8 @@ def check_results(
 ) -> None:
     """Raise unless a kernel gave what `infer` promised."""
     source = "`infer`" if op.infer else "the default `infer`, which is for elementwise ops,"
-    prefix, fix = (
-        f"{op.name}: the {role} returned",
-        "fix the kernel, or pass an `infer` that fits it",
-    )
+    prefix = f"{op.name}: the {role} returned"
+    fix = "fix the kernel, or pass an `infer` that fits it"
     if len(results) != len(specs):
         raise ShapeError(f"{prefix} {len(results)} results but {source} gave {len(specs)}; {fix}")
     for y, spec in zip(results, specs):
@@ -153,9 +142,8 @@ def _run_vjp(
             "return a tuple with one for each, and None for those that have none"
         )
     broadcast = arrays[0].shape if op.infer is None else None
-    return [
-        _fitted(op, i, gradients[i], inputs[i], broadcast) for i in range(len(inputs)) if wanted[i]
-    ]
+    chosen = [i for i, want in enumerate(wanted) if want]
+    return [_fitted(op, i, gradients[i], inputs[i], broadcast) for i in chosen]
 
 
 def _fitted(
@@ -175,7 +163,7 @@ def _fitted(
         return np.array(array if x.dtype in dtypes.COMPLEX else array.real, x.dtype)
 
 
-def _call_isolated(function: Callable[..., Any], args: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def _call_isolated(function: Code, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
     """Call user code as XLA's callback thread would: on read-only arrays and in no context."""
 
     def call() -> Any:
@@ -191,7 +179,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+def _has_parameter(function: Code, name: str) -> bool:
     try:
         return name in inspect.signature(function).parameters
     except (TypeError, ValueError):

@@ -6,7 +6,7 @@ carries. So these ops are pure, and neither gradients nor backends ever see a va
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
 from unified_api.core.program import check_inputs
@@ -15,8 +15,10 @@ from unified_api.core.static import split, static_key
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.checks import demand
-from unified_api.tracing.builder import specialize, subprogram
+from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import Graph, trace
+
+Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
 _FLAG = TensorSpec((), dtypes.bool)
 
@@ -85,34 +87,21 @@ def _trim_scan(used: Sequence[bool], body: Program, **attrs: Any) -> tuple[list[
     return kept, {"body": replace(body, outputs=tuple(body.outputs[i] for i in kept)), **attrs}
 
 
+def _control(name: str, infer: Any, rebuild: Any, trim: Any = None, **attrs: Any) -> Op:
+    return Op(name, infer, attrs=attrs, multiple=True, rebuild=rebuild, trim=trim)
+
+
+_LOOP, _LIMIT = {"body": Program, "carries": int}, int | None
 # Inputs: the predicate, then the operands of either branch.
-cond_op = Op(
-    "cond",
-    _infer_cond,
-    attrs={"if_true": Program, "if_false": Program},
-    multiple=True,
-    rebuild=_rebuild_cond,
-)
+cond_op = _control("cond", _infer_cond, _rebuild_cond, if_true=Program, if_false=Program)
 # Inputs: the carries, the first of which says whether to go on, then operands that stay fixed.
 # The body takes all of them and gives the next carries.
-while_op = Op(
-    "while_loop",
-    _infer_while,
-    attrs={"body": Program, "carries": int, "max_steps": int | None},
-    multiple=True,
-    rebuild=_rebuild_while,
-)
+while_op = _control("while_loop", _infer_while, _rebuild_while, **_LOOP, max_steps=_LIMIT)
 # Inputs: the carries, the scanned tensors, then operands that stay fixed. The body gives the next
 # carries, then the tensors to stack. For the backward pass these end with the carries that it was
 # given, until lowering trims what is never read.
-scan_op = Op(
-    "scan",
-    _infer_scan,
-    attrs={"body": Program, "carries": int, "scanned": int, "length": int | None, "reverse": bool},
-    multiple=True,
-    rebuild=_rebuild_scan,
-    trim=_trim_scan,
-)
+_SCAN = {**_LOOP, "scanned": int, "length": _LIMIT, "reverse": bool}
+scan_op = _control("scan", _infer_scan, _rebuild_scan, _trim_scan, **_SCAN)
 
 
 def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -120,10 +109,8 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     first = trace(if_true, name="if_true")
     expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
     rule = "cond: both branches must give the same"
-    second = trace(
-        lambda: split(check_specs(rule, "result", expected, if_false()), Tensor).taken,
-        name="if_false",
-    )
+    checked = lambda: split(check_specs(rule, "result", expected, if_false()), Tensor).taken
+    second = trace(checked, name="if_false")
     closure = _Closure(first, second)
     operands = (*closure.state, *closure.fixed)
 
@@ -141,10 +128,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
 
 
 def traced_while(
-    step: Callable[[Sequence[Tensor]], list[Tensor]],
-    going: Tensor,
-    carry: Sequence[Tensor],
-    max_steps: int | None,
+    step: Flat, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
 ) -> Tensors:
     """Record `while_loop` for a step from the carry to whether to go on and the next carry."""
     graph = trace(lambda *xs: step(xs), [x.spec for x in carry], "while_loop")
@@ -163,11 +147,7 @@ def traced_while(
 
 
 def traced_scan(
-    step: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]],
-    carry: Sequence[Tensor],
-    xs: Sequence[Tensor],
-    length: int | None,
-    reverse: bool,
+    step: Step, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int | None, reverse: bool
 ) -> tuple[list[Tensor], Any]:
     """Record `scan` for a step over flat carries and elements. Its `y` may be any tree."""
     count, elements = len(carry), [_element(x.spec) for x in xs]
@@ -183,14 +163,9 @@ def traced_scan(
         return (*results[:count], *state, *results[count:], *inputs[:carries])
 
     inputs = (*carry, *closure.state, *xs, *closure.fixed)
-    outputs = scan_op.apply(
-        *inputs,
-        body=subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed),
-        carries=carries,
-        scanned=len(xs),
-        length=length,
-        reverse=bool(reverse),
-    )
+    body = subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed)
+    attrs = {"carries": carries, "scanned": len(xs), "length": length, "reverse": bool(reverse)}
+    outputs = scan_op.apply(*inputs, body=body, **attrs)
     closure.assign(outputs[count:carries])
     last, ys = graph._results.fill((*outputs[:count], *outputs[carries : len(outputs) - carries]))
     return list(last), ys

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, final
 
-from unified_api.core import Kernel, TensorSpec
-from unified_api.core.source import Location
+from unified_api.core import Kernel, Location, TensorSpec
 
 ALIGNMENT = 64
 
@@ -18,14 +17,10 @@ class Step(NamedTuple):
     outputs: tuple[int, ...]
     multiple: bool
     location: Location | None
-    fills: bool = False
-    """It takes `out`, and otherwise gives new arrays."""
-    views: bool = False
-    """Its outputs are meant to share memory with its inputs."""
-    keeps: bool = False
-    """It runs a user's code, which may hold on to its inputs."""
-    in_place: bool = False
-    """Its output may overwrite an input that it reads once, in the same layout."""
+    fills: bool = False  # it takes `out`, and otherwise gives new arrays
+    views: bool = False  # its outputs are meant to share memory with its inputs
+    keeps: bool = False  # it runs a user's code, which may hold on to its inputs
+    in_place: bool = False  # its output may overwrite an input of the same layout
 
 
 @final

@@ -6,8 +6,8 @@ keeps effects in order, and stops them after a failure.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import final
+from collections.abc import Callable
+from typing import Any, final
 
 import numpy as np
 
@@ -54,13 +54,7 @@ class Failures:
             raise error
 
 
-def _guarded(
-    skip: np.ndarray,
-    *arrays: np.ndarray,
-    failures: Failures,
-    site: int,
-    specs: Sequence[TensorSpec],
-) -> list[np.ndarray]:
+def _guarded(skip: Array, *arrays: Array, failures: Failures, site: int, specs: Any) -> list[Array]:
     """A node's host code, then 0, or the ticket to claim its exception with."""
     (op, attrs, _), ticket = failures.sites[site], 0
     assert op.host is not None

@@ -130,10 +130,7 @@ class Backend(ABC):
 
 def compiled(program: Program, backend: Backend) -> Kernel:
     """The backend's function for a program, which it compiles once."""
-    kernel: Kernel | None = program._derived.get(backend)
-    return kernel or program.derive(
-        backend, lambda: backend.compile(lower(program, backend.supports))
-    )
+    return program.derive(backend, lambda: backend.compile(lower(program, backend.supports)))
 
 
 def kernel_for(backend: Backend, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:

@@ -93,6 +93,11 @@ def _find(name: str) -> Op:
     return OPS[name]
 
 
+def define(name: str, definition: Callable[..., Tensor | Sequence[Tensor]]) -> None:
+    """Give an op its definition, which may use ops that were declared after it."""
+    object.__setattr__(OPS[name], "definition", definition)
+
+
 def expand(op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
     """Run an op's definition in the current context."""
     assert op.definition is not None

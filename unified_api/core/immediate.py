@@ -5,17 +5,10 @@ from typing import Any, Self, final
 
 import numpy as np
 
+from unified_api.core import context
 from unified_api.core.attributes import Attrs
 from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
-from unified_api.core.context import (
-    AbstractContext,
-    Op,
-    current,
-    default,
-    push,
-    scalar_array,
-    scalar_key,
-)
+from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
 from unified_api.core.dtypes import DType
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
@@ -104,7 +97,7 @@ class ImmediateContext(AbstractContext):
         scalars, key = self.backend.scalars, scalar_key(value, dtype)
         tensor: Tensor | None = scalars.get(key)
         if tensor is None:
-            tensor = self.constant(scalar_array(value, dtype))
+            tensor = self.constant(context.scalar_array(value, dtype))
             _remember(scalars, key, tensor)
         return tensor
 

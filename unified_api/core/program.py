@@ -143,11 +143,7 @@ class Program:
             yield f"{names([value])} = constant {shown} : {self.specs[value]}"
         for op, inputs, attrs, outputs, _ in self.nodes:
             nested = {name: value for name, value in attrs.items() if type(value) is Program}
-            shown = [
-                f"{name}={attribute_text(value)}"
-                for name, value in attrs.items()
-                if name not in nested
-            ]
+            shown = [f"{key}={attribute_text(x)}" for key, x in attrs.items() if key not in nested]
             call = f"{op.name}({', '.join(filter(None, [names(inputs), *shown]))})"
             specs = ", ".join(str(self.specs[value]) for value in outputs)
             yield f"{names(outputs)} = {call} : {specs}" if outputs else call
@@ -169,9 +165,8 @@ def map_programs(transform: Callable[[Program], Program], attrs: Attrs) -> Attrs
     """The attributes with each program among them transformed."""
     if Program not in map(type, attrs.values()):
         return attrs
-    return MappingProxyType(
-        {name: transform(x) if type(x) is Program else x for name, x in attrs.items()}
-    )
+    changed = {name: transform(x) if type(x) is Program else x for name, x in attrs.items()}
+    return MappingProxyType(changed)
 
 
 def attribute_text(attribute: Any) -> str:

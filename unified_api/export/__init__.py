@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.core.backend import get_backend
-from unified_api.core.types import Data, Tree
+from unified_api.core import Data, Tree, get_backend
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.escapes import refuse_if_recorded, values

@@ -12,17 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
 from unified_api.backends.jax.options import exact_jit
-from unified_api.core import (
-    Array,
-    ImmediateContext,
-    Operand,
-    Program,
-    Tensor,
-    TensorSpec,
-    dtypes,
-    make_spec,
-)
+from unified_api.core import Array, ImmediateContext, Operand, Program, Tensor, dtypes
 from unified_api.core.lowering import lower
+from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.gradients.cotangents import unmasked
 from unified_api.gradients.linearize import linearize
@@ -55,9 +47,8 @@ def as_stablehlo(
     """See `ua.export.to_stablehlo`."""
     specs = list(graph.inputs)
     if args or kwargs:
-        specs = list(
-            map(functools.partial(_spec_of, graph), graph.parameters, graph._match(args, kwargs))
-        )
+        given = zip(graph.parameters, graph._match(args, kwargs))
+        specs = [_spec_of(graph, parameter, value) for parameter, value in given]
     for parameter, spec in zip(graph.parameters, specs):
         if not spec.static:
             raise ShapeError(
@@ -151,11 +142,8 @@ class _Differentiable:
     def _backward(self, residuals: Any, cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
         arrays, marks = residuals
         wanted = tuple(m is not None and x.inexact for m, x in zip(marks, self._graph.inputs))
-        given = {
-            index: g
-            for index, (g, y) in enumerate(zip(cotangents, self._graph.outputs))
-            if y.inexact and not isinstance(g, SymbolicZero)
-        }
+        pairs = enumerate(zip(cotangents, self._graph.outputs))
+        given = {i: g for i, (g, y) in pairs if y.inexact and not isinstance(g, SymbolicZero)}
         backward = self._backward_for(wanted, tuple(given))
         return tuple(backward._graph._results.fill(backward.call(*arrays, *given.values())))
 
@@ -232,9 +220,8 @@ def _as_array(graph: Graph, parameter: Parameter, value: Any) -> Array:
 def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
     if type(value) is TensorSpec and not value.static:
         return value
-    return graph._checked(
-        parameter, Tensor(None, value) if type(value) is TensorSpec else value
-    ).spec
+    x = Tensor(None, value) if type(value) is TensorSpec else value
+    return graph._checked(parameter, x).spec
 
 
 def _callbacks(program: Program) -> list[str]:

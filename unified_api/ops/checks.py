@@ -1,8 +1,9 @@
 """What the ops' `infer` rules are written with."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
-from unified_api.core import DType, Ints, TensorSpec, dtypes
+from unified_api.core import DType, Ints, Op, TensorSpec, dtypes
 from unified_api.errors import DTypeError, ShapeError
 
 
@@ -32,3 +33,13 @@ def transposed(g: TensorSpec, shape: Ints, infer: Callable[[TensorSpec], TensorS
     x = g.with_shape(shape)
     demand(infer(x) is g, f"its input {g} and attributes do not fit the shape {shape}")
     return x
+
+
+def declare_check(name: str, accept: Callable[..., object], error: Any, /, **attrs: object) -> Op:
+    """An op without outputs that raises `error(integer, **attrs)` if it fails when it runs."""
+
+    def infer(*specs: TensorSpec, **given: object) -> tuple[()]:
+        accept(*specs, **given)
+        return ()
+
+    return Op(name, infer, attrs=attrs, multiple=True, error=error)

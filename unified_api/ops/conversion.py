@@ -13,7 +13,7 @@ from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ShapeError
-from unified_api.ops.checks import demand, typed
+from unified_api.ops.checks import declare_check, demand, typed
 
 _SCALAR_TYPES = {dtype: kind for kind, dtype in dtypes.DEFAULTS.items()}
 
@@ -24,10 +24,9 @@ def _infer_astype(x: TensorSpec, dtype: DType) -> TensorSpec:
     return x.with_dtype(dtype)
 
 
-def _infer_fits(x: TensorSpec, dtype: DType) -> tuple[()]:
+def _accept_fits(x: TensorSpec, dtype: DType) -> None:
     fits = x is TensorSpec((), dtypes.int64) and dtype in dtypes.INTEGRAL
     demand(fits, f"it checks one int64 against an integer dtype, not {x} against {dtype}")
-    return ()
 
 
 def _infer_stack(*specs: TensorSpec) -> TensorSpec:
@@ -37,9 +36,7 @@ def _infer_stack(*specs: TensorSpec) -> TensorSpec:
 
 astype_op = Op("astype", _infer_astype, attrs={"dtype": np.dtype}, elementwise=True, linear=True)
 # A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
-check_fits_op = Op(
-    "check_fits", _infer_fits, attrs={"dtype": np.dtype}, multiple=True, error=misfit
-)
+check_fits_op = declare_check("check_fits", _accept_fits, misfit, dtype=np.dtype)
 stack_op = Op("stack", _infer_stack, linear=True)
 
 
@@ -150,6 +147,14 @@ def promote(name: str, *operands: Any, inexact: bool = False) -> tuple[Tensor, .
     except Error as error:
         error.args = (f"{name}: {error}",)
         raise
+
+
+def numbers(name: str, *operands: Any) -> tuple[Tensor, ...]:
+    """The operands in their common dtype, which must not be bool."""
+    tensors = promote(name, *operands)
+    if tensors[0].dtype is dtypes.bool:
+        raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
+    return tensors
 
 
 def _all_numbers(x: Any) -> bool:

@@ -179,16 +179,10 @@ def _pool_slides(
 
 
 def _slides(
-    name: str,
-    images: Tensor,
-    sizes: tuple[int, ...],
-    strides: Any,
-    dilations: Any,
-    padding: Any,
-    data_format: str,
+    name: str, images: Tensor, sizes: Ints, strides: Any, dilations: Any, padding: Any, layout: str
 ) -> Slides:
-    strides = _pair(name, "strides", strides, data_format)
-    dilations = _pair(name, "dilations", dilations, data_format)
+    strides = _pair(name, "strides", strides, layout)
+    dilations = _pair(name, "dilations", dilations, layout)
     lengths = images.spec.dims[1:3]
     spans = tuple((size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations))
     if isinstance(padding, str) and padding.upper() == "SAME":
@@ -198,7 +192,7 @@ def _slides(
         pads = _explicit_padding(name, padding)
         if any(span > n + sum(pad) for span, n, pad in zip(spans, lengths, pads)):
             raise ShapeError(
-                f"{name}: a window of {spans} pixels does not fit in {data_format} images of "
+                f"{name}: a window of {spans} pixels does not fit in {layout} images of "
                 f'{lengths} with padding {padding!r}; use a smaller one or padding="SAME"'
             )
     rows, columns = ((sizes[i], strides[i], dilations[i], *pads[i]) for i in range(2))

@@ -197,7 +197,5 @@ def meshgrid(*arrays: Data, indexing: str = "xy") -> tuple[Tensor, ...]:
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shape = [vectors[axis].spec.dims[0] for axis in axes]
-    return tuple(
-        broadcast_to(reshape(x, [n if i == axis else 1 for i, n in enumerate(shape)]), shape)
-        for x, axis in zip(vectors, axes)
-    )
+    spaced = [[n if i == axis else 1 for i, n in enumerate(shape)] for axis in axes]
+    return tuple(broadcast_to(reshape(x, sizes), shape) for x, sizes in zip(vectors, spaced))

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar, final
+from typing import Any, final
 
 import numpy as np
 
@@ -20,13 +20,11 @@ from unified_api.core.spec import Shape, UnknownShapeError, refines
 from unified_api.core.static import Split, Template, split
 from unified_api.core.tensor import Placeholder, WeakScalar
 from unified_api.core.trees import map_leaves
+from unified_api.core.types import P, R
 from unified_api.errors import Error, ShapeError
 from unified_api.ops.checks import demand
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.shapes import ensure_shape
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 DEFERRABLE: dict[str, Callable[..., Any]] = {}
 SIZE_RULES: dict[str, Callable[..., Shape | list[Shape]]] = {}
@@ -112,13 +110,8 @@ def _expand(
 
 
 _CALL = {"function": str, "arguments": Template, "weak": tuple[bool, ...]}
-deferred_op = Op(
-    "deferred",
-    _infer,
-    attrs=_CALL | {"specs": tuple[TensorSpec, ...]},
-    multiple=True,
-    rebuild=_expand,
-)
+_ATTRS = _CALL | {"specs": tuple[TensorSpec, ...]}
+deferred_op = Op("deferred", _infer, attrs=_ATTRS, multiple=True, rebuild=_expand)
 
 
 @final
@@ -145,9 +138,8 @@ def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequenc
         choices = itertools.cycle(pattern)
         try:
             with _SpecsOnly():
-                args, kwargs = _filled(
-                    arguments, weak, [_stand_in(x, rank, choices) for x in inputs]
-                )
+                stand_ins = [_stand_in(x, rank, choices) for x in inputs]
+                args, kwargs = _filled(arguments, weak, stand_ins)
                 return split(inspect.unwrap(DEFERRABLE[name])(*args, **kwargs), Tensor)
         except Error as error:
             failures.append(error)

@@ -5,21 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Backend, Data, Device, Op, Operand, Tensor, current
+from unified_api.core import Backend, Data, Device, Op, Operand, Placeholder, Tensor, current
 from unified_api.core.backend import entry_points, get_backend, owner
 from unified_api.core.immediate import current_backend
-from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentError, BackendError
 from unified_api.ops.conversion import to_tensor
 
 # The values are the first input's and the gradient is the second's. It never enters a graph.
-moved_op = Op(
-    "moved",
-    lambda new, old, source: new,
-    attrs={"source": object},
-    elementwise=True,
-    transparent=True,
-)
+_SOURCE = {"source": object}
+moved_op = Op("moved", lambda x, _, source: x, attrs=_SOURCE, elementwise=True, transparent=True)
 
 
 def device_of(x: Operand) -> Device:

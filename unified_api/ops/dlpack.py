@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Array, Device, Operand, Tensor, dtypes
+from unified_api.core import Array, Device, Operand, Placeholder, Tensor, dtypes
 from unified_api.core.backend import backend_class, entry_points, owner
-from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, ExchangeError
 from unified_api.ops import escapes
 from unified_api.ops.casting import asarray

@@ -5,11 +5,11 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from unified_api.core import Axes, Data, Size, Tensor, dtypes
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.conversion import cast, promote
+from unified_api.core import Axes, Data, Size, Tensor
+from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
+from unified_api.ops.conversion import cast, numbers
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import permute_op, reshape
 from unified_api.ops.products import diagonal, matmul_op
@@ -42,7 +42,7 @@ def einsum(subscripts: str, /, *operands: Data, optimize: bool | str = True) -> 
     """
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentTypeError('einsum: it takes a string, such as "ij,jk->ik", and then operands')
-    tensors = _numbers("einsum", operands)
+    tensors = numbers("einsum", *operands)
     inputs, output, sizes = parse_subscripts(subscripts, tuple([x.spec.dims for x in tensors]))
     terms = [_distinct(widened(x), labels, sizes) for x, labels in zip(tensors, inputs)]
 
@@ -52,10 +52,8 @@ def einsum(subscripts: str, /, *operands: Data, optimize: bool | str = True) -> 
     def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
         """Outer products go last. Before them, what frees the most memory, then the least work."""
         a, b = (set(terms[i].labels) for i in pair)
-        size_a, size_b, result, work = (
-            math.prod([sizes[label] for label in labels])
-            for labels in (a, b, (a | b) & needed(*pair), a | b)
-        )
+        groups = a, b, (a | b) & needed(*pair), a | b
+        size_a, size_b, result, work = (math.prod(map(sizes.__getitem__, x)) for x in groups)
         return not a & b, result - size_a - size_b, work
 
     terms = [_summed(term, needed(i)) for i, term in enumerate(terms)]
@@ -72,7 +70,7 @@ def tensordot(x1: Data, x2: Data, /, axes: Size | Sequence[Axes] = 2) -> Tensor:
 
     `axes` may instead be two sequences, which pair axes of `x1` with axes of `x2`.
     """
-    a, b = _numbers("tensordot", (x1, x2))
+    a, b = numbers("tensordot", x1, x2)
     rank_a, rank_b = a.spec.rank, b.spec.rank
     if not isinstance(axes, list | tuple):
         count = as_int("tensordot", "axes", axes)
@@ -90,13 +88,6 @@ def tensordot(x1: Data, x2: Data, /, axes: Size | Sequence[Axes] = 2) -> Tensor:
     labels = tuple(left[right.index(i)] if i in right else rank_a + i for i in range(rank_b))
     sizes: dict[Label, int] = dict(enumerate(a.spec.dims + b.spec.dims))
     return _contract(_Term(a, tuple(range(rank_a))), _Term(b, labels), set(), sizes).tensor
-
-
-def _numbers(name: str, operands: Sequence[Any]) -> tuple[Tensor, ...]:
-    tensors = promote(name, *operands)
-    if tensors[0].dtype is dtypes.bool:
-        raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
-    return tensors
 
 
 @functools.lru_cache(1024)
@@ -149,10 +140,8 @@ def _distinct(x: Tensor, labels: Labels, sizes: Mapping[Label, int]) -> _Term:
         while term.labels.count(label) > 1:
             pair = [i for i, other in enumerate(term.labels) if other == label][:2]
             axes = (*[i for i in range(len(term.labels)) if i not in pair], *pair)
-            term = _Term(
-                diagonal(permute_op(term.tensor, axes=axes)),
-                tuple([term.labels[i] for i in axes[:-1]]),
-            )
+            picked = diagonal(permute_op(term.tensor, axes=axes))
+            term = _Term(picked, tuple([term.labels[i] for i in axes[:-1]]))
     kept = tuple([label for label, n in zip(term.labels, term.tensor.shape) if n == sizes[label]])
     return _Term(reshape(term.tensor, [sizes[label] for label in kept]), kept)
 

@@ -8,18 +8,8 @@ import numpy as np
 from unified_api.core import Data, DType, Op, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
-    ALL,
-    BITS,
-    BOOLEAN,
-    COMPLEX,
-    FLOATING,
-    INEXACT,
-    INTEGRAL,
-    NUMERIC,
-    ORDERED,
-    REAL,
-    real_dtype,
-)
+    ALL, BITS, BOOLEAN, COMPLEX, FLOATING, INEXACT, INTEGRAL, NUMERIC, ORDERED, REAL, real_dtype,
+)  # fmt: skip
 from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
 from unified_api.ops.checks import typed
@@ -27,18 +17,14 @@ from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.markers import require
 
 F = TypeVar("F", bound=Callable[..., Any])
+Kinds = frozenset[DType]
 Result = Callable[[DType], DType]
 
 _MULTIPLIED_POWERS = 16  # beyond this, the rounding of repeated products adds up
 
 
 def elementwise_op(
-    name: str,
-    accepts: frozenset[DType],
-    result: Result | None = None,
-    *,
-    inputs: int = 1,
-    **facts: Any,
+    name: str, accepts: Kinds, result: Result | None = None, *, inputs: int = 1, **facts: Any
 ) -> Op:
     """An op over broadcast inputs of one dtype. `result` maps that dtype to the output's."""
 
@@ -53,7 +39,7 @@ def elementwise_op(
 
 
 def unary(
-    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
+    name: str, accepts: Kinds, doc: str, result: Result | None = None, **facts: Any
 ) -> Callable[[Data], Tensor]:
     """Declare an op of one input. If it takes only inexact dtypes, integers become float64."""
     op, inexact = elementwise_op(name, accepts, result, **facts), accepts <= INEXACT
@@ -67,7 +53,7 @@ def unary(
 
 
 def binary(
-    name: str, accepts: frozenset[DType], doc: str, result: Result | None = None, **facts: Any
+    name: str, accepts: Kinds, doc: str, result: Result | None = None, **facts: Any
 ) -> Callable[[Data, Data], Tensor]:
     """Declare an op of two inputs, which are promoted and broadcast together."""
     op, inexact = elementwise_op(name, accepts, result, inputs=2, **facts), accepts <= INEXACT
@@ -90,14 +76,14 @@ def binary(
     return _named(function, name, doc)
 
 
+def _to_bool(_: DType) -> DType:
+    return dtypes.bool
+
+
 def _named(function: F, name: str, doc: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return function
-
-
-def to_bool(_: DType) -> DType:
-    return dtypes.bool
 
 
 add = binary("add", NUMERIC, "`x1 + x2`.", linear=True)
@@ -151,16 +137,16 @@ atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 # `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
 tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 
-equal = binary("equal", ALL, "`x1 == x2`.", to_bool)
-not_equal = binary("not_equal", ALL, "`x1 != x2`.", to_bool)
-less = binary("less", ORDERED, "`x1 < x2`.", to_bool)
-less_equal = binary("less_equal", ORDERED, "`x1 <= x2`.", to_bool)
-greater = binary("greater", ORDERED, "`x1 > x2`.", to_bool)
-greater_equal = binary("greater_equal", ORDERED, "`x1 >= x2`.", to_bool)
-isnan = unary("isnan", ALL, "Whether each element is NaN.", to_bool)
-isinf = unary("isinf", ALL, "Whether each element is infinite.", to_bool)
-signbit = unary("signbit", FLOATING, "Whether the sign bit is set, as it is for -0.0.", to_bool)
-isfinite = unary("isfinite", ALL, "Whether each element is neither infinite nor NaN.", to_bool)
+equal = binary("equal", ALL, "`x1 == x2`.", _to_bool)
+not_equal = binary("not_equal", ALL, "`x1 != x2`.", _to_bool)
+less = binary("less", ORDERED, "`x1 < x2`.", _to_bool)
+less_equal = binary("less_equal", ORDERED, "`x1 <= x2`.", _to_bool)
+greater = binary("greater", ORDERED, "`x1 > x2`.", _to_bool)
+greater_equal = binary("greater_equal", ORDERED, "`x1 >= x2`.", _to_bool)
+isnan = unary("isnan", ALL, "Whether each element is NaN.", _to_bool)
+isinf = unary("isinf", ALL, "Whether each element is infinite.", _to_bool)
+signbit = unary("signbit", FLOATING, "Whether the sign bit is set, as it is for -0.0.", _to_bool)
+isfinite = unary("isfinite", ALL, "Whether each element is neither infinite nor NaN.", _to_bool)
 
 logical_and = binary("logical_and", BOOLEAN, "Whether both are true.")
 logical_or = binary("logical_or", BOOLEAN, "Whether either is true.")

@@ -5,17 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Operand, current, dtypes
-from unified_api.core.source import user_line
+from unified_api import errors
+from unified_api.core import Operand, Placeholder, current, dtypes, user_line
 from unified_api.core.spec import UnknownShapeError
-from unified_api.core.tensor import Placeholder
-from unified_api.errors import (
-    DTypeError,
-    GradientError,
-    GradientWarning,
-    ShapeError,
-    TracedValueError,
-)
+from unified_api.errors import DTypeError, GradientError, GradientWarning, ShapeError
 from unified_api.ops.conversion import holds_tensors, to_numpy, to_tensor
 
 _WAYS_OUT = (
@@ -44,7 +37,7 @@ def sizing_values(x: Any, call: str, instead: str) -> np.ndarray:
         return values(tensor, call)
     if data.known is not None:
         return data.known
-    raise (UnknownShapeError if data.from_shapes else TracedValueError)(
+    raise (UnknownShapeError if data.from_shapes else errors.TracedValueError)(
         f"{call}: the size of the result depends on the values of a traced tensor, but a graph's "
         f"shapes cannot (at {user_line()}). Do this outside the traced function, or {instead}."
     )

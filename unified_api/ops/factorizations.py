@@ -96,11 +96,8 @@ def cholesky(x: Data, /, *, upper: bool = False) -> Tensor:
     """
     a, dtype = _hermitian("cholesky", x)
     lower = cholesky_op(a)
-    require(
-        ~isnan(diagonal(lower)),
-        LinAlgError,
-        "cholesky: a matrix is not positive definite, or not finite; add a multiple of eye to it",
-    )
+    problem = "a matrix is not positive definite, or not finite; add a multiple of eye to it"
+    require(~isnan(diagonal(lower)), LinAlgError, f"cholesky: {problem}")
     return cast(adjoint(lower) if upper else lower, dtype)
 
 
@@ -171,9 +168,8 @@ def svd(x: Data, /, full_matrices: bool = True) -> SVDResult:
     u, s, vh = svd_op.apply(a, full=bool(full_matrices))
     v, k, phases = adjoint(vh), s.shape[-1], _phases(u)
     v = v * concat([phases[..., :k], _phases(v[..., k:])], -1)
-    return SVDResult(
-        cast(u * phases, dtype), cast(s, dtypes.real_dtype(dtype)), cast(adjoint(v), dtype)
-    )
+    s = cast(s, dtypes.real_dtype(dtype))
+    return SVDResult(cast(u * phases, dtype), s, cast(adjoint(v), dtype))
 
 
 @deferrable

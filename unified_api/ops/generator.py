@@ -202,9 +202,8 @@ def _bounds(dtype: DType, low: Any, high: Any) -> tuple[Tensor, Tensor]:
         if not limits.min <= low < high <= limits.max + 1:
             raise ArgumentError(f"{rule}; got {low} and {high}")
         return cast(low % 2**64, dtypes.uint64), cast((high - 1) % 2**64, dtypes.uint64)
-    low, high = promote(
-        "integers", dtypes.uint64 if _unsigned(low, high) else dtypes.int64, low, high
-    )
+    wide = dtypes.uint64 if _unsigned(low, high) else dtypes.int64
+    low, high = promote("integers", wide, low, high)
     if low.dtype not in dtypes.INTEGRAL:
         raise DTypeError(f"integers: the bounds must be integers, got {low.dtype}")
     own = np.iinfo(low.dtype)

@@ -4,26 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Ints, Op, Tensor, TensorSpec, current, dtypes
-from unified_api.core.spec import broadcast_shape
+from unified_api.core import Data, Ints, Op, Tensor, TensorSpec, broadcast_shape, current, dtypes
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
-from unified_api.ops.checks import demand, transposed, typed
+from unified_api.ops import keys
+from unified_api.ops.checks import declare_check, demand, transposed, typed
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import maximum, minimum, remainder
 from unified_api.ops.escapes import sizing_values
-from unified_api.ops.keys import (
-    Parts,
-    Selection,
-    Window,
-    as_index_array,
-    as_parts,
-    out_of_range,
-    position,
-    select,
-)
+from unified_api.ops.keys import Parts, Selection, Window, as_parts, out_of_range, position, select
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.shapes import as_axis
 
@@ -58,9 +49,8 @@ def _infer_scatter(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> 
     return transposed(typed(updates, x), x.dims, lambda x: _infer_gather(x, *indices))
 
 
-def _infer_check(index: TensorSpec, size: int, lowest: int, name: str) -> tuple[()]:
+def _accept_index(index: TensorSpec, size: int, lowest: int, name: str) -> None:
     typed(index, among=[dtypes.int64])
-    return ()
 
 
 slice_op = Op("slice", _infer_slice, attrs={"window": Window}, linear=True)
@@ -74,8 +64,9 @@ gather_op = Op("gather", _infer_gather, linear=True)
 scatter_add_op = Op("scatter_add", _infer_scatter, linear=True)
 # Like `scatter_add`, but it replaces. Among repeated indices the last, in row-major order, wins.
 scatter_set_op = Op("scatter_set", _infer_scatter, linear=True)
-_BOUNDS = {"size": int, "lowest": int, "name": str}
-check_index_op = Op("check_index", _infer_check, attrs=_BOUNDS, multiple=True, error=out_of_range)
+check_index_op = declare_check(
+    "check_index", _accept_index, out_of_range, size=int, lowest=int, name=str
+)
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
@@ -88,7 +79,7 @@ def checked_index(name: str, index: Any, size: int, *, negative: bool = True) ->
 
 
 def _integers(name: str, index: Any) -> Tensor:
-    tensor = index if type(index) is Tensor else as_index_array(name, index)
+    tensor = index if type(index) is Tensor else keys.as_index_array(name, index)
     if tensor.dtype not in dtypes.INTEGRAL:
         raise IndexingError(f"{name}: indices must be integers, got {tensor.dtype}")
     return tensor
@@ -185,11 +176,8 @@ def _broadcast_indices(name: str, indices: list[Tensor]) -> tuple[int, ...]:
 
 
 def _mask_values(mask: Tensor) -> np.ndarray:
-    return sizing_values(
-        mask,
-        "x[mask]",
-        "keep the shape with ua.where(mask, x, 0), or with x.at[mask].set(value) for one value",
-    )
+    instead = "keep the shape with ua.where(mask, x, 0), or x.at[mask].set(value) for one value"
+    return sizing_values(mask, "x[mask]", instead)
 
 
 @deferrable

@@ -6,8 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Device, DType, DTypeLike, current, dtypes
-from unified_api.core.immediate import current_backend
+from unified_api.core import Device, DType, DTypeLike, current, current_backend, dtypes
 from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError
 from unified_api.ops.devices import backend_on

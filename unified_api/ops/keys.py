@@ -5,9 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, current, dtypes
-from unified_api.core.spec import shapes_agree
-from unified_api.core.tensor import Placeholder
+from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, shapes_agree
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
 from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
 from unified_api.ops.shapes import as_int
@@ -148,9 +146,8 @@ def position(index: int, size: int) -> int:
 
 def out_of_range(index: int, size: int, lowest: int, name: str) -> Exception:
     rule = f"it must be from {lowest} to {size - 1}" if size else "an empty axis has no index"
-    return IndexingError(
-        f"{name}: index {index} is out of range for an axis of size {size}; {rule}"
-    )
+    problem = f"index {index} is out of range for an axis of size {size}"
+    return IndexingError(f"{name}: {problem}; {rule}")
 
 
 def _range(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
@@ -158,7 +155,7 @@ def _range(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
         return 0, None, 1
     try:
         start, stop, step = (
-            n if n is None else as_int("index", "a slice bound", n) for n in bounds
+            x if x is None else as_int("index", "a slice bound", x) for x in bounds
         )
     except TracedValueError as error:
         raise TracedValueError(

@@ -13,15 +13,10 @@ from unified_api.ops.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_sizes
 
 
-def _check_sizes(shape: tuple[int, ...]) -> None:
-    if min(shape, default=0) < 0:
-        raise ShapeError(f"sizes cannot be negative, got {shape}")
-
-
 def _infer_reshape(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
-    _check_sizes(shape)
-    if x.static and x.size != math.prod(shape):
-        raise ShapeError(f"shape {x.shape} has {x.size} elements, which cannot fill {shape}")
+    demand(min(shape, default=0) >= 0, f"sizes cannot be negative, got {shape}")
+    fits = x.size in (None, math.prod(shape))
+    demand(fits, f"shape {x.shape} has {x.size} elements, which cannot fill {shape}")
     return x.with_shape(shape)
 
 
@@ -109,9 +104,8 @@ def moveaxis(x: Data, source: Axes, destination: Axes, /) -> Tensor:
 
 
 def _infer_broadcast(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
-    _check_sizes(shape)
-    if not broadcasts_to(x.shape or (), shape):
-        raise ShapeError(f"shape {x.shape} does not broadcast to {shape}")
+    demand(min(shape, default=0) >= 0, f"sizes cannot be negative, got {shape}")
+    demand(broadcasts_to(x.shape or (), shape), f"shape {x.shape} does not broadcast to {shape}")
     return x.with_shape(shape)
 
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from unified_api import errors
-from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes
-from unified_api.core.trees import map_leaves
+from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes, map_leaves
 from unified_api.core.types import ArrayLike, Tree
-from unified_api.ops.checks import demand, typed
+from unified_api.ops.checks import declare_check, demand, typed
 from unified_api.ops.conversion import cast, is_array, scalar_type, to_tensor
 
 
@@ -30,16 +29,12 @@ def stop_gradient(x: ArrayLike | complex) -> Tensor: ...
 def stop_gradient(x: Tree) -> Any: ...
 def stop_gradient(x: Tree) -> Any:
     """`x`, a tensor or a tree of them, as a constant to every gradient."""
-    if scalar_type(x) and not isinstance(x, Tensor):
-        return to_tensor(x)
-    return map_leaves(
-        lambda leaf: (
-            stop_gradient_op(to_tensor(leaf))
-            if is_array(leaf) or isinstance(leaf, Operand)
-            else leaf
-        ),
-        x,
-    )
+
+    def stop(leaf: Any) -> Any:
+        is_tensor = is_array(leaf) or isinstance(leaf, Operand)
+        return stop_gradient_op(to_tensor(leaf)) if is_tensor else leaf
+
+    return to_tensor(x) if scalar_type(x) and not isinstance(x, Tensor) else map_leaves(stop, x)
 
 
 def _requirement_error(_: int, error: str, message: str) -> Exception:
@@ -47,28 +42,24 @@ def _requirement_error(_: int, error: str, message: str) -> Exception:
     return exception
 
 
-def _infer_require(ok: TensorSpec, error: str, message: str) -> tuple[()]:
+def _accept_require(ok: TensorSpec, error: str, message: str) -> None:
     typed(ok, among=dtypes.BOOLEAN)
     known = error in errors.__all__ and issubclass(getattr(errors, error), errors.Error)
     demand(known, f"there is no error {error!r:.60}")
-    return ()
 
 
-require_op = Op(
-    "require",
-    _infer_require,
-    attrs={"error": str, "message": str},
-    multiple=True,
-    error=_requirement_error,
-)
-# The one check that every other is defined by. It takes one bool and one int64, and is never saved.
-fail_op = Op(
-    "fail",
-    lambda failed, detail, error, options: (),
-    attrs={"error": types.FunctionType, "options": tuple},
-    multiple=True,
-    error=lambda detail, error, options: error(detail, **dict(options)),
-)
+def _accept_fail(failed: TensorSpec, detail: TensorSpec, **_: object) -> None:
+    fits = (failed, detail) == (TensorSpec((), dtypes.bool), TensorSpec((), dtypes.int64))
+    demand(fits, f"it takes one bool and one int64, got {failed} and {detail}")
+
+
+def _failure(detail: int, error: Callable[..., Exception], options: Any) -> Exception:
+    return error(detail, **dict(options))
+
+
+require_op = declare_check("require", _accept_require, _requirement_error, error=str, message=str)
+# The one check that every other is defined by. Only lowering makes it, so it is never saved.
+fail_op = declare_check("fail", _accept_fail, _failure, error=types.FunctionType, options=tuple)
 
 
 def fail_if(

@@ -3,23 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from unified_api.core import Axes, DTypeLike, Operand, Tensor, dtypes
-from unified_api.core.tensor import WeakScalar
+from unified_api.core import Axes, DTypeLike, Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops import (
-    casting,
-    devices,
-    dlpack,
-    escapes,
-    indexing,
-    inspection,
-    manipulation,
-    products,
-    reductions,
-    updates,
-)
+from unified_api.ops import devices, dlpack, escapes, manipulation, products, reductions, updates
 from unified_api.ops import elementwise as ew
+from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
+from unified_api.ops.indexing import getitem
+from unified_api.ops.inspection import array_namespace
 
 Operator = Callable[..., Any]
 
@@ -120,7 +111,7 @@ _OPERATORS: dict[str, Operator] = {
     "__ne__": _equality(ew.not_equal),
 }
 _MEMBERS: dict[str, Any] = {
-    "__getitem__": indexing.getitem,
+    "__getitem__": getitem,
     "__setitem__": _refuse_assignment,
     "__len__": _length,
     "__iter__": _iterate,
@@ -133,7 +124,7 @@ _MEMBERS: dict[str, Any] = {
     "__format__": escapes.format_tensor,
     "item": escapes.item,
     "tolist": escapes.tolist,
-    "astype": casting.astype,
+    "astype": astype,
     "reshape": _reshape,
     "sum": _sum,
     "mean": _mean,
@@ -142,7 +133,7 @@ _MEMBERS: dict[str, Any] = {
     "at": property(updates.At, doc=updates.At.__doc__),
     "device": property(devices.device_of),
     "to_device": devices.to_device,
-    "__array_namespace__": inspection.array_namespace,
+    "__array_namespace__": array_namespace,
     "__dlpack__": dlpack.export,
     "__dlpack_device__": dlpack.export_device,
 }

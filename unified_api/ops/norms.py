@@ -7,21 +7,11 @@ import numpy as np
 
 from unified_api.core import Axes, Data, Tensor, dtypes
 from unified_api.errors import ArgumentError
-from unified_api.ops import reductions
+from unified_api.ops import elementwise, reductions
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import (
-    abs,
-    equal,
-    imag,
-    minimum,
-    not_equal,
-    real,
-    sqrt,
-    square,
-    where,
-)
+from unified_api.ops.elementwise import abs, equal, imag, minimum, real, sqrt, square, where
 from unified_api.ops.factorizations import svdvals_op
 from unified_api.ops.manipulation import reshape, squeeze
 from unified_api.ops.markers import stop_gradient_op
@@ -79,7 +69,7 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
         empty = zeros([1 if i in axes else n for i, n in enumerate(dims)], dtype)
         return empty + math.inf if power < 0 else empty
     if power in (0, 1):
-        terms = abs(x) if power else cast(not_equal(x, 0), dtype)
+        terms = abs(x) if power else cast(elementwise.not_equal(x, 0), dtype)
         return reductions.sum(terms, axes, keepdims=True)
     extremum = reductions.max if power > 0 else reductions.min
     if math.isinf(power):

@@ -5,21 +5,13 @@ from typing import Any
 
 from unified_api.core import Data, DTypeLike, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together, shapes_agree
-from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops import reductions
+from unified_api.errors import ShapeError
+from unified_api.ops import manipulation, reductions
 from unified_api.ops.checks import demand, typed
-from unified_api.ops.conversion import cast, promote, to_tensor
+from unified_api.ops.conversion import cast, numbers, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
-from unified_api.ops.manipulation import (
-    expand_dims,
-    moveaxis,
-    permute_op,
-    reshape,
-    squeeze,
-    stack,
-    unstack,
-)
+from unified_api.ops.manipulation import expand_dims, moveaxis, reshape, squeeze, stack, unstack
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_axis, as_int
 
@@ -86,7 +78,7 @@ def matrix_transpose(x: Data, /) -> Tensor:
     rank = tensor.spec.rank
     if rank < 2:
         raise ShapeError(f"matrix_transpose: two axes are needed, got shape {tensor.shape}")
-    return permute_op(tensor, axes=(*range(rank - 2), rank - 1, rank - 2))
+    return manipulation.permute_op(tensor, axes=(*range(rank - 2), rank - 1, rank - 2))
 
 
 def adjoint(x: Tensor) -> Tensor:
@@ -141,17 +133,13 @@ def _diagonal_of(name: str, x: Tensor, offset: int) -> Tensor:
     top, left = max(-offset, 0), max(offset, 0)
     count = max(min(rows - top, columns - left), 0)
     start, step = top * columns + left, columns + 1
-    elements: Tensor = reshape(x, (*batch, rows * columns))[
-        ..., start : start + count * step : step
-    ]
-    return elements
+    flat = reshape(x, (*batch, rows * columns))
+    return flat[..., start : start + count * step : step]
 
 
 def _vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor]:
     """Both operands with the axis last."""
-    x1, x2 = promote(name, x1, x2)
-    if x1.dtype is dtypes.bool:
-        raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
+    x1, x2 = numbers(name, x1, x2)
     a, b = (moveaxis(x, as_axis(name, axis, x.spec.rank), -1) for x in (x1, x2))
     if a.spec.dims[-1] != b.spec.dims[-1] or not broadcast_together(a.shape, b.shape):
         raise ShapeError(

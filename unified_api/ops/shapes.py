@@ -39,13 +39,12 @@ def _merge(x: TensorSpec, shape: Shape) -> TensorSpec:
     return x.with_shape(equal_shape(x.shape, shape))
 
 
+def _ensure_again(x: Tensor, shape: Shape) -> list[Tensor]:
+    return [ensure_shape(x, shape)]
+
+
 shape_op = Op("shape", lambda x: make_spec((x.ndim,), dtypes.int64), rebuild=lambda x: [shape(x)])
-ensure_shape_op = Op(
-    "ensure_shape",
-    _merge,
-    attrs={"shape": Shape},
-    rebuild=lambda x, shape: [ensure_shape(x, shape)],
-)
+ensure_shape_op = Op("ensure_shape", _merge, attrs={"shape": Shape}, rebuild=_ensure_again)
 
 
 def as_int(name: str, what: str, value: Any) -> int:

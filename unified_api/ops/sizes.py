@@ -10,9 +10,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Tensor, dtypes, leaves
 from unified_api.core.spec import Shape, broadcast_shape, equal_shape
-from unified_api.core.trees import leaves
 from unified_api.errors import ShapeError
 from unified_api.ops.arranging import pad_pairs
 from unified_api.ops.conversion import to_tensor
@@ -35,8 +34,8 @@ def shape(x: Any) -> Shape:
 
 def dims(x: Any, rank: int | None = None) -> Dims:
     """The shape of an operand. If its rank is unknown, the one that the function demands."""
-    spec = to_tensor(x).spec
-    return spec.shape or (None,) * (spec.rank if rank is None or spec.ndim == 0 else rank)
+    known = shape(x)
+    return (None,) * (to_tensor(x).spec.rank if rank is None else rank) if known is None else known
 
 
 def size(n: Any) -> Any:
@@ -60,6 +59,10 @@ def known(f: Callable[..., int], *numbers: int | None) -> int | None:
 
 def broadcast(*shapes: Dims) -> Dims:
     return broadcast_shape(*shapes) or ()
+
+
+def joint(*operands: Any) -> Shape:
+    return broadcast_shape(*map(shape, operands))
 
 
 def along(x: Any, axis: Any, new: Callable[[Any], Dims]) -> Dims:
@@ -91,9 +94,8 @@ def _reshape(x: Any, shape: Any) -> Dims:
 
 def _broadcast_to(x: Any, shape: Any) -> Shape:
     new, old = sizes(shape), to_tensor(x).shape or ()
-    return equal_shape(
-        new, (None,) * (len(new) - len(old)) + tuple(None if n == 1 else n for n in old)
-    )
+    fixed = [None if n == 1 else n for n in old]
+    return equal_shape(new, (*[None] * (len(new) - len(old)), *fixed))
 
 
 def _expand_dims(x: Any, axis: Any) -> Dims:
@@ -102,9 +104,8 @@ def _expand_dims(x: Any, axis: Any) -> Dims:
 
 
 def _squeeze(x: Any, axis: Any) -> Shape:
-    return reduced(
-        shape(x), [i for i, n in enumerate(x.spec.dims) if n == 1] if axis is None else axis
-    )
+    ones = [i for i, n in enumerate(x.spec.dims) if n == 1] if axis is None else axis
+    return reduced(shape(x), ones)
 
 
 def _unstack(x: Any, axis: int) -> Shape:
@@ -258,24 +259,24 @@ def _fourier(x: Any, s: Any, axes: Any, trial: list[Tensor]) -> Dims:
     return tried(trial[0], depends_on)
 
 
+def _sparse(logits: Any, labels: Any) -> Shape:
+    return equal_shape(reduced(shape(logits), -1), shape(labels))
+
+
 def _drawn(given: Any, *parameters: Any) -> Shape:
-    return broadcast_shape(*map(shape, parameters)) if given is None else sizes(given)
+    return joint(*parameters) if given is None else sizes(given)
 
 
-define("reshape", _reshape)
-define("broadcast_to", _broadcast_to)
-define("broadcast_arrays", lambda arrays: broadcast_shape(*map(shape, arrays)))
-define("expand_dims", _expand_dims)
-define("squeeze", _squeeze)
+# Each of these is the rule of the function of its name.
+for _rule in (
+    _reshape, _broadcast_to, _expand_dims, _squeeze, _unstack, _split, _tile, _repeat, _pad,
+    _subscript, _take_along_axis, _diff, _meshgrid, _einsum, _tensordot, _cross, _diagonal, _solve,
+    _one_hot, _attention, _conv2d,
+):  # fmt: skip
+    define(_rule.__name__[1:], _rule)
+define("broadcast_arrays", lambda arrays: joint(*arrays))
 define("permute_dims transpose", lambda axes: None if axes is None else (None,) * len(sizes(axes)))
-define("unstack", _unstack)
-define("split", _split)
-define("tile", _tile)
-define("repeat", _repeat)
-define("pad", _pad)
-define("subscript", _subscript)
 define("take", lambda x, indices, axis: along(x, axis, lambda n: dims(indices)))
-define("take_along_axis", _take_along_axis)
 define("flip roll tril triu fftshift ifftshift update isin", lambda first: shape(first))
 
 define(
@@ -283,55 +284,36 @@ define(
     lambda x, axis, keepdims: reduced(shape(x), axis, keepdims),
 )
 define("cumulative_sum cumulative_prod", _running)
-define("diff", _diff)
 define("sort argsort", lambda x, axis: (to_tensor(x).size,) if axis is None else shape(x))
 define("searchsorted", lambda x2: shape(x2))
 
 define("arange fftfreq rfftfreq", lambda: (None,))
 define("linspace", lambda start, stop, num: (size(num), *broadcast(dims(start), dims(stop))))
 define("eye", lambda n_rows, n_cols: sizes((n_rows, n_rows if n_cols is None else n_cols)))
-define("meshgrid", _meshgrid)
 
 define("_matmul", _matmul)
-define("einsum", _einsum)
-define("tensordot", _tensordot)
 define("vecdot", _without_axis)
-define("cross", _cross)
 define("outer", lambda x1, x2: (*dims(x1, 1), *dims(x2, 1)))
-define("diagonal", _diagonal)
 define("trace det slogdet", lambda x: dims(x)[:-2])
 define("matrix_norm", lambda x, keepdims: reduced(shape(x), (-2, -1), keepdims))
 define("matrix_rank", lambda x, rtol: broadcast_shape(dims(x)[:-2], shape(rtol)))
-define(
-    "pinv",
-    lambda x, rtol: (*broadcast(dims(x)[:-2], dims(0 if rtol is None else rtol)), *dims(x)[:-3:-1]),
-)
+define("pinv", lambda x, rtol: (*broadcast(dims(x)[:-2], dims(rtol)), *dims(x)[:-3:-1]))
 define("cholesky inv matrix_power", _square)
 define("eigh eig", lambda x: [_square(x)[:-1], _square(x)])
 define("eigvalsh eigvals", lambda x: _square(x)[:-1])
 define("svd", lambda x, full_matrices: _factors(x, full_matrices)[:3])
 define("svdvals", lambda x: _factors(x, False)[1])
 define("qr", lambda x, mode: _factors(x, mode == "complete")[::3])
-define("solve", _solve)
 define("fft ifft rfft irfft hfft ihfft", lambda x, n, axis, trial: _fourier(x, n, axis, trial))
 define("fftn ifftn rfftn irfftn", _fourier)
 
 define("softmax log_softmax _random_dropout", lambda x: shape(x))
 define("bias_add", lambda x, bias: (*dims(x)[:-1], *(equal_shape(dims(x)[-1:], shape(bias)) or ())))
-define("layer_norm", lambda x, scale, bias: broadcast_shape(*map(shape, (x, scale, bias))))
-define("one_hot", _one_hot)
-define("attention", _attention)
-define("conv2d", _conv2d)
+define("layer_norm", lambda x, scale, bias: joint(x, scale, bias))
 define("avg_pool max_pool", _pool)
-define("sigmoid_cross_entropy", lambda logits, labels: _drawn(None, logits, labels))
-define(
-    "softmax_cross_entropy",
-    lambda logits, labels, axis: reduced(_drawn(None, logits, labels), axis),
-)
-define(
-    "sparse_softmax_cross_entropy",
-    lambda logits, labels: equal_shape(reduced(shape(logits), -1), shape(labels)),
-)
+define("sigmoid_cross_entropy", lambda first, labels: joint(first, labels))
+define("softmax_cross_entropy", lambda first, labels, axis: reduced(joint(first, labels), axis))
+define("sparse_softmax_cross_entropy", _sparse)
 
 define("_random_uniform _random_integers", lambda shape, low, high: _drawn(shape, low, high))
 define("_random_normal", lambda shape, mean, std: _drawn(shape, mean, std))

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together
-from unified_api.errors import DTypeError, LinAlgError, ShapeError
+from unified_api.errors import LinAlgError, ShapeError
 from unified_api.ops.checks import demand, typed
-from unified_api.ops.conversion import cast, promote
+from unified_api.ops.conversion import cast, numbers, promote
 from unified_api.ops.creation import eye
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import broadcast_to, expand_dims, moveaxis, reshape, squeeze
@@ -118,10 +118,8 @@ def inv(x: Data, /) -> Tensor:
 @deferrable
 def matrix_power(x: Data, n: int, /) -> Tensor:
     """The product of `n` copies of a square matrix or, if `n` is negative, of its inverse."""
-    (base,) = promote("matrix_power", x)
+    (base,) = numbers("matrix_power", x)
     as_matrices("matrix_power", base, square=True)
-    if base.dtype is dtypes.bool:
-        raise DTypeError("matrix_power: it is not defined for bool; convert the input with astype")
     n = as_int("matrix_power", "the exponent", n)
     if n == 0:
         return identities(base)

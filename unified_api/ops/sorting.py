@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
-from unified_api.errors import ArgumentError, DTypeError, ShapeError
+from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.arranging import flip
 from unified_api.ops.checks import demand, typed, with_axes
 from unified_api.ops.conversion import cast, promote, to_tensor
@@ -16,19 +16,13 @@ from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axis
 
 
-def _ordered(x: TensorSpec) -> TensorSpec:
-    if x.dtype not in dtypes.ORDERED:
-        raise DTypeError(f"{x.dtype} has no order; use ua.real or ua.abs of it")
-    return x
-
-
 def _infer_sort(x: TensorSpec, axis: int) -> TensorSpec:
-    return with_axes(_ordered(x), (axis,))
+    return with_axes(typed(x, among=dtypes.ORDERED), (axis,))
 
 
 def _infer_search(table: TensorSpec, x: TensorSpec, side: str) -> TensorSpec:
     demand(table.rank == 1, f"x1 must be a vector, got shape {table.shape}")
-    return _ordered(typed(x, table)).with_dtype(dtypes.int64)
+    return typed(x, table, among=dtypes.ORDERED).with_dtype(dtypes.int64)
 
 
 sort_op = Op("sort", _infer_sort, attrs={"axis": int})

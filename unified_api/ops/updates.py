@@ -6,18 +6,12 @@ from unified_api.core import Operand, Tensor, dtypes
 from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops.conversion import cast, scalar_type, to_tensor
+from unified_api.ops import indexing
+from unified_api.ops.conversion import cast, numbers, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import add, where
 from unified_api.ops.escapes import sizing_values
-from unified_api.ops.indexing import (
-    indexed_axes_first,
-    integer_indices,
-    scatter_add_op,
-    scatter_set_op,
-    set_slice_op,
-    slice_op,
-)
+from unified_api.ops.indexing import scatter_add_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.keys import Parts, Selection, as_parts, select
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
 
@@ -57,8 +51,7 @@ class Place:
 
     def add(self, value: Data, /) -> Tensor:
         """The tensor with `value` added here, as many times as an index is repeated."""
-        if self._x.dtype is dtypes.bool:
-            raise DTypeError("at.add: it is not defined for bool; convert the input with astype")
+        numbers("at.add", self._x)
         return update(self._x, self._parts, as_element("at.add", value, self._x), "add")
 
 
@@ -77,7 +70,7 @@ def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
     selection = select(x.spec.dims, parts)
     window, shape, arrays, axes, _ = selection
     if arrays:
-        part = _update_leading(indexed_axes_first(x, selection), selection, value, how)
+        part = _update_leading(indexing.indexed_axes_first(x, selection), selection, value, how)
         part = moveaxis(part, range(len(axes)), axes)
     else:
         part = _fitted(value, shape, how)
@@ -101,7 +94,7 @@ def _update_leading(x: Tensor, selection: Selection, value: Tensor, how: str) ->
         if mask.dtype is dtypes.bool:
             instead = "use one mask and one value for all that it selects, or ua.where"
             sizing_values(mask, f"x.at[mask].{how}(values)", instead)
-    indices, shape = integer_indices(selection)
+    indices, shape = indexing.integer_indices(selection)
     value = _fitted(value, (*rest[:start], *shape, *rest[start:]), how)
     value = moveaxis(value, range(start, start + len(shape)), range(len(shape)))
     return (scatter_set_op if how == "set" else scatter_add_op)(x, value, *indices)

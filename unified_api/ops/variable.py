@@ -2,10 +2,8 @@
 
 from typing import Any, final
 
-from unified_api.core import Data, DTypeLike, Tensor, current, make_spec
-from unified_api.core.spec import shapes_agree
+from unified_api.core import Data, DTypeLike, Tensor, current, leaves, make_spec, shapes_agree
 from unified_api.core.tensor import Cell, Placeholder, format_values
-from unified_api.core.trees import leaves
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import common_dtype, promote, scalar_type, to_tensor

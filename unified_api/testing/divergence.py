@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 
-from unified_api.core import Op, Tensors
-from unified_api.core.source import Location, user_line
+from unified_api.core import Location, Op, Tensors, user_line
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.instrument import Instrument
 from unified_api.tracing.debug.sandbox import Sandbox

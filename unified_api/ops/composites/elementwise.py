@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from unified_api.core import Tensor, dtypes
+from unified_api.core.context import define
 from unified_api.ops import elementwise as ew
-from unified_api.ops.composites.table import define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like
 from unified_api.ops.elementwise import copysign, exp, expm1, floor, imag, isinf, isnan, real, where

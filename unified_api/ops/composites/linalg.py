@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from unified_api.core import Tensor, dtypes
-from unified_api.ops.composites.table import define
+from unified_api.core.context import define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import eye, ones_like
 from unified_api.ops.elementwise import conj, exp, log, where

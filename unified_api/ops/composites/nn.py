@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from unified_api.core import Ints, Tensor
+from unified_api.core.context import define
 from unified_api.ops import reductions
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, normal_cdf_op
 from unified_api.ops.arranging import pad
-from unified_api.ops.composites.table import define
 from unified_api.ops.conversion import cast
 from unified_api.ops.convolution import Slide, Slides, fold_op, patches_op, positions
 from unified_api.ops.einsum import einsum

@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
-from unified_api.core.context import misfit
-from unified_api.ops.composites.table import define
+from unified_api.core.context import define, misfit
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where

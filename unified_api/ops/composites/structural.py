@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from unified_api.core import DType, Ints, Tensor, dtypes
+from unified_api.core.context import define
 from unified_api.ops.bits import random_columns
-from unified_api.ops.composites.table import define
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import arange, zeros
 from unified_api.ops.cumulative import along

@@ -1,21 +1,30 @@
-"""Gradients of linear systems and determinants."""
+"""Gradients of matrix products, linear systems and determinants."""
 
 from collections.abc import Sequence
 
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.table import define, define_joint
+from unified_api.ops import solving
 from unified_api.ops.elementwise import imag
 from unified_api.ops.markers import require
-from unified_api.ops.products import trace
-from unified_api.ops.solving import (
-    cofactors_derivative_op,
-    cofactors_op,
-    det_op,
-    identities,
-    left_divide,
-    solve_op,
-)
+from unified_api.ops.products import matmul_op, trace
+from unified_api.ops.solving import cofactors_derivative_op, det_op, identities, left_divide
+
+
+def _left(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    if flip_a:
+        return matmul_op(b, g, flip_a=flip_b, flip_b=True)
+    return matmul_op(g, b, flip_a=False, flip_b=not flip_b)
+
+
+def _right(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    if flip_b:
+        return matmul_op(g, a, flip_a=True, flip_b=flip_a)
+    return matmul_op(a, g, flip_a=not flip_a, flip_b=False)
+
+
+define("matmul", _left, _right)
 
 
 def _per_matrix(x: Tensor) -> Tensor:
@@ -43,7 +52,7 @@ def _slogdet(
 
 def _third_derivative(g: Tensor, y: Tensor, x: Tensor, h: Tensor) -> Tensor:
     """The gradient of the second derivative of `det` along `g` and `h`."""
-    inverse, invertible = solve_op.apply(x, identities(x), strict=True)
+    inverse, invertible = solving.solve_op.apply(x, identities(x), strict=True)
     require(invertible, GradientError, "det: no third derivative is provided at a singular matrix")
     p, q = inverse @ g, inverse @ h
     trace_p, trace_q, trace_pq = (_per_matrix(trace(m)) for m in (p, q, p @ q))
@@ -51,7 +60,7 @@ def _third_derivative(g: Tensor, y: Tensor, x: Tensor, h: Tensor) -> Tensor:
     return _per_matrix(det_op(x)) * ((terms + p @ q + q @ p) @ inverse).mT
 
 
-define("det", lambda g, y, x: _per_matrix(g) * cofactors_op(x))
+define("det", lambda g, y, x: _per_matrix(g) * solving.cofactors_op(x))
 
 # A Hessian is symmetric, so it pulls a cotangent back just as it pushes a direction forward.
 define("cofactors", lambda g, y, x: cofactors_derivative_op(x, g))

@@ -1,4 +1,4 @@
-"""Kernels that compute, and that the libraries do not have under the op's own name."""
+"""Kernels that the libraries do not have under the op's own name."""
 
 import math
 from functools import partial
@@ -8,7 +8,9 @@ import numpy as np
 
 from unified_api.backends.shared.registry import shared
 from unified_api.core import Array, DType, Ints, dtypes
+from unified_api.core.dtypes import int64
 from unified_api.ops.bits import random_columns
+from unified_api.ops.keys import Window
 
 _CHUNK = 8192  # NumPy makes a hundred passes over random blocks, so they should fit in its cache
 
@@ -72,4 +74,29 @@ shared.update(
     **{name: partial(_reduce, name) for name in ("max", "min", "any", "all")},
     **{name: partial(_search, name) for name in ("argmax", "argmin")},
     **{name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
+)
+
+
+def as_key(window: Window) -> tuple[int | slice, ...]:
+    """A window as NumPy indexes with it."""
+    return tuple(part if isinstance(part, int) else _as_slice(*part) for part in window)
+
+
+def _as_slice(start: int, count: int, step: int) -> slice:
+    stop = start + count * step
+    return slice(start, stop if stop >= 0 else None, step)
+
+
+shared.update(
+    reshape=lambda xp, x, shape: x.reshape(shape),
+    permute_dims=lambda xp, x, axes: x.transpose(axes),
+    broadcast_to=lambda xp, x, shape: xp.broadcast_to(x, shape),
+    concat=lambda xp, *arrays, axis: xp.concatenate(arrays, axis),
+    stack=lambda xp, *arrays: xp.stack(arrays),
+    unstack=lambda xp, x: tuple(xp.unstack(x)),
+    slice=lambda xp, x, window: x[as_key(window)],
+    gather=lambda xp, x, *indices: x[indices],
+    sort=lambda xp, x, axis: xp.sort(x, axis, stable=True),
+    argsort=lambda xp, x, axis: xp.argsort(x, axis, stable=True).astype(int64),
+    searchsorted=lambda xp, table, x, side: xp.searchsorted(table, x, side).astype(int64),
 )

@@ -1,0 +1,89 @@
+"""Gradients of activations, convolution and pooling."""
+
+import math
+
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
+from unified_api.ops import activations, convolution
+from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
+from unified_api.ops.conversion import cast
+from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
+from unified_api.ops.elementwise import equal, exp, maximum, minimum, square, where
+from unified_api.ops.reductions import sum_op
+
+
+def _bounded(x: Tensor) -> Tensor:
+    """`x` with the same gate, and no infinity to multiply by that gate's zero slope."""
+    return minimum(maximum(x, -SATURATION), SATURATION)
+
+
+def _normal_density(x: Tensor) -> Tensor:
+    return exp(square(x) * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def _silu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    return g * (sigmoid_op(x) * (1 + x * sigmoid_op(-x)))
+
+
+def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    return g * (activations.normal_cdf_op(x) + x * _normal_density(x))
+
+
+def _approximate_gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    x = _bounded(x)
+    squared = square(x)
+    inner = x * (GELU_LINEAR + GELU_CUBIC * squared)
+    inner_slope = GELU_LINEAR + 3 * GELU_CUBIC * squared
+    return g * (sigmoid_op(inner) * (1 + x * inner_slope * sigmoid_op(-inner)))
+
+
+def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`g - probabilities * sum(g)`, which sums to 0.
+
+    Where one probability rounds to 1 its entry cancels, and a second pass restores it.
+    """
+    for _ in range(2):
+        g = g - probabilities * sum_op(g, axes=axes, keepdims=True)
+    return g
+
+
+# None takes `1 - y`, which would lose the slope in a tail.
+define("relu", lambda g, y, x: where(y > 0, g, 0))
+define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
+define("softplus", lambda g, y, x: g * sigmoid_op(x))
+define("silu", _silu)
+define("gelu", _gelu)
+define("approximate_gelu", _approximate_gelu)
+define("ndtr", lambda g, y, x: g * _normal_density(x))
+define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
+define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
+
+
+def _max_pool(g: Tensor, y: Tensor, x: Tensor, slides: convolution.Slides) -> Tensor:
+    chosen = equal(patches_op(x, slides=slides), y)
+    if any(before or after for *_, before, after in slides):
+        chosen = chosen & convolution.inside_image(x.shape, slides)
+    share = g / sum_op(cast(chosen, g.dtype), axes=(0, 1), keepdims=False)
+    return fold_op(where(chosen, share, 0), slides=slides, shape=x.shape)
+
+
+define(
+    "conv2d",
+    lambda g, y, x, filters, slides: conv_input_op(g, filters, slides=slides, shape=x.shape),
+    lambda g, y, x, filters, slides: conv_filters_op(x, g, slides=slides, shape=filters.shape),
+)
+define(
+    "conv2d_input",
+    lambda g, y, h, w, slides, shape: conv_op(g, w, slides=slides),
+    lambda g, y, h, w, slides, shape: conv_filters_op(g, h, slides=slides, shape=w.shape),
+)
+define(
+    "conv2d_filters",
+    lambda g, y, x, h, slides, shape: conv_input_op(h, g, slides=slides, shape=x.shape),
+    lambda g, y, x, h, slides, shape: conv_op(x, g, slides=slides),
+)
+define("patches", lambda g, y, x, slides: fold_op(g, slides=slides, shape=x.shape))
+define("fold", lambda g, y, patches, slides, shape: patches_op(g, slides=slides))
+define("max_pool", _max_pool)

@@ -1,0 +1,92 @@
+"""Gradients of the ops that move, mark or transform elements. Most are linear: the transpose."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from unified_api.core import Tensor, Tensors, current, dtypes
+from unified_api.gradients.table import define, define_joint
+from unified_api.ops import devices, indexing
+from unified_api.ops.conversion import stack_op
+from unified_api.ops.creation import arange, zeros, zeros_like
+from unified_api.ops.elementwise import conj, equal, where
+from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
+from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op, slice_op, unslice_op
+from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
+
+define("identity", lambda g, y, x: g)
+define("stop_gradient", None)
+define("reassign", None, lambda g, y, new, old: g)
+define("astype", lambda g, y, x, dtype: g)
+define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source))
+
+
+define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape))
+define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes))
+define("broadcast_to", lambda g, y, x, shape: g)
+
+
+@define_joint("concat")
+def _concat(
+    gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], axis: int
+) -> list[Tensor | None]:
+    whole = tuple((0, n, 1) for n in ys[0].shape[:axis])
+    starts = itertools.accumulate([x.shape[axis] for x in xs], initial=0)
+    return [
+        slice_op(gs[0], window=(*whole, (start, x.shape[axis], 1))) if want else None
+        for x, want, start in zip(xs, wanted, starts)
+    ]
+
+
+@define_joint("stack")
+def _stack(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Tensors:
+    return unstack_op.apply(gs[0])
+
+
+@define_joint("unstack")
+def _unstack(
+    gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Sequence[bool]
+) -> Tensors:
+    zeros = zeros_like(ys[0])
+    return (stack_op(*[zeros if g is None else g for g in gs]),)
+
+
+def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """An update that a later one overwrote has no effect. Scattering their numbers shows which."""
+    rest = x.ndim - len(indices)
+    shape = updates.shape[: updates.ndim - rest]
+    numbers = reshape(arange(math.prod(shape)), shape)
+    written = scatter_set_op(zeros(x.shape[: len(indices)], dtypes.int64), numbers, *indices)
+    won = equal(gather_op(written, *indices), numbers)
+    return where(reshape(won, shape + (1,) * rest), gather_op(g, *indices), 0)
+
+
+define("slice", lambda g, y, x, window: unslice_op(g, window=window, shape=x.shape))
+define("unslice", lambda g, y, x, window, shape: slice_op(g, window=window))
+define("gather", lambda g, y, x, *indices: indexing.scatter_add_op(zeros_like(x), g, *indices))
+define("scatter_add", lambda g, *_: g, lambda g, y, x, updates, *indices: gather_op(g, *indices))
+define(
+    "set_slice",
+    lambda g, y, x, part, window: set_slice_op(g, zeros_like(part), window=window),
+    lambda g, y, x, part, window: slice_op(g, window=window),
+)
+define(
+    "scatter_set",
+    lambda g, y, x, updates, *indices: scatter_set_op(g, zeros_like(updates), *indices),
+    _winning_updates,
+)
+
+
+def _irfft(g: Tensor, y: Tensor, x: Tensor, n: int, axis: int, norm: str) -> Tensor:
+    # A term stands for its mirror image too, unless it is its own.
+    counts = np.where(2 * np.arange(x.shape[axis]) % n, 2, 1).astype(x.dtype)
+    weights = current().constant(counts.reshape(-1, *[1] * (x.ndim - axis - 1)))
+    return weights * conj(rfft_op(g, n=n, axis=axis, norm=OPPOSITE[norm]))
+
+
+# The matrix of a full transform is its own transpose.
+define("fft", lambda g, y, x, **attrs: fft_op(g, **attrs))
+define("ifft", lambda g, y, x, **attrs: ifft_op(g, **attrs))
+define("irfft", _irfft)
