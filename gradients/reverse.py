@@ -159,7 +159,7 @@ def backpropagate(
             if unused:
                 continue
             if locates and location is not None:
-                origin.set(Location(location.file, location.line, op.name))
+                origin.set(location._replace(backward_of=location.backward_of or op.name))
             if (rule := RULES.get(op)) is None:
                 if live.isdisjoint([x._key for x in inputs]):
                     continue

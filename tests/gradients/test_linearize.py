@@ -92,8 +92,9 @@ def test_a_call_keeps_what_its_backward_needs():
 
 
 def test_a_composite_has_the_same_value_under_a_tape(ua_mode):
-    x = np.random.default_rng(0).uniform(0.5, 2, 101)
-    assert_close(ua_mode.run(ua.value_and_grad(ua.prod), x)[0], ua_mode.run(ua.prod, x), rtol=0)
+    f = lambda x: ua.sum(ua.linalg.svdvals(x))
+    x = np.random.default_rng(0).normal(size=(30, 30))
+    assert_close(ua_mode.run(ua.value_and_grad(f), x)[0], ua_mode.run(f, x), rtol=0)
 
 
 def test_a_backward_that_uses_a_global_tensor_at_unknown_sizes():

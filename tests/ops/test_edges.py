@@ -190,3 +190,8 @@ def test_a_long_sum_does_not_drift_on_any_axis(ua_mode, dtype):
     x = np.full((500_000, 2), 0.1, dtype)
     found = ua_mode.run(lambda x: [ua.sum(x, 0), ua.sum(x.T, 1), ua.mean(x.T) * 500_000], x)
     ua.testing.assert_close(found, [[50_000] * 2, [50_000] * 2, 50_000])
+
+
+def test_the_gradient_of_a_product_overflows_no_sooner_than_the_product(ua_mode):
+    x = np.array([1e200, 1e-200, 1e200, 1e-200])
+    np.testing.assert_allclose(ua_mode.run(ua.grad(ua.prod), x), x[::-1], rtol=1e-12)

@@ -18,6 +18,7 @@ from unified_api.core.source import Location, blame, origin
 from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import where
+from unified_api.ops.markers import fail_op
 
 # 0 or one more than the index of the node that failed, and a detail.
 _STATUS = TensorSpec((2,), dtypes.int64)
@@ -87,12 +88,12 @@ class _Threader(Rewriter):
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         if any(type(x) is Program and x.observable for x in attrs.values()):
             return self._control(op, inputs, attrs)
-        if not op.error and (not op.host or self._failures.is_inline(op, attrs)):
+        if op is not fail_op and (not op.host or self._failures.is_inline(op, attrs)):
             return super().execute(op, inputs, attrs)
         site, outputs = len(self._failures.sites), list[Tensor]()
         self._failures.sites.append((op, attrs, origin.get()))
-        if op.error:
-            failed, detail = inputs  # a check has been expanded to the primitive one
+        if op is fail_op:  # which every check has been expanded to
+            failed, detail = inputs
         else:
             specs = op.output_specs([x.spec for x in inputs], attrs)
             guard = {"failures": self._failures, "site": site, "specs": specs}

@@ -135,6 +135,8 @@ def _border(x: Tensor, axis: int, width: int, value: Any) -> Tensor:
 
 def pad_pairs(what: str, given: Any, rank: int) -> list[list[Any]]:
     """Numbers or 0-d tensors, broadcast to a (before, after) pair for each axis."""
+    if what == "pad_width" and isinstance(given, Tensor):
+        given = sizing_values(given, "pad", "pass the widths as Python integers").tolist()
     rows = _items(given) if _items(given) and _is_sequence(_items(given)[0]) else [given]
     pairs = [_items(row) * 2 if len(_items(row)) == 1 else _items(row) for row in rows]
     pairs = pairs * rank if len(pairs) == 1 else pairs
@@ -165,7 +167,7 @@ def split(x: Data, indices_or_sections: Sizes, /, axis: int = 0) -> list[Tensor]
     axis = as_axis("split", axis, tensor.spec.rank)
     size = tensor.spec.dims[axis]
     if _is_sequence(indices_or_sections) or isinstance(indices_or_sections, range):
-        cuts = [as_int("split", "an index", index) for index in indices_or_sections]  # type: ignore[union-attr]
+        cuts = list(as_sizes("split", indices_or_sections))  # type: ignore[union-attr]
     else:
         count = as_int("split", "the number of sections", indices_or_sections)
         if count <= 0 or size % count:

@@ -135,7 +135,7 @@ def _repeat(x: Any, repeats: Any, axis: Any) -> Dims:
 
 def _pad(x: Any, pad_width: Any) -> Dims:
     old = dims(x, len(leaves(pad_width)) // 2 if len(leaves(pad_width)) > 2 else None)
-    widths = map(sizes, pad_pairs("", pad_width, len(old)))
+    widths = map(sizes, pad_pairs("pad_width", pad_width, len(old)))
     return tuple([known(lambda *n: sum(n), n, *pair) for n, pair in zip(old, widths)])
 
 

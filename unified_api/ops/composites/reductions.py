@@ -31,7 +31,6 @@ def _argmax(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
 
 
 def _prod(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
-    # Nothing is divided, so its derivatives are right at zeros, at every order.
     kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
     count = math.prod([x.shape[axis] for axis in axes])
     factors = reshape(moveaxis(x, axes, range(len(axes))), (count, *kept))
