@@ -57,11 +57,8 @@ class Adaptive:
         debt = self._debt + (0 if "jax" in sys.modules else _IMPORT_TIME)
         due = debt <= 0 and len(self._numpy_times) == _TIMED_CALLS
         # A process that exits while a daemon thread compiles is aborted. The lock stays taken.
-        if (
-            due
-            and not threading.current_thread().daemon
-            and self._compiling.acquire(blocking=False)
-        ):
+        may = due and not threading.current_thread().daemon
+        if may and self._compiling.acquire(blocking=False):
             return self._compile(arrays)
         start = time.perf_counter()
         outputs = self._on_numpy(*arrays)

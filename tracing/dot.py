@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from unified_api.core import Program
 from unified_api.core.program import attribute_text
@@ -35,12 +34,12 @@ def picture(text: str) -> str | None:
     if text.count("\n") > _PICTURE_LINES:
         return None
     try:
-        options: Any = {"capture_output": True, "check": True, "timeout": _PICTURE_SECONDS}
-        done: subprocess.CompletedProcess[bytes]
-        done = subprocess.run(["dot", "-Tsvg"], input=text.encode(), **options)
+        svg = subprocess.check_output(
+            ["dot", "-Tsvg"], input=text.encode(), stderr=subprocess.PIPE, timeout=_PICTURE_SECONDS
+        )
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.decode()
+    return svg.decode()
 
 
 def _statements(

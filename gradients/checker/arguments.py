@@ -31,18 +31,11 @@ class Call:
         self.engine, self.f, self.args, self.kwargs = engine, f, args, dict(kwargs or {})
         self.argument_names = _argument_names(f, len(args))
         self.leaves, self._structure = structure.flatten(args)
-        self.names = [
-            path
-            for name, argument in zip(self.argument_names, args)
-            for path in structure.paths(argument, name)
-        ]
+        named = zip(self.argument_names, args)
+        self.names = [path for name, tree in named for path in structure.paths(tree, name)]
         self.argnums = [int(path[0]) for path in self._structure.paths()]
         values = [engine.to_numpy(leaf) for leaf in self.leaves]
-        self.values = {
-            place: value
-            for place, value in enumerate(values)
-            if value is not None and is_inexact(value.dtype)
-        }
+        self.values = {i: x for i, x in enumerate(values) if x is not None and is_inexact(x.dtype)}
         self._wanted = [outputs] if isinstance(outputs, int | str) else outputs
         # Learned from the first call.
         self.result_structure: structure.Structure | None = None

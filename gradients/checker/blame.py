@@ -54,13 +54,8 @@ def _charged(finding: Finding, fault: Finding) -> Finding:
     diagnosis = finding.diagnosis
     if fault.diagnosis and fault.diagnosis != diagnosis:
         diagnosis = f"in the op alone, {fault.diagnosis}"
-    return dataclasses.replace(
-        finding,
-        op=fault.op,
-        location=fault.location,
-        op_argument=fault.op_argument,
-        diagnosis=diagnosis,
-    )
+    culprit: Any = {"op": fault.op, "location": fault.location, "op_argument": fault.op_argument}
+    return dataclasses.replace(finding, **culprit, diagnosis=diagnosis)
 
 
 def _faults(
@@ -120,10 +115,8 @@ def _fault(use: _Use, mode: Mode, alone: Procedure) -> Finding | None:
     call = Call(NativeEngine(mode), use.op, use.args, use.kwargs)
     # Python numbers reached the op as they were, and so they stay.
     call.values = {p: x for p, x in call.values.items() if isinstance(call.leaves[p], Tensor)}
-    inputs = [
-        dataclasses.replace(each, checked=wanted)
-        for each, wanted in zip(call.inputs(None, None), use.wanted)
-    ]
+    pairs = zip(call.inputs(None, None), use.wanted)
+    inputs = [dataclasses.replace(each, checked=wanted) for each, wanted in pairs]
     try:
         alone.run(Subject(call.engine, call, inputs, call.output_names, Budget(quiet=True)))
     except Error:  # such as a result that is not finite, which the model goes on to mask
@@ -132,10 +125,6 @@ def _fault(use: _Use, mode: Mode, alone: Procedure) -> Finding | None:
         return None
     finding = min(alone.outcome.findings, key=lambda each: each.claimed is None)
     named = finding.argument.removeprefix("args[").replace("]", "", finding.argument[:5] == "args[")
-    return dataclasses.replace(
-        finding,
-        op=use.op.name,
-        location=str(use.op.location) if use.op.location else None,
-        op_argument=named or None,
-        argument="",
-    )
+    location = str(use.op.location) if use.op.location else None
+    culprit: Any = {"op": use.op.name, "location": location, "op_argument": named or None}
+    return dataclasses.replace(finding, **culprit, argument="")

@@ -156,9 +156,8 @@ class Comparison:
         error[(weights != 0) @ unknown.T] = np.inf
         scale = np.maximum(_norm(weights, slopes.value), kink)
         finite = np.isfinite(claimed)
-        size = np.fmax(
-            scale, np.where(finite & (self._claimed_size < np.inf), self._claimed_size, 0)
-        )
+        largest = np.where(finite & (self._claimed_size < np.inf), self._claimed_size, 0)
+        size = np.fmax(scale, largest)
         tolerance = error + self._rounding * size + 4 * precision.tiny + self.point.negligible
         excess = np.abs(claimed - measured) - kink
         if not finite.all():

@@ -11,15 +11,8 @@ import torch
 from unified_api.core import trees as structure
 from unified_api.gradients.checker.arguments import Call
 from unified_api.gradients.checker.subject import (
-    Array,
-    BrokenContract,
-    Engine,
-    Flat,
-    NotDifferentiable,
-    Pullback,
-    Subject,
-    unchanged,
-)
+    Array, BrokenContract, Engine, Flat, NotDifferentiable, Pullback, Subject, unchanged,
+)  # fmt: skip
 
 
 class TorchEngine(Engine):

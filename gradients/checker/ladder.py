@@ -100,10 +100,8 @@ class _Ladder:
         self._ends: dict[tuple[int, int], list[tuple[Any, Any]]] = {}  # steps and rises
 
     def add(self, wanted: Array, active: Array) -> None:
-        steps = np.stack(
-            [line.realised(each, self.surface.arrays) for line, each in zip(self.lines, wanted.T)],
-            axis=1,
-        )
+        columns = [line.realised(x, self.surface.arrays) for line, x in zip(self.lines, wanted.T)]
+        steps = np.stack(columns, axis=1)
         forward, backward = np.full((2, *steps.shape, self.forward.shape[2]), np.nan)
         for number in np.flatnonzero(active).tolist():
             line = self.lines[number]
@@ -229,10 +227,8 @@ class _Ladder:
     def _tread(self, rung: int, number: int, fraction: float, nudge: int) -> Array:
         """The mean of the slopes at the two ends of a rung, over one of several nudges inwards."""
         line, steps = self.lines[number], self.steps[:, number, 0]
-        ends = self._ends.setdefault(
-            (rung, number),
-            [(steps[rung], self.forward[rung, number] - self.backward[rung, number])],
-        )
+        first = steps[rung], self.forward[rung, number] - self.backward[rung, number]
+        ends = self._ends.setdefault((rung, number), [first])
         if len(ends) < nudge + 2:
             wanted = ends[-1][0] - max(steps[rung] * fraction, steps[0])
             step = float(line.realised(np.array(wanted), self.surface.arrays))

@@ -96,10 +96,8 @@ class Line:
 
     def realised(self, steps: Array, arrays: Sequence[Array]) -> Array:
         """The nearest steps that can be taken exactly, to either side."""
-        dtype = max(
-            (arrays[move.leaf.position].real.dtype for move in self.moves),
-            key=lambda each: precision.precision_of(each).eps,
-        )
+        moved = [arrays[move.leaf.position].real.dtype for move in self.moves]
+        dtype = max(moved, key=lambda each: precision.precision_of(each).eps)
         anchor = np.abs(np.asarray(self.scale, dtype))
         taken: Array = (anchor + steps.astype(dtype)).astype(np.float64) - float(anchor)
         return taken
@@ -119,10 +117,8 @@ class Line:
 def coordinates(leaf: Leaf, entries: Sequence[int]) -> list[Line]:
     one = np.ones(1)
     supports = [slice(entry, entry + 1) for entry in entries]
-    return [
-        Line([Move(leaf, support, one)], float(leaf.sizes(support)[0]), support.start)
-        for support in supports
-    ]
+    sizes = [float(leaf.sizes(support)[0]) for support in supports]
+    return [Line([Move(leaf, at, one)], size, at.start) for at, size in zip(supports, sizes)]
 
 
 def along(leaf: Leaf, weights: Array, label: str, *, lift: bool = True) -> Line:

@@ -10,13 +10,8 @@ from unified_api.gradients.checker import precision
 from unified_api.gradients.checker.lines import Leaf, signed_weights
 from unified_api.gradients.checker.precision import as_reals, coarsest, from_reals, is_inexact
 from unified_api.gradients.checker.subject import (
-    Array,
-    BrokenContract,
-    NotDifferentiable,
-    Subject,
-    WrongGradientCount,
-    unchanged,
-)
+    Array, BrokenContract, NotDifferentiable, Subject, WrongGradientCount, unchanged,
+)  # fmt: skip
 from unified_api.gradients.checker.surface import Channels, Surface, widened
 
 SMALL_INPUT = 512
@@ -58,10 +53,8 @@ class Backward:
         elif gradient.dtype.kind == "c" and source.dtype.kind != "c":
             unfit = True
         else:
-            unfit = (
-                precision.precision_of(gradient.dtype).eps
-                > coarsest([*self._arrays, *self.outputs]).eps
-            )
+            eps = precision.precision_of(gradient.dtype).eps
+            unfit = eps > coarsest([*self._arrays, *self.outputs]).eps
         if unfit:
             problem = f"the gradient has dtype {gradient.dtype}, but the input has {source.dtype}"
             raise BrokenContract(problem, name)

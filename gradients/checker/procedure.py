@@ -79,9 +79,8 @@ class Procedure:
             self._cannot_differentiate(subject.order, error)
             return
         if examination.needs_neighbour and not findings:
-            beside = point.displaced(
-                min(point.precision.eps ** (1 / 6), 0.05), point.random_signs()
-            )
+            distance = min(point.precision.eps ** (1 / 6), 0.05)
+            beside = point.displaced(distance, point.random_signs())
             there = self._check_elsewhere(point, "a point beside the kink", beside, brief=False)
             if there is not None:
                 self.outcome.doubts += there.doubts
@@ -124,10 +123,8 @@ class Procedure:
             return None  # a backward may refuse an input, such as a singular matrix
         finally:
             inputs = {source.name: array for source, array in zip(subject.inputs, arrays)}
-            self.outcome.findings.extend(
-                dataclasses.replace(finding, probe=label, inputs=inputs)
-                for finding in outcome.findings
-            )
+            found = [dataclasses.replace(x, probe=label, inputs=inputs) for x in outcome.findings]
+            self.outcome.findings.extend(found)
         return outcome
 
     def _point(

@@ -157,9 +157,8 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
 def _slopes(finding: Finding) -> str:
     claimed, measured, kink = finding.claimed, finding.measured, finding.kink
     assert claimed is not None and measured is not None
-    digits = next(
-        (n for n in range(5, 17) if f"{claimed:.{n - 2}g}" != f"{measured:.{n - 2}g}"), 17
-    )
+    differ = (n for n in range(5, 17) if f"{claimed:.{n - 2}g}" != f"{measured:.{n - 2}g}")
+    digits = next(differ, 17)
     place = " ".join(filter(None, [str(list(finding.index or ())).replace("[]", ""), finding.part]))
     truth = f"{measured:.{digits}g}"
     if kink:

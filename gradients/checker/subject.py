@@ -119,18 +119,12 @@ class Subject:
 
     def differentiated(self, cotangents: Sequence[Array]) -> "Subject":
         """The backward as a subject of its own: a function of the inputs and the cotangents."""
-        seeds = [
-            Input(f"cotangent of {name}", value, is_cotangent=True)
-            for name, value in zip(self.output_names, cotangents)
-        ]
-        return Subject(
-            self.engine,
-            self.engine.backward(self.function, len(self.inputs), self.checked),
-            [*self.inputs, *seeds],
-            [f"gradient of {self.inputs[position].name}" for position in self.checked],
-            self.budget,
-            self.order + 1,
-        )
+        named = zip(self.output_names, cotangents)
+        seeds = [Input(f"cotangent of {name}", value, is_cotangent=True) for name, value in named]
+        backward = self.engine.backward(self.function, len(self.inputs), self.checked)
+        names = [f"gradient of {self.inputs[position].name}" for position in self.checked]
+        inputs = [*self.inputs, *seeds]
+        return Subject(self.engine, backward, inputs, names, self.budget, self.order + 1)
 
 
 def unchanged(before: Array, after: Array) -> bool:

@@ -165,9 +165,8 @@ def _run_weights(output: Array, random: np.random.Generator | None) -> Array:
     if random is None:
         return np.ones(sizes.size, np.float32)
     # Huge outputs are scaled down, or their rounding would drown the rest of the run.
-    damping = np.clip(
-        4 * precision.typical_size(sizes) / sizes, precision_of(output.dtype).eps ** 0.5, 1
-    )
+    least = precision_of(output.dtype).eps ** 0.5
+    damping = np.clip(4 * precision.typical_size(sizes) / sizes, least, 1)
     signs = random.choice(np.array([0.5, 1, 2, -0.5, -1, -2], np.float32), sizes.size)
     weights: Array = signs * precision.power_of_two(damping).astype(np.float32)
     return weights

@@ -153,10 +153,8 @@ class _Reader(ValueReader):
             (program.input_specs, [*captures, *reads]),
             (program.output_specs, writes),
         ):
-            if len(specs) < len(sources) or any(
-                not isinstance(x, int) and x.spec is not spec
-                for x, spec in zip(sources[::-1], specs[::-1])
-            ):
+            known = [(x, y) for x, y in zip(sources[::-1], specs[::-1]) if not isinstance(x, int)]
+            if len(specs) < len(sources) or any(x.spec is not spec for x, spec in known):
                 raise FileFormatError("a captured tensor or a variable does not fit its program")
         return program, reads, writes
 

@@ -71,11 +71,8 @@ def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = Non
     live, specs, partial = set(program.outputs), program.specs, not program.static
     nodes = []
     for node in reversed(program.nodes):
-        if (
-            not live.isdisjoint(node.outputs)
-            or node.observable
-            or (partial and (node.op.rebuild or not all(specs[x].static for x in node.inputs)))
-        ):
+        unsure = partial and (node.op.rebuild or not all(specs[x].static for x in node.inputs))
+        if unsure or not live.isdisjoint(node.outputs) or node.observable:
             nodes.append(visit(node, live) if visit and node.op.multiple else node)
             live.update(node.inputs)
     constants = {value: array for value, array in program.constants.items() if value in live}

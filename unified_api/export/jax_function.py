@@ -79,7 +79,7 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
     count = len(graph.variables) if stateful else 0
     declared = [*(variable.spec for variable in graph.variables[:count]), *graph.inputs]
 
-    def run(*given: Tensor, x64: bool) -> list[Tensor]:
+    def run(*given: Tensor) -> list[Tensor]:
         # The casts are inside, so that JAX sees only the dtypes that its caller has enabled.
         inputs = [cast(x, spec.dtype) for x, spec in zip(given, declared)]
         operands = [*inputs[count:], *graph._captures, *inputs[:count], *frozen]
@@ -88,17 +88,16 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
         state = dict(zip(graph.variables, inputs[:count]))
         state.update(zip(graph._writes, outputs[len(graph.outputs) :]))
         outputs = (*outputs[: len(graph.outputs)], *state.values())
-        return [y if x64 else cast(y, _NARROW.get(y.dtype, y.dtype)) for y in outputs]
+        return [cast(y, jax.dtypes.canonicalize_dtype(y.dtype)) for y in outputs]
 
     @functools.lru_cache(maxsize=128)
     def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> _Differentiable:
-        return _Differentiable(trace(functools.partial(run, x64=x64), specs), x64)
+        return _Differentiable(trace(run, specs), x64)
 
     def main(*arrays: Array) -> list[Array]:
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-        if not x64 and any(
-            spec.dtype in (dtypes.int64, dtypes.uint64) for spec in declared[:count]
-        ):
+        wide = any(spec.dtype in (dtypes.int64, dtypes.uint64) for spec in declared[:count])
+        if wide and not x64:
             raise BackendError(
                 f"graph {graph.name!r} has 64-bit integer state, such as a Generator's, which JAX "
                 "would truncate; call it inside `with jax.enable_x64(True):`"
@@ -187,14 +186,6 @@ def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., 
         return outputs, [True] * len(outputs)
 
     return call
-
-
-_NARROW = {
-    dtypes.int64: dtypes.int32,
-    dtypes.uint64: dtypes.uint32,
-    dtypes.float64: dtypes.float32,
-    dtypes.complex128: dtypes.complex64,
-}
 
 
 def _state_parameters(graph: Graph, stateful: bool) -> list[Parameter]:

@@ -167,7 +167,7 @@ def split(x: Data, indices_or_sections: Sizes, /, axis: int = 0) -> list[Tensor]
     axis = as_axis("split", axis, tensor.spec.rank)
     size = tensor.spec.dims[axis]
     if _is_sequence(indices_or_sections) or isinstance(indices_or_sections, range):
-        cuts = list(as_sizes("split", indices_or_sections))  # type: ignore[union-attr]
+        cuts = list(as_sizes("split", indices_or_sections))
     else:
         count = as_int("split", "the number of sections", indices_or_sections)
         if count <= 0 or size % count:

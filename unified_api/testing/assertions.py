@@ -27,9 +27,8 @@ def assert_close(
     equals NaN. An expected leaf may be a nested list.
     """
     __tracebackhide__ = True
-    if difference := first_difference(
-        actual, expected, rtol=rtol, atol=atol, check_dtype=check_dtype
-    ):
+    difference = first_difference(actual, expected, rtol=rtol, atol=atol, check_dtype=check_dtype)
+    if difference:
         raise MismatchError(difference)
 
 
