@@ -12,7 +12,8 @@ import numpy as np
 
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.core import Array, Kernel, Program, get_backend
+from unified_api.backends.numpy.kernels import registry
+from unified_api.core import Array, Kernel, Op, Program, get_backend
 from unified_api.tracing.passes.liveness import ALIGNMENT
 
 # Rough costs, in seconds. They decide only when XLA is tried; a measurement decides what is kept.
@@ -28,6 +29,9 @@ class AutoBackend(NumPyBackend):
     """NumPy for single ops. Each graph finds its own faster compiler."""
 
     name = "auto"
+
+    def supports(self, op: Op) -> bool:
+        return registry.supports(op)
 
     def compile(self, program: Program) -> Kernel:
         return Adaptive(program, super().compile(program))

@@ -69,7 +69,9 @@ newaxis = None
 for _new, _old in {
     "core.backend": "backend",
     "core.context": "op",
+    "core.dtypes": "dtypes",
     "core.immediate": "context",
+    "core.program": "tracing.program",
     "core.spec": "spec",
     "core.tensor": "tensor",
     "core.trees": "structure",

@@ -54,7 +54,8 @@ class JaxBackend(Backend):
             return jax.device_put(self.accept(array), self.device)
 
     def supports(self, op: Op) -> bool:
-        return registry.supports(op)
+        # A subclass may have kernels of its own, so it is treated as any other backend is.
+        return registry.supports(op) if type(self) is JaxBackend else super().supports(op)
 
     @classmethod
     def owns(cls, array: object) -> bool:

@@ -20,7 +20,8 @@ class NumPyBackend(Backend):
     array_types = frozenset({np.ndarray, *(dtype.type for dtype in ALL)})
 
     def supports(self, op: Op) -> bool:
-        return registry.supports(op)
+        # A subclass may have kernels of its own, so it is treated as any other backend is.
+        return registry.supports(op) if type(self) is NumPyBackend else super().supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         return quietly(select(op, specs, attrs))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar, final
 
 from unified_api.core import Attrs, Kernel, Op, TensorSpec
+from unified_api.core.backend import FIRST_OPS
 from unified_api.errors import BackendError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,7 +35,7 @@ class Registry:
 
     def supports(self, op: Op) -> bool:
         filed = any(op.name in table for table in (self.planner, self.kernel, shared))
-        return filed or (op.elementwise and not op.attrs and hasattr(self._xp, op.name))
+        return filed or (_goes_by_name(op) and hasattr(self._xp, op.name))
 
     def find(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
         """Its own kernel, the shared one, or the library's elementwise function of the op's name.
@@ -47,10 +48,15 @@ class Registry:
             found = partial(self.kernel[name], **attrs)
         if found is None and name in shared:
             found = partial(shared[name], self._xp, **attrs)
-        if found is None and op.elementwise and not attrs:
+        if found is None and _goes_by_name(op):
             found = getattr(self._xp, name, None)
             if found is None and op.definition is None:  # that module is slow to import
                 found = getattr(importlib.import_module(self._special), name, None)
         if found is None and op.definition is None:
             raise BackendError(f"{name}: there is no kernel for this op on {self._xp.__name__}")
         return found
+
+
+def _goes_by_name(op: Op) -> bool:
+    """A library's `sinc` need not be what a new op of that name is defined as."""
+    return op.elementwise and not op.attrs and (op.definition is None or op.name in FIRST_OPS)

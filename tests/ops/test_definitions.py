@@ -20,6 +20,7 @@ from unified_api.testing import assert_close
 
 ROWS = all_rows()
 NUMPY = ua.ImmediateContext("numpy").backend
+CAPTURED = ua.asarray(2.0)
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1e-30, -1e-30, 89.0, -89.0, 710.0, 1e30, -1e30]
 EDGES += [np.inf, -np.inf, np.nan]
 
@@ -164,6 +165,35 @@ def test_a_definition_is_all_that_a_new_op_needs(ua_mode, user_op):
 def test_a_definition_that_contradicts_infer_is_refused(user_op):
     with pytest.raises(ValueError, match="its definition gives"):
         user_op(lambda x: x, definition=ua.sum)(ua.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("definition", "message"),
+    [
+        (lambda x: x * float(x[0]), "needs values"),
+        (lambda x: x if x[0] > 0 else -x, "needs values"),
+        (lambda x: x * np.asarray(x), "needs values"),
+        (lambda x: x * CAPTURED, "cannot capture"),
+        (lambda x: x * ua.Variable(2.0), "is pure"),
+    ],
+)
+def test_a_definition_sees_no_values_and_no_state(definition, message, user_op, ua_mode):
+    with pytest.raises(ua.errors.Error, match=message):
+        ua_mode.run(user_op(lambda x: x, definition=definition), np.ones(2))
+
+
+def test_a_definition_may_use_arrays_and_shapes(user_op, ua_mode):
+    first = lambda x: ua.reshape(x, ua.shape(x)) * x[np.array([True, False])] * len(x)
+    assert_close(ua_mode.run(user_op(lambda x: x, definition=first), np.array([3.0, 5])), [18, 30])
+
+
+def test_a_library_function_of_the_same_name_is_no_kernel(user_op, ua_mode):
+    sinc = ua.Op("sinc", lambda x: x, elementwise=True, definition=lambda x: ua.sin(x) / x)
+    assert_close(ua_mode.run(sinc, np.float64(2)), np.sin(2) / 2)
+
+
+def test_a_product_by_its_definition_stays_in_range():
+    assert_close(on_primitives(ua.prod, np.float32([8, 0.125] * 64 + [3])), 3)
 
 
 def test_attributes_count_by_name(ua_mode):

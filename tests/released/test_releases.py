@@ -178,6 +178,19 @@ def test_a_users_backend(wrap):
     assert {"tanh", "softmax", "gelu", "slogdet"} <= backend.seen <= set(NAMES["ops"])
 
 
+@pytest.mark.parametrize("name", ["numpy", "jax"])
+def test_a_subclass_of_one_of_ours_keeps_its_kernels(name):
+    class Hard(type(ua.ImmediateContext(name).backend)):
+        def kernel(self, op, specs, attrs):
+            if op.name == "sigmoid":
+                return lambda x: np.asarray(x) / 6
+            return super().kernel(op, specs, attrs)
+
+    with ua.ImmediateContext(Hard()):
+        assert_close([ua.nn.sigmoid(ua.asarray(3.0)), ua.nn.softplus(0.0)], [0.5, np.log(2)])
+        assert_close(ua.function(ua.nn.softmax)(np.zeros(2)), [0.5, 0.5])
+
+
 def test_a_users_context():
     class Counting(ua.AbstractContext):
         def __init__(self):

@@ -14,6 +14,17 @@ from unified_api.testing import assert_close
 X = np.array([1.0, 2.0, 3.0])
 
 
+def test_the_gradient_of_a_composite_is_named_for_it(ua_mode):
+    def model(x):
+        with ua.debug.check_numerics():
+            return ua.grad(
+                lambda x: 1e300 * ua.sum(ua.real(ua.fft.rfft(x, norm="backward")) * 1e8)
+            )(x)
+
+    with pytest.raises(ua.errors.NumericsError, match="the gradient of rfft made"):
+        ua_mode.run(model, np.zeros(8))
+
+
 def test_print_runs_at_every_call_in_order(ua_mode, capsys):
     @ua.function
     def report(x):

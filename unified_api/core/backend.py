@@ -29,7 +29,7 @@ ENTRY_POINT_GROUP = "unified_api.backends"
 DEFAULT_BACKEND = "numpy"
 
 # What a backend could be sent before it could say what it supports. This list never grows.
-_FIRST_OPS = frozenset(
+FIRST_OPS = frozenset(
     """abs acos acosh add all any approximate_gelu argmax argmin argsort asin asinh astype atan
     atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift
     bitwise_xor broadcast_to ceil check_fits check_index check_numerics cholesky cofactors
@@ -80,7 +80,7 @@ class Backend(ABC):
 
         An op that it lacks arrives as its definition. One without a definition arrives regardless.
         """
-        return op.name in _FIRST_OPS
+        return op.name in FIRST_OPS
 
     @classmethod
     def owns(cls, array: object) -> bool:

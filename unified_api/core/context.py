@@ -43,7 +43,7 @@ class Op:
     elementwise: bool = False
     """Each output element depends on just the matching elements of the broadcast inputs."""
     linear: bool = False
-    """It is linear, over the reals, in all its inexact inputs together."""
+    """Its inexact outputs are linear, over the reals, in all its inexact inputs together."""
     bilinear: bool = False
     """It is linear in each of its two inputs while the other is held."""
     transparent: bool = False

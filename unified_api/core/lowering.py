@@ -1,9 +1,9 @@
 """From a program to the one that a backend compiles. No value, error or effect changes."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import TypeAlias, final
+from typing import NoReturn, TypeAlias, final
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from unified_api.core.context import AbstractContext, Op, expand, run_under
 from unified_api.core.program import Node, Program, map_programs
 from unified_api.core.source import origin
 from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.tensor import Tensor, Tensors
+from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
+from unified_api.errors import TracedValueError, TraceError
 
 Choice: TypeAlias = Callable[[Op], bool]
 
@@ -79,6 +80,18 @@ def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = Non
     return replace(program, constants=MappingProxyType(constants), nodes=tuple(reversed(nodes)))
 
 
+@final
+@dataclass(eq=False, slots=True)
+class _Value(Placeholder):
+    rewriter: "Rewriter"
+    index: int
+    known: np.ndarray | None
+    from_shapes: bool = False
+
+    def refuse(self, wanted: str) -> NoReturn:
+        raise TracedValueError(f"{wanted} needs values, but a definition has only `x.shape`")
+
+
 class Rewriter(AbstractContext):
     """Copies one settled program. A pass overrides `execute`, to run other ops in an op's place."""
 
@@ -100,28 +113,33 @@ class Rewriter(AbstractContext):
             outputs = run_under(self, f, *inputs)
         finally:
             origin.reset(token)
-        tables = tuple(self._specs), _values(inputs), MappingProxyType(self._constants)
-        return Program(*tables, tuple(self._nodes), _values(outputs))
+        tables = tuple(self._specs), self._values(inputs), MappingProxyType(self._constants)
+        return Program(*tables, tuple(self._nodes), self._values(outputs))
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = tuple(map(self._new, op.output_specs([x.spec for x in inputs], attrs)))
-        self._nodes.append(Node(op, _values(inputs), attrs, _values(outputs), origin.get()))
+        sources, targets = self._values(inputs), self._values(outputs)
+        self._nodes.append(Node(op, sources, attrs, targets, origin.get()))
         return outputs
 
     def constant(self, array: np.ndarray) -> Tensor:
         key = id(array) if array.ndim else (array.dtype, array.tobytes())
         if key not in self._known:
-            self._known[key] = x = self._new(make_spec(array.shape, array.dtype))
-            self._constants[x._data] = array
+            self._constants[len(self._specs)] = array
+            self._known[key] = self._new(make_spec(array.shape, array.dtype), array)
         return self._known[key]
 
-    def _new(self, spec: TensorSpec) -> Tensor:
+    def write(self, variable: Cell, value: Tensor) -> None:
+        raise TraceError("a definition is pure, so it cannot make or assign a variable")
+
+    def _new(self, spec: TensorSpec, known: np.ndarray | None = None) -> Tensor:
         self._specs.append(spec)
-        return Tensor(len(self._specs) - 1, spec)
+        return Tensor(_Value(self, len(self._specs) - 1, known), spec)
 
-
-def _values(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple([x._data for x in tensors])
+    def _values(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        if not all(type(x._data) is _Value and x._data.rewriter is self for x in tensors):
+            raise TraceError("a definition cannot capture a tensor or variable; make it an input")
+        return tuple([x._data.index for x in tensors])
 
 
 @final

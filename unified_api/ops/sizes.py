@@ -134,7 +134,8 @@ def _repeat(x: Any, repeats: Any, axis: Any) -> Dims:
 
 
 def _pad(x: Any, pad_width: Any) -> Dims:
-    old = dims(x, len(leaves(pad_width)) // 2 if len(leaves(pad_width)) > 2 else None)
+    rows = pad_width if isinstance(pad_width, list | tuple) else ()
+    old = dims(x, len(rows) if rows[1:] and isinstance(rows[0], list | tuple) else None)
     widths = map(sizes, pad_pairs("pad_width", pad_width, len(old)))
     return tuple([known(lambda *n: sum(n), n, *pair) for n, pair in zip(old, widths)])
 
@@ -181,14 +182,16 @@ def _matmul(x1: Tensor, x2: Tensor) -> Dims:
 
 
 def _einsum(subscripts: str, operands: Any) -> Dims:
-    shapes = list(map(dims, operands))
+    terms = subscripts.replace(" ", "").partition("->")[0].split(",")
+    shapes = [dims(x, None if "." in term else len(term)) for x, term in zip(operands, terms)]
     inputs, output, _ = parse_subscripts(subscripts, tuple((1,) * len(each) for each in shapes))
     pairs = [pair for labels, each in zip(inputs, shapes) for pair in zip(labels, each)]
     return tuple([broadcast(*[(n,) for at, n in pairs if at == label])[0] for label in output])
 
 
 def _tensordot(x1: Any, x2: Any, axes: Any) -> Dims:
-    left, right = axes if isinstance(axes, list | tuple) else (range(-axes, 0), range(axes))
+    count = 0 if isinstance(axes, list | tuple) else operator.index(axes)
+    left, right = axes if isinstance(axes, list | tuple) else (range(-count, 0), range(count))
     return (*(reduced(dims(x1), left) or ()), *(reduced(dims(x2), right) or ()))
 
 
@@ -228,8 +231,9 @@ def _solve(x1: Any, x2: Any) -> Dims:
 def _images(x: Any, data_format: str, trial: Tensor, window: Dims, *options: Any) -> list[Any]:
     """What each size of the result of sliding a window depends on."""
     depends_on, first = list(dims(x, 4)), data_format.index("H")
-    for axis, extent in zip((first, first + 1), window):
-        depends_on[axis] = None if waits(options) else known(max, depends_on[axis], extent)
+    for i, axis in enumerate((first, first + 1)):
+        own = [n[i] if isinstance(n, list | tuple) and len(n) == 2 else n for n in options]
+        depends_on[axis] = None if waits(own) else known(max, depends_on[axis], window[i])
     return list(tried(trial, depends_on))
 
 

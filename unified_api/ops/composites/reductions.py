@@ -34,9 +34,9 @@ def _prod(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
     kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
     count = math.prod([x.shape[axis] for axis in axes])
     factors = reshape(moveaxis(x, axes, range(len(axes))), (count, *kept))
-    while half := len(factors) // 2:
-        pairs = factors[:half] * factors[-half:]
-        factors = concat([pairs, factors[half:-half]]) if len(factors) % 2 else pairs
+    while len(factors) > 1:  # neighbours, whose products are the likeliest to stay in range
+        pairs = factors[:-1:2] * factors[1::2]
+        factors = concat([pairs, factors[-1:]]) if len(factors) % 2 else pairs
     return factors[0] if count else ones(kept, x.dtype)
 
 
