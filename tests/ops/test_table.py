@@ -20,7 +20,7 @@ def has_floats(sample):
     return any(isinstance(x, np.ndarray) and x.dtype.kind in "fcV" for x in ua.tree.leaves(sample))
 
 
-@each(ROWS)
+@each(ROWS, slow_in=["jax-eager"])
 def test_values(row, ua_mode):
     # All samples make one graph, so XLA compiles once.
     samples = [*row.samples, *row.edges]
@@ -41,7 +41,7 @@ def test_bad_input(row, ua_mode):
         assert isinstance(caught.value, ua.errors.Error)
 
 
-@each([row for row in ROWS if row.differentiable], slow_in=["jax-eager", "jax-traced"])
+@each([row for row in ROWS if row.differentiable], slow_in=["numpy-traced", "jax-eager", "jax-traced"])
 def test_gradients(row, ua_mode):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
     samples = [sample for sample in row.samples if has_floats(sample)]

@@ -165,6 +165,7 @@ def test_graph_takes_arguments_by_position_or_name():
     assert_close(calls, [-X] * 3, check_dtype=True)
 
 
+@pytest.mark.slow
 def test_a_long_model():
     def model(x):
         for _ in range(50_000):
