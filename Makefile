@@ -20,7 +20,7 @@ demo: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict -p unified_api
+	$(BIN)/mypy --strict -p unified_api -m _unified_api_pytest
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench

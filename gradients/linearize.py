@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import final
+from typing import NamedTuple, final
 
 from unified_api.core import Program, Tensor, Tensors, current
 from unified_api.core.static import Template, split
 from unified_api.gradients.cotangents import Cotangents
 from unified_api.gradients.reverse import Recorder, backpropagate, seeded
+from unified_api.gradients.table import held_warnings, warn_of_cut
 from unified_api.tracing.builder import Builder, Value, simplify
 from unified_api.tracing.graph import Graph, trace
 
@@ -16,6 +17,12 @@ from unified_api.tracing.graph import Graph, trace
 def linearize(program: Program, wanted: Sequence[bool]) -> "Linearization":
     """The linearization of a settled program in the wanted inputs, which is made once."""
     return program.derive((Linearization, *wanted), lambda: Linearization(program, wanted))
+
+
+class _Backward(NamedTuple):
+    graph: Graph
+    again: Program  # gives what the graph captures from the forward
+    warnings: list[str]
 
 
 @final
@@ -27,7 +34,7 @@ class Linearization:
     """
 
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
-        self._wanted, self._backwards = tuple(wanted), dict[Hashable, tuple[Graph, Program]]()
+        self._wanted, self._backwards = tuple(wanted), dict[Hashable, _Backward]()
         with Builder("forward") as self._builder, Recorder() as self._recorder:
             self._inputs = list(map(self._builder._input, program.input_specs))
             for x, want in zip(self._inputs, wanted):
@@ -43,7 +50,7 @@ class Linearization:
         outputs = self._outputs[: self._count]
         try:
             usual = [y if self._recorder.owns(y) else None for y in outputs]
-            needed = self._backward(usual, None)[0]._captures
+            needed = self._backward(usual, None).graph._captures
         except Exception:  # the backward pass raises it again, if that gradient is ever asked for
             needed = ()
         known = {*self._inputs, *outputs}
@@ -59,7 +66,7 @@ class Linearization:
 
     def forms(self, gs: Cotangents) -> Cotangents:
         """What `pull_back` would give, with specs in place of tensors."""
-        graph, _ = self._backward(gs, None)
+        graph = self._backward(gs, None).graph
         forms: Cotangents = graph._results.fill(graph.outputs)
         return forms
 
@@ -70,7 +77,9 @@ class Linearization:
 
         What the backward needs is taken from the outputs `ys`, or else computed again from `xs`.
         """
-        graph, again = self._backward(gs, of)
+        graph, again, warnings = self._backward(gs, of)
+        for message in warnings:
+            warn_of_cut(message)
         values = dict(zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True))
         needed = self._ours(graph._captures)
         if any(x not in values for x in needed):
@@ -79,13 +88,17 @@ class Linearization:
         found: Cotangents = graph._run(split(gs, Tensor).taken, captures)
         return found
 
-    def _backward(self, gs: Cotangents, of: range | None) -> tuple[Graph, Program]:
-        """The backward graph, and the program that gives what it captures from the forward."""
+    def _backward(self, gs: Cotangents, of: range | None) -> _Backward:
         template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
         specs = [x.spec for x in tensors]
         if (key := (template, of, *specs)) not in self._backwards:
-            graph = trace(lambda *leaves: self._propagate(template, leaves, of), specs, "backward")
-            self._backwards[key] = graph, self._giving(self._ours(graph._captures)).without_effects
+            token = held_warnings.set(warnings := list[str]())
+            try:
+                graph = trace(lambda *gs: self._propagate(template, gs, of), specs, "backward")
+            finally:
+                held_warnings.reset(token)
+            again = self._giving(self._ours(graph._captures)).without_effects
+            self._backwards[key] = _Backward(graph, again, warnings[:1])
         return self._backwards[key]
 
     def _propagate(self, template: Template, leaves: Tensors, of: range | None) -> Cotangents:

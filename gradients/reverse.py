@@ -1,17 +1,19 @@
 """Reverse mode: a layer that records ops, and the backward pass over them. It knows no op."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, leaves
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, kept, leaves
 from unified_api.core.layer import Transform
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
 from unified_api.core.source import Location, origin, user_line
 from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangents, accumulate, fit
+from unified_api.gradients.parts import Part, Parts
 from unified_api.gradients.table import NO_GRADIENT, RULES, Key, no_gradient
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.builder import subprogram
@@ -47,7 +49,14 @@ class Recorder(Transform):
         if op is call_op:
             return None
         outputs = op.apply(*inputs, **attrs)
-        self._record(op, inputs, attrs, outputs, [y.spec.inexact for y in outputs])
+        # A custom gradient's backward knows its inputs by identity, and has its own copies.
+        self._record(
+            op,
+            inputs if op.transparent else tuple(map(kept, inputs)),
+            attrs,
+            outputs,
+            [y.spec.inexact for y in outputs],
+        )
         return outputs
 
     def _record(
@@ -64,21 +73,20 @@ class Recorder(Transform):
             return super().execute(op, inputs, attrs)
         # The same as `apply`, unrolled for one output: this runs once for every op of a model.
         outputs, tracked = self.parent.execute(op, inputs, attrs), self._tracked
+        followed = special = False
         for x in inputs:
-            if x._key in tracked:
-                break
-        else:
-            return outputs
+            followed = followed or x._key in tracked
+            special = special or x._borrowed or x.spec.large
         y = outputs[0]
-        if y.spec.inexact and op is not stop_gradient_op:
+        if followed and y.spec.inexact and op is not stop_gradient_op:
             if y._key is None:
                 y._key = _next_key()
             tracked.add(y._key)
             if self.locates:
-                self._entries.append((op, inputs, attrs, outputs, user_line()))
-            elif y.spec.large or x.spec.large:
-                *kept, y = self._only_needed(op, inputs, attrs, y)
-                self._entries.append((op, tuple(kept), attrs, (y,), None))
+                self._entries.append((op, tuple(map(kept, inputs)), attrs, outputs, user_line()))
+            elif special or y.spec.large:
+                *needed, y = self._only_needed(op, inputs, attrs, y)
+                self._entries.append((op, tuple(needed), attrs, (y,), None))
             else:
                 self._entries.append((op, inputs, attrs, outputs, None))
         return outputs
@@ -88,11 +96,14 @@ class Recorder(Transform):
         tensors = [*inputs, y]
         wanted = tuple([x._key in self._tracked for x in inputs])
         needed = _values_read(op, tuple([x.spec for x in tensors]), tuple(attrs.items()), wanted)
-        for index, (x, need) in enumerate(zip(tensors, needed)):
-            if not need:
-                tensors[index] = Tensor(None, x.spec)
-                tensors[index]._key = x._key
-        return tensors
+        return [kept(x) if need else without_values(x) for x, need in zip(tensors, needed)]
+
+
+def without_values(x: Tensor) -> Tensor:
+    """The same tensor to every tape, which keeps no memory alive."""
+    shell = Tensor(None, x.spec)
+    shell._key = x._key
+    return shell
 
 
 @functools.lru_cache(maxsize=4096)
@@ -102,7 +113,7 @@ def _values_read(
     """Which of an op's inputs and output its rule reads, as tracing the rule shows."""
     if op not in RULES:
         return [True] * len(specs)
-    if op.linear:
+    if op.linear or op.transparent:
         return [not spec.inexact for spec in specs]
 
     def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -148,12 +159,19 @@ def backpropagate(
     Only tensors in `live` get one. Each value is released as soon as it has been used.
     """
     locates, token = current().locates, origin.set(origin.get())
+    waiting: dict[Key, Parts] = collections.defaultdict(Parts)
+
+    def settle(key: Key) -> None:
+        cotangents[key] = accumulate(cotangents.get(key), waiting.pop(key).total())
+
     try:
         for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
             gs, unused = [], True
             for y in outputs:  # no comprehension, which would cost a call for every op
-                g = cotangents.get(y._key) if y._key in sources else cotangents.pop(y._key, None)
+                if (key := y._key) in waiting:
+                    settle(key)
+                g = cotangents.get(key) if key in sources else cotangents.pop(key, None)
                 gs.append(g)
                 unused = unused and g is None
             if unused:
@@ -166,10 +184,16 @@ def backpropagate(
                 rule, attrs = RULES[call_op], {"program": _definition(op, inputs, attrs)}
             for x, g in rule.pull_back(gs, outputs, inputs, live, attrs):
                 if g.spec is not x.spec:
-                    g = fit(g, x.spec)
+                    if type(g) is Part and g.is_small:
+                        if waiting[x._key].add(g):
+                            settle(x._key)
+                        continue
+                    g = g.dense() if isinstance(g, Part) else fit(g, x.spec)
                 earlier = cotangents.get(x._key)
                 cotangents[x._key] = g if earlier is None else accumulate(earlier, g)
             g = earlier = None
+        for key in list(waiting):
+            settle(key)
     finally:
         origin.reset(token)
 

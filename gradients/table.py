@@ -1,16 +1,18 @@
 """The table of gradient rules."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
-from unified_api.core.source import origin
-from unified_api.errors import GradientError
+from unified_api.core.source import origin, warn
+from unified_api.errors import GradientError, GradientWarning
 from unified_api.gradients.cotangents import Cotangent, Masked, keep_mask, unmasked
+from unified_api.gradients.parts import Part
 
 Formula: TypeAlias = Callable[..., Any]
 Key: TypeAlias = int | None
-Found: TypeAlias = list[tuple[Tensor, Cotangent]]
+Found: TypeAlias = list[tuple[Tensor, Cotangent | Part]]
 F = TypeVar("F", bound=Formula)
 
 
@@ -47,7 +49,9 @@ def define(name: str, *formulas: Formula | None) -> None:
     RULES[op] = Rule(pull_back, [formula is not None for formula in formulas])
 
 
-def define_joint(name: str, *, masks: bool = False) -> Callable[[F], F]:
+def define_joint(
+    name: str, *, masks: bool = False, reaches: Sequence[bool] | None = None
+) -> Callable[[F], F]:
     """Give an op one `formula(gs, ys, xs, wanted, **attrs)` that returns a gradient per input.
 
     This is for ops with many inputs or outputs. An output that nothing used has `None` in `gs`, and
@@ -61,7 +65,7 @@ def define_joint(name: str, *, masks: bool = False) -> Callable[[F], F]:
             found = zip(xs, formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ())
             return [(x, g) for x, g in found if g is not None and x._key in live]
 
-        RULES[OPS[name]] = Rule(pull_back)
+        RULES[OPS[name]] = Rule(pull_back, reaches)
         return formula
 
     return register
@@ -80,3 +84,15 @@ def no_gradient(name: str, reason: str) -> GradientError:
         f"{name}{place} has no gradient: {reason}. If none should flow there, pass its input "
         "through ua.stop_gradient."
     )
+
+
+# Set while a backward pass is traced for later use, which may never come.
+held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
+
+
+def warn_of_cut(message: str) -> None:
+    """Warn that a gradient which is being taken stops short."""
+    if (held := held_warnings.get()) is None:
+        warn(message, GradientWarning)
+    else:
+        held.append(message)

@@ -4,25 +4,58 @@ import functools
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any, Self, final
+from typing import Any, NoReturn, Self, final
 
 from unified_api import errors
-from unified_api.core import Attrs, Cell, Op, Operand, Tensor, Tensors, Tree, current, shapes_agree
+from unified_api.core import (
+    Attrs,
+    Cell,
+    Op,
+    Operand,
+    Tensor,
+    Tensors,
+    Tree,
+    current,
+    kept,
+    shapes_agree,
+    strays,
+    user_line,
+)
+from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.program import call_op
 from unified_api.core.trees import flatten, leaves, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
-from unified_api.gradients.table import Key
+from unified_api.gradients.reverse import (
+    Recorder,
+    backpropagate,
+    descendants,
+    seeded,
+    without_values,
+)
+from unified_api.gradients.table import Key, no_gradient
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
-from unified_api.ops.markers import identity
+from unified_api.ops.markers import identity, reassign
 from unified_api.ops.variable import Variable
 
 _watch_lock = threading.Lock()
+
+_MISSED = (
+    "it ran in another thread, task or generator, which the tape does not record. Compute it where "
+    "the tape is, or run it under `contextvars.copy_context().run`"
+)
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise no_gradient("an op", _MISSED)
+
+
+# Stands on a tape for an op that it missed.
+missed_op = Op("missed", _refuse, definition=_refuse, multiple=True)
 
 
 @final
@@ -46,6 +79,9 @@ class GradientTape(Recorder):
         self._late: list[tuple[Key, int]] = []  # watched only from that entry on
         self._reads: dict[Cell, list[Tensor]] = {}
         self._variables: set[Cell] | None = None  # those to follow, if not all
+        self._aliases: dict[Cell, Cell] = {}  # those that it has made, and what each stands for
+        self._assigned: dict[Cell, Key] = {}  # the variables that were given a followed value
+        self._unguarded: set[Key] = set()  # whose values may leave, as no gradient is to be had
         self._state = {"active": False, "spent": False}  # shared with copies for other backends
 
     def watch(self, *trees: Tree) -> None:
@@ -75,25 +111,82 @@ class GradientTape(Recorder):
         program = attrs["program"]
         linear = linearize(program, [x._key in self._tracked for x in inputs])
         outputs = current().call(linear.forward, inputs)
-        self._record(op, inputs, {"program": linear.forward}, outputs, linear.depends)
+        self._record(
+            op, tuple(map(kept, inputs)), {"program": linear.forward}, outputs, linear.depends
+        )
         return outputs[: len(program.outputs)]
 
+    def is_recording(self, tensor: Tensor) -> bool:
+        own = self.owns(tensor) and tensor._key not in self._unguarded
+        return own or self.parent.is_recording(tensor)
+
     def read(self, variable: Cell) -> Tensor:
-        value = self.parent.read(variable)
-        if variable.spec.inexact and (self._variables is None or variable in self._variables):
+        value = self.parent.read(base := self._aliases.get(variable, variable))
+        if self._follows(variable):
             self._follow(value)
             self._reads.setdefault(variable, []).append(value)
+        if base in self._assigned:  # so that the backward pass can tell that it stops here
+            new = Tensor(value._data, value.spec)
+            new._key, followed = self._assigned[base], self.owns(value)
+            (value,) = self.execute(reassign, (new, value), NO_ATTRS)
+            self._unguarded.update(() if followed else [value._key])
         return value
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        self.parent.write(base := self._aliases.get(variable, variable), value)
+        self._note(base, value)
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self.parent.declare(variable, value)
+        self._note(variable, value)
+
+    def _note(self, variable: Cell, value: Tensor) -> None:
+        if self.owns(value):
+            self._assigned[variable] = value._key
+
+    def _follows(self, variable: Cell) -> bool:
+        return variable.spec.inexact and (self._variables is None or variable in self._variables)
+
+    def _unshared(self, variable: Variable, taken: frozenset[int]) -> Variable:
+        """A followed variable, or an alias if another argument or an outer `grad` has it too."""
+        alias = variable
+        while id(alias) in taken and self._follows(variable):
+            alias = alias._aliased()
+        if alias is not variable and self._variables is not None:
+            self._variables.add(alias)
+            self._aliases[alias] = variable
+        return alias
+
+    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        if any(map(self.owns, inputs)):
+            for y in (outputs := tuple([y for y in outputs if y.spec.inexact])):
+                Recorder._follow(self, y)
+                self._unguarded.update([] if self._variables == set() else [y._key])
+            ends = [tuple(map(without_values, each)) for each in (inputs, outputs)]
+            self._entries.append((missed_op, ends[0], NO_ATTRS, ends[1], user_line()))
+
+    def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        if self._follows(variable):
+            self._follow(value)
+            self._reads.setdefault(variable, []).append(without_values(value))
+
+    def _would_miss(self, x: Tensor) -> bool:
+        """What it watches may be anyone's, unless it is `grad`'s own copy of an argument."""
+        shared = x._key in self._unguarded or (x._key in self._watched and self._variables != set())
+        return self.owns(x) and not shared
 
     def __enter__(self) -> Self:
         if self._state["active"]:
             raise GradientError("this tape is recording already; nest a second GradientTape")
         self._state["active"] = True
+        strays.join(self)
         return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        self._state["active"] = False
         super().__exit__(*exception)
+        strays.leave(self)
+        self._assigned.clear()
+        self._state["active"] = False
 
     def gradient(
         self, target: Tree, sources: Tree, cotangent: Tree = None, unconnected: str = "none"
@@ -115,7 +208,7 @@ class GradientTape(Recorder):
                 )
         targets, seeds = flatten_seeds(target, cotangent)
         recorded = any(y._key in self._tracked for y in targets)
-        watched = [type(x) is Variable or x._tensor()._key in self._tracked for x in found]
+        watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
         gradients = self._gradients(targets, seeds, found)
         for index, (x, gradient) in enumerate(zip(found, gradients)):
             if gradient is None and unconnected == "zeros":
@@ -137,7 +230,7 @@ class GradientTape(Recorder):
         self, targets: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Operand]
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
-        groups = [self._reads.get(x, ()) if type(x) is Variable else [x._tensor()] for x in sources]
+        groups = [self._uses(x) if isinstance(x, Variable) else [x._tensor()] for x in sources]
         flat = iter(self._backward(targets, list(map(conj, seeds)), [x for g in groups for x in g]))
         gradients: list[Tensor | None] = []
         for group in groups:
@@ -146,6 +239,12 @@ class GradientTape(Recorder):
         if current().locates and not current().tracing:
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
+
+    def _uses(self, variable: Cell) -> list[Tensor]:
+        """Its reads. A function that ignores an alias means the variable that it closes over."""
+        return list(
+            self._reads.get(variable) or self._reads.get(self._aliases.get(variable, variable), [])
+        )
 
     def _backward(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Tensor]
@@ -184,7 +283,7 @@ def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tenso
     for y, g in zip(found, given):
         if not isinstance(y, Operand) or not y.spec.inexact or g is None:
             continue
-        seed = ones_like(y) if g is ... else to_tensor(g)
+        seed = ones_like(y) if g is ... else kept(to_tensor(g))
         if not shapes_agree(seed.shape, y.shape):
             raise ShapeError(
                 f"the cotangent has shape {seed.shape} but its target has shape {y.shape}"

@@ -1,13 +1,14 @@
 """Derivatives of functions: `grad`, `vjp`, `jvp`, `jacobian` and `hessian`."""
 
-import functools
 import itertools
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, final, overload
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, WeakScalar, dtypes
+from unified_api.core import Operand, Tensor, WeakScalar, dtypes, kept
+from unified_api.core.context import contained
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -19,7 +20,8 @@ from unified_api.ops.elementwise import conj
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.markers import identity
 from unified_api.ops.shapes import ensure_shape, shape
-from unified_api.ops.variable import Variable
+from unified_api.ops.variable import Variable, differentiated
+from unified_api.tracing.callables import Wrapper, name_of
 from unified_api.tracing.nested.control import scan
 
 Function: TypeAlias = Callable[..., Any]
@@ -35,6 +37,27 @@ class Derivative(Protocol[P, Y]):  # of such a function; an array or a float may
     def __call__(self, x: ArrayLike | complex, /, *args: P.args, **kwargs: P.kwargs) -> Y: ...
 
 
+@final
+class _Derived(Wrapper):
+    """What `grad` and its kin return: `compute(f, args, kwargs, *options)`, in `f`'s place."""
+
+    def __init__(self, f: Function, compute: Function, *options: Any) -> None:
+        super().__init__(f)
+        self._compute, self._settings = compute, options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compute(self.__wrapped__, args, kwargs, *self._settings)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _options(self) -> tuple[Any, ...]:
+        return self._compute, *self._settings
+
+    def __repr__(self) -> str:
+        return f"<ua.{self._compute.__name__.strip('_')} of {name_of(self.__wrapped__)}>"
+
+
 class _Recording:
     """One call of a function under a tape that watches some of its arguments."""
 
@@ -42,25 +65,35 @@ class _Recording:
         self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
         found, self._structure = flatten([args[i] for i in positions])
-        self._leaves = list(map(_as_source, found))
-        self._differentiable = list(map(_is_differentiable, self._leaves))
-        self._sources = list(itertools.compress(self._leaves, self._differentiable))
         others = [None if i in positions else x for i, x in enumerate(args)]
         others, kwargs = arrays_to_tensors((others, kwargs))
+        self._leaves = list(map(_as_source, found))
+        self._tape = tape = GradientTape(persistent)
+        tape._variables = {x for x in found if isinstance(x, Variable) and x.spec.inexact}
+        if tape._variables:
+            taken = differentiated.get().union(map(id, leaves((others, kwargs))))
+            self._leaves = [
+                tape._unshared(x, taken) if isinstance(x, Variable) else x for x in self._leaves
+            ]
+        self._differentiable = list(map(_is_differentiable, self._leaves))
+        self._sources = list(itertools.compress(self._leaves, self._differentiable))
         for position, tree in zip(positions, self._structure.unflatten(self._leaves)):
             others[position] = tree
-        self._tape = tape = GradientTape(persistent)
-        tape._variables = set()
         for x in self._sources:
-            if type(x) is Variable:
-                tape._variables.add(x)
-            else:
+            if not isinstance(x, Variable):
                 tape._follow(x._tensor())
-        with tape:
-            result = f(*others, **kwargs)
-            if tape._variables:  # one that is returned as it is must be read under the tape
-                result = map_leaves(lambda y: y.value if type(y) is Variable else y, result)
-        self.result = result
+
+        def run() -> Any:
+            with tape:
+                if not tape._variables:
+                    return f(*others, **kwargs)
+                token = differentiated.set(differentiated.get().union(map(id, tape._variables)))
+                result = f(*others, **kwargs)
+                differentiated.reset(token)
+                # One that is returned as it is must be read under the tape.
+                return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
+
+        self.result = contained(run)
 
     def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
         """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
@@ -91,7 +124,7 @@ def _as_source(x: Any) -> Any:
         return identity(x) if x.spec.inexact else x
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
-    return to_tensor(x) if is_array(x) and not isinstance(x, Tensor) else x
+    return kept(to_tensor(x)) if is_array(x) and not isinstance(x, Tensor) else x
 
 
 def _is_differentiable(x: Any) -> bool:
@@ -118,7 +151,7 @@ def _positions(name: str, argnums: Any, count: int) -> list[int]:
 
 def _plain(tree: Any) -> Any:
     """A result with arrays and traced Python numbers as ordinary tensors."""
-    return map_leaves(lambda y: to_tensor(y) if is_array(y) else y, tree)
+    return map_leaves(lambda y: kept(to_tensor(y)) if is_array(y) else y, tree)
 
 
 @overload
@@ -133,23 +166,22 @@ def value_and_grad(
 ) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    return _Derived(f, _value_and_grad, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = _positions("grad", argnums, len(args))
-        recording = _Recording(f, args, kwargs, positions, persistent=False)
-        value = recording.result
-        if has_aux:
-            if not isinstance(value, tuple | list) or len(value) != 2:
-                raise ArgumentTypeError("grad: with has_aux, the function must return (value, aux)")
-            value, aux = value
-        recording.require_sources("grad", positions)
-        value = _scalar(value)
-        gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
-        result = (value, aux) if has_aux else value
-        return result, gradients if _several(argnums) else gradients[0]
 
-    return differentiated
+def _value_and_grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> Any:
+    positions = _positions("grad", argnums, len(args))
+    recording = _Recording(f, args, kwargs, positions, persistent=False)
+    value = recording.result
+    if has_aux:
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise ArgumentTypeError("grad: with has_aux, the function must return (value, aux)")
+        value, aux = value[0], map_leaves(lambda y: kept(y) if type(y) is Tensor else y, value[1])
+    recording.require_sources("grad", positions)
+    value = _scalar(value)
+    gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
+    result = (value, aux) if has_aux else value
+    return result, gradients if _several(argnums) else gradients[0]
 
 
 @overload
@@ -165,14 +197,12 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> ua.grad(lambda p: ua.sum(p["w"] ** 2))({"w": np.array([1.0, 2.0])})
     {'w': Tensor([2., 4.], dtype=float64)}
     """
-    both = value_and_grad(f, argnums, has_aux)
+    return _Derived(f, _grad, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = both(*args, **kwargs)
-        return (gradients, value[1]) if has_aux else gradients
 
-    return gradient
+def _grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) -> Any:
+    value, gradients = _value_and_grad(f, args, kwargs, argnums, has_aux)
+    return (gradients, value[1]) if has_aux else gradients
 
 
 def _scalar(value: Any) -> Tensor:
@@ -181,7 +211,7 @@ def _scalar(value: Any) -> Tensor:
             f"grad: the function must return a scalar, not {type(value).__name__}; "
             "use has_aux=True to return more, or ua.vjp"
         )
-    y = to_tensor(float(value) if type(value) is int else value)
+    y = kept(to_tensor(float(value) if type(value) is int else value))
     if y.ndim:
         raise ShapeError(
             f"grad: the function must return a scalar, got shape {y.shape}; "
@@ -232,29 +262,28 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
 
     For trees, the result is a tree like the output whose leaves are trees like the arguments.
     """
+    return _Derived(f, _jacobian, argnums)
 
-    @functools.wraps(f, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        positions = _positions("jacobian", argnums, len(args))
-        recording = _Recording(f, args, kwargs, positions, persistent=True)
-        recording.require_sources("jacobian", positions)
 
-        def block(y: Any) -> Any:
-            if not _is_differentiable(y):
-                return None
+def _jacobian(f: Function, args: Any, kwargs: Any, argnums: Argnums) -> Any:
+    positions = _positions("jacobian", argnums, len(args))
+    recording = _Recording(f, args, kwargs, positions, persistent=True)
+    recording.require_sources("jacobian", positions)
 
-            def row(_: None, index: Tensor) -> tuple[None, Any]:
-                basis = reshape(cast(indices == index, y.dtype), shape(y))
-                return None, map_leaves(conj, recording.pull_back(y, basis))
+    def block(y: Any) -> Any:
+        if not _is_differentiable(y):
+            return None
 
-            indices = arange(shape(reshape(y, -1))[0])
-            stacked = scan(row, None, indices)[1]
-            rows = map_leaves(lambda each: _unflatten_rows(each, y), stacked)
-            return rows if _several(argnums) else rows[0]
+        def row(_: None, index: Tensor) -> tuple[None, Any]:
+            basis = reshape(cast(indices == index, y.dtype), shape(y))
+            return None, map_leaves(conj, recording.pull_back(y, basis))
 
-        return map_leaves(block, _plain(recording.result))
+        indices = arange(shape(reshape(y, -1))[0])
+        stacked = scan(row, None, indices)[1]
+        rows = map_leaves(lambda each: _unflatten_rows(each, y), stacked)
+        return rows if _several(argnums) else rows[0]
 
-    return differentiated
+    return map_leaves(block, _plain(recording.result))
 
 
 @deferrable

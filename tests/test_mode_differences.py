@@ -5,7 +5,6 @@ answers from it, and no other.
 """
 
 import math
-import random
 from fractions import Fraction
 
 import numpy as np
@@ -70,14 +69,14 @@ def test_python_side_effects():
     assert (len(log), count.item()) == (1, 2)
 
 
-def test_what_guards_cannot_see():
-    array = np.ones(2)
-    model = ua.function(lambda x: x * array + random.random())
-    first = model(X)
-    array[:] = 9
-    assert_close(model(X), first)
+def test_what_lies_outside_python(tmp_path):
+    np.save(path := str(tmp_path / "scale.npy"), 1.0)
+    model = ua.function(lambda x: x * np.load(path))
+    model(X)
+    np.save(path, 9.0)
+    assert_close(model(X), X)
     with ua.eager():
-        assert model(X)[1] > 36
+        assert_close(model(X), 9 * X)
 
 
 @pytest.mark.parametrize("model", [lambda x: 4 if x[1] else 0, lambda x: x[x > 0][0]])

@@ -16,8 +16,10 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.backend import DEFAULT_BACKEND
 from unified_api.core.context import AbstractContext, scalar_array, scalar_key
 from unified_api.core.lowering import merge, prune
+from unified_api.core.memory import can_change
 from unified_api.core.source import Location, user_line
 from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
+from unified_api.core.static import same_bits
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops.deferred import is_pending_size
@@ -90,6 +92,7 @@ class Builder(AbstractContext):
 
     def _input(self, spec: TensorSpec) -> Tensor:
         self._check_open()
+        self._partial |= not spec.static
         self._inputs.append(len(self._specs))
         return Tensor(self._new_value(spec, user_line()), spec)
 
@@ -135,9 +138,11 @@ class Builder(AbstractContext):
         small = array.size <= _COMPARE_SIZE
         key = (spec, array.tobytes() if small else id(array))
         value = self._known.get(key)
-        if value is None or not (small or _same_bits(value.known, array)):
+        if value is None or not (
+            small or (value.known is not None and same_bits(value.known, array))
+        ):
             value = self._known[key] = self._new_value(spec, user_line(), from_shapes=True)
-            if array.flags.writeable or array.base is not None:
+            if can_change(array):
                 array = array.copy()  # the graph must not change when the user's array does
                 array.flags.writeable = False
             value.known = self._constants[value.index] = array
@@ -227,6 +232,7 @@ class Builder(AbstractContext):
         self._check_open()
         if self._outside is None and current().root is not self:
             self._outside = current()
+            self._partial |= self._outside.root._partial
         return super().__enter__()
 
 
@@ -280,7 +286,3 @@ def specialize(
 def _known_size(x: Tensor) -> np.ndarray | None:
     is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
     return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
-
-
-def _same_bits(a: np.ndarray | None, b: np.ndarray) -> bool:
-    return a is b or (a is not None and a.tobytes() == b.tobytes())

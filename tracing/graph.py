@@ -1,17 +1,20 @@
 """`Graph`, a program with what ties it to Python, and `TracingContext`, which makes one."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
 from unified_api.core import Node, Program, Tensor, TensorSpec, Tree, current, shapes_agree
+from unified_api.core.context import contained
 from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
+from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import Builder, simplify, specialize
@@ -53,6 +56,7 @@ class Graph:
     _captures: tuple[Tensor, ...]
     _reads: tuple[Variable, ...]
     _writes: tuple[Variable, ...]
+    _names: tuple[str, ...] = ()  # of the function's positional parameters, if they are known
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -102,18 +106,24 @@ class Graph:
     def _as_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments, each by position or by keyword as it was when the graph was traced."""
         positional, keywords = self._arguments.structure.children()
-        count = positional.num_children
-        if len(args) > count:
-            unnamed = [name for name in keywords.entries() if name not in kwargs]
-            if len(args) - count == len(unnamed):
-                return args[:count], {**kwargs, **dict(zip(unnamed, args[count:]))}
-        elif len(args) < count:
-            traced = self._arguments.fill([parameter.name for parameter in self.parameters])[0]
-            names = [name for name in traced[len(args) :] if type(name) is str and name in kwargs]
-            if len(args) + len(names) == count:
-                rest = {name: x for name, x in kwargs.items() if name not in names}
-                return (*args, *map(kwargs.get, names)), rest
-        return args, kwargs
+        count, traced = positional.num_children, keywords.entries()
+        if len(args) == count:
+            return args, kwargs
+        names = self._names
+        if not names:  # from `add_parameter`, or a file of the first release
+            given = self._arguments.fill([parameter.name for parameter in self.parameters])[0]
+            names = tuple([x if type(x) is str else "" for x in given])
+        if len(args) < count:
+            wanted = names[len(args) : count]
+            if len(args) + len(wanted) < count or not set(wanted) <= kwargs.keys():
+                return args, kwargs
+            rest = {name: x for name, x in kwargs.items() if name not in wanted}
+            return (*args, *map(kwargs.get, wanted)), rest
+        following = [*names[count:], *(name for name in traced if name not in (*names, *kwargs))]
+        moved = dict(zip(following, args[count:]))
+        if len(moved) < len(args) - count or moved.keys() & kwargs.keys():
+            return args, kwargs
+        return args[:count], kwargs | moved
 
     def _checked(self, parameter: Parameter, value: Any) -> Tensor:
         name, spec, _ = parameter
@@ -143,10 +153,23 @@ class Graph:
         outputs = context.call(program, inputs)
         if self._writes:
             count = len(outputs) - len(self._writes)
+            cut = self._cuts
             for variable, value in zip(self._writes, outputs[count:]):
-                context.write(variable, value)
+                commit(variable, value, variable in cut)
             outputs = outputs[:count]
         return self._results.fill(outputs)
+
+    @functools.cached_property
+    def _cuts(self) -> frozenset[Variable]:
+        """The variables that it assigns a value which a gradient could pass through."""
+        varying, cut = set(self._program.inputs), set()
+        for op, inputs, _, outputs, _ in self._program.nodes:
+            if op is reassign and (inputs[0] in varying or inputs[1] in cut):
+                cut.add(outputs[0])
+            if op is not stop_gradient_op and not varying.isdisjoint(inputs):
+                varying.update(y for y in outputs if self._program.specs[y].inexact)
+        last = self._program.outputs[len(self.outputs) :]
+        return frozenset(variable for variable, y in zip(self._writes, last) if y in cut)
 
     def _dot(self) -> str:
         variables = {variable: f"variable {i}" for i, variable in enumerate(self._reads)}
@@ -156,6 +179,10 @@ class Graph:
         outputs += [f"assign {variables[variable]}" for variable in self._writes]
         return dot_text(str(self.name), self._program, inputs, outputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        name, parameters, *rest = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return Graph, (name, tuple([x._replace(attrs=dict(x.attrs)) for x in parameters]), *rest)
+
     def __repr__(self) -> str:
         labels = [f"parameter {parameter.name!r}" for parameter in self.parameters]
         labels += ["capture"] * len(self._captures) + ["variable"] * len(self._reads)
@@ -164,6 +191,11 @@ class Graph:
     def _repr_svg_(self) -> str | None:
         """What a notebook shows, if Graphviz is installed."""
         return picture(self._dot())
+
+
+def commit(variable: Variable, value: Tensor, cuts: bool) -> None:
+    """Assign what a graph has computed. A tape warns only of an assignment that `cuts`."""
+    current().write(variable, value if cuts or not value.spec.inexact else stop_gradient_op(value))
 
 
 @final
@@ -224,10 +256,14 @@ def trace(
     """The graph of a function of one tensor for each spec. It may close over outer traces."""
     context = TracingContext(name)
     context._nested = True
-    try:
+
+    def record() -> Graph:
         with context:
             parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
-            graph = context._finalize(function(*parameters), arguments)
+            return context._finalize(function(*parameters), arguments)
+
+    try:
+        graph = contained(record)
     finally:
         context._close()
     context._refuse_kept_variables()

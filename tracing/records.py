@@ -27,8 +27,8 @@ class _NamedTuple(tuple[Any, ...]):
     def _replace(self, /, **changes: Any) -> Self:
         return self._make((self._asdict() | changes).values())
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return tuple(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (type(self).__name__, self._asdict(), True)
 
     def __repr__(self) -> str:
         return _text(self, self._asdict())
@@ -40,6 +40,13 @@ class _Dataclass:
 
     def __repr__(self) -> str:
         return _text(self, vars(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (type(self).__name__, vars(self), False)
+
+
+def _restored(name: str, values: dict[str, Any], is_tuple: bool) -> Any:
+    return build(stand_in(name, tuple(values), is_tuple), values.values())
 
 
 def _text(record: object, values: dict[str, Any]) -> str:

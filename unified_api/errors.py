@@ -4,9 +4,9 @@ import numpy as np
 
 __all__ = [
     "ArgumentError", "ArgumentTypeError", "BackendError", "DTypeError", "Error", "ExchangeError",
-    "FileFormatError", "GradientCheckError", "GradientError", "GradientWarning", "IndexingError",
-    "LinAlgError", "MismatchError", "NumericsError", "RetracingWarning", "ShapeError", "TraceError",
-    "TracedValueError",
+    "FileFormatError", "GradientCheckError", "GradientError", "GradientWarning", "InPlaceWarning",
+    "IndexingError", "LinAlgError", "MismatchError", "NumericsError", "RetracingWarning",
+    "ShapeError", "TraceError", "TraceWarning", "TracedValueError",
 ]  # fmt: skip
 
 
@@ -80,3 +80,11 @@ class GradientWarning(UserWarning):
 
 class RetracingWarning(UserWarning):
     """A `function` keeps tracing anew."""
+
+
+class TraceWarning(UserWarning):
+    """A trace may not do what its Python would: a side effect is lost, or a change goes unseen."""
+
+
+class InPlaceWarning(UserWarning):
+    """`array += tensor` only rebound a name, so whatever else holds the array saw no change."""

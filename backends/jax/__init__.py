@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorS
 from unified_api.core.backend import compiled, of_op
 from unified_api.core.program import single_node
 from unified_api.core.spec import LARGE_BYTES
+from unified_api.errors import GradientError
 
 __all__ = ["JaxBackend"]
 
@@ -50,7 +51,8 @@ class JaxBackend(Backend):
         return copy
 
     def place(self, array: np.ndarray) -> Array:
-        with jax.enable_x64(True):
+        # What is placed may be cached, so it must be no tracer of a `jax.jit` around us.
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
             return jax.device_put(self.accept(array), self.device)
 
     def supports(self, op: Op) -> bool:
@@ -60,6 +62,17 @@ class JaxBackend(Backend):
     @classmethod
     def owns(cls, array: object) -> bool:
         return isinstance(array, jax.Array)
+
+    @classmethod
+    def _admit(cls, array: Array) -> Array:
+        return _without_jax_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+    @classmethod
+    def _copy(cls, array: Array) -> Array:
+        if isinstance(array, jax.core.Tracer):
+            return array
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return array.copy()
 
     @classmethod
     def _place_like(cls, array: np.ndarray, like: Array) -> Array:
@@ -123,3 +136,16 @@ class JaxBackend(Backend):
 
         call = jit(graph, "graph", self.device)
         return functools.partial(call, *map(self.place, large.values())) if large else call, finish
+
+
+@jax.custom_jvp
+def _without_jax_gradient(x: Array) -> Array:
+    return x
+
+
+@_without_jax_gradient.defjvp
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise GradientError(
+        "JAX is differentiating our ops by its own rules, which know nothing of ua.stop_gradient, "
+        "custom gradients or our slopes at kinks. Give it ua.export.to_jax(graph) instead."
+    )

@@ -13,6 +13,7 @@ from unified_api.core import Array, Attrs, Node, Op, Program, TensorSpec
 from unified_api.core.lowering import lower
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
 from unified_api.tracing.passes.status import Failures
+from unified_api.tracing.passes.updates import merge_scatters
 
 
 def has_native_kernel(op: Op, attrs: Attrs) -> bool:
@@ -31,6 +32,7 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
 
 def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) -> list[Array]:
     """The outputs, under a JAX trace. Some of the constants may be `given` as arrays."""
+    program = merge_scatters(program)
     values = {v: given[v] if v in given else jnp.asarray(x) for v, x in program.constants.items()}
     values.update(zip(program.inputs, inputs))
     for node in program.nodes:

@@ -21,18 +21,33 @@ _ON_CPU: dict[str, str | bool] = {
 
 def exact_jit(function: Kernel, platform: str | None = None, **options: Any) -> Kernel:
     """`jax.jit` for a platform; by default, JAX's own. No global setting changes."""
-    inner = jax.jit(function, **options)
-    if (platform or jax.default_backend()) != "cpu":
-        return inner
-    outermost = jax.jit(function, compiler_options=_known_options(), **options)
+    function = with_defaults(function)
+    inner = outermost = jax.jit(function, **options)
+    if (platform or jax.default_backend()) == "cpu":
+        outermost = jax.jit(function, compiler_options=_known_options(), **options)
+    config: Any = jax.config
 
     def call(*arrays: Array) -> Any:
+        if config.jax_disable_jit:  # which would run JAX's own ops, without our options
+            with jax.disable_jit(False):
+                return call(*arrays)
         try:
             return outermost(*arrays)
         except ValueError as error:
             if "compiler_options" not in str(error):
                 raise
         return inner(*arrays)  # the user's own `jax.jit` is around us, and it does the compiling
+
+    return call
+
+
+def with_defaults(function: Kernel) -> Kernel:
+    """The function under JAX's default promotion rules, whatever the user has set."""
+
+    @functools.wraps(function)
+    def call(*arrays: Array) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*arrays)
 
     return call
 

@@ -23,6 +23,7 @@ from unified_api.core.source import blame
 from unified_api.tracing.passes.broadcasts import delay_broadcasts
 from unified_api.tracing.passes.fusion import fuse
 from unified_api.tracing.passes.liveness import Step, last_uses
+from unified_api.tracing.passes.updates import UPDATES, in_place, merge_scatters
 
 _VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
 _file_numbers = itertools.count()
@@ -30,11 +31,33 @@ _file_numbers = itertools.count()
 
 def compile_program(program: Program) -> Kernel:
     """A function from input arrays to a list of output arrays."""
-    program = delay_broadcasts(program)
+    return compile_step(program, 0)[0]
+
+
+def compile_step(program: Program, carries: int) -> tuple[Kernel, list[int]]:
+    """The same for a loop's body, and which of its carries it overwrites with their next values."""
+    program = merge_scatters(delay_broadcasts(program))
     step = _step_maker(program.specs)
     parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
     steps = [step(x) if isinstance(x, Node) else blocks.blocked(x, _compile_block) for x in parts]
-    return _generate(program, steps, ())
+    overwritten = []
+    for carry, (first, last) in enumerate(zip(program.inputs[:carries], program.outputs)):
+        spec = program.specs[first]
+        if (
+            spec.large
+            and spec.dtype not in dtypes.HALF
+            and (found := in_place(steps, first, last, program.outputs))
+        ):
+            overwritten.append(carry)
+            values = {first, *(steps[index].outputs[0] for index in found)}
+            steps = [_on_carry(x) if values.intersection(x.inputs) else x for x in steps]
+    return _generate(program, steps, ()), overwritten
+
+
+def _on_carry(step: Step) -> Step:
+    if step.name in UPDATES:
+        return step._replace(kernel=functools.partial(step.kernel, copy=None), views=True)
+    return step._replace(kernel=lambda *arrays: step.kernel(*arrays).copy())
 
 
 def _compile_block(program: Program) -> Kernel:
@@ -77,9 +100,9 @@ def _step_maker(all_specs: Sequence[TensorSpec]) -> Callable[[Node], Step]:
         specs = [all_specs[value] for value in inputs]
         key = (op, *specs, *attrs.items())
         kernel = kernels.get(key) or kernels.setdefault(key, select(op, specs, attrs))
-        in_place = isinstance(kernel, np.ufunc) and kernel.signature is None
-        fills, keeps = in_place or hasattr(kernel, "fills"), node.observable and not op.error
-        memory = fills, op.name in _VIEWS, keeps, in_place
+        is_ufunc = isinstance(kernel, np.ufunc) and kernel.signature is None
+        fills, keeps = is_ufunc or hasattr(kernel, "fills"), node.observable and not op.error
+        memory = fills, op.name in _VIEWS, keeps, is_ufunc
         return Step(op.name, kernel, inputs, outputs, op.multiple, location, *memory)
 
     return step

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.backends.numpy.compiler import compile_program
+from unified_api.backends.numpy.compiler import compile_program, compile_step
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Kernel, Program, TensorSpec
 
@@ -18,10 +18,10 @@ def cond(*_: TensorSpec, if_true: Program, if_false: Program) -> Kernel:
 
 @planner
 def while_loop(*_: TensorSpec, body: Program, carries: int, max_steps: int | None) -> Kernel:
-    step = compile_program(body)
+    step, overwritten = compile_step(body, carries)
 
     def run(*inputs: Array) -> Sequence[Array]:
-        carry, fixed = inputs[:carries], inputs[carries:]
+        carry, fixed = _own(inputs[:carries], overwritten), inputs[carries:]
         for _ in itertools.count() if max_steps is None else range(max_steps):
             if not carry[0]:
                 break
@@ -35,10 +35,10 @@ def while_loop(*_: TensorSpec, body: Program, carries: int, max_steps: int | Non
 def scan(
     *_: TensorSpec, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> Kernel:
-    step, end = compile_program(body), carries + scanned
+    (step, overwritten), end = compile_step(body, carries), carries + scanned
 
     def run(*inputs: Array) -> Sequence[Array]:
-        carry, xs, fixed = inputs[:carries], inputs[carries:end], inputs[end:]
+        carry, xs, fixed = _own(inputs[:carries], overwritten), inputs[carries:end], inputs[end:]
         ys = [np.empty((length, *y.dims), y.dtype) for y in body.output_specs[carries:]]
         for i in range(length)[:: -1 if reverse else 1]:
             outputs = step(*carry, *[x[i] for x in xs], *fixed)
@@ -48,3 +48,7 @@ def scan(
         return (*carry, *ys)
 
     return run
+
+
+def _own(carry: Sequence[Array], overwritten: list[int]) -> Sequence[Array]:
+    return [x.copy() if index in overwritten else x for index, x in enumerate(carry)]

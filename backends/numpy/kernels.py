@@ -75,8 +75,8 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
 def scatter_add(whole: TensorSpec, *_: TensorSpec) -> Kernel:
     wide = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype  # or many repeats stall
 
-    def run(x: Array, updates: Array, *indices: Array) -> Array:
-        result = np.array(x, wide)
+    def run(x: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
+        result = np.array(x, wide, copy=copy)
         np.add.at(result, indices, updates.astype(wide, copy=False))
         return result
 
@@ -87,8 +87,8 @@ def scatter_add(whole: TensorSpec, *_: TensorSpec) -> Kernel:
 def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
     key = as_key(window)
 
-    def run(whole: Array, part: Array) -> Array:
-        result = np.array(whole)
+    def run(whole: Array, part: Array, copy: bool | None = True) -> Array:
+        result = np.array(whole, copy=copy)
         result[key] = part
         return result
 
@@ -99,8 +99,8 @@ def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
 def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Kernel:
     leading, rest = x.dims[: len(indices)], x.dims[len(indices) :]
 
-    def run(whole: Array, updates: Array, *indices: Array) -> Array:
-        result = np.array(whole, order="C")
+    def run(whole: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
+        result = np.array(whole, order="C", copy=copy)
         if updates.size:
             # NumPy writes in order, so that the last wins, only if there is one flat index.
             flat = np.ravel(np.ravel_multi_index(indices, leading, mode="wrap"))

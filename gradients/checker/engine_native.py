@@ -17,8 +17,7 @@ from unified_api.ops.escapes import values as values_of
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.sandbox import Sandbox
-from unified_api.tracing.function.compiled import eagerly
-from unified_api.tracing.function.compiled import function as compiled
+from unified_api.tracing.function.compiled import Function, eagerly
 from unified_api.tracing.function.modes import Mode, entered
 
 _WORTH_PLACING = 4096
@@ -90,7 +89,7 @@ class NativeEngine(Engine):
         if not self.mode.traced:
             return function
         if function not in self._compiled:
-            self._compiled[function] = compiled(lambda values: function(values))
+            self._compiled[function] = Function(function, None, (), watch=False)
         return self._compiled[function]
 
     def _both(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
@@ -128,7 +127,7 @@ class NativeCall(Call):
         """Runs f as it was given, to see which variables and surrogates it uses."""
         budget.spend()
         first, sandbox, spy = self._spied_on()
-        known = {leaf for leaf in self.leaves if type(leaf) is Variable} | spy.declared
+        known = {leaf for leaf in self.leaves if isinstance(leaf, Variable)} | spy.declared
         captured = [each for each in sandbox.reads if each.spec.inexact and each not in known]
         for number, variable in enumerate(captured):
             self.capture(f"captured variable {number}", variable)
@@ -154,7 +153,7 @@ class NativeCall(Call):
         inlined = eagerly(True) if widened or self.surrogates else contextlib.nullcontext()
         with inlined, _StandIns(stand_ins, iter(self.surrogates)):
             result = super().run(values)
-            return structure.map_leaves(lambda y: y.value if type(y) is Variable else y, result)
+            return structure.map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
 
     def select(self, result: Any) -> list[Any]:
         return list(map(to_tensor, super().select(result)))
@@ -221,7 +220,7 @@ def _on_host(array: Array) -> Tensor:
 
 
 def _as_given(leaf: Any, value: Tensor) -> Any:
-    if type(leaf) is Variable:
+    if isinstance(leaf, Variable):
         return leaf
     return WeakScalar(value) if type(leaf) in (float, complex) else value
 

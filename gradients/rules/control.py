@@ -4,24 +4,29 @@ A cotangent may be absent in one branch or step and present in another. A subgra
 for it, so there it is masked: that way an absent one still adds nothing against an infinite slope.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, final
 
 from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes, flatten, leaves
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.table import RULES, define_joint, define_no_gradient, no_gradient
+from unified_api.ops import reductions
 from unified_api.ops.creation import full, zeros
+from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control import unbounded_loop_op
-from unified_api.tracing.nested.subgraphs import scan_op, traced_cond, traced_scan
+from unified_api.tracing.nested.subgraphs import scan_op, traced_cond, traced_scan, traced_while
 
 Form: TypeAlias = type  # NoneType, Tensor or Masked
 
 _ABSENT: Form = type(None)
+_STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
+_MOST_STEPS = 2**63 - 1
 _NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_steps` to while_loop"
 
 define_no_gradient(unbounded_loop_op.name, _NEEDS_BOUND)
@@ -55,15 +60,48 @@ def _while_loop(
             raise no_gradient("while_loop", _NEEDS_BOUND)
         return ()
 
-    def as_scan(*inputs: Tensor) -> Sequence[Tensor]:
-        def step(carry: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Sequence[Tensor], None]:
-            advance = lambda: body.without_effects.replay([*carry, *inputs[carries:]])
-            return traced_cond(carry[0], advance, lambda: tuple(carry)), None
+    if max_steps > _STEPS_KEPT:
+        nested = body.derive(("nested", max_steps), lambda: _nested(body, carries, max_steps))
+        return linearize(nested, wanted).pull_back(gs, xs)
+    if not max_steps:
+        return gs
 
-        return traced_scan(step, inputs[:carries], (), max_steps, reverse=False)[0]
+    def step(carry: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+        advance = lambda: body.without_effects.replay([*carry, *xs[carries:]])
+        return traced_cond(carry[0], advance, lambda: tuple(carry)), carry
 
-    bounded = body.derive(("scan", max_steps), lambda: subprogram(as_scan, body.input_specs))
-    return linearize(bounded, wanted).pull_back(gs, xs)
+    history = traced_scan(step, xs[:carries], (), max_steps, reverse=False)[1]
+    reversal, taken = _Reversal(body, wanted, gs, carries, carries), reductions.sum(history[0])
+
+    def step_back(state: Sequence[Tensor]) -> list[Tensor]:
+        index = state[0] - 1
+        carry = [gather_op(column, index) for column in history]
+        return [index > 0, index, *reversal.step(state[1:], [*carry, *xs[carries:]], [])[0]]
+
+    _, *state = traced_while(step_back, taken > 0, [taken, *reversal.first], max_steps)
+    carried, sums = reversal.structure.unflatten(state)
+    return [*carried, *[Masked(g, taken > 0) if type(g) is Tensor else g for g in sums]]
+
+
+def _nested(body: Program, carries: int, max_steps: int) -> Program:
+    """The loop as a short one around another, so that it keeps few carries and skips few steps."""
+    levels = math.ceil(math.log(max_steps, _STEPS_KEPT))
+    outer = math.ceil(max_steps ** (1 / max(levels, 2)))
+
+    def loop(*inputs: Tensor) -> Sequence[Tensor]:
+        def step(state: Sequence[Tensor]) -> list[Tensor]:
+            count = state[0] + 1
+            going, *rest = body.without_effects.replay([*state[1:], *inputs[carries:]])
+            going = going & (count < min(max_steps, _MOST_STEPS))
+            return [going, count, going, *rest]
+
+        def steps(state: Sequence[Tensor]) -> list[Tensor]:
+            state = traced_while(step, state[1], state, -(-max_steps // outer))
+            return [state[1], *state]
+
+        return traced_while(steps, inputs[0], [full((), 0), *inputs[:carries]], outer)[1:]
+
+    return subprogram(loop, body.input_specs)
 
 
 @define_joint("scan", masks=True)
@@ -73,44 +111,68 @@ def _scan(
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]
-    end, specs = carries + attrs["scanned"], body.input_specs
-    active = _active(body, carries, wanted)
-    linear, history = linearize(body, active), body.inputs[:carries]
+    end, history = carries + attrs["scanned"], body.inputs[:carries]
     if body.outputs[max(carries, len(ys) - carries) :] != history:  # it has kept no carries
         keeping = replace(body.without_effects, outputs=body.outputs + history)
         ys = scan_op.apply(*xs, body=keeping, **attrs)
-    last = [g if on else None for g, on in zip(gs[:carries], active)]
+    reversal = _Reversal(body, wanted, gs, carries, end)
     stacked = [None if g is None else unmasked(g) for g in gs[carries:]]
     sequences, layout = flatten((ys[len(ys) - carries :], xs[carries:end], stacked))
 
-    # Find the form in which each carry's cotangent can go round the loop.
-    row_specs = body.output_specs[carries:]
-    rows = [g if g is None else Tensor(None, spec) for g, spec in zip(stacked, row_specs)]
-    forms, before = _forms(last), None
-    while forms != before:
-        produced = _forms(linear.forms([*_conform(last, forms, specs), *rows]))
-        forms, before = _joined(forms, produced[:carries]), forms
-    sum_forms, sum_specs = produced[end:], specs[end:]
-    sums = _conform([None] * len(sum_forms), sum_forms, sum_specs)
-    first, structure = flatten((_conform(last, forms, specs), sums))
-
     def step(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        carried, sums = structure.unflatten(state)
         carry, x, y_cotangents = layout.unflatten(x)
-        found = linear.pull_back([*carried, *y_cotangents], [*carry, *x, *xs[end:]])
-        pairs = zip(sums, found[end:])
-        sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
-        carried = _conform(found[:carries], forms, specs)
-        state = leaves((carried, _conform(sums, sum_forms, sum_specs)))
-        return state, [g if g is None else unmasked(g) for g in found[carries:end]]
+        return reversal.step(state, [*carry, *x, *xs[end:]], y_cotangents)
 
-    state, x_cotangents = traced_scan(step, first, sequences, length, not attrs["reverse"])
-    carried, sums = structure.unflatten(state)
+    state, x_cotangents = traced_scan(step, reversal.first, sequences, length, not attrs["reverse"])
+    carried, sums = reversal.structure.unflatten(state)
     carried = [
         None if form is _ABSENT else unmasked(g) if form is Tensor else g
-        for g, form in zip(carried, produced)
+        for g, form in zip(carried, reversal.produced)
     ]
     return [*carried, *x_cotangents, *sums]
+
+
+@final
+class _Reversal:
+    """A loop's step, backwards. The body's inputs from `end` on are fixed, and have running sums.
+
+    Its state is the leaves of the carries' cotangents and of those sums.
+    """
+
+    def __init__(
+        self, body: Program, wanted: Sequence[bool], gs: Cotangents, carries: int, end: int
+    ) -> None:
+        active, specs = _active(body, carries, wanted), body.input_specs
+        self._linear, self._specs, self._carries, self._end = (
+            linearize(body, active),
+            specs,
+            carries,
+            end,
+        )
+        last = [g if on else None for g, on in zip(gs[:carries], active)]
+        pairs = zip(gs[carries:], body.output_specs[carries:])
+        rows = [g if g is None else Tensor(None, spec) for g, spec in pairs]
+        # Find the form in which each carry's cotangent can go round the loop.
+        self._forms, before = _forms(last), None
+        while self._forms != before:
+            self.produced = _forms(self._linear.forms([*_conform(last, self._forms, specs), *rows]))
+            self._forms, before = _joined(self._forms, self.produced[:carries]), self._forms
+        self.first, self.structure = flatten(self._conformed(last, [None] * len(specs[end:])))
+
+    def step(
+        self, state: Sequence[Tensor], inputs: Sequence[Tensor], y_cotangents: Cotangents
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The next state, and the cotangents of the step's own inputs."""
+        carried, sums = self.structure.unflatten(state)
+        found = self._linear.pull_back([*carried, *y_cotangents], inputs)
+        pairs = zip(sums, found[self._end :])
+        sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
+        own = [g if g is None else unmasked(g) for g in found[self._carries : self._end]]
+        return leaves(self._conformed(found[: self._carries], sums)), own
+
+    def _conformed(self, carried: Cotangents, sums: Cotangents) -> tuple[Cotangents, Cotangents]:
+        fixed = self.produced[self._end :], self._specs[self._end :]
+        return _conform(carried, self._forms, self._specs), _conform(sums, *fixed)
 
 
 def _active(body: Program, carries: int, wanted: Sequence[bool]) -> list[bool]:

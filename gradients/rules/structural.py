@@ -7,18 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.core import Tensor, Tensors, current, dtypes
-from unified_api.gradients.table import define, define_joint
-from unified_api.ops import devices, indexing
+from unified_api.gradients.cotangents import Cotangents
+from unified_api.gradients.parts import Part
+from unified_api.gradients.table import define, define_joint, warn_of_cut
+from unified_api.ops import devices
 from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
-from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op, slice_op, unslice_op
+from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 
 define("identity", lambda g, y, x: g)
 define("stop_gradient", None)
-define("reassign", None, lambda g, y, new, old: g)
 define("astype", lambda g, y, x, dtype: g)
 define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source))
 
@@ -26,6 +27,17 @@ define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source
 define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape))
 define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes))
 define("broadcast_to", lambda g, y, x, shape: g)
+
+
+@define_joint("reassign", masks=True, reaches=(False, True))
+def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
+    if wanted[0]:
+        warn_of_cut(
+            "a variable was assigned a value that is being differentiated, and then used, but no "
+            "gradient flows through an assignment. Use the value itself, or assign "
+            "ua.stop_gradient(value) if none should."
+        )
+    return [None, gs[0]]
 
 
 @define_joint("concat")
@@ -63,9 +75,9 @@ def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices:
     return where(reshape(won, shape + (1,) * rest), gather_op(g, *indices), 0)
 
 
-define("slice", lambda g, y, x, window: unslice_op(g, window=window, shape=x.shape))
+define("slice", lambda g, y, x, window: Part(g, x, window, ()))
 define("unslice", lambda g, y, x, window, shape: slice_op(g, window=window))
-define("gather", lambda g, y, x, *indices: indexing.scatter_add_op(zeros_like(x), g, *indices))
+define("gather", lambda g, y, x, *indices: Part(g, x, (), indices))
 define("scatter_add", lambda g, *_: g, lambda g, y, x, updates, *indices: gather_op(g, *indices))
 define(
     "set_slice",

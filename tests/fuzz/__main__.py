@@ -2,13 +2,11 @@
 
 import argparse
 import collections
+import importlib
 import sys
 import warnings
 
 from tqdm import tqdm
-
-from tests.fuzz.comparison import Verdict, compare
-from tests.fuzz.programs import generate
 
 
 def main():
@@ -16,7 +14,11 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000, help="how many programs")
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, in place of a range")
+    parser.add_argument("--stateful", action="store_true", help="Python programs with state")
     options = parser.parse_args()
+    names = ("stateful", "histories") if options.stateful else ("programs", "comparison")
+    writer, judge = (importlib.import_module(f"tests.fuzz.{name}") for name in names)
+    generate, compare, Verdict = writer.generate, judge.compare, judge.Verdict
     warnings.simplefilter("error")
     counts = collections.Counter()
     seeds = options.seeds or range(options.start, options.start + options.count)

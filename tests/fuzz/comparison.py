@@ -1,6 +1,7 @@
 """Running one program in every mode, and telling a disagreement from amplified rounding."""
 
 import enum
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -42,7 +43,9 @@ def compare(program):
 
 def _outcome(program, run):
     try:
-        results = run(program.function, *program.arguments())
+        with warnings.catch_warnings():  # the programs do assign what they differentiate
+            warnings.filterwarnings("ignore", "a variable was assigned", ua.errors.GradientWarning)
+            results = run(program.function, *program.arguments())
     except Exception as error:
         return error
     arrays = [np.asarray(y) for y in results]

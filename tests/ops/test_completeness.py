@@ -21,6 +21,7 @@ OUTSIDE_THE_TABLE = {
     *("fail", "guarded", "guarded_effect"),  # made by lowering
     *UNTIL_SPECIALIZED,
     "unbounded_loop",  # marks a `while_loop`
+    "missed",  # stands on a tape for another thread's op
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
     "check_fits",  # for `dynamic` arguments
     *("moved", "random_bits"),  # devices and generators

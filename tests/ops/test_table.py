@@ -41,7 +41,9 @@ def test_bad_input(row, ua_mode):
         assert isinstance(caught.value, ua.errors.Error)
 
 
-@each([row for row in ROWS if row.differentiable], slow_in=["numpy-traced", "jax-eager", "jax-traced"])
+@each(
+    [row for row in ROWS if row.differentiable], slow_in=["numpy-traced", "jax-eager", "jax-traced"]
+)
 def test_gradients(row, ua_mode):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
     samples = [sample for sample in row.samples if has_floats(sample)]

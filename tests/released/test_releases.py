@@ -90,6 +90,7 @@ def graphs(case, folder):
 
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore:a variable was assigned")  # as one of the cases does
 def test_saved_graphs(case, backend, tmp_path):
     arrays = np.load(io.BytesIO(CASES[case]["arrays.npz"]))
     stored = lambda prefix: [arrays[key] for key in arrays if key.rpartition(" ")[0] == prefix]

@@ -90,11 +90,11 @@ def test_parity_names_the_op_inside_a_loop():
     assert f"first part at double ({__file__}:{line}): result: got 5.0" in str(caught.value)
 
 
-def test_parity_names_the_op_that_reads_a_stale_array():
-    table = np.ones(3)
-    model = ua.function(lambda x: ua.sin(ua.exp(x) * table))
+def test_parity_names_the_op_that_reads_a_stale_file(tmp_path):
+    np.save(path := str(tmp_path / "table.npy"), np.ones(3))
+    model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)))
     model(X)
-    table[0] = 5
+    np.save(path, [5.0, 1, 1])
     with pytest.raises(MismatchError, match=r"(?s)^numpy-traced differs.*part at multiply \("):
         check_parity(model, X)
 

@@ -109,3 +109,54 @@ def test_a_package_can_add_a_backend(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True
     )
     assert output.split() == ["exp", "1.0", "compiled", "1.0"]
+
+
+MARKED_TESTS = """
+import unittest
+import pytest
+import unified_api as ua
+
+class Marks(unittest.TestCase):
+    @pytest.mark.skip
+    @ua.testing.all_modes
+    def test_skipped(self, mode):
+        assert False
+
+    @unittest.skip("no")
+    @ua.testing.all_modes
+    def test_skipped_by_unittest(self, mode):
+        assert False
+
+    @unittest.expectedFailure
+    @ua.testing.all_modes
+    def test_fails(self, mode):
+        assert False
+
+class Methods(unittest.IsolatedAsyncioTestCase):
+    @ua.testing.all_modes
+    async def test_runs(self, mode):
+        assert ua.run(lambda: ua.asarray(0)) == mode.traced
+
+@ua.testing.all_modes
+class Whole(unittest.IsolatedAsyncioTestCase):
+    async def test_runs(self):
+        function = ua.function(lambda: None)
+        function()
+        assert function.trace_count == 0
+"""
+
+
+def test_marks_and_async_tests(tmp_path):
+    (tmp_path / "test_user.py").write_text(MARKED_TESTS)
+    command = [sys.executable, "-m", "pytest", "-q", "--ua-modes=numpy"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "2 failed, 2 passed, 3 skipped, 2 xfailed" in output
+    assert output.count("::test_runs_numpy_traced") == 2
+
+
+def test_another_project_pays_nothing_for_the_plugin(tmp_path):
+    test = "import sys\ndef test():\n    assert not {'numpy', 'unified_api'} & sys.modules.keys()"
+    (tmp_path / "test_user.py").write_text(test)
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "UNIFIED_API_MODES": ""}
+    command = [sys.executable, "-m", "pytest", "-p", "unified_api"]  # the entry point's name
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)

@@ -72,7 +72,8 @@ def test_an_assignment_stops_gradients(ua_mode):
             y = y + 5 * v
         return tape.gradient(y, [v, x], unconnected="zeros")
 
-    assert_close(ua_mode.run(model, np.float64(1)), [9, 0])
+    with pytest.warns(ua.errors.GradientWarning, match="through an assignment"):
+        assert_close(ua_mode.run(model, np.float64(1)), [9, 0])
 
 
 @pytest.mark.parametrize("method", ["assign", "assign_add", "assign_sub"])

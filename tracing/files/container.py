@@ -6,7 +6,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ MAX_DEPTH = 200  # of the document's brackets
 
 _PREFIX = "unified_api."
 _LOADERS = {"graph": "ua.load", "state": "ua.load_state"}
-_DTYPE_CODES = "BOOL I8 I16 I32 I64 U8 U16 U32 U64 BF16 F16 F32 F64 C64"
+_DTYPES = {name.upper(): x for x, name in dtypes.SHORT_NAMES.items() if x is not dtypes.complex128}
 
 
 def write(path: Path, kind: str, document: Any, arrays: Arrays) -> None:
@@ -51,21 +51,32 @@ def write(path: Path, kind: str, document: Any, arrays: Arrays) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Path, kind: str) -> Iterator[tuple[Any, Arrays]]:
-    """The document and the arrays. A `FileFormatError` in the block gets the file's name."""
+def reading(
+    path: Path, kind: str, preview: Callable[[Any, Arrays], object] | None = None
+) -> Iterator[tuple[Any, Arrays]]:
+    """The document and the arrays. A `FileFormatError` in the block gets the file's name.
+
+    `preview` may refuse the file before any array is read. It gets zeros that take no memory.
+    """
     try:
-        fields, arrays = _read(path, kind)
+        if preview is not None:
+            preview(*_decoded(*_read(path, kind, _stand_in)))
+        fields, arrays = _read(path, kind, _array)
         if fields.get("sha256") != checksum(fields, arrays):
             raise FileFormatError("its checksum does not match, so it was damaged or altered")
-        for name in expect(_parse(fields.get("complex128", "")), list, "the complex128 list"):
-            x = arrays.get(expect(name, str, "the name of an array"))
-            if x is None or x.dtype != dtypes.float64 or x.shape[-1:] != (2,):
-                raise FileFormatError(f"{name!r} is listed as complex128 but is not pairs of F64")
-            arrays[name] = x.view(np.complex128)[..., 0]
-        yield _parse(fields.get("document", "")), arrays
+        yield _decoded(fields, arrays)
     except FileFormatError as error:
         error.args = (f"cannot load {os.fspath(path)!r}: {error}",)
         raise
+
+
+def _decoded(fields: Mapping[str, str], arrays: dict[str, np.ndarray]) -> tuple[Any, Arrays]:
+    for name in expect(_parse(fields.get("complex128", "")), list, "the complex128 list"):
+        x = arrays.get(expect(name, str, "the name of an array"))
+        if x is None or x.dtype != dtypes.float64 or x.shape[-1:] != (2,):
+            raise FileFormatError(f"{name!r} is listed as complex128 but is not pairs of F64")
+        arrays[name] = x.view(np.complex128)[..., 0]
+    return _parse(fields.get("document", "")), arrays
 
 
 def checksum(fields: Mapping[str, str], arrays: Arrays) -> str:
@@ -88,7 +99,9 @@ def expect(value: Any, kind: type[T], what: str) -> T:
     return value
 
 
-def _read(path: Path, kind: str) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+def _read(
+    path: Path, kind: str, get: Callable[[Any, str], np.ndarray]
+) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     from safetensors import SafetensorError, safe_open
 
     if _header_size(path) > MAX_HEADER_BYTES:
@@ -100,7 +113,7 @@ def _read(path: Path, kind: str) -> tuple[dict[str, str], dict[str, np.ndarray]]
             ours = [item for item in (file.metadata() or {}).items() if item[0].startswith(_PREFIX)]
             fields = {name.removeprefix(_PREFIX): text for name, text in ours}
             _check_identity(fields, kind)
-            return fields, {name: _array(file, name) for name in file.offset_keys()}
+            return fields, {name: get(file, name) for name in file.offset_keys()}
     except SafetensorError as error:
         raise FileFormatError(
             f"it is truncated, damaged or no safetensors file ({error!s:.200})"
@@ -126,13 +139,21 @@ def _check_identity(fields: Mapping[str, str], kind: str) -> None:
         raise FileFormatError(f"it is a {found!r:.60} file and not a {kind!r} file{fix}")
 
 
-def _array(file: Any, name: str) -> np.ndarray:
-    if (code := file.get_slice(name).get_dtype()) not in _DTYPE_CODES.split():
+def _stand_in(file: Any, name: str) -> np.ndarray:
+    described = file.get_slice(name)
+    if (code := described.get_dtype()) not in _DTYPES:
         raise FileFormatError(f"the array {name!r} has the unsupported dtype {code}")
     try:
-        array: np.ndarray = file.get_tensor(name)
+        shape = described.get_shape()
+        row = np.zeros([2] if shape[-1:] == [2] else [], _DTYPES[code])  # it may be a complex pair
+        return np.broadcast_to(row, shape)
     except (ValueError, OverflowError) as error:
         raise FileFormatError(f"the array {name!r} has an impossible shape: {error}") from None
+
+
+def _array(file: Any, name: str) -> np.ndarray:
+    _stand_in(file, name)
+    array: np.ndarray = file.get_tensor(name)
     if array.dtype == dtypes.bool and (array.view(np.uint8) > 1).any():
         raise FileFormatError(f"the bool array {name!r} is damaged: it has bytes over 1")
     return array

@@ -110,7 +110,9 @@ class _Reader(ValueReader):
             raise FileFormatError("its results and outputs differ in number")
         parameters = tuple(map(self._parameter, declared, program.input_specs))
         name = _field(document, "name", str)
-        return Graph(name, parameters, program, arguments, results, captures, reads, writes)
+        listed = expect(document.get("names", []), list, "its names")
+        names = tuple([expect(x, str, "a parameter's name") for x in listed])
+        return Graph(name, parameters, program, arguments, results, captures, reads, writes, names)
 
     def value(self, data: Any) -> Any:
         match data:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, TensorSpec, Tree, dtypes, shapes_agree
+from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes, shapes_agree
 from unified_api.core.backend import owner
 from unified_api.core.trees import Structure, flatten
 from unified_api.errors import ArgumentTypeError, FileFormatError
@@ -48,19 +48,26 @@ def load_state(path: Path, like: Tree, *, strict: bool = True) -> Any:
     """
     leaves, structure = flatten(like)
     wanted = dict(zip(_keys(structure), map(_state_of, leaves)))
-    with container.reading(path, "state") as (document, arrays):
+
+    def fitting(document: Any, arrays: container.Arrays) -> dict[str, Any]:
         saved = _saved_values(expect(document, dict, "the document"), arrays)
         _check_keys(wanted, saved, strict)
-        loaded = [_restored(key, leaf, saved[key]) for key, leaf in wanted.items()]
+        for key, leaf in wanted.items():
+            _check_fit(key, leaf, saved[key])
+        return saved
+
+    with container.reading(path, "state", preview=fitting) as contents:
+        saved = fitting(*contents)
+        loaded = [_restored(leaf, saved[key]) for key, leaf in wanted.items()]
         first_keys: dict[Variable, str] = {}
         for key, leaf in wanted.items():
-            first = first_keys.setdefault(leaf, key) if type(leaf) is Variable else key
+            first = first_keys.setdefault(leaf, key) if isinstance(leaf, Variable) else key
             if first != key and _bytes(saved[first]) != _bytes(saved[key]):
                 raise FileFormatError(
                     f"{first!r} and {key!r} differ, but are one variable in `like`"
                 )
     for index, leaf in enumerate(wanted.values()):
-        if type(leaf) is Variable:
+        if isinstance(leaf, Variable):
             leaf.assign(loaded[index])
             loaded[index] = leaves[index]
     return structure.unflatten(loaded)
@@ -114,12 +121,11 @@ def _check_keys(wanted: dict[str, Any], saved: dict[str, Any], strict: bool) -> 
         raise FileFormatError(", and ".join(faults))
 
 
-def _restored(key: str, like: Any, saved: Any) -> Any:
-    """The saved value as the same kind of thing as `like`, on the same devices."""
+def _check_fit(key: str, like: Any, saved: Any) -> None:
     if (type(like) is str) != (type(saved) is str):
         raise FileFormatError(f"{key!r} is {saved!r:.60} in the file but {like!r:.60} in `like`")
-    if type(like) is str or (type(like) in dtypes.DEFAULTS and type(saved) in dtypes.DEFAULTS):
-        return saved
+    if _is_plain(like, saved):
+        return
     array = np.asarray(saved)
     if type(like) in dtypes.DEFAULTS:  # a total often starts as 0 and has since become a tensor
         like = TensorSpec((), array.dtype)
@@ -131,13 +137,24 @@ def _restored(key: str, like: Any, saved: Any) -> Any:
         )
     if array.dtype != dtypes.as_dtype(like.dtype):
         raise FileFormatError(f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`")
+
+
+def _is_plain(like: Any, saved: Any) -> bool:
+    return type(like) is str or (type(like) in dtypes.DEFAULTS and type(saved) in dtypes.DEFAULTS)
+
+
+def _restored(like: Any, saved: Any) -> Any:
+    """The saved value as the same kind of thing as `like`, on the same devices."""
+    if _is_plain(like, saved):
+        return saved
+    array = np.asarray(saved)
     if isinstance(like, np.ndarray | np.generic):
         return array if isinstance(like, np.ndarray) else array[()]
     data = to_tensor(like)._data if isinstance(like, Operand) else like
     if backend := owner(data):
         placed = backend._place_like(array, data)
         return placed if data is like else Tensor(placed, like.spec)
-    return to_tensor(array)
+    return current().constant(array)
 
 
 def _bytes(value: Any) -> bytes:

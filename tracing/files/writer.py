@@ -6,7 +6,7 @@ from typing import Any, TypeVar, final
 
 import numpy as np
 
-from unified_api.core import Location, Placeholder, Program, TensorSpec
+from unified_api.core import Location, Program, TensorSpec
 from unified_api.core.static import SLOT
 from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
 from unified_api.ops.variable import Variable
@@ -15,14 +15,17 @@ from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Path
 from unified_api.tracing.files.values import MAX_NESTING, ValueWriter, checked_outputs, encode_spec
 from unified_api.tracing.graph import Graph
-from unified_api.tracing.nested.custom_gradient import Backward, SavedBackward
+from unified_api.tracing.nested.custom_gradient import (
+    SAME_BACKWARDS,
+    TOO_DEEP,
+    Backward,
+    SavedBackward,
+)
 from unified_api.tracing.nested.custom_op import CustomOp
 
 K = TypeVar("K", bound=Hashable)
 
-# A backward may call its own function, whose backward does so again, without end.
-_SAME_BACKWARDS = 4
-_NESTED_BACKWARDS = 8
+_NESTED_BACKWARDS = 2 * SAME_BACKWARDS  # of any functions
 
 
 def save(graph: Graph, path: Path) -> None:
@@ -59,6 +62,7 @@ class _Writer(ValueWriter):
             "name": str(graph.name),
             "parameters": [[str(p.name), self.value(dict(p.attrs))] for p in graph.parameters],
             "arguments": self.value(graph._arguments),
+            "names": list(graph._names),
             "results": self.value(graph._results),
             **self._closure(graph, [self.array(x) for x in graph._captures]),
         }
@@ -128,14 +132,12 @@ class _Writer(ValueWriter):
     def _backward(self, backward: Backward | SavedBackward) -> dict[str, Any] | str:
         """The backward's graph, or the reason why there is none."""
         name, outer = backward.function.name, self._open_backwards
-        if outer.count(name) == _SAME_BACKWARDS or len(outer) == _NESTED_BACKWARDS:
-            return f"backwards that call one another are saved up to order {len(outer)}"
-        try:
-            graph, sources = backward.graph, backward.sources
-        except Exception as error:  # the graph in memory cannot be differentiated here either
-            return f"tracing it raised {type(error).__name__}: {error}"
-        if any(not isinstance(x, int) and isinstance(x._data, Placeholder) for x in sources):
-            return "it uses a traced tensor that it did not close over"
+        if outer.count(name) == SAME_BACKWARDS or len(outer) == _NESTED_BACKWARDS:
+            return TOO_DEEP.format(len(outer))
+        saved = backward.saved() if isinstance(backward, Backward) else backward
+        if isinstance(graph := saved._graph, str):
+            return graph
+        sources = saved.sources
         outer.append(name)
         closure = self._closure(graph, [x if type(x) is int else self.array(x) for x in sources])
         outer.pop()

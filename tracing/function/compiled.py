@@ -8,7 +8,6 @@ import functools
 import os
 import threading
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
@@ -16,17 +15,21 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, final
 
 from unified_api.core import Backend, ImmediateContext, Placeholder, Tensor, current, leaves
 from unified_api.core.backend import check_backend
+from unified_api.core.context import run_under
 from unified_api.core.immediate import is_on
+from unified_api.core.source import warn
 from unified_api.core.static import SLOT, split
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, MismatchError, RetracingWarning
-from unified_api.ops.conversion import arrays_to_tensors
+from unified_api.ops.conversion import arrays_to_tensors, as_results
 from unified_api.tracing.builder import Value
+from unified_api.tracing.callables import Wrapper, name_of, positional_names
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
-from unified_api.tracing.function.guards import Guard, find_guards, first_broken, settled
 from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
+from unified_api.tracing.guards.slots import Guards
+from unified_api.tracing.guards.watch import Watch, call_on_copies, collecting
 
 Q = ParamSpec("Q")
 Names = Iterable[str | int] | str | int  # of parameters, or their positions
@@ -42,28 +45,33 @@ _encode: Any = str if _environment is os.environ else os.environ.encodekey
 _VERIFY, _OFF = _encode("UNIFIED_API_VERIFY"), (None, _encode(""), _encode("0"))
 
 _run_eagerly: ContextVar[bool] = ContextVar("_run_eagerly", default=False)
-_outer_guards: ContextVar[list[Guard] | None] = ContextVar("outer_guards", default=None)
 _functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
 
 
 class _Entry(NamedTuple):
     graph: Graph
-    guards: tuple[Guard, ...]
+    guards: Guards
+    anchors: list[Any]  # to the objects whose ids are in its key
 
 
 @final
-class Function(Generic[P, R]):
+class Function(Wrapper, Generic[P, R]):
     """What `function` returns. `trace_count` says how many times the Python body was traced."""
 
-    def __init__(self, body: Callable[P, R], backend: str | Backend | None, dynamic: Names) -> None:
+    def __init__(
+        self,
+        body: Callable[P, R],
+        backend: str | Backend | None,
+        dynamic: Names,
+        watch: bool = True,
+    ) -> None:
         if not callable(body):
             raise ArgumentTypeError(f"function needs something to call, got {body!r}")
         check_backend(backend)
-        functools.update_wrapper(self, body, updated=())
+        super().__init__(body)
         self.trace_count = 0
-        self._body = body
-        self._name: str = getattr(body, "__name__", type(body).__name__)
-        self._backend = backend
+        self._body, self._name, self._backend, self._watch = body, name_of(body), backend, watch
+        self._warned: set[str] = set()
         self._dynamic = Dynamic(body, dynamic) if dynamic or dynamic == 0 else None
         self._cache: dict[Hashable, tuple[_Entry, ...]] = {}
         self._flatten = Flattener()
@@ -74,8 +82,10 @@ class Function(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._backend is None or is_on(self._backend):
             return self._call(args, kwargs)
-        with self._context:
-            return self._call(args, kwargs)
+        return run_under(current().on_backend(self._context), self._call, args, kwargs)
+
+    def _options(self) -> tuple[Any, ...]:
+        return self._backend, self._dynamic.wanted if self._dynamic else ()
 
     @functools.cached_property
     def _context(self) -> ImmediateContext:
@@ -94,59 +104,69 @@ class Function(Generic[P, R]):
     def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
         """The graph for these arguments, each a `TensorSpec` or an example value."""
         marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
+        call = flatten_call(marked, specs=True)
         with eagerly(False):
-            graph = self._graph(flatten_call(marked, specs=True), args, kwargs)
+            graph = self._graph(call, args, kwargs)
         for x in graph._captures:
             if isinstance(x._data, Value) and x._data.trace.finished:
                 raise x._data.misplaced()
-        return graph
+        return dataclasses.replace(graph, _arguments=call.template) if call.identified else graph
 
     def _graph(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         broken = None
-        for entry in self._cache.get(call.key, ()):
-            if (guard := first_broken(entry.guards)) is None:
-                break
-            broken = broken or guard
-        else:
-            entry = self._trace(call, args, kwargs, broken)
-        if entry.guards and (outer := _outer_guards.get()) is not None:
-            outer += entry.guards  # this graph is being copied into another function's
-        return entry.graph
-
-    def _trace(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], broken: Guard | None
-    ) -> _Entry:
-        def body(*parameters: Tensor) -> Any:
-            traced_args, traced_kwargs = call.rebuild(parameters)
-            return self._body(*traced_args, **traced_kwargs)
-
-        labels = call.labels(self._body)
-        before, inner = find_guards(self._body, args, kwargs), list[Guard]()
-        TracingContext._entered += 1
-        token = _outer_guards.set(inner)
-        try:
-            graph = trace(body, call.specs, self._name, call.tensor_labels(labels), call.template)
-        finally:
-            _outer_guards.reset(token)
-        # A graph that closes over values of an outer trace means nothing once that trace ends.
-        hidden = [*graph._captures, *(variable._value for variable in graph._reads)]
-        reusable = not any(isinstance(x._data, Placeholder) for x in hidden)
-        guards = settled(before, find_guards(self._body, args, kwargs)) if reusable else []
-        entry = _Entry(graph, (*guards, *inner))
-        signature = call.describe(labels)
+        for graph, guards, _ in self._cache.get(call.key, ()):
+            if (slot := guards.broken(args, kwargs)) is None:
+                return graph
+            broken = broken or slot
+        graph, found = collecting(lambda: self._trace(call, args, kwargs), self._warned)
+        signature = call.describe(call.labels(self._body))
         with self._lock:
-            if reusable:
-                self._cache[call.key] = (entry, *self._cache.pop(call.key, ())[: _VARIANTS - 1])
-                if len(self._cache) > CACHE_SIZE:
-                    del self._cache[next(iter(self._cache))]
+            graph = self._keep(call, graph, found) if isinstance(found, Guards) else graph
             self.trace_count += 1
             last, self._last = self._last, signature
-            warn = reusable and self.trace_count == _TRACES_BEFORE_WARNING
-        if warn:
-            reason = explain(last, signature, broken and broken.label)
-            message = f"{self._name!r} has been traced {self.trace_count} times: {reason}"
-            warnings.warn(message, RetracingWarning, stacklevel=5)
-        return entry
+            often = found is not None and self.trace_count == _TRACES_BEFORE_WARNING
+        if often:
+            reason = explain(last, signature, found if isinstance(found, str) else broken)
+            warn(
+                f"{self._name!r} has been traced {self.trace_count} times: {reason}",
+                RetracingWarning,
+            )
+        return graph
+
+    def _trace(
+        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Graph, Guards | str | None]:
+        """A graph, and its guards if it can be used again, or else any slot that is to blame."""
+
+        def body(*parameters: Tensor) -> Any:
+            return call_on_copies(self._body, *call.rebuild(parameters))
+
+        watch = Watch(self._body, args, kwargs, call.static) if self._watch else None
+        TracingContext._entered += 1
+        labels = call.tensor_labels(call.labels(self._body))
+        graph = trace(
+            body, call.specs, self._name, labels, None if call.identified else call.template
+        )
+        graph = dataclasses.replace(graph, _names=tuple(positional_names(self._body)))
+        found = watch.guards() if watch else Guards(())
+        # A graph that closes over values of an outer trace means nothing once that trace ends.
+        hidden = [*graph._captures, *(variable._value for variable in graph._reads)]
+        return graph, None if any(isinstance(x._data, Placeholder) for x in hidden) else found
+
+    def _keep(self, call: Call, graph: Graph, guards: Guards) -> Graph:
+        cache, key, earlier = self._cache, call.key, self._cache.pop(call.key, ())
+        for entry in earlier:
+            if entry.graph._program.is_same(graph._program):  # which may have been compiled
+                graph = dataclasses.replace(graph, _program=entry.graph._program)
+                break
+        forget = lambda _: cache.pop(key, None)
+        anchors = [
+            weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in call.identified
+        ]
+        cache[key] = (_Entry(graph, guards, anchors), *earlier[: _VARIANTS - 1])
+        for oldest in list(cache)[:-CACHE_SIZE]:
+            cache.pop(oldest, None)
+        return graph
 
     def _verified(
         self, graph: Graph, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -159,8 +179,7 @@ class Function(Generic[P, R]):
         if difference := first_difference(result, expected) or trial.difference(reference):
             raise MismatchError(
                 f"the graph of {self._name!r} and its Python body disagree. {difference}\n"
-                "The body reads something that has changed since it was traced, such as an array "
-                "changed in place, Python's own random numbers, or a global deep in a helper. "
+                "The body has side effects, or reads what guards cannot see, such as the clock. "
                 "Pass that as an argument, or keep it in a ua.Variable or ua.random.Generator."
             )
         return graph._run(call.tensors)  # type: ignore[no-any-return]
@@ -184,13 +203,13 @@ class _BoundFunction(Generic[P, R]):
 
     def __init__(self, function: Function[..., R], instance: object) -> None:
         self._function, self._instance = function, instance
+        self.__wrapped__ = types.MethodType(function._body, instance)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(self._instance, *args, **kwargs)
 
-    @property
-    def __wrapped__(self) -> types.MethodType:
-        return types.MethodType(self._function._body, self._instance)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BoundFunction, (self._function, self._instance)
 
     def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
         graph = self._function.trace(self._instance, *args, **kwargs)
@@ -198,7 +217,8 @@ class _BoundFunction(Generic[P, R]):
         (instance, *rest), named = graph._arguments.structure.unflatten(graph._arguments.leaves)
         if any(x is SLOT for x in leaves(instance)):  # a dataclass, whose tensors are parameters
             return graph
-        return dataclasses.replace(graph, _arguments=split((tuple(rest), named)).template)
+        arguments = split((tuple(rest), named)).template
+        return dataclasses.replace(graph, _arguments=arguments, _names=graph._names[1:])
 
     @property
     def trace_count(self) -> int:
@@ -247,12 +267,16 @@ def eagerly(value: bool) -> Iterator[None]:
 
 def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
     """Call the body as its graph would be called: arrays go in, and come out, as tensors."""
-    args, kwargs = arrays_to_tensors((args, kwargs))
-    return arrays_to_tensors(body(*args, **kwargs))
+    given = args, kwargs
+    converted = arrays_to_tensors(given)
+    return as_results(
+        body(*args, **kwargs) if converted is given else call_on_copies(body, *converted)
+    )
 
 
 def clear_caches() -> None:
     """Make every `function` forget its graphs, and that it ever had any."""
     for each in list(_functions):
         each._cache.clear()
+        each._warned.clear()
         each.trace_count = 0

@@ -8,10 +8,11 @@ from typing import Any, Self, final
 
 from unified_api.core import ImmediateContext, current
 from unified_api.core.backend import entry_points
+from unified_api.core.context import contained
 from unified_api.core.immediate import current_backend, is_on
 from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
-from unified_api.tracing.function.compiled import call_eagerly, eagerly, function
+from unified_api.tracing.function.compiled import Function, call_eagerly, eagerly
 
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
 _blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
@@ -50,10 +51,14 @@ class Mode(str):
 
     def run(self, model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
         """Call the model once in this mode. Arrays arrive, and are returned, as tensors."""
-        with entered(self):
-            if self.traced:
-                return function(model)(*args, **kwargs)
-            return call_eagerly(model, args, kwargs)
+
+        def run() -> R:
+            with entered(self):
+                if self.traced:  # it is called once, so nothing can go stale
+                    return Function(model, None, (), watch=False)(*args, **kwargs)
+                return call_eagerly(model, args, kwargs)
+
+        return contained(run)
 
     def __enter__(self) -> Self:
         block = contextlib.ExitStack()
@@ -77,6 +82,10 @@ def entered(mode: Mode) -> Iterator[None]:
             yield
     finally:
         _active.reset(token)
+
+
+def is_entered(mode: Mode) -> bool:
+    return _active.get() == mode
 
 
 def current_mode() -> Mode:

@@ -1,6 +1,6 @@
 """The arguments of a call to a `function`: which are traced, and the key that they make."""
 
-import inspect
+import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, final
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
-from unified_api.core.static import SLOT, Template, static_key
-from unified_api.core.trees import Structure, flatten, has_dicts, map_leaves
+from unified_api.core.static import SLOT, Same, Template, static_key
+from unified_api.core.trees import Structure, exactly, flatten, has_dicts, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
+from unified_api.tracing.callables import parameters_of, positional_names
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,6 +24,7 @@ class Call(NamedTuple):
     """One call, flattened. The key is the structure followed by a part for each leaf."""
 
     key: tuple[Hashable, ...]
+    structure: Structure
     leaves: list[Any]
     tensors: list[Tensor]
 
@@ -32,8 +34,18 @@ class Call(NamedTuple):
 
     @property
     def template(self) -> Template:
-        structure: Any = self.key[0]
-        return Template(structure, [SLOT if isinstance(x, Tensor) else x for x in self.leaves])
+        return Template(self.structure, [SLOT if isinstance(x, Tensor) else x for x in self.leaves])
+
+    @property
+    def static(self) -> list[Any]:
+        return [x for x in self.leaves if not isinstance(x, Tensor)]
+
+    @property
+    def identified(self) -> list[Any]:
+        """The objects whose ids are in the key, which means nothing once one of them has died."""
+        pairs = zip(self.leaves, self.key[1:])
+        objects = [x for x, part in pairs if type(part) is int or type(x) is types.MethodType]
+        return [x.__self__ if type(x) is types.MethodType else x for x in objects]
 
     def rebuild(self, parameters: Sequence[Tensor]) -> Any:
         """The `(args, kwargs)` with the parameters in place of the tensors."""
@@ -42,10 +54,9 @@ class Call(NamedTuple):
 
     def labels(self, function: Callable[..., Any]) -> list[str]:
         """What the function calls each leaf, such as `params['w']`."""
-        structure: Any = self.key[0]
-        names = _positional_names(function)
+        names = positional_names(function)
         labels = []
-        for accessor in structure.accessors():
+        for accessor in self.structure.accessors():
             name = accessor[1].entry
             if accessor[0].entry == 0:
                 name = names[name] if name < len(names) else f"args[{name}]"
@@ -58,15 +69,15 @@ class Call(NamedTuple):
     def describe(self, labels: Sequence[str]) -> dict[str, Any]:
         """The signature, for `explain`."""
         parts = [x.spec if isinstance(x, Tensor) else _brief(x) for x in self.leaves]
-        return {**dict(zip(labels, parts)), _STRUCTURE: self.key[0]}
+        return {**dict(zip(labels, parts)), _STRUCTURE: str(self.structure)}
 
 
 def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
     """Flatten `(args, kwargs)`. With `specs`, a `TensorSpec` may stand for a tensor."""
     leaves, structure = flatten(arguments)
     if _ONLY_TENSORS.issuperset(map(type, leaves)):
-        return Call((structure, *[x.spec for x in leaves]), leaves, leaves)
-    key: list[Hashable] = [structure]
+        return Call((exactly(structure), *[x.spec for x in leaves]), structure, leaves, leaves)
+    key: list[Hashable] = [exactly(structure)]
     tensors = []
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
@@ -82,9 +93,11 @@ def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
         if isinstance(leaf, Tensor):
             tensors.append(leaf._tensor())
             key.append(leaf.spec if type(leaf) is Tensor else (WeakScalar, leaf.spec))
+        elif type(leaf) is types.MethodType:
+            key.append((leaf.__func__, id(leaf.__self__)))
         else:
-            key.append(static_key(leaf))
-    return Call(tuple(key), leaves, tensors)
+            key.append(id(leaf) if type(part := static_key(leaf)) is Same else part)
+    return Call(tuple(key), structure, leaves, tensors)
 
 
 @final
@@ -107,13 +120,13 @@ class Flattener:
             else:
                 specs = [x.spec for x in leaves if type(x) is Tensor]
                 if len(specs) == len(leaves):
-                    return Call((known[1], *specs), leaves, leaves)
+                    return Call((known[1], *specs), known[1], leaves, leaves)
         call = flatten_call((args, kwargs))
         if self._first:
             self._first = False
             structure = flatten(args)[1]
             if not kwargs and call.leaves is call.tensors and not has_dicts(structure):
-                self._known = structure, call.key[0]
+                self._known = structure, call.structure
         return call
 
 
@@ -121,7 +134,7 @@ def _host_tensor(array: np.ndarray) -> Tensor:
     """The array as it is: a compiled call takes it to its device faster than `asarray` would."""
     if current().tracing:
         return current().constant(array)
-    return Tensor(array.view(), make_spec(array.shape, array.dtype))
+    return Tensor(array.view(), make_spec(array.shape, array.dtype), borrowed=True)
 
 
 @final
@@ -132,8 +145,9 @@ class Dynamic:
         self, function: Callable[..., Any], wanted: Iterable[str | int] | str | int
     ) -> None:
         wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
-        names, parameters = _positional_names(function), _parameters(function)
+        names, parameters = positional_names(function), parameters_of(function)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.wanted = wanted
         self._names = {names[x] if isinstance(x, int) and x < len(names) else x for x in wanted}
         self._positions = {i for i, name in enumerate(names) if name in self._names}
         self._positions |= {x for x in wanted if isinstance(x, int)}
@@ -182,17 +196,6 @@ def explain(old: dict[str, Any], new: dict[str, Any], rebound: str | None) -> st
             fix = f"If it is a number, pass dynamic=[{name!r}]; else reuse one object"
         return f"argument `{label}` was {before} and is now {now}. {fix}."
     return "a static argument is a new object at each call. Reuse one object."
-
-
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return []
-
-
-def _positional_names(function: Callable[..., Any]) -> list[str]:
-    return [p.name for p in _parameters(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _brief(value: Any) -> str:

@@ -4,15 +4,22 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from unified_api.core import Op, Operand, Tensor, current, dtypes
+from unified_api.core import Op, Operand, Tensor, current, dtypes, kept
 from unified_api.core.trees import flatten, map_leaves, paths
 from unified_api.core.types import Data, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
+from unified_api.ops.conversion import (
+    arrays_to_tensors,
+    as_results,
+    is_array,
+    scalar_type,
+    to_tensor,
+)
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.shapes import as_int
+from unified_api.tracing.guards.watch import call_on_copies, watched
 from unified_api.tracing.nested.subgraphs import check_specs, traced_cond, traced_scan, traced_while
 
 Y = TypeVar("Y")
@@ -32,12 +39,13 @@ def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *ope
     operands = arrays_to_tensors(operands)
 
     def branch(function: Callable[..., R]) -> Callable[[], R]:
-        return lambda: _as_tensors(function(*operands))
+        # Each has containers of its own, so that what one does to them shows in no mode.
+        return lambda: _as_tensors(call_on_copies(function, map_leaves(lambda x: x, operands), {}))
 
     if type(pred) is not bool:
         pred = _predicate("cond", pred)
         if current().tracing:
-            return traced_cond(pred, branch(if_true), branch(if_false))  # type: ignore[no-any-return]
+            return traced_cond(pred, *[branch(watched(f)) for f in (if_true, if_false)])  # type: ignore[no-any-return]
     return branch(if_true if pred else if_false)()
 
 
@@ -54,6 +62,7 @@ def while_loop(
     if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
         raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
     carry: _Carry[R] = _Carry("while_loop", "state", state)
+    cond, body = watched(cond), watched(body)
 
     def test(leaves: Sequence[Tensor]) -> Tensor:
         return _predicate("while_loop", cond(carry.tree(leaves)))
@@ -88,6 +97,7 @@ def scan(
     (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
     """
     state: _Carry[R] = _Carry("scan", "carry", carry)
+    step = watched(step)
     sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
     used = len(sequences)
     if isinstance(length, Tensor) and is_pending_size(length):
@@ -133,9 +143,10 @@ class _Carry(Generic[R]):
 
 def _as_tensors(tree: R) -> R:
     def convert(x: Any) -> Any:
-        return to_tensor(x) if isinstance(x, Operand) or is_array(x) or scalar_type(x) else x
+        numeric = isinstance(x, Operand) or is_array(x) or scalar_type(x)
+        return kept(to_tensor(x)) if numeric else x
 
-    return tree if type(tree) is Tensor else map_leaves(convert, tree)
+    return as_results(tree) if type(tree) is Tensor else map_leaves(convert, tree)
 
 
 def _only_tensors(name: str, role: str, tree: Any) -> Any:

@@ -6,9 +6,11 @@ transparent node then takes over the gradient of its results.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeAlias, final, overload
 
 import numpy as np
@@ -16,42 +18,50 @@ import numpy as np
 from unified_api.core import Attrs, ImmediateContext, Layer, Op, Program, TensorSpec, current
 from unified_api.core.source import Location
 from unified_api.core.static import SLOT, cell_contents, split
-from unified_api.core.tensor import Cell, Tensor, Tensors
+from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, GradientError
 from unified_api.ops.checks import demand
-from unified_api.ops.conversion import arrays_to_tensors, to_tensor
+from unified_api.ops.conversion import as_results, to_tensor
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.variable import Variable
+from unified_api.tracing.callables import Wrapper, name_of
 from unified_api.tracing.graph import Graph, trace
 
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 
+# A backward may call its own function, whose backward does so again, without end.
+SAME_BACKWARDS = 4
+TOO_DEEP = "backwards that call one another are saved up to order {}"
+_order: ContextVar[int] = ContextVar("order", default=0)
+
 
 @final
-class CustomGradient(Generic[P, R]):
+class CustomGradient(Wrapper, Generic[P, R]):
     """What `custom_gradient` returns."""
 
     def __init__(self, body: Body[P, R], surrogate: bool) -> None:
         if not callable(body):
             raise ArgumentTypeError(f"custom_gradient needs something to call, got {body!r}")
-        functools.update_wrapper(self, body, updated=())
-        self.body = body
-        self.name: str = getattr(body, "__name__", type(body).__name__)
-        self.surrogate = surrogate
+        super().__init__(body)
+        self.body, self.name, self.surrogate = body, name_of(body), surrogate
         code = getattr(body, "__code__", None)
         self.location = code and Location(code.co_filename, code.co_firstlineno)
 
+    def _options(self) -> tuple[bool]:
+        return (self.surrogate,)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        args = map_leaves(lambda x: x.value if type(x) is Variable else x, arrays_to_tensors(args))
+        # The backward may close over these, and runs after the caller has gone on.
+        args = map_leaves(lambda x: x.value if isinstance(x, Variable) else x, as_results(args))
         with _Observer() as seen:
             returned = self.body(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise ArgumentTypeError(
                 f"{self.name}: a custom_gradient function must return (result, backward)"
             )
-        result = arrays_to_tensors(returned[0])
+        result = as_results(returned[0])
         if isinstance(current(), ImmediateContext):
             return result
         call = Backward(self, args, kwargs, result, returned[1])
@@ -106,7 +116,7 @@ class Backward:
         self.function, self.kwargs, self._closure = function, kwargs, closure
         self.arguments = split(args, Tensor).template
         self.results, results = split(result, Tensor)
-        self._specs = [y.spec for y in results]
+        self._specs, self._order = [y.spec for y in results], _order.get()
 
     def __call__(self, cotangents: Sequence[Tensor], inputs: Tensors) -> list[Tensor | None]:
         """A gradient for each tensor among the arguments."""
@@ -118,7 +128,29 @@ class Backward:
     @functools.cached_property
     def graph(self) -> Graph:
         """The closure, traced on first need, since it may call the function itself."""
-        return trace(self._run_closure, self._specs, f"backward of {self.function.name}")
+        token = _order.set(self._order + 1)
+        try:
+            return trace(self._run_closure, self._specs, f"backward of {self.function.name}")
+        finally:
+            _order.reset(token)
+
+    def saved(self) -> SavedBackward:
+        """What a file or a copy can keep of it, with no Python code."""
+        function = SavedFunction(self.function.name, self.function.surrogate)
+        try:
+            graph, sources = self.graph, self.sources
+        except Exception as error:  # the graph in memory cannot be differentiated here either
+            return SavedBackward(function, f"tracing it raised {type(error).__name__}: {error}")
+        if any(not isinstance(x, int) and isinstance(x._data, Placeholder) for x in sources):
+            return SavedBackward(function, "it uses a traced tensor that it did not close over")
+        return SavedBackward(function, dataclasses.replace(graph, _captures=()), sources)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._order == SAME_BACKWARDS:
+            function = SavedFunction(self.function.name, self.function.surrogate)
+            return SavedBackward, (function, TOO_DEEP.format(self._order))
+        saved = self.saved()
+        return SavedBackward, (saved.function, saved._graph, saved.sources)
 
     @functools.cached_property
     def sources(self) -> Sequence[Tensor | int]:
@@ -257,5 +289,5 @@ def _closed_over(value: Any, seen: set[int]) -> Iterator[Tensor]:
             if isinstance(leaf, functools.partial):
                 yield from _closed_over((leaf.func, leaf.args, leaf.keywords), seen)
             elif isinstance(leaf, types.FunctionType):
-                cells = [cell_contents(cell, "", None) for cell in leaf.__closure__ or ()]
+                cells = list(map(cell_contents, leaf.__closure__ or ()))
                 yield from _closed_over((cells, leaf.__defaults__, leaf.__kwdefaults__), seen)

@@ -1,7 +1,6 @@
 """`custom_op`: opaque NumPy code as an op that runs in every mode."""
 
 import contextvars
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
@@ -13,6 +12,7 @@ from unified_api.core.static import Template, split
 from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
 from unified_api.ops.checks import demand
 from unified_api.ops.conversion import cast, common_dtype, scalar_type, to_tensor
+from unified_api.tracing.callables import parameters_of
 
 Code: TypeAlias = Callable[..., Any]
 
@@ -29,7 +29,7 @@ class CustomOp:
         self.name = str(name or getattr(self.kernel, "__name__", "custom_op"))
         self.surrogate = surrogate
         self.location = user_line()
-        self._wants_outputs = self.vjp is not None and _has_parameter(self.vjp, "outputs")
+        self._wants_outputs = any(p.name == "outputs" for p in parameters_of(self.vjp))
 
     def __call__(self, *args: Data, **attrs: object) -> Any:
         options, tensors = split(attrs, Operand)
@@ -177,13 +177,6 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _has_parameter(function: Code, name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 def _infer(*specs: TensorSpec, op: CustomOp, options: Template) -> Sequence[TensorSpec]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.program import check_inputs
 from unified_api.core.spec import common_shape, shapes_agree
 from unified_api.core.static import split, static_key
@@ -16,7 +16,7 @@ from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.checks import demand
 from unified_api.tracing.builder import Flat, specialize, subprogram
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.graph import Graph, commit, trace
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
@@ -176,6 +176,7 @@ class _Closure:
 
     def __init__(self, *graphs: Graph) -> None:
         self._written = list(dict.fromkeys(v for graph in graphs for v in graph._writes))
+        self._cuts = {variable for graph in graphs for variable in graph._cuts}
         sources = [*self._written, *(x for g in graphs for x in (*g._reads, *g._captures))]
         self._sources = list(dict.fromkeys(sources))
         values = [source._tensor() for source in self._sources]
@@ -194,7 +195,7 @@ class _Closure:
 
     def assign(self, state: Sequence[Tensor]) -> None:
         for variable, value in zip(self._written, state, strict=True):
-            current().write(variable, value)
+            commit(variable, value, variable in self._cuts)
 
 
 def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:

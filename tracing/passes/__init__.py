@@ -1,1 +1,1 @@
-"""Passes over lowered programs, for any compiler to use. None changes a value or an error."""
+"""Passes over lowered programs, for any compiler to use. They change at most the rounding."""

@@ -9,6 +9,7 @@ from unified_api.core import Node, Program
 Kind: TypeAlias = Callable[[Node], Hashable | None]
 
 _PATIENCE = 8  # how many nodes may wait on a chain before it is cut
+_MOST_HELD = 4  # how many large values may be made ahead of a chain, and so held until it runs
 
 
 def fuse(program: Program, kind: Kind) -> list[Node | Program]:
@@ -40,6 +41,7 @@ def _chains(program: Program, kind: Kind) -> Iterator[list[Node]]:
         wanted, made = kind(chain[0]), set(chain[0].outputs)
         waiting: list[Node] = []
         blocked: set[int] = set()
+        held = 0
         while wanted and pending and len(waiting) < _PATIENCE and not pending[-1].observable:
             node = pending.pop()
             own = kind(node)
@@ -47,6 +49,10 @@ def _chains(program: Program, kind: Kind) -> Iterator[list[Node]]:
                 chain.append(node)
                 made.update(node.outputs)
             elif not own and made.isdisjoint(node.inputs) and blocked.isdisjoint(node.inputs):
+                held += any(program.specs[y].large for y in node.outputs)
+                if held > _MOST_HELD:
+                    pending.append(node)
+                    break
                 yield [node]
             else:
                 waiting.append(node)

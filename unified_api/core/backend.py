@@ -101,6 +101,16 @@ class Backend(ABC):
         return cls().place(array)
 
     @classmethod
+    def _admit(cls, array: Array) -> Array:
+        """What a tensor holds when a user passes one of its library's arrays."""
+        return array
+
+    @classmethod
+    def _copy(cls, array: Array) -> Array:
+        """One of its own arrays, in memory that the user has no hold on."""
+        return cls._place_like(np.array(array), array)
+
+    @classmethod
     def _from_dlpack(cls, array: Any, copy: bool | None) -> Array:
         """An array of its own for what NumPy cannot take through DLPack, or `None`."""
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypeVar, final
 
@@ -114,6 +114,8 @@ class AbstractContext(ABC):
 
     tracing = False
     """Whether ops end up in a graph, so that values are not available."""
+    _partial = False
+    """Whether the trace has a tensor with a size that is unknown."""
     locates = False
     """Whether it asks which line of user code each op came from."""
 
@@ -140,10 +142,7 @@ class AbstractContext(ABC):
 
     def write(self, variable: Cell, value: Tensor) -> None:
         """Give the variable a new value."""
-        data = value._data
-        if type(data) is np.ndarray and isinstance(data.base, np.ndarray):
-            data = data.copy()  # a view may be of memory that the user goes on to change
-        variable._value = Tensor(data, value.spec)
+        variable._value = Tensor(value._data, value.spec)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
         """Give a new variable its first value."""
@@ -163,18 +162,28 @@ class AbstractContext(ABC):
         return self
 
     def __enter__(self) -> Self:
-        push(self)
+        push(self, self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        outer, rest = _outer.get()
-        _current.set(outer)
-        _outer.set(rest)
+        blocks = _blocks.get()
+        index = len(blocks) - 1
+        while index >= 0 and blocks[index][0] is not self:
+            index -= 1
+        if index < 0:  # a generator that was resumed elsewhere
+            return
+        outer, inner = blocks[index][1], blocks[index + 1 :]
+        if inner and exception[0] is not KeyboardInterrupt:
+            # A generator's block has overlapped this one, which now ends when that one does.
+            _blocks.set((*blocks[:index], (inner[0][0], outer), *inner[1:]))
+        else:
+            _current.set(outer)
+            _blocks.set(blocks[:index])
 
 
-def push(context: AbstractContext) -> None:
-    """Make a context current until the next `__exit__`."""
-    _outer.set((_current.get(), _outer.get()))
+def push(entered: AbstractContext, context: AbstractContext) -> None:
+    """Make a context current until `entered.__exit__`."""
+    _blocks.set((*_blocks.get(), (entered, _current.get())))
     _current.set(context)
 
 
@@ -207,14 +216,27 @@ class _Default(AbstractContext):
 
 default: AbstractContext = _Default()
 _current: ContextVar[AbstractContext] = ContextVar("context", default=default)
-_outer: ContextVar[Any] = ContextVar("outer_contexts", default=None)
+# For each open `with` block, what was entered and what had been current.
+_blocks: ContextVar[tuple[tuple[AbstractContext, AbstractContext], ...]]
+_blocks = ContextVar("blocks", default=())
 current = _current.get
 
 
 def run_under(context: AbstractContext, function: Callable[..., T], *args: object) -> T:
     """`function(*args)`, with just that context current."""
-    token = _current.set(context)
+    outer = current()
     try:
+        _current.set(context)
         return function(*args)
     finally:
-        _current.reset(token)
+        _current.set(outer)
+
+
+def contained(function: Callable[..., T], *args: object) -> T:
+    """`function(*args)`, after which none of its contexts is current, wherever Ctrl-C stops it."""
+    inside = copy_context()
+    result = inside.run(function, *args)
+    for variable, value in inside.items():  # the user's own context variables stay as they were set
+        if variable.get(None) is not value and variable not in (_current, _blocks):
+            variable.set(value)
+    return result

@@ -10,12 +10,15 @@ from unified_api.core.attributes import Attrs
 from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
 from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
 from unified_api.core.dtypes import DType
+from unified_api.core.memory import detached
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
-from unified_api.core.tensor import Tensor, Tensors
+from unified_api.core.strays import elsewhere, everywhere, here
+from unified_api.core.tensor import Cell, Tensor, Tensors
 from unified_api.core.types import Device
 
 _CACHE_SIZE = 1 << 14
+_new = object.__new__  # a third quicker than `Tensor(...)`
 
 
 @final
@@ -47,25 +50,40 @@ class ImmediateContext(AbstractContext):
         return self._backend or self._bind(get_backend())
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if everywhere and not everywhere <= here():
+            return _shown(inputs, self._execute(op, inputs, attrs), op.name != "stop_gradient")
         # Unrolled for up to three inputs: on small arrays this is most of an op's time.
-        count = len(inputs)
+        count, native = len(inputs), self._native
         if count == 2:
             a, b = inputs
             key = (op, a.spec, b.spec, *attrs.items()) if attrs else (op, a.spec, b.spec)
             plan = self._plans.get(key)
-            if plan and type(a._data) in self._native and type(b._data) in self._native:
-                return (Tensor(plan[0](a._data, b._data), plan[1]),)
+            if not (plan and type(a._data) in native and type(b._data) in native):
+                return self._execute(op, inputs, attrs)
+            result, borrowed = plan[0](a._data, b._data), a._borrowed or b._borrowed
         elif count == 1:
             a = inputs[0]
             plan = self._plans.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
-            if plan and type(a._data) in self._native:
-                return (Tensor(plan[0](a._data), plan[1]),)
+            if not (plan and type(a._data) in native):
+                return self._execute(op, inputs, attrs)
+            result, borrowed = plan[0](a._data), a._borrowed
         elif count == 3 and not attrs:
             a, b, c = inputs
             plan = self._plans.get((op, a.spec, b.spec, c.spec))
-            if plan and self._native.issuperset((type(a._data), type(b._data), type(c._data))):
-                return (Tensor(plan[0](a._data, b._data, c._data), plan[1]),)
-        return self._execute(op, inputs, attrs)
+            if not (plan and native.issuperset((type(a._data), type(b._data), type(c._data)))):
+                return self._execute(op, inputs, attrs)
+            result = plan[0](a._data, b._data, c._data)
+            borrowed = a._borrowed or b._borrowed or c._borrowed
+        else:
+            return self._execute(op, inputs, attrs)
+        if borrowed and (type(result) is not np.ndarray or result.base is not None):
+            (result,) = detached([result], inputs)
+        y = _new(Tensor)
+        y._data = result
+        y.spec = plan[1]
+        y._borrowed = False
+        y._key = None
+        return (y,)
 
     def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         backend = self.backend
@@ -74,7 +92,7 @@ class ImmediateContext(AbstractContext):
             if not attrs:
                 _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
             count = len(op.output_specs(specs, attrs)) if op.multiple else 1
-            return tuple([Tensor(x._data, x.spec) for x in inputs[:count]])
+            return tuple(map(Tensor, detached([x._data for x in inputs[:count]], inputs), specs))
         arrays = self._arrays(inputs)
         # The fast path above assumes one output, so other ops are filed where it does not look.
         key = (op.name if op.multiple else op, *specs, *attrs.items())
@@ -83,8 +101,8 @@ class ImmediateContext(AbstractContext):
             inferred = op.output_specs(specs, attrs)
             plan = kernel_for(backend, op, specs, attrs), inferred if op.multiple else inferred[0]
             _remember(self._plans, key, plan)
-        result = plan[0](*arrays)
-        return tuple(map(Tensor, result, plan[1])) if op.multiple else (Tensor(result, plan[1]),)
+        results = detached(plan[0](*arrays) if op.multiple else [plan[0](*arrays)], inputs)
+        return tuple(map(Tensor, results, plan[1] if op.multiple else [plan[1]]))
 
     def _arrays(self, inputs: Sequence[Tensor]) -> list[Any]:
         native, accept = self._native, self.backend.accept
@@ -103,13 +121,24 @@ class ImmediateContext(AbstractContext):
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
         kernel = compiled(program, self.backend)
-        return tuple(map(Tensor, kernel(*self._arrays(inputs)), program.output_specs))
+        results = detached(kernel(*self._arrays(inputs)), inputs)
+        outputs = tuple(map(Tensor, results, program.output_specs))
+        return _shown(inputs, outputs, True) if everywhere else outputs
+
+    def read(self, variable: Cell) -> Tensor:
+        value = Tensor(variable._value._data, variable.spec)
+        for follower in elsewhere() if everywhere else ():
+            follower._missed_read(variable, value)
+        return value
+
+    def is_recording(self, tensor: Tensor) -> bool:
+        return any(follower._would_miss(tensor) for follower in elsewhere())
 
     def on_backend(self, immediate: AbstractContext) -> AbstractContext:
         return immediate
 
     def __enter__(self) -> Self:
-        push(current().on_backend(self))
+        push(self, current().on_backend(self))
         return self
 
     def __repr__(self) -> str:
@@ -129,6 +158,12 @@ def is_on(backend: object) -> bool:
     """Whether the backend of that name is current. Entering it anew would lose its device."""
     root = current().root
     return type(root) is ImmediateContext and getattr(root._backend, "name", "") == backend
+
+
+def _shown(inputs: Tensors, outputs: Tensors, differentiable: bool) -> Tensors:
+    for follower in elsewhere() if differentiable else ():
+        follower._missed_op(inputs, outputs)
+    return outputs
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:

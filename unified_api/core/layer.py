@@ -57,7 +57,7 @@ class Layer(AbstractContext):
         self.parent = parent = current()
         self.tracing = parent.tracing
         self.locates = parent.locates or type(self).locates
-        push(self)
+        push(self, self)
         return self
 
 

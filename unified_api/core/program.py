@@ -15,6 +15,7 @@ from unified_api.core.attributes import Attrs
 from unified_api.core.context import Op, current
 from unified_api.core.source import Location, blame, origin
 from unified_api.core.spec import TensorSpec, refines
+from unified_api.core.static import same_bits
 from unified_api.core.tensor import Tensor, Tensors
 from unified_api.errors import ShapeError
 
@@ -107,6 +108,21 @@ class Program:
         assert derived is not None
         return derived
 
+    def is_same(self, other: Program) -> bool:
+        """Whether it does just what the other does, and blames the same lines."""
+        layout = operator.attrgetter("specs", "inputs", "outputs")
+        return (
+            (layout(self), [*self.constants]) == (layout(other), [*other.constants])
+            and [_outline(node) for node in self.nodes] == [_outline(node) for node in other.nodes]
+            and all(map(same_bits, self.constants.values(), other.constants.values()))
+            and all(
+                map(
+                    Program.is_same,
+                    *[[p for n in x.nodes for p in n.programs] for x in (self, other)],
+                )
+            )
+        )
+
     def replay(self, inputs: Sequence[Tensor]) -> Tensors:
         """Send the nodes to the current context.
 
@@ -152,8 +168,18 @@ class Program:
                 yield from (f"    {line}" for line in program.lines())
         yield f"return {names(self.outputs)}".rstrip()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        nodes = tuple([node._replace(attrs=dict(node.attrs)) for node in self.nodes])
+        return Program, (self.specs, self.inputs, dict(self.constants), nodes, self.outputs)
+
     def __repr__(self) -> str:
         return "\n".join(self.lines())
+
+
+def _outline(node: Node) -> Node:
+    return node._replace(
+        attrs={k: None if type(x) is Program else x for k, x in node.attrs.items()}
+    )
 
 
 def reapply(op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor]:

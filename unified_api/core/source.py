@@ -1,6 +1,8 @@
 """Finding the line of the user's code that an op came from."""
 
 import sys
+import traceback
+import warnings
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
@@ -29,10 +31,16 @@ def user_line() -> Location:
     location = origin.get()
     if location is not None:
         return location
-    frame: FrameType = sys._getframe(1)
+    frame = user_frame()
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that is not ours."""
+    frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("unified_api."):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return frame
 
 
 def blame(error: BaseException, location: Location | None) -> None:
@@ -44,3 +52,9 @@ def blame(error: BaseException, location: Location | None) -> None:
         error.args = (f"{error}\n  at {location}",)
     else:
         error.add_note(f"in the op made at {location}")
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's code that is running."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    warnings.warn(message, category, stacklevel=frames.index(user_frame()) + 1)

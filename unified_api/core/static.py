@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from unified_api.core.trees import Structure, flatten
+from unified_api.core.trees import Structure, exactly, flatten
 
 
 @final
@@ -50,12 +50,22 @@ def static_key(value: Any) -> Hashable:
     return kind, value
 
 
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether arrays of one spec are equal, as NaN is to NaN and 0.0 is not to -0.0."""
+    if a.dtype.kind == "c":
+        return same_bits(a.real, b.real) and same_bits(a.imag, b.imag)
+    return a is b or np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
+
+
 @final
 class Slot:
     """Marks the place of a tensor in a `Template`."""
 
     def __repr__(self) -> str:
         return "<tensor>"
+
+    def __reduce__(self) -> str:
+        return "SLOT"
 
 
 SLOT = Slot()
@@ -71,7 +81,7 @@ class Template:
         self.structure = structure
         self.leaves = tuple(leaves)
         self.slots = sum(leaf is SLOT for leaf in self.leaves)
-        self._key = (structure, *map(static_key, self.leaves))
+        self._key = (exactly(structure), *map(static_key, self.leaves))
 
     def fill(self, tensors: Sequence[Any] = ()) -> Any:
         """The tree, with `tensors` in the slots."""
@@ -85,6 +95,9 @@ class Template:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Template and other._key == self._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _template_of, (self.structure.unflatten(self.leaves),)
 
     def __repr__(self) -> str:
         return repr(self.structure.unflatten(self.leaves))
@@ -102,8 +115,12 @@ def split(tree: Any, kinds: type | tuple[type, ...] = ()) -> Split:
     return Split(template, [x for x in leaves if isinstance(x, kinds)])
 
 
-def cell_contents(cell: types.CellType, _: str, missing: Any) -> Any:
-    """What a closure's cell holds, looked up as `dict.get` does."""
+def _template_of(tree: Any) -> Template:
+    return split(tree).template
+
+
+def cell_contents(cell: types.CellType, missing: Any = None) -> Any:
+    """What a closure's cell holds, if it has been filled."""
     try:
         return cell.cell_contents
     except ValueError:

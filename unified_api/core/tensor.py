@@ -105,11 +105,12 @@ class Tensor(Operand):
     Make one with `asarray`, and read it with `np.asarray` or `item`.
     """
 
-    __slots__ = ("__weakref__", "_data", "_key", "spec")
+    __slots__ = ("__weakref__", "_borrowed", "_data", "_key", "spec")
 
-    def __init__(self, data: Array, spec: TensorSpec) -> None:
+    def __init__(self, data: Array, spec: TensorSpec, borrowed: bool = False) -> None:
         self._data = data
         self.spec = spec
+        self._borrowed = borrowed  # its memory is the user's: see `memory.py`
         # Its identity on tapes. That outlives the tensor, so a tape need not keep the values.
         self._key: int | None = None
 
@@ -120,7 +121,7 @@ class Tensor(Operand):
         return self
 
     def __deepcopy__(self, memo: object) -> "Tensor":
-        return self
+        return Tensor(np.array(self._data), self.spec) if self._borrowed else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (np.array(self._data), self.spec)

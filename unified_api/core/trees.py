@@ -1,8 +1,9 @@
 """Trees: nested tuples, lists, dicts, named tuples and dataclasses. `None` is an empty tree."""
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import optree
@@ -47,6 +48,23 @@ def leaf(cls: C) -> C:
 def leaves(tree: Tree) -> list[Any]:
     """The leaves of a tree, in order. Dicts keep their insertion order."""
     return flatten(tree)[0]
+
+
+def leaves_above(tree: Tree, stop: Callable[[Any], bool]) -> list[Any]:
+    """The leaves, with each part of the tree that `stop` picks taken as one."""
+    flatten(tree)  # which registers its dataclasses
+    return list(optree.tree_leaves(tree, stop, namespace=_NAMESPACE))
+
+
+def exactly(structure: Structure) -> Hashable:
+    """The structure as a key. Its own `==` confuses the dict keys `1`, `1.0` and `True`."""
+    return structure if _has_only_names(structure) else (structure, str(structure))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_only_names(structure: Structure) -> bool:
+    keys = structure.entries() if issubclass(structure.type or object, dict) else ()
+    return all(type(key) is str for key in keys) and all(map(_has_only_names, structure.children()))
 
 
 def paths(tree: Any, root: str = "") -> list[str]:

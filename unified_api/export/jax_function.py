@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
-from unified_api.backends.jax.options import exact_jit
+from unified_api.backends.jax.options import exact_jit, with_defaults
 from unified_api.core import Array, ImmediateContext, Operand, Program, Tensor, dtypes
 from unified_api.core.lowering import lower
 from unified_api.core.spec import TensorSpec, make_spec
@@ -21,6 +23,8 @@ from unified_api.gradients.linearize import linearize
 from unified_api.ops.conversion import cast, is_array
 from unified_api.tracing.builder import specialize
 from unified_api.tracing.graph import Graph, Parameter, trace
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for
 
 
 def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
@@ -65,7 +69,9 @@ def as_stablehlo(
     with jax.enable_x64(True):
         # Not `lower`, which in newer JAX turns large constants into extra arguments.
         shapes = [jax.ShapeDtypeStruct(x.dims, x.dtype) for x in specs]
-        return str(jax.export.export(function)(*shapes).mlir_module())
+        text = jax.export.export(function)(*shapes).mlir_module()
+    with mlir.make_ir_context():  # without its locations, which are paths on this machine
+        return str(ir.Module.parse(text).operation.get_asm(enable_debug_info=False))
 
 
 def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., list[Array]]:
@@ -116,7 +122,8 @@ class _Differentiable:
         self._program, self._failures = prepare(graph._program.without_effects)
         self._backward_for = functools.cache(self._trace_backward)
         ahead = not _callbacks(self._program)
-        self._jitted = exact_jit(self._evaluate if x64 else _sealed(self._evaluate, ahead))
+        run = with_defaults(self._evaluate)
+        self._jitted = exact_jit(run if x64 else _sealed(run, ahead))
         self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
         self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
 
@@ -176,7 +183,7 @@ def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., 
         if not ahead:
             return function(*arrays)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        return jax.export.export(jax.jit(function))(*shapes).call(*arrays)
+        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*shapes).call(*arrays)
 
     @call.def_vmap
     def batch(size: int, batched: Sequence[bool], *arrays: Array) -> Any:

@@ -4,10 +4,29 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Device, DTypeLike, Operand, Tensor, current, dtypes, make_spec
+from unified_api.core import (
+    Data,
+    Device,
+    DTypeLike,
+    Operand,
+    Tensor,
+    current,
+    dtypes,
+    kept,
+    make_spec,
+)
 from unified_api.core.backend import owner
+from unified_api.core.trees import leaves
 from unified_api.errors import ArgumentError
-from unified_api.ops.conversion import astype_op, holds_tensors, to_numpy, to_tensor
+from unified_api.ops.conversion import (
+    astype_op,
+    borrow,
+    cast,
+    holds_tensors,
+    scalar_type,
+    to_numpy,
+    to_tensor,
+)
 from unified_api.ops.devices import to_device
 
 
@@ -23,18 +42,26 @@ def asarray(
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(obj, Operand) or owner(obj) or holds_tensors(obj):
         tensor = to_tensor(obj)
-        if copy is False and dtype is not None and dtype is not tensor.dtype:
+        dtype = tensor.dtype if dtype is None else dtype
+        if copy is False and dtype is not tensor.dtype:
             raise ArgumentError(f"asarray: going from {tensor.dtype} to {dtype} needs a copy")
-        tensor = astype(tensor, tensor.dtype if dtype is None else dtype, copy=bool(copy))
+        for number in leaves(obj) if dtype in dtypes.INTEGRAL else ():
+            if scalar_type(number) is int:  # which must fit, whether it is traced or not
+                cast(number, dtype)
+        tensor = astype_op(tensor, dtype=dtype) if copy or dtype is not tensor.dtype else tensor
     else:
         array = to_numpy(obj, dtype)
-        if copy is not False or current().tracing:
+        shares = array is obj or array.base is not None
+        if copy is False and not current().tracing:
+            # A backend may copy what it is handed, so this stays on the host until it is used.
+            tensor = Tensor(array.view(), make_spec(array.shape, array.dtype), borrowed=True)
+        elif shares and not copy:
+            tensor = borrow(array, obj)
+        else:
             tensor = current().constant(array.copy() if copy else array)
-        else:  # a backend may copy what it is handed, so this stays on the host until it is used
-            tensor = Tensor(array.view(), make_spec(array.shape, array.dtype))
         if copy is False and array is not obj and not _is_view(array, obj):
             raise ArgumentError(f"asarray: this {type(obj).__name__} cannot be used without a copy")
-    if device is None:
+    if device is None or device == tensor.device:
         return tensor
     moved = to_device(tensor, device)
     if copy is False and moved.device != tensor.device:
@@ -53,4 +80,4 @@ def astype(x: Data, dtype: DTypeLike, /, *, copy: bool = True, device: Device = 
     """
     tensor, dtype = to_tensor(x), dtypes.as_dtype(dtype)
     tensor = astype_op(tensor, dtype=dtype) if copy or dtype is not tensor.dtype else tensor
-    return tensor if device is None else to_device(tensor, device)
+    return kept(tensor) if device is None else to_device(tensor, device)

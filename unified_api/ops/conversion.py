@@ -1,5 +1,6 @@
 """Turning what users pass into tensors of one dtype: arrays, numbers, lists and variables."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from unified_api.core import DType, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.context import misfit
+from unified_api.core.memory import can_change, kept
 from unified_api.core.spec import equal_shape
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
@@ -16,6 +18,7 @@ from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Err
 from unified_api.ops.checks import declare_check, demand, typed
 
 _SCALAR_TYPES = {dtype: kind for kind, dtype in dtypes.DEFAULTS.items()}
+_COPIED = (int, float, complex, list, tuple, range, np.generic)  # by NumPy, as it converts them
 
 
 def _infer_astype(x: TensorSpec, dtype: DType) -> TensorSpec:
@@ -46,11 +49,20 @@ def to_tensor(x: Any) -> Tensor:
         return x
     if isinstance(x, Operand):
         return x._tensor()
-    if owner(x):
-        return Tensor(x, make_spec(x.shape, x.dtype))
+    if backend := owner(x):
+        return Tensor(backend._admit(x), make_spec(x.shape, x.dtype), borrowed=True)
     if holds_tensors(x):
         return stack_op(*promote("stack", *x))
-    return current().constant(to_numpy(x))
+    return borrow(to_numpy(x), x)
+
+
+def borrow(array: np.ndarray, source: object) -> Tensor:
+    """A tensor of what `to_numpy` made of the user's `source`, whose memory it may share."""
+    context = current()
+    tensor = context.constant(array)
+    if can_change(array) and not (context.tracing or isinstance(source, _COPIED)):
+        tensor._borrowed = not owner(tensor._data)  # a library's own arrays are copies
+    return tensor
 
 
 def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
@@ -94,6 +106,17 @@ def arrays_to_tensors(tree: R) -> R:
     for index in arrays:
         leaves[index] = to_tensor(leaves[index])
     return structure.unflatten(leaves) if arrays else tree
+
+
+def as_results(tree: R) -> R:
+    """The tree with its arrays as tensors that no later change to those arrays reaches."""
+    if type(tree) is Tensor and not tree._borrowed:  # type: ignore[attr-defined]
+        return tree
+    leaves, structure = flatten(tree)
+    found = [
+        kept(x if isinstance(x, Tensor) else to_tensor(x)) if is_array(x) else x for x in leaves
+    ]
+    return tree if all(map(operator.is_, found, leaves)) else structure.unflatten(found)
 
 
 def scalar_type(x: Any) -> type | None:

@@ -23,7 +23,7 @@ from unified_api.core.trees import map_leaves
 from unified_api.core.types import P, R
 from unified_api.errors import Error, ShapeError
 from unified_api.ops.checks import demand
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import as_results, to_tensor
 from unified_api.ops.shapes import ensure_shape
 
 DEFERRABLE: dict[str, Callable[..., Any]] = {}
@@ -45,11 +45,13 @@ def deferrable(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except UnknownShapeError:
             pass
-        result: R = _defer(name, (args, kwargs))
-        return result
+        else:  # with nothing to do, many of them give back what they were given
+            return as_results(result)
+        deferred: R = _defer(name, (args, kwargs))
+        return deferred
 
     if DEFERRABLE.setdefault(name, call) is not call:
         raise ValueError(f"there is already a deferrable function named {name!r}")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.core import Data, DType, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, DType, Op, Tensor, TensorSpec, current, dtypes, kept, make_spec
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL, BITS, BOOLEAN, COMPLEX, FLOATING, INEXACT, INTEGRAL, NUMERIC, ORDERED, REAL, real_dtype,
@@ -169,7 +169,7 @@ _conj = elementwise_op("conj", COMPLEX, linear=True)
 def conj(x: Data, /) -> Tensor:
     """The complex conjugate."""
     tensor = to_tensor(x)
-    return _conj(tensor) if tensor.spec.dtype in COMPLEX else tensor
+    return _conj(tensor) if tensor.spec.dtype in COMPLEX else kept(tensor)
 
 
 pow_op = elementwise_op("pow", NUMERIC, inputs=2)
@@ -228,7 +228,7 @@ def clip(x: Data, /, min: Data | None = None, max: Data | None = None) -> Tensor
     for (limit, _), bound in zip(steps, bounds):
         result = limit(result, bound)
     same_kind = any({result.dtype, tensor.dtype} <= kind for kind in (INTEGRAL, FLOATING))
-    return cast(result, tensor.dtype) if same_kind else result
+    return kept(cast(result, tensor.dtype) if same_kind else result)
 
 
 def _infer_where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorSpec:

@@ -82,10 +82,19 @@ def to_complex(x: Operand) -> complex:
 
 
 def to_int(x: Operand) -> int:
-    return to_index(x) if x.dtype in dtypes.INTEGRAL else int(_only_element(x, "int()"))
+    return to_size(x) if x.dtype in dtypes.INTEGRAL else int(_only_element(x, "int()"))
 
 
 def to_index(x: Operand) -> int:
+    # NumPy tries this first, so it would take an array of one index for that index.
+    if x.ndim and x.size == 1 and x.dtype in dtypes.INTEGRAL:
+        raise errors.ArgumentTypeError(
+            f"only a 0-d tensor is an integer, and this one has shape {x.shape}; use int(x)"
+        )
+    return to_size(x)
+
+
+def to_size(x: Operand) -> int:
     """An integer tensor as a size. That works under a trace too, if it comes from shapes alone."""
     if x.dtype not in dtypes.INTEGRAL:
         raise DTypeError(f"a size, axis or index must be an integer, not a {x.dtype} tensor")

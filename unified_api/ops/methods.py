@@ -1,7 +1,10 @@
 """Binds the operators and methods of tensors and variables to the ops that they stand for."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+import numpy as np
 
 from unified_api.core import Axes, DTypeLike, Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentTypeError
@@ -9,6 +12,7 @@ from unified_api.ops import devices, dlpack, escapes, manipulation, products, re
 from unified_api.ops import elementwise as ew
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
+from unified_api.ops.habits import check_in_place
 from unified_api.ops.indexing import getitem
 from unified_api.ops.inspection import array_namespace
 
@@ -34,7 +38,13 @@ _ORDER = {"lt": ew.less, "le": ew.less_equal, "gt": ew.greater, "ge": ew.greater
 
 
 def _reflected(function: Operator) -> Operator:
-    return lambda self, other: function(other, self)
+    def apply(self: Operand, other: Any) -> Any:
+        if type(other) is np.ndarray:
+            references = sys.getrefcount(other)
+            check_in_place(other, references, sys._getframe(1))
+        return function(other, self)
+
+    return apply
 
 
 def _equality(function: Operator) -> Operator:

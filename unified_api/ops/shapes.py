@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, Op, Operand, Tensor, TensorSpec, current, dtypes, kept, make_spec
 from unified_api.core.spec import Shape, as_shape, equal_shape, shapes_agree
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
 from unified_api.ops.conversion import to_tensor
+from unified_api.ops.escapes import to_size
 
 _INT = frozenset({int})
 
@@ -30,7 +31,7 @@ def ensure_shape(x: Data, shape: Iterable[int | None] | None, /) -> Tensor:
     if not tensor.spec.static:
         return ensure_shape_op(tensor, shape=wanted)
     ensure_shape_op.output_specs([tensor.spec], {"shape": wanted})
-    return tensor
+    return kept(tensor)
 
 
 def _merge(x: TensorSpec, shape: Shape) -> TensorSpec:
@@ -50,7 +51,7 @@ ensure_shape_op = Op("ensure_shape", _merge, attrs={"shape": Shape}, rebuild=_en
 def as_int(name: str, what: str, value: Any) -> int:
     """An integer argument."""
     try:
-        return operator.index(value)
+        return to_size(value) if isinstance(value, Operand) else operator.index(value)
     except Error:
         raise
     except TypeError:

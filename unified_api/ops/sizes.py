@@ -40,7 +40,7 @@ def dims(x: Any, rank: int | None = None) -> Dims:
 
 def size(n: Any) -> Any:
     """An integer argument, or `None` if it is not known yet."""
-    return None if waits(n) else operator.index(n)
+    return None if waits(n) else int(n)
 
 
 def sizes(given: Any) -> Dims:

@@ -1,16 +1,19 @@
 """`Variable`: the one kind of mutable state."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, final
 
-from unified_api.core import Data, DTypeLike, Tensor, current, leaves, make_spec, shapes_agree
+from unified_api.core import Data, DTypeLike, Tensor, current, kept, leaves, make_spec, shapes_agree
 from unified_api.core.tensor import Cell, Placeholder, format_values
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import common_dtype, promote, scalar_type, to_tensor
+from unified_api.ops.elementwise import add, subtract
+from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 
 
-@final
 class Variable(Cell):
     """A tensor that can be assigned, with a fixed shape and dtype. Tapes watch it unasked.
 
@@ -23,7 +26,7 @@ class Variable(Cell):
     Tensor([11., 22.], dtype=float64)
     """
 
-    __slots__ = ()
+    __slots__ = ("_alias",)  # which is made once, so that a `function` need not trace for each
 
     def __init__(self, value: Data, dtype: DTypeLike = None) -> None:
         tensor = _storable(asarray(value, dtype=dtype))
@@ -44,11 +47,16 @@ class Variable(Cell):
 
     def assign_add(self, delta: Data) -> None:
         """Add a value of the same shape and dtype, or a Python number."""
-        self.assign(self + (delta if scalar_type(delta) else self._checked("assign_add", delta)))
+        self._change(add, "assign_add", delta)
 
     def assign_sub(self, delta: Data) -> None:
         """Subtract a value of the same shape and dtype, or a Python number."""
-        self.assign(self - (delta if scalar_type(delta) else self._checked("assign_sub", delta)))
+        self._change(subtract, "assign_sub", delta)
+
+    def _change(self, op: Callable[[Data, Data], Tensor], method: str, delta: Data) -> None:
+        # Its own part has the slope 1, which the variable keeps, so only `delta`'s gradient is cut.
+        old = stop_gradient_op(self.value)
+        self.assign(op(old, delta if scalar_type(delta) else self._checked(method, delta)))
 
     def _checked(self, method: str, value: Any) -> Tensor:
         if scalar_type(value):
@@ -69,6 +77,11 @@ class Variable(Cell):
             )
         return tensor if tensor.spec.static else ensure_shape(tensor, self.shape)
 
+    def _aliased(self) -> "Alias":
+        if not hasattr(self, "_alias"):
+            self._alias = Alias(self)
+        return self._alias
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.value,)
 
@@ -78,8 +91,30 @@ class Variable(Cell):
         return format_values("Variable", self.value)
 
 
+@final
+class Alias(Variable):
+    """A variable under a second name, so that `grad` can tell its own argument from other uses."""
+
+    __slots__ = ("of",)
+
+    def __init__(self, of: Variable) -> None:
+        self.of, self.spec = of, of.spec
+
+    @property
+    def _value(self) -> Tensor:
+        return self.of._value
+
+    @_value.setter
+    def _value(self, value: Tensor) -> None:
+        self.of._value = value
+
+
+# The ids of the variables that the `grad`s around the running code were given.
+differentiated: ContextVar[frozenset[int]] = ContextVar("differentiated", default=frozenset())
+
+
 def _storable(x: Tensor) -> Tensor:
     """No op runs on a value that is stored immediately, so none would notice a traced one."""
     if isinstance(x._data, Placeholder) and not current().tracing:
         x._data.refuse("a Variable outside the trace")
-    return x
+    return kept(x)

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from unified_api.errors import ArgumentTypeError, MismatchError
 from unified_api.tracing.function.compiled import clear_caches
-from unified_api.tracing.function.modes import Mode, entered, modes
+from unified_api.tracing.function.modes import Mode, entered, is_entered, modes
 from unified_api.tracing.graph import TracingContext
+
+Block: TypeAlias = Callable[[Any], contextlib.AbstractContextManager[None]]  # for a test case
 
 
 @contextlib.contextmanager
@@ -56,23 +58,55 @@ class _ForMethod:
     def __set_name__(self, owner: type, name: str) -> None:
         delattr(owner, name)
         for mode in modes():
-            _add_test(owner, name, mode, self._method, functools.partial(self._run, mode))
+            _add_test(owner, name, mode, self, _within(_block(mode), self._method, mode=mode))
 
-    def __call__(self, case: Any, /, *args: Any, **kwargs: Any) -> None:
-        for mode in modes():
+    def __call__(self, case: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tests = {mode: _within(_block(mode), self._method, mode=mode) for mode in modes()}
+
+        async def in_turn() -> None:
+            for mode, test in tests.items():
+                with case.subTest(mode=mode):
+                    await test(case, *args, **kwargs)
+
+        if inspect.iscoroutinefunction(self._method):
+            return in_turn()
+        for mode, test in tests.items():
             with case.subTest(mode=mode):
-                self._run(mode, case, *args, **kwargs)
+                test(case, *args, **kwargs)
+        return None
 
-    def _run(self, mode: Mode, case: Any, /, *args: Any, **kwargs: Any) -> None:
+
+def _block(mode: Mode) -> Block:
+    @contextlib.contextmanager
+    def block(case: Any) -> Iterator[None]:
         check = trace_check(mode)
         with fresh_mode(mode):
-            self._method(case, *args, mode=mode, **kwargs)
+            yield
         check()
+
+    return block
+
+
+def _within(block: Block, method: Callable[..., Any], **named: Any) -> Callable[..., Any]:
+    """A test method inside a block. One that is `async` stays so, or nothing would await it."""
+
+    def test(case: Any, /, *args: Any, **kwargs: Any) -> None:
+        with block(case):
+            method(case, *args, **named, **kwargs)
+
+    async def async_test(case: Any, /, *args: Any, **kwargs: Any) -> None:
+        with block(case):
+            await method(case, *args, **named, **kwargs)
+
+    return async_test if inspect.iscoroutinefunction(method) else test
 
 
 def _for_class(cls: Any) -> Any:
-    def checked(method: Callable[..., Any], case: Any) -> None:
-        method(case)
+    @contextlib.contextmanager
+    def checked(case: Any) -> Iterator[None]:
+        # An async test runs in a context of its own, which the mode has not reached.
+        with contextlib.nullcontext() if is_entered(case.mode) else entered(case.mode):
+            yield
         case._check_traced()
 
     mode_of = {}
@@ -80,8 +114,7 @@ def _for_class(cls: Any) -> Any:
         if name.startswith("test") and callable(method := getattr(cls, name)):
             setattr(cls, name, None)  # which hides an inherited test too
             for mode in modes():
-                body = functools.partial(checked, method)
-                mode_of[_add_test(cls, name, mode, method, body)] = mode
+                mode_of[_add_test(cls, name, mode, method, _within(checked, method))] = mode
     run_case = cls.run
 
     def run(case: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,14 +129,9 @@ def _for_class(cls: Any) -> Any:
     return cls
 
 
-def _add_test(
-    owner: type, name: str, mode: Mode, original: Any, body: Callable[[Any], None]
-) -> str:
-    def test(case: Any) -> None:
-        body(case)
-
-    test.__dict__.update(vars(original))  # such as the marks that skip it
-    test.__dict__.pop("__wrapped__", None)
+def _add_test(owner: type, name: str, mode: Mode, original: Any, test: Callable[..., Any]) -> str:
+    vars(test).update(vars(original))  # such as the marks that skip it
+    vars(test).pop("__wrapped__", None)
     test.__name__, test.__doc__ = f"{name}_{mode.replace('-', '_')}", original.__doc__
     setattr(owner, test.__name__, test)
     return test.__name__

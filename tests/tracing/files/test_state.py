@@ -1,6 +1,7 @@
 """Checkpoints."""
 
 import dataclasses
+import tracemalloc
 from typing import NamedTuple
 
 import jax
@@ -122,3 +123,15 @@ def test_tied_variables_must_have_one_value(path):
 def test_state_is_never_left_out_silently(tree, path):
     with pytest.raises(ua.errors.ArgumentTypeError):
         ua.save_state(tree, path)
+
+
+def test_a_file_that_does_not_fit_is_refused_from_its_header(path):
+    ua.save_state({"w": np.zeros(2_000_000)}, path)
+    tracemalloc.start()
+    try:
+        for like in ({"w": np.zeros(2)}, {"v": 0.0}):
+            with pytest.raises(FileFormatError, match="`like`"):
+                ua.load_state(path, like)
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()

@@ -1,9 +1,9 @@
-"""Stale captures: guards, the bounded cache, `UNIFIED_API_VERIFY`, and threads."""
+"""Retracing: the plainest guards, the bounded cache, `UNIFIED_API_VERIFY`, and threads."""
 
 import functools
-import random
 import sys
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -150,37 +150,6 @@ def test_an_equal_number_or_an_earlier_one_does_not_retrace():
     assert model.own.trace_count == 2
 
 
-def test_a_counter_or_a_log_does_not_retrace():
-    calls, log = 0, []
-
-    @ua.function
-    def model(x):
-        nonlocal calls
-        calls += 1
-        log.append(x)
-        return x
-
-    model(ONE), model(ONE)
-    assert calls == len(log) == 1
-
-
-def test_a_tensor_kept_as_state_is_an_error_and_never_stale():
-    box, table = types.SimpleNamespace(total=ua.zeros(())), {"total": ua.zeros(())}
-
-    def by_attribute(x):
-        box.total = box.total + x
-        return box.total
-
-    def by_item(x):
-        table["total"] += x
-        return table["total"]
-
-    for function in map(ua.function, (by_attribute, by_item)):
-        assert function(ONE).item() == 1
-        with pytest.raises(ua.errors.TraceError, match=r"keep it in a ua\.Variable"):
-            function(ONE)
-
-
 def test_one_warning_names_what_keeps_changing():
     by_argument, by_cell = ua.function(lambda x, rate: x * rate), ua.function(lambda x: x * step)
     with pytest.warns(RetracingWarning) as caught:
@@ -208,14 +177,13 @@ def verify(monkeypatch):
     monkeypatch.setenv("UNIFIED_API_VERIFY", "1")
 
 
-def test_verify_sees_what_guards_cannot(verify, monkeypatch):
-    array, v = np.ones(2), ua.Variable(0.0)
-    in_place, in_a_helper = ua.function(lambda x: x * array), ua.function(lambda x: scaled(x))
-    in_place(ONE), in_a_helper(ONE)
-    array[1] = 5
-    monkeypatch.setitem(globals(), "SCALE", 5.0)
-    assigns = ua.function(lambda x: v.assign(x * random.random()))
-    for function in (in_place, in_a_helper, assigns):
+def test_verify_sees_what_guards_cannot(verify, tmp_path):
+    np.save(path := str(tmp_path / "scale.npy"), 1.0)
+    v, from_a_file = ua.Variable(0.0), ua.function(lambda x: x * np.load(path))
+    from_a_file(ONE)
+    np.save(path, 5.0)
+    assigns = ua.function(lambda x: v.assign(x * time.perf_counter_ns()))
+    for function in (from_a_file, assigns):
         with pytest.raises(MismatchError, match="its Python body disagree"):
             function(ONE)
     assert v.item() == 0

@@ -1,0 +1,82 @@
+"""The gradients of small reads from a large tensor, which cost what was read and not the whole."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, final
+
+import numpy as np
+
+from unified_api.core import Tensor, current
+from unified_api.ops.creation import zeros_like
+from unified_api.ops.elementwise import add
+from unified_api.ops.indexing import scatter_add_op, unslice_op
+from unified_api.ops.keys import Window
+from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
+
+_FEW = 4  # so many parts are sooner added one by one
+
+
+class Part(NamedTuple):
+    """A cotangent of `whole` that is 0 outside a window, or else outside what `indices` pick."""
+
+    value: Tensor
+    whole: Tensor
+    window: Window
+    indices: Sequence[Tensor]
+
+    @property
+    def spec(self) -> None:
+        """Equal to no tensor's spec, so the backward pass always looks at it."""
+        return None
+
+    @property
+    def is_small(self) -> bool:
+        return self.whole.spec.large and self.value.size * _FEW <= self.whole.size and self.axes > 0
+
+    @property
+    def axes(self) -> int:
+        return len(self.indices or self.window)
+
+    def dense(self) -> Tensor:
+        if self.indices:
+            return scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
+        return unslice_op(self.value, window=self.window, shape=self.whole.shape)
+
+
+@final
+class Parts:
+    """Those of one tensor, which wait until they are together as large as it is."""
+
+    def __init__(self) -> None:
+        self._parts: list[Part] = []
+        self._size = 0
+
+    def add(self, part: Part) -> bool:
+        """Whether it is time to take the total."""
+        self._parts.append(part)
+        self._size += part.value.size
+        return self._size >= part.whole.size
+
+    def total(self) -> Tensor:
+        if len(self._parts) <= _FEW:
+            return functools.reduce(add, map(Part.dense, self._parts))
+        total, kind = zeros_like(self._parts[0].whole), lambda part: (part.axes, not part.indices)
+        for (axes, _), group in itertools.groupby(sorted(self._parts, key=kind), kind):
+            parts = list(group)
+            values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])
+            total = scatter_add_op(total, values, *_flat_indices(parts))
+        return total
+
+
+def _flat_indices(parts: Sequence[Part]) -> list[Tensor]:
+    if parts[0].indices:
+        columns = zip(*[broadcast_arrays(*part.indices) for part in parts])
+        return [concat([reshape(index, -1) for index in column]) for column in columns]
+    grids = [np.meshgrid(*map(_positions, part.window), indexing="ij") for part in parts]
+    return [current().constant(np.concatenate(column, None)) for column in zip(*grids)]
+
+
+def _positions(extent: int | tuple[int, int, int]) -> np.ndarray:
+    start, count, step = (extent, 1, 1) if isinstance(extent, int) else extent
+    return start + step * np.arange(count, dtype=np.int64)

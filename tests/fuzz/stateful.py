@@ -1,0 +1,328 @@
+"""Seeded Python programs with state, which is changed between calls.
+
+Each has a world of objects and containers, a model that reaches into it by every route that Python
+has, and a script of changes. The programs use nothing that the first release lacked.
+"""
+
+import dataclasses
+import itertools
+import random
+import textwrap
+
+PRELUDE = """\
+import collections, contextlib, copy, dataclasses, functools, operator, types
+import numpy as np
+import unified_api as ua
+"""
+NAMES = ["a", "b", "s", "step", "w"]  # few, so that they collide
+LEAVES = ["number", "number", "flag", "buffer", "buffer", "tensor", "variable"]
+OBJECTS = ["object", "object", "slots", "dataclass", "namespace"]
+MAPPINGS = ["dict", "dict", "collections.OrderedDict", "collections.UserDict"]
+SEQUENCES = ["list", "list", "tuple", "collections.deque"]
+
+
+@dataclasses.dataclass
+class Thing:
+    kind: str
+    parts: dict = dataclasses.field(default_factory=dict)
+    cls: str = ""
+
+
+@dataclasses.dataclass
+class Program:
+    """`source` defines `call(x)`, which runs the model through `compiled`."""
+
+    source: str
+    changes: list[str]
+    has_side_effects: bool
+
+    def __str__(self):
+        return "\n# then, with calls in between:\n".join([self.source, "\n".join(self.changes)])
+
+
+def generate(seed):
+    return _Writer(random.Random(seed)).program()
+
+
+class _Writer:
+    def __init__(self, rng):
+        self.rng, self.pick, self.numbers = rng, rng.choice, itertools.count()
+        self.classes, self.helpers, self.changes, self.reads = {}, [], [], []
+
+    def name(self, stem):
+        return f"{stem}{next(self.numbers)}"
+
+    def thing(self, depth):
+        if depth == 0 or (depth < 3 and self.rng.random() < 0.4):
+            return Thing(self.pick(LEAVES))
+        kind, count = self.pick(OBJECTS + MAPPINGS + SEQUENCES), self.rng.randint(1, 3)
+        keys = range(count) if kind in SEQUENCES else self.rng.sample(NAMES, count)
+        thing = Thing(kind, {key: self.thing(depth - 1) for key in keys})
+        if kind in ("object", "slots", "dataclass"):
+            thing.cls = self.name("C")
+            fields = [f"{key}: object" for key in keys]
+            init = [f"def __init__(self, {', '.join(keys)}):", *(f" self.{k} = {k}" for k in keys)]
+            slots = [f"__slots__ = {tuple(keys)}"] * (kind == "slots")
+            self.classes[thing.cls] = (kind, fields if kind == "dataclass" else slots + init)
+        return thing
+
+    def make(self, thing):
+        """An expression for a new value of that form."""
+        number = self.rng.randint(1, 99) / 8
+        if not thing.parts:
+            return {
+                "number": f"{number}",
+                "flag": f"{number > 6}",
+                "buffer": f"np.array([{number}, 1.0])",
+                "tensor": f"ua.asarray([{number}, 2.0])",
+                "variable": f"ua.Variable([{number}, 3.0])",
+            }[thing.kind]
+        if thing.kind in SEQUENCES:
+            return f"{thing.kind}([{', '.join(map(self.make, thing.parts.values()))}])"
+        maker = thing.cls or ("types.SimpleNamespace" if thing.kind == "namespace" else thing.kind)
+        return f"{maker}({', '.join(f'{k}={self.make(x)}' for k, x in thing.parts.items())})"
+
+    def path(self, thing):
+        """The things down to a leaf, and the key that leads from each."""
+        steps = []
+        while thing.parts:
+            steps.append((thing, key := self.pick(list(thing.parts))))
+            thing = thing.parts[key]
+        return steps, thing
+
+    def reach(self, value, steps, lines):
+        """An expression for the end of the steps. Statements that it needs are added to `lines`."""
+        if not steps:
+            return value
+        (thing, key), rest, roll = steps[0], steps[1:], self.rng.random()
+        if roll < 0.2:
+            return self.by_helper(value, steps)
+        if roll < 0.35 and thing.cls:
+            return self.by_member(value, steps)
+        if roll < 0.55:
+            value = self.by_alias(value, lines)
+        return self.reach(self.take(value, thing, key, lines), rest, lines)
+
+    def take(self, o, thing, key, lines):
+        if self.rng.random() < 0.6:
+            return plainly(o, thing, key)
+        lines.append(f"{(name := self.name('key'))} = {key!r}" + self.pick(["", " * 1"]))
+        if thing.kind in SEQUENCES:
+            forms = [f"{o}[{name}]", f"list({o})[{key}]", f"[e for e in {o}][{key}]"]
+            return self.pick([*forms, f"{o}[{key} - len({o})]", f"dict(enumerate({o}))[{key}]"])
+        if thing.kind in MAPPINGS:
+            forms = [f"{o}[{name}]", f"{o}.get({key!r})", f"{o}.get({name}, 0)"]
+            return self.pick([*forms, f"{{**{o}}}[{key!r}]", f"dict({o}.items())[{key!r}]"])
+        forms = [f"getattr({o}, {key!r})", f"getattr({o}, {name})", f"copy.copy({o}).{key}"]
+        forms += [f"operator.attrgetter({key!r})({o})", f"getattr({o}, f'{{{name}}}', None)"]
+        return self.pick(forms + [f"vars({o})[{key!r}]"] * (thing.kind != "slots"))
+
+    def by_alias(self, value, lines):
+        name, other = self.name("c"), self.name("d")
+        lines += self.pick(
+            [
+                [f"{name} = {value}"],
+                [f"{other}, {name} = 0, {value}"],
+                [f"{name} = None", f"{name} = {value}"],
+                [f"for {name} in [{value}]: pass"],
+                [f"{name} = {value} if len('a') else None"],
+                [f"{name} = [] or {value}"],
+                [f"({name} := {value})"],
+                [f"{other} = lambda: {value}", f"{name} = {other}()"],
+                [f"with contextlib.nullcontext({value}) as {name}: pass"],
+                [f"try: {name} = {value}", "except KeyError: raise"],
+                [f"{other} = {{}}", f"{other}[0] = {value}", f"{name} = {other}[0]"],
+                [f"{other} = types.SimpleNamespace(s={value})", f"{name} = {other}.s"],
+            ]
+        )
+        return name
+
+    def function(self, header, start, steps, ending="return"):
+        lines = []
+        lines.append(f"{ending} {self.reach(start, steps, lines)}")
+        return [header, *(f"    {line}" for line in lines)]
+
+    def by_helper(self, value, steps):
+        f = self.name("helper")
+        parameters, start, call, above = self.pick(
+            [
+                ("o", "o", f"{f}({value})", ""),
+                ("n=1, *, o=None", "o", f"{f}(o={value})", ""),
+                ("*args", "args[0]", f"{f}({value})", ""),
+                ("**named", "named['o']", f"{f}(**{{'o': {value}}})", ""),
+                ("o, n", "o", f"functools.partial({f}, {value})(1)", ""),
+                ("o", "o", f"list(map({f}, [{value}]))[0]", ""),
+                ("o", "o", f"{f}({value})", "@wrapped"),
+                ("o", "o", f"{f}({value})", "@functools.singledispatch"),
+                ("o", "o", f"next({f}({value}))", "# yields"),
+            ]
+        )
+        ending = "yield" if "yields" in above else "return"
+        definition = [above, *self.function(f"def {f}({parameters}):", start, steps, ending)]
+        self.helpers += definition
+        return call
+
+    def by_member(self, value, steps):
+        name, members = self.name("member"), self.classes[steps[0][0].cls][1]
+        above, use = self.pick([("", f"{name}()"), ("@property", name)])
+        if self.rng.random() < 0.2:
+            above, use = "@staticmethod", f"{name}({value})"
+        members += [above, *self.function(f"def {name}(self):", "self", steps)]
+        return f"{value}.{use}"
+
+    def term(self, roots, lines):
+        """Statements that mix one more piece of state into `y`."""
+        inside, outside, thing = self.pick(roots)
+        steps, leaf = self.path(thing)
+        self.reads.append((outside, thing, steps, leaf))
+        holder, roll = steps[-1][0], self.rng.random()
+        at = outside + "".join(plainly("", *step) for step in steps[:-1])
+        if roll < 0.08 and holder.kind in ("object", "namespace", "dict", "list"):
+            o = self.reach(inside, steps[:-1], lines)
+            read, change = {
+                "dict": (f"{o}.get('extra', 1)", f"{at}['extra'] = 5"),
+                "list": (f"len({o})", f"{at}.append(0)"),
+            }.get(holder.kind, (f"getattr({o}, 'extra', 1)", f"{at}.extra = 5"))
+            if holder.cls and roll < 0.03:
+                change = f"{holder.cls}.extra = 7"
+            self.changes.append(change)
+            return lines.append(f"y = y * {read}")
+        inner = []
+        value = self.reach(inside, steps, inner)
+        if leaf.kind == "flag":
+            value = f"(2.0 if {value} else 3.0)"
+        elif leaf.kind == "buffer" and roll < 0.4:
+            value = f"(np.asarray({value}).sum() if type({value}) is np.ndarray else {value}.sum())"
+        if roll < 0.6:
+            return lines.extend([*inner, f"y = y * 0.5 + {value}"])
+        f = self.name("inner")
+        lines += [f"def {f}(z):", *(f"    {line}" for line in [*inner, f"return z * {value}"])]
+        uses = [
+            f"ua.cond(x[0] > 0, {f}, ua.negative, y)",
+            f"ua.scan(lambda c, _: ({f}(c) / 8, None), y, length=2)[0]",
+            f"ua.grad(lambda z: ua.sum({f}(z) * z))(y)",
+            f"ua.function({f})(y)",
+        ]
+        return lines.append(f"y = {self.pick(uses)}")
+
+    def side_effect(self, lines):
+        lines += self.pick(
+            [
+                ["memory.count += 1", "y = y * memory.count"],
+                ["memory.total = memory.total + y", "y = memory.total"],
+                ["memory.log.append(1)", "y = y * len(memory.log)"],
+                ["memory.array[0] += 1", "y = y * memory.array"],
+                ["y = y * memory.rng.normal()"],
+            ]
+        )
+
+    def harmless_effect(self, lines):
+        lines += self.pick(
+            [
+                ["y = y * (memory.lazy or 9)", "memory.lazy = memory.lazy or 2"],
+                ["memory.flip = not memory.flip", "y = y * (1 + memory.flip)"],
+                ["y = y * memory.cache.setdefault(x.shape, len(memory.cache) + 1)"],
+                ["memory.log.append(1)"],
+            ]
+        )
+        self.changes.append("memory.lazy = None")
+
+    def change(self, roots):
+        _, outside, thing = self.pick(roots)
+        steps, leaf = self.path(thing)
+        if self.rng.random() < 0.8:
+            outside, thing, steps, leaf = self.pick(self.reads)
+        places = [
+            outside + "".join(plainly("", *s) for s in steps[:n]) for n in range(len(steps) + 1)
+        ]
+        if leaf.kind in ("buffer", "variable") and self.rng.random() < 0.6:
+            number = self.rng.randint(1, 99)
+            action = f"[0] = {number}" if leaf.kind == "buffer" else f".assign([{number}.0, 1.0])"
+            return places[-1] + action
+        depths = [0] + [n + 1 for n, (holder, _) in enumerate(steps) if holder.kind != "tuple"]
+        depth = self.pick([depths[-1], *depths])
+        return f"{places[depth]} = {self.make([thing, *(t.parts[k] for t, k in steps)][depth])}"
+
+    def program(self):
+        things = [self.thing(3) for _ in range(3)]
+        first = self.pick(["argument", "self.held", "default", "cell"])
+        roots = [(first, "owner.held" if first == "self.held" else "g0", things[0])]
+        roots += [
+            ("g1", "g1", things[1]),
+            ("g2", "g2", things[2]),
+            ("shared[0]", "shared[0]", things[1]),
+        ]
+        lines, has_side_effects = ["y = x"], self.rng.random() < 0.1
+        for _ in range(self.rng.randint(1, 4)):
+            self.term(roots, lines)
+        if has_side_effects:
+            self.side_effect(lines)
+        elif self.rng.random() < 0.15:
+            self.harmless_effect(lines)
+        lines.append(
+            self.pick(["return y", "return y, ua.reshape(x, (2, 1))", "return {'y': y, 'x': x}"])
+        )
+        self.changes += [self.change(roots) for _ in range(5)]
+        self.rng.shuffle(self.changes)
+        classes = [
+            "@dataclasses.dataclass\n" * (kind == "dataclass") + f"class {name}:\n" + indented(body)
+            for name, (kind, body) in self.classes.items()
+        ]
+        values = [f"g{i} = {self.make(thing)}" for i, thing in enumerate(things)]
+        entry = ENTRIES[first].replace("BODY", indented(lines, 2))
+        parts = [PRELUDE, *classes, SUPPORT, *self.helpers, *values, "shared = [g1]", entry]
+        return Program("\n".join(filter(None, parts)), self.changes, has_side_effects)
+
+
+def plainly(value, thing, key):
+    return f"{value}.{key}" if thing.kind in OBJECTS else f"{value}[{key!r}]"
+
+
+def indented(lines, levels=1):
+    return textwrap.indent("\n".join(filter(None, lines)), "    " * levels)
+
+
+SUPPORT = """
+def wrapped(f):
+    @functools.wraps(f)
+    def wrapper(*args, **kwargs):
+        return f(*args, **kwargs)
+    return wrapper
+
+memory = types.SimpleNamespace(
+    count=0, total=0.0, log=[], array=np.ones(2), rng=np.random.default_rng(0),
+    lazy=None, flip=False, cache={},
+)
+"""
+ENTRIES = {
+    "argument": """
+if True:
+    @ua.function
+    def compiled(argument, x):
+BODY
+call = lambda x: compiled(g0, x)
+""",
+    "self.held": """
+class Owner:
+    @ua.function
+    def method(self, x):
+BODY
+owner = Owner()
+owner.held, compiled = g0, Owner.method
+call = lambda x: owner.method(x)
+""",
+    "default": """
+if True:
+    @ua.function
+    def compiled(x, default=g0):
+BODY
+call = compiled
+""",
+    "cell": """
+def make(cell):
+    def model(x):
+BODY
+    return model
+call = compiled = ua.function(make(g0))
+""",
+}

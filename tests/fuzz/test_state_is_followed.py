@@ -1,0 +1,34 @@
+"""A few hundred of the stateful programs. `python -m tests.fuzz --stateful` runs thousands."""
+
+import pytest
+
+from tests.fuzz.histories import Verdict, compare
+from tests.fuzz.stateful import generate
+from unified_api.core import memory
+from unified_api.tracing.guards.walk import Walk
+
+
+def check(seeds):
+    for seed in seeds:
+        program = generate(seed)
+        verdict, difference = compare(program)
+        assert verdict is not Verdict.DIFFERENT, f"seed {seed}: {difference}\n{program}"
+
+
+@pytest.mark.parametrize(
+    "start", [0, 100, *[pytest.param(n, marks=pytest.mark.slow) for n in range(200, 1000, 100)]]
+)
+def test_traced_is_as_eager(start):
+    check(range(start, start + 100))
+
+
+def test_a_missing_guard_is_found(monkeypatch):
+    monkeypatch.setattr(Walk, "_loosen", lambda self, steps: None)
+    with pytest.raises(AssertionError, match="after `"):
+        check(range(100))
+
+
+def test_a_missing_copy_is_found(monkeypatch):
+    monkeypatch.setattr(memory, "_copied", lambda array: array)
+    with pytest.raises(AssertionError, match="followed a change"):
+        check(range(100))

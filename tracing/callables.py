@@ -1,0 +1,55 @@
+"""Python's callables: their names, their parameters, and wrappers that behave as they do."""
+
+import copy
+import functools
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+
+class Wrapper(ABC):
+    """What a decorator makes of a function. It is copied and pickled as that function would be."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__name__ = name_of(function)
+        functools.update_wrapper(self, function, updated=())
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def _options(self) -> tuple[Any, ...]:
+        """The arguments that make it again, after the function."""
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name, module = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        found: Any = functools.reduce(
+            lambda x, part: getattr(x, part, None), name.split("."), module
+        )
+        return name if found is self else (type(self), (self.__wrapped__, *self._options()))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        function = copy.deepcopy(self.__wrapped__, memo)  # a method goes with its object's copy
+        return self if function is self.__wrapped__ else type(self)(function, *self._options())
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    return [p.name for p in parameters_of(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]

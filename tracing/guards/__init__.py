@@ -1,0 +1,1 @@
+"""What a trace depends on: all the Python state that its function may read."""

@@ -1,0 +1,167 @@
+"""Looking things up as Python would, but without running any code, and noting each slot read."""
+
+import collections
+import os
+import types
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, final
+
+from unified_api.ops.conversion import is_array
+from unified_api.tracing.guards.libraries import is_library
+from unified_api.tracing.guards.slots import ATOMS, MISSING, PLAIN, Place, Slot, look
+
+MOST_SLOTS = 20_000
+_FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own
+
+MAPPINGS = (dict, types.MappingProxyType, type(os.environ))
+_STORED = (types.MemberDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
+
+
+class Bound(NamedTuple):
+    """A function, or another descriptor, that was found on the class of an instance."""
+
+    function: Place
+    instance: Place
+
+
+class TooMuchState(Exception):
+    """The walk has passed its bound."""
+
+
+@final
+class Heap:
+    """The slots that have been read, in an order in which each comes after one for its holder."""
+
+    def __init__(self, static_leaves: Collection[int]) -> None:
+        self.slots: dict[tuple[Any, ...], Slot] = {}
+        self._places: dict[tuple[int, bool], Place] = {}
+        self._static_leaves, self._count = static_leaves, 0
+
+    def read(self, holder: Place, read: str, key: Any, label: str, role: Any = "read") -> Place:
+        slot = self.slots.get(identity := (holder, read, type(key), key))
+        if slot is None:
+            value = look(read, holder, key)
+            is_leaf = id(value) in self._static_leaves or isinstance(value, type)
+            place = self._place(value, label, holder.in_key and not is_leaf, role != "equal")
+            role = "given" if holder.in_key else role
+            slot = self.slots[identity] = Slot(holder, read, key, place, label, role)
+            self.spend(not holder.in_key)
+        elif slot.role == "assigned":
+            slot.role = role
+        return slot.place
+
+    def part(self, holder: Place, name: str) -> Place:
+        """An attribute of a built-in object, such as a method's function."""
+        return self.read(holder, "getattr({h}, {k}, missing)", name, holder.label)
+
+    def given(self, value: Any, label: str, read: str = "{k}") -> Place:
+        """A root: a constant, or with another `read`, the arguments of the call."""
+        if (identity := (read, id(value))) not in self.slots:
+            place = self._place(value, label, in_key=read != "{k}")
+            key = value if read == "{k}" else None
+            self.slots[identity] = Slot(None, read, key, place, label, "given")
+        return self.slots[identity].place
+
+    def spend(self, slots: int) -> None:
+        self._count += slots
+        if self._count > MOST_SLOTS:
+            raise TooMuchState
+
+    def _place(self, value: Any, label: str, in_key: bool, shared: bool = True) -> Place:
+        if in_key and is_array(value):  # the function gets a traced tensor
+            return Place(None, label)
+        if not shared or isinstance(value, ATOMS):
+            return Place(value, label)
+        return self._places.setdefault((id(value), in_key), Place(value, label, in_key))
+
+    def item(self, holder: Place, key: Any, label: str | None = None, role: str = "read") -> Place:
+        """Of a built-in container. A key that it lacks gives `MISSING`."""
+        value, read = holder.value, "{h}[{k}]"
+        if isinstance(value, dict):
+            if type(value) is not dict or key not in value:
+                read = "dict.get({h}, {k}, missing)"
+        elif isinstance(value, MAPPINGS):
+            read = "{h}.get({k}, missing)"
+        elif not -len(value) <= key < len(value):
+            self.read(holder, "len({h})", None, f"len({holder.label})", "equal")
+            return self.given(MISSING, "")
+        shown = repr(key)[:40] if isinstance(key, PLAIN) else "..."
+        label = f"{holder.label}[{shown}]" if label is None else label
+        return self.read(holder, read, key, label, role)
+
+    def items(self, holder: Place) -> Iterator[Place]:
+        """All that a built-in container holds, a mapping's keys included."""
+        value, label = holder.value, holder.label
+        self.spend(len(value) // 2 * (not holder.in_key))
+        if isinstance(value, MAPPINGS):
+            keys = self.read(holder, "tuple({h})", None, f"the keys of {label}", "equal")
+            yield from (self.given(key, label) for key in keys.value if not isinstance(key, PLAIN))
+            if not self._at_once(holder, "{h}.values()", value):
+                yield from (self.item(holder, key) for key in list(value))
+        elif not self._at_once(holder, "{h}", value):
+            if not is_indexed(value):
+                holder = self.read(holder, "tuple({h})", None, label, "given")
+            self.read(holder, "len({h})", None, f"len({label})", "equal")
+            yield from (self.item(holder, i) for i in range(len(value)))
+
+    def _at_once(self, holder: Place, read: str, value: Any) -> bool:
+        """One slot serves for a set or a long container of what has no state of its own."""
+        if holder.in_key or (len(value) <= _FEW_ITEMS and not isinstance(value, set | frozenset)):
+            return False
+        if not all(isinstance(x, ATOMS) for x in look(read, holder, None)):
+            return False
+        self.read(holder, f"Items({read})", None, f"{holder.label}[...]", "equal")
+        return True
+
+    def namespace(self, holder: Place) -> Place | None:
+        """The dict of an instance's or a module's own attributes."""
+        if not isinstance(look("{h}.__dict__", holder, None), dict):
+            return None
+        return self.read(holder, "{h}.__dict__", None, holder.label, "given")
+
+    def own(self, holder: Place, name: str, role: str = "read") -> Place:
+        """An attribute that the object itself holds, or `MISSING`."""
+        label, namespace = f"{holder.label}.{name}", self.namespace(holder)
+        if isinstance(holder.value, type):
+            return self.read(holder, "{h}.__dict__.get({k}, missing)", name, label, role)
+        if is_stored(holder.value, name):
+            return self.read(holder, "getattr({h}, {k}, missing)", name, label, role)
+        return self.item(namespace, name, label, role) if namespace else self.given(MISSING, "")
+
+    def inherited(self, holder: Place, name: str) -> Iterator[Place]:
+        """The definitions of an attribute in the holder's classes, nearest first."""
+        cls = self.class_of(holder)
+        for index, base in enumerate(cls.value.__mro__):
+            if not is_library(base):
+                place = self.read(cls, "{h}.__mro__[{k}]", index, base.__name__) if index else cls
+                if (found := self.own(place, name)).value is not MISSING:
+                    yield found
+            elif name in vars(base):
+                yield self.given(vars(base)[name], name)
+
+    def classes(self, holder: Place) -> tuple[type, ...]:
+        value = holder.value
+        return (value if isinstance(value, type) else value.__class__).__mro__
+
+    def defaults(self, f: Place, positional: Sequence[str]) -> Iterator[tuple[str, Place]]:
+        """The default of each of a function's parameters that has one."""
+        for index, name in zip(range(len(f.value.__defaults__ or ())), positional[::-1]):
+            yield name, self.item(self.part(f, "__defaults__"), -1 - index, name)
+        for name in f.value.__kwdefaults__ or ():
+            yield name, self.item(self.part(f, "__kwdefaults__"), name, name)
+
+    def class_of(self, holder: Place) -> Place:
+        if isinstance(holder.value, type):
+            return holder
+        return self.read(holder, "{h}.__class__", None, holder.value.__class__.__name__)
+
+
+def is_stored(instance: Any, name: str) -> bool:
+    """Whether it keeps that attribute outside its dict, as slots and named tuples do."""
+    found = next((vars(c)[name] for c in instance.__class__.__mro__ if name in vars(c)), None)
+    return isinstance(found, _STORED) or name in ("__dict__", "__self__")
+
+
+def is_indexed(value: Any) -> bool:
+    """Whether it is a built-in sequence, whose `[]` runs no code of the user's."""
+    return getattr(type(value), "__getitem__", None) in (tuple.__getitem__, list.__getitem__)

@@ -1,0 +1,67 @@
+"""Value semantics for users' arrays, which can be changed in place or donated at any time.
+
+An op reads such memory where it lies, through a tensor that is marked as borrowed. Whatever keeps
+the values, be it a tape, a variable or a result, keeps a copy.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api.core.backend import owner
+from unified_api.core.context import current
+from unified_api.core.spec import LARGE_BYTES
+from unified_api.core.static import same_bits
+from unified_api.core.tensor import Array, Tensor, Tensors
+
+# A loop that uses one large array at every step keeps one copy of it, unless it has changed.
+_copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def can_change(array: np.ndarray) -> bool:
+    """Whether anyone can write to the array's memory."""
+    return array.flags.writeable or array.base is not None
+
+
+def kept(x: Tensor) -> Tensor:
+    """The same tensor to every tape, in memory of its own. A graph sees to that when it runs."""
+    if not x._borrowed or current().tracing:
+        return x
+    twin = Tensor(_copied(x._data), x.spec)
+    twin._key = x._key
+    return twin
+
+
+def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
+    """A kernel's results, with a copy in place of each that is a view of a borrowed input."""
+    for x in inputs:
+        if x._borrowed:
+            break
+    else:
+        return results
+    if all(type(y) is np.ndarray and y.base is None for y in results):
+        return results  # they own their memory, and a borrowed NumPy array is always a view
+    roots = {id(_root(x._data)) for x in inputs if x._borrowed}
+    return [_copied(y) if id(_root(y)) in roots else y for y in results]
+
+
+def _root(array: Any) -> object:
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array
+
+
+def _copied(array: Array) -> Array:
+    if type(array) is not np.ndarray:
+        return backend._copy(array) if (backend := owner(array)) else np.array(array)
+    if array.nbytes < LARGE_BYTES:
+        return array.copy("K")
+    distinct = array[tuple([slice(None if stride else 1) for stride in array.strides])]
+    if distinct.size < array.size:  # a broadcast stays one
+        return np.broadcast_to(_copied(distinct), array.shape)
+    key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    if (copy := _copies.get(key)) is None or not same_bits(copy, array):
+        copy = _copies[key] = array.copy("K")
+    return copy

@@ -1,0 +1,115 @@
+"""Python and NumPy habits that would go wrong in silence, which only the caller's code reveals."""
+
+import dis
+import functools
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from unified_api.core.source import user_frame, warn
+from unified_api.core.spec import UnknownShapeError
+from unified_api.errors import InPlaceWarning, TraceWarning
+
+
+def check_in_place(array: np.ndarray, references: int, frame: FrameType) -> None:
+    """Warn of `array -= tensor` if it leaves someone else's array as it was.
+
+    NumPy hands that to the tensor, so the statement only binds its target to the result.
+    """
+    instructions = _from_here(frame.f_code, frame.f_lasti)
+    if instructions[0].opname != "BINARY_OP" or not instructions[0].argrepr.endswith("="):
+        return
+    if array.base is None:
+        shared = references > _lone_references()
+    else:  # a view, unless it is stored back, as by `matrix[0] -= tensor`
+        shared = instructions[1].opname != "SWAP" and not _is_lone(array, references)
+    if shared:
+        warn(
+            f"`array {instructions[0].argrepr} tensor` gives a new tensor, and the NumPy array, "
+            "which something else still holds, stays as it was. To change it, convert the tensor "
+            "with np.asarray; or keep the result.",
+            InPlaceWarning,
+        )
+
+
+def _is_lone(view: np.ndarray, references: int) -> bool:
+    """Whether nothing else reaches its memory, as with `np.arange(4.0).reshape(2, 2)`."""
+    return references <= _lone_references() and sys.getrefcount(view.base) <= 2
+
+
+@functools.cache
+def _lone_references() -> int:
+    """What `__radd__` counts for an array that only the statement's target holds."""
+
+    class Counter:
+        __array_priority__ = 1
+
+        def __radd__(self, other: Any) -> Any:
+            return sys.getrefcount(other)
+
+    target: Any = np.zeros(1)
+    target += Counter()
+    return int(target)
+
+
+def check_key(key: Any) -> None:
+    """Refuse a `None` that `x.shape` gave for an unknown size, as in `y[: x.shape[0]]`.
+
+    It would mean the whole axis. A `None` that is meant is written where the key is.
+    """
+    parts = key if type(key) is tuple else (key,)
+    bounds = [
+        x for part in parts for x in ((part.start, part.stop) if type(part) is slice else [part])
+    ]
+    if not (count := sum(x is None for x in bounds)):
+        return
+    frame = user_frame()
+    written = _expression(frame.f_code, frame.f_lasti)
+    names = {x.argval for x in written if x.opname.startswith("LOAD") and type(x.argval) is str}
+    if not (names & _SIZES or any(x.opname.endswith("_SLICE") for x in written)):
+        return
+    if sum(map(_nones, written)) >= count:
+        return
+    message = (
+        "index: the key has a None that was computed, and this trace has sizes that are None "
+        "because they are unknown. For such a size write ua.shape(x)[i], not x.shape[i]."
+    )
+    if _SIZES.intersection(frame.f_code.co_names):
+        raise UnknownShapeError(message)
+    warn(message, TraceWarning)
+
+
+_SIZES = frozenset({"shape", "size", "ndim"})
+
+
+def _nones(instruction: dis.Instruction) -> int:
+    value = instruction.argval
+    if instruction.opname != "LOAD_CONST":
+        return int(instruction.opname.startswith("LOAD") and value == "newaxis")
+    parts = value if type(value) is tuple else (value,)
+    return sum((x.start, x.stop).count(None) if type(x) is slice else x is None for x in parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _from_here(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The instruction that is running, and the next."""
+    instructions = list(dis.get_instructions(code))
+    index = max(i for i, x in enumerate(instructions) if x.offset <= offset)
+    return instructions[index : index + 2]
+
+
+@functools.lru_cache(maxsize=1024)
+def _expression(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions of the subscript that is running, as their places in the source show."""
+    running = _from_here(code, offset)[0]
+    if not running.opname.startswith("BINARY"):
+        return []
+    start, end = _span(running)
+    return [x for x in dis.get_instructions(code) if start <= _span(x)[0] and _span(x)[1] <= end]
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    first, last, left, right = (n or 0 for n in instruction.positions or (0, 0, 0, 0))
+    return (first, left), (last, right)
