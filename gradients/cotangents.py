@@ -9,11 +9,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from unified_api.core import Tensor, TensorSpec, dtypes
+from unified_api.core import OPS, Tensor, TensorSpec, current, dtypes
+from unified_api.core.attributes import NO_ATTRS
 from unified_api.ops import reductions
 from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
 from unified_api.ops.manipulation import broadcast_to, reshape
+
+_ADD = OPS["add"]
 
 
 class Masked(NamedTuple):
@@ -71,10 +74,10 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
 
 def accumulate(a: Cotangent | None, b: Cotangent) -> Cotangent:
     """The sum. An entry is selected if either term selects it."""
+    if type(a) is Tensor and type(b) is Tensor:  # which have one spec, so nothing is promoted
+        return current().execute(_ADD, (a, b), NO_ATTRS)[0]
     if a is None:
         return b
-    if type(a) is Tensor and type(b) is Tensor:
-        return add(a, b)
     if isinstance(a, Masked) and isinstance(b, Masked):
         return Masked(add(a.value, b.value), logical_or(a.mask, b.mask))
     return add(unmasked(a), unmasked(b))

@@ -73,22 +73,28 @@ class Recorder(Transform):
             return super().execute(op, inputs, attrs)
         # The same as `apply`, unrolled for one output: this runs once for every op of a model.
         outputs, tracked = self.parent.execute(op, inputs, attrs), self._tracked
-        followed = special = False
         for x in inputs:
-            followed = followed or x._key in tracked
-            special = special or x._borrowed or x.spec.large
+            if x._key in tracked:
+                break
+        else:
+            return outputs
         y = outputs[0]
-        if followed and y.spec.inexact and op is not stop_gradient_op:
-            if y._key is None:
-                y._key = _next_key()
-            tracked.add(y._key)
-            if self.locates:
-                self._entries.append((op, tuple(map(kept, inputs)), attrs, outputs, user_line()))
-            elif special or y.spec.large:
-                *needed, y = self._only_needed(op, inputs, attrs, y)
-                self._entries.append((op, tuple(needed), attrs, (y,), None))
-            else:
-                self._entries.append((op, inputs, attrs, outputs, None))
+        if not y.spec.inexact or op is stop_gradient_op:
+            return outputs
+        if y._key is None:
+            y._key = _next_key()
+        tracked.add(y._key)
+        if self.locates:
+            self._entries.append((op, tuple(map(kept, inputs)), attrs, outputs, user_line()))
+        elif y.spec.large or x.spec.large:
+            *needed, y = self._only_needed(op, inputs, attrs, y)
+            self._entries.append((op, tuple(needed), attrs, (y,), None))
+        else:
+            for x in inputs:
+                if x._borrowed and not (op.linear and x.spec.inexact):
+                    inputs = tuple([kept(x) if x._borrowed else x for x in inputs])
+                    break
+            self._entries.append((op, inputs, attrs, outputs, None))
         return outputs
 
     def _only_needed(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> list[Tensor]:
@@ -160,22 +166,26 @@ def backpropagate(
     """
     locates, token = current().locates, origin.set(origin.get())
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
+    get, pop = cotangents.get, cotangents.pop
 
     def settle(key: Key) -> None:
-        cotangents[key] = accumulate(cotangents.get(key), waiting.pop(key).total())
+        cotangents[key] = accumulate(get(key), waiting.pop(key).total())
 
     try:
         for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
-            gs, unused = [], True
-            for y in outputs:  # no comprehension, which would cost a call for every op
-                if (key := y._key) in waiting:
+            if waiting:
+                for key in [y._key for y in outputs if y._key in waiting]:
                     settle(key)
-                g = cotangents.get(key) if key in sources else cotangents.pop(key, None)
-                gs.append(g)
-                unused = unused and g is None
-            if unused:
-                continue
+            if op.multiple:
+                gs = [(get if y._key in sources else pop)(y._key, None) for y in outputs]
+                if all(g is None for g in gs):
+                    continue
+            else:  # the same without the loops, which would slow every op
+                key = outputs[0]._key
+                if (g := get(key) if key in sources else pop(key, None)) is None:
+                    continue
+                gs = [g]
             if locates and location is not None:
                 origin.set(location._replace(backward_of=location.backward_of or op.name))
             if (rule := RULES.get(op)) is None:
@@ -189,9 +199,9 @@ def backpropagate(
                             settle(x._key)
                         continue
                     g = g.dense() if isinstance(g, Part) else fit(g, x.spec)
-                earlier = cotangents.get(x._key)
-                cotangents[x._key] = g if earlier is None else accumulate(earlier, g)
-            g = earlier = None
+                key = x._key
+                cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g
+            g = None
         for key in list(waiting):
             settle(key)
     finally:

@@ -35,15 +35,19 @@ def define(name: str, *formulas: Formula | None) -> None:
 
     An input whose formula is `None` or missing gets no gradient. The engine un-broadcasts the rest.
     """
-    op = OPS[name]
+    op, given = OPS[name], [(i, formula) for i, formula in enumerate(formulas) if formula]
 
     def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
-        masked, found = type(g := gs[0]) is Masked, []
-        operands = (g.value if masked else g, ys[0]) + xs  # noqa: RUF005 - this runs for every op
-        for x, formula in zip(xs, formulas):
-            if x._key in live and formula is not None:
-                gradient = formula(*operands, **attrs) if attrs else formula(*operands)
-                found.append((x, keep_mask(g, gradient) if masked and op.elementwise else gradient))
+        found: list[Any] = []
+        (g,), (y,) = gs, ys
+        if type(g) is Masked:
+            found = pull_back([g.value], ys, xs, live, attrs)
+            return [(x, keep_mask(g, each)) for x, each in found] if op.elementwise else found
+        for index, formula in given:
+            if xs[index]._key in live:
+                found.append(
+                    (xs[index], formula(g, y, *xs, **attrs) if attrs else formula(g, y, *xs))
+                )
         return found
 
     RULES[op] = Rule(pull_back, [formula is not None for formula in formulas])

@@ -1,6 +1,5 @@
 """`GradientTape`: a context that records the ops that touch what it watches."""
 
-import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -231,11 +230,13 @@ class GradientTape(Recorder):
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
         groups = [self._uses(x) if isinstance(x, Variable) else [x._tensor()] for x in sources]
-        flat = iter(self._backward(targets, list(map(conj, seeds)), [x for g in groups for x in g]))
+        flat = iter(self._backward(targets, list(map(conj, seeds)), [*itertools.chain(*groups)]))
         gradients: list[Tensor | None] = []
         for group in groups:
-            parts = [g for g in itertools.islice(flat, len(group)) if g is not None]
-            gradients.append(conj(unmasked(functools.reduce(accumulate, parts))) if parts else None)
+            total = None
+            for _ in group:
+                total = total if (g := next(flat)) is None else accumulate(total, g)
+            gradients.append(None if total is None else conj(unmasked(total)))
         if current().locates and not current().tracing:
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients

@@ -121,7 +121,7 @@ class _Recording:
 def _as_source(x: Any) -> Any:
     """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
     if type(x) is Tensor:
-        return identity(x) if x.spec.inexact else x
+        return identity(kept(x)) if x.spec.inexact else x
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
     return kept(to_tensor(x)) if is_array(x) and not isinstance(x, Tensor) else x

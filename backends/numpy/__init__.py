@@ -24,7 +24,7 @@ class NumPyBackend(Backend):
         return registry.supports(op) if type(self) is NumPyBackend else super().supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-        return quietly(select(op, specs, attrs))
+        return quietly(select(op, specs, attrs), len(specs))
 
     def compile(self, program: Program) -> Kernel:
         return quietly(compile_program(program))

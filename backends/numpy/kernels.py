@@ -24,9 +24,13 @@ _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")
 
 
-def quietly(kernel: Kernel) -> Kernel:
-    """The kernel, without NumPy's floating-point warnings."""
+def quietly(kernel: Kernel, inputs: int = 0) -> Kernel:
+    """The kernel, without NumPy's floating-point warnings. Naming its inputs makes it quicker."""
     copy = _quiet.copy
+    if inputs == 1:
+        return lambda x: copy().run(kernel, x)
+    if inputs == 2:
+        return lambda a, b: copy().run(kernel, a, b)
     return lambda *arrays: copy().run(kernel, *arrays)
 
 

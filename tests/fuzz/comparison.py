@@ -1,7 +1,6 @@
 """Running one program in every mode, and telling a disagreement from amplified rounding."""
 
 import enum
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -43,9 +42,7 @@ def compare(program):
 
 def _outcome(program, run):
     try:
-        with warnings.catch_warnings():  # the programs do assign what they differentiate
-            warnings.filterwarnings("ignore", "a variable was assigned", ua.errors.GradientWarning)
-            results = run(program.function, *program.arguments())
+        results = run(program.function, *program.arguments())
     except Exception as error:
         return error
     arrays = [np.asarray(y) for y in results]

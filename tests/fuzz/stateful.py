@@ -132,6 +132,9 @@ class _Writer:
                 [f"with contextlib.nullcontext({value}) as {name}: pass"],
                 [f"try: {name} = {value}", "except KeyError: raise"],
                 [f"{other} = {{}}", f"{other}[0] = {value}", f"{name} = {other}[0]"],
+                [f"{other} = Holder({value})", f"{name} = {other}.{self.pick(['a', 'inner'])}"],
+                [f"{other} = Pair(0, {value})", f"{name} = {other}.b"],
+                [f"{name} = functools.partial(print, {value}).args[0]"],
                 [f"{other} = types.SimpleNamespace(s={value})", f"{name} = {other}.s"],
             ]
         )
@@ -289,6 +292,13 @@ def wrapped(f):
         return f(*args, **kwargs)
     return wrapper
 
+class Holder:
+    def __init__(self, value):
+        self.a = value
+
+    inner = property(lambda self: self.a)
+
+Pair = collections.namedtuple("Pair", "a b")
 memory = types.SimpleNamespace(
     count=0, total=0.0, log=[], array=np.ones(2), rng=np.random.default_rng(0),
     lazy=None, flip=False, cache={},

@@ -9,7 +9,7 @@ import numpy as np
 from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.static import SLOT, Same, Template, static_key
-from unified_api.core.trees import Structure, exactly, flatten, has_dicts, map_leaves
+from unified_api.core.trees import Matcher, Structure, exactly, flatten, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
 from unified_api.tracing.callables import parameters_of, positional_names
@@ -17,7 +17,6 @@ from unified_api.tracing.callables import parameters_of, positional_names
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _STRUCTURE = "the structure of the arguments"
-_ONLY_TENSORS = frozenset({Tensor})
 
 
 class Call(NamedTuple):
@@ -75,58 +74,58 @@ class Call(NamedTuple):
 def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
     """Flatten `(args, kwargs)`. With `specs`, a `TensorSpec` may stand for a tensor."""
     leaves, structure = flatten(arguments)
-    if _ONLY_TENSORS.issuperset(map(type, leaves)):
-        return Call((exactly(structure), *[x.spec for x in leaves]), structure, leaves, leaves)
-    key: list[Hashable] = [exactly(structure)]
-    tensors = []
+    if specs:
+        leaves = [Tensor(None, x) if type(x) is TensorSpec else x for x in leaves]
+    return _call_of(leaves, structure, exactly(structure))
+
+
+def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
+    key, tensors = [first], []
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            pass
-        elif isinstance(leaf, (np.ndarray, np.generic)):
-            leaf = leaves[index] = _host_tensor(to_numpy(leaf))
-        elif type(leaf) is TensorSpec:
-            if not specs:
-                raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
-            leaf = leaves[index] = Tensor(None, leaf)
-        elif owner(leaf):
-            leaf = leaves[index] = to_tensor(leaf)
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf._tensor())
-            key.append(leaf.spec if type(leaf) is Tensor else (WeakScalar, leaf.spec))
-        elif type(leaf) is types.MethodType:
-            key.append((leaf.__func__, id(leaf.__self__)))
-        else:
-            key.append(id(leaf) if type(part := static_key(leaf)) is Same else part)
+        if (kind := type(leaf)) is not Tensor:
+            if kind is np.ndarray and leaf.dtype in dtypes.ALL:
+                leaf = _host_tensor(leaf)
+            elif isinstance(leaf, (np.ndarray, np.generic)):
+                leaf = _host_tensor(to_numpy(leaf))
+            elif kind is WeakScalar:
+                tensors.append(leaf.strong)
+                key.append((WeakScalar, leaf.spec))
+                continue
+            elif isinstance(leaf, Tensor) or owner(leaf):
+                leaf = to_tensor(leaf)
+            else:
+                key.append(_static_part(leaf))
+                continue
+            leaves[index] = leaf
+        tensors.append(leaf)
+        key.append(leaf.spec)
     return Call(tuple(key), structure, leaves, tensors)
+
+
+def _static_part(leaf: Any) -> Hashable:
+    """An object that counts by identity is there as its id, so that the key does not keep it."""
+    if type(leaf) is TensorSpec:
+        raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
+    if type(leaf) is types.MethodType:
+        return leaf.__func__, id(leaf.__self__)
+    return id(leaf) if type(part := static_key(leaf)) is Same else part
 
 
 @final
 class Flattener:
     """`flatten_call` for one function, which is nearly always called with the same kind of tree.
 
-    Checking a tree against a known structure is several times quicker than discovering it.
+    Checking a tree against the first one's structure is several times quicker than discovering it.
     """
 
     def __init__(self) -> None:
-        self._known: tuple[Structure, Structure] | None = None  # of `args`, and of the whole call
-        self._first = True
+        self._known: Matcher | None = None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if (known := self._known) is not None and not kwargs:
-            try:
-                leaves = known[0].flatten_up_to(args)
-            except ValueError:
-                self._known = None
-            else:
-                specs = [x.spec for x in leaves if type(x) is Tensor]
-                if len(specs) == len(leaves):
-                    return Call((known[1], *specs), known[1], leaves, leaves)
+        if (known := self._known) and (leaves := known.leaves((args, kwargs))) is not None:
+            return _call_of(leaves, known.structure, known.structure)
         call = flatten_call((args, kwargs))
-        if self._first:
-            self._first = False
-            structure = flatten(args)[1]
-            if not kwargs and call.leaves is call.tensors and not has_dicts(structure):
-                self._known = structure, call.structure
+        self._known = known or Matcher(call.structure)
         return call
 
 
@@ -134,7 +133,7 @@ def _host_tensor(array: np.ndarray) -> Tensor:
     """The array as it is: a compiled call takes it to its device faster than `asarray` would."""
     if current().tracing:
         return current().constant(array)
-    return Tensor(array.view(), make_spec(array.shape, array.dtype), borrowed=True)
+    return Tensor(array.view(), make_spec(array.shape, array.dtype), True)
 
 
 @final

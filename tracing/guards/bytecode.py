@@ -168,6 +168,7 @@ class _Reader:
         self._uses.calls.append(
             Call(callee, tuple(given[:split]), tuple(zip(keywords, given[split:])))
         )
+        self._uses.strings.update(keywords)
         self._stack.append(Chain())
         if callee == Chain("global", "super") and self._code.co_argcount:
             self._uses.escaped.append(self._variable(self._code.co_varnames[0]))

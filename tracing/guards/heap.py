@@ -130,14 +130,23 @@ class Heap:
 
     def inherited(self, holder: Place, name: str) -> Iterator[Place]:
         """The definitions of an attribute in the holder's classes, nearest first."""
-        cls = self.class_of(holder)
-        for index, base in enumerate(cls.value.__mro__):
-            if not is_library(base):
-                place = self.read(cls, "{h}.__mro__[{k}]", index, base.__name__) if index else cls
+        for place in self._bases(holder):
+            if not is_library(place.value):
                 if (found := self.own(place, name)).value is not MISSING:
                     yield found
-            elif name in vars(base):
-                yield self.given(vars(base)[name], name)
+            elif name in vars(place.value):
+                yield self.given(vars(place.value)[name], name)
+
+    def user_classes(self, holder: Place) -> list[Place]:
+        return [place for place in self._bases(holder) if not is_library(place.value)]
+
+    def _bases(self, holder: Place) -> Iterator[Place]:
+        yield (cls := self.class_of(holder))
+        for index, base in enumerate(cls.value.__mro__[1:], 1):
+            if is_library(base):
+                yield self.given(base, base.__name__)
+            else:
+                yield self.read(cls, "{h}.__mro__[{k}]", index, base.__name__)
 
     def classes(self, holder: Place) -> tuple[type, ...]:
         value = holder.value

@@ -84,10 +84,11 @@ class Guards:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._objects: dict[str, Any] = {}
         self._names: dict[Place, str] = {}
+        slots = _needed(slots)
         holders = {slot.holder for slot in slots}
         self._lines = [
             line
-            for number, slot in enumerate(_needed(slots))
+            for number, slot in enumerate(slots)
             if slot.holder is None or slot.holder in self._names
             for line in self._test(slot, number, slot.place in holders)
         ]
@@ -106,19 +107,23 @@ class Guards:
         place, then = slot.place, slot.place.value
         now = slot.read.format(h=slot.holder and self._names[slot.holder], k=f"k{n}")
         self._objects |= {f"k{n}": slot.key, f"label{n}": slot.label}
-        if place in self._names:
+        if then is MISSING and slot.holder and slot.read.startswith("dict.get"):
+            test = f"k{n} in {self._names[slot.holder]}" * (
+                slot.role != "given"
+            )  # a third the time
+        elif place in self._names:
             test = f"{now} is not {self._names[place]}" if slot.role != "given" else ""
         else:
             if is_holder:
                 self._names[place] = f"v{n}"
                 yield f"v{n} = {now}"
-            test, self._objects[f"then{n}"] = _comparison(slot, then)
+            test, self._objects[f"then{n}"] = _comparison(slot, then, is_holder)
             test = test.format(now=f"v{n}" if is_holder else now, then=f"then{n}")
         if test:
             yield f"if {test}: return label{n}"
 
 
-def _comparison(slot: Slot, then: Any) -> tuple[str, Any]:
+def _comparison(slot: Slot, then: Any, is_holder: bool) -> tuple[str, Any]:
     """An expression that is true if the value has changed, and what it compares with."""
     if slot.role == "given":
         return "", None
@@ -132,7 +137,8 @@ def _comparison(slot: Slot, then: Any) -> tuple[str, Any]:
         return "not is_traced({now})", None
     if isinstance(then, ATOMS) or not type(then).__weakrefoffset__:
         return "{now} is not {then}", then
-    return "(x := {now}) is not {then}() or x is None", weakref.ref(then)
+    # A dead reference gives `None`, which fails the slots of a holder in any case.
+    return "{now} is not {then}()" + " or {now} is None" * (not is_holder), weakref.ref(then)
 
 
 def _needed(slots: Sequence[Slot]) -> list[Slot]:
@@ -161,6 +167,12 @@ def _contents(x: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
+def _names(namespace: dict[str, Any] | type) -> list[str]:
+    """Without the special ones, which Python adds to a class as it pleases."""
+    names = namespace if isinstance(namespace, dict) else vars(namespace)
+    return [name for name in names if name[:2] != "__"]
+
+
 class Items:
     """The items of a long container, which equal others only if they are the same objects."""
 
@@ -183,6 +195,7 @@ _HELPERS = {
     "cell_contents": cell_contents,
     "dumps": pickle.dumps,
     "Items": Items,
+    "names": _names,
 }
 
 

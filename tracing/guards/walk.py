@@ -69,11 +69,19 @@ class Walk:
             while self._tasks:
                 task, *arguments = self._tasks.popleft()
                 task(*arguments)
-            for name in self._assigned & self._tails.keys():  # it may hold any value for a while
+            for name in list(filter(self._may_hold_anything, self._tails)):
                 for steps in self._tails.pop(name):
                     self._later(self._loosen, steps)
             for place in self._searched:
                 self._search(place)
+
+    def _may_hold_anything(self, name: Any) -> bool:
+        """Whether the call may put a value under this name, in an old object or a new one."""
+        if name in self._assigned or name not in self._loose:
+            return name in self._assigned
+        holders = [place.value for place, names in self._escaped.items() if name in names]
+        known = holders and not any(isinstance(x, type) for x in holders)
+        return not known or name in libraries.INSIDES or any(name in x for x in self._strings)
 
     def _later(self, *task: Any) -> None:
         if task not in self._done:
@@ -374,6 +382,7 @@ class Walk:
             steps = steps[1:]
         if steps:
             self._loose.setdefault(name := steps[0][1], []).append(steps)
+            self._tails[name][steps[1:]] = None
             for place, names in self._escaped.items():
                 if name in names or name in self._optional:
                     self._later(self._try, place, steps)
@@ -390,8 +399,9 @@ class Walk:
 
     def _search(self, place: Place) -> None:
         """A computed name is made of strings that the code can reach, as `f"layer{i}"` is."""
-        if own := self._heap.namespace(place):
-            self._heap.read(own, "tuple({h})", None, f"the attributes of {place.label}", "equal")
+        heap = self._heap
+        for holder in filter(None, [heap.namespace(place), *heap.user_classes(place)]):
+            heap.read(holder, "names({h})", None, f"the attributes of {holder.label}", "equal")
         parts = [part.lower() for part in self._strings if part.strip("_")]
         for name in sorted(self._escaped.get(place, ())):
             lower = name.lower()

@@ -184,7 +184,7 @@ def _why_unwatched(place: Place) -> str:
 def _is_filled(slot: Slot, now: Any) -> bool:
     """Whether it was empty, or is the keys of a cache that has grown."""
     then = slot.place.value
-    if slot.role == "equal" and slot.holder and isinstance(slot.holder.value, dict | set):
+    if slot.role == "equal" and slot.holder and isinstance(slot.holder.value, dict | set | type):
         return len(now) > len(then)
     return then is None or then is MISSING
 

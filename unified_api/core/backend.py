@@ -45,6 +45,7 @@ FIRST_OPS = frozenset(
     sum svd svdvals tan tanh tanh_backward trunc unslice unstack where while_loop
     """.split()  # noqa: SIM905
 )
+_NEVER_OWNED = (np.ndarray, np.generic, int, float, str)
 _owners: list[type[Backend]] = []  # the backends that have arrays of their own
 
 
@@ -157,7 +158,7 @@ def of_op(op: Op, kernel: Kernel) -> Kernel:
 
 def owner(x: object) -> type[Backend] | None:
     """The backend whose array this is. NumPy's arrays are host data, which is nobody's."""
-    if isinstance(x, np.ndarray | np.generic) or not hasattr(type(x), "shape"):
+    if isinstance(x, _NEVER_OWNED) or not hasattr(type(x), "shape"):
         return None
     for name in entry_points():
         if name in sys.modules:  # a library that was never imported has made no array

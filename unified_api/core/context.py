@@ -237,6 +237,6 @@ def contained(function: Callable[..., T], *args: object) -> T:
     inside = copy_context()
     result = inside.run(function, *args)
     for variable, value in inside.items():  # the user's own context variables stay as they were set
-        if variable.get(None) is not value and variable not in (_current, _blocks):
+        if variable.get(None) is not value and variable is not _current and variable is not _blocks:
             variable.set(value)
     return result

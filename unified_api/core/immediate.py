@@ -10,7 +10,7 @@ from unified_api.core.attributes import Attrs
 from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
 from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
 from unified_api.core.dtypes import DType
-from unified_api.core.memory import detached
+from unified_api.core.memory import apart, detached
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
 from unified_api.core.strays import elsewhere, everywhere, here
@@ -53,36 +53,38 @@ class ImmediateContext(AbstractContext):
         if everywhere and not everywhere <= here():
             return _shown(inputs, self._execute(op, inputs, attrs), op.name != "stop_gradient")
         # Unrolled for up to three inputs: on small arrays this is most of an op's time.
-        count, native = len(inputs), self._native
+        count, y = len(inputs), _new(Tensor)
         if count == 2:
             a, b = inputs
-            key = (op, a.spec, b.spec, *attrs.items()) if attrs else (op, a.spec, b.spec)
-            plan = self._plans.get(key)
-            if not (plan and type(a._data) in native and type(b._data) in native):
+            plan = self._plans.get(
+                (op, a.spec, b.spec, *attrs.items()) if attrs else (op, a.spec, b.spec)
+            )
+            if not plan or type(a._data) not in self._native or type(b._data) not in self._native:
                 return self._execute(op, inputs, attrs)
-            result, borrowed = plan[0](a._data, b._data), a._borrowed or b._borrowed
+            y._data = plan[0](a._data, b._data)
+            if a._borrowed or b._borrowed:
+                y._data = apart(y._data, inputs)
         elif count == 1:
-            a = inputs[0]
+            (a,) = inputs
             plan = self._plans.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
-            if not (plan and type(a._data) in native):
+            if not plan or type(a._data) not in self._native:
                 return self._execute(op, inputs, attrs)
-            result, borrowed = plan[0](a._data), a._borrowed
+            y._data = plan[0](a._data)
+            if a._borrowed:
+                y._data = apart(y._data, inputs)
         elif count == 3 and not attrs:
             a, b, c = inputs
             plan = self._plans.get((op, a.spec, b.spec, c.spec))
-            if not (plan and native.issuperset((type(a._data), type(b._data), type(c._data)))):
+            if not (
+                plan and self._native.issuperset((type(a._data), type(b._data), type(c._data)))
+            ):
                 return self._execute(op, inputs, attrs)
-            result = plan[0](a._data, b._data, c._data)
-            borrowed = a._borrowed or b._borrowed or c._borrowed
+            y._data = plan[0](a._data, b._data, c._data)
+            if a._borrowed or b._borrowed or c._borrowed:
+                y._data = apart(y._data, inputs)
         else:
             return self._execute(op, inputs, attrs)
-        if borrowed and (type(result) is not np.ndarray or result.base is not None):
-            (result,) = detached([result], inputs)
-        y = _new(Tensor)
-        y._data = result
-        y.spec = plan[1]
-        y._borrowed = False
-        y._key = None
+        y.spec, y._borrowed, y._key = plan[1], False, None
         return (y,)
 
     def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:

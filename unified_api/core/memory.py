@@ -4,6 +4,7 @@ An op reads such memory where it lies, through a tensor that is marked as borrow
 the values, be it a tape, a variable or a result, keeps a copy.
 """
 
+import collections
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from unified_api.core.tensor import Array, Tensor, Tensors
 
 # A loop that uses one large array at every step keeps one copy of it, unless it has changed.
 _copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+# So does a loop of gradients, since comparing is several times quicker than filling new pages.
+_recent: collections.deque[np.ndarray] = collections.deque(maxlen=8)
+_RECENT_BYTES = 1 << 22
 
 
 def can_change(array: np.ndarray) -> bool:
@@ -34,6 +38,15 @@ def kept(x: Tensor) -> Tensor:
     return twin
 
 
+def apart(result: Array, inputs: Tensors) -> Array:
+    """`detached` for one result, which is quicker."""
+    if type(result) is not np.ndarray:
+        return detached([result], inputs)[0]
+    if result.base is None:
+        return result
+    return result.copy("K") if result.nbytes < LARGE_BYTES else detached([result], inputs)[0]
+
+
 def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
     """A kernel's results, with a copy in place of each that is a view of a borrowed input."""
     for x in inputs:
@@ -41,7 +54,10 @@ def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
             break
     else:
         return results
-    if all(type(y) is np.ndarray and y.base is None for y in results):
+    for y in results:
+        if getattr(y, "base", y) is not None:
+            break
+    else:
         return results  # they own their memory, and a borrowed NumPy array is always a view
     roots = {id(_root(x._data)) for x in inputs if x._borrowed}
     return [_copied(y) if id(_root(y)) in roots else y for y in results]
@@ -64,4 +80,5 @@ def _copied(array: Array) -> Array:
     key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
     if (copy := _copies.get(key)) is None or not same_bits(copy, array):
         copy = _copies[key] = array.copy("K")
+        _recent.extend([copy] if copy.nbytes <= _RECENT_BYTES else [])
     return copy

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import re
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar, final
 
 import optree
 
@@ -94,10 +95,37 @@ def map_leaves(f: Callable[..., Tree], tree: Tree, *others: Tree) -> Any:
     return structure.unflatten([f(*row) for row in zip(found, *columns)])
 
 
-def has_dicts(structure: Structure) -> bool:
-    """Whether matching a tree to this structure could overlook the order of some keys."""
-    is_dict = structure.type is not None and issubclass(structure.type, dict)
-    return is_dict or any(map(has_dicts, structure.children()))
+@final
+class Matcher:
+    """Flattens the trees that have just one structure, and turns down any other."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure, self._dicts = structure, list(_dicts_in(structure, ()))
+        # Nor does it compare a `defaultdict`'s factory, or a `deque`'s bound.
+        self._is_exact = _has_only_names(structure) and not re.search(
+            "defaultdict|deque", str(structure)
+        )
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        try:
+            found: list[Any] = self.structure.flatten_up_to(tree)
+        except ValueError:
+            return None
+        for path, kind, keys in self._dicts:  # optree overlooks a dict's class and order
+            node = tree
+            for is_attribute, step in path:
+                node = getattr(node, step) if is_attribute else node[step]
+            if type(node) is not kind or list(node) != keys:
+                return None
+        return found if self._is_exact and _leaf_types.issuperset(map(type, found)) else None
+
+
+def _dicts_in(structure: Structure, path: tuple[Any, ...]) -> Iterator[tuple[Any, type, list[Any]]]:
+    kind = structure.type or object
+    if issubclass(kind, dict):
+        yield path, kind, structure.entries()
+    for step, child in zip(structure.entries(), structure.children()):
+        yield from _dicts_in(child, (*path, (kind in _dataclasses, step)))
 
 
 def describe(structure: Structure) -> str:

@@ -168,7 +168,7 @@ _conj = elementwise_op("conj", COMPLEX, linear=True)
 
 def conj(x: Data, /) -> Tensor:
     """The complex conjugate."""
-    tensor = to_tensor(x)
+    tensor = x if type(x) is Tensor else to_tensor(x)
     return _conj(tensor) if tensor.spec.dtype in COMPLEX else kept(tensor)
 
 

@@ -82,6 +82,7 @@ READS = {
                 try: return x * o.t
                 except AttributeError: return x * 2
         --- a.t = 3""",
+    "absent, passed on": "f = lambda x: x * next(map(getattr, [a], 't', [2]))\n--- Box.t = 3",
     "absent key": "d = {}\nf = lambda x: x * d.get('s', 2)\n--- d['s'] = 3",
     "membership": "d = {1}\nf = lambda x: x * (2 + (4 in d))\n--- d.add(4)",
     "length": "d = [a, b]\nf = lambda x: x * len(d)\n--- d.append(a)",
@@ -102,6 +103,7 @@ READS = {
             match a:
                 case Box(s=found): return x * found
         --- a.s = 3""",
+    "in a new object": "f = lambda x: x * types.SimpleNamespace(o=a).o.s\n--- a.s = 3",
     "copy": "f = lambda x: x * copy.deepcopy(a).s\n--- a.s = 3",
     "partial": "f = functools.partial(lambda o, x, k: x * o.s * k.t, a, k=Box(t=1))\n--- a.s = 3",
     "partial's keyword": "f = functools.partial(lambda x, s: x * s, s=2)\n--- f.keywords['s'] = 3",
