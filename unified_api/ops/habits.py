@@ -21,10 +21,9 @@ def check_in_place(array: np.ndarray, references: int, frame: FrameType) -> None
     instructions = _from_here(frame.f_code, frame.f_lasti)
     if instructions[0].opname != "BINARY_OP" or not instructions[0].argrepr.endswith("="):
         return
-    if array.base is None:
-        shared = references > _lone_references()
-    else:  # a view, unless it is stored back, as by `matrix[0] -= tensor`
-        shared = instructions[1].opname != "SWAP" and not _is_lone(array, references)
+    shared = references > _lone_references(instructions[1].opname.startswith("STORE_FAST"))
+    if array.base is not None:  # a view may be stored back, as by `matrix[0] -= tensor`
+        shared = instructions[1].opname != "SWAP" and (shared or sys.getrefcount(array.base) > 2)
     if shared:
         warn(
             f"`array {instructions[0].argrepr} tensor` gives a new tensor, and the NumPy array, "
@@ -34,13 +33,8 @@ def check_in_place(array: np.ndarray, references: int, frame: FrameType) -> None
         )
 
 
-def _is_lone(view: np.ndarray, references: int) -> bool:
-    """Whether nothing else reaches its memory, as with `np.arange(4.0).reshape(2, 2)`."""
-    return references <= _lone_references() and sys.getrefcount(view.base) <= 2
-
-
 @functools.cache
-def _lone_references() -> int:
+def _lone_references(local: bool) -> int:
     """What `__radd__` counts for an array that only the statement's target holds."""
 
     class Counter:
@@ -50,8 +44,10 @@ def _lone_references() -> int:
             return sys.getrefcount(other)
 
     target: Any = np.zeros(1)
+    holder: Any = [np.zeros(1)]
     target += Counter()
-    return int(target)
+    holder[0] += Counter()  # Python 3.14 counts one more here
+    return int(target if local else holder[0])
 
 
 def check_key(key: Any) -> None:
