@@ -5,6 +5,7 @@ imports only for a test that asks for a mode, and it uses nothing that pytest 7 
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,8 @@ def pytest_generate_tests(metafunc: "pytest.Metafunc") -> None:
         import unified_api as ua
 
         marks = metafunc.definition.iter_markers("parametrize")
-        if not any("ua_mode" in mark.args[0] for mark in marks if mark.args):
+        chosen = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in marks]
+        if not re.search(r"\bua_mode\b", str(chosen)):
             metafunc.parametrize("ua_mode", ua.modes(), indirect=True)
 
 

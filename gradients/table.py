@@ -41,7 +41,7 @@ def define(name: str, *formulas: Formula | None) -> None:
         found: list[Any] = []
         (g,), (y,) = gs, ys
         if type(g) is Masked:
-            found = pull_back([g.value], ys, xs, live, attrs)
+            found += pull_back([g.value], ys, xs, live, attrs)
             return [(x, keep_mask(g, each)) for x, each in found] if op.elementwise else found
         for index, formula in given:
             if xs[index]._key in live:

@@ -3,15 +3,34 @@
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
-from unified_api.core import Node, Program, Tensor, TensorSpec, Tree, current, shapes_agree
+from unified_api.core import (
+    Cell,
+    Node,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    Tree,
+    current,
+    shapes_agree,
+    strays,
+)
 from unified_api.core.context import contained
+from unified_api.core.source import warn
 from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    ShapeError,
+    TraceWarning,
+)
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
 from unified_api.ops.markers import reassign, stop_gradient_op
@@ -246,6 +265,24 @@ class TracingContext(Builder):
         return super().__enter__()
 
 
+@final
+class _OtherThreads:
+    """Notes what they make of variables while a trace is open, which it would take for constant."""
+
+    def __init__(self) -> None:
+        self.stale: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        self.stale[id(value)] = value
+
+    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        if any(id(x) in self.stale for x in inputs):
+            self.stale.update({id(y): y for y in outputs})
+
+    def _would_miss(self, x: Tensor) -> bool:
+        return False
+
+
 def trace(
     function: Callable[..., Any],
     specs: Sequence[TensorSpec] = (),
@@ -258,9 +295,18 @@ def trace(
     context._nested = True
 
     def record() -> Graph:
+        strays.join(threads := _OtherThreads())
         with context:
             parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
-            return context._finalize(function(*parameters), arguments)
+            graph = context._finalize(function(*parameters), arguments)
+        strays.leave(threads)
+        if any(id(x) in threads.stale for x in graph._captures):
+            warn(
+                f"the trace of {name!r} uses what another thread computed from a variable, so it "
+                "will keep the value that the variable has now. Read it in the traced thread.",
+                TraceWarning,
+            )
+        return graph
 
     try:
         graph = contained(record)

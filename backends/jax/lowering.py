@@ -32,7 +32,6 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
 
 def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) -> list[Array]:
     """The outputs, under a JAX trace. Some of the constants may be `given` as arrays."""
-    program = merge_scatters(program)
     values = {v: given[v] if v in given else jnp.asarray(x) for v, x in program.constants.items()}
     values.update(zip(program.inputs, inputs))
     for node in program.nodes:
@@ -62,6 +61,8 @@ def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> 
 
 @kernel
 def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | None) -> Any:
+    body = merge_scatters(body)
+
     def going(state: Any) -> Array:
         return state[0][0] if max_steps is None else state[0][0] & (state[1] < max_steps)
 
@@ -75,6 +76,8 @@ def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | Non
 def scan(
     *inputs: Array, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> list[Array]:
+    body = merge_scatters(body)
+
     def step(carry: list[Array], x: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         outputs = evaluate(body, *carry, *x, *inputs[carries + scanned :])
         return outputs[:carries], outputs[carries:]

@@ -36,7 +36,7 @@ def compile_program(program: Program) -> Kernel:
 
 def compile_step(program: Program, carries: int) -> tuple[Kernel, list[int]]:
     """The same for a loop's body, and which of its carries it overwrites with their next values."""
-    program = merge_scatters(delay_broadcasts(program))
+    program = delay_broadcasts(merge_scatters(program) if carries else program)
     step = _step_maker(program.specs)
     parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
     steps = [step(x) if isinstance(x, Node) else blocks.blocked(x, _compile_block) for x in parts]

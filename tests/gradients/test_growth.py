@@ -138,3 +138,13 @@ def test_a_loop_of_no_steps_adds_no_nan(ua_mode):
         return ua.while_loop(lambda s: s > 1, lambda s: s * root, x, 5)
 
     assert ua_mode.run(ua.grad(model), np.float64(0)) == 1
+
+
+def test_small_updates_of_one_place_are_not_swallowed(ua_mode):
+    def model(total, rows, columns):
+        step = lambda c, _: (c + ua.zeros_like(c).at[rows, columns].add(1.0), None)
+        return ua.scan(step, total, length=2)[0]
+
+    total, rows = np.full((200, 100), 2.0**24, np.float32), np.array([[0], [-200], [5]])
+    gained = np.asarray(ua_mode.run(model, total, rows, np.array([1, -99] * 10))) - total
+    assert (gained[0, 1], gained[5, 1], gained.sum()) == (80, 40, 120)

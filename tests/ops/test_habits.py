@@ -56,6 +56,7 @@ def by_a_name(x, y):
         lambda x, y: y[x.shape[0]],
         lambda x, y: y.at[: x.shape[0]].set(0),
         lambda x, y: ua.cond(y[0] > 0, lambda: y[: x.shape[0]], lambda: y),
+        lambda x, y: y[slice(x.shape[0])],
         by_a_name,
     ],
 )
@@ -68,6 +69,19 @@ def test_an_unknown_size_that_a_helper_may_have_been_given():
     first = lambda y, count: y[:count]
     with pytest.warns(TraceWarning, match=r"ua\.shape"):
         ua.function(lambda x, y: first(y, x.shape[0])).trace(ROWS, np.ones(5))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (lambda x, limit=None: x[:limit, : x.shape[1]], (3, 2)),
+        (lambda x: x[(...,) + (None,) * (4 - len(x.shape))], (3, 2, 1, 1)),
+        (lambda x: x[(slice(None),) * (x.ndim - 1) + (0,)], (3,)),
+    ],
+)
+def test_a_none_that_is_meant(model, shape):
+    graph = ua.function(model).trace(ua.TensorSpec((None, 2), ua.float64))
+    assert graph(np.ones((3, 2))).shape == shape
 
 
 def test_open_ends_that_are_written_out():

@@ -113,6 +113,7 @@ def test_a_package_can_add_a_backend(tmp_path):
 
 MARKED_TESTS = """
 import unittest
+from unittest import mock
 import pytest
 import unified_api as ua
 
@@ -133,6 +134,12 @@ class Marks(unittest.TestCase):
         assert False
 
 class Methods(unittest.IsolatedAsyncioTestCase):
+    @unittest.expectedFailure
+    @mock.patch("os.getpid")
+    @ua.testing.all_modes
+    async def test_patched(self, _, mode):
+        assert False
+
     @ua.testing.all_modes
     async def test_runs(self, mode):
         assert ua.run(lambda: ua.asarray(0)) == mode.traced
@@ -150,7 +157,7 @@ def test_marks_and_async_tests(tmp_path):
     (tmp_path / "test_user.py").write_text(MARKED_TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "--ua-modes=numpy"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "2 failed, 2 passed, 3 skipped, 2 xfailed" in output
+    assert "2 failed, 2 passed, 3 skipped, 3 xfailed" in output
     assert output.count("::test_runs_numpy_traced") == 2
 
 

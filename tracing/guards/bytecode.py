@@ -9,18 +9,20 @@ import collections
 import dis
 import functools
 import inspect
+import itertools
 import re
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
-Step: TypeAlias = tuple[Literal[".", "[]"], Any]
+Step: TypeAlias = tuple[Literal[".", "[]", "in"], Any]  # the key may be a chain
 ANY_ATTRIBUTE: Step = (".", "*")
 
-_IDLE = re.compile("NOP|RESUME|PRECALL|PUSH_NULL|EXTENDED_ARG|COPY_FREE_VARS|MAKE_CELL|NOT_TAKEN")
-_GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|CONTAINS|BUILD|FORMAT)_.*")
-_ONLY_LOOKS = re.compile("POP_TOP|POP_JUMP.*_NONE")
+_IDLE = re.compile(
+    "NOP|RESUME|PRECALL|PUSH_NULL|EXTENDED_ARG|COPY_FREE_VARS|MAKE_CELL|NOT_TAKEN|JUMP_FORWARD"
+)
+_GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
 
 
 class Chain(NamedTuple):
@@ -48,10 +50,12 @@ class Uses:
 
     escaped: list[Chain] = field(default_factory=list)
     looked_at: list[Chain] = field(default_factory=list)  # as by `is`, which reads nothing inside
+    shared: list[Chain] = field(default_factory=list)  # with other methods, through `super`
     assigned: list[Chain] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     imports: list[tuple[str, int]] = field(default_factory=list)  # each name, and its level
     strings: set[str] = field(default_factory=set)
+    compares_identity: bool = False  # of two values, neither of which is a constant
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,13 +77,30 @@ class _Reader:
         self._keywords: tuple[str, ...] = ()
         self._stores = collections.Counter(_stored_names(code))
         self._stores.update(scope.keys())  # being passed in is a first binding
-        for instruction in _instructions(code):
-            if instruction.is_jump_target:
-                self._forget()
-            self._read(instruction)
+        self._read_all(_instructions(code))
         for inner in _inner_code(code):
             free = {name: self._variable(name) for name in inner.co_freevars}
             _Reader(inner, uses, free | dict.fromkeys(_parameters(inner), Chain()))
+
+    def _read_all(self, instructions: list[dis.Instruction]) -> None:
+        """Where ways join, as after `a if c else b`, the stack keeps what they agree on."""
+        jumps = [x for x in instructions if x.opcode in dis.hasjrel]
+        loops = {x.argval for x in jumps if x.argval <= x.offset}
+        arriving: dict[int, list[list[Chain]]] = collections.defaultdict(list)
+        for before, instruction in zip([instructions[0], *instructions], instructions):
+            if instruction.is_jump_target:
+                ways = arriving[instruction.offset] + [[]] * (instruction.offset in loops)
+                self._join(
+                    ways if before.opname == "JUMP_FORWARD" and ways else [self._stack, *ways]
+                )
+            self._read(instruction)
+            if instruction.opcode in dis.hasjrel:
+                arriving[instruction.argval].append(list(self._stack))
+
+    def _join(self, stacks: list[list[Chain]]) -> None:
+        columns = list(itertools.zip_longest(*map(reversed, stacks), fillvalue=Chain()))[::-1]
+        self._uses.escaped += [x for column in columns if len(set(column)) > 1 for x in column]
+        self._stack = [column[0] if len(set(column)) == 1 else Chain() for column in columns]
 
     def _read(self, instruction: dis.Instruction) -> None:
         kind, value, count = instruction.opname, instruction.argval, instruction.arg or 0
@@ -98,7 +119,8 @@ class _Reader:
         elif kind == "BINARY_SUBSCR" or (kind, instruction.argrepr) == ("BINARY_OP", "[]"):
             stack.append(self._item(*pop(2)))
         elif kind == "CONTAINS_OP":
-            uses.looked_at.append(self._item(*pop(2)[::-1]))
+            key, container = pop(2)
+            uses.looked_at.append(container.then(("in", key)))
             stack.append(Chain())
         elif kind in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL"):
             if kind == "STORE_GLOBAL":
@@ -116,18 +138,19 @@ class _Reader:
             top = pop(count)
             stack += [*top, top[0]] if kind == "COPY" else [top[-1], *top[1:-1], top[0]]
         elif kind == "IS_OP":
-            uses.looked_at += pop(2)
+            uses.looked_at += (pair := pop(2))
+            uses.compares_identity |= all(x.root != "constant" for x in pair)
             stack.append(Chain())
         elif _GIVES_ONE.fullmatch(kind):
             uses.escaped += pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))
             stack.append(Chain())
+        elif kind == "POP_TOP" or kind.startswith("POP_JUMP"):
+            (uses.escaped if kind.endswith(("TRUE", "FALSE")) else uses.looked_at).extend(pop(1))
         elif not _IDLE.fullmatch(kind):
             self._read_other(kind, value)
 
     def _read_other(self, kind: str, value: Any) -> None:
-        if _ONLY_LOOKS.fullmatch(kind):
-            self._uses.looked_at += self._pop(1)
-        elif kind == "IMPORT_NAME":
+        if kind == "IMPORT_NAME":
             self._uses.imports.append((value, self._pop(2)[0].name or 0))
         elif kind in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
             self._uses.escaped.append(Chain(steps=((".", value),)))
@@ -157,10 +180,7 @@ class _Reader:
         return Chain()
 
     def _item(self, container: Chain, key: Chain) -> Chain:
-        if key.root == "constant":
-            return container.then(("[]", key.name))
-        self._uses.escaped += [container, key]
-        return Chain()
+        return container.then(("[]", key.name if key.root == "constant" else key))
 
     def _call(self, count: int, keywords: tuple[str, ...]) -> None:
         callee, *given = self._pop(count + 1)
@@ -171,7 +191,7 @@ class _Reader:
         self._uses.strings.update(keywords)
         self._stack.append(Chain())
         if callee == Chain("global", "super") and self._code.co_argcount:
-            self._uses.escaped.append(self._variable(self._code.co_varnames[0]))
+            self._uses.shared.append(self._variable(self._code.co_varnames[0]))
 
     def _pop(self, count: int) -> list[Chain]:
         """The top of the stack, in order. What has been forgotten is unknown."""

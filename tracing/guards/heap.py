@@ -7,8 +7,17 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 from unified_api.ops.conversion import is_array
-from unified_api.tracing.guards.libraries import is_library
-from unified_api.tracing.guards.slots import ATOMS, MISSING, PLAIN, Place, Slot, look
+from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
+from unified_api.tracing.guards.slots import (
+    ATOMS,
+    CONTAINERS,
+    MISSING,
+    PLAIN,
+    Place,
+    Slot,
+    look,
+    same,
+)
 
 MOST_SLOTS = 20_000
 _FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own
@@ -41,8 +50,9 @@ class Heap:
         slot = self.slots.get(identity := (holder, read, type(key), key))
         if slot is None:
             value = look(read, holder, key)
-            is_leaf = id(value) in self._static_leaves or isinstance(value, type)
+            is_leaf = id(value) in self._static_leaves or is_a(value, type)
             place = self._place(value, label, holder.in_key and not is_leaf, role != "equal")
+            place.is_constant = holder.in_key and type(value) is str
             role = "given" if holder.in_key else role
             slot = self.slots[identity] = Slot(holder, read, key, place, label, role)
             self.spend(not holder.in_key)
@@ -54,10 +64,29 @@ class Heap:
         """An attribute of a built-in object, such as a method's function."""
         return self.read(holder, "getattr({h}, {k}, missing)", name, holder.label)
 
+    def cell(self, f: Place, index: int, name: str, role: str = "read") -> Place:
+        return self.read(f, "cell_contents({h}.__closure__[{k}], missing)", index, name, role)
+
+    def length(self, holder: Place) -> None:
+        self.read(holder, "len({h})", None, f"len({holder.label})", "equal")
+
+    def computed(self, holder: Place, read: str, key: Any, label: str) -> Place | None:
+        """What a library's code gives, if that is the same each time."""
+        first, second = look(read, holder, key), look(read, holder, key)
+        is_steady = first is not MISSING and same(first, second)
+        return self.read(holder, read, key, label) if is_steady else None
+
+    def identify_containers(self) -> None:
+        """Otherwise one container may stand for another that holds the same."""
+        for slot in list(self.slots.values()):
+            if slot.role == "read" and is_a(slot.place.value, CONTAINERS):
+                self.read(slot.place, "id({h})", None, slot.label, "equal")
+
     def given(self, value: Any, label: str, read: str = "{k}") -> Place:
         """A root: a constant, or with another `read`, the arguments of the call."""
         if (identity := (read, id(value))) not in self.slots:
             place = self._place(value, label, in_key=read != "{k}")
+            place.is_constant = type(value) in (str, int)
             key = value if read == "{k}" else None
             self.slots[identity] = Slot(None, read, key, place, label, "given")
         return self.slots[identity].place
@@ -70,20 +99,20 @@ class Heap:
     def _place(self, value: Any, label: str, in_key: bool, shared: bool = True) -> Place:
         if in_key and is_array(value):  # the function gets a traced tensor
             return Place(None, label)
-        if not shared or isinstance(value, ATOMS):
+        if not shared or is_a(value, ATOMS):
             return Place(value, label)
         return self._places.setdefault((id(value), in_key), Place(value, label, in_key))
 
     def item(self, holder: Place, key: Any, label: str | None = None, role: str = "read") -> Place:
         """Of a built-in container. A key that it lacks gives `MISSING`."""
         value, read = holder.value, "{h}[{k}]"
-        if isinstance(value, dict):
+        if is_a(value, dict):
             if type(value) is not dict or key not in value:
                 read = "dict.get({h}, {k}, missing)"
-        elif isinstance(value, MAPPINGS):
+        elif is_a(value, MAPPINGS):
             read = "{h}.get({k}, missing)"
         elif not -len(value) <= key < len(value):
-            self.read(holder, "len({h})", None, f"len({holder.label})", "equal")
+            self.length(holder)
             return self.given(MISSING, "")
         shown = repr(key)[:40] if isinstance(key, PLAIN) else "..."
         label = f"{holder.label}[{shown}]" if label is None else label
@@ -93,7 +122,7 @@ class Heap:
         """All that a built-in container holds, a mapping's keys included."""
         value, label = holder.value, holder.label
         self.spend(len(value) // 2 * (not holder.in_key))
-        if isinstance(value, MAPPINGS):
+        if is_a(value, MAPPINGS):
             keys = self.read(holder, "tuple({h})", None, f"the keys of {label}", "equal")
             yield from (self.given(key, label) for key in keys.value if not isinstance(key, PLAIN))
             if not self._at_once(holder, "{h}.values()", value):
@@ -101,7 +130,7 @@ class Heap:
         elif not self._at_once(holder, "{h}", value):
             if not is_indexed(value):
                 holder = self.read(holder, "tuple({h})", None, label, "given")
-            self.read(holder, "len({h})", None, f"len({label})", "equal")
+            self.length(holder)
             yield from (self.item(holder, i) for i in range(len(value)))
 
     def _at_once(self, holder: Place, read: str, value: Any) -> bool:
@@ -122,7 +151,7 @@ class Heap:
     def own(self, holder: Place, name: str, role: str = "read") -> Place:
         """An attribute that the object itself holds, or `MISSING`."""
         label, namespace = f"{holder.label}.{name}", self.namespace(holder)
-        if isinstance(holder.value, type):
+        if is_a(holder.value, type):
             return self.read(holder, "{h}.__dict__.get({k}, missing)", name, label, role)
         if is_stored(holder.value, name):
             return self.read(holder, "getattr({h}, {k}, missing)", name, label, role)
@@ -150,7 +179,7 @@ class Heap:
 
     def classes(self, holder: Place) -> tuple[type, ...]:
         value = holder.value
-        return (value if isinstance(value, type) else value.__class__).__mro__
+        return (value if is_a(value, type) else type(value)).__mro__
 
     def defaults(self, f: Place, positional: Sequence[str]) -> Iterator[tuple[str, Place]]:
         """The default of each of a function's parameters that has one."""
@@ -160,15 +189,22 @@ class Heap:
             yield name, self.item(self.part(f, "__kwdefaults__"), name, name)
 
     def class_of(self, holder: Place) -> Place:
-        if isinstance(holder.value, type):
+        if is_a(holder.value, type):
             return holder
-        return self.read(holder, "{h}.__class__", None, holder.value.__class__.__name__)
+        return self.read(holder, "type({h})", None, type(holder.value).__name__)
 
 
 def is_stored(instance: Any, name: str) -> bool:
     """Whether it keeps that attribute outside its dict, as slots and named tuples do."""
-    found = next((vars(c)[name] for c in instance.__class__.__mro__ if name in vars(c)), None)
+    found = next((vars(c)[name] for c in type(instance).__mro__ if name in vars(c)), None)
     return isinstance(found, _STORED) or name in ("__dict__", "__self__")
+
+
+def has_item(container: Any, key: Any) -> bool:
+    """Whether the key is known, and looking it up runs no code."""
+    if is_a(container, MAPPINGS):
+        return key is not MISSING and not user_defines(container, "__getitem__")
+    return is_indexed(container) and type(key) is int
 
 
 def is_indexed(value: Any) -> bool:

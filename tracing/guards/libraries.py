@@ -1,29 +1,27 @@
 """Where a walk stops, and what it must know of the state that libraries' objects have."""
 
 import array
+import dataclasses
 import functools
 import io
 import operator
 import os
 import random
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from unified_api.core.backend import owner
-from unified_api.tracing.guards.slots import as_array
+from unified_api.core.static import cell_contents
+from unified_api.tracing.guards.slots import PLAIN, as_array
 
 COMPARED_BYTES = 1 << 20  # comparing so much takes about as long as a small model's step
 
-# Their code is not read, and their own state is taken to have no bearing on a model.
-_LIBRARIES = frozenset(
-    """unified_api numpy scipy ml_dtypes jax jaxlib torch numba pandas einops matplotlib tqdm
-    pytest _pytest hypothesis absl IPython""".split()  # noqa: SIM905
-)
-# Where their wrappers, descriptors and collections keep what they were given.
+# Where wrappers, descriptors and collections keep what they were given.
 INSIDES = frozenset(
     """__wrapped__ __func__ __self__ func args keywords fget registry dispatcher default_factory
     data maps""".split()  # noqa: SIM905
@@ -32,35 +30,115 @@ _GENERATORS = ("Random", "RandomState", "Generator", "default_rng")
 _IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
 
 
+def is_a(x: Any, kinds: Any) -> bool:
+    """`isinstance`, which a mock or a proxy cannot talk round."""
+    return issubclass(type(x), kinds)
+
+
 def is_library(x: Any) -> bool:
-    """Whether a module, a class or a function is Python's, an array library's or ours."""
-    if isinstance(x, types.ModuleType | types.FunctionType):
-        names = x.__globals__ if isinstance(x, types.FunctionType) else vars(x)
-        return is_library_name(names.get("__name__"))
+    """Whether a module, a class or a function is none of the user's, so its code is not read."""
+    if is_a(x, types.ModuleType | types.FunctionType):
+        names = x.__globals__ if is_a(x, types.FunctionType) else vars(x)
+        return _is_library(str(names.get("__name__")).partition(".")[0])
     if x.__flags__ & _IMMUTABLE_TYPE or not isinstance(x.__module__, str):  # it is written in C
         return True
     if x.__module__ in ("builtins", "types", "abc"):
         return x.__name__ in vars(sys.modules[x.__module__])  # they also make classes for users
-    return is_library_name(x.__module__)
+    return _is_library(x.__module__.partition(".")[0])
 
 
 @functools.cache
-def is_library_name(module: str | None) -> bool:
-    package = str(module).partition(".")[0]
+def _is_library(package: str) -> bool:
+    """Python's own, ours, or any installed package that is not itself built on ours."""
+    module = sys.modules.get(package)
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
-        file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or file.startswith(os.path.dirname(os.__file__))
-    return package in _LIBRARIES
+    if package in ("unified_api", "numpy") or not re.search("(site|dist)-packages", file or ""):
+        return package in ("unified_api", "numpy")
+    modules = [x for name, x in list(sys.modules.items()) if name.partition(".")[0] == package]
+    return not any(
+        map(_is_ours, [x for each in modules for x in getattr(each, "__dict__", {}).values()])
+    )
+
+
+def _is_ours(x: Any) -> bool:
+    name = (
+        x.__name__
+        if type(x) is types.ModuleType
+        else x.__module__
+        if type(x) in (type, types.FunctionType)
+        else ""
+    )
+    return str(name).startswith("unified_api")
+
+
+def user_defines(instance: Any, name: str) -> bool:
+    return any(name in vars(cls) and not is_library(cls) for cls in type(instance).__mro__)
+
+
+def is_record(x: Any) -> bool:
+    """Whether it is a dataclass of the user's, and so a tree."""
+    return dataclasses.is_dataclass(type(x)) and not is_library(type(x))
+
+
+def is_mapping(x: Any) -> bool:
+    return is_a(x, Mapping) and not user_defines(x, "__getitem__")
+
+
+def has_hook(x: Any) -> bool:
+    """Whether a library computes attributes for it, as for flags, or a module's parameters."""
+    computes = hasattr(type(x), "__getattr__") and not is_a(x, type)
+    return computes and not (user_defines(x, "__getattr__") or makes_attributes(x))
+
+
+def makes_attributes(x: Any) -> bool:
+    """Whether it is a mock, which looking at would change."""
+    return type(x).__module__ == "unittest.mock"
+
+
+def wraps(f: Any) -> bool:
+    """Whether it is a library's wrapper around one function of the user's."""
+    own = getattr(f, "__dict__", ()) if is_library(type(f)) else ()
+    return "__wrapped__" in own and "registry" not in own and not is_plain_function(f)
+
+
+def insides(x: Any) -> list[str]:
+    """The attributes of a library's object that its methods are taken to read.
+
+    Its other containers and objects are left out, since caches and loggers are among them.
+    """
+    own = getattr(x, "__dict__", {})
+    named = INSIDES & {*own, *dir(type(x))}
+    if (
+        makes_attributes(x)
+        or str(type(x).__module__).startswith("unified_api")
+        or not is_library(type(x))
+    ):
+        return sorted(named)
+    plain = [name for name, y in own.items() if is_a(y, (*PLAIN, np.ndarray)) or _is_users(y)]
+    return sorted(named.union(name for name in plain if name[:2] != "__"))
+
+
+def cells_of_users(f: types.FunctionType) -> list[int]:
+    """Which of the cells of a library's closure hold the user's functions."""
+    cells = () if "__wrapped__" in vars(f) else f.__closure__ or ()
+    return [i for i, cell in enumerate(cells) if _is_users(cell_contents(cell))]
+
+
+def _is_users(x: Any) -> bool:
+    x = x.__func__ if type(x) is types.MethodType else x
+    return callable(x) and not is_library(x if is_a(x, types.FunctionType | type) else type(x))
 
 
 def is_plain_function(x: Any) -> bool:
     """Whether it is a library's function or class that holds nothing of the user's."""
-    if isinstance(x, types.FunctionType):
+    if is_a(x, types.FunctionType):
         wrapped = vars(x).get("__wrapped__")
         return is_library(x) and (wrapped is None or is_plain_function(wrapped))
-    if isinstance(x, types.BuiltinFunctionType):
-        return isinstance(x.__self__, types.ModuleType | None)
-    return is_library(x) if isinstance(x, type) else isinstance(x, _BUILT_IN)
+    if is_a(x, types.BuiltinFunctionType):
+        return is_a(x.__self__, types.ModuleType | None)
+    return is_library(x) if is_a(x, type) else is_a(x, _BUILT_IN)
 
 
 _BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -69,7 +147,7 @@ _BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
 def is_any_array(x: Any) -> bool:
     mro = type(x).__mro__
     of_a_library = any("__array__" in vars(cls) and is_library(cls) for cls in mro)
-    return of_a_library or isinstance(x, bytearray | memoryview | array.array)
+    return of_a_library or is_a(x, bytearray | memoryview | array.array)
 
 
 def is_compared(x: Any) -> bool | None:
@@ -82,13 +160,16 @@ def is_compared(x: Any) -> bool | None:
         return None
     if values.nbytes <= COMPARED_BYTES:
         return True
-    return False if isinstance(x, np.ndarray) and not x.flags.writeable else None
+    while is_a(x, np.ndarray) and not x.flags.writeable:
+        if not is_a(x := x.base, np.ndarray):
+            return False
+    return None
 
 
 def is_generator(x: Any) -> bool:
     """Whether it holds the state of Python's or NumPy's random numbers."""
-    if isinstance(x, random.Random):
-        return not isinstance(x, random.SystemRandom)
+    if is_a(x, random.Random):
+        return not is_a(x, random.SystemRandom)
     return type(x).__name__ in _GENERATORS and type(x).__module__.startswith("numpy.random")
 
 
@@ -105,9 +186,9 @@ def global_generators() -> Iterator[tuple[str, Any]]:
 
 def is_inscrutable(x: Any) -> bool:
     """Whether using it may give something new each time, with no state to show that."""
-    if isinstance(x, Iterator):
-        return is_library(type(x)) and not isinstance(x, io.IOBase)
-    return isinstance(x, random.SystemRandom) or any(x is f for f in (eval, exec, globals, locals))
+    if is_a(x, Iterator):
+        return is_library(type(x)) and not is_a(x, io.IOBase)
+    return is_a(x, random.SystemRandom) or any(x is f for f in (eval, exec, globals, locals))
 
 
 def finds_attributes(x: Any) -> bool:
@@ -118,5 +199,5 @@ def finds_attributes(x: Any) -> bool:
 
 def differentiates(x: Any) -> bool:
     """Whether it is `ua.grad` or one of its kin, or what they return."""
-    maker = x if isinstance(x, types.FunctionType) else type(x)
+    maker = x if is_a(x, types.FunctionType) else type(x)
     return maker.__module__ == "unified_api.gradients.transforms"

@@ -39,6 +39,7 @@ class Place:
     value: Any
     label: str
     in_key: bool = False
+    is_constant: bool = False  # a string or an integer that the code or the key fixes
 
 
 @dataclass(eq=False, slots=True)
@@ -63,13 +64,13 @@ class Slot:
 
     def holds(self, value: Any) -> bool:
         then = self.place.value
-        return bool(value == then) if self.role in ("equal", "random") else _same(value, then)
+        return bool(value == then) if self.role in ("equal", "random") else same(value, then)
 
 
 def look(read: str, holder: Place | None, key: Any) -> Any:
     try:
         return _reader(read)(holder and holder.value, key)
-    except (LookupError, AttributeError):
+    except Exception:  # as the generated check does
         return MISSING
 
 
@@ -131,7 +132,7 @@ def _comparison(slot: Slot, then: Any, is_holder: bool) -> tuple[str, Any]:
         return "{now} != {then}", then
     if isinstance(then, PLAIN):
         return "{now} is not {then} and not same({now}, {then})", then
-    if isinstance(then, CONTAINERS):  # what is read of it has slots of its own
+    if issubclass(type(then), CONTAINERS):  # what is read of it has slots of its own
         return "type({now}) is not {then}", type(then)
     if is_traced(then):  # left there by a trace, and of no use to any other
         return "not is_traced({now})", None
@@ -153,7 +154,7 @@ def _needed(slots: Sequence[Slot]) -> list[Slot]:
         wanted = holders
 
 
-def _same(a: Any, b: Any) -> bool:
+def same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, PLAIN) and static_key(a) == static_key(b))
 
 
@@ -184,12 +185,12 @@ class Items:
 
     def __eq__(self, other: Any) -> bool:
         a, b = self._items, other._items
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_same, a, b)))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
 
 
 _HELPERS = {
     "missing": MISSING,
-    "same": _same,
+    "same": same,
     "is_traced": is_traced,
     "contents": _contents,
     "cell_contents": cell_contents,

@@ -35,7 +35,7 @@ class Watch:
         self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Sequence[Any]
     ) -> None:
         self._name, self._heap = repr(name_of(f)), Heap(set(map(id, static)))
-        heap, self._too_much = self._heap, False
+        heap, self._stopped = self._heap, ""
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
         self._walk = Walk(heap, {x for x in static if type(x) is str})
         try:
@@ -46,7 +46,9 @@ class Watch:
             keywords = tuple([(name, heap.item(named, name, name)) for name in kwargs])
             self._walk.run(heap.given(f, "self"), positional, keywords)
         except TooMuchState:
-            self._too_much = True
+            self._stopped = f"can reach over {MOST_SLOTS:,} pieces of Python state"
+        except Exception as error:  # an object can do anything when it is looked at
+            self._stopped = f"can reach an object that cannot be looked into ({error!r})"
 
     def guards(self) -> Guards | str:
         """After the trace: its guards, or the slot for which the next call must trace again.
@@ -56,14 +58,13 @@ class Watch:
         """
         for place in self._walk.unwatched:
             _report(id(place.value), f"{self._name} {_why_unwatched(place)}")
-        if self._too_much:
-            _report(
-                TooMuchState,
-                f"{self._name} can reach over {MOST_SLOTS:,} pieces of Python state, and a change "
-                "to the rest will not be seen. Pass it what it needs as arguments.",
-            )
+        if self._stopped:
+            fix = "so some changes will not be seen. Pass it what it needs as arguments."
+            _report(self._stopped, f"{self._name} {self._stopped}, {fix}")
         changes = dict(self._changes())
-        slots, unsettled = [], ""
+        read = [slot for slot in changes if slot.role != "assigned"]
+        filled = [x for x in read if _is_filled(x, changes[x]) or type(changes[x]) is bool]
+        slots, unsettled = [], filled[0].label if filled else ""
         for slot in self._heap.slots.values():
             now = changes.get(slot, slot.place.value)
             if slot not in changes or (is_traced(now) and is_traced(slot.place.value)):
@@ -74,16 +75,14 @@ class Watch:
             elif _holds_traced(now):  # the next trace raises if it uses that tensor
                 self._report_change(slot, now)
                 unsettled = slot.label
-            elif _is_filled(slot, now) or type(now) is bool:
-                unsettled = slot.label
-            else:
+            elif not filled:  # or else it may be part of the same first step
                 self._report_change(slot, now)
         return unsettled or Guards(slots)
 
     def report_changes(self) -> None:
         """After the trace of a branch or a loop's body, which might run any number of times."""
         for slot, now in self._changes():
-            if not _is_filled(slot, now):
+            if slot.read == "len({h})" or not _is_filled(slot, now):
                 self._report_change(slot, now)
 
     def _changes(self) -> Iterator[tuple[Slot, Any]]:
@@ -184,9 +183,14 @@ def _why_unwatched(place: Place) -> str:
 def _is_filled(slot: Slot, now: Any) -> bool:
     """Whether it was empty, or is the keys of a cache that has grown."""
     then = slot.place.value
-    if slot.role == "equal" and slot.holder and isinstance(slot.holder.value, dict | set | type):
-        return len(now) > len(then)
-    return then is None or then is MISSING
+    if (
+        slot.role == "equal"
+        and slot.read != "id({h})"
+        and slot.holder
+        and isinstance(slot.holder.value, dict | set | type)
+    ):
+        return bool(now > then if type(then) is int else len(now) > len(then))
+    return then is None or then is MISSING or (slot.read == "len({h})" and not then)
 
 
 def _holds_traced(value: Any) -> bool:

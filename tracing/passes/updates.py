@@ -1,51 +1,72 @@
 """Updating part of a loop's carry in the time that the part takes, and not the whole."""
 
-import collections
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import final
 
-from unified_api.core import Node, Program, TensorSpec, dtypes
-from unified_api.core.lowering import prune
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, dtypes
+from unified_api.core.lowering import Rewriter, prune
+from unified_api.ops.creation import zeros_like
+from unified_api.ops.indexing import gather_op, scatter_add_op
+from unified_api.ops.manipulation import broadcast_arrays, reshape
+from unified_api.ops.sorting import argsort_op, searchsorted
 from unified_api.tracing.passes.liveness import Step
 
+_SMALL_PART = 16  # sorting the indices of a larger share takes longer than adding the whole
 UPDATES = ("scatter_add", "scatter_set", "set_slice")
 
 
-def merge_scatters(program: Program) -> Program:
-    """Turn `a + scatter_add(zeros, ...)`, as a gather's gradient has, into `scatter_add(a, ...)`.
-
-    Only the rounding of repeated indices changes, since those are added in another order.
-    """
-    if not any(node.op.name == "scatter_add" for node in program.nodes):
-        return program
-    uses = collections.Counter([*program.outputs, *(x for n in program.nodes for x in n.inputs)])
-    zeros = {value for value, array in program.constants.items() if not array.any()}
-    specs, nodes = list(program.specs), []
-    scatters: dict[int, list[Node]] = {}  # those that have made a value, starting from zeros
-    for node in program.nodes:
-        name, inputs, y = node.op.name, node.inputs, node.outputs[0] if node.outputs else -1
-        sparse = [x for x in inputs if x in scatters and uses[x] == 1]
-        if name == "broadcast_to" and inputs[0] in zeros:
-            zeros.add(y)
-        elif name == "scatter_add" and (inputs[0] in zeros or inputs[0] in sparse):
-            scatters[y] = [*scatters.get(inputs[0], ()), node]
-        elif name == "add" and sparse and _is_whole(node, specs):
-            total, chain = inputs[inputs[0] == sparse[-1]], scatters[sparse[-1]]
-            if total in sparse:
-                scatters[y] = scatters.pop(total) + chain
-            for scatter in chain:
-                specs.append(specs[y])
-                made = y if scatter is chain[-1] else len(specs) - 1
-                nodes.append(scatter._replace(inputs=(total, *scatter.inputs[1:]), outputs=(made,)))
-                total = made
-            continue
-        nodes.append(node)
-    return prune(replace(program, specs=tuple(specs), nodes=tuple(nodes)))
+def merge_scatters(body: Program) -> Program:
+    """Turn `a + scatter_add(zeros, ...)`, as a gather's gradient has, into an update of `a`."""
+    if not any(
+        node.op is scatter_add_op and body.specs[node.inputs[0]].large for node in body.nodes
+    ):
+        return body
+    return prune(_Merger().rewrite(body))
 
 
-def _is_whole(add: Node, specs: Sequence[TensorSpec]) -> bool:
-    a, b = add.inputs
-    return specs[a] is specs[b] and specs[a].dtype not in dtypes.HALF
+@final
+class _Merger(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._zeros: set[Tensor] = set()
+        self._sparse: dict[Tensor, list[Tensors]] = {}  # the updates and indices that it sums
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op.name == "add" and inputs[0].spec is inputs[1].spec:
+            total, other = inputs if inputs[1] in self._sparse else inputs[::-1]
+            if other in self._sparse:
+                earlier = self._sparse.get(total)
+                for updates, *indices in self._sparse[other]:
+                    total = self._added(total, updates, indices)
+                if earlier:
+                    self._sparse[total] = earlier + self._sparse[other]
+                return (total,)
+        outputs = super().execute(op, inputs, attrs)
+        if op.name == "broadcast_to" and self._is_zero(inputs[0]):
+            self._zeros.add(outputs[0])
+        elif op is scatter_add_op and self._is_zero(x := inputs[0]):
+            is_small = x.spec.large and 0 < inputs[1].size * _SMALL_PART <= x.size
+            if is_small and x.dtype not in dtypes.HALF:
+                self._sparse[outputs[0]] = [inputs[1:]]
+        return outputs
+
+    def _is_zero(self, x: Tensor) -> bool:
+        return x in self._zeros or (x._data.known is not None and not x._data.known.any())
+
+    def _added(self, x: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        """Updates of one place are summed first, or a large total would swallow each small one."""
+        rest = x.shape[len(indices) :]
+        if updates.shape != rest:
+            indices = [reshape(index, -1) for index in broadcast_arrays(*indices)]
+            places = indices[0] % x.shape[0]
+            for index, size in zip(indices[1:], x.shape[1:]):
+                places = places * size + index % size
+            order = argsort_op(places, axis=0)
+            first = searchsorted(gather_op(places, order), places)
+            updates = reshape(updates, (-1, *rest))
+            updates = scatter_add_op(zeros_like(updates), updates, first)
+            indices = [gather_op(index, order) for index in indices]
+        return super().execute(scatter_add_op, (x, updates, *indices), {})[0]
 
 
 def in_place(steps: Sequence[Step], first: int, last: int, outputs: Sequence[int]) -> list[int]:

@@ -117,11 +117,10 @@ class Tensor(Operand):
     def _tensor(self) -> "Tensor":
         return self
 
-    def __copy__(self) -> "Tensor":
-        return self
-
-    def __deepcopy__(self, memo: object) -> "Tensor":
+    def __deepcopy__(self, memo: object = None) -> "Tensor":
         return Tensor(np.array(self._data), self.spec) if self._borrowed else self
+
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (np.array(self._data), self.spec)

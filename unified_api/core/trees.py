@@ -112,10 +112,10 @@ class Matcher:
         except ValueError:
             return None
         for path, kind, keys in self._dicts:  # optree overlooks a dict's class and order
-            node = tree
+            node: Any = tree
             for is_attribute, step in path:
                 node = getattr(node, step) if is_attribute else node[step]
-            if type(node) is not kind or list(node) != keys:
+            if (type(node), list(node)) != (kind, keys):
                 return None
         return found if self._is_exact and _leaf_types.issuperset(map(type, found)) else None
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -63,25 +64,52 @@ def check_key(key: Any) -> None:
         return
     frame = user_frame()
     written = _expression(frame.f_code, frame.f_lasti)
-    names = {x.argval for x in written if x.opname.startswith("LOAD") and type(x.argval) is str}
-    if not (names & _SIZES or any(x.opname.endswith("_SLICE") for x in written)):
-        return
-    if sum(map(_nones, written)) >= count:
+    count -= sum(map(_nones, written))
+    if count <= 0 or (any(map(_nones, written)) and any(x.argrepr == "*" for x in written)):
         return
     message = (
-        "index: the key has a None that was computed, and this trace has sizes that are None "
-        "because they are unknown. For such a size write ua.shape(x)[i], not x.shape[i]."
+        "index: the key has a None that may be a size which this trace does not know. "
+        "For such a size write ua.shape(x)[i], not x.shape[i]."
     )
-    if _SIZES.intersection(frame.f_code.co_names):
+    sized, others = _sizes_in(frame)
+    if sized and count > others:
         raise UnknownShapeError(message)
-    warn(message, TraceWarning)
+    if others and frame.f_back and _sizes_in(frame.f_back)[0]:  # it may have been passed one
+        warn(message, TraceWarning)
 
 
-_SIZES = frozenset({"shape", "size", "ndim"})
+def _sizes_in(frame: FrameType) -> tuple[bool, int]:
+    """Whether the running expression may use an unknown size, and its other variables of `None`."""
+    written, code = _expression(frame.f_code, frame.f_lasti), frame.f_code
+    loaded = [
+        name for x in written if re.match("LOAD_(FAST|DEREF)", x.opname) for name in _names(x)
+    ]
+    empty = [name for name in loaded if frame.f_locals.get(name, 0) is None]
+    sizes = [name for name in empty if name in _size_variables(code)]
+    return bool(sizes) or any(map(_takes_a_size, written)), len(empty) - len(sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _size_variables(code: CodeType) -> set[str]:
+    """Those that are bound on a line that takes a size."""
+    instructions = list(dis.get_instructions(code))
+    lines = {_span(x)[0][0] for x in instructions if _takes_a_size(x)}
+    stores = [x for x in instructions if x.opname.startswith("STORE") and _span(x)[0][0] in lines]
+    return {name for x in stores for name in _names(x)}
+
+
+def _takes_a_size(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_ATTR" and instruction.argval in ("shape", "size")
+
+
+def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+    return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
 
 
 def _nones(instruction: dis.Instruction) -> int:
     value = instruction.argval
+    if (instruction.opname, value) == ("LOAD_GLOBAL", "slice"):  # which may leave out its start
+        return 1
     if instruction.opname != "LOAD_CONST":
         return int(instruction.opname.startswith("LOAD") and value == "newaxis")
     parts = value if type(value) is tuple else (value,)
@@ -98,11 +126,8 @@ def _from_here(code: CodeType, offset: int) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def _expression(code: CodeType, offset: int) -> list[dis.Instruction]:
-    """The instructions of the subscript that is running, as their places in the source show."""
-    running = _from_here(code, offset)[0]
-    if not running.opname.startswith("BINARY"):
-        return []
-    start, end = _span(running)
+    """The instructions of the expression that is running, as their places in the source show."""
+    start, end = _span(_from_here(code, offset)[0])
     return [x for x in dis.get_instructions(code) if start <= _span(x)[0] and _span(x)[1] <= end]
 
 

@@ -54,6 +54,9 @@ class _ForMethod:
     def __init__(self, method: Callable[..., Any]) -> None:
         functools.update_wrapper(self, method)
         self._method = method
+        if inspect.iscoroutinefunction(method):  # so that `mock.patch` above it sees one too
+            for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+                setattr(self, name, getattr(method, name))
 
     def __set_name__(self, owner: type, name: str) -> None:
         delattr(owner, name)

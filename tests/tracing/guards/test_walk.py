@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import sys
 import textwrap
@@ -85,6 +86,37 @@ READS = {
     "absent, passed on": "f = lambda x: x * next(map(getattr, [a], 't', [2]))\n--- Box.t = 3",
     "absent key": "d = {}\nf = lambda x: x * d.get('s', 2)\n--- d['s'] = 3",
     "membership": "d = {1}\nf = lambda x: x * (2 + (4 in d))\n--- d.add(4)",
+    "membership of a list": "d = [1, 2]\nf = lambda x: x * (2 + (0 in d))\n--- d.append(0)",
+    "identity": "a.t, t = [], []\nf = lambda x: x * (2 + (a.t is t))\n--- a.t = t",
+    "a long table": "d = [0] * 50_000\nf = lambda x: x * (len(d) - 49_998)\n--- d.append(0)",
+    "key passed in": "d = {'s': 2}\ng = lambda k: d[k]\nf = lambda x: x * g('s')\n--- d['s'] = 3",
+    "joined": "g = lambda o, n: o.s\nf = lambda x: x * g(a or b, 1 if b else 2)\n--- a.s = 3",
+    "metaclass": """
+        class Meta(type): t = property(lambda cls: cls.s)
+        class K(metaclass=Meta): s = 2
+        f = lambda x: x * K.t
+        --- K.s = 3""",
+    "a class's dict": "Box.t = 2\nf = lambda x: x * vars(Box)['t']\n--- Box.t = 3",
+    "as text": "Box.__str__ = lambda o: str(o.s)\nf = lambda x: x * float(str(a))\n--- a.s = 3",
+    "event": "e = threading.Event()\nf = lambda x: x * (2 + e.is_set())\n--- e.set()",
+    "vectorize": "g = np.vectorize(lambda _: a.s)\nf = lambda x: x * g(0)\n--- a.s = 3",
+    "flags": """
+        from absl import flags
+        FLAGS = flags.FlagValues(); flags.DEFINE_float("s", 2, "", flag_values=FLAGS); FLAGS(["x"])
+        f = lambda x: x * FLAGS.s
+        --- FLAGS.s = 3""",
+    "beside a mock": """
+        from unittest import mock
+        m, g = mock.MagicMock(spec=dict), mock.create_autospec(Box)
+        g.return_value = 1
+        m.__getitem__.return_value = 1
+        f = lambda x: x * m["k"] * g() * a.s
+        --- a.s = 3""",
+    "beside a library": """
+        from sklearn.preprocessing import StandardScaler
+        scaler = StandardScaler().fit([[0.0], [2.0]])
+        f = lambda x: x * scaler.transform([[3.0]])[0, 0]
+        --- scaler.fit([[-1.0], [1.0]])""",
     "length": "d = [a, b]\nf = lambda x: x * len(d)\n--- d.append(a)",
     "last": "d = [2]\nf = lambda x: x * d[-1]\n--- d.append(3)",
     "long list": "d = [0] * 99 + [2]\nf = lambda x: x * sum(d)\n--- d[50] = 1",
@@ -303,6 +335,43 @@ def test_what_a_training_loop_keeps_outside_does_not_retrace():
         trainer.settings[f"loss {trainer.step}"] = 0
     assert trainer.update.trace_count == 1
     assert_close(trainer.w, 0.5**12)
+
+
+def logged(f):
+    @functools.wraps(f)
+    def wrapper(*args, **kwargs):
+        return f(*args, **kwargs)
+
+    return wrapper
+
+
+@dataclasses.dataclass
+class Run:
+    rate: float = 2.0
+    losses: list = dataclasses.field(default_factory=list)
+
+    def scaled(self, x):
+        return x * self.rate
+
+
+class LongRun(Run):
+    @logged
+    def scaled(self, x):
+        return Run.scaled(self, super().scaled(x) if self.rate else x)
+
+
+class Settings(dict):
+    def __getattr__(self, name):
+        return self[name]
+
+
+def test_nor_do_the_other_fields_of_a_dataclass_or_a_dict():
+    run, settings = LongRun(), Settings(rate=1.0, step=0)
+    function = ua.function(lambda x: run.scaled(x) * settings.rate)
+    for settings["step"] in range(3):
+        run.losses.append(function(ONE).item())
+    run.rate, settings["rate"] = 3.0, 2.0
+    assert (run.losses, function(ONE).item(), function.trace_count) == ([4] * 3, 18, 2)
 
 
 def test_a_name_does_not_collide_where_the_object_is_not_known():

@@ -209,3 +209,16 @@ def test_side_effects_of_branches_and_steps():
     for model, message in (by_branch, r"state\['count'\]"), (by_step, "`power`"):
         with one_warning(message):
             ua.function(model)(ONE)
+
+
+def test_a_layer_that_builds_itself():
+    layer = types.SimpleNamespace(built=False, width=0, weights=[])
+
+    @ua.function
+    def model(x):
+        if not layer.built:
+            layer.width, layer.built = len(x), True
+            layer.weights.append(np.full(layer.width, 2.0))
+        return x @ layer.weights[0]
+
+    assert [model(np.ones(3)).item() for _ in range(3)] == [6] * 3

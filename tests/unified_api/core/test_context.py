@@ -149,3 +149,9 @@ def test_a_users_context_variable_outlives_the_call():
     note = contextvars.ContextVar("note")
     ua.function(ua.grad(lambda x: (note.set("seen"), x)[1]))(np.float64(1))
     assert note.get() == "seen"
+
+
+def test_a_variable_that_another_thread_reads_for_a_trace():
+    v = ua.Variable(2.0)
+    with pytest.warns(ua.errors.TraceWarning, match="another thread"):
+        ua.function(lambda x: x * in_a_thread(lambda: v * v))(X)
