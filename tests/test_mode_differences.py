@@ -134,7 +134,8 @@ def test_the_order_of_keys_from_a_branch():
     def model(x):
         return list(ua.cond(x[0] > 0, lambda: {"a": x, "b": x}, lambda: {"b": x, "a": x}))
 
-    assert both(model, X) == [["b", "a"], ["a", "b"]]
+    with pytest.warns(ua.errors.TraceWarning, match="order of dict keys"):
+        assert both(model, X) == [["b", "a"], ["a", "b"]]
 
 
 def test_a_backward_pass_runs_a_step_again():
@@ -173,8 +174,21 @@ def test_a_variable_that_is_made_lazily():
     assert_close(layer(X), X)
 
 
-def test_a_dynamic_number():
-    double = ua.function(lambda n: 2 * n, dynamic="n")
+@pytest.mark.parametrize(
+    "model",
+    [lambda n: 2 * n, lambda n: n + n, lambda n: -n - n - n, lambda n: n**2, lambda n: n << 1],
+)
+def test_a_dynamic_number(model):
+    function = ua.function(model, dynamic="n")
     with ua.eager():
-        assert double(2**62) == 2**63
-    assert_close(double(2**62), np.int64(-(2**63)), check_dtype=True)
+        assert function(2**62) == model(2**62)
+    assert_close(function(2**30), np.int64(model(2**30)), check_dtype=True)
+    with pytest.raises(ua.errors.ArgumentError, match="64 bits"):
+        function(2**62)
+
+
+def test_a_dynamic_divisor():
+    function = ua.function(lambda n: (7 // n, 7 % n, n // 2, 1 << n), dynamic="n")
+    assert_close(function(2), (3, 1, 1, 4))
+    with pytest.raises(ua.errors.ArgumentError, match="divided by 0"):
+        function(0)

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.program import check_inputs
+from unified_api.core.source import warn
 from unified_api.core.spec import common_shape, shapes_agree
 from unified_api.core.static import split, static_key
 from unified_api.core.trees import flatten, leaves_like, paths
-from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
+from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError, TraceWarning
 from unified_api.ops.checks import demand
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import Graph, commit, trace
@@ -109,7 +110,13 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     first = trace(if_true, name="if_true")
     expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
     rule = "cond: both branches must give the same"
-    checked = lambda: split(check_specs(rule, "result", expected, if_false()), Tensor).taken
+
+    def checked() -> list[Tensor]:
+        found = check_specs(rule, "result", expected, result := if_false())
+        if paths(result) != paths(expected):
+            warn(f"{rule} order of dict keys, or the first one's is used for both", TraceWarning)
+        return split(found, Tensor).taken
+
     second = trace(checked, name="if_false")
     closure = _Closure(first, second)
     operands = (*closure.state, *closure.fixed)

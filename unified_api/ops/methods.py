@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from unified_api.core import Axes, DTypeLike, Operand, Tensor, WeakScalar, dtypes
-from unified_api.errors import ArgumentTypeError
+from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops import devices, dlpack, escapes, manipulation, products, reductions, updates
 from unified_api.ops import elementwise as ew
 from unified_api.ops.casting import astype
@@ -15,6 +15,7 @@ from unified_api.ops.conversion import cast, is_array, scalar_type
 from unified_api.ops.habits import check_in_place
 from unified_api.ops.indexing import getitem
 from unified_api.ops.inspection import array_namespace
+from unified_api.ops.markers import require
 
 Operator = Callable[..., Any]
 
@@ -64,9 +65,24 @@ def _as_python_would(name: str, operator: Operator) -> Operator:
             return operator(*operands)
         if arithmetic and operands[0].dtype is dtypes.bool:
             operands = (WeakScalar(cast(operands[0], dtypes.int64)), *operands[1:])
-        return WeakScalar(operator(*operands))
+        result = operator(*operands)
+        if result.dtype is dtypes.int64:
+            _check_integer(name, operator, operands, result)
+        return WeakScalar(result)
 
     return apply
+
+
+def _check_integer(name: str, operator: Operator, operands: Any, result: Tensor) -> None:
+    """Python's integers neither wrap round nor divide by 0."""
+    floats = [cast(x, dtypes.float64) for x in operands]
+    first, second = floats[::-1] if name.startswith("__r") else (floats[0], floats[-1])
+    if name.endswith(("floordiv__", "mod__")):
+        require(second != 0, ArgumentError, "a dynamic integer was divided by 0")
+    elif name.endswith(("add__", "sub__", "mul__", "pow__", "neg__", "abs__", "lshift__")):
+        rough = first * 2**second if name.endswith("lshift__") else operator(*floats)
+        wrapped = abs(rough - cast(result, dtypes.float64)) > 2.0**62
+        require(~wrapped, ArgumentError, "arithmetic on a dynamic integer has passed 64 bits")
 
 
 def _length(x: Operand) -> int:
