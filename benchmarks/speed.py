@@ -5,6 +5,7 @@ import compileall
 import statistics
 import time
 import timeit
+import types
 
 import numpy as np
 
@@ -110,10 +111,13 @@ def print_table(title, columns, rows):
 
 
 def call_overheads():
-    """Seconds to find the graph for six tensors, and for a whole call that computes nothing."""
+    """Seconds to find the graph for six tensors, and for whole calls that compute nothing."""
     function, x = ua.function(lambda params, data: ua.stop_gradient(params[0])), ua.ones(8)
     args = [x] * 4, [x] * 2
-    calls = lambda: function._graph(function._flatten(args, {}), args, {}), lambda: function(*args)
+    layers = [types.SimpleNamespace(a=1.0, b=2.0, c=3, d=x, e=True) for _ in range(100)]
+    guarded = ua.function(lambda x: [x, [(o.a, o.b, o.c, o.d, o.e) for o in layers]][0])
+    find = lambda: function._graph(function._flatten(args, {}), args, {})
+    calls = find, lambda: function(*args), lambda: guarded(x)
     return [min(timeit.repeat(call, number=500, repeat=50)) / 500 for call in calls]
 
 
@@ -160,11 +164,12 @@ def main():
 
     imports = [fresh.import_time("unified_api") - fresh.import_time("numpy") for _ in range(9)]
     growth = max(fresh.measure(mode, "mlp_small", 10_000)["growth"] for mode in MODES)
-    lookup, call = call_overheads()
+    lookup, call, guarded = call_overheads()
     others = {
         "import, beyond NumPy's own": (f"{statistics.median(imports):.3f} s", "0.15 s"),
         "flattening, key and guards, six tensors": (f"{lookup * 1e6:.1f} µs", "10 µs"),
-        "that whole call": (f"{call * 1e6:.1f} µs", ""),
+        "that whole call": (f"{call * 1e6:.1f} µs", "15 µs"),
+        "a call that guards five attributes of 100 objects": (f"{guarded * 1e6:.1f} µs", "60 µs"),
         "memory growth from step 1,000 to 10,000, worst mode": (f"{growth:.1f} MB", "flat"),
     }
     columns = ("measured", "target")

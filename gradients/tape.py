@@ -110,9 +110,8 @@ class GradientTape(Recorder):
         program = attrs["program"]
         linear = linearize(program, [x._key in self._tracked for x in inputs])
         outputs = current().call(linear.forward, inputs)
-        self._record(
-            op, tuple(map(kept, inputs)), {"program": linear.forward}, outputs, linear.depends
-        )
+        inputs = tuple(map(kept, inputs))
+        self._record(op, inputs, {"program": linear.forward}, outputs, linear.depends)
         return outputs[: len(program.outputs)]
 
     def is_recording(self, tensor: Tensor) -> bool:
@@ -160,7 +159,7 @@ class GradientTape(Recorder):
         if any(map(self.owns, inputs)):
             for y in (outputs := tuple([y for y in outputs if y.spec.inexact])):
                 Recorder._follow(self, y)
-                self._unguarded.update([] if self._variables == set() else [y._key])
+                self._unguarded.update([] if self._is_private else [y._key])
             ends = [tuple(map(without_values, each)) for each in (inputs, outputs)]
             self._entries.append((missed_op, ends[0], NO_ATTRS, ends[1], user_line()))
 
@@ -170,9 +169,13 @@ class GradientTape(Recorder):
             self._reads.setdefault(variable, []).append(without_values(value))
 
     def _would_miss(self, x: Tensor) -> bool:
-        """What it watches may be anyone's, unless it is `grad`'s own copy of an argument."""
-        shared = x._key in self._unguarded or (x._key in self._watched and self._variables != set())
+        shared = x._key in self._unguarded or (x._key in self._watched and not self._is_private)
         return self.owns(x) and not shared
+
+    @property
+    def _is_private(self) -> bool:
+        """Whether it follows only `grad`'s own copies, so another thread is working for it."""
+        return self._variables == set()
 
     def __enter__(self) -> Self:
         if self._state["active"]:

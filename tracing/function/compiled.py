@@ -28,6 +28,7 @@ from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
+from unified_api.tracing.guards.libraries import adopt
 from unified_api.tracing.guards.slots import Guards
 from unified_api.tracing.guards.watch import Watch, call_on_copies, collecting
 
@@ -141,6 +142,7 @@ class Function(Wrapper, Generic[P, R]):
         def body(*parameters: Tensor) -> Any:
             return call_on_copies(self._body, *call.rebuild(parameters))
 
+        adopt(self._body)
         watch = Watch(self._body, args, kwargs, call.static) if self._watch else None
         TracingContext._entered += 1
         labels = call.tensor_labels(call.labels(self._body))

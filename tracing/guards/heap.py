@@ -1,4 +1,4 @@
-"""Looking things up as Python would, but without running any code, and noting each slot read."""
+"""Looking things up as Python would, without running the user's code, and noting each slot."""
 
 import collections
 import os

@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import functools
+import inspect
 import io
 import operator
 import os
@@ -26,8 +27,12 @@ INSIDES = frozenset(
     """__wrapped__ __func__ __self__ func args keywords fget registry dispatcher default_factory
     data maps""".split()  # noqa: SIM905
 )
+_ARRAY_LIBRARIES = ("unified_api", "numpy", "scipy", "jax", "jaxlib", "torch", "einops")
 _GENERATORS = ("Random", "RandomState", "Generator", "default_rng")
 _IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
+_BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+_verdicts: dict[str, bool] = {}  # whether each package is a library
 
 
 def is_a(x: Any, kinds: Any) -> bool:
@@ -44,33 +49,45 @@ def is_library(x: Any) -> bool:
         return True
     if x.__module__ in ("builtins", "types", "abc"):
         return x.__name__ in vars(sys.modules[x.__module__])  # they also make classes for users
-    return _is_library(x.__module__.partition(".")[0])
+    return _is_library(_package_of(x))
 
 
-@functools.cache
+def adopt(f: Any) -> None:
+    """Take the package of a function that is being traced for the user's, wherever it lies."""
+    f = inspect.unwrap(f.func if type(f) is functools.partial else f)
+    package = _package_of(f if is_a(f, types.FunctionType | types.MethodType) else type(f))
+    if package not in _ARRAY_LIBRARIES and package not in sys.stdlib_module_names:
+        _verdicts[package] = False
+
+
+def _package_of(x: Any) -> str:
+    return str(x.__module__).partition(".")[0]
+
+
 def _is_library(package: str) -> bool:
-    """Python's own, ours, or any installed package that is not itself built on ours."""
+    if package not in _verdicts:
+        _verdicts[package] = package in _ARRAY_LIBRARIES or _is_installed_apart(package)
+    return _verdicts[package]
+
+
+def _is_installed_apart(package: str) -> bool:
+    """Whether it is Python's own, or an installed package that is not itself built on ours."""
     module = sys.modules.get(package)
     file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
         return file is None or file.startswith(os.path.dirname(os.__file__))
-    if package in ("unified_api", "numpy") or not re.search("(site|dist)-packages", file or ""):
-        return package in ("unified_api", "numpy")
+    if not re.search("(site|dist)-packages", file or ""):
+        return False
     modules = [x for name, x in list(sys.modules.items()) if name.partition(".")[0] == package]
     return not any(
-        map(_is_ours, [x for each in modules for x in getattr(each, "__dict__", {}).values()])
+        _is_ours(x) for each in modules for x in [*getattr(each, "__dict__", {}).values()]
     )
 
 
 def _is_ours(x: Any) -> bool:
-    name = (
-        x.__name__
-        if type(x) is types.ModuleType
-        else x.__module__
-        if type(x) in (type, types.FunctionType)
-        else ""
-    )
-    return str(name).startswith("unified_api")
+    if type(x) is types.ModuleType:
+        return x.__name__.partition(".")[0] == "unified_api"
+    return type(x) in (type, types.FunctionType) and _package_of(x) == "unified_api"
 
 
 def user_defines(instance: Any, name: str) -> bool:
@@ -106,18 +123,22 @@ def wraps(f: Any) -> bool:
 def insides(x: Any) -> list[str]:
     """The attributes of a library's object that its methods are taken to read.
 
-    Its other containers and objects are left out, since caches and loggers are among them.
+    Those are its numbers, arrays and sublayers. The rest may well be caches and loggers.
     """
-    own = getattr(x, "__dict__", {})
+    own, package = getattr(x, "__dict__", {}), _package_of(type(x))
     named = INSIDES & {*own, *dir(type(x))}
-    if (
-        makes_attributes(x)
-        or str(type(x).__module__).startswith("unified_api")
-        or not is_library(type(x))
-    ):
+    if makes_attributes(x) or package == "unified_api" or not is_library(type(x)):
         return sorted(named)
-    plain = [name for name, y in own.items() if is_a(y, (*PLAIN, np.ndarray)) or _is_users(y)]
-    return sorted(named.union(name for name in plain if name[:2] != "__"))
+
+    def is_part(y: Any) -> bool:
+        is_layer = callable(y) and _package_of(type(y)) == package not in sys.stdlib_module_names
+        return is_layer or is_any_array(y)
+
+    parts = []
+    for name, y in own.items():
+        items = y.values() if type(y) is dict else y if type(y) in (list, tuple) else [y]
+        parts += [name] if is_a(y, PLAIN) or _is_users(y) or any(map(is_part, items)) else []
+    return sorted(named.union(name for name in parts if name[:2] != "__"))
 
 
 def cells_of_users(f: types.FunctionType) -> list[int]:
@@ -139,9 +160,6 @@ def is_plain_function(x: Any) -> bool:
     if is_a(x, types.BuiltinFunctionType):
         return is_a(x.__self__, types.ModuleType | None)
     return is_library(x) if is_a(x, type) else is_a(x, _BUILT_IN)
-
-
-_BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def is_any_array(x: Any) -> bool:

@@ -106,12 +106,11 @@ class Guards:
 
     def _test(self, slot: Slot, n: int, is_holder: bool) -> Iterable[str]:
         place, then = slot.place, slot.place.value
-        now = slot.read.format(h=slot.holder and self._names[slot.holder], k=f"k{n}")
+        holder = slot.holder and self._names[slot.holder]
+        now = slot.read.format(h=holder, k=f"k{n}")
         self._objects |= {f"k{n}": slot.key, f"label{n}": slot.label}
-        if then is MISSING and slot.holder and slot.read.startswith("dict.get"):
-            test = f"k{n} in {self._names[slot.holder]}" * (
-                slot.role != "given"
-            )  # a third the time
+        if then is MISSING and slot.role != "given" and slot.read.startswith("dict.get"):
+            test = f"k{n} in {holder}"  # the same, in a third of the time
         elif place in self._names:
             test = f"{now} is not {self._names[place]}" if slot.role != "given" else ""
         else:
@@ -147,11 +146,10 @@ def _needed(slots: Sequence[Slot]) -> list[Slot]:
     wanted: set[Place | None] = set()
     while True:
         needed = [slot for slot in slots if slot.role != "given" or slot.place in wanted]
-        if wanted >= (
-            holders := {slot.holder for slot in needed} | {slot.place for slot in needed}
-        ):
+        reached = {place for slot in needed for place in (slot.holder, slot.place)}
+        if reached <= wanted:
             return needed
-        wanted = holders
+        wanted = reached
 
 
 def same(a: Any, b: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from contextvars import ContextVar
 from typing import Any, TypeAlias, final
 
@@ -92,9 +92,7 @@ class Watch:
 
     def _report_change(self, slot: Slot, now: Any) -> None:
         if slot.role == "random":
-            message = (
-                f"draws from `{slot.label}`, {_ONCE}, so the numbers repeat. {_USE_A_GENERATOR}"
-            )
+            message = f"draws from `{slot.label}`, {_ONCE}, so draws repeat. {_USE_A_GENERATOR}"
         else:
             action = "keeps a traced tensor in" if _holds_traced(now) else "changes"
             message = f"{action} `{slot.label}`, {_ONCE}. {_USE_A_VARIABLE}"
@@ -174,23 +172,19 @@ def _why_unwatched(place: Place) -> str:
             f"{libraries.COMPARED_BYTES >> 20} MiB), so a change in place will not be seen. Pass "
             "it as an argument, wrap it in ua.asarray outside the function, or make it read-only."
         )
-    fix = (
-        _USE_A_GENERATOR if libraries.makes_a_generator(place.value) else "Pass it as an argument."
-    )
+    unseeded = libraries.makes_a_generator(place.value)
+    fix = _USE_A_GENERATOR if unseeded else "Pass it as an argument."
     return f"uses `{place.label}`, which may give something new each time, {_ONCE}. {fix}"
 
 
 def _is_filled(slot: Slot, now: Any) -> bool:
     """Whether it was empty, or is the keys of a cache that has grown."""
-    then = slot.place.value
-    if (
-        slot.role == "equal"
-        and slot.read != "id({h})"
-        and slot.holder
-        and isinstance(slot.holder.value, dict | set | type)
-    ):
-        return bool(now > then if type(then) is int else len(now) > len(then))
-    return then is None or then is MISSING or (slot.read == "len({h})" and not then)
+    then, holder = slot.place.value, slot.holder and slot.holder.value
+    if slot.read == "len({h})":
+        return not then or (isinstance(holder, dict | set) and now > then)
+    if slot.role == "equal" and isinstance(holder, dict | set | type) and isinstance(now, Sized):
+        return len(now) > len(then)
+    return then is None or then is MISSING
 
 
 def _holds_traced(value: Any) -> bool:

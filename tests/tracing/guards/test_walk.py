@@ -437,3 +437,25 @@ def test_a_dropped_object_is_freed(call, in_a_cycle):
         assert in_a_cycle or references[0]() is None
     gc.collect(), gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_model_that_is_installed_and_never_imports_us(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "ua_plain_model.py").write_text("SCALE = 2\ndef model(x): return x * SCALE")
+    monkeypatch.syspath_prepend(folder)
+    import ua_plain_model
+
+    function = ua.function(ua.grad(ua_plain_model.model))
+    assert function(ONE).item() == 2
+    ua_plain_model.SCALE = 3
+    assert function(ONE).item() == 3
+
+
+def test_the_layers_of_another_library():
+    import torch
+
+    net = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    function = ua.function(lambda x: x * net(torch.ones(1)).item())
+    for value in (2, 3):
+        torch.nn.init.constant_(net[0].weight, value)
+        assert function(ONE).item() == value
