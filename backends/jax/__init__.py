@@ -72,7 +72,7 @@ class JaxBackend(Backend):
         if isinstance(array, jax.core.Tracer):
             return array
         with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            return array.copy()
+            return jax.device_put(array, may_alias=False)
 
     @classmethod
     def _place_like(cls, array: np.ndarray, like: Array) -> Array:
