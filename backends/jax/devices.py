@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from unified_api.backends.jax.options import exact_jit
+from unified_api.backends.jax.options import exact_jit, is_nested
 from unified_api.core import Array, Kernel
 from unified_api.errors import BackendError
 
@@ -45,7 +45,7 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
 
     traced.__name__ = name
     jitted = exact_jit(traced) if device is None else _jit_on(device, traced)
-    target, enable_x64 = jitted, jax.enable_x64
+    target, enable_x64 = getattr(jitted, "outermost", jitted), jax.enable_x64
 
     def call(*arrays: Array) -> Any:
         # Inputs are looked at only once a trace has asked for that, so other calls pay nothing.
@@ -55,6 +55,10 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
                 return target(*arrays)
             except _ExplicitAxes:
                 target = functools.partial(_with_auto_axes, jitted)
+            except ValueError as error:
+                if not is_nested(error):
+                    raise
+                return jitted(*arrays)
             return target(*arrays)
 
     return call

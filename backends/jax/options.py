@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,24 +21,34 @@ _ON_CPU: dict[str, str | bool] = {
 
 def exact_jit(function: Kernel, platform: str | None = None, **options: Any) -> Kernel:
     """`jax.jit` for a platform; by default, JAX's own. No global setting changes."""
-    function = with_defaults(function)
-    inner = outermost = jax.jit(function, **options)
+    plain, config = with_defaults(function), cast(Any, jax.config)
+
+    @functools.wraps(function)
+    def body(*arrays: Array) -> Any:
+        if not config.jax_disable_jit:
+            return plain(*arrays)
+        with jax.disable_jit(False):  # or JAX would run its own ops, without our options
+            return call(*arrays)
+
+    inner = outermost = jax.jit(body, **options)
     if (platform or jax.default_backend()) == "cpu":
-        outermost = jax.jit(function, compiler_options=_known_options(), **options)
-    config: Any = jax.config
+        outermost = jax.jit(body, compiler_options=_known_options(), **options)
 
     def call(*arrays: Array) -> Any:
-        if config.jax_disable_jit:  # which would run JAX's own ops, without our options
-            with jax.disable_jit(False):
-                return call(*arrays)
         try:
             return outermost(*arrays)
         except ValueError as error:
-            if "compiler_options" not in str(error):
+            if not is_nested(error):
                 raise
-        return inner(*arrays)  # the user's own `jax.jit` is around us, and it does the compiling
+        return inner(*arrays)
 
+    vars(call)["outermost"] = outermost  # for a hot path, which can itself catch that error
     return call
+
+
+def is_nested(error: ValueError) -> bool:
+    """Whether it says that the user's own `jax.jit` is around us, and does the compiling."""
+    return "compiler_options" in str(error)
 
 
 def with_defaults(function: Kernel) -> Kernel:

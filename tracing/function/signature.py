@@ -9,7 +9,7 @@ import numpy as np
 from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.static import SLOT, Same, Template, static_key
-from unified_api.core.trees import Matcher, Structure, exactly, flatten, map_leaves
+from unified_api.core.trees import Matcher, Structure, are_leaves, exactly, flatten, map_leaves
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
 from unified_api.tracing.callables import parameters_of, positional_names
@@ -122,8 +122,12 @@ class Flattener:
         self._known: Matcher | None = None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if (known := self._known) and (leaves := known.leaves((args, kwargs))) is not None:
-            return _call_of(leaves, known.structure, known.structure)
+        if (known := self._known) and (leaves := known.parts((args, kwargs))) is not None:
+            specs = [x.spec for x in leaves if type(x) is Tensor]
+            if len(specs) == len(leaves):
+                return Call((known.structure, *specs), known.structure, leaves, leaves)
+            if are_leaves(leaves):
+                return _call_of(leaves, known.structure, known.structure)
         call = flatten_call((args, kwargs))
         self._known = known or Matcher(call.structure)
         return call

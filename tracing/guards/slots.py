@@ -8,6 +8,7 @@ import collections
 import functools
 import operator
 import pickle
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class _Missing:
 MISSING = _Missing()
 PLAIN = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype)
 ATOMS = (*PLAIN, _Missing, Operand)  # with no Python state inside
+_LASTING = (types.CodeType, types.ModuleType)  # which need not be held weakly
 CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 
 
@@ -135,10 +137,11 @@ def _comparison(slot: Slot, then: Any, is_holder: bool) -> tuple[str, Any]:
         return "type({now}) is not {then}", type(then)
     if is_traced(then):  # left there by a trace, and of no use to any other
         return "not is_traced({now})", None
-    if isinstance(then, ATOMS) or not type(then).__weakrefoffset__:
+    if isinstance(then, (*ATOMS, *_LASTING)) or not type(then).__weakrefoffset__:
         return "{now} is not {then}", then
     # A dead reference gives `None`, which fails the slots of a holder in any case.
-    return "{now} is not {then}()" + " or {now} is None" * (not is_holder), weakref.ref(then)
+    test = "{now} is not {then}()" if is_holder else "(x := {now}) is not {then}() or x is None"
+    return test, weakref.ref(then)
 
 
 def _needed(slots: Sequence[Slot]) -> list[Slot]:

@@ -39,28 +39,24 @@ def kept(x: Tensor) -> Tensor:
 
 
 def apart(result: Array, inputs: Tensors) -> Array:
-    """`detached` for one result, which is quicker."""
-    if type(result) is not np.ndarray:
-        return detached([result], inputs)[0]
-    if result.base is None:
-        return result
-    return result.copy("K") if result.nbytes < LARGE_BYTES else detached([result], inputs)[0]
+    """A kernel's result, or a copy of it if it may be a view of a borrowed input."""
+    if type(result) is np.ndarray:
+        if result.base is None:  # it owns its memory, and a borrowed NumPy array is always a view
+            return result
+        if result.nbytes < LARGE_BYTES:  # which is sooner copied than traced to its owner
+            return result.copy("K")
+    root = _root(result)
+    return (
+        _copied(result) if any(x._borrowed and _root(x._data) is root for x in inputs) else result
+    )
 
 
 def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
-    """A kernel's results, with a copy in place of each that is a view of a borrowed input."""
+    """Each of the results `apart`."""
     for x in inputs:
         if x._borrowed:
-            break
-    else:
-        return results
-    for y in results:
-        if getattr(y, "base", y) is not None:
-            break
-    else:
-        return results  # they own their memory, and a borrowed NumPy array is always a view
-    roots = {id(_root(x._data)) for x in inputs if x._borrowed}
-    return [_copied(y) if id(_root(y)) in roots else y for y in results]
+            return [y if isinstance(y, np.generic) else apart(y, inputs) for y in results]
+    return results
 
 
 def _root(array: Any) -> object:

@@ -97,7 +97,7 @@ def map_leaves(f: Callable[..., Tree], tree: Tree, *others: Tree) -> Any:
 
 @final
 class Matcher:
-    """Flattens the trees that have just one structure, and turns down any other."""
+    """Takes from a tree what stands at the leaves of one structure, if it begins with just that."""
 
     def __init__(self, structure: Structure) -> None:
         self.structure, self._dicts = structure, list(_dicts_in(structure, ()))
@@ -106,7 +106,7 @@ class Matcher:
             "defaultdict|deque", str(structure)
         )
 
-    def leaves(self, tree: Any) -> list[Any] | None:
+    def parts(self, tree: Any) -> list[Any] | None:
         try:
             found: list[Any] = self.structure.flatten_up_to(tree)
         except ValueError:
@@ -117,7 +117,12 @@ class Matcher:
                 node = getattr(node, step) if is_attribute else node[step]
             if (type(node), list(node)) != (kind, keys):
                 return None
-        return found if self._is_exact and _leaf_types.issuperset(map(type, found)) else None
+        return found if self._is_exact else None
+
+
+def are_leaves(parts: Iterable[Any]) -> bool:
+    """Whether each is of a type that has been seen to be no container."""
+    return _leaf_types.issuperset(map(type, parts))
 
 
 def _dicts_in(structure: Structure, path: tuple[Any, ...]) -> Iterator[tuple[Any, type, list[Any]]]:
