@@ -228,6 +228,8 @@ class Objects(ABC):
             self._escape(heap.read(place, "{h}.get(missing)", None, label))
         elif is_a(value, weakref.ref):
             self._escape(heap.read(place, "{h}()", None, label))
+        elif value is vars:
+            self._later(self._loosen, ((".", "__dict__"),))
         elif libraries.finds_attributes(value):
             self._strings.add(repr(value))  # in which a getter shows its names
             self._later(self._loosen, (ANY_ATTRIBUTE,))

@@ -128,6 +128,7 @@ READS = {
     "proxy": "e = {1: 2}\nd = types.MappingProxyType(e)\nf = lambda x: x * d[1]\n--- e[1] = 3",
     "Namespace": "n = argparse.Namespace(s=2)\nf = lambda x: x * vars(n)['s']\n--- n.s = 3",
     "named tuple": "t = collections.namedtuple('T', 'o')(a)\nf = lambda x: x * t.o.s\n--- a.s = 3",
+    "vars passed on": "f = lambda x: x * sum(next(map(vars, [a])).values())\n--- a.s = 3",
     "computed name": "a.w0 = 2\nf = lambda x: x * getattr(a, f'w{x.ndim}')\n--- a.w0 = 3",
     "attrgetter": "g = operator.attrgetter('s')\nf = lambda x: x * g(a)\n--- a.s = 3",
     "match": """
