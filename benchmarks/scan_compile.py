@@ -11,6 +11,7 @@ import time
 import numpy as np
 
 import unified_api as ua
+from unified_api.core.backend import compiled
 
 LENGTHS = (10, 10_000)
 WIDTH = 8
@@ -35,7 +36,7 @@ def measure(backend: str, length: int) -> tuple[float, float, float]:
         tracing = time.process_time() - start
         if backend == "numpy":  # its run would drown the compilation, so that is timed directly
             start = time.process_time()
-            graph._program.compiled(ua.ImmediateContext(backend).backend)
+            compiled(graph._program, ua.ImmediateContext(backend).backend)
             compiling = time.process_time() - start
             return tracing, compiling, _call(graph, w, xs)
         first, second = _call(graph, w, xs), _call(graph, w, xs)
