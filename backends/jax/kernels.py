@@ -115,7 +115,8 @@ def logaddexp(a: Array, b: Array) -> Array:
 @kernel
 def pow_(a: Array, b: Array) -> Array:
     if a.dtype in dtypes.COMPLEX:
-        return jnp.where((a == 0) & (b.real > 0), 0, jnp.pow(a, b))
+        nan = complex(math.nan, math.nan)  # to which XLA raises 1 and gets 1
+        return jnp.where((a == 0) & (b.real > 0), 0, jnp.where(jnp.isnan(b), nan, jnp.pow(a, b)))
     if a.dtype in dtypes.FLOATING:
         return jnp.pow(a, b)
     power = jnp.ones_like(a)  # JAX's own reads only the lowest six bits of the exponent

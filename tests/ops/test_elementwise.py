@@ -130,3 +130,10 @@ def test_half_precision_follows_float64(family, dtype, ua_mode):
     with ua.ImmediateContext("numpy"):
         expected = convert(evaluate(convert(samples, ua.float64)), dtype)
     ua.testing.assert_close(ua_mode.run(evaluate, samples), expected, check_dtype=True)
+
+
+def test_a_complex_power_of_nan(ua_mode):
+    bases, exponents = np.complex64([[1], [0], [2j]]), np.complex64([np.nan, complex(1, np.nan)])
+    result = ua_mode.run(ua.pow, bases, exponents)
+    with np.errstate(invalid="ignore"):
+        ua.testing.assert_close(result, bases**exponents, check_dtype=True)
