@@ -130,6 +130,9 @@ class _Reader:
             else:
                 uses.assigned.append(self._item(*pop(2)))
             uses.escaped += pop(1)
+        elif kind == "LOAD_SUPER_ATTR":
+            uses.shared.append(pop(3)[-1])
+            stack.append(Chain().then((".", value)))
         elif kind == "KW_NAMES":
             self._keywords = self._code.co_consts[count]
         elif kind in ("CALL", "CALL_KW"):
@@ -152,7 +155,7 @@ class _Reader:
     def _read_other(self, kind: str, value: Any) -> None:
         if kind == "IMPORT_NAME":
             self._uses.imports.append((value, self._pop(2)[0].name or 0))
-        elif kind in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
+        elif kind == "IMPORT_FROM":
             self._uses.escaped.append(Chain(steps=((".", value),)))
         elif kind == "MATCH_CLASS":
             self._uses.escaped.append(Chain(steps=(ANY_ATTRIBUTE,)))
