@@ -22,6 +22,7 @@ ANY_ATTRIBUTE: Step = (".", "*")
 _IDLE = re.compile(
     "NOP|RESUME|PRECALL|PUSH_NULL|EXTENDED_ARG|COPY_FREE_VARS|MAKE_CELL|NOT_TAKEN|JUMP_FORWARD"
 )
+_ENDS = ("JUMP_FORWARD", "RETURN_VALUE")  # after which the next instruction does not follow
 _GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
 
 
@@ -90,9 +91,7 @@ class _Reader:
         for before, instruction in zip([instructions[0], *instructions], instructions):
             if instruction.is_jump_target:
                 ways = arriving[instruction.offset] + [[]] * (instruction.offset in loops)
-                self._join(
-                    ways if before.opname == "JUMP_FORWARD" and ways else [self._stack, *ways]
-                )
+                self._join(ways if before.opname in _ENDS and ways else [self._stack, *ways])
             self._read(instruction)
             if instruction.opcode in dis.hasjrel:
                 arriving[instruction.argval].append(list(self._stack))
