@@ -7,7 +7,7 @@ backward functions need to conjugate.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from unified_api.core import OPS, Tensor, TensorSpec, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
@@ -23,7 +23,8 @@ class Masked(NamedTuple):
     """A cotangent that is 0 wherever `mask` is false because a `where` chose otherwise.
 
     Such a zero stays zero through elementwise ops, even against an infinite slope. Testing the
-    value for 0 instead would break derivatives taken with respect to the cotangent.
+    value for 0 instead would break derivatives taken with respect to the cotangent. A mask with no
+    axes, as an untaken branch leaves, is a *flag*: it covers the whole, so it passes any op.
     """
 
     value: Tensor
@@ -43,8 +44,17 @@ def unmasked(cotangent: Cotangent) -> Tensor:
     return cotangent.value if isinstance(cotangent, Masked) else cotangent
 
 
+def flag_of(cotangent: object) -> Tensor | None:
+    return cotangent.mask if type(cotangent) is Masked and not cotangent.mask.ndim else None
+
+
+def either(flags: Sequence[Any]) -> Tensor | None:
+    """The flag of a sum, which has one only if each of its terms has."""
+    return None if any(x is None for x in flags) else functools.reduce(logical_or, flags)
+
+
 def keep_mask(cotangent: Masked, gradient: Cotangent) -> Masked:
-    """What an elementwise rule made of `cotangent.value`, with the unselected entries cleared."""
+    """What a rule made of `cotangent.value`, with the unselected entries cleared."""
     if isinstance(gradient, Masked):
         return Masked(gradient.value, logical_and(gradient.mask, cotangent.mask))
     if gradient is cotangent.value:
@@ -56,7 +66,7 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
     """Undo the broadcasting and promotion that a tensor went through on its way into an op."""
     if isinstance(cotangent, Masked):
         value, mask = cotangent
-        if value.shape != spec.shape:
+        if mask.ndim and value.shape != spec.shape:
             axes = _broadcast_axes(value.shape, spec.dims)
             mask = reshape(reductions.any(broadcast_to(mask, value.shape), axes), spec.shape)
         return Masked(unmasked(fit(value, spec)), mask)

@@ -8,8 +8,8 @@ from typing import NamedTuple, final
 import numpy as np
 
 from unified_api.core import Tensor, current
+from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, either
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import add
 from unified_api.ops.indexing import scatter_add_op, unslice_op
 from unified_api.ops.keys import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
@@ -24,6 +24,7 @@ class Part(NamedTuple):
     whole: Tensor
     window: Window
     indices: Sequence[Tensor]
+    flag: Tensor | None = None  # as that of a `Masked`
 
     @property
     def spec(self) -> None:
@@ -38,10 +39,12 @@ class Part(NamedTuple):
     def axes(self) -> int:
         return len(self.indices or self.window)
 
-    def dense(self) -> Tensor:
+    def dense(self) -> Cotangent:
         if self.indices:
-            return scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
-        return unslice_op(self.value, window=self.window, shape=self.whole.shape)
+            value = scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
+        else:
+            value = unslice_op(self.value, window=self.window, shape=self.whole.shape)
+        return value if self.flag is None else Masked(value, self.flag)
 
 
 @final
@@ -58,15 +61,16 @@ class Parts:
         self._size += part.value.size
         return self._size >= part.whole.size
 
-    def total(self) -> Tensor:
+    def total(self) -> Cotangent:
         if len(self._parts) <= _FEW:
-            return functools.reduce(add, map(Part.dense, self._parts))
+            return functools.reduce(accumulate, map(Part.dense, self._parts))
         total, kind = zeros_like(self._parts[0].whole), lambda part: (part.axes, not part.indices)
         for (axes, _), group in itertools.groupby(sorted(self._parts, key=kind), kind):
             parts = list(group)
             values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])
             total = scatter_add_op(total, values, *_flat_indices(parts))
-        return total
+        flag = either([part.flag for part in self._parts])
+        return total if flag is None else Masked(total, flag)
 
 
 def _flat_indices(parts: Sequence[Part]) -> list[Tensor]:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
 from unified_api.core.source import origin, warn
 from unified_api.errors import GradientError, GradientWarning
-from unified_api.gradients.cotangents import Cotangent, Masked, keep_mask, unmasked
+from unified_api.gradients.cotangents import Cotangent, Masked, either, flag_of, keep_mask, unmasked
 from unified_api.gradients.parts import Part
+from unified_api.ops.elementwise import logical_and, where
 
 Formula: TypeAlias = Callable[..., Any]
 Key: TypeAlias = int | None
@@ -42,7 +43,9 @@ def define(name: str, *formulas: Formula | None) -> None:
         (g,), (y,) = gs, ys
         if type(g) is Masked:
             found += pull_back([g.value], ys, xs, live, attrs)
-            return [(x, keep_mask(g, each)) for x, each in found] if op.elementwise else found
+            if op.elementwise:
+                return [(x, keep_mask(g, each)) for x, each in found]
+            return _flagged(op, found, flag_of(g))
         for index, formula in given:
             if xs[index]._key in live:
                 found.append(
@@ -62,17 +65,37 @@ def define_joint(
     any input may get `None`. With `masks`, cotangents in and out may be `Masked`.
     """
 
+    op = OPS[name]
+
     def register(formula: F) -> F:
         def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
             wanted = [x._key in live for x in xs]
+            flag = None if masks else either([flag_of(g) for g in gs if g is not None])
             gs = gs if masks else [None if g is None else unmasked(g) for g in gs]
             found = zip(xs, formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ())
-            return [(x, g) for x, g in found if g is not None and x._key in live]
+            return _flagged(
+                op, [(x, g) for x, g in found if g is not None and x._key in live], flag
+            )
 
-        RULES[OPS[name]] = Rule(pull_back, reaches)
+        RULES[op] = Rule(pull_back, reaches)
         return formula
 
     return register
+
+
+def _flagged(op: Op, found: Found, flag: Tensor | None) -> Found:
+    """What a rule found, given the flag of its cotangents. A linear op has made no NaN of a 0."""
+    if flag is None:
+        return found
+
+    def under(g: Cotangent | Part) -> Cotangent | Part:
+        if isinstance(g, Part):
+            return g._replace(flag=flag)
+        if isinstance(g, Masked):
+            return Masked(where(flag, g.value, 0), logical_and(g.mask, flag))
+        return Masked(g if op.linear else where(flag, g, 0), flag)
+
+    return [(x, under(g)) for x, g in found]
 
 
 def define_no_gradient(name: str, reason: str) -> None:

@@ -8,10 +8,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any, TypeAlias, final
+from typing import Any, Literal, TypeAlias, final
 
 from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes, flatten, leaves
-from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
+from unified_api.gradients.cotangents import (
+    Cotangent,
+    Cotangents,
+    Masked,
+    accumulate,
+    flag_of,
+    unmasked,
+)
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.table import RULES, define_joint, define_no_gradient, no_gradient
 from unified_api.ops import reductions
@@ -22,9 +29,8 @@ from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control import unbounded_loop_op
 from unified_api.tracing.nested.subgraphs import scan_op, traced_cond, traced_scan, traced_while
 
-Form: TypeAlias = type  # NoneType, Tensor or Masked
+Form: TypeAlias = Literal["absent", "plain", "flagged", "masked"]
 
-_ABSENT: Form = type(None)
 _STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
 _MOST_STEPS = 2**63 - 1
 _NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_steps` to while_loop"
@@ -120,16 +126,22 @@ def _scan(
     sequences, layout = flatten((ys[len(ys) - carries :], xs[carries:end], stacked))
 
     def step(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        carry, x, y_cotangents = layout.unflatten(x)
-        return reversal.step(state, [*carry, *x, *xs[end:]], y_cotangents)
+        carry, x, rows = layout.unflatten(x)
+        return reversal.step(state, [*carry, *x, *xs[end:]], list(map(_like, gs[carries:], rows)))
 
     state, x_cotangents = traced_scan(step, reversal.first, sequences, length, not attrs["reverse"])
     carried, sums = reversal.structure.unflatten(state)
     carried = [
-        None if form is _ABSENT else unmasked(g) if form is Tensor else g
+        None if form == "absent" else unmasked(g) if form == "plain" else g
         for g, form in zip(carried, reversal.produced)
     ]
-    return [*carried, *x_cotangents, *sums]
+    own = [Masked(g[0], reductions.any(g[1])) if type(g) is Masked else g for g in x_cotangents]
+    return [*carried, *own, *sums]
+
+
+def _like(whole: Cotangent | None, row: Tensor | None) -> Cotangent | None:
+    """A row of a stacked cotangent, with the flag of the whole."""
+    return row if row is None or (flag := flag_of(whole)) is None else Masked(row, flag)
 
 
 @final
@@ -151,7 +163,7 @@ class _Reversal:
         )
         last = [g if on else None for g, on in zip(gs[:carries], active)]
         pairs = zip(gs[carries:], body.output_specs[carries:])
-        rows = [g if g is None else Tensor(None, spec) for g, spec in pairs]
+        rows = [g if g is None else _like(g, Tensor(None, spec)) for g, spec in pairs]
         # Find the form in which each carry's cotangent can go round the loop.
         self._forms, before = _forms(last), None
         while self._forms != before:
@@ -161,13 +173,14 @@ class _Reversal:
 
     def step(
         self, state: Sequence[Tensor], inputs: Sequence[Tensor], y_cotangents: Cotangents
-    ) -> tuple[list[Tensor], list[Tensor | None]]:
+    ) -> tuple[list[Tensor], Cotangents]:
         """The next state, and the cotangents of the step's own inputs."""
         carried, sums = self.structure.unflatten(state)
         found = self._linear.pull_back([*carried, *y_cotangents], inputs)
         pairs = zip(sums, found[self._end :])
         sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
-        own = [g if g is None else unmasked(g) for g in found[self._carries : self._end]]
+        own = found[self._carries : self._end]
+        own = [g.value if type(g) is Masked and g.mask.ndim else g for g in own]
         return leaves(self._conformed(found[: self._carries], sums)), own
 
     def _conformed(self, carried: Cotangents, sums: Cotangents) -> tuple[Cotangents, Cotangents]:
@@ -191,26 +204,32 @@ def _active(body: Program, carries: int, wanted: Sequence[bool]) -> list[bool]:
 
 
 def _forms(cotangents: Sequence[Any]) -> list[Form]:
-    return [type(g) if g is None or type(g) is Masked else Tensor for g in cotangents]
+    def form(g: Any) -> Form:
+        if type(g) is Masked:
+            return "masked" if g.mask.ndim else "flagged"
+        return "absent" if g is None else "plain"
+
+    return list(map(form, cotangents))
 
 
 def _joined(a: Sequence[Form], b: Sequence[Form]) -> list[Form]:
-    return [one if one is other else Masked for one, other in zip(a, b)]
+    return [x if x == y else "masked" if "masked" in (x, y) else "flagged" for x, y in zip(a, b)]
 
 
 def _conform(
     cotangents: Cotangents, forms: Sequence[Form], specs: Sequence[TensorSpec]
 ) -> Cotangents:
-    """The cotangents in the given forms, with every mask at full size."""
+    """The cotangents in the given forms, with every mask but a flag at full size."""
     conformed: list[Cotangent | None] = []
     for g, form, spec in zip(cotangents, forms, specs):
-        if form is _ABSENT:
+        if form == "absent":
             conformed.append(None)
             continue
         value = zeros(spec.shape, spec.dtype) if g is None else unmasked(g)
-        if form is Masked:
-            mask = g.mask if isinstance(g, Masked) else full((), g is not None, dtypes.bool)
-            conformed.append(Masked(value, broadcast_to(mask, spec.shape)))
-        else:
+        if form == "plain":
             conformed.append(value)
+        else:
+            mask = g.mask if isinstance(g, Masked) else full((), g is not None, dtypes.bool)
+            mask = mask if form == "flagged" else broadcast_to(mask, spec.shape)
+            conformed.append(Masked(value, mask))
     return conformed
