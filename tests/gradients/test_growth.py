@@ -75,20 +75,29 @@ def by_while(table, count):
     return ua.while_loop(lambda s: s[0] < count, step, (0, 0.0), 200)[1]
 
 
-@pytest.mark.parametrize("loss", [by_scan, by_while])
+def by_branches(table, count):
+    def step(total, i):
+        term = lambda: ua.sum(table[i] * table[i // 2])
+        inner = lambda: ua.cond(i < count, term, lambda: total * 0)
+        return total + ua.cond(i % 2 == 0, inner, lambda: ua.sum(table[i // 2] * table[i])), None
+
+    return ua.scan(step, 0.0, ua.arange(count))[0]
+
+
+@pytest.mark.parametrize("loss", [by_scan, by_while, by_branches])
 def test_a_gather_in_a_loop(loss, ua_mode):
     expected, i = np.zeros_like(TABLE), np.arange(9)
     np.add.at(expected, np.r_[i, i // 2], TABLE[np.r_[i // 2, i]])
     assert_close(ua_mode.run(ua.grad(loss), TABLE, 9), expected)
 
 
-@pytest.mark.parametrize("loss", [by_scan, by_while])
-def test_that_gather_adds_in_place(loss, monkeypatch):
+@pytest.mark.parametrize(("loss", "updates"), [(by_scan, 200), (by_while, 200), (by_branches, 400)])
+def test_that_gather_adds_in_place(loss, updates, monkeypatch):
     gradient, copies, array = ua.function(ua.grad(loss)), [], np.array
     gradient(TABLE, 100)
     monkeypatch.setattr(np, "array", lambda x, *a, **k: copies.append(k) or array(x, *a, **k))
     gradient(TABLE, 100)
-    assert copies.count({"copy": None}) == 200 and {"copy": True} not in copies
+    assert copies.count({"copy": None}) == updates and {"copy": True} not in copies
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Updating part of a loop's carry in the time that the part takes, and not the whole."""
 
+import itertools
 from collections.abc import Sequence
 from typing import final
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, dtypes
 from unified_api.core.lowering import Rewriter, prune
-from unified_api.ops.creation import zeros_like
+from unified_api.ops.creation import zeros, zeros_like
+from unified_api.ops.elementwise import add
 from unified_api.ops.indexing import gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_arrays, reshape
 from unified_api.ops.sorting import argsort_op, searchsorted
@@ -17,11 +19,16 @@ UPDATES = ("scatter_add", "scatter_set", "set_slice")
 
 def merge_scatters(body: Program) -> Program:
     """Turn `a + scatter_add(zeros, ...)`, as a gather's gradient has, into an update of `a`."""
-    if not any(
-        node.op is scatter_add_op and body.specs[node.inputs[0]].large for node in body.nodes
-    ):
-        return body
-    return prune(_Merger().rewrite(body))
+    return prune(_Merger().rewrite(body)) if _scatters(body) else body
+
+
+def _scatters(program: Program) -> bool:
+    return any(
+        program.specs[node.inputs[0]].large
+        if node.op is scatter_add_op
+        else node.op.name == "cond" and any(map(_scatters, node.programs))
+        for node in program.nodes
+    )
 
 
 @final
@@ -41,6 +48,8 @@ class _Merger(Rewriter):
                 if earlier:
                     self._sparse[total] = earlier + self._sparse[other]
                 return (total,)
+        if op.name == "cond" and any(map(_scatters, attrs.values())):
+            return self._cond(op, inputs, attrs)
         outputs = super().execute(op, inputs, attrs)
         if op.name == "broadcast_to" and self._is_zero(inputs[0]):
             self._zeros.add(outputs[0])
@@ -49,6 +58,49 @@ class _Merger(Rewriter):
             if is_small and x.dtype not in dtypes.HALF:
                 self._sparse[outputs[0]] = [inputs[1:]]
         return outputs
+
+    def _cond(self, op: Op, inputs: Tensors, branches: Attrs) -> Tensors:
+        """An output that is sparse in both branches leaves them as updates, to be added outside."""
+        found = {name: _Merger()._terms(branch) for name, branch in branches.items()}
+        specs = op.output_specs([x.spec for x in inputs], branches)
+        sparse = [i for i in range(len(specs)) if all(x[i] is not None for x in found.values())]
+        sparse = [i for i in sparse if any(x[i] for x in found.values())]
+
+        def opened(name: str) -> Program:
+            merger, branch = _Merger(), branches[name]
+
+            def run(*operands: Tensor) -> list[Tensor]:
+                ys = branch.replay(operands)
+                results = [y for i, y in enumerate(ys) if i not in sparse]
+                for i, other in itertools.product(sparse, found):
+                    terms = merger._sparse.get(ys[i], []) if other == name else found[other][i]
+                    for x in itertools.chain(*terms or ()):
+                        results.append(x if other == name else zeros(x.shape, x.dtype))
+                return results
+
+            return prune(merger.record(run, branch.input_specs))
+
+        ys = iter(super().execute(op, inputs, {name: opened(name) for name in branches}))
+        outputs = {i: next(ys) for i in range(len(specs)) if i not in sparse}
+        for i in sparse:
+            outputs[i] = total = zeros(specs[i].dims, specs[i].dtype)
+            for term in itertools.chain(*[terms[i] or () for terms in found.values()]):
+                scattered = scatter_add_op(total, *itertools.islice(ys, len(term)))
+                outputs[i] = scattered if outputs[i] is total else add(outputs[i], scattered)
+        return tuple([outputs[i] for i in range(len(specs))])
+
+    def _terms(self, branch: Program) -> list[list[Tensors] | None]:
+        """For each output, the updates and indices that it sums, or `None` if it is dense."""
+        terms: list[list[Tensors] | None] = []
+
+        def run(*operands: Tensor) -> Tensors:
+            terms.extend(
+                [] if self._is_zero(y) else self._sparse.get(y) for y in branch.replay(operands)
+            )
+            return ()
+
+        self.record(run, branch.input_specs)
+        return terms
 
     def _is_zero(self, x: Tensor) -> bool:
         return x in self._zeros or (x._data.known is not None and not x._data.known.any())
