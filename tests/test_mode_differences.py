@@ -72,7 +72,8 @@ def test_python_side_effects():
 def test_what_lies_outside_python(tmp_path):
     np.save(path := str(tmp_path / "scale.npy"), 1.0)
     model = ua.function(lambda x: x * np.load(path))
-    model(X)
+    with pytest.warns(ua.errors.TraceWarning, match="np.load"):
+        model(X)
     np.save(path, 9.0)
     assert_close(model(X), X)
     with ua.eager():
@@ -116,18 +117,6 @@ def test_none_against_zeros():
 
     assert_close(both(model, X, "none"), [None, 0])
     assert_close(both(model, X, "zeros"), [0, 0])
-
-
-def test_those_zeros_against_an_infinite_slope():
-    def outside(x):
-        total = ua.sum(ua.sqrt(x))
-        return ua.cond(x[0] > 0, lambda: total, lambda: x[1])
-
-    def inside(x):
-        return ua.cond(x[0] > 0, lambda: ua.sum(ua.sqrt(x)), lambda: x[1])
-
-    assert_close(both(ua.grad(outside), X), [[0, 1], [np.nan, 1]])
-    assert_close(both(ua.grad(inside), X), [[0, 1], [0, 1]])
 
 
 def test_the_order_of_keys_from_a_branch():

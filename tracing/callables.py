@@ -1,11 +1,13 @@
 """Python's callables: their names, their parameters, and wrappers that behave as they do."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import sys
+import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 
@@ -53,3 +55,16 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters_of(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+@contextlib.contextmanager
+def observing_calls(hook: Callable[[types.FrameType, str, Any], None]) -> Iterator[None]:
+    """Inside this block the hook is this thread's profile function."""
+    outer: Any = sys.getprofile()
+    try:
+        sys.setprofile(hook)
+        yield
+    finally:
+        sys.setprofile(outer if callable(outer) else None)
+        if hasattr(outer, "enable"):  # cProfile's hook is no Python function
+            outer.enable()

@@ -119,8 +119,10 @@ class Function(Wrapper, Generic[P, R]):
             if (slot := guards.broken(args, kwargs)) is None:
                 return graph
             broken = broken or slot
-        graph, found = collecting(lambda: self._trace(call, args, kwargs), self._warned)
-        signature = call.describe(call.labels(self._body))
+        names = positional_names(self._body)
+        labels = call.labels(names)
+        graph, found = collecting(lambda: self._trace(call, labels, args, kwargs), self._warned)
+        graph, signature = dataclasses.replace(graph, _names=tuple(names)), call.describe(labels)
         with self._lock:
             graph = self._keep(call, graph, found) if isinstance(found, Guards) else graph
             self.trace_count += 1
@@ -135,22 +137,24 @@ class Function(Wrapper, Generic[P, R]):
         return graph
 
     def _trace(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: Call, labels: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Graph, Guards | str | None]:
         """A graph, and its guards if it can be used again, or else any slot that is to blame."""
 
         def body(*parameters: Tensor) -> Any:
             return call_on_copies(self._body, *call.rebuild(parameters))
 
-        adopt(self._body)
-        watch = Watch(self._body, args, kwargs, call.static) if self._watch else None
-        TracingContext._entered += 1
-        labels = call.tensor_labels(call.labels(self._body))
-        graph = trace(
-            body, call.specs, self._name, labels, None if call.identified else call.template
-        )
-        graph = dataclasses.replace(graph, _names=tuple(positional_names(self._body)))
-        found = watch.guards() if watch else Guards(())
+        def record() -> Graph:
+            TracingContext._entered += 1
+            template = None if call.identified else call.template
+            return trace(body, call.specs, self._name, call.tensor_labels(labels), template)
+
+        if self._watch:
+            adopt(self._body)
+            watch = Watch(self._body, args, kwargs, call.static)
+            graph, found = watch.run(record), watch.guards()
+        else:
+            graph, found = record(), Guards(())
         # A graph that closes over values of an outer trace means nothing once that trace ends.
         hidden = [*graph._captures, *(variable._value for variable in graph._reads)]
         return graph, None if any(isinstance(x._data, Placeholder) for x in hidden) else found

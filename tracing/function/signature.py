@@ -51,9 +51,8 @@ class Call(NamedTuple):
         weak = [type(x) is WeakScalar for x in self.leaves if isinstance(x, Tensor)]
         return self.template.fill([WeakScalar(x) if w else x for x, w in zip(parameters, weak)])
 
-    def labels(self, function: Callable[..., Any]) -> list[str]:
-        """What the function calls each leaf, such as `params['w']`."""
-        names = positional_names(function)
+    def labels(self, names: Sequence[str]) -> list[str]:
+        """What a function with these positional parameters calls each leaf, as `params['w']`."""
         labels = []
         for accessor in self.structure.accessors():
             name = accessor[1].entry

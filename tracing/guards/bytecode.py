@@ -24,6 +24,7 @@ _IDLE = re.compile(
 )
 _ENDS = ("JUMP_FORWARD", "RETURN_VALUE")  # after which the next instruction does not follow
 _GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
+_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")  # as in "{0.rate}"
 
 
 class Chain(NamedTuple):
@@ -111,6 +112,8 @@ class _Reader:
             stack.append(Chain("constant", value) if _is_key(value) else Chain())
             constants = value if isinstance(value, tuple | frozenset) else [value]
             uses.strings.update(x for x in constants if type(x) is str)
+            for path in _FORMAT_FIELD.findall(value) if type(value) is str else ():
+                uses.escaped.append(Chain(steps=tuple((".", x) for x in path.split(".")[1:])))
         elif kind in ("LOAD_GLOBAL", "LOAD_NAME"):
             stack.append(Chain("global", value))
         elif kind in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -128,9 +128,11 @@ class Heap:
             if not self._at_once(holder, "{h}.values()", value):
                 yield from (self.item(holder, key) for key in list(value))
         elif not self._at_once(holder, "{h}", value):
-            if not is_indexed(value):
-                holder = self.read(holder, "tuple({h})", None, label, "given")
             self.length(holder)
+            if not is_indexed(value):  # its items are read from a copy, which shows no change
+                if value:
+                    self.read(holder, "list(map(id, {h}))", None, label, "equal")
+                holder = self.read(holder, "tuple({h})", None, label, "given")
             yield from (self.item(holder, i) for i in range(len(value)))
 
     def _at_once(self, holder: Place, read: str, value: Any) -> bool:

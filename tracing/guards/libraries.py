@@ -18,7 +18,7 @@ import numpy as np
 
 from unified_api.core.backend import owner
 from unified_api.core.static import cell_contents
-from unified_api.tracing.guards.slots import PLAIN, as_array
+from unified_api.tracing.guards.slots import CONTAINERS, PLAIN, as_array
 
 COMPARED_BYTES = 1 << 20  # comparing so much takes about as long as a small model's step
 
@@ -29,6 +29,7 @@ INSIDES = frozenset(
 )
 _ARRAY_LIBRARIES = ("unified_api", "numpy", "scipy", "jax", "jaxlib", "torch", "einops")
 _GENERATORS = ("Random", "RandomState", "Generator", "default_rng")
+_DRAWING = ("numpy.random", "torch")
 _IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
 _BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
 
@@ -123,9 +124,12 @@ def wraps(f: Any) -> bool:
 def insides(x: Any) -> list[str]:
     """The attributes of a library's object that its methods are taken to read.
 
-    Those are its numbers, arrays and sublayers. The rest may well be caches and loggers.
+    Those are its numbers, arrays, tables and sublayers. The rest may well be caches and loggers.
     """
-    own, package = getattr(x, "__dict__", {}), _package_of(type(x))
+    slots = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
+    own: dict[str, Any] = {name: getattr(x, name, None) for name in slots}
+    own |= getattr(x, "__dict__", {})
+    package = _package_of(type(x))
     named = INSIDES & {*own, *dir(type(x))}
     if makes_attributes(x) or package == "unified_api" or not is_library(type(x)):
         return sorted(named)
@@ -134,10 +138,16 @@ def insides(x: Any) -> list[str]:
         is_layer = callable(y) and _package_of(type(y)) == package not in sys.stdlib_module_names
         return is_layer or is_any_array(y)
 
+    def is_table(y: Any, depth: int = 3) -> bool:
+        if type(y) not in CONTAINERS or not depth:
+            return is_a(y, PLAIN)
+        return all(is_table(z, depth - 1) for z in (y.values() if type(y) is dict else y))
+
     parts = []
     for name, y in own.items():
         items = y.values() if type(y) is dict else y if type(y) in (list, tuple) else [y]
-        parts += [name] if is_a(y, PLAIN) or _is_users(y) or any(map(is_part, items)) else []
+        is_data = is_a(y, PLAIN) or (is_table(y) and y and "cache" not in name)
+        parts += [name] if is_data or _is_users(y) or any(map(is_part, items)) else []
     return sorted(named.union(name for name in parts if name[:2] != "__"))
 
 
@@ -185,10 +195,10 @@ def is_compared(x: Any) -> bool | None:
 
 
 def is_generator(x: Any) -> bool:
-    """Whether it holds the state of Python's or NumPy's random numbers."""
+    """Whether it holds the state of Python's, NumPy's or PyTorch's random numbers."""
     if is_a(x, random.Random):
         return not is_a(x, random.SystemRandom)
-    return type(x).__name__ in _GENERATORS and type(x).__module__.startswith("numpy.random")
+    return type(x).__name__ in _GENERATORS and type(x).__module__.startswith(_DRAWING)
 
 
 def makes_a_generator(x: Any) -> bool:
@@ -200,6 +210,8 @@ def global_generators() -> Iterator[tuple[str, Any]]:
     yield "random", random.random.__self__  # type: ignore[attr-defined]
     if "numpy.random" in sys.modules:
         yield "np.random", np.random.random.__self__  # type: ignore[attr-defined]
+    if "torch" in sys.modules:
+        yield "torch.default_generator", sys.modules["torch"].default_generator
 
 
 def is_inscrutable(x: Any) -> bool:

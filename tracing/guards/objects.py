@@ -9,6 +9,8 @@ import contextvars
 import dataclasses
 import functools
 import os
+import pathlib
+import string
 import types
 import weakref
 from abc import ABC, abstractmethod
@@ -22,6 +24,7 @@ from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
 from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item, is_stored
 from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
+from unified_api.tracing.guards.outside import reads_outside
 from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, MISSING, Place
 
 Found: TypeAlias = Place | Bound | None  # `None` is a value that is not known
@@ -39,6 +42,7 @@ class Objects(ABC):
 
     def __init__(self, heap: Heap, strings: set[str]) -> None:
         self.unwatched: list[Place] = []
+        self.outside: list[Place] = []
         self._heap, self._strings = heap, strings
         self._tasks: collections.deque[tuple[Any, ...]] = collections.deque()
         self._done: set[tuple[Any, ...]] = set()
@@ -222,6 +226,15 @@ class Objects(ABC):
             heap.read(place, "contents({h})", None, label, "equal")
         elif compared is None or libraries.is_inscrutable(value):
             self.unwatched.append(place)
+        elif reads_outside(value):
+            self.outside.append(place)
+        elif libraries.makes_attributes(value):
+            result = heap.read(place, "{h}.return_value", None, f"{label}.return_value")
+            self._escape(None if libraries.makes_attributes(result.value) else result)
+        elif value is pathlib.Path:  # whose methods may be called on one that is yet to be made
+            self._later(self._share, place)
+        elif value is chr:
+            self._strings.update(string.ascii_lowercase)
         elif libraries.is_generator(value):
             heap.read(place, "dumps({h})", None, label, "random")
         elif type(value) is contextvars.ContextVar:

@@ -169,6 +169,11 @@ def _contents(x: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
+def _random_state(generator: Any) -> bytes:
+    is_torchs = type(generator).__module__.startswith("torch")  # whose pickles hold an address
+    return pickle.dumps(generator.get_state().numpy() if is_torchs else generator)
+
+
 def _names(namespace: dict[str, Any] | type) -> list[str]:
     """Without the special ones, which Python adds to a class as it pleases."""
     names = namespace if isinstance(namespace, dict) else vars(namespace)
@@ -195,7 +200,7 @@ _HELPERS = {
     "is_traced": is_traced,
     "contents": _contents,
     "cell_contents": cell_contents,
-    "dumps": pickle.dumps,
+    "dumps": _random_state,
     "Items": Items,
     "names": _names,
 }

@@ -15,6 +15,7 @@ from unified_api.ops.conversion import is_array
 from unified_api.tracing.callables import name_of, positional_names
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.heap import MOST_SLOTS, Heap, TooMuchState
+from unified_api.tracing.guards.outside import noting_calls
 from unified_api.tracing.guards.slots import MISSING, PLAIN, Guards, Place, Slot, is_traced
 from unified_api.tracing.guards.walk import Walk
 
@@ -35,7 +36,7 @@ class Watch:
         self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Sequence[Any]
     ) -> None:
         self._name, self._heap = repr(name_of(f)), Heap(set(map(id, static)))
-        heap, self._stopped = self._heap, ""
+        heap, self._stopped, self._called = self._heap, "", set[str]()
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
         self._walk = Walk(heap, {x for x in static if type(x) is str})
         try:
@@ -50,14 +51,16 @@ class Watch:
         except Exception as error:  # an object can do anything when it is looked at
             self._stopped = f"can reach an object that cannot be looked into ({error!r})"
 
+    def run(self, trace: Callable[[], R]) -> R:
+        """`trace()`, noting what it reads from outside Python."""
+        return noting_calls(trace, [place.value for place in self._walk.outside], self._called)
+
     def guards(self) -> Guards | str:
         """After the trace: its guards, or the slot for which the next call must trace again.
 
         It must if the function has filled a slot, as a lazy default does, since it may act
         otherwise from now on. A slot that it would go on changing is reported, and then let go.
         """
-        for place in self._walk.unwatched:
-            _report(id(place.value), f"{self._name} {_why_unwatched(place)}")
         if self._stopped:
             fix = "so some changes will not be seen. Pass it what it needs as arguments."
             _report(self._stopped, f"{self._name} {self._stopped}, {fix}")
@@ -65,6 +68,9 @@ class Watch:
         read = [slot for slot in changes if slot.role != "assigned"]
         filled = [x for x in read if _is_filled(x, changes[x]) or type(changes[x]) is bool]
         slots, unsettled = [], filled[0].label if filled else ""
+        outside = [x for x in self._walk.outside if x.value.__name__ in self._called and not filled]
+        for place in self._walk.unwatched + outside:
+            _report(id(place.value), f"{self._name} {_why_unwatched(place)}")
         for slot in self._heap.slots.values():
             now = changes.get(slot, slot.place.value)
             if slot not in changes or (is_traced(now) and is_traced(slot.place.value)):

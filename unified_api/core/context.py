@@ -173,7 +173,7 @@ class AbstractContext(ABC):
         if index < 0:  # a generator that was resumed elsewhere
             return
         outer, inner = blocks[index][1], blocks[index + 1 :]
-        if inner and exception[0] is not KeyboardInterrupt:
+        if inner and KeyboardInterrupt not in exception[:1]:
             # A generator's block has overlapped this one, which now ends when that one does.
             _blocks.set((*blocks[:index], (inner[0][0], outer), *inner[1:]))
         else:

@@ -177,6 +177,7 @@ def verify(monkeypatch):
     monkeypatch.setenv("UNIFIED_API_VERIFY", "1")
 
 
+@pytest.mark.filterwarnings("ignore::unified_api.errors.TraceWarning")
 def test_verify_sees_what_guards_cannot(verify, tmp_path):
     np.save(path := str(tmp_path / "scale.npy"), 1.0)
     v, from_a_file = ua.Variable(0.0), ua.function(lambda x: x * np.load(path))

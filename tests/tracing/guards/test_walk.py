@@ -49,6 +49,28 @@ READS = {
             def __call__(self, x): return x * self.w
         f = Model(ua.asarray(2.0))
         --- f.w = ua.asarray(3.0)""",
+    "format field": """
+        def f(x): return x * float("{0.s}".format(a))
+        --- a.s = 3""",
+    "spelled name": """
+        def f(x): return x * getattr(a, chr(115))
+        --- a.s = 3""",
+    "config parser": """
+        import configparser
+        config = configparser.ConfigParser()
+        config.read_dict({"model": {"scale": "2"}})
+        def f(x): return x * config.getfloat("model", "scale")
+        --- config["model"]["scale"] = '3'""",
+    "spline": """
+        import scipy.interpolate
+        spline = scipy.interpolate.CubicSpline([0, 1, 2], [2, 2, 2])
+        def f(x): return x * spline(0.5)
+        --- spline.c[-1] = 3""",
+    "mock": """
+        import unittest.mock
+        scale = unittest.mock.Mock(return_value=2)
+        def f(x): return x * scale()
+        --- scale.return_value = 3""",
     "aliases": """
         def f(x):
             c, d = a, b

@@ -1,13 +1,21 @@
 """Side effects that a trace would lose, and state that it cannot watch, get one warning."""
 
+import collections
 import contextlib
 import dataclasses
+import datetime
 import functools
+import os
+import pathlib
+import queue
 import random
+import sys
+import time
 import types
 
 import numpy as np
 import pytest
+import torch
 
 import unified_api as ua
 from unified_api.errors import TraceError, TraceWarning
@@ -41,6 +49,8 @@ def test_a_counter(nested):
 
 
 NUMBERS, BATCHES, QUEUE, BUFFER = np.random.default_rng(0), iter(range(99)), [1.0] * 9, np.zeros(2)
+INBOX, RING = queue.Queue(), collections.deque([1.0, 2.0])
+INBOX.queue.extend([1.0] * 9)
 
 
 @pytest.mark.parametrize(
@@ -54,12 +64,35 @@ NUMBERS, BATCHES, QUEUE, BUFFER = np.random.default_rng(0), iter(range(99)), [1.
         (lambda: QUEUE.pop(), "changes `.*QUEUE"),
         (lambda: np.add(BUFFER, 1, out=BUFFER), "changes `BUFFER`"),
         (lambda: eval("1"), "`eval`"),
+        (lambda: time.perf_counter(), r"`time\.perf_counter`"),
+        (lambda: datetime.datetime.now().second, r"`datetime\.datetime\.now`"),
+        (lambda: len(pathlib.Path(__file__).read_text()), "`.*read_text`"),
+        (lambda: open(__file__).close() or 1, "`open`"),
+        (lambda: np.fromfile(__file__, np.uint8)[0], r"`np\.fromfile`"),
+        (lambda: os.urandom(1)[0], r"`os\.urandom`"),
+        (lambda: torch.rand(()).item(), "draws from `torch"),
+        (lambda: RING.rotate() or RING[0], "changes `RING`"),
+        (lambda: INBOX.get(), "changes `.*INBOX"),
     ],
 )
 def test_what_would_not_be_repeated(body, message):
     function = ua.function(lambda x: x * body())
     with one_warning(message):
         function(ONE), function(ONE), function(np.ones(2))
+
+
+def test_a_file_that_is_read_once_or_never(tmp_path):
+    np.save(path := tmp_path / "scale.npy", 3.0)
+    box = types.SimpleNamespace(scale=None)
+
+    @ua.function
+    def model(x, timed=False):
+        if box.scale is None:
+            box.scale = float(np.load(path))
+        return x * (time.time() if timed else box.scale)
+
+    assert [model(ONE).item() for _ in range(3)] == [3, 3, 3]
+    assert sys.getprofile() is None
 
 
 def test_a_seeded_generator_of_its_own_and_a_log_are_fine():
