@@ -34,22 +34,29 @@ def scoreboard() -> None:
     print("", *misses, sep="\n")
 
 
-def random_programs(count: int = 2000) -> None:
-    """Correct programs, half in each precision. The float32 half is then held to float32."""
-    _row("programs", "pass", "inconclusive", "fail")
-    _row(*["---"] * 4)
+def random_programs(start: int = 0, count: int = 5000) -> None:
+    """Correct programs, and then each that passed with an error of 3 times its resolution."""
+    _row(
+        "programs", "pass", "inconclusive", "false alarm", "planted", "fail", "inconclusive", "miss"
+    )
+    _row(*["---"] * 8)
+    seeds, faults = range(start, start + count), []
     runs = [
-        ("float64", range(0, count, 2), np.float64, True),
-        ("float32", range(1, count, 2), np.float32, True),
-        ("float32, upcast=False", range(1, count, 2), np.float32, False),
+        ("float64", seeds[::2], np.float64, True),
+        ("float32", seeds[1::2], np.float32, True),
+        ("float32, `upcast=False`", seeds[1::10], np.float32, False),
     ]
     for name, seeds, dtype, upcast in runs:
-        verdicts = collections.Counter()
+        right, wrong = collections.Counter(), collections.Counter()
         for seed in _progress(seeds, name):
-            each = programs.random_program(seed, dtype)
-            report = gradient_report(each.forward, *each.inputs, vjp=each.backward, upcast=upcast)
-            verdicts[report.verdict] += 1
-        _row(name, verdicts["pass"], verdicts["inconclusive"], verdicts["fail"])
+            first, second = programs.trial(seed, dtype, upcast)
+            right[first.verdict] += 1
+            wrong.update([] if second is None else [second.verdict])
+            if first.verdict == "fail" or second:
+                faults.append(f"{name}, seed {seed}: {first}\n{second}")
+        planted = wrong.total(), wrong["fail"], wrong["inconclusive"], wrong["pass"]
+        _row(name, right["pass"], right["inconclusive"], right["fail"], *planted)
+    print("", *faults, sep="\n")
 
 
 def resolution() -> None:

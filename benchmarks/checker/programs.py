@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-SHAPE = (3, 3)
+from unified_api.gradients.checker import gradient_report
+from unified_api.gradients.checker.judge.point import SMALL_LEAF
 
 
 def _sigmoid(x):
@@ -25,7 +26,7 @@ def _rows(x):
 
 
 def _spread(x):
-    return x + np.zeros(SHAPE, x.dtype)
+    return x + np.zeros((len(x), len(x)), x.dtype)
 
 
 def _length(x):
@@ -37,9 +38,13 @@ def _row_maximum_backward(g, y, x):
     return (_rows(g) * winners / _rows(winners),)
 
 
+def _picked(x):
+    return [0, 0, *range(2, len(x))]
+
+
 def _gather_backward(g, y, x):
     gradient = np.zeros_like(x)
-    np.add.at(gradient, [0, 0, 2], g)
+    np.add.at(gradient, _picked(x), g)
     return (gradient,)
 
 
@@ -62,13 +67,13 @@ UNARY = {
     "abs": (np.abs, lambda g, y, x: (g * np.sign(x),)),
     "clip": (lambda x: np.clip(x, -1, 1), lambda g, y, x: (g * (np.abs(x) < 1),)),
     "softmax": (_softmax, lambda g, y, x: (y * (g - _rows(g * y)),)),
-    "centre": (lambda x: x - _rows(x) / 3, lambda g, y, x: (g - _rows(g) / 3,)),
+    "centre": (lambda x: x - _rows(x) / len(x), lambda g, y, x: (g - _rows(g) / len(x),)),
     "normalize": (lambda x: x / _length(x), lambda g, y, x: ((g - y * _rows(g * y)) / _length(x),)),
     "row sum": (lambda x: _spread(_rows(x)), lambda g, y, x: (_spread(_rows(g)),)),
     "row maximum": (lambda x: _spread(x.max(axis=1, keepdims=True)), _row_maximum_backward),
     "cumsum": (lambda x: x.cumsum(0), lambda g, y, x: (g[::-1].cumsum(0)[::-1],)),
     "transpose": (np.transpose, lambda g, y, x: (g.T,)),
-    "gather": (lambda x: x[[0, 0, 2]], _gather_backward),
+    "gather": (lambda x: x[_picked(x)], _gather_backward),
 }
 BINARY = {
     "add": (np.add, lambda g, y, a, b: (g, g)),
@@ -112,8 +117,8 @@ class Program:
         return tuple(cotangents[: len(inputs)])
 
 
-def random_program(seed: int, dtype: Callable) -> Program:
-    """Two to six ops on one or two inputs, at a scale between 1e-8 and 1e9.
+def random_program(seed: int, dtype: Callable, size: int = 3) -> Program:
+    """Two to six ops on one or two square inputs, at a scale between 1e-8 and 1e9.
 
     Nothing is rescaled to suit the ops, so sin may well be taken of 1e9. Only a program that
     overflows or divides by zero, forwards or backwards, is drawn again.
@@ -122,7 +127,9 @@ def random_program(seed: int, dtype: Callable) -> Program:
     scale = 10 ** random.uniform(-8, 9)
     while True:
         count = random.integers(1, 3)
-        inputs = tuple((scale * random.normal(size=SHAPE)).astype(dtype) for _ in range(count))
+        inputs = tuple(
+            (scale * random.normal(size=(size, size))).astype(dtype) for _ in range(count)
+        )
         steps = []
         for latest in range(count - 1, count - 1 + random.integers(2, 7)):
             if random.random() < 0.35 or (count == 2 and not steps):
@@ -138,3 +145,54 @@ def random_program(seed: int, dtype: Callable) -> Program:
                     return program
         except FloatingPointError:
             continue
+
+
+def planted(program: Program, seed: int, error: float, eps: float) -> Callable:
+    """Its backward, with an error of that relative size in the gradient of one input.
+
+    The error is in all entries alike, or else in one, where it depends on one output or on all.
+    It is relative to the norm of that input's Jacobian, or in a small input to that of its largest
+    column, which asks for more. One that is zero to within `eps` borrows the steepest column's.
+    """
+    random = np.random.default_rng([seed, 1])
+    output = program.forward(*program.inputs)
+    wide = [x.astype(float) for x in program.inputs]
+    units = np.eye(output.size).reshape(-1, *output.shape)
+    with np.errstate(all="ignore"):
+        columns = np.hypot.reduce(np.abs([program.backward(unit, *wide) for unit in units]))
+    target, entry = random.integers(len(wide)), tuple(random.integers(wide[0].shape))
+    is_zero = columns[target].max() < 64 * eps * columns.max()
+    own = (
+        columns[target].max()
+        if wide[0].size <= SMALL_LEAF
+        else np.hypot.reduce(columns[target].ravel())
+    )
+    size = columns.max() if is_zero else own
+    kind = random.integers(is_zero, 3)
+    pattern = random.normal(size=output.shape) if kind == 1 else random.choice(units)
+    pattern = pattern * random.choice([-1, 1]) / np.linalg.norm(pattern)
+
+    def backward(g, *inputs):
+        gradients = [np.array(each) for each in program.backward(g, *inputs)]
+        if kind == 0:
+            gradients[target] *= 1 + error
+        else:
+            gradients[target][entry] += error * size * np.sum(g * pattern)
+        return tuple(gradients)
+
+    return backward
+
+
+def trial(seed: int, dtype: Callable, upcast: bool = True):
+    """The report on a program, and that on its twin with an error of 3 times the resolution.
+
+    One program in ten has 49 outputs, which get random cotangents, and one has 576 entries, which
+    are moved along random directions.
+    """
+    program = random_program(seed, dtype, {0: 7, 1: 24}.get(seed // 10 % 10, 3))
+    check = lambda vjp: gradient_report(program.forward, *program.inputs, vjp=vjp, upcast=upcast)
+    right = check(program.backward)
+    if not right or right.resolution == np.inf:  # a gradient of zero has no relative error
+        return right, None
+    eps = np.finfo(float if upcast else dtype).eps
+    return right, check(planted(program, seed, 3 * right.resolution, eps))

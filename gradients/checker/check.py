@@ -1,5 +1,9 @@
 """The checker's public functions."""
 
+import contextlib
+import dataclasses
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,15 +12,20 @@ import numpy as np
 from unified_api.core import Tree
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
-from unified_api.gradients.checker.arguments import Call, function_name
-from unified_api.gradients.checker.blame import blame
-from unified_api.gradients.checker.budget import Budget, OutOfCalls
-from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
-from unified_api.gradients.checker.engine_numpy import NumPyEngine
-from unified_api.gradients.checker.procedure import Procedure, quietly
+from unified_api.gradients.checker.engines.budget import Budget, OutOfCalls
+from unified_api.gradients.checker.engines.call import Call, function_name
+from unified_api.gradients.checker.engines.native import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.numpy import NumPyEngine
+from unified_api.gradients.checker.engines.reference import with_reference
+from unified_api.gradients.checker.engines.scipy import MatrixEngine, giving_an_array
+from unified_api.gradients.checker.engines.unmoved import too_coarse, unmoved
+from unified_api.gradients.checker.explain import blame, findings, matrices
+from unified_api.gradients.checker.judge.point import Options
+from unified_api.gradients.checker.judge.procedure import Procedure, quietly
 from unified_api.gradients.checker.report import GradientReport, Verdict
-from unified_api.gradients.checker.subject import Engine, Subject
 from unified_api.tracing.function.modes import Mode, current_mode
+
+Function = Callable[..., Any]
 
 
 def gradient_report(
@@ -34,6 +43,11 @@ def gradient_report(
     upcast: bool = True,
     max_calls: int | None = None,
     seed: int = 0,
+    jac: Callable[..., Any] | bool | None = None,
+    hess: Callable[..., Any] | None = None,
+    forward: bool = False,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | None = None,
 ) -> GradientReport:
     """Compares the gradient of `f` at `args` with its measured slopes, and reports.
 
@@ -41,7 +55,8 @@ def gradient_report(
     verdict never does.
 
     Args:
-        f: The function. Its arguments and results may be nested.
+        f: The function or the model. Its arguments and results may be nested. The parameters of a
+            model are checked too, whether it is f, an argument, or used by f.
         args: Where to check. Floating-point and complex arrays are differentiated; everything
             else is passed through. They are never changed.
         kwargs: Keyword arguments of f, and of `vjp`. They are not differentiated.
@@ -58,45 +73,43 @@ def gradient_report(
         upcast: Measures slopes in float64 if f accepts that. The backward runs in the real dtype.
         max_calls: A cap on the calls of f. A check that is cut short is "inconclusive".
         seed: The same seed gives the same report.
+        jac: For an f in plain NumPy, its gradient or Jacobian in the first argument, as SciPy takes
+            it: `jac(x, *args)`, dense, sparse or a `LinearOperator`. True if f returns both.
+        hess: The Hessian of a scalar f in the same forms. It needs `jac`.
+        forward: Also checks the forward-mode rule of a PyTorch or JAX function.
+        reference: A trusted f, which is run in float64. Values and slopes are compared with its.
+        tolerance: An error that is accepted, relative to the size of an input's gradient.
 
     >>> x = np.array([0.5, 1.0, 2.0])
     >>> report = ua.gradient_report(np.sin, x, vjp=lambda g, x: (-g * np.cos(x),))
     >>> print(report.verdict, "-", report.findings[0].diagnosis)
     fail - the sign is flipped
     """
-    _validate(f, vjp, engine, mode, order, max_calls)
-    budget, procedure = Budget(max_calls), Procedure(seed, order, probe, upcast)
-    outcome = procedure.outcome
+    sources = {"vjp": vjp, "engine": engine, "mode": mode, "jac": None if jac is False else jac}
+    _validate(f, sources, hess, reference, forward)
+    _validate_numbers(order, max_calls, tolerance)
+    options = Options(seed, order, probe, upcast, tolerance or 0.0, forward)
+    budget = Budget(max_calls)
+    name = function_name(f)
+
+    def report(f: Function, trusted: Function | None, make: Callable[..., Call]) -> GradientReport:
+        calls = [make(each, args, kwargs, outputs) for each in (f, trusted) if each is not None]
+        return _report(name, calls, argnums, constraints, options, budget)
+
     with quietly(budget):
-        if vjp is None and engine is None:
-            _refuse_torch_tensors(args)
-            native = NativeEngine(current_mode() if mode is None else Mode(mode))
-            call: Call = NativeCall(native, f, args, kwargs, outputs)
-        else:
-            call = Call(_foreign_engine(args, vjp, engine), f, args, kwargs, outputs)
-        try:
-            call.warm_up(budget)
-            inputs = call.inputs(argnums, constraints)
-            subject = Subject(call.engine, call, inputs, call.output_names, budget)
-            procedure.run(subject)
-            if isinstance(call, NativeCall):
-                blame(call, subject, procedure)
-        except OutOfCalls:
-            outcome.doubts.append(
-                f"max_calls={max_calls} ran out before the check was complete. Raise it, or check "
-                "fewer arguments with `argnums`."
-            )
-    undecided = Verdict.INCONCLUSIVE if outcome.doubts else Verdict.PASS
-    return GradientReport(
-        name=function_name(f),
-        verdict=Verdict.FAIL if outcome.findings else undecided,
-        resolution=outcome.resolution,
-        calls=budget.calls,
-        findings=tuple(outcome.findings),
-        reasons=tuple(outcome.doubts),
-        notes=tuple(dict.fromkeys([*call.notes, *outcome.notes])),
-        evidence=tuple(outcome.evidence),
-    )
+        if not jac:
+            return report(f, reference, _maker(f, args, vjp, engine, mode))
+        if not args:
+            raise ArgumentError("jac is that of the first argument of f, but none was given")
+        args, argnums = (np.asarray(args[0]) + 0.0, *args[1:]), 0
+        gradient = giving_an_array(f, 1) if jac is True else jac
+        f = giving_an_array(f, 0 if jac is True else None)
+        options = dataclasses.replace(options, order=1 if hess else order)
+        first = report(f, reference and giving_an_array(reference), _by_matrix(gradient, "jac"))
+        if hess is None or first.findings:
+            return first
+        second = report(giving_an_array(gradient), None, _by_matrix(hess, "hess"))
+        return _joined(first, second)
 
 
 def check_gradients(f: Callable[..., Any], *args: Tree, **options: Any) -> GradientReport:
@@ -119,45 +132,140 @@ def check_gradients(f: Callable[..., Any], *args: Tree, **options: Any) -> Gradi
     return report
 
 
-def _validate(f: Any, vjp: Any, engine: Any, mode: Any, order: Any, max_calls: Any) -> None:
+def _report(
+    name: str,
+    calls: Sequence[Call],
+    argnums: Any,
+    constraints: Any,
+    options: Options,
+    budget: Budget,
+) -> GradientReport:
+    """`calls` has that of f, and then that of its reference if there is one."""
+    call, procedure, found, names = calls[0], Procedure(options), [], []
+    outcome = procedure.outcome
+    with contextlib.ExitStack() as sessions:
+        try:
+            for each in calls:
+                sessions.enter_context(each.session(budget))
+            subject = call.subject(call.inputs(argnums, constraints), budget)
+            subject = with_reference(subject, *calls) if calls[1:] else subject
+            names, coarse = unmoved(call, subject.inputs), too_coarse(call, argnums)
+            outcome.doubts += coarse
+            if subject.checked:
+                procedure.run(subject)
+            elif not coarse:
+                raise call.nothing_to_check()
+        except OutOfCalls:
+            outcome.doubts.append(
+                f"max_calls={budget.limit} ran out before the check was complete. Raise it, or "
+                "check fewer arguments with `argnums`."
+            )
+        found = [findings.finding(fault) for fault in outcome.faults]
+        with contextlib.suppress(OutOfCalls):
+            if isinstance(call.engine, MatrixEngine):
+                found = [matrices.with_its_row(each, subject, options) for each in found]
+            elif found:
+                found[0] = matrices.with_a_hint(found[0], subject, options)
+                found = blame.blamed(call, subject, found, options)
+            elif isinstance(call, NativeCall) and call.surrogates and outcome.comparisons:
+                # The ops before a surrogate have not been checked yet.
+                alone = dataclasses.replace(options, probe=False)
+                found = blame.faulty_ops(call, subject.arrays, subject.checked, alone)
+    return GradientReport(
+        name=name,
+        verdict=Verdict.FAIL if found else Verdict.INCONCLUSIVE if outcome.doubts else Verdict.PASS,
+        resolution=max(outcome.resolutions, default=math.inf),
+        calls=budget.calls,
+        findings=tuple(found),
+        reasons=tuple(map(findings.reason, outcome.doubts)),
+        notes=tuple(dict.fromkeys([*call.notes, *outcome.notes])),
+        evidence=tuple(x for each in outcome.comparisons for x in findings.evidence(each)),
+        unmoved=tuple(names),
+    )
+
+
+def _joined(first: GradientReport, second: GradientReport) -> GradientReport:
+    """The report on a `jac` that has not failed, and that on its `hess`."""
+    return dataclasses.replace(
+        second,
+        verdict=first.verdict if second else second.verdict,
+        resolution=max(first.resolution, second.resolution),
+        findings=tuple(dataclasses.replace(each, order=2) for each in second.findings),
+        reasons=first.reasons + second.reasons,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+        evidence=first.evidence + tuple(each._replace(order=2) for each in second.evidence),
+        unmoved=tuple(dict.fromkeys(first.unmoved + second.unmoved)),
+    )
+
+
+def _by_matrix(matrix: Function, name: str) -> Callable[..., Call]:
+    return functools.partial(Call, MatrixEngine(matrix, name))
+
+
+def _maker(
+    f: Function, args: Any, vjp: Any, engine: str | None, mode: str | None
+) -> Callable[..., Call]:
+    """What makes a `Call` of `(f, args, kwargs, outputs)`."""
+    if vjp is not None:
+        return functools.partial(Call, NumPyEngine(vjp))
+    if engine == "torch":
+        from unified_api.gradients.checker.engines.torch.call import TorchCall
+
+        return TorchCall
+    if engine == "jax":
+        from unified_api.gradients.checker.engines.jax import JaxCall
+
+        return JaxCall
+    kinds = [cls for x in (f, *structure.leaves(args)) for cls in type(x).__mro__]
+    if any(cls.__module__.partition(".")[0] == "torch" for cls in kinds):
+        raise ArgumentTypeError(
+            "f or its arguments hold torch tensors, but f is checked as a function in our ops. "
+            "Pass engine='torch'."
+        )
+    chosen = current_mode() if mode is None else Mode(mode)
+    return lambda *given: NativeCall(NativeEngine(chosen), *given)
+
+
+def _validate(f: Any, sources: dict[str, Any], hess: Any, reference: Any, forward: bool) -> None:
+    jac = None if sources["jac"] is True else sources["jac"]
     if not callable(f):
         raise ArgumentTypeError(f"f must be a function, but is of type {type(f).__name__}")
-    if vjp is not None and not callable(vjp):
-        raise ArgumentTypeError(
-            f"vjp must be a function, vjp(g, *args), but is of type {type(vjp).__name__}"
-        )
-    if engine not in (None, "torch", "jax"):
+    forms = {
+        "vjp(g, *args)": sources["vjp"],
+        "jac(x, *args)": jac,
+        "hess(x, *args)": hess,
+        "reference(*args)": reference,
+    }
+    for form, given in forms.items():
+        if given is not None and not callable(given):
+            name, kind = form.partition("(")[0], type(given).__name__
+            raise ArgumentTypeError(f"{name} must be a function, {form}, but is of type {kind}")
+    if sources["engine"] not in (None, "torch", "jax"):
         raise ArgumentError(
-            f"engine must be 'torch' or 'jax', but is {engine!r}. Leave it out for a function in "
-            "our ops, and give `vjp` for one in plain NumPy."
+            f"engine must be 'torch' or 'jax', but is {sources['engine']!r}. Leave it out for a "
+            "function in our ops, and give `vjp` or `jac` for one in plain NumPy."
         )
-    sources = {"vjp": vjp, "engine": engine, "mode": mode}
     given = [name for name, value in sources.items() if value is not None]
     if len(given) > 1:
         raise ArgumentError(
             f"{' and '.join(given)} each say where the gradient comes from; give one"
         )
+    if hess is not None and sources["jac"] is None:
+        raise ArgumentError("hess is compared with the slopes of jac, so give that too")
+    if forward and sources["engine"] is None:
+        raise ArgumentError(
+            "forward=True needs a function with forward rules: engine='torch' or 'jax'"
+        )
+
+
+def _validate_numbers(order: Any, max_calls: Any, tolerance: Any) -> None:
     if order not in (1, 2):
         raise ArgumentError(f"order must be 1 or 2, but is {order!r}")
     if max_calls is not None and not (isinstance(max_calls, int | np.integer) and max_calls > 0):
         raise ArgumentError(f"max_calls must be a positive integer or None, but is {max_calls!r}")
-
-
-def _refuse_torch_tensors(args: tuple[Any, ...]) -> None:
-    if any(type(leaf).__module__.split(".")[0] == "torch" for leaf in structure.flatten(args)[0]):
-        raise ArgumentTypeError(
-            "the arguments hold torch tensors, but f is checked as a function in our ops. "
-            "Pass engine='torch'."
+    if tolerance is not None and not (
+        isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < 1
+    ):
+        raise ArgumentError(
+            f"tolerance must be a relative error from 0 up to 1, but is {tolerance!r}"
         )
-
-
-def _foreign_engine(args: tuple[Any, ...], vjp: Any, engine: str | None) -> Engine:
-    if vjp is not None:
-        return NumPyEngine(vjp)
-    if engine == "torch":
-        from unified_api.gradients.checker.engine_torch import TorchEngine
-
-        return TorchEngine(args)
-    from unified_api.gradients.checker.engine_jax import JaxEngine
-
-    return JaxEngine(args)

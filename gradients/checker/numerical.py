@@ -8,17 +8,20 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.core.types import P, Tree
-from unified_api.gradients.checker import ladder
-from unified_api.gradients.checker.budget import Budget
-from unified_api.gradients.checker.engine_native import NativeCall, NativeEngine
-from unified_api.gradients.checker.lines import Leaf, coordinates
-from unified_api.gradients.checker.precision import from_reals, precision_of
-from unified_api.gradients.checker.procedure import quietly, require_finite
-from unified_api.gradients.checker.subject import Array, Subject
-from unified_api.gradients.checker.surface import Channels, Surface, widened
+from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.native import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.precision import Array, from_reals, precision_of
+from unified_api.gradients.checker.engines.subject import Subject
+from unified_api.gradients.checker.judge.procedure import quietly, require_finite
+from unified_api.gradients.checker.measure import ladder
+from unified_api.gradients.checker.measure.channels import Channels
+from unified_api.gradients.checker.measure.lines import Leaf, coordinates
+from unified_api.gradients.checker.measure.surface import Surface, widened
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.elementwise import real
 from unified_api.tracing.function.modes import current_mode
+
+_GOAL = 1e-9  # the relative error at which three rungs are enough
 
 
 def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
@@ -37,6 +40,8 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
         with quietly(budget):
             call = NativeCall(NativeEngine(current_mode()), f, args, kwargs)
             inputs = call.inputs(argnums, None)
+            if not inputs:
+                raise call.nothing_to_check()
             real_parts = lambda values: list(map(real, call(values)))
             subject = Subject(call.engine, real_parts, inputs, call.output_names, budget)
             found = _measure(subject)
@@ -53,8 +58,8 @@ def _measure(subject: Subject) -> dict[int, Array]:
     """The gradient of each checked input, by position."""
     random, outputs = np.random.default_rng(0), subject.evaluate(subject.arrays)
     require_finite(subject.output_names, outputs)
-    surface = Surface(subject, subject.arrays, outputs, Channels(outputs, None))
-    surface = widened(surface, outputs, random) or surface
+    surface = Surface(subject.evaluate, subject.arrays, outputs, Channels(outputs, None))
+    surface = widened(subject, surface, random) or surface
     subject.budget.expect(sum(ladder.GLANCE_CALLS * array.size for array in subject.arrays))
     gradients = {}
     for slot, position in enumerate(subject.checked):
@@ -68,7 +73,10 @@ def _measure(subject: Subject) -> dict[int, Array]:
 
 
 def _slopes(surface: Surface, leaf: Leaf, entries: Array, random: np.random.Generator) -> Array:
-    lines, goal = coordinates(leaf, entries.tolist()), max(precision_of(leaf.array.dtype).eps, 1e-9)
+    lines, goal = (
+        coordinates(leaf, entries.tolist()),
+        max(precision_of(leaf.array.dtype).eps, _GOAL),
+    )
     slopes = ladder.glance(surface, lines, random).local
     vague = np.flatnonzero(~(slopes.error.max(axis=1) < goal * np.abs(slopes.value).max(axis=1)))
     if vague.size:

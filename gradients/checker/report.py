@@ -3,12 +3,14 @@
 import dataclasses
 import enum
 import html
+import math
 from typing import Any
 
 from unified_api.errors import ArgumentError
 from unified_api.gradients.checker.plot import Evidence, draw
 
 _MOST_SHOWN = 6
+_MOST_NAMED = 24
 
 
 class Verdict(enum.StrEnum):
@@ -35,9 +37,11 @@ class Finding:
         cotangent: How the outputs were weighed for these numbers. Empty for their plain sum.
         op: The name of the custom op at fault.
         location: The file and line that define that op.
+        module: The name of the PyTorch module that called it, within the model.
         op_argument: The argument of that op whose gradient is wrong.
         diagnosis: What kind of mistake fits the data.
         order: 1 for the gradient, 2 for the gradient of the backward.
+        forward: Whether the fault is in the forward-mode rule.
         probe: The special input at which this was found. None for the caller's own.
         inputs: The floating-point inputs of that probe, by path.
     """
@@ -58,6 +62,8 @@ class Finding:
     order: int = 1
     probe: str | None = None
     inputs: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    forward: bool = False
+    module: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,11 +74,12 @@ class GradientReport:
         name: The name of the function.
         verdict: "pass", "fail" or "inconclusive".
         resolution: The smallest error that would have been caught in every input, relative to
-            the size of that input's gradient.
+            the size of that input's gradient. Infinite if no gradient has any size.
         calls: How many times f was called.
         findings: The confirmed faults: first those at the caller's point, then those at probes.
         reasons: What could not be decided, and what to try.
         notes: What was left out or let through, and why.
+        unmoved: The floats that f may depend on and that were not checked, by name.
     """
 
     name: str
@@ -83,6 +90,7 @@ class GradientReport:
     reasons: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = dataclasses.field(default=(), compare=False)
+    unmoved: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.PASS
@@ -120,8 +128,12 @@ class GradientReport:
         sections = [(self._heading(each), _rows(each)) for each in self.findings[:_MOST_SHOWN]]
         closing = [("undecided", reason) for reason in _shortened(self.reasons)]
         closing += [("note", note) for note in _shortened(self.notes)]
+        if names := self.unmoved:
+            rest = f" and {len(names) - _MOST_NAMED} more in `report.unmoved`"
+            listed = ", ".join(names[:_MOST_NAMED]) + (rest if names[_MOST_NAMED:] else "")
+            closing.append(("not moved", listed))
         if self.verdict is Verdict.PASS:
-            summary = f"resolution {self.resolution:.0e}, " if self.resolution else ""
+            summary = f"resolution {self.resolution:.0e}, " if self.resolution < math.inf else ""
             return [(f"PASS  gradient of `{self.name}`: {summary}{self.calls} calls", closing)]
         if self.verdict is Verdict.INCONCLUSIVE:
             return [(f"INCONCLUSIVE  gradient of `{self.name}`: {self.calls} calls", closing)]
@@ -131,6 +143,7 @@ class GradientReport:
 
     def _heading(self, finding: Finding) -> str:
         what = "gradient" if finding.order == 1 else "second-order gradient"
+        what = "forward-mode derivative" if finding.forward else what
         whose = f" with respect to {finding.argument}" if finding.argument else ""
         return f"FAIL{' at a probe' if finding.probe else ''}  {what} of `{self.name}`{whose}"
 
@@ -143,6 +156,8 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
         location = f" ({finding.location})" if finding.location else ""
         argument = f", argument {finding.op_argument}" if finding.op_argument else ""
         rows.append(("at fault", f"custom op `{finding.op}`{location}{argument}"))
+    if finding.module:
+        rows.append(("called by", finding.module))
     if finding.claimed is None:
         rows.append(("problem", finding.problem))
     else:

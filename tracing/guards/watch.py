@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, final
 
 from unified_api.core.context import contained, current
 from unified_api.core.source import warn
-from unified_api.core.trees import flatten, leaves_above, paths
+from unified_api.core.trees import flatten, flatten_above, paths
 from unified_api.core.types import R
 from unified_api.errors import TraceWarning
 from unified_api.ops.conversion import is_array
@@ -50,6 +50,11 @@ class Watch:
             self._stopped = f"can reach over {MOST_SLOTS:,} pieces of Python state"
         except Exception as error:  # an object can do anything when it is looked at
             self._stopped = f"can reach an object that cannot be looked into ({error!r})"
+
+    def values(self) -> list[tuple[str, Any]]:
+        """All that the call may read besides its arguments' leaves, and how its code names each."""
+        slots = self._heap.slots.values()
+        return [(slot.label, slot.place.value) for slot in slots if slot.role == "read"]
 
     def run(self, trace: Callable[[], R]) -> R:
         """`trace()`, noting what it reads from outside Python."""
@@ -198,7 +203,7 @@ def _holds_traced(value: Any) -> bool:
 
 
 def _is_within(tree: Any, result: Any) -> bool:
-    return any(x is tree for x in leaves_above(result, lambda x: x is tree))
+    return any(x is tree for x in flatten_above(result, lambda x: x is tree)[0])
 
 
 def _parameter(f: Any, key: int | str) -> str:

@@ -51,10 +51,11 @@ def leaves(tree: Tree) -> list[Any]:
     return flatten(tree)[0]
 
 
-def leaves_above(tree: Tree, stop: Callable[[Any], bool]) -> list[Any]:
-    """The leaves, with each part of the tree that `stop` picks taken as one."""
+def flatten_above(tree: Tree, stop: Callable[[Any], bool]) -> tuple[list[Any], Structure]:
+    """`flatten`, with each part of the tree that `stop` picks taken as one leaf."""
     flatten(tree)  # which registers its dataclasses
-    return list(optree.tree_leaves(tree, stop, namespace=_NAMESPACE))
+    found, structure = optree.tree_flatten(tree, stop, namespace=_NAMESPACE)
+    return found, structure
 
 
 def exactly(structure: Structure) -> Hashable:

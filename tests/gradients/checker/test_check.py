@@ -11,7 +11,7 @@ import pytest
 
 import unified_api as ua
 from benchmarks.checker.corpus import normal, positive, sin_vjp, spoiled, times
-from unified_api.gradients.checker import budget
+from unified_api.gradients.checker.engines import budget
 
 X = normal(5)
 

@@ -158,3 +158,24 @@ def test_arguments_that_are_right_only_up_to_rounding_share_one_note():
     report = ua.check_gradients(lambda xs: [flat(x) for x in xs], saturated)
     (note,) = (note for note in report.notes if "right in float64" in note)
     assert "like that of 2 more" in note
+
+
+@pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16])
+def test_a_cast_within_f_sets_the_resolution(ua_mode, dtype):
+    narrowed = lambda op: lambda x: ua.astype(op(ua.astype(x, dtype)) @ W.astype(dtype), x.dtype)
+    report = ua.check_gradients(narrowed(ua.sin), X, order=2)
+    assert 1e-4 < report.resolution < 0.3
+    assert ops_blamed(ua.gradient_report(narrowed(sine(2)), X)) == {"sine"}
+
+
+def test_a_backward_that_draws_a_new_mask_fails(ua_mode):
+    generator = ua.random.Generator(0)
+    mask = lambda: ua.astype(generator.uniform(X.shape) > 0.5, X.dtype)
+
+    @ua.custom_gradient
+    def dropout(x, *, redraws):
+        first = mask()
+        return x * first, lambda g: g * (mask() if redraws else first)
+
+    assert ua.gradient_report(dropout, X, kwargs={"redraws": False})
+    assert ua.gradient_report(dropout, X, kwargs={"redraws": True}).verdict == "fail"

@@ -97,3 +97,126 @@ def test_a_median_may_select_any_tied_entry(seed):
 def test_tensors_need_the_engine():
     with pytest.raises(ua.errors.ArgumentTypeError, match="engine='torch'"):
         ua.gradient_report(torch.sin, torch.ones(2))
+
+
+def tensor(*shape, dtype=torch.float64):
+    return torch.randn(*shape, dtype=dtype, generator=torch.Generator().manual_seed(1))
+
+
+def test_an_input_keeps_its_strides():
+    careless = sine(lambda g, x: g * x.as_strided(x.shape, (x.shape[1], 1)).cos())
+    x = tensor(3, 8)[:, :4]
+    assert report_on(careless, x).verdict == "fail"
+    assert report_on(careless, x.contiguous())
+    assert "inputs" in report_on(careless, x.contiguous(), probe=True).findings[0].probe
+    assert report_on(torch.sin, tensor(1, 3).expand(2, 3), probe=True)
+
+
+def test_a_detached_output_fails_beside_a_function():
+    right = sine(lambda g, x: g * x.cos())
+    assert report_on(lambda x: (right(x), right(x).detach())).verdict == "fail"
+
+
+def test_statistics_without_a_gradient_are_left_out():
+    report = report_on(lambda x: torch.native_layer_norm(x, [3], None, None, 1e-5))
+    assert report and len(report.notes) == 2
+    assert report_on(
+        lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5), tensor(4, 2)
+    )
+
+
+def test_a_backward_that_loses_digits_at_a_huge_cotangent_is_not_clipped():
+    assert report_on(torch.linalg.matrix_exp, tensor(3, 3))
+    assert report_on(lambda a: torch.linalg.eig(a)[0], tensor(3, 3, dtype=torch.float32))
+    assert report_on(lambda a: torch.linalg.eig(a)[1].abs(), tensor(3, 3, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad])
+def test_the_caller_may_have_turned_gradients_off(context):
+    with context():
+        assert report_on(torch.sin, tensor(3))
+        assert report_on(sine(lambda g, x: g), tensor(3)).verdict == "fail"
+
+
+def test_f_may_take_gradients_itself():
+    def penalty(f):
+        return lambda x: torch.autograd.grad(f(x).sum(), x, create_graph=True)[0].square()
+
+    assert report_on(penalty(torch.sin))
+    assert report_on(penalty(sine(lambda g, x: g * (x.cos() + x - x.detach())))).verdict == "fail"
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_a_sparse_input_stays_sparse(convert):
+    sparse = convert(tensor(3, 3).relu())
+
+    def f(a, b):
+        assert a.layout == sparse.layout
+        return torch.sparse.mm(a, b)
+
+    assert report_on(f, sparse, tensor(3, 2))
+    assert report_on(lambda a: a.to_dense() * a.to_dense().detach(), sparse).verdict == "fail"
+
+
+def test_float8_has_too_few_digits():
+    x, f = tensor(3).to(torch.float8_e4m3fn), lambda x, w: x.float() * w
+    assert "too few digits" in report_on(f, x, tensor(3)).reasons[0]
+    report = report_on(f, x, tensor(3), argnums=1)
+    assert report and report.unmoved == ("x",)
+
+
+def product(backward, materialize=True):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            ctx.set_materialize_grads(materialize)
+            return a * b, a + b
+
+    Product.backward = staticmethod(lambda ctx, *g: backward(ctx, *g, *ctx.saved_tensors))
+    return Product.apply
+
+
+def test_probes_leave_out_cotangents_and_inputs():
+    both = lambda ctx, g, h, a, b: (g * b + h, g * a + h)
+    mixed_up = lambda ctx, *rest: both(ctx, *rest) if ctx.needs_input_grad[0] else (None, None)
+    assert report_on(product(both), X, X + 1, probe=True)
+    for f, words in (product(both, False), "has a cotangent"), (product(mixed_up), "needs a grad"):
+        assert report_on(f, X, X + 1)
+        finding = report_on(f, X, X + 1, probe=True).findings[0]
+        assert words in finding.probe and finding.op == "Product"
+
+
+def cube(backward=None, jvp=None):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x.detach()
+            return x**3
+
+    if backward:
+        Cube.backward = staticmethod(lambda ctx, g: backward * g * ctx.x**2)
+    if jvp:
+        Cube.jvp = staticmethod(lambda ctx, t: jvp * t * ctx.x**2)
+    return Cube.apply
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("x", [X, tensor(40, 40)], ids=["small", "large"])
+def test_forward_rules(x):
+    assert report_on(cube(3, 3), x, forward=True) and report_on(cube(3, 2), x)
+    (finding,) = report_on(lambda x: cube(3, 2)(x).sin(), x, forward=True).findings
+    assert finding.forward and finding.op == "Cube"
+    assert "no forward rule" in report_on(cube(3), x, forward=True).reasons[0]
+    assert "forward rule was checked" in report_on(cube(jvp=3), x).notes[0]
+    assert report_on(cube(jvp=2), x).verdict == "fail"
+    assert report_on(cube(), x).verdict == "fail"
+    assert report_on(torch.nn.Linear(x.shape[1], 2).double(), x, forward=True)
+
+
+def test_a_cast_within_f_sets_the_resolution():
+    halved = lambda factor: lambda x: sine(lambda g, x: factor * g * x.cos())(x.half()).double()
+    report = report_on(halved(1))
+    assert report and 1e-4 < report.resolution < 0.1
+    assert report_on(halved(1 + 3 * report.resolution)).verdict == "fail"

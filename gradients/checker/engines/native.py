@@ -1,0 +1,311 @@
+"""Models in our own ops, in any mode."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unified_api.core import Attrs, Cell, Layer, Op, Operand, Tensor, Tensors, WeakScalar, make_spec
+from unified_api.core import trees as structure
+from unified_api.errors import Error
+from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.call import Call, Use
+from unified_api.gradients.checker.engines.precision import (
+    Array,
+    Precision,
+    coarsest,
+    is_inexact,
+    passed_on,
+    unchanged,
+    widest,
+)
+from unified_api.gradients.checker.engines.subject import Engine, Flat, Pullback
+from unified_api.gradients.tape import GradientTape
+from unified_api.ops.conversion import astype_op, is_array, to_tensor
+from unified_api.ops.escapes import values as values_of
+from unified_api.ops.markers import identity
+from unified_api.ops.variable import Variable
+from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.function.compiled import Function, eagerly
+from unified_api.tracing.function.modes import Mode, entered
+
+_WORTH_PLACING = 4096
+
+
+class NativeEngine(Engine):
+    """Runs every call in a sandbox, so all of them see the same variables and random state."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self._compiled: dict[Any, Flat] = {}
+        self._pullbacks: dict[Flat, Flat] = {}
+        self._ones: dict[Any, list[Array]] = {}  # cotangents, to run a pullback for its outputs
+        self._placed: dict[int, tuple[Array, Tensor]] = {}
+
+    def to_numpy(self, leaf: Any) -> Array | None:
+        if isinstance(leaf, Operand):
+            return values_of(leaf, "the gradient checker")
+        return np.asarray(leaf) if is_array(leaf) or type(leaf) in (float, complex) else None
+
+    def constant(self, leaf: Any) -> Any:
+        return to_tensor(leaf) if is_array(leaf) else leaf
+
+    def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
+        with entered(self.mode), Sandbox():
+            return _arrays(self._staged(function)(self.tensors(arrays)))
+
+    def linearize(
+        self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
+    ) -> tuple[list[Array], Pullback]:
+        if self.mode.traced:  # the tape goes inside the graph, as in a compiled training step
+            both = self._both(function, len(arrays), checked)
+            key = function, *(array.dtype for array in arrays)
+            if key not in self._ones:
+                self._ones[key] = list(map(np.ones_like, self.evaluate(function, arrays)))
+            count = len(self._ones[key])
+            outputs = self.evaluate(both, [*arrays, *self._ones[key]])[:count]
+            return outputs, lambda seeds: [*self.evaluate(both, [*arrays, *seeds])[count:]]
+        with entered(self.mode), Sandbox() as forward:
+            results, transpose = record(function, self.tensors(arrays), checked)
+
+        def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
+            with entered(self.mode), Sandbox(forward.values):  # it goes on from where f left off
+                return [*_arrays(transpose(list(map(_on_host, cotangents))))]
+
+        return _arrays(results), pullback
+
+    def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        both = self._both(function, count, checked)
+
+        def gradients(values: Sequence[Any]) -> list[Any]:
+            return both(values)[len(values) - count :]
+
+        self._compiled[gradients] = gradients  # `both` is compiled already
+        return gradients
+
+    def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
+        return [self._tensor(position, array) for position, array in enumerate(arrays)]
+
+    def _tensor(self, position: int, array: Array) -> Tensor:
+        if array.size < _WORTH_PLACING:
+            return _on_host(array)
+        # A step changes one input, so the others need not go to the device again.
+        if position not in self._placed or self._placed[position][0] is not array:
+            self._placed[position] = array, to_tensor(array)
+        return self._placed[position][1]
+
+    def _staged(self, function: Flat) -> Flat:
+        if not self.mode.traced:
+            return function
+        if function not in self._compiled:
+            graph = Function(function, None, (), watch=False)
+            self._compiled[function] = lambda xs: (function if self.overrides else graph)(xs)
+        return self._compiled[function]
+
+    def _both(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        """From the inputs and the cotangents to the outputs and the gradients."""
+
+        def both(values: Sequence[Any]) -> list[Any]:
+            outputs, transpose = record(function, values[:count], checked)
+            return [*outputs, *transpose(values[count:])]
+
+        if function not in self._pullbacks:
+            staged = self._pullbacks[function] = self._staged(both)
+            self._compiled[staged] = staged
+        return self._pullbacks[function]
+
+
+def record(
+    function: Flat, values: Sequence[Tensor], checked: Sequence[int]
+) -> tuple[list[Tensor], Flat]:
+    """Runs `function` under a tape. Gives its outputs, and the pullback to the checked values."""
+    values = [identity(value) for value in values]
+    sources = [values[position] for position in checked]
+    with GradientTape(persistent=True) as tape:
+        tape.watch(sources)
+        outputs = function(values)
+    return outputs, lambda seeds: tape.gradient(outputs, sources, list(seeds), "zeros")
+
+
+class NativeCall(Call):
+    """A call whose inputs also include the float variables that f reads."""
+
+    engine: NativeEngine
+    surrogates: Sequence[Sequence[Array]] = ()  # the results of each call of one
+
+    def session(self, budget: Budget) -> contextlib.AbstractContextManager[Any]:
+        """Runs f as it was given, to see which variables and surrogates it uses."""
+        budget.spend()
+        first, sandbox, spy = self._spied_on()
+        known = {leaf for leaf in self.leaves if isinstance(leaf, Variable)} | spy.declared
+        captured = [each for each in sandbox.reads if each.spec.inexact and each not in known]
+        for number, variable in enumerate(captured):
+            self.add(f"captured variable {number}", variable)
+        calls = [(custom(op, attrs), results) for op, _, attrs, results in spy.calls]
+        self.surrogates = [_arrays(results) for each, results in calls if each.surrogate]
+        for name in (each.name for each, _ in calls if each.surrogate):
+            self.notes.append(f"`{name}` is a surrogate: no gradient through it was checked")
+        if self.engine.mode.traced:
+            # A trace would freeze Python's own random numbers, and hide the calls of a surrogate.
+            budget.spend()
+            if self.surrogates or not all(map(unchanged, first, self._spied_on()[0])):
+                self.engine.mode = Mode(f"{self.engine.mode.backend}-eager")
+                self.notes.append(f"the check ran in {self.engine.mode}")
+        return super().session(budget)
+
+    def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
+        budget.spend()
+        with entered(self.engine.mode), eagerly(True), Sandbox():
+            values = self.engine.tensors(arrays)
+            with _Precisions({x: coarsest([a]) for x, a in zip(values, arrays)}) as layer:
+                return passed_on(map(layer.known.get, self(values)), np.dtype(float))
+
+    def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
+        self.surrogates = []  # from here on, gradients flow as they really do
+        mode = Mode(f"{self.engine.mode.backend}-eager")
+        with entered(mode), Sandbox():
+            values = [identity(each) for each in self.engine.tensors(arrays)]
+            with GradientTape() as tape, Spy() as spy:
+                tape.watch([values[position] for position in checked])
+                try:
+                    outputs = self(values)
+                except Error:  # f cannot be differentiated at all, and its finding says why
+                    return
+                followed = {
+                    x for _, inputs, _, _ in spy.calls for x in inputs if tape.is_recording(x)
+                }
+            results = [each[-1] for each in spy.calls]
+            try:
+                reached = tape.gradient(outputs, results)
+            except Exception:  # a backward is broken, and any of them may be the one
+                reached = results
+        for (op, inputs, attrs, _), cotangents in zip(spy.calls, reached):
+            own = custom(op, attrs)
+            # One from a file is no function, so it cannot be checked by itself.
+            if own.surrogate or not callable(own) or all(g is None for g in cotangents):
+                continue
+            if op.name == "custom_op":
+                args, kwargs = tuple(inputs), attrs["options"].fill()
+            else:
+                given = inputs[attrs["results"] :][: attrs["arguments"]]
+                args, kwargs = attrs["backward"].arguments.fill(given), attrs["backward"].kwargs
+            leaves = enumerate(structure.leaves(args))
+            wanted = [place for place, x in leaves if type(x) is Tensor and x in followed]
+            if wanted and getattr(own, "vjp", True) is not None:
+                alone = functools.partial(Call, NativeEngine(mode), own, args, kwargs)
+                yield Use(own.name, str(own.location) if own.location else None, alone, wanted)
+
+    def run(self, values: Sequence[Any]) -> Any:
+        leaves = [self.leaves[place] for place in self.values]
+        stand_ins = {leaf: value for leaf, value in zip(leaves, values) if isinstance(leaf, Cell)}
+        values = list(map(_as_given, leaves, values))
+        if self.engine.overrides:
+            with eagerly(True), _StandIns(stand_ins, iter(self.surrogates)), _InDouble():
+                return _read(super().run(values))
+        if not stand_ins and not self.surrogates:
+            return super().run(values)
+        # A graph would read the variable in its declared dtype, and not in the stand-in's.
+        widened = any(value.dtype != variable.dtype for variable, value in stand_ins.items())
+        inlined = eagerly(True) if widened or self.surrogates else contextlib.nullcontext()
+        with inlined, _StandIns(stand_ins, iter(self.surrogates)):
+            return _read(super().run(values))
+
+    def select(self, result: Any) -> list[Any]:
+        return list(map(to_tensor, super().select(result)))
+
+    def _spied_on(self) -> tuple[list[Array], Sandbox, "Spy"]:
+        with entered(self.engine.mode), eagerly(True), Sandbox() as sandbox, Spy() as spy:
+            args = self.arguments([self.engine.constant(self.leaves[p]) for p in self.values])
+            return _arrays(self.select(self.f(*args, **self.keywords()))), sandbox, spy
+
+
+def custom(op: Op, attrs: Attrs) -> Any:
+    """The user's `custom_op` or `custom_gradient` behind a node, if there is one."""
+    if op.name == "custom_op":
+        return attrs["op"]
+    return attrs["backward"].function if op.name == "custom_gradient" else None
+
+
+class Spy(Layer):
+    """Lists the calls of custom ops, and the variables that are made along the way."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
+        self.declared: set[Cell] = set()
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        if custom(op, attrs) is not None:
+            self.calls.append((op, inputs, attrs, outputs))
+        return outputs
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self.declared.add(variable)
+        self.parent.declare(variable, value)
+
+
+class _Precisions(Layer):
+    """Follows the coarsest precision that each value has passed through since the inputs."""
+
+    def __init__(self, known: Mapping[Tensor, Precision]) -> None:
+        self.known: dict[Tensor, Precision | None] = dict(known)
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        self.known.update((y, passed_on(map(self.known.get, inputs), y.dtype)) for y in outputs)
+        return outputs
+
+
+class _InDouble(Layer):
+    """Makes f's own casts to a narrow float go to float64."""
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op is astype_op and is_inexact(attrs["dtype"]):
+            attrs = {"dtype": widest(attrs["dtype"])}
+        return self.parent.execute(op, inputs, attrs)
+
+
+class _StandIns(Layer):
+    """Makes variables inputs of f, and the results of surrogates constants.
+
+    With a surrogate held at its value, f has a true gradient again, along all other paths.
+    """
+
+    def __init__(self, values: dict[Cell, Tensor], surrogates: Iterator[Sequence[Array]]) -> None:
+        self._values, self._surrogates = values, surrogates
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        if not getattr(custom(op, attrs), "surrogate", False):
+            return outputs
+        held = zip(next(self._surrogates), outputs, strict=True)
+        return tuple(self.parent.constant(array.astype(output.dtype)) for array, output in held)
+
+    def read(self, variable: Cell) -> Tensor:
+        value = self._values.get(variable)
+        return self.parent.read(variable) if value is None else identity(value)
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        self._values.pop(variable, None)
+        self.parent.write(variable, value)
+
+
+def _on_host(array: Array) -> Tensor:
+    """A kernel takes a small array from the host faster than it could be placed beforehand."""
+    return Tensor(array, make_spec(array.shape, array.dtype))
+
+
+def _read(result: Any) -> Any:
+    return structure.map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
+
+
+def _as_given(leaf: Any, value: Tensor) -> Any:
+    if isinstance(leaf, Variable):
+        return leaf
+    return WeakScalar(value) if type(leaf) in (float, complex) else value
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[Array]:
+    return [values_of(tensor, "the gradient checker") for tensor in tensors]

@@ -1,0 +1,45 @@
+"""A trusted function, run in double precision at the inputs of the one under test."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from unified_api.errors import ArgumentError
+from unified_api.gradients.checker.engines.call import Call
+from unified_api.gradients.checker.engines.precision import Array, widen
+from unified_api.gradients.checker.engines.subject import Input, Subject
+
+
+def with_reference(subject: Subject, call: Call, trusted: Call) -> Subject:
+    """What each captures is paired by identity, or else by name, as a twin model's weights are."""
+    trusted.values = {
+        n: x for n, x in trusted.values.items() if n in call.values or n >= call.given
+    }
+    own = [Input(trusted.names[place], widen(x)) for place, x in trusted.values.items()]
+    wide = dataclasses.replace(trusted.subject(own, subject.budget), wide=True)
+    pairs = [_counterpart(call, trusted, place) for place in trusted.values]
+    alone = [n for n in subject.checked if n not in pairs]
+    call.notes += [f"{subject.inputs[n].name} is left out: the reference has none" for n in alone]
+
+    def evaluate(arrays: Sequence[Array]) -> list[Array]:
+        outputs = wide.evaluate([x.value if n is None else arrays[n] for x, n in zip(own, pairs)])
+        if len(outputs) != len(subject.output_names):
+            due = len(subject.output_names)
+            raise ArgumentError(f"the reference has {len(outputs)} results to check, and f {due}")
+        return outputs
+
+    return dataclasses.replace(
+        subject.only([n for n in subject.checked if n in pairs]), reference=evaluate
+    )
+
+
+def _counterpart(call: Call, trusted: Call, place: int) -> int | None:
+    """The position in `call` of what is at a place in `trusted`."""
+    if place < call.given:
+        return list(call.values).index(place)
+    captured = {at: n for n, at in enumerate(call.values) if at >= call.given}
+    same = [n for at, n in captured.items() if call.leaves[at] is trusted.leaves[place]]
+    shape, name = trusted.values[place].shape, trusted.names[place]
+    named = [
+        n for at, n in captured.items() if (call.names[at], call.values[at].shape) == (name, shape)
+    ]
+    return next(iter(same + named), None)

@@ -1,0 +1,178 @@
+"""A call whose inputs also include every leaf that requires grad and that f reaches."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from unified_api.core import trees as structure
+from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.call import CAPTURED, Call, OpsUnknown, Use
+from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
+from unified_api.gradients.checker.engines.torch import tensors
+from unified_api.gradients.checker.engines.torch.engine import Home, TorchEngine, nodes
+from unified_api.gradients.checker.engines.torch.spy import SEES_FUNCTIONS, Spy
+
+
+class TorchCall(Call):
+    engine: TorchEngine
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] | None = None,
+        outputs: Any = None,
+    ) -> None:
+        with torch.inference_mode(False):
+            super().__init__(TorchEngine(args), f, args, kwargs, outputs)
+        self._only_marked = any(getattr(leaf, "requires_grad", False) for leaf in self.leaves)
+        self._constants: list[tuple[str, Any]] = []
+        self._homes: dict[int, Home] = {}
+        for place in self.values:
+            leaf = self.leaves[place]
+            if tensors.is_sparse(leaf):
+                self.names[place] += ".values()"
+            self._homes[place] = self._home(leaf)
+
+    @contextlib.contextmanager
+    def session(self, budget: Budget) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
+            stack.callback(self.engine.state.restore)
+            budget.spend()
+            self._find_inputs()
+            yield
+
+    def is_wanted(self, place: int) -> bool:
+        """As in gradcheck, `requires_grad` decides, unless no argument has it."""
+        return not self._only_marked or getattr(self.leaves[place], "requires_grad", True)
+
+    def constants(self) -> list[tuple[str, Any]]:
+        return self._constants
+
+    def subject(self, *args: Any) -> Any:
+        self.engine.homes = [self._homes[place] for place in self.values]
+        return super().subject(*args)
+
+    def filled(self, values: Sequence[Any]) -> Iterator[Any]:
+        for place, (leaf, value) in enumerate(zip(self.leaves, super().filled(values))):
+            is_values = place in self.values and tensors.is_sparse(leaf)
+            yield tensors.with_values(leaf, value) if is_values else value
+
+    def select(self, result: Any) -> list[Any]:
+        return [y.to_dense() if tensors.is_sparse(y) else y for y in super().select(result)]
+
+    def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
+        budget.spend()
+        with self.engine.calling():
+            spy, result = self._spied_on(arrays, range(len(arrays)))
+        outputs = [y for y in Call.select(self, result) if isinstance(y, torch.Tensor)]
+        return passed_on(map(spy.precisions.get, outputs), np.dtype(float))
+
+    def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
+        self.engine.wide, self.engine.layout = False, None
+        with self.engine.calling():
+            spy, result = self._spied_on(arrays, checked, keeps_calls=True)
+        graph, names = nodes(self.select(result)), self._names()
+        for name, location, op, args, kwargs, results, module in spy.calls:
+            leaves = enumerate(structure.leaves(args))
+            wanted = [place for place, x in leaves if getattr(x, "requires_grad", False)]
+            if wanted and not graph.isdisjoint(results):
+                alone = functools.partial(TorchCall, op, args, kwargs)
+                caller = None if module is None else names.get(id(module)) or None
+                yield Use(name, location, alone, wanted, caller)
+        if not SEES_FUNCTIONS:
+            raise OpsUnknown("this PyTorch gives no way to see the call of a Function")
+
+    def _spied_on(
+        self,
+        arrays: Sequence[Array],
+        checked: Sequence[int],
+        first: bool = False,
+        keeps_calls: bool = False,
+    ) -> tuple[Spy, Any]:
+        spies = []
+
+        def run(inputs: Sequence[Any]) -> Any:
+            args, kwargs = self.arguments(inputs), self.keywords()
+            spy = Spy((args, kwargs), self.engine.state if first else None, keeps_calls)
+            spies.append(spy)
+            with spy.watching():
+                return self.f(*args, **kwargs)
+
+        result = self.engine.record(run, self.engine.placed(arrays), checked)[1]
+        return spies[0], result
+
+    def _find_inputs(self) -> None:
+        """Runs f once, to see what it reaches and what it changes."""
+        engine, state = self.engine, self.engine.state
+        known = [
+            self.f,
+            getattr(self.f, "__self__", None),
+            *structure.leaves((self.args, self.kwargs)),
+        ]
+        for each in (*known, *(value for _, value in self.reachable)):
+            if isinstance(each, torch.nn.Module):
+                state.hold_module(each)
+        before, engine.homes = set(state.held), list(self._homes.values())
+        wanted = [n for n, place in enumerate(self.values) if self.is_wanted(place)]
+        try:
+            spy, result = self._spied_on(list(self.values.values()), wanted, first=True)
+        finally:
+            for held in state.held.values():
+                held.undo_writes()
+        self.choose_outputs(result, lambda y: isinstance(y, torch.Tensor) and y in spy.marked)
+        engine.casts, engine.differentiates = spy.casts, spy.differentiates
+        # What lies behind a tensor that was computed before the call is not f's doing.
+        graph = nodes(structure.leaves(result), {x.grad_fn for x in spy.outside})
+        owned = {id(getattr(node, "variable", None)) for node in graph}
+        owned |= {id(y) for y in structure.leaves(result)}
+        del graph, result
+        state.release_temporaries()
+        used = {id(x): x for x in spy.outside}
+        used |= {key: state.held[key].tensor for key in before & owned}
+        self._capture(list(used.values()))
+
+    def _capture(self, used: Sequence[Any]) -> None:
+        state, names = self.engine.state, self._names()
+        places = {id(self.leaves[place]): place for place in self.values}
+        argnums = {
+            id(x): argnum
+            for leaf, argnum in zip(self.leaves, self.argnums)
+            if isinstance(leaf, torch.nn.Module)
+            for x in leaf.parameters()
+        }
+        for number, tensor in enumerate(used):
+            held, place = state.held.get(id(tensor)), places.get(id(tensor))
+            name = names.get(id(tensor), f"captured tensor {number}")
+            if held and place is None and held.requires_grad:
+                place, taken = len(self.leaves), name in self.names
+                name = f"captured {name}" if taken else name
+                self.add(name, tensor, argnums.get(id(tensor), CAPTURED))
+            if held and place in self.values:  # an argument that f also holds is one input
+                self._homes[place], held.is_input = self._home(tensor)._replace(held=held), True
+                if place < self.given:
+                    self.names[place] = names.get(id(tensor), self.names[place])
+            else:
+                self._constants.append((name, tensor))
+
+    def _names(self) -> dict[int, str]:
+        """As `named_parameters` has them, after the name of the model if there are several."""
+        known = [*self.reachable, *zip(self.names, self.leaves)]
+        names = {id(value): name for name, value in reversed(known)}
+        roots = [root for root in self.engine.state.roots if root.state_dict(keep_vars=True)]
+        for number, root in enumerate(roots):
+            prefix = names.get(id(root), f"{type(root).__name__} {number}")
+            prefix = "" if len(roots) == 1 or root is self.f else prefix
+            parts = root.named_modules(prefix=prefix), root.named_buffers(prefix)
+            names |= {id(x): name for name, x in chain(*parts, root.named_parameters(prefix))}
+        return names
+
+    def _home(self, leaf: Any) -> Home:
+        if not isinstance(leaf, torch.Tensor):
+            return Home(self.engine.device)
+        return Home(leaf.device, None if tensors.is_sparse(leaf) else tensors.layout_of(leaf))

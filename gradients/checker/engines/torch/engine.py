@@ -1,0 +1,213 @@
+"""Running and differentiating a function of tensors."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from unified_api.core import trees as structure
+from unified_api.gradients.checker.engines.layouts import Layout
+from unified_api.gradients.checker.engines.precision import Array, is_inexact, unchanged
+from unified_api.gradients.checker.engines.subject import (
+    BrokenContract,
+    Engine,
+    Flat,
+    MissingRule,
+    NotDifferentiable,
+    Pullback,
+)
+from unified_api.gradients.checker.engines.torch import tensors
+from unified_api.gradients.checker.engines.torch.spy import InDouble
+from unified_api.gradients.checker.engines.torch.state import Held, State
+from unified_api.gradients.checker.engines.torch.tensors import from_numpy, to_numpy
+
+
+class Home(NamedTuple):
+    """Where the values of an input go: into a new tensor, or into one that f holds already."""
+
+    device: Any
+    layout: Layout | None = None
+    held: Held | None = None
+
+
+class TorchEngine(Engine):
+    has_layouts = True
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        leaves = structure.leaves(args)
+        self._has_arrays = any(
+            isinstance(x, torch.Tensor | torch.nn.Module | np.ndarray) for x in leaves
+        )
+        devices = {x.device for x in leaves if isinstance(x, torch.Tensor)}
+        devices |= {
+            x.device for m in leaves if isinstance(m, torch.nn.Module) for x in m.parameters()
+        }
+        self.device = max(devices, key=str, default=torch.device("cpu"))
+        self.state = State(devices)
+        self.homes: list[Home] = []  # by position. Cotangents come after them, and have none.
+        self.differentiates = False  # whether f takes gradients itself
+
+    def to_numpy(self, leaf: Any) -> Array | None:
+        if isinstance(leaf, torch.Tensor):
+            dtype = None if leaf.dtype == torch.complex32 else self.dtype(leaf)
+            return to_numpy(tensors.stored_values(leaf)) if dtype and is_inexact(dtype) else None
+        # In PyTorch a Python number beside tensors is a setting, and never gets a gradient.
+        return None if self._has_arrays and np.isscalar(leaf) else super().to_numpy(leaf)
+
+    def dtype(self, leaf: Any) -> np.dtype[Any] | None:
+        return (
+            tensors.dtype_of(leaf.dtype) if isinstance(leaf, torch.Tensor) else super().dtype(leaf)
+        )
+
+    def constant(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf = from_numpy(leaf.copy(order="K")).to(self.device)
+        elif isinstance(leaf, torch.Tensor):
+            leaf = tensors.twin(leaf)
+        return tensors.widened(leaf) if self.wide and isinstance(leaf, torch.Tensor) else leaf
+
+    def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
+        with self.calling():
+            values = self.placed(arrays, shared=True)
+            if self.differentiates:
+                return list(map(to_numpy, self.record(function, values, range(len(values)))[1]))
+            return list(map(to_numpy, function(values)))
+
+    def linearize(
+        self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
+    ) -> tuple[list[Array], Pullback]:
+        with self.calling(), _needing_rules():
+            inputs, outputs = self.record(function, values := self.placed(arrays), checked)
+        if any(node.name() == "torch::autograd::Error" for node in nodes(outputs)):
+            raise NotDifferentiable("it is marked `once_differentiable`")
+        sources, kept = [values[n] for n in checked], [x.detach().clone() for x in inputs]
+
+        def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
+            # On the CPU these share memory, so their layout and any write reach the caller.
+            devices = [getattr(output, "device", self.device) for output in outputs]
+            seeds = [from_numpy(each).to(device) for each, device in zip(cotangents, devices)]
+            with _needing_rules():
+                gradients = _gradients(outputs, sources, seeds, create_graph=False)
+            if not all(map(_same, kept, inputs)):
+                raise BrokenContract("the backward overwrites an input")
+            for seed, given in zip(seeds, cotangents):
+                if seed.device.type != "cpu" and not unchanged(given, to_numpy(seed)):
+                    raise BrokenContract("the backward overwrites its cotangent")
+            return [None if each is None else to_numpy(each) for each in gradients]
+
+        return list(map(to_numpy, outputs)), pullback
+
+    def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        def gradients(values: Sequence[Any]) -> list[Any]:
+            outputs, sources = (
+                self.record(function, values[:count], checked)[1],
+                [values[n] for n in checked],
+            )
+            found = _gradients(outputs, sources, values[count:], create_graph=True)
+            return [torch.zeros_like(x) if g is None else g for x, g in zip(sources, found)]
+
+        return gradients
+
+    def push_forward(
+        self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
+    ) -> list[Array]:
+        with self.calling(), forward_ad.dual_level(), _needing_rules():
+            values = self.placed(arrays)
+            for position, tangent in tangents.items():
+                x = values[position]
+                dual = forward_ad.make_dual(
+                    x.detach().contiguous().clone(), from_numpy(tangent).to(x.device)
+                )
+                if self._held(position):
+                    with torch.no_grad():
+                        x.copy_(dual)
+                else:
+                    values[position] = dual
+            outputs = [torch.as_tensor(y) for y in function(values)]
+            found = [forward_ad.unpack_dual(y).tangent for y in outputs]
+            return [
+                to_numpy(torch.zeros_like(y) if t is None else t) for y, t in zip(outputs, found)
+            ]
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        self.state.reset(self.wide)
+        with InDouble() if self.overrides else contextlib.nullcontext():
+            yield
+
+    def placed(self, arrays: Sequence[Array], shared: bool = False) -> list[Any]:
+        """A tensor for each array. With `shared`, one that f only reads may be the array itself."""
+        values = []
+        for position, array in enumerate(arrays):
+            device, layout, held = (self.homes[position:] or [Home(self.device)])[0]
+            if self.layout and not held:
+                layout = Layout.named(self.layout, array.shape)
+            if shared and held and not held.needs_fresh and layout is None:
+                value = from_numpy(array).to(device)
+            else:
+                value = tensors.laid_out(array, layout, device)
+            if held:
+                held.tensor.data, value = value, held.tensor.requires_grad_(held.requires_grad)
+            values.append(value)
+        return values
+
+    def record(
+        self, function: Flat, values: Sequence[Any], checked: Collection[int]
+    ) -> tuple[list[Any], list[Any]]:
+        """What f is given, so that the checked values get gradients, and its outputs."""
+        for position, value in enumerate(values):
+            if value.is_leaf:
+                value.requires_grad_(position in checked)
+        inputs = [x if self._held(n) else tensors.writable(x) for n, x in enumerate(values)]
+        return inputs, function(inputs)
+
+    def _held(self, position: int) -> Held | None:
+        return self.homes[position].held if position < len(self.homes) else None
+
+
+def nodes(outputs: Sequence[Any], stop: Collection[Any] = ()) -> set[Any]:
+    """Those of the graph behind the outputs, as far as the nodes in `stop`."""
+    seen: set[Any] = set()
+    pending = [output.grad_fn for output in outputs if _has_gradient(output)]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node not in stop:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
+def _gradients(
+    outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], create_graph: bool
+) -> Sequence[Any]:
+    pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
+    if not pairs:
+        return [None] * len(sources)
+    targets, weights = zip(*pairs)
+    found: Sequence[Any] = torch.autograd.grad(
+        targets, sources, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
+    )
+    return found
+
+
+def _has_gradient(output: Any) -> bool:
+    return isinstance(output, torch.Tensor) and output.requires_grad
+
+
+def _same(before: Any, after: Any) -> bool:
+    return torch.equal(before, after) or unchanged(to_numpy(before), to_numpy(after))
+
+
+@contextlib.contextmanager
+def _needing_rules() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "nference tensor" in str(error):
+            raise NotDifferentiable("it holds tensors that were made in inference mode") from error
+        if isinstance(error, NotImplementedError) or "is not implemented" in str(error):
+            raise MissingRule(f"{type(error).__name__}: {error}") from error
+        raise

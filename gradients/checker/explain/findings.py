@@ -1,0 +1,121 @@
+"""What the judge found, in words and numbers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.budget import OutOfCalls
+from unified_api.gradients.checker.engines.precision import DOUBLE, Array
+from unified_api.gradients.checker.explain.diagnosis import diagnose
+from unified_api.gradients.checker.explain.search import find_entries
+from unified_api.gradients.checker.judge.comparison import Assessment, Comparison
+from unified_api.gradients.checker.judge.examination import Conviction, Doubt, Fault, places
+from unified_api.gradients.checker.plot import Evidence
+from unified_api.gradients.checker.report import Finding
+
+
+def finding(fault: Fault) -> Finding:
+    found = fault.what if isinstance(fault.what, Finding) else _investigated(*fault.what)
+    return dataclasses.replace(found, probe=fault.probe, inputs=fault.inputs)
+
+
+def _investigated(comparison: Comparison, numbers: Array, guilty: int) -> Finding:
+    witnesses, line = [(comparison, numbers)], comparison.lines[guilty]
+    found = _stated(Conviction(comparison, numbers, guilty))
+    with contextlib.suppress(OutOfCalls):
+        if line.entry is None and len(line.moves) == 1 and line.label.startswith("along"):
+            entries = find_entries(comparison, guilty)
+            if (entry := entries.convict(entries.everything)) is not None:
+                witnesses.append((entries, entries.everything))
+                found = _stated(Conviction(entries, entries.everything, entry))
+    return dataclasses.replace(found, diagnosis=diagnose(witnesses))
+
+
+def _stated(conviction: Conviction) -> Finding:
+    comparison, numbers, guilty = conviction
+    point, found, line = comparison.point, comparison.assess(), comparison.lines[guilty]
+    leaf, row = line.moves[0].leaf, _simplest_cotangent(comparison, found, guilty)
+    index, part = (None, "") if line.entry is None else leaf.locate(line.entry)
+    entries = [number for number in numbers if comparison.lines[number].entry is not None]
+    off = int(found.off[:, entries].any(axis=0).sum())
+    if line.entry is None:
+        problem = f"the {_noun(comparison)} is off {line.label}"
+    elif len(entries) == leaf.size:
+        kind = "parts" if leaf.is_complex else "entries"
+        problem = f"{off} of {leaf.size} {kind} {'is' if off == 1 else 'are'} off"
+    elif broken := np.count_nonzero(~np.isfinite(point.claim.gradients[leaf.slot][row])):
+        problem = f"{broken} of {leaf.size} entries {'is' if broken == 1 else 'are'} not finite"
+    else:
+        problem = f"{off} of {len(entries)} sampled entries {'is' if off == 1 else 'are'} off"
+    return Finding(
+        argument=line.name,
+        problem=problem,
+        index=index,
+        part=part,
+        claimed=float(comparison.claimed[row, guilty]),
+        measured=float(found.measured[row, guilty]),
+        error=float(found.error[row, guilty]),
+        kink=float(found.kink[row, guilty]),
+        cotangent=list(point.cotangents)[row],
+        order=point.subject.order,
+        forward=point.subject.forward,
+    )
+
+
+def _simplest_cotangent(comparison: Comparison, found: Assessment, number: int) -> int:
+    """Of those under which a line is off: ones, one output, or a random one."""
+    counts = np.count_nonzero(comparison.point.weights, axis=1)
+    off = np.flatnonzero(found.off[:, number])
+    if off[0] == 0 and not comparison.point.channels.pooled:
+        return 0
+    return int(min(off, key=lambda row: (counts[row], -found.excess[row, number])))
+
+
+def reason(doubt: Doubt | str) -> str:
+    if isinstance(doubt, str):
+        return doubt
+    (comparison, numbers), noun = doubt, _noun(doubt.comparison)
+    if (broken := numbers[~np.isfinite(comparison.claimed[0, numbers])]).size:
+        return (
+            f"the gradient is not finite in {places(comparison, broken)}, and the true {noun} may "
+            "not be either. Try a point away from the singularity."
+        )
+    if (singular := numbers[np.isinf(comparison.local.error[numbers]).any(axis=1)]).size:
+        return (
+            f"there is no {noun} to measure in {places(comparison, singular)}: f jumps there, is "
+            "infinitely steep, or is undefined on both sides. Try a point nearby, or declare "
+            "`constraints`."
+        )
+    found = comparison.assess()
+    worst = numbers[np.argmax(comparison.blind_spot()[0, numbers])]
+    advice = "float64 inputs" if comparison.surface.output_eps > DOUBLE.eps else "a tighter solver"
+    return (
+        f"f is too noisy to resolve the {noun} in {places(comparison, np.array([worst]))}: claimed "
+        f"{comparison.claimed[0, worst]:.5g}, measured {found.measured[0, worst]:.5g} ± "
+        f"{found.tolerance[0, worst]:.0e}. Try {advice}, inputs of moderate size, or f without any "
+        "large constant term."
+    )
+
+
+def evidence(comparison: Comparison) -> Iterator[Evidence]:
+    """For a plot, under the first cotangent that shows a fault, or else a random one."""
+    found = comparison.assess()
+    off = found.off[:3]
+    row = int(np.argmax(off.any(axis=1))) if off.any() else min(1, len(off) - 1)
+    for number, (steps, central) in sorted(comparison.curves.items()):
+        yield Evidence(
+            argument=comparison.lines[number].name,
+            order=comparison.point.subject.order,
+            claimed=float(comparison.claimed[row, number]),
+            measured=float(found.measured[row, number]),
+            tolerance=float(found.tolerance[row, number] + found.kink[row, number]),
+            off=bool(found.off[row, number]),
+            steps=tuple(steps.tolist()),
+            differences=tuple(central[:, row].tolist()),
+        )
+
+
+def _noun(comparison: Comparison) -> str:
+    return "second derivative" if comparison.point.subject.order > 1 else "slope"

@@ -1,0 +1,325 @@
+"""Claimed slopes against measured ones. Each is an interval, and a claim is off if they are apart.
+
+The measured interval comes from f alone. The claimed one is as wide as the backward's own rounding,
+which running it again shows. Neither depends on the gap between them.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.judge.point import Point
+from unified_api.gradients.checker.measure import ladder
+from unified_api.gradients.checker.measure.lines import Line, Move, displaced, random_signs
+from unified_api.gradients.checker.measure.slopes import Slopes
+
+OFF = set(os.environ.get("ABLATE", "").split())
+
+_PAIRS, _PAIRS_AT_TIES, _PAIRS_IF_COSTLY = 6, 12, 2  # of reruns, one to either side
+_SPREAD_MARGIN = 3  # the point's own rounding can lie outside the range of the reruns
+_RESCALING = 1 / 16  # redraws rounding in bfloat16 too, yet adds little for a nonlinear mistake
+_LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowance is cut by this
+_UNDERFLOW = 4  # times the smallest normal number
+_TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times their norm
+_ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
+_FIRM = 0.03  # a slope with a smaller relative error is surely finite
+_CONFIRMATIONS = 2  # climbs, each with fresh steps
+
+
+class Assessment(NamedTuple):
+    """How claims fare. Each array has a row per cotangent and a column per line."""
+
+    measured: Array
+    error: Array
+    kink: Array
+    turn: Array  # the kink of the weighted sum itself, in which those of outputs may cancel
+    scale: Array  # the size of the terms that were summed to `measured`
+    tolerance: Array
+    excess: Array  # the distance of the claim from the measured slope, or from its subgradients
+
+    @property
+    def off(self) -> Array:
+        return self.excess > self.tolerance
+
+    def where(self, condition: Array, other: "Assessment") -> "Assessment":
+        return Assessment(*(np.where(condition, a, b) for a, b in zip(self, other)))
+
+
+class Comparison:
+    """Some lines through a point. With `narrow`, f and its backward stay in their own dtype."""
+
+    def __init__(self, point: Point, lines: Sequence[Line], narrow: bool = False) -> None:
+        self.point, self.lines, self.narrow = point, lines, narrow
+        self.everything = np.arange(len(lines))
+        self.claimed, self._terms = point.claim.along(lines)
+        self.surface = point.native if narrow else point.surface
+        self._wide = None if narrow else point.wide_claim
+        # What the formula gives, apart from the rounding of a narrow dtype.
+        self.formula = self._wide.along(lines)[0] if self._wide else self.claimed
+        self.formula = np.where(
+            np.isfinite(self.formula + self.claimed), self.formula, self.claimed
+        )
+        self.local, self.trend = (Slopes.unknown(len(lines), point.channels.count) for _ in "lt")
+        self.curves: dict[int, tuple[Array, Array]] = {}  # steps and central differences
+        self.spread, self.beside = np.zeros_like(self.claimed), self.formula  # a few ulps away
+        self.undecided = np.zeros(len(lines), bool)
+        self._reruns: list[Array] = []
+        self._is_long = np.array([line.entry is None for line in lines])
+        self._rounding = np.full(len(lines), point.precision.rounding)
+        if self._wide and point.precision.rounding < point.precision.coarsest_pass / 100:
+            self._rounding[self._is_long] /= _LONG_LINE
+        self._unseen = 0 if self._wide or point.subject.reference else self._roughness()
+        if "roughness" in OFF:
+            self._unseen = 0
+        self._peers = np.unique([line.name for line in lines], return_inverse=True)[1]
+
+    def glance(self, numbers: Array, step: float | None = None) -> None:
+        self._measure(numbers, functools.partial(ladder.glance, step=step), ladder.GLANCE_CALLS)
+
+    def climb(self, numbers: Array, goal: float) -> None:
+        self._measure(numbers, functools.partial(ladder.climb, goal=goal), ladder.CLIMB_CALLS)
+
+    def settled(self, numbers: Array | None = None, goal: float = 0) -> Self:
+        """Measures those lines, or all, to the point's goal where f allows it."""
+        numbers, goal = self.everything if numbers is None else numbers, max(goal, self.point.goal)
+        self.glance(numbers)
+        found = self.assess()
+        scale = np.fmax(found.scale, np.where(found.off, 0, self._terms))
+        sharp: Any = (found.error < goal * scale)[self.point.weights.all(axis=1)].all(axis=0)
+        # One sharp direction covers a leaf, and a climb along a long line is costly.
+        vague = [n for n in numbers.tolist() if not sharp[n]]
+        first = {self.lines[n].name: n for n in reversed(vague) if self.lines[n].entry is None}
+        vague = [n for n in vague if self.lines[n].entry is not None or n in first.values()]
+        self.climb(np.array(vague, int), goal)
+        return self
+
+    def gauge(self) -> None:
+        """Learns how rough the backward is, so that a pass can say what would have been excused."""
+        if not self._reruns and (self.point.has_ties or not self._wide):
+            self._rerun(1)
+            size = self._largest(np.nan_to_num(self._terms).max(axis=0, keepdims=True))
+            if (_LONG_LINE * _SPREAD_MARGIN * self.spread > self._rounding * size).any():
+                self._rerun()
+
+    def assess(self, claimed: Array | None = None) -> Assessment:
+        """Under the reading of f that is kinder to each claim. They differ on a staircase."""
+        local = self._against(self.local, claimed)
+        if not local.off.any() or "trend" in OFF:
+            return local
+        trend = self._against(self.trend, claimed)
+        return trend.where(local.off & ~trend.off, local)
+
+    def blind_spot(self) -> Array:
+        """The largest error in the formula's slope that would not have been off."""
+        readings = [self._against(slopes, self.formula) for slopes in (self.local, self.trend)]
+        first, second = (x.tolerance + np.maximum(x.excess, 0) for x in readings)
+        blind = np.maximum(
+            np.where(readings[0].off, 0, first), np.where(readings[1].off, 0, second)
+        )
+        blind = np.where(readings[0].off & readings[1].off, first, blind)
+        blind[:, self.undecided] = np.inf
+        return np.nan_to_num(blind, nan=np.inf, posinf=np.inf)
+
+    def hidden_pieces(self, kink: Array, turn: Array) -> Array:
+        """How much more the claim varies around the point than f turns along each line.
+
+        Of three tied entries, one that is moved comes first or last, and never in the middle.
+        """
+        hidden: Array = np.maximum(self.spread - 2 * (turn if self.point.has_ties else kink), 0)
+        return hidden
+
+    def convict(self, numbers: Array) -> int | None:
+        """A line among `numbers` whose claim is wrong beyond doubt. None if there is none."""
+        while (suspects := self._suspects(numbers)).size:
+            worst = suspects[:1]
+            for _ in range(_CONFIRMATIONS):
+                self.climb(worst, goal=0)
+                if not self._suspects(worst).size:
+                    break
+            else:
+                if not self._is_beyond_f(int(worst[0])):
+                    return int(worst[0])
+                self.undecided[worst] = True
+        return None
+
+    def lost_to_rounding(self, numbers: Array) -> tuple[Array, Array]:
+        """The lines that are right only in float64, and those of them that lose more than f."""
+        found = self.assess(self.claimed)
+        allowed = self.point.precision.rounding * np.fmax(found.scale, self._terms)
+        rough = (
+            found.excess > found.tolerance + allowed + ("precheck" not in OFF) * self._roughness()
+        )
+        numbers = numbers[~self.undecided[numbers] & (self._wide is not None)]
+        return numbers[found.off[:, numbers].any(axis=0)], numbers[rough[:, numbers].any(axis=0)]
+
+    def _measure(self, numbers: Array, method: Callable[..., ladder.Reading], calls: int) -> None:
+        self.point.subject.budget.expect(calls * len(numbers))
+        eps = np.array([self.surface.step_eps(self.lines[number]) for number in numbers])
+        for alike in (numbers[eps == each] for each in set(eps)):
+            for batch in ladder.batches(alike, self.point.channels.count):
+                reading = method(self.surface, [self.lines[n] for n in batch], self.point.random)
+                self.local.put(batch, reading.on_tread if self.point.is_probe else reading.local)
+                self.trend.put(batch, reading.trend)
+                central = reading.table.central @ self.point.weights[:3].T
+                for column, number in enumerate(batch):
+                    self.curves[number] = reading.table.steps[:, column, 0], central[:, column]
+
+    def _against(self, slopes: Slopes, claimed: Array | None) -> Assessment:
+        point, weights, unknown = self.point, self.point.weights, np.isinf(slopes.error)
+        measured, kink = weights @ slopes.value.T, np.abs(weights) @ slopes.kink.T
+        turn = np.abs(weights @ slopes.turn.T)
+        error = _combined(weights, np.where(unknown, 0, slopes.error))
+        error[(weights != 0) @ unknown.T] = np.inf
+        scale = np.maximum(_norm(weights, slopes.value), kink)
+        terms = np.nan_to_num(self._terms, posinf=0)
+        tolerance = error + self._rounding * np.fmax(scale, terms) + self._unseen
+        tolerance += ("tiny" not in OFF) * _UNDERFLOW * point.precision.tiny + point.negligible
+        # The variation across a measured kink is allowed for already.
+        varying = _SPREAD_MARGIN * (self.spread - 2 * kink)
+        if "spread" not in OFF:
+            tolerance += np.maximum(varying, self.hidden_pieces(kink, turn))
+        if point.options.tolerance:
+            sizes = np.fmax(np.abs(measured), np.where(self._is_long, _TERMS_MARGIN * terms, scale))
+            tolerance += point.options.tolerance * self._largest(sizes.max(axis=0, keepdims=True))
+        claims = (self.claimed, self.formula) if claimed is None else (claimed, claimed)
+        excess = np.minimum(*[np.abs(each - measured) for each in claims]) - kink
+        if not (finite := np.isfinite(claims[0])).all():
+            # An infinity is fair where the slope may be infinite, or is too large for the dtype.
+            firm = error <= np.maximum(_FIRM * scale, point.precision.eps**0.5)
+            firm &= np.abs(measured) + kink < point.precision.largest / _TERMS_MARGIN**2
+            excess[~finite] = np.inf
+            # 0 * inf under a sparse cotangent says nothing that the dense ones do not.
+            tolerance[~finite & ~(firm & weights.all(axis=1, keepdims=True))] = np.inf
+        return Assessment(measured, error, kink, turn, scale, tolerance, excess)
+
+    def _largest(self, values: Array) -> Array:
+        """For each line, the largest among those of its leaf."""
+        peaks = np.zeros((self._peers.max() + 1, len(values)))
+        np.maximum.at(peaks, self._peers, values.T)
+        return peaks[self._peers].T
+
+    def _roughness(self) -> Array:
+        """1 - tanh(x)² is 0 in float32 at x = 10, and so is every difference of tanh there."""
+        error = np.abs(self.point.weights) @ np.abs(self.point.native.values - self.surface.values)
+        return _ROUGHNESS * np.outer(error, 1 / np.minimum([x.scale for x in self.lines], 1))
+
+    def _suspects(self, numbers: Array) -> Array:
+        """The lines that are off once the backward's own rounding is known, worst first."""
+        numbers, found = numbers[~self.undecided[numbers]], self.assess()
+        if found.off[:, numbers].any() and not (
+            self._wide
+            and (self.point.is_costly or ("widejitter" in OFF and not self.point.has_ties))
+        ):
+            self._rerun()
+            found = self.assess()
+        gaps = np.where(found.off, found.excess, 0)[:, numbers]
+        order = np.lexsort(-gaps[::-1])
+        suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
+        return suspects
+
+    def _rerun(self, pairs: int | None = None) -> None:
+        """Finds how the claim varies among inputs a few ulps away, and with rescaled cotangents.
+
+        That is its rounding error. It also spans subgradients that no one line reveals, such as
+        those of a median of ties. The point itself is not among the samples, so a backward that
+        is wrong only there gains nothing.
+        """
+        point, origin = self.point, self.surface if self._wide else self.point.native
+        usual = (
+            _PAIRS_AT_TIES if point.has_ties else _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
+        )
+        if len(self._reruns) >= 2 * (pairs := pairs or usual):
+            return
+        for number in range(len(self._reruns) // 2, pairs):
+            # Unequal, or all could be one period of a fast wave.
+            distance = origin.precision.few_ulps * (point.random.uniform(0.7, 1.4) if number else 1)
+            signs = point.signs(in_order=number == 0)
+            for side in distance, -distance:
+                factor = 1 + point.random.uniform(-_RESCALING, _RESCALING) * ("rescale" not in OFF)
+                arrays = displaced(origin.arrays, point.leaves, side, signs)
+                claim = point.claim_at(arrays, bool(self._wide), factor)
+                self._reruns.append(claim.along(self.lines)[0] if claim else self.claimed * np.nan)
+        samples = np.where(np.isfinite(self._reruns), self._reruns, np.nan)
+        lowest, highest = np.fmin.reduce(samples), np.fmax.reduce(samples)
+        self.beside, self.spread = (highest + lowest) / 2, np.nan_to_num(highest - lowest)
+        ties: dict[float, list[int]] = {}
+        for number, line in enumerate(self.lines):
+            if line.entry is not None and "ties" not in OFF:
+                ties.setdefault(float(line.moves[0].leaf.values[line.entry]), []).append(number)
+        for tied in (each for each in ties.values() if each[1:]):  # any of them may be selected
+            self.spread[:, tied] = self.spread[:, tied].max(axis=1, keepdims=True)
+        # Terms that should cancel can do so exactly, and swallow a small slope as they do.
+        if "swallow" not in OFF and not point.has_ties:
+            self.spread = np.where(self.formula == 0, self.spread.max(axis=0), self.spread)
+
+    def _is_beyond_f(self, number: int) -> bool:
+        """Whether the claim may describe a feature too small to show in f, as in 1e20 + sin(x).
+
+        A claim is only refuted if it varies smoothly over the shortest step that could refute it.
+        """
+        found, line, point = self.assess(), self.lines[number], self.point
+        row = int(np.nan_to_num(found.excess / found.tolerance)[:, number].argmax())
+        claimed, gap = self.formula[row, number], found.excess[row, number]
+        if (
+            "b1" not in OFF
+            and self.spread[row, number] - 2 * found.kink[row, number] > gap / 16 + abs(claimed) * 0
+        ):
+            return True  # a few ulps are enough to change it
+        if (
+            "b2" not in OFF
+            and 1000 * gap * line.scale < np.abs(point.weights[row]) @ self._lost_digits
+        ):
+            return True  # terms that have cancelled were large enough to swallow it
+        beside = self.beside[row, number]
+        if "b3" in OFF or not abs(beside - claimed) < abs(beside - found.measured[row, number]):
+            return False  # it is wrong at the point, and only there
+        weighed = point.weights[row] != 0
+        errors, steps = self.trend.error[number, weighed], self.trend.step[number, weighed]
+        noise = np.hypot.reduce(np.abs(point.weights[row, weighed] * errors * steps))
+        step = min(2 * noise / gap, steps.max())
+        if not step > self.surface.precision.eps * line.scale or point.is_costly:
+            return False
+        # A smooth claim bends with the square of the distance, which extrapolation allows for.
+        bends = [
+            (self._claimed_around(line, row, step / divisor) - claimed) * divisor**2
+            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
+        ]
+        return bool(np.ptp(bends) > gap / 4)
+
+    @functools.cached_property
+    def _lost_digits(self) -> Array:
+        """How much a few ulps in all inputs change each output, where that is most of its size."""
+        pairs = zip(self.point.leaves, random_signs(self.point.leaves, self.point.random))
+        line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
+        step = self.surface.step_eps(line) ** (7 / 8)
+        noise = np.fmax(*(np.abs(self.surface.change(line, each)) for each in (step, -step)))
+        return np.where(16 * noise > self.surface.sizes, noise, 0)
+
+    def _claimed_around(self, line: Line, row: int, step: float) -> float:
+        """The mean of the claims a step to either side, of those sides that have one."""
+        origin, ends = self.surface if self._wide else self.point.native, []
+        for arrays in origin.moved(line, step), origin.moved(line, -step):
+            claim = arrays and self.point.claim_at(arrays, bool(self._wide))
+            if claim and np.isfinite(slope := claim.along([line])[0][row, 0]):
+                ends.append(slope)
+        return sum(ends) / len(ends) if ends else np.nan
+
+
+def _norm(weights: Array, values: Array) -> Array:
+    """The norm of the terms of `weights @ values.T`, without overflow."""
+    largest = np.abs(values).max(axis=1, keepdims=True)
+    squares = np.square(values / np.where(largest > 0, largest, 1))
+    norm: Array = np.sqrt(np.square(weights) @ squares.T) * largest.T
+    alone = np.count_nonzero(weights, axis=1) == 1
+    norm[alone] = np.abs(weights[alone] @ values.T)  # its square may have underflowed
+    return norm
+
+
+def _combined(weights: Array, errors: Array) -> Array:
+    """Errors add in quadrature under random signs. Under one sign they may all pull one way."""
+    one_sign = (weights >= 0).all(axis=1, keepdims=True) | (weights <= 0).all(axis=1, keepdims=True)
+    return np.where(one_sign, np.abs(weights) @ errors.T, _norm(weights, errors))

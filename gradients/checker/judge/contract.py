@@ -1,0 +1,207 @@
+"""What every backward owes its callers. None of it needs a finite difference."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.layouts import FILLER, LAYOUTS, copy_like
+from unified_api.gradients.checker.engines.precision import Array, largest, widen
+from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
+from unified_api.gradients.checker.judge.claim import Backward
+from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
+from unified_api.gradients.checker.measure.channels import random_like
+from unified_api.gradients.checker.measure.lines import Leaf
+from unified_api.gradients.checker.report import Finding
+
+_HUGE = 2.0**40  # a cotangent beyond any limit at which one is clipped
+_ULPS = 16  # by which two runs may differ, through the order of their sums
+_MOST_SUBSETS = 8
+
+
+def breaches(point: Point) -> Iterator[Finding]:
+    """The ways in which the backward at `point` breaks the contract."""
+    backward = Backward(point.subject, point.arrays, point.leaves)
+    if not _same_values(point, backward.outputs):
+        yield Finding("", "f returns other values while it is being differentiated")
+    seeds = random_like(point.outputs, point.random)
+    expected = backward(seeds)
+    for leaf in _differing(point, expected, backward(seeds)):
+        problem = "the backward gives another result when it is called again"
+        yield Finding(leaf.name, problem, diagnosis="it is random, or spoils what it saved")
+        return
+    yield from _linearity(point, backward, seeds, expected)
+    yield from _cotangent_layouts(point, backward, seeds, expected)
+
+
+def unlike_reference(point: Point) -> Iterator[Finding]:
+    """The outputs whose values differ from the reference's by more than rounding explains."""
+    if not point.subject.reference:
+        return
+    trusted, relative = point.surface, point.precision.rounding + point.options.tolerance
+    shaken = trusted.shaken(point.precision.eps, point.random)
+    for name, found, due, shake in zip(
+        point.subject.output_names, point.outputs, trusted.outputs, shaken
+    ):
+        if found.shape != due.shape:
+            yield Finding(
+                "", f"{name} has shape {found.shape}, but the reference's has {due.shape}"
+            )
+        elif found.size:
+            allowed = relative * (np.abs(due) + np.abs(due).mean()) + shake + shake.mean()
+            gap = np.abs(widen(found) - due)
+            excess = np.nan_to_num(gap - allowed - point.precision.tiny, nan=np.inf)
+            if excess.max() > 0:
+                index = tuple(map(int, np.unravel_index(excess.argmax(), found.shape)))
+                values = f"{widen(found)[index]:.9g}, but the reference gives {due[index]:.9g}"
+                yield Finding("", f"the value of {name}{list(index) or ''} is {values}", index)
+
+
+def variations(point: Point) -> Iterator[tuple[str, Finding]]:
+    """The same gradient, asked for in other ways. Each fault comes with a name for its way."""
+    subject, seeds = point.subject, random_like(point.outputs, point.random)
+    backward, ways = Backward(subject, point.arrays, point.leaves), []
+    expected = backward(seeds)
+    if subject.engine.has_layouts and any(leaf.size > 1 for leaf in point.leaves):
+        ways += [
+            (f"{x} inputs", dataclasses.replace(subject, layout=x), seeds, expected)
+            for x in LAYOUTS
+        ]
+    if subject.engine.records and len(point.leaves) > 1:
+        for leaf in point.leaves[:_MOST_SUBSETS]:
+            ways.append(
+                (
+                    f"only {leaf.name} needs a gradient",
+                    subject.only([leaf.position]),
+                    seeds,
+                    expected,
+                )
+            )
+    if subject.engine.records and len(seeds) > 1:
+        for n, name in enumerate(subject.output_names[:_MOST_SUBSETS]):
+            alone = dataclasses.replace(subject, function=lambda xs, n=n: [subject.function(xs)[n]])  # type: ignore[misc]
+            zeros = [seed if seed is seeds[n] else np.zeros_like(seed) for seed in seeds]
+            ways.append((f"only {name} has a cotangent", alone, [seeds[n]], backward(zeros)))
+    for label, varied, cotangents, due in ways:
+        if varied.layout and not _accepts(point, varied):
+            continue
+        leaves = [leaf for leaf in point.leaves if leaf.position in varied.checked]
+        try:
+            found = Backward(varied, point.arrays, leaves)(cotangents)
+            for leaf in _differing(point, due, found, leaves):
+                yield label, Finding(leaf.name, "the gradient is not what it is otherwise")
+        except BrokenContract as error:
+            yield label, Finding(error.argument, str(error))
+        except NotDifferentiable:
+            continue
+
+
+def _accepts(point: Point, subject: Subject) -> bool:
+    """Whether f is the same function for inputs in another layout. It may refuse them."""
+    try:
+        return _same_values(point, subject.evaluate(point.arrays))
+    except Exception:
+        return False
+
+
+def _same_values(point: Point, outputs: Sequence[Array]) -> bool:
+    # A fused forward may lose half its digits, and all where its terms cancel.
+    eps = point.precision.eps
+    cancelled = (
+        4 * _ULPS * eps * max(leaf.typical for leaf in point.leaves) * (point.subject.order > 1)
+    )
+    return all(
+        a.shape == b.shape
+        and np.abs(widen(a) - widen(b)).max(initial=0) <= eps**0.5 * largest(widen(a)) + cancelled
+        for a, b in zip(point.outputs, outputs)
+    )
+
+
+def _linearity(
+    point: Point, backward: Backward, seeds: Sequence[Array], expected: Sequence[Array]
+) -> Iterator[Finding]:
+    def times(factor: float) -> list[Array]:
+        return backward([(widen(seed) * factor).astype(seed.dtype) for seed in seeds])
+
+    problem = "the backward is not linear in its cotangent: it is wrong when that is"
+    negated = times(-1)
+    for leaf in _differing(point, expected, [-each for each in negated]):
+        ignored = np.array_equal(negated[leaf.slot], expected[leaf.slot])
+        diagnosis = "the cotangent, or its sign, is ignored" if ignored else None
+        yield Finding(leaf.name, f"{problem} negated", diagnosis=diagnosis)
+        return
+    for leaf in _differing(point, [0 * each for each in expected], times(0)):
+        yield Finding(leaf.name, f"{problem} zero")
+        return
+    # A huge cotangent may overflow, lose digits or be refused. Only a clipped one stops mattering.
+    huge = min(_HUGE, 2.0 ** np.floor(np.log2(point.precision.largest) / 4))
+    try:
+        first = times(huge)
+        shrunk = [
+            np.where(np.isfinite(a), a / np.float32(huge), b) for a, b in zip(first, expected)
+        ]
+        suspects = list(_differing(point, expected, shrunk))
+        second = times(2 * huge) if suspects else first
+    except BrokenContract:
+        return
+    for leaf in suspects:
+        a, b = widen(first[leaf.slot]), widen(second[leaf.slot])
+        if largest(b - a) < largest(a) / 2 and largest(a) < huge * largest(
+            widen(expected[leaf.slot])
+        ):
+            diagnosis = "the cotangent is clipped or normalized"
+            yield Finding(leaf.name, f"{problem} {huge:.0e} times as large", diagnosis=diagnosis)
+            return
+
+
+def _cotangent_layouts(
+    point: Point, backward: Backward, seeds: Sequence[Array], expected: Sequence[Array]
+) -> Iterator[Finding]:
+    """The cotangents that a transpose, a slice or a sum further on would send back."""
+    if all(seed.size <= 1 for seed in seeds):
+        return
+    names = ["strided", "transposed"][: 1 + any(seed.ndim > 1 for seed in seeds)]
+    trials = {name: ([copy_like(seed, seed, name) for seed in seeds], expected) for name in names}
+    constants = [_broadcast(seed) for seed in seeds]
+    trials["broadcast (stride 0)"] = constants, backward(constants)
+    for label, (cotangents, due) in trials.items():
+        problem = f"the backward goes wrong when its cotangent is {label} in memory"
+        diagnosis = "it assumes a contiguous cotangent"
+        try:
+            found = backward(cotangents, as_they_are=True)
+        except BrokenContract as error:
+            yield Finding("", f"{problem}: {error}", diagnosis=diagnosis)
+            return
+        for leaf in _differing(point, due, found, beside=expected):
+            yield Finding(leaf.name, problem, diagnosis=diagnosis)
+            return
+
+
+def _differing(
+    point: Point,
+    expected: Sequence[Array],
+    found: Sequence[Array],
+    leaves: Sequence[Leaf] = (),
+    beside: Sequence[Array] = (),
+) -> Iterator[Leaf]:
+    """The leaves in which two gradients differ grossly. Finer errors are for the slopes to find."""
+    eps, size = point.precision.eps, float(point.native.sizes.max(initial=0))
+    relative = max(GROSS_ERROR, _ULPS * eps, point.options.tolerance)
+    underflow = point.precision.tiny / eps**0.5  # it can strike before a large factor does
+    for leaf, theirs in zip(leaves or point.leaves, found):
+        if np.array_equal(ours := expected[leaf.slot], theirs):
+            continue
+        finite = np.isfinite(ours)
+        ours, theirs = widen(ours[finite]), widen(theirs[finite])
+        peak = max(largest(ours), largest(widen((beside or expected)[leaf.slot])))
+        # The second term is for a gradient that is all rounding error, since it should be zero.
+        allowed = relative * peak + _ULPS * eps * size / leaf.typical + underflow
+        if not np.abs(ours - theirs).max(initial=0) <= allowed:
+            yield leaf
+
+
+def _broadcast(array: Array) -> Array:
+    """One value seen at every index. A backward that ignores strides finds others behind it."""
+    memory = np.full(array.size + 1, FILLER, array.dtype)
+    memory[0] = FILLER / 4
+    return np.lib.stride_tricks.as_strided(memory, array.shape, (0,) * array.ndim)

@@ -1,0 +1,240 @@
+"""The verdict on the numbers at one point.
+
+A leaf fails if a claim and a measurement are apart. It passes if an error of a stated size would
+have set them apart. Otherwise it is in doubt.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.judge.point import COSTLY_INPUT, GROSS_ERROR, Point
+from unified_api.gradients.checker.judge.resolution import Witness, all_but_vanishes, resolution
+from unified_api.gradients.checker.measure import lines as directions
+from unified_api.gradients.checker.measure.ladder import CLIMB_CALLS, GLANCE_CALLS
+from unified_api.gradients.checker.measure.lines import Leaf, Line
+from unified_api.gradients.checker.report import Finding
+
+_MOST_BROKEN = 4  # entries with no finite claim that are measured alone
+_BLUNT = 16  # times the goal: a resolution at which further directions are tried
+_RESIDUE_ULPS = 64  # of the steepest slope: what rounding leaves of a gradient that is zero
+
+
+class Conviction(NamedTuple):
+    """Line `guilty` is wrong. It is among `numbers`, which move the same leaves."""
+
+    comparison: Comparison
+    numbers: Array
+    guilty: int
+
+
+class Doubt(NamedTuple):
+    """These lines of a leaf neither convict nor clear it."""
+
+    comparison: Comparison
+    numbers: Array
+
+
+class Fault(NamedTuple):
+    what: Finding | Conviction
+    probe: str | None = None
+    inputs: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What has been learned so far. It outlives a check that runs out of calls."""
+
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+    doubts: list[Doubt | str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    resolutions: list[float] = dataclasses.field(default_factory=list)
+    smooth: bool = True
+
+
+class Examination:
+    """Every coordinate of a small input; a few directions in each leaf of a large one."""
+
+    def __init__(self, point: Point, outcome: Outcome) -> None:
+        self.point, self.outcome = point, outcome
+        self.leaves = [leaf for leaf in point.leaves if leaf.size]
+        self.needs_neighbour = False  # a kink here has left the claim much room
+        self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
+
+    def run(self) -> None:
+        point, outcome, failures = self.point, self.outcome, 0
+        comparison = Comparison(point, [line for leaf in self.leaves for line in self._lines(leaf)])
+        outcome.comparisons.append(comparison)
+        if not point.is_costly:
+            comparison.settled()
+        # Moving a huge leaf takes longer than f does, and most faults spoil a small one too.
+        for count, leaf in enumerate(sorted(self.leaves, key=lambda x: x.size > COSTLY_INPUT)):
+            if failures * point.size > COSTLY_INPUT:
+                left = len(self.leaves) - count
+                outcome.notes.append(f"so large a check stops here, with {left} inputs still to do")
+                break
+            numbers = np.flatnonzero([line.moves[0].leaf is leaf for line in comparison.lines])
+            if point.is_costly:
+                comparison.settled(numbers)
+            if self._charge(comparison, numbers) or not self._weigh(leaf, comparison, numbers):
+                failures += 1
+        slopes = comparison.local
+        outcome.smooth &= not slopes.kink.any() and bool(np.isfinite(slopes.error).all())
+        if names := self._rounded_off:
+            others = f", like that of {len(names) - 1} more," if names[1:] else ""
+            outcome.notes.append(
+                f"the gradient of {names[0]}{others} is right in float64, and in its own dtype "
+                "loses no more to rounding than f does"
+            )
+        if not failures and (slopes.kink.any() or point.has_ties):
+            self._examine_kinks(comparison)
+
+    def _lines(self, leaf: Leaf) -> list[Line]:
+        point = self.point
+        affordable = point.subject.budget.affords(CLIMB_CALLS * point.size) and not point.is_probe
+        if leaf.size == 1 or (point.small[leaf.slot] and affordable):
+            return directions.coordinates(leaf, range(leaf.size))
+        # An infinity would swamp a whole line, so such entries are taken out and taken alone.
+        broken = np.flatnonzero(~np.isfinite(point.claim.gradients[leaf.slot][0]))
+        found = directions.coordinates(leaf, broken[:: broken.size // _MOST_BROKEN + 1].tolist())
+        for lift in [True] if point.is_probe else [True, False]:
+            weights = directions.signed_weights(point.random, leaf.size)
+            weights[broken] = 0
+            if not lift and leaf.values.any():
+                weights[leaf.values == 0] = 0  # kinks there would blur the slopes of the rest
+            found.append(directions.along(leaf, weights, "along a random direction", lift=lift))
+        return found
+
+    def _charge(self, comparison: Comparison, numbers: Array) -> bool:
+        """Records a fault if one of these lines is wrong, in float64 or just in its own dtype."""
+        if (guilty := comparison.convict(numbers)) is None:
+            rounded, rough = comparison.lost_to_rounding(numbers)
+            if rough.size:
+                narrow = Comparison(
+                    self.point, [comparison.lines[n] for n in rough], True
+                ).settled()
+                if self._charge(narrow, narrow.everything):
+                    return True
+            if rounded.size and comparison.lines[rounded[0]].name not in self._rounded_off:
+                self._rounded_off.append(comparison.lines[rounded[0]].name)
+            return False
+        self.outcome.faults.append(Fault(Conviction(comparison, numbers, guilty)))
+        return True
+
+    def _weigh(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
+        """No line of this leaf is off: would one have been? False if a further line is."""
+        point, outcome = self.point, self.outcome
+        if point.is_probe:
+            return True
+        comparison.gauge()
+        self._note_kinks(leaf, comparison, numbers)
+        witnesses: list[Witness] = [(comparison, numbers)]
+        found = resolution(leaf, witnesses)
+        for line in self._last_resorts(leaf, comparison, numbers):
+            if found.relative <= _BLUNT * point.goal + point.options.tolerance or not found.size:
+                break
+            extra = Comparison(point, [line]).settled()
+            if self._charge(extra, extra.everything):
+                return False
+            if comparison.lines[numbers[-1]].entry is None:
+                extra.gauge()
+                found = resolution(leaf, witnesses := [*witnesses, (extra, extra.everything)])
+        limit = point.precision.coarsest_pass + _BLUNT * point.options.tolerance
+        is_finite = np.isfinite(comparison.claimed[0, numbers]).all()
+        if not is_finite or comparison.undecided[numbers].any():
+            outcome.doubts.append(Doubt(comparison, numbers))
+        elif found.relative <= limit:
+            outcome.resolutions.append(resolution(leaf, witnesses, in_own_dtype=True).relative)
+        elif self._is_switching(comparison, numbers).any():
+            pass  # the point beside the kink has the last word
+        elif all_but_vanishes(comparison, numbers):
+            found = resolution(leaf, witnesses, in_own_dtype=True)
+            outcome.notes.append(
+                f"the gradient of {leaf.name} all but vanishes, and was checked to "
+                f"±{found.absolute:.0e}"
+            )
+            eps = (point.surface if point.wide_claim else point.native).precision.eps
+            is_zero = found.size < _RESIDUE_ULPS * eps * point.steepest
+            relative = found.absolute / point.steepest if is_zero else found.relative
+            outcome.resolutions.append(relative if relative < 1 else np.inf)
+        else:
+            outcome.doubts.append(Doubt(comparison, numbers))
+        return True
+
+    def _is_switching(self, comparison: Comparison, numbers: Array) -> Array:
+        """The lines on which the backward switches between pieces of f that they do not reach."""
+        found = comparison.assess()
+        hidden = comparison.hidden_pieces(found.kink, found.turn)
+        may_switch = self.point.has_ties or comparison.local.kink[numbers].any()
+        switching = (hidden > found.error + self.point.goal * found.scale)[:, numbers].any(axis=0)
+        return np.asarray(switching & may_switch)
+
+    def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> None:
+        switching = self._is_switching(comparison, numbers)
+        kinked = numbers[comparison.local.kink[numbers].any(axis=1) | switching]
+        if kinked.size:
+            place = places(comparison, kinked)
+            self.outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
+            is_long = comparison.lines[kinked[-1]].entry is None
+            self.needs_neighbour |= is_long or bool(switching.any())
+
+    def _last_resorts(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> Iterator[Line]:
+        """Directions for when the first show too little."""
+        found, by_entry = comparison.assess(), comparison.lines[numbers[-1]].entry is not None
+        signal = np.maximum(abs(comparison.claimed), abs(found.measured))[0, numbers]
+        # Where noise drowns every single entry, a direction that seems smooth is so by chance.
+        if leaf.size == 1 or (by_entry and (found.tolerance[0, numbers] > signal).all()):
+            return
+        claimed = np.nan_to_num(self.point.claim.gradients[leaf.slot][0].astype(np.float32))
+        weights = np.abs(directions.signed_weights(self.point.random, leaf.size))
+        # Along the claim, terms add up instead of cancelling, and so rise above the noise. So
+        # would the choices among subgradients, while the kinks that allow them might cancel.
+        if not comparison.local.kink[numbers].any():
+            along = np.copysign(weights, claimed)
+            yield directions.along(leaf, along, "along the claimed gradient")
+        # Inwards, entries on the edge of the domain can all be moved at once.
+        values = leaf.values.astype(np.float64)
+        inwards = np.where(values > values.mean(), -weights, weights)
+        yield directions.along(leaf, inwards, "along a direction towards the mean")
+
+    def _examine_kinks(self, comparison: Comparison) -> None:
+        """A claim can lie between the one-sided slopes of each entry and yet be no subgradient."""
+        point, gradients = self.point, self.point.claim.gradients
+        if not all(np.isfinite(each[0]).all() for each in gradients):
+            return
+        bent = {
+            line.name for line, kinks in zip(comparison.lines, comparison.local.kink) if kinks.any()
+        }
+        leaves = [leaf for leaf in self.leaves if leaf.name in bent]
+        lines = directions.keeping_ties(leaves or self.leaves, point.random)
+        if leaves:
+            beside = directions.displaced(
+                point.arrays, point.leaves, point.precision.few_ulps, point.signs()
+            )
+            nearby = point.claim_at(beside, wide=False)
+        for leaf in (each for each in leaves if point.small[each.slot]):
+            # One as long as its neighbour's may just select a piece, in which no line need lie.
+            here = np.linalg.norm(gradients[leaf.slot][0])
+            there = np.linalg.norm(nearby.gradients[leaf.slot][0]) if nearby else np.nan
+            if leaf.size > 1 and here and not abs(here - there) <= point.precision.rounding * here:
+                signs = np.sign(gradients[leaf.slot][0].astype(np.float32))
+                lines.append(directions.along(leaf, signs, "in the direction that it points"))
+        if lines and point.subject.budget.affords(GLANCE_CALLS * len(lines)):
+            together = Comparison(point, lines).settled(goal=GROSS_ERROR)
+            any(self._charge(together, np.array([number])) for number in together.everything)
+
+
+def places(comparison: Comparison, numbers: Array, most: int = 3) -> str:
+    """The leaf that these lines move, and the first few entries if they move single ones."""
+    leaf: Leaf = comparison.lines[numbers[0]].moves[0].leaf
+    entries = [comparison.lines[number].entry for number in numbers]
+    indices = list(dict.fromkeys(leaf.locate(entry)[0] for entry in entries if entry is not None))
+    if not indices or not leaf.array.ndim:
+        return leaf.name
+    more = f" and {len(indices) - most} more" if len(indices) > most else ""
+    return f"{leaf.name} at " + ", ".join(str(list(index)) for index in indices[:most]) + more

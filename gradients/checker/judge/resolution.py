@@ -1,0 +1,74 @@
+"""How large an error in a leaf's gradient could have gone unseen, given the final tolerances."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.measure.lines import Leaf
+
+Witness: TypeAlias = tuple[Comparison, Array]  # some of its lines, which all move one leaf
+
+_LUCK = 3  # a random cotangent shows at least a third of an error three times in four
+_QUIETEST = 1e-11  # the relative noise of a long computation in float64
+
+
+class Resolution(NamedTuple):
+    relative: float  # to `size`, whether the error is in one entry or in all alike
+    absolute: float  # in one entry
+    size: float
+
+
+def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = False) -> Resolution:
+    """That of the formula, or else of what the backward gives after its own rounding."""
+    point = witnesses[0][0].point
+    alone = np.count_nonzero(point.weights, axis=1) == 1
+    random = np.array(
+        ["random cotangent" in name and "alone" not in name for name in point.cotangents]
+    )
+    is_complete = alone.sum() >= point.channels.count  # so that the whole Jacobian is at hand
+
+    def over_outputs(values: Array, luck: float) -> Array:
+        """From a value for each cotangent to the norm of a column of the Jacobian."""
+        if is_complete:
+            return np.hypot.reduce(np.abs(values[alone]))  # type: ignore[no-any-return]
+        return luck * np.abs(values[random]).max(axis=0)  # type: ignore[no-any-return]
+
+    unseen, size, of_all = np.full(leaf.size, np.inf), 0.0, np.inf
+    for comparison, numbers in witnesses:
+        blind, claimed = comparison.blind_spot()[:, numbers], comparison.formula[:, numbers]
+        if in_own_dtype:
+            blind = blind + np.abs(comparison.claimed[:, numbers] - claimed)
+        of_all = min(of_all, np.nan_to_num(blind / np.abs(claimed), nan=np.inf).min())
+        for number, bar, slope in zip(
+            numbers, over_outputs(blind, _LUCK), over_outputs(claimed, 1)
+        ):
+            ((_, support, direction),) = comparison.lines[number].moves
+            np.fmin(unseen[support], bar / np.abs(direction), out=unseen[support])
+            if direction.size == 1 or not point.claim.has(leaf):
+                size = max(size, slope / np.abs(direction).max())
+    if witnesses[0][0].lines[witnesses[0][1][-1]].entry is None and point.claim.has(leaf):
+        gradients = (point.wide_claim or point.claim).gradients[leaf.slot]
+        size = float(over_outputs(np.array([_length(row) for row in gradients]), 1))
+    absolute = float(unseen.max())
+    return Resolution(max(absolute / size if size else np.inf, of_all), absolute, size)
+
+
+def all_but_vanishes(comparison: Comparison, numbers: Array) -> bool:
+    """Whether f is free of all noise but rounding, and an unseen slope would hardly move it."""
+    limit = _LUCK * max(comparison.point.precision.eps, _QUIETEST) ** 0.5
+    local, size = comparison.local, comparison.surface.sizes.max()
+    reach = np.array([[max(comparison.lines[number].scale, 1)] for number in numbers])
+    blur = local.error[numbers] * np.maximum(local.step[numbers], reach)
+    blind, claimed = comparison.blind_spot()[:, numbers], np.abs(comparison.formula[:, numbers])
+    slight = blind * reach.T <= limit * max(min(size, reach.max()), 1)
+    scales = np.array([comparison.lines[number].scale for number in numbers])
+    slight |= (claimed <= comparison.spread[:, numbers]) & (blind * scales <= limit * max(size, 1))
+    return bool((blur <= limit * np.maximum(size, reach)).all() and slight.all())
+
+
+def _length(vector: Array) -> float:
+    peak = float(np.abs(vector).max())
+    return peak * float(np.linalg.norm(np.divide(vector, peak, dtype=np.float64))) if peak else 0.0

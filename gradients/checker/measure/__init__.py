@@ -1,0 +1,1 @@
+"""The slopes that f has, with error bars. Nothing here sees the claim."""

@@ -1,0 +1,68 @@
+"""A pass means that an error of the stated size would have failed."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from benchmarks.checker import programs
+
+
+@pytest.mark.parametrize(
+    ("dtype", "upcast"), [(np.float64, True), (np.float32, True), (np.float32, False)]
+)
+def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast):
+    trials = [programs.trial(seed, dtype, upcast) for seed in range(20_000, 20_080, 2)]
+    assert [planted for _, planted in trials if planted] == []
+    assert sum(planted is not None for _, planted in trials) > len(trials) / 2
+
+
+@pytest.mark.parametrize("upcast", [True, False])
+@pytest.mark.parametrize("seed", range(18))
+def test_a_function_whose_outputs_sum_to_zero(seed, upcast):
+    x = (1e5 + np.random.default_rng(seed).normal(size=9)).astype(np.float32)
+    f, vjp = lambda x: np.sin(x) - np.sin(x).mean(), lambda g, x: 1.1 * (g - g.mean()) * np.cos(x)
+    assert ua.gradient_report(f, x, vjp=vjp, upcast=upcast).verdict != "pass"
+
+
+@pytest.mark.parametrize("upcast", [True, False])
+def test_one_steep_entry(upcast):
+    x = np.array([0.1, -0.5, 0.996, 0.999, 0.3], np.float32)
+    vjp = lambda g, x: g / (1 - x * x) * np.array([1, 1, 1.01, 1, 1], x.dtype)
+    report = ua.gradient_report(np.arctanh, x, vjp=vjp, upcast=upcast)
+    assert report.verdict == "fail" or report.resolution > 0.01 * (1 - 0.999**2) / (1 - 0.996**2)
+
+
+@pytest.mark.parametrize("x", [15.0, 19.0, 30.0])
+def test_a_gradient_that_vanishes_is_not_resolved_perfectly(x):
+    report = ua.check_gradients(np.tanh, np.array([x]), vjp=lambda g, x: g / np.cosh(x) ** 2)
+    assert report.resolution > 1e-6
+
+
+def test_floats_that_were_not_moved_are_named():
+    weights, scale = np.ones(3), 0.5
+    f = lambda x, y, *, shift: scale * weights * x * y + shift
+    vjp = lambda g, x, y, *, shift: (scale * g * y, None)
+    options = {"vjp": vjp, "argnums": 0, "kwargs": {"shift": np.ones(3)}}
+    report = ua.check_gradients(f, np.ones(3), np.ones(3), **options)
+    assert set(report.unmoved) == {"y", "shift", "weights", "scale"}
+
+
+@pytest.mark.parametrize("size", [5, 300])
+def test_a_narrow_step_within_plain_numpy(size, narrow=np.float32):
+    x, f = (
+        np.random.default_rng(0).normal(size=size),
+        lambda x: np.sin(x.astype(narrow)).astype(float),
+    )
+    vjp = lambda factor: (
+        lambda g, x: (factor * g.astype(narrow) * np.cos(x.astype(narrow))).astype(float)
+    )
+    report = ua.check_gradients(f, x, vjp=vjp(1))
+    assert report.resolution > np.finfo(narrow).eps
+    assert ua.gradient_report(f, x, vjp=vjp(1 + 3 * report.resolution)).verdict == "fail"
+
+
+@pytest.mark.parametrize("size", [2, 100, 5000])
+def test_kinks_that_cancel_in_a_sum_allow_any_subgradient(size):
+    w = np.random.default_rng(0).normal(size=size)
+    f, vjp = lambda x: w @ np.maximum(x, x / 10), lambda g, x: g * w * np.where(x > 0, 1, 0.1)
+    ua.check_gradients(f, np.zeros(size), vjp=vjp)
