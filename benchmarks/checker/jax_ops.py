@@ -30,7 +30,7 @@ def spoiled(x, factor):
     return x
 
 
-spoiled.defjvps(lambda tangent, y, x, factor: tangent * factor)
+spoiled.defjvp(lambda factor, xs, tangents: (xs[0], tangents[0] * factor))
 
 
 def trials(dtype, names=(), seed: int = 0) -> Iterator[Trial]:
@@ -67,6 +67,7 @@ def _trial(name, function, shape, dtype, random) -> Trial | None:
     needed = [x.name for x in parameters if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
     drawn = {each: np.asarray(draw(), dtype) for each in needed if each not in _COUNTS}
 
+    @jax.jit
     def f(*given):
         values = _COUNTS | dict(zip(drawn, given))
         leaves = jax.tree.leaves(function(*(values[each] for each in needed)))

@@ -17,7 +17,6 @@ from unified_api.gradients.checker.engines.precision import (
     DOUBLE,
     Array,
     Precision,
-    coarsest,
     is_inexact,
     precision_of,
     widen,
@@ -140,9 +139,8 @@ class Call:
 
     def subject(self, inputs: Sequence[Input], budget: Budget) -> Subject:
         def inner(arrays: Sequence[Array]) -> Precision:
-            if (key := (self.engine.wide, *[x.dtype for x in arrays])) not in self._inner:
+            if (key := (self.engine.overrides, *[x.dtype for x in arrays])) not in self._inner:
                 self._inner[key] = self.look_inside(arrays, budget) or DOUBLE
-                self.engine.casts |= self._inner[key].eps > coarsest(arrays).eps
             return self._inner[key]
 
         return Subject(self.engine, self, inputs, self.output_names, budget, inner)

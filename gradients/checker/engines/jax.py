@@ -42,6 +42,8 @@ class JaxEngine(Engine):
         devices = {device for array in arrays for device in array.devices()}
         self._device = devices.pop() if len(devices) == 1 else None
         self._in_double: dict[Any, Any] = {}
+        given = [x for x in map(self.to_numpy, self.leaves(args)) if x is not None]
+        self._x64 = jax.dtypes.canonicalize_dtype(float) == np.float64 or _has_double(given)
 
     def open(self, tree: Any, name: str, in_equinox: bool = False) -> Opened:
         """Our own trees, and all that are registered with JAX."""
@@ -123,7 +125,10 @@ class JaxEngine(Engine):
         if not self.overrides:
             return function(values)
         if key not in self._in_double:
-            traced = jax.make_jaxpr(lambda *values: function([*values]))(*values)
+            with jax.enable_x64(self._x64):  # as it was given, so that it draws the same numbers
+                dtypes = (jax.dtypes.canonicalize_dtype(x.dtype) for x in values)
+                specs = map(jax.ShapeDtypeStruct, (x.shape for x in values), dtypes)
+                traced = jax.make_jaxpr(lambda *values: function([*values]))(*specs)
             self._in_double[key] = jax.jit(functools.partial(jaxprs.in_double, traced))
         return self._in_double[key](*values)
 
@@ -223,5 +228,8 @@ def _needing_rules() -> Iterator[None]:
 
 def _precision_for(arrays: Sequence[Array]) -> Any:
     """Enables 64 bits only for 64-bit inputs, since that also widens the defaults within f."""
-    wide = any(array.real.dtype == np.float64 for array in arrays)
-    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+    return jax.enable_x64(True) if _has_double(arrays) else contextlib.nullcontext()
+
+
+def _has_double(arrays: Sequence[Array]) -> bool:
+    return any(array.real.dtype == np.float64 for array in arrays)

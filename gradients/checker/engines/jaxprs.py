@@ -71,7 +71,7 @@ def _widened(param: Any) -> Any:
 
 
 def _wide(atom: Any) -> np.dtype[Any] | None:
-    return widest(atom.aval.dtype) if _is_inexact(atom) else None
+    return widest(atom.aval.dtype) if _is_inexact(atom) else _dtype(atom)
 
 
 def _as(value: Any, dtype: np.dtype[Any] | None) -> Any:

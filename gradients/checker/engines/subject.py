@@ -70,7 +70,7 @@ class Engine(ABC):
     wide = False
     """Set before each call: whether all of f should run in double precision."""
     casts = False
-    """Whether f casts to a narrow dtype, which a wide call then has to override."""
+    """Whether a wide call has to override the dtypes that f names, since wide inputs won't do."""
     layout: str | None = None
     """Set before each call: the layout of the inputs, unless it is the caller's."""
 

@@ -17,7 +17,8 @@ def unmoved(call: Call, inputs: Sequence[Input]) -> list[str]:
         found += zip(opened.names, opened.leaves)
     known = {id(leaf) for leaf in call.leaves}
     found += call.constants()
-    found += [(name, x) for name, x in call.reachable if id(x) not in known]
+    boxes = {call.names[place].rpartition(".")[0] for place in moved}  # as Flax's variables are
+    found += [(name, x) for name, x in call.reachable if id(x) not in known and name not in boxes]
     floats: dict[Any, tuple[str, Any]] = {}
     for name, x in found:
         if _is_float(x):

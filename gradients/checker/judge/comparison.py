@@ -20,6 +20,7 @@ from unified_api.gradients.checker.measure.slopes import Slopes
 OFF = set(os.environ.get("ABLATE", "").split())
 
 _PAIRS, _PAIRS_AT_TIES, _PAIRS_IF_COSTLY = 6, 12, 2  # of reruns, one to either side
+_PAIRS_IF_ROUGH, _WORTH_RERUNS = 32, 64  # for a gap within so many times the leaf's rounding
 _SPREAD_MARGIN = 3  # the point's own rounding can lie outside the range of the reruns
 _RESCALING = 1 / 16  # redraws rounding in bfloat16 too, yet adds little for a nonlinear mistake
 _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowance is cut by this
@@ -216,6 +217,11 @@ class Comparison:
         ):
             self._rerun()
             found = self.assess()
+            # Rounding that is this large in one entry may just not have struck yet in another.
+            rough = found.excess < _WORTH_RERUNS * self._largest(self.spread).max(axis=0)
+            if "more" not in OFF and (found.off & rough)[:, numbers].any() and not self.point.is_costly:
+                self._rerun(_PAIRS_IF_ROUGH)
+                found = self.assess()
         gaps = np.where(found.off, found.excess, 0)[:, numbers]
         order = np.lexsort(-gaps[::-1])
         suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
@@ -246,6 +252,9 @@ class Comparison:
         samples = np.where(np.isfinite(self._reruns), self._reruns, np.nan)
         lowest, highest = np.fmin.reduce(samples), np.fmax.reduce(samples)
         self.beside, self.spread = (highest + lowest) / 2, np.nan_to_num(highest - lowest)
+        # Rounding that seldom strikes may show under one cotangent and not under its peers.
+        if "pool" not in OFF:
+            self.spread[point.random_rows] = self.spread[point.random_rows].max(axis=0, initial=0)
         ties: dict[float, list[int]] = {}
         for number, line in enumerate(self.lines):
             if line.entry is not None and "ties" not in OFF:
@@ -271,9 +280,12 @@ class Comparison:
             return True  # a few ulps are enough to change it
         if (
             "b2" not in OFF
-            and 1000 * gap * line.scale < np.abs(point.weights[row]) @ self._lost_digits
+            and gap * line.scale < np.abs(point.weights[row]) @ self._lost_digits
         ):
             return True  # terms that have cancelled were large enough to swallow it
+        if "double" not in OFF and (twin := point.in_double):
+            if not Comparison(twin, [line]).settled().assess().off.any():
+                return True  # the formula is right, and f has lost its digits in this dtype
         beside = self.beside[row, number]
         if "b3" in OFF or not abs(beside - claimed) < abs(beside - found.measured[row, number]):
             return False  # it is wrong at the point, and only there

@@ -171,7 +171,8 @@ class Examination:
         found = comparison.assess()
         hidden = comparison.hidden_pieces(found.kink, found.turn)
         may_switch = self.point.has_ties or comparison.local.kink[numbers].any()
-        switching = (hidden > found.error + self.point.goal * found.scale)[:, numbers].any(axis=0)
+        slight = self.point.goal * found.scale[:, numbers].max(axis=1, keepdims=True)
+        switching = ((hidden - found.error)[:, numbers] > slight).any(axis=0)
         return np.asarray(switching & may_switch)
 
     def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> None:

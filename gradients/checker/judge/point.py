@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array, largest, widen
+from unified_api.gradients.checker.engines.precision import DOUBLE, Array, largest, widen
 from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
 from unified_api.gradients.checker.judge.claim import Claim
 from unified_api.gradients.checker.measure import lines
@@ -74,6 +74,18 @@ class Point:
         return wide or self.native
 
     @functools.cached_property
+    def in_double(self) -> "Point | None":
+        """The same place in float64, if f runs there and yet is another function."""
+        if self.surface is not self.native or not self.options.upcast or self.precision == DOUBLE:
+            return None
+        subject, arrays = dataclasses.replace(self.subject, wide=True), [*map(widen, self.arrays)]
+        try:
+            twin = Point(subject, arrays, subject.evaluate(arrays), self.random, self.options)
+            return twin if twin.precision == DOUBLE and twin.claim else None
+        except Exception:
+            return None
+
+    @functools.cached_property
     def cotangents(self) -> dict[str, Array]:
         """Weights for the channels, by description. Those that weigh all channels come first."""
         channels, names = self.channels, self.subject.output_names
@@ -97,6 +109,11 @@ class Point:
     @functools.cached_property
     def weights(self) -> Array:
         return np.stack(list(self.cotangents.values()))
+
+    @functools.cached_property
+    def random_rows(self) -> Array:
+        """Which of the cotangents weigh all channels at random."""
+        return np.array([name.endswith("random cotangent") for name in self.cotangents])
 
     def telling_weights(self) -> Array:
         """Random weights under which every channel counts, however small its value."""

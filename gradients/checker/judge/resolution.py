@@ -25,16 +25,13 @@ def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = Fa
     """That of the formula, or else of what the backward gives after its own rounding."""
     point = witnesses[0][0].point
     alone = np.count_nonzero(point.weights, axis=1) == 1
-    random = np.array(
-        ["random cotangent" in name and "alone" not in name for name in point.cotangents]
-    )
     is_complete = alone.sum() >= point.channels.count  # so that the whole Jacobian is at hand
 
     def over_outputs(values: Array, luck: float) -> Array:
         """From a value for each cotangent to the norm of a column of the Jacobian."""
         if is_complete:
             return np.hypot.reduce(np.abs(values[alone]))  # type: ignore[no-any-return]
-        return luck * np.abs(values[random]).max(axis=0)  # type: ignore[no-any-return]
+        return luck * np.abs(values[point.random_rows]).max(axis=0)  # type: ignore[no-any-return]
 
     unseen, size, of_all = np.full(leaf.size, np.inf), 0.0, np.inf
     for comparison, numbers in witnesses:
@@ -58,6 +55,8 @@ def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = Fa
 
 def all_but_vanishes(comparison: Comparison, numbers: Array) -> bool:
     """Whether f is free of all noise but rounding, and an unseen slope would hardly move it."""
+    if comparison.lines[numbers[0]].entry is None:
+        numbers = numbers[:1]  # the direction that moves every entry
     limit = _LUCK * max(comparison.point.precision.eps, _QUIETEST) ** 0.5
     local, size = comparison.local, comparison.surface.sizes.max()
     reach = np.array([[max(comparison.lines[number].scale, 1)] for number in numbers])

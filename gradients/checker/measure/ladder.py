@@ -149,13 +149,13 @@ class _Ladder:
 
         widest = _INTENDED_TREAD * self.ordinary
         may_be_rounding = (tread < widest) | (table.bend(on_tread, widest) > 3 * stairs)
-        may_be_rounding &= ~(whole_numbers & (surface.rounding < 0.25))
         coarse = self._shared(np.where(may_be_rounding, far, near))
         trend = table.read(2 * np.maximum(coarse, self._hidden_rounding(table, local)))
         # Floating-point stairs grow with x, so longer steps do not even them out.
         grain = np.minimum(np.where(stairs > 0, 2 * tread / scales, 0), _INTENDED_TREAD)
         blur = np.nan_to_num(grain * np.abs(trend.value - on_tread.value))
-        # A kink that only the longer steps reach need not be here, so it counts as doubt.
+        # A kink that only the longer steps reach is elsewhere, unless stairs hide it from the rest.
+        trend = local.where((trend.kink > 0) & (local.kink == 0) & (stairs == 0), trend)
         turn = np.where(local.kink > 0, trend.turn, 0)
         error = trend.error + blur + trend.kink - np.abs(turn)
         trend = dataclasses.replace(trend, error=error, turn=turn)
@@ -212,7 +212,8 @@ class _Ladder:
         # What has cancelled to nothing may have been as large as the outputs beside it.
         reach = np.where(sizes == 0, reach.max(axis=1, keepdims=True), reach)
         reach = np.clip(reach, 1, _MOST_CANCELLED * (sizes + 1))
-        hidden: Array = np.fmax(of_input, table.flat() * self.surface.output_eps * reach)
+        stuck = table.flat() & (np.abs(slopes.value) < _CLEAR_TREND * slopes.error)
+        hidden: Array = np.fmax(of_input, stuck * self.surface.output_eps * reach)
         return hidden
 
     def _stairs(self, table: Table, noise: Array) -> Array:

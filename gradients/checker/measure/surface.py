@@ -46,11 +46,6 @@ class Surface:
         eps, tiny = np.array([(each.eps, each.tiny) for each in limits])[channels.owners].T
         self.rounding = eps * self.sizes / 2 + tiny
 
-    @property
-    def is_mixed(self) -> bool:
-        """Whether f computes in a narrower dtype than that of its inputs."""
-        return self._hidden is not DOUBLE
-
     def step_eps(self, line: Line) -> float:
         return (coarsest(self.arrays[move.leaf.position] for move in line.moves) | self._hidden).eps
 
@@ -78,27 +73,35 @@ class Surface:
     def shaken(self, eps: float, random: np.random.Generator) -> list[Array]:
         """How far each output may move if f rounds to `eps`. An ill-conditioned f moves far."""
         reach = _SHAKE_ULPS * eps
-        arrays = [
-            np.asarray(x * random.uniform(1 - reach, 1 + reach, x.shape)) for x in self.arrays
-        ]
-        return [_SHAKE_MARGIN * np.abs(a - b) for a, b in zip(self.evaluate(arrays), self.outputs)]
+        factors = (random.uniform(1 - reach, 1 + reach, x.shape) for x in self.arrays)
+        moved = self.evaluate([np.asarray(x * by, x.dtype) for x, by in zip(self.arrays, factors)])
+        return [_SHAKE_MARGIN * np.abs(widen(a) - widen(b)) for a, b in zip(moved, self.outputs)]
 
 
 def widened(subject: Subject, narrow: Surface, random: np.random.Generator) -> Surface | None:
     """The surface in double precision, if f accepts that and stays the same function."""
-    eps, arrays = narrow.precision.eps, [widen(array) for array in narrow.arrays]
-    if eps <= DOUBLE.eps:
+    if narrow.precision.eps <= DOUBLE.eps:
         return None
-    subject = dataclasses.replace(subject, wide=True)
+    subject, engine = dataclasses.replace(subject, wide=True), subject.engine
+    wide = _in_double(subject, narrow, random)
+    if wide is None and engine.records and not engine.casts:
+        engine.casts = True
+        wide = _in_double(subject, narrow, random)
+        engine.casts = wide is not None
+    return wide
+
+
+def _in_double(subject: Subject, narrow: Surface, random: np.random.Generator) -> Surface | None:
+    eps, arrays = narrow.precision.eps, [widen(array) for array in narrow.arrays]
     try:
-        inner = subject.inner_precision(arrays) if narrow.is_mixed else DOUBLE
+        inner = subject.inner_precision(arrays)
         wide = Surface(subject.evaluate, arrays, subject.evaluate(arrays), narrow.channels, inner)
         if wide.precision.eps >= eps:
             return None  # f casts back down, so finer steps would gain nothing
         gaps = _peaks([a - widen(b) for a, b in zip(wide.outputs, narrow.outputs, strict=True)])
         allowed = 2 * eps**0.5 * _peaks(wide.outputs) + _CANCELLED_ULPS * eps  # half its digits
         if not (gaps <= allowed).all():
-            allowed += _peaks(wide.shaken(eps, random))
+            allowed += _peaks(narrow.shaken(eps, random))
     except Exception:
         return None
     return wide if (gaps <= allowed).all() and np.isfinite(allowed).all() else None

@@ -164,3 +164,17 @@ def test_a_cast_within_f_sets_the_resolution(dtype, around):
     report = report_on(narrowed(jnp.sin), X, forward=True)
     assert report and report.resolution > 1e-4, report
     assert report_on(narrowed(sine(lambda g, x: 2 * g * jnp.cos(x))), X).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jnp.sin(x.astype(jnp.float32)),
+        lambda x: jnp.sin(x) * jax.random.normal(jax.random.key(0), x.shape),
+        lambda x: jax.lax.mul(jnp.sin(x), np.ones(3, np.float32)),
+    ],
+    ids=["casts", "draws", "refuses"],
+)
+def test_float32_is_measured_in_float64_whatever_f_does_with_float64(f):
+    report = report_on(f, X.astype(np.float32))
+    assert report and report.resolution < 5e-5, report

@@ -66,3 +66,10 @@ def test_kinks_that_cancel_in_a_sum_allow_any_subgradient(size):
     w = np.random.default_rng(0).normal(size=size)
     f, vjp = lambda x: w @ np.maximum(x, x / 10), lambda g, x: g * w * np.where(x > 0, 1, 0.1)
     ua.check_gradients(f, np.zeros(size), vjp=vjp)
+
+
+@pytest.mark.parametrize("size", [5, 400])
+def test_a_gradient_of_zero_passes_with_no_resolution(size):
+    x = np.random.default_rng(0).uniform(-9, 9, size)
+    assert ua.check_gradients(np.round, x, vjp=lambda g, x: 0 * g).resolution == np.inf
+    assert ua.gradient_report(np.round, x, vjp=lambda g, x: g).verdict == "fail"
