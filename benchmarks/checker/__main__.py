@@ -1,4 +1,7 @@
-"""Prints the checker's figures: `python -m benchmarks.checker [part ...]`."""
+"""Prints the checker's figures: `python -m benchmarks.checker [part ...]`.
+
+The part `transformers` runs only if it is named, and needs that package.
+"""
 
 import argparse
 import collections
@@ -9,7 +12,7 @@ import tracemalloc
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.checker import corpus, programs, rivals
+from benchmarks.checker import corpus, programs, rivals, twins
 from unified_api.gradients.checker import gradient_report
 
 
@@ -34,7 +37,7 @@ def scoreboard() -> None:
     print("", *misses, sep="\n")
 
 
-def random_programs(start: int = 0, count: int = 5000) -> None:
+def random_programs(start: int = 100_000, count: int = 5000) -> None:
     """Correct programs, and then each that passed with an error of 3 times its resolution."""
     _row(
         "programs", "pass", "inconclusive", "false alarm", "planted", "fail", "inconclusive", "miss"
@@ -57,6 +60,46 @@ def random_programs(start: int = 0, count: int = 5000) -> None:
         planted = wrong.total(), wrong["fail"], wrong["inconclusive"], wrong["pass"]
         _row(name, right["pass"], right["inconclusive"], right["fail"], *planted)
     print("", *faults, sep="\n")
+
+
+def pytorch(dtypes=("float64", "float32", "complex128")) -> None:
+    """PyTorch's operator database, beside `torch.autograd.gradcheck`."""
+    import torch
+
+    from benchmarks.checker import torch_ops
+
+    torch.set_num_threads(1)
+    _twins({name: torch_ops.trials(getattr(torch, name)) for name in dtypes}, "gradcheck")
+
+
+def jax(dtypes=("float64", "float32")) -> None:
+    """`jax.scipy` and `jax.nn`, beside `jax.test_util.check_grads`."""
+    from benchmarks.checker import jax_ops
+
+    _twins({name: jax_ops.trials(np.dtype(name)) for name in dtypes}, "check_grads")
+
+
+def transformers() -> None:
+    """The time to pass a pretrained model, and to name the layer whose backward is 10% off."""
+    from benchmarks.checker import pretrained
+
+    for name in pretrained.MODELS:
+        for weight in 0.9, 1.0:
+            start = time.perf_counter()
+            report = pretrained.report(name, weight)
+            print(f"{name}, in {time.perf_counter() - start:.0f} s:\n{report}\n", flush=True)
+
+
+def _twins(runs, rival: str) -> None:
+    _row("dtype", "checker", "verdicts on the originals", "verdicts on the twins")
+    _row(*["---"] * 4)
+    surprises = []
+    for name, trials in runs.items():
+        counts, found = twins.tally(_progress(trials, name))
+        surprises += [f"{name}, {each}" for each in found]
+        for key, checker in ("ours", "unified-api"), ("rival", rival):
+            _row(name, checker, *(dict(counts[key, each]) for each in ("right", "planted")))
+    print("", *surprises, sep="\n")
 
 
 def resolution() -> None:
@@ -131,12 +174,15 @@ PARTS = {
     "programs": random_programs,
     "resolution": resolution,
     "cost": cost,
+    "pytorch": pytorch,
+    "jax": jax,
+    "transformers": transformers,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checker")
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}")
-    chosen = parser.parse_args().parts or list(PARTS)
+    chosen = parser.parse_args().parts or [part for part in PARTS if part != "transformers"]
     for part in set(chosen) - set(PARTS):
         parser.error(f"unknown part {part!r}; there are {', '.join(PARTS)}")
     for part in chosen:

@@ -11,7 +11,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from benchmarks.checker.twins import Trial
 from unified_api.gradients.checker import gradient_report
 
-SAMPLES = 2  # of each operator, the first that have anything to differentiate
+SAMPLES = 1  # of each operator
 _MOST_NUMBERS = 2000  # gradcheck builds a dense Jacobian
 
 
@@ -28,8 +28,8 @@ class Spoiled(torch.autograd.Function):
         return g * ctx.factor, None
 
 
-def trials(dtype: torch.dtype, names=(), first: int = 0) -> Iterator[Trial]:
-    """`first` is the number of the first sample of each operator to be used."""
+def trials(dtype: torch.dtype, names=(), skipped: int = 1) -> Iterator[Trial]:
+    """The first sample of an operator is often trivial, so it is skipped if there are more."""
     for op in op_db:
         if not op.supports_autograd or (names and op.full_name not in names):
             continue
@@ -41,7 +41,7 @@ def trials(dtype: torch.dtype, names=(), first: int = 0) -> Iterator[Trial]:
                 _trial(op, each) for each in op.sample_inputs("cpu", dtype, requires_grad=True)
             )
             usable = filter(None, found)
-            chosen = [each for _, each in zip(range(first + SAMPLES), usable)][first:]
+            chosen = [each for _, each in zip(range(skipped + SAMPLES), usable)][-SAMPLES:]
         yield from chosen
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-PLANTED = 0.01  # a relative error in the gradient, unless 3 times the stated resolution is more
+PLANTED = 0.01  # the relative error in a twin for the rival, which states no resolution
 
 
 class Trial(NamedTuple):
@@ -21,7 +21,7 @@ def tally(trials: Iterable[Trial], rival: bool = True):
     """The counts of verdicts by checker and question, and the reports that were not as hoped.
 
     An error is only planted in a gradient that is not zero, and only counts for a checker that
-    passed the original. We must also catch one of 3 times the resolution that we stated.
+    passed the original. We must catch one of 3 times the resolution that we stated.
     """
     counts, surprises = collections.defaultdict(collections.Counter), []
 

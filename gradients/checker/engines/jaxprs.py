@@ -87,17 +87,30 @@ def _body(equation: Any, index: int | None = None) -> Any:
 def custom_calls(traced: Any, values: Sequence[Any], wanted: Sequence[bool]) -> list[CustomCall]:
     """Runs a trace, and lists the custom calls between the wanted inputs and the outputs."""
     calls: list[CustomCall] = []
-    _run(traced.jaxpr, traced.consts, values, wanted, calls)
+    _run(traced.jaxpr, traced.consts, values, wanted, calls, for_results=False)
     return calls
 
 
+def _has_custom(equation: Any) -> bool:
+    inside = (each for inner in jaxprs_in_params(equation.params) for each in inner.eqns)
+    return equation.primitive.name in _CUSTOM or any(map(_has_custom, inside))
+
+
 def _run(
-    jaxpr: Any, consts: Any, values: Sequence[Any], wanted: Sequence[bool], calls: list[CustomCall]
+    jaxpr: Any,
+    consts: Any,
+    values: Sequence[Any],
+    wanted: Sequence[bool],
+    calls: list[CustomCall],
+    for_results: bool = True,
 ) -> list[Any]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *values], strict=True))
     moving, needed = {x for x, want in zip(jaxpr.invars, wanted) if want}, _needed(jaxpr)
     read = lambda atom: atom.val if isinstance(atom, Literal) else known[atom]
-    for equation in jaxpr.eqns:
+    equations = list(jaxpr.eqns)
+    while equations and not for_results and not _has_custom(equations[-1]):
+        equations.pop()
+    for equation in equations:
         name, params, args = equation.primitive.name, equation.params, [*map(read, equation.invars)]
         moves = [not isinstance(x, Literal) and x in moving for x in equation.invars]
         matters = any(moves) and not needed.isdisjoint(equation.outvars)
@@ -115,7 +128,7 @@ def _run(
         known |= zip(equation.outvars, results)
         if any(moves) and name != "stop_gradient":
             moving |= {y for y in equation.outvars if _is_inexact(y)}
-    return list(map(read, jaxpr.outvars))
+    return list(map(read, jaxpr.outvars)) if for_results else []
 
 
 def _needed(jaxpr: Any) -> set[Any]:

@@ -33,6 +33,11 @@ class Precision:
         return float(self.eps ** (7 / 8))
 
     @property
+    def underflow(self) -> float:
+        """What a backward may lose to underflow, which can strike before a large factor does."""
+        return float(self.tiny / self.eps**0.5)
+
+    @property
     def coarsest_pass(self) -> float:
         """A check that would miss relative errors of this size proves too little to pass."""
         return max(_COARSEST_PASS, _COARSEST_PASS_ULPS * self.eps)

@@ -11,6 +11,7 @@ from unified_api.gradients.checker.engines.precision import DOUBLE, Array
 from unified_api.gradients.checker.explain.diagnosis import diagnose
 from unified_api.gradients.checker.explain.search import find_entries
 from unified_api.gradients.checker.judge.comparison import Assessment, Comparison
+from unified_api.gradients.checker.judge.conviction import convict
 from unified_api.gradients.checker.judge.examination import Conviction, Doubt, Fault, places
 from unified_api.gradients.checker.plot import Evidence
 from unified_api.gradients.checker.report import Finding
@@ -27,7 +28,7 @@ def _investigated(comparison: Comparison, numbers: Array, guilty: int) -> Findin
     with contextlib.suppress(OutOfCalls):
         if line.entry is None and len(line.moves) == 1 and line.label.startswith("along"):
             entries = find_entries(comparison, guilty)
-            if (entry := entries.convict(entries.everything)) is not None:
+            if (entry := convict(entries, entries.everything)) is not None:
                 witnesses.append((entries, entries.everything))
                 found = _stated(Conviction(entries, entries.everything, entry))
     return dataclasses.replace(found, diagnosis=diagnose(witnesses))

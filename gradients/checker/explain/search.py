@@ -3,6 +3,7 @@
 import numpy as np
 
 from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.judge.conviction import convict
 from unified_api.gradients.checker.judge.point import SMALL_LEAF
 from unified_api.gradients.checker.measure.lines import coordinates, restricted
 
@@ -24,7 +25,7 @@ def find_entries(comparison: Comparison, guilty: int) -> Comparison:
     largest = int(np.argmax(np.abs(point.claim.gradients[leaf.slot][0])))
     entries = [largest, *map(int, point.random.integers(leaf.size, size=_SAMPLES))]
     sampled = measured(entries)
-    if sampled.convict(sampled.everything) is not None:
+    if convict(sampled, sampled.everything) is not None:
         return sampled
     return measured([*entries, _bisect(comparison, guilty)])
 

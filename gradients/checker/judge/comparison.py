@@ -5,7 +5,6 @@ which running it again shows. Neither depends on the gap between them.
 """
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,21 +13,17 @@ import numpy as np
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.point import Point
 from unified_api.gradients.checker.measure import ladder
-from unified_api.gradients.checker.measure.lines import Line, Move, displaced, random_signs
+from unified_api.gradients.checker.measure.lines import Line, displaced
 from unified_api.gradients.checker.measure.slopes import Slopes
-
-OFF = set(os.environ.get("ABLATE", "").split())
 
 _PAIRS, _PAIRS_AT_TIES, _PAIRS_IF_COSTLY = 6, 12, 2  # of reruns, one to either side
 _PAIRS_IF_ROUGH, _WORTH_RERUNS = 32, 64  # for a gap within so many times the leaf's rounding
 _SPREAD_MARGIN = 3  # the point's own rounding can lie outside the range of the reruns
 _RESCALING = 1 / 16  # redraws rounding in bfloat16 too, yet adds little for a nonlinear mistake
 _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowance is cut by this
-_UNDERFLOW = 4  # times the smallest normal number
 _TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times their norm
-_ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
 _FIRM = 0.03  # a slope with a smaller relative error is surely finite
-_CONFIRMATIONS = 2  # climbs, each with fresh steps
+_HALF_PRECISION = 2.0**-16  # an eps above this leaves too few digits to cut any allowance
 
 
 class Assessment(NamedTuple):
@@ -58,9 +53,9 @@ class Comparison:
         self.everything = np.arange(len(lines))
         self.claimed, self._terms = point.claim.along(lines)
         self.surface = point.native if narrow else point.surface
-        self._wide = None if narrow else point.wide_claim
+        self.wide = None if narrow else point.wide_claim
         # What the formula gives, apart from the rounding of a narrow dtype.
-        self.formula = self._wide.along(lines)[0] if self._wide else self.claimed
+        self.formula = self.wide.along(lines)[0] if self.wide else self.claimed
         self.formula = np.where(
             np.isfinite(self.formula + self.claimed), self.formula, self.claimed
         )
@@ -71,11 +66,8 @@ class Comparison:
         self._reruns: list[Array] = []
         self._is_long = np.array([line.entry is None for line in lines])
         self._rounding = np.full(len(lines), point.precision.rounding)
-        if self._wide and point.precision.rounding < point.precision.coarsest_pass / 100:
+        if self.wide and point.precision.eps < _HALF_PRECISION:
             self._rounding[self._is_long] /= _LONG_LINE
-        self._unseen = 0 if self._wide or point.subject.reference else self._roughness()
-        if "roughness" in OFF:
-            self._unseen = 0
         self._peers = np.unique([line.name for line in lines], return_inverse=True)[1]
 
     def glance(self, numbers: Array, step: float | None = None) -> None:
@@ -100,7 +92,7 @@ class Comparison:
 
     def gauge(self) -> None:
         """Learns how rough the backward is, so that a pass can say what would have been excused."""
-        if not self._reruns and (self.point.has_ties or not self._wide):
+        if not self._reruns and (self.point.has_ties or not self.wide):
             self._rerun(1)
             size = self._largest(np.nan_to_num(self._terms).max(axis=0, keepdims=True))
             if (_LONG_LINE * _SPREAD_MARGIN * self.spread > self._rounding * size).any():
@@ -109,7 +101,7 @@ class Comparison:
     def assess(self, claimed: Array | None = None) -> Assessment:
         """Under the reading of f that is kinder to each claim. They differ on a staircase."""
         local = self._against(self.local, claimed)
-        if not local.off.any() or "trend" in OFF:
+        if not local.off.any():
             return local
         trend = self._against(self.trend, claimed)
         return trend.where(local.off & ~trend.off, local)
@@ -133,28 +125,12 @@ class Comparison:
         hidden: Array = np.maximum(self.spread - 2 * (turn if self.point.has_ties else kink), 0)
         return hidden
 
-    def convict(self, numbers: Array) -> int | None:
-        """A line among `numbers` whose claim is wrong beyond doubt. None if there is none."""
-        while (suspects := self._suspects(numbers)).size:
-            worst = suspects[:1]
-            for _ in range(_CONFIRMATIONS):
-                self.climb(worst, goal=0)
-                if not self._suspects(worst).size:
-                    break
-            else:
-                if not self._is_beyond_f(int(worst[0])):
-                    return int(worst[0])
-                self.undecided[worst] = True
-        return None
-
     def lost_to_rounding(self, numbers: Array) -> tuple[Array, Array]:
-        """The lines that are right only in float64, and those of them that lose more than f."""
+        """The lines that are right only in float64, and those of them that lose many digits."""
         found = self.assess(self.claimed)
         allowed = self.point.precision.rounding * np.fmax(found.scale, self._terms)
-        rough = (
-            found.excess > found.tolerance + allowed + ("precheck" not in OFF) * self._roughness()
-        )
-        numbers = numbers[~self.undecided[numbers] & (self._wide is not None)]
+        rough = found.excess > found.tolerance + allowed
+        numbers = numbers[~self.undecided[numbers] & (self.wide is not None)]
         return numbers[found.off[:, numbers].any(axis=0)], numbers[rough[:, numbers].any(axis=0)]
 
     def _measure(self, numbers: Array, method: Callable[..., ladder.Reading], calls: int) -> None:
@@ -177,12 +153,11 @@ class Comparison:
         error[(weights != 0) @ unknown.T] = np.inf
         scale = np.maximum(_norm(weights, slopes.value), kink)
         terms = np.nan_to_num(self._terms, posinf=0)
-        tolerance = error + self._rounding * np.fmax(scale, terms) + self._unseen
-        tolerance += ("tiny" not in OFF) * _UNDERFLOW * point.precision.tiny + point.negligible
+        tolerance = error + self._rounding * np.fmax(scale, terms)
+        tolerance += point.precision.underflow + point.negligible
         # The variation across a measured kink is allowed for already.
         varying = _SPREAD_MARGIN * (self.spread - 2 * kink)
-        if "spread" not in OFF:
-            tolerance += np.maximum(varying, self.hidden_pieces(kink, turn))
+        tolerance += np.maximum(varying, self.hidden_pieces(kink, turn))
         if point.options.tolerance:
             sizes = np.fmax(np.abs(measured), np.where(self._is_long, _TERMS_MARGIN * terms, scale))
             tolerance += point.options.tolerance * self._largest(sizes.max(axis=0, keepdims=True))
@@ -203,23 +178,15 @@ class Comparison:
         np.maximum.at(peaks, self._peers, values.T)
         return peaks[self._peers].T
 
-    def _roughness(self) -> Array:
-        """1 - tanh(x)² is 0 in float32 at x = 10, and so is every difference of tanh there."""
-        error = np.abs(self.point.weights) @ np.abs(self.point.native.values - self.surface.values)
-        return _ROUGHNESS * np.outer(error, 1 / np.minimum([x.scale for x in self.lines], 1))
-
-    def _suspects(self, numbers: Array) -> Array:
+    def suspects(self, numbers: Array) -> Array:
         """The lines that are off once the backward's own rounding is known, worst first."""
         numbers, found = numbers[~self.undecided[numbers]], self.assess()
-        if found.off[:, numbers].any() and not (
-            self._wide
-            and (self.point.is_costly or ("widejitter" in OFF and not self.point.has_ties))
-        ):
+        if found.off[:, numbers].any() and not (self.wide and self.point.is_costly):
             self._rerun()
             found = self.assess()
             # Rounding that is this large in one entry may just not have struck yet in another.
             rough = found.excess < _WORTH_RERUNS * self._largest(self.spread).max(axis=0)
-            if "more" not in OFF and (found.off & rough)[:, numbers].any() and not self.point.is_costly:
+            if (found.off & rough)[:, numbers].any() and not self.point.is_costly:
                 self._rerun(_PAIRS_IF_ROUGH)
                 found = self.assess()
         gaps = np.where(found.off, found.excess, 0)[:, numbers]
@@ -234,7 +201,7 @@ class Comparison:
         those of a median of ties. The point itself is not among the samples, so a backward that
         is wrong only there gains nothing.
         """
-        point, origin = self.point, self.surface if self._wide else self.point.native
+        point, origin = self.point, self.surface if self.wide else self.point.native
         usual = (
             _PAIRS_AT_TIES if point.has_ties else _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
         )
@@ -245,80 +212,13 @@ class Comparison:
             distance = origin.precision.few_ulps * (point.random.uniform(0.7, 1.4) if number else 1)
             signs = point.signs(in_order=number == 0)
             for side in distance, -distance:
-                factor = 1 + point.random.uniform(-_RESCALING, _RESCALING) * ("rescale" not in OFF)
+                factor = 1 + point.random.uniform(-_RESCALING, _RESCALING)
                 arrays = displaced(origin.arrays, point.leaves, side, signs)
-                claim = point.claim_at(arrays, bool(self._wide), factor)
+                claim = point.claim_at(arrays, bool(self.wide), factor)
                 self._reruns.append(claim.along(self.lines)[0] if claim else self.claimed * np.nan)
         samples = np.where(np.isfinite(self._reruns), self._reruns, np.nan)
         lowest, highest = np.fmin.reduce(samples), np.fmax.reduce(samples)
         self.beside, self.spread = (highest + lowest) / 2, np.nan_to_num(highest - lowest)
-        # Rounding that seldom strikes may show under one cotangent and not under its peers.
-        if "pool" not in OFF:
-            self.spread[point.random_rows] = self.spread[point.random_rows].max(axis=0, initial=0)
-        ties: dict[float, list[int]] = {}
-        for number, line in enumerate(self.lines):
-            if line.entry is not None and "ties" not in OFF:
-                ties.setdefault(float(line.moves[0].leaf.values[line.entry]), []).append(number)
-        for tied in (each for each in ties.values() if each[1:]):  # any of them may be selected
-            self.spread[:, tied] = self.spread[:, tied].max(axis=1, keepdims=True)
-        # Terms that should cancel can do so exactly, and swallow a small slope as they do.
-        if "swallow" not in OFF and not point.has_ties:
-            self.spread = np.where(self.formula == 0, self.spread.max(axis=0), self.spread)
-
-    def _is_beyond_f(self, number: int) -> bool:
-        """Whether the claim may describe a feature too small to show in f, as in 1e20 + sin(x).
-
-        A claim is only refuted if it varies smoothly over the shortest step that could refute it.
-        """
-        found, line, point = self.assess(), self.lines[number], self.point
-        row = int(np.nan_to_num(found.excess / found.tolerance)[:, number].argmax())
-        claimed, gap = self.formula[row, number], found.excess[row, number]
-        if (
-            "b1" not in OFF
-            and self.spread[row, number] - 2 * found.kink[row, number] > gap / 16 + abs(claimed) * 0
-        ):
-            return True  # a few ulps are enough to change it
-        if (
-            "b2" not in OFF
-            and gap * line.scale < np.abs(point.weights[row]) @ self._lost_digits
-        ):
-            return True  # terms that have cancelled were large enough to swallow it
-        if "double" not in OFF and (twin := point.in_double):
-            if not Comparison(twin, [line]).settled().assess().off.any():
-                return True  # the formula is right, and f has lost its digits in this dtype
-        beside = self.beside[row, number]
-        if "b3" in OFF or not abs(beside - claimed) < abs(beside - found.measured[row, number]):
-            return False  # it is wrong at the point, and only there
-        weighed = point.weights[row] != 0
-        errors, steps = self.trend.error[number, weighed], self.trend.step[number, weighed]
-        noise = np.hypot.reduce(np.abs(point.weights[row, weighed] * errors * steps))
-        step = min(2 * noise / gap, steps.max())
-        if not step > self.surface.precision.eps * line.scale or point.is_costly:
-            return False
-        # A smooth claim bends with the square of the distance, which extrapolation allows for.
-        bends = [
-            (self._claimed_around(line, row, step / divisor) - claimed) * divisor**2
-            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
-        ]
-        return bool(np.ptp(bends) > gap / 4)
-
-    @functools.cached_property
-    def _lost_digits(self) -> Array:
-        """How much a few ulps in all inputs change each output, where that is most of its size."""
-        pairs = zip(self.point.leaves, random_signs(self.point.leaves, self.point.random))
-        line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
-        step = self.surface.step_eps(line) ** (7 / 8)
-        noise = np.fmax(*(np.abs(self.surface.change(line, each)) for each in (step, -step)))
-        return np.where(16 * noise > self.surface.sizes, noise, 0)
-
-    def _claimed_around(self, line: Line, row: int, step: float) -> float:
-        """The mean of the claims a step to either side, of those sides that have one."""
-        origin, ends = self.surface if self._wide else self.point.native, []
-        for arrays in origin.moved(line, step), origin.moved(line, -step):
-            claim = arrays and self.point.claim_at(arrays, bool(self._wide))
-            if claim and np.isfinite(slope := claim.along([line])[0][row, 0]):
-                ends.append(slope)
-        return sum(ends) / len(ends) if ends else np.nan
 
 
 def _norm(weights: Array, values: Array) -> Array:

@@ -187,7 +187,6 @@ def _differing(
     """The leaves in which two gradients differ grossly. Finer errors are for the slopes to find."""
     eps, size = point.precision.eps, float(point.native.sizes.max(initial=0))
     relative = max(GROSS_ERROR, _ULPS * eps, point.options.tolerance)
-    underflow = point.precision.tiny / eps**0.5  # it can strike before a large factor does
     for leaf, theirs in zip(leaves or point.leaves, found):
         if np.array_equal(ours := expected[leaf.slot], theirs):
             continue
@@ -195,7 +194,7 @@ def _differing(
         ours, theirs = widen(ours[finite]), widen(theirs[finite])
         peak = max(largest(ours), largest(widen((beside or expected)[leaf.slot])))
         # The second term is for a gradient that is all rounding error, since it should be zero.
-        allowed = relative * peak + _ULPS * eps * size / leaf.typical + underflow
+        allowed = relative * peak + _ULPS * eps * size / leaf.typical + point.precision.underflow
         if not np.abs(ours - theirs).max(initial=0) <= allowed:
             yield leaf
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.judge.conviction import convict
 from unified_api.gradients.checker.judge.point import COSTLY_INPUT, GROSS_ERROR, Point
 from unified_api.gradients.checker.judge.resolution import Witness, all_but_vanishes, resolution
 from unified_api.gradients.checker.measure import lines as directions
@@ -112,7 +113,7 @@ class Examination:
 
     def _charge(self, comparison: Comparison, numbers: Array) -> bool:
         """Records a fault if one of these lines is wrong, in float64 or just in its own dtype."""
-        if (guilty := comparison.convict(numbers)) is None:
+        if (guilty := convict(comparison, numbers)) is None:
             rounded, rough = comparison.lost_to_rounding(numbers)
             if rough.size:
                 narrow = Comparison(
@@ -132,7 +133,8 @@ class Examination:
         if point.is_probe:
             return True
         comparison.gauge()
-        self._note_kinks(leaf, comparison, numbers)
+        is_blurred = self._note_kinks(leaf, comparison, numbers)
+        self.needs_neighbour |= is_blurred
         witnesses: list[Witness] = [(comparison, numbers)]
         found = resolution(leaf, witnesses)
         for line in self._last_resorts(leaf, comparison, numbers):
@@ -150,7 +152,7 @@ class Examination:
             outcome.doubts.append(Doubt(comparison, numbers))
         elif found.relative <= limit:
             outcome.resolutions.append(resolution(leaf, witnesses, in_own_dtype=True).relative)
-        elif self._is_switching(comparison, numbers).any():
+        elif is_blurred:
             pass  # the point beside the kink has the last word
         elif all_but_vanishes(comparison, numbers):
             found = resolution(leaf, witnesses, in_own_dtype=True)
@@ -166,23 +168,17 @@ class Examination:
             outcome.doubts.append(Doubt(comparison, numbers))
         return True
 
-    def _is_switching(self, comparison: Comparison, numbers: Array) -> Array:
-        """The lines on which the backward switches between pieces of f that they do not reach."""
-        found = comparison.assess()
-        hidden = comparison.hidden_pieces(found.kink, found.turn)
-        may_switch = self.point.has_ties or comparison.local.kink[numbers].any()
+    def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
+        """True if they are many on one line, or between pieces of f that no line reaches."""
+        found, kinked = comparison.assess(), comparison.local.kink[numbers].any(axis=1)
+        hidden = (comparison.hidden_pieces(found.kink, found.turn) - found.error)[:, numbers]
         slight = self.point.goal * found.scale[:, numbers].max(axis=1, keepdims=True)
-        switching = ((hidden - found.error)[:, numbers] > slight).any(axis=0)
-        return np.asarray(switching & may_switch)
-
-    def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> None:
-        switching = self._is_switching(comparison, numbers)
-        kinked = numbers[comparison.local.kink[numbers].any(axis=1) | switching]
-        if kinked.size:
-            place = places(comparison, kinked)
-            self.outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
-            is_long = comparison.lines[kinked[-1]].entry is None
-            self.needs_neighbour |= is_long or bool(switching.any())
+        switching = (hidden > slight).any(axis=0) & (self.point.has_ties or kinked.any())
+        if not (chosen := numbers[kinked | switching]).size:
+            return False
+        place = places(comparison, chosen)
+        self.outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
+        return comparison.lines[chosen[-1]].entry is None or bool(switching.any())
 
     def _last_resorts(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> Iterator[Line]:
         """Directions for when the first show too little."""

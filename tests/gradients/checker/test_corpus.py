@@ -93,6 +93,27 @@ def test_a_program_that_loses_its_digits_does_not_fail(seed, dtype):
     assert report.verdict != "fail", report
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "size"),
+    [
+        (502, 7),
+        (805, 7),
+        (1111, 24),
+        (3483, 3),
+        (3492, 3),
+        (3902, 7),
+        (4032, 3),
+        (4361, 3),
+        (4671, 3),
+    ],
+)
+def test_a_program_whose_terms_cancel_does_not_fail(seed, size):
+    program = programs.random_program(seed, np.float32 if seed % 2 else np.float64, size)
+    report = ua.gradient_report(program.forward, *program.inputs, vjp=program.backward)
+    assert report.verdict != "fail", report
+
+
 @pytest.mark.parametrize("seed", [1921, 60_456])
 def test_a_program_that_is_pure_noise_is_inconclusive(seed):
     program = programs.random_program(seed, np.float32)

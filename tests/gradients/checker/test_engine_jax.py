@@ -56,6 +56,10 @@ def test_a_probe_finds_the_nan_of_a_norm_at_zero():
     assert report.findings[0].probe == "all zeros in x"
 
 
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
+
+
 def report_on(f, *args, **options):
     return ua.gradient_report(f, *args, engine="jax", **options)
 
@@ -118,7 +122,7 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("around", ["jit", *slow("plain", "vmap", "remat", "scan", "cond")])
 @pytest.mark.parametrize("op", [wrong_backward, wrong_forward], ids=["vjp", "jvp"])
 def test_the_custom_rule_at_fault_is_named(op, around):
     inner = jax.jit(AROUND[around](op))
@@ -143,8 +147,9 @@ def test_forward_rules():
 MATRIX = np.array([[2.0, 0.5, 0.1], [0.5, 3.0, -0.4], [0.1, -0.4, 1.5]])
 
 
+@pytest.mark.slow
 def test_a_function_with_only_a_forward_rule_is_checked_by_it():
-    report = report_on(jax.scipy.linalg.polar, MATRIX + np.tri(3))
+    report = report_on(jax.jit(jax.scipy.linalg.polar), MATRIX + np.tri(3))
     assert report and "forward rule was checked" in report.notes[0]
     loop = lambda x: jax.lax.while_loop(lambda y: y.max() > 0.9, wrong_forward, x)
     assert report_on(loop, X).findings[0].forward
@@ -157,7 +162,7 @@ def test_a_matrix_that_is_read_by_one_triangle_gets_a_hint():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("around", ["plain", "scan", "cond"])
+@pytest.mark.parametrize("around", ["plain", *slow("scan", "cond")])
 def test_a_cast_within_f_sets_the_resolution(dtype, around):
     noise = lambda: jax.random.uniform(jax.random.key(0), dtype=dtype)
     narrowed = lambda op: lambda x: AROUND[around](op)(x.astype(dtype) + noise()).astype(x.dtype)

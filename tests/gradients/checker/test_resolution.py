@@ -10,8 +10,11 @@ from benchmarks.checker import programs
 @pytest.mark.parametrize(
     ("dtype", "upcast"), [(np.float64, True), (np.float32, True), (np.float32, False)]
 )
-def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast):
-    trials = [programs.trial(seed, dtype, upcast) for seed in range(20_000, 20_080, 2)]
+@pytest.mark.parametrize(
+    "seeds", [range(20_020, 20_028), pytest.param(range(20_000, 20_080, 2), marks=pytest.mark.slow)]
+)
+def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast, seeds):
+    trials = [programs.trial(seed, dtype, upcast) for seed in seeds]
     assert [planted for _, planted in trials if planted] == []
     assert sum(planted is not None for _, planted in trials) > len(trials) / 2
 
@@ -48,7 +51,8 @@ def test_floats_that_were_not_moved_are_named():
 
 
 @pytest.mark.parametrize("size", [5, 300])
-def test_a_narrow_step_within_plain_numpy(size, narrow=np.float32):
+def test_a_narrow_step_within_plain_numpy(size):
+    narrow = np.float32
     x, f = (
         np.random.default_rng(0).normal(size=size),
         lambda x: np.sin(x.astype(narrow)).astype(float),

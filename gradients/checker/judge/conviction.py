@@ -1,0 +1,108 @@
+"""From a claim that is off to one that is wrong. Any doubt on the way is no pass either."""
+
+import numpy as np
+
+from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.measure.ladder import INTENDED_TREAD
+from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
+
+_CONFIRMATIONS = 2  # climbs, each with fresh steps
+_ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common
+_WAVY = 1 / 4  # of the gap: a claim that strays so far from a parabola is not smooth
+
+
+def convict(comparison: Comparison, numbers: Array) -> int | None:
+    """A line among `numbers` whose claim is wrong beyond doubt. None if there is none."""
+    while (worst := comparison.suspects(numbers)[:1]).size:
+        for _ in range(_CONFIRMATIONS):
+            comparison.climb(worst, goal=0)
+            if not comparison.suspects(worst).size:
+                break
+        else:
+            if not _Suspect(comparison, int(worst[0])).is_beyond_f():
+                return int(worst[0])
+            comparison.undecided[worst] = True
+    return None
+
+
+class _Suspect:
+    """A line that is off, under the cotangent that shows it most."""
+
+    def __init__(self, comparison: Comparison, number: int) -> None:
+        self.comparison, self.point, self.number = comparison, comparison.point, number
+        self.line, self.found = comparison.lines[number], comparison.assess()
+        self.row = int(np.nan_to_num(self.found.excess / self.found.tolerance)[:, number].argmax())
+        self.at = self.row, number
+        self.claimed, self.gap = comparison.formula[self.at], self.found.excess[self.at]
+
+    def is_beyond_f(self) -> bool:
+        """Whether the claim may describe what rounding keeps f from showing."""
+        unsteady = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
+        return bool(
+            unsteady > _ONE_DIGIT * self.gap
+            or self._is_swallowed()
+            or self._holds_over_longer_steps()
+            or self._holds_in_double()
+            or self._is_wavy()
+        )
+
+    def _is_swallowed(self) -> bool:
+        """By terms that have cancelled, so that a few ulps in the inputs change the result."""
+        point, surface = self.point, self.comparison.surface
+        pairs = zip(point.leaves, random_signs(point.leaves, point.random))
+        line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
+        step = surface.step_eps(line) ** (7 / 8)
+        noise = np.fmax(*(np.abs(surface.change(line, each)) for each in (step, -step)))
+        lost = np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
+        return bool(self.gap * self.line.scale < np.abs(point.weights[self.row]) @ lost)
+
+    def _holds_over_longer_steps(self) -> bool:
+        """Then the short ones were on one tread of a term that has lost its digits."""
+        comparison, number = self.comparison, self.number
+        steps, central = comparison.curves[number]
+        shortest, scale = comparison.local.step[number].min(), self.line.scale
+        if shortest > comparison.surface.precision.eps ** (2 / 3) * scale:
+            return False  # f is smooth over too many ulps for that, so its ripple is real
+        central = central[(steps > shortest) & (steps < INTENDED_TREAD * scale)]
+        claims, gaps, off = (
+            x[: central.shape[1], number]
+            for x in (comparison.formula, self.found.excess, self.found.off)
+        )
+        near = np.abs(central - claims) < _ONE_DIGIT * np.minimum(gaps, np.abs(claims))
+        agrees = near[:, off].all(axis=1)
+        return bool(off.any() and (agrees[1:] & agrees[:-1]).any())
+
+    def _holds_in_double(self) -> bool:
+        twin = self.point.in_double
+        return bool(twin and not Comparison(twin, [self.line]).settled().assess().off.any())
+
+    def _is_wavy(self) -> bool:
+        """As that of 1e20 + sin(x) is, over the shortest step that could refute it."""
+        comparison, number, weights = self.comparison, self.number, self.point.weights[self.row]
+        beside = comparison.beside[self.at]
+        if not abs(beside - self.claimed) < abs(beside - self.found.measured[self.at]):
+            return False  # it is wrong at the point, and only there
+        errors, steps = (
+            x[number, weights != 0] for x in (comparison.trend.error, comparison.trend.step)
+        )
+        noise = np.hypot.reduce(np.abs(weights[weights != 0] * errors * steps))
+        step = min(2 * noise / self.gap, steps.max())
+        if not step > comparison.surface.precision.eps * self.line.scale or self.point.is_costly:
+            return False
+        # A smooth claim bends with the square of the distance, which extrapolation allows for.
+        bends = [
+            (self._claimed_around(step / divisor) - self.claimed) * divisor**2
+            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
+        ]
+        return bool(np.ptp(bends) > _WAVY * self.gap)
+
+    def _claimed_around(self, step: float) -> float:
+        """The mean of the claims a step to either side, of those sides that have one."""
+        wide, ends = bool(self.comparison.wide), []
+        origin = self.comparison.surface if wide else self.point.native
+        for arrays in origin.moved(self.line, step), origin.moved(self.line, -step):
+            claim = arrays and self.point.claim_at(arrays, wide)
+            if claim and np.isfinite(slope := claim.along([self.line])[0][self.row, 0]):
+                ends.append(slope)
+        return sum(ends) / len(ends) if ends else np.nan
