@@ -68,10 +68,25 @@ def with_values(sparse: Any, values: Any) -> Any:
         return torch.sparse_coo_tensor(
             indices, values, sparse.shape, is_coalesced=True, check_invariants=False
         )
+    if values.is_complex() and values.requires_grad and torch.is_grad_enabled():
+        return _Compressed.apply(values, sparse)
     indices = [getattr(sparse, name)().clone() for name in _INDICES[sparse.layout]]
     return torch.sparse_compressed_tensor(
         *indices, values, sparse.shape, layout=sparse.layout, check_invariants=False
     )
+
+
+class _Compressed(torch.autograd.Function):  # type: ignore[misc]
+    """PyTorch's own constructor has no gradient for complex values."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Any, sparse: Any) -> Any:
+        ctx.pattern = sparse.to(values.dtype)
+        return with_values(sparse, values)
+
+    @staticmethod
+    def backward(ctx: Any, g: Any) -> Any:
+        return g.to_dense().sparse_mask(ctx.pattern).values(), None
 
 
 def widened(tensor: Any) -> Any:
