@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import unified_api as ua
 
@@ -191,3 +192,43 @@ def test_a_reference_model_is_paired_by_name():
 def test_a_lazy_module_is_refused():
     with pytest.raises(ua.errors.ArgumentError, match="call it once"):
         report_on(nn.LazyLinear(2), X)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_model(reentrant):
+    def check(model):
+        return report_on(lambda x: checkpoint(model, x, use_reentrant=reentrant), X)
+
+    assert (right := check(network(1))), right
+    assert "3.w" in [each.argument for each in check(network(-1)).findings]
+
+
+def test_a_result_that_is_a_mapping_of_its_own_class():
+    class Output(dict):
+        pass
+
+    model = network(-1)
+    assert report_on(lambda: [Output(logits=model(X))]).findings[0].argument == "3.w"
+
+
+def test_a_module_that_f_makes_is_no_input():
+    report = report_on(lambda x: nn.GRU(3, 2)(x)[0], X)
+    assert report and not report.notes, report
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacrev])
+def test_the_transforms_of_torch_func(transform):
+    w = normal(3).requires_grad_()
+    assert report_on(transform(lambda x: (w * x).sin().sum()), X)
+    report = report_on(transform(lambda x: (w.detach() * x).sin().sum() * w[0]), X)
+    assert [each.argument for each in report.findings] == ["w"]
+
+
+def test_an_op_within_a_transform_is_said_to_be_unknown():
+    class Doubled(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: g)
+
+    assert "the op at fault is unknown" in str(report_on(torch.vmap(Doubled.apply), X))

@@ -14,7 +14,7 @@ from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import CAPTURED, Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
 from unified_api.gradients.checker.engines.torch import tensors
-from unified_api.gradients.checker.engines.torch.engine import Home, TorchEngine, nodes
+from unified_api.gradients.checker.engines.torch.engine import REENTRANT, Home, TorchEngine, nodes
 from unified_api.gradients.checker.engines.torch.spy import SEES_FUNCTIONS, Spy
 
 
@@ -63,6 +63,9 @@ class TorchCall(Call):
             is_values = place in self.values and tensors.is_sparse(leaf)
             yield tensors.with_values(leaf, value) if is_values else value
 
+    def run(self, values: Sequence[Any]) -> Any:
+        return _opened(super().run(values))
+
     def select(self, result: Any) -> list[Any]:
         return [y.to_dense() if tensors.is_sparse(y) else y for y in super().select(result)]
 
@@ -85,6 +88,8 @@ class TorchCall(Call):
                 alone = functools.partial(TorchCall, op, args, kwargs)
                 caller = None if module is None else names.get(id(module)) or None
                 yield Use(name, location, alone, wanted, caller)
+        if spy.missed_calls:
+            raise OpsUnknown("some are called within a transform of `torch.func`")
         if not SEES_FUNCTIONS:
             raise OpsUnknown("this PyTorch gives no way to see the call of a Function")
 
@@ -102,7 +107,7 @@ class TorchCall(Call):
             spy = Spy((args, kwargs), self.engine.state if first else None, keeps_calls)
             spies.append(spy)
             with spy.watching():
-                return self.f(*args, **kwargs)
+                return _opened(self.f(*args, **kwargs))
 
         result = self.engine.record(run, self.engine.placed(arrays), checked)[1]
         return spies[0], result
@@ -118,6 +123,9 @@ class TorchCall(Call):
         for each in (*known, *(value for _, value in self.reachable)):
             if isinstance(each, torch.nn.Module):
                 state.hold_module(each)
+        for _, each in self.reachable:
+            if isinstance(each, torch.Tensor) and each.requires_grad:
+                state.hold(each)
         before, engine.homes = set(state.held), list(self._homes.values())
         wanted = [n for n, place in enumerate(self.values) if self.is_wanted(place)]
         try:
@@ -129,6 +137,7 @@ class TorchCall(Call):
         engine.casts, engine.differentiates = spy.casts, spy.differentiates
         # What lies behind a tensor that was computed before the call is not f's doing.
         graph = nodes(structure.leaves(result), {x.grad_fn for x in spy.outside})
+        engine.differentiates |= any(node.name() == REENTRANT for node in graph)
         owned = {id(getattr(node, "variable", None)) for node in graph}
         owned |= {id(y) for y in structure.leaves(result)}
         del graph, result
@@ -176,3 +185,12 @@ class TorchCall(Call):
         if not isinstance(leaf, torch.Tensor):
             return Home(self.engine.device)
         return Home(leaf.device, None if tensors.is_sparse(leaf) else tensors.layout_of(leaf))
+
+
+def _opened(result: Any) -> Any:
+    """With plain dicts for the classes of mapping that models return."""
+    parts, found = structure.flatten_above(result, lambda part: isinstance(part, Mapping))
+    return found.unflatten(
+        {key: _opened(x) for key, x in part.items()} if isinstance(part, Mapping) else part
+        for part in parts
+    )

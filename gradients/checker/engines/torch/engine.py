@@ -24,6 +24,8 @@ from unified_api.gradients.checker.engines.torch.spy import InDouble
 from unified_api.gradients.checker.engines.torch.state import Held, State
 from unified_api.gradients.checker.engines.torch.tensors import from_numpy, to_numpy
 
+REENTRANT = "CheckpointFunctionBackward"  # the node of `checkpoint(use_reentrant=True)`
+
 
 class Home(NamedTuple):
     """Where the values of an input go: into a new tensor, or into one that f holds already."""
@@ -81,7 +83,8 @@ class TorchEngine(Engine):
     ) -> tuple[list[Array], Pullback]:
         with self.calling(), _needing_rules():
             inputs, outputs = self.record(function, values := self.placed(arrays), checked)
-        if any(node.name() == "torch::autograd::Error" for node in nodes(outputs)):
+        kinds = {node.name() for node in nodes(outputs)}
+        if "torch::autograd::Error" in kinds:
             raise NotDifferentiable("it is marked `once_differentiable`")
         sources, kept = [values[n] for n in checked], [x.detach().clone() for x in inputs]
 
@@ -90,7 +93,8 @@ class TorchEngine(Engine):
             devices = [getattr(output, "device", self.device) for output in outputs]
             seeds = [from_numpy(each).to(device) for each, device in zip(cotangents, devices)]
             with _needing_rules():
-                gradients = _gradients(outputs, sources, seeds, create_graph=False)
+                take = _accumulated if REENTRANT in kinds else _gradients
+                gradients = take(outputs, sources, seeds)
             if not all(map(_same, kept, inputs)):
                 raise BrokenContract("the backward overwrites an input")
             for seed, given in zip(seeds, cotangents):
@@ -102,10 +106,8 @@ class TorchEngine(Engine):
 
     def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
         def gradients(values: Sequence[Any]) -> list[Any]:
-            outputs, sources = (
-                self.record(function, values[:count], checked)[1],
-                [values[n] for n in checked],
-            )
+            outputs = self.record(function, values[:count], checked)[1]
+            sources = [values[n] for n in checked]
             found = _gradients(outputs, sources, values[count:], create_graph=True)
             return [torch.zeros_like(x) if g is None else g for x, g in zip(sources, found)]
 
@@ -181,7 +183,7 @@ def nodes(outputs: Sequence[Any], stop: Collection[Any] = ()) -> set[Any]:
 
 
 def _gradients(
-    outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], create_graph: bool
+    outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], create_graph: bool = False
 ) -> Sequence[Any]:
     pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
     if not pairs:
@@ -191,6 +193,15 @@ def _gradients(
         targets, sources, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
     )
     return found
+
+
+def _accumulated(outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any]) -> Any:
+    """Through `.grad`, which is the only way past a reentrant checkpoint."""
+    for source in sources:
+        source.grad = None
+    pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
+    torch.autograd.backward(*zip(*pairs), retain_graph=True)
+    return [source.grad for source in sources]
 
 
 def _has_gradient(output: Any) -> bool:

@@ -63,7 +63,7 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.outside = WeakIdKeyDictionary()  # the tensors that no op was seen to make
         self.marked = WeakIdKeyDictionary()  # as having no gradient, or made from only such
         self.calls: list[CustomCall] = []
-        self.casts = self.differentiates = False
+        self.casts = self.differentiates = self.missed_calls = False
         self._state, self._keeps_calls, self._busy = state, keeps_calls, False
         self._applying: list[tuple[list[Any], CustomCall | None]] = []
         self._kernel: list[str] | None = None  # within a library op: where its Python begins
@@ -137,7 +137,8 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self.outside[x] = True
                 self.precisions[x] = self._precision([DOUBLE if x.requires_grad else None], x)
                 if self._state:
-                    self._state.hold(x)
+                    with contextlib.suppress(RuntimeError):  # `torch.func` guards its data
+                        self._state.hold(x)
         for x in structure.leaves(arguments) if self._state else ():
             if self._state and isinstance(x, torch.Generator):
                 self._state.hold_generator(x)
@@ -157,14 +158,20 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _precision(self, sources: Sequence[Precision | None], y: Any) -> Precision | None:
         return passed_on(sources, dtype_of(y.dtype.to_real() if y.is_complex() else y.dtype))
 
-    def _call(self, name: str, location: str | None, op: Any, args: Any, kwargs: Any) -> CustomCall:
+    def _call(
+        self, name: str, location: str | None, op: Any, args: Any, kwargs: Any
+    ) -> CustomCall | None:
         def copy(x: Any) -> Any:
             return twin(x).requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
 
         device = next((x.device.type for x in _tensors(args)), "cpu")
         if torch.is_autocast_enabled(device):
             op = torch.autocast(device, torch.get_autocast_dtype(device))(functools.partial(op))
-        args, kwargs = structure.map_leaves(copy, (tuple(args), kwargs))
+        try:
+            args, kwargs = structure.map_leaves(copy, (tuple(args), kwargs))
+        except RuntimeError:  # within `torch.func`
+            self.missed_calls = True
+            return None
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         module = next((each for each in owners if isinstance(each, torch.nn.Module)), None)
         return CustomCall(name, location, op, args, kwargs, [], module)
@@ -183,7 +190,9 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _tensors(tree: Any) -> list[Any]:
-    return [x for x in structure.leaves(tree) if isinstance(x, torch.Tensor)]
+    """Within `torch.func`, those that the transform has wrapped."""
+    found = (x for x in structure.leaves(tree) if isinstance(x, torch.Tensor))
+    return list(map(torch.func.debug_unwrap, found))
 
 
 def _library_name(f: Any) -> str | None:

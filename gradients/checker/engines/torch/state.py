@@ -56,7 +56,7 @@ class State:
     def __init__(self, devices: set[Any]) -> None:
         self.held: dict[int, Held] = {}  # by the id of the tensor
         self.roots: list[Any] = []  # the modules that are within no earlier one
-        self._modules: dict[Any, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._generators: dict[Any, Any] = {}
         self._devices = {device: None for device in devices if device.type not in ("cpu", "meta")}
         for device in self._devices:
@@ -81,7 +81,7 @@ class State:
             return
         inside = set(root.modules())
         self.roots = [*(each for each in self.roots if each not in inside), root]
-        for module in inside - self._modules.keys():
+        for module in inside - set(self._modules):
             buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
             self._modules[module] = dict(vars(module)), buffers
             for tensor in (*module.parameters(recurse=False), *buffers.values()):
@@ -91,8 +91,10 @@ class State:
         self._generators.setdefault(generator, generator.get_state())
 
     def release_temporaries(self) -> None:
-        """Lets go of the tensors that f made in ways that were not seen, such as `from_numpy`."""
+        """Lets go of the modules that f made, and of tensors that it made unseen."""
         self._reset_objects()
+        roots, self.roots = list(map(weakref.ref, self.roots)), []
+        self.roots = [root for each in roots if (root := each()) is not None]
         for key, held in list(self.held.items()):
             alive, held.tensor = weakref.ref(held.tensor), None
             if (tensor := alive()) is None:
