@@ -99,8 +99,10 @@ def gradient_report(
     with quietly(budget):
         if not jac:
             return report(f, reference, _maker(f, args, vjp, engine, mode))
-        if not args:
-            raise ArgumentError("jac is that of the first argument of f, but none was given")
+        if not args or list(np.ravel(argnums or 0)) != [0]:
+            raise ArgumentError(
+                "jac is that of the first argument of f: give one, and no `argnums`"
+            )
         args, argnums = (np.asarray(args[0]) + 0.0, *args[1:]), 0
         gradient = giving_an_array(f, 1) if jac is True else jac
         f = giving_an_array(f, 0 if jac is True else None)

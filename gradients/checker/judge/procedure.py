@@ -18,6 +18,7 @@ from unified_api.gradients.checker.engines.precision import (
 )
 from unified_api.gradients.checker.engines.subject import (
     BrokenContract,
+    Flat,
     MissingRule,
     NotDifferentiable,
     Subject,
@@ -75,7 +76,7 @@ class Procedure:
     def looks_right(self, subject: Subject) -> bool:
         """A guess from a few calls, for choosing what to check first."""
         with contextlib.suppress(BrokenContract, NotDifferentiable):
-            outputs = _finite_outputs(subject, subject.arrays)
+            outputs = _finite_outputs(subject.evaluate, subject.arrays)
             point = outputs and self._point(subject, subject.arrays, outputs)
             return not point or not (point.size and point.channels.count) or _looks_right(point)
         return False
@@ -100,7 +101,7 @@ class Procedure:
             backward = subject.differentiated(random_like(outputs, self.random))
         except NotDifferentiable as error:
             return self._cannot_differentiate(subject.order + 1, error)
-        if (gradients := _finite_outputs(backward, backward.arrays)) is None:
+        if (gradients := _finite_outputs(backward.evaluate, backward.arrays)) is None:
             self.outcome.doubts.append("the gradient is not finite, so it has no slope to check")
         else:
             self._lacks_a_rule(backward, self._check(backward, gradients))
@@ -160,8 +161,15 @@ class Procedure:
     ) -> Outcome | None:
         """Examines other inputs, and keeps the faults that it finds. None if f rejects them."""
         subject, there = origin.subject, Outcome()
-        outputs = _finite_outputs(subject, arrays)
-        if outputs is None or (subject.reference and not _finite_outputs(subject, arrays, True)):
+        outputs = _finite_outputs(subject.evaluate, arrays)
+        if subject.reference:
+            due = _finite_outputs(subject.reference, list(map(widen, arrays)))
+            if due is None or max(map(largest, due)) > origin.precision.largest:
+                return None
+            if outputs is None:
+                finding = Finding("", "f has no finite value, although the reference has one")
+                self._record(subject, [finding], label, arrays)
+        if outputs is None:
             return None
         try:
             point = self._point(subject, arrays, outputs, is_probe)
@@ -247,14 +255,9 @@ def _named(subject: Subject, arrays: Sequence[Array]) -> dict[str, Array]:
     return {source.name: array for source, array in zip(subject.inputs, arrays)}
 
 
-def _finite_outputs(
-    subject: Subject, arrays: Sequence[Array], trusted: bool = False
-) -> list[Array] | None:
+def _finite_outputs(evaluate: Flat, arrays: Sequence[Array]) -> list[Array] | None:
     try:
-        if trusted and subject.reference:
-            outputs = subject.reference(list(map(widen, arrays)))
-        else:
-            outputs = subject.evaluate(arrays)
+        outputs = evaluate(arrays)
     except Exception:
         return None
     return outputs if all_finite(outputs) else None

@@ -80,6 +80,13 @@ def test_a_reference_checks_values_and_slopes():
     )
 
 
+def test_a_reference_in_numpy_finds_an_overflow_at_a_probe(ua_mode):
+    options = {"reference": lambda x: np.logaddexp(np.asarray(x), 0), "probe": True}
+    assert ua.gradient_report(ua.nn.softplus, X, **options)
+    report = ua.gradient_report(lambda x: ua.log1p(ua.exp(x)), X, **options)
+    assert "no finite value" in report.findings[0].problem and "1000" in report.findings[0].probe
+
+
 def test_a_reference_gives_slopes_to_a_function_too_coarse_for_its_own():
     table = lambda x: np.round(np.sin(x), 1)
     options = {"vjp": lambda g, x: g * np.cos(x), "tolerance": 0.05}
@@ -104,6 +111,7 @@ def test_a_tolerance_accepts_that_error_and_shows_in_the_resolution(x):
         ({"jac": "2-point"}, "jac must be a function"),
         ({"jac": np.cos, "engine": "jax"}, "give one"),
         ({"jac": True}, "value and its gradient"),
+        ({"jac": np.cos, "argnums": 1}, "no `argnums`"),
         ({"reference": 1}, "reference must be a function"),
         ({"tolerance": -1}, "tolerance must be"),
         ({"forward": True}, "engine='torch' or 'jax'"),
