@@ -23,6 +23,13 @@ def astype(x: Array, dtype: dtypes.DType) -> Array:
 
 
 @kernel
+def atan2(y: Array, x: Array) -> Array:
+    # The compiler folds two constant zeros to NaN.
+    at_origin = jnp.copysign(jnp.signbit(x) * jnp.asarray(math.pi, x.dtype), y)
+    return jnp.where((y == 0) & (x == 0), at_origin, jnp.atan2(y, x))
+
+
+@kernel
 def unslice(part: Array, window: Window, shape: Ints) -> Array:
     if not part.size:
         return jnp.zeros(shape, part.dtype)

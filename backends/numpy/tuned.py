@@ -19,6 +19,9 @@ _TINY = 128  # up to this many elements, the number of calls is all that matters
 @planner
 def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
     def general(x: Array, y: Array, out: Array = None) -> Array:
+        # NumPy would add up a broadcast vector term by term, without BLAS, and lose digits.
+        x = x.copy() if 0 in x.strides[-2:] else x
+        y = y.copy() if 0 in y.strides[-2:] else y
         return np.matmul(x.mT if flip_a else x, y.mT if flip_b else y, out=out)
 
     if a.dtype in dtypes.HALF:

@@ -112,3 +112,11 @@ def test_names_never_reach_the_source():
             context.add_parameter(ua.TensorSpec((), ua.float32), name=hostile), **{hostile: hostile}
         )
     assert context.finalize(y)(2.0) == 2
+
+
+def test_a_product_of_broadcast_vectors_keeps_its_digits():
+    def model(x):
+        return ua.broadcast_to(x, (10**6,)) @ ua.broadcast_to(x, (10**6,))
+
+    for f in model, ua.function(model):
+        assert_close(f(np.float32(0.3)), np.float32(9e4), rtol=1e-3)

@@ -70,3 +70,9 @@ def test_an_option_that_xla_has_dropped_is_named(monkeypatch):
     monkeypatch.setitem(options._ON_CPU, "xla_cpu_long_gone", True)
     with pytest.warns(UserWarning, match="no option xla_cpu_long_gone"):
         assert options._known_options.__wrapped__() == expected
+
+
+@pytest.mark.parametrize(("sign", "angle"), [(1.0, 0.0), (-1.0, math.pi)])
+def test_the_angle_of_two_constant_zeros(ua_mode, sign, angle):
+    model = lambda x: ua.atan2(ua.imag(x), sign * ua.imag(x))
+    assert_close(ua_mode.run(model, np.ones(2)), [angle] * 2)
