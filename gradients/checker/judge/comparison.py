@@ -22,6 +22,7 @@ _SPREAD_MARGIN = 3  # the point's own rounding can lie outside the range of the 
 _RESCALING = 1 / 16  # redraws rounding in bfloat16 too, yet adds little for a nonlinear mistake
 _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowance is cut by this
 _TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times their norm
+_ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
 _FIRM = 0.03  # a slope with a smaller relative error is surely finite
 _HALF_PRECISION = 2.0**-16  # an eps above this leaves too few digits to cut any allowance
 
@@ -106,10 +107,12 @@ class Comparison:
         trend = self._against(self.trend, claimed)
         return trend.where(local.off & ~trend.off, local)
 
-    def blind_spot(self) -> Array:
-        """The largest error in the formula's slope that would not have been off."""
+    def blind_spot(self, spare: float = 0) -> Array:
+        """The largest error in the formula's slope that is not off, plus `spare` error bars."""
         readings = [self._against(slopes, self.formula) for slopes in (self.local, self.trend)]
-        first, second = (x.tolerance + np.maximum(x.excess, 0) for x in readings)
+        first, second = (
+            x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error) for x in readings
+        )
         blind = np.maximum(
             np.where(readings[0].off, 0, first), np.where(readings[1].off, 0, second)
         )
@@ -126,9 +129,12 @@ class Comparison:
         return hidden
 
     def lost_to_rounding(self, numbers: Array) -> tuple[Array, Array]:
-        """The lines that are right only in float64, and those of them that lose many digits."""
+        """The lines that are right only in float64, and those of them that lose more than f."""
         found = self.assess(self.claimed)
         allowed = self.point.precision.rounding * np.fmax(found.scale, self._terms)
+        # 1 - tanh(x)² is 0 in float32 at x = 10, and so is every difference of tanh there.
+        error = np.abs(self.point.weights) @ np.abs(self.point.native.values - self.surface.values)
+        allowed += _ROUGHNESS * np.outer(error, 1 / np.minimum([x.scale for x in self.lines], 1))
         rough = found.excess > found.tolerance + allowed
         numbers = numbers[~self.undecided[numbers] & (self.wide is not None)]
         return numbers[found.off[:, numbers].any(axis=0)], numbers[rough[:, numbers].any(axis=0)]

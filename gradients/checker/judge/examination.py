@@ -65,6 +65,7 @@ class Examination:
         self.point, self.outcome = point, outcome
         self.leaves = [leaf for leaf in point.leaves if leaf.size]
         self.needs_neighbour = False  # a kink here has left the claim much room
+        self._of_zeros: list[float] = []  # the resolutions of leaves whose gradient is zero
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
 
     def run(self) -> None:
@@ -84,7 +85,10 @@ class Examination:
                 comparison.settled(numbers)
             if self._charge(comparison, numbers) or not self._weigh(leaf, comparison, numbers):
                 failures += 1
-        slopes = comparison.local
+        # The steepest slope is no yardstick if it is only what rounding leaves of a zero.
+        found, slopes = comparison.assess(), comparison.local
+        is_real = (np.abs(found.measured) > found.tolerance).any()
+        outcome.resolutions += [x if is_real and x < 1 else np.inf for x in self._of_zeros]
         outcome.smooth &= not slopes.kink.any() and bool(np.isfinite(slopes.error).all())
         if names := self._rounded_off:
             others = f", like that of {len(names) - 1} more," if names[1:] else ""
@@ -162,8 +166,10 @@ class Examination:
             )
             eps = (point.surface if point.wide_claim else point.native).precision.eps
             is_zero = found.size < _RESIDUE_ULPS * eps * point.steepest
-            relative = found.absolute / point.steepest if is_zero else found.relative
-            outcome.resolutions.append(relative if relative < 1 else np.inf)
+            if is_zero:
+                self._of_zeros.append(found.absolute / point.steepest)
+            else:
+                outcome.resolutions.append(found.relative if found.relative < 1 else np.inf)
         else:
             outcome.doubts.append(Doubt(comparison, numbers))
         return True

@@ -12,6 +12,7 @@ from unified_api.gradients.checker.measure.lines import Leaf
 Witness: TypeAlias = tuple[Comparison, Array]  # some of its lines, which all move one leaf
 
 _LUCK = 3  # a random cotangent shows at least a third of an error three times in four
+_SPARE = 8  # error bars: noise is estimated from few samples, and a second look may find more
 _QUIETEST = 1e-11  # the relative noise of a long computation in float64
 
 
@@ -22,7 +23,7 @@ class Resolution(NamedTuple):
 
 
 def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = False) -> Resolution:
-    """That of the formula, or else of what the backward gives after its own rounding."""
+    """That of the formula, or else the one to state: after the backward's own rounding."""
     point = witnesses[0][0].point
     alone = np.count_nonzero(point.weights, axis=1) == 1
     is_complete = alone.sum() >= point.channels.count  # so that the whole Jacobian is at hand
@@ -35,7 +36,8 @@ def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = Fa
 
     unseen, size, of_all = np.full(leaf.size, np.inf), 0.0, np.inf
     for comparison, numbers in witnesses:
-        blind, claimed = comparison.blind_spot()[:, numbers], comparison.formula[:, numbers]
+        blind = comparison.blind_spot(_SPARE * in_own_dtype)[:, numbers]
+        claimed = comparison.formula[:, numbers]
         if in_own_dtype:
             blind = blind + np.abs(comparison.claimed[:, numbers] - claimed)
         of_all = min(of_all, np.nan_to_num(blind / np.abs(claimed), nan=np.inf).min())

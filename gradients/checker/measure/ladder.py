@@ -68,7 +68,9 @@ def glance(
     ladder.add(lowest * ladder.ratio ** np.arange(3)[:, None], np.ones(len(lines), bool))
     table = ladder.table()
     slopes = table.read(surface.rounding)
-    return Reading(slopes, slopes, slopes, table)
+    # An output may stay put by cancellation, and no climb could then do better than this.
+    hidden = (slopes.value == 0) * surface.output_eps / ladder.ordinary
+    return Reading(slopes, slopes, dataclasses.replace(slopes, error=slopes.error + hidden), table)
 
 
 def climb(

@@ -106,6 +106,7 @@ def test_a_program_that_loses_its_digits_does_not_fail(seed, dtype):
         (4032, 3),
         (4361, 3),
         (4671, 3),
+        (103_941, 3),
     ],
 )
 def test_a_program_whose_terms_cancel_does_not_fail(seed, size):

@@ -19,6 +19,14 @@ def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast, seed
     assert sum(planted is not None for _, planted in trials) > len(trials) / 2
 
 
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(85, np.float32), (100_953, np.float32), (102_680, np.float64)]
+)
+def test_the_resolution_allows_for_what_a_closer_look_would_excuse(seed, dtype):
+    right, planted = programs.trial(seed, dtype)
+    assert right and not planted
+
+
 @pytest.mark.parametrize("upcast", [True, False])
 @pytest.mark.parametrize("seed", range(18))
 def test_a_function_whose_outputs_sum_to_zero(seed, upcast):
