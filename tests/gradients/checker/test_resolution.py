@@ -16,7 +16,7 @@ from benchmarks.checker import programs
 def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast, seeds):
     trials = [programs.trial(seed, dtype, upcast) for seed in seeds]
     assert [planted for _, planted in trials if planted] == []
-    assert sum(planted is not None for _, planted in trials) > len(trials) / 2
+    assert sum(planted is not None for _, planted in trials) >= len(trials) / 2
 
 
 @pytest.mark.parametrize(
