@@ -40,7 +40,7 @@ class NativeEngine(Engine):
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
         self._compiled: dict[Any, Flat] = {}
-        self._pullbacks: dict[Flat, Flat] = {}
+        self._pullbacks: dict[Any, Flat] = {}
         self._ones: dict[Any, list[Array]] = {}  # cotangents, to run a pullback for its outputs
         self._placed: dict[int, tuple[Array, Tensor]] = {}
 
@@ -111,10 +111,10 @@ class NativeEngine(Engine):
             outputs, transpose = record(function, values[:count], checked)
             return [*outputs, *transpose(values[count:])]
 
-        if function not in self._pullbacks:
-            staged = self._pullbacks[function] = self._staged(both)
+        if (key := (function, *checked)) not in self._pullbacks:
+            staged = self._pullbacks[key] = self._staged(both)
             self._compiled[staged] = staged
-        return self._pullbacks[function]
+        return self._pullbacks[key]
 
 
 def record(
