@@ -90,6 +90,7 @@ def test_parity_names_the_op_inside_a_loop():
     assert f"first part at double ({__file__}:{line}): result: got 5.0" in str(caught.value)
 
 
+@pytest.mark.filterwarnings("ignore:.*uses `np.load`")
 def test_parity_names_the_op_that_reads_a_stale_file(tmp_path):
     np.save(path := str(tmp_path / "table.npy"), np.ones(3))
     model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)))
