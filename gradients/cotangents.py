@@ -1,4 +1,4 @@
-"""Cotangents: fitting one to its tensor, adding two, and the masks that `where` puts on them.
+"""Cotangents: fitting one to its tensor, adding two, and the masks that selections leave.
 
 Inside the engine a complex cotangent is the conjugate of the gradient that users see. That way a
 holomorphic op's rule is just its derivative, and only `GradientTape.gradient` and users' own
@@ -9,10 +9,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unified_api.core import OPS, Tensor, TensorSpec, current, dtypes
+from unified_api.core import OPS, Operand, Placeholder, Tensor, TensorSpec, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.ops import reductions
 from unified_api.ops.conversion import cast
+from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
 from unified_api.ops.manipulation import broadcast_to, reshape
 
@@ -20,11 +21,12 @@ _ADD = OPS["add"]
 
 
 class Masked(NamedTuple):
-    """A cotangent that is 0 wherever `mask` is false because a `where` chose otherwise.
+    """A cotangent that is 0 wherever `mask` is false because a selection left that entry out.
 
-    Such a zero stays zero through elementwise ops, even against an infinite slope. Testing the
-    value for 0 instead would break derivatives taken with respect to the cotangent. A mask with no
-    axes, as an untaken branch leaves, is a *flag*: it covers the whole, so it passes any op.
+    Such a zero stays zero through elementwise, shape and sum ops, even against an infinite slope.
+    Testing the value for 0 instead would break derivatives taken with respect to the cotangent. A
+    mask with no axes, as an untaken branch leaves, is a *flag*: it covers the whole, so it passes
+    any op. Tangents are masked in the same way.
     """
 
     value: Tensor
@@ -42,6 +44,35 @@ Cotangents: TypeAlias = Sequence[Cotangent | None]
 
 def unmasked(cotangent: Cotangent) -> Tensor:
     return cotangent.value if isinstance(cotangent, Masked) else cotangent
+
+
+def filled(cotangent: Cotangent | None, like: Operand) -> Tensor:
+    """The values, which are zeros if it is absent."""
+    return zeros_like(like) if cotangent is None else unmasked(cotangent)
+
+
+def selected(chosen: Tensor, cotangent: Tensor) -> Masked:
+    return Masked(where(chosen, cotangent, 0), chosen)
+
+
+def flagged(cotangent: Tensor, flag: Tensor | None) -> Cotangent:
+    return cotangent if flag is None else selected(flag, cotangent)
+
+
+def leave_out(cotangents: Cotangents) -> bool:
+    """Whether they differ in what they select, among their entries or between them."""
+    flags = set()
+    for g in cotangents:
+        if g is None or (type(g) is Masked and g.mask.ndim):
+            return True
+        flags.add(id(flag_of(g)))
+    return len(flags) > 1
+
+
+def indicator(cotangent: Cotangent) -> Tensor:
+    """1 for each entry that is selected, and else 0. An op that only moves entries can move this."""
+    value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
+    return broadcast_to(cast(mask, value.dtype), value.shape)
 
 
 def flag_of(cotangent: object) -> Tensor | None:
@@ -89,7 +120,9 @@ def accumulate(a: Cotangent | None, b: Cotangent) -> Cotangent:
     if a is None:
         return b
     if isinstance(a, Masked) and isinstance(b, Masked):
-        return Masked(add(a.value, b.value), logical_or(a.mask, b.mask))
+        total, mask = add(a.value, b.value), logical_or(a.mask, b.mask)
+        known = mask._data.known if isinstance(mask._data, Placeholder) else None
+        return total if known is not None and known.all() else Masked(total, mask)
     return add(unmasked(a), unmasked(b))
 
 

@@ -7,8 +7,8 @@ from unified_api.core.program import check_inputs, reapply
 from unified_api.core.source import origin
 from unified_api.gradients.cotangents import Cotangent, Cotangents, unmasked
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.reverse import Entry
-from unified_api.gradients.table import Key
+from unified_api.gradients.masks import Key
+from unified_api.gradients.segments import Entry
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import is_pending_size
@@ -70,7 +70,7 @@ def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Se
         return deferred_gradient_op.apply(*operands, forward=forward, wanted=wanted)
     specs, sources = forward.output_specs, range(len(seeds), len(forward.outputs))
     gs = [ensure_shape(g, spec.shape) for g, spec in zip(seeds, specs)]
-    found = zip(sources, linearize(forward, wanted).pull_back(gs, inputs, of=sources))
+    found = zip(sources, linearize(forward, wanted).pull_back(gs, wanted, inputs, of=sources))
     return [zeros(specs[i].dims, specs[i].dtype) if g is None else unmasked(g) for i, g in found]
 
 

@@ -1,27 +1,29 @@
 """The one way in which a program is differentiated: for calls, branches, loops and composites."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, final
 
-from unified_api.core import Program, Tensor, Tensors, current
-from unified_api.core.static import Template, split
-from unified_api.gradients.cotangents import Cotangents
+from unified_api.core import Program, Tensor, current
+from unified_api.core.static import split
+from unified_api.gradients.cotangents import Cotangent, Cotangents
+from unified_api.gradients.masks import WITH_MASK, Key
 from unified_api.gradients.reverse import Recorder, backpropagate, seeded
 from unified_api.gradients.table import held_warnings, warn_of_cut
 from unified_api.tracing.builder import Builder, Value, simplify
 from unified_api.tracing.graph import Graph, trace
 
 
-def linearize(program: Program, wanted: Sequence[bool]) -> "Linearization":
+def linearize(program: Program, wanted: Sequence[int]) -> "Linearization":
     """The linearization of a settled program in the wanted inputs, which is made once."""
-    return program.derive((Linearization, *wanted), lambda: Linearization(program, wanted))
+    flags = list(map(bool, wanted))
+    return program.derive((Linearization, *flags), lambda: Linearization(program, flags))
 
 
 class _Backward(NamedTuple):
     graph: Graph
-    again: Program  # gives what the graph captures from the forward
     warnings: list[str]
 
 
@@ -50,12 +52,13 @@ class Linearization:
         outputs = self._outputs[: self._count]
         try:
             usual = [y if self._recorder.owns(y) else None for y in outputs]
-            needed = self._backward(usual, None).graph._captures
+            needed = self._backward(usual, (), None).graph._captures
         except Exception:  # the backward pass raises it again, if that gradient is ever asked for
             needed = ()
         known = {*self._inputs, *outputs}
         self._outputs = outputs + [x for x in self._ours(needed) if x not in known]
-        forward = self._giving(self._outputs)
+        values = tuple([y._data.index for y in self._outputs])
+        forward = simplify(replace(self._record, outputs=values))
         forward.derive((Linearization, *self._wanted), lambda: self)
         return forward
 
@@ -64,54 +67,72 @@ class Linearization:
         """Which outputs of `forward` depend on the wanted inputs."""
         return [self._recorder.owns(y) for y in self._outputs[: len(self.forward.outputs)]]
 
-    def forms(self, gs: Cotangents) -> Cotangents:
+    def forms(self, gs: Cotangents, wanted: Sequence[int]) -> Cotangents:
         """What `pull_back` would give, with specs in place of tensors."""
-        graph = self._backward(gs, None).graph
+        graph = self._backward(gs, wanted, None).graph
         forms: Cotangents = graph._results.fill(graph.outputs)
         return forms
 
     def pull_back(
-        self, gs: Cotangents, xs: Sequence[Tensor], ys: Tensors = (), of: range | None = None
+        self,
+        gs: Cotangents,
+        wanted: Sequence[int],
+        xs: Sequence[Tensor],
+        ys: Sequence[Tensor | None] = (),
+        of: range | None = None,
     ) -> Cotangents:
         """The cotangent of each input, or of the outputs that `of` picks, given those of outputs.
 
-        What the backward needs is taken from the outputs `ys`, or else computed again from `xs`.
+        What the backward needs is taken from the outputs `ys`, or else computed from them and `xs`.
         """
-        graph, again, warnings = self._backward(gs, of)
+        graph, warnings = self._backward(gs, wanted, of)
         for message in warnings:
             warn_of_cut(message)
-        values = dict(zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True))
-        needed = self._ours(graph._captures)
-        if any(x not in values for x in needed):
-            values = dict(zip(needed, current().call(again, tuple(xs)))) | values
+        pairs = zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True)
+        values = {ours: x for ours, x in pairs if x is not None}
+        if missing := [x for x in self._ours(graph._captures) if x not in values]:
+            ends = [tuple([x._data.index for x in each]) for each in (values, missing)]
+            again = self._record.derive(tuple(ends), lambda: _between(self._record, *ends))
+            values.update(zip(missing, current().call(again, tuple(values.values()))))
         captures = [values.get(x, x) for x in graph._captures]
         found: Cotangents = graph._run(split(gs, Tensor).taken, captures)
         return found
 
-    def _backward(self, gs: Cotangents, of: range | None) -> _Backward:
+    def _backward(self, gs: Cotangents, wanted: Sequence[int], of: range | None) -> _Backward:
         template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
         specs = [x.spec for x in tensors]
-        if (key := (template, of, *specs)) not in self._backwards:
+        steep = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
+        if (key := (template, of, steep, *specs)) not in self._backwards:
             token = held_warnings.set(warnings := list[str]())
             try:
-                graph = trace(lambda *gs: self._propagate(template, gs, of), specs, "backward")
+                propagate = lambda *gs: self._propagate(template.fill(gs), steep, of)
+                self._backwards[key] = _Backward(trace(propagate, specs, "backward"), warnings)
             finally:
                 held_warnings.reset(token)
-            again = self._giving(self._ours(graph._captures)).without_effects
-            self._backwards[key] = _Backward(graph, again, warnings[:1])
+            del warnings[1:]
         return self._backwards[key]
 
-    def _propagate(self, template: Template, leaves: Tensors, of: range | None) -> Cotangents:
+    def _propagate(
+        self, seeds: dict[int, Cotangent], steep: Sequence[Key], of: range | None
+    ) -> Cotangents:
         sources = self._inputs if of is None else [self._outputs[i] for i in of]
-        live = self._recorder._tracked
-        seeds = template.fill(leaves)
+        live, keys = self._recorder._tracked, {x._key for x in sources}
         cotangents = seeded([self._outputs[i] for i in seeds], list(seeds.values()), live)
-        backpropagate(list(self._recorder._entries), cotangents, live, {x._key for x in sources})
+        backpropagate(list(self._recorder._entries), cotangents, live, keys, steep=steep)
         return [cotangents.get(x._key) for x in sources]
 
     def _ours(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Those that the forward made. A user's own backward may capture others."""
         return [x for x in tensors if type(x._data) is Value and x._data.trace is self._builder]
 
-    def _giving(self, tensors: Sequence[Tensor]) -> Program:
-        return simplify(replace(self._record, outputs=tuple(x._data.index for x in tensors)))
+
+def _between(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
+    """The part of a program that has run which gives some values from others. It checks nothing."""
+    inputs = dict(zip(given, itertools.count(len(program.specs))))
+    live, nodes = set(wanted), []
+    for node in reversed(program.without_effects.nodes):
+        if not live.isdisjoint(node.outputs):
+            nodes.append(node._replace(inputs=tuple([inputs.get(x, x) for x in node.inputs])))
+            live.update(nodes[-1].inputs)
+    specs, constants = program.specs + tuple([program.specs[x] for x in given]), program.constants
+    return simplify(Program(specs, (*inputs.values(),), constants, (*nodes[::-1],), (*wanted,)))

@@ -8,8 +8,9 @@ from typing import NamedTuple, final
 import numpy as np
 
 from unified_api.core import Tensor, current
-from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, either
+from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, either, unmasked
 from unified_api.ops.creation import zeros_like
+from unified_api.ops.elementwise import not_equal
 from unified_api.ops.indexing import scatter_add_op, unslice_op
 from unified_api.ops.keys import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
@@ -25,6 +26,7 @@ class Part(NamedTuple):
     window: Window
     indices: Sequence[Tensor]
     flag: Tensor | None = None  # as that of a `Masked`
+    seen: Tensor | None = None  # the `indicator` of the value, if the whole needs a mask
 
     @property
     def spec(self) -> None:
@@ -44,7 +46,13 @@ class Part(NamedTuple):
             value = scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
         else:
             value = unslice_op(self.value, window=self.window, shape=self.whole.shape)
+        if self.seen is not None:
+            return Masked(value, not_equal(unmasked(self.marks().dense()), 0))
         return value if self.flag is None else Masked(value, self.flag)
+
+    def marks(self) -> "Part":
+        assert self.seen is not None
+        return Part(self.seen, self.whole, self.window, self.indices)
 
 
 @final
@@ -64,13 +72,20 @@ class Parts:
     def total(self) -> Cotangent:
         if len(self._parts) <= _FEW:
             return functools.reduce(accumulate, map(Part.dense, self._parts))
-        total, kind = zeros_like(self._parts[0].whole), lambda part: (part.axes, not part.indices)
-        for (axes, _), group in itertools.groupby(sorted(self._parts, key=kind), kind):
-            parts = list(group)
-            values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])
-            total = scatter_add_op(total, values, *_flat_indices(parts))
+        total = _scattered(self._parts)
+        if all(part.seen is not None for part in self._parts):
+            return Masked(total, not_equal(_scattered(list(map(Part.marks, self._parts))), 0))
         flag = either([part.flag for part in self._parts])
         return total if flag is None else Masked(total, flag)
+
+
+def _scattered(every: Sequence[Part]) -> Tensor:
+    total, kind = zeros_like(every[0].whole), lambda part: (part.axes, not part.indices)
+    for (axes, _), group in itertools.groupby(sorted(every, key=kind), kind):
+        parts = list(group)
+        values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])
+        total = scatter_add_op(total, values, *_flat_indices(parts))
+    return total
 
 
 def _flat_indices(parts: Sequence[Part]) -> list[Tensor]:

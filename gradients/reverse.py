@@ -3,25 +3,26 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, kept, leaves
 from unified_api.core.layer import Transform
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
-from unified_api.core.source import Location, origin, user_line
+from unified_api.core.source import origin, user_line
+from unified_api.core.tensor import Key as NewKey
 from unified_api.errors import GradientError
-from unified_api.gradients.cotangents import Cotangents, accumulate, fit
+from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
+from unified_api.gradients.masks import Key, Live
 from unified_api.gradients.parts import Part, Parts
-from unified_api.gradients.table import NO_GRADIENT, RULES, Key, no_gradient
+from unified_api.gradients.segments import Entry, segment_op, without_values
+from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
+from unified_api.ops.deferred import waits
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.builder import subprogram
 
 Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far
-Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
-
-_next_key = itertools.count().__next__
 
 
 class Recorder(Transform):
@@ -36,7 +37,7 @@ class Recorder(Transform):
 
     def _follow(self, x: Tensor) -> None:
         if x._key is None:
-            x._key = _next_key()
+            x._key = NewKey()
         self._tracked.add(x._key)
 
     def owns(self, x: Tensor) -> bool:
@@ -48,6 +49,10 @@ class Recorder(Transform):
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
         if op is call_op:
             return None
+        count = None
+        if op in KEEPING and not waits(op, inputs, attrs):
+            count = len(op.output_specs([x.spec for x in inputs], attrs))
+            attrs = KEEPING[op](**attrs)
         outputs = op.apply(*inputs, **attrs)
         # A custom gradient's backward knows its inputs by identity, and has its own copies.
         self._record(
@@ -57,7 +62,7 @@ class Recorder(Transform):
             outputs,
             [y.spec.inexact for y in outputs],
         )
-        return outputs
+        return outputs[:count]
 
     def _record(
         self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors, follow: Sequence[bool]
@@ -82,7 +87,7 @@ class Recorder(Transform):
         if not y.spec.inexact or op is stop_gradient_op:
             return outputs
         if y._key is None:
-            y._key = _next_key()
+            y._key = NewKey()
         tracked.add(y._key)
         if self.locates:
             self._entries.append((op, tuple(map(kept, inputs)), attrs, outputs, user_line()))
@@ -105,13 +110,6 @@ class Recorder(Transform):
         return [kept(x) if need else without_values(x) for x, need in zip(tensors, needed)]
 
 
-def without_values(x: Tensor) -> Tensor:
-    """The same tensor to every tape, which keeps no memory alive."""
-    shell = Tensor(None, x.spec)
-    shell._key = x._key
-    return shell
-
-
 @functools.lru_cache(maxsize=4096)
 def _values_read(
     op: Op, specs: tuple[TensorSpec, ...], attrs: Any, wanted: tuple[bool, ...]
@@ -123,9 +121,9 @@ def _values_read(
         return [not spec.inexact for spec in specs]
 
     def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
-        for key, x in enumerate(tensors):
-            x._key = key
-        live = set(itertools.compress(itertools.count(), wanted))
+        for x in tensors:
+            x._key = NewKey()
+        live = Live({x._key for x in itertools.compress(tensors, wanted)}, [], ())
         found = RULES[op].pull_back([g], tensors[-1:], tensors[:-1], live, dict(attrs))
         return leaves([gradient for _, gradient in found])
 
@@ -158,12 +156,19 @@ def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> Sums
 
 
 def backpropagate(
-    entries: list[Entry], cotangents: Sums, live: set[Key], sources: set[Key], start: int = 0
+    entries: list[Entry],
+    cotangents: Sums,
+    live: set[Key],
+    sources: set[Key],
+    start: int = 0,
+    steep: Iterable[Key] = (),
 ) -> None:
     """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
 
-    Only tensors in `live` get one. Each value is released as soon as it has been used.
+    Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
+    value is released as soon as it has been used.
     """
+    live = Live(live, entries, steep)
     locates, token = current().locates, origin.set(origin.get())
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop
@@ -178,6 +183,8 @@ def backpropagate(
                 for key in [y._key for y in outputs if y._key in waiting]:
                     settle(key)
             if op.multiple:
+                if op is segment_op:
+                    attrs["segment"].restore(entries, inputs)
                 gs = [(get if y._key in sources else pop)(y._key, None) for y in outputs]
                 if all(g is None for g in gs):
                     continue
@@ -198,6 +205,8 @@ def backpropagate(
                         if waiting[x._key].add(g):
                             settle(x._key)
                         continue
+                    if type(g) is Masked and g.mask.ndim and x._key not in live.steep:
+                        g = g.value
                     g = g.dense() if isinstance(g, Part) else fit(g, x.spec)
                 key = x._key
                 cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g

@@ -7,28 +7,49 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
 from unified_api.core.source import origin, warn
 from unified_api.errors import GradientError, GradientWarning
-from unified_api.gradients.cotangents import Cotangent, Masked, either, flag_of, keep_mask, unmasked
+from unified_api.gradients.cotangents import (
+    Cotangent,
+    Masked,
+    either,
+    flag_of,
+    indicator,
+    keep_mask,
+    leave_out,
+    unmasked,
+)
+from unified_api.gradients.masks import ALONG_AXES, MOVES, SELECTIONS, WITH_MASK, Key, Live
 from unified_api.gradients.parts import Part
-from unified_api.ops.elementwise import logical_and, where
+from unified_api.ops import reductions
+from unified_api.ops.elementwise import logical_and, not_equal, where
+from unified_api.ops.manipulation import broadcast_to, reshape
 
 Formula: TypeAlias = Callable[..., Any]
-Key: TypeAlias = int | None
 Found: TypeAlias = list[tuple[Tensor, Cotangent | Part]]
 F = TypeVar("F", bound=Formula)
 
 
 class Rule(NamedTuple):
-    """`pull_back(gs, ys, xs, live, attrs)` gives pairs of an input that is live and its cotangent.
-
-    `live` holds the keys of the tensors that need one.
-    """
+    """`pull_back(gs, ys, xs, live, attrs)` gives pairs of a live input and its cotangent."""
 
     pull_back: Callable[..., Found]
     reaches: Sequence[bool] | None = None  # which inputs can get a gradient, unless all can
+    formulas: Sequence[Formula | None] = ()
 
 
 RULES: dict[Op, Rule] = {}
 NO_GRADIENT: dict[Op, str] = {}
+# From an op's attributes to those with which it gives more outputs, for its rule to read.
+KEEPING: dict[Op, Callable[..., Attrs]] = {}
+
+MISSED = (
+    "it ran in another thread, task or generator, which the tape does not record. Compute it where "
+    "the tape is, or run it under `contextvars.copy_context().run`"
+)
+CUT = (
+    "a variable was assigned a value that is being differentiated, and then used, but no gradient "
+    "flows through an assignment. Use the value itself, or assign ua.stop_gradient(value) if none "
+    "should."
+)
 
 
 def define(name: str, *formulas: Formula | None) -> None:
@@ -45,6 +66,8 @@ def define(name: str, *formulas: Formula | None) -> None:
             found += pull_back([g.value], ys, xs, live, attrs)
             if op.elementwise:
                 return [(x, keep_mask(g, each)) for x, each in found]
+            if name in ALONG_AXES and g.mask.ndim:
+                return [(x, keep_mask(_by_rows(g, x, attrs["axes"]), each)) for x, each in found]
             return _flagged(op, found, flag_of(g))
         for index, formula in given:
             if xs[index]._key in live:
@@ -53,7 +76,7 @@ def define(name: str, *formulas: Formula | None) -> None:
                 )
         return found
 
-    RULES[op] = Rule(pull_back, [formula is not None for formula in formulas])
+    _register(op, Rule(pull_back, [formula is not None for formula in formulas], formulas))
 
 
 def define_joint(
@@ -62,14 +85,17 @@ def define_joint(
     """Give an op one `formula(gs, ys, xs, wanted, **attrs)` that returns a gradient per input.
 
     This is for ops with many inputs or outputs. An output that nothing used has `None` in `gs`, and
-    any input may get `None`. With `masks`, cotangents in and out may be `Masked`.
+    any input may get `None`. With `masks`, cotangents in and out may be `Masked`, and an input
+    that has a use for its mask is wanted `WITH_MASK`.
     """
 
     op = OPS[name]
 
     def register(formula: F) -> F:
-        def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
-            wanted = [x._key in live for x in xs]
+        def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+            wanted: list[int] = [x._key in live for x in xs]
+            if masks:
+                wanted = [WITH_MASK if x._key in live.steep else on for x, on in zip(xs, wanted)]
             flag = None if masks else either([flag_of(g) for g in gs if g is not None])
             gs = gs if masks else [None if g is None else unmasked(g) for g in gs]
             found = zip(xs, formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ())
@@ -77,10 +103,38 @@ def define_joint(
                 op, [(x, g) for x, g in found if g is not None and x._key in live], flag
             )
 
-        RULES[op] = Rule(pull_back, reaches)
+        _register(op, Rule(pull_back, reaches))
         return formula
 
     return register
+
+
+def _register(op: Op, rule: Rule) -> None:
+    selects, raw = op.name in SELECTIONS, rule.pull_back
+
+    def moving(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+        """The rule, which shows what it selects by moving indicators as it moves cotangents."""
+        if not (selects or leave_out(gs)) or live.steep.isdisjoint([x._key for x in xs]):
+            return raw(gs, ys, xs, live, attrs)
+        values = raw([g if g is None else unmasked(g) for g in gs], ys, xs, live, attrs)
+        marks = raw([g if g is None else indicator(g) for g in gs], ys, xs, live, attrs)
+        return [(x, _marked(g, mark)) for (x, g), (_, mark) in zip(values, marks)]
+
+    RULES[op] = rule._replace(pull_back=moving) if op.name in MOVES else rule
+
+
+def _marked(g: Any, mark: Any) -> Cotangent | Part:
+    return g._replace(seen=mark.value) if type(g) is Part else Masked(g, not_equal(mark, 0))
+
+
+def _by_rows(g: Masked, x: Tensor, axes: tuple[int, ...]) -> Masked:
+    """The cotangent of an op along axes, with a mask of the rows of `x` that it selects any of."""
+    rows = [1 if i in axes else n for i, n in enumerate(x.shape)]
+    mask = broadcast_to(g.mask, g.value.shape)
+    whole = g.value.shape == x.shape
+    return Masked(
+        g.value, reductions.any(mask, axes, keepdims=True) if whole else reshape(mask, rows)
+    )
 
 
 def _flagged(op: Op, found: Found, flag: Tensor | None) -> Found:

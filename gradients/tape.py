@@ -27,14 +27,10 @@ from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, Sha
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.reverse import (
-    Recorder,
-    backpropagate,
-    descendants,
-    seeded,
-    without_values,
-)
-from unified_api.gradients.table import Key, no_gradient
+from unified_api.gradients.masks import Key
+from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
+from unified_api.gradients.segments import without_values
+from unified_api.gradients.table import MISSED, no_gradient
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
@@ -43,14 +39,9 @@ from unified_api.ops.variable import Variable
 
 _watch_lock = threading.Lock()
 
-_MISSED = (
-    "it ran in another thread, task or generator, which the tape does not record. Compute it where "
-    "the tape is, or run it under `contextvars.copy_context().run`"
-)
-
 
 def _refuse(*_: object) -> NoReturn:
-    raise no_gradient("an op", _MISSED)
+    raise no_gradient("an op", MISSED)
 
 
 # Stands on a tape for an op that it missed.
@@ -229,11 +220,12 @@ class GradientTape(Recorder):
         return structure.unflatten(gradients)
 
     def _gradients(
-        self, targets: Sequence[Tensor], seeds: Sequence[Tensor], sources: Sequence[Operand]
+        self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Operand]
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
-        groups = [self._uses(x) if isinstance(x, Variable) else [x._tensor()] for x in sources]
-        flat = iter(self._backward(targets, list(map(conj, seeds)), [*itertools.chain(*groups)]))
+        groups = list(map(self._uses, sources))
+        seeds = [conj(g) if type(g) is Tensor else g for g in seeds]  # a masked one is real
+        flat = iter(self._backward(targets, seeds, [*itertools.chain(*groups)]))
         gradients: list[Tensor | None] = []
         for group in groups:
             total = None
@@ -244,8 +236,10 @@ class GradientTape(Recorder):
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
 
-    def _uses(self, variable: Cell) -> list[Tensor]:
+    def _uses(self, variable: Operand) -> list[Tensor]:
         """Its reads. A function that ignores an alias means the variable that it closes over."""
+        if not isinstance(variable, Cell):
+            return [variable._tensor()]
         return list(
             self._reads.get(variable) or self._reads.get(self._aliases.get(variable, variable), [])
         )
@@ -287,13 +281,16 @@ def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tenso
     for y, g in zip(found, given):
         if not isinstance(y, Operand) or not y.spec.inexact or g is None:
             continue
-        seed = ones_like(y) if g is ... else kept(to_tensor(g))
-        if not shapes_agree(seed.shape, y.shape):
-            raise ShapeError(
-                f"the cotangent has shape {seed.shape} but its target has shape {y.shape}"
-            )
-        if seed.dtype.kind == "c" != y.dtype.kind:
-            raise DTypeError(f"the cotangent is {seed.dtype} but its target is {y.dtype}")
+        seeds.append(ones_like(y) if g is ... else fitted(g, y, "cotangent", "target"))
         targets.append(to_tensor(y))
-        seeds.append(cast(seed, y.dtype))
     return targets, seeds
+
+
+def fitted(given: Any, x: Operand, what: str, owner: str) -> Tensor:
+    """A user's cotangent or tangent of `x`, in the dtype of that."""
+    seed = kept(to_tensor(given))
+    if not shapes_agree(seed.shape, x.shape):
+        raise ShapeError(f"the {what} has shape {seed.shape} but its {owner} has shape {x.shape}")
+    if seed.dtype.kind == "c" != x.dtype.kind:
+        raise DTypeError(f"the {what} is {seed.dtype} but its {owner} is {x.dtype}")
+    return cast(seed, x.dtype)

@@ -8,7 +8,7 @@ import sys
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, final
 
 
 class Wrapper(ABC):
@@ -40,6 +40,27 @@ class Wrapper(ABC):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         function = copy.deepcopy(self.__wrapped__, memo)  # a method goes with its object's copy
         return self if function is self.__wrapped__ else type(self)(function, *self._options())
+
+
+@final
+class Derived(Wrapper):
+    """What `grad`, `vmap` and their kin return: `compute(f, args, kwargs, *options)`."""
+
+    def __init__(self, f: Callable[..., Any], compute: Callable[..., Any], *options: Any) -> None:
+        super().__init__(f)
+        self._compute, self._settings = compute, options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compute(self.__wrapped__, args, kwargs, *self._settings)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _options(self) -> tuple[Any, ...]:
+        return self._compute, *self._settings
+
+    def __repr__(self) -> str:
+        return f"<ua.{self._compute.__name__.strip('_')} of {name_of(self.__wrapped__)}>"
 
 
 def name_of(function: object) -> str:

@@ -161,7 +161,12 @@ class Graph:
             )
         return x if x.spec.static else ensure_shape(x, spec.shape)
 
-    def _run(self, arguments: Sequence[Tensor], captures: Sequence[Tensor] | None = None) -> Any:
+    def _run(
+        self,
+        arguments: Sequence[Tensor],
+        captures: Sequence[Tensor] | None = None,
+        call: Callable[[Program, Tensors], Tensors] | None = None,
+    ) -> Any:
         """Call it on checked, flat arguments. Variables change only once all has succeeded."""
         context, program = current(), self._program
         inputs = (*arguments, *(self._captures if captures is None else captures))
@@ -169,7 +174,7 @@ class Graph:
             inputs += tuple(map(context.read, self._reads))
         if not (program.settled or context.tracing):
             program = specialize(program, [x.spec for x in inputs])
-        outputs = context.call(program, inputs)
+        outputs = (call or context.call)(program, inputs)
         if self._writes:
             count = len(outputs) - len(self._writes)
             cut = self._cuts

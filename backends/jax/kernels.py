@@ -23,6 +23,11 @@ def astype(x: Array, dtype: dtypes.DType) -> Array:
 
 
 @kernel
+def second_run(*arrays: Array) -> tuple[Array, ...]:
+    return lax.optimization_barrier(arrays)
+
+
+@kernel
 def atan2(y: Array, x: Array) -> Array:
     # The compiler folds two constant zeros to NaN.
     at_origin = jnp.copysign(jnp.signbit(x) * jnp.asarray(math.pi, x.dtype), y)

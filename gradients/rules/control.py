@@ -1,64 +1,87 @@
-"""Gradients of calls and control flow. A branch or a step is computed again, without its effects.
-
-A cotangent may be absent in one branch or step and present in another. A subgraph needs one form
-for it, so there it is masked: that way an absent one still adds nothing against an infinite slope.
-"""
+"""Gradients of calls and control flow. What is not kept is computed again, without effects."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, final
 
-from unified_api.core import Program, Tensor, Tensors, TensorSpec, dtypes, flatten, leaves
-from unified_api.gradients.cotangents import (
-    Cotangent,
-    Cotangents,
-    Masked,
-    accumulate,
-    flag_of,
-    unmasked,
-)
+from unified_api.core import Attrs, Program, Tensor, Tensors, flatten, leaves
+from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, flag_of, unmasked
+from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
+from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.table import RULES, define_joint, define_no_gradient, no_gradient
+from unified_api.gradients.masks import MOVES, WITH_MASK
+from unified_api.gradients.table import (
+    KEEPING,
+    RULES,
+    define_joint,
+    define_no_gradient,
+    no_gradient,
+)
 from unified_api.ops import reductions
-from unified_api.ops.creation import full, zeros
+from unified_api.ops.creation import full
 from unified_api.ops.indexing import gather_op
-from unified_api.ops.manipulation import broadcast_to
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control import unbounded_loop_op
-from unified_api.tracing.nested.subgraphs import scan_op, traced_cond, traced_scan, traced_while
-
-Form: TypeAlias = Literal["absent", "plain", "flagged", "masked"]
+from unified_api.tracing.nested.remat import second_run_op
+from unified_api.tracing.nested.subgraphs import (
+    element,
+    scan_op,
+    traced_cond,
+    traced_scan,
+    traced_while,
+)
 
 _STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
+_CHEAP = MOVES | {
+    *("add", "subtract", "multiply", "negative", "positive", "square", "abs", "sign", "astype"),
+    *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow"),
+}
 _MOST_STEPS = 2**63 - 1
 _NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_steps` to while_loop"
 
 define_no_gradient(unbounded_loop_op.name, _NEEDS_BOUND)
+PUSHES[unbounded_loop_op] = lambda ts, ys, xs: ts
 
 
 @define_joint("call", masks=True)
 def _call(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], program: Program
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], program: Program
 ) -> Cotangents:
-    return linearize(program, wanted).pull_back(gs, xs, ys)
+    return linearize(program, wanted).pull_back(gs, wanted, xs, ys)
+
+
+@define_joint("remat", masks=True)
+def _remat(
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], program: Program
+) -> Cotangents:
+    found, structure = flatten((xs, gs))
+    xs, gs = structure.unflatten(second_run_op.apply(*found))
+    return linearize(program, wanted).pull_back(gs, wanted, xs)
+
+
+@define_joint("second_run", masks=True)
+def _second_run(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int]) -> Cotangents:
+    return gs
 
 
 @define_joint("cond", masks=True)
 def _cond(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], **programs: Program
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], **programs: Program
 ) -> Cotangents:
     (pred, *operands), specs = xs, [x.spec for x in xs[1:]]
     branches = [linearize(programs[name], wanted[1:]) for name in ("if_true", "if_false")]
-    forms = _joined(*[_forms(branch.forms(gs)) for branch in branches])
-    pulls = [lambda b=b: _conform(b.pull_back(gs, operands), forms, specs) for b in branches]
+    forms = joined(*[forms_of(branch.forms(gs, wanted[1:])) for branch in branches])
+    pulls = [
+        lambda b=b: conform(b.pull_back(gs, wanted[1:], operands), forms, specs) for b in branches
+    ]
     return [None, *traced_cond(pred, *pulls)]
 
 
 @define_joint("while_loop", masks=True)
 def _while_loop(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], body: Program, **attrs: Any
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
 ) -> Cotangents:
     carries, max_steps = attrs["carries"], attrs["max_steps"]
     if max_steps is None:
@@ -68,7 +91,7 @@ def _while_loop(
 
     if max_steps > _STEPS_KEPT:
         nested = body.derive(("nested", max_steps), lambda: _nested(body, carries, max_steps))
-        return linearize(nested, wanted).pull_back(gs, xs)
+        return linearize(nested, wanted).pull_back(gs, wanted, xs)
     if not max_steps:
         return gs
 
@@ -77,7 +100,7 @@ def _while_loop(
         return traced_cond(carry[0], advance, lambda: tuple(carry)), carry
 
     history = traced_scan(step, xs[:carries], (), max_steps, reverse=False)[1]
-    reversal, taken = _Reversal(body, wanted, gs, carries, carries), reductions.sum(history[0])
+    reversal, taken = _Reversal(body, wanted, gs, [], carries), reductions.sum(history[0])
 
     def step_back(state: Sequence[Tensor]) -> list[Tensor]:
         index = state[0] - 1
@@ -110,38 +133,70 @@ def _nested(body: Program, carries: int, max_steps: int) -> Program:
     return subprogram(loop, body.input_specs)
 
 
+def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
+    """The values of a step that its backward would take long to compute again."""
+    varying, costly = set(body.inputs[: carries + scanned]), []
+    for node in body.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            op = node.op
+            exact = op.elementwise and not body.specs[node.outputs[0]].inexact
+            if not (exact or op.transparent or op.name in _CHEAP or node.programs):
+                costly += node.outputs
+    return costly
+
+
+def _keeping(body: Program, carries: int, scanned: int, **attrs: Any) -> Attrs:
+    """A scan that also stacks its carries and its costly values. Lowering trims what is not read."""
+
+    def extended() -> Program:
+        kept = [*body.inputs[:carries], *_worth_keeping(body, carries, scanned)]
+        stacked = set(body.outputs[carries:])
+        return replace(body, outputs=(*body.outputs, *(x for x in kept if x not in stacked)))
+
+    body = body.derive((_keeping, carries, scanned), extended)
+    return {"body": body, "carries": carries, "scanned": scanned, **attrs}
+
+
+KEEPING[scan_op] = _keeping
+
+
 @define_joint("scan", masks=True)
 def _scan(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], body: Program, **attrs: Any
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
 ) -> Cotangents:
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]
-    end, history = carries + attrs["scanned"], body.inputs[:carries]
-    if body.outputs[max(carries, len(ys) - carries) :] != history:  # it has kept no carries
-        keeping = replace(body.without_effects, outputs=body.outputs + history)
-        ys = scan_op.apply(*xs, body=keeping, **attrs)
-    reversal = _Reversal(body, wanted, gs, carries, end)
-    stacked = [None if g is None else unmasked(g) for g in gs[carries:]]
-    sequences, layout = flatten((ys[len(ys) - carries :], xs[carries:end], stacked))
+    end, columns = carries + attrs["scanned"], dict(zip(body.outputs[carries:], ys[carries:]))
+    flags = list(map(flag_of, gs[carries:]))
+    forms: list[Form] = ["plain" if f == "flagged" else f for f in forms_of(gs[carries:])]
+    stacked = conform(gs[carries:], forms, [y.spec for y in ys[carries:]])
+    history = [columns[x] for x in body.inputs[:carries]]
+    sequences, layout = flatten((history, xs[carries:end], ys[carries:], stacked))
+
+    def seeds(rows: Cotangents) -> Cotangents:
+        return [g if flag is None else Masked(g, flag) for g, flag in zip(rows, flags)]  # type: ignore[arg-type]
+
+    likes = layout.unflatten([Tensor(None, element(x.spec)) for x in sequences])[3]
+    reversal = _Reversal(body, wanted, gs[:carries], seeds(likes), end)
 
     def step(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        carry, x, rows = layout.unflatten(x)
-        return reversal.step(state, [*carry, *x, *xs[end:]], list(map(_like, gs[carries:], rows)))
+        carry, x, kept, rows = layout.unflatten(x)
+        state, own = reversal.step(state, [*carry, *x, *xs[end:]], seeds(rows), kept)
+        return state, list(map(stackable, own))
 
-    state, x_cotangents = traced_scan(step, reversal.first, sequences, length, not attrs["reverse"])
+    state, own = traced_scan(step, reversal.first, sequences, length, not attrs["reverse"])
     carried, sums = reversal.structure.unflatten(state)
     carried = [
         None if form == "absent" else unmasked(g) if form == "plain" else g
         for g, form in zip(carried, reversal.produced)
     ]
-    own = [Masked(g[0], reductions.any(g[1])) if type(g) is Masked else g for g in x_cotangents]
+    own = [
+        Masked(g.value, reductions.any(g.mask)) if form == "flagged" and want != WITH_MASK else g
+        for g, form, want in zip(own, reversal.produced[carries:], wanted[carries:])
+    ]
     return [*carried, *own, *sums]
-
-
-def _like(whole: Cotangent | None, row: Tensor | None) -> Cotangent | None:
-    """A row of a stacked cotangent, with the flag of the whole."""
-    return row if row is None or (flag := flag_of(whole)) is None else Masked(row, flag)
 
 
 @final
@@ -152,43 +207,42 @@ class _Reversal:
     """
 
     def __init__(
-        self, body: Program, wanted: Sequence[bool], gs: Cotangents, carries: int, end: int
+        self, body: Program, wanted: Sequence[int], last: Cotangents, rows: Cotangents, end: int
     ) -> None:
-        active, specs = _active(body, carries, wanted), body.input_specs
-        self._linear, self._specs, self._carries, self._end = (
-            linearize(body, active),
-            specs,
-            carries,
-            end,
-        )
-        last = [g if on else None for g, on in zip(gs[:carries], active)]
-        pairs = zip(gs[carries:], body.output_specs[carries:])
-        rows = [g if g is None else _like(g, Tensor(None, spec)) for g, spec in pairs]
+        carries, specs = len(last), body.input_specs
+        self._wanted = active = _active(body, carries, wanted)
+        self._linear, self._specs, self._end = linearize(body, active), specs, end
+        last = [g if on else None for g, on in zip(last, active)]
         # Find the form in which each carry's cotangent can go round the loop.
-        self._forms, before = _forms(last), None
+        self._forms, before = forms_of(last), None
         while self._forms != before:
-            self.produced = _forms(self._linear.forms([*_conform(last, self._forms, specs), *rows]))
-            self._forms, before = _joined(self._forms, self.produced[:carries]), self._forms
+            seeds = [*conform(last, self._forms, specs), *rows]
+            self.produced = forms_of(self._linear.forms(seeds, active))
+            self._forms, before = joined(self._forms, self.produced[:carries]), self._forms
         self.first, self.structure = flatten(self._conformed(last, [None] * len(specs[end:])))
 
     def step(
-        self, state: Sequence[Tensor], inputs: Sequence[Tensor], y_cotangents: Cotangents
+        self,
+        state: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        rows: Cotangents,
+        kept: Tensors = (),
     ) -> tuple[list[Tensor], Cotangents]:
         """The next state, and the cotangents of the step's own inputs."""
         carried, sums = self.structure.unflatten(state)
-        found = self._linear.pull_back([*carried, *y_cotangents], inputs)
+        carries = len(carried)
+        outputs = [*[None] * carries, *kept]
+        found = self._linear.pull_back([*carried, *rows], self._wanted, inputs, outputs)
         pairs = zip(sums, found[self._end :])
         sums = [g if g is None or new is None else accumulate(g, new) for g, new in pairs]
-        own = found[self._carries : self._end]
-        own = [g.value if type(g) is Masked and g.mask.ndim else g for g in own]
-        return leaves(self._conformed(found[: self._carries], sums)), own
+        return leaves(self._conformed(found[:carries], sums)), found[carries : self._end]
 
     def _conformed(self, carried: Cotangents, sums: Cotangents) -> tuple[Cotangents, Cotangents]:
         fixed = self.produced[self._end :], self._specs[self._end :]
-        return _conform(carried, self._forms, self._specs), _conform(sums, *fixed)
+        return conform(carried, self._forms, self._specs), conform(sums, *fixed)
 
 
-def _active(body: Program, carries: int, wanted: Sequence[bool]) -> list[bool]:
+def _active(body: Program, carries: int, wanted: Sequence[int]) -> list[int]:
     """Which inputs of a loop's body depend on the wanted ones at some step."""
     active = list(wanted)
     while True:
@@ -197,39 +251,8 @@ def _active(body: Program, carries: int, wanted: Sequence[bool]) -> list[bool]:
             reaches = RULES[op].reaches if op in RULES else None
             if not live.isdisjoint(inputs if reaches is None else compress(inputs, reaches)):
                 live.update(value for value in outputs if body.specs[value].inexact)
-        grown = [on or value in live for on, value in zip(active, body.outputs[:carries])]
+        pairs = zip(active, body.outputs[:carries])
+        grown = [WITH_MASK * bool(on or value in live) for on, value in pairs]
         if grown == active[:carries]:
             return active
         active[:carries] = grown
-
-
-def _forms(cotangents: Sequence[Any]) -> list[Form]:
-    def form(g: Any) -> Form:
-        if type(g) is Masked:
-            return "masked" if g.mask.ndim else "flagged"
-        return "absent" if g is None else "plain"
-
-    return list(map(form, cotangents))
-
-
-def _joined(a: Sequence[Form], b: Sequence[Form]) -> list[Form]:
-    return [x if x == y else "masked" if "masked" in (x, y) else "flagged" for x, y in zip(a, b)]
-
-
-def _conform(
-    cotangents: Cotangents, forms: Sequence[Form], specs: Sequence[TensorSpec]
-) -> Cotangents:
-    """The cotangents in the given forms, with every mask but a flag at full size."""
-    conformed: list[Cotangent | None] = []
-    for g, form, spec in zip(cotangents, forms, specs):
-        if form == "absent":
-            conformed.append(None)
-            continue
-        value = zeros(spec.shape, spec.dtype) if g is None else unmasked(g)
-        if form == "plain":
-            conformed.append(value)
-        else:
-            mask = g.mask if isinstance(g, Masked) else full((), g is not None, dtypes.bool)
-            mask = mask if form == "flagged" else broadcast_to(mask, spec.shape)
-            conformed.append(Masked(value, mask))
-    return conformed

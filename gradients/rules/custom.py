@@ -1,15 +1,33 @@
 """Gradients that users supply. Theirs are conjugates of the engine's cotangents."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
-from unified_api.core import Template, Tensor, Tensors
+from unified_api.core import Op, Template, Tensor, Tensors
 from unified_api.errors import GradientError, ShapeError
+from unified_api.gradients.cotangents import (
+    Cotangents,
+    either,
+    filled,
+    fit,
+    flag_of,
+    flagged,
+    unmasked,
+)
+from unified_api.gradients.forward import PUSHES, by_transposing
 from unified_api.gradients.table import define_joint, no_gradient
+from unified_api.gradients.transposition import proved_linear, transposed
+from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
-from unified_api.tracing.nested.custom_gradient import Backward
-from unified_api.tracing.nested.custom_op import CustomOp, custom_vjp_op
+from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
+from unified_api.tracing.nested.custom_op import (
+    CustomOp,
+    custom_op_op,
+    custom_vjp_op,
+    wants_outputs,
+)
 
 Optionals = Sequence[Tensor | None]
 
@@ -21,9 +39,14 @@ def _for_user(gs: Optionals, ys: Tensors) -> list[Tensor]:
 @define_joint("custom_op")
 def _custom_op(
     gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
-) -> Optionals:
+) -> Cotangents:
+    if op.backward:
+        gradients = _run_rule(op, "backward", _for_user(gs, ys), ys, xs, options)
+        return [None if g is None else conj(g) for g in gradients]
+    if op.jvp and not op.vjp:
+        return _transposed_jvp(gs, ys, xs, wanted, op, options)
     if op.vjp is None:
-        raise no_gradient(f"custom op {op.name!r}", "pass `vjp` to ua.custom_op")
+        raise no_gradient(f"custom op {op.name!r}", "pass `backward` or `vjp` to ua.custom_op")
     inputs = (*_for_user(gs, ys), *xs, *(ys if op._wants_outputs else ()))
     attrs = {"op": op, "options": options, "results": len(ys), "wanted": tuple(wanted)}
     found = iter(custom_vjp_op.apply(*inputs, **attrs))
@@ -34,8 +57,82 @@ def _custom_op(
 def _custom_vjp(*_: Any, op: CustomOp, **__: Any) -> NoReturn:
     raise no_gradient(
         f"the vjp of custom op {op.name!r}",
-        "it is opaque NumPy code; for higher orders and jvp, write it with ua.custom_gradient",
+        "it is opaque NumPy code; for higher orders and jvp, write it in ua's ops, as `backward` "
+        "or with ua.custom_gradient",
     )
+
+
+def _run_rule(
+    op: CustomOp, role: str, given: Sequence[Tensor], ys: Tensors, xs: Tensors, options: Template
+) -> Optionals:
+    """What a rule in our ops gives: a gradient for each input, or a tangent for each result."""
+    rule, attrs, several = (
+        getattr(op, role),
+        options.fill(),
+        op._specs([x.spec for x in xs], options)[1],
+    )
+    if wants_outputs(rule):
+        attrs["outputs"] = ys if several else ys[0]
+    found = rule(tuple(given) if several or role == "jvp" else given[0], *xs, **attrs)
+    found = found if isinstance(found, tuple | list) else (found,)
+    owners, noun = (ys, "result") if role == "jvp" else (xs, "argument")
+    if len(found) != len(owners):
+        raise GradientError(
+            f"{op.name}: `{role}` returned {len(found)} values for {len(owners)} {noun}s; return a "
+            "tuple with one for each, and None for those that have none"
+        )
+    tensors = [
+        None if g is None or not x.spec.inexact else to_tensor(g) for g, x in zip(found, owners)
+    ]
+    for index, (g, x) in enumerate(zip(tensors, owners)):
+        if g is not None and g.shape != x.shape and (op.infer or g.shape != ys[0].shape):
+            raise ShapeError(
+                f"{op.name}: `{role}` returned shape {g.shape} for {noun} {index}, which has shape "
+                f"{x.shape}"
+            )
+    return tensors
+
+
+def _by_jvp(
+    ts: Cotangents, ys: Tensors, xs: Tensors, op: CustomOp, options: Template
+) -> Cotangents:
+    found = _run_rule(op, "jvp", list(map(filled, ts, xs)), ys, xs, options)
+    flag = either([flag_of(t) for t in ts if t is not None])
+    return [t if t is None else flagged(unmasked(fit(t, y.spec)), flag) for t, y in zip(found, ys)]
+
+
+def _transposed_jvp(
+    gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
+) -> Cotangents:
+    def spread(values: Cotangents) -> Cotangents:
+        rest = iter(values)
+        return [next(rest) if want else None for want in wanted]
+
+    problem = f"custom op {op.name!r} has no gradient, as its `jvp` is not linear in the tangents"
+    linear = proved_linear(lambda ts: _by_jvp(spread(ts), ys, xs, op, options), problem)
+    return spread(transposed(linear, list(compress(xs, wanted)), gs))
+
+
+def _by_backward(
+    op: Op, name: str, ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any
+) -> Any:
+    problem = (
+        f"{name} has no forward derivative, as its backward is not linear in the cotangent; use "
+        "ua.grad, ua.vjp or jacobian(method='reverse')"
+    )
+    return by_transposing(op, ts, ys, xs, attrs, lambda rule: proved_linear(rule, problem))
+
+
+def _push_custom_op(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    if attrs["op"].jvp:
+        return _by_jvp(ts, ys, xs, **attrs)
+    return _by_backward(custom_op_op, f"custom op {attrs['op']!r}", ts, ys, xs, **attrs)
+
+
+PUSHES[custom_op_op] = _push_custom_op
+PUSHES[custom_gradient_op] = lambda *given, **attrs: _by_backward(
+    custom_gradient_op, f"custom_gradient {attrs['backward']!r}", *given, **attrs
+)
 
 
 @define_joint("custom_gradient")

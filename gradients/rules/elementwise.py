@@ -3,29 +3,30 @@
 import math
 from collections.abc import Callable
 
-from unified_api.core import Tensor, dtypes
-from unified_api.gradients.cotangents import Masked
+from unified_api.core import OPS, Tensor, dtypes
+from unified_api.gradients.cotangents import Masked, selected
+from unified_api.gradients.forward import PUSHES, by_transposing
 from unified_api.gradients.table import Formula, define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
     abs, conj, copysign, cos, cosh, divide_no_nan, equal, exp, floor_divide, fractional_pow_op,
-    greater, hypot, isinf, less, log, logaddexp, logical_not, real, reciprocal, sign, sin, sinh,
-    sqrt, square, tanh_backward, where,
+    greater_equal, hypot, isinf, less_equal, log, logaddexp, logical_not, real, reciprocal, sign,
+    sin, sinh, sqrt, square, tanh_backward, where,
 )  # fmt: skip
 
 
-def flat(g: Tensor, *_: Tensor) -> Tensor:
-    """The rule of an op that is constant between its jumps."""
-    return zeros_like(g)
+def flat(g: Tensor, *_: Tensor) -> Masked:
+    """The rule of an op that is constant between its jumps, so that nothing passes through it."""
+    return Masked(zeros_like(g), cast(False, dtypes.bool))
 
 
-def _share(wins: Callable[[Tensor, Tensor], Tensor], g: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return where(wins(a, b), g, where(equal(a, b), g * 0.5, 0))
+def _share(stays: Callable[[Tensor, Tensor], Tensor], g: Tensor, a: Tensor, b: Tensor) -> Masked:
+    return selected(stays(a, b), where(equal(a, b), g * 0.5, g))
 
 
-def _extremum(wins: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
-    return (lambda g, y, a, b: _share(wins, g, a, b)), (lambda g, y, a, b: _share(wins, g, b, a))
+def _extremum(stays: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
+    return (lambda g, y, a, b: _share(stays, g, a, b)), (lambda g, y, a, b: _share(stays, g, b, a))
 
 
 def _pow_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -75,12 +76,16 @@ define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a
 define("pow", _pow_base, _pow_exponent)
 define("integer_pow", _integer_pow)
 define("fractional_pow", lambda g, y, a, b: g * (b * fractional_pow_op(a, b - 1)))
-define("maximum", *_extremum(greater))
-define("minimum", *_extremum(less))
+define("maximum", *_extremum(greater_equal))
+define("minimum", *_extremum(less_equal))
 define("negative", lambda g, y, x: -g)
 define("positive", lambda g, y, x: g)
 define("abs", lambda g, y, x: g * conj(sign(x)))
 define("sign", _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))))
+# The one elementwise slope that is not its own transpose.
+PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
+    by_transposing(OPS["sign"], ts, ys, xs, {}) if xs[0].dtype in dtypes.COMPLEX else [None]
+)
 define("square", lambda g, y, x: g * (x * 2))
 define("reciprocal", lambda g, y, x: -(g * y * y))
 define("hypot", lambda g, y, a, b: g * _cosine(a, y), lambda g, y, a, b: g * _cosine(b, y))
@@ -142,6 +147,6 @@ define("conj", lambda g, y, x: conj(g))
 define(
     "where",
     None,
-    lambda g, y, chosen, a, b: Masked(where(chosen, g, 0), chosen),
+    lambda g, y, chosen, a, b: selected(chosen, g),
     lambda g, y, chosen, a, b: Masked(where(chosen, 0, g), logical_not(chosen)),
 )

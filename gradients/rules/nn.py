@@ -3,6 +3,7 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.cotangents import selected
 from unified_api.gradients.table import define
 from unified_api.ops import activations, convolution
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
@@ -50,7 +51,7 @@ def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor
 
 
 # None takes `1 - y`, which would lose the slope in a tail.
-define("relu", lambda g, y, x: where(y > 0, g, 0))
+define("relu", lambda g, y, x: selected(y > 0, g))
 define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
 define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)

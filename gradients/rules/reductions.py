@@ -3,12 +3,13 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
 from unified_api.ops.arranging import flip, roll
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
-from unified_api.ops.elementwise import equal, not_equal, where
+from unified_api.ops.elementwise import equal, not_equal
 from unified_api.ops.indexing import along, gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_to, concat, moveaxis, reshape
 from unified_api.ops.reductions import sum_op, widened
@@ -22,9 +23,9 @@ def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reshape(reduced, [1 if i in axes else n for i, n in enumerate(x.shape)])
 
 
-def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Masked:
     chosen, g = equal(x, with_kept_axes(y, x, axes)), widened(with_kept_axes(g, x, axes))
-    return where(chosen, g / sum_op(cast(chosen, g.dtype), axes=axes, keepdims=True), 0)
+    return selected(chosen, g / sum_op(cast(chosen, g.dtype), axes=axes, keepdims=True))
 
 
 def _before(x: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.core import Tensor, Tensors, current, dtypes
-from unified_api.gradients.cotangents import Cotangents
+from unified_api.gradients.cotangents import Cotangents, selected, unmasked
+from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.parts import Part
-from unified_api.gradients.table import define, define_joint, warn_of_cut
+from unified_api.gradients.table import CUT, define, define_joint, warn_of_cut
 from unified_api.ops import devices
 from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import arange, zeros, zeros_like
@@ -17,12 +18,19 @@ from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
 from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
+from unified_api.ops.markers import reassign
+from unified_api.tracing.nested.remat import second_run_op
 
 define("identity", lambda g, y, x: g)
 define("stop_gradient", None)
+define("stand_in", lambda g, y, x, active: selected(active, g))
 define("astype", lambda g, y, x, dtype: g)
 define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source))
-
+PUSHES[devices.moved_op] = lambda ts, ys, xs, source: [
+    devices.to_device(unmasked(ts[1]), ys[0].device)
+]
+PUSHES[reassign] = lambda ts, ys, xs: ts[1:]
+PUSHES[second_run_op] = lambda ts, ys, xs: ts
 
 define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape))
 define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes))
@@ -32,11 +40,7 @@ define("broadcast_to", lambda g, y, x, shape: g)
 @define_joint("reassign", masks=True, reaches=(False, True))
 def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
     if wanted[0]:
-        warn_of_cut(
-            "a variable was assigned a value that is being differentiated, and then used, but no "
-            "gradient flows through an assignment. Use the value itself, or assign "
-            "ua.stop_gradient(value) if none should."
-        )
+        warn_of_cut(CUT)
     return [None, gs[0]]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self, final
+from typing import Any, Self, final
 
 from unified_api.core import Attrs, Cell, Op, Program, Tensor, Tensors, TensorSpec, broadcast_shape
 from unified_api.core.context import define
@@ -11,8 +11,9 @@ from unified_api.core.source import Location, blame, origin, user_line
 from unified_api.errors import NumericsError
 from unified_api.ops import reductions
 from unified_api.ops.checks import declare_check, demand
-from unified_api.ops.elementwise import isfinite, isinf, isnan
+from unified_api.ops.elementwise import abs, isfinite, isinf, isnan
 from unified_api.ops.markers import fail_if
+from unified_api.tracing.batching.batcher import Batcher, rule
 from unified_api.tracing.debug.instrument import Instrument
 
 
@@ -56,6 +57,14 @@ def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> T
 # Inputs: a result, then the operands whose own NaN or infinity would account for one in it.
 check_numerics_op = declare_check("check_numerics", _accept, _error, name=str, elementwise=bool)
 define("check_numerics", _definition)
+
+
+@rule("check_numerics")
+def _mapped(b: Batcher, op: Op, y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> Any:
+    """An example's operands account for its own result alone."""
+    if not elementwise:
+        operands = b.run(lambda: tuple(reductions.max(abs(x)) for x in operands if x.size))
+    return op.apply(*[b.aligned(x, y.ndim) for x in (y, *operands)], name=name, elementwise=True)
 
 
 @dataclass

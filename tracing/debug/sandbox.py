@@ -3,7 +3,7 @@
 from typing import final
 
 from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors
-from unified_api.core.program import map_programs
+from unified_api.core.program import without_effects
 from unified_api.tracing.debug.compare import first_difference
 
 
@@ -24,7 +24,7 @@ class Sandbox(Layer):
         if op.multiple:
             if op.effect:
                 return ()
-            attrs = map_programs(lambda program: program.without_effects, attrs)
+            attrs = without_effects(attrs)
         return self.parent.execute(op, inputs, attrs)
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:

@@ -13,6 +13,7 @@ from unified_api.core.spec import refines
 from unified_api.core.static import SLOT, Template, split
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.conversion import to_tensor
+from unified_api.ops.generator import Stream
 from unified_api.ops.variable import Variable
 from unified_api.tracing import records
 from unified_api.tracing.debug.effects import dump_op
@@ -89,7 +90,15 @@ class _Reader(ValueReader):
         self._specs = list(map(decode_spec, _field(document, "specs", list)))
         self._locations = list(map(_location, _field(document, "locations", list)))
         count = _field(document, "variables", int)
-        self._variables = [Variable(self.array(f"variable.{i}")) for i in range(count)]
+        values = [self.array(f"variable.{i}") for i in range(count)]
+        # The first release did not say which they are, but nothing else of its has that type.
+        likely = [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
+        streams = [
+            i
+            for i in likely
+            if i in expect(document.get("generators", likely), list, "its generators")
+        ]
+        self._variables = [(Stream if i in streams else Variable)(x) for i, x in enumerate(values)]
         self._tensors: dict[str, Tensor] = {}
 
     def graph(self) -> Graph:

@@ -9,6 +9,7 @@ import numpy as np
 from unified_api.core import Location, Program, TensorSpec
 from unified_api.core.static import SLOT
 from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
+from unified_api.ops.generator import Stream
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
@@ -70,6 +71,7 @@ class _Writer(ValueWriter):
             self.arrays[f"variable.{index}"] = np.asarray(variable.value._data)
         return document | {
             "variables": len(self._variables),
+            "generators": [i for x, i in self._variables.items() if type(x) is Stream],
             "custom_ops": list(self._custom_ops),
             "specs": list(map(encode_spec, self._specs)),
             # Only the file's name, as its folders say more about the author than about the graph.
@@ -81,7 +83,7 @@ class _Writer(ValueWriter):
             return ["program", self._program(x)]
         if type(x) is CustomOp:
             other = self._custom_ops.setdefault(x.name, x)
-            if (other.kernel, other.vjp, other.infer) != (x.kernel, x.vjp, x.infer):
+            if other.meaning != x.meaning:
                 raise ArgumentError(
                     f"save: two different custom ops are named {x.name!r}, and a file knows them "
                     "only by name; give each its own, with custom_op(..., name=...)"

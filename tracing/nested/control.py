@@ -17,10 +17,18 @@ from unified_api.ops.conversion import (
 )
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import is_pending_size
+from unified_api.ops.elementwise import where
 from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.guards.watch import call_on_copies, watched
-from unified_api.tracing.nested.subgraphs import check_specs, traced_cond, traced_scan, traced_while
+from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
+from unified_api.tracing.nested.subgraphs import (
+    SAME_BRANCHES,
+    check_specs,
+    traced_cond,
+    traced_scan,
+    traced_while,
+)
 
 Y = TypeVar("Y")
 
@@ -46,7 +54,21 @@ def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *ope
         pred = _predicate("cond", pred)
         if current().tracing:
             return traced_cond(pred, *[branch(watched(f)) for f in (if_true, if_false)])  # type: ignore[no-any-return]
+        if is_mapped(pred):
+            return _selected(pred, branch(if_true), branch(if_false))
     return branch(if_true if pred else if_false)()
+
+
+def _selected(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
+    """An immediate `cond` under `vmap`."""
+    branches = [(pred, if_true), (~pred, if_false)]
+    results = [among(active, branch) for active, branch in branches if any_example_op(active)]
+    if not results:  # as there are no examples
+        return traced_cond(pred, if_true, if_false)  # type: ignore[no-any-return]
+    firsts, structure = flatten(results[0])
+    seconds = check_specs(SAME_BRANCHES, "result", results[0], results[-1])
+    chosen = [where(pred, a, b) if type(a) is Tensor else a for a, b in zip(firsts, seconds)]
+    return structure.unflatten(chosen)  # type: ignore[no-any-return]
 
 
 def while_loop(
@@ -61,7 +83,7 @@ def while_loop(
     """
     if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
         raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
-    carry: _Carry[R] = _Carry("while_loop", "state", state)
+    carry: Carry[R] = Carry("while_loop", "state", state)
     cond, body = watched(cond), watched(body)
 
     def test(leaves: Sequence[Tensor]) -> Tensor:
@@ -75,9 +97,9 @@ def while_loop(
     if current().tracing:
         return carry.tree(traced_while(step, going, leaves, max_steps))
     for _ in itertools.count() if max_steps is None else range(max_steps):
-        if not going:
+        if not (any_example_op(going) if is_mapped(going) else going):
             break
-        going, *leaves = step(leaves)
+        going, *leaves = advance(step, going, leaves) if is_mapped(going) else step(leaves)
     return carry.tree(list(map(unbounded_loop_op, leaves)) if max_steps is None else leaves)
 
 
@@ -96,7 +118,7 @@ def scan(
     >>> ua.scan(lambda total, x: (total + x, total), 0, np.arange(1, 5))
     (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
     """
-    state: _Carry[R] = _Carry("scan", "carry", carry)
+    state: Carry[R] = Carry("scan", "carry", carry)
     step = watched(step)
     sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
     used = len(sequences)
@@ -124,7 +146,7 @@ def scan(
     return state.tree(leaves), map_leaves(lambda *column: stack(column), *rows)
 
 
-class _Carry(Generic[R]):
+class Carry(Generic[R]):
     """A tree that goes round a loop, and must come back as it went."""
 
     def __init__(self, name: str, role: str, tree: Any) -> None:

@@ -9,7 +9,13 @@ import numpy as np
 from unified_api.core import Data, Op, Operand, TensorSpec, dtypes, make_spec, user_line
 from unified_api.core.spec import broadcast_shape
 from unified_api.core.static import Template, split
-from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
+from unified_api.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    GradientError,
+    ShapeError,
+)
 from unified_api.ops.checks import demand
 from unified_api.ops.conversion import cast, common_dtype, scalar_type, to_tensor
 from unified_api.tracing.callables import parameters_of
@@ -21,15 +27,25 @@ Code: TypeAlias = Callable[..., Any]
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
+    backward = jvp = None  # in a pickle that is older than they are
+
     def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
         for role, function in code.items():
             if not callable(function) and (function is not None or role == "kernel"):
                 raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
-        self.kernel, self.vjp, self.infer, self.jax = code.values()
+        self.kernel, self.vjp, self.infer, self.jax, self.backward, self.jvp = code.values()
+        if self.vjp and self.backward:
+            raise ArgumentError(
+                "custom_op: `vjp` and `backward` are two forms of one rule; give one"
+            )
         self.name = str(name or getattr(self.kernel, "__name__", "custom_op"))
         self.surrogate = surrogate
         self.location = user_line()
-        self._wants_outputs = any(p.name == "outputs" for p in parameters_of(self.vjp))
+        self._wants_outputs = wants_outputs(self.vjp)
+
+    @property
+    def meaning(self) -> tuple[Any, ...]:
+        return self.kernel, self.vjp, self.infer, self.backward, self.jvp
 
     def __call__(self, *args: Data, **attrs: object) -> Any:
         options, tensors = split(attrs, Operand)
@@ -84,6 +100,8 @@ def custom_op(
     name: str | None = None,
     *,
     surrogate: bool = False,
+    backward: Code | None = None,
+    jvp: Code | None = None,
 ) -> CustomOp:
     """An op from NumPy code, such as SciPy, Numba or C. It runs in every mode.
 
@@ -93,11 +111,20 @@ def custom_op(
     default there is one, as for an elementwise op. Under XLA the kernel is a host callback, unless
     `jax` gives one in `jax.numpy`. `surrogate` tells the checker that `vjp` is meant to be untrue.
 
+    `backward` is `vjp` written in ua's ops, so that it compiles, maps and differentiates.
+    `jvp(tangents, *inputs, **attrs)` is the forward rule, in ua's ops too: from a tangent for each
+    input to one for each result. Either of the two serves for both directions.
+
     >>> cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,))
     >>> ua.grad(cube)(2.0)
     Tensor(12., dtype=float64)
     """
-    return CustomOp(name, surrogate, kernel=kernel, vjp=vjp, infer=infer, jax=jax)
+    code = {"kernel": kernel, "vjp": vjp, "infer": infer, "jax": jax}
+    return CustomOp(name, surrogate, **code, backward=backward, jvp=jvp)
+
+
+def wants_outputs(rule: Code | None) -> bool:
+    return rule is not None and any(p.name == "outputs" for p in parameters_of(rule))
 
 
 def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np.ndarray]:

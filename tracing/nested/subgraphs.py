@@ -6,6 +6,7 @@ carries. So these ops are pure, and neither gradients nor backends ever see a va
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, dtypes
@@ -21,6 +22,7 @@ from unified_api.tracing.graph import Graph, commit, trace
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
+SAME_BRANCHES = "cond: both branches must give the same"
 _FLAG = TensorSpec((), dtypes.bool)
 
 
@@ -65,7 +67,7 @@ def _infer_scan(
     for x in specs[carries:end]:
         if x.shape is not None and not shapes_agree(x.shape[:1], (length,)):
             raise ShapeError(f"every tensor in xs must have length {length}, got shape {x.shape}")
-    check_inputs(body, [*specs[:carries], *map(_element, specs[carries:end]), *specs[end:]])
+    check_inputs(body, [*specs[:carries], *map(element, specs[carries:end]), *specs[end:]])
     rule = "the carry must come back as it went in"
     _check_flat(rule, specs[:carries], body.output_specs[:carries])
     stacked = [y if y.shape is None else y.with_shape((length, *y.shape)) for y in ys]
@@ -78,7 +80,7 @@ def _rebuild_scan(
     specs, xs = [x.spec for x in inputs], slice(carries, carries + scanned)
     lengths = [length, *(x.shape[0] for x in specs[xs] if x.shape)]
     length = next((n for n in lengths if n is not None), None)
-    body = specialize(body, [*specs[:carries], *map(_element, specs[xs])], inputs[xs.stop :])
+    body = specialize(body, [*specs[:carries], *map(element, specs[xs])], inputs[xs.stop :])
     attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": reverse}
     return scan_op.apply(*inputs, body=body, **attrs)
 
@@ -99,8 +101,7 @@ cond_op = _control("cond", _infer_cond, _rebuild_cond, if_true=Program, if_false
 # The body takes all of them and gives the next carries.
 while_op = _control("while_loop", _infer_while, _rebuild_while, **_LOOP, max_steps=_LIMIT)
 # Inputs: the carries, the scanned tensors, then operands that stay fixed. The body gives the next
-# carries, then the tensors to stack. For the backward pass these end with the carries that it was
-# given, until lowering trims what is never read.
+# carries, then the tensors to stack.
 _SCAN = {**_LOOP, "scanned": int, "length": _LIMIT, "reverse": bool}
 scan_op = _control("scan", _infer_scan, _rebuild_scan, _trim_scan, **_SCAN)
 
@@ -109,12 +110,12 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     """Record `cond` for two functions that give trees of tensors."""
     first = trace(if_true, name="if_true")
     expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
-    rule = "cond: both branches must give the same"
 
     def checked() -> list[Tensor]:
-        found = check_specs(rule, "result", expected, result := if_false())
+        found = check_specs(SAME_BRANCHES, "result", expected, result := if_false())
         if paths(result) != paths(expected):
-            warn(f"{rule} order of dict keys, or the first one's is used for both", TraceWarning)
+            rule = f"{SAME_BRANCHES} order of dict keys, or the first one's is used for both"
+            warn(rule, TraceWarning)
         return split(found, Tensor).taken
 
     second = trace(checked, name="if_false")
@@ -157,7 +158,7 @@ def traced_scan(
     step: Step, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int | None, reverse: bool
 ) -> tuple[list[Tensor], Any]:
     """Record `scan` for a step over flat carries and elements. Its `y` may be any tree."""
-    count, elements = len(carry), [_element(x.spec) for x in xs]
+    count, elements = len(carry), [element(x.spec) for x in xs]
     specs = [*(x.spec for x in carry), *elements]
     graph = trace(lambda *leaves: step(leaves[:count], leaves[count:]), specs, "scan")
     closure = _Closure(graph)
@@ -167,14 +168,21 @@ def traced_scan(
     def run(*inputs: Tensor) -> Tensors:
         arguments = (*inputs[:count], *inputs[carries:end])
         results, state = closure.apply(graph, arguments, (*inputs[count:carries], *inputs[end:]))
-        return (*results[:count], *state, *results[count:], *inputs[:carries])
+        return (*results[:count], *state, *results[count:])
 
     inputs = (*carry, *closure.state, *xs, *closure.fixed)
     body = subprogram(run, [*(x.spec for x in inputs[:carries]), *elements], closure.fixed)
-    attrs = {"carries": carries, "scanned": len(xs), "length": length, "reverse": bool(reverse)}
-    outputs = scan_op.apply(*inputs, body=body, **attrs)
+    # What the step does not read need not be made, unless it may yet show a wrong length.
+    read = {*body.outputs, *(value for node in body.nodes for value in node.inputs)}
+    used = [
+        value in read or not (carries <= i < end and x.spec.static and length is not None)
+        for i, (x, value) in enumerate(zip(inputs, body.inputs))
+    ]
+    body, scanned = replace(body, inputs=tuple(compress(body.inputs, used))), sum(used[carries:end])
+    attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": bool(reverse)}
+    outputs = scan_op.apply(*compress(inputs, used), body=body, **attrs)
     closure.assign(outputs[count:carries])
-    last, ys = graph._results.fill((*outputs[:count], *outputs[carries : len(outputs) - carries]))
+    last, ys = graph._results.fill((*outputs[:count], *outputs[carries:]))
     return list(last), ys
 
 
@@ -229,5 +237,6 @@ def _check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[Tens
             raise ShapeError(f"{rule}: got shape {a.shape} and then {b.shape}")
 
 
-def _element(spec: TensorSpec) -> TensorSpec:
+def element(spec: TensorSpec) -> TensorSpec:
+    """The spec of one entry along the first axis."""
     return spec if spec.shape is None else spec.with_shape(spec.shape[1:])

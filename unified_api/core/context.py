@@ -14,7 +14,7 @@ import numpy as np
 from unified_api.core.attributes import Attrs, check_attributes
 from unified_api.core.dtypes import HALF, DType
 from unified_api.core.spec import TensorSpec, make_spec
-from unified_api.core.tensor import Cell, Tensor, Tensors
+from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.errors import ArgumentError, Error, ShapeError
 
 T = TypeVar("T")
@@ -142,6 +142,8 @@ class AbstractContext(ABC):
 
     def write(self, variable: Cell, value: Tensor) -> None:
         """Give the variable a new value."""
+        if isinstance(value._data, Placeholder):  # no op runs here, so none would notice
+            value._data.refuse("a Variable outside the trace")
         variable._value = Tensor(value._data, value.spec)
 
     def declare(self, variable: Cell, value: Tensor) -> None:

@@ -72,10 +72,7 @@ class Owned(Placeholder):
         self.owner, self.parts = owner, parts
 
     def refuse(self, wanted: str) -> NoReturn:
-        raise TraceError(
-            f"{wanted} cannot take a tensor that {self}; compute with ua's ops, and return the "
-            "result from the transformed function"
-        )
+        self.owner._refuse(wanted)
 
     def __str__(self) -> str:
         return f"belongs to {type(self.owner).__name__}"
@@ -116,6 +113,12 @@ class Transform(Layer):
         if any(map(self.owns, inputs)):
             return self.execute(call_op, inputs, {"program": program})
         return run_under(self.parent, self.parent.call, program, inputs)
+
+    def _refuse(self, wanted: str) -> NoReturn:
+        raise TraceError(
+            f"{wanted} cannot take a tensor that belongs to {type(self).__name__}; compute with "
+            "ua's ops, and return the result from the transformed function"
+        )
 
     def __enter__(self) -> Self:
         self._original = self  # the copies that `on_backend` makes own the same tensors

@@ -87,11 +87,10 @@ class Program:
     @cached_property
     def without_effects(self) -> Program:
         """The same computation, for when it is run a second time."""
-        again = operator.attrgetter("without_effects")
-        if not any(n.op.effect or any(again(p) is not p for p in n.programs) for n in self.nodes):
+        if not any(has_effects(node.op, node.attrs) for node in self.nodes):
             return self
         kept = [node for node in self.nodes if not node.op.effect]
-        nodes = [node._replace(attrs=map_programs(again, node.attrs)) for node in kept]
+        nodes = [node._replace(attrs=without_effects(node.attrs)) for node in kept]
         return dataclasses.replace(self, nodes=tuple(nodes))
 
     @cached_property
@@ -193,6 +192,17 @@ def map_programs(transform: Callable[[Program], Program], attrs: Attrs) -> Attrs
         return attrs
     changed = {name: transform(x) if type(x) is Program else x for name, x in attrs.items()}
     return MappingProxyType(changed)
+
+
+def has_effects(op: Op, attrs: Attrs) -> bool:
+    """Whether the op acts on the world, or holds a program that does."""
+    programs = [x for x in attrs.values() if type(x) is Program] if op.multiple else ()
+    return op.effect or any(program.without_effects is not program for program in programs)
+
+
+def without_effects(attrs: Attrs) -> Attrs:
+    """An op's attributes, for when it is run a second time."""
+    return map_programs(lambda program: program.without_effects, attrs)
 
 
 def attribute_text(attribute: Any) -> str:

@@ -99,6 +99,13 @@ class Updater(Protocol):
     def add(self, value: Data, /) -> "Tensor": ...
 
 
+@final
+class Key:
+    """A tensor's identity to gradients. It can outlive the tensor, so a tape need not keep values."""
+
+    __slots__ = ("__weakref__",)
+
+
 class Tensor(Operand):
     """An immutable array, either computed already or standing for a value in a trace.
 
@@ -111,8 +118,7 @@ class Tensor(Operand):
         self._data = data
         self.spec = spec
         self._borrowed = borrowed  # its memory is the user's: see `memory.py`
-        # Its identity on tapes. That outlives the tensor, so a tape need not keep the values.
-        self._key: int | None = None
+        self._key: Key | None = None
 
     def _tensor(self) -> "Tensor":
         return self

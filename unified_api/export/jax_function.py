@@ -1,7 +1,7 @@
 """A graph as a pure JAX function, whose gradients are still ours, and as StableHLO."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, final
 
 import jax
@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
 from unified_api.backends.jax.options import exact_jit, with_defaults
-from unified_api.core import Array, ImmediateContext, Operand, Program, Tensor, dtypes
+from unified_api.core import Array, ImmediateContext, Node, Operand, Program, Tensor, dtypes
 from unified_api.core.lowering import lower
 from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.errors import ArgumentError, BackendError, ShapeError
@@ -23,6 +23,7 @@ from unified_api.gradients.linearize import linearize
 from unified_api.ops.conversion import cast, is_array
 from unified_api.tracing.builder import specialize
 from unified_api.tracing.graph import Graph, Parameter, trace
+from unified_api.tracing.nested.custom_op import custom_vjp_op
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for
 
@@ -59,10 +60,19 @@ def as_stablehlo(
                 f"to_stablehlo: parameter {parameter.name!r} is {spec}, but every size is needed; "
                 "pass the graph's arguments too, as specs or examples"
             )
-    if names := _callbacks(lower(graph._program.without_effects, lambda op: True)):
+    for node in _callbacks(lower(graph._program.without_effects, lambda op: True)):
+        name = repr(node.attrs.get("op", node.op.name))
+        what, fix = (
+            f"custom op {name}",
+            "give it a kernel in jax.numpy, with custom_op(..., jax=...)",
+        )
+        if node.op is custom_vjp_op:
+            what, fix = (
+                f"vjp of the {what}",
+                "write it in ua's ops, as custom_op(..., backward=...)",
+            )
         raise BackendError(
-            f"to_stablehlo: the custom op {names[0]} is Python code, which StableHLO cannot hold; "
-            "give it a kernel in jax.numpy, with custom_op(..., jax=...)"
+            f"to_stablehlo: the {what} is Python code, which StableHLO cannot hold; {fix}"
         )
     specs = [*(parameter.spec for parameter in _state_parameters(graph, stateful)), *specs]
     function = jax.jit(_flat_function("to_stablehlo", graph, stateful), keep_unused=True)
@@ -163,9 +173,9 @@ class _Differentiable:
             seeds: Mapping[int, Tensor] = dict(zip(given, tensors[len(wanted) :]))
             cotangents = [seeds.get(index) for index in range(len(graph.outputs))]
             hidden = [*graph._captures, *(variable.value for variable in graph.variables)]
-            linear = linearize(graph._program, (*wanted, *[False] * len(hidden)))
-            found = linear.pull_back(cotangents, [*tensors[: len(wanted)], *hidden])[: len(wanted)]
-            return [None if g is None else unmasked(g) for g in found]
+            flags, inputs = (*wanted, *[False] * len(hidden)), [*tensors[: len(wanted)], *hidden]
+            found = linearize(graph._program, flags).pull_back(cotangents, flags, inputs)
+            return [None if g is None else unmasked(g) for g in found[: len(wanted)]]
 
         specs = [*graph.inputs, *(graph.outputs[index] for index in given)]
         return _Differentiable(trace(backward, specs), self._x64)
@@ -222,11 +232,10 @@ def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
     return graph._checked(parameter, x).spec
 
 
-def _callbacks(program: Program) -> list[str]:
-    """The names of the ops that would call back into Python."""
-    names = []
+def _callbacks(program: Program) -> Iterator[Node]:
+    """The nodes that would call back into Python."""
     for node in program.nodes:
         if node.op.host and not has_native_kernel(node.op, node.attrs):
-            names.append(repr(node.attrs.get("op", node.op.name)))
-        names += [name for nested in node.programs for name in _callbacks(nested)]
-    return names
+            yield node
+        for nested in node.programs:
+            yield from _callbacks(nested)

@@ -14,7 +14,17 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Attrs, Op, Operand, Tensor, Tensors, TensorSpec, current, dtypes
+from unified_api.core import (
+    Attrs,
+    Op,
+    Operand,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    current,
+    dtypes,
+)
 from unified_api.core.context import AbstractContext
 from unified_api.core.spec import Shape, UnknownShapeError, refines
 from unified_api.core.static import Split, Template, split
@@ -155,6 +165,16 @@ def is_pending_size(x: Tensor) -> bool:
     data = x._data
     pending = isinstance(data, Placeholder) and data.from_shapes and data.known is None
     return pending and x.dtype in dtypes.INTEGRAL and (x.ndim == 0 or x.ndim == 1)
+
+
+def waits(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
+    """Whether the op has sizes that the trace does not know."""
+    if not all(x.spec.static for x in inputs):
+        return True
+    if op.rebuild is None:
+        return False
+    programs = [x for x in attrs.values() if type(x) is Program]
+    return not programs or not all(program.settled for program in programs)
 
 
 def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:

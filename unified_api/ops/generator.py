@@ -27,6 +27,16 @@ _NEXT_DRAW.flags.writeable = False
 
 
 @final
+class Stream(Variable):
+    """A generator's state: its seed, and the number of draws so far. `vmap` gives each example one."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.value,)
+
+
+@final
 class Generator:
     """A stream of random tensors. Each call of a traced function that uses it draws afresh.
 
@@ -50,8 +60,7 @@ class Generator:
             require(to_tensor(seed) >= 0, ArgumentError, rule)
         elif not 0 <= (seed := as_int("Generator", "the seed", seed)) < 2**64:
             raise ArgumentError(f"{rule}, got {seed}")
-        # The seed and the number of draws so far. As a variable, it is traced and saved like one.
-        self._state = Variable(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
+        self._state = Stream(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
 
     def uniform(
         self, shape: Sizes = None, dtype: DTypeLike = None, *, low: Data = 0.0, high: Data = 1.0

@@ -29,7 +29,7 @@ class Variable(Cell):
     __slots__ = ("_alias",)  # which is made once, so that a `function` need not trace for each
 
     def __init__(self, value: Data, dtype: DTypeLike = None) -> None:
-        tensor = _storable(asarray(value, dtype=dtype))
+        tensor = kept(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
 
@@ -43,7 +43,7 @@ class Variable(Cell):
 
     def assign(self, value: Data) -> None:
         """Replace the value with one of the same shape and dtype. No gradient flows to it."""
-        current().write(self, _storable(self._checked("assign", value)))
+        current().write(self, kept(self._checked("assign", value)))
 
     def assign_add(self, delta: Data) -> None:
         """Add a value of the same shape and dtype, or a Python number."""
@@ -111,10 +111,3 @@ class Alias(Variable):
 
 # The ids of the variables that the `grad`s around the running code were given.
 differentiated: ContextVar[frozenset[int]] = ContextVar("differentiated", default=frozenset())
-
-
-def _storable(x: Tensor) -> Tensor:
-    """No op runs on a value that is stored immediately, so none would notice a traced one."""
-    if isinstance(x._data, Placeholder) and not current().tracing:
-        x._data.refuse("a Variable outside the trace")
-    return kept(x)

@@ -1,0 +1,281 @@
+"""Forward mode: a layer that gives each tensor a tangent, which lives as long as the tensor does.
+
+It has no table of its own for plain ops. An elementwise op's reverse rule is its forward rule too,
+a linear op is its own, and any other reverse rule is transposed.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias, final
+
+from unified_api.core import (
+    Attrs,
+    Cell,
+    Op,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    current,
+    strays,
+    user_line,
+)
+from unified_api.core.layer import Transform
+from unified_api.core.program import call_op, check_inputs, single_node, without_effects
+from unified_api.core.source import origin
+from unified_api.core.tensor import Key
+from unified_api.errors import GradientError
+from unified_api.gradients import cotangents
+from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
+from unified_api.gradients.masks import MOVES
+from unified_api.gradients.reverse import backpropagate
+from unified_api.gradients.table import CUT, MISSED, RULES, no_gradient, warn_of_cut
+from unified_api.gradients.transposition import transposed
+from unified_api.ops.checks import demand
+from unified_api.ops.creation import zeros_like
+from unified_api.ops.deferred import waits
+from unified_api.ops.elementwise import not_equal
+from unified_api.ops.manipulation import broadcast_to
+from unified_api.ops.markers import identity, reassign
+
+
+class Fault(NamedTuple):
+    """What is wrong with a tangent. It is reported only if it reaches a result."""
+
+    fatal: bool
+    message: str
+
+
+class Tangent(NamedTuple):
+    value: Cotangent | None = None
+    fault: Fault | None = None
+
+    def reported(self) -> Cotangent | None:
+        if self.fault and self.fault.fatal:
+            raise GradientError(self.fault.message)
+        if self.fault:
+            warn_of_cut(self.fault.message)
+        return self.value
+
+
+NOTHING = Tangent()
+Tangents: TypeAlias = Sequence[Tangent]
+
+# `rule(ts, ys, xs, **attrs)`, for the ops whose reverse rule will not do.
+PUSHES: dict[Op, Callable[..., Cotangents]] = {}
+# `rule(tangents, xs, **attrs)` gives an op's outputs and their tangents from one run of a program.
+TOGETHER: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
+
+
+@final
+class Forward(Transform):
+    """Owns the tensors that have a tangent. Like a tape's, they stay ordinary ones with a key."""
+
+    def __init__(self) -> None:
+        self._tangents = weakref.WeakKeyDictionary[Key, Tangent]()
+        self._assigned: set[Cell] = set()
+
+    def give(self, x: Tensor, tangent: Tangent) -> None:
+        if x.spec.inexact and (tangent.value is not None or tangent.fault):
+            x._key = x._key or Key()
+            self._tangents[x._key] = tangent
+
+    def tangent(self, x: Tensor) -> Tangent:
+        return NOTHING if x._key is None else self._tangents.get(x._key, NOTHING)
+
+    def owns(self, x: Tensor) -> bool:
+        return x._key is not None and x._key in self._tangents
+
+    def is_recording(self, tensor: Tensor) -> bool:
+        return self.tangent(tensor).value is not None or self.parent.is_recording(tensor)
+
+    def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
+        if op is call_op and self.tracing:
+            return None
+        given = list(map(self.tangent, inputs))
+        if op in TOGETHER and not waits(op, inputs, attrs):
+            outputs, tangents = TOGETHER[op](given, inputs, **attrs)
+        else:
+            outputs = op.apply(*inputs, **attrs)
+            tangents = push(op, given, outputs, inputs, attrs)
+        for y, tangent in zip(outputs, tangents):
+            self.give(y, tangent)
+        return outputs
+
+    def read(self, variable: Cell) -> Tensor:
+        value = self.parent.read(variable)
+        if variable in self._assigned:
+            self.give(value, Tangent(None, Fault(False, CUT)))
+        return value
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        self.parent.write(variable, value)
+        self._assigned.update([variable] if self.owns(value) else [])
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self.parent.declare(variable, value)
+        self._assigned.update([variable] if self.owns(value) else [])
+
+    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        for y in outputs if any(map(self.owns, inputs)) else ():
+            self.give(y, Tangent(None, Fault(True, str(no_gradient("an op", MISSED)))))
+
+    def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        pass
+
+    def _would_miss(self, x: Tensor) -> bool:
+        return self.owns(x)
+
+    def __enter__(self) -> Self:
+        strays.join(self)
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        strays.leave(self)
+        self._assigned.clear()
+
+
+def worst(faults: Iterable[Fault | None]) -> Fault | None:
+    return max(filter(None, faults), default=None)
+
+
+def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tangents:
+    """The tangents of the outputs of an op that has run."""
+    if not any(y.spec.inexact for y in ys):
+        return [NOTHING] * len(ys)
+    postponed = current().tracing and waits(op, xs, attrs)
+    if op in TOGETHER and not postponed:
+        return TOGETHER[op](given, xs, **without_effects(attrs))[1]
+    faults = [Fault(False, CUT)] if op is reassign and given[0].value is not None else []
+    if op.transparent and op.multiple:  # it takes over the derivative of its first inputs
+        given = [NOTHING] * len(ys) + list(given[len(ys) :])
+    elif op in RULES and (reaches := RULES[op].reaches) is not None:
+        given = [t if any(reaches[i : i + 1]) else NOTHING for i, t in enumerate(given)]
+    ts, fault = [t.value for t in given], worst([*faults, *(t.fault for t in given)])
+    found: Cotangents = [None] * len(ys)
+    location = user_line() if current().locates else None
+    token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
+    try:
+        if any(t is not None for t in ts):
+            found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
+    except GradientError as error:
+        fault = Fault(True, str(error))
+    finally:
+        origin.reset(token)
+    return [Tangent(t, fault) if y.spec.inexact else NOTHING for t, y in zip(found, ys)]
+
+
+def _values(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    if op in PUSHES:
+        return PUSHES[op](ts, ys, xs, **attrs)
+    if op.elementwise and op in RULES and RULES[op].formulas:
+        return [elementwise(op, ts, ys[0], xs, attrs)]
+    if op.bilinear:
+        return [_bilinear(op, ts, xs, attrs)]
+    return _linear(op, ts, xs, attrs) if op.linear else by_transposing(op, ts, ys, xs, attrs)
+
+
+def elementwise(op: Op, ts: Cotangents, y: Tensor, xs: Tensors, attrs: Attrs) -> Cotangent | None:
+    """Each input's slope is a diagonal matrix, which is its own transpose."""
+    total = None
+    for t, formula in zip(ts, RULES[op].formulas):
+        if t is not None and formula is not None:
+            term = formula(unmasked(t), y, *xs, **attrs)
+            term = cotangents.keep_mask(t, term) if type(t) is Masked else term
+            total = accumulate(total, _spread(term, y.spec))
+    return total
+
+
+def _spread(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
+    """The tangent, broadcast and converted as its tensor was."""
+    if isinstance(tangent, Masked):
+        return Masked(unmasked(_spread(tangent.value, spec)), tangent.mask)
+    if tangent.spec is spec:
+        return tangent
+    return cotangents.fit(broadcast_to(tangent, spec.dims), spec)
+
+
+def _bilinear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangent:
+    terms = [
+        cotangents.flagged(op(*xs[:i], unmasked(t), *xs[i + 1 :], **attrs), cotangents.flag_of(t))
+        for i, t in enumerate(ts)
+        if t is not None
+    ]
+    return functools.reduce(accumulate, terms)
+
+
+def _linear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
+    def run(part: Callable[[Any], Tensor]) -> Tensors:
+        pairs = zip(ts, xs)
+        inputs = [
+            zeros_like(x) if t is None and x.spec.inexact else x if t is None else part(t)
+            for t, x in pairs
+        ]
+        return op.apply(*inputs, **attrs)
+
+    values, given = run(unmasked), [t for t, x in zip(ts, xs) if x.spec.inexact]
+    if op.name in MOVES and (op.name == "unslice" or cotangents.leave_out(given)):
+        return list(map(Masked, values, [not_equal(y, 0) for y in run(cotangents.indicator)]))
+    flag = cotangents.either([cotangents.flag_of(t) for t in given if t is not None])
+    return values if flag is None else [Masked(value, flag) for value in values]
+
+
+def by_transposing(
+    op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs, wrap: Any = lambda rule: rule
+) -> Cotangents:
+    """The transpose of the op's reverse rule, which `wrap` may add a check to."""
+    seeds = {x._key: t for x, t in zip(xs, ts) if t is not None}
+    floats = [y for y in ys if y.spec.inexact]
+    for y in floats:
+        y._key = y._key or Key()
+
+    def pull_back(gs: Sequence[Tensor]) -> Cotangents:
+        found = {y._key: g for y, g in zip(floats, gs)}
+        backpropagate([(op, xs, attrs, ys, None)], found, set(seeds), set(seeds))
+        return list(map(found.get, seeds))
+
+    found = iter(transposed(wrap(pull_back), floats, list(seeds.values())))
+    return [next(found) if y.spec.inexact else None for y in ys]
+
+
+def pushed(program: Program, xs: Sequence[Tensor], given: Tangents) -> tuple[Tensors, Tangents]:
+    """The outputs of a program and their tangents, op by op."""
+    with Forward() as layer:
+        inputs = [identity(x) if x.spec.inexact else x for x in xs]
+        for x, tangent in zip(inputs, given):
+            layer.give(x, tangent)
+        outputs = program.replay(inputs)
+    return outputs, list(map(layer.tangent, outputs))
+
+
+def _postponed(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    program = single_node(op, [x.spec for x in xs], without_effects(attrs))
+    given = tuple([t is not None for t in ts])
+    tangents = [unmasked(t) for t in ts if t is not None]
+    found = iter(deferred_tangent_op.apply(*xs, *tangents, program=program, given=given))
+    return [next(found) if y.spec.inexact else None for y in ys]
+
+
+def _infer(*specs: TensorSpec, program: Program, given: Sequence[bool]) -> list[TensorSpec]:
+    check_inputs(program, specs[: len(given)])
+    demand(len(specs) == len(given) + sum(given), "its tangents do not fit its inputs")
+    return [spec for spec in program.output_specs if spec.inexact]
+
+
+def _expand(*inputs: Tensor, program: Program, given: Sequence[bool]) -> list[Tensor]:
+    rest = iter(inputs[len(given) :])
+    ys, ts = pushed(
+        program, inputs[: len(given)], [Tangent(next(rest) if on else None) for on in given]
+    )
+    found = [(y, t.reported()) for y, t in zip(ys, ts) if y.spec.inexact]
+    return [cotangents.filled(t, y) for y, t in found]
+
+
+# The tangents of a program's inexact outputs, once the sizes are known. Inputs: the program's, and
+# then the tangents that are `given`.
+_ATTRS = {"program": Program, "given": tuple[bool, ...]}
+deferred_tangent_op = Op(
+    "deferred_tangent", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_expand
+)

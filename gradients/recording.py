@@ -1,0 +1,156 @@
+"""One call of a function under a tape, which can then be differentiated in either direction."""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from unified_api.core import Operand, Tensor, WeakScalar, kept
+from unified_api.core.context import contained
+from unified_api.core.source import origin
+from unified_api.core.trees import flatten, leaves, map_leaves
+from unified_api.errors import ArgumentError, DTypeError
+from unified_api.gradients.cotangents import Cotangents, filled
+from unified_api.gradients.forward import NOTHING, Tangent, push
+from unified_api.gradients.segments import Entry, in_order, segment_op
+from unified_api.gradients.tape import GradientTape, flatten_seeds
+from unified_api.ops.conversion import arrays_to_tensors, is_array, to_tensor
+from unified_api.ops.markers import identity
+from unified_api.ops.variable import Variable, differentiated
+
+Function: TypeAlias = Callable[..., Any]
+Argnums: TypeAlias = int | Sequence[int]
+
+
+class Recording:
+    """One call of a function under a tape that watches some of its arguments."""
+
+    def __init__(
+        self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
+    ) -> None:
+        found, self._structure = flatten([args[i] for i in positions])
+        others = [None if i in positions else x for i, x in enumerate(args)]
+        others, kwargs = arrays_to_tensors((others, kwargs))
+        self.leaves = list(map(as_source, found))
+        self._tape = tape = GradientTape(persistent)
+        tape._variables = {x for x in found if isinstance(x, Variable) and x.spec.inexact}
+        if tape._variables:
+            taken = differentiated.get().union(map(id, leaves((others, kwargs))))
+            self.leaves = [
+                tape._unshared(x, taken) if isinstance(x, Variable) else x for x in self.leaves
+            ]
+        self.differentiable = list(map(is_differentiable, self.leaves))
+        self.sources = list(itertools.compress(self.leaves, self.differentiable))
+        for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
+            others[position] = tree
+        for x in self.sources:
+            if not isinstance(x, Variable):
+                tape._follow(x._tensor())
+
+        def run() -> Any:
+            with tape:
+                if not tape._variables:
+                    return f(*others, **kwargs)
+                token = differentiated.set(differentiated.get().union(map(id, tape._variables)))
+                result = f(*others, **kwargs)
+                differentiated.reset(token)
+                # One that is returned as it is must be read under the tape.
+                return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
+
+        self.result = contained(run)
+
+    def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
+        """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
+        return self.gradients(*flatten_seeds(target, cotangent))
+
+    def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
+        return self.like_arguments(self.pull(targets, seeds))
+
+    def like_arguments(self, values: Sequence[Tensor]) -> tuple[Any, ...]:
+        """A value for each source, in the trees of the watched arguments."""
+        rest = iter(values)
+        found = [next(rest) if wanted else None for wanted in self.differentiable]
+        return tuple(self._structure.unflatten(found))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._tape._entries
+
+    def pull(self, targets: Sequence[Tensor], seeds: Cotangents) -> list[Tensor]:
+        """The gradient of each source."""
+        return list(map(filled, self._tape._gradients(targets, seeds, self.sources), self.sources))
+
+    def push(self, seeds: Cotangents, targets: Sequence[Tensor]) -> list[Tensor]:
+        """The tangent of each target, given those of the first sources."""
+        tangents = {
+            x._key: Tangent(seed)
+            for source, seed in zip(self.sources, seeds)
+            for x in self._tape._uses(source)
+        }
+        inputs = [x for op, xs, *_ in self.entries if op is not segment_op for x in xs]
+        uses = collections.Counter([x._key for x in (*inputs, *targets)])
+        token = origin.set(origin.get())
+        try:
+            for op, xs, attrs, ys, location in in_order(self.entries):
+                given = [tangents.get(x._key, NOTHING) for x in xs]
+                if any(t.value is not None or t.fault for t in given):
+                    origin.set(location)
+                    found = zip(ys, push(op, given, ys, xs, attrs))
+                    tangents.update({y._key: t for y, t in found if y._key})
+                for x in xs:
+                    uses[x._key] -= 1
+                    if not uses[x._key]:
+                        tangents.pop(x._key, None)
+        finally:
+            origin.reset(token)
+        return [filled(tangents.get(y._key, NOTHING).reported(), y) for y in targets]
+
+    def require_sources(self, name: str, positions: Sequence[int]) -> None:
+        if all(self.differentiable):
+            return
+        for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
+            found = leaves(tree)
+            if found and not any(map(is_differentiable, found)):
+                kind = getattr(found[0], "dtype", type(found[0]).__name__)
+                raise DTypeError(
+                    f"{name}: argument {position} is {kind}, and only floats and complex numbers "
+                    "have gradients; convert it, or pick another with `argnums`"
+                )
+
+
+def as_source(x: Any) -> Any:
+    """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
+    if type(x) is Tensor:
+        return identity(kept(x)) if x.spec.inexact else x
+    if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
+        return WeakScalar(identity(to_tensor(x)))
+    return kept(to_tensor(x)) if is_array(x) and not isinstance(x, Tensor) else x
+
+
+def is_differentiable(x: Any) -> bool:
+    return isinstance(x, Operand) and x.spec.inexact
+
+
+def several(argnums: Argnums) -> bool:
+    return isinstance(argnums, (tuple, list, range))
+
+
+def picked(name: str, argnums: Any, count: int) -> list[int]:
+    if type(argnums) is int and 0 <= argnums < count:
+        return [argnums]
+    wanted = list(argnums) if several(argnums) else [argnums]
+    if not all(isinstance(i, int | np.integer) and -count <= i < count for i in wanted):
+        raise ArgumentError(
+            f"{name}: argnums is {argnums!r}, but {count} positional arguments were given"
+        )
+    positions = [i % count for i in wanted]
+    if len(set(positions)) < len(positions):
+        raise ArgumentError(f"{name}: argnums {argnums!r} names an argument twice")
+    return positions
+
+
+def plain(tree: Any) -> Any:
+    """A result with arrays and traced Python numbers as ordinary tensors."""
+    return map_leaves(lambda y: kept(to_tensor(y)) if is_array(y) else y, tree)

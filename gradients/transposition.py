@@ -1,0 +1,106 @@
+"""One direction of a derivative from the other: a rule is linear, so differentiate it."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, final
+
+from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core.lowering import definition_of
+from unified_api.errors import GradientError
+from unified_api.gradients.cotangents import Cotangents, unmasked
+from unified_api.gradients.reverse import Recorder, backpropagate, seeded
+from unified_api.ops.creation import zeros_like
+from unified_api.ops.elementwise import equal, isnan
+from unified_api.ops.markers import identity, require, stop_gradient_op
+
+Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
+
+# How a tensor depends on what a rule is given. Anything but in proportion is `_CURVED`.
+_CONSTANT, _LINEAR, _CURVED = range(3)
+# The one input in which an op is linear, if its flags do not say.
+_LINEAR_IN = {"divide": 0, "divide_no_nan": 0, "tanh_backward": 0, "solve": 1}
+
+
+def transposed(linear: Linear, likes: Sequence[Tensor], seeds: Cotangents) -> Cotangents:
+    """The transpose of a linear map of tensors like `likes`, applied to a seed for each result."""
+    with Recorder() as recorder:
+        zeros = [identity(zeros_like(x)) for x in likes]
+        for zero in zeros:
+            recorder._follow(zero)
+        results = linear(zeros)
+    pairs = [(unmasked(y), g) for y, g in zip(results, seeds, strict=True) if y is not None]
+    found = seeded([y for y, _ in pairs], [g for _, g in pairs], recorder._tracked)
+    keys = [zero._key for zero in zeros]
+    backpropagate(recorder._entries, found, recorder._tracked, set(keys), steep=keys)
+    return list(map(found.get, keys))
+
+
+def proved_linear(rule: Linear, problem: str) -> Linear:
+    """A user's rule, for `transposed`, which raises `problem` unless it is linear."""
+
+    def checked(zeros: Sequence[Tensor]) -> Cotangents:
+        with _Degrees(zeros) as degrees:
+            results = rule(zeros)
+        for y in [unmasked(y) for y in results if y is not None]:
+            if degrees.of.get(y) == _CURVED:
+                raise GradientError(problem)
+            y = stop_gradient_op(y)
+            require(equal(y, 0) | isnan(y), GradientError, problem)
+        return results
+
+    return checked
+
+
+@final
+class _Degrees(Layer):
+    def __init__(self, sources: Sequence[Tensor]) -> None:
+        self.of = dict.fromkeys(sources, _LINEAR)
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        outputs = self.parent.execute(op, inputs, attrs)
+        given = [self.of.get(x, _CONSTANT) for x in inputs]
+        self.of.update(zip(outputs, _of_op(op, given, inputs, attrs, outputs)))
+        return outputs
+
+
+def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> list[int]:
+    varying = [i for i, degree in enumerate(given) if degree]
+    if not varying or not ys:
+        return [_CONSTANT] * len(ys)
+    if op.name == "fixed_point":  # whose search depends on everything, but is no part of the map
+        given = [_LINEAR] * len(ys) + given[len(ys) :]
+    if programs := [x for x in attrs.values() if type(x) is Program]:
+        return _of_control(programs, given, attrs.get("carries", 0))
+    if op.transparent and op.multiple:
+        return given[: len(ys)]
+    if op.linear or op.host or (op.bilinear and not varying[1:]) or op.name == "second_run":
+        degree = max(given)  # host code cannot be looked into, so its own gradient is believed
+    elif varying == [_LINEAR_IN.get(op.name)] or (op.transparent and op is not stop_gradient_op):
+        degree = max(given)
+    elif op.definition and all(x.spec.static for x in xs):
+        return _of_program(definition_of(op, [x.spec for x in xs], attrs), given)
+    else:
+        degree = _CURVED
+    return [degree if y.spec.inexact or op.name == "solve" else _CURVED for y in ys]
+
+
+def _of_control(programs: Sequence[Program], given: list[int], carries: int) -> list[int]:
+    flags = len(given) - len(programs[0].inputs)
+    while True:
+        each = [_of_program(program, given[flags:]) for program in programs]
+        found = [max(column) for column in zip(*each)]
+        grown = list(map(max, given[:carries], found))
+        if grown == given[:carries]:
+            break
+        given = grown + given[carries:]
+    steered = any(given[:flags]) or (
+        carries and not programs[0].input_specs[0].inexact and given[0]
+    )
+    return [_CURVED] * len(found) if steered else grown + found[carries:]
+
+
+def _of_program(program: Program, given: Sequence[int]) -> list[int]:
+    degrees = dict(zip(program.inputs, given))
+    for op, inputs, attrs, outputs, _ in program.nodes:
+        xs, ys = (tuple(Tensor(None, program.specs[v]) for v in each) for each in (inputs, outputs))
+        degrees.update(zip(outputs, _of_op(op, [degrees.get(v, 0) for v in inputs], xs, attrs, ys)))
+    return [degrees.get(value, _CONSTANT) for value in program.outputs]

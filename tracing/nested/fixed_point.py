@@ -1,0 +1,147 @@
+"""`fixed_point`: a search that no gradient sees, and then one node that stands for its equation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors, TensorSpec, dtypes
+from unified_api.core.context import run_under
+from unified_api.core.lowering import prune
+from unified_api.core.program import check_inputs
+from unified_api.core.types import R, Tree
+from unified_api.errors import ArgumentError, DTypeError, NumericsError, TraceError
+from unified_api.ops import reductions
+from unified_api.ops.checks import demand
+from unified_api.ops.conversion import cast
+from unified_api.ops.creation import full
+from unified_api.ops.dtype_info import finfo
+from unified_api.ops.elementwise import abs, isfinite, maximum, minimum
+from unified_api.ops.markers import identity, require, stop_gradient_op
+from unified_api.ops.shapes import as_int
+from unified_api.tracing.builder import Flat, specialize
+from unified_api.tracing.nested.control import Carry, while_loop
+from unified_api.tracing.nested.transcript import Transcript
+
+MAX_STEPS = 1000
+
+
+def fixed_point(
+    f: Callable[[Any], R], x0: Tree, tol: float | None = None, max_steps: int = MAX_STEPS
+) -> R:
+    """Repeat `x = f(x)` from `x0` until it settles. Raises `NumericsError` unless it does.
+
+    Derivatives, of any order, are those of the equation `x == f(x)`: they reach what `f` captures,
+    and keep none of the steps. It has settled when a step changes no entry by more than `tol`
+    times the largest. By default that is `eps ** 0.75` of the dtype.
+
+    >>> root = lambda a: ua.fixed_point(lambda x: (x + a / x) / 2, 1.0)
+    >>> ua.value_and_grad(root)(4.0)
+    (Tensor(2., dtype=float64), Tensor(0.25, dtype=float64))
+    """
+    carry: Carry[R] = Carry("fixed_point", "x", x0)
+    if not carry.first or not all(x.spec.inexact for x in carry.first):
+        raise DTypeError("fixed_point: x0 must hold floats or complex numbers; write 1.0 for 1")
+    if tol is None:
+        tol = max(float(finfo(x.dtype).eps) for x in carry.first) ** 0.75
+    if (max_steps := as_int("fixed_point", "max_steps", max_steps)) < 1 or not tol >= 0:
+        raise ArgumentError(
+            f"fixed_point: tol cannot be negative, nor max_steps under 1; got {tol} and {max_steps}"
+        )
+    step = lambda *leaves: carry.leaves(f(carry.tree(leaves)))
+    return carry.tree(solve(step, carry.first, "f", float(tol), max_steps, 0))
+
+
+def solve(
+    step: Flat, first: Sequence[Tensor], what: str, tol: float, max_steps: int, batch_axes: int
+) -> Tensors:
+    """`fixed_point` for flat tensors, whose first axes may count separate problems."""
+    with _Search():
+        found = _search(step, first, what, tol, max_steps, batch_axes)
+        found = list(map(identity, found))
+    with Transcript(found) as last, _Pure():
+        results = step(*found)
+    program, captures = prune(last.program(results)), [*last.outside.values()][len(found) :]
+    attrs = {"step": program, "tol": tol, "max_steps": max_steps, "batch_axes": batch_axes}
+    return fixed_point_op.apply(*results, *captures, **attrs)
+
+
+def _search(
+    step: Flat, first: Sequence[Tensor], what: str, tol: float, max_steps: int, batch_axes: int
+) -> Sequence[Tensor]:
+    def largest(xs: Sequence[Tensor]) -> Tensor:
+        sizes = [
+            reductions.max(abs(x), tuple(range(batch_axes, x.ndim))) for x in xs if x.size != 0
+        ]
+        zero = full(first[0].shape[:batch_axes], 0.0)
+        return functools.reduce(maximum, [cast(x, dtypes.float64) for x in sizes], zero)
+
+    def advance(state: Any) -> Any:
+        _, _, old, seen = state
+        size, change = largest(new := step(*old)), largest([a - b for a, b in zip(new, old)])
+        # On its way to 0, x is measured by how large it has been.
+        seen = minimum(maximum(seen, size), 1)
+        settled = reductions.all(change <= tol * maximum(size, seen))
+        finite = reductions.all(isfinite(size))
+        return finite & ~settled, finite & settled, list(new), seen
+
+    state = True, False, list(first), minimum(largest(first), 1)
+    _, settled, found, _ = while_loop(lambda state: state[0], advance, state, max_steps)
+    require(
+        settled,
+        NumericsError,
+        f"fixed_point: {what} did not converge to within {tol:.2g} in {max_steps} steps. f must "
+        "contract near the solution, and stay finite: damp it, start nearer, or raise the limits",
+    )
+    return found  # type: ignore[no-any-return]
+
+
+class _Pure(Layer):
+    def __init__(self) -> None:
+        self._local: set[Cell] = set()
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self._local.add(variable)
+        self.parent.declare(variable, value)
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        if variable not in self._local:
+            raise TraceError(
+                "fixed_point: f must be one function at every step, so it cannot assign a variable "
+                "or draw random numbers; do that outside, and let f capture the result"
+            )
+        self.parent.write(variable, value)
+
+
+@final
+class _Search(_Pure):
+    """Cuts every gradient at once, so that no tape grows with the steps."""
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        return self.parent.execute(op, self._cut(inputs), attrs)
+
+    def call(self, program: Program, inputs: Tensors) -> Tensors:
+        return run_under(self.parent, self.parent.call, program, self._cut(inputs))
+
+    def _cut(self, inputs: Tensors) -> Tensors:
+        followed = lambda x: x.spec.inexact and (self.tracing or self.parent.is_recording(x))
+        cut = lambda x: self.parent.execute(stop_gradient_op, (x,), {})[0]
+        return tuple([cut(x) if followed(x) else x for x in inputs])
+
+
+def _infer(*specs: TensorSpec, step: Program, batch_axes: int, **_: object) -> Sequence[TensorSpec]:
+    check_inputs(step, specs)
+    found = specs[: len(step.outputs)]
+    fits = all(map(TensorSpec.is_compatible, found, step.output_specs))
+    demand(fits and len(found) == len(step.outputs) and batch_axes >= 0, "its step does not fit")
+    return found
+
+
+def _rebuild(*inputs: Tensor, step: Program, **attrs: Any) -> Tensors:
+    return fixed_point_op.apply(*inputs, step=specialize(step, (), inputs), **attrs)
+
+
+# Inputs: the solution, then what the step captures. The step takes both.
+_ATTRS = {"step": Program, "tol": float, "max_steps": int, "batch_axes": int}
+fixed_point_op = Op(
+    "fixed_point", _infer, attrs=_ATTRS, multiple=True, transparent=True, rebuild=_rebuild
+)
