@@ -70,7 +70,7 @@ def leave_out(cotangents: Cotangents) -> bool:
 
 
 def indicator(cotangent: Cotangent) -> Tensor:
-    """1 for each entry that is selected, and else 0. An op that only moves entries can move this."""
+    """1 where an entry is selected, and else 0. An op that only moves entries can move this."""
     value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
     return broadcast_to(cast(mask, value.dtype), value.shape)
 

@@ -102,8 +102,10 @@ def _by_rows(recording: Recording, ys: Sequence[Tensor], chunk: int) -> list[lis
 
 def _by_columns(recording: Recording, ys: Sequence[Tensor], chunk: int) -> list[list[Tensor]]:
     def blocks(index: int, x: Any) -> list[Tensor]:
+        def along(tangent: Masked) -> list[Tensor]:
+            return recording.push([*[None] * index, tangent], ys)
+
         def column(unit: Masked) -> list[Tensor]:
-            along = lambda t: recording.push([*[None] * index, t], ys)
             if x.dtype.kind != "c":
                 return [cast(real(t), x.dtype) for t in along(unit)]
             # As in reverse, these are the slopes of the real parts, along 1 and against i.

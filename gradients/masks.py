@@ -11,11 +11,11 @@ Key: TypeAlias = tensor.Key | None
 
 WITH_MASK = 2  # as a value of `wanted`
 
-# Linear ops that only copy and add entries. Some leave entries of an input out.
+# Ops that only copy and add entries. Some leave entries of an input out.
 SELECTIONS = frozenset({"slice", "gather", "set_slice", "scatter_set"})
 MOVES = SELECTIONS | {
     *("reshape", "permute_dims", "broadcast_to", "concat", "stack", "unstack", "unslice"),
-    *("scatter_add", "sum", "cumulative_sum"),
+    *("scatter_add", "sum", "cumulative_sum", "sort"),
 }
 # Ops that treat each row along some axes by itself.
 ALONG_AXES = frozenset({"max", "min", "prod", "softmax", "log_softmax"})

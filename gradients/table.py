@@ -157,11 +157,15 @@ def define_no_gradient(name: str, reason: str) -> None:
     NO_GRADIENT[OPS[name]] = reason
 
 
+class NoRule(GradientError):
+    """An op has no rule for this direction, though it may have one for the other."""
+
+
 def no_gradient(name: str, reason: str) -> GradientError:
     """The error for a gradient that has to pass through an op that has none."""
     location = origin.get()
     place = f" (at {location.file}:{location.line})" if location else ""
-    return GradientError(
+    return NoRule(
         f"{name}{place} has no gradient: {reason}. If none should flow there, pass its input "
         "through ua.stop_gradient."
     )

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
-from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors, current
 from unified_api.core.lowering import definition_of
 from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangents, unmasked
 from unified_api.gradients.reverse import Recorder, backpropagate, seeded
-from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import equal, isnan
-from unified_api.ops.markers import identity, require, stop_gradient_op
+from unified_api.ops import reductions
+from unified_api.ops.conversion import to_tensor
+from unified_api.ops.creation import full_like, zeros_like
+from unified_api.ops.dtype_info import finfo
+from unified_api.ops.elementwise import abs, equal, isnan
+from unified_api.ops.markers import identity, require, stop_gradient, stop_gradient_op
 
 Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
 
@@ -18,6 +21,7 @@ Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
 _CONSTANT, _LINEAR, _CURVED = range(3)
 # The one input in which an op is linear, if its flags do not say.
 _LINEAR_IN = {"divide": 0, "divide_no_nan": 0, "tanh_backward": 0, "solve": 1}
+_FACTOR, _SOLVER_NOISE = -64, 1e-3
 
 
 def transposed(linear: Linear, likes: Sequence[Tensor], seeds: Cotangents) -> Cotangents:
@@ -45,20 +49,40 @@ def proved_linear(rule: Linear, problem: str) -> Linear:
                 raise GradientError(problem)
             y = stop_gradient_op(y)
             require(equal(y, 0) | isnan(y), GradientError, problem)
+        if degrees.opaque or (degrees.unread and not current().tracing):
+            require(_scales(rule, zeros), GradientError, problem)
         return results
 
     return checked
 
 
+def _scales(rule: Linear, likes: Sequence[Tensor]) -> Tensor:
+    """Whether its results change in proportion, tried at one point."""
+    holds = to_tensor(True)
+    for y, scaled in zip(*[rule([full_like(x, n) for x in likes]) for n in (1, _FACTOR)]):
+        if y is not None and scaled is not None:
+            y, scaled = stop_gradient((unmasked(y) * _FACTOR, unmasked(scaled)))
+            holds &= ~reductions.any(
+                abs(scaled - y) > abs(y) * _SOLVER_NOISE + finfo(y.dtype).smallest_normal
+            )
+    return holds
+
+
 @final
 class _Degrees(Layer):
+    """Follows the ops. It cannot follow host code, or Python that reads a value and branches."""
+
     def __init__(self, sources: Sequence[Tensor]) -> None:
         self.of = dict.fromkeys(sources, _LINEAR)
+        self.opaque, self.unread = False, set[Tensor]()  # the curved ones that no op has read
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
         given = [self.of.get(x, _CONSTANT) for x in inputs]
         self.of.update(zip(outputs, _of_op(op, given, inputs, attrs, outputs)))
+        self.opaque |= bool(op.host and outputs and any(given))
+        self.unread.difference_update(inputs)
+        self.unread.update([y for y in outputs if self.of[y] == _CURVED])
         return outputs
 
 
@@ -72,9 +96,14 @@ def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> 
         return _of_control(programs, given, attrs.get("carries", 0))
     if op.transparent and op.multiple:
         return given[: len(ys)]
-    if op.linear or op.host or (op.bilinear and not varying[1:]) or op.name == "second_run":
-        degree = max(given)  # host code cannot be looked into, so its own gradient is believed
-    elif varying == [_LINEAR_IN.get(op.name)] or (op.transparent and op is not stop_gradient_op):
+    if (
+        op.linear
+        or op.host
+        or (op.bilinear and not varying[1:])
+        or op.name == "second_run"
+        or varying == [_LINEAR_IN.get(op.name)]
+        or (op.transparent and op is not stop_gradient_op)
+    ):
         degree = max(given)
     elif op.definition and all(x.spec.static for x in xs):
         return _of_program(definition_of(op, [x.spec for x in xs], attrs), given)

@@ -24,7 +24,7 @@ def astype(x: Array, dtype: dtypes.DType) -> Array:
 
 @kernel
 def second_run(*arrays: Array) -> tuple[Array, ...]:
-    return lax.optimization_barrier(arrays)
+    return tuple(lax.optimization_barrier(arrays))
 
 
 @kernel

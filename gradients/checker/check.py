@@ -76,7 +76,7 @@ def gradient_report(
         jac: For an f in plain NumPy, its gradient or Jacobian in the first argument, as SciPy takes
             it: `jac(x, *args)`, dense, sparse or a `LinearOperator`. True if f returns both.
         hess: The Hessian of a scalar f in the same forms. It needs `jac`.
-        forward: Also checks the forward-mode rule of a PyTorch or JAX function.
+        forward: Also checks forward mode, for a function in our ops, PyTorch's or JAX's.
         reference: A trusted f, which is run in float64. Values and slopes are compared with its.
         tolerance: An error that is accepted, relative to the size of an input's gradient.
 
@@ -254,9 +254,9 @@ def _validate(f: Any, sources: dict[str, Any], hess: Any, reference: Any, forwar
         )
     if hess is not None and sources["jac"] is None:
         raise ArgumentError("hess is compared with the slopes of jac, so give that too")
-    if forward and sources["engine"] is None:
+    if forward and (sources["vjp"] or sources["jac"]):
         raise ArgumentError(
-            "forward=True needs a function with forward rules: engine='torch' or 'jax'"
+            "forward=True needs a function with forward rules; `vjp` and `jac` are none"
         )
 
 

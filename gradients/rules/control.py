@@ -34,7 +34,7 @@ from unified_api.tracing.nested.subgraphs import (
 )
 
 _STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
-_CHEAP = MOVES | {
+_CHEAP = MOVES - {"sort"} | {
     *("add", "subtract", "multiply", "negative", "positive", "square", "abs", "sign", "astype"),
     *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow"),
 }
@@ -135,7 +135,7 @@ def _nested(body: Program, carries: int, max_steps: int) -> Program:
 
 def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
     """The values of a step that its backward would take long to compute again."""
-    varying, costly = set(body.inputs[: carries + scanned]), []
+    varying, costly = set(body.inputs[: carries + scanned]), list[int]()
     for node in body.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
@@ -147,7 +147,7 @@ def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
 
 
 def _keeping(body: Program, carries: int, scanned: int, **attrs: Any) -> Attrs:
-    """A scan that also stacks its carries and its costly values. Lowering trims what is not read."""
+    """A scan that also stacks its carries and costly values. Lowering trims what is not read."""
 
     def extended() -> Program:
         kept = [*body.inputs[:carries], *_worth_keeping(body, carries, scanned)]

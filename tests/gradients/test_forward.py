@@ -131,6 +131,7 @@ BACKWARDS = {
     "offset": lambda g: g + 1,
     "cut": lambda g: ua.stop_gradient(g),
     "branch": lambda g: ua.cond(g > 0, ua.positive, ua.negative, g),
+    "opaque": ua.custom_op(np.tanh, vjp=lambda g, x: g / np.cosh(x) ** 2),
     "compiled": ua.function(lambda g: ua.tanh(g)),
 }
 
@@ -138,8 +139,6 @@ BACKWARDS = {
 @pytest.mark.parametrize("name", BACKWARDS)
 def test_a_backward_that_is_not_linear_has_no_forward_derivative(ua_mode, name):
     f = ua.custom_gradient(lambda x: (x * 2, BACKWARDS[name]))
-    if name == "branch" and not ua_mode.traced:
-        f = ua.function(f)
     with pytest.raises(errors.GradientError, match="not linear"):
         ua_mode.run(slope(f), np.float64(1))
     assert_close(ua_mode.run(ua.jacobian(f), np.float64(1)), ua.grad(f)(1.0))

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar, final
 
-import numpy as np
-
 from unified_api.core import (
     OPS,
     Attrs,
@@ -25,7 +23,7 @@ from unified_api.core import (
 from unified_api.core.context import contained, run_under
 from unified_api.core.layer import Transform
 from unified_api.core.program import call_op, check_inputs, single_node
-from unified_api.core.spec import equal_shape
+from unified_api.core.spec import MAX_RANK, equal_shape
 from unified_api.core.types import R
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops import reductions
@@ -34,9 +32,10 @@ from unified_api.ops.checks import demand
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange, zeros_like
 from unified_api.ops.deferred import waits
-from unified_api.ops.generator import Stream
+from unified_api.ops.elementwise import where
+from unified_api.ops.generator import NEXT_DRAW, Stream
 from unified_api.ops.manipulation import broadcast_to, reshape, stack
-from unified_api.ops.markers import identity
+from unified_api.ops.markers import identity, stop_gradient_op
 from unified_api.ops.shapes import shape, shape_op
 from unified_api.tracing.nested.control import scan
 from unified_api.tracing.nested.subgraphs import element
@@ -64,14 +63,19 @@ def rule(*names: str) -> Callable[[F], F]:
 class Batcher(Transform):
     """Runs each op once for `size` examples. One with no rule is expanded, or else looped over."""
 
+    # These last for one `run`.
+    _local: set[Cell]  # the variables that were made in it
+    _values: dict[Cell, Tensor]  # of those that differ between examples
+    _keys: dict[Cell, Tensor]  # the state that each outer generator had
+
     def __init__(self, size: int | Tensor) -> None:
         self.size: Any = size  # a tensor, if a trace does not know it yet
-        self._original = self
+        self._original = self  # type: ignore[assignment]
 
     def run(self, function: Callable[..., R], *args: Any) -> R:
         """`function(*args)` under this layer, over whichever context is current now."""
         twin = copy.copy(self)
-        twin._local, twin._values, twin._keys = set[Cell](), dict[Cell, Tensor](), {}
+        twin._local, twin._values, twin._keys = set(), {}, {}
 
         def inside() -> R:
             with twin:
@@ -79,8 +83,8 @@ class Batcher(Transform):
 
         result = contained(inside)
         for stream, key in twin._keys.items():  # the examples' seeds were one draw, if any was used
-            drew = reductions.any(self.batch(twin._values[stream])[:, 1] > 0)
-            twin.parent.write(stream, key + cast(drew, dtypes.uint64) * np.uint64([0, 1]))
+            drew = reductions.any(self.batch(twin._values[stream])[..., 1] > 0)
+            twin.parent.write(stream, where(drew, key + NEXT_DRAW, key))
         for state in (twin._local, twin._values, twin._keys):
             state.clear()
         return result
@@ -98,7 +102,7 @@ class Batcher(Transform):
 
     def bare(self, x: Tensor) -> Tensor:
         """The batch of a mapped tensor. Any other stays as it is."""
-        return x._data.parts[0] if self.owns(x) else x  # type: ignore[no-any-return]
+        return x._data.parts[0] if self.owns(x) else x
 
     def batch(self, x: Tensor) -> Tensor:
         """The batch of any tensor. One that is not mapped is repeated."""
@@ -117,7 +121,7 @@ class Batcher(Transform):
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
         if type(self.size) is not int or (self.tracing and waits(op, inputs, attrs)):
             if op is shape_op:
-                return [shape(self.bare(inputs[0]))[1:]]
+                return [shape(self.bare(inputs[0]))[1 : MAX_RANK + 1]]
             return None if op is call_op else self._postponed(op, inputs, attrs)
         if op in RULES:
             outputs = RULES[op](self, op, *inputs, **attrs)
@@ -169,7 +173,7 @@ class Batcher(Transform):
         (self._hold if self.owns(value) else self.parent.declare)(variable, value)
 
     def _hold(self, variable: Cell, value: Tensor) -> None:
-        (value,) = self.execute(OPS["stop_gradient"], (value,), {})
+        (value,) = self.execute(stop_gradient_op, (value,), {})
         self._values[variable] = variable._value = value
 
     def is_recording(self, tensor: Tensor) -> bool:

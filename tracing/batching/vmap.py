@@ -1,10 +1,10 @@
 """`vmap`: which axes are mapped on the way in, and where they go on the way out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Operand, Tensor, kept
-from unified_api.core.trees import flatten, flatten_above, leaves, leaves_like, map_leaves, paths
+from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
@@ -64,14 +64,16 @@ def _is_numeric(x: Any) -> bool:
     return isinstance(x, Operand) or is_array(x) or scalar_type(x) is not None
 
 
-def _axes(name: str, prefix: Tree, tree: Tree) -> Iterator[int | None]:
+def _axes(name: str, prefix: Tree, tree: Tree) -> list[int | None]:
     """The axis for each leaf of the tree."""
     if type(prefix) in (list, tuple) and type(tree) in (list, tuple):
-        prefix = type(tree)(prefix)
+        prefix = (list if type(tree) is list else tuple)(prefix)
     axes, structure = flatten_above(prefix, lambda x: x is None)
     what = f"vmap: to fit {name}, {'the result' if name == 'out_axes' else 'the arguments'}"
-    for axis, part in zip(axes, leaves_like(structure, tree, what)):
-        yield from [axis if axis is None else as_int("vmap", "an axis", axis)] * len(leaves(part))
+    axes = [axis if axis is None else as_int("vmap", "an axis", axis) for axis in axes]
+    parts = map(flatten, leaves_like(structure, tree, what))
+    filled = [layout.unflatten([axis] * len(found)) for axis, (found, layout) in zip(axes, parts)]
+    return leaves_like(flatten(tree)[1], structure.unflatten(filled), what)  # in the tree's order
 
 
 def _size(batches: dict[int, Tensor], args: Any) -> int | Tensor:

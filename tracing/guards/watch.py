@@ -140,9 +140,9 @@ def watched(f: Callable[..., R]) -> Callable[..., R]:
     """A branch or a loop's body, which reports it if tracing it changes any Python state."""
 
     @functools.wraps(f, updated=())
-    def run(*args: Any) -> R:
-        watch = Watch(f, args, {}, [x for x in flatten(args)[0] if not is_array(x)])
-        result = f(*args)
+    def run(*args: Any, **kwargs: Any) -> R:
+        watch = Watch(f, args, kwargs, [x for x in flatten((args, kwargs))[0] if not is_array(x)])
+        result = f(*args, **kwargs)
         watch.report_changes()
         return result
 

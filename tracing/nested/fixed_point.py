@@ -123,9 +123,11 @@ class _Search(_Pure):
         return run_under(self.parent, self.parent.call, program, self._cut(inputs))
 
     def _cut(self, inputs: Tensors) -> Tensors:
-        followed = lambda x: x.spec.inexact and (self.tracing or self.parent.is_recording(x))
-        cut = lambda x: self.parent.execute(stop_gradient_op, (x,), {})[0]
-        return tuple([cut(x) if followed(x) else x for x in inputs])
+        def cut(x: Tensor) -> Tensor:
+            followed = x.spec.inexact and (self.tracing or self.parent.is_recording(x))
+            return self.parent.execute(stop_gradient_op, (x,), {})[0] if followed else x
+
+        return tuple(map(cut, inputs))
 
 
 def _infer(*specs: TensorSpec, step: Program, batch_axes: int, **_: object) -> Sequence[TensorSpec]:

@@ -1,7 +1,6 @@
 """`Transcript`: the program of what some code did, taken down while it really runs."""
 
 from collections.abc import Sequence
-from types import MappingProxyType
 
 from unified_api.core import Attrs, Layer, Node, Op, Program, Tensor, Tensors, TensorSpec, kept
 from unified_api.core.context import run_under
@@ -35,8 +34,8 @@ class Transcript(Layer):
         return self._note(call_op, inputs, {"program": program}, outputs)
 
     def program(self, results: Sequence[Tensor]) -> Program:
-        outputs, none = tuple(map(self._value_of, results)), MappingProxyType({})
-        return Program(tuple(self._specs), tuple(self.outside), none, tuple(self._nodes), outputs)
+        outputs = tuple(map(self._value_of, results))
+        return Program(tuple(self._specs), tuple(self.outside), {}, tuple(self._nodes), outputs)
 
     def _note(self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors) -> Tensors:
         if outputs:

@@ -101,7 +101,7 @@ class Updater(Protocol):
 
 @final
 class Key:
-    """A tensor's identity to gradients. It can outlive the tensor, so a tape need not keep values."""
+    """A tensor's identity to gradients. It outlives the tensor, so a tape need not keep values."""
 
     __slots__ = ("__weakref__",)
 

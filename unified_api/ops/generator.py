@@ -22,13 +22,13 @@ from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
 from unified_api.ops.sorting import argsort
 from unified_api.ops.variable import Variable
 
-_NEXT_DRAW = np.array([0, 1], np.uint64)
-_NEXT_DRAW.flags.writeable = False
+NEXT_DRAW = np.array([0, 1], np.uint64)
+NEXT_DRAW.flags.writeable = False
 
 
 @final
 class Stream(Variable):
-    """A generator's state: its seed, and the number of draws so far. `vmap` gives each example one."""
+    """A generator's seed, and its number of draws so far. Under `vmap` each example has its own."""
 
     __slots__ = ()
 
@@ -100,7 +100,7 @@ class Generator:
     def _draw(self, sample: Any, *arguments: Any) -> Tensor:
         key = self._state.value
         result: Tensor = sample(key, *arguments)
-        self._state.assign(key + _NEXT_DRAW)
+        self._state.assign(key + NEXT_DRAW)
         return result
 
     def __repr__(self) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 
 from unified_api.core import Attrs, Cell, Layer, Op, Operand, Tensor, Tensors, WeakScalar, make_spec
 from unified_api.core import trees as structure
-from unified_api.errors import Error
+from unified_api.core.context import run_under
+from unified_api.errors import Error, GradientError
 from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import Call, Use
 from unified_api.gradients.checker.engines.precision import (
@@ -21,8 +22,11 @@ from unified_api.gradients.checker.engines.precision import (
     unchanged,
     widest,
 )
-from unified_api.gradients.checker.engines.subject import Engine, Flat, Pullback
+from unified_api.gradients.checker.engines.subject import Engine, Flat, MissingRule, Pullback
+from unified_api.gradients.cotangents import filled
+from unified_api.gradients.table import NoRule
 from unified_api.gradients.tape import GradientTape
+from unified_api.gradients.transforms import jvp
 from unified_api.ops.conversion import astype_op, is_array, to_tensor
 from unified_api.ops.escapes import values as values_of
 from unified_api.ops.markers import identity
@@ -30,6 +34,7 @@ from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.compiled import Function, eagerly
 from unified_api.tracing.function.modes import Mode, entered
+from unified_api.tracing.nested.fixed_point import fixed_point_op
 
 _WORTH_PLACING = 4096
 
@@ -41,6 +46,7 @@ class NativeEngine(Engine):
         self.mode = mode
         self._compiled: dict[Any, Flat] = {}
         self._pullbacks: dict[Any, Flat] = {}
+        self._pushes: dict[Any, Any] = {}
         self._ones: dict[Any, list[Array]] = {}  # cotangents, to run a pullback for its outputs
         self._placed: dict[int, tuple[Array, Tensor]] = {}
 
@@ -65,13 +71,15 @@ class NativeEngine(Engine):
             if key not in self._ones:
                 self._ones[key] = list(map(np.ones_like, self.evaluate(function, arrays)))
             count = len(self._ones[key])
-            outputs = self.evaluate(both, [*arrays, *self._ones[key]])[:count]
+            with _needing_rules(NoRule):
+                outputs = self.evaluate(both, [*arrays, *self._ones[key]])[:count]
             return outputs, lambda seeds: [*self.evaluate(both, [*arrays, *seeds])[count:]]
         with entered(self.mode), Sandbox() as forward:
             results, transpose = record(function, self.tensors(arrays), checked)
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
-            with entered(self.mode), Sandbox(forward.values):  # it goes on from where f left off
+            # It goes on from where f left off.
+            with entered(self.mode), Sandbox(forward.values), _needing_rules(NoRule):
                 return [*_arrays(transpose(list(map(_on_host, cotangents))))]
 
         return _arrays(results), pullback
@@ -84,6 +92,21 @@ class NativeEngine(Engine):
 
         self._compiled[gradients] = gradients  # `both` is compiled already
         return gradients
+
+    def push_forward(
+        self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
+    ) -> list[Array]:
+        count, positions = len(arrays), list(tangents)
+
+        def pushed(values: Sequence[Any]) -> list[Any]:
+            given = dict(zip(positions, values[count:]))
+            directions = [given.get(position) for position in range(count)]
+            outputs, found = jvp(function, [list(values[:count])], [directions])
+            return list(map(filled, found, outputs))
+
+        with _needing_rules(GradientError):
+            pushed = self._pushes.setdefault((function, *positions), pushed)
+            return self.evaluate(pushed, [*arrays, *tangents.values()])
 
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         return [self._tensor(position, array) for position, array in enumerate(arrays)]
@@ -115,6 +138,14 @@ class NativeEngine(Engine):
             staged = self._pullbacks[key] = self._staged(both)
             self._compiled[staged] = staged
         return self._pullbacks[key]
+
+
+@contextlib.contextmanager
+def _needing_rules(kind: type[GradientError]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise MissingRule(f"GradientError: {error}") from error
 
 
 def record(
@@ -178,7 +209,7 @@ class NativeCall(Call):
                 }
             results = [each[-1] for each in spy.calls]
             try:
-                reached = tape.gradient(outputs, results)
+                reached = tape.gradient([outputs, spy.steps], results)
             except Exception:  # a backward is broken, and any of them may be the one
                 reached = results
         for (op, inputs, attrs, _), cotangents in zip(spy.calls, reached):
@@ -193,7 +224,7 @@ class NativeCall(Call):
                 args, kwargs = attrs["backward"].arguments.fill(given), attrs["backward"].kwargs
             leaves = enumerate(structure.leaves(args))
             wanted = [place for place, x in leaves if type(x) is Tensor and x in followed]
-            if wanted and getattr(own, "vjp", True) is not None:
+            if wanted and any(getattr(own, rule, True) for rule in ("vjp", "backward", "jvp")):
                 alone = functools.partial(Call, NativeEngine(mode), own, args, kwargs)
                 yield Use(own.name, str(own.location) if own.location else None, alone, wanted)
 
@@ -234,11 +265,14 @@ class Spy(Layer):
     def __init__(self) -> None:
         self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
         self.declared: set[Cell] = set()
+        self.steps: list[Tensor] = []  # one from each fixed point, as its gradient takes them
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
         if custom(op, attrs) is not None:
             self.calls.append((op, inputs, attrs, outputs))
+        if op is fixed_point_op and any(map(self.is_recording, outputs)):
+            self.steps += run_under(self, attrs["step"].replay, outputs + inputs[len(outputs) :])
         return outputs
 
     def declare(self, variable: Cell, value: Tensor) -> None:
