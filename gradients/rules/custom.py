@@ -115,7 +115,7 @@ def _transposed_jvp(
 
 def _by_backward(
     op: Op, name: str, ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any
-) -> Any:
+) -> Cotangents:
     problem = (
         f"{name} has no forward derivative, as its backward is not linear in the cotangent; use "
         "ua.grad, ua.vjp or jacobian(method='reverse')"
