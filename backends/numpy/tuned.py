@@ -14,6 +14,7 @@ from unified_api.core import Array, DType, Ints, Kernel, TensorSpec, broadcast_s
 _BLAS = frozenset({dtypes.float32, dtypes.float64})
 _SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do
 _TINY = 128  # up to this many elements, the number of calls is all that matters
+_FEW_ROWS = 32  # up to this many, NumPy solves a stack before a loop over SciPy would
 
 
 @planner
@@ -33,6 +34,25 @@ def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
             return lambda x, y: (x.T if flip_a else x).dot(y.T if flip_b else y)
         return np.ndarray.dot
     return fills(general)
+
+
+@planner
+def solve_triangular(a: TensorSpec, b: TensorSpec, lower: bool) -> Kernel | None:
+    if a.dims[-1] <= _FEW_ROWS or not b.size:
+        return None
+    from scipy.linalg import get_lapack_funcs  # slow to import
+
+    substitute = get_lapack_funcs("trtrs", dtype=dtypes.promote_types(a.dtype, dtypes.float64))
+
+    def run(matrices: Array, columns: Array) -> Array:
+        result = np.empty(b.dims, b.dtype)
+        for index in np.ndindex(a.dims[:-2]):
+            # LAPACK goes by columns, so it can take the transpose without a copy.
+            x, singular = substitute(matrices[index].T, columns[index], lower=not lower, trans=1)
+            result[index] = np.nan if singular else x
+        return result
+
+    return run
 
 
 @planner

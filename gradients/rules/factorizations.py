@@ -11,21 +11,23 @@ import numpy as np
 
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.table import define, define_joint, define_no_gradient
+from unified_api.gradients.table import define, define_joint
 from unified_api.ops import reductions
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
-from unified_api.ops.elementwise import abs, conj, equal, where
+from unified_api.ops.elementwise import abs, conj, equal, maximum, real, where
 from unified_api.ops.factorizations import undefined_slope_op
 from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import require
 from unified_api.ops.products import adjoint, diagonal
-from unified_api.ops.solving import left_divide
+from unified_api.ops.solving import identities, left_divide, solve_triangular_op
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 
 # Values that are this close, relative to the largest, differ only by the kernels' rounding.
 _ROUNDING = 16 * float(np.finfo(np.float64).eps)
+# The eigenvectors of a repeated eigenvalue count as parallel from this condition number on.
+_DEFECTIVE = 1e4
 
 
 def _row(x: Tensor) -> Tensor:
@@ -83,8 +85,8 @@ def _halved_diagonal(x: Tensor) -> Tensor:
 
 def _cholesky(g: Tensor, lower: Tensor, x: Tensor) -> Tensor:
     upper = adjoint(lower)
-    left = left_divide(upper, _halved_diagonal(tril(upper @ conj(g))))
-    return left_divide(upper, adjoint(left)).mT
+    left = solve_triangular_op(upper, _halved_diagonal(tril(upper @ conj(g))), lower=False)
+    return solve_triangular_op(upper, adjoint(left), lower=False).mT
 
 
 @define_joint("eigh")
@@ -95,6 +97,32 @@ def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> l
         g_v = _checked(g_v, _repeated(values), "eigh: an eigenvalue is repeated")
         left = left + v @ (_reciprocal(_gaps(values), values) * (adjoint(v) @ g_v))
     return [conj(left) @ v.mT]
+
+
+def _require_diagonalizable(x: Tensor, values: Tensor, v: Tensor, inverse: Tensor) -> None:
+    """Rounding splits a defective eigenvalue, but by no more than it could move each part."""
+    moves = reductions.sum(abs(inverse).mT * (abs(x) @ abs(v)), -2, keepdims=True) * _ROUNDING
+    gaps = abs(_gaps(values))
+    unresolved = (gaps <= maximum(moves, moves.mT)) | _vanishes(gaps, values)
+    repeated = reductions.sum(unresolved, -2) > 1
+    independent = reductions.max(abs(inverse), -1) < _DEFECTIVE
+    problem = "a matrix is defective, or within rounding of it, so no derivative is provided"
+    require(independent | ~repeated, GradientError, f"eig: {problem}")
+
+
+@define_joint("eig")
+def _eig(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
+    (x,), (values, v), (g_values, g_v) = xs, ys, _filled(gs, ys)
+    if not x.size:
+        return [zeros_like(x)]
+    inverse = left_divide(v, identities(v))
+    _require_diagonalizable(x, values, v, inverse)
+    inner = identities(v) * _row(g_values)
+    if gs[1] is not None:
+        g_v = _checked(g_v, _repeated(values), "eig: an eigenvalue is repeated")
+        g_v = g_v - v * reductions.sum(real(conj(v) * g_v), -2, keepdims=True)  # lengths stay 1
+        inner = inner + conj(_reciprocal(_gaps(values), values)) * (adjoint(v) @ g_v)
+    return [inverse.mT @ conj(inner) @ v.mT]
 
 
 def _checked_singular(g: Tensor, s: Tensor) -> Tensor:
@@ -146,7 +174,7 @@ def _qr(
     dependent = abs(diagonal(r)) <= reductions.max(abs(r), -2) * _ROUNDING
     problem = "qr: the leading columns of a matrix are dependent, so its factors have no derivative"
     require(~dependent, GradientError, problem)
-    gradient = left_divide(r, adjoint(g_q + q @ (inner + adjoint(inner))))
+    gradient = solve_triangular_op(r, adjoint(g_q + q @ (inner + adjoint(inner))), lower=False)
     return [concat([gradient.mT, conj(q @ g_rest)], -1)]
 
 
@@ -160,7 +188,3 @@ def _pinv(g: Tensor, inverse: Tensor, x: Tensor, rtol: Tensor) -> Tensor:
 define("cholesky", _cholesky)
 define("pinv", _pinv)
 define("undefined_slope", lambda g, y, x, mask: where(mask, np.nan, g))
-define_no_gradient("eig", "none is provided for a general matrix; for a Hermitian one, use eigh")
-define_no_gradient(
-    "eigvals", "none is provided for a general matrix; for a Hermitian one, use eigvalsh"
-)

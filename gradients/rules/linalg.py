@@ -1,4 +1,4 @@
-"""Gradients of matrix products, linear systems and determinants."""
+"""Gradients of matrix products, linear systems, determinants and the exponential."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,13 @@ from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops import solving
-from unified_api.ops.elementwise import imag
+from unified_api.ops.creation import tril, triu, zeros_like
+from unified_api.ops.elementwise import conj, imag
+from unified_api.ops.least_squares import lstsq_op
 from unified_api.ops.markers import require
-from unified_api.ops.products import matmul_op, trace
+from unified_api.ops.products import adjoint, matmul_op, trace
 from unified_api.ops.solving import cofactors_derivative_op, det_op, identities, left_divide
+from unified_api.tracing.nested.exponential import expm_derivative_op, triangular_blocks
 
 
 def _left(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
@@ -39,6 +42,28 @@ def _solve(
     return [-(right_side @ ys[0].mT) if wanted[0] else None, right_side]
 
 
+@define_joint("solve_triangular")
+def _solve_triangular(
+    gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], lower: bool
+) -> list[Tensor | None]:
+    right_side = solving.solve_triangular_op(xs[0].mT, gs[0], lower=not lower)
+    return [(tril if lower else triu)(-right_side @ ys[0].mT) if wanted[0] else None, right_side]
+
+
+@define_joint("lstsq", reaches=(True, True, False, False))
+def _lstsq(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
+    (g,), (x,), (a, b, left, right) = gs, ys, xs
+    forth = lambda columns: lstsq_op(a, columns, left, right)
+    back = lambda columns: lstsq_op(a.mT, columns, right.mT, left.mT)
+    right_side = back(g)
+    if not wanted[0]:
+        return [None, right_side]
+    # The spans of the columns and of the rows turn too, against the residual and the null space.
+    columns = conj(b - a @ x) @ forth(conj(right_side)).mT
+    rows = back(conj(x)) @ adjoint(g - a.mT @ right_side)
+    return [columns + rows - right_side @ x.mT, right_side]
+
+
 @define_joint("slogdet")
 def _slogdet(
     gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Sequence[bool]
@@ -65,3 +90,12 @@ define("det", lambda g, y, x: _per_matrix(g) * solving.cofactors_op(x))
 # A Hessian is symmetric, so it pulls a cotangent back just as it pushes a direction forward.
 define("cofactors", lambda g, y, x: cofactors_derivative_op(x, g))
 define("cofactors_derivative", _third_derivative, lambda g, y, x, h: cofactors_derivative_op(x, g))
+
+
+def _expm_curvature(g: Tensor, y: Tensor, a: Tensor, direction: Tensor) -> Tensor:
+    n, blocks = a.shape[-1], triangular_blocks(a.mT, direction.mT)
+    return expm_derivative_op(blocks, triangular_blocks(g, zeros_like(g)))[..., :n, n:]
+
+
+define("expm", lambda g, y, a: expm_derivative_op(a.mT, g))
+define("expm_derivative", _expm_curvature, lambda g, y, a, direction: expm_derivative_op(a.mT, g))

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.linalg
 from scipy.linalg import hilbert
 
 import unified_api as ua
@@ -93,8 +94,10 @@ def test_signs_are_steady_at_symmetric_inputs():
 @pytest.mark.parametrize(
     ("f", "x", "message"),
     [
-        (lambda x: linalg.eig(x).eigenvalues, np.eye(2), "eig.* has no gradient.*use eigh"),
-        (linalg.eigvals, np.eye(2), "eigvals.* has no gradient"),
+        (lambda x: linalg.eig(x).eigenvectors, np.eye(2), "an eigenvalue is repeated"),
+        (linalg.eigvals, np.eye(2) + np.eye(2, k=1), "defective"),
+        (linalg.eigvals, np.eye(3, k=1), "defective"),
+        (linalg.eigvals, np.array([[0.4, 0.1], [-0.9, 1.0]]), "defective"),
         (lambda x: linalg.eigh(x).eigenvectors, np.eye(2), "an eigenvalue is repeated"),
         (lambda x: linalg.svd(x).U, np.eye(2), "a singular value is repeated"),
         (lambda x: linalg.svd(x).U, np.zeros((2, 1)), "a singular value is 0"),
@@ -115,6 +118,55 @@ def test_arbitrary_vectors_do_no_harm_unless_they_are_used():
 def test_the_tangent_of_an_arbitrary_vector_is_nan():
     _, tangent = ua.jvp(linalg.eigh, (np.diag([1.0, 1.0, 3.0]),), (np.ones((3, 3)),))
     assert_close(tangent.eigenvectors, [[np.nan, np.nan, slope] for slope in (0.5, 0.5, 0)])
+
+
+def test_eigenvalues_have_slopes_unless_the_matrix_is_defective():
+    ua.check_gradients(lambda x: ua.sum(linalg.eigvals(x) ** 3), np.diag([2.0, 2.0, 1.0]))
+    ua.check_gradients(lambda x: linalg.eig(x).eigenvectors[:, 0], np.diag([2.0, 2.0, 1.0]))
+    found = ua.grad(lambda x: ua.real(linalg.eigvals(x)[0]))(np.array([[1, 1e12], [0, 2]]))
+    assert_close(found, [[1, 0], [-1e12, 0]], atol=0)
+
+
+@pytest.mark.parametrize("size", [4, 40])
+@pytest.mark.parametrize("lower", [False, True])
+def test_substitution_reads_one_triangle_and_does_not_pivot(ua_mode, size, lower):
+    # An accurate solution of this system needs the rows in their own order.
+    c = (np.tril(np.ones((size, size))) * np.geomspace(1, 1e60, size)[:, None]).astype(complex)
+    c, b = c * (1 + 2j) if lower else c.T, normal(size, 2)
+    spoiled = np.where(c == 0, np.nan, c)
+    both = lambda c, b: (linalg.solve_triangular(c, b, lower), linalg.cho_solve((c, lower), b))
+    expected = (
+        scipy.linalg.solve_triangular(c, b, lower=lower),
+        scipy.linalg.cho_solve((c, lower), b),
+    )
+    assert_close(ua_mode.run(both, spoiled, b), expected, atol=0)
+
+
+def test_cho_solve_needs_to_know_the_triangle():
+    with pytest.raises(TypeError, match=r"pass a pair \(c, lower\)"):
+        linalg.cho_solve(np.eye(2), np.ones(2))
+
+
+def test_lstsq_fits_closely_though_the_columns_are_nearly_dependent(ua_mode):
+    a = np.vander(np.linspace(0, 1, 40), 17)  # its condition number is 8e11
+    b = a @ np.ones(17)
+    x, residual, rank, values = ua_mode.run(linalg.lstsq, a, b)
+    assert float(residual) < 1e-26 and rank == 17
+    assert_close(x, np.ones(17), rtol=1e-3)
+    assert_close(values, scipy.linalg.lstsq(a, b)[3])
+
+
+def test_lstsq_gives_the_shortest_solution(ua_mode):
+    a, b = normal(4, 2, dtype=complex) @ normal(2, 3), normal(4, 2)
+    x, residuals, rank, _ = ua_mode.run(linalg.lstsq, a, b)
+    expected = np.linalg.lstsq(a, b)[0]
+    assert_close((x, residuals, rank), (expected, (abs(a @ expected - b) ** 2).sum(0), 2))
+
+
+def test_lstsq_has_derivatives_at_constant_rank_and_at_repeated_singular_values():
+    fit = lambda a, b: linalg.lstsq(a, b)[:2]
+    ua.check_gradients(lambda u, v: fit(u @ v, normal(3)), normal(3, 1), normal(1, 2), order=2)
+    ua.check_gradients(fit, np.eye(3, 2), normal(3), order=2)
 
 
 def test_pinv_at_constant_rank():

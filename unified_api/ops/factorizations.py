@@ -94,7 +94,7 @@ def cholesky(x: Data, /, *, upper: bool = False) -> Tensor:
     As in `eigh`, both triangles of `x` are read. It raises `LinAlgError` unless `x` is positive
     definite.
     """
-    a, dtype = _hermitian("cholesky", x)
+    a, dtype = hermitian_part("cholesky", x)
     lower = cholesky_op(a)
     problem = "a matrix is not positive definite, or not finite; add a multiple of eye to it"
     require(~isnan(diagonal(lower)), LinAlgError, f"cholesky: {problem}")
@@ -112,7 +112,7 @@ def eigh(x: Data, /) -> EigResult:
     >>> ua.linalg.eigh(np.array([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
     Tensor([1., 3.], dtype=float64)
     """
-    a, dtype = _hermitian("eigh", x)
+    a, dtype = hermitian_part("eigh", x)
     values, vectors = eigh_op.apply(a)
     return EigResult(cast(values, dtypes.real_dtype(dtype)), cast(_aligned(vectors), dtype))
 
@@ -120,7 +120,7 @@ def eigh(x: Data, /) -> EigResult:
 @deferrable
 def eigvalsh(x: Data, /) -> Tensor:
     """The eigenvalues that `eigh` gives. A second derivative at repeated ones may raise."""
-    a, dtype = _hermitian("eigvalsh", x)
+    a, dtype = hermitian_part("eigvalsh", x)
     return cast(eigvalsh_op(a), dtypes.real_dtype(dtype))
 
 
@@ -128,7 +128,8 @@ def eigvalsh(x: Data, /) -> Tensor:
 def eig(x: Data, /) -> EigResult:
     """The eigenvalues, sorted by real and then imaginary part, and unit eigenvectors as columns.
 
-    Both are complex. No gradient is provided; `eigh` has one.
+    Both are complex. A gradient raises at a defective matrix, which has too few eigenvectors, or if
+    it needs the eigenvector of a repeated eigenvalue.
     """
     values, vectors = eig_op.apply(as_matrices("eig", x, square=True)[0])
     return EigResult(values, _aligned(vectors))
@@ -136,7 +137,7 @@ def eig(x: Data, /) -> EigResult:
 
 @deferrable
 def eigvals(x: Data, /) -> Tensor:
-    """The eigenvalues that `eig` gives. No gradient is provided; `eigvalsh` has one."""
+    """The eigenvalues that `eig` gives. A gradient raises at a defective matrix."""
     return eigvals_op(as_matrices("eigvals", x, square=True)[0])
 
 
@@ -187,7 +188,7 @@ def matrix_rank(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     """
     a, _ = as_matrices("matrix_rank", x)
     s = svdvals_op(a)
-    return reductions.sum(s > _tolerance("matrix_rank", a, rtol) * s[..., :1], -1)
+    return reductions.sum(s > rank_tolerance("matrix_rank", a, rtol) * s[..., :1], -1)
 
 
 @deferrable
@@ -197,24 +198,28 @@ def pinv(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     Its derivative is that at constant rank.
     """
     a, dtype = as_matrices("pinv", x)
-    tolerance = _tolerance("pinv", a, rtol)
+    tolerance = rank_tolerance("pinv", a, rtol)
     if rtol is None:
         return cast(pinv_op(a, tolerance), dtype)
-    # The op's rule holds if all that it drops is rounding. So anything more is taken out first.
+    inverse = pinv_op(truncated(a, tolerance), tolerance)
+    return cast(where(tolerance[..., None] < 1, inverse, 0), dtype)
+
+
+def truncated(a: Tensor, tolerance: Tensor) -> Tensor:
+    """`a` without its smaller singular values, as rules at constant rank drop only rounding."""
     a = broadcast_to(a, (broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()) + a.shape[-2:])
     u, s, vh = svd_op.apply(a, full=False)
-    dropped = (s <= tolerance * s[..., :1]) & (s > _tolerance("pinv", a, None) * s[..., :1])
+    dropped = (s <= tolerance * s[..., :1]) & (s > rank_tolerance("pinv", a, None) * s[..., :1])
     columns = dropped[..., None, :]
     kept = a - where(columns, u * s[..., None, :], 0) @ where(columns.mT, vh, 0)
     # What is left to drop is 0, but its derivatives are not, and a second derivative needs them.
     inverse = pinv_op(kept, tolerance)
     rest = kept - kept @ (inverse @ kept)
     rest = rest - kept @ (inverse @ rest)
-    kept = kept - (rest - stop_gradient_op(rest))
-    return cast(where(tolerance[..., None] < 1, pinv_op(kept, tolerance), 0), dtype)
+    return kept - (rest - stop_gradient_op(rest))
 
 
-def _tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
+def rank_tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
     """`rtol`, shaped to broadcast against the singular values."""
     dtype = dtypes.real_dtype(a.dtype)
     rtol = max(a.shape[-2:]) * float(np.finfo(dtype).eps) if rtol is None else rtol
@@ -229,7 +234,8 @@ def _tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
     return cast(tolerance, dtype)[..., None]
 
 
-def _hermitian(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
+def hermitian_part(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
+    """As `as_matrices`, averaged with the adjoint."""
     a, dtype = as_matrices(name, x, square=True)
     half = a * 0.5
     return half + adjoint(half), dtype

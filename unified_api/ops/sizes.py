@@ -228,6 +228,12 @@ def _solve(x1: Any, x2: Any) -> Dims:
     return (*broadcast(a[:-2], b[:-2]), rows, *b[1:][-1:])
 
 
+def _lstsq(a: Any, b: Any, rtol: Any) -> list[Shape]:
+    ranks, columns = broadcast(dims(a)[:-2], dims(rtol)), dims(b)[1:][-1:]
+    batch = broadcast(ranks, dims(b)[:-2])
+    return [(*batch, dims(a)[-1], *columns), (*batch, *columns), ranks, _factors(a, False)[1]]
+
+
 def _images(x: Any, data_format: str, trial: Tensor, window: Dims, *options: Any) -> list[Any]:
     """What each size of the result of sliding a window depends on."""
     depends_on, first = list(dims(x, 4)), data_format.index("H")
@@ -302,8 +308,11 @@ define("trace det slogdet", lambda x: dims(x)[:-2])
 define("matrix_norm", lambda x, keepdims: reduced(shape(x), (-2, -1), keepdims))
 define("matrix_rank", lambda x, rtol: broadcast_shape(dims(x)[:-2], shape(rtol)))
 define("pinv", lambda x, rtol: (*broadcast(dims(x)[:-2], dims(rtol)), *dims(x)[:-3:-1]))
-define("cholesky inv matrix_power", _square)
-define("eigh eig", lambda x: [_square(x)[:-1], _square(x)])
+define("solve_triangular", lambda a, b: _solve(a, b))
+define("cho_solve", lambda c_and_lower, b: _solve(c_and_lower[0], b))
+define("lstsq", _lstsq)
+define("cholesky inv matrix_power expm _hermitian_in_double", lambda first: _square(first))
+define("eigh eig _eigenpairs", lambda x: [_square(x)[:-1], _square(x)])
 define("eigvalsh eigvals", lambda x: _square(x)[:-1])
 define("svd", lambda x, full_matrices: _factors(x, full_matrices)[:3])
 define("svdvals", lambda x: _factors(x, False)[1])

@@ -1,17 +1,21 @@
 """Linear systems, inverses and determinants. Leading axes are a stack of matrices."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together
-from unified_api.errors import LinAlgError, ShapeError
+from unified_api.errors import ArgumentTypeError, LinAlgError, ShapeError
 from unified_api.ops.checks import demand, typed
 from unified_api.ops.conversion import cast, numbers, promote
 from unified_api.ops.creation import eye
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import broadcast_to, expand_dims, moveaxis, reshape, squeeze
 from unified_api.ops.markers import require
-from unified_api.ops.products import matmul
+from unified_api.ops.products import adjoint, diagonal, matmul
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_int
 
@@ -38,16 +42,20 @@ def _each(x: TensorSpec) -> TensorSpec:
     return x.with_shape(squares(x).dims[:-2])
 
 
-def _infer_solve(a: TensorSpec, b: TensorSpec, strict: bool) -> tuple[TensorSpec, TensorSpec]:
+def _right_side(a: TensorSpec, b: TensorSpec) -> TensorSpec:
     demand(typed(b, a).dims[:-1] == squares(a).dims[:-1], f"{a} cannot have the right side {b}")
-    return b, _each(a).with_dtype(dtypes.bool)
+    return b
+
+
+def _infer_solve(a: TensorSpec, b: TensorSpec, strict: bool) -> tuple[TensorSpec, TensorSpec]:
+    return _right_side(a, b), _each(a).with_dtype(dtypes.bool)
 
 
 def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return _each(x), _each(x).with_dtype(dtypes.real_dtype(x.dtype))
 
 
-def _infer_along(x: TensorSpec, direction: TensorSpec) -> TensorSpec:
+def along_squares(x: TensorSpec, direction: TensorSpec) -> TensorSpec:
     demand(direction is x, f"{direction} is no direction for {x}")
     return squares(x)
 
@@ -55,11 +63,15 @@ def _infer_along(x: TensorSpec, direction: TensorSpec) -> TensorSpec:
 # The inputs have equal leading axes. It gives the solutions, and which matrices are invertible.
 # For the others, the solution is NaN. With `strict`, one that is singular to rounding is not.
 solve_op = Op("solve", _infer_solve, attrs={"strict": bool}, multiple=True)
+# It reads one triangle. With a zero on the diagonal, the solution is NaN.
+solve_triangular_op = Op(
+    "solve_triangular", lambda a, b, lower: _right_side(a, b), attrs={"lower": bool}
+)
 det_op = Op("det", _each)
 slogdet_op = Op("slogdet", _infer_slogdet, multiple=True)
 # The derivative of `det`, and the derivative of that along a direction. Neither needs an inverse.
 cofactors_op = Op("cofactors", squares)
-cofactors_derivative_op = Op("cofactors_derivative", _infer_along)
+cofactors_derivative_op = Op("cofactors_derivative", along_squares)
 
 
 def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dtypes.DType]:
@@ -68,6 +80,23 @@ def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dty
     wide = widened(tensor)
     matrices(wide.spec, square=square, prefix=f"{name}: ")
     return wide, tensor.dtype
+
+
+def as_right_sides(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """`b`, which is one vector or a stack of matrices, as matrices that fit those of `a`."""
+    columns, rows = widened(expand_dims(b, 1) if b.spec.rank == 1 else b), a.shape[-2]
+    dims = columns.spec.dims
+    if dims[-2:-1] != (rows,) or not broadcast_together(a.shape[:-2], dims[:-2]):
+        raise ShapeError(
+            f"{name}: matrices of shape {a.shape} need a right side of shape ({rows},) or "
+            f"(..., {rows}, k) with leading axes that broadcast, got {b.shape}"
+        )
+    return columns
+
+
+def doubled(x: Tensor) -> Tensor:
+    """`x` in double precision, in which all the kernels here work."""
+    return cast(x, dtypes.promote_types(x.dtype, dtypes.float64))
 
 
 def left_divide(a: Tensor, b: Tensor) -> Tensor:
@@ -90,23 +119,44 @@ def solve(x1: Data, x2: Data, /) -> Tensor:
     >>> ua.linalg.solve(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([2.0, 3.0]))
     Tensor([1., 2.], dtype=float64)
     """
-    x1, x2 = promote("solve", x1, x2, inexact=True)
-    a, dtype = as_matrices("solve", x1, square=True)
-    b = widened(expand_dims(x2, 1) if x2.spec.rank == 1 else x2)
-    if b.spec.dims[-2:-1] != a.shape[-1:] or not broadcast_together(a.shape[:-2], b.shape[:-2]):
-        raise ShapeError(
-            f"solve: matrices of shape {a.shape} need a right side of shape ({a.shape[-1]},) or "
-            f"(..., {a.shape[-1]}, k) with leading axes that broadcast, got {x2.shape}"
-        )
-    if a.ndim == 2 and b.ndim > 2:
-        # All the right sides are columns of one system, which is factored once.
-        columns = moveaxis(b, -2, 0)
-        flat = reshape(columns, (a.shape[0], b.size // (a.shape[0] or 1)))
-        x = moveaxis(reshape(_solved("solve", a, flat), columns.shape), 0, -2)
-    else:
-        batch = broadcast_shape(a.shape[:-2], b.shape[:-2]) or ()
-        x = _solved("solve", *(broadcast_to(m, batch + m.shape[-2:]) for m in (a, b)))
-    return cast(squeeze(x, -1) if x2.ndim == 1 else x, dtype)
+    return _system("solve", x1, x2, partial(_solved, "solve"))
+
+
+@deferrable
+def solve_triangular(a: Data, b: Data, lower: bool = False) -> Tensor:
+    """`solve(triu(a), b)` or, with `lower`, `solve(tril(a), b)`, by substitution.
+
+    The other triangle is never read. A zero on the diagonal raises `LinAlgError`.
+
+    >>> ua.linalg.solve_triangular(np.array([[2.0, 9.0], [1.0, 1.0]]), np.array([2.0, 3.0]), True)
+    Tensor([1., 2.], dtype=float64)
+    """
+
+    def substitute(a: Tensor, b: Tensor) -> Tensor:
+        _require_diagonal("solve_triangular", a)
+        return solve_triangular_op(a, b, lower=bool(lower))
+
+    return _system("solve_triangular", a, b, substitute)
+
+
+@deferrable
+def cho_solve(c_and_lower: tuple[Data, bool], b: Data) -> Tensor:
+    """`solve(a, b)`, given `(c, lower)`: a Cholesky factor of `a`, and which triangle holds it.
+
+    >>> ua.linalg.cho_solve((ua.linalg.cholesky(4 * np.eye(2)), True), np.array([2.0, 8.0]))
+    Tensor([0.5, 2. ], dtype=float64)
+    """
+    is_pair = isinstance(c_and_lower, tuple | list) and len(c_and_lower) == 2
+    if not is_pair or not isinstance(c_and_lower[1], int | np.bool):
+        raise ArgumentTypeError("cho_solve: pass a pair (c, lower), such as (cholesky(a), True)")
+
+    def substitute_twice(c: Tensor, b: Tensor) -> Tensor:
+        _require_diagonal("cho_solve", c)
+        factor = doubled(c if c_and_lower[1] else adjoint(c))
+        halfway = solve_triangular_op(factor, doubled(b), lower=True)
+        return solve_triangular_op(adjoint(factor), halfway, lower=False)
+
+    return _system("cho_solve", c_and_lower[0], b, substitute_twice)
 
 
 @deferrable
@@ -150,6 +200,26 @@ def slogdet(x: Data, /) -> SlogdetResult:
     a, dtype = as_matrices("slogdet", x, square=True)
     sign, logarithm = slogdet_op.apply(a)
     return SlogdetResult(cast(sign, dtype), cast(logarithm, dtypes.real_dtype(dtype)))
+
+
+def _system(name: str, x1: Any, x2: Any, solver: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The solution, from a solver that takes stacks of matrices with equal leading axes."""
+    x1, x2 = promote(name, x1, x2, inexact=True)
+    a, dtype = as_matrices(name, x1, square=True)
+    b = as_right_sides(name, a, x2)
+    if a.ndim == 2 and b.ndim > 2:
+        # All the right sides are columns of one system, which is factored once.
+        columns = moveaxis(b, -2, 0)
+        flat = reshape(columns, (a.shape[0], b.size // (a.shape[0] or 1)))
+        x = moveaxis(reshape(solver(a, flat), columns.shape), 0, -2)
+    else:
+        batch = broadcast_shape(a.shape[:-2], b.shape[:-2]) or ()
+        x = solver(*(broadcast_to(m, batch + m.shape[-2:]) for m in (a, b)))
+    return cast(squeeze(x, -1) if x2.ndim == 1 else x, dtype)
+
+
+def _require_diagonal(name: str, a: Tensor) -> None:
+    require(diagonal(a) != 0, LinAlgError, f"{name}: a matrix is singular, with 0 on its diagonal")
 
 
 def _inverse(name: str, x: Any) -> Tensor:

@@ -1,4 +1,5 @@
 import numpy as np
+import scipy.linalg
 
 import unified_api as ua
 from tests.ops.table.row import BLOCK, DEEP, FINITE, NO_INFINITY, WIDE, Row, normal
@@ -100,7 +101,79 @@ def svd(x, full_matrices):
     return u * left, s, vh * right.conj().mT
 
 
+def expm(x):
+    return scipy.linalg.expm(x.astype(np.promote_types(x.dtype, "d"))).astype(x.dtype)
+
+
+def triangle(x, lower):
+    return np.tril(x) if lower else np.triu(x)
+
+
+def cho_solve(c, b, lower):
+    factor = np.tril(c) if lower else np.triu(c).conj().mT
+    return np.linalg.solve(factor @ factor.conj().mT, b)
+
+
+def lstsq(a, b, rtol):
+    x, axis = np.linalg.pinv(a, rtol=rtol) @ b, -min(b.ndim, 2)
+    misfit = (np.matvec(a, x) if b.ndim == 1 else a @ x) - b
+    rank = np.linalg.matrix_rank(a, rtol=rtol)
+    residuals = (abs(misfit) ** 2).sum(axis) * (rank < a.shape[-2]).all()
+    return x, residuals, rank, np.linalg.svdvals(a)
+
+
+TRIANGULAR = {
+    "samples": [
+        (positive_definite(3, 3), normal(2, 3, 2), True),
+        (positive_definite(2, 2, 2, dtype=C), normal(2, dtype=C), False),
+        (positive_definite(3, 3, dtype=C), normal(3, 2), True),
+        (positive_definite(2, 1, 2, 2, dtype=F), normal(2, 2, 1, dtype=F), False),
+        (normal(0, 0), normal(0), True),
+        (normal(2, 2), normal(0, 2, 1), False),
+    ],
+    "bad": [
+        (ua.errors.LinAlgError, np.diag([1.0, 0.0]), np.zeros(2), True),
+        (ValueError, normal(2, 2), normal(3), True),
+        (ValueError, normal(2, 3), normal(2), False),
+    ],
+    "large": lambda draw: [
+        (separated(draw, 130, 130), draw(*WIDE), True),
+        (separated(draw, 2, 40, 40) * (1 + 1j), draw.complex(40, 3), False),
+        (separated(draw, *DEEP), draw(8, 2), False),
+    ],
+    "plantings": FINITE,
+}
+
 ROWS = [
+    Row(
+        "solve_triangular",
+        ua.linalg.solve_triangular,
+        lambda a, b, lower: np.linalg.solve(triangle(a, lower), b),
+        **TRIANGULAR,
+    ),
+    Row(
+        "cho_solve", lambda c, b, lower: ua.linalg.cho_solve((c, lower), b), cho_solve, **TRIANGULAR
+    ),
+    row(
+        "lstsq",
+        [
+            (normal(2, 3, 2), normal(3, 2), None),
+            (normal(2, 3, dtype=C), normal(2, dtype=C), None),
+            (normal(3, 2, dtype=C), normal(2, 3, 1), None),
+            (normal(3, 2, dtype=F), normal(3, dtype=F), None),
+            (normal(3, 3, dtype=C), normal(3), 0.5),
+            (normal(0, 2), normal(0), None),
+            (normal(2, 0), normal(2, 1), None),
+        ],
+        [(ValueError, normal(3, 2), normal(2), None), (ValueError, normal(2), normal(2), None)],
+        lstsq,
+        keywords=["rtol"],
+        large=lambda draw: [
+            (separated(draw, 140, 130), draw(140, 3), None),
+            (separated(draw, *DEEP[:-1], 4), draw(8), None),
+        ],
+        plantings=FINITE,
+    ),
     row(
         "solve",
         [
@@ -158,13 +231,15 @@ ROWS = [
     ),
     row("eigh", [*SQUARE, EMPTY_STACK], NOT_SQUARE, eigh, large=stacks(), plantings=FINITE),
     row("eigvalsh", SQUARE, NOT_SQUARE, lambda x: eigh(x)[0], large=matrices(), plantings=FINITE),
-    row("eig", SQUARE, NOT_SQUARE, eig, differentiable=False, large=stacks(), plantings=FINITE),
-    row(
-        "eigvals",
-        SQUARE,
+    row("eig", SQUARE, NOT_SQUARE, eig, large=stacks(), plantings=FINITE),
+    row("eigvals", SQUARE, NOT_SQUARE, lambda x: eig(x)[0], large=matrices(), plantings=FINITE),
+    row("expm", [*SQUARE, EMPTY_STACK], NOT_SQUARE, expm, large=matrices(), plantings=FINITE),
+    Row(
+        "matrix_function",
+        lambda x: ua.linalg.matrix_function(x, ua.exp),
+        lambda x: expm(hermitian(x)),
+        [*SQUARE, EMPTY_STACK, (np.diag([1.0, 1.0, 0.0]),)],
         NOT_SQUARE,
-        lambda x: eig(x)[0],
-        differentiable=False,
         large=matrices(),
         plantings=FINITE,
     ),

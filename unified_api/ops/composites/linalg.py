@@ -5,19 +5,22 @@ from collections.abc import Callable
 from unified_api.core import Tensor, dtypes
 from unified_api.core.context import define
 from unified_api.ops.conversion import cast
-from unified_api.ops.creation import eye, ones_like
+from unified_api.ops.creation import eye, ones_like, triu
 from unified_api.ops.elementwise import conj, exp, log, where
 from unified_api.ops.factorizations import eig_op, eigh_op, svd_op
 from unified_api.ops.products import adjoint, diagonal
-from unified_api.ops.solving import cofactors_derivative_op, slogdet_op
+from unified_api.ops.solving import cofactors_derivative_op, doubled, left_divide, slogdet_op
 
 
 def _in_double(definition: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(*inputs: Tensor) -> Tensor:
-        wide = [cast(x, dtypes.promote_types(x.dtype, dtypes.float64)) for x in inputs]
-        return cast(definition(*wide), inputs[0].dtype)
+    return lambda *inputs: cast(definition(*map(doubled, inputs)), inputs[0].dtype)
 
-    return run
+
+def _solve_triangular(a: Tensor, b: Tensor, lower: bool) -> Tensor:
+    # Elimination finds no pivot to swap in an upper triangle, so it is plain substitution.
+    if lower:
+        return _solve_triangular(a[..., ::-1, ::-1], b[..., ::-1, :], False)[..., ::-1, :]
+    return left_divide(triu(a), b)
 
 
 def _det(x: Tensor) -> Tensor:
@@ -50,6 +53,7 @@ def _pinv(x: Tensor, rtol: Tensor) -> Tensor:
     return adjoint((u * where(s > rtol * s[..., :1], 1 / s, 0)[..., None, :]) @ vh)
 
 
+define("solve_triangular", _solve_triangular)
 define("det", _in_double(_det))
 define("cofactors", _in_double(_cofactors))
 define("cofactors_derivative", _in_double(_cofactors_derivative))

@@ -1,0 +1,100 @@
+"""The matrix exponential. It stands above the other ops, as its definition holds a loop."""
+
+import math
+
+from unified_api.core import Data, Op, Tensor, Tensors, dtypes
+from unified_api.ops import reductions
+from unified_api.ops.conversion import cast
+from unified_api.ops.creation import eye, ones_like, zeros_like
+from unified_api.ops.deferred import deferrable
+from unified_api.ops.elementwise import ceil, log2, maximum, where
+from unified_api.ops.manipulation import concat
+from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.products import diagonal
+from unified_api.ops.solving import along_squares, as_matrices, doubled, squares
+from unified_api.tracing.builder import subprogram
+from unified_api.tracing.nested.subgraphs import while_op
+
+# Up to a norm of 1, the terms past this degree are below float64's rounding, in derivatives too.
+_DEGREE = 20
+# After more halvings than this, an entry that matters may have underflowed.
+_MAX_HALVINGS = 960
+
+
+@deferrable
+def expm(a: Data) -> Tensor:
+    """The matrix exponential. It is NaN for a matrix that is not finite or has a norm over 1e289.
+
+    >>> ua.linalg.expm(np.array([[0.0, 2.0], [0.0, 0.0]]))
+    Tensor([[1., 2.],
+            [0., 1.]], dtype=float64)
+    """
+    matrix, dtype = as_matrices("expm", a, square=True)
+    return cast(expm_op(matrix), dtype)
+
+
+def _norms(x: Tensor) -> Tensor:
+    """The largest column sum of each matrix, with the axes kept."""
+    return reductions.max(abs(stop_gradient_op(x)).sum(-2, keepdims=True), -1, keepdims=True)
+
+
+def _series(x: Tensor) -> Tensor:
+    """`expm(x) - eye` by Taylor's series, four terms to a product."""
+    square = x @ x
+    powers = [x, square, square @ x, square @ square]
+
+    def terms(after: int) -> Tensor:
+        first, *rest = (p * (1 / math.factorial(n)) for n, p in enumerate(powers, after + 1))
+        return sum(rest, first)
+
+    total = terms(_DEGREE - 4)
+    for after in range(_DEGREE - 8, -1, -4):
+        total = terms(after) + powers[-1] @ total
+    return total
+
+
+def _square(going: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
+    """Square `x + diag(ones)` wherever there are steps left.
+
+    While an entry of the diagonal is near 1, that 1 is kept apart. Added in, it would round away
+    the slow rates of a stiff matrix.
+    """
+    moved = where(abs(diagonal(x)[..., None, :]) > 0.5, ones, 0)
+    x, ones = x + moved * eye(x.shape[-1], dtype=x.dtype), ones - moved
+    x = where(steps > 0, x @ x + x * (ones + ones.mT), x)
+    return reductions.any(steps > 1), x, ones, steps - 1
+
+
+def _expm(a: Tensor) -> Tensor:
+    if not a.size:
+        return a
+    x = doubled(a)
+    steps = maximum(ceil(log2(_norms(x))), 0)
+    in_range = steps <= _MAX_HALVINGS
+    steps = where(in_range, steps, 0)
+    ones = ones_like(x[..., :1, :], dtype=dtypes.float64)
+    state = reductions.any(steps > 0), _series(x * 0.5**steps), ones, steps
+    body = subprogram(_square, [each.spec for each in state])
+    _, x, ones, _ = while_op.apply(*state, body=body, carries=4, max_steps=_MAX_HALVINGS)
+    return cast(where(in_range, x + ones * eye(x.shape[-1]), math.nan), a.dtype)
+
+
+def triangular_blocks(on_diagonal: Tensor, corner: Tensor) -> Tensor:
+    """`[[a, e], [0, a]]`. A function of that has its derivative at `a` along `e` in the corner."""
+    below = concat([zeros_like(corner), on_diagonal], -1)
+    return concat([concat([on_diagonal, corner], -1), below], -2)
+
+
+def _expm_derivative(a: Tensor, direction: Tensor) -> Tensor:
+    if not a.size:
+        return a
+    # The size of the direction must not change the number of steps.
+    size, n = _norms(wide := doubled(direction)), a.shape[-1]
+    size = where(size > 1, size, 1)
+    whole = expm_op(triangular_blocks(doubled(a), wide / size))
+    return cast(whole[..., :n, n:] * size, a.dtype)
+
+
+expm_op = Op("expm", squares, definition=_expm)
+# The derivative of `expm` along a direction, in which it is linear.
+expm_derivative_op = Op("expm_derivative", along_squares, definition=_expm_derivative)
