@@ -22,8 +22,18 @@ from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
 from unified_api.ops.sorting import argsort
 from unified_api.ops.variable import Variable
 
-_NEXT_DRAW = np.array([0, 1], np.uint64)
-_NEXT_DRAW.flags.writeable = False
+NEXT_DRAW = np.array([0, 1], np.uint64)
+NEXT_DRAW.flags.writeable = False
+
+
+@final
+class Stream(Variable):
+    """A generator's seed, and its number of draws so far. Under `vmap` each example has its own."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.value,)
 
 
 @final
@@ -50,8 +60,7 @@ class Generator:
             require(to_tensor(seed) >= 0, ArgumentError, rule)
         elif not 0 <= (seed := as_int("Generator", "the seed", seed)) < 2**64:
             raise ArgumentError(f"{rule}, got {seed}")
-        # The seed and the number of draws so far. As a variable, it is traced and saved like one.
-        self._state = Variable(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
+        self._state = Stream(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
 
     def uniform(
         self, shape: Sizes = None, dtype: DTypeLike = None, *, low: Data = 0.0, high: Data = 1.0
@@ -91,7 +100,7 @@ class Generator:
     def _draw(self, sample: Any, *arguments: Any) -> Tensor:
         key = self._state.value
         result: Tensor = sample(key, *arguments)
-        self._state.assign(key + _NEXT_DRAW)
+        self._state.assign(key + NEXT_DRAW)
         return result
 
     def __repr__(self) -> str:
