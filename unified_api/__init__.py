@@ -18,6 +18,7 @@ from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value
 from unified_api.ops import composites as _composites  # noqa: F401
 from unified_api.ops import methods as _methods  # noqa: F401
 from unified_api.ops import sizes as _sizes  # noqa: F401
+from unified_api.ops import spellings as _spellings
 from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
 from unified_api.ops.casting import asarray, astype
 from unified_api.ops.creation import (
@@ -53,7 +54,7 @@ from unified_api.ops.sets import (
     isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values,
 )  # fmt: skip
 from unified_api.ops.shapes import ensure_shape, shape
-from unified_api.ops.sorting import argsort, searchsorted, sort
+from unified_api.ops.sorting import argsort, searchsorted, sort, top_k
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.ops.variable import Variable
 from unified_api.tracing.function.compiled import eager, function
@@ -93,6 +94,9 @@ for _new, _old in {
     if (_former := _sys.modules.setdefault(f"{__name__}.{_old}", _module)) is not _module:
         vars(_former)["__getattr__"] = _module.__getattribute__
 
+for _module in (fft, linalg, nn, random):
+    _spellings.add_suggestions(_module)
+
 # What a model does not need in order to run is imported on first use.
 if _typing.TYPE_CHECKING:
     from unified_api import export, testing
@@ -119,7 +123,7 @@ else:
             if name in names.split():
                 globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _spellings.no_attribute(__name__, name)
 
     def __dir__():
         return __all__
@@ -150,7 +154,7 @@ __all__ = [
     "save_state", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh", "sort",
     "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
     "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile",
-    "transpose", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",
+    "top_k", "transpose", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",
     "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad",
     "var", "vecdot", "vjp", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

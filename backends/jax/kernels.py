@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
@@ -51,10 +52,15 @@ def gather(x: Array, *indices: Array) -> Array:
     return x.at[indices].get(mode="clip")
 
 
-@kernel
-def scatter_add(x: Array, updates: Array, *indices: Array) -> Array:
+def _scatter(how: str, x: Array, updates: Array, *indices: Array) -> Array:
     wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # or many repeats stall
-    return x.astype(wide).at[indices].add(updates.astype(wide)).astype(x.dtype) if x.size else x
+    if not x.size:
+        return x
+    combined: Array = getattr(x.astype(wide).at[indices], how)(updates.astype(wide))
+    return combined.astype(x.dtype)
+
+
+kernel.update({f"scatter_{h}": partial(_scatter, h) for h in ("add", "multiply", "max", "min")})
 
 
 @kernel

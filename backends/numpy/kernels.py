@@ -49,7 +49,7 @@ kernel["require"] = lambda ok, **_: (not ok.all(), 0)
 def check_index(index: Array, size: int, lowest: int, name: str) -> tuple[bool, int]:
     if not index.size:
         return False, 0
-    low, high = index.min(), index.max()
+    low, high = index.item(index.argmin()), index.item(index.argmax())  # `min` is slow to start
     return low < lowest or high >= size, high if high >= size else low
 
 
@@ -75,16 +75,23 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     return run
 
 
-@planner
-def scatter_add(whole: TensorSpec, *_: TensorSpec) -> Kernel:
+def _scatter(combine: np.ufunc, whole: TensorSpec, *_: TensorSpec) -> Kernel:
     wide = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype  # or many repeats stall
 
     def run(x: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(x, wide, copy=copy)
-        np.add.at(result, indices, updates.astype(wide, copy=False))
+        combine.at(result, indices, updates.astype(wide, copy=False))
         return result
 
     return run
+
+
+planner.update(
+    scatter_add=functools.partial(_scatter, np.add),
+    scatter_multiply=functools.partial(_scatter, np.multiply),
+    scatter_max=functools.partial(_scatter, np.maximum),
+    scatter_min=functools.partial(_scatter, np.minimum),
+)
 
 
 @planner

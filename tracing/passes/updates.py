@@ -14,7 +14,7 @@ from unified_api.ops.sorting import argsort_op, searchsorted
 from unified_api.tracing.passes.liveness import Step
 
 _SMALL_PART = 16  # sorting the indices of a larger share takes longer than adding the whole
-UPDATES = ("scatter_add", "scatter_set", "set_slice")
+UPDATES = (*(f"scatter_{how}" for how in ("add", "set", "max", "min", "multiply")), "set_slice")
 
 
 def merge_scatters(body: Program) -> Program:

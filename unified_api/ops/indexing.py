@@ -5,18 +5,22 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import Data, Ints, Op, Tensor, TensorSpec, broadcast_shape, current, dtypes
+from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.immediate import ImmediateContext
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops import keys
 from unified_api.ops.checks import declare_check, demand, transposed, typed
 from unified_api.ops.conversion import cast, to_tensor
-from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import maximum, minimum, remainder
 from unified_api.ops.escapes import sizing_values
 from unified_api.ops.keys import Parts, Selection, Window, as_parts, out_of_range, position, select
-from unified_api.ops.manipulation import moveaxis, reshape
+from unified_api.ops.manipulation import moveaxis, permute_op, reshape, reshape_op
 from unified_api.ops.shapes import as_axis
+
+_INT = frozenset({int})
+_POSITION = TensorSpec((), dtypes.int64)
 
 
 def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
@@ -25,7 +29,8 @@ def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
         step and (not count or (0 <= start < n and 0 <= start + (count - 1) * step < n))
         for (start, count, step), n in zip(ranges, x.dims)
     )
-    demand(inside, f"the window {window} and the shape {x.shape} do not fit together")
+    if not inside:
+        raise ShapeError(f"the window {window} and the shape {x.shape} do not fit together")
     kept = [part[1] for part in window if isinstance(part, tuple)]
     return x.with_shape((*kept, *x.dims[len(window) :]))
 
@@ -49,6 +54,14 @@ def _infer_scatter(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> 
     return transposed(typed(updates, x), x.dims, lambda x: _infer_gather(x, *indices))
 
 
+def _infer_extremum(x: TensorSpec, *others: TensorSpec) -> TensorSpec:
+    return _infer_scatter(typed(x, among=dtypes.ORDERED), *others)
+
+
+def _infer_product(x: TensorSpec, *others: TensorSpec) -> TensorSpec:
+    return _infer_scatter(typed(x, among=dtypes.NUMERIC), *others)
+
+
 def _accept_index(index: TensorSpec, size: int, lowest: int, name: str) -> None:
     typed(index, among=[dtypes.int64])
 
@@ -64,6 +77,10 @@ gather_op = Op("gather", _infer_gather, linear=True)
 scatter_add_op = Op("scatter_add", _infer_scatter, linear=True)
 # Like `scatter_add`, but it replaces. Among repeated indices the last, in row-major order, wins.
 scatter_set_op = Op("scatter_set", _infer_scatter, linear=True)
+# Like `scatter_add`, with another way to combine. A NaN wins, as in `maximum` and `minimum`.
+scatter_max_op = Op("scatter_max", _infer_extremum)
+scatter_min_op = Op("scatter_min", _infer_extremum)
+scatter_multiply_op = Op("scatter_multiply", _infer_product)
 check_index_op = declare_check(
     "check_index", _accept_index, out_of_range, size=int, lowest=int, name=str
 )
@@ -71,10 +88,12 @@ check_index_op = declare_check(
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
     """An integer tensor made ready for `gather`. Negative indices count from the end."""
-    tensor = _integers(name, index)
-    lowest = -size if negative and tensor.dtype in dtypes.SIGNED else 0
-    tensor = cast(tensor, dtypes.int64)
-    check_index_op.apply(tensor, size=size, lowest=lowest, name=name)
+    tensor: Tensor = index
+    if type(index) is not Tensor or index.spec.dtype is not dtypes.int64:
+        tensor = _integers(name, index)
+        negative, tensor = negative and tensor.dtype in dtypes.SIGNED, cast(tensor, dtypes.int64)
+    attrs = {"size": size, "lowest": -size if negative else 0, "name": name}
+    current().execute(check_index_op, (tensor,), attrs)
     return tensor
 
 
@@ -107,17 +126,22 @@ def gather_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
 def along(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
     """Indices for every axis: `index` on the given one, and each position on the others."""
     return [
-        index if i == axis else reshape(arange(size), (size,) + (1,) * (len(dims) - i - 1))
-        for i, size in enumerate(dims)
+        index if i == axis else _positions(size, len(dims) - i - 1) for i, size in enumerate(dims)
     ]
+
+
+def _positions(size: int, later_axes: int) -> Tensor:
+    return current().constant(np.arange(size, dtype=np.int64).reshape((size,) + (1,) * later_axes))
 
 
 def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
     """`x[key]`, as in NumPy."""
     tensor = to_tensor(x)
-    if tensor.spec.static and tensor.spec.ndim:  # the commonest keys skip the general rules
+    if tensor.spec.static and (dims := tensor.spec.shape):  # the commonest keys skip the rules
         if type(key) is int:
-            return slice_op(tensor, window=(position(key, tensor.shape[0]),))
+            return _at_integers(tensor, dims, (key,))
+        if type(key) is tuple and 0 < len(key) <= len(dims) and _INT.issuperset(map(type, key)):
+            return _at_integers(tensor, dims, key)
         if type(key) is Tensor and key.spec.static and key.spec.dtype in dtypes.INTEGRAL:
             return gather_op(tensor, checked_index("index", key, tensor.shape[0]))
     parts = as_parts(key)
@@ -128,24 +152,43 @@ def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
     return subscript(tensor, parts)
 
 
+def _at_integers(x: Tensor, dims: Any, key: Any) -> Tensor:
+    context = current()
+    if type(context) is not ImmediateContext or type(x._data) is not np.ndarray:
+        return slice_op(x, window=tuple(map(position, key, dims)))
+    # A window is an attribute, so a loop over positions would plan a kernel for each. As operands
+    # they share one; but a graph or a tape does better with the window.
+    operands = [x]
+    for place in map(position, key, dims):
+        operands.append(Tensor(np.int64(place), _POSITION))
+    return context.execute(gather_op, tuple(operands), NO_ATTRS)[0]
+
+
 @deferrable
 def subscript(x: Tensor, parts: Parts) -> Tensor:
     selection = select(x.spec.dims, parts)
     if not selection.arrays:
-        y = slice_op(x, window=selection.window)
-        return y if y.spec.shape == selection.shape else reshape(y, selection.shape)
+        y = _windowed(x, selection)
+        return slice_op(x, window=()) if y is x else y
     indices, shape = integer_indices(selection)
     y = gather_op(indexed_axes_first(x, selection), *indices)
-    start = selection.position
-    return moveaxis(y, range(len(shape)), range(start, start + len(shape))) if start else y
+    if not selection.position or not shape:
+        return y
+    count, end = len(shape), len(shape) + selection.position
+    return permute_op(y, axes=(*range(count, end), *range(count), *range(end, y.spec.rank)))
+
+
+def _windowed(x: Tensor, selection: Selection) -> Tensor:
+    y = slice_op(x, window=selection.window) if selection.window else x
+    return y if y.spec.shape == selection.shape else reshape_op(y, shape=selection.shape)
 
 
 def indexed_axes_first(x: Tensor, selection: Selection) -> Tensor:
     """The selection's window of `x`, with the axes that its arrays index moved to the front."""
-    window, shape, _, axes, _ = selection
-    y = slice_op(x, window=window) if window else x
-    y = y if y.spec.shape == shape else reshape(y, shape)
-    return y if axes[-1] < len(axes) else moveaxis(y, axes, range(len(axes)))
+    y, axes = _windowed(x, selection), selection.axes
+    if axes[-1] < len(axes):
+        return y
+    return permute_op(y, axes=(*axes, *[i for i in range(y.spec.rank) if i not in axes]))
 
 
 def integer_indices(selection: Selection) -> tuple[list[Tensor], tuple[int, ...]]:

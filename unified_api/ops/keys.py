@@ -1,11 +1,12 @@
 """What the key in `x[key]` means, by NumPy's rules. Reads and updates share it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, shapes_agree
+from unified_api.core import Operand, Placeholder, Tensor, TensorSpec, current, dtypes, shapes_agree
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
 from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
 from unified_api.ops.habits import check_key
@@ -45,6 +46,8 @@ def _as_part(part: Any) -> Any:
         return (part.start, part.stop, part.step)
     if type(part) in _PLAIN:
         return part
+    if type(part) is Tensor and part.spec.dtype in dtypes.INTEGRAL:
+        return part
     if part is ...:
         return "..."
     if isinstance(part, list | tuple | range | bool | Operand) or is_array(part):
@@ -77,13 +80,22 @@ def as_index_array(name: str, index: Any) -> Tensor:
 
 def select(dims: tuple[Any, ...], parts: Parts) -> Selection:
     """What a key selects from a tensor of this shape. Where a size is `None`, so may others be."""
-    for part in parts:  # only plain keys are cached, since 1 == 1.0 == True
-        if type(part) is Tensor or (type(part) is tuple and not _PLAIN.issuperset(map(type, part))):
-            return _select(dims, parts)
-    return _select_plain(dims, parts)
+    find: Callable[..., Selection] = _select_plain
+    arrays = []
+    for part in parts:
+        if type(part) is Tensor:
+            arrays.append(part)
+        elif type(part) is tuple and not _PLAIN.issuperset(map(type, part)):
+            find = _select  # only plain bounds are cached, since 1 == 1.0 == True
+    if not arrays:
+        return find(dims, parts)
+    specs = tuple([part.spec if type(part) is Tensor else part for part in parts])
+    window, shape, _, axes, start = find(dims, specs)
+    return Selection(window, shape, tuple(arrays), axes, start)
 
 
 def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
+    """All of a selection but its arrays, of which `parts` has just the specs."""
     spare = len(dims) - sum(map(_axes_taken, parts))
     if spare < 0:
         raise IndexingError(f"index: {len(dims) - spare} indices are too many for shape {dims}")
@@ -91,7 +103,6 @@ def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
         raise IndexingError("index: a key can have only one ellipsis")
     window: list[int | tuple[int, int, int]] = []
     shape: list[int] = []
-    arrays: list[Tensor] = []
     axes: list[int] = []
 
     def keep(bounds: tuple[Any, ...], count: int = 1) -> None:
@@ -114,29 +125,28 @@ def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
         else:
             starts[number] = start = len(shape)
             keep(_WHOLE, _axes_taken(part))
-            if part.dtype is dtypes.bool and not shapes_agree(part.spec.dims, (*shape[start:],)):
+            if part.dtype is dtypes.bool and not shapes_agree(part.dims, (*shape[start:],)):
                 raise IndexingError(
                     f"index: a mask of shape {part.shape} must match the axes that it indexes, "
                     f"which are {tuple(shape[start:])} of {dims}"
                 )
             if len(shape) == start:  # a 0-d mask indexes an axis of its own
                 shape.append(1)
-            arrays.append(part)
             axes.extend(range(start, len(shape)))
     shape += dims[len(window) :]
     while window and window[-1] == (0, dims[len(window) - 1], 1):
         window.pop()
-    adjacent = bool(arrays) and max(starts) - min(starts) < len(starts)
+    adjacent = bool(axes) and max(starts) - min(starts) < len(starts)
     first = starts[min(starts)] if adjacent else 0
-    return Selection(tuple(window), tuple(shape), tuple(arrays), tuple(axes), first)
+    return Selection(tuple(window), tuple(shape), (), tuple(axes), first)
 
 
 _select_plain = functools.lru_cache(maxsize=4096)(_select)
 
 
 def _axes_taken(part: Any) -> int:
-    if type(part) is Tensor and part.dtype is dtypes.bool:
-        return part.spec.rank
+    if type(part) is TensorSpec and part.dtype is dtypes.bool:
+        return part.rank
     return int(part is not None and type(part) is not str)
 
 

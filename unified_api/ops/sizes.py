@@ -289,6 +289,7 @@ define(
 )
 define("cumulative_sum cumulative_prod", _running)
 define("sort argsort", lambda x, axis: (to_tensor(x).size,) if axis is None else shape(x))
+define("top_k", lambda x, k, axis: along(x, axis, lambda n: (size(k),)))
 define("searchsorted", lambda x2: shape(x2))
 
 define("arange fftfreq rfftfreq", lambda: (None,))

@@ -2,18 +2,18 @@
 
 from typing import Any, Literal
 
-from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
+from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.arranging import flip
 from unified_api.ops.checks import demand, typed, with_axes
 from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import subtract
-from unified_api.ops.indexing import checked_index, gather_op
+from unified_api.ops.indexing import checked_index, gather_along, gather_op
 from unified_api.ops.keys import as_index_array
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.reductions import widened
-from unified_api.ops.shapes import as_axis
+from unified_api.ops.shapes import as_axis, as_int
 
 
 def _infer_sort(x: TensorSpec, axis: int) -> TensorSpec:
@@ -25,10 +25,19 @@ def _infer_search(table: TensorSpec, x: TensorSpec, side: str) -> TensorSpec:
     return typed(x, table, among=dtypes.ORDERED).with_dtype(dtypes.int64)
 
 
+def _infer_top_k(x: TensorSpec, k: int, axis: int) -> TensorSpec:
+    dims = _infer_sort(x, axis).dims
+    if not 0 <= k <= dims[axis]:
+        raise ShapeError(f"k must be from 0 to {dims[axis]} on axis {axis} of {dims}, got {k}")
+    return make_spec((*dims[:axis], k, *dims[axis + 1 :]), dtypes.int64)
+
+
 sort_op = Op("sort", _infer_sort, attrs={"axis": int})
 argsort_op = Op(
     "argsort", lambda x, axis: _infer_sort(x, axis).with_dtype(dtypes.int64), attrs={"axis": int}
 )
+# The first `k` indices of a descending `argsort`.
+top_k_op = Op("top_k", _infer_top_k, attrs={"k": int, "axis": int})
 searchsorted_op = Op("searchsorted", _infer_search, attrs={"side": Literal["left", "right"]})
 
 
@@ -53,6 +62,22 @@ def argsort(
         order = flip(argsort_op(flip(widened(tensor), axis), axis=axis), axis)
         return subtract(tensor.shape[axis] - 1, order)
     return argsort_op(widened(tensor), axis=axis)
+
+
+@deferrable
+def top_k(x: Data, /, k: int | Tensor, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements along an axis, largest first, and their indices.
+
+    Among equal elements the lowest index comes first, and just those that are chosen get a
+    gradient. NaN is the largest.
+
+    >>> ua.top_k(np.array([1.0, 5.0, 3.0, 5.0]), 3)
+    (Tensor([5., 5., 3.], dtype=float64), Tensor([1, 3, 2], dtype=int64))
+    """
+    tensor = to_tensor(x)
+    axis = as_axis("top_k", axis, len(tensor.spec.dims))
+    indices = top_k_op(widened(tensor), k=as_int("top_k", "k", k), axis=axis)
+    return gather_along(tensor, axis, indices), indices
 
 
 def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:

@@ -1,19 +1,30 @@
-"""`x.at[key].set(value)` and `.add(value)`: a new tensor in which a part has changed."""
+"""`x.at[key].set(value)` and its kin: a new tensor in which a part has changed."""
 
+from collections.abc import Callable
 from typing import Any, final
 
-from unified_api.core import Operand, Tensor, dtypes
+from unified_api.core import Op, Operand, Tensor, dtypes
 from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import indexing
 from unified_api.ops.conversion import cast, numbers, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import add, where
+from unified_api.ops.elementwise import add, maximum, minimum, multiply, where
 from unified_api.ops.escapes import sizing_values
-from unified_api.ops.indexing import scatter_add_op, scatter_set_op, set_slice_op, slice_op
+from unified_api.ops.indexing import set_slice_op, slice_op
 from unified_api.ops.keys import Parts, Selection, as_parts, select
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
+from unified_api.ops.reductions import widened
+
+# How each update combines the old elements with the new, and its op for indices that may repeat.
+_UPDATES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Op]] = {
+    "set": (lambda old, new: new, indexing.scatter_set_op),
+    "add": (add, indexing.scatter_add_op),
+    "multiply": (multiply, indexing.scatter_multiply_op),
+    "max": (maximum, indexing.scatter_max_op),
+    "min": (minimum, indexing.scatter_min_op),
+}
 
 
 @final
@@ -54,6 +65,28 @@ class Place:
         numbers("at.add", self._x)
         return update(self._x, self._parts, as_element("at.add", value, self._x), "add")
 
+    def multiply(self, value: Data, /) -> Tensor:
+        """The tensor times `value` here, once for each repeat. Its gradient is right at zeros."""
+        numbers("at.multiply", self._x)
+        return update(self._x, self._parts, as_element("at.multiply", value, self._x), "multiply")
+
+    def max(self, value: Data, /) -> Tensor:
+        """The tensor with the largest of an element and its values. Ties share the gradient.
+
+        >>> ua.zeros(3).at[[0, 0, 2]].max([1.0, 4.0, -1.0])
+        Tensor([4., 0., 0.], dtype=float64)
+        """
+        return self._extremum("max", value)
+
+    def min(self, value: Data, /) -> Tensor:
+        """The tensor with the smallest of an element and its values. Ties share the gradient."""
+        return self._extremum("min", value)
+
+    def _extremum(self, how: str, value: Data) -> Tensor:
+        if self._x.dtype not in dtypes.ORDERED:
+            raise DTypeError(f"at.{how}: {self._x.dtype} values have no order; use real or abs")
+        return update(self._x, self._parts, as_element(f"at.{how}", value, self._x), how)
+
 
 def as_element(name: str, value: Any, x: Tensor) -> Tensor:
     """`value` in the dtype of `x`, unless that would drop a fraction or an imaginary part."""
@@ -74,7 +107,8 @@ def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
         part = moveaxis(part, range(len(axes)), axes)
     else:
         part = _fitted(value, shape, how)
-        part = part if how == "set" else add(reshape(slice_op(x, window=window), shape), part)
+        if how != "set":
+            part = _UPDATES[how][0](reshape(slice_op(x, window=window), shape), part)
     kept = slice_op.output_specs([x.spec], {"window": window})[0].dims
     return set_slice_op(x, reshape(part, kept), window=window) if window else reshape(part, kept)
 
@@ -82,14 +116,14 @@ def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
 def _update_leading(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
     """Update `x`, whose leading axes are those that the selection's arrays index."""
     _, _, (first, *others), axes, start = selection
-    rest = x.spec.dims[len(axes) :]
+    rest, (combine, scatter) = x.spec.dims[len(axes) :], _UPDATES[how]
     if first.dtype is dtypes.bool and not others:
         # If every chosen element gets the same value, how many there are does not matter.
         axis = start - len(rest) - 1
         if value.spec.rank < -axis or value.spec.dims[axis] == 1:
             value = reshape(_fitted(value, (*rest[:start], 1, *rest[start:]), how), rest)
             mask = reshape(first, x.shape[: len(axes)] + (1,) * len(rest))
-            return where(mask, value if how == "set" else add(x, value), x)
+            return where(mask, combine(x, value), x)
     for mask in selection.arrays:
         if mask.dtype is dtypes.bool:
             instead = "use one mask and one value for all that it selects, or ua.where"
@@ -97,7 +131,10 @@ def _update_leading(x: Tensor, selection: Selection, value: Tensor, how: str) ->
     indices, shape = indexing.integer_indices(selection)
     value = _fitted(value, (*rest[:start], *shape, *rest[start:]), how)
     value = moveaxis(value, range(start, start + len(shape)), range(len(shape)))
-    return (scatter_set_op if how == "set" else scatter_add_op)(x, value, *indices)
+    if scatter.linear:
+        return scatter(x, value, *indices)
+    # In half precision a long product would lose its digits, and a count of ties would stall.
+    return cast(scatter(widened(x), widened(value), *indices), x.dtype)
 
 
 def _fitted(value: Tensor, shape: tuple[int, ...], how: str) -> Tensor:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 
 import unified_api as ua
@@ -8,6 +10,9 @@ COMPLEX = normal(3, dtype=np.complex128)
 REPEATED, SEVEN, NOTHING = np.array([2, 0, -1]), np.array([0, 7]), np.zeros(0, np.int64)
 MASK = np.array([True, False, True])
 ALL = slice(None)
+WITH_NAN = np.array([np.nan, 0, 1]), np.array([0, 1, 2, 1]), np.array([2, np.inf, np.nan, -1])
+INTEGERS = np.int8([3, -2, 5]), REPEATED, np.int8([100, -7, -3])
+FLAGS = MASK, np.array([0, 0, 1, 1]), np.array([True, False, True, False])
 
 
 def read(x, key):
@@ -20,13 +25,18 @@ def numpy_set(x, key, value):
     return result
 
 
-def numpy_add(x, key, value):
+def numpy_at(ufunc, x, key, value):
     result = x.copy()
-    np.add.at(result, key, value)
+    ufunc.at(result, key, value)
     return result
 
 
-def updates(how, reference):
+def numpy_top_k(x, k, axis=-1):
+    indices = np.lexsort((-x, ~np.isnan(x)), axis).take(np.arange(k), axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def updates(how, reference, ordered=False, edges=()):
     def update(x, key, value):
         return getattr(x.at[key], how)(value)
 
@@ -38,14 +48,16 @@ def updates(how, reference):
             [
                 (V, REPEATED, normal(3, seed=1)),
                 (M, (ALL, REPEATED), normal(3, seed=1)),
-                (COMPLEX, np.array(1), normal()),
+                (V if ordered else COMPLEX, np.array(1), normal()),
                 (EMPTY, NOTHING, 1.0),
             ],
+            edges=edges,
             bad=[
                 (IndexError, V, SEVEN, 0.0),
                 (IndexError, V, 7, 0.0),
                 (ValueError, V, REPEATED, normal(2)),
                 (TypeError, REPEATED, 0, 0.5),
+                *[(TypeError, COMPLEX, 0, 0.5)] * ordered,
             ],
             large=lambda draw: [
                 (draw(*LONG), draw.integers(-4099, 4099, 20_000), draw(20_000)),
@@ -140,7 +152,10 @@ ROWS = [
         ],
     ),
     *updates("set", numpy_set),
-    *updates("add", numpy_add),
+    *updates("add", partial(numpy_at, np.add)),
+    *updates("multiply", partial(numpy_at, np.multiply), edges=[WITH_NAN, INTEGERS]),
+    *updates("max", partial(numpy_at, np.maximum), True, [WITH_NAN, INTEGERS, FLAGS]),
+    *updates("min", partial(numpy_at, np.minimum), True, [WITH_NAN, INTEGERS, FLAGS]),
     Row(
         "take",
         lambda x, index, axis=None, mode="raise": ua.take(x, index, axis, mode=mode),
@@ -175,6 +190,15 @@ ROWS = [
     ),
     sorts("sort"),
     sorts("argsort"),
+    Row(
+        "top_k",
+        ua.top_k,
+        numpy_top_k,
+        [(M, 2), (M, 1, 0), (normal(20, dtype=np.float32), 2), (V, 0), (EMPTY, 2)],
+        edges=[(np.array([1, np.nan, -0.0, 1, 0, np.nan]), 5), (np.int8([1, 0, 1, 0]), 3)],
+        bad=[(ValueError, V, 4), (ValueError, V, -1), (TypeError, V, 1.0), (TypeError, COMPLEX, 1)],
+        large=lambda draw: [(draw(*WIDE), 7, 0), (draw(*LONG), 100), (draw(*DEEP), 3, 5)],
+    ),
     Row(
         "searchsorted",
         lambda x, y, side="left", sorter=None: ua.searchsorted(x, y, side, sorter=sorter),

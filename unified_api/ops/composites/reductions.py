@@ -5,8 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
 from unified_api.core.context import define, misfit
+from unified_api.ops.arranging import pad
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where
@@ -15,7 +18,9 @@ from unified_api.ops.keys import out_of_range
 from unified_api.ops.manipulation import concat, moveaxis, reshape
 from unified_api.ops.markers import fail_if, require_op
 from unified_api.ops.reductions import all, any_op, argmax_op, max, max_op, min, min_op, sum_op
-from unified_api.ops.sorting import argsort_op
+from unified_api.ops.sorting import argsort, argsort_op, sort_op
+
+_GROUP = 4  # smaller ones add more sorts to `top_k`, and larger ones make each longer
 
 
 def _mirrored(x: Tensor) -> Tensor:
@@ -47,6 +52,26 @@ def _running(combine: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
         odd = _running(combine, combine(x[:-1:2], x[1::2]), 0)
         x = x.at[1::2].set(odd).at[2::2].set(combine(odd[: (len(x) - 1) // 2], x[2::2]))
     return moveaxis(x, 0, axis)
+
+
+def _top_k(x: Tensor, k: int, axis: int) -> Tensor:
+    if k == 1:
+        return argmax_op(x, axes=(axis,), keepdims=True)
+    rows = moveaxis(cast(x, dtypes.uint8) if x.dtype is dtypes.bool else x, axis, -1)
+    return moveaxis(_largest(rows, k), -1, axis)
+
+
+def _largest(x: Tensor, k: int) -> Tensor:
+    """The `k` largest of a row are in the `k` groups with the highest peaks, so few are sorted."""
+    *batch, size = x.shape
+    if not 0 < 2 * _GROUP * k <= size:
+        return argsort(x, descending=True)[..., :k]
+    lowest = -math.inf if x.spec.inexact else int(np.iinfo(x.dtype).min)  # last, it loses each tie
+    groups, last = -(-size // _GROUP), len(batch)
+    x = pad(x, [(0, 0)] * last + [(0, groups * _GROUP - size)], constant_values=lowest)
+    best = sort_op(_largest(max(reshape(x, (*batch, groups, _GROUP)), -1), k), axis=last)
+    places = reshape(best[..., None] * _GROUP + arange(_GROUP), (*batch, k * _GROUP))
+    return gather_along(places, last, _largest(gather_along(x, last, places), k))
 
 
 def _precedes(a: Tensor, b: Tensor) -> Tensor:
@@ -90,6 +115,7 @@ define("prod", _prod)
 define("cumulative_sum", partial(_running, add))
 define("cumulative_prod", partial(_running, multiply))
 define("sort", lambda x, axis: gather_along(x, axis, argsort_op(x, axis=axis)))
+define("top_k", _top_k)
 define("searchsorted", _searchsorted)
 define("check_index", _check_index)
 define("check_fits", _check_fits)

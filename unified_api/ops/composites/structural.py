@@ -1,6 +1,7 @@
 """Definitions of the ops that move elements, of Fourier transforms and of random bits."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -10,11 +11,12 @@ from unified_api.ops.bits import random_columns
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import arange, zeros
 from unified_api.ops.cumulative import along
-from unified_api.ops.elementwise import conj, real
+from unified_api.ops.elementwise import conj, maximum, minimum, multiply, real
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized
-from unified_api.ops.indexing import scatter_set_op, set_slice_op
+from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op
 from unified_api.ops.keys import Window
 from unified_api.ops.manipulation import concat, reshape, stack
+from unified_api.ops.segments import Combine, running, sorted_by_place
 
 
 def _set_slice(x: Tensor, part: Tensor, window: Window) -> Tensor:
@@ -26,6 +28,16 @@ def _set_slice(x: Tensor, part: Tensor, window: Window) -> Tensor:
 
 def _unslice(part: Tensor, window: Window, shape: Ints) -> Tensor:
     return set_slice_op(zeros(shape, part.dtype), part, window=window)
+
+
+def _scatter(combine: Combine, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """A place's last update holds the total of them all, and `scatter_set` keeps the last."""
+    if not updates.size:
+        return x
+    flat = reshape(x, (-1, *x.shape[len(indices) :]))
+    values, places, _ = sorted_by_place(x, updates, indices)
+    totals = combine(gather_op(flat, places), running(combine, values, places))
+    return reshape(scatter_set_op(flat, totals, places), x.shape)
 
 
 def _ifft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
@@ -52,6 +64,9 @@ define("stack", lambda *xs: concat([x[None] for x in xs]))
 define("unstack", lambda x: [x[i] for i in range(len(x))])
 define("set_slice", _set_slice)
 define("unslice", _unslice)
+define("scatter_max", partial(_scatter, maximum))
+define("scatter_min", partial(_scatter, minimum))
+define("scatter_multiply", partial(_scatter, multiply))
 define("ifft", _ifft)
 define("rfft", _rfft)
 define("irfft", _irfft)

@@ -1,0 +1,49 @@
+"""Gradients of the scatters that are not linear: `x.at[i].max`, `.min` and `.multiply`."""
+
+from collections.abc import Sequence
+
+from unified_api.core import Tensor, Tensors, dtypes
+from unified_api.gradients.cotangents import Cotangents, Masked
+from unified_api.gradients.table import define, define_joint
+from unified_api.ops.conversion import cast
+from unified_api.ops.creation import ones, ones_like, zeros_like
+from unified_api.ops.elementwise import equal, maximum, multiply, where
+from unified_api.ops.indexing import gather_op, scatter_add_op, scatter_multiply_op, scatter_set_op
+from unified_api.ops.manipulation import concat, reshape
+from unified_api.ops.segments import running, same_place, sorted_by_place
+
+
+@define_joint("scatter_max")
+@define_joint("scatter_min")
+def _extremum(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
+    """An element and those of its updates that equal the result share evenly."""
+    (g,), (y,), (x, updates, *indices) = gs, ys, xs
+    result = gather_op(y, *indices)
+    stayed, won = equal(gather_op(x, *indices), result), equal(updates, result)
+    winners = gather_op(scatter_add_op(zeros_like(x), cast(won, x.dtype), *indices), *indices)
+    share = gather_op(g, *indices) / maximum(winners + stayed, 1)  # nothing equals a NaN
+    for_x = None
+    if wanted[0]:
+        chosen = scatter_set_op(ones(x.shape, dtypes.bool), stayed, *indices)
+        for_x = Masked(scatter_set_op(g, where(stayed, share, 0), *indices), chosen)
+    return [for_x, Masked(where(won, share, 0), won) if wanted[1] else None]
+
+
+def _before(values: Tensor, places: Tensor) -> Tensor:
+    """For each value, the product of those before it in its segment."""
+    products = running(multiply, values[:-1], places[:-1])
+    same = same_place(places[:-1], places[1:], values)
+    return concat([ones_like(values[:1]), where(same, products, 1)])
+
+
+def _factors(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    # The product of the others is what comes before times what comes after; dividing fails at 0.
+    if not updates.size:
+        return zeros_like(updates)
+    values, places, order = sorted_by_place(x, updates, indices)
+    others = _before(values, places) * _before(values[::-1], places[::-1])[::-1]
+    others = reshape(scatter_set_op(zeros_like(others), others, order), updates.shape)
+    return gather_op(g, *indices) * (gather_op(x, *indices) * others)
+
+
+define("scatter_multiply", lambda g, y, x, *rest: scatter_multiply_op(g, *rest), _factors)
