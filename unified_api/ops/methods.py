@@ -6,16 +6,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from unified_api.core import Axes, DTypeLike, Operand, Tensor, WeakScalar, dtypes
+from unified_api.core import Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops import devices, dlpack, escapes, manipulation, products, reductions, updates
+from unified_api.ops import devices, dlpack, escapes, manipulation, products, updates
 from unified_api.ops import elementwise as ew
+from unified_api.ops.array_methods import ARRAY_METHODS
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
 from unified_api.ops.habits import check_in_place
 from unified_api.ops.indexing import getitem
 from unified_api.ops.inspection import array_namespace
 from unified_api.ops.markers import require
+from unified_api.ops.spellings import METHODS, Absent
 
 Operator = Callable[..., Any]
 
@@ -95,33 +97,8 @@ def _iterate(x: Operand) -> Iterator[Tensor]:
     return iter(manipulation.unstack(x) if _length(x) else ())
 
 
-def _reshape(x: Operand, *shape: Any) -> Tensor:
-    """The same elements in another shape, given as one sequence or as separate sizes."""
-    return manipulation.reshape(x, shape[0] if len(shape) == 1 else shape)
-
-
-# `np.sum(x)` and `np.mean(x)` call these methods, with NumPy's keywords.
-def _sum(
-    x: Operand, axis: Axes = None, dtype: DTypeLike = None, out: None = None, keepdims: bool = False
-) -> Tensor:
-    """The sum over the given axes; by default, over all."""
-    _refuse_out(out)
-    return reductions.sum(x, axis, dtype=dtype, keepdims=keepdims)
-
-
-def _mean(
-    x: Operand, axis: Axes = None, dtype: DTypeLike = None, out: None = None, keepdims: bool = False
-) -> Tensor:
-    """The mean over the given axes; by default, over all."""
-    _refuse_out(out)
-    return reductions.mean(x if dtype is None else x.astype(dtype), axis, keepdims=keepdims)
-
-
-def _refuse_out(out: object) -> None:
-    if out is not None:
-        raise ArgumentTypeError(
-            "a tensor's result cannot be written to `out`; use the one returned"
-        )
+def _names(x: Operand) -> list[str]:
+    return [name for name in object.__dir__(x) if name not in _ABSENT or hasattr(x, name)]
 
 
 def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
@@ -141,6 +118,7 @@ _MEMBERS: dict[str, Any] = {
     "__setitem__": _refuse_assignment,
     "__len__": _length,
     "__iter__": _iterate,
+    "__dir__": _names,
     "__array__": escapes.to_array,
     "__bool__": escapes.to_bool,
     "__int__": escapes.to_int,
@@ -151,9 +129,6 @@ _MEMBERS: dict[str, Any] = {
     "item": escapes.item,
     "tolist": escapes.tolist,
     "astype": astype,
-    "reshape": _reshape,
-    "sum": _sum,
-    "mean": _mean,
     "T": property(manipulation.transpose),
     "mT": property(products.matrix_transpose),
     "at": property(updates.At, doc=updates.At.__doc__),
@@ -163,8 +138,9 @@ _MEMBERS: dict[str, Any] = {
     "__dlpack__": dlpack.export,
     "__dlpack_device__": dlpack.export_device,
 }
+_ABSENT = {name: Absent(name, ours) for names, ours in METHODS.items() for name in names.split()}
 
-for _name, _member in (_OPERATORS | _MEMBERS).items():
+for _name, _member in (_ABSENT | _OPERATORS | _MEMBERS | ARRAY_METHODS).items():
     setattr(Operand, _name, _member)
 for _name, _member in _OPERATORS.items():
     setattr(WeakScalar, _name, _as_python_would(_name, _member))

@@ -33,7 +33,8 @@ FUNCTIONS = {
     "bool_": "ua.bool",
     "cast": "ua.astype",
     "identity": "ua.eye",
-    "cat hstack vstack": "ua.concat",
+    "cat": "ua.concat",
+    "hstack vstack": "ua.concat or ua.stack, with an axis",
     "column_stack": "ua.stack(arrays, axis=1)",
     "unbind": "ua.unstack",
     "chunk": "ua.split",
@@ -92,6 +93,9 @@ FUNCTIONS = {
     "matrix_exp": "ua.linalg.expm",
     "triangular_solve": "ua.linalg.solve_triangular",
     "cholesky_solve": "ua.linalg.cho_solve",
+    **{
+        f"{name}2": f"ua.fft.{name}n(x, axes=(-2, -1))" for name in ("fft", "ifft", "rfft", "irfft")
+    },
     # Networks and random numbers
     "cross_entropy": "ua.nn.sparse_softmax_cross_entropy",
     "binary_cross_entropy_with_logits": "ua.nn.sigmoid_cross_entropy",
@@ -112,7 +116,6 @@ METHODS = {
     "cpu cuda": "x.to_device(device)",
     "float double long": "x.astype(dtype)",
     "view": "x.reshape(shape)",
-    "ravel": "x.flatten()",
     "permute": "x.transpose(axes)",
     "numel": "x.size",
     "dim": "x.ndim",
@@ -123,13 +126,12 @@ METHODS = {
     "masked_fill": "ua.where(mask, value, x)",
     "cumsum": "ua.cumulative_sum(x, axis)",
     "cumprod": "ua.cumulative_prod(x, axis)",
-    "clamp clip": "ua.clip(x, low, high)",
+    "clamp": "x.clip(low, high)",
     "topk": "ua.top_k(x, k)",
     "norm": "ua.linalg.vector_norm(x)",
     "softmax": "ua.nn.softmax(x)",
-    "conjugate conj": "ua.conj(x)",
-    "swapaxes": "ua.swapaxes(x, axis1, axis2)",
-    **{name: f"ua.{name}(x)" for name in ("abs", "all", "any", "argsort", "exp", "log", "sqrt")},
+    "conjugate": "x.conj()",
+    **{name: f"ua.{name}(x)" for name in ("abs", "argsort", "exp", "log", "sqrt")},
 }
 
 _MODULES = ("nn", "linalg", "special", "fft")
