@@ -6,9 +6,8 @@ from unified_api.core import Tensor
 from unified_api.gradients.table import define
 from unified_api.ops import activations, convolution
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
-from unified_api.ops.conversion import cast
 from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
-from unified_api.ops.elementwise import equal, exp, maximum, minimum, square, where
+from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.reductions import sum_op
 
 
@@ -61,14 +60,6 @@ define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
 define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
 
 
-def _max_pool(g: Tensor, y: Tensor, x: Tensor, slides: convolution.Slides) -> Tensor:
-    chosen = equal(patches_op(x, slides=slides), y)
-    if any(before or after for *_, before, after in slides):
-        chosen = chosen & convolution.inside_image(x.shape, slides)
-    share = g / sum_op(cast(chosen, g.dtype), axes=(0, 1), keepdims=False)
-    return fold_op(where(chosen, share, 0), slides=slides, shape=x.shape)
-
-
 define(
     "conv2d",
     lambda g, y, x, filters, slides: conv_input_op(g, filters, slides=slides, shape=x.shape),
@@ -86,4 +77,4 @@ define(
 )
 define("patches", lambda g, y, x, slides: fold_op(g, slides=slides, shape=x.shape))
 define("fold", lambda g, y, patches, slides, shape: patches_op(g, slides=slides))
-define("max_pool", _max_pool)
+define("max_pool", lambda g, y, x, slides: convolution.max_pool_backward_op(g, x, y, slides=slides))

@@ -33,9 +33,15 @@ def test_ties_and_zeros_get_pytorchs_gradients(how, theirs, ua_mode):
 
 
 def test_a_product_is_right_to_the_third_order_at_zeros():
-    x, values = np.array([2.0, 0, 3, 0, 1]), np.array([0, 2, 0, 0, 3, 0, 4, 0, 0, 5, 0.0])
-    gradient = ua.grad(lambda x, v: x.at[INDEX].multiply(v) @ normal(5), (0, 1))
-    ua.check_gradients(gradient, x, values, order=2, mode="numpy-eager")
+    def updated(z):
+        return z[:2].at[[1, 0, 1, 1]].multiply(z[2:]) @ np.array([2.0, 3.0])
+
+    def written_out(z):
+        return 2 * z[0] * z[3] + 3 * z[1] * z[2] * z[4] * z[5]
+
+    for z in ([0.0, 2, 0, 3, 0, 5], [1.0, 0, 0, 0, 0, 7]):
+        for order in (ua.hessian, lambda f: ua.jacobian(ua.hessian(f))):
+            assert_close(order(updated)(np.array(z)), order(written_out)(np.array(z)))
 
 
 @pytest.mark.parametrize("key", [1, slice(1, 2), [1], np.array([False, True])], ids=str)

@@ -62,6 +62,11 @@ def _infer_fold(patches: TensorSpec, slides: Slides, shape: Ints) -> TensorSpec:
     return transposed(patches, shape, lambda x: _infer_patches(x, slides))
 
 
+def _infer_pool_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec, slides: Slides) -> TensorSpec:
+    demand(g.dims == y.dims == _infer_pool(x, slides).dims, f"{g} and {y} are not pooled from {x}")
+    return typed(x, g, y, among=[dtypes.float32, dtypes.float64])
+
+
 _FORTH, _BACK = {"slides": Slides}, {"slides": Slides, "shape": Ints}
 # A convolution, and its transposes in each input. The gradients of any one are the other two.
 conv_op = Op("conv2d", _infer_conv, attrs=_FORTH, bilinear=True)
@@ -73,6 +78,8 @@ fold_op = Op("fold", _infer_fold, attrs=_BACK, linear=True)
 max_pool_op = Op(
     "max_pool", lambda x, slides: _infer_pool(typed(x, among=dtypes.REAL), slides), attrs=_FORTH
 )
+# The gradient of `y = max_pool(x)`, from `(g, x, y)`. It is linear in `g`, and flat in the others.
+max_pool_backward_op = Op("max_pool_backward", _infer_pool_backward, attrs=_FORTH)
 
 
 @deferrable

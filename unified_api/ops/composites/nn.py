@@ -11,9 +11,9 @@ from unified_api.ops import reductions
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, normal_cdf_op
 from unified_api.ops.arranging import pad
 from unified_api.ops.conversion import cast
-from unified_api.ops.convolution import Slide, Slides, fold_op, patches_op, positions
+from unified_api.ops.convolution import Slide, Slides, fold_op, inside_image, patches_op, positions
 from unified_api.ops.einsum import einsum
-from unified_api.ops.elementwise import add, exp, log1p, maximum
+from unified_api.ops.elementwise import add, equal, exp, log1p, maximum, where
 from unified_api.ops.indexing import slice_axis, slice_op, unslice_op
 from unified_api.ops.keys import Window
 from unified_api.ops.manipulation import stack, unstack
@@ -76,6 +76,14 @@ def _max_pool(x: Tensor, slides: Slides) -> Tensor:
     return x
 
 
+def _max_pool_backward(g: Tensor, x: Tensor, y: Tensor, slides: Slides) -> Tensor:
+    chosen = equal(patches_op(x, slides=slides), y)
+    if any(before or after for *_, before, after in slides):
+        chosen = chosen & inside_image(x.shape, slides)
+    share = g / reductions.sum_op(cast(chosen, g.dtype), axes=(0, 1), keepdims=False)
+    return fold_op(where(chosen, share, 0), slides=slides, shape=x.shape)
+
+
 def _conv(x: Tensor, filters: Tensor, slides: Slides) -> Tensor:
     return einsum("ijnhwc,ijco->nhwo", patches_op(x, slides=slides), filters)
 
@@ -99,6 +107,7 @@ define("log_softmax", _log_softmax)
 define("patches", _patches)
 define("fold", _fold)
 define("max_pool", _max_pool)
+define("max_pool_backward", _max_pool_backward)
 define("conv2d", _conv)
 define("conv2d_input", _conv_input)
 define("conv2d_filters", _conv_filters)
