@@ -28,9 +28,9 @@ def normal(*shape):
 
 # A case is its name, our function, PyTorch's, their arrays, and whether ours may be compiled.
 def indexing():
-    for shape, count in ((10, 10), 4), ((10_000, 256), 4096):
+    for shape, count in ((10, 10), 4), ((2000, 256), 1024):
         arrays = normal(*shape), RNG.integers(0, 10 if count < 10 else 256, count)
-        for key in "3", "2:5", ":, 1", "3, 4", "None", "rows", "rows, 1", ":8, rows":
+        for key in "3", "2:5", ":, 1", "3, 4", "None", "rows", "rows, rows", ":, rows", ":8, rows":
             read = eval(f"lambda x, rows: x[{key}]")
             yield f"index {shape} x[{key}]", read, read, arrays, False
     for key in "i", "i, 3", "i : i + 2":  # more keys than any cache holds

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import Data, Ints, Op, Tensor, TensorSpec, broadcast_shape, current, dtypes
-from unified_api.core.attributes import NO_ATTRS
-from unified_api.core.immediate import ImmediateContext
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops import keys
@@ -15,12 +13,9 @@ from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import maximum, minimum, remainder
 from unified_api.ops.escapes import sizing_values
-from unified_api.ops.keys import Parts, Selection, Window, as_parts, out_of_range, position, select
+from unified_api.ops.keys import Parts, Selection, Window, as_parts, out_of_range, select
 from unified_api.ops.manipulation import moveaxis, permute_op, reshape, reshape_op
 from unified_api.ops.shapes import as_axis
-
-_INT = frozenset({int})
-_POSITION = TensorSpec((), dtypes.int64)
 
 
 def _infer_slice(x: TensorSpec, window: Window) -> TensorSpec:
@@ -135,33 +130,14 @@ def _positions(size: int, later_axes: int) -> Tensor:
 
 
 def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
-    """`x[key]`, as in NumPy."""
+    """`x[key]` for any key, by NumPy's rules."""
     tensor = to_tensor(x)
-    if tensor.spec.static and (dims := tensor.spec.shape):  # the commonest keys skip the rules
-        if type(key) is int:
-            return _at_integers(tensor, dims, (key,))
-        if type(key) is tuple and 0 < len(key) <= len(dims) and _INT.issuperset(map(type, key)):
-            return _at_integers(tensor, dims, key)
-        if type(key) is Tensor and key.spec.static and key.spec.dtype in dtypes.INTEGRAL:
-            return gather_op(tensor, checked_index("index", key, tensor.shape[0]))
     parts = as_parts(key)
     if not tensor.spec.static:  # so that a traced mask is refused now, and not by trial sizes
         for part in parts:
             if type(part) is Tensor and part.dtype is dtypes.bool:
                 _mask_values(part)
     return subscript(tensor, parts)
-
-
-def _at_integers(x: Tensor, dims: Any, key: Any) -> Tensor:
-    context = current()
-    if type(context) is not ImmediateContext or type(x._data) is not np.ndarray:
-        return slice_op(x, window=tuple(map(position, key, dims)))
-    # A window is an attribute, so a loop over positions would plan a kernel for each. As operands
-    # they share one; but a graph or a tape does better with the window.
-    operands = [x]
-    for place in map(position, key, dims):
-        operands.append(Tensor(np.int64(place), _POSITION))
-    return context.execute(gather_op, tuple(operands), NO_ATTRS)[0]
 
 
 @deferrable

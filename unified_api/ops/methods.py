@@ -14,9 +14,9 @@ from unified_api.ops.array_methods import ARRAY_METHODS
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
 from unified_api.ops.habits import check_in_place
-from unified_api.ops.indexing import getitem
 from unified_api.ops.inspection import array_namespace
 from unified_api.ops.markers import require
+from unified_api.ops.shortcuts import getitem
 from unified_api.ops.spellings import METHODS, Absent
 
 Operator = Callable[..., Any]
