@@ -84,7 +84,7 @@ def as_key(window: Window) -> tuple[int | slice, ...]:
 
 def _as_slice(start: int, count: int, step: int) -> slice:
     stop = start + count * step
-    return slice(start, stop if stop >= 0 else None, step)
+    return slice(start, stop if stop >= 0 or not count else None, step)
 
 
 shared.update(

@@ -95,7 +95,7 @@ def _flatten(x: Operand, order: Literal["C", "F"] = "C") -> Tensor:
     return manipulation.reshape(x if order == "C" else x.T, -1)
 
 
-def _clip(x: Operand, min: Data = None, max: Data = None, out: None = None) -> Tensor:
+def _clip(x: Operand, min: Data | None = None, max: Data | None = None, out: None = None) -> Tensor:
     """Each element, brought within the bounds that are given."""
     _refuse_out(out)
     return elementwise.clip(x, min, max)

@@ -112,7 +112,8 @@ def as_results(tree: R) -> R:
     """The tree with its arrays as tensors that no later change to those arrays reaches."""
     if type(tree) is Tensor and not tree._borrowed:  # type: ignore[attr-defined]
         return tree
-    if type(tree) is tuple and all(type(x) is Tensor and not x._borrowed for x in tree):
+    parts: Any = tree
+    if type(tree) is tuple and all(type(x) is Tensor and not x._borrowed for x in parts):
         return tree
     leaves, structure = flatten(tree)
     found = [

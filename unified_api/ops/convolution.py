@@ -64,7 +64,7 @@ def _infer_fold(patches: TensorSpec, slides: Slides, shape: Ints) -> TensorSpec:
 
 def _infer_pool_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec, slides: Slides) -> TensorSpec:
     demand(g.dims == y.dims == _infer_pool(x, slides).dims, f"{g} and {y} are not pooled from {x}")
-    return typed(x, g, y, among=[dtypes.float32, dtypes.float64])
+    return typed(x, g, y, among=dtypes.FLOATING)
 
 
 _FORTH, _BACK = {"slides": Slides}, {"slides": Slides, "shape": Ints}

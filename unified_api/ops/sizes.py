@@ -281,7 +281,7 @@ for _rule in (
 define("broadcast_arrays", lambda arrays: joint(*arrays))
 define("permute_dims transpose", lambda axes: None if axes is None else (None,) * len(sizes(axes)))
 define("take", lambda x, indices, axis: along(x, axis, lambda n: dims(indices)))
-define("flip roll tril triu fftshift ifftshift update isin", lambda first: shape(first))
+define("flip roll tril triu fftshift ifftshift update combine_at isin", lambda first: shape(first))
 
 define(
     "sum prod mean max min any all count_nonzero argmax argmin var std logsumexp vector_norm",

@@ -8,6 +8,7 @@ from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import indexing
+from unified_api.ops.checks import demand
 from unified_api.ops.conversion import cast, numbers, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import add, maximum, minimum, multiply, where
@@ -68,7 +69,7 @@ class Place:
     def multiply(self, value: Data, /) -> Tensor:
         """The tensor times `value` here, once for each repeat. Its gradient is right at zeros."""
         numbers("at.multiply", self._x)
-        return update(self._x, self._parts, as_element("at.multiply", value, self._x), "multiply")
+        return self._combined("multiply", value)
 
     def max(self, value: Data, /) -> Tensor:
         """The tensor with the largest of an element and its values. Ties share the gradient.
@@ -85,7 +86,10 @@ class Place:
     def _extremum(self, how: str, value: Data) -> Tensor:
         if self._x.dtype not in dtypes.ORDERED:
             raise DTypeError(f"at.{how}: {self._x.dtype} values have no order; use real or abs")
-        return update(self._x, self._parts, as_element(f"at.{how}", value, self._x), how)
+        return self._combined(how, value)
+
+    def _combined(self, how: str, value: Data) -> Tensor:
+        return combine_at(self._x, self._parts, as_element(f"at.{how}", value, self._x), how)
 
 
 def as_element(name: str, value: Any, x: Tensor) -> Tensor:
@@ -100,6 +104,17 @@ def as_element(name: str, value: Any, x: Tensor) -> Tensor:
 
 @deferrable
 def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+    return _update(x, parts, value, how)
+
+
+# A name of its own for files, since the first release would read an unknown `how` as "add".
+@deferrable
+def combine_at(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+    return _update(x, parts, value, how)
+
+
+def _update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+    demand(how in _UPDATES, f"at: there is no update {how!r:.60}")
     selection = select(x.spec.dims, parts)
     window, shape, arrays, axes, _ = selection
     if arrays:
