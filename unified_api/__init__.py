@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
-from unified_api import debug, errors, fft, linalg, nn, random, tree
+from unified_api import debug, errors, fft, linalg, nn, random, special, tree
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
@@ -54,6 +54,7 @@ from unified_api.ops.sets import (
 )  # fmt: skip
 from unified_api.ops.shapes import ensure_shape, shape
 from unified_api.ops.sorting import argsort, searchsorted, sort
+from unified_api.ops.special import sinc
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.ops.variable import Variable
 from unified_api.tracing.function.compiled import eager, function
@@ -147,7 +148,8 @@ __all__ = [
     "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "numerical_gradient", "ones",
     "ones_like", "pad", "permute_dims", "pi", "positive", "pow", "prod", "random", "real",
     "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "run", "save",
-    "save_state", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh", "sort",
+    "save_state", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinc", "sinh",
+    "sort", "special",
     "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
     "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile",
     "transpose", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy import special
 
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry
@@ -130,3 +131,7 @@ def pow_(a: Array, b: Array) -> Array:
     for bit in range(8 * a.dtype.itemsize):
         power, a = jnp.where((b >> bit) & 1, power * a, power), a * a
     return power
+
+
+# Its other special functions lose digits in a tail or near a zero, so their definitions run.
+kernel.update(erfc=special.erfc, ndtri=special.ndtri, i0e=special.i0e, i1e=special.i1e)

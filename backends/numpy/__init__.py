@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.backends.numpy import control, convolution, elementwise, tuned  # noqa: F401
+from unified_api.backends.numpy import control, convolution, elementwise, special, tuned  # noqa: F401
 from unified_api.backends.numpy.compiler import compile_program, select
 from unified_api.backends.numpy.kernels import quietly, registry
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec

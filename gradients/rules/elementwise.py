@@ -100,7 +100,6 @@ define("log2", lambda g, y, x: g * math.log2(math.e) / x)
 define("log10", lambda g, y, x: g * math.log10(math.e) / x)
 define("logaddexp", lambda g, y, a, b: g * _weight(a, b), lambda g, y, a, b: g * _weight(b, a))
 define("sqrt", lambda g, y, x: g / (y * 2))
-define("erf", lambda g, y, x: g * (exp(-square(x)) * (2 / math.sqrt(math.pi))))
 
 define("sin", lambda g, y, x: g * cos(x))
 define("cos", lambda g, y, x: -(g * sin(x)))

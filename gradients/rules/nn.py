@@ -56,7 +56,6 @@ define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)
 define("gelu", _gelu)
 define("approximate_gelu", _approximate_gelu)
-define("ndtr", lambda g, y, x: g * _normal_density(x))
 define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
 define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
 

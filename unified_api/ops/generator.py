@@ -11,15 +11,18 @@ from unified_api.core.memory import kept
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
+from unified_api.ops.activations import sigmoid, softmax
 from unified_api.ops.bits import random_bits_op
 from unified_api.ops.conversion import cast, promote, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import cos, divide_no_nan, isfinite, log, sqrt, where
+from unified_api.ops.elementwise import cos, divide_no_nan, exp, isfinite, log, sqrt, where
 from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import moveaxis, stack, unstack
 from unified_api.ops.markers import require
+from unified_api.ops.quantiles import gamma_quantile_op, truncated_normal_quantile
 from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
 from unified_api.ops.sorting import argsort
+from unified_api.ops.special import ndtri_op
 from unified_api.ops.variable import Variable
 
 _NEXT_DRAW = np.array([0, 1], np.uint64)
@@ -64,6 +67,47 @@ class Generator:
     ) -> Tensor:
         """`mean + std * z` for a standard normal `z`. The dtype defaults to float64."""
         return self._draw(_random_normal, shape, _floating("normal", dtype), mean, std)
+
+    def truncated_normal(
+        self,
+        low: Data,
+        high: Data,
+        shape: Sizes = None,
+        dtype: DTypeLike = None,
+        *,
+        mean: Data = 0.0,
+        std: Data = 1.0,
+    ) -> Tensor:
+        """A normal draw, given that it lies from `low` to `high`. A bound may be infinite.
+
+        The bounds are on the result, not in units of `std`. Gradients reach all four parameters.
+        """
+        dtype = _floating("truncated_normal", dtype)
+        return self._draw(_random_truncated_normal, shape, dtype, low, high, mean, std)
+
+    def gamma(
+        self, a: Data, shape: Sizes = None, dtype: DTypeLike = None, *, scale: Data = 1.0
+    ) -> Tensor:
+        """Draws with the density `x**(a - 1) * exp(-x / scale)`, up to a constant.
+
+        The gradient in `a` holds the draw's quantile still. A tiny `a` gives draws that round to 0.
+
+        >>> ua.grad(lambda a: ua.random.Generator(0).gamma(a, 10_000).mean())(2.5)
+        Tensor(1.0, dtype=float64)
+        """
+        return self._draw(_random_gamma, shape, _floating("gamma", dtype), a, scale)
+
+    def beta(self, a: Data, b: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
+        """`x / (x + y)`, for gamma draws `x` and `y` with the parameters `a` and `b`."""
+        return self._draw(_random_beta, shape, _floating("beta", dtype), a, b)
+
+    def dirichlet(self, alpha: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
+        """Gamma draws scaled to sum to 1 along the last axis of `alpha`, which follows `shape`."""
+        return self._draw(_random_dirichlet, shape, _floating("dirichlet", dtype), alpha)
+
+    def standard_t(self, df: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
+        """Draws from Student's t distribution with `df` degrees of freedom."""
+        return self._draw(_random_standard_t, shape, _floating("standard_t", dtype), df)
 
     def integers(
         self, low: Data, high: Data | None = None, shape: Sizes = None, dtype: DTypeLike = None
@@ -133,6 +177,48 @@ def _random_normal(key: Tensor, shape: Any, dtype: DType, mean: Any, std: Any) -
 
 
 @deferrable
+def _random_truncated_normal(
+    key: Tensor, shape: Any, dtype: DType, low: Any, high: Any, mean: Any, std: Any
+) -> Tensor:
+    name = "truncated_normal"
+    low, high, mean = (_parameter(name, x, dtypes.float64) for x in (low, high, mean))
+    std = _positive(name, "std", std)
+    u = _open_unit(key, _sizes(name, shape, low, high, mean, std))
+    require(low < high, ArgumentError, f"{name}: low must be less than high")
+    return cast(truncated_normal_quantile(u, low, high, mean, std), dtype)
+
+
+@deferrable
+def _random_gamma(key: Tensor, shape: Any, dtype: DType, a: Any, scale: Any) -> Tensor:
+    a, scale = _positive("gamma", "a", a), _positive("gamma", "scale", scale)
+    u = _open_unit(key, _sizes("gamma", shape, a, scale))
+    return cast(a * exp(gamma_quantile_op(a, u)) * scale, dtype)
+
+
+@deferrable
+def _random_beta(key: Tensor, shape: Any, dtype: DType, a: Any, b: Any) -> Tensor:
+    a, b = _positive("beta", "a", a), _positive("beta", "b", b)
+    u, v = unstack(_open_unit(key, (2, *_sizes("beta", shape, a, b))))
+    return cast(sigmoid(_log_gamma(a, u) - _log_gamma(b, v)), dtype)
+
+
+@deferrable
+def _random_dirichlet(key: Tensor, shape: Any, dtype: DType, alpha: Any) -> Tensor:
+    alpha = _positive("dirichlet", "alpha", alpha)
+    if not alpha.spec.rank or not alpha.spec.dims[-1]:
+        raise ShapeError(f"dirichlet: alpha needs a last axis of classes, got shape {alpha.shape}")
+    u = _open_unit(key, (*_sizes("dirichlet", shape, alpha[..., 0]), alpha.spec.dims[-1]))
+    return cast(softmax(_log_gamma(alpha, u)), dtype)
+
+
+@deferrable
+def _random_standard_t(key: Tensor, shape: Any, dtype: DType, df: Any) -> Tensor:
+    df = _positive("standard_t", "df", df)
+    u, v = unstack(_open_unit(key, (2, *_sizes("standard_t", shape, df))))
+    return cast(ndtri_op(u) * exp(gamma_quantile_op(df / 2, v) / -2), dtype)
+
+
+@deferrable
 def _random_integers(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any) -> Tensor:
     first, last = _bounds(dtype, low, high)
     sizes = _sizes("integers", shape, first, last)
@@ -188,6 +274,17 @@ def _unit(key: Tensor, sizes: tuple[int, ...], dtype: DType) -> Tensor:
     return cast(bits >> (8 * words.itemsize - digits), dtype) * 2.0**-digits
 
 
+def _open_unit(key: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """Float64s in (0, 1), at which no quantile is infinite. `1 - u` is exact too."""
+    bits = random_bits_op(key, shape=sizes, dtype=dtypes.uint64)
+    return cast(bits >> 11 | 1, dtypes.float64) * 2.0**-53
+
+
+def _log_gamma(a: Tensor, u: Tensor) -> Tensor:
+    """The logarithm of a gamma draw, which keeps its size where the draw would round to 0."""
+    return log(a) + gamma_quantile_op(a, u)
+
+
 def _high_product(a: Tensor, b: Tensor) -> Tensor:
     """The upper 64 bits of the product of two uint64s."""
     (a0, a1), (b0, b1) = ((x & 0xFFFFFFFF, x >> 32) for x in (a, b))
@@ -239,6 +336,15 @@ def _parameter(name: str, x: Any, dtype: DType) -> Tensor:
     if tensor.dtype in dtypes.COMPLEX:
         raise DTypeError(f"{name}: its parameters must be real, got {tensor.dtype}")
     return cast(tensor, dtype)
+
+
+def _positive(name: str, what: str, x: Any) -> Tensor:
+    tensor, rule = _parameter(name, x, dtypes.float64), f"{name}: {what} must be positive and finite"
+    if type(x) not in dtypes.DEFAULTS:
+        require((tensor > 0) & isfinite(tensor), ArgumentError, rule)
+    elif not 0 < x < math.inf:
+        raise ArgumentError(f"{rule}, got {x}")
+    return tensor
 
 
 def _probability(name: str, what: str, p: Any) -> Tensor:

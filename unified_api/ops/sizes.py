@@ -271,6 +271,10 @@ def _drawn(given: Any, *parameters: Any) -> Shape:
     return joint(*parameters) if given is None else sizes(given)
 
 
+def _dirichlet(shape: Any, alpha: Any) -> Dims:
+    return dims(alpha) if shape is None else (*sizes(shape), dims(alpha)[-1])
+
+
 # Each of these is the rule of the function of its name.
 for _rule in (
     _reshape, _broadcast_to, _expand_dims, _squeeze, _unstack, _split, _tile, _repeat, _pad,
@@ -321,6 +325,14 @@ define("sparse_softmax_cross_entropy", _sparse)
 
 define("_random_uniform _random_integers", lambda shape, low, high: _drawn(shape, low, high))
 define("_random_normal", lambda shape, mean, std: _drawn(shape, mean, std))
+define(
+    "_random_truncated_normal",
+    lambda shape, low, high, mean, std: _drawn(shape, low, high, mean, std),
+)
+define("_random_gamma", lambda shape, a, scale: _drawn(shape, a, scale))
+define("_random_beta", lambda shape, a, b: _drawn(shape, a, b))
+define("_random_dirichlet", _dirichlet)
+define("_random_standard_t", lambda shape, df: _drawn(shape, df))
 define("_random_bernoulli", lambda shape, p: _drawn(shape, p))
 define("_random_categorical", lambda logits, axis: reduced(shape(logits), axis))
 define("_random_permutation", lambda x: dims(x) or (size(x),))

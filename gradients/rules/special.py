@@ -1,0 +1,48 @@
+"""Gradients of special functions. `g` is the cotangent of the output `y`."""
+
+import math
+
+from unified_api.core import Tensor
+from unified_api.gradients.table import define
+from unified_api.ops import special
+from unified_api.ops.elementwise import exp, log, square, where
+from unified_api.ops.quantiles import gamma_quantile_slope_op
+from unified_api.ops.special import betaln_slope_op, log_ndtr_slope_op, xdivy_op
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
+_ROOT_TAU = math.sqrt(math.tau)
+_VANISHED = 40.0  # where `exp(-x**2 / 2)` is 0, even in float64
+
+
+def _bell(x: Tensor, rate: float) -> Tensor:
+    """`exp(-rate * x**2)`, whose slope at infinity is 0 and not `inf * 0`."""
+    return where(abs(x) > _VANISHED, 0, exp(square(x) * -rate))
+
+
+define("gammaln", lambda g, y, x: g * special.digamma_op(x))
+define("digamma", lambda g, y, x: g * special.polygamma_op(x, n=1))
+define("polygamma", lambda g, y, x, n: g * special.polygamma_op(x, n=n + 1))
+define(
+    "betaln",
+    lambda g, y, a, b: g * betaln_slope_op(a, b),
+    lambda g, y, a, b: g * betaln_slope_op(b, a),
+)
+define("gamma_quantile", lambda g, y, a, u: g * gamma_quantile_slope_op(a, y))  # `u` is a draw
+
+define("erf", lambda g, y, x: g * (_bell(x, 1) * _ERF_SLOPE))
+define("erfc", lambda g, y, x: g * (_bell(x, 1) * -_ERF_SLOPE))
+define("erfinv", lambda g, y, x: g * (exp(square(y)) / _ERF_SLOPE))
+define("ndtr", lambda g, y, x: g * (_bell(x, 0.5) / _ROOT_TAU))
+define("ndtri", lambda g, y, p: g * (exp(square(y) / 2) * _ROOT_TAU))
+define("log_ndtr", lambda g, y, x: g * log_ndtr_slope_op(x))
+define("log_ndtr_inverse", lambda g, y, log_p: g / log_ndtr_slope_op(y))
+
+define("i0e", lambda g, y, x: g * special.i0e_derivative_op(x, n=1))
+define("i1e", lambda g, y, x: g * special.i1e_derivative_op(x, n=1))
+define("i0e_derivative", lambda g, y, x, n: g * special.i0e_derivative_op(x, n=n + 1))
+define("i1e_derivative", lambda g, y, x, n: g * special.i1e_derivative_op(x, n=n + 1))
+define("sinc", lambda g, y, x, n: g * special.sinc_op(x, n=n + 1))
+
+define("logit", lambda g, y, p: g / (p * (1 - p)))
+define("xlogy", lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * xdivy_op(a, b))
+define("xdivy", lambda g, y, a, b: g / b, lambda g, y, a, b: g * -xdivy_op(y, b))
