@@ -47,13 +47,13 @@ def steady_times(workload, rounds):
     return times, steps["auto"][0].choice()
 
 
-def timed(step):
+def timed(step, clock=time.perf_counter):
     step()
     times = []
     while len(times) < 3 or sum(times) < SLICE:
-        start = time.perf_counter()
+        start = clock()
         step()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return times
 
 

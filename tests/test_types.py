@@ -14,7 +14,7 @@ import pytest
 import unified_api as ua
 
 ROOT = Path(__file__).parent.parent
-MODULES = ["debug", "errors", "export", "fft", "linalg", "nn", "random", "testing", "tree"]
+MODULES = [name for name in ua.__all__ if inspect.ismodule(getattr(ua, name))]
 
 PROGRAM = """
 from typing import Any, assert_type

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from unified_api.backends.jax import complex_edges, convolution, linalg  # noqa: F401
+from unified_api.backends.jax import complex_edges, convolution, linalg, random  # noqa: F401
 from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import registry
 from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.backends.numpy import control, convolution, elementwise, special, tuned  # noqa: F401
+from unified_api.backends.numpy import (  # noqa: F401
+    control, convolution, elementwise, random, special, tuned,
+)  # fmt: skip
 from unified_api.backends.numpy.compiler import compile_program, select
 from unified_api.backends.numpy.kernels import quietly, registry
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec

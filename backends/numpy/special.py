@@ -12,7 +12,7 @@ from unified_api.backends.numpy.kernels import planner, registry
 from unified_api.core import OPS, Array, Kernel, TensorSpec, broadcast_shape, dtypes
 from unified_api.core.lowering import definition_of, lower
 
-_PIECE = 2048  # elements whose terms fit in the cache together
+_PIECE = 4096  # elements whose terms fit in the cache together
 
 
 def _from_scipy(name: str, *_: TensorSpec) -> Kernel:

@@ -1,18 +1,12 @@
 """Kernels that the libraries do not have under the op's own name."""
 
-import math
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from unified_api.backends.shared.registry import shared
 from unified_api.core import Array, DType, Ints, dtypes
 from unified_api.core.dtypes import int64
-from unified_api.ops.bits import random_columns
 from unified_api.ops.keys import Window
-
-_CHUNK = 8192  # NumPy makes a hundred passes over random blocks, so they should fit in its cache
 
 
 @shared
@@ -39,20 +33,6 @@ def round_(xp: Any, x: Array) -> Array:
 def sum_(xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
     wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
     return xp.sum(x, axes, dtype=wide, keepdims=keepdims).astype(x.dtype)
-
-
-@shared
-def random_bits(xp: Any, key: Array, shape: Ints, dtype: DType) -> Array:
-    def run(start: int, stop: int) -> Array:
-        return xp.stack(random_columns(xp.arange(start, stop, dtype=np.uint64), key, dtype), 1)
-
-    size = math.prod(shape)
-    count = -(-size * dtype.itemsize // 16)
-    if xp is np and count > _CHUNK:
-        bits = np.concatenate([run(i, min(i + _CHUNK, count)) for i in range(0, count, _CHUNK)])
-    else:
-        bits = run(0, count)
-    return bits.reshape(-1)[:size].reshape(shape)
 
 
 def _reduce(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:

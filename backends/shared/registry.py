@@ -58,5 +58,5 @@ class Registry:
 
 
 def _goes_by_name(op: Op) -> bool:
-    """A library's `sinc` need not be what a new op of that name is defined as."""
+    """A library's `exp2` need not be what a new op of that name is defined as."""
     return op.elementwise and not op.attrs and (op.definition is None or op.name in FIRST_OPS)

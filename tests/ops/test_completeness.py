@@ -25,6 +25,7 @@ OUTSIDE_THE_TABLE = {
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
     "check_fits",  # for `dynamic` arguments
     *("moved", "random_bits"),  # devices and generators
+    *("cos_of_turns", "gamma_quantile", "gamma_quantile_slope", "log_ndtr_inverse"),  # draws
     *("check_numerics", "dump", "log_results", "print"),  # debugging
 }
 
@@ -99,7 +100,7 @@ def test_every_public_op_function_has_a_row():
     """A row's name starts with that of its function."""
     public = {
         name
-        for module in (ua, ua.nn, ua.linalg, ua.fft)
+        for module in (ua, ua.nn, ua.linalg, ua.fft, ua.special)
         for name in module.__all__
         if inspect.isfunction(f := getattr(module, name))
         and f.__module__.startswith("unified_api.ops.")

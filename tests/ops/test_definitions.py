@@ -188,8 +188,8 @@ def test_a_definition_may_use_arrays_and_shapes(user_op, ua_mode):
 
 
 def test_a_library_function_of_the_same_name_is_no_kernel(user_op, ua_mode):
-    sinc = ua.Op("sinc", lambda x: x, elementwise=True, definition=lambda x: ua.sin(x) / x)
-    assert_close(ua_mode.run(sinc, np.float64(2)), np.sin(2) / 2)
+    exp2 = ua.Op("exp2", lambda x: x, elementwise=True, definition=lambda x: ua.exp(x) ** 2)
+    assert_close(ua_mode.run(exp2, np.float64(2)), np.exp(4))
 
 
 def test_a_product_by_its_definition_stays_in_range():

@@ -35,7 +35,7 @@ def test_the_names_in_ua():
     assert listed(lambda family: not family.startswith("ua.")) == ops
 
 
-@pytest.mark.parametrize("module", ["nn", "linalg", "fft"])
+@pytest.mark.parametrize("module", ["nn", "linalg", "fft", "special"])
 def test_the_names_in_a_module(module):
     assert listed(lambda family: family == f"ua.{module}") == set(getattr(ua, module).__all__)
 

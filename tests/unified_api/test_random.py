@@ -2,12 +2,15 @@
 
 import collections
 import copy
+import platform
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import unified_api as ua
+from tests.ops.test_definitions import on_primitives
+from unified_api.core import OPS
 from unified_api.ops.bits import philox, random_bits_op
 from unified_api.ops.generator import Generator
 from unified_api.testing import assert_close
@@ -38,9 +41,19 @@ def test_the_op_counts_blocks(ua_mode):
     assert bits.tolist() == np.ravel(blocks)[:6].reshape(2, 3).tolist()
 
 
-def test_a_long_draw_is_the_same_on_both_backends():
-    draw = lambda key: random_bits_op(key, shape=(70_001,), dtype=ua.uint32)
-    assert_close(*(ua.run(draw, np.uint64([1, 2]), mode=m) for m in ("numpy-eager", "jax-eager")))
+@pytest.mark.parametrize("dtype", [ua.uint32, ua.uint64])
+@pytest.mark.parametrize("size", [0, 5, 70_003])
+def test_each_kernel_gives_the_bits_of_the_definition(size, dtype, ua_mode):
+    draw = lambda key: random_bits_op(key, shape=(size,), dtype=dtype)
+    key = np.uint64([2**64 - 3, 2**40 + 1])
+    assert_close(ua_mode.run(draw, key), on_primitives(draw, key), check_dtype=True)
+
+
+def test_the_quick_cosine_is_the_ordinary_one(ua_mode):
+    """With glibc they are equal. Another C library may round its last bit the other way."""
+    both = lambda turns: (OPS["cos_of_turns"](turns), ua.cos(2 * np.pi * turns))
+    found, expected = ua_mode.run(both, np.arange(2**18, dtype=np.float32) / 2**18)
+    np.testing.assert_array_max_ulp(found, expected, int(platform.libc_ver()[0] != "glibc"))
 
 
 def draws(generator):

@@ -15,14 +15,14 @@ from unified_api.ops.activations import sigmoid, softmax
 from unified_api.ops.bits import random_bits_op
 from unified_api.ops.conversion import cast, promote, scalar_type, to_tensor
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import cos, divide_no_nan, exp, isfinite, log, sqrt, where
+from unified_api.ops.elementwise import divide_no_nan, exp, isfinite, log, sqrt, where
 from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import moveaxis, stack, unstack
 from unified_api.ops.markers import require
 from unified_api.ops.quantiles import gamma_quantile_op, truncated_normal_quantile
 from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
 from unified_api.ops.sorting import argsort
-from unified_api.ops.special import ndtri_op
+from unified_api.ops.special import cos_of_turns_op, ndtri_op
 from unified_api.ops.variable import Variable
 
 _NEXT_DRAW = np.array([0, 1], np.uint64)
@@ -92,8 +92,9 @@ class Generator:
 
         The gradient in `a` holds the draw's quantile still. A tiny `a` gives draws that round to 0.
 
-        >>> ua.grad(lambda a: ua.random.Generator(0).gamma(a, 10_000).mean())(2.5)
-        Tensor(1.0, dtype=float64)
+        >>> slope = ua.grad(lambda a: ua.random.Generator(0).gamma(a, 10_000).mean())(2.5)
+        >>> round(slope.item(), 1)  # the mean is `a`
+        1.0
         """
         return self._draw(_random_gamma, shape, _floating("gamma", dtype), a, scale)
 
@@ -173,7 +174,8 @@ def _random_normal(key: Tensor, shape: Any, dtype: DType, mean: Any, std: Any) -
     shift, scale = _parameter("normal", mean, dtype), _parameter("normal", std, dtype)
     wide = dtypes.promote_types(dtype, dtypes.float32)
     u, v = unstack(_unit(key, (2, *_sizes("normal", shape, shift, scale)), wide))
-    return shift + scale * cast(sqrt(-2 * log(1 - u)) * cos(math.tau * v), dtype)  # Box and Muller
+    z = sqrt(-2 * log(1 - u)) * cos_of_turns_op(v)  # Box and Muller
+    return shift + scale * cast(z, dtype)
 
 
 @deferrable
@@ -185,6 +187,7 @@ def _random_truncated_normal(
     std = _positive(name, "std", std)
     u = _open_unit(key, _sizes(name, shape, low, high, mean, std))
     require(low < high, ArgumentError, f"{name}: low must be less than high")
+    require(isfinite(mean), ArgumentError, f"{name}: the mean must be finite")
     return cast(truncated_normal_quantile(u, low, high, mean, std), dtype)
 
 
@@ -339,7 +342,8 @@ def _parameter(name: str, x: Any, dtype: DType) -> Tensor:
 
 
 def _positive(name: str, what: str, x: Any) -> Tensor:
-    tensor, rule = _parameter(name, x, dtypes.float64), f"{name}: {what} must be positive and finite"
+    tensor = _parameter(name, x, dtypes.float64)
+    rule = f"{name}: {what} must be positive and finite"
     if type(x) not in dtypes.DEFAULTS:
         require((tensor > 0) & isfinite(tensor), ArgumentError, rule)
     elif not 0 < x < math.inf:

@@ -27,16 +27,20 @@ def truncated_normal_quantile(
     start, end = (where(isinf(x), stop_gradient(x), (x - mean) / std) for x in (low, high))
     # `erf` of the result keeps its digits near 0, and the logarithm of a tail does elsewhere.
     centred = (1 - u) * erf(start / _ROOT_TWO) + u * erf(end / _ROOT_TWO)
-    sign = where(centred < 0, 1.0, -1.0)
-    far, near = where(centred < 0, start, -end), where(centred < 0, end, -start)
-    tail = sign * _lower_quantile(where(centred < 0, u, 1 - u), far, near)
-    x = mean + std * where(abs(centred) < 0.5, _ROOT_TWO * erfinv_op(centred), tail)
+    below = centred < 0  # the upper half is the lower one in a mirror
+    far, near = where(below, start, -end), where(below, end, -start)
+    tail = _lower_quantile(far, near, where(below, 1 - u, u), where(below, u, 1 - u))
+    z = where(abs(centred) < 0.5, _ROOT_TWO * erfinv_op(centred), where(below, tail, -tail))
+    x = mean + std * z
     # Rounding may have crossed a bound. Undoing that is no reason to change the gradient.
     return stop_gradient(clip(x, low, high)) + (x - stop_gradient(x))
 
 
-def _lower_quantile(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Where `ndtr` is `(1 - u) * ndtr(low) + u * ndtr(high)`, if that is under a half."""
+def _lower_quantile(low: Tensor, high: Tensor, of_low: Tensor, of_high: Tensor) -> Tensor:
+    """Where `ndtr` is `of_low * ndtr(low) + of_high * ndtr(high)`, if that is under a half."""
     log_low, log_high = log_ndtr_op(low), log_ndtr_op(high)
-    ratio = where(isinf(log_low), 0, exp(log_low - log_high))
-    return where(isinf(log_high), high, log_ndtr_inverse_op(log_high + log(u + (1 - u) * ratio)))
+    # As in `logsumexp`, a constant shift keeps the terms in range and cancels in no gradient.
+    peak = stop_gradient(log_high)
+    from_low = where(isinf(log_low), 0, of_low * exp(log_low - peak))
+    log_p = peak + log(from_low + of_high * exp(log_high - peak))
+    return where(isinf(log_high), high, log_ndtr_inverse_op(log_p))

@@ -50,6 +50,8 @@ xdivy_op = elementwise_op("xdivy", dtypes.FLOATING, inputs=2)  # `x / y`, and 0 
 
 # The inverse of `log_ndtr`, for results that are not positive.
 log_ndtr_inverse_op = elementwise_op("log_ndtr_inverse", DOUBLE)
+# `cos(2 * pi * x)` for `x` from 0 to 1. A kernel for so short a range can be a quick one.
+cos_of_turns_op = elementwise_op("cos_of_turns", dtypes.FLOATING)
 
 
 def gammaln(x: Data, /) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from unified_api.core import Tensor
 from unified_api.core.context import define
 from unified_api.ops.composites.series import polynomial, sin_and_cos_pi
-from unified_api.ops.elementwise import exp, isnan, log, log1p, sign, sqrt, where
+from unified_api.ops.elementwise import cos, exp, isnan, log, log1p, sign, sqrt, where
 
 # The power series has converged below this, and the asymptotic one above.
 _BESSEL_SWITCH, _POWER_TERMS, _ASYMPTOTIC_TERMS = 22.0, 38, 28
@@ -19,7 +19,7 @@ def _scaled_bessel(order: int, x: Tensor, n: int = 0) -> Tensor:
     """The `n`th derivative of `exp(-abs(x)) * I(order, x)`, from its series term by term."""
     power = np.zeros(2 * _POWER_TERMS + order)
     for k in range(_POWER_TERMS):
-        power[2 * k + order] = 0.5 ** (2 * k + order) / math.factorial(k) / math.factorial(k + order)
+        power[2 * k + order] = 0.25**k / 2**order / math.factorial(k) / math.factorial(k + order)
     k = np.arange(_ASYMPTOTIC_TERMS)
     asymptotic = np.cumprod([1, *((2 * k[1:] - 1) ** 2 - 4 * order**2) / (8 * k[1:])])
     for done in range(n):
@@ -50,6 +50,7 @@ define("i1e", functools.partial(_scaled_bessel, 1))
 define("i0e_derivative", functools.partial(_scaled_bessel, 0))
 define("i1e_derivative", functools.partial(_scaled_bessel, 1))
 define("sinc", _sinc)
+define("cos_of_turns", lambda x: cos(math.tau * x))
 define("logit", lambda p: where(p < 0.25, log(p / (1 - p)), log1p((2 * p - 1) / (1 - p))))
 define("xlogy", lambda x, y: where((x == 0) & ~isnan(y), 0, x * log(y)))
 define("xdivy", lambda x, y: where((x == 0) & ~isnan(y), 0, x / y))
