@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
-from unified_api import debug, errors, fft, linalg, nn, random, tree
+from unified_api import debug, errors, fft, linalg, nn, random, special, tree
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
@@ -57,6 +57,7 @@ from unified_api.ops.sets import (
 )  # fmt: skip
 from unified_api.ops.shapes import ensure_shape, shape
 from unified_api.ops.sorting import argsort, searchsorted, sort, top_k
+from unified_api.ops.special import sinc
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.ops.variable import Variable
 from unified_api.tracing.batching.vmap import vmap
@@ -156,10 +157,10 @@ __all__ = [
     "numerical_gradient", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
     "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
     "result_type", "roll", "round", "run", "save", "save_state", "scan", "searchsorted", "shape",
-    "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "testing", "tile", "top_k", "transpose", "tree", "tril", "triu", "trunc", "uint8",
-    "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-    "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "where", "while_loop", "zeros",
-    "zeros_like",
+    "sign", "signbit", "sin", "sinc", "sinh", "sort", "special", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "top_k", "transpose", "tree",
+    "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap",
+    "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
