@@ -32,6 +32,9 @@ def shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
     return b.examples(op.apply(*map(b.batch, inputs), **attrs))
 
 
+rule("top_k")(shifted)
+
+
 @rule("argmax", "argmin")
 def _position(b: Batcher, op: Op, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensors:
     if len(axes) == 1:
@@ -74,7 +77,7 @@ def _gather(b: Batcher, op: Op, x: Tensor, *indices: Tensor) -> Tensors:
     return (b.example(gather_op(b.batch(x), *_with_numbers(b, indices))),)
 
 
-@rule("scatter_add", "scatter_set")
+@rule("scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply")
 def scattered(b: Batcher, op: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensors:
     return (b.example(op(b.batch(x), b.batch(updates), *_with_numbers(b, indices))),)
 
@@ -144,6 +147,12 @@ def more_images(b: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any) -
         attrs["shape"] = (b.size * count, *attrs["shape"][1:])
     y = op(reshape(b.batch(x), (b.size * count, *x.shape[1:])), *filters, **attrs)
     return (b.example(reshape(y, (b.size, count, *y.shape[1:]))),)
+
+
+@rule("max_pool_backward")
+def _pool_backward(b: Batcher, op: Op, *inputs: Tensor, slides: Any) -> Tensors:
+    merged = [reshape(b.batch(x), (b.size * x.shape[0], *x.shape[1:])) for x in inputs]
+    return (b.example(reshape(op(*merged, slides=slides), (b.size, *inputs[1].shape))),)
 
 
 @rule("patches")
