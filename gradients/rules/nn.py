@@ -8,7 +8,7 @@ from unified_api.gradients.table import define
 from unified_api.ops import activations, convolution
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
 from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
-from unified_api.ops.elementwise import exp, maximum, minimum, square, where
+from unified_api.ops.elementwise import exp, maximum, minimum, square
 from unified_api.ops.reductions import sum_op
 
 

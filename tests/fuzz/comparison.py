@@ -1,14 +1,18 @@
 """Running one program in every mode, and telling a disagreement from amplified rounding."""
 
 import enum
+import functools
+import types
 
 import ml_dtypes
 import numpy as np
 
 import unified_api as ua
+from tests.fuzz import transforms
 from unified_api.core import Layer, Tensor
 from unified_api.tracing.debug.compare import first_difference
 
+_EAGER = ua.Mode("numpy-eager").run
 _NOISY_RUNS = 24
 _NOISE_ULPS = 3
 _RUN = 32  # XLA adds so many terms one after another, where NumPy adds pairwise
@@ -24,17 +28,26 @@ class Verdict(enum.StrEnum):
 def compare(program):
     """The verdict on a program, and what differed.
 
-    Besides the modes, this tries a graph that was traced without the first size of any argument.
+    Besides the modes, this tries a graph that was traced without the first size of any argument,
+    and the program with each transform replaced by what it means.
     """
-    expected = _outcome(program, ua.Mode("numpy-eager").run)
+    expected = _outcome(program, _EAGER)
     runners = {mode: mode.run for mode in ua.modes() if mode != "numpy-eager"}
     if not isinstance(expected, Exception):  # at unknown sizes, errors come in another order
         runners["unknown sizes"] = _at_unknown_sizes
+        runners["loops"] = functools.partial(_with, transforms.LOOPS)
+        runners["reverse mode"] = _in_reverse
     verdict = Verdict.SAME_ERROR if isinstance(expected, Exception) else Verdict.SAME
     for name, run in runners.items():
         actual = _outcome(program, run)
+        if run is _in_reverse and not isinstance(actual, Exception):
+            # Going the other way, zero meets infinity at other places.
+            pairs = zip(actual, expected)
+            actual = [np.where(np.isfinite(a) & np.isfinite(b), a, b) for a, b in pairs]
         if difference := _difference(actual, expected):
-            if not _within_noise(program, actual, expected):
+            if not _within_noise(program, actual, expected) and not (
+                run is _in_reverse and _within_noise(program, expected, actual, run)
+            ):
                 return Verdict.DIFFERENT, f"{name}: {difference}"
             verdict = Verdict.ROUNDING
     return verdict, ""
@@ -61,6 +74,14 @@ def _at_unknown_sizes(function, *arguments):
         return ua.function(function).trace(*map(loosen, arguments))(*arguments)
 
 
+def _with(names, function, *arguments):
+    replaced = types.FunctionType(function.__code__, function.__globals__ | names)
+    return _EAGER(replaced, *arguments)
+
+
+_in_reverse = functools.partial(_with, transforms.REVERSE)
+
+
 def _difference(actual, expected):
     if type(actual) is not type(expected):
         shown = [repr(x) if isinstance(x, Exception) else "values" for x in (actual, expected)]
@@ -70,7 +91,7 @@ def _difference(actual, expected):
     return first_difference(actual, expected)
 
 
-def _within_noise(program, actual, expected):
+def _within_noise(program, actual, expected, reference=_EAGER):
     """Whether a few ulps on each op's result move the reference about as far as `actual` is.
 
     Cancellation, a near tie and a float32 step on the way to a float64 result all do that.
@@ -78,7 +99,7 @@ def _within_noise(program, actual, expected):
     runs = []
     for seed in range(_NOISY_RUNS):
         with _Noise(seed):
-            runs.append(_outcome(program, ua.Mode("numpy-eager").run))
+            runs.append(_outcome(program, reference))
     if isinstance(actual, Exception) or isinstance(expected, Exception):
         return any(_difference(actual, run) is None for run in runs)
     runs = [run for run in runs if not isinstance(run, Exception)]

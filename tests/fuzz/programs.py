@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import unified_api as ua
+from tests.fuzz.transforms import TRANSFORMS
 from unified_api.tracing.debug.sandbox import Sandbox
 
 SHAPES = {(): 4, (3,): 6, (2, 3): 6, (2, 1): 1, (0,): 0.3}
@@ -135,7 +136,7 @@ def _shapes_around(large):
     return {(): 1, large[-1:]: 1, (*large[:-1], 1): 1, large: 8}
 
 
-_GLOBALS = {"ua": ua, "like": like, "total": total, "__name__": "program"}
+_GLOBALS = {"ua": ua, "like": like, "total": total, "__name__": "program", **TRANSFORMS}
 
 
 class _Raises(Exception):
@@ -145,15 +146,17 @@ class _Raises(Exception):
 class _Block:
     """The body of one function: its lines so far, and an example of each value in scope."""
 
-    def __init__(self, choose, counter, values, names, large, depth, differentiated=False):
+    def __init__(self, choose, counter, values, names, large, depth, within=frozenset()):
         self.choose, self.counter, self.large, self.depth = choose, counter, large, depth
         self.values, self.names, self.lines = dict(values), list(names), []
-        self.differentiated = differentiated
+        self.within = within  # what the transforms around it ask for: "bounded", "pure"
 
     def fill(self, count):
-        simple = {self.operation: 12, self.index: 1, self.assign: 2, self.draw: 0.4}
+        simple = {self.operation: 12, self.index: 1}
+        simple |= {} if "pure" in self.within else {self.assign: 2, self.draw: 0.4}
         simple |= {self.reduced_product: 8} if self.large else {}
         nested = {self.cond: 2, self.scan: 2, self.loop: 1.5, self.call: 0.7, self.gradient: 4}
+        nested |= {self.mapped: 3, self.fixed_point: 0.5}
         weights = simple | {kind: w / (1 + self.depth) for kind, w in nested.items()}
         goal = len(self.lines) + count
         while len(self.lines) < goal:
@@ -214,13 +217,11 @@ class _Block:
         fits = self.values[x].shape in ((), spec.shape)
         return f"like({x if fits else f'total({x})' if spec.inexact else f'ua.sum({x})'}, {model})"
 
-    def inner(self, parameters, differentiated=False):
+    def inner(self, parameters, *asked):
         """A filled block for a nested function. `parameters` maps new names to example values."""
         values, names = self.values | parameters, [*self.names, *parameters]
-        differentiated |= self.differentiated
-        block = _Block(
-            self.choose, self.counter, values, names, self.large, self.depth + 1, differentiated
-        )
+        within = self.within.union(asked)
+        block = _Block(self.choose, self.counter, values, names, self.large, self.depth + 1, within)
         block.fill(self.choose.choice([1, 1, 2, 3]))
         return block
 
@@ -240,6 +241,7 @@ class _Block:
             f"ua.{one_of(REDUCTIONS.split())}({x}{axis})": 2,
             f"ua.where({self.pick()} > {one_of(['0', '0.3'])}, {x}, {z})": 2,
             f"ua.astype({x}, ua.{dtype})": 0.7,
+            f"wave(ua.real({x}) * 1.0)": 0.5,
             one_of(structural).format(x=x, y=self.pick()): 2.5,
         }
         self.emit(f"{t} = {_weighted(self.choose, expressions)}", t, may_raise=0.05)
@@ -286,16 +288,20 @@ class _Block:
         call = f"{t} = ua.cond({self.condition()}, yes_{t}, no_{t}, {x})"
         self.emit("\n".join([*branches, call]), t, may_raise=1.0)
 
-    def scan(self, t):
-        carry, xs, c, e = self.pick(), self.pick(lambda x: x.ndim), f"c{t}", f"e{t}"
+    def sequence(self):
+        """An expression that is short enough to loop over, and the length and a row of it."""
+        xs = self.pick(lambda x: x.ndim)
         sequence = self.values[xs]
         if sequence.ndim and len(sequence) > LONGEST_SCAN:
             xs, sequence = f"{xs}[:3]", sequence[:3]
         if not sequence.ndim:
             xs, sequence = f"ua.stack([{xs}, -{xs}, {xs}])", ua.zeros(3, sequence.dtype)
-        element = ua.zeros(sequence.shape[1:], sequence.dtype)
+        return xs, len(sequence), ua.zeros(sequence.shape[1:], sequence.dtype)
+
+    def scan(self, t):
+        carry, (xs, length, element), c, e = self.pick(), self.sequence(), f"c{t}", f"e{t}"
         block = self.inner({c: ua.asarray(self.values[carry]), e: element})
-        y = block.pick(lambda y: self.fits((len(sequence), *y.shape)))
+        y = block.pick(lambda y: self.fits((length, *y.shape)))
         step = _define(f"step_{t}", [c, e], [*block.lines, f"return {block.shaped_like(c)}, {y}"])
         reverse = self.choose.choice(["", "", ", reverse=True"])
         call = f"{t}, y{t} = ua.scan(step_{t}, {carry}, {xs}{reverse})"
@@ -306,7 +312,7 @@ class _Block:
         block = self.inner({i: ua.asarray(0), s: ua.asarray(self.values[state])})
         lines = [f"{i}, {s} = state", *block.lines, f"return {i} + 1, {block.shaped_like(s)}"]
         test = self.choose.choice(["s[0] < 2", "(s[0] < 3) & (total(s[1]) < 2.3)"])
-        bounded = self.differentiated or self.choose.random() < 0.5
+        bounded = "bounded" in self.within or self.choose.random() < 0.5
         bound = f", max_steps={self.choose.choice([0, 2, 3, 3])}" if bounded else ""
         call = f"{t} = ua.while_loop(lambda s: {test}, body_{t}, (0, {state}){bound})[1]"
         self.emit(f"{_define(f'body_{t}', ['state'], lines)}\n{call}", t, may_raise=1.0)
@@ -315,20 +321,43 @@ class _Block:
         x, p = self.pick(), f"p{t}"
         block = self.inner({p: self.values[x]})
         body = _define(f"f_{t}", [p], [*block.lines, f"return {block.pick()} * 1"])
-        self.emit(f"{body}\n{t} = ua.function(f_{t})({x})", t, may_raise=1.0)
+        wrapper = self.choose.choice(["ua.function", "remat"])
+        self.emit(f"{body}\n{t} = {wrapper}(f_{t})({x})", t, may_raise=1.0)
+
+    def mapped(self, t):
+        """Only a pure function has a loop to be compared with."""
+        (xs, length, element), shared, e, p = self.sequence(), self.pick(), f"e{t}", f"p{t}"
+        asked = ["pure"] * (self.choose.random() < 0.8)
+        block = self.inner({p: self.values[shared], e: element}, *asked)
+        y = block.pick(lambda y: self.fits((length, *y.shape)))
+        body = _define(f"f_{t}", [e, p], [*block.lines, f"return {y}"])
+        vmap = "vmap" if "pure" in block.within and length else "ua.vmap"
+        self.emit(f"{body}\n{t} = {vmap}(f_{t}, (0, None))({xs}, {shared})", t, may_raise=1.0)
+
+    def fixed_point(self, t):
+        """The block does not see the unknown, so the step always contracts."""
+        x, p = self.pick(lambda x: x.dtype in (ua.float32, ua.float64)), f"p{t}"
+        block = self.inner({}, "pure")
+        result = f"return ua.cos({p}) / 8 + ua.tanh({block.shaped_like(x)})"
+        body = _define(f"f_{t}", [p], [*block.lines, result])
+        call = f"{t} = ua.fixed_point(f_{t}, ua.zeros_like({x}), 4 * ua.finfo({x}.dtype).eps)"
+        self.emit(f"{body}\n{call}", t)
 
     def gradient(self, t):
         x, p = self.pick(lambda x: x.spec.inexact), f"p{t}"
-        block = self.inner({p: self.values[x]}, differentiated=True)
+        block = self.inner({p: self.values[x]}, "bounded")
         result = f"return total({block.names[-1]}) + total({block.pick()} * {p})"
         body = _define(f"f_{t}", [p], [*block.lines, result])
         tape = (
             f"with ua.GradientTape() as tape_{t}:\n    loss_{t} = f_{t}({x})\n"
             f"{t} = tape_{t}.gradient(loss_{t}, {x}, unconnected='zeros')"
         )
+        small = self.values[x].size <= 6 and self.values[x].dtype.kind != "c"
         calls = {
             f"{t} = ua.grad(f_{t})({x})": 4,
-            f"{t} = ua.jvp(f_{t}, [{x}], [ua.ones_like({x})])[1]": 1,
+            f"{t} = slope(f_{t}, {x})": 2,
+            f"{t} = jacobian(f_{t})({x})": 1 * small,
+            f"{t} = ua.sum(hessian(f_{t})({x}))": 0.5 * small,
             tape: 6 * isinstance(self.values[x], ua.Variable),
         }
         self.emit(f"{body}\n{_weighted(self.choose, calls)}", t, may_raise=1.0)
