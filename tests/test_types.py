@@ -81,6 +81,11 @@ assert_type(ua.jacobian(ua.sin)(x), Tensor)
 assert_type(ua.hessian(loss)(x), Tensor)
 assert_type(ua.vjp(loss, x)[0], Tensor)
 assert_type(ua.jvp(loss, (x,), (x,)), tuple[Tensor, Tensor])
+assert_type(ua.jacobian(ua.sin, method="forward")(x), Tensor)
+assert_type(ua.vmap(loss, in_axes=(0, None))(x, 2.0), Tensor)
+assert_type(ua.remat(loss)(x, scale=2.0), Tensor)
+assert_type(ua.fixed_point(ua.cos, 1.0), Tensor)
+assert_type(ua.top_k(ua.special.gammaln(x), 1), tuple[Tensor, Tensor])
 assert_type(ua.cond(x.sum() > 0, ua.sqrt, ua.negative, x), Tensor)
 assert_type(ua.while_loop(lambda s: s < 9, ua.exp, 0.0), Tensor)
 assert_type(ua.scan(accumulate, np.zeros(2), x), tuple[Tensor, Tensor])
@@ -96,6 +101,8 @@ step(x)  # wrong
 ua.function(loss)(x, scael=2.0)  # wrong
 Model().predict(x, x)  # wrong
 clipped(x)  # wrong
+ua.vmap(loss)(x, scael=2.0)  # wrong
+ua.jacobian(loss, method="backward")  # wrong
 ua.grad(loss)(x, "twice")  # wrong
 ua.grad(tree_loss)(x, x)  # wrong
 ua.value_and_grad(loss)(x).shape  # wrong

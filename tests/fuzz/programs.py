@@ -340,7 +340,7 @@ class _Block:
         block = self.inner({}, "pure")
         result = f"return ua.cos({p}) / 8 + ua.tanh({block.shaped_like(x)})"
         body = _define(f"f_{t}", [p], [*block.lines, result])
-        call = f"{t} = ua.fixed_point(f_{t}, ua.zeros_like({x}), 4 * ua.finfo({x}.dtype).eps)"
+        call = f"{t} = ua.fixed_point(f_{t}, ua.zeros_like({x}), 64 * ua.finfo({x}.dtype).eps, 40)"
         self.emit(f"{body}\n{call}", t)
 
     def gradient(self, t):
