@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.program import check_inputs, reapply
 from unified_api.core.source import origin
-from unified_api.gradients.cotangents import Cotangent, Cotangents, unmasked
+from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, unmasked
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import Key
 from unified_api.gradients.segments import Entry
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import is_pending_size
+from unified_api.ops.elementwise import where
 from unified_api.ops.shapes import ensure_shape
 from unified_api.tracing.builder import Builder, specialize
 
@@ -47,7 +48,10 @@ def defer_backward(
                 copies.update(zip(outputs, reapply(op, inputs, attrs)))
             finally:
                 origin.reset(token)
-    forward = builder._program([copies.get(x, x) for x in (*(y for y, _ in seeds), *connected)])
+        # Selecting among a target's entries gives its cotangent the mask again.
+        pairs = [(copies.get(y, y), g) for y, g in seeds]
+        ends = [where(g.mask, y, 0) if isinstance(g, Masked) else y for y, g in pairs]
+    forward = builder._program([*ends, *(copies.get(x, x) for x in connected)])
     captures = [x for x, _ in builder._captures.values()]
     attrs = {"forward": forward.without_effects, "wanted": tuple(x._key in live for x in captures)}
     gradients = deferred_gradient_op.apply(*captures, *(unmasked(g) for _, g in seeds), **attrs)

@@ -18,6 +18,8 @@ from unified_api.core import (
     Tensors,
     TensorSpec,
     current,
+    dtypes,
+    leaves,
     strays,
     user_line,
 )
@@ -38,6 +40,7 @@ from unified_api.ops.deferred import waits
 from unified_api.ops.elementwise import not_equal
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
+from unified_api.ops.shapes import shape
 
 
 class Fault(NamedTuple):
@@ -252,30 +255,35 @@ def pushed(program: Program, xs: Sequence[Tensor], given: Tangents) -> tuple[Ten
 
 def _postponed(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
     program = single_node(op, [x.spec for x in xs], without_effects(attrs))
-    given = tuple([t is not None for t in ts])
-    tangents = [unmasked(t) for t in ts if t is not None]
-    found = iter(deferred_tangent_op.apply(*xs, *tangents, program=program, given=given))
-    return [next(found) if y.spec.inexact else None for y in ys]
+    counts = tuple([len(leaves(t)) for t in ts])
+    found = iter(deferred_tangent_op.apply(*xs, *leaves(ts), program=program, counts=counts))
+    return [Masked(next(found), next(found)) if y.spec.inexact else None for y in ys]
 
 
-def _infer(*specs: TensorSpec, program: Program, given: Sequence[bool]) -> list[TensorSpec]:
-    check_inputs(program, specs[: len(given)])
-    demand(len(specs) == len(given) + sum(given), "its tangents do not fit its inputs")
-    return [spec for spec in program.output_specs if spec.inexact]
+def _infer(*specs: TensorSpec, program: Program, counts: Sequence[int]) -> list[TensorSpec]:
+    check_inputs(program, specs[: len(counts)])
+    fits = len(specs) == len(counts) + sum(counts) and set(counts) <= {0, 1, 2}
+    demand(fits, "its tangents do not fit its inputs")
+    floats = [spec for spec in program.output_specs if spec.inexact]
+    return [part for spec in floats for part in (spec, spec.with_dtype(dtypes.bool))]
 
 
-def _expand(*inputs: Tensor, program: Program, given: Sequence[bool]) -> list[Tensor]:
-    rest = iter(inputs[len(given) :])
-    ys, ts = pushed(
-        program, inputs[: len(given)], [Tangent(next(rest) if on else None) for on in given]
-    )
-    found = [(y, t.reported()) for y, t in zip(ys, ts) if y.spec.inexact]
-    return [cotangents.filled(t, y) for y, t in found]
+def _expand(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Tensor]:
+    xs, rest = inputs[: len(counts)], iter(inputs[len(counts) :])
+    given = [
+        Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in counts
+    ]
+    ys, tangents = pushed(program, xs, list(map(Tangent, given)))
+    parts = []
+    for y, t in [(y, t.reported()) for y, t in zip(ys, tangents) if y.spec.inexact]:
+        mask = t.mask if isinstance(t, Masked) else t is not None
+        parts += [cotangents.filled(t, y), broadcast_to(mask, shape(y))]
+    return parts
 
 
-# The tangents of a program's inexact outputs, once the sizes are known. Inputs: the program's, and
-# then the tangents that are `given`.
-_ATTRS = {"program": Program, "given": tuple[bool, ...]}
+# The tangents of a program's inexact outputs and their masks, once the sizes are known. Inputs: the
+# program's, and then so many tensors for each: none, a tangent, or a tangent and its mask.
+_ATTRS = {"program": Program, "counts": tuple[int, ...]}
 deferred_tangent_op = Op(
     "deferred_tangent", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_expand
 )

@@ -149,11 +149,12 @@ class _Block:
     def __init__(self, choose, counter, values, names, large, depth, within=frozenset()):
         self.choose, self.counter, self.large, self.depth = choose, counter, large, depth
         self.values, self.names, self.lines = dict(values), list(names), []
-        self.within = within  # what the transforms around it ask for: "bounded", "pure"
+        self.within = within  # what the transforms around it ask of it
 
     def fill(self, count):
         simple = {self.operation: 12, self.index: 1}
-        simple |= {} if "pure" in self.within else {self.assign: 2, self.draw: 0.4}
+        simple |= {} if "pure" in self.within else {self.draw: 0.4}
+        simple |= {} if self.within & {"pure", "no assignment"} else {self.assign: 2}
         simple |= {self.reduced_product: 8} if self.large else {}
         nested = {self.cond: 2, self.scan: 2, self.loop: 1.5, self.call: 0.7, self.gradient: 4}
         nested |= {self.mapped: 3, self.fixed_point: 0.5}
@@ -220,7 +221,8 @@ class _Block:
     def inner(self, parameters, *asked):
         """A filled block for a nested function. `parameters` maps new names to example values."""
         values, names = self.values | parameters, [*self.names, *parameters]
-        within = self.within.union(asked)
+        # A mapped assignment is a static error, which a branch that is not taken raises if traced.
+        within = self.within.union(asked, ["no assignment"] * ("mapped" in self.within))
         block = _Block(self.choose, self.counter, values, names, self.large, self.depth + 1, within)
         block.fill(self.choose.choice([1, 1, 2, 3]))
         return block
@@ -327,8 +329,8 @@ class _Block:
     def mapped(self, t):
         """Only a pure function has a loop to be compared with."""
         (xs, length, element), shared, e, p = self.sequence(), self.pick(), f"e{t}", f"p{t}"
-        asked = ["pure"] * (self.choose.random() < 0.8)
-        block = self.inner({p: self.values[shared], e: element}, *asked)
+        asked = "pure" if self.choose.random() < 0.8 else "mapped"
+        block = self.inner({p: self.values[shared], e: element}, asked)
         y = block.pick(lambda y: self.fits((length, *y.shape)))
         body = _define(f"f_{t}", [e, p], [*block.lines, f"return {y}"])
         vmap = "vmap" if "pure" in block.within and length else "ua.vmap"

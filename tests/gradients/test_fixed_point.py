@@ -99,3 +99,10 @@ def test_files_and_unknown_sizes(tmp_path):
     for shape in ((3,), (None,)):
         ua.save(ua.function(f).trace(ua.TensorSpec(shape, ua.float64)), tmp_path / "g")
         assert_close(ua.hessian(ua.load(tmp_path / "g"))(a), ua.hessian(f)(a))
+
+
+def test_a_size_that_is_unknown_may_be_zero():
+    halves = lambda a: ua.fixed_point(lambda x: (x + a) / 2, ua.zeros_like(a))
+    graph = ua.function(halves).trace(ua.TensorSpec((None,), ua.float64))
+    assert graph(np.zeros(0)).shape == (0,)
+    ua.testing.assert_close(graph(np.array([1.0, 3.0])), [1.0, 3.0])

@@ -89,3 +89,11 @@ def test_second_derivatives(ua_mode):
 )
 def test_a_zero_that_is_a_value_hides_no_infinity(ua_mode, f):
     assert np.isnan(ua_mode.run(ua.grad(f), X)[0].item())
+
+
+@pytest.mark.parametrize("method", ["forward", "reverse"])
+def test_a_graph_with_unknown_sizes_keeps_the_masks(method):
+    jacobian = ua.jacobian(lambda x: ua.sqrt(ua.where(x < 5, x, 0))[::-1], method=method)
+    graph = ua.function(jacobian).trace(ua.TensorSpec((None,), ua.float64))
+    expected = np.diag([np.inf, 0.25, 0])[::-1]
+    np.testing.assert_array_equal(graph(np.array([0.0, 4, 9])), expected)

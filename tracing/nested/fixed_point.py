@@ -16,6 +16,7 @@ from unified_api.ops.conversion import cast
 from unified_api.ops.creation import full
 from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import abs, isfinite, maximum, minimum
+from unified_api.ops.manipulation import concat, reshape
 from unified_api.ops.markers import identity, require, stop_gradient_op
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.builder import Flat, specialize
@@ -69,6 +70,8 @@ def _search(
     step: Flat, first: Sequence[Tensor], what: str, tol: float, max_steps: int, batch_axes: int
 ) -> Sequence[Tensor]:
     def largest(xs: Sequence[Tensor]) -> Tensor:
+        # A size that the trace does not know may turn out to be 0.
+        xs = [x if x.spec.static else concat([reshape(x, -1), full((1,), 0, x.dtype)]) for x in xs]
         sizes = [
             reductions.max(abs(x), tuple(range(batch_axes, x.ndim))) for x in xs if x.size != 0
         ]
