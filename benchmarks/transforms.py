@@ -88,7 +88,7 @@ def maps():
     def hessian_product(model):
         def build(library):
             slope = library.grad(loss_of(library, model))
-            return lambda p, data: library.jvp(lambda p: slope(p, data), (p,), (p,))[1]
+            return lambda p, data, v: library.jvp(lambda p: slope(p, data), (p,), (v,))[1]
 
         return build
 
@@ -106,7 +106,8 @@ def maps():
         cases[f"Jacobian, {rows:,} by 3"] = tall, np.array([2, 0.5, 3]), np.linspace(0, 4, rows)
     for name in ("mlp_small", "mlp_large", "hierarchical", "mixture", "lstm"):
         model, *args = every[name]()
-        cases[f"Hessian-vector product, {name}"] = hessian_product(model), *args
+        direction = [RNG.normal(size=x.shape).astype(x.dtype) for x in args[0]]
+        cases[f"Hessian-vector product, {name}"] = hessian_product(model), *args, direction
     beside_jax("compiled on JAX", cases)
 
 

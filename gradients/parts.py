@@ -1,8 +1,8 @@
-"""The gradients of small reads from a large tensor, which cost what was read and not the whole."""
+"""The gradients of reads from a tensor, which together cost what was read, or the whole once."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, final
 
 import numpy as np
@@ -34,8 +34,12 @@ class Part(NamedTuple):
         return None
 
     @property
-    def is_small(self) -> bool:
-        return self.whole.spec.large and self.value.size * _FEW <= self.whole.size and self.axes > 0
+    def waits(self) -> bool:
+        """Whether it is worth adding together with others: it is small, or a piece of a split."""
+        share = _FEW if self.indices else 2
+        if not self.axes or self.value.size * share > self.whole.size:
+            return False
+        return self.whole.spec.large or not self.indices
 
     @property
     def axes(self) -> int:
@@ -70,13 +74,39 @@ class Parts:
         return self._size >= part.whole.size
 
     def total(self) -> Cotangent:
-        if len(self._parts) <= _FEW:
-            return functools.reduce(accumulate, map(Part.dense, self._parts))
-        total = _scattered(self._parts)
-        if all(part.seen is not None for part in self._parts):
-            return Masked(total, not_equal(_scattered(list(map(Part.marks, self._parts))), 0))
-        flag = either([part.flag for part in self._parts])
+        parts = self._parts
+        if parts[1:] and (axis := _split_axis(parts)) is not None:
+            combine: Callable[[Sequence[Part]], Tensor] = functools.partial(_joined, axis)
+        elif parts[_FEW:] and parts[0].whole.spec.large:
+            combine = _scattered
+        else:
+            return functools.reduce(accumulate, map(Part.dense, parts))
+        total = combine(parts)
+        if all(part.seen is not None for part in parts):
+            return Masked(total, not_equal(combine(list(map(Part.marks, parts))), 0))
+        flag = either([part.flag for part in parts])
         return total if flag is None else Masked(total, flag)
+
+
+def _split_axis(parts: Sequence[Part]) -> int | None:
+    """The axis along which the parts, put end to end, make up the whole."""
+    shape, axis = parts[0].whole.shape, parts[0].axes - 1
+    leading = tuple([(0, size, 1) for size in shape[:axis]])
+    if any(part.indices or part.window[:-1] != leading for part in parts):
+        return None
+    end = 0
+    for start, count, step in sorted([_extent(part.window[axis]) for part in parts]):
+        if start != end or step != 1:
+            return None
+        end += count
+    return axis if end == shape[axis] else None
+
+
+def _joined(axis: int, parts: Sequence[Part]) -> Tensor:
+    shape = parts[0].whole.shape
+    pieces = sorted([(_extent(part.window[axis]), i) for i, part in enumerate(parts)])
+    before, after = shape[:axis], shape[axis + 1 :]
+    return concat([reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces], axis=axis)
 
 
 def _scattered(every: Sequence[Part]) -> Tensor:
@@ -96,6 +126,10 @@ def _flat_indices(parts: Sequence[Part]) -> list[Tensor]:
     return [current().constant(np.concatenate(column, None)) for column in zip(*grids)]
 
 
+def _extent(extent: int | tuple[int, int, int]) -> tuple[int, int, int]:
+    return (extent, 1, 1) if isinstance(extent, int) else extent
+
+
 def _positions(extent: int | tuple[int, int, int]) -> np.ndarray:
-    start, count, step = (extent, 1, 1) if isinstance(extent, int) else extent
+    start, count, step = _extent(extent)
     return start + step * np.arange(count, dtype=np.int64)

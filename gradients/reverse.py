@@ -201,7 +201,7 @@ def backpropagate(
                 rule, attrs = RULES[call_op], {"program": _definition(op, inputs, attrs)}
             for x, g in rule.pull_back(gs, outputs, inputs, live, attrs):
                 if g.spec is not x.spec:
-                    if type(g) is Part and g.is_small:
+                    if type(g) is Part and g.waits:
                         if waiting[x._key].add(g):
                             settle(x._key)
                         continue

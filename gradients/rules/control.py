@@ -136,6 +136,7 @@ def _nested(body: Program, carries: int, max_steps: int) -> Program:
 def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
     """The values of a step that its backward would take long to compute again."""
     varying, costly = set(body.inputs[: carries + scanned]), list[int]()
+    products: set[int] = set()
     for node in body.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
@@ -143,6 +144,10 @@ def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
             exact = op.elementwise and not body.specs[node.outputs[0]].inexact
             if not (exact or op.transparent or op.name in _CHEAP or node.programs):
                 costly += node.outputs
+            # No rule reads the terms of a sum of matrix products, so one value does for them all.
+            terms = [x in products for x in node.inputs] if op.name in ("add", "subtract") else []
+            products.update(node.outputs if op.name == "matmul" or any(terms) else ())
+            costly += node.outputs if terms and all(terms) else ()
     return costly
 
 
