@@ -99,7 +99,7 @@ for _new, _old in {
     if (_former := _sys.modules.setdefault(f"{__name__}.{_old}", _module)) is not _module:
         vars(_former)["__getattr__"] = _module.__getattribute__
 
-for _module in (fft, linalg, nn, random):
+for _module in (fft, linalg, nn, random, special):
     _spellings.add_suggestions(_module)
 
 # What a model does not need in order to run is imported on first use.

@@ -35,6 +35,7 @@ from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.compiled import Function, eagerly
 from unified_api.tracing.function.modes import Mode, entered
 from unified_api.tracing.nested.fixed_point import fixed_point_op
+from unified_api.tracing.nested.unrolling import UNROLLED
 
 _WORTH_PLACING = 4096
 
@@ -198,7 +199,7 @@ class NativeCall(Call):
         mode = Mode(f"{self.engine.mode.backend}-eager")
         with entered(mode), Sandbox():
             values = [identity(each) for each in self.engine.tensors(arrays)]
-            with GradientTape() as tape, Spy() as spy:
+            with GradientTape() as tape, Spy(unrolls=True) as spy:
                 tape.watch([values[position] for position in checked])
                 try:
                     outputs = self(values)
@@ -262,12 +263,15 @@ def custom(op: Op, attrs: Attrs) -> Any:
 class Spy(Layer):
     """Lists the calls of custom ops, and the variables that are made along the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, unrolls: bool = False) -> None:
+        self._unrolls = unrolls  # the loops of a loaded graph, or of a mapped fixed point
         self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
         self.declared: set[Cell] = set()
         self.steps: list[Tensor] = []  # one from each fixed point, as its gradient takes them
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op in UNROLLED and self._unrolls:
+            return tuple(run_under(self, lambda: UNROLLED[op](*inputs, **attrs)))
         outputs = self.parent.execute(op, inputs, attrs)
         if custom(op, attrs) is not None:
             self.calls.append((op, inputs, attrs, outputs))

@@ -12,6 +12,7 @@ WRAPPERS = {
     "mapped branch": lambda f: ua.vmap(lambda x: ua.cond(x[0] > 0.5, f, ua.cos, x)),
     "remat": ua.remat,
     "fixed_point": lambda f: lambda a: ua.fixed_point(lambda x: f(x) / 2 + a, a),
+    "mapped fixed_point": lambda f: ua.vmap(lambda a: ua.fixed_point(lambda x: f(x) / 2 + a, a)),
     "unbounded loop": lambda f: (
         lambda x: ua.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[1]
     ),
@@ -39,6 +40,17 @@ def test_the_culprit_is_named(ua_mode, wrapper, rule):
     report = ua.gradient_report(wrong, X, mode=ua_mode)
     assert report.verdict == "fail"
     assert report.findings[0].op == "wave"
+
+
+def test_the_culprit_is_named_inside_the_control_flow_of_a_graph():
+    wave = sine("backward", 0.01)
+
+    def step(total, x):
+        loop = lambda: ua.while_loop(lambda y: y[0] < 0.5, lambda y: wave(y) + 0.2, x, max_steps=3)
+        return total + ua.cond(x[0] < 0.5, ua.remat(loop), lambda: x), total
+
+    graph = ua.function(lambda xs: ua.scan(step, np.zeros(2), xs, reverse=True)).trace(X)
+    assert ua.gradient_report(graph, X).findings[0].op == "wave"
 
 
 def test_a_wrong_forward_rule_beside_a_right_backward(ua_mode):
