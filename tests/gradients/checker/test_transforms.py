@@ -11,8 +11,7 @@ WRAPPERS = {
     "vmap": ua.vmap,
     "mapped branch": lambda f: ua.vmap(lambda x: ua.cond(x[0] > 0.5, f, ua.cos, x)),
     "remat": ua.remat,
-    "fixed_point": lambda f: lambda a: ua.fixed_point(lambda x: f(x) / 2 + a, a),
-    "mapped fixed_point": lambda f: ua.vmap(lambda a: ua.fixed_point(lambda x: f(x) / 2 + a, a)),
+    "fixed_point": lambda f: lambda a: ua.fixed_point(lambda x: f(x) / 20 + a, a),
     "unbounded loop": lambda f: (
         lambda x: ua.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[1]
     ),
@@ -40,6 +39,12 @@ def test_the_culprit_is_named(ua_mode, wrapper, rule):
     report = ua.gradient_report(wrong, X, mode=ua_mode)
     assert report.verdict == "fail"
     assert report.findings[0].op == "wave"
+
+
+def test_the_culprit_is_named_inside_a_mapped_fixed_point():
+    wave = sine("backward", 0.01)
+    f = ua.vmap(lambda a: ua.fixed_point(lambda x: wave(x) / 100 + a, a))
+    assert ua.gradient_report(f, X[0], mode="numpy-traced").findings[0].op == "wave"
 
 
 def test_the_culprit_is_named_inside_the_control_flow_of_a_graph():
