@@ -21,6 +21,7 @@ Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
 _CONSTANT, _LINEAR, _CURVED = range(3)
 # The one input in which an op is linear, if its flags do not say.
 _LINEAR_IN = {"divide": 0, "divide_no_nan": 0, "tanh_backward": 0, "solve": 1}
+_LINEAR_IN |= dict.fromkeys(["solve_triangular", "lstsq", "expm_derivative"], 1)
 _FACTOR, _SOLVER_NOISE = -64, 1e-3
 
 

@@ -10,6 +10,7 @@ from unified_api.ops.indexing import gather_op
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.products import matmul_op
 from unified_api.tracing.batching.batcher import Batcher, rule
+from unified_api.tracing.nested import exponential  # noqa: F401  # which declares two more
 
 
 @rule(
@@ -17,6 +18,7 @@ from unified_api.tracing.batching.batcher import Batcher, rule
     *("sort", "argsort", "cumulative_sum", "cumulative_prod", "fft", "ifft", "rfft", "irfft"),
     *("reshape", "concat", "slice", "unslice", "set_slice", "reassign", "unbounded_loop"),
     *("det", "slogdet", "cofactors", "cofactors_derivative", "cholesky", "qr"),
+    *("expm", "expm_derivative"),
     *("eigh", "eigvalsh", "eig", "eigvals", "svd", "svdvals", "require", "check_index"),
 )
 def shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
@@ -119,7 +121,7 @@ def _as_one_product(matrices: Tensor, shared: Tensor, flip: bool) -> Tensor:
     return reshape(product, (*leading, product.shape[1]))
 
 
-@rule("solve")
+@rule("solve", "solve_triangular")
 def solved(b: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
     """A shared matrix is factored once, for the right sides of all examples together."""
     if b.owns(matrix):
@@ -128,6 +130,14 @@ def solved(b: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> T
     beside = reshape(moveaxis(b.batch(sides), 0, -2), (*leading, b.size * columns))
     solutions, *rest = op.apply(matrix, beside, **attrs)
     return b.example(moveaxis(reshape(solutions, (*leading, b.size, columns)), -2, 0)), *rest
+
+
+@rule("lstsq")
+def _lstsq(b: Batcher, op: Op, a: Tensor, sides: Tensor, *factors: Tensor) -> Tensors:
+    rank, fixed = max(a.ndim, sides.ndim), [a, *factors]
+    if any(map(b.owns, fixed)):
+        fixed = [b.aligned(b.example(b.batch(x)), rank) for x in fixed]
+    return (b.example(op(fixed[0], b.aligned(sides, rank), *fixed[1:])),)
 
 
 @rule("pinv")
