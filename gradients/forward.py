@@ -187,14 +187,14 @@ def elementwise(op: Op, ts: Cotangents, y: Tensor, xs: Tensors, attrs: Attrs) ->
         if t is not None and formula is not None:
             term = formula(unmasked(t), y, *xs, **attrs)
             term = cotangents.keep_mask(t, term) if type(t) is Masked else term
-            total = accumulate(total, _spread(term, y.spec))
+            total = accumulate(total, spread(term, y.spec))
     return total
 
 
-def _spread(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
+def spread(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
     """The tangent, broadcast and converted as its tensor was."""
     if isinstance(tangent, Masked):
-        return Masked(unmasked(_spread(tangent.value, spec)), tangent.mask)
+        return Masked(unmasked(spread(tangent.value, spec)), tangent.mask)
     if tangent.spec is spec:
         return tangent
     return cotangents.fit(broadcast_to(tangent, spec.dims), spec)

@@ -19,6 +19,8 @@ MOVES = SELECTIONS | {
 }
 # Ops that treat each row along some axes by itself.
 ALONG_AXES = frozenset({"max", "min", "prod", "softmax", "log_softmax"})
+# With those that lack a derivative for some entries of their outputs, unless these are left out.
+_STEEP = ALONG_AXES | {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
 # Ops with no slope but 0 or 1.
 _CHOICES = frozenset({"max", "min", "maximum", "minimum", "relu", "second_run"})
 
@@ -44,7 +46,7 @@ class Live(set[Key]):
             ):
                 if steep.isdisjoint([x._key for x in inputs]):
                     continue
-            elif not (op.elementwise or name in ALONG_AXES or Program in map(type, attrs.values())):
+            elif not (op.elementwise or name in _STEEP or Program in map(type, attrs.values())):
                 continue
             steep.update([y._key for y in outputs])
         return steep & self

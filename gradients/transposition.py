@@ -95,7 +95,7 @@ def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> 
         given = [_LINEAR] * len(ys) + given[len(ys) :]
     if programs := [x for x in attrs.values() if type(x) is Program]:
         return _of_control(programs, given, attrs.get("carries", 0))
-    if op.transparent and op.multiple:
+    if (op.transparent and op.multiple) or op.name == "undefined_curvature":
         return given[: len(ys)]
     if (
         op.linear

@@ -36,7 +36,7 @@ from unified_api.tracing.nested.subgraphs import (
 _STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
 _CHEAP = MOVES - {"sort"} | {
     *("add", "subtract", "multiply", "negative", "positive", "square", "abs", "sign", "astype"),
-    *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow"),
+    *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow", "norm_term"),
 }
 _MOST_STEPS = 2**63 - 1
 _NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_steps` to while_loop"

@@ -1,19 +1,22 @@
 """Gradients of elementwise ops. `g` is the cotangent of the output `y`."""
 
 import math
+import operator
 from collections.abc import Callable
 
 from unified_api.core import OPS, Tensor, dtypes
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.forward import PUSHES, by_transposing
+from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import Formula, define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
     abs, conj, copysign, cos, cosh, divide_no_nan, equal, exp, floor_divide, fractional_pow_op,
-    greater_equal, hypot, isinf, less_equal, log, logaddexp, logical_not, real, reciprocal, sign,
-    sin, sinh, sqrt, square, tanh_backward, where,
+    greater_equal, hypot, isfinite, isinf, less_equal, log, logaddexp, logical_not, real,
+    reciprocal, sign, sin, sinh, sqrt, square, tanh_backward, where,
 )  # fmt: skip
+from unified_api.ops.reductions import widened
 
 
 def flat(g: Tensor, *_: Tensor) -> Masked:
@@ -47,6 +50,22 @@ def _cosine(side: Tensor, hypotenuse: Tensor) -> Tensor:
     return where(isinf(side), sign(side), divide_no_nan(side, hypotenuse))
 
 
+def _abs(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    if x.dtype not in dtypes.COMPLEX:
+        return g * sign(x)
+    return g * conj(sign(where(isinf(y) & isfinite(x), x * 0.5, x)))  # or `x / y` would be 0
+
+
+def _hypot(g: Tensor, y: Tensor, side: Tensor, other: Tensor) -> Tensor:
+    # A length that has overflowed must not pass for an infinite one, whose ratio to a side is 0.
+    return g * _cosine(side, where(isinf(y) & isfinite(other), math.nan, y))
+
+
+def _divisor(divide: Formula) -> Formula:
+    # `g * y` keeps its size when an input is rescaled, so it is likelier in range than `g / b`.
+    return lambda g, y, a, b: divide(widened(g) * y, -b)
+
+
 def _turn(side: Tensor, other: Tensor) -> Tensor:
     """`side / (side**2 + other**2)`, without the squares, which may overflow or vanish."""
     hypotenuse = hypot(side, other)
@@ -65,12 +84,8 @@ def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
 define("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
 define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g)
 define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
-define("divide", lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y))
-define(
-    "divide_no_nan",
-    lambda g, y, a, b: divide_no_nan(g, b),
-    lambda g, y, a, b: -(divide_no_nan(g, b) * y),
-)
+define("divide", lambda g, y, a, b: g / b, _divisor(operator.truediv))
+define("divide_no_nan", lambda g, y, a, b: divide_no_nan(g, b), _divisor(divide_no_nan))
 define("floor_divide", flat, flat)
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b))
 define("pow", _pow_base, _pow_exponent)
@@ -80,7 +95,7 @@ define("maximum", *_extremum(greater_equal))
 define("minimum", *_extremum(less_equal))
 define("negative", lambda g, y, x: -g)
 define("positive", lambda g, y, x: g)
-define("abs", lambda g, y, x: g * conj(sign(x)))
+define_magnitude("abs", lambda y, x: equal(x, 0), _abs)
 define("sign", _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))))
 # The one elementwise slope that is not its own transpose.
 PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
@@ -88,13 +103,20 @@ PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
 )
 define("square", lambda g, y, x: g * (x * 2))
 define("reciprocal", lambda g, y, x: -(g * y * y))
-define("hypot", lambda g, y, a, b: g * _cosine(a, y), lambda g, y, a, b: g * _cosine(b, y))
+define_magnitude("hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a))
+define_magnitude(
+    "norm_term",
+    lambda y, x, peak: equal(peak, 0),
+    lambda g, y, x, peak: where(equal(peak, 0), 0, g * (x * 2)),
+)
 
 define("ceil", flat)
 define("floor", flat)
 define("trunc", flat)
 define("round", flat)
-define("copysign", lambda g, y, a, b: g * (sign(a) * copysign(1, b)), flat)
+define_magnitude(
+    "copysign", lambda y, a, b: equal(a, 0), lambda g, y, a, b: g * (sign(a) * copysign(1, b))
+)
 define("nextafter", lambda g, y, a, b: g, flat)
 
 define("exp", lambda g, y, x: g * y)

@@ -4,20 +4,22 @@ These ops are not holomorphic, and their rules are shortest with adjoints. So ea
 cotangents on the way in and its result on the way out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.table import define, define_joint
+from unified_api.gradients import cotangents
+from unified_api.gradients.cotangents import Cotangent, Masked, flag_of, unmasked
+from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops import reductions
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, maximum, real, where
 from unified_api.ops.factorizations import undefined_slope_op
-from unified_api.ops.manipulation import concat
+from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.markers import require
 from unified_api.ops.products import adjoint, diagonal
 from unified_api.ops.solving import identities, left_divide, solve_triangular_op
@@ -68,6 +70,51 @@ def _checked(g: Tensor, arbitrary: Tensor, problem: str) -> Tensor:
     return undefined_slope_op(g, arbitrary)
 
 
+def _hidden(g: Cotangent, exposed: Tensor, rows: bool) -> Tensor:
+    """For each matrix, NaN if any of the exposed vectors is selected, and otherwise 0."""
+    index = (..., slice(exposed.shape[-1]), slice(None)) if rows else (..., slice(exposed.shape[-1]))
+    exposed, value = exposed.mT if rows else exposed, unmasked(g)
+    if isinstance(g, Masked):
+        exposed = exposed & broadcast_to(g.mask, value.shape)[index]
+    slopes = cast(where(exposed, np.nan, 0.0), value.dtype)
+    return reductions.sum(value[index] * slopes, (-2, -1), keepdims=True)
+
+
+def _define_spectral(
+    name: str, place: int, arbitrary: Callable[[Tensor, Tensor], Tensor]
+) -> Callable[[Formula], Formula]:
+    """`define_joint`, for values at `place` among the outputs, and their vectors.
+
+    An arbitrary vector has an infinite slope. A cotangent of 0 hides that if it is due to the
+    vector's own value, as in `(u * s) @ vh`. So the gradient is NaN if both are selected.
+    """
+
+    def register(formula: Formula) -> Formula:
+        @define_joint(name, masks=True)
+        def rule(
+            gs: cotangents.Cotangents, ys: Tensors, xs: Tensors, wanted: object, **_: bool
+        ) -> list[Cotangent]:
+            plain = [None if g is None else unmasked(g) for g in gs]
+            flag = cotangents.either([flag_of(g) for g in gs if g is not None])
+            if (g_values := gs[place]) is None or not xs[0].size:
+                return [cotangents.flagged(formula(plain, ys, *xs), flag)]
+            used = g_values.mask if isinstance(g_values, Masked) else None
+            # This gradient reads the vectors, so the next one has to see which values are in use.
+            values = ys[place]
+            plain[place] = unmasked(cotangents.flagged(unmasked(g_values) * (values * 0 + 1), used))
+            gradient = formula(plain, ys, *xs)
+            if vectors := [(i, g) for i, g in enumerate(gs) if g is not None and i != place]:
+                chosen = True if used is None else _row(broadcast_to(used, values.shape))
+                for i, g in vectors:
+                    exposed = arbitrary(values, ys[i].mT if i == 2 else ys[i]) & chosen
+                    gradient += _hidden(g, exposed, rows=i == 2)
+            return [cotangents.flagged(gradient, flag)]
+
+        return formula
+
+    return register
+
+
 def _reduced(name: str, g: Tensor, basis: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first `k` columns' cotangent, and those columns. Any others turn along with them."""
     if basis.shape[-1] == k:
@@ -89,14 +136,14 @@ def _cholesky(g: Tensor, lower: Tensor, x: Tensor) -> Tensor:
     return solve_triangular_op(upper, adjoint(left), lower=False).mT
 
 
-@define_joint("eigh")
-def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
+@_define_spectral("eigh", 0, lambda values, v: _repeated(values))
+def _eigh(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
     (values, v), (g_values, g_v) = ys, _filled(gs, ys)
     left = v * _row(g_values)
     if gs[1] is not None and v.size:
         g_v = _checked(g_v, _repeated(values), "eigh: an eigenvalue is repeated")
         left = left + v @ (_reciprocal(_gaps(values), values) * (adjoint(v) @ g_v))
-    return [conj(left) @ v.mT]
+    return conj(left) @ v.mT
 
 
 def _require_diagonalizable(x: Tensor, values: Tensor, v: Tensor, inverse: Tensor) -> None:
@@ -110,11 +157,11 @@ def _require_diagonalizable(x: Tensor, values: Tensor, v: Tensor, inverse: Tenso
     require(independent | ~repeated, GradientError, f"eig: {problem}")
 
 
-@define_joint("eig")
-def _eig(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
-    (x,), (values, v), (g_values, g_v) = xs, ys, _filled(gs, ys)
+@_define_spectral("eig", 0, lambda values, v: _repeated(values))
+def _eig(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
+    (values, v), (g_values, g_v) = ys, _filled(gs, ys)
     if not x.size:
-        return [zeros_like(x)]
+        return zeros_like(x)
     inverse = left_divide(v, identities(v))
     _require_diagonalizable(x, values, v, inverse)
     inner = identities(v) * _row(g_values)
@@ -122,23 +169,30 @@ def _eig(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> li
         g_v = _checked(g_v, _repeated(values), "eig: an eigenvalue is repeated")
         g_v = g_v - v * reductions.sum(real(conj(v) * g_v), -2, keepdims=True)  # lengths stay 1
         inner = inner + conj(_reciprocal(_gaps(values), values)) * (adjoint(v) @ g_v)
-    return [inverse.mT @ conj(inner) @ v.mT]
+    return inverse.mT @ conj(inner) @ v.mT
+
+
+def _has_room(s: Tensor, vectors: Tensor) -> bool:
+    """Whether even a single value of 0 leaves more than the sign of its vector open."""
+    return vectors.shape[-2] > s.shape[-1] or vectors.dtype in dtypes.COMPLEX
+
+
+def _arbitrary_singular(s: Tensor, vectors: Tensor) -> Tensor:
+    return _repeated(s) | _vanishes(_row(s), s) if _has_room(s, vectors) else _repeated(s)
 
 
 def _checked_singular(g: Tensor, s: Tensor) -> Tensor:
-    if g.shape[-2] > g.shape[-1] or g.dtype in dtypes.COMPLEX:
+    if _has_room(s, g):
         g = _checked(g, _vanishes(_row(s), s), "svd: a singular value is 0")
     return _checked(g, _repeated(s), "svd: a singular value is repeated")
 
 
-@define_joint("svd")
-def _svd(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], full: bool
-) -> list[Tensor]:
+@_define_spectral("svd", 1, _arbitrary_singular)
+def _svd(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
     (u, s, vh), (g_u, g_s, g_vh) = ys, _filled(gs, ys)
     k = s.shape[-1]
     if (gs[0] is None and gs[2] is None) or not s.size:
-        return [conj((u[..., :k] * _row(g_s)) @ vh[..., :k, :])]
+        return conj((u[..., :k] * _row(g_s)) @ vh[..., :k, :])
     g_u, u = _reduced("svd", g_u, u, k)
     g_v, v = _reduced("svd", adjoint(g_vh), adjoint(vh), k)
     g_u, g_v = _checked_singular(g_u, s), _checked_singular(g_v, s)
@@ -155,7 +209,7 @@ def _svd(
         gradient += ((g_u - u @ within_u) * _reciprocal(_row(s), s)) @ adjoint(v)
     if v.shape[-2] > k:
         gradient += u @ adjoint((g_v - v @ within_v) * _reciprocal(_row(s), s))
-    return [conj(gradient)]
+    return conj(gradient)
 
 
 @define_joint("qr")

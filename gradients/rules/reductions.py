@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from unified_api.core import Tensor
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
@@ -9,11 +11,14 @@ from unified_api.ops.arranging import flip, roll
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
-from unified_api.ops.elementwise import equal, not_equal
+from unified_api.ops.elementwise import abs, clip, equal, floor, log2, not_equal
 from unified_api.ops.indexing import along, gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_to, concat, moveaxis, reshape
+from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.sorting import argsort_op
+
+_HEADROOM = 24  # the bits that are left for a cotangent, above the largest scale
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -42,15 +47,24 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool
     return with_kept_axes(g, x, axes) * moveaxis(reshape(others, moved.shape), front, axes)
 
 
+def _sizes(x: Tensor) -> Tensor:
+    """Powers of 2 near the running products on the first axis, from 1 to a little short of `inf`."""
+    exponents = cumulative_sum(log2(abs(stop_gradient_op(x))), 0)
+    highest = np.finfo(exponents.dtype).maxexp - _HEADROOM
+    return 2.0 ** floor(clip(exponents, 0, highest))
+
+
 def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
     # Solve total[i] = g[i] + x[i + 1] * total[i + 1], doubling the reach at each step. Nothing is
-    # divided, so zeros are right at every order.
-    total, x = moveaxis(g, axis, 0), moveaxis(x, axis, 0)
-    links, reach = x[1:], 1
+    # divided by `x`, so zeros are right at every order. Each total is scaled up by its product, or
+    # small factors that follow large ones would underflow.
+    x = widened(moveaxis(x, axis, 0))
+    sizes = _sizes(x)
+    total, links, reach = moveaxis(g, axis, 0) * sizes, x[1:] * (sizes[:-1] / sizes[1:]), 1
     while reach < len(x):
         total = concat([total[:-reach] + links * total[reach:], total[-reach:]])
         links, reach = links[:-reach] * links[reach:], 2 * reach
-    return moveaxis(_before(x) * total, 0, axis)
+    return moveaxis(_before(x) / sizes * total, 0, axis)
 
 
 define("prod", _prod)

@@ -136,6 +136,8 @@ atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 
 # `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
 tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
+# `square(x)`, on its way to a 2-norm. Where the second input, that norm's peak, is 0, it has a kink.
+norm_term_op = elementwise_op("norm_term", FLOATING, inputs=2)
 
 equal = binary("equal", ALL, "`x1 == x2`.", _to_bool)
 not_equal = binary("not_equal", ALL, "`x1 != x2`.", _to_bool)

@@ -79,9 +79,10 @@ def layer_norm(
             _check_fits("layer_norm", what, to_tensor(parameter), tensor.spec.dims)
     wide = widened(tensor)
     centered = wide - reductions.mean(wide, axes, keepdims=True)
-    variance = reductions.mean(square(centered), axes, keepdims=True)
-    # A product has a cheaper gradient than a quotient, and the reciprocal is small.
-    y = centered * (1 / sqrt(variance + epsilon))
+    variance = reductions.mean(square(centered), axes, keepdims=True) + epsilon
+    # A product has a cheaper gradient than a quotient, and the factor is small. If the variance
+    # overflows it is NaN, where `1 / sqrt(variance)` would pass for a result of 0.
+    y = centered * (sqrt(variance) / variance)
     y = y if scale is None else y * scale
     return cast(y if bias is None else y + bias, tensor.dtype)
 

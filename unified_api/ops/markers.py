@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from unified_api import errors
 from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes, map_leaves
+from unified_api.core.spec import broadcast_shape
 from unified_api.core.types import ArrayLike, Tree
 from unified_api.ops.checks import declare_check, demand, typed
 from unified_api.ops.conversion import cast, is_array, scalar_type, to_tensor
@@ -16,11 +17,28 @@ def _infer_reassign(new: TensorSpec, old: TensorSpec) -> TensorSpec:
     return new
 
 
+def _infer_curvature(*specs: TensorSpec, forward: bool) -> TensorSpec:
+    demand(len(specs) == 4 and specs[3].dtype is dtypes.bool, "it takes three tensors and a mask")
+    first = specs[0]
+    fits = not first.static or broadcast_shape(*[x.shape for x in specs]) == first.shape
+    demand(fits, f"its other inputs must broadcast to {first}")
+    return first
+
+
 # A new tensor with the same values, which a tape can tell from the old one.
 identity = Op("identity", lambda x: x, elementwise=True, linear=True, transparent=True)
 stop_gradient_op = Op("stop_gradient", lambda x: x, elementwise=True, transparent=True)
 # A variable after an assignment: the values are the new ones, but the gradient is the variable's.
 reassign = Op("reassign", _infer_reassign, elementwise=True, transparent=True)
+# Inputs: a cotangent or, if `forward`, a tangent; `x`; a cause; and a mask. Under the mask the chain
+# rule cannot reach the second derivative in `x`, which is NaN unless the cause is a constant.
+undefined_curvature_op = Op(
+    "undefined_curvature",
+    _infer_curvature,
+    attrs={"forward": bool},
+    elementwise=True,
+    transparent=True,
+)
 
 
 @overload

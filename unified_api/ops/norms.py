@@ -11,7 +11,7 @@ from unified_api.ops import elementwise, reductions
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import abs, equal, imag, minimum, real, sqrt, square, where
+from unified_api.ops.elementwise import abs, equal, imag, minimum, norm_term_op, real, sqrt, where
 from unified_api.ops.factorizations import svdvals_op
 from unified_api.ops.manipulation import reshape, squeeze
 from unified_api.ops.markers import stop_gradient_op
@@ -68,7 +68,7 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
     if any(dims[i] == 0 for i in axes):
         empty = zeros([1 if i in axes else n for i, n in enumerate(dims)], dtype)
         return empty + math.inf if power < 0 else empty
-    if power in (0, 1):
+    if power in (0, 1) or all(dims[i] == 1 for i in axes):
         terms = abs(x) if power else cast(elementwise.not_equal(x, 0), dtype)
         return reductions.sum(terms, axes, keepdims=True)
     extremum = reductions.max if power > 0 else reductions.min
@@ -79,12 +79,17 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
     if power == 2:
         # Squares stay in range after scaling by one of three powers of 2, which rounds nothing.
         limit = 2.0 ** (np.finfo(dtype).maxexp * 5 // 16)
-        scale = cast(where(peak > limit, limit**-2, where(peak < 1 / limit, limit**2, 1.0)), dtype)
+        small = (peak < 1 / limit) ^ vanishes
+        scale = cast(where(peak > limit, limit**-2, where(small, limit**2, 1.0)), dtype)
         parts = (real(x), imag(x)) if x.dtype in dtypes.COMPLEX else (x,)
-        first, *rest = (reductions.sum(square(p * scale), axes, keepdims=True) for p in parts)
-        return where(vanishes, 0, sqrt(sum(rest, first)) / scale)
+        squares = [norm_term_op(part * scale, peak) for part in parts]
+        first, *rest = (reductions.sum(each, axes, keepdims=True) for each in squares)
+        # At 0 the root is moved out of the way, so that the terms get a finite cotangent.
+        lift = cast(vanishes, dtype)
+        return (sqrt(sum(rest, first) + lift) - lift) / scale
     # An accelerator may divide by way of the reciprocal, which must not underflow.
     scale = where(vanishes, 1, minimum(peak, 1 / float(np.finfo(dtype).tiny)))
     ratios = abs(x) / scale
-    terms = ratios**power if power > 1 else where(equal(ratios, 0), 0, ratios**power)
+    # A zero is left out where its slope would be infinite, or its curvature is 0 and not unknown.
+    terms = ratios**power if 1 < power < 2 else where(equal(ratios, 0), 0, ratios**power)
     return where(vanishes, 0, reductions.sum(terms, axes, keepdims=True) ** (1 / power) * scale)

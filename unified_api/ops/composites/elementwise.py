@@ -33,6 +33,10 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return where(isinf(a) | isinf(b), math.inf, length)
 
 
+def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
+    return broadcast_arrays(ew.square(x), peak)[0]
+
+
 def _round(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return _round(real(x)) + 1j * _round(imag(x))
@@ -87,6 +91,7 @@ define("abs", _abs)
 define("sign", _sign)
 define("copysign", lambda a, b: where(ew.signbit(a) ^ ew.signbit(b), -a, a))
 define("hypot", _hypot)
+define("norm_term", _norm_term)
 define("ceil", lambda x: -floor(-x))
 define("trunc", lambda x: where(x < 0, ew.ceil(x), floor(x)))
 define("round", _round)

@@ -6,7 +6,7 @@ from unified_api.core import Tensor, dtypes
 from unified_api.core.context import define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import eye, ones_like, triu
-from unified_api.ops.elementwise import conj, exp, log, where
+from unified_api.ops.elementwise import conj, exp, log, positive, where
 from unified_api.ops.factorizations import eig_op, eigh_op, svd_op
 from unified_api.ops.products import adjoint, diagonal
 from unified_api.ops.solving import cofactors_derivative_op, doubled, left_divide, slogdet_op
@@ -58,6 +58,7 @@ define("det", _in_double(_det))
 define("cofactors", _in_double(_cofactors))
 define("cofactors_derivative", _in_double(_cofactors_derivative))
 define("pinv", _in_double(_pinv))
-define("eigvalsh", lambda x: eigh_op.apply(x)[0])
-define("eigvals", lambda x: eig_op.apply(x)[0])
-define("svdvals", lambda x: svd_op.apply(x, full=False)[1])
+# Copies, so that a gradient reads values and vectors from one factorization, as its rule needs.
+define("eigvalsh", lambda x: positive(eigh_op.apply(x)[0]))
+define("eigvals", lambda x: positive(eig_op.apply(x)[0]))
+define("svdvals", lambda x: positive(svd_op.apply(x, full=False)[1]))

@@ -1,0 +1,87 @@
+"""Second derivatives at kinks.
+
+The slope of `abs` at 0 is 0 by convention, so the chain rule gives `abs(x) ** 2` no curvature there.
+That curvature is made NaN. The sign of it is a cotangent that vanishes at the kink, and that varies:
+any other leaves a real kink, as in an L1 penalty, whose curvature stays 0.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from unified_api.core import OPS, Tensor, Tensors, current, dtypes
+from unified_api.gradients.cotangents import (
+    Cotangent, Cotangents, Masked, accumulate, keep_mask, selected, unmasked,
+)  # fmt: skip
+from unified_api.gradients.forward import PUSHES, spread
+from unified_api.gradients.table import Formula, define, define_joint
+from unified_api.ops.conversion import cast
+from unified_api.ops.elementwise import equal, not_equal, real
+from unified_api.ops.markers import undefined_curvature_op
+
+Mask = Callable[[], Tensor]  # which a plain first derivative never computes
+
+
+def undefined_curvature(
+    first: Tensor, x: Tensor, cause: Tensor, mask: Mask, forward: bool = False
+) -> Tensor:
+    """A first derivative, whose own derivative in `x` is NaN under the mask if `cause` varies."""
+    context = current()
+    if not (context.tracing or context.is_recording(x)):
+        return first
+    return undefined_curvature_op(first, x, cause, mask(), forward=forward)
+
+
+def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
+    """`define`, for an elementwise op with a real result and a kink where `at_kink(y, *xs)`."""
+
+    def pull(index: int, g: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
+        mask = lambda: at_kink(y, *xs) & equal(g, 0)
+        return undefined_curvature(formulas[index](g, y, *xs), xs[index], g, mask)
+
+    def push(ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
+        # There is no telling yet whether what follows will smooth the kink.
+        def term(formula: Formula, t: Cotangent, x: Tensor) -> Cotangent:
+            mask = lambda: at_kink(*ys, *xs) & not_equal(unmasked(t), 0)
+            value = undefined_curvature(formula(unmasked(t), *ys, *xs), x, x, mask, forward=True)
+            value = real(value) if value.dtype in dtypes.COMPLEX else value
+            return spread(keep_mask(t, value) if type(t) is Masked else value, ys[0].spec)
+
+        terms = [term(f, t, x) for f, t, x in zip(formulas, ts, xs) if t is not None]
+        return [functools.reduce(accumulate, terms) if terms else None]
+
+    define(name, *[functools.partial(pull, index) for index in range(len(formulas))])
+    PUSHES[OPS[name]] = push
+
+
+def _unknown(step: Cotangent, mask: Tensor, of_zero: bool = False) -> Masked:
+    """A tangent or cotangent times a curvature that is finite but unknown, under the mask."""
+    value, mask = (step.value, mask & step.mask) if isinstance(step, Masked) else (step, mask)
+    nan = cast(complex(math.nan, math.nan) if value.dtype.kind == "c" else math.nan, value.dtype)
+    if of_zero:
+        return selected(mask, value * nan)
+    # A step of 0 gives 0, as for the distance from a point to itself. The slope in it is unknown.
+    product = selected(mask & not_equal(value, 0), value * nan).value
+    return Masked(undefined_curvature(product, value, value, lambda: mask), mask)
+
+
+@define_joint("undefined_curvature", masks=True)
+def _pull(
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], forward: bool
+) -> Cotangents:
+    (g,) = gs
+    if g is None or not (wanted[1] and wanted[2]):
+        return [g]
+    # The cotangent of a tangent is the slope of what follows, which is 0 if that is smooth.
+    return [g, _unknown(g, xs[3], of_zero=forward)]
+
+
+def _push(ts: Cotangents, ys: Tensors, xs: Tensors, forward: bool) -> Cotangents:
+    first, x, cause, _ = ts
+    if x is None or cause is None:
+        return [first]
+    mask = xs[3] & cause.mask if isinstance(cause, Masked) else xs[3]
+    return [accumulate(first, spread(_unknown(x, mask), ys[0].spec))]
+
+
+PUSHES[undefined_curvature_op] = _push
