@@ -1,7 +1,6 @@
 """Gradients of elementwise ops. `g` is the cotangent of the output `y`."""
 
 import math
-import operator
 from collections.abc import Callable
 
 from unified_api.core import OPS, Tensor, dtypes
@@ -12,11 +11,10 @@ from unified_api.gradients.table import Formula, define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
-    abs, conj, copysign, cos, cosh, divide_no_nan, equal, exp, floor_divide, fractional_pow_op,
-    greater_equal, hypot, isfinite, isinf, less_equal, log, logaddexp, logical_not, real,
-    reciprocal, sign, sin, sinh, sqrt, square, tanh_backward, where,
+    abs, conj, copysign, cos, cosh, divide_backward, divide_no_nan, equal, exp, floor_divide,
+    fractional_pow_op, greater_equal, hypot, isfinite, isinf, less_equal, log, logaddexp,
+    logical_not, real, reciprocal, sign, sin, sinh, sqrt, square, tanh_backward, where,
 )  # fmt: skip
-from unified_api.ops.reductions import widened
 
 
 def flat(g: Tensor, *_: Tensor) -> Masked:
@@ -61,11 +59,6 @@ def _hypot(g: Tensor, y: Tensor, side: Tensor, other: Tensor) -> Tensor:
     return g * _cosine(side, where(isinf(y) & isfinite(other), math.nan, y))
 
 
-def _divisor(divide: Formula) -> Formula:
-    # `g * y` keeps its size when an input is rescaled, so it is likelier in range than `g / b`.
-    return lambda g, y, a, b: divide(widened(g) * y, -b)
-
-
 def _turn(side: Tensor, other: Tensor) -> Tensor:
     """`side / (side**2 + other**2)`, without the squares, which may overflow or vanish."""
     hypotenuse = hypot(side, other)
@@ -84,8 +77,18 @@ def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
 define("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
 define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g)
 define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
-define("divide", lambda g, y, a, b: g / b, _divisor(operator.truediv))
-define("divide_no_nan", lambda g, y, a, b: divide_no_nan(g, b), _divisor(divide_no_nan))
+define("divide", lambda g, y, a, b: g / b, lambda g, y, a, b: divide_backward(g, a, b, y))
+define(
+    "divide_backward",
+    lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),
+    lambda g, y, h, a, b, ratio: -(g / b * (h / b)),
+    lambda g, y, h, a, b, ratio: g * (y / b * -2),
+)
+define(
+    "divide_no_nan",
+    lambda g, y, a, b: divide_no_nan(g, b),
+    lambda g, y, a, b: -divide_no_nan(g * y, b),
+)
 define("floor_divide", flat, flat)
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b))
 define("pow", _pow_base, _pow_exponent)
@@ -107,7 +110,7 @@ define_magnitude("hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b
 define_magnitude(
     "norm_term",
     lambda y, x, peak: equal(peak, 0),
-    lambda g, y, x, peak: where(equal(peak, 0), 0, g * (x * 2)),
+    lambda g, y, x, peak: where(equal(peak, 0), 0, g * 2) * x,
 )
 
 define("ceil", flat)

@@ -11,11 +11,11 @@ from unified_api.ops.arranging import flip, roll
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
-from unified_api.ops.elementwise import abs, clip, equal, floor, log2, not_equal
+from unified_api.ops.elementwise import abs, equal, floor, isfinite, log2, maximum, not_equal, where
 from unified_api.ops.indexing import along, gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_to, concat, moveaxis, reshape
 from unified_api.ops.markers import stop_gradient_op
-from unified_api.ops.reductions import sum_op, widened
+from unified_api.ops.reductions import max_op, sum_op, widened
 from unified_api.ops.sorting import argsort_op
 
 _HEADROOM = 24  # the bits that are left for a cotangent, above the largest scale
@@ -48,16 +48,19 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool
 
 
 def _sizes(x: Tensor) -> Tensor:
-    """Powers of 2 near the running products on the first axis, from 1 to a little short of `inf`."""
-    exponents = cumulative_sum(log2(abs(stop_gradient_op(x))), 0)
-    highest = np.finfo(exponents.dtype).maxexp - _HEADROOM
-    return 2.0 ** floor(clip(exponents, 0, highest))
+    """Powers of 2 from 1 up, that follow the running products on the first axis within range."""
+    bits = log2(abs(stop_gradient_op(x)))
+    bits = cumulative_sum(where(isfinite(bits), bits, 0), 0)
+    excess = max_op(bits, axes=(0,), keepdims=True) - (np.finfo(bits.dtype).maxexp - _HEADROOM)
+    return 2.0 ** floor(maximum(bits - maximum(excess, 0), 0))
 
 
 def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
     # Solve total[i] = g[i] + x[i + 1] * total[i + 1], doubling the reach at each step. Nothing is
     # divided by `x`, so zeros are right at every order. Each total is scaled up by its product, or
     # small factors that follow large ones would underflow.
+    if not x.size:
+        return g
     x = widened(moveaxis(x, axis, 0))
     sizes = _sizes(x)
     total, links, reach = moveaxis(g, axis, 0) * sizes, x[1:] * (sizes[:-1] / sizes[1:]), 1

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -163,3 +164,57 @@ def test_the_curvature_of_a_simple_eigenvalue_beside_a_tie(ua_mode):
     top = lambda x: linalg.eigvalsh(DEFICIENT + x[0] * (1 - np.eye(3)))[-1]
     found = ua_mode.run(hessians(top, [("reverse", "reverse"), ("reverse", "forward")]), ZEROS[:1])
     assert_close(found, [[[4 / 3]]] * 2)  # second-order perturbation: 2 * (1 + 1) / 3
+
+
+@pytest.mark.parametrize("method", ["reverse", "forward"])
+@pytest.mark.parametrize(
+    "x", [[1e200, 1e200], [1e200, 1e200, 1e-200, 1e-300, 1e300], [1, 1e200, 1, 1e-100, 1e-300]]
+)
+def test_running_products_that_leave_the_range(ua_mode, x, method):
+    expected = [float(mpmath.fprod(x[:i] + x[i + 1 :])) for i in range(len(x))]
+    last = ua.jacobian(lambda x: ua.cumulative_prod(x)[-1], method=method)
+    found = ua_mode.run(last, np.array(x))
+    assert_right_or_not_finite(found, expected)
+    assert_close(found[0], expected[0], atol=0)
+
+
+HUGE, HALF_ROOT = 1.5e308, 0.5**0.5
+OVERFLOWS = {
+    "hypot": (ua.grad(lambda x: ua.hypot(*x)), [HUGE, HUGE], [HALF_ROOT] * 2),
+    "hypot, forward": (ua.jacobian(lambda x: ua.hypot(x, HUGE)), HUGE, HALF_ROOT),
+    "abs": (ua.grad(abs), HUGE + HUGE * 1j, HALF_ROOT + HALF_ROOT * 1j),
+    "std": (ua.std, [1e308, -1e308], 1e308),
+    "slope of std": (ua.grad(ua.std), [1e308, -1e308], [0.5, -0.5]),
+    "slope of var": (ua.grad(ua.var), [1e308, -1e308], [1e308, -1e308]),
+    "layer_norm": (ua.nn.layer_norm, np.float32([1e30, -1e30]), [1, -1]),
+    "slope of layer_norm": (
+        ua.grad(lambda x: ua.nn.layer_norm(x)[2]),
+        np.float32([1e30, -1e30, 0]),
+        np.array([-1, -1, 2]) / 6**0.5 * 1e-30,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_an_overflow_gives_no_wrong_number(ua_mode, name):
+    f, point, expected = OVERFLOWS[name]
+    assert_right_or_not_finite(ua_mode.run(f, np.array(point)), expected)
+
+
+@pytest.mark.slow_in("jax-eager")
+@pytest.mark.parametrize(
+    ("f", "point", "expected"),
+    [
+        (lambda x: 1e300 / x, 1e160, 2e-180),
+        (lambda x: 1e300 / x, 1e170, 2e-210),
+        (lambda x: 1e-300 / x, 1e-160, 2e180),
+        (ua.erf, np.inf, 0.0),
+        (ua.special.erfc, -np.inf, 0.0),
+    ],
+)
+def test_curvature_far_out(ua_mode, f, point, expected):
+    assert_close(ua_mode.run(hessians(f), np.array(point)), [expected] * 4, atol=0)
+
+
+def test_a_norm_of_zero_is_flat_against_any_slope(ua_mode):
+    assert_close(ua_mode.run(ua.grad(lambda x: ua.sqrt(norm(x))), ZEROS), ZEROS)

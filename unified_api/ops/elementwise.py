@@ -136,6 +136,8 @@ atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 
 # `g / cosh(x) ** 2`, given `g`, `x` and `y = tanh(x)`. `1 - y * y` alone would cancel in the tails.
 tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
+# Of `g`, `a`, `b` and `y = a / b`: the cotangent of `b`. Its own rule needs no tiny `1 / b**2`.
+divide_backward = elementwise_op("divide_backward", INEXACT, inputs=4)
 # `square(x)`, on its way to a 2-norm. Where the second input, that norm's peak, is 0, it has a kink.
 norm_term_op = elementwise_op("norm_term", FLOATING, inputs=2)
 

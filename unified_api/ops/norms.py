@@ -89,7 +89,10 @@ def _norm(x: Tensor, axes: tuple[int, ...], power: float) -> Tensor:
         return (sqrt(sum(rest, first) + lift) - lift) / scale
     # An accelerator may divide by way of the reciprocal, which must not underflow.
     scale = where(vanishes, 1, minimum(peak, 1 / float(np.finfo(dtype).tiny)))
-    ratios = abs(x) / scale
-    # A zero is left out where its slope would be infinite, or its curvature is 0 and not unknown.
-    terms = ratios**power if 1 < power < 2 else where(equal(ratios, 0), 0, ratios**power)
+    # Above 2 an element that is 0 has no curvature, which `abs` would leave unknown.
+    by_sign = power > 2 and x.dtype not in dtypes.COMPLEX
+    ratios = (x * elementwise.copysign(1, stop_gradient_op(x)) if by_sign else abs(x)) / scale
+    terms = ratios**power
+    if not (by_sign or 1 < power < 2):
+        terms = where(equal(ratios, 0), 0, terms)
     return where(vanishes, 0, reductions.sum(terms, axes, keepdims=True) ** (1 / power) * scale)

@@ -37,6 +37,10 @@ def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
     return broadcast_arrays(ew.square(x), peak)[0]
 
 
+def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return broadcast_arrays(-(g / b * y), a)[0]
+
+
 def _round(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return _round(real(x)) + 1j * _round(imag(x))
@@ -100,6 +104,7 @@ define("log2", lambda x: ew.log(x) / math.log(2))
 define("log10", lambda x: ew.log(x) / math.log(10))
 define("logaddexp", _logaddexp)
 define("tan", _tan)
+define("divide_backward", _divide_backward)
 define("tanh_backward", _tanh_backward)
 # By halves, since `exp(x)` overflows before these do.
 define("sinh", lambda x: (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2)))
