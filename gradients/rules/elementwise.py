@@ -106,7 +106,9 @@ PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
 )
 define("square", lambda g, y, x: g * (x * 2))
 define("reciprocal", lambda g, y, x: -(g * y * y))
-define_magnitude("hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a))
+define_magnitude(
+    "hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a)
+)
 define_magnitude(
     "norm_term",
     lambda y, x, peak: equal(peak, 0),

@@ -13,6 +13,7 @@ from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.cotangents import Cotangent, Masked, flag_of, unmasked
+from unified_api.gradients.rules.kinks import may_be_differentiated
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops import reductions
 from unified_api.ops.conversion import cast, to_tensor
@@ -20,7 +21,7 @@ from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, maximum, real, where
 from unified_api.ops.factorizations import undefined_slope_op
 from unified_api.ops.manipulation import broadcast_to, concat
-from unified_api.ops.markers import require
+from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal
 from unified_api.ops.solving import identities, left_divide, solve_triangular_op
 
@@ -70,45 +71,57 @@ def _checked(g: Tensor, arbitrary: Tensor, problem: str) -> Tensor:
     return undefined_slope_op(g, arbitrary)
 
 
-def _hidden(g: Cotangent, exposed: Tensor, rows: bool) -> Tensor:
-    """For each matrix, NaN if any of the exposed vectors is selected, and otherwise 0."""
-    index = (..., slice(exposed.shape[-1]), slice(None)) if rows else (..., slice(exposed.shape[-1]))
-    exposed, value = exposed.mT if rows else exposed, unmasked(g)
+def _hidden(g: Cotangent, exposed: Tensor) -> Tensor:
+    """For each matrix, NaN if any of the exposed columns is selected, and otherwise 0."""
+    value, count = unmasked(g), exposed.shape[-1]
     if isinstance(g, Masked):
-        exposed = exposed & broadcast_to(g.mask, value.shape)[index]
+        exposed = exposed & broadcast_to(g.mask, value.shape)[..., :count]
     slopes = cast(where(exposed, np.nan, 0.0), value.dtype)
-    return reductions.sum(value[index] * slopes, (-2, -1), keepdims=True)
+    return reductions.sum(value[..., :count] * slopes, (-2, -1), keepdims=True)
 
 
-def _define_spectral(
-    name: str, place: int, arbitrary: Callable[[Tensor, Tensor], Tensor]
-) -> Callable[[Formula], Formula]:
-    """`define_joint`, for values at `place` among the outputs, and their vectors.
+def _as_columns(g: Cotangent) -> Cotangent:
+    if isinstance(g, Masked):
+        return Masked(g.value.mT, broadcast_to(g.mask, g.value.shape).mT)
+    return g.mT
 
-    An arbitrary vector has an infinite slope. A cotangent of 0 hides that if it is due to the
-    vector's own value, as in `(u * s) @ vh`. So the gradient is NaN if both are selected.
+
+def _define_spectral(name: str, place: int, arbitrary: Formula) -> Callable[[Formula], Formula]:
+    """Register `formula(gs, ys, x)` for an op with values at `place` among its outputs.
+
+    The other outputs are vectors, and an `arbitrary(values, columns)` one has an infinite slope. A
+    cotangent of 0 hides that if it is due to the vector's own value, as in `(u * s) @ vh`. So the
+    gradient is NaN if both are selected.
     """
+
+    def rule(formula: Formula, gs: cotangents.Cotangents, ys: Tensors, x: Tensor) -> Tensor:
+        plain, factors = [None if g is None else unmasked(g) for g in gs], list(ys)
+        values, g_values = ys[place], gs[place]
+        used = g_values.mask if isinstance(g_values, Masked) else None
+        vectors = [g for i, g in enumerate(gs) if g is not None and i != place]
+        if place and gs[2] is not None:  # `Vh`
+            vectors[-1] = _as_columns(gs[2])
+        if x.size and may_be_differentiated(x):
+            # The next gradient must find selected just the values that this one does.
+            if g_values is not None:
+                linked = unmasked(g_values) * (values * 0 + 1)
+                plain[place] = unmasked(cotangents.flagged(linked, used))
+            for g in vectors:
+                still = arbitrary(values, unmasked(g))[..., 0, :]
+                factors[place] = where(still, stop_gradient_op(values), factors[place])
+        gradient: Tensor = formula(plain, factors, x)
+        for g in vectors if x.size and g_values is not None else ():
+            chosen = True if used is None else _row(broadcast_to(used, values.shape))
+            gradient += _hidden(g, arbitrary(values, unmasked(g)) & chosen)
+        return gradient
 
     def register(formula: Formula) -> Formula:
         @define_joint(name, masks=True)
-        def rule(
-            gs: cotangents.Cotangents, ys: Tensors, xs: Tensors, wanted: object, **_: bool
+        def flagged(
+            gs: cotangents.Cotangents, ys: Tensors, xs: Tensors, *_: object, **attrs: bool
         ) -> list[Cotangent]:
-            plain = [None if g is None else unmasked(g) for g in gs]
             flag = cotangents.either([flag_of(g) for g in gs if g is not None])
-            if (g_values := gs[place]) is None or not xs[0].size:
-                return [cotangents.flagged(formula(plain, ys, *xs), flag)]
-            used = g_values.mask if isinstance(g_values, Masked) else None
-            # This gradient reads the vectors, so the next one has to see which values are in use.
-            values = ys[place]
-            plain[place] = unmasked(cotangents.flagged(unmasked(g_values) * (values * 0 + 1), used))
-            gradient = formula(plain, ys, *xs)
-            if vectors := [(i, g) for i, g in enumerate(gs) if g is not None and i != place]:
-                chosen = True if used is None else _row(broadcast_to(used, values.shape))
-                for i, g in vectors:
-                    exposed = arbitrary(values, ys[i].mT if i == 2 else ys[i]) & chosen
-                    gradient += _hidden(g, exposed, rows=i == 2)
-            return [cotangents.flagged(gradient, flag)]
+            return [cotangents.flagged(rule(formula, gs, ys, *xs), flag)]
 
         return formula
 

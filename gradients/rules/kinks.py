@@ -1,8 +1,8 @@
 """Second derivatives at kinks.
 
-The slope of `abs` at 0 is 0 by convention, so the chain rule gives `abs(x) ** 2` no curvature there.
-That curvature is made NaN. The sign of it is a cotangent that vanishes at the kink, and that varies:
-any other leaves a real kink, as in an L1 penalty, whose curvature stays 0.
+The slope of `abs` at 0 is 0 by convention, so the chain rule finds no curvature in `abs(x) ** 2`
+there. That curvature is made NaN. It shows in a cotangent that vanishes at the kink but varies.
+Any other leaves a real kink, as in an L1 penalty, whose curvature stays 0.
 """
 
 import functools
@@ -11,8 +11,14 @@ from collections.abc import Callable, Sequence
 
 from unified_api.core import OPS, Tensor, Tensors, current, dtypes
 from unified_api.gradients.cotangents import (
-    Cotangent, Cotangents, Masked, accumulate, keep_mask, selected, unmasked,
-)  # fmt: skip
+    Cotangent,
+    Cotangents,
+    Masked,
+    accumulate,
+    keep_mask,
+    selected,
+    unmasked,
+)
 from unified_api.gradients.forward import PUSHES, spread
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops.conversion import cast
@@ -22,12 +28,16 @@ from unified_api.ops.markers import undefined_curvature_op
 Mask = Callable[[], Tensor]  # which a plain first derivative never computes
 
 
+def may_be_differentiated(x: Tensor) -> bool:
+    """Whether what a rule makes of `x` may have its own derivative taken."""
+    return current().tracing or current().is_recording(x)
+
+
 def undefined_curvature(
     first: Tensor, x: Tensor, cause: Tensor, mask: Mask, forward: bool = False
 ) -> Tensor:
     """A first derivative, whose own derivative in `x` is NaN under the mask if `cause` varies."""
-    context = current()
-    if not (context.tracing or context.is_recording(x)):
+    if not may_be_differentiated(x):
         return first
     return undefined_curvature_op(first, x, cause, mask(), forward=forward)
 

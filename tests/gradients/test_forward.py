@@ -156,6 +156,13 @@ def test_a_linear_backward_serves_both_directions(ua_mode):
     assert_close(found, ua.jvp(ua.linalg.solve, args, ts))
 
 
+@pytest.mark.parametrize("solve", [ua.linalg.solve_triangular, lambda *xs: ua.linalg.lstsq(*xs)[0]])
+def test_other_solves_are_linear_in_their_right_side(solve):
+    a = np.array([[2.0, 1.0], [0.0, 4.0]])
+    f = ua.custom_gradient(lambda x: (x @ np.linalg.inv(a), lambda g: solve(a, g)))
+    assert_close(ua.jacobian(f, method="forward")(np.ones(2)), np.linalg.inv(a).T)
+
+
 def test_unknown_sizes(tmp_path):
     f = lambda x: ua.scan(lambda c, x: (c * ua.sin(x), c), 1.0, ua.sort(x) / ua.mean(x))[1]
     x = RNG.normal(size=4)

@@ -30,12 +30,13 @@ identity = Op("identity", lambda x: x, elementwise=True, linear=True, transparen
 stop_gradient_op = Op("stop_gradient", lambda x: x, elementwise=True, transparent=True)
 # A variable after an assignment: the values are the new ones, but the gradient is the variable's.
 reassign = Op("reassign", _infer_reassign, elementwise=True, transparent=True)
-# Inputs: a cotangent or, if `forward`, a tangent; `x`; a cause; and a mask. Under the mask the chain
-# rule cannot reach the second derivative in `x`, which is NaN unless the cause is a constant.
+# Inputs: a cotangent or, if `forward`, a tangent; `x`; a cause; and a mask. Under the mask the
+# chain rule cannot reach the second derivative in `x`, which is NaN unless the cause is a constant.
 undefined_curvature_op = Op(
     "undefined_curvature",
     _infer_curvature,
     attrs={"forward": bool},
+    definition=lambda first, *_, forward: first,
     elementwise=True,
     transparent=True,
 )

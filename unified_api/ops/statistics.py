@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import Axes, Data, Ints, Tensor, dtypes
+from unified_api.ops import elementwise
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import (
-    abs, clip, equal, exp, imag, log, norm_term_op, real, sqrt, square, where,
-)  # fmt: skip
+from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
@@ -46,7 +45,7 @@ def std(
     # In units of the largest deviation, the squares neither overflow nor vanish.
     unit = max(abs(stop_gradient_op(deviations)), axes, keepdims=True)
     constant = cast(equal(unit, 0), unit.dtype)
-    scale, squared = unit + constant, lambda part: norm_term_op(part, unit)
+    scale, squared = unit + constant, lambda part: elementwise.norm_term_op(part, unit)
     variance = _mean_square(deviations / scale, axes, correction, squared)
     return _result(scale * sqrt(variance + constant) - constant, tensor, axes, keepdims)
 
@@ -84,7 +83,9 @@ def _deviations(x: Tensor, axes: Ints) -> Tensor:
     return x - mean(x, axes, keepdims=True)
 
 
-def _mean_square(x: Tensor, axes: Ints, correction: float, square: Callable[[Tensor], Tensor] = square) -> Tensor:
+def _mean_square(
+    x: Tensor, axes: Ints, correction: float, square: Callable[[Tensor], Tensor] = square
+) -> Tensor:
     squares = square(real(x)) + square(imag(x)) if x.dtype in dtypes.COMPLEX else square(x)
     count = math.prod([x.shape[i] for i in axes])
     freedom = count - float(correction)
