@@ -21,6 +21,7 @@ Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
 _CONSTANT, _LINEAR, _CURVED = range(3)
 # The one input in which an op is linear, if its flags do not say.
 _LINEAR_IN = {"divide": 0, "divide_no_nan": 0, "tanh_backward": 0, "solve": 1}
+_LINEAR_IN |= dict.fromkeys(["solve_triangular", "lstsq", "expm_derivative"], 1)
 _FACTOR, _SOLVER_NOISE = -64, 1e-3
 
 
@@ -94,7 +95,7 @@ def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> 
         given = [_LINEAR] * len(ys) + given[len(ys) :]
     if programs := [x for x in attrs.values() if type(x) is Program]:
         return _of_control(programs, given, attrs.get("carries", 0))
-    if op.transparent and op.multiple:
+    if (op.transparent and op.multiple) or op.name == "undefined_curvature":
         return given[: len(ys)]
     if (
         op.linear

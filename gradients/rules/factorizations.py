@@ -4,21 +4,24 @@ These ops are not holomorphic, and their rules are shortest with adjoints. So ea
 cotangents on the way in and its result on the way out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.table import define, define_joint
+from unified_api.gradients import cotangents
+from unified_api.gradients.cotangents import Cotangent, Masked, flag_of, unmasked
+from unified_api.gradients.rules.kinks import may_be_differentiated
+from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops import reductions
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, maximum, real, where
 from unified_api.ops.factorizations import undefined_slope_op
-from unified_api.ops.manipulation import concat
-from unified_api.ops.markers import require
+from unified_api.ops.manipulation import broadcast_to, concat
+from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal
 from unified_api.ops.solving import identities, left_divide, solve_triangular_op
 
@@ -68,6 +71,63 @@ def _checked(g: Tensor, arbitrary: Tensor, problem: str) -> Tensor:
     return undefined_slope_op(g, arbitrary)
 
 
+def _hidden(g: Cotangent, exposed: Tensor) -> Tensor:
+    """For each matrix, NaN if any of the exposed columns is selected, and otherwise 0."""
+    value, count = unmasked(g), exposed.shape[-1]
+    if isinstance(g, Masked):
+        exposed = exposed & broadcast_to(g.mask, value.shape)[..., :count]
+    slopes = cast(where(exposed, np.nan, 0.0), value.dtype)
+    return reductions.sum(value[..., :count] * slopes, (-2, -1), keepdims=True)
+
+
+def _as_columns(g: Cotangent) -> Cotangent:
+    if isinstance(g, Masked):
+        return Masked(g.value.mT, broadcast_to(g.mask, g.value.shape).mT)
+    return g.mT
+
+
+def _define_spectral(name: str, place: int, arbitrary: Formula) -> Callable[[Formula], Formula]:
+    """Register `formula(gs, ys, x)` for an op with values at `place` among its outputs.
+
+    The other outputs are vectors, and an `arbitrary(values, columns)` one has an infinite slope. A
+    cotangent of 0 hides that if it is due to the vector's own value, as in `(u * s) @ vh`. So the
+    gradient is NaN if both are selected.
+    """
+
+    def rule(formula: Formula, gs: cotangents.Cotangents, ys: Tensors, x: Tensor) -> Tensor:
+        plain, factors = [None if g is None else unmasked(g) for g in gs], list(ys)
+        values, g_values = ys[place], gs[place]
+        used = g_values.mask if isinstance(g_values, Masked) else None
+        vectors = [g for i, g in enumerate(gs) if g is not None and i != place]
+        if place and gs[2] is not None:  # `Vh`
+            vectors[-1] = _as_columns(gs[2])
+        if x.size and may_be_differentiated(x):
+            # The next gradient must find selected just the values that this one does.
+            if g_values is not None:
+                linked = unmasked(g_values) * (values * 0 + 1)
+                plain[place] = unmasked(cotangents.flagged(linked, used))
+            for g in vectors:
+                still = arbitrary(values, unmasked(g))[..., 0, :]
+                factors[place] = where(still, stop_gradient_op(values), factors[place])
+        gradient: Tensor = formula(plain, factors, x)
+        for g in vectors if x.size and g_values is not None else ():
+            chosen = True if used is None else _row(broadcast_to(used, values.shape))
+            gradient += _hidden(g, arbitrary(values, unmasked(g)) & chosen)
+        return gradient
+
+    def register(formula: Formula) -> Formula:
+        @define_joint(name, masks=True)
+        def flagged(
+            gs: cotangents.Cotangents, ys: Tensors, xs: Tensors, *_: object, **attrs: bool
+        ) -> list[Cotangent]:
+            flag = cotangents.either([flag_of(g) for g in gs if g is not None])
+            return [cotangents.flagged(rule(formula, gs, ys, *xs), flag)]
+
+        return formula
+
+    return register
+
+
 def _reduced(name: str, g: Tensor, basis: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The first `k` columns' cotangent, and those columns. Any others turn along with them."""
     if basis.shape[-1] == k:
@@ -89,14 +149,14 @@ def _cholesky(g: Tensor, lower: Tensor, x: Tensor) -> Tensor:
     return solve_triangular_op(upper, adjoint(left), lower=False).mT
 
 
-@define_joint("eigh")
-def _eigh(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
+@_define_spectral("eigh", 0, lambda values, v: _repeated(values))
+def _eigh(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
     (values, v), (g_values, g_v) = ys, _filled(gs, ys)
     left = v * _row(g_values)
     if gs[1] is not None and v.size:
         g_v = _checked(g_v, _repeated(values), "eigh: an eigenvalue is repeated")
         left = left + v @ (_reciprocal(_gaps(values), values) * (adjoint(v) @ g_v))
-    return [conj(left) @ v.mT]
+    return conj(left) @ v.mT
 
 
 def _require_diagonalizable(x: Tensor, values: Tensor, v: Tensor, inverse: Tensor) -> None:
@@ -110,11 +170,11 @@ def _require_diagonalizable(x: Tensor, values: Tensor, v: Tensor, inverse: Tenso
     require(independent | ~repeated, GradientError, f"eig: {problem}")
 
 
-@define_joint("eig")
-def _eig(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor]:
-    (x,), (values, v), (g_values, g_v) = xs, ys, _filled(gs, ys)
+@_define_spectral("eig", 0, lambda values, v: _repeated(values))
+def _eig(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
+    (values, v), (g_values, g_v) = ys, _filled(gs, ys)
     if not x.size:
-        return [zeros_like(x)]
+        return zeros_like(x)
     inverse = left_divide(v, identities(v))
     _require_diagonalizable(x, values, v, inverse)
     inner = identities(v) * _row(g_values)
@@ -122,23 +182,30 @@ def _eig(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> li
         g_v = _checked(g_v, _repeated(values), "eig: an eigenvalue is repeated")
         g_v = g_v - v * reductions.sum(real(conj(v) * g_v), -2, keepdims=True)  # lengths stay 1
         inner = inner + conj(_reciprocal(_gaps(values), values)) * (adjoint(v) @ g_v)
-    return [inverse.mT @ conj(inner) @ v.mT]
+    return inverse.mT @ conj(inner) @ v.mT
+
+
+def _has_room(s: Tensor, vectors: Tensor) -> bool:
+    """Whether even a single value of 0 leaves more than the sign of its vector open."""
+    return vectors.shape[-2] > s.shape[-1] or vectors.dtype in dtypes.COMPLEX
+
+
+def _arbitrary_singular(s: Tensor, vectors: Tensor) -> Tensor:
+    return _repeated(s) | _vanishes(_row(s), s) if _has_room(s, vectors) else _repeated(s)
 
 
 def _checked_singular(g: Tensor, s: Tensor) -> Tensor:
-    if g.shape[-2] > g.shape[-1] or g.dtype in dtypes.COMPLEX:
+    if _has_room(s, g):
         g = _checked(g, _vanishes(_row(s), s), "svd: a singular value is 0")
     return _checked(g, _repeated(s), "svd: a singular value is repeated")
 
 
-@define_joint("svd")
-def _svd(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], full: bool
-) -> list[Tensor]:
+@_define_spectral("svd", 1, _arbitrary_singular)
+def _svd(gs: Cotangents, ys: Tensors, x: Tensor) -> Tensor:
     (u, s, vh), (g_u, g_s, g_vh) = ys, _filled(gs, ys)
     k = s.shape[-1]
     if (gs[0] is None and gs[2] is None) or not s.size:
-        return [conj((u[..., :k] * _row(g_s)) @ vh[..., :k, :])]
+        return conj((u[..., :k] * _row(g_s)) @ vh[..., :k, :])
     g_u, u = _reduced("svd", g_u, u, k)
     g_v, v = _reduced("svd", adjoint(g_vh), adjoint(vh), k)
     g_u, g_v = _checked_singular(g_u, s), _checked_singular(g_v, s)
@@ -155,7 +222,7 @@ def _svd(
         gradient += ((g_u - u @ within_u) * _reciprocal(_row(s), s)) @ adjoint(v)
     if v.shape[-2] > k:
         gradient += u @ adjoint((g_v - v @ within_v) * _reciprocal(_row(s), s))
-    return [conj(gradient)]
+    return conj(gradient)
 
 
 @define_joint("qr")

@@ -33,6 +33,14 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return where(isinf(a) | isinf(b), math.inf, length)
 
 
+def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
+    return broadcast_arrays(ew.square(x), peak)[0]
+
+
+def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return broadcast_arrays(-(g / b * y), a)[0]
+
+
 def _round(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return _round(real(x)) + 1j * _round(imag(x))
@@ -87,6 +95,7 @@ define("abs", _abs)
 define("sign", _sign)
 define("copysign", lambda a, b: where(ew.signbit(a) ^ ew.signbit(b), -a, a))
 define("hypot", _hypot)
+define("norm_term", _norm_term)
 define("ceil", lambda x: -floor(-x))
 define("trunc", lambda x: where(x < 0, ew.ceil(x), floor(x)))
 define("round", _round)
@@ -95,6 +104,7 @@ define("log2", lambda x: ew.log(x) / math.log(2))
 define("log10", lambda x: ew.log(x) / math.log(10))
 define("logaddexp", _logaddexp)
 define("tan", _tan)
+define("divide_backward", _divide_backward)
 define("tanh_backward", _tanh_backward)
 # By halves, since `exp(x)` overflows before these do.
 define("sinh", lambda x: (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2)))
