@@ -24,6 +24,7 @@ _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowa
 _TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times their norm
 _ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
 _FIRM = 0.03  # a slope with a smaller relative error is surely finite
+_PLACED = 0.03  # of x: a kink that may be further off than this is not known to be at x
 _HALF_PRECISION = 2.0**-16  # an eps above this leaves too few digits to cut any allowance
 
 
@@ -107,6 +108,12 @@ class Comparison:
         trend = self._against(self.trend, claimed)
         return trend.where(local.off & ~trend.off, local)
 
+    def only_blurred(self) -> Array:
+        """Where the claim is off locally, and the trend is just too vague to say either way."""
+        local, trend = self._against(self.local, None), self._against(self.trend, None)
+        blurred: Array = local.off & (np.abs(trend.measured - local.measured) <= trend.tolerance)
+        return blurred
+
     def blind_spot(self, spare: float = 0) -> Array:
         """The largest error in the formula's slope that is not off, plus `spare` error bars."""
         readings = [self._against(slopes, self.formula) for slopes in (self.local, self.trend)]
@@ -117,6 +124,10 @@ class Comparison:
             np.where(readings[0].off, 0, first), np.where(readings[1].off, 0, second)
         )
         blind = np.where(readings[0].off & readings[1].off, first, blind)
+        # Any subgradient is right at a kink, but not beside one that f is too coarse to place.
+        kink, scales = self.local.kink, np.array([[line.scale] for line in self.lines])
+        is_vague = self.local.error * self.local.step > _PLACED * scales * kink
+        blind += 2 * np.abs(self.point.weights) @ (is_vague * kink).T
         blind[:, self.undecided] = np.inf
         return np.nan_to_num(blind, nan=np.inf, posinf=np.inf)
 
@@ -135,6 +146,9 @@ class Comparison:
         # 1 - tanh(x)² is 0 in float32 at x = 10, and so is every difference of tanh there.
         error = np.abs(self.point.weights) @ np.abs(self.point.native.values - self.surface.values)
         allowed += _ROUGHNESS * np.outer(error, 1 / np.minimum([x.scale for x in self.lines], 1))
+        # Terms as large as the steepest slope of the leaf may have cancelled within the backward.
+        steepest = self._largest(np.nan_to_num(self._terms, posinf=0).max(axis=0, keepdims=True))
+        allowed += _ROUGHNESS * self.point.precision.eps * steepest
         rough = found.excess > found.tolerance + allowed
         numbers = numbers[~self.undecided[numbers] & (self.wide is not None)]
         return numbers[found.off[:, numbers].any(axis=0)], numbers[rough[:, numbers].any(axis=0)]
@@ -199,6 +213,17 @@ class Comparison:
         order = np.lexsort(-gaps[::-1])
         suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
         return suspects
+
+    def rescaled(self, number: int) -> Array:
+        """The range of the claims at the point itself, for cotangents of slightly other sizes."""
+        point, origin = self.point, self.surface if self.wide else self.point.native
+        factors = 1 + point.random.uniform(
+            -_RESCALING, _RESCALING, 0 if point.is_costly else _PAIRS
+        )
+        claims = (point.claim_at(origin.arrays, bool(self.wide), factor) for factor in factors)
+        slopes = [claim.along([self.lines[number]])[0][:, 0] for claim in claims if claim]
+        spread: Array = np.ptp([self.formula[:, number], *slopes], axis=0)
+        return spread
 
     def _rerun(self, pairs: int | None = None) -> None:
         """Finds how the claim varies among inputs a few ulps away, and with rescaled cotangents.

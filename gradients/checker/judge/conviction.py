@@ -2,22 +2,26 @@
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.engines.precision import Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
 from unified_api.gradients.checker.measure.ladder import INTENDED_TREAD
 from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
 _ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common
+_UNSTEADY = 1 / 4
 _WAVY = 1 / 4  # of the gap: a claim that strays so far from a parabola is not smooth
 
 
 def convict(comparison: Comparison, numbers: Array) -> int | None:
     """A line among `numbers` whose claim is wrong beyond doubt. None if there is none."""
     while (worst := comparison.suspects(numbers)[:1]).size:
+        was_off = comparison.assess().off & comparison.point.weights.all(axis=1, keepdims=True)
         for _ in range(_CONFIRMATIONS):
             comparison.climb(worst, goal=0)
             if not comparison.suspects(worst).size:
+                # Had the claim not been off, a pass would have stated the earlier resolution.
+                comparison.undecided[worst] = (was_off & comparison.only_blurred())[:, worst].any()
                 break
         else:
             if not _Suspect(comparison, int(worst[0])).is_beyond_f():
@@ -45,6 +49,7 @@ class _Suspect:
             or self._holds_over_longer_steps()
             or self._holds_in_double()
             or self._is_wavy()
+            or self.comparison.rescaled(self.number)[self.row] > _UNSTEADY * self.gap
         )
 
     def _is_swallowed(self) -> bool:
@@ -52,10 +57,18 @@ class _Suspect:
         point, surface = self.point, self.comparison.surface
         pairs = zip(point.leaves, random_signs(point.leaves, point.random))
         line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
-        step = surface.step_eps(line) ** (7 / 8)
+        eps = surface.step_eps(line)
+        step = eps ** (7 / 8)
         noise = np.fmax(*(np.abs(surface.change(line, each)) for each in (step, -step)))
         lost = np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
-        return bool(self.gap * self.line.scale < np.abs(point.weights[self.row]) @ lost)
+        weights, local = np.abs(point.weights[self.row]), self.comparison.local
+        # An output that stays put shows none of its rounding, which may be that of any input.
+        is_still = (local.value[self.number] == 0) & (local.kink[self.number] == 0)
+        hidden = np.fmax(noise * eps / step, eps * max(largest(x.values) for x in point.leaves))
+        unseen = np.hypot.reduce(
+            (weights * hidden / local.step[self.number])[is_still & (weights > 0)]
+        )
+        return bool(self.gap < weights @ lost / self.line.scale + unseen)
 
     def _holds_over_longer_steps(self) -> bool:
         """Then the short ones were on one tread of a term that has lost its digits."""

@@ -65,6 +65,7 @@ class Examination:
         self.point, self.outcome = point, outcome
         self.leaves = [leaf for leaf in point.leaves if leaf.size]
         self.needs_neighbour = False  # a kink here has left the claim much room
+        self.deferred: list[Doubt] = []  # on which the point beside the kink has the last word
         self._of_zeros: list[float] = []  # the resolutions of leaves whose gradient is zero
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
 
@@ -125,6 +126,7 @@ class Examination:
                 ).settled()
                 if self._charge(narrow, narrow.everything):
                     return True
+                comparison.undecided[rough] = narrow.undecided
             if rounded.size and comparison.lines[rounded[0]].name not in self._rounded_off:
                 self._rounded_off.append(comparison.lines[rounded[0]].name)
             return False
@@ -147,6 +149,9 @@ class Examination:
             extra = Comparison(point, [line]).settled()
             if self._charge(extra, extra.everything):
                 return False
+            if extra.undecided.any():
+                outcome.doubts.append(Doubt(extra, extra.everything))
+                return True
             if comparison.lines[numbers[-1]].entry is None:
                 extra.gauge()
                 found = resolution(leaf, witnesses := [*witnesses, (extra, extra.everything)])
@@ -155,11 +160,11 @@ class Examination:
         if not is_finite or comparison.undecided[numbers].any():
             outcome.doubts.append(Doubt(comparison, numbers))
         elif found.relative <= limit:
-            outcome.resolutions.append(resolution(leaf, witnesses, in_own_dtype=True).relative)
+            outcome.resolutions.append(resolution(leaf, witnesses, stated=True).relative)
         elif is_blurred:
-            pass  # the point beside the kink has the last word
+            self.deferred.append(Doubt(comparison, numbers))
         elif all_but_vanishes(comparison, numbers):
-            found = resolution(leaf, witnesses, in_own_dtype=True)
+            found = resolution(leaf, witnesses, stated=True)
             outcome.notes.append(
                 f"the gradient of {leaf.name} all but vanishes, and was checked to "
                 f"±{found.absolute:.0e}"

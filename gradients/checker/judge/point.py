@@ -19,6 +19,7 @@ _CHEAP_INPUT = 4096  # up to this, a backward costs little beside the calls of f
 _LARGE_INPUT = 2**20  # up to this, the gradients for a few more cotangents fit in memory
 COSTLY_INPUT = 2**22  # from this, a call takes a good part of a second
 _MOST_ALONE = 32  # outputs that each get a cotangent to themselves
+_RANDOM = [f"{nth} random cotangent" for nth in ("a", "another", "a third", "a fourth")]
 
 _FINEST_GOAL = 2e-8  # twice the least allowance for rounding: a sharper slope would gain little
 GROSS_ERROR = 1e-3
@@ -90,16 +91,16 @@ class Point:
         """Weights for the channels, by description. Those that weigh all channels come first."""
         channels, names = self.channels, self.subject.output_names
         count, draw = channels.count, functools.partial(channels.random_weights, self.random)
+        if count == 1:
+            return {"": np.ones(1)}
         is_cheap = self.size <= _CHEAP_INPUT and not self.is_probe
         by_number = is_cheap and count <= _MOST_ALONE
         found = {} if channels.pooled else {"": np.ones(count)}
-        if count > 1:
-            found |= {"a random cotangent": draw(), "another random cotangent": draw()}
-            if is_cheap and not by_number:  # an error can cancel under one or two by chance
-                found |= {f"a {nth} random cotangent": draw() for nth in ("third", "fourth")}
-            if channels.evening(self.native.sizes, self.precision) is not None:
-                found["a cotangent that favours small outputs"] = self.telling_weights()
-        if by_number and count > 1:
+        # An error can cancel under one or two by chance.
+        found |= {name: draw() for name in _RANDOM[: 4 if is_cheap and not by_number else 2]}
+        if channels.evening(self.native.sizes, self.precision) is not None:
+            found["a cotangent that favours small outputs"] = self.telling_weights()
+        if by_number:
             found |= {self._describe(n): weights for n, weights in enumerate(np.eye(count))}
         elif 1 < len(names) <= _MOST_ALONE and self.size <= _LARGE_INPUT and not self.is_probe:
             for owner, name in enumerate(names):
@@ -110,10 +111,15 @@ class Point:
     def weights(self) -> Array:
         return np.stack(list(self.cotangents.values()))
 
-    @functools.cached_property
-    def random_rows(self) -> Array:
-        """Which of the cotangents weigh all channels at random."""
-        return np.array([name.endswith("random cotangent") for name in self.cotangents])
+    def over_outputs(self, values: Array, luck: float = 1) -> Array:
+        """From a row for each cotangent to the norm over outputs, or `luck` times an estimate."""
+        alone = np.count_nonzero(self.weights, axis=1) == 1
+        norm: Array
+        if alone.sum() >= self.channels.count:  # the whole Jacobian is at hand
+            norm = np.hypot.reduce(np.abs(values[alone]))
+        else:
+            norm = luck * np.abs(values[[name in _RANDOM for name in self.cotangents]]).max(axis=0)
+        return norm
 
     def telling_weights(self) -> Array:
         """Random weights under which every channel counts, however small its value."""
@@ -145,10 +151,8 @@ class Point:
 
     @functools.cached_property
     def steepest(self) -> float:
-        """The largest finite slope that is claimed under the first cotangents."""
-        return max(
-            largest(gradients[:2]) for gradients in (self.wide_claim or self.claim).gradients
-        )
+        """The norm of the largest finite column of the claimed Jacobian."""
+        return max(largest(self.over_outputs(x)) for x in (self.wide_claim or self.claim).gradients)
 
     @functools.cached_property
     def has_ties(self) -> bool:

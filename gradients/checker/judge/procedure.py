@@ -179,7 +179,8 @@ class Procedure:
                 point.negligible = _MARGIN * point.precision.eps * origin.steepest * growth
             is_off = self._record(subject, unlike_reference(point), label, arrays)
             if point.channels.count and not is_off and not (is_probe and _looks_right(point)):
-                Examination(point, there).run()
+                (examination := Examination(point, there)).run()
+                there.doubts += examination.deferred
         except (BrokenContract, NotDifferentiable):
             return None  # a backward may refuse an input, such as a singular matrix
         finally:

@@ -22,35 +22,25 @@ class Resolution(NamedTuple):
     size: float
 
 
-def resolution(leaf: Leaf, witnesses: Sequence[Witness], in_own_dtype: bool = False) -> Resolution:
-    """That of the formula, or else the one to state: after the backward's own rounding."""
+def resolution(leaf: Leaf, witnesses: Sequence[Witness], *, stated: bool = False) -> Resolution:
+    """That of the formula. The `stated` one adds the backward's own rounding, and a margin."""
     point = witnesses[0][0].point
-    alone = np.count_nonzero(point.weights, axis=1) == 1
-    is_complete = alone.sum() >= point.channels.count  # so that the whole Jacobian is at hand
-
-    def over_outputs(values: Array, luck: float) -> Array:
-        """From a value for each cotangent to the norm of a column of the Jacobian."""
-        if is_complete:
-            return np.hypot.reduce(np.abs(values[alone]))  # type: ignore[no-any-return]
-        return luck * np.abs(values[point.random_rows]).max(axis=0)  # type: ignore[no-any-return]
-
     unseen, size, of_all = np.full(leaf.size, np.inf), 0.0, np.inf
     for comparison, numbers in witnesses:
-        blind = comparison.blind_spot(_SPARE * in_own_dtype)[:, numbers]
+        blind = comparison.blind_spot(_SPARE if stated else 0)[:, numbers]
         claimed = comparison.formula[:, numbers]
-        if in_own_dtype:
+        if stated:
             blind = blind + np.abs(comparison.claimed[:, numbers] - claimed)
         of_all = min(of_all, np.nan_to_num(blind / np.abs(claimed), nan=np.inf).min())
-        for number, bar, slope in zip(
-            numbers, over_outputs(blind, _LUCK), over_outputs(claimed, 1)
-        ):
+        bars, slopes = point.over_outputs(blind, _LUCK), point.over_outputs(claimed)
+        for number, bar, slope in zip(numbers, bars, slopes):
             ((_, support, direction),) = comparison.lines[number].moves
             np.fmin(unseen[support], bar / np.abs(direction), out=unseen[support])
             if direction.size == 1 or not point.claim.has(leaf):
                 size = max(size, slope / np.abs(direction).max())
     if witnesses[0][0].lines[witnesses[0][1][-1]].entry is None and point.claim.has(leaf):
         gradients = (point.wide_claim or point.claim).gradients[leaf.slot]
-        size = float(over_outputs(np.array([_length(row) for row in gradients]), 1))
+        size = float(point.over_outputs(np.array([_length(row) for row in gradients])))
     absolute = float(unseen.max())
     return Resolution(max(absolute / size if size else np.inf, of_all), absolute, size)
 
