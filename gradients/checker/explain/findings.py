@@ -91,11 +91,12 @@ def reason(doubt: Doubt | str) -> str:
         )
     found = comparison.assess()
     worst = numbers[np.argmax(comparison.blind_spot()[0, numbers])]
+    row = int(found.off[:, worst].argmax())  # the first that shows a gap, if any does
     advice = "float64 inputs" if comparison.surface.output_eps > DOUBLE.eps else "a tighter solver"
     return (
         f"f is too noisy to resolve the {noun} in {places(comparison, np.array([worst]))}: claimed "
-        f"{comparison.claimed[0, worst]:.5g}, measured {found.measured[0, worst]:.5g} ± "
-        f"{found.tolerance[0, worst]:.0e}. Try {advice}, inputs of moderate size, or f without any "
+        f"{comparison.claimed[row, worst]:.5g}, measured {found.measured[row, worst]:.5g} ± "
+        f"{found.tolerance[row, worst]:.0e}. Try {advice}, inputs of moderate size, or f without any "
         "large constant term."
     )
 

@@ -56,6 +56,7 @@ class Comparison:
         self.claimed, self._terms = point.claim.along(lines)
         self.surface = point.native if narrow else point.surface
         self.wide = None if narrow else point.wide_claim
+        self.origin = self.surface if self.wide else point.native  # where the backward is rerun
         # What the formula gives, apart from the rounding of a narrow dtype.
         self.formula = self.wide.along(lines)[0] if self.wide else self.claimed
         self.formula = np.where(
@@ -109,7 +110,7 @@ class Comparison:
         return trend.where(local.off & ~trend.off, local)
 
     def only_blurred(self) -> Array:
-        """Where the claim is off locally, and the trend is just too vague to say either way."""
+        """Where the claim is off locally, and the trend is too vague to contradict that reading."""
         local, trend = self._against(self.local, None), self._against(self.trend, None)
         blurred: Array = local.off & (np.abs(trend.measured - local.measured) <= trend.tolerance)
         return blurred
@@ -128,7 +129,6 @@ class Comparison:
         kink, scales = self.local.kink, np.array([[line.scale] for line in self.lines])
         is_vague = self.local.error * self.local.step > _PLACED * scales * kink
         blind += 2 * np.abs(self.point.weights) @ (is_vague * kink).T
-        blind[:, self.undecided] = np.inf
         return np.nan_to_num(blind, nan=np.inf, posinf=np.inf)
 
     def hidden_pieces(self, kink: Array, turn: Array) -> Array:
@@ -214,16 +214,11 @@ class Comparison:
         suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
         return suspects
 
-    def rescaled(self, number: int) -> Array:
-        """The range of the claims at the point itself, for cotangents of slightly other sizes."""
-        point, origin = self.point, self.surface if self.wide else self.point.native
-        factors = 1 + point.random.uniform(
-            -_RESCALING, _RESCALING, 0 if point.is_costly else _PAIRS
-        )
-        claims = (point.claim_at(origin.arrays, bool(self.wide), factor) for factor in factors)
-        slopes = [claim.along([self.lines[number]])[0][:, 0] for claim in claims if claim]
-        spread: Array = np.ptp([self.formula[:, number], *slopes], axis=0)
-        return spread
+    def claimed_at(self, arrays: Sequence[Array] | None, lines: Sequence[Line]) -> Array:
+        """The formula's slopes there, with its rounding drawn afresh. NaN if it has none."""
+        factor = 1 + self.point.random.uniform(-_RESCALING, _RESCALING)
+        claim = arrays and self.point.claim_at(arrays, bool(self.wide), factor)
+        return claim.along(lines)[0] if claim else np.full((len(self.claimed), len(lines)), np.nan)
 
     def _rerun(self, pairs: int | None = None) -> None:
         """Finds how the claim varies among inputs a few ulps away, and with rescaled cotangents.
@@ -232,7 +227,7 @@ class Comparison:
         those of a median of ties. The point itself is not among the samples, so a backward that
         is wrong only there gains nothing.
         """
-        point, origin = self.point, self.surface if self.wide else self.point.native
+        point, origin = self.point, self.origin
         usual = (
             _PAIRS_AT_TIES if point.has_ties else _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
         )
@@ -243,10 +238,8 @@ class Comparison:
             distance = origin.precision.few_ulps * (point.random.uniform(0.7, 1.4) if number else 1)
             signs = point.signs(in_order=number == 0)
             for side in distance, -distance:
-                factor = 1 + point.random.uniform(-_RESCALING, _RESCALING)
                 arrays = displaced(origin.arrays, point.leaves, side, signs)
-                claim = point.claim_at(arrays, bool(self.wide), factor)
-                self._reruns.append(claim.along(self.lines)[0] if claim else self.claimed * np.nan)
+                self._reruns.append(self.claimed_at(arrays, self.lines))
         samples = np.where(np.isfinite(self._reruns), self._reruns, np.nan)
         lowest, highest = np.fmin.reduce(samples), np.fmax.reduce(samples)
         self.beside, self.spread = (highest + lowest) / 2, np.nan_to_num(highest - lowest)

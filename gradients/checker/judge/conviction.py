@@ -1,5 +1,7 @@
 """From a claim that is off to one that is wrong. Any doubt on the way is no pass either."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, largest
@@ -9,8 +11,9 @@ from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
 _ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common
-_UNSTEADY = 1 / 4
 _WAVY = 1 / 4  # of the gap: a claim that strays so far from a parabola is not smooth
+_SQUARES = 1, 2, 3, 5, 7, 11, 13  # no wave has a period that divides the roots of them all
+_RESCALINGS = 6  # as many as the pairs of reruns that give a claim its interval
 
 
 def convict(comparison: Comparison, numbers: Array) -> int | None:
@@ -42,15 +45,20 @@ class _Suspect:
 
     def is_beyond_f(self) -> bool:
         """Whether the claim may describe what rounding keeps f from showing."""
-        unsteady = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
-        return bool(
-            unsteady > _ONE_DIGIT * self.gap
-            or self._is_swallowed()
+        return (
+            self._is_swallowed()
+            or self._is_unsteady()
             or self._holds_over_longer_steps()
             or self._holds_in_double()
             or self._is_wavy()
-            or self.comparison.rescaled(self.number)[self.row] > _UNSTEADY * self.gap
         )
+
+    def _is_unsteady(self) -> bool:
+        """Under its own rounding: a few ulps away, or here, where it alone may be ill-conditioned."""
+        count = 0 if self.point.is_costly else _RESCALINGS
+        here = [self._claimed_at(self.comparison.origin.arrays) for _ in range(count)]
+        nearby = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
+        return bool(np.fmax(nearby, np.ptp([self.claimed, *here])) > _ONE_DIGIT * self.gap)
 
     def _is_swallowed(self) -> bool:
         """By terms that have cancelled, so that a few ulps in the inputs change the result."""
@@ -104,18 +112,14 @@ class _Suspect:
         if not step > comparison.surface.precision.eps * self.line.scale or self.point.is_costly:
             return False
         # A smooth claim bends with the square of the distance, which extrapolation allows for.
-        bends = [
-            (self._claimed_around(step / divisor) - self.claimed) * divisor**2
-            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
-        ]
+        bends = [(self._claimed_around(step / n**0.5) - self.claimed) * n for n in _SQUARES]
         return bool(np.ptp(bends) > _WAVY * self.gap)
 
     def _claimed_around(self, step: float) -> float:
         """The mean of the claims a step to either side, of those sides that have one."""
-        wide, ends = bool(self.comparison.wide), []
-        origin = self.comparison.surface if wide else self.point.native
-        for arrays in origin.moved(self.line, step), origin.moved(self.line, -step):
-            claim = arrays and self.point.claim_at(arrays, wide)
-            if claim and np.isfinite(slope := claim.along([self.line])[0][self.row, 0]):
-                ends.append(slope)
+        sides = (self.comparison.origin.moved(self.line, each) for each in (step, -step))
+        ends = [slope for slope in map(self._claimed_at, sides) if np.isfinite(slope)]
         return sum(ends) / len(ends) if ends else np.nan
+
+    def _claimed_at(self, arrays: Sequence[Array] | None) -> float:
+        return float(self.comparison.claimed_at(arrays, [self.line])[self.row, 0])

@@ -70,22 +70,22 @@ class Examination:
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
 
     def run(self) -> None:
-        point, outcome, failures = self.point, self.outcome, 0
+        point, outcome, before = self.point, self.outcome, len(self.outcome.faults)
         comparison = Comparison(point, [line for leaf in self.leaves for line in self._lines(leaf)])
         outcome.comparisons.append(comparison)
         if not point.is_costly:
             comparison.settled()
         # Moving a huge leaf takes longer than f does, and most faults spoil a small one too.
         for count, leaf in enumerate(sorted(self.leaves, key=lambda x: x.size > COSTLY_INPUT)):
-            if failures * point.size > COSTLY_INPUT:
+            if (len(outcome.faults) - before) * point.size > COSTLY_INPUT:
                 left = len(self.leaves) - count
                 outcome.notes.append(f"so large a check stops here, with {left} inputs still to do")
                 break
             numbers = np.flatnonzero([line.moves[0].leaf is leaf for line in comparison.lines])
             if point.is_costly:
                 comparison.settled(numbers)
-            if self._charge(comparison, numbers) or not self._weigh(leaf, comparison, numbers):
-                failures += 1
+            if self._clears(comparison, numbers) and not point.is_probe:
+                self._weigh(leaf, comparison, numbers)
         # The steepest slope is no yardstick if it is only what rounding leaves of a zero.
         found, slopes = comparison.assess(), comparison.local
         is_real = (np.abs(found.measured) > found.tolerance).any()
@@ -97,7 +97,7 @@ class Examination:
                 f"the gradient of {names[0]}{others} is right in float64, and in its own dtype "
                 "loses no more to rounding than f does"
             )
-        if not failures and (slopes.kink.any() or point.has_ties):
+        if len(outcome.faults) == before and (slopes.kink.any() or point.has_ties):
             self._examine_kinks(comparison)
 
     def _lines(self, leaf: Leaf) -> list[Line]:
@@ -116,28 +116,25 @@ class Examination:
             found.append(directions.along(leaf, weights, "along a random direction", lift=lift))
         return found
 
-    def _charge(self, comparison: Comparison, numbers: Array) -> bool:
-        """Records a fault if one of these lines is wrong, in float64 or just in its own dtype."""
-        if (guilty := convict(comparison, numbers)) is None:
-            rounded, rough = comparison.lost_to_rounding(numbers)
-            if rough.size:
-                narrow = Comparison(
-                    self.point, [comparison.lines[n] for n in rough], True
-                ).settled()
-                if self._charge(narrow, narrow.everything):
-                    return True
-                comparison.undecided[rough] = narrow.undecided
-            if rounded.size and comparison.lines[rounded[0]].name not in self._rounded_off:
-                self._rounded_off.append(comparison.lines[rounded[0]].name)
+    def _clears(self, comparison: Comparison, numbers: Array) -> bool:
+        """Whether these lines are right, also in their own dtype. If not, it records why."""
+        if (guilty := convict(comparison, numbers)) is not None:
+            self.outcome.faults.append(Fault(Conviction(comparison, numbers, guilty)))
             return False
-        self.outcome.faults.append(Fault(Conviction(comparison, numbers, guilty)))
-        return True
+        rounded, rough = comparison.lost_to_rounding(numbers)
+        if rough.size:
+            narrow = Comparison(self.point, [comparison.lines[n] for n in rough], narrow=True)
+            if not self._clears(narrow.settled(), narrow.everything):
+                return False
+        if (undecided := numbers[comparison.undecided[numbers]]).size:
+            self.outcome.doubts.append(Doubt(comparison, undecided))
+        elif rounded.size and comparison.lines[rounded[0]].name not in self._rounded_off:
+            self._rounded_off.append(comparison.lines[rounded[0]].name)
+        return not undecided.size
 
-    def _weigh(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
-        """No line of this leaf is off: would one have been? False if a further line is."""
+    def _weigh(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> None:
+        """No line of this leaf is off: would one have been?"""
         point, outcome = self.point, self.outcome
-        if point.is_probe:
-            return True
         comparison.gauge()
         is_blurred = self._note_kinks(leaf, comparison, numbers)
         self.needs_neighbour |= is_blurred
@@ -147,17 +144,13 @@ class Examination:
             if found.relative <= _BLUNT * point.goal + point.options.tolerance or not found.size:
                 break
             extra = Comparison(point, [line]).settled()
-            if self._charge(extra, extra.everything):
-                return False
-            if extra.undecided.any():
-                outcome.doubts.append(Doubt(extra, extra.everything))
-                return True
+            if not self._clears(extra, extra.everything):
+                return
             if comparison.lines[numbers[-1]].entry is None:
                 extra.gauge()
                 found = resolution(leaf, witnesses := [*witnesses, (extra, extra.everything)])
         limit = point.precision.coarsest_pass + _BLUNT * point.options.tolerance
-        is_finite = np.isfinite(comparison.claimed[0, numbers]).all()
-        if not is_finite or comparison.undecided[numbers].any():
+        if not np.isfinite(comparison.claimed[0, numbers]).all():
             outcome.doubts.append(Doubt(comparison, numbers))
         elif found.relative <= limit:
             outcome.resolutions.append(resolution(leaf, witnesses, stated=True).relative)
@@ -177,7 +170,6 @@ class Examination:
                 outcome.resolutions.append(found.relative if found.relative < 1 else np.inf)
         else:
             outcome.doubts.append(Doubt(comparison, numbers))
-        return True
 
     def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
         """True if they are many on one line, or between pieces of f that no line reaches."""
@@ -234,7 +226,7 @@ class Examination:
                 lines.append(directions.along(leaf, signs, "in the direction that it points"))
         if lines and point.subject.budget.affords(GLANCE_CALLS * len(lines)):
             together = Comparison(point, lines).settled(goal=GROSS_ERROR)
-            any(self._charge(together, np.array([number])) for number in together.everything)
+            all(self._clears(together, np.array([number])) for number in together.everything)
 
 
 def places(comparison: Comparison, numbers: Array, most: int = 3) -> str:

@@ -125,3 +125,23 @@ def test_a_program_that_is_pure_noise_is_inconclusive(seed):
 def test_underflow_in_a_backward_is_not_taken_for_clipping():
     program = programs.random_program(60_691, np.float32)
     ua.check_gradients(program.forward, *program.inputs, vjp=program.backward)
+
+
+@pytest.mark.parametrize(
+    ("seed", "upcast"),
+    [
+        pytest.param(200_688, True, id="a term that is lost beside a large input"),
+        pytest.param(202_578, True, id="a term that is lost in a hypotenuse"),
+        pytest.param(101_073, True, id="a term that is lost up to a kink"),
+        pytest.param(203_151, False, id="a quotient that is lost in float32"),
+        pytest.param(103_351, False, id="a term that is lost before its neighbour cancels"),
+        pytest.param(1111, False, id="a difference that is lost in a large input"),
+        pytest.param(201_227, True, id="a wave that is met on its crests"),
+        pytest.param(202_043, True, id="large terms that cancel in the backward"),
+        pytest.param(202_601, True, id="a backward that is ill-conditioned at one point"),
+        pytest.param(202_603, True, id="the same, behind a maximum"),
+    ],
+)
+def test_what_rounding_hides_is_no_fault(seed, upcast):
+    right, _ = programs.trial(seed, np.float32 if seed % 2 else np.float64, upcast)
+    assert right.verdict != "fail", right

@@ -27,6 +27,23 @@ def test_the_resolution_allows_for_what_a_closer_look_would_excuse(seed, dtype):
     assert right and not planted
 
 
+@pytest.mark.parametrize("seed", [200_210, 203_516])
+def test_a_suspect_is_not_cleared_by_a_vaguer_reading(seed):
+    right, planted = programs.trial(seed, np.float64)
+    assert right and not planted
+
+
+def test_a_slope_that_is_small_beside_the_others_is_not_taken_for_zero():
+    right, planted = programs.trial(203_942, np.float64)
+    assert right and not planted
+
+
+@pytest.mark.parametrize("seed", [104_841, 202_211, 203_141])
+def test_a_kink_that_f_is_too_coarse_to_place_excuses_nothing(seed):
+    right, _ = programs.trial(seed, np.float32, upcast=False)
+    assert right.verdict == "inconclusive"
+
+
 @pytest.mark.parametrize("upcast", [True, False])
 @pytest.mark.parametrize("seed", range(18))
 def test_a_function_whose_outputs_sum_to_zero(seed, upcast):
