@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
-from unified_api import debug, errors, fft, linalg, nn, random, tree
+from unified_api import debug, errors, fft, linalg, nn, random, special, tree
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
@@ -13,11 +13,14 @@ from unified_api.core.dtypes import (
     uint8, uint16, uint32, uint64,
 )  # fmt: skip
 from unified_api.gradients import rules as _rules  # noqa: F401
+from unified_api.gradients.jacobians import hessian, jacobian
+from unified_api.gradients.remat import remat
 from unified_api.gradients.tape import GradientTape
-from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from unified_api.gradients.transforms import grad, jvp, value_and_grad, vjp
 from unified_api.ops import composites as _composites  # noqa: F401
 from unified_api.ops import methods as _methods  # noqa: F401
 from unified_api.ops import sizes as _sizes  # noqa: F401
+from unified_api.ops import spellings as _spellings
 from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
 from unified_api.ops.casting import asarray, astype
 from unified_api.ops.creation import (
@@ -53,15 +56,18 @@ from unified_api.ops.sets import (
     isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values,
 )  # fmt: skip
 from unified_api.ops.shapes import ensure_shape, shape
-from unified_api.ops.sorting import argsort, searchsorted, sort
+from unified_api.ops.sorting import argsort, searchsorted, sort, top_k
+from unified_api.ops.special import sinc
 from unified_api.ops.statistics import logsumexp, std, var
 from unified_api.ops.variable import Variable
+from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.function.compiled import eager, function
 from unified_api.tracing.function.modes import Mode, modes, run
 from unified_api.tracing.graph import Graph, TracingContext
 from unified_api.tracing.nested.control import cond, scan, while_loop
 from unified_api.tracing.nested.custom_gradient import custom_gradient
 from unified_api.tracing.nested.custom_op import custom_op
+from unified_api.tracing.nested.fixed_point import fixed_point
 
 newaxis = None
 
@@ -93,6 +99,9 @@ for _new, _old in {
     if (_former := _sys.modules.setdefault(f"{__name__}.{_old}", _module)) is not _module:
         vars(_former)["__getattr__"] = _module.__getattribute__
 
+for _module in (fft, linalg, nn, random):
+    _spellings.add_suggestions(_module)
+
 # What a model does not need in order to run is imported on first use.
 if _typing.TYPE_CHECKING:
     from unified_api import export, testing
@@ -119,7 +128,7 @@ else:
             if name in names.split():
                 globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _spellings.no_attribute(__name__, name)
 
     def __dir__():
         return __all__
@@ -137,20 +146,21 @@ __all__ = [
     "count_nonzero", "cumulative_prod", "cumulative_sum", "custom_gradient", "custom_op", "debug",
     "diff", "divide", "divide_no_nan", "e", "eager", "einsum", "empty", "empty_like",
     "ensure_shape", "equal", "erf", "errors", "exp", "expand_dims", "expm1", "export", "eye", "fft",
-    "finfo", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "function", "grad", "gradient_report", "greater", "greater_equal",
-    "hessian", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal", "linalg",
-    "linspace", "load", "load_state", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
-    "maximum", "mean", "meshgrid", "min", "minimum", "modes", "moveaxis", "multiply", "nan",
-    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "numerical_gradient", "ones",
-    "ones_like", "pad", "permute_dims", "pi", "positive", "pow", "prod", "random", "real",
-    "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "run", "save",
-    "save_state", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh", "sort",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile",
-    "transpose", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64",
-    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad",
-    "var", "vecdot", "vjp", "where", "while_loop", "zeros", "zeros_like",
+    "finfo", "fixed_point", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "function", "grad", "gradient_report", "greater",
+    "greater_equal", "hessian", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64",
+    "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
+    "linalg", "linspace", "load", "load_state", "log", "log1p", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "modes", "moveaxis",
+    "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal",
+    "numerical_gradient", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
+    "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
+    "result_type", "roll", "round", "run", "save", "save_state", "scan", "searchsorted", "shape",
+    "sign", "signbit", "sin", "sinc", "sinh", "sort", "special", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "top_k", "transpose", "tree",
+    "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap",
+    "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

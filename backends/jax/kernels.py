@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy import special
 
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry
@@ -20,6 +22,11 @@ def astype(x: Array, dtype: dtypes.DType) -> Array:
     # XLA turns a product with a converted bool into a choice, which makes `False * inf` 0.
     hide = x.dtype == dtypes.bool and dtype in dtypes.INEXACT
     return (x.astype(dtypes.uint8) if hide else x).astype(dtype)
+
+
+@kernel
+def second_run(*arrays: Array) -> tuple[Array, ...]:
+    return tuple(lax.optimization_barrier(arrays))
 
 
 @kernel
@@ -51,10 +58,15 @@ def gather(x: Array, *indices: Array) -> Array:
     return x.at[indices].get(mode="clip")
 
 
-@kernel
-def scatter_add(x: Array, updates: Array, *indices: Array) -> Array:
+def _scatter(how: str, x: Array, updates: Array, *indices: Array) -> Array:
     wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # or many repeats stall
-    return x.astype(wide).at[indices].add(updates.astype(wide)).astype(x.dtype) if x.size else x
+    if not x.size:
+        return x
+    combined: Array = getattr(x.astype(wide).at[indices], how)(updates.astype(wide))
+    return combined.astype(x.dtype)
+
+
+kernel.update({f"scatter_{h}": partial(_scatter, h) for h in ("add", "multiply", "max", "min")})
 
 
 @kernel
@@ -130,3 +142,7 @@ def pow_(a: Array, b: Array) -> Array:
     for bit in range(8 * a.dtype.itemsize):
         power, a = jnp.where((b >> bit) & 1, power * a, power), a * a
     return power
+
+
+# Its other special functions lose digits in a tail or near a zero, so their definitions run.
+kernel.update(erfc=special.erfc, ndtri=special.ndtri, i0e=special.i0e, i1e=special.i1e)

@@ -3,12 +3,12 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.cotangents import selected
 from unified_api.gradients.table import define
 from unified_api.ops import activations, convolution
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
-from unified_api.ops.conversion import cast
 from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
-from unified_api.ops.elementwise import equal, exp, maximum, minimum, square, where
+from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.reductions import sum_op
 
 
@@ -50,23 +50,14 @@ def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor
 
 
 # None takes `1 - y`, which would lose the slope in a tail.
-define("relu", lambda g, y, x: where(y > 0, g, 0))
+define("relu", lambda g, y, x: selected(y > 0, g))
 define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
 define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)
 define("gelu", _gelu)
 define("approximate_gelu", _approximate_gelu)
-define("ndtr", lambda g, y, x: g * _normal_density(x))
 define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
 define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
-
-
-def _max_pool(g: Tensor, y: Tensor, x: Tensor, slides: convolution.Slides) -> Tensor:
-    chosen = equal(patches_op(x, slides=slides), y)
-    if any(before or after for *_, before, after in slides):
-        chosen = chosen & convolution.inside_image(x.shape, slides)
-    share = g / sum_op(cast(chosen, g.dtype), axes=(0, 1), keepdims=False)
-    return fold_op(where(chosen, share, 0), slides=slides, shape=x.shape)
 
 
 define(
@@ -86,4 +77,4 @@ define(
 )
 define("patches", lambda g, y, x, slides: fold_op(g, slides=slides, shape=x.shape))
 define("fold", lambda g, y, patches, slides, shape: patches_op(g, slides=slides))
-define("max_pool", _max_pool)
+define("max_pool", lambda g, y, x, slides: convolution.max_pool_backward_op(g, x, y, slides=slides))

@@ -228,6 +228,12 @@ def _solve(x1: Any, x2: Any) -> Dims:
     return (*broadcast(a[:-2], b[:-2]), rows, *b[1:][-1:])
 
 
+def _lstsq(a: Any, b: Any, rtol: Any) -> list[Shape]:
+    ranks, columns = broadcast(dims(a)[:-2], dims(rtol)), dims(b)[1:][-1:]
+    batch = broadcast(ranks, dims(b)[:-2])
+    return [(*batch, dims(a)[-1], *columns), (*batch, *columns), ranks, _factors(a, False)[1]]
+
+
 def _images(x: Any, data_format: str, trial: Tensor, window: Dims, *options: Any) -> list[Any]:
     """What each size of the result of sliding a window depends on."""
     depends_on, first = list(dims(x, 4)), data_format.index("H")
@@ -271,6 +277,10 @@ def _drawn(given: Any, *parameters: Any) -> Shape:
     return joint(*parameters) if given is None else sizes(given)
 
 
+def _dirichlet(shape: Any, alpha: Any) -> Dims:
+    return dims(alpha) if shape is None else (*sizes(shape), dims(alpha)[-1])
+
+
 # Each of these is the rule of the function of its name.
 for _rule in (
     _reshape, _broadcast_to, _expand_dims, _squeeze, _unstack, _split, _tile, _repeat, _pad,
@@ -281,7 +291,7 @@ for _rule in (
 define("broadcast_arrays", lambda arrays: joint(*arrays))
 define("permute_dims transpose", lambda axes: None if axes is None else (None,) * len(sizes(axes)))
 define("take", lambda x, indices, axis: along(x, axis, lambda n: dims(indices)))
-define("flip roll tril triu fftshift ifftshift update isin", lambda first: shape(first))
+define("flip roll tril triu fftshift ifftshift update combine_at isin", lambda first: shape(first))
 
 define(
     "sum prod mean max min any all count_nonzero argmax argmin var std logsumexp vector_norm",
@@ -289,6 +299,7 @@ define(
 )
 define("cumulative_sum cumulative_prod", _running)
 define("sort argsort", lambda x, axis: (to_tensor(x).size,) if axis is None else shape(x))
+define("top_k", lambda x, k, axis: along(x, axis, lambda n: (size(k),)))
 define("searchsorted", lambda x2: shape(x2))
 
 define("arange fftfreq rfftfreq", lambda: (None,))
@@ -302,8 +313,11 @@ define("trace det slogdet", lambda x: dims(x)[:-2])
 define("matrix_norm", lambda x, keepdims: reduced(shape(x), (-2, -1), keepdims))
 define("matrix_rank", lambda x, rtol: broadcast_shape(dims(x)[:-2], shape(rtol)))
 define("pinv", lambda x, rtol: (*broadcast(dims(x)[:-2], dims(rtol)), *dims(x)[:-3:-1]))
-define("cholesky inv matrix_power", _square)
-define("eigh eig", lambda x: [_square(x)[:-1], _square(x)])
+define("solve_triangular", lambda a, b: _solve(a, b))
+define("cho_solve", lambda c_and_lower, b: _solve(c_and_lower[0], b))
+define("lstsq", _lstsq)
+define("cholesky inv matrix_power expm _hermitian_in_double", lambda first: _square(first))
+define("eigh eig _eigenpairs", lambda x: [_square(x)[:-1], _square(x)])
 define("eigvalsh eigvals", lambda x: _square(x)[:-1])
 define("svd", lambda x, full_matrices: _factors(x, full_matrices)[:3])
 define("svdvals", lambda x: _factors(x, False)[1])
@@ -321,6 +335,14 @@ define("sparse_softmax_cross_entropy", _sparse)
 
 define("_random_uniform _random_integers", lambda shape, low, high: _drawn(shape, low, high))
 define("_random_normal", lambda shape, mean, std: _drawn(shape, mean, std))
+define(
+    "_random_truncated_normal",
+    lambda shape, low, high, mean, std: _drawn(shape, low, high, mean, std),
+)
+define("_random_gamma", lambda shape, a, scale: _drawn(shape, a, scale))
+define("_random_beta", lambda shape, a, b: _drawn(shape, a, b))
+define("_random_dirichlet", _dirichlet)
+define("_random_standard_t", lambda shape, df: _drawn(shape, df))
 define("_random_bernoulli", lambda shape, p: _drawn(shape, p))
 define("_random_categorical", lambda logits, axis: reduced(shape(logits), axis))
 define("_random_permutation", lambda x: dims(x) or (size(x),))
