@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from unified_api.gradients.checker.engines.precision import (
     precision_of,
     widen,
 )
-from unified_api.gradients.checker.engines.subject import Engine, Input, Subject
+from unified_api.gradients.checker.engines.subject import Engine, Input, Subject, joined
 from unified_api.tracing.guards.watch import Watch
 
 CONSTRAINTS = ("positive", "symmetric")
@@ -59,12 +58,13 @@ class Call:
     ) -> None:
         self.engine, self.f, self.args, self.kwargs = engine, f, args, dict(kwargs or {})
         self.argument_names = _argument_names(f, len(args))
-        self._trees = list(map(engine.open, args, self.argument_names))
+        trees = list(map(engine.open, args, self.argument_names))
+        self._rebuild: Callable[[Any], list[Any]] = joined(trees, list).rebuild
         self.leaves: list[Any] = []
         self.names: list[str] = []
         self.argnums: list[int] = []
         self.values: dict[int, Array] = {}
-        for argnum, tree in enumerate(self._trees):
+        for argnum, tree in enumerate(trees):
             for name, leaf in zip(tree.names, tree.leaves):
                 self.add(name, leaf, argnum)
         self.given = len(self.leaves)  # the rest are captured
@@ -115,8 +115,7 @@ class Call:
             yield given[place] if place in given else self.engine.constant(leaf)
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
-        leaves = self.filled(values)
-        return [x.rebuild(list(itertools.islice(leaves, len(x.leaves)))) for x in self._trees]
+        return self._rebuild(self.filled(values))
 
     def keywords(self) -> dict[str, Any]:
         trees = {name: self.engine.open(tree, name) for name, tree in self.kwargs.items()}

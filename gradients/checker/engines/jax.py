@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from unified_api.gradients.checker.engines.subject import (
     MissingRule,
     Opened,
     Pullback,
+    joined,
 )
 
 _CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict, type(None))
@@ -38,11 +38,11 @@ class _Setting:
 
 class JaxEngine(Engine):
     def __init__(self, args: tuple[Any, ...]) -> None:
-        arrays = [leaf for leaf in self.leaves(args) if isinstance(leaf, jax.Array)]
-        devices = {device for array in arrays for device in array.devices()}
+        leaves = self.leaves(args)
+        devices = {device for x in leaves if isinstance(x, jax.Array) for device in x.devices()}
         self._device = devices.pop() if len(devices) == 1 else None
         self._in_double: dict[Any, Any] = {}
-        given = [x for x in map(self.to_numpy, self.leaves(args)) if x is not None]
+        given = [x for x in map(self.to_numpy, leaves) if x is not None]
         self._x64 = jax.dtypes.canonicalize_dtype(float) == np.float64 or _has_double(given)
 
     def open(self, tree: Any, name: str, in_equinox: bool = False) -> Opened:
@@ -59,15 +59,7 @@ class JaxEngine(Engine):
                 return Opened([leaf], [name], lambda leaves: leaves[0])
             children = [(part, at.codify(name)) for part, at in zip(parts, node.accessors())]
         trees = [self.open(child, path, in_equinox) for child, path in children]
-
-        def rebuild(leaves: Sequence[Any]) -> Any:
-            rest = iter(leaves)
-            return node.unflatten(
-                [x.rebuild([*itertools.islice(rest, len(x.leaves))]) for x in trees]
-            )
-
-        leaves = [leaf for each in trees for leaf in each.leaves]
-        return Opened(leaves, [path for each in trees for path in each.names], rebuild)
+        return joined(trees, node.unflatten)
 
     def leaves(self, tree: Any) -> list[Any]:
         return [tree] if isinstance(tree, jax.Array) else self.open(tree, "").leaves

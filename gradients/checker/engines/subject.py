@@ -1,6 +1,7 @@
 """What the checker knows of a function: flat lists of NumPy arrays, in and out."""
 
 import dataclasses
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -55,6 +56,17 @@ class Opened(NamedTuple):
     leaves: list[Any]
     names: list[str]
     rebuild: Callable[[Any], Any]
+
+
+def joined(trees: Sequence[Opened], build: Callable[[list[Any]], Any]) -> Opened:
+    """The tree that `build` makes of these subtrees."""
+
+    def rebuild(leaves: Any) -> Any:
+        rest = iter(leaves)
+        return build([x.rebuild([*itertools.islice(rest, len(x.leaves))]) for x in trees])
+
+    leaves = [leaf for tree in trees for leaf in tree.leaves]
+    return Opened(leaves, [name for tree in trees for name in tree.names], rebuild)
 
 
 class Engine(ABC):

@@ -96,8 +96,8 @@ def reason(doubt: Doubt | str) -> str:
     return (
         f"f is too noisy to resolve the {noun} in {places(comparison, np.array([worst]))}: claimed "
         f"{comparison.claimed[row, worst]:.5g}, measured {found.measured[row, worst]:.5g} ± "
-        f"{found.tolerance[row, worst]:.0e}. Try {advice}, inputs of moderate size, or f without any "
-        "large constant term."
+        f"{found.tolerance[row, worst]:.0e}. Try {advice}, inputs of moderate size, or f "
+        "without any large constant term."
     )
 
 

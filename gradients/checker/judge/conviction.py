@@ -49,34 +49,30 @@ class _Suspect:
             self._is_swallowed()
             or self._is_unsteady()
             or self._holds_over_longer_steps()
-            or self._holds_in_double()
             or self._is_wavy()
         )
 
     def _is_unsteady(self) -> bool:
-        """Under its own rounding: a few ulps away, or here, where it alone may be ill-conditioned."""
+        """Under its own rounding, a few ulps away or here: just one may be ill-conditioned."""
         count = 0 if self.point.is_costly else _RESCALINGS
         here = [self._claimed_at(self.comparison.origin.arrays) for _ in range(count)]
         nearby = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
         return bool(np.fmax(nearby, np.ptp([self.claimed, *here])) > _ONE_DIGIT * self.gap)
 
     def _is_swallowed(self) -> bool:
-        """By terms that have cancelled, so that a few ulps in the inputs change the result."""
-        point, surface = self.point, self.comparison.surface
+        """By terms that have cancelled, or by the rounding of an output that stays put."""
+        point, surface, local = self.point, self.comparison.surface, self.comparison.local
         pairs = zip(point.leaves, random_signs(point.leaves, point.random))
         line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
-        eps = surface.step_eps(line)
-        step = eps ** (7 / 8)
-        noise = np.fmax(*(np.abs(surface.change(line, each)) for each in (step, -step)))
-        lost = np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
-        weights, local = np.abs(point.weights[self.row]), self.comparison.local
-        # An output that stays put shows none of its rounding, which may be that of any input.
-        is_still = (local.value[self.number] == 0) & (local.kink[self.number] == 0)
-        hidden = np.fmax(noise * eps / step, eps * max(largest(x.values) for x in point.leaves))
-        unseen = np.hypot.reduce(
-            (weights * hidden / local.step[self.number])[is_still & (weights > 0)]
-        )
-        return bool(self.gap < weights @ lost / self.line.scale + unseen)
+        eps, weights = surface.step_eps(line), np.abs(point.weights[self.row])
+        few_ulps = eps ** (7 / 8)
+        noise = np.fmax(*(np.abs(surface.change(line, step)) for step in (few_ulps, -few_ulps)))
+        lost = weights @ np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
+        # A still output shows none of its rounding, which may be that of the largest input.
+        still = ((local.value == 0) & (local.kink == 0))[self.number] & (weights > 0)
+        ulp = eps * max(largest(leaf.values) for leaf in point.leaves)
+        unseen = ulp * np.hypot.reduce((weights / local.step[self.number])[still])
+        return bool(self.gap < lost / self.line.scale + unseen)
 
     def _holds_over_longer_steps(self) -> bool:
         """Then the short ones were on one tread of a term that has lost its digits."""
@@ -93,10 +89,6 @@ class _Suspect:
         near = np.abs(central - claims) < _ONE_DIGIT * np.minimum(gaps, np.abs(claims))
         agrees = near[:, off].all(axis=1)
         return bool(off.any() and (agrees[1:] & agrees[:-1]).any())
-
-    def _holds_in_double(self) -> bool:
-        twin = self.point.in_double
-        return bool(twin and not Comparison(twin, [self.line]).settled().assess().off.any())
 
     def _is_wavy(self) -> bool:
         """As that of 1e20 + sin(x) is, over the shortest step that could refute it."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import DOUBLE, Array, largest, widen
+from unified_api.gradients.checker.engines.precision import Array, largest, widen
 from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
 from unified_api.gradients.checker.judge.claim import Claim
 from unified_api.gradients.checker.measure import lines
@@ -73,18 +73,6 @@ class Point:
             return Surface(reference, arrays, reference(arrays), self.channels)
         wide = self.options.upcast and widened(self.subject, self.native, self.random)
         return wide or self.native
-
-    @functools.cached_property
-    def in_double(self) -> "Point | None":
-        """The same place in float64, if f runs there and yet is another function."""
-        if self.surface is not self.native or not self.options.upcast or self.precision == DOUBLE:
-            return None
-        subject, arrays = dataclasses.replace(self.subject, wide=True), [*map(widen, self.arrays)]
-        try:
-            twin = Point(subject, arrays, subject.evaluate(arrays), self.random, self.options)
-            return twin if twin.precision == DOUBLE and twin.claim else None
-        except Exception:
-            return None
 
     @functools.cached_property
     def cotangents(self) -> dict[str, Array]:
