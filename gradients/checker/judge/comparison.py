@@ -66,6 +66,7 @@ class Comparison:
         self.curves: dict[int, tuple[Array, Array]] = {}  # steps and central differences
         self.spread, self.beside = np.zeros_like(self.claimed), self.formula  # a few ulps away
         self.undecided = np.zeros(len(lines), bool)
+        self.in_double: Array | None = None  # the slopes that a narrow f has when it is widened
         self._reruns: list[Array] = []
         self._is_long = np.array([line.entry is None for line in lines])
         self._rounding = np.full(len(lines), point.precision.rounding)
@@ -178,6 +179,8 @@ class Comparison:
         # The variation across a measured kink is allowed for already.
         varying = _SPREAD_MARGIN * (self.spread - 2 * kink)
         tolerance += np.maximum(varying, self.hidden_pieces(kink, turn))
+        if self.in_double is not None:  # the backward may lose as much of a slope as f does
+            tolerance += np.abs(measured - self.in_double)
         if point.options.tolerance:
             sizes = np.fmax(np.abs(measured), np.where(self._is_long, _TERMS_MARGIN * terms, scale))
             tolerance += point.options.tolerance * self._largest(sizes.max(axis=0, keepdims=True))

@@ -124,6 +124,7 @@ class Examination:
         rounded, rough = comparison.lost_to_rounding(numbers)
         if rough.size:
             narrow = Comparison(self.point, [comparison.lines[n] for n in rough], narrow=True)
+            narrow.in_double = comparison.assess().measured[:, rough]
             if not self._clears(narrow.settled(), narrow.everything):
                 return False
         if (undecided := numbers[comparison.undecided[numbers]]).size:

@@ -114,7 +114,7 @@ def test_a_tolerance_accepts_that_error_and_shows_in_the_resolution(x):
         ({"jac": np.cos, "argnums": 1}, "no `argnums`"),
         ({"reference": 1}, "reference must be a function"),
         ({"tolerance": -1}, "tolerance must be"),
-        ({"forward": True}, "engine='torch' or 'jax'"),
+        ({"forward": True, "jac": np.cos}, "needs a function with forward rules"),
     ],
 )
 def test_a_bad_option_is_named(options, words):
