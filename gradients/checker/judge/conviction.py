@@ -6,7 +6,6 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.ladder import INTENDED_TREAD
 from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
@@ -45,12 +44,7 @@ class _Suspect:
 
     def is_beyond_f(self) -> bool:
         """Whether the claim may describe what rounding keeps f from showing."""
-        return (
-            self._is_swallowed()
-            or self._is_unsteady()
-            or self._holds_over_longer_steps()
-            or self._is_wavy()
-        )
+        return self._is_swallowed() or self._is_unsteady() or self._is_wavy()
 
     def _is_unsteady(self) -> bool:
         """Under its own rounding, a few ulps away or here: just one may be ill-conditioned."""
@@ -73,22 +67,6 @@ class _Suspect:
         ulp = eps * max(largest(leaf.values) for leaf in point.leaves)
         unseen = ulp * np.hypot.reduce((weights / local.step[self.number])[still])
         return bool(self.gap < lost / self.line.scale + unseen)
-
-    def _holds_over_longer_steps(self) -> bool:
-        """Then the short ones were on one tread of a term that has lost its digits."""
-        comparison, number = self.comparison, self.number
-        steps, central = comparison.curves[number]
-        shortest, scale = comparison.local.step[number].min(), self.line.scale
-        if shortest > comparison.surface.precision.eps ** (2 / 3) * scale:
-            return False  # f is smooth over too many ulps for that, so its ripple is real
-        central = central[(steps > shortest) & (steps < INTENDED_TREAD * scale)]
-        claims, gaps, off = (
-            x[: central.shape[1], number]
-            for x in (comparison.formula, self.found.excess, self.found.off)
-        )
-        near = np.abs(central - claims) < _ONE_DIGIT * np.minimum(gaps, np.abs(claims))
-        agrees = near[:, off].all(axis=1)
-        return bool(off.any() and (agrees[1:] & agrees[:-1]).any())
 
     def _is_wavy(self) -> bool:
         """As that of 1e20 + sin(x) is, over the shortest step that could refute it."""

@@ -31,7 +31,7 @@ _MOST_CANCELLED = 2.0**30  # times f, beyond which f is taken to grow and not to
 # float64, or a solver's tolerance. Treads wider than those of bfloat16 are meant, as in `floor`.
 # In between it could be either, and both readings are offered.
 _ROUNDING_TREAD = 2.0**-19
-INTENDED_TREAD = 2.0**-5.5
+_INTENDED_TREAD = 2.0**-5.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,12 +149,12 @@ class _Ladder:
         stepped = (table.flat() | (stairs > 0)) & (incline > flight.error)
         local = flight.where(stepped & ~meant & (tread < _ROUNDING_TREAD * scales), on_tread)
 
-        widest = INTENDED_TREAD * self.ordinary
+        widest = _INTENDED_TREAD * self.ordinary
         may_be_rounding = (tread < widest) | (table.bend(on_tread, widest) > 3 * stairs)
         coarse = self._shared(np.where(may_be_rounding, far, near))
         trend = table.read(2 * np.maximum(coarse, self._hidden_rounding(table, local)))
         # Floating-point stairs grow with x, so longer steps do not even them out.
-        grain = np.minimum(np.where(stairs > 0, 2 * tread / scales, 0), INTENDED_TREAD)
+        grain = np.minimum(np.where(stairs > 0, 2 * tread / scales, 0), _INTENDED_TREAD)
         blur = np.nan_to_num(grain * np.abs(trend.value - on_tread.value))
         # A kink that only the longer steps reach is elsewhere, unless stairs hide it from the rest.
         trend = local.where((trend.kink > 0) & (local.kink == 0) & (stairs == 0), trend)
@@ -224,7 +224,7 @@ class _Ladder:
         Beyond a kink f has another slope. Beyond a jump it has the old one, and yet has moved.
         """
         breaks = table.departures(noise)
-        breaks *= self.steps < self.ratio * INTENDED_TREAD * self.ordinary
+        breaks *= self.steps < self.ratio * _INTENDED_TREAD * self.ordinary
         heights = np.zeros_like(noise)
         fraction = 3 / self.window
         for rung, number in np.argwhere(breaks.any(axis=2)):

@@ -153,7 +153,8 @@ class Table:
     def bend(self, slopes: Slopes, step: Array) -> Array:
         """How far f strays from a line with these slopes within `step`, curvature aside."""
         strayed = np.abs(self.central - slopes.value) * 2 * self.steps
-        return _largest(np.where(self.steps <= step, strayed, 0))
+        odd = _largest(np.where(self.steps <= step, strayed, 0))
+        return np.where(self.flat(), np.maximum(odd, self.reach(step)), odd)  # flat is not curved
 
     def singular(self, sizes: Array) -> Array:
         """Where f leaves x as a steady power of the step below one: a jump or an infinite slope."""

@@ -141,6 +141,7 @@ def test_underflow_in_a_backward_is_not_taken_for_clipping():
         pytest.param(202_601, True, id="a backward that is ill-conditioned at one point"),
         pytest.param(202_603, True, id="the same, behind a maximum"),
         pytest.param(210_763, True, id="a term that f loses in float32 and its backward keeps"),
+        pytest.param(216_530, True, id="stairs of rounding that rise alike on both sides"),
     ],
 )
 def test_what_rounding_hides_is_no_fault(seed, upcast):
