@@ -24,6 +24,7 @@ _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowa
 _TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times their norm
 _ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
 _FIRM = 0.03  # a slope with a smaller relative error is surely finite
+_PLACED = 0.03  # of x: a kink that may be further off than this is not known to be at x
 _HALF_PRECISION = 2.0**-16  # an eps above this leaves too few digits to cut any allowance
 
 
@@ -55,6 +56,7 @@ class Comparison:
         self.claimed, self._terms = point.claim.along(lines)
         self.surface = point.native if narrow else point.surface
         self.wide = None if narrow else point.wide_claim
+        self.origin = self.surface if self.wide else point.native  # where the backward is rerun
         # What the formula gives, apart from the rounding of a narrow dtype.
         self.formula = self.wide.along(lines)[0] if self.wide else self.claimed
         self.formula = np.where(
@@ -64,6 +66,7 @@ class Comparison:
         self.curves: dict[int, tuple[Array, Array]] = {}  # steps and central differences
         self.spread, self.beside = np.zeros_like(self.claimed), self.formula  # a few ulps away
         self.undecided = np.zeros(len(lines), bool)
+        self.in_double: Array | None = None  # the slopes that a narrow f has when it is widened
         self._reruns: list[Array] = []
         self._is_long = np.array([line.entry is None for line in lines])
         self._rounding = np.full(len(lines), point.precision.rounding)
@@ -107,6 +110,12 @@ class Comparison:
         trend = self._against(self.trend, claimed)
         return trend.where(local.off & ~trend.off, local)
 
+    def only_blurred(self) -> Array:
+        """Where the claim is off locally, and the trend is too vague to contradict that reading."""
+        local, trend = self._against(self.local, None), self._against(self.trend, None)
+        blurred: Array = local.off & (np.abs(trend.measured - local.measured) <= trend.tolerance)
+        return blurred
+
     def blind_spot(self, spare: float = 0) -> Array:
         """The largest error in the formula's slope that is not off, plus `spare` error bars."""
         readings = [self._against(slopes, self.formula) for slopes in (self.local, self.trend)]
@@ -117,7 +126,10 @@ class Comparison:
             np.where(readings[0].off, 0, first), np.where(readings[1].off, 0, second)
         )
         blind = np.where(readings[0].off & readings[1].off, first, blind)
-        blind[:, self.undecided] = np.inf
+        # Any subgradient is right at a kink, but not beside one that f is too coarse to place.
+        kink, scales = self.local.kink, np.array([[line.scale] for line in self.lines])
+        is_vague = self.local.error * self.local.step > _PLACED * scales * kink
+        blind += 2 * np.abs(self.point.weights) @ (is_vague * kink).T
         return np.nan_to_num(blind, nan=np.inf, posinf=np.inf)
 
     def hidden_pieces(self, kink: Array, turn: Array) -> Array:
@@ -135,6 +147,9 @@ class Comparison:
         # 1 - tanh(x)² is 0 in float32 at x = 10, and so is every difference of tanh there.
         error = np.abs(self.point.weights) @ np.abs(self.point.native.values - self.surface.values)
         allowed += _ROUGHNESS * np.outer(error, 1 / np.minimum([x.scale for x in self.lines], 1))
+        # Terms as large as the steepest slope of the leaf may have cancelled within the backward.
+        steepest = self._largest(np.nan_to_num(self._terms, posinf=0).max(axis=0, keepdims=True))
+        allowed += _ROUGHNESS * self.point.precision.eps * steepest
         rough = found.excess > found.tolerance + allowed
         numbers = numbers[~self.undecided[numbers] & (self.wide is not None)]
         return numbers[found.off[:, numbers].any(axis=0)], numbers[rough[:, numbers].any(axis=0)]
@@ -164,6 +179,8 @@ class Comparison:
         # The variation across a measured kink is allowed for already.
         varying = _SPREAD_MARGIN * (self.spread - 2 * kink)
         tolerance += np.maximum(varying, self.hidden_pieces(kink, turn))
+        if self.in_double is not None:  # the backward may lose as much of a slope as f does
+            tolerance += np.abs(measured - self.in_double)
         if point.options.tolerance:
             sizes = np.fmax(np.abs(measured), np.where(self._is_long, _TERMS_MARGIN * terms, scale))
             tolerance += point.options.tolerance * self._largest(sizes.max(axis=0, keepdims=True))
@@ -200,6 +217,12 @@ class Comparison:
         suspects: Array = numbers[order][gaps[:, order].any(axis=0)]
         return suspects
 
+    def claimed_at(self, arrays: Sequence[Array] | None, lines: Sequence[Line]) -> Array:
+        """The formula's slopes there, with its rounding drawn afresh. NaN if it has none."""
+        factor = 1 + self.point.random.uniform(-_RESCALING, _RESCALING)
+        claim = arrays and self.point.claim_at(arrays, bool(self.wide), factor)
+        return claim.along(lines)[0] if claim else np.full((len(self.claimed), len(lines)), np.nan)
+
     def _rerun(self, pairs: int | None = None) -> None:
         """Finds how the claim varies among inputs a few ulps away, and with rescaled cotangents.
 
@@ -207,7 +230,7 @@ class Comparison:
         those of a median of ties. The point itself is not among the samples, so a backward that
         is wrong only there gains nothing.
         """
-        point, origin = self.point, self.surface if self.wide else self.point.native
+        point, origin = self.point, self.origin
         usual = (
             _PAIRS_AT_TIES if point.has_ties else _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
         )
@@ -218,10 +241,8 @@ class Comparison:
             distance = origin.precision.few_ulps * (point.random.uniform(0.7, 1.4) if number else 1)
             signs = point.signs(in_order=number == 0)
             for side in distance, -distance:
-                factor = 1 + point.random.uniform(-_RESCALING, _RESCALING)
                 arrays = displaced(origin.arrays, point.leaves, side, signs)
-                claim = point.claim_at(arrays, bool(self.wide), factor)
-                self._reruns.append(claim.along(self.lines)[0] if claim else self.claimed * np.nan)
+                self._reruns.append(self.claimed_at(arrays, self.lines))
         samples = np.where(np.isfinite(self._reruns), self._reruns, np.nan)
         lowest, highest = np.fmin.reduce(samples), np.fmax.reduce(samples)
         self.beside, self.spread = (highest + lowest) / 2, np.nan_to_num(highest - lowest)

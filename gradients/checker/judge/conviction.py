@@ -1,23 +1,29 @@
 """From a claim that is off to one that is wrong. Any doubt on the way is no pass either."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array
+from unified_api.gradients.checker.engines.precision import Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.ladder import INTENDED_TREAD
 from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
 _ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common
 _WAVY = 1 / 4  # of the gap: a claim that strays so far from a parabola is not smooth
+_SQUARES = 1, 2, 3, 5, 7, 11, 13  # no wave has a period that divides the roots of them all
+_RESCALINGS = 6  # as many as the pairs of reruns that give a claim its interval
 
 
 def convict(comparison: Comparison, numbers: Array) -> int | None:
     """A line among `numbers` whose claim is wrong beyond doubt. None if there is none."""
     while (worst := comparison.suspects(numbers)[:1]).size:
+        was_off = comparison.assess().off & comparison.point.weights.all(axis=1, keepdims=True)
         for _ in range(_CONFIRMATIONS):
             comparison.climb(worst, goal=0)
             if not comparison.suspects(worst).size:
+                # Had the claim not been off, a pass would have stated the earlier resolution.
+                comparison.undecided[worst] = (was_off & comparison.only_blurred())[:, worst].any()
                 break
         else:
             if not _Suspect(comparison, int(worst[0])).is_beyond_f():
@@ -38,44 +44,29 @@ class _Suspect:
 
     def is_beyond_f(self) -> bool:
         """Whether the claim may describe what rounding keeps f from showing."""
-        unsteady = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
-        return bool(
-            unsteady > _ONE_DIGIT * self.gap
-            or self._is_swallowed()
-            or self._holds_over_longer_steps()
-            or self._holds_in_double()
-            or self._is_wavy()
-        )
+        return self._is_swallowed() or self._is_unsteady() or self._is_wavy()
+
+    def _is_unsteady(self) -> bool:
+        """Under its own rounding, a few ulps away or here: just one may be ill-conditioned."""
+        count = 0 if self.point.is_costly else _RESCALINGS
+        here = [self._claimed_at(self.comparison.origin.arrays) for _ in range(count)]
+        nearby = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
+        return bool(np.fmax(nearby, np.ptp([self.claimed, *here])) > _ONE_DIGIT * self.gap)
 
     def _is_swallowed(self) -> bool:
-        """By terms that have cancelled, so that a few ulps in the inputs change the result."""
-        point, surface = self.point, self.comparison.surface
+        """By terms that have cancelled, or by the rounding of an output that stays put."""
+        point, surface, local = self.point, self.comparison.surface, self.comparison.local
         pairs = zip(point.leaves, random_signs(point.leaves, point.random))
         line = Line([Move(leaf, slice(None), signs * leaf.sizes()) for leaf, signs in pairs], 1.0)
-        step = surface.step_eps(line) ** (7 / 8)
-        noise = np.fmax(*(np.abs(surface.change(line, each)) for each in (step, -step)))
-        lost = np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
-        return bool(self.gap * self.line.scale < np.abs(point.weights[self.row]) @ lost)
-
-    def _holds_over_longer_steps(self) -> bool:
-        """Then the short ones were on one tread of a term that has lost its digits."""
-        comparison, number = self.comparison, self.number
-        steps, central = comparison.curves[number]
-        shortest, scale = comparison.local.step[number].min(), self.line.scale
-        if shortest > comparison.surface.precision.eps ** (2 / 3) * scale:
-            return False  # f is smooth over too many ulps for that, so its ripple is real
-        central = central[(steps > shortest) & (steps < INTENDED_TREAD * scale)]
-        claims, gaps, off = (
-            x[: central.shape[1], number]
-            for x in (comparison.formula, self.found.excess, self.found.off)
-        )
-        near = np.abs(central - claims) < _ONE_DIGIT * np.minimum(gaps, np.abs(claims))
-        agrees = near[:, off].all(axis=1)
-        return bool(off.any() and (agrees[1:] & agrees[:-1]).any())
-
-    def _holds_in_double(self) -> bool:
-        twin = self.point.in_double
-        return bool(twin and not Comparison(twin, [self.line]).settled().assess().off.any())
+        eps, weights = surface.step_eps(line), np.abs(point.weights[self.row])
+        few_ulps = eps ** (7 / 8)
+        noise = np.fmax(*(np.abs(surface.change(line, step)) for step in (few_ulps, -few_ulps)))
+        lost = weights @ np.where(noise > _ONE_DIGIT * surface.sizes, noise, 0)
+        # A still output shows none of its rounding, which may be that of the largest input.
+        still = ((local.value == 0) & (local.kink == 0))[self.number] & (weights > 0)
+        ulp = eps * max(largest(leaf.values) for leaf in point.leaves)
+        unseen = ulp * np.hypot.reduce((weights / local.step[self.number])[still])
+        return bool(self.gap < lost / self.line.scale + unseen)
 
     def _is_wavy(self) -> bool:
         """As that of 1e20 + sin(x) is, over the shortest step that could refute it."""
@@ -91,18 +82,14 @@ class _Suspect:
         if not step > comparison.surface.precision.eps * self.line.scale or self.point.is_costly:
             return False
         # A smooth claim bends with the square of the distance, which extrapolation allows for.
-        bends = [
-            (self._claimed_around(step / divisor) - self.claimed) * divisor**2
-            for divisor in np.sqrt([1, 2, 5, 11])  # no wave has a period that divides them all
-        ]
+        bends = [(self._claimed_around(step / n**0.5) - self.claimed) * n for n in _SQUARES]
         return bool(np.ptp(bends) > _WAVY * self.gap)
 
     def _claimed_around(self, step: float) -> float:
         """The mean of the claims a step to either side, of those sides that have one."""
-        wide, ends = bool(self.comparison.wide), []
-        origin = self.comparison.surface if wide else self.point.native
-        for arrays in origin.moved(self.line, step), origin.moved(self.line, -step):
-            claim = arrays and self.point.claim_at(arrays, wide)
-            if claim and np.isfinite(slope := claim.along([self.line])[0][self.row, 0]):
-                ends.append(slope)
+        sides = (self.comparison.origin.moved(self.line, each) for each in (step, -step))
+        ends = [slope for slope in map(self._claimed_at, sides) if np.isfinite(slope)]
         return sum(ends) / len(ends) if ends else np.nan
+
+    def _claimed_at(self, arrays: Sequence[Array] | None) -> float:
+        return float(self.comparison.claimed_at(arrays, [self.line])[self.row, 0])
