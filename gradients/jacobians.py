@@ -1,13 +1,12 @@
-"""`jacobian` and `hessian`: one recorded run, then mapped passes over it in either direction."""
+"""A whole Jacobian: one recorded run, then mapped passes over it in either direction."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor
 from unified_api.core.trees import flatten, map_leaves
-from unified_api.core.types import Data, P, Tree
-from unified_api.errors import ArgumentError, TracedValueError, TraceError
+from unified_api.errors import TracedValueError, TraceError
 from unified_api.gradients.cotangents import Masked
 from unified_api.gradients.deferred import has_partial_shapes
 from unified_api.gradients.recording import (
@@ -20,7 +19,6 @@ from unified_api.gradients.recording import (
     several,
 )
 from unified_api.gradients.segments import Entry
-from unified_api.gradients.transforms import Derivative, OfTensor, grad
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
@@ -28,7 +26,6 @@ from unified_api.ops.elementwise import conj, minimum, real
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.shapes import shape
 from unified_api.tracing.batching.vmap import vmap
-from unified_api.tracing.callables import Derived
 from unified_api.tracing.nested.control import scan
 
 Method: TypeAlias = Literal["auto", "forward", "reverse"]
@@ -36,41 +33,7 @@ Method: TypeAlias = Literal["auto", "forward", "reverse"]
 _CHUNK_BYTES = 1 << 24  # for the largest tensor of a pass, over the rows that are taken together
 
 
-@overload
-def jacobian(f: OfTensor[P, Tensor], *, method: Method = "auto") -> Derivative[P, Tensor]: ...  # type: ignore[overload-overlap]
-@overload
-def jacobian(
-    f: Callable[P, Tree], argnums: Argnums = 0, method: Method = "auto"
-) -> Callable[P, Any]: ...
-def jacobian(f: Function, argnums: Argnums = 0, method: Method = "auto") -> Function:
-    """The derivative of each output with respect to each input, of shape `(*y.shape, *x.shape)`.
-
-    For trees, the result is a tree like the output whose leaves are trees like the arguments. `f`
-    runs once. "forward" takes a pass for each input, "reverse" one for each output, and "auto"
-    the fewer, of those for which every op has a rule.
-    """
-    if method not in ("auto", "forward", "reverse"):
-        raise ArgumentError(f"method is 'auto', 'forward' or 'reverse', not {method!r}")
-    return Derived(f, _jacobian, argnums, method)
-
-
-@overload
-def hessian(f: OfTensor[P, Data], *, method: Method = "auto") -> Derivative[P, Tensor]: ...
-@overload
-def hessian(
-    f: Callable[P, Data], argnums: Argnums = 0, method: Method = "auto"
-) -> Callable[P, Any]: ...
-def hessian(f: Function, argnums: Argnums = 0, method: Method = "auto") -> Function:
-    """The second derivatives of a function with a real scalar value: the `jacobian` of its `grad`.
-
-    >>> ua.hessian(lambda x: ua.sum(x**3))(np.array([1.0, 2.0]))
-    Tensor([[ 6.,  0.],
-            [ 0., 12.]], dtype=float64)
-    """
-    return jacobian(grad(f, argnums), argnums, method)
-
-
-def _jacobian(f: Function, args: Any, kwargs: Any, argnums: Argnums, method: Method) -> Any:
+def jacobian_at(f: Function, args: Any, kwargs: Any, argnums: Argnums, method: Method) -> Any:
     positions = picked("jacobian", argnums, len(args))
     recording = Recording(f, args, kwargs, positions, persistent=True)
     recording.require_sources("jacobian", positions)

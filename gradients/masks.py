@@ -1,10 +1,10 @@
 """Which ops carry masks, and which tensors have any use for one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import TypeAlias, final
 
-from unified_api.core import Program, tensor
+from unified_api.core import Op, Program, tensor
 from unified_api.gradients.segments import Entry
 
 Key: TypeAlias = tensor.Key | None
@@ -29,9 +29,11 @@ _CHOICES = frozenset({"max", "min", "maximum", "minimum", "relu", "second_run"})
 class Live(set[Key]):
     """The keys of the tensors that need a cotangent."""
 
-    def __init__(self, keys: set[Key], entries: Sequence[Entry], steep: Iterable[Key]) -> None:
+    def __init__(
+        self, keys: set[Key], entries: Sequence[Entry], steep: Iterable[Key], ruled: Container[Op]
+    ) -> None:
         super().__init__(keys)
-        self._entries, self._sources = entries, steep
+        self._entries, self._sources, self._ruled = entries, steep, ruled
 
     @cached_property
     def steep(self) -> set[Key]:
@@ -46,7 +48,9 @@ class Live(set[Key]):
             ):
                 if steep.isdisjoint([x._key for x in inputs]):
                     continue
-            elif not (op.elementwise or name in _STEEP or Program in map(type, attrs.values())):
+            elif op in self._ruled and not (  # any other is its definition, which may be steep
+                op.elementwise or name in _STEEP or Program in map(type, attrs.values())
+            ):
                 continue
             steep.update([y._key for y in outputs])
         return steep & self

@@ -106,7 +106,9 @@ def _joined(axis: int, parts: Sequence[Part]) -> Tensor:
     shape = parts[0].whole.shape
     pieces = sorted([(_extent(part.window[axis]), i) for i, part in enumerate(parts)])
     before, after = shape[:axis], shape[axis + 1 :]
-    return concat([reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces], axis=axis)
+    return concat(
+        [reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces], axis=axis
+    )
 
 
 def _scattered(every: Sequence[Part]) -> Tensor:

@@ -123,7 +123,7 @@ def _values_read(
     def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
         for x in tensors:
             x._key = NewKey()
-        live = Live({x._key for x in itertools.compress(tensors, wanted)}, [], ())
+        live = Live({x._key for x in itertools.compress(tensors, wanted)}, [], (), RULES)
         found = RULES[op].pull_back([g], tensors[-1:], tensors[:-1], live, dict(attrs))
         return leaves([gradient for _, gradient in found])
 
@@ -168,7 +168,7 @@ def backpropagate(
     Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
     value is released as soon as it has been used.
     """
-    live = Live(live, entries, steep)
+    live = Live(live, entries, steep, RULES)
     locates, token = current().locates, origin.set(origin.get())
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop

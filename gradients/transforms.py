@@ -1,4 +1,4 @@
-"""Derivatives of functions: `grad`, `vjp` and `jvp`."""
+"""Derivatives of functions: `grad`, `vjp`, `jvp`, `jacobian` and `hessian`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ from unified_api.core import Operand, Tensor, dtypes, kept
 from unified_api.core.context import contained
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
-from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.cotangents import filled
 from unified_api.gradients.forward import Forward, Tangent
+from unified_api.gradients.jacobians import Method, jacobian_at
 from unified_api.gradients.recording import (
     Argnums,
     Function,
@@ -156,3 +157,37 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
 
 def _direction(x: Any, tangent: Any) -> Tensor | None:
     return None if tangent is None else fitted(tangent, x, "tangent", "argument")
+
+
+@overload
+def jacobian(f: OfTensor[P, Tensor], *, method: Method = "auto") -> Derivative[P, Tensor]: ...  # type: ignore[overload-overlap]
+@overload
+def jacobian(
+    f: Callable[P, Tree], argnums: Argnums = 0, method: Method = "auto"
+) -> Callable[P, Any]: ...
+def jacobian(f: Function, argnums: Argnums = 0, method: Method = "auto") -> Function:
+    """The derivative of each output with respect to each input, of shape `(*y.shape, *x.shape)`.
+
+    For trees, the result is a tree like the output whose leaves are trees like the arguments. `f`
+    runs once. "forward" takes a pass for each input, "reverse" one for each output, and "auto"
+    the fewer, of those for which every op has a rule.
+    """
+    if method not in ("auto", "forward", "reverse"):
+        raise ArgumentError(f"method is 'auto', 'forward' or 'reverse', not {method!r}")
+    return Derived(f, jacobian_at, argnums, method)
+
+
+@overload
+def hessian(f: OfTensor[P, Data], *, method: Method = "auto") -> Derivative[P, Tensor]: ...
+@overload
+def hessian(
+    f: Callable[P, Data], argnums: Argnums = 0, method: Method = "auto"
+) -> Callable[P, Any]: ...
+def hessian(f: Function, argnums: Argnums = 0, method: Method = "auto") -> Function:
+    """The second derivatives of a function with a real scalar value: the `jacobian` of its `grad`.
+
+    >>> ua.hessian(lambda x: ua.sum(x**3))(np.array([1.0, 2.0]))
+    Tensor([[ 6.,  0.],
+            [ 0., 12.]], dtype=float64)
+    """
+    return jacobian(grad(f, argnums), argnums, method)

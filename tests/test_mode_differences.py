@@ -127,13 +127,13 @@ def test_the_order_of_keys_from_a_branch():
         assert both(model, X) == [["b", "a"], ["a", "b"]]
 
 
-def test_a_backward_pass_runs_a_step_again():
+def test_a_backward_pass_runs_a_branch_again():
     calls = []
     noted = ua.custom_op(lambda x: calls.append(x) or x, vjp=lambda g, x: (g,))
-    model = ua.grad(lambda xs: ua.scan(lambda c, x: (c + noted(x) ** 2, None), 0.0, xs)[0])
-    for mode, expected in [("numpy-eager", 2), ("numpy-traced", 4)]:
+    model = ua.grad(lambda x: ua.cond(x[0] < 9, lambda: ua.sum(noted(x) ** 2), x.sum) ** 2)
+    for mode, expected in [("numpy-eager", 1), ("numpy-traced", 2)]:
         calls.clear()
-        assert_close(ua.run(model, X, mode=mode), 2 * X)
+        assert_close(ua.run(model, X, mode=mode), 4 * X * (X @ X))
         assert len(calls) == expected
 
 

@@ -13,10 +13,9 @@ from unified_api.core.dtypes import (
     uint8, uint16, uint32, uint64,
 )  # fmt: skip
 from unified_api.gradients import rules as _rules  # noqa: F401
-from unified_api.gradients.jacobians import hessian, jacobian
 from unified_api.gradients.remat import remat
 from unified_api.gradients.tape import GradientTape
-from unified_api.gradients.transforms import grad, jvp, value_and_grad, vjp
+from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from unified_api.ops import composites as _composites  # noqa: F401
 from unified_api.ops import methods as _methods  # noqa: F401
 from unified_api.ops import sizes as _sizes  # noqa: F401

@@ -65,6 +65,30 @@ def test_many_small_reads(key, ua_mode):
     assert elements.count < 12 * TABLE.size
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [np.s_[:, 4:], np.s_[:, :1], np.s_[:, 1:4]],
+        [np.s_[:, 0], np.s_[:, 1:]],
+        [np.s_[0], np.s_[2], np.s_[1]],
+        [np.s_[:, :2], np.s_[:, 3:]],  # a gap
+        [np.s_[:, :4], np.s_[:, 3:]],  # an overlap
+        [np.s_[:, 2::-1], np.s_[:, 3:]],
+        [np.s_[:, :3], np.s_[:2, 3:]],
+    ],
+)
+def test_reads_that_may_make_up_the_whole(keys, ua_mode):
+    def loss(x):
+        root = ua.sqrt(x)
+        return sum(ua.sum(root[key] ** 3) * n for n, key in enumerate(keys, 1))
+
+    x = np.arange(1.0, 19).reshape(3, 6)
+    expected = np.zeros_like(x)
+    for n, key in enumerate(keys, 1):
+        expected[key] += 1.5 * n * np.sqrt(x[key])
+    assert_close(ua_mode.run(ua.grad(loss), x), expected)
+
+
 def by_scan(table, count):
     step = lambda total, i: (total + ua.sum(table[i] * table[i // 2]), None)
     return ua.scan(step, 0.0, ua.arange(count))[0]

@@ -13,13 +13,17 @@ from unified_api.gradients.table import NO_GRADIENT, RULES
 ROWS = all_rows()
 
 # These are gone once all shapes are known, which is before any kernel or rule runs.
-UNTIL_SPECIALIZED = {"deferred", "deferred_gradient", "ensure_shape", "shape"}
+UNTIL_SPECIALIZED = {"deferred", "deferred_gradient", "deferred_tangent", "ensure_shape", "shape"}
+# A tape and `vmap` make these for themselves, and consume them.
+NEVER_RUN = {"segment", "any_example", "stand_in", "mapped"}
 
 # Ops that no row can reach. Each is tested with the feature that it serves.
 OUTSIDE_THE_TABLE = {
-    *("call", "cond", "scan", "while_loop"),  # hold programs
+    *("call", "cond", "scan", "while_loop", "fixed_point", "remat"),  # hold programs
+    "second_run",  # for `remat`
     *("fail", "guarded", "guarded_effect"),  # made by lowering
     *UNTIL_SPECIALIZED,
+    *NEVER_RUN,
     "unbounded_loop",  # marks a `while_loop`
     "missed",  # stands on a tape for another thread's op
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
@@ -81,13 +85,13 @@ def names(ops):
 def test_every_primitive_has_a_kernel(backend):
     needed = [op for op in OPS.values() if not (op.definition or op.transparent or op.host)]
     lacking = [op for op in needed if not get_backend(backend).supports(op)]
-    from_scipy, never_run = {"erf", "ndtr"}, UNTIL_SPECIALIZED | {"fail"}  # JAX's is a status
-    assert set(names(lacking)) <= from_scipy | never_run
+    from_scipy, never_run = {"erf", "ndtr"}, UNTIL_SPECIALIZED | NEVER_RUN
+    assert set(names(lacking)) <= from_scipy | never_run | {"fail"}  # JAX's is a status
 
 
 def test_every_differentiable_primitive_has_a_rule_or_says_why_not(spy):
     unseen = {op for op in OPS.values() if op not in spy.ran and not (op.error or op.effect)}
-    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, "log_results", "guarded")}
+    exempt = {OPS[name] for name in (*UNTIL_SPECIALIZED, *NEVER_RUN, "log_results", "guarded")}
     needed = {op for op in spy.differentiable | (unseen - exempt) if op.definition is None}
     assert names(needed - {*RULES, *NO_GRADIENT}) == []
 

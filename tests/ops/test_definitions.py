@@ -13,6 +13,7 @@ import unified_api as ua
 from tests.ops.table import all_rows
 from tests.ops.table.row import Draw, normal
 from tests.ops.test_completeness import gradient_of
+from tests.ops.test_special import TOLERANCES
 from tests.released.test_releases import NAMES
 from unified_api.core import OPS, Layer
 from unified_api.core.context import expand, run_under
@@ -72,7 +73,8 @@ def test_there_are_about_sixty_primitives():
 def test_an_earlier_backend_can_run_every_op():
     """It gets the definition of any op that it cannot know. Lowering makes the rest on request."""
     new = {name for name, op in OPS.items() if name not in NAMES["ops"] and not op.definition}
-    assert {name for name in new if not OPS[name].host} == {"fail"}
+    computing = {name for name in new if not (OPS[name].host or OPS[name].transparent)}
+    assert computing == {"fail", "segment"}  # the second only ever stands on a tape
 
 
 @each(ROWS)
@@ -127,6 +129,8 @@ def test_elementwise_definitions_at_the_edges(dtype):
             continue
         found, ran = np.asarray(on_primitives(OPS[name], *inputs)), ran + 1
         rtol = 8 * np.finfo(dtype).eps if expected.dtype.kind == "f" else 0
+        if name in ua.special.__all__ and dtype == "float64":  # SciPy's kernel is itself inexact
+            rtol = TOLERANCES[dtype][0]
         np.testing.assert_allclose(found * 1.0, expected * 1.0, rtol=rtol, err_msg=name)
         assert found.dtype == expected.dtype
     assert ran >= 10
@@ -238,6 +242,7 @@ def is_linear_in(op, inputs, attrs, positions):
 
 
 def test_what_is_declared_linear_is_so(calls):
+    calls = calls | {OPS["second_run"]: [((ua.ones(2), ua.ones(3)), {})]}  # only `remat` calls it
     for op in (op for op in OPS.values() if op.linear or op.bilinear):
         for inputs, attrs in calls[op][:20]:
             if not any(

@@ -119,6 +119,18 @@ def rows(x):
         (lambda x: ua.sum(x), None, (), (2, 3)),
         (lambda x: ua.zeros((rows(x) // 9000, 3)), (None,), (None, 3), (18_000,)),
         (lambda x: ua.tile(np.ones((1, 4)), (rows(x), 2)), (None,), (None, 8), (3,)),
+        (
+            lambda x: ua.broadcast_to(x[:, :1], ua.shape(x)),
+            (None, 5, 7),
+            (None, None, 7),
+            (2, 5, 7),
+        ),
+        (
+            lambda x: ua.reshape(x, ua.shape(x[:, 0])),
+            (None, 1, 11, 13),
+            (None,) * 3,
+            (2, 1, 11, 13),
+        ),
         (lambda x: ua.diff(x, 6000), (None,), (None,), (5,)),
         (lambda x: ua.einsum("i,i,i->i", x, x, x), (None,), (None,), (5,)),
         (lambda x: ua.linalg.svdvals(x), (None, 3), (None,), (2, 3)),

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
@@ -146,11 +147,14 @@ def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequenc
     mixed = itertools.islice(itertools.product({*hints, 1}, repeat=unknowns or 1), _MIXED_TRIALS)
     patterns = [*zip(sizes), *(() if unranked else mixed)]
     failures = []
-    for rank, pattern in itertools.product(_TRIAL_RANKS if unranked else [0], patterns):
+    ranks = _TRIAL_RANKS if unranked else [0]
+    for mimic, rank, pattern in itertools.product((False, True), ranks, patterns):
         choices = itertools.cycle(pattern)
         try:
             with _SpecsOnly():
                 stand_ins = [_stand_in(x, rank, choices) for x in inputs]
+                if mimic:
+                    stand_ins = [_as_shape_of(stand_ins[0], *x) for x in zip(inputs, stand_ins)]
                 args, kwargs = _filled(arguments, weak, stand_ins)
                 return split(inspect.unwrap(DEFERRABLE[name])(*args, **kwargs), Tensor)
         except Error as error:
@@ -175,6 +179,16 @@ def waits(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
         return False
     programs = [x for x in attrs.values() if type(x) is Program]
     return not programs or not all(program.settled for program in programs)
+
+
+def _as_shape_of(like: Tensor, x: Tensor, stand_in: Tensor) -> Tensor:
+    """For a pending shape, one that `like` broadcasts or reshapes to. Others stay as they are."""
+    if not (is_pending_size(x) and x.ndim and stand_in.size):
+        return stand_in
+    count = stand_in.spec.dims[0]
+    sizes = [1] * count + list(like.spec.dims)
+    first = len(sizes) - count + 1
+    return current().constant(np.array([math.prod(sizes[:first]), *sizes[first:]], x.dtype))
 
 
 def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:

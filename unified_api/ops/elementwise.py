@@ -138,7 +138,7 @@ atanh = unary("atanh", INEXACT, "The inverse hyperbolic tangent.")
 tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 # Of `g`, `a`, `b` and `y = a / b`: the cotangent of `b`. Its own rule needs no tiny `1 / b**2`.
 divide_backward = elementwise_op("divide_backward", INEXACT, inputs=4)
-# `square(x)`, on its way to a 2-norm. Where the second input, that norm's peak, is 0, it has a kink.
+# `square(x)`, on its way to a 2-norm. It has a kink where the norm's peak, given too, is 0.
 norm_term_op = elementwise_op("norm_term", FLOATING, inputs=2)
 
 equal = binary("equal", ALL, "`x1 == x2`.", _to_bool)

@@ -210,7 +210,7 @@ def truncated(a: Tensor, tolerance: Tensor) -> Tensor:
     a = broadcast_to(a, (broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()) + a.shape[-2:])
     u, s, vh = svd_op.apply(a, full=False)
     dropped = (s <= tolerance * s[..., :1]) & (s > rank_tolerance("pinv", a, None) * s[..., :1])
-    columns = dropped[..., None, :]
+    columns = (dropped & (tolerance < 1))[..., None, :]  # from 1 up, the result is a constant 0
     kept = a - where(columns, u * s[..., None, :], 0) @ where(columns.mT, vh, 0)
     # What is left to drop is 0, but its derivatives are not, and a second derivative needs them.
     inverse = pinv_op(kept, tolerance)

@@ -41,17 +41,26 @@ class _Suspect:
         self.row = int(np.nan_to_num(self.found.excess / self.found.tolerance)[:, number].argmax())
         self.at = self.row, number
         self.claimed, self.gap = comparison.formula[self.at], self.found.excess[self.at]
+        self.swing = comparison.spread[self.at] - 2 * self.found.kink[self.at]  # a few ulps away
 
     def is_beyond_f(self) -> bool:
         """Whether the claim may describe what rounding keeps f from showing."""
-        return self._is_swallowed() or self._is_unsteady() or self._is_wavy()
+        return self._is_swallowed() or self._is_unsteady() or self._is_wavy() or self._is_at_pole()
 
     def _is_unsteady(self) -> bool:
         """Under its own rounding, a few ulps away or here: just one may be ill-conditioned."""
         count = 0 if self.point.is_costly else _RESCALINGS
         here = [self._claimed_at(self.comparison.origin.arrays) for _ in range(count)]
-        nearby = self.comparison.spread[self.at] - 2 * self.found.kink[self.at]
-        return bool(np.fmax(nearby, np.ptp([self.claimed, *here])) > _ONE_DIGIT * self.gap)
+        return bool(np.fmax(self.swing, np.ptp([self.claimed, *here])) > _ONE_DIGIT * self.gap)
+
+    def _is_at_pole(self) -> bool:
+        """One so near that every step spans it. Then f bears the claim out over a single ulp."""
+        surface, weights = self.comparison.surface, self.point.weights[self.row]
+        if not _ONE_DIGIT * self.swing > abs(self.found.measured[self.at]):
+            return False
+        ulp = 2 * surface.step_eps(self.line) * self.line.scale
+        moves = [abs(weights @ surface.change(self.line, step)) for step in (ulp, -ulp)]
+        return bool(np.fmax(*moves) > _ONE_DIGIT * self.gap * ulp)
 
     def _is_swallowed(self) -> bool:
         """By terms that have cancelled, or by the rounding of an output that stays put."""

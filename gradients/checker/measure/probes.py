@@ -61,7 +61,7 @@ def _changes(place: float, eps: float) -> dict[str, _Change]:
         return change
 
     def sized(size: float) -> _Change:
-        return lambda x: x * (size / (np.abs(x).max() or 1))
+        return lambda x: x / (np.abs(x).max() or 1) * size
 
     def around(centre: float) -> _Change:
         return lambda x: centre + x / (np.abs(x).max() or 1)

@@ -44,6 +44,15 @@ def test_a_kink_that_f_is_too_coarse_to_place_excuses_nothing(seed):
     assert right.verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("ulps", [1, 2, 10])
+def test_a_pole_within_a_few_ulps(ulps):
+    x = np.array([3 + ulps * np.spacing(3.0)])
+    for f in lambda x: 1 / (x - 3), lambda x: ua.log(ua.abs(x - 3)):
+        assert ua.gradient_report(f, x).verdict == "inconclusive"
+    spurious = ua.gradient_report(np.sin, x, vjp=lambda g, x: (g / (x - 3) ** 2,))
+    assert not spurious
+
+
 @pytest.mark.parametrize("upcast", [True, False])
 @pytest.mark.parametrize("seed", range(18))
 def test_a_function_whose_outputs_sum_to_zero(seed, upcast):
