@@ -53,14 +53,13 @@ def _solve_triangular(
 @define_joint("lstsq", reaches=(True, True, False, False))
 def _lstsq(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
     (g,), (x,), (a, b, left, right) = gs, ys, xs
-    forth = lambda columns: lstsq_op(a, columns, left, right)
-    back = lambda columns: lstsq_op(a.mT, columns, right.mT, left.mT)
-    right_side = back(g)
+    transposed, factors = a.mT, (right.mT, left.mT)
+    right_side = lstsq_op(transposed, g, *factors)
     if not wanted[0]:
         return [None, right_side]
     # The spans of the columns and of the rows turn too, against the residual and the null space.
-    columns = conj(b - a @ x) @ forth(conj(right_side)).mT
-    rows = back(conj(x)) @ adjoint(g - a.mT @ right_side)
+    columns = conj(b - a @ x) @ lstsq_op(a, conj(right_side), left, right).mT
+    rows = lstsq_op(transposed, conj(x), *factors) @ adjoint(g - transposed @ right_side)
     return [columns + rows - right_side @ x.mT, right_side]
 
 

@@ -13,7 +13,6 @@ import unified_api as ua
 from tests.ops.table import all_rows
 from tests.ops.table.row import Draw, normal
 from tests.ops.test_completeness import gradient_of
-from tests.ops.test_special import TOLERANCES
 from tests.released.test_releases import NAMES
 from unified_api.core import OPS, Layer
 from unified_api.core.context import expand, run_under
@@ -130,7 +129,7 @@ def test_elementwise_definitions_at_the_edges(dtype):
         found, ran = np.asarray(on_primitives(OPS[name], *inputs)), ran + 1
         rtol = 8 * np.finfo(dtype).eps if expected.dtype.kind == "f" else 0
         if name in ua.special.__all__ and dtype == "float64":  # SciPy's kernel is itself inexact
-            rtol = TOLERANCES[dtype][0]
+            rtol = 5e-13  # as test_special.py holds both to mpmath
         np.testing.assert_allclose(found * 1.0, expected * 1.0, rtol=rtol, err_msg=name)
         assert found.dtype == expected.dtype
     assert ran >= 10

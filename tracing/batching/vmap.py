@@ -64,10 +64,10 @@ def _is_numeric(x: Any) -> bool:
     return isinstance(x, Operand) or is_array(x) or scalar_type(x) is not None
 
 
-def _axes(name: str, prefix: Tree, tree: Tree) -> list[int | None]:
+def _axes(name: str, prefix: Any, tree: Any) -> list[int | None]:
     """The axis for each leaf of the tree."""
     if type(prefix) in (list, tuple) and type(tree) in (list, tuple):
-        prefix = (list if type(tree) is list else tuple)(prefix)
+        prefix = type(tree)(prefix)
     axes, structure = flatten_above(prefix, lambda x: x is None)
     what = f"vmap: to fit {name}, {'the result' if name == 'out_axes' else 'the arguments'}"
     axes = [axis if axis is None else as_int("vmap", "an axis", axis) for axis in axes]

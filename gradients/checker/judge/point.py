@@ -102,12 +102,10 @@ class Point:
     def over_outputs(self, values: Array, luck: float = 1) -> Array:
         """From a row for each cotangent to the norm over outputs, or `luck` times an estimate."""
         alone = np.count_nonzero(self.weights, axis=1) == 1
-        norm: Array
         if alone.sum() >= self.channels.count:  # the whole Jacobian is at hand
-            norm = np.hypot.reduce(np.abs(values[alone]))
-        else:
-            norm = luck * np.abs(values[[name in _RANDOM for name in self.cotangents]]).max(axis=0)
-        return norm
+            return np.asarray(np.hypot.reduce(np.abs(values[alone])))
+        drawn = values[[name in _RANDOM for name in self.cotangents]]
+        return np.asarray(luck * np.abs(drawn).max(axis=0))
 
     def telling_weights(self) -> Array:
         """Random weights under which every channel counts, however small its value."""

@@ -20,11 +20,12 @@ def _scaled_bessel(order: int, x: Tensor, n: int = 0) -> Tensor:
     power = np.zeros(2 * _POWER_TERMS + order)
     for k in range(_POWER_TERMS):
         power[2 * k + order] = 0.25**k / 2**order / math.factorial(k) / math.factorial(k + order)
-    k = np.arange(_ASYMPTOTIC_TERMS)
-    asymptotic = np.cumprod([1, *((2 * k[1:] - 1) ** 2 - 4 * order**2) / (8 * k[1:])])
+    terms = np.arange(_ASYMPTOTIC_TERMS)
+    ratios = ((2 * terms[1:] - 1) ** 2 - 4 * order**2) / (8 * terms[1:])
+    asymptotic = np.cumprod(np.append(1.0, ratios), dtype=np.float64)
     for done in range(n):
         power = np.append(np.polynomial.polynomial.polyder(power), 0) - power
-        asymptotic = asymptotic * -(k + done + 0.5)
+        asymptotic = asymptotic * -(terms + done + 0.5)
     t = abs(x)
     near = exp(-t) * polynomial(t, power)
     far = polynomial(1 / t, asymptotic / math.sqrt(math.tau)) / sqrt(t) * t**-n
