@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ import numpy as np
 import unified_api as ua
 from benchmarks import field, workloads
 from benchmarks.speed import print_table
+from unified_api.backends.jax.options import exact_jit
 from unified_api.gradients import masks as analysis
 
 ROUNDS = 15
@@ -144,7 +146,7 @@ def masks():
 
 def remat():
     """The memory for the gradient of 16 blocks of 8 layers, beyond its arguments and results."""
-    x, weights = RNG.normal(size=(4096, 64)), RNG.normal(size=(8, 64, 64)) / 8
+    x, weights = RNG.normal(size=(1024, 64)), RNG.normal(size=(8, 64, 64)) / 8
 
     def loss(wrap):
         def block(h, weights):
@@ -160,6 +162,7 @@ def remat():
         return ua.grad(run)
 
     def on_numpy(mode, wrap):
+        gc.collect()  # graphs that are alive would lend their memory
         tracemalloc.start()
         compiled(ua, loss(wrap), weights, x, mode=mode)()
         peak = tracemalloc.get_traced_memory()[1]
@@ -168,7 +171,8 @@ def remat():
 
     def on_xla(_, wrap):
         function = ua.export.to_jax(ua.function(loss(wrap)).trace(weights, x))
-        return jax.jit(function).lower(weights, x).compile().memory_analysis().temp_size_in_bytes
+        program = exact_jit(function).outermost.lower(weights, x).compile()
+        return program.memory_analysis().temp_size_in_bytes
 
     rows = {}
     for mode, peak in {
@@ -176,11 +180,9 @@ def remat():
         "numpy-traced": on_numpy,
         "jax-traced": on_xla,
     }.items():
-        steps = [
-            compiled(ua, loss(wrap), weights, x, mode=mode) for wrap in (lambda f: f, ua.remat)
-        ]
-        plain, again = seconds(*steps)
-        sizes = [f"{peak(mode, wrap) / 1e6:.0f}" for wrap in (lambda f: f, ua.remat)]
+        wraps = lambda f: f, ua.remat
+        sizes = [f"{peak(mode, wrap) / 1e6:.0f}" for wrap in wraps]
+        plain, again = seconds(*[compiled(ua, loss(wrap), weights, x, mode=mode) for wrap in wraps])
         rows[mode] = dict(
             zip(("MB", "MB with remat", "time ratio"), [*sizes, f"{again / plain:.2f}"])
         )

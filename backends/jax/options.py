@@ -12,8 +12,9 @@ from unified_api.core import Array, Kernel
 _ON_CPU: dict[str, str | bool] = {
     # In jaxlib 0.10.2 these fusions give wrong sums, lose a NaN in `max` and crash at high ranks.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    # Algebraic rewrites change what overflows, what rounds away and what is NaN.
-    "xla_disable_hlo_passes": "algsimp",
+    # Algebraic rewrites change what overflows, what rounds away and what is NaN. The other pass
+    # drops barriers early, after which the second run of a `remat` is merged with the first.
+    "xla_disable_hlo_passes": "algsimp,cse_barrier_expander",
     # Otherwise a chain of half-precision ops is rounded only at its end.
     "xla_allow_excess_precision": False,
 }

@@ -6,6 +6,7 @@ import pytest
 import unified_api as ua
 from tests.gradients.test_forward import peak_bytes, slope
 from unified_api import errors
+from unified_api.backends.jax.options import exact_jit
 from unified_api.testing import assert_close
 
 X = np.random.default_rng(0).normal(size=(3, 4))
@@ -83,10 +84,10 @@ def test_immediately_it_is_plain_python():
         ua.grad(ua.remat(lambda x: np.asarray(x + 1)))(1.0)
 
 
-def chain(wrap):
+def chain(wrap, layer=ua.sin):
     def block(x):
         for _ in range(8):
-            x = ua.sin(x)
+            x = layer(x)
         return x
 
     def loss(x):
@@ -106,6 +107,17 @@ def test_it_saves_memory_on_numpy(how):
         for wrap in (ua.remat, lambda f: f):
             peaks.append(peak_bytes(how(chain(wrap)), x))
     assert peaks[0] < 0.4 * peaks[1]
+
+
+def test_it_saves_memory_on_xla():
+    def temporary_bytes(wrap):
+        x = np.ones((64, 64), np.float32)
+        loss = chain(wrap, lambda h: ua.sin(h @ x))  # XLA would fuse sines alone, and keep nothing
+        function = ua.export.to_jax(ua.function(ua.grad(loss)).trace(x))
+        compiled = exact_jit(function).outermost.lower(x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(ua.remat) < 0.4 * temporary_bytes(lambda f: f)
 
 
 def test_a_scan_keeps_costly_values_unless_its_step_is_under_remat():
