@@ -10,7 +10,7 @@ from unified_api.core import Axes, Data, Ints, Tensor, dtypes
 from unified_api.ops import elementwise
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square, where
+from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
@@ -67,7 +67,8 @@ def logsumexp(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     if wide.dtype in dtypes.FLOATING:
         wide = reassign(clip(stop_gradient_op(wide), max=largest), wide)
     total = sum(exp(wide - clip(peak, -largest, largest)), axes, keepdims=True)
-    result = log(where(equal(peak, -math.inf), 1, total)) + peak
+    # A row of `-inf` has the total 0. To `where` it would put a mask on every gradient upstream.
+    result = log(total + equal(peak, -math.inf)) + peak
     return cast(_squeezed(result, axes, keepdims), tensor.dtype)
 
 
