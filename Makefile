@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-all demo lint bench wheel-check clean
+.PHONY: test test-slow test-all demo lint bench wheel-check clean
 
 PYTEST := OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
@@ -11,8 +11,10 @@ PYTEST := OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --di
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/.dev
-	$(PYTEST)
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py

@@ -37,7 +37,7 @@ def scoreboard() -> None:
     print("", *misses, sep="\n")
 
 
-def random_programs(start: int = 200_000, count: int = 5000) -> None:
+def random_programs(start: int = 300_000, count: int = 5000) -> None:
     """Correct programs, and then each that passed with an error of 3 times its resolution."""
     _row(
         "programs", "pass", "inconclusive", "false alarm", "planted", "fail", "inconclusive", "miss"

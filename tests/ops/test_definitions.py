@@ -128,8 +128,8 @@ def test_elementwise_definitions_at_the_edges(dtype):
             continue
         found, ran = np.asarray(on_primitives(OPS[name], *inputs)), ran + 1
         rtol = 8 * np.finfo(dtype).eps if expected.dtype.kind == "f" else 0
-        if name in ua.special.__all__ and dtype == "float64":  # SciPy's kernel is itself inexact
-            rtol = 5e-13  # as test_special.py holds both to mpmath
+        if name.removesuffix("_slope") in ua.special.__all__ and dtype == "float64":
+            rtol = 5e-13  # SciPy's kernel is itself inexact, and test_special.py holds both to this
         np.testing.assert_allclose(found * 1.0, expected * 1.0, rtol=rtol, err_msg=name)
         assert found.dtype == expected.dtype
     assert ran >= 10

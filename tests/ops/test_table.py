@@ -20,6 +20,12 @@ def has_floats(sample):
     return any(isinstance(x, np.ndarray) and x.dtype.kind in "fcV" for x in ua.tree.leaves(sample))
 
 
+def check_gradients(row, mode, which):
+    options = {"order": 2, "probe": True, **row.options}
+    for sample in [sample for sample in row.samples if has_floats(sample)][which]:
+        ua.check_gradients(row.function, *sample, mode=mode, **options)
+
+
 @each(ROWS, slow_in=["jax-eager"])
 def test_values(row, ua_mode):
     # All samples make one graph, so XLA compiles once.
@@ -45,11 +51,14 @@ def test_bad_input(row, ua_mode):
     [row for row in ROWS if row.differentiable], slow_in=["numpy-traced", "jax-eager", "jax-traced"]
 )
 def test_gradients(row, ua_mode):
+    check_gradients(row, ua_mode, slice(1))
+
+
+@pytest.mark.slow
+@each([row for row in ROWS if row.differentiable and sum(map(has_floats, row.samples)) > 1])
+def test_gradients_at_the_other_samples(row):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
-    samples = [sample for sample in row.samples if has_floats(sample)]
-    options = {"order": 2, "probe": True, **row.options}
-    for sample in samples if ua_mode == "numpy-eager" else samples[:1]:
-        ua.check_gradients(row.function, *sample, mode=ua_mode, **options)
+    check_gradients(row, "numpy-eager", slice(1, None))
 
 
 def test_the_typical_rows_exist():

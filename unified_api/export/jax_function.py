@@ -131,7 +131,7 @@ class _Differentiable:
         self._graph, self._x64 = graph, x64
         self._program, self._failures = prepare(graph._program.without_effects)
         self._backward_for = functools.cache(self._trace_backward)
-        ahead = not _callbacks(self._program)
+        ahead = not any(_callbacks(self._program))
         run = with_defaults(self._evaluate)
         self._jitted = exact_jit(run if x64 else _sealed(run, ahead))
         self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
