@@ -143,6 +143,8 @@ class _Noise(Layer):
         with np.errstate(all="ignore"):
             if op.name == "sum" and inputs[0].size > _RUN * y.size and self.numbers.random() < 0.5:
                 y = _sum_in_runs(np.asarray(inputs[0]._data), attrs["axes"]).reshape(y.shape)
+            if op.name == "matmul" and self.numbers.random() < 0.5:
+                y = self._product_in_another_order(*inputs, **attrs).astype(y.dtype)
             ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
             ulps = ulps[0] + 1j * ulps[1] if y.dtype.kind == "c" else ulps[0]
             noisy = (y * (1 + ulps * float(ml_dtypes.finfo(y.dtype).eps))).astype(y.dtype)
@@ -155,6 +157,12 @@ class _Noise(Layer):
                 y = np.where((y == 0) & (term == 0) & np.signbit(term.real), term, y)
                 noisy = np.where(y == 0, y, noisy)
         return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
+
+    def _product_in_another_order(self, a, b, flip_a, flip_b):
+        a, b = np.asarray(a._data), np.asarray(b._data)
+        a, b = a.mT if flip_a else a, b.mT if flip_b else b
+        order = self.numbers.permutation(a.shape[-1])
+        return a[..., order] @ b[..., order, :]
 
 
 def _sum_in_runs(x, axes):

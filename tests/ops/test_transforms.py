@@ -44,7 +44,11 @@ def works_on(function, arrays):
     return True
 
 
-@each(ROWS, slow_in=SLOW)
+def has_arrays(row):
+    return any(isinstance(x, np.ndarray) for x in ua.tree.leaves(row.samples))
+
+
+@each(list(filter(has_arrays, ROWS)), slow_in=SLOW)
 def test_vmap_is_a_loop(row, ua_mode):
     for sample in samples(row, ua_mode):
         arrays, function = taken_apart(row, sample, lambda x: True)
