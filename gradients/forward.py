@@ -32,7 +32,7 @@ from unified_api.gradients import cotangents
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
 from unified_api.gradients.masks import MOVES
 from unified_api.gradients.reverse import backpropagate
-from unified_api.gradients.table import CUT, MISSED, RULES, no_gradient, warn_of_cut
+from unified_api.gradients.table import CUT, MISSED, RULES, Formula, no_gradient, warn_of_cut
 from unified_api.gradients.transposition import transposed
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros_like
@@ -174,16 +174,18 @@ def _values(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> C
     if op in PUSHES:
         return PUSHES[op](ts, ys, xs, **attrs)
     if op.elementwise and op in RULES and RULES[op].formulas:
-        return [elementwise(op, ts, ys[0], xs, attrs)]
+        return [elementwise(RULES[op].formulas, ts, ys[0], xs, attrs)]
     if op.bilinear:
         return [_bilinear(op, ts, xs, attrs)]
     return _linear(op, ts, xs, attrs) if op.linear else by_transposing(op, ts, ys, xs, attrs)
 
 
-def elementwise(op: Op, ts: Cotangents, y: Tensor, xs: Tensors, attrs: Attrs) -> Cotangent | None:
+def elementwise(
+    formulas: Sequence[Formula | None], ts: Cotangents, y: Tensor, xs: Tensors, attrs: Attrs
+) -> Cotangent | None:
     """Each input's slope is a diagonal matrix, which is its own transpose."""
     total = None
-    for t, formula in zip(ts, RULES[op].formulas):
+    for t, formula in zip(ts, formulas):
         if t is not None and formula is not None:
             term = formula(unmasked(t), y, *xs, **attrs)
             term = cotangents.keep_mask(t, term) if type(t) is Masked else term

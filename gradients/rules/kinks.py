@@ -10,16 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from unified_api.core import OPS, Tensor, Tensors, current, dtypes
-from unified_api.gradients.cotangents import (
-    Cotangent,
-    Cotangents,
-    Masked,
-    accumulate,
-    keep_mask,
-    selected,
-    unmasked,
-)
-from unified_api.gradients.forward import PUSHES, spread
+from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, selected
+from unified_api.gradients.forward import PUSHES, elementwise, spread
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import equal, not_equal, real
@@ -49,19 +41,15 @@ def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
         mask = lambda: at_kink(y, *xs) & equal(g, 0)
         return undefined_curvature(formulas[index](g, y, *xs), xs[index], g, mask)
 
-    def push(ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
+    def push(index: int, t: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
         # There is no telling yet whether what follows will smooth the kink.
-        def term(formula: Formula, t: Cotangent, x: Tensor) -> Cotangent:
-            mask = lambda: at_kink(*ys, *xs) & not_equal(unmasked(t), 0)
-            value = undefined_curvature(formula(unmasked(t), *ys, *xs), x, x, mask, forward=True)
-            value = real(value) if value.dtype in dtypes.COMPLEX else value
-            return spread(keep_mask(t, value) if type(t) is Masked else value, ys[0].spec)
-
-        terms = [term(f, t, x) for f, t, x in zip(formulas, ts, xs) if t is not None]
-        return [functools.reduce(accumulate, terms) if terms else None]
+        x, mask = xs[index], lambda: at_kink(y, *xs) & not_equal(t, 0)
+        value = undefined_curvature(formulas[index](t, y, *xs), x, x, mask, forward=True)
+        return real(value) if value.dtype in dtypes.COMPLEX else value
 
     define(name, *[functools.partial(pull, index) for index in range(len(formulas))])
-    PUSHES[OPS[name]] = push
+    pushes = [functools.partial(push, index) for index in range(len(formulas))]
+    PUSHES[OPS[name]] = lambda ts, ys, xs: [elementwise(pushes, ts, ys[0], xs, {})]
 
 
 def _unknown(step: Cotangent, mask: Tensor, of_zero: bool = False) -> Masked:

@@ -148,7 +148,8 @@ def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequenc
     patterns = [*zip(sizes), *(() if unranked else mixed)]
     failures = []
     ranks = _TRIAL_RANKS if unranked else [0]
-    for mimic, rank, pattern in itertools.product((False, True), ranks, patterns):
+    mimics = [False, True] if any(map(is_pending_size, inputs)) else [False]
+    for mimic, rank, pattern in itertools.product(mimics, ranks, patterns):
         choices = itertools.cycle(pattern)
         try:
             with _SpecsOnly():
