@@ -81,8 +81,13 @@ def _on_all_cores(work: Callable[[], None], most: int) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _workers(process: int) -> tuple[ThreadPoolExecutor, int]:
-    """Threads for this process; a forked child has none of its parent's. They obey BLAS's limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    threads = max(1, min(int(limit) if limit.isdigit() else cores or 1, _MOST_THREADS))
+    """Threads for this process; a forked child has none of its parent's."""
+    threads = min(allowed_threads(), _MOST_THREADS)
     return ThreadPoolExecutor(threads, "unified_api"), threads
+
+
+def allowed_threads() -> int:
+    """The cores that this process may use, within the limit that BLAS obeys too."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, min(cores or 1, int(limit)) if limit.isdigit() else cores or 1)

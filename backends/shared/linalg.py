@@ -15,7 +15,7 @@ from unified_api.core import Array, dtypes
 
 Function = Callable[..., Any]
 
-_CANCELLED = 16 * np.finfo(np.float64).eps
+CANCELLED = 16 * np.finfo(np.float64).eps
 
 
 def in_double(function: Function) -> Function:
@@ -64,6 +64,11 @@ def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     return xp.where(mask, x, xp.nan), invertible
 
 
+def probe_weights(size: int) -> np.ndarray:
+    """Numbers with no pattern that a matrix is likely to share."""
+    return np.sin(np.arange(1.0, size + 1) ** 2)
+
+
 def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> tuple[Array, Array]:
     """Rounding hides most zero pivots, so a system with an arbitrary right side is solved too.
 
@@ -71,10 +76,10 @@ def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> t
     `z` a null vector. So no matrix is refused for the scale of its rows or columns.
     """
     sizes = abs(a)
-    probe = sizes.sum(-1, keepdims=True) * np.sin(np.arange(1.0, a.shape[-1] + 1) ** 2)[:, None]
+    probe = sizes.sum(-1, keepdims=True) * probe_weights(a.shape[-1])[:, None]
     x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1))
     if a.shape[-1]:
-        invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * _CANCELLED).all((-2, -1))
+        invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * CANCELLED).all((-2, -1))
     return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
 
 

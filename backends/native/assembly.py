@@ -1,0 +1,138 @@
+"""From steps to the table that the driver runs.
+
+An arena starts with the registers. The first is 0, the next hold the addresses of the arena and of
+the call's arrays, and the rest are the counters and moving rows of loops.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, final
+
+import numpy as np
+
+from unified_api.backends.native.arrays import Buffer, in_memory
+from unified_api.backends.native.codegen import runtime
+from unified_api.backends.native.codegen.jit import Routine, compile_routines
+from unified_api.backends.native.memory import lay_out
+from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
+from unified_api.tracing.passes.liveness import ALIGNMENT
+
+ARENA = 1  # its register
+_STEP_CYCLES = 20
+
+
+@final
+class Assembly:
+    """`hosts` has, by its address, each step that is Python's and the address of the next.
+
+    Once a step has written to a buffer that is `atomic`, the driver does not pause for signals.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], arrays: Sequence[Buffer], atomic: Collection[Buffer]
+    ) -> None:
+        self.registers = {buffer: ARENA + 1 + i for i, buffer in enumerate(arrays)}
+        count, self._counters = ARENA + 1 + len(arrays), {}
+        for loop in (x for step in steps for x in step.walk() if isinstance(x, Loop)):
+            self._counters[loop] = count
+            self.registers.update({row: count + 1 + i for i, row in enumerate(loop.rows)})
+            count += 1 + len(loop.rows)
+        self.offsets, self.size = lay_out(steps, self.registers, 8 * count + -8 * count % ALIGNMENT)
+        self._words: list[int] = []
+        self._routines: dict[Routine, list[int]] = {}  # and the words that hold each one's address
+        self._jumps: list[int] = []
+        self._hosts: dict[int, Host] = {}
+        self._held: dict[Any, None] = {}
+        self._atomic, self._pauses, self.is_threaded = set(atomic), True, False
+        self._emit(steps)
+        end = self._step(None, [])
+
+        codes = compile_routines([(runtime.bind,), (runtime.drive,), *self._routines])
+        self._held[self._link(codes)] = None
+        self.bind, self.drive = (codes[x,].address for x in (runtime.bind, runtime.drive))
+        self.end, length = self.start + 8 * end, 8 * (runtime.HEADER + 2)
+        self.hosts = {
+            self.start + 8 * i: (x, self.start + 8 * i + length) for i, x in self._hosts.items()
+        }
+        del self._words, self._routines, self._jumps
+
+    def _link(self, codes: dict[Routine, Any]) -> Any:
+        self._table = np.array(self._words, np.int64)
+        self.start = self._table.ctypes.data
+        for routine, words in self._routines.items():
+            self._table[words] = codes[routine].address
+        self._table[self._jumps] += self.start
+        return tuple(codes.values())
+
+    def operand(self, where: Place) -> tuple[int, int]:
+        """A register, and how far on from its value the place is."""
+        buffer, offset = where
+        if buffer is None:
+            return 0, offset
+        if (root := buffer.root()).constant is not None:
+            self._held[root] = None
+            return 0, root.constant.ctypes.data + offset
+        return (
+            (self.registers[root], offset)
+            if root in self.registers
+            else (ARENA, self.offsets[root] + offset)
+        )
+
+    def _step(
+        self,
+        routine: Routine | None,
+        operands: Sequence[tuple[int, int]],
+        cycles: int = 0,
+        tasks: int = 1,
+    ) -> int:
+        index, words = len(self._words), self._words
+        assert len(operands) <= runtime.MOST_OPERANDS
+        if routine:
+            self._routines.setdefault(routine, []).append(index)
+        words += [0, tasks, 0, (cycles + _STEP_CYCLES) * self._pauses, len(operands) or 1]
+        for operand in operands or [(0, 0)]:
+            words += operand
+        return index
+
+    def _aim(self, step: int, target: int | None = None) -> None:
+        """Have a step jump to another; by default, to the next that is made."""
+        self._words[step + 2] = 8 * (len(self._words) if target is None else target)
+        self._jumps.append(step + 2)
+
+    def _emit(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if self._atomic and not self._atomic.isdisjoint(x.root() for x in step.writes):
+                self._pauses = False
+            match step:
+                case Call(routine=routine, operands=operands, cycles=cycles, tasks=tasks):
+                    self._step(routine, list(map(self.operand, operands)), cycles, tasks)
+                    self.is_threaded |= tasks > 1
+                case Copy(source=source, target=target):
+                    places = (target, 0), (source, 0), (None, source.size)
+                    self._step((runtime.copy,), list(map(self.operand, places)), source.size // 8)
+                case Host():
+                    self._hosts[self._step(None, [])] = step
+                case Branch(flag=flag, if_true=if_true, if_false=if_false):
+                    skip = self._step((runtime.unless,), [self.operand(place(flag))])
+                    self._emit(if_true)
+                    if if_false:
+                        done = self._step((runtime.unless,), [(ARENA, 0)])  # which is always 0
+                        self._aim(skip)
+                        self._emit(if_false)
+                        skip = done
+                    self._aim(skip)
+                case Loop():
+                    self._loop(step)
+
+    def _loop(self, loop: Loop) -> None:
+        counter, views = 8 * self._counters[loop], [row.rows for row in loop.rows if row.rows]
+        firsts = [(0, min(loop.length or -1, 2**62)), *[self.operand(place(x)) for x in views]]
+        for index, first in enumerate(firsts):
+            self._step((runtime.put,), [(ARENA, counter + 8 * index), first])
+        top = len(self._words)
+        test = loop.flag and self._step((runtime.unless,), [self.operand(place(loop.flag))])
+        self._emit(loop.body)
+        moves = in_memory(np.array([-1, *[x.term.strides[0] for x in views]], np.int64))
+        operands = (ARENA, counter), self.operand(place(moves)), (0, 8 * len(firsts))
+        self._aim(self._step((runtime.advance,), operands), top)
+        if test:
+            self._aim(test)

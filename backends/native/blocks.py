@@ -1,0 +1,196 @@
+"""A run of steps under construction: it fuses statements into nests, and lets buffers share memory."""
+
+import collections
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import final
+
+from unified_api.backends.native.arrays import Array, Buffer, Term, whole
+from unified_api.backends.native.codegen.jit import vector_bytes
+from unified_api.backends.native.codegen.nests import nest as emit_nest
+from unified_api.backends.native.loops import best_order, plan
+from unified_api.backends.native.nests import Nest
+from unified_api.backends.native.steps import Call, Copy, Host, Loop, Step
+from unified_api.core import DType, Ints
+
+_MOST_VALUES = 192  # in a nest, since LLVM's time grows faster than a block of code
+_REACH = 24  # steps that a statement may move up by; further, and its result would be kept for long
+_SMALL = 2048  # elements for which the layout does not matter, and one more loop does
+
+
+@final
+class Block:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._open: dict[Ints, Nest] = {}  # the last nest over each box of indices
+        self._written: dict[Buffer, int] = {}  # the position of the last step to write each
+
+    def new(self, shape: Ints, dtype: DType) -> Array:
+        return whole(Buffer(math.prod(shape) * dtype.itemsize, self), shape, dtype)
+
+    def append(self, step: Step) -> None:
+        self._written.update(dict.fromkeys(step.writes, len(self.steps)))
+        self.steps.append(step)
+
+    def fence(self) -> None:
+        """Keep what follows from joining what has come."""
+        self._open.clear()
+
+    def put(self, target: Array, value: Array, combine: str = "", apart: bool = False) -> None:
+        """Store an array. A target that is `apart` overlaps nothing else that its buffer is given.
+
+        With `combine`, it is reduced along the axes on which the target stays in one place.
+        """
+        if not value.size:
+            return
+        target, value = target.squeezed(), value.squeezed()
+        scatters, nest = not target.is_view, self._open.get(value.shape)
+        if scatters or not nest or not self._joins(nest, target, value, apart):
+            self.steps.append(nest := Nest(value.shape, len(self.steps)))
+            if not scatters:
+                self._open[value.shape] = nest
+        nest.add(value.term, target.term, combine, bool(combine) and not scatters)
+        self._written[target.buffer] = max(nest.position, self._written.get(target.buffer, -1))
+
+    def _joins(self, nest: Nest, target: Array, value: Array, apart: bool) -> bool:
+        position, related = nest.position, value.size <= _SMALL
+        if len(self.steps) - position > _REACH or len(nest.values) + value.term.size > _MOST_VALUES:
+            return False
+        if len(nest.statements) >= 3 * _MOST_VALUES:
+            return False
+        for load in value.term.loads():
+            assert load.buffer
+            written = self._written.get(load.buffer, -1)
+            if written > position or (written == position and not nest.has(load)):
+                return False
+            related = related or written == position or load.buffer in nest.reads
+        return related and (apart or self._written.get(target.buffer, -1) < position)
+
+    def stored(self, x: Array, any_layout: bool = True) -> Array:
+        """In a new buffer, which may put last the axis that is best computed by vectors."""
+        order = list(range(len(x.shape)))
+        if any_layout and x.size > _SMALL and len(axes := [i for i in order if x.shape[i] > 1]) > 1:
+            trial = Nest((value := x.squeezed()).shape, 0)
+            trial.add(value.term, self.new(value.shape, x.dtype).term, "", False)
+            kernel = trial.kernel()[0]
+            full = [s for (_, _, s), _ in kernel._replace(stores=()).accesses() if all(s)]
+            if not full:
+                vector = best_order(kernel._replace(stores=()), vector_bytes())[2]
+                vector = vector if value.shape[-1] * x.dtype.itemsize < 8 * vector_bytes() else -1
+            else:
+                vector = min(range(len(axes)), key=lambda i: (sum([abs(s[i]) for s in full]), -i))
+            order.sort(key=lambda axis: axis == axes[vector])
+        view = self.new(tuple([x.shape[axis] for axis in order]), x.dtype)
+        view = view.permuted([order.index(axis) for axis in range(len(order))])
+        self.put(view, x)
+        return view
+
+    def view(self, x: Array) -> Array:
+        return x if x.is_view else self.stored(x, any_layout=False)
+
+    def copied(self, x: Array) -> Array:
+        """In a new buffer that may be changed. That is the old one, if nothing needs it any more."""
+        if not x.is_whole:
+            return self.stored(x, any_layout=False)
+        copy = self.new(x.shape, x.dtype)
+        self.append(_copy(x.buffer, copy.buffer))
+        return copy
+
+    def deliver(self, x: Array, target: Array) -> None:
+        """Have the array end up in a whole buffer that nothing else touches."""
+        if x.is_whole and x.buffer.block is self and not x.buffer.home:
+            x.buffer.home = target.buffer
+        else:
+            self.put(target, x)
+
+    def finish(
+        self, replaced: Sequence[tuple[Buffer, Buffer]] = (), atomic: bool = False
+    ) -> list[Step]:
+        """The steps, after which the first buffer of each pair holds what the second was given.
+
+        If that is to be `atomic`, none is written before the last step that could fail or run long.
+        """
+        self._drop_unread()
+        last = {
+            buffer: i for i, step in enumerate(self.steps) for buffer in (*step.reads, *step.writes)
+        }
+        for index, step in enumerate(self.steps):
+            if isinstance(step, Copy) and (source := step.source).block is self:
+                if last[source] == index and not source.home:
+                    source.home = step.target
+        if replaced:
+            self._overwrite(replaced, atomic)
+        return [x for step in self.steps for x in self._planned(step, False)]
+
+    def _drop_unread(self) -> None:
+        read: set[Buffer] = set()
+        wanted = lambda buffer: buffer in read or buffer.block is not self or bool(buffer.home)
+        for step in reversed(self.steps):
+            if isinstance(step, Nest):
+                step.keep(wanted)
+            read.update(step.reads)
+
+    def _overwrite(self, replaced: Sequence[tuple[Buffer, Buffer]], atomic: bool) -> None:
+        uses = collections.defaultdict(list)
+        for index, step in enumerate(self.steps):
+            for buffer in (*step.reads, *step.writes):
+                uses[buffer.root()].append(index)
+        unsure = [
+            i for i, x in enumerate(self.steps) if any(isinstance(y, Host | Loop) for y in x.walk())
+        ]
+        for old, new in replaced:
+            if not uses[new]:
+                continue
+            first, last = uses[new][0], max(uses[old], default=-1)
+            step = self.steps[first]
+            meet = isinstance(step, Copy) or (
+                isinstance(step, Nest) and step.may_overwrite(old, new)
+            )
+            if (last < first or (last == first and meet)) and not (
+                atomic and unsure and first <= unsure[-1]
+            ):
+                new.home = old
+                if last == first and isinstance(step, Nest):
+                    step.in_place = True
+            else:
+                self.steps.append(_copy(new, old))
+
+    def _planned(self, step: Step, last: bool) -> Iterator[Step]:
+        if not isinstance(step, Nest):
+            if not (isinstance(step, Copy) and step.source.root() is step.target.root()):
+                yield step
+            return
+        if not step.statements:
+            return
+        kernel, operands = step.kernel()
+        loops, partials, cycles = plan(kernel, vector_bytes(), last)
+        totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
+        buffers = [total.buffer for total in totals]
+        given = [*operands, *[(buffer, 0) for buffer in buffers]]
+        yield Call(
+            step.reads,
+            [*step.writes, *buffers],
+            (emit_nest, loops),
+            given,
+            "loop",
+            cycles,
+            loops.tasks,
+        )
+        for total, (shape, _, store) in zip(totals, partials):
+            buffer, start = operands[store.target.operand]
+            target = Term(
+                "load", store.dtype, (), buffer, start + store.target.offset, store.target.strides
+            )
+            rest.put(Array(shape, target), total, store.combine, apart=True)
+        for nest in rest.steps:
+            yield from self._planned(nest, True)
+
+
+def _copy(source: Buffer, target: Buffer) -> Copy:
+    return Copy([source], [target], source, target)
+
+
+def touched(steps: Sequence[Step], inside: Collection[object]) -> list[Buffer]:
+    """The buffers that steps use, other than the temporaries of those blocks."""
+    used = dict.fromkeys(x for step in steps for x in (*step.reads, *step.writes))
+    return [buffer for buffer in used if buffer.block not in inside]

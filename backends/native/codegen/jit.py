@@ -1,0 +1,78 @@
+"""Compiling routines with LLVM, each once for as long as it is in use."""
+
+import collections
+import functools
+import itertools
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import llvmlite.binding as llvm
+
+from unified_api.backends.native.codegen.builder import POINTER, WORD, Function
+
+# `(emit, *options)`. `emit(f, *options)` writes a function of a pointer to its operands, the number
+# of a task and that of a thread. It may return a flag or an integer.
+Routine: TypeAlias = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Code:
+    """A compiled routine. Its memory is freed with the last routine of its library."""
+
+    address: int
+    library: object
+
+
+_compiled: weakref.WeakValueDictionary[Routine, Code] = weakref.WeakValueDictionary()
+_recent: collections.deque[Code] = collections.deque(maxlen=1024)
+_libraries = itertools.count()
+
+
+def compile_routines(routines: Collection[Routine]) -> dict[Routine, Code]:
+    found = {routine: code for routine in routines if (code := _compiled.get(routine))}
+    if missing := [routine for routine in routines if routine not in found]:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        builder.add_object_img(_machine().emit_object(module_of(missing)))
+        for index in range(len(missing)):
+            builder.export_symbol(f"routine{index}")
+        library = builder.link(_linker(), f"unified_api{next(_libraries)}")
+        for index, routine in enumerate(missing):
+            found[routine] = _compiled[routine] = Code(library[f"routine{index}"], library)
+            _recent.append(found[routine])
+    return found
+
+
+def module_of(routines: Collection[Routine]) -> Any:
+    """No pass is run on it: the loops arrive vectorized, with their invariants outside."""
+    needs: dict[str, str] = {}
+    texts = []
+    for index, (emit, *options) in enumerate(routines):
+        f = Function(f"routine{index}", WORD, [POINTER, WORD, WORD])
+        f.needs = needs
+        texts.append(f.text((emit(f, *options) or f.constant(WORD, 0)).cast(WORD)))
+    module = llvm.parse_assembly("\n".join([*needs.values(), *texts]), llvm.create_context())
+    module.verify()
+    return module
+
+
+@functools.cache
+def vector_bytes() -> int:
+    """The width of this processor's vectors."""
+    features = llvm.get_host_cpu_features()
+    return 64 if features.get("avx512bw") else 32 if features.get("avx") else 16
+
+
+@functools.cache
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), 2, "pic", "small"
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(), use_jit_link=True)

@@ -1,0 +1,74 @@
+"""Factoring small matrices of doubles in place, where a call of LAPACK would be most of the time.
+
+Each task takes a share of a stack of matrices. Sizes are operands, so each routine is compiled once.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from unified_api.backends.native.codegen.builder import DOUBLE, WORD, Function, Operand, Value
+
+
+@contextlib.contextmanager
+def _each(f: Function, start: Operand, stop: Value) -> Iterator[Value]:
+    with f.when(stop > start), f.loop(start, stop) as loop:
+        yield loop.index
+
+
+@contextlib.contextmanager
+def _matrices(f: Function) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """A matrix, its numbers of rows and columns, and its place in a second stack of scalars."""
+    (stack, scalars), (count, tasks, rows, columns) = f.operands(2), f.operands(6, WORD)[2:]
+    with _each(
+        f, f.parameters[1] * count // tasks, (f.parameters[1] + 1) * count // tasks
+    ) as index:
+        yield stack.at(index * rows * columns * 8), rows, columns, scalars.at(index * 8)
+
+
+def eliminate(f: Function) -> None:
+    """`[a, b]` becomes `[u, solve(a, b)]`, by partial pivoting. Its scalar is the parity of the swaps."""
+    with _matrices(f) as (matrix, rows, columns, sign):
+        at = lambda i, j: matrix.at((i * columns + j) * 8)
+        sign.store(f.constant(DOUBLE, 1))
+        with _each(f, 0, rows) as k:
+            with f.loop(k, rows, 1, k, abs(at(k, k).load(DOUBLE))) as search:
+                (best, largest), size = search.carried, abs(at(search.index, k).load(DOUBLE))
+                search.carried = [
+                    (size > largest).select(*pair)
+                    for pair in ((search.index, best), (size, largest))
+                ]
+            with f.when((best := search.carried[0]).differs(k)):
+                sign.store(-sign.load(DOUBLE))
+                with _each(f, k, columns) as j:
+                    upper, lower = at(k, j).load(DOUBLE), at(best, j).load(DOUBLE)
+                    at(k, j).store(lower)
+                    at(best, j).store(upper)
+            pivot = at(k, k).load(DOUBLE)
+            with f.when(pivot.differs(0)), _each(f, k + 1, rows) as i:
+                factor = at(i, k).load(DOUBLE) / pivot
+                with _each(f, k + 1, columns) as j:
+                    at(i, j).store(at(i, j).load(DOUBLE) - factor * at(k, j).load(DOUBLE))
+        with _each(f, 0, rows) as back, _each(f, rows, columns) as j:
+            k = rows - 1 - back
+            x = at(k, j).load(DOUBLE) / at(k, k).load(DOUBLE)
+            at(k, j).store(x)
+            with _each(f, 0, k) as i:
+                at(i, j).store(at(i, j).load(DOUBLE) - at(i, k).load(DOUBLE) * x)
+
+
+def cholesky(f: Function) -> None:
+    """A matrix becomes its lower factor. Its scalar is 0 if that worked, and otherwise NaN."""
+    with _matrices(f) as (matrix, rows, _, status):
+        at = lambda i, j: matrix.at((i * rows + j) * 8)
+        status.store(zero := f.constant(DOUBLE, 0))
+        with _each(f, 0, rows) as k:
+            pivot = at(k, k).load(DOUBLE)
+            with f.when(~((pivot > 0) & (pivot < math.inf))):
+                status.store(f.constant(DOUBLE, math.nan))
+            at(k, k).store(root := f.intrinsic("sqrt", pivot))
+            with _each(f, k + 1, rows) as i:
+                at(k, i).store(zero)
+                at(i, k).store(factor := at(i, k).load(DOUBLE) / root)
+                with _each(f, k + 1, i + 1) as j:
+                    at(i, j).store(at(i, j).load(DOUBLE) - factor * at(j, k).load(DOUBLE))

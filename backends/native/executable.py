@@ -1,0 +1,148 @@
+"""A compiled program: one call of the driver, which comes back to Python only for NumPy's steps."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, final
+
+import numpy as np
+
+from unified_api.backends.native import control, linalg, products, rules  # noqa: F401
+from unified_api.backends.native.arrays import Array, Buffer, literal, whole
+from unified_api.backends.native.assembly import ARENA, Assembly
+from unified_api.backends.native.scheduler import Scheduler, supports
+from unified_api.backends.native.steps import Host, Step
+from unified_api.backends.native.threads import team
+from unified_api.backends.numpy.buffers import aligned_empty
+from unified_api.core import Kernel, Program, TensorSpec, get_backend
+from unified_api.core.backend import kernel_for
+from unified_api.core.lowering import lower
+from unified_api.core.source import blame
+
+_WORD = ctypes.c_int64
+_Bind = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
+_Drive = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # which lets go of the GIL
+
+
+class _Arenas(list[tuple[np.ndarray, int]]):
+    """The idle ones, with their addresses. All programs share them, and the last to go frees them."""
+
+
+_arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
+
+
+def schedule(
+    program: Program, overwrites: Mapping[int, int]
+) -> tuple[list[Step], list[Array], list[int]]:
+    """The steps, the inputs and then the arrays that a call must make, and which each output is."""
+    program, scheduler = lower(program, supports), Scheduler()
+    arrays = [_array(spec) for spec in program.input_specs]
+    inputs = [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
+    places, replaced = (
+        {value: i for i, value in enumerate(program.inputs) if i not in overwrites.values()},
+        [],
+    )
+    results = []
+    for index, (value, y) in enumerate(zip(program.outputs, scheduler.run(program, inputs))):
+        if index in overwrites:
+            scheduler.block.deliver(y, new := _array(program.specs[value]))
+            replaced.append((arrays[overwrites[index]].buffer, new.buffer))
+        elif value not in places:
+            places[value] = len(arrays)
+            arrays.append(_array(program.specs[value]))
+            scheduler.block.deliver(y, arrays[-1])
+        results.append(overwrites[index] if index in overwrites else places[value])
+    return scheduler.block.finish(replaced, atomic=True), arrays, results
+
+
+def _array(spec: TensorSpec) -> Array:
+    return whole(Buffer((spec.size or 0) * spec.dtype.itemsize), spec.dims, spec.dtype)
+
+
+@final
+class Executable:
+    """`overwrites` says, for some outputs, which input each is written over once nothing can fail."""
+
+    def __init__(self, program: Program, overwrites: Mapping[int, int]) -> None:
+        steps, arrays, self._results = schedule(program, overwrites)
+        atomic = [arrays[i].buffer for i in overwrites.values()]
+        self._assembly = assembly = Assembly(steps, [x.buffer for x in arrays], atomic)
+        self._made = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
+        self._bind, self._drive = _Bind(assembly.bind), _Drive(assembly.drive)
+        self._arenas = _arenas.setdefault(None, _Arenas())
+        kernels: dict[Hashable, Kernel] = {}
+        self._hosts = {
+            at: (self._runner(x, kernels), after) for at, (x, after) in assembly.hosts.items()
+        }
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        assembly, empty = self._assembly, np.empty
+        try:
+            arena, registers = idle = self._arenas.pop()
+        except IndexError:
+            arena, registers = idle = _new_arena(assembly.size)
+        if len(arena) < assembly.size:
+            del arena, idle
+            arena, registers = idle = _new_arena(assembly.size)
+        try:
+            arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._made])
+            try:
+                self._bind(arrays, registers)
+            except ValueError:
+                self._bind(arrays := tuple([np.asarray(x, order="C") for x in arrays]), registers)
+            step, workers = assembly.start, team() if assembly.is_threaded else 0
+            while (step := self._drive(registers, step, workers)) != assembly.end:
+                if step in self._hosts:
+                    run, step = self._hosts[step]
+                    run(arrays)
+        finally:
+            self._arenas.append(idle)
+        return [arrays[i + 1] for i in self._results]
+
+    def _runner(
+        self, host: Host, kernels: dict[Hashable, Kernel]
+    ) -> Callable[[Sequence[Any]], None]:
+        op, _, attrs, _, location = host.node
+        if (key := (op, *host.specs, *attrs.items())) not in kernels:
+            kernels[key] = kernel_for(get_backend("numpy"), op, host.specs, attrs)
+        kernel, inputs, outputs = (
+            kernels[key],
+            list(map(self._finder, host.inputs)),
+            list(map(self._finder, host.outputs)),
+        )
+
+        def run(arrays: Sequence[Any]) -> None:
+            given = [find(arrays) for find in inputs]
+            try:  # a user's code may keep what it is given
+                results = kernel(*(map(np.array, given) if op.host else given))
+            except Exception as error:
+                blame(error, location)
+                raise
+            for find, result in zip(outputs, results if op.multiple else [results]):
+                find(arrays)[...] = result
+
+        return run
+
+    def _finder(self, view: Array) -> Callable[[Sequence[Any]], np.ndarray]:
+        """From the arrays of a call to a NumPy view, which keeps its memory alive."""
+        shape, dtype, strides, root = view.shape, view.dtype, view.term.strides, view.buffer.root()
+        register, offset = self._assembly.operand((root, view.term.offset))
+        moves = root.rows is not None
+        while root.rows:
+            root = root.rows.buffer.root()
+        constant, (owner, start) = root.constant, self._assembly.operand((root, 0))
+
+        def find(arrays: Sequence[Any]) -> np.ndarray:
+            memory = np.asarray(arrays[owner - ARENA]) if constant is None else constant
+            base = 0 if constant is None else start
+            words = arrays[0][: 8 * register + 8].view(np.int64) if moves else None
+            moved = 0 if words is None else int(words[register] - words[owner])
+            return np.ndarray(shape, dtype, memory, moved + offset - base, strides)
+
+        return find if view.size else lambda arrays: np.empty(shape, dtype)
+
+
+def _new_arena(size: int) -> tuple[np.ndarray, int]:
+    arena = aligned_empty((size,), np.uint8)
+    arena[:8] = 0
+    return arena, arena.ctypes.data

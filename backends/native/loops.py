@@ -1,0 +1,203 @@
+"""Choosing a kernel's loops: their order, the one that is vectorized, and how threads share them.
+
+The tasks depend on the kernel alone, so no result depends on the number of threads.
+"""
+
+import collections
+import functools
+import math
+from typing import NamedTuple
+
+from unified_api.backends.native.arrays import dense
+from unified_api.backends.native.kernels import Access, Kernel, Loops, Store, cycles
+from unified_api.core import DType, Ints, dtypes
+
+TASK_CYCLES = 16_000  # less is done sooner than handed to another core
+MOST_TASKS = 32
+_LONG_SUM = {dtypes.float32: 32, dtypes.float64: 128}  # terms that may be added one after another
+_CACHED = 1 << 15  # bytes that may be read in any order
+_UNROLLED = 2048  # elements from which several vectors at a time repay their longer code
+
+
+class Partial(NamedTuple):
+    """Totals that a kernel leaves to be combined along their first and last axes, and sent on."""
+
+    shape: Ints
+    dtype: DType
+    store: Store  # as it was, but with strides for this shape
+
+
+class Plan(NamedTuple):
+    """The buffer of each partial is one more operand."""
+
+    loops: Loops
+    partials: list[Partial]
+    cycles: int
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(kernel: Kernel, vector_bytes: int, last: bool) -> Plan:
+    """The `last` stage of a reduction leaves no partial totals."""
+    if any(store.index is not None for store in kernel.stores):
+        return _in_order(kernel, vector_bytes)
+    kernel = _merged(kernel)
+    cost, order, vector, lanes = best_order(kernel, vector_bytes, last)
+    kernel = kernel.along(order, tuple([kernel.dims[axis] for axis in order]))
+    vector = order.index(vector) if lanes > 1 else -1
+    lanes *= _unrolling(kernel, vector, lanes)
+    steps = [-(-n // lanes) if axis == vector else n for axis, n in enumerate(kernel.dims)]
+    tasks = 1 if last or not steps else _tasks(kernel, cost, steps[0] // (1 + (vector == 0)))
+    loops, partials = Loops(kernel, vector, lanes, tasks), list[Partial]()
+    stores = tuple([_placed(store, loops, steps, partials) for store in kernel.stores])
+    kernel = kernel._replace(stores=stores, operands=kernel.operands + len(partials))
+    return Plan(loops._replace(kernel=kernel), partials, cost)
+
+
+def _in_order(kernel: Kernel, vector_bytes: int) -> Plan:
+    """A scatter may come back to a place, so it keeps its order and stays on one thread."""
+    (store,), last = kernel.stores, len(kernel.dims) - 1
+    assert store.index is not None
+    steady = last >= 0 and store.target.strides[last] and not kernel.axes()[store.index] >> last
+    lanes = _lanes(kernel, last, vector_bytes) if steady else 1
+    store = store._replace(level=last + 1, updates=bool(store.combine))
+    loops = Loops(kernel._replace(stores=(store,)), last if lanes > 1 else -1, lanes, 1)
+    return Plan(loops, [], math.prod(kernel.dims) * len(kernel.instructions))
+
+
+def _merged(kernel: Kernel) -> Kernel:
+    """With its axes in the order of memory, and one axis for those that run on into each other."""
+    rank, strides = len(kernel.dims), {access.strides for access, _ in kernel.accesses()}
+    full = [x for x in strides if all(x)]
+    order = sorted(range(rank), key=lambda axis: -sum([abs(x[axis]) for x in full]))
+    axes, dims = list[int](), list[int]()
+    for axis in order:
+        n = kernel.dims[axis]
+        if axes and all(x[axes[-1]] == x[axis] * n for x in strides):
+            axes[-1], dims[-1] = axis, dims[-1] * n
+        else:
+            axes.append(axis)
+            dims.append(n)
+    return kernel.along(tuple(axes), tuple(dims))
+
+
+def _lanes(kernel: Kernel, axis: int, vector_bytes: int) -> int:
+    sizes = [x.dtype.itemsize for x in kernel.instructions]
+    floats = [x.dtype.itemsize for x in kernel.instructions if x.dtype.kind == "f"]
+    most = 1 if max(sizes) > 8 else vector_bytes // max(floats or sizes)
+    return min(most, 1 << kernel.dims[axis].bit_length() - 1)
+
+
+def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[int, Ints, int, int]:
+    """Cycles, the order of the axes, the one to vectorize and its lanes. Any axis may go innermost."""
+    dims, varying = kernel.dims, kernel.axes()
+    work: collections.Counter[int] = collections.Counter()
+    loads: collections.Counter[tuple[int, Ints, int, bool]] = collections.Counter()
+    for (op, dtype, arguments, data), axes in zip(kernel.instructions, varying):
+        work[axes] += cycles(op)
+        if isinstance(data, Access):
+            loads[axes, data.strides, dtype.itemsize, bool(arguments)] += 1
+    stores = collections.Counter((x.target.strides, x.dtype.itemsize) for x in kernel.stores)
+
+    def cost(order: Ints, vector: int, lanes: int) -> int:
+        steps = [-(-n // lanes) if axis == vector else n for axis, n in enumerate(dims)]
+
+        @functools.cache
+        def runs(axes: int) -> tuple[int, int]:
+            """How often what varies along these axes is done, and in which loop."""
+            depth = max([i + 1 for i, axis in enumerate(order) if axes >> axis & 1], default=0)
+            return math.prod([steps[axis] for axis in order[:depth]]), order[depth - 1]
+
+        def moving(axes: int, strides: Ints, item: int, scattered: bool) -> int:
+            count, inner = runs(axes)
+            apart = axes >> vector & 1 and (scattered or strides[vector] not in (0, item))
+            spans = math.prod([n for n, x in zip(dims, strides) if x]) * item > _CACHED
+            return count * (lanes * bool(apart) + 2 * (spans and abs(strides[inner]) > 128))
+
+        total = sum([runs(axes)[0] * n for axes, n in work.items()])
+        total += sum([moving(*load) * n for load, n in loads.items()])
+        for (strides, item), n in stores.items():
+            axes = Access(0, 0, strides).axes
+            count, inner = runs(axes)
+            outside = order[: order.index(inner) + 1] if axes else ()
+            comes_back = not all(strides[axis] for axis in outside)
+            across = 0 if strides[vector] else 1 if vector in outside else 2 * lanes.bit_length()
+            total += n * (
+                count * (1 + 2 * comes_back + across) + moving(axes, strides, item, False)
+            )
+            total += n * (runs(-1)[0] * 2 * (not all(strides)) + (comes_back and last) * 2**60)
+        return total + runs(-1)[0] + 4 * runs(-1)[0] // steps[order[-1]]
+
+    everything = range(len(dims))
+    choices = []
+    for vector in reversed(everything[-6:]):
+        lanes = _lanes(kernel, vector, vector_bytes)
+        orders = [
+            (*(i for i in everything if i != inner), inner) for inner in reversed(everything[-6:])
+        ]
+        orders.append(tuple(sorted(everything, key=lambda i: not all(x[i] for x, _ in stores))))
+        choices += [
+            (cost(order, vector, lanes), order, vector, lanes) for order in dict.fromkeys(orders)
+        ]
+    return min(choices, key=lambda choice: choice[0], default=(work.total(), (), -1, 1))
+
+
+def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
+    """Several vectors at a time hide the latency of a running total, and of a long formula."""
+    if vector < 0 or math.prod(kernel.dims) < _UNROLLED:
+        return 1
+    if any(x.strides[vector] not in (0, dtype.itemsize) for x, dtype in kernel.accesses()):
+        return 1
+    work = sum(
+        [cycles(x.op) + 20 * (x.op == "load") * len(x.arguments) for x in kernel.instructions]
+    )
+    most = (
+        4
+        if work <= 6 and any(store.reduces for store in kernel.stores)
+        else 2
+        if work <= 100
+        else 1
+    )
+    n = kernel.dims[vector]
+    return next(
+        k
+        for k in (most, 2, 1)
+        if k == 1 or (k <= most and (n % (k * lanes) == 0 or n > 8 * k * lanes))
+    )
+
+
+def _tasks(kernel: Kernel, cost: int, most: int) -> int:
+    for store in kernel.stores:
+        if not store.target.strides[0]:  # the totals of all tasks must be few beside the terms
+            terms = math.prod([n for n, x in zip(kernel.dims, store.target.strides) if not x])
+            most = min(most, terms // 128 or terms // 16)
+    tasks = max(1, min(most, cost // TASK_CYCLES, MOST_TASKS))
+    return 1 << tasks.bit_length() - 1
+
+
+def _placed(store: Store, loops: Loops, steps: list[int], partials: list[Partial]) -> Store:
+    dims, strides, vector = loops.kernel.dims, store.target.strides, loops.vector
+    if not store.reduces:
+        return store._replace(level=len(dims))
+    level, split = store.target.axes.bit_length(), loops.tasks > 1 and not strides[0]
+    terms = math.prod([n for n, x in zip(steps, strides) if not x]) // (loops.tasks if split else 1)
+    long = store.combine == "add" and terms > _LONG_SUM.get(store.running, math.inf)
+    running, updates = dtypes.float64 if long else store.running, not all(strides[:level])
+    placed = store._replace(level=level, running=running, updates=updates)
+    placed = placed._replace(compensated=long and running == store.running and level < len(dims))
+    by_lane = 0 <= vector < level and not strides[vector]
+    if not (split or by_lane or (updates and running != store.dtype)):
+        return placed
+    kept = sorted((axis for axis, x in enumerate(strides) if x), key=lambda axis: axis == vector)
+    shape = (
+        loops.tasks if split else 1,
+        *[dims[axis] for axis in kept],
+        loops.lanes if by_lane else 1,
+    )
+    by_task, *inner, _ = dense(shape, running.itemsize)
+    final = store.target._replace(strides=(0, *[strides[axis] for axis in kept], 0))
+    moves = dict(zip(kept, inner))
+    target = Access(
+        loops.kernel.operands + len(partials), 0, tuple([moves.get(i, 0) for i in range(len(dims))])
+    )
+    partials.append(Partial(shape, running, store._replace(target=final)))
+    return placed._replace(target=target, dtype=running, by_task=by_task, by_lane=by_lane)

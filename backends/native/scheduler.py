@@ -1,0 +1,177 @@
+"""From a program to steps: which values stay formulas, and which are stored."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, final
+
+import numpy as np
+
+from unified_api.backends.native.arrays import Array, Buffer, constant, in_memory, literal
+from unified_api.backends.native.blocks import Block
+from unified_api.backends.native.kernels import COMPUTED
+from unified_api.backends.native.steps import Host
+from unified_api.backends.numpy.kernels import registry
+from unified_api.backends.shared.registry import Table
+from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec
+from unified_api.core.lowering import definition_of, lower
+from unified_api.core.source import Location
+
+_LONGEST = 48  # nodes in a formula
+_CHEAP = 10  # cycles that are spent again, sooner than store a value and load it
+_TINY = 64  # elements; a value with no more is computed once, since only its code costs anything
+
+# `rule(scheduler, node, *arrays, **attrs)` gives an op's outputs, or `None` to leave it to NumPy.
+# Those in `moves` are for every dtype.
+rules, moves = Table(), Table()
+
+
+def supports(op: Op) -> bool:
+    """Whether the op reaches the scheduler, which may still take its definition."""
+    return op.name in rules or op.name in moves or registry.supports(op)
+
+
+@final
+class Scheduler:
+    """Adds the steps of programs to one block."""
+
+    def __init__(self, outer: Scheduler | None = None) -> None:
+        self.block = Block()
+        self.outer, self.location = outer, outer and outer.location
+        self.location: Location | None
+        self._constants: dict[int, tuple[np.ndarray, Array]] = outer._constants if outer else {}
+        self._tables: dict[bytes, Array] = outer._tables if outer else {}
+        self.steady: set[Buffer] = set()  # in a loop's body, those that no step changes
+
+    def run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        values = self.start(program, zip(program.inputs, inputs, strict=True))
+        self.advance(program, program.nodes, values)
+        return [values[y] for y in program.outputs]
+
+    def start(self, program: Program, known: Iterable[tuple[int, Array]]) -> dict[int, Array]:
+        uses = _uses(program)
+        values = {value: self.shared(x) if uses[value] > 1 else x for value, x in known}
+        for value, array in program.constants.items():
+            if id(array) not in self._constants:
+                self._constants[id(array)] = array, constant(array)
+            values[value] = self._constants[id(array)][1]
+        return values
+
+    def advance(self, program: Program, nodes: Iterable[Node], values: dict[int, Array]) -> None:
+        """Schedule some of a program's nodes, and add their outputs to its values."""
+        uses, around, results = _uses(program), self.location, set(program.outputs)
+        for node in nodes:
+            self.location = node.location or around
+            outputs = self._outputs(node, program.specs, [values[x] for x in node.inputs])
+            for value, y in zip(node.outputs, outputs, strict=True):
+                if uses[value] > 1 and value in results and y.term.arguments:
+                    y = self.block.stored(y, any_layout=False)
+                values[value] = self.shared(y) if uses[value] > 1 else self.bounded(y)
+        self.location = around
+
+    def _outputs(
+        self, node: Node, all_specs: Sequence[TensorSpec], inputs: list[Array]
+    ) -> Sequence[Array]:
+        op, specs = node.op, [all_specs[x] for x in node.inputs]
+        results = [all_specs[y] for y in node.outputs]
+        if not any(y.size for y in results) and not node.observable:
+            return [literal(0, y.dtype, y.dims) for y in results]
+        rule: Callable[..., Any] | None = moves.get(op.name)
+        if not rule and not op.host and all(x.dtype in COMPUTED for x in (*specs, *results)):
+            rule = rules.get(op.name) or (rules["elementwise"] if op.elementwise else None)
+        if (
+            rule
+            and (found := rule(self, Site(node, specs, results), *inputs, **node.attrs)) is not None
+        ):
+            outputs = [found] if isinstance(found, Array) else found
+            return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
+        return self.host(Site(node, specs, results), *inputs)
+
+    def expand(self, site: Site, *inputs: Array, **attrs: Any) -> list[Array] | None:
+        """The rule that takes an op's definition."""
+        op = site.node.op
+        return (
+            self.run(_definition(op, tuple(site.specs), *attrs.items()), inputs)
+            if op.definition
+            else None
+        )
+
+    def host(self, site: Site, *inputs: Array) -> list[Array]:
+        views = [self.view(x) for x in inputs]
+        outputs = [self.block.new(y.dims, y.dtype) for y in site.results]
+        reads, writes = ([x.buffer for x in each] for each in (views, outputs))
+        node = site.node._replace(location=self.location)
+        self.block.append(Host(reads, writes, node, site.specs, views, outputs))
+        return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
+
+    def view(self, x: Array) -> Array:
+        """In memory, with any strides."""
+        if x.term.bytes is not None:
+            return in_memory(np.frombuffer(x.term.bytes, x.dtype).reshape(())).broadcast(x.shape)
+        return self.block.view(x)
+
+    def table(self, words: np.ndarray) -> Array:
+        """Integers in memory, once for all the steps that need the same."""
+        if (key := words.tobytes()) not in self._tables:
+            self._tables[key] = in_memory(words)
+        return self._tables[key]
+
+    def settled(self, x: Array) -> Array:
+        """In memory, or a literal."""
+        return self.block.stored(x) if x.term.arguments else x
+
+    def bounded(self, x: Array) -> Array:
+        return self.block.stored(x) if x.term.size > _LONGEST else x
+
+    def shared(self, x: Array) -> Array:
+        """Fit to be used more than once: stored, unless it is cheap and reads no more than that would."""
+        if x.term.arguments and x.term.cycles <= _CHEAP and x.size > _TINY:
+            loads = {(load.buffer, load.offset): load for load in x.term.loads()}.values()
+            large = [load.dtype.itemsize for load in loads if x.footprint(load) == x.size]
+            if not large or (len(large) == 1 and x.term.cycles <= _CHEAP // 2):
+                return x
+        return self.settled(x)
+
+    def broadcast(self, x: Array, shape: Ints) -> Array:
+        return (x if x.size == np.prod(shape) or x.term.cycles <= 2 else self.settled(x)).broadcast(
+            shape
+        )
+
+    def reshaped(self, x: Array, shape: Ints) -> Array:
+        found = x.reshaped(shape) or self.block.stored(x, any_layout=False).reshaped(shape)
+        assert found
+        return found
+
+
+@final
+class Site:
+    """A node, with the specs of its inputs and its results."""
+
+    def __init__(
+        self, node: Node, specs: Sequence[TensorSpec], results: Sequence[TensorSpec]
+    ) -> None:
+        self.node, self.specs, self.results = node, specs, results
+
+    @property
+    def result(self) -> TensorSpec:
+        return self.results[0]
+
+
+def _uses(program: Program) -> collections.Counter[int]:
+    def count() -> collections.Counter[int]:
+        read = [
+            x
+            for node in program.nodes
+            for x in (set(node.inputs) if node.op.elementwise else node.inputs)
+        ]
+        return collections.Counter([*read, *program.outputs])
+
+    return program.derive(_uses, count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(op: Op, specs: tuple[TensorSpec, ...], *attrs: tuple[str, Hashable]) -> Program:
+    given: Attrs = dict(attrs)
+    return lower(definition_of(op, specs, given), supports)
