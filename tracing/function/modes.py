@@ -14,6 +14,7 @@ from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
 from unified_api.tracing.function.compiled import Function, call_eagerly, eagerly
 
+_OURS, _REDUNDANT = ("numpy", "jax", "native"), "native-eager"
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
 _blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
 
@@ -99,16 +100,18 @@ def current_mode() -> Mode:
 def modes() -> tuple[Mode, ...]:
     """Every installed backend, eager and traced; or those that `$UNIFIED_API_MODES` lists.
 
-    That is a comma-separated list of modes, backends, `eager` or `traced`.
+    That is a comma-separated list of modes, backends, `eager` or `traced`. `native-eager` is
+    `numpy-eager`, so it is there only if it is listed itself.
     """
     everything = _installed()
     wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
-    selected = {word: [m for m in everything if word in (m, *m.rsplit("-", 1))] for word in wanted}
+    names = {m: (m,) if m == _REDUNDANT else (m, *m.rsplit("-", 1), None) for m in everything}
+    selected = {word: [m for m in everything if word in names[m]] for word in wanted or [None]}
     for word, matches in selected.items():
         if not matches:
             raise BackendError(f"{word!r} selects no mode; the modes are {everything}")
     chosen = {mode for matches in selected.values() for mode in matches}
-    return tuple(Mode(m) for m in everything if not wanted or m in chosen)
+    return tuple(Mode(m) for m in everything if m in chosen)
 
 
 def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwargs: Tree) -> R:
@@ -121,6 +124,6 @@ def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwar
 
 
 def _installed() -> list[str]:
-    # "auto" only chooses between the first two, so it is no mode to test over.
-    backends = ["numpy", "jax", *sorted(entry_points().keys() - {"numpy", "jax", "auto"})]
+    # "auto" only chooses between two of ours, so it is no mode to test over.
+    backends = [*_OURS, *sorted(entry_points().keys() - {*_OURS, "auto"})]
     return [f"{backend}-{style}" for backend in backends for style in ("eager", "traced")]
