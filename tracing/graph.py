@@ -9,7 +9,10 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
 from unified_api.core import (
+    AbstractContext,
     Cell,
+    ImmediateContext,
+    Kernel,
     Node,
     Program,
     Tensor,
@@ -21,6 +24,8 @@ from unified_api.core import (
     strays,
 )
 from unified_api.core.context import contained
+from unified_api.core.lowering import lower
+from unified_api.core.overwriting import call_overwriting
 from unified_api.core.source import warn
 from unified_api.core.static import SLOT, Template, split, static_key
 from unified_api.core.trees import leaf, leaves_like
@@ -35,7 +40,7 @@ from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
-from unified_api.ops.variable import Variable
+from unified_api.ops.variable import Alias, Variable
 from unified_api.tracing.builder import Builder, simplify, specialize
 from unified_api.tracing.dot import dot_text, picture
 from unified_api.tracing.records import adapted
@@ -170,10 +175,13 @@ class Graph:
         """Call it on checked, flat arguments. Variables change only once all has succeeded."""
         context, program = current(), self._program
         inputs = (*arguments, *(self._captures if captures is None else captures))
+        if not (program.settled or context.tracing):
+            program = specialize(program, [x.spec for x in (*inputs, *self._reads)])
+        if self._writes and not call and (kernel := self._in_place(program, context)):
+            arrays = call_overwriting(kernel, context.backend, inputs, self._reads, self._written)  # type: ignore[attr-defined]
+            return self._results.fill(list(map(Tensor, arrays, program.output_specs)))
         if self._reads:
             inputs += tuple(map(context.read, self._reads))
-        if not (program.settled or context.tracing):
-            program = specialize(program, [x.spec for x in inputs])
         outputs = (call or context.call)(program, inputs)
         if self._writes:
             count = len(outputs) - len(self._writes)
@@ -182,6 +190,27 @@ class Graph:
                 commit(variable, value, variable in cut)
             outputs = outputs[:count]
         return self._results.fill(outputs)
+
+    def _in_place(self, program: Program, context: AbstractContext) -> Kernel | None:
+        """Code that overwrites the variables, if the backend has that and no tape could notice."""
+        if type(context) is not ImmediateContext or strays.everywhere or not self._overwrites:
+            return None
+        backend, overwrites = context.backend, self._overwrites
+        make = lambda: [backend._overwriting(lower(program, backend.supports), overwrites)]
+        return program.derive((backend, self._written), make)[0]
+
+    @functools.cached_property
+    def _written(self) -> tuple[int, ...]:
+        places = {variable: index for index, variable in enumerate(self._reads)}
+        return tuple([places[variable] for variable in self._writes])
+
+    @functools.cached_property
+    def _overwrites(self) -> dict[int, int]:
+        """The input that each last output replaces. A user's kernel could wait for one's reader."""
+        if _calls_back(self._program) or any(type(x) is Alias for x in self._writes):
+            return {}
+        first = len(self._program.inputs) - len(self._reads)
+        return {y: first + x for y, x in enumerate(self._written, len(self.outputs))}
 
     @functools.cached_property
     def _cuts(self) -> frozenset[Variable]:
@@ -215,6 +244,13 @@ class Graph:
     def _repr_svg_(self) -> str | None:
         """What a notebook shows, if Graphviz is installed."""
         return picture(self._dot())
+
+
+def _calls_back(program: Program) -> bool:
+    return any(
+        (node.op.host and not node.op.effect) or any(map(_calls_back, node.programs))
+        for node in program.nodes
+    )
 
 
 def commit(variable: Variable, value: Tensor, cuts: bool) -> None:

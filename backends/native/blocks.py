@@ -98,10 +98,14 @@ class Block:
 
     def deliver(self, x: Array, target: Array) -> None:
         """Have the array end up in a whole buffer that nothing else touches."""
-        if x.is_whole and x.buffer.block is self and not x.buffer.home:
-            x.buffer.home = target.buffer
-        else:
+        if not (x.is_whole and self._move(x.buffer, target.buffer)):
             self.put(target, x)
+
+    def _move(self, buffer: Buffer, home: Buffer) -> bool:
+        """Give a buffer another's memory, if it is a temporary that has not been moved yet."""
+        if is_free := buffer.block is self and not buffer.home:
+            buffer.home = home
+        return is_free
 
     def finish(
         self, replaced: Sequence[tuple[Buffer, Buffer]] = (), atomic: bool = False
@@ -115,9 +119,8 @@ class Block:
             buffer: i for i, step in enumerate(self.steps) for buffer in (*step.reads, *step.writes)
         }
         for index, step in enumerate(self.steps):
-            if isinstance(step, Copy) and (source := step.source).block is self:
-                if last[source] == index and not source.home:
-                    source.home = step.target
+            if isinstance(step, Copy) and last[step.source] == index:
+                self._move(step.source, step.target)
         if replaced:
             self._overwrite(replaced, atomic)
         return [x for step in self.steps for x in self._planned(step, False)]

@@ -7,16 +7,14 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.backends.native import control, linalg, products, rules  # noqa: F401
-from unified_api.backends.native.arrays import Array, Buffer, literal, whole
+from unified_api.backends.native.arrays import Array
 from unified_api.backends.native.assembly import ARENA, Assembly
-from unified_api.backends.native.scheduler import Scheduler, supports
-from unified_api.backends.native.steps import Host, Step
+from unified_api.backends.native.programs import schedule
+from unified_api.backends.native.steps import Host
 from unified_api.backends.native.threads import team
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.core import Kernel, Program, TensorSpec, get_backend
+from unified_api.core import Kernel, Program, get_backend
 from unified_api.core.backend import kernel_for
-from unified_api.core.lowering import lower
 from unified_api.core.source import blame
 
 _WORD = ctypes.c_int64
@@ -29,34 +27,6 @@ class _Arenas(list[tuple[np.ndarray, int]]):
 
 
 _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
-
-
-def schedule(
-    program: Program, overwrites: Mapping[int, int]
-) -> tuple[list[Step], list[Array], list[int]]:
-    """The steps, the inputs and then the arrays that a call must make, and which each output is."""
-    program, scheduler = lower(program, supports), Scheduler()
-    arrays = [_array(spec) for spec in program.input_specs]
-    inputs = [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
-    places, replaced = (
-        {value: i for i, value in enumerate(program.inputs) if i not in overwrites.values()},
-        [],
-    )
-    results = []
-    for index, (value, y) in enumerate(zip(program.outputs, scheduler.run(program, inputs))):
-        if index in overwrites:
-            scheduler.block.deliver(y, new := _array(program.specs[value]))
-            replaced.append((arrays[overwrites[index]].buffer, new.buffer))
-        elif value not in places:
-            places[value] = len(arrays)
-            arrays.append(_array(program.specs[value]))
-            scheduler.block.deliver(y, arrays[-1])
-        results.append(overwrites[index] if index in overwrites else places[value])
-    return scheduler.block.finish(replaced, atomic=True), arrays, results
-
-
-def _array(spec: TensorSpec) -> Array:
-    return whole(Buffer((spec.size or 0) * spec.dtype.itemsize), spec.dims, spec.dtype)
 
 
 @final

@@ -9,8 +9,8 @@ import numpy as np
 
 from unified_api.backends.native.arrays import Array, apply, cast, constant
 from unified_api.backends.native.codegen import linalg
+from unified_api.backends.native.elements import reduced
 from unified_api.backends.native.loops import MOST_TASKS, TASK_CYCLES
-from unified_api.backends.native.rules import reduced
 from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.shared.linalg import CANCELLED, probe_weights

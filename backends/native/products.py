@@ -8,9 +8,9 @@ import numpy as np
 from unified_api.backends.native.arrays import Array, apply, literal
 from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.codegen.products import product
+from unified_api.backends.native.elements import cells, padded, reduced
 from unified_api.backends.native.kernels import Tiling
 from unified_api.backends.native.loops import MOST_TASKS, TASK_CYCLES
-from unified_api.backends.native.rules import cells, padded, reduced
 from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.native.threads import thread_count

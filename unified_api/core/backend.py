@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -114,6 +114,10 @@ class Backend(ABC):
     @classmethod
     def _from_dlpack(cls, array: Any, copy: bool | None) -> Array:
         """An array of its own for what NumPy cannot take through DLPack, or `None`."""
+        return None
+
+    def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel | None:
+        """As `compile`, but it may write some outputs over inputs, all of them or none."""
         return None
 
     def devices(self) -> tuple[Any, ...]:

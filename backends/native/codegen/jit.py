@@ -1,8 +1,11 @@
 """Compiling routines with LLVM, each once for as long as it is in use."""
 
+import atexit
 import collections
 import functools
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -30,7 +33,20 @@ _recent: collections.deque[Code] = collections.deque(maxlen=1024)
 _libraries = itertools.count()
 
 
+# Neither a fork nor the end of the process may come while another thread is inside LLVM.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+atexit.register(_lock.acquire)
+
+
 def compile_routines(routines: Collection[Routine]) -> dict[Routine, Code]:
+    with _lock:
+        return _compile(routines)
+
+
+def _compile(routines: Collection[Routine]) -> dict[Routine, Code]:
     found = {routine: code for routine in routines if (code := _compiled.get(routine))}
     if missing := [routine for routine in routines if routine not in found]:
         builder = llvm.JITLibraryBuilder().add_current_process()
