@@ -5,15 +5,18 @@ A step returns the loss and the gradients, having waited for them.
 
 import contextlib
 import functools
-import types
+
+from benchmarks import field, workloads
+
+MODELS = workloads.WORKLOADS | field.WORKLOADS
 
 
 def ours(backend, traced, model, params, data):
     import unified_api as ua
     from unified_api.core.backend import compiled
 
-    context = ua.ImmediateContext(backend)
-    differentiate = ua.value_and_grad(lambda params, data: model(ua, params, data))
+    context, xp = ua.ImmediateContext(backend), field.namespace(ua)
+    differentiate = ua.value_and_grad(lambda params, data: model(xp, params, data))
     run = ua.function(differentiate) if traced else differentiate
     with context:
         params, data = ua.tree.map(ua.asarray, (params, data))
@@ -32,9 +35,10 @@ def ours(backend, traced, model, params, data):
 
 def jax_step(jit, model, params, data):
     import jax
-    import jax.numpy as jnp
 
-    differentiate = jax.value_and_grad(lambda params, data: model(jnp, params, data))
+    jax.config.update("jax_enable_x64", any(x.dtype == "float64" for x in params))
+    xp = field.namespace(jax)
+    differentiate = jax.value_and_grad(lambda params, data: model(xp, params, data))
     run = jax.jit(differentiate) if jit else differentiate
     params, data = jax.device_put((params, data))
 
@@ -50,11 +54,7 @@ def jax_step(jit, model, params, data):
 def torch_step(model, params, data):
     import torch
 
-    names = {
-        name: getattr(torch, name)
-        for name in ["exp", "log", "mean", "sqrt", "sum", "swapaxes", "tanh"]
-    }
-    xp = types.SimpleNamespace(**names, max=torch.amax)
+    xp = field.namespace(torch)
     params = [torch.from_numpy(x).requires_grad_() for x in params]
     data = [torch.from_numpy(x) for x in data]
 
@@ -79,6 +79,7 @@ CONTENDERS = {
     "numpy-traced": (["unified_api"], functools.partial(ours, "numpy", True)),
     "jax-eager": (["unified_api", "jax"], functools.partial(ours, "jax", False)),
     "jax-traced": (["unified_api", "jax"], functools.partial(ours, "jax", True)),
+    "native": (["unified_api"], functools.partial(ours, "native", True)),
     "auto": (["unified_api"], functools.partial(ours, "auto", True)),
     "torch": (["torch"], torch_step),
     "jax.jit": (["jax"], functools.partial(jax_step, True)),

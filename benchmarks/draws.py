@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import unified_api as ua
-from benchmarks.speed import MODES, PAUSE, print_table, timed
+from benchmarks.steady import MODES, PAUSE, print_table, timed
 
 SIZE = 1_000_000
 NORMAL_TARGET = 3  # times PyTorch's, in the best mode

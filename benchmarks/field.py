@@ -7,9 +7,13 @@ import types
 
 import numpy as np
 
+_NAMES = ("cos", "exp", "log", "max", "mean", "sin", "sqrt", "stack", "sum", "swapaxes", "tanh")
+
 
 def namespace(library):
-    """The functions that the models use, from `unified_api` or from `jax`."""
+    """The functions that the models use, from `unified_api`, `jax` or `torch`."""
+    if library.__name__ == "torch":
+        return _torch_namespace(library)
     if library.__name__ == "jax":
         base, lax = library.numpy, library.lax
         window, layout = (1, 2, 2, 1), ("NHWC", "HWIO", "NHWC")
@@ -29,9 +33,32 @@ def namespace(library):
             "conv2d": lambda x, w: library.nn.conv2d(x, w, 1, "SAME"),
             "max_pool": lambda x: library.nn.max_pool(x, 2),
         }
-    names = ("exp", "log", "max", "mean", "sin", "sqrt", "sum", "swapaxes", "tanh")
     own |= {"solve": base.linalg.solve, "relu": library.nn.relu, "sigmoid": library.nn.sigmoid}
-    return types.SimpleNamespace(**{name: getattr(base, name) for name in names}, **own)
+    return types.SimpleNamespace(**{name: getattr(base, name) for name in _NAMES}, **own)
+
+
+def _torch_namespace(torch):
+    """Its `scan` is a Python loop, as its users write it. Images stay channels-last in memory."""
+
+    def scan(step, carry, xs, length):
+        ys = []
+        for x in [None] * length if xs is None else xs:
+            carry, y = step(carry, x)
+            ys.append(y)
+        return carry, torch.stack(ys)
+
+    layers, first, last = torch.nn.functional, (0, 3, 1, 2), (0, 2, 3, 1)
+    own = {
+        "scan": scan,
+        "max": torch.amax,
+        "solve": torch.linalg.solve,
+        "conv2d": lambda x, w: layers.conv2d(
+            x.permute(first), w.permute(3, 2, 0, 1), padding="same"
+        ).permute(last),
+        "max_pool": lambda x: layers.max_pool2d(x.permute(first), 2).permute(last),
+    }
+    names = (*_NAMES, "logsumexp", "relu", "sigmoid")
+    return types.SimpleNamespace(**{name: getattr(torch, name) for name in names} | own)
 
 
 def _normal(rng, *shape, scale=1.0, dtype=np.float64):

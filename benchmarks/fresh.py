@@ -1,5 +1,6 @@
 """One contender on one workload, in a process of its own: start-up time and memory."""
 
+import compileall
 import importlib
 import json
 import subprocess
@@ -16,6 +17,19 @@ def measure(contender, workload, steps):
     return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
+def median_runs(steps, workload, rounds):
+    """For each contender in `steps`, of interleaved runs, that with the median time to its last step."""
+    runs = [{name: measure(name, workload, n) for name, n in steps.items()} for _ in range(rounds)]
+    ordered = lambda name: sorted((run[name] for run in runs), key=lambda x: x["elapsed"][-1])
+    return {name: ordered(name)[rounds // 2] for name in steps}
+
+
+def compile_sources():
+    """As installing a wheel does."""
+    for folder in ("unified_api", "tracing", "gradients", "backends"):
+        compileall.compile_dir(ROOT / folder, quiet=1)
+
+
 def import_time(module):
     start = time.perf_counter()
     subprocess.run([sys.executable, "-c", f"import {module}"], check=True, cwd=ROOT)
@@ -30,14 +44,13 @@ def megabytes(field):
 
 
 def main(contender, workload, steps, born):
-    from benchmarks.contenders import CONTENDERS
-    from benchmarks.workloads import WORKLOADS
+    from benchmarks.contenders import CONTENDERS, MODELS
 
     modules, build = CONTENDERS[contender]
     for module in modules:
         importlib.import_module(module)
     baseline = megabytes("VmRSS")
-    step, context = build(*WORKLOADS[workload]())
+    step, context = build(*MODELS[workload]())
     elapsed, early = [], None
     with context:
         before = time.time() - born

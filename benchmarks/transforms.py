@@ -16,7 +16,7 @@ import numpy as np
 
 import unified_api as ua
 from benchmarks import field, workloads
-from benchmarks.speed import print_table
+from benchmarks.steady import print_table
 from unified_api.backends.jax.options import exact_jit
 from unified_api.gradients import masks as analysis
 

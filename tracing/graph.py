@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
 from unified_api.core import (
-    AbstractContext,
     Cell,
     ImmediateContext,
     Kernel,
@@ -23,7 +22,7 @@ from unified_api.core import (
     shapes_agree,
     strays,
 )
-from unified_api.core.context import contained
+from unified_api.core.context import AbstractContext, contained
 from unified_api.core.lowering import lower
 from unified_api.core.overwriting import call_overwriting
 from unified_api.core.source import warn

@@ -17,7 +17,7 @@ def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     x = jnp.take_along_axis(b, permutation[..., None], -2)
     x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=True, unit_diagonal=True)
     x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=False)
-    return jnp.where(invertible[..., None, None], x, jnp.nan), invertible
+    return jnp.where(invertible[..., None, None], linalg.unless_nan(jnp, a, x), jnp.nan), invertible
 
 
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:

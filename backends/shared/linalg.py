@@ -56,12 +56,17 @@ def _nan_unless_finite(function: Function) -> Function:
 def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     """The solutions, and which matrices have no zero pivot. The others give NaN."""
     try:
-        return xp.linalg.solve(a, b), xp.ones(a.shape[:-2], bool)
+        return unless_nan(xp, a, xp.linalg.solve(a, b)), xp.ones(a.shape[:-2], bool)
     except np.linalg.LinAlgError:
         invertible = xp.linalg.slogdet(a).sign != 0
     mask = invertible[..., None, None]
     x = xp.linalg.solve(xp.where(mask, a, xp.eye(a.shape[-1])), b)
-    return xp.where(mask, x, xp.nan), invertible
+    return xp.where(mask, unless_nan(xp, a, x), xp.nan), invertible
+
+
+def unless_nan(xp: Any, a: Array, x: Array) -> Array:
+    """OpenBLAS does not divide by a pivot that is NaN, which leaves finite numbers that are wrong."""
+    return xp.where(xp.isnan(a).any((-2, -1), keepdims=True), xp.nan, x)
 
 
 def probe_weights(size: int) -> np.ndarray:

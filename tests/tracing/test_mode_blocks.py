@@ -13,7 +13,8 @@ def test_a_block_sets_the_backend_and_whether_functions_are_traced(mode):
     double = ua.function(lambda x: x + x)
     with ua.Mode(mode) as entered:
         assert double(np.ones(1)).tolist() == [2]
-        assert (entered, kind_of_array(), double.trace_count) == (mode, mode.backend, mode.traced)
+        kind = "jax" if mode.backend == "jax" else "numpy"
+        assert (entered, kind_of_array(), double.trace_count) == (mode, kind, mode.traced)
 
 
 def test_blocks_nest_and_are_left_by_an_error():

@@ -15,7 +15,7 @@ def check_inside(mode):
     assert DOUBLE.trace_count == 0
     y = DOUBLE(np.ones(2))
     assert DOUBLE.trace_count == mode.traced
-    assert (y.device == "cpu") == (mode.backend == "numpy")
+    assert (y.device == "cpu") == (mode.backend != "jax")
 
 
 def test_fixture(ua_mode):
