@@ -15,12 +15,16 @@ from unified_api.core import DType, Ints
 
 _MOST_VALUES = 192  # in a nest, since LLVM's time grows faster than a block of code
 _REACH = 24  # steps that a statement may move up by; further, and its result would be kept for long
+_HOT = 1 << 13  # elements in a call, from which inlining and unrolling repay their compile time
 _SMALL = 2048  # elements for which the layout does not matter, and one more loop does
 
 
 @final
 class Block:
-    def __init__(self) -> None:
+    """`repeats` says about how often its steps run in one call."""
+
+    def __init__(self, repeats: int = 1) -> None:
+        self.repeats = repeats
         self.steps: list[Step] = []
         self._open: dict[Ints, Nest] = {}  # the last nest over each box of indices
         self._written: dict[Buffer, int] = {}  # the position of the last step to write each
@@ -53,7 +57,8 @@ class Block:
         self._written[target.buffer] = max(nest.position, self._written.get(target.buffer, -1))
 
     def _joins(self, nest: Nest, target: Array, value: Array, apart: bool) -> bool:
-        position, related = nest.position, value.size <= _SMALL
+        position = nest.position
+        related = value.size <= _SMALL or position == len(self.steps) - 1
         if len(self.steps) - position > _REACH or len(nest.values) + value.term.size > _MOST_VALUES:
             return False
         if len(nest.statements) >= 3 * _MOST_VALUES:
@@ -166,7 +171,10 @@ class Block:
         if not step.statements:
             return
         kernel, operands = step.kernel()
-        loops, partials, cycles = plan(kernel, vector_bytes(), last)
+        is_hot = (
+            math.prod(step.dims) * self.repeats >= _HOT and len(step.values) < _MOST_VALUES * 2 // 3
+        )
+        loops, partials, cycles = plan(kernel, vector_bytes(), is_hot, last)
         totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
         buffers = [total.buffer for total in totals]
         given = [*operands, *[(buffer, 0) for buffer in buffers]]

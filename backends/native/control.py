@@ -9,6 +9,8 @@ from unified_api.backends.native.steps import Branch, Loop, Step
 from unified_api.core import Node, Program
 from unified_api.tracing.passes.updates import merge_scatters
 
+_MANY = 1000  # steps that a loop with no limit is taken to have
+
 
 @moves
 def cond(
@@ -78,7 +80,7 @@ def _loop(
     s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array], fixed: Sequence[Array],
     ys: Sequence[Array], length: int | None, tests: bool = False,
 ) -> list[Array]:  # fmt: skip
-    body, inner = merge_scatters(body), Scheduler(s)
+    body, inner = merge_scatters(body), Scheduler(s, length or _MANY)
     values, nodes = _hoisted(s, body, fixed)
     inner.steady = {x.buffer for x in values.values() if x.is_view}
     carries, rows, stacked = (

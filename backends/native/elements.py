@@ -40,6 +40,12 @@ def elementwise(s: Scheduler, site: Site, *inputs: Array, **attrs: Any) -> Any:
     return apply(name, *[spread[x] for x in inputs], dtype=site.result.dtype)
 
 
+@rules
+def tanh_backward(s: Scheduler, site: Site, g: Array, x: Array, y: Array) -> Array:
+    g, x = (s.broadcast(each, site.result.dims) for each in (g, x))
+    return apply("multiply", g, apply("tanh_slope", x))
+
+
 def reduced(s: Scheduler, combine: str, x: Array, axes: Ints, shape: Ints) -> Array:
     """Combined along some axes, and then in a shape with the same elements."""
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]

@@ -27,11 +27,12 @@ OPERATIONS = {
     **_operations("f", 1, "floor ceil trunc round copysign signbit"),
     **_operations("f", 5, "divide sqrt"),
     **_operations("f", 16, "exp expm1 log log1p"),
-    **_operations("f", 28, "tanh sin cos erf ndtr pow"),
+    **_operations("f", 28, "tanh tanh_slope sin cos erf ndtr pow"),
     **_operations("iu", 60, "floor_divide"),
     **_operations("iuf", 100, "remainder"),
     **_operations("f", 200, _LIBM),
 }
+SHORT_RUN = 32  # terms that a sum adds one after another, before their rounding errors pile up
 COMPUTED = dtypes.BITS | {dtypes.float32, dtypes.float64}  # the others are only moved
 
 
@@ -103,7 +104,7 @@ class Store(NamedTuple):
     # The rest is filled in with the order of the loops.
     level: int = 0  # how many loops are around it; a total stays in registers through the others
     updates: bool = False  # it combines with memory
-    compensated: bool = False  # it keeps its rounding errors, and adds them at the end
+    long: bool = False  # a sum that goes in short runs, whose totals it adds with more precision
     by_task: int = 0  # bytes between the totals that tasks keep apart
     by_lane: bool = False  # each lane keeps a total apart
 
@@ -146,12 +147,14 @@ class Kernel(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """A kernel whose axes are loops, outermost first. Its tasks share out the first loop."""
+    """A kernel whose axes are loops, outermost first. Its tasks share out one of them."""
 
     kernel: Kernel
     vector: int  # the axis that is taken so many lanes at a time, or -1
     lanes: int
-    tasks: int
+    tasks: int = 1
+    split: int = -1  # the axis that they share
+    is_hot: bool = False  # whether it runs often enough to repay longer code
 
     def lines(self) -> Iterator[str]:
         kernel, levels = self.kernel, [axes.bit_length() for axes in self.kernel.axes()]
@@ -161,11 +164,24 @@ class Loops(NamedTuple):
                     yield f"{'  ' * level}v{index} = {x}"
             if level < len(kernel.dims):
                 lanes = f", {self.lanes} at a time" * (level == self.vector)
-                tasks = f", in {self.tasks} tasks" * (level == 0 and self.tasks > 1)
+                tasks = f", in {self.tasks} tasks" * (level == self.split)
                 yield f"{'  ' * level}for i{level} < {kernel.dims[level]}{lanes}{tasks}:"
         for x in kernel.stores:
             sign = {"": "=", "add": "+=", "multiply": "*="}.get(x.combine, f"{x.combine}=")
             yield f"{'  ' * len(kernel.dims)}{x.target.text(x.dtype, x.index)} {sign} v{x.value}"
+
+
+class Tile(NamedTuple):
+    """The part of a product that the registers hold."""
+
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
 
 
 class Tiling(NamedTuple):
@@ -182,8 +198,9 @@ class Tiling(NamedTuple):
     b_row: int
     b_column: int
     c_row: int
-    packs_a: int
     packs_b: int
+    unpacked: int  # the first column that is packed one element at a time
+    a_packed: int  # where in the scratch memory, if at all
     scratch: int  # for each thread
     # Where tables of offsets follow these words.
     a_batches: int

@@ -9,14 +9,12 @@ import math
 from typing import NamedTuple
 
 from unified_api.backends.native.arrays import dense
-from unified_api.backends.native.kernels import Access, Kernel, Loops, Store, cycles
+from unified_api.backends.native.kernels import SHORT_RUN, Access, Kernel, Loops, Store, cycles
 from unified_api.core import DType, Ints, dtypes
 
 TASK_CYCLES = 16_000  # less is done sooner than handed to another core
 MOST_TASKS = 32
-_LONG_SUM = {dtypes.float32: 32, dtypes.float64: 128}  # terms that may be added one after another
 _CACHED = 1 << 15  # bytes that may be read in any order
-_UNROLLED = 2048  # elements from which several vectors at a time repay their longer code
 
 
 class Partial(NamedTuple):
@@ -36,7 +34,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(kernel: Kernel, vector_bytes: int, last: bool) -> Plan:
+def plan(kernel: Kernel, vector_bytes: int, is_hot: bool, last: bool) -> Plan:
     """The `last` stage of a reduction leaves no partial totals."""
     if any(store.index is not None for store in kernel.stores):
         return _in_order(kernel, vector_bytes)
@@ -44,10 +42,10 @@ def plan(kernel: Kernel, vector_bytes: int, last: bool) -> Plan:
     cost, order, vector, lanes = best_order(kernel, vector_bytes, last)
     kernel = kernel.along(order, tuple([kernel.dims[axis] for axis in order]))
     vector = order.index(vector) if lanes > 1 else -1
-    lanes *= _unrolling(kernel, vector, lanes)
+    lanes *= _unrolling(kernel, vector, lanes) if is_hot else 1
     steps = [-(-n // lanes) if axis == vector else n for axis, n in enumerate(kernel.dims)]
-    tasks = 1 if last or not steps else _tasks(kernel, cost, steps[0] // (1 + (vector == 0)))
-    loops, partials = Loops(kernel, vector, lanes, tasks), list[Partial]()
+    tasks, split = _tasks(kernel, steps, 1 if last else cost // TASK_CYCLES)
+    loops, partials = Loops(kernel, vector, lanes, tasks, split, is_hot), list[Partial]()
     stores = tuple([_placed(store, loops, steps, partials) for store in kernel.stores])
     kernel = kernel._replace(stores=stores, operands=kernel.operands + len(partials))
     return Plan(loops._replace(kernel=kernel), partials, cost)
@@ -60,7 +58,7 @@ def _in_order(kernel: Kernel, vector_bytes: int) -> Plan:
     steady = last >= 0 and store.target.strides[last] and not kernel.axes()[store.index] >> last
     lanes = _lanes(kernel, last, vector_bytes) if steady else 1
     store = store._replace(level=last + 1, updates=bool(store.combine))
-    loops = Loops(kernel._replace(stores=(store,)), last if lanes > 1 else -1, lanes, 1)
+    loops = Loops(kernel._replace(stores=(store,)), last if lanes > 1 else -1, lanes)
     return Plan(loops, [], math.prod(kernel.dims) * len(kernel.instructions))
 
 
@@ -111,7 +109,8 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
             count, inner = runs(axes)
             apart = axes >> vector & 1 and (scattered or strides[vector] not in (0, item))
             spans = math.prod([n for n, x in zip(dims, strides) if x]) * item > _CACHED
-            return count * (lanes * bool(apart) + 2 * (spans and abs(strides[inner]) > 128))
+            jumps = abs(strides[inner]) > 64 and (2 if spans else 0.25)
+            return int(count * (lanes * bool(apart) + jumps))
 
         total = sum([runs(axes)[0] * n for axes, n in work.items()])
         total += sum([moving(*load) * n for load, n in loads.items()])
@@ -125,7 +124,9 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
                 count * (1 + 2 * comes_back + across) + moving(axes, strides, item, False)
             )
             total += n * (runs(-1)[0] * 2 * (not all(strides)) + (comes_back and last) * 2**60)
-        return total + runs(-1)[0] + 4 * runs(-1)[0] // steps[order[-1]]
+            if vector in outside and not strides[vector]:  # the lanes are combined later
+                total += n * math.prod([n for n, x in zip(dims, strides) if x]) * 3 * lanes
+        return total + runs(-1)[0] + runs(-1)[0] // steps[order[-1]]
 
     everything = range(len(dims))
     choices = []
@@ -143,7 +144,7 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
 
 def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
     """Several vectors at a time hide the latency of a running total, and of a long formula."""
-    if vector < 0 or math.prod(kernel.dims) < _UNROLLED:
+    if vector < 0:
         return 1
     if any(x.strides[vector] not in (0, dtype.itemsize) for x, dtype in kernel.accesses()):
         return 1
@@ -165,25 +166,28 @@ def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
     )
 
 
-def _tasks(kernel: Kernel, cost: int, most: int) -> int:
-    for store in kernel.stores:
-        if not store.target.strides[0]:  # the totals of all tasks must be few beside the terms
-            terms = math.prod([n for n, x in zip(kernel.dims, store.target.strides) if not x])
-            most = min(most, terms // 128 or terms // 16)
-    tasks = max(1, min(most, cost // TASK_CYCLES, MOST_TASKS))
-    return 1 << tasks.bit_length() - 1
+def _tasks(kernel: Kernel, steps: list[int], wanted: int) -> tuple[int, int]:
+    """How many tasks, and their axis: the outermost that is long enough, or else the longest."""
+    wanted, choices = min(wanted, MOST_TASKS), [(1, -1)]
+    for axis, count in enumerate(steps if wanted > 1 else ()):
+        most = count // (32 if axis == len(steps) - 1 else 2)
+        for strides in (x.target.strides for x in kernel.stores if not x.target.strides[axis]):
+            terms = math.prod([n for n, x in zip(kernel.dims, strides) if not x])
+            most = min(most, terms // 128 or terms // 16)  # each task has totals of its own
+        if most > 1:
+            choices.append((1 << min(wanted, most).bit_length() - 1, axis))
+    return max(choices, key=lambda choice: min(choice[0], 8))
 
 
 def _placed(store: Store, loops: Loops, steps: list[int], partials: list[Partial]) -> Store:
     dims, strides, vector = loops.kernel.dims, store.target.strides, loops.vector
     if not store.reduces:
         return store._replace(level=len(dims))
-    level, split = store.target.axes.bit_length(), loops.tasks > 1 and not strides[0]
+    level, split = store.target.axes.bit_length(), loops.tasks > 1 and not strides[loops.split]
     terms = math.prod([n for n, x in zip(steps, strides) if not x]) // (loops.tasks if split else 1)
-    long = store.combine == "add" and terms > _LONG_SUM.get(store.running, math.inf)
+    long = store.combine == "add" and store.running.kind == "f" and terms > 2 * SHORT_RUN
     running, updates = dtypes.float64 if long else store.running, not all(strides[:level])
-    placed = store._replace(level=level, running=running, updates=updates)
-    placed = placed._replace(compensated=long and running == store.running and level < len(dims))
+    placed = store._replace(level=level, running=running, updates=updates, long=long)
     by_lane = 0 <= vector < level and not strides[vector]
     if not (split or by_lane or (updates and running != store.dtype)):
         return placed

@@ -3,26 +3,20 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from unified_api.backends.native.arrays import Array, apply, literal
+from unified_api.backends.native.arrays import Array, apply, in_memory, literal
 from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.codegen.products import product
 from unified_api.backends.native.elements import cells, padded, reduced
-from unified_api.backends.native.kernels import Tiling
-from unified_api.backends.native.loops import MOST_TASKS, TASK_CYCLES
 from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.native.threads import thread_count
+from unified_api.backends.native.tiling import DEPTH, tiled
 from unified_api.core import Ints, dtypes
 from unified_api.ops.convolution import Slides
 
 _THIN = 4  # with fewer rows or columns, most of a tile would be wasted
 _LEAST_WORK = 1024  # multiplications in one matrix of a stack, below which tiles are not worth it
-_DEPTH = 256  # terms at a time, for which a few rows of `a` fit the first cache
-_BLOCK_BYTES = 1 << 18  # of `b` at a time, which fit the second
-_PACKED_ROWS = 192
-_FAR = 1024  # bytes between rows from which they crowd into the same few sets of a cache
+_FEW_RESULTS = 1 << 13
 
 
 @rules
@@ -92,84 +86,32 @@ def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
     """`b` is a stack of matrices. `a` has its stack, then axes of rows, then some that are `summed`."""
     *batch, k, n = b.shape
     stack, inner, item = len(batch), len(a.shape) - summed, a.dtype.itemsize
-    m, lanes = math.prod(a.shape[stack:inner]), vector_bytes() // item
-    if not batch and m * n <= 64 * 128 and k >= 8 * _DEPTH:  # only the terms can be shared out
-        size = a.shape[inner]
-        if (parts := max(d for d in range(1, 17) if size % d == 0 and k // d >= _DEPTH)) > 1:
-            a = s.reshaped(a, (*a.shape[:inner], parts, size // parts, *a.shape[inner + 1 :]))
-            a = a.permuted((inner, *range(inner), *range(inner + 1, len(a.shape))))
-            partial = _tiled(s, a, s.reshaped(b, (parts, k // parts, n)), summed, label)
-            return reduced(s, "add", partial, (0,), partial.shape[1:])
-    if b.term.strides[-1] != item and s.outer and _is_steady(s, b):
+    m, size = math.prod(a.shape[stack:inner]), a.shape[inner]
+    if not batch and m * n <= _FEW_RESULTS and k >= 8 * DEPTH:  # only the terms can be shared out
+        parts = max(d for d in range(1, 17) if size % d == 0 and k // d >= DEPTH)
+        a = s.reshaped(a, (*a.shape[:inner], parts, size // parts, *a.shape[inner + 1 :]))
+        a = a.permuted((inner, *range(inner), *range(inner + 1, len(a.shape))))
+        partial = _tiled(s, a, s.reshaped(b, (parts, k // parts, n)), summed, label)
+        return reduced(s, "add", partial, (0,), partial.shape[1:])
+    is_steady = b.buffer in s.steady and b.size * item <= b.buffer.size
+    if s.outer and is_steady and b.term.strides[-1] != item:
         b = s.outer.block.stored(b, any_layout=False)  # once, and not at each step of a loop
 
-    vectors = 1 if n <= lanes else 2
-    rows = 8 if vectors == 1 else 4 if -m % 4 + m // 10 < -m % 6 else 6
-    width, depth = vectors * lanes, _share(k, _DEPTH)
-    column_block = _share(n, _BLOCK_BYTES // (_DEPTH * item), width)
-    a_columns = _offsets(a, inner, len(a.shape))
-    packs_a = k > 32 and n >= 4 * width and abs(int(a_columns[1])) >= _FAR // 2
-    b_row, b_column = b.term.strides[-2:]
-    packs_b = b_column != item or n % width or (abs(b_row) >= _FAR // 2 and m > 4 * rows and k > 32)
-    cycles = math.prod(batch) * m * max(n, width) * k // (2 * lanes)
-    wanted = -(-min(cycles // TASK_CYCLES or 1, MOST_TASKS // 2) // math.prod(batch))
-    if n > m:
-        column_block = min(column_block, _share(n, max(n // wanted, 4 * width), width))
-    wanted = -(-wanted // -(-n // column_block))
-    row_block = _share(
-        m, min(max(-(-m // wanted), 48 if packs_b else rows), _PACKED_ROWS if packs_a else m), rows
+    a_axes, b_axes = (tuple(zip(x.shape, x.term.strides)) for x in (a, b))
+    layout = (
+        (a_axes[:stack], b_axes[:stack]),
+        a_axes[stack:inner],
+        a_axes[inner:],
+        n,
+        b.term.strides[-2:],
     )
-    row_blocks = -(-m // row_block)
-    blocks = row_blocks * -(-n // column_block)
-
-    a_rows = _offsets(a, stack, inner)
-    tables = [
-        _offsets(a, 0, stack),
-        _offsets(b, 0, stack),
-        np.append(a_rows, [a_rows[-1]] * rows),
-        a_columns,
-        np.arange(depth) * rows * item,
-    ]
-    starts = 8 * np.cumsum([len(Tiling._fields), *map(len, tables[:-1])])
-    result = s.block.new((*a.shape[:inner], n + -n % width), a.dtype)  # whole tiles are stored
-    each = (column_block + row_block * packs_a) * depth * item * bool(packs_a or packs_b)
-    each += -each % 64
-    tiling = Tiling(
-        m, n, k, row_block, column_block, depth, row_blocks, blocks, b_row, b_column,
-        result.shape[-1] * item, packs_a, bool(packs_b), each, *starts,
-    )  # fmt: skip
-    table = s.table(np.concatenate([tiling, *tables], dtype=np.int64))
+    tile, packers, table, tasks, each, cycles = tiled(
+        *layout, a.dtype, vector_bytes(), thread_count()
+    )
+    result = s.block.new((*a.shape[:inner], n + -n % tile.width), a.dtype)  # whole tiles are stored
     scratch = s.block.new((each * thread_count(),), dtypes.uint8)
-    operands, tasks = list(map(place, (a, b, result, scratch, table))), math.prod(batch) * blocks
-    routine = product, a.dtype, rows, vectors, lanes
+    operands = list(map(place, (a, b, result, scratch, in_memory(table))))
+    reads, writes = [a.buffer, b.buffer], [result.buffer, scratch.buffer]
     label = f"{label} {'x'.join(map(str, (*batch, m, k, n)))}"
-    s.block.append(
-        Call(
-            [a.buffer, b.buffer],
-            [result.buffer, scratch.buffer],
-            routine,
-            operands,
-            label,
-            cycles,
-            tasks,
-        )
-    )
+    s.block.append(Call(reads, writes, (product, tile, packers), operands, label, cycles, tasks))
     return result.part(inner, 0, n)
-
-
-def _is_steady(s: Scheduler, b: Array) -> bool:
-    return b.buffer in s.steady and b.size * b.dtype.itemsize <= b.buffer.size
-
-
-def _share(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal parts that are no larger than `most`, rounded up to a multiple."""
-    size = -(-total // -(-total // most))
-    return size + -size % multiple
-
-
-def _offsets(view: Array, start: int, stop: int) -> np.ndarray:
-    """Where each index on some axes is, in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for n, stride in zip(view.shape[start:stop], view.term.strides[start:stop]):
-        offsets = (offsets[:, None] + np.arange(n) * stride).ravel()
-    return offsets

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, final
 
@@ -37,12 +38,11 @@ def supports(op: Op) -> bool:
 class Scheduler:
     """Adds the steps of programs to one block."""
 
-    def __init__(self, outer: Scheduler | None = None) -> None:
-        self.block = Block()
+    def __init__(self, outer: Scheduler | None = None, repeats: int = 1) -> None:
+        self.block: Block = Block(repeats * (outer.block.repeats if outer else 1))
         self.outer, self.location = outer, outer and outer.location
         self.location: Location | None
         self._constants: dict[int, tuple[np.ndarray, Array]] = outer._constants if outer else {}
-        self._tables: dict[bytes, Array] = outer._tables if outer else {}
         self.steady: set[Buffer] = set()  # in a loop's body, those that no step changes
 
     def run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
@@ -112,12 +112,6 @@ class Scheduler:
             return in_memory(np.frombuffer(x.term.bytes, x.dtype).reshape(())).broadcast(x.shape)
         return self.block.view(x)
 
-    def table(self, words: np.ndarray) -> Array:
-        """Integers in memory, once for all the steps that need the same."""
-        if (key := words.tobytes()) not in self._tables:
-            self._tables[key] = in_memory(words)
-        return self._tables[key]
-
     def settled(self, x: Array) -> Array:
         """In memory, or a literal."""
         return self.block.stored(x) if x.term.arguments else x
@@ -135,9 +129,9 @@ class Scheduler:
         return self.settled(x)
 
     def broadcast(self, x: Array, shape: Ints) -> Array:
-        return (x if x.size == np.prod(shape) or x.term.cycles <= 2 else self.settled(x)).broadcast(
-            shape
-        )
+        if x.term.cycles > 2 and x.size < math.prod(shape):
+            x = self.settled(x)
+        return x.broadcast(shape)
 
     def reshaped(self, x: Array, shape: Ints) -> Array:
         found = x.reshaped(shape) or self.block.stored(x, any_layout=False).reshaped(shape)

@@ -255,13 +255,15 @@ class Function:
         values = self.alike(*operands)
         return self.call(f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
 
-    def outlined(self, body: Callable[..., Value], *arguments: Value) -> Value:
-        """`body(*arguments)`, whose code the module holds once. It must keep their type."""
+    def outlined(self, name: str, body: Callable[..., Value | None], *arguments: Value) -> Value:
+        """`body(*arguments)`, whose code the module holds once. A result is like the first of them."""
         type = arguments[0].type
-        if (name := f"{body.__name__}.{_suffix(type)}") not in self.needs:
-            helper = Function(name, type, [type] * len(arguments))
-            self.needs[name] = helper.text(body(*helper.parameters), "internal")
-            self.needs |= helper.needs
+        if (name := f"{name}.{_suffix(type)}") not in self.needs:
+            helper = Function(name, type, [x.type for x in arguments])
+            helper.needs = self.needs
+            self.needs[name] = helper.text(
+                body(*helper.parameters) or helper.parameters[0], "internal"
+            )
         return self.call(name, type, *arguments)
 
     def label(self) -> str:
@@ -281,6 +283,16 @@ class Function:
         self.jump_if(~condition, after := self.label())
         yield
         self.enter(after)
+
+    def unless(
+        self, condition: Value, usual: Sequence[Value], others: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """The usual values, or on a condition others, which are computed only then."""
+        before = self._block
+        with self.when(condition):
+            changed, inside = others(), self._block
+        phi = lambda a, b: f"phi {a.type} [{a.name}, %{before}], [{b.name}, %{inside}]"
+        return [self.emit(a.type, phi(a, b)) for a, b in zip(usual, changed)]
 
     @contextlib.contextmanager
     def loop(

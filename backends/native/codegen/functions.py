@@ -27,12 +27,8 @@ def from_libm(name: str, *operands: Value) -> Value:
 
 def _unless(hard: Value, result: Value, name: str, *operands: Value) -> Value:
     """The result, with the C library's in the lanes that are `hard`."""
-    f = result.f
-    slot = f.reserve(result.type.lanes * 8)
-    slot.store(result)
-    with f.when(hard.any()):
-        slot.store(hard.select(from_libm(name, *operands), result))
-    return slot.load(result.type)
+    patched = lambda: [hard.select(from_libm(name, *operands), result)]
+    return result.f.unless(hard.any(), [result], patched)[0]
 
 
 def _fma(a: Value, b: Operand, c: Operand) -> Value:
@@ -148,6 +144,11 @@ def tanh(x: Value) -> Value:
     return x.f.intrinsic("copysign", (size < 0.625).select(near, far), x)
 
 
+def tanh_slope(x: Value) -> Value:
+    decay = exp(-2 * abs(x))
+    return 4 * decay / ((1 + decay) * (1 + decay))
+
+
 def erf(x: Value) -> Value:
     size, bits = abs(x), x.type.bits
     near = _fma(size, _polynomial(x * x, coefficients.ERF[bits]), size)
@@ -177,27 +178,27 @@ def _wave_of_single(x: Value, quarter: int) -> tuple[Value, Value]:
 
 def _wave_of_double(x: Value, quarter: int) -> tuple[Value, Value]:
     (k, word), (high, middle, low) = _rounded(x, 2 / math.pi, quarter), _pieces(_PI / 2, 33, 33)
-    head = _fma(k, -high, x)
+    head, is_odd = _fma(k, -high, x), (word & 1).differs(0)
     r = _fma(k, -middle, head)
     rest, z = _fma(k, -low, _fma(k, -middle, head - r)), r * r
-    sine = r + _fma(r * z, _polynomial(z, coefficients.SINE[64]), rest)
-    cosine = 1 - _fma(z, 0.5, _fma(z * -z, _polynomial(z, coefficients.COSINE[64]), r * rest))
-    y = (word & 1).equals(0).select(sine, cosine)
+    sign = (x.f.constant(x.type, 1).view("u") | word >> 1 << 63).view("f")
+    sine = sign * r + _fma(sign * r * z, _polynomial(z, coefficients.SINE[64]), sign * rest)
+    curve = _fma(sign * z * z, _polynomial(z, coefficients.COSINE[64]), -sign * r * rest)
+    cosine = sign + _fma(z, sign * -0.5, curve)
     cancelled = abs(r) < abs(k) * 2.0**-44
-    return (y.view("u") ^ word >> 1 << 63).view("f"), (abs(x) > _MANY_TURNS) | cancelled
-
-
-def _wave(name: str, x: Value, quarter: int) -> Value:
-    y, hard = (_wave_of_single if x.type.bits == 32 else _wave_of_double)(x, quarter)
-    return _unless(hard, y, name, x)
+    return is_odd.select(cosine, sine), (abs(x) > _MANY_TURNS) | cancelled
 
 
 def sin(x: Value) -> Value:
-    return x.equals(0).select(x, _wave("sin", x, 0))
+    y, hard = (_wave_of_single if x.type.bits == 32 else _wave_of_double)(x, 0)
+    if x.type.lanes == 1:  # where a branch is off the path that a loop waits for
+        return _unless(hard | x.equals(0), y, "sin", x)
+    return x.equals(0).select(x, _unless(hard, y, "sin", x))
 
 
 def cos(x: Value) -> Value:
-    return _wave("cos", x, 1)
+    y, hard = (_wave_of_single if x.type.bits == 32 else _wave_of_double)(x, 1)
+    return _unless(hard, y, "cos", x)
 
 
 def _long_log(x: Value) -> tuple[Value, Value]:
@@ -232,5 +233,6 @@ def pow_(x: Value, y: Value) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    f.__name__.strip("_"): f for f in (exp, expm1, log, log1p, tanh, erf, ndtr, sin, cos, pow_)
+    f.__name__.strip("_"): f
+    for f in (exp, expm1, log, log1p, tanh, tanh_slope, erf, ndtr, sin, cos, pow_)
 }

@@ -4,18 +4,31 @@ There is no loop for a remainder. The last vector ends where its axis does, and 
 lanes of the one before. Those are masked wherever doing them twice would show.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import numpy as np
 
-from unified_api.backends.native.codegen.builder import INT, WORD, Function, Type, Value, type_of
+from unified_api.backends.native.codegen.builder import (
+    INT,
+    WORD,
+    Function,
+    Operand,
+    Type,
+    Value,
+    type_of,
+)
 from unified_api.backends.native.codegen.elementwise import CODE
 from unified_api.backends.native.codegen.functions import FUNCTIONS, from_libm
-from unified_api.backends.native.kernels import Access, Instruction, Loops, Store, identity
-
-_INLINED = 2048  # in a nest with fewer elements, compiling a function again outweighs its calls
+from unified_api.backends.native.kernels import (
+    SHORT_RUN,
+    Access,
+    Instruction,
+    Loops,
+    Store,
+    identity,
+)
+from unified_api.core import DType
 
 Totals = dict[Store, list[Value]]  # a running total, and perhaps what rounding has left out of it
 
@@ -44,7 +57,7 @@ class _Emitter:
                 self.values[index] = self._compute(instruction)
         starting = [store for store in self.kernel.stores if store.level == level]
         if level == len(self.kernel.dims):
-            totals = {store: self._add(store, total) for store, total in totals.items()}
+            totals = {x: self._add(x, total, self._term(x)) for x, total in totals.items()}
             for store in starting:
                 self._write(store, self._term(store))
             return totals
@@ -61,18 +74,39 @@ class _Emitter:
             self._enter(axis, 0, None)
             return self.level(axis + 1, totals)
         start, stop = 0, steps * lanes
-        if axis == 0 and tasks > 1:
+        if axis == self.loops.split:
             start, stop = ((f.parameters[1] + end) * steps // tasks * lanes for end in (0, 1))
-        with f.loop(start, stop, lanes, *[x for total in totals.values() for x in total]) as loop:
-            index, carried = loop.index, iter(loop.carried)
+
+        def step(position: Value, totals: Totals) -> Totals:
+            index = position.at_most(size - lanes) if size % lanes else position
             if size % lanes:
-                index = index.at_most(size - lanes)
-                self.fresh = f.constants(INT, range(lanes)) >= (loop.index - index).cast(INT)
-            self._enter(axis, index, loop.index.equals(start))
-            totals = self.level(
-                axis + 1, {s: [next(carried) for _ in x] for s, x in totals.items()}
-            )
-            loop.carried = [x for total in totals.values() for x in total]
+                self.fresh = f.constants(INT, range(lanes)) >= (position - index).cast(INT)
+            self._enter(axis, index, position.equals(start))
+            return self.level(axis + 1, totals)
+
+        def run(position: Value, totals: Totals) -> Totals:
+            end = (position + SHORT_RUN * lanes).at_most(stop)
+            empty = {x: [self._identity(x, self._own(x)).splat(self.loops.lanes)] for x in totals}
+            short = self._repeat(position, end, lanes, empty, step)
+            return {x: self._add(x, total, short[x][0]) for x, total in totals.items()}
+
+        if steps > SHORT_RUN and axis == len(self.kernel.dims) - 1 and any(x.long for x in totals):
+            return self._repeat(start, stop, SHORT_RUN * lanes, totals, run)
+        return self._repeat(start, stop, lanes, totals, step)
+
+    def _repeat(
+        self,
+        start: Operand,
+        stop: Operand,
+        step: int,
+        totals: Totals,
+        body: Callable[[Value, Totals], Totals],
+    ) -> Totals:
+        flat = lambda totals: [x for total in totals.values() for x in total]
+        with self.f.loop(start, stop, step, *flat(totals)) as loop:
+            carried = iter(loop.carried)
+            totals = body(loop.index, {s: [next(carried) for _ in x] for s, x in totals.items()})
+            loop.carried = flat(totals)
         return totals
 
     def _enter(self, axis: int, index: Value | int, first: Value | None) -> None:
@@ -94,9 +128,9 @@ class _Emitter:
             return CODE[op](*operands)
         if op not in FUNCTIONS:
             return from_libm(op, *operands)
-        if math.prod(self.kernel.dims) >= _INLINED:
+        if self.loops.is_hot:
             return FUNCTIONS[op](*self.f.alike(*operands))
-        return self.f.outlined(FUNCTIONS[op], *self.f.alike(*operands))
+        return self.f.outlined(op, FUNCTIONS[op], *self.f.alike(*operands))
 
     def _places(self, access: Access, type: Type, extra: Value | None) -> Sequence[Value]:
         """One pointer if that serves the whole vector, and otherwise one for each lane."""
@@ -117,23 +151,27 @@ class _Emitter:
             return places[0].load(type.times(self.loops.lanes))
         return self.f.vector([place.load(type) for place in places])
 
+    def _own(self, store: Store) -> DType:
+        return self.kernel.instructions[store.value].dtype
+
     def _term(self, store: Store) -> Value:
         """What a store is given at this step."""
-        value = self.values[store.value].cast(type_of(store.running)).splat(self.loops.lanes)
-        across = store.level <= self.loops.vector
-        return self.fresh.select(value, self._identity(store)) if across and self.fresh else value
+        value = self.values[store.value].splat(self.loops.lanes)
+        if store.level <= self.loops.vector and self.fresh:
+            return self.fresh.select(value, self._identity(store, self._own(store)))
+        return value
 
-    def _identity(self, store: Store, zero: float = -0.0) -> Value:
-        number = identity(store.combine, store.running)
-        return self.f.constant(type_of(store.running), number or zero)
+    def _identity(self, store: Store, dtype: DType) -> Value:
+        return self.f.constant(type_of(dtype), identity(store.combine, dtype))
 
     def _start(self, store: Store) -> list[Value]:
-        return [self._identity(store, 0.0).splat(self.loops.lanes)] * (1 + store.compensated)
+        compensated = store.long and store.running == self._own(store)
+        return [self._identity(store, store.running).splat(self.loops.lanes)] * (1 + compensated)
 
-    def _add(self, store: Store, total: list[Value]) -> list[Value]:
-        term = self._term(store)
+    def _add(self, store: Store, total: list[Value], term: Value) -> list[Value]:
+        term = term.cast(total[0].type)
         new = CODE[store.combine](total[0], term)
-        if not store.compensated:
+        if len(total) == 1:
             return [new]
         taken = new - total[0]  # Knuth's two-sum
         return [new, total[1] + ((total[0] - (new - taken)) + (term - taken))]
@@ -161,7 +199,7 @@ class _Emitter:
                 self._load(target, type, extra) if store.updates or self.kernel.in_place else value
             )
         if store.updates:
-            value = CODE[store.combine](self._so_far(store, old), value)
+            value = CODE[store.combine](self._so_far(store, old), value.cast(type))
         value = value.cast(type)
         if fresh and (store.updates or self.kernel.in_place):
             value = fresh.select(value, old.cast(type))
@@ -175,4 +213,4 @@ class _Emitter:
         start = self.f.constant(WORD, 1).equals(1)
         for first, stride in zip(self.firsts[: store.level], store.target.strides):
             start = start & first if first and not stride else start
-        return start.select(self._identity(store, 0.0), old)
+        return start.select(self._identity(store, store.dtype), old)

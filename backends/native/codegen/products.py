@@ -1,152 +1,186 @@
-"""The code of matrix products and convolutions: one routine for every size and layout.
+"""The code of matrix products and convolutions, which serves every size and layout.
 
 A tile of the result stays in registers while a few rows of `a`, which are in the first cache, meet a
 panel of `b` from the second. Tables say where each row and column of `a` is, so that it may as well
-be the patches of an image.
+be the patches of an image. Each part is a function of its own, which products of all kinds share.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from unified_api.backends.native.codegen.builder import WORD, Function, Type, Value, type_of
-from unified_api.backends.native.kernels import Tiling
-from unified_api.core import DType
+from unified_api.backends.native.kernels import Tile, Tiling
 
 
-def product(f: Function, dtype: DType, rows: int, vectors: int, lanes: int) -> None:
-    a, b, c, scratch, table = f.operands(5)
-    t: Any = Tiling(*[table.at(8 * i).load(WORD) for i in range(len(Tiling._fields))])
-    vector, item, width = type_of(dtype).times(lanes), dtype.itemsize, vectors * lanes
-    _, task, thread = f.parameters
-    batch, block = task // t.blocks, task % t.blocks
-    m0, n0 = block % t.row_blocks * t.row_block, block // t.row_blocks * t.column_block
-    m1, n1 = (m0 + t.row_block).at_most(t.m), (n0 + t.column_block).at_most(t.n)
-    a = a.at(_entry(table.at(t.a_batches), batch))
-    b = b.at(_entry(table.at(t.b_batches), batch))
-    c = c.at(batch * t.m * t.c_row)
-    b_packed = scratch.at(thread * t.scratch)
-    a_packed = b_packed.at(t.column_block * t.depth * item)
-    packs_a, packs_b = t.packs_a.differs(0), t.packs_b.differs(0)
+class _Block(NamedTuple):
+    """A task's part of a product, for some of its terms. `packed` is where the copy of `b` goes."""
 
-    with f.loop(0, t.k, t.depth) as deep:
-        k0 = deep.index
-        depth, columns = (t.k - k0).at_most(t.depth), table.at(t.a_columns + k0 * 8)
-        b_block = b.at(k0 * t.b_row)
-        with f.when(packs_b):
-            _pack_b(f, t, b_block, b_packed, n0, n1, depth, vector, width)
-        with f.when(packs_a), f.loop(0, depth) as k, f.loop(m0, m1, rows) as i:
-            source = a.at(_entry(columns, k.index))
-            target = a_packed.at(((i.index - m0) * depth + k.index * rows) * item)
-            for r in range(rows):
-                offset = _entry(table.at(t.a_rows + 8 * r), i.index)
-                target.at(r * item).store(source.at(offset).load(vector.times(1)))
-        columns = packs_a.select(table.at(t.packed_columns), columns)
-        b_step = packs_b.select(width * item, t.b_row)
-        with f.loop(m0, m1, rows) as i:
-            sliver = a_packed.at((i.index - m0) * depth * item)
-            direct = [a.at(_entry(table.at(t.a_rows + 8 * r), i.index)) for r in range(rows)]
-            a_rows = [packs_a.select(sliver.at(r * item), row) for r, row in enumerate(direct)]
-            # Rows past the last repeat it, and store the same numbers again.
-            c_rows = [c.at((i.index + r).at_most(t.m - 1) * t.c_row) for r in range(rows)]
-            with f.loop(n0, n1, width) as j:
-                panel = packs_b.select(
-                    b_packed.at((j.index - n0) * depth * item), b_block.at(j.index * item)
-                )
-                tile = _tile(f, a_rows, columns, panel, b_step, depth, vector, vectors)
-                places = [
-                    row.at(j.index * item).at(v * lanes * item)
-                    for row in c_rows
-                    for v in range(vectors)
-                ]
-                with f.when(k0.equals(0)):
-                    for place, total in zip(places, tile):
-                        place.store(total)
-                with f.when(k0 > 0):
-                    for place, total in zip(
-                        places, [p.load(vector) + x for p, x in zip(places, tile)]
-                    ):
-                        place.store(total)
+    table: Value
+    a: Value
+    b: Value
+    c: Value
+    packed: Value
+    m0: Value
+    m1: Value
+    n0: Value
+    n1: Value
+    k0: Value
+    depth: Value
+
+    def field(self, name: str) -> Value:
+        return _field(self.table, name)
+
+    def entry(self, name: str, index: Value) -> Value:
+        return _entry(self.table.at(self.field(name)), index)
+
+
+def _field(table: Value, name: str) -> Value:
+    return table.at(8 * Tiling._fields.index(name)).load(WORD)
 
 
 def _entry(table: Value, index: Value) -> Value:
     return table.at(index * 8).load(WORD)
 
 
+def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
+    """`packers` name the ways in which blocks are first copied; see `_PACKERS`."""
+    a, b, c, scratch, table = f.operands(5)
+    (_, task, thread), t = f.parameters, lambda name: _field(table, name)
+    batch, block = task // t("blocks"), task % t("blocks")
+    m0, n0 = block % t("row_blocks") * t("row_block"), block // t("row_blocks") * t("column_block")
+    m1, n1 = (m0 + t("row_block")).at_most(t("m")), (n0 + t("column_block")).at_most(t("n"))
+    a, b = (
+        x.at(_entry(table.at(t(name)), batch)) for x, name in ((a, "a_batches"), (b, "b_batches"))
+    )
+    c, packed = c.at(batch * t("m") * t("c_row")), scratch.at(thread * t("scratch"))
+    with f.loop(0, t("k"), t("depth")) as k:
+        depth = (t("k") - k.index).at_most(t("depth"))
+        part = _Block(
+            table, a, b.at(k.index * t("b_row")), c, packed, m0, m1, n0, n1, k.index, depth
+        )
+        for emit in (*map(_PACKERS.__getitem__, packers), _multiply):
+            shape = tile if emit in (_pack_a, _multiply) else tile._replace(rows=0)
+            name = f"{emit.__name__}.{'.'.join(map(str, shape))}"
+            f.outlined(name, lambda *x, emit=emit: emit(x[0].f, _Block(*x), tile), *part)
+
+
+def _vector(tile: Tile) -> Type:
+    return type_of(tile.dtype).times(tile.lanes)
+
+
+def _multiply(f: Function, x: _Block, tile: Tile) -> None:
+    vector, item, rows = _vector(tile), tile.dtype.itemsize, range(tile.rows)
+    packs_a, packs_b = x.field("a_packed").differs(0), x.field("packs_b").differs(0)
+    # Packed, `a` has a table of its own, and `b` has all the rows of one panel together.
+    columns = x.table.at(packs_a.select(x.field("packed_columns"), x.field("a_columns") + x.k0 * 8))
+    first_panel = packs_b.select(x.packed, x.b.at(x.n0 * item))
+    next_panel = packs_b.select(x.depth, 1) * (tile.width * item)
+    next_row = packs_b.select(tile.width * item, x.field("b_row"))
+    c_row, last, a_rows = x.field("c_row"), x.field("m") - 1, x.table.at(x.field("a_rows"))
+    with f.loop(x.m0, x.m1, tile.rows, x.packed.at(x.field("a_packed"))) as i:
+        (sliver,), offsets = i.carried, a_rows.at(i.index * 8)
+        a = [
+            packs_a.select(sliver.at(r * item), x.a.at(offsets.at(8 * r).load(WORD))) for r in rows
+        ]
+        i.carried = [sliver.at(x.depth * (tile.rows * item))]
+        with f.loop(x.n0, x.n1, tile.width, first_panel) as j:
+            totals = _tile(f, a, columns, j.carried[0], next_row, x.depth, tile)
+            j.carried = [j.carried[0].at(next_panel)]
+            # Rows past the last repeat it, and store the same numbers again.
+            c = [x.c.at((i.index + r).at_most(last) * c_row + j.index * item) for r in rows]
+            places = [row.at(v * tile.lanes * item) for row in c for v in range(tile.vectors)]
+            totals = f.unless(
+                x.k0 > 0, totals, lambda: [p.load(vector) + y for p, y in zip(places, totals)]
+            )
+            for place, total in zip(places, totals):
+                place.store(total)
+
+
 def _tile(
-    f: Function,
-    rows: list[Value],
-    columns: Value,
-    panel: Value,
-    step: Value,
-    depth: Value,
-    vector: Type,
-    vectors: int,
+    f: Function, a: list[Value], columns: Value, panel: Value, step: Value, depth: Value, tile: Tile
 ) -> list[Value]:
-    zeros = [f.constant(vector, 0)] * (len(rows) * vectors)
-    with f.loop(0, depth, 1, panel, *zeros) as k:
+    vector, size = _vector(tile), tile.lanes * tile.dtype.itemsize
+    with f.loop(0, depth, 1, panel, *[f.constant(vector, 0)] * (tile.rows * tile.vectors)) as k:
         (panel, *totals), column = k.carried, _entry(columns, k.index)
-        right = [panel.at(v * vector.lanes * vector.bits // 8).load(vector) for v in range(vectors)]
+        right = [panel.at(v * size).load(vector) for v in range(tile.vectors)]
         k.carried, before = [panel.at(step)], iter(totals)
-        for row in rows:
-            left = row.at(column).load(vector.times(1)).splat(vector.lanes)
-            k.carried += [f.intrinsic("fmuladd", left, x, next(before)) for x in right]
+        for row in a:
+            left = row.at(column).load(vector.times(1)).splat(tile.lanes)
+            k.carried += [f.intrinsic("fmuladd", left, y, next(before)) for y in right]
     return k.carried[1:]
 
 
-def _pack_b(
-    f: Function,
-    t: Any,
-    b: Value,
-    packed: Value,
-    n0: Value,
-    n1: Value,
-    depth: Value,
-    vector: Type,
-    width: int,
-) -> None:
-    """Copy a block into panels, each of `depth` rows. Columns past the last repeat it."""
-    item, lanes = vector.bits // 8, vector.lanes
+def _pack_a(f: Function, x: _Block, tile: Tile) -> None:
+    """From a transposed matrix, whose rows are next to each other. It has whole slivers of them."""
+    item, packed = tile.dtype.itemsize, x.packed.at(x.field("a_packed"))
+    first, columns = x.a.at(x.entry("a_rows", x.m0)), x.table.at(x.field("a_columns") + x.k0 * 8)
+    count, most = x.m1 - x.m0, x.m1 - x.m0 - tile.rows
+    with f.loop(0, x.depth) as k:
+        source, target = first.at(_entry(columns, k.index)), packed.at(k.index * (tile.rows * item))
+        with f.when(most >= 0), f.loop(0, most + 1, tile.rows) as i:
+            sliver = source.at(i.index * item).load(_vector(tile).times(tile.rows))
+            target.at(i.index * x.depth * item).store(sliver)
+        whole = count - count % tile.rows
+        with f.when(whole < count), f.loop(0, tile.rows) as r:
+            value = source.at((whole + r.index).at_most(count - 1) * item).load(type_of(tile.dtype))
+            target.at((whole * x.depth + r.index) * item).store(value)
 
-    def place(j: Value, k: Value) -> Value:
-        return packed.at(((j - n0 - j % width) * depth + k * width + j % width) * item)
 
-    whole = n1 - (n1 - n0) % width
-    by_rows, by_columns = t.b_column.equals(item), t.b_row.equals(item) & (depth >= lanes)
-    with f.when(by_rows & (whole > n0)), f.loop(0, depth) as k, f.loop(n0, whole, width) as j:
-        source = b.at(k.index * t.b_row + j.index * item)
-        packed.at(((j.index - n0) * depth + k.index * width) * item).store(
-            source.load(vector.times(width))
-        )
-    with (
-        f.when(~by_rows & by_columns & (whole > n0)),
-        f.loop(n0, whole, lanes) as j,
-        f.loop(0, depth, lanes) as k,
-    ):
-        first = k.index.at_most(depth - lanes)
-        source, target = b.at(j.index * t.b_column + first * item), place(j.index, first)
-        square = _transposed([source.at(t.b_column * i).load(vector) for i in range(lanes)])
+def _whole_panels(x: _Block, tile: Tile) -> Value:
+    return x.n1 - (x.n1 - x.n0 & tile.width - 1)
+
+
+def _packed(x: _Block, tile: Tile, column: Value) -> Value:
+    inside = column & tile.width - 1
+    return x.packed.at(((column - x.n0 - inside) * x.depth + inside) * tile.dtype.itemsize)
+
+
+def _pack_rows(f: Function, x: _Block, tile: Tile) -> None:
+    item, whole, b_row = tile.dtype.itemsize, _whole_panels(x, tile), x.field("b_row")
+    with f.when(whole > x.n0), f.loop(0, x.depth) as k, f.loop(x.n0, whole, tile.width) as j:
+        row = x.b.at(k.index * b_row + j.index * item).load(_vector(tile).times(tile.width))
+        x.packed.at(((j.index - x.n0) * x.depth + k.index * tile.width) * item).store(row)
+
+
+def _pack_columns(f: Function, x: _Block, tile: Tile) -> None:
+    item, whole, lanes = tile.dtype.itemsize, _whole_panels(x, tile), tile.lanes
+    b_column = x.field("b_column")
+    with f.when(whole > x.n0), f.loop(x.n0, whole, lanes) as j, f.loop(0, x.depth, lanes) as k:
+        first = k.index.at_most(x.depth - lanes)
+        source = x.b.at(j.index * b_column + first * item)
+        target = _packed(x, tile, j.index).at(first * (tile.width * item))
+        square = _transposed([source.at(b_column * i).load(_vector(tile)) for i in range(lanes)])
         for i, row in enumerate(square):
-            target.at(i * width * item).store(row)
-    done = (by_rows | by_columns).select(whole, n0)
-    with f.when(done < n1), f.loop(done, n1 + (n0 - n1 & width - 1)) as j:
-        source, target = (
-            b.at(j.index.at_most(t.n - 1) * t.b_column),
-            place(j.index, f.constant(WORD, 0)),
-        )
-        with f.loop(0, depth) as k:
-            target.at(k.index * (width * item)).store(
-                source.at(k.index * t.b_row).load(vector.times(1))
-            )
+            target.at(i * tile.width * item).store(row)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
     """Swap the corners of each square of side 2, then 4, and so on."""
     size = len(rows)
     for side in (1 << bit for bit in range(size.bit_length() - 1)):
+        low = [size + j - side if j & side else j for j in range(size)]
         for i in (i for i in range(size) if not i & side):
-            low = [size + j - side if j & side else j for j in range(size)]
             upper, lower = rows[i], rows[i + side]
-            rows[i], rows[i + side] = (
-                upper.pick(low, lower),
-                upper.pick([j + side for j in low], lower),
-            )
+            rows[i] = upper.pick(low, lower)
+            rows[i + side] = upper.pick([j + side for j in low], lower)
     return rows
+
+
+def _pack_rest(f: Function, x: _Block, tile: Tile) -> None:
+    """One element at a time, from where the other ways stop. Columns past the last repeat it."""
+    first, b_row = x.field("unpacked").at_least(x.n0), x.field("b_row")
+    with f.when(first < x.n1), f.loop(first, x.n1 + (x.n0 - x.n1 & tile.width - 1)) as j:
+        source, target = (
+            x.b.at(j.index.at_most(x.n1 - 1) * x.field("b_column")),
+            _packed(x, tile, j.index),
+        )
+        with f.loop(0, x.depth) as k:
+            value = source.at(k.index * b_row).load(type_of(tile.dtype))
+            target.at(k.index * (tile.width * tile.dtype.itemsize)).store(value)
+
+
+_PACKERS: dict[str, Any] = {
+    "a": _pack_a,
+    "rows": _pack_rows,
+    "columns": _pack_columns,
+    "rest": _pack_rest,
+}
