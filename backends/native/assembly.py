@@ -104,7 +104,9 @@ class Assembly:
                 self._pauses = False
             match step:
                 case Call(routine=routine, operands=operands, cycles=cycles, tasks=tasks):
-                    self._step(routine, list(map(self.operand, operands)), cycles, tasks)
+                    call = self._step(routine, list(map(self.operand, operands)), cycles, tasks)
+                    if step.again:
+                        self._aim(call, call)
                     self.is_threaded |= tasks > 1
                 case Copy(source=source, target=target):
                     places = (target, 0), (source, 0), (None, source.size)
@@ -125,7 +127,7 @@ class Assembly:
 
     def _loop(self, loop: Loop) -> None:
         counter, views = 8 * self._counters[loop], [row.rows for row in loop.rows if row.rows]
-        firsts = [(0, min(loop.length or -1, 2**62)), *[self.operand(place(x)) for x in views]]
+        firsts = [(0, loop.length), *[self.operand(place(x)) for x in views]]
         for index, first in enumerate(firsts):
             self._step((runtime.put,), [(ARENA, counter + 8 * index), first])
         top = len(self._words)

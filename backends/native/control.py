@@ -9,7 +9,8 @@ from unified_api.backends.native.steps import Branch, Loop, Step
 from unified_api.core import Node, Program
 from unified_api.tracing.passes.updates import merge_scatters
 
-_MANY = 1000  # steps that a loop with no limit is taken to have
+_ENDLESS = 1 << 62
+_MANY = 1000  # steps that a `while_loop` is taken to have
 
 
 @moves
@@ -30,8 +31,8 @@ def cond(
 
 @moves
 def fail(s: Scheduler, site: Site, failed: Array, detail: Array, **_: object) -> list[Array]:
-    inner, flag = Scheduler(s), s.view(failed)
-    inner.host(site, flag, s.view(detail))
+    inner, flag = Scheduler(s), s.block.stored(failed)  # its own, which a loop may leave for later
+    inner.host(site, flag, s.block.stored(detail))
     steps = inner.block.finish()
     s.block.append(Branch(touched(steps, ()), (), flag, steps, []))
     return []
@@ -43,7 +44,8 @@ def while_loop(
 ) -> Sequence[Array]:
     if max_steps == 0:
         return inputs[:carries]
-    return _loop(s, body, inputs[:carries], (), inputs[carries:], [], max_steps, tests=True)
+    length = _ENDLESS if max_steps is None else min(max_steps, _ENDLESS)
+    return _loop(s, body, inputs[:carries], (), inputs[carries:], [], length, tests=True)
 
 
 @moves
@@ -78,9 +80,9 @@ def _row(x: Array) -> Array:
 
 def _loop(
     s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array], fixed: Sequence[Array],
-    ys: Sequence[Array], length: int | None, tests: bool = False,
+    ys: Sequence[Array], length: int, tests: bool = False,
 ) -> list[Array]:  # fmt: skip
-    body, inner = merge_scatters(body), Scheduler(s, length or _MANY)
+    body, inner = merge_scatters(body), Scheduler(s, min(length, _MANY) if tests else length)
     values, nodes = _hoisted(s, body, fixed)
     inner.steady = {x.buffer for x in values.values() if x.is_view}
     carries, rows, stacked = (

@@ -9,6 +9,7 @@ import numpy as np
 
 from unified_api.backends.native.arrays import Array
 from unified_api.backends.native.assembly import ARENA, Assembly
+from unified_api.backends.native.inlining import inlined
 from unified_api.backends.native.programs import schedule
 from unified_api.backends.native.steps import Host
 from unified_api.backends.native.threads import team
@@ -36,7 +37,9 @@ class Executable:
     def __init__(self, program: Program, overwrites: Mapping[int, int]) -> None:
         steps, arrays, self._results = schedule(program, overwrites)
         atomic = [arrays[i].buffer for i in overwrites.values()]
-        self._assembly = assembly = Assembly(steps, [x.buffer for x in arrays], atomic)
+        self._assembly = assembly = Assembly(
+            list(inlined(steps)), [x.buffer for x in arrays], atomic
+        )
         self._made = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
         self._bind, self._drive = _Bind(assembly.bind), _Drive(assembly.drive)
         self._arenas = _arenas.setdefault(None, _Arenas())

@@ -32,6 +32,7 @@ class Call(Step):
     label: str
     cycles: int = 0
     tasks: int = 1
+    again: bool = False  # whether it is called for as long as it returns true
 
 
 @final
@@ -73,7 +74,7 @@ class Loop(Step):
     """A body that runs at most `length` times, and while `flag` holds. Then each row moves on."""
 
     body: list[Step]
-    length: int | None
+    length: int
     flag: Array | None = None
     rows: list[Buffer] = field(default_factory=list)
 

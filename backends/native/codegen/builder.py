@@ -14,7 +14,7 @@ from unified_api.core import DType
 
 
 class Type(NamedTuple):
-    """A scalar or a vector. Its kind is NumPy's letter for it, or "p" for a pointer."""
+    """A scalar or a vector. Its kind is NumPy's letter for it, "p" for a pointer or "v"."""
 
     kind: str
     bits: int
@@ -28,12 +28,12 @@ class Type(NamedTuple):
 
     def __str__(self) -> str:
         floating = "float" if self.bits == 32 else "double"
-        name = {"f": floating, "p": "ptr"}.get(self.kind, f"i{self.bits}")
+        name = {"f": floating, "p": "ptr", "v": "void"}.get(self.kind, f"i{self.bits}")
         return name if self.lanes == 1 else f"<{self.lanes} x {name}>"
 
 
 BOOL, BYTE, INT, WORD = Type("b", 1), Type("u", 8), Type("i", 32), Type("i", 64)
-DOUBLE, POINTER = Type("f", 64), Type("p", 64)
+DOUBLE, POINTER, VOID = Type("f", 64), Type("p", 64), Type("v", 0)
 Operand: TypeAlias = "Value | float"
 
 
@@ -203,7 +203,7 @@ class Function:
 
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
-        self.lines.append(f"{name} = {instruction}")
+        self.lines.append(instruction if type is VOID else f"{name} = {instruction}")
         return Value(self, type, name)
 
     def constant(self, type: Type, number: float) -> Value:

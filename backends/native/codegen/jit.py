@@ -61,7 +61,7 @@ def _compile(routines: Collection[Routine]) -> dict[Routine, Code]:
 
 
 def module_of(routines: Collection[Routine]) -> Any:
-    """No pass is run on it: the loops arrive vectorized, with their invariants outside."""
+    """The loops arrive vectorized, with their invariants outside, so one pass is all that is run."""
     needs: dict[str, str] = {}
     texts = []
     for index, (emit, *options) in enumerate(routines):
@@ -70,6 +70,9 @@ def module_of(routines: Collection[Routine]) -> Any:
         texts.append(f.text((emit(f, *options) or f.constant(WORD, 0)).cast(WORD)))
     module = llvm.parse_assembly("\n".join([*needs.values(), *texts]), llvm.create_context())
     module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # from the stack to registers
+    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
     return module
 
 

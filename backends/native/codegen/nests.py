@@ -33,17 +33,17 @@ from unified_api.core import DType
 Totals = dict[Store, list[Value]]  # a running total, and perhaps what rounding has left out of it
 
 
-def nest(f: Function, loops: Loops) -> None:
-    _Emitter(f, loops).level(0, {})
+def nest(f: Function, loops: Loops, operands: list[Value] | None = None) -> None:
+    _Emitter(f, loops, operands or f.operands(loops.kernel.operands)).level(0, {})
 
 
 @final
 class _Emitter:
     """Level `n` is the inside of the first `n` loops. A value is computed at the first that can."""
 
-    def __init__(self, f: Function, loops: Loops) -> None:
+    def __init__(self, f: Function, loops: Loops, operands: list[Value]) -> None:
         self.f, self.loops, self.kernel = f, loops, loops.kernel
-        self.bases = f.operands(self.kernel.operands)
+        self.bases = operands
         self.values: dict[int, Value] = {}
         self.offsets: dict[tuple[int, ...], Value | int] = {(): 0}  # by the strides so far
         self.firsts: list[Value | None] = []  # whether each open loop is at its first step

@@ -7,7 +7,15 @@ be the patches of an image. Each part is a function of its own, which products o
 
 from typing import Any, NamedTuple
 
-from unified_api.backends.native.codegen.builder import WORD, Function, Type, Value, type_of
+from unified_api.backends.native.codegen.builder import (
+    INT,
+    VOID,
+    WORD,
+    Function,
+    Type,
+    Value,
+    type_of,
+)
 from unified_api.backends.native.kernels import Tile, Tiling
 
 
@@ -83,10 +91,12 @@ def _multiply(f: Function, x: _Block, tile: Tile) -> None:
         ]
         i.carried = [sliver.at(x.depth * (tile.rows * item))]
         with f.loop(x.n0, x.n1, tile.width, first_panel) as j:
-            totals = _tile(f, a, columns, j.carried[0], next_row, x.depth, tile)
-            j.carried = [j.carried[0].at(next_panel)]
             # Rows past the last repeat it, and store the same numbers again.
             c = [x.c.at((i.index + r).at_most(last) * c_row + j.index * item) for r in rows]
+            for row in c:  # to be written, and kept in every cache
+                f.call("llvm.prefetch.p0", VOID, row, *[f.constant(INT, n) for n in (1, 3, 1)])
+            totals = _tile(f, a, columns, j.carried[0], next_row, x.depth, tile)
+            j.carried = [j.carried[0].at(next_panel)]
             places = [row.at(v * tile.lanes * item) for row in c for v in range(tile.vectors)]
             totals = f.unless(
                 x.k0 > 0, totals, lambda: [p.load(vector) + y for p, y in zip(places, totals)]

@@ -4,7 +4,15 @@ A step is a row of words: its routine, its number of tasks, where to go if the r
 true, its cost, its number of operands, and a register and an offset for each of those.
 """
 
-from unified_api.backends.native.codegen.builder import INT, POINTER, WORD, Function, Value
+from unified_api.backends.native.codegen.builder import (
+    BYTE,
+    INT,
+    POINTER,
+    VOID,
+    WORD,
+    Function,
+    Value,
+)
 
 HEADER = 5  # words before a step's operands
 MOST_OPERANDS = 1024
@@ -28,7 +36,7 @@ def bind(f: Function) -> Value:
         array = f.call("PyTuple_GetItem", POINTER, arrays, loop.index)
         f.jump_if(f.call("PyObject_GetBuffer", INT, array, view, f.constant(INT, 0)) < 0, end)
         registers.at(loop.index * 8 + 8).store(view.load(WORD))
-        f.call("PyBuffer_Release", INT, view)
+        f.call("PyBuffer_Release", VOID, view)
     bound.store(f.constant(WORD, 1))
     f.enter(end)
     return bound.load(WORD)
@@ -72,7 +80,7 @@ def _share(f: Function, team: Value, routine: Value, operands: Value, tasks: Val
             sleeper = _word(team, SLEEPERS).at(loop.index * 16)
             with f.when(_read(sleeper).equals(1)):
                 _atomic("xchg", sleeper, f.constant(WORD, 0))
-                f.call("PyThread_release_lock", INT, sleeper.at(8).load(POINTER))
+                f.call("PyThread_release_lock", VOID, sleeper.at(8).load(POINTER))
 
 
 def _join(f: Function, team: Value, routine: Value, operands: Value, tasks: Value) -> None:
@@ -132,7 +140,7 @@ def put(f: Function) -> None:
 
 
 def unless(f: Function) -> Value:
-    return f.operands(1)[0].load(INT._replace(bits=8)).equals(0)
+    return f.operands(1)[0].load(BYTE).equals(0)
 
 
 def advance(f: Function) -> Value:
