@@ -7,7 +7,8 @@ import types
 
 import numpy as np
 
-_NAMES = ("cos", "exp", "log", "max", "mean", "sin", "sqrt", "stack", "sum", "swapaxes", "tanh")
+_NAMES = ("cos", "exp", "log", "max", "mean", "min", "roll", "sin", "sqrt")
+_NAMES += ("stack", "sum", "swapaxes", "tanh")
 
 
 def namespace(library):
@@ -51,6 +52,7 @@ def _torch_namespace(torch):
     own = {
         "scan": scan,
         "max": torch.amax,
+        "min": torch.amin,
         "solve": torch.linalg.solve,
         "conv2d": lambda x, w: layers.conv2d(
             x.permute(first), w.permute(3, 2, 0, 1), padding="same"

@@ -6,6 +6,7 @@ from unified_api.backends.native.arrays import Array, Buffer, Term, literal, who
 from unified_api.backends.native.blocks import touched
 from unified_api.backends.native.scheduler import Scheduler, Site, moves
 from unified_api.backends.native.steps import Branch, Loop, Step
+from unified_api.backends.native.unlooping import unlooped
 from unified_api.core import Node, Program
 from unified_api.tracing.passes.updates import merge_scatters
 
@@ -61,6 +62,8 @@ def scan(
 ) -> Sequence[Array]:
     if not length:
         return [*inputs[:carries], *[literal(0, y.dtype, y.dims) for y in site.results[carries:]]]
+    if program := unlooped(list(site.specs), body, carries, scanned, length, reverse):
+        return s.run(program, inputs)
     end, window = carries + scanned, ((length - 1, length, -1) if reverse else (0, length, 1),)
     xs = [s.settled(x).sliced(window) for x in inputs[carries:end]]
     ys = [s.block.new(y.dims, y.dtype) for y in site.results[carries:]]

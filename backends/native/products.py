@@ -23,11 +23,13 @@ _FEW_RESULTS = 1 << 13
 def matmul(s: Scheduler, site: Site, a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
     *batch, m, n = shape = site.result.dims
     k = a.shape[-2 if flip_a else -1]
-    is_tiled = (
-        a.dtype in dtypes.FLOATING and min(m, n) >= _THIN and k > 1 and m * n * k >= _LEAST_WORK
-    )
+    height = m * (math.prod(batch) if math.prod(b.shape[:-2]) == 1 else 1)  # one `b` serves a stack
+    is_tiled = min(height, n) >= _THIN and k > 1 and height * n * k >= _LEAST_WORK
+    is_tiled = is_tiled and a.dtype in dtypes.FLOATING
+    ready = lambda x, uses: s.view(x) if is_tiled else s.settled(x) if uses > 1 else x
     a, b = (
-        s.view(x) if is_tiled else s.settled(x) if uses > 1 else x for x, uses in ((a, n), (b, m))
+        ready(a, math.prod(shape) * k // (a.size or 1)),
+        ready(b, math.prod(shape) * k // (b.size or 1)),
     )
     a, b = a.transposed() if flip_a else a, b.transposed() if flip_b else b
     if not is_tiled:
