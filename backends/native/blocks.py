@@ -131,12 +131,16 @@ class Block:
         return [x for step in self.steps for x in self._planned(step, False)]
 
     def _drop_unread(self) -> None:
-        read: set[Buffer] = set()
+        read, kept = set[Buffer](), list[Step]()
         wanted = lambda buffer: buffer in read or buffer.block is not self or bool(buffer.home)
         for step in reversed(self.steps):
             if isinstance(step, Nest):
                 step.keep(wanted)
+            elif isinstance(step, Copy) and not wanted(step.target):
+                continue
+            kept.append(step)
             read.update(step.reads)
+        self.steps = kept[::-1]
 
     def _overwrite(self, replaced: Sequence[tuple[Buffer, Buffer]], atomic: bool) -> None:
         uses = collections.defaultdict(list)

@@ -17,6 +17,7 @@ from unified_api.ops.keys import Window
 
 _FEW_TERMS, _MOST_TERMS, _MOST_NODES = 4, 16, 128  # of a reduction that is written out
 _SHORT = 64  # elements up to which a long definition is sooner run than NumPy is called
+_CHEAP_ROW, _CHEAP_ELEMENT = 12, 2  # cycles of a formula that a scatter computes as it goes
 _SAME = {"fractional_pow": "pow", "logical_not": "bitwise_invert"}
 _SAME |= {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
@@ -151,7 +152,8 @@ def _scatter(
     if not updates.size:
         return x
     updates, *places = [_before_update(s, x, operand) for operand in (updates, *indices)]
-    updates = s.settled(updates) if updates.term.cycles > 2 else updates  # by vectors and threads
+    if updates.term.cycles > (_CHEAP_ROW if len(indices) < len(x.shape) else _CHEAP_ELEMENT):
+        updates = s.settled(updates)  # by vectors and threads
     result = s.block.copied(x)
     combine = "maximum" if combine == "add" and x.dtype is dtypes.bool else combine
     s.block.put(_indexed(s, result, places, updates.shape), updates, combine)

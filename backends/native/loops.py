@@ -173,7 +173,9 @@ def _tasks(kernel: Kernel, steps: list[int], wanted: int) -> tuple[int, int]:
         most = count // (32 if axis == len(steps) - 1 else 2)
         for strides in (x.target.strides for x in kernel.stores if not x.target.strides[axis]):
             terms = math.prod([n for n, x in zip(kernel.dims, strides) if not x])
-            most = min(most, terms // 128 or terms // 16)  # each task has totals of its own
+            most = min(
+                most, max(terms // 128, min(terms // 16, 8))
+            )  # each task has totals of its own
         if most > 1:
             choices.append((1 << min(wanted, most).bit_length() - 1, axis))
     return max(choices, key=lambda choice: min(choice[0], 8))

@@ -20,6 +20,9 @@ def location(load: Term) -> Location:
     return Location(load.buffer, load.offset, load.strides)
 
 
+Value = tuple[str, DType, Ints, Location | bytes | None]  # as an `Instruction`
+
+
 class Statement(NamedTuple):
     """See `Store`. `value` and `index` are numbers of the nest's values."""
 
@@ -39,7 +42,7 @@ class Nest(Step):
         self.dims, self.position, self.in_place = dims, position, False
         self.reads: dict[Buffer, set[Hashable]] = {}  # and where in each
         self.writes: dict[Buffer, None] = {}
-        self.values: dict[tuple[str, DType, Ints, Location | bytes | None], int] = {}
+        self.values: dict[Value, int] = {}
         self.statements: list[Statement] = []
         self.stored: dict[Location, int] = {}
 
@@ -62,16 +65,29 @@ class Nest(Step):
             if where in self.stored and not term.arguments:
                 return self.stored[where]
             arguments = tuple([self._number(x, numbers) for x in term.arguments])
-            key = term.op, term.dtype, arguments, where or term.bytes
-            numbers[term] = self.values.setdefault(key, len(self.values))
-            if where:
-                self.reads.setdefault(where.buffer, set()).add((*where[1:], *arguments))
+            numbers[term] = self._include((term.op, term.dtype, arguments, where or term.bytes))
         return numbers[term]
 
+    def _include(self, value: Value) -> int:
+        if isinstance(where := value[3], Location):
+            self.reads.setdefault(where.buffer, set()).add((*where[1:], *value[2]))
+        return self.values.setdefault(value, len(self.values))
+
     def keep(self, wanted: Callable[[Buffer], bool]) -> None:
-        """Drop the stores to other buffers."""
-        self.statements = [x for x in self.statements if wanted(x.target.buffer)]
-        self.writes = dict.fromkeys(x.target.buffer for x in self.statements)
+        """Drop the stores to other buffers, and the values that only those needed."""
+        kept = [x for x in self.statements if wanted(x.target.buffer)]
+        live = {n for x in kept for n in (x.value, x.index) if n is not None}
+        values = list(self.values)
+        for number in reversed(range(len(values))):
+            live.update(values[number][2] if number in live else ())
+        numbers: dict[int | None, int] = {old: new for new, old in enumerate(sorted(live))}
+        self.values, self.reads = {}, {}
+        for op, dtype, arguments, data in (values[old] for old in sorted(live)):
+            self._include((op, dtype, tuple([numbers[x] for x in arguments]), data))
+        self.statements = [
+            x._replace(value=numbers[x.value], index=numbers.get(x.index)) for x in kept
+        ]
+        self.writes = dict.fromkeys(x.target.buffer for x in kept)
 
     def may_overwrite(self, old: Buffer, new: Buffer) -> bool:
         """Whether the two can be the same memory: it must read each element only to replace it."""

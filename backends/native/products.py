@@ -10,9 +10,10 @@ from unified_api.backends.native.elements import cells, padded, reduced
 from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.native.threads import thread_count
-from unified_api.backends.native.tiling import DEPTH, tiled
+from unified_api.backends.native.tiling import DEPTH, FAR, tiled
 from unified_api.core import Ints, dtypes
 from unified_api.ops.convolution import Slides
+from unified_api.tracing.passes.liveness import ALIGNMENT
 
 _THIN = 4  # with fewer rows or columns, most of a tile would be wasted
 _LEAST_WORK = 1024  # multiplications in one matrix of a stack, below which tiles are not worth it
@@ -96,8 +97,13 @@ def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
         partial = _tiled(s, a, s.reshaped(b, (parts, k // parts, n)), summed, label)
         return reduced(s, "add", partial, (0,), partial.shape[1:])
     is_steady = b.buffer in s.steady and b.size * item <= b.buffer.size
-    if s.outer and is_steady and b.term.strides[-1] != item:
-        b = s.outer.block.stored(b, any_layout=False)  # once, and not at each step of a loop
+    if s.outer and is_steady and (b.term.strides[-1] != item or not b.term.strides[-2] % FAR):
+        # Laid out once, and not at each step of a loop, with rows that spread over the cache.
+        wider = s.outer.block.new(
+            (*batch, k, n + (ALIGNMENT - n * item) % (2 * ALIGNMENT) // item), a.dtype
+        )
+        s.outer.block.put(copy := wider.part(stack + 1, 0, n), b)
+        b = copy
 
     a_axes, b_axes = (tuple(zip(x.shape, x.term.strides)) for x in (a, b))
     layout = (

@@ -17,7 +17,7 @@ from unified_api.core import DType, Ints
 DEPTH = 256  # terms at a time, for which a few rows of `a` fit the first cache
 _BLOCK_BYTES = 1 << 18  # of `b` at a time, which fit the second
 _PACKED_ROWS = 288
-_FAR = 512  # bytes between rows from which they crowd into a few sets of the first cache
+FAR = 512  # bytes between rows from which they crowd into a few sets of the first cache
 
 Axes = tuple[tuple[int, int], ...]  # sizes and strides
 
@@ -50,9 +50,10 @@ def tiled(
     )
     depth, whole = _share(k, DEPTH), n - n % tile.width
 
-    is_far = k > 32 and abs(a_columns[1]) >= _FAR and (np.diff(a_rows) == item).all()
+    is_far = k > 32 and abs(a_columns[1]) >= FAR and (np.diff(a_rows) == item).all()
     packs_a = bool(is_far) and n >= 4 * tile.width
-    packs_b = b_column != item or whole < n or (abs(b_row) >= _FAR and m > 4 * tile.rows and k > 32)
+    is_reused = m > (4 if not b_row % FAR else 16) * tile.rows and k > 32 and abs(b_row) >= FAR
+    packs_b = b_column != item or whole < n or is_reused
     way = "rows" if b_column == item else "columns" if b_row == item and k >= lanes else ""
     unpacked = whole if way else 0
     needed = {"a": packs_a, way: packs_b and unpacked, "rest": unpacked < n}
