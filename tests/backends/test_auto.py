@@ -1,16 +1,23 @@
+import itertools
+import subprocess
+import sys
+import types
+
 import numpy as np
 import pytest
 
 import unified_api as ua
 from unified_api.backends import auto
-from unified_api.backends.jax import JaxBackend
+from unified_api.backends.native import NativeBackend
 from unified_api.testing import assert_close
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """Compile as soon as NumPy has been timed. Gives the adaptive kernels that get made."""
-    monkeypatch.setattr(auto, "_COMPILE_TIME", 0)
+    """Compile at the third call. Gives the adaptive kernels that get made."""
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(auto, "time", clock)
+    monkeypatch.setattr(auto, "_COMPILE_TIME", 1.5)
     monkeypatch.setattr(auto, "_COMPILE_TIME_PER_NODE", 0)
     made, adaptive = [], auto.Adaptive
     monkeypatch.setattr(auto, "Adaptive", lambda *args: made.append(adaptive(*args)) or made[-1])
@@ -27,7 +34,7 @@ def test_every_call_runs_once_through_the_switch(impatient):
         return x, ua.tanh(x)
 
     results = [step(np.full(20_001, float(i))[1:], np.int64(3)) for i in range(25)]
-    assert len(impatient[0]._xla_times) == 10 and impatient[0].choice in ("numpy", "jax")
+    assert impatient[0].choice == "native"
     assert seen == list(range(25)) and total.value == sum(range(25))
     for i, result in enumerate(results):
         assert_close(result, (np.full(20_000, i), np.full(20_000, np.tanh(i))))
@@ -35,15 +42,47 @@ def test_every_call_runs_once_through_the_switch(impatient):
 
 def test_an_error_at_the_switch_is_the_models_own(impatient):
     pick = ua.function(lambda x, index: x[index], backend="auto")
-    for _ in range(10):
+    for _ in range(2):
         pick(np.ones(3), np.int64(0))
     with pytest.raises(IndexError):
         pick(np.ones(3), np.int64(3))
-    assert pick(np.ones(3), np.int64(0)) == 1 and len(impatient[0]._xla_times) == 1
+    assert pick(np.ones(3), np.int64(0)) == 1 and impatient[0].choice == "native"
 
 
 def test_a_failed_compile_stays_on_numpy(impatient, monkeypatch):
-    monkeypatch.setattr(JaxBackend, "stages", lambda *_: 1 / 0)
+    monkeypatch.setattr(NativeBackend, "_overwriting", lambda *_: 1 / 0)
     double = ua.function(lambda x: x * 2, backend="auto")
     assert [double(np.float32(i)).item() for i in range(15)] == list(range(0, 30, 2))
     assert impatient[0].choice == "numpy"
+
+
+def test_variables_keep_their_values_through_the_switch(impatient):
+    table = ua.Variable(np.zeros((5, 3)))
+    write = ua.function(lambda i: table.assign(table.at[i].add(1.0)), backend="auto")
+    held = []
+    for i in range(10):
+        held += [table.value] * (i % 3 == 0)
+        write(np.int64(i % 5))
+    assert [x.sum().item() for x in held] == [0, 9, 18, 27] and impatient[0].choice == "native"
+    assert_close(table.value, np.full((5, 3), 2.0))
+
+
+def test_numpy_is_kept_where_native_code_is_clearly_slower(impatient, monkeypatch):
+    def slow(self, program, overwrites):
+        return lambda x: [auto.time.perf_counter(), [x * 2]][1]
+
+    monkeypatch.setattr(NativeBackend, "_overwriting", slow)
+    double = ua.function(lambda x: x * 2, backend="auto")
+    assert [double(np.float32(i)).item() for i in range(30)] == list(range(0, 60, 2))
+    assert impatient[0].choice == "numpy"
+
+
+def test_it_loads_llvm_only_when_that_pays_and_never_xla():
+    script = """
+import sys, numpy as np, unified_api as ua
+total = ua.function(lambda xs: ua.scan(lambda c, x: (c + x, None), 0.0, xs)[0], backend="auto")
+print(total(np.ones(10)).item(), "llvmlite" in sys.modules)
+print(total(np.ones(10**6)).item(), "llvmlite" in sys.modules, "jax" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["10.0", "False", "1000000.0", "True", "False"]

@@ -31,7 +31,7 @@ def compare(program):
     Besides the modes, this tries a graph that was traced without the first size of any argument,
     and the program with each transform replaced by what it means.
     """
-    expected = _outcome(program, _EAGER)
+    expected = outcome(program, _EAGER)
     runners = {mode: mode.run for mode in ua.modes() if mode != "numpy-eager"}
     if not isinstance(expected, Exception):  # at unknown sizes, errors come in another order
         runners["unknown sizes"] = _at_unknown_sizes
@@ -39,21 +39,21 @@ def compare(program):
         runners["reverse mode"] = _in_reverse
     verdict = Verdict.SAME_ERROR if isinstance(expected, Exception) else Verdict.SAME
     for name, run in runners.items():
-        actual = _outcome(program, run)
+        actual = outcome(program, run)
         if run is _in_reverse and not isinstance(actual, Exception):
             # Going the other way, zero meets infinity at other places.
             pairs = zip(actual, expected)
             actual = [np.where(np.isfinite(a) & np.isfinite(b), a, b) for a, b in pairs]
-        if difference := _difference(actual, expected):
-            if not _within_noise(program, actual, expected) and not (
-                run is _in_reverse and _within_noise(program, expected, actual, run)
+        if found := difference(actual, expected):
+            if not within_noise(program, actual, expected) and not (
+                run is _in_reverse and within_noise(program, expected, actual, run)
             ):
-                return Verdict.DIFFERENT, f"{name}: {difference}"
+                return Verdict.DIFFERENT, f"{name}: {found}"
             verdict = Verdict.ROUNDING
     return verdict, ""
 
 
-def _outcome(program, run):
+def outcome(program, run):
     try:
         results = run(program.function, *program.arguments())
     except Exception as error:
@@ -82,7 +82,7 @@ def _with(names, function, *arguments):
 _in_reverse = functools.partial(_with, transforms.REVERSE)
 
 
-def _difference(actual, expected):
+def difference(actual, expected):
     if type(actual) is not type(expected):
         shown = [repr(x) if isinstance(x, Exception) else "values" for x in (actual, expected)]
         return f"got {shown[0]}, expected {shown[1]}"
@@ -91,7 +91,7 @@ def _difference(actual, expected):
     return first_difference(actual, expected)
 
 
-def _within_noise(program, actual, expected, reference=_EAGER):
+def within_noise(program, actual, expected, reference=_EAGER):
     """Whether a few ulps on each op's result move the reference about as far as `actual` is.
 
     Cancellation, a near tie and a float32 step on the way to a float64 result all do that.
@@ -99,9 +99,9 @@ def _within_noise(program, actual, expected, reference=_EAGER):
     runs = []
     for seed in range(_NOISY_RUNS):
         with _Noise(seed):
-            runs.append(_outcome(program, reference))
+            runs.append(outcome(program, reference))
     if isinstance(actual, Exception) or isinstance(expected, Exception):
-        return any(_difference(actual, run) is None for run in runs)
+        return any(difference(actual, run) is None for run in runs)
     runs = [run for run in runs if not isinstance(run, Exception)]
     for a, b, *noisy in zip(actual, expected, *runs):
         if (a.shape, a.dtype) != (b.shape, b.dtype):

@@ -90,11 +90,11 @@ class Program:
         return "\n".join([*(" ".join(line.split()) for line in values), self.source])
 
 
-def generate(seed):
-    """The program of this seed."""
+def generate(seed, large=None):
+    """The program of this seed, whose arrays may be made to fit around one shape."""
     choose, numbers = random.Random(seed), np.random.default_rng(seed)
 
-    large = choose.choice(LARGE_SHAPES) if seed % 4 == 3 else None
+    large = large or (choose.choice(LARGE_SHAPES) if seed % 4 == 3 else None)
     shapes = _shapes_around(large) if large else SHAPES
 
     def array(dtype=None, shape=None):

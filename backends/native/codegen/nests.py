@@ -192,7 +192,7 @@ class _Emitter:
             self.bases[target.operand] = base.at(self.f.parameters[1] * store.by_task)
         if store.by_lane:
             (place,) = self._places(target, type, extra)
-            old, places = place.load(value.type), [place]
+            old, places = place.load(type.times(self.loops.lanes)), [place]
         else:
             places = self._places(target, type, extra)
             old = (

@@ -1,0 +1,140 @@
+"""Native code beside threads, forks, signals and other processors."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.backends.native import assembly, blocks, products
+from unified_api.backends.native.codegen import jit, runtime
+from unified_api.testing import assert_close
+
+PREAMBLE = """
+import hashlib, os, signal, threading, time, numpy as np, unified_api as ua
+x = np.random.default_rng(0).normal(size=(3000, 301)).astype(np.float32)
+step = ua.function(ua.value_and_grad(lambda x: ua.sum(ua.tanh(x.T @ x / 99) * ua.sum(x, 0))), backend="native")
+digest = lambda: hashlib.sha1(b"".join(np.asarray(y).tobytes() for y in step(x))).hexdigest()
+"""
+
+
+def run(script, **environment):
+    command, env = (
+        [sys.executable, "-W", "ignore", "-c", PREAMBLE + script],
+        os.environ | environment,
+    )
+    return subprocess.check_output(command, text=True, env=env, timeout=120).split()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_threads_obey_the_limits_and_change_no_result():
+    script = """
+from unified_api.backends.native import threads
+{}
+before = len(os.listdir("/proc/self/task"))
+print(digest(), len(os.listdir("/proc/self/task")) - before)
+"""
+    one = run(script.format(""), OMP_NUM_THREADS="1")
+    pinned = run(
+        script.format("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"),
+        OMP_NUM_THREADS="8",
+    )
+    five = run(script.format("threads.allowed_threads = lambda: 5"))
+    assert (one[1], pinned, five) == ("0", one, [one[0], "4"])
+
+
+def test_a_forked_child_computes_and_the_process_exits():
+    script = """
+print(digest(), flush=True)
+def forever():
+    for n in range(2, 10**6):
+        step(x[:n * 100])
+threading.Thread(target=forever, daemon=True).start()
+for _ in range(3):
+    time.sleep(0.05)
+    if not (child := os.fork()):
+        print(digest(), step(x[:7])[1].shape[0], flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+"""
+    first, *others = run(script)
+    assert others == [first, "7"] * 3
+
+
+@pytest.mark.parametrize("size", [1, 300])
+def test_ctrl_c_stops_an_endless_loop_and_changes_no_variable(size):
+    script = f"""
+v = ua.Variable(np.zeros(({size}, {size})))
+@ua.function(backend="native")
+def spin(limit):
+    v.assign_add(1.0)
+    return ua.while_loop(lambda s: s[0, 0] < limit, lambda s: ua.tanh(s @ s) + 1, v.value)
+spin(np.float64(0))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    spin(np.float64(9))
+except KeyboardInterrupt:
+    print(ua.mean(v).item(), ua.mean(spin(np.float64(0))).item())
+"""
+    assert run(script) == ["1.0", "2.0"]
+
+
+def test_calls_from_many_threads_and_from_inside_a_call():
+    inner = ua.function(lambda x: ua.sum(ua.tanh(x @ x), 0), backend="native")
+    kept = []
+    host = ua.custom_op(lambda x: kept.append(x) or x + np.asarray(inner(x)))
+    outer = ua.function(lambda x: host(x * 2) * (x + 1), backend="native")
+    xs = np.random.default_rng(0).normal(size=(24, 200, 200)) / 20
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(outer, xs))
+    assert_close(found, [(2 * x + np.tanh(4 * x @ x).sum(0)) * (x + 1) for x in xs])
+    assert {x.tobytes() for x in kept} >= {(2 * x).tobytes() for x in xs}
+
+
+def model(w, images, index):
+    h = ua.nn.max_pool(ua.nn.gelu(ua.nn.conv2d(images, w, 1, "SAME")), 2).reshape((64, -1))
+    h = ua.tanh(h[index] @ h.T) ** 1.3 + ua.sin(h[:, :1]) * ua.special.erf(h[:, 1:2])
+    square = h[:3, :3] @ h[:3, :3].T + ua.eye(3, dtype=h.dtype)
+    last, _ = ua.scan(lambda c, x: (ua.log1p(ua.exp(c * x)), None), h[0, 0], h[1])
+    return ua.sum(h.T @ h) + last + ua.sum(ua.linalg.solve(square, ua.linalg.cholesky(square)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("triple", "processor", "width"),
+    [
+        ("aarch64-linux-gnu", "generic", 16),
+        ("x86_64-linux-gnu", "x86-64", 16),
+        ("x86_64-linux-gnu", "x86-64-v4", 64),
+    ],
+)
+def test_other_vector_widths_compute_the_same_and_compile_elsewhere(
+    triple, processor, width, dtype, monkeypatch
+):
+    routines = {(runtime.work,): None}
+    record = lambda wanted: routines.update(dict.fromkeys(wanted)) or jit.compile_routines(wanted)
+    monkeypatch.setattr(assembly, "compile_routines", record)
+    for module in (blocks, products):
+        monkeypatch.setattr(module, "vector_bytes", lambda: width)
+    rng = np.random.default_rng(0)
+    w, images = (
+        rng.uniform(0, 0.2, shape).astype(dtype) for shape in ((3, 3, 2, 5), (64, 6, 6, 2))
+    )
+    step, arguments = ua.value_and_grad(model), (w, images, rng.permutation(64))
+    assert_close(
+        ua.run(step, *arguments, mode="native-traced"),
+        step(*arguments),
+        rtol=500 * np.finfo(dtype).eps,
+    )
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        processor, "", 2, "pic", "small"
+    )
+    assert machine.emit_object(jit.module_of(routines)).startswith(b"\x7fELF")

@@ -1,0 +1,42 @@
+"""A slice of `python -m tests.fuzz --native`, and proof that it can fail."""
+
+import pytest
+
+from tests.fuzz import native
+from tests.fuzz.comparison import Verdict
+from unified_api.backends.native import blocks
+from unified_api.backends.native.nests import Nest
+
+pytestmark = pytest.mark.filterwarnings("ignore:a variable was assigned")
+
+
+def differences(seeds):
+    for seed in seeds:
+        verdict, difference = native.compare(program := native.generate(seed))
+        if verdict is Verdict.DIFFERENT:
+            yield f"seed {seed}: {difference}\n{program.source}"
+
+
+@pytest.mark.parametrize(
+    "start", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 200)) for x in range(0, 2000, 50)]
+)
+def test_random_programs(start):
+    assert not list(differences(range(start, start + 50)))
+
+
+def test_a_buffer_that_is_reused_too_soon_is_found(monkeypatch):
+    monkeypatch.setattr(Nest, "may_overwrite", lambda *_: True)
+    assert any(differences(range(1, 2000, 2)))
+
+
+def test_a_store_past_the_end_of_a_temporary_is_found(monkeypatch):
+    new = blocks.Block.new
+
+    def short(self, shape, dtype):
+        array = new(self, shape, dtype)
+        array.buffer.size -= array.buffer.size % 64 > 8
+        return array
+
+    monkeypatch.setattr(blocks.Block, "new", short)
+    with pytest.raises(AssertionError, match="overflowed"):
+        list(differences(range(1, 200, 2)))
