@@ -97,7 +97,7 @@ class Adaptive:
 
 
 def _counts(program: Program) -> tuple[int, int, int]:
-    """Its nodes, the ops that a call runs at the least, and the flops of the products among those."""
+    """Its nodes, the ops that a call runs at the least, and the flops of their products."""
     nodes = ops = len(program.nodes)
     flops = 0
     for node in program.nodes:

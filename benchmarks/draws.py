@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 import unified_api as ua
-from benchmarks.steady import MODES, PAUSE, print_table, timed
+from benchmarks import modes
+from benchmarks.steady import PAUSE, print_table, timed
 
+MODES = (*modes.MODES, "native-traced")
 SIZE = 1_000_000
 NORMAL_TARGET = 3  # times PyTorch's, in the best mode
 

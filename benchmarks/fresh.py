@@ -18,7 +18,7 @@ def measure(contender, workload, steps):
 
 
 def median_runs(steps, workload, rounds):
-    """For each contender in `steps`, of interleaved runs, that with the median time to its last step."""
+    """For each contender, the one of interleaved runs with the median time to its last step."""
     runs = [{name: measure(name, workload, n) for name, n in steps.items()} for _ in range(rounds)]
     ordered = lambda name: sorted((run[name] for run in runs), key=lambda x: x["elapsed"][-1])
     return {name: ordered(name)[rounds // 2] for name in steps}
@@ -64,6 +64,7 @@ def main(contender, workload, steps, born):
         "elapsed": elapsed,
         "first_call": elapsed[0] - before,
         "peak": megabytes("VmHWM") - baseline,
+        "whole": megabytes("VmHWM"),
         "growth": early and megabytes("VmRSS") - early,
     }
     print(json.dumps(result))

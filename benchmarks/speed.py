@@ -16,6 +16,7 @@ LIMITS = {
 LARGE = ("mlp_large", "attention", "elementwise", "cnn", "lstm")
 STEP, FIRST = "native / faster rival", "first call / jax.jit's"
 AUTO, MEMORY = "auto, settled / native", "peak memory / PyTorch's"
+ADDED = "the same, above the imports"  # of which LLVM is not one
 
 
 def ratios(model, times, runs):
@@ -24,7 +25,8 @@ def ratios(model, times, runs):
     yield FIRST, runs["native"]["first_call"] / runs["jax.jit"]["first_call"], None
     yield AUTO, times["auto"] / times["native"], 1.1
     if model in LARGE:
-        yield MEMORY, runs["native"]["peak"] / runs["torch"]["peak"], 1.0
+        for column, name in ((MEMORY, "whole"), (ADDED, "peak")):
+            yield column, runs["native"][name] / runs["torch"][name], 1.0
 
 
 def shown(ratio, limit):

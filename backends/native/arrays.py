@@ -22,7 +22,7 @@ from unified_api.ops.keys import Window
 @final
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory: a constant, an argument, a row of other memory that a loop moves over, or a temporary."""
+    """Memory: a constant, an argument, a temporary, or the row of one of those that a loop is at."""
 
     size: int
     block: object = None  # that made it, if it is a temporary
@@ -222,7 +222,7 @@ def constant(array: np.ndarray) -> Array:
 
 
 def apply(op: str, *operands: Array | float, dtype: DType | None = None) -> Array:
-    """An operation on arrays of one shape. The last array gives its dtype to numbers and the result."""
+    """An operation on arrays of one shape. Numbers and the result get the last one's dtype."""
     last = next(x for x in reversed(operands) if isinstance(x, Array))
     terms = [(x if isinstance(x, Array) else literal(x, last.dtype)).term for x in operands]
     return Array(last.shape, Term(op, dtype or last.dtype, terms))

@@ -1,4 +1,4 @@
-"""A run of steps under construction: it fuses statements into nests, and lets buffers share memory."""
+"""A run of steps being built. It fuses statements into nests, and lets buffers share memory."""
 
 import collections
 import math
@@ -94,7 +94,7 @@ class Block:
         return x if x.is_view else self.stored(x, any_layout=False)
 
     def copied(self, x: Array) -> Array:
-        """In a new buffer that may be changed. That is the old one, if nothing needs it any more."""
+        """In a buffer that may be changed, which is the old one if nothing needs that any more."""
         if not x.is_whole:
             return self.stored(x, any_layout=False)
         copy = self.new(x.shape, x.dtype)
@@ -132,7 +132,10 @@ class Block:
 
     def _drop_unread(self) -> None:
         read, kept = set[Buffer](), list[Step]()
-        wanted = lambda buffer: buffer in read or buffer.block is not self or bool(buffer.home)
+
+        def wanted(buffer: Buffer) -> bool:
+            return buffer in read or buffer.block is not self or bool(buffer.home)
+
         for step in reversed(self.steps):
             if isinstance(step, Nest):
                 step.keep(wanted)

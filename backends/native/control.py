@@ -62,7 +62,7 @@ def scan(
 ) -> Sequence[Array]:
     if not length:
         return [*inputs[:carries], *[literal(0, y.dtype, y.dims) for y in site.results[carries:]]]
-    if program := unlooped(list(site.specs), body, carries, scanned, length, reverse):
+    if program := unlooped(site.specs, body, carries, scanned, length, reverse):
         return s.run(program, inputs)
     end, window = carries + scanned, ((length - 1, length, -1) if reverse else (0, length, 1),)
     xs = [s.settled(x).sliced(window) for x in inputs[carries:end]]
@@ -82,8 +82,8 @@ def _row(x: Array) -> Array:
 
 
 def _loop(
-    s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array], fixed: Sequence[Array],
-    ys: Sequence[Array], length: int, tests: bool = False,
+    s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array],
+    fixed: Sequence[Array], ys: Sequence[Array], length: int, tests: bool = False,
 ) -> list[Array]:  # fmt: skip
     body, inner = merge_scatters(body), Scheduler(s, min(length, _MANY) if tests else length)
     values, nodes = _hoisted(s, body, fixed)
@@ -121,7 +121,7 @@ def _loop(
 def _hoisted(
     s: Scheduler, body: Program, fixed: Sequence[Array]
 ) -> tuple[dict[int, Array], list[Node]]:
-    """Compute before a loop what is the same at every step. Give those values, and the other nodes."""
+    """Compute before a loop what is the same at every step. Give that, and the other nodes."""
     values = s.start(body, zip(body.inputs[len(body.inputs) - len(fixed) :], fixed))
     known, steady, rest = set(values), list[Node](), list[Node]()
     for node in body.nodes:

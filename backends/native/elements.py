@@ -86,7 +86,6 @@ moves.update(
     permute_dims=lambda s, site, x, axes: x.permuted(axes),
     broadcast_to=lambda s, site, x, shape: s.broadcast(x, shape),
     slice=lambda s, site, x, window: x.sliced(window),
-    stack=lambda s, site, *xs: concat(s, site, *[s.reshaped(x, (1, *x.shape)) for x in xs], axis=0),
     unstack=lambda s, site, x: [x.sliced((i,)) for i in range(x.shape[0])],
 )
 
@@ -105,6 +104,11 @@ def concat(s: Scheduler, site: Site, *parts: Array, axis: int) -> Array:
         s.block.put(result.part(axis, start, x.shape[axis]), x, apart=True)
         start += x.shape[axis]
     return result
+
+
+@moves
+def stack(s: Scheduler, site: Site, *parts: Array) -> Array:
+    return concat(s, site, *[s.reshaped(x, (1, *x.shape)) for x in parts], axis=0)
 
 
 @moves

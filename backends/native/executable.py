@@ -24,7 +24,7 @@ _Drive = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # which lets go of the GI
 
 
 class _Arenas(list[tuple[np.ndarray, int]]):
-    """The idle ones, with their addresses. All programs share them, and the last to go frees them."""
+    """The idle ones, with their addresses. Programs share them, and the last to go frees them."""
 
 
 _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
@@ -32,7 +32,7 @@ _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionar
 
 @final
 class Executable:
-    """`overwrites` says, for some outputs, which input each is written over once nothing can fail."""
+    """`overwrites` gives some outputs an input to be written over, once nothing can fail."""
 
     def __init__(self, program: Program, overwrites: Mapping[int, int]) -> None:
         steps, arrays, self._results = schedule(program, overwrites)

@@ -91,7 +91,7 @@ class Instruction(NamedTuple):
 class Store(NamedTuple):
     """A value goes to its target: in place of what is there, or by `combine` together with it.
 
-    One that `reduces` starts from the identity. One with an `index` goes that much further.
+    One that `reduces` starts from the identity. One with a `shift` goes that much further.
     """
 
     value: int
@@ -100,7 +100,7 @@ class Store(NamedTuple):
     running: DType  # in which it is combined
     combine: str = ""
     reduces: bool = False
-    index: int | None = None
+    shift: int | None = None
     # The rest is filled in with the order of the loops.
     level: int = 0  # how many loops are around it; a total stays in registers through the others
     updates: bool = False  # it combines with memory
@@ -166,9 +166,10 @@ class Loops(NamedTuple):
                 lanes = f", {self.lanes} at a time" * (level == self.vector)
                 tasks = f", in {self.tasks} tasks" * (level == self.split)
                 yield f"{'  ' * level}for i{level} < {kernel.dims[level]}{lanes}{tasks}:"
-        for x in kernel.stores:
-            sign = {"": "=", "add": "+=", "multiply": "*="}.get(x.combine, f"{x.combine}=")
-            yield f"{'  ' * len(kernel.dims)}{x.target.text(x.dtype, x.index)} {sign} v{x.value}"
+        for store in kernel.stores:
+            sign = {"add": "+", "multiply": "*"}.get(store.combine, store.combine)
+            target = store.target.text(store.dtype, store.shift)
+            yield f"{'  ' * len(kernel.dims)}{target} {sign}= v{store.value}"
 
 
 class Tile(NamedTuple):

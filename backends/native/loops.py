@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def plan(kernel: Kernel, vector_bytes: int, is_hot: bool, last: bool) -> Plan:
     """The `last` stage of a reduction leaves no partial totals."""
-    if any(store.index is not None for store in kernel.stores):
+    if any(store.shift is not None for store in kernel.stores):
         return _in_order(kernel, vector_bytes)
     kernel = _merged(kernel)
     cost, order, vector, lanes = best_order(kernel, vector_bytes, last)
@@ -54,8 +54,8 @@ def plan(kernel: Kernel, vector_bytes: int, is_hot: bool, last: bool) -> Plan:
 def _in_order(kernel: Kernel, vector_bytes: int) -> Plan:
     """A scatter may come back to a place, so it keeps its order and stays on one thread."""
     (store,), last = kernel.stores, len(kernel.dims) - 1
-    assert store.index is not None
-    steady = last >= 0 and store.target.strides[last] and not kernel.axes()[store.index] >> last
+    assert store.shift is not None
+    steady = last >= 0 and store.target.strides[last] and not kernel.axes()[store.shift] >> last
     lanes = _lanes(kernel, last, vector_bytes) if steady else 1
     store = store._replace(level=last + 1, updates=bool(store.combine))
     loops = Loops(kernel._replace(stores=(store,)), last if lanes > 1 else -1, lanes)
@@ -86,7 +86,7 @@ def _lanes(kernel: Kernel, axis: int, vector_bytes: int) -> int:
 
 
 def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[int, Ints, int, int]:
-    """Cycles, the order of the axes, the one to vectorize and its lanes. Any axis may go innermost."""
+    """The cycles, the order of the axes, the one to vectorize, and its lanes."""
     dims, varying = kernel.dims, kernel.axes()
     work: collections.Counter[int] = collections.Counter()
     loads: collections.Counter[tuple[int, Ints, int, bool]] = collections.Counter()

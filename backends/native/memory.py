@@ -36,7 +36,7 @@ def _rounded(size: int) -> int:
 
 @final
 class _Lives:
-    """When each buffer is first and last used. One that a loop takes over lasts to that loop's end."""
+    """When each buffer is first and last used. What a loop is given lasts to its end."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.first: dict[Buffer, int] = {}

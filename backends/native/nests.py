@@ -24,14 +24,14 @@ Value = tuple[str, DType, Ints, Location | bytes | None]  # as an `Instruction`
 
 
 class Statement(NamedTuple):
-    """See `Store`. `value` and `index` are numbers of the nest's values."""
+    """See `Store`. `value` and `shift` are numbers of the nest's values."""
 
     value: int
     target: Location
     dtype: DType
     combine: str
     reduces: bool
-    index: int | None
+    shift: int | None
 
 
 @final
@@ -53,10 +53,10 @@ class Nest(Step):
     def add(self, value: Term, target: Term, combine: str, reduces: bool) -> None:
         numbers: dict[Term, int] = {}
         number, where = self._number(value, numbers), location(target)
-        index = self._number(target.arguments[0], numbers) if target.arguments else None
-        self.statements.append(Statement(number, where, target.dtype, combine, reduces, index))
+        shift = self._number(target.arguments[0], numbers) if target.arguments else None
+        self.statements.append(Statement(number, where, target.dtype, combine, reduces, shift))
         self.writes[where.buffer] = None
-        if not combine and index is None:
+        if not combine and shift is None:
             self.stored[where] = number
 
     def _number(self, term: Term, numbers: dict[Term, int]) -> int:
@@ -76,7 +76,7 @@ class Nest(Step):
     def keep(self, wanted: Callable[[Buffer], bool]) -> None:
         """Drop the stores to other buffers, and the values that only those needed."""
         kept = [x for x in self.statements if wanted(x.target.buffer)]
-        live = {n for x in kept for n in (x.value, x.index) if n is not None}
+        live = {n for x in kept for n in (x.value, x.shift) if n is not None}
         values = list(self.values)
         for number in reversed(range(len(values))):
             live.update(values[number][2] if number in live else ())
@@ -85,7 +85,7 @@ class Nest(Step):
         for op, dtype, arguments, data in (values[old] for old in sorted(live)):
             self._include((op, dtype, tuple([numbers[x] for x in arguments]), data))
         self.statements = [
-            x._replace(value=numbers[x.value], index=numbers.get(x.index)) for x in kept
+            x._replace(value=numbers[x.value], shift=numbers.get(x.shift)) for x in kept
         ]
         self.writes = dict.fromkeys(x.target.buffer for x in kept)
 
@@ -95,7 +95,7 @@ class Nest(Step):
             return True  # every load comes before the first store
         stores = [x for x in self.statements if x.target.buffer.root() is new]
         read = {x for buffer, places in self.reads.items() if buffer.root() is old for x in places}
-        plain = len(stores) == 1 and not stores[0].combine and stores[0].index is None
+        plain = len(stores) == 1 and not stores[0].combine and stores[0].shift is None
         return plain and read <= {stores[0].target[1:]}
 
     def kernel(self) -> tuple[Kernel, list[Place]]:
@@ -114,8 +114,10 @@ class Nest(Step):
         )
         stores = tuple(
             [
-                Store(value, access(target), dtype, instructions[value].dtype, *rest)
-                for value, target, dtype, *rest in self.statements
+                Store(
+                    value, access(target), dtype, instructions[value].dtype, combine, reduces, shift
+                )
+                for value, target, dtype, combine, reduces, shift in self.statements
             ]
         )
         kernel = Kernel(self.dims, instructions, stores, len(operands), self.in_place)

@@ -27,11 +27,9 @@ def matmul(s: Scheduler, site: Site, a: Array, b: Array, flip_a: bool, flip_b: b
     height = m * (math.prod(batch) if math.prod(b.shape[:-2]) == 1 else 1)  # one `b` serves a stack
     is_tiled = min(height, n) >= _THIN and k > 1 and height * n * k >= _LEAST_WORK
     is_tiled = is_tiled and a.dtype in dtypes.FLOATING
-    ready = lambda x, uses: s.view(x) if is_tiled else s.settled(x) if uses > 1 else x
-    a, b = (
-        ready(a, math.prod(shape) * k // (a.size or 1)),
-        ready(b, math.prod(shape) * k // (b.size or 1)),
-    )
+    if is_tiled:
+        a, b = s.view(a), s.view(b)
+    a, b = (s.settled(x) if x.size < math.prod(shape) * k else x for x in (a, b))  # if it is reused
     a, b = a.transposed() if flip_a else a, b.transposed() if flip_b else b
     if not is_tiled:
         a = a.moved((*a.shape, 1), lambda old: (0, (*old, 0))).broadcast((*batch, m, k, n))
@@ -86,7 +84,7 @@ def conv2d_input(
 
 
 def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
-    """`b` is a stack of matrices. `a` has its stack, then axes of rows, then some that are `summed`."""
+    """`b` is a stack of matrices. `a` has that stack, axes of rows, and some that are `summed`."""
     *batch, k, n = b.shape
     stack, inner, item = len(batch), len(a.shape) - summed, a.dtype.itemsize
     m, size = math.prod(a.shape[stack:inner]), a.shape[inner]

@@ -15,7 +15,9 @@ def describe(steps: Sequence[Step], loops: bool) -> str:
 
 
 def _lines(steps: Sequence[Step], loops: bool) -> Iterator[str]:
-    inside = lambda steps: (f"  {line}" for line in _lines(steps, loops))
+    def inside(steps: Sequence[Step]) -> list[str]:
+        return [f"  {line}" for line in _lines(steps, loops)]
+
     for step in steps:
         match step:
             case Call(routine=(_, Loops() as nest)):

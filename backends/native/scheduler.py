@@ -40,8 +40,8 @@ class Scheduler:
 
     def __init__(self, outer: Scheduler | None = None, repeats: int = 1) -> None:
         self.block: Block = Block(repeats * (outer.block.repeats if outer else 1))
-        self.outer, self.location = outer, outer and outer.location
-        self.location: Location | None
+        self.outer = outer
+        self.location: Location | None = outer.location if outer else None
         self._constants: dict[int, tuple[np.ndarray, Array]] = outer._constants if outer else {}
         self.steady: set[Buffer] = set()  # in a loop's body, those that no step changes
 
@@ -120,7 +120,7 @@ class Scheduler:
         return self.block.stored(x) if x.term.size > _LONGEST else x
 
     def shared(self, x: Array) -> Array:
-        """Fit to be used more than once: stored, unless it is cheap and reads no more than that would."""
+        """Fit for several uses: stored, unless it is cheap and reads no more than that would."""
         if x.term.arguments and x.term.cycles <= _CHEAP and x.size > _TINY:
             loads = {(load.buffer, load.offset): load for load in x.term.loads()}.values()
             large = [load.dtype.itemsize for load in loads if x.footprint(load) == x.size]

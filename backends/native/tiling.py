@@ -61,7 +61,7 @@ def tiled(
     cycles = count * m * (n + -n % tile.width) * k // (2 * lanes)
     threads = max(1, min(threads, cycles // TASK_CYCLES))
 
-    def time(block: tuple[int, int]) -> float:
+    def time(block: Ints) -> float:
         height, width = block
         each = height * width / (2 * lanes) + (height * (1 + packs_a) + 2 * width * packs_b) / 2
         tasks = count * -(-m // height) * -(-n // width)
@@ -96,7 +96,7 @@ def tiled(
 
 
 def _share(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal parts that are no larger than `most`, rounded up to a multiple."""
+    """The size of the fewest equal parts of at most `most`, rounded up to a multiple."""
     size = math.ceil(total / math.ceil(total / most))
     return size + -size % multiple
 

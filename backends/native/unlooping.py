@@ -6,7 +6,8 @@ carry, as a weight's gradient is, is made after it.
 
 import collections
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import final
 
 from unified_api.core import Node, Program, Tensor, TensorSpec
 from unified_api.core.lowering import Rewriter, prune
@@ -19,95 +20,106 @@ _MOST_BYTES = 1 << 24  # that a stack may take, which the loop did not need
 
 
 def unlooped(
-    specs: list[TensorSpec], body: Program, carries: int, scanned: int, length: int, reverse: bool
+    specs: Sequence[TensorSpec],
+    body: Program,
+    carries: int,
+    scanned: int,
+    length: int,
+    reverse: bool,
 ) -> Program | None:
     """A program that does what the scan does, if any product can leave it."""
     if length < _LEAST_STEPS or any(node.op.name == "second_run" for node in body.nodes):
         return None  # under `remat`, memory matters more
-    end, size = carries + scanned, lambda value: body.specs[value].size or 0
-    fits = lambda value: length * size(value) * body.specs[value].dtype.itemsize <= _MOST_BYTES
-    rows, fixed = (
-        {x: i for i, x in enumerate(body.inputs) if a <= i < b}
-        for a, b in ((carries, end), (end, len(specs)))
-    )
-    made = {y: node for node in body.nodes for y in node.outputs}
-    rows |= {
-        y: rows[x.inputs[0]]
-        for y, x in made.items()
-        if x.op.name == "reshape" and x.inputs[0] in rows
-    }
-    uses = collections.Counter([*body.outputs, *(x for node in body.nodes for x in node.inputs)])
+    scan = _Scan(body, carries, scanned, length, reverse)
+    return prune(Rewriter().record(scan.run, specs)) if scan.before or scan.after else None
 
-    def is_plain(node: Node | None) -> bool:
-        return (
-            node is not None
-            and node.op is matmul_op
-            and all(body.specs[x].rank == 2 for x in node.inputs)
-        )
 
-    before = []
-    for node in filter(is_plain, body.nodes):
-        for row, weights in (node.inputs, node.inputs[::-1]):
-            if (
-                row in rows
-                and weights in fixed
-                and size(weights) >= _LEAST_WEIGHTS
-                and fits(node.outputs[0])
-            ):
-                before.append(node)
-    after: dict[int, Node] = {}
-    for index, (old, new) in enumerate(zip(body.inputs[:carries], body.outputs)):
-        total = made.get(new)
-        if total and total.op.name == "add" and old in total.inputs and uses[old] == uses[new] == 1:
-            term = sum(total.inputs) - old
-            if (
-                is_plain(product := made.get(term))
-                and product
-                and body.specs[term] is body.specs[old]
-            ):
-                is_thin = sum(map(size, product.inputs)) <= size(term) >= _LEAST_WEIGHTS
-                if is_thin and uses[term] == 1 and all(map(fits, product.inputs)):
-                    after[index] = product
-    if not before and not after:
-        return None
+@final
+class _Scan:
+    """`before` has products by the value that they give, and `after` by their carry."""
 
-    kept = [i for i in range(carries) if i not in after]
-    factors = [
-        x for x in dict.fromkeys(x for node in after.values() for x in node.inputs) if x not in rows
-    ]
-    early = [node.outputs[0] for node in before]
-    step = dataclasses.replace(
-        body,
-        inputs=(*[body.inputs[i] for i in kept], *early, *body.inputs[carries:]),
-        nodes=tuple([node for node in body.nodes if not any(node is x for x in before)]),
-        outputs=(*[body.outputs[i] for i in kept], *body.outputs[carries:], *factors),
-    )
-
-    def run(*inputs: Tensor) -> list[Tensor]:
-        stacks = {x: reshape(inputs[i], (length, *body.specs[x].dims)) for x, i in rows.items()}
-        known = stacks | {x: inputs[i] for x, i in fixed.items()}
-        products = [
-            _each_step(*map(known.__getitem__, node.inputs), **node.attrs) for node in before
-        ]
-        attrs: Any = {
-            "carries": len(kept),
-            "scanned": scanned + len(early),
-            "length": length,
-            "reverse": reverse,
+    def __init__(
+        self, body: Program, carries: int, scanned: int, length: int, reverse: bool
+    ) -> None:
+        self.body, self.carries, self.scanned = body, carries, scanned
+        self.length, self.reverse = length, reverse
+        places, end = list(enumerate(body.inputs)), carries + scanned
+        self.rows = {x: i for i, x in places[carries:end]}  # and the inputs that they come from
+        self.fixed = {x: i for i, x in places[end:]}
+        made = {y: node for node in body.nodes for y in node.outputs}
+        for y, node in made.items():
+            if node.op.name == "reshape" and node.inputs[0] in self.rows:
+                self.rows[y] = self.rows[node.inputs[0]]
+        matrices = {
+            y: node for y, node in made.items() if node.op is matmul_op and body.specs[y].rank == 2
         }
-        outputs = scan_op.apply(
-            *[inputs[i] for i in kept], *products, *inputs[carries:], body=prune(step), **attrs
+        self.before = {y: node for y, node in matrices.items() if self._can_precede(node)}
+
+        uses = collections.Counter(
+            [*body.outputs, *(x for node in body.nodes for x in node.inputs)]
         )
+        self.after: dict[int, Node] = {}
+        for (index, old), new in zip(places[:carries], body.outputs):
+            if new in made and made[new].op.name == "add" and old in made[new].inputs:
+                term = sum(made[new].inputs) - old
+                is_alone = (
+                    uses[old] == uses[new] == uses[term] == 1
+                    and body.specs[term] is body.specs[old]
+                )
+                if is_alone and term in matrices and self._can_follow(matrices[term]):
+                    self.after[index] = matrices[term]
+
+    def _size(self, value: int) -> int:
+        return self.body.specs[value].size or 0
+
+    def _fits(self, value: int) -> bool:
+        return (
+            self.length * self._size(value) * self.body.specs[value].dtype.itemsize <= _MOST_BYTES
+        )
+
+    def _can_precede(self, product: Node) -> bool:
+        return self._fits(product.outputs[0]) and any(
+            row in self.rows and weights in self.fixed and self._size(weights) >= _LEAST_WEIGHTS
+            for row, weights in (product.inputs, product.inputs[::-1])
+        )
+
+    def _can_follow(self, product: Node) -> bool:
+        least = max(sum(map(self._size, product.inputs)), _LEAST_WEIGHTS)
+        return self._size(product.outputs[0]) >= least and all(map(self._fits, product.inputs))
+
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        body, carries = self.body, self.carries
+        stacks = {
+            x: reshape(inputs[i], (self.length, *body.specs[x].dims)) for x, i in self.rows.items()
+        }
+        known = stacks | {x: inputs[i] for x, i in self.fixed.items()}
+        early = [_apply(_each_step, node, known) for node in self.before.values()]
+
+        kept = [i for i in range(carries) if i not in self.after]
+        factors = list({x for node in self.after.values() for x in node.inputs} - stacks.keys())
+        step = dataclasses.replace(
+            body,
+            inputs=(*[body.inputs[i] for i in kept], *self.before, *body.inputs[carries:]),
+            nodes=tuple(
+                [node for node in body.nodes if self.before.keys().isdisjoint(node.outputs)]
+            ),
+            outputs=(*[body.outputs[i] for i in kept], *body.outputs[carries:], *factors),
+        )
+        outputs = scan_op.apply(
+            *[inputs[i] for i in kept], *early, *inputs[carries:], body=prune(step),
+            carries=len(kept), scanned=self.scanned + len(early), length=self.length,
+            reverse=self.reverse,
+        )  # fmt: skip
+
         count = len(outputs) - len(factors)
         stacks.update(zip(factors, outputs[count:]))
         last = dict(zip(kept, outputs))
-        for index, node in after.items():
-            last[index] = inputs[index] + _all_steps(
-                *map(stacks.__getitem__, node.inputs), **node.attrs
-            )
-        return [*map(last.__getitem__, range(carries)), *outputs[len(kept) : count]]
+        last |= {i: inputs[i] + _apply(_all_steps, node, stacks) for i, node in self.after.items()}
+        return [*(last[i] for i in range(carries)), *outputs[len(kept) : count]]
 
-    return prune(Rewriter().record(run, specs))
+
+def _apply(product: Callable[..., Tensor], node: Node, values: Mapping[int, Tensor]) -> Tensor:
+    return product(*[values[x] for x in node.inputs], **node.attrs)
 
 
 def _each_step(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
@@ -117,8 +129,6 @@ def _each_step(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
 
 
 def _all_steps(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
-    a, b = (
-        reshape(x, (x.shape[0] * x.shape[1], x.shape[2]))
-        for x in (a if flip_a else a.mT, b.mT if flip_b else b)
-    )
+    a, b = a if flip_a else a.mT, b.mT if flip_b else b
+    a, b = (reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (a, b))
     return matmul_op(a, b, flip_a=True, flip_b=False)

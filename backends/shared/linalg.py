@@ -65,7 +65,7 @@ def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def unless_nan(xp: Any, a: Array, x: Array) -> Array:
-    """OpenBLAS does not divide by a pivot that is NaN, which leaves finite numbers that are wrong."""
+    """OpenBLAS does not divide by a pivot that is NaN, and so leaves wrong, finite numbers."""
     return xp.where(xp.isnan(a).any((-2, -1), keepdims=True), xp.nan, x)
 
 

@@ -105,8 +105,8 @@ def modes() -> tuple[Mode, ...]:
     """
     everything = _installed()
     wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
-    names = {m: (m,) if m == _REDUNDANT else (m, *m.rsplit("-", 1), None) for m in everything}
-    selected = {word: [m for m in everything if word in names[m]] for word in wanted or [None]}
+    names = {m: (m,) if m == _REDUNDANT else (m, *m.rsplit("-", 1), "") for m in everything}
+    selected = {word: [m for m in everything if word in names[m]] for word in wanted or [""]}
     for word, matches in selected.items():
         if not matches:
             raise BackendError(f"{word!r} selects no mode; the modes are {everything}")

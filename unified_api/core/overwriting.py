@@ -17,7 +17,7 @@ from unified_api.core.tensor import Array, Cell, Tensor, Tensors
 
 @final
 class _Loan:
-    """Stands for a variable's value during a call. Another thread that reads it waits for the end."""
+    """Stands for a variable's value during a call. Another thread that reads it has to wait."""
 
     __slots__ = ("array", "lock", "process", "spec")
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
@@ -44,7 +44,9 @@ def type_of(dtype: DType) -> Type:
     return BOOL if dtype.kind == "b" else Type("u", 8 * dtype.itemsize)
 
 
-def _operator(floating: str, signed: str, unsigned: str = "", flip: bool = False) -> Any:
+def _operator(
+    floating: str, signed: str, unsigned: str = "", flip: bool = False
+) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
         a, b = self.f.alike(*((other, self) if flip else (self, other)))
         name = {"f": floating, "i": signed}.get(a.type.kind, unsigned or signed)
@@ -256,7 +258,7 @@ class Function:
         return self.call(f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
 
     def outlined(self, name: str, body: Callable[..., Value | None], *arguments: Value) -> Value:
-        """`body(*arguments)`, whose code the module holds once. A result is like the first of them."""
+        """`body(*arguments)`, whose code the module holds once. Its type is that of the first."""
         type = arguments[0].type
         if (name := f"{name}.{_suffix(type)}") not in self.needs:
             helper = Function(name, type, [x.type for x in arguments])
@@ -291,8 +293,7 @@ class Function:
         before = self._block
         with self.when(condition):
             changed, inside = others(), self._block
-        phi = lambda a, b: f"phi {a.type} [{a.name}, %{before}], [{b.name}, %{inside}]"
-        return [self.emit(a.type, phi(a, b)) for a, b in zip(usual, changed)]
+        return [self.emit(a.type, _phi(a, before, b, inside)) for a, b in zip(usual, changed)]
 
     @contextlib.contextmanager
     def loop(
@@ -307,12 +308,16 @@ class Function:
         following = [loop.index + step, *loop.carried]
         again = following[0] < stop
         for line, (a, b) in enumerate(zip(first, following, strict=True), place):
-            self.lines[line] += f"phi {a.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
+            self.lines[line] += _phi(a, before, b, self._block)
         self.jump_if(again, top)
 
 
 # Otherwise x86 would split the vectors of AVX-512 in two.
 _WIDE = '"prefer-vector-width"="512"'
+
+
+def _phi(a: Value, first: str, b: Value, second: str) -> str:
+    return f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]"
 
 
 def _suffix(type: Type) -> str:

@@ -29,7 +29,8 @@ def _logarithm(z: Any) -> Any:
 
 def _normal_tail(w: Any) -> Any:
     x = 4 * w / (1 - w)
-    return (mp.ncdf(-x) * mp.exp(x * x / 2) / (1 - w) - 0.5) / w
+    ratio = mp.ncdf(-x) * mp.exp(x * x / 2) / (1 - w)
+    return ((ratio - w / mp.sqrt(32 * mp.pi)) / (1 - w) - 0.5) / w
 
 
 FITS = {
@@ -44,7 +45,7 @@ FITS = {
     "LOG_ERFC": Fit(
         lambda t: mp.log(mp.erfc(1 + t)), 0, 5, lambda t: mp.erfc(1 + t) + 1e-11, {32: 7, 64: 18}
     ),
-    "NORMAL_TAIL": Fit(_normal_tail, 0, 0.907, abs, {32: 9, 64: 22}),
+    "NORMAL_TAIL": Fit(_normal_tail, 0, 0.907, abs, {32: 9, 64: 23}),
 }
 
 

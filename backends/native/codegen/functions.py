@@ -1,4 +1,4 @@
-"""Vector forms of the elementary functions, to within 2 ulp. No lane's result depends on another's."""
+"""Vector forms of the elementary functions, to within 2 ulp. No lane depends on another."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,27 +42,19 @@ def _product_error(a: Value, b: Operand, product: Value) -> Value:
 
 def _polynomial(x: Value, terms: Sequence[float]) -> Value:
     """In pairs, which halves the latency of Horner's rule. The first terms keep its accuracy."""
-    square, one = x * x, lambda c: x.f.constant(x.type, c)
-    rest = terms[1:]
-    pairs = [
-        _fma(x, rest[i + 1], c) if i + 1 < len(rest) else one(c)
-        for i, c in enumerate(rest)
-        if i % 2 == 0
-    ]
+    square, rest = x * x, terms[1:]
+    pairs = [_fma(x, b, a) for a, b in zip(rest[::2], rest[1::2])]
+    pairs += [x.f.constant(x.type, rest[-1])] * (len(rest) % 2)
     total = pairs.pop()
     for pair in reversed(pairs):
         total = _fma(total, square, pair)
     return _fma(total, x, terms[0])
 
 
-def _pieces(number: Fraction, *bits: int) -> list[float]:
-    """Floats that add up to a number. The first are short, so that their multiples are exact."""
-    pieces = []
-    for count in bits:
-        unit = Fraction(2) ** (math.frexp(number)[1] - count)
-        pieces.append(float(number // unit * unit))
-        number %= unit
-    return [*pieces, float(number)]
+def _pieces(number: Fraction, bits: int) -> tuple[float, float]:
+    """Two floats that add up to a number. The first is short, so that its multiples are exact."""
+    rest = number % Fraction(2) ** (math.frexp(number)[1] - bits)
+    return float(number - rest), float(rest)
 
 
 def _rounded(x: Value, scale: float, bias: int = 0) -> tuple[Value, Value]:
@@ -76,7 +68,7 @@ def _power_of_two(biased: Value) -> Value:
     return (biased << _FRACTION[biased.type.bits]).view("f")
 
 
-def _ln2(x: Value) -> list[float]:
+def _ln2(x: Value) -> tuple[float, float]:
     return _pieces(_LN2, 15 if x.type.bits == 32 else 41)
 
 
@@ -161,7 +153,8 @@ def ndtr(x: Value) -> Value:
     size = abs(x).at_most(39)
     t, exponent = 4 / (4 + size), size * size * -0.5
     w = size * t * 0.25
-    ratio = t * _fma(w, _polynomial(w, coefficients.NORMAL_TAIL[x.type.bits]), 0.5)
+    near = _fma(w, _polynomial(w, coefficients.NORMAL_TAIL[x.type.bits]), 0.5)
+    ratio = t * _fma(t, near, w * (32 * math.pi) ** -0.5)  # which is exact at 0 and at infinity
     tail = ratio * exp(exponent, _product_error(size, size * -0.5, exponent))
     return (x < 0).select(tail, 1 - tail)
 
@@ -177,15 +170,15 @@ def _wave_of_single(x: Value, quarter: int) -> tuple[Value, Value]:
 
 
 def _wave_of_double(x: Value, quarter: int) -> tuple[Value, Value]:
-    (k, word), (high, middle, low) = _rounded(x, 2 / math.pi, quarter), _pieces(_PI / 2, 33, 33)
+    (k, word), (high, low) = _rounded(x, 2 / math.pi, quarter), _pieces(_PI / 2, 33)
     head, is_odd = _fma(k, -high, x), (word & 1).differs(0)
-    r = _fma(k, -middle, head)
-    rest, z = _fma(k, -low, _fma(k, -middle, head - r)), r * r
+    r = _fma(k, -low, head)
+    rest, z = _fma(k, -low, head - r), r * r
     sign = (x.f.constant(x.type, 1).view("u") | word >> 1 << 63).view("f")
     sine = sign * r + _fma(sign * r * z, _polynomial(z, coefficients.SINE[64]), sign * rest)
     curve = _fma(sign * z * z, _polynomial(z, coefficients.COSINE[64]), -sign * r * rest)
     cosine = sign + _fma(z, sign * -0.5, curve)
-    cancelled = abs(r) < abs(k) * 2.0**-44
+    cancelled = abs(r) < abs(k) * 2.0**-29  # so near a quarter turn, it takes more digits of pi
     return is_odd.select(cosine, sine), (abs(x) > _MANY_TURNS) | cancelled
 
 

@@ -61,7 +61,7 @@ def _compile(routines: Collection[Routine]) -> dict[Routine, Code]:
 
 
 def module_of(routines: Collection[Routine]) -> Any:
-    """The loops arrive vectorized, with their invariants outside, so one pass is all that is run."""
+    """The loops arrive vectorized, with their invariants outside, so only one pass is run."""
     needs: dict[str, str] = {}
     texts = []
     for index, (emit, *options) in enumerate(routines):

@@ -1,11 +1,11 @@
 """Factoring small matrices of doubles in place, where a call of LAPACK would be most of the time.
 
-Each task takes a share of a stack of matrices. Sizes are operands, so each routine is compiled once.
+Each task takes a share of a stack of matrices. Sizes are operands, so one routine serves all.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from unified_api.backends.native.codegen.builder import DOUBLE, WORD, Function, Operand, Value
 
@@ -17,19 +17,19 @@ def _each(f: Function, start: Operand, stop: Value) -> Iterator[Value]:
 
 
 @contextlib.contextmanager
-def _matrices(f: Function) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """A matrix, its numbers of rows and columns, and its place in a second stack of scalars."""
+def _matrices(f: Function) -> Iterator[tuple[Callable[[Value, Value], Value], Value, Value, Value]]:
+    """Where a matrix has each entry, its rows and columns, and its place in a stack of scalars."""
     (stack, scalars), (count, tasks, rows, columns) = f.operands(2), f.operands(6, WORD)[2:]
     with _each(
         f, f.parameters[1] * count // tasks, (f.parameters[1] + 1) * count // tasks
     ) as index:
-        yield stack.at(index * rows * columns * 8), rows, columns, scalars.at(index * 8)
+        matrix = stack.at(index * rows * columns * 8)
+        yield lambda i, j: matrix.at((i * columns + j) * 8), rows, columns, scalars.at(index * 8)
 
 
 def eliminate(f: Function) -> None:
-    """`[a, b]` becomes `[u, solve(a, b)]`, by partial pivoting. Its scalar is the parity of the swaps."""
-    with _matrices(f) as (matrix, rows, columns, sign):
-        at = lambda i, j: matrix.at((i * columns + j) * 8)
+    """`[a, b]` becomes `[u, solve(a, b)]`, by partial pivoting. Its scalar is the swaps' sign."""
+    with _matrices(f) as (at, rows, columns, sign):
         sign.store(f.constant(DOUBLE, 1))
         with _each(f, 0, rows) as k:
             with f.loop(k, rows, 1, k, abs(at(k, k).load(DOUBLE))) as search:
@@ -59,8 +59,7 @@ def eliminate(f: Function) -> None:
 
 def cholesky(f: Function) -> None:
     """A matrix becomes its lower factor. Its scalar is 0 if that worked, and otherwise NaN."""
-    with _matrices(f) as (matrix, rows, _, status):
-        at = lambda i, j: matrix.at((i * rows + j) * 8)
+    with _matrices(f) as (at, rows, _, status):
         status.store(zero := f.constant(DOUBLE, 0))
         with _each(f, 0, rows) as k:
             pivot = at(k, k).load(DOUBLE)

@@ -4,6 +4,7 @@ There is no loop for a remainder. The last vector ends where its axis does, and 
 lanes of the one before. Those are masked wherever doing them twice would show.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import final
 
@@ -73,7 +74,8 @@ class _Emitter:
         if steps == 1:
             self._enter(axis, 0, None)
             return self.level(axis + 1, totals)
-        start, stop = 0, steps * lanes
+        start: Operand = 0
+        stop: Operand = steps * lanes
         if axis == self.loops.split:
             start, stop = ((f.parameters[1] + end) * steps // tasks * lanes for end in (0, 1))
 
@@ -102,11 +104,10 @@ class _Emitter:
         totals: Totals,
         body: Callable[[Value, Totals], Totals],
     ) -> Totals:
-        flat = lambda totals: [x for total in totals.values() for x in total]
-        with self.f.loop(start, stop, step, *flat(totals)) as loop:
+        with self.f.loop(start, stop, step, *itertools.chain(*totals.values())) as loop:
             carried = iter(loop.carried)
             totals = body(loop.index, {s: [next(carried) for _ in x] for s, x in totals.items()})
-            loop.carried = flat(totals)
+            loop.carried = list(itertools.chain(*totals.values()))
         return totals
 
     def _enter(self, axis: int, index: Value | int, first: Value | None) -> None:
@@ -185,19 +186,16 @@ class _Emitter:
 
     def _write(self, store: Store, value: Value) -> None:
         type, target = type_of(store.dtype), store.target
-        extra = None if store.index is None else self.values[store.index]
+        extra = None if store.shift is None else self.values[store.shift]
         fresh = self.fresh if value.type.lanes > 1 else None
         if store.by_task:
             base = self.bases[target.operand]
             self.bases[target.operand] = base.at(self.f.parameters[1] * store.by_task)
+        places, old = self._places(target, type, extra), value
         if store.by_lane:
-            (place,) = self._places(target, type, extra)
-            old, places = place.load(type.times(self.loops.lanes)), [place]
-        else:
-            places = self._places(target, type, extra)
-            old = (
-                self._load(target, type, extra) if store.updates or self.kernel.in_place else value
-            )
+            old = places[0].load(type.times(self.loops.lanes))
+        elif store.updates or self.kernel.in_place:
+            old = self._load(target, type, extra)
         if store.updates:
             value = CODE[store.combine](self._so_far(store, old), value.cast(type))
         value = value.cast(type)

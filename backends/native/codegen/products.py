@@ -1,10 +1,11 @@
 """The code of matrix products and convolutions, which serves every size and layout.
 
-A tile of the result stays in registers while a few rows of `a`, which are in the first cache, meet a
-panel of `b` from the second. Tables say where each row and column of `a` is, so that it may as well
-be the patches of an image. Each part is a function of its own, which products of all kinds share.
+A tile of the result stays in registers while a few rows of `a`, which are in the first cache, meet
+a panel of `b` from the second. Tables say where each row and column of `a` is, so it may as well be
+the patches of an image. Each part is a function of its own, which products of all kinds share.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from unified_api.backends.native.codegen.builder import (
@@ -52,7 +53,7 @@ def _entry(table: Value, index: Value) -> Value:
 def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
     """`packers` name the ways in which blocks are first copied; see `_PACKERS`."""
     a, b, c, scratch, table = f.operands(5)
-    (_, task, thread), t = f.parameters, lambda name: _field(table, name)
+    (_, task, thread), t = f.parameters, functools.partial(_field, table)
     batch, block = task // t("blocks"), task % t("blocks")
     m0, n0 = block % t("row_blocks") * t("row_block"), block // t("row_blocks") * t("column_block")
     m1, n1 = (m0 + t("row_block")).at_most(t("m")), (n0 + t("column_block")).at_most(t("n"))
@@ -68,7 +69,11 @@ def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
         for emit in (*map(_PACKERS.__getitem__, packers), _multiply):
             shape = tile if emit in (_pack_a, _multiply) else tile._replace(rows=0)
             name = f"{emit.__name__}.{'.'.join(map(str, shape))}"
-            f.outlined(name, lambda *x, emit=emit: emit(x[0].f, _Block(*x), tile), *part)
+            f.outlined(name, functools.partial(_part, emit, tile), *part)
+
+
+def _part(emit: Any, tile: Tile, *fields: Value) -> None:
+    emit(fields[0].f, _Block(*fields), tile)
 
 
 def _vector(tile: Tile) -> Type:

@@ -100,7 +100,7 @@ def _join(f: Function, team: Value, routine: Value, operands: Value, tasks: Valu
 
 
 def _take_tasks(f: Function, team: Value, thread: Value) -> None:
-    """The caller takes from the front and workers from the back, so data tends to stay on its core."""
+    """The caller takes from the front and workers from the back, so data stays on its core."""
     f.enter(again := f.label())
     left = _read(_word(team, TASKS))
     low, high, front = left & 0xFFFFFFFF, left >> 32, thread.equals(0)
@@ -144,7 +144,7 @@ def unless(f: Function) -> Value:
 
 
 def advance(f: Function) -> Value:
-    """Add its step to each of some registers. The first counts a loop down, which goes on until 0."""
+    """Add its step to each of some registers. The first counts a loop down to 0."""
     registers, steps, size = f.operands(3)
     with f.loop(0, size.convert("ptrtoint", WORD), 8) as loop:
         register = registers.at(loop.index)

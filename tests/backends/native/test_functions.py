@@ -1,4 +1,4 @@
-"""Elementwise code: the elementary functions against mpmath, and arithmetic against NumPy's bits."""
+"""The elementary functions against mpmath, and arithmetic against NumPy's bits."""
 
 import itertools
 from pathlib import Path
@@ -82,6 +82,7 @@ def test_powers_are_within_two_ulp(dtype, count):
 def test_the_normal_tail_and_the_slope_of_tanh_keep_their_relative_accuracy(dtype):
     x = np.linspace(-40, 9, 3001).astype(dtype)
     assert worst(ua.special.ndtr, mp.ncdf, x)[0] <= 6
+    assert worst(ua.nn.gelu, lambda x: x * mp.ncdf(x), x[x > -12])[0] <= 6
     assert worst(ua.grad(lambda x: ua.tanh(x).sum()), lambda x: mp.sech(x) ** 2, x)[0] <= 6
 
 

@@ -17,7 +17,8 @@ from unified_api.testing import assert_close
 PREAMBLE = """
 import hashlib, os, signal, threading, time, numpy as np, unified_api as ua
 x = np.random.default_rng(0).normal(size=(3000, 301)).astype(np.float32)
-step = ua.function(ua.value_and_grad(lambda x: ua.sum(ua.tanh(x.T @ x / 99) * ua.sum(x, 0))), backend="native")
+loss = lambda x: ua.sum(ua.tanh(x.T @ x / 99) * ua.sum(x, 0))
+step = ua.function(ua.value_and_grad(loss), backend="native")
 digest = lambda: hashlib.sha1(b"".join(np.asarray(y).tobytes() for y in step(x))).hexdigest()
 """
 

@@ -198,6 +198,7 @@ ROWS = [
         "inv",
         [*SQUARE, EMPTY_STACK],
         [(ua.errors.LinAlgError, SINGULAR), *NOT_SQUARE],
+        lambda x: np.where(np.isnan(x).any((-2, -1), keepdims=True), np.nan, np.linalg.inv(x)),
         large=matrices(),
         plantings=NO_INFINITY,
     ),
