@@ -1,4 +1,4 @@
-"""Write a model once; run it eagerly or traced, on NumPy or JAX, with checked gradients."""
+"""Write a model once; run it eagerly or traced, on any backend, with checked gradients."""
 
 import importlib as _importlib
 import sys as _sys

@@ -1,6 +1,6 @@
 """Looking at values while a model runs, in any mode."""
 
-from unified_api.backends.native import fusion_report
+from unified_api.backends.explain import fusion_report
 from unified_api.tracing.debug.effects import dump, print
 from unified_api.tracing.debug.numerics import check_numerics
 

@@ -22,7 +22,7 @@ from unified_api.ops.keys import Window
 @final
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory: a constant, an argument, a temporary, or the row of one of those that a loop is at."""
+    """Memory: a constant, an argument, a temporary, or the row of one that a loop is at."""
 
     size: int
     block: object = None  # that made it, if it is a temporary

@@ -61,7 +61,7 @@ class Block:
         related = value.size <= _SMALL or position == len(self.steps) - 1
         if len(self.steps) - position > _REACH or len(nest.values) + value.term.size > _MOST_VALUES:
             return False
-        if len(nest.statements) >= 3 * _MOST_VALUES:
+        if len(nest.statements) >= _MOST_VALUES:
             return False
         for load in value.term.loads():
             assert load.buffer

@@ -39,7 +39,7 @@ def _is_short(loop: Loop) -> bool:
     for step in loop.walk():
         match step:
             case Call(routine=(_, Loops() as loops), tasks=1, cycles=cycles) if cycles < _LONG_STEP:
-                code += len(loops.kernel.instructions) + 8
+                code += len(loops.kernel.instructions) + len(loops.kernel.stores) + 6
             case Call():
                 return False
             case Host(node=node) if not node.op.error:
