@@ -199,6 +199,11 @@ def _restrided(old: Ints, strides: Ints, new: Ints) -> Ints | None:
     return tuple(reversed(result))
 
 
+def span(shape: Ints, strides: Ints) -> int:
+    """The bytes from the first element to the last."""
+    return sum([(n - 1) * stride for n, stride in zip(shape, strides)])
+
+
 def whole(buffer: Buffer, shape: Ints, dtype: DType) -> Array:
     return Array(shape, Term("load", dtype, (), buffer, 0, dense(shape, dtype.itemsize)))
 

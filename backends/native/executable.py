@@ -1,23 +1,27 @@
 """A compiled program: one call of the driver, which comes back to Python only for NumPy's steps."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from unified_api.backends.native.arrays import Array
+from unified_api.backends.native.arrays import Array, span
 from unified_api.backends.native.assembly import ARENA, Assembly
 from unified_api.backends.native.inlining import inlined
-from unified_api.backends.native.programs import schedule
+from unified_api.backends.native.programs import Layouts, schedule
 from unified_api.backends.native.steps import Host
 from unified_api.backends.native.threads import team
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Kernel, Program, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.core.source import blame
+from unified_api.core.spec import LARGE_BYTES
 
+_MOST_VARIANTS = 4
 _WORD = ctypes.c_int64
 _Bind = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
 _Drive = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # which lets go of the GIL
@@ -34,8 +38,13 @@ _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionar
 class Executable:
     """`overwrites` gives some outputs an input to be written over, once nothing can fail."""
 
-    def __init__(self, program: Program, overwrites: Mapping[int, int]) -> None:
-        steps, arrays, self._results = schedule(program, overwrites)
+    def __init__(
+        self, program: Program, overwrites: Mapping[int, int], layouts: Layouts = ()
+    ) -> None:
+        self._remake = functools.partial(Executable, program, overwrites)
+        self._variants: dict[Layouts, Executable] = {}
+        steps, arrays, results = schedule(program, overwrites, layouts)
+        self._results = [i + 1 for i in results]  # after the arena
         atomic = [arrays[i].buffer for i in overwrites.values()]
         self._assembly = assembly = Assembly(
             list(inlined(steps)), [x.buffer for x in arrays], atomic
@@ -51,26 +60,47 @@ class Executable:
     def __call__(self, *inputs: Any) -> list[Any]:
         assembly, empty = self._assembly, np.empty
         try:
-            arena, registers = idle = self._arenas.pop()
+            idle = self._arenas.pop()
         except IndexError:
-            arena, registers = idle = _new_arena(assembly.size)
-        if len(arena) < assembly.size:
-            del arena, idle
-            arena, registers = idle = _new_arena(assembly.size)
+            idle = None
+        if idle is None or len(idle[0]) < assembly.size:
+            del idle  # before its successor is made
+            idle = _new_arena(assembly.size)
         try:
+            arena, registers = idle
             arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._made])
-            try:
-                self._bind(arrays, registers)
-            except ValueError:
-                self._bind(arrays := tuple([np.asarray(x, order="C") for x in arrays]), registers)
-            step, workers = assembly.start, team() if assembly.is_threaded else 0
-            while (step := self._drive(registers, step, workers)) != assembly.end:
-                if step in self._hosts:
-                    run, step = self._hosts[step]
-                    run(arrays)
+            if self._bind(arrays, registers):
+                step, workers = assembly.start, team() if assembly.is_threaded else 0
+                while (step := self._drive(registers, step, workers)) != assembly.end:
+                    if step in self._hosts:
+                        run, step = self._hosts[step]
+                        run(arrays)
+                return [arrays[i] for i in self._results]
         finally:
             self._arenas.append(idle)
-        return [arrays[i + 1] for i in self._results]
+        del arena, arrays, idle
+        return self._on_strided(list(map(np.asarray, inputs)))
+
+    def _on_strided(self, inputs: list[np.ndarray]) -> list[Any]:
+        """Large inputs that are transposed or sliced get code of their own. Others are copied."""
+        layouts = tuple(
+            [
+                (index, tuple([stride * (n > 1) for n, stride in zip(x.shape, x.strides)]))
+                for index, x in enumerate(inputs)
+                if not x.flags.c_contiguous
+                and x.nbytes >= LARGE_BYTES
+                and all(stride >= 0 and not stride % x.itemsize for stride in x.strides)
+            ]
+        )
+        if layouts and layouts not in self._variants and len(self._variants) < _MOST_VARIANTS:
+            self._variants[layouts] = self._remake(layouts)
+        variant = self._variants.get(layouts)
+        for index, strides in layouts if variant else ():
+            x = inputs[index]  # all the memory from its first element to its last
+            inputs[index] = as_strided(
+                x, (span(x.shape, strides) // x.itemsize + 1,), (x.itemsize,)
+            )
+        return (variant or self)(*[np.asarray(x, order="C") for x in inputs])
 
     def _runner(
         self, host: Host, kernels: dict[Hashable, Kernel]

@@ -4,25 +4,31 @@ import dataclasses
 from collections.abc import Mapping
 
 from unified_api.backends.native import control, elements, linalg, products  # noqa: F401
-from unified_api.backends.native.arrays import Array, Buffer, literal, whole
+from unified_api.backends.native.arrays import Array, Buffer, Term, literal, span, whole
 from unified_api.backends.native.scheduler import Scheduler, moves, rules, supports
 from unified_api.backends.native.steps import Step
-from unified_api.core import Node, Program, TensorSpec
+from unified_api.core import Ints, Node, Program, TensorSpec
 from unified_api.core.lowering import lower
+
+Layouts = tuple[
+    tuple[int, Ints], ...
+]  # the inputs that are not in row-major order, and their strides
 
 
 def schedule(
-    program: Program, overwrites: Mapping[int, int]
+    program: Program, overwrites: Mapping[int, int], layouts: Layouts = ()
 ) -> tuple[list[Step], list[Array], list[int]]:
     """The steps, the inputs and then the arrays that a call must make, and which each output is."""
     program, scheduler = lower(program, supports), Scheduler()
     program = _risks_first(program) if overwrites else program
     arrays = [_array(spec) for spec in program.input_specs]
+    for index, strides in layouts:
+        shape, dtype = arrays[index].shape, arrays[index].dtype
+        buffer = Buffer(span(shape, strides) + dtype.itemsize)
+        arrays[index] = Array(shape, Term("load", dtype, (), buffer, 0, strides))
     inputs = [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
-    places, replaced = (
-        {value: i for i, value in enumerate(program.inputs) if i not in overwrites.values()},
-        [],
-    )
+    changed, replaced = {*overwrites.values(), *dict(layouts)}, []
+    places = {value: i for i, value in enumerate(program.inputs) if i not in changed}
     results = []
     for index, (value, y) in enumerate(zip(program.outputs, scheduler.run(program, inputs))):
         if index in overwrites:

@@ -55,7 +55,7 @@ def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
     """Each of the results `apart`."""
     for x in inputs:
         if x._borrowed:
-            return [y if isinstance(y, np.generic) else apart(y, inputs) for y in results]
+            return [y if getattr(y, "base", y) is None else apart(y, inputs) for y in results]
     return results
 
 

@@ -27,19 +27,20 @@ SLEEPERS = 24  # for each worker, whether it sleeps and the lock on which it doe
 def bind(f: Function) -> Value:
     """`bind(arrays, registers)` puts the address of each array of a tuple in a register from 1 on.
 
-    It returns 0, with Python's error set, if one of them is not contiguous.
+    It returns whether they are all contiguous.
     """
     arrays, registers, view = f.parameters[0], _pointer(f.parameters[1]), f.reserve(128)
-    bound, end = f.reserve(8), f.label()
-    bound.store(f.constant(WORD, 0))
-    with f.loop(0, f.call("PyTuple_Size", WORD, arrays)) as loop:
+    count, end = f.call("PyTuple_Size", WORD, arrays), f.label()
+    with f.loop(0, count) as loop:
         array = f.call("PyTuple_GetItem", POINTER, arrays, loop.index)
-        f.jump_if(f.call("PyObject_GetBuffer", INT, array, view, f.constant(INT, 0)) < 0, end)
+        failed = f.call("PyObject_GetBuffer", INT, array, view, f.constant(INT, 0)) < 0
+        f.jump_if(failed, end)
         registers.at(loop.index * 8 + 8).store(view.load(WORD))
         f.call("PyBuffer_Release", VOID, view)
-    bound.store(f.constant(WORD, 1))
     f.enter(end)
-    return bound.load(WORD)
+    with f.when(failed):
+        f.call("PyErr_Clear", VOID)
+    return ~failed
 
 
 def drive(f: Function) -> Value:
