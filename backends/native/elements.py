@@ -69,16 +69,16 @@ def _reduce(combine: str, s: Scheduler, site: Site, x: Array, axes: Ints, keepdi
     return reduced(s, combine, cast(x, site.result.dtype), axes, site.result.dims)
 
 
-def _if_short(s: Scheduler, site: Site, *inputs: Array, **attrs: Any) -> Any:
-    return s.expand(site, *inputs, **attrs) if all(x.size <= _SHORT for x in inputs) else None
+def _up_to(most: int, s: Scheduler, site: Site, *inputs: Array, **attrs: Any) -> Any:
+    """The definition for so many elements, and NumPy's kernel for more."""
+    return s.expand(site, *inputs, **attrs) if all(x.size <= most for x in inputs) else None
 
 
 _REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum", "any": "maximum", "all": "minimum"}
 rules.update({name: functools.partial(_reduce, combine) for name, combine in _REDUCTIONS.items()})
-rules.update(
-    dict.fromkeys(("prod", "cumulative_sum", "cumulative_prod", "searchsorted"), _if_short)
-)
-rules.update(dict.fromkeys(("gamma_quantile", "gamma_quantile_slope"), _if_short))
+_LONG_WINDED = ("prod", "cumulative_sum", "cumulative_prod", "searchsorted")
+rules.update(dict.fromkeys(_LONG_WINDED, functools.partial(_up_to, _SHORT)))
+rules["gamma_quantile_slope"] = functools.partial(_up_to, 1 << 16)  # it stores 80 terms for each
 _DEFINED = "argmax argmin check_index require random_bits max_pool max_pool_backward"
 rules.update(dict.fromkeys(_DEFINED.split(), Scheduler.expand))
 moves.update(

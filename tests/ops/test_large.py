@@ -41,6 +41,7 @@ CHAINS = [
 ]
 ROWS = [*all_rows(), *CHAINS]
 QUICK = TYPICAL | {row.name for row in CHAINS}
+COMPILED = {"jax-eager", "jax-traced", "native-traced"}
 
 
 def each(rows, quick_modes):
@@ -49,7 +50,7 @@ def each(rows, quick_modes):
     for row in rows:
         for dtype in ("float32", "float64"):
             quick = quick_modes if row.name in QUICK and dtype == "float32" else ()
-            slow = pytest.mark.slow_in(*{"jax-eager", "jax-traced"}.difference(quick))
+            slow = pytest.mark.slow_in(*COMPILED.difference(quick))
             cases.append(pytest.param(row, dtype, marks=slow, id=f"{row.name}-{dtype}"))
     return pytest.mark.parametrize(("row", "dtype"), cases)
 
@@ -65,7 +66,7 @@ def assert_same(actual, expected):
     ua.testing.assert_close(actual, expected, check_dtype=True)
 
 
-@each(ROWS, quick_modes=["jax-eager", "jax-traced"])
+@each(ROWS, quick_modes=COMPILED)
 def test_values(row, dtype, ua_mode):
     model = ua.function(lambda samples: [row.function(*sample) for sample in samples])
     actual, expected = {}, {}
@@ -78,7 +79,7 @@ def test_values(row, dtype, ua_mode):
 
 
 @pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if m != "numpy-eager"], indirect=True)
-@each([row for row in ROWS if row.differentiable], quick_modes=["jax-traced"])
+@each([row for row in ROWS if row.differentiable], quick_modes=["jax-traced", "native-traced"])
 def test_gradients_are_those_of_numpy_eager(row, dtype, ua_mode):
     def gradients(samples, cotangents):
         pullbacks = [ua.vjp(row.function, *sample)[1] for sample in samples]

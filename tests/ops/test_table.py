@@ -48,7 +48,8 @@ def test_bad_input(row, ua_mode):
 
 
 @each(
-    [row for row in ROWS if row.differentiable], slow_in=["numpy-traced", "jax-eager", "jax-traced"]
+    [row for row in ROWS if row.differentiable],
+    slow_in=["numpy-traced", "jax-eager", "jax-traced", "native-traced"],
 )
 def test_gradients(row, ua_mode):
     check_gradients(row, ua_mode, slice(1))

@@ -9,7 +9,7 @@ import unified_api as ua
 from tests.ops.test_table import ROWS, each, has_floats
 from unified_api.core.trees import flatten
 
-SLOW = ["numpy-traced", "jax-eager", "jax-traced"]
+SLOW = ["numpy-traced", "jax-eager", "jax-traced", "native-traced"]
 
 
 def taken_apart(row, sample, wanted):
