@@ -14,7 +14,8 @@ from unified_api.core import DType, Ints, dtypes
 
 TASK_CYCLES = 16_000  # less is done sooner than handed to another core
 MOST_TASKS = 32
-_CACHED = 1 << 15  # bytes that may be read in any order
+# The cycles for a step of more than so many bytes through an array of more than so many.
+_JUMPS = (1024, 1 << 21, 10), (64, 1 << 15, 2), (64, 0, 0.25)
 
 
 class Partial(NamedTuple):
@@ -108,8 +109,10 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
         def moving(axes: int, strides: Ints, item: int, scattered: bool) -> int:
             count, inner = runs(axes)
             apart = axes >> vector & 1 and (scattered or strides[vector] not in (0, item))
-            spans = math.prod([n for n, x in zip(dims, strides) if x]) * item > _CACHED
-            jumps = abs(strides[inner]) > 64 and (2 if spans else 0.25)
+            size = math.prod([n for n, x in zip(dims, strides) if x]) * item
+            jumps = next(
+                (n for far, large, n in _JUMPS if abs(strides[inner]) > far and size > large), 0
+            )
             return int(count * (lanes * bool(apart) + jumps))
 
         total = sum([runs(axes)[0] * n for axes, n in work.items()])

@@ -17,6 +17,7 @@ from unified_api.tracing.passes.liveness import ALIGNMENT
 
 _THIN = 4  # with fewer rows or columns, most of a tile would be wasted
 _LEAST_WORK = 1024  # multiplications in one matrix of a stack, below which tiles are not worth it
+_LEAST_THIN_WORK = 1 << 17
 _FEW_RESULTS = 1 << 13
 
 
@@ -25,8 +26,8 @@ def matmul(s: Scheduler, site: Site, a: Array, b: Array, flip_a: bool, flip_b: b
     *batch, m, n = shape = site.result.dims
     k = a.shape[-2 if flip_a else -1]
     height = m * (math.prod(batch) if math.prod(b.shape[:-2]) == 1 else 1)  # one `b` serves a stack
-    is_tiled = min(height, n) >= _THIN and k > 1 and height * n * k >= _LEAST_WORK
-    is_tiled = is_tiled and a.dtype in dtypes.FLOATING
+    least = _LEAST_WORK if min(height, n) >= _THIN else _LEAST_THIN_WORK if k > _THIN else math.inf
+    is_tiled = min(height, n, k) > 1 and height * n * k >= least and a.dtype in dtypes.FLOATING
     if is_tiled:
         a, b = s.view(a), s.view(b)
     a, b = (s.settled(x) if x.size < math.prod(shape) * k else x for x in (a, b))  # if it is reused
