@@ -4,6 +4,8 @@ An arena starts with the registers. The first is 0, the next hold the addresses 
 the call's arrays, and the rest are the counters and moving rows of loops.
 """
 
+import collections
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, final
 
@@ -18,6 +20,7 @@ from unified_api.tracing.passes.liveness import ALIGNMENT
 
 ARENA = 1  # its register
 _STEP_CYCLES = 20
+_UNNOTICED = 600  # cycles, beside the Python around any call
 
 
 @final
@@ -39,6 +42,8 @@ class Assembly:
         self.offsets, self.size = lay_out(steps, self.registers, 8 * count + -8 * count % ALIGNMENT)
         self._words: list[int] = []
         self._routines: dict[Routine, list[int]] = {}  # and the words that hold each one's address
+        self._cycles = collections.Counter[Routine]()  # that a call spends in each
+        self._repeats = 1
         self._jumps: list[int] = []
         self._hosts: dict[int, Host] = {}
         self._held: dict[Any, None] = {}
@@ -46,14 +51,15 @@ class Assembly:
         self._emit(steps)
         end = self._step(None, [])
 
-        codes = compile_routines([(runtime.bind,), (runtime.drive,), *self._routines])
+        self._cycles[runtime.bind,] = 0
+        codes = compile_routines(self._cycles, _cold(self._cycles))
         self._held[self._link(codes)] = None
         self.bind, self.drive = (codes[x,].address for x in (runtime.bind, runtime.drive))
         self.end, length = self.start + 8 * end, 8 * (runtime.HEADER + 2)
         self.hosts = {
             self.start + 8 * i: (x, self.start + 8 * i + length) for i, x in self._hosts.items()
         }
-        del self._words, self._routines, self._jumps
+        del self._words, self._routines, self._cycles, self._jumps
 
     def _link(self, codes: dict[Routine, Any]) -> Any:
         self._table = np.array(self._words, np.int64)
@@ -88,6 +94,8 @@ class Assembly:
         assert len(operands) <= runtime.MOST_OPERANDS
         if routine:
             self._routines.setdefault(routine, []).append(index)
+            self._cycles[routine] += (cycles + _STEP_CYCLES) * self._repeats
+        self._cycles[runtime.drive,] += _STEP_CYCLES * self._repeats
         words += [0, tasks, 0, (cycles + _STEP_CYCLES) * self._pauses, len(operands) or 1]
         for operand in operands or [(0, 0)]:
             words += operand
@@ -130,7 +138,8 @@ class Assembly:
         firsts = [(0, loop.length), *[self.operand(place(x)) for x in views]]
         for index, first in enumerate(firsts):
             self._step((runtime.put,), [(ARENA, counter + 8 * index), first])
-        top = len(self._words)
+        top, outside = len(self._words), self._repeats
+        self._repeats *= loop.likely_length
         test = loop.flag and self._step((runtime.unless,), [self.operand(place(loop.flag))])
         self._emit(loop.body)
         moves = in_memory(np.array([-1, *[x.term.strides[0] for x in views]], np.int64))
@@ -138,3 +147,12 @@ class Assembly:
         self._aim(self._step((runtime.advance,), operands), top)
         if test:
             self._aim(test)
+        self._repeats = outside
+
+
+def _cold(cycles: collections.Counter[Routine]) -> set[Routine]:
+    """The routines whose time, all together, does not show in a call's."""
+    routines = sorted(cycles, key=cycles.__getitem__)
+    sums = itertools.accumulate(cycles[routine] for routine in routines)
+    most = max(_UNNOTICED, cycles.total() // 400)
+    return {routine for routine, total in zip(routines, sums) if total <= most}

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from unified_api.backends.native.arrays import Array, Buffer, Term, literal, whole
 from unified_api.backends.native.blocks import touched
 from unified_api.backends.native.scheduler import Scheduler, Site, moves
-from unified_api.backends.native.steps import Branch, Loop, Step
+from unified_api.backends.native.steps import MANY_STEPS, Branch, Loop, Step
 from unified_api.backends.native.unlooping import unlooped
 from unified_api.core import Node, Program
 from unified_api.tracing.passes.updates import merge_scatters
 
 _ENDLESS = 1 << 62
-_MANY = 1000  # steps that a `while_loop` is taken to have
 
 
 @moves
@@ -85,7 +84,7 @@ def _loop(
     s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array],
     fixed: Sequence[Array], ys: Sequence[Array], length: int, tests: bool = False,
 ) -> list[Array]:  # fmt: skip
-    body, inner = merge_scatters(body), Scheduler(s, min(length, _MANY) if tests else length)
+    body, inner = merge_scatters(body), Scheduler(s, min(length, MANY_STEPS) if tests else length)
     values, nodes = _hoisted(s, body, fixed)
     inner.steady = {x.buffer for x in values.values() if x.is_view}
     carries, rows, stacked = (

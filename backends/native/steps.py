@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, final
 from unified_api.backends.native.arrays import Array, Buffer
 from unified_api.core import Node, TensorSpec
 
+MANY_STEPS = 1000  # that a `while_loop` is taken to have
 Place: TypeAlias = tuple[Buffer | None, int]  # so many bytes into a buffer, or else just a number
 
 
@@ -77,6 +78,10 @@ class Loop(Step):
     length: int
     flag: Array | None = None
     rows: list[Buffer] = field(default_factory=list)
+
+    @property
+    def likely_length(self) -> int:
+        return min(self.length, MANY_STEPS) if self.flag else self.length
 
     def walk(self) -> Iterator[Step]:
         yield self

@@ -34,7 +34,7 @@ def team() -> int:
     workers = min(thread_count(), allowed_threads()) - 1
     words = aligned_empty((runtime.SLEEPERS + 2 * workers,), np.uint64)
     words[:], words[runtime.WORKERS] = 0, workers
-    (code,) = compile_routines([(runtime.work,)]).values()
+    (code,) = compile_routines(routines := [(runtime.work,)], cold=routines).values()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, code)))  # workers outlive the interpreter
     for index in range(workers):
         words[runtime.SLEEPERS + 2 * index + 1] = lock = _allocate()

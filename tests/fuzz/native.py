@@ -5,12 +5,14 @@ Odd seeds are programs of `layouts.py`, whose results must be exact. Even ones a
 """
 
 import random
+from unittest import mock
 
 import numpy as np
 
 import unified_api as ua
 from tests.fuzz import comparison, layouts, programs, zones
 from tests.fuzz.comparison import Verdict
+from unified_api.backends.native import assembly
 
 
 def generate(seed):
@@ -36,7 +38,8 @@ def compare(program):
     native, eager = (
         lambda *x, mode=mode: run(mode, *x) for mode in ("native-traced", "numpy-eager")
     )
-    with zones.guarded(choose):
+    cold = choose.choice([assembly._cold, lambda _: (), lambda _: (), set])  # both of LLVM's levels
+    with zones.guarded(choose), mock.patch.object(assembly, "_cold", cold):
         actual = comparison.outcome(program, native)
     expected = comparison.outcome(program, eager)
     if isinstance(actual, Exception) and isinstance(expected, Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Type(NamedTuple):
     def of_kind(self, kind: str) -> Type:
         return Type(kind, 1 if kind == "b" else self.bits, self.lanes)
 
+    @functools.cache  # noqa: B019
     def __str__(self) -> str:
         floating = "float" if self.bits == 32 else "double"
         name = {"f": floating, "p": "ptr", "v": "void"}.get(self.kind, f"i{self.bits}")
@@ -37,6 +39,7 @@ DOUBLE, POINTER, VOID = Type("f", 64), Type("p", 64), Type("v", 0)
 Operand: TypeAlias = "Value | float"
 
 
+@functools.cache
 def type_of(dtype: DType) -> Type:
     """Halves and complex numbers are only ever moved, so they are plain bits."""
     if dtype.kind in "iu" or dtype.name in ("float32", "float64"):

@@ -25,6 +25,7 @@ class Code:
     """A compiled routine. Its memory is freed with the last routine of its library."""
 
     address: int
+    is_fast: bool
     library: object
 
 
@@ -41,23 +42,33 @@ os.register_at_fork(
 atexit.register(_lock.acquire)
 
 
-def compile_routines(routines: Collection[Routine]) -> dict[Routine, Code]:
+def compile_routines(
+    routines: Collection[Routine], cold: Collection[Routine] = ()
+) -> dict[Routine, Code]:
+    """Those that are `cold` need not be fast, and take a fifth of the time to compile."""
+    found: dict[Routine, Code] = {}
+    missing: dict[bool, list[Routine]] = {}
     with _lock:
-        return _compile(routines)
-
-
-def _compile(routines: Collection[Routine]) -> dict[Routine, Code]:
-    found = {routine: code for routine in routines if (code := _compiled.get(routine))}
-    if missing := [routine for routine in routines if routine not in found]:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        builder.add_object_img(_machine().emit_object(module_of(missing)))
-        for index in range(len(missing)):
-            builder.export_symbol(f"routine{index}")
-        library = builder.link(_linker(), f"unified_api{next(_libraries)}")
-        for index, routine in enumerate(missing):
-            found[routine] = _compiled[routine] = Code(library[f"routine{index}"], library)
-            _recent.append(found[routine])
+        for routine in routines:
+            if (code := _compiled.get(routine)) and (code.is_fast or routine in cold):
+                found[routine] = code
+            else:
+                missing.setdefault(routine not in cold, []).append(routine)
+        for is_fast, group in missing.items():
+            found.update(zip(group, _link(group, is_fast)))
+        _compiled.update(found)
     return found
+
+
+def _link(routines: Collection[Routine], is_fast: bool) -> list[Code]:
+    names = [f"routine{index}" for index in range(len(routines))]
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    builder.add_object_img(_machine(is_fast).emit_object(module_of(routines)))
+    for name in names:
+        builder.export_symbol(name)
+    library = builder.link(_linker(), f"unified_api{next(_libraries)}")
+    _recent.extend(codes := [Code(library[name], is_fast, library) for name in names])
+    return codes
 
 
 def module_of(routines: Collection[Routine]) -> Any:
@@ -72,7 +83,9 @@ def module_of(routines: Collection[Routine]) -> Any:
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # from the stack to registers
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
+    passes.run(
+        module, llvm.create_pass_builder(_machine(True), llvm.create_pipeline_tuning_options())
+    )
     return module
 
 
@@ -84,14 +97,18 @@ def vector_bytes() -> int:
 
 
 @functools.cache
-def _machine() -> Any:
+def _machine(optimizes: bool) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), 2, "pic", "small"
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten(),
+        2 * optimizes,
+        "pic",
+        "small",
     )
 
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(), use_jit_link=True)
+    return llvm.create_lljit_compiler(_machine(True), use_jit_link=True)

@@ -118,7 +118,9 @@ def test_other_vector_widths_compute_the_same_and_compile_elsewhere(
     triple, processor, width, dtype, monkeypatch
 ):
     routines = {(runtime.work,): None}
-    record = lambda wanted: routines.update(dict.fromkeys(wanted)) or jit.compile_routines(wanted)
+    record = lambda wanted, _: (
+        routines.update(dict.fromkeys(wanted)) or jit.compile_routines(wanted)
+    )
     monkeypatch.setattr(assembly, "compile_routines", record)
     for module in (blocks, products):
         monkeypatch.setattr(module, "vector_bytes", lambda: width)
