@@ -3,6 +3,7 @@
 import enum
 import functools
 import types
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -129,13 +130,15 @@ class _Noise(Layer):
     )
 
     def __init__(self, seed):
-        self.numbers = np.random.default_rng(seed)
+        self.seed, self.numbers = seed, np.random.default_rng(seed)
 
     def execute(self, op, inputs, attrs):
         outputs = self.parent.execute(op, inputs, attrs)
         if op.multiple or op.transparent or op.name in self.EXACT or not outputs[0].spec.inexact:
             return outputs
         y = np.asarray(outputs[0]._data)
+        if self.seed % 4 == 3:  # the same error for the same result, or no search would converge
+            self.numbers = np.random.default_rng([self.seed, zlib.crc32(y.tobytes())])
         if op.name == "multiply" and y.dtype.kind == "c" and self.numbers.random() < 0.5:
             a, b = (np.asarray(x._data) for x in inputs)
             # XLA drops a factor of 1, which matters to a complex infinity.
