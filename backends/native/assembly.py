@@ -7,13 +7,13 @@ the call's arrays, and the rest are the counters and moving rows of loops.
 import collections
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from unified_api.backends.native.arrays import Buffer, in_memory
 from unified_api.backends.native.codegen import runtime
-from unified_api.backends.native.codegen.jit import Routine, compile_routines
+from unified_api.backends.native.codegen.jit import Code, Routine, compile_routines
 from unified_api.backends.native.memory import lay_out
 from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
 from unified_api.tracing.passes.liveness import ALIGNMENT
@@ -46,28 +46,23 @@ class Assembly:
         self._repeats = 1
         self._jumps: list[int] = []
         self._hosts: dict[int, Host] = {}
-        self._held: dict[Any, None] = {}
+        self._held: set[Buffer | Code] = set()  # the table has their addresses
         self._atomic, self._pauses, self.is_threaded = set(atomic), True, False
         self._emit(steps)
         end = self._step(None, [])
 
         self._cycles[runtime.bind,] = 0
         codes = compile_routines(self._cycles, _cold(self._cycles))
-        self._held[self._link(codes)] = None
+        self._held.update(codes.values())
         self.bind, self.drive = (codes[x,].address for x in (runtime.bind, runtime.drive))
-        self.end, length = self.start + 8 * end, 8 * (runtime.HEADER + 2)
-        self.hosts = {
-            self.start + 8 * i: (x, self.start + 8 * i + length) for i, x in self._hosts.items()
-        }
-        del self._words, self._routines, self._cycles, self._jumps
-
-    def _link(self, codes: dict[Routine, Any]) -> Any:
         self._table = np.array(self._words, np.int64)
-        self.start = self._table.ctypes.data
+        self.start = start = self._table.ctypes.data
         for routine, words in self._routines.items():
             self._table[words] = codes[routine].address
-        self._table[self._jumps] += self.start
-        return tuple(codes.values())
+        self._table[self._jumps] += start
+        self.end, length = start + 8 * end, 8 * (runtime.HEADER + 2)
+        self.hosts = {start + 8 * i: (x, start + 8 * i + length) for i, x in self._hosts.items()}
+        del self._words, self._routines, self._cycles, self._jumps
 
     def operand(self, where: Place) -> tuple[int, int]:
         """A register, and how far on from its value the place is."""
@@ -75,13 +70,11 @@ class Assembly:
         if buffer is None:
             return 0, offset
         if (root := buffer.root()).constant is not None:
-            self._held[root] = None
+            self._held.add(root)
             return 0, root.constant.ctypes.data + offset
-        return (
-            (self.registers[root], offset)
-            if root in self.registers
-            else (ARENA, self.offsets[root] + offset)
-        )
+        if root in self.registers:
+            return self.registers[root], offset
+        return ARENA, self.offsets[root] + offset
 
     def _step(
         self,

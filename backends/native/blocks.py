@@ -10,10 +10,11 @@ from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.codegen.nests import nest as emit_nest
 from unified_api.backends.native.loops import best_order, plan
 from unified_api.backends.native.nests import Nest
-from unified_api.backends.native.steps import Call, Copy, Host, Loop, Step
+from unified_api.backends.native.steps import Call, Copy, Host, Loop, Step, place
 from unified_api.core import DType, Ints
 
 _MOST_VALUES = 192  # in a nest, since LLVM's time grows faster than a block of code
+_MOST_INLINED = 128  # values in a nest whose functions are not called
 _REACH = 24  # steps that a statement may move up by; further, and its result would be kept for long
 _HOT = 1 << 13  # elements in a call, from which inlining and unrolling repay their compile time
 _SMALL = 2048  # elements for which the layout does not matter, and one more loop does
@@ -73,22 +74,23 @@ class Block:
 
     def stored(self, x: Array, any_layout: bool = True) -> Array:
         """In a new buffer, which may put last the axis that is best computed by vectors."""
-        order = list(range(len(x.shape)))
-        if any_layout and x.size > _SMALL and len(axes := [i for i in order if x.shape[i] > 1]) > 1:
-            trial = Nest((value := x.squeezed()).shape, 0)
-            trial.add(value.term, self.new(value.shape, x.dtype).term, "", False)
-            kernel = trial.kernel()[0]
-            full = [s for (_, _, s), _ in kernel._replace(stores=()).accesses() if all(s)]
-            if not full:
-                vector = best_order(kernel._replace(stores=()), vector_bytes())[2]
-                vector = vector if value.shape[-1] * x.dtype.itemsize < 8 * vector_bytes() else -1
-            else:
-                vector = min(range(len(axes)), key=lambda i: (sum([abs(s[i]) for s in full]), -i))
-            order.sort(key=lambda axis: axis == axes[vector])
+        order, long = list(range(len(x.shape))), [i for i, n in enumerate(x.shape) if n > 1]
+        if any_layout and x.size > _SMALL and len(long) > 1:
+            order.append(order.pop(long[self._best_axis(x.squeezed())]))
         view = self.new(tuple([x.shape[axis] for axis in order]), x.dtype)
         view = view.permuted([order.index(axis) for axis in range(len(order))])
         self.put(view, x)
         return view
+
+    def _best_axis(self, x: Array) -> int:
+        """That along which its large inputs lie; if it has none, the last unless that is short."""
+        if full := [load.strides for load in x.term.loads() if all(load.strides)]:
+            return min(reversed(range(len(x.shape))), key=lambda i: sum([abs(s[i]) for s in full]))
+        if x.shape[-1] * x.dtype.itemsize >= 8 * vector_bytes():
+            return -1
+        trial = Nest(x.shape, 0)
+        trial.add(x.term, self.new(x.shape, x.dtype).term, "", False)
+        return best_order(trial.kernel()[0]._replace(stores=()), vector_bytes())[2]
 
     def view(self, x: Array) -> Array:
         return x if x.is_view else self.stored(x, any_layout=False)
@@ -120,9 +122,7 @@ class Block:
         If that is to be `atomic`, none is written before the last step that could fail or run long.
         """
         self._drop_unread()
-        last = {
-            buffer: i for i, step in enumerate(self.steps) for buffer in (*step.reads, *step.writes)
-        }
+        last = {x: i for i, step in enumerate(self.steps) for x in (*step.reads, *step.writes)}
         for index, step in enumerate(self.steps):
             if isinstance(step, Copy) and last[step.source] == index:
                 self._move(step.source, step.target)
@@ -146,31 +146,23 @@ class Block:
         self.steps = kept[::-1]
 
     def _overwrite(self, replaced: Sequence[tuple[Buffer, Buffer]], atomic: bool) -> None:
-        uses = collections.defaultdict(list)
+        uses, safe_from = collections.defaultdict(list), 0
         for index, step in enumerate(self.steps):
             for buffer in (*step.reads, *step.writes):
                 uses[buffer.root()].append(index)
-        unsure = [
-            i for i, x in enumerate(self.steps) if any(isinstance(y, Host | Loop) for y in x.walk())
-        ]
-        for old, new in replaced:
-            if not uses[new]:
-                continue
-            first, last = uses[new][0], max(uses[old], default=-1)
-            step = self.steps[first]
-            meet = isinstance(step, Copy) or (
-                isinstance(step, Nest) and step.may_overwrite(old, new)
-            )
-            if (last < first or (last == first and meet)) and not (
-                atomic and unsure and first <= unsure[-1]
-            ):
+            if atomic and any(isinstance(x, Host | Loop) for x in step.walk()):
+                safe_from = index + 1
+        for old, new in (pair for pair in replaced if uses[pair[1]]):
+            step, last = self.steps[first := uses[new][0]], max(uses[old], default=-1)
+            if first >= safe_from and (last < first or (last == first and isinstance(step, Copy))):
                 new.home = old
-                if last == first and isinstance(step, Nest):
-                    step.in_place = True
+            elif last == first >= safe_from and type(step) is Nest and step.may_overwrite(old, new):
+                new.home, step.in_place = old, True
             else:
                 self.steps.append(_copy(new, old))
 
     def _planned(self, step: Step, last: bool) -> Iterator[Step]:
+        """A nest becomes a call, and more of them if it leaves totals to be combined."""
         if not isinstance(step, Nest):
             if not (isinstance(step, Copy) and step.source.root() is step.target.root()):
                 yield step
@@ -178,27 +170,18 @@ class Block:
         if not step.statements:
             return
         kernel, operands = step.kernel()
-        is_hot = (
-            math.prod(step.dims) * self.repeats >= _HOT and len(step.values) < _MOST_VALUES * 2 // 3
-        )
+        is_hot = math.prod(step.dims) * self.repeats >= _HOT and len(step.values) < _MOST_INLINED
         loops, partials, cycles = plan(kernel, vector_bytes(), is_hot, last)
         totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
-        buffers = [total.buffer for total in totals]
-        given = [*operands, *[(buffer, 0) for buffer in buffers]]
-        yield Call(
-            step.reads,
-            [*step.writes, *buffers],
-            (emit_nest, loops),
-            given,
-            "loop",
-            cycles,
-            loops.tasks,
+        writes, given = (
+            [*step.writes, *(x.buffer for x in totals)],
+            operands + [*map(place, totals)],
         )
+        yield Call(step.reads, writes, (emit_nest, loops), given, "loop", cycles, loops.tasks)
         for total, (shape, _, store) in zip(totals, partials):
-            buffer, start = operands[store.target.operand]
-            target = Term(
-                "load", store.dtype, (), buffer, start + store.target.offset, store.target.strides
-            )
+            operand, offset, strides = store.target
+            buffer, start = operands[operand]
+            target = Term("load", store.dtype, (), buffer, start + offset, strides)
             rest.put(Array(shape, target), total, store.combine, apart=True)
         for nest in rest.steps:
             yield from self._planned(nest, True)

@@ -31,7 +31,7 @@ def elementwise(s: Scheduler, site: Site, *inputs: Array, **attrs: Any) -> Any:
         return inputs[0]
     if name in _MIRRORED:
         name, inputs = _MIRRORED[name], inputs[::-1]
-    if name == "clamp" or kind not in OPERATIONS.get(name, ("",))[0]:
+    if kind not in OPERATIONS.get(name, ("",))[0]:
         return s.expand(site, *inputs, **attrs)
     spread = {x: s.broadcast(x, site.result.dims) for x in inputs}
     if name == "pow" and inputs[1].term.bytes == literal(0.5, inputs[1].dtype).term.bytes:

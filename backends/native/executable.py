@@ -3,22 +3,20 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, final
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from unified_api.backends.native.arrays import Array, span
-from unified_api.backends.native.assembly import ARENA, Assembly
+from unified_api.backends.native.arrays import span
+from unified_api.backends.native.assembly import Assembly
+from unified_api.backends.native.fallback import runners
 from unified_api.backends.native.inlining import inlined
 from unified_api.backends.native.programs import Layouts, schedule
-from unified_api.backends.native.steps import Host
 from unified_api.backends.native.threads import team
 from unified_api.backends.numpy.buffers import aligned_empty
-from unified_api.core import Kernel, Program, get_backend
-from unified_api.core.backend import kernel_for
-from unified_api.core.source import blame
+from unified_api.core import Ints, Program
 from unified_api.core.spec import LARGE_BYTES
 
 _MOST_VARIANTS = 4
@@ -45,17 +43,13 @@ class Executable:
         self._variants: dict[Layouts, Executable] = {}
         steps, arrays, results = schedule(program, overwrites, layouts)
         self._results = [i + 1 for i in results]  # after the arena
-        atomic = [arrays[i].buffer for i in overwrites.values()]
-        self._assembly = assembly = Assembly(
-            list(inlined(steps)), [x.buffer for x in arrays], atomic
-        )
+        buffers = [x.buffer for x in arrays]
+        atomic = [buffers[i] for i in overwrites.values()]
+        self._assembly = assembly = Assembly(list(inlined(steps)), buffers, atomic)
         self._made = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
         self._bind, self._drive = _Bind(assembly.bind), _Drive(assembly.drive)
         self._arenas = _arenas.setdefault(None, _Arenas())
-        kernels: dict[Hashable, Kernel] = {}
-        self._hosts = {
-            at: (self._runner(x, kernels), after) for at, (x, after) in assembly.hosts.items()
-        }
+        self._hosts = runners(assembly)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         assembly, empty = self._assembly, np.empty
@@ -83,66 +77,22 @@ class Executable:
 
     def _on_strided(self, inputs: list[np.ndarray]) -> list[Any]:
         """Large inputs that are transposed or sliced get code of their own. Others are copied."""
-        layouts = tuple(
-            [
-                (index, tuple([stride * (n > 1) for n, stride in zip(x.shape, x.strides)]))
-                for index, x in enumerate(inputs)
-                if not x.flags.c_contiguous
-                and x.nbytes >= LARGE_BYTES
-                and all(stride >= 0 and not stride % x.itemsize for stride in x.strides)
-            ]
-        )
+        layouts = tuple([(i, found) for i, x in enumerate(inputs) if (found := _layout(x))])
         if layouts and layouts not in self._variants and len(self._variants) < _MOST_VARIANTS:
             self._variants[layouts] = self._remake(layouts)
         variant = self._variants.get(layouts)
         for index, strides in layouts if variant else ():
-            x = inputs[index]  # all the memory from its first element to its last
-            inputs[index] = as_strided(
-                x, (span(x.shape, strides) // x.itemsize + 1,), (x.itemsize,)
-            )
+            x = inputs[index]
+            count = span(x.shape, strides) // x.itemsize + 1  # from its first element to its last
+            inputs[index] = as_strided(x, (count,), (x.itemsize,))
         return (variant or self)(*[np.asarray(x, order="C") for x in inputs])
 
-    def _runner(
-        self, host: Host, kernels: dict[Hashable, Kernel]
-    ) -> Callable[[Sequence[Any]], None]:
-        op, _, attrs, _, location = host.node
-        if (key := (op, *host.specs, *attrs.items())) not in kernels:
-            kernels[key] = kernel_for(get_backend("numpy"), op, host.specs, attrs)
-        kernel, inputs, outputs = (
-            kernels[key],
-            list(map(self._finder, host.inputs)),
-            list(map(self._finder, host.outputs)),
-        )
 
-        def run(arrays: Sequence[Any]) -> None:
-            given = [find(arrays) for find in inputs]
-            try:  # a user's code may keep what it is given
-                results = kernel(*(map(np.array, given) if op.host else given))
-            except Exception as error:
-                blame(error, location)
-                raise
-            for find, result in zip(outputs, results if op.multiple else [results]):
-                find(arrays)[...] = result
-
-        return run
-
-    def _finder(self, view: Array) -> Callable[[Sequence[Any]], np.ndarray]:
-        """From the arrays of a call to a NumPy view, which keeps its memory alive."""
-        shape, dtype, strides, root = view.shape, view.dtype, view.term.strides, view.buffer.root()
-        register, offset = self._assembly.operand((root, view.term.offset))
-        moves = root.rows is not None
-        while root.rows:
-            root = root.rows.buffer.root()
-        constant, (owner, start) = root.constant, self._assembly.operand((root, 0))
-
-        def find(arrays: Sequence[Any]) -> np.ndarray:
-            memory = np.asarray(arrays[owner - ARENA]) if constant is None else constant
-            base = 0 if constant is None else start
-            words = arrays[0][: 8 * register + 8].view(np.int64) if moves else None
-            moved = 0 if words is None else int(words[register] - words[owner])
-            return np.ndarray(shape, dtype, memory, moved + offset - base, strides)
-
-        return find if view.size else lambda arrays: np.empty(shape, dtype)
+def _layout(x: np.ndarray) -> Ints | None:
+    if x.flags.c_contiguous or x.nbytes < LARGE_BYTES:
+        return None
+    strides = tuple([stride * (n > 1) for n, stride in zip(x.shape, x.strides)])
+    return strides if all(stride >= 0 and not stride % x.itemsize for stride in strides) else None
 
 
 def _new_arena(size: int) -> tuple[np.ndarray, int]:

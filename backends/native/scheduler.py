@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, final
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _LONGEST = 48  # nodes in a formula
 _CHEAP = 10  # cycles that are spent again, sooner than store a value and load it
 _TINY = 64  # elements; a value with no more is computed once, since only its code costs anything
 
-# `rule(scheduler, node, *arrays, **attrs)` gives an op's outputs, or `None` to leave it to NumPy.
+# `rule(scheduler, site, *arrays, **attrs)` gives an op's outputs, or `None` to leave it to NumPy.
 # Those in `moves` are for every dtype.
 rules, moves = Table(), Table()
 
@@ -61,42 +61,34 @@ class Scheduler:
 
     def advance(self, program: Program, nodes: Iterable[Node], values: dict[int, Array]) -> None:
         """Schedule some of a program's nodes, and add their outputs to its values."""
-        uses, around, results = _uses(program), self.location, set(program.outputs)
+        uses, around, returned = _uses(program), self.location, set(program.outputs)
         for node in nodes:
             self.location = node.location or around
-            outputs = self._outputs(node, program.specs, [values[x] for x in node.inputs])
+            specs, results = ([program.specs[x] for x in xs] for xs in (node.inputs, node.outputs))
+            outputs = self._outputs(Site(node, specs, results), [values[x] for x in node.inputs])
             for value, y in zip(node.outputs, outputs, strict=True):
-                if uses[value] > 1 and value in results and y.term.arguments:
+                if uses[value] > 1 and value in returned and y.term.arguments:
                     y = self.block.stored(y, any_layout=False)
                 values[value] = self.shared(y) if uses[value] > 1 else self.bounded(y)
         self.location = around
 
-    def _outputs(
-        self, node: Node, all_specs: Sequence[TensorSpec], inputs: list[Array]
-    ) -> Sequence[Array]:
-        op, specs = node.op, [all_specs[x] for x in node.inputs]
-        results = [all_specs[y] for y in node.outputs]
+    def _outputs(self, site: Site, inputs: list[Array]) -> Sequence[Array]:
+        (node, specs, results), op = site, site.node.op
         if not any(y.size for y in results) and not node.observable:
             return [literal(0, y.dtype, y.dims) for y in results]
-        rule: Callable[..., Any] | None = moves.get(op.name)
+        rule = moves.get(op.name)
         if not rule and not op.host and all(x.dtype in COMPUTED for x in (*specs, *results)):
             rule = rules.get(op.name) or (rules["elementwise"] if op.elementwise else None)
-        if (
-            rule
-            and (found := rule(self, Site(node, specs, results), *inputs, **node.attrs)) is not None
-        ):
-            outputs = [found] if isinstance(found, Array) else found
-            return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
-        return self.host(Site(node, specs, results), *inputs)
+        found = rule(self, site, *inputs, **node.attrs) if rule else None
+        found = self.host(site, *inputs) if found is None else found
+        outputs = [found] if isinstance(found, Array) else found
+        return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
 
     def expand(self, site: Site, *inputs: Array, **attrs: Any) -> list[Array] | None:
         """The rule that takes an op's definition."""
-        op = site.node.op
-        return (
-            self.run(_definition(op, tuple(site.specs), *attrs.items()), inputs)
-            if op.definition
-            else None
-        )
+        if site.node.op.definition is None:
+            return None
+        return self.run(_definition(site.node.op, tuple(site.specs), *attrs.items()), inputs)
 
     def host(self, site: Site, *inputs: Array) -> list[Array]:
         views = [self.view(x) for x in inputs]
@@ -104,7 +96,7 @@ class Scheduler:
         reads, writes = ([x.buffer for x in each] for each in (views, outputs))
         node = site.node._replace(location=self.location)
         self.block.append(Host(reads, writes, node, site.specs, views, outputs))
-        return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
+        return outputs
 
     def view(self, x: Array) -> Array:
         """In memory, with any strides."""
@@ -139,14 +131,12 @@ class Scheduler:
         return found
 
 
-@final
-class Site:
+class Site(NamedTuple):
     """A node, with the specs of its inputs and its results."""
 
-    def __init__(
-        self, node: Node, specs: Sequence[TensorSpec], results: Sequence[TensorSpec]
-    ) -> None:
-        self.node, self.specs, self.results = node, specs, results
+    node: Node
+    specs: Sequence[TensorSpec]
+    results: Sequence[TensorSpec]
 
     @property
     def result(self) -> TensorSpec:
@@ -155,12 +145,10 @@ class Site:
 
 def _uses(program: Program) -> collections.Counter[int]:
     def count() -> collections.Counter[int]:
-        read = [
-            x
-            for node in program.nodes
-            for x in (set(node.inputs) if node.op.elementwise else node.inputs)
-        ]
-        return collections.Counter([*read, *program.outputs])
+        uses = collections.Counter(program.outputs)
+        for node in program.nodes:  # `x * x` computes `x` once
+            uses.update(set(node.inputs) if node.op.elementwise else node.inputs)
+        return uses
 
     return program.derive(_uses, count)
 
