@@ -43,16 +43,8 @@ class Term:
     """One node of a formula. `size` counts its nodes, and `cycles` what they cost."""
 
     __slots__ = (
-        "arguments",
-        "buffer",
-        "bytes",
-        "cycles",
-        "dtype",
-        "offset",
-        "op",
-        "size",
-        "strides",
-    )
+        "arguments", "buffer", "bytes", "cycles", "dtype", "offset", "op", "size", "strides",
+    )  # fmt: skip
 
     def __init__(
         self, op: str, dtype: DType, arguments: Sequence[Term] = (), buffer: Buffer | None = None,

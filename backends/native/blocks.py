@@ -173,10 +173,8 @@ class Block:
         is_hot = math.prod(step.dims) * self.repeats >= _HOT and len(step.values) < _MOST_INLINED
         loops, partials, cycles = plan(kernel, vector_bytes(), is_hot, last)
         totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
-        writes, given = (
-            [*step.writes, *(x.buffer for x in totals)],
-            operands + [*map(place, totals)],
-        )
+        writes = [*step.writes, *(x.buffer for x in totals)]
+        given = [*operands, *map(place, totals)]
         yield Call(step.reads, writes, (emit_nest, loops), given, "loop", cycles, loops.tasks)
         for total, (shape, _, store) in zip(totals, partials):
             operand, offset, strides = store.target

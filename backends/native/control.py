@@ -87,11 +87,8 @@ def _loop(
     body, inner = merge_scatters(body), Scheduler(s, min(length, MANY_STEPS) if tests else length)
     values, nodes = _hoisted(s, body, fixed)
     inner.steady = {x.buffer for x in values.values() if x.is_view}
-    carries, rows, stacked = (
-        [s.block.copied(x) for x in first],
-        list(map(_row, xs)),
-        list(map(_row, ys)),
-    )
+    carries = [s.block.copied(x) for x in first]
+    rows, stacked = list(map(_row, xs)), list(map(_row, ys))
     values.update(zip(body.inputs, (*carries, *rows)))
     following = [whole(Buffer(x.buffer.size), x.shape, x.dtype) for x in carries]
     waiting = list(zip(body.outputs, (*following, *stacked), strict=True))

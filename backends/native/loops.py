@@ -154,19 +154,9 @@ def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
     work = sum(
         [cycles(x.op) + 20 * (x.op == "load") * len(x.arguments) for x in kernel.instructions]
     )
-    most = (
-        4
-        if work <= 6 and any(store.reduces for store in kernel.stores)
-        else 2
-        if work <= 100
-        else 1
-    )
-    n = kernel.dims[vector]
-    return next(
-        k
-        for k in (most, 2, 1)
-        if k == 1 or (k <= most and (n % (k * lanes) == 0 or n > 8 * k * lanes))
-    )
+    is_sum, n = work <= 6 and any(store.reduces for store in kernel.stores), kernel.dims[vector]
+    factors = (4, 2) if is_sum else (2,) if work <= 100 else ()
+    return next((k for k in factors if n % (k * lanes) == 0 or n > 8 * k * lanes), 1)
 
 
 def _tasks(kernel: Kernel, steps: list[int], wanted: int) -> tuple[int, int]:

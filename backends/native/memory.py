@@ -70,11 +70,8 @@ class _Heap:
 
     def take(self, size: int) -> int:
         index = bisect.bisect_left(self._free, (size, 0))
-        start = (
-            self._free[index][1]
-            if index < len(self._free)
-            else self._starts.get(self.end, self.end)
-        )
+        last = self._starts.get(self.end, self.end)  # a free block at the end can grow
+        start = self._free[index][1] if index < len(self._free) else last
         end = self._remove(start) if start in self._ends else start
         if start + size < end:
             self.give(start + size, end - start - size)

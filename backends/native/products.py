@@ -105,16 +105,9 @@ def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
         b = copy
 
     a_axes, b_axes = (tuple(zip(x.shape, x.term.strides)) for x in (a, b))
-    layout = (
-        (a_axes[:stack], b_axes[:stack]),
-        a_axes[stack:inner],
-        a_axes[inner:],
-        n,
-        b.term.strides[-2:],
-    )
-    tile, packers, table, tasks, each, cycles = tiled(
-        *layout, a.dtype, vector_bytes(), thread_count()
-    )
+    axes = (a_axes[:stack], b_axes[:stack]), a_axes[stack:inner], a_axes[inner:]
+    found = tiled(*axes, n, b.term.strides[-2:], a.dtype, vector_bytes(), thread_count())
+    tile, packers, table, tasks, each, cycles = found
     result = s.block.new((*a.shape[:inner], n + -n % tile.width), a.dtype)  # whole tiles are stored
     scratch = s.block.new((each * thread_count(),), dtypes.uint8)
     operands = list(map(place, (a, b, result, scratch, in_memory(table))))

@@ -43,11 +43,8 @@ def tiled(
     a_batches, b_batches = map(_offsets, stacks)
     m, k, count, item = len(a_rows), len(a_columns), len(a_batches), dtype.itemsize
     lanes = vector_bytes // item
-    tile = (
-        Tile(dtype, 8, 1, lanes)
-        if n <= lanes
-        else Tile(dtype, 4 if -m % 4 + m // 10 < -m % 6 else 6, 2, lanes)
-    )
+    is_six = -m % 6 <= -m % 4 + m // 10  # six rows are faster, unless too many would be wasted
+    tile = Tile(dtype, 8, 1, lanes) if n <= lanes else Tile(dtype, 6 if is_six else 4, 2, lanes)
     depth, whole = _share(k, DEPTH), n - n % tile.width
 
     is_far = k > 32 and abs(a_columns[1]) >= FAR and (np.diff(a_rows) == item).all()

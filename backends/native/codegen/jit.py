@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import os
+import re
 import threading
 import weakref
 from collections.abc import Collection
@@ -63,7 +64,7 @@ def compile_routines(
 def _link(routines: Collection[Routine], is_fast: bool) -> list[Code]:
     names = [f"routine{index}" for index in range(len(routines))]
     builder = llvm.JITLibraryBuilder().add_current_process()
-    builder.add_object_img(_machine(is_fast).emit_object(module_of(routines)))
+    builder.add_object_img(_machine(is_fast).emit_object(module_of(routines, is_fast)))
     for name in names:
         builder.export_symbol(name)
     library = builder.link(_linker(), f"unified_api{next(_libraries)}")
@@ -71,7 +72,7 @@ def _link(routines: Collection[Routine], is_fast: bool) -> list[Code]:
     return codes
 
 
-def module_of(routines: Collection[Routine]) -> Any:
+def module_of(routines: Collection[Routine], is_fast: bool = True) -> Any:
     """The loops arrive vectorized, with their invariants outside, so only one pass is run."""
     needs: dict[str, str] = {}
     texts = []
@@ -79,7 +80,10 @@ def module_of(routines: Collection[Routine]) -> Any:
         f = Function(f"routine{index}", WORD, [POINTER, WORD, WORD])
         f.needs = needs
         texts.append(f.text((emit(f, *options) or f.constant(WORD, 0)).cast(WORD)))
-    module = llvm.parse_assembly("\n".join([*needs.values(), *texts]), llvm.create_context())
+    text = "\n".join([*needs.values(), *texts])
+    if not is_fast:  # x86's quick selector would fold a scalar's load into a blend that reads more
+        text = re.sub(r"= load (?!atomic)", "= load volatile ", text)
+    module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # from the stack to registers

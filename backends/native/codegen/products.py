@@ -57,9 +57,8 @@ def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
     batch, block = task // t("blocks"), task % t("blocks")
     m0, n0 = block % t("row_blocks") * t("row_block"), block // t("row_blocks") * t("column_block")
     m1, n1 = (m0 + t("row_block")).at_most(t("m")), (n0 + t("column_block")).at_most(t("n"))
-    a, b = (
-        x.at(_entry(table.at(t(name)), batch)) for x, name in ((a, "a_batches"), (b, "b_batches"))
-    )
+    a = a.at(_entry(table.at(t("a_batches")), batch))
+    b = b.at(_entry(table.at(t("b_batches")), batch))
     c, packed = c.at(batch * t("m") * t("c_row")), scratch.at(thread * t("scratch"))
     with f.loop(0, t("k"), t("depth")) as k:
         depth = (t("k") - k.index).at_most(t("depth"))
@@ -184,10 +183,8 @@ def _pack_rest(f: Function, x: _Block, tile: Tile) -> None:
     """One element at a time, from where the other ways stop. Columns past the last repeat it."""
     first, b_row = x.field("unpacked").at_least(x.n0), x.field("b_row")
     with f.when(first < x.n1), f.loop(first, x.n1 + (x.n0 - x.n1 & tile.width - 1)) as j:
-        source, target = (
-            x.b.at(j.index.at_most(x.n1 - 1) * x.field("b_column")),
-            _packed(x, tile, j.index),
-        )
+        source = x.b.at(j.index.at_most(x.n1 - 1) * x.field("b_column"))
+        target = _packed(x, tile, j.index)
         with f.loop(0, x.depth) as k:
             value = source.at(k.index * b_row).load(type_of(tile.dtype))
             target.at(k.index * (tile.width * tile.dtype.itemsize)).store(value)

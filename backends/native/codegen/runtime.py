@@ -85,10 +85,8 @@ def _share(f: Function, team: Value, routine: Value, operands: Value, tasks: Val
 
 
 def _join(f: Function, team: Value, routine: Value, operands: Value, tasks: Value) -> None:
-    zero, shared = (
-        f.constant(WORD, 0),
-        _read(_word(team, BUSY)).equals(operands.convert("ptrtoint", WORD)),
-    )
+    zero, owner = f.constant(WORD, 0), operands.convert("ptrtoint", WORD)
+    shared = _read(_word(team, BUSY)).equals(owner)
     with f.when(~shared), f.loop(1, tasks) as loop:
         f.call(_pointer(routine), WORD, operands, loop.index, zero)
     with f.when(shared):
