@@ -35,13 +35,14 @@ class Recording:
         others, kwargs = arrays_to_tensors((others, kwargs))
         self.leaves = list(map(as_source, found))
         self._tape = tape = GradientTape(persistent)
-        tape._variables = {x for x in found if isinstance(x, Variable) and x.spec.inexact}
+        tape._variables = {x for x in found if isinstance(x, Variable) and is_source(x)}
         if tape._variables:
             taken = differentiated.get().union(map(id, leaves((others, kwargs))))
             self.leaves = [
-                tape._unshared(x, taken) if isinstance(x, Variable) else x for x in self.leaves
+                tape._unshared(x, taken) if isinstance(x, Variable) and x.trainable else x
+                for x in self.leaves
             ]
-        self.differentiable = list(map(is_differentiable, self.leaves))
+        self.differentiable = list(map(is_source, self.leaves))
         self.sources = list(itertools.compress(self.leaves, self.differentiable))
         for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
             others[position] = tree
@@ -112,6 +113,8 @@ class Recording:
             return
         for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
             found = leaves(tree)
+            if any(map(is_differentiable, found)) and not any(map(is_source, found)):
+                raise ArgumentError(f"{name}: no variable of argument {position} is trainable")
             if found and not any(map(is_differentiable, found)):
                 kind = getattr(found[0], "dtype", type(found[0]).__name__)
                 raise DTypeError(
@@ -131,6 +134,10 @@ def as_source(x: Any) -> Any:
 
 def is_differentiable(x: Any) -> bool:
     return isinstance(x, Operand) and x.spec.inexact
+
+
+def is_source(x: Any) -> bool:
+    return is_differentiable(x) and (not isinstance(x, Variable) or x.trainable)
 
 
 def several(argnums: Argnums) -> bool:

@@ -23,10 +23,11 @@ from unified_api.core import (
     strays,
 )
 from unified_api.core.context import AbstractContext, contained
+from unified_api.core.equality import static_key
 from unified_api.core.lowering import lower
 from unified_api.core.overwriting import call_overwriting
 from unified_api.core.source import warn
-from unified_api.core.static import SLOT, Template, split, static_key
+from unified_api.core.static import SLOT, Template, split
 from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import (
     ArgumentError,

@@ -5,7 +5,7 @@ import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
-from unified_api import debug, errors, fft, linalg, nn, random, special, tree
+from unified_api import debug, errors, fft, linalg, nn, optim, random, special, tree
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
@@ -153,7 +153,8 @@ __all__ = [
     "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
     "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "modes", "moveaxis",
     "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal",
-    "numerical_gradient", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
+    "numerical_gradient", "ones", "ones_like", "optim", "pad", "permute_dims", "pi", "positive",
+    "pow",
     "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
     "result_type", "roll", "round", "run", "save", "save_state", "scan", "searchsorted", "shape",
     "sign", "signbit", "sin", "sinc", "sinh", "sort", "special", "split", "sqrt", "square",

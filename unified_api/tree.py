@@ -1,6 +1,7 @@
-"""Nested tuples, lists, dicts, named tuples and dataclasses of values."""
+"""Nested tuples, lists, dicts, named tuples, dataclasses, modules and registered classes."""
 
-from unified_api.core.trees import leaves
+from unified_api.core.trees import dotted_paths as paths
+from unified_api.core.trees import leaves, register
 from unified_api.core.trees import map_leaves as map
 
-__all__ = ["leaves", "map"]
+__all__ = ["leaves", "map", "paths", "register"]

@@ -58,25 +58,32 @@ def reading(
 
     `preview` may refuse the file before any array is read. It gets zeros that take no memory.
     """
-    try:
+    with naming(path):
         if preview is not None:
-            preview(*_decoded(*_read(path, kind, _stand_in)))
-        fields, arrays = _read(path, kind, _array)
+            preview(*_decoded(*_read(path, kind, outline)))
+        fields, arrays = _read(path, kind, array)
         if fields.get("sha256") != checksum(fields, arrays):
             raise FileFormatError("its checksum does not match, so it was damaged or altered")
         yield _decoded(fields, arrays)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before a `FileFormatError`."""
+    try:
+        yield
     except FileFormatError as error:
         error.args = (f"cannot load {os.fspath(path)!r}: {error}",)
         raise
 
 
 def _decoded(fields: Mapping[str, str], arrays: dict[str, np.ndarray]) -> tuple[Any, Arrays]:
-    for name in expect(_parse(fields.get("complex128", "")), list, "the complex128 list"):
+    for name in expect(parse(fields.get("complex128", "")), list, "the complex128 list"):
         x = arrays.get(expect(name, str, "the name of an array"))
         if x is None or x.dtype != dtypes.float64 or x.shape[-1:] != (2,):
             raise FileFormatError(f"{name!r} is listed as complex128 but is not pairs of F64")
         arrays[name] = x.view(np.complex128)[..., 0]
-    return _parse(fields.get("document", "")), arrays
+    return parse(fields.get("document", "")), arrays
 
 
 def checksum(fields: Mapping[str, str], arrays: Arrays) -> str:
@@ -102,6 +109,19 @@ def expect(value: Any, kind: type[T], what: str) -> T:
 def _read(
     path: Path, kind: str, get: Callable[[Any, str], np.ndarray]
 ) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    with opened(path) as file:
+        ours = [item for item in (file.metadata() or {}).items() if item[0].startswith(_PREFIX)]
+        fields = {name.removeprefix(_PREFIX): text for name, text in ours}
+        _check_identity(fields, kind)
+        return fields, {name: get(file, name) for name in file.offset_keys()}
+
+
+def is_ours(file: Any) -> bool:
+    return any(name.startswith(_PREFIX) for name in file.metadata() or ())
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     if _header_size(path) > MAX_HEADER_BYTES:
@@ -110,10 +130,7 @@ def _read(
         )
     try:
         with safe_open(os.fspath(path), framework="np") as file:
-            ours = [item for item in (file.metadata() or {}).items() if item[0].startswith(_PREFIX)]
-            fields = {name.removeprefix(_PREFIX): text for name, text in ours}
-            _check_identity(fields, kind)
-            return fields, {name: get(file, name) for name in file.offset_keys()}
+            yield file
     except SafetensorError as error:
         raise FileFormatError(
             f"it is truncated, damaged or no safetensors file ({error!s:.200})"
@@ -125,7 +142,7 @@ def _check_identity(fields: Mapping[str, str], kind: str) -> None:
     if found is None:
         raise FileFormatError(
             "it is a safetensors file, but not one that unified-api wrote; "
-            "read its arrays with safetensors.numpy.load_file"
+            "read its arrays with ua.load_state, or safetensors.numpy.load_file"
         )
     if not re.fullmatch("[1-9][0-9]{0,8}", version):
         raise FileFormatError(f"its format version {version!r:.60} is no version")
@@ -139,7 +156,7 @@ def _check_identity(fields: Mapping[str, str], kind: str) -> None:
         raise FileFormatError(f"it is a {found!r:.60} file and not a {kind!r} file{fix}")
 
 
-def _stand_in(file: Any, name: str) -> np.ndarray:
+def outline(file: Any, name: str) -> np.ndarray:
     described = file.get_slice(name)
     if (code := described.get_dtype()) not in _DTYPES:
         raise FileFormatError(f"the array {name!r} has the unsupported dtype {code}")
@@ -151,12 +168,12 @@ def _stand_in(file: Any, name: str) -> np.ndarray:
         raise FileFormatError(f"the array {name!r} has an impossible shape: {error}") from None
 
 
-def _array(file: Any, name: str) -> np.ndarray:
-    _stand_in(file, name)
-    array: np.ndarray = file.get_tensor(name)
-    if array.dtype == dtypes.bool and (array.view(np.uint8) > 1).any():
+def array(file: Any, name: str) -> np.ndarray:
+    outline(file, name)
+    found: np.ndarray = file.get_tensor(name)
+    if found.dtype == dtypes.bool and (found.view(np.uint8) > 1).any():
         raise FileFormatError(f"the bool array {name!r} is damaged: it has bytes over 1")
-    return array
+    return found
 
 
 def _header_size(path: Path) -> int:
@@ -164,7 +181,7 @@ def _header_size(path: Path) -> int:
         return int.from_bytes(file.read(8), "little")
 
 
-def _parse(text: str) -> Any:
+def parse(text: str) -> Any:
     if _depth(text) > MAX_DEPTH:
         raise FileFormatError(f"it is nested past the limit of {MAX_DEPTH} levels")
     try:

@@ -2,20 +2,24 @@
 
 import collections
 import enum
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, final
 
 import numpy as np
 
 from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes, shapes_agree
 from unified_api.core.backend import owner
-from unified_api.core.trees import Structure, flatten
+from unified_api.core.trees import Structure, dotted, flatten, flatten_with_static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.conversion import is_array, to_numpy, to_tensor
-from unified_api.ops.generator import Generator
+from unified_api.ops.generator import Generator, Stream
 from unified_api.ops.variable import Variable
-from unified_api.tracing.files import container
+from unified_api.tracing.files import container, weights
 from unified_api.tracing.files.container import Path, expect
+from unified_api.tracing.files.weights import Stored
+
+Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
 
 
 def save_state(tree: Tree, path: Path) -> None:
@@ -40,37 +44,98 @@ def save_state(tree: Tree, path: Path) -> None:
     container.write(path, "state", {"numbers": numbers, "values": values}, arrays)
 
 
-def load_state(path: Path, like: Tree, *, strict: bool = True) -> Any:
-    """The tree `like` with the values that `save_state` wrote.
+def load_state(
+    path: Path,
+    like: Tree,
+    *,
+    strict: bool = True,
+    rename: Rename | None = None,
+    convert: bool = False,
+) -> Any:
+    """The tree `like` with the values in anyone's safetensors file, or in a sharded index.
 
     Its variables and generators are assigned in place, and only once everything has been checked.
     A `TensorSpec` may stand for a tensor. Unless `strict`, the file may hold more than `like` does.
+    `rename`, a function or a dict, gives a key of the file its path in `like`, or `None` to skip.
+    `convert` lets floats change their dtype.
     """
-    leaves, structure = flatten(like)
-    wanted = dict(zip(_keys(structure), map(_state_of, leaves)))
+    target = _Target(like, strict, rename, convert)
+    with container.naming(path):
+        if not weights.is_ours(path):
+            with weights.reading(path) as stored:
+                return target.load(target.matched(stored, is_foreign=True))
+    preview = lambda document, arrays: target.matched(_saved_values(document, arrays))
+    with container.reading(path, "state", preview) as contents:
+        return target.load(target.matched(_saved_values(*contents)))
 
-    def fitting(document: Any, arrays: container.Arrays) -> dict[str, Any]:
-        saved = _saved_values(expect(document, dict, "the document"), arrays)
-        _check_keys(wanted, saved, strict)
-        for key, leaf in wanted.items():
-            _check_fit(key, leaf, saved[key])
-        return saved
 
-    with container.reading(path, "state", preview=fitting) as contents:
-        saved = fitting(*contents)
-        loaded = [_restored(leaf, saved[key]) for key, leaf in wanted.items()]
+@final
+class _Target:
+    """A tree to load into."""
+
+    def __init__(self, like: Tree, strict: bool, rename: Rename | None, convert: bool) -> None:
+        if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
+            raise ArgumentTypeError(
+                f"load_state: rename is a function or a dict, got {rename!r:.60}"
+            )
+        self._strict, self._rename, self._convert = strict, rename, convert
+        self._required = _keys(flatten(like)[1])
+        # A dataclass's static field was once a leaf, so a file may have it.
+        self._leaves, self._structure = flatten_with_static_fields(like)
+        self._wanted = dict(zip(dotted(self._structure), map(_state_of, self._leaves)))
+
+    def matched(self, stored: dict[str, Stored], is_foreign: bool = False) -> dict[str, Stored]:
+        """What the file has for each leaf, once the header shows that all of it fits."""
+        saved, wanted = self._renamed(stored), self._wanted
+        found = {key: saved[key] for key in wanted if key in saved}
+        required = self._required
+        if is_foreign and any(isinstance(x, Variable) for x in self._leaves):
+            # Published weights have no generators or tables, and a tied weight just once.
+            loaded = {wanted[key] for key in found if isinstance(wanted[key], Variable)}
+            states = {key: x for key in required if isinstance(x := wanted[key], Variable)}
+            required = [k for k, x in states.items() if x not in loaded and type(x) is not Stream]
+        faults = []
+        if missing := [key for key in required if key not in saved]:
+            faults.append(f"it is missing {_listed(missing)}")
+        if (extra := [key for key in saved if key not in wanted]) and (self._strict or missing):
+            fix = "" if missing else "; pass strict=False to load only a part"
+            faults.append(f"`like` has no place for its {_listed(extra)}{fix}")
+        misfits = [
+            _misfit(key, wanted[key], x.outline(), self._convert) for key, x in found.items()
+        ]
+        if misfits := list(filter(None, misfits)):
+            faults.append(_listed(misfits, str))
+        if faults:
+            raise FileFormatError(", and ".join(faults))
+        return found
+
+    def _renamed(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+        rename, sources = self._rename or {}, dict[str, str]()
+        for key in stored:
+            new = rename(key) if callable(rename) else rename.get(key, key)
+            if new is not None and sources.setdefault(new, key) != key:
+                raise FileFormatError(f"rename makes {new!r} of both {sources[new]!r} and {key!r}")
+        return {new: stored[key] for new, key in sources.items()}
+
+    def load(self, found: dict[str, Stored]) -> Any:
         first_keys: dict[Variable, str] = {}
-        for key, leaf in wanted.items():
-            first = first_keys.setdefault(leaf, key) if isinstance(leaf, Variable) else key
-            if first != key and _bytes(saved[first]) != _bytes(saved[key]):
+        for key, stored in found.items():
+            first = (
+                first_keys.setdefault(x, key)
+                if isinstance(x := self._wanted[key], Variable)
+                else key
+            )
+            if first != key and _bytes(found[first].read()) != _bytes(stored.read()):
                 raise FileFormatError(
                     f"{first!r} and {key!r} differ, but are one variable in `like`"
                 )
-    for index, leaf in enumerate(wanted.values()):
-        if isinstance(leaf, Variable):
-            leaf.assign(loaded[index])
-            loaded[index] = leaves[index]
-    return structure.unflatten(loaded)
+        loaded = dict(zip(self._wanted, self._leaves))
+        for key, stored in found.items():
+            if not isinstance(leaf := self._wanted[key], Variable):
+                loaded[key] = _restored(leaf, stored.read())
+        for variable, key in first_keys.items():
+            variable.assign(_restored(variable, found[key].read()))
+        return self._structure.unflatten(loaded.values())
 
 
 def _state_of(leaf: Any) -> Any:
@@ -79,27 +144,22 @@ def _state_of(leaf: Any) -> Any:
 
 
 def _keys(structure: Structure) -> list[str]:
-    """Dotted paths. Those that would clash are written as in Python instead: `['a']['b']`."""
-    accessors = structure.accessors()
-    dotted = [".".join(map(_step, accessor)) if accessor else "value" for accessor in accessors]
-    counts = collections.Counter([*dotted, "__metadata__"])  # a name that safetensors reserves
-    keys = [key if counts[key] == 1 else a.codify("") for key, a in zip(dotted, accessors)]
+    for accessor in structure.accessors():
+        for entry in accessor:
+            parts = flatten(key := getattr(entry, "field", entry.entry))[0]
+            if not all(isinstance(x, str | int | float | np.generic | enum.Enum) for x in parts):
+                raise ArgumentTypeError(
+                    f"a checkpoint is keyed by path, and the dict key {key!r:.60} would mean "
+                    "nothing to another process; use strings or numbers"
+                )
+    keys = dotted(structure)
     if clashes := [key for key, count in collections.Counter(keys).items() if count > 1]:
         raise ArgumentTypeError(f"two leaves of the tree have the path {clashes[0]}; rename one")
     return keys
 
 
-def _step(entry: Any) -> str:
-    key = getattr(entry, "field", entry.entry)  # a named tuple's entry is a position
-    if not all(isinstance(x, str | int | float | np.generic | enum.Enum) for x in flatten(key)[0]):
-        raise ArgumentTypeError(
-            f"a checkpoint is keyed by path, and the dict key {key!r:.60} would mean nothing to "
-            "another process; use strings or numbers"
-        )
-    return str(key)
-
-
-def _saved_values(document: dict[str, Any], arrays: container.Arrays) -> dict[str, Any]:
+def _saved_values(document: Any, arrays: container.Arrays) -> dict[str, Stored]:
+    expect(document, dict, "the document")
     saved: dict[str, Any] = dict(arrays)
     for key in expect(document.get("numbers"), list, "the list of numbers"):
         if expect(key, str, "the key of a number") not in arrays or arrays[key].shape:
@@ -107,36 +167,27 @@ def _saved_values(document: dict[str, Any], arrays: container.Arrays) -> dict[st
         saved[key] = arrays[key].item()
     for key, value in expect(document.get("values"), dict, "the table of values").items():
         saved[key] = value if type(value) is int else expect(value, str, repr(key))
-    return saved
+    return {key: Stored(*[functools.partial(saved.get, key)] * 2) for key in saved}
 
 
-def _check_keys(wanted: dict[str, Any], saved: dict[str, Any], strict: bool) -> None:
-    faults = []
-    if missing := [key for key in wanted if key not in saved]:
-        faults.append(f"it is missing {_listed(missing)}")
-    if (extra := [key for key in saved if key not in wanted]) and (strict or missing):
-        fix = "" if missing else "; pass strict=False to load only a part"
-        faults.append(f"`like` has no place for its {_listed(extra)}{fix}")
-    if faults:
-        raise FileFormatError(", and ".join(faults))
-
-
-def _check_fit(key: str, like: Any, saved: Any) -> None:
+def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
     if (type(like) is str) != (type(saved) is str):
-        raise FileFormatError(f"{key!r} is {saved!r:.60} in the file but {like!r:.60} in `like`")
+        return f"{key!r} is {saved!r:.60} in the file but {like!r:.60} in `like`"
     if _is_plain(like, saved):
-        return
+        return ""
     array = np.asarray(saved)
     if type(like) in dtypes.DEFAULTS:  # a total often starts as 0 and has since become a tensor
         like = TensorSpec((), array.dtype)
     if not (isinstance(like, Operand | TensorSpec) or is_array(like)):
         raise _unsupported("load_state", key, like)
     if not shapes_agree(array.shape, like.shape):
-        raise FileFormatError(
-            f"{key!r} has shape {array.shape} in the file but {like.shape} in `like`"
-        )
-    if array.dtype != dtypes.as_dtype(like.dtype):
-        raise FileFormatError(f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`")
+        return f"{key!r} has shape {array.shape} in the file but {like.shape} in `like`"
+    dtype = dtypes.as_dtype(like.dtype)
+    are_floats = {array.dtype, dtype} <= dtypes.FLOATING
+    if array.dtype != dtype and not (convert and are_floats):
+        fix = " (pass convert=True)" * are_floats
+        return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
+    return ""
 
 
 def _is_plain(like: Any, saved: Any) -> bool:
@@ -147,7 +198,7 @@ def _restored(like: Any, saved: Any) -> Any:
     """The saved value as the same kind of thing as `like`, on the same devices."""
     if _is_plain(like, saved):
         return saved
-    array = np.asarray(saved)
+    array = np.asarray(saved, dtypes.as_dtype(like.dtype) if hasattr(like, "dtype") else None)
     if isinstance(like, np.ndarray | np.generic):
         return array if isinstance(like, np.ndarray) else array[()]
     data = to_tensor(like)._data if isinstance(like, Operand) else like
@@ -161,8 +212,8 @@ def _bytes(value: Any) -> bytes:
     return np.asarray(value).tobytes()
 
 
-def _listed(keys: Iterable[str]) -> str:
-    shown = [repr(key) for key in keys]
+def _listed(items: Iterable[str], show: Callable[[str], str] = repr) -> str:
+    shown = list(map(show, items))
     return ", ".join(shown[:8]) + (f" and {len(shown) - 8} more" if len(shown) > 8 else "")
 
 

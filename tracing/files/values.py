@@ -13,6 +13,7 @@ import numpy as np
 from unified_api.core import Attrs, Op, TensorSpec, dtypes, leaves
 from unified_api.core.spec import MAX_RANK
 from unified_api.core.static import SLOT, Template, split
+from unified_api.core.trees import static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
 from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.tracing import records
@@ -109,8 +110,11 @@ class ValueReader:
                 _are_fields(fields) and len(fields) == len(items)
             ):
                 key = (name, tuple(fields))
-                cls = self._classes.get(key) or records.stand_in(*key, tag == "namedtuple")
-                return records.build(cls, map(self.value, items))
+                cls, held = self._classes.get(key), dict(zip(fields, map(self.value, items)))
+                static = static_fields(cls) if cls and tag == "dataclass" else ()
+                if cls is None or any(x is SLOT for x in leaves([held[x] for x in static])):
+                    cls = records.stand_in(*key, tag == "namedtuple")  # that field was a leaf once
+                return records.build(cls, held.values())
             case ["template", tree]:
                 return split(self.value(tree)).template
             case ["tensor" | "ellipsis" as tag]:

@@ -8,8 +8,17 @@ import numpy as np
 
 from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
-from unified_api.core.static import SLOT, Same, Template, static_key
-from unified_api.core.trees import Matcher, Structure, are_leaves, exactly, flatten, map_leaves
+from unified_api.core.equality import Same, static_key
+from unified_api.core.static import SLOT, Template
+from unified_api.core.trees import (
+    Matcher,
+    Structure,
+    are_leaves,
+    exactly,
+    fixed_leaves,
+    flatten,
+    map_leaves,
+)
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
 from unified_api.tracing.callables import parameters_of, positional_names
@@ -37,7 +46,7 @@ class Call(NamedTuple):
 
     @property
     def static(self) -> list[Any]:
-        return [x for x in self.leaves if not isinstance(x, Tensor)]
+        return [x for x in self.leaves if not isinstance(x, Tensor)] + fixed_leaves(self.structure)
 
     @property
     def identified(self) -> list[Any]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from unified_api.core.backend import owner
 from unified_api.core.static import cell_contents
+from unified_api.core.trees import is_registered
 from unified_api.tracing.guards.slots import CONTAINERS, PLAIN, as_array
 
 COMPARED_BYTES = 1 << 20  # comparing so much takes about as long as a small model's step
@@ -33,7 +34,8 @@ _DRAWING = ("numpy.random", "torch")
 _IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
 _BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
 
-_verdicts: dict[str, bool] = {}  # whether each package is a library
+_MODELS = "unified_api.modules"  # layers and optimizers have state, so they are read as users' code
+_verdicts = {_MODELS: False}  # whether each package is a library
 
 
 def is_a(x: Any, kinds: Any) -> bool:
@@ -45,7 +47,7 @@ def is_library(x: Any) -> bool:
     """Whether a module, a class or a function is none of the user's, so its code is not read."""
     if is_a(x, types.ModuleType | types.FunctionType):
         names = x.__globals__ if is_a(x, types.FunctionType) else vars(x)
-        return _is_library(str(names.get("__name__")).partition(".")[0])
+        return _is_library(_top(names.get("__name__")))
     if x.__flags__ & _IMMUTABLE_TYPE or not isinstance(x.__module__, str):  # it is written in C
         return True
     if x.__module__ in ("builtins", "types", "abc"):
@@ -62,7 +64,11 @@ def adopt(f: Any) -> None:
 
 
 def _package_of(x: Any) -> str:
-    return str(x.__module__).partition(".")[0]
+    return _top(x.__module__)
+
+
+def _top(module: object) -> str:
+    return _MODELS if str(module).startswith(_MODELS) else str(module).partition(".")[0]
 
 
 def _is_library(package: str) -> bool:
@@ -88,7 +94,7 @@ def _is_installed_apart(package: str) -> bool:
 def _is_ours(x: Any) -> bool:
     if type(x) is types.ModuleType:
         return x.__name__.partition(".")[0] == "unified_api"
-    return type(x) in (type, types.FunctionType) and _package_of(x) == "unified_api"
+    return type(x) in (type, types.FunctionType) and _package_of(x) in ("unified_api", _MODELS)
 
 
 def user_defines(instance: Any, name: str) -> bool:
@@ -96,8 +102,16 @@ def user_defines(instance: Any, name: str) -> bool:
 
 
 def is_record(x: Any) -> bool:
-    """Whether it is a dataclass of the user's, and so a tree."""
-    return dataclasses.is_dataclass(type(x)) and not is_library(type(x))
+    """Whether it is a dataclass of the user's, a module or a registered class, and so a tree."""
+    return is_registered(type(x)) or (dataclasses.is_dataclass(type(x)) and not is_library(type(x)))
+
+
+def fields_of(x: Any) -> list[str]:
+    """Those attributes of a record that its `__dict__` need not hold."""
+    members = [item for cls in type(x).__mro__ for item in vars(cls).items()]
+    slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
+    fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else ()
+    return list(dict.fromkeys([*(field.name for field in fields), *slots]))
 
 
 def is_mapping(x: Any) -> bool:

@@ -6,7 +6,6 @@ is *loose*: its root may be any object that has escaped, so it is followed from 
 
 import collections
 import contextvars
-import dataclasses
 import functools
 import os
 import pathlib
@@ -19,7 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.ops.variable import differentiated
+from unified_api.ops.variable import Variable, differentiated
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
 from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item, is_stored
@@ -199,7 +198,7 @@ class Objects(ABC):
         if is_a(value, type):
             self._escape(None if is_library(type(value)) else heap.part(place, "__class__"))
         elif libraries.is_record(value):
-            self._escape(*[heap.own(place, field.name) for field in dataclasses.fields(value)])
+            self._escape(*[heap.own(place, name) for name in libraries.fields_of(value)])
         if libraries.is_record(value) or user_defines(value, "__getattribute__"):
             self._escape(heap.namespace(place))
         elif any(map(is_library, classes[:-1])) and not is_a(value, types.ModuleType | type):
@@ -226,6 +225,8 @@ class Objects(ABC):
             heap.read(place, "contents({h})", None, label, "equal")
         elif compared is None or libraries.is_inscrutable(value):
             self.unwatched.append(place)
+        elif is_a(value, Variable):
+            heap.read(place, "{h}.trainable", None, f"{label}.trainable", "equal")
         elif reads_outside(value):
             self.outside.append(place)
         elif libraries.makes_attributes(value):

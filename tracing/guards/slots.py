@@ -17,7 +17,8 @@ from typing import Any, Literal, TypeAlias, final
 import numpy as np
 
 from unified_api.core import Operand, Placeholder, Tensor
-from unified_api.core.static import cell_contents, static_key
+from unified_api.core.equality import static_key
+from unified_api.core.static import cell_contents
 
 Check: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], str | None]
 

@@ -10,10 +10,11 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, dtypes
+from unified_api.core.equality import static_key
 from unified_api.core.program import check_inputs
 from unified_api.core.source import warn
 from unified_api.core.spec import common_shape, shapes_agree
-from unified_api.core.static import split, static_key
+from unified_api.core.static import split
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError, TraceWarning
 from unified_api.ops.checks import demand

@@ -1,5 +1,6 @@
 """Trees: nested tuples, lists, dicts, named tuples and dataclasses. `None` is an empty tree."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar, final
 
 import optree
 
+from unified_api.core.equality import static_key
 from unified_api.core.types import Tree
 from unified_api.errors import ArgumentTypeError
 
@@ -16,14 +18,16 @@ Structure: TypeAlias = optree.PyTreeSpec
 C = TypeVar("C", bound=type)
 
 _NAMESPACE = "unified_api"
+_ALL_FIELDS = "unified_api.all_fields"  # where a dataclass's static fields are leaves too
 
 # Entered for good: the setting belongs to our namespace and reaches no other user of optree.
-_insertion_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
-_insertion_order.__enter__()
+_in_order = [optree.dict_insertion_ordered(True, namespace=x) for x in (_NAMESPACE, _ALL_FIELDS)]
+for _setting in _in_order:
+    _setting.__enter__()
 
 _leaf_types: set[type] = set()
-_dataclasses: set[type] = set()
-_lock = threading.Lock()
+_classes: dict[type, bool] = {}  # that are registered, and whether their children are attributes
+_lock = threading.RLock()
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -46,9 +50,9 @@ def leaf(cls: C) -> C:
     return cls
 
 
-def leaves(tree: Tree) -> list[Any]:
+def leaves(tree: Tree, *, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """The leaves of a tree, in order. Dicts keep their insertion order."""
-    return flatten(tree)[0]
+    return (flatten_above(tree, is_leaf) if is_leaf else flatten(tree))[0]
 
 
 def flatten_above(tree: Tree, stop: Callable[[Any], bool]) -> tuple[list[Any], Structure]:
@@ -56,6 +60,50 @@ def flatten_above(tree: Tree, stop: Callable[[Any], bool]) -> tuple[list[Any], S
     flatten(tree)  # which registers its dataclasses
     found, structure = optree.tree_flatten(tree, stop, namespace=_NAMESPACE)
     return found, structure
+
+
+def flatten_with_static_fields(tree: Tree) -> tuple[list[Any], Structure]:
+    """`flatten` as it was in the first release, for the files that it wrote."""
+    flatten(tree)
+    found, structure = optree.tree_flatten(tree, namespace=_ALL_FIELDS)
+    return found, structure
+
+
+@final
+class Fixed:
+    """Values that are part of a tree's structure. They are compared as static arguments are."""
+
+    __slots__ = ("_hash", "_key", "_structure", "leaves")
+
+    def __init__(self, values: Tree) -> None:
+        self.leaves, self._structure = flatten(values)
+        self._key = (exactly(self._structure), *map(static_key, self.leaves))
+        self._hash = hash(self._key)
+
+    @property
+    def values(self) -> Any:
+        return self._structure.unflatten(self.leaves)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Fixed and other._key == self._key
+
+    def __repr__(self) -> str:
+        return repr(self.values)
+
+
+def fixed_leaves(structure: Structure) -> list[Any]:
+    """The leaves of all that is `Fixed` in a structure."""
+    found: list[Any] = []
+
+    def note(cls: type, data: Any, children: Any) -> None:
+        if type(data) is Fixed:
+            found.extend([*data.leaves, *fixed_leaves(data._structure)])
+
+    structure.walk([None] * structure.num_leaves, note)
+    return found
 
 
 def exactly(structure: Structure) -> Hashable:
@@ -74,6 +122,24 @@ def paths(tree: Any, root: str = "") -> list[str]:
     return [accessor.codify(root) for accessor in flatten(tree)[1].accessors()]
 
 
+def dotted_paths(tree: Tree, *, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
+    """The name of each leaf, as in a checkpoint. Names that would clash are written as in Python.
+
+    >>> ua.tree.paths({"layers": [{"weight": 1.0}], "rate": 0.1})
+    ['layers.0.weight', 'rate']
+    """
+    return dotted((flatten_above(tree, is_leaf) if is_leaf else flatten(tree))[1])
+
+
+def dotted(structure: Structure) -> list[str]:
+    accessors = structure.accessors()
+    # A named tuple's entry is a position.
+    steps = [[str(getattr(x, "field", x.entry)) for x in accessor] for accessor in accessors]
+    names = [".".join(each) if each else "value" for each in steps]
+    counts = collections.Counter([*names, "__metadata__"])  # a name that safetensors reserves
+    return [name if counts[name] == 1 else a.codify("") for name, a in zip(names, accessors)]
+
+
 def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
     """The parts of `tree` that stand where `structure` has leaves. Dicts are matched by key."""
     try:
@@ -85,15 +151,28 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
         ) from None
 
 
-def map_leaves(f: Callable[..., Tree], tree: Tree, *others: Tree) -> Any:
+def map_leaves(
+    f: Callable[..., Tree], tree: Tree, *others: Tree, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """A tree of `f` applied to each leaf, and to the matching leaves of `others`.
 
-    >>> ua.tree.map(lambda a, b: a + b, {"w": [1, 2]}, {"w": [10, 20]})
-    {'w': [11, 22]}
+    Where one of those is `None`, as a gradient may be, and `f` cannot take that, the leaf stays.
+
+    >>> ua.tree.map(lambda p, g: p - g, {"w": [11, 22], "n": 3}, {"w": [1, 2], "n": None})
+    {'w': [10, 20], 'n': 3}
     """
-    found, structure = flatten(tree)
+    found, structure = flatten_above(tree, is_leaf) if is_leaf else flatten(tree)
     columns = [leaves_like(structure, other, "tree.map: every tree") for other in others]
-    return structure.unflatten([f(*row) for row in zip(found, *columns)])
+    return structure.unflatten([_apply(f, *row) for row in zip(found, *columns)])
+
+
+def _apply(f: Callable[..., Tree], first: Any, *others: Any) -> Any:
+    try:
+        return f(first, *others)
+    except (TypeError, AttributeError) as error:
+        if "None" in str(error) and any(x is None for x in others):
+            return first
+        raise
 
 
 @final
@@ -103,11 +182,12 @@ class Matcher:
     def __init__(self, structure: Structure) -> None:
         self.structure, self._dicts = structure, list(_dicts_in(structure, ()))
         # Nor does it compare a `defaultdict`'s factory, or a `deque`'s bound.
-        self._is_exact = _has_only_names(structure) and not re.search(
-            "defaultdict|deque", str(structure)
-        )
+        is_plain = _has_only_names(structure) and all(x is not None for x, *_ in self._dicts)
+        self._is_exact = is_plain and not re.search("defaultdict|deque", str(structure))
 
     def parts(self, tree: Any) -> list[Any] | None:
+        if not self._is_exact:
+            return None
         try:
             found: list[Any] = self.structure.flatten_up_to(tree)
         except ValueError:
@@ -118,7 +198,7 @@ class Matcher:
                 node = getattr(node, step) if is_attribute else node[step]
             if (type(node), list(node)) != (kind, keys):
                 return None
-        return found if self._is_exact else None
+        return found
 
 
 def are_leaves(parts: Iterable[Any]) -> bool:
@@ -126,12 +206,14 @@ def are_leaves(parts: Iterable[Any]) -> bool:
     return _leaf_types.issuperset(map(type, parts))
 
 
-def _dicts_in(structure: Structure, path: tuple[Any, ...]) -> Iterator[tuple[Any, type, list[Any]]]:
+def _dicts_in(structure: Structure, path: Any) -> Iterator[tuple[Any, type, list[Any]]]:
+    """The path is `None` for a dict that only a user's `flatten` can find."""
     kind = structure.type or object
-    if issubclass(kind, dict):
+    if issubclass(kind, dict) and kind not in _classes:
         yield path, kind, structure.entries()
+    is_known = path is not None and _classes.get(kind, True)
     for step, child in zip(structure.entries(), structure.children()):
-        yield from _dicts_in(child, (*path, (kind in _dataclasses, step)))
+        yield from _dicts_in(child, (*path, (kind in _classes, step)) if is_known else None)
 
 
 def describe(structure: Structure) -> str:
@@ -140,28 +222,98 @@ def describe(structure: Structure) -> str:
     return inside.removesuffix(f", namespace={_NAMESPACE!r}")
 
 
-def _register_dataclass(cls: type) -> None:
-    fields = tuple(field.name for field in dataclasses.fields(cls))
+def register(
+    cls: type,
+    flatten: Callable[[Any], tuple[Iterable[Any], Any]],
+    unflatten: Callable[[Any, Any], Any],
+) -> None:
+    """Make a class a tree, as JAX's `register_pytree_node` does.
 
-    def take_apart(instance: Any) -> tuple[list[Any], tuple[str, ...] | None, tuple[str, ...]]:
+    `flatten(x)` gives `(children, static)`, and `unflatten(static, children)` an instance.
+
+    >>> class Scaled:
+    ...     def __init__(self, values, unit):
+    ...         self.values, self.unit = values, unit
+    >>> ua.tree.register(Scaled, lambda x: ([x.values], x.unit), lambda unit, xs: Scaled(*xs, unit))
+    >>> vars(ua.grad(lambda x: x.values**2)(Scaled(3.0, "m")))
+    {'values': Tensor(6., dtype=float64), 'unit': 'm'}
+    """
+    if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)):
+        raise ArgumentTypeError(f"tree.register needs a class and two functions, got {cls!r} first")
+
+    def take_apart(instance: Any) -> tuple[list[Any], Fixed]:
+        match flatten(instance):
+            case (tuple() | list() as children, static):
+                return list(children), Fixed(static)
+            case other:
+                raise ArgumentTypeError(
+                    f"the flatten of {cls.__name__} must give (children, static), of which the "
+                    f"first is a list or a tuple; got {other!r:.80}"
+                )
+
+    register_class(
+        cls, take_apart, lambda fixed, children: unflatten(fixed.values, children), False
+    )
+
+
+def register_class(cls: type, take_apart: Any, rebuild: Any, by_attribute: bool = True) -> None:
+    with _lock:
+        for namespace in (_NAMESPACE, _ALL_FIELDS):
+            _register_in(namespace, cls, take_apart, rebuild, by_attribute)
+        _classes[cls] = by_attribute
+        _leaf_types.discard(cls)
+
+
+def _register_in(
+    namespace: str, cls: type, take_apart: Any, rebuild: Any, by_attribute: bool
+) -> None:
+    if cls in _classes:
+        optree.unregister_pytree_node(cls, namespace=namespace)
+    entry = optree.GetAttrEntry if by_attribute else optree.FlattenedEntry
+    optree.register_pytree_node(
+        cls, take_apart, rebuild, path_entry_type=entry, namespace=namespace
+    )
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _classes
+
+
+def static_fields(cls: type) -> tuple[str, ...]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return tuple([x.name for x in fields if x.metadata.get("static")])
+
+
+def _register_dataclass(cls: type) -> None:
+    with _lock:
+        if cls not in _classes:
+            for namespace, static in ((_NAMESPACE, static_fields(cls)), (_ALL_FIELDS, ())):
+                _register_in(namespace, cls, *_of_dataclass(cls, static), True)
+            _classes[cls] = True
+
+
+def _of_dataclass(cls: type, static: tuple[str, ...]) -> tuple[Any, Any]:
+    every = tuple([field.name for field in dataclasses.fields(cls)])
+    fields = tuple([name for name in every if name not in static])
+
+    def take_apart(instance: Any) -> tuple[list[Any], Any, tuple[str, ...]]:
         # What __post_init__ added is part of the tree too, or a rebuilt instance would lack it.
         added = tuple(
             name
             for name in getattr(instance, "__dict__", ())
-            if name not in fields and not hasattr(getattr(cls, name, None), "__get__")
+            if name not in every and not hasattr(getattr(cls, name, None), "__get__")
         )
-        return [getattr(instance, name) for name in fields + added], added or None, fields + added
+        data = (
+            Fixed((added, {x: getattr(instance, x) for x in static})) if static else added or None
+        )
+        return [getattr(instance, name) for name in fields + added], data, fields + added
 
-    def rebuild(added: Any, children: Iterable[Any]) -> Any:
+    def rebuild(data: Any, children: Iterable[Any]) -> Any:
         # Skips __init__ and __post_init__, which would check or convert a tree of gradients.
+        added, fixed = data.values if static else (data or (), {})
         instance: Any = object.__new__(cls)
-        for name, child in zip(fields + (added or ()), children):
+        for name, child in (*zip(fields + added, children), *fixed.items()):
             object.__setattr__(instance, name, child)
         return instance
 
-    with _lock:
-        if cls not in _dataclasses:
-            optree.register_pytree_node(
-                cls, take_apart, rebuild, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
-            )
-            _dataclasses.add(cls)
+    return take_apart, rebuild

@@ -6,10 +6,11 @@ import numpy as np
 
 from unified_api.core import Data, Ints, Op, Sizes, Tensor, TensorSpec, current, dtypes
 from unified_api.errors import ArgumentError, ShapeError
+from unified_api.ops.arranging import pad, split
 from unified_api.ops.checks import demand, transposed, typed
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.manipulation import permute_op
+from unified_api.ops.manipulation import concat, expand_dims, permute_op, reshape
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_int
 
@@ -90,6 +91,8 @@ def conv2d(
     padding: Pads = "VALID",
     data_format: str = "NHWC",
     dilations: Sizes = 1,
+    *,
+    groups: int = 1,
 ) -> Tensor:
     """Slide filters of shape `(height, width, in_channels, out_channels)` over a batch of images.
 
@@ -97,20 +100,93 @@ def conv2d(
     `dilations` are an integer, `(height, width)`, or four integers in the order of `data_format`,
     which is "NHWC" or "NCHW". `padding` is "VALID" for none, "SAME" for `ceil(size / stride)`
     outputs with any odd pixel at the end, an integer, or `((top, bottom), (left, right))`.
+    With `groups`, the channels fall into so many convolutions, and `in_channels` is that of one.
 
     >>> ua.nn.conv2d(np.ones((8, 28, 28, 1)), np.ones((3, 3, 1, 16)), 2, "SAME").shape
     (8, 14, 14, 16)
     """
     x, filters = promote("conv2d", x, filters, inexact=True)
     images, dims = _to_nhwc("conv2d", x, data_format), filters.spec.dims
-    if len(dims) != 4 or dims[2] != images.shape[3] or 0 in dims[:2]:
+    channels = _per_group("conv2d", images.shape[3], groups)
+    if len(dims) != 4 or dims[2] != channels or 0 in dims[:2] or dims[3] % groups:
         raise ShapeError(
             f"conv2d: {data_format} images of shape {x.shape} need filters of shape "
-            f"(height, width, {images.shape[3]}, out_channels), got {dims}"
+            f"(height, width, {channels}, out_channels), got {dims}"
+            + f"; out_channels is a multiple of the {groups} groups"
+            * (groups > 1)
         )
     slides = _slides("conv2d", images, dims[:2], strides, dilations, padding, data_format)
-    y = conv_op(widened(images), widened(filters), slides=slides)
+    images, filters = widened(images), widened(filters)
+    if groups > 1 and channels == 1:  # each channel by itself, which is no product of matrices
+        weights = reshape(filters, (*dims[:2], 1, 1, 1, groups, dims[3] // groups))
+        terms = expand_dims(patches_op(images, slides=slides), -1) * weights
+        y = reshape(sum_op(terms, axes=(0, 1), keepdims=False), (*terms.shape[2:5], dims[3]))
+    else:
+        y = _by_groups(conv_op, images, filters, groups, slides=slides)
     return _from_nhwc(cast(y, x.dtype), data_format)
+
+
+@deferrable
+def conv_transpose2d(
+    x: Data,
+    filters: Data,
+    strides: Sizes = 1,
+    padding: Pads = 0,
+    data_format: str = "NHWC",
+    dilations: Sizes = 1,
+    *,
+    groups: int = 1,
+    output_padding: Sizes = 0,
+) -> Tensor:
+    """The transpose of `conv2d` with the same filters and options, so that strides enlarge images.
+
+    The filters have shape `(height, width, out_channels // groups, in_channels)`. `padding` is cut
+    from the result, and `output_padding` is added below and to the right of it.
+
+    >>> ua.nn.conv_transpose2d(np.ones((8, 14, 14, 16)), np.ones((4, 4, 3, 16)), 2, 1).shape
+    (8, 28, 28, 3)
+    """
+    name = "conv_transpose2d"
+    x, filters = promote(name, x, filters, inexact=True)
+    images, dims = _to_nhwc(name, x, data_format), filters.spec.dims
+    _per_group(name, images.shape[3], groups)
+    if len(dims) != 4 or dims[3] != images.shape[3] or 0 in (*dims[:2], *images.shape[1:3]):
+        raise ShapeError(
+            f"{name}: {data_format} images of shape {x.shape} need pixels, and filters of shape "
+            f"(height, width, out_channels // groups, {images.shape[3]}); got {dims}"
+        )
+    steps, gaps = (
+        _pair(name, "strides", strides, data_format),
+        _pair(name, "dilations", dilations, data_format),
+    )
+    slides = tuple([(size, step, gap, 0, 0) for size, step, gap in zip(dims, steps, gaps)])
+    full = [
+        (n - 1) * s + (size - 1) * d + 1 for n, (size, s, d, *_) in zip(images.shape[1:], slides)
+    ]
+    extra = _pair(name, "output_padding", output_padding, data_format, least=0)
+    pads = _explicit_padding(name, padding, '"VALID"')
+    kept = [slice(before, n + more - after) for n, more, (before, after) in zip(full, extra, pads)]
+    if any(part.stop <= part.start for part in kept):
+        raise ShapeError(f"{name}: padding {padding!r} leaves nothing of {tuple(full)} pixels")
+    shape = (images.shape[0], *full, dims[2])
+    y = _by_groups(
+        conv_input_op, widened(images), widened(filters), groups, slides=slides, shape=shape
+    )
+    y = pad(y, [(0, 0), (0, extra[0]), (0, extra[1]), (0, 0)]) if any(extra) else y
+    return _from_nhwc(cast(y[:, kept[0], kept[1]], x.dtype), data_format)
+
+
+def _per_group(name: str, channels: int, groups: int) -> int:
+    if as_int(name, "groups", groups) < 1 or channels % groups:
+        raise ArgumentError(f"{name}: {channels} channels do not fall into {groups} groups")
+    return channels // groups
+
+
+def _by_groups(op: Op, images: Tensor, filters: Tensor, groups: int, **attrs: Any) -> Tensor:
+    if groups == 1:
+        return op(images, filters, **attrs)
+    pairs = zip(split(images, groups, 3), split(filters, groups, 3))
+    return concat([op(*pair, **attrs) for pair in pairs], 3)
 
 
 @deferrable
@@ -197,7 +273,7 @@ def _slides(
         pads = [(need // 2, need - need // 2) for need in needs]
     else:
         pads = _explicit_padding(name, padding)
-        if any(span > n + sum(pad) for span, n, pad in zip(spans, lengths, pads)):
+        if any(span > n + sum(both) for span, n, both in zip(spans, lengths, pads)):
             raise ShapeError(
                 f"{name}: a window of {spans} pixels does not fit in {layout} images of "
                 f'{lengths} with padding {padding!r}; use a smaller one or padding="SAME"'
@@ -206,29 +282,32 @@ def _slides(
     return rows, columns
 
 
-def _pair(name: str, what: str, value: Any, data_format: str) -> tuple[int, ...]:
+def _pair(name: str, what: str, value: Any, data_format: str, least: int = 1) -> tuple[int, ...]:
     given = value if isinstance(value, list | tuple) else [value]
     numbers = tuple([as_int(name, what, n) for n in given])
     if len(numbers) == 4 and numbers[0] == numbers[data_format.index("C")] == 1:
         numbers = numbers[data_format.index("H") :][:2]
-    if len(numbers) not in (1, 2) or min(numbers) < 1:
+    if len(numbers) not in (1, 2) or min(numbers) < least:
         raise ArgumentError(
-            f"{name}: {what} must be a positive integer, (height, width), or four in the order "
-            f"{data_format} with 1 for N and C; got {value!r}"
+            f"{name}: {what} must be {'a positive integer' if least else 'a count'}, "
+            f"(height, width), or four in the order {data_format} with 1 for N and C; "
+            f"got {value!r}"
         )
     return numbers[0], numbers[-1]
 
 
-def _explicit_padding(name: str, padding: Any) -> list[tuple[int, int]]:
+def _explicit_padding(
+    name: str, padding: Any, words: str = '"VALID", "SAME"'
+) -> list[tuple[int, int]]:
     def both(value: Any) -> Any:
         return value if isinstance(value, list | tuple) else (value, value)
 
     amounts = 0 if isinstance(padding, str) and padding.upper() == "VALID" else padding
     if not isinstance(amounts, str):
-        pads = [[as_int(name, "padding", n) for n in both(pad)] for pad in both(amounts)]
-        if len(pads) == 2 and all(len(pad) == 2 and min(pad) >= 0 for pad in pads):
+        pads = [[as_int(name, "padding", n) for n in both(each)] for each in both(amounts)]
+        if len(pads) == 2 and all(len(each) == 2 and min(each) >= 0 for each in pads):
             return [(before, after) for before, after in pads]
     raise ArgumentError(
-        f'{name}: padding must be "VALID", "SAME", an integer or ((top, bottom), (left, right)), '
+        f"{name}: padding must be {words}, an integer or ((top, bottom), (left, right)), "
         f"with none negative; got {padding!r}"
     )

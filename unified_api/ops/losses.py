@@ -1,23 +1,36 @@
 """Cross-entropies. Each takes `(logits, labels)` and leaves the averaging to its caller."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from unified_api.core import Axes, Data, Tensor, current, dtypes
-from unified_api.errors import ShapeError
+from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import log_softmax, real_floats, softplus
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, where
 from unified_api.ops.indexing import checked_index, gather_op
+from unified_api.ops.markers import require
 from unified_api.ops.reductions import widened
+from unified_api.ops.shapes import as_axes, as_int
 
 
 @deferrable
-def sparse_softmax_cross_entropy(logits: Data, labels: Data) -> Tensor:
+def sparse_softmax_cross_entropy(
+    logits: Data,
+    labels: Data,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: Data = 0.0,
+    reduction: str = "none",
+) -> Tensor:
     """For each row of `logits`, minus the log-probability of the class that `labels` gives.
+
+    A row whose label is `ignore_index` gives 0. `label_smoothing` spreads that share of each label
+    over all classes. `reduction` may be "sum", or "mean" over the rows that are not ignored.
 
     >>> ua.nn.sparse_softmax_cross_entropy(np.zeros((1, 2)), np.array([1]))
     Tensor([0.69314718], dtype=float64)
@@ -29,18 +42,45 @@ def sparse_softmax_cross_entropy(logits: Data, labels: Data) -> Tensor:
         raise ShapeError(
             f"{name}: logits of shape {dims} need labels of shape {dims[:-1]}, got {labels.shape}"
         )
+    if reduction not in ("none", "mean", "sum"):
+        raise ArgumentError(f'{name}: reduction is "none", "mean" or "sum", not {reduction!r}')
+    counted = None
+    if ignore_index is not None and labels.dtype in dtypes.INTEGRAL:
+        counted = cast(labels, dtypes.int64) != as_int(name, "ignore_index", ignore_index)
+        labels, logits = where(counted, labels, 0), where(counted[..., None], logits, 0)
     labels = checked_index(name, labels, dims[-1], negative=False)
     rows = map(current().constant, np.indices(dims[:-1], np.int64, sparse=True))
-    return -gather_op(log_softmax(logits), *rows, labels)
+    loss = -gather_op(logs := log_softmax(logits), *rows, labels)
+    if (share := _smoothing(name, label_smoothing, loss)) is not None:
+        loss = _weighted(loss, 1 - share) + _weighted(-reductions.mean(logs, -1), share)
+    loss = loss if counted is None else where(counted, loss, 0)
+    if reduction == "none":
+        return loss
+    total = reductions.sum(widened(loss))
+    count = loss.size if counted is None else reductions.sum(counted)
+    return cast(total / count if reduction == "mean" else total, loss.dtype)
+
+
+def _smoothing(name: str, share: Any, like: Tensor) -> Tensor | None:
+    if type(share) in (int, float) and share == 0:
+        return None
+    weight = cast(share, like.dtype)
+    require((weight >= 0) & (weight <= 1), ArgumentError, f"{name}: label_smoothing is from 0 to 1")
+    return weight
 
 
 @deferrable
-def softmax_cross_entropy(logits: Data, labels: Data, axis: Axes = -1) -> Tensor:
+def softmax_cross_entropy(
+    logits: Data, labels: Data, axis: Axes = -1, *, label_smoothing: Data = 0.0
+) -> Tensor:
     """`-sum(labels * log_softmax(logits))` along the axis, for labels that are probabilities.
 
     A class with label 0 adds nothing, even if its logit is `-inf`.
     """
     logits, labels, dtype = _paired("softmax_cross_entropy", logits, labels)
+    if (share := _smoothing("softmax_cross_entropy", label_smoothing, logits)) is not None:
+        axes = as_axes("softmax_cross_entropy", axis, logits.spec.rank)
+        labels = labels * (1 - share) + share / math.prod([logits.shape[i] for i in axes])
     return cast(reductions.sum(_weighted(-log_softmax(logits, axis), labels), axis), dtype)
 
 

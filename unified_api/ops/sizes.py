@@ -256,8 +256,18 @@ def _pool(x: Any, ksize: Any, strides: Any, padding: Any, data_format: str, tria
     return tuple(_images(x, data_format, trial[0], (1, 1), ksize, strides, padding))
 
 
-def _attention(query: Any, key: Any, value: Any) -> Dims:
+def _conv_transpose2d(x: Any, filters: Any, data_format: str, trial: Any) -> Dims:
+    depends_on, window = list(dims(x, 4)), dims(filters, 4)
+    depends_on[data_format.index("C")] = window[2]
+    for axis, size in enumerate(window[:2], data_format.index("H")):
+        depends_on[axis] = None if size is None else depends_on[axis]
+    return tuple([None if n is None else m for n, m in zip(depends_on, trial[0].shape)])
+
+
+def _attention(query: Any, key: Any, value: Any, enable_gqa: bool) -> Dims:
     q, k, v = map(dims, (query, key, value))
+    if enable_gqa:
+        return (*broadcast(q[:-3], k[:-3], v[:-3]), None if q[-3] == 1 else q[-3], q[-2], v[-1])
     return (*broadcast(q[:-2], k[:-2], v[:-2]), q[-2], v[-1])
 
 
@@ -269,8 +279,8 @@ def _fourier(x: Any, s: Any, axes: Any, trial: list[Tensor]) -> Dims:
     return tried(trial[0], depends_on)
 
 
-def _sparse(logits: Any, labels: Any) -> Shape:
-    return equal_shape(reduced(shape(logits), -1), shape(labels))
+def _sparse(logits: Any, labels: Any, reduction: str) -> Shape:
+    return equal_shape(reduced(shape(logits), -1), shape(labels)) if reduction == "none" else ()
 
 
 def _drawn(given: Any, *parameters: Any) -> Shape:
@@ -285,7 +295,7 @@ def _dirichlet(shape: Any, alpha: Any) -> Dims:
 for _rule in (
     _reshape, _broadcast_to, _expand_dims, _squeeze, _unstack, _split, _tile, _repeat, _pad,
     _subscript, _take_along_axis, _diff, _meshgrid, _einsum, _tensordot, _cross, _diagonal, _solve,
-    _one_hot, _attention, _conv2d,
+    _one_hot, _attention, _conv2d, _conv_transpose2d,
 ):  # fmt: skip
     define(_rule.__name__[1:], _rule)
 define("broadcast_arrays", lambda arrays: joint(*arrays))
@@ -332,6 +342,7 @@ define("avg_pool max_pool", _pool)
 define("sigmoid_cross_entropy", lambda first, labels: joint(first, labels))
 define("softmax_cross_entropy", lambda first, labels, axis: reduced(joint(first, labels), axis))
 define("sparse_softmax_cross_entropy", _sparse)
+define("rotary_embedding", lambda first: shape(first))
 
 define("_random_uniform _random_integers", lambda shape, low, high: _drawn(shape, low, high))
 define("_random_normal", lambda shape, mean, std: _drawn(shape, mean, std))

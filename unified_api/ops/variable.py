@@ -18,7 +18,8 @@ class Variable(Cell):
     """A tensor that can be assigned, with a fixed shape and dtype. Tapes watch it unasked.
 
     One that is made inside a traced function lives for that call, as it would without the trace.
-    Keeping it beyond the call is an error.
+    Keeping it beyond the call is an error. While one is not `trainable`, `grad` gives `None` for
+    it, and optimizers leave it alone.
 
     >>> v = ua.Variable([1.0, 2.0])
     >>> v.assign_add(v * 10)
@@ -26,9 +27,10 @@ class Variable(Cell):
     Tensor([11., 22.], dtype=float64)
     """
 
-    __slots__ = ("_alias",)  # which is made once, so that a `function` need not trace for each
+    __slots__ = ("_alias", "trainable")  # one alias, so that a `function` need not trace for each
 
-    def __init__(self, value: Data, dtype: DTypeLike = None) -> None:
+    def __init__(self, value: Data, dtype: DTypeLike = None, *, trainable: bool = True) -> None:
+        self.trainable = trainable
         tensor = kept(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
@@ -83,7 +85,7 @@ class Variable(Cell):
         return self._alias
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.value,)
+        return Variable, (self.value,), (None, {"trainable": self.trainable})
 
     def __repr__(self) -> str:
         if current().tracing or isinstance(self._value._data, Placeholder):
@@ -98,7 +100,7 @@ class Alias(Variable):
     __slots__ = ("of",)
 
     def __init__(self, of: Variable) -> None:
-        self.of, self.spec = of, of.spec
+        self.of, self.spec, self.trainable = of, of.spec, True
 
     @property
     def _value(self) -> Tensor:

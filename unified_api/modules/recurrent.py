@@ -1,0 +1,127 @@
+"""`LSTM` and `GRU`. Each layer and direction is one `scan`, so no graph grows with time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from unified_api.core import Data, DTypeLike, Tensor, shapes_agree
+from unified_api.errors import ArgumentTypeError, ShapeError
+from unified_api.modules import weights
+from unified_api.modules.layers import linear
+from unified_api.modules.module import Module
+from unified_api.ops.activations import sigmoid
+from unified_api.ops.arranging import split
+from unified_api.ops.conversion import cast, promote, to_tensor
+from unified_api.ops.creation import zeros_like
+from unified_api.ops.elementwise import tanh
+from unified_api.ops.generator import Generator, dropout
+from unified_api.ops.manipulation import concat, stack, swapaxes
+from unified_api.tracing.nested.control import scan
+
+
+class _Recurrent(Module):
+    _gates: ClassVar[int]
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True,
+        batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False, *,
+        rng: Generator, dtype: DTypeLike = None,
+    ) -> None:  # fmt: skip
+        self.input_size = weights.size(self, "input_size", input_size)
+        self.hidden_size = weights.size(self, "hidden_size", hidden_size)
+        self.num_layers = weights.size(self, "num_layers", num_layers)
+        self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
+        self.dropout, self.rng = (
+            weights.probability(self, "dropout", dropout),
+            rng if dropout else None,
+        )
+        rows = self._gates * hidden_size
+        for layer in range(num_layers):
+            inputs = hidden_size * (1 + bidirectional) if layer else input_size
+            shapes: dict[str, Any] = {"weight_ih": (rows, inputs), "weight_hh": (rows, hidden_size)}
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            for suffix in self._suffixes(layer):
+                for name, shape in shapes.items():
+                    setattr(
+                        self,
+                        name + suffix,
+                        weights.uniform(self, rng, shape, hidden_size**-0.5, dtype),
+                    )
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def _step(self, state: list[Tensor], given: Tensor, recurrent: Tensor) -> list[Tensor]:
+        """The next state, from the parts of the gates that come from the input and from `h`."""
+        raise NotImplementedError
+
+    def _run(
+        self, x: Data, first: Sequence[Data] | None, count: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        order = "batch, time" if self.batch_first else "time, batch"
+        x = weights.checked(self, x, (2, 3), -1, self.input_size, f"({order}, {self.input_size})")
+        swaps, own = self.batch_first and x.ndim == 3, vars(self)
+        x = promote(type(self).__name__, swapaxes(x, 0, 1) if swaps else x, own["weight_ih_l0"])[0]
+        shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
+        states = [cast(to_tensor(each), x.dtype) for each in first or ()]
+        if wrong := [each.shape for each in states if not shapes_agree(each.shape, shape)]:
+            raise ShapeError(
+                f"{type(self).__name__}: the state must have shape {shape}, got {wrong[0]}"
+            )
+        lasts: list[list[Tensor]] = []
+        for layer in range(self.num_layers):
+            if layer and self.training and self.dropout:
+                x = dropout(x, self.dropout, weights.generator(self, self.rng))
+            outputs = []
+            for reverse, suffix in enumerate(self._suffixes(layer)):
+                given = linear(x, own["weight_ih" + suffix], own.get("bias_ih" + suffix))
+                empty = zeros_like(given[..., : self.hidden_size].sum(0))
+                state = [each[len(lasts)] for each in states] or [empty] * count
+                step = functools.partial(
+                    self._advance, own["weight_hh" + suffix], own.get("bias_hh" + suffix)
+                )
+                last, ys = scan(step, state, given, reverse=bool(reverse))
+                lasts.append(last)
+                outputs.append(ys)
+            x = concat(outputs, -1) if self.bidirectional else outputs[0]
+        return swapaxes(x, 0, 1) if swaps else x, [stack(each) for each in zip(*lasts)]
+
+    def _advance(
+        self, weight: Data, bias: Data | None, state: list[Tensor], given: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        state = self._step(state, given, linear(state[0], weight, bias))
+        return state, state[0]
+
+
+class LSTM(_Recurrent):
+    """Long short-term memory on `(time, batch, input_size)`. A call gives `output, (h, c)`."""
+
+    _gates = 4
+
+    def __call__(
+        self, x: Data, hx: tuple[Data, Data] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise ArgumentTypeError("LSTM: the state must be a pair, (h, c)")
+        y, (h, c) = self._run(x, hx, 2)
+        return y, (h, c)
+
+    def _step(self, state: list[Tensor], given: Tensor, recurrent: Tensor) -> list[Tensor]:
+        write, keep, new, show = split(given + recurrent, 4, -1)
+        cell = sigmoid(keep) * state[1] + sigmoid(write) * tanh(new)
+        return [sigmoid(show) * tanh(cell), cell]
+
+
+class GRU(_Recurrent):
+    """Gated recurrent units on `(time, batch, input_size)`. A call gives `output, h`."""
+
+    _gates = 3
+
+    def __call__(self, x: Data, hx: Data | None = None) -> tuple[Tensor, Tensor]:
+        y, (h,) = self._run(x, None if hx is None else [hx], 1)
+        return y, h
+
+    def _step(self, state: list[Tensor], given: Tensor, recurrent: Tensor) -> list[Tensor]:
+        (a, b, c), (p, q, r) = split(given, 3, -1), split(recurrent, 3, -1)
+        new = tanh(c + sigmoid(a + p) * r)
+        return [new + sigmoid(b + q) * (state[0] - new)]
