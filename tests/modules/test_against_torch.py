@@ -1,4 +1,4 @@
-"""Each layer and optimizer beside PyTorch's: values, gradients and 20 steps, from the same weights."""
+"""Each layer and optimizer beside PyTorch's, from the same weights, over 20 steps."""
 
 import inspect
 import math

@@ -233,3 +233,14 @@ RNG = ua.random.Generator(0)
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ua.errors.Error, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_freezing_one_of_many_plain_variables_reaches_a_trace(closes_over):
+    variables = [ua.Variable(1.0) for _ in range(100)]
+    given = ua.function(ua.grad(sum))
+    closed = ua.function(lambda: ua.grad(sum)(variables))
+    run = closed if closes_over else lambda: given(variables)
+    assert run()[70] == 1
+    variables[70].trainable = False
+    assert run()[70] is None

@@ -45,7 +45,7 @@ def test_files_from_when_that_field_was_a_leaf(eps, tmp_path):
     ua.save_state(old, tmp_path / "state")
     assert ua.load_state(tmp_path / "state", like=Layer(np.zeros(2))).eps == 0.25
     ua.save(ua.function(lambda p: p.w * p.eps).trace(old), tmp_path / "graph")
-    assert ua.load(tmp_path / "graph", classes=[Layer])(new).tolist() == [0.25, 0.25]
+    assert ua.load(tmp_path / "graph", types=[Layer])(new).tolist() == [0.25, 0.25]
 
 
 def test_a_registered_class_as_an_argument_and_in_a_closure():

@@ -6,6 +6,7 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
+from unified_api.core import Cell
 from unified_api.ops.conversion import is_array
 from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
 from unified_api.tracing.guards.slots import (
@@ -139,7 +140,7 @@ class Heap:
         """One slot serves for a set or a long container of what has no state of its own."""
         if holder.in_key or (len(value) <= _FEW_ITEMS and not isinstance(value, set | frozenset)):
             return False
-        if not all(isinstance(x, ATOMS) for x in look(read, holder, None)):
+        if not all(isinstance(x, ATOMS) and not is_a(x, Cell) for x in look(read, holder, None)):
             return False
         self.read(holder, f"Items({read})", None, f"{holder.label}[...]", "equal")
         return True

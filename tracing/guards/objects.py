@@ -175,6 +175,9 @@ class Objects(ABC):
                 self._later(self._call, x, (), (), False)
             elif type(x) is Place and type(x.value) is str:
                 self._strings.add(x.value)
+            elif type(x) is Place and is_a(x.value, Variable):
+                variable = self._heap.given(x.value, x.label)
+                self._heap.read(variable, "{h}.trainable", None, f"{x.label}.trainable", "equal")
             elif type(x) is Place and not is_a(x.value, ATOMS):
                 self._later(self._open, x)
 
@@ -225,8 +228,6 @@ class Objects(ABC):
             heap.read(place, "contents({h})", None, label, "equal")
         elif compared is None or libraries.is_inscrutable(value):
             self.unwatched.append(place)
-        elif is_a(value, Variable):
-            heap.read(place, "{h}.trainable", None, f"{label}.trainable", "equal")
         elif reads_outside(value):
             self.outside.append(place)
         elif libraries.makes_attributes(value):

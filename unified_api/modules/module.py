@@ -61,7 +61,9 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside, for dropout and batch statistics."""
-        object.__setattr__(self, "training", bool(mode))
+        vars(self).pop("training", None)  # so that a trace from before `eval` serves again
+        if self.training != bool(mode):
+            vars(self)["training"] = bool(mode)
         for _, module in _submodules(self):
             module.train(mode)
         return self

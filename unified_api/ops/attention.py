@@ -78,7 +78,7 @@ def attention_weights(
     scores: Tensor, mask: Data | None, causal: bool, bias: Data | None
 ) -> tuple[Tensor, Tensor | None]:
     """The softmax over the keys that may be seen and, unless that is all, which queries see any."""
-    shape = scores.spec.dims
+    shape = scores.spec.dims if None in scores.shape[-2:] and causal else scores.shape
     allowed = [arange(shape[-2])[:, None] >= arange(shape[-1])] if causal else []
     if mask is not None:
         allowed.append(mask := to_tensor(mask))
