@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 from tqdm import trange
 
 import unified_api as ua
+from unified_api import nn
 
 
 def swish_kernel(x):
@@ -32,30 +33,13 @@ swish = ua.custom_op(swish_kernel, vjp=swish_vjp, name="swish")
 wrong_swish = ua.custom_op(swish_kernel, vjp=forgetful_vjp, name="wrong_swish")
 
 
-def logits(params, images, activation=swish):
-    hidden = activation(ua.nn.bias_add(images @ params["w1"], params["b1"]))
-    return ua.nn.bias_add(hidden @ params["w2"], params["b2"])
+def network(activation=swish):
+    rng = ua.random.Generator(0)
+    return nn.Sequential(nn.Linear(64, 64, rng=rng), activation, nn.Linear(64, 10, rng=rng))
 
 
-def loss(params, images, labels, activation=swish):
-    return ua.mean(ua.nn.sparse_softmax_cross_entropy(logits(params, images, activation), labels))
-
-
-def step(params, velocity, images, labels):
-    gradients = ua.grad(loss)(params, images, labels)
-    velocity = ua.tree.map(lambda v, g: 0.9 * v + g, velocity, gradients)
-    return ua.tree.map(lambda p, v: p - 0.05 * v, params, velocity), velocity
-
-
-def initial_params(hidden=64):
-    rng = np.random.default_rng(0)
-    params = {
-        "w1": rng.normal(0, 64**-0.5, (64, hidden)),
-        "b1": np.zeros(hidden),
-        "w2": rng.normal(0, hidden**-0.5, (hidden, 10)),
-        "b2": np.zeros(10),
-    }
-    return ua.tree.map(np.float32, params)
+def loss(net, images, labels):
+    return nn.sparse_softmax_cross_entropy(net(images), labels, reduction="mean")
 
 
 def load():
@@ -67,18 +51,18 @@ def load():
 
 
 def train(mode, images, labels, steps, batch=100):
-    """The trained parameters, and the median seconds per step."""
-    run = ua.function(step)  # which an eager mode runs as plain Python
+    """The trained network, and the median seconds per step."""
     with mode:
-        params = ua.tree.map(ua.asarray, initial_params())
-        velocity, times = ua.tree.map(ua.zeros_like, params), []
-        for i in trange(steps, desc=f"{mode:12}", leave=False):
+        optimizer, times = ua.optim.SGD(net := network(), lr=0.05, momentum=0.9), []
+        # An eager mode runs this as plain Python.
+        step = ua.function(lambda x, y: optimizer.step(ua.grad(loss)(net, x, y)))
+        for i in trange(steps, desc=f"{mode:13}", leave=False, disable=None):
             rows = slice(first := i * batch % len(labels), first + batch)
             start = time.perf_counter()
-            params, velocity = run(params, velocity, images[rows], labels[rows])
-            np.asarray(params["w1"])  # waits for JAX
+            step(images[rows], labels[rows])
+            np.asarray(net[0].bias)  # waits for JAX
             times.append(time.perf_counter() - start)
-    return params, np.median(times)
+    return net, np.median(times)
 
 
 def main(arguments=None):
@@ -89,19 +73,19 @@ def main(arguments=None):
         parser.error("--steps must be at least 1")
     training, (images, labels) = load()
 
-    sample = initial_params(), training[0][:16], training[1][:16]
+    sample = training[0][:16], training[1][:16]
     print("The model's gradients:\n")
-    print(ua.check_gradients(loss, *sample, argnums=0))
+    print(ua.check_gradients(loss, network(), *sample, argnums=0))
     print("\nThe same with a mistake in the custom op's backward:\n")
-    print(ua.gradient_report(loss, *sample, argnums=0, kwargs={"activation": wrong_swish}))
+    print(ua.gradient_report(loss, network(wrong_swish), *sample, argnums=0))
 
     print(f"\n{'mode':14}{'training loss':>14}{'held-out accuracy':>19}{'ms per step':>13}")
     trained, accuracies = [], []
     for mode in ua.modes():
-        params, seconds = train(mode, *training, steps)
-        accuracy = ua.mean(ua.argmax(logits(params, images), 1) == labels).item()
-        print(f"{mode:14}{loss(params, *training):14.6f}{accuracy:19.1%}{seconds * 1e3:13.2f}")
-        trained.append(params)
+        net, seconds = train(mode, *training, steps)
+        accuracy = ua.mean(ua.argmax(net(images), 1) == labels).item()
+        print(f"{mode:14}{loss(net, *training):14.6f}{accuracy:19.1%}{seconds * 1e3:13.2f}")
+        trained.append(ua.tree.map(np.asarray, net.parameters()))
         accuracies.append(accuracy)
     for params in trained[1:]:
         ua.testing.assert_close(params, trained[0], atol=1e-4)

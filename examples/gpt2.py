@@ -1,24 +1,20 @@
 """GPT-2, written once: generate text in any mode, or check the gradient of every parameter."""
 
 import argparse
-import functools
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 import unified_api as ua
+from unified_api import nn
 
 
 def gelu(x):
-    return ua.nn.gelu(x, approximate=True)
+    return nn.gelu(x, approximate=True)
 
 
 @ua.custom_gradient
@@ -33,88 +29,81 @@ def wrong_gelu(x):
     return gelu(x), backward
 
 
-class Config(NamedTuple):
-    """What the shapes of the weights do not tell."""
-
-    heads: int
-    epsilon: float = 1e-5
-    activation: Callable = gelu
-
-
 # The model. Tokens have shape (..., time), and the weights keep the names that OpenAI gave them.
 
 
-def linear(params, x):
-    return x @ params["weight"] + params["bias"]
+class Dense(nn.Module):
+    """OpenAI's weights are the transposes of a `Linear`'s."""
+
+    def __init__(self, inputs, outputs):
+        self.weight = ua.Variable(ua.zeros((inputs, outputs), dtype=ua.float32))
+        self.bias = ua.Variable(ua.zeros(outputs, dtype=ua.float32))
+
+    def __call__(self, x):
+        return x @ self.weight + self.bias
 
 
-def norm(params, x, config):
-    return ua.nn.layer_norm(x, params["weight"], params["bias"], epsilon=config.epsilon)
+class Block(nn.Module):
+    def __init__(self, width, hidden, heads, eps):
+        self.ln_1, self.ln_2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.attn = {"c_attn": Dense(width, 3 * width), "c_proj": Dense(width, width)}
+        self.mlp = {"c_fc": Dense(width, hidden), "c_proj": Dense(hidden, width)}
+        self.heads, self.activation = heads, gelu
+
+    def __call__(self, x, positions, memory):
+        """A `memory` is a variable with a key and a value for each position."""
+        heads = self.attn["c_attn"](self.ln_1(x)).reshape(*x.shape[:-1], 3 * self.heads, -1)
+        query, pairs = heads[..., : self.heads, :], heads[..., self.heads :, :]
+        if memory is not None:
+            memory.assign(pairs := memory.at[positions].set(pairs))
+        key, value = ua.split(ua.swapaxes(pairs, -2, -3), 2, axis=-3)
+        seen = positions[:, None] >= ua.arange(key.shape[-2])
+        mixed = nn.attention(ua.swapaxes(query, -2, -3), key, value, seen)
+        x = x + self.attn["c_proj"](ua.swapaxes(mixed, -2, -3).reshape(x.shape))
+        return x + self.mlp["c_proj"](self.activation(self.mlp["c_fc"](self.ln_2(x))))
 
 
-def attend(params, x, positions, memory, config):
-    """Causal self-attention. A `memory` of keys and values has a slot for each position."""
-    heads = linear(params["c_attn"], x).reshape(*x.shape[:-1], 3 * config.heads, -1)
-    query, key, value = ua.split(ua.swapaxes(heads, -2, -3), 3, axis=-3)
-    if memory is not None:
-        key = memory[0].at[..., positions, :].set(key)
-        value = memory[1].at[..., positions, :].set(value)
-    mixed = ua.nn.attention(query, key, value, positions[:, None] >= ua.arange(key.shape[-2]))
-    return linear(params["c_proj"], ua.swapaxes(mixed, -2, -3).reshape(x.shape)), (key, value)
+class GPT2(nn.Module):
+    def __init__(self, config, rng):
+        width, eps = config["n_embd"], config["layer_norm_epsilon"]
+        self.wte = nn.Embedding(config["vocab_size"], width, rng=rng)
+        self.wpe = nn.Embedding(config["n_positions"], width, rng=rng)
+        sizes = width, config.get("n_inner") or 4 * width, config["n_head"], eps
+        self.h, self.ln_f = (
+            [Block(*sizes) for _ in range(config["n_layer"])],
+            nn.LayerNorm(width, eps),
+        )
+
+    def features(self, tokens, start=0, memories=None):
+        positions = start + ua.arange(tokens.shape[-1])
+        x = self.wte(tokens) + self.wpe(positions)
+        for block, memory in zip(self.h, memories or [None] * len(self.h)):
+            x = block(x, positions, memory)
+        return self.ln_f(x)
+
+    def __call__(self, tokens):
+        return self.features(tokens) @ self.wte.weight.T
 
 
-def block(params, x, positions, memory, config):
-    normed = norm(params["ln_1"], x, config)
-    mixed, memory = attend(params["attn"], normed, positions, memory, config)
-    x = x + mixed
-    hidden = linear(params["mlp"]["c_fc"], norm(params["ln_2"], x, config))
-    return x + linear(params["mlp"]["c_proj"], config.activation(hidden)), memory
-
-
-def transformer(params, tokens, config, memories=None, start=0):
-    """The features of tokens that begin at position `start`, and each block's memory."""
-    positions = start + ua.arange(tokens.shape[-1])
-    x = params["wte"]["weight"][tokens] + params["wpe"]["weight"][positions]
-    updated = []
-    for layer, memory in zip(params["h"], memories or [None] * len(params["h"])):
-        x, memory = block(layer, x, positions, memory, config)
-        updated.append(memory)
-    return norm(params["ln_f"], x, config), updated
-
-
-def logits(params, tokens, config):
-    return transformer(params, tokens, config)[0] @ params["wte"]["weight"].T
-
-
-def loss(params, tokens, config):
+def loss(net, tokens):
     """How surprising each token is, on average, after those before it."""
-    predicted = logits(params, tokens[..., :-1], config)
-    return ua.mean(ua.nn.sparse_softmax_cross_entropy(predicted, tokens[..., 1:]))
-
-
-# Generation. The memories never change shape and `start` is dynamic, so there are two traces
-# however long the text grows: one for the prompt, and one for every token after it.
+    return ua.mean(nn.sparse_softmax_cross_entropy(net(tokens[..., :-1]), tokens[..., 1:]))
 
 
 @ua.function(dynamic=["start"])
-def advance(params, tokens, config, memories, start, temperature, generator):
-    """Reads the tokens into the memories, and chooses the next one."""
-    features, memories = transformer(params, tokens, config, memories, start)
-    scores = params["wte"]["weight"] @ features[-1]
-    token = generator.categorical(scores / temperature) if temperature else ua.argmax(scores)
-    return token[None], memories
+def advance(net, tokens, start, memories, temperature, generator):
+    """Reads tokens, and chooses the next. It is traced for the prompt, and once for the rest."""
+    scores = net.wte.weight @ net.features(tokens, start, memories)[-1]
+    return (generator.categorical(scores / temperature) if temperature else ua.argmax(scores))[None]
 
 
-def generate(params, prompt, config, count, temperature=0.0, generator=None):
+def generate(net, prompt, count, temperature=0.0, generator=None):
     """Yields the `count` tokens that follow the prompt. Above temperature 0 they are random."""
-    params = ua.tree.map(ua.asarray, params)  # to the device once, and not for each token
-    embedding = params["wte"]["weight"]
-    shape = config.heads, len(prompt) + count, embedding.shape[1] // config.heads
-    empty = ua.zeros(shape, dtype=embedding.dtype)
-    memories, tokens, start = [(empty, empty)] * len(params["h"]), prompt, 0
+    shape = len(prompt) + count, 2 * net.h[0].heads, net.wte.embedding_dim // net.h[0].heads
+    memories = [ua.Variable(ua.zeros(shape, dtype=ua.float32)) for _ in net.h]
+    tokens, start = prompt, 0
     for position in range(len(prompt), len(prompt) + count):
-        tokens, memories = advance(params, tokens, config, memories, start, temperature, generator)
-        start = position
+        tokens, start = advance(net, tokens, start, memories, temperature, generator), position
         yield tokens.item()
 
 
@@ -131,7 +120,7 @@ ARCHITECTURE = {
 
 
 def load(source):
-    """The weights, config and tokenizer in a folder, or else under that name on the model hub."""
+    """The model and the tokenizer in a folder, or else under that name on the model hub."""
     settings, weights, vocabulary = (
         Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
         for name in FILES
@@ -140,34 +129,30 @@ def load(source):
     for key, value in ARCHITECTURE.items():
         if settings.get(key, value) != value:
             raise ValueError(f"its {key} is {settings[key]!r}, and this example needs {value!r}")
-    params = {}
-    for name, array in load_file(weights).items():
-        *path, leaf = name.removeprefix("transformer.").split(".")
-        if path[-1] not in ("attn", "lm_head"):  # a causal mask, and a copy of the embedding
-            functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)[leaf] = array
-    params["h"] = [params["h"][str(layer)] for layer in range(settings["n_layer"])]
-    config = Config(settings["n_head"], settings["layer_norm_epsilon"])
-    return params, config, Tokenizer.from_file(str(vocabulary)).compile()
+    net = GPT2(settings, ua.random.Generator(0))
+    rename = lambda key: key.removeprefix("transformer.")
+    ua.load_state(weights, like=net, rename=rename, convert=True, strict=False)  # it may have masks
+    return net, Tokenizer.from_file(str(vocabulary)).compile()
 
 
-def generate_command(params, tokens, config, tokenizer, options):
+def generate_command(net, tokens, tokenizer, options):
     print(options.text, end="", flush=True)
     stream, end = tokenizer.decode_stream(), tokenizer.encode("<|endoftext|>").ids
     generator = ua.random.Generator(options.seed)
-    for token in generate(params, tokens, config, options.count, options.temperature, generator):
+    for token in generate(net, tokens, options.count, options.temperature, generator):
         if [token] == end:
             break
         print(stream.step(token) or "", end="", flush=True)  # a character may span tokens
     print()
 
 
-def check_command(params, tokens, config, options):
-    count = sum(weight.size for weight in ua.tree.leaves(params))
+def check_command(net, tokens, options):
+    count = sum(weight.size for weight in net.parameters().values())
     print(f"Checking the gradient of {count:,} parameters on {len(tokens)} tokens.", flush=True)
-    if options.wrong_gelu:
-        config = config._replace(activation=wrong_gelu)
+    for block in net.h if options.wrong_gelu else ():
+        block.activation = wrong_gelu
     try:
-        print(ua.check_gradients(loss, params, tokens, kwargs={"config": config}))
+        print(ua.check_gradients(loss, net, tokens))
     except ua.errors.GradientCheckError as error:
         raise SystemExit(str(error)) from None
 
@@ -197,13 +182,13 @@ def main(arguments=None):
     if generating and not 0 <= options.temperature < math.inf:
         parser.error("--temperature must be finite and at least 0")
     try:
-        params, config, tokenizer = load(options.model)
-    except (OSError, ValueError, LookupError, SafetensorError) as error:
+        net, tokenizer = load(options.model)
+    except (OSError, ValueError, LookupError) as error:
         parser.error(
             f"--model must be a GPT-2 on the hub, or a folder with {', '.join(FILES)}. "
             f"Loading {options.model!r} gave {type(error).__name__}: {error}"
         )
-    tokens, room = np.array(tokenizer.encode(options.text).ids), len(params["wpe"]["weight"])
+    tokens, room = np.array(tokenizer.encode(options.text).ids), net.wpe.num_embeddings
     least, added = (1, options.count) if generating else (2, 0)
     if len(tokens) < least:
         parser.error(f"the text has {len(tokens)} tokens, but needs at least {least}")
@@ -212,9 +197,9 @@ def main(arguments=None):
 
     with ua.Mode(options.mode):
         if generating:
-            generate_command(params, tokens, config, tokenizer, options)
+            generate_command(net, tokens, tokenizer, options)
         else:
-            check_command(params, tokens, config, options)
+            check_command(net, tokens, options)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ from examples import cnn
 
 
 def same_bits(first, second):
-    arrays = (ua.tree.leaves([state["params"], state["moments"]]) for state in (first, second))
+    arrays = (
+        [*state[0].variables().values(), *ua.tree.leaves(state[1])] for state in (first, second)
+    )
     return all(np.array_equal(a, b) for a, b in zip(*arrays, strict=True))
 
 
@@ -24,18 +26,8 @@ def test_a_resumed_run_is_the_uninterrupted_one(ua_mode, tmp_path, capsys):
 
 
 def test_every_mode_gives_the_same_gradient():
-    state, (images, labels) = cnn.initial_state(), cnn.load()[0]
-
-    def gradient(params):
-        return ua.grad(cnn.loss)(params, images[:4], labels[:4], state["generator"])
-
-    ua.testing.check_parity(gradient, state["params"])
-
-
-def test_adam_first_moves_each_weight_by_the_rate():
-    zeros = np.zeros(2)
-    moved, _ = cnn.adam(zeros, (zeros, zeros), np.array([3.0, -0.5]), rate=0.1, step=1)
-    ua.testing.assert_close(moved, np.array([-0.1, 0.1]), atol=1e-6)
+    net, (images, labels) = cnn.initial_state(1)[0], cnn.load()[0]
+    ua.testing.check_parity(ua.grad(cnn.loss), net, images[:4], labels[:4])
 
 
 @pytest.mark.parametrize(

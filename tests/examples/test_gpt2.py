@@ -33,6 +33,12 @@ def write_model(folder, layers):
     }
     save_file(weights, folder / "model.safetensors")
     settings = {"n_layer": layers, "n_head": 2, "layer_norm_epsilon": 1e-5}
+    settings |= {
+        "n_embd": WIDTH,
+        "n_inner": 2 * WIDTH,
+        "n_positions": POSITIONS,
+        "vocab_size": len(LETTERS),
+    }
     (folder / "config.json").write_text(json.dumps(settings))
     tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(LETTERS)}, []))
     tokenizer.decoder = decoders.Fuse()
@@ -46,21 +52,21 @@ def folder(tmp_path):
 
 
 def test_generation_from_memory_matches_reading_the_whole_text(ua_mode, tmp_path):
-    params, config, _ = gpt2.load(write_model(tmp_path, layers=2))
-    generated = list(gpt2.generate(params, PROMPT, config, 8))
+    net, _ = gpt2.load(write_model(tmp_path, layers=2))
+    generated = list(gpt2.generate(net, PROMPT, 8))
     assert gpt2.advance.trace_count == (2 if ua_mode.traced else 0)
 
     text = np.array([*PROMPT, *generated])
-    scores = ua.run(gpt2.logits, params, text[:-1], config, mode="numpy-eager")
+    scores = ua.run(net, text[:-1], mode="numpy-eager")
     assert generated == np.argmax(scores, -1)[len(PROMPT) - 1 :].tolist()
     assert len(set(generated)) > 2
 
 
 def test_a_batch_is_its_rows(folder):
-    params, config, _ = gpt2.load(folder)
+    net, _ = gpt2.load(folder)
     rows = np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
-    each = [ua.run(gpt2.logits, params, row, config) for row in rows]
-    ua.testing.assert_close(ua.run(gpt2.logits, params, rows, config), ua.stack(each))
+    each = [ua.run(net, row) for row in rows]
+    ua.testing.assert_close(ua.run(net, rows), ua.stack(each))
 
 
 def test_the_seed_decides_the_text(folder, capsys):
@@ -112,13 +118,13 @@ def test_a_missing_or_spoiled_file(name, content, folder, capsys):
 )
 def test_distilgpt2_matches_transformers(ua_mode):
     expected = json.loads(Path(__file__).with_name("distilgpt2.json").read_text())
-    params, config, tokenizer = gpt2.load(os.environ["UNIFIED_API_GPT2"])
+    net, tokenizer = gpt2.load(os.environ["UNIFIED_API_GPT2"])
     tokens = np.array(tokenizer.encode(expected["text"]).ids)
     assert tokens.tolist() == expected["tokens"]
 
-    logits = np.asarray(ua_mode.run(gpt2.logits, params, tokens, config))
+    logits = np.asarray(ua_mode.run(net, tokens))
     sample = logits[np.ix_(expected["positions"], expected["columns"])]
     np.testing.assert_allclose(sample, expected["logits"], rtol=0, atol=1e-3)
-    assert abs(ua_mode.run(gpt2.loss, params, tokens, config).item() - expected["loss"]) < 1e-4
+    assert abs(ua_mode.run(gpt2.loss, net, tokens).item() - expected["loss"]) < 1e-4
     greedy = expected["greedy"]
-    assert list(gpt2.generate(params, tokens, config, len(greedy))) == greedy
+    assert list(gpt2.generate(net, tokens, len(greedy))) == greedy
