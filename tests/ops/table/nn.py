@@ -51,6 +51,27 @@ def attention(q, k, v, mask=True, causal=False, bias=0):
     return np.where(sees, weights / weights.sum(-1, keepdims=True), 0) @ v
 
 
+def conv_transpose2d(x, filters, stride, groups):
+    """Each pixel adds its multiple of the filters to a window of the result."""
+    (count, *pixels, channels), (*window, outputs, _) = x.shape, filters.shape
+    y = np.zeros(
+        (count, *[(n - 1) * stride + k for n, k in zip(pixels, window)], groups, outputs), x.dtype
+    )
+    x, filters = (z.reshape(*z.shape[:-1], groups, channels // groups) for z in (x, filters))
+    for i, j in np.ndindex(*pixels):
+        rows, columns = (slice(n * stride, n * stride + k) for n, k in zip((i, j), window))
+        y[:, rows, columns] += np.einsum("ngc,hwogc->nhwgo", x[:, i, j], filters)
+    return y.reshape(*y.shape[:3], -1)
+
+
+def rotary_embedding(x, positions=None):
+    (a, b), half = np.split(x, 2, -1), x.shape[-1] // 2
+    positions = np.arange(x.shape[-2]) if positions is None else positions
+    angles = positions[:, None] / 1e4 ** (np.arange(half) / half)
+    turned = [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)]
+    return np.concatenate(turned, -1).astype(x.dtype)
+
+
 def slide(combine, x, size, strides, padding, data_format, dilations=1, fill=0):
     """`combine` of each window, one output pixel at a time. The padding holds `fill`."""
     x = x.transpose(0, 2, 3, 1) if data_format == "NCHW" else x
@@ -235,6 +256,25 @@ ROWS = [
             (draw(130, 16), draw(131, 16), draw(131, 16), draw.flags(*WIDE)),
             (draw(*DEEP), draw(*DEEP), draw(*DEEP), True, True),
         ],
+    ),
+    Row(
+        "conv_transpose2d",
+        lambda x, filters, stride, groups: nn.conv_transpose2d(x, filters, stride, groups=groups),
+        conv_transpose2d,
+        [
+            (normal(2, 2, 3, 2), normal(2, 3, 2, 2), 2, 1),
+            (normal(1, 2, 1, 4), normal(3, 1, 1, 4), 1, 2),
+        ],
+        bad=[(ValueError, normal(1, 2, 2, 3), normal(2, 2, 1, n), 1, 2) for n in (2, 3)],
+        large=lambda draw: [(draw(4, 17, 16, 16), draw(2, 2, 8, 16), 2, 2)],
+    ),
+    Row(
+        "rotary_embedding",
+        nn.rotary_embedding,
+        rotary_embedding,
+        [(normal(2, 3, 4),), (normal(2, 2, dtype="f"), np.array([5, 1])), (normal(0, 2),)],
+        bad=[(ValueError, normal(2, 3)), (ValueError, normal(2, 2), np.arange(3))],
+        large=lambda draw: [(draw(*DEEP),)],
     ),
     Row(
         "conv2d",
