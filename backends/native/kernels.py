@@ -194,6 +194,7 @@ class Tiling(NamedTuple):
     row_block: int  # a task takes so many rows and columns of the result
     column_block: int
     depth: int  # and so much of `k` at a time
+    width: int  # and of its columns
     row_blocks: int
     blocks: int  # in one matrix of a stack
     b_row: int

@@ -16,7 +16,7 @@ from unified_api.core import DType, Ints
 
 DEPTH = 256  # terms at a time, for which a few rows of `a` fit the first cache
 _BLOCK_BYTES = 1 << 18  # of `b` at a time, which fit the second
-_PACKED_ROWS = 288
+_PACKED_ROWS = 516
 FAR = 512  # bytes between rows from which they crowd into a few sets of the first cache
 
 Axes = tuple[tuple[int, int], ...]  # sizes and strides
@@ -58,13 +58,16 @@ def tiled(
     cycles = count * m * (n + -n % tile.width) * k // (2 * lanes)
     threads = max(1, min(threads, cycles // TASK_CYCLES))
 
+    widest = _BLOCK_BYTES // (DEPTH * item)
+
     def time(block: Ints) -> float:
         height, width = block
-        each = height * width / (2 * lanes) + (height * (1 + packs_a) + 2 * width * packs_b) / 2
+        reads = height * (packs_a + -(-width // widest)) + 2 * width * packs_b
+        each = height * width / (2 * lanes) + reads / 2
         tasks = count * -(-m // height) * -(-n // width)
         return each * (-(-tasks // threads) + 0.1 * (threads > 1))  # a thread may be held up
 
-    most = min(_PACKED_ROWS, m) if packs_a else m, _BLOCK_BYTES // (DEPTH * item)
+    most = min(_PACKED_ROWS, m) if packs_a else m, n
     sizes = [
         dict.fromkeys(
             _share(size, min(limit, -(-size // parts)), unit) for parts in range(1, 4 * threads + 1)
@@ -81,12 +84,13 @@ def tiled(
         np.arange(depth) * tile.rows * item,
     ]
     starts = 8 * np.cumsum([len(Tiling._fields), *map(len, tables[:-1])])
-    scratch = (width + height * packs_a) * depth * item * (packs_a or packs_b)
+    panels = _share(width, widest, tile.width)
+    scratch = (panels + height * packs_a) * depth * item * (packs_a or packs_b)
     scratch, row_blocks = scratch + -scratch % 64, -(-m // height)
     blocks, c_row = row_blocks * -(-n // width), (n + -n % tile.width) * item
     tiling = Tiling(
-        m, n, k, height, width, depth, row_blocks, blocks, b_row, b_column, c_row,
-        packs_b, unpacked, width * depth * item * packs_a, scratch, *starts,
+        m, n, k, height, width, depth, panels, row_blocks, blocks, b_row, b_column, c_row,
+        packs_b, unpacked, panels * depth * item * packs_a, scratch, *starts,
     )  # fmt: skip
     table = np.concatenate([tiling, *tables], dtype=np.int64)
     return Product(tile, tuple(filter(needed.get, needed)), table, count * blocks, scratch, cycles)

@@ -51,7 +51,7 @@ def _entry(table: Value, index: Value) -> Value:
 
 
 def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
-    """`packers` name the ways in which blocks are first copied; see `_PACKERS`."""
+    """`packers` name the ways in which blocks are first copied: "a", and those of `_PACKERS`."""
     a, b, c, scratch, table = f.operands(5)
     (_, task, thread), t = f.parameters, functools.partial(_field, table)
     batch, block = task // t("blocks"), task % t("blocks")
@@ -62,13 +62,21 @@ def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
     c, packed = c.at(batch * t("m") * t("c_row")), scratch.at(thread * t("scratch"))
     with f.loop(0, t("k"), t("depth")) as k:
         depth = (t("k") - k.index).at_most(t("depth"))
-        part = _Block(
+        rows = _Block(
             table, a, b.at(k.index * t("b_row")), c, packed, m0, m1, n0, n1, k.index, depth
         )
-        for emit in (*map(_PACKERS.__getitem__, packers), _multiply):
-            shape = tile if emit in (_pack_a, _multiply) else tile._replace(rows=0)
-            name = f"{emit.__name__}.{'.'.join(map(str, shape))}"
-            f.outlined(name, functools.partial(_part, emit, tile), *part)
+        if "a" in packers:
+            _call(_pack_a, tile, rows)
+        with f.loop(n0, n1, t("width")) as j:
+            part = rows._replace(n0=j.index, n1=(j.index + t("width")).at_most(n1))
+            for emit in (*[_PACKERS[name] for name in packers if name != "a"], _multiply):
+                _call(emit, tile, part)
+
+
+def _call(emit: Any, tile: Tile, block: _Block) -> None:
+    shape = tile if emit in (_pack_a, _multiply) else tile._replace(rows=0)
+    name = f"{emit.__name__}.{'.'.join(map(str, shape))}"
+    block.table.f.outlined(name, functools.partial(_part, emit, tile), *block)
 
 
 def _part(emit: Any, tile: Tile, *fields: Value) -> None:
@@ -190,9 +198,4 @@ def _pack_rest(f: Function, x: _Block, tile: Tile) -> None:
             target.at(k.index * (tile.width * tile.dtype.itemsize)).store(value)
 
 
-_PACKERS: dict[str, Any] = {
-    "a": _pack_a,
-    "rows": _pack_rows,
-    "columns": _pack_columns,
-    "rest": _pack_rest,
-}
+_PACKERS = {"rows": _pack_rows, "columns": _pack_columns, "rest": _pack_rest}
