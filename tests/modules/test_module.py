@@ -71,6 +71,7 @@ def test_gradients_have_the_modules_form_and_none_for_what_is_not_trained():
     assert (gradients.eps, gradients.layers[1], gradients.extra["shift"]) == (0.1, ua.tanh, 0.5)
     assert gradients.head.bias is gradients.layers[2].running_mean is None
     assert_close(gradients.head.weight, gradients.layers[0].weight)
+    assert gradients.parameters().keys() == {*net.parameters(), "head.weight"}
     moved = ua.tree.map(lambda p, g: p - 0.1 * g, net, gradients)
     assert moved.head.bias is net.head.bias and loss(moved) < loss(net)
     assert ua.tree.leaves(ua.tree.map(lambda x: 1, net)) == [1] * len(ua.tree.leaves(net))
@@ -244,3 +245,19 @@ def test_freezing_one_of_many_plain_variables_reaches_a_trace(closes_over):
     assert run()[70] == 1
     variables[70].trainable = False
     assert run()[70] is None
+
+
+def test_guarding_layers_does_not_wander_into_compiled_methods():
+    class Model(ua.nn.Module):
+        def __init__(self):
+            self.layers = ua.nn.Sequential(ua.nn.GRU(3, 3, rng=RNG), lambda pair: pair[0])
+
+        @ua.function
+        def __call__(self, x):
+            return self.layers(x)
+
+    model = Model()
+    expected = [model(X[:n]) for n in range(1, 7)][-1]
+    assert_close((outer := ua.function(lambda: model(X)))(), expected)
+    model(X[:1].astype(float)), outer()
+    assert outer.trace_count == 1

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, final
 
-from unified_api.core import Data, DTypeLike, Operand, TensorSpec, trees
+from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import is_array
@@ -51,19 +51,28 @@ class Module:
         super().__init_subclass__(**options)
         trees.register_class(cls, _take_apart, functools.partial(_rebuild, cls))
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentTypeError(
+            f"{type(self).__name__} needs a method `__call__`, which is PyTorch's `forward`"
+        )
+
     def variables(self) -> dict[str, Variable]:
         """Every variable by its path, frozen ones and buffers too. A shared one appears once."""
         return variables_of(self)
 
-    def parameters(self) -> dict[str, Variable]:
-        """The variables that are trainable and hold floats or complex numbers."""
-        return {name: x for name, x in variables_of(self).items() if x.trainable and x.spec.inexact}
+    def parameters(self) -> dict[str, Any]:
+        """The inexact variables that are trainable; in a gradient, the tensors in their places."""
+        variables = {name: x for name, x in variables_of(self).items() if x.spec.inexact}
+        if any(type(x) is not Buffer for x in variables.values()):
+            return {name: x for name, x in variables.items() if x.trainable}
+        named = zip(trees.dotted_paths(self), trees.leaves(self))
+        return {name: x for name, x in named if isinstance(x, Tensor) and x.spec.inexact}
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside, for dropout and batch statistics."""
-        vars(self).pop("training", None)  # so that a trace from before `eval` serves again
+        self.__dict__.pop("training", None)  # so that a trace from before `eval` serves again
         if self.training != bool(mode):
-            vars(self)["training"] = bool(mode)
+            self.__dict__["training"] = bool(mode)
         for _, module in _submodules(self):
             module.train(mode)
         return self

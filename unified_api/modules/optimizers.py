@@ -195,6 +195,8 @@ class SGD(Optimizer):
         self, value: Tensor, gradient: Tensor, state: State, rate: Tensor, decay: float
     ) -> Tensor:
         gradient = gradient + decay * value if decay else gradient
+        if self.momentum and "momentum_buffer" not in state:
+            raise ArgumentError("SGD: it was made with no momentum, so make a new one to have some")
         if self.momentum:
             velocity = self.momentum * state["momentum_buffer"] + (1 - self.dampening) * gradient
             velocity = where(state["step"] == 1, gradient, velocity) if self.dampening else velocity
