@@ -261,3 +261,19 @@ def test_guarding_layers_does_not_wander_into_compiled_methods():
     assert_close((outer := ua.function(lambda: model(X)))(), expected)
     model(X[:1].astype(float)), outer()
     assert outer.trace_count == 1
+
+
+def test_a_subclass_of_a_layer_is_followed():
+    settings = Settings()
+
+    class Norm(ua.nn.LayerNorm):
+        bias = property(lambda self: settings.gain, lambda self, value: None)
+
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    norm = Norm(3)
+    traced = ua.function(lambda: norm(X))
+    for holder, name in ((norm, "training"), (norm, "eps"), (settings, "gain")):
+        setattr(holder, name, 4.0)
+        assert_close(traced(), norm(X))

@@ -34,8 +34,7 @@ _DRAWING = ("numpy.random", "torch")
 _IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
 _BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
 
-_MODELS = "unified_api.modules"  # layers and optimizers have state, so they are read as users' code
-_verdicts = {_MODELS: False}  # whether each package is a library
+_verdicts: dict[str, bool] = {}  # whether each package is a library
 
 
 def is_a(x: Any, kinds: Any) -> bool:
@@ -47,7 +46,7 @@ def is_library(x: Any) -> bool:
     """Whether a module, a class or a function is none of the user's, so its code is not read."""
     if is_a(x, types.ModuleType | types.FunctionType):
         names = x.__globals__ if is_a(x, types.FunctionType) else vars(x)
-        return _is_library(_top(names.get("__name__")))
+        return _is_library(str(names.get("__name__")).partition(".")[0])
     if x.__flags__ & _IMMUTABLE_TYPE or not isinstance(x.__module__, str):  # it is written in C
         return True
     if x.__module__ in ("builtins", "types", "abc"):
@@ -64,11 +63,7 @@ def adopt(f: Any) -> None:
 
 
 def _package_of(x: Any) -> str:
-    return _top(x.__module__)
-
-
-def _top(module: object) -> str:
-    return _MODELS if str(module).startswith(_MODELS) else str(module).partition(".")[0]
+    return str(x.__module__).partition(".")[0]
 
 
 def _is_library(package: str) -> bool:
@@ -94,7 +89,7 @@ def _is_installed_apart(package: str) -> bool:
 def _is_ours(x: Any) -> bool:
     if type(x) is types.ModuleType:
         return x.__name__.partition(".")[0] == "unified_api"
-    return type(x) in (type, types.FunctionType) and _package_of(x) in ("unified_api", _MODELS)
+    return type(x) in (type, types.FunctionType) and _package_of(x) == "unified_api"
 
 
 def user_defines(instance: Any, name: str) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from unified_api.core.trees import is_registered
 from unified_api.ops.variable import Variable, differentiated
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
@@ -175,7 +176,7 @@ class Objects(ABC):
                 self._later(self._call, x, (), (), False)
             elif type(x) is Place and type(x.value) is str:
                 self._strings.add(x.value)
-            elif type(x) is Place and is_a(x.value, Variable):
+            elif type(x) is Place and is_a(x.value, Variable) and x.value.spec.inexact:
                 variable = self._heap.given(x.value, x.label)
                 self._heap.read(variable, "{h}.trainable", None, f"{x.label}.trainable", "equal")
             elif type(x) is Place and not is_a(x.value, ATOMS):
@@ -300,4 +301,7 @@ def _called_unasked(classes: Sequence[type]) -> set[str]:
     """The user's methods that no code need name: special ones, and overrides of a library's."""
     overridden = {name for cls in classes if is_library(cls) for name in vars(cls)}
     members = [item for cls in classes if not is_library(cls) for item in vars(cls).items()]
-    return {name for name, x in members if callable(x) and (name[:2] == "__" or name in overridden)}
+    found = {key for key, x in members if callable(x) and (key[:2] == "__" or key in overridden)}
+    if sum(is_library(cls) and is_registered(cls) for cls in classes) > 1:  # more than `Module`
+        found |= {key for key, x in members if is_a(x, property)}  # which may be a layer's weight
+    return found

@@ -87,7 +87,7 @@ class MultiheadAttention(Module):
         return y, shares if is_batch else shares[0]
 
     def _projected(self, *inputs: Data) -> list[Tensor]:
-        rank, own = to_tensor(inputs[0]).ndim, self.__dict__
+        rank, own = to_tensor(inputs[0]).ndim, vars(self)
         widths, order = (
             (self.embed_dim, self.kdim, self.vdim),
             "batch, time" if self.batch_first else "time, batch",

@@ -134,7 +134,7 @@ class Sequential(Module):
         return x
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([layer for name, layer in self.__dict__.items() if name.isdigit()])
+        return iter([layer for name, layer in vars(self).items() if name.isdigit()])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -70,9 +70,9 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside, for dropout and batch statistics."""
-        self.__dict__.pop("training", None)  # so that a trace from before `eval` serves again
+        vars(self).pop("training", None)  # so that a trace from before `eval` serves again
         if self.training != bool(mode):
-            self.__dict__["training"] = bool(mode)
+            vars(self)["training"] = bool(mode)
         for _, module in _submodules(self):
             module.train(mode)
         return self
@@ -158,26 +158,30 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
-    children, masks = {}, getattr(module, _MASKS, {})
+    children, masks, is_plain = {}, getattr(module, _MASKS, {}), True
     layout: list[tuple[str, Any, Any]] = []  # a name, which leaves are children, and the others
     for name, value in _attributes(module).items():
-        if (mask := masks.get(name)) is True or (type(value) not in _PLAIN and _is_state(value)):
+        if (mask := masks.get(name)) is None and type(value) in _PLAIN:
+            layout.append((name, None, value))
+        elif mask is True or _is_state(value):
             children[name] = value
             layout.append((name, True, ()))
-        elif type(value) in _PLAIN:
-            layout.append((name, None, value))
         else:
-            parts, structure, chosen = _chosen(value, mask)
+            (parts, structure, chosen), is_plain = _chosen(value, mask), False
             if any(chosen):
                 children[name] = structure.unflatten(
                     [x if c else None for x, c in zip(parts, chosen)]
                 )
-                layout.append(
-                    (name, structure.unflatten(chosen), [x for x, c in zip(parts, chosen) if not c])
-                )
-            else:
-                layout.append((name, None, value))
-    return list(children.values()), trees.Fixed(layout), list(children)
+                value = [x for x, c in zip(parts, chosen) if not c]
+            layout.append((name, structure.unflatten(chosen) if any(chosen) else None, value))
+    fixed = _plain_layout(tuple(layout), repr(layout)) if is_plain else trees.Fixed(layout)
+    return list(children.values()), fixed, list(children)
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
+    """Each call with a model needs them all, and most are alike. The text tells 1 from 1.0."""
+    return trees.Fixed(list(layout))
 
 
 def _chosen(value: Any, mask: Any) -> tuple[list[Any], trees.Structure, list[bool]]:

@@ -30,10 +30,13 @@ State: TypeAlias = dict[str, Variable]
 
 @final
 class _Parameters:
-    """No tree, so that a checkpoint of a model and its optimizer has each weight once."""
+    """A tree with no leaves, so a checkpoint of a model and its optimizer has weights once."""
 
     def __init__(self, named: dict[str, Variable], decays: set[str]) -> None:
         self.named, self.decays = named, decays
+
+
+trees.register(_Parameters, lambda x: ((), (x.named, x.decays)), lambda x, _: _Parameters(*x))
 
 
 class Optimizer(Module):

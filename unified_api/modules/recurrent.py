@@ -60,7 +60,7 @@ class _Recurrent(Module):
     ) -> tuple[Tensor, list[Tensor]]:
         order = "batch, time" if self.batch_first else "time, batch"
         x = weights.checked(self, x, (2, 3), -1, self.input_size, f"({order}, {self.input_size})")
-        swaps, own = self.batch_first and x.ndim == 3, self.__dict__
+        swaps, own = self.batch_first and x.ndim == 3, vars(self)
         x = promote(type(self).__name__, swapaxes(x, 0, 1) if swaps else x, own["weight_ih_l0"])[0]
         shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
         states = [cast(to_tensor(each), x.dtype) for each in first or ()]
