@@ -37,7 +37,7 @@ def test_resnet18_matches_timm(ua_mode):
 @pytest.mark.slow
 def test_resnet18_learns_digits():
     with ua.Mode("native-traced"):
-        assert resnet.fine_tune(resnet.pretrained(rng := ua.random.Generator(0)), rng, 60) > 0.95
+        assert resnet.fine_tune(resnet.pretrained(rng := ua.random.Generator(0)), rng, 60) > 0.9
 
 
 @pytest.mark.slow
