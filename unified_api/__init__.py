@@ -81,6 +81,7 @@ for _new, _old in {
     "core.tensor": "tensor",
     "core.trees": "structure",
     "ops.dlpack": "dlpack",
+    "ops.attention": "ops.layers",
     "ops.dtype_info": "dtype_info",
     "ops.generator": "random",
     "ops.inspection": "inspection",
