@@ -88,12 +88,8 @@ class _Target:
         """What the file has for each leaf, once the header shows that all of it fits."""
         saved, wanted = self._renamed(stored), self._wanted
         found = {key: saved[key] for key in wanted if key in saved}
-        required = self._required
-        if is_foreign and any(isinstance(x, Variable) for x in self._leaves):
-            # Published weights have no generators or tables, and a tied weight just once.
-            loaded = {wanted[key] for key in found if isinstance(wanted[key], Variable)}
-            states = {key: x for key in required if isinstance(x := wanted[key], Variable)}
-            required = [k for k, x in states.items() if x not in loaded and type(x) is not Stream]
+        spared = self._spared(found) if is_foreign else ()
+        required = [key for key in self._required if key not in spared]
         faults = []
         if missing := [key for key in required if key not in saved]:
             faults.append(f"it is missing {_listed(missing)}")
@@ -108,6 +104,17 @@ class _Target:
         if faults:
             raise FileFormatError(", and ".join(faults))
         return found
+
+    def _spared(self, found: dict[str, Stored]) -> set[str]:
+        """Published weights have a tied one just once, and no generator or table of a module's."""
+        loaded = {x for key in found if isinstance(x := self._wanted[key], Variable)}
+        spared = set()
+        for (key, x), path in zip(self._wanted.items(), self._structure.accessors()):
+            if isinstance(x, Variable):
+                spared |= {key} if x in loaded or type(x) is Stream else set()
+            elif loaded and any(hasattr(entry.type, "_keeps_tables") for entry in path):
+                spared.add(key)
+        return spared
 
     def _renamed(self, stored: dict[str, Stored]) -> dict[str, Stored]:
         rename, sources = self._rename or {}, dict[str, str]()

@@ -46,6 +46,7 @@ class Module:
     """
 
     training = True
+    _keeps_tables = True  # beside its variables, which a file of weights need not have
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -76,7 +76,8 @@ def test_foreign_files(kind, path):
     plain = safetensors.numpy.save({"x": X})
     for content in [b"", b"{}", b"\xff" * 64, pickle.dumps(X), b"PK\3\4" + bytes(99), plain]:
         path.write_bytes(content)
-        with pytest.raises(FileFormatError, match=r"file\.safetensors.*safetensors file"):
+        cause = "safetensors file" + "|no place for its 'x'" * (content is plain)
+        with pytest.raises(FileFormatError, match=rf"file\.safetensors.*({cause})"):
             kind[1](path)
 
 

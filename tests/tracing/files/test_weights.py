@@ -113,3 +113,9 @@ def test_one_tensor_is_held_at_a_time(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 24e6 and like[-1][0] == 1
+
+
+def test_an_array_outside_a_module_is_missed(tmp_path):
+    save_file({"a": torch.ones(2)}, tmp_path / "w")
+    with pytest.raises(FileFormatError, match="missing 'b'"):
+        ua.load_state(tmp_path / "w", {"a": ua.Variable(np.zeros(2, np.float32)), "b": np.zeros(2)})
