@@ -138,7 +138,7 @@ def score(outputs):
     return sum(((y - 0.3) ** 3).mean() + (y * y).mean() for y in ua.tree.leaves(outputs))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced", "jax-eager", "jax-traced", "native-traced")
 @pytest.mark.parametrize(("name", "args", "options", "inputs", "call"), CASES)
 def test_layers(name, args, options, inputs, call, ua_mode, tmp_path):
     torch.manual_seed(0)

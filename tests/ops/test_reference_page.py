@@ -37,7 +37,13 @@ def test_the_names_in_ua():
 
 @pytest.mark.parametrize("module", ["nn", "linalg", "fft", "special"])
 def test_the_names_in_a_module(module):
-    assert listed(lambda family: family == f"ua.{module}") == set(getattr(ua, module).__all__)
+    functions = {name for name in getattr(ua, module).__all__ if name.islower()}
+    assert listed(lambda family: family == f"ua.{module}") == functions
+
+
+def test_the_layers():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    assert [name for name in ua.nn.__all__ if not (name.islower() or name in page)] == []
 
 
 def test_the_ops_without_a_gradient():
