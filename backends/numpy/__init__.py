@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.backends.numpy import (  # noqa: F401
-    control, convolution, elementwise, pooling, random, selection, special, tuned,
+    convolution, elementwise, pooling, random, selection, special, tuned,
 )  # fmt: skip
-from unified_api.backends.numpy.compiler import compile_program, select
+from unified_api.backends.numpy.compiler import compiler
 from unified_api.backends.numpy.kernels import quietly, registry
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.dtypes import ALL
@@ -26,7 +26,7 @@ class NumPyBackend(Backend):
         return registry.supports(op) if type(self) is NumPyBackend else super().supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-        return quietly(select(op, specs, attrs), len(specs))
+        return quietly(compiler.select(op, specs, attrs), len(specs))
 
     def compile(self, program: Program) -> Kernel:
-        return quietly(compile_program(program))
+        return quietly(compiler.compile(program))

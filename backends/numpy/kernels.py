@@ -40,7 +40,6 @@ def fills(kernel: F) -> F:
     return kernel
 
 
-# A check's kernel says whether it failed, and gives the integer for its error.
 kernel["fail"] = lambda failed, detail, **_: (failed, detail)
 kernel["require"] = lambda ok, **_: (not ok.all(), 0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.compiler import compile_program
+from unified_api.backends.numpy.compiler import compiler
 from unified_api.backends.numpy.kernels import planner, registry
 from unified_api.core import OPS, Array, Kernel, TensorSpec, broadcast_shape, dtypes
 from unified_api.core.lowering import definition_of, lower
@@ -26,7 +26,7 @@ def _in_pieces(name: str, *specs: TensorSpec) -> Kernel | None:
     if (size := math.prod(shape)) <= _PIECE:
         return None
     definition = definition_of(OPS[name], [TensorSpec((_PIECE,), dtypes.float64)] * len(specs), {})
-    piece = compile_program(lower(definition, registry.supports))
+    piece = compiler.compile(lower(definition, registry.supports))
 
     def run(*arrays: Array) -> Array:
         result, flat = np.empty(size), [np.broadcast_to(x, shape).ravel() for x in arrays]
