@@ -7,14 +7,14 @@ from contextvars import ContextVar
 from typing import Any, Self, final
 
 from unified_api.core import ImmediateContext, current
-from unified_api.core.backend import entry_points
+from unified_api.core.backend import entry_points, is_ours
 from unified_api.core.context import contained
 from unified_api.core.immediate import current_backend, is_on
 from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
 from unified_api.tracing.function.compiled import Function, call_eagerly, eagerly
 
-_OURS, _REDUNDANT = ("numpy", "jax", "native"), "native-eager"
+_OURS = ("numpy", "jax", "native", "torch")
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
 _blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
 
@@ -100,18 +100,27 @@ def current_mode() -> Mode:
 def modes() -> tuple[Mode, ...]:
     """Every installed backend, eager and traced; or those that `$UNIFIED_API_MODES` lists.
 
-    That is a comma-separated list of modes, backends, `eager` or `traced`. `native-eager` is
-    `numpy-eager`, so it is there only if it is listed itself.
+    That is a comma-separated list of modes, backends, `eager` or `traced`. The modes of `torch` are
+    there only if it or they are listed, and `native-eager`, which is `numpy-eager`, only if it is.
     """
     everything = _installed()
     wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
-    names = {m: (m,) if m == _REDUNDANT else (m, *m.rsplit("-", 1), "") for m in everything}
-    selected = {word: [m for m in everything if word in names[m]] for word in wanted or [""]}
+    selected = {word: [m for m in everything if word in _words(m)] for word in wanted or [""]}
     for word, matches in selected.items():
         if not matches:
             raise BackendError(f"{word!r} selects no mode; the modes are {everything}")
     chosen = {mode for matches in selected.values() for mode in matches}
     return tuple(Mode(m) for m in everything if m in chosen)
+
+
+def _words(mode: str) -> tuple[str, ...]:
+    """The words that select a mode. An empty one stands for no selection."""
+    backend, style = mode.rsplit("-", 1)
+    if mode == "native-eager":
+        return (mode,)
+    if backend == "torch" and is_ours(entry_points()[backend]):
+        return mode, backend  # so that installing PyTorch changes nobody's tests
+    return mode, backend, style, ""
 
 
 def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwargs: Tree) -> R:

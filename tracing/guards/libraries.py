@@ -189,7 +189,7 @@ def is_any_array(x: Any) -> bool:
 
 def is_compared(x: Any) -> bool | None:
     """Whether an array's contents are compared at each call; `None` if they should be."""
-    if owner(x):  # it is immutable
+    if (backend := owner(x)) and not backend._mutable:
         return False
     try:
         values = as_array(x)

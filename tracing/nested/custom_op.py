@@ -27,13 +27,14 @@ Code: TypeAlias = Callable[..., Any]
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
-    backward = jvp = None  # in a pickle that is older than they are
+    backward = jvp = torch = None  # in a pickle that is older than they are
 
     def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
         for role, function in code.items():
             if not callable(function) and (function is not None or role == "kernel"):
                 raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
-        self.kernel, self.vjp, self.infer, self.jax, self.backward, self.jvp = code.values()
+        self.kernel, self.vjp, self.infer, self.jax, *newer = code.values()
+        self.backward, self.jvp, self.torch = newer
         if self.vjp and self.backward:
             raise ArgumentError(
                 "custom_op: `vjp` and `backward` are two forms of one rule; give one"
@@ -102,6 +103,7 @@ def custom_op(
     surrogate: bool = False,
     backward: Code | None = None,
     jvp: Code | None = None,
+    torch: Code | None = None,
 ) -> CustomOp:
     """An op from NumPy code, such as SciPy, Numba or C. It runs in every mode.
 
@@ -109,7 +111,8 @@ def custom_op(
     returns a gradient or `None` for each array, and is handed the kernel's results too if it has
     a keyword parameter `outputs`. `infer(*specs, **attrs)` gives the specs of the results; by
     default there is one, as for an elementwise op. Under XLA the kernel is a host callback, unless
-    `jax` gives one in `jax.numpy`. `surrogate` tells the checker that `vjp` is meant to be untrue.
+    `jax` gives one in `jax.numpy`, and `torch` gives one for that backend's tensors. `surrogate`
+    tells the checker that `vjp` is meant to be untrue.
 
     `backward` is `vjp` written in ua's ops, so that it compiles, maps and differentiates.
     `jvp(tangents, *inputs, **attrs)` is the forward rule, in ua's ops too: from a tangent for each
@@ -120,7 +123,7 @@ def custom_op(
     Tensor(12., dtype=float64)
     """
     code = {"kernel": kernel, "vjp": vjp, "infer": infer, "jax": jax}
-    return CustomOp(name, surrogate, **code, backward=backward, jvp=jvp)
+    return CustomOp(name, surrogate, **code, backward=backward, jvp=jvp, torch=torch)
 
 
 def wants_outputs(rule: Code | None) -> bool:

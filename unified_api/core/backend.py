@@ -59,6 +59,7 @@ class Backend(ABC):
     name: str
     array_types: frozenset[type]
     """The exact types that kernels take. Other arrays go through `accept` first."""
+    _mutable = False  # whether users can write to the arrays that it owns
 
     def __init__(self, device: Device = None) -> None:
         if device not in (None, "cpu"):
@@ -175,7 +176,12 @@ def entry_points() -> dict[str, EntryPoint]:
     """The installed backends, none of them loaded."""
     from importlib import metadata  # slow to import, so not before it is needed
 
-    return {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    found = sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=is_ours, reverse=True)
+    return {entry.name: entry for entry in found}  # a user's own keeps its name, if we take it too
+
+
+def is_ours(entry: EntryPoint) -> bool:
+    return entry.value.startswith("unified_api.")
 
 
 def get_backend(backend: str | Backend | None = None, device: Any = None) -> Backend:
@@ -201,7 +207,13 @@ def check_backend(backend: object) -> None:
 @functools.cache
 def backend_class(name: str) -> Any:
     """What the entry point of that name refers to."""
-    return entry_points()[name].load()
+    entry = entry_points()[name]
+    try:
+        return entry.load()
+    except ModuleNotFoundError as error:
+        if error.name != name or not is_ours(entry):
+            raise
+        raise BackendError(f"{name} is not installed; pip install 'unified-api[{name}]'") from None
 
 
 @functools.cache

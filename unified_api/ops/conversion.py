@@ -50,7 +50,8 @@ def to_tensor(x: Any) -> Tensor:
     if isinstance(x, Operand):
         return x._tensor()
     if backend := owner(x):
-        return Tensor(backend._admit(x), make_spec(x.shape, x.dtype), borrowed=True)
+        data = backend._admit(x)
+        return Tensor(data, make_spec(data.shape, data.dtype), borrowed=True)
     if holds_tensors(x):
         return stack_op(*promote("stack", *x))
     return borrow(to_numpy(x), x)
@@ -61,7 +62,8 @@ def borrow(array: np.ndarray, source: object) -> Tensor:
     context = current()
     tensor = context.constant(array)
     if can_change(array) and not (context.tracing or isinstance(source, _COPIED)):
-        tensor._borrowed = not owner(tensor._data)  # a library's own arrays are copies
+        # A library's own array is a copy, unless it says whose memory it views.
+        tensor._borrowed = not owner(data := tensor._data) or hasattr(data, "base")
     return tensor
 
 

@@ -1,0 +1,55 @@
+"""PyTorch's kernels that work along axes: reductions, sorting, products, Fourier transforms."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from unified_api.backends.torch.elementwise import kernel, planner
+from unified_api.core import Ints, Kernel, TensorSpec, dtypes
+
+
+def _reduction(reduce: Callable[..., Tensor], _: TensorSpec, axes: Ints, keepdims: bool) -> Kernel:
+    # To PyTorch, no axes are all of them.
+    return (lambda x: reduce(x, axes, keepdims)) if axes else torch.clone
+
+
+def _sum(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    return x.sum(axes, keepdims, dtype=x.dtype)
+
+
+def _search(find: Callable[..., Tensor], x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    return find(_ordered(x), axes[0] if len(axes) == 1 else None, keepdims)
+
+
+def _ordered(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.dtype is torch.bool else x
+
+
+_REDUCTIONS = {"sum": _sum, "max": torch.amax, "min": torch.amin, "any": torch.any, "all": torch.all}
+planner.update({name: partial(_reduction, reduce) for name, reduce in _REDUCTIONS.items()})
+kernel.update(
+    argmax=partial(_search, torch.argmax),
+    argmin=partial(_search, torch.argmin),
+    cumulative_sum=lambda x, axis: x.cumsum(axis, dtype=x.dtype),
+    argsort=lambda x, axis: _ordered(x).argsort(dim=axis, stable=True),
+    fft=lambda x, n, axis, norm: torch.fft.fft(x, n, axis, norm),
+    ifft=lambda x, n, axis, norm: torch.fft.ifft(x, n, axis, norm),
+    rfft=lambda x, n, axis, norm: torch.fft.rfft(x, n, axis, norm),
+)
+
+
+@planner
+def softmax(x: TensorSpec, axes: Ints) -> Kernel | None:
+    return partial(torch.softmax, dim=axes[0]) if len(axes) == 1 else None
+
+
+@planner
+def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
+    product: Kernel = torch.mm if a.rank == b.rank == 2 else torch.matmul
+    if a.dtype in dtypes.HALF:  # or a long sum may be rounded on the way
+        product = lambda x, y: torch.matmul(x.float(), y.float()).to(x.dtype)
+    if flip_a or flip_b:
+        return lambda x, y: product(x.mT if flip_a else x, y.mT if flip_b else y)
+    return product

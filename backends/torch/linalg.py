@@ -1,0 +1,95 @@
+"""PyTorch's solvers and factorizations, under the rules of `shared/linalg.py`."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, linalg
+
+from unified_api.backends.shared.linalg import CANCELLED, probe_weights
+from unified_api.backends.torch.arrays import from_numpy
+from unified_api.backends.torch.elementwise import kernel
+from unified_api.core import Kernel
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
+
+
+def _in_double(function: Kernel) -> Kernel:
+    """From a function that gives a tuple, the kernel. An op with one output gives that alone."""
+
+    @functools.wraps(function)
+    def run(*tensors: Tensor, **attrs: Any) -> Any:
+        if wide := _WIDER.get(tensors[0].dtype):
+            ys = function(*[x.to(wide) for x in tensors], **attrs)
+            ys = [y.to(_NARROWER.get(y.dtype, y.dtype)) for y in ys]
+        else:
+            ys = function(*tensors, **attrs)
+        return ys if len(ys) > 1 else ys[0]
+
+    return run
+
+
+def _nan_unless(ok: Tensor, y: Tensor) -> Tensor:
+    return torch.where(ok.reshape(ok.shape + (1,) * (y.ndim - ok.ndim)), y, torch.nan)
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(size: int, device: Any) -> Tensor:
+    return from_numpy(probe_weights(size)[:, None], device)
+
+
+@kernel
+@_in_double
+def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
+    if strict:
+        sizes = a.abs()
+        probe = sizes.sum(-1, keepdim=True) * _weights(a.shape[-1], a.device)
+        b = torch.cat([b, probe], -1)
+    x, zero_pivot = linalg.solve_ex(a, b)
+    invertible = zero_pivot == 0
+    if strict:
+        x, z = x[..., :-1], x[..., -1:]
+        invertible &= ~(probe.abs() < sizes @ z.abs() * CANCELLED).all((-2, -1))
+    return _nan_unless(invertible & ~a.isnan().any((-2, -1)), x), invertible
+
+
+@kernel
+@_in_double
+def slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
+    sign, logarithm = linalg.slogdet(x)
+    known = ~(logarithm.isnan() | x.isnan().any((-2, -1)))
+    return _nan_unless(known, sign), _nan_unless(known, logarithm)
+
+
+@kernel
+@_in_double
+def solve_triangular(a: Tensor, b: Tensor, lower: bool) -> tuple[Tensor]:
+    known = a.diagonal(0, -2, -1).all(-1) & ~(a.tril() if lower else a.triu()).isnan().any((-2, -1))
+    return (_nan_unless(known, linalg.solve_triangular(a, b, upper=not lower)),)
+
+
+def _factorize(function: Kernel, x: Tensor, **attrs: Any) -> list[Tensor]:
+    finite = x.isfinite().all((-2, -1))
+    x = torch.where(finite[..., None, None], x, torch.eye(*x.shape[-2:], device=x.device).to(x))
+    return [_nan_unless(finite, y) for y in function(x, **attrs)]
+
+
+def _cholesky(x: Tensor) -> list[Tensor]:
+    lower, failure = linalg.cholesky_ex(x)
+    return [_nan_unless(failure == 0, lower)]
+
+
+def _qr(x: Tensor, full: bool) -> tuple[Tensor, Tensor]:
+    q, r = linalg.qr(x, "complete" if full else "reduced")
+    negative = (r.real < 0).tril().triu().any(-1, keepdim=True)
+    return torch.where(negative.mT, -q, q), torch.where(negative, -r, r).triu()
+
+
+_FACTORIZATIONS: dict[str, Kernel] = {
+    "cholesky": _cholesky,
+    "eigh": linalg.eigh,
+    "qr": _qr,
+    "svd": lambda x, full: linalg.svd(x, full),
+}
+kernel.update({n: _in_double(functools.partial(_factorize, f)) for n, f in _FACTORIZATIONS.items()})

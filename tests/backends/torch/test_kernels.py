@@ -1,0 +1,107 @@
+"""PyTorch's kernels beside NumPy's, in every dtype and at the values where libraries part."""
+
+import inspect
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.core import OPS, dtypes
+
+DTYPES = list(dtypes.SHORT_NAMES)
+FUNCTIONS = {
+    name: f
+    for module in (ua, ua.nn, ua.special)
+    for name in module.__all__
+    if name in OPS and OPS[name].elementwise and not OPS[name].attrs and not OPS[name].transparent
+    if name != "where" and (f := getattr(module, name))
+}
+
+
+def edges(dtype):
+    if dtype == dtypes.bool:
+        return np.array([False, True])
+    if dtype in dtypes.INTEGRAL:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        values = [low, low + 1, -65, -7, -2, -1, 0, 1, 2, 3, 7, 8, 31, 32, 64, high - 1, high]
+        return np.array([x for x in values if x >= low], dtype)
+    if dtype in dtypes.COMPLEX:
+        parts = [0.0, -0.0, 0.5, -2.0, np.inf, -np.inf, np.nan]
+        return np.array([complex(*pair) for pair in itertools.product(parts, parts)], dtype)
+    info = ml_dtypes.finfo(dtype)
+    sizes = [0, float(info.tiny), 1e-3, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 7, 30, 89, 710, 1e4]
+    sizes += [float(info.max) ** 0.5, float(info.max), np.inf]
+    return np.array([*sizes, *(-float(x) for x in sizes), np.nan]).astype(dtype)
+
+
+def assert_alike(f, *arrays):
+    """The same error, or the same dtype and values, each to its own last digits."""
+    try:
+        expected = np.asarray(ua.run(f, *arrays, mode="numpy-eager"))
+    except ua.errors.Error as error:
+        with pytest.raises(type(error)):
+            ua.run(f, *arrays, mode="torch-eager")
+        return
+    actual = np.asarray(ua.run(f, *arrays, mode="torch-eager"))
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype not in dtypes.INEXACT:
+        wrong = actual != expected
+    else:
+        info, (a, b) = ml_dtypes.finfo(actual.dtype), (x.astype(complex) for x in (actual, expected))
+        with np.errstate(all="ignore"):
+            close = abs(a - b) <= 16 * float(info.eps) * abs(b) + float(info.tiny)
+        both_lost = ~np.isfinite(a) & ~np.isfinite(b) & (actual.dtype.kind == "c")
+        wrong = ~((close & np.isfinite(b)) | (a == b) | (np.isnan(a) & np.isnan(b)) | both_lost)
+    shown = [x[wrong][:4] for x in (*arrays, actual, expected) if x.shape == wrong.shape]
+    assert not wrong.any(), (arrays[0].dtype, *shown)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_elementwise_functions_at_their_edges(name):
+    f = FUNCTIONS[name]
+    count = sum(p.default is p.empty for p in inspect.signature(f).parameters.values())
+    for dtype in DTYPES:
+        arrays = [x.ravel() for x in np.meshgrid(*[edges(dtype)] * count)]
+        if name == "pow" and dtype in dtypes.SIGNED:
+            arrays[1] = np.maximum(arrays[1], 0)
+        assert_alike(f, *arrays)  # in vector code
+        assert_alike(lambda *xs: f(*[x[::3] for x in xs]), *arrays)  # and in scalar code
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 3, -1, 40])
+def test_powers_of_a_number(exponent):
+    for dtype in DTYPES:
+        assert_alike(lambda x: x**exponent, edges(dtype))
+
+
+@pytest.mark.parametrize("target", DTYPES, ids=str)
+def test_conversions(target):
+    for dtype in DTYPES:
+        assert_alike(lambda x: ua.astype(x, target), edges(dtype))
+
+
+INDEX = np.array([1, -1, 0, 1, -2])
+ALONG_AXES = {
+    **{f.__name__: f for f in (ua.sum, ua.prod, ua.max, ua.min, ua.any, ua.all, ua.argmax)},
+    **{f.__name__: f for f in (ua.argmin, ua.sort, ua.argsort, ua.flip, ua.fft.fft)},
+    "sum over no axes": lambda x: ua.sum(x, axis=()),
+    "argmax with dims": lambda x: ua.argmax(x, keepdims=True),
+    "cumulative_sum": lambda x: ua.cumulative_sum(x, axis=0),
+    "matmul": lambda x: x.mT @ x,
+    "where": lambda x: ua.where(x == x[0], x, x[::-1]),
+    "concat": lambda x: ua.concat([x, ua.stack(ua.unstack(x))]),
+    "gather": lambda x: x[INDEX[:, None], INDEX],
+    "set": lambda x: x.at[INDEX].set(x[:5]),
+    "add": lambda x: x.at[INDEX, INDEX].add(x[:5, 0]),
+    "set a reversed slice": lambda x: x.at[4::-2, 1].set(x[:3, 0]),
+    "searchsorted": lambda x: ua.searchsorted(ua.sort(x[:, 0]), x),
+}
+
+
+@pytest.mark.parametrize("name", ALONG_AXES)
+def test_other_ops_in_every_dtype(name):
+    values = np.random.default_rng(0).integers(0, 3, (6, 4))
+    for dtype, rows in itertools.product(DTYPES, (6, 0)):
+        assert_alike(ALONG_AXES[name], values[:rows].astype(dtype))
