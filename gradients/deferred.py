@@ -1,6 +1,6 @@
 """Gradients at partial shapes: one node, which runs the backward pass once the sizes are known."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.program import check_inputs, reapply
@@ -13,6 +13,7 @@ from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.elementwise import where
+from unified_api.ops.markers import identity
 from unified_api.ops.shapes import ensure_shape
 from unified_api.tracing.builder import Builder, specialize
 
@@ -28,15 +29,26 @@ def has_partial_shapes(entries: Sequence[Entry]) -> bool:
 
 
 def defer_backward(
-    entries: Sequence[Entry], targets: Tensors, gs: Cotangents, sources: Tensors, live: set[Key]
+    entries: Sequence[Entry],
+    targets: Tensors,
+    gs: Cotangents,
+    sources: Tensors,
+    live: set[Key],
+    late: Mapping[Key, int],
 ) -> Cotangents:
-    """What the backward pass would give, as the outputs of one deferred node."""
+    """What the backward pass would give, as the outputs of one deferred node.
+
+    A tensor in `late` is a constant to the entries before that index.
+    """
     seeds = [(y, g) for y, g in zip(targets, gs) if g is not None and y._key in live]
     reached, path = {y._key for y, _ in seeds}, []
-    for entry in reversed(entries):
-        if any(y._key in reached for y in entry[3]):
-            path.append(entry)
-            reached.update(x._key for x in entry[1] if x._key in live)
+    for index in reversed(range(len(entries))):
+        op, inputs, attrs, outputs, location = entries[index]
+        if any(y._key in reached for y in outputs):
+            # A copy is not live here, and still passes the gradients of outer tapes.
+            inputs = tuple(identity(x) if index < late.get(x._key, 0) else x for x in inputs)
+            path.append((op, inputs, attrs, outputs, location))
+            reached.update(x._key for x in inputs if x._key in live)
     connected = [x for x in sources if x._key in reached]
 
     copies: dict[Tensor, Tensor] = {}

@@ -66,7 +66,7 @@ class GradientTape(Recorder):
         super().__init__()
         self.persistent = persistent
         self._watched: set[Key] = set()
-        self._late: list[tuple[Key, int]] = []  # watched only from that entry on
+        self._late: dict[Key, int] = {}  # watched only from that entry on
         self._reads: dict[Cell, list[Tensor]] = {}
         self._variables: set[Cell] | None = None  # those to follow, if not all
         self._aliases: dict[Cell, Cell] = {}  # those that it has made, and what each stands for
@@ -88,7 +88,7 @@ class GradientTape(Recorder):
                 with _watch_lock:
                     self._follow(x)
                 if late:
-                    self._late.append((x._key, len(self._entries)))
+                    self._late[x._key] = len(self._entries)
 
     def _follow(self, x: Tensor) -> None:
         super()._follow(x)
@@ -261,9 +261,9 @@ class GradientTape(Recorder):
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):
-            return defer_backward(entries, tuple(targets), seeds, tuple(sources), live)
+            return defer_backward(entries, tuple(targets), seeds, tuple(sources), live, self._late)
         cotangents = seeded(targets, seeds, live)
-        for key, start in reversed(self._late):
+        for key, start in reversed(self._late.items()):
             backpropagate(entries, cotangents, live, keys, start)
             live.discard(key)
         backpropagate(entries, cotangents, live, keys)

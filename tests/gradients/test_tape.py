@@ -150,6 +150,23 @@ def test_watching_starts_where_it_is_asked_for(ua_mode, size):
     assert_close(ua_mode.run(model, np.ones(size), np.ones(size)), np.full(size, 5))
 
 
+@pytest.mark.parametrize("size", [2, None])
+def test_watching_starts_at_the_same_place_whether_or_not_sizes_are_known(size):
+    def model(x, late):
+        with ua.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            before = x * late
+            tape.watch(late)
+            after = before * late
+        assert tape.gradient(before, late) is None
+        return tape.gradient(after, [x, late])
+
+    spec, x, late = ua.TensorSpec((size,), ua.float64), np.array([10.0, 20]), np.array([1.0, 2])
+    assert_close(ua.function(model).trace(spec, spec)(x, late), [late * late, x * late])
+    outer = ua.grad(lambda x, late: ua.sum(model(x, late)[1]), argnums=1)
+    assert_close(ua.function(outer).trace(spec, spec)(x, late), x)
+
+
 def test_unconnected():
     x, z = ua.asarray(2.0), ua.asarray([1.0])
     with ua.GradientTape(persistent=True) as tape:
