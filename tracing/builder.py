@@ -138,9 +138,9 @@ class Builder(AbstractContext):
         small = array.size <= _COMPARE_SIZE
         key = (spec, array.tobytes() if small else id(array))
         value = self._known.get(key)
-        if value is None or not (
-            small or (value.known is not None and same_bits(value.known, array))
-        ):
+        known = None if value is None else value.known
+        # A large array is found by its id, and may have been changed since.
+        if known is None or not (small or same_bits(known, array)):
             value = self._known[key] = self._new_value(spec, user_line(), from_shapes=True)
             if can_change(array):
                 array = array.copy()  # the graph must not change when the user's array does
@@ -182,7 +182,8 @@ class Builder(AbstractContext):
         outputs = [*map(self._value_of, results), *(self._last_values[x] for x in self._writes)]
         hidden = [*(value for _, value in self._captures.values()), *self._first_values.values()]
         inputs = (*self._inputs, *(value.index for value in hidden))
-        constants, ends = MappingProxyType(self._constants), tuple(y.index for y in outputs)
+        constants = MappingProxyType(self._constants)
+        ends = tuple(y.index for y in outputs)
         return Program(tuple(self._specs), inputs, constants, tuple(self._nodes), ends)
 
     def _refuse_kept_variables(self) -> None:

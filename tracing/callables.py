@@ -28,10 +28,10 @@ class Wrapper(ABC):
         """The arguments that make it again, after the function."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name, module = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
-        found: Any = functools.reduce(
-            lambda x, part: getattr(x, part, None), name.split("."), module
-        )
+        name = vars(self).get("__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
         return name if found is self else (type(self), (self.__wrapped__, *self._options()))
 
     def __copy__(self) -> Self:

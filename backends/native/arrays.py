@@ -113,11 +113,7 @@ class Array(NamedTuple):
 
     def footprint(self, load: Term) -> int:
         """How many different elements one of its loads reads."""
-        return (
-            self.size
-            if load.arguments
-            else math.prod([n for n, x in zip(self.shape, load.strides) if x])
-        )
+        return self.size if load.arguments else footprint(self.shape, load.strides)
 
     def moved(self, shape: Sequence[int], move: Move) -> Array:
         def tidy(strides: Ints) -> tuple[int, list[int]]:
@@ -161,9 +157,9 @@ class Array(NamedTuple):
         if shape == self.shape:
             return self
         found = {x.strides: _restrided(self.shape, x.strides, shape) for x in self.term.loads()}
-        return (
-            None if None in found.values() else self.moved(shape, lambda old: (0, found[old] or ()))
-        )
+        if None in found.values():
+            return None
+        return self.moved(shape, lambda old: (0, found[old] or ()))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -189,6 +185,11 @@ def _restrided(old: Ints, strides: Ints, new: Ints) -> Ints | None:
         result.append(stride)
         length, stride = length // n, stride * n
     return tuple(reversed(result))
+
+
+def footprint(shape: Ints, strides: Ints) -> int:
+    """The number of elements, leaving out the axes along which they only repeat."""
+    return math.prod([n for n, stride in zip(shape, strides) if stride])
 
 
 def span(shape: Ints, strides: Ints) -> int:

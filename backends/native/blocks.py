@@ -153,7 +153,8 @@ class Block:
             if atomic and any(isinstance(x, Host | Loop) for x in step.walk()):
                 safe_from = index + 1
         for old, new in (pair for pair in replaced if uses[pair[1]]):
-            step, last = self.steps[first := uses[new][0]], max(uses[old], default=-1)
+            first, last = uses[new][0], max(uses[old], default=-1)
+            step = self.steps[first]
             if first >= safe_from and (last < first or (last == first and isinstance(step, Copy))):
                 new.home = old
             elif last == first >= safe_from and type(step) is Nest and step.may_overwrite(old, new):

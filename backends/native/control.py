@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from unified_api.backends.native.arrays import Array, Buffer, Term, literal, whole
 from unified_api.backends.native.blocks import touched
 from unified_api.backends.native.scheduler import Scheduler, Site, moves
-from unified_api.backends.native.steps import MANY_STEPS, Branch, Loop, Step
+from unified_api.backends.native.steps import MANY_STEPS, Branch, Loop
 from unified_api.backends.native.unlooping import unlooped
 from unified_api.core import Node, Program
 from unified_api.tracing.passes.updates import merge_scatters
@@ -63,13 +63,12 @@ def scan(
         return [*inputs[:carries], *[literal(0, y.dtype, y.dims) for y in site.results[carries:]]]
     if program := unlooped(site.specs, body, carries, scanned, length, reverse):
         return s.run(program, inputs)
-    end, window = carries + scanned, ((length - 1, length, -1) if reverse else (0, length, 1),)
+    end = carries + scanned
+    window = ((length - 1, length, -1) if reverse else (0, length, 1),)
     xs = [s.settled(x).sliced(window) for x in inputs[carries:end]]
     ys = [s.block.new(y.dims, y.dtype) for y in site.results[carries:]]
-    return [
-        *_loop(s, body, inputs[:carries], xs, inputs[end:], [y.sliced(window) for y in ys], length),
-        *ys,
-    ]
+    targets = [y.sliced(window) for y in ys]
+    return [*_loop(s, body, inputs[:carries], xs, inputs[end:], targets, length), *ys]
 
 
 def _row(x: Array) -> Array:
@@ -84,7 +83,9 @@ def _loop(
     s: Scheduler, body: Program, first: Sequence[Array], xs: Sequence[Array],
     fixed: Sequence[Array], ys: Sequence[Array], length: int, tests: bool = False,
 ) -> list[Array]:  # fmt: skip
-    body, inner = merge_scatters(body), Scheduler(s, min(length, MANY_STEPS) if tests else length)
+    """The last carries. If it `tests`, the loop also ends once the first carry is false."""
+    body = merge_scatters(body)
+    inner = Scheduler(s, min(length, MANY_STEPS) if tests else length)
     values, nodes = _hoisted(s, body, fixed)
     inner.steady = {x.buffer for x in values.values() if x.is_view}
     carries = [s.block.copied(x) for x in first]
@@ -100,17 +101,14 @@ def _loop(
     inner.advance(body, nodes, values)
     for y, target in (pair for pair in waiting if pair not in early):
         inner.block.deliver(values[y], target)
-    steps: list[Step] = inner.block.finish(
-        [(a.buffer, b.buffer) for a, b in zip(carries, following)]
-    )
+    steps = inner.block.finish([(a.buffer, b.buffer) for a, b in zip(carries, following)])
 
     moving = {x.buffer: None for x in (*rows, *stacked) if x.is_view}
     reads = [x.rows.buffer if x in moving and x.rows else x for x in touched(steps, [inner.block])]
     reads += [x.buffer for x in xs if x.is_view]
     writes = [x.buffer for x in (*carries, *ys)]
-    s.block.append(
-        Loop([*reads, *writes], writes, steps, length, carries[0] if tests else None, list(moving))
-    )
+    flag = carries[0] if tests else None
+    s.block.append(Loop([*reads, *writes], writes, steps, length, flag, list(moving)))
     return carries
 
 

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from unified_api.backends.native.arrays import Array, Term, apply, cast, literal
 from unified_api.backends.native.kernels import OPERATIONS, identity
 from unified_api.backends.native.scheduler import Scheduler, Site, moves, rules
@@ -169,18 +167,24 @@ _SCATTERS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "min
 rules.update({f"scatter_{k}": functools.partial(_scatter, x) for k, x in _SCATTERS.items()})
 
 
-def padded(s: Scheduler, x: Array, widths: Sequence[tuple[int, int, int]]) -> Array:
-    """Images with zeros before, between and after their rows and columns, in memory."""
-    if not any(map(any, widths)):
+def padded_cells(s: Scheduler, x: Array, slides: Slides) -> Array:
+    """What each cell of a window sees of some images, as a view of memory."""
+    return _cells(_padded(s, x, slides), x.shape, slides)
+
+
+def _padded(s: Scheduler, x: Array, slides: Slides) -> Array:
+    """Images with their margins of zeros, in memory."""
+    (*_, top, bottom), (*_, left, right) = slides
+    if not (top or bottom or left or right):
         return s.view(x)
-    window = [(0, x.shape[0], 1), *[(a, n, gap + 1) for n, (a, gap, _) in zip(x.shape[1:], widths)]]
-    sizes = [n + a + (n - 1) * gap + b for n, (a, gap, b) in zip(x.shape[1:], widths)]
-    result = s.block.stored(literal(0, x.dtype, (x.shape[0], *sizes, x.shape[3])), any_layout=False)
-    s.block.put(result.sliced(tuple(window)), x)
+    count, height, width, channels = x.shape
+    shape = count, top + height + bottom, left + width + right, channels
+    result = s.block.stored(literal(0, x.dtype, shape), any_layout=False)
+    s.block.put(result.sliced(((0, count, 1), (top, height, 1), (left, width, 1))), x)
     return result
 
 
-def cells(images: Array, shape: Ints, slides: Slides) -> Array:
+def _cells(images: Array, shape: Ints, slides: Slides) -> Array:
     """What each cell of a window sees of padded images, whose shape was `shape` before."""
     (rows, down, row_gap, *_), (columns, across, column_gap, *_) = slides
 
@@ -195,7 +199,7 @@ def cells(images: Array, shape: Ints, slides: Slides) -> Array:
 def patches(s: Scheduler, site: Site, x: Array, slides: Slides) -> Array:
     if not x.size:
         return literal(0, x.dtype, site.result.dims)
-    return cells(padded(s, x, [(a, 0, b) for *_, a, b in slides]), x.shape, slides)
+    return padded_cells(s, x, slides)
 
 
 @rules
@@ -203,6 +207,6 @@ def fold(s: Scheduler, site: Site, x: Array, slides: Slides, shape: Ints) -> Any
     if any(a or b or stride <= (size - 1) * gap for size, stride, gap, a, b in slides):
         return s.expand(site, x, slides=slides, shape=shape)  # windows overlap, or leave the image
     zeros = literal(0, x.dtype, shape)
-    result = s.block.new(shape, x.dtype) if x.size == np.prod(shape) else s.block.copied(zeros)
-    s.block.put(cells(result, shape, slides), x)
+    result = s.block.new(shape, x.dtype) if x.size == zeros.size else s.block.copied(zeros)
+    s.block.put(_cells(result, shape, slides), x)
     return result

@@ -19,17 +19,13 @@ _REGISTERS = 128  # bytes of a buffer that may be kept in them
 
 def inlined(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
-        if isinstance(step, Loop):
-            yield from (
-                _whole(step)
-                if _is_short(step)
-                else [dataclasses.replace(step, body=list(inlined(step.body)))]
-            )
+        if isinstance(step, Loop) and _is_short(step):
+            yield from _whole(step)
+        elif isinstance(step, Loop):
+            yield dataclasses.replace(step, body=list(inlined(step.body)))
         elif isinstance(step, Branch):
-            branches = {
-                name: list(inlined(getattr(step, name))) for name in ("if_true", "if_false")
-            }
-            yield dataclasses.replace(step, **branches)  # type: ignore[arg-type]
+            if_true, if_false = list(inlined(step.if_true)), list(inlined(step.if_false))
+            yield dataclasses.replace(step, if_true=if_true, if_false=if_false)
         else:
             yield step
 
@@ -73,18 +69,13 @@ def _whole(loop: Loop) -> Iterator[Step]:
         Slot(x.size * (x.size <= _REGISTERS and not x.rows), x in written) for x in names.slots
     ]
     flags = tuple([names.at(place(check.flag)) for check in names.checks])
-    burst = min(_BURST // (cycles := _cycles(loop.body)), loop.length)
-    routine, buffers = (sequence, repeat, tuple(slots), flags, burst), [counter, *names.slots]
+    cycles = _cycles(loop.body)
+    burst = min(_BURST // cycles, loop.length)
+    routine = sequence, repeat, tuple(slots), flags, burst
+    buffers = [counter, *names.slots]
+    operands = [(x, 0) for x in buffers]
     yield Call((), [counter], (runtime.put,), [(counter, 0), (None, 0)], "count")
-    yield Call(
-        buffers,
-        [counter, *written],
-        routine,
-        [(x, 0) for x in buffers],
-        "loop",
-        burst * cycles,
-        again=True,
-    )
+    yield Call(buffers, [counter, *written], routine, operands, "loop", burst * cycles, again=True)
     yield from names.checks
 
 
@@ -120,6 +111,5 @@ class _Names:
             assert row.rows
             self.rows[row] = slot = -1 - len(self.rows)
             rows.append((slot, self.at(place(row.rows)), row.rows.term.strides[0]))
-        return Repeat(
-            self.parts(step.body), step.length, step.flag and self.at(place(step.flag)), tuple(rows)
-        )
+        body = self.parts(step.body)
+        return Repeat(body, step.length, step.flag and self.at(place(step.flag)), tuple(rows))

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from unified_api.backends.native.arrays import Array, apply, cast, constant
 from unified_api.backends.native.codegen import linalg
 from unified_api.backends.native.elements import reduced
@@ -26,23 +24,20 @@ def _fits(a: Array, columns: int = 0) -> bool:
 
 def _factored(s: Scheduler, routine: Callable[..., Any], *parts: Array) -> tuple[Array, Array]:
     """What a routine makes of matrices that are put side by side, and its scalar for each."""
-    (*batch, rows, _), columns = parts[0].shape, sum(x.shape[-1] for x in parts)
+    *batch, rows, _ = parts[0].shape
+    columns = sum(x.shape[-1] for x in parts)
     work, start = s.block.new((*batch, rows, columns), dtypes.float64), 0
     for x in parts:
-        s.block.put(
-            work.part(len(batch) + 1, start, x.shape[-1]), cast(x, dtypes.float64), apart=True
-        )
+        target = work.part(len(batch) + 1, start, x.shape[-1])
+        s.block.put(target, cast(x, dtypes.float64), apart=True)
         start += x.shape[-1]
     scalars, count = s.block.new(tuple(batch), dtypes.float64), math.prod(batch)
     cycles = count * (rows * rows * columns + 20 * rows)
     tasks = max(1, min(count, cycles // TASK_CYCLES, MOST_TASKS))
     operands = [place(work), place(scalars), *[(None, n) for n in (count, tasks, rows, columns)]]
     label = f"{routine.__name__} {'x'.join(map(str, work.shape))}"
-    s.block.append(
-        Call(
-            [work.buffer], [work.buffer, scalars.buffer], (routine,), operands, label, cycles, tasks
-        )
-    )
+    reads, writes = [work.buffer], [work.buffer, scalars.buffer]
+    s.block.append(Call(reads, writes, (routine,), operands, label, cycles, tasks))
     return work, scalars
 
 
@@ -65,7 +60,8 @@ def solve(s: Scheduler, site: Site, a: Array, b: Array, strict: bool) -> list[Ar
     """As `solve_unless_singular`."""
     if not _fits(a, b.shape[-1]):
         return None
-    n, last, a = a.shape[-1], len(a.shape) - 1, s.settled(cast(a, dtypes.float64))
+    n, last = a.shape[-1], len(a.shape) - 1
+    a = s.settled(cast(a, dtypes.float64))
     sizes, probes = apply("abs", a), []
     if strict:
         weights = constant(probe_weights(n)).broadcast(a.shape[:-1])
@@ -96,11 +92,10 @@ def slogdet(s: Scheduler, site: Site, a: Array) -> list[Array] | None:
     pivots = _diagonal(work)
     singular = s.settled(_along_rows(s, "maximum", _holds("equal", pivots, 0)))
     logarithm = _along_rows(s, "add", apply("log", apply("abs", pivots)))
-    logarithm = s.settled(apply("where", singular, -np.inf, logarithm))
+    logarithm = s.settled(apply("where", singular, -math.inf, logarithm))
     sign = apply("multiply", parity, _along_rows(s, "multiply", apply("copysign", 1, pivots)))
-    sign = apply(
-        "where", _holds("equal", logarithm, logarithm), apply("where", singular, 0, sign), math.nan
-    )
+    sign = apply("where", singular, 0, sign)
+    sign = apply("where", _holds("equal", logarithm, logarithm), sign, math.nan)
     return [cast(sign, a.dtype), cast(logarithm, a.dtype)]
 
 

@@ -8,12 +8,13 @@ import functools
 import math
 from typing import NamedTuple
 
-from unified_api.backends.native.arrays import dense
+from unified_api.backends.native.arrays import dense, footprint
 from unified_api.backends.native.kernels import SHORT_RUN, Access, Kernel, Loops, Store, cycles
 from unified_api.core import DType, Ints, dtypes
 
 TASK_CYCLES = 16_000  # less is done sooner than handed to another core
 MOST_TASKS = 32
+_TRIED_AXES = 6  # only the last so many are tried as the innermost loop, and for vectors
 # The cycles for a step of more than so many bytes through an array of more than so many.
 _JUMPS = (1024, 1 << 21, 10), (64, 1 << 15, 2), (64, 0, 0.25)
 
@@ -109,10 +110,8 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
         def moving(axes: int, strides: Ints, item: int, scattered: bool) -> int:
             count, inner = runs(axes)
             apart = axes >> vector & 1 and (scattered or strides[vector] not in (0, item))
-            size = math.prod([n for n, x in zip(dims, strides) if x]) * item
-            jumps = next(
-                (n for far, large, n in _JUMPS if abs(strides[inner]) > far and size > large), 0
-            )
+            size, step = footprint(dims, strides) * item, abs(strides[inner])
+            jumps = next((n for far, large, n in _JUMPS if step > far and size > large), 0)
             return int(count * (lanes * bool(apart) + jumps))
 
         total = sum([runs(axes)[0] * n for axes, n in work.items()])
@@ -123,25 +122,22 @@ def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[i
             outside = order[: order.index(inner) + 1] if axes else ()
             comes_back = not all(strides[axis] for axis in outside)
             across = 0 if strides[vector] else 1 if vector in outside else 2 * lanes.bit_length()
-            total += n * (
-                count * (1 + 2 * comes_back + across) + moving(axes, strides, item, False)
-            )
+            total += n * count * (1 + 2 * comes_back + across)
+            total += n * moving(axes, strides, item, False)
             total += n * (runs(-1)[0] * 2 * (not all(strides)) + (comes_back and last) * 2**60)
             if vector in outside and not strides[vector]:  # the lanes are combined later
-                total += n * math.prod([n for n, x in zip(dims, strides) if x]) * 3 * lanes
+                total += n * footprint(dims, strides) * 3 * lanes
         return total + runs(-1)[0] + runs(-1)[0] // steps[order[-1]]
 
     everything = range(len(dims))
+    tried = everything[::-1][:_TRIED_AXES]
+    orders = [(*(i for i in everything if i != inner), inner) for inner in tried]
+    orders.append(tuple(sorted(everything, key=lambda i: not all(x[i] for x, _ in stores))))
     choices = []
-    for vector in reversed(everything[-6:]):
+    for vector in tried:
         lanes = _lanes(kernel, vector, vector_bytes)
-        orders = [
-            (*(i for i in everything if i != inner), inner) for inner in reversed(everything[-6:])
-        ]
-        orders.append(tuple(sorted(everything, key=lambda i: not all(x[i] for x, _ in stores))))
-        choices += [
-            (cost(order, vector, lanes), order, vector, lanes) for order in dict.fromkeys(orders)
-        ]
+        for order in dict.fromkeys(orders):
+            choices.append((cost(order, vector, lanes), order, vector, lanes))
     return min(choices, key=lambda choice: choice[0], default=(work.total(), (), -1, 1))
 
 
@@ -154,7 +150,8 @@ def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
     work = sum(
         [cycles(x.op) + 20 * (x.op == "load") * len(x.arguments) for x in kernel.instructions]
     )
-    is_sum, n = work <= 6 and any(store.reduces for store in kernel.stores), kernel.dims[vector]
+    is_sum = work <= 6 and any(store.reduces for store in kernel.stores)
+    n = kernel.dims[vector]
     factors = (4, 2) if is_sum else (2,) if work <= 100 else ()
     return next((k for k in factors if n % (k * lanes) == 0 or n > 8 * k * lanes), 1)
 
@@ -166,9 +163,8 @@ def _tasks(kernel: Kernel, steps: list[int], wanted: int) -> tuple[int, int]:
         most = count // (32 if axis == len(steps) - 1 else 2)
         for strides in (x.target.strides for x in kernel.stores if not x.target.strides[axis]):
             terms = math.prod([n for n, x in zip(kernel.dims, strides) if not x])
-            most = min(
-                most, max(terms // 128, min(terms // 16, 8))
-            )  # each task has totals of its own
+            # Each task has totals of its own, so it needs enough terms to repay them.
+            most = min(most, max(terms // 128, min(terms // 16, 8)))
         if most > 1:
             choices.append((1 << min(wanted, most).bit_length() - 1, axis))
     return max(choices, key=lambda choice: min(choice[0], 8))
@@ -178,10 +174,12 @@ def _placed(store: Store, loops: Loops, steps: list[int], partials: list[Partial
     dims, strides, vector = loops.kernel.dims, store.target.strides, loops.vector
     if not store.reduces:
         return store._replace(level=len(dims))
-    level, split = store.target.axes.bit_length(), loops.tasks > 1 and not strides[loops.split]
+    level = store.target.axes.bit_length()
+    split = loops.tasks > 1 and not strides[loops.split]
     terms = math.prod([n for n, x in zip(steps, strides) if not x]) // (loops.tasks if split else 1)
     long = store.combine == "add" and store.running.kind == "f" and terms > 2 * SHORT_RUN
-    running, updates = dtypes.float64 if long else store.running, not all(strides[:level])
+    running = dtypes.float64 if long else store.running
+    updates = not all(strides[:level])
     placed = store._replace(level=level, running=running, updates=updates, long=long)
     by_lane = 0 <= vector < level and not strides[vector]
     if not (split or by_lane or (updates and running != store.dtype)):
@@ -195,8 +193,7 @@ def _placed(store: Store, loops: Loops, steps: list[int], partials: list[Partial
     by_task, *inner, _ = dense(shape, running.itemsize)
     final = store.target._replace(strides=(0, *[strides[axis] for axis in kept], 0))
     moves = dict(zip(kept, inner))
-    target = Access(
-        loops.kernel.operands + len(partials), 0, tuple([moves.get(i, 0) for i in range(len(dims))])
-    )
+    operand = loops.kernel.operands + len(partials)
+    target = Access(operand, 0, tuple([moves.get(i, 0) for i in range(len(dims))]))
     partials.append(Partial(shape, running, store._replace(target=final)))
     return placed._replace(target=target, dtype=running, by_task=by_task, by_lane=by_lane)

@@ -106,19 +106,13 @@ class Nest(Step):
             operand, start = operands.setdefault(where.buffer, (len(operands), where.offset))
             return Access(operand, where.offset - start, where.strides)
 
-        instructions = tuple(
-            [
-                Instruction(op, dtype, arguments, access(x) if isinstance(x, Location) else x)
-                for op, dtype, arguments, x in self.values
-            ]
-        )
-        stores = tuple(
-            [
-                Store(
-                    value, access(target), dtype, instructions[value].dtype, combine, reduces, shift
-                )
-                for value, target, dtype, combine, reduces, shift in self.statements
-            ]
-        )
-        kernel = Kernel(self.dims, instructions, stores, len(operands), self.in_place)
+        instructions = [
+            Instruction(op, dtype, arguments, access(x) if isinstance(x, Location) else x)
+            for op, dtype, arguments, x in self.values
+        ]
+        stores = [
+            Store(value, access(target), dtype, instructions[value].dtype, combine, reduces, shift)
+            for value, target, dtype, combine, reduces, shift in self.statements
+        ]
+        kernel = Kernel(self.dims, tuple(instructions), tuple(stores), len(operands), self.in_place)
         return kernel, [(buffer, start) for buffer, (_, start) in operands.items()]

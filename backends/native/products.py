@@ -6,7 +6,7 @@ from typing import Any
 from unified_api.backends.native.arrays import Array, apply, in_memory, literal
 from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.codegen.products import product
-from unified_api.backends.native.elements import cells, padded, reduced
+from unified_api.backends.native.elements import padded_cells, reduced
 from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.native.threads import thread_count
@@ -31,32 +31,31 @@ def matmul(s: Scheduler, site: Site, a: Array, b: Array, flip_a: bool, flip_b: b
     if is_tiled:
         a, b = s.view(a), s.view(b)
     a, b = (s.settled(x) if x.size < math.prod(shape) * k else x for x in (a, b))  # if it is reused
-    a, b = a.transposed() if flip_a else a, b.transposed() if flip_b else b
+    a = a.transposed() if flip_a else a
+    b = b.transposed() if flip_b else b
     if not is_tiled:
         a = a.moved((*a.shape, 1), lambda old: (0, (*old, 0))).broadcast((*batch, m, k, n))
         b = b.moved((*b.shape[:-2], 1, k, n), lambda old: (0, (*old[:-2], 0, *old[-2:])))
-        return reduced(
-            s, "add", apply("multiply", a, b.broadcast(a.shape)), (len(batch) + 1,), shape
-        )
+        terms = apply("multiply", a, b.broadcast(a.shape))
+        return reduced(s, "add", terms, (len(batch) + 1,), shape)
     a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
     stacked = max([axis + 1 for axis, x in enumerate(b.term.strides[:-2]) if x], default=0)
     return _tiled(s, a, b.permuted((*range(stacked), len(batch), len(batch) + 1)), 1, "matmul")
 
 
-def _convolved(s: Scheduler, images: Array, shape: Ints, filters: Array, slides: Slides) -> Array:
-    columns = s.view(s.reshaped(filters, (math.prod(filters.shape[:3]), filters.shape[3])))
-    return _tiled(
-        s, cells(images, shape, slides).permuted((2, 3, 4, 0, 1, 5)), columns, 3, "conv2d"
-    )
+def _convolved(s: Scheduler, images: Array, filters: Array, slides: Slides) -> Array:
+    seen = padded_cells(s, images, slides).permuted((2, 3, 4, 0, 1, 5))
+    return _tiled(s, seen, _as_matrix(s, filters), 3, "conv2d")
 
 
-def _with_margins(s: Scheduler, x: Array, slides: Slides) -> Array:
-    return padded(s, x, [(before, 0, after) for *_, before, after in slides])
+def _as_matrix(s: Scheduler, x: Array) -> Array:
+    """In memory, with a column for each channel."""
+    return s.view(s.reshaped(x, (math.prod(x.shape[:3]), x.shape[3])))
 
 
 @rules
 def conv2d(s: Scheduler, site: Site, x: Array, filters: Array, slides: Slides) -> Any:
-    return _convolved(s, _with_margins(s, x, slides), x.shape, filters, slides) if x.size else None
+    return _convolved(s, x, filters, slides) if x.size else None
 
 
 @rules
@@ -65,8 +64,8 @@ def conv2d_filters(
 ) -> Array:
     if not x.size or not g.size:
         return literal(0, x.dtype, shape)
-    seen = cells(_with_margins(s, x, slides), x.shape, slides).permuted((0, 1, 5, 2, 3, 4))
-    return _tiled(s, seen, s.view(s.reshaped(g, (math.prod(g.shape[:3]), g.shape[3]))), 3, "conv2d")
+    seen = padded_cells(s, x, slides).permuted((0, 1, 5, 2, 3, 4))
+    return _tiled(s, seen, _as_matrix(s, g), 3, "conv2d")
 
 
 @rules
@@ -74,14 +73,12 @@ def conv2d_input(
     s: Scheduler, site: Site, g: Array, filters: Array, slides: Slides, shape: Ints
 ) -> Any:
     """With strides of 1 it is a convolution too, by the filters turned round."""
-    margins = [((size - 1) * gap - a, 0, (size - 1) * gap - b) for size, _, gap, a, b in slides]
+    margins = [((size - 1) * gap - a, (size - 1) * gap - b) for size, _, gap, a, b in slides]
     if not g.size or any(slide[1] > 1 for slide in slides) or min(map(min, margins)) < 0:
         return s.expand(site, g, filters, slides=slides, shape=shape)
-    turned = filters.sliced(tuple([(n - 1, n, -1) for n in filters.shape[:2]])).permuted(
-        (0, 1, 3, 2)
-    )
-    back: Any = tuple([(*slide[:3], a, b) for slide, (a, _, b) in zip(slides, margins)])
-    return _convolved(s, padded(s, g, margins), g.shape, turned, back)
+    turned = filters.sliced(tuple([(n - 1, n, -1) for n in filters.shape[:2]]))
+    back: Any = tuple([(*slide[:3], *margin) for slide, margin in zip(slides, margins)])
+    return _convolved(s, g, turned.transposed(), back)
 
 
 def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
@@ -98,10 +95,9 @@ def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
     is_steady = b.buffer in s.steady and b.size * item <= b.buffer.size
     if s.outer and is_steady and (b.term.strides[-1] != item or not b.term.strides[-2] % FAR):
         # Laid out once, and not at each step of a loop, with rows that spread over the cache.
-        wider = s.outer.block.new(
-            (*batch, k, n + (ALIGNMENT - n * item) % (2 * ALIGNMENT) // item), a.dtype
-        )
-        s.outer.block.put(copy := wider.part(stack + 1, 0, n), b)
+        width = n + (ALIGNMENT - n * item) % (2 * ALIGNMENT) // item
+        copy = s.outer.block.new((*batch, k, width), a.dtype).part(stack + 1, 0, n)
+        s.outer.block.put(copy, b)
         b = copy
 
     a_axes, b_axes = (tuple(zip(x.shape, x.term.strides)) for x in (a, b))

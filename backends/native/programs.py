@@ -10,9 +10,8 @@ from unified_api.backends.native.steps import Step
 from unified_api.core import Ints, Node, Program, TensorSpec
 from unified_api.core.lowering import lower
 
-Layouts = tuple[
-    tuple[int, Ints], ...
-]  # the inputs that are not in row-major order, and their strides
+# The inputs that are not in row-major order, and their strides.
+Layouts = tuple[tuple[int, Ints], ...]
 
 
 def schedule(
@@ -48,14 +47,12 @@ def _risks_first(program: Program) -> Program:
     for node in reversed(program.nodes):
         op = node.op
         is_plain = op.elementwise or op.name in rules or op.name in moves
-        if (
-            is_early := node.observable
-            or node.programs
-            or not is_plain
-            or not needed.isdisjoint(node.outputs)
-        ):
+        is_risky = node.observable or node.programs or not is_plain
+        if is_risky or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
-        (early if is_early else late).append(node)
+            early.append(node)
+        else:
+            late.append(node)
     return dataclasses.replace(program, nodes=(*early[::-1], *late[::-1]))
 
 

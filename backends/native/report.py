@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from unified_api.backends.native.kernels import Loops
 from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Step
+from unified_api.core import Node
 
 
 def describe(steps: Sequence[Step], loops: bool) -> str:
@@ -28,10 +29,9 @@ def _lines(steps: Sequence[Step], loops: bool) -> Iterator[str]:
             case Copy(source=source):
                 yield f"copy of {source.size} bytes"
             case Branch(if_true=[Host(node=node)]) if node.op.error:
-                yield f"check{f' at {node.location}' * bool(node.location)}"
+                yield f"check{_at(node)}"
             case Host(node=node, specs=specs):
-                where = f" at {node.location}" * bool(node.location)
-                yield f"NumPy: {node.op.name}({', '.join(map(str, specs))}){where}"
+                yield f"NumPy: {node.op.name}({', '.join(map(str, specs))}){_at(node)}"
             case Branch(if_true=if_true, if_false=if_false):
                 yield from ("if:", *inside(if_true), "else:", *inside(if_false))
             case Loop(body=body, length=length, flag=flag):
@@ -45,6 +45,9 @@ def _summary(nest: Loops) -> str:
         f"{'reduce' if x.reduces else 'scatter'} {x.combine}" for x in kernel.stores if x.combine
     ]
     counts = [f"{name} ×{n}" if n > 1 else name for name, n in collections.Counter(names).items()]
-    return (
-        f"fused over {'x'.join(map(str, kernel.dims)) or 'scalars'}: {', '.join(counts) or 'move'}"
-    )
+    box = "x".join(map(str, kernel.dims)) or "scalars"
+    return f"fused over {box}: {', '.join(counts) or 'move'}"
+
+
+def _at(node: Node) -> str:
+    return f" at {node.location}" if node.location else ""

@@ -73,7 +73,8 @@ class Scheduler:
         self.location = around
 
     def _outputs(self, site: Site, inputs: list[Array]) -> Sequence[Array]:
-        (node, specs, results), op = site, site.node.op
+        node, specs, results = site
+        op = node.op
         if not any(y.size for y in results) and not node.observable:
             return [literal(0, y.dtype, y.dims) for y in results]
         rule = moves.get(op.name)

@@ -33,8 +33,10 @@ def team() -> int:
     """The address of the words that the workers watch, which this starts."""
     workers = min(thread_count(), allowed_threads()) - 1
     words = aligned_empty((runtime.SLEEPERS + 2 * workers,), np.uint64)
-    words[:], words[runtime.WORKERS] = 0, workers
-    (code,) = compile_routines(routines := [(runtime.work,)], cold=routines).values()
+    words[:] = 0
+    words[runtime.WORKERS] = workers
+    routines = [(runtime.work,)]
+    (code,) = compile_routines(routines, cold=routines).values()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, code)))  # workers outlive the interpreter
     for index in range(workers):
         words[runtime.SLEEPERS + 2 * index + 1] = lock = _allocate()

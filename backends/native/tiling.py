@@ -6,6 +6,7 @@ Only the depth of a block decides the order of the sums, and that does not depen
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,8 @@ def tiled(
     vector_bytes: int, threads: int,
 ) -> Product:  # fmt: skip
     """`rows` and `terms` are the axes of a matrix of `a`. Those of `b` have `n` columns."""
-    a_rows, a_columns, (b_row, b_column) = _offsets(rows), _offsets(terms), b_strides
+    a_rows, a_columns = _offsets(rows), _offsets(terms)
+    b_row, b_column = b_strides
     a_batches, b_batches = map(_offsets, stacks)
     m, k, count, item = len(a_rows), len(a_columns), len(a_batches), dtype.itemsize
     lanes = vector_bytes // item
@@ -67,14 +69,12 @@ def tiled(
         tasks = count * -(-m // height) * -(-n // width)
         return each * (-(-tasks // threads) + 0.1 * (threads > 1))  # a thread may be held up
 
-    most = min(_PACKED_ROWS, m) if packs_a else m, n
-    sizes = [
-        dict.fromkeys(
-            _share(size, min(limit, -(-size // parts)), unit) for parts in range(1, 4 * threads + 1)
-        )
-        for size, limit, unit in zip((m, n), most, (tile.rows, tile.width))
-    ]
-    height, width = min(itertools.product(*sizes), key=time)
+    def sizes(total: int, most: int, unit: int) -> Iterable[int]:
+        counts = range(1, 4 * threads + 1)
+        return dict.fromkeys(_share(total, min(most, -(-total // parts)), unit) for parts in counts)
+
+    heights = sizes(m, _PACKED_ROWS if packs_a else m, tile.rows)
+    height, width = min(itertools.product(heights, sizes(n, n, tile.width)), key=time)
 
     tables = [
         a_batches,
@@ -86,8 +86,10 @@ def tiled(
     starts = 8 * np.cumsum([len(Tiling._fields), *map(len, tables[:-1])])
     panels = _share(width, widest, tile.width)
     scratch = (panels + height * packs_a) * depth * item * (packs_a or packs_b)
-    scratch, row_blocks = scratch + -scratch % 64, -(-m // height)
-    blocks, c_row = row_blocks * -(-n // width), (n + -n % tile.width) * item
+    scratch += -scratch % 64
+    row_blocks = -(-m // height)
+    blocks = row_blocks * -(-n // width)
+    c_row = (n + -n % tile.width) * item
     tiling = Tiling(
         m, n, k, height, width, depth, panels, row_blocks, blocks, b_row, b_column, c_row,
         packs_b, unpacked, panels * depth * item * packs_a, scratch, *starts,

@@ -55,27 +55,24 @@ class _Scan:
         }
         self.before = {y: node for y, node in matrices.items() if self._can_precede(node)}
 
-        uses = collections.Counter(
-            [*body.outputs, *(x for node in body.nodes for x in node.inputs)]
-        )
+        uses = collections.Counter(body.outputs)
+        uses.update(x for node in body.nodes for x in node.inputs)
         self.after: dict[int, Node] = {}
         for (index, old), new in zip(places[:carries], body.outputs):
             if new in made and made[new].op.name == "add" and old in made[new].inputs:
-                term = sum(made[new].inputs) - old
-                is_alone = (
-                    uses[old] == uses[new] == uses[term] == 1
-                    and body.specs[term] is body.specs[old]
-                )
-                if is_alone and term in matrices and self._can_follow(matrices[term]):
+                left, right = made[new].inputs
+                term = right if left == old else left
+                is_alone = uses[old] == uses[new] == uses[term] == 1
+                is_product = term in matrices and body.specs[term] is body.specs[old]
+                if is_alone and is_product and self._can_follow(matrices[term]):
                     self.after[index] = matrices[term]
 
     def _size(self, value: int) -> int:
         return self.body.specs[value].size or 0
 
     def _fits(self, value: int) -> bool:
-        return (
-            self.length * self._size(value) * self.body.specs[value].dtype.itemsize <= _MOST_BYTES
-        )
+        each_step = self._size(value) * self.body.specs[value].dtype.itemsize
+        return self.length * each_step <= _MOST_BYTES
 
     def _can_precede(self, product: Node) -> bool:
         return self._fits(product.outputs[0]) and any(
@@ -97,12 +94,11 @@ class _Scan:
 
         kept = [i for i in range(carries) if i not in self.after]
         factors = list({x for node in self.after.values() for x in node.inputs} - stacks.keys())
+        nodes = [node for node in body.nodes if self.before.keys().isdisjoint(node.outputs)]
         step = dataclasses.replace(
             body,
             inputs=(*[body.inputs[i] for i in kept], *self.before, *body.inputs[carries:]),
-            nodes=tuple(
-                [node for node in body.nodes if self.before.keys().isdisjoint(node.outputs)]
-            ),
+            nodes=tuple(nodes),
             outputs=(*[body.outputs[i] for i in kept], *body.outputs[carries:], *factors),
         )
         outputs = scan_op.apply(
@@ -129,6 +125,7 @@ def _each_step(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
 
 
 def _all_steps(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
-    a, b = a if flip_a else a.mT, b.mT if flip_b else b
+    a = a if flip_a else a.mT
+    b = b.mT if flip_b else b
     a, b = (reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (a, b))
     return matmul_op(a, b, flip_a=True, flip_b=False)

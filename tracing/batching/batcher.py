@@ -142,9 +142,10 @@ class Batcher(Transform):
         return self.examples(scan(step, None, batches)[1])
 
     def _postponed(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        program, mapped = single_node(op, [x.spec for x in inputs], attrs), map(self.owns, inputs)
+        program = single_node(op, [x.spec for x in inputs], attrs)
+        mapped = tuple(map(self.owns, inputs))
         operands = arange(self.size), *map(self.bare, inputs)
-        return self.examples(mapped_op.apply(*operands, program=program, mapped=tuple(mapped)))
+        return self.examples(mapped_op.apply(*operands, program=program, mapped=mapped))
 
     def read(self, variable: Cell) -> Tensor:
         if type(variable) is Stream and variable not in self._local and variable not in self._keys:
@@ -204,11 +205,8 @@ def _infer(
 
 
 def _expand(numbers: Tensor, *inputs: Tensor, program: Program, mapped: Sequence[bool]) -> Tensors:
-    if (
-        len(sizes := {x.shape[0] for x in compress(inputs, mapped) if x.shape} | {*numbers.shape})
-        > 1
-    ):
-        demand(len(sizes - {None}) == 1, f"vmap: the mapped axes must have one size, got {sizes}")
+    sizes = {x.shape[0] for x in compress(inputs, mapped) if x.shape} | {*numbers.shape}
+    demand(len(sizes - {None}) <= 1, f"vmap: the mapped axes must have one size, got {sizes}")
     batcher = Batcher(size_of(numbers))
     outputs = batcher.run(program.replay, batcher.examples(inputs, mapped))
     return tuple(map(batcher.batch, outputs))

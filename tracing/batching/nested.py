@@ -121,7 +121,8 @@ def _while(b: Batcher, op: Op, *inputs: Tensor, body: Program, carries: int, **l
     mapped, step = _steady(b, body, inputs, carries)
     if not mapped[0]:
         batches = _batches(b, inputs, mapped)
-        return b.examples(op.apply(*batches, body=step.program, carries=carries, **limit), step[1])
+        outputs = op.apply(*batches, body=step.program, carries=carries, **limit)
+        return b.examples(outputs, step.outputs)
 
     def next_state(state: Sequence[Tensor]) -> list[Tensor]:
         going, *carry = b.examples(state)
@@ -194,9 +195,8 @@ def _gathered(b: Batcher, gradient: Tensor, x: Tensor) -> Tensor:
     first = int(b.owns(x))
     extra = tuple(range(first, first + gradient.ndim - x.ndim))
     batch = reductions.sum(batch, extra) if extra else batch
-    ones = tuple(
-        i for i, (m, n) in enumerate(zip(x.shape, batch.shape[first:]), first) if m == 1 != n
-    )
+    sizes = zip(x.shape, batch.shape[first:])
+    ones = tuple(axis for axis, (m, n) in enumerate(sizes, first) if m == 1 != n)
     return reductions.sum(batch, ones, keepdims=True) if ones else batch
 
 

@@ -15,13 +15,14 @@ from unified_api.tracing.nested import exponential  # noqa: F401  # which declar
 
 @rule(
     *("sum", "prod", "max", "min", "any", "all", "softmax", "log_softmax"),
-    *("sort", "argsort", "cumulative_sum", "cumulative_prod", "fft", "ifft", "rfft", "irfft"),
-    *("reshape", "concat", "slice", "unslice", "set_slice", "reassign", "unbounded_loop"),
+    *("sort", "argsort", "top_k", "cumulative_sum", "cumulative_prod"),
+    *("fft", "ifft", "rfft", "irfft"),
+    *("reshape", "concat", "slice", "unslice", "set_slice"),
     *("det", "slogdet", "cofactors", "cofactors_derivative", "cholesky", "qr"),
-    *("expm", "expm_derivative"),
-    *("eigh", "eigvalsh", "eig", "eigvals", "svd", "svdvals", "require", "check_index"),
+    *("eigh", "eigvalsh", "eig", "eigvals", "svd", "svdvals", "expm", "expm_derivative"),
+    *("reassign", "unbounded_loop", "require", "check_index"),
 )
-def shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
+def _shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
     """The op on whole batches, with whatever counts axes moved along by one."""
     if "axis" in attrs:
         attrs["axis"] += 1
@@ -34,13 +35,10 @@ def shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
     return b.examples(op.apply(*map(b.batch, inputs), **attrs))
 
 
-rule("top_k")(shifted)
-
-
 @rule("argmax", "argmin")
 def _position(b: Batcher, op: Op, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensors:
     if len(axes) == 1:
-        return shifted(b, op, x, axes=axes, keepdims=keepdims)
+        return _shifted(b, op, x, axes=axes, keepdims=keepdims)
     found = op(reshape(b.batch(x), (b.size, x.size)), axes=(1,), keepdims=False)
     return (b.example(reshape(found, (b.size, *[1] * x.ndim * keepdims))),)
 
@@ -80,7 +78,7 @@ def _gather(b: Batcher, op: Op, x: Tensor, *indices: Tensor) -> Tensors:
 
 
 @rule("scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply")
-def scattered(b: Batcher, op: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensors:
+def _scatter(b: Batcher, op: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensors:
     return (b.example(op(b.batch(x), b.batch(updates), *_with_numbers(b, indices))),)
 
 
@@ -125,10 +123,10 @@ def _as_one_product(matrices: Tensor, shared: Tensor, flip: bool) -> Tensor:
 
 
 @rule("solve", "solve_triangular")
-def solved(b: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
+def _solve(b: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
     """A shared matrix is factored once, for the right sides of all examples together."""
     if b.owns(matrix):
-        return shifted(b, op, matrix, sides, **attrs)
+        return _shifted(b, op, matrix, sides, **attrs)
     *leading, columns = sides.shape
     beside = reshape(moveaxis(b.batch(sides), 0, -2), (*leading, b.size * columns))
     solutions, *rest = op.apply(matrix, beside, **attrs)
@@ -148,29 +146,33 @@ def _pinv(b: Batcher, op: Op, x: Tensor, rtol: Tensor) -> Tensors:
     return (b.example(op(b.batch(x), b.aligned(rtol, x.ndim - 1))),)
 
 
+def _all_images(b: Batcher, x: Tensor) -> Tensor:
+    """The images of all examples, along one first axis."""
+    return reshape(b.batch(x), (b.size * x.shape[0], *x.shape[1:]))
+
+
 @rule("conv2d", "conv2d_input", "max_pool")
-def more_images(b: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any) -> Tensors | None:
+def _on_images(b: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any) -> Tensors | None:
     if any(map(b.owns, filters)):
         return None
     count = x.shape[0]
     if "shape" in attrs:
         attrs["shape"] = (b.size * count, *attrs["shape"][1:])
-    y = op(reshape(b.batch(x), (b.size * count, *x.shape[1:])), *filters, **attrs)
+    y = op(_all_images(b, x), *filters, **attrs)
     return (b.example(reshape(y, (b.size, count, *y.shape[1:]))),)
 
 
 @rule("max_pool_backward")
 def _pool_backward(b: Batcher, op: Op, *inputs: Tensor, slides: Any) -> Tensors:
-    merged = [reshape(b.batch(x), (b.size * x.shape[0], *x.shape[1:])) for x in inputs]
-    return (b.example(reshape(op(*merged, slides=slides), (b.size, *inputs[1].shape))),)
+    y = op(*[_all_images(b, x) for x in inputs], slides=slides)
+    return (b.example(reshape(y, (b.size, *inputs[1].shape))),)
 
 
 @rule("patches")
 def _patches(b: Batcher, op: Op, x: Tensor, slides: Any) -> Tensors:
-    y = op(reshape(b.batch(x), (b.size * x.shape[0], *x.shape[1:])), slides=slides)
-    return (
-        b.example(moveaxis(reshape(y, (*y.shape[:2], b.size, x.shape[0], *y.shape[3:])), 2, 0)),
-    )
+    y = op(_all_images(b, x), slides=slides)
+    apart = reshape(y, (*y.shape[:2], b.size, x.shape[0], *y.shape[3:]))
+    return (b.example(moveaxis(apart, 2, 0)),)
 
 
 @rule("fold")

@@ -45,7 +45,8 @@ def load(
     for cls in classes:
         if not isinstance(cls, type) or records.fields_of(cls) is None:
             raise ArgumentTypeError(f"load: `types` are named tuples or dataclasses, got {cls!r}")
-    folder, backend = None if dump_to is None else os.fspath(dump_to), current_backend()
+    folder = None if dump_to is None else os.fspath(dump_to)
+    backend = current_backend()
 
     def read() -> Graph:
         with container.reading(path, "graph") as (document, arrays), ImmediateContext(backend):
@@ -93,11 +94,8 @@ class _Reader(ValueReader):
         values = [self.array(f"variable.{i}") for i in range(count)]
         # The first release did not say which they are, but nothing else of its has that type.
         likely = [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
-        streams = [
-            i
-            for i in likely
-            if i in expect(document.get("generators", likely), list, "its generators")
-        ]
+        listed = document.get("generators", likely)
+        streams = [i for i in likely if i in expect(listed, list, "its generators")]
         self._variables = [(Stream if i in streams else Variable)(x) for i, x in enumerate(values)]
         self._tensors: dict[str, Tensor] = {}
 

@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, final
 
@@ -64,9 +63,12 @@ def load_state(
         if not weights.is_ours(path):
             with weights.reading(path) as stored:
                 return target.load(target.matched(stored, is_foreign=True))
-    preview = lambda document, arrays: target.matched(_saved_values(document, arrays))
-    with container.reading(path, "state", preview) as contents:
-        return target.load(target.matched(_saved_values(*contents)))
+
+    def matched(document: Any, arrays: container.Arrays) -> dict[str, Stored]:
+        return target.matched(_saved_values(document, arrays))
+
+    with container.reading(path, "state", preview=matched) as (document, arrays):
+        return target.load(matched(document, arrays))
 
 
 @final
@@ -83,6 +85,7 @@ class _Target:
         # A dataclass's static field was once a leaf, so a file may have it.
         self._leaves, self._structure = flatten_with_static_fields(like)
         self._wanted = dict(zip(dotted(self._structure), map(_state_of, self._leaves)))
+        self._variables = {key: x for key, x in self._wanted.items() if isinstance(x, Variable)}
 
     def matched(self, stored: dict[str, Stored], is_foreign: bool = False) -> dict[str, Stored]:
         """What the file has for each leaf, once the header shows that all of it fits."""
@@ -93,13 +96,15 @@ class _Target:
         faults = []
         if missing := [key for key in required if key not in saved]:
             faults.append(f"it is missing {_listed(missing)}")
-        if (extra := [key for key in saved if key not in wanted]) and (self._strict or missing):
+        extra = [key for key in saved if key not in wanted]
+        if extra and (self._strict or missing):
             fix = "" if missing else "; pass strict=False to load only a part"
             faults.append(f"`like` has no place for its {_listed(extra)}{fix}")
-        misfits = [
-            _misfit(key, wanted[key], x.outline(), self._convert) for key, x in found.items()
-        ]
-        if misfits := list(filter(None, misfits)):
+        misfits = []
+        for key, x in found.items():
+            if misfit := _misfit(key, wanted[key], x.outline(), self._convert):
+                misfits.append(misfit)
+        if misfits:
             faults.append(_listed(misfits, str))
         if faults:
             raise FileFormatError(", and ".join(faults))
@@ -107,17 +112,19 @@ class _Target:
 
     def _spared(self, found: dict[str, Stored]) -> set[str]:
         """Published weights have a tied one just once, and no generator or table of a module's."""
-        loaded = {x for key in found if isinstance(x := self._wanted[key], Variable)}
+        loaded = {x for key, x in self._variables.items() if key in found}
         spared = set()
         for (key, x), path in zip(self._wanted.items(), self._structure.accessors()):
             if isinstance(x, Variable):
-                spared |= {key} if x in loaded or type(x) is Stream else set()
+                if x in loaded or type(x) is Stream:
+                    spared.add(key)
             elif loaded and any(hasattr(entry.type, "_keeps_tables") for entry in path):
                 spared.add(key)
         return spared
 
     def _renamed(self, stored: dict[str, Stored]) -> dict[str, Stored]:
-        rename, sources = self._rename or {}, dict[str, str]()
+        rename = self._rename or {}
+        sources: dict[str, str] = {}  # the file's key for each path
         for key in stored:
             new = rename(key) if callable(rename) else rename.get(key, key)
             if new is not None and sources.setdefault(new, key) != key:
@@ -125,24 +132,28 @@ class _Target:
         return {new: stored[key] for new, key in sources.items()}
 
     def load(self, found: dict[str, Stored]) -> Any:
-        first_keys: dict[Variable, str] = {}
-        for key, stored in found.items():
-            first = (
-                first_keys.setdefault(x, key)
-                if isinstance(x := self._wanted[key], Variable)
-                else key
-            )
-            if first != key and _bytes(found[first].read()) != _bytes(stored.read()):
-                raise FileFormatError(
-                    f"{first!r} and {key!r} differ, but are one variable in `like`"
-                )
+        """The tree with those values. Variables come last, once nothing else can fail."""
+        first_keys = self._first_keys(found)
         loaded = dict(zip(self._wanted, self._leaves))
         for key, stored in found.items():
-            if not isinstance(leaf := self._wanted[key], Variable):
-                loaded[key] = _restored(leaf, stored.read())
+            if key not in self._variables:
+                loaded[key] = _restored(self._wanted[key], stored.read())
         for variable, key in first_keys.items():
             variable.assign(_restored(variable, found[key].read()))
         return self._structure.unflatten(loaded.values())
+
+    def _first_keys(self, found: dict[str, Stored]) -> dict[Variable, str]:
+        """The key to load each variable from. A tied one must be the same under all of its keys."""
+        first_keys: dict[Variable, str] = {}
+        for key, variable in self._variables.items():
+            if key not in found:
+                continue
+            first = first_keys.setdefault(variable, key)
+            if first != key and _bytes(found[first].read()) != _bytes(found[key].read()):
+                raise FileFormatError(
+                    f"{first!r} and {key!r} differ, but are one variable in `like`"
+                )
+        return first_keys
 
 
 def _state_of(leaf: Any) -> Any:
@@ -153,7 +164,8 @@ def _state_of(leaf: Any) -> Any:
 def _keys(structure: Structure) -> list[str]:
     for accessor in structure.accessors():
         for entry in accessor:
-            parts = flatten(key := getattr(entry, "field", entry.entry))[0]
+            key = getattr(entry, "field", entry.entry)
+            parts, _ = flatten(key)
             if not all(isinstance(x, str | int | float | np.generic | enum.Enum) for x in parts):
                 raise ArgumentTypeError(
                     f"a checkpoint is keyed by path, and the dict key {key!r:.60} would mean "
@@ -174,10 +186,15 @@ def _saved_values(document: Any, arrays: container.Arrays) -> dict[str, Stored]:
         saved[key] = arrays[key].item()
     for key, value in expect(document.get("values"), dict, "the table of values").items():
         saved[key] = value if type(value) is int else expect(value, str, repr(key))
-    return {key: Stored(*[functools.partial(saved.get, key)] * 2) for key in saved}
+    return {key: _in_memory(value) for key, value in saved.items()}
+
+
+def _in_memory(value: Any) -> Stored:
+    return Stored(outline=lambda: value, read=lambda: value)
 
 
 def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
+    """Why the saved value cannot take that leaf's place, or else an empty string."""
     if (type(like) is str) != (type(saved) is str):
         return f"{key!r} is {saved!r:.60} in the file but {like!r:.60} in `like`"
     if _is_plain(like, saved):

@@ -110,7 +110,8 @@ class ValueReader:
                 _are_fields(fields) and len(fields) == len(items)
             ):
                 key = (name, tuple(fields))
-                cls, held = self._classes.get(key), dict(zip(fields, map(self.value, items)))
+                cls = self._classes.get(key)
+                held = dict(zip(fields, map(self.value, items)))
                 static = static_fields(cls) if cls and tag == "dataclass" else ()
                 if cls is None or any(x is SLOT for x in leaves([held[x] for x in static])):
                     cls = records.stand_in(*key, tag == "namedtuple")  # that field was a leaf once

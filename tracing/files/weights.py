@@ -1,7 +1,6 @@
 """Anyone's safetensors, in one file or in shards. Headers first, then one array at a time."""
 
 import contextlib
-import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator
@@ -51,7 +50,7 @@ def reading(path: Path) -> Iterator[dict[str, Stored]]:
 
 
 def _stored(file: Any, name: str) -> Stored:
-    return Stored(*[functools.partial(f, file, name) for f in (container.outline, container.array)])
+    return Stored(lambda: container.outline(file, name), lambda: container.array(file, name))
 
 
 def _is_index(path: Path) -> bool:

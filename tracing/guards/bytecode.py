@@ -189,10 +189,10 @@ class _Reader:
 
     def _call(self, count: int, keywords: tuple[str, ...]) -> None:
         callee, *given = self._pop(count + 1)
-        split, self._keywords = count - len(keywords), ()
-        self._uses.calls.append(
-            Call(callee, tuple(given[:split]), tuple(zip(keywords, given[split:])))
-        )
+        positional = count - len(keywords)
+        args, kwargs = tuple(given[:positional]), tuple(zip(keywords, given[positional:]))
+        self._keywords = ()
+        self._uses.calls.append(Call(callee, args, kwargs))
         self._uses.strings.update(keywords)
         self._stack.append(Chain())
         if callee == Chain("global", "super") and self._code.co_argcount:
@@ -223,9 +223,9 @@ def _stored_names(code: types.CodeType) -> Iterator[str]:
     """A name for each place that binds one of the code's variables, in inner functions too."""
     for instruction in _instructions(code):
         if "_FAST" in instruction.opname or instruction.opname.endswith("_DEREF"):
-            yield from (
-                name for action, name in _variable_actions(instruction) if action == "STORE"
-            )
+            for action, name in _variable_actions(instruction):
+                if action == "STORE":
+                    yield name
     for inner in _inner_code(code):
         yield from (name for name in _stored_names(inner) if name in inner.co_freevars)
 

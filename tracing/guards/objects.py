@@ -143,10 +143,8 @@ class Objects(ABC):
         elif hook and is_a(hook.value, types.FunctionType) and not is_library(hook.value):
             self._later(self._call, hook, (holder, heap.given(name, "")), ())
         elif hook or not lacking:
-            is_array = libraries.is_any_array(value)
-            if not (is_array or libraries.makes_attributes(value)) and (
-                found := heap.computed(holder, "getattr({h}, {k})", name, label)
-            ):
+            opaque = libraries.is_any_array(value) or libraries.makes_attributes(value)
+            if not opaque and (found := heap.computed(holder, "getattr({h}, {k})", name, label)):
                 return found
             self._escape(holder)
         return None
@@ -210,10 +208,8 @@ class Objects(ABC):
 
     def _share(self, place: Place) -> None:
         """The user's code may take any attribute of this value."""
-        own, is_plain = (
-            self._heap.namespace(place),
-            is_a(place.value, types.FunctionType | types.ModuleType),
-        )
+        own = self._heap.namespace(place)
+        is_plain = is_a(place.value, types.FunctionType | types.ModuleType)
         inherited = () if is_plain else map(vars, self._heap.classes(place))
         names = self._escaped[place] = frozenset(own.value if own else ()).union(*inherited)
         wanted = self._loose.keys() if libraries.has_hook(place.value) else names | self._optional

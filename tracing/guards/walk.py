@@ -46,7 +46,8 @@ class Walk(Objects):
 
     def _enter(self, f: Place, args: tuple[Found, ...], kwargs: Named, complete: bool) -> None:
         heap, function = self._heap, f.value
-        code, bound = heap.part(f, "__code__").value, self._parameters(f, args, kwargs, complete)
+        code = heap.part(f, "__code__").value
+        bound = self._parameters(f, args, kwargs, complete)
         namespace = heap.given(function.__globals__, "")
         heap.spend(1)
 
@@ -161,10 +162,8 @@ class Walk(Objects):
             self._later(self._may_lack, step[1])
             callee, args = None, (args[0].then(step), *args[2:])
         elif function is vars or function is type:
-            callee, args = (
-                None,
-                (args[0].then((".", "__dict__" if function is vars else "__class__")), *args[1:]),
-            )
+            step = (".", "__dict__" if function is vars else "__class__")
+            callee, args = None, (args[0].then(step), *args[1:])
         elif function is isinstance:
             self._resolve(scope, args[0].then((".", "__class__")))
             callee, args = None, args[1:]
@@ -216,9 +215,8 @@ class Walk(Objects):
     def _uses_one_item(self, method: Bound, args: Sequence[Found]) -> bool:
         """Whether it is a built-in container's `get` of a known key, or only adds to one."""
         function, container = method.function.value, method.instance
-        key: Any = (
-            args[0].value if args and type(args[0]) is Place and args[0].is_constant else MISSING
-        )
+        first = args[0] if args else None
+        key: Any = first.value if type(first) is Place and first.is_constant else MISSING
         if any(function is get for get in _GETS) and has_item(container.value, key):
             self._escape(self._heap.item(container, key))
             return True

@@ -35,8 +35,10 @@ class Watch:
     def __init__(
         self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Sequence[Any]
     ) -> None:
-        self._name, self._heap = repr(name_of(f)), Heap(set(map(id, static)))
-        heap, self._stopped, self._called = self._heap, "", set[str]()
+        self._name = repr(name_of(f))
+        self._heap = heap = Heap(set(map(id, static)))
+        self._stopped = ""  # why the walk did not finish
+        self._called: set[str] = set()  # the readers of the outside that the trace has called
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
         self._walk = Walk(heap, {x for x in static if type(x) is str})
         try:
@@ -72,10 +74,11 @@ class Watch:
         changes = dict(self._changes())
         read = [slot for slot in changes if slot.role != "assigned"]
         filled = [x for x in read if _is_filled(x, changes[x]) or type(changes[x]) is bool]
-        slots, unsettled = [], filled[0].label if filled else ""
+        unsettled = filled[0].label if filled else ""
         outside = [x for x in self._walk.outside if x.value.__name__ in self._called and not filled]
         for place in self._walk.unwatched + outside:
             _report(id(place.value), f"{self._name} {_why_unwatched(place)}")
+        slots = []
         for slot in self._heap.slots.values():
             now = changes.get(slot, slot.place.value)
             if slot not in changes or (is_traced(now) and is_traced(slot.place.value)):

@@ -89,7 +89,8 @@ def _expm_derivative(a: Tensor, direction: Tensor) -> Tensor:
     if not a.size:
         return a
     # The size of the direction must not change the number of steps.
-    size, n = _norms(wide := doubled(direction)), a.shape[-1]
+    wide, n = doubled(direction), a.shape[-1]
+    size = _norms(wide)
     size = where(size > 1, size, 1)
     whole = expm_op(triangular_blocks(doubled(a), wide / size))
     return cast(whole[..., :n, n:] * size, a.dtype)

@@ -61,7 +61,8 @@ def solve(
         found = list(map(identity, found))
     with Transcript(found) as last, _Pure():
         results = step(*found)
-    program, captures = prune(last.program(results)), [*last.outside.values()][len(found) :]
+    program = prune(last.program(results))
+    captures = list(last.outside.values())[len(found) :]
     attrs = {"step": program, "tol": tol, "max_steps": max_steps, "batch_axes": batch_axes}
     return fixed_point_op.apply(*results, *captures, **attrs)
 
@@ -80,7 +81,8 @@ def _search(
 
     def advance(state: Any) -> Any:
         _, _, old, seen = state
-        size, change = largest(new := step(*old)), largest([a - b for a, b in zip(new, old)])
+        new = step(*old)
+        size, change = largest(new), largest([a - b for a, b in zip(new, old)])
         # On its way to 0, x is measured by how large it has been.
         seen = minimum(maximum(seen, size), 1)
         settled = reductions.all(change <= tol * maximum(size, seen))
@@ -99,6 +101,8 @@ def _search(
 
 
 class _Pure(Layer):
+    """Refuses an assignment to any variable that was not made under it."""
+
     def __init__(self) -> None:
         self._local: set[Cell] = set()
 

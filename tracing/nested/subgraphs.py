@@ -113,7 +113,8 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
 
     def checked() -> list[Tensor]:
-        found = check_specs(SAME_BRANCHES, "result", expected, result := if_false())
+        result = if_false()
+        found = check_specs(SAME_BRANCHES, "result", expected, result)
         if paths(result) != paths(expected):
             rule = f"{SAME_BRANCHES} order of dict keys, or the first one's is used for both"
             warn(rule, TraceWarning)
@@ -179,7 +180,8 @@ def traced_scan(
         value in read or not (carries <= i < end and x.spec.static and length is not None)
         for i, (x, value) in enumerate(zip(inputs, body.inputs))
     ]
-    body, scanned = replace(body, inputs=tuple(compress(body.inputs, used))), sum(used[carries:end])
+    body = replace(body, inputs=tuple(compress(body.inputs, used)))
+    scanned = sum(used[carries:end])
     attrs = {"carries": carries, "scanned": scanned, "length": length, "reverse": bool(reverse)}
     outputs = scan_op.apply(*compress(inputs, used), body=body, **attrs)
     closure.assign(outputs[count:carries])

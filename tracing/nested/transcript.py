@@ -39,9 +39,10 @@ class Transcript(Layer):
 
     def _note(self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors) -> Tensors:
         if outputs:
-            sources, location = tuple(map(self._value_of, inputs)), self.locates and user_line()
-            targets, attrs = tuple(map(self._new_value, outputs)), without_effects(attrs)
-            self._nodes.append(Node(op, sources, attrs, targets, location or None))
+            sources = tuple(map(self._value_of, inputs))
+            targets = tuple(map(self._new_value, outputs))
+            location = user_line() if self.locates else None
+            self._nodes.append(Node(op, sources, without_effects(attrs), targets, location))
         return outputs
 
     def _value_of(self, x: Tensor) -> int:

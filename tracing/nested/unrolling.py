@@ -26,8 +26,10 @@ def _while(*inputs: Tensor, body: Program, carries: int, max_steps: int | None) 
 def _scan(
     *inputs: Tensor, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> Sequence[Tensor]:
-    carry, end, order = inputs[:carries], carries + scanned, -1 if reverse else 1
-    columns, rows = list(map(unstack, inputs[carries:end])), []
+    end = carries + scanned
+    carry, columns = inputs[:carries], list(map(unstack, inputs[carries:end]))
+    order = -1 if reverse else 1
+    rows = []
     for i in range(length)[::order]:
         outputs = body.replay([*carry, *(column[i] for column in columns), *inputs[end:]])
         carry = outputs[:carries]

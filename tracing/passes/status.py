@@ -57,13 +57,15 @@ class Failures:
 
 def _guarded(skip: Array, *arrays: Array, failures: Failures, site: int, specs: Any) -> list[Array]:
     """A node's host code, then 0, or the ticket to claim its exception with."""
-    (op, attrs, _), ticket = failures.sites[site], 0
+    op, attrs, _ = failures.sites[site]
+    ticket = 0
     assert op.host is not None
     try:
         if not skip:
             return [*op.host(*arrays, **attrs), np.asarray(0)]
     except BaseException as error:
-        failures.caught[ticket := next(failures.tickets)] = error
+        ticket = next(failures.tickets)
+        failures.caught[ticket] = error
     return [*(np.zeros(spec.dims, spec.dtype) for spec in specs), np.asarray(ticket)]
 
 

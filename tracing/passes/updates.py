@@ -23,12 +23,13 @@ def merge_scatters(body: Program) -> Program:
 
 
 def _scatters(program: Program) -> bool:
-    return any(
-        program.specs[node.inputs[0]].large
-        if node.op is scatter_add_op
-        else node.op.name == "cond" and any(map(_scatters, node.programs))
-        for node in program.nodes
-    )
+    """Whether it adds to a part of a large tensor, perhaps in a branch."""
+    for node in program.nodes:
+        if node.op is scatter_add_op and program.specs[node.inputs[0]].large:
+            return True
+        if node.op.name == "cond" and any(map(_scatters, node.programs)):
+            return True
+    return False
 
 
 @final

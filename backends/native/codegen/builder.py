@@ -53,9 +53,8 @@ def _operator(
     def apply(self: Value, other: Operand) -> Value:
         a, b = self.f.alike(*((other, self) if flip else (self, other)))
         name = {"f": floating, "i": signed}.get(a.type.kind, unsigned or signed)
-        return self.f.emit(
-            a.type.of_kind("b") if "cmp" in name else a.type, f"{name} {a}, {b.name}"
-        )
+        type = a.type.of_kind("b") if "cmp" in name else a.type
+        return self.f.emit(type, f"{name} {a}, {b.name}")
 
     return apply
 
@@ -155,10 +154,8 @@ class Value:
         """Some lanes of this vector, which those of another may follow."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
-        mask = self.f.constants(INT, lanes)
-        return self.f.emit(
-            self.type.times(len(lanes)), f"shufflevector {self}, {more or self}, {mask}"
-        )
+        type, mask = self.type.times(len(lanes)), self.f.constants(INT, lanes)
+        return self.f.emit(type, f"shufflevector {self}, {more or self}, {mask}")
 
     def at(self, offset: Operand) -> Value:
         """This pointer, so many bytes on."""
@@ -266,9 +263,8 @@ class Function:
         if (name := f"{name}.{_suffix(type)}") not in self.needs:
             helper = Function(name, type, [x.type for x in arguments])
             helper.needs = self.needs
-            self.needs[name] = helper.text(
-                body(*helper.parameters) or helper.parameters[0], "internal"
-            )
+            result = body(*helper.parameters) or helper.parameters[0]
+            self.needs[name] = helper.text(result, "internal")
         return self.call(name, type, *arguments)
 
     def label(self) -> str:

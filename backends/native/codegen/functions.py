@@ -82,9 +82,8 @@ def _exp_parts(x: Value, bias: int, extra: Value | None = None) -> tuple[Value, 
 
 def exp(x: Value, extra: Value | None = None) -> Value:
     limit = _EXP_LIMIT[x.type.bits]
-    biased, head, tail = _exp_parts(
-        x.at_most(limit).at_least(-limit), 2 * _BIAS[x.type.bits], extra
-    )
+    clipped = x.at_most(limit).at_least(-limit)
+    biased, head, tail = _exp_parts(clipped, 2 * _BIAS[x.type.bits], extra)
     if extra is None:
         y = 1 + (head + tail)
     else:  # nearly the correct rounding, so that a power which is exact comes out so

@@ -87,9 +87,8 @@ def module_of(routines: Collection[Routine], is_fast: bool = True) -> Any:
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # from the stack to registers
-    passes.run(
-        module, llvm.create_pass_builder(_machine(True), llvm.create_pipeline_tuning_options())
-    )
+    tuning = llvm.create_pipeline_tuning_options()
+    passes.run(module, llvm.create_pass_builder(_machine(True), tuning))
     return module
 
 

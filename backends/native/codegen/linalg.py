@@ -20,9 +20,8 @@ def _each(f: Function, start: Operand, stop: Value) -> Iterator[Value]:
 def _matrices(f: Function) -> Iterator[tuple[Callable[[Value, Value], Value], Value, Value, Value]]:
     """Where a matrix has each entry, its rows and columns, and its place in a stack of scalars."""
     (stack, scalars), (count, tasks, rows, columns) = f.operands(2), f.operands(6, WORD)[2:]
-    with _each(
-        f, f.parameters[1] * count // tasks, (f.parameters[1] + 1) * count // tasks
-    ) as index:
+    task = f.parameters[1]
+    with _each(f, task * count // tasks, (task + 1) * count // tasks) as index:
         matrix = stack.at(index * rows * columns * 8)
         yield lambda i, j: matrix.at((i * columns + j) * 8), rows, columns, scalars.at(index * 8)
 
@@ -33,11 +32,10 @@ def eliminate(f: Function) -> None:
         sign.store(f.constant(DOUBLE, 1))
         with _each(f, 0, rows) as k:
             with f.loop(k, rows, 1, k, abs(at(k, k).load(DOUBLE))) as search:
-                (best, largest), size = search.carried, abs(at(search.index, k).load(DOUBLE))
-                search.carried = [
-                    (size > largest).select(*pair)
-                    for pair in ((search.index, best), (size, largest))
-                ]
+                best, largest = search.carried
+                size = abs(at(search.index, k).load(DOUBLE))
+                wins = size > largest
+                search.carried = [wins.select(search.index, best), wins.select(size, largest)]
             with f.when((best := search.carried[0]).differs(k)):
                 sign.store(-sign.load(DOUBLE))
                 with _each(f, k, columns) as j:

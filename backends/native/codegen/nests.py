@@ -113,7 +113,8 @@ class _Emitter:
     def _enter(self, axis: int, index: Value | int, first: Value | None) -> None:
         self.firsts.append(first)
         for strides in dict.fromkeys(strides[: axis + 1] for strides in self.strides):
-            before, step = self.offsets[strides[:-1]], strides[-1] and index and index * strides[-1]
+            before = self.offsets[strides[:-1]]
+            step = strides[-1] and index and index * strides[-1]
             self.offsets[strides] = before + step if before and step else before or step
 
     def _compute(self, instruction: Instruction) -> Value:
@@ -135,7 +136,7 @@ class _Emitter:
 
     def _places(self, access: Access, type: Type, extra: Value | None) -> Sequence[Value]:
         """One pointer if that serves the whole vector, and otherwise one for each lane."""
-        level = max([axis + 1 for axis, stride in enumerate(access.strides) if stride], default=0)
+        level = access.axes.bit_length()
         base = self.bases[access.operand].at(self.offsets[access.strides[:level]]).at(access.offset)
         stride, lanes = self._stride(access), range(self.loops.lanes)
         if extra and extra.type.lanes > 1:

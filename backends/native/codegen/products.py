@@ -53,7 +53,8 @@ def _entry(table: Value, index: Value) -> Value:
 def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
     """`packers` name the ways in which blocks are first copied: "a", and those of `_PACKERS`."""
     a, b, c, scratch, table = f.operands(5)
-    (_, task, thread), t = f.parameters, functools.partial(_field, table)
+    _, task, thread = f.parameters
+    t = functools.partial(_field, table)
     batch, block = task // t("blocks"), task % t("blocks")
     m0, n0 = block % t("row_blocks") * t("row_block"), block // t("row_blocks") * t("column_block")
     m1, n1 = (m0 + t("row_block")).at_most(t("m")), (n0 + t("column_block")).at_most(t("n"))
@@ -62,9 +63,8 @@ def product(f: Function, tile: Tile, packers: tuple[str, ...]) -> None:
     c, packed = c.at(batch * t("m") * t("c_row")), scratch.at(thread * t("scratch"))
     with f.loop(0, t("k"), t("depth")) as k:
         depth = (t("k") - k.index).at_most(t("depth"))
-        rows = _Block(
-            table, a, b.at(k.index * t("b_row")), c, packed, m0, m1, n0, n1, k.index, depth
-        )
+        b_rows = b.at(k.index * t("b_row"))
+        rows = _Block(table, a, b_rows, c, packed, m0, m1, n0, n1, k.index, depth)
         if "a" in packers:
             _call(_pack_a, tile, rows)
         with f.loop(n0, n1, t("width")) as j:

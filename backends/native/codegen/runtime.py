@@ -48,7 +48,8 @@ def drive(f: Function) -> Value:
     registers, first, team = f.parameters
     operands, reached, end = f.reserve(8 * MOST_OPERANDS), f.reserve(8), f.label()
     with f.loop(0, 1, 0, first, f.constant(WORD, _FUEL)) as steps:
-        (address, fuel), step = steps.carried, _pointer(steps.carried[0])
+        address, fuel = steps.carried
+        step = _pointer(address)
         reached.store(address)
         routine, tasks, target, cost, count = (step.at(8 * i).load(WORD) for i in range(HEADER))
         f.jump_if(routine.equals(0) | (fuel < 0), end)
@@ -104,9 +105,8 @@ def _take_tasks(f: Function, team: Value, thread: Value) -> None:
     left = _read(_word(team, TASKS))
     low, high, front = left & 0xFFFFFFFF, left >> 32, thread.equals(0)
     with f.when(low < high):
-        f.jump_if(
-            ~_exchange(_word(team, TASKS), left, front.select(left + 1, left - (1 << 32))), again
-        )
+        rest = front.select(left + 1, left - (1 << 32))
+        f.jump_if(~_exchange(_word(team, TASKS), left, rest), again)
         routine, operands = (_word(team, x).load(POINTER) for x in (ROUTINE, OPERANDS))
         f.call(routine, WORD, operands, front.select(low, high - 1), thread)
         f.jump_if(_atomic("sub", _word(team, UNFINISHED), f.constant(WORD, 1)) > 1, again)

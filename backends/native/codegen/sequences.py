@@ -23,7 +23,8 @@ def sequence(
     emitter, more = _Emitter(f, dict(enumerate(bases))), f.reserve(1)
     for place in (more, *map(emitter.at, flags)):
         place.store(f.constant(BOOL, 0))
-    stop = ((start := counter.load(WORD)) + burst).at_most(loop.length)
+    start = counter.load(WORD)
+    stop = (start + burst).at_most(loop.length)
     emitter.repeat(loop, start, stop, emitter.end)
     counter.store(stop)
     more.store(stop < loop.length)
@@ -36,9 +37,8 @@ def sequence(
 
 def _copy(target: Value, source: Value, size: int) -> None:
     f = target.f
-    f.call(
-        "llvm.memcpy.p0.p0.i64", VOID, target, source, f.constant(WORD, size), f.constant(BOOL, 0)
-    )
+    volatile = f.constant(BOOL, 0)
+    f.call("llvm.memcpy.p0.p0.i64", VOID, target, source, f.constant(WORD, size), volatile)
 
 
 @final
