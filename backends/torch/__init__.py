@@ -36,7 +36,9 @@ class TorchBackend(Backend):
 
     def accept(self, array: Array) -> Array:
         if type(array) is Held:
-            return array if self.device in (None, array.device) else Held(array.tensor.to(self.device))
+            return (
+                array if self.device in (None, array.device) else Held(array.tensor.to(self.device))
+            )
         device, source = self.device or CPU, np.asarray(array)
         return Held(from_numpy(source, device), source if device == CPU else None)
 

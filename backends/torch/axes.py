@@ -27,7 +27,13 @@ def _ordered(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype is torch.bool else x
 
 
-_REDUCTIONS = {"sum": _sum, "max": torch.amax, "min": torch.amin, "any": torch.any, "all": torch.all}
+_REDUCTIONS = {
+    "sum": _sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "any": torch.any,
+    "all": torch.all,
+}
 planner.update({name: partial(_reduction, reduce) for name, reduce in _REDUCTIONS.items()})
 kernel.update(
     argmax=partial(_search, torch.argmax),

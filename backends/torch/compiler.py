@@ -48,7 +48,9 @@ class TorchCompiler(Compiler):
         if op is custom_op_op and attrs["op"].torch:
             return functools.partial(self._custom, outputs, **attrs)
         if needs_numpy(op, [*specs, *outputs]):
-            return functools.partial(self._hosted, op, kernel_for(get_backend("numpy"), op, specs, attrs))
+            return functools.partial(
+                self._hosted, op, kernel_for(get_backend("numpy"), op, specs, attrs)
+            )
         found: Kernel | None = planner[op.name](*specs, **attrs) if op.name in planner else None
         if found is None and op.name in kernel:
             return functools.partial(kernel[op.name], **attrs) if attrs else kernel[op.name]
@@ -58,9 +60,15 @@ class TorchCompiler(Compiler):
         found = run(*map(to_numpy, tensors))
         if op.error:  # it would have raised
             return False, 0
-        return [from_numpy(y, self._device) for y in found] if op.multiple else from_numpy(found, self._device)
+        return (
+            [from_numpy(y, self._device) for y in found]
+            if op.multiple
+            else from_numpy(found, self._device)
+        )
 
-    def _custom(self, specs: Sequence[TensorSpec], *tensors: torch.Tensor, op: Any, options: Any) -> Any:
+    def _custom(
+        self, specs: Sequence[TensorSpec], *tensors: torch.Tensor, op: Any, options: Any
+    ) -> Any:
         # No tensor can be made read-only, so a user's code gets copies and keeps none of ours.
         with torch.no_grad():
             found = op.torch(*map(torch.clone, tensors), **options.fill())

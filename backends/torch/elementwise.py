@@ -52,7 +52,9 @@ def _by_parts(name: str, x: TensorSpec, *_: TensorSpec) -> Kernel | None:
     """PyTorch multiplies a term by 1 + 0j, which makes a NaN of an infinity."""
     if x.dtype not in dtypes.COMPLEX:
         return None
-    return lambda *zs: torch.view_as_complex(kernel[name](*map(torch.view_as_real, zs)).contiguous())
+    return lambda *zs: torch.view_as_complex(
+        kernel[name](*map(torch.view_as_real, zs)).contiguous()
+    )
 
 
 planner.update({name: partial(_by_parts, name) for name in ("add", "subtract", "negative")})

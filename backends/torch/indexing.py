@@ -66,7 +66,9 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     return lambda part: put(part.new_zeros(shape), part, None)
 
 
-def _scatter(add: bool, x: Tensor, new: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+def _scatter(
+    add: bool, x: Tensor, new: Tensor, *indices: Tensor, copy: bool | None = True
+) -> Tensor:
     """By one flat index, for which PyTorch adds in a fixed order on a CPU."""
     leading, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     places = indices[0] % leading[0]
@@ -82,7 +84,10 @@ def _scatter(add: bool, x: Tensor, new: Tensor, *indices: Tensor, copy: bool | N
     elif add:
         rows.index_add_(0, places, new)
     else:  # repeated places are written in any order, so each is given its last value
-        order, last = torch.arange(len(places), device=x.device), places.new_empty(math.prod(leading))
+        order, last = (
+            torch.arange(len(places), device=x.device),
+            places.new_empty(math.prod(leading)),
+        )
         last.scatter_reduce_(0, places, order, "amax", include_self=False)
         rows[places] = new[last[places]]
     return x

@@ -49,7 +49,10 @@ def assert_alike(f, *arrays):
     if expected.dtype not in dtypes.INEXACT:
         wrong = actual != expected
     else:
-        info, (a, b) = ml_dtypes.finfo(actual.dtype), (x.astype(complex) for x in (actual, expected))
+        info, (a, b) = (
+            ml_dtypes.finfo(actual.dtype),
+            (x.astype(complex) for x in (actual, expected)),
+        )
         with np.errstate(all="ignore"):
             close = abs(a - b) <= 16 * float(info.eps) * abs(b) + float(info.tiny)
         both_lost = ~np.isfinite(a) & ~np.isfinite(b) & (actual.dtype.kind == "c")
