@@ -79,6 +79,8 @@ CONTENDERS = {
     "numpy-traced": (["unified_api"], functools.partial(ours, "numpy", True)),
     "jax-eager": (["unified_api", "jax"], functools.partial(ours, "jax", False)),
     "jax-traced": (["unified_api", "jax"], functools.partial(ours, "jax", True)),
+    "torch-eager": (["unified_api", "torch"], functools.partial(ours, "torch", False)),
+    "torch-traced": (["unified_api", "torch"], functools.partial(ours, "torch", True)),
     "native": (["unified_api"], functools.partial(ours, "native", True)),
     "auto": (["unified_api"], functools.partial(ours, "auto", True)),
     "torch": (["torch"], torch_step),

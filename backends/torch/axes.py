@@ -40,10 +40,16 @@ kernel.update(
     argmin=partial(_search, torch.argmin),
     cumulative_sum=lambda x, axis: x.cumsum(axis, dtype=x.dtype),
     argsort=lambda x, axis: _ordered(x).argsort(dim=axis, stable=True),
-    fft=lambda x, n, axis, norm: torch.fft.fft(x, n, axis, norm),
-    ifft=lambda x, n, axis, norm: torch.fft.ifft(x, n, axis, norm),
-    rfft=lambda x, n, axis, norm: torch.fft.rfft(x, n, axis, norm),
 )
+
+
+def _transform(name: str, x: Tensor, n: int, axis: int, norm: str) -> Tensor:
+    """MKL skips some products with zero, and with them a NaN."""
+    y = getattr(torch.fft, name)(x, n, axis, norm)
+    return y.masked_fill_(x.real.isnan().any(axis, keepdim=True), torch.nan)
+
+
+kernel.update({name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")})
 
 
 @planner

@@ -15,9 +15,9 @@ planner = Table()  # of `function(*specs, **attrs)`, which gives a kernel or `No
 kernel = Table()  # of `function(*tensors, **attrs)`, for the signatures that no planner takes
 
 _SAME_NAMES = """abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor
-    bitwise_left_shift bitwise_right_shift ceil copysign cos cosh erf erfc erfinv exp expm1 floor
+    bitwise_left_shift bitwise_right_shift ceil copysign cos erf erfc erfinv exp expm1 floor
     hypot log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
-    minimum nextafter pow reciprocal round sigmoid signbit sin sinh sqrt tan tanh trunc where"""
+    minimum nextafter pow reciprocal round sigmoid signbit sin sqrt tan tanh trunc where"""
 _OTHER_NAMES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg"},
     **{"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"},
@@ -32,6 +32,7 @@ UFUNCS = frozenset(kernel.values())  # which take `out`
 kernel.update(
     isnan=torch.isnan,
     relu=torch.relu,
+    sign=lambda x: torch.where(x.isnan(), x, torch.sign(x)),
     gammaln=lambda x: torch.where(x == -math.inf, x, torch.lgamma(x)),
     real=torch.real,
     imag=lambda x: x.imag if x.is_complex() else torch.zeros_like(x),

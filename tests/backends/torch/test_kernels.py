@@ -18,6 +18,7 @@ FUNCTIONS = {
     if name in OPS and OPS[name].elementwise and not OPS[name].attrs and not OPS[name].transparent
     if name != "where" and (f := getattr(module, name))
 }
+NORMAL_TAILS = ("ndtr", "log_ndtr", "gelu")
 
 
 def edges(dtype):
@@ -36,7 +37,7 @@ def edges(dtype):
     return np.array([*sizes, *(-float(x) for x in sizes), np.nan]).astype(dtype)
 
 
-def assert_alike(f, *arrays):
+def assert_alike(f, *arrays, condition=1):
     """The same error, or the same dtype and values, each to its own last digits."""
     try:
         expected = np.asarray(ua.run(f, *arrays, mode="numpy-eager"))
@@ -54,7 +55,7 @@ def assert_alike(f, *arrays):
             (x.astype(complex) for x in (actual, expected)),
         )
         with np.errstate(all="ignore"):
-            close = abs(a - b) <= 16 * float(info.eps) * abs(b) + float(info.tiny)
+            close = abs(a - b) <= 16 * float(info.eps) * condition * abs(b) + float(info.tiny)
         both_lost = ~np.isfinite(a) & ~np.isfinite(b) & (actual.dtype.kind == "c")
         wrong = ~((close & np.isfinite(b)) | (a == b) | (np.isnan(a) & np.isnan(b)) | both_lost)
     shown = [x[wrong][:4] for x in (*arrays, actual, expected) if x.shape == wrong.shape]
@@ -69,8 +70,12 @@ def test_elementwise_functions_at_their_edges(name):
         arrays = [x.ravel() for x in np.meshgrid(*[edges(dtype)] * count)]
         if name == "pow" and dtype in dtypes.SIGNED:
             arrays[1] = np.maximum(arrays[1], 0)
-        assert_alike(f, *arrays)  # in vector code
-        assert_alike(lambda *xs: f(*[x[::3] for x in xs]), *arrays)  # and in scalar code
+        # The normal's tail turns the rounding of x / sqrt(2) into x**2 times as much, in SciPy too.
+        size = np.minimum(abs(arrays[0].astype(complex)), 40) * (name in NORMAL_TAILS)
+        condition = np.fmax(1, size**2 / 16)
+        assert_alike(f, *arrays, condition=condition)  # in vector code
+        strided = lambda *xs: f(*[x[::3] for x in xs])  # and in scalar code
+        assert_alike(strided, *arrays, condition=condition[::3])
 
 
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 3, -1, 40])
