@@ -6,6 +6,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from unified_api import debug, errors, fft, linalg, nn, optim, random, special, tree
+from unified_api.bridges import from_jax, from_torch
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
 from unified_api.core.dtypes import (
@@ -147,16 +148,15 @@ __all__ = [
     "diff", "divide", "divide_no_nan", "e", "eager", "einsum", "empty", "empty_like",
     "ensure_shape", "equal", "erf", "errors", "exp", "expand_dims", "expm1", "export", "eye", "fft",
     "finfo", "fixed_point", "flip", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "full", "full_like", "function", "grad", "gradient_report", "greater",
-    "greater_equal", "hessian", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64",
-    "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "less", "less_equal",
-    "linalg", "linspace", "load", "load_state", "log", "log1p", "log2", "log10", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "modes", "moveaxis",
-    "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal",
+    "from_dlpack", "from_jax", "from_torch", "full", "full_like", "function", "grad",
+    "gradient_report", "greater", "greater_equal", "hessian", "hypot", "iinfo", "imag", "inf",
+    "int8", "int16", "int32", "int64", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian",
+    "jvp", "less", "less_equal", "linalg", "linspace", "load", "load_state", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "modes",
+    "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal",
     "numerical_gradient", "ones", "ones_like", "optim", "pad", "permute_dims", "pi", "positive",
-    "pow",
-    "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
+    "pow", "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
     "result_type", "roll", "round", "run", "save", "save_state", "scan", "searchsorted", "shape",
     "sign", "signbit", "sin", "sinc", "sinh", "sort", "special", "split", "sqrt", "square",
     "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",

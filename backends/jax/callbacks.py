@@ -16,8 +16,6 @@ from jax.experimental import io_callback
 
 from unified_api.core import Array, DType, Node, TensorSpec, dtypes
 
-_WIDE = frozenset({dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128})
-
 
 def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
     """The outputs of a node's host kernel, which must not raise."""
@@ -35,7 +33,7 @@ def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) 
 
 
 def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:
-    if spec.dtype not in _WIDE:
+    if spec.dtype not in dtypes.DOUBLE:
         return jax.ShapeDtypeStruct(spec.dims, spec.dtype)
     return jax.ShapeDtypeStruct((*spec.dims, spec.dtype.itemsize // 4), np.uint32)
 
@@ -43,14 +41,14 @@ def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:
 def _pack(x: Array) -> Array:
     if x.dtype == dtypes.complex128:
         return jnp.concatenate([_pack(x.real), _pack(x.imag)], -1)
-    return lax.bitcast_convert_type(x, np.uint32) if x.dtype in _WIDE else x
+    return lax.bitcast_convert_type(x, np.uint32) if x.dtype in dtypes.DOUBLE else x
 
 
 def _unpack(words: Array, spec: TensorSpec) -> Array:
     if spec.dtype is dtypes.complex128:
         parts = (lax.bitcast_convert_type(w, np.float64) for w in (words[..., :2], words[..., 2:]))
         return lax.complex(*parts)
-    return lax.bitcast_convert_type(words, spec.dtype) if spec.dtype in _WIDE else words
+    return lax.bitcast_convert_type(words, spec.dtype) if spec.dtype in dtypes.DOUBLE else words
 
 
 def _from_words(words: np.ndarray, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
@@ -59,6 +57,6 @@ def _from_words(words: np.ndarray, shape: tuple[int, ...], dtype: DType) -> np.n
 
 
 def _to_words(array: np.ndarray) -> np.ndarray:
-    if array.dtype not in _WIDE:
+    if array.dtype not in dtypes.DOUBLE:
         return array
     return np.ravel(array).view(np.uint32).reshape(*array.shape, array.itemsize // 4)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unified_api.backends.torch.arrays import from_numpy, to_numpy
 from unified_api.backends.torch.elementwise import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec, dtypes
 
@@ -44,9 +46,9 @@ kernel.update(
 
 
 def _transform(name: str, x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    """MKL skips some products with zero, and with them a NaN."""
-    y = getattr(torch.fft, name)(x, n, axis, norm)
-    return y.masked_fill_(x.real.isnan().any(axis, keepdim=True), torch.nan)
+    if x.isnan().any():  # which of the results it reaches depends on the algorithm
+        return from_numpy(getattr(np.fft, name)(to_numpy(x), n, axis, norm), x.device)
+    return getattr(torch.fft, name)(x, n, axis, norm)
 
 
 kernel.update({name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")})

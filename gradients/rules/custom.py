@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any, NoReturn
 
 from unified_api.core import Op, Template, Tensor, Tensors
+from unified_api.core.static import spread
 from unified_api.errors import GradientError, ShapeError
 from unified_api.gradients.cotangents import (
     Cotangents,
@@ -24,6 +25,7 @@ from unified_api.ops.elementwise import conj
 from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
 from unified_api.tracing.nested.custom_op import (
     CustomOp,
+    JointOp,
     custom_op_op,
     custom_vjp_op,
     wants_outputs,
@@ -40,6 +42,8 @@ def _for_user(gs: Optionals, ys: Tensors) -> list[Tensor]:
 def _custom_op(
     gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
 ) -> Cotangents:
+    if isinstance(op, JointOp):
+        return op.pull_back(gs, ys, xs, tuple(wanted), **options.fill())
     if op.backward:
         gradients = _run_rule(op, "backward", _for_user(gs, ys), ys, xs, options)
         return [None if g is None else conj(g) for g in gradients]
@@ -49,8 +53,7 @@ def _custom_op(
         raise no_gradient(f"custom op {op.name!r}", "pass `backward` or `vjp` to ua.custom_op")
     inputs = (*_for_user(gs, ys), *xs, *(ys if op._wants_outputs else ()))
     attrs = {"op": op, "options": options, "results": len(ys), "wanted": tuple(wanted)}
-    found = iter(custom_vjp_op.apply(*inputs, **attrs))
-    return [conj(next(found)) if want else None for want in wanted]
+    return spread(map(conj, custom_vjp_op.apply(*inputs, **attrs)), wanted)
 
 
 @define_joint("custom_vjp")
@@ -66,11 +69,8 @@ def _run_rule(
     op: CustomOp, role: str, given: Sequence[Tensor], ys: Tensors, xs: Tensors, options: Template
 ) -> Optionals:
     """What a rule in our ops gives: a gradient for each input, or a tangent for each result."""
-    rule, attrs, several = (
-        getattr(op, role),
-        options.fill(),
-        op._specs([x.spec for x in xs], options)[1],
-    )
+    rule, attrs = getattr(op, role), options.fill()
+    _, several = op._specs([x.spec for x in xs], options)
     if wants_outputs(rule):
         attrs["outputs"] = ys if several else ys[0]
     found = rule(tuple(given) if several or role == "jvp" else given[0], *xs, **attrs)
@@ -104,13 +104,9 @@ def _by_jvp(
 def _transposed_jvp(
     gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
 ) -> Cotangents:
-    def spread(values: Cotangents) -> Cotangents:
-        rest = iter(values)
-        return [next(rest) if want else None for want in wanted]
-
     problem = f"custom op {op.name!r} has no gradient, as its `jvp` is not linear in the tangents"
-    linear = proved_linear(lambda ts: _by_jvp(spread(ts), ys, xs, op, options), problem)
-    return spread(transposed(linear, list(compress(xs, wanted)), gs))
+    linear = proved_linear(lambda ts: _by_jvp(spread(ts, wanted), ys, xs, op, options), problem)
+    return spread(transposed(linear, list(compress(xs, wanted)), gs), wanted)
 
 
 def _by_backward(
@@ -124,6 +120,8 @@ def _by_backward(
 
 
 def _push_custom_op(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    if isinstance(attrs["op"], JointOp):  # whose rule is known to be linear
+        return by_transposing(custom_op_op, ts, ys, xs, attrs)
     if attrs["op"].jvp:
         return _by_jvp(ts, ys, xs, **attrs)
     return _by_backward(custom_op_op, f"custom op {attrs['op']!r}", ts, ys, xs, **attrs)

@@ -22,7 +22,7 @@ from unified_api.tracing.files.container import Arrays, Path, expect
 from unified_api.tracing.files.values import MAX_NESTING, ValueReader, checked_outputs, decode_spec
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBackward, SavedFunction
-from unified_api.tracing.nested.custom_op import CustomOp
+from unified_api.tracing.nested.custom_op import Code, CustomOp
 
 T = TypeVar("T")
 _Ops = dict[str, CustomOp]
@@ -30,14 +30,14 @@ _Ops = dict[str, CustomOp]
 
 def load(
     path: Path,
-    ops: Iterable[CustomOp] | Mapping[str, CustomOp] = (),
+    ops: Iterable[Code] | Mapping[str, Code] = (),
     *,
     types: Iterable[type] = (),
     dump_to: Path | None = None,
 ) -> Graph:
     """The graph that `save` wrote. Nothing that the file names is imported or run as code.
 
-    `ops` are the custom ops that it names. Its named tuples and dataclasses become those of `types`
+    `ops` are the custom ops and bridges that it names. Its named tuples and dataclasses become those of `types`
     with the same name and fields, or else stand-ins. `graph.variables` are new variables.
     A graph that calls `debug.dump` needs `dump_to`, as no file may choose where to write.
     """
@@ -62,13 +62,15 @@ def load(
 
 def _by_name(ops: Any) -> _Ops:
     ops = [ops] if callable(ops) else ops
-    named = ops.items() if isinstance(ops, Mapping) else [(getattr(x, "name", ""), x) for x in ops]
+    named = ops.items() if isinstance(ops, Mapping) else [(None, x) for x in ops]
     found: _Ops = {}
-    for name, op in named:
+    for name, given in named:
+        op = getattr(given, "_op", given)  # that of `from_jax` or `from_torch`
         if isinstance(op, CustomGradient):
             continue  # the file has its own
         if not isinstance(op, CustomOp):
             raise ArgumentTypeError(f"load: `ops` holds what ua.custom_op returns, got {op!r}")
+        name = op.name if name is None else name
         if found.setdefault(name, op) is not op:
             raise ArgumentTypeError(f"load: two of `ops` are named {name!r}; pass only one")
     return found

@@ -81,7 +81,7 @@ class _Writer(ValueWriter):
     def value(self, x: Any) -> Any:
         if type(x) is Program:
             return ["program", self._program(x)]
-        if type(x) is CustomOp:
+        if isinstance(x, CustomOp):
             other = self._custom_ops.setdefault(x.name, x)
             if other.meaning != x.meaning:
                 raise ArgumentError(

@@ -1,12 +1,23 @@
 """`custom_op`: opaque NumPy code as an op that runs in every mode."""
 
 import contextvars
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Data, Op, Operand, TensorSpec, dtypes, make_spec, user_line
+from unified_api.core import (
+    Data,
+    Op,
+    Operand,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    dtypes,
+    make_spec,
+    user_line,
+)
 from unified_api.core.spec import broadcast_shape
 from unified_api.core.static import Template, split
 from unified_api.errors import (
@@ -23,7 +34,6 @@ from unified_api.tracing.callables import parameters_of
 Code: TypeAlias = Callable[..., Any]
 
 
-@final
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
@@ -91,6 +101,16 @@ class CustomOp:
 
     def __repr__(self) -> str:
         return repr(self.name)
+
+
+class JointOp(CustomOp, ABC):
+    """A custom op of our own making, whose rule is told which gradients are wanted."""
+
+    @abstractmethod
+    def pull_back(
+        self, gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Any, **options: Any
+    ) -> list[Tensor | None]:
+        """As a formula of `define_joint`."""
 
 
 def custom_op(

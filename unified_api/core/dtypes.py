@@ -46,6 +46,7 @@ INTEGRAL = SIGNED | UNSIGNED
 BITS = BOOLEAN | INTEGRAL
 INEXACT = FLOATING | COMPLEX
 WIDE = INEXACT - HALF  # what LAPACK and the Fourier transforms compute in
+DOUBLE = frozenset({int64, uint64, float64, complex128})  # what JAX narrows, unless told not to
 REAL = INTEGRAL | FLOATING
 ORDERED = BOOLEAN | REAL
 NUMERIC = INTEGRAL | INEXACT

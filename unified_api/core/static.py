@@ -75,6 +75,12 @@ def split(tree: Any, kinds: type | tuple[type, ...] = ()) -> Split:
     return Split(template, [x for x in leaves if isinstance(x, kinds)])
 
 
+def spread(values: Iterable[Any], mask: Iterable[object]) -> list[Any]:
+    """The values where the mask is true, and `None` elsewhere. It undoes `itertools.compress`."""
+    rest = iter(values)
+    return [next(rest) if flag else None for flag in mask]
+
+
 def _template_of(tree: Any) -> Template:
     return split(tree).template
 

@@ -1,19 +1,20 @@
-"""Graphs for other tools: JAX, StableHLO's compilers and Graphviz."""
+"""Graphs for other tools: JAX, PyTorch, StableHLO's compilers and Graphviz."""
 
 from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Data, Tree, get_backend
+from unified_api.core.backend import backend_class
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.escapes import refuse_if_recorded, values
 from unified_api.tracing.graph import Graph
 
-__all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo"]
+__all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo", "to_torch"]
 
 
 def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
-    """A pure function of JAX arrays, for `jax.jit`, `jax.vmap` and `jax.grad`.
+    """A pure function of JAX arrays, for `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`.
 
     Its gradients are ours, custom ones included. It has no effects and cannot raise: if a check
     fails, such as an index out of range, its float results are NaN. Variables are frozen at their
@@ -36,6 +37,19 @@ def to_jax_array(x: Data) -> Any:
     refuse_if_recorded(tensor, "to_jax_array")
     backend, data = get_backend("jax"), tensor._data
     return data if backend.owns(data) else backend.place(values(tensor, "to_jax_array"))
+
+
+def to_torch(graph: Graph) -> Any:
+    """A `torch.nn.Module` that runs the graph on PyTorch's kernels, with our derivatives.
+
+    It holds a copy of each of `graph.variables`, in order: as a parameter if that is trainable,
+    and else as a buffer. What the graph assigns, it assigns there. `module.assign_variables()`
+    copies them back.
+    """
+    backend_class("torch")  # which says how to install it
+    from unified_api.export.torch_module import GraphModule
+
+    return GraphModule(_checked("to_torch", graph))
 
 
 def to_stablehlo(graph: Graph, /, *args: Tree, stateful: bool = False, **kwargs: Tree) -> str:

@@ -1,31 +1,24 @@
 """A graph as a pure JAX function, whose gradients are still ours, and as StableHLO."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
-from unified_api.backends.jax.options import exact_jit, with_defaults
-from unified_api.core import Array, ImmediateContext, Node, Operand, Program, Tensor, dtypes
+from unified_api.core import Array, ImmediateContext, Operand, Tensor, dtypes
 from unified_api.core.lowering import lower
 from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.errors import ArgumentError, BackendError, ShapeError
-from unified_api.gradients.cotangents import unmasked
-from unified_api.gradients.linearize import linearize
+from unified_api.export.flat import flat_graph, purely
+from unified_api.export.jax_transforms import Differentiable, callbacks
 from unified_api.ops.conversion import cast, is_array
-from unified_api.tracing.builder import specialize
-from unified_api.tracing.graph import Graph, Parameter, trace
+from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_op import custom_vjp_op
-
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for
 
 
 def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
@@ -60,17 +53,13 @@ def as_stablehlo(
                 f"to_stablehlo: parameter {parameter.name!r} is {spec}, but every size is needed; "
                 "pass the graph's arguments too, as specs or examples"
             )
-    for node in _callbacks(lower(graph._program.without_effects, lambda op: True)):
+    for node in callbacks(lower(graph._program.without_effects, lambda op: True)):
         name = repr(node.attrs.get("op", node.op.name))
-        what, fix = (
-            f"custom op {name}",
-            "give it a kernel in jax.numpy, with custom_op(..., jax=...)",
-        )
+        what = f"custom op {name}"
+        fix = "give it a kernel in jax.numpy, with custom_op(..., jax=...)"
         if node.op is custom_vjp_op:
-            what, fix = (
-                f"vjp of the {what}",
-                "write it in ua's ops, as custom_op(..., backward=...)",
-            )
+            what = f"vjp of the {what}"
+            fix = "write it in ua's ops, as custom_op(..., backward=...)"
         raise BackendError(
             f"to_stablehlo: the {what} is Python code, which StableHLO cannot hold; {fix}"
         )
@@ -98,17 +87,13 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
     def run(*given: Tensor) -> list[Tensor]:
         # The casts are inside, so that JAX sees only the dtypes that its caller has enabled.
         inputs = [cast(x, spec.dtype) for x, spec in zip(given, declared)]
-        operands = [*inputs[count:], *graph._captures, *inputs[:count], *frozen]
-        program = specialize(graph._program.without_effects, [x.spec for x in operands])
-        outputs = program.replay(operands)
-        state = dict(zip(graph.variables, inputs[:count]))
-        state.update(zip(graph._writes, outputs[len(graph.outputs) :]))
-        outputs = (*outputs[: len(graph.outputs)], *state.values())
-        return [cast(y, jax.dtypes.canonicalize_dtype(y.dtype)) for y in outputs]
+        program, arguments = graph._program.without_effects, inputs[count:]
+        outputs, state = purely(graph, program, arguments, inputs[:count] or frozen)
+        return [cast(y, jax.dtypes.canonicalize_dtype(y.dtype)) for y in (*outputs, *state[:count])]
 
     @functools.lru_cache(maxsize=128)
-    def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> _Differentiable:
-        return _Differentiable(trace(run, specs), x64)
+    def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> Differentiable:
+        return Differentiable(flat_graph(run, specs), x64)
 
     def main(*arrays: Array) -> list[Array]:
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
@@ -121,88 +106,6 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
         return specialized(tuple(make_spec(x.shape, x.dtype) for x in arrays), x64).call(*arrays)
 
     return main
-
-
-@final
-class _Differentiable:
-    """A flat graph as `call`, a JAX function whose backward is another one of these."""
-
-    def __init__(self, graph: Graph, x64: bool) -> None:
-        self._graph, self._x64 = graph, x64
-        self._program, self._failures = prepare(graph._program.without_effects)
-        self._backward_for = functools.cache(self._trace_backward)
-        ahead = not any(_callbacks(self._program))
-        run = with_defaults(self._evaluate)
-        self._jitted = exact_jit(run if x64 else _sealed(run, ahead))
-        self.call: jax.custom_vjp[list[Array]] = jax.custom_vjp(self._run)
-        self.call.defvjp(self._forward, self._backward, symbolic_zeros=True)
-
-    def _run(self, *arrays: Array) -> list[Array]:
-        hidden = [*self._graph._captures, *(variable._value for variable in self._graph.variables)]
-        with jax.enable_x64(True):
-            outputs: list[Array] = self._jitted(*arrays, *[x._data for x in hidden])
-        return outputs
-
-    def _evaluate(self, *arrays: Array) -> list[Array]:
-        outputs = evaluate(self._program, *arrays)
-        if self._failures is None:
-            return outputs
-        failed = outputs.pop()[0] != 0
-        return [jnp.where(failed, np.nan, y) if y.dtype in dtypes.INEXACT else y for y in outputs]
-
-    def _forward(self, *primals: Any) -> tuple[list[Array], Any]:
-        arrays = [primal.value for primal in primals]
-        # Only the structure of a residual stays static, so that is what says which are wanted.
-        return self.call(*arrays), (arrays, [() if x.perturbed else None for x in primals])
-
-    def _backward(self, residuals: Any, cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
-        arrays, marks = residuals
-        wanted = tuple(m is not None and x.inexact for m, x in zip(marks, self._graph.inputs))
-        pairs = enumerate(zip(cotangents, self._graph.outputs))
-        given = {i: g for i, (g, y) in pairs if y.inexact and not isinstance(g, SymbolicZero)}
-        backward = self._backward_for(wanted, tuple(given))
-        return tuple(backward._graph._results.fill(backward.call(*arrays, *given.values())))
-
-    def _trace_backward(
-        self, wanted: tuple[bool, ...], given: tuple[int, ...]
-    ) -> "_Differentiable":
-        graph = self._graph
-
-        def backward(*tensors: Tensor) -> list[Tensor | None]:
-            # JAX's complex cotangents are the engine's, so none is conjugated.
-            seeds: Mapping[int, Tensor] = dict(zip(given, tensors[len(wanted) :]))
-            cotangents = [seeds.get(index) for index in range(len(graph.outputs))]
-            hidden = [*graph._captures, *(variable.value for variable in graph.variables)]
-            flags, inputs = (*wanted, *[False] * len(hidden)), [*tensors[: len(wanted)], *hidden]
-            found = linearize(graph._program, flags).pull_back(cotangents, flags, inputs)
-            return [None if g is None else unmasked(g) for g in found[: len(wanted)]]
-
-        specs = [*graph.inputs, *(graph.outputs[index] for index in given)]
-        return _Differentiable(trace(backward, specs), self._x64)
-
-
-def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., list[Array]]:
-    """A function that keeps its 64-bit types under a caller who has not enabled them.
-
-    JAX batches and lowers a jitted function after it has returned, outside any `enable_x64`. So
-    this one brings its own batching rule and, with `ahead`, is StableHLO by then.
-    """
-
-    @custom_vmap
-    def call(*arrays: Array) -> Any:
-        if not ahead:
-            return function(*arrays)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*shapes).call(*arrays)
-
-    @call.def_vmap
-    def batch(size: int, batched: Sequence[bool], *arrays: Array) -> Any:
-        mapped = jax.vmap(function, tuple(0 if b else None for b in batched), axis_size=size)
-        with jax.enable_x64(True):
-            outputs = _sealed(mapped, ahead)(*arrays)
-        return outputs, [True] * len(outputs)
-
-    return call
 
 
 def _state_parameters(graph: Graph, stateful: bool) -> list[Parameter]:
@@ -230,12 +133,3 @@ def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
         return value
     x = Tensor(None, value) if type(value) is TensorSpec else value
     return graph._checked(parameter, x).spec
-
-
-def _callbacks(program: Program) -> Iterator[Node]:
-    """The nodes that would call back into Python."""
-    for node in program.nodes:
-        if node.op.host and not has_native_kernel(node.op, node.attrs):
-            yield node
-        for nested in node.programs:
-            yield from _callbacks(nested)

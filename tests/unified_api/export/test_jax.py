@@ -141,3 +141,37 @@ def test_what_stablehlo_cannot_hold():
         to_stablehlo(traced(lambda x: ua.cond(x[0, 0] > 0, cube, ua.exp, x), X))
     native = ua.custom_op(np.sin, jax=jnp.sin)
     assert "stablehlo.sine" in to_stablehlo(traced(native, X))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("jit", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
+def test_forward_mode_and_its_mixtures_with_reverse(jit, x64):
+    x = np.float32([0.5, -1.0])
+    write = lambda xp: lambda x: xp.sum(xp.sin(x) * x[::-1] ** 2)
+    ours, theirs = to_jax(traced(write(ua), x)), write(jnp)
+    transforms = [
+        lambda f: lambda x: jax.jvp(f, (x,), (x + 1,)),
+        lambda f: lambda x: jax.linearize(f, x)[1](x + 1),
+        jax.hessian,
+        lambda f: jax.jacrev(jax.jacfwd(f)),
+        lambda f: jax.jacfwd(jax.jacfwd(f)),
+        lambda f: jax.grad(lambda x: jax.vmap(f, 1)(jnp.outer(x, x)).sum()),
+        lambda f: jax.grad(
+            lambda x: jax.lax.scan(lambda c, _: (c * f(c), f(c)), x, length=2)[1][1]
+        ),
+        lambda f: jax.grad(jax.checkpoint(f)),
+    ]
+    with jax.enable_x64(x64):
+        for transform in transforms:
+            assert_close(jit(transform(ours))(x), transform(theirs)(x))
+
+
+def test_the_forward_derivatives_are_ours():
+    twice = ua.custom_op(np.square, jvp=lambda ts, x: 4 * x * ts[0])
+    f = to_jax(
+        traced(lambda x, n: (twice(x) * ua.stop_gradient(x), n + 1), *map(np.asarray, (0.0, 0)))
+    )
+    _, (slope, none) = jax.jvp(lambda x: f(x, 2), (3.0,), (1.0,))
+    assert (slope, none.dtype) == (36, jax.dtypes.float0)
+    with pytest.raises(ua.errors.GradientError, match="cube"):
+        jax.jvp(to_jax(traced(cube, np.float32(0))), (1.0,), (1.0,))

@@ -1,0 +1,206 @@
+"""`from_jax` and `from_torch`, beside the same functions in their own libraries."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+
+import unified_api as ua
+from unified_api.testing import assert_close
+
+X = np.random.default_rng(0).normal(size=(4, 3))
+BRIDGES = [(ua.from_jax, jnp), (ua.from_torch, torch)]
+both = pytest.mark.parametrize(("bridge", "xp"), BRIDGES, ids=["jax", "torch"])
+every_mode = pytest.mark.parametrize(
+    "ua_mode", [*ua.modes(), "torch-eager", "torch-traced"][:7], indirect=True
+)
+
+
+def over_trees(xp):
+    def f(params, x, *, power):
+        y = xp.tanh(x @ params["w"]) ** power + params["b"]
+        return {"loss": xp.sum(y * y), "rest": (xp.argmax(y), None, "text")}
+
+    return f
+
+
+@both
+@every_mode
+@pytest.mark.slow_in("jax-eager")
+def test_values_and_derivatives(bridge, xp, ua_mode):
+    def everything(f, params, x):
+        loss = lambda params: f(params, x, power=3)["loss"]
+        hessian = ua.hessian(lambda w: loss(params | {"w": w}))(params["w"])
+        forward = ua.jvp(loss, (params,), (params,))
+        rows = ua.vmap(lambda row: f(params, row, power=2)["loss"])(x)
+        return f(params, x, power=3), ua.grad(loss)(params), forward, hessian, rows
+
+    params = {"w": X[0], "b": np.float64(0.5)}
+    expected = ua.run(everything, over_trees(ua), params, X, mode="numpy-eager")
+    actual = ua_mode.run(everything, bridge(over_trees(xp)), params, X)
+    assert_close(actual, expected, check_dtype=True)
+
+
+@both
+def test_complex_numbers_and_the_checker(bridge, xp):
+    f = bridge(lambda z, x: xp.exp(z) * xp.conj(z) * x)
+    ua.check_gradients(f, X[0] + 1j * X[1], X[2], order=2, forward=True)
+    ua.check_gradients(f, np.float32(X[0]), np.float32(X[1]))
+
+
+@both
+@pytest.mark.parametrize("dtype", [ua.bfloat16, ua.float32, ua.float64], ids=str)
+def test_dtypes_are_kept(bridge, xp, dtype):
+    f, x = bridge(lambda x, rate: xp.sin(x) * rate), X.astype(dtype)
+    assert f(x, 0.5).dtype == ua.function(f, dynamic=[1])(x, 0.5).dtype == dtype
+    assert not jax.config.jax_enable_x64
+
+
+@both
+def test_an_unused_result_adds_nothing(bridge, xp):
+    assert ua.grad(lambda x: bridge(lambda x: (2 * x, xp.sqrt(x)))(x)[0])(0.0) == 2
+
+
+@both
+def test_unknown_sizes_and_files(bridge, xp, tmp_path):
+    f = bridge(lambda x: xp.cumsum(x.reshape(-1)[1:] ** 2, 0))
+    graph = ua.function(ua.grad(lambda x: ua.sum(f(x)))).trace(ua.TensorSpec((None, 3), ua.float64))
+    ua.save(graph, tmp_path / "graph")
+    loaded = ua.load(tmp_path / "graph", ops=[f])
+    for x in (X, X[:1]):
+        weights = np.r_[0, x.size - 1 : 0 : -1].reshape(x.shape)
+        assert_close([graph(x), loaded(x)], [2 * x * weights] * 2)
+
+
+@both
+def test_pickles(bridge, xp):
+    assert_close(pickle.loads(pickle.dumps(bridge(xp.sin)))(X), np.sin(X))
+
+
+@both
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_a_changed_closure_is_seen(bridge, xp, backend):
+    settings = {"scale": 2.0}
+    f = bridge(lambda x: x * settings["scale"])
+    traced = ua.function(ua.grad(f), backend=backend)
+    for settings["scale"] in (2.0, 3.0):
+        assert f(np.float64(1)) == traced(np.float64(1)) == settings["scale"]
+
+
+@every_mode
+def test_optax(ua_mode):
+    schedule = optax.cosine_decay_schedule(0.1, 10)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    first, x = {"w": np.float32(X[0]), "b": np.float32(0)}, np.float32(X)
+
+    def stepper(xp, grad, update, apply):
+        def step(params, state):
+            grads = grad(lambda p: xp.mean((x @ p["w"] + p["b"] - 1) ** 2))(params)
+            updates, state = update(grads, state, params)
+            return apply(params, updates), state
+
+        return step
+
+    bridged = map(ua.from_jax, (optimizer.update, optax.apply_updates))
+    ours = ua.function(stepper(ua, ua.grad, *bridged))
+    theirs = jax.jit(stepper(jnp, jax.grad, optimizer.update, optax.apply_updates))
+    actual, expected = (first, ua.from_jax(optimizer.init)(first)), (first, optimizer.init(first))
+    for _ in range(12):
+        actual, expected = ours(*actual), theirs(*expected)
+    assert_close(actual, expected, check_dtype=True)
+    assert ours.trace_count == ua_mode.traced
+
+
+def test_jax_runs_inline_and_with_its_own_rules():
+    @jax.custom_vjp
+    def straight(x):
+        return jnp.round(x)
+
+    straight.defvjp(lambda x: (straight(x), None), lambda _, g: (g,))
+    f = ua.from_jax(lambda x: jax.scipy.special.gammaln(straight(x)))
+    assert_close(ua.jvp(f, (2.2,), (1.0,))[1], 1 - np.euler_gamma)
+    text = ua.export.to_stablehlo(ua.function(ua.grad(f)).trace(np.float32(0)))
+    assert "callback" not in text
+
+
+def test_classes_that_only_jax_knows_as_trees():
+    @jax.tree_util.register_pytree_node_class
+    class Pair:
+        def __init__(self, *parts):
+            self.parts = parts
+
+        tree_flatten = lambda self: (self.parts, None)
+        tree_unflatten = classmethod(lambda cls, _, parts: cls(*parts))
+
+    f = ua.from_jax(lambda p: Pair(p.parts[0] * p.parts[1], p.parts[0]))
+    assert ua.function(ua.grad(lambda x: f(Pair(x, x)).parts[0]))(np.float64(3)) == 6
+
+
+@pytest.mark.parametrize("mode", ["numpy-traced", "torch-traced"])
+def test_pytorch_losses_and_modules(mode):
+    layer, labels = torch.nn.Linear(3, 600_000 // 3).double(), np.array([0, 2, 1, 1])
+    loss = lambda x, labels: torch.nn.functional.cross_entropy(layer(x.relu_()), labels)
+    step = ua.function(ua.grad(ua.from_torch(loss)))
+    for _ in range(2):
+        x = torch.tensor(X, requires_grad=True)
+        (expected,) = torch.autograd.grad(loss(x.clone(), torch.tensor(labels)), x)
+        with ua.Mode(mode):
+            assert_close(step(X, labels), expected)
+        layer.weight.data *= 2
+    assert (layer.weight.grad, step.trace_count) == (None, 1)
+
+
+def test_pytorch_functions_that_check_their_arguments():
+    def f(p, covariance):
+        normal = torch.distributions.MultivariateNormal(p, covariance)
+        return normal.entropy() + torch.distributions.Categorical(p).entropy().item()
+
+    p, covariance = np.array([0.2, 0.8]), np.eye(2)
+    expected = f(torch.tensor(p), torch.tensor(covariance))
+    assert_close(ua.function(ua.from_torch(f))(p, covariance), expected)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ua.function])
+def test_impure_pytorch_is_refused_before_it_does_harm(run):
+    state, norm = torch.get_rng_state(), torch.nn.BatchNorm1d(3).double()
+    with pytest.raises(ValueError, match="random numbers"):
+        run(ua.from_torch(torch.nn.Dropout()))(X)
+    with pytest.raises(ValueError, match="running statistics"):
+        run(ua.from_torch(norm))(X)
+    assert torch.equal(state, torch.get_rng_state())
+    assert not norm.running_mean.any()
+    assert_close(run(ua.from_torch(norm.eval()))(X), X / np.sqrt(1 + norm.eps))
+
+
+def test_pytorch_is_not_differentiated_at_other_values_than_it_ran_with():
+    def total(x):
+        terms = []
+        for k in (1, 2):
+            terms.append(ua.from_torch(lambda x: k * x)(x))  # noqa: B023
+        return sum(terms)
+
+    with pytest.raises(ua.errors.GradientError, match="another result"):
+        ua.grad(total)(1.0)
+
+
+def test_shapes_that_depend_on_values():
+    positive = ua.from_torch(lambda x: x[x > 0])
+    assert_close(positive(X), X[X > 0])
+    with pytest.raises(ua.errors.ShapeError, match="must not depend on values"):
+        positive(abs(X))
+
+
+@pytest.mark.parametrize("decorate", [lambda f: f, torch.autograd.function.once_differentiable])
+def test_a_backward_that_pytorch_cannot_follow(decorate):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(decorate(lambda context, g: 2 * g.detach()))
+
+    f = ua.from_torch(lambda x: x + Twice.apply(x))
+    assert ua.grad(f)(1.0) == 3
+    with pytest.raises(ua.errors.GradientError, match="cannot differentiate a backward"):
+        ua.jvp(f, (1.0,), (1.0,))

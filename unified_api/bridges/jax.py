@@ -1,0 +1,105 @@
+"""`from_jax`. A call keeps the jaxpr that it saw, whatever `f`'s closure holds later."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, final
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
+from unified_api.core.static import split
+from unified_api.core.trees import map_leaves
+from unified_api.tracing.callables import Derived, Wrapper
+from unified_api.tracing.function.compiled import Function, eagerly
+
+
+@final
+class JaxBridge(Wrapper):
+    """It is a `function` in every mode, so it traces again when something that `f` reads changes."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(f)
+        self._op = JaxOp(f)  # for `load`
+        self._traced = Function(Derived(f, _with_a_new_op), None, ())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _opened((args, kwargs))
+        with eagerly(False):
+            return _closed(self._traced(*args, **kwargs))
+
+    def _options(self) -> tuple[Any, ...]:
+        return ()
+
+    def __repr__(self) -> str:
+        return f"<ua.from_jax of {self.__name__}>"
+
+
+def _with_a_new_op(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return JaxOp(f).over_trees(args, kwargs)
+
+
+@final
+class JaxOp(Foreign):
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(f, jax=self._inline)
+        self._x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+        self._jitted = functools.cache(lambda *key: jax.jit(self._function(*key)))
+
+    def _widths(self, specs: Sequence[TensorSpec]) -> Any:
+        """The context in which `f` sees those dtypes as they are."""
+        return jax.enable_x64(self._x64 or any(spec.dtype in dtypes.DOUBLE for spec in specs))
+
+    def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
+        templates = []
+
+        def flat(*arrays: Array) -> list[Array]:
+            args, kwargs = _closed(call.fill(arrays))
+            results = _opened(self._f(*args, **kwargs))
+            template, outputs = split(results, (jax.Array, np.ndarray, np.generic))
+            templates.append(template)
+            return outputs
+
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+        with self._widths([x.spec for x in inputs]):
+            jaxpr = jax.make_jaxpr(flat)(*shapes)
+        specs = tuple([TensorSpec(y.shape, y.dtype) for y in jaxpr.out_avals])
+        return Signature(templates[0], specs, jaxpr_as_fun(jaxpr))
+
+    def _pullback(self, function: Flat, wanted: Mask, given: Mask) -> Flat:
+        def pull_back(*arrays: Array) -> Any:
+            inputs, cotangents = arrays[: len(wanted)], list(arrays[len(wanted) :])
+            narrowed = with_some(function, inputs, wanted, given)
+            return jax.vjp(narrowed, *compress(inputs, wanted))[1](cotangents)
+
+        return pull_back
+
+    def _inline(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
+        specs: Specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
+        with self._widths(specs[: call.slots]):
+            return tuple(self._jitted(specs, call, orders)(*arrays))
+
+    _on_host = _inline
+
+
+@dataclasses.dataclass
+class _Node:
+    """An instance of a class that is a tree to JAX, but a leaf to us."""
+
+    children: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+
+def _opened(tree: Any) -> Any:
+    is_leaf = jax.tree_util.all_leaves
+    return map_leaves(lambda x: x if is_leaf([x]) else _Node(*jax.tree.flatten(x)), tree)
+
+
+def _closed(tree: Any) -> Any:
+    is_node = lambda x: type(x) is _Node
+    close = lambda x: x.structure.unflatten(x.children) if is_node(x) else x
+    return map_leaves(close, tree, is_leaf=is_node)
