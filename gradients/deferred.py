@@ -41,7 +41,8 @@ def defer_backward(
     A tensor in `late` is a constant to the entries before that index.
     """
     seeds = [(y, g) for y, g in zip(targets, gs) if g is not None and y._key in live]
-    reached, path = {y._key for y, _ in seeds}, []
+    reached = {y._key for y, _ in seeds}
+    path = []
     for index in reversed(range(len(entries))):
         op, inputs, attrs, outputs, location = entries[index]
         if any(y._key in reached for y in outputs):
@@ -84,7 +85,8 @@ def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Se
     forward = specialize(forward, (), inputs, tidy=False)  # equal tensors may be different sources
     if not forward.settled:
         return deferred_gradient_op.apply(*operands, forward=forward, wanted=wanted)
-    specs, sources = forward.output_specs, range(len(seeds), len(forward.outputs))
+    specs = forward.output_specs
+    sources = range(len(seeds), len(specs))
     gs = [ensure_shape(g, spec.shape) for g, spec in zip(seeds, specs)]
     found = zip(sources, linearize(forward, wanted).pull_back(gs, wanted, inputs, of=sources))
     return [zeros(specs[i].dims, specs[i].dtype) if g is None else unmasked(g) for i, g in found]

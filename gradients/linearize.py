@@ -36,14 +36,16 @@ class Linearization:
     """
 
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
-        self._wanted, self._backwards = tuple(wanted), dict[Hashable, _Backward]()
+        self._wanted = tuple(wanted)
+        self._backwards: dict[Hashable, _Backward] = {}
         with Builder("forward") as self._builder, Recorder() as self._recorder:
             self._inputs = list(map(self._builder._input, program.input_specs))
             for x, want in zip(self._inputs, wanted):
                 if want:
                     self._recorder._follow(x)
             self._outputs = list(program.replay(self._inputs))
-        self._record, self._count = self._builder._program(()), len(self._outputs)
+        self._record = self._builder._program(())
+        self._count = len(self._outputs)
         self._builder._close()
 
     @cached_property
@@ -102,8 +104,10 @@ class Linearization:
         template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
         specs = [x.spec for x in tensors]
         steep = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
-        if (key := (template, of, steep, *specs)) not in self._backwards:
-            token = held_warnings.set(warnings := list[str]())
+        key = (template, of, steep, *specs)
+        if key not in self._backwards:
+            warnings: list[str] = []
+            token = held_warnings.set(warnings)
             try:
                 propagate = lambda *gs: self._propagate(template.fill(gs), steep, of)
                 self._backwards[key] = _Backward(trace(propagate, specs, "backward"), warnings)
@@ -116,7 +120,8 @@ class Linearization:
         self, seeds: dict[int, Cotangent], steep: Sequence[Key], of: range | None
     ) -> Cotangents:
         sources = self._inputs if of is None else [self._outputs[i] for i in of]
-        live, keys = self._recorder._tracked, {x._key for x in sources}
+        live = self._recorder._tracked
+        keys = {x._key for x in sources}
         cotangents = seeded([self._outputs[i] for i in seeds], list(seeds.values()), live)
         backpropagate(list(self._recorder._entries), cotangents, live, keys, steep=steep)
         return [cotangents.get(x._key) for x in sources]
@@ -129,10 +134,13 @@ class Linearization:
 def _between(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
     """The part of a program that has run which gives some values from others. It checks nothing."""
     inputs = dict(zip(given, itertools.count(len(program.specs))))
-    live, nodes = set(wanted), []
+    live = set(wanted)
+    nodes = []
     for node in reversed(program.without_effects.nodes):
         if not live.isdisjoint(node.outputs):
             nodes.append(node._replace(inputs=tuple([inputs.get(x, x) for x in node.inputs])))
             live.update(nodes[-1].inputs)
-    specs, constants = program.specs + tuple([program.specs[x] for x in given]), program.constants
-    return simplify(Program(specs, (*inputs.values(),), constants, (*nodes[::-1],), (*wanted,)))
+    nodes.reverse()
+    specs = program.specs + tuple([program.specs[x] for x in given])
+    part = Program(specs, tuple(inputs.values()), program.constants, tuple(nodes), tuple(wanted))
+    return simplify(part)

@@ -19,7 +19,7 @@ MOVES = SELECTIONS | {
 }
 # Ops that treat each row along some axes by itself.
 ALONG_AXES = frozenset({"max", "min", "prod", "softmax", "log_softmax"})
-# With those that lack a derivative for some entries of their outputs, unless these are left out.
+# Those, and the ops that may lack a derivative for some entries of their outputs.
 _STEEP = ALONG_AXES | {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
 # Ops with no slope but 0 or 1.
 _CHOICES = frozenset({"max", "min", "maximum", "minimum", "relu", "second_run"})
@@ -33,7 +33,9 @@ class Live(set[Key]):
         self, keys: set[Key], entries: Sequence[Entry], steep: Iterable[Key], ruled: Container[Op]
     ) -> None:
         super().__init__(keys)
-        self._entries, self._sources, self._ruled = entries, steep, ruled
+        self._entries = entries
+        self._sources = steep
+        self._ruled = ruled
 
     @cached_property
     def steep(self) -> set[Key]:
@@ -41,11 +43,8 @@ class Live(set[Key]):
         steep = set(self._sources)
         for op, inputs, attrs, outputs, _ in self._entries:
             name = op.name
-            if (
-                name in MOVES
-                or name in _CHOICES
-                or (op.elementwise and (op.linear or op.transparent))
-            ):
+            is_linear = op.elementwise and (op.linear or op.transparent)
+            if is_linear or name in MOVES or name in _CHOICES:
                 if steep.isdisjoint([x._key for x in inputs]):
                     continue
             elif op in self._ruled and not (  # any other is its definition, which may be steep

@@ -75,9 +75,9 @@ class Parts:
 
     def total(self) -> Cotangent:
         parts = self._parts
-        if parts[1:] and (axis := _split_axis(parts)) is not None:
+        if len(parts) > 1 and (axis := _split_axis(parts)) is not None:
             combine: Callable[[Sequence[Part]], Tensor] = functools.partial(_joined, axis)
-        elif parts[_FEW:] and parts[0].whole.spec.large:
+        elif len(parts) > _FEW and parts[0].whole.spec.large:
             combine = _scattered
         else:
             return functools.reduce(accumulate, map(Part.dense, parts))
@@ -106,13 +106,13 @@ def _joined(axis: int, parts: Sequence[Part]) -> Tensor:
     shape = parts[0].whole.shape
     pieces = sorted([(_extent(part.window[axis]), i) for i, part in enumerate(parts)])
     before, after = shape[:axis], shape[axis + 1 :]
-    return concat(
-        [reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces], axis=axis
-    )
+    values = [reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces]
+    return concat(values, axis=axis)
 
 
 def _scattered(every: Sequence[Part]) -> Tensor:
-    total, kind = zeros_like(every[0].whole), lambda part: (part.axes, not part.indices)
+    total = zeros_like(every[0].whole)
+    kind = lambda part: (part.axes, not part.indices)
     for (axes, _), group in itertools.groupby(sorted(every, key=kind), kind):
         parts = list(group)
         values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])

@@ -55,13 +55,8 @@ class Recorder(Transform):
             attrs = KEEPING[op](**attrs)
         outputs = op.apply(*inputs, **attrs)
         # A custom gradient's backward knows its inputs by identity, and has its own copies.
-        self._record(
-            op,
-            inputs if op.transparent else tuple(map(kept, inputs)),
-            attrs,
-            outputs,
-            [y.spec.inexact for y in outputs],
-        )
+        saved = inputs if op.transparent else tuple(map(kept, inputs))
+        self._record(op, saved, attrs, outputs, [y.spec.inexact for y in outputs])
         return outputs[:count]
 
     def _record(
@@ -77,7 +72,8 @@ class Recorder(Transform):
         if op.multiple:
             return super().execute(op, inputs, attrs)
         # The same as `apply`, unrolled for one output: this runs once for every op of a model.
-        outputs, tracked = self.parent.execute(op, inputs, attrs), self._tracked
+        outputs = self.parent.execute(op, inputs, attrs)
+        tracked = self._tracked
         for x in inputs:
             if x._key in tracked:
                 break
@@ -169,13 +165,14 @@ def backpropagate(
     value is released as soon as it has been used.
     """
     live = Live(live, entries, steep, RULES)
-    locates, token = current().locates, origin.set(origin.get())
+    locates = current().locates
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop
 
     def settle(key: Key) -> None:
         cotangents[key] = accumulate(get(key), waiting.pop(key).total())
 
+    token = origin.set(origin.get())
     try:
         for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
@@ -210,7 +207,7 @@ def backpropagate(
                     g = g.dense() if isinstance(g, Part) else fit(g, x.spec)
                 key = x._key
                 cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g
-            g = None
+            g = None  # or it would stay alive during the next rule
         for key in list(waiting):
             settle(key)
     finally:

@@ -56,9 +56,11 @@ class Segment(Transcript):
                 return without_values(x)
 
             _replace(entries, self._count, drop)
-            self._program, outside = self.program(()), tuple(self.outside.values())
+            self._program = self.program(())
+            outside = tuple(self.outside.values())
             entries.append((segment_op, outside, {"segment": self}, (), None))
-        self.outside, self.parent = {}, self.root
+        self.outside = {}
+        self.parent = self.root
 
     def restore(self, entries: list[Entry], outside: Tensors) -> None:
         """Give the last entries, which are this segment's, their values again."""
@@ -80,19 +82,22 @@ class Segment(Transcript):
 
 def _replace(entries: list[Entry], count: int, change: Callable[[Tensor], Tensor]) -> None:
     """Change the tensors of the last entries. Those of an inner segment are left to it."""
-    index = len(entries)
-    while (index := index - 1) >= len(entries) - count:
+    index = len(entries) - 1
+    while index >= len(entries) - count:
         op, inputs, attrs, outputs, location = entries[index]
-        if not (op.transparent and op.multiple and "backward" in attrs):  # whose closure has them
+        # The closure of a custom gradient's backward keeps its tensors anyway.
+        if not (op.transparent and op.multiple and "backward" in attrs):
             inputs, outputs = tuple(map(change, inputs)), tuple(map(change, outputs))
             entries[index] = op, inputs, attrs, outputs, location
         if op is segment_op:
             index -= attrs["segment"]._count
+        index -= 1
 
 
 def in_order(entries: list[Entry]) -> Iterator[Entry]:
     """The entries from the first on, with the values of one segment at a time."""
-    parts, end = [], len(entries)
+    parts = []
+    end = len(entries)
     while end:
         op, _, attrs, _, _ = entries[end - 1]
         start = end - 1 - (attrs["segment"]._count if op is segment_op else 0)
@@ -102,4 +107,6 @@ def in_order(entries: list[Entry]) -> Iterator[Entry]:
         *inner, (op, outside, attrs, _, _) = entries[start:end]
         if op is segment_op:
             attrs["segment"].restore(inner, outside)
-        yield from in_order(inner) if op is segment_op else entries[start:end]
+            yield from in_order(inner)
+        else:
+            yield entries[start]

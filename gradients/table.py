@@ -57,7 +57,8 @@ def define(name: str, *formulas: Formula | None) -> None:
 
     An input whose formula is `None` or missing gets no gradient. The engine un-broadcasts the rest.
     """
-    op, given = OPS[name], [(i, formula) for i, formula in enumerate(formulas) if formula]
+    op = OPS[name]
+    given = [(i, formula) for i, formula in enumerate(formulas) if formula]
 
     def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
         found: list[Any] = []
@@ -71,9 +72,8 @@ def define(name: str, *formulas: Formula | None) -> None:
             return _flagged(op, found, flag_of(g))
         for index, formula in given:
             if xs[index]._key in live:
-                found.append(
-                    (xs[index], formula(g, y, *xs, **attrs) if attrs else formula(g, y, *xs))
-                )
+                gradient = formula(g, y, *xs, **attrs) if attrs else formula(g, y, *xs)
+                found.append((xs[index], gradient))
         return found
 
     _register(op, Rule(pull_back, [formula is not None for formula in formulas], formulas))
@@ -88,20 +88,20 @@ def define_joint(
     any input may get `None`. With `masks`, cotangents in and out may be `Masked`, and an input
     that has a use for its mask is wanted `WITH_MASK`.
     """
-
     op = OPS[name]
 
     def register(formula: F) -> F:
         def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
             wanted: list[int] = [x._key in live for x in xs]
             if masks:
+                flag = None
                 wanted = [WITH_MASK if x._key in live.steep else on for x, on in zip(xs, wanted)]
-            flag = None if masks else either([flag_of(g) for g in gs if g is not None])
-            gs = gs if masks else [None if g is None else unmasked(g) for g in gs]
-            found = zip(xs, formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ())
-            return _flagged(
-                op, [(x, g) for x, g in found if g is not None and x._key in live], flag
-            )
+            else:
+                flag = either([flag_of(g) for g in gs if g is not None])
+                gs = [None if g is None else unmasked(g) for g in gs]
+            gradients = formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ()
+            found = [(x, g) for x, g in zip(xs, gradients) if g is not None and x._key in live]
+            return _flagged(op, found, flag)
 
         _register(op, Rule(pull_back, reaches))
         return formula
@@ -110,7 +110,8 @@ def define_joint(
 
 
 def _register(op: Op, rule: Rule) -> None:
-    selects, raw = op.name in SELECTIONS, rule.pull_back
+    selects = op.name in SELECTIONS
+    raw = rule.pull_back
 
     def moving(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
         """The rule, which shows what it selects by moving indicators as it moves cotangents."""
@@ -129,12 +130,10 @@ def _marked(g: Any, mark: Any) -> Cotangent | Part:
 
 def _by_rows(g: Masked, x: Tensor, axes: tuple[int, ...]) -> Masked:
     """The cotangent of an op along axes, with a mask of the rows of `x` that it selects any of."""
-    rows = [1 if i in axes else n for i, n in enumerate(x.shape)]
     mask = broadcast_to(g.mask, g.value.shape)
-    whole = g.value.shape == x.shape
-    return Masked(
-        g.value, reductions.any(mask, axes, keepdims=True) if whole else reshape(mask, rows)
-    )
+    if g.value.shape == x.shape:
+        return Masked(g.value, reductions.any(mask, axes, keepdims=True))
+    return Masked(g.value, reshape(mask, [1 if i in axes else n for i, n in enumerate(x.shape)]))
 
 
 def _flagged(op: Op, found: Found, flag: Tensor | None) -> Found:

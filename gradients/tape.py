@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, final
 
-from unified_api import errors
 from unified_api.core import (
     Attrs,
     Cell,
@@ -23,7 +22,13 @@ from unified_api.core import (
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.program import call_op
 from unified_api.core.trees import flatten, leaves, leaves_like, paths
-from unified_api.errors import ArgumentTypeError, DTypeError, GradientError, ShapeError
+from unified_api.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    GradientError,
+    ShapeError,
+)
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.linearize import linearize
@@ -110,19 +115,23 @@ class GradientTape(Recorder):
         return own or self.parent.is_recording(tensor)
 
     def read(self, variable: Cell) -> Tensor:
-        value = self.parent.read(base := self._aliases.get(variable, variable))
+        base = self._aliases.get(variable, variable)
+        value = self.parent.read(base)
         if self._follows(variable):
             self._follow(value)
             self._reads.setdefault(variable, []).append(value)
         if base in self._assigned:  # so that the backward pass can tell that it stops here
             new = Tensor(value._data, value.spec)
-            new._key, followed = self._assigned[base], self.owns(value)
+            new._key = self._assigned[base]
+            followed = self.owns(value)
             (value,) = self.execute(reassign, (new, value), NO_ATTRS)
-            self._unguarded.update(() if followed else [value._key])
+            if not followed:
+                self._unguarded.add(value._key)
         return value
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        self.parent.write(base := self._aliases.get(variable, variable), value)
+        base = self._aliases.get(variable, variable)
+        self.parent.write(base, value)
         self._note(base, value)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
@@ -147,12 +156,15 @@ class GradientTape(Recorder):
         return alias
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
-        if any(map(self.owns, inputs)):
-            for y in (outputs := tuple([y for y in outputs if y.spec.inexact])):
-                Recorder._follow(self, y)
-                self._unguarded.update([] if self._is_private else [y._key])
-            ends = [tuple(map(without_values, each)) for each in (inputs, outputs)]
-            self._entries.append((missed_op, ends[0], NO_ATTRS, ends[1], user_line()))
+        if not any(map(self.owns, inputs)):
+            return
+        floats = [y for y in outputs if y.spec.inexact]
+        for y in floats:
+            Recorder._follow(self, y)
+            if not self._is_private:
+                self._unguarded.add(y._key)
+        xs, ys = tuple(map(without_values, inputs)), tuple(map(without_values, floats))
+        self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
         if self._follows(variable):
@@ -190,9 +202,7 @@ class GradientTape(Recorder):
         target does not depend on gets `None`, `"zeros"` or an `"error"`, as `unconnected` says.
         """
         if unconnected not in ("none", "zeros", "error"):
-            raise errors.ArgumentError(
-                f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}"
-            )
+            raise ArgumentError(f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}")
         found, structure = flatten(sources)
         for x in found:
             if not isinstance(x, Operand):
@@ -207,14 +217,7 @@ class GradientTape(Recorder):
             if gradient is None and unconnected == "zeros":
                 gradients[index] = zeros_like(x)
             elif gradient is None and unconnected == "error":
-                reason = (
-                    "that source was never watched; call tape.watch before using it"
-                    if not watched[index]
-                    else "no differentiable ops lead from it to the target"
-                    if recorded
-                    else "the tape did not record the target; it may have been computed after the "
-                    "tape's `with` block, or not from anything watched"
-                )
+                reason = _why_unconnected(watched[index], recorded)
                 path = paths(sources, "sources")[index]
                 raise GradientError(f"gradient: the target is unconnected to {path}: {reason}")
         return structure.unflatten(gradients)
@@ -229,20 +232,21 @@ class GradientTape(Recorder):
         gradients: list[Tensor | None] = []
         for group in groups:
             total = None
-            for _ in group:
-                total = total if (g := next(flat)) is None else accumulate(total, g)
+            for g in itertools.islice(flat, len(group)):
+                if g is not None:
+                    total = accumulate(total, g)
             gradients.append(None if total is None else conj(unmasked(total)))
         if current().locates and not current().tracing:
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
 
-    def _uses(self, variable: Operand) -> list[Tensor]:
-        """Its reads. A function that ignores an alias means the variable that it closes over."""
-        if not isinstance(variable, Cell):
-            return [variable._tensor()]
-        return list(
-            self._reads.get(variable) or self._reads.get(self._aliases.get(variable, variable), [])
-        )
+    def _uses(self, source: Operand) -> list[Tensor]:
+        """A tensor itself, or the reads of a variable."""
+        if not isinstance(source, Cell):
+            return [source._tensor()]
+        # A function that ignores an alias means the variable that it closes over.
+        base = self._aliases.get(source, source)
+        return list(self._reads.get(source) or self._reads.get(base, []))
 
     def _backward(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Tensor]
@@ -270,6 +274,17 @@ class GradientTape(Recorder):
         return [cotangents.get(x._key) for x in sources]
 
 
+def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:
+    if not source_watched:
+        return "that source was never watched; call tape.watch before using it"
+    if target_recorded:
+        return "no differentiable ops lead from it to the target"
+    return (
+        "the tape did not record the target; it may have been computed after the tape's `with` "
+        "block, or not from anything watched"
+    )
+
+
 def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The inexact tensors of the target, and the cotangent of each."""
     found, structure = flatten(target)
@@ -291,6 +306,6 @@ def fitted(given: Any, x: Operand, what: str, owner: str) -> Tensor:
     seed = kept(to_tensor(given))
     if not shapes_agree(seed.shape, x.shape):
         raise ShapeError(f"the {what} has shape {seed.shape} but its {owner} has shape {x.shape}")
-    if seed.dtype.kind == "c" != x.dtype.kind:
+    if seed.dtype.kind == "c" and x.dtype.kind != "c":
         raise DTypeError(f"the {what} is {seed.dtype} but its {owner} is {x.dtype}")
     return cast(seed, x.dtype)

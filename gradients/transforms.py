@@ -62,7 +62,8 @@ def _value_and_grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_a
     if has_aux:
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise ArgumentTypeError("grad: with has_aux, the function must return (value, aux)")
-        value, aux = value[0], map_leaves(lambda y: kept(y) if type(y) is Tensor else y, value[1])
+        value, aux = value
+        aux = map_leaves(lambda y: kept(y) if type(y) is Tensor else y, aux)
     recording.require_sources("grad", positions)
     value = _scalar(value)
     gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
@@ -105,7 +106,7 @@ def _scalar(value: Any) -> Tensor:
         )
     if y.dtype not in dtypes.FLOATING:
         raise DTypeError(f"grad: the function must return a real float, got {y.dtype}")
-    return y if y.ndim == 0 else ensure_shape(y, ())
+    return y if y.ndim == 0 else ensure_shape(y, ())  # its rank may be unknown
 
 
 def vjp(f: Callable[..., R], *args: Tree) -> tuple[R, Callable[[Tree], tuple[Any, ...]]]:
@@ -139,7 +140,8 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
         ys = list(filter(is_differentiable, leaves(result)))
         pushed = iter(recording.push([_direction(x, t) for x, t in pairs], ys))
         return result, map_leaves(lambda y: next(pushed) if is_differentiable(y) else None, result)
-    layer, sources = Forward(), list(map(as_source, found))
+    layer = Forward()
+    sources = list(map(as_source, found))
     for x, t in zip(sources, directions):
         if is_differentiable(x):
             layer.give(x._tensor(), Tangent(_direction(x, t)))
