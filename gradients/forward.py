@@ -114,15 +114,19 @@ class Forward(Transform):
 
     def write(self, variable: Cell, value: Tensor) -> None:
         self.parent.write(variable, value)
-        self._assigned.update([variable] if self.owns(value) else [])
+        if self.owns(value):
+            self._assigned.add(variable)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
         self.parent.declare(variable, value)
-        self._assigned.update([variable] if self.owns(value) else [])
+        if self.owns(value):
+            self._assigned.add(variable)
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
-        for y in outputs if any(map(self.owns, inputs)) else ():
-            self.give(y, Tangent(None, Fault(True, str(no_gradient("an op", MISSED)))))
+        if any(map(self.owns, inputs)):
+            fault = Fault(True, str(no_gradient("an op", MISSED)))
+            for y in outputs:
+                self.give(y, Tangent(None, fault))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
         pass
@@ -156,7 +160,8 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
         given = [NOTHING] * len(ys) + list(given[len(ys) :])
     elif op in RULES and (reaches := RULES[op].reaches) is not None:
         given = [t if any(reaches[i : i + 1]) else NOTHING for i, t in enumerate(given)]
-    ts, fault = [t.value for t in given], worst([*faults, *(t.fault for t in given)])
+    ts = [t.value for t in given]
+    fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
@@ -213,14 +218,11 @@ def _bilinear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangent:
 
 def _linear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
     def run(part: Callable[[Any], Tensor]) -> Tensors:
-        pairs = zip(ts, xs)
-        inputs = [
-            zeros_like(x) if t is None and x.spec.inexact else x if t is None else part(t)
-            for t, x in pairs
-        ]
-        return op.apply(*inputs, **attrs)
+        still = lambda x: zeros_like(x) if x.spec.inexact else x
+        return op.apply(*[still(x) if t is None else part(t) for t, x in zip(ts, xs)], **attrs)
 
-    values, given = run(unmasked), [t for t, x in zip(ts, xs) if x.spec.inexact]
+    values = run(unmasked)
+    given = [t for t, x in zip(ts, xs) if x.spec.inexact]
     if op.name in MOVES and (op.name == "unslice" or cotangents.leave_out(given)):
         return list(map(Masked, values, [not_equal(y, 0) for y in run(cotangents.indicator)]))
     flag = cotangents.either([cotangents.flag_of(t) for t in given if t is not None])

@@ -38,8 +38,8 @@ def jacobian_at(f: Function, args: Any, kwargs: Any, argnums: Argnums, method: M
     recording = Recording(f, args, kwargs, positions, persistent=True)
     recording.require_sources("jacobian", positions)
     found, structure = flatten(plain(recording.result))
-    xs, ys = recording.sources, list(filter(is_differentiable, found))
-    entries = recording.entries
+    xs, entries = recording.sources, recording.entries
+    ys = list(filter(is_differentiable, found))
     static = not has_partial_shapes(entries) and all(x.spec.static for x in (*xs, *ys))
     if method == "auto":
         method = _direction(xs, ys, entries) if static else "reverse"

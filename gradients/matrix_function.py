@@ -53,7 +53,8 @@ def matrix_function(a: Data, f: Callable[[Tensor], Tensor]) -> Tensor:
             [0.25, 0.  ]], dtype=float64)
     """
     (given,) = promote("matrix_function", a, inexact=True)
-    matrix, followed = _hermitian_in_double(given), type(current()) is not ImmediateContext
+    matrix = _hermitian_in_double(given)
+    followed = type(current()) is not ImmediateContext
     fixed = stop_gradient_op(matrix) if followed else matrix
     eigenvalues, v = _eigenpairs(fixed)
     jet = _jet(f, eigenvalues)

@@ -22,7 +22,8 @@ _CONSTANT, _LINEAR, _CURVED = range(3)
 # The one input in which an op is linear, if its flags do not say.
 _LINEAR_IN = {"divide": 0, "divide_no_nan": 0, "tanh_backward": 0, "solve": 1}
 _LINEAR_IN |= dict.fromkeys(["solve_triangular", "lstsq", "expm_derivative"], 1)
-_FACTOR, _SOLVER_NOISE = -64, 1e-3
+_FACTOR = -64  # by which a rule's input is scaled, to see whether its results follow
+_SOLVER_NOISE = 1e-3  # the relative error with which they may
 
 
 def transposed(linear: Linear, likes: Sequence[Tensor], seeds: Cotangents) -> Cotangents:
@@ -63,9 +64,8 @@ def _scales(rule: Linear, likes: Sequence[Tensor]) -> Tensor:
     for y, scaled in zip(*[rule([full_like(x, n) for x in likes]) for n in (1, _FACTOR)]):
         if y is not None and scaled is not None:
             y, scaled = stop_gradient((unmasked(y) * _FACTOR, unmasked(scaled)))
-            holds &= ~reductions.any(
-                abs(scaled - y) > abs(y) * _SOLVER_NOISE + finfo(y.dtype).smallest_normal
-            )
+            allowed = abs(y) * _SOLVER_NOISE + finfo(y.dtype).smallest_normal
+            holds &= ~reductions.any(abs(scaled - y) > allowed)
     return holds
 
 
@@ -75,7 +75,8 @@ class _Degrees(Layer):
 
     def __init__(self, sources: Sequence[Tensor]) -> None:
         self.of = dict.fromkeys(sources, _LINEAR)
-        self.opaque, self.unread = False, set[Tensor]()  # the curved ones that no op has read
+        self.opaque = False  # whether host code has been given a tensor that varies
+        self.unread: set[Tensor] = set()  # the curved tensors that no op has read
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
@@ -100,7 +101,7 @@ def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> 
     if (
         op.linear
         or op.host
-        or (op.bilinear and not varying[1:])
+        or (op.bilinear and len(varying) == 1)
         or op.name == "second_run"
         or varying == [_LINEAR_IN.get(op.name)]
         or (op.transparent and op is not stop_gradient_op)
@@ -122,9 +123,9 @@ def _of_control(programs: Sequence[Program], given: list[int], carries: int) -> 
         if grown == given[:carries]:
             break
         given = grown + given[carries:]
-    steered = any(given[:flags]) or (
-        carries and not programs[0].input_specs[0].inexact and given[0]
-    )
+    # The first carry of a `while_loop` is its condition.
+    has_condition = carries > 0 and not programs[0].input_specs[0].inexact
+    steered = any(given[:flags]) or (has_condition and given[0])
     return [_CURVED] * len(found) if steered else grown + found[carries:]
 
 
@@ -132,5 +133,6 @@ def _of_program(program: Program, given: Sequence[int]) -> list[int]:
     degrees = dict(zip(program.inputs, given))
     for op, inputs, attrs, outputs, _ in program.nodes:
         xs, ys = (tuple(Tensor(None, program.specs[v]) for v in each) for each in (inputs, outputs))
-        degrees.update(zip(outputs, _of_op(op, [degrees.get(v, 0) for v in inputs], xs, attrs, ys)))
+        of_inputs = [degrees.get(value, _CONSTANT) for value in inputs]
+        degrees.update(zip(outputs, _of_op(op, of_inputs, xs, attrs, ys)))
     return [degrees.get(value, _CONSTANT) for value in program.outputs]
