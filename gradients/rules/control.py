@@ -70,7 +70,8 @@ def _second_run(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int])
 def _cond(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], **programs: Program
 ) -> Cotangents:
-    (pred, *operands), specs = xs, [x.spec for x in xs[1:]]
+    pred, *operands = xs
+    specs = [x.spec for x in operands]
     branches = [linearize(programs[name], wanted[1:]) for name in ("if_true", "if_false")]
     forms = joined(*[forms_of(branch.forms(gs, wanted[1:])) for branch in branches])
     pulls = [
@@ -100,7 +101,8 @@ def _while_loop(
         return traced_cond(carry[0], advance, lambda: tuple(carry)), carry
 
     history = traced_scan(step, xs[:carries], (), max_steps, reverse=False)[1]
-    reversal, taken = _Reversal(body, wanted, gs, [], carries), reductions.sum(history[0])
+    reversal = _Reversal(body, wanted, gs, [], carries)
+    taken = reductions.sum(history[0])
 
     def step_back(state: Sequence[Tensor]) -> list[Tensor]:
         index = state[0] - 1
@@ -135,7 +137,8 @@ def _nested(body: Program, carries: int, max_steps: int) -> Program:
 
 def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
     """The values of a step that its backward would take long to compute again."""
-    varying, costly = set(body.inputs[: carries + scanned]), list[int]()
+    varying = set(body.inputs[: carries + scanned])
+    costly: list[int] = []
     products: set[int] = set()
     for node in body.nodes:
         if not varying.isdisjoint(node.inputs):
@@ -146,8 +149,10 @@ def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
                 costly += node.outputs
             # No rule reads the terms of a sum of matrix products, so one value does for them all.
             terms = [x in products for x in node.inputs] if op.name in ("add", "subtract") else []
-            products.update(node.outputs if op.name == "matmul" or any(terms) else ())
-            costly += node.outputs if terms and all(terms) else ()
+            if op.name == "matmul" or any(terms):
+                products.update(node.outputs)
+            if terms and all(terms):
+                costly += node.outputs
     return costly
 
 
@@ -173,7 +178,8 @@ def _scan(
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]
-    end, columns = carries + attrs["scanned"], dict(zip(body.outputs[carries:], ys[carries:]))
+    end = carries + attrs["scanned"]
+    columns = dict(zip(body.outputs[carries:], ys[carries:]))
     flags = list(map(flag_of, gs[carries:]))
     forms: list[Form] = ["plain" if f == "flagged" else f for f in forms_of(gs[carries:])]
     stacked = conform(gs[carries:], forms, [y.spec for y in ys[carries:]])
@@ -216,7 +222,8 @@ class _Reversal:
     ) -> None:
         carries, specs = len(last), body.input_specs
         self._wanted = active = _active(body, carries, wanted)
-        self._linear, self._specs, self._end = linearize(body, active), specs, end
+        self._linear = linearize(body, active)
+        self._specs, self._end = specs, end
         last = [g if on else None for g, on in zip(last, active)]
         # Find the form in which each carry's cotangent can go round the loop.
         self._forms, before = forms_of(last), None

@@ -95,7 +95,8 @@ def _define_spectral(name: str, place: int, arbitrary: Formula) -> Callable[[For
     """
 
     def rule(formula: Formula, gs: cotangents.Cotangents, ys: Tensors, x: Tensor) -> Tensor:
-        plain, factors = [None if g is None else unmasked(g) for g in gs], list(ys)
+        plain = [None if g is None else unmasked(g) for g in gs]
+        factors = list(ys)
         values, g_values = ys[place], gs[place]
         used = g_values.mask if isinstance(g_values, Masked) else None
         vectors = [g for i, g in enumerate(gs) if g is not None and i != place]
@@ -110,9 +111,10 @@ def _define_spectral(name: str, place: int, arbitrary: Formula) -> Callable[[For
                 still = arbitrary(values, unmasked(g))[..., 0, :]
                 factors[place] = where(still, stop_gradient_op(values), factors[place])
         gradient: Tensor = formula(plain, factors, x)
-        for g in vectors if x.size and g_values is not None else ():
-            chosen = True if used is None else _row(broadcast_to(used, values.shape))
-            gradient += _hidden(g, arbitrary(values, unmasked(g)) & chosen)
+        if x.size and g_values is not None:
+            for g in vectors:
+                chosen = True if used is None else _row(broadcast_to(used, values.shape))
+                gradient += _hidden(g, arbitrary(values, unmasked(g)) & chosen)
         return gradient
 
     def register(formula: Formula) -> Formula:

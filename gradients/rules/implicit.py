@@ -38,7 +38,8 @@ def _pull_back(
 
     def pull_back(us: Sequence[Tensor], sources: Sequence[Tensor]) -> Cotangents:
         keys = {x._key for x in sources} & tape._tracked
-        found = seeded(outputs, us, live := descendants(tape._entries, keys))
+        live = descendants(tape._entries, keys)
+        found = seeded(outputs, us, live)
         backpropagate(list(tape._entries), found, live, keys)
         return [found.get(x._key) if x._key in keys else None for x in sources]
 

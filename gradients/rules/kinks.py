@@ -10,7 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from unified_api.core import OPS, Tensor, Tensors, current, dtypes
-from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, selected
+from unified_api.gradients.cotangents import (
+    Cotangent,
+    Cotangents,
+    Masked,
+    accumulate,
+    selected,
+    unmasked,
+)
 from unified_api.gradients.forward import PUSHES, elementwise, spread
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops.conversion import cast
@@ -43,7 +50,8 @@ def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
 
     def push(index: int, t: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
         # There is no telling yet whether what follows will smooth the kink.
-        x, mask = xs[index], lambda: at_kink(y, *xs) & not_equal(t, 0)
+        x = xs[index]
+        mask = lambda: at_kink(y, *xs) & not_equal(t, 0)
         value = undefined_curvature(formulas[index](t, y, *xs), x, x, mask, forward=True)
         return real(value) if value.dtype in dtypes.COMPLEX else value
 
@@ -54,7 +62,9 @@ def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
 
 def _unknown(step: Cotangent, mask: Tensor, of_zero: bool = False) -> Masked:
     """A tangent or cotangent times a curvature that is finite but unknown, under the mask."""
-    value, mask = (step.value, mask & step.mask) if isinstance(step, Masked) else (step, mask)
+    value = unmasked(step)
+    if isinstance(step, Masked):
+        mask = mask & step.mask
     nan = cast(complex(math.nan, math.nan) if value.dtype.kind == "c" else math.nan, value.dtype)
     if of_zero:
         return selected(mask, value * nan)

@@ -92,7 +92,8 @@ define("cofactors_derivative", _third_derivative, lambda g, y, x, h: cofactors_d
 
 
 def _expm_curvature(g: Tensor, y: Tensor, a: Tensor, direction: Tensor) -> Tensor:
-    n, blocks = a.shape[-1], triangular_blocks(a.mT, direction.mT)
+    n = a.shape[-1]
+    blocks = triangular_blocks(a.mT, direction.mT)
     return expm_derivative_op(blocks, triangular_blocks(g, zeros_like(g)))[..., :n, n:]
 
 

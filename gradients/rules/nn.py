@@ -49,7 +49,7 @@ def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor
     return g
 
 
-# None takes `1 - y`, which would lose the slope in a tail.
+# No rule here takes `1 - y`, which would lose the slope in a tail.
 define("relu", lambda g, y, x: selected(y > 0, g))
 define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
 define("softplus", lambda g, y, x: g * sigmoid_op(x))

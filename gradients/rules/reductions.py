@@ -29,7 +29,8 @@ def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Masked:
-    chosen, g = equal(x, with_kept_axes(y, x, axes)), widened(with_kept_axes(g, x, axes))
+    chosen = equal(x, with_kept_axes(y, x, axes))
+    g = widened(with_kept_axes(g, x, axes))
     return selected(chosen, g / sum_op(cast(chosen, g.dtype), axes=axes, keepdims=True))
 
 
@@ -38,10 +39,10 @@ def _before(x: Tensor) -> Tensor:
     return cumulative_prod(x, 0, include_initial=True)[:-1]
 
 
-# The definitions of these two multiply in pairs, which can overflow where the kernels do not.
 def _prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     # The product of the others is what comes before times what comes after; `y / x` fails at 0.
-    moved = moveaxis(x, axes, front := range(len(axes)))
+    front = range(len(axes))
+    moved = moveaxis(x, axes, front)
     factors = reshape(moved, (math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
     others = _before(factors) * _before(factors[::-1])[::-1]
     return with_kept_axes(g, x, axes) * moveaxis(reshape(others, moved.shape), front, axes)
@@ -63,15 +64,20 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
         return g
     x = widened(moveaxis(x, axis, 0))
     sizes = _sizes(x)
-    total, links, reach = moveaxis(g, axis, 0) * sizes, x[1:] * (sizes[:-1] / sizes[1:]), 1
+    total = moveaxis(g, axis, 0) * sizes
+    links = x[1:] * (sizes[:-1] / sizes[1:])
+    reach = 1
     while reach < len(x):
         total = concat([total[:-reach] + links * total[reach:], total[-reach:]])
-        links, reach = links[:-reach] * links[reach:], 2 * reach
+        links = links[:-reach] * links[reach:]
+        reach *= 2
     return moveaxis(_before(x) / sizes * total, 0, axis)
 
 
+# The definitions of these two multiply in pairs, which can overflow where the kernels do not.
 define("prod", _prod)
 define("cumulative_prod", _cumulative_prod)
+
 define("sum", lambda g, y, x, axes, keepdims: broadcast_to(with_kept_axes(g, x, axes), x.shape))
 define("max", _extremum)
 define("min", _extremum)

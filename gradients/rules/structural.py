@@ -65,8 +65,8 @@ def _stack(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Ten
 def _unstack(
     gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Sequence[bool]
 ) -> Tensors:
-    zeros = zeros_like(ys[0])
-    return (stack_op(*[zeros if g is None else g for g in gs]),)
+    unused = zeros_like(ys[0])
+    return (stack_op(*[unused if g is None else g for g in gs]),)
 
 
 def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ def _together(name: str) -> Callable[[F], F]:
 
 def _graph(program: Program, given: Tangents) -> tuple[Graph, list[Tensor]]:
     """The graph from the program's inputs and the tensors in the tangents, and those tensors."""
-    (template, tensors), count = split(list(given), Tensor), len(program.inputs)
+    template, tensors = split(list(given), Tensor)
+    count = len(program.inputs)
     specs = (*program.input_specs, *(x.spec for x in tensors))
     run = lambda *inputs: pushed(program, inputs[:count], template.fill(inputs[count:]))
     return program.derive((Tangent, template, specs), lambda: trace(run, specs, "jvp")), tensors
@@ -107,7 +108,8 @@ def _scan(given: Tangents, xs: Tensors, body: Program, carries: int, **attrs: An
     state, first = split((xs[:carries], steady(given)), Tensor)
 
     def step(leaves: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[list[Tensor], Result]:
-        (carry, carried), (x, own) = state.fill(leaves), row.fill(rows)
+        carry, carried = state.fill(leaves)
+        x, own = row.fill(rows)
         ys, tangents = _run(body, [*carry, *x, *xs[end:]], [*carried, *own, *given[end:]])
         leaves = split((ys[:carries], steady(tangents)), Tensor).taken
         return leaves, (ys[carries:], [Tangent(stackable(t), why) for t, why in tangents[carries:]])
