@@ -103,7 +103,8 @@ def gradient_report(
             raise ArgumentError(
                 "jac is that of the first argument of f: give one, and no `argnums`"
             )
-        args, argnums = (np.asarray(args[0]) + 0.0, *args[1:]), 0
+        args = (np.asarray(args[0]) + 0.0, *args[1:])
+        argnums = 0
         gradient = giving_an_array(f, 1) if jac is True else jac
         f = giving_an_array(f, 0 if jac is True else None)
         options = dataclasses.replace(options, order=1 if hess else order)
@@ -143,15 +144,19 @@ def _report(
     budget: Budget,
 ) -> GradientReport:
     """`calls` has that of f, and then that of its reference if there is one."""
-    call, procedure, found, names = calls[0], Procedure(options), [], []
+    call = calls[0]
+    procedure = Procedure(options)
     outcome = procedure.outcome
+    not_moved: list[str] = []
     with contextlib.ExitStack() as sessions:
         try:
             for each in calls:
                 sessions.enter_context(each.session(budget))
             subject = call.subject(call.inputs(argnums, constraints), budget)
-            subject = with_reference(subject, *calls) if calls[1:] else subject
-            names, coarse = unmoved(call, subject.inputs), too_coarse(call, argnums)
+            if len(calls) > 1:
+                subject = with_reference(subject, *calls)
+            not_moved = unmoved(call, subject.inputs)
+            coarse = too_coarse(call, argnums)
             outcome.doubts += coarse
             if subject.checked:
                 procedure.run(subject)
@@ -182,7 +187,7 @@ def _report(
         reasons=tuple(map(findings.reason, outcome.doubts)),
         notes=tuple(dict.fromkeys([*call.notes, *outcome.notes])),
         evidence=tuple(x for each in outcome.comparisons for x in findings.evidence(each)),
-        unmoved=tuple(names),
+        unmoved=tuple(not_moved),
     )
 
 
@@ -265,9 +270,8 @@ def _validate_numbers(order: Any, max_calls: Any, tolerance: Any) -> None:
         raise ArgumentError(f"order must be 1 or 2, but is {order!r}")
     if max_calls is not None and not (isinstance(max_calls, int | np.integer) and max_calls > 0):
         raise ArgumentError(f"max_calls must be a positive integer or None, but is {max_calls!r}")
-    if tolerance is not None and not (
-        isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < 1
-    ):
+    is_fraction = isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < 1
+    if tolerance is not None and not is_fraction:
         raise ArgumentError(
             f"tolerance must be a relative error from 0 up to 1, but is {tolerance!r}"
         )

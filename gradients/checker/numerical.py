@@ -56,7 +56,8 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
 
 def _measure(subject: Subject) -> dict[int, Array]:
     """The gradient of each checked input, by position."""
-    random, outputs = np.random.default_rng(0), subject.evaluate(subject.arrays)
+    random = np.random.default_rng(0)
+    outputs = subject.evaluate(subject.arrays)
     require_finite(subject.output_names, outputs)
     surface = Surface(subject.evaluate, subject.arrays, outputs, Channels(outputs, None))
     surface = widened(subject, surface, random) or surface
@@ -73,10 +74,8 @@ def _measure(subject: Subject) -> dict[int, Array]:
 
 
 def _slopes(surface: Surface, leaf: Leaf, entries: Array, random: np.random.Generator) -> Array:
-    lines, goal = (
-        coordinates(leaf, entries.tolist()),
-        max(precision_of(leaf.array.dtype).eps, _GOAL),
-    )
+    lines = coordinates(leaf, entries.tolist())
+    goal = max(precision_of(leaf.array.dtype).eps, _GOAL)
     slopes = ladder.glance(surface, lines, random).local
     vague = np.flatnonzero(~(slopes.error.max(axis=1) < goal * np.abs(slopes.value).max(axis=1)))
     if vague.size:

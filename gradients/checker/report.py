@@ -120,8 +120,7 @@ class GradientReport:
         if not self.evidence:
             raise ArgumentError(f"no slope was measured, so there is nothing to plot:\n{self}")
         order = max(each.order for each in self.evidence)
-        what = "gradient" if order == 1 else "second-order gradient"
-        title = f"{self.verdict.upper()}: {what} of {self.name}"
+        title = f"{self.verdict.upper()}: {_gradient(order)} of {self.name}"
         return draw(title, [each for each in self.evidence if each.order == order])
 
     def _sections(self) -> list[tuple[str, list[tuple[str, str]]]]:
@@ -142,10 +141,13 @@ class GradientReport:
         return [*sections, (f"{self.calls} calls{more}", closing)]
 
     def _heading(self, finding: Finding) -> str:
-        what = "gradient" if finding.order == 1 else "second-order gradient"
-        what = "forward-mode derivative" if finding.forward else what
+        what = "forward-mode derivative" if finding.forward else _gradient(finding.order)
         whose = f" with respect to {finding.argument}" if finding.argument else ""
         return f"FAIL{' at a probe' if finding.probe else ''}  {what} of `{self.name}`{whose}"
+
+
+def _gradient(order: int) -> str:
+    return "gradient" if order == 1 else "second-order gradient"
 
 
 def _rows(finding: Finding) -> list[tuple[str, str]]:
@@ -174,7 +176,8 @@ def _slopes(finding: Finding) -> str:
     assert claimed is not None and measured is not None
     differ = (n for n in range(5, 17) if f"{claimed:.{n - 2}g}" != f"{measured:.{n - 2}g}")
     digits = next(differ, 17)
-    place = " ".join(filter(None, [str(list(finding.index or ())).replace("[]", ""), finding.part]))
+    index = str(list(finding.index)) if finding.index else ""
+    place = f"{index} {finding.part}".strip()
     truth = f"{measured:.{digits}g}"
     if kink:
         truth = f"{measured - kink:.{digits}g} to {measured + kink:.{digits}g} (a kink)"

@@ -138,7 +138,8 @@ class Call:
 
     def subject(self, inputs: Sequence[Input], budget: Budget) -> Subject:
         def inner(arrays: Sequence[Array]) -> Precision:
-            if (key := (self.engine.overrides, *[x.dtype for x in arrays])) not in self._inner:
+            key = (self.engine.overrides, *[x.dtype for x in arrays])
+            if key not in self._inner:
                 self._inner[key] = self.look_inside(arrays, budget) or DOUBLE
             return self._inner[key]
 
@@ -218,9 +219,8 @@ class Call:
     def choose_outputs(self, result: Any, marked: Callable[[Any], bool] = lambda y: False) -> None:
         """`marked` picks the results that the library declares to have no gradient."""
         parts, found = structure.flatten_above(result, lambda part: part is not result)
-        trees = [
-            self.engine.open(x, at.codify("output")) for x, at in zip(parts, found.accessors())
-        ]
+        paths = [at.codify("output") for at in found.accessors()]
+        trees = list(map(self.engine.open, parts, paths))
         keys = [at[0] if at else 0 for at, tree in zip(found.paths(), trees) for _ in tree.leaves]
         wanted = keys if self._wanted is None else list(self._wanted)
         if isinstance(result, Sequence):

@@ -86,8 +86,9 @@ class JaxEngine(Engine):
         self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
         if self.overrides:
-            outputs, count = self.evaluate(function, arrays), len(arrays)
-            backward, key = self.backward(function, count, checked), (function, *checked)
+            outputs = self.evaluate(function, arrays)
+            backward = self.backward(function, len(arrays), checked)
+            key = (function, *checked)
             transpose: Flat = lambda seeds: self._run(key, backward, [*self.placed(arrays), *seeds])
         else:
             with _precision_for(arrays), _needing_rules():
@@ -141,8 +142,9 @@ class JaxCall(Call):
         owner = owner if is_registered(owner) else None
         super().__init__(JaxEngine((args, owner)), f, args, kwargs, outputs)
         self._owner = None if owner is None else self.engine.open(owner, "self")
-        for name, leaf in zip(self._owner.names, self._owner.leaves) if self._owner else ():
-            self.add(name, leaf)
+        if self._owner:
+            for name, leaf in zip(self._owner.names, self._owner.leaves):
+                self.add(name, leaf)
 
     def run(self, values: Sequence[Any]) -> Any:
         f: Any = self.f
@@ -198,10 +200,13 @@ def _in(function: Flat, values: Sequence[Any], positions: Sequence[int]) -> tupl
 def _vjp(function: Flat, values: Sequence[Any], checked: Sequence[int]) -> tuple[list[Any], Flat]:
     of_checked, sources = _in(function, values, checked)
     outputs, transpose = jax.vjp(of_checked, *sources)
-    # JAX's complex cotangents and gradients are the conjugates of ours.
-    return outputs, lambda seeds: _conjugates(
-        transpose(_conjugates([g.astype(y.dtype) for g, y in zip(seeds, outputs)]))
-    )
+
+    def pullback(seeds: Sequence[Any]) -> list[Any]:
+        # JAX's complex cotangents and gradients are the conjugates of ours.
+        cotangents = _conjugates([g.astype(y.dtype) for g, y in zip(seeds, outputs)])
+        return _conjugates(transpose(cotangents))
+
+    return outputs, pullback
 
 
 def _conjugates(values: Sequence[Any]) -> list[Any]:

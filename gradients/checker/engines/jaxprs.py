@@ -46,7 +46,8 @@ def in_double(traced: Any, *values: Any) -> list[Any]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *values], strict=True))
     read = lambda atom: _as(atom.val if isinstance(atom, Literal) else known[atom], _wide(atom))
     for equation in jaxpr.eqns:
-        name, args = equation.primitive.name, [*map(read, equation.invars)]
+        name = equation.primitive.name
+        args = list(map(read, equation.invars))
         if name in _CUSTOM + _CALLS:
             results = in_double(_body(equation), *args)
         elif name == "bitcast_convert_type":  # as when random bits become floats
@@ -105,13 +106,15 @@ def _run(
     for_results: bool = True,
 ) -> list[Any]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *values], strict=True))
-    moving, needed = {x for x, want in zip(jaxpr.invars, wanted) if want}, _needed(jaxpr)
+    moving = {x for x, want in zip(jaxpr.invars, wanted) if want}
+    needed = _needed(jaxpr)
     read = lambda atom: atom.val if isinstance(atom, Literal) else known[atom]
     equations = list(jaxpr.eqns)
     while equations and not for_results and not _has_custom(equations[-1]):
         equations.pop()
     for equation in equations:
-        name, params, args = equation.primitive.name, equation.params, [*map(read, equation.invars)]
+        name = equation.primitive.name
+        args = list(map(read, equation.invars))
         moves = [not isinstance(x, Literal) and x in moving for x in equation.invars]
         matters = any(moves) and not needed.isdisjoint(equation.outvars)
         if matters and (name in _CALLS or name == "cond"):
@@ -119,9 +122,10 @@ def _run(
             first = int(name == "cond")
             results = _run(inner.jaxpr, inner.consts, args[first:], moves[first:], calls)
         else:
-            results = (op := _alone(jaxpr, equation))(*args)
+            op = _alone(jaxpr, equation)
+            results = op(*args)
             if matters and name in _CUSTOM:
-                info = params["call_jaxpr"].jaxpr.debug_info
+                info = equation.params["call_jaxpr"].jaxpr.debug_info
                 location = info.func_filename and f"{info.func_filename}:{info.func_lineno}"
                 places = [place for place, move in enumerate(moves) if move]
                 calls.append(CustomCall(info.func_name, location, op, tuple(args), places))
@@ -159,4 +163,5 @@ def _dtype(variable: Any) -> np.dtype[Any] | None:
 
 
 def _is_inexact(variable: Any) -> bool:
-    return (dtype := _dtype(variable)) is not None and is_inexact(dtype)
+    dtype = _dtype(variable)
+    return dtype is not None and is_inexact(dtype)

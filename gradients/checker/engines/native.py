@@ -37,7 +37,7 @@ from unified_api.tracing.function.modes import Mode, entered
 from unified_api.tracing.nested.fixed_point import fixed_point_op
 from unified_api.tracing.nested.unrolling import UNROLLED
 
-_WORTH_PLACING = 4096
+_WORTH_PLACING = 4096  # elements, from which an input is kept on the device between calls
 
 
 class NativeEngine(Engine):
@@ -135,7 +135,8 @@ class NativeEngine(Engine):
             outputs, transpose = record(function, values[:count], checked)
             return [*outputs, *transpose(values[count:])]
 
-        if (key := (function, *checked)) not in self._pullbacks:
+        key = (function, *checked)
+        if key not in self._pullbacks:
             staged = self._pullbacks[key] = self._staged(both)
             self._compiled[staged] = staged
         return self._pullbacks[key]
@@ -165,7 +166,7 @@ class NativeCall(Call):
     """A call whose inputs also include the float variables that f reads."""
 
     engine: NativeEngine
-    surrogates: Sequence[Sequence[Array]] = ()  # the results of each call of one
+    surrogates: Sequence[Sequence[Array]] = ()  # the results of each call of a surrogate
 
     def session(self, budget: Budget) -> contextlib.AbstractContextManager[Any]:
         """Runs f as it was given, to see which variables and surrogates it uses."""
@@ -205,9 +206,8 @@ class NativeCall(Call):
                     outputs = self(values)
                 except Error:  # f cannot be differentiated at all, and its finding says why
                     return
-                followed = {
-                    x for _, inputs, _, _ in spy.calls for x in inputs if tape.is_recording(x)
-                }
+                operands = [x for _, inputs, _, _ in spy.calls for x in inputs]
+                followed = set(filter(tape.is_recording, operands))
             results = [each[-1] for each in spy.calls]
             try:
                 reached = tape.gradient([outputs, spy.steps], results)

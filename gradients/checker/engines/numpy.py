@@ -23,7 +23,8 @@ from unified_api.gradients.checker.engines.subject import (
 class NumPyEngine(Engine):
     """Takes gradients from `vjp(g, *args, **kwargs)`. Every call gets its own copies."""
 
-    has_layouts, records = True, False
+    has_layouts = True
+    records = False
 
     def __init__(self, vjp: Callable[..., Any]) -> None:
         self._vjp = vjp

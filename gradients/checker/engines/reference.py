@@ -31,9 +31,8 @@ def with_reference(subject: Subject, call: Call, trusted: Call) -> Subject:
             raise ArgumentError(f"the reference has {len(outputs)} results to check, and f {due}")
         return outputs
 
-    return dataclasses.replace(
-        subject.only([n for n in subject.checked if n in pairs]), reference=evaluate
-    )
+    paired = subject.only([n for n in subject.checked if n in pairs])
+    return dataclasses.replace(paired, reference=evaluate)
 
 
 def _counterpart(call: Call, trusted: Call, place: int) -> int | None:

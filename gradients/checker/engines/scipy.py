@@ -29,9 +29,8 @@ class MatrixEngine(NumPyEngine):
     def matrix(self, function: Flat, arrays: Sequence[Array], output: Array) -> Any:
         assert isinstance(function, Call)
         x = arrays[0]
-        found = self._matrix(
-            *function.arguments(self.copies(function, arrays)), **function.keywords()
-        )
+        args = function.arguments(self.copies(function, arrays))
+        found = self._matrix(*args, **function.keywords())
         shape = output.size, x.size
         if not hasattr(found, "tocsr") and not hasattr(found, "matvec"):
             found = np.array(found)
@@ -44,7 +43,8 @@ class MatrixEngine(NumPyEngine):
     def linearize(
         self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
-        outputs, x = self.evaluate(function, arrays), arrays[0]
+        x = arrays[0]
+        outputs = self.evaluate(function, arrays)
         matrix = self.matrix(function, arrays, outputs[0])
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:

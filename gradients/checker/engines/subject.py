@@ -175,7 +175,7 @@ class Subject:
         return self._engine().push_forward(self.function, arrays, tangents)
 
     def inner_precision(self, arrays: Sequence[Array]) -> Precision:
-        self._engine()
+        self._engine()  # `inner` runs f on it
         return self.inner(arrays)
 
     def only(self, positions: Sequence[int]) -> "Subject":
@@ -186,7 +186,8 @@ class Subject:
 
     def differentiated(self, cotangents: Sequence[Array]) -> "Subject":
         """The backward as a subject of its own: a function of the inputs and the cotangents."""
-        named, count = zip(self.output_names, cotangents), len(self.inputs)
+        count = len(self.inputs)
+        named = zip(self.output_names, cotangents)
         seeds = [Input(f"cotangent of {name}", value, is_cotangent=True) for name, value in named]
         return Subject(
             self.engine,
@@ -199,5 +200,6 @@ class Subject:
         )
 
     def _engine(self) -> Engine:
+        """The engine, set to this subject's precision and layout."""
         self.engine.wide, self.engine.layout = self.wide, self.layout
         return self.engine

@@ -1,6 +1,5 @@
 """The floats that f may depend on and that a check does not move, so that it can name them."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +40,7 @@ def too_coarse(call: Call, argnums: Any) -> list[str]:
 
 def _is_float(x: Any) -> bool:
     """Whether it is a float or a complex number, or any library's array of them."""
+    if isinstance(x, float | complex):
+        return True
     dtype = "" if isinstance(x, type) else str(getattr(x, "dtype", ""))
-    return isinstance(x, float | complex) or (
-        hasattr(x, "shape") and bool(re.search("float|complex", dtype))
-    )
+    return hasattr(x, "shape") and ("float" in dtype or "complex" in dtype)

@@ -80,7 +80,8 @@ class TorchCall(Call):
         self.engine.wide, self.engine.layout = False, None
         with self.engine.calling():
             spy, result = self._spied_on(arrays, checked, keeps_calls=True)
-        graph, names = nodes(self.select(result)), self._names()
+        graph = nodes(self.select(result))
+        names = self._names()
         for name, location, op, args, kwargs, results, module in spy.calls:
             leaves = enumerate(structure.leaves(args))
             wanted = [place for place, x in leaves if getattr(x, "requires_grad", False)]
@@ -115,18 +116,16 @@ class TorchCall(Call):
     def _find_inputs(self) -> None:
         """Runs f once, to see what it reaches and what it changes."""
         engine, state = self.engine, self.engine.state
-        known = [
-            self.f,
-            getattr(self.f, "__self__", None),
-            *structure.leaves((self.args, self.kwargs)),
-        ]
+        owner = getattr(self.f, "__self__", None)
+        known = [self.f, owner, *structure.leaves((self.args, self.kwargs))]
         for each in (*known, *(value for _, value in self.reachable)):
             if isinstance(each, torch.nn.Module):
                 state.hold_module(each)
         for _, each in self.reachable:
             if isinstance(each, torch.Tensor) and each.requires_grad:
                 state.hold(each)
-        before, engine.homes = set(state.held), list(self._homes.values())
+        before = set(state.held)
+        engine.homes = list(self._homes.values())
         wanted = [n for n, place in enumerate(self.values) if self.is_wanted(place)]
         try:
             spy, result = self._spied_on(list(self.values.values()), wanted, first=True)
@@ -159,11 +158,12 @@ class TorchCall(Call):
             held, place = state.held.get(id(tensor)), places.get(id(tensor))
             name = names.get(id(tensor), f"captured tensor {number}")
             if held and place is None and held.requires_grad:
-                place, taken = len(self.leaves), name in self.names
-                name = f"captured {name}" if taken else name
+                place = len(self.leaves)
+                name = f"captured {name}" if name in self.names else name
                 self.add(name, tensor, argnums.get(id(tensor), CAPTURED))
             if held and place in self.values:  # an argument that f also holds is one input
-                self._homes[place], held.is_input = self._home(tensor)._replace(held=held), True
+                self._homes[place] = self._home(tensor)._replace(held=held)
+                held.is_input = True
                 if place < self.given:
                     self.names[place] = names.get(id(tensor), self.names[place])
             else:

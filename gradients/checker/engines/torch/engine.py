@@ -40,13 +40,11 @@ class TorchEngine(Engine):
 
     def __init__(self, args: tuple[Any, ...]) -> None:
         leaves = structure.leaves(args)
-        self._has_arrays = any(
-            isinstance(x, torch.Tensor | torch.nn.Module | np.ndarray) for x in leaves
-        )
+        modules = [x for x in leaves if isinstance(x, torch.nn.Module)]
+        arrays = [x for x in leaves if isinstance(x, torch.Tensor | np.ndarray)]
+        self._has_arrays = bool(modules or arrays)
         devices = {x.device for x in leaves if isinstance(x, torch.Tensor)}
-        devices |= {
-            x.device for m in leaves if isinstance(m, torch.nn.Module) for x in m.parameters()
-        }
+        devices |= {x.device for module in modules for x in module.parameters()}
         self.device = max(devices, key=str, default=torch.device("cpu"))
         self.state = State(devices)
         self.homes: list[Home] = []  # by position. Cotangents come after them, and have none.
@@ -60,9 +58,9 @@ class TorchEngine(Engine):
         return None if self._has_arrays and np.isscalar(leaf) else super().to_numpy(leaf)
 
     def dtype(self, leaf: Any) -> np.dtype[Any] | None:
-        return (
-            tensors.dtype_of(leaf.dtype) if isinstance(leaf, torch.Tensor) else super().dtype(leaf)
-        )
+        if isinstance(leaf, torch.Tensor):
+            return tensors.dtype_of(leaf.dtype)
+        return super().dtype(leaf)
 
     def constant(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
@@ -82,11 +80,13 @@ class TorchEngine(Engine):
         self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
         with self.calling(), _needing_rules():
-            inputs, outputs = self.record(function, values := self.placed(arrays), checked)
+            values = self.placed(arrays)
+            inputs, outputs = self.record(function, values, checked)
         kinds = {node.name() for node in nodes(outputs)}
         if "torch::autograd::Error" in kinds:
             raise NotDifferentiable("it is marked `once_differentiable`")
-        sources, kept = [values[n] for n in checked], [x.detach().clone() for x in inputs]
+        sources = [values[n] for n in checked]
+        kept = [x.detach().clone() for x in inputs]
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
             # On the CPU these share memory, so their layout and any write reach the caller.
@@ -109,7 +109,7 @@ class TorchEngine(Engine):
             outputs = self.record(function, values[:count], checked)[1]
             sources = [values[n] for n in checked]
             found = _gradients(outputs, sources, values[count:], create_graph=True)
-            return [torch.zeros_like(x) if g is None else g for x, g in zip(sources, found)]
+            return _filled(found, sources)
 
         return gradients
 
@@ -120,19 +120,16 @@ class TorchEngine(Engine):
             values = self.placed(arrays)
             for position, tangent in tangents.items():
                 x = values[position]
-                dual = forward_ad.make_dual(
-                    x.detach().contiguous().clone(), from_numpy(tangent).to(x.device)
-                )
-                if self._held(position):
+                primal = x.detach().contiguous().clone()
+                dual = forward_ad.make_dual(primal, from_numpy(tangent).to(x.device))
+                if self._home(position).held:
                     with torch.no_grad():
                         x.copy_(dual)
                 else:
                     values[position] = dual
             outputs = [torch.as_tensor(y) for y in function(values)]
             found = [forward_ad.unpack_dual(y).tangent for y in outputs]
-            return [
-                to_numpy(torch.zeros_like(y) if t is None else t) for y, t in zip(outputs, found)
-            ]
+            return list(map(to_numpy, _filled(found, outputs)))
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -144,7 +141,7 @@ class TorchEngine(Engine):
         """A tensor for each array. With `shared`, one that f only reads may be the array itself."""
         values = []
         for position, array in enumerate(arrays):
-            device, layout, held = (self.homes[position:] or [Home(self.device)])[0]
+            device, layout, held = self._home(position)
             if self.layout and not held:
                 layout = Layout.named(self.layout, array.shape)
             if shared and held and not held.needs_fresh and layout is None:
@@ -152,7 +149,9 @@ class TorchEngine(Engine):
             else:
                 value = tensors.laid_out(array, layout, device)
             if held:
-                held.tensor.data, value = value, held.tensor.requires_grad_(held.requires_grad)
+                held.tensor.requires_grad_(held.requires_grad)
+                held.tensor.data = value
+                value = held.tensor
             values.append(value)
         return values
 
@@ -163,11 +162,11 @@ class TorchEngine(Engine):
         for position, value in enumerate(values):
             if value.is_leaf:
                 value.requires_grad_(position in checked)
-        inputs = [x if self._held(n) else tensors.writable(x) for n, x in enumerate(values)]
+        inputs = [x if self._home(n).held else tensors.writable(x) for n, x in enumerate(values)]
         return inputs, function(inputs)
 
-    def _held(self, position: int) -> Held | None:
-        return self.homes[position].held if position < len(self.homes) else None
+    def _home(self, position: int) -> Home:
+        return self.homes[position] if position < len(self.homes) else Home(self.device)
 
 
 def nodes(outputs: Sequence[Any], stop: Collection[Any] = ()) -> set[Any]:
@@ -204,6 +203,10 @@ def _accumulated(outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence
     return [source.grad for source in sources]
 
 
+def _filled(found: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+    return [torch.zeros_like(like) if x is None else x for x, like in zip(found, likes)]
+
+
 def _has_gradient(output: Any) -> bool:
     return isinstance(output, torch.Tensor) and output.requires_grad
 
@@ -217,7 +220,7 @@ def _needing_rules() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "nference tensor" in str(error):
+        if "inference tensor" in str(error).lower():
             raise NotDifferentiable("it holds tensors that were made in inference mode") from error
         if isinstance(error, NotImplementedError) or "is not implemented" in str(error):
             raise MissingRule(f"{type(error).__name__}: {error}") from error

@@ -28,6 +28,9 @@ _WIDER = {
     **dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], torch.float64),
     torch.complex64: torch.complex128,
 }
+_BACKWARDS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+_NOT_USERS = frozenset({"torch", "unified_api", *sys.stdlib_module_names})  # packages
+_BUILT_IN = ("aten", "prims", "profiler")  # the namespaces of PyTorch's own ops
 
 
 class CustomCall(NamedTuple):
@@ -83,15 +86,13 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self._busy:
             return f(*args, **kwargs)
-        inputs, call = self._meet((args, kwargs)), None
+        inputs = self._meet((args, kwargs))
         self.casts |= f in _CASTS or any(type(x) is torch.dtype for x in (*args, *kwargs.values()))
-        self.differentiates |= f in (
-            torch.autograd.grad,
-            torch.autograd.backward,
-            torch.Tensor.backward,
-        )
+        self.differentiates |= f in _BACKWARDS
+        call = None
         if self._keeps_calls and (name := _library_name(f)):
-            call, self._kernel = self._call(name, None, f, args, kwargs), []
+            call = self._call(name, None, f, args, kwargs)
+            self._kernel = []
         try:
             result = f(*args, **kwargs)
         finally:
@@ -105,11 +106,7 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _observe(self, frame: types.FrameType, event: str, result: Any) -> None:
         if self._kernel is not None:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if event == "call" and package not in (
-                "torch",
-                "unified_api",
-                *sys.stdlib_module_names,
-            ):
+            if event == "call" and package not in _NOT_USERS:
                 self._kernel.append(f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}")
         elif frame.f_code is _APPLY and event == "call":
             self._quietly(self._enter_function, inspect.getargvalues(frame))
@@ -117,17 +114,19 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._quietly(self._leave_function, result)
 
     def _enter_function(self, given: inspect.ArgInfo) -> None:
-        function, args, kwargs = (given.locals[str(name)] for name in (given.args[0], *given[1:3]))
-        inputs, call = self._meet((args, kwargs)), None
+        names = given.args[0], given.varargs, given.keywords
+        function, args, kwargs = (given.locals[str(name)] for name in names)
+        inputs = self._meet((args, kwargs))
+        call = None
         if self._keeps_calls:
             call = self._call(function.__name__, _location(function), function.apply, args, kwargs)
         self._applying.append((inputs, call))
 
     def _leave_function(self, result: Any) -> None:
-        (inputs, call), outputs = self._applying.pop(), _tensors(result)
-        self._made(
-            inputs, outputs, torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        )
+        inputs, call = self._applying.pop()
+        outputs = _tensors(result)
+        records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        self._made(inputs, outputs, records)
         self._keep(call, outputs)
 
     def _meet(self, arguments: Any) -> list[Any]:
@@ -139,9 +138,10 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 if self._state:
                     with contextlib.suppress(RuntimeError):  # `torch.func` guards its data
                         self._state.hold(x)
-        for x in structure.leaves(arguments) if self._state else ():
-            if self._state and isinstance(x, torch.Generator):
-                self._state.hold_generator(x)
+        if self._state:
+            for x in structure.leaves(arguments):
+                if isinstance(x, torch.Generator):
+                    self._state.hold_generator(x)
         return tensors
 
     def _made(self, inputs: Sequence[Any], outputs: Sequence[Any], records: bool) -> None:
@@ -198,11 +198,7 @@ def _tensors(tree: Any) -> list[Any]:
 def _library_name(f: Any) -> str | None:
     """`namespace::name`, if it is an op from `torch.library` and not PyTorch's own."""
     root, _, namespace = str(getattr(f, "__module__", "")).rpartition(".")
-    is_custom = root in ("torch.ops", "torch._ops") and namespace not in (
-        "aten",
-        "prims",
-        "profiler",
-    )
+    is_custom = root in ("torch.ops", "torch._ops") and namespace not in _BUILT_IN
     return f"{namespace}::{f.__name__.partition('.')[0]}" if is_custom else None
 
 

@@ -48,8 +48,10 @@ class Held:
             self.data.copy_(self.copy)
 
     def restore(self) -> None:
-        self.tensor.grad, self.tensor.data = None, self.data
-        self.tensor.requires_grad_(self.requires_grad).grad = self.grad
+        self.tensor.grad = None
+        self.tensor.data = self.data
+        self.tensor.requires_grad_(self.requires_grad)
+        self.tensor.grad = self.grad
 
 
 class State:
@@ -58,9 +60,11 @@ class State:
         self.roots: list[Any] = []  # the modules that are within no earlier one
         self._modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._generators: dict[Any, Any] = {}
-        self._devices = {device: None for device in devices if device.type not in ("cpu", "meta")}
-        for device in self._devices:
-            self._devices[device] = torch.get_device_module(device).get_rng_state(device)
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in devices
+            if device.type not in ("cpu", "meta")
+        }
         self.hold_generator(torch.default_generator)
 
     def hold(self, tensor: Any) -> None:
@@ -74,7 +78,8 @@ class State:
             return
         if tensor.is_leaf and not tensor.is_inference() and not tensor.is_meta:
             held = Held(tensor, tensor.data, tensor.grad, tensor.requires_grad, twin(tensor))
-            self.held[id(tensor)], tensor.grad = held, None
+            self.held[id(tensor)] = held
+            tensor.grad = None
 
     def hold_module(self, root: Any) -> None:
         if root in self._modules:
@@ -93,13 +98,16 @@ class State:
     def release_temporaries(self) -> None:
         """Lets go of the modules that f made, and of tensors that it made unseen."""
         self._reset_objects()
-        roots, self.roots = list(map(weakref.ref, self.roots)), []
+        # Each is held only weakly for a moment, which those that nothing else holds do not survive.
+        roots = list(map(weakref.ref, self.roots))
+        self.roots = []
         self.roots = [root for each in roots if (root := each()) is not None]
         for key, held in list(self.held.items()):
-            alive, held.tensor = weakref.ref(held.tensor), None
-            if (tensor := alive()) is None:
+            alive = weakref.ref(held.tensor)
+            held.tensor = None
+            held.tensor = alive()
+            if held.tensor is None:
                 del self.held[key]
-            held.tensor, tensor = tensor, None
 
     def reset(self, wide: bool) -> None:
         self._reset_objects()

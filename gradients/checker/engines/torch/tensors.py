@@ -53,11 +53,9 @@ def is_sparse(x: Any) -> bool:
 def stored_values(tensor: Any) -> Any:
     """The numbers of a tensor that are free to move: all, unless it is sparse."""
     tensor = tensor.detach()
-    return (
-        (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        if is_sparse(tensor)
-        else tensor
-    )
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    return tensor.values() if is_sparse(tensor) else tensor
 
 
 def with_values(sparse: Any, values: Any) -> Any:
@@ -118,7 +116,8 @@ def twin(tensor: Any) -> Any:
     tensor = tensor.detach()
     if tensor.layout != torch.strided or dtype_of(tensor.dtype) is None or tensor.is_contiguous():
         return tensor.clone()
-    strides, extent = tensor.stride(), Layout(tensor.stride()).extent(tensor.shape)
+    strides = tensor.stride()
+    extent = Layout(strides).extent(tensor.shape)
     return tensor.as_strided([extent], [1]).clone().as_strided(tensor.shape, strides)
 
 
