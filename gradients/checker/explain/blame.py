@@ -29,11 +29,12 @@ def blamed(
     found = []
     for way in dict.fromkeys((each.probe, each.order, each.forward) for each in findings):
         alike = [each for each in findings if (each.probe, each.order, each.forward) == way]
-        probe, inputs = way[0], alike[0].inputs
+        probe, order, forward = way
+        inputs = alike[0].inputs
         arrays = [(inputs or {}).get(each.name, each.value) for each in subject.inputs]
         # A probe at the caller's own inputs varied the way of asking, which the op must see too.
         varied = probe is not None and all(a is b for a, b in zip(arrays, subject.arrays))
-        alone = dataclasses.replace(options, order=way[1], forward=way[2], probe=varied)
+        alone = dataclasses.replace(options, order=order, forward=forward, probe=varied)
         faults = faulty_ops(call, arrays, subject.checked, alone)
         faults = [dataclasses.replace(each, probe=probe, inputs=inputs) for each in faults]
         # With several faults, there is no telling which one spoils which argument.
@@ -73,23 +74,31 @@ def _chosen(uses: Sequence[Use], options: Options) -> Iterator[Use]:
         return [uses[n] for n in np.unique(np.linspace(0, len(uses) - 1, most).astype(int))]
 
     suspects = 0
-    for use in spaced(uses, _MOST_GLANCED) if uses[1:] else ():
+    for use in spaced(uses, _MOST_GLANCED) if len(uses) > 1 else ():
         is_suspect = False
         with _alone(use, options.forward) as subject:
             is_suspect = not Procedure(options).looks_right(subject)
-        if is_suspect and (suspects := suspects + 1) <= _MOST_CHECKED:
+        suspects += is_suspect
+        if is_suspect and suspects <= _MOST_CHECKED:
             yield use
     yield from spaced(uses, _MOST_CHECKED)
 
 
 def _fault(use: Use, options: Options) -> Finding | None:
     with _alone(use, options.forward) as subject:
-        (procedure := Procedure(options)).run(subject)
+        procedure = Procedure(options)
+        procedure.run(subject)
         if faults := procedure.outcome.faults:
             found = finding(min(faults, key=lambda fault: isinstance(fault.what, Finding)))
             named = re.sub(r"^args\[(\d+)\]", r"\1", found.argument) or None
-            culprit: Any = {"op": use.name, "location": use.location, "op_argument": named}
-            return dataclasses.replace(found, **culprit, module=use.module, argument="")
+            return dataclasses.replace(
+                found,
+                argument="",
+                op=use.name,
+                location=use.location,
+                op_argument=named,
+                module=use.module,
+            )
     return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from unified_api.gradients.checker.engines.budget import OutOfCalls
-from unified_api.gradients.checker.engines.precision import DOUBLE, Array
+from unified_api.gradients.checker.engines.precision import DOUBLE
 from unified_api.gradients.checker.explain.diagnosis import diagnose
 from unified_api.gradients.checker.explain.search import find_entries
 from unified_api.gradients.checker.judge.comparison import Assessment, Comparison
@@ -18,13 +18,15 @@ from unified_api.gradients.checker.report import Finding
 
 
 def finding(fault: Fault) -> Finding:
-    found = fault.what if isinstance(fault.what, Finding) else _investigated(*fault.what)
+    found = fault.what if isinstance(fault.what, Finding) else _investigated(fault.what)
     return dataclasses.replace(found, probe=fault.probe, inputs=fault.inputs)
 
 
-def _investigated(comparison: Comparison, numbers: Array, guilty: int) -> Finding:
-    witnesses, line = [(comparison, numbers)], comparison.lines[guilty]
-    found = _stated(Conviction(comparison, numbers, guilty))
+def _investigated(conviction: Conviction) -> Finding:
+    comparison, numbers, guilty = conviction
+    line = comparison.lines[guilty]
+    witnesses = [(comparison, numbers)]
+    found = _stated(conviction)
     with contextlib.suppress(OutOfCalls):
         if line.entry is None and len(line.moves) == 1 and line.label.startswith("along"):
             entries = find_entries(comparison, guilty)
@@ -36,8 +38,10 @@ def _investigated(comparison: Comparison, numbers: Array, guilty: int) -> Findin
 
 def _stated(conviction: Conviction) -> Finding:
     comparison, numbers, guilty = conviction
-    point, found, line = comparison.point, comparison.assess(), comparison.lines[guilty]
-    leaf, row = line.moves[0].leaf, _simplest_cotangent(comparison, found, guilty)
+    point, line = comparison.point, comparison.lines[guilty]
+    leaf = line.moves[0].leaf
+    found = comparison.assess()
+    row = _simplest_cotangent(comparison, found, guilty)
     index, part = (None, "") if line.entry is None else leaf.locate(line.entry)
     entries = [number for number in numbers if comparison.lines[number].entry is not None]
     off = int(found.off[:, entries].any(axis=0).sum())
@@ -77,7 +81,8 @@ def _simplest_cotangent(comparison: Comparison, found: Assessment, number: int) 
 def reason(doubt: Doubt | str) -> str:
     if isinstance(doubt, str):
         return doubt
-    (comparison, numbers), noun = doubt, _noun(doubt.comparison)
+    comparison, numbers = doubt
+    noun = _noun(comparison)
     if (broken := numbers[~np.isfinite(comparison.claimed[0, numbers])]).size:
         return (
             f"the gradient is not finite in {places(comparison, broken)}, and the true {noun} may "

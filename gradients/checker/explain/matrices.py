@@ -28,11 +28,13 @@ def with_a_hint(finding: Finding, subject: Subject, options: Options) -> Finding
     position = next((n for n, x in enumerate(subject.inputs) if x.name == finding.argument), None)
     if position is None or finding.claimed is None or finding.probe or finding.order > 1:
         return finding
-    source, subject = subject.inputs[position], subject.only([position])
+    source = subject.inputs[position]
     shape = source.value.shape
     if source.constraint or len(shape) < 2 or shape[-1] != shape[-2]:
         return finding
-    outputs, inputs = numbers(subject.evaluate(subject.arrays)), list(subject.inputs)
+    subject = subject.only([position])
+    inputs = list(subject.inputs)
+    outputs = numbers(subject.evaluate(subject.arrays))
     procedure = Procedure(dataclasses.replace(options, order=1, probe=False, forward=False))
     for matrix in _symmetric_forms(source.value):
         inputs[position] = Input(source.name, matrix, constraint="symmetric")
@@ -57,16 +59,19 @@ def _symmetric_forms(matrices: Array) -> list[Array]:
 def with_its_row(finding: Finding, subject: Subject, options: Options) -> Finding:
     """A wrong column of a `jac` or a `hess`, as its worst entry."""
     assert isinstance(subject.engine, MatrixEngine)
-    outputs, random = subject.evaluate(subject.arrays), np.random.default_rng(options.seed)
+    outputs = subject.evaluate(subject.arrays)
     if finding.index is None or finding.probe or not outputs[0].ndim or finding.claimed is None:
         return finding
+    random = np.random.default_rng(options.seed)
     point = Point(subject, subject.arrays, outputs, random, options)
-    leaf, channels = point.leaves[0], Channels(outputs, None, most=2 * outputs[0].size)
+    leaf = point.leaves[0]
+    channels = Channels(outputs, None, most=2 * outputs[0].size)
     column = int(np.ravel_multi_index(finding.index, leaf.array.shape)) if finding.index else 0
     entry = 2 * column + (finding.part == "imaginary") if leaf.is_complex else column
     if leaf.size != leaf.array.size * (1 + leaf.is_complex):  # half of a symmetric matrix
         return finding
-    (line,), wide = coordinates(leaf, [entry]), point.surface
+    (line,) = coordinates(leaf, [entry])
+    wide = point.surface
     surface = Surface(wide.evaluate, wide.arrays, wide.outputs, channels)
     slopes = ladder.climb(surface, [line], random, point.goal).trend
     claimed = numbers(subject.push_forward(subject.arrays, line.tangents(subject.arrays, 1)))

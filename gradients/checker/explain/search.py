@@ -15,9 +15,8 @@ def find_entries(comparison: Comparison, guilty: int) -> Comparison:
     point, leaf = comparison.point, comparison.lines[guilty].moves[0].leaf
 
     def measured(entries: list[int]) -> Comparison:
-        return Comparison(
-            point, coordinates(leaf, sorted(set(entries))), comparison.narrow
-        ).settled()
+        lines = coordinates(leaf, sorted(set(entries)))
+        return Comparison(point, lines, comparison.narrow).settled()
 
     if leaf.size <= SMALL_LEAF and not point.is_costly:
         return measured(list(range(leaf.size)))

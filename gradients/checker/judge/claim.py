@@ -100,9 +100,8 @@ class Claim:
 
     def _pushed(self, line: Line) -> Array:
         with _explaining(self._subject):
-            found = self._subject.push_forward(
-                self._arrays, line.tangents(self._arrays, self._factor)
-            )
+            tangents = line.tangents(self._arrays, self._factor)
+            found = self._subject.push_forward(self._arrays, tangents)
             return self._channels.gather(numbers(found))
 
 

@@ -16,8 +16,11 @@ from unified_api.gradients.checker.measure import ladder
 from unified_api.gradients.checker.measure.lines import Line, displaced
 from unified_api.gradients.checker.measure.slopes import Slopes
 
-_PAIRS, _PAIRS_AT_TIES, _PAIRS_IF_COSTLY = 6, 12, 2  # of reruns, one to either side
-_PAIRS_IF_ROUGH, _WORTH_RERUNS = 32, 64  # for a gap within so many times the leaf's rounding
+_PAIRS = 6  # of reruns, one to either side
+_PAIRS_AT_TIES = 12
+_PAIRS_IF_COSTLY = 2
+_PAIRS_IF_ROUGH = 32
+_WORTH_RERUNS = 64  # a gap within so many times the leaf's rounding counts as rough
 _SPREAD_MARGIN = 3  # the point's own rounding can lie outside the range of the reruns
 _RESCALING = 1 / 16  # redraws rounding in bfloat16 too, yet adds little for a nonlinear mistake
 _LONG_LINE = 16  # one wrong entry is a small part of a long line, so its allowance is cut by this
@@ -58,13 +61,13 @@ class Comparison:
         self.wide = None if narrow else point.wide_claim
         self.origin = self.surface if self.wide else point.native  # where the backward is rerun
         # What the formula gives, apart from the rounding of a narrow dtype.
-        self.formula = self.wide.along(lines)[0] if self.wide else self.claimed
-        self.formula = np.where(
-            np.isfinite(self.formula + self.claimed), self.formula, self.claimed
-        )
-        self.local, self.trend = (Slopes.unknown(len(lines), point.channels.count) for _ in "lt")
+        formula = self.wide.along(lines)[0] if self.wide else self.claimed
+        self.formula = np.where(np.isfinite(formula + self.claimed), formula, self.claimed)
+        self.local = Slopes.unknown(len(lines), point.channels.count)
+        self.trend = Slopes.unknown(len(lines), point.channels.count)
         self.curves: dict[int, tuple[Array, Array]] = {}  # steps and central differences
-        self.spread, self.beside = np.zeros_like(self.claimed), self.formula  # a few ulps away
+        # The width and the middle of the range of the claims a few ulps away.
+        self.spread, self.beside = np.zeros_like(self.claimed), self.formula
         self.undecided = np.zeros(len(lines), bool)
         self.in_double: Array | None = None  # the slopes that a narrow f has when it is widened
         self._reruns: list[Array] = []
@@ -82,7 +85,8 @@ class Comparison:
 
     def settled(self, numbers: Array | None = None, goal: float = 0) -> Self:
         """Measures those lines, or all, to the point's goal where f allows it."""
-        numbers, goal = self.everything if numbers is None else numbers, max(goal, self.point.goal)
+        numbers = self.everything if numbers is None else numbers
+        goal = max(goal, self.point.goal)
         self.glance(numbers)
         found = self.assess()
         scale = np.fmax(found.scale, np.where(found.off, 0, self._terms))
@@ -118,16 +122,17 @@ class Comparison:
 
     def blind_spot(self, spare: float = 0) -> Array:
         """The largest error in the formula's slope that is not off, plus `spare` error bars."""
-        readings = [self._against(slopes, self.formula) for slopes in (self.local, self.trend)]
-        first, second = (
-            x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error) for x in readings
-        )
-        blind = np.maximum(
-            np.where(readings[0].off, 0, first), np.where(readings[1].off, 0, second)
-        )
-        blind = np.where(readings[0].off & readings[1].off, first, blind)
+
+        def room(x: Assessment) -> Array:
+            return x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error)
+
+        local = self._against(self.local, self.formula)
+        trend = self._against(self.trend, self.formula)
+        blind = np.maximum(np.where(local.off, 0, room(local)), np.where(trend.off, 0, room(trend)))
+        blind = np.where(local.off & trend.off, room(local), blind)
         # Any subgradient is right at a kink, but not beside one that f is too coarse to place.
-        kink, scales = self.local.kink, np.array([[line.scale] for line in self.lines])
+        kink = self.local.kink
+        scales = np.array([[line.scale] for line in self.lines])
         is_vague = self.local.error * self.local.step > _PLACED * scales * kink
         blind += 2 * np.abs(self.point.weights) @ (is_vague * kink).T
         return np.nan_to_num(blind, nan=np.inf, posinf=np.inf)
@@ -167,8 +172,10 @@ class Comparison:
                     self.curves[number] = reading.table.steps[:, column, 0], central[:, column]
 
     def _against(self, slopes: Slopes, claimed: Array | None) -> Assessment:
-        point, weights, unknown = self.point, self.point.weights, np.isinf(slopes.error)
-        measured, kink = weights @ slopes.value.T, np.abs(weights) @ slopes.kink.T
+        point, weights = self.point, self.point.weights
+        unknown = np.isinf(slopes.error)
+        measured = weights @ slopes.value.T
+        kink = np.abs(weights) @ slopes.kink.T
         turn = np.abs(weights @ slopes.turn.T)
         error = _combined(weights, np.where(unknown, 0, slopes.error))
         error[(weights != 0) @ unknown.T] = np.inf
@@ -186,7 +193,8 @@ class Comparison:
             tolerance += point.options.tolerance * self._largest(sizes.max(axis=0, keepdims=True))
         claims = (self.claimed, self.formula) if claimed is None else (claimed, claimed)
         excess = np.minimum(*[np.abs(each - measured) for each in claims]) - kink
-        if not (finite := np.isfinite(claims[0])).all():
+        finite = np.isfinite(claims[0])
+        if not finite.all():
             # An infinity is fair where the slope may be infinite, or is too large for the dtype.
             firm = error <= np.maximum(_FIRM * scale, point.precision.eps**0.5)
             firm &= np.abs(measured) + kink < point.precision.largest / _TERMS_MARGIN**2
@@ -203,7 +211,8 @@ class Comparison:
 
     def suspects(self, numbers: Array) -> Array:
         """The lines that are off once the backward's own rounding is known, worst first."""
-        numbers, found = numbers[~self.undecided[numbers]], self.assess()
+        numbers = numbers[~self.undecided[numbers]]
+        found = self.assess()
         if found.off[:, numbers].any() and not (self.wide and self.point.is_costly):
             self._rerun()
             found = self.assess()
@@ -231,10 +240,9 @@ class Comparison:
         is wrong only there gains nothing.
         """
         point, origin = self.point, self.origin
-        usual = (
-            _PAIRS_AT_TIES if point.has_ties else _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
-        )
-        if len(self._reruns) >= 2 * (pairs := pairs or usual):
+        usual = _PAIRS_IF_COSTLY if point.is_costly else _PAIRS
+        pairs = pairs or (_PAIRS_AT_TIES if point.has_ties else usual)
+        if len(self._reruns) >= 2 * pairs:
             return
         for number in range(len(self._reruns) // 2, pairs):
             # Unequal, or all could be one period of a fast wave.

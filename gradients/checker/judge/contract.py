@@ -38,15 +38,13 @@ def unlike_reference(point: Point) -> Iterator[Finding]:
     """The outputs whose values differ from the reference's by more than rounding explains."""
     if not point.subject.reference:
         return
-    trusted, relative = point.surface, point.precision.rounding + point.options.tolerance
+    trusted, names = point.surface, point.subject.output_names
+    relative = point.precision.rounding + point.options.tolerance
     shaken = trusted.shaken(point.precision.eps, point.random)
-    for name, found, due, shake in zip(
-        point.subject.output_names, point.outputs, trusted.outputs, shaken
-    ):
+    for name, found, due, shake in zip(names, point.outputs, trusted.outputs, shaken):
         if found.shape != due.shape:
-            yield Finding(
-                "", f"{name} has shape {found.shape}, but the reference's has {due.shape}"
-            )
+            problem = f"{name} has shape {found.shape}, but the reference's has {due.shape}"
+            yield Finding("", problem)
         elif found.size:
             allowed = relative * (np.abs(due) + np.abs(due).mean()) + shake + shake.mean()
             gap = np.abs(widen(found) - due)
@@ -59,24 +57,19 @@ def unlike_reference(point: Point) -> Iterator[Finding]:
 
 def variations(point: Point) -> Iterator[tuple[str, Finding]]:
     """The same gradient, asked for in other ways. Each fault comes with a name for its way."""
-    subject, seeds = point.subject, random_like(point.outputs, point.random)
-    backward, ways = Backward(subject, point.arrays, point.leaves), []
+    subject = point.subject
+    seeds = random_like(point.outputs, point.random)
+    backward = Backward(subject, point.arrays, point.leaves)
     expected = backward(seeds)
+    ways = []
     if subject.engine.has_layouts and any(leaf.size > 1 for leaf in point.leaves):
-        ways += [
-            (f"{x} inputs", dataclasses.replace(subject, layout=x), seeds, expected)
-            for x in LAYOUTS
-        ]
+        for layout in LAYOUTS:
+            laid_out = dataclasses.replace(subject, layout=layout)
+            ways.append((f"{layout} inputs", laid_out, seeds, expected))
     if subject.engine.records and len(point.leaves) > 1:
         for leaf in point.leaves[:_MOST_SUBSETS]:
-            ways.append(
-                (
-                    f"only {leaf.name} needs a gradient",
-                    subject.only([leaf.position]),
-                    seeds,
-                    expected,
-                )
-            )
+            alone = subject.only([leaf.position])
+            ways.append((f"only {leaf.name} needs a gradient", alone, seeds, expected))
     if subject.engine.records and len(seeds) > 1:
         for n, name in enumerate(subject.output_names[:_MOST_SUBSETS]):
             alone = dataclasses.replace(subject, function=lambda xs, n=n: [subject.function(xs)[n]])  # type: ignore[misc]
@@ -107,9 +100,8 @@ def _accepts(point: Point, subject: Subject) -> bool:
 def _same_values(point: Point, outputs: Sequence[Array]) -> bool:
     # A fused forward may lose half its digits, and all where its terms cancel.
     eps = point.precision.eps
-    cancelled = (
-        4 * _ULPS * eps * max(leaf.typical for leaf in point.leaves) * (point.subject.order > 1)
-    )
+    typical = max(leaf.typical for leaf in point.leaves)
+    cancelled = 4 * _ULPS * eps * typical if point.subject.order > 1 else 0
     return all(
         a.shape == b.shape
         and np.abs(widen(a) - widen(b)).max(initial=0) <= eps**0.5 * largest(widen(a)) + cancelled
@@ -146,9 +138,8 @@ def _linearity(
         return
     for leaf in suspects:
         a, b = widen(first[leaf.slot]), widen(second[leaf.slot])
-        if largest(b - a) < largest(a) / 2 and largest(a) < huge * largest(
-            widen(expected[leaf.slot])
-        ):
+        due = huge * largest(widen(expected[leaf.slot]))
+        if largest(b - a) < largest(a) / 2 and largest(a) < due:
             diagnosis = "the cotangent is clipped or normalized"
             yield Finding(leaf.name, f"{problem} {huge:.0e} times as large", diagnosis=diagnosis)
             return
@@ -160,7 +151,7 @@ def _cotangent_layouts(
     """The cotangents that a transpose, a slice or a sum further on would send back."""
     if all(seed.size <= 1 for seed in seeds):
         return
-    names = ["strided", "transposed"][: 1 + any(seed.ndim > 1 for seed in seeds)]
+    names = ["strided", "transposed"] if any(seed.ndim > 1 for seed in seeds) else ["strided"]
     trials = {name: ([copy_like(seed, seed, name) for seed in seeds], expected) for name in names}
     constants = [_broadcast(seed) for seed in seeds]
     trials["broadcast (stride 0)"] = constants, backward(constants)
@@ -188,7 +179,8 @@ def _differing(
     eps, size = point.precision.eps, float(point.native.sizes.max(initial=0))
     relative = max(GROSS_ERROR, _ULPS * eps, point.options.tolerance)
     for leaf, theirs in zip(leaves or point.leaves, found):
-        if np.array_equal(ours := expected[leaf.slot], theirs):
+        ours = expected[leaf.slot]
+        if np.array_equal(ours, theirs):
             continue
         finite = np.isfinite(ours)
         ours, theirs = widen(ours[finite]), widen(theirs[finite])

@@ -83,10 +83,10 @@ class _Suspect:
         beside = comparison.beside[self.at]
         if not abs(beside - self.claimed) < abs(beside - self.found.measured[self.at]):
             return False  # it is wrong at the point, and only there
-        errors, steps = (
-            x[number, weights != 0] for x in (comparison.trend.error, comparison.trend.step)
-        )
-        noise = np.hypot.reduce(np.abs(weights[weights != 0] * errors * steps))
+        weighed = weights != 0
+        errors = comparison.trend.error[number, weighed]
+        steps = comparison.trend.step[number, weighed]
+        noise = np.hypot.reduce(np.abs(weights[weighed] * errors * steps))
         step = min(2 * noise / self.gap, steps.max())
         if not step > comparison.surface.precision.eps * self.line.scale or self.point.is_costly:
             return False

@@ -5,6 +5,7 @@ have set them apart. Otherwise it is in doubt.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from unified_api.gradients.checker.measure.lines import Leaf, Line
 from unified_api.gradients.checker.report import Finding
 
 _MOST_BROKEN = 4  # entries with no finite claim that are measured alone
+_MOST_NAMED = 3  # entries in a message
 _BLUNT = 16  # times the goal: a resolution at which further directions are tried
 _RESIDUE_ULPS = 64  # of the steepest slope: what rounding leaves of a gradient that is zero
 
@@ -70,7 +72,8 @@ class Examination:
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
 
     def run(self) -> None:
-        point, outcome, before = self.point, self.outcome, len(self.outcome.faults)
+        point, outcome = self.point, self.outcome
+        before = len(outcome.faults)
         comparison = Comparison(point, [line for leaf in self.leaves for line in self._lines(leaf)])
         outcome.comparisons.append(comparison)
         if not point.is_costly:
@@ -149,7 +152,8 @@ class Examination:
                 return
             if comparison.lines[numbers[-1]].entry is None:
                 extra.gauge()
-                found = resolution(leaf, witnesses := [*witnesses, (extra, extra.everything)])
+                witnesses.append((extra, extra.everything))
+                found = resolution(leaf, witnesses)
         limit = point.precision.coarsest_pass + _BLUNT * point.options.tolerance
         if not np.isfinite(comparison.claimed[0, numbers]).all():
             outcome.doubts.append(Doubt(comparison, numbers))
@@ -174,11 +178,13 @@ class Examination:
 
     def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
         """True if they are many on one line, or between pieces of f that no line reaches."""
-        found, kinked = comparison.assess(), comparison.local.kink[numbers].any(axis=1)
+        found = comparison.assess()
+        kinked = comparison.local.kink[numbers].any(axis=1)
         hidden = (comparison.hidden_pieces(found.kink, found.turn) - found.error)[:, numbers]
         slight = self.point.goal * found.scale[:, numbers].max(axis=1, keepdims=True)
         switching = (hidden > slight).any(axis=0) & (self.point.has_ties or kinked.any())
-        if not (chosen := numbers[kinked | switching]).size:
+        chosen = numbers[kinked | switching]
+        if not chosen.size:
             return False
         place = places(comparison, chosen)
         self.outcome.notes.append(f"f has a kink in {place}; any subgradient is accepted there")
@@ -186,7 +192,8 @@ class Examination:
 
     def _last_resorts(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> Iterator[Line]:
         """Directions for when the first show too little."""
-        found, by_entry = comparison.assess(), comparison.lines[numbers[-1]].entry is not None
+        found = comparison.assess()
+        by_entry = comparison.lines[numbers[-1]].entry is not None
         signal = np.maximum(abs(comparison.claimed), abs(found.measured))[0, numbers]
         # Where noise drowns every single entry, a direction that seems smooth is so by chance.
         if leaf.size == 1 or (by_entry and (found.tolerance[0, numbers] > signal).all()):
@@ -208,15 +215,13 @@ class Examination:
         point, gradients = self.point, self.point.claim.gradients
         if not all(np.isfinite(each[0]).all() for each in gradients):
             return
-        bent = {
-            line.name for line, kinks in zip(comparison.lines, comparison.local.kink) if kinks.any()
-        }
+        kinked = comparison.local.kink.any(axis=1)
+        bent = {line.name for line in itertools.compress(comparison.lines, kinked)}
         leaves = [leaf for leaf in self.leaves if leaf.name in bent]
         lines = directions.keeping_ties(leaves or self.leaves, point.random)
         if leaves:
-            beside = directions.displaced(
-                point.arrays, point.leaves, point.precision.few_ulps, point.signs()
-            )
+            distance = point.precision.few_ulps
+            beside = directions.displaced(point.arrays, point.leaves, distance, point.signs())
             nearby = point.claim_at(beside, wide=False)
         for leaf in (each for each in leaves if point.small[each.slot]):
             # One as long as its neighbour's may just select a piece, in which no line need lie.
@@ -227,15 +232,18 @@ class Examination:
                 lines.append(directions.along(leaf, signs, "in the direction that it points"))
         if lines and point.subject.budget.affords(GLANCE_CALLS * len(lines)):
             together = Comparison(point, lines).settled(goal=GROSS_ERROR)
-            all(self._clears(together, np.array([number])) for number in together.everything)
+            for number in together.everything:
+                if not self._clears(together, np.array([number])):
+                    break
 
 
-def places(comparison: Comparison, numbers: Array, most: int = 3) -> str:
+def places(comparison: Comparison, numbers: Array) -> str:
     """The leaf that these lines move, and the first few entries if they move single ones."""
     leaf: Leaf = comparison.lines[numbers[0]].moves[0].leaf
     entries = [comparison.lines[number].entry for number in numbers]
     indices = list(dict.fromkeys(leaf.locate(entry)[0] for entry in entries if entry is not None))
     if not indices or not leaf.array.ndim:
         return leaf.name
-    more = f" and {len(indices) - most} more" if len(indices) > most else ""
-    return f"{leaf.name} at " + ", ".join(str(list(index)) for index in indices[:most]) + more
+    listed = ", ".join(str(list(index)) for index in indices[:_MOST_NAMED])
+    hidden = len(indices) - _MOST_NAMED
+    return f"{leaf.name} at {listed}" + (f" and {hidden} more" if hidden > 0 else "")

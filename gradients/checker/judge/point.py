@@ -78,7 +78,8 @@ class Point:
     def cotangents(self) -> dict[str, Array]:
         """Weights for the channels, by description. Those that weigh all channels come first."""
         channels, names = self.channels, self.subject.output_names
-        count, draw = channels.count, functools.partial(channels.random_weights, self.random)
+        count = channels.count
+        draw = functools.partial(channels.random_weights, self.random)
         if count == 1:
             return {"": np.ones(1)}
         is_cheap = self.size <= _CHEAP_INPUT and not self.is_probe

@@ -56,7 +56,8 @@ class Procedure:
         self._rough_probes: set[str] = set()  # f has no second derivative at these
 
     def run(self, subject: Subject) -> None:
-        outputs, faults = subject.evaluate(subject.arrays), self.outcome.faults
+        faults = self.outcome.faults
+        outputs = subject.evaluate(subject.arrays)
         require_finite(subject.output_names, outputs)
         if self._is_random(subject, outputs, calls=1):
             return
@@ -108,11 +109,13 @@ class Procedure:
 
     def _check(self, subject: Subject, outputs: Sequence[Array]) -> MissingRule | None:
         """Checks one rule, or gives the error that says that there is none."""
-        outcome, point = self.outcome, self._point(subject, subject.arrays, outputs)
+        outcome = self.outcome
+        point = self._point(subject, subject.arrays, outputs)
         try:
             if self._record(subject, unlike_reference(point)):
                 return None
-            self._record(subject, () if subject.forward else breaches(point))
+            if not subject.forward:
+                self._record(subject, breaches(point))
             if not point.size or not point.channels.count:
                 outcome.notes.append("there are no slopes, so only the contract was checked")
                 return None
@@ -129,20 +132,24 @@ class Procedure:
         if examination.needs_neighbour and not outcome.faults:
             # Far enough that steps of the usual length stay on one side of the kink.
             distance = min(point.precision.eps ** (1 / 6), _FARTHEST_NEIGHBOUR)
-            beside = displaced(
-                point.arrays, point.leaves, distance, random_signs(point.leaves, self.random)
-            )
+            signs = random_signs(point.leaves, self.random)
+            beside = displaced(point.arrays, point.leaves, distance, signs)
             there = self._check_elsewhere(point, "a point beside the kink", beside, is_probe=False)
-            outcome.doubts += there.doubts if there else ["f has a kink here, and fails beside it"]
-            outcome.resolutions += there.resolutions if there else []
+            if there is None:
+                outcome.doubts.append("f has a kink here, and fails beside it")
+            else:
+                outcome.doubts += there.doubts
+                outcome.resolutions += there.resolutions
         if self.options.probe and not outcome.faults:
             self._probe(point)
         return None
 
     def _probe(self, point: Point) -> None:
-        outcome, subject, tried = self.outcome, point.subject, 0
-        for label, finding in () if subject.forward or subject.order > 1 else variations(point):
-            self._record(subject, [finding], label, point.arrays)
+        outcome, subject = self.outcome, point.subject
+        if not subject.forward and subject.order == 1:
+            for label, finding in variations(point):
+                self._record(subject, [finding], label, point.arrays)
+        tried = 0
         for label, arrays in probes(point.leaves, point.arrays, self._probe_place):
             if len({fault.probe for fault in outcome.faults}) >= _MOST_FAILED_PROBES:
                 break
@@ -179,14 +186,14 @@ class Procedure:
                 point.negligible = _MARGIN * point.precision.eps * origin.steepest * growth
             is_off = self._record(subject, unlike_reference(point), label, arrays)
             if point.channels.count and not is_off and not (is_probe and _looks_right(point)):
-                (examination := Examination(point, there)).run()
+                examination = Examination(point, there)
+                examination.run()
                 there.doubts += examination.deferred
         except (BrokenContract, NotDifferentiable):
             return None  # a backward may refuse an input, such as a singular matrix
         finally:
-            self.outcome.faults += [
-                Fault(x.what, label, _named(subject, arrays)) for x in there.faults
-            ]
+            for fault in there.faults:
+                self.outcome.faults.append(Fault(fault.what, label, _named(subject, arrays)))
         return there
 
     def _point(
@@ -229,19 +236,18 @@ def _looks_right(point: Point) -> bool:
 
     Most probes are harmless, and this spares them an examination.
     """
-    surface, leaves = point.surface, [leaf for leaf in point.leaves if leaf.size]
-    weights, by_lines = point.telling_weights(), [False] * len(point.leaves)
-    claim = Claim(
-        point.subject, point.arrays, point.leaves, by_lines, point.channels, weights[None]
-    )
+    surface = point.surface
+    leaves = [leaf for leaf in point.leaves if leaf.size]
+    weights = point.telling_weights()
+    small = [False] * len(point.leaves)  # so that a forward rule is run only along the one line
+    claim = Claim(point.subject, point.arrays, point.leaves, small, point.channels, weights[None])
     signs = [signed_weights(point.random, leaf.size) for leaf in leaves]
     step = surface.precision.eps ** (1 / 3)
     tolerance = max(_QUICK_TOLERANCE, point.precision.rounding, _MARGIN * step**2)
     for least in 0, 1:  # tiny values may need steps of ordinary size
         sizes = [np.maximum(leaf.sizes(), max(leaf.typical, least)) for leaf in leaves]
-        line = Line(
-            [Move(x, slice(None), s * size) for x, s, size in zip(leaves, signs, sizes)], 1.0
-        )
+        moves = [Move(x, slice(None), s * size) for x, s, size in zip(leaves, signs, sizes)]
+        line = Line(moves, 1.0)
         claimed, size = (each.item() for each in claim.along([line]))
         right, left = (np.sum(weights * surface.change(line, h)) / h for h in (step, -step))
         noise = 4 * float(np.abs(weights) @ surface.rounding) / step  # of both sides, doubled

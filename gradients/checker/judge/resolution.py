@@ -24,8 +24,11 @@ class Resolution(NamedTuple):
 
 def resolution(leaf: Leaf, witnesses: Sequence[Witness], *, stated: bool = False) -> Resolution:
     """That of the formula. The `stated` one adds the backward's own rounding, and a margin."""
-    point = witnesses[0][0].point
-    unseen, size, of_all = np.full(leaf.size, np.inf), 0.0, np.inf
+    first, its_numbers = witnesses[0]
+    point = first.point
+    unseen = np.full(leaf.size, np.inf)  # the error in each entry alone
+    of_all = np.inf  # the relative error in all alike
+    size = 0.0
     for comparison, numbers in witnesses:
         blind = comparison.blind_spot(_SPARE if stated else 0)[:, numbers]
         claimed = comparison.formula[:, numbers]
@@ -38,7 +41,7 @@ def resolution(leaf: Leaf, witnesses: Sequence[Witness], *, stated: bool = False
             np.fmin(unseen[support], bar / np.abs(direction), out=unseen[support])
             if direction.size == 1 or not point.claim.has(leaf):
                 size = max(size, slope / np.abs(direction).max())
-    if witnesses[0][0].lines[witnesses[0][1][-1]].entry is None and point.claim.has(leaf):
+    if first.lines[its_numbers[-1]].entry is None and point.claim.has(leaf):
         gradients = (point.wide_claim or point.claim).gradients[leaf.slot]
         size = float(point.over_outputs(np.array([_length(row) for row in gradients])))
     absolute = float(unseen.max())
@@ -53,7 +56,8 @@ def all_but_vanishes(comparison: Comparison, numbers: Array) -> bool:
     local, size = comparison.local, comparison.surface.sizes.max()
     reach = np.array([[max(comparison.lines[number].scale, 1)] for number in numbers])
     blur = local.error[numbers] * np.maximum(local.step[numbers], reach)
-    blind, claimed = comparison.blind_spot()[:, numbers], np.abs(comparison.formula[:, numbers])
+    blind = comparison.blind_spot()[:, numbers]
+    claimed = np.abs(comparison.formula[:, numbers])
     slight = blind * reach.T <= limit * max(min(size, reach.max()), 1)
     scales = np.array([comparison.lines[number].scale for number in numbers])
     slight |= (claimed <= comparison.spread[:, numbers]) & (blind * scales <= limit * max(size, 1))

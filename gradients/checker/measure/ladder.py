@@ -119,10 +119,9 @@ class _Ladder:
                 step = float(steps[rung, number])
                 forward[rung, number] = self.surface.change(line, step)
                 backward[rung, number] = self.surface.change(line, -step)
-                if self.skip_flat and not (
-                    forward[rung, number].any() or backward[rung, number].any()
-                ):
-                    forward[:rung, number] = backward[:rung, number] = 0  # nor will smaller steps
+                moves = forward[rung, number].any() or backward[rung, number].any()
+                if self.skip_flat and not moves:  # then smaller steps will not move f either
+                    forward[:rung, number] = backward[:rung, number] = 0
                     break
         self.steps = np.concatenate([self.steps, steps[..., None]])
         self.forward = np.concatenate([self.forward, forward])
@@ -162,7 +161,8 @@ class _Ladder:
         error = trend.error + blur + trend.kink - np.abs(turn)
         trend = dataclasses.replace(trend, error=error, turn=turn)
 
-        unknown, singular = Slopes.unknown(*noise.shape), table.singular(surface.sizes)
+        unknown = Slopes.unknown(*noise.shape)
+        singular = table.singular(surface.sizes)
         on_tread, local, trend = (unknown.where(singular, s) for s in (on_tread, local, trend))
         return Reading(unknown.where(self._off_tread(table), on_tread), local, trend, table)
 
@@ -198,9 +198,8 @@ class _Ladder:
         if self.surface.channels.count < _MANY_CHANNELS:
             return noise
         ulps = np.median(noise / self.surface.rounding, axis=1, keepdims=True)
-        shared: Array = np.fmax(
-            noise, np.where(ulps > self.window, ulps, 0) * self.surface.rounding
-        )
+        coarse = np.where(ulps > self.window, ulps, 0)
+        shared: Array = np.fmax(noise, coarse * self.surface.rounding)
         return shared
 
     def _hidden_rounding(self, table: Table, slopes: Slopes) -> Array:

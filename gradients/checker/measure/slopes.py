@@ -81,15 +81,20 @@ class Table:
         scatter: Array = self.drift * self.steps[:-2]
         return scatter
 
+    @functools.cached_property
+    def moved(self) -> Array:
+        """How far f moves on each rung, to the side on which that is further."""
+        moved: Array = np.fmax(np.abs(self.forward), np.abs(self.backward))
+        return moved
+
     def read(self, noise: Array) -> Slopes:
         """The best rung on the way up, before one disagrees with those below or is far worse.
 
         The best of all rungs would not do: large steps see a fast oscillation as a flat line.
         """
         size = np.abs(self.value) + np.abs(self.kink)
-        error = (
-            _DRIFT_MARGIN * self.drift + _NOISE_GAIN * noise / self.steps[:-2] + 2 * self.eps * size
-        )
+        from_noise = _NOISE_GAIN * noise / self.steps[:-2]
+        error = _DRIFT_MARGIN * self.drift + from_noise + 2 * self.eps * size
         usable = np.isfinite(error)
         error[~usable] = np.inf
         value, kink = np.where(usable, self.value, 0), np.where(usable, self.kink, 0)
@@ -106,8 +111,7 @@ class Table:
         return Slopes(value, np.where(is_kink, error, error + np.abs(kink)), kink * is_kink, step)
 
     def lowest_noise(self) -> Array:
-        noise: Array = _largest(self.scatter[:_NOISE_RUNGS])
-        return noise
+        return _largest(self.scatter[:_NOISE_RUNGS])
 
     def lowest_reach(self) -> Array:
         """How far f moves on the rungs that `lowest_noise` draws on."""
@@ -121,9 +125,7 @@ class Table:
         """
         scatter = self.scatter
         resting = scatter[1:] <= scatter[:-1] * self.ratios[2:]
-        own_rounding = (
-            _OWN_ULPS * self.eps * np.fmax(np.abs(self.forward), np.abs(self.backward))[:-3]
-        )
+        own_rounding = _OWN_ULPS * self.eps * self.moved[:-3]
         levels = np.where(resting & (scatter[:-1] > own_rounding), scatter[:-1], 0)
         for _ in range(_LEVELS):
             noise = np.maximum(noise, _largest(np.where(levels <= window * noise, levels, 0)))
@@ -147,8 +149,7 @@ class Table:
 
     def reach(self, step: Array) -> Array:
         """How far f moves within `step`."""
-        moved = np.fmax(np.abs(self.forward), np.abs(self.backward))
-        return _largest(np.where(self.steps <= step, moved, 0))
+        return _largest(np.where(self.steps <= step, self.moved, 0))
 
     def bend(self, slopes: Slopes, step: Array) -> Array:
         """How far f strays from a line with these slopes within `step`, curvature aside."""
