@@ -217,8 +217,10 @@ def _bilinear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangent:
 
 
 def _linear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
+    def still(x: Tensor) -> Tensor:
+        return zeros_like(x) if x.spec.inexact else x  # an index stays as it is
+
     def run(part: Callable[[Any], Tensor]) -> Tensors:
-        still = lambda x: zeros_like(x) if x.spec.inexact else x
         return op.apply(*[still(x) if t is None else part(t) for t, x in zip(ts, xs)], **attrs)
 
     values = run(unmasked)

@@ -124,7 +124,8 @@ class Comparison:
         """The largest error in the formula's slope that is not off, plus `spare` error bars."""
 
         def room(x: Assessment) -> Array:
-            return x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error)
+            unseen: Array = x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error)
+            return unseen
 
         local = self._against(self.local, self.formula)
         trend = self._against(self.trend, self.formula)

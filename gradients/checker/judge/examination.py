@@ -5,7 +5,6 @@ have set them apart. Otherwise it is in doubt.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -215,8 +214,8 @@ class Examination:
         point, gradients = self.point, self.point.claim.gradients
         if not all(np.isfinite(each[0]).all() for each in gradients):
             return
-        kinked = comparison.local.kink.any(axis=1)
-        bent = {line.name for line in itertools.compress(comparison.lines, kinked)}
+        kinked = np.flatnonzero(comparison.local.kink.any(axis=1))
+        bent = {comparison.lines[number].name for number in kinked}
         leaves = [leaf for leaf in self.leaves if leaf.name in bent]
         lines = directions.keeping_ties(leaves or self.leaves, point.random)
         if leaves:
