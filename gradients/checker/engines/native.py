@@ -51,6 +51,10 @@ class NativeEngine(Engine):
         self._ones: dict[Any, list[Array]] = {}  # cotangents, to run a pullback for its outputs
         self._placed: dict[int, tuple[Array, Tensor]] = {}
 
+    @property
+    def eager_mode(self) -> Mode:
+        return Mode(f"{self.mode.backend}-eager")
+
     def to_numpy(self, leaf: Any) -> Array | None:
         if isinstance(leaf, Operand):
             return values_of(leaf, "the gradient checker")
@@ -184,7 +188,7 @@ class NativeCall(Call):
             # A trace would freeze Python's own random numbers, and hide the calls of a surrogate.
             budget.spend()
             if self.surrogates or not all(map(unchanged, first, self._spied_on()[0])):
-                self.engine.mode = Mode(f"{self.engine.mode.backend}-eager")
+                self.engine.mode = self.engine.eager_mode
                 self.notes.append(f"the check ran in {self.engine.mode}")
         return super().session(budget)
 
@@ -197,7 +201,7 @@ class NativeCall(Call):
 
     def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
         self.surrogates = []  # from here on, gradients flow as they really do
-        mode = Mode(f"{self.engine.mode.backend}-eager")
+        mode = self.engine.eager_mode
         with entered(mode), Sandbox():
             values = [identity(each) for each in self.engine.tensors(arrays)]
             with GradientTape() as tape, Spy(unrolls=True) as spy:

@@ -8,13 +8,12 @@ from unified_api.gradients.checker.engines.call import Call
 from unified_api.gradients.checker.engines.native import NativeEngine
 from unified_api.gradients.checker.engines.precision import Array, widen
 from unified_api.gradients.checker.engines.subject import Input, Subject
-from unified_api.tracing.function.modes import Mode
 
 
 def with_reference(subject: Subject, call: Call, trusted: Call) -> Subject:
     """What each captures is paired by identity, or else by name, as a twin model's weights are."""
     if isinstance(trusted.engine, NativeEngine):  # so that it may well be plain NumPy
-        trusted.engine.mode = Mode(f"{trusted.engine.mode.backend}-eager")
+        trusted.engine.mode = trusted.engine.eager_mode
     trusted.values = {
         n: x for n, x in trusted.values.items() if n in call.values or n >= call.given
     }

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array, coarsest
+from unified_api.gradients.checker.engines.precision import Array, coarsest, widest
 from unified_api.gradients.checker.measure.lines import Leaf
 
 _Change: TypeAlias = Callable[[Array], Array]
@@ -89,7 +89,7 @@ def _changes(place: float, eps: float) -> dict[str, _Change]:
 
 
 def _changed(leaf: Leaf, change: _Change) -> Array:
-    wide = leaf.array.astype(np.complex128 if leaf.is_complex else np.float64, order="C")
+    wide = leaf.array.astype(widest(leaf.array.dtype), order="C")
     array = np.array(change(wide)).astype(leaf.array.dtype)
     array = leaf.build(leaf.select(array), array)
     return np.where(array > 0, array, leaf.array) if leaf.positive else array

@@ -49,7 +49,7 @@ class Slopes:
         pairs = zip(vars(self).values(), vars(other).values())
         return Slopes(*(np.where(condition, mine, theirs) for mine, theirs in pairs))
 
-    def put(self, lines: Array | slice, other: "Slopes") -> None:
+    def put(self, lines: Array, other: "Slopes") -> None:
         for mine, theirs in zip(vars(self).values(), vars(other).values()):
             mine[lines] = theirs
 
