@@ -3,7 +3,8 @@
 import functools
 import math
 
-from unified_api.core import Data, DTypeLike, Ints, Tensor, dtypes, shapes_agree
+from unified_api.core import Data, DTypeLike, Tensor, dtypes, shapes_agree
+from unified_api.core.spec import Shape
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.modules import weights
 from unified_api.modules.layers import Linear, linear
@@ -31,7 +32,8 @@ class MultiheadAttention(Module):
         rng: Generator, dtype: DTypeLike = None,
     ) -> None:  # fmt: skip
         self.embed_dim = width = weights.size(self, "embed_dim", embed_dim)
-        self.num_heads, self.batch_first = weights.size(self, "num_heads", num_heads), batch_first
+        self.num_heads = weights.size(self, "num_heads", num_heads)
+        self.batch_first = batch_first
         self.kdim = weights.size(self, "kdim", width if kdim is None else kdim)
         self.vdim = weights.size(self, "vdim", width if vdim is None else vdim)
         self.dropout = weights.probability(self, "dropout", dropout)
@@ -39,10 +41,11 @@ class MultiheadAttention(Module):
             raise ArgumentError(
                 f"MultiheadAttention: {width} features do not fall into {num_heads} heads"
             )
-        shapes = {"q": (width, width), "k": (width, self.kdim), "v": (width, self.vdim)}
-        for name, shape in (
-            {"in": (3 * width, width)} if self.kdim == self.vdim == width else shapes
-        ).items():
+        if self.kdim == self.vdim == width:
+            shapes = {"in": (3 * width, width)}
+        else:
+            shapes = {"q": (width, width), "k": (width, self.kdim), "v": (width, self.vdim)}
+        for name, shape in shapes.items():
             bound = math.sqrt(6 / sum(shape))  # Glorot's
             setattr(self, f"{name}_proj_weight", weights.uniform(self, rng, shape, bound, dtype))
         self.in_proj_bias = weights.filled((3 * width,), 0, dtype) if bias else None
@@ -68,35 +71,36 @@ class MultiheadAttention(Module):
             )
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
         masks = self._masks(scores, key_padding_mask, attn_mask, is_batch)
-        hidden, added = (
-            [x for x in masks if (x.dtype is dtypes.bool) == kind] for kind in (True, False)
-        )
+        hidden = [x for x in masks if x.dtype is dtypes.bool]
+        added = [x for x in masks if x.dtype is not dtypes.bool]
         mask = ~functools.reduce(logical_or, hidden) if hidden else None
-        shares, sees_any = attention_weights(
-            scores, mask, is_causal, functools.reduce(add, added) if added else None
-        )
+        bias = functools.reduce(add, added) if added else None
+        shares, sees_any = attention_weights(scores, mask, is_causal, bias)
         shares = shares if sees_any is None else where(sees_any, shares, 0)
         if self.training and self.dropout:
             shares = dropout(shares, self.dropout, weights.generator(self, self.rng))
-        mixed, dtype = swapaxes(shares @ v, 1, 2), projected[0].dtype
+        dtype = projected[0].dtype
+        mixed = swapaxes(shares @ v, 1, 2)
         y = self.out_proj(cast(mixed.reshape(*weights.dims(mixed)[:2], self.embed_dim), dtype))
-        y = y[0] if not is_batch else y if self.batch_first else swapaxes(y, 0, 1)
+        if not is_batch:
+            y = y[0]
+        elif not self.batch_first:
+            y = swapaxes(y, 0, 1)
         if not need_weights:
             return y, None
         shares = cast(mean(shares, 1) if average_attn_weights else shares, dtype)
         return y, shares if is_batch else shares[0]
 
     def _projected(self, *inputs: Data) -> list[Tensor]:
-        rank, own = to_tensor(inputs[0]).ndim, vars(self)
-        widths, order = (
-            (self.embed_dim, self.kdim, self.vdim),
-            "batch, time" if self.batch_first else "time, batch",
-        )
+        widths = self.embed_dim, self.kdim, self.vdim
+        order = "batch, time" if self.batch_first else "time, batch"
+        rank = to_tensor(inputs[0]).ndim
         ranks = (rank,) if rank in (2, 3) else ()
         tensors = [
             weights.checked(self, x, ranks, -1, n, f"({order}, {n})")
             for x, n in zip(inputs, widths)
         ]
+        own = vars(self)
         if "in_proj_weight" not in own:
             matrices = [own[f"{name}_proj_weight"] for name in "qkv"]
         elif inputs[0] is inputs[1] is inputs[2]:
@@ -114,28 +118,25 @@ class MultiheadAttention(Module):
         self, scores: Tensor, padding: Data | None, pairs: Data | None, is_batch: bool
     ) -> list[Tensor]:
         """Each in a shape that broadcasts to that of the scores."""
-        (batch, heads, queries, keys), masks = scores.shape, []
-        forms: dict[str, tuple[Data | None, list[Ints]]] = {
-            "key_padding_mask": (padding, [(batch, keys) if is_batch else (keys,)]),
-            "attn_mask": (pairs, [(queries, keys), (batch and batch * heads, queries, keys)]),
-        }
-        for name, (given, shapes) in forms.items():
-            if given is None:
-                continue
-            if (
-                mask := to_tensor(given)
-            ).dtype is not dtypes.bool and mask.dtype not in dtypes.FLOATING:
-                raise DTypeError(f"MultiheadAttention: {name} is bool or float, got {mask.dtype}")
-            if not any(shapes_agree(mask.shape, shape) for shape in shapes):
-                raise ShapeError(
-                    f"MultiheadAttention: {name} must have shape {' or '.join(map(str, shapes))}, "
-                    f"got {mask.shape}"
-                )
-            if name == "key_padding_mask":
-                mask = mask[..., None, None, :]
-            masks.append(
-                mask.reshape(weights.dims(scores))
-                if name == "attn_mask" and mask.ndim == 3
-                else mask
-            )
+        batch, heads, queries, keys = scores.shape
+        masks = []
+        if padding is not None:
+            mask = _as_mask("key_padding_mask", padding, (batch, keys) if is_batch else (keys,))
+            masks.append(mask[..., None, None, :])
+        if pairs is not None:
+            stacked = None if batch is None else batch * heads
+            mask = _as_mask("attn_mask", pairs, (queries, keys), (stacked, queries, keys))
+            masks.append(mask.reshape(weights.dims(scores)) if mask.ndim == 3 else mask)
         return masks
+
+
+def _as_mask(name: str, given: Data, *shapes: Shape) -> Tensor:
+    mask = to_tensor(given)
+    if mask.dtype is not dtypes.bool and mask.dtype not in dtypes.FLOATING:
+        raise DTypeError(f"MultiheadAttention: {name} is bool or float, got {mask.dtype}")
+    if not any(shapes_agree(mask.shape, shape) for shape in shapes):
+        raise ShapeError(
+            f"MultiheadAttention: {name} must have shape {' or '.join(map(str, shapes))}, "
+            f"got {mask.shape}"
+        )
+    return mask

@@ -39,6 +39,7 @@ class _OnImages(Module):
         return y if x.ndim == axes + 2 else y[0]
 
     def _both(self, values: tuple[Any, ...], first: Any = 1) -> tuple[Any, ...]:
+        """An option for the height and the width. `first` is that of a signal's one row."""
         return values if self._axes == 2 else (first, *values)
 
 
@@ -70,9 +71,8 @@ class _Convolution(_OnImages):
         self.bias = weights.uniform(self, rng, (self.out_channels,), bound, dtype) if bias else None
 
     def _apply(self, x: Data, f: Callable[..., Tensor], **options: Any) -> Tensor:
-        filters = permute_dims(
-            self.weight if self._axes == 2 else self.weight[:, :, None], (2, 3, 1, 0)
-        )
+        weight = self.weight if self._axes == 2 else self.weight[:, :, None]
+        filters = permute_dims(weight, (2, 3, 1, 0))
         options |= {"strides": self._both(self.stride), "dilations": self._both(self.dilation)}
 
         def run(images: Tensor) -> Tensor:
@@ -89,10 +89,13 @@ class _Forward(_Convolution):
         padding_mode: str = "zeros", *, rng: Generator, dtype: DTypeLike = None,
     ) -> None:  # fmt: skip
         self._set_up(in_channels, out_channels, kernel_size, stride, dilation, groups)
-        name, is_word = type(self).__name__, isinstance(padding, str)
-        if is_word and (
-            padding not in ("valid", "same") or (padding == "same" and max(self.stride) > 1)
-        ):
+        name = type(self).__name__
+        self.padding: Ints | str
+        if not isinstance(padding, str):
+            self.padding = weights.sizes(self, "padding", padding, self._axes, 0)
+        elif padding == "valid" or (padding == "same" and max(self.stride) == 1):
+            self.padding = padding
+        else:
             raise ArgumentError(
                 f'{name}: padding is numbers, "valid" or, at stride 1, "same"; got {padding!r}'
             )
@@ -100,20 +103,16 @@ class _Forward(_Convolution):
             raise ArgumentError(
                 f"{name}: padding_mode is one of {[*_PADDING_MODES]}, got {padding_mode!r}"
             )
-        self.padding: Any = (
-            padding if is_word else weights.sizes(self, "padding", padding, self._axes, 0)
-        )
         self.padding_mode = padding_mode
         self._draw((out_channels, in_channels // groups), bias, rng, dtype)
 
     def __call__(self, x: Data) -> Tensor:
-        if isinstance(self.padding, str):
-            spans = [
-                (k - 1) * d * (self.padding == "same")
-                for k, d in zip(self.kernel_size, self.dilation)
-            ]
-        else:
+        if not isinstance(self.padding, str):
             spans = [2 * n for n in self.padding]
+        elif self.padding == "same":
+            spans = [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation)]
+        else:
+            spans = [0] * self._axes
         pads = self._both(tuple([(n // 2, n - n // 2) for n in spans]), (0, 0))
         if self.padding_mode == "zeros":
             return self._apply(x, conv2d, padding=pads)
@@ -161,9 +160,8 @@ class ConvTranspose2d(_Convolution):
 class _Pool(_OnImages):
     def _set_up(self, kernel_size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> None:
         self.kernel_size = weights.sizes(self, "kernel_size", kernel_size, self._axes)
-        self.stride = weights.sizes(
-            self, "stride", kernel_size if stride is None else stride, self._axes
-        )
+        stride = kernel_size if stride is None else stride
+        self.stride = weights.sizes(self, "stride", stride, self._axes)
         self.padding = weights.sizes(self, "padding", padding, self._axes, 0)
         self.ceil_mode = ceil_mode
         if any(2 * n > size for n, size in zip(self.padding, self.kernel_size)):
@@ -171,18 +169,17 @@ class _Pool(_OnImages):
 
     def _pool(self, pool: Callable[..., Tensor], images: Tensor, padded: bool = False) -> Tensor:
         """If `padded`, the padding is zeros that count as pixels."""
-        window, steps, margins = (
-            self._both(self.kernel_size),
-            self._both(self.stride),
-            self._both(self.padding, 0),
-        )
+        window = self._both(self.kernel_size)
+        steps = self._both(self.stride)
+        margins = self._both(self.padding, 0)
         pads = []
         for axis, (size, step, n) in enumerate(zip(window, steps, margins), 1):
             more = 0
             if self.ceil_mode:  # one more window, if that would start before the padding does
                 length = images.spec.dims[axis]
                 more = -(length + 2 * n - size) % step
-                more *= length + 2 * n + more - size < length + n
+                if length + 2 * n + more - size >= length + n:
+                    more = 0
             pads.append((0, more) if padded else (n, n + more))
         if padded and any(margins):
             images = pad(images, [(0, 0), *[(n, n) for n in margins], (0, 0)])
@@ -217,9 +214,8 @@ class _AvgPool(_Pool):
         self.count_include_pad = count_include_pad
 
     def __call__(self, x: Data) -> Tensor:
-        return self._channels_last(
-            x, None, lambda x: self._pool(avg_pool, x, self.count_include_pad)
-        )
+        padded = self.count_include_pad
+        return self._channels_last(x, None, lambda images: self._pool(avg_pool, images, padded))
 
 
 class MaxPool1d(_MaxPool):
@@ -256,7 +252,8 @@ class AdaptiveAvgPool2d(_OnImages):
             if count == 1:
                 images = mean(images, axis, keepdims=True)
                 continue
-            n, before = images.spec.dims[axis], (slice(None),) * axis
+            n = images.spec.dims[axis]
+            before = (slice(None),) * axis
             windows = [slice(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
             images = stack([mean(images[(*before, window)], axis) for window in windows], axis)
         return images

@@ -89,7 +89,8 @@ class Dropout(Module):
     """While training, zeros each element with probability `p` and scales the rest."""
 
     def __init__(self, p: float = 0.5, *, rng: Generator) -> None:
-        self.p, self.rng = weights.probability(self, "p", p), weights.generator(self, rng)
+        self.p = weights.probability(self, "p", p)
+        self.rng = weights.generator(self, rng)
 
     def __call__(self, x: Data) -> Tensor:
         return dropout(x, self.p, self.rng, training=self.training and self.p > 0)
@@ -103,9 +104,8 @@ class Flatten(Module):
 
     def __call__(self, x: Data) -> Tensor:
         x = to_tensor(x)
-        start, end = (
-            as_axis("Flatten", axis, x.spec.rank) for axis in (self.start_dim, self.end_dim)
-        )
+        start = as_axis("Flatten", self.start_dim, x.spec.rank)
+        end = as_axis("Flatten", self.end_dim, x.spec.rank)
         if end < start:
             raise ArgumentError(f"Flatten: axis {start} comes after axis {end}")
         dims = weights.dims(x)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, final
 
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
@@ -46,7 +46,7 @@ class Module:
     """
 
     training = True
-    _keeps_tables = True  # beside its variables, which a file of weights need not have
+    _keeps_tables = True  # tells `load_state` that a file may lack its arrays and generators
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -59,13 +59,12 @@ class Module:
 
     def variables(self) -> dict[str, Variable]:
         """Every variable by its path, frozen ones and buffers too. A shared one appears once."""
-        return variables_of(self)
+        return _variables_of(self)
 
     def parameters(self) -> dict[str, Any]:
         """The inexact variables that are trainable; in a gradient, the tensors in their places."""
-        variables = {name: x for name, x in variables_of(self).items() if x.spec.inexact}
-        if any(type(x) is not Buffer for x in variables.values()):
-            return {name: x for name, x in variables.items() if x.trainable}
+        if weights := weights_of(self):
+            return {name: x for name, x in weights.items() if x.trainable}
         named = zip(trees.dotted_paths(self), trees.leaves(self))
         return {name: x for name, x in named if isinstance(x, Tensor) and x.spec.inexact}
 
@@ -96,21 +95,25 @@ class Module:
 
     def __repr__(self) -> str:
         own = {name: x for name, x in _attributes(self).items() if name[0] != "_"}
-        own.pop("training" if self.training else "", None)
-        shown = [
-            f"{name}={_brief(x)}"
-            for name, x in own.items()
-            if not any(map(_is_module, _parts(x)[0]))
-        ]
+        if self.training:
+            del own["training"]
+        shown = [f"{name}={_brief(x)}" for name, x in own.items() if not _holds(x, _is_module)]
+        header = f"{type(self).__name__}({', '.join(shown)})"
+        if weights := weights_of(self).values():
+            header += f"  # {sum(x.size for x in weights):,} parameters"
+        if frozen := sum(x.size for x in weights if not x.trainable):
+            header += f", {frozen:,} frozen"
         lines = [f"{name}: {module!r}".replace("\n", "\n  ") for name, module in _submodules(self)]
-        weights = [x for x in self.variables().values() if x.spec.inexact and type(x) is not Buffer]
-        frozen = sum(x.size for x in weights if not x.trainable)
-        count = f"  # {sum(x.size for x in weights):,} parameters" * bool(weights)
-        count += f", {frozen:,} frozen" * bool(frozen)
-        return "\n  ".join([f"{type(self).__name__}({', '.join(shown)}){count}", *lines])
+        return "\n  ".join([header, *lines])
 
 
-def variables_of(tree: Any) -> dict[str, Variable]:
+def weights_of(tree: Any) -> dict[str, Variable]:
+    """The variables that can be trained, whether or not they are frozen now."""
+    variables = _variables_of(tree)
+    return {name: x for name, x in variables.items() if x.spec.inexact and type(x) is not Buffer}
+
+
+def _variables_of(tree: Any) -> dict[str, Variable]:
     found, structure = trees.flatten(tree)
     names: dict[Variable, str] = {}
     for name, leaf in zip(trees.dotted(structure), found):
@@ -122,9 +125,9 @@ def variables_of(tree: Any) -> dict[str, Variable]:
 def _brief(x: Any) -> str:
     if isinstance(x, Operand) or is_array(x):
         return f"{x.dtype}{list(x.shape)}"
-    return (
-        "Generator" if isinstance(x, Generator) else getattr(x, "__name__", None) or reprlib.repr(x)
-    )
+    if isinstance(x, Generator):
+        return "Generator"
+    return getattr(x, "__name__", None) or reprlib.repr(x)
 
 
 def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
@@ -150,6 +153,10 @@ def _parts(value: Any) -> tuple[list[Any], trees.Structure]:
     return trees.flatten_above(value, _is_module)
 
 
+def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    return any(map(is_wanted, _parts(value)[0]))
+
+
 def _attributes(module: Module) -> dict[str, Any]:
     state = object.__getstate__(module)
     own, slots = state if isinstance(state, tuple) else (state, {})
@@ -159,54 +166,60 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
-    children, masks, is_plain = {}, getattr(module, _MASKS, {}), True
+    masks = getattr(module, _MASKS, {})
+    children = {}
+    is_plain = True
     layout: list[tuple[str, Any, Any]] = []  # a name, which leaves are children, and the others
     for name, value in _attributes(module).items():
-        if (mask := masks.get(name)) is None and type(value) in _PLAIN:
+        mask = masks.get(name)
+        if mask is None and type(value) in _PLAIN:
             layout.append((name, None, value))
         elif mask is True or _is_state(value):
             children[name] = value
             layout.append((name, True, ()))
         else:
-            (parts, structure, chosen), is_plain = _chosen(value, mask), False
+            is_plain = False
+            parts, structure, chosen = _chosen(value, mask)
             if any(chosen):
-                children[name] = structure.unflatten(
-                    [x if c else None for x, c in zip(parts, chosen)]
-                )
-                value = [x for x, c in zip(parts, chosen) if not c]
-            layout.append((name, structure.unflatten(chosen) if any(chosen) else None, value))
+                state = [x if is_child else None for x, is_child in zip(parts, chosen)]
+                static = [x for x, is_child in zip(parts, chosen) if not is_child]
+                children[name] = structure.unflatten(state)
+                layout.append((name, structure.unflatten(chosen), static))
+            else:
+                layout.append((name, None, value))
     fixed = _plain_layout(tuple(layout), repr(layout)) if is_plain else trees.Fixed(layout)
     return list(children.values()), fixed, list(children)
 
 
 @functools.lru_cache(maxsize=256)
 def _plain_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
-    """Each call with a model needs them all, and most are alike. The text tells 1 from 1.0."""
+    """Cached, since each traced call flattens every layer. `text` tells 1 from 1.0 in the key."""
     return trees.Fixed(list(layout))
 
 
 def _chosen(value: Any, mask: Any) -> tuple[list[Any], trees.Structure, list[bool]]:
+    """The parts of an attribute, its structure, and which of the parts are children."""
     if mask is not None:
         before, structure = trees.flatten(mask)
-        with contextlib.suppress(ArgumentTypeError):  # it has been changed since
+        with contextlib.suppress(ArgumentTypeError):  # its structure has been changed since
             parts = trees.leaves_like(structure, value, "")
-            return (
-                parts,
-                structure,
-                [c or any(map(_is_state, _parts(x)[0])) for x, c in zip(parts, before)],
-            )
+            chosen = [was_child or _holds(x, _is_state) for x, was_child in zip(parts, before)]
+            return parts, structure, chosen
     parts, structure = _parts(value)
     return parts, structure, list(map(_is_state, parts))
 
 
 def _rebuild(cls: type[Module], fixed: trees.Fixed, children: Iterable[Any]) -> Module:
-    module, given, masks = object.__new__(cls), iter(children), {}
+    module = object.__new__(cls)
+    given = iter(children)
+    masks = {}
     for name, mask, value in fixed.values:
         if mask is not None:
-            value, static = next(given), iter(value)
             chosen, structure = trees.flatten(mask)
-            parts = trees.leaves_like(structure, value, f"the attribute {name}")
-            value = structure.unflatten([x if c else next(static) for x, c in zip(parts, chosen)])
+            parts = trees.leaves_like(structure, next(given), f"the attribute {name}")
+            static = iter(value)
+            merged = [x if is_child else next(static) for x, is_child in zip(parts, chosen)]
+            value = structure.unflatten(merged)
             if not all(map(_is_state, itertools.compress(parts, chosen))):
                 masks[name] = mask
         object.__setattr__(module, name, value)

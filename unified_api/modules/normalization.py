@@ -23,7 +23,8 @@ class _Scaled(Module):
         self.bias = weights.filled(shape, 0, dtype) if weight and bias else None
 
     def _floats(self, x: Tensor) -> Tensor:
-        return real_floats(type(self).__name__, x, *[self.weight] * (self.weight is not None))[0]
+        others = [] if self.weight is None else [self.weight]
+        return real_floats(type(self).__name__, x, *others)[0]
 
 
 def _inverse_root(variance: Tensor) -> Tensor:
@@ -38,7 +39,8 @@ class _OverLastAxes(_Scaled):
 
     def _checked(self, x: Data) -> tuple[Tensor, Ints]:
         shape = self.normalized_shape
-        form, axes = f"(..., {', '.join(map(str, shape))})", tuple(range(-len(shape), 0))
+        form = f"(..., {', '.join(map(str, shape))})"
+        axes = tuple(range(-len(shape), 0))
         for axis in axes:
             x = weights.checked(self, x, range(len(shape), MAX_RANK), axis, shape[axis], form)
         return to_tensor(x), axes
@@ -82,7 +84,8 @@ class RMSNorm(_OverLastAxes):
 
     def __call__(self, x: Data) -> Tensor:
         x, axes = self._checked(x)
-        wide = widened(x := self._floats(x))
+        x = self._floats(x)
+        wide = widened(x)
         eps = float(finfo(wide.dtype).eps) if self.eps is None else self.eps
         y = wide * _inverse_root(mean(square(wide), axes, keepdims=True) + eps)
         return cast(y if self.weight is None else y * self.weight, x.dtype)
@@ -101,7 +104,8 @@ class GroupNorm(_Scaled):
         dtype: DTypeLike = None,
     ) -> None:
         self.num_groups = weights.size(self, "num_groups", num_groups)
-        self.num_channels, self.eps = weights.size(self, "num_channels", num_channels), eps
+        self.num_channels = weights.size(self, "num_channels", num_channels)
+        self.eps = eps
         if num_channels % num_groups:
             raise ArgumentError(
                 f"GroupNorm: {num_channels} channels do not fall into {num_groups} groups"
@@ -111,7 +115,8 @@ class GroupNorm(_Scaled):
     def __call__(self, x: Data) -> Tensor:
         count = self.num_channels
         x = weights.checked(self, x, range(2, MAX_RANK), 1, count, f"(batch, {count}, ...)")
-        (batch, _, *rest), split = weights.dims(x), (self.num_groups, count // self.num_groups)
+        batch, _, *rest = weights.dims(x)
+        split = self.num_groups, count // self.num_groups
         affine = [
             None if p is None else p.reshape(*split, *[1] * len(rest))
             for p in (self.weight, self.bias)
@@ -123,7 +128,7 @@ class GroupNorm(_Scaled):
 
 class _BatchNorm(_Scaled):
     _ranks: ClassVar[Ints]
-    _rest: ClassVar[str]
+    _rest: ClassVar[str]  # the axes after the channels, as an error names them
 
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
@@ -139,10 +144,11 @@ class _BatchNorm(_Scaled):
 
     def __call__(self, x: Data) -> Tensor:
         count = self.num_features
-        x = self._floats(
-            weights.checked(self, x, self._ranks, 1, count, f"(batch, {count}{self._rest})")
-        )
-        wide, axes, column = widened(x), (0, *range(2, x.ndim)), (count, *[1] * (x.ndim - 2))
+        form = f"(batch, {count}{self._rest})"
+        x = self._floats(weights.checked(self, x, self._ranks, 1, count, form))
+        wide = widened(x)
+        axes = (0, *range(2, x.ndim))
+        column = (count, *[1] * (x.ndim - 2))
         if self.training or not self.track_running_stats:
             terms = math.prod([weights.dims(x)[axis] for axis in axes])
             if type(terms) is int and terms < 2:
@@ -173,10 +179,12 @@ class _BatchNorm(_Scaled):
 class BatchNorm1d(_BatchNorm):
     """Each channel to mean 0 and variance 1: by the batch in training, else by running averages."""
 
-    _ranks, _rest = (2, 3), "[, length]"
+    _ranks = (2, 3)
+    _rest = "[, length]"
 
 
 class BatchNorm2d(_BatchNorm):
     """`BatchNorm1d` for images of shape `(batch, channels, height, width)`."""
 
-    _ranks, _rest = (4,), ", height, width"
+    _ranks = (4,)
+    _rest = ", height, width"

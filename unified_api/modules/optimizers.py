@@ -14,7 +14,7 @@ from unified_api.errors import (
     ShapeError,
     TracedValueError,
 )
-from unified_api.modules.module import Buffer, Module, variables_of
+from unified_api.modules.module import Buffer, Module, weights_of
 from unified_api.modules.schedules import Schedule
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.elementwise import add, maximum, minimum, sqrt, square, where
@@ -46,8 +46,8 @@ class Optimizer(Module):
         self, params: Tree, lr: float | Schedule, weight_decay: float, max_grad_norm: float | None,
         decay_mask: DecayMask | None, moments: list[str],
     ) -> None:  # fmt: skip
-        name, found = type(self).__name__, variables_of(params)
-        named = {path: x for path, x in found.items() if x.spec.inexact and type(x) is not Buffer}
+        name = type(self).__name__
+        named = weights_of(params)
         if not named:
             raise ArgumentTypeError(
                 f"{name}: params must be a module, or a tree with a ua.Variable of floats; "
@@ -59,14 +59,13 @@ class Optimizer(Module):
             )
         if decay_mask is not None and not callable(decay_mask):
             raise ArgumentTypeError(f"{name}: decay_mask is a function of a name and a variable")
-        self.weight_decay, self.max_grad_norm = (
-            self._at_least_0("weight_decay", weight_decay),
-            max_grad_norm,
-        )
+        self.weight_decay = self._at_least_0("weight_decay", weight_decay)
+        self.max_grad_norm = max_grad_norm
         self._at_least_0("max_grad_norm", max_grad_norm or 0)
         decays = {path for path, x in named.items() if decay_mask is None or decay_mask(path, x)}
         self._parameters = _Parameters(named, decays)
-        self.steps, self._rate = Buffer(0, dtypes.int64), Buffer(0.0, dtypes.float64)
+        self.steps = Buffer(0, dtypes.int64)
+        self._rate = Buffer(0.0, dtypes.float64)
         self.lr = lr
         self.state = {path: _first_state(x, moments) for path, x in named.items()}
 
@@ -78,59 +77,55 @@ class Optimizer(Module):
     @property
     def lr(self) -> Any:
         """The rate of the next step. Assign a number or a schedule; a number needs no trace."""
-        return (
-            self._rate.value
-            if self._schedule is None
-            else _rate_at(self._schedule, self.steps.value)
-        )
+        if self._schedule is None:
+            return self._rate.value
+        return _rate_at(self._schedule, self.steps.value)
 
     @lr.setter
     def lr(self, lr: Any) -> None:
+        if isinstance(lr, int | float):
+            self._at_least_0("lr", lr)
         if not callable(lr):
-            self._rate.assign(
-                cast(
-                    self._at_least_0("lr", lr) if isinstance(lr, int | float) else lr,
-                    dtypes.float64,
-                )
-            )
+            self._rate.assign(cast(lr, dtypes.float64))
         self._schedule = lr if callable(lr) else None
 
     def step(self, gradients: Tree) -> None:
         """Update each trainable parameter by the gradient at its path, unless that is `None`."""
-        found, parameters, rate = self._gradients(gradients), self._parameters, self.lr
+        found = self._gradients(gradients)
+        rate = self.lr
         if self.max_grad_norm is not None and found:
-            squares = [cast(square(g).sum(), dtypes.float64) for g in found.values()]
-            scale = minimum(self.max_grad_norm / (sqrt(functools.reduce(add, squares)) + 1e-6), 1)
-            found = {path: g * cast(scale, g.dtype) for path, g in found.items()}
+            found = _clipped(found, self.max_grad_norm)
         for path, gradient in found.items():
-            variable, state = parameters.named[path], self.state[path]
+            variable, state = self._parameters.named[path], self.state[path]
             state["step"].assign_add(1)
-            value, decay = (
-                widened(stop_gradient(variable)),
-                self.weight_decay * (path in parameters.decays),
-            )
-            variable.assign(
-                cast(self._updated(value, gradient, state, rate, decay), variable.dtype)
-            )
+            decay = self.weight_decay if path in self._parameters.decays else 0
+            value = self._updated(widened(stop_gradient(variable)), gradient, state, rate, decay)
+            variable.assign(cast(value, variable.dtype))
         self.steps.assign_add(1)
 
     def _gradients(self, tree: Tree) -> dict[str, Tensor]:
-        """All are checked before any is used. A shared variable has its whole gradient twice."""
+        """All are checked before any is used. A tied variable's is read from its first path."""
+        name = type(self).__name__
         leaves, structure = trees.flatten_above(tree, lambda x: x is None)
-        given, name, found = dict(zip(trees.dotted(structure), leaves)), type(self).__name__, {}
+        given = dict(zip(trees.dotted(structure), leaves))
+        found = {}
         for path, variable in self._parameters.named.items():
-            if variable.trainable and path not in given:
+            if not variable.trainable:
+                continue
+            if path not in given:
                 raise ArgumentError(
                     f"{name}: there is no gradient for {path!r}, only for {[*given][:4]}...; "
                     "pass that of the tree that the optimizer was given, with None for what to skip"
                 )
-            if variable.trainable and given[path] is not None:
-                if (gradient := to_tensor(given[path])).shape != variable.shape:
-                    raise ShapeError(
-                        f"{name}: {path!r} has shape {variable.shape}, "
-                        f"but its gradient has {gradient.shape}"
-                    )
-                found[path] = cast(stop_gradient(gradient), _wide(variable))
+            if given[path] is None:
+                continue
+            gradient = to_tensor(given[path])
+            if gradient.shape != variable.shape:
+                raise ShapeError(
+                    f"{name}: {path!r} has shape {variable.shape}, "
+                    f"but its gradient has {gradient.shape}"
+                )
+            found[path] = cast(stop_gradient(gradient), _wide(variable))
         return found
 
     def _updated(
@@ -139,13 +134,17 @@ class Optimizer(Module):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        options = {
-            k: x
-            for k, x in vars(self).items()
-            if k[0] != "_" and k not in ("state", "steps", "training")
-        }
+        hidden = "state", "steps", "training"
+        options = {key: x for key, x in vars(self).items() if key[0] != "_" and key not in hidden}
         shown = "".join(f", {name}={value!r}" for name, value in options.items())
         return f"{type(self).__name__}({len(self.state)} variables{shown})"
+
+
+def _clipped(gradients: dict[str, Tensor], max_norm: float) -> dict[str, Tensor]:
+    squares = [cast(square(g).sum(), dtypes.float64) for g in gradients.values()]
+    norm = sqrt(functools.reduce(add, squares))
+    scale = minimum(max_norm / (norm + 1e-6), 1)  # as in PyTorch's `clip_grad_norm_`
+    return {path: g * cast(scale, g.dtype) for path, g in gradients.items()}
 
 
 def _wide(variable: Variable) -> dtypes.DType:
@@ -160,9 +159,8 @@ def _first_state(variable: Variable, moments: list[str]) -> State:
 def _rate_at(schedule: Schedule, step: Tensor) -> Tensor:
     try:
         return cast(schedule(step), dtypes.float64)
-    except (
-        TracedValueError
-    ):  # it is plain Python, with an `if` or `math.cos`, so it runs at each call
+    except TracedValueError:
+        # It is plain Python, with an `if` or `math.cos`, so it runs at each call.
         host = lambda step: np.asarray(schedule(int(step)), np.float64)
         op = custom_op(host, infer=lambda spec: spec.with_dtype(dtypes.float64), name="schedule")
         return to_tensor(op(step))
@@ -181,18 +179,13 @@ class SGD(Optimizer):
         dampening: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False, *,
         max_grad_norm: float | None = None, decay_mask: DecayMask | None = None,
     ) -> None:  # fmt: skip
-        self.momentum, self.dampening = self._at_least_0("momentum", momentum), dampening
+        self.momentum = self._at_least_0("momentum", momentum)
+        self.dampening = dampening
         self.nesterov = nesterov
         if nesterov and (not momentum or dampening):
             raise ArgumentError("SGD: nesterov needs momentum, and no dampening")
-        self._set_up(
-            params,
-            lr,
-            weight_decay,
-            max_grad_norm,
-            decay_mask,
-            ["momentum_buffer"] * bool(momentum),
-        )
+        moments = ["momentum_buffer"] if momentum else []
+        self._set_up(params, lr, weight_decay, max_grad_norm, decay_mask, moments)
 
     def _updated(
         self, value: Tensor, gradient: Tensor, state: State, rate: Tensor, decay: float
@@ -226,22 +219,27 @@ class Adam(Optimizer):
             raise ArgumentError(
                 f"{type(self).__name__}: betas are two numbers in [0, 1), got {betas!r}"
             )
-        self.betas, self.eps = tuple(betas), self._at_least_0("eps", eps)
-        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + amsgrad]
+        self.betas = tuple(betas)
+        self.eps = self._at_least_0("eps", eps)
+        moments = ["exp_avg", "exp_avg_sq"]
+        if amsgrad:
+            moments.append("max_exp_avg_sq")
         self._set_up(params, lr, weight_decay, max_grad_norm, decay_mask, moments)
 
     def _updated(
         self, value: Tensor, gradient: Tensor, state: State, rate: Tensor, decay: float
     ) -> Tensor:
-        (first, second), steps = self.betas, cast(state["step"], dtypes.float64)
+        first, second = self.betas
         gradient = gradient + decay * value if decay else gradient
-        state["exp_avg"].assign(mean := first * state["exp_avg"] + (1 - first) * gradient)
-        state["exp_avg_sq"].assign(
-            spread := second * state["exp_avg_sq"] + (1 - second) * square(gradient)
-        )
+        mean = first * state["exp_avg"] + (1 - first) * gradient
+        spread = second * state["exp_avg_sq"] + (1 - second) * square(gradient)
+        state["exp_avg"].assign(mean)
+        state["exp_avg_sq"].assign(spread)
         if "max_exp_avg_sq" in state:
-            state["max_exp_avg_sq"].assign(spread := maximum(state["max_exp_avg_sq"], spread))
+            spread = maximum(state["max_exp_avg_sq"], spread)
+            state["max_exp_avg_sq"].assign(spread)
         # Both moments start at zero, and so too small.
+        steps = cast(state["step"], dtypes.float64)
         size = cast(rate / (1 - first**steps), value.dtype)
         scale = cast(1 / sqrt(1 - second**steps), value.dtype)
         return value - size * mean / (sqrt(spread) * scale + self.eps)

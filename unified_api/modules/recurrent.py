@@ -31,22 +31,18 @@ class _Recurrent(Module):
         self.hidden_size = weights.size(self, "hidden_size", hidden_size)
         self.num_layers = weights.size(self, "num_layers", num_layers)
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
-        self.dropout, self.rng = (
-            weights.probability(self, "dropout", dropout),
-            rng if dropout else None,
-        )
+        self.dropout = weights.probability(self, "dropout", dropout)
+        self.rng = rng if dropout else None
         rows = self._gates * hidden_size
+        bound = hidden_size**-0.5
         for layer in range(num_layers):
-            inputs = hidden_size * (1 + bidirectional) if layer else input_size
+            inputs = hidden_size * (1 + self.bidirectional) if layer else input_size
             shapes: dict[str, Any] = {"weight_ih": (rows, inputs), "weight_hh": (rows, hidden_size)}
-            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            if bias:
+                shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
             for suffix in self._suffixes(layer):
                 for name, shape in shapes.items():
-                    setattr(
-                        self,
-                        name + suffix,
-                        weights.uniform(self, rng, shape, hidden_size**-0.5, dtype),
-                    )
+                    setattr(self, name + suffix, weights.uniform(self, rng, shape, bound, dtype))
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
@@ -60,14 +56,14 @@ class _Recurrent(Module):
     ) -> tuple[Tensor, list[Tensor]]:
         order = "batch, time" if self.batch_first else "time, batch"
         x = weights.checked(self, x, (2, 3), -1, self.input_size, f"({order}, {self.input_size})")
-        swaps, own = self.batch_first and x.ndim == 3, vars(self)
-        x = promote(type(self).__name__, swapaxes(x, 0, 1) if swaps else x, own["weight_ih_l0"])[0]
+        name = type(self).__name__
+        own = vars(self)
+        swaps = self.batch_first and x.ndim == 3
+        x = promote(name, swapaxes(x, 0, 1) if swaps else x, own["weight_ih_l0"])[0]
         shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
         states = [cast(to_tensor(each), x.dtype) for each in first or ()]
         if wrong := [each.shape for each in states if not shapes_agree(each.shape, shape)]:
-            raise ShapeError(
-                f"{type(self).__name__}: the state must have shape {shape}, got {wrong[0]}"
-            )
+            raise ShapeError(f"{name}: the state must have shape {shape}, got {wrong[0]}")
         lasts: list[list[Tensor]] = []
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
@@ -75,11 +71,11 @@ class _Recurrent(Module):
             outputs = []
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 given = linear(x, own["weight_ih" + suffix], own.get("bias_ih" + suffix))
+                # The sum drops time, and keeps a batch whose size a trace may not know.
                 empty = zeros_like(given[..., : self.hidden_size].sum(0))
                 state = [each[len(lasts)] for each in states] or [empty] * count
-                step = functools.partial(
-                    self._advance, own["weight_hh" + suffix], own.get("bias_hh" + suffix)
-                )
+                weight, bias = own["weight_hh" + suffix], own.get("bias_hh" + suffix)
+                step = functools.partial(self._advance, weight, bias)
                 last, ys = scan(step, state, given, reverse=bool(reverse))
                 lasts.append(last)
                 outputs.append(ys)
@@ -122,6 +118,7 @@ class GRU(_Recurrent):
         return y, h
 
     def _step(self, state: list[Tensor], given: Tensor, recurrent: Tensor) -> list[Tensor]:
-        (a, b, c), (p, q, r) = split(given, 3, -1), split(recurrent, 3, -1)
-        new = tanh(c + sigmoid(a + p) * r)
-        return [new + sigmoid(b + q) * (state[0] - new)]
+        reset_x, keep_x, new_x = split(given, 3, -1)
+        reset_h, keep_h, new_h = split(recurrent, 3, -1)
+        new = tanh(new_x + sigmoid(reset_x + reset_h) * new_h)
+        return [new + sigmoid(keep_x + keep_h) * (state[0] - new)]

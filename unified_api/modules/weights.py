@@ -37,11 +37,11 @@ def filled(shape: Ints, value: float, dtype: DTypeLike) -> Variable:
 
 
 def size(layer: object, name: str, value: Any, least: int = 1) -> int:
-    if (number := as_int(type(layer).__name__, name, value)) < least:
-        raise ArgumentError(
-            f"{type(layer).__name__}: {name} must be at least {least}, got {number}"
-        )
-    return number
+    owner = type(layer).__name__
+    count = as_int(owner, name, value)
+    if count < least:
+        raise ArgumentError(f"{owner}: {name} must be at least {least}, got {count}")
+    return count
 
 
 def sizes(layer: object, name: str, value: Any, count: int, least: int = 1) -> Ints:
@@ -70,10 +70,8 @@ def checked(
 ) -> Tensor:
     """An input with one of those ranks, and `count` entries on an axis. `form` describes that."""
     tensor = to_tensor(x)
-    if tensor.spec.rank not in ranks or (
-        count is not None and tensor.shape[axis] not in (count, None)
-    ):
-        raise ShapeError(
-            f"{type(layer).__name__}: the input must have shape {form}, got {tensor.shape}"
-        )
-    return tensor
+    if tensor.spec.rank in ranks and (count is None or tensor.shape[axis] in (count, None)):
+        return tensor
+    raise ShapeError(
+        f"{type(layer).__name__}: the input must have shape {form}, got {tensor.shape}"
+    )
