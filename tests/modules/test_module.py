@@ -210,6 +210,33 @@ def test_layers_take_a_batch_of_unknown_size():
     assert_close(graph(x), net(x))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1, "nesterov": False}),
+        ("Adam", {"betas": (0.5, 0.6), "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 1.0}),
+    ],
+)
+def test_options_may_be_numpy_scalars(name, options):
+    def train(given):
+        rng, nn = ua.random.Generator(0), ua.nn
+        net = nn.Sequential(
+            nn.GRU(3, 2, bias=given(True), bidirectional=given(True), rng=rng),
+            lambda pair: pair[0],
+            nn.Dropout(given(0.25), rng=rng),
+            nn.BatchNorm1d(4, given(0.01), given(0.5), track_running_stats=given(True)),
+            nn.LayerNorm(4, given(0.01)),
+            nn.RMSNorm(4, given(0.01)),
+            nn.AvgPool1d(2, ceil_mode=given(True), count_include_pad=given(True)),
+            nn.Flatten(given(0)),
+        )
+        optimizer = getattr(ua.optim, name)(net, given(0.1), **ua.tree.map(given, options))
+        ua.function(lambda net, optimizer: optimizer.step(ua.grad(loss)(net)))(net, optimizer)
+        return values(net), ua.tree.paths((net, optimizer))
+
+    np.testing.assert_equal(train(lambda x: np.asarray(x)[()]), train(lambda x: x))
+
+
 RNG = ua.random.Generator(0)
 
 
@@ -227,6 +254,11 @@ RNG = ua.random.Generator(0)
         (lambda: ua.nn.Sequential([ua.tanh]), "argument 0"),
         (lambda: ua.optim.SGD({"w": ua.ones(2)}), "ua.Variable"),
         (lambda: ua.optim.SGD(Net(), -1), "lr"),
+        (lambda: ua.optim.SGD(Net(), np.float32(-1)), "lr must be at least 0"),
+        (lambda: ua.optim.SGD(Net(), "1e-3"), "lr must be a number"),
+        (lambda: ua.optim.Adam(Net(), 0.1, 0.9), "betas are two numbers"),
+        (lambda: ua.nn.LayerNorm(3, "1e-5"), "eps must be a number"),
+        (lambda: ua.nn.Embedding(3, 2, 0.5, rng=RNG), "padding_idx must be an integer"),
         (lambda: ua.optim.SGD(Net()).step([ua.ones(2)]), "no gradient for 'layers.0.weight'"),
         (lambda: ua.optim.SGD(ua.Variable(X)).step(X[0]), "its gradient"),
     ],

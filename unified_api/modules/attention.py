@@ -33,7 +33,7 @@ class MultiheadAttention(Module):
     ) -> None:  # fmt: skip
         self.embed_dim = width = weights.size(self, "embed_dim", embed_dim)
         self.num_heads = weights.size(self, "num_heads", num_heads)
-        self.batch_first = batch_first
+        self.batch_first = bool(batch_first)
         self.kdim = weights.size(self, "kdim", width if kdim is None else kdim)
         self.vdim = weights.size(self, "vdim", width if vdim is None else vdim)
         self.dropout = weights.probability(self, "dropout", dropout)

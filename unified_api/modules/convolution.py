@@ -163,7 +163,7 @@ class _Pool(_OnImages):
         stride = kernel_size if stride is None else stride
         self.stride = weights.sizes(self, "stride", stride, self._axes)
         self.padding = weights.sizes(self, "padding", padding, self._axes, 0)
-        self.ceil_mode = ceil_mode
+        self.ceil_mode = bool(ceil_mode)
         if any(2 * n > size for n, size in zip(self.padding, self.kernel_size)):
             raise ArgumentError(f"{type(self).__name__}: padding is at most half of kernel_size")
 
@@ -211,7 +211,7 @@ class _AvgPool(_Pool):
         count_include_pad: bool = True,
     ) -> None:
         self._set_up(kernel_size, stride, padding, ceil_mode)
-        self.count_include_pad = count_include_pad
+        self.count_include_pad = bool(count_include_pad)
 
     def __call__(self, x: Data) -> Tensor:
         padded = self.count_include_pad

@@ -15,7 +15,7 @@ from unified_api.ops.generator import Generator, dropout
 from unified_api.ops.indexing import checked_index
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.products import matmul_op
-from unified_api.ops.shapes import as_axis
+from unified_api.ops.shapes import as_axis, as_int
 from unified_api.ops.variable import Variable
 
 
@@ -71,8 +71,12 @@ class Embedding(Module):
     ) -> None:
         self.num_embeddings = count = weights.size(self, "num_embeddings", num_embeddings)
         self.embedding_dim = weights.size(self, "embedding_dim", embedding_dim)
-        if padding_idx is not None and not -count <= padding_idx < count:
-            raise ArgumentError(f"Embedding: padding_idx {padding_idx} is none of its {count} rows")
+        if padding_idx is not None:
+            padding_idx = as_int("Embedding", "padding_idx", padding_idx)
+            if not -count <= padding_idx < count:
+                raise ArgumentError(
+                    f"Embedding: padding_idx {padding_idx} is none of its {count} rows"
+                )
         self.padding_idx = None if padding_idx is None else padding_idx % count
         rows = weights.generator(self, rng).normal((count, embedding_dim), weights.floating(dtype))
         self.weight = Variable(rows if padding_idx is None else rows.at[padding_idx].set(0))
@@ -100,7 +104,8 @@ class Flatten(Module):
     """Joins the axes from `start_dim` to `end_dim`."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+        self.start_dim = as_int("Flatten", "start_dim", start_dim)
+        self.end_dim = as_int("Flatten", "end_dim", end_dim)
 
     def __call__(self, x: Data) -> Tensor:
         x = to_tensor(x)

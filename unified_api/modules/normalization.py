@@ -59,7 +59,7 @@ class LayerNorm(_OverLastAxes):
         dtype: DTypeLike = None,
     ) -> None:
         self._set_shape(normalized_shape)
-        self.eps = eps
+        self.eps = weights.number(self, "eps", eps)
         self._set_up(self.normalized_shape, elementwise_affine, bias, dtype)
 
     def __call__(self, x: Data) -> Tensor:
@@ -79,7 +79,7 @@ class RMSNorm(_OverLastAxes):
         dtype: DTypeLike = None,
     ) -> None:
         self._set_shape(normalized_shape)
-        self.eps = eps
+        self.eps = None if eps is None else weights.number(self, "eps", eps)
         self._set_up(self.normalized_shape, elementwise_affine, False, dtype)
 
     def __call__(self, x: Data) -> Tensor:
@@ -105,7 +105,7 @@ class GroupNorm(_Scaled):
     ) -> None:
         self.num_groups = weights.size(self, "num_groups", num_groups)
         self.num_channels = weights.size(self, "num_channels", num_channels)
-        self.eps = eps
+        self.eps = weights.number(self, "eps", eps)
         if num_channels % num_groups:
             raise ArgumentError(
                 f"GroupNorm: {num_channels} channels do not fall into {num_groups} groups"
@@ -135,7 +135,9 @@ class _BatchNorm(_Scaled):
         affine: bool = True, track_running_stats: bool = True, *, dtype: DTypeLike = None,
     ) -> None:  # fmt: skip
         self.num_features = weights.size(self, "num_features", num_features)
-        self.eps, self.momentum, self.track_running_stats = eps, momentum, track_running_stats
+        self.eps = weights.number(self, "eps", eps)
+        self.momentum = None if momentum is None else weights.number(self, "momentum", momentum)
+        self.track_running_stats = bool(track_running_stats)
         self._set_up((num_features,), affine, True, dtype)
         if track_running_stats:
             self.running_mean = Buffer(weights.filled((num_features,), 0, dtype))

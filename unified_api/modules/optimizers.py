@@ -1,7 +1,7 @@
 """SGD, Adam and AdamW, with PyTorch's formulas. Their state is variables, so a step traces once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, final
 
 import numpy as np
@@ -14,6 +14,7 @@ from unified_api.errors import (
     ShapeError,
     TracedValueError,
 )
+from unified_api.modules import weights
 from unified_api.modules.module import Buffer, Module, weights_of
 from unified_api.modules.schedules import Schedule
 from unified_api.ops.conversion import cast, to_tensor
@@ -59,20 +60,16 @@ class Optimizer(Module):
             )
         if decay_mask is not None and not callable(decay_mask):
             raise ArgumentTypeError(f"{name}: decay_mask is a function of a name and a variable")
-        self.weight_decay = self._at_least_0("weight_decay", weight_decay)
+        self.weight_decay = weights.at_least_0(self, "weight_decay", weight_decay)
+        if max_grad_norm is not None:
+            max_grad_norm = weights.at_least_0(self, "max_grad_norm", max_grad_norm)
         self.max_grad_norm = max_grad_norm
-        self._at_least_0("max_grad_norm", max_grad_norm or 0)
         decays = {path for path, x in named.items() if decay_mask is None or decay_mask(path, x)}
         self._parameters = _Parameters(named, decays)
         self.steps = Buffer(0, dtypes.int64)
         self._rate = Buffer(0.0, dtypes.float64)
         self.lr = lr
         self.state = {path: _first_state(x, moments) for path, x in named.items()}
-
-    def _at_least_0(self, name: str, value: float) -> float:
-        if not value >= 0:
-            raise ArgumentError(f"{type(self).__name__}: {name} must be at least 0, got {value!r}")
-        return value
 
     @property
     def lr(self) -> Any:
@@ -83,9 +80,10 @@ class Optimizer(Module):
 
     @lr.setter
     def lr(self, lr: Any) -> None:
-        if isinstance(lr, int | float):
-            self._at_least_0("lr", lr)
         if not callable(lr):
+            lr = weights.number(self, "lr", lr)
+            if isinstance(lr, int | float):  # a tensor may be traced
+                weights.at_least_0(self, "lr", lr)
             self._rate.assign(cast(lr, dtypes.float64))
         self._schedule = lr if callable(lr) else None
 
@@ -179,9 +177,9 @@ class SGD(Optimizer):
         dampening: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False, *,
         max_grad_norm: float | None = None, decay_mask: DecayMask | None = None,
     ) -> None:  # fmt: skip
-        self.momentum = self._at_least_0("momentum", momentum)
-        self.dampening = dampening
-        self.nesterov = nesterov
+        self.momentum = weights.at_least_0(self, "momentum", momentum)
+        self.dampening = weights.number(self, "dampening", dampening)
+        self.nesterov = bool(nesterov)
         if nesterov and (not momentum or dampening):
             raise ArgumentError("SGD: nesterov needs momentum, and no dampening")
         moments = ["momentum_buffer"] if momentum else []
@@ -215,12 +213,13 @@ class Adam(Optimizer):
         eps: float = 1e-8, weight_decay: float = 0.0, amsgrad: bool = False, *,
         max_grad_norm: float | None = None, decay_mask: DecayMask | None = None,
     ) -> None:  # fmt: skip
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        given = betas if isinstance(betas, Iterable) else [betas]
+        self.betas = tuple([weights.number(self, "each of betas", beta) for beta in given])
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ArgumentError(
                 f"{type(self).__name__}: betas are two numbers in [0, 1), got {betas!r}"
             )
-        self.betas = tuple(betas)
-        self.eps = self._at_least_0("eps", eps)
+        self.eps = weights.at_least_0(self, "eps", eps)
         moments = ["exp_avg", "exp_avg_sq"]
         if amsgrad:
             moments.append("max_exp_avg_sq")

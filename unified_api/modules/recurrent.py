@@ -30,7 +30,9 @@ class _Recurrent(Module):
         self.input_size = weights.size(self, "input_size", input_size)
         self.hidden_size = weights.size(self, "hidden_size", hidden_size)
         self.num_layers = weights.size(self, "num_layers", num_layers)
-        self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
+        self.bias = bool(bias)
+        self.batch_first = bool(batch_first)
+        self.bidirectional = bool(bidirectional)
         self.dropout = weights.probability(self, "dropout", dropout)
         self.rng = rng if dropout else None
         rows = self._gates * hidden_size

@@ -1,10 +1,13 @@
-"""First values for parameters, and the checks that layers share."""
+"""First values for parameters, and the checks that layers and optimizers share."""
 
+from numbers import Real
 from typing import Any
 
-from unified_api.core import Data, DTypeLike, Ints, Tensor, dtypes
+import numpy as np
+
+from unified_api.core import Data, DTypeLike, Ints, Operand, Tensor, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.conversion import to_tensor
+from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.ops.creation import full
 from unified_api.ops.generator import Generator
 from unified_api.ops.shapes import as_int
@@ -54,7 +57,26 @@ def sizes(layer: object, name: str, value: Any, count: int, least: int = 1) -> I
     return tuple([size(layer, name, x, least) for x in given])
 
 
+def number(layer: object, name: str, value: Any) -> Any:
+    """NumPy's scalars become Python's, or they would be leaves of the tree, and widen float32."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not (isinstance(value, Real | Operand) or is_array(value)):
+        raise ArgumentTypeError(
+            f"{type(layer).__name__}: {name} must be a number, got {value!r:.60}"
+        )
+    return value
+
+
+def at_least_0(layer: object, name: str, value: float) -> float:
+    value = number(layer, name, value)
+    if not value >= 0:
+        raise ArgumentError(f"{type(layer).__name__}: {name} must be at least 0, got {value!r}")
+    return value
+
+
 def probability(layer: object, name: str, value: float) -> float:
+    value = number(layer, name, value)
     if not 0 <= value <= 1:
         raise ArgumentError(f"{type(layer).__name__}: {name} must be from 0 to 1, got {value!r}")
     return value
