@@ -176,6 +176,19 @@ def test_layers(name, args, options, inputs, call, ua_mode, tmp_path):
     compare()
 
 
+def test_batch_norm_still_uses_averages_that_it_no_longer_tracks():
+    x = normal(6, 4)
+    results = []
+    for norm, given in (
+        (ours("BatchNorm1d", 4), x),
+        (torch.nn.BatchNorm1d(4).double(), to_torch(x)),
+    ):
+        norm(given)
+        norm.track_running_stats = False
+        results.append([norm(2 * given), norm.eval()(given)])
+    assert_close(results[0], to_numpy(results[1]))
+
+
 def networks(folder):
     def layers(nn, make, relu):
         first = make("Conv2d", 4, 3, 3), make("BatchNorm2d", 3), relu, make("MaxPool2d", 2)

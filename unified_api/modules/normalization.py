@@ -151,7 +151,8 @@ class _BatchNorm(_Scaled):
         wide = widened(x)
         axes = (0, *range(2, x.ndim))
         column = (count, *[1] * (x.ndim - 2))
-        if self.training or not self.track_running_stats:
+        # As in PyTorch, turning `track_running_stats` off later only holds the averages still.
+        if self.training or not hasattr(self, "running_mean"):
             terms = math.prod([weights.dims(x)[axis] for axis in axes])
             if type(terms) is int and terms < 2:
                 raise ShapeError(
