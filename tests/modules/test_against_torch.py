@@ -286,6 +286,13 @@ def test_grouped_query_attention(options, ua_mode):
     )
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_takes_pytorchs_words(approximate):
+    x = normal(9)
+    expected = torch.nn.functional.gelu(to_torch(x), approximate=approximate)
+    assert_close(ua.nn.gelu(x, approximate=approximate), expected.numpy())
+
+
 def test_rotary_embedding_is_a_complex_product(ua_mode):
     x, positions = normal(2, 5, 6), np.array([0, 1, 7, 100_000, 3])
     turns = np.exp(1j * positions[:, None] * 500.0 ** (-np.arange(3) / 3))

@@ -61,7 +61,8 @@ def silu(x: Data, /) -> Tensor:
 def gelu(x: Data, /, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or with `approximate`, its tanh form."""
     (tensor,) = real_floats("gelu", x)
-    return _activate(approximate_gelu_op if approximate else gelu_op, tensor)
+    is_exact = not approximate or str(approximate) == "none"  # as PyTorch spells it
+    return _activate(gelu_op if is_exact else approximate_gelu_op, tensor)
 
 
 @deferrable
