@@ -175,6 +175,20 @@ def test_a_tied_weight_is_updated_and_clipped_once():
     assert_close(w.value, np.zeros(2), atol=1e-5)
 
 
+@pytest.mark.parametrize("warms_up", [False, True])
+@pytest.mark.parametrize(
+    "schedule",
+    [lambda step: {1: 0.5, 2: 0.5}.get(step, 1), lambda step: 0.5 if step // 2 in {1} else 1],
+)
+def test_a_schedule_may_look_its_step_up(schedule, warms_up, ua_mode):
+    w = ua.Variable(0.0)
+    optimizer = ua.optim.SGD(w, ua.optim.warmup(schedule, 0) if warms_up else schedule)
+    step = ua.function(lambda: optimizer.step(-1.0))
+    for _ in range(5):
+        step()
+    assert w.item() == 4
+
+
 def test_modules_as_dataclasses_and_with_slots():
     @dataclasses.dataclass(frozen=True, slots=True)
     class Scale(ua.nn.Module):

@@ -4,26 +4,17 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, final
 
-import numpy as np
-
 from unified_api.core import Tensor, Tree, dtypes, trees
-from unified_api.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DTypeError,
-    ShapeError,
-    TracedValueError,
-)
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.modules import weights
 from unified_api.modules.module import Buffer, Module, weights_of
-from unified_api.modules.schedules import Schedule
+from unified_api.modules.schedules import Schedule, rate_at
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.elementwise import add, maximum, minimum, sqrt, square, where
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.reductions import widened
 from unified_api.ops.variable import Variable
-from unified_api.tracing.nested.custom_op import custom_op
 
 DecayMask: TypeAlias = Callable[[str, Variable], bool]
 State: TypeAlias = dict[str, Variable]
@@ -76,7 +67,7 @@ class Optimizer(Module):
         """The rate of the next step. Assign a number or a schedule; a number needs no trace."""
         if self._schedule is None:
             return self._rate.value
-        return _rate_at(self._schedule, self.steps.value)
+        return rate_at(self._schedule, self.steps.value)
 
     @lr.setter
     def lr(self, lr: Any) -> None:
@@ -152,16 +143,6 @@ def _wide(variable: Variable) -> dtypes.DType:
 def _first_state(variable: Variable, moments: list[str]) -> State:
     zeros = broadcast_to(cast(0, _wide(variable)), variable.shape)  # no memory, if it stays frozen
     return {"step": Buffer(0, dtypes.int64), **{name: Buffer(zeros) for name in moments}}
-
-
-def _rate_at(schedule: Schedule, step: Tensor) -> Tensor:
-    try:
-        return cast(schedule(step), dtypes.float64)
-    except TracedValueError:
-        # It is plain Python, with an `if` or `math.cos`, so it runs at each call.
-        host = lambda step: np.asarray(schedule(int(step)), np.float64)
-        op = custom_op(host, infer=lambda spec: spec.with_dtype(dtypes.float64), name="schedule")
-        return to_tensor(op(step))
 
 
 class SGD(Optimizer):
