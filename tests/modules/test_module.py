@@ -224,6 +224,19 @@ def test_layers_take_a_batch_of_unknown_size():
     assert_close(graph(x), net(x))
 
 
+@pytest.mark.parametrize("unknown", [(3, 5), (3,), (5,), (4,), (3, 4, 5)])
+def test_attention_takes_masks_of_unknown_size(unknown):
+    rng = ua.random.Generator(0)
+    attend = ua.nn.MultiheadAttention(6, 2, rng=rng)
+    memory = rng.normal((4, 3, 6))
+    run = lambda x, padding, bias: attend(
+        x, memory, memory, padding, attn_mask=bias, is_causal=True
+    )
+    inputs = rng.normal((5, 3, 6)), rng.bernoulli(0.3, (3, 4)), rng.normal((5, 4))
+    specs = [ua.TensorSpec([None if n in unknown else n for n in x.shape], x.dtype) for x in inputs]
+    assert_close(ua.function(run).trace(*specs)(*inputs), run(*inputs))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

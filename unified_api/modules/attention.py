@@ -16,6 +16,7 @@ from unified_api.ops.elementwise import add, logical_or, where
 from unified_api.ops.generator import Generator, dropout
 from unified_api.ops.manipulation import swapaxes
 from unified_api.ops.reductions import mean, widened
+from unified_api.ops.shapes import partial_sizes
 
 
 class MultiheadAttention(Module):
@@ -63,7 +64,8 @@ class MultiheadAttention(Module):
         if is_batch and not self.batch_first:
             projected = tuple([swapaxes(x, 0, 1) for x in projected])
         q, k, v = (self._heads(x if is_batch else x[None]) for x in projected)
-        if not q.shape[0] == k.shape[0] == v.shape[0] or k.shape[2] != v.shape[2]:
+        batches = {x.shape[0] for x in (q, k, v)} - {None}
+        if len(batches) > 1 or not shapes_agree(k.shape, v.shape):
             raise ShapeError(
                 "MultiheadAttention: query, key and value need one batch, and the last two one "
                 f"length; got {', '.join(str(to_tensor(x).shape) for x in (query, key, value))}, "
@@ -81,7 +83,7 @@ class MultiheadAttention(Module):
             shares = dropout(shares, self.dropout, weights.generator(self, self.rng))
         dtype = projected[0].dtype
         mixed = swapaxes(shares @ v, 1, 2)
-        y = self.out_proj(cast(mixed.reshape(*weights.dims(mixed)[:2], self.embed_dim), dtype))
+        y = self.out_proj(cast(mixed.reshape(*partial_sizes(mixed)[:2], self.embed_dim), dtype))
         if not is_batch:
             y = y[0]
         elif not self.batch_first:
@@ -112,7 +114,7 @@ class MultiheadAttention(Module):
 
     def _heads(self, x: Tensor) -> Tensor:
         parts = self.num_heads, self.embed_dim // self.num_heads
-        return swapaxes(widened(x).reshape(*weights.dims(x)[:2], *parts), 1, 2)
+        return swapaxes(widened(x).reshape(*partial_sizes(x)[:2], *parts), 1, 2)
 
     def _masks(
         self, scores: Tensor, padding: Data | None, pairs: Data | None, is_batch: bool
@@ -126,7 +128,7 @@ class MultiheadAttention(Module):
         if pairs is not None:
             stacked = None if batch is None else batch * heads
             mask = _as_mask("attn_mask", pairs, (queries, keys), (stacked, queries, keys))
-            masks.append(mask.reshape(weights.dims(scores)) if mask.ndim == 3 else mask)
+            masks.append(mask.reshape(partial_sizes(scores)) if mask.ndim == 3 else mask)
         return masks
 
 

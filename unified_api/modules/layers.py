@@ -15,7 +15,7 @@ from unified_api.ops.generator import Generator, dropout
 from unified_api.ops.indexing import checked_index
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.products import matmul_op
-from unified_api.ops.shapes import as_axis, as_int
+from unified_api.ops.shapes import as_axis, as_int, partial_sizes
 from unified_api.ops.variable import Variable
 
 
@@ -113,7 +113,7 @@ class Flatten(Module):
         end = as_axis("Flatten", self.end_dim, x.spec.rank)
         if end < start:
             raise ArgumentError(f"Flatten: axis {start} comes after axis {end}")
-        dims = weights.dims(x)
+        dims = partial_sizes(x)
         return x.reshape(*dims[:start], math.prod(dims[start : end + 1]), *dims[end + 1 :])
 
 

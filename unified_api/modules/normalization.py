@@ -15,6 +15,7 @@ from unified_api.ops.elementwise import sqrt, square
 from unified_api.ops.layers import layer_norm
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.reductions import mean, widened
+from unified_api.ops.shapes import partial_sizes
 
 
 class _Scaled(Module):
@@ -115,7 +116,7 @@ class GroupNorm(_Scaled):
     def __call__(self, x: Data) -> Tensor:
         count = self.num_channels
         x = weights.checked(self, x, range(2, MAX_RANK), 1, count, f"(batch, {count}, ...)")
-        batch, _, *rest = weights.dims(x)
+        batch, _, *rest = partial_sizes(x)
         split = self.num_groups, count // self.num_groups
         affine = [
             None if p is None else p.reshape(*split, *[1] * len(rest))
@@ -153,7 +154,7 @@ class _BatchNorm(_Scaled):
         column = (count, *[1] * (x.ndim - 2))
         # As in PyTorch, turning `track_running_stats` off later only holds the averages still.
         if self.training or not hasattr(self, "running_mean"):
-            terms = math.prod([weights.dims(x)[axis] for axis in axes])
+            terms = math.prod([partial_sizes(x)[axis] for axis in axes])
             if type(terms) is int and terms < 2:
                 raise ShapeError(
                     f"{type(self).__name__}: a batch of shape {x.shape} has no variance; "

@@ -11,7 +11,6 @@ from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.ops.creation import full
 from unified_api.ops.generator import Generator
 from unified_api.ops.shapes import as_int
-from unified_api.ops.shapes import shape as sizes_of
 from unified_api.ops.variable import Variable
 
 
@@ -80,11 +79,6 @@ def probability(layer: object, name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ArgumentError(f"{type(layer).__name__}: {name} must be from 0 to 1, got {value!r}")
     return value
-
-
-def dims(x: Tensor) -> list[Any]:
-    """Its sizes, with a tensor for any that a trace does not know."""
-    return [sizes_of(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
 def checked(

@@ -20,6 +20,7 @@ from unified_api.ops.layers import check_broadcasts
 from unified_api.ops.manipulation import broadcast_to, concat, reshape, stack
 from unified_api.ops.products import matmul, matmul_op
 from unified_api.ops.reductions import widened
+from unified_api.ops.shapes import partial_sizes
 
 
 @deferrable
@@ -60,6 +61,17 @@ def attention(
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     q = broadcast_to(cast(q * scale, q.dtype), (*grouped[:-1], q.shape[-1]))
     scores = reshape(matmul_op(q, k, flip_a=False, flip_b=True), shape)
+    if mask is not None:
+        mask = to_tensor(mask)
+        if mask.dtype is not dtypes.bool:
+            raise DTypeError(
+                f"attention: the mask must be bool, got {mask.dtype}; pass `mask != 0`, or give "
+                "numbers to add to the scores as `bias`"
+            )
+        check_broadcasts("attention", "mask", mask, shape)
+    if bias is not None:
+        (bias,) = real_floats("attention", bias)
+        check_broadcasts("attention", "bias", bias, shape)
     weights, sees_any = attention_weights(scores, mask, causal, bias)
     mixed = reshape(matmul(reshape(weights, grouped), v), (*shape[:-1], v.shape[-1]))
     return cast(mixed if sees_any is None else where(sees_any, mixed, 0), tensors[0].dtype)
@@ -75,22 +87,17 @@ def _heads_in_a_group(q: tuple[int, ...], k: tuple[int, ...]) -> int:
 
 
 def attention_weights(
-    scores: Tensor, mask: Data | None, causal: bool, bias: Data | None
+    scores: Tensor, mask: Tensor | None, causal: bool, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The softmax over the keys that may be seen and, unless that is all, which queries see any."""
-    shape = scores.spec.dims if None in scores.shape[-2:] and causal else scores.shape
-    allowed = [arange(shape[-2])[:, None] >= arange(shape[-1])] if causal else []
+    allowed = []
+    if causal:
+        queries, keys = partial_sizes(scores)[-2:]
+        allowed.append(arange(queries)[:, None] >= arange(keys))
     if mask is not None:
-        allowed.append(mask := to_tensor(mask))
-        if mask.dtype is not dtypes.bool:
-            raise DTypeError(
-                f"attention: the mask must be bool, got {mask.dtype}; pass `mask != 0`, or give "
-                "numbers to add to the scores as `bias`"
-            )
-        check_broadcasts("attention", "mask", mask, shape)
+        allowed.append(mask)
     if bias is not None:
-        bias = cast(real_floats("attention", bias)[0], scores.dtype)
-        check_broadcasts("attention", "bias", bias, shape)
+        bias = cast(bias, scores.dtype)
         scores = scores + bias
         allowed.append(not_equal(bias, -np.inf))
     if not allowed:

@@ -25,6 +25,11 @@ def shape(x: Data, /) -> Tensor:
     return current().constant(np.array(x.shape, np.int64)) if x.spec.static else shape_op(x)
 
 
+def partial_sizes(x: Tensor) -> list[Any]:
+    """Its sizes, with a tensor for any that a trace does not know."""
+    return [shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
+
+
 def ensure_shape(x: Data, shape: Iterable[int | None] | None, /) -> Tensor:
     """`x`, known to have this partial shape. What the trace cannot check, the call does."""
     tensor, wanted = to_tensor(x), as_shape(shape)
