@@ -156,6 +156,18 @@ def test_cases_that_trial_sizes_would_miss(body, given, expected, example):
     assert_close(graph(x), ua.run(body, x))
 
 
+@pytest.mark.parametrize("option", ["strides", "padding", "dilations", "output_padding"])
+def test_an_option_of_a_transposed_convolution_may_be_a_size(option):
+    def body(x):
+        return ua.nn.conv_transpose2d(
+            np.ones((1, 9, 9, 1)), np.ones((2, 2, 3, 1)), **{option: rows(x)}
+        )
+
+    graph = ua.function(body).trace(ua.TensorSpec((None,), ua.float64))
+    assert graph.outputs[0].shape == (1, None, None, 3)
+    assert_close(graph(np.ones(3)), body(np.ones(3)))
+
+
 @pytest.mark.parametrize("body", [ua.unstack, lambda x: ua.split(ua.ones(12), rows(x))])
 def test_the_number_of_results_is_never_guessed(body):
     with pytest.raises(ValueError, match="number of results depends on a size"):

@@ -256,12 +256,14 @@ def _pool(x: Any, ksize: Any, strides: Any, padding: Any, data_format: str, tria
     return tuple(_images(x, data_format, trial[0], (1, 1), ksize, strides, padding))
 
 
-def _conv_transpose2d(x: Any, filters: Any, data_format: str, trial: Any) -> Dims:
-    depends_on, window = list(dims(x, 4)), dims(filters, 4)
-    depends_on[data_format.index("C")] = window[2]
-    for axis, size in enumerate(window[:2], data_format.index("H")):
-        depends_on[axis] = None if size is None else depends_on[axis]
-    return tuple([None if n is None else m for n, m in zip(depends_on, trial[0].shape)])
+def _conv_transpose2d(
+    x: Any, filters: Any, strides: Any, padding: Any, dilations: Any, output_padding: Any,
+    groups: Any, data_format: str, trial: Any,
+) -> Dims:  # fmt: skip
+    window = dims(filters, 4)
+    new = _images(x, data_format, trial[0], window, strides, padding, dilations, output_padding)
+    new[data_format.index("C")] = known(operator.mul, window[2], size(groups))
+    return tuple(new)
 
 
 def _attention(query: Any, key: Any, value: Any, enable_gqa: bool) -> Dims:
