@@ -107,7 +107,8 @@ def _round(x: Operand, decimals: int = 0, out: None = None) -> Tensor:
     tensor, decimals = to_tensor(x), as_int("round", "decimals", decimals)
     if decimals == 0 or (decimals > 0 and not tensor.spec.inexact):
         return elementwise.round(tensor)
-    wide, scale = reductions.widened(tensor), 10.0 ** min(abs(decimals), _MOST_DECIMALS)
+    wide = reductions.widened(tensor)
+    scale = 10.0 ** min(abs(decimals), _MOST_DECIMALS)
     if decimals < 0:
         return cast(elementwise.round(wide / scale) * scale, tensor.dtype)
     # A number that overflows has no digits to lose.

@@ -141,13 +141,13 @@ def rotary_embedding(
     wide, half = widened(x), x.shape[-1] // 2
     times = arange(x.shape[-2]) if positions is None else to_tensor(positions)
     check_broadcasts("rotary_embedding", "positions", times, x.shape[:-1])
+    frequencies = float(base) ** (np.arange(half) / -(half or 1))
     # In float32, the angle at position 100,000 would be off by a hundredth.
-    angles = cast(times, dtypes.float64)[..., None] * float(base) ** (
-        np.arange(half) / -(half or 1)
-    )
+    angles = cast(times, dtypes.float64)[..., None] * frequencies
     c, s = cast(cos(angles), wide.dtype), cast(sin(angles), wide.dtype)
-    a, b = (
-        (wide[..., ::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
-    )
+    if interleaved:
+        a, b = wide[..., ::2], wide[..., 1::2]
+    else:
+        a, b = wide[..., :half], wide[..., half:]
     turned = [a * c - b * s, a * s + b * c]
     return cast(reshape(stack(turned, -1), x.shape) if interleaved else concat(turned, -1), x.dtype)

@@ -33,7 +33,7 @@ def slid_shape(shape: tuple[int, ...], slides: Slides) -> tuple[int, ...]:
 
 def _infer_pool(x: TensorSpec, slides: Slides) -> TensorSpec:
     # NumPy's kernels make strides of these, so a negative one would reach outside the array.
-    fits = x.rank == 4 and all(min(slide[:3]) > 0 <= min(slide[3:]) for slide in slides)
+    fits = x.rank == 4 and all(min(slide[:3]) > 0 and min(slide[3:]) >= 0 for slide in slides)
     demand(fits, f"a window cannot slide over shape {x.shape} by {slides}")
     return x.with_shape(slid_shape(x.dims, slides))
 
@@ -106,14 +106,14 @@ def conv2d(
     (8, 14, 14, 16)
     """
     x, filters = promote("conv2d", x, filters, inexact=True)
-    images, dims = _to_nhwc("conv2d", x, data_format), filters.spec.dims
+    images = _to_nhwc("conv2d", x, data_format)
+    dims = filters.spec.dims
     channels = _per_group("conv2d", images.shape[3], groups)
     if len(dims) != 4 or dims[2] != channels or 0 in dims[:2] or dims[3] % groups:
+        grouped = f"; out_channels is a multiple of the {groups} groups" if groups > 1 else ""
         raise ShapeError(
             f"conv2d: {data_format} images of shape {x.shape} need filters of shape "
-            f"(height, width, {channels}, out_channels), got {dims}"
-            + f"; out_channels is a multiple of the {groups} groups"
-            * (groups > 1)
+            f"(height, width, {channels}, out_channels), got {dims}{grouped}"
         )
     slides = _slides("conv2d", images, dims[:2], strides, dilations, padding, data_format)
     images, filters = widened(images), widened(filters)
@@ -148,30 +148,27 @@ def conv_transpose2d(
     """
     name = "conv_transpose2d"
     x, filters = promote(name, x, filters, inexact=True)
-    images, dims = _to_nhwc(name, x, data_format), filters.spec.dims
+    images = _to_nhwc(name, x, data_format)
+    dims = filters.spec.dims
     _per_group(name, images.shape[3], groups)
     if len(dims) != 4 or dims[3] != images.shape[3] or 0 in (*dims[:2], *images.shape[1:3]):
         raise ShapeError(
             f"{name}: {data_format} images of shape {x.shape} need pixels, and filters of shape "
             f"(height, width, out_channels // groups, {images.shape[3]}); got {dims}"
         )
-    steps, gaps = (
-        _pair(name, "strides", strides, data_format),
-        _pair(name, "dilations", dilations, data_format),
-    )
+    steps = _pair(name, "strides", strides, data_format)
+    gaps = _pair(name, "dilations", dilations, data_format)
     slides = tuple([(size, step, gap, 0, 0) for size, step, gap in zip(dims, steps, gaps)])
-    full = [
-        (n - 1) * s + (size - 1) * d + 1 for n, (size, s, d, *_) in zip(images.shape[1:], slides)
-    ]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(dims, gaps)]
+    full = [(n - 1) * step + span for n, step, span in zip(images.shape[1:], steps, spans)]
     extra = _pair(name, "output_padding", output_padding, data_format, least=0)
     pads = _explicit_padding(name, padding, '"VALID"')
     kept = [slice(before, n + more - after) for n, more, (before, after) in zip(full, extra, pads)]
     if any(part.stop <= part.start for part in kept):
         raise ShapeError(f"{name}: padding {padding!r} leaves nothing of {tuple(full)} pixels")
     shape = (images.shape[0], *full, dims[2])
-    y = _by_groups(
-        conv_input_op, widened(images), widened(filters), groups, slides=slides, shape=shape
-    )
+    images, filters = widened(images), widened(filters)
+    y = _by_groups(conv_input_op, images, filters, groups, slides=slides, shape=shape)
     y = pad(y, [(0, 0), (0, extra[0]), (0, extra[1]), (0, 0)]) if any(extra) else y
     return _from_nhwc(cast(y[:, kept[0], kept[1]], x.dtype), data_format)
 

@@ -139,7 +139,8 @@ def linspace(
     wide = dtypes.promote_types(first.dtype, dtypes.float64)
     first, last = cast(first, wide), cast(last, wide)
     rank = max(first.spec.rank, last.spec.rank)
-    steps, intervals = reshape(arange(count), (count,) + (1,) * rank), max(count - endpoint, 1)
+    steps = reshape(arange(count), (count,) + (1,) * rank)
+    intervals = max(count - endpoint, 1)
     # Halves, since the distance between two floats can overflow.
     halves = first / 2 + steps * ((last / 2 - first / 2) / intervals)
     values = where(equal(steps, intervals), last, 2 * halves)
@@ -193,7 +194,8 @@ def meshgrid(*arrays: Data, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector spread over the grid of them all. With "xy", the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"meshgrid: indexing is 'xy' or 'ij', not {indexing!r}")
-    vectors, axes = [reshape(x, -1) for x in arrays], list(range(len(arrays)))
+    vectors = [reshape(x, -1) for x in arrays]
+    axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     shape = [vectors[axis].spec.dims[0] for axis in axes]

@@ -167,7 +167,9 @@ def svd(x: Data, /, full_matrices: bool = True) -> SVDResult:
     """
     a, dtype = as_matrices("svd", x)
     u, s, vh = svd_op.apply(a, full=bool(full_matrices))
-    v, k, phases = adjoint(vh), s.shape[-1], _phases(u)
+    v = adjoint(vh)
+    k = s.shape[-1]
+    phases = _phases(u)
     v = v * concat([phases[..., :k], _phases(v[..., k:])], -1)
     s = cast(s, dtypes.real_dtype(dtype))
     return SVDResult(cast(u * phases, dtype), s, cast(adjoint(v), dtype))

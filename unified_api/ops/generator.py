@@ -163,7 +163,7 @@ def dropout(x: Data, rate: Data, generator: Generator, *, training: bool = True)
     (x,) = promote("dropout", x, inexact=True)
     rate = _probability("dropout", "the rate", rate)
     if not training:
-        return kept(to_tensor(x))
+        return kept(x)
     if not isinstance(generator, Generator):
         raise ArgumentTypeError(f"dropout: it needs a ua.random.Generator, got {generator!r}")
     return ensure_shape(generator._draw(_random_dropout, x, rate), x.shape)
@@ -361,7 +361,8 @@ def _positive(name: str, what: str, x: Any) -> Tensor:
 
 
 def _probability(name: str, what: str, p: Any) -> Tensor:
-    tensor, rule = _parameter(name, p, dtypes.float64), f"{name}: {what} must be from 0 to 1"
+    tensor = _parameter(name, p, dtypes.float64)
+    rule = f"{name}: {what} must be from 0 to 1"
     if type(p) not in dtypes.DEFAULTS:
         require((tensor >= 0) & (tensor <= 1), ArgumentError, rule)
     elif not 0 <= p <= 1:

@@ -57,10 +57,9 @@ def check_key(key: Any) -> None:
     It would mean the whole axis. A `None` that is meant is written where the key is.
     """
     parts = key if type(key) is tuple else (key,)
-    bounds = [
-        x for part in parts for x in ((part.start, part.stop) if type(part) is slice else [part])
-    ]
-    if not (count := sum(x is None for x in bounds)):
+    ends = [(part.start, part.stop) if type(part) is slice else (part,) for part in parts]
+    count = sum(x is None for each in ends for x in each)
+    if not count:
         return
     frame = user_frame()
     written = _expression(frame.f_code, frame.f_lasti)
@@ -80,10 +79,10 @@ def check_key(key: Any) -> None:
 
 def _sizes_in(frame: FrameType) -> tuple[bool, int]:
     """Whether the running expression may use an unknown size, and its other variables of `None`."""
-    written, code = _expression(frame.f_code, frame.f_lasti), frame.f_code
-    loaded = [
-        name for x in written if re.match("LOAD_(FAST|DEREF)", x.opname) for name in _names(x)
-    ]
+    code = frame.f_code
+    written = _expression(code, frame.f_lasti)
+    loads = [x for x in written if re.match("LOAD_(FAST|DEREF)", x.opname)]
+    loaded = [name for x in loads for name in _names(x)]
     empty = [name for name in loaded if frame.f_locals.get(name, 0) is None]
     sizes = [name for name in empty if name in _size_variables(code)]
     return bool(sizes) or any(map(_takes_a_size, written)), len(empty) - len(sizes)

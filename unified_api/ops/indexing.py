@@ -86,7 +86,8 @@ def checked_index(name: str, index: Any, size: int, *, negative: bool = True) ->
     tensor: Tensor = index
     if type(index) is not Tensor or index.spec.dtype is not dtypes.int64:
         tensor = _integers(name, index)
-        negative, tensor = negative and tensor.dtype in dtypes.SIGNED, cast(tensor, dtypes.int64)
+        negative = negative and tensor.dtype in dtypes.SIGNED
+        tensor = cast(tensor, dtypes.int64)
     attrs = {"size": size, "lowest": -size if negative else 0, "name": name}
     current().execute(check_index_op, (tensor,), attrs)
     return tensor
@@ -225,7 +226,8 @@ def take(x: Data, indices: Data, /, axis: int | None = None, *, mode: str = "rai
 def take_along_axis(x: Data, indices: Data, /, axis: int | None = -1) -> Tensor:
     """For each position of `indices`, the element of `x` with that index on the axis."""
     name = "take_along_axis"
-    tensor, index = reshape(x, -1) if axis is None else to_tensor(x), _integers(name, indices)
+    tensor = reshape(x, -1) if axis is None else to_tensor(x)
+    index = _integers(name, indices)
     dims = tensor.spec.dims
     axis = as_axis(name, 0 if axis is None else axis, len(dims))
     if index.spec.rank != len(dims):

@@ -107,7 +107,8 @@ def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
 
     def keep(bounds: tuple[Any, ...], count: int = 1) -> None:
         for size in dims[len(window) : len(window) + count]:
-            window.append(kept := _range(bounds, size))
+            kept = _range(bounds, size)
+            window.append(kept)
             shape.append(kept[1])
 
     starts = {}  # for each integer and array, the axis that it is at
@@ -167,14 +168,13 @@ def _range(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
     if size is None or bounds is UNKNOWN_BOUNDS:
         return 0, None, 1
     try:
-        start, stop, step = (
-            x if x is None else as_int("index", "a slice bound", x) for x in bounds
-        )
+        numbers = [x if x is None else as_int("index", "a slice bound", x) for x in bounds]
     except TracedValueError as error:
         raise TracedValueError(
             "index: a traced slice bound would make the shape depend on values; for n elements "
             f"from a traced start, write x[start + ua.arange(n)]. In general, {error}"
         ) from None
+    start, stop, step = numbers
     if step == 0:
         raise ArgumentError("index: a slice's step must not be 0")
     kept = range(size)[start:stop:step]

@@ -1,4 +1,4 @@
-"""Cross-entropies. Each takes `(logits, labels)` and leaves the averaging to its caller."""
+"""Cross-entropies. Each takes `(logits, labels)`, and averages nothing unless it is asked to."""
 
 import math
 from typing import Any
@@ -36,7 +36,8 @@ def sparse_softmax_cross_entropy(
     Tensor([0.69314718], dtype=float64)
     """
     name = "sparse_softmax_cross_entropy"
-    (logits,), labels = real_floats(name, logits), to_tensor(labels)
+    (logits,) = real_floats(name, logits)
+    labels = to_tensor(labels)
     dims = logits.spec.dims
     if not dims or labels.spec.dims != dims[:-1]:
         raise ShapeError(
@@ -50,7 +51,8 @@ def sparse_softmax_cross_entropy(
         labels, logits = where(counted, labels, 0), where(counted[..., None], logits, 0)
     labels = checked_index(name, labels, dims[-1], negative=False)
     rows = map(current().constant, np.indices(dims[:-1], np.int64, sparse=True))
-    loss = -gather_op(logs := log_softmax(logits), *rows, labels)
+    logs = log_softmax(logits)
+    loss = -gather_op(logs, *rows, labels)
     if (share := _smoothing(name, label_smoothing, loss)) is not None:
         loss = _weighted(loss, 1 - share) + _weighted(-reductions.mean(logs, -1), share)
     loss = loss if counted is None else where(counted, loss, 0)

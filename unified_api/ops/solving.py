@@ -84,7 +84,8 @@ def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dty
 
 def as_right_sides(name: str, a: Tensor, b: Tensor) -> Tensor:
     """`b`, which is one vector or a stack of matrices, as matrices that fit those of `a`."""
-    columns, rows = widened(expand_dims(b, 1) if b.spec.rank == 1 else b), a.shape[-2]
+    columns = widened(expand_dims(b, 1) if b.spec.rank == 1 else b)
+    rows = a.shape[-2]
     dims = columns.spec.dims
     if dims[-2:-1] != (rows,) or not broadcast_together(a.shape[:-2], dims[:-2]):
         raise ShapeError(

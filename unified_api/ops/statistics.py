@@ -45,7 +45,8 @@ def std(
     # In units of the largest deviation, the squares neither overflow nor vanish.
     unit = max(abs(stop_gradient_op(deviations)), axes, keepdims=True)
     constant = cast(equal(unit, 0), unit.dtype)
-    scale, squared = unit + constant, lambda part: elementwise.norm_term_op(part, unit)
+    scale = unit + constant
+    squared = lambda part: elementwise.norm_term_op(part, unit)
     variance = _mean_square(deviations / scale, axes, correction, squared)
     return _result(scale * sqrt(variance + constant) - constant, tensor, axes, keepdims)
 

@@ -131,7 +131,8 @@ def _update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
 def _update_leading(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
     """Update `x`, whose leading axes are those that the selection's arrays index."""
     _, _, (first, *others), axes, start = selection
-    rest, (combine, scatter) = x.spec.dims[len(axes) :], _UPDATES[how]
+    rest = x.spec.dims[len(axes) :]
+    combine, scatter = _UPDATES[how]
     if first.dtype is dtypes.bool and not others:
         # If every chosen element gets the same value, how many there are does not matter.
         axis = start - len(rest) - 1

@@ -94,5 +94,6 @@ def first_parting(call: Callable[[Mode, Callable[..., Any]], Any], a: Mode, b: M
 
 
 def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
-    single = len(actual) == len(expected) == 1
-    return first_difference(*((actual[0], expected[0]) if single else (actual, expected)))
+    if len(actual) == len(expected) == 1:
+        return first_difference(actual[0], expected[0])
+    return first_difference(actual, expected)

@@ -117,7 +117,8 @@ def _for_class(cls: Any) -> Any:
         if name.startswith("test") and callable(method := getattr(cls, name)):
             setattr(cls, name, None)  # which hides an inherited test too
             for mode in modes():
-                mode_of[_add_test(cls, name, mode, method, _within(checked, method))] = mode
+                added = _add_test(cls, name, mode, method, _within(checked, method))
+                mode_of[added] = mode
     run_case = cls.run
 
     def run(case: Any, *args: Any, **kwargs: Any) -> Any:

@@ -81,7 +81,8 @@ def _digamma(x: Tensor) -> Tensor:
 def _polygamma(x: Tensor, n: int) -> Tensor:
     z = where(x < 0, 1 - x, x)
     # `n! * sum((z + k) ** -(n + 1))`, with the factorial inside so that no power underflows early.
-    scale, w = math.factorial(n) ** (1 / (n + 1)), z + LARGE
+    scale = math.factorial(n) ** (1 / (n + 1))
+    w = z + LARGE
     terms = [b * math.comb(k + n - 1, n - 1) for k, b in BERNOULLI.items()]
     total = (scale / w) ** n * (scale / n * (polynomial(w**-2, [1, *terms]) + n / 2 / w))
     for k in reversed(range(LARGE)):

@@ -37,7 +37,8 @@ def _cofactors(x: Tensor) -> Tensor:
 def _cofactors_derivative(x: Tensor, direction: Tensor) -> Tensor:
     # In the bases of its singular vectors the matrix is diagonal, and its minors are products.
     u, s, vh = svd_op.apply(x, full=True)
-    step, on_diagonal = adjoint(u) @ direction @ adjoint(vh), eye(s.shape[-1], dtype=dtypes.bool)
+    step = adjoint(u) @ direction @ adjoint(vh)
+    on_diagonal = eye(s.shape[-1], dtype=dtypes.bool)
 
     def without_two(terms: Tensor) -> Tensor:
         return terms.sum(-1)[..., None, None] - terms[..., None] - terms[..., None, :]

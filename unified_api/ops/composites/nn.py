@@ -61,7 +61,9 @@ def _patches(x: Tensor, slides: Slides) -> Tensor:
 
 def _fold(patches: Tensor, slides: Slides, shape: Ints) -> Tensor:
     for axis, slide in zip((-3, -2), slides):
-        (before, after), length, cells = slide[3:], shape[axis], unstack(patches)
+        before, after = slide[3:]
+        length = shape[axis]
+        cells = unstack(patches)
         padded = (*cells[0].shape[:axis], before + length + after, *cells[0].shape[axis + 1 :])
         places = zip(cells, _windows(padded, axis, length, slide))
         total = functools.reduce(add, [unslice_op(x, window=w, shape=padded) for x, w in places])

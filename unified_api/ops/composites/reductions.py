@@ -93,7 +93,8 @@ def _check_index(index: Tensor, size: int, lowest: int, name: str) -> Tensors:
     if not index.size:
         return ()
     low, high = min(index), max(index)
-    failed, detail = (low < lowest) | (high >= size), where(high >= size, high, low)
+    failed = (low < lowest) | (high >= size)
+    detail = where(high >= size, high, low)
     return fail_if(failed, detail, out_of_range, size=size, lowest=lowest, name=name)
 
 

@@ -22,5 +22,6 @@ def polynomial(x: Tensor, coefficients: Iterable[float]) -> Tensor:
 def sin_and_cos_pi(x: Tensor) -> tuple[Tensor, Tensor]:
     """Of `pi * x`. Half turns are taken off before any rounding, so the zeros are exact."""
     whole = round(x)
-    rest, sign = x - whole, 1 - 2 * abs(whole - 2 * round(whole / 2))
+    rest = x - whole
+    sign = 1 - 2 * abs(whole - 2 * round(whole / 2))
     return sign * sin(math.pi * rest), sign * sin(math.pi * (0.5 - abs(rest)))
