@@ -7,8 +7,10 @@ import numpy as np
 from unified_api.core import Operand, dtypes
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops.conversion import is_array, scalar_type
+from unified_api.ops.conversion import scalar_type
 from unified_api.ops.escapes import values
+from unified_api.tracing.guards.libraries import is_any_array
+from unified_api.tracing.guards.slots import as_array
 
 _TOLERANCES = {
     dtypes.bfloat16: 3e-2,
@@ -47,12 +49,10 @@ def _leaf_difference(
     if not (_is_numeric(actual) and _is_nested_numeric(expected)):
         same = not _is_numeric(actual) and not _is_numeric(expected) and actual == expected
         return None if same else f"got {actual!r}, expected {expected!r}"
-    pair = actual, expected
-    a, b = (values(x, "a comparison") if isinstance(x, Operand) else np.asarray(x) for x in pair)
+    a, b = _values(actual), _values(expected)
     if a.shape != b.shape:
         return f"got shape {a.shape}, expected {b.shape}"
-    typed = [isinstance(x, Operand) or is_array(x) for x in (actual, expected)]
-    if check_dtype and all(typed) and a.dtype != b.dtype:
+    if check_dtype and _has_dtype(actual) and _has_dtype(expected) and a.dtype != b.dtype:
         return f"got dtype {a.dtype}, expected {b.dtype}"
     default = max(_TOLERANCES.get(dtypes.real_dtype(x.dtype), 0.0) for x in (a, b))
     if not default and rtol is None and atol is None:
@@ -92,4 +92,12 @@ def _is_nested_numeric(x: Any) -> bool:
 
 
 def _is_numeric(x: Any) -> bool:
-    return isinstance(x, Operand) or is_array(x) or scalar_type(x) is not None
+    return _has_dtype(x) or scalar_type(x) is not None
+
+
+def _has_dtype(x: Any) -> bool:
+    return isinstance(x, Operand) or is_any_array(x)
+
+
+def _values(x: Any) -> np.ndarray:
+    return values(x, "a comparison") if isinstance(x, Operand) else as_array(x)

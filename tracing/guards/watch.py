@@ -192,12 +192,14 @@ def _why_unwatched(place: Place) -> str:
 
 
 def _is_filled(slot: Slot, now: Any) -> bool:
-    """Whether it was empty, or is the keys of a cache that has grown."""
+    """Whether it was empty, is the keys of a cache that has grown, or is an int made a float."""
     then, holder = slot.place.value, slot.holder and slot.holder.value
     if slot.read == "len({h})":
         return not then or (isinstance(holder, dict | set) and now > then)
     if slot.role == "equal" and isinstance(holder, dict | set | type) and isinstance(now, Sized):
         return len(now) > len(then)
+    if type(then) is int and type(now) is float:  # as optax's schedules do
+        return then == now
     return then is None or then is MISSING
 
 

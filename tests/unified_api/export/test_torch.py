@@ -11,6 +11,8 @@ import unified_api as ua
 from unified_api.export import to_torch
 from unified_api.testing import assert_close
 
+# PyTorch's forward mode loads code of its own that it has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 ROWS = ua.TensorSpec((None, 3), ua.float64)
 X = np.random.default_rng(0).normal(size=(5, 3))
 
@@ -26,7 +28,7 @@ def leaf(x):
 def looping(w):
     def model(x):
         step = lambda c, row: (ua.cond(c > 0, ua.sin, ua.cos, c) + ua.sum(row * w), c)
-        return {"last": ua.scan(step, ua.mean(x), ua.tanh(x))[0], "best": ua.argmax(x), "same": x}
+        return {"last": ua.scan(step, ua.mean(x), ua.tanh(x))[0], "same": x, "top": ua.argmax(x)}
 
     return model
 
