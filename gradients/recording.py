@@ -16,7 +16,7 @@ from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.forward import NOTHING, Tangent, push
 from unified_api.gradients.segments import Entry, in_order, segment_op
 from unified_api.gradients.tape import GradientTape, flatten_seeds
-from unified_api.ops.conversion import arrays_to_tensors, is_array, to_tensor
+from unified_api.ops.conversion import arrays_to_tensors, is_array, is_foreign, to_tensor
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable, differentiated
 
@@ -129,7 +129,9 @@ def as_source(x: Any) -> Any:
         return identity(kept(x)) if x.spec.inexact else x
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
-    return kept(to_tensor(x)) if is_array(x) and not isinstance(x, Tensor) else x
+    if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame
+        return x if isinstance(x, Tensor) else kept(to_tensor(x))
+    return x
 
 
 def is_differentiable(x: Any) -> bool:

@@ -16,9 +16,8 @@ from unified_api.testing import assert_close
 X = np.random.default_rng(0).normal(size=(4, 3))
 BRIDGES = [(ua.from_jax, jnp), (ua.from_torch, torch)]
 both = pytest.mark.parametrize(("bridge", "xp"), BRIDGES, ids=["jax", "torch"])
-every_mode = pytest.mark.parametrize(
-    "ua_mode", [*ua.modes(), "torch-eager", "torch-traced"][:7], indirect=True
-)
+MODES = dict.fromkeys([*ua.modes(), "torch-eager", "torch-traced"])
+every_mode = pytest.mark.parametrize("ua_mode", MODES, indirect=True)
 
 
 def over_trees(xp):
@@ -96,7 +95,7 @@ def test_a_changed_closure_is_seen(bridge, xp, backend):
 def test_optax(ua_mode):
     schedule = optax.cosine_decay_schedule(0.1, 10)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    first, x = {"w": np.float32(X[0]), "b": np.float32(0)}, np.float32(X)
+    first, x = {"b": np.float32(0), "w": np.float32(X[0])}, np.float32(X)
 
     def stepper(xp, grad, update, apply):
         def step(params, state):
@@ -113,7 +112,34 @@ def test_optax(ua_mode):
     for _ in range(12):
         actual, expected = ours(*actual), theirs(*expected)
     assert_close(actual, expected, check_dtype=True)
-    assert ours.trace_count == 2 * ua_mode.traced  # the schedule makes a float of its int in the first
+    assert ours.trace_count == 2 * ua_mode.traced  # the first turns the schedule's int to a float
+
+
+def test_random_keys():
+    def draw(key):
+        key, now = jax.random.split(key)
+        return key, jax.random.normal(now, (2,))
+
+    step = ua.function(ua.from_jax(draw))
+    ours, theirs = ua.from_jax(draw)(jax.random.key(0)), draw(jax.random.key(0))
+    for _ in range(2):
+        ours, theirs = step(ours[0]), draw(theirs[0])
+        assert_close(ours[1], theirs[1])
+
+
+@both
+def test_one_of_our_tensors_is_not_returned_as_a_constant(bridge, xp):
+    w = ua.Variable(1.0)
+    with pytest.raises(TypeError, match="returned a ua tensor"):
+        bridge(lambda x: (x, w * 2))(X)
+
+
+@every_mode
+def test_pytorchs_tensors_are_data_where_data_is_asked_for(ua_mode):
+    x = torch.tensor(X)
+    assert_close(ua_mode.run(ua.vmap(ua.multiply), X, x), X * X)
+    assert_close(ua_mode.run(ua.grad(lambda xs: ua.sum(xs[0] * xs[1])), [x, 2 * X]), [2 * X, X])
+    assert_close(ua_mode.run(ua.from_jax(jnp.sin), x), torch.sin(x))
 
 
 def test_jax_runs_inline_and_with_its_own_rules():
@@ -205,3 +231,33 @@ def test_a_backward_that_pytorch_cannot_follow(decorate):
     assert ua.grad(f)(1.0) == 3
     with pytest.raises(ua.errors.GradientError, match="cannot differentiate a backward"):
         ua.jvp(f, (1.0,), (1.0,))
+
+
+@every_mode
+def test_one_model_with_a_custom_op_agrees_everywhere_and_trains_in_pytorch(ua_mode):
+    softplus = ua.custom_op(
+        lambda x: np.logaddexp(x, 0),
+        backward=lambda g, x: (g * ua.sigmoid(x),),
+        torch=torch.nn.functional.softplus,
+    )
+    first = ua.nn.Linear(3, 8, rng=(rng := ua.random.Generator(0)), dtype=ua.float64)
+    last = ua.nn.Linear(8, 1, rng=rng, dtype=ua.float64)
+    net, y = ua.nn.Sequential(first, softplus, last), np.sin(X[:, :1])
+    value, grads = ua_mode.run(ua.value_and_grad(lambda net: ua.mean((net(X) - y) ** 2)), net)
+
+    weights = [
+        torch.tensor(np.asarray(w), requires_grad=True) for w in ua.tree.leaves(net.parameters())
+    ]
+    hidden = torch.nn.functional.softplus(torch.tensor(X) @ weights[0].T + weights[1])
+    expected = ((hidden @ weights[2].T + weights[3] - torch.tensor(y)) ** 2).mean()
+    assert_close(value, expected)
+    assert_close(list(grads.parameters().values()), list(torch.autograd.grad(expected, weights)))
+
+    module = ua.export.to_torch(ua.function(net).trace(ua.TensorSpec((None, 3), ua.float64)))
+    optimizer = torch.optim.Adam(module.parameters(), lr=0.03)
+    for _ in range(200):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(module(torch.tensor(X)), torch.tensor(y)).backward()
+        optimizer.step()
+    module.assign_variables()
+    assert ua.mean((net(X) - y) ** 2) < value / 1000

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.core import Operand, Tensor, kept
+from unified_api.core import Tensor, kept
 from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
-from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
+from unified_api.ops.conversion import arrays_to_tensors, is_numeric, to_tensor
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.shapes import AxisError, as_int
 from unified_api.tracing.batching import nested, rules  # noqa: F401
@@ -31,7 +31,7 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
     found, structure = flatten(args)
     batches: dict[int, Tensor] = {}
     for index, (x, axis) in enumerate(zip(found, _axes("in_axes", in_axes, args))):
-        if axis is not None and _is_numeric(x):
+        if axis is not None and is_numeric(x):
             x = kept(to_tensor(x))
             if x.ndim is not None and not -x.ndim <= axis < x.ndim:
                 raise AxisError(
@@ -43,7 +43,7 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
     for index, batch in batches.items():
         found[index] = batcher.example(batch)
     args, kwargs = arrays_to_tensors((structure.unflatten(found), kwargs))
-    as_tensor = lambda y: to_tensor(y) if _is_numeric(y) else y
+    as_tensor = lambda y: to_tensor(y) if is_numeric(y) else y
     result = batcher.run(lambda: map_leaves(as_tensor, f(*args, **kwargs)))
 
     found, structure = flatten(result)
@@ -58,10 +58,6 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
         y = kept(y if axis is None else batcher.batch(y))
         found[index] = moveaxis(y, 0, axis) if axis else y
     return structure.unflatten(found)
-
-
-def _is_numeric(x: Any) -> bool:
-    return isinstance(x, Operand) or is_array(x) or scalar_type(x) is not None
 
 
 def _axes(name: str, prefix: Any, tree: Any) -> list[int | None]:

@@ -7,9 +7,8 @@ import numpy as np
 from unified_api.core import Operand, dtypes
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops.conversion import scalar_type
+from unified_api.ops.conversion import is_array, is_foreign, is_numeric
 from unified_api.ops.escapes import values
-from unified_api.tracing.guards.libraries import is_any_array
 from unified_api.tracing.guards.slots import as_array
 
 _TOLERANCES = {
@@ -46,8 +45,8 @@ def _leaf_difference(
 ) -> str | None:
     if actual is expected:
         return None
-    if not (_is_numeric(actual) and _is_nested_numeric(expected)):
-        same = not _is_numeric(actual) and not _is_numeric(expected) and actual == expected
+    if not (is_numeric(actual) and _is_nested_numeric(expected)):
+        same = not is_numeric(actual) and not is_numeric(expected) and actual == expected
         return None if same else f"got {actual!r}, expected {expected!r}"
     a, b = _values(actual), _values(expected)
     if a.shape != b.shape:
@@ -88,15 +87,11 @@ def _scale(expected: np.ndarray) -> float:
 
 
 def _is_nested_numeric(x: Any) -> bool:
-    return all(map(_is_nested_numeric, x)) if isinstance(x, list | tuple) else _is_numeric(x)
-
-
-def _is_numeric(x: Any) -> bool:
-    return _has_dtype(x) or scalar_type(x) is not None
+    return all(map(_is_nested_numeric, x)) if isinstance(x, list | tuple) else is_numeric(x)
 
 
 def _has_dtype(x: Any) -> bool:
-    return isinstance(x, Operand) or is_any_array(x)
+    return isinstance(x, Operand) or is_array(x) or is_foreign(x)
 
 
 def _values(x: Any) -> np.ndarray:

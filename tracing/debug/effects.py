@@ -16,7 +16,7 @@ from unified_api.core.static import Template, split
 from unified_api.core.trees import leaves, map_leaves, paths
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.checks import demand
-from unified_api.ops.conversion import arrays_to_tensors, is_array, scalar_type, to_tensor
+from unified_api.ops.conversion import arrays_to_tensors, is_numeric, scalar_type, to_tensor
 
 _dump_lock = threading.Lock()
 
@@ -55,7 +55,7 @@ def dump(folder: str | os.PathLike[str], /, *values: Tree, **named: Tree) -> Non
     trees = [*((str(i), tree) for i, tree in enumerate(values)), *named.items()]
     found = [pair for name, tree in trees for pair in zip(paths(tree, name), leaves(tree))]
     for path, x in found:
-        if not (isinstance(x, Operand) or is_array(x) or scalar_type(x)):
+        if not is_numeric(x):
             raise ArgumentTypeError(f"dump: {path} is {x!r}, which is no tensor or number")
     tensors, names = [to_tensor(x) for _, x in found], tuple(path for path, _ in found)
     dump_op.apply(*tensors, folder=os.fspath(folder), names=names)

@@ -37,8 +37,8 @@ def load(
 ) -> Graph:
     """The graph that `save` wrote. Nothing that the file names is imported or run as code.
 
-    `ops` are the custom ops and bridges that it names. Its named tuples and dataclasses become those of `types`
-    with the same name and fields, or else stand-ins. `graph.variables` are new variables.
+    `ops` are the custom ops and bridges that it names. Its named tuples and dataclasses become
+    those of `types` with the same name and fields, or else stand-ins. `graph.variables` are new.
     A graph that calls `debug.dump` needs `dump_to`, as no file may choose where to write.
     """
     custom_ops, classes = _by_name(ops), list(types)

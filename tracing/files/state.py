@@ -206,12 +206,16 @@ def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
         raise _unsupported("load_state", key, like)
     if not shapes_agree(array.shape, like.shape):
         return f"{key!r} has shape {array.shape} in the file but {like.shape} in `like`"
-    dtype = dtypes.as_dtype(like.dtype)
+    dtype = _dtype_of(like)
     are_floats = {array.dtype, dtype} <= dtypes.FLOATING
     if array.dtype != dtype and not (convert and are_floats):
         fix = " (pass convert=True)" * are_floats
         return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
     return ""
+
+
+def _dtype_of(like: Any) -> dtypes.DType:
+    return to_tensor(like).dtype if owner(like) else dtypes.as_dtype(like.dtype)
 
 
 def _is_plain(like: Any, saved: Any) -> bool:
@@ -222,7 +226,7 @@ def _restored(like: Any, saved: Any) -> Any:
     """The saved value as the same kind of thing as `like`, on the same devices."""
     if _is_plain(like, saved):
         return saved
-    array = np.asarray(saved, dtypes.as_dtype(like.dtype) if hasattr(like, "dtype") else None)
+    array = np.asarray(saved, _dtype_of(like) if hasattr(like, "dtype") else None)
     if isinstance(like, np.ndarray | np.generic):
         return array if isinstance(like, np.ndarray) else array[()]
     data = to_tensor(like)._data if isinstance(like, Operand) else like

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from unified_api.core import Array, Operand, Template, Tensor, Tensors, TensorSpec, make_spec
 from unified_api.core.static import split, spread
+from unified_api.core.trees import leaves, map_leaves
 from unified_api.errors import ArgumentTypeError, ShapeError
-from unified_api.ops.conversion import arrays_to_tensors, cast, scalar_type, to_tensor
+from unified_api.ops.conversion import cast, is_array, is_foreign, scalar_type, to_tensor
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.nested.custom_op import JointOp
@@ -60,7 +61,7 @@ class Foreign(JointOp):
 
     def over_trees(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`f(*args, **kwargs)`, with tensors for arrays."""
-        call, operands = split(arrays_to_tensors((args, kwargs)), Operand)
+        call, operands = split(map_leaves(as_data, (args, kwargs)), Operand)
         inputs = [
             cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else to_tensor(x)
             for x in operands
@@ -85,7 +86,13 @@ class Foreign(JointOp):
         key = call, tuple([x.spec for x in inputs])
         if key not in self._signatures:
             examples = [x if x.spec.static else self._stand_in(x.spec) for x in inputs]
-            self._signatures[key] = self._inspect(call, examples)
+            found = self._inspect(call, examples)
+            if any(isinstance(y, Operand) for y in leaves(found.results.fill(found.specs))):
+                raise ArgumentTypeError(
+                    f"{self.name} returned a ua tensor, but a bridged function must compute with "
+                    "its own library's arrays. Pass it any tensor that it reads as an argument."
+                )
+            self._signatures[key] = found
         return self._signatures[key]
 
     def _stand_in(self, spec: TensorSpec) -> Tensor:
@@ -110,6 +117,11 @@ class Foreign(JointOp):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._f,)
+
+
+def as_data(x: Any) -> Any:
+    """Any library's array as a tensor."""
+    return to_tensor(x) if is_foreign(x) or (is_array(x) and not isinstance(x, Tensor)) else x
 
 
 def with_some(function: Flat, inputs: Sequence[Array], wanted: Mask, given: Mask) -> Flat:

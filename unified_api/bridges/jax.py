@@ -20,7 +20,7 @@ from unified_api.tracing.function.compiled import Function, eagerly
 
 @final
 class JaxBridge(Wrapper):
-    """It is a `function` in every mode, so it traces again when something that `f` reads changes."""
+    """It is a `function` in every mode, so it traces again when what `f` reads has changed."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f)
@@ -30,7 +30,7 @@ class JaxBridge(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _opened((args, kwargs))
         with eagerly(False):
-            return _closed(self._traced(*args, **kwargs))
+            return _closed(self._traced(*args, **kwargs), (_Node,))
 
     def _options(self) -> tuple[Any, ...]:
         return ()
@@ -58,7 +58,7 @@ class JaxOp(Foreign):
         templates = []
 
         def flat(*arrays: Array) -> list[Array]:
-            args, kwargs = _closed(call.fill(arrays))
+            args, kwargs = _closed(call.fill(arrays), (_Node, _Key))
             results = _opened(self._f(*args, **kwargs))
             template, outputs = split(results, (jax.Array, np.ndarray, np.generic))
             templates.append(template)
@@ -94,12 +94,32 @@ class _Node:
     structure: Any = dataclasses.field(metadata={"static": True})
 
 
+@dataclasses.dataclass
+class _Key:
+    """A random key, for which we have no dtype. A result stays one, to be passed back in."""
+
+    data: Any
+    impl: Any = dataclasses.field(metadata={"static": True})
+
+
 def _opened(tree: Any) -> Any:
-    is_leaf = jax.tree_util.all_leaves
-    return map_leaves(lambda x: x if is_leaf([x]) else _Node(*jax.tree.flatten(x)), tree)
+    def opened(x: Any) -> Any:
+        if not jax.tree_util.all_leaves([x]):
+            children, structure = jax.tree.flatten(x)
+            return _Node(list(map(opened, children)), structure)
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return _Key(jax.random.key_data(x), jax.random.key_impl(x))
+        return x
+
+    return map_leaves(opened, tree)
 
 
-def _closed(tree: Any) -> Any:
-    is_node = lambda x: type(x) is _Node
-    close = lambda x: x.structure.unflatten(x.children) if is_node(x) else x
-    return map_leaves(close, tree, is_leaf=is_node)
+def _closed(tree: Any, kinds: tuple[type, ...]) -> Any:
+    """With its nodes of those kinds as JAX had them."""
+
+    def closed(x: Any) -> Any:
+        if type(x) is _Node:
+            return x.structure.unflatten(_closed(x.children, kinds))
+        return jax.random.wrap_key_data(x.data, impl=x.impl) if type(x) is _Key else x
+
+    return map_leaves(closed, tree, is_leaf=lambda x: type(x) in kinds)

@@ -121,7 +121,7 @@ def _example(x: Tensor) -> torch.Tensor:
     if _has_values(x):
         return backend.accept(x._data).tensor
     shape = x.spec.dims
-    values = np.full(shape, 1 / max(shape[-1:] + (1,)) if shape else 0.5)
+    values = np.full(shape, 1 / max(shape[-1], 1) if shape else 0.5)
     if len(shape) > 1 and shape[-1] == shape[-2]:  # and then positive definite
         values = (values + np.eye(shape[-1])) / 2
     return backend.accept(values * x.spec.inexact).tensor.to(TORCH_DTYPES[x.dtype])
@@ -139,7 +139,7 @@ def _gradients(ys: Any, xs: Any, gs: Any, create_graph: bool) -> Sequence[torch.
 def _is_recorded(ys: Sequence[torch.Tensor], xs: Sequence[torch.Tensor]) -> bool:
     """Whether autograd follows the whole backward pass. What it does not would count as zero.
 
-    That pass is a linear map `A`, so for any `g` the gradient of `|A g|² / 2` times `g` is `|A g|²`.
+    That pass is a linear map `A`, so the gradient of `|A g|² / 2` times `g` is `|A g|²`.
     """
     uneven = lambda y: torch.arange(y.numel(), device=y.device).cos().reshape(y.shape).to(y.dtype)
     gs = [uneven(y).requires_grad_() for y in ys]

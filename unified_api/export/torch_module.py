@@ -32,6 +32,11 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
                 self.register_buffer(name, value)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        # `torch.compile` is to call the graph, and not to trace our interpreter.
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph, state = self._graph, self._state()
         inputs = list(map(self._checked, graph.parameters, graph._match(args, kwargs)))
         # Autograd must find those that it keeps unchanged.

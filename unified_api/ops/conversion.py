@@ -94,6 +94,16 @@ def is_array(x: Any) -> bool:
     return isinstance(x, (Tensor, np.ndarray, np.generic)) or owner(x) is not None
 
 
+def is_numeric(x: Any) -> bool:
+    """Whether a leaf is a number, a variable, or an array of any library."""
+    return isinstance(x, Operand) or is_array(x) or bool(scalar_type(x)) or is_foreign(x)
+
+
+def is_foreign(x: Any) -> bool:
+    """Whether it is another library's array, which is static until it is asked for as data."""
+    return hasattr(type(x), "__array__") and not (isinstance(x, Operand) or is_array(x))
+
+
 def holds_tensors(x: Any) -> bool:
     """Whether `x` is a nested list with a tensor in it."""
     if not isinstance(x, (list, tuple)):

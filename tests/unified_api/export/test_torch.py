@@ -130,6 +130,13 @@ def test_a_gradient_sees_the_draws_of_its_own_call():
     assert_close([first.detach(), second.detach()], [graph(np.ones(3)), graph(np.ones(3))])
 
 
+@pytest.mark.slow
+def test_under_torch_compile():
+    module, x = exported(lambda x: ua.sum(ua.sin(x)), ROWS), leaf(X)
+    torch.compile(lambda x: 2 * module(x), backend="eager")(x).backward()
+    assert_close(x.grad, 2 * np.cos(X))
+
+
 def test_copies_and_checkpoints():
     w = ua.Variable(X[0])
     module, x = exported(lambda x: x @ w, ROWS), torch.tensor(X)
