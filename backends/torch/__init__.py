@@ -36,9 +36,8 @@ class TorchBackend(Backend):
 
     def accept(self, array: Array) -> Array:
         if type(array) is Held:
-            return (
-                array if self.device in (None, array.device) else Held(array.tensor.to(self.device))
-            )
+            stays = self.device in (None, array.device)
+            return array if stays else Held(array.tensor.to(self.device))
         device, source = self.device or CPU, np.asarray(array)
         return Held(from_numpy(source, device), source if device == CPU else None)
 

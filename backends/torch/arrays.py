@@ -10,7 +10,7 @@ import torch
 from unified_api.core import Array, DType, dtypes
 from unified_api.errors import DTypeError
 
-CPU = "cpu"
+CPU: Any = "cpu"  # in place of a `torch.device`, which is slow to make and to compare
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 

@@ -48,9 +48,8 @@ class TorchCompiler(Compiler):
         if op is custom_op_op and attrs["op"].torch:
             return functools.partial(self._custom, outputs, **attrs)
         if needs_numpy(op, [*specs, *outputs]):
-            return functools.partial(
-                self._hosted, op, kernel_for(get_backend("numpy"), op, specs, attrs)
-            )
+            on_numpy = kernel_for(get_backend("numpy"), op, specs, attrs)
+            return functools.partial(self._hosted, op, on_numpy)
         found: Kernel | None = planner[op.name](*specs, **attrs) if op.name in planner else None
         if found is None and op.name in kernel:
             return functools.partial(kernel[op.name], **attrs) if attrs else kernel[op.name]
@@ -60,11 +59,9 @@ class TorchCompiler(Compiler):
         found = run(*map(to_numpy, tensors))
         if op.error:  # it would have raised
             return False, 0
-        return (
-            [from_numpy(y, self._device) for y in found]
-            if op.multiple
-            else from_numpy(found, self._device)
-        )
+        if op.multiple:
+            return [from_numpy(y, self._device) for y in found]
+        return from_numpy(found, self._device)
 
     def _custom(
         self, specs: Sequence[TensorSpec], *tensors: torch.Tensor, op: Any, options: Any
@@ -93,11 +90,14 @@ class TorchCompiler(Compiler):
         return generate(program, steps, constants, donors=_donors(program, steps))
 
 
+def _makes_new(step: Step) -> bool:
+    return step.in_place or step.name in _MAKE_NEW
+
+
 def _donors(program: Program, steps: Sequence[Step]) -> dict[int, int]:
     """For large results, an input that dies with the step and that nothing can be a view of."""
-    makes_new = lambda step: step.in_place or step.name in _MAKE_NEW
-    own = {step.outputs[0] for step in steps if makes_new(step)}
-    own.difference_update(program.outputs, *[x.inputs for x in steps if not makes_new(x)])
+    own = {step.outputs[0] for step in steps if _makes_new(step)}
+    own.difference_update(program.outputs, *[x.inputs for x in steps if not _makes_new(x)])
     last, specs = last_uses(steps), program.specs
     return {
         step.outputs[0]: x

@@ -84,10 +84,8 @@ def _scatter(
     elif add:
         rows.index_add_(0, places, new)
     else:  # repeated places are written in any order, so each is given its last value
-        order, last = (
-            torch.arange(len(places), device=x.device),
-            places.new_empty(math.prod(leading)),
-        )
+        order = torch.arange(len(places), device=x.device)
+        last = places.new_empty(math.prod(leading))
         last.scatter_reduce_(0, places, order, "amax", include_self=False)
         rows[places] = new[last[places]]
     return x

@@ -237,7 +237,7 @@ def test_a_backward_that_pytorch_cannot_follow(decorate):
 def test_one_model_with_a_custom_op_agrees_everywhere_and_trains_in_pytorch(ua_mode):
     softplus = ua.custom_op(
         lambda x: np.logaddexp(x, 0),
-        backward=lambda g, x: (g * ua.sigmoid(x),),
+        backward=lambda g, x: (g * ua.nn.sigmoid(x),),
         torch=torch.nn.functional.softplus,
     )
     first = ua.nn.Linear(3, 8, rng=(rng := ua.random.Generator(0)), dtype=ua.float64)

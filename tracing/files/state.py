@@ -11,7 +11,7 @@ from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes,
 from unified_api.core.backend import owner
 from unified_api.core.trees import Structure, dotted, flatten, flatten_with_static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.ops.conversion import is_array, to_numpy, to_tensor
+from unified_api.ops.conversion import is_array, is_foreign, to_numpy, to_tensor
 from unified_api.ops.generator import Generator, Stream
 from unified_api.ops.variable import Variable
 from unified_api.tracing.files import container, weights
@@ -246,6 +246,9 @@ def _listed(items: Iterable[str], show: Callable[[str], str] = repr) -> str:
 
 
 def _unsupported(function: str, key: str, leaf: Any) -> ArgumentTypeError:
+    if is_foreign(leaf):
+        kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
+        return ArgumentTypeError(f"{function}: {key!r} is a {kind}; convert it with ua.asarray")
     return ArgumentTypeError(
         f"{function}: {key!r} is a {type(leaf).__name__}, but a checkpoint holds tensors, arrays, "
         "variables, ua.random.Generators, numbers and strings, in tuples, lists, dicts and "

@@ -107,7 +107,7 @@ def _opened(tree: Any) -> Any:
         if not jax.tree_util.all_leaves([x]):
             children, structure = jax.tree.flatten(x)
             return _Node(list(map(opened, children)), structure)
-        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
             return _Key(jax.random.key_data(x), jax.random.key_impl(x))
         return x
 

@@ -141,8 +141,8 @@ def _is_recorded(ys: Sequence[torch.Tensor], xs: Sequence[torch.Tensor]) -> bool
 
     That pass is a linear map `A`, so the gradient of `|A g|² / 2` times `g` is `|A g|²`.
     """
-    uneven = lambda y: torch.arange(y.numel(), device=y.device).cos().reshape(y.shape).to(y.dtype)
-    gs = [uneven(y).requires_grad_() for y in ys]
+    uneven = [torch.arange(y.numel(), device=y.device).cos() for y in ys]
+    gs = [g.reshape(y.shape).to(y.dtype).requires_grad_() for g, y in zip(uneven, ys)]
     images = _gradients(ys, xs, gs, True)
     slopes = _gradients(images, gs, [image.detach() for image in images], False)
     total, followed = _dot(images, images), _dot(slopes, gs)

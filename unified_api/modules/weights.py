@@ -56,7 +56,7 @@ def sizes(layer: object, name: str, value: Any, count: int, least: int = 1) -> I
     return tuple([size(layer, name, x, least) for x in given])
 
 
-def number(layer: object, name: str, value: Any) -> Any:
+def number(layer: object, name: str, value: float) -> float:
     """NumPy's scalars become Python's, or they would be leaves of the tree, and widen float32."""
     if isinstance(value, np.generic):
         value = value.item()

@@ -215,7 +215,7 @@ class Examination:
         if not all(np.isfinite(each[0]).all() for each in gradients):
             return
         kinked = np.flatnonzero(comparison.local.kink.any(axis=1))
-        bent = {comparison.lines[number].name for number in kinked}
+        bent = {comparison.lines[number].name for number in kinked.tolist()}
         leaves = [leaf for leaf in self.leaves if leaf.name in bent]
         lines = directions.keeping_ties(leaves or self.leaves, point.random)
         if leaves:

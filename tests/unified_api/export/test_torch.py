@@ -131,6 +131,7 @@ def test_a_gradient_sees_the_draws_of_its_own_call():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # at any break in its graph
 def test_under_torch_compile():
     module, x = exported(lambda x: ua.sum(ua.sin(x)), ROWS), leaf(X)
     torch.compile(lambda x: 2 * module(x), backend="eager")(x).backward()
