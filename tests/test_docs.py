@@ -1,9 +1,11 @@
-"""Every Python block in the manual runs, and every example in a docstring gives what it shows."""
+"""The manual's code runs and prints what the page shows, and so do the docstrings' examples."""
 
 import doctest
 import importlib
 import pkgutil
 import re
+import shlex
+import subprocess
 import sys
 import tomllib
 import types
@@ -17,40 +19,82 @@ import unified_api as ua
 from unified_api.core import OPS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/**/README.md")]
 MODULES = list(pkgutil.walk_packages(ua.__path__, "unified_api."))
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^```console\n\$ python (.*?)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# These figures of a report follow the last bits of f, and so the processor.
+ROUGH = re.compile(r"(?<=± )[\d.e+-]+|(?<=resolution )[\d.e+-]+|\d+(?= calls)")
 
 
-def blocks(page):
-    """The page's Python, with each line where it is on the page."""
-    text = page.read_text()
-    for match in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        yield "\n" * text.count("\n", 0, match.start(1)) + match[1]
+def page_id(page):
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda p: p.name)
-def test_code_blocks_run(page, tmp_path, monkeypatch):
+def shows(shown, printed):
+    """Whether they are the same, but for `...` and a factor of 3 in the rough figures."""
+    masked = [ROUGH.sub("?", text) for text in (shown, printed)]
+    pairs = zip(ROUGH.findall(shown), ROUGH.findall(printed))
+    are_near = all(1 / 3 <= float(a) / float(b) <= 3 for a, b in pairs)
+    return are_near and doctest.OutputChecker().check_output(*masked, doctest.ELLIPSIS)
+
+
+@pytest.mark.parametrize(
+    "printed", ["FAIL 1.5 ± 1e-09", "PASS 1.6 ± 1e-09", "PASS 1.5 ± 1e-08", ""]
+)
+def test_another_output_would_be_seen(printed):
+    assert not shows("PASS 1.5 ± 1e-09", printed)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=page_id)
+def test_code_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    """The blocks run as they would if they were pasted, one after another, into `example.py`."""
     monkeypatch.chdir(tmp_path)
-    module = types.ModuleType("page")
+    monkeypatch.delenv("UNIFIED_API_MODES", raising=False)
+    module, before = types.ModuleType("page"), ""
     monkeypatch.setitem(sys.modules, "page", module)
     with mock.patch.dict(OPS):  # a page may declare an op
-        for block in blocks(page):
-            exec(compile(block, str(page), "exec"), vars(module))
+        for code, shown in BLOCK.findall(page.read_text()):
+            exec(compile("\n" * before.count("\n") + code, "example.py", "exec"), vars(module))
+            before += code
+            printed = capsys.readouterr().out
+            assert not shown or shows(shown, printed), printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [pytest.param(*x, id=x[0].split()[0]) for p in PAGES for x in COMMAND.findall(p.read_text())],
+)
+def test_commands_print_what_is_shown(command, shown):
+    command = [sys.executable, *shlex.split(command, comments=True)]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert shows(shown, printed.replace(f"{ROOT}/", "")), printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_no_output_is_shown_without_its_code(page):
+    text = page.read_text()
+    assert text.count("```text") == sum(bool(shown) for _, shown in BLOCK.findall(text))
+    assert text.count("```console") == len(COMMAND.findall(text))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
 
 
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [info.name for info in MODULES if "torch" not in info.name]
     results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"ua": ua, "np": np})
-        for name in names
+        doctest.testmod(importlib.import_module(info.name), extraglobs={"ua": ua, "np": np})
+        for info in MODULES
     ]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

@@ -32,6 +32,14 @@ def test_more_programs_where_nothing_waits_for_xla(monkeypatch):
     check(range(240, 640))
 
 
+@pytest.mark.parametrize(
+    "start", [0, *[pytest.param(start, marks=pytest.mark.slow) for start in range(50, 1000, 50)]]
+)
+def test_on_pytorch(start, monkeypatch):
+    monkeypatch.setenv("UNIFIED_API_MODES", "torch")
+    check(range(start, start + 50))
+
+
 def test_the_quick_seeds_have_large_deep_and_infinite_inputs():
     inputs = [x for seed in range(48) for x in generate(seed).arrays.values()]
     large = [x for x in inputs if x.size > 16_384]

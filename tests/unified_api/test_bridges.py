@@ -261,3 +261,14 @@ def test_one_model_with_a_custom_op_agrees_everywhere_and_trains_in_pytorch(ua_m
         optimizer.step()
     module.assign_variables()
     assert ua.mean((net(X) - y) ** 2) < value / 1000
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_values_from_any_backend_go_to_either_library(backend):
+    with ua.ImmediateContext(backend):
+        w, b = ua.Variable(ua.exp(np.float32(X[0]))), ua.sin(np.float32(X[1]))
+    graph, x = ua.function(lambda x: x * w + b).trace(np.float32(X)), np.float32(X)
+    expected = x * np.exp(x[0]) + np.sin(x[1])
+    assert_close(ua.export.to_jax(graph)(x), expected)
+    assert_close(ua.export.to_torch(graph)(torch.tensor(x)), expected)
+    assert_close([ua.from_jax(jnp.log)(w), ua.from_torch(torch.log)(w)], [x[0], x[0]])

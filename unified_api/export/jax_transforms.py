@@ -38,8 +38,9 @@ class Differentiable:
 
     def _run(self, *arrays: Array) -> list[Array]:
         hidden = [*self._graph._captures, *(variable._value for variable in self._graph.variables)]
+        data = [x._data if isinstance(x._data, jax.Array) else np.asarray(x._data) for x in hidden]
         with jax.enable_x64(True):
-            outputs: list[Array] = self._jitted(*arrays, *[x._data for x in hidden])
+            outputs: list[Array] = self._jitted(*arrays, *data)
         return outputs
 
     def _evaluate(self, *arrays: Array) -> list[Array]:
