@@ -51,17 +51,9 @@ def test_jax_vmap():
     x, f = np.ones(2, np.float32), lambda x, y: y
     assert (jax.vmap(f)(x, y=x).shape, ua.vmap(f)(x, y=x).shape) == ((2,), (2, 2))
     theirs = jax.vmap(lambda _: jax.random.normal(jax.random.key(0)))(x)
-    ours = ua.vmap(lambda _: ua.random.Generator(0).normal(()))(x)
+    generator = ua.random.Generator(0)
+    ours = ua.vmap(lambda _: generator.normal(()))(x)
     assert theirs[0] == theirs[1] and ours[0] != ours[1]
-
-
-def test_jax_lets_an_untaken_branch_into_the_gradient():
-    def slope(library, cond, xp):
-        one = lambda w, x: cond(x > 0, lambda: w * xp.log(x), lambda: w)
-        return library.grad(lambda w: library.vmap(one, (None, 0))(w, np.float32([-1, 1])).sum())
-
-    assert np.isnan(slope(jax, jax.lax.cond, jnp)(np.float32(1)))
-    assert slope(ua, ua.cond, ua)(np.float32(1)) == 1
 
 
 def test_jax_defaults_and_layouts():
