@@ -130,9 +130,10 @@ def test_eigenvalues_have_slopes_unless_the_matrix_is_defective():
 @pytest.mark.parametrize("size", [4, 40])
 @pytest.mark.parametrize("lower", [False, True])
 def test_substitution_reads_one_triangle_and_does_not_pivot(ua_mode, size, lower):
-    # An accurate solution of this system needs the rows in their own order.
-    c = (np.tril(np.ones((size, size))) * np.geomspace(1, 1e60, size)[:, None]).astype(complex)
-    c, b = c * (1 + 2j) if lower else c.T, normal(size, 2)
+    # With these signs nothing cancels, if the rows are taken in their own order.
+    signs = 2 * np.eye(size) - np.tril(np.ones((size, size)))
+    c = (signs * np.geomspace(1, 1e60, size)[:, None]).astype(complex)
+    c, b = c * (1 + 2j) if lower else c.T, abs(normal(size, 2))
     spoiled = np.where(c == 0, np.nan, c)
     both = lambda c, b: (linalg.solve_triangular(c, b, lower), linalg.cho_solve((c, lower), b))
     expected = (

@@ -6,6 +6,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.measure.ladder import glance
 from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
@@ -45,7 +46,13 @@ class _Suspect:
 
     def is_beyond_f(self) -> bool:
         """Whether the claim may describe what rounding keeps f from showing."""
-        return self._is_swallowed() or self._is_unsteady() or self._is_wavy() or self._is_at_pole()
+        return (
+            self._is_swallowed()
+            or self._is_unsteady()
+            or self._is_wavy()
+            or self._is_at_pole()
+            or self._is_on_a_tread()
+        )
 
     def _is_unsteady(self) -> bool:
         """Under its own rounding, a few ulps away or here: just one may be ill-conditioned."""
@@ -76,6 +83,18 @@ class _Suspect:
         ulp = eps * max(largest(leaf.values) for leaf in point.leaves)
         unseen = ulp * np.hypot.reduce((weights / local.step[self.number])[still])
         return bool(self.gap < lost / self.line.scale + unseen)
+
+    def _is_on_a_tread(self) -> bool:
+        """All that refutes it is less than an input's ulp, and longer steps bear it out."""
+        point, surface = self.point, self.comparison.surface
+        weights = point.weights[self.row]
+        step = self.comparison.trend.step[self.number, weights != 0].max()
+        ulp = surface.step_eps(self.line) * max(largest(leaf.values) for leaf in point.leaves)
+        if not self.gap * step < ulp:
+            return False
+        far = glance(surface, [self.line], point.random).local
+        distance = abs(weights @ far.value[0] - self.claimed) + np.abs(weights) @ far.error[0]
+        return bool(distance < _ONE_DIGIT * self.gap)
 
     def _is_wavy(self) -> bool:
         """As that of 1e20 + sin(x) is, over the shortest step that could refute it."""
