@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-slow test-all demo lint bench wheel-check clean
+.PHONY: test test-slow test-torch test-all demo lint bench wheel-check clean
 
-PYTEST := OMP_NUM_THREADS=2 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+THREADS := 2
+PYTEST = OMP_NUM_THREADS=$(THREADS) OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 # XLA compiles as it does for users, which takes most of the time. So `test` runs a slice.
 test: $(VENV)/.dev
@@ -14,7 +15,12 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 
-test-all: test test-slow
+# Every test that takes a mode, in PyTorch's. Its threads spin, which would starve the other workers.
+test-torch: THREADS := 1
+test-torch: $(VENV)/.dev
+	$(PYTEST) --ua-modes torch -k "torch-eager or torch-traced"
+
+test-all: test test-slow test-torch
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py

@@ -18,7 +18,7 @@ from unified_api.tracing.passes.liveness import Step, last_uses
 
 _ON_NUMPY = frozenset({"cofactors", "eig", "eigvals", "random_bits"})
 _BARELY_THERE = frozenset({dtypes.uint16, dtypes.uint32, dtypes.uint64})
-_MAKE_NEW = frozenset({"matmul", "sum", "max", "relu", "tanh_backward", "softmax", "conv2d"})
+_MAKE_NEW = frozenset({"matmul", "sum", "max", "where", "tanh_backward", "softmax", "conv2d"})
 
 
 def supports(op: Op) -> bool:
@@ -42,6 +42,10 @@ class TorchCompiler(Compiler):
 
     def supports(self, op: Op) -> bool:
         return supports(op)
+
+    def select(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
+        found = super().select(op, specs, attrs)
+        return functools.partial(_untracked, found) if op.name in ("scan", "while_loop") else found
 
     def find(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
         outputs = op.output_specs(specs, attrs)
@@ -67,7 +71,7 @@ class TorchCompiler(Compiler):
         self, specs: Sequence[TensorSpec], *tensors: torch.Tensor, op: Any, options: Any
     ) -> Any:
         # No tensor can be made read-only, so a user's code gets copies and keeps none of ours.
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             found = op.torch(*map(torch.clone, tensors), **options.fill())
         results = [
             Held(plain(torch.as_tensor(y)).to(self._device, copy=True))
@@ -88,6 +92,13 @@ class TorchCompiler(Compiler):
     def link(self, program: Program, steps: Sequence[Step]) -> Kernel:
         constants = {value: from_numpy(x, self._device) for value, x in program.constants.items()}
         return generate(program, steps, constants, donors=_donors(program, steps))
+
+
+def _untracked(loop: Kernel, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Small ops are a third quicker if PyTorch keeps no account of views and versions."""
+    with torch.inference_mode():
+        results = loop(*tensors)
+    return [y.clone() for y in results]  # which autograd may save again
 
 
 def _makes_new(step: Step) -> bool:

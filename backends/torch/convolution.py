@@ -1,5 +1,6 @@
 """Convolution and pooling in PyTorch, which sees our images as channels-last ones."""
 
+import functools
 from typing import Any
 
 import torch
@@ -31,25 +32,40 @@ def _geometry(slides: Slides) -> dict[str, Any]:
     return {"stride": strides, "dilation": dilations}
 
 
-# PyTorch may skip padding of its own, and then a NaN that meets it is lost.
+def _own_padding(slides: Slides) -> Ints | None:
+    """The padding as PyTorch takes it, if it is the same on both sides."""
+    *_, before, after = zip(*slides)
+    return before if before == after else None
+
+
+def _images(x: Tensor, slides: Slides, factor: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """With the options for them. PyTorch may skip its own padding, and lose a NaN that meets it."""
+    if (padding := _own_padding(slides)) and x.is_cpu and factor.sum().isfinite():
+        return x.permute(_NCHW), _geometry(slides) | {"padding": padding}
+    return _padded(x, slides).permute(_NCHW), _geometry(slides)
+
+
 @kernel
 def conv2d(x: Tensor, filters: Tensor, slides: Slides) -> Tensor:
-    images = _padded(x, slides).permute(_NCHW)
-    return functional.conv2d(images, filters.permute(_OIHW), **_geometry(slides)).permute(_NHWC)
+    images, options = _images(x, slides, filters)
+    return functional.conv2d(images, filters.permute(_OIHW), **options).permute(_NHWC)
 
 
 @kernel
 def conv2d_input(g: Tensor, filters: Tensor, slides: Slides, shape: Ints) -> Tensor:
-    size = [_padded_shape(shape, slides)[axis] for axis in _NCHW]
+    padding = _own_padding(slides)
+    size = [(shape if padding else _padded_shape(shape, slides))[axis] for axis in _NCHW]
     weights = filters.permute(_OIHW).contiguous(memory_format=torch.channels_last)
-    found = grad.conv2d_input(size, weights, g.permute(_NCHW), **_geometry(slides))
-    return _cropped(found.permute(_NHWC), shape, slides)
+    options = _geometry(slides) | {"padding": padding or 0}
+    found = grad.conv2d_input(size, weights, g.permute(_NCHW), **options).permute(_NHWC)
+    return found if padding else _cropped(found, shape, slides)
 
 
 @kernel
 def conv2d_filters(x: Tensor, g: Tensor, slides: Slides, shape: Ints) -> Tensor:
-    images, size = _padded(x, slides).permute(_NCHW), [shape[axis] for axis in _OIHW]
-    return grad.conv2d_weight(images, size, g.permute(_NCHW), **_geometry(slides)).permute(_HWIO)
+    images, options = _images(x, slides, g)
+    size = [shape[axis] for axis in _OIHW]
+    return grad.conv2d_weight(images, size, g.permute(_NCHW), **options).permute(_HWIO)
 
 
 def _cells(x: Tensor, slides: Slides) -> list[Tensor]:
@@ -62,18 +78,27 @@ def _cells(x: Tensor, slides: Slides) -> list[Tensor]:
 @planner
 def max_pool_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec, slides: Slides) -> Kernel | None:
     """PyTorch's own gives a tie to the first, where we share it."""
-    shape = x.dims
+    if x.dtype in dtypes.HALF:
+        return None
+    sizes = x.dims[1:3]
+    tiles = all(s == (s[0], s[0], 1, 0, 0) and not n % s[0] for s, n in zip(slides, sizes))
+    return functools.partial(_share_in_tiles if tiles else _share_in_windows, slides)
 
-    def run(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        x = _padded(x, slides, torch.nan)
-        chosen = [torch.eq(cell, y, out=torch.empty_like(y)) for cell in _cells(x, slides)]
-        count = chosen[0].clone()
-        for mask in chosen[1:]:
-            count += mask
-        share, total = g / count, torch.zeros_like(x)
-        is_finite = share.sum().isfinite()  # or a product with 0 would not be 0
-        for cell, mask in zip(_cells(total, slides), chosen):
-            cell.addcmul_(mask, share) if is_finite else cell.add_(share.where(mask > 0, 0))
-        return _cropped(total, shape, slides)
 
-    return None if x.dtype in dtypes.HALF else run
+def _share_in_tiles(slides: Slides, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    tiles = x.unflatten(2, (-1, slides[1][0])).unflatten(1, (-1, slides[0][0]))
+    chosen = torch.eq(tiles, y[:, :, None, :, None], out=tiles.new_empty(tiles.shape))
+    rows = functools.reduce(torch.add, chosen.unbind(2))
+    share = (g / functools.reduce(torch.add, rows.unbind(3)))[:, :, None, :, None]
+    is_finite = x.is_cpu and share.sum().isfinite()  # or a product with 0 would not be 0
+    return (chosen.mul_(share) if is_finite else share.where(chosen > 0, 0)).reshape(x.shape)
+
+
+def _share_in_windows(slides: Slides, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    padded = _padded(x, slides, torch.nan)
+    chosen = [torch.eq(cell, y, out=torch.empty_like(y)) for cell in _cells(padded, slides)]
+    share, total = g / functools.reduce(torch.add, chosen), torch.zeros_like(padded)
+    is_finite = x.is_cpu and share.sum().isfinite()
+    for cell, mask in zip(_cells(total, slides), chosen):
+        cell.addcmul_(mask, share) if is_finite else cell.add_(share.where(mask > 0, 0))
+    return _cropped(total, tuple(x.shape), slides)

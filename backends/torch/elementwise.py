@@ -27,11 +27,11 @@ _OTHER_NAMES = {
 kernel.update({name: getattr(torch, name) for name in _SAME_NAMES.split()})
 kernel.update({ours: getattr(torch, theirs) for ours, theirs in _OTHER_NAMES.items()})
 kernel.update({name: getattr(torch.special, name) for name in ("ndtri", "i0e", "i1e")})
+kernel.update(relu=partial(torch.clamp, min=0))
 UFUNCS = frozenset(kernel.values())  # which take `out`
 
 kernel.update(
     isnan=torch.isnan,
-    relu=torch.relu,
     sign=lambda x: torch.where(x.isnan(), x, torch.sign(x)),
     gammaln=lambda x: torch.where(x == -math.inf, x, torch.lgamma(x)),
     real=torch.real,
@@ -73,6 +73,21 @@ def astype(x: TensorSpec, dtype: DType) -> Kernel:
         return x.nan_to_num(0).clamp(min=float(low)).to(target).masked_fill(beyond, high)
 
     return saturate
+
+
+@planner
+def where(mask: TensorSpec, x: TensorSpec, other: TensorSpec) -> Kernel | None:
+    """On a CPU PyTorch's own is not vectorized. To mask a gradient, we multiply its bits."""
+    if not (x.large and x.dtype in dtypes.FLOATING and mask.shape == x.shape and not other.rank):
+        return None
+    bits = getattr(torch, f"int{8 * x.dtype.itemsize}")
+
+    def run(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
+        if not x.is_cpu or other.view(bits):
+            return torch.where(mask, x, other)
+        return mask.view(torch.uint8).to(bits).mul_(x.view(bits)).view(x.dtype)
+
+    return run
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch import Tensor
@@ -11,10 +12,16 @@ from unified_api.backends.torch.elementwise import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec
 from unified_api.ops.keys import Window
 
+
+def _method(name: str, numbers: Ints) -> Kernel:
+    """PyTorch reads numbers one by one in half the time that it takes for a tuple."""
+    return methodcaller(name, *numbers or [()])
+
+
 planner.update(
-    reshape=lambda _, shape: lambda x: x.reshape(shape),
-    permute_dims=lambda _, axes: lambda x: x.permute(axes),
-    broadcast_to=lambda _, shape: lambda x: x.expand(shape),
+    reshape=lambda _, shape: _method("reshape", shape),
+    permute_dims=lambda _, axes: _method("permute", axes),
+    broadcast_to=lambda _, shape: _method("expand", shape),
 )
 kernel.update(
     concat=lambda *tensors, axis: torch.cat(tensors, axis),
@@ -22,7 +29,7 @@ kernel.update(
     unstack=torch.unbind,
     gather=lambda x, *indices: x[indices],
     fail=lambda failed, detail, **_: (failed, detail),
-    require=lambda ok, **_: (not ok.all(), 0),
+    require=lambda ok, **_: (not (ok.all() if ok.ndim else ok), 0),
 )
 
 

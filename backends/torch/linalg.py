@@ -1,5 +1,6 @@
 """PyTorch's solvers and factorizations, under the rules of `shared/linalg.py`."""
 
+import cmath
 import functools
 from typing import Any
 
@@ -47,10 +48,12 @@ def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
         probe = sizes.sum(-1, keepdim=True) * _weights(a.shape[-1], a.device)
         b = torch.cat([b, probe], -1)
     x, zero_pivot = linalg.solve_ex(a, b)
-    invertible = zero_pivot == 0
+    invertible = zero_pivot.logical_not()
     if strict:
-        x, z = x[..., :-1], x[..., -1:]
+        x, z = x.split_with_sizes((x.shape[-1] - 1, 1), -1)
         invertible &= ~(probe.abs() < sizes @ z.abs() * CANCELLED).all((-2, -1))
+    if a.is_cpu and a.ndim == 2 and invertible and not cmath.isnan(a.sum().item()):
+        return x, invertible  # in half the ops, which is what counts in a loop
     return _nan_unless(invertible & ~a.isnan().any((-2, -1)), x), invertible
 
 

@@ -1,4 +1,4 @@
-"""NumPy's kernels for max pooling, which only large images reach, against the definitions."""
+"""NumPy's and PyTorch's kernels for max pooling, on large images, against the definitions."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,11 @@ WINDOWS = [
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 @pytest.mark.parametrize(
     ("shape", "layout", "dtype"),
-    [((41, 23, 22, 5), "NHWC", "float64"), ((3, 2, 151, 150), "NCHW", "float32")],
+    [
+        ((41, 23, 22, 5), "NHWC", "float64"),
+        ((3, 2, 151, 150), "NCHW", "float32"),
+        ((9, 48, 50, 3), "NHWC", "float32"),
+    ],
 )
 def test_values_and_gradients(shape, layout, dtype, window):
     def model(x, g):
@@ -35,5 +39,6 @@ def test_values_and_gradients(shape, layout, dtype, window):
         x[0] = -np.inf  # which ties with the padding
         g = abs(draw(*ua.nn.max_pool(x, *window, layout).shape))
         assert ua.asarray(x).spec.large
-        found = ua.run(model, x, g, mode="numpy-traced")
-        assert_close(found, on_primitives(model, x, g), check_dtype=True)
+        expected = on_primitives(model, x, g)
+        for mode in ("numpy-traced", "torch-traced"):
+            assert_close(ua.run(model, x, g, mode=mode), expected, check_dtype=True)

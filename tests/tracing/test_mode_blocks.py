@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.core.backend import owner
 
 
 def kind_of_array():
-    return "numpy" if isinstance(ua.exp(np.ones(2))._data, np.ndarray) else "jax"
+    backend = owner(ua.exp(np.ones(2))._data)
+    return backend.name if backend else "numpy"
 
 
 @pytest.mark.parametrize("mode", ua.modes())
@@ -13,7 +15,7 @@ def test_a_block_sets_the_backend_and_whether_functions_are_traced(mode):
     double = ua.function(lambda x: x + x)
     with ua.Mode(mode) as entered:
         assert double(np.ones(1)).tolist() == [2]
-        kind = "jax" if mode.backend == "jax" else "numpy"
+        kind = "numpy" if mode.backend == "native" else mode.backend
         assert (entered, kind_of_array(), double.trace_count) == (mode, kind, mode.traced)
 
 

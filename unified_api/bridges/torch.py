@@ -98,7 +98,8 @@ class TorchOp(Foreign):
 
     def _inline(self, *tensors: torch.Tensor, call: Template, orders: Orders) -> tuple[Array, ...]:
         with torch.inference_mode(False), torch.no_grad():
-            return tuple(self._function(_specs(tensors), call, orders)(*tensors))
+            usable = [x.clone() if x.is_inference() else x for x in tensors]
+            return tuple(self._function(_specs(tensors), call, orders)(*usable))
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
         found = self._inline(*map(from_numpy, arrays), call=call, orders=orders)

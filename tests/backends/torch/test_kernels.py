@@ -113,3 +113,30 @@ def test_other_ops_in_every_dtype(name):
     values = np.random.default_rng(0).integers(0, 3, (6, 4))
     for dtype, rows in itertools.product(DTYPES, (6, 0)):
         assert_alike(ALONG_AXES[name], values[:rows].astype(dtype))
+
+
+@pytest.mark.parametrize("other", [0.0, -0.0, np.nan])
+@pytest.mark.parametrize("dtype", [ua.bfloat16, ua.float16, ua.float32, ua.float64], ids=str)
+def test_masking_a_large_array_keeps_every_bit(dtype, other):
+    x = np.resize(edges(dtype), (300, 500))
+    mask = np.random.default_rng(0).random(x.shape) < 0.5
+    found = ua.run(lambda m, x: ua.where(m, x.T, other), mask.T, x, mode="torch-traced")
+    assert np.asarray(found).tobytes() == np.where(mask.T, x.T, np.array(other, dtype)).tobytes()
+
+
+@pytest.mark.parametrize("spoiled", [None, "filters", "cotangent"])
+@pytest.mark.parametrize("padding", ["SAME", ((2, 2), (0, 0)), ((0, 1), (2, 0))], ids=str)
+def test_a_nan_that_meets_only_the_padding(padding, spoiled):
+    normal = lambda *shape: np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    conv = lambda x, w: ua.nn.conv2d(x, w, (1, 2), padding)
+    x, w = normal(2, 7, 7, 16), normal(3, 3, 16, 16)
+    g = normal(*conv(x, w).shape)
+    if spoiled:
+        {"filters": w, "cotangent": g}[spoiled][0, 0, 0, 0] = np.nan
+
+    def model(x, w, g):
+        y, pullback = ua.vjp(conv, x, w)
+        return y, pullback(g)[1 if spoiled else slice(2)]
+
+    found, expected = (ua.run(model, x, w, g, mode=f"{b}-eager") for b in ("torch", "numpy"))
+    ua.testing.assert_close(found, expected)
