@@ -58,6 +58,8 @@ def _by_parts(name: str, x: TensorSpec, *_: TensorSpec) -> Kernel | None:
     )
 
 
+# These overflow early in PyTorch, so real ones are composed. Complex ones go to NumPy whole.
+planner.update(sinh=lambda x: None, cosh=lambda x: None)
 planner.update({name: partial(_by_parts, name) for name in ("add", "subtract", "negative")})
 
 

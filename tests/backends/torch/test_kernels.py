@@ -78,6 +78,14 @@ def test_elementwise_functions_at_their_edges(name):
         assert_alike(strided, *arrays, condition=condition[::3])
 
 
+@pytest.mark.parametrize("f", [ua.sinh, ua.cosh, ua.tanh, ua.exp, ua.sqrt, ua.log])
+def test_the_parts_of_complex_infinities(f):
+    found, expected = (
+        ua.run(f, edges(ua.complex128), mode=m) for m in ("torch-traced", "numpy-eager")
+    )
+    np.testing.assert_array_equal(*[np.asarray(y).view(float) for y in (found, expected)])
+
+
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 3, -1, 40])
 def test_powers_of_a_number(exponent):
     for dtype in DTYPES:
