@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import types
 import zlib
 
@@ -146,6 +147,8 @@ class _Noise(Layer):
         with np.errstate(all="ignore"):
             if op.name == "sum" and inputs[0].size > _RUN * y.size and self.numbers.random() < 0.5:
                 y = _sum_in_runs(np.asarray(inputs[0]._data), attrs["axes"]).reshape(y.shape)
+            if op.name == "prod" and self.numbers.random() < 0.5:
+                y = self._factors_in_another_order(*inputs, attrs["axes"]).reshape(y.shape)
             if op.name == "matmul" and self.numbers.random() < 0.5:
                 y = self._product_in_another_order(*inputs, **attrs).astype(y.dtype)
             ulps = self.numbers.uniform(-_NOISE_ULPS, _NOISE_ULPS, (2, *y.shape))
@@ -160,6 +163,13 @@ class _Noise(Layer):
                 y = np.where((y == 0) & (term == 0) & np.signbit(term.real), term, y)
                 noisy = np.where(y == 0, y, noisy)
         return (Tensor(np.where(keep | ~np.isfinite(y), y, noisy), outputs[0].spec),)
+
+    def _factors_in_another_order(self, x, axes):
+        """The order decides whether a long product overflows on the way, or vanishes."""
+        factors = np.moveaxis(np.asarray(x._data), axes, range(len(axes)))
+        count = math.prod(factors.shape[: len(axes)])
+        factors = factors.reshape(count, *factors.shape[len(axes) :])
+        return np.asarray(self.numbers.permutation(factors).prod(0))
 
     def _product_in_another_order(self, a, b, flip_a, flip_b):
         a, b = np.asarray(a._data), np.asarray(b._data)

@@ -86,7 +86,8 @@ class Program:
         return (ua.random.Generator(self.seed), *self.arrays.values(), *variables)
 
     def __str__(self):
-        values = [f"# {name} = {x!r}" for name, x in (self.arrays | self.initial).items()]
+        with np.printoptions(edgeitems=1):
+            values = [f"# {name} = {x!r}" for name, x in (self.arrays | self.initial).items()]
         return "\n".join([*(" ".join(line.split()) for line in values), self.source])
 
 
