@@ -8,7 +8,7 @@ from unified_api.backends.numpy import (  # noqa: F401
     convolution, elementwise, pooling, random, selection, special, tuned,
 )  # fmt: skip
 from unified_api.backends.numpy.compiler import compiler
-from unified_api.backends.numpy.kernels import quietly, registry
+from unified_api.backends.numpy.kernels import quietly
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.dtypes import ALL
 
@@ -23,7 +23,7 @@ class NumPyBackend(Backend):
 
     def supports(self, op: Op) -> bool:
         # A subclass may have kernels of its own, so it is treated as any other backend is.
-        return registry.supports(op) if type(self) is NumPyBackend else super().supports(op)
+        return compiler.supports(op) if type(self) is NumPyBackend else super().supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         return quietly(compiler.select(op, specs, attrs), len(specs))

@@ -8,7 +8,7 @@ import numpy as np
 from unified_api.backends.numpy import blocks
 from unified_api.backends.numpy.buffers import Plan
 from unified_api.backends.numpy.kernels import registry
-from unified_api.backends.shared.compiler import Compiler
+from unified_api.backends.shared.compiler import CONTROL, Compiler
 from unified_api.backends.shared.source import generate
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 from unified_api.tracing.passes.fusion import fuse
@@ -18,7 +18,7 @@ from unified_api.tracing.passes.liveness import Step
 @final
 class NumPyCompiler(Compiler):
     def supports(self, op: Op) -> bool:
-        return registry.supports(op)
+        return op.name in CONTROL or registry.supports(op)
 
     def find(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
         if (host := op.host) is not None:

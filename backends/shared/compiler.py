@@ -12,6 +12,7 @@ from unified_api.tracing.passes.broadcasts import delay_broadcasts
 from unified_api.tracing.passes.liveness import Step
 from unified_api.tracing.passes.updates import UPDATES, in_place, merge_scatters
 
+CONTROL = ("cond", "while_loop", "scan")  # which every compiler runs as Python
 _VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
 
 
@@ -45,7 +46,7 @@ class Compiler(ABC):
 
     def select(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         """The kernel for one signature of an op."""
-        if op.name in ("cond", "while_loop", "scan"):
+        if op.name in CONTROL:
             kernel: Kernel | None = getattr(self, f"_{op.name}")(**attrs)
         else:
             kernel = self.find(op, specs, attrs)

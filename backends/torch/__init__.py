@@ -93,5 +93,7 @@ def _find_device(device: Any) -> Any:
     try:
         probe = torch.empty(0, device=device if isinstance(device, str | torch.device) else "?")
     except Exception:  # of a type that depends on the kind of device and on the build
-        raise BackendError(f"PyTorch has no device {device!r}") from None
+        probe = None
+    if probe is None or (probe.is_cpu and torch.device(device).index):  # PyTorch takes "cpu:99"
+        raise BackendError(f"PyTorch has no device {device!r}")
     return CPU if probe.is_cpu else probe.device

@@ -6,7 +6,7 @@ from typing import Any, final
 
 import torch
 
-from unified_api.backends.shared.compiler import Compiler
+from unified_api.backends.shared.compiler import CONTROL, Compiler
 from unified_api.backends.shared.source import generate
 from unified_api.backends.torch import axes, convolution, indexing, linalg  # noqa: F401
 from unified_api.backends.torch.arrays import TORCH_DTYPES, Held, from_numpy, plain, to_numpy
@@ -22,7 +22,7 @@ _MAKE_NEW = frozenset({"matmul", "sum", "max", "where", "tanh_backward", "softma
 
 
 def supports(op: Op) -> bool:
-    return op.name in planner or op.name in kernel or op.name in _ON_NUMPY
+    return any(op.name in names for names in (planner, kernel, CONTROL, _ON_NUMPY))
 
 
 def needs_numpy(op: Op, specs: Sequence[TensorSpec]) -> bool:

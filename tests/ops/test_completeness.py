@@ -81,7 +81,7 @@ def names(ops):
     return sorted(op.name for op in ops)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "jax"])
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
 def test_every_primitive_has_a_kernel(backend):
     needed = [op for op in OPS.values() if not (op.definition or op.transparent or op.host)]
     lacking = [op for op in needed if not get_backend(backend).supports(op)]

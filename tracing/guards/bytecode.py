@@ -25,6 +25,8 @@ _IDLE = re.compile(
 _ENDS = ("JUMP_FORWARD", "RETURN_VALUE")  # after which the next instruction does not follow
 _GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
 _FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")  # as in "{0.rate}"
+# pytest adds calls of these to an `assert`, `locals()` among them, only to word its failure.
+_PYTESTS_OWN = (("global", "@py_builtins"), ("global", "@pytest_ar"))
 
 
 class Chain(NamedTuple):
@@ -192,7 +194,8 @@ class _Reader:
         positional = count - len(keywords)
         args, kwargs = tuple(given[:positional]), tuple(zip(keywords, given[positional:]))
         self._keywords = ()
-        self._uses.calls.append(Call(callee, args, kwargs))
+        if callee[:2] not in _PYTESTS_OWN:
+            self._uses.calls.append(Call(callee, args, kwargs))
         self._uses.strings.update(keywords)
         self._stack.append(Chain())
         if callee == Chain("global", "super") and self._code.co_argcount:

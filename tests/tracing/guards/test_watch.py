@@ -255,3 +255,17 @@ def test_a_layer_that_builds_itself():
         return x @ layer.weights[0]
 
     assert [model(np.ones(3)).item() for _ in range(3)] == [6] * 3
+
+
+def test_an_assert_that_pytest_rewrote_warns_of_nothing_and_still_guards():
+    limits = {"rows": 2}
+
+    def model(x):
+        assert len(x) <= limits["rows"], x
+        return x * 2
+
+    traced = ua.function(model)
+    assert traced(np.ones(2)).tolist() == [2, 2]
+    limits["rows"] = 1
+    with pytest.raises(AssertionError):
+        traced(np.ones(2))
