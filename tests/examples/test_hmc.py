@@ -25,6 +25,7 @@ def test_the_chains_find_the_posterior(capsys):
     assert "rate 10" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_mode_takes_the_same_step():
     def step(positions, generator):
         return ua.vmap(hmc.transition)(positions, step_size=0.02, generator=generator)

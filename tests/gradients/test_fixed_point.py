@@ -16,7 +16,7 @@ def kepler(mean):
     return ua.fixed_point(lambda x: mean + 0.3 * ua.sin(x), 0.0)
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
+@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("path", ["", "r", "f", "rr", "fr", "rf", "ff", "rrr", "frf"])
 def test_derivatives_of_any_order(ua_mode, path):
     f = kepler

@@ -153,7 +153,7 @@ def test_a_while_loop_pays_for_the_steps_that_it_takes(max_steps):
     assert peak_bytes(gradient, x) < 4000 * x.nbytes
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
+@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize(("max_steps", "limit"), [(257, 300), (300, 290), (300, 0), (0, 5)])
 def test_a_while_loop_stops_at_its_bound_or_its_condition(max_steps, limit, ua_mode):
     def model(x):

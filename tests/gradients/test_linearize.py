@@ -43,6 +43,7 @@ POINT = np.float64(0.7), np.float64(1.3)
 
 
 @each_kind
+@pytest.mark.slow_in("jax-traced")
 def test_nested_gradients(kinds, ua_mode):
     first = ua.grad(nested(kinds, 4, 2), (0, 1))
     second = ua.grad(lambda x, w: sum(first(x, w)), (0, 1))

@@ -54,7 +54,7 @@ USES = {
 }
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("use", USES)
 def test_values_draws_and_effects_are_those_without_it(ua_mode, use, capsys):
     results = []

@@ -49,7 +49,6 @@ SELECTIONS = {
 }
 
 
-@pytest.mark.slow_in("jax-eager")
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_what_is_left_out_adds_nothing(ua_mode, name):
     f, expected = SELECTIONS[name]

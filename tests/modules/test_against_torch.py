@@ -138,7 +138,7 @@ def score(outputs):
     return sum(((y - 0.3) ** 3).mean() + (y * y).mean() for y in ua.tree.leaves(outputs))
 
 
-@pytest.mark.slow_in("numpy-traced", "jax-eager", "jax-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced", "jax-traced", "native-traced")
 @pytest.mark.parametrize(("name", "args", "options", "inputs", "call"), CASES)
 def test_layers(name, args, options, inputs, call, ua_mode, tmp_path):
     torch.manual_seed(0)
@@ -215,7 +215,7 @@ def stairs(step):
     return 0.02 if step < 5 else 0.01 * math.cos(step / 20)
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
+@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize(
     ("name", "options", "lr"),
     [(*each, None) for each in OPTIMIZERS]

@@ -41,7 +41,7 @@ CHAINS = [
 ]
 ROWS = [*all_rows(), *CHAINS]
 QUICK = TYPICAL | {row.name for row in CHAINS}
-COMPILED = {"jax-eager", "jax-traced", "native-traced"}
+COMPILED = {"jax-traced", "native-traced"}
 
 
 def each(rows, quick_modes):
@@ -66,7 +66,7 @@ def assert_same(actual, expected):
     ua.testing.assert_close(actual, expected, check_dtype=True)
 
 
-@each(ROWS, quick_modes=COMPILED)
+@each(ROWS, quick_modes=["jax-traced", "native-traced"])
 def test_values(row, dtype, ua_mode):
     model = ua.function(lambda samples: [row.function(*sample) for sample in samples])
     actual, expected = {}, {}
@@ -79,7 +79,7 @@ def test_values(row, dtype, ua_mode):
 
 
 @pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if m != "numpy-eager"], indirect=True)
-@each([row for row in ROWS if row.differentiable], quick_modes=["jax-traced", "native-traced"])
+@each([row for row in ROWS if row.differentiable], quick_modes=["native-traced"])
 def test_gradients_are_those_of_numpy_eager(row, dtype, ua_mode):
     def gradients(samples, cotangents):
         pullbacks = [ua.vjp(row.function, *sample)[1] for sample in samples]

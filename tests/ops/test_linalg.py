@@ -105,6 +105,7 @@ def test_signs_are_steady_at_symmetric_inputs():
         (lambda x: linalg.qr(x).Q, np.outer([1, 2, 3], [0.1, 0.3]), "dependent"),
     ],
 )
+@pytest.mark.slow_in("jax-traced")
 def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
     with pytest.raises(ua.errors.GradientError, match=message):
         ua_mode.run(ua.grad(lambda x: ua.sum(ua.real(f(x)))), x)

@@ -133,7 +133,7 @@ def draws(a, b, seed=3):
 PARAMETERS = np.array([0.1, 1.5, 30.0]), np.array(0.7)
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
+@pytest.mark.slow_in("jax-traced")
 def test_every_mode_has_the_same_draws_and_gradients(ua_mode):
     def model(a, b):
         ys, pullback = ua.vjp(draws, a, b)

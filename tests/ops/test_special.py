@@ -103,7 +103,7 @@ def check(name, dtype, run):
         np.testing.assert_allclose(y, wanted, rtol, atol, err_msg=f"derivative {order}")
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
+@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", CASES)
 def test_tails(name, dtype, ua_mode):

@@ -26,7 +26,7 @@ def check_gradients(row, mode, which):
         ua.check_gradients(row.function, *sample, mode=mode, **options)
 
 
-@each(ROWS, slow_in=["jax-eager"])
+@each(ROWS, slow_in=["jax-eager", "jax-traced"])
 def test_values(row, ua_mode):
     # All samples make one graph, so XLA compiles once.
     samples = [*row.samples, *row.edges]
@@ -49,7 +49,7 @@ def test_bad_input(row, ua_mode):
 
 @each(
     [row for row in ROWS if row.differentiable],
-    slow_in=["numpy-traced", "jax-eager", "jax-traced", "native-traced"],
+    slow_in=["numpy-traced", "jax-traced", "native-traced"],
 )
 def test_gradients(row, ua_mode):
     check_gradients(row, ua_mode, slice(1))

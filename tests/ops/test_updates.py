@@ -12,7 +12,6 @@ from unified_api.testing import assert_close
 INDEX = np.array([0, 1, 1, 2, 0, 2, 1, 4, 4, 2, 4])
 
 
-@pytest.mark.slow_in("jax-eager")
 @pytest.mark.parametrize(
     ("how", "theirs"), [("max", "amax"), ("min", "amin"), ("multiply", "prod")]
 )

@@ -27,7 +27,6 @@ def others(x):
     ]
 
 
-@pytest.mark.slow_in("jax-eager")
 @pytest.mark.parametrize("model", [reduced, others])
 def test_they_give_what_numpy_does(model, ua_mode):
     assert_close(ua_mode.run(model, X), model(X), check_dtype=True)

@@ -30,7 +30,6 @@ def over_trees(xp):
 
 @both
 @every_mode
-@pytest.mark.slow_in("jax-eager")
 def test_values_and_derivatives(bridge, xp, ua_mode):
     def everything(f, params, x):
         loss = lambda params: f(params, x, power=3)["loss"]

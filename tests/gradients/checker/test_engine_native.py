@@ -160,7 +160,7 @@ def test_arguments_that_are_right_only_up_to_rounding_share_one_note():
     assert "like that of 2 more" in note
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16])
 def test_a_cast_within_f_sets_the_resolution(ua_mode, dtype):
     narrowed = lambda op: lambda x: ua.astype(op(ua.astype(x, dtype)) @ W.astype(dtype), x.dtype)

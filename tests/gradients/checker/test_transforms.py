@@ -30,7 +30,7 @@ def sine(rule, error):
     return ua.custom_op(np.sin, name="wave", **{rule: rules[rule]})
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "numpy-traced", "native-traced")
+@pytest.mark.slow_in("jax-traced", "numpy-traced", "native-traced")
 @pytest.mark.parametrize("rule", ["custom_gradient", "backward", "jvp"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_the_culprit_is_named(ua_mode, wrapper, rule):

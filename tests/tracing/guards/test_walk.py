@@ -447,6 +447,7 @@ class Owner:
         lambda owner, f=ua.function(lambda g, x: g(x)): f(owner.plain, ONE),  # noqa: B008
     ],
 )
+@pytest.mark.slow  # a collection takes seconds in a process that has run the other tests
 def test_a_dropped_object_is_freed(call, in_a_cycle):
     owner = Owner()
     owner.children.append(Owner() if in_a_cycle else owner.children[0])

@@ -143,7 +143,7 @@ def test_what_stablehlo_cannot_hold():
     assert "stablehlo.sine" in to_stablehlo(traced(native, X))
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("jit", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
 def test_forward_mode_and_its_mixtures_with_reverse(jit, x64):
     x = np.float32([0.5, -1.0])
