@@ -117,7 +117,8 @@ def cho_solve(c, b, lower):
 def lstsq(a, b, rtol):
     x, axis = np.linalg.pinv(a, rtol=rtol) @ b, -min(b.ndim, 2)
     misfit = (np.matvec(a, x) if b.ndim == 1 else a @ x) - b
-    rank = np.linalg.matrix_rank(a, rtol=rtol)
+    # NumPy 2.3 cannot take the rank of an empty matrix.
+    rank = np.linalg.matrix_rank(a, rtol=rtol) if a.size else np.zeros(a.shape[:-2], int)
     residuals = (abs(misfit) ** 2).sum(axis) * (rank < a.shape[-2]).all()
     return x, residuals, rank, np.linalg.svdvals(a)
 
