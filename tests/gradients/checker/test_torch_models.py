@@ -164,11 +164,44 @@ def test_a_library_op_is_named():
     assert finding.op == "checked::cube" and finding.location.startswith(__file__)
 
 
-def test_the_op_is_unknown_if_functions_cannot_be_seen(monkeypatch):
-    monkeypatch.setattr("unified_api.gradients.checker.engines.torch.spy._APPLY", None)
-    monkeypatch.setattr("unified_api.gradients.checker.engines.torch.call.SEES_FUNCTIONS", False)
-    report = report_on(network(-1), X)
-    assert report.findings[0].op is None and "the op at fault is unknown" in str(report)
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, by=-1):
+        ctx.by = by
+        return x
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.by * g
+
+
+class Wrapped(Reverse):
+    forward = staticmethod(torch.amp.custom_fwd(Reverse.forward, device_type="cpu"))
+
+
+class InPlace(Reverse):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.by = 1
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
+@pytest.mark.parametrize("function", [Reverse, Wrapped, InPlace])
+def test_a_function_is_named_however_its_forward_is_written(function):
+    alias = function.apply
+    report = report_on(lambda x: alias(x.sin()).cos(), X)
+    assert [finding.op for finding in report.findings] == [function.__name__]
+
+
+def test_a_function_that_records_nothing_is_not_blamed():
+    def f(x):
+        y = x.sin()
+        with torch.no_grad():
+            same = Reverse.apply(y)
+        return y * same
+
+    assert [finding.op for finding in report_on(f, X).findings] == [None]
 
 
 @pytest.mark.parametrize("sign", [1, -1])

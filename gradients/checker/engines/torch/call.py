@@ -15,7 +15,7 @@ from unified_api.gradients.checker.engines.call import CAPTURED, Call, OpsUnknow
 from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
 from unified_api.gradients.checker.engines.torch import tensors
 from unified_api.gradients.checker.engines.torch.engine import REENTRANT, Home, TorchEngine, nodes
-from unified_api.gradients.checker.engines.torch.spy import SEES_FUNCTIONS, Spy
+from unified_api.gradients.checker.engines.torch.spy import Spy
 
 
 class TorchCall(Call):
@@ -91,8 +91,6 @@ class TorchCall(Call):
                 yield Use(name, location, alone, wanted, caller)
         if spy.missed_calls:
             raise OpsUnknown("some are called within a transform of `torch.func`")
-        if not SEES_FUNCTIONS:
-            raise OpsUnknown("this PyTorch gives no way to see the call of a Function")
 
     def _spied_on(
         self,

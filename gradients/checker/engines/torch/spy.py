@@ -1,6 +1,7 @@
 """One run of f under watch: what it uses, in which dtypes, and which custom ops it calls."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
@@ -17,10 +18,6 @@ from unified_api.gradients.checker.engines.precision import DOUBLE, Precision, p
 from unified_api.gradients.checker.engines.torch.state import State
 from unified_api.gradients.checker.engines.torch.tensors import dtype_of, twin
 from unified_api.tracing.callables import observing_calls
-
-# PyTorch has no hook for the call of a Function, but Python has one for every call.
-_APPLY = getattr(getattr(torch.autograd.Function.apply, "__func__", None), "__code__", None)
-SEES_FUNCTIONS = _APPLY is not None
 
 _COMPLEX_CASTS = (torch.Tensor.cfloat, torch.Tensor.chalf)
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16, *_COMPLEX_CASTS)
@@ -41,6 +38,22 @@ class CustomCall(NamedTuple):
     kwargs: dict[str, Any]
     nodes: list[Any]  # of its results
     module: Any  # the innermost one that is running, if any
+
+
+@dataclasses.dataclass
+class _Applying:
+    """A call of a Function. `apply` is written in C, so its values are read from `forward`."""
+
+    function: Any
+    forward: types.FrameType | None = None
+    inputs: list[Any] = dataclasses.field(default_factory=list)
+    outputs: list[Any] = dataclasses.field(default_factory=list)
+    call: CustomCall | None = None
+
+    def hand_back(self, x: Any, view: Any) -> None:
+        """`apply` returns a view in place of an input that `forward` returned."""
+        if any(x is each for each in self.inputs):
+            self.outputs = [view if y is x else y for y in self.outputs]
 
 
 class InDouble(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -68,7 +81,7 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.calls: list[CustomCall] = []
         self.casts = self.differentiates = self.missed_calls = False
         self._state, self._keeps_calls, self._busy = state, keeps_calls, False
-        self._applying: list[tuple[list[Any], CustomCall | None]] = []
+        self._applying: list[_Applying] = []
         self._kernel: list[str] | None = None  # within a library op: where its Python begins
 
     @contextlib.contextmanager
@@ -97,6 +110,8 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             result = f(*args, **kwargs)
         finally:
             kernel, self._kernel = self._kernel, None
+        if f is torch.Tensor.view_as and self._applying:
+            self._applying[-1].hand_back(args[0], result)
         outputs = _tensors(args[0] if f is torch.Tensor.__setitem__ else result)
         # Statistics beside a result with a gradient have none by design, unlike a detached value.
         self._made(inputs, outputs, any(y.requires_grad for y in outputs))
@@ -104,30 +119,41 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _observe(self, frame: types.FrameType, event: str, result: Any) -> None:
+        """PyTorch has no hook for the call of a Function, but Python has one for every call."""
+        applying = self._applying[-1] if self._applying else None
         if self._kernel is not None:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if event == "call" and package not in _NOT_USERS:
                 self._kernel.append(f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}")
-        elif frame.f_code is _APPLY and event == "call":
-            self._quietly(self._enter_function, inspect.getargvalues(frame))
-        elif frame.f_code is _APPLY and event == "return":
-            self._quietly(self._leave_function, result)
+        elif event.startswith("c_"):
+            if event == "c_call" and _is_apply(result):
+                self._applying.append(_Applying(result.__self__))
+            elif _is_apply(result):
+                self._quietly(self._leave_function, self._applying.pop())
+        elif applying and applying.forward is None:
+            if frame.f_code is getattr(applying.function.forward, "__code__", None):
+                applying.forward = frame
+                self._quietly(self._enter_function, applying)
+        elif applying and applying.forward is frame:
+            self._quietly(lambda found: applying.outputs.extend(_tensors(found)), result)
 
-    def _enter_function(self, given: inspect.ArgInfo) -> None:
-        names = given.args[0], given.varargs, given.keywords
-        function, args, kwargs = (given.locals[str(name)] for name in names)
-        inputs = self._meet((args, kwargs))
-        call = None
+    def _enter_function(self, applying: _Applying) -> None:
+        assert applying.forward
+        function, given = applying.function, inspect.getargvalues(applying.forward)
+        args = [given.locals[name] for name in given.args[: applying.forward.f_code.co_argcount]]
+        args += given.locals[given.varargs] if given.varargs else ()
+        if args and isinstance(args[0], torch.autograd.function.FunctionCtx):
+            args = args[1 : 1 + len(args[0].needs_input_grad)]  # with no defaults filled in
+        applying.inputs = self._meet(args)
         if self._keeps_calls:
-            call = self._call(function.__name__, _location(function), function.apply, args, kwargs)
-        self._applying.append((inputs, call))
+            name, location = function.__name__, _location(function)
+            applying.call = self._call(name, location, function.apply, args, {})
 
-    def _leave_function(self, result: Any) -> None:
-        inputs, call = self._applying.pop()
-        outputs = _tensors(result)
-        records = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        self._made(inputs, outputs, records)
-        self._keep(call, outputs)
+    def _leave_function(self, applying: _Applying) -> None:
+        records = torch.is_grad_enabled() and any(x.requires_grad for x in applying.inputs)
+        self._made(applying.inputs, applying.outputs, records)
+        self._keep(applying.call if records else None, applying.outputs)
+        self.missed_calls |= applying.forward is None
 
     def _meet(self, arguments: Any) -> list[Any]:
         tensors = _tensors(arguments)
@@ -193,6 +219,12 @@ def _tensors(tree: Any) -> list[Any]:
     """Within `torch.func`, those that the transform has wrapped."""
     found = (x for x in structure.leaves(tree) if isinstance(x, torch.Tensor))
     return list(map(torch.func.debug_unwrap, found))
+
+
+def _is_apply(builtin: Any) -> bool:
+    owner = getattr(builtin, "__self__", None)
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return is_function and builtin.__name__ == "apply"
 
 
 def _library_name(f: Any) -> str | None:
