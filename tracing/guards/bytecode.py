@@ -110,7 +110,7 @@ class _Reader:
         if "_FAST" in kind or kind.endswith("_DEREF"):
             for action, name in _variable_actions(instruction):
                 self._use_variable(action, name, is_cell=kind.endswith("_DEREF"))
-        elif kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        elif kind in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
             stack.append(Chain("constant", value) if _is_key(value) else Chain())
             constants = value if isinstance(value, tuple | frozenset) else [value]
             uses.strings.update(x for x in constants if type(x) is str)

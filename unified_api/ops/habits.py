@@ -109,7 +109,7 @@ def _nones(instruction: dis.Instruction) -> int:
     value = instruction.argval
     if (instruction.opname, value) == ("LOAD_GLOBAL", "slice"):  # which may leave out its start
         return 1
-    if instruction.opname != "LOAD_CONST":
+    if instruction.opname not in ("LOAD_CONST", "LOAD_COMMON_CONSTANT"):
         return int(instruction.opname.startswith("LOAD") and value == "newaxis")
     parts = value if type(value) is tuple else (value,)
     return sum((x.start, x.stop).count(None) if type(x) is slice else x is None for x in parts)
