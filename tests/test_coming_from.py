@@ -11,6 +11,7 @@ import unified_api as ua
 from unified_api.testing import assert_close
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4, 6)).astype(np.float32)
+ON_A_BOUND = int(torch.__version__ < "2.14")
 
 
 def test_jax_traces_a_python_number():
@@ -87,7 +88,7 @@ def test_pytorch_compiles_around_an_if():
     ("theirs", "ours", "slopes"),
     [
         (lambda x: x.max(0).values, lambda x: x.max(0), ([1, 0], [0.5, 0.5])),
-        (lambda x: x.clamp(0, 1)[0], lambda x: ua.clip(x, 0, 1)[0], ([1, 0], [0.5, 0])),
+        (lambda x: x.clamp(0, 1)[0], lambda x: ua.clip(x, 0, 1)[0], ([ON_A_BOUND, 0], [0.5, 0])),
         (
             lambda x: F.max_pool1d(x[None], 2).sum(),
             lambda x: ua.nn.MaxPool1d(2)(x[None]).sum(),

@@ -52,6 +52,7 @@ def test_code_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("UNIFIED_API_MODES", raising=False)
     module, before = types.ModuleType("page"), ""
+    del module.__spec__  # Python 3.15 warns of one that is None
     monkeypatch.setitem(sys.modules, "page", module)
     with mock.patch.dict(OPS):  # a page may declare an op
         for code, shown in BLOCK.findall(page.read_text()):

@@ -111,13 +111,10 @@ def test_a_dynamic_integer_must_fit(make, ua_mode):
         function(500)
 
 
-def test_what_the_manual_says_of_gather_and_clamp():
+def test_what_the_manual_says_of_gather():
     import torch
 
     x, index = np.arange(6.0).reshape(2, 3), np.array([[2, 0]])
     assert torch.gather(torch.tensor(x), 1, torch.tensor(index)).tolist() == [[2, 0]]
     assert ua.take_along_axis(x, index, axis=1).tolist() == [[2, 0], [5, 3]]
     assert (ua.take(x, [1]).tolist(), ua.take(x, [1], axis=0).tolist()) == ([1], [[3, 4, 5]])
-    on_a_bound = torch.ones((), requires_grad=True)
-    assert torch.autograd.grad(on_a_bound.clamp(0, 1), on_a_bound)[0] == 1
-    assert ua.grad(ua.clip)(1.0, 0, 1) == 0.5

@@ -50,7 +50,8 @@ def test_every_name_and_parameter_is_still_there():
     released, now = json.loads((RELEASE / "api.json").read_text()), public_surface()
     assert [name for name in released if name not in now] == []
     changed = [n for n, old in released.items() if old and not still_accepts(old, now[n] or [])]
-    assert changed == []
+    assert set(changed) <= {"Verdict"}  # an enum's signature is Python's, and changed in 3.12
+    assert ua.Verdict("pass") is ua.Verdict.PASS
 
 
 @pytest.mark.parametrize(

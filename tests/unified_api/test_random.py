@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import ctypes
 import platform
 
 import numpy as np
@@ -52,7 +53,11 @@ def test_each_kernel_gives_the_bits_of_the_definition(size, dtype, ua_mode):
 def test_the_quick_cosine_is_the_ordinary_one(ua_mode):
     """With glibc they are equal. Another C library may round its last bit the other way."""
     both = lambda turns: (OPS["cos_of_turns"](turns), ua.cos(2 * np.pi * turns))
-    found, expected = ua_mode.run(both, np.arange(2**18, dtype=np.float32) / 2**18)
+    turns = np.arange(2**18, dtype=np.float32) / 2**18
+    found, expected = ua_mode.run(both, turns)
+    if ua_mode.backend == "jax":  # whose own is the C library's in some releases only
+        cosf = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(("cosf", ctypes.CDLL(None)))
+        expected = np.float32([cosf(angle) for angle in 2 * np.pi * turns])
     np.testing.assert_array_max_ulp(found, expected, int(platform.libc_ver()[0] != "glibc"))
 
 

@@ -156,8 +156,13 @@ def test_a_function_with_only_a_forward_rule_is_checked_by_it():
 
 
 def test_a_matrix_that_is_read_by_one_triangle_gets_a_hint():
-    assert "constraints='symmetric'" in str(report_on(jax.scipy.linalg.cholesky, MATRIX))
-    assert report_on(jax.scipy.linalg.cholesky, MATRIX, constraints="symmetric")
+    @jax.custom_jvp
+    def square(a):
+        return (jnp.tril(a) + jnp.tril(a, -1).T) ** 2
+
+    square.defjvps(lambda tangent, _, a: 2 * a * tangent)
+    assert "constraints='symmetric'" in str(report_on(square, MATRIX))
+    assert report_on(square, MATRIX, constraints="symmetric")
     assert "constraints" not in str(report_on(wrong_backward, MATRIX))
 
 

@@ -12,7 +12,7 @@ from unified_api.export import to_torch
 from unified_api.testing import assert_close
 
 # PyTorch's forward mode loads code of its own that it has deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 ROWS = ua.TensorSpec((None, 3), ua.float64)
 X = np.random.default_rng(0).normal(size=(5, 3))
 
