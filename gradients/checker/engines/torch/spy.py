@@ -125,22 +125,23 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if event == "call" and package not in _NOT_USERS:
                 self._kernel.append(f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}")
-        elif event.startswith("c_"):
-            if event == "c_call" and _is_apply(result):
+        elif event == "c_call":
+            if _is_apply(result):
                 self._applying.append(_Applying(result.__self__))
-            elif _is_apply(result):
+        elif event in ("c_return", "c_exception"):
+            if _is_apply(result):
                 self._quietly(self._leave_function, self._applying.pop())
         elif applying and applying.forward is None:
             if frame.f_code is getattr(applying.function.forward, "__code__", None):
-                applying.forward = frame
-                self._quietly(self._enter_function, applying)
+                self._quietly(self._enter_function, frame)
         elif applying and applying.forward is frame:
             self._quietly(lambda found: applying.outputs.extend(_tensors(found)), result)
 
-    def _enter_function(self, applying: _Applying) -> None:
-        assert applying.forward
-        function, given = applying.function, inspect.getargvalues(applying.forward)
-        args = [given.locals[name] for name in given.args[: applying.forward.f_code.co_argcount]]
+    def _enter_function(self, forward: types.FrameType) -> None:
+        applying = self._applying[-1]
+        applying.forward = forward
+        function, given = applying.function, inspect.getargvalues(forward)
+        args = [given.locals[name] for name in given.args[: forward.f_code.co_argcount]]
         args += given.locals[given.varargs] if given.varargs else ()
         if args and isinstance(args[0], torch.autograd.function.FunctionCtx):
             args = args[1 : 1 + len(args[0].needs_input_grad)]  # with no defaults filled in
