@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def test_every_name_and_parameter_is_still_there():
     released, now = json.loads((RELEASE / "api.json").read_text()), public_surface()
     assert [name for name in released if name not in now] == []
     changed = [n for n, old in released.items() if old and not still_accepts(old, now[n] or [])]
-    assert set(changed) <= {"Verdict"}  # an enum's signature is Python's, and changed in 3.12
+    # An enum's signature is Python's own, and the record is from 3.11.
+    assert set(changed) <= ({"Verdict"} if sys.version_info >= (3, 12) else set())
     assert ua.Verdict("pass") is ua.Verdict.PASS
 
 
