@@ -80,17 +80,18 @@ def _search(
         return functools.reduce(maximum, [cast(x, dtypes.float64) for x in sizes], zero)
 
     def advance(state: Any) -> Any:
-        _, _, old, seen = state
+        _, _, old, seen, count = state
         new = step(*old)
         size, change = largest(new), largest([a - b for a, b in zip(new, old)])
         # On its way to 0, x is measured by how large it has been.
         seen = minimum(maximum(seen, size), 1)
         settled = reductions.all(change <= tol * maximum(size, seen))
         finite = reductions.all(isfinite(size))
-        return finite & ~settled, finite & settled, list(new), seen
+        going = finite & ~settled & (count < max_steps)
+        return going, finite & settled, list(new), seen, count + 1
 
-    state = True, False, list(first), minimum(largest(first), 1)
-    _, settled, found, _ = while_loop(lambda state: state[0], advance, state, max_steps)
+    state = True, False, list(first), minimum(largest(first), 1), 1
+    _, settled, found, *_ = while_loop(lambda state: state[0], advance, state, max_steps)
     require(
         settled,
         NumericsError,
