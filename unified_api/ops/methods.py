@@ -11,9 +11,9 @@ from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops import devices, dlpack, escapes, manipulation, products, updates
 from unified_api.ops import elementwise as ew
 from unified_api.ops.array_methods import ARRAY_METHODS
+from unified_api.ops.augmented_assignment import check_in_place
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
-from unified_api.ops.habits import check_in_place
 from unified_api.ops.inspection import array_namespace
 from unified_api.ops.markers import require
 from unified_api.ops.shortcuts import getitem
