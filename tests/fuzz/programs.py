@@ -316,7 +316,7 @@ class _Block:
         lines = [f"{i}, {s} = state", *block.lines, f"return {i} + 1, {block.shaped_like(s)}"]
         test = self.choose.choice(["s[0] < 2", "(s[0] < 3) & (total(s[1]) < 2.3)"])
         bounded = "bounded" in self.within or self.choose.random() < 0.5
-        bound = f", max_steps={self.choose.choice([0, 2, 3, 3])}" if bounded else ""
+        bound = f", max_steps={self.choose.choice([2, 3, 3, 300])}" if bounded else ""
         call = f"{t} = ua.while_loop(lambda s: {test}, body_{t}, (0, {state}){bound})[1]"
         self.emit(f"{_define(f'body_{t}', ['state'], lines)}\n{call}", t, may_raise=1.0)
 

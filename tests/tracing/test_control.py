@@ -24,9 +24,38 @@ def test_while_loop(ua_mode):
         return ua.while_loop(lambda s: s[0] < s[1], step, (a, b), **options)[0]
 
     def cases(a, b):
-        return model(a, b), model(b, a), model(a - 20, b, max_steps=2), model(a, b, max_steps=0)
+        return model(a, b), model(b, a), model(a - 20, b, max_steps=4), model(b, a, max_steps=0)
 
-    assert_close(ua_mode.run(cases, np.int64(2), np.int64(5)), (8, 5, -6, 2))
+    assert_close(ua_mode.run(cases, np.int64(2), np.int64(5)), (8, 5, 6, 5))
+
+
+def decayed(end, max_steps=256):
+    """Euler's steps of 0.001 for `y' = -y`."""
+    step = lambda s: (s[0] + 0.001, s[1] * 0.999)
+    return ua.while_loop(lambda s: s[0] < end, step, (0.0, end), max_steps)[1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        decayed,
+        lambda end: decayed(end, max_steps=0),
+        lambda end: [decayed(end), end][1],
+        ua.grad(decayed),
+        lambda end: ua.jvp(decayed, (end,), (end,)),
+        lambda end: ua.vmap(decayed)(ua.stack([end / 100, end])),
+        lambda end: ua.vmap(ua.grad(decayed))(ua.stack([end / 100, end])),
+    ],
+    ids=["plain", "no steps", "unused", "grad", "jvp", "vmap", "vmap of grad"],
+)
+def test_a_loop_that_max_steps_cuts_short_raises(ua_mode, model):
+    with pytest.raises(ua.errors.NumericsError, match="put the cap in the condition"):
+        ua_mode.run(model, np.float64(1))
+
+
+def test_max_steps_binds_only_the_examples_that_reach_the_loop(ua_mode):
+    model = lambda end: ua.cond(end < 0.1, decayed, ua.negative, end)
+    assert_close(ua_mode.run(ua.vmap(model), np.array([1, 0.0025])), [-1, 0.0025 * 0.999**3])
 
 
 def test_scan_over_trees(ua_mode):

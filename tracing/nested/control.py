@@ -7,7 +7,13 @@ from typing import Any, Generic, TypeVar
 from unified_api.core import Op, Operand, Tensor, current, dtypes, kept
 from unified_api.core.trees import flatten, map_leaves, paths
 from unified_api.core.types import Data, R, Tree
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    NumericsError,
+    ShapeError,
+)
 from unified_api.ops.conversion import (
     arrays_to_tensors,
     as_results,
@@ -19,6 +25,7 @@ from unified_api.ops.creation import arange
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.elementwise import where
 from unified_api.ops.manipulation import reshape, stack, unstack
+from unified_api.ops.markers import require
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.guards.watch import call_on_copies, watched
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
@@ -27,7 +34,7 @@ from unified_api.tracing.nested.subgraphs import (
     check_specs,
     traced_cond,
     traced_scan,
-    traced_while,
+    traced_while_with_flag,
 )
 
 Y = TypeVar("Y")
@@ -74,9 +81,18 @@ def _selected(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R])
 def while_loop(
     cond: Callable[[Any], Any], body: Callable[[Any], R], state: Tree, max_steps: int | None = None
 ) -> R:
-    """Repeat `state = body(state)` while `cond(state)` holds, and at most `max_steps` times.
+    """Repeat `state = body(state)` while `cond(state)` holds.
 
     The state keeps its structure, shapes and dtypes. It is differentiable only with `max_steps`.
+
+    Args:
+        cond: Gives one bool for a state. A deliberate cap on the steps belongs here.
+        body: Gives the next state.
+        state: A tree of tensors and numbers.
+        max_steps: A guard against a loop that does not end.
+
+    Raises:
+        NumericsError: `cond` still holds after `max_steps` steps.
 
     >>> ua.while_loop(lambda s: s[0] < s[1], lambda s: (s[0] + s[1] + 1, s[1]), (2, 5))[0]
     Tensor(8, dtype=int64)
@@ -95,11 +111,20 @@ def while_loop(
 
     going, *leaves = test(carry.first), *carry.first
     if current().tracing:
-        return carry.tree(traced_while(step, going, leaves, max_steps))
-    for _ in itertools.count() if max_steps is None else range(max_steps):
-        if not (any_example_op(going) if is_mapped(going) else going):
-            break
-        going, *leaves = advance(step, going, leaves) if is_mapped(going) else step(leaves)
+        going, *leaves = traced_while_with_flag(step, going, leaves, max_steps)
+    else:
+        for _ in itertools.count() if max_steps is None else range(max_steps):
+            if not (any_example_op(going) if is_mapped(going) else going):
+                break
+            going, *leaves = advance(step, going, leaves) if is_mapped(going) else step(leaves)
+    if max_steps is not None:
+        require(
+            ~going,
+            NumericsError,
+            f"while_loop: the condition still holds after max_steps={max_steps} steps. Raise "
+            "max_steps or drop it. To stop there on purpose, count the steps in the state, and "
+            "put the cap in the condition.",
+        )
     return carry.tree(list(map(unbounded_loop_op, leaves)) if max_steps is None else leaves)
 
 

@@ -141,6 +141,13 @@ def traced_while(
     step: Flat, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
 ) -> Tensors:
     """Record `while_loop` for a step from the carry to whether to go on and the next carry."""
+    return traced_while_with_flag(step, going, carry, max_steps)[1:]
+
+
+def traced_while_with_flag(
+    step: Flat, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
+) -> Tensors:
+    """`traced_while`, whose first result says whether `max_steps` cut the loop short."""
     graph = trace(lambda *xs: step(xs), [x.spec for x in carry], "while_loop")
     closure, count = _Closure(graph), 1 + len(carry)
     inputs = (going, *carry, *closure.state, *closure.fixed)
@@ -153,7 +160,7 @@ def traced_while(
     body = subprogram(run, [x.spec for x in inputs[:carries]], closure.fixed)
     outputs = while_op.apply(*inputs, body=body, carries=carries, max_steps=max_steps)
     closure.assign(outputs[count:])
-    return outputs[1:count]
+    return outputs[:count]
 
 
 def traced_scan(
