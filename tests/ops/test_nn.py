@@ -1,5 +1,9 @@
 """`ua.nn` at its edges. The table of ops has the ordinary points."""
 
+import copy
+import inspect
+import pickle
+
 import numpy as np
 import pytest
 from scipy import signal, special
@@ -148,3 +152,10 @@ def test_padding_is_zeros_even_against_nan(ua_mode, dtype):
     assert np.isnan(ua_mode.run(model, images, corner)).all()
     gradient = ua.grad(lambda filters, weights: ua.sum(model(images, filters) * weights))
     assert np.isnan(ua_mode.run(gradient, np.ones_like(corner), corner[None, :2, :2, 0])).all()
+
+
+@pytest.mark.parametrize("facade", [ua, nn, ua.fft, ua.linalg, ua.optim, ua.special, ua.tree])
+def test_a_model_that_holds_any_public_function_can_be_copied(facade):
+    functions = [f for name in facade.__all__ if inspect.isfunction(f := getattr(facade, name))]
+    net = nn.Sequential(*functions)
+    assert list(pickle.loads(pickle.dumps(net))) == list(copy.deepcopy(net)) == functions != []

@@ -156,13 +156,16 @@ def _check_identity(fields: Mapping[str, str], kind: str) -> None:
         raise FileFormatError(f"it is a {found!r:.60} file and not a {kind!r} file{fix}")
 
 
-def outline(file: Any, name: str) -> np.ndarray:
+def outline(file: Any, name: str, dtype: np.dtype[Any] | None = None) -> np.ndarray:
+    """Zeros like an array of the file, in no memory. `dtype` is for one that is not of ours."""
     described = file.get_slice(name)
-    if (code := described.get_dtype()) not in _DTYPES:
-        raise FileFormatError(f"the array {name!r} has the unsupported dtype {code}")
+    if dtype is None:
+        if (code := described.get_dtype()) not in _DTYPES:
+            raise FileFormatError(f"the array {name!r} has the unsupported dtype {code}")
+        dtype = _DTYPES[code]
     try:
         shape = described.get_shape()
-        row = np.zeros([2] if shape[-1:] == [2] else [], _DTYPES[code])  # it may be a complex pair
+        row = np.zeros([2] if shape[-1:] == [2] else [], dtype)  # it may be a complex pair
         return np.broadcast_to(row, shape)
     except (ValueError, OverflowError) as error:
         raise FileFormatError(f"the array {name!r} has an impossible shape: {error}") from None
@@ -199,11 +202,15 @@ def _depth(text: str) -> int:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[str]:
-    """A path to write to, which takes the place of `path` once it is whole and on the disk."""
-    target = os.path.realpath(path)
+    """A path to write to, which takes the place of `path` once it is whole and on the disk.
+
+    A link is replaced and not followed, since others may share its file, as in a hub's cache.
+    """
+    folder, name = os.path.split(os.fspath(path))
+    folder = os.path.realpath(folder)
+    target = os.path.join(folder, name)
     if os.path.exists(target) and not os.path.isfile(target):
         raise ArgumentError(f"cannot save to {os.fspath(path)!r}: it is not a regular file")
-    folder, name = os.path.split(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: there is no folder {folder!r}")
     temporary = os.path.join(folder, f".{name[:32]}.{os.urandom(6).hex()}.tmp")

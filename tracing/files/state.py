@@ -2,9 +2,11 @@
 
 import collections
 import enum
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, final
 
+import ml_dtypes
 import numpy as np
 
 from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes, shapes_agree
@@ -14,11 +16,14 @@ from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.conversion import is_array, is_foreign, to_numpy, to_tensor
 from unified_api.ops.generator import Generator, Stream
 from unified_api.ops.variable import Variable
-from unified_api.tracing.files import container, weights
+from unified_api.tracing.files import container, in_place, weights
 from unified_api.tracing.files.container import Path, expect
 from unified_api.tracing.files.weights import Stored
 
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
+
+# How quantized models name the factor by which a float8 `weight` is to be multiplied.
+_SCALE = re.compile(r"(weight_scale|weight_scale_inv|scale_weight)$")
 
 
 def save_state(tree: Tree, path: Path) -> None:
@@ -53,10 +58,13 @@ def load_state(
 ) -> Any:
     """The tree `like` with the values in anyone's safetensors file, or in a sharded index.
 
-    Its variables and generators are assigned in place, and only once everything has been checked.
-    A `TensorSpec` may stand for a tensor. Unless `strict`, the file may hold more than `like` does.
-    `rename`, a function or a dict, gives a key of the file its path in `like`, or `None` to skip.
-    `convert` lets floats change their dtype.
+    A model is restored in place, once everything has been checked: variables and generators are
+    assigned, and modules, and containers that hold a module or a variable, get their other leaves
+    replaced. No array is written to. A `TensorSpec` may stand for a tensor.
+
+    Unless `strict`, the file may hold more than `like` does. `rename`, a function or a dict, gives
+    a key of the file its path in `like`, or `None` to skip. `convert` lets floats, float8 included,
+    change their dtype, and raises if a value is too large for the new one.
     """
     target = _Target(like, strict, rename, convert)
     with container.naming(path):
@@ -80,8 +88,10 @@ class _Target:
             raise ArgumentTypeError(
                 f"load_state: rename is a function or a dict, got {rename!r:.60}"
             )
-        self._strict, self._rename, self._convert = strict, rename, convert
-        self._required = _keys(flatten(like)[1])
+        self._like, self._strict, self._rename, self._convert = like, strict, rename, convert
+        # Many files lack BatchNorm's count of batches. As in PyTorch, it then stays as it is.
+        keys = _keys(flatten(like)[1])
+        self._required = [key for key in keys if key.split(".")[-1] != "num_batches_tracked"]
         # A dataclass's static field was once a leaf, so a file may have it.
         self._leaves, self._structure = flatten_with_static_fields(like)
         self._wanted = dict(zip(dotted(self._structure), map(_state_of, self._leaves)))
@@ -91,13 +101,20 @@ class _Target:
         """What the file has for each leaf, once the header shows that all of it fits."""
         saved, wanted = self._renamed(stored), self._wanted
         found = {key: saved[key] for key in wanted if key in saved}
+        if is_foreign:
+            found |= self._tied_arrays(found)
         spared = self._spared(found) if is_foreign else ()
         required = [key for key in self._required if key not in spared]
         faults = []
         if missing := [key for key in required if key not in saved]:
             faults.append(f"it is missing {_listed(missing)}")
         extra = [key for key in saved if key not in wanted]
-        if extra and (self._strict or missing):
+        if scales := _float8_scales(extra, found):
+            faults.append(
+                f"its float8 weights are to be multiplied by {_listed(scales)}, for which `like` "
+                "has no place; load those too, and apply them"
+            )
+        elif extra and (self._strict or missing):
             fix = "" if missing else "; pass strict=False to load only a part"
             faults.append(f"`like` has no place for its {_listed(extra)}{fix}")
         misfits = []
@@ -110,15 +127,27 @@ class _Target:
             raise FileFormatError(", and ".join(faults))
         return found
 
+    def _tied_arrays(self, found: dict[str, Stored]) -> dict[str, Stored]:
+        """What the file has for the other places of a tensor or an array that it holds once."""
+        arrays = {k: x for k, x in self._wanted.items() if isinstance(x, Tensor) or is_array(x)}
+        held = {id(x): found[key] for key, x in arrays.items() if key in found}
+        in_modules = self._in_modules().difference(found)
+        return {k: held[id(x)] for k, x in arrays.items() if k in in_modules and id(x) in held}
+
+    def _in_modules(self) -> set[str]:
+        paths = zip(self._wanted, self._structure.accessors())
+        return {key for key, path in paths if any(in_place.is_module(x.type) for x in path)}
+
     def _spared(self, found: dict[str, Stored]) -> set[str]:
         """Published weights have a tied one just once, and no generator or table of a module's."""
         loaded = {x for key, x in self._variables.items() if key in found}
+        tables = self._in_modules() if loaded else set()
         spared = set()
-        for (key, x), path in zip(self._wanted.items(), self._structure.accessors()):
+        for key, x in self._wanted.items():
             if isinstance(x, Variable):
                 if x in loaded or type(x) is Stream:
                     spared.add(key)
-            elif loaded and any(hasattr(entry.type, "_keeps_tables") for entry in path):
+            elif key in tables:
                 spared.add(key)
         return spared
 
@@ -132,7 +161,10 @@ class _Target:
         return {new: stored[key] for new, key in sources.items()}
 
     def load(self, found: dict[str, Stored]) -> Any:
-        """The tree with those values. Variables come last, once nothing else can fail."""
+        """The tree with those values. `like` changes last, once nothing else can fail."""
+        if self._convert:
+            for key, stored in found.items():
+                _check_range(key, self._wanted[key], stored)
         first_keys = self._first_keys(found)
         loaded = dict(zip(self._wanted, self._leaves))
         for key, stored in found.items():
@@ -140,6 +172,7 @@ class _Target:
                 loaded[key] = _restored(self._wanted[key], stored.read())
         for variable, key in first_keys.items():
             variable.assign(_restored(variable, found[key].read()))
+        in_place.updated(self._like, self._structure, iter(loaded.values()))
         return self._structure.unflatten(loaded.values())
 
     def _first_keys(self, found: dict[str, Stored]) -> dict[Variable, str]:
@@ -201,17 +234,49 @@ def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
         return ""
     array = np.asarray(saved)
     if type(like) in dtypes.DEFAULTS:  # a total often starts as 0 and has since become a tensor
+        if array.dtype in weights.FLOAT8:
+            return f"{key!r} is {array.dtype} in the file, and needs a float tensor in `like`"
         like = TensorSpec((), array.dtype)
     if not (isinstance(like, Operand | TensorSpec) or is_array(like)):
         raise _unsupported("load_state", key, like)
     if not shapes_agree(array.shape, like.shape):
         return f"{key!r} has shape {array.shape} in the file but {like.shape} in `like`"
     dtype = _dtype_of(like)
-    are_floats = {array.dtype, dtype} <= dtypes.FLOATING
+    are_floats = {array.dtype, dtype} <= dtypes.FLOATING | weights.FLOAT8
     if array.dtype != dtype and not (convert and are_floats):
         fix = " (pass convert=True)" * are_floats
         return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
     return ""
+
+
+def _float8_scales(unused: list[str], found: dict[str, Stored]) -> list[str]:
+    """The unused keys that scale a float8 weight, as `weight_scale_inv` does `weight`."""
+    owners = {key: _SCALE.sub("weight", key) for key in unused}
+    return [
+        key
+        for key, name in owners.items()
+        if name in found and np.asarray(found[name].outline()).dtype in weights.FLOAT8
+    ]
+
+
+def _check_range(key: str, like: Any, stored: Stored) -> None:
+    """Raise if a finite value would become infinite in the dtype of `like`."""
+    if not hasattr(like, "dtype"):
+        return
+    source, dtype = np.asarray(stored.outline()).dtype, _dtype_of(like)
+    if source == dtype:
+        return
+    limit = float(ml_dtypes.finfo(dtype).max)
+    if float(ml_dtypes.finfo(source).max) <= limit:
+        return
+    values = np.asarray(stored.read())
+    with np.errstate(over="ignore", invalid="ignore"):
+        overflowed = values[np.isfinite(values) & ~np.isfinite(values.astype(dtype))]
+    if overflowed.size:
+        raise FileFormatError(
+            f"{key!r} holds {float(overflowed[0]):g}, which overflows {dtype}, whose largest value "
+            f"is {limit:g}; give it a wider dtype in `like`"
+        )
 
 
 def _dtype_of(like: Any) -> dtypes.DType:

@@ -1,10 +1,14 @@
 """Anyone's safetensors, in one file or in shards. Headers first, then one array at a time."""
 
 import contextlib
+import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
 
 from unified_api.errors import FileFormatError
 from unified_api.tracing.files import container
@@ -14,6 +18,15 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, as torch.save writes",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+# No op takes these, so they can only be converted as they are loaded.
+_FLOAT8_BY_CODE = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+FLOAT8 = frozenset(_FLOAT8_BY_CODE.values())
 
 
 class Stored(NamedTuple):
@@ -35,22 +48,45 @@ def reading(path: Path) -> Iterator[dict[str, Stored]]:
     """Every array of a file, or of the shards that an index names."""
     with contextlib.ExitStack() as stack:
         if not _is_index(path):
-            file = stack.enter_context(_opened(path))
-            yield {name: _stored(file, name) for name in file.offset_keys()}
+            yield _contents(path, stack.enter_context(_opened(path)))
             return
         shards, folder = _shards(path), os.path.dirname(path)
         files = {x: stack.enter_context(_shard(folder, x)) for x in dict.fromkeys(shards.values())}
-        held = {name: set(file.offset_keys()) for name, file in files.items()}
+        held = {name: _contents(os.path.join(folder, name), file) for name, file in files.items()}
         for key, name in shards.items():
             if key not in held[name]:
                 raise FileFormatError(
                     f"its shard {name!r} lacks {key!r}, which the index puts there"
                 )
-        yield {key: _stored(files[name], key) for key, name in shards.items()}
+        yield {key: held[name][key] for key, name in shards.items()}
 
 
-def _stored(file: Any, name: str) -> Stored:
-    return Stored(lambda: container.outline(file, name), lambda: container.array(file, name))
+def _contents(path: Path, file: Any) -> dict[str, Stored]:
+    """The arrays of an open file. safetensors has checked its header, but cannot read float8."""
+    header = functools.cache(lambda: _header(path))
+
+    def float8(name: str, dtype: np.dtype[Any], shape: list[int]) -> np.ndarray:
+        entries, data_start = header()
+        start, end = entries[name]["data_offsets"]
+        raw = np.fromfile(path, np.uint8, end - start, offset=data_start + start)
+        return raw.view(dtype).reshape(shape)
+
+    def stored(name: str) -> Stored:
+        described = file.get_slice(name)
+        dtype = _FLOAT8_BY_CODE.get(described.get_dtype())
+        outline = functools.partial(container.outline, file, name, dtype)
+        if dtype is None:
+            return Stored(outline, lambda: container.array(file, name))
+        return Stored(outline, lambda: float8(name, dtype, described.get_shape()))
+
+    return {name: stored(name) for name in file.offset_keys()}
+
+
+def _header(path: Path) -> tuple[Any, int]:
+    """A file's table of arrays, and the position from which their offsets count."""
+    with open(path, "rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return container.parse(file.read(size).decode()), file.tell()
 
 
 def _is_index(path: Path) -> bool:

@@ -54,13 +54,23 @@ def test_an_interrupted_save_leaves_the_old_file(kind, path, stage, monkeypatch)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
 
 
-def test_saving_keeps_links_and_permissions(path):
+def test_saving_keeps_permissions(path):
     ua.save_state(1, path)
     path.chmod(0o640)
-    (link := path.with_name("link")).symlink_to(path)
-    ua.save_state(2, link)
-    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
-    assert ua.load_state(path, 0) == 2
+    ua.save_state(2, path)
+    assert (ua.load_state(path, 0), path.stat().st_mode & 0o777) == (2, 0o640)
+
+
+@pytest.mark.parametrize("link_to", ["symlink_to", "hardlink_to"])
+def test_saving_to_a_link_leaves_the_shared_file_alone(link_to, kind, tmp_path):
+    save, load = kind
+    (blob := tmp_path / "blob").write_bytes(b"shared")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (latest := tmp_path / "latest").symlink_to(snapshot)
+    getattr(snapshot / "model", link_to)(blob)
+    save(latest / "model")
+    load(snapshot / "model")
+    assert blob.read_bytes() == b"shared" and latest.is_symlink()
 
 
 def test_bad_paths(kind, path):

@@ -135,3 +135,57 @@ def test_a_file_that_does_not_fit_is_refused_from_its_header(path):
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
+
+
+class Features(ua.nn.Module):
+    """Random features, held in every way but as variables."""
+
+    def __init__(self, seed):
+        draw = np.random.default_rng(seed).normal
+        self.tensor, self.array = ua.asarray(draw(size=2)), draw(size=2)
+        self.mixed = [ua.tanh, {"size": 2, "pair": (draw(size=2), "unit")}]
+        self.record, self.named = Layer(draw(size=2)), Moments(ua.asarray(draw(size=2)))
+
+    def __call__(self, x):
+        activation, table = self.mixed
+        parts = self.tensor, self.array, table["pair"][0], self.record.weight, self.named.mean
+        return activation(x * table["size"] * sum(parts))
+
+
+def test_a_models_tensors_and_arrays_are_restored_in_place(path, ua_mode):
+    def build(seed):
+        return ua.nn.Sequential(Features(seed), ua.nn.Linear(2, 1, rng=ua.random.Generator(seed)))
+
+    saved, net, x = build(0), build(1), np.array([0.1, -0.2])
+    predict, features, array = ua.function(lambda x: net(x)), net[0], net[0].array
+    predict(x)
+    ua.save_state((saved, 3), path)
+    copied, _ = ua.load_state(path, like=(net, 0))
+    assert_close([predict(x), copied(x)], [saved(x)] * 2)
+    assert net[0] is features and type(features.array) is np.ndarray
+    assert_close(array, Features(1).array, rtol=0, atol=0)  # others may hold it
+
+
+class Registered:
+    def __init__(self, variable, table):
+        self.variable, self.tables = variable, [table]
+
+
+ua.tree.register(Registered, lambda x: ([x.variable, *x.tables], ()), lambda _, xs: Registered(*xs))
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda first, table: {"first": first, "more": {"table": table}},
+        lambda first, table: [first, (table,)],
+        lambda first, table: Layer([first, table]),
+        Registered,
+    ],
+)
+def test_only_a_container_with_variables_is_restored_in_place(hold, path):
+    ua.save_state(hold(np.ones(2), np.ones(2)), path)
+    stateful, plain = hold(ua.Variable(np.zeros(2)), ua.zeros(2)), hold(np.zeros(2), ua.zeros(2))
+    for like, value in ((stateful, 1), (plain, 0)):
+        assert [x.tolist() for x in ua.tree.leaves(ua.load_state(path, like))] == [[1, 1]] * 2
+        assert [x.tolist() for x in ua.tree.leaves(like)] == [[value] * 2] * 2
