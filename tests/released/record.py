@@ -3,10 +3,12 @@
 A folder is written once. `test_releases.py` holds every later version to it.
 """
 
+import functools
 import inspect
 import io
 import json
 import pickle
+import re
 import sys
 import tempfile
 import zipfile
@@ -17,8 +19,9 @@ import numpy as np
 import unified_api as ua
 from tests.ops.table import all_rows
 from tests.ops.table.row import normal
+from tests.released import models
 
-MODULES = "debug errors export fft linalg nn random testing tree"
+MODULES = "debug errors export fft linalg nn optim random special testing tree"
 cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,), name="cube")
 
 
@@ -38,6 +41,24 @@ def public_surface():
     for label, value in made.items():
         surface |= _members(label, type(value))
     return surface
+
+
+def manual_names():
+    """The dotted names that the manual shows, some of which are in no `__all__`."""
+    root = Path(__file__).parents[2]
+    text = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
+    shown = re.findall(r"\b(?:ua|unified_api)((?:\.[A-Za-z_]\w*)+)", text)
+    for module, names in re.findall(r"from unified_api([\w.]*) import ([\w, ]+)", text):
+        shown += [f"{module}.{name}" for name in names.split(", ")]
+    return sorted({name[1:] for name in shown if exists(name[1:])})
+
+
+def exists(name):
+    try:
+        functools.reduce(getattr, name.split("."), ua)
+    except AttributeError:  # the manual also shows what other libraries' users might try
+        return False
+    return True
 
 
 def _members(label, cls):
@@ -156,6 +177,29 @@ def _derivatives(x):
     return ua.grad(lambda a: a * x[0, 0])(2.0), ua.jacobian(ua.sin)(x)
 
 
+def _capped_loop(x):
+    """Its condition always holds, so the cap is what ends it."""
+    return ua.while_loop(lambda s: ua.all(s == s), lambda s: ua.sin(s * x), x, max_steps=3)
+
+
+def _more_draws(x):
+    rng, a = ua.random.Generator(3), ua.exp(x)
+    return [
+        *(rng.gamma(a), rng.beta(a, 2.0), rng.standard_t(a + 2)),
+        *(rng.dirichlet(a), rng.truncated_normal(-a, a)),
+    ]
+
+
+def _short_causal(x):
+    """Fewer queries than keys."""
+    return ua.nn.attention(x[None, None, :2], x[None, None], x[None, None], causal=True)
+
+
+def _fixed_point(x):
+    x = ua.ensure_shape(x, (None, 2))
+    return ua.fixed_point(lambda y: ua.cos(y + x) / 2, ua.zeros_like(x))
+
+
 def cases():
     """A name, a function of arrays, the arrays, and whether it is differentiable."""
     for row in all_rows():
@@ -173,6 +217,13 @@ def cases():
     yield "nested loops", _nested_loops, x, True
     yield "bounded loop", lambda x: _while_loop(x, 5), x, True
     yield "unbounded loop", lambda x: _while_loop(x, None), x, False
+    yield "capped loop", _capped_loop, x, True
+    yield "more draws", _more_draws, x, True
+    yield "short causal", _short_causal, x, True
+    yield "fixed point", _fixed_point, x, True
+    yield "remat", ua.remat(_nested_loops), x, True
+    yield "mapped", ua.vmap(lambda row: _while_loop(row, 5) * _nested_loops(row[None])[0]), x, True
+    yield "forward", lambda x: ua.jvp(_nested_loops, [x], [x]), x, True
     yield "custom op", cube, x, True
     yield "custom gradient", _doubled_slope, x, True
     yield "state and effects", _stateful, x, True
@@ -227,16 +278,29 @@ def record_graphs(archive, scratch):
         archive.writestr(f"{name}/arrays.npz", buffer.getvalue())
 
 
+def record_training(archive, scratch):
+    """For each run, a checkpoint and a pickle after three steps, and the losses of three more."""
+    for name in models.RUNS:
+        run = models.start(name, seed=0)
+        models.train(run)
+        ua.save_state(run, scratch)
+        archive.write(scratch, f"{name}/checkpoint.safetensors")
+        archive.writestr(f"{name}/run.pickle", pickle.dumps(run))
+        archive.writestr(f"{name}/losses.json", json.dumps(models.train(run)))
+
+
 def main(folder):
     folder.mkdir()
     lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in public_surface().items()]
     (folder / "api.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "values.pickle").write_bytes(pickle.dumps(pickled_values()))
-    with (
-        zipfile.ZipFile(folder / "graphs.zip", "w", zipfile.ZIP_DEFLATED) as archive,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        record_graphs(archive, Path(scratch, "graph"))
+    (folder / "manual.txt").write_text("\n".join(manual_names()) + "\n")
+    for file, record in {"graphs.zip": record_graphs, "training.zip": record_training}.items():
+        with (
+            zipfile.ZipFile(folder / file, "w", zipfile.ZIP_DEFLATED) as archive,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            record(archive, Path(scratch, "file"))
 
 
 if __name__ == "__main__":

@@ -13,17 +13,36 @@ import pytest
 from safetensors import safe_open
 
 import unified_api as ua
-from tests.released.record import cube, gradient_of, pickled_values, public_surface
+from tests.released import models
+from tests.released.record import cube, exists, gradient_of, pickled_values, public_surface
 from unified_api.core import OPS
 from unified_api.testing import assert_close
 
-RELEASE = Path(__file__).with_name("0.1.0")
-NAMES = json.loads((Path(__file__).parents[1] / "tracing/files/version_1/names.json").read_text())
-with zipfile.ZipFile(RELEASE / "graphs.zip") as _archive:
-    CASES = collections.defaultdict(dict)
-    for _path in _archive.namelist():
-        _case, _, _file = _path.rpartition("/")
-        CASES[_case][_file] = _archive.read(_path)
+FOLDER = Path(__file__).parent
+NAMES = json.loads((FOLDER.parent / "tracing/files/version_1/names.json").read_text())
+
+
+def releases_with(file):
+    return sorted(path.parent.name for path in FOLDER.glob(f"*/{file}"))
+
+
+def cases_in(archive_name):
+    """The files of each case in every release's archive, by a name such as "0.1.0 add"."""
+    cases = collections.defaultdict(dict)
+    for release in releases_with(archive_name):
+        with zipfile.ZipFile(FOLDER / release / archive_name) as archive:
+            for path in archive.namelist():
+                case, _, file = path.rpartition("/")
+                cases[f"{release} {case}"][file] = archive.read(path)
+    return cases
+
+
+GRAPHS, RUNS = cases_in("graphs.zip"), cases_in("training.zip")
+
+
+def test_every_release_is_recorded():
+    assert releases_with("graphs.zip") == ["0.1.0", "0.2.0"]
+    assert releases_with("training.zip") == releases_with("manual.txt") == ["0.2.0"]
 
 
 def still_accepts(old, new):
@@ -47,13 +66,20 @@ def still_accepts(old, new):
     return required(new) <= required(old)
 
 
-def test_every_name_and_parameter_is_still_there():
-    released, now = json.loads((RELEASE / "api.json").read_text()), public_surface()
+@pytest.mark.parametrize("release", releases_with("api.json"))
+def test_every_name_and_parameter_is_still_there(release):
+    released, now = json.loads((FOLDER / release / "api.json").read_text()), public_surface()
     assert [name for name in released if name not in now] == []
     changed = [n for n, old in released.items() if old and not still_accepts(old, now[n] or [])]
     # An enum's signature is Python's own, and the record is from 3.11.
     assert set(changed) <= ({"Verdict"} if sys.version_info >= (3, 12) else set())
     assert ua.Verdict("pass") is ua.Verdict.PASS
+
+
+@pytest.mark.parametrize("release", releases_with("manual.txt"))
+def test_every_name_in_the_manual_is_still_there(release):
+    names = (FOLDER / release / "manual.txt").read_text().split()
+    assert [name for name in names if not exists(name)] == []
 
 
 @pytest.mark.parametrize(
@@ -70,8 +96,10 @@ def test_a_break_would_be_seen(new):
     assert not still_accepts([["x", "POSITIONAL_OR_KEYWORD", "1"]], new)
 
 
-def test_pickles():
-    found, expected = pickle.loads((RELEASE / "values.pickle").read_bytes()), pickled_values()
+@pytest.mark.parametrize("release", releases_with("values.pickle"))
+def test_pickles(release):
+    found = pickle.loads((FOLDER / release / "values.pickle").read_bytes())
+    expected = pickled_values()
     for key in ("spec", "op"):
         assert found[key] is expected[key]
     assert set(found["functions"]) <= set(expected["functions"])
@@ -84,18 +112,38 @@ def test_pickles():
     assert found["report"].verdict is ua.Verdict.FAIL and "FAIL" in str(found["report"])
 
 
+@pytest.mark.parametrize("case", RUNS)
+@pytest.mark.parametrize("stored_as", ["checkpoint", "pickle"])
+def test_training_goes_on_as_it_did(case, stored_as, tmp_path):
+    files = RUNS[case]
+    if stored_as == "pickle":
+        run = pickle.loads(files["run.pickle"])
+    else:
+        (path := tmp_path / "run.safetensors").write_bytes(files["checkpoint.safetensors"])
+        run = models.start(case.partition(" ")[2], seed=1)
+        ua.load_state(path, like=run)
+    losses = np.float32(models.train(run))
+    assert_close(losses, np.float32(json.loads(files["losses.json"])))
+
+
 def graphs(case, folder):
-    for file, content in CASES[case].items():
+    for file, content in GRAPHS[case].items():
         if file.endswith(".safetensors"):
             (path := folder / file).write_bytes(content)
             yield file.removesuffix(".safetensors"), path
 
 
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
+def on_each_backend(case):
+    """`make test` reads the newest release's graphs, on NumPy."""
+    is_newest = case.startswith(releases_with("graphs.zip")[-1])
+    yield pytest.param(case, "numpy", marks=[] if is_newest else pytest.mark.slow)
+    yield pytest.param(case, "jax", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "backend"), [p for case in GRAPHS for p in on_each_backend(case)])
 @pytest.mark.filterwarnings("ignore:a variable was assigned")  # as one of the cases does
 def test_saved_graphs(case, backend, tmp_path):
-    arrays = np.load(io.BytesIO(CASES[case]["arrays.npz"]))
+    arrays = np.load(io.BytesIO(GRAPHS[case]["arrays.npz"]))
     stored = lambda prefix: [arrays[key] for key in arrays if key.rpartition(" ")[0] == prefix]
     with ua.ImmediateContext(backend):
         for label, path in graphs(case, tmp_path):
@@ -109,7 +157,7 @@ def test_saved_graphs(case, backend, tmp_path):
 
 def test_those_graphs_hold_every_name_that_a_file_can(tmp_path):
     text = ""
-    for case in CASES:
+    for case in GRAPHS:
         for _, path in graphs(case, tmp_path):
             with safe_open(path, "np") as file:
                 text += file.metadata()["unified_api.document"]
