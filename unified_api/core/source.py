@@ -1,10 +1,12 @@
 """Finding the line of the user's code that an op came from."""
 
+import dis
+import functools
 import sys
 import traceback
 import warnings
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from unified_api.errors import Error
@@ -41,6 +43,18 @@ def user_frame() -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("unified_api."):
         frame = frame.f_back
     return frame
+
+
+def running_instructions(frame: FrameType) -> tuple[dis.Instruction, dis.Instruction]:
+    """The instruction that a frame is running, and the next."""
+    return _instructions_at(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    running = [x for x in instructions if x.offset <= offset][-1]
+    return running, next((x for x in instructions if x.offset > offset), running)
 
 
 def blame(error: BaseException, location: Location | None) -> None:

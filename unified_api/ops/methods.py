@@ -1,23 +1,21 @@
 """Binds the operators and methods of tensors and variables to the ops that they stand for."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
-
-import numpy as np
 
 from unified_api.core import Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops import devices, dlpack, escapes, manipulation, products, updates
 from unified_api.ops import elementwise as ew
 from unified_api.ops.array_methods import ARRAY_METHODS
-from unified_api.ops.augmented_assignment import check_in_place
+from unified_api.ops.augmented_assignment import SYMBOLS, reflected, refusing_variables
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
 from unified_api.ops.inspection import array_namespace
 from unified_api.ops.markers import require
 from unified_api.ops.shortcuts import getitem
 from unified_api.ops.spellings import METHODS, Absent
+from unified_api.ops.variable import Variable
 
 Operator = Callable[..., Any]
 
@@ -40,16 +38,6 @@ _BINARY: dict[str, Operator] = {
 _ORDER = {"lt": ew.less, "le": ew.less_equal, "gt": ew.greater, "ge": ew.greater_equal}
 
 
-def _reflected(function: Operator) -> Operator:
-    def apply(self: Operand, other: Any) -> Any:
-        if type(other) is np.ndarray:
-            references = sys.getrefcount(other)
-            check_in_place(other, references, sys._getframe(1))
-        return function(other, self)
-
-    return apply
-
-
 def _equality(function: Operator) -> Operator:
     def compare(self: Operand, other: Any) -> Any:
         numeric = isinstance(other, Operand | list | tuple) or is_array(other) or scalar_type(other)
@@ -60,13 +48,13 @@ def _equality(function: Operator) -> Operator:
 
 def _as_python_would(name: str, operator: Operator) -> Operator:
     """Among Python numbers an operator gives one too, and arithmetic makes a bool an int."""
-    arithmetic = name.strip("_").removeprefix("r") not in ("and", "or", "xor")
+    arithmetic = name not in ("__and__", "__or__", "__xor__")
 
     def apply(*operands: Any) -> Any:
         if not all(map(scalar_type, operands)):
             return operator(*operands)
-        if arithmetic and operands[0].dtype is dtypes.bool:
-            operands = (WeakScalar(cast(operands[0], dtypes.int64)), *operands[1:])
+        if arithmetic:
+            operands = tuple(map(_bool_as_int, operands))
         result = operator(*operands)
         if result.dtype is dtypes.int64:
             _check_integer(name, operator, operands, result)
@@ -75,10 +63,15 @@ def _as_python_would(name: str, operator: Operator) -> Operator:
     return apply
 
 
+def _bool_as_int(x: Any) -> Any:
+    is_bool = type(x) is WeakScalar and x.dtype is dtypes.bool
+    return WeakScalar(cast(x, dtypes.int64)) if is_bool else x
+
+
 def _check_integer(name: str, operator: Operator, operands: Any, result: Tensor) -> None:
     """Python's integers neither wrap round nor divide by 0."""
     floats = [cast(x, dtypes.float64) for x in operands]
-    first, second = floats[::-1] if name.startswith("__r") else (floats[0], floats[-1])
+    first, second = floats[0], floats[-1]
     if name.endswith(("floordiv__", "mod__")):
         require(second != 0, ArgumentError, "a dynamic integer was divided by 0")
     elif name.endswith(("add__", "sub__", "mul__", "pow__", "neg__", "abs__", "lshift__")):
@@ -109,7 +102,6 @@ def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
 
 _OPERATORS: dict[str, Operator] = {
     **{f"__{name}__": function for name, function in (_UNARY | _BINARY | _ORDER).items()},
-    **{f"__r{name}__": _reflected(function) for name, function in _BINARY.items()},
     "__eq__": _equality(ew.equal),
     "__ne__": _equality(ew.not_equal),
 }
@@ -144,3 +136,7 @@ for _name, _member in (_ABSENT | _OPERATORS | _MEMBERS | ARRAY_METHODS).items():
     setattr(Operand, _name, _member)
 for _name, _member in _OPERATORS.items():
     setattr(WeakScalar, _name, _as_python_would(_name, _member))
+for _name, _member in _BINARY.items():
+    setattr(Operand, f"__r{_name}__", reflected(_member))
+    setattr(WeakScalar, f"__r{_name}__", reflected(_as_python_would(f"__{_name}__", _member)))
+    setattr(Variable, f"__i{_name}__", refusing_variables(SYMBOLS[_name]))
