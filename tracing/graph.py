@@ -24,6 +24,7 @@ from unified_api.core import (
 )
 from unified_api.core.context import AbstractContext, contained
 from unified_api.core.equality import static_key
+from unified_api.core.jax_traces import involves_jax
 from unified_api.core.lowering import lower
 from unified_api.core.overwriting import call_overwriting
 from unified_api.core.source import warn
@@ -194,6 +195,8 @@ class Graph:
     def _in_place(self, program: Program, context: AbstractContext) -> Kernel | None:
         """Code that overwrites the variables, if the backend has that and no tape could notice."""
         if type(context) is not ImmediateContext or strays.everywhere or not self._overwrites:
+            return None
+        if involves_jax(self._writes):
             return None
         backend, overwrites = context.backend, self._overwrites
         make = lambda: [backend._overwriting(lower(program, backend.supports), overwrites)]

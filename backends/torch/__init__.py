@@ -74,7 +74,10 @@ class TorchBackend(Backend):
 
     def _entry(self, make: Callable[[TorchCompiler], Kernel], multiple: bool) -> Kernel:
         """A function of tensors, made once for each device, as one of held arrays."""
-        made_for = functools.cache(lambda device: make(TorchCompiler(device)))
+
+        @functools.cache
+        def made_for(device: Any) -> tuple[Kernel, TorchCompiler]:
+            return make(compiler := TorchCompiler(device)), compiler
 
         def run(*inputs: Held) -> Any:
             device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)
@@ -83,8 +86,11 @@ class TorchBackend(Backend):
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 with torch.autocast(kind, enabled=False):  # which would change our dtypes
                     return run(*inputs)
-            found = made_for(device)(*tensors)
-            return [result(y, inputs) for y in found] if multiple else result(found, inputs)
+            kernel, compiler = made_for(device)
+            found = kernel(*tensors)
+            if multiple:
+                return [result(y, inputs, compiler.constants) for y in found]
+            return result(found, inputs, compiler.constants)
 
         return run
 

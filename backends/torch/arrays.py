@@ -1,7 +1,7 @@
 """PyTorch's tensors as the core expects a backend's arrays, and their way to and from NumPy."""
 
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -44,9 +44,10 @@ class Held:
         return self.tensor.__dlpack_device__()
 
 
-def result(tensor: torch.Tensor, inputs: Sequence[Held]) -> Held:
-    """What a kernel gave, which may be a view of one of its inputs."""
+def result(tensor: torch.Tensor, inputs: Sequence[Held], constants: Mapping[int, Array]) -> Held:
+    """What a kernel gave, which may be a view of one of its inputs or constants."""
     held = Held(tensor)
+    held.base = constants.get(held.start)
     for x in inputs:
         if x.start == held.start:
             held.base = x if x.base is None else x.base

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, final
 
+import numpy as np
 import torch
 
 from unified_api.backends.shared.compiler import CONTROL, Compiler
@@ -39,6 +40,7 @@ def needs_numpy(op: Op, specs: Sequence[TensorSpec]) -> bool:
 class TorchCompiler(Compiler):
     def __init__(self, device: Any) -> None:
         self._device = device
+        self.constants: dict[int, np.ndarray] = {}  # by the address that PyTorch's view starts at
 
     def supports(self, op: Op) -> bool:
         return supports(op)
@@ -91,6 +93,8 @@ class TorchCompiler(Compiler):
 
     def link(self, program: Program, steps: Sequence[Step]) -> Kernel:
         constants = {value: from_numpy(x, self._device) for value, x in program.constants.items()}
+        for value, tensor in constants.items():
+            self.constants[Held(tensor).start] = program.constants[value]
         return generate(program, steps, constants, donors=_donors(program, steps))
 
 

@@ -23,7 +23,7 @@ def outcome(read, x, key):
         y, gradient = read(ua.asarray(x), key), ua.grad(lambda x: ua.sum(read(x, key) ** 2))(x)
     except ua.errors.Error as error:
         return repr(error), []
-    assert y.shape == np.shape(np.asarray(y)) and not np.shares_memory(np.asarray(y), x)
+    assert y.shape == np.shape(np.asarray(y)) and not np.shares_memory(y._data, x)
     return None, [y, gradient]
 
 

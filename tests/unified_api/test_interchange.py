@@ -108,10 +108,12 @@ def test_dlpack_shares_memory_with_jax():
     assert exported.unsafe_buffer_pointer() == array.unsafe_buffer_pointer()
 
 
-def test_dlpack_shares_memory_with_torch():
+def test_dlpack_shares_memory_with_torch_only_on_request():
     for dtype in (torch.float64, torch.bfloat16):
         original = torch.arange(3, dtype=dtype)
-        assert torch.from_dlpack(ua.from_dlpack(original)).data_ptr() == original.data_ptr()
+        tensor = ua.from_dlpack(original)
+        assert torch.from_dlpack(tensor, copy=False).data_ptr() == original.data_ptr()
+        assert torch.from_dlpack(tensor).data_ptr() != original.data_ptr()
     assert torch.from_dlpack(ua.flip(ua.arange(3))).tolist() == [2, 1, 0]
 
 
@@ -120,7 +122,7 @@ def test_views_and_scalars_can_be_exported(ua_mode):
     x = ua.arange(4, dtype=ua.float32)
     for y in (ua.flip(x), ua.zeros_like(x), ua.sum(x), ua.astype(x, ua.bfloat16)):
         assert jax.dlpack.from_dlpack(y).tolist() == y.tolist()
-    assert np.from_dlpack(x[::2]).tolist() == [0, 2]  # shared with its gaps, which JAX refuses
+    assert np.from_dlpack(x[::2]).tolist() == jax.dlpack.from_dlpack(x[::2]).tolist() == [0, 2]
 
 
 def test_dlpack_does_not_cut_a_gradient_or_leave_a_trace(ua_mode):

@@ -152,7 +152,7 @@ def wants_outputs(rule: Code | None) -> bool:
 
 def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np.ndarray]:
     specs, _ = op._specs([make_spec(x.shape, x.dtype) for x in arrays], options)
-    results = _call_isolated(op.kernel, arrays, options.fill())
+    results = _call_isolated(op.kernel, list(map(_read_only_copy, arrays)), options.fill())
     results = [np.array(y) for y in (results if isinstance(results, tuple) else (results,))]
     check_results(op, "kernel", results, specs)
     return results
@@ -178,7 +178,7 @@ def _run_vjp(
     *arrays: np.ndarray, op: CustomOp, options: Template, results: int, wanted: tuple[bool, ...]
 ) -> list[np.ndarray]:
     assert op.vjp is not None
-    arrays = tuple(map(_read_only, arrays))
+    arrays = tuple(map(_read_only_copy, arrays))
     inputs, attrs = arrays[results : results + len(wanted)], options.fill()
     _, several = op._specs([make_spec(x.shape, x.dtype) for x in inputs], options)
     if op._wants_outputs:
@@ -214,19 +214,20 @@ def _fitted(
 
 
 def _call_isolated(function: Code, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    """Call user code as XLA's callback thread would: on read-only arrays and in no context."""
+    """Call user code as XLA's callback thread would: in no context."""
 
     def call() -> Any:
         with np.errstate(all="ignore"):
-            return function(*[x if type(x) is tuple else _read_only(x) for x in args], **attrs)
+            return function(*args, **attrs)
 
     return contextvars.Context().run(call)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def _read_only_copy(array: np.ndarray) -> np.ndarray:
+    """A copy, since C code, PyTorch, `ufunc.at` and SciPy's `overwrite_a` ignore the flag."""
+    copy = np.array(array)
+    copy.flags.writeable = False
+    return copy
 
 
 def _infer(*specs: TensorSpec, op: CustomOp, options: Template) -> Sequence[TensorSpec]:

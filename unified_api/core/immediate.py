@@ -5,16 +5,17 @@ from typing import Any, Self, final
 
 import numpy as np
 
-from unified_api.core import context
+from unified_api.core import context, jax_traces
 from unified_api.core.attributes import Attrs
 from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
 from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
 from unified_api.core.dtypes import DType
+from unified_api.core.jax_traces import jax_trace
 from unified_api.core.memory import apart, detached
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
 from unified_api.core.strays import elsewhere, everywhere, here
-from unified_api.core.tensor import Cell, Tensor, Tensors
+from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.types import Device
 
 _CACHE_SIZE = 1 << 14
@@ -128,10 +129,28 @@ class ImmediateContext(AbstractContext):
         return _shown(inputs, outputs, True) if everywhere else outputs
 
     def read(self, variable: Cell) -> Tensor:
-        value = Tensor(variable._value._data, variable.spec)
+        if jax_trace() is not None:
+            jax_traces.note_read(variable)
+        value = _new(Tensor)
+        value._data, value.spec = variable._value._data, variable.spec
+        value._borrowed, value._key = False, None
         for follower in elsewhere() if everywhere else ():
             follower._missed_read(variable, value)
         return value
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        if type(value._data) not in self._native and isinstance(value._data, Placeholder):
+            value._data.refuse("a Variable outside the trace")
+        value, trace = Tensor(value._data, value.spec), jax_trace()
+        if trace is None and not jax_traces.frozen:
+            variable._value = value
+        else:
+            jax_traces.assign(variable, value, trace)
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        super().write(variable, value)
+        if (trace := jax_trace()) is not None:
+            jax_traces.note_home(variable, trace)
 
     def is_recording(self, tensor: Tensor) -> bool:
         return any(follower._would_miss(tensor) for follower in elsewhere())

@@ -2,9 +2,13 @@
 
 An op reads such memory where it lies, through a tensor that is marked as borrowed. Whatever keeps
 the values, be it a tape, a variable or a result, keeps a copy.
+
+Memory that goes the other way may be written to as well, since not all code obeys NumPy's read-only
+flag. So the memory of a constant, which caches and graphs share, is never handed out.
 """
 
 import collections
+import math
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -59,20 +63,57 @@ def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
     return results
 
 
+def shown(x: Tensor, copy: bool | None = None) -> np.ndarray:
+    """The values as a read-only NumPy array, which is a copy if they may be a constant's."""
+    if copy is False:
+        array = np.asarray(lent(x)).view()
+    elif x._borrowed or not _may_be_constant(x._data):
+        array = np.asarray(x._data).view()
+    else:
+        array = _copied(np.asarray(x._data), reuse=False)
+    array.flags.writeable = False
+    return array
+
+
+def lent(x: Tensor) -> Array:
+    """The tensor's own array, for `copy=False`. A constant first moves to memory of its own."""
+    if not x._borrowed and _may_be_constant(x._data):
+        moved = _copied(x._data, reuse=False)
+        x._data, x._borrowed = moved.view() if type(moved) is np.ndarray else moved, True
+    return x._data
+
+
+def _may_be_constant(array: Array) -> bool:
+    """A graph's constants are read-only. Small arrays are sooner copied than traced to an owner."""
+    if math.prod(array.shape) * array.dtype.itemsize < LARGE_BYTES:
+        return True
+    if type(array) is np.ndarray and _distinct(array).nbytes < LARGE_BYTES:
+        return True
+    root = _root(array)
+    return type(root) is np.ndarray and (not root.flags.writeable or root.nbytes < LARGE_BYTES)
+
+
 def _root(array: Any) -> object:
     while (base := getattr(array, "base", None)) is not None:
         array = base
     return array
 
 
-def _copied(array: Array) -> Array:
+def _distinct(array: np.ndarray) -> np.ndarray:
+    """The array without the repeats of a broadcast."""
+    return array[tuple([slice(None if stride else 1) for stride in array.strides])]
+
+
+def _copied(array: Array, reuse: bool = True) -> Array:
     if type(array) is not np.ndarray:
         return backend._copy(array) if (backend := owner(array)) else np.array(array)
     if array.nbytes < LARGE_BYTES:
         return array.copy("K")
-    distinct = array[tuple([slice(None if stride else 1) for stride in array.strides])]
+    distinct = _distinct(array)
     if distinct.size < array.size:  # a broadcast stays one
-        return np.broadcast_to(_copied(distinct), array.shape)
+        return np.broadcast_to(_copied(distinct, reuse), array.shape)
+    if not reuse:
+        return array.copy("K")
     key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
     if (copy := _copies.get(key)) is None or not same_bits(copy, array):
         copy = _copies[key] = array.copy("K")

@@ -5,6 +5,7 @@ from typing import Any
 
 from unified_api.core import Data, Tree, get_backend
 from unified_api.core.backend import backend_class
+from unified_api.core.memory import lent
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.escapes import refuse_if_recorded, values
@@ -31,12 +32,18 @@ def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
     return jax_function.as_function(_checked("to_jax", graph), stateful)
 
 
-def to_jax_array(x: Data) -> Any:
-    """A tensor as a `jax.Array`. One that JAX computed stays where it is, sharded or not."""
+def to_jax_array(x: Data, *, copy: bool = True) -> Any:
+    """A tensor as a `jax.Array`. One that JAX computed stays on its devices, sharded or not.
+
+    The result is a copy, so it may be donated. With `copy=False`, an array that JAX computed is
+    given as it is, and donating it deletes the tensor's values.
+    """
     tensor = to_tensor(x)
     refuse_if_recorded(tensor, "to_jax_array")
-    backend, data = get_backend("jax"), tensor._data
-    return data if backend.owns(data) else backend.place(values(tensor, "to_jax_array"))
+    backend = get_backend("jax")
+    if not backend.owns(tensor._data):
+        return backend.place(values(tensor, "to_jax_array"))
+    return backend._copy(tensor._data) if copy else lent(tensor)
 
 
 def to_torch(graph: Graph) -> Any:

@@ -1,16 +1,19 @@
 """Sharing memory with other array libraries through DLPack."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from unified_api.core import Array, Device, Operand, Placeholder, Tensor, dtypes
 from unified_api.core.backend import backend_class, entry_points, owner
+from unified_api.core.memory import lent, shown
 from unified_api.errors import ArgumentTypeError, ExchangeError
 from unified_api.ops import escapes
 from unified_api.ops.casting import asarray
 
 _CPU = 1  # DLPack's code for host memory
+_NOT_PASSED: Any = object()
 
 
 def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
@@ -47,45 +50,64 @@ def export(
     stream: Any = None,
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
-    copy: bool | None = None,
+    copy: bool | None = _NOT_PASSED,
 ) -> Any:
-    """A DLPack capsule of the values, which the consumer must not write to."""
-    data = _data(x)
+    """A DLPack capsule of the values. Unless `copy` is false, only NumPy and JAX share memory.
+
+    Other consumers ignore DLPack's read-only flag, as PyTorch does, so they get a copy.
+    """
+    tensor = _computed(x)
     escapes.refuse_if_recorded(x, "DLPack export")
     if max_version is not None and max_version[0] < 1:
         max_version = None  # capsules before 1.0 carry no version
-    if isinstance(data, np.ndarray | np.generic):
-        data = _exportable(np.asarray(data), max_version is not None, copy)
-        copy = copy or None
+    # NumPy, which is C and has no frame, is alone in passing `copy=None` with no stream.
+    to_numpy = copy is None and stream is None and max_version is not None and dl_device is None
+    to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
+    if copy is False:
+        data = _shared(lent(tensor), max_version is not None)
+    elif copy is not True and to_numpy and _is_plain(tensor):
+        data = shown(tensor)
+    elif copy is not True and to_jax and hasattr(tensor._data, "sharding"):
+        data = tensor._data
+    else:
+        data = _copy(tensor._data)
+    copy = False if copy is False else None  # a move to another device may still need one
     return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
 
-def _exportable(array: np.ndarray, versioned: bool, copy: bool | None) -> Any:
-    """Our views may be reversed, broadcast or read-only, which not every consumer can take."""
-    if array.dtype == dtypes.bfloat16:
-        if copy is False:
-            raise ExchangeError("DLPack export: NumPy's bfloat16 needs a copy; leave `copy` unset")
-        return _on_a_backend(array, True)
-    if versioned:
-        forward = all(stride > 0 or n < 2 for stride, n in zip(array.strides, array.shape))
-        view = array.view() if forward or copy is False else array.copy()
-        view.flags.writeable = False
-        return view
-    if array.flags.writeable and (array.flags.forc or copy is False):
-        return array
-    if copy is False:
+def _is_plain(x: Tensor) -> bool:
+    """Whether NumPy can export it where it lies."""
+    return x.dtype is not dtypes.bfloat16 and x.__dlpack_device__()[0] == _CPU
+
+
+def _shared(data: Array, versioned: bool) -> Array:
+    if not isinstance(data, np.ndarray):
+        return data
+    if data.dtype == dtypes.bfloat16:
+        raise ExchangeError("DLPack export: NumPy's bfloat16 needs a copy; leave `copy` unset")
+    if not versioned and not data.flags.writeable:
         raise ExchangeError("DLPack export: before version 1.0, read-only memory needs a copy")
-    return array.copy()
+    view = data.view()
+    view.flags.writeable = not versioned
+    return view
+
+
+def _copy(data: Array) -> Array:
+    """A dense copy on the same device, which the consumer may write to."""
+    if backend := owner(data):
+        return backend._copy(data)
+    array = np.array(data, order="C")
+    return _on_a_backend(array, True) if array.dtype == dtypes.bfloat16 else array
 
 
 def export_device(x: Operand, /) -> tuple[int, int]:
     """DLPack's codes for the kind and the number of the device."""
-    data = _data(x)
+    data = _computed(x)._data
     return (_CPU, 0) if isinstance(data, np.generic) else data.__dlpack_device__()
 
 
-def _data(x: Operand) -> Any:
-    data = x._tensor()._data
-    if isinstance(data, Placeholder):
-        data.refuse("DLPack export")
-    return data
+def _computed(x: Operand) -> Tensor:
+    tensor = x._tensor()
+    if isinstance(tensor._data, Placeholder):
+        tensor._data.refuse("DLPack export")
+    return tensor

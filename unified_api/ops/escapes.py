@@ -7,6 +7,7 @@ import numpy as np
 
 from unified_api import errors
 from unified_api.core import Operand, Placeholder, current, dtypes, user_line
+from unified_api.core.memory import shown
 from unified_api.core.spec import UnknownShapeError
 from unified_api.errors import DTypeError, GradientError, GradientWarning, ShapeError
 from unified_api.ops.conversion import holds_tensors, to_numpy, to_tensor
@@ -52,9 +53,11 @@ def refuse_if_recorded(x: Operand, wanted: str) -> None:
 
 
 def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    array = values(x, "np.asarray")
+    tensor = x._tensor()
+    if isinstance(tensor._data, Placeholder):
+        tensor._data.refuse("np.asarray")
     refuse_if_recorded(x, "np.asarray")
-    return np.asarray(array, dtype, copy=copy)
+    return np.asarray(shown(tensor, copy), dtype, copy=copy)
 
 
 def item(x: Operand) -> Any:

@@ -16,9 +16,9 @@ both = pytest.mark.parametrize("ua_mode", ["torch-eager", "torch-traced"], indir
 def test_tensors_cross_without_a_copy():
     x = torch.arange(4.0)
     with ua.ImmediateContext("torch"):
-        assert torch.from_dlpack(ua.asarray(x)).data_ptr() == x.data_ptr()
+        assert torch.from_dlpack(ua.asarray(x), copy=False).data_ptr() == x.data_ptr()
         y = ua.exp(x)
-    assert torch.from_dlpack(y).data_ptr() == np.asarray(y).ctypes.data
+    assert torch.from_dlpack(y, copy=False).data_ptr() == np.asarray(y).ctypes.data
 
 
 @both

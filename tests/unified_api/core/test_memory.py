@@ -1,13 +1,16 @@
-"""No tape, variable or result follows a later change to a user's array."""
+"""No tape, variable or result follows a later change to a user's array, or to an exported one."""
 
 import copy
+import functools
 import inspect
 import tracemalloc
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import unified_api as ua
 from tests.ops.table import all_rows
@@ -133,7 +136,7 @@ def test_no_function_gives_back_the_memory_that_it_was_given():
         tried += 1
         arrays = [x for x in ua.tree.leaves(arguments) if isinstance(x, np.ndarray)]
         for y in (y for y in results if isinstance(y, ua.Tensor)):
-            if any(np.shares_memory(np.asarray(y), x) for x in arrays):
+            if any(np.shares_memory(y._data, x) for x in arrays):
                 sharing.add(f.__name__)
     assert tried > 1000 and sharing == {"asarray", "from_dlpack"}
 
@@ -170,3 +173,95 @@ def test_a_donated_array(backend, keep):
         kept = keep(array)
         jax.jit(lambda x: x + 1, donate_argnums=0)(array)
         assert_close(kept(np.ones(3, np.float32))[0] if callable(kept) else kept + 0, [0, 1, 2])
+
+
+def through_numpy(x):
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's, of a read-only array
+        return torch.from_numpy(np.asarray(x))
+
+
+def donate(array):
+    jax.jit(lambda x: x * 2, donate_argnums=0)(array).block_until_ready()
+
+
+def doubled(tensor):
+    tensor[(0,) * tensor.ndim] *= 2
+
+
+ALWAYS_APART = {
+    "as_tensor": lambda x: doubled(torch.as_tensor(x)),
+    "asarray": lambda x: doubled(torch.asarray(x)),
+    "from_dlpack": lambda x: doubled(torch.from_dlpack(x)),
+    "capsule": lambda x: doubled(torch.from_dlpack(x.__dlpack__())),
+    "to_jax_array": lambda x: donate(ua.export.to_jax_array(x)),
+    "jax_dlpack": lambda x: donate(jax.dlpack.from_dlpack(x)),
+    "jnp": lambda x: donate(jnp.asarray(x)),
+    "from_torch": ua.from_torch(lambda x: x.mul_(2)),
+    "custom_op": ua.custom_op(lambda x: through_numpy(x).mul_(2).numpy()),
+}
+PAST_THE_FLAG = {
+    "from_numpy": lambda x: doubled(through_numpy(x)),
+    "numpy_dlpack": lambda x: doubled(through_numpy(np.from_dlpack(x))),
+}
+ON_REQUEST = {
+    "shared_dlpack": lambda x: doubled(torch.from_dlpack(x, copy=False)),
+    "shared_array": lambda x: doubled(through_numpy(np.asarray(x, copy=False))),
+    "shared_jax": lambda x: donate(ua.export.to_jax_array(x, copy=False)),
+}
+WRITERS = ALWAYS_APART | PAST_THE_FLAG | ON_REQUEST
+every_backend = pytest.mark.parametrize("backend", ["numpy", "jax", "native", "torch"])
+
+
+@every_backend
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_no_export_reaches_a_constant(backend, write):
+    one, table = np.float32(1), np.ones(20_000, np.float32)
+    makers = [
+        lambda: ua.grad(lambda x: x + 1)(one),
+        lambda: ua.grad(ua.sum)(table),
+        functools.partial(ua.function(lambda x: (x + 1) * 0 + 1), one),
+        ua.function(lambda: ua.asarray(table)),
+        ua.function(lambda: ua.asarray(table)[1:]),
+    ]
+    with ua.ImmediateContext(backend):
+        for make in makers:
+            write(make())
+            assert np.all(np.asarray(make()) == 1)
+        assert ua.asarray(2 * one) + 1 == 3
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [*((name, size) for name in ALWAYS_APART for size in SIZES), *((x, 2) for x in PAST_THE_FLAG)],
+)
+def test_an_export_leaves_the_tensor_and_the_variable_alone(backend, name, size):
+    with ua.ImmediateContext(backend):
+        x = ua.exp(np.zeros(size, np.float32))
+        v = ua.Variable(x * 1)
+        for each in (x, v):
+            WRITERS[name](each)
+            assert np.all(np.asarray(each + 0) == 1)
+
+
+@every_backend
+@pytest.mark.parametrize("size", SIZES)
+def test_copy_false_shares_the_tensors_memory(backend, size):
+    with ua.ImmediateContext(backend):
+        x = ua.exp(np.zeros(size))
+    address = torch.from_dlpack(x, copy=False).data_ptr()
+    assert address == np.asarray(x, copy=False).ctypes.data == np.asarray(x).ctypes.data
+
+
+def test_numpy_reads_a_large_result_where_it_lies():
+    x = ua.exp(np.zeros(20_000))
+    assert np.shares_memory(np.asarray(x), np.from_dlpack(x))
+
+
+def test_a_rule_that_writes_to_its_inputs(ua_mode):
+    def vjp(g, x):
+        return (through_numpy(g).mul_(through_numpy(x).mul_(2)).numpy(),)
+
+    square = ua.custom_op(np.square, vjp)
+    slope = ua.grad(lambda x: ua.sum(square(x) + x**3))
+    assert_close(ua_mode.run(slope, np.array([1.0, 2.0])), [5, 16])
