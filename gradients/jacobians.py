@@ -116,17 +116,16 @@ def _unflatten_columns(columns: Tensor, x: Tensor) -> Tensor:
 
 
 def _direction(xs: Sequence[Any], ys: Sequence[Tensor], entries: Sequence[Entry]) -> Method:
-    forward = reverse = True
+    forward = True
     for op, attrs in _ops([(op, attrs) for op, _, attrs, _, _ in entries]):
         if op.name == "custom_op":
             own = attrs["op"]
             if own.vjp or own.backward or own.jvp:
                 forward &= own.jvp is not None
         forward &= op.name not in ("custom_gradient", "custom_vjp")
-        reverse &= op.name != "unbounded_loop" and attrs.get("max_steps", 0) is not None
     passes = sum(x.size * (1 + (x.dtype.kind == "c")) for x in xs)
     fewer = passes <= sum(y.size for y in ys)
-    return "forward" if not reverse or (forward and fewer) else "reverse"
+    return "forward" if forward and fewer else "reverse"
 
 
 def _ops(nodes: Sequence[tuple[Op, Attrs]]) -> Iterator[tuple[Op, Attrs]]:

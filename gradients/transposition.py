@@ -14,8 +14,10 @@ from unified_api.ops.creation import full_like, zeros_like
 from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import abs, equal, isnan
 from unified_api.ops.markers import identity, require, stop_gradient, stop_gradient_op
+from unified_api.tracing.nested.rewinding import rewinding_program
 
 Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]
+Breaks: TypeAlias = Callable[[Op], bool]  # picks the ops that count as curved, whatever they give
 
 # How a tensor depends on what a rule is given. Anything but in proportion is `_CURVED`.
 _CONSTANT, _LINEAR, _CURVED = range(3)
@@ -58,6 +60,20 @@ def proved_linear(rule: Linear, problem: str) -> Linear:
     return checked
 
 
+def is_affine(program: Program, varying: Sequence[bool]) -> bool:
+    """Whether the program is proved affine in those of its leading inputs that are `varying`."""
+    given = [_LINEAR if varies else _CONSTANT for varies in varying]
+    return _CURVED not in _of_program(program, given, _is_users_code)
+
+
+def _is_users_code(op: Op) -> bool:
+    return bool(op.host) or op.name in ("custom_gradient", "custom_vjp")
+
+
+def _cuts_gradient(op: Op) -> bool:
+    return op is stop_gradient_op
+
+
 def _scales(rule: Linear, likes: Sequence[Tensor]) -> Tensor:
     """Whether its results change in proportion, tried at one point."""
     holds = to_tensor(True)
@@ -81,21 +97,27 @@ class _Degrees(Layer):
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         outputs = self.parent.execute(op, inputs, attrs)
         given = [self.of.get(x, _CONSTANT) for x in inputs]
-        self.of.update(zip(outputs, _of_op(op, given, inputs, attrs, outputs)))
+        self.of.update(zip(outputs, _of_op(op, given, inputs, attrs, outputs, _cuts_gradient)))
         self.opaque |= bool(op.host and outputs and any(given))
         self.unread.difference_update(inputs)
         self.unread.update([y for y in outputs if self.of[y] == _CURVED])
         return outputs
 
 
-def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> list[int]:
+def _of_op(
+    op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors, breaks: Breaks
+) -> list[int]:
     varying = [i for i, degree in enumerate(given) if degree]
     if not varying or not ys:
         return [_CONSTANT] * len(ys)
+    if breaks(op):
+        return [_CURVED] * len(ys)
+    if op.name == "rewind":
+        return _of_program(rewinding_program(**attrs), given, breaks)
     if op.name == "fixed_point":  # whose search depends on everything, but is no part of the map
         given = [_LINEAR] * len(ys) + given[len(ys) :]
     if programs := [x for x in attrs.values() if type(x) is Program]:
-        return _of_control(programs, given, attrs.get("carries", 0))
+        return _of_control(programs, given, attrs.get("carries", 0), breaks)
     if (op.transparent and op.multiple) or op.name == "undefined_curvature":
         return given[: len(ys)]
     if (
@@ -104,20 +126,22 @@ def _of_op(op: Op, given: list[int], xs: Tensors, attrs: Attrs, ys: Tensors) -> 
         or (op.bilinear and len(varying) == 1)
         or op.name == "second_run"
         or varying == [_LINEAR_IN.get(op.name)]
-        or (op.transparent and op is not stop_gradient_op)
+        or op.transparent
     ):
         degree = max(given)
     elif op.definition and all(x.spec.static for x in xs):
-        return _of_program(definition_of(op, [x.spec for x in xs], attrs), given)
+        return _of_program(definition_of(op, [x.spec for x in xs], attrs), given, breaks)
     else:
         degree = _CURVED
     return [degree if y.spec.inexact or op.name == "solve" else _CURVED for y in ys]
 
 
-def _of_control(programs: Sequence[Program], given: list[int], carries: int) -> list[int]:
+def _of_control(
+    programs: Sequence[Program], given: list[int], carries: int, breaks: Breaks
+) -> list[int]:
     flags = len(given) - len(programs[0].inputs)
     while True:
-        each = [_of_program(program, given[flags:]) for program in programs]
+        each = [_of_program(program, given[flags:], breaks) for program in programs]
         found = [max(column) for column in zip(*each)]
         grown = list(map(max, given[:carries], found))
         if grown == given[:carries]:
@@ -129,10 +153,16 @@ def _of_control(programs: Sequence[Program], given: list[int], carries: int) -> 
     return [_CURVED] * len(found) if steered else grown + found[carries:]
 
 
-def _of_program(program: Program, given: Sequence[int]) -> list[int]:
-    degrees = dict(zip(program.inputs, given))
-    for op, inputs, attrs, outputs, _ in program.nodes:
-        xs, ys = (tuple(Tensor(None, program.specs[v]) for v in each) for each in (inputs, outputs))
-        of_inputs = [degrees.get(value, _CONSTANT) for value in inputs]
-        degrees.update(zip(outputs, _of_op(op, of_inputs, xs, attrs, ys)))
-    return [degrees.get(value, _CONSTANT) for value in program.outputs]
+def _of_program(program: Program, given: Sequence[int], breaks: Breaks) -> list[int]:
+    def blanks(values: Sequence[int]) -> Tensors:
+        return tuple(Tensor(None, program.specs[value]) for value in values)
+
+    def follow() -> list[int]:
+        degrees = dict(zip(program.inputs, given))
+        for op, inputs, attrs, outputs, _ in program.nodes:
+            of_inputs = [degrees.get(value, _CONSTANT) for value in inputs]
+            found = _of_op(op, of_inputs, blanks(inputs), attrs, blanks(outputs), breaks)
+            degrees.update(zip(outputs, found))
+        return [degrees.get(value, _CONSTANT) for value in program.outputs]
+
+    return program.derive((breaks, *given), follow)

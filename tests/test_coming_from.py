@@ -41,11 +41,11 @@ def test_jax_slopes(write, at, theirs, ours):
 
 
 def test_jax_has_no_reverse_mode_for_a_while_loop():
-    loop = lambda f, **bound: lambda x: f(lambda v: v < 5, lambda v: 2 * v, x, **bound)
+    loop = lambda f: lambda x: f(lambda v: v < 5, lambda v: 2 * v, x)
     assert jax.jacfwd(loop(jax.lax.while_loop))(1.0) == 8
     with pytest.raises(ValueError, match="Reverse-mode"):
         jax.grad(loop(jax.lax.while_loop))(1.0)
-    assert ua.function(ua.grad(loop(ua.while_loop, max_steps=9)))(np.float64(1)) == 8
+    assert ua.function(ua.grad(loop(ua.while_loop)))(np.float64(1)) == 8
 
 
 def test_jax_vmap():

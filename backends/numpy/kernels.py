@@ -117,7 +117,14 @@ def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Ker
             result.reshape(-1, *rest)[flat] = updates.reshape(-1, *rest)
         return result
 
-    return run
+    def run_at_one_place(
+        whole: Array, updates: Array, *indices: Array, copy: bool | None = True
+    ) -> Array:
+        result = np.array(whole, order="C", copy=copy)
+        result[indices] = updates
+        return result
+
+    return run if any(index.ndim for index in indices) else run_at_one_place
 
 
 @planner

@@ -98,4 +98,14 @@ def _scatter(
     return x
 
 
-kernel.update(scatter_add=partial(_scatter, True), scatter_set=partial(_scatter, False))
+kernel.update(scatter_add=partial(_scatter, True))
+
+
+@planner
+def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Kernel:
+    def at_one_place(x: Tensor, new: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous()
+        x[indices] = new
+        return x
+
+    return partial(_scatter, False) if any(index.ndim for index in indices) else at_one_place

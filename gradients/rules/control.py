@@ -1,6 +1,5 @@
 """Gradients of calls and control flow. What is not kept is computed again, without effects."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -9,22 +8,15 @@ from typing import Any, final
 from unified_api.core import Attrs, Program, Tensor, Tensors, flatten, leaves
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, flag_of, unmasked
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
-from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import MOVES, WITH_MASK
-from unified_api.gradients.table import (
-    KEEPING,
-    RULES,
-    define_joint,
-    define_no_gradient,
-    no_gradient,
-)
+from unified_api.gradients.table import KEEPING, RULES, define_joint
+from unified_api.gradients.transposition import is_affine
 from unified_api.ops import reductions
 from unified_api.ops.creation import full
-from unified_api.ops.indexing import gather_op
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.control import unbounded_loop_op
 from unified_api.tracing.nested.remat import second_run_op
+from unified_api.tracing.nested.rewinding import rewinding_program, traced_rewind
 from unified_api.tracing.nested.subgraphs import (
     element,
     scan_op,
@@ -33,16 +25,10 @@ from unified_api.tracing.nested.subgraphs import (
     traced_while,
 )
 
-_STEPS_KEPT = 256  # the most carries that one level of a `while_loop` keeps
 _CHEAP = MOVES - {"sort"} | {
     *("add", "subtract", "multiply", "negative", "positive", "square", "abs", "sign", "astype"),
     *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow", "norm_term"),
 }
-_MOST_STEPS = 2**63 - 1
-_NEEDS_BOUND = "the backward pass must know how many steps to keep; pass `max_steps` to while_loop"
-
-define_no_gradient(unbounded_loop_op.name, _NEEDS_BOUND)
-PUSHES[unbounded_loop_op] = lambda ts, ys, xs: ts
 
 
 @define_joint("call", masks=True)
@@ -85,54 +71,93 @@ def _while_loop(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
 ) -> Cotangents:
     carries, max_steps = attrs["carries"], attrs["max_steps"]
-    if max_steps is None:
-        if any(g is not None and on for g, on in zip(gs, _active(body, carries, wanted))):
-            raise no_gradient("while_loop", _NEEDS_BOUND)
-        return ()
-
-    if max_steps > _STEPS_KEPT:
-        nested = body.derive(("nested", max_steps), lambda: _nested(body, carries, max_steps))
-        return linearize(nested, wanted).pull_back(gs, wanted, xs)
-    if not max_steps:
+    if max_steps == 0:
         return gs
-
-    def step(carry: Sequence[Tensor], _: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
-        advance = lambda: body.without_effects.replay([*carry, *xs[carries:]])
-        return traced_cond(carry[0], advance, lambda: tuple(carry)), carry
-
-    history = traced_scan(step, xs[:carries], (), max_steps, reverse=False)[1]
+    if not any(g is not None and on for g, on in zip(gs, _active(body, carries, wanted))):
+        return ()
+    fixed = xs[carries:]
     reversal = _Reversal(body, wanted, gs, [], carries)
-    taken = reductions.sum(history[0])
 
-    def step_back(state: Sequence[Tensor]) -> list[Tensor]:
-        index = state[0] - 1
-        carry = [gather_op(column, index) for column in history]
-        return [index > 0, index, *reversal.step(state[1:], [*carry, *xs[carries:]], [])[0]]
+    def step(carry: Sequence[Tensor]) -> Tensors:
+        return body.without_effects.replay([*carry, *fixed])
 
-    _, *state = traced_while(step_back, taken > 0, [taken, *reversal.first], max_steps)
+    def step_back(state: Sequence[Tensor], carry: Sequence[Tensor]) -> list[Tensor]:
+        return reversal.step(state, [*carry, *fixed], [])[0]
+
+    state = traced_rewind(step, step_back, xs[:carries], reversal.first, max_steps)
     carried, sums = reversal.structure.unflatten(state)
-    return [*carried, *[Masked(g, taken > 0) if type(g) is Tensor else g for g in sums]]
+    return [*carried, *_if_any_step(xs[0], sums)]
 
 
-def _nested(body: Program, carries: int, max_steps: int) -> Program:
-    """The loop as a short one around another, so that it keeps few carries and skips few steps."""
-    levels = math.ceil(math.log(max_steps, _STEPS_KEPT))
-    outer = math.ceil(max_steps ** (1 / max(levels, 2)))
+@define_joint("rewind", masks=True)
+def _rewind(
+    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], **attrs: Any
+) -> Cotangents:
+    """Another `rewind`, so that no order of derivative keeps checkpoints of checkpoints.
 
-    def loop(*inputs: Tensor) -> Sequence[Tensor]:
-        def step(state: Sequence[Tensor]) -> list[Tensor]:
-            count = state[0] + 1
-            going, *rest = body.without_effects.replay([*state[1:], *inputs[carries:]])
-            going = going & (count < min(max_steps, _MOST_STEPS))
-            return [going, count, going, *rest]
+    The cotangent of the state travels with the loop's carry, from the first step to the last. It
+    needs no value of the state on the way, since a backward step is affine in the state.
+    """
+    forward, backward = attrs["forward"].without_effects, attrs["backward"].without_effects
+    states, carries = len(backward.outputs), len(forward.outputs)
+    if not is_affine(backward, [spec.inexact for spec in backward.output_specs]):
+        return linearize(rewinding_program(**attrs), wanted).pull_back(gs, wanted, xs)
+    end = states + carries
+    fixed = xs[end:]
+    active = [*wanted[:states], *_active(forward, carries, wanted[states:])]
+    in_state = [*_active(backward, states, active)[:states], *[0] * len(forward.inputs)]
+    tangents = _Reversal(backward, in_state, gs, [], len(xs))
+    first = [*xs[states:end], *tangents.first]
 
-        def steps(state: Sequence[Tensor]) -> list[Tensor]:
-            state = traced_while(step, state[1], state, -(-max_steps // outer))
-            return [state[1], *state]
+    def seeds(extended: Sequence[Tensor]) -> Cotangents:
+        return tangents.structure.unflatten(extended[carries:])[0]  # type: ignore[no-any-return]
 
-        return traced_while(steps, inputs[0], [full((), 0), *inputs[:carries]], outer)[1:]
+    def step(extended: Sequence[Tensor]) -> list[Tensor]:
+        inputs = [*extended[:carries], *fixed]
+        # Any state will do, if its masks leave nothing out.
+        blank = [full(x.shape, not x.spec.inexact, x.dtype) for x in xs[:states]]
+        carried = tangents.step(extended[carries:], [*blank, *inputs], [])[0]
+        return [*forward.replay(inputs), *carried]
 
-    return subprogram(loop, body.input_specs)
+    of_state: Cotangents = [None] * states
+    if any(wanted[:states]):
+        going_on = lambda rest: step([full((), True), *rest])
+        last = traced_while(going_on, first[0], first[1:], attrs["max_steps"])
+        of_state = seeds([first[0], *last])
+    if not any(wanted[states:]):
+        return of_state
+
+    in_loop = [*wanted[states:end], *[0] * states, *wanted[end:]]
+    both = _as_scan_body(forward, backward)
+    adjoints = _Reversal(both, in_loop, [None] * carries, seeds(first), end)
+
+    def step_back(state: Sequence[Tensor], extended: Sequence[Tensor]) -> list[Tensor]:
+        carry, own = extended[:carries], state[:states]
+        found = adjoints.step(state[states:], [*carry, *own, *fixed], seeds(extended))[0]
+        return [*backward.replay([*own, *carry, *fixed]), *found]
+
+    start = [*xs[:states], *adjoints.first]
+    state = traced_rewind(step, step_back, first, start, attrs["max_steps"])
+    carried, sums = adjoints.structure.unflatten(state[states:])
+    return [*of_state, *carried, *_if_any_step(first[0], sums)]
+
+
+def _as_scan_body(forward: Program, backward: Program) -> Program:
+    """Both steps of a `rewind`, as a step that scans over the state and stacks the next state."""
+    states, carries = len(backward.outputs), len(forward.outputs)
+    end, specs = states + carries, backward.input_specs
+
+    def run(*inputs: Tensor) -> Tensors:
+        state, rest = inputs[carries:end], (*inputs[:carries], *inputs[end:])
+        return (*forward.replay(rest), *backward.replay([*state, *rest]))
+
+    make = lambda: subprogram(run, (*specs[states:end], *specs[:states], *specs[end:]))
+    return backward.derive((_as_scan_body, forward), make)
+
+
+def _if_any_step(going: Tensor, sums: Cotangents) -> Cotangents:
+    """Sums over a loop's steps, which are left out if it takes none."""
+    return [Masked(g, going) if type(g) is Tensor else g for g in sums]
 
 
 def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:

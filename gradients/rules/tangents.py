@@ -9,6 +9,7 @@ from unified_api.gradients.forms import Form, conform, forms_of, joined, stackab
 from unified_api.gradients.forward import TOGETHER, Fault, Tangent, Tangents, pushed, worst
 from unified_api.tracing.graph import Graph, trace
 from unified_api.tracing.nested.remat import traced_remat
+from unified_api.tracing.nested.rewinding import traced_rewind
 from unified_api.tracing.nested.subgraphs import element, traced_cond, traced_scan, traced_while
 
 Result: TypeAlias = tuple[Sequence[Tensor], Tangents]
@@ -93,6 +94,31 @@ def _while(given: Tangents, xs: Tensors, body: Program, carries: int, **limit: A
         return [ys[0], *split((ys, steady(tangents)), Tensor).taken]
 
     return state.fill(traced_while(step, xs[0], first, **limit))  # type: ignore[no-any-return]
+
+
+@_together("rewind")
+def _rewind(
+    given: Tangents, xs: Tensors, forward: Program, backward: Program, max_steps: int | None
+) -> Result:
+    states = len(backward.outputs)
+    end = states + len(forward.outputs)
+    steady = _steady(forward, given[states:end], given[end:])
+    carried = steady(given[states:end])
+    steady_back = _steady(backward, given[:states], [*carried, *given[end:]])
+    carry, first = split((xs[states:end], carried), Tensor)
+    state, start = split((xs[:states], steady_back(given)), Tensor)
+
+    def step(leaves: Sequence[Tensor]) -> list[Tensor]:
+        values, tangents = carry.fill(leaves)
+        ys, tangents = _run(forward, [*values, *xs[end:]], [*tangents, *given[end:]])
+        return split((ys, steady(tangents)), Tensor).taken
+
+    def step_back(own: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+        values, tangents = ([*a, *b] for a, b in zip(state.fill(own), carry.fill(leaves)))
+        ys, found = _run(backward, [*values, *xs[end:]], [*tangents, *given[end:]])
+        return split((ys, steady_back(found)), Tensor).taken
+
+    return state.fill(traced_rewind(step, step_back, first, start, max_steps))  # type: ignore[no-any-return]
 
 
 @_together("scan")

@@ -315,7 +315,7 @@ class _Block:
         block = self.inner({i: ua.asarray(0), s: ua.asarray(self.values[state])})
         lines = [f"{i}, {s} = state", *block.lines, f"return {i} + 1, {block.shaped_like(s)}"]
         test = self.choose.choice(["s[0] < 2", "(s[0] < 3) & (total(s[1]) < 2.3)"])
-        bounded = "bounded" in self.within or self.choose.random() < 0.5
+        bounded = self.choose.random() < 0.5
         bound = f", max_steps={self.choose.choice([2, 3, 3, 300])}" if bounded else ""
         call = f"{t} = ua.while_loop(lambda s: {test}, body_{t}, (0, {state}){bound})[1]"
         self.emit(f"{_define(f'body_{t}', ['state'], lines)}\n{call}", t, may_raise=1.0)
@@ -348,7 +348,7 @@ class _Block:
 
     def gradient(self, t):
         x, p = self.pick(lambda x: x.spec.inexact), f"p{t}"
-        block = self.inner({p: self.values[x]}, "bounded")
+        block = self.inner({p: self.values[x]})
         result = f"return total({block.names[-1]}) + total({block.pick()} * {p})"
         body = _define(f"f_{t}", [p], [*block.lines, result])
         tape = (

@@ -142,7 +142,7 @@ def test_a_carry_that_is_updated_in_place_is_seen_as_it_was(step):
     assert_close(ua.run(model, table, mode="numpy-traced"), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("max_steps", [3, 300, 10**6, 2**63])
+@pytest.mark.parametrize("max_steps", [3, 300, 10**6, 2**63, None])
 def test_a_while_loop_pays_for_the_steps_that_it_takes(max_steps):
     def model(x):
         return ua.sum(ua.while_loop(lambda s: s[0] < 9, lambda s: s * x, x, max_steps))

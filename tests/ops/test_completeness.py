@@ -24,7 +24,7 @@ OUTSIDE_THE_TABLE = {
     *("fail", "guarded", "guarded_effect"),  # made by lowering
     *UNTIL_SPECIALIZED,
     *NEVER_RUN,
-    "unbounded_loop",  # marks a `while_loop`
+    "rewind",  # the backward pass of a `while_loop`
     "missed",  # stands on a tape for another thread's op
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
     "check_fits",  # for `dynamic` arguments

@@ -47,5 +47,5 @@ def test_the_layers():
 
 
 def test_the_ops_without_a_gradient():
-    names = {op.name.replace("unbounded_loop", "while_loop") for op in NO_GRADIENT}
+    names = {op.name for op in NO_GRADIENT}
     assert names <= set(re.findall(r"`(\w+)`", " ".join(row[0] for row in table_rows("Gradients"))))

@@ -166,15 +166,6 @@ def test_second_order_through_a_bounded_while_loop(ua_mode):
     assert_close(ua_mode.run(ua.value_and_grad(ua.grad(power)), np.float64(2)), (32, 48))
 
 
-def test_an_unbounded_loop_refuses_only_a_gradient_that_needs_it(ua_mode):
-    def loop(x):
-        return ua.while_loop(lambda s: s[0] < 10, lambda s: (s[0] * x, s[1] + 1), (x, 0.0))
-
-    with pytest.raises(ua.errors.GradientError, match="max_steps"):
-        ua_mode.run(ua.grad(lambda x: loop(x)[0]), np.float64(2))
-    assert_close(ua_mode.run(ua.grad(lambda x: x * loop(x)[1]), np.float64(2)), 3)
-
-
 def test_the_gradient_of_a_variable_that_a_loop_reads_and_assigns(ua_mode):
     v = ua.Variable(1.0)
 

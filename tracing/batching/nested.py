@@ -18,6 +18,7 @@ from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.custom_gradient import Backward
 from unified_api.tracing.nested.fixed_point import fixed_point_op
 from unified_api.tracing.nested.remat import remat_op, second_run_op
+from unified_api.tracing.nested.rewinding import rewind_op, traced_rewind
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_while
 
@@ -59,9 +60,9 @@ def _batches(b: Batcher, tensors: Sequence[Tensor], mapped: Flags) -> list[Tenso
     return [b.batch(x) if on else x for x, on in zip(tensors, mapped, strict=True)]
 
 
-def _steady(b: Batcher, body: Program, inputs: Tensors, carries: int) -> tuple[Flags, _Mapped]:
+def _steady(b: Batcher, body: Program, given: Flags, carries: int) -> tuple[Flags, _Mapped]:
     """Which inputs of a loop's body are mapped at some step, and the body for those."""
-    mapped = list(map(b.owns, inputs))
+    mapped = list(given)
     while True:
         step = _mapped(body, b.size, mapped, mapped[:carries])
         if step.outputs[:carries] == mapped[:carries]:
@@ -118,28 +119,59 @@ def _cond(b: Batcher, op: Op, pred: Tensor, *operands: Tensor, **branches: Progr
 
 @rule("while_loop")
 def _while(b: Batcher, op: Op, *inputs: Tensor, body: Program, carries: int, **limit: Any) -> Any:
-    mapped, step = _steady(b, body, inputs, carries)
+    mapped, step = _steady(b, body, list(map(b.owns, inputs)), carries)
     if not mapped[0]:
         batches = _batches(b, inputs, mapped)
         outputs = op.apply(*batches, body=step.program, carries=carries, **limit)
         return b.examples(outputs, step.outputs)
-
-    def next_state(state: Sequence[Tensor]) -> list[Tensor]:
-        going, *carry = b.examples(state)
-        replay = lambda carry: body.replay([going, *carry, *inputs[carries:]])
-        state = list(map(b.batch, b.run(advance, replay, going, carry)))
-        return [reductions.any(state[0]), *state]
-
     first = list(map(b.batch, inputs[:carries]))
     if not b.size:
         return b.examples(first)
+    next_state = lambda state: _step_together(b, body, state, inputs[carries:])
     return b.examples(traced_while(next_state, reductions.any(first[0]), first, **limit))
+
+
+def _step_together(
+    b: Batcher, body: Program, batches: Sequence[Tensor], fixed: Tensors
+) -> list[Tensor]:
+    """Whether any example goes on after one more step of a loop, and the next batches."""
+    going, *carry = b.examples(batches)
+    replay = lambda carry: body.replay([going, *carry, *fixed])
+    batches = list(map(b.batch, b.run(advance, replay, going, carry)))
+    return [reductions.any(batches[0]), *batches]
+
+
+@rule(rewind_op.name)
+def _rewind(
+    b: Batcher, op: Op, *inputs: Tensor, forward: Program, backward: Program, **limit: Any
+) -> Tensors:
+    states, carries = len(backward.outputs), len(forward.outputs)
+    given, end = list(map(b.owns, inputs)), states + carries
+    in_loop, ahead = _steady(b, forward, given[states:], carries)
+    if not in_loop[0]:
+        mapped, back = _steady(b, backward, [*given[:states], *in_loop], states)
+        programs = {"forward": ahead.program, "backward": back.program}
+        return b.examples(op.apply(*_batches(b, inputs, mapped), **programs, **limit), back.outputs)
+    start, first = (list(map(b.batch, xs)) for xs in (inputs[:states], inputs[states:end]))
+    if not b.size:
+        return b.examples(start)
+
+    def step(carry: Sequence[Tensor]) -> list[Tensor]:
+        return _step_together(b, forward, carry[1:], inputs[end:])
+
+    def step_back(state: Sequence[Tensor], carry: Sequence[Tensor]) -> list[Tensor]:
+        going, *rest = b.examples(carry[1:])
+        replay = lambda state: [going, *backward.replay([*state, going, *rest, *inputs[end:]])]
+        return list(map(b.batch, b.run(advance, replay, going, b.examples(state))[1:]))
+
+    first = [reductions.any(first[0]), *first]
+    return b.examples(traced_rewind(step, step_back, first, start, **limit))
 
 
 @rule("scan")
 def _scan(b: Batcher, op: Op, *inputs: Tensor, body: Program, **attrs: Any) -> Tensors:
     carries = attrs["carries"]
-    mapped, step = _steady(b, body, inputs, carries)
+    mapped, step = _steady(b, body, list(map(b.owns, inputs)), carries)
     batches = _batches(b, inputs, mapped)
     for i in range(carries, carries + attrs["scanned"]):
         batches[i] = moveaxis(batches[i], 0, 1) if mapped[i] else batches[i]

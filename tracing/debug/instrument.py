@@ -8,9 +8,10 @@ from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
 from unified_api.core.program import map_programs
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.remat import remat_op
+from unified_api.tracing.nested.rewinding import rewind_op
 from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
-_CONTROL_FLOW = (cond_op, scan_op, while_op, remat_op)
+_CONTROL_FLOW = (cond_op, scan_op, while_op, remat_op, rewind_op)
 
 
 class Instrument(Layer):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from unified_api.core import Op, Operand, Tensor, current, dtypes, kept
+from unified_api.core import Operand, Tensor, current, dtypes, kept
 from unified_api.core.trees import flatten, map_leaves, paths
 from unified_api.core.types import Data, R, Tree
 from unified_api.errors import (
@@ -38,9 +38,6 @@ from unified_api.tracing.nested.subgraphs import (
 )
 
 Y = TypeVar("Y")
-
-# Has no gradient, so that a loop without `max_steps` refuses one in every mode alike.
-unbounded_loop_op = Op("unbounded_loop", lambda x: x, transparent=True)
 
 
 def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *operands: Tree) -> R:
@@ -83,7 +80,7 @@ def while_loop(
 ) -> R:
     """Repeat `state = body(state)` while `cond(state)` holds.
 
-    The state keeps its structure, shapes and dtypes. It is differentiable only with `max_steps`.
+    The state keeps its structure, shapes and dtypes. Gradients need no bound on the steps.
 
     Args:
         cond: Gives one bool for a state. A deliberate cap on the steps belongs here.
@@ -125,7 +122,7 @@ def while_loop(
             "max_steps or drop it. To stop there on purpose, count the steps in the state, and "
             "put the cap in the condition.",
         )
-    return carry.tree(list(map(unbounded_loop_op, leaves)) if max_steps is None else leaves)
+    return carry.tree(leaves)
 
 
 def scan(

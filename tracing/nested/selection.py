@@ -39,7 +39,7 @@ def advance(
 ) -> list[Tensor]:
     """One step of a loop, for the examples that are still in it: the next `going` and carry."""
     pairs = zip(among(going, step, carry), (going, *carry), strict=True)
-    return [where(going, new, old) for new, old in pairs]
+    return [old if new is old else where(going, new, old) for new, old in pairs]
 
 
 @final

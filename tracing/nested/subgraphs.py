@@ -33,7 +33,7 @@ def _infer_cond(
     demand(pred is _FLAG, f"the predicate must be one bool, got {pred}")
     check_inputs(if_true, operands)
     check_inputs(if_false, operands)
-    _check_flat("both branches must give the same", if_true.output_specs, if_false.output_specs)
+    check_flat("both branches must give the same", if_true.output_specs, if_false.output_specs)
     pairs = zip(if_true.output_specs, if_false.output_specs)
     return [a.with_shape(common_shape([a.shape, b.shape])) for a, b in pairs]
 
@@ -49,7 +49,7 @@ def _infer_while(
     fits = 0 < carries <= len(specs) and specs[0] is _FLAG and (max_steps or 0) >= 0
     demand(fits, "its first carry must be one bool, and max_steps not negative")
     check_inputs(body, specs)
-    _check_flat("the state must come back as it went in", specs[:carries], body.output_specs)
+    check_flat("the state must come back as it went in", specs[:carries], body.output_specs)
     return specs[:carries]
 
 
@@ -70,7 +70,7 @@ def _infer_scan(
             raise ShapeError(f"every tensor in xs must have length {length}, got shape {x.shape}")
     check_inputs(body, [*specs[:carries], *map(element, specs[carries:end]), *specs[end:]])
     rule = "the carry must come back as it went in"
-    _check_flat(rule, specs[:carries], body.output_specs[:carries])
+    check_flat(rule, specs[:carries], body.output_specs[:carries])
     stacked = [y if y.shape is None else y.with_shape((length, *y.shape)) for y in ys]
     return [*specs[:carries], *stacked]
 
@@ -121,7 +121,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
         return split(found, Tensor).taken
 
     second = trace(checked, name="if_false")
-    closure = _Closure(first, second)
+    closure = Closure(first, second)
     operands = (*closure.state, *closure.fixed)
 
     def program(graph: Graph) -> Program:
@@ -149,7 +149,7 @@ def traced_while_with_flag(
 ) -> Tensors:
     """`traced_while`, whose first result says whether `max_steps` cut the loop short."""
     graph = trace(lambda *xs: step(xs), [x.spec for x in carry], "while_loop")
-    closure, count = _Closure(graph), 1 + len(carry)
+    closure, count = Closure(graph), 1 + len(carry)
     inputs = (going, *carry, *closure.state, *closure.fixed)
 
     def run(*xs: Tensor) -> Tensors:
@@ -170,7 +170,7 @@ def traced_scan(
     count, elements = len(carry), [element(x.spec) for x in xs]
     specs = [*(x.spec for x in carry), *elements]
     graph = trace(lambda *leaves: step(leaves[:count], leaves[count:]), specs, "scan")
-    closure = _Closure(graph)
+    closure = Closure(graph)
     carries = count + len(closure.state)
     end = carries + len(xs)
 
@@ -196,7 +196,7 @@ def traced_scan(
     return list(last), ys
 
 
-class _Closure:
+class Closure:
     """What some graphs use besides parameters: `state` that they assign, and `fixed` values."""
 
     def __init__(self, *graphs: Graph) -> None:
@@ -230,7 +230,7 @@ def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:
     for index, (a, b) in enumerate(zip(wanted, found)):
         if type(a) is Tensor and type(b) is Tensor:
             if a.spec is not b.spec:
-                _check_flat(f"{rule}; {paths(expected, root)[index]}", [a.spec], [b.spec])
+                check_flat(f"{rule}; {paths(expected, root)[index]}", [a.spec], [b.spec])
         elif static_key(a) != static_key(b):
             shown = [x.spec if isinstance(x, Tensor) else x for x in (a, b)]
             path = paths(expected, root)[index]
@@ -238,7 +238,7 @@ def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:
     return found
 
 
-def _check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[TensorSpec]) -> None:
+def check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[TensorSpec]) -> None:
     demand(len(expected) == len(actual), f"{rule}: got {len(expected)} and then {len(actual)}")
     for a, b in zip(expected, actual):
         if a.dtype is not b.dtype:

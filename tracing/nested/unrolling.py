@@ -7,6 +7,7 @@ from unified_api.core import Op, Program, Tensor
 from unified_api.ops.creation import zeros
 from unified_api.ops.manipulation import stack, unstack
 from unified_api.tracing.nested.remat import remat_op
+from unified_api.tracing.nested.rewinding import rewind_op, rewinding_program
 from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
 
@@ -43,5 +44,6 @@ UNROLLED: dict[Op, Callable[..., Sequence[Tensor]]] = {
     cond_op: _cond,
     while_op: _while,
     scan_op: _scan,
+    rewind_op: lambda *inputs, **attrs: rewinding_program(**attrs).replay(inputs),
     remat_op: lambda *inputs, program: program.replay(inputs),
 }

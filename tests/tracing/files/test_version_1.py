@@ -43,7 +43,8 @@ def test_state():
 def test_every_name_that_a_file_may_hold_still_exists():
     """Files name ops and deferred functions. Each may gain parameters at its end, and no more."""
     released = json.loads((FOLDER / "names.json").read_text())
-    assert set(released["ops"]) <= set(OPS)
+    never_saved = {"unbounded_loop"}  # it stood only on immediate tapes
+    assert set(released["ops"]) - never_saved <= set(OPS)
     for name, parameters in released["deferred"].items():
         now = list(inspect.signature(DEFERRABLE[name]).parameters)
         assert now[: len(parameters.split())] == parameters.split(), name
