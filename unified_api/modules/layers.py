@@ -1,8 +1,8 @@
 """The simplest layers. All layers have PyTorch's arguments, defaults, names and shapes."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeAlias, overload
 
 from unified_api.core import Data, DTypeLike, Tensor
 from unified_api.core.spec import MAX_RANK
@@ -17,6 +17,8 @@ from unified_api.ops.markers import stop_gradient
 from unified_api.ops.products import matmul_op
 from unified_api.ops.shapes import as_axis, as_int, partial_sizes
 from unified_api.ops.variable import Variable
+
+Layer: TypeAlias = Callable[[Any], Any]
 
 
 def linear(x: Tensor, weight: Data, bias: Data | None) -> Tensor:
@@ -118,31 +120,100 @@ class Flatten(Module):
 
 
 class Sequential(Module):
-    """Modules and functions, each called on the result of the last. Positions are their names.
+    """Modules and functions, each called on the result of the last.
+
+    Positions are their names, unless they come as one dict. As in PyTorch, a module that is
+    assigned to a new attribute is a further layer. A function is added by `append` or `add_module`.
 
     >>> rng = ua.random.Generator(0)
-    >>> [*ua.nn.Sequential(ua.nn.Linear(2, 3, False, rng=rng), ua.tanh).parameters()]
-    ['0.weight']
+    >>> net = ua.nn.Sequential(ua.nn.Linear(2, 3, False, rng=rng), ua.tanh)
+    >>> net.head = ua.nn.Linear(3, 1, False, rng=rng)
+    >>> len(net), [*net.parameters()]
+    (3, ['0.weight', 'head.weight'])
     """
 
-    def __init__(self, *layers: Callable[[Any], Any]) -> None:
-        for index, layer in enumerate(layers):
-            if not callable(layer) or isinstance(layer, type):
-                raise ArgumentTypeError(
-                    f"Sequential: argument {index} must be a layer or a function, got {layer!r:.60}"
-                )
-            setattr(self, str(index), layer)
+    _names: tuple[str, ...] = ()  # of the layers that are not named by their positions
+
+    def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
+        if len(layers) == 1 and isinstance(layers[0], Mapping):
+            for name, layer in layers[0].items():
+                self.add_module(name, layer)
+        else:
+            for index, given in enumerate(layers):
+                self.append(_checked_layer(given, f"argument {index}"))
 
     def __call__(self, x: Any) -> Any:
         for layer in self:
             x = layer(x)
         return x
 
+    def _layers(self) -> list[tuple[str, Any]]:
+        return [(key, x) for key, x in vars(self).items() if key.isdigit() or key in self._names]
+
+    def _set_layers(self, layers: list[tuple[str, Any]]) -> None:
+        """Those that have no name of their own get their new positions as names."""
+        for name, _ in self._layers():
+            delattr(self, name)
+        for index, (name, layer) in enumerate(layers):
+            self.add_module(str(index) if name.isdigit() else name, layer)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        has_own_call = type(self).__call__ is not Sequential.__call__
+        if name.isdigit() or name in self._names:
+            self.add_module(name, value)
+        elif isinstance(value, Module):
+            if has_own_call and any(key.isdigit() for key in vars(self)):
+                raise ArgumentTypeError(
+                    f"{type(self).__name__}: {name!r} would be its last layer, as in PyTorch. If "
+                    f"that is meant, write add_module({name!r}, ...); to call it yourself, "
+                    "subclass Module and keep the Sequential in an attribute"
+                )
+            self.add_module(name, value)
+        elif callable(value) and not (has_own_call or isinstance(value, type)):
+            raise ArgumentTypeError(
+                f"Sequential: a function that is assigned to {name!r} would not be called; "
+                f"to make it a layer, write add_module({name!r}, function)"
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._names:
+            self._names = tuple([key for key in self._names if key != name])
+
+    def add_module(self, name: str, module: Layer) -> None:
+        """Add a layer, which may be a function, under a `name`, or replace the one that has it."""
+        if not isinstance(name, str) or not name or "." in name or hasattr(Sequential, name):
+            raise ArgumentError(f"Sequential: {name!r} cannot be the name of a layer")
+        vars(self)[name] = _checked_layer(module, repr(name))
+        if not name.isdigit() and name not in self._names:
+            self._names += (name,)
+
+    def append(self, module: Layer) -> Self:
+        """Add a layer at the end."""
+        positions = [int(name) + 1 for name in vars(self) if name.isdigit()]
+        self.add_module(str(max([len(self), *positions])), module)
+        return self
+
+    def extend(self, sequential: Iterable[Layer]) -> Self:
+        """Add each of some layers at the end."""
+        for layer in list(sequential):
+            self.append(layer)
+        return self
+
+    def insert(self, index: int, module: Layer) -> Self:
+        """Add a layer before the one at `index`."""
+        layers = self._layers()
+        layers.insert(index, ("0", _checked_layer(module, "what is inserted")))
+        self._set_layers(layers)
+        return self
+
     def __iter__(self) -> Iterator[Any]:
-        return iter([layer for name, layer in vars(self).items() if name.isdigit()])
+        return iter([layer for _, layer in self._layers()])
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._layers())
 
     @overload
     def __getitem__(self, index: int) -> Any: ...
@@ -150,10 +221,24 @@ class Sequential(Module):
     def __getitem__(self, index: slice) -> "Sequential": ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            part = Sequential(*[*self][index])
+            part = Sequential()
+            part._set_layers(self._layers()[index])
             part.training = self.training
             return part
-        return [*self][index]
+        return self._layers()[index][1]
 
-    def __setitem__(self, index: int, layer: Callable[[Any], Any]) -> None:
-        setattr(self, str(range(len(self))[index]), layer)
+    def __setitem__(self, index: int, layer: Layer) -> None:
+        self.add_module(self._layers()[as_int("Sequential", "an index", index)][0], layer)
+
+    def __delitem__(self, index: int | slice) -> None:
+        layers = self._layers()
+        del layers[index]
+        self._set_layers(layers)
+
+
+def _checked_layer(layer: Any, what: str) -> Any:
+    if not callable(layer) or isinstance(layer, type):
+        raise ArgumentTypeError(
+            f"Sequential: {what} must be a layer or a function, got {layer!r:.60}"
+        )
+    return layer

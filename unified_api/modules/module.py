@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, final
 
+import numpy as np
+
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
@@ -50,6 +52,13 @@ class Module:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        caller = next(base for base in cls.__mro__ if "__call__" in vars(base))
+        is_our_layer = caller is not Module and caller.__module__.startswith("unified_api.")
+        if is_our_layer and "forward" in vars(cls):
+            raise ArgumentTypeError(
+                f"{cls.__name__}.forward would never run, since a call goes to "
+                f"{caller.__name__}.__call__; name the method `__call__`"
+            )
         trees.register_class(cls, _take_apart, functools.partial(_rebuild, cls))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +78,9 @@ class Module:
         return {name: x for name, x in named if isinstance(x, Tensor) and x.spec.inexact}
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` here and in every module inside, for dropout and batch statistics."""
+        """Set `training` to `mode` here and in every module inside, as for dropout."""
+        if not isinstance(mode, bool | int | np.bool_):
+            raise ArgumentTypeError(f"train: mode must be True or False, got {mode!r:.60}")
         vars(self).pop("training", None)  # so that a trace from before `eval` serves again
         if self.training != bool(mode):
             vars(self)["training"] = bool(mode)
@@ -110,7 +121,11 @@ class Module:
 def weights_of(tree: Any) -> dict[str, Variable]:
     """The variables that can be trained, whether or not they are frozen now."""
     variables = _variables_of(tree)
-    return {name: x for name, x in variables.items() if x.spec.inexact and type(x) is not Buffer}
+    return {name: x for name, x in variables.items() if is_weight(x)}
+
+
+def is_weight(x: Any) -> bool:
+    return isinstance(x, Variable) and x.spec.inexact and type(x) is not Buffer
 
 
 def _variables_of(tree: Any) -> dict[str, Variable]:
