@@ -11,7 +11,7 @@ from unified_api.gradients.reverse import Recorder
 from unified_api.gradients.segments import Segment
 from unified_api.ops.conversion import arrays_to_tensors, as_results
 from unified_api.tracing.callables import Derived
-from unified_api.tracing.guards.watch import call_on_copies, watched
+from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.nested.remat import traced_remat
 
 
@@ -29,7 +29,7 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
 def _remat(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     args, kwargs = arrays_to_tensors((args, kwargs))
     if current().tracing:
-        return traced_remat(lambda: call_on_copies(watched(f), args, kwargs))
+        return traced_remat(lambda: call_on_copies(f, args, kwargs))
     segments: list[Segment] = []
     result = run_under(_logged(current(), segments), lambda: as_results(f(*args, **kwargs)))
     for segment in segments:

@@ -11,22 +11,23 @@ import unified_api as ua
 
 class Verdict(enum.StrEnum):
     SAME = "same values"
-    WARNED = "a side effect, with a warning"
+    WARNED = "same values, by running eagerly"
+    REFUSED = "a side effect that a trace refuses"
     DIFFERENT = "different"
 
 
 def compare(program):
-    """The verdict, and what differed. A warning excuses only a side effect that was planted."""
+    """The verdict, and what differed. Only a planted side effect may warn or be refused."""
     expected, _, fault = _history(program, ua.eager)
     actual, warned, other_fault = _history(program, contextlib.nullcontext)
-    if program.has_side_effects and len(warned) == 1 and not fault:
-        return Verdict.WARNED, ""
-    if fault or other_fault or warned:
+    if program.has_side_effects and "TraceError" in other_fault and not fault:
+        return Verdict.REFUSED, ""
+    if fault or other_fault or len(warned) > program.has_side_effects:
         return Verdict.DIFFERENT, fault or other_fault or f"warnings: {warned}"
     for (change, a), (_, b) in zip(actual, expected, strict=True):
         if not all(np.allclose(*pair, rtol=1e-12) for pair in zip(a, b, strict=True)):
             return Verdict.DIFFERENT, f"after `{change}`: got {a}, expected {b}"
-    return Verdict.SAME, ""
+    return Verdict.WARNED if warned else Verdict.SAME, ""
 
 
 def _history(program, block):

@@ -56,7 +56,7 @@ class Mode(str):
         def run() -> R:
             with entered(self):
                 if self.traced:  # it is called once, so nothing can go stale
-                    return Function(model, None, (), watch=False)(*args, **kwargs)
+                    return Function(model, None, (), freeze=True)(*args, **kwargs)
                 return call_eagerly(model, args, kwargs)
 
         return contained(run)

@@ -8,17 +8,9 @@ from typing import Any, NamedTuple, final
 
 from unified_api.core import Cell
 from unified_api.ops.conversion import is_array
-from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
-from unified_api.tracing.guards.slots import (
-    ATOMS,
-    CONTAINERS,
-    MISSING,
-    PLAIN,
-    Place,
-    Slot,
-    look,
-    same,
-)
+from unified_api.tracing.guards.libraries import is_atom
+from unified_api.tracing.guards.packages import is_a, is_library, is_trusted, user_defines
+from unified_api.tracing.guards.slots import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same
 
 MOST_SLOTS = 20_000
 _FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own
@@ -71,6 +63,18 @@ class Heap:
     def length(self, holder: Place) -> None:
         self.read(holder, "len({h})", None, f"len({holder.label})", "equal")
 
+    def contents(self, holder: Place) -> None:
+        """The values of an array."""
+        if (holder, "Contents({h})", type(None), None) not in self.slots:
+            self.read(holder, "Contents({h})", None, holder.label, "equal").value.kept()
+
+    def listed(self, holder: Place, read: str) -> Iterator[Place]:
+        """The objects that an expression lists anew at each look."""
+        self.read(holder, f"list(map(id, {read}))", None, holder.label, "equal")
+        copy = self.read(holder, f"tuple({read})", None, holder.label, "given")
+        if not self._at_once(copy, "{h}", copy.value):
+            yield from (self.item(copy, i) for i in range(len(copy.value)))
+
     def computed(self, holder: Place, read: str, key: Any, label: str) -> Place | None:
         """What a library's code gives, if that is the same each time."""
         first, second = look(read, holder, key), look(read, holder, key)
@@ -100,7 +104,7 @@ class Heap:
     def _place(self, value: Any, label: str, in_key: bool, shared: bool = True) -> Place:
         if in_key and is_array(value):  # the function gets a traced tensor
             return Place(None, label)
-        if not shared or is_a(value, ATOMS):
+        if not shared or is_atom(value):
             return Place(value, label)
         return self._places.setdefault((id(value), in_key), Place(value, label, in_key))
 
@@ -130,17 +134,16 @@ class Heap:
                 yield from (self.item(holder, key) for key in list(value))
         elif not self._at_once(holder, "{h}", value):
             self.length(holder)
-            if not is_indexed(value):  # its items are read from a copy, which shows no change
-                if value:
-                    self.read(holder, "list(map(id, {h}))", None, label, "equal")
-                holder = self.read(holder, "tuple({h})", None, label, "given")
-            yield from (self.item(holder, i) for i in range(len(value)))
+            if is_indexed(value):
+                yield from (self.item(holder, i) for i in range(len(value)))
+            elif value:
+                yield from self.listed(holder, "{h}")
 
     def _at_once(self, holder: Place, read: str, value: Any) -> bool:
         """One slot serves for a set or a long container of what has no state of its own."""
         if holder.in_key or (len(value) <= _FEW_ITEMS and not isinstance(value, set | frozenset)):
             return False
-        if not all(isinstance(x, ATOMS) and not is_a(x, Cell) for x in look(read, holder, None)):
+        if not all(is_atom(x) and not is_a(x, Cell) for x in look(read, holder, None)):
             return False
         self.read(holder, f"Items({read})", None, f"{holder.label}[...]", "equal")
         return True
@@ -163,7 +166,7 @@ class Heap:
     def inherited(self, holder: Place, name: str) -> Iterator[Place]:
         """The definitions of an attribute in the holder's classes, nearest first."""
         for place in self._bases(holder):
-            if not is_library(place.value):
+            if not is_trusted(place.value):
                 if (found := self.own(place, name)).value is not MISSING:
                     yield found
             elif name in vars(place.value):
@@ -175,7 +178,7 @@ class Heap:
     def _bases(self, holder: Place) -> Iterator[Place]:
         yield (cls := self.class_of(holder))
         for index, base in enumerate(cls.value.__mro__[1:], 1):
-            if is_library(base):
+            if is_trusted(base):
                 yield self.given(base, base.__name__)
             else:
                 yield self.read(cls, "{h}.__mro__[{k}]", index, base.__name__)

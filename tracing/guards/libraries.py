@@ -1,17 +1,13 @@
-"""Where a walk stops, and what it must know of the state that libraries' objects have."""
+"""What a walk must know of the state that libraries' objects have."""
 
 import array
 import dataclasses
-import functools
-import inspect
 import io
 import operator
-import os
 import random
-import re
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
@@ -19,81 +15,29 @@ import numpy as np
 from unified_api.core.backend import owner
 from unified_api.core.static import cell_contents
 from unified_api.core.trees import is_registered
-from unified_api.tracing.guards.slots import CONTAINERS, PLAIN, as_array
-
-COMPARED_BYTES = 1 << 20  # comparing so much takes about as long as a small model's step
+from unified_api.tracing.guards.packages import (
+    is_a,
+    is_cython,
+    is_library,
+    is_trusted,
+    package_of,
+    user_defines,
+)
+from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, PLAIN, Place
 
 # Where wrappers, descriptors and collections keep what they were given.
 INSIDES = frozenset(
     """__wrapped__ __func__ __self__ func args keywords fget registry dispatcher default_factory
     data maps""".split()  # noqa: SIM905
 )
-_ARRAY_LIBRARIES = ("unified_api", "numpy", "scipy", "jax", "jaxlib", "torch", "einops")
 _GENERATORS = ("Random", "RandomState", "Generator", "default_rng")
 _DRAWING = ("numpy.random", "torch")
-_IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
-_BUILT_IN = (np.ufunc, types.MethodDescriptorType, types.WrapperDescriptorType)
-
-_verdicts: dict[str, bool] = {}  # whether each package is a library
+_BUILT_IN = (np.ufunc, type(np.sum), types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def is_a(x: Any, kinds: Any) -> bool:
-    """`isinstance`, which a mock or a proxy cannot talk round."""
-    return issubclass(type(x), kinds)
-
-
-def is_library(x: Any) -> bool:
-    """Whether a module, a class or a function is none of the user's, so its code is not read."""
-    if is_a(x, types.ModuleType | types.FunctionType):
-        names = x.__globals__ if is_a(x, types.FunctionType) else vars(x)
-        return _is_library(str(names.get("__name__")).partition(".")[0])
-    if x.__flags__ & _IMMUTABLE_TYPE or not isinstance(x.__module__, str):  # it is written in C
-        return True
-    if x.__module__ in ("builtins", "types", "abc"):
-        return x.__name__ in vars(sys.modules[x.__module__])  # they also make classes for users
-    return _is_library(_package_of(x))
-
-
-def adopt(f: Any) -> None:
-    """Take the package of a function that is being traced for the user's, wherever it lies."""
-    f = inspect.unwrap(f.func if type(f) is functools.partial else f)
-    package = _package_of(f if is_a(f, types.FunctionType | types.MethodType) else type(f))
-    if package not in _ARRAY_LIBRARIES and package not in sys.stdlib_module_names:
-        _verdicts[package] = False
-
-
-def _package_of(x: Any) -> str:
-    return str(x.__module__).partition(".")[0]
-
-
-def _is_library(package: str) -> bool:
-    if package not in _verdicts:
-        _verdicts[package] = package in _ARRAY_LIBRARIES or _is_installed_apart(package)
-    return _verdicts[package]
-
-
-def _is_installed_apart(package: str) -> bool:
-    """Whether it is Python's own, or an installed package that is not itself built on ours."""
-    module = sys.modules.get(package)
-    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
-    if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
-        return file is None or file.startswith(os.path.dirname(os.__file__))
-    if not re.search("(site|dist)-packages", file or ""):
-        return False
-    modules = [x for name, x in list(sys.modules.items()) if name.partition(".")[0] == package]
-    return not any(
-        _is_ours(x) for each in modules for x in [*getattr(each, "__dict__", {}).values()]
-    )
-
-
-def _is_ours(x: Any) -> bool:
-    if type(x) is types.ModuleType:
-        return x.__name__.partition(".")[0] == "unified_api"
-    return type(x) in (type, types.FunctionType) and _package_of(x) == "unified_api"
-
-
-def user_defines(instance: Any, name: str) -> bool:
-    return any(name in vars(cls) and not is_library(cls) for cls in type(instance).__mro__)
+def is_atom(x: Any) -> bool:
+    """Whether it has no Python state inside, as an instance of a user's subclass may have."""
+    return is_a(x, ATOMS) and (type(x) in ATOMS or is_library(type(x)))
 
 
 def is_record(x: Any) -> bool:
@@ -138,26 +82,30 @@ def insides(x: Any) -> list[str]:
     slots = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
     own: dict[str, Any] = {name: getattr(x, name, None) for name in slots}
     own |= getattr(x, "__dict__", {})
-    package = _package_of(type(x))
+    package = package_of(type(x))
     named = INSIDES & {*own, *dir(type(x))}
-    if makes_attributes(x) or package == "unified_api" or not is_library(type(x)):
+    if package == "unified_api":
+        return sorted(named.union(getattr(type(x), "_run_by_traces", ())))
+    if makes_attributes(x) or not is_library(type(x)):
         return sorted(named)
 
     def is_part(y: Any) -> bool:
-        is_layer = callable(y) and _package_of(type(y)) == package not in sys.stdlib_module_names
-        return is_layer or is_any_array(y)
-
-    def is_table(y: Any, depth: int = 3) -> bool:
-        if type(y) not in CONTAINERS or not depth:
-            return is_a(y, PLAIN)
-        return all(is_table(z, depth - 1) for z in (y.values() if type(y) is dict else y))
+        is_layer = callable(y) and package_of(type(y)) == package not in sys.stdlib_module_names
+        return is_layer or is_any_array(y) or is_generator(y)
 
     parts = []
     for name, y in own.items():
         items = y.values() if type(y) is dict else y if type(y) in (list, tuple) else [y]
-        is_data = is_a(y, PLAIN) or (is_table(y) and y and "cache" not in name)
-        parts += [name] if is_data or _is_users(y) or any(map(is_part, items)) else []
+        is_setting = is_a(y, PLAIN) or (is_data(y) and y and "cache" not in name)
+        parts += [name] if is_setting or _is_users(y) or any(map(is_part, items)) else []
     return sorted(named.union(name for name in parts if name[:2] != "__"))
+
+
+def is_data(x: Any, depth: int = 3) -> bool:
+    """Whether it is a number, a string or the like, or a table of those that is not too deep."""
+    if type(x) not in CONTAINERS or not depth:
+        return is_a(x, PLAIN)
+    return all(is_data(y, depth - 1) for y in (x.values() if type(x) is dict else x))
 
 
 def cells_of_users(f: types.FunctionType) -> list[int]:
@@ -187,20 +135,23 @@ def is_any_array(x: Any) -> bool:
     return of_a_library or is_a(x, bytearray | memoryview | array.array)
 
 
-def is_compared(x: Any) -> bool | None:
-    """Whether an array's contents are compared at each call; `None` if they should be."""
-    if (backend := owner(x)) and not backend._mutable:
-        return False
-    try:
-        values = as_array(x)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    if values.nbytes <= COMPARED_BYTES:
-        return True
+def is_frozen(f: Any) -> bool:
+    """Whether it is a `function` that keeps the values which its body read when it was traced."""
+    return package_of(type(f)) == "unified_api" and getattr(f, "__dict__", {}).get("_freeze", False)
+
+
+def can_change(x: Any) -> bool:
+    """Whether an array's contents may be written to. JAX's never are."""
+    if not is_a(x, np.ndarray) and (backend := owner(x)):
+        return backend._mutable
     while is_a(x, np.ndarray) and not x.flags.writeable:
-        if not is_a(x := x.base, np.ndarray):
-            return False
-    return None
+        x = x.base
+    return not is_a(x, bytes | None)
+
+
+def is_view(x: Any) -> bool:
+    """Whether it only refers to other objects, as `dict.values()` does."""
+    return is_a(x, MappingView | slice)
 
 
 def is_generator(x: Any) -> bool:
@@ -210,9 +161,9 @@ def is_generator(x: Any) -> bool:
     return type(x).__name__ in _GENERATORS and type(x).__module__.startswith(_DRAWING)
 
 
-def makes_a_generator(x: Any) -> bool:
-    of_a_library = str(getattr(x, "__module__", "")).startswith(("numpy.random", "random"))
-    return of_a_library and getattr(x, "__name__", None) in _GENERATORS
+def is_unseeded(f: Any, arguments: list[Any]) -> bool:
+    """Whether the call makes a generator of Python's with no seed, which no other call reveals."""
+    return f is random.Random and all(type(x) is Place and x.value is None for x in arguments)
 
 
 def global_generators() -> Iterator[tuple[str, Any]]:
@@ -224,10 +175,14 @@ def global_generators() -> Iterator[tuple[str, Any]]:
 
 
 def is_inscrutable(x: Any) -> bool:
-    """Whether using it may give something new each time, with no state to show that."""
+    """Whether using it may give something new each time, with no state or call to show that."""
+    if is_a(x, io.IOBase):
+        return not x.closed and x.readable() and not x.writable()
     if is_a(x, Iterator):
-        return is_library(type(x)) and not is_a(x, io.IOBase)
-    return is_a(x, random.SystemRandom) or any(x is f for f in (eval, exec, globals, locals))
+        return is_library(type(x))
+    if is_cython(x):
+        return not is_trusted(x)
+    return callable(x) and package_of(type(x)) in ("ctypes", "_cffi_backend")
 
 
 def finds_attributes(x: Any) -> bool:

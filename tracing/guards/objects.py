@@ -7,9 +7,10 @@ is *loose*: its root may be any object that has escaped, so it is followed from 
 import collections
 import contextvars
 import functools
-import os
-import pathlib
+import importlib.util
+import io
 import string
+import sys
 import types
 import weakref
 from abc import ABC, abstractmethod
@@ -22,10 +23,18 @@ from unified_api.core.trees import is_registered
 from unified_api.ops.variable import Variable, differentiated
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
+from unified_api.tracing.guards.contents import MOST_BYTES, as_array, distinct_items
 from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item, is_stored
-from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
-from unified_api.tracing.guards.outside import reads_outside
-from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.libraries import is_atom
+from unified_api.tracing.guards.outside import Observer
+from unified_api.tracing.guards.packages import (
+    is_a,
+    is_library,
+    is_trusted,
+    package_of,
+    user_defines,
+)
+from unified_api.tracing.guards.slots import CONTAINERS, MISSING, Place
 
 Found: TypeAlias = Place | Bound | None  # `None` is a value that is not known
 Steps: TypeAlias = tuple[Step, ...]
@@ -35,21 +44,22 @@ _LIFE_CYCLE = frozenset(  # the special methods that no model calls on an object
     """__init__ __new__ __post_init__ __init_subclass__ __del__ __repr__ __reduce__ __reduce_ex__
     __getstate__ __setstate__""".split()  # noqa: SIM905
 )
+_CONSTANTS_ONLY = ("unified_api", "numpy", "math", "cmath")
 
 
 class Objects(ABC):
     """Reads into the heap what may be read. `unwatched` gets what no slot can stand for."""
 
-    def __init__(self, heap: Heap, strings: set[str]) -> None:
+    def __init__(self, heap: Heap, strings: set[str], observer: Observer) -> None:
         self.unwatched: list[Place] = []
-        self.outside: list[Place] = []
-        self._heap, self._strings = heap, strings
+        self._heap, self._strings, self._observer = heap, strings, observer
         self._tasks: collections.deque[tuple[Any, ...]] = collections.deque()
         self._done: set[tuple[Any, ...]] = set()
         self._escaped: dict[Place, frozenset[str]] = {}  # each object, and its attributes
         self._loose: dict[str, list[Steps]] = {}  # by their first attribute
         self._optional = {ANY_ATTRIBUTE[1]}  # the attributes whose absence may matter
         self._searched: dict[Place, None] = {}  # for attributes whose names are computed
+        self._in_installed_code = False  # as it is once the trace has begun
         self._assigned: set[Any] = set()
         self._tails: dict[Any, dict[Steps, None]] = collections.defaultdict(dict)  # after each name
 
@@ -58,6 +68,10 @@ class Objects(ABC):
         self, f: Found, args: tuple[Found, ...], kwargs: Named, complete: bool = True
     ) -> None:
         """Follow a call. Unless `complete`, it may have more arguments."""
+
+    @abstractmethod
+    def _meet_installed(self, f: Place) -> None:
+        """Note a function of an installed package, whose code is read if the trace calls it."""
 
     def _later(self, *task: Any) -> None:
         if task not in self._done:
@@ -72,7 +86,7 @@ class Objects(ABC):
             for name in list(filter(self._may_hold_anything, self._tails)):
                 for steps in self._tails.pop(name):
                     self._later(self._loosen, steps)
-            for place in self._searched:
+            for place in () if self._in_installed_code else self._searched:
                 self._search(place)
 
     def _follow(self, found: Found, steps: Steps) -> Found:
@@ -83,7 +97,7 @@ class Objects(ABC):
                 return None
             if rest := steps[index + 1 :]:
                 self._tails[key][rest] = None
-            if is_a(found.value, ATOMS):
+            if is_atom(found.value):
                 self._escape(found)
                 return None
             found = self._attribute(found, key) if kind == "." else self._item(found, kind, key)
@@ -104,17 +118,18 @@ class Objects(ABC):
 
     def _attribute(self, holder: Place, name: str) -> Found:
         heap, value, label = self._heap, holder.value, f"{holder.label}.{name}"
-        if is_a(value, types.ModuleType | type) and is_library(value):
-            found = getattr(value, name, None) if name == "random" else vars(value).get(name)
-            leads_on = callable(found) or isinstance(found, types.ModuleType) or found is os.environ
-            return heap.given(found if leads_on else None, label)
+        if is_a(value, types.ModuleType | type) and is_trusted(value):
+            return self._trusted_attribute(holder, name, label)
         if name == "__class__":
             return heap.class_of(holder)
         if is_a(value, np.ndarray) and name in ("shape", "ndim", "size", "dtype"):
             heap.read(holder, "getattr({h}, {k})", name, label, "equal")
             return None
         if name == ANY_ATTRIBUTE[1] or (name == "__dict__" and is_a(value, type)):
-            self._searched[holder] = None
+            if self._in_installed_code:
+                self._later(self._read_data, holder)
+            else:
+                self._searched[holder] = None
         elif is_stored(value, name):
             return heap.own(holder, name)
         elif not user_defines(value, "__getattribute__"):
@@ -133,6 +148,22 @@ class Objects(ABC):
         self._escape(holder)
         return None
 
+    def _trusted_attribute(self, holder: Place, name: str, label: str) -> Found:
+        """Its functions, classes and modules stay as they are. Its data, as `sys.argv`, may not."""
+        heap, value = self._heap, holder.value
+        found = vars(value).get(name, MISSING)
+        if found is MISSING and is_a(value, types.ModuleType):
+            found = _imported_on_first_use(value, name)
+        elif found is MISSING:
+            found = next((vars(cls)[name] for cls in value.__mro__ if name in vars(cls)), None)
+        if is_a(found, classmethod):
+            found = found.__func__
+        if callable(found) or is_a(found, types.ModuleType):
+            return heap.given(found, label)
+        if is_a(value, type) or package_of(value) in _CONSTANTS_ONLY:
+            return heap.given(None, label)
+        return heap.own(holder, name)
+
     def _computed(self, holder: Place, name: str, label: str, lacking: bool) -> Found:
         """What `__getattr__`, a metaclass or a library's property makes of an attribute."""
         heap, value = self._heap, holder.value
@@ -142,7 +173,7 @@ class Objects(ABC):
             self._later(self._loosen, ((".", name),))
         elif hook and is_a(hook.value, types.FunctionType) and not is_library(hook.value):
             self._later(self._call, hook, (holder, heap.given(name, "")), ())
-        elif hook or not lacking:
+        elif hook or not lacking or is_a(value, types.ModuleType):
             opaque = libraries.is_any_array(value) or libraries.makes_attributes(value)
             if not opaque and (found := heap.computed(holder, "getattr({h}, {k})", name, label)):
                 return found
@@ -177,14 +208,18 @@ class Objects(ABC):
             elif type(x) is Place and is_a(x.value, Variable) and x.value.spec.inexact:
                 variable = self._heap.given(x.value, x.label)
                 self._heap.read(variable, "{h}.trainable", None, f"{x.label}.trainable", "equal")
-            elif type(x) is Place and not is_a(x.value, ATOMS):
+            if type(x) is Place and not is_atom(x.value):
                 self._later(self._open, x)
 
     def _open(self, place: Place) -> None:
         """Anything may be done with this value, by a library too."""
         heap, value = self._heap, place.value
+        if value is sys.modules or libraries.is_frozen(value):
+            return
         self._open_library(place)
-        if libraries.is_plain_function(value) or type(value) is np.ndarray:
+        if type(value) is np.ndarray or is_a(value, io.IOBase):
+            return
+        if libraries.is_plain_function(value) and (not is_a(value, type) or is_trusted(value)):
             return
         if is_a(value, (*CONTAINERS, *MAPPINGS)):
             self._escape(*heap.items(place))
@@ -220,18 +255,16 @@ class Objects(ABC):
     def _open_library(self, place: Place) -> None:
         """The state that a library's object may have, other than in its attributes."""
         heap, value, label = self._heap, place.value, place.label
-        compared = libraries.is_any_array(value) and libraries.is_compared(value)
-        if compared:
-            heap.read(place, "contents({h})", None, label, "equal")
-        elif compared is None or libraries.is_inscrutable(value):
+        self._observer.meet(value)
+        if libraries.is_any_array(value):
+            self._open_array(place)
+        elif libraries.is_inscrutable(value):
             self.unwatched.append(place)
-        elif reads_outside(value):
-            self.outside.append(place)
+        elif libraries.is_view(value):
+            self._escape(*heap.listed(place, "referents({h})"))
         elif libraries.makes_attributes(value):
             result = heap.read(place, "{h}.return_value", None, f"{label}.return_value")
             self._escape(None if libraries.makes_attributes(result.value) else result)
-        elif value is pathlib.Path:  # whose methods may be called on one that is yet to be made
-            self._later(self._share, place)
         elif value is chr:
             self._strings.update(string.ascii_lowercase)
         elif libraries.is_generator(value):
@@ -250,6 +283,27 @@ class Objects(ABC):
             heap.read(around, "{h}.get()", None, "the gradient around it", "equal")
         elif is_a(value, types.FunctionType) and is_library(value):
             self._escape(*[heap.cell(place, i, label) for i in libraries.cells_of_users(value)])
+            if not is_trusted(value):
+                self._meet_installed(place)
+
+    def _open_array(self, place: Place) -> None:
+        heap, value = self._heap, place.value
+        try:
+            array = distinct_items(as_array(value))
+        except (TypeError, ValueError, RuntimeError):
+            self.unwatched.append(place)
+            return
+        if array.dtype == object and is_a(value, np.ndarray):
+            self._escape(*heap.listed(place, "{h}.flat"))
+        elif array.dtype.names and array.dtype.hasobject:
+            self.unwatched.append(place)
+        if not libraries.can_change(value):
+            if is_a(value, np.ndarray):
+                heap.read(place, "{h}.flags.writeable", None, place.label, "equal")
+        elif array.nbytes > MOST_BYTES:
+            self.unwatched.append(place)
+        else:
+            heap.contents(place)
 
     def _loosen(self, steps: Steps) -> None:
         """Follow a chain from every object that has escaped, or will."""
@@ -280,6 +334,12 @@ class Objects(ABC):
         for hidden in list(self._heap.inherited(place, steps[0][1]))[1:]:  # which `super` finds
             self._escape(self._follow(self._bind(hidden, place), steps[1:]))
 
+    def _read_data(self, place: Place) -> None:
+        """An installed package that computes an attribute's name may be reading any setting."""
+        own = getattr(place.value, "__dict__", {})
+        names = [name for name, x in own.items() if name[:2] != "__" and libraries.is_data(x)]
+        self._escape(*[self._heap.own(place, name) for name in names])
+
     def _search(self, place: Place) -> None:
         """A computed name is made of strings that the code can reach, as `f"layer{i}"` is."""
         heap = self._heap
@@ -291,6 +351,13 @@ class Objects(ABC):
             fits = name.isdigit() or any(x in lower or lower in x for x in parts)
             if fits and not name.startswith("__"):
                 self._later(self._try, place, ((".", name),))
+
+
+def _imported_on_first_use(module: types.ModuleType, name: str) -> Any:
+    """A submodule such as `np.random`. Any other missing name might warn of being looked up."""
+    if "__path__" in vars(module) and importlib.util.find_spec(f"{module.__name__}.{name}"):
+        return getattr(module, name, None)
+    return None
 
 
 def _called_unasked(classes: Sequence[type]) -> set[str]:

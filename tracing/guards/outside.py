@@ -1,58 +1,190 @@
-"""The libraries' functions that reach outside Python: to the clock, to files, or for entropy."""
+"""Seeing which libraries a trace really runs, and what it takes from outside Python.
 
+The clock, files, databases and the system's entropy are all reached through a few of Python's own
+compiled modules. So a trace is followed down to those, and no library need be known by name.
+"""
+
+import contextlib
+import gc
 import types
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeAlias, final
 
 from unified_api.core.types import R
 from unified_api.tracing.callables import observing_calls
+from unified_api.tracing.guards.packages import definitions_of, kind_of_package, module_of
 
-_NAMES = {
-    "time": """time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time
-        process_time_ns localtime gmtime""",
-    "datetime": "now utcnow today",
-    "builtins": "input",
-    "io": "open read readline readlines",
-    "posix": "open read listdir scandir stat urandom",
-    "genericpath": "exists isfile isdir getsize getmtime",
-    "pathlib": "open read_text read_bytes exists is_file stat glob iterdir",
-    "glob": "glob",
-    "subprocess": "run check_output",
-    "uuid": "uuid1 uuid4",
-    "secrets": "randbelow token_bytes token_hex",
-    "numpy": "load loadtxt genfromtxt fromfile",
-    "torch": "load",
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Whatever happens inside these packages leaves results as they are. They log, import
+# or clean up; and JAX, whose functions are pure, times and caches its own work.
+_QUIET = _names(
+    """logging warnings _py_warnings traceback tqdm importlib _frozen_importlib
+    _frozen_importlib_external weakref jax jaxlib"""
+)
+# These only compute, so a trace that meets no other library need not be observed.
+_INERT = _QUIET | _names(
+    """unified_api numpy einops ml_dtypes optree abc builtins cmath collections contextlib
+    contextvars copy dataclasses enum functools itertools math numbers operator re string types
+    typing"""
+)
+
+# Python's compiled modules that reach outside, and the functions of theirs that only send.
+_OUTSIDE = _names(
+    """time posix nt io sqlite3 socket ssl select mmap queue dbm gdbm resource uuid posixsubprocess
+    multiprocessing winapi winreg"""
+)
+_HARMLESS = _names("write writelines flush close getvalue fspath path_normpath sleep strftime")
+# The other ways out, in modules that otherwise only compute.
+_WAYS_OUT = {
+    "builtins": _names("input"),
+    "datetime": _names("now utcnow today"),
+    "numpy": _names("load loadtxt genfromtxt fromfile fromregex memmap open_memmap"),
+    "thread": _names("start_new_thread start_joinable_thread"),
+    "torch": _names("from_file"),
 }
-_READERS = {(package, name) for package, names in _NAMES.items() for name in names.split()}
+_SEES_EVERY_NAME = (eval, exec, globals, locals)
+
+Enter: TypeAlias = Callable[[types.FrameType], None]
+Observers: TypeAlias = tuple[tuple["Observer", Enter], ...]
+_observers: ContextVar[Observers] = ContextVar("observers", default=())
 
 
-def reads_outside(f: Any) -> bool:
-    """Whether it is one of those functions."""
-    if type(f) in (types.MethodDescriptorType, types.ClassMethodDescriptorType):
-        module = f.__objclass__.__module__
-    elif type(f) is types.FunctionType:
-        module = f.__module__
-    elif type(f) is types.BuiltinFunctionType:
-        module = f.__module__ or getattr(f.__self__, "__module__", "")  # a method of a class
-    else:
-        return False
-    return (str(module).partition(".")[0].lstrip("_"), f.__name__) in _READERS
+def _public(module: str) -> str:
+    """The package of a module, by the name that users know: `io` for `_io`."""
+    return module.partition(".")[0].lstrip("_")
 
 
-def noting_calls(run: Callable[[], R], readers: Collection[Any], called: set[str]) -> R:
-    """`run()`, after which `called` has the names of those readers that it has called.
+@final
+class Observer:
+    """Follows the calls of one trace, if the walk has met anything that calls for that.
 
-    Code may well name one on a path that it does not take, as a lazy default does once it is set.
+    Code may well name the clock on a path that it does not take, as a lazy default does once it is
+    set. So only what is called counts.
     """
-    if not readers:
-        return run()
-    codes = {f.__code__: f.__name__ for f in readers if type(f) is types.FunctionType}
 
-    def note(frame: types.FrameType, event: str, f: Any) -> None:
-        if event == "c_call" and reads_outside(f):
-            called.add(f.__name__)
-        elif event == "call" and frame.f_code in codes:
-            called.add(codes[frame.f_code])
+    def __init__(self) -> None:
+        self.is_needed = False
+        self.readers: dict[str, str] = {}  # each function that read the outside, and the line
+        self._packages: set[str] = set()  # the installed ones that the walk has met
+        self._getters: dict[Any, str] = {}
+        self._entered: set[types.CodeType] = set()
 
-    with observing_calls(note):
-        return run()
+    def meet(self, value: Any) -> None:
+        """Note a function, a class or an instance that the traced code may use."""
+        for definition in definitions_of(value):
+            module = module_of(definition)
+            package, name = module.partition(".")[0], definition.__name__
+            kind = kind_of_package(package)
+            if kind == "installed":
+                self._packages.add(package)
+            is_inert = _public(module) in _INERT and not module.startswith("numpy.random")
+            leads_out = name in _WAYS_OUT.get(_public(module), ())
+            self.is_needed |= kind != "user" and (leads_out or not is_inert)
+        self.is_needed |= any(value is f for f in _SEES_EVERY_NAME)
+
+    def meet_getter(self, f: Any, label: str) -> None:
+        """Note a trusted function that is called with no arguments, and so can only give state."""
+        package = _public(module_of(f))
+        if package not in _QUIET and package not in ("unified_api", "builtins"):
+            self._getters[f.__code__ if type(f) is types.FunctionType else f] = label
+            self.is_needed = True
+
+    def run(self, trace: Callable[[], R], enter: Enter) -> R:
+        """`trace()`. `enter` gets the first frame of each installed package's function it runs."""
+        if not self.is_needed:
+            return trace()
+        with _observed_by((*_observers.get(), (self, enter))):
+            return trace()
+
+    def _called(self, frame: types.FrameType, enter: Enter) -> None:
+        code = frame.f_code
+        if code in self._getters and frame.f_back and _is_users(frame.f_back):
+            self._note(self._getters[code], frame.f_back)
+        elif code not in self._entered and _is_installed(frame) and self._caller(frame):
+            self._entered.add(code)
+            enter(frame)
+
+    def _called_compiled(self, f: Any, frame: types.FrameType) -> None:
+        if _is_users(frame) and (f in self._getters or any(f is g for g in _SEES_EVERY_NAME)):
+            self._note(self._getters.get(f, f.__name__), frame)
+            return
+        module = module_of(f)
+        package, name = _public(module), f.__name__
+        if package in _OUTSIDE:
+            is_reader = name.strip("_") not in _HARMLESS and name != "__exit__"
+        elif kind_of_package(module.partition(".")[0]) == "trusted":
+            is_reader = name in _WAYS_OUT.get(package, ())
+        else:
+            is_reader = True  # anyone else's compiled code could do anything
+        if is_reader and (caller := self._caller(frame)):
+            self._note(f"{package}.{name}", caller)
+
+    def _caller(self, frame: types.FrameType | None) -> types.FrameType | None:
+        """The frame for whose sake this one runs, or `None` if its work does not matter.
+
+        That is the user's nearest frame, or a package's function that the user gave us to call.
+        """
+        given = None
+        while frame is not None and (package := _package_running(frame)) != "unified_api":
+            if package in _QUIET or _is_housekeeping(frame.f_code):
+                return None
+            if _is_users(frame):
+                return frame
+            if package in self._packages:
+                given = frame
+            frame = frame.f_back
+        return given
+
+    def _note(self, reader: str, frame: types.FrameType) -> None:
+        self.readers.setdefault(reader, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+
+def is_observed() -> bool:
+    return bool(_observers.get())
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """Inside this block, the traces around it see no calls."""
+    return _observed_by(()) if is_observed() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _observed_by(observers: Observers) -> Iterator[None]:
+    def hook(frame: types.FrameType, event: str, f: Any) -> None:
+        if _package_running(frame) == "unified_api":  # most events, so they are dropped first
+            return
+        for observer, enter in observers:
+            if event == "call":
+                observer._called(frame, enter)
+            elif event == "c_call":
+                observer._called_compiled(f, frame)
+
+    token = _observers.set(observers)
+    try:
+        with observing_calls(hook):
+            yield
+    finally:
+        _observers.reset(token)
+
+
+def _package_running(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_installed(frame: types.FrameType) -> bool:
+    return kind_of_package(_package_running(frame)) == "installed"
+
+
+def _is_users(frame: types.FrameType) -> bool:
+    return kind_of_package(_package_running(frame)) == "user"
+
+
+def _is_housekeeping(code: types.CodeType) -> bool:
+    """Whether it writes to a stream, or is run by the garbage collector at a time of its own."""
+    callbacks = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+    return code.co_name in ("write", "flush", "__del__") or code in callbacks

@@ -6,6 +6,7 @@ holds only names that are made here. Keys and values reach it as objects.
 
 import collections
 import functools
+import gc
 import operator
 import pickle
 import types
@@ -19,6 +20,7 @@ import numpy as np
 from unified_api.core import Operand, Placeholder, Tensor
 from unified_api.core.equality import static_key
 from unified_api.core.static import cell_contents
+from unified_api.tracing.guards.contents import Contents
 
 Check: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], str | None]
 
@@ -83,12 +85,18 @@ def is_traced(x: Any) -> bool:
 
 @final
 class Guards:
-    """`broken(args, kwargs)` names the first of the slots that has changed, if any has."""
+    """`broken(args, kwargs)` names the first of the slots that has changed, if any has.
+
+    `arrays` has the name and the bytes of each array whose contents that compares.
+    """
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._objects: dict[str, Any] = {}
         self._names: dict[Place, str] = {}
         slots = _needed(slots)
+        self.arrays = {
+            x.label: len(x.place.value) for x in slots if type(x.place.value) is Contents
+        }
         holders = {slot.holder for slot in slots}
         self._lines = [
             line
@@ -160,16 +168,6 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, PLAIN) and static_key(a) == static_key(b))
 
 
-def as_array(x: Any) -> np.ndarray:
-    """Any library's array as NumPy's, even one that requires a gradient."""
-    return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
-
-
-def _contents(x: Any) -> tuple[Any, ...]:
-    array = x if isinstance(x, np.ndarray) else as_array(x)
-    return array.shape, array.dtype, array.tolist() if array.dtype.hasobject else array.tobytes()
-
-
 def _random_state(generator: Any) -> bytes:
     is_torchs = type(generator).__module__.startswith("torch")  # whose pickles hold an address
     return pickle.dumps(generator.get_state().numpy() if is_torchs else generator)
@@ -199,7 +197,8 @@ _HELPERS = {
     "missing": MISSING,
     "same": same,
     "is_traced": is_traced,
-    "contents": _contents,
+    "Contents": Contents,
+    "referents": gc.get_referents,
     "cell_contents": cell_contents,
     "dumps": _random_state,
     "Items": Items,

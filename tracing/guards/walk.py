@@ -17,10 +17,12 @@ import numpy as np
 
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Call, Chain, Step, uses_of
-from unified_api.tracing.guards.heap import MAPPINGS, Bound, has_item
-from unified_api.tracing.guards.libraries import is_a, is_library, user_defines
+from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item
+from unified_api.tracing.guards.libraries import is_atom
 from unified_api.tracing.guards.objects import Found, Named, Objects
-from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.outside import Observer
+from unified_api.tracing.guards.packages import is_a, is_library, is_trusted, user_defines
+from unified_api.tracing.guards.slots import CONTAINERS, MISSING, Place
 
 Scope: TypeAlias = Callable[..., Found]
 
@@ -32,33 +34,65 @@ _ADDS = (list.append, list.extend, set.add, collections.deque.append)
 class Walk(Objects):
     """Goes through the code that a call may run."""
 
-    _compares_identity = False
+    def __init__(self, heap: Heap, strings: set[str], observer: Observer) -> None:
+        super().__init__(heap, strings, observer)
+        self._compares_identity = False
+        self._installed: dict[types.CodeType, list[Place]] = collections.defaultdict(list)
+        self._has_run: set[types.CodeType] = set()  # of installed packages
 
     def run(self, f: Place, args: tuple[Found, ...], kwargs: Named) -> None:
+        """Follow a call of `f`, before it is made."""
         self._later(self._call, f, args, kwargs)
-        try:
-            self._finish()
-        finally:  # tasks refer to the walk, which would keep all that it saw until a collection
-            self._tasks.clear()
-            self._done.clear()
+        self._finish()
         if self._compares_identity:
             self._heap.identify_containers()
 
+    def enter_running(self, frame: types.FrameType) -> None:
+        """Follow an installed package's function that is starting. Its arguments have escaped."""
+        code, self._in_installed_code = frame.f_code, True
+        self._has_run.add(code)
+        for f in self._installed[code]:
+            self._later(self._enter, f, (), (), False)
+        if not self._installed[code]:
+            self._read_code(code, frame.f_globals, frame.f_builtins, {}, None)
+        self._finish()
+
+    def close(self) -> None:
+        """Tasks refer to the walk, which would keep all that it saw until a collection."""
+        self._tasks.clear()
+        self._done.clear()
+
+    def _meet_installed(self, f: Place) -> None:
+        self._installed[f.value.__code__].append(f)
+        if f.value.__code__ in self._has_run:
+            self._later(self._enter, f, (), (), False)
+
     def _enter(self, f: Place, args: tuple[Found, ...], kwargs: Named, complete: bool) -> None:
-        heap, function = self._heap, f.value
-        code = heap.part(f, "__code__").value
+        code = self._heap.part(f, "__code__").value
         bound = self._parameters(f, args, kwargs, complete)
-        namespace = heap.given(function.__globals__, "")
+        self._read_code(code, f.value.__globals__, f.value.__builtins__, bound, f)
+
+    def _read_code(
+        self,
+        code: types.CodeType,
+        globals_: dict[str, Any],
+        builtins: dict[str, Any],
+        bound: dict[str, Found],
+        f: Place | None,
+    ) -> None:
+        """Follow all that the code names. Without its function `f`, its cells are not known."""
+        heap = self._heap
+        namespace = heap.given(globals_, "")
         heap.spend(1)
 
         def scope(chain: Chain, role: str = "read") -> Found:
             root, name, _ = chain
             if root == "cell":
-                return heap.cell(f, code.co_freevars.index(name), name, role)
+                return f and heap.cell(f, code.co_freevars.index(name), name, role)
             if root == "global":
                 found = heap.item(namespace, name, name, role)
-                builtin = found.value is MISSING and name in function.__builtins__
-                return heap.given(function.__builtins__[name], name) if builtin else found
+                builtin = found.value is MISSING and name in builtins
+                return heap.given(builtins[name], name) if builtin else found
             return heap.given(name, "") if root == "constant" else bound.get(name)
 
         uses = uses_of(code)
@@ -75,7 +109,7 @@ class Walk(Objects):
         for call in uses.calls:
             self._call_in(scope, call)
         for name, level in uses.imports:
-            self._import("." * level + name, function.__globals__.get("__package__"))
+            self._import("." * level + name, globals_.get("__package__"))
 
     def _parameters(
         self, f: Place, args: tuple[Found, ...], kwargs: Named, complete: bool
@@ -132,7 +166,7 @@ class Walk(Objects):
         kind, key = self._settled(scope, chain.steps[-1])
         self._assigned.add(key)
         holder = self._resolve(scope, chain._replace(steps=chain.steps[:-1]))
-        if type(holder) is not Place or is_a(holder.value, ATOMS):
+        if type(holder) is not Place or is_atom(holder.value):
             return
         if kind == "[]" and has_item(holder.value, key):
             self._heap.item(holder, key, role="assigned")
@@ -200,6 +234,8 @@ class Walk(Objects):
         elif user_defines(value, "__call__") and not is_a(value, type):
             bound = self._bind(next(heap.inherited(f, "__call__")), f)
             return self._call(bound, args, kwargs, complete)
+        elif libraries.is_frozen(value):
+            return None
         elif libraries.wraps(value):
             self._open_library(f)
             given = [x for x in (*args, *dict(kwargs).values()) if type(x) is Place]
@@ -207,8 +243,10 @@ class Walk(Objects):
             self._escape(*trees)  # which a transform takes apart
             return self._later(self._call, heap.part(f, "__wrapped__"), args, kwargs, False)
         else:
-            if complete and not (args or kwargs) and libraries.makes_a_generator(value):
-                self.unwatched.append(f)  # it has no seed
+            if complete and libraries.is_unseeded(value, [*args, *dict(kwargs).values()]):
+                self.unwatched.append(f)
+            elif complete and not (args or kwargs) and _is_trusted_function(value):
+                self._observer.meet_getter(value, f.label)
             self._escape(f)
         return self._escape(*args, *dict(kwargs).values())
 
@@ -224,7 +262,13 @@ class Walk(Objects):
 
     def _telling(self, x: Found) -> Found:
         """Calls that differ only in numbers and tensors are followed once."""
-        if type(x) is Place and is_a(x.value, ATOMS):
+        if type(x) is Place and is_atom(x.value):
             self._escape(x)
             return x if x.is_constant and type(x.value) is str else None
         return x
+
+
+def _is_trusted_function(f: Any) -> bool:
+    if type(f) is types.BuiltinFunctionType:
+        return is_a(f.__self__, types.ModuleType | None) and is_trusted(f)
+    return type(f) is types.FunctionType and is_trusted(f)

@@ -27,7 +27,8 @@ from unified_api.ops.elementwise import where
 from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.markers import require
 from unified_api.ops.shapes import as_int
-from unified_api.tracing.guards.watch import call_on_copies, watched
+from unified_api.tracing.guards.copies import call_on_copies
+from unified_api.tracing.guards.steps import watched
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
 from unified_api.tracing.nested.subgraphs import (
     SAME_BRANCHES,
@@ -57,7 +58,8 @@ def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *ope
     if type(pred) is not bool:
         pred = _predicate("cond", pred)
         if current().tracing:
-            return traced_cond(pred, *[branch(watched(f)) for f in (if_true, if_false)])  # type: ignore[no-any-return]
+            branches = [branch(watched(f, repeats=False)) for f in (if_true, if_false)]
+            return traced_cond(pred, *branches)  # type: ignore[no-any-return]
         if is_mapped(pred):
             return _selected(pred, branch(if_true), branch(if_false))
     return branch(if_true if pred else if_false)()

@@ -128,7 +128,7 @@ class NativeEngine(Engine):
         if not self.mode.traced:
             return function
         if function not in self._compiled:
-            graph = Function(function, None, (), watch=False)
+            graph = Function(function, None, (), freeze=True)
             self._compiled[function] = lambda xs: (function if self.overrides else graph)(xs)
         return self._compiled[function]
 

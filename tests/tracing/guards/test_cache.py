@@ -13,7 +13,7 @@ import pytest
 import unified_api as ua
 from unified_api.errors import MismatchError, RetracingWarning
 from unified_api.testing import assert_close
-from unified_api.tracing.function.compiled import CACHE_SIZE
+from unified_api.tracing.function.cache import CACHE_SIZE
 
 ONE = np.float64(1)
 SCALE = 2.0
@@ -177,13 +177,12 @@ def verify(monkeypatch):
     monkeypatch.setenv("UNIFIED_API_VERIFY", "1")
 
 
-@pytest.mark.filterwarnings("ignore::unified_api.errors.TraceWarning")
-def test_verify_sees_what_guards_cannot(verify, tmp_path):
+def test_verify_sees_what_guards_do_not_check(verify, tmp_path):
     np.save(path := str(tmp_path / "scale.npy"), 1.0)
-    v, from_a_file = ua.Variable(0.0), ua.function(lambda x: x * np.load(path))
+    v, from_a_file = ua.Variable(0.0), ua.function(lambda x: x * np.load(path), freeze=True)
     from_a_file(ONE)
     np.save(path, 5.0)
-    assigns = ua.function(lambda x: v.assign(x * time.perf_counter_ns()))
+    assigns = ua.function(lambda x: v.assign(x * time.perf_counter_ns()), freeze=True)
     for function in (from_a_file, assigns):
         with pytest.raises(MismatchError, match="its Python body disagree"):
             function(ONE)

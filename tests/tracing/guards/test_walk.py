@@ -253,6 +253,50 @@ READS = {
     "array, by NumPy": "w = np.ones((2, 9))\nf = lambda x: x * w[:, 0].sum()\n--- w[0] = 2",
     "view": "v = np.ones(4); w = v[::2]\nf = lambda x: ua.sum(x * w)\n--- v[0] = 2",
     "bytes": "w = bytearray([2])\nf = lambda x: x * w[0]\n--- w[0] = 3",
+    "variable's attribute": """
+        class Scaled(ua.Variable): pass
+        v = Scaled(1.0); v.s = 2
+        f = lambda x: x * v * v.s
+        --- v.s = 3""",
+    "variable's method": """
+        class Scaled(ua.Variable):
+            s = 2
+            def scaled(self): return self * self.s
+        vs = [Scaled(1.0)]
+        f = lambda x: x * sum(v.scaled() for v in vs)
+        --- vs[0].s = 3""",
+    "number's attribute": """
+        class Rate(float): s = 2
+        r = Rate(1)
+        f = lambda x: x * r * r.s
+        --- r.s = 3""",
+    "object array": "o = np.array([a, b])\nf = lambda x: x * o[0].s\n--- a.s = 3",
+    "object array's item": """
+        o = np.array([[2], None], object)
+        f = lambda x: x * o[0][0]
+        --- o[0][0] = 3""",
+    "object array's place": "o = np.array([2, a])\nf = lambda x: x * o[0]\n--- o[0] = 3",
+    "record array": "o = np.array([(a, 1)], 'O,i')\nf = lambda x: x * o[0][0].s\n--- a.s = 3",
+    "masked array": """
+        w = np.ma.array([2.0, 1.0], mask=[0, 1])
+        f = lambda x: x * w.sum()
+        --- w.mask[1] = False""",
+    "values": "d = {1: 2}; v = d.values()\nf = lambda x: x * sum(v)\n--- d[1] = 3",
+    "keys": "d = {2: 0}; v = d.keys()\nf = lambda x: x * len(v) + x\n--- d[1] = 0",
+    "items": "d = {1: a}; v = d.items()\nf = lambda x: x * [*v][0][1].s\n--- a.s = 3",
+    "ordered values": """
+        d = collections.OrderedDict(s=2); v = d.values()
+        f = lambda x: x * sum(v)
+        --- d["s"] = 3""",
+    "UserDict's values": """
+        d = collections.UserDict(s=2); v = d.values()
+        f = lambda x: x * sum(v)
+        --- d["s"] = 3""",
+    "sparse": """
+        import scipy.sparse
+        m = scipy.sparse.csr_array([[2.0]])
+        f = lambda x: x * m.toarray()[0, 0]
+        --- m.data[0] = 3""",
     "transformed": "f = ua.grad(ua.function(lambda x: x * a.s))\n--- a.s = 3",
     "backward": """
         f = ua.grad(ua.custom_gradient(lambda x: (x, lambda g: g * a.s)))

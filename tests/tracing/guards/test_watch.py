@@ -1,25 +1,37 @@
-"""Side effects that a trace would lose, and state that it cannot watch, get one warning."""
+"""A graph that the guards cannot vouch for is not kept, so every call is right."""
 
 import collections
 import contextlib
 import dataclasses
 import datetime
+import decimal
 import functools
+import itertools
+import logging
 import os
 import pathlib
+import pickle
 import queue
 import random
+import sqlite3
 import sys
+import threading
 import time
 import types
+import uuid
 
 import numpy as np
 import pytest
+import scipy.io
+import scipy.sparse
+import scipy.stats
 import torch
+from safetensors.numpy import load_file, save_file
 
 import unified_api as ua
 from unified_api.errors import TraceError, TraceWarning
 from unified_api.testing import assert_close
+from unified_api.tracing.function import array_costs, compiled
 
 ONE = np.float64(1)
 
@@ -31,54 +43,240 @@ def one_warning(message):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_counter(nested):
+def counting():
     count = 0
 
-    @ua.function
     def model(x):
         nonlocal count
         count += 1
         return x * count
 
-    function = ua.function(lambda x: model(x) + model(x)) if nested else model
-    with one_warning(r"changes `count`.*ua\.Variable"):
-        for x in (ONE, np.ones(2), ONE, np.ones(2)):
-            function(x)
-    assert count == 2
+    return model
 
 
-NUMBERS, BATCHES, QUEUE, BUFFER = np.random.default_rng(0), iter(range(99)), [1.0] * 9, np.zeros(2)
-INBOX, RING = queue.Queue(), collections.deque([1.0, 2.0])
-INBOX.queue.extend([1.0] * 9)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_counter(nested, ua_mode):
+    model = ua.function(counting())
+    function = ua.function(lambda x: model(x) + 0) if nested else model
+    expected_warning = one_warning(r"changes `count`, so it runs eagerly.*ua\.Variable.*freeze")
+    with expected_warning if ua_mode.traced else contextlib.nullcontext():
+        found = [ua.max(function(x)).item() for x in (ONE, np.ones(2), ONE, np.ones(2), ONE)]
+    assert found == [1, 2, 3, 4, 5]
+    assert function.trace_count == 2 * ua_mode.traced
+
+
+def test_a_doubtful_function_has_gradients_and_compiles_nothing():
+    class Counting(type(ua.ImmediateContext("numpy").backend)):
+        compiles = 0
+
+        def compile(self, program):
+            self.compiles += 1
+            return super().compile(program)
+
+    slope = ua.grad(ua.function(counting(), backend := Counting()))
+    with one_warning("count"):
+        assert [slope(5.0).item() for _ in range(3)] == [1, 2, 3]
+    assert backend.compiles == 0
+
+
+def test_only_the_doubtful_signature_runs_eagerly():
+    function = ua.function(lambda x, noisy: x + np.random.normal() if noisy else x)
+    with one_warning("np.random"):
+        assert len({function(ONE, noisy).item() for noisy in (True, False) * 3}) == 4
+    assert function.trace_count == 2
+
+
+def test_a_flag_that_never_settles():
+    state = types.SimpleNamespace(on=False)
+
+    @ua.function
+    def model(x):
+        state.on = not state.on
+        return x * state.on
+
+    with one_warning("changes `state.on`"):
+        assert [model(ONE).item() for _ in range(8)] == [1, 0] * 4
+    assert model.trace_count == 3
+
+
+def test_trace_raises_and_freeze_keeps_the_values():
+    with pytest.raises(TraceError, match=r"changes `count`.*freeze=True"):
+        ua.function(counting()).trace(ONE)
+    frozen = ua.function(counting(), freeze=True)
+    assert [frozen(ONE).item(), frozen(ONE).item(), frozen.trace(ONE)(ONE).item()] == [1, 1, 1]
+
+
+def test_a_frozen_function_inside_another():
+    class Model:
+        @ua.function(freeze=True)
+        def noise(self, x):
+            return x * time.time() * np.random.normal()
+
+    model, frozen = Model(), ua.function(freeze=True)(counting())
+    bound = model.noise
+    outer = ua.function(lambda x: frozen(x) + model.noise(x) + bound(x) * scipy.stats.norm.cdf(0))
+    assert outer(ONE).item() == outer(ONE).item()
+    assert outer.trace_count == 1
+
+
+def by_the_clock(x):
+    return x * time.perf_counter_ns()
+
+
+def test_a_copy_of_a_frozen_function_is_frozen():
+    copied = pickle.loads(pickle.dumps(ua.function(by_the_clock, freeze=True)))
+    assert copied(ONE).item() == copied(ONE).item()
+
+
+NUMBERS, BATCHES, QUEUE, BUFFER = np.random.default_rng(0), iter(range(999)), [*range(999)], [0]
+INBOX, RING, SUMS = queue.Queue(), collections.deque(range(9)), np.zeros(1)
+INBOX.queue.extend(range(999))
+STREAM, DIE = (i for i in range(999)), scipy.stats.norm()
+DIE.random_state = np.random.default_rng(0)
+NEW_EACH_TIME = [
+    (lambda: random.sample(range(10**9), 1)[0], "draws from `random"),
+    (lambda: random.Random().random(), r"`random\.Random`"),
+    (lambda: random.SystemRandom().random(), r"`posix\.urandom`"),
+    (lambda: np.random.normal(), r"draws from `np\.random"),
+    (lambda: NUMBERS.normal(), "draws from `NUMBERS`"),
+    (lambda: np.random.default_rng().normal(), r"`posix\.urandom`"),
+    (lambda: np.random.default_rng(seed=None).normal(), r"`posix\.urandom`"),
+    (lambda: scipy.stats.norm.rvs(), "draws from"),
+    (lambda: DIE.rvs(), "draws from"),
+    (lambda: torch.rand(()).item(), "draws from `torch"),
+    (lambda: next(BATCHES), "`BATCHES`"),
+    (lambda: next(STREAM), "`STREAM`"),
+    (lambda: QUEUE.pop(), "changes `.*QUEUE"),
+    (lambda: np.add(SUMS, 1, out=SUMS)[0], "changes `SUMS`"),
+    (lambda: RING.rotate() or RING[0], "changes `RING`"),
+    (lambda: INBOX.get(), "changes `.*INBOX"),
+    (lambda: eval("BUFFER.append(0) or len(BUFFER)"), "`eval`"),
+    (lambda: time.perf_counter_ns(), r"`time\.perf_counter_ns`"),
+    (lambda: datetime.datetime.now().timestamp(), r"`datetime\.now`"),
+    (lambda: int.from_bytes(os.urandom(6)), r"`posix\.urandom`"),
+    (lambda: uuid.uuid4().int % 10**15, r"`uuid\.uuid4`"),
+]
+
+
+@pytest.fixture
+def another_thread():
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    yield
+    done.set(), thread.join()
+
+
+@pytest.mark.parametrize(("body", "message"), NEW_EACH_TIME)
+def test_what_is_new_at_each_call(body, message, another_thread):
+    function = ua.function(lambda x: x * body())
+    with one_warning(message):
+        assert len({ua.max(function(x)).item() for x in (ONE, ONE, ONE, np.ones(2))}) == 4
+    with pytest.raises(TraceError, match=message):
+        function.trace(ONE)
+
+
+@pytest.mark.parametrize("body", [body for body, _ in NEW_EACH_TIME])
+def test_a_step_cannot_be_new_each_time(body, ua_mode):
+    model = lambda x: ua.scan(lambda c, _: (c, c * body()), x, length=3)[1]
+    if ua_mode.traced:
+        with pytest.raises(TraceError, match="runs once"):
+            ua_mode.run(model, ONE)
+    else:
+        assert len(set(ua_mode.run(model, ONE).tolist())) == 3
+
+
+def test_another_thread_that_draws_does_not_slow_a_function():
+    @ua.function(freeze=True)  # which hides the thread from the guards
+    def let_it_draw():
+        (thread := threading.Thread(target=np.random.normal)).start(), thread.join()
+
+    function = ua.function(lambda x: let_it_draw() or x * 2)
+    assert (function(ONE).item(), function(ONE).item(), function.trace_count) == (2, 2, 1)
+
+
+def write_text(path, value):
+    path.write_text(str(value))
+
+
+def write_row(path, value):
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.executescript(f"drop table if exists t; create table t as select {value} as v")
+
+
+def read_row(connection):
+    return connection.execute("select v from t").fetchone()[0]
 
 
 @pytest.mark.parametrize(
-    ("body", "message"),
+    ("write", "read"),
     [
-        (lambda: random.sample(range(9), 1)[0], "draws from `random"),
-        (lambda: np.random.normal(), r"draws from `np\.random"),
-        (lambda: NUMBERS.normal(), "draws from `NUMBERS`"),
-        (lambda: np.random.default_rng().normal(), r"`np\.random\.default_rng`"),
-        (lambda: next(BATCHES), "`BATCHES`"),
-        (lambda: QUEUE.pop(), "changes `.*QUEUE"),
-        (lambda: np.add(BUFFER, 1, out=BUFFER), "changes `BUFFER`"),
-        (lambda: eval("1"), "`eval`"),
-        (lambda: time.perf_counter(), r"`time\.perf_counter`"),
-        (lambda: datetime.datetime.now().second, r"`datetime\.datetime\.now`"),
-        (lambda: len(pathlib.Path(__file__).read_text()), "`.*read_text`"),
-        (lambda: open(__file__).close() or 1, "`open`"),
-        (lambda: np.fromfile(__file__, np.uint8)[0], r"`np\.fromfile`"),
-        (lambda: os.urandom(1)[0], r"`os\.urandom`"),
-        (lambda: torch.rand(()).item(), "draws from `torch"),
-        (lambda: RING.rotate() or RING[0], "changes `RING`"),
-        (lambda: INBOX.get(), "changes `.*INBOX"),
+        (write_text, lambda path: int(path.read_text())),
+        (write_text, lambda path: int(pathlib.Path(str(path)).read_bytes())),
+        (write_text, lambda path: np.loadtxt(str(path))),
+        (write_text, lambda path: np.fromfile(str(path), sep=" ")[0]),
+        (lambda path, n: path.write_text("x" * n), lambda path: os.path.getsize(path)),
+        (
+            lambda path, n: scipy.io.savemat(path, {"v": n}),
+            lambda p: scipy.io.loadmat(p)["v"][0, 0],
+        ),
+        (lambda path, n: torch.save(n, path), lambda path: torch.load(path)),
+        (lambda path, n: save_file({"v": np.array(n)}, path), lambda path: load_file(path)["v"]),
     ],
 )
-def test_what_would_not_be_repeated(body, message):
-    function = ua.function(lambda x: x * body())
-    with one_warning(message):
-        function(ONE), function(ONE), function(np.ones(2))
+def test_a_file_that_changes(write, read, tmp_path):
+    path = tmp_path / "scale.mat"
+    function = ua.function(lambda x: x * read(path))
+    with one_warning("runs eagerly"):
+        for value in (2, 3, 4, 5):
+            write(path, value)
+            assert function(ONE).item() == value
+
+
+def test_a_database_and_a_file_that_are_already_open(tmp_path):
+    write_row(path := tmp_path / "scales.db", 2)
+    (lines := tmp_path / "lines").write_text("1\n10\n100\n")
+    with contextlib.closing(sqlite3.connect(path)) as connection, lines.open() as file:
+        by_row = ua.function(lambda x: x * read_row(connection))
+        with one_warning("sqlite3"):
+            assert by_row(ONE).item() == 2
+        write_row(path, 3)
+        assert by_row(ONE).item() == 3
+        by_line = ua.function(lambda x: x * int(next(file)))
+        with one_warning("`file`"):
+            assert [by_line(ONE).item() for _ in range(3)] == [1, 10, 100]
+
+
+def test_a_setting_that_compiled_code_holds():
+    by_numpy = ua.function(lambda x: x * (np.geterr()["over"] == "raise"))
+    by_torch = ua.function(lambda x: x * torch.is_grad_enabled())
+    by_decimal = ua.function(lambda x: x * decimal.getcontext().prec)
+    with pytest.warns(TraceWarning, match="runs eagerly"):
+        assert [f(ONE).item() for f in (by_numpy, by_torch, by_decimal)] == [0, 1, 28]
+    with np.errstate(over="raise"), torch.no_grad(), decimal.localcontext(prec=5):
+        assert [f(ONE).item() for f in (by_numpy, by_torch, by_decimal)] == [1, 0, 5]
+
+
+def test_ordinary_libraries_and_output_keep_the_graph(tmp_path, caplog):
+    import einops
+    import optax
+    import tqdm
+
+    schedule, logger = optax.cosine_decay_schedule(1.0, 10), logging.getLogger("model")
+    table = scipy.sparse.dok_matrix(np.eye(2))
+
+    @ua.function
+    def model(x):
+        print("tracing", file=sys.stderr), logger.warning("tracing"), sys.stdout.write("tracing")
+        for _ in tqdm.trange(1):
+            x = einops.rearrange(x, "a b -> b a") @ table.toarray()
+        name = os.path.join(os.path.basename(tmp_path), "model")
+        return x * float(schedule(0)) * scipy.stats.norm.cdf(np.inf) * bool(name)
+
+    for _ in range(3):
+        assert_close(model(np.ones((2, 2))), np.ones((2, 2)))
+    assert model.trace_count == 1
+    table[0, 0] = 3
+    assert_close(model(np.ones((2, 2))), [[3, 1], [3, 1]])
 
 
 def test_a_file_that_is_read_once_or_never(tmp_path):
@@ -92,7 +290,27 @@ def test_a_file_that_is_read_once_or_never(tmp_path):
         return x * (time.time() if timed else box.scale)
 
     assert [model(ONE).item() for _ in range(3)] == [3, 3, 3]
-    assert sys.getprofile() is None
+    assert (model.trace_count, sys.getprofile()) == (2, None)
+
+
+def test_trace_looks_past_a_first_call():
+    box, gain = types.SimpleNamespace(scale=None, is_set=False), ua.Variable(1.0)
+
+    def lazy(x, timed):
+        box.scale = box.scale or 2
+        return x * box.scale * (time.time() if timed else 1)
+
+    def set_from_data(x):
+        if not box.is_set:
+            box.is_set = gain.assign(x) is None
+        return x * gain
+
+    assert ua.function(lazy).trace(ONE, False)(ONE, False).item() == 2
+    box.scale = None
+    with pytest.raises(TraceError, match=r"time\.time"):
+        ua.function(lazy).trace(ONE, True)
+    with pytest.raises(TraceError, match="Call it once"):
+        ua.function(set_from_data).trace(ONE)
 
 
 def test_a_seeded_generator_of_its_own_and_a_log_are_fine():
@@ -114,8 +332,7 @@ def test_a_tensor_kept_as_state_is_an_error_and_never_stale():
         return table["total"]
 
     for function in map(ua.function, (by_attribute, by_item)):
-        with one_warning(r"keeps a traced tensor in `(box.total|table\['total'\])`"):
-            assert function(ONE).item() == 1
+        assert function(ONE).item() == 1
         with pytest.raises(TraceError, match=r"keep it in a ua\.Variable"):
             function(ONE)
 
@@ -128,8 +345,7 @@ def test_a_traced_tensor_that_is_only_put_aside_does_not_keep_retracing():
         box.hidden = x * 2
         return box.hidden + 1
 
-    with one_warning("box.hidden"):
-        assert [model(ONE * i).item() for i in range(5)] == [1, 3, 5, 7, 9]
+    assert [model(ONE * i).item() for i in range(5)] == [1, 3, 5, 7, 9]
     assert model.trace_count == 2
 
 
@@ -148,7 +364,7 @@ def test_a_change_to_a_copy_of_an_argument(mode):
         return x, params
 
     with ua.Mode(mode):
-        with one_warning(r"changes `self\.w` in its own copy"):
+        with pytest.raises(TraceError, match=r"changes `self\.w` in its own copy"):
             Total(np.zeros(())).add(ONE)
         assert ua.function(update)({"w": ONE}, ONE)[1]["w"].item() == 2
 
@@ -188,22 +404,74 @@ def exec_phase(state, x):
     return x
 
 
-def test_a_large_array():
+@pytest.mark.filterwarnings("ignore:.*is slow, since checking")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.ones(n),
+        lambda n: np.ones((n // 4, 4), order="F"),
+        lambda n: np.ones(2 * n)[::-2],
+        lambda n: np.ones(n, ua.bfloat16),
+        lambda n: torch.ones(n),
+    ],
+)
+def test_a_large_array_that_changes(make):
+    table = make(1_000_000)
+    function = ua.function(lambda x: ua.max(x * table))
+    assert [function(ONE).item() for _ in range(3)] == [1, 1, 1]
+    table[-1] = 2
+    assert [function(ONE).item() for _ in range(3)] == [2, 2, 2]
+    assert function.trace_count == 2
+
+
+def test_arrays_that_need_no_pass():
     table, frozen = np.ones(200_000), np.ones(200_000)
     shared, frozen.flags.writeable = ua.asarray(table), False
-    with one_warning("the array `table`"):
-        function = ua.function(lambda x: ua.sum(x * table))
-        function(ONE), function(ONE), function(np.ones(1))
     function = ua.function(lambda x: ua.sum(x * frozen * shared) + table.shape[0])
     assert function(ONE).item() == 400_000
     table[0] = 2
     assert function(ONE).item() == 400_001
+    (signature,) = function._cache.signatures.values()
+    assert [entry.guards.arrays for entry in signature.entries] == [{}]
+    frozen.flags.writeable = True
+    frozen[1] = 2
+    assert function(ONE).item() == 400_002
 
 
-def test_too_much_state():
-    objects = [types.SimpleNamespace(s=1) for _ in range(30_000)]
+@pytest.mark.parametrize(("check", "warns"), [(2, True), (0.5, False)])
+def test_a_pass_that_costs_more_than_the_call(check, warns, monkeypatch):
+    ticks = itertools.accumulate(itertools.cycle([0, check, 1]))
+    clock = types.SimpleNamespace(perf_counter=lambda: 1 + next(ticks))
+    table = np.ones(200_000)
+    function = ua.function(lambda x: x * table[0])
+    function(ONE)
+    for module in (compiled, array_costs):
+        monkeypatch.setattr(module, "time", clock)
+    with one_warning("`table` has not changed") if warns else contextlib.nullcontext():
+        assert [function(ONE).item() for _ in range(9)] == [1] * 9
+
+
+def test_more_state_than_the_walk_can_hold():
+    words, config = {f"w{i}": i for i in range(50_000)}, types.SimpleNamespace(scale=2)
+    function = ua.function(lambda x, text: x * sum(map(words.get, text.split())) * config.scale)
     with one_warning("over 20,000 pieces"):
-        assert ua.function(lambda x: x * sum(o.s for o in objects))(ONE).item() == 30_000
+        assert function(ONE, "w1 w2").item() == 6
+    config.scale, words["w1"] = 3, 5
+    assert function(ONE, "w1 w2").item() == 21
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("rule", ["backward", "jvp"])
+def test_what_the_rule_of_a_custom_op_reads(rule, outside, ua_mode):
+    config = types.SimpleNamespace(strength=2.0)
+    rules = {
+        "backward": lambda g, x: g * config.strength,
+        "jvp": lambda ts, x: ts[0] * config.strength,
+    }
+    op = ua.custom_op(lambda x: x, **{rule: rules[rule]})
+    slope = ua.grad(ua.function(lambda x: op(x))) if outside else ua.function(ua.grad(op))
+    for config.strength in (2.0, 3.0, 2.0, 4.0):
+        assert slope(ONE).item() == config.strength
 
 
 def test_an_untaken_branch_cannot_change_its_operand(ua_mode):
@@ -240,8 +508,50 @@ def test_side_effects_of_branches_and_steps():
         return ua.scan(step, 0.0, length=3)[0]
 
     for model, message in (by_branch, r"state\['count'\]"), (by_step, "`power`"):
-        with one_warning(message):
+        with pytest.raises(TraceError, match=message):
             ua.function(model)(ONE)
+
+
+def differences(state, x):
+    y = x if state.last is None else x - state.last
+    state.last = x
+    return y
+
+
+def larger_at_first(state, x):
+    gain, state.last = (2 if state.last is None else 1), "begun"
+    return x * gain
+
+
+def tally(state, x):
+    state.counts["steps"] = state.counts.get("steps", 0) + 1
+    return x * state.counts["steps"]
+
+
+def lazy_default(state, x):
+    if state.last is None:
+        state.last = np.full((), 2.0)
+    return ua.sin(x * state.last)
+
+
+@pytest.mark.parametrize("step", [differences, larger_at_first, tally, lazy_default])
+def test_a_step_that_fills_a_slot(step):
+    def model(xs):
+        state = types.SimpleNamespace(last=None, counts={})
+        return ua.scan(lambda carry, x: (carry, step(state, x)), 0, xs)[1]
+
+    xs = np.arange(1.0, 4.0)
+    if step is lazy_default:
+        assert_close(ua.function(model)(xs), np.sin(2 * xs))
+    else:
+        with pytest.raises(TraceError, match=r"`state\.(last|counts)"):
+            ua.function(model)(xs)
+
+
+def test_remat_runs_its_python_once_and_so_may_count():
+    function = ua.function(ua.grad(ua.remat(counting())))
+    with one_warning("count"):
+        assert [function(ONE).item() for _ in range(3)] == [1, 2, 3]
 
 
 def test_a_layer_that_builds_itself():
