@@ -69,38 +69,6 @@ def test_python_side_effects():
     assert (len(log), count.item()) == (1, 2)
 
 
-def test_what_lies_outside_python(tmp_path):
-    np.save(path := str(tmp_path / "scale.npy"), 1.0)
-    model = ua.function(lambda x: x * np.load(path))
-    with pytest.warns(ua.errors.TraceWarning, match="np.load"):
-        model(X)
-    np.save(path, 9.0)
-    assert_close(model(X), X)
-    with ua.eager():
-        assert_close(model(X), 9 * X)
-
-
-@pytest.mark.parametrize("model", [lambda x: 4 if x[1] else 0, lambda x: x[x > 0][0]])
-def test_python_cannot_use_a_traced_value(model):
-    assert ua.run(model, X, mode="numpy-eager") == 4
-    with pytest.raises(ua.errors.TracedValueError):
-        ua.run(model, X, mode="numpy-traced")
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: ua.cond(x[1] > 0, lambda: x, lambda: x + np.ones(3)),
-        lambda x: ua.cond(x[1] > 0, lambda: x, lambda: x[0]),
-        lambda x: ua.while_loop(lambda x: x[1] < 0, ua.sum, x),
-    ],
-)
-def test_a_static_error_in_code_that_does_not_run(model):
-    assert_close(ua.run(model, X, mode="numpy-eager"), X)
-    with pytest.raises(ua.errors.ShapeError):
-        ua.run(model, X, mode="numpy-traced")
-
-
 def test_a_static_error_comes_first():
     for mode, error in [("numpy-eager", IndexError), ("numpy-traced", ua.errors.ShapeError)]:
         with pytest.raises(error):

@@ -48,7 +48,7 @@ def _history(program, block):
                 again = lambda y=results, f=pullback: (y, f(1.0))
                 kept.append((again, values(again())))
                 history.append((change, kept[-1][1]))
-            fault = _stale(kept, values) or _retraces(program, world, buffer)
+            fault = _stale(kept, values) or _retraces(world, buffer)
         except Exception as error:
             fault = f"it raised {error!r}"
     return history, [str(warning.message) for warning in caught], fault
@@ -61,9 +61,7 @@ def _stale(kept, values):
     return ""
 
 
-def _retraces(program, world, buffer):
-    if "memory.flip = not" in program.source:  # which changes at every call
-        return ""
+def _retraces(world, buffer):
     world["call"](buffer)
     before = world["compiled"].trace_count
     world["call"](buffer)

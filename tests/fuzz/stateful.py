@@ -216,6 +216,7 @@ class _Writer:
                 ["memory.log.append(1)", "y = y * len(memory.log)"],
                 ["memory.array[0] += 1", "y = y * memory.array"],
                 ["y = y * memory.rng.normal()"],
+                ["memory.flip = not memory.flip", "y = y * (1 + memory.flip)"],
             ]
         )
 
@@ -223,7 +224,6 @@ class _Writer:
         lines += self.pick(
             [
                 ["y = y * (memory.lazy or 9)", "memory.lazy = memory.lazy or 2"],
-                ["memory.flip = not memory.flip", "y = y * (1 + memory.flip)"],
                 ["y = y * memory.cache.setdefault(x.shape, len(memory.cache) + 1)"],
                 ["memory.log.append(1)"],
             ]

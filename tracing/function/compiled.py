@@ -20,7 +20,9 @@ from unified_api.core import (
     Placeholder,
     Program,
     Tensor,
+    Tensors,
     current,
+    kept,
     leaves,
 )
 from unified_api.core.backend import check_backend
@@ -150,14 +152,14 @@ class Function(Wrapper, Generic[P, R]):
                 return self._verified(graph, call, args, kwargs)
             return graph._run(call.tensors)  # type: ignore[no-any-return]
         # The graph is right for this call alone, so it is not worth compiling.
-        result: R = graph._run(call.tensors, call=Program.replay)
+        result: R = graph._run(call.tensors, call=_op_by_op)
         if not doubt.may_pass:
             self._warn_once(doubt)
         return result
 
     def _warn_once(self, doubt: Doubt) -> None:
-        if not self._has_warned and not current().tracing:  # or else it is compiled after all
-            self._has_warned = True
+        has_warned, self._has_warned = self._has_warned, True
+        if not has_warned and not current().tracing:  # a trace around it speaks for both
             message = f"{self._name!r} {doubt.reason}, so it runs eagerly, which is slow."
             warn(f"{message} {doubt.fix} {_OR_FREEZE}", TraceWarning)
 
@@ -355,6 +357,10 @@ def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str
     return as_results(
         body(*args, **kwargs) if converted is given else call_on_copies(body, *converted)
     )
+
+
+def _op_by_op(program: Program, inputs: Tensors) -> Tensors:
+    return tuple(map(kept, program.replay(inputs)))
 
 
 def _closes_over_a_trace(graph: Graph) -> bool:

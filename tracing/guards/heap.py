@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, final
 from unified_api.core import Cell
 from unified_api.ops.conversion import is_array
 from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.packages import is_a, is_library, is_trusted, user_defines
+from unified_api.tracing.guards.packages import is_a, is_library, is_trusted
 from unified_api.tracing.guards.slots import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same
 
 MOST_SLOTS = 20_000
@@ -128,10 +128,13 @@ class Heap:
         value, label = holder.value, holder.label
         self.spend(len(value) // 2 * (not holder.in_key))
         if is_a(value, MAPPINGS):
-            keys = self.read(holder, "tuple({h})", None, f"the keys of {label}", "equal")
+            # A subclass may iterate over anything, as SciPy's `dok_matrix` does over its rows.
+            is_overridden = is_a(value, dict) and _is_python(type(value).__iter__)
+            table = "dict(dict.items({h}))" if is_overridden else "{h}"
+            keys = self.read(holder, f"tuple({table})", None, f"the keys of {label}", "equal")
             yield from (self.given(key, label) for key in keys.value if not isinstance(key, PLAIN))
-            if not self._at_once(holder, "{h}.values()", value):
-                yield from (self.item(holder, key) for key in list(value))
+            if not self._at_once(holder, f"{table}.values()", keys.value):
+                yield from (self.item(holder, key) for key in keys.value)
         elif not self._at_once(holder, "{h}", value):
             self.length(holder)
             if is_indexed(value):
@@ -209,10 +212,15 @@ def is_stored(instance: Any, name: str) -> bool:
 def has_item(container: Any, key: Any) -> bool:
     """Whether the key is known, and looking it up runs no code."""
     if is_a(container, MAPPINGS):
-        return key is not MISSING and not user_defines(container, "__getitem__")
+        is_overridden = is_a(container, dict) and _is_python(type(container).__getitem__)
+        return key is not MISSING and not is_overridden
     return is_indexed(container) and type(key) is int
 
 
 def is_indexed(value: Any) -> bool:
     """Whether it is a built-in sequence, whose `[]` runs no code of the user's."""
     return getattr(type(value), "__getitem__", None) in (tuple.__getitem__, list.__getitem__)
+
+
+def _is_python(method: Any) -> bool:
+    return not isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType)

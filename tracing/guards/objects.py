@@ -223,7 +223,8 @@ class Objects(ABC):
             return
         if is_a(value, (*CONTAINERS, *MAPPINGS)):
             self._escape(*heap.items(place))
-            self._strings.update(x for x in value if type(x) is str)
+            names = dict.keys(value) if is_a(value, dict) else value
+            self._strings.update(x for x in names if type(x) is str)
             if type(value) in CONTAINERS:
                 return
         elif is_a(value, types.FunctionType) and not is_library(value):

@@ -276,7 +276,6 @@ READS = {
         f = lambda x: x * o[0][0]
         --- o[0][0] = 3""",
     "object array's place": "o = np.array([2, a])\nf = lambda x: x * o[0]\n--- o[0] = 3",
-    "record array": "o = np.array([(a, 1)], 'O,i')\nf = lambda x: x * o[0][0].s\n--- a.s = 3",
     "masked array": """
         w = np.ma.array([2.0, 1.0], mask=[0, 1])
         f = lambda x: x * w.sum()
@@ -297,6 +296,11 @@ READS = {
         m = scipy.sparse.csr_array([[2.0]])
         f = lambda x: x * m.toarray()[0, 0]
         --- m.data[0] = 3""",
+    "sparse item": """
+        import scipy.sparse
+        m = scipy.sparse.dok_matrix([[2.0]])
+        f = lambda x: x * m[0, 0]
+        --- m[0, 0] = 3""",
     "transformed": "f = ua.grad(ua.function(lambda x: x * a.s))\n--- a.s = 3",
     "backward": """
         f = ua.grad(ua.custom_gradient(lambda x: (x, lambda g: g * a.s)))

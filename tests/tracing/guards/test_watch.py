@@ -110,7 +110,7 @@ def test_a_frozen_function_inside_another():
     class Model:
         @ua.function(freeze=True)
         def noise(self, x):
-            return x * time.time() * np.random.normal()
+            return x * time.time() * NUMBERS.normal()
 
     model, frozen = Model(), ua.function(freeze=True)(counting())
     bound = model.noise
@@ -257,7 +257,7 @@ def test_a_setting_that_compiled_code_holds():
 
 
 def test_ordinary_libraries_and_output_keep_the_graph(tmp_path, caplog):
-    import einops
+    import einops.array_api
     import optax
     import tqdm
 
@@ -268,7 +268,7 @@ def test_ordinary_libraries_and_output_keep_the_graph(tmp_path, caplog):
     def model(x):
         print("tracing", file=sys.stderr), logger.warning("tracing"), sys.stdout.write("tracing")
         for _ in tqdm.trange(1):
-            x = einops.rearrange(x, "a b -> b a") @ table.toarray()
+            x = einops.array_api.rearrange(x, "a b -> b a") @ table.toarray()
         name = os.path.join(os.path.basename(tmp_path), "model")
         return x * float(schedule(0)) * scipy.stats.norm.cdf(np.inf) * bool(name)
 
@@ -449,6 +449,15 @@ def test_a_pass_that_costs_more_than_the_call(check, warns, monkeypatch):
         monkeypatch.setattr(module, "time", clock)
     with one_warning("`table` has not changed") if warns else contextlib.nullcontext():
         assert [function(ONE).item() for _ in range(9)] == [1] * 9
+
+
+def test_objects_in_the_fields_of_an_array():
+    rows = np.array([([2], 1)], "O,i")
+    function = ua.function(lambda x: x * rows[0][0][0])
+    with one_warning("the array `rows`"):
+        assert function(ONE).item() == 2
+    rows[0][0][0] = 3
+    assert function(ONE).item() == 3
 
 
 def test_more_state_than_the_walk_can_hold():
