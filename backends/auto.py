@@ -43,7 +43,7 @@ class AutoBackend(NumPyBackend):
 class Adaptive:
     """Runs on NumPy until what native code would have saved pays for compiling it.
 
-    Every call runs the program once, on one of them, so effects are never repeated.
+    If native code fails, the call and all later ones run on NumPy. Effects are never repeated.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Adaptive:
         self._debt = _COMPILE_TIME + _COMPILE_TIME_PER_NODE * nodes - _TIME_PER_OP * ops
         self._matmul_time, self._best, self._trials = _TIME_PER_FLOP * flops, math.inf, 0
         self._compiling = threading.Lock()
+        self._has_effects = _has_effects(program)
 
     def __call__(self, *arrays: Array) -> Any:
         return self._run(*arrays)
@@ -83,17 +84,35 @@ class Adaptive:
 
     def _trying_native(self, *arrays: Array) -> Any:
         start = time.perf_counter()
-        outputs = self._native(*arrays)
+        outputs = self._on_native(*arrays)
         self._trials += 1
-        if time.perf_counter() - start < _NEAR * self._best:
-            self._settle("native", self._native)
-        elif self._trials >= _TRIALS:
+        if self.choice is None and time.perf_counter() - start < _NEAR * self._best:
+            self._settle("native", self._on_native)
+        elif self.choice is None and self._trials >= _TRIALS:
             self._settle("numpy", self._on_numpy)
         return outputs
+
+    def _on_native(self, *arrays: Array) -> Any:
+        try:
+            return self._native(*arrays)
+        except Exception as error:
+            is_midway = hasattr(error, "_midway")
+            if is_midway and not isinstance(error, MemoryError):  # the model's own
+                raise
+            self._settle("numpy", self._on_numpy)
+            if is_midway and self._has_effects:
+                raise
+        return self._run(*arrays)  # now that the traceback has let go of native code's memory
 
     def _settle(self, choice: str, run: Kernel) -> None:
         self.choice, self._run = choice, run
         vars(self).pop("_on_numpy", None)  # which frees its temporaries, unless it was chosen
+        if choice == "numpy":
+            self._native = run  # which frees native code's, and serves a thread that is on its way
+
+
+def _has_effects(program: Program) -> bool:
+    return any(node.op.effect or any(map(_has_effects, node.programs)) for node in program.nodes)
 
 
 def _counts(program: Program) -> tuple[int, int, int]:

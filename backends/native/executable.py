@@ -34,7 +34,10 @@ _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionar
 
 @final
 class Executable:
-    """`overwrites` gives some outputs an input to be written over, once nothing can fail."""
+    """`overwrites` gives some outputs an input to be written over, once nothing can fail.
+
+    An error that a step raises is marked `_midway`. Any other comes before the first step.
+    """
 
     def __init__(
         self, program: Program, overwrites: Mapping[int, int], layouts: Layouts = ()
@@ -68,7 +71,11 @@ class Executable:
                 while (step := self._drive(registers, step, workers)) != assembly.end:
                     if step in self._hosts:
                         run, step = self._hosts[step]
-                        run(arrays)
+                        try:
+                            run(arrays)
+                        except Exception as error:
+                            error._midway = True  # type: ignore[attr-defined]
+                            raise
                 return [arrays[i] for i in self._results]
         finally:
             self._arenas.append(idle)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 import unified_api as ua
 from unified_api.backends import auto
-from unified_api.backends.native import NativeBackend
+from unified_api.backends.native import NativeBackend, executable
 from unified_api.testing import assert_close
 
 
@@ -54,6 +55,53 @@ def test_a_failed_compile_stays_on_numpy(impatient, monkeypatch):
     double = ua.function(lambda x: x * 2, backend="auto")
     assert [double(np.float32(i)).item() for i in range(15)] == list(range(0, 30, 2))
     assert impatient[0].choice == "numpy"
+
+
+@pytest.mark.parametrize("failing_call", [2, 5], ids=["at the switch", "later"])
+def test_native_code_that_runs_out_of_memory_gives_way(
+    impatient, monkeypatch, capsys, failing_call
+):
+    def exhausted(size):
+        raise MemoryError
+
+    total = ua.Variable(0.0)
+
+    @ua.function(backend="auto")
+    def step(x):
+        ua.debug.print("{}", total.value)
+        total.assign_add(x)
+
+    for call in range(8):
+        if call == failing_call:
+            monkeypatch.setattr(executable._Arenas, "pop", lambda _: None)
+            monkeypatch.setattr(executable, "_new_arena", exhausted)
+        step(np.float64(1))
+    assert list(map(float, capsys.readouterr().out.split())) == list(range(8))
+    assert total.value == 8 and impatient[0].choice == "numpy"
+
+
+@pytest.mark.parametrize("prints", [False, True])
+def test_a_call_that_fails_midway_runs_again_only_if_it_has_no_effects(impatient, capsys, prints):
+    calls, total = itertools.count(), ua.Variable(0.0)
+
+    def kernel(x):
+        if next(calls) == 2:
+            raise MemoryError
+        return x
+
+    op = ua.custom_op(kernel)
+
+    @ua.function(backend="auto")
+    def step(x):
+        if prints:
+            ua.debug.print("{}", x)
+        total.assign_add(op(x))
+
+    for call in range(4):
+        with pytest.raises(MemoryError) if prints and call == 2 else contextlib.nullcontext():
+            step(np.float64(1))
+    assert total.value == (3 if prints else 4) and impatient[0].choice == "numpy"
+    assert len(capsys.readouterr().out.split()) == (4 if prints else 0)
 
 
 def test_variables_keep_their_values_through_the_switch(impatient):

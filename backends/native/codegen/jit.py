@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Collection
@@ -40,7 +41,20 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-atexit.register(_lock.acquire)
+
+
+class _LastAtExit:
+    """Takes the lock for good once every exit handler has run, since one may wait for a compile.
+
+    `atexit` lets go of its handlers' arguments only after the last handler has returned.
+    """
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and not threading.main_thread().is_alive():
+            _lock.acquire()
+
+
+atexit.register(id, _LastAtExit())
 
 
 def compile_routines(

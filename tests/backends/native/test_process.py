@@ -66,6 +66,32 @@ for _ in range(3):
     assert others == [first, "7"] * 3
 
 
+def test_an_exit_handler_may_wait_for_a_worker_that_compiles():
+    script = """
+import atexit, queue
+jobs = queue.Queue()
+def work():
+    while True:
+        print(step(x[:jobs.get()])[1].shape[0], flush=True)
+        jobs.task_done()
+threading.Thread(target=work, daemon=True).start()
+atexit.register(lambda: (jobs.put(7), jobs.join()))
+step(x[:2])
+"""
+    assert run(script) == ["7"]
+
+
+def test_llvm_is_closed_to_other_threads_after_the_last_exit_handler():
+    script = """
+from unified_api.backends.native.codegen import jit
+class Witness:
+    def __del__(self, lock=jit._lock, write=os.write):
+        write(1, repr(lock).encode())
+witness = Witness()
+"""
+    assert run(script)[0] == "<locked"
+
+
 @pytest.mark.parametrize("size", [1, 300])
 def test_ctrl_c_stops_an_endless_loop_and_changes_no_variable(size):
     script = f"""
