@@ -1,10 +1,12 @@
 """The native backend: NumPy for single ops, and graphs as machine code."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec, get_backend
 from unified_api.core.backend import kernel_for
+from unified_api.errors import BackendError
 
 __all__ = ["NativeBackend"]
 
@@ -25,6 +27,8 @@ class NativeBackend(Backend):
         return self._overwriting(program, {})
 
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel:
+        if sys.platform == "win32":
+            raise BackendError("native code does not run on Windows; use backend='numpy' or 'jax'")
         from unified_api.backends.native.executable import Executable
 
         return Executable(program, overwrites)

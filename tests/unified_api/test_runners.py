@@ -167,3 +167,13 @@ def test_another_project_pays_nothing_for_the_plugin(tmp_path):
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "UNIFIED_API_MODES": ""}
     command = [sys.executable, "-m", "pytest", "-p", "unified_api"]  # the entry point's name
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+
+
+def test_windows_has_no_native_code(monkeypatch):
+    monkeypatch.delenv("UNIFIED_API_MODES", raising=False)
+    elsewhere = set(ua.modes())
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "win32")
+        assert elsewhere - set(ua.modes()) == {"native-traced"}
+        with pytest.raises(ua.errors.BackendError, match="Windows"):
+            ua.run(ua.negative, np.ones(1), mode="native-traced")

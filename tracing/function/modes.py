@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self, final
@@ -102,6 +103,7 @@ def modes() -> tuple[Mode, ...]:
 
     That is a comma-separated list of modes, backends, `eager` or `traced`. The modes of `torch` are
     there only if it or they are listed, and `native-eager`, which is `numpy-eager`, only if it is.
+    Windows has no native code.
     """
     everything = _installed()
     wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
@@ -118,6 +120,8 @@ def _words(mode: str) -> tuple[str, ...]:
     backend, style = mode.rsplit("-", 1)
     if mode == "native-eager":
         return (mode,)
+    if backend == "native" and sys.platform == "win32":
+        return mode, backend  # it cannot run there, and says so to whoever asks for it
     if backend == "torch" and is_ours(entry_points()[backend]):
         return mode, backend  # so that installing PyTorch changes nobody's tests
     return mode, backend, style, ""
