@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import unified_api as ua
+from unified_api.backends.torch.precision import in_full_precision, settings_for
 from unified_api.testing import assert_close
 
 both = pytest.mark.parametrize("ua_mode", ["torch-eager", "torch-traced"], indirect=True)
@@ -46,6 +47,38 @@ def test_the_users_settings_change_nothing(ua_mode, setting):
     with setting():
         found = ua_mode.run(model, x)
     assert_close(found, ua.run(model, x, mode="numpy-eager"), check_dtype=True)
+
+
+@both
+def test_products_and_convolutions_keep_full_precision(ua_mode):
+    seen, settings = {}, torch.backends.mkldnn
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, f, types, args=(), kwargs=None):
+            if f.__name__.startswith(("mm", "conv")):
+                setting = settings.matmul if f.__name__ == "mm" else settings.conv
+                seen.setdefault(f.__name__, set()).add(setting.fp32_precision)
+            return f(*args, **kwargs or {})
+
+    def loss(w):
+        h = ua.nn.conv2d(w, w)[:, 0, 0]
+        return ua.sum(ua.scan(lambda c, _: (c @ h, None), h, length=2)[0])
+
+    settings.matmul.fp32_precision = settings.conv.fp32_precision = "bf16"
+    try:
+        with Spy():
+            ua_mode.run(ua.grad(loss), np.ones((2, 2, 2, 2), np.float32))
+        assert settings.matmul.fp32_precision == settings.conv.fp32_precision == "bf16"
+    finally:
+        settings.matmul.fp32_precision = settings.conv.fp32_precision = "none"
+    assert len(seen) == 3 and all(found == {"ieee"} for found in seen.values())
+
+
+def test_cudnns_default_is_overridden_and_put_back():
+    convolution = torch.backends.cudnn.conv
+    read = lambda: convolution.fp32_precision
+    assert in_full_precision(settings_for("conv2d_input", "cuda:0"), read)() == "ieee"
+    assert read() == "tf32" and torch.backends.cudnn.allow_tf32
 
 
 @both
