@@ -1,5 +1,6 @@
 """`from_jax` and `from_torch`, beside the same functions in their own libraries."""
 
+import copy
 import operator
 import pickle
 
@@ -200,6 +201,41 @@ def test_impure_pytorch_is_refused_before_it_does_harm(run):
     assert torch.equal(state, torch.get_rng_state())
     assert not norm.running_mean.any()
     assert_close(run(ua.from_torch(norm.eval()))(X), X / np.sqrt(1 + norm.eps))
+
+
+class Average(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return x * 2
+
+
+def spectral():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(3, 3))
+        layer.parametrizations.weight.original.data.normal_()
+    return layer
+
+
+@pytest.mark.parametrize("mode", ["numpy-eager", "numpy-traced", "torch-eager"])
+@pytest.mark.parametrize("make", [lambda: torch.nn.BatchNorm1d(3), Average, spectral])
+def test_a_module_that_starts_to_train_later_is_refused_and_keeps_its_state(make, mode):
+    module = make().double().eval()
+    f = ua.from_torch(lambda x: module(x).sum())
+    step, before = ua.function(ua.grad(f)), copy.deepcopy(module.state_dict())
+    with ua.Mode(mode):
+        first = step(X)
+        module.train()
+        with pytest.raises(ua.errors.ArgumentError, match=r"must be pure.*eval\(\)"):
+            step(X)
+        module.eval()
+        assert_close(step(X), first)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
 def test_pytorch_is_not_differentiated_at_other_values_than_it_ran_with():

@@ -1,6 +1,8 @@
 """`from_torch`. PyTorch has no trace to keep, so `f` itself runs, and is watched for impurity."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, final
 
@@ -40,7 +42,7 @@ class TorchOp(Foreign):
         super().__init__(f, torch=self._inline)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), _RunningStatistics(self.name):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()
             try:
                 results, outputs = self._run(call, list(map(_example, inputs)))
@@ -68,7 +70,8 @@ class TorchOp(Foreign):
 
     def _run(self, call: Template, inputs: Sequence[torch.Tensor]) -> tuple[Template, list[Any]]:
         args, kwargs = call.fill([x.clone() for x in inputs])  # which `f` may write to
-        results, found = split(self._f(*args, **kwargs), _RESULTS)
+        with _buffers_unchanged(self.name), _RunningStatistics(self.name):
+            results, found = split(self._f(*args, **kwargs), _RESULTS)
         return results, [y if isinstance(y, torch.Tensor) else from_numpy(y) for y in found]
 
     def _pullback(self, function: Flat, wanted: Mask, given: Mask) -> Flat:
@@ -160,6 +163,49 @@ def _are_close(y: torch.Tensor, earlier: torch.Tensor) -> bool:
     scale = float(earlier.detach().abs().nan_to_num(0, 0).max()) if y.numel() else 0
     noise = torch.finfo(y.dtype).eps ** 0.5
     return bool(torch.allclose(y.to(earlier.device), earlier, 0, noise * scale, equal_nan=True))
+
+
+@contextlib.contextmanager
+def _buffers_unchanged(name: str) -> Iterator[None]:
+    """Undo and refuse a change to the buffers of any module that is called in the block."""
+    thread = threading.get_ident()
+    saved: dict[tuple[torch.nn.Module, str], tuple[torch.Tensor, torch.Tensor]] = {}
+    seen: set[torch.nn.Module] = set()
+
+    def save(called: torch.nn.Module, args: Any) -> None:
+        if threading.get_ident() != thread or called in seen:
+            return
+        for module in set(called.modules()) - seen:
+            seen.add(module)
+            for key, x in module.named_buffers(recurse=False):
+                if x.layout is torch.strided and not (x.is_meta or torch.nn.parameter.is_lazy(x)):
+                    saved[module, key] = x, x.detach().clone()
+
+    changed = []
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(save):
+            yield
+    finally:
+        for (module, key), (buffer, values) in saved.items():
+            now = getattr(module, key, None)
+            # A buffer that is replaced by one of another kind is a cache that has grown.
+            if _is_alike(now, values) and not _is_equal(now, values):
+                changed.append(f"{type(module).__name__}.{key}")
+                setattr(module, key, buffer)
+                buffer.detach().copy_(values)
+    if changed:
+        raise ArgumentError(
+            f"from_torch: {name} updates {changed[0]}, but it must be pure, since it runs again "
+            "for its gradient. Call eval() on the module, or pass that state in and return it."
+        )
+
+
+def _is_alike(x: Any, y: torch.Tensor) -> bool:
+    return x is not None and (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
+
+
+def _is_equal(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
 
 
 @final

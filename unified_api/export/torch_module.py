@@ -12,7 +12,7 @@ from unified_api.backends.torch.arrays import Held, dtype_of, plain
 from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, make_spec
 from unified_api.core.static import spread
 from unified_api.core.types import R
-from unified_api.errors import DTypeError
+from unified_api.errors import DTypeError, TraceError
 from unified_api.export.flat import FlatGraph, flat_graph, purely
 from unified_api.tracing.graph import Graph, Parameter
 
@@ -38,6 +38,13 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph, state = self._graph, self._state()
+        if graph._writes and not self.training:
+            raise TraceError(
+                f"eval() cannot switch off what graph {graph.name!r} does in training: it draws "
+                "random numbers or assigns variables, as dropout and batch statistics do. Call "
+                "assign_variables() here and eval() on the ua model, then trace and export that. "
+                "If the graph is meant to run as it is, call train() on this module."
+            )
         inputs = list(map(self._checked, graph.parameters, graph._match(args, kwargs)))
         # Autograd must find those that it keeps unchanged.
         inputs += [x.clone() if i in graph._written else x for i, x in enumerate(state)]

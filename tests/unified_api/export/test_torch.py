@@ -162,3 +162,18 @@ def test_errors_are_raised():
         module(x.float(), 0)
     with pytest.raises(ua.errors.DTypeError, match="variable_0"):
         module.float()(x, 0)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ua.nn.Dropout(0.5, rng=ua.random.Generator(0)), lambda: ua.nn.BatchNorm1d(3)]
+)
+def test_eval_cannot_undo_a_trace_in_training(make):
+    layer, x = make(), torch.tensor(X).float()
+    parent = torch.nn.Sequential(exported(layer, ROWS.with_dtype(ua.float32)))
+    before = copy.deepcopy(parent.state_dict())
+    with pytest.raises(ua.errors.TraceError, match="dropout and batch statistics"):
+        parent.eval()(x)
+    torch.testing.assert_close(parent.state_dict(), before)
+    assert_close(parent.train()(x).detach(), layer(x.numpy()))
+    evaluating = exported(layer.eval(), ROWS.with_dtype(ua.float32)).eval()
+    assert_close(evaluating(x).detach(), layer(x.numpy()))
