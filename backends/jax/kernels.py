@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
+from unified_api.backends.jax.options import is_defensive, opaque
 from unified_api.backends.shared.kernels import as_key
-from unified_api.backends.shared.registry import Registry
+from unified_api.backends.shared.registry import Registry, shared
 from unified_api.core import Array, Ints, dtypes
 from unified_api.ops.keys import Window
 
@@ -27,6 +28,33 @@ def astype(x: Array, dtype: dtypes.DType) -> Array:
 @kernel
 def second_run(*arrays: Array) -> tuple[Array, ...]:
     return tuple(lax.optimization_barrier(arrays))
+
+
+@kernel
+def divide(a: Array, b: Array) -> Array:
+    # XLA would multiply by the reciprocal of a divisor that it can see is broadcast.
+    return jnp.divide(a, opaque(jnp.broadcast_arrays(a, b)[1]) if is_defensive() else b)
+
+
+# Each reduction's start, and its step in a form that XLA does not know. It hands the usual forms to
+# a library which drops NaN, gives wrong sums and crashes at high ranks.
+_DISGUISED = {
+    "sum": (0.0, lambda a, b: a - opaque(-b)),
+    "max": (-math.inf, lambda a, b: -opaque(lax.min(opaque(-a), opaque(-b)))),
+    "min": (math.inf, lambda a, b: -opaque(lax.max(opaque(-a), opaque(-b)))),
+}
+
+
+def _reduce(name: str, x: Array, axes: Ints, keepdims: bool) -> Array:
+    if not is_defensive() or x.dtype not in dtypes.FLOATING:
+        return shared[name](jnp, x, axes, keepdims)
+    start, step = _DISGUISED[name]
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    found = lax.reduce(wide, jnp.asarray(start, wide.dtype), step, axes).astype(x.dtype)
+    return jnp.expand_dims(found, axes) if keepdims else found
+
+
+kernel.update({name: partial(_reduce, name) for name in _DISGUISED})
 
 
 @kernel

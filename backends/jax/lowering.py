@@ -9,6 +9,7 @@ from jax import lax
 
 from unified_api.backends.jax.callbacks import call_host
 from unified_api.backends.jax.kernels import kernel, registry
+from unified_api.backends.jax.options import opaque
 from unified_api.core import Array, Attrs, Node, Op, Program, TensorSpec
 from unified_api.core.lowering import lower
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
@@ -33,6 +34,7 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
 def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) -> list[Array]:
     """The outputs, under a JAX trace. Some of the constants may be `given` as arrays."""
     values = {v: given[v] if v in given else jnp.asarray(x) for v, x in program.constants.items()}
+    values = {v: opaque(x) for v, x in values.items()}
     values.update(zip(program.inputs, inputs))
     for node in program.nodes:
         arrays = [values[x] for x in node.inputs]
@@ -41,7 +43,7 @@ def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) 
         else:
             run: Any = registry.find(node.op, [program.specs[x] for x in node.inputs], node.attrs)
             outputs = run(*arrays) if node.op.multiple else [run(*arrays)]
-        values.update(zip(node.outputs, outputs))
+        values.update(zip(node.outputs, map(opaque, outputs)))
     return [values[y] for y in program.outputs]
 
 

@@ -1,11 +1,17 @@
-"""`jax.jit` with the compiler options under which XLA computes what a program says."""
+"""`jax.jit` with the compiler options under which XLA computes what a program says.
+
+Only the outermost `jax.jit` can have options, and a later XLA may drop one. Without them, a program
+is traced defensively: in forms that XLA's defaults get right.
+"""
 
 import functools
-import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, cast
 
 import jax
 import numpy as np
+from jax import lax
 
 from unified_api.core import Array, Kernel
 
@@ -19,21 +25,41 @@ _ON_CPU: dict[str, str | bool] = {
     "xla_allow_excess_precision": False,
 }
 
+_defensive: ContextVar[bool] = ContextVar("defensive", default=False)
+is_defensive = _defensive.get
 
-def exact_jit(function: Kernel, platform: str | None = None, **options: Any) -> Kernel:
-    """`jax.jit` for a platform; by default, JAX's own. No global setting changes."""
-    plain, config = with_defaults(function), cast(Any, jax.config)
 
-    @functools.wraps(function)
-    def body(*arrays: Array) -> Any:
-        if not config.jax_disable_jit:
-            return plain(*arrays)
-        with jax.disable_jit(False):  # or JAX would run its own ops, without our options
-            return call(*arrays)
+def opaque(x: Array) -> Array:
+    """In a defensive trace, the value behind a barrier, which XLA removes only before it fuses."""
+    return lax.optimization_barrier(x) if is_defensive() else x
 
-    inner = outermost = jax.jit(body, **options)
-    if (platform or jax.default_backend()) == "cpu":
-        outermost = jax.jit(body, compiler_options=_known_options(), **options)
+
+def exact_jit(
+    function: Kernel,
+    platform: str | None = None,
+    wrap: Callable[[Kernel], Kernel] = lambda function: function,
+    **options: Any,
+) -> Kernel:
+    """`jax.jit` of `wrap(function)` for a platform; by default, JAX's own. No setting changes."""
+    config = cast(Any, jax.config)
+
+    def jitted(defensive: bool, **more: Any) -> Kernel:
+        wrapped = wrap(_with_settings(function, defensive))
+
+        @functools.wraps(function)
+        def body(*arrays: Array) -> Any:
+            if not config.jax_disable_jit:
+                return wrapped(*arrays)
+            with jax.disable_jit(False):  # or JAX would run its own ops, without our options
+                return call(*arrays)
+
+        return jax.jit(body, **options, **more)
+
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    inner = outermost = jitted(on_cpu)
+    if on_cpu:
+        known = _known_options()
+        outermost = jitted(len(known) < len(_ON_CPU), compiler_options=known)
 
     def call(*arrays: Array) -> Any:
         try:
@@ -52,13 +78,17 @@ def is_nested(error: ValueError) -> bool:
     return "compiler_options" in str(error)
 
 
-def with_defaults(function: Kernel) -> Kernel:
+def _with_settings(function: Kernel, defensive: bool) -> Kernel:
     """The function under JAX's default promotion rules, whatever the user has set."""
 
     @functools.wraps(function)
     def call(*arrays: Array) -> Any:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return function(*arrays)
+        token = _defensive.set(defensive)
+        try:
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                return function(*map(opaque, arrays))
+        finally:
+            _defensive.reset(token)
 
     return call
 
@@ -77,5 +107,3 @@ def _known_options() -> dict[str, str | bool]:
             if name is None:
                 raise
             del known[name]
-            message = f"JAX {jax.__version__} has no option {name}, so its results may differ"
-            warnings.warn(f"{message} from NumPy's; upgrade unified-api", stacklevel=1)

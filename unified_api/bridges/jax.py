@@ -8,8 +8,9 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun, take_current_trace
 
+from unified_api.backends.jax.options import exact_jit
 from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
 from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.static import split
@@ -48,7 +49,7 @@ class JaxOp(Foreign):
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f, jax=self._inline)
         self._x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-        self._jitted = functools.cache(lambda *key: jax.jit(self._function(*key)))
+        self._jitted = functools.cache(lambda jit, *key: jit(self._function(*key)))
 
     def _widths(self, specs: Sequence[TensorSpec]) -> Any:
         """The context in which `f` sees those dtypes as they are."""
@@ -79,11 +80,18 @@ class JaxOp(Foreign):
         return pull_back
 
     def _inline(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
+        return self._run(jax.jit, arrays, call, orders)  # the program around it has our options
+
+    def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
+        with take_current_trace():  # out of any `jax.jit` of the user's, since values are due now
+            return self._run(exact_jit, arrays, call, orders)
+
+    def _run(
+        self, jit: Callable[[Flat], Flat], arrays: Sequence[Array], call: Template, orders: Orders
+    ) -> tuple[Array, ...]:
         specs: Specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
         with self._widths(specs[: call.slots]):
-            return tuple(self._jitted(specs, call, orders)(*arrays))
-
-    _on_host = _inline
+            return tuple(self._jitted(jit, specs, call, orders)(*arrays))
 
 
 @dataclasses.dataclass

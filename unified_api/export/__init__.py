@@ -17,10 +17,10 @@ __all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo", "to_torch"]
 def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
     """A pure function of JAX arrays, for `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`.
 
-    Its gradients are ours, custom ones included. It has no effects and cannot raise: if a check
-    fails, such as an index out of range, its float results are NaN. Variables are frozen at their
-    values now. With `stateful` it is `f(state, *args) -> (result, state)` instead, where `state`
-    has an array for each of `graph.variables`.
+    Its gradients are ours, custom ones included. It has no effects. A failed check, such as an
+    index out of range, raises. Under `jax.jit` or `jax.vmap`, a function whose results are all
+    floats gives NaN instead. Variables are frozen at their values now. With `stateful` it is
+    `f(state, *args) -> (result, state)`, where `state` has an array for each of `graph.variables`.
 
     >>> import jax
     >>> graph = ua.function(lambda x: ua.sum(x * x)).trace(ua.TensorSpec((None,), ua.float32))
@@ -51,7 +51,7 @@ def to_torch(graph: Graph) -> Any:
 
     It holds a copy of each of `graph.variables`, in order: as a parameter if that is trainable,
     and else as a buffer. What the graph assigns, it assigns there. `module.assign_variables()`
-    copies them back.
+    copies them back. A graph that assigns or draws raises if it is called after `module.eval()`.
     """
     backend_class("torch")  # which says how to install it
     from unified_api.export.torch_module import GraphModule

@@ -51,13 +51,18 @@ class FlatGraph:
         return FlatGraph(dataclasses.replace(self.graph, _program=program, _results=results))
 
     def pullback(self, wanted: Mask, given: Mask, outputs: bool = False) -> "FlatGraph":
-        """From the inputs, any `outputs` and the given cotangents to those of the wanted inputs."""
+        """From the inputs, any `outputs` and the given cotangents to those of the wanted inputs.
+
+        Without the outputs, the graph itself may never run, so its checks are made here.
+        """
         graph, flags = self.graph, self._padded(wanted, False)
         known = [*graph.inputs, *(graph.outputs if outputs else ())]
 
         def pull_back(*tensors: Tensor) -> list[Tensor]:
             xs, ys = tensors[: len(wanted)], tensors[len(wanted) : len(known)]
             gs = spread(tensors[len(known) :], given)
+            if not outputs and graph._program.observable:
+                graph._program.without_effects.replay([*xs, *self.hidden()])
             found = linearize(graph._program, flags).pull_back(gs, flags, [*xs, *self.hidden()], ys)
             return list(map(filled, compress(found, wanted), compress(xs, wanted)))
 

@@ -17,8 +17,11 @@ from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.export.flat import flat_graph, purely
 from unified_api.export.jax_transforms import Differentiable, callbacks
 from unified_api.ops.conversion import cast, is_array
+from unified_api.ops.markers import require
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_op import custom_vjp_op
+
+_ENABLE_X64 = "call it inside `with jax.enable_x64(True):`"
 
 
 def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
@@ -83,13 +86,20 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
     frozen = [] if stateful else [variable.value for variable in graph.variables]
     count = len(graph.variables) if stateful else 0
     declared = [*(variable.spec for variable in graph.variables[:count]), *graph.inputs]
+    misfit = f"graph {graph.name!r}: an integer does not fit in its parameter's dtype"
+    too_wide = f"graph {graph.name!r}: a result does not fit in 32 bits; {_ENABLE_X64}"
+    positions = _positions(graph)
 
     def run(*given: Tensor) -> list[Tensor]:
         # The casts are inside, so that JAX sees only the dtypes that its caller has enabled.
-        inputs = [cast(x, spec.dtype) for x, spec in zip(given, declared)]
+        inputs = [_fitted(x, spec.dtype, misfit) for x, spec in zip(given, declared)]
         program, arguments = graph._program.without_effects, inputs[count:]
         outputs, state = purely(graph, program, arguments, inputs[:count] or frozen)
-        return [cast(y, jax.dtypes.canonicalize_dtype(y.dtype)) for y in (*outputs, *state[:count])]
+        results = []
+        for index, y in enumerate((*outputs, *state[:count])):
+            narrow = jax.dtypes.canonicalize_dtype(y.dtype)
+            results.append(cast(y, narrow) if index in positions else _fitted(y, narrow, too_wide))
+        return results
 
     @functools.lru_cache(maxsize=128)
     def specialized(specs: tuple[TensorSpec, ...], x64: bool) -> Differentiable:
@@ -101,11 +111,26 @@ def _flat_function(name: str, graph: Graph, stateful: bool) -> Callable[..., lis
         if wide and not x64:
             raise BackendError(
                 f"graph {graph.name!r} has 64-bit integer state, such as a Generator's, which JAX "
-                "would truncate; call it inside `with jax.enable_x64(True):`"
+                f"would truncate; {_ENABLE_X64}"
             )
         return specialized(tuple(make_spec(x.shape, x.dtype) for x in arrays), x64).call(*arrays)
 
     return main
+
+
+def _fitted(x: Tensor, dtype: dtypes.DType, message: str) -> Tensor:
+    """A cast that fails where an integer would wrap round."""
+    y = cast(x, dtype)
+    if x.dtype in dtypes.INTEGRAL and dtype in dtypes.INTEGRAL and not np.can_cast(x.dtype, dtype):
+        require((cast(y, x.dtype) == x) & ((y < 0) == (x < 0)), ArgumentError, message)
+    return y
+
+
+def _positions(graph: Graph) -> set[int]:
+    """The results that are positions in an array. Without x64 they fit, since its size does."""
+    searches = [node for node in graph.nodes if node.op.name in ("argmax", "argmin", "argsort")]
+    found = {node.outputs[0] for node in searches}
+    return {i for i, y in enumerate(graph._program.outputs[: len(graph.outputs)]) if y in found}
 
 
 def _state_parameters(graph: Graph, stateful: bool) -> list[Parameter]:
@@ -121,11 +146,29 @@ def _as_array(graph: Graph, parameter: Parameter, value: Any) -> Array:
         with ImmediateContext("numpy"):  # JAX's backend would keep a tracer for a Python number
             value = graph._checked(parameter, value)._data
     weak = getattr(jax.typeof(value), "weak_type", False)
+    if weak and dtype in dtypes.INTEGRAL and value.dtype in dtypes.INTEGRAL:
+        graph._checked(parameter, Tensor(None, TensorSpec(value.shape, dtype)))
+        return value  # which the graph converts, once it has seen that it fits
     if weak and dtypes.promote_types(dtype, dtypes.as_dtype(value.dtype)).kind == dtype.kind:
         value = value.astype(allowed)  # it was a Python number until `jax.jit` traced it
     found = dtype if value.dtype == allowed else value.dtype
     graph._checked(parameter, Tensor(None, TensorSpec(value.shape, found)))
+    is_known = not isinstance(value, jax.core.Tracer)
+    if value.dtype != allowed and is_known and not _survives(np.asarray(value), allowed):
+        raise ArgumentError(
+            f"graph {graph.name!r}: parameter {parameter.name!r} has a value that does not fit in "
+            f"{allowed}, to which JAX narrows {dtype}; {_ENABLE_X64}"
+        )
     return jnp.asarray(value, allowed)
+
+
+def _survives(array: np.ndarray, dtype: dtypes.DType) -> bool:
+    """Whether narrowing keeps every integer, and keeps finite floats finite."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    if dtype in dtypes.INTEGRAL:
+        return np.array_equal(narrow, array)
+    return np.array_equal(np.isfinite(narrow), np.isfinite(array))
 
 
 def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:

@@ -14,10 +14,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
-from unified_api.backends.jax.options import exact_jit, with_defaults
-from unified_api.core import Array, Node, Program, dtypes
+from unified_api.backends.jax.options import exact_jit
+from unified_api.core import Array, Node, Program
 from unified_api.core.static import spread
 from unified_api.export.flat import FlatGraph
+from unified_api.export.jax_failures import checked, marked
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for
 
@@ -31,8 +32,7 @@ class Differentiable:
         self._program, self._failures = prepare(flat.graph._program.without_effects)
         self._derived = functools.cache(lambda other: Differentiable(other, x64).call)
         ahead = not any(callbacks(self._program))
-        run = with_defaults(self._evaluate)
-        self._jitted = exact_jit(run if x64 else _sealed(run, ahead))
+        self._jitted = exact_jit(self._evaluate, wrap=lambda f: f if x64 else _sealed(f, ahead))
         self.call: jax.custom_jvp[list[Array]] = jax.custom_jvp(self._run)
         self.call.defjvp(self._jvp, symbolic_zeros=True)
 
@@ -41,14 +41,13 @@ class Differentiable:
         data = [x._data if isinstance(x._data, jax.Array) else np.asarray(x._data) for x in hidden]
         with jax.enable_x64(True):
             outputs: list[Array] = self._jitted(*arrays, *data)
-        return outputs
+        if self._failures is None:
+            return outputs
+        return checked(outputs[:-1], outputs[-1], self._failures)
 
     def _evaluate(self, *arrays: Array) -> list[Array]:
         outputs = evaluate(self._program, *arrays)
-        if self._failures is None:
-            return outputs
-        failed = outputs.pop()[0] != 0
-        return [jnp.where(failed, np.nan, y) if y.dtype in dtypes.INEXACT else y for y in outputs]
+        return outputs if self._failures is None else marked(outputs[:-1], outputs[-1])
 
     def _jvp(self, xs: Sequence[Array], ts: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         pairs = zip(self._graph.inputs, ts)

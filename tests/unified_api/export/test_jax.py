@@ -91,10 +91,52 @@ def test_trees_and_wrong_arguments():
         f({"a": x, "b": np.int32([1, 2])})
 
 
-def test_a_failed_check_gives_nan():
-    f = jax.jit(to_jax(traced(lambda x, i: x[i], X, np.int64(0))))
-    assert_close(f(X, 1), X[1])
-    assert np.isnan(f(X, 7)).all()
+def test_a_failed_check_of_floats_raises_or_under_jit_gives_nan():
+    f = to_jax(traced(lambda x, i: x[i], X, np.int64(0)))
+    slope = jax.grad(lambda x, i: f(x, i).sum())
+    assert_close(jax.jit(f)(X, 1), X[1])
+    for g in (f, slope):
+        assert np.isnan(jax.jit(g)(X, 7)).all()
+        with pytest.raises(ua.errors.IndexingError, match="7"):
+            g(X, 7)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("table", [np.int32([4, 5, 6]), np.array([False, True, True])], ids=str)
+def test_a_failed_check_of_other_results_always_raises(table, x64):
+    f = to_jax(traced(lambda i: ua.asarray(table)[i], np.int32(0)))
+    good, bad = np.int32([2, 0]), np.int32([2, 7])
+    with jax.enable_x64(x64):
+        for g in (jax.vmap(f), jax.jit(jax.vmap(f)), lambda i: jax.lax.map(f, i)):
+            assert g(good).tolist() == table[good].tolist()
+            with pytest.raises((IndexError, jax.errors.JaxRuntimeError, ValueError), match="7 is"):
+                g(bad).block_until_ready()
+
+
+def test_a_serialized_module_cannot_raise_so_it_marks_its_integers():
+    f = to_jax(traced(lambda i: ua.arange(3, dtype=ua.int32)[i], np.int32(0)))
+    call = jax.export.export(jax.jit(f))(np.int32(0)).call
+    assert [call(np.int32(i)) for i in (2, 7)] == [2, np.iinfo(np.int32).min]
+
+
+def test_a_value_that_does_not_fit_in_32_bits():
+    big, f = 5_000_000_000, to_jax(traced(lambda n: n * n, np.int64(0)))
+    for argument in (big, np.int64(big), ua.asarray(big), 100_000):
+        with pytest.raises(ua.errors.ArgumentError, match="enable_x64"):
+            f(argument)
+    assert jax.jit(f)(-1000) == 10**6
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="enable_x64"):
+        jax.jit(f)(100_000).block_until_ready()
+    with pytest.raises(ua.errors.ArgumentError, match="enable_x64"):
+        to_jax(traced(ua.log, np.float64(0)))(1e300)
+    with jax.enable_x64(True):
+        assert f(100_000) == 10**10
+
+
+@pytest.mark.parametrize(("dtype", "number"), [(np.int8, 300), (np.uint32, -1)])
+def test_a_traced_python_integer_must_fit_its_parameter(dtype, number):
+    f = jax.jit(to_jax(traced(lambda n: n * 1.0, dtype(0))))
+    assert f(100) == 100 and np.isnan(f(number))
 
 
 def test_variables_are_frozen_or_explicit():
