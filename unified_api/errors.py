@@ -83,7 +83,7 @@ class RetracingWarning(UserWarning):
 
 
 class TraceWarning(UserWarning):
-    """A trace may not do what its Python would: a side effect is lost, or a change goes unseen."""
+    """A `function` is slow: it runs eagerly, or checking its guards costs more than the call."""
 
 
 class InPlaceWarning(UserWarning):

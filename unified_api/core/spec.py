@@ -22,6 +22,10 @@ class UnknownShapeError(ShapeError):
     """Code needed a size that is known only at the call. `deferrable` functions catch this."""
 
 
+class Unknown:
+    """What a tensor shows a user in place of its spec's `None`. A spec takes it back as `None`."""
+
+
 @final
 class TensorSpec:
     """A shape and a dtype. `None` stands for an unknown size or, as the shape, an unknown rank.
@@ -116,10 +120,10 @@ def make_spec(shape: Shape, dtype: DType) -> TensorSpec:
 
 def as_shape(shape: Any) -> Shape:
     """Check a shape that a user wrote."""
-    if shape is None:
+    if isinstance(shape, Unknown | None):
         return None
     try:
-        sizes = tuple([None if n is None else operator.index(n) for n in shape])
+        sizes = tuple([None if isinstance(n, Unknown | None) else operator.index(n) for n in shape])
     except TypeError:
         raise ArgumentTypeError(
             f"a shape is a sequence of integers or None, such as (None, 4); got {shape!r}"

@@ -27,29 +27,9 @@ class Operand:
         raise NotImplementedError
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """A tuple of sizes. Under a partial trace, a size or the whole shape may be `None`."""
-        return self.spec.shape  # type: ignore[return-value]
-
-    @property
     def dtype(self) -> DType:
         """The type of the elements."""
         return self.spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes, or `None` if that is unknown."""
-        return self.spec.ndim  # type: ignore[return-value]
-
-    @property
-    def size(self) -> int:
-        """The number of elements, or `None` if that is unknown."""
-        return self.spec.size  # type: ignore[return-value]
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the elements take, or `None` if that is unknown."""
-        return None if self.spec.size is None else self.spec.size * self.spec.dtype.itemsize  # type: ignore[return-value]
 
     if TYPE_CHECKING:
 
@@ -107,6 +87,10 @@ class Operand:
         min = any = all = max
         tolist, argmin, std, ravel, conj = item, argmax, var, flatten, __neg__
 
+    shape: tuple[int, ...]
+    ndim: int
+    size: int
+    nbytes: int
     T: "Tensor"
     mT: "Tensor"
     real: "Tensor"

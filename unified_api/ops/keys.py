@@ -9,7 +9,6 @@ import numpy as np
 from unified_api.core import Operand, Placeholder, Tensor, TensorSpec, current, dtypes, shapes_agree
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
 from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
-from unified_api.ops.habits import check_key
 from unified_api.ops.shapes import as_int
 
 # For each axis from the front, an index that drops it or the (start, count, step) that is kept.
@@ -36,8 +35,6 @@ class Selection(NamedTuple):
 
 def as_parts(key: Any) -> Parts:
     """A key as a user wrote it, checked as far as is possible without a shape."""
-    if current().root._partial:
-        check_key(key)
     return tuple(map(_as_part, key)) if isinstance(key, tuple) else (_as_part(key),)
 
 

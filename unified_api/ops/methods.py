@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from unified_api.core import Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops import devices, dlpack, escapes, manipulation, products, updates
+from unified_api.ops import devices, dlpack, escapes, manipulation, products, unknown_sizes, updates
 from unified_api.ops import elementwise as ew
 from unified_api.ops.array_methods import ARRAY_METHODS
 from unified_api.ops.augmented_assignment import SYMBOLS, reflected, refusing_variables
@@ -121,6 +121,10 @@ _MEMBERS: dict[str, Any] = {
     "item": escapes.item,
     "tolist": escapes.tolist,
     "astype": astype,
+    "shape": property(unknown_sizes.shape_of),
+    "ndim": property(unknown_sizes.ndim_of),
+    "size": property(unknown_sizes.size_of),
+    "nbytes": property(unknown_sizes.nbytes_of),
     "T": property(manipulation.transpose),
     "mT": property(products.matrix_transpose),
     "at": property(updates.At, doc=updates.At.__doc__),

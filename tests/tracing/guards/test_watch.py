@@ -262,6 +262,7 @@ def test_ordinary_libraries_and_output_keep_the_graph(tmp_path, caplog):
     import tqdm
 
     schedule, logger = optax.cosine_decay_schedule(1.0, 10), logging.getLogger("model")
+    schedule(0)  # whose first call changes its own state
     table = scipy.sparse.dok_matrix(np.eye(2))
 
     @ua.function
