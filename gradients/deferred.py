@@ -52,19 +52,23 @@ def defer_backward(
             reached.update(x._key for x in inputs if x._key in live)
     connected = [x for x in sources if x._key in reached]
 
-    copies: dict[Tensor, Tensor] = {}
+    copies: dict[Key | Tensor, Tensor] = {}
+
+    def copy_of(x: Tensor) -> Tensor:
+        return copies.get(x._key or x, x)
+
     with Builder("forward") as builder:
         for op, inputs, attrs, outputs, location in reversed(path):
             token = origin.set(location)
             try:
-                inputs = tuple(copies.get(x, x) for x in inputs)
-                copies.update(zip(outputs, reapply(op, inputs, attrs)))
+                results = reapply(op, tuple(map(copy_of, inputs)), attrs)
+                copies.update(zip([y._key or y for y in outputs], results))
             finally:
                 origin.reset(token)
         # Selecting among a target's entries gives its cotangent the mask again.
-        pairs = [(copies.get(y, y), g) for y, g in seeds]
+        pairs = [(copy_of(y), g) for y, g in seeds]
         ends = [where(g.mask, y, 0) if isinstance(g, Masked) else y for y, g in pairs]
-    forward = builder._program([*ends, *(copies.get(x, x) for x in connected)])
+    forward = builder._program([*ends, *map(copy_of, connected)])
     captures = [x for x, _ in builder._captures.values()]
     attrs = {"forward": forward.without_effects, "wanted": tuple(x._key in live for x in captures)}
     gradients = deferred_gradient_op.apply(*captures, *(unmasked(g) for _, g in seeds), **attrs)

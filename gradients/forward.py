@@ -23,16 +23,16 @@ from unified_api.core import (
     strays,
     user_line,
 )
-from unified_api.core.layer import Transform
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
 from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
+from unified_api.gradients.assignments import CUT, Differentiator
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
 from unified_api.gradients.masks import MOVES
 from unified_api.gradients.reverse import backpropagate
-from unified_api.gradients.table import CUT, MISSED, RULES, Formula, no_gradient, warn_of_cut
+from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
 from unified_api.gradients.transposition import transposed
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros_like
@@ -42,12 +42,8 @@ from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
 from unified_api.ops.shapes import shape
 
-
-class Fault(NamedTuple):
-    """What is wrong with a tangent. It is reported only if it reaches a result."""
-
-    fatal: bool
-    message: str
+# Why a tangent cannot be given. It is reported only if the tangent reaches a result.
+Fault: TypeAlias = str
 
 
 class Tangent(NamedTuple):
@@ -55,10 +51,8 @@ class Tangent(NamedTuple):
     fault: Fault | None = None
 
     def reported(self) -> Cotangent | None:
-        if self.fault and self.fault.fatal:
-            raise GradientError(self.fault.message)
         if self.fault:
-            warn_of_cut(self.fault.message)
+            raise GradientError(self.fault)
         return self.value
 
 
@@ -72,12 +66,12 @@ TOGETHER: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
 
 
 @final
-class Forward(Transform):
+class Forward(Differentiator):
     """Owns the tensors that have a tangent. Like a tape's, they stay ordinary ones with a key."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._tangents = weakref.WeakKeyDictionary[Key, Tangent]()
-        self._assigned: set[Cell] = set()
 
     def give(self, x: Tensor, tangent: Tangent) -> None:
         if x.spec.inexact and (tangent.value is not None or tangent.fault):
@@ -91,7 +85,7 @@ class Forward(Transform):
         return x._key is not None and x._key in self._tangents
 
     def is_recording(self, tensor: Tensor) -> bool:
-        return self.tangent(tensor).value is not None or self.parent.is_recording(tensor)
+        return self.owns(tensor) or self.parent.is_recording(tensor)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
         if op is call_op and self.tracing:
@@ -106,25 +100,9 @@ class Forward(Transform):
             self.give(y, tangent)
         return outputs
 
-    def read(self, variable: Cell) -> Tensor:
-        value = self.parent.read(variable)
-        if variable in self._assigned:
-            self.give(value, Tangent(None, Fault(False, CUT)))
-        return value
-
-    def write(self, variable: Cell, value: Tensor) -> None:
-        self.parent.write(variable, value)
-        if self.owns(value):
-            self._assigned.add(variable)
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self.parent.declare(variable, value)
-        if self.owns(value):
-            self._assigned.add(variable)
-
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
         if any(map(self.owns, inputs)):
-            fault = Fault(True, str(no_gradient("an op", MISSED)))
+            fault = str(no_gradient("an op", MISSED))
             for y in outputs:
                 self.give(y, Tangent(None, fault))
 
@@ -138,10 +116,9 @@ class Forward(Transform):
         strays.join(self)
         return super().__enter__()
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
+    def _leave(self, interrupted: bool) -> None:
+        super()._leave(interrupted)
         strays.leave(self)
-        self._assigned.clear()
 
 
 def worst(faults: Iterable[Fault | None]) -> Fault | None:
@@ -155,7 +132,7 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     postponed = current().tracing and waits(op, xs, attrs)
     if op in TOGETHER and not postponed:
         return TOGETHER[op](given, xs, **without_effects(attrs))[1]
-    faults = [Fault(False, CUT)] if op is reassign and given[0].value is not None else []
+    faults = [CUT] if op is reassign and given[0].value is not None else []
     if op.transparent and op.multiple:  # it takes over the derivative of its first inputs
         given = [NOTHING] * len(ys) + list(given[len(ys) :])
     elif op in RULES and (reaches := RULES[op].reaches) is not None:
@@ -169,7 +146,7 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
         if any(t is not None for t in ts):
             found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
     except GradientError as error:
-        fault = Fault(True, str(error))
+        fault = str(error)
     finally:
         origin.reset(token)
     return [Tangent(t, fault) if y.spec.inexact else NOTHING for t, y in zip(found, ys)]

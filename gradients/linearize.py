@@ -1,17 +1,17 @@
 """The one way in which a program is differentiated: for calls, branches, loops and composites."""
 
+import bisect
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, final
+from typing import final
 
 from unified_api.core import Program, Tensor, current
 from unified_api.core.static import split
 from unified_api.gradients.cotangents import Cotangent, Cotangents
 from unified_api.gradients.masks import WITH_MASK, Key
 from unified_api.gradients.reverse import Recorder, backpropagate, seeded
-from unified_api.gradients.table import held_warnings, warn_of_cut
 from unified_api.tracing.builder import Builder, Value, simplify
 from unified_api.tracing.graph import Graph, trace
 
@@ -20,11 +20,6 @@ def linearize(program: Program, wanted: Sequence[int]) -> "Linearization":
     """The linearization of a settled program in the wanted inputs, which is made once."""
     flags = list(map(bool, wanted))
     return program.derive((Linearization, *flags), lambda: Linearization(program, flags))
-
-
-class _Backward(NamedTuple):
-    graph: Graph
-    warnings: list[str]
 
 
 @final
@@ -37,7 +32,7 @@ class Linearization:
 
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
         self._wanted = tuple(wanted)
-        self._backwards: dict[Hashable, _Backward] = {}
+        self._backwards: dict[Hashable, Graph] = {}
         with Builder("forward") as self._builder, Recorder() as self._recorder:
             self._inputs = list(map(self._builder._input, program.input_specs))
             for x, want in zip(self._inputs, wanted):
@@ -52,11 +47,7 @@ class Linearization:
     def forward(self) -> Program:
         """The program, with the values that its backward needs as further outputs."""
         outputs = self._outputs[: self._count]
-        try:
-            usual = [y if self._recorder.owns(y) else None for y in outputs]
-            needed = self._backward(usual, (), None).graph._captures
-        except Exception:  # the backward pass raises it again, if that gradient is ever asked for
-            needed = ()
+        needed = self._usually_needed(outputs)
         known = {*self._inputs, *outputs}
         self._outputs = outputs + [x for x in self._ours(needed) if x not in known]
         values = tuple([y._data.index for y in self._outputs])
@@ -71,7 +62,7 @@ class Linearization:
 
     def forms(self, gs: Cotangents, wanted: Sequence[int]) -> Cotangents:
         """What `pull_back` would give, with specs in place of tensors."""
-        graph = self._backward(gs, wanted, None).graph
+        graph = self._backward(gs, wanted, None)
         forms: Cotangents = graph._results.fill(graph.outputs)
         return forms
 
@@ -87,9 +78,7 @@ class Linearization:
 
         What the backward needs is taken from the outputs `ys`, or else computed from them and `xs`.
         """
-        graph, warnings = self._backward(gs, wanted, of)
-        for message in warnings:
-            warn_of_cut(message)
+        graph = self._backward(gs, wanted, of)
         pairs = zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True)
         values = {ours: x for ours, x in pairs if x is not None}
         if missing := [x for x in self._ours(graph._captures) if x not in values]:
@@ -100,20 +89,14 @@ class Linearization:
         found: Cotangents = graph._run(split(gs, Tensor).taken, captures)
         return found
 
-    def _backward(self, gs: Cotangents, wanted: Sequence[int], of: range | None) -> _Backward:
+    def _backward(self, gs: Cotangents, wanted: Sequence[int], of: range | None) -> Graph:
         template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
         specs = [x.spec for x in tensors]
         steep = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
         key = (template, of, steep, *specs)
         if key not in self._backwards:
-            warnings: list[str] = []
-            token = held_warnings.set(warnings)
-            try:
-                propagate = lambda *gs: self._propagate(template.fill(gs), steep, of)
-                self._backwards[key] = _Backward(trace(propagate, specs, "backward"), warnings)
-            finally:
-                held_warnings.reset(token)
-            del warnings[1:]
+            propagate = lambda *gs: self._propagate(template.fill(gs), steep, of)
+            self._backwards[key] = trace(propagate, specs, "backward")
         return self._backwards[key]
 
     def _propagate(
@@ -125,6 +108,25 @@ class Linearization:
         cotangents = seeded([self._outputs[i] for i in seeds], list(seeds.values()), live)
         backpropagate(list(self._recorder._entries), cotangents, live, keys, steep=steep)
         return [cotangents.get(x._key) for x in sources]
+
+    def _usually_needed(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """What the backward reads, given a cotangent for as many first outputs as can take one.
+
+        The last ones may be the next values of variables, whose gradient raises.
+        """
+        seeds = [y if self._recorder.owns(y) else None for y in outputs]
+
+        def fails(count: int) -> bool:
+            try:
+                self._backward(seeds[:count], (), None)
+            except Exception:  # the backward pass raises it again, if it is ever asked for
+                return True
+            return False
+
+        count = len(seeds)
+        if fails(count):
+            count = bisect.bisect_left(range(1, count), True, key=fails)
+        return self._backward(seeds[:count], (), None)._captures
 
     def _ours(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Those that the forward made. A user's own backward may capture others."""

@@ -7,18 +7,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Operand, Tensor, WeakScalar, kept
+from unified_api.core import Cell, Operand, Tensor, WeakScalar, kept
 from unified_api.core.context import contained
 from unified_api.core.source import origin
 from unified_api.core.trees import flatten, leaves, map_leaves
 from unified_api.errors import ArgumentError, DTypeError
+from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.forward import NOTHING, Tangent, push
 from unified_api.gradients.segments import Entry, in_order, segment_op
 from unified_api.gradients.tape import GradientTape, flatten_seeds
 from unified_api.ops.conversion import arrays_to_tensors, is_array, is_foreign, to_tensor
 from unified_api.ops.markers import identity
-from unified_api.ops.variable import Variable, differentiated
+from unified_api.ops.variable import Variable
 
 Function: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | Sequence[int]
@@ -37,11 +38,9 @@ class Recording:
         self._tape = tape = GradientTape(persistent)
         tape._variables = {x for x in found if isinstance(x, Variable) and is_source(x)}
         if tape._variables:
-            taken = differentiated.get().union(map(id, leaves((others, kwargs))))
-            self.leaves = [
-                tape._unshared(x, taken) if isinstance(x, Variable) and x.trainable else x
-                for x in self.leaves
-            ]
+            chosen = [args[i] for i in positions]
+            others = [_held_constant(x, chosen, tape._held) for x in others]
+            kwargs = {name: _held_constant(x, chosen, tape._held) for name, x in kwargs.items()}
         self.differentiable = list(map(is_source, self.leaves))
         self.sources = list(itertools.compress(self.leaves, self.differentiable))
         for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
@@ -52,13 +51,10 @@ class Recording:
 
         def run() -> Any:
             with tape:
-                if not tape._variables:
-                    return f(*others, **kwargs)
-                token = differentiated.set(differentiated.get().union(map(id, tape._variables)))
                 result = f(*others, **kwargs)
-                differentiated.reset(token)
-                # One that is returned as it is must be read under the tape.
-                return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
+                if tape._variables:  # one that is returned as it is must be read under the tape
+                    return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
+                return read_assigned(result, tape)
 
         self.result = contained(run)
 
@@ -88,6 +84,7 @@ class Recording:
         tangents = {
             x._key: Tangent(seed)
             for source, seed in zip(self.sources, seeds)
+            if seed is not None
             for x in self._tape._uses(source)
         }
         inputs = [x for op, xs, *_ in self.entries if op is not segment_op for x in xs]
@@ -121,6 +118,36 @@ class Recording:
                     f"{name}: argument {position} is {kind}, and only floats and complex numbers "
                     "have gradients; convert it, or pick another with `argnums`"
                 )
+
+
+def _held_constant(argument: Any, chosen: Sequence[Any], held: set[Cell]) -> Any:
+    """An argument that is not differentiated, as in `grad(f)(net, net)`.
+
+    Where it repeats a variable of a chosen argument of the same form, it gets the value instead.
+    """
+    for tree in chosen:
+        if type(tree) is type(argument):
+            found, structure = flatten(argument)
+            theirs = leaves(tree)
+            if len(found) != len(theirs):
+                continue
+            repeated = {x for x, y in zip(found, theirs) if x is y and isinstance(x, Variable)}
+            if repeated := set(filter(is_source, repeated)):
+                held.update(repeated)
+                values = [x.value if isinstance(x, Cell) and x in repeated else x for x in found]
+                argument = structure.unflatten(values)
+    return argument
+
+
+def read_assigned(result: Any, layer: Differentiator) -> Any:
+    """The result, with the value of each variable that was assigned one of the layer's tensors."""
+
+    def is_assigned(y: Any) -> bool:
+        return isinstance(y, Variable) and y in layer._assigned
+
+    if not layer._assigned or not any(map(is_assigned, leaves(result))):
+        return result
+    return map_leaves(lambda y: y.value if is_assigned(y) else y, result)
 
 
 def as_source(x: Any) -> Any:

@@ -1,11 +1,10 @@
 """`remat`: trading the memory of a backward pass for a second run."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Layer, current
-from unified_api.core.context import AbstractContext, run_under
+from unified_api.core.context import AbstractContext, current_and_open, run_under
 from unified_api.core.types import P, R
 from unified_api.gradients.reverse import Recorder
 from unified_api.gradients.segments import Segment
@@ -31,7 +30,9 @@ def _remat(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if current().tracing:
         return traced_remat(lambda: call_on_copies(f, args, kwargs))
     segments: list[Segment] = []
-    result = run_under(_logged(current(), segments), lambda: as_results(f(*args, **kwargs)))
+    result = run_under(
+        _logged(current_and_open(), segments), lambda: as_results(f(*args, **kwargs))
+    )
     for segment in segments:
         segment.close()
     return result
@@ -41,9 +42,8 @@ def _logged(context: AbstractContext, segments: list[Segment]) -> AbstractContex
     """The same layers, with a segment under each tape."""
     if not isinstance(context, Layer):
         return context
-    twin = copy.copy(context)
-    twin.parent = _logged(context.parent, segments)
-    if isinstance(twin, Recorder):
-        segments.append(Segment(twin._entries, twin.parent))
-        twin.parent = segments[-1]
-    return twin
+    parent = _logged(context.parent, segments)
+    if isinstance(context, Recorder):
+        parent = Segment(context._entries, parent)
+        segments.append(parent)
+    return context._over(parent)

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, kept, leaves
-from unified_api.core.layer import Transform
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
 from unified_api.core.source import origin, user_line
 from unified_api.core.tensor import Key as NewKey
 from unified_api.errors import GradientError
+from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
 from unified_api.gradients.masks import Key, Live
 from unified_api.gradients.parts import Part, Parts
@@ -25,13 +25,14 @@ from unified_api.tracing.builder import subprogram
 Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far
 
 
-class Recorder(Transform):
+class Recorder(Differentiator):
     """Owns the tensors that it is told to follow, and the inexact ones computed from them.
 
     They stay ordinary tensors, marked by a key, since they are used on after it has been left.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._entries: list[Entry] = []
         self._tracked: set[Key] = set()
 

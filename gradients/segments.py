@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias, final
 
 from unified_api.core import Attrs, Op, Tensor, Tensors
-from unified_api.core.context import AbstractContext
+from unified_api.core.context import AbstractContext, end
 from unified_api.core.program import reapply
 from unified_api.core.source import Location
-from unified_api.core.tensor import Key
+from unified_api.core.tensor import Key, with_key
 from unified_api.tracing.nested.transcript import Transcript
 
 Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
@@ -20,13 +20,7 @@ segment_op = Op("segment", lambda *_, **__: (), multiple=True)
 
 def without_values(x: Tensor) -> Tensor:
     """The same tensor to every tape, which keeps no memory alive."""
-    return _as(x._key, Tensor(None, x.spec))
-
-
-def _as(key: Key | None, x: Tensor) -> Tensor:
-    twin = Tensor(x._data, x.spec)
-    twin._key = key
-    return twin
+    return with_key(Tensor(None, x.spec), x._key)
 
 
 @final
@@ -61,11 +55,12 @@ class Segment(Transcript):
             entries.append((segment_op, outside, {"segment": self}, (), None))
         self.outside = {}
         self.parent = self.root
+        end(self)
 
     def restore(self, entries: list[Entry], outside: Tensors) -> None:
         """Give the last entries, which are this segment's, their values again."""
         program, keys = self._program, self.keys
-        values = {value: _as(None, x) for value, x in zip(program.inputs, outside)}
+        values = {value: with_key(x, None) for value, x in zip(program.inputs, outside)}
         last = {value: node for node in program.nodes for value in (*node.inputs, *node.outputs)}
         found: dict[Key | None, Tensor] = {}
         for node in program.nodes:
@@ -73,7 +68,7 @@ class Segment(Transcript):
             for value, y in zip(node.outputs, reapply(node.op, inputs, node.attrs)):
                 values[value] = y
                 if keys[value] in self._dropped:
-                    found[keys[value]] = _as(keys[value], y)
+                    found[keys[value]] = with_key(y, keys[value])
             for value in {*node.inputs, *node.outputs}:
                 if last[value] is node:
                     del values[value]
@@ -97,14 +92,14 @@ def _replace(entries: list[Entry], count: int, change: Callable[[Tensor], Tensor
 def in_order(entries: list[Entry]) -> Iterator[Entry]:
     """The entries from the first on, with the values of one segment at a time."""
     parts = []
-    end = len(entries)
-    while end:
-        op, _, attrs, _, _ = entries[end - 1]
-        start = end - 1 - (attrs["segment"]._count if op is segment_op else 0)
-        parts.append((start, end))
-        end = start
-    for start, end in reversed(parts):
-        *inner, (op, outside, attrs, _, _) = entries[start:end]
+    stop = len(entries)
+    while stop:
+        op, _, attrs, _, _ = entries[stop - 1]
+        start = stop - 1 - (attrs["segment"]._count if op is segment_op else 0)
+        parts.append((start, stop))
+        stop = start
+    for start, stop in reversed(parts):
+        *inner, (op, outside, attrs, _, _) = entries[start:stop]
         if op is segment_op:
             attrs["segment"].restore(inner, outside)
             yield from in_order(inner)

@@ -1,12 +1,11 @@
 """The table of gradient rules."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
-from unified_api.core.source import origin, warn
-from unified_api.errors import GradientError, GradientWarning
+from unified_api.core.source import origin
+from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import (
     Cotangent,
     Masked,
@@ -44,11 +43,6 @@ KEEPING: dict[Op, Callable[..., Attrs]] = {}
 MISSED = (
     "it ran in another thread, task or generator, which the tape does not record. Compute it where "
     "the tape is, or run it under `contextvars.copy_context().run`"
-)
-CUT = (
-    "a variable was assigned a value that is being differentiated, and then used, but no gradient "
-    "flows through an assignment. Use the value itself, or assign ua.stop_gradient(value) if none "
-    "should."
 )
 
 
@@ -168,15 +162,3 @@ def no_gradient(name: str, reason: str) -> GradientError:
         f"{name}{place} has no gradient: {reason}. If none should flow there, pass its input "
         "through ua.stop_gradient."
     )
-
-
-# Set while a backward pass is traced for later use, which may never come.
-held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
-
-
-def warn_of_cut(message: str) -> None:
-    """Warn that a gradient which is being taken stops short."""
-    if (held := held_warnings.get()) is None:
-        warn(message, GradientWarning)
-    else:
-        held.append(message)

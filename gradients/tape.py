@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self, final
 
 from unified_api.core import (
@@ -10,6 +10,7 @@ from unified_api.core import (
     Cell,
     Op,
     Operand,
+    Placeholder,
     Tensor,
     Tensors,
     Tree,
@@ -20,8 +21,10 @@ from unified_api.core import (
     user_line,
 )
 from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.layer import Layer, Owned, Transform
 from unified_api.core.program import call_op
-from unified_api.core.trees import flatten, leaves, leaves_like, paths
+from unified_api.core.tensor import with_key
+from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves, paths
 from unified_api.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -39,8 +42,9 @@ from unified_api.gradients.table import MISSED, no_gradient
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
-from unified_api.ops.markers import identity, reassign
+from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
+from unified_api.tracing.builder import Builder
 
 _watch_lock = threading.Lock()
 
@@ -74,8 +78,8 @@ class GradientTape(Recorder):
         self._late: dict[Key, int] = {}  # watched only from that entry on
         self._reads: dict[Cell, list[Tensor]] = {}
         self._variables: set[Cell] | None = None  # those to follow, if not all
-        self._aliases: dict[Cell, Cell] = {}  # those that it has made, and what each stands for
-        self._assigned: dict[Cell, Key] = {}  # the variables that were given a followed value
+        self._held: set[Cell] = set()  # those whose values stand in for them in an argument
+        self._trace: Builder | None = None  # the one whose ops it records
         self._unguarded: set[Key] = set()  # whose values may leave, as no gradient is to be had
         self._state = {"active": False, "spent": False}  # shared with copies for other backends
 
@@ -89,6 +93,8 @@ class GradientTape(Recorder):
                 )
             if isinstance(x, Tensor) and x.spec.inexact:
                 x = to_tensor(x)
+                if self._state["active"]:
+                    self._require_in_reach("watch", x)
                 late = self._entries and x._key not in self._tracked
                 with _watch_lock:
                     self._follow(x)
@@ -114,46 +120,22 @@ class GradientTape(Recorder):
         own = self.owns(tensor) and tensor._key not in self._unguarded
         return own or self.parent.is_recording(tensor)
 
-    def read(self, variable: Cell) -> Tensor:
-        base = self._aliases.get(variable, variable)
-        value = self.parent.read(base)
+    def write(self, variable: Cell, value: Tensor) -> None:
+        if variable in self._held:
+            raise GradientError(
+                "a variable is assigned that is in two arguments, one of which is held constant "
+                "and so would not see the new value; pass the variable once"
+            )
+        super().write(variable, value)
+
+    def _note_read(self, variable: Cell, value: Tensor) -> None:
         if self._follows(variable):
             self._follow(value)
             self._reads.setdefault(variable, []).append(value)
-        if base in self._assigned:  # so that the backward pass can tell that it stops here
-            new = Tensor(value._data, value.spec)
-            new._key = self._assigned[base]
-            followed = self.owns(value)
-            (value,) = self.execute(reassign, (new, value), NO_ATTRS)
-            if not followed:
-                self._unguarded.add(value._key)
-        return value
-
-    def write(self, variable: Cell, value: Tensor) -> None:
-        base = self._aliases.get(variable, variable)
-        self.parent.write(base, value)
-        self._note(base, value)
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self.parent.declare(variable, value)
-        self._note(variable, value)
-
-    def _note(self, variable: Cell, value: Tensor) -> None:
-        if self.owns(value):
-            self._assigned[variable] = value._key
 
     def _follows(self, variable: Cell) -> bool:
-        return variable.spec.inexact and (self._variables is None or variable in self._variables)
-
-    def _unshared(self, variable: Variable, taken: frozenset[int]) -> Variable:
-        """A followed variable, or an alias if another argument or an outer `grad` has it too."""
-        alias = variable
-        while id(alias) in taken and self._follows(variable):
-            alias = alias._aliased()
-        if alias is not variable and self._variables is not None:
-            self._variables.add(alias)
-            self._aliases[alias] = variable
-        return alias
+        chosen = self._variables is None or variable in self._variables
+        return chosen and variable.spec.inexact and not self._state["spent"]
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
         if not any(map(self.owns, inputs)):
@@ -184,13 +166,14 @@ class GradientTape(Recorder):
         if self._state["active"]:
             raise GradientError("this tape is recording already; nest a second GradientTape")
         self._state["active"] = True
+        root = current().root
+        self._trace = root if isinstance(root, Builder) else None
         strays.join(self)
         return super().__enter__()
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
+    def _leave(self, interrupted: bool) -> None:
+        super()._leave(interrupted)
         strays.leave(self)
-        self._assigned.clear()
         self._state["active"] = False
 
     def gradient(
@@ -209,7 +192,15 @@ class GradientTape(Recorder):
                 raise ArgumentTypeError(
                     f"gradient: a source is a watched tensor or a variable, not {type(x).__name__}"
                 )
-        targets, seeds = flatten_seeds(target, cotangent)
+        if self._trace is not None and self._trace.finished:
+            raise GradientError(
+                f"gradient: this tape recorded inside the trace of {self._trace.name!r}, which has "
+                "finished. Ask for the gradient in that function, or open the tape around its call."
+            )
+        targets, seeds = flatten_seeds(map_leaves(self._as_target, target), cotangent)
+        for x in (*targets, *found):
+            if isinstance(x, Tensor):
+                self._require_in_reach("gradient", x._tensor())
         recorded = any(y._key in self._tracked for y in targets)
         watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
         gradients = self._gradients(targets, seeds, found)
@@ -221,6 +212,39 @@ class GradientTape(Recorder):
                 path = paths(sources, "sources")[index]
                 raise GradientError(f"gradient: the target is unconnected to {path}: {reason}")
         return structure.unflatten(gradients)
+
+    def _as_target(self, y: Any) -> Any:
+        """A variable as if it had been read under the tape. Anything else stays as it is."""
+        if not isinstance(y, Cell):
+            return y
+        value = y._tensor()
+        if y in self._assigned:
+            return with_key(value, self._assigned[y])
+        if not self.owns(value):
+            self._note_read(y, value)
+        return value
+
+    def _require_in_reach(self, method: str, x: Tensor) -> None:
+        """Refuse a tensor of a trace or a `vmap` that began after the tape, which sees it whole."""
+        data = x._data
+        if self.owns(x) or not isinstance(data, Placeholder) or not hasattr(self, "parent"):
+            return
+        if type(data) is Owned:
+            visible = any(isinstance(each, Transform) and each.owns(x) for each in self._beneath())
+        else:
+            visible = self._trace in (current().root, getattr(data, "trace", None))
+            visible &= self._trace is not None
+        if not visible:
+            raise GradientError(
+                f"{method}: this tensor is from a traced or mapped function, which the tape, being "
+                f"outside it, cannot see into. Call `{method}` outside, or open the tape inside."
+            )
+
+    def _beneath(self) -> Iterator[Layer]:
+        context = self.parent
+        while isinstance(context, Layer):
+            yield context
+            context = context.parent
 
     def _gradients(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Operand]
@@ -244,9 +268,7 @@ class GradientTape(Recorder):
         """A tensor itself, or the reads of a variable."""
         if not isinstance(source, Cell):
             return [source._tensor()]
-        # A function that ignores an alias means the variable that it closes over.
-        base = self._aliases.get(source, source)
-        return list(self._reads.get(source) or self._reads.get(base, []))
+        return list(self._reads.get(source, ()))
 
     def _backward(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Tensor]
@@ -262,6 +284,7 @@ class GradientTape(Recorder):
         live = set(self._tracked) if keys >= self._watched else descendants(entries, keys)
         if not self.persistent:
             self._state["spent"] = True
+            self._assigned.clear()
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):

@@ -20,11 +20,13 @@ from unified_api.gradients.recording import (
     is_differentiable,
     picked,
     plain,
+    read_assigned,
     several,
 )
 from unified_api.gradients.tape import fitted
 from unified_api.ops.conversion import cast, is_array, to_tensor
-from unified_api.ops.markers import identity
+from unified_api.ops.elementwise import isnan
+from unified_api.ops.markers import identity, require
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Derived
@@ -138,7 +140,9 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
         pairs = itertools.compress(zip(recording.leaves, directions), recording.differentiable)
         result = plain(recording.result)
         ys = list(filter(is_differentiable, leaves(result)))
-        pushed = iter(recording.push([_direction(x, t) for x, t in pairs], ys))
+        seeds = [_direction(x, t) for x, t in pairs]
+        _require_one_tangent_each(recording.sources, seeds)
+        pushed = iter(recording.push(seeds, ys))
         return result, map_leaves(lambda y: next(pushed) if is_differentiable(y) else None, result)
     layer = Forward()
     sources = list(map(as_source, found))
@@ -148,13 +152,28 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
 
     def run() -> Any:
         with layer:
-            return plain(f(*structure.unflatten(sources)))
+            return plain(read_assigned(f(*structure.unflatten(sources)), layer))
 
     def tangent(y: Any) -> Tensor | None:
         return filled(layer.tangent(y._tensor()).reported(), y) if is_differentiable(y) else None
 
     result = contained(run)
     return result, map_leaves(tangent, result)
+
+
+def _require_one_tangent_each(sources: Sequence[Any], tangents: Sequence[Tensor | None]) -> None:
+    """A variable that stands in several places can move only one way."""
+    first: dict[Variable, Tensor] = {}
+    for x, tangent in zip(sources, tangents):
+        if isinstance(x, Variable) and tangent is not None:
+            other = first.setdefault(x, tangent)
+            if other is not tangent:
+                require(
+                    (other == tangent) | isnan(other),
+                    ArgumentError,
+                    "jvp: a variable stands in two places with different tangents; give it the "
+                    "same one at each, or None at all but one",
+                )
 
 
 def _direction(x: Any, tangent: Any) -> Tensor | None:

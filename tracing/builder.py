@@ -14,13 +14,13 @@ import numpy as np
 from unified_api.core import Attrs, DType, ImmediateContext, Node, Op, Program, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.backend import DEFAULT_BACKEND
-from unified_api.core.context import AbstractContext, scalar_array, scalar_key
+from unified_api.core.context import AbstractContext, end, outside_of, scalar_array, scalar_key
 from unified_api.core.lowering import merge, prune
 from unified_api.core.memory import can_change
 from unified_api.core.source import Location, user_line
 from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
 from unified_api.core.static import same_bits
-from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
+from unified_api.core.tensor import Cell, Placeholder, Successor, Tensor, Tensors
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.markers import identity, reassign, stop_gradient_op
@@ -78,6 +78,7 @@ class Builder(AbstractContext):
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.finished = False
+        self._open_blocks = 0
         self._outside: AbstractContext | None = None
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
@@ -161,13 +162,23 @@ class Builder(AbstractContext):
         return Tensor(self._last_values[variable], variable.spec)
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        (assigned,) = self.execute(reassign, (value, self.read(variable)), NO_ATTRS)
-        self._last_values[variable] = assigned._data
+        self.read(variable)  # so that it is an input
+        if type(value) is not Successor:
+            value = self._replacing(variable, value)
+        self._last_values[variable] = self._value_of(value)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
-        (first,) = self.execute(stop_gradient_op, (value,), NO_ATTRS)
+        first = self._replacing(variable, value)
         self._last_values[variable], variable._value = first._data, first
         self._local[variable] = user_line()
+
+    def _replacing(self, variable: Cell, value: Tensor) -> Tensor:
+        """The value, whose gradient goes to the variable and not by way of earlier assignments."""
+        if variable in self._first_values:
+            old = Tensor(self._first_values[variable], variable.spec)
+        else:
+            (old,) = self.execute(stop_gradient_op, (value,), NO_ATTRS)
+        return self.execute(reassign, (value, old), NO_ATTRS)[0]
 
     def is_recording(self, tensor: Tensor) -> bool:
         return self._outside is not None and self._outside.is_recording(tensor)
@@ -228,13 +239,25 @@ class Builder(AbstractContext):
         self.finished, self._outside = True, None
         self._nodes, self._known, self._captures, self._inferred = [], {}, {}, {}
         self._first_values, self._last_values = {}, {}
+        if not self._open_blocks:
+            end(self)
 
     def __enter__(self) -> Self:
         self._check_open()
         if self._outside is None and current().root is not self:
             self._outside = current()
             self._partial |= self._outside.root._partial
+        self._open_blocks += 1
         return super().__enter__()
+
+    def _leave(self, interrupted: bool) -> None:
+        super()._leave(interrupted)
+        self._open_blocks -= 1
+        if self.finished and not self._open_blocks:
+            end(self)
+
+    def _below(self) -> AbstractContext:
+        return outside_of(self)  # `_outside` is gone, since it would keep a tape alive
 
 
 def simplify(program: Program) -> Program:

@@ -27,21 +27,15 @@ from unified_api.core.equality import static_key
 from unified_api.core.jax_traces import involves_jax
 from unified_api.core.lowering import lower
 from unified_api.core.overwriting import call_overwriting
-from unified_api.core.source import warn
 from unified_api.core.static import SLOT, Template, split
+from unified_api.core.tensor import Successor
 from unified_api.core.trees import leaf, leaves_like
-from unified_api.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DTypeError,
-    ShapeError,
-    TraceWarning,
-)
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, TraceError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
-from unified_api.ops.variable import Alias, Variable
+from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import Builder, simplify, specialize
 from unified_api.tracing.dot import dot_text, picture
 from unified_api.tracing.records import adapted
@@ -181,14 +175,16 @@ class Graph:
         if self._writes and not call and (kernel := self._in_place(program, context)):
             arrays = call_overwriting(kernel, context.backend, inputs, self._reads, self._written)  # type: ignore[attr-defined]
             return self._results.fill(list(map(Tensor, arrays, program.output_specs)))
+        if self._writes and type(context) is not ImmediateContext:
+            for variable in self._replaced:  # no gradient can reach what was assigned before
+                context.write(variable, stop_gradient_op(context.read(variable)))
         if self._reads:
             inputs += tuple(map(context.read, self._reads))
         outputs = (call or context.call)(program, inputs)
         if self._writes:
             count = len(outputs) - len(self._writes)
-            cut = self._cuts
             for variable, value in zip(self._writes, outputs[count:]):
-                commit(variable, value, variable in cut)
+                context.write(variable, Successor(value))
             outputs = outputs[:count]
         return self._results.fill(outputs)
 
@@ -210,22 +206,19 @@ class Graph:
     @functools.cached_property
     def _overwrites(self) -> dict[int, int]:
         """The input that each last output replaces. A user's kernel could wait for one's reader."""
-        if _calls_back(self._program) or any(type(x) is Alias for x in self._writes):
+        if _calls_back(self._program):
             return {}
         first = len(self._program.inputs) - len(self._reads)
         return {y: first + x for y, x in enumerate(self._written, len(self.outputs))}
 
     @functools.cached_property
-    def _cuts(self) -> frozenset[Variable]:
-        """The variables that it assigns a value which a gradient could pass through."""
-        varying, cut = set(self._program.inputs), set()
-        for op, inputs, _, outputs, _ in self._program.nodes:
-            if op is reassign and (inputs[0] in varying or inputs[1] in cut):
-                cut.add(outputs[0])
-            if op is not stop_gradient_op and not varying.isdisjoint(inputs):
-                varying.update(y for y in outputs if self._program.specs[y].inexact)
-        last = self._program.outputs[len(self.outputs) :]
-        return frozenset(variable for variable, y in zip(self._writes, last) if y in cut)
+    def _replaced(self) -> list[Variable]:
+        """The inexact variables that it assigns without using the values that they had."""
+        used = set(self._program.outputs)
+        for node in self._program.nodes:
+            used.update(node.inputs[:1] if node.op is reassign else node.inputs)
+        firsts = dict(zip(reversed(self._reads), reversed(self._program.inputs)))
+        return [x for x in self._writes if x.spec.inexact and firsts[x] not in used]
 
     def _dot(self) -> str:
         variables = {variable: f"variable {i}" for i, variable in enumerate(self._reads)}
@@ -254,11 +247,6 @@ def _calls_back(program: Program) -> bool:
         (node.op.host and not node.op.effect) or any(map(_calls_back, node.programs))
         for node in program.nodes
     )
-
-
-def commit(variable: Variable, value: Tensor, cuts: bool) -> None:
-    """Assign what a graph has computed. A tape warns only of an assignment that `cuts`."""
-    current().write(variable, value if cuts or not value.spec.inexact else stop_gradient_op(value))
 
 
 @final
@@ -345,10 +333,9 @@ def trace(
             graph = context._finalize(function(*parameters), arguments)
         strays.leave(threads)
         if any(id(x) in threads.stale for x in graph._captures):
-            warn(
+            raise TraceError(
                 f"the trace of {name!r} uses what another thread computed from a variable, so it "
-                "will keep the value that the variable has now. Read it in the traced thread.",
-                TraceWarning,
+                "would keep the value that the variable has now. Read it in the traced thread."
             )
         return graph
 

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.core import Tensor, Tensors, current, dtypes
+from unified_api.errors import GradientError
+from unified_api.gradients.assignments import CUT
 from unified_api.gradients.cotangents import Cotangents, selected, unmasked
 from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.parts import Part
-from unified_api.gradients.table import CUT, define, define_joint, warn_of_cut
+from unified_api.gradients.table import define, define_joint
 from unified_api.ops import devices
 from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import arange, zeros, zeros_like
@@ -37,10 +39,10 @@ define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes)
 define("broadcast_to", lambda g, y, x, shape: g)
 
 
-@define_joint("reassign", masks=True, reaches=(False, True))
+@define_joint("reassign", masks=True)
 def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
     if wanted[0]:
-        warn_of_cut(CUT)
+        raise GradientError(CUT)
     return [None, gs[0]]
 
 

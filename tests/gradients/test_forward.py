@@ -106,7 +106,7 @@ def test_no_derivative_is_cut_in_silence(ua_mode):
     v = ua.Variable(0.0)
     through = lambda x: (v.assign(x), v * x)[1]
     for f in (through, ua.function(through)):
-        with pytest.warns(errors.GradientWarning, match="assignment"):
+        with pytest.raises(errors.GradientError, match="assignment"):
             ua_mode.run(slope(f), np.float64(2))
 
 

@@ -1,9 +1,14 @@
+import copy
+import logging
+import math
+import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.errors import GradientError, TracedValueError
 from unified_api.testing import assert_close
 
 X = np.array([0.0, 1.0, 4.0])
@@ -131,10 +136,116 @@ def test_a_gradient_is_never_cut_silently():
             np.sin(y)
         with pytest.raises(ValueError, match="stop_gradient"):
             ua.function(lambda: np.sin(y))()
-        with pytest.warns(ua.errors.GradientWarning):
+        with pytest.raises(ua.errors.GradientError, match="stop_gradient"):
             float(y)
         assert y.item() == np.asarray(ua.stop_gradient(y)) == 4 and y > 0 and "4" in repr(y)
     assert np.asarray(y) == 4
+
+
+def stored(x, dtype=float):
+    u = np.zeros(2, dtype)
+    u[0] = x**2
+    return u[0]
+
+
+def filled(x):
+    u = np.zeros(2)
+    u.fill(x)
+    return u[0]
+
+
+def in_forward_mode(f):
+    return lambda x: ua.jvp(f, (x,), (1.0,))[1]
+
+
+@pytest.mark.parametrize("derivative", [ua.grad, in_forward_mode, ua.jacobian, ua.hessian])
+@pytest.mark.parametrize(
+    "leave",
+    [
+        float,
+        math.exp,
+        stored,
+        filled,
+        np.float64,
+        np.from_dlpack,
+        lambda x: stored(x, np.float32),
+        lambda x: complex(x).real,
+        lambda x: math.fsum([x, x]),
+        lambda x: np.array([x, x])[0],
+        lambda x: np.fromiter([x], float)[0],
+        lambda x: pickle.loads(pickle.dumps(x)),
+    ],
+)
+def test_whatever_would_cut_a_gradient_raises(leave, derivative):
+    for x in (1.0, np.float64(1)):
+        with pytest.raises(GradientError, match="stop_gradient"):
+            derivative(lambda x: x * leave(x))(x)
+    with pytest.raises(GradientError, match="stop_gradient"):
+        ua.grad(lambda x: x * leave(x))(ua.Variable(1.0))
+
+
+def test_numpy_does_not_hide_that_a_value_is_traced():
+    with pytest.raises(TracedValueError, match="traced tensor"):
+        ua.function(stored).trace(np.float64(1))
+
+
+@pytest.mark.parametrize("derivative", [ua.grad, in_forward_mode])
+def test_looking_at_a_value_cuts_nothing(derivative, caplog):
+    def f(x):
+        logging.getLogger().warning("%.2f", x)
+        shown = [f"{x:.2f}", "%.2f" % x, "%s %.2f" % ("", x), caplog.messages[-1]]  # noqa: UP031
+        assert {text.strip() for text in shown} == {"1.50"}
+        assert (int(x), math.floor(x), math.ceil(x), x.tolist()) == (1, 1, 2, 1.5)
+        return x * x.item() * float(ua.stop_gradient(x))
+
+    assert derivative(f)(1.5) == 2.25
+
+
+def test_a_tape_that_has_given_its_gradient_holds_nothing_back():
+    v = ua.Variable(2.0)
+    with ua.GradientTape() as tape:
+        v.assign_sub(tape.gradient(v * v, v))
+        assert float(v) == -2
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_keeps_its_gradient(duplicate, ua_mode):
+    x = ua.asarray(X.copy())  # in the user's memory
+    with ua.GradientTape() as tape:
+        tape.watch(x)
+        y = x * duplicate(x)
+    assert_close(tape.gradient(y, x), 2 * X)
+    for derivative in (ua.grad, in_forward_mode):
+        assert ua_mode.run(derivative(lambda x: x * duplicate(x)), np.array(3.0)) == 6
+
+
+def test_the_gradient_of_an_outer_tape_inside_a_function():
+    v = ua.Variable(2.0)
+    closing_over = ua.function(lambda: tape.gradient(y, v), backend="numpy")
+    for value in (2, 3):
+        v.assign(value)
+        with ua.GradientTape() as tape:
+            y = v * v
+        with pytest.raises(GradientError, match="cannot see into"):
+            ua.function(lambda y: tape.gradient(y, v)).trace(y)
+        with pytest.raises(GradientError, match="cannot see into"):
+            ua.vmap(lambda y: tape.gradient(y, v))(y[None])
+        assert closing_over() == 2 * value
+
+
+def test_a_tape_that_is_used_on_both_sides_of_a_trace():
+    x = ua.asarray(2.0)
+    with ua.GradientTape() as tape, pytest.raises(GradientError, match="cannot see into"):
+        ua.function(tape.watch).trace(x)
+
+    def square(x):
+        with tape:
+            tape.watch(x)
+            return x * x
+
+    y = ua.function(square).trace(x)(x)
+    with pytest.raises(GradientError, match="has finished"):
+        tape.gradient(y, x)
 
 
 @pytest.mark.parametrize("size", [2, 100_000])

@@ -64,16 +64,17 @@ def test_a_whole_training_step(ua_mode):
 def test_an_assignment_stops_gradients(ua_mode):
     v = ua.Variable(2.0)
 
-    def model(x):
+    def model(x, of_x):
         with ua.GradientTape() as tape:
             tape.watch(x)
             y = v * v
             ua.function(lambda: v.assign(3 * x))()
             y = y + 5 * v
-        return tape.gradient(y, [v, x], unconnected="zeros")
+        return tape.gradient(y, x if of_x else v)
 
-    with pytest.warns(ua.errors.GradientWarning, match="through an assignment"):
-        assert_close(ua_mode.run(model, np.float64(1)), [9, 0])
+    assert ua_mode.run(model, np.float64(1), False) == 9
+    with pytest.raises(ua.errors.GradientError, match="through an assignment"):
+        ua_mode.run(model, np.float64(1), True)
 
 
 @pytest.mark.parametrize("method", ["assign", "assign_add", "assign_sub"])

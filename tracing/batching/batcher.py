@@ -24,6 +24,7 @@ from unified_api.core.context import contained, run_under
 from unified_api.core.layer import Transform
 from unified_api.core.program import call_op, check_inputs, single_node
 from unified_api.core.spec import MAX_RANK, equal_shape
+from unified_api.core.tensor import Successor
 from unified_api.core.types import R
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops import reductions
@@ -35,7 +36,7 @@ from unified_api.ops.deferred import waits
 from unified_api.ops.elementwise import where
 from unified_api.ops.generator import NEXT_DRAW, Stream
 from unified_api.ops.manipulation import broadcast_to, reshape, stack
-from unified_api.ops.markers import identity, stop_gradient_op
+from unified_api.ops.markers import identity, reassign, stop_gradient_op
 from unified_api.ops.shapes import shape, shape_op
 from unified_api.tracing.nested.control import scan
 from unified_api.tracing.nested.subgraphs import element
@@ -174,7 +175,9 @@ class Batcher(Transform):
         (self._hold if self.owns(value) else self.parent.declare)(variable, value)
 
     def _hold(self, variable: Cell, value: Tensor) -> None:
-        (value,) = self.execute(stop_gradient_op, (value,), {})
+        if type(value) is not Successor:
+            (old,) = self.execute(stop_gradient_op, (value,), {})
+            (value,) = self.execute(reassign, (value, old), {})
         self._values[variable] = variable._value = value
 
     def is_recording(self, tensor: Tensor) -> bool:

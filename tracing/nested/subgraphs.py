@@ -9,17 +9,18 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any, TypeAlias
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, dtypes
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
 from unified_api.core.equality import static_key
 from unified_api.core.program import check_inputs
 from unified_api.core.source import warn
 from unified_api.core.spec import common_shape, shapes_agree
 from unified_api.core.static import split
+from unified_api.core.tensor import Successor
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError, TraceWarning
 from unified_api.ops.checks import demand
 from unified_api.tracing.builder import Flat, specialize, subprogram
-from unified_api.tracing.graph import Graph, commit, trace
+from unified_api.tracing.graph import Graph, trace
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
@@ -201,7 +202,6 @@ class Closure:
 
     def __init__(self, *graphs: Graph) -> None:
         self._written = list(dict.fromkeys(v for graph in graphs for v in graph._writes))
-        self._cuts = {variable for graph in graphs for variable in graph._cuts}
         sources = [*self._written, *(x for g in graphs for x in (*g._reads, *g._captures))]
         self._sources = list(dict.fromkeys(sources))
         values = [source._tensor() for source in self._sources]
@@ -220,7 +220,7 @@ class Closure:
 
     def assign(self, state: Sequence[Tensor]) -> None:
         for variable, value in zip(self._written, state, strict=True):
-            commit(variable, value, variable in self._cuts)
+            current().write(variable, Successor(value))
 
 
 def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:

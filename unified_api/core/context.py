@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -168,6 +169,11 @@ class AbstractContext(ABC):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._leave(KeyboardInterrupt in exception[:1])
+        if ValueError in exception[:1]:
+            _raise_what_numpy_hid(exception[1])
+
+    def _leave(self, interrupted: bool) -> None:
         blocks = _blocks.get()
         index = len(blocks) - 1
         while index >= 0 and blocks[index][0] is not self:
@@ -175,12 +181,94 @@ class AbstractContext(ABC):
         if index < 0:  # a generator that was resumed elsewhere
             return
         outer, inner = blocks[index][1], blocks[index + 1 :]
-        if inner and KeyboardInterrupt not in exception[:1]:
+        if inner and not interrupted:
             # A generator's block has overlapped this one, which now ends when that one does.
             _blocks.set((*blocks[:index], (inner[0][0], outer), *inner[1:]))
         else:
             _current.set(outer)
             _blocks.set(blocks[:index])
+
+
+class _Ended:
+    """Takes over the methods of a layer or a trace that has ended, and passes everything on.
+
+    A thread or a task that inherited a context still has it as its current one afterwards, and
+    nothing outside that thread can change this. A flag would slow every op, so `end` changes the
+    class instead.
+    """
+
+    _live_class: type
+    _below: Callable[[], AbstractContext]
+
+    tracing = property(lambda self: self._below().tracing)
+    locates = property(lambda self: self._below().locates)
+    root = property(lambda self: self._below().root)
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        return self._below().execute(op, inputs, attrs)
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        return self._below().constant(array)
+
+    def scalar(self, value: complex, dtype: DType) -> Tensor:
+        return self._below().scalar(value, dtype)
+
+    def call(self, program: Any, inputs: Tensors) -> Tensors:
+        return self._below().call(program, inputs)
+
+    def read(self, variable: Cell) -> Tensor:
+        return self._below().read(variable)
+
+    def write(self, variable: Cell, value: Tensor) -> None:
+        self._below().write(variable, value)
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self._below().declare(variable, value)
+
+    def is_recording(self, tensor: Tensor) -> bool:
+        return self._below().is_recording(tensor)
+
+    def on_backend(self, immediate: AbstractContext) -> AbstractContext:
+        return self._below().on_backend(immediate)
+
+
+@functools.cache
+def _ended_class(live: type) -> type:
+    # The live class comes first, since `__class__` can change only between equal layouts.
+    members = {name: x for name, x in vars(_Ended).items() if not name.startswith("__")}
+    names = {"__module__": live.__module__, "__qualname__": live.__qualname__}
+    return type(live.__name__, (live, _Ended), {**members, **names, "_live_class": live})
+
+
+def end(context: Any) -> None:
+    """From now on the context hands everything to `context._below()`."""
+    if not isinstance(context, _Ended):
+        context.__class__ = _ended_class(type(context))
+
+
+def revive(context: Any) -> None:
+    """Undo `end`, for a context that is entered again."""
+    context.__class__ = getattr(context, "_live_class", type(context))
+
+
+def current_and_open() -> AbstractContext:
+    """The current context, without any that this thread has inherited and outlived."""
+    context = current()
+    while isinstance(context, _Ended):
+        context = context._below()
+    return context
+
+
+def outside_of(entered: AbstractContext) -> AbstractContext:
+    """What was current when this thread, or the one that it inherited from, entered a context."""
+    return next((outer for each, outer in _blocks.get() if each is entered), default)
+
+
+def _raise_what_numpy_hid(error: Any) -> None:
+    """When `array[i] = tensor` fails in our `__float__`, NumPy blames a sequence instead."""
+    cause = error.__cause__
+    if isinstance(cause, Error) and str(error).startswith("setting an array element"):
+        raise cause.with_traceback(error.__traceback__) from None
 
 
 def push(entered: AbstractContext, context: AbstractContext) -> None:

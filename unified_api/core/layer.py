@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, final
@@ -10,7 +11,16 @@ from typing import Any, NoReturn, Self, final
 import numpy as np
 
 from unified_api.core.attributes import Attrs
-from unified_api.core.context import AbstractContext, Op, current, expand, push, run_under
+from unified_api.core.context import (
+    AbstractContext,
+    Op,
+    current_and_open,
+    end,
+    expand,
+    push,
+    revive,
+    run_under,
+)
 from unified_api.core.dtypes import DType
 from unified_api.core.program import Program, call_op
 from unified_api.core.spec import TensorSpec
@@ -45,8 +55,14 @@ class Layer(AbstractContext):
         return self.parent.is_recording(tensor)
 
     def on_backend(self, immediate: AbstractContext) -> AbstractContext:
+        return self._over(self.parent.on_backend(immediate))
+
+    def _over(self, parent: AbstractContext) -> Self:
+        """The same layer over another context. It ends when this one does."""
         twin = copy.copy(self)  # shallow, so a layer keeps its state in containers
-        twin.parent = self.parent.on_backend(immediate)
+        twin.parent = parent
+        if hasattr(self, "_twins"):
+            self._twins.add(weakref.ref(twin, self._twins.discard))
         return twin
 
     @property
@@ -54,11 +70,23 @@ class Layer(AbstractContext):
         return self.parent.root
 
     def __enter__(self) -> Self:
-        self.parent = parent = current()
+        self.parent = parent = current_and_open()
+        revive(self)
         self.tracing = parent.tracing
         self.locates = parent.locates or type(self).locates
+        self._twins: set[weakref.ref[Layer]] = set()
         push(self, self)
         return self
+
+    def _leave(self, interrupted: bool) -> None:
+        super()._leave(interrupted)
+        end(self)
+        for reference in list(self._twins):
+            if (twin := reference()) is not None:
+                end(twin)
+
+    def _below(self) -> AbstractContext:
+        return self.parent
 
 
 @final

@@ -136,12 +136,11 @@ class Tensor(Operand):
         return self
 
     def __deepcopy__(self, memo: object = None) -> "Tensor":
-        return Tensor(np.array(self._data), self.spec) if self._borrowed else self
+        if not self._borrowed:
+            return self
+        return with_key(Tensor(np.array(self._data), self.spec), self._key)
 
     __copy__ = __deepcopy__
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (np.array(self._data), self.spec)
 
     def __repr__(self) -> str:
         if isinstance(self._data, Placeholder):
@@ -152,12 +151,33 @@ class Tensor(Operand):
 Tensors: TypeAlias = tuple[Tensor, ...]
 
 
+def with_key(x: Tensor, key: Key | None) -> Tensor:
+    """The values of `x`, as the tensor that gradients know by that key."""
+    twin = Tensor(x._data, x.spec)
+    twin._key = key
+    return twin
+
+
 class Cell(Operand):
     """A place that holds a tensor, which only contexts read and write. `Variable` is one."""
 
     __slots__ = ("__weakref__", "_value", "spec")
 
     _value: Tensor
+
+
+@final
+class Successor(Tensor):
+    """A variable's next value, whose gradient leads to the last one through `reassign` ops.
+
+    A context that is given any other tensor to write adds such an op itself.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, value: Tensor) -> None:
+        super().__init__(value._data, value.spec)
+        self._key = value._key
 
 
 @final

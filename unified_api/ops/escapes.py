@@ -1,20 +1,21 @@
 """The ways in which values leave a tensor. None of them cuts a gradient silently."""
 
-import warnings
+import math
 from typing import Any
 
 import numpy as np
 
 from unified_api import errors
-from unified_api.core import Operand, Placeholder, current, dtypes, user_line
+from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, user_line
 from unified_api.core.memory import shown
+from unified_api.core.source import running_instructions, user_frame
 from unified_api.core.spec import UnknownShapeError
-from unified_api.errors import DTypeError, GradientError, GradientWarning, ShapeError
+from unified_api.errors import DTypeError, GradientError, ShapeError
 from unified_api.ops.conversion import holds_tensors, to_numpy, to_tensor
 
 _WAYS_OUT = (
-    "Use ua.stop_gradient(x) or x.item() if that is what you want, "
-    "or ua.custom_op to give NumPy code a gradient."
+    "Compute with ua's ops, such as ua.exp and ua.stack, or give NumPy code a gradient with "
+    "ua.custom_op. If no gradient should flow, use ua.stop_gradient(x) or x.item()."
 )
 
 
@@ -48,7 +49,8 @@ def refuse_if_recorded(x: Operand, wanted: str) -> None:
     """Raise if handing out the values would cut a gradient."""
     if current().is_recording(x._tensor()):
         raise GradientError(
-            f"{wanted} of a tensor that a tape is recording would cut its gradient. {_WAYS_OUT}"
+            f"a tensor that is being differentiated went to {wanted}, which would cut its "
+            f"gradient. {_WAYS_OUT}"
         )
 
 
@@ -58,6 +60,12 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
         tensor._data.refuse("np.asarray")
     refuse_if_recorded(x, "np.asarray")
     return np.asarray(shown(tensor, copy), dtype, copy=copy)
+
+
+def to_pickle(x: Tensor) -> tuple[Any, ...]:
+    array = values(x, "pickle")
+    refuse_if_recorded(x, "pickle")
+    return Tensor, (np.array(array), x.spec)
 
 
 def item(x: Operand) -> Any:
@@ -86,6 +94,17 @@ def to_complex(x: Operand) -> complex:
 
 def to_int(x: Operand) -> int:
     return to_size(x) if x.dtype in dtypes.INTEGRAL else int(_only_element(x, "int()"))
+
+
+def to_floor(x: Operand) -> int:
+    """`math.floor`, which like `int` has no slope to lose."""
+    element: float = _only_element(x, "math.floor")
+    return math.floor(element)
+
+
+def to_ceiling(x: Operand) -> int:
+    element: float = _only_element(x, "math.ceil")
+    return math.ceil(element)
 
 
 def to_index(x: Operand) -> int:
@@ -129,7 +148,15 @@ def _only_element(x: Operand, wanted: str) -> Any:
 
 def _recorded_element(x: Operand, wanted: str) -> Any:
     element = _only_element(x, wanted)
-    if current().is_recording(x._tensor()):
-        message = f"{wanted} of a tensor that a tape is recording cuts its gradient. {_WAYS_OUT}"
-        warnings.warn(message, GradientWarning, stacklevel=3)
+    try:
+        refuse_if_recorded(x, f"{wanted}, a function of `math` or storing in an array")
+    except GradientError:
+        if not _is_being_formatted():
+            raise
     return element
+
+
+def _is_being_formatted() -> bool:
+    """Whether Python asks for a number on behalf of `"%.3f" % x`, which `logging` uses too."""
+    running, _ = running_instructions(user_frame())
+    return running.opname == "BINARY_OP" and running.argrepr in ("%", "%=")

@@ -117,6 +117,8 @@ _MEMBERS: dict[str, Any] = {
     "__index__": escapes.to_index,
     "__float__": escapes.to_float,
     "__complex__": escapes.to_complex,
+    "__floor__": escapes.to_floor,
+    "__ceil__": escapes.to_ceiling,
     "__format__": escapes.format_tensor,
     "item": escapes.item,
     "tolist": escapes.tolist,
@@ -138,6 +140,7 @@ _ABSENT = {name: Absent(name, ours) for names, ours in METHODS.items() for name 
 
 for _name, _member in (_ABSENT | _OPERATORS | _MEMBERS | ARRAY_METHODS).items():
     setattr(Operand, _name, _member)
+Tensor.__reduce__ = escapes.to_pickle  # type: ignore[method-assign,assignment]
 for _name, _member in _OPERATORS.items():
     setattr(WeakScalar, _name, _as_python_would(_name, _member))
 for _name, _member in _BINARY.items():

@@ -2,15 +2,25 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, final
+from typing import Any
 
-from unified_api.core import Data, DTypeLike, Tensor, current, kept, leaves, make_spec, shapes_agree
-from unified_api.core.tensor import Cell, Placeholder, format_values
+from unified_api.core import (
+    Data,
+    DTypeLike,
+    ImmediateContext,
+    Tensor,
+    current,
+    kept,
+    leaves,
+    make_spec,
+    shapes_agree,
+)
+from unified_api.core.tensor import Cell, Placeholder, Successor, format_values
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import common_dtype, promote, scalar_type, to_tensor
 from unified_api.ops.elementwise import add, subtract
-from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 
 
@@ -27,7 +37,7 @@ class Variable(Cell):
     Tensor([11., 22.], dtype=float64)
     """
 
-    __slots__ = ("_alias", "trainable")  # one alias, so that a `function` need not trace for each
+    __slots__ = ("trainable",)
 
     def __init__(self, value: Data, dtype: DTypeLike = None, *, trainable: bool = True) -> None:
         self.trainable = trainable
@@ -44,7 +54,10 @@ class Variable(Cell):
         return current().read(self)
 
     def assign(self, value: Data) -> None:
-        """Replace the value with one of the same shape and dtype. No gradient flows to it."""
+        """Replace the value with one of the same shape and dtype.
+
+        No gradient flows through an assignment, and one that would have to raises `GradientError`.
+        """
         current().write(self, kept(self._checked("assign", value)))
 
     def assign_add(self, delta: Data) -> None:
@@ -56,9 +69,14 @@ class Variable(Cell):
         self._change(subtract, "assign_sub", delta)
 
     def _change(self, op: Callable[[Data, Data], Tensor], method: str, delta: Data) -> None:
-        # Its own part has the slope 1, which the variable keeps, so only `delta`'s gradient is cut.
-        old = stop_gradient_op(self.value)
-        self.assign(op(old, delta if scalar_type(delta) else self._checked(method, delta)))
+        old = self.value
+        if not scalar_type(delta):
+            delta = self._checked(method, delta)
+        if not self.spec.inexact or type(current()) is ImmediateContext:  # nothing differentiates
+            self.assign(op(old, delta))
+        else:
+            # The old value has the slope 1, which the variable keeps, so only `delta`'s is cut.
+            self.assign(Successor(reassign(op(stop_gradient_op(old), delta), old)))
 
     def _checked(self, method: str, value: Any) -> Tensor:
         if scalar_type(value):
@@ -79,11 +97,6 @@ class Variable(Cell):
             )
         return tensor if tensor.spec.static else ensure_shape(tensor, self.shape)
 
-    def _aliased(self) -> "Alias":
-        if not hasattr(self, "_alias"):
-            self._alias = Alias(self)
-        return self._alias
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.value,), (None, {"trainable": self.trainable})
 
@@ -91,24 +104,6 @@ class Variable(Cell):
         if current().tracing or isinstance(self._value._data, Placeholder):
             return f"Variable({self.spec})"
         return format_values("Variable", self.value)
-
-
-@final
-class Alias(Variable):
-    """A variable under a second name, so that `grad` can tell its own argument from other uses."""
-
-    __slots__ = ("of",)
-
-    def __init__(self, of: Variable) -> None:
-        self.of, self.spec, self.trainable = of, of.spec, True
-
-    @property
-    def _value(self) -> Tensor:
-        return self.of._value
-
-    @_value.setter
-    def _value(self, value: Tensor) -> None:
-        self.of._value = value
 
 
 # The ids of the variables that the `grad`s around the running code were given.

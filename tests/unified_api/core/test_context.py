@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ import unified_api as ua
 from unified_api.core import current
 from unified_api.errors import GradientError
 from unified_api.testing import assert_close
+from unified_api.tracing.debug.sandbox import Sandbox
 
 X = np.array([1.0, 2.0])
 
@@ -153,5 +155,67 @@ def test_a_users_context_variable_outlives_the_call():
 
 def test_a_variable_that_another_thread_reads_for_a_trace():
     v = ua.Variable(2.0)
-    with pytest.warns(ua.errors.TraceWarning, match="another thread"):
+    with pytest.raises(ua.errors.TraceError, match="another thread"):
         ua.function(lambda x: x * in_a_thread(lambda: v * v))(X)
+
+
+def inherited_from(block):
+    """The context of a thread that was started inside the block, which has since ended."""
+    contexts = []
+    block(lambda x: (contexts.append(contextvars.copy_context()), ua.sum(x))[1])
+    return contexts[-1]
+
+
+def under(context, f):
+    with context:
+        f(X)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda f: under(ua.GradientTape(persistent=True), f),
+        lambda f: under(ua.GradientTape(), lambda x: under(ua.ImmediateContext("jax"), f)),
+        lambda f: under(ua.GradientTape(), ua.remat(f)),
+        lambda f: under(ua.debug.check_numerics(), f),
+        lambda f: under(Sandbox(), f),
+        lambda f: ua.hessian(f)(X),
+        lambda f: ua.jvp(f, (X,), (X,)),
+        lambda f: ua.vmap(f)(X),
+        lambda f: ua.function(ua.grad(f)).trace(X),
+        lambda f: ua.fixed_point(lambda x: 0 * f(x), 0.0),
+    ],
+)
+def test_a_thread_that_outlives_the_context_that_it_inherited(block):
+    v, generator = ua.Variable(1.0), ua.random.Generator(0)
+
+    def work():
+        v.assign_add(1)
+        square = v * v
+        alive = weakref.ref(square)
+        found = float(square), float(generator.uniform()), float(ua.log(0 * v))
+        del square
+        assert alive() is None
+        assert ua.function(ua.grad(ua.remat(lambda v: v * v)))(v) == 4
+        assert ua.cond(v > 0, lambda: 1.0, lambda: 1 / 0) == 1
+        return found
+
+    found = in_a_thread(inherited_from(block).run, work)
+    assert found == (4, float(ua.random.Generator(0).uniform()), -np.inf)
+    assert v.item() == 2
+
+
+def test_a_task_that_outlives_a_tape_can_enter_it_again():
+    v, tape = ua.Variable(3.0), ua.GradientTape()
+
+    async def later():
+        missed = v * v
+        with tape:
+            return missed + v * v
+
+    async def main():
+        with tape:
+            task = asyncio.create_task(later())
+        return await task
+
+    assert tape.gradient(asyncio.run(main()), v) == 6
