@@ -13,9 +13,10 @@ from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import sqrt, square
 from unified_api.ops.layers import layer_norm
-from unified_api.ops.markers import stop_gradient
+from unified_api.ops.markers import require, stop_gradient
 from unified_api.ops.reductions import mean, widened
 from unified_api.ops.shapes import partial_sizes
+from unified_api.ops.statistics import moments
 
 
 class _Scaled(Module):
@@ -153,24 +154,32 @@ class _BatchNorm(_Scaled):
         axes = (0, *range(2, x.ndim))
         column = (count, *[1] * (x.ndim - 2))
         # As in PyTorch, turning `track_running_stats` off later only holds the averages still.
-        if self.training or not hasattr(self, "running_mean"):
-            terms = math.prod([partial_sizes(x)[axis] for axis in axes])
-            if type(terms) is int and terms < 2:
-                raise ShapeError(
-                    f"{type(self).__name__}: a batch of shape {x.shape} has no variance; "
-                    "use a larger one, or call eval()"
-                )
-            center = mean(wide, axes)
-            centered = wide - center.reshape(column)
-            variance = mean(square(centered), axes)
+        if self.training or getattr(self, "running_mean", None) is None:
+            terms = self._terms(x, axes)
+            pivot, shifted, offset, variance = moments(wide, axes)
+            centered = shifted - offset
+            variance = variance.reshape(count)
             if self.training and self.track_running_stats:
-                self._track(center, variance * (terms / (terms - 1)))
+                self._track((pivot + offset).reshape(count), variance * (terms / (terms - 1)))
         else:
             centered = wide - self.running_mean.reshape(column)
             variance = cast(self.running_var, wide.dtype)
         factor = _inverse_root(variance + self.eps)
         y = centered * (factor if self.weight is None else factor * self.weight).reshape(column)
         return cast(y if self.bias is None else y + self.bias.reshape(column), x.dtype)
+
+    def _terms(self, x: Tensor, axes: Ints) -> int | Tensor:
+        """How many values each channel has. A variance needs two."""
+        terms: int | Tensor = math.prod([partial_sizes(x)[axis] for axis in axes])
+        message = (
+            f"{type(self).__name__}: a batch of shape {x.shape} has no variance; "
+            "use a larger one, or call eval()"
+        )
+        if isinstance(terms, Tensor):
+            require(terms >= 2, ShapeError, message)
+        elif terms < 2:
+            raise ShapeError(message)
+        return terms
 
     def _track(self, center: Tensor, variance: Tensor) -> None:
         self.num_batches_tracked.assign_add(1)

@@ -3,16 +3,16 @@
 from unified_api.core import Axes, Data, DTypeLike, Size, Tensor, dtypes
 from unified_api.core.spec import broadcasts_to
 from unified_api.errors import ArgumentError, ShapeError
-from unified_api.ops import reductions
 from unified_api.ops.activations import real_floats
 from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.creation import arange
 from unified_api.ops.deferred import deferrable
-from unified_api.ops.elementwise import equal, sqrt, square
+from unified_api.ops.elementwise import equal, sqrt
 from unified_api.ops.indexing import checked_index
 from unified_api.ops.manipulation import expand_dims, reshape
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes, as_axis, as_int
+from unified_api.ops.statistics import moments
 
 
 @deferrable
@@ -64,19 +64,31 @@ def layer_norm(
 
     `scale` and `bias` broadcast to the shape of `x`. Half precision is normalized in float32.
     """
+    _refuse_a_shape_as_scale(x, scale)
     tensor = real_floats("layer_norm", x, *[p for p in (scale, bias) if p is not None])[0]
     axes = as_axes("layer_norm", axis, tensor.spec.rank)
     for what, parameter in (("scale", scale), ("bias", bias)):
         if parameter is not None:
             check_broadcasts("layer_norm", what, to_tensor(parameter), tensor.spec.dims)
-    wide = widened(tensor)
-    centered = wide - reductions.mean(wide, axes, keepdims=True)
-    variance = reductions.mean(square(centered), axes, keepdims=True) + epsilon
+    _, shifted, offset, variance = moments(widened(tensor), axes)
+    variance = variance + epsilon
     # A product has a cheaper gradient than a quotient, and the factor is small. If the variance
     # overflows it is NaN, where `1 / sqrt(variance)` would pass for a result of 0.
-    y = centered * (sqrt(variance) / variance)
+    y = (shifted - offset) * (sqrt(variance) / variance)
     y = y if scale is None else y * scale
     return cast(y if bias is None else y + bias, tensor.dtype)
+
+
+def _refuse_a_shape_as_scale(x: Data, scale: object) -> None:
+    """PyTorch's second argument is the normalized shape, which here would multiply the result."""
+    if not (isinstance(scale, tuple | list) and all(isinstance(n, int) for n in scale)):
+        return
+    if scale and tuple(scale) == to_tensor(x).spec.dims[-len(scale) :]:
+        raise ArgumentError(
+            f"layer_norm: its second argument is the scale, but {scale!r} looks like PyTorch's "
+            "normalized_shape; write layer_norm(x, weight, bias, axis=...), or give a scale as "
+            "floats"
+        )
 
 
 def check_broadcasts(name: str, what: str, x: Tensor, shape: tuple[int, ...]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,38 @@ def logsumexp(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     return cast(_squeezed(result, axes, keepdims), tensor.dtype)
 
 
+class Moments(NamedTuple):
+    """The mean is `pivot + offset`, in two parts since one float would round it too coarsely.
+
+    The deviations from the mean are `shifted - offset`. All four keep the axes of the input.
+    """
+
+    pivot: Tensor
+    shifted: Tensor
+    offset: Tensor
+    variance: Tensor
+
+
+def moments(x: Tensor, axes: Ints) -> Moments:
+    """The statistics of a normalization, which would magnify any rounding of the mean.
+
+    The pivot is a first estimate of the mean, and is exact if all elements are equal. No result
+    depends on its value, so it needs no gradient.
+    """
+    fixed = stop_gradient_op(x)
+    first = _first(fixed, axes)
+    pivot = first + mean(fixed - first, axes, keepdims=True)
+    shifted = x - pivot
+    # These two sums can share a pass. The offset is too small for the difference to cancel.
+    offset = mean(shifted, axes, keepdims=True)
+    variance = mean(square(shifted), axes, keepdims=True) - square(offset)
+    return Moments(pivot, shifted, offset, variance)
+
+
+def _first(x: Tensor, axes: Ints) -> Tensor:
+    return x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+
+
 def _operand(name: str, x: Any, axis: Any) -> tuple[Tensor, Ints]:
     (tensor,) = promote(name, x, inexact=True)
     return tensor, as_axes(name, axis, len(tensor.spec.dims))
@@ -81,7 +113,7 @@ def _operand(name: str, x: Any, axis: Any) -> tuple[Tensor, Ints]:
 def _deviations(x: Tensor, axes: Ints) -> Tensor:
     """`x` less its mean. Starting from one of its elements makes equal ones give exactly 0."""
     x = widened(x)
-    x = x - stop_gradient_op(x)[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+    x = x - _first(stop_gradient_op(x), axes)
     return x - mean(x, axes, keepdims=True)
 
 
