@@ -3,7 +3,7 @@
 from typing import Any
 
 from unified_api.core import Axes, Data, Ints, Op, Tensor, dtypes
-from unified_api.errors import DTypeError
+from unified_api.errors import ArgumentError, DTypeError
 from unified_api.ops.checks import typed, with_axes
 from unified_api.ops.conversion import cast, promote
 from unified_api.ops.deferred import deferrable
@@ -59,10 +59,15 @@ def silu(x: Data, /) -> Tensor:
     return _activate(silu_op, x)
 
 
-def gelu(x: Data, /, approximate: bool = False) -> Tensor:
-    """`x` times the normal distribution function of `x`, or with `approximate`, its tanh form."""
+def gelu(x: Data, /, approximate: bool | str = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or with `approximate`, its tanh form.
+
+    As in PyTorch, `approximate` may also be "none" or "tanh".
+    """
+    if isinstance(approximate, str) and approximate not in ("none", "tanh"):
+        raise ArgumentError(f'gelu: approximate is a bool, "none" or "tanh", not {approximate!r}')
     (tensor,) = real_floats("gelu", x)
-    is_exact = not approximate or str(approximate) == "none"  # as PyTorch spells it
+    is_exact = not approximate or approximate == "none"
     return _activate(gelu_op if is_exact else approximate_gelu_op, tensor)
 
 

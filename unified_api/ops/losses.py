@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import Axes, Data, Tensor, current, dtypes
-from unified_api.errors import ArgumentError, ShapeError
+from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.activations import log_softmax, real_floats, softplus
 from unified_api.ops.conversion import cast, to_tensor
@@ -79,6 +79,12 @@ def softmax_cross_entropy(
 
     A class with label 0 adds nothing, even if its logit is `-inf`.
     """
+    given = to_tensor(labels)
+    if given.dtype in dtypes.INTEGRAL and not given.spec.rank:  # it would weigh every class
+        raise DTypeError(
+            "softmax_cross_entropy: its labels are probabilities, and it got one integer; "
+            "use sparse_softmax_cross_entropy for the index of a class"
+        )
     logits, labels, dtype = _paired("softmax_cross_entropy", logits, labels)
     if (share := _smoothing("softmax_cross_entropy", label_smoothing, logits)) is not None:
         axes = as_axes("softmax_cross_entropy", axis, logits.spec.rank)
