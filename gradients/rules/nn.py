@@ -1,4 +1,4 @@
-"""Gradients of activations, convolution and pooling."""
+"""Gradients of activations, attention, convolution and pooling."""
 
 import math
 
@@ -8,8 +8,9 @@ from unified_api.gradients.table import define
 from unified_api.ops import activations, convolution
 from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
 from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
-from unified_api.ops.elementwise import exp, maximum, minimum, square
+from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.reductions import sum_op
+from unified_api.tracing.nested import non_finite  # noqa: F401  # which defines an op of attention
 
 
 def _bounded(x: Tensor) -> Tensor:
@@ -58,6 +59,8 @@ define("gelu", _gelu)
 define("approximate_gelu", _approximate_gelu)
 define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
 define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
+# An entry that the loss does not use has a cotangent of 0, and must not spoil the rest.
+define("where_spoiled", None, None, lambda g, y, bad, *_: where(bad & (g != 0), math.nan, g))
 
 
 define(

@@ -189,6 +189,148 @@ def test_batch_norm_still_uses_averages_that_it_no_longer_tracks():
     assert_close(results[0], to_numpy(results[1]))
 
 
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+@pytest.mark.parametrize(
+    ("name", "args", "shape"),
+    [
+        ("BatchNorm2d", (3,), (2, 3, 35, 35)),
+        ("BatchNorm1d", (3,), (2450, 3)),
+        ("LayerNorm", (2450,), (2, 2450)),
+        ("GroupNorm", (1, 2), (2, 2, 35, 35)),
+    ],
+)
+def test_normalizations_keep_their_digits_far_from_zero(name, args, shape, ua_mode):
+    net, theirs = getattr(ua.nn, name)(*args), getattr(torch.nn, name)(*args).double()
+    weights, noise = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    run = ua.function(ua.grad(lambda x: (ua.sum((y := net(x)) * weights), y), has_aux=True))
+    for level in (1234.567, -1.234567e20):
+        assert not np.asarray(run(np.full(shape, level, np.float32))[1]).any()
+    with_outlier = noise.copy()
+    with_outlier.flat[0] = 1e4
+    for x in (1234.567 + noise / 100, with_outlier):
+        expected = theirs(given := torch.tensor(x, dtype=torch.float64, requires_grad=True))
+        expected.backward(torch.tensor(weights))
+        slope, y = run(x)
+        np.testing.assert_allclose(y, to_numpy(expected), rtol=2e-6, atol=2e-6)
+        np.testing.assert_allclose(slope, given.grad, atol=1e-5 * given.grad.abs().max().item())
+
+
+def test_batch_norm_refuses_one_value_at_any_unknown_size():
+    net = ours("BatchNorm1d", 4)
+    graph = ua.function(lambda x: net(x)).trace(ua.TensorSpec((None, 4), ua.float64))
+    with pytest.raises(ua.errors.ShapeError, match="no variance"):
+        graph(normal(1, 4))
+    assert net.running_var.tolist() == [1] * 4
+    x = normal(3, 4)
+    assert_close(graph(x), to_numpy(torch.nn.BatchNorm1d(4).double()(to_torch(x))))
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+@pytest.mark.parametrize(
+    ("name", "options", "hx"),
+    [
+        ("GRU", {"batch_first": True}, None),
+        ("GRU", {"bidirectional": True}, np.linspace(-1, 1, 12).reshape(2, 3, 2)),
+        ("LSTM", {"num_layers": 2, "bidirectional": True}, None),
+    ],
+)
+def test_lengths_are_pytorchs_packed_sequences(name, options, hx, ua_mode, tmp_path):
+    torch.manual_seed(0)
+    theirs, net = getattr(torch.nn, name)(4, 2, **options), ours(name, 4, 2, **options)
+    copy_weights(theirs, net, tmp_path)
+    order, rnn = {"batch_first": net.batch_first}, torch.nn.utils.rnn
+
+    @ua.function
+    def run(x, lengths):
+        loss = lambda both: (score(y := both[0](both[1], hx, lengths=lengths)), y)
+        return ua.grad(loss, has_aux=True)((net, x))
+
+    for lengths in np.array([[2, 5, 1], [4, 3, 4]], np.uint8):
+        x = np.random.default_rng(0).normal(size=TIMES)
+        x[np.arange(5)[:, None] >= lengths] = [np.nan, np.inf, -np.inf, 1e308]
+        x = x.swapaxes(0, 1) if net.batch_first else x
+        given = torch.tensor(x, requires_grad=True)
+        packed = rnn.pack_padded_sequence(given, lengths.tolist(), enforce_sorted=False, **order)
+        output, state = theirs(packed, to_torch(hx))
+        expected = rnn.pad_packed_sequence(output, total_length=5, **order)[0], state
+        theirs.zero_grad()
+        score(expected).backward()
+        (gradients, slope), found = run(x, lengths)
+        assert_close((found, slope), to_numpy((expected, given.grad)))
+        by_name = {name: p.grad.numpy() for name, p in theirs.named_parameters()}
+        assert_close(gradients.parameters(), by_name)
+    assert run.trace_count == ua_mode.traced
+
+
+def test_lengths_at_unknown_sizes_and_for_one_sequence():
+    net, x, lengths = ours("GRU", 4, 2, bidirectional=True), normal(*TIMES), np.array([2, 5, 1])
+    run = lambda x, lengths: net(x, lengths=lengths)[1]
+    expected = np.stack([net(x[:n, i])[1] for i, n in enumerate(lengths)], 1)
+    specs = ua.TensorSpec((None, None, 4), ua.float64), ua.TensorSpec((None,), ua.int64)
+    graph = ua.function(run).trace(*specs)
+    assert_close([graph(x, lengths), ua.vmap(run, (1, 0), 1)(x, lengths)], [expected] * 2)
+    with pytest.raises(ua.errors.ShapeError):
+        graph(x, lengths[:1])
+    with pytest.raises(ua.errors.ArgumentError, match="lengths"):
+        graph(x[:4], lengths)
+
+
+@pytest.mark.parametrize("lengths", [[6, 1, 1], [1, 0, 1], [1, 1, -1], [2], 2, [1.0, 2.0, 3.0]])
+def test_bad_lengths(lengths, ua_mode):
+    net = ours("LSTM", 4, 2)
+    with pytest.raises(ua.errors.Error, match="lengths must"):
+        ua_mode.run(lambda x, n: net(x, lengths=n), np.ones(TIMES), np.array(lengths))
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+@pytest.mark.parametrize("hide", ["padding", "added", "causal"])
+def test_multihead_attention_is_not_spoiled_by_padding(hide, ua_mode, tmp_path):
+    torch.manual_seed(0)
+    theirs, net = torch.nn.MultiheadAttention(4, 2), ours("MultiheadAttention", 4, 2)
+    copy_weights(theirs, net, tmp_path)
+    x, is_padding = np.random.default_rng(0).normal(size=TIMES), np.arange(5) >= [[3], [5], [4]]
+    masks = {
+        "padding": {"key_padding_mask": is_padding},
+        "added": {"key_padding_mask": np.where(is_padding, -np.inf, 0)},
+        "causal": {"attn_mask": ~np.tri(5, dtype=bool), "is_causal": True},
+    }[hide]
+    is_real = ~is_padding.T[..., None]
+    given = torch.tensor(x, requires_grad=True)
+    expected = theirs(given, given, given, **to_torch(masks))[0]
+    score(expected * torch.tensor(is_real)).backward()
+
+    def loss(both):
+        net, x = both
+        y = net(x, x, x, **masks)[0]
+        return score(ua.where(is_real, y, 0)), y
+
+    padded = np.where(is_real, x, [np.nan, np.inf, 1, -np.inf])
+    (gradients, slope), y = ua_mode.run(ua.grad(loss, has_aux=True), (net, padded))
+    assert_close((y, slope), (np.where(is_real, to_numpy(expected), np.nan), given.grad.numpy()))
+    by_name = {name: p.grad.numpy() for name, p in theirs.named_parameters()}
+    assert_close(gradients.parameters(), by_name)
+
+
+def test_multihead_attention_shows_a_nan_that_a_query_sees():
+    net, x = ours("MultiheadAttention", 4, 2), np.ones((3, 4))
+    bad = np.where(np.eye(3, 4, -1) * [1, 0, 0, 0], np.nan, x)
+    rows = lambda results: [np.isnan(np.asarray(y)).any(1).tolist() for y in results]
+    assert rows(net(x, bad, x, is_causal=True)) == [[False, True, True]] * 2
+    assert rows(net(x, x, bad, is_causal=True)) == [[False, True, True], [False] * 3]
+
+
+def test_multihead_attention_must_be_told_which_ends_line_up():
+    net, x = ours("MultiheadAttention", 4, 2), np.random.default_rng(0).normal(size=TIMES)
+    whole = net(x, x, x, is_causal=True)[0]
+    run = ua.function(lambda query, is_causal: net(query, x, x, is_causal=is_causal)[0])
+    spec = ua.TensorSpec((None, 3, 4), ua.float64)
+    for ends, part in (("first", slice(2)), ("last", slice(3, None)), (True, slice(None))):
+        assert_close([run(x[part], ends), run.trace(spec, ends)(x[part], ends)], [whole[part]] * 2)
+    for f in (run, run.trace(spec, True)):
+        with pytest.raises(ua.errors.ShapeError, match='is_causal="last"'):
+            f(x[3:], True)
+
+
 def networks(folder):
     def layers(nn, make, relu):
         first = make("Conv2d", 4, 3, 3), make("BatchNorm2d", 3), relu, make("MaxPool2d", 2)
@@ -273,11 +415,12 @@ def test_the_schedules_are_pytorchs():
         theirs.step()
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"mask": RNG.random((6, 5, 7)) < 0.8}])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": "first"}, {"mask": RNG.random((6, 5, 7)) < 0.8}]
+)
 def test_grouped_query_attention(options, ua_mode):
     q, k, v = normal(2, 6, 5, 4), normal(2, 2, 7, 4), normal(2, 2, 7, 3)
-    names = {"causal": "is_causal", "mask": "attn_mask"}
-    theirs = to_torch({names[name]: x for name, x in options.items()})
+    theirs = {"attn_mask": to_torch(options.get("mask")), "is_causal": "causal" in options}
     expected = torch.nn.functional.scaled_dot_product_attention(
         *to_torch((q, k, v)), **theirs, enable_gqa=True
     )

@@ -230,7 +230,7 @@ def test_attention_takes_masks_of_unknown_size(unknown):
     attend = ua.nn.MultiheadAttention(6, 2, rng=rng)
     memory = rng.normal((4, 3, 6))
     run = lambda x, padding, bias: attend(
-        x, memory, memory, padding, attn_mask=bias, is_causal=True
+        x, memory, memory, padding, attn_mask=bias, is_causal="first"
     )
     inputs = rng.normal((5, 3, 6)), rng.bernoulli(0.3, (3, 4)), rng.normal((5, 4))
     specs = [ua.TensorSpec([None if n in unknown else n for n in x.shape], x.dtype) for x in inputs]

@@ -93,6 +93,91 @@ def test_a_query_that_sees_nothing_gives_zeros(ua_mode, hide):
     assert_close(found, (np.array([[0], [3.0]]), (zeros, zeros, np.array([[0], [1.0]]))))
 
 
+def attend_one_by_one(q, k, v, seen):
+    """Each query by itself, among just the keys that it sees."""
+    k, v = (np.repeat(x, len(q) // len(k), 0) for x in (k, v))
+    seen = np.broadcast_to(seen, (*q.shape[:2], k.shape[1]))
+    y = np.zeros((*q.shape[:2], v.shape[2]))
+    for head, i in np.argwhere(seen.any(-1)):
+        keys = seen[head, i]
+        shares = special.softmax(k[head, keys] @ q[head, i] / q.shape[2] ** 0.5)
+        y[head, i] = shares @ v[head, keys]
+    return y
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+@pytest.mark.parametrize("hide", ["mask", "bias"])
+@pytest.mark.parametrize("queries", [1, 2])
+def test_hidden_keys_and_values_do_not_matter(ua_mode, queries, hide):
+    seen = np.array([True, False, True, False, False])
+    options = {hide: seen if hide == "mask" else np.where(seen, 0, -inf), "enable_gqa": True}
+
+    @ua.function
+    def run(*qkv):
+        f = lambda *qkv: nn.attention(*qkv, **options)
+        y, pullback = ua.vjp(f, *qkv)
+        return y, pullback(y), ua.jvp(f, qkv, qkv)[1]
+
+    q, k, v = normal(4, queries, 2), normal(2, 5, 2, seed=1), normal(2, 5, 3, seed=2)
+    padding = np.array([[0], [np.nan], [0], [-inf], [1.7e308]])
+    found = run(q, k + padding, v - padding)
+    assert_close(found[0], attend_one_by_one(q, k, v, seen))
+    assert_close(found, run(q, k, v), rtol=0, atol=0)
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+def test_later_positions_do_not_matter(ua_mode):
+    @ua.function
+    def run(qkv, cotangent):
+        y, pullback = ua.vjp(lambda qkv: nn.attention(*qkv, causal=True), qkv)
+        return y, pullback(cotangent)[0]
+
+    qkv, is_early = normal(3, 4, 2), np.arange(4)[:, None] < 2
+    y, slopes = run(qkv, normal(4, 2) * is_early)
+    found = run(np.where(is_early, qkv, [np.nan, inf]), normal(4, 2) * is_early)
+    assert_close(found, (np.where(is_early, y, np.nan), slopes))
+    qkv[1, 3, 0] = np.nan  # a key that only the last query sees, whose result now counts
+    queries_slope = np.asarray(run(qkv, np.ones((4, 2)))[1][0])
+    assert np.isnan(queries_slope).any(1).tolist() == [False, False, False, True]
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
+@pytest.mark.parametrize("shape", [(4, 3, 5), (3, 5), (4, 1, 5)])
+def test_a_query_gets_the_infinities_that_it_sees(ua_mode, shape):
+    q, k, v = normal(4, shape[-2], 2), normal(2, 5, 2, seed=1), normal(2, 5, 3, seed=2)
+    k[0, 4, 1], v[0, 1], v[1, 2, 0], v[1, 3, :2] = np.nan, [np.nan, 1, inf], inf, -inf
+    seen = np.random.default_rng(3).random(shape) < 0.5
+    with np.errstate(invalid="ignore"):
+        expected = attend_one_by_one(q, k, v, seen)
+    assert np.isnan(expected).any() and np.isinf(expected).any() and np.isfinite(expected).any()
+    assert_close(ua_mode.run(nn.attention, q, k, v, seen, enable_gqa=True), expected)
+
+
+def test_causal_attention_at_unknown_sizes():
+    x, spec = normal(5, 2), ua.TensorSpec((None, 2), ua.float64)
+    f = ua.function(lambda q, kv, causal: nn.attention(q, kv, kv, causal=causal))
+    whole = attend_one_by_one(x[None], x[None], x[None], np.tri(5, dtype=bool))[0]
+    for causal, part in (("last", slice(4, 5)), ("first", slice(2)), (True, slice(5))):
+        assert_close(f.trace(spec, spec, causal)(x[part], x, causal), whole[part])
+    with pytest.raises(ua.errors.ShapeError, match='causal="last"'):
+        f.trace(spec, spec, True)(x[4:], x, True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: nn.layer_norm(x, x.shape[-1:]), "normalized_shape"),
+        (lambda x: nn.layer_norm(x, [3], np.ones(3)), "normalized_shape"),
+        (lambda x: nn.gelu(x, "exact"), "approximate is"),
+        (lambda x: nn.softmax_cross_entropy(x[0], 2), "index of a class"),
+        (lambda x: ua.vmap(nn.softmax_cross_entropy)(x, np.array([2, 1])), "index of a class"),
+    ],
+)
+def test_pytorchs_arguments_get_no_other_meaning(call, message):
+    with pytest.raises(ua.errors.Error, match=message):
+        call(normal(2, 3))
+
+
 def test_an_overhanging_window_divides_by_the_pixels_it_holds(ua_mode):
     f = lambda x: nn.avg_pool(x, (1, 2), padding="SAME")
     y, dx = ua_mode.run(lambda x: (f(x), slope(f)(x)), np.array([1.0, 3, 5]).reshape(1, 1, 3, 1))

@@ -43,12 +43,15 @@ def layer_norm(x, scale=1, bias=0, axis=-1):
     return centered / np.sqrt((centered**2).mean(axis, keepdims=True) + 1e-5) * scale + bias
 
 
-def attention(q, k, v, mask=True, causal=False, bias=0):
+def attention(q, k, v, mask=None, causal=False, bias=0):
+    mask = True if mask is None else mask
     scores = q @ k.mT / q.shape[-1] ** 0.5 + bias
-    mask = mask & np.tri(*scores.shape[-2:], dtype=bool) if causal else mask
+    queries, keys = scores.shape[-2:]
+    offset = keys - queries if causal == "last" else 0
+    mask = mask & np.tri(queries, keys, offset, dtype=bool) if causal else mask
     weights = np.where(mask, np.exp(scores), 0)
-    sees = np.broadcast_to(mask, weights.shape).any(-1, keepdims=True)
-    return np.where(sees, weights / weights.sum(-1, keepdims=True), 0) @ v
+    terms = (weights / weights.sum(-1, keepdims=True))[..., None] * v[..., None, :, :]
+    return np.where(np.expand_dims(mask, -1), terms, 0).sum(-2)
 
 
 def conv_transpose2d(x, filters, stride, groups):
@@ -243,13 +246,16 @@ ROWS = [
         attention,
         [
             (normal(2, 2), normal(3, 2), normal(3, 1), MASK),
-            (normal(2, 1, 2, 2), normal(2, 3, 2), normal(3, 2), MASK[0], True, normal(2, 3)),
+            (normal(2, 1, 2, 2), normal(2, 3, 2), normal(3, 2), MASK[0], "first", normal(2, 3)),
+            (normal(2, 2), normal(3, 2), normal(3, 1), None, "last"),
             (normal(2, 2, dtype="f"), normal(1, 2, dtype="f"), normal(2, 1, 3, dtype="f")),
             (normal(2, 2), normal(0, 2), normal(0, 3)),
         ],
         bad=[
             (ValueError, normal(2, 2), normal(3, 1), normal(3, 1)),
             (ValueError, normal(2, 2), normal(3, 2), normal(3, 1), MASK.T),
+            (ValueError, normal(2, 2), normal(3, 2), normal(3, 1), MASK, True),
+            (ValueError, normal(2, 2), normal(2, 2), normal(2, 1), None, "top"),
             (TypeError, normal(2, 2), normal(3, 2), normal(3, 1), normal(2, 3)),
         ],
         large=lambda draw: [
