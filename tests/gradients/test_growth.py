@@ -7,6 +7,7 @@ import pytest
 
 import unified_api as ua
 from unified_api.core import Layer
+from unified_api.core.lowering import Rewriter
 from unified_api.testing import assert_close
 
 TABLE = np.random.default_rng(0).normal(size=(3000, 4))
@@ -122,6 +123,37 @@ def test_that_gather_adds_in_place(loss, updates, monkeypatch):
     monkeypatch.setattr(np, "array", lambda x, *a, **k: copies.append(k) or array(x, *a, **k))
     gradient(TABLE, 100)
     assert copies.count({"copy": None}) == updates and {"copy": True} not in copies
+
+
+def by_cases(table, cases):
+    """A chain of `cond`s, as `if` and `elif` would be, in which each case reads another row."""
+
+    def from_case(k, i, total):
+        if k == cases:
+            return total * 0
+        read = lambda: ua.sum(table[i + k] ** 2)
+        return ua.cond(i == k, read, lambda: from_case(k + 1, i, total))
+
+    return ua.scan(lambda total, i: (total + from_case(0, i, total), None), 0.0, ua.arange(25))[0]
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced")
+def test_a_gather_in_nested_branches(ua_mode):
+    expected = np.zeros_like(TABLE)
+    expected[:40:2] = 2 * TABLE[:40:2]
+    assert_close(ua_mode.run(ua.grad(by_cases), TABLE, 20), expected)
+
+
+def test_compiling_nested_branches_takes_linear_work(monkeypatch):
+    inputs, execute = [], Rewriter.execute
+    monkeypatch.setattr(Rewriter, "execute", lambda *a: inputs.extend(a[2]) or execute(*a))
+
+    def work(cases):
+        inputs.clear()
+        ua.run(ua.grad(by_cases), TABLE, cases, mode="numpy-traced")
+        return len(inputs)
+
+    assert work(10) < 2.2 * work(5)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Updating part of a loop's carry in the time that the part takes, and not the whole."""
 
+import collections
 import itertools
 from collections.abc import Sequence
-from typing import final
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, final
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, dtypes
+from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.creation import zeros, zeros_like
 from unified_api.ops.elementwise import add
@@ -12,6 +14,9 @@ from unified_api.ops.indexing import gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_arrays, reshape
 from unified_api.ops.sorting import argsort_op, searchsorted
 from unified_api.tracing.passes.liveness import Step
+
+# An output of a branch, the specs of one of its terms, and how many such terms come before it.
+_Slot: TypeAlias = tuple[int, tuple[TensorSpec, ...], int]
 
 _SMALL_PART = 16  # sorting the indices of a larger share takes longer than adding the whole
 UPDATES = (*(f"scatter_{how}" for how in ("add", "set", "max", "min", "multiply")), "set_slice")
@@ -24,12 +29,48 @@ def merge_scatters(body: Program) -> Program:
 
 def _scatters(program: Program) -> bool:
     """Whether it adds to a part of a large tensor, perhaps in a branch."""
-    for node in program.nodes:
-        if node.op is scatter_add_op and program.specs[node.inputs[0]].large:
-            return True
-        if node.op.name == "cond" and any(map(_scatters, node.programs)):
-            return True
-    return False
+
+    def scatters(node: Node) -> bool:
+        if node.op is scatter_add_op:
+            return program.specs[node.inputs[0]].large
+        return node.op.name == "cond" and any(map(_scatters, node.programs))
+
+    return program.derive(_scatters, lambda: any(map(scatters, program.nodes)))
+
+
+class _Branch(NamedTuple):
+    """A branch with its scatters merged."""
+
+    program: Program
+    # For each output, the values that are the updates and indices of each of its terms. It is
+    # `None` for a dense output.
+    terms: list[list[tuple[int, ...]] | None]
+
+    def slots(self, output: int) -> dict[_Slot, tuple[int, ...]]:
+        """The terms of an output, by the place that each has among the results of a `cond`."""
+        found: dict[_Slot, tuple[int, ...]] = {}
+        counts = collections.Counter[tuple[TensorSpec, ...]]()
+        for term in self.terms[output] or ():
+            specs = tuple(self.program.specs[value] for value in term)
+            found[output, specs, counts[specs]] = term
+            counts[specs] += 1
+        return found
+
+    def opened(self, sparse: Sequence[int], slots: Sequence[_Slot]) -> Program:
+        """The branch with its dense outputs, and then a term for each slot, which may be zeros."""
+        own = {slot: term for i in sparse for slot, term in self.slots(i).items()}
+        dense = [y for i, y in enumerate(self.program.outputs) if i not in sparse]
+        terms = [value for slot in slots for value in own.get(slot, ())]
+        program = prune(replace(self.program, outputs=(*dense, *terms)))
+
+        def run(*operands: Tensor) -> list[Tensor]:
+            ys = iter(program.replay(operands))
+            results = [next(ys) for _ in dense]
+            for slot in slots:
+                results += [next(ys) if slot in own else zeros(x.dims, x.dtype) for x in slot[1]]
+            return results
+
+        return Rewriter().record(run, program.input_specs)
 
 
 @final
@@ -62,46 +103,33 @@ class _Merger(Rewriter):
 
     def _cond(self, op: Op, inputs: Tensors, branches: Attrs) -> Tensors:
         """An output that is sparse in both branches leaves them as updates, to be added outside."""
-        found = {name: _Merger()._terms(branch) for name, branch in branches.items()}
+        found = {name: _Merger()._branch(branch) for name, branch in branches.items()}
         specs = op.output_specs([x.spec for x in inputs], branches)
-        sparse = [i for i in range(len(specs)) if all(x[i] is not None for x in found.values())]
-        sparse = [i for i in sparse if any(x[i] for x in found.values())]
-
-        def opened(name: str) -> Program:
-            merger, branch = _Merger(), branches[name]
-
-            def run(*operands: Tensor) -> list[Tensor]:
-                ys = branch.replay(operands)
-                results = [y for i, y in enumerate(ys) if i not in sparse]
-                for i, other in itertools.product(sparse, found):
-                    terms = merger._sparse.get(ys[i], []) if other == name else found[other][i]
-                    for x in itertools.chain(*terms or ()):
-                        results.append(x if other == name else zeros(x.shape, x.dtype))
-                return results
-
-            return prune(merger.record(run, branch.input_specs))
-
-        ys = iter(super().execute(op, inputs, {name: opened(name) for name in branches}))
+        columns = enumerate(zip(*[branch.terms for branch in found.values()]))
+        sparse = [i for i, terms in columns if None not in terms and any(terms)]
+        # Like terms of the two branches share a slot, so a chain of branches has few terms.
+        slots = list(dict.fromkeys(s for i in sparse for x in found.values() for s in x.slots(i)))
+        opened = {name: branch.opened(sparse, slots) for name, branch in found.items()}
+        ys = iter(super().execute(op, inputs, opened))
         outputs = {i: next(ys) for i in range(len(specs)) if i not in sparse}
-        for i in sparse:
-            outputs[i] = total = zeros(specs[i].dims, specs[i].dtype)
-            for term in itertools.chain(*[terms[i] or () for terms in found.values()]):
-                scattered = scatter_add_op(total, *itertools.islice(ys, len(term)))
-                outputs[i] = scattered if outputs[i] is total else add(outputs[i], scattered)
+        for i, term_specs, _ in slots:
+            blank = zeros(specs[i].dims, specs[i].dtype)
+            scattered = scatter_add_op(blank, *itertools.islice(ys, len(term_specs)))
+            outputs[i] = add(outputs[i], scattered) if i in outputs else scattered
         return tuple([outputs[i] for i in range(len(specs))])
 
-    def _terms(self, branch: Program) -> list[list[Tensors] | None]:
-        """For each output, the updates and indices that it sums, or `None` if it is dense."""
-        terms: list[list[Tensors] | None] = []
+    def _branch(self, branch: Program) -> _Branch:
+        """The branch, rewritten once. Twice would double the work at each level of nesting."""
+        terms: list[list[tuple[int, ...]] | None] = []
 
         def run(*operands: Tensor) -> Tensors:
-            terms.extend(
-                [] if self._is_zero(y) else self._sparse.get(y) for y in branch.replay(operands)
-            )
-            return ()
+            ys = branch.replay(operands)
+            for y in ys:
+                summed = [] if self._is_zero(y) else self._sparse.get(y)
+                terms.append(None if summed is None else list(map(self._values, summed)))
+            return ys
 
-        self.record(run, branch.input_specs)
-        return terms
+        return _Branch(self.record(run, branch.input_specs), terms)
 
     def _is_zero(self, x: Tensor) -> bool:
         return x in self._zeros or (x._data.known is not None and not x._data.known.any())
