@@ -87,14 +87,6 @@ def test_none_against_zeros():
     assert_close(both(model, X, "zeros"), [0, 0])
 
 
-def test_the_order_of_keys_from_a_branch():
-    def model(x):
-        return list(ua.cond(x[0] > 0, lambda: {"a": x, "b": x}, lambda: {"b": x, "a": x}))
-
-    with pytest.warns(ua.errors.TraceWarning, match="order of dict keys"):
-        assert both(model, X) == [["b", "a"], ["a", "b"]]
-
-
 def test_a_backward_pass_runs_a_branch_again():
     calls = []
     noted = ua.custom_op(lambda x: calls.append(x) or x, vjp=lambda g, x: (g,))

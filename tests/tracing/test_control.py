@@ -75,6 +75,17 @@ def test_scan_over_trees(ua_mode):
     )
 
 
+@pytest.mark.parametrize("last", [1.0, None])
+def test_branches_that_order_their_keys_differently(last):
+    def model(x):
+        return ua.cond(x > 0, lambda: [{"a": x, "b": last}], lambda: [{"b": last, "a": x}])
+
+    assert [list(model(x)[0]) for x in (1.0, -1.0)] == [["a", "b"], ["b", "a"]]
+    for both_branches in (lambda: ua.function(model)(X[0]), lambda: ua.vmap(model)(X)):
+        with pytest.raises(ArgumentTypeError, match="Write the keys in one order"):
+            both_branches()
+
+
 def test_they_stay_subgraphs():
     def model(xs):
         total = ua.scan(lambda c, x: (ua.cond(x > 0, ua.add, ua.multiply, c, x), None), 0.0, xs)[0]

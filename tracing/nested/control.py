@@ -31,7 +31,7 @@ from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.steps import watched
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
 from unified_api.tracing.nested.subgraphs import (
-    SAME_BRANCHES,
+    check_branches,
     check_specs,
     traced_cond,
     traced_scan,
@@ -44,7 +44,7 @@ Y = TypeVar("Y")
 def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *operands: Tree) -> R:
     """`if_true(*operands)` if `pred` holds, else `if_false(*operands)`. Only that branch runs.
 
-    Both must give the same structure, shapes and dtypes.
+    Both must give the same structure, order of dict keys, shapes and dtypes.
 
     >>> ua.function(lambda x: ua.cond(x > 0, ua.sqrt, ua.negative, x))(np.float64(9))
     Tensor(3., dtype=float64)
@@ -72,7 +72,7 @@ def _selected(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R])
     if not results:  # as there are no examples
         return traced_cond(pred, if_true, if_false)  # type: ignore[no-any-return]
     firsts, structure = flatten(results[0])
-    seconds = check_specs(SAME_BRANCHES, "result", results[0], results[-1])
+    seconds = check_branches(results[0], results[-1])
     chosen = [where(pred, a, b) if type(a) is Tensor else a for a, b in zip(firsts, seconds)]
     return structure.unflatten(chosen)  # type: ignore[no-any-return]
 

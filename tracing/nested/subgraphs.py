@@ -12,19 +12,18 @@ from typing import Any, TypeAlias
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
 from unified_api.core.equality import static_key
 from unified_api.core.program import check_inputs
-from unified_api.core.source import warn
 from unified_api.core.spec import common_shape, shapes_agree
 from unified_api.core.static import split
 from unified_api.core.tensor import Successor
-from unified_api.core.trees import flatten, leaves_like, paths
-from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError, TraceWarning
+from unified_api.core.trees import Structure, describe, flatten, leaves_like, paths
+from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.checks import demand
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import Graph, trace
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
-SAME_BRANCHES = "cond: both branches must give the same"
+_SAME_BRANCHES = "cond: both branches must give the same"
 _FLAG = TensorSpec((), dtypes.bool)
 
 
@@ -114,12 +113,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
     expected = first._results.fill([Tensor(None, spec) for spec in first.outputs])
 
     def checked() -> list[Tensor]:
-        result = if_false()
-        found = check_specs(SAME_BRANCHES, "result", expected, result)
-        if paths(result) != paths(expected):
-            rule = f"{SAME_BRANCHES} order of dict keys, or the first one's is used for both"
-            warn(rule, TraceWarning)
-        return split(found, Tensor).taken
+        return split(check_branches(expected, if_false()), Tensor).taken
 
     second = trace(checked, name="if_false")
     closure = Closure(first, second)
@@ -221,6 +215,22 @@ class Closure:
     def assign(self, state: Sequence[Tensor]) -> None:
         for variable, value in zip(self._written, state, strict=True):
             current().write(variable, Successor(value))
+
+
+def check_branches(first: Any, second: Any) -> list[Any]:
+    """The leaves of the second branch's result, which must be like the first's."""
+    found = check_specs(_SAME_BRANCHES, "result", first, second)
+    if _key_orders(flatten(first)[1]) != _key_orders(flatten(second)[1]):
+        raise ArgumentTypeError(
+            f"{_SAME_BRANCHES} order of dict keys, since one result stands for both; got "
+            f"{describe(flatten(first)[1])} and then {describe(flatten(second)[1])}. Write the "
+            "keys in one order."
+        )
+    return found
+
+
+def _key_orders(structure: Structure) -> list[Any]:
+    return [structure.entries(), *map(_key_orders, structure.children())]
 
 
 def check_specs(rule: str, root: str, expected: Any, actual: Any) -> list[Any]:
