@@ -44,7 +44,7 @@ from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
-from unified_api.tracing.builder import Builder
+from unified_api.tracing.builder import Builder, same_tensors
 
 _watch_lock = threading.Lock()
 
@@ -76,6 +76,7 @@ class GradientTape(Recorder):
         self.persistent = persistent
         self._watched: set[Key] = set()
         self._late: dict[Key, int] = {}  # watched only from that entry on
+        self._namesakes: dict[Key, list[Tensor]] = {}  # a watched tensor's names in a trace
         self._reads: dict[Cell, list[Tensor]] = {}
         self._variables: set[Cell] | None = None  # those to follow, if not all
         self._held: set[Cell] = set()  # those whose values stand in for them in an argument
@@ -95,11 +96,18 @@ class GradientTape(Recorder):
                 x = to_tensor(x)
                 if self._state["active"]:
                     self._require_in_reach("watch", x)
-                late = self._entries and x._key not in self._tracked
-                with _watch_lock:
-                    self._follow(x)
-                if late:
-                    self._late[x._key] = len(self._entries)
+                twins = same_tensors(x)
+                for twin in twins:
+                    self._watch(twin)
+                if len(twins) > 1:
+                    self._namesakes.update({twin._key: twins for twin in twins})
+
+    def _watch(self, x: Tensor) -> None:
+        late = self._entries and x._key not in self._tracked
+        with _watch_lock:
+            self._follow(x)
+        if late:
+            self._late[x._key] = len(self._entries)
 
     def _follow(self, x: Tensor) -> None:
         super()._follow(x)
@@ -265,9 +273,10 @@ class GradientTape(Recorder):
         return gradients
 
     def _uses(self, source: Operand) -> list[Tensor]:
-        """A tensor itself, or the reads of a variable."""
+        """A tensor under each of its names, or the reads of a variable."""
         if not isinstance(source, Cell):
-            return [source._tensor()]
+            x = source._tensor()
+            return self._namesakes.get(x._key) or [x]
         return list(self._reads.get(source, ()))
 
     def _backward(
@@ -285,6 +294,7 @@ class GradientTape(Recorder):
         if not self.persistent:
             self._state["spent"] = True
             self._assigned.clear()
+            self._namesakes.clear()
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):

@@ -89,6 +89,9 @@ class Builder(AbstractContext):
         self._captures: dict[int, tuple[Tensor, Value]] = {}
         self._first_values: dict[Cell, Value] = {}
         self._last_values: dict[Cell, Value] = {}
+        self._arguments: dict[Tensor, Tensor] = {}  # what the caller passed for each input
+        self._watched: dict[Tensor, None] = {}  # the inputs and outer tensors that tapes watch
+        self._unrecorded: dict[Tensor, None] = {}  # those of which `is_recording` was asked
         self._local: weakref.WeakKeyDictionary[Cell, Location] = weakref.WeakKeyDictionary()
 
     def _input(self, spec: TensorSpec) -> Tensor:
@@ -181,6 +184,8 @@ class Builder(AbstractContext):
         return self.execute(reassign, (value, old), NO_ATTRS)[0]
 
     def is_recording(self, tensor: Tensor) -> bool:
+        if tensor.spec.inexact and not isinstance(tensor._data, Placeholder):
+            self._unrecorded[tensor] = None  # a later call of the graph must ask again
         return self._outside is not None and self._outside.is_recording(tensor)
 
     @property
@@ -239,6 +244,7 @@ class Builder(AbstractContext):
         self.finished, self._outside = True, None
         self._nodes, self._known, self._captures, self._inferred = [], {}, {}, {}
         self._first_values, self._last_values = {}, {}
+        self._arguments, self._watched, self._unrecorded = {}, {}, {}
         if not self._open_blocks:
             end(self)
 
@@ -258,6 +264,23 @@ class Builder(AbstractContext):
 
     def _below(self) -> AbstractContext:
         return outside_of(self)  # `_outside` is gone, since it would keep a tape alive
+
+
+def same_tensors(x: Tensor, context: AbstractContext | None = None) -> list[Tensor]:
+    """The tensors that would all be `x` if the traced functions around it ran as plain Python.
+
+    Each of those traces notes that it now depends on the answer.
+    """
+    builder = (context or current()).root
+    if not isinstance(builder, Builder) or builder._outside is None:
+        return [x]
+    argument = builder._arguments.get(x, x)
+    if type(argument._data) is Value and argument._data.trace is builder:
+        return [x]
+    builder._watched[x] = None
+    outside = same_tensors(argument, builder._outside)
+    passed = set(outside)
+    return [*outside, *(y for y, given in builder._arguments.items() if given in passed)]
 
 
 def simplify(program: Program) -> Program:

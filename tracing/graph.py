@@ -22,7 +22,7 @@ from unified_api.core import (
     shapes_agree,
     strays,
 )
-from unified_api.core.context import AbstractContext, contained
+from unified_api.core.context import AbstractContext, contained, run_under
 from unified_api.core.equality import static_key
 from unified_api.core.jax_traces import involves_jax
 from unified_api.core.lowering import lower
@@ -36,6 +36,7 @@ from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, 
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
+from unified_api.tracing.assumptions import Assumptions, repeats_of
 from unified_api.tracing.builder import Builder, simplify, specialize
 from unified_api.tracing.dot import dot_text, picture
 from unified_api.tracing.records import adapted
@@ -76,6 +77,7 @@ class Graph:
     _reads: tuple[Variable, ...]
     _writes: tuple[Variable, ...]
     _names: tuple[str, ...] = ()  # of the function's positional parameters, if they are known
+    _assumptions: Assumptions | None = None  # about this process's tensors, so no copy has them
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -170,6 +172,8 @@ class Graph:
         """Call it on checked, flat arguments. Variables change only once all has succeeded."""
         context, program = current(), self._program
         inputs = (*arguments, *(self._captures if captures is None else captures))
+        if self._assumptions is not None and captures is None:
+            self._assumptions.check(self.name, inputs)
         if not (program.settled or context.tracing):
             program = specialize(program, [x.spec for x in (*inputs, *self._reads)])
         if self._writes and not call and (kernel := self._in_place(program, context)):
@@ -187,6 +191,11 @@ class Graph:
                 context.write(variable, Successor(value))
             outputs = outputs[:count]
         return self._results.fill(outputs)
+
+    def _fits(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether the tensors that its tapes watch are repeated as they were in the trace."""
+        assumptions = self._assumptions
+        return assumptions is None or assumptions.has_same_repeats((*arguments, *self._captures))
 
     def _in_place(self, program: Program, context: AbstractContext) -> Kernel | None:
         """Code that overwrites the variables, if the backend has that and no tape could notice."""
@@ -229,7 +238,8 @@ class Graph:
         return dot_text(str(self.name), self._program, inputs, outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        name, parameters, *rest = (getattr(self, field.name) for field in dataclasses.fields(self))
+        fields = [field.name for field in dataclasses.fields(self) if field.name != "_assumptions"]
+        name, parameters, *rest = (getattr(self, field) for field in fields)
         return Graph, (name, tuple([x._replace(attrs=dict(x.attrs)) for x in parameters]), *rest)
 
     def __repr__(self) -> str:
@@ -288,9 +298,20 @@ class TracingContext(Builder):
         arguments = arguments or split(((SLOT,) * len(self._parameters), {})).template
         captures = tuple(tensor for tensor, _ in self._captures.values())
         state: Any = tuple(self._first_values), tuple(self._writes)
+        assumptions = self._assumed(captures)
         self._close()
-        parameters = tuple(self._parameters)
-        return Graph(self.name, parameters, program, arguments, template, captures, *state)
+        parts = self.name, tuple(self._parameters), program, arguments, template, captures, *state
+        return Graph(*parts, _assumptions=assumptions)
+
+    def _assumed(self, captures: Tensors) -> Assumptions | None:
+        positions = {x: index for index, x in enumerate(self._arguments)}
+        watched = tuple([positions.get(x, x) for x in self._watched]) if positions else ()
+        if not watched and not self._unrecorded:
+            return None
+        assert self._outside is not None
+        inputs = (*self._arguments.values(), *captures)
+        repeats = run_under(self._outside, repeats_of, watched, inputs)
+        return Assumptions(watched, repeats, tuple(self._unrecorded))
 
     def __enter__(self) -> Self:
         TracingContext._entered += not self._nested

@@ -248,6 +248,59 @@ def test_a_tape_that_is_used_on_both_sides_of_a_trace():
         tape.gradient(y, x)
 
 
+def slope_of_product(a, b):
+    with ua.GradientTape() as tape:
+        tape.watch(a)
+        y = a * b
+    return tape.gradient(y, a)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        slope_of_product,
+        lambda a, b: ua.function(slope_of_product)(a, b),
+        lambda a, b: ua.remat(slope_of_product)(a, b),
+        lambda a, b: ua.cond(a > 0, slope_of_product, lambda a, b: a, a, b),
+    ],
+)
+def test_a_tape_follows_a_tensor_that_is_passed_twice(model, ua_mode):
+    x, other = ua.asarray(2.0), ua.asarray(2.0)
+    assert [ua_mode.run(model, x, y) for y in (x, other)] == [4, 2]
+    assert [ua_mode.run(lambda a: model(a, x), y) for y in (x, other)] == [4, 2]
+    assert [ua_mode.run(lambda b: model(x, b), y) for y in (x, other)] == [4, 2]
+    assert ua_mode.run(ua.grad(lambda x: model(x, x)), x) == 2
+
+
+def test_a_graph_holds_for_the_repeats_that_it_was_traced_with():
+    x, other = ua.asarray(2.0), ua.asarray(2.0)
+    graph = ua.function(slope_of_product).trace(x, x)
+    assert graph(x, other) == 2
+    with pytest.raises(ua.errors.TraceError, match="same tensor"):
+        graph(x, x)
+    without_a_tape = ua.function(ua.grad(ua.multiply), backend="numpy")
+    assert [without_a_tape(x, y) for y in (x, other)] == [2, 2]
+    assert without_a_tape.trace_count == 1
+
+
+def test_each_carry_of_a_loop_is_a_tensor_of_its_own(ua_mode):
+    def model(x):
+        step = lambda pair, _: ((pair[0],) * 2, slope_of_product(pair[0], pair[1] * x))
+        return ua.scan(step, (x, x), length=2)[1]
+
+    assert_close(ua_mode.run(model, np.float64(2)), [4, 4])
+
+
+def test_a_value_that_left_during_an_earlier_trace():
+    w = ua.asarray(1.0)
+    inner = ua.function(lambda x: x * math.exp(w))
+    for f in (inner, ua.function(lambda x: inner(x))):
+        assert_close(f(np.float64(1)), math.e)
+        with ua.GradientTape() as tape, pytest.raises(GradientError, match="cut its gradient"):
+            tape.watch(w)
+            f(np.float64(1))
+
+
 @pytest.mark.parametrize("size", [2, 100_000])
 def test_watching_starts_where_it_is_asked_for(ua_mode, size):
     def model(x, late):

@@ -56,7 +56,9 @@ class Call(NamedTuple):
         return [x.__self__ if type(x) is types.MethodType else x for x in objects]
 
     def rebuild(self, parameters: Sequence[Tensor]) -> Any:
-        """The `(args, kwargs)` with the parameters in place of the tensors."""
+        """The `(args, kwargs)` with the parameters in place of the tensors, inside their trace."""
+        if parameters:
+            parameters[0]._data.trace._arguments.update(zip(parameters, self.tensors))
         weak = [type(x) is WeakScalar for x in self.leaves if isinstance(x, Tensor)]
         return self.template.fill([WeakScalar(x) if w else x for x, w in zip(parameters, weak)])
 
@@ -83,8 +85,15 @@ def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
     """Flatten `(args, kwargs)`. With `specs`, a `TensorSpec` may stand for a tensor."""
     leaves, structure = flatten(arguments)
     if specs:
-        leaves = [Tensor(None, x) if type(x) is TensorSpec else x for x in leaves]
+        leaves = list(map(_example, leaves))
     return _call_of(leaves, structure, exactly(structure))
+
+
+def _example(leaf: Any) -> Any:
+    """A tensor stands for any of its spec, even if it is passed twice."""
+    if type(leaf) is Tensor:
+        return Tensor(leaf._data, leaf.spec)
+    return Tensor(None, leaf) if type(leaf) is TensorSpec else leaf
 
 
 def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:

@@ -25,7 +25,7 @@ from unified_api.ops.creation import arange
 from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.elementwise import where
 from unified_api.ops.manipulation import reshape, stack, unstack
-from unified_api.ops.markers import require
+from unified_api.ops.markers import identity, require
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.steps import watched
@@ -176,7 +176,8 @@ class Carry(Generic[R]):
     def __init__(self, name: str, role: str, tree: Any) -> None:
         self._name, self._role = name, role
         self._initial = _only_tensors(name, role, tree)
-        self.first, self._structure = flatten(self._initial)
+        first, self._structure = flatten(self._initial)
+        self.first = _distinct(first)
 
     def tree(self, leaves: Sequence[Tensor]) -> R:
         return self._structure.unflatten(leaves)  # type: ignore[no-any-return]
@@ -184,7 +185,13 @@ class Carry(Generic[R]):
     def leaves(self, tree: Any) -> list[Tensor]:
         rule = f"{self._name}: the {self._role} must come back as it went in"
         tree = _only_tensors(self._name, self._role, tree)
-        return check_specs(rule, self._role, self._initial, tree)
+        found = check_specs(rule, self._role, self._initial, tree)
+        return found if len(set(found)) == len(found) else _distinct(found)
+
+
+def _distinct(carry: list[Tensor]) -> list[Tensor]:
+    """Tensors that a tape in the step can tell from all others, as it can in a traced step."""
+    return carry if current().tracing else [identity(x) if x.spec.inexact else x for x in carry]
 
 
 def _as_tensors(tree: R) -> R:
