@@ -116,13 +116,13 @@ def test_a_gather_in_a_loop(loss, ua_mode):
     assert_close(ua_mode.run(ua.grad(loss), TABLE, 9), expected)
 
 
-@pytest.mark.parametrize(("loss", "updates"), [(by_scan, 200), (by_while, 200), (by_branches, 400)])
-def test_that_gather_adds_in_place(loss, updates, monkeypatch):
+@pytest.mark.parametrize("loss", [by_scan, by_while, by_branches])
+def test_that_gather_adds_in_place(loss, monkeypatch):
     gradient, copies, array = ua.function(ua.grad(loss)), [], np.array
     gradient(TABLE, 100)
     monkeypatch.setattr(np, "array", lambda x, *a, **k: copies.append(k) or array(x, *a, **k))
     gradient(TABLE, 100)
-    assert copies.count({"copy": None}) == updates and {"copy": True} not in copies
+    assert copies.count({"copy": None}) == 200 and {"copy": True} not in copies
 
 
 def by_cases(table, cases):
