@@ -18,7 +18,7 @@ from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorS
 from unified_api.core.backend import compiled, of_op
 from unified_api.core.program import single_node
 from unified_api.core.spec import LARGE_BYTES
-from unified_api.errors import GradientError
+from unified_api.errors import BackendError, GradientError
 
 __all__ = ["JaxBackend"]
 
@@ -131,6 +131,11 @@ class JaxBackend(Backend):
         def finish(results: Sequence[Array]) -> Sequence[Array]:
             if failures is None:
                 return results
+            if isinstance(results[-1], jax.core.Tracer):
+                raise BackendError(
+                    "this op or graph can fail or has an effect, which we cannot wait for inside "
+                    "a JAX transform. Give the transform ua.export.to_jax(graph) instead."
+                )
             failures.check(results[-1])
             return results[:-1]
 

@@ -9,7 +9,6 @@ import torch
 
 from unified_api.backends.torch.arrays import CPU, Held, from_numpy, plain, result
 from unified_api.backends.torch.compiler import TorchCompiler, supports
-from unified_api.backends.torch.precision import in_full_precision
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.immediate import is_on
 from unified_api.errors import BackendError, GradientError
@@ -78,8 +77,7 @@ class TorchBackend(Backend):
 
         @functools.cache
         def made_for(device: Any) -> tuple[Kernel, TorchCompiler]:
-            kernel = make(compiler := TorchCompiler(device))
-            return in_full_precision(list(compiler.settings), kernel), compiler
+            return make(compiler := TorchCompiler(device)), compiler
 
         def run(*inputs: Held) -> Any:
             device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)

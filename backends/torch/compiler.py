@@ -12,7 +12,7 @@ from unified_api.backends.shared.source import generate
 from unified_api.backends.torch import axes, convolution, indexing, linalg  # noqa: F401
 from unified_api.backends.torch.arrays import TORCH_DTYPES, Held, from_numpy, plain, to_numpy
 from unified_api.backends.torch.elementwise import COMPLEX_KERNELS, UFUNCS, kernel, planner
-from unified_api.backends.torch.precision import settings_for
+from unified_api.backends.torch.precision import in_full_precision
 from unified_api.core import Attrs, Kernel, Op, Program, TensorSpec, dtypes, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
@@ -42,7 +42,6 @@ class TorchCompiler(Compiler):
     def __init__(self, device: Any) -> None:
         self._device = device
         self.constants: dict[int, np.ndarray] = {}  # by the address that PyTorch's view starts at
-        self.settings: set[Any] = set()  # those that could lower the precision of its kernels
 
     def supports(self, op: Op) -> bool:
         return supports(op)
@@ -55,14 +54,14 @@ class TorchCompiler(Compiler):
         outputs = op.output_specs(specs, attrs)
         if op is custom_op_op and attrs["op"].torch:
             return functools.partial(self._custom, outputs, **attrs)
-        if any(spec.dtype in (dtypes.float32, dtypes.complex64) for spec in specs):
-            self.settings.update(settings_for(op.name, self._device))
         if needs_numpy(op, [*specs, *outputs]):
             on_numpy = kernel_for(get_backend("numpy"), op, specs, attrs)
             return functools.partial(self._hosted, op, on_numpy)
         found: Kernel | None = planner[op.name](*specs, **attrs) if op.name in planner else None
         if found is None and op.name in kernel:
-            return functools.partial(kernel[op.name], **attrs) if attrs else kernel[op.name]
+            found = functools.partial(kernel[op.name], **attrs) if attrs else kernel[op.name]
+        if found and op.bilinear and specs[0].dtype not in dtypes.DOUBLE:
+            return in_full_precision(found, op.name, self._device)
         return found
 
     def _hosted(self, op: Op, run: Kernel, *tensors: torch.Tensor, copy: object = True) -> Any:

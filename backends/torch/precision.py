@@ -19,31 +19,34 @@ _users: dict[Any, int] = {}  # for each setting that is changed, how many calls 
 _saved: dict[Any, str] = {}
 
 
-def settings_for(op_name: str, device: Any) -> list[Any]:
-    """The objects whose `fp32_precision` governs an op on a device."""
+def in_full_precision(kernel: Kernel, op_name: str, device: Any) -> Kernel:
+    """The kernel of a product or a convolution, which no setting of PyTorch's then rounds."""
     on_cuda, backends = torch.device(device).type == "cuda", torch.backends
-    if op_name == "matmul":
-        return [backends.cuda.matmul if on_cuda else backends.mkldnn.matmul]
-    if op_name.startswith("conv2d"):  # which may be done as a product
-        convolution = backends.cudnn.conv if on_cuda else backends.mkldnn.conv
-        return [convolution, *settings_for("matmul", device)]
-    return []
+    settings = [backends.cuda.matmul if on_cuda else backends.mkldnn.matmul]
 
-
-def in_full_precision(settings: Sequence[Any], kernel: Kernel) -> Kernel:
-    """The kernel, with those settings at full precision while it runs."""
-
-    def run(*tensors: torch.Tensor) -> Any:
-        with _lock:
-            is_full = not _users
-            for setting in settings:
-                is_full &= setting.fp32_precision in _FULL
-        if is_full:
-            return kernel(*tensors)
+    def held(*tensors: torch.Tensor) -> Any:
         with _held(settings):
             return kernel(*tensors)
 
-    return run if settings else kernel
+    def product(*tensors: torch.Tensor) -> Any:
+        return kernel(*tensors) if _products_are_exact() else held(*tensors)
+
+    def convolution(*tensors: torch.Tensor) -> Any:  # which may be done as a product
+        is_exact = settings[1].fp32_precision in _FULL and _products_are_exact()
+        return kernel(*tensors) if is_exact else held(*tensors)
+
+    if op_name.startswith("conv2d"):
+        settings.append(backends.cudnn.conv if on_cuda else backends.mkldnn.conv)
+        return convolution
+    return product if op_name == "matmul" else kernel
+
+
+def _products_are_exact() -> bool:
+    """By the older setting, which is five times as quick to read."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest" and not _users
+    except RuntimeError:  # a newer setting contradicts it
+        return False
 
 
 @contextlib.contextmanager

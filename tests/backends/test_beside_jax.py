@@ -66,3 +66,9 @@ def test_an_export_for_another_platform():
 def test_stablehlo_names_no_file():
     text = to_stablehlo(ua.function(stopped).trace(X))
     assert "stablehlo.multiply" in text and ".py" not in text
+
+
+def test_a_check_inside_the_users_jit_names_the_way_out():
+    pick = ua.function(lambda x, i: x[i], backend="jax")
+    with pytest.raises(ua.errors.BackendError, match="to_jax"):
+        jax.jit(lambda i: to_jax_array(pick(X, i)))(np.int32(1))

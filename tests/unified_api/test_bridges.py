@@ -238,6 +238,26 @@ def test_a_module_that_starts_to_train_later_is_refused_and_keeps_its_state(make
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+def test_draws_that_a_graph_would_merge_are_refused():
+    dropout, generator = torch.nn.Dropout().eval(), torch.Generator().manual_seed(0)
+    later = ua.from_torch(dropout)
+    own = ua.from_torch(lambda x: x + torch.rand(x.shape, generator=generator))
+    later(X)
+    dropout.train()
+    for f in (later, own):
+        with torch.random.fork_rng(), pytest.raises(ua.errors.ArgumentError, match="random"):
+            torch.manual_seed(0)
+            ua.function(lambda x, f=f: f(x) - f(x))(X)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_compiled_pytorch_module():
+    layer = torch.nn.Linear(3, 1).double()
+    f = ua.from_torch(torch.compile(layer, backend="eager"))
+    assert_close(ua.grad(lambda x: f(x)[0])(X[0]), layer.weight[0].detach())
+
+
 def test_pytorch_is_not_differentiated_at_other_values_than_it_ran_with():
     def total(x):
         terms = []

@@ -115,6 +115,8 @@ def test_dlpack_shares_memory_with_torch_only_on_request():
         assert torch.from_dlpack(tensor, copy=False).data_ptr() == original.data_ptr()
         assert torch.from_dlpack(tensor).data_ptr() != original.data_ptr()
     assert torch.from_dlpack(ua.flip(ua.arange(3))).tolist() == [2, 1, 0]
+    with pytest.raises(ua.errors.ExchangeError, match="reversed"):
+        torch.from_dlpack(ua.flip(ua.arange(20_000)), copy=False)
 
 
 @pytest.mark.parametrize("ua_mode", ["numpy-eager", "jax-eager"], indirect=True)

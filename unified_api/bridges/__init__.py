@@ -24,7 +24,7 @@ def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
 def from_torch(f: Callable[..., Any]) -> Callable[..., Any]:
     """A function of PyTorch tensors as one of ours, with PyTorch's gradient. It runs in every mode.
 
-    Arguments and results are trees, whose other leaves are static. `f` is called once to find the
+    Arguments and results are trees, whose other leaves are static. `f` is called twice to find the
     shapes of its results, then whenever the op runs, and again for a gradient. So it must be pure.
     What it closes over, such as a module's parameters, gets no gradient.
     """

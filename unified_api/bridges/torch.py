@@ -1,8 +1,6 @@
 """`from_torch`. PyTorch has no trace to keep, so `f` itself runs, and is watched for impurity."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, final
 
@@ -11,6 +9,7 @@ import torch
 
 from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of, from_numpy, plain, to_numpy
 from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.bridges.torch_state import Buffers
 from unified_api.core import Array, Placeholder, Template, Tensor, dtypes, get_backend, make_spec
 from unified_api.core.immediate import current_backend
 from unified_api.core.static import split
@@ -42,23 +41,27 @@ class TorchOp(Foreign):
         super().__init__(f, torch=self._inline)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        buffers, examples = Buffers(self.name), list(map(_example, inputs))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), buffers.unchanged(discover=True):
             state = torch.get_rng_state()
             try:
-                results, outputs = self._run(call, list(map(_example, inputs)))
+                results, outputs = self._run(call, examples)
             except Exception as error:
                 if not all(map(_has_values, inputs)):
                     error.add_note(f"{self.name} was run on made-up values, to find its shapes.")
                 raise
             if not torch.equal(state, torch.get_rng_state()):
-                raise ArgumentError(
-                    f"from_torch: {self.name} draws random numbers, which its gradient would not "
-                    "repeat. Call eval() on the module, or pass the draws as an argument."
-                )
+                raise self._draws()
+            self._check_repeats(call, examples, outputs)  # it may have a generator of its own
         specs = _specs(outputs)
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            now, found = self._run(call, tensors)
+            state = torch.get_rng_state()
+            with buffers.unchanged():
+                now, found = self._run(call, tensors)
+                # A module may have been told to train since. But another thread may draw, too.
+                if not torch.equal(state, torch.get_rng_state()):
+                    self._check_repeats(call, tensors, found)
             if (now, _specs(found)) != (results, specs):
                 raise ShapeError(
                     f"from_torch: {self.name} gave {now.fill(_specs(found))}, but earlier "
@@ -70,9 +73,20 @@ class TorchOp(Foreign):
 
     def _run(self, call: Template, inputs: Sequence[torch.Tensor]) -> tuple[Template, list[Any]]:
         args, kwargs = call.fill([x.clone() for x in inputs])  # which `f` may write to
-        with _buffers_unchanged(self.name), _RunningStatistics(self.name):
-            results, found = split(self._f(*args, **kwargs), _RESULTS)
+        results, found = split(self._f(*args, **kwargs), _RESULTS)
         return results, [y if isinstance(y, torch.Tensor) else from_numpy(y) for y in found]
+
+    def _check_repeats(
+        self, call: Template, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
+        if not all(map(_are_close, self._run(call, inputs)[1], outputs)):
+            raise self._draws()
+
+    def _draws(self) -> ArgumentError:
+        return ArgumentError(
+            f"from_torch: {self.name} draws random numbers, which its gradient would not "
+            "repeat. Call eval() on the module, or pass the draws as an argument."
+        )
 
     def _pullback(self, function: Flat, wanted: Mask, given: Mask) -> Flat:
         count, seeds = len(wanted), sum(given)
@@ -160,71 +174,8 @@ def _dot(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> float
 
 def _are_close(y: torch.Tensor, earlier: torch.Tensor) -> bool:
     """To half their digits, since a kernel need not sum in the same order each time."""
+    if not (y.is_floating_point() or y.is_complex()):
+        return bool(torch.equal(y.to(earlier.device), earlier))
     scale = float(earlier.detach().abs().nan_to_num(0, 0).max()) if y.numel() else 0
     noise = torch.finfo(y.dtype).eps ** 0.5
     return bool(torch.allclose(y.to(earlier.device), earlier, 0, noise * scale, equal_nan=True))
-
-
-@contextlib.contextmanager
-def _buffers_unchanged(name: str) -> Iterator[None]:
-    """Undo and refuse a change to the buffers of any module that is called in the block."""
-    thread = threading.get_ident()
-    saved: dict[tuple[torch.nn.Module, str], tuple[torch.Tensor, torch.Tensor]] = {}
-    seen: set[torch.nn.Module] = set()
-
-    def save(called: torch.nn.Module, args: Any) -> None:
-        if threading.get_ident() != thread or called in seen:
-            return
-        for module in set(called.modules()) - seen:
-            seen.add(module)
-            for key, x in module.named_buffers(recurse=False):
-                if x.layout is torch.strided and not (x.is_meta or torch.nn.parameter.is_lazy(x)):
-                    saved[module, key] = x, x.detach().clone()
-
-    changed = []
-    try:
-        with torch.nn.modules.module.register_module_forward_pre_hook(save):
-            yield
-    finally:
-        for (module, key), (buffer, values) in saved.items():
-            now = getattr(module, key, None)
-            # A buffer that is replaced by one of another kind is a cache that has grown.
-            if _is_alike(now, values) and not _is_equal(now, values):
-                changed.append(f"{type(module).__name__}.{key}")
-                setattr(module, key, buffer)
-                buffer.detach().copy_(values)
-    if changed:
-        raise ArgumentError(
-            f"from_torch: {name} updates {changed[0]}, but it must be pure, since it runs again "
-            "for its gradient. Call eval() on the module, or pass that state in and return it."
-        )
-
-
-def _is_alike(x: Any, y: torch.Tensor) -> bool:
-    return x is not None and (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
-
-
-def _is_equal(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
-
-
-@final
-class _RunningStatistics(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Stops a normalization before it updates them, which it would do more than once a step."""
-
-    _FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}  # noqa: RUF012
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
-
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if flag := self._FLAGS.get(name_of(f)):
-            mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
-            if kwargs.get(flag) and mean is not None:
-                raise ArgumentError(
-                    f"from_torch: {self._name} updates running statistics, but it must be pure. "
-                    "Call eval() on the module, or use ua.nn's layer."
-                )
-        return f(*args, **kwargs)

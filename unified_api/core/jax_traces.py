@@ -4,6 +4,7 @@ That holds on every backend, so this is apart from JAX's. Nothing here runs unti
 """
 
 import functools
+import gc
 import itertools
 import sys
 import weakref
@@ -19,7 +20,8 @@ _clears = itertools.count(1)
 
 # Both are by the id of a variable's current value, which its aliases share.
 frozen: set[int] = set()  # the values that a compiled JAX function may hold as constants
-_homes: dict[int, object] = {}  # the JAX trace that a variable was made in, if any
+# For a variable that was made in a JAX trace: that trace, and whether it has been assigned since.
+_homes: dict[int, tuple[object, bool]] = {}
 
 
 def jax_trace() -> object:
@@ -66,15 +68,16 @@ def note_read(variable: Cell) -> None:
         weakref.finalize(value, frozen.discard, id(value))
 
 
-def note_home(variable: Cell, trace: object) -> None:
+def note_home(variable: Cell, trace: object, is_assigned: bool = False) -> None:
     """Let the variable be assigned in the trace that made it, since each call makes it anew."""
-    _homes[id(variable._value)] = trace
+    _homes[id(variable._value)] = trace, is_assigned
     weakref.finalize(variable._value, _homes.pop, id(variable._value))
 
 
 def assign(variable: Cell, value: Tensor, trace: object) -> None:
     """Assign the variable, unless JAX would repeat the call without the assignment."""
-    is_local = trace is not None and _homes.get(id(variable._value)) == trace
+    home, was_assigned = _homes.get(id(variable._value), (None, False))
+    is_local = trace is not None and home == trace
     if not is_local and (_is_tracer(value._data) or (trace is not None and _is_staging())):
         raise TraceError(
             "a Variable was assigned, or a Generator drawn from, inside a JAX transform such as "
@@ -85,7 +88,21 @@ def assign(variable: Cell, value: Tensor, trace: object) -> None:
         _clear_jax_caches()
     variable._value = value
     if is_local:
-        note_home(variable, trace)
+        note_home(variable, trace, is_assigned=True)
+        if not was_assigned and _is_staging():
+            # JAX does not say when a trace ends, so the compiled function has to look.
+            check = functools.partial(_refuse_if_kept, weakref.ref(variable))
+            sys.modules["jax"].debug.callback(check)
+
+
+def _refuse_if_kept(variable: weakref.ref[Cell]) -> None:
+    if variable() is not None:
+        gc.collect()
+    if variable() is not None:
+        raise TraceError(
+            "a Variable or Generator that was created inside jax.jit outlives the call, so every "
+            "call would reset it. Create it outside, and compile with ua.function."
+        )
 
 
 def _clear_jax_caches() -> None:

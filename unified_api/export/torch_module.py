@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any, final
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from unified_api.backends.torch.arrays import Held, dtype_of, plain
 from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, make_spec
@@ -15,6 +16,8 @@ from unified_api.core.types import R
 from unified_api.errors import DTypeError, TraceError
 from unified_api.export.flat import FlatGraph, flat_graph, purely
 from unified_api.tracing.graph import Graph, Parameter
+
+_tracker = ModuleTracker()  # never entered: it only says whether a backward pass is running
 
 
 @final
@@ -44,6 +47,11 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
                 "random numbers or assigns variables, as dropout and batch statistics do. Call "
                 "assign_variables() here and eval() on the ua model, then trace and export that. "
                 "If the graph is meant to run as it is, call train() on this module."
+            )
+        if graph._writes and _tracker.is_bw:
+            raise TraceError(
+                f"graph {graph.name!r} draws random numbers or assigns variables, so it cannot run "
+                "again in a backward pass. Use ua.remat in the model in place of checkpoint."
             )
         inputs = list(map(self._checked, graph.parameters, graph._match(args, kwargs)))
         # Autograd must find those that it keeps unchanged.

@@ -85,6 +85,8 @@ def _shared(data: Array, versioned: bool) -> Array:
         return data
     if data.dtype == dtypes.bfloat16:
         raise ExchangeError("DLPack export: NumPy's bfloat16 needs a copy; leave `copy` unset")
+    if any(stride < 0 and n > 1 for stride, n in zip(data.strides, data.shape)):  # PyTorch aborts
+        raise ExchangeError("DLPack export: a reversed view needs a copy; leave `copy` unset")
     if not versioned and not data.flags.writeable:
         raise ExchangeError("DLPack export: before version 1.0, read-only memory needs a copy")
     view = data.view()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import unified_api as ua
-from unified_api.backends.torch.precision import in_full_precision, settings_for
+from unified_api.backends.torch.precision import in_full_precision
 from unified_api.testing import assert_close
 
 both = pytest.mark.parametrize("ua_mode", ["torch-eager", "torch-traced"], indirect=True)
@@ -77,7 +77,7 @@ def test_products_and_convolutions_keep_full_precision(ua_mode):
 def test_cudnns_default_is_overridden_and_put_back():
     convolution = torch.backends.cudnn.conv
     read = lambda: convolution.fp32_precision
-    assert in_full_precision(settings_for("conv2d_input", "cuda:0"), read)() == "ieee"
+    assert in_full_precision(read, "conv2d_input", "cuda:0")() == "ieee"
     assert read() == "tf32" and torch.backends.cudnn.allow_tf32
 
 

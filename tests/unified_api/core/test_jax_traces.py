@@ -64,6 +64,20 @@ def test_state_that_is_made_in_the_call_may_change():
         assert_close([compiled(ONE), compiled(2 * ONE)], [f(ONE), f(2 * ONE)])
 
 
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_state_that_is_made_in_the_call_and_kept_raises(backend):
+    kept = []
+
+    def count(x):
+        if not kept:
+            kept.append(ua.Variable(ONE))
+        kept[0].assign_add(1)
+        return x * to_jax_array(kept[0])
+
+    with ua.ImmediateContext(backend), pytest.raises(Exception, match="outlives the call"):
+        jax.jit(count)(ONE).block_until_ready()
+
+
 @pytest.mark.parametrize("backend", ["numpy", "native"])
 def test_jax_sees_a_later_assignment_and_warns_only_that_this_is_slow(backend, jitted):
     w, idle = ua.Variable(ONE), ua.Variable(ONE)

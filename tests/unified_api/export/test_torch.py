@@ -6,6 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import unified_api as ua
 from unified_api.export import to_torch
@@ -177,3 +178,13 @@ def test_eval_cannot_undo_a_trace_in_training(make):
     assert_close(parent.train()(x).detach(), layer(x.numpy()))
     evaluating = exported(layer.eval(), ROWS.with_dtype(ua.float32)).eval()
     assert_close(evaluating(x).detach(), layer(x.numpy()))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_would_draw_anew_for_the_gradient(use_reentrant):
+    rng, x = ua.random.Generator(0), leaf(X[0])
+    run = lambda f: checkpoint(exported(f, X[0]), x, use_reentrant=use_reentrant).sum().backward()
+    run(ua.sin)
+    assert_close(x.grad, np.cos(X[0]))
+    with pytest.raises(ua.errors.TraceError, match="remat"):
+        run(lambda x: x * rng.uniform((3,)))
