@@ -22,6 +22,7 @@ from unified_api.gradients.transposition import proved_linear, transposed
 from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
+from unified_api.tracing.guards.steps import watched
 from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
 from unified_api.tracing.nested.custom_op import (
     CustomOp,
@@ -73,7 +74,7 @@ def _run_rule(
     _, several = op._specs([x.spec for x in xs], options)
     if wants_outputs(rule):
         attrs["outputs"] = ys if several else ys[0]
-    found = rule(tuple(given) if several or role == "jvp" else given[0], *xs, **attrs)
+    found = watched(rule)(tuple(given) if several or role == "jvp" else given[0], *xs, **attrs)
     found = found if isinstance(found, tuple | list) else (found,)
     owners, noun = (ys, "result") if role == "jvp" else (xs, "argument")
     if len(found) != len(owners):

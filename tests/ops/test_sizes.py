@@ -8,7 +8,7 @@ import pytest
 import unified_api as ua
 from tests.ops.table import all_rows
 from tests.released.record import cases
-from tests.released.test_releases import CASES, graphs
+from tests.released.test_releases import GRAPHS, graphs
 from unified_api.core.spec import refines
 from unified_api.ops.deferred import DEFERRABLE, SIZE_RULES
 from unified_api.testing import assert_close
@@ -76,7 +76,8 @@ def test_every_deferrable_function_has_a_rule():
 @pytest.mark.parametrize("case", list(cases()), ids=lambda case: case[0])
 def test_what_the_first_release_knew_is_still_known(case, tmp_path):
     name, f, _, _ = case
-    for label, path in graphs(name, tmp_path) if name in CASES else ():
+    released = f"0.1.0 {name}"
+    for label, path in graphs(released, tmp_path) if released in GRAPHS else ():
         if label in ("sizes", "ranks") and name != "custom op":
             old = ua.load(path, dump_to=tmp_path)
             new = ua.function(lambda *xs: ua.tree.leaves(f(*xs))).trace(*old.inputs)

@@ -48,10 +48,9 @@ from unified_api.tracing.function.cache import Cache, Entry
 from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
 from unified_api.tracing.guards.copies import call_on_copies
-from unified_api.tracing.guards.outside import is_observed, unobserved
 from unified_api.tracing.guards.packages import adopt
 from unified_api.tracing.guards.slots import Guards
-from unified_api.tracing.guards.watch import Doubt, Watch
+from unified_api.tracing.guards.watch import Doubt, Watch, is_watched, unwatched
 
 Q = ParamSpec("Q")
 Names = Iterable[str | int] | str | int  # of parameters, or their positions
@@ -115,10 +114,10 @@ class Function(Wrapper, Generic[P, R]):
         call = self._flatten(*marked)
         check_began = self._array_costs.is_wanted and time.perf_counter()
         found = self._find(call, args, kwargs)
-        if type(found) is not Entry:
+        if not isinstance(found, Entry):
             return self._call_anew(call, args, kwargs, found)
         graph = found.graph
-        if found.was_observed and is_observed():
+        if found.was_observed and is_watched():
             return call_eagerly(self._body, args, kwargs)
         if _environment.get(_VERIFY) not in _OFF and not current().tracing:
             return self._verified(graph, call, args, kwargs)
@@ -216,7 +215,7 @@ class Function(Wrapper, Generic[P, R]):
 
         verdict: Guards | Doubt
         if self._freeze:
-            with unobserved():
+            with unwatched():
                 graph, verdict, was_observed = record(), Guards(()), False
         else:
             adopt(self._body)

@@ -20,6 +20,7 @@ from unified_api.tracing.guards.packages import (
     is_cython,
     is_library,
     is_trusted,
+    module_of,
     package_of,
     user_defines,
 )
@@ -28,10 +29,10 @@ from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, PLAIN, Place
 # Where wrappers, descriptors and collections keep what they were given.
 INSIDES = frozenset(
     """__wrapped__ __func__ __self__ func args keywords fget registry dispatcher default_factory
-    data maps""".split()  # noqa: SIM905
+    data maps parent""".split()  # noqa: SIM905
 )
-_GENERATORS = ("Random", "RandomState", "Generator", "default_rng")
-_DRAWING = ("numpy.random", "torch")
+# The settings that change what a trusted package computes, which only its compiled code reads.
+HIDDEN_SETTINGS = {"torch": "{h}.get_default_dtype()", "decimal": "{h}.getcontext().prec"}
 _BUILT_IN = (np.ufunc, type(np.sum), types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -132,7 +133,8 @@ def is_plain_function(x: Any) -> bool:
 def is_any_array(x: Any) -> bool:
     mro = type(x).__mro__
     of_a_library = any("__array__" in vars(cls) and is_library(cls) for cls in mro)
-    return of_a_library or is_a(x, bytearray | memoryview | array.array)
+    is_of_ctypes = any(cls.__module__ == "_ctypes" for cls in mro) and not callable(x)
+    return of_a_library or is_of_ctypes or is_a(x, bytearray | memoryview | array.array)
 
 
 def is_frozen(f: Any) -> bool:
@@ -158,7 +160,9 @@ def is_generator(x: Any) -> bool:
     """Whether it holds the state of Python's, NumPy's or PyTorch's random numbers."""
     if is_a(x, random.Random):
         return not is_a(x, random.SystemRandom)
-    return type(x).__name__ in _GENERATORS and type(x).__module__.startswith(_DRAWING)
+    if type(x).__module__.startswith("numpy.random"):
+        return True
+    return type(x).__name__ == "Generator" and package_of(type(x)) == "torch"
 
 
 def is_unseeded(f: Any, arguments: list[Any]) -> bool:
@@ -177,12 +181,21 @@ def global_generators() -> Iterator[tuple[str, Any]]:
 def is_inscrutable(x: Any) -> bool:
     """Whether using it may give something new each time, with no state or call to show that."""
     if is_a(x, io.IOBase):
-        return not x.closed and x.readable() and not x.writable()
+        return x is not sys.stdout and x is not sys.stderr and not x.closed and x.readable()
     if is_a(x, Iterator):
         return is_library(type(x))
+    if makes_attributes(x):
+        return getattr(x, "side_effect", None) is not None
+    if is_a(x, types.FunctionType):
+        return module_of(x).startswith("unified_api.tracing.files")
     if is_cython(x):
         return not is_trusted(x)
     return callable(x) and package_of(type(x)) in ("ctypes", "_cffi_backend")
+
+
+def is_used_up(x: Any) -> bool:
+    """Whether an inscrutable object is of a kind that gives something new at each use."""
+    return is_a(x, Iterator) or makes_attributes(x) or x is random.Random
 
 
 def finds_attributes(x: Any) -> bool:

@@ -26,7 +26,7 @@ from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
 from unified_api.tracing.guards.contents import MOST_BYTES, as_array, distinct_items
 from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item, is_stored
 from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.outside import Observer
+from unified_api.tracing.guards.outside import Observer, is_compiled_reader
 from unified_api.tracing.guards.packages import (
     is_a,
     is_library,
@@ -44,7 +44,6 @@ _LIFE_CYCLE = frozenset(  # the special methods that no model calls on an object
     """__init__ __new__ __post_init__ __init_subclass__ __del__ __repr__ __reduce__ __reduce_ex__
     __getstate__ __setstate__""".split()  # noqa: SIM905
 )
-_CONSTANTS_ONLY = ("unified_api", "numpy", "math", "cmath")
 
 
 class Objects(ABC):
@@ -149,19 +148,16 @@ class Objects(ABC):
         return None
 
     def _trusted_attribute(self, holder: Place, name: str, label: str) -> Found:
-        """Its functions, classes and modules stay as they are. Its data, as `sys.argv`, may not."""
+        """Of a trusted module or class. Only a module's may change, and ours do not."""
         heap, value = self._heap, holder.value
-        found = vars(value).get(name, MISSING)
-        if found is MISSING and is_a(value, types.ModuleType):
-            found = _imported_on_first_use(value, name)
-        elif found is MISSING:
+        if is_a(value, type):
             found = next((vars(cls)[name] for cls in value.__mro__ if name in vars(cls)), None)
-        if is_a(found, classmethod):
-            found = found.__func__
-        if callable(found) or is_a(found, types.ModuleType):
-            return heap.given(found, label)
-        if is_a(value, type) or package_of(value) in _CONSTANTS_ONLY:
-            return heap.given(None, label)
+            found = found.__func__ if is_a(found, classmethod) else found
+            return heap.given(found if callable(found) else None, label)
+        if package_of(value) == "unified_api":
+            return heap.given(getattr(value, name, None), label)
+        if name not in vars(value) and _is_a_submodule(value, name):
+            getattr(value, name, None)  # which imports it, as for `np.random`
         return heap.own(holder, name)
 
     def _computed(self, holder: Place, name: str, label: str, lacking: bool) -> Found:
@@ -208,7 +204,9 @@ class Objects(ABC):
             elif type(x) is Place and is_a(x.value, Variable) and x.value.spec.inexact:
                 variable = self._heap.given(x.value, x.label)
                 self._heap.read(variable, "{h}.trainable", None, f"{x.label}.trainable", "equal")
-            if type(x) is Place and not is_atom(x.value):
+            if type(x) is Place and is_compiled_reader(x.value):
+                self.unwatched.append(x)  # compiled code such as `map` may call it, unobserved
+            elif type(x) is Place and not is_atom(x.value):
                 self._later(self._open, x)
 
     def _open(self, place: Place) -> None:
@@ -256,7 +254,9 @@ class Objects(ABC):
     def _open_library(self, place: Place) -> None:
         """The state that a library's object may have, other than in its attributes."""
         heap, value, label = self._heap, place.value, place.label
-        self._observer.meet(value)
+        for package in self._observer.meet(value) & libraries.HIDDEN_SETTINGS.keys():
+            module = heap.given(sys.modules[package], package)
+            heap.read(module, libraries.HIDDEN_SETTINGS[package], None, f"{package}'s settings")
         if libraries.is_any_array(value):
             self._open_array(place)
         elif libraries.is_inscrutable(value):
@@ -354,11 +354,9 @@ class Objects(ABC):
                 self._later(self._try, place, ((".", name),))
 
 
-def _imported_on_first_use(module: types.ModuleType, name: str) -> Any:
-    """A submodule such as `np.random`. Any other missing name might warn of being looked up."""
-    if "__path__" in vars(module) and importlib.util.find_spec(f"{module.__name__}.{name}"):
-        return getattr(module, name, None)
-    return None
+def _is_a_submodule(module: types.ModuleType, name: str) -> bool:
+    is_a_package = "__path__" in vars(module)
+    return is_a_package and importlib.util.find_spec(f"{module.__name__}.{name}") is not None
 
 
 def _called_unasked(classes: Sequence[type]) -> set[str]:

@@ -38,7 +38,7 @@ _OUTSIDE = _names(
     """time posix nt io sqlite3 socket ssl select mmap queue dbm gdbm resource uuid posixsubprocess
     multiprocessing winapi winreg"""
 )
-_HARMLESS = _names("write writelines flush close getvalue fspath path_normpath sleep strftime")
+_HARMLESS = _names("write writelines flush close enter exit fspath path_normpath sleep")
 # The other ways out, in modules that otherwise only compute.
 _WAYS_OUT = {
     "builtins": _names("input"),
@@ -74,18 +74,21 @@ class Observer:
         self._getters: dict[Any, str] = {}
         self._entered: set[types.CodeType] = set()
 
-    def meet(self, value: Any) -> None:
-        """Note a function, a class or an instance that the traced code may use."""
+    def meet(self, value: Any) -> set[str]:
+        """Note a function, a class or an instance that the trace may use; give its packages."""
+        packages = set()
         for definition in definitions_of(value):
             module = module_of(definition)
             package, name = module.partition(".")[0], definition.__name__
             kind = kind_of_package(package)
+            packages.add(package)
             if kind == "installed":
                 self._packages.add(package)
             is_inert = _public(module) in _INERT and not module.startswith("numpy.random")
             leads_out = name in _WAYS_OUT.get(_public(module), ())
             self.is_needed |= kind != "user" and (leads_out or not is_inert)
         self.is_needed |= any(value is f for f in _SEES_EVERY_NAME)
+        return packages
 
     def meet_getter(self, f: Any, label: str) -> None:
         """Note a trusted function that is called with no arguments, and so can only give state."""
@@ -114,15 +117,9 @@ class Observer:
             self._note(self._getters.get(f, f.__name__), frame)
             return
         module = module_of(f)
-        package, name = _public(module), f.__name__
-        if package in _OUTSIDE:
-            is_reader = name.strip("_") not in _HARMLESS and name != "__exit__"
-        elif kind_of_package(module.partition(".")[0]) == "trusted":
-            is_reader = name in _WAYS_OUT.get(package, ())
-        else:
-            is_reader = True  # anyone else's compiled code could do anything
-        if is_reader and (caller := self._caller(frame)):
-            self._note(f"{package}.{name}", caller)
+        is_anyones = kind_of_package(module.partition(".")[0]) != "trusted"  # so it may do anything
+        if (is_anyones or _reads_outside(f)) and (caller := self._caller(frame)):
+            self._note(f"{_public(module)}.{f.__name__}", caller)
 
     def _caller(self, frame: types.FrameType | None) -> types.FrameType | None:
         """The frame for whose sake this one runs, or `None` if its work does not matter.
@@ -144,13 +141,21 @@ class Observer:
         self.readers.setdefault(reader, f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
-def is_observed() -> bool:
-    return bool(_observers.get())
+def is_compiled_reader(f: Any) -> bool:
+    """Whether it is a compiled function that reads from outside Python, as `time.time` does."""
+    return type(f) is types.BuiltinFunctionType and _reads_outside(f)
+
+
+def _reads_outside(f: Any) -> bool:
+    package, name = _public(module_of(f)), f.__name__
+    if package in _OUTSIDE:
+        return name.strip("_") not in _HARMLESS
+    return name in _WAYS_OUT.get(package, ())
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
     """Inside this block, the traces around it see no calls."""
-    return _observed_by(()) if is_observed() else contextlib.nullcontext()
+    return _observed_by(()) if _observers.get() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,7 @@
-"""Refusing Python state in a branch or a loop's step, which is traced once however it runs."""
+"""Refusing Python state in code that is traced once, however often its graph then runs it.
+
+That is a branch, a loop's step, or a user's rule in a derivative that is kept with a program.
+"""
 
 import functools
 from collections.abc import Callable
@@ -64,7 +67,7 @@ def _ops(builder: Builder, start: int) -> list[Any]:
 
 def _refuse(f: Callable[..., Any], doubt: Doubt) -> NoReturn:
     raise TraceError(
-        f"{name_of(f)!r} {doubt.reason}. But the Python of a branch or a loop's step runs once, "
-        "when it is traced, whether the graph then runs it never or many times. Make that state "
-        f"a carry or a result. Or else: {doubt.fix}"
+        f"{name_of(f)!r} {doubt.reason}. But the Python of a branch, a loop's step or a compiled "
+        "function's gradient runs once, when it is traced, whether the graph then runs it never or "
+        f"many times. Make that state a carry or a result. Or else: {doubt.fix}"
     )

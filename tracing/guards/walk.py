@@ -6,6 +6,7 @@ A call of a known function binds its parameters. The arguments of any other esca
 import collections
 import contextlib
 import functools
+import getpass
 import importlib.util
 import os
 import sys
@@ -20,7 +21,7 @@ from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Call, Chain, Step
 from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item
 from unified_api.tracing.guards.libraries import is_atom
 from unified_api.tracing.guards.objects import Found, Named, Objects
-from unified_api.tracing.guards.outside import Observer
+from unified_api.tracing.guards.outside import Observer, is_compiled_reader
 from unified_api.tracing.guards.packages import is_a, is_library, is_trusted, user_defines
 from unified_api.tracing.guards.slots import CONTAINERS, MISSING, Place
 
@@ -246,9 +247,24 @@ class Walk(Objects):
             if complete and libraries.is_unseeded(value, [*args, *dict(kwargs).values()]):
                 self.unwatched.append(f)
             elif complete and not (args or kwargs) and _is_trusted_function(value):
-                self._observer.meet_getter(value, f.label)
-            self._escape(f)
+                self._follow_getter(f)
+            if complete and is_compiled_reader(value):
+                self._observer.meet(value)
+            else:
+                self._escape(f)
         return self._escape(*args, *dict(kwargs).values())
+
+    def _follow_getter(self, f: Place) -> None:
+        """A trusted function that is given nothing can only return some state.
+
+        If it is safe to call and gives the same each time, the guards call it too.
+        """
+        is_safe = f.value.__name__.startswith(("get", "is_")) and f.value is not getpass.getpass
+        if is_safe and not is_compiled_reader(f.value):
+            result = self._heap.computed(f, "{h}()", None, f"{f.label}()")
+            if result is not None:
+                return self._escape(result)
+        self._observer.meet_getter(f.value, f.label)
 
     def _uses_one_item(self, method: Bound, args: Sequence[Found]) -> bool:
         """Whether it is a built-in container's `get` of a known key, or only adds to one."""

@@ -5,12 +5,13 @@ import types
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, final
 
+from unified_api.core.memory import borrowed_reads
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.contents import MOST_BYTES
 from unified_api.tracing.guards.heap import MOST_SLOTS, Heap, TooMuchState
-from unified_api.tracing.guards.outside import Observer
+from unified_api.tracing.guards.outside import Observer, is_compiled_reader, unobserved
 from unified_api.tracing.guards.slots import MISSING, Guards, Place, Slot, is_traced
 from unified_api.tracing.guards.walk import Walk
 
@@ -68,6 +69,7 @@ class Watch:
         self._heap = heap = Heap(set(map(id, static)))
         self._observer = Observer()
         self._walk = Walk(heap, {x for x in static if type(x) is str}, self._observer)
+        self._borrowed: list[Any] = []  # the arrays of tensors whose values the trace has taken
         self._stopped: Doubt | None = None  # why the walk did not finish
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
         with self._walking():
@@ -97,10 +99,15 @@ class Watch:
 
     def run(self, trace: Callable[[], R]) -> R:
         """`trace()`, noting which libraries it runs and what it reads from outside Python."""
+        outer, borrowed = borrowed_reads.get(), self._borrowed
+        token = borrowed_reads.set(borrowed)
         try:
             return self._observer.run(trace, self._enter_running)
         finally:
+            borrowed_reads.reset(token)
             self._walk.close()
+            if outer is not None:
+                outer += borrowed
 
     def _enter_running(self, frame: types.FrameType) -> None:
         if not self._stopped:
@@ -110,7 +117,7 @@ class Watch:
     @property
     def was_observed(self) -> bool:
         """Whether its guards may hold state that only running the function has revealed."""
-        return self._observer.is_needed
+        return self._observer.is_needed or bool(self._borrowed)
 
     def changes(self) -> list[Change]:
         """After the trace: what it has changed."""
@@ -125,7 +132,7 @@ class Watch:
         it opens for itself reads the same each time, and so does an array.
         """
         for place in self._walk.unwatched:
-            if isinstance(place.value, Iterator) or libraries.is_unseeded(place.value, []):
+            if libraries.is_used_up(place.value) or (repeats and is_compiled_reader(place.value)):
                 return _why_unwatched(place)
         return self._reader() if repeats and "io.open" not in self._observer.readers else None
 
@@ -151,6 +158,8 @@ class Watch:
             return felt[0].doubt()
         if doubt := self._reader():
             return doubt
+        for array in self._borrowed:
+            self._heap.contents(self._heap.given(array, "the memory of a tensor"))
         slots = []
         for slot in self._heap.slots.values():
             if slot.role not in ("assigned", "random"):
@@ -159,6 +168,22 @@ class Watch:
                 now = Place(changes[slot].now, "")
                 slots.append(Slot(slot.holder, slot.read, slot.key, now, slot.label, "read"))
         return Guards(slots)
+
+
+def is_watched() -> bool:
+    """Whether a trace around the running code will have guards."""
+    return borrowed_reads.get() is not None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """What a trace does inside this block leaves no mark on the guards of those around it."""
+    token = borrowed_reads.set(None)
+    try:
+        with unobserved():
+            yield
+    finally:
+        borrowed_reads.reset(token)
 
 
 def _is_felt(change: Change) -> bool:

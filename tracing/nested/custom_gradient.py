@@ -28,6 +28,7 @@ from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Wrapper, name_of
 from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.guards.steps import watched
 
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 
@@ -121,7 +122,7 @@ class Backward:
     def __call__(self, cotangents: Sequence[Tensor], inputs: Tensors) -> list[Tensor | None]:
         """A gradient for each tensor among the arguments."""
         if all(now is then for now, then in zip(inputs, self.inputs)):
-            return self._run_closure(*cotangents)
+            return self._gradients(self._closure, cotangents)
         # The node has been replayed, so the closure's own tensors are out of date.
         return _run_graph(self, cotangents, inputs)
 
@@ -130,7 +131,7 @@ class Backward:
         """The closure, traced on first need, since it may call the function itself."""
         token = _order.set(self._order + 1)
         try:
-            return trace(self._run_closure, self._specs, f"backward of {self.function.name}")
+            return trace(self._run_watched, self._specs, f"backward of {self.function.name}")
         finally:
             _order.reset(token)
 
@@ -158,9 +159,14 @@ class Backward:
         positions = {x: position for position, x in enumerate(self.inputs)}
         return [positions.get(x, x) for x in self.graph._captures]
 
-    def _run_closure(self, *cotangents: Tensor) -> list[Tensor | None]:
+    def _run_watched(self, *cotangents: Tensor) -> list[Tensor | None]:
+        return self._gradients(watched(self._closure), cotangents)
+
+    def _gradients(
+        self, closure: Callable[[Any], Tree], cotangents: Sequence[Tensor]
+    ) -> list[Tensor | None]:
         name, positions = self.function.name, self.arguments.structure.children()
-        returned = self._closure(self.results.fill(cotangents))
+        returned = closure(self.results.fill(cotangents))
         bare = not isinstance(returned, tuple | list) or [flatten(returned)[1]] == positions
         gradients = (returned,) if bare else returned
         if len(gradients) != len(positions):

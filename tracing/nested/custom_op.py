@@ -38,7 +38,7 @@ class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
     backward = jvp = torch = None  # in a pickle that is older than they are
-    _run_by_traces = ("infer", "backward", "jvp")  # so guards follow what these read
+    _run_by_traces = ("infer", "backward", "jvp", "jax")  # so guards follow what these read
 
     def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
         for role, function in code.items():

@@ -11,6 +11,7 @@ import collections
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,14 @@ _copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDi
 # So does a loop of gradients, since comparing is several times quicker than filling new pages.
 _recent: collections.deque[np.ndarray] = collections.deque(maxlen=8)
 _RECENT_BYTES = 1 << 22
+# While guards watch a trace: the borrowed arrays whose values it has read, and so depends on.
+borrowed_reads: ContextVar[list[Array] | None] = ContextVar("borrowed_reads", default=None)
+
+
+def note_read(x: Tensor) -> None:
+    """Say that Python has taken a tensor's values, which a graph would keep as they are now."""
+    if x._borrowed and (reads := borrowed_reads.get()) is not None:
+        reads.append(x._data)
 
 
 def can_change(array: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from unified_api import errors
 from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, user_line
-from unified_api.core.memory import shown
+from unified_api.core.memory import note_read, shown
 from unified_api.core.source import running_instructions, user_frame
 from unified_api.core.spec import UnknownShapeError
 from unified_api.errors import DTypeError, GradientError, ShapeError
@@ -21,9 +21,11 @@ _WAYS_OUT = (
 
 def values(x: Operand, wanted: str) -> np.ndarray:
     """The values as a read-only array. `wanted` names the asker, for the error under a trace."""
-    data = x._tensor()._data
+    tensor = x._tensor()
+    data = tensor._data
     if isinstance(data, Placeholder):
         data.refuse(wanted)
+    note_read(tensor)
     array = np.asarray(data).view()
     array.flags.writeable = False
     return array
@@ -59,6 +61,7 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("np.asarray")
     refuse_if_recorded(x, "np.asarray")
+    note_read(tensor)
     return np.asarray(shown(tensor, copy), dtype, copy=copy)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from unified_api.core import Operand, Placeholder, Tensor, TensorSpec, current, dtypes, shapes_agree
 from unified_api.errors import ArgumentError, Error, IndexingError, TracedValueError
 from unified_api.ops.conversion import holds_tensors, is_array, to_numpy, to_tensor
+from unified_api.ops.escapes import values
 from unified_api.ops.shapes import as_int
 
 # For each axis from the front, an index that drops it or the (start, count, step) that is kept.
@@ -71,7 +72,7 @@ def as_index_array(name: str, index: Any) -> Tensor:
     if tensor.dtype is dtypes.bool and current().tracing:
         # A captured mask decides shapes, so the graph must hold its values.
         captured = tensor._data is not None and not isinstance(tensor._data, Placeholder)
-        return current().constant(np.asarray(tensor._data)) if captured else tensor
+        return current().constant(values(tensor, name)) if captured else tensor
     return tensor
 
 

@@ -301,6 +301,12 @@ READS = {
         m = scipy.sparse.dok_matrix([[2.0]])
         f = lambda x: x * m[0, 0]
         --- m[0, 0] = 3""",
+    "ctypes": "import ctypes; v = ctypes.c_double(2)\nf = lambda x: x * v.value\n--- v.value = 3",
+    "logger": """
+        import logging
+        parent = logging.Logger("parent", 2); child = logging.Logger("child"); child.parent = parent
+        f = lambda x: x * child.getEffectiveLevel()
+        --- parent.level = 3""",
     "transformed": "f = ua.grad(ua.function(lambda x: x * a.s))\n--- a.s = 3",
     "backward": """
         f = ua.grad(ua.custom_gradient(lambda x: (x, lambda g: g * a.s)))

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import decimal
 import functools
+import io
 import itertools
 import logging
 import os
@@ -19,6 +20,7 @@ import threading
 import time
 import types
 import uuid
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,6 +135,9 @@ INBOX, RING, SUMS = queue.Queue(), collections.deque(range(9)), np.zeros(1)
 INBOX.queue.extend(range(999))
 STREAM, DIE = (i for i in range(999)), scipy.stats.norm()
 DIE.random_state = np.random.default_rng(0)
+BITS, SEEDS = np.random.PCG64(0), np.random.SeedSequence(0)
+LINES, MOCK = io.StringIO("\n".join(map(str, range(999)))), mock.Mock(side_effect=range(999))
+CLOCK = functools.partial(time.perf_counter_ns)
 NEW_EACH_TIME = [
     (lambda: random.sample(range(10**9), 1)[0], "draws from `random"),
     (lambda: random.Random().random(), r"`random\.Random`"),
@@ -141,6 +146,11 @@ NEW_EACH_TIME = [
     (lambda: NUMBERS.normal(), "draws from `NUMBERS`"),
     (lambda: np.random.default_rng().normal(), r"`posix\.urandom`"),
     (lambda: np.random.default_rng(seed=None).normal(), r"`posix\.urandom`"),
+    (lambda: np.random.Generator(BITS).normal(), "draws from `BITS`"),
+    (lambda: np.random.default_rng(SEEDS.spawn(1)[0]).normal(), "draws from `SEEDS`"),
+    (lambda: int(next(LINES)), "`LINES`"),
+    (lambda: MOCK(), "`MOCK`"),
+    (lambda: CLOCK(), "`CLOCK`"),
     (lambda: scipy.stats.norm.rvs(), "draws from"),
     (lambda: DIE.rvs(), "draws from"),
     (lambda: torch.rand(()).item(), "draws from `torch"),
@@ -250,10 +260,56 @@ def test_a_setting_that_compiled_code_holds():
     by_numpy = ua.function(lambda x: x * (np.geterr()["over"] == "raise"))
     by_torch = ua.function(lambda x: x * torch.is_grad_enabled())
     by_decimal = ua.function(lambda x: x * decimal.getcontext().prec)
-    with pytest.warns(TraceWarning, match="runs eagerly"):
+    with one_warning(r"`np\.geterr`"):  # whose result is a new dict each time
         assert [f(ONE).item() for f in (by_numpy, by_torch, by_decimal)] == [0, 1, 28]
     with np.errstate(over="raise"), torch.no_grad(), decimal.localcontext(prec=5):
         assert [f(ONE).item() for f in (by_numpy, by_torch, by_decimal)] == [1, 0, 5]
+
+
+def test_settings_that_change_what_a_trusted_library_computes():
+    function = ua.function(lambda x: x * torch.tensor(0.1).item() + float(decimal.Decimal(1) / 3))
+    function(ONE)
+    try:
+        torch.set_default_dtype(torch.float64)
+        assert function(ONE).item() == 0.1 + 1 / 3
+        with decimal.localcontext(prec=2):
+            assert function(ONE).item() == 0.1 + 0.33
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_graph_that_is_loaded_inside(tmp_path):
+    path = tmp_path / "graph"
+    function = ua.function(lambda x: ua.load(path)(x))
+    with one_warning(r"`ua\.load`"):
+        for scale in (2, 3):
+            ua.save(ua.function(functools.partial(ua.multiply, scale)).trace(ONE), path)
+            assert function(ONE).item() == scale
+
+
+def test_the_values_of_a_tensor_that_shares_an_array():
+    flags = np.array([True, False])
+    mask = ua.asarray(flags)
+    inner = ua.function(lambda x: ua.sum((x * np.array([1.0, 5.0]))[mask]))
+    outer = ua.function(lambda x: inner(x))
+    assert (inner(ONE).item(), outer(ONE).item()) == (1, 1)
+    flags[:] = False, True
+    assert (outer(ONE).item(), inner(ONE).item()) == (5, 5)
+
+
+def test_a_backward_that_draws():
+    rng, reference = np.random.default_rng(0), np.random.default_rng(0)
+    noisy = ua.custom_gradient(lambda x: (x, lambda g: g * rng.normal()))
+    op = ua.custom_op(lambda x: x, backward=lambda g, x: g * rng.normal())
+    slope = ua.function(ua.grad(noisy))
+    with one_warning("draws from `rng`"):
+        assert [slope(ONE).item() for _ in range(3)] == reference.normal(size=3).tolist()
+    assert_close(
+        ua.grad(lambda x: ua.sum(op(x)))(np.ones(10**5)), np.full(10**5, reference.normal())
+    )
+    for f in (noisy, op):
+        with pytest.raises(TraceError, match="draws from `rng`"):
+            ua.grad(ua.function(f))(ONE)
 
 
 def test_ordinary_libraries_and_output_keep_the_graph(tmp_path, caplog):
