@@ -17,9 +17,10 @@ from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.forward import NOTHING, Tangent, push
 from unified_api.gradients.segments import Entry, in_order, segment_op
 from unified_api.gradients.tape import GradientTape, flatten_seeds
-from unified_api.ops.conversion import arrays_to_tensors, is_array, is_foreign, to_tensor
+from unified_api.ops.conversion import is_array, is_foreign, to_tensor
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
+from unified_api.tracing.arguments import Arguments, array_to_tensor
 
 Function: TypeAlias = Callable[..., Any]
 Argnums: TypeAlias = int | Sequence[int]
@@ -32,31 +33,40 @@ class Recording:
         self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
         found, self._structure = flatten([args[i] for i in positions])
-        others = [None if i in positions else x for i, x in enumerate(args)]
-        others, kwargs = arrays_to_tensors((others, kwargs))
         self.leaves = list(map(as_source, found))
         self._tape = tape = GradientTape(persistent)
         tape._variables = {x for x in found if isinstance(x, Variable) and is_source(x)}
-        if tape._variables:
-            chosen = [args[i] for i in positions]
-            others = [_held_constant(x, chosen, tape._held) for x in others]
-            kwargs = {name: _held_constant(x, chosen, tape._held) for name, x in kwargs.items()}
+        arguments = Arguments(args, kwargs)
+        chosen = [args[i] for i in positions] if tape._variables else []
+        for key in (*range(len(args)), *kwargs):
+            if key in positions or type(tree := arguments[key]) is Tensor:
+                continue
+            if type(tree) is np.ndarray:
+                arguments[key] = to_tensor(tree)
+            else:
+                old, structure = flatten(tree)
+                new = _held_constant(tree, list(map(array_to_tensor, old)), chosen, tape._held)
+                arguments.replace(key, structure, old, new)
         self.differentiable = list(map(is_source, self.leaves))
         self.sources = list(itertools.compress(self.leaves, self.differentiable))
-        for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
-            others[position] = tree
         for x in self.sources:
             if not isinstance(x, Variable):
                 tape._follow(x._tensor())
 
         def run() -> Any:
             with tape:
-                result = f(*others, **kwargs)
+                # Under the tape, since a registered class may compute as it is rebuilt.
+                arguments.replace_each(positions, self._structure, found, self.leaves)
+                result = arguments.pass_to(f)
                 if tape._variables:  # one that is returned as it is must be read under the tape
                     return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
                 return read_assigned(result, tape)
 
         self.result = contained(run)
+        # The call may have changed a module's attributes, and its gradient must match it still.
+        self._final = self._structure
+        if not arguments.may_be_changed.isdisjoint(positions):
+            self._final = flatten([args[i] for i in positions])[1]
 
     def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
         """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
@@ -69,6 +79,10 @@ class Recording:
         """A value for each source, in the trees of the watched arguments."""
         rest = iter(values)
         found = [next(rest) if wanted else None for wanted in self.differentiable]
+        if self._final is not self._structure and self._final != self._structure:
+            by_path, paths = dict(zip(self._structure.paths(), found)), self._final.paths()
+            if by_path.keys() <= set(paths):
+                return tuple(self._final.unflatten(map(by_path.get, paths)))
         return tuple(self._structure.unflatten(found))
 
     @property
@@ -120,23 +134,23 @@ class Recording:
                 )
 
 
-def _held_constant(argument: Any, chosen: Sequence[Any], held: set[Cell]) -> Any:
-    """An argument that is not differentiated, as in `grad(f)(net, net)`.
+def _held_constant(
+    argument: Any, found: list[Any], chosen: Sequence[Any], held: set[Cell]
+) -> list[Any]:
+    """The leaves for an argument that is not differentiated, as in `grad(f)(net, net)`.
 
     Where it repeats a variable of a chosen argument of the same form, it gets the value instead.
     """
     for tree in chosen:
         if type(tree) is type(argument):
-            found, structure = flatten(argument)
             theirs = leaves(tree)
             if len(found) != len(theirs):
                 continue
             repeated = {x for x, y in zip(found, theirs) if x is y and isinstance(x, Variable)}
             if repeated := set(filter(is_source, repeated)):
                 held.update(repeated)
-                values = [x.value if isinstance(x, Cell) and x in repeated else x for x in found]
-                argument = structure.unflatten(values)
-    return argument
+                found = [x.value if isinstance(x, Cell) and x in repeated else x for x in found]
+    return found
 
 
 def read_assigned(result: Any, layer: Differentiator) -> Any:

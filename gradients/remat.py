@@ -9,6 +9,7 @@ from unified_api.core.types import P, R
 from unified_api.gradients.reverse import Recorder
 from unified_api.gradients.segments import Segment
 from unified_api.ops.conversion import arrays_to_tensors, as_results
+from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.callables import Derived
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.nested.remat import traced_remat
@@ -26,12 +27,14 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
 
 
 def _remat(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = arrays_to_tensors((args, kwargs))
     if current().tracing:
+        args, kwargs = arrays_to_tensors((args, kwargs))
         return traced_remat(lambda: call_on_copies(f, args, kwargs))
+    arguments = Arguments(args, kwargs)
+    arguments.convert([*range(len(args)), *kwargs])
     segments: list[Segment] = []
     result = run_under(
-        _logged(current_and_open(), segments), lambda: as_results(f(*args, **kwargs))
+        _logged(current_and_open(), segments), lambda: as_results(arguments.pass_to(f))
     )
     for segment in segments:
         segment.close()

@@ -29,6 +29,7 @@ from unified_api.ops.elementwise import isnan
 from unified_api.ops.markers import identity, require
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
+from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.callables import Derived
 
 Y = TypeVar("Y", covariant=True)
@@ -152,7 +153,9 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
 
     def run() -> Any:
         with layer:
-            return plain(read_assigned(f(*structure.unflatten(sources)), layer))
+            arguments = Arguments(args, {})
+            arguments.replace_each(range(len(args)), structure, found, sources)
+            return plain(read_assigned(arguments.pass_to(f), layer))
 
     def tangent(y: Any) -> Tensor | None:
         return filled(layer.tangent(y._tensor()).reported(), y) if is_differentiable(y) else None

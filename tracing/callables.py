@@ -78,6 +78,12 @@ def positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters_of(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
+def parameter_name(function: Callable[..., Any], key: int | str) -> str:
+    """What the function calls the argument with this position or keyword."""
+    names = positional_names(function)
+    return key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
+
+
 @contextlib.contextmanager
 def observing_calls(hook: Callable[[types.FrameType, str, Any], None]) -> Iterator[None]:
     """Inside this block the hook is this thread's profile function."""

@@ -7,9 +7,10 @@ from unified_api.core import Tensor, kept
 from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
-from unified_api.ops.conversion import arrays_to_tensors, is_numeric, to_tensor
+from unified_api.ops.conversion import is_numeric, to_tensor
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.shapes import AxisError, as_int
+from unified_api.tracing.arguments import Arguments, array_to_tensor
 from unified_api.tracing.batching import nested, rules  # noqa: F401
 from unified_api.tracing.batching.batcher import Batcher, size_of
 from unified_api.tracing.callables import Derived
@@ -40,11 +41,15 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
                 )
             batches[index] = moveaxis(x, axis, 0) if axis else x
     batcher = Batcher(_size(batches, args))
-    for index, batch in batches.items():
-        found[index] = batcher.example(batch)
-    args, kwargs = arrays_to_tensors((structure.unflatten(found), kwargs))
+    given = [
+        batcher.example(batches[index]) if index in batches else array_to_tensor(x)
+        for index, x in enumerate(found)
+    ]
+    arguments = Arguments(args, kwargs)
+    arguments.replace_each(range(len(args)), structure, found, given)
+    arguments.convert(kwargs)
     as_tensor = lambda y: to_tensor(y) if is_numeric(y) else y
-    result = batcher.run(lambda: map_leaves(as_tensor, f(*args, **kwargs)))
+    result = batcher.run(lambda: map_leaves(as_tensor, arguments.pass_to(f)))
 
     found, structure = flatten(result)
     for index, (y, axis) in enumerate(zip(found, _axes("out_axes", out_axes, result))):

@@ -28,13 +28,15 @@ for _setting in _in_order:
 _leaf_types: set[type] = set()
 _classes: dict[type, bool] = {}  # that are registered, and whether their children are attributes
 _lock = threading.RLock()
+_revision = 0  # of how classes take their instances apart
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves in order, and the structure whose `unflatten` puts them back."""
     while True:
+        revision = _revision
         found, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
-        if _leaf_types.issuperset(map(type, found)):
+        if _leaf_types.issuperset(map(type, found)) and revision == _revision:
             return found, structure
         # optree must be told of each dataclass, so they are registered as they turn up.
         for cls in set(map(type, found)) - _leaf_types:
@@ -42,6 +44,17 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
                 _register_dataclass(cls)
             else:
                 _leaf_types.add(cls)
+
+
+def flatten_again() -> None:
+    """Make each `flatten` that is under way start over, since its parts so far are out of date."""
+    global _revision
+    _revision += 1
+
+
+def is_module(x: Any) -> bool:
+    """Whether it is a `Module`: a tree that its user also thinks of as one object with state."""
+    return hasattr(type(x), "_is_module")
 
 
 def leaf(cls: C) -> C:
@@ -57,9 +70,15 @@ def leaves(tree: Tree, *, is_leaf: Callable[[Any], bool] | None = None) -> list[
 
 def flatten_above(tree: Tree, stop: Callable[[Any], bool]) -> tuple[list[Any], Structure]:
     """`flatten`, with each part of the tree that `stop` picks taken as one leaf."""
-    flatten(tree)  # which registers its dataclasses
-    found, structure = optree.tree_flatten(tree, stop, namespace=_NAMESPACE)
-    return found, structure
+    while True:
+        revision = _revision
+        found, structure = optree.tree_flatten(tree, stop, namespace=_NAMESPACE)
+        unknown = set(map(type, found)) - _leaf_types
+        new = [cls for cls in unknown if cls not in _classes and dataclasses.is_dataclass(cls)]
+        if not new and revision == _revision:
+            return found, structure
+        for cls in new:
+            _register_dataclass(cls)
 
 
 def flatten_with_static_fields(tree: Tree) -> tuple[list[Any], Structure]:

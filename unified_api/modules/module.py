@@ -12,6 +12,7 @@ import numpy as np
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
+from unified_api.modules import links
 from unified_api.ops.conversion import is_array
 from unified_api.ops.generator import Generator
 from unified_api.ops.variable import Variable
@@ -48,6 +49,7 @@ class Module:
     """
 
     training = True
+    _is_module = True  # for `trees.is_module`
     _keeps_tables = True  # tells `load_state` that a file may lack its arrays and generators
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -173,9 +175,7 @@ def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
 
 
 def _attributes(module: Module) -> dict[str, Any]:
-    state = object.__getstate__(module)
-    own, slots = state if isinstance(state, tuple) else (state, {})
-    attributes = {"training": module.training, **(own or {}), **slots}
+    attributes = {"training": module.training, **links.attributes_of(module)}
     attributes.pop(_MASKS, None)
     return attributes
 
@@ -184,6 +184,7 @@ def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
     masks = getattr(module, _MASKS, {})
     children = {}
     is_plain = True
+    callables = []
     layout: list[tuple[str, Any, Any]] = []  # a name, which leaves are children, and the others
     for name, value in _attributes(module).items():
         mask = masks.get(name)
@@ -195,13 +196,18 @@ def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
         else:
             is_plain = False
             parts, structure, chosen = _chosen(value, mask)
+            static = [x for x, is_child in zip(parts, chosen) if not is_child]
+            callables += filter(links.may_lead_anywhere, static)
             if any(chosen):
                 state = [x if is_child else None for x, is_child in zip(parts, chosen)]
-                static = [x for x, is_child in zip(parts, chosen) if not is_child]
                 children[name] = structure.unflatten(state)
                 layout.append((name, structure.unflatten(chosen), static))
             else:
                 layout.append((name, None, value))
+    if callables or links.leading_outside:
+        twin = links.with_links(module, callables)
+        if twin is not module:
+            return _take_apart(twin)
     fixed = _plain_layout(tuple(layout), repr(layout)) if is_plain else trees.Fixed(layout)
     return list(children.values()), fixed, list(children)
 
@@ -229,7 +235,11 @@ def _rebuild(cls: type[Module], fixed: trees.Fixed, children: Iterable[Any]) -> 
     given = iter(children)
     masks = {}
     for name, mask, value in fixed.values:
-        if mask is not None:
+        if mask is True:  # the usual case, which needs no walk
+            value = next(given)
+            if not _is_state(value):
+                masks[name] = mask
+        elif mask is not None:
             chosen, structure = trees.flatten(mask)
             parts = trees.leaves_like(structure, next(given), f"the attribute {name}")
             static = iter(value)
@@ -240,6 +250,8 @@ def _rebuild(cls: type[Module], fixed: trees.Fixed, children: Iterable[Any]) -> 
         object.__setattr__(module, name, value)
     if masks:
         object.__setattr__(module, _MASKS, masks)
+    if links.MARK in vars(module):
+        links.resolve_links(module)
     return module
 
 
