@@ -83,3 +83,21 @@ def test_map_gives_none_to_a_function_that_takes_it_and_hides_no_other_error():
         assert ua.tree.map(update, [ua.ones(())], [None]) == [1]
     with pytest.raises(TypeError):
         ua.tree.map(lambda a, b: a + "", [1], [None])
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_dataclass_that_stores_its_own_method(static, ua_mode):
+    @dataclasses.dataclass
+    class Scale:
+        w: object
+        f: object = dataclasses.field(init=False, metadata={"static": static})
+
+        def __post_init__(self):
+            self.f = self.times
+
+        def times(self, x):
+            return x * self.w
+
+    scale = Scale(ua.asarray(3.0))
+    assert ua.tree.map(lambda x: x if callable(x) else 2 * x, scale).f(5) == 30
+    assert ua_mode.run(lambda scale: ua.grad(lambda s: s.f(5.0))(scale).w, scale) == 5

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 import threading
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar, final
 
@@ -322,17 +323,28 @@ def _of_dataclass(cls: type, static: tuple[str, ...]) -> tuple[Any, Any]:
             for name in getattr(instance, "__dict__", ())
             if name not in every and not hasattr(getattr(cls, name, None), "__get__")
         )
-        data = (
-            Fixed((added, {x: getattr(instance, x) for x in static})) if static else added or None
-        )
-        return [getattr(instance, name) for name in fields + added], data, fields + added
+        children = [getattr(instance, name) for name in fields + added]
+        if not static and types.MethodType not in map(type, children):
+            return children, added or None, fields + added
+        # A method of the instance itself is bound again in each copy, so that it reads the copy.
+        own = [name for name in every + added if _is_method_of(instance, getattr(instance, name))]
+        fixed = {name: getattr(instance, name) for name in static}
+        fixed |= {name: fixed[name].__func__ for name in own if name in static}
+        data = Fixed((added, fixed, *own)) if static or own else added or None
+        return children, data, fields + added
 
     def rebuild(data: Any, children: Iterable[Any]) -> Any:
         # Skips __init__ and __post_init__, which would check or convert a tree of gradients.
-        added, fixed = data.values if static else (data or (), {})
+        added, fixed, *own = data.values if type(data) is Fixed else (data or (), {})
         instance: Any = object.__new__(cls)
         for name, child in (*zip(fields + added, children), *fixed.items()):
+            if name in own and (name in static or type(child) is types.MethodType):
+                child = types.MethodType(child if name in static else child.__func__, instance)
             object.__setattr__(instance, name, child)
         return instance
 
     return take_apart, rebuild
+
+
+def _is_method_of(instance: Any, x: Any) -> bool:
+    return type(x) is types.MethodType and x.__self__ is instance
