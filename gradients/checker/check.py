@@ -18,7 +18,7 @@ from unified_api.gradients.checker.engines.native import NativeCall, NativeEngin
 from unified_api.gradients.checker.engines.numpy import NumPyEngine
 from unified_api.gradients.checker.engines.reference import with_reference
 from unified_api.gradients.checker.engines.scipy import MatrixEngine, giving_an_array
-from unified_api.gradients.checker.engines.unmoved import too_coarse, unmoved
+from unified_api.gradients.checker.engines.unmoved import immovable, unmoved
 from unified_api.gradients.checker.explain import blame, findings, matrices
 from unified_api.gradients.checker.judge.point import Options
 from unified_api.gradients.checker.judge.procedure import Procedure, quietly
@@ -152,16 +152,17 @@ def _report(
         try:
             for each in calls:
                 sessions.enter_context(each.session(budget))
-            subject = call.subject(call.inputs(argnums, constraints), budget)
+            subject = whole = call.subject(call.inputs(argnums, constraints), budget)
             if len(calls) > 1:
-                subject = with_reference(subject, *calls)
-            not_moved = unmoved(call, subject.inputs)
-            coarse = too_coarse(call, argnums)
-            outcome.doubts += coarse
-            if subject.checked:
-                procedure.run(subject)
-            elif not coarse:
+                subject = with_reference(whole, *calls)
+            not_moved = unmoved(call, whole.inputs)
+            outcome.doubts += immovable(call, argnums)
+            if not whole.checked and not outcome.doubts:
                 raise call.nothing_to_check()
+            unpaired = whole.only([n for n in whole.checked if n not in subject.checked])
+            for part in subject, unpaired:
+                if part.checked:
+                    procedure.run(part)
         except OutOfCalls:
             outcome.doubts.append(
                 f"max_calls={budget.limit} ran out before the check was complete. Raise it, or "
@@ -173,11 +174,12 @@ def _report(
                 found = [matrices.with_its_row(each, subject, options) for each in found]
             elif found:
                 found[0] = matrices.with_a_hint(found[0], subject, options)
-                found = blame.blamed(call, subject, found, options)
-            elif isinstance(call, NativeCall) and call.surrogates and outcome.comparisons:
-                # The ops before a surrogate have not been checked yet.
+                found = blame.blamed(call, whole, found, options)
+            elif outcome.comparisons and call.has_unchecked_ops(argnums):
                 alone = dataclasses.replace(options, probe=False)
-                found = blame.faulty_ops(call, subject.arrays, subject.checked, alone)
+                search = blame.Search(call, whole.arrays, whole.checked, alone)
+                found = [fault.finding for fault in search.faults]
+                outcome.doubts += search.failures
     return GradientReport(
         name=name,
         verdict=Verdict.FAIL if found else Verdict.INCONCLUSIVE if outcome.doubts else Verdict.PASS,

@@ -17,6 +17,7 @@ from unified_api.ops.markers import stop_gradient
 from unified_api.ops.products import matmul_op
 from unified_api.ops.shapes import as_axis, as_int, partial_sizes
 from unified_api.ops.variable import Variable
+from unified_api.tracing.debug.constant_rows import declare_constant_row
 
 Layer: TypeAlias = Callable[[Any], Any]
 
@@ -88,6 +89,7 @@ class Embedding(Module):
         rows = self.weight[index]
         if self.padding_idx is None:
             return rows
+        declare_constant_row(self.weight, self.padding_idx)
         return where((index == self.padding_idx)[..., None], stop_gradient(rows), rows)
 
 

@@ -1,6 +1,7 @@
 """Turns a user's f, with its nested arguments and results, into a flat function."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import re
@@ -74,6 +75,7 @@ class Call:
         self.output_places: list[int] = []
         self.output_names: list[str] = []
         self.notes: list[str] = []
+        self.fixed_rows: dict[int, set[int]] = {}  # by place
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         return self.select(self.run(values))
@@ -86,6 +88,10 @@ class Call:
         """The calls of custom ops whose rules take part in the gradient."""
         return iter(())
 
+    def has_unchecked_ops(self, argnums: Any) -> bool:
+        """Whether a backward may run on a path that no moved input follows."""
+        return False
+
     def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
         """The coarsest precision on the way from the inputs to the outputs, if it can be seen."""
         return None
@@ -93,6 +99,11 @@ class Call:
     def is_wanted(self, place: int) -> bool:
         """Whether an inexact leaf is checked when the caller does not say which are."""
         return True
+
+    def obstacle(self, leaf: Any) -> str:
+        """Why a leaf of floats cannot be moved, and what to do."""
+        dtype = str(leaf.dtype).rpartition(".")[2]
+        return f"is {dtype}, which has too few digits for a slope. Check f in a wider dtype"
 
     def constants(self) -> list[tuple[str, Any]]:
         """The floats outside its arguments that f is known to use, and that are no inputs."""
@@ -158,7 +169,9 @@ class Call:
             if argnums is None and not self.is_wanted(place):
                 self.notes.append(f"{self.names[place]} is left out: it does not require grad")
                 checked = False
-            inputs.append(constrained(Input(self.names[place], value, checked), kinds[place]))
+            rows = tuple(sorted(self.fixed_rows.get(place, ())))
+            source = Input(self.names[place], value, checked, fixed_rows=rows)
+            inputs.append(constrained(source, kinds[place]))
         return inputs
 
     def nothing_to_check(self) -> ArgumentError:
@@ -282,4 +295,4 @@ def constrained(source: Input, kind: str | None) -> Input:
         if (np.abs(widen(value) - mirrored) > allowed).any():
             raise ArgumentError(f"{source.name} is constrained to be symmetric, but is not")
         value = ((widen(value) + mirrored) / 2).astype(value.dtype)
-    return Input(source.name, value, True, kind)
+    return dataclasses.replace(source, value=value, constraint=kind)

@@ -22,6 +22,7 @@ from unified_api.gradients.checker.engines.subject import (
     MissingRule,
     Opened,
     Pullback,
+    Pushed,
     joined,
 )
 
@@ -105,14 +106,16 @@ class JaxEngine(Engine):
 
     def push_forward(
         self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> list[Array]:
+    ) -> Pushed:
         def pushed(values: Sequence[Any]) -> Any:
             of_moved, moved = _in(function, values[: len(arrays)], list(tangents))
-            return jax.jvp(of_moved, moved, values[len(arrays) :])[1]
+            outputs, found = jax.jvp(of_moved, moved, values[len(arrays) :])
+            return [*outputs, *found]
 
         with _precision_for(arrays), _needing_rules():
             values = self.placed([*arrays, *tangents.values()])
-            return list(map(np.asarray, self._run((function, "jvp", *tangents), pushed, values)))
+            found = list(map(np.asarray, self._run((function, "jvp", *tangents), pushed, values)))
+        return found[: len(found) // 2], found[len(found) // 2 :]
 
     def _run(self, key: Any, function: Flat, values: Sequence[Any]) -> Any:
         if not self.overrides:

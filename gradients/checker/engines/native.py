@@ -13,6 +13,7 @@ from unified_api.core.context import run_under
 from unified_api.errors import Error, GradientError
 from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import Call, Use
+from unified_api.gradients.checker.engines.layouts import copy_like
 from unified_api.gradients.checker.engines.precision import (
     Array,
     Precision,
@@ -22,7 +23,13 @@ from unified_api.gradients.checker.engines.precision import (
     unchanged,
     widest,
 )
-from unified_api.gradients.checker.engines.subject import Engine, Flat, MissingRule, Pullback
+from unified_api.gradients.checker.engines.subject import (
+    Engine,
+    Flat,
+    MissingRule,
+    Pullback,
+    Pushed,
+)
 from unified_api.gradients.cotangents import filled
 from unified_api.gradients.table import NoRule
 from unified_api.gradients.tape import GradientTape
@@ -31,6 +38,7 @@ from unified_api.ops.conversion import astype_op, is_array, to_tensor
 from unified_api.ops.escapes import values as values_of
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
+from unified_api.tracing.debug.constant_rows import listing_constant_rows
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.compiled import Function, eagerly
 from unified_api.tracing.function.modes import Mode, entered
@@ -100,23 +108,26 @@ class NativeEngine(Engine):
 
     def push_forward(
         self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> list[Array]:
+    ) -> Pushed:
         count, positions = len(arrays), list(tangents)
 
         def pushed(values: Sequence[Any]) -> list[Any]:
             given = dict(zip(positions, values[count:]))
             directions = [given.get(position) for position in range(count)]
             outputs, found = jvp(function, [list(values[:count])], [directions])
-            return list(map(filled, found, outputs))
+            return [*outputs, *map(filled, found, outputs)]
 
         with _needing_rules(GradientError):
             pushed = self._pushes.setdefault((function, *positions), pushed)
-            return self.evaluate(pushed, [*arrays, *tangents.values()])
+            found = self.evaluate(pushed, [*arrays, *tangents.values()])
+        return found[: len(found) // 2], found[len(found) // 2 :]
 
     def tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         return [self._tensor(position, array) for position, array in enumerate(arrays)]
 
     def _tensor(self, position: int, array: Array) -> Tensor:
+        if self.layout:
+            return _on_host(copy_like(array, array, self.layout))
         if array.size < _WORTH_PLACING:
             return _on_host(array)
         # A step changes one input, so the others need not go to the device again.
@@ -175,22 +186,36 @@ class NativeCall(Call):
     def session(self, budget: Budget) -> contextlib.AbstractContextManager[Any]:
         """Runs f as it was given, to see which variables and surrogates it uses."""
         budget.spend()
-        first, sandbox, spy = self._spied_on()
+        given = self._given()
+        with listing_constant_rows() as tables:
+            first, sandbox, spy = self._spied_on(given)
         known = {leaf for leaf in self.leaves if isinstance(leaf, Variable)} | spy.declared
         captured = [each for each in sandbox.reads if each.spec.inexact and each not in known]
         for number, variable in enumerate(captured):
             self.add(f"captured variable {number}", variable)
+        movable = [each for each in captured if is_inexact(each.dtype)]
+        inputs = dict(zip(self.values, [*given, *movable], strict=True))
+        for table, row in tables:
+            sources = spy.sources(table)
+            for place, leaf in inputs.items():
+                if leaf in sources:
+                    self.fixed_rows.setdefault(place, set()).add(row)
         calls = [(custom(op, attrs), results) for op, _, attrs, results in spy.calls]
+        # Only a user's kernel can tell one layout from another.
+        self.engine.has_layouts = any(op.name == "custom_op" for op, *_ in spy.calls)
         self.surrogates = [_arrays(results) for each, results in calls if each.surrogate]
         for name in (each.name for each, _ in calls if each.surrogate):
             self.notes.append(f"`{name}` is a surrogate: no gradient through it was checked")
         if self.engine.mode.traced:
             # A trace would freeze Python's own random numbers, and hide the calls of a surrogate.
             budget.spend()
-            if self.surrogates or not all(map(unchanged, first, self._spied_on()[0])):
+            if self.surrogates or not all(map(unchanged, first, self._spied_on(given)[0])):
                 self.engine.mode = self.engine.eager_mode
                 self.notes.append(f"the check ran in {self.engine.mode}")
         return super().session(budget)
+
+    def has_unchecked_ops(self, argnums: Any) -> bool:
+        return bool(self.surrogates)  # those before a surrogate
 
     def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
         budget.spend()
@@ -230,7 +255,9 @@ class NativeCall(Call):
             leaves = enumerate(structure.leaves(args))
             wanted = [place for place, x in leaves if type(x) is Tensor and x in followed]
             if wanted and any(getattr(own, rule, True) for rule in ("vjp", "backward", "jvp")):
-                alone = functools.partial(Call, NativeEngine(mode), own, args, kwargs)
+                engine = NativeEngine(mode)
+                engine.has_layouts = self.engine.has_layouts
+                alone = functools.partial(Call, engine, own, args, kwargs)
                 yield Use(own.name, str(own.location) if own.location else None, alone, wanted)
 
     def run(self, values: Sequence[Any]) -> Any:
@@ -251,9 +278,13 @@ class NativeCall(Call):
     def select(self, result: Any) -> list[Any]:
         return list(map(to_tensor, super().select(result)))
 
-    def _spied_on(self) -> tuple[list[Array], Sandbox, "Spy"]:
+    def _given(self) -> list[Any]:
+        with entered(self.engine.mode):
+            return [self.engine.constant(self.leaves[place]) for place in self.values]
+
+    def _spied_on(self, values: Sequence[Any]) -> tuple[list[Array], Sandbox, "Spy"]:
         with entered(self.engine.mode), eagerly(True), Sandbox() as sandbox, Spy() as spy:
-            args = self.arguments([self.engine.constant(self.leaves[p]) for p in self.values])
+            args = self.arguments(values)
             return _arrays(self.select(self.f(*args, **self.keywords()))), sandbox, spy
 
 
@@ -272,20 +303,36 @@ class Spy(Layer):
         self.calls: list[tuple[Op, Tensors, Attrs, Tensors]] = []
         self.declared: set[Cell] = set()
         self.steps: list[Tensor] = []  # one from each fixed point, as its gradient takes them
+        self._copied_from: dict[Any, Any] = {}  # for each copy, cast and read of a variable
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         if op in UNROLLED and self._unrolls:
             return tuple(run_under(self, lambda: UNROLLED[op](*inputs, **attrs)))
         outputs = self.parent.execute(op, inputs, attrs)
+        if op in (identity, astype_op):
+            self._copied_from[outputs[0]] = inputs[0]
         if custom(op, attrs) is not None:
             self.calls.append((op, inputs, attrs, outputs))
         if op is fixed_point_op and any(map(self.is_recording, outputs)):
             self.steps += run_under(self, attrs["step"].replay, outputs + inputs[len(outputs) :])
         return outputs
 
+    def read(self, variable: Cell) -> Tensor:
+        value = self.parent.read(variable)
+        self._copied_from[value] = variable
+        return value
+
     def declare(self, variable: Cell, value: Tensor) -> None:
         self.declared.add(variable)
         self.parent.declare(variable, value)
+
+    def sources(self, x: Any) -> set[Any]:
+        """The tensor or the variable, and all of which it is a copy."""
+        found = set()
+        while x is not None and x not in found:
+            found.add(x)
+            x = self._copied_from.get(x)
+        return found
 
 
 class _Precisions(Layer):

@@ -71,9 +71,20 @@ class NumPyEngine(Engine):
         return [
             array.item()
             if type(call.leaves[place]) in (float, complex)
-            else copy_like(array, call.values[place], self.layout)
+            else _of_its_class(
+                copy_like(array, call.values[place], self.layout), call.leaves[place]
+            )
             for place, array in zip(call.values, arrays)
         ]
+
+
+def _of_its_class(array: Array, given: Any) -> Array:
+    """f may count on the subclass that it was given, such as a matrix or a masked array."""
+    if type(given) is np.ndarray or not isinstance(given, np.ndarray):
+        return array
+    twin = given.astype(array.dtype)  # which keeps its attributes
+    np.asarray(twin)[...] = array
+    return twin
 
 
 def _per_leaf(call: Call, returned: Any, checked: set[int]) -> list[Any]:

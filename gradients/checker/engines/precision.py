@@ -11,8 +11,7 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 
 _FINEST_ROUNDING = 1e-8  # finite differences in float64 seldom resolve much less
-_COARSEST_PASS = 0.03  # mistakes in a formula are nearly always larger
-_COARSEST_PASS_ULPS = 32  # half precision cannot reach that
+_HALF_PRECISION = 2.0**-16  # an eps between those of float32 and float16
 _SAMPLE = 4096  # entries, of which the median stands for that of all
 
 
@@ -38,9 +37,9 @@ class Precision:
         return float(self.tiny / self.eps**0.5)
 
     @property
-    def coarsest_pass(self) -> float:
-        """A check that would miss relative errors of this size proves too little to pass."""
-        return max(_COARSEST_PASS, _COARSEST_PASS_ULPS * self.eps)
+    def is_half(self) -> bool:
+        """Whether it has too few digits for any allowance to be cut."""
+        return self.eps > _HALF_PRECISION
 
     def __or__(self, other: "Precision") -> "Precision":
         """That of a computation which goes through both."""

@@ -21,7 +21,8 @@ def with_reference(subject: Subject, call: Call, trusted: Call) -> Subject:
     wide = dataclasses.replace(trusted.subject(own, subject.budget), wide=True)
     pairs = [_counterpart(call, trusted, place) for place in trusted.values]
     alone = [n for n in subject.checked if n not in pairs]
-    call.notes += [f"{subject.inputs[n].name} is left out: the reference has none" for n in alone]
+    for name in (subject.inputs[n].name for n in alone):
+        call.notes.append(f"the reference has no {name}, so that was checked against f's slopes")
 
     def evaluate(arrays: Sequence[Array]) -> list[Array]:
         outputs = wide.evaluate([x.value if n is None else arrays[n] for x, n in zip(own, pairs)])

@@ -14,6 +14,7 @@ from unified_api.gradients.checker.engines.subject import (
     Flat,
     MissingRule,
     Pullback,
+    Pushed,
 )
 
 
@@ -58,10 +59,10 @@ class MatrixEngine(NumPyEngine):
 
     def push_forward(
         self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> list[Array]:
+    ) -> Pushed:
         (output,) = self.evaluate(function, arrays)
         product = self.matrix(function, arrays, output) @ tangents[0].ravel()
-        return [np.asarray(product, output.dtype).reshape(output.shape)]
+        return [output], [np.asarray(product, output.dtype).reshape(output.shape)]
 
 
 def giving_an_array(f: Callable[..., Any], part: int | None = None) -> Callable[..., Array]:

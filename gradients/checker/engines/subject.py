@@ -17,6 +17,8 @@ Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 """A function from a list of an engine's own arrays to another such list."""
 Pullback: TypeAlias = Callable[[Sequence[Array]], list[Array | None]]
 """From a cotangent per output to a gradient or None per checked input. It lasts until f is run."""
+Pushed: TypeAlias = tuple[list[Array], list[Array]]
+"""The outputs as forward mode computes them, and their tangents."""
 
 
 class BrokenContract(Exception):
@@ -48,6 +50,8 @@ class Input:
     checked: bool = True
     constraint: str | None = None
     is_cotangent: bool = False
+    fixed_rows: tuple[int, ...] = ()
+    """Rows that f declares to be constants, such as an embedding's padding. They are not moved."""
 
 
 class Opened(NamedTuple):
@@ -77,6 +81,8 @@ class Engine(ABC):
 
     has_layouts = False
     """Whether f can tell how its inputs lie in memory."""
+    draws_by_layout = False
+    """Whether f draws random numbers, which the library hands out in the order of memory."""
     records = True
     """Whether it builds the backward, and so knows which inputs and outputs are wanted."""
     wide = False
@@ -130,8 +136,8 @@ class Engine(ABC):
 
     def push_forward(
         self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> list[Array]:
-        """The tangents of the outputs, given those of the inputs at some positions."""
+    ) -> Pushed:
+        """Runs `function` in forward mode, with tangents for the inputs at some positions."""
         raise MissingRule("there is no forward rule")
 
 
@@ -170,7 +176,7 @@ class Subject:
         self.budget.spend()
         return self._engine().linearize(self.function, arrays, self.checked)
 
-    def push_forward(self, arrays: Sequence[Array], tangents: dict[int, Array]) -> list[Array]:
+    def push_forward(self, arrays: Sequence[Array], tangents: dict[int, Array]) -> Pushed:
         self.budget.spend()
         return self._engine().push_forward(self.function, arrays, tangents)
 

@@ -23,15 +23,15 @@ def unmoved(call: Call, inputs: Sequence[Input]) -> list[str]:
         if _is_float(x):
             floats.setdefault(name if isinstance(x, float) else id(x), (name, x))
     ordered = sorted(floats.values(), key=lambda pair: isinstance(pair[1], float))
-    return list(dict.fromkeys(name for name, _ in ordered))
+    rows = [f"{x.name}[{row}]" for x in inputs if x.checked for row in x.fixed_rows]
+    return list(dict.fromkeys([*rows, *(name for name, _ in ordered)]))
 
 
-def too_coarse(call: Call, argnums: Any) -> list[str]:
-    """A reason for each leaf that would be checked, if its dtype had digits enough for a slope."""
+def immovable(call: Call, argnums: Any) -> list[str]:
+    """A reason for each leaf that should be checked and cannot be moved."""
     chosen = call.chosen(argnums)
     return [
-        f"{name} is {str(leaf.dtype).rpartition('.')[2]}, which has too few digits for a slope. "
-        "Check f in a wider dtype, or leave that argument out with `argnums`."
+        f"{name} {call.obstacle(leaf)}, or leave it out with `argnums`."
         for place, (name, leaf) in enumerate(zip(call.names, call.leaves))
         if _is_float(leaf) and place not in call.values and hasattr(leaf, "dtype")
         if call.argnums[place] in chosen and call.is_wanted(place)

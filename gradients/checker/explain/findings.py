@@ -13,6 +13,7 @@ from unified_api.gradients.checker.explain.search import find_entries
 from unified_api.gradients.checker.judge.comparison import Assessment, Comparison
 from unified_api.gradients.checker.judge.conviction import convict
 from unified_api.gradients.checker.judge.examination import Conviction, Doubt, Fault, places
+from unified_api.gradients.checker.judge.resolution import COARSEST_PASS
 from unified_api.gradients.checker.plot import Evidence
 from unified_api.gradients.checker.report import Finding
 
@@ -81,7 +82,7 @@ def _simplest_cotangent(comparison: Comparison, found: Assessment, number: int) 
 def reason(doubt: Doubt | str) -> str:
     if isinstance(doubt, str):
         return doubt
-    comparison, numbers = doubt
+    comparison, numbers, resolution = doubt
     noun = _noun(comparison)
     if (broken := numbers[~np.isfinite(comparison.claimed[0, numbers])]).size:
         return (
@@ -98,12 +99,21 @@ def reason(doubt: Doubt | str) -> str:
     worst = numbers[np.argmax(comparison.blind_spot()[0, numbers])]
     row = int(found.off[:, worst].argmax())  # the first that shows a gap, if any does
     advice = "float64 inputs" if comparison.surface.output_eps > DOUBLE.eps else "a tighter solver"
-    return (
+    rounded_off = np.abs(comparison.claimed - comparison.formula)[0, numbers]
+    if rounded_off.max() > comparison.blind_spot()[0, worst]:  # the backward is the noisy one
+        worst, advice = numbers[rounded_off.argmax()], "a wider dtype"
+    text = (
         f"f is too noisy to resolve the {noun} in {places(comparison, np.array([worst]))}: claimed "
         f"{comparison.claimed[row, worst]:.5g}, measured {found.measured[row, worst]:.5g} ± "
         f"{found.tolerance[row, worst]:.0e}. Try {advice}, inputs of moderate size, or f "
         "without any large constant term."
     )
+    if resolution < 1:
+        text += (
+            f" An error of {resolution:.1%} could go unseen, and a pass allows "
+            f"{COARSEST_PASS:.0%}. To accept more, give a `tolerance`."
+        )
+    return text
 
 
 def evidence(comparison: Comparison) -> Iterator[Evidence]:

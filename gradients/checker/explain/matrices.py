@@ -5,7 +5,6 @@ import dataclasses
 
 import numpy as np
 
-from unified_api.errors import Error
 from unified_api.gradients.checker.engines.precision import Array, widen
 from unified_api.gradients.checker.engines.scipy import MatrixEngine
 from unified_api.gradients.checker.engines.subject import Input, Subject
@@ -34,12 +33,12 @@ def with_a_hint(finding: Finding, subject: Subject, options: Options) -> Finding
         return finding
     subject = subject.only([position])
     inputs = list(subject.inputs)
-    outputs = numbers(subject.evaluate(subject.arrays))
     procedure = Procedure(dataclasses.replace(options, order=1, probe=False, forward=False))
     for matrix in _symmetric_forms(source.value):
         inputs[position] = Input(source.name, matrix, constraint="symmetric")
         held = dataclasses.replace(subject, inputs=inputs, forward=finding.forward)
-        with contextlib.suppress(Error, ValueError, RuntimeError):
+        with contextlib.suppress(Exception):  # f may refuse that matrix
+            outputs = numbers(subject.evaluate(subject.arrays))
             if np.allclose(numbers(held.evaluate(held.arrays)), outputs, atol=0):
                 procedure.run(held)
                 if procedure.outcome.faults or procedure.outcome.doubts:
@@ -74,7 +73,7 @@ def with_its_row(finding: Finding, subject: Subject, options: Options) -> Findin
     wide = point.surface
     surface = Surface(wide.evaluate, wide.arrays, wide.outputs, channels)
     slopes = ladder.climb(surface, [line], random, point.goal).trend
-    claimed = numbers(subject.push_forward(subject.arrays, line.tangents(subject.arrays, 1)))
+    claimed = numbers(subject.push_forward(subject.arrays, line.tangents(subject.arrays, 1))[1])
     gaps = np.abs(claimed - slopes.value[0]) - slopes.error[0] - slopes.kink[0]
     worst = int(np.where(np.isfinite(claimed), gaps, np.inf).argmax())
     _, index, _ = channels.locate(worst)

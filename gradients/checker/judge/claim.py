@@ -21,6 +21,8 @@ from unified_api.gradients.checker.engines.subject import (
 from unified_api.gradients.checker.measure.channels import Channels, numbers
 from unified_api.gradients.checker.measure.lines import Leaf, Line, coordinates
 
+RAISES = "taking the gradient raises"  # how the finding for an error in a rule begins
+
 
 class Backward:
     """The claimed pullback at `arrays`. It holds every call to the shapes and dtypes it owes."""
@@ -62,6 +64,7 @@ class Claim:
 
     The rule is given `factor` times each cotangent or tangent, and its result is scaled back. A
     forward rule gives no gradient of a leaf that is not `small`, only slopes along lines.
+    `outputs` are the values that the rule computed on the way, once it has run.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Claim:
     ) -> None:
         self._subject, self._arrays, self._factor = subject, arrays, factor
         self._channels, self._weights = channels, weights
+        self.outputs: list[Array] = []
         self._whole = [is_small or not subject.forward for is_small in small]
         if subject.forward:
             self.gradients = [np.zeros((len(weights), leaf.size)) for leaf in leaves]
@@ -84,6 +88,7 @@ class Claim:
                     self.gradients[leaf.slot][:, line.entry] = weights @ self._pushed(line)
         else:
             backward = Backward(subject, arrays, leaves)
+            self.outputs = backward.outputs
             rows = [backward(channels.cotangents(factor * w, backward.outputs)) for w in weights]
             self.gradients = [np.stack(each) if rows[1:] else each[0][None] for each in zip(*rows)]
 
@@ -101,7 +106,7 @@ class Claim:
     def _pushed(self, line: Line) -> Array:
         with _explaining(self._subject):
             tangents = line.tangents(self._arrays, self._factor)
-            found = self._subject.push_forward(self._arrays, tangents)
+            self.outputs, found = self._subject.push_forward(self._arrays, tangents)
             return self._channels.gather(numbers(found))
 
 
@@ -121,4 +126,4 @@ def _explaining(subject: Subject) -> Iterator[None]:
         text = f"{type(error).__name__}: {error}"
         if subject.order > 1:
             raise NotDifferentiable(text) from error
-        raise BrokenContract(f"taking the gradient raises {text}") from error
+        raise BrokenContract(f"{RAISES} {text}") from error

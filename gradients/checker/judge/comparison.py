@@ -28,7 +28,6 @@ _TERMS_MARGIN = 4  # independent errors in terms add up to at most so many times
 _ROUGHNESS = 4  # times the error of f over a unit step, which its backward may have too
 _FIRM = 0.03  # a slope with a smaller relative error is surely finite
 _PLACED = 0.03  # of x: a kink that may be further off than this is not known to be at x
-_HALF_PRECISION = 2.0**-16  # an eps above this leaves too few digits to cut any allowance
 
 
 class Assessment(NamedTuple):
@@ -73,7 +72,7 @@ class Comparison:
         self._reruns: list[Array] = []
         self._is_long = np.array([line.entry is None for line in lines])
         self._rounding = np.full(len(lines), point.precision.rounding)
-        if self.wide and point.precision.eps < _HALF_PRECISION:
+        if self.wide and not point.precision.is_half:
             self._rounding[self._is_long] /= _LONG_LINE
         self._peers = np.unique([line.name for line in lines], return_inverse=True)[1]
 
@@ -114,18 +113,26 @@ class Comparison:
         trend = self._against(self.trend, claimed)
         return trend.where(local.off & ~trend.off, local)
 
+    def matched(self) -> Slopes:
+        """The local slopes, or the trend along those lines on which the formula misses them."""
+        misses = self._against(self.local, self.formula).off.any(axis=0)
+        return self.trend.where(misses[:, None], self.local)
+
     def only_blurred(self) -> Array:
         """Where the claim is off locally, and the trend is too vague to contradict that reading."""
         local, trend = self._against(self.local, None), self._against(self.trend, None)
         blurred: Array = local.off & (np.abs(trend.measured - local.measured) <= trend.tolerance)
         return blurred
 
-    def blind_spot(self, spare: float = 0) -> Array:
-        """The largest error in the formula's slope that is not off, plus `spare` error bars."""
+    def blind_spot(self, spare: float = 0, *, strict: bool = False) -> Array:
+        """The largest error in the formula's slope that is not off, plus `spare` error bars.
+
+        With `strict`, nothing is allowed for rounding, which leaves the error that it may have.
+        """
 
         def room(x: Assessment) -> Array:
             unseen: Array = x.tolerance + np.maximum(x.excess, 0) + spare * np.nan_to_num(x.error)
-            return unseen
+            return unseen - self._allowance(x.scale) if strict else unseen
 
         local = self._against(self.local, self.formula)
         trend = self._against(self.trend, self.formula)
@@ -182,7 +189,7 @@ class Comparison:
         error[(weights != 0) @ unknown.T] = np.inf
         scale = np.maximum(_norm(weights, slopes.value), kink)
         terms = np.nan_to_num(self._terms, posinf=0)
-        tolerance = error + self._rounding * np.fmax(scale, terms)
+        tolerance = error + self._allowance(scale)
         tolerance += point.precision.underflow + point.negligible
         # The variation across a measured kink is allowed for already.
         varying = _SPREAD_MARGIN * (self.spread - 2 * kink)
@@ -203,6 +210,11 @@ class Comparison:
             # 0 * inf under a sparse cotangent says nothing that the dense ones do not.
             tolerance[~finite & ~(firm & weights.all(axis=1, keepdims=True))] = np.inf
         return Assessment(measured, error, kink, turn, scale, tolerance, excess)
+
+    def _allowance(self, scale: Array) -> Array:
+        """For the rounding of a correct backward in its own dtype."""
+        allowance: Array = self._rounding * np.fmax(scale, np.nan_to_num(self._terms, posinf=0))
+        return allowance
 
     def _largest(self, values: Array) -> Array:
         """For each line, the largest among those of its leaf."""

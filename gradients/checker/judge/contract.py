@@ -1,5 +1,6 @@
 """What every backward owes its callers. None of it needs a finite difference."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -11,19 +12,19 @@ from unified_api.gradients.checker.engines.subject import BrokenContract, NotDif
 from unified_api.gradients.checker.judge.claim import Backward
 from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
 from unified_api.gradients.checker.measure.channels import random_like
-from unified_api.gradients.checker.measure.lines import Leaf
+from unified_api.gradients.checker.measure.lines import Leaf, coordinates
 from unified_api.gradients.checker.report import Finding
 
 _HUGE = 2.0**40  # a cotangent beyond any limit at which one is clipped
 _ULPS = 16  # by which two runs may differ, through the order of their sums
 _MOST_SUBSETS = 8
+_SHAKES = 8  # since one can leave an output that is all rounding error as it was
 
 
 def breaches(point: Point) -> Iterator[Finding]:
     """The ways in which the backward at `point` breaks the contract."""
     backward = Backward(point.subject, point.arrays, point.leaves)
-    if not _same_values(point, backward.outputs):
-        yield Finding("", "f returns other values while it is being differentiated")
+    yield from _unlike_plain_call(point, backward.outputs)
     seeds = random_like(point.outputs, point.random)
     expected = backward(seeds)
     for leaf in _differing(point, expected, backward(seeds)):
@@ -32,6 +33,18 @@ def breaches(point: Point) -> Iterator[Finding]:
         return
     yield from _linearity(point, backward, seeds, expected)
     yield from _cotangent_layouts(point, backward, seeds, expected)
+
+
+def other_values(point: Point) -> Iterator[Finding]:
+    """A finding if the rule computes another function than f, as a `custom_jvp` can."""
+    if not point.claim.outputs:  # a forward rule has not run yet if no input is small
+        point.claim.along(coordinates(next(leaf for leaf in point.leaves if leaf.size), [0]))
+    return _unlike_plain_call(point, point.claim.outputs)
+
+
+def _unlike_plain_call(point: Point, outputs: Sequence[Array]) -> Iterator[Finding]:
+    if not same_values(point, outputs):
+        yield Finding("", "f returns other values while it is being differentiated")
 
 
 def unlike_reference(point: Point) -> Iterator[Finding]:
@@ -62,10 +75,18 @@ def variations(point: Point) -> Iterator[tuple[str, Finding]]:
     backward = Backward(subject, point.arrays, point.leaves)
     expected = backward(seeds)
     ways = []
-    if subject.engine.has_layouts and any(leaf.size > 1 for leaf in point.leaves):
-        for layout in LAYOUTS:
-            laid_out = dataclasses.replace(subject, layout=layout)
-            ways.append((f"{layout} inputs", laid_out, seeds, expected))
+    for label, laid_out in other_layouts(point):
+        try:
+            outputs = laid_out.evaluate(point.arrays)
+        except Exception:  # f may refuse a layout
+            continue
+        if same_values(point, outputs):
+            ways.append((label, laid_out, seeds, expected))
+        elif not subject.engine.draws_by_layout:
+            problem = "f returns other values for the same inputs in this layout"
+            diagnosis = "the forward ignores strides: it assumes one layout, such as contiguous"
+            yield label, Finding("", problem, diagnosis=diagnosis)
+            return
     if subject.engine.records and len(point.leaves) > 1:
         for leaf in point.leaves[:_MOST_SUBSETS]:
             alone = subject.only([leaf.position])
@@ -76,8 +97,6 @@ def variations(point: Point) -> Iterator[tuple[str, Finding]]:
             zeros = [seed if seed is seeds[n] else np.zeros_like(seed) for seed in seeds]
             ways.append((f"only {name} has a cotangent", alone, [seeds[n]], backward(zeros)))
     for label, varied, cotangents, due in ways:
-        if varied.layout and not _accepts(point, varied):
-            continue
         leaves = [leaf for leaf in point.leaves if leaf.position in varied.checked]
         try:
             found = Backward(varied, point.arrays, leaves)(cotangents)
@@ -89,24 +108,36 @@ def variations(point: Point) -> Iterator[tuple[str, Finding]]:
             continue
 
 
-def _accepts(point: Point, subject: Subject) -> bool:
-    """Whether f is the same function for inputs in another layout. It may refuse them."""
-    try:
-        return _same_values(point, subject.evaluate(point.arrays))
-    except Exception:
+def other_layouts(point: Point) -> Iterator[tuple[str, Subject]]:
+    """The subject with its inputs in each layout, if f can tell them apart, and a name for it."""
+    if point.subject.engine.has_layouts and any(array.size > 1 for array in point.arrays):
+        for layout in LAYOUTS:
+            yield f"{layout} inputs", dataclasses.replace(point.subject, layout=layout)
+
+
+def same_values(point: Point, outputs: Sequence[Array]) -> bool:
+    """Whether these are the point's outputs, as another order of f's sums might give them."""
+    if [y.shape for y in outputs] != [y.shape for y in point.outputs]:
         return False
-
-
-def _same_values(point: Point, outputs: Sequence[Array]) -> bool:
     # A fused forward may lose half its digits, and all where its terms cancel.
     eps = point.precision.eps
     typical = max(leaf.typical for leaf in point.leaves)
     cancelled = 4 * _ULPS * eps * typical if point.subject.order > 1 else 0
-    return all(
-        a.shape == b.shape
-        and np.abs(widen(a) - widen(b)).max(initial=0) <= eps**0.5 * largest(widen(a)) + cancelled
-        for a, b in zip(point.outputs, outputs)
-    )
+    gaps = np.array([_peak(widen(a) - widen(b)) for a, b in zip(point.outputs, outputs)])
+    allowed = np.array([eps**0.5 * largest(widen(y)) for y in point.outputs])
+    allowed += cancelled + point.negligible + point.precision.tiny
+    if (gaps <= allowed).all():
+        return True
+    for _ in range(_SHAKES):
+        with contextlib.suppress(Exception):  # a shake may leave the domain of f
+            shaken = np.array([largest(y) for y in point.native.shaken(eps, point.random)])
+            if (gaps <= allowed + shaken).all():
+                return True
+    return False
+
+
+def _peak(values: Array) -> float:
+    return float(np.abs(values).max(initial=0))
 
 
 def _linearity(

@@ -14,7 +14,14 @@ from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.comparison import Comparison
 from unified_api.gradients.checker.judge.conviction import convict
 from unified_api.gradients.checker.judge.point import COSTLY_INPUT, GROSS_ERROR, Point
-from unified_api.gradients.checker.judge.resolution import Witness, all_but_vanishes, resolution
+from unified_api.gradients.checker.judge.resolution import (
+    COARSEST_PASS,
+    Resolution,
+    Witness,
+    all_but_vanishes,
+    only_rounding_hides,
+    resolution,
+)
 from unified_api.gradients.checker.measure import lines as directions
 from unified_api.gradients.checker.measure.ladder import CLIMB_CALLS, GLANCE_CALLS
 from unified_api.gradients.checker.measure.lines import Leaf, Line
@@ -39,6 +46,7 @@ class Doubt(NamedTuple):
 
     comparison: Comparison
     numbers: Array
+    resolution: float = np.inf  # that was reached, if the doubt is that it is too coarse
 
 
 class Fault(NamedTuple):
@@ -67,6 +75,7 @@ class Examination:
         self.leaves = [leaf for leaf in point.leaves if leaf.size]
         self.needs_neighbour = False  # a kink here has left the claim much room
         self.deferred: list[Doubt] = []  # on which the point beside the kink has the last word
+        self._coarsest = COARSEST_PASS + _BLUNT * point.options.tolerance
         self._of_zeros: list[float] = []  # the resolutions of leaves whose gradient is zero
         self._rounded_off: list[str] = []  # a deep model has dozens, and one note does for all
 
@@ -91,7 +100,7 @@ class Examination:
         # The steepest slope is no yardstick if it is only what rounding leaves of a zero.
         found, slopes = comparison.assess(), comparison.local
         is_real = (np.abs(found.measured) > found.tolerance).any()
-        outcome.resolutions += [x if is_real and x < 1 else np.inf for x in self._of_zeros]
+        outcome.resolutions += [self._stated(x) if is_real else np.inf for x in self._of_zeros]
         outcome.smooth &= not slopes.kink.any() and bool(np.isfinite(slopes.error).all())
         if names := self._rounded_off:
             others = f", like that of {len(names) - 1} more," if names[1:] else ""
@@ -153,27 +162,43 @@ class Examination:
                 extra.gauge()
                 witnesses.append((extra, extra.everything))
                 found = resolution(leaf, witnesses)
-        limit = point.precision.coarsest_pass + _BLUNT * point.options.tolerance
+        found = resolution(leaf, witnesses, stated=True)
+        if found.relative > self._coarsest:
+            # Only a large error would have failed, so a pass must show that there is none smaller.
+            bound = resolution(leaf, witnesses, strict=True).relative
+            found = found._replace(relative=max(bound, self._coarsest))
+        doubt = Doubt(comparison, numbers, found.relative)
         if not np.isfinite(comparison.claimed[0, numbers]).all():
-            outcome.doubts.append(Doubt(comparison, numbers))
-        elif found.relative <= limit:
-            outcome.resolutions.append(resolution(leaf, witnesses, stated=True).relative)
+            outcome.doubts.append(doubt)
+        elif found.relative <= self._coarsest:
+            outcome.resolutions.append(found.relative)
         elif is_blurred:
-            self.deferred.append(Doubt(comparison, numbers))
-        elif all_but_vanishes(comparison, numbers):
-            found = resolution(leaf, witnesses, stated=True)
+            self.deferred.append(doubt)
+        elif self._vanishes(found, comparison, numbers):
             outcome.notes.append(
                 f"the gradient of {leaf.name} all but vanishes, and was checked to "
                 f"±{found.absolute:.0e}"
             )
-            eps = (point.surface if point.wide_claim else point.native).precision.eps
-            is_zero = found.size < _RESIDUE_ULPS * eps * point.steepest
-            if is_zero:
+            if self._is_zero(found):
                 self._of_zeros.append(found.absolute / point.steepest)
             else:
-                outcome.resolutions.append(found.relative if found.relative < 1 else np.inf)
+                outcome.resolutions.append(np.inf)
         else:
-            outcome.doubts.append(Doubt(comparison, numbers))
+            outcome.doubts.append(doubt)
+
+    def _vanishes(self, found: Resolution, comparison: Comparison, numbers: Array) -> bool:
+        """A small slope that drowns in the noise of a solver is unresolved, not vanishing."""
+        if not all_but_vanishes(comparison, numbers):
+            return False
+        return self._is_zero(found) or only_rounding_hides(comparison, numbers)
+
+    def _is_zero(self, found: Resolution) -> bool:
+        point = self.point
+        eps = (point.surface if point.wide_claim else point.native).precision.eps
+        return found.size < _RESIDUE_ULPS * eps * point.steepest
+
+    def _stated(self, relative: float) -> float:
+        return relative if relative <= self._coarsest else np.inf
 
     def _note_kinks(self, leaf: Leaf, comparison: Comparison, numbers: Array) -> bool:
         """True if they are many on one line, or between pieces of f that no line reaches."""

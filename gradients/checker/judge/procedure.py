@@ -23,8 +23,15 @@ from unified_api.gradients.checker.engines.subject import (
     NotDifferentiable,
     Subject,
 )
-from unified_api.gradients.checker.judge.claim import Claim
-from unified_api.gradients.checker.judge.contract import breaches, unlike_reference, variations
+from unified_api.gradients.checker.judge.claim import RAISES, Claim
+from unified_api.gradients.checker.judge.contract import (
+    breaches,
+    other_layouts,
+    other_values,
+    same_values,
+    unlike_reference,
+    variations,
+)
 from unified_api.gradients.checker.judge.examination import Examination, Fault, Outcome
 from unified_api.gradients.checker.judge.point import Options, Point
 from unified_api.gradients.checker.measure.channels import random_like
@@ -119,6 +126,8 @@ class Procedure:
             if not point.size or not point.channels.count:
                 outcome.notes.append("there are no slopes, so only the contract was checked")
                 return None
+            if subject.forward:
+                self._record(subject, other_values(point))
             examination = Examination(point, outcome)
             examination.run()
         except MissingRule as error:
@@ -149,6 +158,9 @@ class Procedure:
         if not subject.forward and subject.order == 1:
             for label, finding in variations(point):
                 self._record(subject, [finding], label, point.arrays)
+            # Such an f is another function in each layout, so each has its own slopes to check.
+            for label, laid_out in other_layouts(point) if subject.engine.draws_by_layout else ():
+                self._check_elsewhere(point, label, point.arrays, is_probe=True, subject=laid_out)
         tried = 0
         for label, arrays in probes(point.leaves, point.arrays, self._probe_place):
             if len({fault.probe for fault in outcome.faults}) >= _MOST_FAILED_PROBES:
@@ -164,10 +176,15 @@ class Procedure:
             outcome.notes.append("the gradient is right at the point that you gave")
 
     def _check_elsewhere(
-        self, origin: Point, label: str, arrays: Sequence[Array], is_probe: bool
+        self,
+        origin: Point,
+        label: str,
+        arrays: Sequence[Array],
+        is_probe: bool,
+        subject: Subject | None = None,
     ) -> Outcome | None:
         """Examines other inputs, and keeps the faults that it finds. None if f rejects them."""
-        subject, there = origin.subject, Outcome()
+        subject, there = subject or origin.subject, Outcome()
         outputs = _finite_outputs(subject.evaluate, arrays)
         if subject.reference:
             due = _finite_outputs(subject.reference, list(map(widen, arrays)))
@@ -186,6 +203,7 @@ class Procedure:
                 point.negligible = _MARGIN * point.precision.eps * origin.steepest * growth
             is_off = self._record(subject, unlike_reference(point), label, arrays)
             if point.channels.count and not is_off and not (is_probe and _looks_right(point)):
+                self._record(subject, other_values(point), label, arrays)
                 examination = Examination(point, there)
                 examination.run()
                 there.doubts += examination.deferred
@@ -224,7 +242,7 @@ class Procedure:
         elif error and subject.order > 1:
             self._cannot_differentiate(subject.order, error)
         elif error:
-            self._record(subject, [Finding("", f"taking the gradient raises {error}")])
+            self._record(subject, [Finding("", f"{RAISES} {error}")])
 
     def _cannot_differentiate(self, order: int, error: NotDifferentiable) -> None:
         what = "f" if order == 1 else "the first order is right, but the backward"
@@ -249,6 +267,8 @@ def _looks_right(point: Point) -> bool:
         moves = [Move(x, slice(None), s * size) for x, s, size in zip(leaves, signs, sizes)]
         line = Line(moves, 1.0)
         claimed, size = (each.item() for each in claim.along([line]))
+        if not same_values(point, claim.outputs):
+            return False
         right, left = (np.sum(weights * surface.change(line, h)) / h for h in (step, -step))
         noise = 4 * float(np.abs(weights) @ surface.rounding) / step  # of both sides, doubled
         allowed = tolerance * max(size, abs(claimed)) + least * noise + point.negligible

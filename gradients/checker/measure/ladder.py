@@ -240,14 +240,17 @@ class _Ladder:
         return heights
 
     def _tread(self, rung: int, number: int, fraction: float, nudge: int) -> Array:
-        """The mean of the slopes at the two ends of a rung, over one of several nudges inwards."""
+        """The mean of the slopes at the two ends of a rung, over one of several nudges outwards.
+
+        A nudge inwards could cross back over a kink, and find the old slope that marks a jump.
+        """
         line, steps = self.lines[number], self.steps[:, number, 0]
         first = steps[rung], self.forward[rung, number] - self.backward[rung, number]
         ends = self._ends.setdefault((rung, number), [first])
         if len(ends) < nudge + 2:
-            wanted = ends[-1][0] - max(steps[rung] * fraction, steps[0])
+            wanted = ends[-1][0] + max(steps[rung] * fraction, steps[0])
             step = float(line.realised(np.array(wanted), self.surface.arrays))
             ends.append((step, self.surface.change(line, step) - self.surface.change(line, -step)))
-        (outer, outer_rise), (inner, inner_rise) = ends[nudge : nudge + 2]
+        (inner, inner_rise), (outer, outer_rise) = ends[nudge : nudge + 2]
         slope: Array = (outer_rise - inner_rise) / (2 * (outer - inner))
         return slope

@@ -27,6 +27,7 @@ class Leaf:
     """A checked input as a vector of the real numbers that are free to move.
 
     A complex entry is two of them. A symmetric or Hermitian matrix has only its upper triangle.
+    Fixed rows are left out.
     """
 
     def __init__(self, source: Input, array: Array, position: int, slot: int) -> None:
@@ -36,7 +37,12 @@ class Leaf:
         self.slot = slot  # among the gradients
         self.positive = source.constraint == "positive"
         self.is_complex = self.array.dtype.kind == "c"
-        self._free = _upper_triangle(self.array) if source.constraint == "symmetric" else None
+        self._is_symmetric = source.constraint == "symmetric"
+        self._free: Array | None = None
+        if self._is_symmetric:
+            self._free = _upper_triangle(array)
+        elif source.fixed_rows:
+            self._free = _outside_rows(array, source.fixed_rows)
         self.values = self.select(self.array)
         self.size = self.values.size
         self.typical = max(typical_size(self.values), _SMALLEST_SCALE)
@@ -48,11 +54,10 @@ class Leaf:
         """The array whose free numbers are `values`."""
         if self._free is None:
             return from_reals(values, like)
-        reals = np.zeros(as_reals(like).size, values.dtype)
+        reals = as_reals(np.zeros_like(like) if self._is_symmetric else like).astype(values.dtype)
         reals[self._free] = values
-        upper = from_reals(reals, like)
-        full: Array = upper + _adjoint(np.triu(upper, 1))
-        return full
+        array = from_reals(reals, like)
+        return array + _adjoint(np.triu(array, 1)) if self._is_symmetric else array
 
     def moved(self, array: Array, support: slice, offsets: Array) -> Array:
         """`array`, which is this input in some precision, with `offsets` added."""
@@ -66,7 +71,7 @@ class Leaf:
             return np.zeros(self.size)
         if self.is_complex and claimed.dtype.kind != "c":
             claimed = claimed.astype(np.complex128)
-        if self._free is not None:
+        if self._is_symmetric:
             claimed = claimed + np.triu(_adjoint(claimed), 1)
         return self.select(claimed)
 
@@ -129,7 +134,7 @@ class Line:
         for leaf, support, direction in self.moves:
             values = np.zeros(leaf.size)
             values[support] = factor * direction
-            found[leaf.position] = leaf.build(values, arrays[leaf.position])
+            found[leaf.position] = leaf.build(values, np.zeros_like(arrays[leaf.position]))
         return found
 
 
@@ -224,6 +229,12 @@ def tie_breaking_signs(
 def _adjoint(matrices: Array) -> Array:
     transposed = np.swapaxes(matrices, -1, -2)
     return transposed.conj() if matrices.dtype.kind == "c" else transposed
+
+
+def _outside_rows(table: Array, rows: Sequence[int]) -> Array:
+    free = np.ones((len(table), as_reals(table).size // len(table)), bool)
+    free[list(rows)] = False
+    return np.flatnonzero(free)
 
 
 def _upper_triangle(matrices: Array) -> Array:

@@ -256,3 +256,15 @@ def test_a_claim_that_is_too_long_for_a_kink_fails():
         return g * (x / length if length else np.array([0.8, -0.8]))
 
     assert ua.gradient_report(np.linalg.norm, np.zeros(2), vjp=vjp).verdict == "fail"
+
+
+def test_a_probe_finds_a_forward_that_ignores_strides():
+    f, x = lambda x: np.sin(x.ravel(order="K")).reshape(x.shape), np.arange(6.0).reshape(2, 3)
+    report = ua.gradient_report(f, x, vjp=lambda g, x: g * np.cos(x), probe=True)
+    assert report.findings[0].probe == "transposed inputs"
+
+
+def test_an_array_keeps_its_class():
+    x = np.ma.array([1.0, 2.0, 3.0], mask=[False, True, False])
+    assert ua.gradient_report(np.ma.sum, x, vjp=lambda g, x: g * ~x.mask)
+    assert ua.gradient_report(np.ma.sum, x, vjp=lambda g, x: g * np.ones(3)).verdict == "fail"

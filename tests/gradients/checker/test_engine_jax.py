@@ -188,3 +188,24 @@ def test_a_cast_within_f_sets_the_resolution(dtype, around):
 def test_float32_is_measured_in_float64_whatever_f_does_with_float64(f):
     report = report_on(f, X.astype(np.float32))
     assert report and report.resolution < 5e-5, report
+
+
+def guarded_norm(guard):
+    norm = jax.custom_jvp(lambda x: jnp.abs(x))
+    primal = lambda x: jnp.where(x == 0, guard, jnp.abs(x))
+    norm.defjvp(lambda xs, ts: (primal(xs[0]), jnp.sign(xs[0]) * ts[0]))
+    return norm
+
+
+def test_a_probe_finds_a_rule_whose_value_differs_only_at_zeros():
+    assert report_on(guarded_norm(1.0), X) and report_on(guarded_norm(0.0), X, probe=True)
+    finding = report_on(guarded_norm(1.0), X, probe=True).findings[0]
+    assert finding.probe == "one zero in x" and "other values" in finding.problem
+
+
+@pytest.mark.slow
+def test_the_value_of_a_forward_rule_is_checked():
+    once = lambda op: (
+        lambda x: jax.lax.while_loop(lambda s: s[1] < 1, lambda s: (op(s[0]), 1), (x, 0))
+    )
+    assert "other values" in str(report_on(jax.jit(once(guarded_norm(1.0))), X, probe=True))

@@ -180,3 +180,72 @@ def test_a_backward_that_draws_a_new_mask_fails(ua_mode):
 
     assert ua.gradient_report(dropout, X, kwargs={"redraws": False})
     assert ua.gradient_report(dropout, X, kwargs={"redraws": True}).verdict == "fail"
+
+
+def test_each_finding_names_its_own_argument_of_the_op():
+    wrong = ua.custom_op(np.multiply, vjp=lambda g, x, y: (2 * g * y, -g * x))
+    report = ua.gradient_report(lambda a, b: wrong(b, ua.sin(a)), X, X + 1)
+    assert [(each.argument, each.op_argument) for each in report.findings] == [
+        ("a", "1"),
+        ("b", "0"),
+    ]
+    assert "sign is flipped" in report.findings[0].diagnosis
+    assert "2 times" in report.findings[1].diagnosis
+
+
+def test_an_op_that_raises_alone_leaves_the_report_without_a_culprit():
+    def kernel(x):
+        if not is_open:
+            raise RuntimeError("the device is closed")
+        return np.sin(x)
+
+    def model(x):
+        is_open.append(True)
+        y = op(x)
+        is_open.clear()
+        return y
+
+    is_open, op = [], ua.custom_op(kernel, vjp=lambda g, x: (g,))
+    report = ua.gradient_report(model, X)
+    assert ops_blamed(report) == set() and "the device is closed" in str(report)
+
+
+def test_a_probe_finds_a_kernel_that_ignores_strides():
+    kernel = lambda x: np.sin(x.ravel(order="K")).reshape(x.shape)
+    flat = ua.custom_op(kernel, vjp=lambda g, x: (g * np.cos(x),), name="flat")
+    assert ua.gradient_report(flat, X)
+    assert ops_blamed(ua.gradient_report(flat, X, probe=True)) == {"flat"}
+
+
+TOKENS = np.array([[0, 2, 1], [3, 0, 0]])
+
+
+def embedding():
+    return ua.nn.Embedding(4, 3, padding_idx=0, rng=ua.random.Generator(0))
+
+
+def test_the_padding_of_an_embedding_is_a_constant(ua_mode):
+    layer = embedding()
+    report = ua.check_gradients(lambda layer: ua.sin(layer(TOKENS)), layer)
+    assert report.unmoved[0] == "layer.weight[0]"
+    gradient = ua.grad(lambda layer: ua.sum(layer(TOKENS)))(layer)
+    assert np.asarray(gradient.weight)[:, 0].tolist() == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: layer(TOKENS),
+        lambda layer: layer(TOKENS) @ layer.weight.T,
+        lambda layer: ua.vmap(layer)(TOKENS),
+        lambda layer: ua.function(layer)(TOKENS),
+        lambda layer: ua.scan(lambda h, t: (ua.tanh(h + layer(t)), h), ua.zeros((3, 3)), TOKENS),
+    ],
+    ids=["plain", "tied", "mapped", "compiled", "in a loop"],
+)
+def test_an_embedding_passes_however_it_is_reached(use):
+    layer = embedding()
+    ua.check_gradients(lambda: use(layer), order=2, forward=True)
+    ua.check_gradients(use, ua.tree.map(ua.asarray, layer))
+    wrong = lambda: sine(2)(ua.tree.leaves(use(layer))[0])
+    assert ops_blamed(ua.gradient_report(wrong)) == {"sine"}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import unified_api as ua
 
@@ -220,3 +221,60 @@ def test_a_cast_within_f_sets_the_resolution():
     report = report_on(halved(1))
     assert report and 1e-4 < report.resolution < 0.1
     assert report_on(halved(1 + 3 * report.resolution)).verdict == "fail"
+
+
+class Tagged(torch.Tensor):
+    def scaled(self):
+        return self * self.factor
+
+
+def tagged(values):
+    values = values.as_subclass(Tagged)
+    values.factor = 3
+    return values
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_argument_keeps_its_class_and_its_attributes(dtype):
+    f = lambda backward: lambda x, n: sine(backward)(x.scaled()) * n.scaled()
+    args = tagged(tensor(2, 3, dtype=dtype)), tagged(torch.arange(3))
+    assert report_on(f(lambda g, x: g * x.cos()), *args, probe=True, order=2)
+    assert report_on(f(lambda g, x: 2 * g * x.cos()), *args).findings[0].op == "Sine"
+
+
+def reading_memory(backward):
+    class Flat(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.as_strided(x.shape, (x.shape[1], 1)).sin()
+
+    Flat.backward = staticmethod(lambda ctx, g: backward(g, *ctx.saved_tensors))
+    return Flat.apply
+
+
+def test_a_probe_finds_a_forward_that_ignores_strides():
+    flat = reading_memory(lambda g, x: g * x.cos())
+    assert report_on(flat)
+    finding = report_on(flat, probe=True).findings[0]
+    assert (finding.probe, finding.op) == ("transposed inputs", "Flat")
+
+
+def test_random_draws_follow_the_layout_and_hide_no_mistake():
+    dropped = lambda f: lambda x: f(x) * torch.nn.functional.dropout(torch.ones_like(x), 0.3)
+    torch.manual_seed(0)
+    assert report_on(dropped(torch.sin), tensor(4, 5), probe=True)
+    report = report_on(dropped(reading_memory(lambda g, x: g * x.cos())), tensor(4, 5), probe=True)
+    assert report.findings[0].probe == "transposed inputs"
+
+
+def test_the_order_of_a_sum_that_cancels_may_follow_the_layout():
+    assert report_on(lambda x: (x.sin(), (x - x.mean()).sum()), tensor(7, 9), probe=True)
+
+
+@pytest.mark.parametrize("f", [F.hardswish, F.relu6, F.hardtanh, F.softshrink])
+@pytest.mark.parametrize("seeds", [[0, 14], pytest.param(range(30), marks=pytest.mark.slow)])
+def test_a_kink_beside_a_flat_piece_is_no_stair(f, seeds):
+    for seed in seeds:
+        x = 3 * torch.randn(3, 5, generator=torch.Generator().manual_seed(seed))
+        assert (report := report_on(f, x)), report

@@ -111,3 +111,47 @@ def test_a_gradient_of_zero_passes_with_no_resolution(size):
     x = np.random.default_rng(0).uniform(-9, 9, size)
     assert ua.check_gradients(np.round, x, vjp=lambda g, x: 0 * g).resolution == np.inf
     assert ua.gradient_report(np.round, x, vjp=lambda g, x: g).verdict == "fail"
+
+
+def root_by_bisection(steps):
+    def root(a):
+        low, high = np.zeros_like(a), np.full_like(a, 4)
+        for _ in range(steps):
+            middle = (low + high) / 2
+            is_below = middle * middle < a
+            low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+        return (low + high) / 2
+
+    return root
+
+
+@pytest.mark.parametrize("upcast", [True, False])
+@pytest.mark.parametrize("steps", [16, 19])
+@pytest.mark.parametrize("scale", [1, 1e-3])
+def test_a_noisy_solver_never_passes_coarsely(scale, steps, upcast):
+    root = root_by_bisection(steps)
+    f, vjp = lambda a: scale * root(a), lambda g, a: scale * g / (2 * root(a))
+    for a in np.float32([[0.7], [2.0], [5.9]]):
+        report = ua.gradient_report(f, a, vjp=vjp, upcast=upcast)
+        assert report.verdict == "inconclusive" or (report and report.resolution <= 0.03), report
+        wrong = lambda g, a: 1.04 * vjp(g, a)
+        assert not ua.gradient_report(f, a, vjp=wrong, upcast=upcast)
+
+
+def test_a_coarse_check_says_how_to_accept_it():
+    root, a = root_by_bisection(14), np.float32([2.0])
+    vjp = lambda g, a: g / (2 * root(a))
+    assert "give a `tolerance`" in ua.gradient_report(root, a, vjp=vjp).reasons[0]
+    ua.check_gradients(root, a, vjp=vjp, tolerance=0.02)
+
+
+@pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16])
+@pytest.mark.parametrize("scale", [1, 1e-3])
+@pytest.mark.parametrize("size", [6, 3000])
+def test_half_precision_is_held_to_three_percent(size, scale, dtype):
+    x = np.random.default_rng(0).normal(size=size).astype(dtype)
+    sine = lambda factor: ua.custom_gradient(
+        lambda x: (scale * ua.sin(x), lambda g: factor * scale * g * ua.cos(x))
+    )
+    assert ua.check_gradients(sine(1), x).resolution <= 0.03
+    assert not ua.gradient_report(sine(1.035), x)

@@ -265,3 +265,172 @@ def test_an_op_within_a_transform_is_said_to_be_unknown():
         backward = staticmethod(lambda ctx, g: g)
 
     assert "the op at fault is unknown" in str(report_on(torch.vmap(Doubled.apply), X))
+
+
+class Weight(nn.Parameter):
+    pass
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Weight, lambda w: nn.Parameter(w.as_subclass(Marked))],
+    ids=["of Parameter", "of Tensor"],
+)
+@pytest.mark.parametrize("way", ["as f", "closed over", "by its weight"])
+def test_a_parameter_of_a_subclass_is_checked(make, way):
+    right, wrong = network(1), network(2)
+    for model in right, wrong:
+        model[3].w = make(model[3].w.detach())
+    before = right[3].w.tolist(), type(right[3].w)
+    assert (report := WAYS[way](right)) and "3.w" not in report.unmoved, report
+    assert (right[3].w.tolist(), type(right[3].w)) == before
+    assert [(x.argument, x.op) for x in WAYS[way](wrong).findings] == [("3.w", "Scale")]
+
+
+def test_a_parameter_that_only_unseen_code_reads_is_checked():
+    w = normal(3).requires_grad_()
+    report = report_on(lambda x: Scale.apply(x, w.as_subclass(Marked), 2).sin(), X)
+    assert [each.argument for each in report.findings] == ["w"]
+
+
+def test_a_parameter_that_cannot_be_moved_is_no_pass():
+    w = nn.Parameter(normal(4, 4).relu().to_sparse())
+    assert "w is sparse" in report_on(lambda x: torch.sparse.mm(w, x), X).reasons[0]
+    assert report_on(lambda x: torch.sparse.mm(w, x), X, argnums=0).unmoved == ("w",)
+
+
+class ByClass(torch.autograd.Function):
+    @classmethod
+    def forward(cls, ctx, x):
+        return 2 * x
+
+    @classmethod
+    def backward(cls, ctx, g):
+        return g
+
+
+class ByClassWithSetup(ByClass):
+    forward = classmethod(lambda cls, x: 2 * x)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
+@pytest.mark.parametrize("function", [ByClass, ByClassWithSetup])
+def test_a_forward_may_be_a_classmethod(function):
+    (finding,) = report_on(lambda x: function.apply(x.sin()), X).findings
+    assert (finding.op, finding.op_argument) == (function.__name__, "0")
+
+
+@pytest.mark.parametrize("needs_model", ["forward", "backward"])
+def test_an_op_that_raises_outside_its_model_is_not_blamed(needs_model):
+    session = {}
+
+    class Fussy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.session = dict(session)
+            return x * (session["factor"] if needs_model == "forward" else 2)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.session["factor"]
+
+    def f(x):
+        session["factor"] = 2
+        y = Fussy.apply(x) * x.detach()
+        session.clear()
+        return y
+
+    report = report_on(f, X)
+    assert [(each.argument, each.op) for each in report.findings] == [("x", None)]
+
+
+class Recomputed(torch.autograd.Function):
+    """As a reversible block: its backward runs the layer again, and fills the layer's `.grad`."""
+
+    @staticmethod
+    def forward(ctx, x, layer, factor):
+        ctx.layer, ctx.factor = layer, factor
+        ctx.save_for_backward(x)
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(g)
+        ctx.layer.bias.grad *= ctx.factor
+        return x.grad, None, None
+
+
+def test_a_backward_may_fill_grad_itself():
+    torch.manual_seed(0)
+    layer = nn.Linear(3, 3)
+    f = lambda factor: lambda x: Recomputed.apply(x, layer, factor).sin()
+    assert (report := report_on(f(1), X, probe=True)), report
+    assert layer.weight.grad is None
+    (finding,) = report_on(f(2), X).findings
+    assert (finding.argument, finding.op, finding.op_argument) == ("bias", "Recomputed", "bias")
+    assert "fills `.grad`" in report_on(f(1), X, order=2).reasons[0]
+
+
+@pytest.mark.parametrize("returns_too", [False, True])
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_gradient_that_is_both_written_and_returned_counts_twice(as_argument, returns_too):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.x, ctx.w = x, w
+            return x * w
+
+        @staticmethod
+        def backward(ctx, g):
+            ctx.w.grad = (g * ctx.x).sum(0)
+            return g * ctx.w, (g * ctx.x).sum(0) if returns_too else None
+
+    x, w = normal(4, 3).requires_grad_(), normal(3).requires_grad_()
+    if as_argument:
+        report = report_on(Fused.apply, x, w)
+    else:
+        report = report_on(lambda x: Fused.apply(x, w), x)
+    assert report.verdict == ("fail" if returns_too else "pass"), report
+    assert w.grad is None
+
+
+def test_each_finding_names_its_own_argument_of_the_op():
+    class Product(Scale):
+        @staticmethod
+        def backward(ctx, g):
+            x, w = ctx.saved_tensors
+            return 2 * g * w, -g * x, None
+
+    report = report_on(lambda a, b, c: Product.apply(b, a.sin(), 1) + c.detach(), X, X + 1, X + 2)
+    named = [(each.argument, each.op_argument) for each in report.findings]
+    assert named == [("a", "1"), ("b", "0"), ("c", None)]
+
+
+def test_the_padding_of_an_embedding_is_a_constant():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 3, padding_idx=1), Scaled(1))
+    tokens = torch.tensor([1, 2, 1, 4])
+    report = report_on(model, tokens, probe=True)
+    assert report and report.unmoved[0] == "0.weight[1]", report
+    assert report_on(lambda w: nn.functional.embedding(tokens, w, -1), normal(5, 3))
+    cut = lambda w: nn.functional.embedding(tokens, w, 1) * w[2].detach()
+    assert report_on(cut, normal(5, 3)).verdict == "fail"
+
+
+def test_an_op_is_checked_in_a_tensor_that_was_computed_before_the_call():
+    w = normal(3).requires_grad_().exp()
+    assert report_on(lambda x: Scale.apply(x, w, 1), X)
+    (finding,) = report_on(lambda x: Scale.apply(x, w, 2), X).findings
+    assert (finding.op, finding.op_argument) == ("Scale", "1")
+
+
+def test_a_parameter_that_the_reference_lacks_is_still_checked():
+    reference = lambda x: x * torch.tensor([0.5, -1.0, 2.0])
+    assert report_on(Scaled(1), X, reference=reference)
+    assert report_on(Scaled(2), X, reference=reference).findings[0].argument == "w"

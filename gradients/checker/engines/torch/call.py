@@ -14,7 +14,13 @@ from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import CAPTURED, Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
 from unified_api.gradients.checker.engines.torch import tensors
-from unified_api.gradients.checker.engines.torch.engine import REENTRANT, Home, TorchEngine, nodes
+from unified_api.gradients.checker.engines.torch.engine import (
+    REENTRANT,
+    Home,
+    TorchEngine,
+    leaves_of,
+    nodes,
+)
 from unified_api.gradients.checker.engines.torch.spy import Spy
 
 
@@ -51,6 +57,21 @@ class TorchCall(Call):
         """As in gradcheck, `requires_grad` decides, unless no argument has it."""
         return not self._only_marked or getattr(self.leaves[place], "requires_grad", True)
 
+    def has_unchecked_ops(self, argnums: Any) -> bool:
+        """A tensor that was computed before the call passes gradients on, and is not moved."""
+        return argnums is None and any(x.grad_fn is not None for _, x in self._constants)
+
+    def obstacle(self, leaf: Any) -> str:
+        if tensors.is_opaque(leaf):
+            kind = type(leaf).__name__
+            return f"is a {kind}, whose numbers cannot be moved. Build it within f from a tensor"
+        if leaf.element_size() == 1 or leaf.dtype == torch.complex32:
+            return super().obstacle(leaf)
+        if leaf.is_inference():
+            return "was made in inference mode, so it cannot be moved. Make it outside that mode"
+        kind = "sparse" if tensors.is_sparse(leaf) else "no plain array"
+        return f"is {kind}, so it cannot be moved where f holds it. Pass it as an argument"
+
     def constants(self) -> list[tuple[str, Any]]:
         return self._constants
 
@@ -60,8 +81,12 @@ class TorchCall(Call):
 
     def filled(self, values: Sequence[Any]) -> Iterator[Any]:
         for place, (leaf, value) in enumerate(zip(self.leaves, super().filled(values))):
-            is_values = place in self.values and tensors.is_sparse(leaf)
-            yield tensors.with_values(leaf, value) if is_values else value
+            if place not in self.values:
+                yield value
+            elif tensors.is_sparse(leaf):
+                yield tensors.with_values(leaf, value)
+            else:
+                yield tensors.of_its_class(value, leaf)
 
     def run(self, values: Sequence[Any]) -> Any:
         return _opened(super().run(values))
@@ -72,14 +97,14 @@ class TorchCall(Call):
     def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
         budget.spend()
         with self.engine.calling():
-            spy, result = self._spied_on(arrays, range(len(arrays)))
+            spy, _, result = self._spied_on(arrays, range(len(arrays)))
         outputs = [y for y in Call.select(self, result) if isinstance(y, torch.Tensor)]
         return passed_on(map(spy.precisions.get, outputs), np.dtype(float))
 
     def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
         self.engine.wide, self.engine.layout = False, None
         with self.engine.calling():
-            spy, result = self._spied_on(arrays, checked, keeps_calls=True)
+            spy, _, result = self._spied_on(arrays, checked, keeps_calls=True)
         graph = nodes(self.select(result))
         names = self._names()
         for name, location, op, args, kwargs, results, module in spy.calls:
@@ -90,7 +115,10 @@ class TorchCall(Call):
                 caller = None if module is None else names.get(id(module)) or None
                 yield Use(name, location, alone, wanted, caller)
         if spy.missed_calls:
-            raise OpsUnknown("some are called within a transform of `torch.func`")
+            raise OpsUnknown(
+                "some are called within a transform of `torch.func`, or have a `forward` that is "
+                "no Python function"
+            )
 
     def _spied_on(
         self,
@@ -98,7 +126,8 @@ class TorchCall(Call):
         checked: Sequence[int],
         first: bool = False,
         keeps_calls: bool = False,
-    ) -> tuple[Spy, Any]:
+    ) -> tuple[Spy, list[Any], Any]:
+        """The spy, the inputs that f was given, and its result."""
         spies = []
 
         def run(inputs: Sequence[Any]) -> Any:
@@ -108,8 +137,8 @@ class TorchCall(Call):
             with spy.watching():
                 return _opened(self.f(*args, **kwargs))
 
-        result = self.engine.record(run, self.engine.placed(arrays), checked)[1]
-        return spies[0], result
+        inputs, result = self.engine.record(run, self.engine.placed(arrays), checked)
+        return spies[0], inputs, result
 
     def _find_inputs(self) -> None:
         """Runs f once, to see what it reaches and what it changes."""
@@ -126,22 +155,35 @@ class TorchCall(Call):
         engine.homes = list(self._homes.values())
         wanted = [n for n, place in enumerate(self.values) if self.is_wanted(place)]
         try:
-            spy, result = self._spied_on(list(self.values.values()), wanted, first=True)
+            spy, inputs, result = self._spied_on(list(self.values.values()), wanted, first=True)
+            engine.draws_by_layout = state.has_drawn()
+            outputs = structure.leaves(result)
+            # What lies behind a tensor that was computed before the call is not f's doing.
+            graph = nodes(outputs, {x.grad_fn for x in spy.outside})
+            is_reentrant = any(node.name() == REENTRANT for node in graph)
+            ends = [*leaves_of(graph), *(x for x in spy.outside if x.grad_fn is not None)]
+            engine.fills_grad = is_reentrant or engine.writes_grad(outputs, inputs, ends)
         finally:
             for held in state.held.values():
                 held.undo_writes()
         self.choose_outputs(result, lambda y: isinstance(y, torch.Tensor) and y in spy.marked)
-        engine.casts, engine.differentiates = spy.casts, spy.differentiates
-        # What lies behind a tensor that was computed before the call is not f's doing.
-        graph = nodes(structure.leaves(result), {x.grad_fn for x in spy.outside})
-        engine.differentiates |= any(node.name() == REENTRANT for node in graph)
-        owned = {id(getattr(node, "variable", None)) for node in graph}
-        owned |= {id(y) for y in structure.leaves(result)}
-        del graph, result
+        engine.casts, engine.differentiates = spy.casts, spy.differentiates or is_reentrant
+        owned = set(map(id, [*leaves_of(graph), *outputs]))
+        beyond = set(map(id, leaves_of(nodes(outputs))))
+        padding = [(id(leaf), row) for table, row in spy.padding for leaf in _copied(table)]
+        places = {id(leaf): place for place, x in zip(self.values, inputs) for leaf in _copied(x)}
+        spy.padding.clear()
+        del graph, ends, inputs, outputs, result
         state.release_temporaries()
         used = {id(x): x for x in spy.outside}
+        # The tensors that are gone now were made by f, in code that the spy cannot see.
+        owned |= beyond - set(map(id, leaves_of(nodes(list(used.values())))))
         used |= {key: state.held[key].tensor for key in before & owned}
         self._capture(list(used.values()))
+        places |= {id(self.leaves[place]): place for place in self.values}
+        for table, row in padding:
+            if table in places:
+                self.fixed_rows.setdefault(places[table], set()).add(row)
 
     def _capture(self, used: Sequence[Any]) -> None:
         state, names = self.engine.state, self._names()
@@ -155,10 +197,12 @@ class TorchCall(Call):
         for number, tensor in enumerate(used):
             held, place = state.held.get(id(tensor)), places.get(id(tensor))
             name = names.get(id(tensor), f"captured tensor {number}")
-            if held and place is None and held.requires_grad:
+            if place is None and tensor.is_leaf and tensor.requires_grad:
                 place = len(self.leaves)
                 name = f"captured {name}" if name in self.names else name
                 self.add(name, tensor, argnums.get(id(tensor), CAPTURED))
+                if not held:  # so the check is inconclusive
+                    self.values.pop(place, None)
             if held and place in self.values:  # an argument that f also holds is one input
                 self._homes[place] = self._home(tensor)._replace(held=held)
                 held.is_input = True
@@ -183,6 +227,13 @@ class TorchCall(Call):
         if not isinstance(leaf, torch.Tensor):
             return Home(self.engine.device)
         return Home(leaf.device, None if tensors.is_sparse(leaf) else tensors.layout_of(leaf))
+
+
+def _copied(tensor: Any) -> list[Any]:
+    """The leaves of the same shape from which a tensor was computed, or else the tensor itself."""
+    if tensor.is_leaf:
+        return [tensor]
+    return [leaf for leaf in leaves_of(nodes([tensor])) if leaf.shape == tensor.shape]
 
 
 def _opened(result: Any) -> Any:

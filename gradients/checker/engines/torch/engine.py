@@ -1,6 +1,7 @@
 """Running and differentiating a function of tensors."""
 
 import contextlib
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from unified_api.gradients.checker.engines.subject import (
     MissingRule,
     NotDifferentiable,
     Pullback,
+    Pushed,
 )
 from unified_api.gradients.checker.engines.torch import tensors
 from unified_api.gradients.checker.engines.torch.spy import InDouble
@@ -49,9 +51,12 @@ class TorchEngine(Engine):
         self.state = State(devices)
         self.homes: list[Home] = []  # by position. Cotangents come after them, and have none.
         self.differentiates = False  # whether f takes gradients itself
+        self.fills_grad = False  # whether a backward writes `.grad`, as a reversible layer's does
 
     def to_numpy(self, leaf: Any) -> Array | None:
         if isinstance(leaf, torch.Tensor):
+            if tensors.is_opaque(leaf):
+                return None
             dtype = None if leaf.dtype == torch.complex32 else self.dtype(leaf)
             return to_numpy(tensors.stored_values(leaf)) if dtype and is_inexact(dtype) else None
         # In PyTorch a Python number beside tensors is a setting, and never gets a gradient.
@@ -64,10 +69,12 @@ class TorchEngine(Engine):
 
     def constant(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
-            leaf = from_numpy(leaf.copy(order="K")).to(self.device)
+            copy = from_numpy(leaf.copy(order="K")).to(self.device)
         elif isinstance(leaf, torch.Tensor):
-            leaf = tensors.twin(leaf)
-        return tensors.widened(leaf) if self.wide and isinstance(leaf, torch.Tensor) else leaf
+            copy = tensors.twin(leaf)
+        else:
+            return leaf
+        return tensors.of_its_class(tensors.widened(copy) if self.wide else copy, leaf)
 
     def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
         with self.calling():
@@ -81,20 +88,24 @@ class TorchEngine(Engine):
     ) -> tuple[list[Array], Pullback]:
         with self.calling(), _needing_rules():
             values = self.placed(arrays)
-            inputs, outputs = self.record(function, values, checked)
-        kinds = {node.name() for node in nodes(outputs)}
-        if "torch::autograd::Error" in kinds:
+            # A backward that fills `.grad` runs only if its other inputs need a gradient.
+            wanted = range(len(values)) if self.fills_grad else checked
+            inputs, outputs = self.record(function, values, wanted)
+        if any(node.name() == "torch::autograd::Error" for node in nodes(outputs)):
             raise NotDifferentiable("it is marked `once_differentiable`")
         sources = [values[n] for n in checked]
-        kept = [x.detach().clone() for x in inputs]
+        kept = [tensors.plain(x).detach().clone() for x in inputs]
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
             # On the CPU these share memory, so their layout and any write reach the caller.
             devices = [getattr(output, "device", self.device) for output in outputs]
             seeds = [from_numpy(each).to(device) for each, device in zip(cotangents, devices)]
             with _needing_rules():
-                take = _accumulated if REENTRANT in kinds else _gradients
-                gradients = take(outputs, sources, seeds)
+                if self.fills_grad:
+                    found = self._accumulated(outputs, seeds, values, inputs)
+                    gradients: Sequence[Any] = [found[n] for n in checked]
+                else:
+                    gradients = _gradients(outputs, sources, seeds)
             if not all(map(_same, kept, inputs)):
                 raise BrokenContract("the backward overwrites an input")
             for seed, given in zip(seeds, cotangents):
@@ -105,6 +116,9 @@ class TorchEngine(Engine):
         return list(map(to_numpy, outputs)), pullback
 
     def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
+        if self.fills_grad:
+            raise NotDifferentiable("it fills `.grad` itself, out of autograd's sight")
+
         def gradients(values: Sequence[Any]) -> list[Any]:
             outputs = self.record(function, values[:count], checked)[1]
             sources = [values[n] for n in checked]
@@ -115,12 +129,12 @@ class TorchEngine(Engine):
 
     def push_forward(
         self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> list[Array]:
+    ) -> Pushed:
         with self.calling(), forward_ad.dual_level(), _needing_rules():
             values = self.placed(arrays)
             for position, tangent in tangents.items():
                 x = values[position]
-                primal = x.detach().contiguous().clone()
+                primal = tensors.plain(x).detach().contiguous().clone()
                 dual = forward_ad.make_dual(primal, from_numpy(tangent).to(x.device))
                 if self._home(position).held:
                     with torch.no_grad():
@@ -129,7 +143,7 @@ class TorchEngine(Engine):
                     values[position] = dual
             outputs = [torch.as_tensor(y) for y in function(values)]
             found = [forward_ad.unpack_dual(y).tangent for y in outputs]
-            return list(map(to_numpy, _filled(found, outputs)))
+            return list(map(to_numpy, outputs)), list(map(to_numpy, _filled(found, outputs)))
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -165,6 +179,42 @@ class TorchEngine(Engine):
         inputs = [x if self._home(n).held else tensors.writable(x) for n, x in enumerate(values)]
         return inputs, function(inputs)
 
+    def writes_grad(self, outputs: Sequence[Any], inputs: Sequence[Any], leaves: Any) -> bool:
+        """Whether the backward from these outputs to these leaves writes any `.grad` itself."""
+        watched = self._clear_grads(inputs)
+        targets = list(filter(_has_gradient, outputs))
+        # A backward that raises is found out later.
+        with contextlib.suppress(Exception):
+            _gradients(targets, leaves, list(map(torch.ones_like, targets)))
+        return any(grad is not None and bool(grad.any()) for grad in map(_grad, watched))
+
+    def _accumulated(
+        self, outputs: Sequence[Any], seeds: Sequence[Any], values: Any, inputs: Any
+    ) -> list[Any]:
+        """The gradient of each value as training finds it: in `.grad`, after `backward()`."""
+        pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
+        leaves = leaves_of(nodes(outputs))
+        before = [leaf.grad for leaf in leaves]  # some may be the caller's, and not held
+        self._clear_grads([*leaves, *values, *inputs])
+        try:
+            if pairs:
+                torch.autograd.backward(*zip(*pairs), retain_graph=True)
+            # f is given a copy of an argument, and that is where a backward would write.
+            written = [None if given is x else _grad(given) for x, given in zip(values, inputs)]
+            return [_total(x.grad, more) for x, more in zip(values, written)]
+        finally:
+            for leaf, grad in zip(leaves, before):
+                leaf.grad = grad
+
+    def _clear_grads(self, others: Sequence[Any]) -> list[Any]:
+        """Clears them as `zero_grad` would, and gives every tensor that was cleared."""
+        for tensor in others:
+            tensor.grad = None
+        for held in self.state.held.values():  # a backward may count on a buffer that was there
+            zeros = None if held.grad is None else torch.zeros_like(tensors.plain(held.tensor))
+            held.tensor.grad = zeros
+        return [*others, *(held.tensor for held in self.state.held.values())]
+
     def _home(self, position: int) -> Home:
         return self.homes[position] if position < len(self.homes) else Home(self.device)
 
@@ -181,6 +231,12 @@ def nodes(outputs: Sequence[Any], stop: Collection[Any] = ()) -> set[Any]:
     return seen
 
 
+def leaves_of(graph: Collection[Any]) -> list[Any]:
+    """The tensors in which these nodes accumulate gradients."""
+    found = (getattr(node, "variable", None) for node in graph)
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
 def _gradients(
     outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], create_graph: bool = False
 ) -> Sequence[Any]:
@@ -194,13 +250,15 @@ def _gradients(
     return found
 
 
-def _accumulated(outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any]) -> Any:
-    """Through `.grad`, which is the only way past a reentrant checkpoint."""
-    for source in sources:
-        source.grad = None
-    pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
-    torch.autograd.backward(*zip(*pairs), retain_graph=True)
-    return [source.grad for source in sources]
+def _grad(tensor: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # that autograd fills only those of leaves
+        return tensor.grad
+
+
+def _total(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
 
 
 def _filled(found: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
@@ -212,7 +270,7 @@ def _has_gradient(output: Any) -> bool:
 
 
 def _same(before: Any, after: Any) -> bool:
-    return torch.equal(before, after) or unchanged(to_numpy(before), to_numpy(after))
+    return torch.equal(before, tensors.plain(after)) or unchanged(to_numpy(before), to_numpy(after))
 
 
 @contextlib.contextmanager

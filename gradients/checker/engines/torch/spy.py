@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from unified_api.core import trees as structure
 from unified_api.gradients.checker.engines.precision import DOUBLE, Precision, passed_on
 from unified_api.gradients.checker.engines.torch.state import State
-from unified_api.gradients.checker.engines.torch.tensors import dtype_of, twin
+from unified_api.gradients.checker.engines.torch.tensors import dtype_of, of_its_class, twin
 from unified_api.tracing.callables import observing_calls
 
 _COMPLEX_CASTS = (torch.Tensor.cfloat, torch.Tensor.chalf)
@@ -79,6 +79,7 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.outside = WeakIdKeyDictionary()  # the tensors that no op was seen to make
         self.marked = WeakIdKeyDictionary()  # as having no gradient, or made from only such
         self.calls: list[CustomCall] = []
+        self.padding: list[tuple[Any, int]] = []  # the table and the row, for each embedding
         self.casts = self.differentiates = self.missed_calls = False
         self._state, self._keeps_calls, self._busy = state, keeps_calls, False
         self._applying: list[_Applying] = []
@@ -102,6 +103,8 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         inputs = self._meet((args, kwargs))
         self.casts |= f in _CASTS or any(type(x) is torch.dtype for x in (*args, *kwargs.values()))
         self.differentiates |= f in _BACKWARDS
+        if f is torch.nn.functional.embedding and kwargs.get("padding_idx") is not None:
+            self.padding.append((args[1], kwargs["padding_idx"] % len(args[1])))
         call = None
         if self._keeps_calls and (name := _library_name(f)):
             call = self._call(name, None, f, args, kwargs)
@@ -143,6 +146,8 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         function, given = applying.function, inspect.getargvalues(forward)
         args = [given.locals[name] for name in given.args[: forward.f_code.co_argcount]]
         args += given.locals[given.varargs] if given.varargs else ()
+        if inspect.ismethod(function.forward):  # a classmethod
+            args = args[1:]
         if args and isinstance(args[0], torch.autograd.function.FunctionCtx):
             args = args[1 : 1 + len(args[0].needs_input_grad)]  # with no defaults filled in
         applying.inputs = self._meet(args)
@@ -189,7 +194,9 @@ class Spy(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self, name: str, location: str | None, op: Any, args: Any, kwargs: Any
     ) -> CustomCall | None:
         def copy(x: Any) -> Any:
-            return twin(x).requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
+            if not isinstance(x, torch.Tensor):
+                return x
+            return of_its_class(twin(x), x).requires_grad_(x.requires_grad)
 
         device = next((x.device.type for x in _tensors(args)), "cpu")
         if torch.is_autocast_enabled(device):
@@ -237,7 +244,7 @@ def _library_name(f: Any) -> str | None:
 
 def _location(function: Any) -> str:
     """Of the class, or of its `forward` if the source is not to be had."""
-    code = inspect.unwrap(function.forward).__code__
+    code = getattr(inspect.unwrap(function.forward), "__code__", function.forward.__code__)
     try:
         return f"{inspect.getsourcefile(function)}:{inspect.getsourcelines(function)[1]}"
     except (OSError, TypeError):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.torch.tensors import twin, widened
+from unified_api.gradients.checker.engines.torch.tensors import is_opaque, plain, twin, widened
 
 _ALWAYS_FRESH = 2**16  # elements: a larger tensor is copied for each call only if f writes to it
 
@@ -73,11 +73,12 @@ class State:
             raise ArgumentError(
                 "a lazy module has no parameters yet: call it once before the check"
             )
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        if id(tensor) in self.held or not is_plain or tensor.layout != torch.strided:
+        if id(tensor) in self.held or is_opaque(tensor):
+            return
+        if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
             return
         if tensor.is_leaf and not tensor.is_inference() and not tensor.is_meta:
-            held = Held(tensor, tensor.data, tensor.grad, tensor.requires_grad, twin(tensor))
+            held = Held(tensor, plain(tensor).data, tensor.grad, tensor.requires_grad, twin(tensor))
             self.held[id(tensor)] = held
             tensor.grad = None
 
@@ -94,6 +95,13 @@ class State:
 
     def hold_generator(self, generator: Any) -> None:
         self._generators.setdefault(generator, generator.get_state())
+
+    def has_drawn(self) -> bool:
+        """Whether any generator has moved on since the last reset."""
+        now = [generator.get_state() for generator in self._generators]
+        now += [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
+        then = [*self._generators.values(), *self._devices.values()]
+        return not all(map(torch.equal, now, then))
 
     def release_temporaries(self) -> None:
         """Lets go of the modules that f made, and of tensors that it made unseen."""

@@ -11,6 +11,7 @@ from unified_api.gradients.checker.engines.layouts import Layout
 from unified_api.gradients.checker.engines.precision import Array
 
 _MOST_SURROUNDINGS = 4096  # elements around a view, such as a batch of a data set, that are kept
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -31,7 +32,7 @@ def to_numpy(tensor: Any) -> Array:
     """A dense copy."""
     if not isinstance(tensor, torch.Tensor):
         return np.array(tensor)
-    tensor = tensor.detach().to_dense()
+    tensor = plain(tensor).detach().to_dense()
     if tensor.dtype == torch.bfloat16:
         widened: Array = tensor.float().numpy(force=True)
         return widened.astype(ml_dtypes.bfloat16)
@@ -46,13 +47,36 @@ def from_numpy(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
+def plain(tensor: Any) -> Any:
+    """The same memory without the subclass, whose `__torch_function__` may change any method."""
+    if type(tensor) in _PLAIN or is_opaque(tensor) or tensor.layout != torch.strided:
+        return tensor
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
+def of_its_class(tensor: Any, given: Any) -> Any:
+    """A view of the tensor, with the subclass and the attributes of the one that was given."""
+    if tensor is given or type(given) in _PLAIN or not isinstance(given, torch.Tensor):
+        return tensor
+    if is_opaque(given) or given.layout != torch.strided:
+        return tensor
+    view = torch.Tensor.as_subclass(tensor, type(given))
+    vars(view).update(vars(given))
+    return view
+
+
+def is_opaque(tensor: Any) -> bool:
+    """Whether its class runs every op itself, so that its numbers may be anywhere."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_sparse(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and (x.is_sparse or x.layout in _INDICES)
 
 
 def stored_values(tensor: Any) -> Any:
     """The numbers of a tensor that are free to move: all, unless it is sparse."""
-    tensor = tensor.detach()
+    tensor = plain(tensor).detach()
     if tensor.is_sparse:
         tensor = tensor.coalesce()
     return tensor.values() if is_sparse(tensor) else tensor
@@ -95,6 +119,7 @@ def widened(tensor: Any) -> Any:
 
 def layout_of(tensor: Any) -> Layout | None:
     """None for a tensor that is contiguous, and has its memory to itself."""
+    tensor = plain(tensor)
     stored, start = _stored(tensor), tensor.storage_offset()
     if not tensor.numel() or (tensor.is_contiguous() and stored == tensor.numel()):
         return None
@@ -112,8 +137,10 @@ def laid_out(array: Array, layout: Layout | None, device: Any) -> Any:
 
 
 def twin(tensor: Any) -> Any:
-    """A copy outside any graph, with the same strides."""
-    tensor = tensor.detach()
+    """A copy outside any graph, with the same strides and no subclass."""
+    tensor = plain(tensor).detach()
+    if is_opaque(tensor):
+        return tensor.clone()
     if tensor.layout != torch.strided or dtype_of(tensor.dtype) is None or tensor.is_contiguous():
         return tensor.clone()
     strides = tensor.stride()
