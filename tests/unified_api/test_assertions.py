@@ -128,3 +128,30 @@ def test_check_op():
         check_op(cube(2), X, kwargs={"n": 3})
     with pytest.raises(ua.errors.ArgumentError, match="every mode"):
         check_op(ua.exp, X, mode="jax-eager")
+
+
+@pytest.mark.parametrize("check", [check_parity, check_op])
+@pytest.mark.parametrize(
+    "around", [lambda op: op, ua.vmap, ua.function], ids=["op", "map", "graph"]
+)
+def test_a_torch_kernel_is_checked(check, around):
+    wrong = ua.custom_op(np.sin, vjp=lambda g, x: (g * np.cos(x),), torch=lambda x: x.cos())
+    with pytest.raises(MismatchError, match=r"^torch-eager differs"):
+        check(around(wrong), X)
+
+
+def test_a_selection_of_modes_holds_for_a_torch_kernel(monkeypatch):
+    check_op(ua.custom_op(np.sin, vjp=lambda g, x: (g * np.cos(x),), torch=lambda x: x.sin()), X)
+    monkeypatch.setenv("UNIFIED_API_MODES", "numpy")
+    check_parity(ua.custom_op(np.sin, torch=lambda x: x.cos()), X)
+
+
+def test_a_forward_rule_is_checked(monkeypatch):
+    def sine(factor):
+        jvp = lambda tangents, x: factor * tangents[0] * ua.cos(x)
+        return ua.custom_op(np.sin, vjp=lambda g, x: (g * np.cos(x),), jvp=jvp)
+
+    monkeypatch.setenv("UNIFIED_API_MODES", "numpy")
+    check_op(sine(1), X)
+    with pytest.raises(ua.errors.GradientCheckError, match="forward-mode"):
+        check_op(sine(2), X)

@@ -7,6 +7,7 @@ from typing import Any
 
 from unified_api.core.types import R, Tree
 from unified_api.errors import ArgumentError, MismatchError
+from unified_api.testing.custom_ops import CustomOps
 from unified_api.testing.divergence import first_parting
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
@@ -36,11 +37,17 @@ def check_parity(model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
     """Assert that all modes give the same results and leave variables the same; return the results.
 
     Each starts from the present state, which is left as it is. A failure names the first op, with
-    its line, at which two modes part. If all raise the same type of exception, that is raised.
+    its line, at which two modes part. If all raise the same type of exception, that is raised. The
+    modes of PyTorch take part if it is installed and a custom op has a kernel for it.
 
     >>> ua.testing.check_parity(lambda x: x @ x, np.array([1.0, 2.0]))
     Tensor(5., dtype=float64)
     """
+    __tracebackhide__ = True
+    return _same_in_all_modes(model, args, kwargs, CustomOps())
+
+
+def _same_in_all_modes(model: Callable[..., R], args: Any, kwargs: Any, used: CustomOps) -> R:
     __tracebackhide__ = True
 
     def call(mode: Mode, around: Callable[[], Any] = contextlib.nullcontext) -> Any:
@@ -52,8 +59,9 @@ def check_parity(model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
         return mode.run(inside, *args, **kwargs)
 
     first, *others = modes()
-    expected = _Outcome(call, first)
-    for mode in others:
+    with used:
+        expected = _Outcome(call, first)
+    for mode in (*others, *used.further_modes()):
         actual = _Outcome(call, mode)
         if difference := actual.difference(expected):
             raise MismatchError(
@@ -65,14 +73,19 @@ def check_parity(model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
 
 
 def check_op(f: Callable[..., Any], /, *args: Tree, **options: Any) -> None:
-    """`check_parity`, then `check_gradients` with these options in every mode."""
+    """`check_parity`, then `check_gradients` with these options in every mode.
+
+    `forward` is on by default if a custom op has a `jvp`, which nothing else would check.
+    """
     from unified_api.gradients.checker import check_gradients
 
     __tracebackhide__ = True
     if "mode" in options:
         raise ArgumentError("check_op runs every mode; for just one, use ua.check_gradients")
-    check_parity(f, *args, **(options.get("kwargs") or {}))
-    for mode in modes():
+    used = CustomOps()
+    _same_in_all_modes(f, args, options.get("kwargs") or {}, used)
+    options.setdefault("forward", used.has_forward_rule())
+    for mode in (*modes(), *used.further_modes()):
         try:
             check_gradients(f, *args, mode=mode, **options)
         except Exception as error:
