@@ -1,5 +1,7 @@
 """Every row of the table of ops, in every mode."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,22 @@ import unified_api as ua
 from tests.ops.table import TYPICAL, all_rows
 
 ROWS = all_rows()
+
+# The coarsest pass, in double and in single precision. Most are within twice what the checker
+# allows for the rounding of a backward, which is 1e-8 and 2.4e-5.
+RESOLUTION, SINGLE_RESOLUTION = 1e-6, 1e-4
+# A gradient of zero has no relative resolution, so its absolute error is bounded instead. These are
+# the samples that have one, apart from those with an empty array.
+ABSOLUTE_ERROR = 1e-6
+STAIRS = ("ceil", "floor", "floor_divide", "round", "trunc")
+IS_FLAT = {
+    **dict.fromkeys([*STAIRS, "pow 0"], lambda *sample: True),
+    **dict.fromkeys(["sign", "imag"], lambda x: np.isrealobj(x)),
+    **dict.fromkeys(["var", "std"], lambda x, *options: x.size == 1),
+    "vector_norm": lambda x, axis, keepdims, order: order == 0,  # which counts
+    "trace": lambda x, offset=0: offset >= x.shape[-1],  # a diagonal with no entries
+    "sinc": lambda x: not x.any(),  # at its peak
+}
 
 
 def each(rows, slow_in=()):
@@ -23,7 +41,21 @@ def has_floats(sample):
 def check_gradients(row, mode, which):
     options = {"order": 2, "probe": True, **row.options}
     for sample in [sample for sample in row.samples if has_floats(sample)][which]:
-        ua.check_gradients(row.function, *sample, mode=mode, **options)
+        check_resolution(
+            row, sample, ua.check_gradients(row.function, *sample, mode=mode, **options)
+        )
+
+
+def check_resolution(row, sample, report):
+    arrays = [x for x in ua.tree.leaves(sample) if isinstance(x, np.ndarray)]
+    is_empty = any(x.size == 0 for x in arrays)
+    if report.resolution == np.inf:
+        assert is_empty or (row.name in IS_FLAT and IS_FLAT[row.name](*sample)), report
+    else:
+        is_single = any(x.real.dtype == np.float32 for x in arrays)
+        assert report.resolution <= (SINGLE_RESOLUTION if is_single else RESOLUTION), report
+    for error in re.findall(r"was checked to ±(\S+)", "\n".join(report.notes)):
+        assert float(error) <= ABSOLUTE_ERROR, report
 
 
 @each(ROWS, slow_in=["jax-eager", "jax-traced"])
