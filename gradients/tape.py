@@ -10,7 +10,6 @@ from unified_api.core import (
     Cell,
     Op,
     Operand,
-    Placeholder,
     Tensor,
     Tensors,
     Tree,
@@ -34,6 +33,7 @@ from unified_api.errors import (
 )
 from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
+from unified_api.gradients.intermediates import refuse_hidden_paths
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import Key
 from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
@@ -44,7 +44,7 @@ from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
-from unified_api.tracing.builder import Builder, same_tensors
+from unified_api.tracing.builder import Builder, Value, same_tensors
 
 _watch_lock = threading.Lock()
 
@@ -94,9 +94,9 @@ class GradientTape(Recorder):
                 )
             if isinstance(x, Tensor) and x.spec.inexact:
                 x = to_tensor(x)
-                if self._state["active"]:
+                if self._state["active"] and type(x._data) in (Value, Owned):
                     self._require_in_reach("watch", x)
-                twins = same_tensors(x)
+                twins = same_tensors(x) if current().tracing else [x]
                 for twin in twins:
                     self._watch(twin)
                 if len(twins) > 1:
@@ -157,9 +157,16 @@ class GradientTape(Recorder):
         self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
-        if self._follows(variable):
+        if variable in self._assigned:
+            self._missed_op((with_key(value, self._assigned[variable]),), (value,))
+        elif self._follows(variable):
             self._follow(value)
             self._reads.setdefault(variable, []).append(without_values(value))
+
+    def _missed_write(self, variable: Cell, value: Tensor) -> None:
+        if self._would_miss(value):
+            self._missed_op((value,), (assigned := with_key(value, None),))
+            self._assigned[variable] = assigned._key
 
     def _would_miss(self, x: Tensor) -> bool:
         shared = x._key in self._unguarded or (x._key in self._watched and not self._is_private)
@@ -174,10 +181,10 @@ class GradientTape(Recorder):
         if self._state["active"]:
             raise GradientError("this tape is recording already; nest a second GradientTape")
         self._state["active"] = True
-        root = current().root
-        self._trace = root if isinstance(root, Builder) else None
         strays.join(self)
-        return super().__enter__()
+        super().__enter__()
+        self._trace = self.root if self.tracing else None  # type: ignore[assignment]
+        return self
 
     def _leave(self, interrupted: bool) -> None:
         super()._leave(interrupted)
@@ -205,10 +212,13 @@ class GradientTape(Recorder):
                 f"gradient: this tape recorded inside the trace of {self._trace.name!r}, which has "
                 "finished. Ask for the gradient in that function, or open the tape around its call."
             )
-        targets, seeds = flatten_seeds(map_leaves(self._as_target, target), cotangent)
+        if type(target) is not Tensor:
+            target = map_leaves(self._as_target, target)
+        targets, seeds = flatten_seeds(target, cotangent)
         for x in (*targets, *found):
-            if isinstance(x, Tensor):
+            if isinstance(x, Tensor) and type(x._data) in (Value, Owned):
                 self._require_in_reach("gradient", x._tensor())
+        refuse_hidden_paths(self._entries, found, targets)
         recorded = any(y._key in self._tracked for y in targets)
         watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
         gradients = self._gradients(targets, seeds, found)
@@ -235,13 +245,12 @@ class GradientTape(Recorder):
     def _require_in_reach(self, method: str, x: Tensor) -> None:
         """Refuse a tensor of a trace or a `vmap` that began after the tape, which sees it whole."""
         data = x._data
-        if self.owns(x) or not isinstance(data, Placeholder) or not hasattr(self, "parent"):
+        if self.owns(x) or not hasattr(self, "parent"):
             return
         if type(data) is Owned:
             visible = any(isinstance(each, Transform) and each.owns(x) for each in self._beneath())
         else:
-            visible = self._trace in (current().root, getattr(data, "trace", None))
-            visible &= self._trace is not None
+            visible = self._trace in (current().root, data.trace)
         if not visible:
             raise GradientError(
                 f"{method}: this tensor is from a traced or mapped function, which the tape, being "

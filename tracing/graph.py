@@ -332,6 +332,9 @@ class _OtherThreads:
         if any(id(x) in self.stale for x in inputs):
             self.stale.update({id(y): y for y in outputs})
 
+    def _missed_write(self, variable: Cell, value: Tensor) -> None:
+        pass
+
     def _would_miss(self, x: Tensor) -> bool:
         return False
 

@@ -75,7 +75,7 @@ class MismatchError(Error, AssertionError):
 
 
 class GradientWarning(UserWarning):
-    """A value left a tape that was recording it, so no gradient flows through its uses."""
+    """Never given: a cut gradient raises `GradientError`. Filters and pickles may name it."""
 
 
 class RetracingWarning(UserWarning):
@@ -87,4 +87,4 @@ class TraceWarning(UserWarning):
 
 
 class InPlaceWarning(UserWarning):
-    """`array += tensor` only rebound a name, so whatever else holds the array saw no change."""
+    """Never given: an update that would be lost raises. Filters and pickles may name it."""

@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import functools
 import logging
 import math
 import pickle
@@ -299,6 +301,26 @@ def test_a_value_that_left_during_an_earlier_trace():
         with ua.GradientTape() as tape, pytest.raises(GradientError, match="cut its gradient"):
             tape.watch(w)
             f(np.float64(1))
+
+
+@pytest.mark.parametrize("wrap", [ua.function, ua.remat])
+def test_a_source_that_is_a_result_of_a_call(wrap, ua_mode):
+    def model(x):
+        features = x * x
+        return features, ua.sin(features)
+
+    def slope(x, of_both):
+        with ua.GradientTape() as tape:
+            tape.watch(x)
+            features, score = wrap(model)(x)
+            y = 3 * features + (score if of_both else 0)
+        return tape.gradient(y, features)
+
+    x = ua.asarray(2.0)
+    assert slope(x, False) == ua_mode.run(slope, x, False) == 3
+    for call in (slope, functools.partial(ua_mode.run, slope)):
+        with contextlib.suppress(GradientError) if ua_mode.traced else contextlib.nullcontext():
+            assert_close(call(x, True), 3 + np.cos(4))
 
 
 @pytest.mark.parametrize("size", [2, 100_000])

@@ -248,7 +248,8 @@ def end(context: Any) -> None:
 
 def revive(context: Any) -> None:
     """Undo `end`, for a context that is entered again."""
-    context.__class__ = getattr(context, "_live_class", type(context))
+    if isinstance(context, _Ended):
+        context.__class__ = context._live_class
 
 
 def current_and_open() -> AbstractContext:

@@ -141,6 +141,8 @@ class ImmediateContext(AbstractContext):
     def write(self, variable: Cell, value: Tensor) -> None:
         if type(value._data) not in self._native and isinstance(value._data, Placeholder):
             value._data.refuse("a Variable outside the trace")
+        for follower in elsewhere() if everywhere else ():
+            follower._missed_write(variable, value)
         value, trace = Tensor(value._data, value.spec), jax_trace()
         if trace is None and not jax_traces.frozen:
             variable._value = value
@@ -149,6 +151,8 @@ class ImmediateContext(AbstractContext):
 
     def declare(self, variable: Cell, value: Tensor) -> None:
         super().write(variable, value)
+        for follower in elsewhere() if everywhere else ():
+            follower._missed_write(variable, value)
         if (trace := jax_trace()) is not None:
             jax_traces.note_home(variable, trace)
 

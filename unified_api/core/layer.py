@@ -81,7 +81,7 @@ class Layer(AbstractContext):
     def _leave(self, interrupted: bool) -> None:
         super()._leave(interrupted)
         end(self)
-        for reference in list(self._twins):
+        for reference in tuple(self._twins):
             if (twin := reference()) is not None:
                 end(twin)
 

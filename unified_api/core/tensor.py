@@ -176,8 +176,9 @@ class Successor(Tensor):
     __slots__ = ()
 
     def __init__(self, value: Tensor) -> None:
-        super().__init__(value._data, value.spec)
-        self._key = value._key
+        # Without `super`, since a compiled step makes one for each variable.
+        self._data, self.spec = value._data, value.spec
+        self._borrowed, self._key = False, value._key
 
 
 @final

@@ -39,6 +39,18 @@ def test_part_of_a_loss_in_another_thread(part, kind):
         ua.grad(lambda w: w + in_a_thread(part, w))(kind(2.0))
 
 
+@pytest.mark.parametrize("derivative", [ua.grad, lambda f: lambda x: ua.jvp(f, (x,), (1.0,))])
+def test_a_variable_that_carries_a_value_between_threads(derivative):
+    v = ua.Variable(0.0)
+    for f in (
+        lambda x: (in_a_thread(v.assign, x), 3 * v)[1],
+        lambda x: 3 * in_a_thread(ua.Variable, x),
+        lambda x: (v.assign(x), in_a_thread(lambda: 3 * v))[1],
+    ):
+        with pytest.raises(GradientError, match="another thread"):
+            derivative(f)(2.0)
+
+
 def test_values_cannot_leave_through_another_thread():
     with pytest.raises(GradientError, match="would cut its gradient"):
         ua.grad(lambda w: w + in_a_thread(lambda: np.asarray(w * w)))(2.0)
@@ -182,7 +194,7 @@ def under(context, f):
         lambda f: ua.hessian(f)(X),
         lambda f: ua.jvp(f, (X,), (X,)),
         lambda f: ua.vmap(f)(X),
-        lambda f: ua.function(ua.grad(f)).trace(X),
+        lambda f: ua.function(ua.grad(f), freeze=True).trace(X),
         lambda f: ua.fixed_point(lambda x: 0 * f(x), 0.0),
     ],
 )
