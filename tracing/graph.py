@@ -300,8 +300,9 @@ class TracingContext(Builder):
         state: Any = tuple(self._first_values), tuple(self._writes)
         assumptions = self._assumed(captures)
         self._close()
-        parts = self.name, tuple(self._parameters), program, arguments, template, captures, *state
-        return Graph(*parts, _assumptions=assumptions)
+        parameters = tuple(self._parameters)
+        graph = Graph(self.name, parameters, program, arguments, template, captures, *state)
+        return dataclasses.replace(graph, _assumptions=assumptions) if assumptions else graph
 
     def _assumed(self, captures: Tensors) -> Assumptions | None:
         positions = {x: index for index, x in enumerate(self._arguments)}

@@ -22,7 +22,6 @@ def main():
     writer, judge = (importlib.import_module(f"tests.fuzz.{name}") for name in names)
     generate, compare, Verdict = writer.generate, judge.compare, judge.Verdict
     warnings.simplefilter("error")
-    warnings.filterwarnings("ignore", "a variable was assigned")  # which the programs do on purpose
     counts = collections.Counter()
     seeds = options.seeds or range(options.start, options.start + options.count)
     for seed in tqdm(seeds, disable=None):

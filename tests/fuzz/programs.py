@@ -276,7 +276,10 @@ class _Block:
         v = self.pick(lambda x: isinstance(x, ua.Variable))
         if v.startswith("v"):
             method = self.choose.choice(["assign", "assign_add"])
-            self.emit(f"{v}.{method}({self.shaped_like(v)})", may_raise=0.3)
+            value = self.shaped_like(v)
+            if "differentiated" in self.within:  # or the gradient would mostly raise
+                value = f"ua.stop_gradient({value})"
+            self.emit(f"{v}.{method}({value})", may_raise=0.3)
 
     def draw(self, t):
         self.emit(f"{t} = {self.choose.choice(DRAWS).format(x=self.pick())}", t)
@@ -348,7 +351,7 @@ class _Block:
 
     def gradient(self, t):
         x, p = self.pick(lambda x: x.spec.inexact), f"p{t}"
-        block = self.inner({p: self.values[x]})
+        block = self.inner({p: self.values[x]}, "differentiated")
         result = f"return total({block.names[-1]}) + total({block.pick()} * {p})"
         body = _define(f"f_{t}", [p], [*block.lines, result])
         tape = (

@@ -9,9 +9,6 @@ from tests.fuzz.comparison import Verdict, compare
 from tests.fuzz.programs import generate
 from unified_api.core import OPS, backend
 
-# The programs assign what they differentiate on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:a variable was assigned")
-
 
 def check(seeds):
     for seed in seeds:

@@ -7,8 +7,6 @@ from tests.fuzz.comparison import Verdict
 from unified_api.backends.native import blocks
 from unified_api.backends.native.nests import Nest
 
-pytestmark = pytest.mark.filterwarnings("ignore:a variable was assigned")
-
 
 def differences(seeds):
     for seed in seeds:

@@ -243,7 +243,8 @@ def _ended_class(live: type) -> type:
 def end(context: Any) -> None:
     """From now on the context hands everything to `context._below()`."""
     if not isinstance(context, _Ended):
-        context.__class__ = _ended_class(type(context))
+        live: type = type(context)
+        context.__class__ = _ended_class(live)
 
 
 def revive(context: Any) -> None:
