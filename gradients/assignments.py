@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from unified_api.core import Cell, Tensor
+from unified_api.core import Cell, Tensor, Tensors
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.layer import Transform
 from unified_api.core.tensor import Key, Successor, with_key
@@ -49,6 +49,22 @@ class Differentiator(Transform):
             if type(value) is not Successor:
                 (value,) = self.execute(reassign, (value, self.read(variable)), NO_ATTRS)
             self._assigned[variable] = value._key
+
+    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        """Note an op that ran elsewhere, as `strays.py` tells. So for the next three methods."""
+
+    def _would_miss(self, x: Tensor) -> bool:
+        return self.owns(x)
+
+    def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        if variable in self._assigned:
+            self._missed_op((with_key(value, self._assigned[variable]),), (value,))
+
+    def _missed_write(self, variable: Cell, value: Tensor) -> None:
+        if self._would_miss(value):
+            assigned = with_key(value, None)
+            self._missed_op((value,), (assigned,))
+            self._assigned[variable] = assigned._key
 
     def __enter__(self) -> Self:
         self._assigned.clear()  # they may have been assigned again since it was last open

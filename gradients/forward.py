@@ -25,7 +25,7 @@ from unified_api.core import (
 )
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
-from unified_api.core.tensor import Key, with_key
+from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.assignments import CUT, Differentiator
@@ -107,13 +107,7 @@ class Forward(Differentiator):
                 self.give(y, Tangent(None, fault))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
-        if variable in self._assigned:
-            self._missed_op((with_key(value, self._assigned[variable]),), (value,))
-
-    def _missed_write(self, variable: Cell, value: Tensor) -> None:
-        if self.owns(value):
-            self._missed_op((value,), (assigned := with_key(value, None),))
-            self._assigned[variable] = assigned._key
+        pass
 
     def _would_miss(self, x: Tensor) -> bool:
         return self.owns(x)

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from unified_api.core import Operand, Program, Tensor
 from unified_api.errors import GradientError
+from unified_api.gradients.dependence import CALLS, dependent_values
 from unified_api.gradients.reverse import descendants
 from unified_api.gradients.segments import Entry
-from unified_api.ops.markers import stop_gradient_op
-
-_CALLS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
 
 
 def refuse_hidden_paths(
@@ -17,7 +15,7 @@ def refuse_hidden_paths(
     """Raise if a source reaches a target inside an op that the tape has recorded whole."""
     keys = {x._key for x in sources if isinstance(x, Tensor) and x._key}
     for index, (op, _, attrs, outputs, _) in enumerate(entries if keys else ()):
-        if not op.multiple or op.name not in _CALLS:
+        if not op.multiple or op.name not in CALLS:
             continue
         chosen = [position for position, y in enumerate(outputs) if y._key in keys]
         programs = [x for x in attrs.values() if type(x) is Program]
@@ -34,8 +32,5 @@ def refuse_hidden_paths(
 
 def _made_from(program: Program, position: int) -> list[int]:
     """The positions of the other outputs that a gradient leads back from to that output."""
-    live = {program.outputs[position]}
-    for node in program.nodes:
-        if node.op is not stop_gradient_op and not live.isdisjoint(node.inputs):
-            live.update(y for y in node.outputs if program.specs[y].inexact)
+    live = dependent_values(program, {program.outputs[position]})
     return [i for i, y in enumerate(program.outputs) if y in live and i != position]

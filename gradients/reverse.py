@@ -14,6 +14,7 @@ from unified_api.core.tensor import Key as NewKey
 from unified_api.errors import GradientError
 from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
+from unified_api.gradients.dependence import dependent_outputs
 from unified_api.gradients.masks import Key, Live
 from unified_api.gradients.parts import Part, Parts
 from unified_api.gradients.segments import Entry, segment_op, without_values
@@ -57,7 +58,8 @@ class Recorder(Differentiator):
         outputs = op.apply(*inputs, **attrs)
         # A custom gradient's backward knows its inputs by identity, and has its own copies.
         saved = inputs if op.transparent else tuple(map(kept, inputs))
-        self._record(op, saved, attrs, outputs, [y.spec.inexact for y in outputs])
+        follow = dependent_outputs(op, attrs, list(map(self.owns, inputs)))
+        self._record(op, saved, attrs, outputs, follow or [y.spec.inexact for y in outputs])
         return outputs[:count]
 
     def _record(
@@ -135,10 +137,13 @@ def _values_read(
 def descendants(entries: Sequence[Entry], sources: set[Key]) -> set[Key]:
     """The sources, and the inexact tensors that were computed from them."""
     live = set(sources)
-    for _, inputs, _, outputs, _ in entries:
+    for op, inputs, attrs, outputs, _ in entries:
         for x in inputs:
             if x._key in live:
-                live.update([y._key for y in outputs if y.spec.inexact])
+                if op.multiple:
+                    flags = dependent_outputs(op, attrs, [x._key in live for x in inputs])
+                    outputs = tuple(itertools.compress(outputs, flags)) if flags else outputs
+                live.update([y._key for y in outputs if y.spec.inexact and y._key])
                 break
     return live
 

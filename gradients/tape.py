@@ -158,15 +158,10 @@ class GradientTape(Recorder):
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
         if variable in self._assigned:
-            self._missed_op((with_key(value, self._assigned[variable]),), (value,))
+            super()._missed_read(variable, value)
         elif self._follows(variable):
             self._follow(value)
             self._reads.setdefault(variable, []).append(without_values(value))
-
-    def _missed_write(self, variable: Cell, value: Tensor) -> None:
-        if self._would_miss(value):
-            self._missed_op((value,), (assigned := with_key(value, None),))
-            self._assigned[variable] = assigned._key
 
     def _would_miss(self, x: Tensor) -> bool:
         shared = x._key in self._unguarded or (x._key in self._watched and not self._is_private)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any, final
 
 from unified_api.core import Attrs, Program, Tensor, Tensors, flatten, leaves
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, flag_of, unmasked
+from unified_api.gradients.dependence import dependent_inputs
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import MOVES, WITH_MASK
-from unified_api.gradients.table import KEEPING, RULES, define_joint
+from unified_api.gradients.table import KEEPING, define_joint
 from unified_api.gradients.transposition import is_affine
 from unified_api.ops import reductions
 from unified_api.ops.creation import full
@@ -281,15 +281,5 @@ class _Reversal:
 
 def _active(body: Program, carries: int, wanted: Sequence[int]) -> list[int]:
     """Which inputs of a loop's body depend on the wanted ones at some step."""
-    active = list(wanted)
-    while True:
-        live = {value for value, on in zip(body.inputs, active) if on}
-        for op, inputs, _, outputs, _ in body.nodes:
-            reaches = RULES[op].reaches if op in RULES else None
-            if not live.isdisjoint(inputs if reaches is None else compress(inputs, reaches)):
-                live.update(value for value in outputs if body.specs[value].inexact)
-        pairs = zip(active, body.outputs[:carries])
-        grown = [WITH_MASK * bool(on or value in live) for on, value in pairs]
-        if grown == active[:carries]:
-            return active
-        active[:carries] = grown
+    active = dependent_inputs(body, carries, list(map(bool, wanted)))
+    return [*(WITH_MASK * on for on in active[:carries]), *wanted[carries:]]

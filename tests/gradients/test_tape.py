@@ -245,7 +245,7 @@ def test_a_tape_that_is_used_on_both_sides_of_a_trace():
             tape.watch(x)
             return x * x
 
-    y = ua.function(square).trace(x)(x)
+    y = ua.function(square, freeze=True).trace(x)(x)
     with pytest.raises(GradientError, match="has finished"):
         tape.gradient(y, x)
 

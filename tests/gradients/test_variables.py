@@ -55,6 +55,13 @@ def test_the_same_tree_twice_holds_the_other_argument_constant(ua_mode):
         ua_mode.run(ua.grad(lambda a, b: (a.assign_add(1), a * b)[1]), v, v)
 
 
+def test_a_module_that_is_its_own_target(ua_mode):
+    net, x = ua.nn.Linear(1, 1, rng=ua.random.Generator(0)), np.float32([[3]])
+    loss = lambda online, target: ua.sum(online(x) * target(x))
+    assert_close(ua_mode.run(ua.grad(loss), net, net).weight, 3 * net(x))
+    assert isinstance(net.weight, ua.Variable)
+
+
 def test_a_tied_variable_has_one_tangent(ua_mode):
     v = ua.Variable(2.0)
     slope = lambda *tangents: ua.jvp(ua.multiply, (v, v), tangents)[1]
@@ -197,6 +204,22 @@ def test_a_statistic_does_not_make_the_backward_run_the_forward_again(place):
     calls.clear()
     assert_close(ua.grad(model)(ONE), 2 * np.cos(2))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_counter_beside_what_is_differentiated(place, ua_mode):
+    def model(x):
+        count, scale = counters
+        with ua.GradientTape() as tape:
+            tape.watch(x)
+            for _ in range(2):
+                place(lambda x: (count.assign(count + 1), scale.assign(x))[0], x)
+            y = x * count
+        return tape.gradient(y, x)
+
+    for call in (model, ua.function(model)):
+        counters = ua.Variable(0.0), ua.Variable(0.0)
+        assert call(ua.asarray(1.0)) == 2
 
 
 def test_training_under_an_open_tape(ua_mode):
