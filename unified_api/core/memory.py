@@ -73,10 +73,13 @@ def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
 
 
 def shown(x: Tensor, copy: bool | None = None) -> np.ndarray:
-    """The values as a read-only NumPy array, which is a copy if they may be a constant's."""
+    """The values as a read-only NumPy array, which is a copy if they may be a constant's.
+
+    With `copy` true, the caller makes the copy.
+    """
     if copy is False:
         array = np.asarray(lent(x)).view()
-    elif x._borrowed or not _may_be_constant(x._data):
+    elif copy or x._borrowed or not _may_be_constant(x._data):
         array = np.asarray(x._data).view()
     else:
         array = _copied(np.asarray(x._data), reuse=False)

@@ -60,7 +60,7 @@ def export(
     escapes.refuse_if_recorded(x, "DLPack export")
     if max_version is not None and max_version[0] < 1:
         max_version = None  # capsules before 1.0 carry no version
-    # NumPy, which is C and has no frame, is alone in passing `copy=None` with no stream.
+    # DLPack does not name the consumer. NumPy passes `copy=None`, which PyTorch leaves out.
     to_numpy = copy is None and stream is None and max_version is not None and dl_device is None
     to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
     if copy is False:
