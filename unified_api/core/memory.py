@@ -20,7 +20,7 @@ from unified_api.core.backend import owner
 from unified_api.core.context import current
 from unified_api.core.spec import LARGE_BYTES
 from unified_api.core.static import same_bits
-from unified_api.core.tensor import Array, Tensor, Tensors
+from unified_api.core.tensor import Array, Cell, Operand, Tensor, Tensors
 
 # A loop that uses one large array at every step keeps one copy of it, unless it has changed.
 _copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
@@ -72,17 +72,17 @@ def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
     return results
 
 
-def shown(x: Tensor, copy: bool | None = None) -> np.ndarray:
-    """The values as a read-only NumPy array, which is a copy if they may be a constant's.
+def shown(x: Operand, copy: bool | None = None) -> np.ndarray:
+    """The values as a read-only NumPy array. A variable's are copied, as are a likely constant's.
 
     With `copy` true, the caller makes the copy.
     """
-    if copy is False:
-        array = np.asarray(lent(x)).view()
-    elif copy or x._borrowed or not _may_be_constant(x._data):
-        array = np.asarray(x._data).view()
+    tensor = x._tensor()
+    is_shared = isinstance(x, Cell) or (not tensor._borrowed and _may_be_constant(tensor._data))
+    if copy is None and is_shared:
+        array: np.ndarray = _copied(np.asarray(tensor._data), reuse=False)
     else:
-        array = _copied(np.asarray(x._data), reuse=False)
+        array = np.asarray(lent(tensor) if copy is False else tensor._data).view()
     array.flags.writeable = False
     return array
 

@@ -66,7 +66,7 @@ def export(
     if copy is False:
         data = _shared(lent(tensor), max_version is not None)
     elif copy is not True and to_numpy and _is_plain(tensor):
-        data = shown(tensor)
+        data = shown(x)
     elif copy is not True and to_jax and hasattr(tensor._data, "sharding"):
         data = tensor._data
     else:

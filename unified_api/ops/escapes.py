@@ -62,7 +62,7 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
         tensor._data.refuse("np.asarray")
     refuse_if_recorded(x, "np.asarray")
     note_read(tensor)
-    return np.asarray(shown(tensor, copy), dtype, copy=copy)
+    return np.asarray(shown(x, copy), dtype, copy=copy)
 
 
 def to_pickle(x: Tensor) -> tuple[Any, ...]:

@@ -244,6 +244,12 @@ def test_an_export_leaves_the_tensor_and_the_variable_alone(backend, name, size)
             assert np.all(np.asarray(each + 0) == 1)
 
 
+@pytest.mark.parametrize("write", PAST_THE_FLAG.values(), ids=PAST_THE_FLAG)
+def test_a_large_variable_is_not_shared_with_numpy(write):
+    write(v := ua.Variable(ua.exp(np.zeros(20_000))))
+    assert ua.all(v == 1)
+
+
 @every_backend
 @pytest.mark.parametrize("size", SIZES)
 def test_copy_false_shares_the_tensors_memory(backend, size):
