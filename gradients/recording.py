@@ -10,14 +10,17 @@ import numpy as np
 from unified_api.core import Cell, Operand, Tensor, WeakScalar, kept
 from unified_api.core.context import contained
 from unified_api.core.source import origin
+from unified_api.core.static import spread
 from unified_api.core.trees import flatten, leaves, map_leaves
 from unified_api.errors import ArgumentError, DTypeError
+from unified_api.gradients import origins
 from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.forward import NOTHING, Tangent, push
 from unified_api.gradients.segments import Entry, in_order, segment_op
 from unified_api.gradients.tape import GradientTape, flatten_seeds
 from unified_api.ops.conversion import is_array, is_foreign, to_tensor
+from unified_api.ops.idle import IdleGradient
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
 from unified_api.tracing.arguments import Arguments, array_to_tensor
@@ -33,6 +36,7 @@ class Recording:
         self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
         found, self._structure = flatten([args[i] for i in positions])
+        self._given = found
         self.leaves = list(map(as_source, found))
         self._tape = tape = GradientTape(persistent)
         tape._variables = {x for x in found if isinstance(x, Variable) and is_source(x)}
@@ -73,7 +77,11 @@ class Recording:
         return self.gradients(*flatten_seeds(target, cotangent))
 
     def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
-        return self.like_arguments(self.pull(targets, seeds))
+        found = self._tape._gradients(targets, seeds, self.sources)
+        gradients = list(map(_zeros_if_absent, found, self.sources))
+        if self._tape._variables:
+            origins.note(self._structure, self._given, spread(gradients, self.differentiable))
+        return self.like_arguments(gradients)
 
     def like_arguments(self, values: Sequence[Tensor]) -> tuple[Any, ...]:
         """A value for each source, in the trees of the watched arguments."""
@@ -91,7 +99,8 @@ class Recording:
 
     def pull(self, targets: Sequence[Tensor], seeds: Cotangents) -> list[Tensor]:
         """The gradient of each source."""
-        return list(map(filled, self._tape._gradients(targets, seeds, self.sources), self.sources))
+        found = self._tape._gradients(targets, seeds, self.sources)
+        return [to_tensor(filled(g, x)) for g, x in zip(found, self.sources)]
 
     def push(self, seeds: Cotangents, targets: Sequence[Tensor]) -> list[Tensor]:
         """The tangent of each target, given those of the first sources."""
@@ -164,10 +173,16 @@ def read_assigned(result: Any, layer: Differentiator) -> Any:
     return map_leaves(lambda y: y.value if is_assigned(y) else y, result)
 
 
+def _zeros_if_absent(gradient: Tensor | None, source: Operand) -> Tensor:
+    if gradient is None and isinstance(source, Variable):
+        return IdleGradient(filled(None, source), used=False)
+    return filled(gradient, source)
+
+
 def as_source(x: Any) -> Any:
     """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
-    if type(x) is Tensor:
-        return identity(kept(x)) if x.spec.inexact else x
+    if type(x) in (Tensor, IdleGradient):
+        return identity(kept(x._tensor())) if x.spec.inexact else x
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
     if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame

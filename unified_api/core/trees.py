@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import re
 import threading
 import types
@@ -30,6 +31,9 @@ _leaf_types: set[type] = set()
 _classes: dict[type, bool] = {}  # that are registered, and whether their children are attributes
 _lock = threading.RLock()
 _revision = 0  # of how classes take their instances apart
+
+# For a type of leaf that marks what is computed from it, how `map_leaves` wraps its function.
+map_adapters: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -183,6 +187,8 @@ def map_leaves(
     """
     found, structure = flatten_above(tree, is_leaf) if is_leaf else flatten(tree)
     columns = [leaves_like(structure, other, "tree.map: every tree") for other in others]
+    for kind in map_adapters.keys() & map(type, itertools.chain(found, *columns)):
+        f = map_adapters[kind](f)
     return structure.unflatten([_apply(f, *row) for row in zip(found, *columns)])
 
 

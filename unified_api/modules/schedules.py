@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Data, Operand, Tensor, current, dtypes
-from unified_api.errors import ArgumentError, TracedValueError
+from unified_api.core import Data, DType, ImmediateContext, Operand, Tensor, current, dtypes
+from unified_api.errors import ArgumentError, NumericsError, TracedValueError
+from unified_api.modules.step import NeedsPython, Step
 from unified_api.ops.conversion import cast, to_tensor
-from unified_api.ops.elementwise import cos, maximum, minimum
+from unified_api.ops.elementwise import cos, isfinite, maximum, minimum
+from unified_api.ops.markers import require
+from unified_api.ops.variable import Variable
 from unified_api.tracing.nested.custom_op import custom_op
 
 Schedule: TypeAlias = Callable[[Any], Data]
@@ -39,17 +42,43 @@ def warmup(lr: float | Schedule, steps: int) -> Schedule:
     return functools.partial(_warmup, lr, steps)
 
 
-def rate_at(schedule: Schedule, step: Tensor) -> Tensor:
-    """A schedule that is written in ops runs as ops. Any other is given an `int` at each step."""
-    with contextlib.suppress(TracedValueError):  # from an `if`, or `math.cos`
-        # A plain number may come of a look-up in a set or a dict, where no tensor is ever found.
-        if isinstance(rate := schedule(step), Operand):
-            return cast(rate, dtypes.float64)
+def value_of(variable: Variable, step: Any) -> Tensor:
+    """The schedule that follows a variable."""
+    return variable.value
+
+
+def rate_at(schedule: Schedule, step: Tensor, dtype: DType = dtypes.float64) -> Tensor:
+    """A schedule runs as ops where those give what Python would. Otherwise it is given an `int`.
+
+    Either way it computes in float64, so for a rate of another `dtype` it runs on the host.
+    """
+    if dtype is dtypes.float64:
+        # These come of an `if` or `math.cos`, of `2**step`, of `divmod`, and of `bit_length`.
+        with contextlib.suppress(TracedValueError, NeedsPython, TypeError, AttributeError):
+            if isinstance(rate := schedule(Step(step)), Operand):
+                return _checked(schedule, cast(rate, dtype))
     if not current().tracing:
-        return cast(schedule(int(step)), dtypes.float64)
-    host = lambda step: np.asarray(schedule(int(step)), np.float64)
-    op = custom_op(host, infer=lambda spec: spec.with_dtype(dtypes.float64), name="schedule")
-    return to_tensor(op(step))
+        return _checked(schedule, cast(_in_python(schedule, dtype, step), dtype))
+    host = functools.partial(_in_python, schedule, dtype)
+    op = custom_op(host, infer=lambda spec: spec.with_dtype(dtype), name="schedule")
+    return _checked(schedule, to_tensor(op(step)))
+
+
+def _in_python(schedule: Schedule, dtype: DType, step: Any) -> np.ndarray:
+    count = int(step)
+    with contextlib.nullcontext() if dtype is dtypes.float64 else ImmediateContext("numpy"):
+        try:
+            rate = schedule(count)
+        except AttributeError:  # it calls a tensor's method, such as `astype`
+            rate = schedule(to_tensor(count))
+        return np.asarray(rate, dtype)
+
+
+def _checked(schedule: Schedule, rate: Tensor) -> Tensor:
+    """A graph with a check has to be waited for, so our own schedules have none."""
+    if getattr(schedule, "func", None) not in (_cosine, _warmup, value_of):
+        require(isfinite(rate), NumericsError, "the schedule's learning rate is not finite")
+    return rate
 
 
 def _cosine(lr: float, steps: int, final: float, step: Data) -> Tensor:

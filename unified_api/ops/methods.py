@@ -11,6 +11,7 @@ from unified_api.ops.array_methods import ARRAY_METHODS
 from unified_api.ops.augmented_assignment import SYMBOLS, reflected, refusing_variables
 from unified_api.ops.casting import astype
 from unified_api.ops.conversion import cast, is_array, scalar_type
+from unified_api.ops.idle import IdleGradient, keeping_idle
 from unified_api.ops.inspection import array_namespace
 from unified_api.ops.markers import require
 from unified_api.ops.shortcuts import getitem
@@ -147,3 +148,8 @@ for _name, _member in _BINARY.items():
     setattr(Operand, f"__r{_name}__", reflected(_member))
     setattr(WeakScalar, f"__r{_name}__", reflected(_as_python_would(f"__{_name}__", _member)))
     setattr(Variable, f"__i{_name}__", refusing_variables(SYMBOLS[_name]))
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(IdleGradient, f"__{_name}__", keeping_idle(_BINARY[_name]))
+    setattr(IdleGradient, f"__r{_name}__", reflected(keeping_idle(_BINARY[_name])))
+for _name in ("__neg__", "astype", "clip"):
+    setattr(IdleGradient, _name, keeping_idle(getattr(Operand, _name)))

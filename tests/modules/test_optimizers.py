@@ -1,0 +1,500 @@
+"""Parameter groups, idle variables, whose gradient is whose, saved rates, and clipping."""
+
+import copy
+import gc
+import pickle
+import weakref
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import unified_api as ua
+from tests.released import models
+from unified_api import nn, optim
+from unified_api.errors import ArgumentError, Error
+from unified_api.testing import assert_close
+
+X = np.random.default_rng(0).normal(size=(4, 2))
+
+
+def linear(seed):
+    return nn.Linear(2, 2, rng=ua.random.Generator(seed), dtype=ua.float64)
+
+
+def stack():
+    return nn.Sequential(*map(linear, range(3)))
+
+
+def loss(net):
+    return ua.mean(net(X) ** 2)
+
+
+def values(tree):
+    return ua.tree.map(lambda x: np.array(to_tensor(x)), tree)
+
+
+def to_tensor(x):
+    return x.value if isinstance(x, ua.Variable) else x
+
+
+# Groups
+
+
+@pytest.mark.parametrize(
+    "gradients",
+    [
+        lambda a, b: ua.grad(lambda p: p[0] + 2 * p[1])([a, b]),
+        lambda a, b: ua.grad(lambda p: p[1] + 2 * p[0])([b, a]),
+        lambda a, b: ua.grad(lambda p: p["a"] + 2 * p["b"])({"b": b, "a": a}),
+        lambda a, b: ua.grad(lambda b, a: a + 2 * b, (0, 1))(b, a),
+        lambda a, b: [1.0, 2.0],
+        lambda a, b: [{"params": [1.0]}, {"params": [2.0]}],
+    ],
+)
+def test_each_group_has_its_rate(gradients, ua_mode):
+    a, b = ua.Variable(1.0), ua.Variable(1.0)
+    optimizer = optim.SGD([{"params": [a], "lr": 0.5}, {"params": [b], "lr": 0.01}])
+    ua.function(lambda: optimizer.step(gradients(a, b)))()
+    assert_close([a.item(), b.item()], [0.5, 0.98])
+
+
+@pytest.mark.slow_in("jax-traced")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("Adam", {"betas": (0.5, 0.6), "amsgrad": True, "eps": 0.1}),
+        ("AdamW", {"weight_decay": 0.5, "lr": 0.3}),
+    ],
+)
+def test_groups_are_pytorchs(name, options, ua_mode):
+    def groups(a, b, c):
+        first = {"params": iter([c]), "name": "last", **options}
+        return [first, {"params": []}, {"params": a}], {"params": [b], "lr": 0.02}
+
+    ours = [ua.Variable(row) for row in X[:3]]
+    theirs = [torch.tensor(row, requires_grad=True) for row in X[:3]]
+    optimizers = []
+    for library, variables in ((optim, ours), (torch.optim, theirs)):
+        first, later = groups(*variables)
+        optimizers.append(getattr(library, name)(first, lr=0.1))
+        optimizers[-1].add_param_group(later)
+    cost = lambda p: (p[0] ** 2 * p[1] + p[2] ** 4).sum()
+    step = ua.function(lambda: optimizers[0].step(ua.grad(cost)(ours)))
+    for _ in range(4):
+        step()
+        optimizers[1].zero_grad()
+        cost(theirs).backward()
+        optimizers[1].step()
+        for group in (*optimizers[0].param_groups, *optimizers[1].param_groups):
+            group["lr"] *= 0.5
+    assert_close(values(ours), [x.detach().numpy() for x in theirs])
+    assert step.trace_count == ua_mode.traced
+    for found, expected in zip(*[each.param_groups for each in optimizers], strict=True):
+        assert len(found["params"]) == len(expected["params"])
+        assert all(found[key] == expected[key] for key in found if key != "params")
+
+
+def test_a_step_may_read_a_groups_rate_and_traces_once():
+    w = ua.Variable(0.0)
+    optimizer = optim.SGD([{"params": w, "lr": lambda step: 1 / (1 + step)}])
+    step = ua.function(lambda: (optimizer.param_groups[0]["lr"], optimizer.step([1.0]))[0])
+    assert [step().item() for _ in range(4)] == [1, 1 / 2, 1 / 3, 1 / 4]
+    assert step.trace_count == 1
+
+
+def test_an_option_of_the_optimizer_is_set_for_all_groups_unless_one_has_its_own():
+    a, b = ua.Variable(1.0), ua.Variable(1.0)
+    optimizer = optim.SGD([{"params": a, "weight_decay": 0.0}, {"params": b}])
+    optimizer.lr, optimizer.dampening = 0.5, 0.25
+    assert [(x["lr"], x["dampening"]) for x in optimizer.param_groups] == [(0.5, 0.25)] * 2
+    with pytest.raises(ArgumentError, match="param_groups"):
+        optimizer.weight_decay = 0.1
+
+
+def test_a_tree_with_the_key_params_is_no_group():
+    tree = [{"params": ua.Variable(1.0), "scale": ua.Variable(1.0)}]
+    optim.SGD(tree, 0.5).step([{"params": 1.0, "scale": 2.0}])
+    assert values(tree) == [{"params": 0.5, "scale": 0.0}]
+
+
+V, W = ua.Variable(1.0), ua.Variable(1.0)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ([{"params": [V], "learning_rate": 0.1}], "no option 'learning_rate'"),
+        ([{"params": [V], "maximize": True}], "no option 'maximize'"),
+        ([{"params": [V], "betas": (0.1, 0.2)}], "no option 'betas'"),
+        ([{"params": [V], "lr": -1}], "at least 0"),
+        ([{"params": [V], "nesterov": True}], "needs momentum"),
+        ([{"params": [V]}, {"params": [W, V]}], "more than one parameter group"),
+        ([{"params": [V]}, {"params": {W}}], "a set"),
+        ([{"params": [V]}, {"params": [ua.ones(2)]}], "ua.Variable"),
+        ([{"params": [V], "lr": 0.1}, W], "holds nothing else"),
+        ({"params": [V], "lr": 0.1}, "go in a list"),
+    ],
+)
+def test_mistakes_in_groups_are_named(params, message):
+    with pytest.raises(Error, match=message):
+        optim.SGD(params)
+
+
+def test_an_option_that_needs_missing_state_changes_nothing():
+    w = ua.Variable(1.0)
+    optimizer = optim.Adam(w)
+    optimizer.param_groups[0]["amsgrad"] = True
+    with pytest.raises(ArgumentError, match="no amsgrad"):
+        optimizer.step(1.0)
+    assert w.item() == 1 and optimizer.state["value"]["step"].item() == 0
+
+
+# Saved rates
+
+
+def quarter(step):
+    return 0.25 / (1 + step)
+
+
+@pytest.mark.parametrize(
+    ("saved", "built", "expected"),
+    [(quarter, 0.5, 0.5), (0.5, quarter, 0.125), (0.5, 2.0, 0.5), (0.0, 2.0, 0.0)],
+)
+@pytest.mark.parametrize("in_group", [False, True])
+def test_a_saved_number_is_restored_and_a_schedule_is_not(
+    saved, built, expected, in_group, ua_mode, tmp_path
+):
+    def start(lr):
+        v, w = ua.Variable(0.0), ua.Variable(0.0)
+        groups = [{"params": v, "lr": 1.0}, {"params": w}]
+        optimizer = optim.SGD(groups if in_group else [v, w], lr)
+        return w, optimizer, ua.function(lambda: optimizer.step([0.0, -1.0]))
+
+    _, optimizer, step = start(saved)
+    step()
+    ua.save_state(optimizer, path := tmp_path / "optimizer")
+    w, optimizer, step = start(built)
+    ua.load_state(path, like=optimizer)
+    step()
+    assert w.item() == expected
+
+
+def test_a_schedule_that_replaced_a_number_saves_no_rate(tmp_path):
+    optimizer, other = optim.SGD(V, 9.0), optim.SGD(V, 1.0)
+    optimizer.lr, other.lr = quarter, 0.5
+    ua.save_state(optimizer, path := tmp_path / "optimizer")
+    assert ua.load_state(path, like=other).lr == other.lr == 0.5
+
+
+def test_a_released_checkpoint_under_a_schedule_has_no_rate_either(tmp_path):
+    with zipfile.ZipFile(Path(models.__file__).with_name("0.2.0") / "training.zip") as archive:
+        path = archive.extract("adamw by a schedule/checkpoint.safetensors", tmp_path)
+    net = models.Text(ua.random.Generator(0))
+    ua.load_state(path, like={"net": net, "optimizer": (optimizer := optim.AdamW(net, 0.5))})
+    assert optimizer.steps > 0 and optimizer.lr == 0.5
+
+
+# Idle variables
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        self.body, self.first, self.second = map(linear, range(3))
+
+    def __call__(self, x, use_second=False):
+        return (self.second if use_second else self.first)(self.body(x))
+
+
+def by_tape(net):
+    with ua.GradientTape() as tape:
+        value = loss(net)
+    return tape.gradient(value, net)
+
+
+def summed_in_a_scan(net):
+    add = lambda total, _: (ua.tree.map(ua.add, total, ua.grad(loss)(net)), None)
+    return ua.scan(add, ua.tree.map(ua.zeros_like, net), np.zeros(2))[0]
+
+
+GRADIENTS = {
+    "grad": ua.grad(loss),
+    "tape": by_tape,
+    "vjp": lambda net: ua.vjp(loss, net)[1](1.0)[0],
+    "a compiled loss": ua.grad(ua.function(loss)),
+    "remat": ua.grad(ua.remat(loss)),
+    "clipped": lambda net: ua.tree.map(lambda g: ua.clip(g, -1, 1), ua.grad(loss)(net)),
+    "by name": lambda net: {k: 2 * g for k, g in ua.grad(loss)(net).parameters().items()},
+    "scan": summed_in_a_scan,
+}
+
+
+@pytest.mark.slow_in("jax-traced", "native-traced")
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("way", GRADIENTS)
+def test_a_head_that_the_loss_does_not_use_stays(way, is_split, ua_mode):
+    net = TwoHeads()
+    optimizer, before = optim.AdamW(net, 0.1, weight_decay=0.5), values(net.parameters())
+    gradient, update = ua.function(GRADIENTS[way]), ua.function(optimizer.step)
+    step = lambda: update(gradient(net))
+    step = step if is_split else ua.function(step)
+    for _ in range(3):
+        step()
+    for name, x in values(net.parameters()).items():
+        is_idle = name.startswith("second")
+        assert np.array_equal(x, before[name]) == is_idle
+        assert optimizer.state[name]["step"].item() == (0 if is_idle else 3)
+
+
+def test_the_gradient_of_an_idle_variable_is_still_zeros(ua_mode):
+    used, idle = ua.Variable(3.0), ua.Variable([1.0, 2.0])
+    f = lambda p: p[0] ** 2
+    assert_close(ua_mode.run(ua.grad(f), [used, idle]), [6.0, np.zeros(2)])
+    assert_close(ua_mode.run(ua.hessian(f), [used, idle])[1][1], np.zeros((2, 2)))
+    zeros = ua.grad(f)([used, idle])[1]
+    assert_close(ua_mode.run(ua.grad(lambda g: ua.sum(ua.exp(g))), zeros), np.ones(2))
+    assert_close(ua_mode.run(ua.vmap(lambda x: (x, zeros)), X)[1], np.zeros((4, 2)))
+
+
+def test_what_is_added_to_an_idle_gradient_is_applied(ua_mode):
+    p = [ua.Variable(1.0), ua.Variable(1.0)]
+    optimizer = optim.SGD(p, 0.5)
+    gradients = lambda: ua.tree.map(lambda g, x: g + x, ua.grad(lambda p: p[0])(p), p)
+    ua.function(lambda: optimizer.step(gradients()))()
+    assert values(p) == [0.0, 0.5]
+
+
+def test_a_variable_that_where_leaves_out_still_decays(ua_mode):
+    w = ua.Variable(1.0)
+    optimizer = optim.AdamW(w, 0.5, weight_decay=1.0)
+    ua.function(lambda x: optimizer.step(ua.grad(lambda w: ua.where(x > 0, w, x))(w)))(X[0, 1])
+    assert w.item() == 0.5
+
+
+# Whose gradient is whose
+
+PARTS = {
+    "a slice": (lambda net: net[1:], (1, 2)),
+    "a slice's parameters": (lambda net: net[1:].parameters(), (1, 2)),
+    "a list": (lambda net: [net[2], net[0]], (0, 2)),
+    "a layer": (lambda net: net[1], (1,)),
+    "a generator": (lambda net: (x for x in net[2].parameters().values()), (2,)),
+    "groups": (lambda net: [{"params": net[2]}, {"params": net[1].parameters()}], (1, 2)),
+}
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_of_a_model_gets_its_own_gradients(part, is_split, ua_mode):
+    pick, trained = PARTS[part]
+    net = stack()
+    optimizer, before = optim.SGD(pick(net), 1.0), values(net)
+    slopes = ua.grad(loss)(before)
+    gradient = ua.function(lambda: ua.tree.map(lambda g: g / 2, ua.grad(loss)(net)))
+    step = lambda: ua.function(optimizer.step)(gradient())
+    (step if is_split else ua.function(lambda: optimizer.step(gradient())))()
+    for index, layer in enumerate(net):
+        moved = before[index].weight - slopes[index].weight / 2 * (index in trained)
+        assert_close(layer.weight.value, moved)
+
+
+def test_gradients_of_a_copy_are_matched_by_path_unless_positions_are_left_over():
+    net = stack()
+    net[0].freeze()
+    gradients = ua.grad(loss)(values(net))
+    expected = net[2].bias - gradients[2].bias
+    optim.SGD(net.parameters(), 1.0).step(gradients)
+    assert_close(net[2].bias.value, expected)
+    with pytest.raises(ArgumentError, match="too many"):
+        optim.SGD(net[1:]).step(gradients)
+
+
+def test_two_orders_are_told_apart_or_refused():
+    a, b = ua.Variable(0.0), ua.Variable(0.0)
+    optimizer = optim.SGD([b, a], 1.0)
+    of_a, of_b = ua.grad(lambda p: p[0] + 2 * p[1])([a, b])
+    optimizer.step([of_a, of_b])
+    optimizer.step([of_b, of_a])
+    assert values([a, b]) == [-2, -4]
+    with pytest.raises(ArgumentError, match="more than one order"):
+        optimizer.step([of_a * 1, of_b * 1])
+
+
+def swap(net):
+    net[0], net[1] = net[1], net[0]
+
+
+CHANGES = {
+    "replaced": lambda net: net.__setitem__(2, linear(9)),
+    "a new weight": lambda net: setattr(net[2], "bias", ua.Variable(X[0])),
+    "added": lambda net: net.append(linear(9)),
+    "swapped": swap,
+}
+
+
+@pytest.mark.parametrize("style", ["closure", "arguments", "split"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_has_changed_is_refused(change, style, ua_mode):
+    net = stack()
+    optimizer = optim.SGD(net)
+    whole = ua.function(lambda net, optimizer: optimizer.step(ua.grad(loss)(net)))
+    update = ua.function(optimizer.step)
+    step = {
+        "closure": ua.function(lambda: whole(net, optimizer)),
+        "arguments": lambda: whole(net, optimizer),
+        "split": lambda: update(ua.grad(loss)(net)),
+    }[style]
+    step()
+    CHANGES[change](net)
+    with pytest.raises(ArgumentError, match="since the optimizer was made"):
+        step()
+
+
+@pytest.mark.parametrize("pick", [nn.Module.parameters, lambda net: net[1:], lambda net: net[2]])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_replaced_layer_is_found_from_the_gradients(pick, has_stepped, ua_mode):
+    net = stack()
+    optimizer = optim.SGD(pick(net))
+    step = ua.function(lambda: optimizer.step(ua.grad(loss)(net)))
+    if has_stepped:
+        step()
+    net[2] = linear(9)
+    with pytest.raises(ArgumentError, match="make a new optimizer"):
+        step()
+
+
+def test_a_new_layer_may_be_frozen_or_have_an_optimizer_of_its_own():
+    net = stack()
+    optimizer = optim.SGD(net)
+    net.append(linear(8).freeze())
+    net[0] = linear(9)
+    other = optim.SGD(net[0], 1.0)
+    gradients = ua.grad(loss)(net)
+    expected = net[0].bias - gradients[0].bias, net[1].bias - 1e-3 * gradients[1].bias
+    optimizer.step(gradients)
+    other.step(gradients)
+    assert_close((net[0].bias.value, net[1].bias.value), expected)
+
+
+def test_models_that_share_a_layer_keep_their_own_gradients():
+    body = linear(0)
+    nets = [nn.Sequential(body, linear(seed)) for seed in (1, 2)]
+    optimizers = [optim.SGD(net.parameters(), 1.0) for net in nets]
+    gradients = [ua.function(ua.grad(loss))(net) for net in nets]
+    for net, optimizer, gradient in zip(nets, optimizers, gradients):
+        expected = net[1].bias - gradient[1].bias
+        optimizer.step(gradient)
+        assert_close(net[1].bias.value, expected)
+
+
+def test_weights_may_be_tied_later_and_a_new_optimizer_takes_any_change():
+    def check(optimizer):
+        gradients = ua.tree.map(lambda g: g / 2, ua.grad(loss)(net))
+        expected = ua.tree.map(ua.subtract, net, gradients)
+        optimizer.step(gradients)
+        assert_close(values(net), values(expected))
+
+    net = stack()
+    check(optimizer := optim.SGD(net, 1.0))
+    net[0].weight = net[2].weight
+    check(optimizer)
+    swap(net)
+    check(optim.SGD(net, 1.0))
+
+
+def test_a_weight_that_became_a_tensor_is_refused():
+    net = stack()
+    optimizer = optim.SGD(net)
+    net[0].weight = net[0].weight * 0.5
+    with pytest.raises(ArgumentError, match="`assign`"):
+        optimizer.step(ua.grad(loss)(net))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_an_optimizer_leaves_out_the_model(clone):
+    net = stack().append(lambda x: x)
+    twin = clone(optim.Adam([{"params": net[0]}, {"params": net[1:], "lr": 0.5}]))
+    assert [group["lr"] for group in twin.param_groups] == [1e-3, 0.5]
+
+
+def test_taking_gradients_keeps_no_variable_alive():
+    kept, net = ua.Variable(1.0), stack()
+    gradients = ua.grad(lambda p: p[0] * loss(p[1]))((kept, net))
+    references = [weakref.ref(x) for x in ua.tree.leaves((net, gradients))]
+    del net, gradients
+    gc.collect()
+    assert not any(x() is not None for x in references)
+
+
+# Clipping, and devices
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "bound"),
+    [
+        (ua.float32, 1e19, 1.0),
+        (ua.float32, 8e37, 1e-10),
+        (ua.float32, 1e-25, 1e-26),
+        (ua.float32, 1e-8, 1e-8),
+        (ua.float32, 1e-30, 1e-7),
+        (ua.float32, 1e30, np.inf),
+        (ua.float32, 0.0, 0.0),
+        (ua.float64, 1e300, 1.0),
+        (ua.float64, 1e-200, 1e-201),
+        (ua.float16, 2.0**13, 1.25),
+        (ua.bfloat16, 2.0**100, 1.25),
+    ],
+)
+def test_clipping_at_any_magnitude(dtype, size, bound, ua_mode):
+    p = [ua.Variable(np.zeros(count), dtype) for count in (1, 1, 0)]
+    optimizer = optim.SGD(p, 1.0, max_grad_norm=bound)
+    ua.function(optimizer.step)([np.asarray(np.array(g) * -size, dtype) for g in ([3], [4], [])])
+    expected = np.array([0.6, 0.8]) * min(bound, 5 * size)
+    np.testing.assert_allclose(np.concatenate(values(p)).astype(float), expected, rtol=1e-6)
+
+
+def test_clipping_gradients_of_two_dtypes(ua_mode):
+    p = [ua.Variable(0.0, ua.float32), ua.Variable(0.0, ua.float64)]
+    ua.function(optim.SGD(p, 1.0, max_grad_norm=1.0).step)([np.float32(-1e38), np.float64(-1e50)])
+    np.testing.assert_allclose(values(p), [1e-12, 1.0], rtol=1e-6)
+
+
+def test_adam_takes_a_gradient_whose_square_overflows():
+    w = ua.Variable(0.0, ua.float32)
+    optim.Adam(w, 0.5).step(np.float32(3e19))
+    assert_close(w.value, np.float32(-0.5))
+
+
+class WithoutFloat64(ua.Backend):
+    """NumPy, as a device that refuses what an Apple GPU would."""
+
+    name, device = "narrow", "mps:0"
+    numpy = ua.ImmediateContext("numpy").backend
+    array_types = numpy.array_types
+
+    def kernel(self, op, specs, attrs):
+        assert ua.float64 not in [x.dtype for x in (*specs, *op.output_specs(specs, attrs))]
+        return self.numpy.kernel(op, specs, attrs)
+
+    def compile(self, program):
+        assert ua.float64 not in [spec.dtype for spec in program.specs]
+        return self.numpy.compile(program)
+
+
+@pytest.mark.parametrize("wrap", [ua.function, lambda f: f])
+@pytest.mark.parametrize("lr", [0.1, quarter, optim.warmup(optim.cosine(0.1, 5), 2)])
+def test_a_device_needs_no_float64(lr, wrap):
+    def train():
+        w = ua.Variable(np.zeros(2, np.float32))
+        optimizer = optim.AdamW(w, lr, max_grad_norm=1.0)
+        step = wrap(optimizer.step)
+        for gradient in X.astype(np.float32):
+            step(gradient)
+        return np.asarray(w)
+
+    with ua.ImmediateContext(WithoutFloat64()):
+        found = train()
+    np.testing.assert_allclose(found, train(), rtol=2e-6)
