@@ -10,6 +10,7 @@ from unified_api.core import (
     Cell,
     Op,
     Operand,
+    Program,
     Tensor,
     Tensors,
     Tree,
@@ -31,7 +32,8 @@ from unified_api.errors import (
     GradientError,
     ShapeError,
 )
-from unified_api.gradients.cotangents import Cotangents, accumulate, unmasked
+from unified_api.gradients import origins
+from unified_api.gradients.cotangents import Cotangents, accumulate, flag_of, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.intermediates import refuse_hidden_paths
 from unified_api.gradients.linearize import linearize
@@ -42,6 +44,7 @@ from unified_api.gradients.table import MISSED, no_gradient
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
+from unified_api.ops.idle import IdleGradient
 from unified_api.ops.markers import identity
 from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import Builder, Value, same_tensors
@@ -82,7 +85,8 @@ class GradientTape(Recorder):
         self._held: set[Cell] = set()  # those whose values stand in for them in an argument
         self._trace: Builder | None = None  # the one whose ops it records
         self._unguarded: set[Key] = set()  # whose values may leave, as no gradient is to be had
-        self._state = {"active": False, "spent": False}  # shared with copies for other backends
+        # Shared with copies for other backends.
+        self._state = {"active": False, "spent": False, "branched": False}
 
     def watch(self, *trees: Tree) -> None:
         """Follow these tensors from now on. Integer and boolean ones have no gradient."""
@@ -114,6 +118,8 @@ class GradientTape(Recorder):
         self._watched.add(x._key)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
+        if _branches(op, attrs):
+            self._state["branched"] = True
         if op is not call_op or self.locates:
             return super().apply(op, inputs, attrs)
         # A compiled function stays whole: one compiled forward now, and one compiled backward.
@@ -217,6 +223,7 @@ class GradientTape(Recorder):
         recorded = any(y._key in self._tracked for y in targets)
         watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
         gradients = self._gradients(targets, seeds, found)
+        origins.note(structure, found, gradients)
         for index, (x, gradient) in enumerate(zip(found, gradients)):
             if gradient is None and unconnected == "zeros":
                 gradients[index] = zeros_like(x)
@@ -266,12 +273,16 @@ class GradientTape(Recorder):
         seeds = [conj(g) if type(g) is Tensor else g for g in seeds]  # a masked one is real
         flat = iter(self._backward(targets, seeds, [*itertools.chain(*groups)]))
         gradients: list[Tensor | None] = []
-        for group in groups:
+        for source, group in zip(sources, groups):
             total = None
             for g in itertools.islice(flat, len(group)):
                 if g is not None:
                     total = accumulate(total, g)
-            gradients.append(None if total is None else conj(unmasked(total)))
+            gradient = None if total is None else conj(unmasked(total))
+            used = flag_of(total) if self._state["branched"] else None
+            if gradient is not None and used is not None and isinstance(source, Variable):
+                gradient = IdleGradient(gradient, used)  # eagerly, it might have been `None`
+            gradients.append(gradient)
         if current().locates and not current().tracing:
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
@@ -309,6 +320,17 @@ class GradientTape(Recorder):
             live.discard(key)
         backpropagate(entries, cotangents, live, keys)
         return [cotangents.get(x._key) for x in sources]
+
+
+def _branches(op: Op, attrs: Attrs) -> bool:
+    """Whether the op holds code that runs only under some condition."""
+
+    def search(program: Program) -> bool:
+        return any(_branches(node.op, node.attrs) for node in program.nodes)
+
+    programs = [x for x in attrs.values() if type(x) is Program]
+    is_conditional = op.name in ("cond", "while_loop")
+    return is_conditional or any(x.derive(_branches, lambda x=x: search(x)) for x in programs)  # type: ignore[misc]
 
 
 def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:

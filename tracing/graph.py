@@ -33,6 +33,7 @@ from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, TraceError
 from unified_api.ops.casting import asarray
 from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
+from unified_api.ops.idle import idle_positions, marked_idle
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.variable import Variable
@@ -77,6 +78,7 @@ class Graph:
     _reads: tuple[Variable, ...]
     _writes: tuple[Variable, ...]
     _names: tuple[str, ...] = ()  # of the function's positional parameters, if they are known
+    _idle: tuple[int, ...] = ()  # the results that are idle gradients
     _assumptions: Assumptions | None = None  # about this process's tensors, so no copy has them
 
     @property
@@ -178,7 +180,7 @@ class Graph:
             program = specialize(program, [x.spec for x in (*inputs, *self._reads)])
         if self._writes and not call and (kernel := self._in_place(program, context)):
             arrays = call_overwriting(kernel, context.backend, inputs, self._reads, self._written)  # type: ignore[attr-defined]
-            return self._results.fill(list(map(Tensor, arrays, program.output_specs)))
+            return self._as_results(list(map(Tensor, arrays, program.output_specs)))
         if self._writes and type(context) is not ImmediateContext:
             for variable in self._replaced:  # no gradient can reach what was assigned before
                 context.write(variable, stop_gradient_op(context.read(variable)))
@@ -190,7 +192,10 @@ class Graph:
             for variable, value in zip(self._writes, outputs[count:]):
                 context.write(variable, Successor(value))
             outputs = outputs[:count]
-        return self._results.fill(outputs)
+        return self._as_results(outputs)
+
+    def _as_results(self, outputs: Sequence[Tensor]) -> Any:
+        return self._results.fill(marked_idle(outputs, self._idle) if self._idle else outputs)
 
     def _fits(self, arguments: Sequence[Tensor]) -> bool:
         """Whether the tensors that its tapes watch are repeated as they were in the trace."""
@@ -302,7 +307,7 @@ class TracingContext(Builder):
         self._close()
         parameters = tuple(self._parameters)
         graph = Graph(self.name, parameters, program, arguments, template, captures, *state)
-        return dataclasses.replace(graph, _assumptions=assumptions) if assumptions else graph
+        return dataclasses.replace(graph, _idle=idle_positions(tensors), _assumptions=assumptions)
 
     def _assumed(self, captures: Tensors) -> Assumptions | None:
         positions = {x: index for index, x in enumerate(self._arguments)}

@@ -16,9 +16,11 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, in place of a range")
     parser.add_argument("--stateful", action="store_true", help="Python programs with state")
     parser.add_argument("--native", action="store_true", help="awkward sizes, with guard zones")
+    parser.add_argument("--training", action="store_true", help="training scripts, beside PyTorch")
     options = parser.parse_args()
     names = ("stateful", "histories") if options.stateful else ("programs", "comparison")
     names = ("native", "native") if options.native else names
+    names = ("scripts", "beside_torch") if options.training else names
     writer, judge = (importlib.import_module(f"tests.fuzz.{name}") for name in names)
     generate, compare, Verdict = writer.generate, judge.compare, judge.Verdict
     warnings.simplefilter("error")

@@ -259,6 +259,34 @@ def test_the_gradient_of_an_idle_variable_is_still_zeros(ua_mode):
     assert_close(ua_mode.run(ua.vmap(lambda x: (x, zeros)), X)[1], np.zeros((4, 2)))
 
 
+@pytest.mark.slow_in("jax-traced")
+@pytest.mark.parametrize("choose", ["in Python", "by cond"])
+@pytest.mark.parametrize("style", ["whole", "gradient"])
+def test_heads_that_take_turns_are_trained_as_in_pytorch(style, choose, ua_mode):
+    def cost(p, task, weight):
+        branches = [lambda x=x: weight * (x**2).sum() for x in p]
+        if choose == "by cond" and not torch.is_tensor(p[0]):
+            return ua.cond(task == 0, *branches)
+        return branches[task]()
+
+    ours = [ua.Variable(row) for row in X[:2]]
+    theirs = [torch.tensor(row, requires_grad=True) for row in X[:2]]
+    optimizer, reference = optim.AdamW(ours, 0.1), torch.optim.AdamW(theirs, 0.1)
+    gradient = lambda *args: [g / 2 for g in ua.grad(cost)(ours, *args)]
+    gradient = gradient if style == "whole" else ua.function(gradient)
+    update = ua.function(optimizer.step) if style == "both" else optimizer.step
+    step = lambda *args: update(gradient(*args))
+    step = ua.function(step) if style == "whole" else step
+    # A gradient that is truly zero counts as a step, but a graph does not return its branches.
+    zero = 0.5 if choose == "by cond" and style != "whole" else 0.0
+    for task, weight in [(0, 1.0), (1, 1.0), (0, zero), (0, 1.0), (1, zero), (1, 1.0)]:
+        step(np.int64(task) if choose == "by cond" else task, np.float64(weight))
+        reference.zero_grad()
+        (cost(theirs, task, weight) / 2).backward()
+        reference.step()
+        assert_close(values(ours), [x.detach().numpy() for x in theirs])
+
+
 def test_what_is_added_to_an_idle_gradient_is_applied(ua_mode):
     p = [ua.Variable(1.0), ua.Variable(1.0)]
     optimizer = optim.SGD(p, 0.5)

@@ -1,0 +1,44 @@
+"""A slice of `python -m tests.fuzz --training`, and proof that it can fail."""
+
+import pytest
+
+import unified_api as ua
+from tests.fuzz.beside_torch import Verdict, compare
+from tests.fuzz.scripts import generate
+from unified_api.modules import matching, optimizers
+
+NUMPY = [mode for mode in ua.modes() if str(mode).startswith("numpy")]
+OTHERS = [mode for mode in ua.modes() if mode not in NUMPY]
+
+
+def differences(seeds, mode):
+    for seed in seeds:
+        verdict, difference = compare(script := generate(seed), mode)
+        if verdict is Verdict.DIFFERENT:
+            yield f"seed {seed}: {difference}\n{script}"
+
+
+@pytest.mark.parametrize("mode", NUMPY, ids=str)
+@pytest.mark.parametrize(
+    "start", [pytest.param(x, marks=[pytest.mark.slow] * (x > 0)) for x in range(0, 200, 20)]
+)
+def test_training_is_as_pytorchs(start, mode):
+    assert not list(differences(range(start, start + 20), mode))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", OTHERS, ids=str)
+def test_training_on_other_backends(mode):
+    assert not list(differences(range(5), mode))
+
+
+def test_decay_of_an_idle_layer_is_found(monkeypatch):
+    monkeypatch.setattr(optimizers, "IdleGradient", None)
+    monkeypatch.setattr(optimizers, "is_never_used", lambda variable: False)
+    assert ", and not " in next(differences(range(50), ua.modes()[0]))
+
+
+def test_the_gradient_of_another_layer_is_found(monkeypatch):
+    places = matching._places
+    monkeypatch.setattr(matching, "_places", lambda *args: places(*args)[::-1])
+    assert any(differences(range(50), ua.modes()[0]))
