@@ -158,7 +158,7 @@ def _held_constant(
             repeated = {x for x, y in zip(found, theirs) if x is y and isinstance(x, Variable)}
             if repeated := set(filter(is_source, repeated)):
                 held.update(repeated)
-                found = [x.value if isinstance(x, Cell) and x in repeated else x for x in found]
+                found = [x.value if isinstance(x, Variable) and x in repeated else x for x in found]
     return found
 
 
