@@ -138,8 +138,10 @@ def _hand_back(made: _Copy) -> bool:
     if not _is_still(made.original, made.structure, made.old):
         return False  # it has been changed under another name too
     originals = {id(new): old for old, new in zip(made.old, made.new)}
-    restored = lambda found: [originals.get(id(x), x) for x in found]
     visits, changed = collections.Counter[int](), set[int]()
+
+    def restored(found: Sequence[Any]) -> list[Any]:
+        return [originals.get(id(x), x) for x in found]
 
     def visit(original: Any, copy: Any) -> None:
         pairs = zip(flatten_above(original, is_module)[0], flatten_above(copy, is_module)[0])

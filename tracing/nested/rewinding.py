@@ -144,12 +144,12 @@ class _Schedule:
             pushes = stride > 0
             carry = [_load(slots, top, spec) for slots, spec in zip(stack, self._specs)]
             limit = where(pushes, stride, end - start)
-            count, carry, ring = self._advance(full((), True), carry, limit)
+            count, last, ring = self._advance(full((), True), carry, limit)
             steps_back = where(pushes, 0, minimum(count, self._block))
             state = list(self._go_back(state, ring, count, steps_back))
             end = where(pushes, end, start + count - steps_back)
             starts = _store(starts, top + 1, start + count)
-            stack = [_store(slots, top + 1, x) for slots, x in zip(stack, carry)]
+            stack = [_store(slots, top + 1, x) for slots, x in zip(stack, last)]
             top = where(pushes, top + 1, where(end == start, top - 1, top))
             return [end > 0, full((), True), end, top, starts, *state, *stack]
 

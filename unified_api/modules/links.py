@@ -211,7 +211,7 @@ def _linked(x: Any, places: dict[int, Path], around: tuple[int, ...]) -> Any:
 def _recipe_of(x: Any, around: tuple[int, ...]) -> _Recipe | None:
     if id(x) in around or len(around) > _DEEPEST:
         return None
-    kind = type(x)
+    kind: Any = type(x)
     if kind is types.MethodType:
         return _Recipe(_construct, kind, [x.__func__, x.__self__])
     if kind is _BoundFunction:
@@ -239,7 +239,7 @@ def _recipe_of(x: Any, around: tuple[int, ...]) -> _Recipe | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_plain_class(kind: type) -> bool:
+def _is_plain_class(kind: Any) -> bool:
     """Whether its instances are just their `__dict__`."""
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_python = kind.__new__ is object.__new__ and bool(kind.__dictoffset__)

@@ -184,7 +184,7 @@ def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
     masks = getattr(module, _MASKS, {})
     children = {}
     is_plain = True
-    callables = []
+    callables: list[Any] = []
     layout: list[tuple[str, Any, Any]] = []  # a name, which leaves are children, and the others
     for name, value in _attributes(module).items():
         mask = masks.get(name)
