@@ -96,7 +96,6 @@ class Builder(AbstractContext):
 
     def _input(self, spec: TensorSpec) -> Tensor:
         self._check_open()
-        self._partial |= not spec.static
         self._inputs.append(len(self._specs))
         return Tensor(self._new_value(spec, user_line()), spec)
 
@@ -252,7 +251,6 @@ class Builder(AbstractContext):
         self._check_open()
         if self._outside is None and current().root is not self:
             self._outside = current()
-            self._partial |= self._outside.root._partial
         self._open_blocks += 1
         return super().__enter__()
 

@@ -19,6 +19,7 @@ from unified_api.core.backend import compiled, of_op
 from unified_api.core.program import single_node
 from unified_api.core.spec import LARGE_BYTES
 from unified_api.errors import BackendError, GradientError
+from unified_api.tracing.guards.kernels import remade_when_stale
 
 __all__ = ["JaxBackend"]
 
@@ -95,6 +96,9 @@ class JaxBackend(Backend):
             return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
         if op.name in ("slice", "unslice") and (sliding := self._sliding(op, attrs)):
             return sliding
+        if has_native_kernel(op, attrs):
+            make = lambda: of_op(op, compiled(single_node(op, specs, attrs), self))
+            return remade_when_stale(attrs["op"].jax, make)
         if op.multiple or not (found := registry.find(op, specs, attrs)):
             return of_op(op, compiled(single_node(op, specs, attrs), self))
         return jit(found, op.name, self.device)

@@ -38,7 +38,8 @@ from unified_api.errors import (
     TraceError,
     TraceWarning,
 )
-from unified_api.ops.conversion import arrays_to_tensors, as_results
+from unified_api.ops.conversion import as_results
+from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.builder import Value
 from unified_api.tracing.callables import Wrapper, name_of, positional_names
 from unified_api.tracing.debug.compare import first_difference
@@ -351,11 +352,10 @@ def eagerly(value: bool) -> Iterator[None]:
 
 def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
     """Call the body as its graph would be called: arrays go in, and come out, as tensors."""
-    given = args, kwargs
-    converted = arrays_to_tensors(given)
-    return as_results(
-        body(*args, **kwargs) if converted is given else call_on_copies(body, *converted)
-    )
+    arguments = Arguments(args, kwargs)
+    arguments.convert([*range(len(args)), *kwargs])
+    result: R = as_results(arguments.pass_to(body))
+    return result
 
 
 def _op_by_op(program: Program, inputs: Tensors) -> Tensors:

@@ -115,8 +115,6 @@ class AbstractContext(ABC):
 
     tracing = False
     """Whether ops end up in a graph, so that values are not available."""
-    _partial = False
-    """Whether the trace has a tensor with a size that is unknown."""
     locates = False
     """Whether it asks which line of user code each op came from."""
 

@@ -540,6 +540,18 @@ def test_what_the_rule_of_a_custom_op_reads(rule, outside, ua_mode):
         assert slope(ONE).item() == config.strength
 
 
+@pytest.mark.parametrize("mode", ["jax-eager", "jax-traced"])
+def test_what_the_jax_kernel_of_a_custom_op_reads(mode):
+    config, traced = types.SimpleNamespace(scale=2.0), []
+    kernel = lambda x: x * config.scale
+    op = ua.custom_op(kernel, jax=lambda x: traced.append(x) or kernel(x))
+    function = ua.function(lambda x: op(x))
+    with ua.Mode(mode):
+        for config.scale in (2.0, 2.0, 3.0):
+            assert function(ONE).item() == config.scale
+    assert len(traced) == 2
+
+
 def test_an_untaken_branch_cannot_change_its_operand(ua_mode):
     def reset(state):
         state["count"] = state["count"] * 0
