@@ -14,7 +14,7 @@ ROWS = all_rows()
 # allows for the rounding of a backward, which is 1e-8 and 2.4e-5.
 RESOLUTION, SINGLE_RESOLUTION = 1e-6, 1e-4
 # A gradient of zero has no relative resolution, so its absolute error is bounded instead. These are
-# the samples that have one, apart from those with an empty array.
+# the samples that have one, apart from those with an empty argument or result.
 ABSOLUTE_ERROR = 1e-6
 STAIRS = ("ceil", "floor", "floor_divide", "round", "trunc")
 IS_FLAT = {
@@ -34,25 +34,32 @@ def each(rows, slow_in=()):
     return pytest.mark.parametrize("row", cases)
 
 
+def arrays_in(tree):
+    return [x for x in ua.tree.leaves(tree) if isinstance(x, np.ndarray)]
+
+
 def has_floats(sample):
-    return any(isinstance(x, np.ndarray) and x.dtype.kind in "fcV" for x in ua.tree.leaves(sample))
+    return any(x.dtype.kind in "fcV" for x in arrays_in(sample))
 
 
 def check_gradients(row, mode, which):
     options = {"order": 2, "probe": True, **row.options}
     for sample in [sample for sample in row.samples if has_floats(sample)][which]:
-        check_resolution(
-            row, sample, ua.check_gradients(row.function, *sample, mode=mode, **options)
-        )
+        report = ua.check_gradients(row.function, *sample, mode=mode, **options)
+        check_resolution(row, sample, report)
+
+
+def is_flat(row, sample):
+    if any(x.size == 0 for x in arrays_in([sample, row.reference(*sample)])):
+        return True
+    return row.name in IS_FLAT and IS_FLAT[row.name](*sample)
 
 
 def check_resolution(row, sample, report):
-    arrays = [x for x in ua.tree.leaves(sample) if isinstance(x, np.ndarray)]
-    is_empty = any(x.size == 0 for x in arrays)
     if report.resolution == np.inf:
-        assert is_empty or (row.name in IS_FLAT and IS_FLAT[row.name](*sample)), report
+        assert is_flat(row, sample), report
     else:
-        is_single = any(x.real.dtype == np.float32 for x in arrays)
+        is_single = any(x.real.dtype == np.float32 for x in arrays_in(sample))
         assert report.resolution <= (SINGLE_RESOLUTION if is_single else RESOLUTION), report
     for error in re.findall(r"was checked to ±(\S+)", "\n".join(report.notes)):
         assert float(error) <= ABSOLUTE_ERROR, report

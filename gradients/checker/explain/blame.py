@@ -37,7 +37,7 @@ def blamed(
     call: Call, subject: Subject, findings: Sequence[Finding], options: Options
 ) -> list[Finding]:
     """The findings of a model, with the op at fault added to each."""
-    found = []
+    found: list[Finding] = []
     for way in dict.fromkeys((each.probe, each.order, each.forward) for each in findings):
         alike = [each for each in findings if (each.probe, each.order, each.forward) == way]
         probe, order, forward = way
@@ -84,7 +84,8 @@ class Search:
                 return fault
         for use in self._uses([position]):
             for fault in faults:
-                is_reached = fault.place is None or fault.place in use.wanted
+                is_of_whole_op = fault.place is None and fault.captured is None
+                is_reached = is_of_whole_op or fault.place in use.wanted
                 if is_reached and (use.name, use.location) == _op(fault.finding):
                     return fault
         return None
@@ -137,7 +138,8 @@ def _by_argument(use: Use, call: Call, faults: Sequence[Fault]) -> list[OpFault]
         place = call.names.index(found.argument) if found.argument in call.names else None
         captured = None
         if place is not None and place >= call.given:
-            place, captured = None, call.leaves[place]
+            captured = call.leaves[place]
+            place = None
         named = dataclasses.replace(
             found,
             argument="",

@@ -115,7 +115,7 @@ class Comparison:
 
     def matched(self) -> Slopes:
         """The local slopes, or the trend along those lines on which the formula misses them."""
-        misses = self._against(self.local, self.formula).off.any(axis=0)
+        misses: Any = self._against(self.local, self.formula).off.any(axis=0)
         return self.trend.where(misses[:, None], self.local)
 
     def only_blurred(self) -> Array:
