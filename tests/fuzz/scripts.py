@@ -29,7 +29,7 @@ OPTIONS = {
     "AdamW": {"betas": ((0.5, 0.6),), "eps": (1e-2,), "weight_decay": (0.0, 0.5)},
 }
 # Which of the gradient and the update are compiled, and how they reach the model.
-STYLES = ("closure", "arguments", "gradient")
+STYLES = ("closure", "arguments", "gradient", "update", "both")
 
 
 class Line(NamedTuple):

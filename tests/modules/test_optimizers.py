@@ -261,7 +261,7 @@ def test_the_gradient_of_an_idle_variable_is_still_zeros(ua_mode):
 
 @pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("choose", ["in Python", "by cond"])
-@pytest.mark.parametrize("style", ["whole", "gradient"])
+@pytest.mark.parametrize("style", ["whole", "gradient", "both"])
 def test_heads_that_take_turns_are_trained_as_in_pytorch(style, choose, ua_mode):
     def cost(p, task, weight):
         branches = [lambda x=x: weight * (x**2).sum() for x in p]

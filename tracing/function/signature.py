@@ -21,11 +21,13 @@ from unified_api.core.trees import (
 )
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.conversion import to_numpy, to_tensor
+from unified_api.ops.idle import IdleGradient
 from unified_api.tracing.callables import parameters_of, positional_names
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _STRUCTURE = "the structure of the arguments"
+_WRAPPERS: tuple[Any, ...] = (WeakScalar, IdleGradient)  # which the body gets as they were given
 
 
 class Call(NamedTuple):
@@ -59,8 +61,9 @@ class Call(NamedTuple):
         """The `(args, kwargs)` with the parameters in place of the tensors, inside their trace."""
         if parameters:
             parameters[0]._data.trace._arguments.update(zip(parameters, self.tensors))
-        weak = [type(x) is WeakScalar for x in self.leaves if isinstance(x, Tensor)]
-        return self.template.fill([WeakScalar(x) if w else x for x, w in zip(parameters, weak)])
+        kinds = [type(x) for x in self.leaves if isinstance(x, Tensor)]
+        pairs = zip(parameters, kinds)
+        return self.template.fill([kind(x) if kind in _WRAPPERS else x for x, kind in pairs])
 
     def labels(self, names: Sequence[str]) -> list[str]:
         """What a function with these positional parameters calls each leaf, as `params['w']`."""
@@ -104,9 +107,9 @@ def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
                 leaf = _host_tensor(leaf)
             elif isinstance(leaf, (np.ndarray, np.generic)):
                 leaf = _host_tensor(to_numpy(leaf))
-            elif kind is WeakScalar:
-                tensors.append(leaf.strong)
-                key.append((WeakScalar, leaf.spec))
+            elif kind in _WRAPPERS:
+                tensors.append(leaf._tensor())
+                key.append((kind, leaf.spec))
                 continue
             elif isinstance(leaf, Tensor) or owner(leaf):
                 leaf = to_tensor(leaf)
