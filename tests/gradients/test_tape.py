@@ -392,3 +392,9 @@ def test_the_tape_keeps_only_what_the_rules_read():
     tracemalloc.stop()
     assert peak < 8 * x.nbytes
     assert_close(gradient, np.full(x.shape, 0.5**50))
+
+
+def test_a_function_is_traced_again_for_other_repeats(ua_mode):
+    f, x, other = ua.function(slope_of_product), ua.asarray(2.0), ua.asarray(2.0)
+    assert [f(x, y) for y in (x, other, x, other)] == [4, 2, 4, 2]
+    assert f.trace_count == 2 * ua_mode.traced

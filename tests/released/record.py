@@ -162,7 +162,7 @@ def _while_loop(x, max_steps):
 
 def _stateful(x):
     v = ua.Variable(np.float64(2))
-    v.assign(v * ua.sum(x))
+    v.assign(ua.stop_gradient(v * ua.sum(x)))
     ua.debug.print("v", v)
     ua.debug.dump(tempfile.gettempdir() + "/unified_api_dump", v=v)
     with ua.debug.check_numerics():
@@ -177,11 +177,6 @@ def _derivatives(x):
     return ua.grad(lambda a: a * x[0, 0])(2.0), ua.jacobian(ua.sin)(x)
 
 
-def _capped_loop(x):
-    """Its condition always holds, so the cap is what ends it."""
-    return ua.while_loop(lambda s: ua.all(s == s), lambda s: ua.sin(s * x), x, max_steps=3)
-
-
 def _more_draws(x):
     rng, a = ua.random.Generator(3), ua.exp(x)
     return [
@@ -192,7 +187,7 @@ def _more_draws(x):
 
 def _short_causal(x):
     """Fewer queries than keys."""
-    return ua.nn.attention(x[None, None, :2], x[None, None], x[None, None], causal=True)
+    return ua.nn.attention(x[None, None, :2], x[None, None], x[None, None], causal="first")
 
 
 def _fixed_point(x):
@@ -216,8 +211,7 @@ def cases():
     yield "from sizes", _from_sizes, x, True
     yield "nested loops", _nested_loops, x, True
     yield "bounded loop", lambda x: _while_loop(x, 5), x, True
-    yield "unbounded loop", lambda x: _while_loop(x, None), x, False
-    yield "capped loop", _capped_loop, x, True
+    yield "unbounded loop", lambda x: _while_loop(x, None), x, True
     yield "more draws", _more_draws, x, True
     yield "short causal", _short_causal, x, True
     yield "fixed point", _fixed_point, x, True

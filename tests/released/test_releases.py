@@ -141,7 +141,6 @@ def on_each_backend(case):
 
 
 @pytest.mark.parametrize(("case", "backend"), [p for case in GRAPHS for p in on_each_backend(case)])
-@pytest.mark.filterwarnings("ignore:a variable was assigned")  # as one of the cases does
 def test_saved_graphs(case, backend, tmp_path):
     arrays = np.load(io.BytesIO(GRAPHS[case]["arrays.npz"]))
     stored = lambda prefix: [arrays[key] for key in arrays if key.rpartition(" ")[0] == prefix]

@@ -19,6 +19,7 @@ from unified_api.tracing import records
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Arrays, Path, expect
+from unified_api.tracing.files.migration import with_assignments_as_stops
 from unified_api.tracing.files.values import MAX_NESTING, ValueReader, checked_outputs, decode_spec
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBackward, SavedFunction
@@ -195,7 +196,9 @@ class _Reader(ValueReader):
         nodes = tuple([self._node(node, specs) for node in _field(data, "nodes", list)])
         outputs = _pick(range(len(specs)), _field(data, "outputs", list), "value")
         self._depth -= 1
-        return Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
+        program = Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
+        refuses = self._document.get("assignments_refuse_gradients", False)
+        return program if refuses else with_assignments_as_stops(program)
 
     def _node(self, data: Any, specs: list[TensorSpec]) -> Node:
         """A node, whose outputs are added to `specs`."""

@@ -72,6 +72,7 @@ class _Writer(ValueWriter):
         return document | {
             "variables": len(self._variables),
             "generators": [i for x, i in self._variables.items() if type(x) is Stream],
+            "assignments_refuse_gradients": True,
             "custom_ops": list(self._custom_ops),
             "specs": list(map(encode_spec, self._specs)),
             # Only the file's name, as its folders say more about the author than about the graph.

@@ -134,6 +134,8 @@ class Function(Wrapper, Generic[P, R]):
         if signature is None:
             return None
         for entry in signature.entries:
+            if not entry.graph._fits(call.tensors):
+                continue
             if (slot := entry.guards.broken(args, kwargs)) is None:
                 return entry
             changed = changed or slot

@@ -202,9 +202,3 @@ def finds_attributes(x: Any) -> bool:
     """Whether code that has it may read attributes that it does not name, or note their absence."""
     getters = (operator.attrgetter, operator.methodcaller)
     return type(x) in getters or any(x is f for f in (*getters, getattr, hasattr, AttributeError))
-
-
-def differentiates(x: Any) -> bool:
-    """Whether it is `ua.grad` or one of its kin, or what they return."""
-    maker = x if is_a(x, types.FunctionType) else type(x)
-    return maker.__module__ == "unified_api.gradients.transforms"

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unified_api.core.trees import is_registered
-from unified_api.ops.variable import Variable, differentiated
+from unified_api.ops.variable import Variable
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
 from unified_api.tracing.guards.contents import MOST_BYTES, as_array, distinct_items
@@ -279,9 +279,6 @@ class Objects(ABC):
         elif libraries.finds_attributes(value):
             self._strings.add(repr(value))  # in which a getter shows its names
             self._later(self._loosen, (ANY_ATTRIBUTE,))
-        elif libraries.differentiates(value):
-            around = heap.given(differentiated, "")
-            heap.read(around, "{h}.get()", None, "the gradient around it", "equal")
         elif is_a(value, types.FunctionType) and is_library(value):
             self._escape(*[heap.cell(place, i, label) for i in libraries.cells_of_users(value)])
             if not is_trusted(value):

@@ -13,7 +13,16 @@ from unified_api.ops import escapes
 from unified_api.ops.casting import asarray
 
 _CPU = 1  # DLPack's code for host memory
-_NOT_PASSED: Any = object()
+
+
+class _NotPassed:
+    """Stands for DLPack's default of `None`, so that a `None` that was passed can be told apart."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+_NOT_PASSED: Any = _NotPassed()
 
 
 def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:

@@ -1,7 +1,6 @@
 """`Variable`: the one kind of mutable state."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from unified_api.core import (
@@ -104,7 +103,3 @@ class Variable(Cell):
         if current().tracing or isinstance(self._value._data, Placeholder):
             return f"Variable({self.spec})"
         return format_values("Variable", self.value)
-
-
-# The ids of the variables that the `grad`s around the running code were given.
-differentiated: ContextVar[frozenset[int]] = ContextVar("differentiated", default=frozenset())

@@ -282,3 +282,14 @@ def test_an_error_names_the_line_but_no_folder(reload):
     loaded = reload(traced(lambda x, i: x[i], X, np.int64(0)))
     with pytest.raises(IndexError, match=r"at test_graphs\.py:\d+"):
         loaded(X, 7)
+
+
+def test_a_saved_assignment_still_refuses_a_gradient(tmp_path):
+    def model(x):
+        v.assign(x)
+        return v * x
+
+    v, x = ua.Variable(0.0), np.float64(3)
+    ua.save(ua.function(model).trace(x), tmp_path / "graph")
+    with pytest.raises(ua.errors.GradientError, match="through an assignment"):
+        ua.grad(ua.load(tmp_path / "graph"))(x)
