@@ -407,6 +407,19 @@ def test_a_new_layer_may_be_frozen_or_have_an_optimizer_of_its_own():
     assert_close((net[0].bias.value, net[1].bias.value), expected)
 
 
+def test_a_head_may_be_replaced_and_added_again_and_again():
+    net = stack()
+    optimizer, heads = optim.AdamW(net), [net[2]]
+    for seed in (8, 9):
+        net[2] = linear(seed)
+        heads.append(net[2])
+        optimizer.add_param_group({"params": net[2]})
+        before = values(heads)
+        optimizer.step(ua.grad(loss)(net))
+        assert_close(values(heads)[:-1], before[:-1])
+        assert not np.array_equal(heads[-1].bias, before[-1].bias)
+
+
 def test_models_that_share_a_layer_keep_their_own_gradients():
     body = linear(0)
     nets = [nn.Sequential(body, linear(seed)) for seed in (1, 2)]

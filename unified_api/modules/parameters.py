@@ -83,7 +83,9 @@ class Parameters:
                 _form_of(list(everything.values()), everything),
             ]
         groups = self.groups | dict.fromkeys(named if group else (), group)
-        watched = [*self.watched, *_watched_in(params)]
+        watched = [_with_group(x, named, group) for x in self.watched]
+        inside = {variable for x in watched for variable in x.weights.values()}
+        watched += [x for x in _watched_in(params) if inside.isdisjoint(x.weights.values())]
         return Parameters(everything, self.decays | decays, groups, forms, watched, now())
 
     def in_training(self, owner: str) -> dict[str, Variable]:
@@ -142,6 +144,13 @@ def _watched_in(tree: Tree) -> list[Watched]:
     """The outermost modules in a tree."""
     parts = trees.leaves(tree, is_leaf=lambda x: isinstance(x, Module))
     return [Watched(weakref.ref(x), weights_of(x)) for x in parts if isinstance(x, Module)]
+
+
+def _with_group(watched: Watched, named: dict[str, Variable], group: int) -> Watched:
+    """With those of a new group's variables that the module holds, which it too may lose."""
+    added = set(named.values())
+    held = {f"{path} in group {group}": x for path, x in weights_of(watched.module()).items()}
+    return watched._replace(weights=watched.weights | {k: x for k, x in held.items() if x in added})
 
 
 def _form_of(tree: Tree, named: dict[str, Variable]) -> Form:
