@@ -160,7 +160,7 @@ def is_generator(x: Any) -> bool:
     """Whether it holds the state of Python's, NumPy's or PyTorch's random numbers."""
     if is_a(x, random.Random):
         return not is_a(x, random.SystemRandom)
-    if type(x).__module__.startswith("numpy.random"):
+    if module_of(type(x)).startswith("numpy.random"):
         return True
     return type(x).__name__ == "Generator" and package_of(type(x)) == "torch"
 

@@ -117,7 +117,8 @@ def test_a_loaded_model_trains(reload):
 def test_loading_inside_a_trace(tmp_path):
     w = ua.Variable(2.0)
     ua.save(traced(lambda x: w * x, SCALAR), tmp_path / "g")
-    assert ua.function(lambda x: ua.load(tmp_path / "g")(x))(np.float64(3)).item() == 6
+    function = ua.function(lambda x: ua.load(tmp_path / "g")(x), freeze=True)
+    assert function(np.float64(3)).item() == 6
 
 
 def test_gradient_at_partial_shapes(reload):
