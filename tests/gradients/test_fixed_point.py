@@ -106,3 +106,69 @@ def test_a_size_that_is_unknown_may_be_zero():
     graph = ua.function(halves).trace(ua.TensorSpec((None,), ua.float64))
     assert graph(np.zeros(0)).shape == (0,)
     ua.testing.assert_close(graph(np.array([1.0, 3.0])), [1.0, 3.0])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_a_tiny_root_from_a_large_start(ua_mode, dtype):
+    root = lambda a: ua.fixed_point(lambda x: (x + a / x) / 2, dtype(1))
+    found = ua_mode.run(ua.value_and_grad(root), dtype(1e-30))
+    assert_close(found, (1e-15, 5e14), rtol=4 * np.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("rate", [0.9, -0.9, 0.9j])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_each_entry_converges_relative_to_its_own_size(ua_mode, rate):
+    step = lambda b: lambda s: {"p": s["p"] / 2 + 5e4, "x": rate * s["x"] + b}
+    f = lambda b: ua.fixed_point(step(b), {"p": 1e5, "x": 0 * rate})
+    found = ua_mode.run(f, np.float64(1e-8))
+    assert_close(found, {"p": 1e5, "x": 1e-8 / (1 - rate)}, rtol=2e-12, atol=0)
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_so_does_each_entry_of_a_derivative(ua_mode):
+    rates, weights = np.array([0.0, 0.9]), np.array([1e5, 1e-8])
+    f = lambda b: ua.fixed_point(lambda x: rates * x + b, np.zeros(2))
+    both = lambda b: (ua.vjp(f, b)[1](weights)[0], ua.jvp(f, (b,), (weights,))[1])
+    assert_close(ua_mode.run(both, np.ones(2)), (np.array([1e5, 1e-7]),) * 2, rtol=2e-12, atol=0)
+
+
+@pytest.mark.parametrize("start", [0.0, 0.999])
+def test_a_small_step_is_not_a_small_error(start):
+    found = ua.fixed_point(lambda x: 0.99 * x + 0.01, start, tol=1e-4, max_steps=2000)
+    assert abs(found - 1) <= 1e-4
+
+
+def test_a_fast_rate_does_not_hide_a_slow_one():
+    f = lambda x: ua.where(x > 2, 1.001, 0.99 * x + 0.01)
+    assert abs(ua.fixed_point(f, 1e6, tol=1e-4) - 1) <= 1e-4
+
+
+def test_a_tiny_entry_may_be_growing():
+    found = ua.fixed_point(lambda s: (s[0], 2 * s[1] * (1 - s[1])), (1e5, 1e-30))
+    assert_close(found, (1e5, 0.5))
+
+
+@pytest.mark.parametrize("f", [lambda x: x + 1e-20, lambda x: -x, lambda x: 0.999 * x + 1e-10])
+def test_a_large_entry_does_not_excuse_a_small_one(f):
+    with pytest.raises(errors.NumericsError, match="did not converge"):
+        ua.fixed_point(lambda s: (s[0], f(s[1])), (1e5, 1e-8), max_steps=100)
+
+
+@pytest.mark.parametrize("rate", [0.5, -0.5])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_an_entry_may_shrink_to_zero(ua_mode, rate):
+    f = lambda steps: lambda x: ua.fixed_point(lambda x: rate * x, x, max_steps=steps)
+    assert abs(ua_mode.run(f(50), np.float64(1))) < 1e-15
+    with pytest.raises(errors.NumericsError, match="did not converge"):
+        ua_mode.run(f(30), np.float64(1))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_entries_that_stall_at_rounding_noise_have_converged(dtype):
+    rng = np.random.default_rng(0)
+    a, solution = rng.normal(size=(40, 40)) / 12, rng.normal(size=40) * (np.arange(40) % 2)
+    a, b, steps = a.astype(dtype), (solution - a @ solution).astype(dtype), []
+    found = ua.fixed_point(lambda x: steps.append(0) or a @ x + b, 0 * b)
+    assert_close(found, solution, rtol=0, atol=20 * np.finfo(dtype).eps)
+    assert len(steps) < 200

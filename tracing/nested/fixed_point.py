@@ -1,26 +1,20 @@
 """`fixed_point`: a search that no gradient sees, and then one node that stands for its equation."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors, TensorSpec, dtypes
+from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.context import run_under
 from unified_api.core.lowering import prune
 from unified_api.core.program import check_inputs
 from unified_api.core.types import R, Tree
 from unified_api.errors import ArgumentError, DTypeError, NumericsError, TraceError
-from unified_api.ops import reductions
 from unified_api.ops.checks import demand
-from unified_api.ops.conversion import cast
-from unified_api.ops.creation import full
-from unified_api.ops.dtype_info import finfo
-from unified_api.ops.elementwise import abs, isfinite, maximum, minimum
-from unified_api.ops.manipulation import concat, reshape
 from unified_api.ops.markers import identity, require, stop_gradient_op
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.builder import Flat, specialize
-from unified_api.tracing.nested.control import Carry, while_loop
+from unified_api.tracing.nested.control import Carry
+from unified_api.tracing.nested.convergence import default_tolerance, iterate, precision
 from unified_api.tracing.nested.transcript import Transcript
 
 MAX_STEPS = 1000
@@ -29,11 +23,22 @@ MAX_STEPS = 1000
 def fixed_point(
     f: Callable[[Any], R], x0: Tree, tol: float | None = None, max_steps: int = MAX_STEPS
 ) -> R:
-    """Repeat `x = f(x)` from `x0` until it settles. Raises `NumericsError` unless it does.
+    """Repeat `x = f(x)` from `x0` until every entry has converged.
 
     Derivatives, of any order, are those of the equation `x == f(x)`: they reach what `f` captures,
-    and keep none of the steps. It has settled when a step changes no entry by more than `tol`
-    times the largest. By default that is `eps ** 0.75` of the dtype.
+    and keep none of the steps.
+
+    Args:
+        f: A pure function that contracts near the solution.
+        x0: The start, a tree of floats or complex numbers.
+        tol: The error that each entry may have, relative to its own size, as estimated from the
+            rate of convergence. By default it is `eps ** 0.75` of the dtype. An entry that stalls
+            at rounding noise has converged too.
+        max_steps: The most steps to take. After them, an entry that is shrinking to 0 has converged
+            if it is below `tol` times its own largest size.
+
+    Raises:
+        NumericsError: If `x`, or a derivative of it, does not converge.
 
     >>> root = lambda a: ua.fixed_point(lambda x: (x + a / x) / 2, 1.0)
     >>> ua.value_and_grad(root)(4.0)
@@ -43,7 +48,7 @@ def fixed_point(
     if not carry.first or not all(x.spec.inexact for x in carry.first):
         raise DTypeError("fixed_point: x0 must hold floats or complex numbers; write 1.0 for 1")
     if tol is None:
-        tol = max(float(finfo(x.dtype).eps) for x in carry.first) ** 0.75
+        tol = default_tolerance(precision(carry.first))
     if (max_steps := as_int("fixed_point", "max_steps", max_steps)) < 1 or not tol >= 0:
         raise ArgumentError(
             f"fixed_point: tol cannot be negative, nor max_steps under 1; got {tol} and {max_steps}"
@@ -57,7 +62,14 @@ def solve(
 ) -> Tensors:
     """`fixed_point` for flat tensors, whose first axes may count separate problems."""
     with _Search():
-        found = _search(step, first, what, tol, max_steps, batch_axes)
+        found, converged = iterate(step, first, tol, max_steps, batch_axes)
+        require(
+            converged,
+            NumericsError,
+            f"fixed_point: {what} did not converge in {max_steps} steps, to within {tol:.2g} of "
+            "each entry's own size. f must contract near the solution, and stay finite: damp it, "
+            "start nearer, or raise max_steps or tol",
+        )
         found = list(map(identity, found))
     with Transcript(found) as last, _Pure():
         results = step(*found)
@@ -65,40 +77,6 @@ def solve(
     captures = list(last.outside.values())[len(found) :]
     attrs = {"step": program, "tol": tol, "max_steps": max_steps, "batch_axes": batch_axes}
     return fixed_point_op.apply(*results, *captures, **attrs)
-
-
-def _search(
-    step: Flat, first: Sequence[Tensor], what: str, tol: float, max_steps: int, batch_axes: int
-) -> Sequence[Tensor]:
-    def largest(xs: Sequence[Tensor]) -> Tensor:
-        # A size that the trace does not know may turn out to be 0.
-        xs = [x if x.spec.static else concat([reshape(x, -1), full((1,), 0, x.dtype)]) for x in xs]
-        sizes = [
-            reductions.max(abs(x), tuple(range(batch_axes, x.ndim))) for x in xs if x.size != 0
-        ]
-        zero = full(first[0].shape[:batch_axes], 0.0)
-        return functools.reduce(maximum, [cast(x, dtypes.float64) for x in sizes], zero)
-
-    def advance(state: Any) -> Any:
-        _, _, old, seen, count = state
-        new = step(*old)
-        size, change = largest(new), largest([a - b for a, b in zip(new, old)])
-        # On its way to 0, x is measured by how large it has been.
-        seen = minimum(maximum(seen, size), 1)
-        settled = reductions.all(change <= tol * maximum(size, seen))
-        finite = reductions.all(isfinite(size))
-        going = finite & ~settled & (count < max_steps)
-        return going, finite & settled, list(new), seen, count + 1
-
-    state = True, False, list(first), minimum(largest(first), 1), 1
-    _, settled, found, *_ = while_loop(lambda state: state[0], advance, state, max_steps)
-    require(
-        settled,
-        NumericsError,
-        f"fixed_point: {what} did not converge to within {tol:.2g} in {max_steps} steps. f must "
-        "contract near the solution, and stay finite: damp it, start nearer, or raise the limits",
-    )
-    return found  # type: ignore[no-any-return]
 
 
 class _Pure(Layer):
