@@ -61,7 +61,8 @@ def scan(
 ) -> Sequence[Array]:
     if not length:
         return [*inputs[:carries], *[literal(0, y.dtype, y.dims) for y in site.results[carries:]]]
-    if program := unlooped(site.specs, body, carries, scanned, length, reverse):
+    zeros = [i for i, x in enumerate(inputs) if x.term.bytes is not None and not any(x.term.bytes)]
+    if program := unlooped(site.specs, zeros, body, carries, scanned, length, reverse):
         return s.run(program, inputs)
     end = carries + scanned
     window = ((length - 1, length, -1) if reverse else (0, length, 1),)

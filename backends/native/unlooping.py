@@ -1,15 +1,15 @@
 """Taking products out of a `scan`, so that many thin ones become one that tiles and threads suit.
 
 That of each row with a fixed matrix is made before the loop. One that each step only adds to a
-carry, as a weight's gradient is, is made after it.
+carry that starts at 0, as a weight's gradient does, is made after it.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import final
 
-from unified_api.core import Node, Program, Tensor, TensorSpec
+from unified_api.core import Node, Program, Tensor, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.products import matmul_op
@@ -21,16 +21,20 @@ _MOST_BYTES = 1 << 24  # that a stack may take, which the loop did not need
 
 def unlooped(
     specs: Sequence[TensorSpec],
+    zeros: Collection[int],
     body: Program,
     carries: int,
     scanned: int,
     length: int,
     reverse: bool,
 ) -> Program | None:
-    """A program that does what the scan does, if any product can leave it."""
+    """A program that does what the scan does, if any product can leave it.
+
+    `zeros` has the indices of the inputs that are known to be 0.
+    """
     if length < _LEAST_STEPS or any(node.op.name == "second_run" for node in body.nodes):
         return None  # under `remat`, memory matters more
-    scan = _Scan(body, carries, scanned, length, reverse)
+    scan = _Scan(body, zeros, carries, scanned, length, reverse)
     return prune(Rewriter().record(scan.run, specs)) if scan.before or scan.after else None
 
 
@@ -39,8 +43,9 @@ class _Scan:
     """`before` has products by the value that they give, and `after` by their carry."""
 
     def __init__(
-        self, body: Program, carries: int, scanned: int, length: int, reverse: bool
-    ) -> None:
+        self, body: Program, zeros: Collection[int], carries: int, scanned: int, length: int,
+        reverse: bool,
+    ) -> None:  # fmt: skip
         self.body, self.carries, self.scanned = body, carries, scanned
         self.length, self.reverse = length, reverse
         places, end = list(enumerate(body.inputs)), carries + scanned
@@ -59,6 +64,10 @@ class _Scan:
         uses.update(x for node in body.nodes for x in node.inputs)
         self.after: dict[int, Node] = {}
         for (index, old), new in zip(places[:carries], body.outputs):
+            # Summed apart from any other start, the terms could overflow, or cancel it too late.
+            # In half precision the rounding of each step shows in the result.
+            if index not in zeros or body.specs[old].dtype in dtypes.HALF:
+                continue
             if new in made and made[new].op.name == "add" and old in made[new].inputs:
                 left, right = made[new].inputs
                 term = right if left == old else left
@@ -110,7 +119,7 @@ class _Scan:
         count = len(outputs) - len(factors)
         stacks.update(zip(factors, outputs[count:]))
         last = dict(zip(kept, outputs))
-        last |= {i: inputs[i] + _apply(_all_steps, node, stacks) for i, node in self.after.items()}
+        last |= {i: _apply(_all_steps, node, stacks) for i, node in self.after.items()}
         return [*(last[i] for i in range(carries)), *outputs[len(kept) : count]]
 
 

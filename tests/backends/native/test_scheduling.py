@@ -120,6 +120,22 @@ def test_products_that_leave_a_scan(product, batch, reverse):
     assert_close(ua.run(step, *arguments, mode="native-traced"), step(*arguments))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "start", "term"),
+    [(np.float16, -60000, 6122), (np.float32, -3e38, 3e37), (np.float16, 0, 2048 / 3)],
+)
+def test_a_scan_adds_its_products_to_the_carry_in_order(dtype, start, term):
+    def total(rows, start):
+        step = lambda carry, row: (carry + row.T @ ua.ones_like(row), None)
+        return ua.scan(step, start if start.any() else ua.zeros_like(start), rows)[0]
+
+    rows, expected = np.full((16, 1, 32), term, dtype), np.full((32, 32), start, dtype)
+    found = ua.function(lambda rows, start=expected: total(rows, start), backend="native")(rows)
+    for row in rows:
+        expected = expected + row
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_a_weights_gradient_is_one_product_after_the_loop():
     loss = lambda w, h: ua.sum(ua.scan(lambda h, _: (ua.tanh(h @ w), None), h, length=50)[0])
     assert "matmul 32x200x32" in report(ua.grad(loss), np.ones((32, 32)), np.ones((4, 32)))
