@@ -11,12 +11,34 @@ from unified_api.backends.shared import linalg
 from unified_api.core import Array
 
 
-def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
-    lu, _, permutation = lax.linalg.lu(a)
+def _reordered(a: Array, sizes: Array) -> tuple[Array, Array]:
+    """Matrices with their columns as in `linalg.column_orders`, and where each column went.
+
+    It reorders every matrix that is not balanced, without a trial.
+    """
+    own = lax.broadcasted_iota(jnp.int32, a.shape[:-1], a.ndim - 2)
+    if not a.size:
+        return a, own
+    balanced = linalg.is_balanced(sizes)
+
+    def by_pivoted_qr() -> tuple[Array, Array]:
+        stays = balanced | ~jnp.isfinite(sizes).all(-1)
+        rows = jnp.take_along_axis(a, jnp.argsort(-sizes)[..., None], -2)
+        orders = jnp.where(stays[..., None], own, lax.linalg.qr(rows, pivoting=True)[2])
+        return linalg.reordered(jnp, a, orders), jnp.argsort(orders).astype(own.dtype)
+
+    found: tuple[Array, Array] = lax.cond(balanced.all(), lambda: (a, own), by_pivoted_qr)
+    return found
+
+
+def _eliminate(xp: Any, a: Array, b: Array, sizes: Array = None) -> tuple[Array, Array]:
+    reordered, places = _reordered(a, abs(a).sum(-1) if sizes is None else sizes)
+    lu, _, permutation = lax.linalg.lu(reordered)
     invertible = (jnp.diagonal(lu, 0, -2, -1) != 0).all(-1)
     x = jnp.take_along_axis(b, permutation[..., None], -2)
     x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=True, unit_diagonal=True)
     x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=False)
+    x = jnp.take_along_axis(x, places[..., None], -2, mode="promise_in_bounds")
     return jnp.where(invertible[..., None, None], linalg.unless_nan(jnp, a, x), jnp.nan), invertible
 
 
@@ -30,11 +52,17 @@ def solve_triangular(xp: Any, a: Array, b: Array, lower: bool) -> Array:
     return jnp.where(invertible[..., None, None], x, jnp.nan)
 
 
+def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
+    reordered, places = _reordered(x, abs(x).sum(-1))
+    sign, logarithm = jnp.linalg.slogdet(reordered)
+    return jnp.where(jnp.isnan(logarithm), jnp.nan, sign * linalg.parity(jnp, places)), logarithm
+
+
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = linalg.cofactors_by_inverse(xp, x, _eliminate)
+    result, worked = linalg.cofactors_by_inverse(xp, x, _eliminate, slogdet)
     by_svd = lambda: jnp.where(worked, result, linalg.cofactors_by_svd(xp, x))
     return lax.cond(worked.all(), lambda: result, by_svd)
 
 
-for _function in (solve, solve_triangular, cofactors):
+for _function in (solve, solve_triangular, slogdet, cofactors):
     kernel[_function.__name__] = functools.partial(linalg.in_double(_function), jnp)

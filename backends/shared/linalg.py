@@ -5,6 +5,7 @@ condition number times float32's rounding, and on which matrices are singular.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from unified_api.core import Array, dtypes
 Function = Callable[..., Any]
 
 CANCELLED = 16 * np.finfo(np.float64).eps
+# Partial pivoting can lose a row's digits to a row that is larger. Up to this ratio that is little.
+_BALANCED = 4096.0
 
 
 def in_double(function: Function) -> Function:
@@ -53,15 +56,70 @@ def _nan_unless_finite(function: Function) -> Function:
     return run
 
 
-def _eliminate(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+def is_balanced(sizes: Array) -> Array:
+    """For each matrix, whether the sizes of its rows are alike. With a NaN they are not."""
+    return sizes.max(-1) <= sizes.min(-1) * _BALANCED
+
+
+def all_balanced(sizes: Array, to_numpy: Function = np.asarray) -> bool:
+    if sizes.ndim > 1:
+        return 0 in sizes.shape or bool(is_balanced(to_numpy(sizes)).all())
+    each = sizes.tolist()  # on which Python is faster
+    return not each or (max(each) <= min(each) * _BALANCED and not math.isnan(sum(each)))
+
+
+def column_orders(a: np.ndarray) -> np.ndarray:
+    """For each matrix, an order of its columns in which partial pivoting swamps no row.
+
+    That is their own order, or else the one in which pivoted QR takes them. Each pivot is then
+    about the largest in its row as well as its column, so the scales of neither do any harm.
+    """
+    from scipy import linalg  # slow to import
+
+    n = a.shape[-1]
+    stack = a.reshape(-1, n, n)
+    sizes, orders = abs(stack).sum(-1), np.tile(np.arange(n), (len(stack), 1))
+    factor, pivoted_qr = linalg.get_lapack_funcs(("getrf", "geqp3"), (stack,))
+    for index in np.flatnonzero(~is_balanced(sizes) & np.isfinite(sizes).all(-1)):
+        matrix, size = stack[index], sizes[index]
+        lu, swaps, _ = factor(matrix)
+        rows = list(range(n))
+        for i, j in enumerate(swaps):
+            rows[i], rows[j] = rows[j], rows[i]
+        upper = abs(np.triu(lu)).sum(-1)
+        if not (abs(np.tril(lu, -1)) @ upper <= size[rows] * _BALANCED).all():
+            orders[index] = pivoted_qr(matrix[np.argsort(-size)])[1] - 1
+    return orders.reshape(a.shape[:-1])
+
+
+def reordered(xp: Any, a: Array, orders: Array) -> Array:
+    return xp.take_along_axis(a, orders[..., None, :], -1)
+
+
+def parity(xp: Any, orders: Array) -> Array:
+    """The sign of each permutation."""
+    inversions = xp.triu(orders[..., None] > orders[..., None, :]).sum((-2, -1))
+    return 1 - 2 * (inversions % 2)
+
+
+def _eliminate(xp: Any, a: Array, b: Array, sizes: Array = None) -> tuple[Array, Array]:
     """The solutions, and which matrices have no zero pivot. The others give NaN."""
+    if all_balanced(abs(a).sum(-1) if sizes is None else sizes):
+        return _by_partial_pivoting(xp, a, b)
+    orders = column_orders(a)
+    x, invertible = _by_partial_pivoting(xp, reordered(xp, a, orders), b)
+    x = xp.take_along_axis(x, xp.argsort(orders)[..., None], -2)
+    return unless_nan(xp, a, x), invertible
+
+
+def _by_partial_pivoting(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     try:
-        return unless_nan(xp, a, xp.linalg.solve(a, b)), xp.ones(a.shape[:-2], bool)
+        return xp.linalg.solve(a, b), xp.ones(a.shape[:-2], bool)
     except np.linalg.LinAlgError:
         invertible = xp.linalg.slogdet(a).sign != 0
     mask = invertible[..., None, None]
     x = xp.linalg.solve(xp.where(mask, a, xp.eye(a.shape[-1])), b)
-    return xp.where(mask, unless_nan(xp, a, x), xp.nan), invertible
+    return xp.where(mask, x, xp.nan), invertible
 
 
 def unless_nan(xp: Any, a: Array, x: Array) -> Array:
@@ -69,6 +127,7 @@ def unless_nan(xp: Any, a: Array, x: Array) -> Array:
     return xp.where(xp.isnan(a).any((-2, -1), keepdims=True), xp.nan, x)
 
 
+@functools.lru_cache(maxsize=64)
 def probe_weights(size: int) -> np.ndarray:
     """Numbers with no pattern that a matrix is likely to share."""
     return np.sin(np.arange(1.0, size + 1) ** 2)
@@ -81,8 +140,9 @@ def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> t
     `z` a null vector. So no matrix is refused for the scale of its rows or columns.
     """
     sizes = abs(a)
-    probe = sizes.sum(-1, keepdims=True) * probe_weights(a.shape[-1])[:, None]
-    x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1))
+    rows = sizes.sum(-1)
+    probe = (rows * probe_weights(a.shape[-1]))[..., None]
+    x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1), rows)
     if a.shape[-1]:
         invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * CANCELLED).all((-2, -1))
     return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
@@ -97,17 +157,24 @@ def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
 @shared
 @in_double
 def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
-    sign, logarithm = xp.linalg.slogdet(x)
+    if all_balanced(abs(x).sum(-1)):
+        sign, logarithm = xp.linalg.slogdet(x)
+    else:
+        orders = column_orders(x)
+        sign, logarithm = xp.linalg.slogdet(reordered(xp, x, orders))
+        sign = sign * parity(xp, orders)
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
 
 
-def cofactors_by_inverse(xp: Any, x: Array, eliminate: Function) -> tuple[Array, Array]:
+def cofactors_by_inverse(
+    xp: Any, x: Array, eliminate: Function, slogdet: Function
+) -> tuple[Array, Array]:
     """`det(x) * inv(x).mT`, and for each matrix whether that worked.
 
     Near a singular matrix both factors are inaccurate, but their errors cancel, as they come from
     the same pivots.
     """
-    sign, logarithm = xp.linalg.slogdet(x)
+    sign, logarithm = slogdet(xp, x)
     determinant = (sign * xp.exp(logarithm))[..., None, None]
     inverse, _ = eliminate(xp, x, xp.broadcast_to(xp.eye(x.shape[-1], dtype=x.dtype), x.shape))
     result = determinant * inverse.mT
@@ -127,15 +194,17 @@ def cofactors_by_svd(xp: Any, x: Array) -> Array:
 @shared
 @in_double
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = cofactors_by_inverse(xp, x, _eliminate)
+    result, worked = cofactors_by_inverse(xp, x, _eliminate, slogdet)
     return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
 
 
 def _cholesky(xp: Any, x: Array) -> Array:
+    """A matrix that is not positive definite gives NaN throughout, and spoils no other."""
     try:
-        return xp.linalg.cholesky(x)
-    except np.linalg.LinAlgError:
-        return xp.full_like(x, xp.nan)
+        lower = xp.linalg.cholesky(x)
+    except np.linalg.LinAlgError:  # NumPy does not say for which
+        return xp.stack([_cholesky(xp, each) for each in x]) if x.ndim > 2 else x * xp.nan
+    return lower if xp is np else xp.where(xp.isnan(lower[..., -1:, -1:]), xp.nan, lower)
 
 
 def _eig(xp: Any, x: Array) -> tuple[Array, Array]:
@@ -159,6 +228,6 @@ _FACTORIZATIONS: dict[str, Function] = {
     "eigvalsh": lambda xp, x: xp.linalg.eigvalsh(x),
     "qr": _qr,
     "svd": lambda xp, x, full: tuple(xp.linalg.svd(x, full_matrices=full)),
-    "svdvals": lambda xp, x: xp.linalg.svd(x, compute_uv=False),
+    "svdvals": lambda xp, x: xp.linalg.svd(x, full_matrices=False, compute_uv=False),
 }
 shared.update({name: in_double(_nan_unless_finite(f)) for name, f in _FACTORIZATIONS.items()})

@@ -1,14 +1,15 @@
 """PyTorch's solvers and factorizations, under the rules of `shared/linalg.py`."""
 
-import cmath
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, linalg
 
+from unified_api.backends.shared import linalg as shared
 from unified_api.backends.shared.linalg import CANCELLED, probe_weights
-from unified_api.backends.torch.arrays import from_numpy
+from unified_api.backends.torch.arrays import from_numpy, to_numpy
 from unified_api.backends.torch.elementwise import kernel
 from unified_api.core import Kernel
 
@@ -37,30 +38,52 @@ def _nan_unless(ok: Tensor, y: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _weights(size: int, device: Any) -> Tensor:
-    return from_numpy(probe_weights(size)[:, None], device)
+    return from_numpy(probe_weights(size), device)
+
+
+def _column_orders(a: Tensor, rows: Tensor) -> Tensor | None:
+    """Those of NumPy's kernels, given the sizes of the rows. `None` if the rows are balanced."""
+    if shared.all_balanced(rows, to_numpy):
+        return None
+    with np.errstate(all="ignore"):
+        return from_numpy(shared.column_orders(to_numpy(a)), a.device)
 
 
 @kernel
 @_in_double
 def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
+    sizes = a.abs()
+    rows = sizes.sum(-1)
     if strict:
-        sizes = a.abs()
-        probe = sizes.sum(-1, keepdim=True) * _weights(a.shape[-1], a.device)
+        probe = (rows * _weights(a.shape[-1], a.device)).unsqueeze(-1)
         b = torch.cat([b, probe], -1)
-    x, zero_pivot = linalg.solve_ex(a, b)
+    if (orders := _column_orders(a, rows)) is None:
+        x, zero_pivot = linalg.solve_ex(a, b)
+    else:
+        x, zero_pivot = linalg.solve_ex(a.take_along_dim(orders[..., None, :], -1), b)
+        x = x.take_along_dim(orders.argsort()[..., None], -2)
     invertible = zero_pivot.logical_not()
     if strict:
         x, z = x.split_with_sizes((x.shape[-1] - 1, 1), -1)
         invertible &= ~(probe.abs() < sizes @ z.abs() * CANCELLED).all((-2, -1))
-    if a.is_cpu and a.ndim == 2 and invertible and not cmath.isnan(a.sum().item()):
+    if orders is None and a.ndim == 2 and invertible:
         return x, invertible  # in half the ops, which is what counts in a loop
     return _nan_unless(invertible & ~a.isnan().any((-2, -1)), x), invertible
+
+
+def _slogdet(x: Tensor) -> Any:
+    """Unless a matrix is stored by columns, PyTorch factors its transpose, with other pivots."""
+    return linalg.slogdet(x.mT.contiguous().mT)
 
 
 @kernel
 @_in_double
 def slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
-    sign, logarithm = linalg.slogdet(x)
+    if (orders := _column_orders(x, x.abs().sum(-1))) is None:
+        sign, logarithm = _slogdet(x)
+    else:
+        sign, logarithm = _slogdet(x.take_along_dim(orders[..., None, :], -1))
+        sign = sign * shared.parity(torch, orders)
     known = ~(logarithm.isnan() | x.isnan().any((-2, -1)))
     return _nan_unless(known, sign), _nan_unless(known, logarithm)
 

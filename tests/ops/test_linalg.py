@@ -68,6 +68,97 @@ def test_poor_scaling_is_not_singularity(ua_mode):
     assert_close(found[1], np.linalg.inv(hilbert(10)), rtol=1e-3)  # its condition number is 2e13
 
 
+def badly_scaled(size):
+    """Well-conditioned matrices with some tiny entries, and scales for their rows or columns."""
+    rng = np.random.default_rng(size)
+    tiny = rng.random((20, size, size)) < 0.5
+    matrices = rng.normal(size=tiny.shape) * np.where(tiny, 1e-18, 1)
+    matrices += [np.eye(size)[rng.permutation(size)] * 3 * size**0.5 for _ in matrices]
+    return matrices, 1e20 ** rng.integers(-1, 2, (20, size, 1))
+
+
+def test_a_large_row_does_not_swamp_the_others(ua_mode):
+    def f(a, b):
+        _, pull_back = ua.vjp(lambda b: linalg.solve(a.T, b), b)
+        return linalg.solve(a, b), pull_back(b)[0], linalg.inv(a) @ b, linalg.det(a)
+
+    a = np.array([[2, 1e20, 1e20], [1, 1, 2], [1, 3, 1]])
+    assert_close(ua_mode.run(f, a, a @ [1, 2, 3]), (*[np.arange(1.0, 4)] * 3, 3e20))
+
+
+@pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (30, 1)])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
+    a, scales = badly_scaled(size)
+    a, b = a * unit, normal(20, size, 2)
+
+    def f(rows, columns):
+        logarithms = [linalg.slogdet(x) for x in (rows, columns)]
+        return linalg.solve(rows, b * scales), linalg.solve(columns, b) * scales, logarithms
+
+    *solutions, logarithms = ua_mode.run(f, a * scales, a * scales.mT)
+    assert_close(solutions, [np.linalg.solve(a, b)] * 2)
+    sign, logarithm = np.linalg.slogdet(a)
+    expected = sign, logarithm + np.log(scales).sum((1, 2))
+    assert_close(list(map(tuple, logarithms)), [expected] * 2)
+
+
+UNCHECKED = {
+    "cholesky": linalg.cholesky,
+    "inv": linalg.inv,
+    "solve": lambda a, **check: linalg.solve(a, ua.ones_like(a[0]), **check),
+    "matrix_power": lambda a, **check: linalg.matrix_power(a, -2, **check),
+    "solve_triangular": lambda a, **check: linalg.solve_triangular(a, a, **check),
+    "cho_solve": lambda a, **check: linalg.cho_solve((a, True), a, **check),
+}
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", UNCHECKED)
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_without_the_check_a_bad_matrix_gives_nan_and_spoils_no_other(ua_mode, name, size):
+    good = np.eye(size) + 0.1
+    stack = np.stack([good, np.diag(np.arange(size) > 0), np.diag(np.arange(size) < 1), good])
+
+    def with_slope(**check):
+        f = lambda a: UNCHECKED[name](a, **check)
+        return lambda a: (f(a), ua.grad(lambda a: ua.sum(f(a)))(a))
+
+    values, slopes = map(np.asarray, ua_mode.run(ua.vmap(with_slope(check=False)), stack))
+    assert np.isnan(values[1:3]).all() and np.isnan(slopes[1:3, 0, 0]).all()
+    assert_close([(values[i], slopes[i]) for i in (0, 3)], [with_slope()(good)] * 2)
+
+
+def test_inverse_iteration(ua_mode):
+    a = normal(5, 5) + normal(5, 5).T
+    values, vectors = np.linalg.eigh(a)
+    shifted = a - values[2] * np.eye(5)
+    x = np.asarray(ua_mode.run(lambda a: linalg.solve(a, np.ones(5), check=False), shifted))
+    assert_close(abs(x @ vectors[:, 2]), np.linalg.norm(x))
+    with pytest.raises(ua.errors.LinAlgError, match="check=False"):
+        ua_mode.run(linalg.solve, shifted, np.ones(5))
+
+
+def test_a_line_search_rejects_a_nan(ua_mode):
+    def search(a):
+        fails = lambda t: ua.any(ua.isnan(linalg.cholesky(a - t * np.eye(2), check=False)))
+        return ua.while_loop(fails, lambda t: t / 2, 8.0)
+
+    assert ua_mode.run(search, np.diag([3.0, 5.0])) == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (None, None)])
+def test_a_saved_graph_stays_unchecked(tmp_path, shape):
+    def f(a):
+        vectors = linalg.eigh(a, check=False).eigenvectors
+        return ua.sum(vectors), [each(a, check=False) for each in UNCHECKED.values()]
+
+    ua.save(ua.function(f).trace(ua.TensorSpec(shape, ua.float64)), tmp_path / "graph")
+    graph, zeros = ua.load(tmp_path / "graph"), np.zeros((2, 2))
+    slope = ua.grad(lambda a: graph(a)[0])(zeros)
+    assert all(np.isnan(y).all() for y in [slope, *graph(zeros)[1]])
+
+
 def test_slogdet_of_a_singular_matrix(ua_mode):
     x = np.stack([np.ones((2, 2)), -np.eye(2)[::-1]])
     assert_close(tuple(ua_mode.run(linalg.slogdet, x)), ([0, -1], [-np.inf, 0]))
@@ -109,6 +200,27 @@ def test_signs_are_steady_at_symmetric_inputs():
 def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
     with pytest.raises(ua.errors.GradientError, match=message):
         ua_mode.run(ua.grad(lambda x: ua.sum(ua.real(f(x)))), x)
+
+
+@pytest.mark.parametrize(
+    ("f", "bad"),
+    [
+        (lambda x, check: linalg.eig(x, check=check).eigenvectors, np.eye(2)),
+        (lambda x, check: linalg.eigvals(x, check=check), np.eye(2) + np.eye(2, k=1)),
+        (lambda x, check: linalg.eigh(x, check=check).eigenvectors, np.eye(2)),
+        (lambda x, check: linalg.svd(x, check=check).U, np.eye(2)),
+        (lambda x, check: linalg.qr(x, check=check).Q, np.outer([1, 2], [0.1, 0.3])),
+        (lambda x, check: ua.grad(lambda x: linalg.eigvalsh(x, check=check)[0])(x), np.eye(2)),
+        (lambda x, check: ua.grad(lambda x: linalg.svdvals(x, check=check)[0])(x), np.eye(2)),
+    ],
+)
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_without_the_check_a_missing_derivative_is_nan(ua_mode, f, bad):
+    good = np.array([[3.0, 1.0], [0.5, 1.0]])
+    total = lambda xs, check: ua.sum(ua.real(ua.vmap(lambda x: f(x, check))(xs)))
+    slopes = ua_mode.run(ua.grad(lambda xs: total(xs, False)), np.stack([good, bad]))
+    assert np.isnan(slopes[1]).all()
+    assert_close(slopes[:1], ua.grad(lambda xs: total(xs, True))(good[None]))
 
 
 def test_arbitrary_vectors_do_no_harm_unless_they_are_used():
@@ -156,6 +268,28 @@ def test_lstsq_fits_closely_though_the_columns_are_nearly_dependent(ua_mode):
     assert float(residual) < 1e-26 and rank == 17
     assert_close(x, np.ones(17), rtol=1e-3)
     assert_close(values, scipy.linalg.lstsq(a, b)[3])
+
+
+@pytest.mark.parametrize(
+    ("end", "coefficients"), [(100, [2, 30]), (100, [0.5, 2, 30]), (1e5, [2, 3e4])]
+)
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_more_points_do_not_lower_the_rank_in_float32(ua_mode, end, coefficients):
+    a = np.vander(np.linspace(0, end, 100_000), len(coefficients)).astype(np.float32)
+    b = (a @ np.array(coefficients, float)).astype(np.float32)
+    f = lambda a, b: (linalg.lstsq(a, b), linalg.pinv(a), linalg.matrix_rank(a.T))
+    fit, inverse, rank = ua_mode.run(f, a, b)
+    assert fit.rank == rank == len(coefficients)
+    assert_close(
+        [fit.solution, np.asarray(inverse, float) @ b], [np.array(coefficients)] * 2, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (100_000, 3), (60, 60)])
+def test_columns_that_differ_by_float32_rounding_are_dependent(shape):
+    m, n = shape
+    a = normal(m, n - 1, dtype=np.float32) @ normal(n - 1, n, dtype=np.float32, seed=1)
+    assert linalg.matrix_rank(a) == linalg.lstsq(a, a[:, 0]).rank == n - 1
 
 
 def test_lstsq_gives_the_shortest_solution(ua_mode):

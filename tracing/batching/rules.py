@@ -20,6 +20,7 @@ from unified_api.tracing.nested import exponential  # noqa: F401  # which declar
     *("reshape", "concat", "slice", "unslice", "set_slice"),
     *("det", "slogdet", "cofactors", "cofactors_derivative", "cholesky", "qr"),
     *("eigh", "eigvalsh", "eig", "eigvals", "svd", "svdvals", "expm", "expm_derivative"),
+    *("unchecked_eigh", "unchecked_eig", "unchecked_qr", "unchecked_svd"),
     *("reassign", "require", "check_index"),
 )
 def _shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:

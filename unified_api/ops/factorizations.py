@@ -2,14 +2,15 @@
 
 LAPACK leaves the sign or phase of a vector to chance. Here it is a smooth function of the input,
 so backends agree on it, and a gradient accounts for it. Where a vector is arbitrary beyond that, a
-gradient that needs it raises, and its `jvp` is NaN.
+gradient that needs it raises, or with `check=False` is NaN. Its `jvp` is NaN.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Data, Op, Tensor, TensorSpec, current, dtypes, make_spec
+from unified_api.core import Data, Op, Tensor, Tensors, TensorSpec, current, dtypes, make_spec
 from unified_api.core.spec import broadcast_shape, broadcast_together, broadcasts_to
 from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
 from unified_api.ops import reductions
@@ -83,90 +84,141 @@ qr_op = Op("qr", _infer_qr, attrs={"full": bool}, multiple=True)
 svd_op = Op("svd", _infer_svd, attrs={"full": bool}, multiple=True)
 svdvals_op = Op("svdvals", _spectrum)
 pinv_op = Op("pinv", _infer_pinv)
+
+
+def _unchecked(op: Op) -> Op:
+    """The same factorization, whose gradient is NaN where that of `op` raises."""
+    name = f"unchecked_{op.name}"
+    return Op(name, op.infer, attrs=op.attrs, multiple=True, definition=op.apply)
+
+
+UNCHECKED = {op: _unchecked(op) for op in (eigh_op, eig_op, qr_op, svd_op)}
+
 # A cotangent that is 0 where the mask holds, as there is no derivative. `jvp` gives NaN there.
 undefined_slope_op = Op("undefined_slope", _infer_masked, elementwise=True, transparent=True)
 
 
 @deferrable
-def cholesky(x: Data, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: Data, /, *, upper: bool = False, check: bool = True) -> Tensor:
     """The lower triangular `L` with `L @ conj(L).mT == x` or, with `upper`, its adjoint.
 
-    As in `eigh`, both triangles of `x` are read. It raises `LinAlgError` unless `x` is positive
-    definite.
+    Args:
+        x: A positive definite matrix, or a stack of them. As in `eigh`, both triangles are read.
+        upper: Whether to give the upper triangular factor.
+        check: Whether a matrix that is not positive definite raises `LinAlgError`. Otherwise its
+            factor and its gradient are NaN.
+
+    >>> ua.linalg.cholesky(np.array([[[4.0]], [[-4.0]]]), check=False).ravel()
+    Tensor([ 2., nan], dtype=float64)
     """
     a, dtype = hermitian_part("cholesky", x)
     lower = cholesky_op(a)
-    problem = "a matrix is not positive definite, or not finite; add a multiple of eye to it"
-    require(~isnan(diagonal(lower)), LinAlgError, f"cholesky: {problem}")
+    if check:
+        require(
+            ~isnan(diagonal(lower)),
+            LinAlgError,
+            "cholesky: a matrix is not positive definite, or not finite; add a multiple of eye to "
+            "it, or pass check=False to get NaN",
+        )
     return cast(adjoint(lower) if upper else lower, dtype)
 
 
 @deferrable
-def eigh(x: Data, /) -> EigResult:
+def eigh(x: Data, /, *, check: bool = True) -> EigResult:
     """The eigenvalues of a Hermitian matrix in ascending order, and its eigenvectors as columns.
 
     `x` is averaged with its conjugate transpose, so its gradient is Hermitian too. The eigenvector
     of a repeated eigenvalue has no derivative, and a gradient that needs one raises. A second
     derivative of any eigenvector needs them all.
 
+    Args:
+        x: A square matrix, or a stack of them.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
+
     >>> ua.linalg.eigh(np.array([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
     Tensor([1., 3.], dtype=float64)
     """
     a, dtype = hermitian_part("eigh", x)
-    values, vectors = eigh_op.apply(a)
+    values, vectors = _factored(eigh_op, check, a)
     return EigResult(cast(values, dtypes.real_dtype(dtype)), cast(_aligned(vectors), dtype))
 
 
 @deferrable
-def eigvalsh(x: Data, /) -> Tensor:
-    """The eigenvalues that `eigh` gives. A second derivative at repeated ones may raise."""
+def eigvalsh(x: Data, /, *, check: bool = True) -> Tensor:
+    """The eigenvalues that `eigh` gives. A second derivative at repeated ones may raise.
+
+    Args:
+        x: A square matrix, or a stack of them.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
+    """
     a, dtype = hermitian_part("eigvalsh", x)
-    return cast(eigvalsh_op(a), dtypes.real_dtype(dtype))
+    values = eigvalsh_op(a) if check else _values(eigh_op, 0, a)
+    return cast(values, dtypes.real_dtype(dtype))
 
 
 @deferrable
-def eig(x: Data, /) -> EigResult:
+def eig(x: Data, /, *, check: bool = True) -> EigResult:
     """The eigenvalues, sorted by real and then imaginary part, and unit eigenvectors as columns.
 
     Both are complex. A gradient raises at a defective matrix, which has too few eigenvectors, or if
     it needs the eigenvector of a repeated eigenvalue.
+
+    Args:
+        x: A square matrix, or a stack of them.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
     """
-    values, vectors = eig_op.apply(as_matrices("eig", x, square=True)[0])
+    values, vectors = _factored(eig_op, check, as_matrices("eig", x, square=True)[0])
     return EigResult(values, _aligned(vectors))
 
 
 @deferrable
-def eigvals(x: Data, /) -> Tensor:
-    """The eigenvalues that `eig` gives. A gradient raises at a defective matrix."""
-    return eigvals_op(as_matrices("eigvals", x, square=True)[0])
+def eigvals(x: Data, /, *, check: bool = True) -> Tensor:
+    """The eigenvalues that `eig` gives. A gradient raises at a defective matrix.
+
+    Args:
+        x: A square matrix, or a stack of them.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
+    """
+    a, _ = as_matrices("eigvals", x, square=True)
+    return eigvals_op(a) if check else _values(eig_op, 0, a)
 
 
 @deferrable
-def qr(x: Data, /, mode: str = "reduced") -> QRResult:
+def qr(x: Data, /, mode: str = "reduced", *, check: bool = True) -> QRResult:
     """`Q` with orthonormal columns and upper triangular `R`, whose diagonal is not negative.
 
-    With `mode="complete"`, `Q` is square. A gradient raises if the leading columns of `x` are
-    dependent, or if it needs one of several columns that complete `Q`, which are arbitrary.
+    A gradient raises if the leading columns of `x` are dependent, or if it needs one of several
+    columns that complete `Q`, which are arbitrary.
+
+    Args:
+        x: A matrix, or a stack of them.
+        mode: "reduced", or "complete" for a square `Q`.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
     """
     if mode not in ("reduced", "complete"):
         raise ArgumentError(f'qr: mode must be "reduced" or "complete", got {mode!r}')
     a, dtype = as_matrices("qr", x)
-    q, r = qr_op.apply(a, full=mode == "complete")
+    q, r = _factored(qr_op, check, a, full=mode == "complete")
     if q.shape[-1] > (n := a.shape[-1]):
         q = concat([q[..., :n], _aligned(q[..., n:])], -1)
     return QRResult(cast(q, dtype), cast(r, dtype))
 
 
 @deferrable
-def svd(x: Data, /, full_matrices: bool = True) -> SVDResult:
+def svd(x: Data, /, full_matrices: bool = True, *, check: bool = True) -> SVDResult:
     """`U`, `S` and `Vh` with `(U * S) @ Vh == x`, and the singular values in descending order.
 
-    With `full_matrices`, more vectors make `U` and `Vh` square. A gradient raises if it needs a
-    vector that is arbitrary: one of several such, or that of a repeated or zero singular value.
-    A second derivative of any vector needs the others too.
+    A gradient raises if it needs a vector that is arbitrary: that of a repeated or zero singular
+    value, or one of several that complete `U` or `Vh`. A second derivative of any vector needs the
+    others too.
+
+    Args:
+        x: A matrix, or a stack of them.
+        full_matrices: Whether more vectors make `U` and `Vh` square.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
     """
     a, dtype = as_matrices("svd", x)
-    u, s, vh = svd_op.apply(a, full=bool(full_matrices))
+    u, s, vh = _factored(svd_op, check, a, full=bool(full_matrices))
     v = adjoint(vh)
     k = s.shape[-1]
     phases = _phases(u)
@@ -176,17 +228,34 @@ def svd(x: Data, /, full_matrices: bool = True) -> SVDResult:
 
 
 @deferrable
-def svdvals(x: Data, /) -> Tensor:
-    """The singular values that `svd` gives. A second derivative at repeated ones may raise."""
+def svdvals(x: Data, /, *, check: bool = True) -> Tensor:
+    """The singular values that `svd` gives. A second derivative at repeated ones may raise.
+
+    Args:
+        x: A matrix, or a stack of them.
+        check: Whether a gradient that does not exist raises `GradientError`. Otherwise it is NaN.
+    """
     a, dtype = as_matrices("svdvals", x)
-    return cast(svdvals_op(a), dtypes.real_dtype(dtype))
+    values = svdvals_op(a) if check else _values(svd_op, 1, a, full=False)
+    return cast(values, dtypes.real_dtype(dtype))
+
+
+def _factored(op: Op, check: bool, a: Tensor, **attrs: bool) -> Tensors:
+    return (op if check else UNCHECKED[op]).apply(a, **attrs)
+
+
+def _values(op: Op, place: int, a: Tensor, **attrs: bool) -> Tensor:
+    """One output of an unchecked factorization."""
+    return UNCHECKED[op].apply(a, **attrs)[place]
 
 
 @deferrable
 def matrix_rank(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest.
 
-    `rtol` broadcasts against the leading axes. By default it is `max(rows, columns) * eps`.
+    `rtol` broadcasts against the leading axes. By default it is what rounding can do to a
+    singular value: `max(rows, columns) * eps` in double precision. In single precision only the
+    entries are rounded, so it is `min(k, 2 * sqrt(k)) * eps`, where `k = min(rows, columns)`.
     """
     a, _ = as_matrices("matrix_rank", x)
     s = svdvals_op(a)
@@ -224,7 +293,7 @@ def truncated(a: Tensor, tolerance: Tensor) -> Tensor:
 def rank_tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
     """`rtol`, shaped to broadcast against the singular values."""
     dtype = dtypes.real_dtype(a.dtype)
-    rtol = max(a.shape[-2:]) * float(np.finfo(dtype).eps) if rtol is None else rtol
+    rtol = _rounding(a) if rtol is None else rtol
     (tolerance,) = promote(name, rtol, dtype)
     if tolerance.dtype in dtypes.COMPLEX:
         raise DTypeError(f"{name}: rtol must be real, got {tolerance.dtype}")
@@ -234,6 +303,17 @@ def rank_tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
             f"got shape {tolerance.shape}"
         )
     return cast(tolerance, dtype)[..., None]
+
+
+def _rounding(a: Tensor) -> float:
+    """How far rounding can move a singular value, relative to the largest.
+
+    The kernels work in double precision, and their error grows with the longer side. That of the
+    entries does not: its norm is at most `eps / 2` times the Frobenius norm of `a`.
+    """
+    short, long = sorted(a.shape[-2:])
+    of_entries = min(short, 2 * math.sqrt(short)) * float(np.finfo(a.dtype).eps)
+    return max(of_entries, long * float(np.finfo(np.float64).eps))
 
 
 def hermitian_part(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:

@@ -101,7 +101,7 @@ def doubled(x: Tensor) -> Tensor:
 
 
 def left_divide(a: Tensor, b: Tensor) -> Tensor:
-    """`inv(a) @ b` without a check, for gradient rules."""
+    """`inv(a) @ b` without a check."""
     return solve_op.apply(a, b, strict=False)[0]
 
 
@@ -111,38 +111,52 @@ def identities(like: Tensor) -> Tensor:
 
 
 @deferrable
-def solve(x1: Data, x2: Data, /) -> Tensor:
-    """The solution `x` of `x1 @ x = x2`, where `x2` is one vector or a stack of matrices.
+def solve(x1: Data, x2: Data, /, *, check: bool = True) -> Tensor:
+    """The solution `x` of `x1 @ x = x2`. The rows or the columns may be of any scales.
 
-    It raises `LinAlgError` if elimination meets a zero pivot, or shows a matrix to be within
-    float64's rounding of a singular one. `matrix_rank` is the sure test, and `pinv` never raises.
+    Args:
+        x1: A square matrix, or a stack of them.
+        x2: One vector, or a stack of matrices.
+        check: Whether to raise `LinAlgError` if elimination meets a zero pivot, or shows a matrix
+            to be within float64's rounding of a singular one. Otherwise a zero pivot gives NaN, and
+            a tiny one gives the huge solution that inverse iteration needs.
 
     >>> ua.linalg.solve(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([2.0, 3.0]))
     Tensor([1., 2.], dtype=float64)
     """
-    return _system("solve", x1, x2, partial(_solved, "solve"))
+    return _system("solve", x1, x2, partial(_solved, "solve", check))
 
 
 @deferrable
-def solve_triangular(a: Data, b: Data, lower: bool = False) -> Tensor:
+def solve_triangular(a: Data, b: Data, lower: bool = False, *, check: bool = True) -> Tensor:
     """`solve(triu(a), b)` or, with `lower`, `solve(tril(a), b)`, by substitution.
 
-    The other triangle is never read. A zero on the diagonal raises `LinAlgError`.
+    Args:
+        a: A square matrix, or a stack of them. The other triangle is never read.
+        b: One vector, or a stack of matrices.
+        lower: Whether to read the lower triangle.
+        check: Whether a zero on the diagonal raises `LinAlgError`. Otherwise it gives NaN.
 
     >>> ua.linalg.solve_triangular(np.array([[2.0, 9.0], [1.0, 1.0]]), np.array([2.0, 3.0]), True)
     Tensor([1., 2.], dtype=float64)
     """
 
     def substitute(a: Tensor, b: Tensor) -> Tensor:
-        _require_diagonal("solve_triangular", a)
+        if check:
+            _require_diagonal("solve_triangular", a)
         return solve_triangular_op(a, b, lower=bool(lower))
 
     return _system("solve_triangular", a, b, substitute)
 
 
 @deferrable
-def cho_solve(c_and_lower: tuple[Data, bool], b: Data) -> Tensor:
-    """`solve(a, b)`, given `(c, lower)`: a Cholesky factor of `a`, and which triangle holds it.
+def cho_solve(c_and_lower: tuple[Data, bool], b: Data, *, check: bool = True) -> Tensor:
+    """`solve(a, b)`, given a Cholesky factor of `a`.
+
+    Args:
+        c_and_lower: The factor, and whether it is in the lower triangle.
+        b: One vector, or a stack of matrices.
+        check: Whether a zero on the diagonal raises `LinAlgError`. Otherwise it gives NaN.
 
     >>> ua.linalg.cho_solve((ua.linalg.cholesky(4 * np.eye(2)), True), np.array([2.0, 8.0]))
     Tensor([0.5, 2. ], dtype=float64)
@@ -152,7 +166,8 @@ def cho_solve(c_and_lower: tuple[Data, bool], b: Data) -> Tensor:
         raise ArgumentTypeError("cho_solve: pass a pair (c, lower), such as (cholesky(a), True)")
 
     def substitute_twice(c: Tensor, b: Tensor) -> Tensor:
-        _require_diagonal("cho_solve", c)
+        if check:
+            _require_diagonal("cho_solve", c)
         factor = doubled(c if c_and_lower[1] else adjoint(c))
         halfway = solve_triangular_op(factor, doubled(b), lower=True)
         return solve_triangular_op(adjoint(factor), halfway, lower=False)
@@ -161,20 +176,31 @@ def cho_solve(c_and_lower: tuple[Data, bool], b: Data) -> Tensor:
 
 
 @deferrable
-def inv(x: Data, /) -> Tensor:
-    """The inverse. A singular matrix raises `LinAlgError`, as in `solve`."""
-    return _inverse("inv", x)
+def inv(x: Data, /, *, check: bool = True) -> Tensor:
+    """The inverse.
+
+    Args:
+        x: A square matrix, or a stack of them.
+        check: Whether a singular matrix raises `LinAlgError`, as in `solve`.
+    """
+    return _inverse("inv", check, x)
 
 
 @deferrable
-def matrix_power(x: Data, n: int, /) -> Tensor:
-    """The product of `n` copies of a square matrix or, if `n` is negative, of its inverse."""
+def matrix_power(x: Data, n: int, /, *, check: bool = True) -> Tensor:
+    """The product of `n` copies of a square matrix or, if `n` is negative, of its inverse.
+
+    Args:
+        x: A square matrix, or a stack of them.
+        n: The exponent.
+        check: Whether inverting a singular matrix raises `LinAlgError`, as in `solve`.
+    """
     (base,) = numbers("matrix_power", x)
     as_matrices("matrix_power", base, square=True)
     n = as_int("matrix_power", "the exponent", n)
     if n == 0:
         return identities(base)
-    power = base = _inverse("matrix_power", base) if n < 0 else base
+    power = base = _inverse("matrix_power", check, base) if n < 0 else base
     for bit in f"{abs(n):b}"[1:]:
         power = matmul(power, power)
         power = matmul(power, base) if bit == "1" else power
@@ -220,15 +246,19 @@ def _system(name: str, x1: Any, x2: Any, solver: Callable[[Tensor, Tensor], Tens
 
 
 def _require_diagonal(name: str, a: Tensor) -> None:
-    require(diagonal(a) != 0, LinAlgError, f"{name}: a matrix is singular, with 0 on its diagonal")
+    problem = "a matrix is singular, with 0 on its diagonal; pass check=False to get NaN"
+    require(diagonal(a) != 0, LinAlgError, f"{name}: {problem}")
 
 
-def _inverse(name: str, x: Any) -> Tensor:
+def _inverse(name: str, check: bool, x: Any) -> Tensor:
     a, dtype = as_matrices(name, x, square=True)
-    return cast(_solved(name, a, identities(a)), dtype)
+    return cast(_solved(name, check, a, identities(a)), dtype)
 
 
-def _solved(name: str, a: Tensor, b: Tensor) -> Tensor:
+def _solved(name: str, check: bool, a: Tensor, b: Tensor) -> Tensor:
+    if not check:
+        return left_divide(a, b)
     x, invertible = solve_op.apply(a, b, strict=True)
-    require(invertible, LinAlgError, f"{name}: a matrix is singular; use pinv, or regularize it")
+    problem = "a matrix is singular; use pinv, regularize it, or pass check=False"
+    require(invertible, LinAlgError, f"{name}: {problem}")
     return x

@@ -232,6 +232,18 @@ ROWS = [
         plantings=FINITE,
     ),
     row("eigh", [*SQUARE, EMPTY_STACK], NOT_SQUARE, eigh, large=stacks(), plantings=FINITE),
+    Row(
+        "eigh and the others, unchecked",
+        lambda x: [
+            tuple(f(x, check=False))
+            for f in (ua.linalg.eigh, ua.linalg.eig, ua.linalg.qr, ua.linalg.svd)
+        ],
+        lambda x: [eigh(x), eig(x), qr(x, "reduced"), svd(x, True)],
+        SQUARE[:2],
+        NOT_SQUARE,
+        large=stacks(),
+        plantings=FINITE,
+    ),
     row("eigvalsh", SQUARE, NOT_SQUARE, lambda x: eigh(x)[0], large=matrices(), plantings=FINITE),
     row("eig", SQUARE, NOT_SQUARE, eig, large=stacks(), plantings=FINITE),
     row("eigvals", SQUARE, NOT_SQUARE, lambda x: eig(x)[0], large=matrices(), plantings=FINITE),
