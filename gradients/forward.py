@@ -30,14 +30,14 @@ from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.assignments import CUT, Differentiator
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
-from unified_api.gradients.masks import MOVES
+from unified_api.gradients.masks import KEEP_INFINITY, MOVES
 from unified_api.gradients.reverse import backpropagate
 from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
 from unified_api.gradients.transposition import transposed
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.deferred import waits
-from unified_api.ops.elementwise import not_equal
+from unified_api.ops.elementwise import may_be_infinite, not_equal
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
 from unified_api.ops.shapes import shape
@@ -49,6 +49,7 @@ Fault: TypeAlias = str
 class Tangent(NamedTuple):
     value: Cotangent | None = None
     fault: Fault | None = None
+    unbounded: bool = False  # whether an infinite constant could reach its tensor
 
     def reported(self) -> Cotangent | None:
         if self.fault:
@@ -63,6 +64,8 @@ Tangents: TypeAlias = Sequence[Tangent]
 PUSHES: dict[Op, Callable[..., Cotangents]] = {}
 # `rule(tangents, xs, **attrs)` gives an op's outputs and their tangents from one run of a program.
 TOGETHER: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
+# The formulas of an elementwise op for when an operand is `unbounded`.
+GUARDED: dict[Op, Sequence[Formula | None]] = {}
 
 
 @final
@@ -140,16 +143,23 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     ts = [t.value for t in given]
     fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
+    unbounded = op.name in KEEP_INFINITY and _is_unbounded(given, xs)
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
-        if any(t is not None for t in ts):
+        if unbounded and op in GUARDED and not postponed:
+            found = [elementwise(GUARDED[op], ts, ys[0], xs, attrs)]
+        elif any(t is not None for t in ts):
             found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
     except GradientError as error:
         fault = str(error)
     finally:
         origin.reset(token)
-    return [Tangent(t, fault) if y.spec.inexact else NOTHING for t, y in zip(found, ys)]
+    return [Tangent(t, fault, unbounded) if y.spec.inexact else NOTHING for t, y in zip(found, ys)]
+
+
+def _is_unbounded(given: Tangents, xs: Tensors) -> bool:
+    return any(t.unbounded or (t.value is None and may_be_infinite(x)) for t, x in zip(given, xs))
 
 
 def _values(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
@@ -256,7 +266,7 @@ def _expand(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Te
     given = [
         Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in counts
     ]
-    ys, tangents = pushed(program, xs, list(map(Tangent, given)))
+    ys, tangents = pushed(program, xs, [Tangent(t, unbounded=t is not None) for t in given])
     parts = []
     for y, t in [(y, t.reported()) for y, t in zip(ys, tangents) if y.spec.inexact]:
         mask = t.mask if isinstance(t, Masked) else t is not None

@@ -1,11 +1,13 @@
-"""Which ops carry masks, and which tensors have any use for one."""
+"""Which ops carry masks or infinities, and which tensors have any use for a guard."""
 
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import TypeAlias, final
 
 from unified_api.core import Op, Program, tensor
+from unified_api.core.immediate import is_on
 from unified_api.gradients.segments import Entry
+from unified_api.ops.elementwise import may_be_infinite
 
 Key: TypeAlias = tensor.Key | None
 
@@ -21,8 +23,17 @@ MOVES = SELECTIONS | {
 ALONG_AXES = frozenset({"max", "min", "prod", "softmax", "log_softmax"})
 # Those, and the ops that may lack a derivative for some entries of their outputs.
 _STEEP = ALONG_AXES | {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
+_STEEP |= {"unchecked_eig", "unchecked_eigh", "unchecked_svd"}
 # Ops with no slope but 0 or 1.
 _CHOICES = frozenset({"max", "min", "maximum", "minimum", "relu", "second_run"})
+# Ops that pass on an infinite input, as on the way from a bound to the function that saturates.
+KEEP_INFINITY = MOVES | _CHOICES | {
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "abs", "where", "astype"),
+    *("square", "sqrt", "pow", "integer_pow", "fractional_pow", "log", "log1p", "identity"),
+}  # fmt: skip
+_ADD_UP = frozenset({"sum", "matmul"})
+# The input that these ops may bring back from infinity, as `1 / x` does.
+_INVERTED = {"divide": 1, "pow": 0, "integer_pow": 0, "fractional_pow": 0}
 
 
 @final
@@ -36,6 +47,8 @@ class Live(set[Key]):
         self._entries = entries
         self._sources = steep
         self._ruled = ruled
+        # On NumPy a guard costs less than looking ahead does, unless a graph will run it again.
+        self.summed = () if is_on("numpy") else _summed(entries)
 
     @cached_property
     def steep(self) -> set[Key]:
@@ -53,3 +66,35 @@ class Live(set[Key]):
                 continue
             steep.update([y._key for y in outputs])
         return steep & self
+
+    @cached_property
+    def unbounded(self) -> set[Key]:
+        """The tensors that an infinite constant could reach. Only a product with one is guarded."""
+        unbounded: set[Key] = set()
+        for op, inputs, _, outputs, _ in self._entries:
+            if op.name in KEEP_INFINITY:
+                for x in inputs:  # unrolled, since this runs for most ops of a model
+                    key = x._key
+                    if key in unbounded or (key not in self and may_be_infinite(x)):
+                        for y in outputs:
+                            unbounded.add(y._key)
+                        break
+        return unbounded
+
+
+def _summed(entries: Sequence[Entry]) -> set[Key]:
+    """The tensors whose infinities would only be added up, as in a loss. They need no guard."""
+    summed: set[Key] = set()
+    exposed: set[Key] = set()
+    for op, inputs, _, outputs, _ in reversed(entries):
+        name, found = op.name, exposed
+        if name in _ADD_UP:
+            found = summed
+        elif name in KEEP_INFINITY and not op.multiple:
+            key = outputs[0]._key
+            found = summed if key in summed and key not in exposed else exposed
+        for x in inputs:
+            found.add(x._key)
+        if name in _INVERTED:
+            exposed.add(inputs[_INVERTED[name]]._key)
+    return summed - exposed

@@ -120,6 +120,8 @@ def _of_op(
         return _of_control(programs, given, attrs.get("carries", 0), breaks)
     if (op.transparent and op.multiple) or op.name == "undefined_curvature":
         return given[: len(ys)]
+    if op.name == "chain_product":  # a plain product of its first two inputs, if they are finite
+        return [min(given[0] + given[1], _CURVED)]
     if (
         op.linear
         or op.host

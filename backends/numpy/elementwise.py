@@ -1,11 +1,50 @@
 """NumPy's elementwise kernels, where its own function is slow or is wrong at an edge."""
 
+import contextvars
+import math
 from typing import Any
 
 import numpy as np
 
 from unified_api.backends.numpy.kernels import fills, planner
 from unified_api.core import Array, DType, Kernel, TensorSpec, dtypes
+from unified_api.core.spec import broadcasts_to
+
+_strict = contextvars.Context()  # in which 0 * inf raises
+_strict.run(np.seterr, all="ignore", invalid="raise")
+
+
+@planner
+def chain_product(
+    step: TensorSpec, slope: TensorSpec, x: TensorSpec, forward: bool
+) -> Kernel | None:
+    """The plain product, unless there is a sign of an infinity."""
+    if not broadcasts_to(x.dims, slope.dims) or step.dtype in dtypes.HALF:
+        return None
+
+    def of_scalars(step: Array, slope: Array, x: Array) -> Array:
+        return mended(step, slope, x, np.empty((), slope.dtype)) if math.isinf(x) else step * slope
+
+    def mended(step: Array, slope: Array, x: Array, out: Array) -> Array:
+        product = np.multiply(step, slope, out=out)
+        vanishes = np.isfinite(step) if forward else step == 0
+        np.copyto(product, 0, where=vanishes & np.isinf(x) & np.isinf(slope))
+        return product
+
+    def of_tangents(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
+        if np.count_nonzero(np.isinf(x)):
+            return mended(step, slope, x, out)
+        return np.multiply(step, slope, out)
+
+    def of_cotangents(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
+        try:  # the processor flags 0 * inf, so it takes no pass to find
+            return _strict.copy().run(np.multiply, step, slope, out)
+        except FloatingPointError:
+            return mended(step, slope, x, out)
+
+    if not step.rank and not slope.rank:
+        return of_scalars
+    return fills(of_tangents if forward else of_cotangents)
 
 
 @planner

@@ -119,6 +119,15 @@ def _divisor(b: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(is_safe, b, 1), is_safe
 
 
+@kernel
+def chain_product(step: Tensor, slope: Tensor, x: Tensor, forward: bool) -> Tensor:
+    """On a CPU, a sum is the quickest way to see that `x` has no infinity."""
+    if x.is_cpu and x.shape == slope.shape and math.isfinite((x.sum() if x.ndim else x).item()):
+        return step * slope
+    vanishes = step.isfinite() if forward else step == 0
+    return torch.where(vanishes & x.isinf() & slope.isinf(), 0, step * slope)
+
+
 @planner
 def tanh_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec) -> Kernel | None:
     def run(g: Tensor, x: Tensor, y: Tensor) -> Tensor:

@@ -1,20 +1,27 @@
 """Gradients of elementwise ops. `g` is the cotangent of the output `y`."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from unified_api.core import OPS, Tensor, dtypes
-from unified_api.gradients.cotangents import Masked, selected
-from unified_api.gradients.forward import PUSHES, by_transposing
+from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
+from unified_api.core.attributes import NO_ATTRS
+from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
+from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing, elementwise
+from unified_api.gradients.masks import Live
 from unified_api.gradients.rules.kinks import define_magnitude
-from unified_api.gradients.table import Formula, define
+from unified_api.gradients.table import RULES, Formula, Found, Rule, define
 from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
-    abs, conj, copysign, cos, cosh, divide_backward, divide_no_nan, equal, exp, floor_divide,
-    fractional_pow_op, greater_equal, hypot, isfinite, isinf, less_equal, log, logaddexp,
-    logical_not, real, reciprocal, sign, sin, sinh, sqrt, square, tanh_backward, where,
+    abs, chain_product, conj, copysign, cos, cosh, divide_backward, divide_no_nan, equal, exp,
+    floor_divide, fractional_pow_op, greater_equal, hypot, isfinite, isinf, less_equal, log,
+    logaddexp, logical_not, may_be_infinite, real, reciprocal, sign, sin, sinh, sqrt,
+    square, tanh_backward, where,
 )  # fmt: skip
+
+_MULTIPLY = OPS["multiply"]
 
 
 def flat(g: Tensor, *_: Tensor) -> Masked:
@@ -30,17 +37,72 @@ def _extremum(stays: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formu
     return (lambda g, y, a, b: _share(stays, g, a, b)), (lambda g, y, a, b: _share(stays, g, b, a))
 
 
-def _pow_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    # 0 ** 0 is flat in the base, though 0 ** -1 is infinite.
-    return g * (b * where(equal(a, 0) & equal(b, 0), 1, a) ** (b - 1))
+def _plain(step: Tensor, slope: Tensor, x: Tensor) -> Tensor:
+    return step * slope
 
 
-def _pow_exponent(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return g * (y * log(where(equal(a, 0) | equal(y, 0), 1, a)))
+def _define_unbounded(name: str, *formulas: Formula) -> None:
+    """`define`, for an op whose slope an infinite operand makes infinite.
+
+    Each formula first takes the function with which to multiply by that slope.
+    """
+    op = OPS[name]
+
+    def rule(times: Formula) -> Rule:
+        define(name, *[functools.partial(formula, times) for formula in formulas])
+        return RULES[op]
+
+    plain, guarded = rule(_plain), rule(chain_product)
+    GUARDED[op] = rule(functools.partial(chain_product, forward=True)).formulas
+
+    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+        return (plain if ys[0]._key in live.summed else guarded).pull_back(gs, ys, xs, live, attrs)
+
+    RULES[op] = plain._replace(pull_back=pull_back)
 
 
-def _integer_pow(g: Tensor, y: Tensor, x: Tensor, exponent: int) -> Tensor:
-    return g * (x ** (exponent - 1) * exponent) if exponent else zeros_like(g)
+def _pull_product(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+    """Products are everywhere, so only a factor that a constant may make infinite is guarded."""
+    (g,), (a, b) = gs, xs
+    if type(g) is Masked:
+        unmasked: Any = _pull_product([g.value], ys, xs, live, attrs)
+        return [(x, keep_mask(g, each)) for x, each in unmasked]
+    found: Found = []
+    for x, other in (a, b), (b, a):
+        if x._key in live:
+            key = other._key
+            is_unbounded = key in live.unbounded if key in live else may_be_infinite(other)
+            if is_unbounded and ys[0]._key not in live.summed:
+                found.append((x, chain_product(g, other, other)))
+            else:  # they have one dtype, and this is most of the rule's time
+                found.append((x, current().execute(_MULTIPLY, (g, other), NO_ATTRS)[0]))
+    return found
+
+
+def _divisor(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if times is _plain or not may_be_infinite(a):
+        return divide_backward(g, a, b, y)
+    product: Tensor = times(g / b, y, a)
+    return -product
+
+
+def _pow_base(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+    # 0 ** 0 is flat in the base, though 0 ** -1 is infinite. So is 0.5 ** inf.
+    power = where(equal(a, 0) & equal(b, 0), 1, a) ** (b - 1)
+    factor = where(isinf(b) & equal(power, 0), 0, b) if may_be_infinite(b) else b
+    return times(g, factor * power, a)
+
+
+def _pow_exponent(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+    return times(g, y * log(where(equal(a, 0) | equal(y, 0), 1, a)), a)
+
+
+def _integer_pow(times: Formula, g: Tensor, y: Tensor, x: Tensor, exponent: int) -> Any:
+    return times(g, x ** (exponent - 1) * exponent, x) if exponent else zeros_like(g)
+
+
+def _fractional_pow(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+    return times(g, b * fractional_pow_op(a, b - 1), a)
 
 
 def _cosine(side: Tensor, hypotenuse: Tensor) -> Tensor:
@@ -76,8 +138,18 @@ def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
 
 define("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
 define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g)
-define("multiply", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
-define("divide", lambda g, y, a, b: g / b, lambda g, y, a, b: divide_backward(g, a, b, y))
+_define_unbounded(
+    "multiply", lambda times, g, y, a, b: times(g, b, b), lambda times, g, y, a, b: times(g, a, a)
+)
+RULES[_MULTIPLY] = RULES[_MULTIPLY]._replace(pull_back=_pull_product)
+define(
+    "chain_product",
+    lambda g, y, step, slope, x, forward: chain_product(g, slope, x, forward=True),
+    lambda g, y, step, slope, x, forward: g * step,
+)
+_define_unbounded("divide", lambda times, g, y, a, b: g / b, _divisor)
+# A quotient is slow enough to be guarded always, as for a bound that has a tangent of its own.
+PUSHES[OPS["divide"]] = lambda ts, ys, xs: [elementwise(GUARDED[OPS["divide"]], ts, ys[0], xs, {})]
 define(
     "divide_backward",
     lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),
@@ -91,9 +163,9 @@ define(
 )
 define("floor_divide", flat, flat)
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b))
-define("pow", _pow_base, _pow_exponent)
-define("integer_pow", _integer_pow)
-define("fractional_pow", lambda g, y, a, b: g * (b * fractional_pow_op(a, b - 1)))
+_define_unbounded("pow", _pow_base, _pow_exponent)
+_define_unbounded("integer_pow", _integer_pow)
+_define_unbounded("fractional_pow", _fractional_pow)
 define("maximum", *_extremum(greater_equal))
 define("minimum", *_extremum(less_equal))
 define("negative", lambda g, y, x: -g)
@@ -104,7 +176,7 @@ define("sign", _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g
 PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
     by_transposing(OPS["sign"], ts, ys, xs, {}) if xs[0].dtype in dtypes.COMPLEX else [None]
 )
-define("square", lambda g, y, x: g * (x * 2))
+_define_unbounded("square", lambda times, g, y, x: times(g, x * 2, x))
 define("reciprocal", lambda g, y, x: -(g * y * y))
 define_magnitude(
     "hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a)

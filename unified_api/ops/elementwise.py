@@ -1,5 +1,6 @@
 """Elementwise ops. A backend's kernel for each is its library's function of that name, if any."""
 
+import cmath
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -140,6 +141,40 @@ tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 divide_backward = elementwise_op("divide_backward", INEXACT, inputs=4)
 # `square(x)`, on its way to a 2-norm. It has a kink where the norm's peak, given too, is 0.
 norm_term_op = elementwise_op("norm_term", FLOATING, inputs=2)
+# Of a cotangent, a slope, and the operand `x` that the slope comes from: the product of the first
+# two. Where an infinite `x` makes the slope infinite, a cotangent of 0 gives 0, and not NaN. With
+# `forward` the first is a tangent, and any finite one gives 0 there, as an infinity does not move.
+chain_product_op = Op(
+    "chain_product",
+    lambda step, slope, x, forward: _infer_chain_product(step, slope, x),
+    attrs={"forward": bool},
+    elementwise=True,
+)
+
+
+def _infer_chain_product(*specs: TensorSpec) -> TensorSpec:
+    shape = broadcast_shape(*[spec.shape for spec in specs])
+    return typed(*specs, among=FLOATING).with_shape(shape)
+
+
+def may_be_infinite(x: Tensor) -> bool:
+    """Whether `x` is real, and is not a constant that is known to be finite."""
+    data = x._data
+    if type(data) is not np.ndarray:
+        if (known := getattr(data, "known", None)) is not None:  # under a trace
+            return known.dtype in FLOATING and bool(np.isinf(known).any())
+        data = getattr(data, "base", None)  # another backend's view of a Python number
+    if type(data) is np.ndarray and not data.ndim and cmath.isfinite(data.item()):
+        return False
+    return x.spec.dtype in FLOATING
+
+
+def chain_product(step: Tensor, slope: Tensor, x: Tensor, forward: bool = False) -> Tensor:
+    """`step * slope`, by the op above if that could differ."""
+    if step.spec.dtype is x.spec.dtype and may_be_infinite(x):
+        return chain_product_op(step, slope, x, forward=forward)
+    return multiply(step, slope)
+
 
 equal = binary("equal", ALL, "`x1 == x2`.", _to_bool)
 not_equal = binary("not_equal", ALL, "`x1 != x2`.", _to_bool)

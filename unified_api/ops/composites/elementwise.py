@@ -41,6 +41,11 @@ def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
     return broadcast_arrays(-(g / b * y), a)[0]
 
 
+def _chain_product(step: Tensor, slope: Tensor, x: Tensor, forward: bool) -> Tensor:
+    vanishes = ew.isfinite(step) if forward else step == 0
+    return where(vanishes & isinf(x) & isinf(slope), 0, step * slope)
+
+
 def _round(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return _round(real(x)) + 1j * _round(imag(x))
@@ -105,6 +110,7 @@ define("log10", lambda x: ew.log(x) / math.log(10))
 define("logaddexp", _logaddexp)
 define("tan", _tan)
 define("divide_backward", _divide_backward)
+define("chain_product", _chain_product)
 define("tanh_backward", _tanh_backward)
 # By halves, since `exp(x)` overflows before these do.
 define("sinh", lambda x: (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2)))

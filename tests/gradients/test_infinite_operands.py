@@ -1,0 +1,104 @@
+"""An infinite bound that a later function saturates adds nothing to a derivative."""
+
+import mpmath
+import numpy as np
+import pytest
+
+import unified_api as ua
+from tests.gradients.test_forward import slope
+from unified_api.special import ndtr
+from unified_api.testing import assert_close
+
+PATHS = ["r", "f", "rr", "fr", "rf", "ff"]
+
+
+def derivative(f, path):
+    for direction in path:
+        f = ua.grad(f) if direction == "r" else slope(f)
+    return f
+
+
+def test_a_truncated_normal(ua_mode):
+    f = lambda s: ua.log(ndtr(np.inf / s) - ndtr(1 / s))
+    found = ua_mode.run(lambda s: [derivative(f, path)(s) for path in PATHS], np.float64(2))
+    exact = lambda s: mpmath.log(1 - mpmath.ncdf(1 / s))
+    assert_close(found, [float(mpmath.diff(exact, 2, len(path))) for path in PATHS])
+    assert round(found[0].item(), 5) == 0.28527
+
+
+def scanned(s, c):
+    return ua.scan(lambda total, bound: (total + ua.tanh(bound * s), None), s, c[None])[0]
+
+
+# Functions of `s` and an infinite `c`. Each is `s`, but for a constant.
+SATURATED = {
+    "erf": lambda s, c: s * ua.erf((c - s) / s),
+    "a product with a scale": lambda s, c: s * ndtr((c - s) * ua.exp(-s)),
+    "sigmoid": lambda s, c: s * (ua.nn.sigmoid(s * (c - s)) - ua.nn.sigmoid(s * (-c - s))),
+    "exp": lambda s, c: s + ua.exp(-c * s),
+    "tanh": lambda s, c: s * ua.tanh(c * s),
+    "a density": lambda s, c: s + ua.exp(-(((c - s) / s) ** 2) / 2),
+    "powers": lambda s, c: s + sum(ua.exp(-((c / s) ** p)) for p in (s, 1.5, 3)),
+    "an exponent": lambda s, c: s + (1 / s) ** (c * s),
+    "reciprocals": lambda s, c: s + 1 / (1 + c * s) + (1 + c / s) ** -2,
+    "a temperature": lambda s, c: s * ua.nn.softmax(ua.stack([s, s - c]) / s)[0],
+    "cutpoints": lambda s, c: s * ua.nn.sigmoid(ua.stack([-c, s, c]) * s)[2],
+    "a function": lambda s, c: s * ndtr(ua.function(ua.multiply)(s, c)),
+    "a scan": scanned,
+}
+
+
+@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced")
+@pytest.mark.parametrize("name", SATURATED)
+def test_an_infinite_argument(ua_mode, name):
+    def each(s, c):
+        return [derivative(lambda s: SATURATED[name](s, c), path)(s) for path in PATHS]
+
+    found = ua_mode.run(each, np.float64(2), np.float64(np.inf))
+    assert_close(found, [1.0, 1.0, 0.0, 0.0, 0.0, 0.0])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
+@pytest.mark.parametrize("method", ["reverse", "forward"])
+@pytest.mark.slow_in("jax-eager", "jax-traced")
+def test_some_bounds_are_infinite(ua_mode, dtype, method):
+    f = lambda rates, ends: ua.exp(-ends * rates)
+    ends, expected = np.array([np.inf, 0.5], dtype), np.diag([0, -0.5 / np.e]).astype(dtype)
+    found = ua_mode.run(ua.jacobian(f, method=method), np.full(2, 2, dtype), ends)
+    assert_close(found, expected, check_dtype=True)
+
+
+def test_the_bound_may_be_differentiated_too(ua_mode):
+    f = ua.grad(lambda c, mean, s: s * ndtr((c - mean) / s), (0, 1, 2))
+    assert_close(ua_mode.run(f, *np.array([np.inf, 1, 2])), (0.0, 0.0, 1.0))
+
+
+@pytest.mark.slow_in("jax-eager", "jax-traced")
+def test_an_infinite_slope_that_matters_is_not_hidden(ua_mode):
+    poles = [lambda x: (x**0.5) ** 2, lambda x: ua.exp(ua.log(x)), lambda x: 1 / (1 / x)]
+    poles += [lambda x: 1 / x**-1, lambda x: ua.exp(ua.log(x) * (x + 1))]
+
+    def each(x, c):
+        cubed = lambda x: ((1 / x + c) ** 3) ** (-1 / 3)
+        return [derivative(f, path)(x) for f in [*poles, cubed] for path in "rf"]
+
+    assert np.isnan(ua_mode.run(each, np.zeros(()), np.ones(()))).all()
+    assert ua_mode.run(ua.grad(lambda s, c: s * c), np.float64(2), np.float64(np.inf)) == np.inf
+    assert np.isnan(ua_mode.run(ua.grad(SATURATED["tanh"]), np.float64(2), np.float64(np.nan)))
+
+
+def test_a_backward_that_is_guarded_is_linear(ua_mode):
+    def f(s, c):
+        plain = lambda s: ua.tanh(c / s) ** 2
+        return ua.custom_gradient(lambda s: (plain(s), lambda g: ua.vjp(plain, s)[1](g)[0]))(s)
+
+    found = ua_mode.run(ua.jacobian(f, method="forward"), np.float64(2), np.array([np.inf, 2]))
+    assert_close(found, [0, -np.tanh(1) / np.cosh(1) ** 2])
+
+
+def test_a_product_that_needs_no_guard_has_none():
+    def loss(w, x):
+        return ua.sum(((x - ua.tanh(w * w)) / w) ** 2)
+
+    program = ua.function(ua.grad(loss)).trace(np.ones(3), np.ones(3))._program
+    assert "chain_product" not in [node.op.name for node in program.nodes]
