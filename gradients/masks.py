@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TypeAlias, final
 
 from unified_api.core import Op, Program, tensor
-from unified_api.core.immediate import is_on
 from unified_api.gradients.segments import Entry
 from unified_api.ops.elementwise import may_be_infinite
 
@@ -34,6 +33,7 @@ KEEP_INFINITY = MOVES | _CHOICES | {
 _ADD_UP = frozenset({"sum", "matmul"})
 # The input that these ops may bring back from infinity, as `1 / x` does.
 _INVERTED = {"divide": 1, "pow": 0, "integer_pow": 0, "fractional_pow": 0}
+_POWERS = frozenset({"square", *_INVERTED})
 
 
 @final
@@ -47,8 +47,8 @@ class Live(set[Key]):
         self._entries = entries
         self._sources = steep
         self._ruled = ruled
-        # On NumPy a guard costs less than looking ahead does, unless a graph will run it again.
-        self.summed = () if is_on("numpy") else _summed(entries)
+        self.unbounded, has_guards = _unbounded(entries, self)
+        self.summed = _summed(entries) if has_guards else ()
 
     @cached_property
     def steep(self) -> set[Key]:
@@ -67,19 +67,25 @@ class Live(set[Key]):
             steep.update([y._key for y in outputs])
         return steep & self
 
-    @cached_property
-    def unbounded(self) -> set[Key]:
-        """The tensors that an infinite constant could reach. Only a product with one is guarded."""
-        unbounded: set[Key] = set()
-        for op, inputs, _, outputs, _ in self._entries:
-            if op.name in KEEP_INFINITY:
-                for x in inputs:  # unrolled, since this runs for most ops of a model
-                    key = x._key
-                    if key in unbounded or (key not in self and may_be_infinite(x)):
-                        for y in outputs:
-                            unbounded.add(y._key)
-                        break
-        return unbounded
+
+def _unbounded(entries: Sequence[Entry], live: set[Key]) -> tuple[set[Key], bool]:
+    """The tensors that an infinite constant could reach, and whether any op could need a guard.
+
+    A quotient or a power always could, and a product only with one of those tensors.
+    """
+    unbounded: set[Key] = set()
+    has_guards = False
+    for op, inputs, _, outputs, _ in entries:
+        if (name := op.name) in KEEP_INFINITY:
+            has_guards = has_guards or name in _POWERS
+            for x in inputs:  # unrolled, since this runs for most ops of a model
+                key = x._key
+                if key in unbounded or (key not in live and may_be_infinite(x)):
+                    has_guards = has_guards or name == "multiply"
+                    for y in outputs:
+                        unbounded.add(y._key)
+                    break
+    return unbounded, has_guards
 
 
 def _summed(entries: Sequence[Entry]) -> set[Key]:

@@ -138,8 +138,8 @@ def _scan(given: Tangents, xs: Tensors, body: Program, carries: int, **attrs: An
         x, own = row.fill(rows)
         ys, tangents = _run(body, [*carry, *x, *xs[end:]], [*carried, *own, *given[end:]])
         leaves = split((ys[:carries], steady(tangents)), Tensor).taken
-        rows = [t._replace(value=stackable(t.value)) for t in tangents[carries:]]
-        return leaves, (ys[carries:], rows)
+        of_ys = [t._replace(value=stackable(t.value)) for t in tangents[carries:]]
+        return leaves, (ys[carries:], of_ys)
 
     last, (ys, stacked) = traced_scan(step, first, sequences, attrs["length"], attrs["reverse"])
     carry, carried = state.fill(last)

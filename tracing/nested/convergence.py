@@ -28,7 +28,7 @@ _PATIENCE = 1000  # a run is late from half of this many steps, or half of `max_
 class _Window(NamedTuple):
     """The steps since the last judgement. The last three fields have a value for each entry."""
 
-    count: Tensor  # of all steps so far
+    steps: Tensor  # all of them so far
     leaves: list[Tensor]
     entries: Tensor
     last_step: Tensor
@@ -41,7 +41,7 @@ class _Run(NamedTuple):
     going: Tensor
     converged: Tensor
     passed: Tensor  # whether every entry was within its tolerance
-    count: Tensor
+    steps: Tensor
     leaves: list[Tensor]
     entries: Tensor
     mean_step: Tensor
@@ -68,15 +68,15 @@ def iterate(
         leaves = list(step(*window.leaves))
         entries = _entries(leaves, batch_axes)
         size = abs(entries - window.entries)
-        return _Window(window.count + 1, leaves, entries, size, window.path + size)
+        return _Window(window.steps + 1, leaves, entries, size, window.path + size)
 
     def take_window(run: _Run) -> _Run:
-        length = run.count // _STEPS_PER_WINDOW_STEP + 1
+        length = run.steps // _STEPS_PER_WINDOW_STEP + 1
         # The last window takes in what would be too short a one after it.
-        end = where(run.count + 2 * length > max_steps, max_steps, run.count + length)
+        end = where(run.steps + 2 * length > max_steps, max_steps, run.steps + length)
         zero = zeros_like(run.peak)
-        start = _Window(run.count, run.leaves, run.entries, zero, zero)
-        window = while_loop(lambda window: window.count < end, take_step, start)
+        start = _Window(run.steps, run.leaves, run.entries, zero, zero)
+        window = while_loop(lambda window: window.steps < end, take_step, start)
         return _judged(run, window, tol, eps, max_steps)
 
     entries, no = _entries(first, batch_axes), to_tensor(False)
@@ -90,9 +90,9 @@ def iterate(
 def _judged(run: _Run, window: _Window, tol: float, eps: float, max_steps: int) -> _Run:
     size, path = abs(window.entries), window.path
     peak = maximum(run.peak, size)
-    mean_step = path / cast(window.count - run.count, path.dtype)
+    mean_step = path / cast(window.steps - run.steps, path.dtype)
     distance = abs(window.entries - run.entries)
-    is_last = window.count >= max_steps
+    is_last = window.steps >= max_steps
 
     # The rest of the way is a geometric series.
     shrinks = mean_step < run.mean_step
@@ -104,7 +104,7 @@ def _judged(run: _Run, window: _Window, tol: float, eps: float, max_steps: int) 
     # Rounding noise is small, goes to and fro, and does not die down. Late in the run, so does the
     # error of a map that is only good to `tol`.
     noise = min(_NOISE * eps, default_tolerance(eps))
-    is_late = window.count >= min(max_steps, _PATIENCE) // 2
+    is_late = window.steps >= min(max_steps, _PATIENCE) // 2
     own_noise = maximum(default_tolerance(eps) * size, where(is_late, tol * peak, noise * peak))
     any_noise = maximum(own_noise, noise * _largest(size))
     wanders = (distance < 0.99 * path) | (window.last_step == 0)
@@ -121,7 +121,7 @@ def _judged(run: _Run, window: _Window, tol: float, eps: float, max_steps: int) 
     converged = finite & (is_at_rest | (passed & (run.passed | is_last)))
     going = finite & ~converged & ~is_last
     return _Run(
-        going, converged, passed, window.count, window.leaves, window.entries, mean_step, peak,
+        going, converged, passed, window.steps, window.leaves, window.entries, mean_step, peak,
         stalled,
     )  # fmt: skip
 

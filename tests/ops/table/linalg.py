@@ -241,6 +241,7 @@ ROWS = [
         lambda x: [eigh(x), eig(x), qr(x, "reduced"), svd(x, True)],
         SQUARE[:2],
         NOT_SQUARE,
+        options={"probe": False},  # at repeated values their gradient is NaN, as it should be
         large=stacks(),
         plantings=FINITE,
     ),
