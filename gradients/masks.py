@@ -41,14 +41,19 @@ class Live(set[Key]):
     """The keys of the tensors that need a cotangent."""
 
     def __init__(
-        self, keys: set[Key], entries: Sequence[Entry], steep: Iterable[Key], ruled: Container[Op]
+        self,
+        keys: set[Key],
+        entries: Sequence[Entry],
+        steep: Iterable[Key],
+        ruled: Container[Op],
+        start: int = 0,
     ) -> None:
         super().__init__(keys)
         self._entries = entries
         self._sources = steep
         self._ruled = ruled
-        self.unbounded, has_guards = _unbounded(entries, self)
-        self.summed = _summed(entries) if has_guards else ()
+        self.unbounded, has_guards = _unbounded(entries[start:], self)
+        self.summed = _summed(entries[start:]) if has_guards else ()
 
     @cached_property
     def steep(self) -> set[Key]:

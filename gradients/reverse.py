@@ -170,7 +170,7 @@ def backpropagate(
     Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
     value is released as soon as it has been used.
     """
-    live = Live(live, entries, steep, RULES)
+    live = Live(live, entries, steep, RULES, start)
     locates = current().locates
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop
