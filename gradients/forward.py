@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self, TypeAlias, final
 
 from unified_api.core import (
     Attrs,
-    Cell,
     Op,
     Program,
     Tensor,
@@ -108,12 +107,6 @@ class Forward(Differentiator):
             fault = str(no_gradient("an op", MISSED))
             for y in outputs:
                 self.give(y, Tangent(None, fault))
-
-    def _missed_read(self, variable: Cell, value: Tensor) -> None:
-        pass
-
-    def _would_miss(self, x: Tensor) -> bool:
-        return self.owns(x)
 
     def __enter__(self) -> Self:
         strays.join(self)

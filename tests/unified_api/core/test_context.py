@@ -39,7 +39,7 @@ def test_part_of_a_loss_in_another_thread(part, kind):
         ua.grad(lambda w: w + in_a_thread(part, w))(kind(2.0))
 
 
-@pytest.mark.parametrize("derivative", [ua.grad])
+@pytest.mark.parametrize("derivative", [ua.grad, lambda f: lambda x: ua.jvp(f, (x,), (1.0,))])
 def test_a_variable_that_carries_a_value_between_threads(derivative):
     v = ua.Variable(0.0)
     for f in (
