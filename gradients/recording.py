@@ -11,7 +11,7 @@ from unified_api.core import Cell, Operand, Tensor, WeakScalar, kept
 from unified_api.core.context import contained
 from unified_api.core.source import origin
 from unified_api.core.static import spread
-from unified_api.core.trees import flatten, leaves, map_leaves
+from unified_api.core.trees import flatten, leaves, map_leaves, unchecked
 from unified_api.errors import ArgumentError, DTypeError
 from unified_api.gradients import origins
 from unified_api.gradients.assignments import Differentiator
@@ -90,8 +90,8 @@ class Recording:
         if self._final is not self._structure and self._final != self._structure:
             by_path, paths = dict(zip(self._structure.paths(), found)), self._final.paths()
             if by_path.keys() <= set(paths):
-                return tuple(self._final.unflatten(map(by_path.get, paths)))
-        return tuple(self._structure.unflatten(found))
+                return tuple(unchecked(self._final).unflatten(map(by_path.get, paths)))
+        return tuple(unchecked(self._structure).unflatten(found))
 
     @property
     def entries(self) -> list[Entry]:
@@ -131,7 +131,7 @@ class Recording:
     def require_sources(self, name: str, positions: Sequence[int]) -> None:
         if all(self.differentiable):
             return
-        for position, tree in zip(positions, self._structure.unflatten(self.leaves)):
+        for position, tree in zip(positions, unchecked(self._structure).unflatten(self.leaves)):
             found = leaves(tree)
             if any(map(is_differentiable, found)) and not any(map(is_source, found)):
                 raise ArgumentError(f"{name}: no variable of argument {position} is trainable")

@@ -24,7 +24,7 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.layer import Layer, Owned, Transform
 from unified_api.core.program import call_op
 from unified_api.core.tensor import with_key
-from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves, paths
+from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves, paths, unchecked
 from unified_api.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -231,7 +231,7 @@ class GradientTape(Recorder):
                 reason = _why_unconnected(watched[index], recorded)
                 path = paths(sources, "sources")[index]
                 raise GradientError(f"gradient: the target is unconnected to {path}: {reason}")
-        return structure.unflatten(gradients)
+        return unchecked(structure).unflatten(gradients)
 
     def _as_target(self, y: Any) -> Any:
         """A variable as if it had been read under the tape. Anything else stays as it is."""

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, final
 
 from unified_api.core import Tensor
-from unified_api.core.trees import Structure, flatten, flatten_above, is_module, paths
+from unified_api.core.trees import (
+    Structure,
+    flatten,
+    flatten_above,
+    is_module,
+    paths,
+    require_safe_copy,
+)
 from unified_api.errors import TraceError
 from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.tracing.callables import name_of, parameter_name
@@ -69,6 +76,8 @@ class Arguments:
             for key, x in zip(keys, new):
                 self._args[key] = x
             return
+        if type(structure) is not Structure:  # one argument may refer to another
+            require_safe_copy(structure, new)
         start = 0
         for key, child in zip(keys, structure.children()):
             end = start + child.num_leaves

@@ -1,7 +1,10 @@
 """A copy of a module has stored callables that read the copy."""
 
 import copy
+import dataclasses
 import functools
+import logging
+import types
 import weakref
 
 import numpy as np
@@ -138,3 +141,177 @@ def test_a_gradient_that_lacks_the_weight():
     with pytest.raises(ua.errors.ArgumentError, match="this copy of its module lacks"):
         gradient(X)
     assert_close(ua.tree.map(lambda w, g: w - g, net, gradient)(X), 15)
+
+
+# What cannot be made again for a copy.
+
+
+class Owned:
+    def __init__(self, owner):
+        self.owner = owner
+
+
+class Slotted:
+    __slots__ = ("owner",)
+
+    def __init__(self, owner):
+        self.owner = owner
+
+
+class Helped(Scale):
+    def __init__(self, w, helper):
+        self.w, self.helper = w, helper(self)
+
+    def __call__(self, x):
+        return self.helper.owner.times(x)
+
+
+def recursive(net):
+    def f(x, depth=2):
+        return f(x, depth - 1) if depth else net.times(x)
+
+    return f
+
+
+@dataclasses.dataclass
+class Record:
+    w: object
+    times = Scale.times
+
+    def __call__(self, x):
+        return self.f(x)
+
+
+@dataclasses.dataclass
+class StaticRecord(Record):
+    f: object = dataclasses.field(default=None, metadata={"static": True})
+
+
+class Registered:
+    times, __call__ = Scale.times, Record.__call__
+
+    def __init__(self, w, f=None):
+        self.w, self.f = w, f
+
+
+ua.tree.register(Registered, lambda x: ([x.w], x.f), lambda f, xs: Registered(*xs, f))
+
+
+def storing(cls, store):
+    def make(w):
+        instance = cls(w)
+        instance.f = store(instance)
+        return instance
+
+    return make
+
+
+def pair(w):
+    first = Scale(w)
+    return [first, Calling(first.times)]
+
+
+def run(tree):
+    return (tree[-1] if type(tree) is list else tree)(X)
+
+
+REFERRING = {
+    "helper": lambda w: Helped(w, Owned),
+    "helper with slots": lambda w: Helped(w, Slotted),
+    "helper with a proxy": lambda w: Helped(w, lambda net: Owned(weakref.proxy(net))),
+    "namespace": lambda w: Helped(w, lambda net: types.SimpleNamespace(owner=net)),
+    "helper of a layer": lambda w: Calling(Helped(w, Owned)),
+    "recursion": storing(Record, recursive),
+    "recursion in a module": lambda w: Net(w, recursive),
+    "two modules": pair,
+    "dataclass in a module": lambda w: Calling(storing(Record, STORES["lambda"])(w)),
+    **{
+        f"{cls.__name__}, {name}": storing(cls, STORES[name])
+        for cls in (Record, StaticRecord, Registered)
+        for name in ("lambda", "partial of a method", "callable object")
+    },
+}
+each_referring = pytest.mark.parametrize("make", REFERRING.values(), ids=REFERRING)
+refused = functools.partial(pytest.raises, ua.errors.ArgumentError, match="still read the original")
+
+
+def double(tree, **options):
+    return ua.tree.map(lambda w: w if callable(w) else w * 2, tree, **options)
+
+
+@each_referring
+@pytest.mark.parametrize("kind", [ua.Variable, ua.asarray])
+def test_a_copy_that_would_read_the_original_is_refused(make, kind):
+    tree = make(kind(3.0))
+    sharing = ua.tree.map(lambda w: w, tree)
+    assert_close(run(sharing), 15)
+    for each in (tree, sharing, {"inside": tree}):
+        with refused():
+            double(each)
+    with refused():
+        double(tree, is_leaf=lambda x: type(x) is tuple)
+
+
+@each_referring
+def test_transforms_refuse_such_a_copy(make):
+    tree = make(ua.asarray([3.0]))
+    for f in (ua.grad(lambda t: run(t).sum()), ua.vmap(run), ua.function(run)):
+        with refused():
+            f(tree)
+
+
+def test_a_loop_refuses_such_a_state():
+    net = Helped(ua.asarray(3.0), Owned)
+    with refused():
+        ua.function(lambda: ua.scan(lambda net, _: (double(net), run(net)), net, length=2))()
+
+
+@each_referring
+def test_with_variables_it_needs_no_new_leaves(make):
+    tree = make(ua.Variable(3.0))
+    weight = ua.tree.leaves(tree)[0]
+
+    def step(tree):
+        weight.assign_sub(0.1 * ua.tree.leaves(ua.grad(run)(tree))[0])
+
+    compiled = ua.function(step)
+    for f in (step, compiled, compiled):
+        f(tree)
+    assert_close(run(tree), 7.5)
+    assert compiled.trace_count == 1
+    assert_close(ua.vmap(lambda tree, x: run(tree) * x, (None, 0))(tree, np.ones(2)), [7.5, 7.5])
+    with ua.GradientTape() as tape:
+        y = run(tree)
+    assert_close(ua.tree.leaves(tape.gradient(y, [weight]))[0], 5)
+
+
+def test_every_kind_of_derivative_of_variables_has_the_form_of_the_module():
+    net = Helped(ua.Variable(3.0), Owned)
+    with ua.GradientTape() as tape:
+        y = run(net)
+    found = [tape.gradient(y, net), ua.jacobian(run)(net), ua.vjp(run, net)[1](ua.asarray(1.0))[0]]
+    assert_close([x.w for x in found], [5, 5, 5])
+    assert_close(ua.jvp(run, (net,), (found[0],))[1], 25)
+    ua.optim.SGD(net, lr=0.1).step(double(found[0]))
+    assert_close(run(net), 10)
+
+
+def test_two_arguments_of_which_one_refers_to_the_other():
+    first, second = pair(ua.asarray(3.0))
+    with refused():
+        ua.grad(lambda first, second: second(X), argnums=(0, 1))(first, second)
+    assert_close(double([first.w, second])[1](X), 15)
+
+
+def test_ordinary_static_attributes_are_shared():
+    net = Scale(ua.asarray(3.0))
+    net.config = types.SimpleNamespace(initial=net.w, teacher=Scale(ua.asarray(1.0)))
+    net.config.itself, net.logger, net.activation = net.config, logging.getLogger("net"), ua.nn.relu
+    doubled = double(net)
+    assert_close(doubled.times(X), 30)
+    assert doubled.config is net.config
+
+
+def test_an_object_beside_the_module_may_hold_it():
+    net = Scale(ua.asarray(3.0))
+    assert_close(ua.function(lambda trainer, net: net.times(X))(Owned(net), net), 15)

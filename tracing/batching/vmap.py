@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Tensor, kept
-from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths
+from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths, unchecked
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.conversion import is_numeric, to_tensor
@@ -73,7 +73,10 @@ def _axes(name: str, prefix: Any, tree: Any) -> list[int | None]:
     what = f"vmap: to fit {name}, {'the result' if name == 'out_axes' else 'the arguments'}"
     axes = [axis if axis is None else as_int("vmap", "an axis", axis) for axis in axes]
     parts = map(flatten, leaves_like(structure, tree, what))
-    filled = [layout.unflatten([axis] * len(found)) for axis, (found, layout) in zip(axes, parts)]
+    filled = [
+        unchecked(layout).unflatten([axis] * len(found))
+        for axis, (found, layout) in zip(axes, parts)
+    ]
     return leaves_like(flatten(tree)[1], structure.unflatten(filled), what)  # in the tree's order
 
 

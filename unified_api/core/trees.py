@@ -4,17 +4,19 @@ import collections
 import dataclasses
 import functools
 import itertools
+import operator
 import re
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar, final
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, final
 
 import optree
 
+from unified_api.core import references
 from unified_api.core.equality import static_key
 from unified_api.core.types import Tree
-from unified_api.errors import ArgumentTypeError
+from unified_api.errors import ArgumentError, ArgumentTypeError
 
 Structure: TypeAlias = optree.PyTreeSpec
 C = TypeVar("C", bound=type)
@@ -28,9 +30,11 @@ for _setting in _in_order:
     _setting.__enter__()
 
 _leaf_types: set[type] = set()
+_opaque_types: set[type] = set()  # of the leaves that cannot refer to a part of their tree
 _classes: dict[type, bool] = {}  # that are registered, and whether their children are attributes
 _lock = threading.RLock()
-_revision = 0  # of how classes take their instances apart
+_revision = 0  # the value of `_alerts` when classes last changed how they take instances apart
+_alerts = 0  # counts the revisions, and the static values that may refer to a part of their tree
 
 # For a type of leaf that marks what is computed from it, how `map_leaves` wraps its function.
 map_adapters: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
@@ -38,6 +42,17 @@ map_adapters: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]] = {
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves in order, and the structure whose `unflatten` puts them back."""
+    alerts = _alerts
+    found, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
+    if _opaque_types.issuperset(map(type, found)) and alerts == _alerts:
+        return found, structure
+    if not are_leaves(found) or _revision > alerts:
+        found, structure = flatten_unchecked(tree)
+    return found, _checked(found, structure)
+
+
+def flatten_unchecked(tree: Any) -> tuple[list[Any], Structure]:
+    """`flatten`, with no search for values that refer back into the tree."""
     while True:
         revision = _revision
         found, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
@@ -48,13 +63,14 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
             if dataclasses.is_dataclass(cls):
                 _register_dataclass(cls)
             else:
-                _leaf_types.add(cls)
+                leaf(cls)
 
 
 def flatten_again() -> None:
     """Make each `flatten` that is under way start over, since its parts so far are out of date."""
-    global _revision
-    _revision += 1
+    global _alerts, _revision
+    _alerts += 1
+    _revision = _alerts
 
 
 def is_module(x: Any) -> bool:
@@ -65,6 +81,8 @@ def is_module(x: Any) -> bool:
 def leaf(cls: C) -> C:
     """Decorate a dataclass of ours that is one object, and no tree of its fields."""
     _leaf_types.add(cls)
+    if references.is_opaque(cls):
+        _opaque_types.add(cls)
     return cls
 
 
@@ -97,10 +115,17 @@ def flatten_with_static_fields(tree: Tree) -> tuple[list[Any], Structure]:
 class Fixed:
     """Values that are part of a tree's structure. They are compared as static arguments are."""
 
-    __slots__ = ("_hash", "_key", "_structure", "leaves")
+    __slots__ = ("_hash", "_key", "_structure", "leaves", "referrers")
 
     def __init__(self, values: Tree) -> None:
-        self.leaves, self._structure = flatten(values)
+        global _alerts
+        before = _alerts
+        self.leaves, self._structure = flatten_unchecked(values)
+        has_inner_referrers = before != _alerts
+        inner = fixed_leaves(self._structure) if has_inner_referrers else []
+        self.referrers = _referrers([*self.leaves, *inner])
+        if self.referrers:
+            _alerts += 1
         self._key = (exactly(self._structure), *map(static_key, self.leaves))
         self._hash = hash(self._key)
 
@@ -130,8 +155,141 @@ def fixed_leaves(structure: Structure) -> list[Any]:
     return found
 
 
+def _referrers(values: Sequence[Any]) -> list[Any]:
+    """The values that may refer to a part of their tree."""
+    return [
+        x for x in values if type(x) not in _opaque_types and not references.is_plain_function(x)
+    ]
+
+
+class _BackReference(NamedTuple):
+    """A value that a copy of the tree shares with the original, and that reads some leaves."""
+
+    holder: type
+    value: Any
+    target: type
+    positions: Sequence[int]
+    leaves: Sequence[Any]
+
+
+@final
+class _CheckedStructure:
+    """The structure of a tree with back references. It makes no copy that they would misread."""
+
+    def __init__(self, structure: Structure, back_references: list[_BackReference]) -> None:
+        self.structure, self.back_references = structure, back_references
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        leaves = list(leaves)
+        copy = self.structure.unflatten(leaves)
+        require_safe_copy(cast(Structure, self), leaves)
+        return copy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.structure, name)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.structure == unchecked(other)
+
+    def __hash__(self) -> int:
+        return hash(self.structure)
+
+    def __len__(self) -> int:
+        return len(self.structure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unchecked, (self.structure,)
+
+    def __repr__(self) -> str:
+        return repr(self.structure)
+
+
+def unchecked(structure: Structure) -> Structure:
+    """The structure for a tree that only holds data about each leaf, such as its gradient."""
+    given: Any = structure
+    return given.structure if type(given) is _CheckedStructure else structure
+
+
+def require_safe_copy(structure: Structure, new: Sequence[Any]) -> None:
+    """Raise if a copy with these leaves would still read the leaves that they replace."""
+    for holder, value, target, positions, old in getattr(structure, "back_references", ()):
+        if not all(map(operator.is_, old, [new[i] for i in positions])):
+            name = getattr(value, "__qualname__", type(value).__name__)
+            shown = "a callable" if references.is_ours(type(value)) else f"`{name}`"
+            raise ArgumentError(
+                f"cannot copy this tree with new leaves: a {holder.__name__} in it holds "
+                f"{shown}, which refers to a {target.__name__} in it, and would still read the "
+                f"original. Use a method, or pass the {target.__name__} as an argument in place "
+                "of storing it. A transform needs no new leaves if every array is in a "
+                "ua.Variable or a ua.nn.Buffer."
+            )
+
+
+def _checked(found: list[Any], structure: Structure) -> Structure:
+    """The structure, with a check on its copies if the tree has back references."""
+    nodes: list[tuple[type, list[int]]] = []  # of registered classes, with their leaves' positions
+    held: dict[int, tuple[type, Any]] = {}
+    loose = set(map(id, _referrers(found)))
+
+    def visit(cls: type, data: Any, children: Any) -> list[int]:
+        positions = list(itertools.chain.from_iterable(children))
+        if cls in _classes and (hasattr(cls, "_is_module") or not references.is_ours(cls)):
+            nodes.append((cls, positions))
+            values = [found[i] for i in positions if id(found[i]) in loose] if loose else []
+            if type(data) is Fixed:
+                # A dataclass binds its own methods again in each copy.
+                is_dataclass = dataclasses.is_dataclass(cls) and not hasattr(cls, "_is_module")
+                if is_dataclass and values:
+                    values = [x for x in values if not _is_own_method(x, cls, positions, found)]
+                values += data.referrers
+            for x in values:
+                held.setdefault(id(x), (cls, x))
+            loose.difference_update([id(found[i]) for i in positions] if loose else ())
+        return positions
+
+    structure.walk([[i] for i in range(len(found))], visit)
+    back_references = [
+        _BackReference(holder, value, type(target), positions, [found[i] for i in positions])
+        for holder, value in held.values()
+        for target in references.reachable(value, is_module)
+        for positions in _positions_read(target, nodes, found)
+    ]
+    if not back_references:
+        return structure
+    return cast(Structure, _CheckedStructure(structure, back_references))
+
+
+def _is_own_method(x: Any, cls: type, positions: list[int], found: list[Any]) -> bool:
+    if type(x) is not types.MethodType or type(x.__self__) is not cls:
+        return False
+    is_stored = any(getattr(x.__self__, name) is x for name in _stored_names(x.__self__))
+    return is_stored and bool(_positions_read(x.__self__, [(cls, positions)], found))
+
+
+def _stored_names(instance: Any) -> list[str]:
+    return [*(x.name for x in dataclasses.fields(instance)), *getattr(instance, "__dict__", ())]
+
+
+def _positions_read(
+    target: Any, nodes: list[tuple[type, list[int]]], found: list[Any]
+) -> list[list[int]]:
+    """Where the leaves of an object stand in the tree, for each time that it is in the tree.
+
+    A node is known by its class and its leaves, since it may be a copy that shares them all.
+    """
+    kind = type(target)
+    if kind not in _classes:
+        is_variable = kind in _opaque_types and hasattr(kind, "assign")
+        return [[i] for i, x in enumerate(found) if x is target] if is_variable else []
+    alike = [positions for cls, positions in nodes if cls is kind and positions]
+    own = {id(x): x for x in flatten_unchecked(target)[0]} if alike else {}
+    return [positions for positions in alike if all(id(found[i]) in own for i in positions)]
+
+
 def exactly(structure: Structure) -> Hashable:
     """The structure as a key. Its own `==` confuses the dict keys `1`, `1.0` and `True`."""
+    if type(structure) is not Structure:
+        structure = unchecked(structure)
     return structure if _has_only_names(structure) else (structure, str(structure))
 
 
@@ -186,6 +344,8 @@ def map_leaves(
     {'w': [10, 20], 'n': 3}
     """
     found, structure = flatten_above(tree, is_leaf) if is_leaf else flatten(tree)
+    if is_leaf:
+        structure = _checked(found, structure)
     columns = [leaves_like(structure, other, "tree.map: every tree") for other in others]
     for kind in map_adapters.keys() & map(type, itertools.chain(found, *columns)):
         f = map_adapters[kind](f)
@@ -208,7 +368,9 @@ class Matcher:
     def __init__(self, structure: Structure) -> None:
         self.structure, self._dicts = structure, list(_dicts_in(structure, ()))
         # Nor does it compare a `defaultdict`'s factory, or a `deque`'s bound.
-        is_plain = _has_only_names(structure) and all(x is not None for x, *_ in self._dicts)
+        is_plain = structure is unchecked(structure)  # since a check holds for one tree alone
+        is_plain = is_plain and _has_only_names(structure)
+        is_plain = is_plain and all(x is not None for x, *_ in self._dicts)
         self._is_exact = is_plain and not re.search("defaultdict|deque", str(structure))
 
     def parts(self, tree: Any) -> list[Any] | None:
@@ -288,6 +450,7 @@ def register_class(cls: type, take_apart: Any, rebuild: Any, by_attribute: bool 
             _register_in(namespace, cls, take_apart, rebuild, by_attribute)
         _classes[cls] = by_attribute
         _leaf_types.discard(cls)
+        _opaque_types.discard(cls)
 
 
 def _register_in(

@@ -2,7 +2,8 @@
 
 A module is rebuilt from its leaves whenever it is mapped, differentiated or traced, and the copy's
 callables must read the copy. So before a module is taken apart, each such callable is replaced by a
-`Link`, which says how to make it again for any copy.
+`Link`, which says how to make it again for any copy. Whatever else leads back into a tree makes
+`core/trees.py` refuse a copy with new leaves.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, final
 
 from unified_api.core import Op, Operand, trees
 from unified_api.core.equality import Same, static_key
+from unified_api.core.references import is_plain_function
 from unified_api.errors import ArgumentError
 from unified_api.ops.conversion import is_array
 from unified_api.ops.generator import Generator
@@ -92,10 +94,7 @@ def _key_of(part: Any) -> Hashable:
 
 def may_lead_anywhere(x: Any) -> bool:
     """Whether it is a callable that is worth a search. Most are activations, which are not."""
-    if type(x) is not types.FunctionType:
-        return callable(x)
-    holds_objects = x.__closure__ or x.__defaults__ or x.__kwdefaults__
-    return bool(holds_objects) and not (x.__module__ or "").startswith("unified_api.ops.")
+    return callable(x) and not is_plain_function(x)
 
 
 def with_links(module: Any, own: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Self, final
 import numpy as np
 
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
+from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
 from unified_api.modules import links
@@ -193,6 +194,8 @@ def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
         elif mask is True or _is_state(value):
             children[name] = value
             layout.append((name, True, ()))
+        elif mask is None and is_plain_function(value):
+            layout.append((name, None, value))
         else:
             is_plain = False
             parts, structure, chosen = _chosen(value, mask)
@@ -221,7 +224,7 @@ def _plain_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
 def _chosen(value: Any, mask: Any) -> tuple[list[Any], trees.Structure, list[bool]]:
     """The parts of an attribute, its structure, and which of the parts are children."""
     if mask is not None:
-        before, structure = trees.flatten(mask)
+        before, structure = trees.flatten_unchecked(mask)
         with contextlib.suppress(ArgumentTypeError):  # its structure has been changed since
             parts = trees.leaves_like(structure, value, "")
             chosen = [was_child or _holds(x, _is_state) for x, was_child in zip(parts, before)]
@@ -240,7 +243,7 @@ def _rebuild(cls: type[Module], fixed: trees.Fixed, children: Iterable[Any]) -> 
             if not _is_state(value):
                 masks[name] = mask
         elif mask is not None:
-            chosen, structure = trees.flatten(mask)
+            chosen, structure = trees.flatten_unchecked(mask)
             parts = trees.leaves_like(structure, next(given), f"the attribute {name}")
             static = iter(value)
             merged = [x if is_child else next(static) for x, is_child in zip(parts, chosen)]
