@@ -5,9 +5,10 @@ not be lost. Changes to a module's attributes are made in the caller's module to
 """
 
 import collections
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 from unified_api.core import Tensor
 from unified_api.core.trees import (
@@ -25,7 +26,8 @@ from unified_api.tracing.callables import name_of, parameter_name
 _MISSING = object()
 
 
-class _Copy(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Copy:
     key: int | str
     original: Any
     copy: Any

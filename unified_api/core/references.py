@@ -25,7 +25,8 @@ def is_opaque(cls: type) -> bool:
     if is_ours(cls):
         is_callable = any("__call__" in vars(base) for base in cls.__mro__)
         return not (is_callable or issubclass(cls, tuple))
-    return not cls.__flags__ & _CAN_HOLD_OBJECTS or cls is slice or issubclass(cls, _GLOBAL)
+    is_data = not cls.__flags__ & _CAN_HOLD_OBJECTS or cls is slice or hasattr(cls, "__dlpack__")
+    return is_data or issubclass(cls, _GLOBAL)
 
 
 def is_plain_function(x: Any) -> bool:

@@ -121,9 +121,9 @@ class Fixed:
         global _alerts
         before = _alerts
         self.leaves, self._structure = flatten_unchecked(values)
-        has_inner_referrers = before != _alerts
-        inner = fixed_leaves(self._structure) if has_inner_referrers else []
-        self.referrers = _referrers([*self.leaves, *inner])
+        inner = fixed_leaves(self._structure) if before != _alerts else []
+        others = [x for x in (*self.leaves, *inner) if type(x) not in _opaque_types]
+        self.referrers = list(filter(_may_refer, others))
         if self.referrers:
             _alerts += 1
         self._key = (exactly(self._structure), *map(static_key, self.leaves))
@@ -155,11 +155,9 @@ def fixed_leaves(structure: Structure) -> list[Any]:
     return found
 
 
-def _referrers(values: Sequence[Any]) -> list[Any]:
-    """The values that may refer to a part of their tree."""
-    return [
-        x for x in values if type(x) not in _opaque_types and not references.is_plain_function(x)
-    ]
+def _may_refer(x: Any) -> bool:
+    """Whether the value may refer to a part of its tree."""
+    return type(x) not in _opaque_types and not references.is_plain_function(x)
 
 
 class _BackReference(NamedTuple):
@@ -227,24 +225,22 @@ def require_safe_copy(structure: Structure, new: Sequence[Any]) -> None:
 
 def _checked(found: list[Any], structure: Structure) -> Structure:
     """The structure, with a check on its copies if the tree has back references."""
+    if structure.is_leaf():
+        return structure
     nodes: list[tuple[type, list[int]]] = []  # of registered classes, with their leaves' positions
     held: dict[int, tuple[type, Any]] = {}
-    loose = set(map(id, _referrers(found)))
+    # A leaf counts only inside such a class. Elsewhere it is as a second argument would be.
+    unclaimed = {i for i, x in enumerate(found) if _may_refer(x)}
 
     def visit(cls: type, data: Any, children: Any) -> list[int]:
         positions = list(itertools.chain.from_iterable(children))
         if cls in _classes and (hasattr(cls, "_is_module") or not references.is_ours(cls)):
             nodes.append((cls, positions))
-            values = [found[i] for i in positions if id(found[i]) in loose] if loose else []
-            if type(data) is Fixed:
-                # A dataclass binds its own methods again in each copy.
-                is_dataclass = dataclasses.is_dataclass(cls) and not hasattr(cls, "_is_module")
-                if is_dataclass and values:
-                    values = [x for x in values if not _is_own_method(x, cls, positions, found)]
-                values += data.referrers
-            for x in values:
+            values = [found[i] for i in sorted(unclaimed.intersection(positions))]
+            unclaimed.difference_update(positions)
+            values = [x for x in values if not _is_rebound(x, nodes[-1], found)]
+            for x in (*values, *(data.referrers if type(data) is Fixed else ())):
                 held.setdefault(id(x), (cls, x))
-            loose.difference_update([id(found[i]) for i in positions] if loose else ())
         return positions
 
     structure.walk([[i] for i in range(len(found))], visit)
@@ -259,15 +255,13 @@ def _checked(found: list[Any], structure: Structure) -> Structure:
     return cast(Structure, _CheckedStructure(structure, back_references))
 
 
-def _is_own_method(x: Any, cls: type, positions: list[int], found: list[Any]) -> bool:
-    if type(x) is not types.MethodType or type(x.__self__) is not cls:
+def _is_rebound(x: Any, node: tuple[type, list[int]], found: list[Any]) -> bool:
+    """Whether it is a method that this node, a dataclass, binds again in each copy."""
+    if type(x) is not types.MethodType or not dataclasses.is_dataclass(instance := x.__self__):
         return False
-    is_stored = any(getattr(x.__self__, name) is x for name in _stored_names(x.__self__))
-    return is_stored and bool(_positions_read(x.__self__, [(cls, positions)], found))
-
-
-def _stored_names(instance: Any) -> list[str]:
-    return [*(x.name for x in dataclasses.fields(instance)), *getattr(instance, "__dict__", ())]
+    names = [*(f.name for f in dataclasses.fields(instance)), *getattr(instance, "__dict__", ())]
+    is_stored = any(getattr(instance, name, None) is x for name in names)
+    return is_stored and bool(_positions_read(instance, [node], found))
 
 
 def _positions_read(
@@ -282,7 +276,7 @@ def _positions_read(
         is_variable = kind in _opaque_types and hasattr(kind, "assign")
         return [[i] for i, x in enumerate(found) if x is target] if is_variable else []
     alike = [positions for cls, positions in nodes if cls is kind and positions]
-    own = {id(x): x for x in flatten_unchecked(target)[0]} if alike else {}
+    own = {id(x): x for x in flatten_unchecked(target)[0]} if alike else {}  # kept, so ids hold
     return [positions for positions in alike if all(id(found[i]) in own for i in positions)]
 
 

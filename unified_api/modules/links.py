@@ -144,8 +144,10 @@ def resolve_links(module: Any) -> None:
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
-    state = object.__getstate__(module)
-    own, slots = state if isinstance(state, tuple) else (state, {})
+    state: Any = object.__getstate__(module)
+    if type(state) is dict:  # it has no slots, as is usual
+        return state
+    own, slots = state or (None, {})
     return {**(own or {}), **slots}
 
 

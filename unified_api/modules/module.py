@@ -157,6 +157,7 @@ def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
 
 # In a module that was rebuilt, as for gradients, which leaves are children whatever they now hold.
 _MASKS = "_children"
+_STATE = (Operand, Module, Generator, TensorSpec, Slot)
 
 
 def _is_module(x: Any) -> bool:
@@ -164,7 +165,7 @@ def _is_module(x: Any) -> bool:
 
 
 def _is_state(x: Any) -> bool:
-    return isinstance(x, Module | Operand | Generator | TensorSpec | Slot) or is_array(x)
+    return isinstance(x, _STATE) or is_array(x)
 
 
 def _parts(value: Any) -> tuple[list[Any], trees.Structure]:
