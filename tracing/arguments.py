@@ -71,7 +71,7 @@ class Arguments:
         self[key] = value
 
     def replace_each(
-        self, keys: Iterable[int], structure: Structure, old: Sequence[Any], new: Sequence[Any]
+        self, keys: Sequence[int], structure: Structure, old: Sequence[Any], new: Sequence[Any]
     ) -> None:
         """`replace` for several arguments, which were flattened together."""
         if structure.num_nodes == len(new) + 1:  # each is a leaf, as is usual
@@ -80,6 +80,9 @@ class Arguments:
             return
         if type(structure) is not Structure:  # one argument may refer to another
             require_safe_copy(structure, new)
+        if len(keys) == 1:  # as for most gradients, which then need no slices
+            self.replace(keys[0], structure.child(0), old, new)
+            return
         start = 0
         for key, child in zip(keys, structure.children()):
             end = start + child.num_leaves

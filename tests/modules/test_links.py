@@ -225,6 +225,7 @@ REFERRING = {
     "recursion in a module": lambda w: Net(w, recursive),
     "two modules": pair,
     "dataclass in a module": lambda w: Calling(storing(Record, STORES["lambda"])(w)),
+    "dataclass's method in a module": lambda w: Calling(storing(Record, STORES["method"])(w)),
     **{
         f"{cls.__name__}, {name}": storing(cls, STORES[name])
         for cls in (Record, StaticRecord, Registered)

@@ -187,7 +187,7 @@ class _CheckedStructure:
         return getattr(self.structure, name)
 
     def __eq__(self, other: Any) -> bool:
-        return self.structure == unchecked(other)
+        return bool(self.structure == unchecked(other))
 
     def __hash__(self) -> int:
         return hash(self.structure)
