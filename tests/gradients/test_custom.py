@@ -140,3 +140,12 @@ def test_an_opaque_vjp_has_no_gradient(ua_mode):
     op = ua.custom_op(np.sin, lambda g, x: (g * np.cos(x),))
     with pytest.raises(ValueError, match="vjp of custom op 'sin'"):
         ua_mode.run(ua.grad(ua.grad(op)), np.float64(1))
+
+
+def test_a_kernel_cannot_read_a_trained_variable_from_its_closure(ua_mode):
+    w = ua.Variable(3.0)
+    op = ua.custom_op(lambda x: x * np.asarray(w), vjp=lambda g, x: g * np.asarray(w))
+    with pytest.raises(ua.errors.GradientError, match="Pass the variable to the op"):
+        ua_mode.run(ua.grad(lambda w: op(ua.asarray(2.0)) + w), w)
+    w.trainable = False
+    assert ua_mode.run(ua.grad(op), np.float64(2)).item() == 3

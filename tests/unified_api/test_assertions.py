@@ -93,7 +93,7 @@ def test_parity_names_the_op_inside_a_loop():
 @pytest.mark.filterwarnings("ignore:.*uses `np.load`")
 def test_parity_names_the_op_that_reads_a_stale_file(tmp_path):
     np.save(path := str(tmp_path / "table.npy"), np.ones(3))
-    model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)))
+    model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)), freeze=True)
     model(X)
     np.save(path, [5.0, 1, 1])
     with pytest.raises(MismatchError, match=r"(?s)^numpy-traced differs.*part at multiply \("):

@@ -3,12 +3,14 @@
 import contextvars
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, final
 
 import numpy as np
 
 from unified_api.core import (
+    Cell,
     Data,
+    Layer,
     Op,
     Operand,
     Tensor,
@@ -218,10 +220,31 @@ def _call_isolated(function: Code, args: Sequence[Any], attrs: dict[str, Any]) -
     """Call user code as XLA's callback thread would: in no context."""
 
     def call() -> Any:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _NoTrainedVariables():
             return function(*args, **attrs)
 
     return contextvars.Context().run(call)
+
+
+@final
+class _NoTrainedVariables(Layer):
+    """Refuses to let a kernel read a variable behind the back of every tape and graph."""
+
+    def __init__(self) -> None:
+        self._local: set[Cell] = set()
+
+    def declare(self, variable: Cell, value: Tensor) -> None:
+        self._local.add(variable)
+        self.parent.declare(variable, value)
+
+    def read(self, variable: Cell) -> Tensor:
+        is_trained = variable.spec.inexact and getattr(variable, "trainable", False)
+        if is_trained and variable not in self._local:
+            raise GradientError(
+                "a custom op's kernel reads a trainable Variable, which would get no gradient "
+                "from it. Pass the variable to the op as an argument, or set trainable=False."
+            )
+        return self.parent.read(variable)
 
 
 def _read_only_copy(array: np.ndarray) -> np.ndarray:
