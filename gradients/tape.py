@@ -23,8 +23,18 @@ from unified_api.core import (
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.layer import Layer, Owned, Transform
 from unified_api.core.program import call_op
+from unified_api.core.static import spread
 from unified_api.core.tensor import with_key
-from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves, paths, unchecked
+from unified_api.core.trees import (
+    flatten,
+    flatten_above,
+    is_module,
+    leaves,
+    leaves_like,
+    map_leaves,
+    paths,
+    unchecked,
+)
 from unified_api.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -222,9 +232,13 @@ class GradientTape(Recorder):
         refuse_hidden_paths(self._entries, found, targets)
         recorded = any(y._key in self._tracked for y in targets)
         watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
-        gradients = self._gradients(targets, seeds, found)
+        asked = _are_asked_for(sources, found)
+        chosen = list(itertools.compress(found, asked))
+        gradients = spread(self._gradients(targets, seeds, chosen), asked)
         origins.note(structure, found, gradients)
         for index, (x, gradient) in enumerate(zip(found, gradients)):
+            if not asked[index]:
+                continue
             if gradient is None and unconnected == "zeros":
                 gradients[index] = zeros_like(x)
             elif gradient is None and unconnected == "error":
@@ -331,6 +345,14 @@ def _branches(op: Op, attrs: Attrs) -> bool:
     programs = [x for x in attrs.values() if type(x) is Program]
     is_conditional = op.name in ("cond", "while_loop")
     return is_conditional or any(x.derive(_branches, lambda x=x: search(x)) for x in programs)  # type: ignore[misc]
+
+
+def _are_asked_for(sources: Tree, found: Sequence[Operand]) -> list[bool]:
+    """For each source, whether it gets a gradient. What is not trainable in a module does not."""
+    frozen = {x for x in found if isinstance(x, Variable) and not x.trainable}
+    if frozen:
+        frozen.difference_update(flatten_above(sources, is_module)[0])
+    return [x not in frozen for x in found]
 
 
 def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:

@@ -250,3 +250,22 @@ def test_assignments_that_cut_nothing(place, ua_mode):
         return x * target
 
     assert_close([ua_mode.run(ua.grad(model), ONE), ua.grad(model)(ONE), mean], [1, 1, 15 / 16])
+
+
+def test_a_tape_asks_for_no_gradient_of_a_modules_buffers(ua_mode):
+    class Centered(ua.nn.Module):
+        def __init__(self):
+            self.weight, self.mean = ua.Variable(2.0), ua.nn.Buffer(1.0)
+
+        def __call__(self, x):
+            self.mean.assign(0.5 * self.mean + 0.5 * ua.stop_gradient(x))
+            return self.weight * (x - self.mean)
+
+    def gradient(x):
+        with ua.GradientTape() as tape:
+            loss = net(x)
+        return tape.gradient(loss, net)
+
+    net = Centered()
+    found = ua_mode.run(gradient, np.float64(3))
+    assert (found.weight.item(), found.mean) == (1, None)

@@ -61,7 +61,7 @@ class Call(NamedTuple):
         """The `(args, kwargs)` with the parameters in place of the tensors, inside their trace."""
         if parameters:
             parameters[0]._data.trace._arguments.update(zip(parameters, self.tensors))
-        kinds = [type(x) for x in self.leaves if isinstance(x, Tensor)]
+        kinds: list[Any] = [type(x) for x in self.leaves if isinstance(x, Tensor)]
         pairs = zip(parameters, kinds)
         return self.template.fill([kind(x) if kind in _WRAPPERS else x for x, kind in pairs])
 
@@ -100,7 +100,8 @@ def _example(leaf: Any) -> Any:
 
 
 def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
-    key, tensors = [first], []
+    key: list[Any] = [first]
+    tensors = []
     for index, leaf in enumerate(leaves):
         if (kind := type(leaf)) is not Tensor:
             if kind is np.ndarray and leaf.dtype in dtypes.ALL:

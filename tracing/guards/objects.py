@@ -151,7 +151,8 @@ class Objects(ABC):
         """Of a trusted module or class. Only a module's may change, and ours do not."""
         heap, value = self._heap, holder.value
         if is_a(value, type):
-            found = next((vars(cls)[name] for cls in value.__mro__ if name in vars(cls)), None)
+            definitions = [vars(cls)[name] for cls in value.__mro__ if name in vars(cls)]
+            found: Any = definitions[0] if definitions else None
             found = found.__func__ if is_a(found, classmethod) else found
             return heap.given(found if callable(found) else None, label)
         if package_of(value) == "unified_api":

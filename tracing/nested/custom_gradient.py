@@ -163,7 +163,7 @@ class Backward:
         return self._gradients(watched(self._closure), cotangents)
 
     def _gradients(
-        self, closure: Callable[[Any], Tree], cotangents: Sequence[Tensor]
+        self, closure: Callable[[Any], Any], cotangents: Sequence[Tensor]
     ) -> list[Tensor | None]:
         name, positions = self.function.name, self.arguments.structure.children()
         returned = closure(self.results.fill(cotangents))
