@@ -198,6 +198,18 @@ def test_a_released_checkpoint_under_a_schedule_has_no_rate_either(tmp_path):
     assert optimizer.steps > 0 and optimizer.lr == 0.5
 
 
+def test_a_checkpoint_with_a_single_rate_gives_it_to_every_group(tmp_path):
+    # These are the keys that release 0.2.0 writes for such an optimizer.
+    moments = {"params": {"step": np.array(3), "momentum_buffer": np.array(2.0)}}
+    saved = {"steps": np.array(3), "_rate": np.array(0.25), "state": [moments, moments]}
+    ua.save_state({"optimizer": saved}, path := tmp_path / "optimizer")
+    v, w = ua.Variable(0.0), ua.Variable(0.0)
+    optimizer = optim.SGD([{"params": v}, {"params": w, "lr": 9.0}], momentum=0.5)
+    ua.load_state(path, like={"optimizer": optimizer})
+    optimizer.step([1.0, 3.0])
+    assert (v.item(), w.item()) == (-0.5, -1.0)
+
+
 # Idle variables
 
 

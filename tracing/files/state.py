@@ -25,6 +25,9 @@ Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
 # How quantized models name the factor by which a float8 `weight` is to be multiplied.
 _SCALE = re.compile(r"(weight_scale|weight_scale_inv|scale_weight)$")
 
+# The end of the key of an optimizer's rate, for any parameter group but the first.
+_LATER_RATE = re.compile(r"_later_groups\.\d+\._rate$")
+
 
 def save_state(tree: Tree, path: Path) -> None:
     """Write a tree of tensors, arrays, variables, generators, numbers and strings to a file.
@@ -100,6 +103,7 @@ class _Target:
     def matched(self, stored: dict[str, Stored], is_foreign: bool = False) -> dict[str, Stored]:
         """What the file has for each leaf, once the header shows that all of it fits."""
         saved, wanted = self._renamed(stored), self._wanted
+        saved |= _shared_rates(saved, wanted)
         found = {key: saved[key] for key in wanted if key in saved}
         if is_foreign:
             found |= self._tied_arrays(found)
@@ -247,6 +251,12 @@ def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
         fix = " (pass convert=True)" * are_floats
         return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
     return ""
+
+
+def _shared_rates(saved: dict[str, Stored], wanted: Iterable[str]) -> dict[str, Stored]:
+    """An optimizer that was saved with a single rate has that rate in each of its groups."""
+    sources = {key: _LATER_RATE.sub("_rate", key) for key in wanted if key not in saved}
+    return {key: saved[source] for key, source in sources.items() if source in saved}
 
 
 def _float8_scales(unused: list[str], found: dict[str, Stored]) -> list[str]:
