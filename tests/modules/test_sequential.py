@@ -99,6 +99,16 @@ def test_subclasses():
         Residual(Digit(1)).shortcut = Digit(2)
 
 
+def test_a_module_that_is_assigned_before_the_layers_are_given_is_refused():
+    class Residual(nn.Sequential):
+        def __init__(self):
+            self.shortcut = Digit(2)
+            super().__init__(Digit(1))
+
+    with pytest.raises(ArgumentTypeError, match="'shortcut' was assigned before"):
+        Residual()
+
+
 def test_a_forward_that_would_never_run_is_refused():
     with pytest.raises(ArgumentTypeError, match="`__call__`"):
         type("Masked", (nn.Linear,), {"forward": lambda self, x: 0 * x})

@@ -137,6 +137,13 @@ class Sequential(Module):
     _names: tuple[str, ...] = ()  # of the layers that are not named by their positions
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
+        if layers and self._names:
+            raise ArgumentTypeError(
+                f"{type(self).__name__}: {self._names[0]!r} was assigned before "
+                "Sequential.__init__, and would be its first layer. If that is meant, pass it to "
+                "__init__; to call it yourself, subclass Module and keep the Sequential in an "
+                "attribute"
+            )
         if len(layers) == 1 and isinstance(layers[0], Mapping):
             for name, layer in layers[0].items():
                 self.add_module(name, layer)
