@@ -56,6 +56,15 @@ def solve_triangular(a: TensorSpec, b: TensorSpec, lower: bool) -> Kernel | None
 
 
 @planner
+def cumulative_sum(x: TensorSpec, axis: int) -> Kernel | None:
+    """In single precision a long running sum drifts, and at last stops growing."""
+    if x.dtype not in (dtypes.float32, dtypes.complex64) or x.dims[axis] <= _SHORT_SUM:
+        return None
+    wide = dtypes.promote_types(x.dtype, dtypes.float64)
+    return lambda terms: np.cumsum(terms, axis, wide).astype(x.dtype)
+
+
+@planner
 def sum_(x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel | None:
     if x.dtype in dtypes.HALF:
         return None

@@ -19,6 +19,9 @@ Function = Callable[..., Any]
 CANCELLED = 16 * np.finfo(np.float64).eps
 # Partial pivoting can lose a row's digits to a row that is larger. Up to this ratio that is little.
 _BALANCED = 4096.0
+# Partial pivoting can also double the entries at each step. Up to this many rows that is little.
+_FEW_ROWS = 24
+_LOST = 1e-8  # a relative residual that only such growth leaves
 
 
 def in_double(function: Function) -> Function:
@@ -145,7 +148,18 @@ def solve_unless_singular(xp: Any, a: Array, b: Array, eliminate: Function) -> t
     x, invertible = eliminate(xp, a, xp.concatenate([b, probe], -1), rows)
     if a.shape[-1]:
         invertible &= ~(abs(probe) < sizes @ abs(x[..., -1:]) * CANCELLED).all((-2, -1))
+    if may_grow(a):
+        invertible &= ~has_grown(a, sizes, x[..., -1:], probe)
     return xp.where(invertible[..., None, None], x[..., :-1], xp.nan), invertible
+
+
+def may_grow(a: Array) -> bool:
+    return bool(a.shape[-1] > _FEW_ROWS)
+
+
+def has_grown(a: Array, sizes: Array, z: Array, probe: Array) -> Array:
+    """Whether elimination lost its digits, as the residual of the probe's solution `z` shows."""
+    return abs(a @ z - probe).sum((-2, -1)) > (sizes @ abs(z)).sum((-2, -1)) * _LOST
 
 
 @shared

@@ -66,6 +66,8 @@ def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
     if strict:
         x, z = x.split_with_sizes((x.shape[-1] - 1, 1), -1)
         invertible &= ~(probe.abs() < sizes @ z.abs() * CANCELLED).all((-2, -1))
+        if shared.may_grow(a):
+            invertible &= ~shared.has_grown(a, sizes, z, probe)
     if orders is None and a.ndim == 2 and invertible:
         return x, invertible  # in half the ops, which is what counts in a loop
     return _nan_unless(invertible & ~a.isnan().any((-2, -1)), x), invertible

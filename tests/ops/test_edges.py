@@ -195,3 +195,9 @@ def test_a_long_sum_does_not_drift_on_any_axis(ua_mode, dtype):
 def test_the_gradient_of_a_product_overflows_no_sooner_than_the_product(ua_mode):
     x = np.array([1e200, 1e-200, 1e200, 1e-200])
     np.testing.assert_allclose(ua_mode.run(ua.grad(ua.prod), x), x[::-1], rtol=1e-12)
+
+
+def test_a_long_running_sum_does_not_drift(ua_mode):
+    x = np.full(200_000, 0.1, np.float32)
+    expected = (np.arange(1, x.size + 1) * float(x[0])).astype(np.float32)
+    ua.testing.assert_close(ua_mode.run(ua.cumulative_sum, x), expected, check_dtype=True)

@@ -103,6 +103,13 @@ def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
     assert_close(list(map(tuple, logarithms)), [expected] * 2)
 
 
+def test_elimination_that_loses_its_digits_raises(ua_mode):
+    wilkinson = np.eye(60) - np.tri(60, k=-1)
+    wilkinson[:, -1] = 1
+    with pytest.raises(ua.errors.LinAlgError, match="lost its digits"):
+        ua_mode.run(linalg.solve, wilkinson, normal(60))
+
+
 UNCHECKED = {
     "cholesky": linalg.cholesky,
     "inv": linalg.inv,

@@ -117,9 +117,9 @@ def solve(x1: Data, x2: Data, /, *, check: bool = True) -> Tensor:
     Args:
         x1: A square matrix, or a stack of them.
         x2: One vector, or a stack of matrices.
-        check: Whether to raise `LinAlgError` if elimination meets a zero pivot, or shows a matrix
-            to be within float64's rounding of a singular one. Otherwise a zero pivot gives NaN, and
-            a tiny one gives the huge solution that inverse iteration needs.
+        check: Whether to raise `LinAlgError` if elimination meets a zero pivot, loses its digits,
+            or shows a matrix to be within float64's rounding of a singular one. Otherwise a zero
+            pivot gives NaN, and a tiny one gives the huge solution that inverse iteration needs.
 
     >>> ua.linalg.solve(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([2.0, 3.0]))
     Tensor([1., 2.], dtype=float64)
@@ -259,6 +259,7 @@ def _solved(name: str, check: bool, a: Tensor, b: Tensor) -> Tensor:
     if not check:
         return left_divide(a, b)
     x, invertible = solve_op.apply(a, b, strict=True)
-    problem = "a matrix is singular; use pinv, regularize it, or pass check=False"
-    require(invertible, LinAlgError, f"{name}: {problem}")
+    problem = "a matrix is singular, or elimination lost its digits"
+    remedy = "use lstsq or pinv, regularize it, or pass check=False"
+    require(invertible, LinAlgError, f"{name}: {problem}; {remedy}")
     return x
