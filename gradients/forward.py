@@ -4,10 +4,13 @@ It has no table of its own for plain ops. An elementwise op's reverse rule is it
 a linear op is its own, and any other reverse rule is transposed.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, final
+
+import numpy as np
 
 from unified_api.core import (
     Attrs,
@@ -24,7 +27,7 @@ from unified_api.core import (
 )
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
-from unified_api.core.tensor import Key
+from unified_api.core.tensor import Key, Placeholder
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.assignments import CUT, Differentiator
@@ -36,7 +39,7 @@ from unified_api.gradients.transposition import transposed
 from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.deferred import waits
-from unified_api.ops.elementwise import may_be_infinite, not_equal
+from unified_api.ops.elementwise import isfinite, not_equal, where
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
 from unified_api.ops.shapes import shape
@@ -48,7 +51,8 @@ Fault: TypeAlias = str
 class Tangent(NamedTuple):
     value: Cotangent | None = None
     fault: Fault | None = None
-    unbounded: bool = False  # whether an infinite constant could reach its tensor
+    # If an infinite constant has reached its tensor: the value, were infinities to stand still.
+    steady: Cotangent | None = None
 
     def reported(self) -> Cotangent | None:
         if self.fault:
@@ -63,7 +67,7 @@ Tangents: TypeAlias = Sequence[Tangent]
 PUSHES: dict[Op, Callable[..., Cotangents]] = {}
 # `rule(tangents, xs, **attrs)` gives an op's outputs and their tangents from one run of a program.
 TOGETHER: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
-# The formulas of an elementwise op for when an operand is `unbounded`.
+# The formulas of an elementwise op that give a `steady` tangent.
 GUARDED: dict[Op, Sequence[Formula | None]] = {}
 
 
@@ -136,23 +140,60 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     ts = [t.value for t in given]
     fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
-    unbounded = op.name in KEEP_INFINITY and _is_unbounded(given, xs)
+    steady: Cotangents = [None] * len(ys)
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
-        if unbounded and op in GUARDED and not postponed:
-            found = [elementwise(GUARDED[op], ts, ys[0], xs, attrs)]
-        elif any(t is not None for t in ts):
+        if any(t is not None for t in ts):
             found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
+            if not postponed and _meets_infinity(op, given, xs):
+                steady = _steady_values(op, given, ys, xs, attrs)
+                found = list(map(_steady_where_finite, ys, found, steady))
     except GradientError as error:
         fault = str(error)
     finally:
         origin.reset(token)
-    return [Tangent(t, fault, unbounded) if y.spec.inexact else NOTHING for t, y in zip(found, ys)]
+    return [
+        Tangent(t, fault, still if op.name in KEEP_INFINITY else None)
+        if y.spec.inexact
+        else NOTHING
+        for t, still, y in zip(found, steady, ys)
+    ]
 
 
-def _is_unbounded(given: Tangents, xs: Tensors) -> bool:
-    return any(t.unbounded or (t.value is None and may_be_infinite(x)) for t, x in zip(given, xs))
+def _meets_infinity(op: Op, given: Tangents, xs: Tensors) -> bool:
+    for t, x in zip(given, xs):
+        if t.steady is not None:
+            return not op.multiple or op.name in KEEP_INFINITY
+        if t.value is None and op.name in KEEP_INFINITY and _is_known_infinite(x):
+            return True
+    return False
+
+
+def _is_known_infinite(x: Tensor) -> bool:
+    """Whether it has values by now, and an infinity among them."""
+    values = x._data.known if isinstance(x._data, Placeholder) else x._data
+    if values is not None and x.spec.dtype in dtypes.FLOATING:
+        with contextlib.suppress(TypeError):  # as another library's tracer has no values
+            return bool(np.count_nonzero(np.isinf(np.asarray(values))))
+    return False
+
+
+def _steady_values(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    ts = [t.value if t.steady is None else t.steady for t in given]
+    if op in GUARDED:
+        return [elementwise(GUARDED[op], ts, ys[0], xs, attrs)]
+    return _values(op, ts, ys, xs, attrs)
+
+
+def _steady_where_finite(
+    y: Tensor, tangent: Cotangent | None, steady: Cotangent | None
+) -> Cotangent | None:
+    """An infinite result keeps its infinite slope, but one that has saturated does not move."""
+    if tangent is None or steady is None:
+        return tangent
+    value = where(isfinite(y), unmasked(steady), unmasked(tangent))
+    return Masked(value, tangent.mask) if isinstance(tangent, Masked) else value
 
 
 def _values(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
@@ -259,7 +300,7 @@ def _expand(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Te
     given = [
         Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in counts
     ]
-    ys, tangents = pushed(program, xs, [Tangent(t, unbounded=t is not None) for t in given])
+    ys, tangents = pushed(program, xs, list(map(Tangent, given)))
     parts = []
     for y, t in [(y, t.reported()) for y, t in zip(ys, tangents) if y.spec.inexact]:
         mask = t.mask if isinstance(t, Masked) else t is not None

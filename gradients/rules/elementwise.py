@@ -8,7 +8,7 @@ from typing import Any
 from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
-from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing, elementwise
+from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing
 from unified_api.gradients.masks import Live
 from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import RULES, Formula, Found, Rule, define
@@ -144,12 +144,10 @@ _define_unbounded(
 RULES[_MULTIPLY] = RULES[_MULTIPLY]._replace(pull_back=_pull_product)
 define(
     "chain_product",
-    lambda g, y, step, slope, x, forward: chain_product(g, slope, x, forward=True),
+    lambda g, y, step, slope, x, forward: g * where(isinf(slope) & equal(y, 0), 0, slope),
     lambda g, y, step, slope, x, forward: g * step,
 )
 _define_unbounded("divide", lambda times, g, y, a, b: g / b, _divisor)
-# A quotient is slow enough to be guarded always, as for a bound that has a tangent of its own.
-PUSHES[OPS["divide"]] = lambda ts, ys, xs: [elementwise(GUARDED[OPS["divide"]], ts, ys[0], xs, {})]
 define(
     "divide_backward",
     lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),

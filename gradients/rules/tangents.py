@@ -138,7 +138,7 @@ def _scan(given: Tangents, xs: Tensors, body: Program, carries: int, **attrs: An
         x, own = row.fill(rows)
         ys, tangents = _run(body, [*carry, *x, *xs[end:]], [*carried, *own, *given[end:]])
         leaves = split((ys[:carries], steady(tangents)), Tensor).taken
-        of_ys = [t._replace(value=stackable(t.value)) for t in tangents[carries:]]
+        of_ys = [Tangent(stackable(t.value), t.fault) for t in tangents[carries:]]
         return leaves, (ys[carries:], of_ys)
 
     last, (ys, stacked) = traced_scan(step, first, sequences, attrs["length"], attrs["reverse"])

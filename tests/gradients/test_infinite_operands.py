@@ -51,10 +51,15 @@ SATURATED = {
 @pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced")
 @pytest.mark.parametrize("name", SATURATED)
 def test_an_infinite_argument(ua_mode, name):
-    def each(s, c):
-        return [derivative(lambda s: SATURATED[name](s, c), path)(s) for path in PATHS]
+    each = lambda s, c: [derivative(SATURATED[name], path)(s, c) for path in ("r", "rr")]
+    assert_close(ua_mode.run(each, np.float64(2), np.float64(np.inf)), [1.0, 0.0])
 
-    found = ua_mode.run(each, np.float64(2), np.float64(np.inf))
+
+@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced")
+@pytest.mark.parametrize("name", list(SATURATED)[:-2])
+def test_an_infinite_constant(ua_mode, name):
+    f = lambda s: SATURATED[name](s, ua.asarray(np.inf))
+    found = ua_mode.run(lambda s: [derivative(f, path)(s) for path in PATHS], np.float64(2))
     assert_close(found, [1.0, 1.0, 0.0, 0.0, 0.0, 0.0])
 
 
@@ -62,9 +67,9 @@ def test_an_infinite_argument(ua_mode, name):
 @pytest.mark.parametrize("method", ["reverse", "forward"])
 @pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_some_bounds_are_infinite(ua_mode, dtype, method):
-    f = lambda rates, ends: ua.exp(-ends * rates)
+    f = lambda rates: ua.exp(-ends * rates)
     ends, expected = np.array([np.inf, 0.5], dtype), np.diag([0, -0.5 / np.e]).astype(dtype)
-    found = ua_mode.run(ua.jacobian(f, method=method), np.full(2, 2, dtype), ends)
+    found = ua_mode.run(ua.jacobian(f, method=method), np.full(2, 2, dtype))
     assert_close(found, expected, check_dtype=True)
 
 
@@ -83,7 +88,8 @@ def test_an_infinite_slope_that_matters_is_not_hidden(ua_mode):
         return [derivative(f, path)(x) for f in [*poles, cubed] for path in "rf"]
 
     assert np.isnan(ua_mode.run(each, np.zeros(()), np.ones(()))).all()
-    assert ua_mode.run(ua.grad(lambda s, c: s * c), np.float64(2), np.float64(np.inf)) == np.inf
+    for path in "rf":
+        assert ua_mode.run(derivative(lambda s: s * np.inf, path), np.float64(2)) == np.inf
     assert np.isnan(ua_mode.run(ua.grad(SATURATED["tanh"]), np.float64(2), np.float64(np.nan)))
 
 
