@@ -38,6 +38,8 @@ _BUILT_IN = (np.ufunc, type(np.sum), types.MethodDescriptorType, types.WrapperDe
 
 def is_atom(x: Any) -> bool:
     """Whether it has no Python state inside, as an instance of a user's subclass may have."""
+    if type(x) in (np.void, np.record):  # one record of an array, which is a view of it
+        return False
     return is_a(x, ATOMS) and (type(x) in ATOMS or is_library(type(x)))
 
 

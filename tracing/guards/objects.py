@@ -157,6 +157,9 @@ class Objects(ABC):
             return heap.given(found if callable(found) else None, label)
         if package_of(value) == "unified_api":
             return heap.given(getattr(value, name, None), label)
+        if value is sys and name in ("stdout", "stderr"):  # what they count or buffer is no input
+            heap.own(holder, name)
+            return None
         if name not in vars(value) and _is_a_submodule(value, name):
             getattr(value, name, None)  # which imports it, as for `np.random`
         return heap.own(holder, name)

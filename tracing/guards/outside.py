@@ -6,6 +6,7 @@ compiled modules. So a trace is followed down to those, and no library need be k
 
 import contextlib
 import gc
+import os
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias, final
 from unified_api.core.types import R
 from unified_api.tracing.callables import observing_calls
 from unified_api.tracing.guards.packages import definitions_of, kind_of_package, module_of
+from unified_api.tracing.guards.seeding import is_seeding
 
 
 def _names(text: str) -> frozenset[str]:
@@ -33,12 +35,14 @@ _INERT = _QUIET | _names(
     typing"""
 )
 
-# Python's compiled modules that reach outside, and the functions of theirs that only send.
+# Python's compiled modules that reach outside, and their functions that take nothing from there.
 _OUTSIDE = _names(
     """time posix nt io sqlite3 socket ssl select mmap queue dbm gdbm resource uuid posixsubprocess
     multiprocessing winapi winreg"""
 )
-_HARMLESS = _names("write writelines flush close enter exit fspath path_normpath sleep")
+_HARMLESS = _names(
+    "write writelines flush close enter exit fspath path_normpath sleep getvalue isatty"
+)
 # The other ways out, in modules that otherwise only compute.
 _WAYS_OUT = {
     "builtins": _names("input"),
@@ -115,6 +119,8 @@ class Observer:
     def _called_compiled(self, f: Any, frame: types.FrameType) -> None:
         if _is_users(frame) and (f in self._getters or any(f is g for g in _SEES_EVERY_NAME)):
             self._note(self._getters.get(f, f.__name__), frame)
+            return
+        if f is os.urandom and frame.f_back and is_seeding(frame.f_back):
             return
         module = module_of(f)
         is_anyones = kind_of_package(module.partition(".")[0]) != "trusted"  # so it may do anything

@@ -12,6 +12,7 @@ import logging
 import os
 import pathlib
 import pickle
+import pprint
 import queue
 import random
 import sqlite3
@@ -146,6 +147,11 @@ NEW_EACH_TIME = [
     (lambda: NUMBERS.normal(), "draws from `NUMBERS`"),
     (lambda: np.random.default_rng().normal(), r"`posix\.urandom`"),
     (lambda: np.random.default_rng(seed=None).normal(), r"`posix\.urandom`"),
+    (lambda: np.random.RandomState().normal(), r"`posix\.urandom`"),
+    (lambda: np.random.RandomState(None).normal(), r"`posix\.urandom`"),
+    (lambda seed=None: np.random.RandomState(seed).normal(), r"`posix\.urandom`"),
+    (lambda: np.random.RandomState(None if ONE else 0).normal(), r"`posix\.urandom`"),
+    (lambda: np.random.RandomState(0).normal() + np.random.default_rng().normal(), "urandom"),
     (lambda: np.random.Generator(BITS).normal(), "draws from `BITS`"),
     (lambda: np.random.default_rng(SEEDS.spawn(1)[0]).normal(), "draws from `SEEDS`"),
     (lambda: int(next(LINES)), "`LINES`"),
@@ -375,6 +381,53 @@ def test_a_seeded_generator_of_its_own_and_a_log_are_fine():
     function = ua.function(lambda x: (log.append(x), x * np.random.default_rng(0).normal())[1])
     assert_close(function(ONE), function(ONE))
     assert len(log) == 1
+
+
+SETTINGS = types.SimpleNamespace(seed=3)
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda: np.random.RandomState(0).normal(),
+        lambda: np.random.RandomState(SETTINGS.seed).normal(),
+        lambda: scipy.stats.norm.rvs(random_state=0),
+        lambda: len(pprint.pformat(SETTINGS)),
+    ],
+)
+def test_a_constant_that_only_seems_to_come_from_outside(constant):
+    function = ua.function(lambda x: ua.scan(lambda c, _: (c + constant(), None), x, length=2)[0])
+    for _ in range(2):
+        assert_close(function(ONE), 1 + 2 * constant())
+    assert function.trace_count == 1
+
+
+def test_a_standard_output_that_keeps_count():
+    class Tee:
+        written = 0
+
+        def write(self, text):
+            self.written += len(text)
+
+    def step(carry, _):
+        print("tracing", file=sys.stdout)
+        return carry + 1, None
+
+    function = ua.function(lambda x: ua.scan(step, x, length=2)[0])
+    with contextlib.redirect_stdout(Tee()):
+        assert [function(ONE).item() for _ in range(2)] == [3, 3]
+    assert function.trace_count == 1
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, np.recarray])
+def test_one_record_of_an_array_that_changes(kind):
+    table = np.ones(2, [("rate", float)]).view(kind)
+    record = table[0]
+    function = ua.function(lambda x: x * record["rate"])
+    assert function(ONE) == 1
+    table["rate"] = 2
+    assert [function(ONE).item() for _ in range(2)] == [2, 2]
+    assert function.trace_count == 2
 
 
 def test_a_tensor_kept_as_state_is_an_error_and_never_stale():
