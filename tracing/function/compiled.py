@@ -185,7 +185,8 @@ class Function(Wrapper, Generic[P, R]):
         found = self._find(call, args, kwargs)
         if isinstance(found, Entry):
             return found.graph
-        first, first_doubt = graph, doubt = self._trace(call, args, kwargs, None)
+        first, first_doubt = self._trace(call, args, kwargs, None)
+        graph, doubt = first, first_doubt
         while doubt and doubt.may_pass:
             graph, doubt = self._trace(call, args, kwargs, None)
         if doubt:
