@@ -214,6 +214,41 @@ class Average(torch.nn.Module):
         return x * 2
 
 
+def test_a_method_of_a_pytorch_module_may_not_update_its_buffers():
+    average = Average().double()
+    with pytest.raises(ValueError, match=r"updates Average\.mean"):
+        ua.from_torch(average.forward)(X)
+    assert not average.mean.any()
+
+
+class Scaled(torch.nn.Module):
+    """Multiplies by a buffer that is not persistent, which each call sets to `update` of it."""
+
+    def __init__(self, update, is_set_first):
+        super().__init__()
+        self.update, self.is_set_first = update, is_set_first
+        self.register_buffer("scale", torch.zeros(3), persistent=False)
+
+    def forward(self, x):
+        old, self.scale = self.scale, self.update(self.scale)
+        return x * (self.scale if self.is_set_first else old)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, ua.function])
+def test_a_pytorch_module_may_fill_a_cache(run):
+    f = ua.from_torch(Scaled(lambda _: torch.arange(3.0), is_set_first=True))
+    assert_close(run(f)(X), X * np.arange(3))
+    assert_close(run(ua.grad(lambda x: f(x).sum()))(X), np.ones_like(X) * np.arange(3))
+
+
+@pytest.mark.parametrize("update", [lambda old: old + 1, torch.ones_like])
+def test_state_that_is_not_persistent_is_no_cache(update):
+    module = Scaled(update, is_set_first=False)
+    with pytest.raises(ValueError, match=r"updates Scaled\.scale"):
+        ua.from_torch(module)(X)
+    assert not module.scale.any()
+
+
 def spectral():
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """`from_torch`. PyTorch has no trace to keep, so `f` itself runs, and is watched for impurity."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, final
@@ -9,7 +10,7 @@ import torch
 
 from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of, from_numpy, plain, to_numpy
 from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
-from unified_api.bridges.torch_state import Buffers
+from unified_api.bridges.torch_state import Buffers, are_close
 from unified_api.core import Array, Placeholder, Template, Tensor, dtypes, get_backend, make_spec
 from unified_api.core.immediate import current_backend
 from unified_api.core.static import split
@@ -41,27 +42,28 @@ class TorchOp(Foreign):
         super().__init__(f, torch=self._inline)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
-        buffers, examples = Buffers(self.name), list(map(_example, inputs))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), buffers.unchanged(discover=True):
+        buffers = Buffers(self._f, self.name)
+        run = functools.partial(self._run, call, list(map(_example, inputs)))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()
             try:
-                results, outputs = self._run(call, examples)
+                results, outputs = buffers.call(run, discover=True)
             except Exception as error:
                 if not all(map(_has_values, inputs)):
                     error.add_note(f"{self.name} was run on made-up values, to find its shapes.")
                 raise
             if not torch.equal(state, torch.get_rng_state()):
                 raise self._draws()
-            self._check_repeats(call, examples, outputs)  # it may have a generator of its own
+            self._check_repeats(buffers.call(run)[1], outputs)  # it may have a generator of its own
         specs = _specs(outputs)
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             state = torch.get_rng_state()
-            with buffers.unchanged():
-                now, found = self._run(call, tensors)
-                # A module may have been told to train since. But another thread may draw, too.
-                if not torch.equal(state, torch.get_rng_state()):
-                    self._check_repeats(call, tensors, found)
+            run = functools.partial(self._run, call, tensors)
+            now, found = buffers.call(run)
+            # A module may have been told to train since. But another thread may draw, too.
+            if not torch.equal(state, torch.get_rng_state()):
+                self._check_repeats(buffers.call(run)[1], found)
             if (now, _specs(found)) != (results, specs):
                 raise ShapeError(
                     f"from_torch: {self.name} gave {now.fill(_specs(found))}, but earlier "
@@ -76,10 +78,8 @@ class TorchOp(Foreign):
         results, found = split(self._f(*args, **kwargs), _RESULTS)
         return results, [y if isinstance(y, torch.Tensor) else from_numpy(y) for y in found]
 
-    def _check_repeats(
-        self, call: Template, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-    ) -> None:
-        if not all(map(_are_close, self._run(call, inputs)[1], outputs)):
+    def _check_repeats(self, again: Sequence[torch.Tensor], first: Sequence[torch.Tensor]) -> None:
+        if not all(map(are_close, again, first)):
             raise self._draws()
 
     def _draws(self) -> ArgumentError:
@@ -97,7 +97,7 @@ class TorchOp(Foreign):
             with torch.enable_grad():
                 xs = [x.clone().requires_grad_() for x in compress(inputs, wanted)]
                 ys = with_some(function, inputs, wanted, given)(*xs)
-                if not all(map(_are_close, ys, earlier)):
+                if not all(map(are_close, ys, earlier)):
                     raise GradientError(
                         f"from_torch: {self.name} gave another result when it was run again for "
                         "its gradient. Something that it reads has changed; make that an argument."
@@ -170,12 +170,3 @@ def _is_recorded(ys: Sequence[torch.Tensor], xs: Sequence[torch.Tensor]) -> bool
 
 def _dot(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> float:
     return sum(float((a.conj() * b).detach().real.double().sum()) for a, b in zip(first, second))
-
-
-def _are_close(y: torch.Tensor, earlier: torch.Tensor) -> bool:
-    """To half their digits, since a kernel need not sum in the same order each time."""
-    if not (y.is_floating_point() or y.is_complex()):
-        return bool(torch.equal(y.to(earlier.device), earlier))
-    scale = float(earlier.detach().abs().nan_to_num(0, 0).max()) if y.numel() else 0
-    noise = torch.finfo(y.dtype).eps ** 0.5
-    return bool(torch.allclose(y.to(earlier.device), earlier, 0, noise * scale, equal_nan=True))

@@ -3,70 +3,119 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any, final
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias, final
 
 import torch
 
+from unified_api.core import Template
 from unified_api.errors import ArgumentError
 from unified_api.tracing.callables import name_of
+
+Result: TypeAlias = tuple[Template, list[torch.Tensor]]
 
 
 @final
 class Buffers:
-    """The buffers of the modules that a function calls."""
+    """The buffers of the modules that a function calls, or that it is a method of."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, f: Callable[..., Any], name: str) -> None:
         self._name = name
-        self._modules: set[torch.nn.Module] = set()
+        owner = getattr(f, "__self__", None)
+        self._modules = set(owner.modules()) if isinstance(owner, torch.nn.Module) else set()
+
+    def call(self, run: Callable[[], Result], discover: bool = False) -> Result:
+        """Call `run`, and undo and refuse any change to a buffer, unless it only fills a cache.
+
+        With `discover`, the modules that `run` calls are watched from now on.
+        """
+        saved = self._snapshots()
+        discovery = self._discovering(saved) if discover else contextlib.nullcontext()
+        try:
+            with discovery, _RunningStatistics(self._name):
+                result = run()
+        except BaseException:
+            for snapshot in saved:
+                if snapshot.has_changed() and snapshot.is_persistent():
+                    snapshot.restore()
+            raise
+        changed = [x for x in saved if x.has_changed()]
+        if not changed:
+            return result
+        if not any(x.is_persistent() for x in changed) and self._is_repeatable(run, result):
+            return result
+        for snapshot in changed:
+            snapshot.restore()
+        raise ArgumentError(
+            f"from_torch: {self._name} updates {type(changed[0].module).__name__}."
+            f"{changed[0].key}, but it must be pure. Call eval() on the module, or pass that state "
+            "in and return it."
+        )
+
+    def _snapshots(self) -> list["_Snapshot"]:
+        return [x for module in self._modules for x in _snapshots_of(module)]
+
+    def _is_repeatable(self, run: Callable[[], Result], result: Result) -> bool:
+        """Whether another run gives the same result and changes nothing, as with a filled cache."""
+        before = self._snapshots()
+        is_same = all(map(are_close, run()[1], result[1]))
+        return is_same and not any(x.has_changed() for x in before)
 
     @contextlib.contextmanager
-    def unchanged(self, discover: bool = False) -> Iterator[None]:
-        """Undo and refuse a change to them. With `discover`, look for modules in the block too."""
+    def _discovering(self, saved: list["_Snapshot"]) -> Iterator[None]:
+        """Watch each module that is called in the block, and add its buffers to `saved`."""
         thread = threading.get_ident()
-        saved = [entry for module in self._modules for entry in _copies(module)]
 
         def add(called: torch.nn.Module, args: Any) -> None:
             if not torch.compiler.is_compiling() and threading.get_ident() == thread:
                 for module in set(called.modules()) - self._modules:
                     self._modules.add(module)
-                    saved.extend(_copies(module))
+                    saved.extend(_snapshots_of(module))
 
-        with contextlib.ExitStack() as stack:
-            if discover:
-                stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", ".*when there are global hooks")
-                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(add))
-            try:
-                with _RunningStatistics(self._name):
-                    yield
-            finally:
-                changed = [entry for entry in saved if _restored(*entry)]
-        for module, key, *_ in changed:
-            raise ArgumentError(
-                f"from_torch: {self._name} updates {type(module).__name__}.{key}, but it must be "
-                "pure. Call eval() on the module, or pass that state in and return it."
-            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks")
+            with torch.nn.modules.module.register_module_forward_pre_hook(add):
+                yield
 
 
-def _copies(module: torch.nn.Module) -> list[tuple[Any, str, torch.Tensor, torch.Tensor]]:
+class _Snapshot(NamedTuple):
+    """A module's buffer, and a copy of the value that it had."""
+
+    module: torch.nn.Module
+    key: str
+    buffer: torch.Tensor
+    old: torch.Tensor
+
+    def has_changed(self) -> bool:
+        """A buffer that now has another shape, dtype or device is a cache, and does not count."""
+        new, old = getattr(self.module, self.key, None), self.old
+        if new is None or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
+            return False
+        return not (torch.equal(new, old) or ((new == old) | (new.isnan() & old.isnan())).all())
+
+    def is_persistent(self) -> bool:
+        return self.key in self.module.state_dict()
+
+    def restore(self) -> None:
+        setattr(self.module, self.key, self.buffer)
+        self.buffer.detach().copy_(self.old)
+
+
+def _snapshots_of(module: torch.nn.Module) -> list[_Snapshot]:
     return [
-        (module, key, x, x.detach().clone())
+        _Snapshot(module, key, x, x.detach().clone())
         for key, x in module.named_buffers(recurse=False)
         if x.layout is torch.strided and not (x.is_meta or torch.nn.parameter.is_lazy(x))
     ]
 
 
-def _restored(module: torch.nn.Module, key: str, buffer: torch.Tensor, old: torch.Tensor) -> bool:
-    """Whether the buffer had to be put back. One of another shape is a cache, and stays."""
-    new = getattr(module, key, None)
-    if new is None or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
-        return False
-    if torch.equal(new, old) or ((new == old) | (new.isnan() & old.isnan())).all():
-        return False
-    setattr(module, key, buffer)
-    buffer.detach().copy_(old)
-    return True
+def are_close(y: torch.Tensor, earlier: torch.Tensor) -> bool:
+    """To half their digits, since a kernel need not sum in the same order each time."""
+    if not (y.is_floating_point() or y.is_complex()):
+        return bool(torch.equal(y.to(earlier.device), earlier))
+    scale = float(earlier.detach().abs().nan_to_num(0, 0).max()) if y.numel() else 0
+    noise = torch.finfo(y.dtype).eps ** 0.5
+    return bool(torch.allclose(y.to(earlier.device), earlier, 0, noise * scale, equal_nan=True))
 
 
 @final
