@@ -189,7 +189,7 @@ def is_inscrutable(x: Any) -> bool:
     if makes_attributes(x):
         return getattr(x, "side_effect", None) is not None
     if is_a(x, types.FunctionType):
-        return module_of(x).startswith("unified_api.tracing.files")
+        return package_of(x) == "unified_api" and x.__name__ in ("load", "load_state")
     if is_cython(x):
         return not is_trusted(x)
     return callable(x) and package_of(type(x)) in ("ctypes", "_cffi_backend")
