@@ -110,8 +110,9 @@ def test_a_module_that_is_assigned_before_the_layers_are_given_is_refused():
 
 
 def test_a_forward_that_would_never_run_is_refused():
-    with pytest.raises(ArgumentTypeError, match="`__call__`"):
-        type("Masked", (nn.Linear,), {"forward": lambda self, x: 0 * x})
+    masked = type("Masked", (nn.Linear,), {"forward": lambda self, x: 0 * x})
+    with pytest.raises(ua.errors.ArgumentTypeError, match="Masked needs a method `__call__`"):
+        masked(1, 1, rng=ua.random.Generator(0))(ua.ones(1, ua.float32))
     both = {"forward": lambda self, x: 2 * x, "__call__": lambda self, x: self.forward(x)}
     assert type("Doubled", (nn.Flatten,), both)()(3) == 6
 

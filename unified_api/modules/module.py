@@ -58,10 +58,7 @@ class Module:
         caller = next(base for base in cls.__mro__ if "__call__" in vars(base))
         is_our_layer = caller is not Module and caller.__module__.startswith("unified_api.")
         if is_our_layer and "forward" in vars(cls):
-            raise ArgumentTypeError(
-                f"{cls.__name__}.forward would never run, since a call goes to "
-                f"{caller.__name__}.__call__; name the method `__call__`"
-            )
+            cls.__call__ = Module.__call__  # type: ignore[method-assign]  # since ours would skip it
         trees.register_class(cls, _take_apart, functools.partial(_rebuild, cls))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

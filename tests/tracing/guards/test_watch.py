@@ -679,6 +679,12 @@ def test_a_step_that_fills_a_slot(step):
             ua.function(model)(xs)
 
 
+def test_the_step_of_a_fixed_point_cannot_count():
+    step = counting()
+    with pytest.raises(TraceError, match="changes `count`"):
+        ua.function(lambda x: ua.fixed_point(lambda y: y / step(x + 1), x))(ONE)
+
+
 def test_remat_runs_its_python_once_and_so_may_count():
     function = ua.function(ua.grad(ua.remat(counting())))
     with one_warning("count"):
