@@ -220,7 +220,7 @@ class Graph:
     @functools.cached_property
     def _overwrites(self) -> dict[int, int]:
         """The input that each last output replaces. A user's kernel could wait for one's reader."""
-        if _calls_back(self._program):
+        if calls_back(self._program):
             return {}
         first = len(self._program.inputs) - len(self._reads)
         return {y: first + x for y, x in enumerate(self._written, len(self.outputs))}
@@ -257,9 +257,10 @@ class Graph:
         return picture(self._dot())
 
 
-def _calls_back(program: Program) -> bool:
+def calls_back(program: Program) -> bool:
+    """Whether it has a custom op, and so runs a user's code."""
     return any(
-        (node.op.host and not node.op.effect) or any(map(_calls_back, node.programs))
+        (node.op.host and not node.op.effect) or any(map(calls_back, node.programs))
         for node in program.nodes
     )
 

@@ -5,9 +5,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, final
 
-from unified_api.core import Program
 from unified_api.tracing.function.signature import Call
-from unified_api.tracing.graph import Graph
+from unified_api.tracing.graph import Graph, calls_back
 from unified_api.tracing.guards.slots import Guards
 from unified_api.tracing.guards.watch import Doubt
 
@@ -45,7 +44,8 @@ class Cache:
         """Add a graph. It takes over an equal program, which may have been compiled."""
         signature, program = self._renewed(call), entry.graph._program
         earlier = [each.graph._program for each in signature.entries]
-        if not _has_users_rules(program):
+        # A custom op's rules are traced later and kept with the program, so they may be stale.
+        if not calls_back(program):
             program = next(filter(program.is_same, earlier), program)
         entry = entry._replace(graph=dataclasses.replace(entry.graph, _program=program))
         signature.entries = (entry, *signature.entries[: _GRAPHS_PER_SIGNATURE - 1])
@@ -74,11 +74,3 @@ class Cache:
         for oldest in list(signatures)[:-CACHE_SIZE]:
             signatures.pop(oldest, None)
         return signature
-
-
-def _has_users_rules(program: Program) -> bool:
-    """Whether it has a custom op. Its gradients are traced later, and cached with the program."""
-    return any(
-        (node.op.host and not node.op.effect) or any(map(_has_users_rules, node.programs))
-        for node in program.nodes
-    )
