@@ -47,13 +47,14 @@ class Live(set[Key]):
         steep: Iterable[Key],
         ruled: Container[Op],
         start: int = 0,
+        losses: Iterable[Key] = (),
     ) -> None:
         super().__init__(keys)
         self._entries = entries
         self._sources = steep
         self._ruled = ruled
         self.unbounded, has_guards = _unbounded(entries[start:], self)
-        self.summed = _summed(entries[start:]) if has_guards else ()
+        self.summed = _summed(entries[start:], losses) if has_guards else ()
 
     @cached_property
     def steep(self) -> set[Key]:
@@ -93,9 +94,9 @@ def _unbounded(entries: Sequence[Entry], live: set[Key]) -> tuple[set[Key], bool
     return unbounded, has_guards
 
 
-def _summed(entries: Sequence[Entry]) -> set[Key]:
+def _summed(entries: Sequence[Entry], losses: Iterable[Key]) -> set[Key]:
     """The tensors whose infinities would only be added up, as in a loss. They need no guard."""
-    summed: set[Key] = set()
+    summed = set(losses)
     exposed: set[Key] = set()
     for op, inputs, _, outputs, _ in reversed(entries):
         name, found = op.name, exposed

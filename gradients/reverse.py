@@ -164,13 +164,14 @@ def backpropagate(
     sources: set[Key],
     start: int = 0,
     steep: Iterable[Key] = (),
+    losses: Iterable[Key] = (),
 ) -> None:
     """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
 
     Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
-    value is released as soon as it has been used.
+    value is released as soon as it has been used. `losses` are the scalars that nothing else uses.
     """
-    live = Live(live, entries, steep, RULES, start)
+    live = Live(live, entries, steep, RULES, start, losses)
     locates = current().locates
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop

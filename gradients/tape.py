@@ -332,7 +332,8 @@ class GradientTape(Recorder):
         for key, start in reversed(self._late.items()):
             backpropagate(entries, cotangents, live, keys, start)
             live.discard(key)
-        backpropagate(entries, cotangents, live, keys)
+        losses = [y._key for y in targets if y.spec.ndim == 0]
+        backpropagate(entries, cotangents, live, keys, losses=losses)
         return [cotangents.get(x._key) for x in sources]
 
 

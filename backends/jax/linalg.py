@@ -24,11 +24,21 @@ def _reordered(a: Array, sizes: Array) -> tuple[Array, Array]:
     def by_pivoted_qr() -> tuple[Array, Array]:
         stays = balanced | ~jnp.isfinite(sizes).all(-1)
         rows = jnp.take_along_axis(a, jnp.argsort(-sizes)[..., None], -2)
-        orders = jnp.where(stays[..., None], own, lax.linalg.qr(rows, pivoting=True)[2])
+        pivots = lax.platform_dependent(rows, default=_pivots_of_qr, tpu=_pivots_of_rows)
+        orders = jnp.where(stays[..., None], own, pivots)
         return linalg.reordered(jnp, a, orders), jnp.argsort(orders).astype(own.dtype)
 
     found: tuple[Array, Array] = lax.cond(balanced.all(), lambda: (a, own), by_pivoted_qr)
     return found
+
+
+def _pivots_of_qr(a: Array) -> Array:
+    return lax.linalg.qr(a, pivoting=True)[2]
+
+
+def _pivots_of_rows(a: Array) -> Array:
+    """The largest entry that is left in each row in turn, for TPUs, which have no pivoted QR."""
+    return lax.linalg.lu(a.mT)[2]
 
 
 def _eliminate(xp: Any, a: Array, b: Array, sizes: Array = None) -> tuple[Array, Array]:

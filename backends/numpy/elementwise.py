@@ -26,17 +26,20 @@ def chain_product(
         return mended(step, slope, x, np.empty((), slope.dtype)) if math.isinf(x) else step * slope
 
     def mended(step: Array, slope: Array, x: Array, out: Array) -> Array:
-        product = np.multiply(step, slope, out=out)
         vanishes = np.isfinite(step) if forward else step == 0
-        np.copyto(product, 0, where=vanishes & np.isinf(x) & np.isinf(slope))
+        is_zero = vanishes & np.isinf(x) & np.isinf(slope)  # before `out` overwrites an input
+        product = np.multiply(step, slope, out=out)
+        np.copyto(product, 0, where=is_zero)
         return product
 
-    def of_tangents(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
+    def by_looking(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
         if np.count_nonzero(np.isinf(x)):
             return mended(step, slope, x, out)
         return np.multiply(step, slope, out)
 
     def of_cotangents(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
+        if out is not None:  # which may be an input's memory, so there is no second try
+            return by_looking(step, slope, x, out)
         try:  # the processor flags 0 * inf, so it takes no pass to find
             return _strict.copy().run(np.multiply, step, slope, out)
         except FloatingPointError:
@@ -44,7 +47,7 @@ def chain_product(
 
     if not step.rank and not slope.rank:
         return of_scalars
-    return fills(of_tangents if forward else of_cotangents)
+    return fills(by_looking if forward else of_cotangents)
 
 
 @planner

@@ -35,15 +35,16 @@ def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
 def to_jax_array(x: Data, *, copy: bool = True) -> Any:
     """A tensor as a `jax.Array`. One that JAX computed stays on its devices, sharded or not.
 
-    The result is a copy, so it may be donated. With `copy=False`, an array that JAX computed is
-    given as it is, and donating it deletes the tensor's values.
+    The result is a copy, so it may be donated, unless the tensor shares an array of yours. With
+    `copy=False`, an array that JAX computed is given as it is too, and donating it deletes the
+    tensor's values.
     """
     tensor = to_tensor(x)
     refuse_if_recorded(tensor, "to_jax_array")
     backend = get_backend("jax")
     if not backend.owns(tensor._data):
         return backend.place(values(tensor, "to_jax_array"))
-    return backend._copy(tensor._data) if copy else lent(tensor)
+    return backend._copy(tensor._data) if copy and not tensor._borrowed else lent(tensor)
 
 
 def to_torch(graph: Graph) -> Any:
