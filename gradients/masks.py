@@ -31,8 +31,8 @@ KEEP_INFINITY = MOVES | _CHOICES | {
     *("square", "sqrt", "pow", "integer_pow", "fractional_pow", "log", "log1p", "identity"),
 }  # fmt: skip
 _ADD_UP = frozenset({"sum", "matmul"})
-# The input that these ops may bring back from infinity, as `1 / x` does.
-_INVERTED = {"divide": 1, "pow": 0, "integer_pow": 0, "fractional_pow": 0}
+# The inputs that these ops may bring back from infinity, as `1 / x` does.
+_INVERTED = {"divide": [1], "pow": [0, 1], "integer_pow": [0], "fractional_pow": [0]}
 _POWERS = frozenset({"square", *_INVERTED})
 
 
@@ -107,6 +107,6 @@ def _summed(entries: Sequence[Entry], losses: Iterable[Key]) -> set[Key]:
             found = summed if key in summed and key not in exposed else exposed
         for x in inputs:
             found.add(x._key)
-        if name in _INVERTED:
-            exposed.add(inputs[_INVERTED[name]]._key)
+        for index in _INVERTED.get(name, ()):
+            exposed.add(inputs[index]._key)
     return summed - exposed

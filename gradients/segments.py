@@ -19,7 +19,12 @@ segment_op = Op("segment", lambda *_, **__: (), multiple=True)
 
 
 def without_values(x: Tensor) -> Tensor:
-    """The same tensor to every tape, which keeps no memory alive."""
+    """The same tensor to every tape, which keeps no memory alive.
+
+    A constant number stays, so that a tape can see that it is finite, as it does under a trace.
+    """
+    if x._key is None and x.spec.ndim == 0 and not x._borrowed:
+        return x
     return with_key(Tensor(None, x.spec), x._key)
 
 

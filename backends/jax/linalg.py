@@ -12,7 +12,7 @@ from unified_api.core import Array
 
 
 def _reordered(a: Array, sizes: Array) -> tuple[Array, Array]:
-    """Matrices with their columns as in `linalg.column_orders`, and where each column went.
+    """Matrices with their columns in a safe order for partial pivoting, and where each one went.
 
     It reorders every matrix that is not balanced, without a trial.
     """
@@ -21,24 +21,30 @@ def _reordered(a: Array, sizes: Array) -> tuple[Array, Array]:
         return a, own
     balanced = linalg.is_balanced(sizes)
 
-    def by_pivoted_qr() -> tuple[Array, Array]:
+    def by_pivots() -> tuple[Array, Array]:
         stays = balanced | ~jnp.isfinite(sizes).all(-1)
-        rows = jnp.take_along_axis(a, jnp.argsort(-sizes)[..., None], -2)
-        pivots = lax.platform_dependent(rows, default=_pivots_of_qr, tpu=_pivots_of_rows)
+        pivots = jnp.vectorize(_pivot_columns, signature="(n,n)->(n)")(a)
         orders = jnp.where(stays[..., None], own, pivots)
         return linalg.reordered(jnp, a, orders), jnp.argsort(orders).astype(own.dtype)
 
-    found: tuple[Array, Array] = lax.cond(balanced.all(), lambda: (a, own), by_pivoted_qr)
+    found: tuple[Array, Array] = lax.cond(balanced.all(), lambda: (a, own), by_pivots)
     return found
 
 
-def _pivots_of_qr(a: Array) -> Array:
-    return lax.linalg.qr(a, pivoting=True)[2]
+def _pivot_columns(a: Array) -> Array:
+    """The columns in the order of complete pivoting. JAX has no pivoted QR for TPUs."""
 
+    def eliminate(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        rest, is_left = state
+        sizes = jnp.where(is_left, abs(rest), -1)
+        column = sizes.max(0).argmax()
+        row = sizes[:, column].argmax()
+        pivot = rest[row, column]
+        factors = rest[:, column] / jnp.where(pivot == 0, 1, pivot)
+        rest = (rest - jnp.outer(factors, rest[row])).at[row].set(0)
+        return (rest, is_left.at[column].set(False)), column.astype(jnp.int32)
 
-def _pivots_of_rows(a: Array) -> Array:
-    """The largest entry that is left in each row in turn, for TPUs, which have no pivoted QR."""
-    return lax.linalg.lu(a.mT)[2]
+    return lax.scan(eliminate, (a, jnp.ones(len(a), bool)), length=len(a))[1]
 
 
 def _eliminate(xp: Any, a: Array, b: Array, sizes: Array = None) -> tuple[Array, Array]:
