@@ -22,8 +22,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Whatever happens inside these packages leaves results as they are. They log, import
-# or clean up; and JAX, whose functions are pure, times and caches its own work.
+# Whatever happens inside these packages leaves results as they are. They log, import or clean up.
+# JAX's functions are pure, though it times and caches its own work.
 _QUIET = _names(
     """logging warnings _py_warnings traceback tqdm importlib _frozen_importlib
     _frozen_importlib_external weakref jax jaxlib"""
