@@ -5,11 +5,13 @@ windows, and what an entry has left to go is extrapolated from how far it moved 
 windows grow with the run, which evens out rotation and rounding.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from unified_api.core import Tensor, dtypes
+from unified_api.core import Program, Tensor, TensorSpec, current, dtypes
+from unified_api.core.trees import Structure, flatten
 from unified_api.ops import reductions
 from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import full, zeros_like
@@ -17,7 +19,7 @@ from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import abs, isfinite, maximum, where
 from unified_api.ops.manipulation import concat, reshape
 from unified_api.ops.reductions import widened
-from unified_api.tracing.builder import Flat
+from unified_api.tracing.builder import Flat, subprogram
 from unified_api.tracing.nested.control import while_loop
 
 _STEPS_PER_WINDOW_STEP = 12  # a window has one step, and one more for so many that went before
@@ -77,7 +79,7 @@ def iterate(
         zero = zeros_like(run.peak)
         start = _Window(run.steps, run.leaves, run.entries, zero, zero)
         window = while_loop(lambda window: window.steps < end, take_step, start)
-        return _judged(run, window, tol, eps, max_steps)
+        return _judged_at_once(run, window, (tol, eps, max_steps))
 
     entries, no = _entries(first, batch_axes), to_tensor(False)
     peak = where(isfinite(entries), abs(entries), 0)
@@ -85,6 +87,28 @@ def iterate(
     start = _Run(~no, no, no, to_tensor(0), list(first), entries, zero, peak, none)
     run = while_loop(lambda run: run.going, take_window, start)
     return run.leaves, run.converged
+
+
+def _judged_at_once(run: _Run, window: _Window, limits: tuple[float, float, int]) -> _Run:
+    """`_judged` as one compiled call, since its many small ops would take longer than the steps."""
+    inputs, structure = flatten((run._replace(leaves=[]), window._replace(leaves=[])))
+    specs = tuple([x.spec for x in inputs])
+    if not all(spec.static for spec in specs):
+        return _judged(run, window, *limits)
+    outputs = current().call(_judging(structure, specs, limits), tuple(inputs))
+    judged: _Run = structure.child(0).unflatten(outputs)
+    return judged._replace(leaves=window.leaves)
+
+
+@functools.lru_cache(maxsize=64)
+def _judging(
+    structure: Structure, specs: tuple[TensorSpec, ...], limits: tuple[float, float, int]
+) -> Program:
+    def judge(*inputs: Tensor) -> list[Tensor]:
+        run, window = structure.unflatten(inputs)
+        return flatten(_judged(run, window, *limits))[0]
+
+    return subprogram(judge, specs)
 
 
 def _judged(run: _Run, window: _Window, tol: float, eps: float, max_steps: int) -> _Run:
