@@ -1,5 +1,7 @@
 """`ImmediateContext`: each op runs at once, on a backend."""
 
+import cmath
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, Self, final
 
@@ -19,6 +21,9 @@ from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.types import Device
 
 _CACHE_SIZE = 1 << 14
+
+# The ids of the tensors that stand for finite Python numbers, whose values may be on any device.
+finite_numbers: set[int] = set()
 _new = object.__new__  # a third quicker than `Tensor(...)`
 
 
@@ -118,8 +123,12 @@ class ImmediateContext(AbstractContext):
         scalars, key = self.backend.scalars, scalar_key(value, dtype)
         tensor: Tensor | None = scalars.get(key)
         if tensor is None:
-            tensor = self.constant(context.scalar_array(value, dtype))
+            array = context.scalar_array(value, dtype)
+            tensor = self.constant(array)
             _remember(scalars, key, tensor)
+            if cmath.isfinite(array.item()):
+                finite_numbers.add(id(tensor))
+                weakref.finalize(tensor, finite_numbers.discard, id(tensor))
         return tensor
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:

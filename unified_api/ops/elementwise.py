@@ -11,6 +11,7 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL, BITS, BOOLEAN, COMPLEX, FLOATING, INEXACT, INTEGRAL, NUMERIC, ORDERED, REAL, real_dtype,
 )  # fmt: skip
+from unified_api.core.immediate import finite_numbers
 from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
 from unified_api.ops.checks import typed
@@ -159,6 +160,8 @@ def _infer_chain_product(*specs: TensorSpec) -> TensorSpec:
 
 def may_be_infinite(x: Tensor) -> bool:
     """Whether `x` is real, and is not a constant that is known to be finite."""
+    if id(x) in finite_numbers:
+        return False
     data = x._data
     if type(data) is not np.ndarray:
         if (known := getattr(data, "known", None)) is not None:  # under a trace
