@@ -134,10 +134,10 @@ def graphs(case, folder):
 
 
 def on_each_backend(case):
-    """`make test` reads the newest release's graphs, on NumPy."""
-    is_newest = case.startswith(releases_with("graphs.zip")[-1])
-    yield pytest.param(case, "numpy", marks=[] if is_newest else pytest.mark.slow)
-    yield pytest.param(case, "jax", marks=pytest.mark.slow)
+    """Older releases differ only before a backend sees them, so NumPy serves for those."""
+    if case.startswith(releases_with("graphs.zip")[-1]):
+        return [(case, "numpy"), pytest.param(case, "jax", marks=pytest.mark.slow)]
+    return [pytest.param(case, "numpy", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize(("case", "backend"), [p for case in GRAPHS for p in on_each_backend(case)])
