@@ -51,7 +51,7 @@ class Differentiator(Transform):
             self._assigned[variable] = value._key
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
-        """Note an op that ran in another thread. `strays.py` calls this and the next three."""
+        """Note an op that ran in another thread. `other_threads` calls this and the next three."""
 
     def _would_miss(self, x: Tensor) -> bool:
         return self.owns(x)

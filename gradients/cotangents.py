@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 from unified_api.core import OPS, Operand, Placeholder, Tensor, TensorSpec, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.ops import reductions
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
 from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.ops.tensor.conversion import cast
 
 _ADD = OPS["add"]
 

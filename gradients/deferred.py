@@ -9,11 +9,11 @@ from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, unma
 from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import Key
 from unified_api.gradients.segments import Entry
-from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros
-from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.elementwise import where
+from unified_api.ops.inference import demand
 from unified_api.ops.markers import identity
+from unified_api.ops.partial.deferred import is_pending_size
 from unified_api.ops.shapes import ensure_shape
 from unified_api.tracing.builder import Builder, specialize
 

@@ -22,7 +22,7 @@ from unified_api.core import (
     current,
     dtypes,
     leaves,
-    strays,
+    other_threads,
     user_line,
 )
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
@@ -36,12 +36,12 @@ from unified_api.gradients.masks import KEEP_INFINITY, MOVES
 from unified_api.gradients.reverse import backpropagate
 from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
 from unified_api.gradients.transposition import transposed
-from unified_api.ops.checks import demand
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.deferred import waits
 from unified_api.ops.elementwise import isfinite, not_equal, where
+from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
+from unified_api.ops.partial.deferred import waits
 from unified_api.ops.shapes import shape
 
 # Why a tangent cannot be given. It is reported only if the tangent reaches a result.
@@ -113,12 +113,12 @@ class Forward(Differentiator):
                 self.give(y, Tangent(None, fault))
 
     def __enter__(self) -> Self:
-        strays.join(self)
+        other_threads.join(self)
         return super().__enter__()
 
     def _leave(self, interrupted: bool) -> None:
         super()._leave(interrupted)
-        strays.leave(self)
+        other_threads.leave(self)
 
 
 def worst(faults: Iterable[Fault | None]) -> Fault | None:

@@ -19,12 +19,12 @@ from unified_api.gradients.recording import (
     several,
 )
 from unified_api.gradients.segments import Entry
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj, minimum, real
 from unified_api.ops.manipulation import moveaxis, reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import shape
+from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.nested.control import scan
 

@@ -15,15 +15,15 @@ from unified_api.core import Data, ImmediateContext, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, GradientError, ShapeError
 from unified_api.gradients.transforms import vjp
 from unified_api.ops import reductions
-from unified_api.ops.conversion import cast, promote
 from unified_api.ops.creation import full_like, ones_like
 from unified_api.ops.cumulative import cumulative_sum
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import fractional_pow_op, imag, isfinite, maximum, real, where
-from unified_api.ops.factorizations import eigh_op, hermitian_part
+from unified_api.ops.linalg.factorizations import eigh_op, hermitian_part
+from unified_api.ops.linalg.solving import doubled
 from unified_api.ops.markers import reassign, require, stop_gradient_op
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.products import adjoint
-from unified_api.ops.solving import doubled
+from unified_api.ops.tensor.conversion import cast, promote
 
 Pullback: TypeAlias = Callable[[Tensor], tuple[Tensor, ...]]
 

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, final
 
 from unified_api.core.trees import Structure, dotted
-from unified_api.ops.idle import IdleGradient
+from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 
 _MOST_ORIGINS = 32  # for one variable, which may stand beside a new one at every step

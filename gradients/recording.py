@@ -19,9 +19,9 @@ from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.forward import NOTHING, Tangent, push
 from unified_api.gradients.segments import Entry, in_order, segment_op
 from unified_api.gradients.tape import GradientTape, flatten_seeds
-from unified_api.ops.conversion import is_array, is_foreign, to_tensor
-from unified_api.ops.idle import IdleGradient
 from unified_api.ops.markers import identity
+from unified_api.ops.tensor.conversion import is_array, is_foreign, to_tensor
+from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 from unified_api.tracing.arguments import Arguments, array_to_tensor
 

@@ -8,7 +8,7 @@ from unified_api.core.context import AbstractContext, current_and_open, run_unde
 from unified_api.core.types import P, R
 from unified_api.gradients.reverse import Recorder
 from unified_api.gradients.segments import Segment
-from unified_api.ops.conversion import arrays_to_tensors, as_results
+from unified_api.ops.tensor.conversion import arrays_to_tensors, as_results
 from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.callables import Derived
 from unified_api.tracing.guards.copies import call_on_copies

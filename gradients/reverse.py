@@ -19,8 +19,8 @@ from unified_api.gradients.masks import Key, Live
 from unified_api.gradients.parts import Part, Parts
 from unified_api.gradients.segments import Entry, segment_op, without_values
 from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
-from unified_api.ops.deferred import waits
 from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.partial.deferred import waits
 from unified_api.tracing.builder import subprogram
 
 Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far

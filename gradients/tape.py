@@ -16,8 +16,8 @@ from unified_api.core import (
     Tree,
     current,
     kept,
+    other_threads,
     shapes_agree,
-    strays,
     user_line,
 )
 from unified_api.core.attributes import NO_ATTRS
@@ -51,11 +51,11 @@ from unified_api.gradients.masks import Key
 from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
 from unified_api.gradients.segments import without_values
 from unified_api.gradients.table import MISSED, no_gradient
-from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
-from unified_api.ops.idle import IdleGradient
 from unified_api.ops.markers import identity
+from unified_api.ops.tensor.conversion import cast, to_tensor
+from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import Builder, Value, same_tensors
 
@@ -192,14 +192,14 @@ class GradientTape(Recorder):
         if self._state["active"]:
             raise GradientError("this tape is recording already; nest a second GradientTape")
         self._state["active"] = True
-        strays.join(self)
+        other_threads.join(self)
         super().__enter__()
         self._trace = self.root if self.tracing else None  # type: ignore[assignment]
         return self
 
     def _leave(self, interrupted: bool) -> None:
         super()._leave(interrupted)
-        strays.leave(self)
+        other_threads.leave(self)
         self._state["active"] = False
 
     def gradient(

@@ -24,10 +24,10 @@ from unified_api.gradients.recording import (
     several,
 )
 from unified_api.gradients.tape import fitted
-from unified_api.ops.conversion import cast, is_array, to_tensor
 from unified_api.ops.elementwise import isnan
 from unified_api.ops.markers import identity, require
 from unified_api.ops.shapes import ensure_shape
+from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.callables import Derived

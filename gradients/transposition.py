@@ -9,11 +9,11 @@ from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangents, unmasked
 from unified_api.gradients.reverse import Recorder, backpropagate, seeded
 from unified_api.ops import reductions
-from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import full_like, zeros_like
-from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import abs, equal, isnan
 from unified_api.ops.markers import identity, require, stop_gradient, stop_gradient_op
+from unified_api.ops.tensor.conversion import to_tensor
+from unified_api.ops.tensor.dtype_info import finfo
 from unified_api.tracing.nested.rewinding import rewinding_program
 
 Linear: TypeAlias = Callable[[Sequence[Tensor]], Cotangents]

@@ -20,7 +20,7 @@ from unified_api.core.trees import (
     require_safe_copy,
 )
 from unified_api.errors import TraceError
-from unified_api.ops.conversion import is_array, to_tensor
+from unified_api.ops.tensor.conversion import is_array, to_tensor
 from unified_api.tracing.callables import name_of, parameter_name
 
 _MISSING = object()

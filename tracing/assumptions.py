@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from unified_api.core import Tensor
 from unified_api.errors import TraceError
-from unified_api.ops.escapes import refuse_if_recorded
+from unified_api.ops.tensor.extraction import refuse_if_recorded
 from unified_api.tracing.builder import same_tensors
 
 Watched: TypeAlias = tuple[int | Tensor, ...]  # an argument's position, or a tensor from outside

@@ -22,8 +22,8 @@ from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
 from unified_api.core.static import same_bits
 from unified_api.core.tensor import Cell, Placeholder, Successor, Tensor, Tensors
 from unified_api.errors import TracedValueError, TraceError
-from unified_api.ops.deferred import is_pending_size
 from unified_api.ops.markers import identity, reassign, stop_gradient_op
+from unified_api.ops.partial.deferred import is_pending_size
 from unified_api.ops.shapes import shape_op
 
 Flat: TypeAlias = Callable[..., Sequence[Tensor]]

@@ -19,8 +19,8 @@ from unified_api.core import (
     TensorSpec,
     Tree,
     current,
+    other_threads,
     shapes_agree,
-    strays,
 )
 from unified_api.core.context import AbstractContext, contained, run_under
 from unified_api.core.equality import static_key
@@ -31,11 +31,11 @@ from unified_api.core.static import SLOT, Template, split
 from unified_api.core.tensor import Successor
 from unified_api.core.trees import leaf, leaves_like
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, TraceError
-from unified_api.ops.casting import asarray
-from unified_api.ops.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
-from unified_api.ops.idle import idle_positions, marked_idle
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
+from unified_api.ops.tensor.casting import asarray
+from unified_api.ops.tensor.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
+from unified_api.ops.tensor.idle_gradient import idle_positions, marked_idle
 from unified_api.ops.variable import Variable
 from unified_api.tracing.assumptions import Assumptions, repeats_of
 from unified_api.tracing.builder import Builder, simplify, specialize
@@ -204,7 +204,11 @@ class Graph:
 
     def _in_place(self, program: Program, context: AbstractContext) -> Kernel | None:
         """Code that overwrites the variables, if the backend has that and no tape could notice."""
-        if type(context) is not ImmediateContext or strays.everywhere or not self._overwrites:
+        if (
+            type(context) is not ImmediateContext
+            or other_threads.everywhere
+            or not self._overwrites
+        ):
             return None
         if involves_jax(self._writes):
             return None
@@ -358,11 +362,11 @@ def trace(
     context._nested = True
 
     def record() -> Graph:
-        strays.join(threads := _OtherThreads())
+        other_threads.join(threads := _OtherThreads())
         with context:
             parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
             graph = context._finalize(function(*parameters), arguments)
-        strays.leave(threads)
+        other_threads.leave(threads)
         if any(id(x) in threads.stale for x in graph._captures):
             raise TraceError(
                 f"the trace of {name!r} uses what another thread computed from a variable, so it "

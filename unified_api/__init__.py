@@ -18,18 +18,18 @@ from unified_api.gradients.remat import remat
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from unified_api.ops import composites as _composites  # noqa: F401
-from unified_api.ops import methods as _methods  # noqa: F401
-from unified_api.ops import sizes as _sizes  # noqa: F401
-from unified_api.ops import spellings as _spellings
+from unified_api.ops.tensor import methods as _methods  # noqa: F401
+from unified_api.ops.partial import size_rules as _sizes  # noqa: F401
+from unified_api.ops.tensor import spelling_hints as _spellings
 from unified_api.ops.arranging import flip, pad, repeat, roll, split, tile
-from unified_api.ops.casting import asarray, astype
+from unified_api.ops.tensor.casting import asarray, astype
 from unified_api.ops.creation import (
     arange, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril,
     triu, zeros, zeros_like,
 )  # fmt: skip
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum, diff
-from unified_api.ops.dlpack import from_dlpack
-from unified_api.ops.dtype_info import can_cast, finfo, iinfo, isdtype, result_type
+from unified_api.ops.tensor.dlpack import from_dlpack
+from unified_api.ops.tensor.dtype_info import can_cast, finfo, iinfo, isdtype, result_type
 from unified_api.ops.einsum import einsum, tensordot
 from unified_api.ops.elementwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
@@ -40,9 +40,9 @@ from unified_api.ops.elementwise import (
     negative, nextafter, not_equal, positive, pow, real, reciprocal, remainder, round, sign,
     signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
-from unified_api.ops.indexing import take, take_along_axis
-from unified_api.ops.inspection import API_VERSION as __array_api_version__
-from unified_api.ops.inspection import NamespaceInfo as __array_namespace_info__
+from unified_api.ops.indexing.reads import take, take_along_axis
+from unified_api.ops.tensor.namespace_info import API_VERSION as __array_api_version__
+from unified_api.ops.tensor.namespace_info import NamespaceInfo as __array_namespace_info__
 from unified_api.ops.manipulation import (
     broadcast_arrays, broadcast_shapes, broadcast_to, concat, concatenate, expand_dims, moveaxis,
     permute_dims, reshape, squeeze, stack, swapaxes, transpose, unstack,
@@ -81,11 +81,11 @@ for _new, _old in {
     "core.spec": "spec",
     "core.tensor": "tensor",
     "core.trees": "structure",
-    "ops.dlpack": "dlpack",
-    "ops.attention": "ops.layers",
-    "ops.dtype_info": "dtype_info",
-    "ops.generator": "random",
-    "ops.inspection": "inspection",
+    "ops.tensor.dlpack": "dlpack",
+    "ops.nn.attention": "ops.layers",
+    "ops.tensor.dtype_info": "dtype_info",
+    "ops.random.generator": "random",
+    "ops.tensor.namespace_info": "inspection",
     "ops.variable": "variable",
     "tracing.debug.effects": "tracing.effects",
     "tracing.debug.numerics": "tracing.numerics",

@@ -2,13 +2,13 @@
 
 from unified_api.gradients.matrix_function import matrix_function
 from unified_api.ops.einsum import tensordot
-from unified_api.ops.factorizations import (
+from unified_api.ops.linalg.factorizations import (
     cholesky, eig, eigh, eigvals, eigvalsh, matrix_rank, pinv, qr, svd, svdvals,
 )  # fmt: skip
-from unified_api.ops.least_squares import lstsq
-from unified_api.ops.norms import matrix_norm, vector_norm
+from unified_api.ops.linalg.least_squares import lstsq
+from unified_api.ops.linalg.norms import matrix_norm, vector_norm
 from unified_api.ops.products import cross, diagonal, matmul, matrix_transpose, outer, trace, vecdot
-from unified_api.ops.solving import (
+from unified_api.ops.linalg.solving import (
     cho_solve, det, inv, matrix_power, slogdet, solve, solve_triangular,
 )  # fmt: skip
 from unified_api.tracing.nested.exponential import expm

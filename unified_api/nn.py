@@ -10,14 +10,14 @@ from unified_api.modules.normalization import (
     BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm,
 )  # fmt: skip
 from unified_api.modules.recurrent import GRU, LSTM
-from unified_api.ops.activations import (
+from unified_api.ops.nn.activations import (
     gelu, log_sigmoid, log_softmax, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip
-from unified_api.ops.attention import attention, rotary_embedding
-from unified_api.ops.convolution import avg_pool, conv2d, conv_transpose2d, max_pool
-from unified_api.ops.generator import dropout
-from unified_api.ops.layers import bias_add, layer_norm, one_hot
-from unified_api.ops.losses import (
+from unified_api.ops.nn.attention import attention, rotary_embedding
+from unified_api.ops.nn.convolution import avg_pool, conv2d, conv_transpose2d, max_pool
+from unified_api.ops.random.generator import dropout
+from unified_api.ops.nn.layer_functions import bias_add, layer_norm, one_hot
+from unified_api.ops.nn.losses import (
     sigmoid_cross_entropy, softmax_cross_entropy, sparse_softmax_cross_entropy,
 )  # fmt: skip
 

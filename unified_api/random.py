@@ -1,5 +1,5 @@
 """Random numbers. One seed gives one stream, in every mode."""
 
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
 
 __all__ = ["Generator"]

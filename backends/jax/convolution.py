@@ -7,7 +7,7 @@ from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
 from unified_api.core import Array, Ints
-from unified_api.ops.convolution import Slide, Slides, positions, slid_shape
+from unified_api.ops.nn.convolution import Slide, Slides, positions, slid_shape
 
 
 def _convolve(a: Array, b: Array, layouts: str, shape: Ints, *geometry: Any) -> Array:

@@ -12,7 +12,7 @@ from unified_api.backends.jax.options import is_defensive, opaque
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry, shared
 from unified_api.core import Array, Ints, dtypes
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 registry = Registry(jnp, "jax.scipy.special")
 kernel = registry.kernel

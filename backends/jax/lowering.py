@@ -10,11 +10,11 @@ from jax import lax
 from unified_api.backends.jax.callbacks import call_host
 from unified_api.backends.jax.kernels import kernel, registry
 from unified_api.backends.jax.options import opaque
+from unified_api.backends.shared.passes.status import Failures
+from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Array, Attrs, Node, Op, Program, TensorSpec
 from unified_api.core.lowering import lower
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
-from unified_api.tracing.passes.status import Failures
-from unified_api.tracing.passes.updates import merge_scatters
 
 
 def has_native_kernel(op: Op, attrs: Attrs) -> bool:

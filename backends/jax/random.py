@@ -7,7 +7,7 @@ from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
 from unified_api.core import Array, DType, Ints, dtypes
-from unified_api.ops.bits import random_columns
+from unified_api.ops.random.philox import random_columns
 
 _LEAST_BLOCKS = 256  # for fewer, a loop costs more than it saves
 

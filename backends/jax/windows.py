@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from unified_api.core import Array
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 Extents = tuple[int | None, ...]  # None for an axis that an index drops
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from unified_api.backends.native.kernels import cycles
 from unified_api.core import DType, Ints
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 
 @final

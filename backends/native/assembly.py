@@ -16,7 +16,7 @@ from unified_api.backends.native.codegen import runtime
 from unified_api.backends.native.codegen.jit import Code, Routine, compile_routines
 from unified_api.backends.native.memory import lay_out
 from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
-from unified_api.tracing.passes.liveness import ALIGNMENT
+from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
 ARENA = 1  # its register
 _STEP_CYCLES = 20

@@ -7,8 +7,8 @@ from unified_api.backends.native.blocks import touched
 from unified_api.backends.native.scheduler import Scheduler, Site, moves
 from unified_api.backends.native.steps import MANY_STEPS, Branch, Loop
 from unified_api.backends.native.unlooping import unlooped
+from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Node, Program
-from unified_api.tracing.passes.updates import merge_scatters
 
 _ENDLESS = 1 << 62
 

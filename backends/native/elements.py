@@ -10,8 +10,8 @@ from unified_api.backends.native.arrays import Array, Term, apply, cast, literal
 from unified_api.backends.native.kernels import OPERATIONS, identity
 from unified_api.backends.native.scheduler import Scheduler, Site, moves, rules
 from unified_api.core import Ints, dtypes
-from unified_api.ops.convolution import Slides, slid_shape
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
+from unified_api.ops.nn.convolution import Slides, slid_shape
 
 _FEW_TERMS, _MOST_TERMS, _MOST_NODES = 4, 16, 128  # of a reduction that is written out
 _SHORT = 64  # elements up to which a long definition is sooner run than NumPy is called

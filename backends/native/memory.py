@@ -8,7 +8,7 @@ from typing import final
 
 from unified_api.backends.native.arrays import Buffer
 from unified_api.backends.native.steps import Branch, Loop, Step
-from unified_api.tracing.passes.liveness import ALIGNMENT
+from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
 
 def lay_out(

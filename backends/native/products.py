@@ -11,9 +11,9 @@ from unified_api.backends.native.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.steps import Call, place
 from unified_api.backends.native.threads import thread_count
 from unified_api.backends.native.tiling import DEPTH, FAR, tiled
+from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import Ints, dtypes
-from unified_api.ops.convolution import Slides
-from unified_api.tracing.passes.liveness import ALIGNMENT
+from unified_api.ops.nn.convolution import Slides
 
 _THIN = 4  # with fewer rows or columns, most of a tile would be wasted
 _LEAST_WORK = 1024  # multiplications in one matrix of a stack, below which tiles are not worth it

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from unified_api.backends.shared.passes.liveness import Step
 from unified_api.core import Kernel, Node, Program, TensorSpec
-from unified_api.tracing.passes.liveness import Step
 
 BLOCK_BYTES = 1 << 18
 _LEAST_BYTES = 1 << 21  # below this, the whole chain is near enough in cache already

@@ -11,8 +11,8 @@ from typing import Any, final
 
 import numpy as np
 
+from unified_api.backends.shared.passes.liveness import ALIGNMENT, Layout, Step
 from unified_api.core import Kernel, TensorSpec
-from unified_api.tracing.passes.liveness import ALIGNMENT, Layout, Step
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -9,10 +9,10 @@ from unified_api.backends.numpy import blocks
 from unified_api.backends.numpy.buffers import Plan
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.compiler import CONTROL, Compiler
+from unified_api.backends.shared.passes.fusion import fuse
+from unified_api.backends.shared.passes.liveness import Step
 from unified_api.backends.shared.source import generate
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
-from unified_api.tracing.passes.fusion import fuse
-from unified_api.tracing.passes.liveness import Step
 
 
 @final

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Ints, Kernel, TensorSpec
-from unified_api.ops.convolution import Slides, slid_shape
+from unified_api.ops.nn.convolution import Slides, slid_shape
 
 _CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
 

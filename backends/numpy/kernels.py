@@ -11,7 +11,7 @@ import numpy as np
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry
 from unified_api.core import Array, Ints, Kernel, TensorSpec, dtypes
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Kernel, TensorSpec, dtypes
-from unified_api.ops.convolution import Slide, Slides, positions, slid_shape
+from unified_api.ops.nn.convolution import Slide, Slides, positions, slid_shape
 
 _PLANE_BYTES = 1 << 17  # at a time, so that all the planes stay in the cache
 _MOST_CELLS = 255  # which a byte can count

@@ -1,4 +1,4 @@
-"""Philox as `ops/bits.py` has it. NumPy makes a hundred passes, so they run in place, in cache."""
+"""Philox as `ops/random/philox.py` has it. NumPy makes a hundred passes, so they run in cache."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, DType, Ints, Kernel, TensorSpec
-from unified_api.ops.bits import LOW, MULTIPLIERS, WORD, round_keys
+from unified_api.ops.random.philox import LOW, MULTIPLIERS, WORD, round_keys
 
 _CHUNK = 16384  # blocks at a time
 

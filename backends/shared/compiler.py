@@ -5,12 +5,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
+from unified_api.backends.shared.passes.broadcasts import delay_broadcasts
+from unified_api.backends.shared.passes.liveness import Step
+from unified_api.backends.shared.passes.updates import UPDATES, in_place, merge_scatters
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 from unified_api.core.backend import of_op
 from unified_api.core.lowering import definition_of, lower
-from unified_api.tracing.passes.broadcasts import delay_broadcasts
-from unified_api.tracing.passes.liveness import Step
-from unified_api.tracing.passes.updates import UPDATES, in_place, merge_scatters
 
 CONTROL = ("cond", "while_loop", "scan")  # which every compiler runs as Python
 _VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})

@@ -6,7 +6,7 @@ from typing import Any
 from unified_api.backends.shared.registry import shared
 from unified_api.core import Array, DType, Ints, dtypes
 from unified_api.core.dtypes import int64
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 
 @shared

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from unified_api.backends.shared.passes.liveness import Step, last_uses
 from unified_api.core import Array, Kernel, Program
 from unified_api.core.source import blame
-from unified_api.tracing.passes.liveness import Step, last_uses
 
 _file_numbers = itertools.count()
 

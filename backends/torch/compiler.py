@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from unified_api.backends.shared.compiler import CONTROL, Compiler
+from unified_api.backends.shared.passes.liveness import Step, last_uses
 from unified_api.backends.shared.source import generate
 from unified_api.backends.torch import axes, convolution, indexing, linalg  # noqa: F401
 from unified_api.backends.torch.arrays import TORCH_DTYPES, Held, from_numpy, plain, to_numpy
@@ -16,7 +17,6 @@ from unified_api.backends.torch.precision import in_full_precision
 from unified_api.core import Attrs, Kernel, Op, Program, TensorSpec, dtypes, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
-from unified_api.tracing.passes.liveness import Step, last_uses
 
 _ON_NUMPY = frozenset({"cofactors", "eig", "eigvals", "random_bits"})
 _BARELY_THERE = frozenset({dtypes.uint16, dtypes.uint32, dtypes.uint64})

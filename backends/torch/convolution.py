@@ -9,7 +9,7 @@ from torch.nn import functional, grad
 
 from unified_api.backends.torch.elementwise import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec, dtypes
-from unified_api.ops.convolution import Slides
+from unified_api.ops.nn.convolution import Slides
 
 _NCHW, _NHWC, _OIHW, _HWIO = (0, 3, 1, 2), (0, 2, 3, 1), (3, 2, 0, 1), (2, 3, 1, 0)
 

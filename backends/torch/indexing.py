@@ -10,7 +10,7 @@ from torch import Tensor
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.torch.elementwise import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.subscripts import Window
 
 
 def _method(name: str, numbers: Ints) -> Kernel:

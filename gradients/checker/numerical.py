@@ -17,8 +17,8 @@ from unified_api.gradients.checker.measure import ladder
 from unified_api.gradients.checker.measure.channels import Channels
 from unified_api.gradients.checker.measure.lines import Leaf, coordinates
 from unified_api.gradients.checker.measure.surface import Surface, widened
-from unified_api.ops.conversion import to_tensor
 from unified_api.ops.elementwise import real
+from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.tracing.function.modes import current_mode
 
 _GOAL = 1e-9  # the relative error at which three rungs are enough

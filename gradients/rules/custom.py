@@ -19,9 +19,9 @@ from unified_api.gradients.cotangents import (
 from unified_api.gradients.forward import PUSHES, by_transposing
 from unified_api.gradients.table import define_joint, no_gradient
 from unified_api.gradients.transposition import proved_linear, transposed
-from unified_api.ops.conversion import to_tensor
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
+from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.tracing.guards.steps import watched
 from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
 from unified_api.tracing.nested.custom_op import (

@@ -12,7 +12,7 @@ from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing
 from unified_api.gradients.masks import Live
 from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import RULES, Formula, Found, Rule, define
-from unified_api.ops.conversion import cast
+from unified_api.ops.tensor.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
     abs, chain_product, conj, copysign, cos, cosh, divide_backward, divide_no_nan, equal, exp,

@@ -17,14 +17,14 @@ from unified_api.gradients.cotangents import Cotangent, Masked, flag_of, unmaske
 from unified_api.gradients.rules.kinks import may_be_differentiated
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops import reductions
-from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import eye, tril, triu, zeros_like
 from unified_api.ops.elementwise import abs, conj, equal, maximum, real, where
-from unified_api.ops.factorizations import UNCHECKED, undefined_slope_op
+from unified_api.ops.linalg.factorizations import UNCHECKED, undefined_slope_op
+from unified_api.ops.linalg.solving import identities, left_divide, solve_triangular_op
 from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.ops.products import adjoint, diagonal
-from unified_api.ops.solving import identities, left_divide, solve_triangular_op
+from unified_api.ops.tensor.conversion import cast, to_tensor
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 

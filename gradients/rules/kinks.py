@@ -20,9 +20,9 @@ from unified_api.gradients.cotangents import (
 )
 from unified_api.gradients.forward import PUSHES, elementwise, spread
 from unified_api.gradients.table import Formula, define, define_joint
-from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import equal, not_equal, real
 from unified_api.ops.markers import undefined_curvature_op
+from unified_api.ops.tensor.conversion import cast
 
 Mask = Callable[[], Tensor]  # which a plain first derivative never computes
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.table import define, define_joint
-from unified_api.ops import solving
 from unified_api.ops.creation import tril, triu, zeros_like
 from unified_api.ops.elementwise import conj, imag
-from unified_api.ops.least_squares import lstsq_op
+from unified_api.ops.linalg import solving
+from unified_api.ops.linalg.least_squares import lstsq_op
+from unified_api.ops.linalg.solving import cofactors_derivative_op, det_op, identities, left_divide
 from unified_api.ops.markers import require
 from unified_api.ops.products import adjoint, matmul_op, trace
-from unified_api.ops.solving import cofactors_derivative_op, det_op, identities, left_divide
 from unified_api.tracing.nested.exponential import expm_derivative_op, triangular_blocks
 
 

@@ -5,10 +5,16 @@ import math
 from unified_api.core import Tensor
 from unified_api.gradients.cotangents import selected
 from unified_api.gradients.table import define
-from unified_api.ops import activations, convolution
-from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
-from unified_api.ops.convolution import conv_filters_op, conv_input_op, conv_op, fold_op, patches_op
 from unified_api.ops.elementwise import exp, maximum, minimum, square, where
+from unified_api.ops.nn import activations, convolution
+from unified_api.ops.nn.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
+from unified_api.ops.nn.convolution import (
+    conv_filters_op,
+    conv_input_op,
+    conv_op,
+    fold_op,
+    patches_op,
+)
 from unified_api.ops.reductions import sum_op
 from unified_api.tracing.nested import non_finite  # noqa: F401  # which defines an op of attention
 

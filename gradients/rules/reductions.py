@@ -8,15 +8,15 @@ from unified_api.core import Tensor
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
 from unified_api.ops.arranging import flip, roll
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
 from unified_api.ops.elementwise import abs, equal, floor, isfinite, log2, maximum, not_equal, where
-from unified_api.ops.indexing import along, gather_op, scatter_add_op
+from unified_api.ops.indexing.reads import along, gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_to, concat, moveaxis, reshape
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import max_op, sum_op, widened
 from unified_api.ops.sorting import argsort_op
+from unified_api.ops.tensor.conversion import cast
 
 _HEADROOM = 24  # the bits that are left for a cotangent, above the largest scale
 

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.gradients.cotangents import Cotangents, Masked
 from unified_api.gradients.table import define, define_joint
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones, ones_like, zeros_like
 from unified_api.ops.elementwise import equal, maximum, multiply, where
-from unified_api.ops.indexing import gather_op, scatter_add_op, scatter_multiply_op, scatter_set_op
+from unified_api.ops.indexing.reads import (
+    gather_op,
+    scatter_add_op,
+    scatter_multiply_op,
+    scatter_set_op,
+)
 from unified_api.ops.manipulation import concat, reshape
-from unified_api.ops.segments import running, same_place, sorted_by_place
+from unified_api.ops.scatter_segments import running, same_place, sorted_by_place
+from unified_api.ops.tensor.conversion import cast
 
 
 @define_joint("scatter_max")

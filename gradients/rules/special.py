@@ -6,7 +6,7 @@ from unified_api.core import Tensor
 from unified_api.gradients.table import define
 from unified_api.ops import special
 from unified_api.ops.elementwise import exp, log, square, where
-from unified_api.ops.quantiles import gamma_quantile_slope_op
+from unified_api.ops.random.quantiles import gamma_quantile_slope_op
 from unified_api.ops.special import betaln_slope_op, log_ndtr_slope_op, xdivy_op
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0

@@ -13,14 +13,14 @@ from unified_api.gradients.cotangents import Cotangents, selected, unmasked
 from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.parts import Part
 from unified_api.gradients.table import define, define_joint
-from unified_api.ops import devices
-from unified_api.ops.conversion import stack_op
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
-from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op, slice_op
+from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
+from unified_api.ops.tensor import devices
+from unified_api.ops.tensor.conversion import stack_op
 from unified_api.tracing.nested.remat import second_run_op
 
 define("identity", lambda g, y, x: g)

@@ -9,7 +9,7 @@ from scipy import special, stats
 import unified_api as ua
 from tests.ops.test_definitions import on_primitives
 from tests.ops.test_special import log_ndtr, with_derivatives
-from unified_api.ops.quantiles import gamma_quantile_op, truncated_normal_quantile
+from unified_api.ops.random.quantiles import gamma_quantile_op, truncated_normal_quantile
 from unified_api.random import Generator
 from unified_api.testing import assert_close
 

@@ -7,7 +7,7 @@ import pytest
 
 import unified_api as ua
 from tests.ops.table.row import normal
-from unified_api.ops import indexing, shortcuts
+from unified_api.ops.indexing import fast_paths, reads
 from unified_api.testing import assert_close
 
 INDICES = [
@@ -30,7 +30,7 @@ def outcome(read, x, key):
 @pytest.mark.parametrize("shape", [(3,), (3, 4), (3, 3, 2), (0, 3), (3, 0), (3, 300)], ids=str)
 def test_every_key(shape):
     for key in KEYS:
-        found, due = (outcome(m.getitem, normal(*shape), key) for m in (shortcuts, indexing))
+        found, due = (outcome(m.getitem, normal(*shape), key) for m in (fast_paths, reads))
         assert found[0] == due[0], key
         assert_close(found[1], due[1], check_dtype=True)
 

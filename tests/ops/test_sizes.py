@@ -10,7 +10,7 @@ from tests.ops.table import all_rows
 from tests.released.record import cases
 from tests.released.test_releases import GRAPHS, graphs
 from unified_api.core.spec import refines
-from unified_api.ops.deferred import DEFERRABLE, SIZE_RULES
+from unified_api.ops.partial.deferred import DEFERRABLE, SIZE_RULES
 from unified_api.testing import assert_close
 
 SIZES = (0, 1, 2, 3, 4, 7, 12)

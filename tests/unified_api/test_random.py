@@ -12,8 +12,8 @@ from scipy import stats
 import unified_api as ua
 from tests.ops.test_definitions import on_primitives
 from unified_api.core import OPS
-from unified_api.ops.bits import philox, random_bits_op
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
+from unified_api.ops.random.philox import philox, random_bits_op
 from unified_api.testing import assert_close
 
 N = 20_000

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import unified_api as ua
-from unified_api.ops.spellings import FUNCTIONS, METHODS
+from unified_api.ops.tensor.spelling_hints import FUNCTIONS, METHODS
 
 PLANNED = r"vmap|remat|fixed_point|special\.\w+|linalg\.(expm|solve_triangular|cho_solve)"
 

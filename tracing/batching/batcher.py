@@ -28,16 +28,16 @@ from unified_api.core.tensor import Successor
 from unified_api.core.types import R
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.ops import reductions
-from unified_api.ops.bits import random_columns
-from unified_api.ops.checks import demand
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange, zeros_like
-from unified_api.ops.deferred import waits
 from unified_api.ops.elementwise import where
-from unified_api.ops.generator import NEXT_DRAW, Stream
+from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to, reshape, stack
 from unified_api.ops.markers import identity, reassign, stop_gradient_op
+from unified_api.ops.partial.deferred import waits
+from unified_api.ops.random.generator import NEXT_DRAW, Stream
+from unified_api.ops.random.philox import random_columns
 from unified_api.ops.shapes import shape, shape_op
+from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.nested.control import scan
 from unified_api.tracing.nested.subgraphs import element
 

@@ -7,9 +7,9 @@ from unified_api.core import Tensor, kept
 from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths, unchecked
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
-from unified_api.ops.conversion import is_numeric, to_tensor
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.shapes import AxisError, as_int
+from unified_api.ops.tensor.conversion import is_numeric, to_tensor
 from unified_api.tracing.arguments import Arguments, array_to_tensor
 from unified_api.tracing.batching import nested, rules  # noqa: F401
 from unified_api.tracing.batching.batcher import Batcher, size_of

@@ -7,8 +7,8 @@ import numpy as np
 from unified_api.core import Operand, dtypes
 from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops.conversion import is_array, is_foreign, is_numeric
-from unified_api.ops.escapes import values
+from unified_api.ops.tensor.conversion import is_array, is_foreign, is_numeric
+from unified_api.ops.tensor.extraction import values
 from unified_api.tracing.guards.contents import as_array
 
 _TOLERANCES = {

@@ -15,8 +15,8 @@ from unified_api.core import Op, Operand, TensorSpec, Tree, dtypes
 from unified_api.core.static import Template, split
 from unified_api.core.trees import leaves, map_leaves, paths
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops.checks import demand
-from unified_api.ops.conversion import arrays_to_tensors, is_numeric, scalar_type, to_tensor
+from unified_api.ops.inference import demand
+from unified_api.ops.tensor.conversion import arrays_to_tensors, is_numeric, scalar_type, to_tensor
 
 _dump_lock = threading.Lock()
 

@@ -10,8 +10,8 @@ from unified_api.core.context import define
 from unified_api.core.source import Location, blame, origin, user_line
 from unified_api.errors import NumericsError
 from unified_api.ops import reductions
-from unified_api.ops.checks import declare_check, demand
 from unified_api.ops.elementwise import abs, isfinite, isinf, isnan
+from unified_api.ops.inference import declare_check, demand
 from unified_api.ops.markers import fail_if
 from unified_api.tracing.batching.batcher import Batcher, rule
 from unified_api.tracing.debug.instrument import Instrument

@@ -10,7 +10,7 @@ from typing import Any
 import optree
 
 from unified_api.core.trees import Structure, flatten_above, is_registered, leaves
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
 from unified_api.ops.variable import Variable
 
 

@@ -12,8 +12,8 @@ from unified_api.core.source import Location
 from unified_api.core.spec import refines
 from unified_api.core.static import SLOT, Template, split
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.ops.conversion import to_tensor
-from unified_api.ops.generator import Stream
+from unified_api.ops.random.generator import Stream
+from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing import records
 from unified_api.tracing.debug.effects import dump_op

@@ -13,8 +13,8 @@ from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes,
 from unified_api.core.backend import owner
 from unified_api.core.trees import Structure, dotted, flatten, flatten_with_static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError
-from unified_api.ops.conversion import is_array, is_foreign, to_numpy, to_tensor
-from unified_api.ops.generator import Generator, Stream
+from unified_api.ops.random.generator import Generator, Stream
+from unified_api.ops.tensor.conversion import is_array, is_foreign, to_numpy, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.files import container, in_place, weights
 from unified_api.tracing.files.container import Path, expect

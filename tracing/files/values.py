@@ -15,7 +15,7 @@ from unified_api.core.spec import MAX_RANK
 from unified_api.core.static import SLOT, Template, split
 from unified_api.core.trees import static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
-from unified_api.ops.conversion import is_array, to_tensor
+from unified_api.ops.tensor.conversion import is_array, to_tensor
 from unified_api.tracing import records
 from unified_api.tracing.files.container import Arrays, expect
 

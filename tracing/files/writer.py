@@ -9,7 +9,7 @@ import numpy as np
 from unified_api.core import Location, Program, TensorSpec
 from unified_api.core.static import SLOT
 from unified_api.errors import ArgumentError, ArgumentTypeError, FileFormatError
-from unified_api.ops.generator import Stream
+from unified_api.ops.random.generator import Stream
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container

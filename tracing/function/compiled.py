@@ -38,7 +38,7 @@ from unified_api.errors import (
     TraceError,
     TraceWarning,
 )
-from unified_api.ops.conversion import as_results
+from unified_api.ops.tensor.conversion import as_results
 from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.builder import Value
 from unified_api.tracing.callables import Wrapper, name_of, positional_names

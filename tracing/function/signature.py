@@ -20,8 +20,8 @@ from unified_api.core.trees import (
     map_leaves,
 )
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops.conversion import to_numpy, to_tensor
-from unified_api.ops.idle import IdleGradient
+from unified_api.ops.tensor.conversion import to_numpy, to_tensor
+from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.tracing.callables import parameters_of, positional_names
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
-from unified_api.ops.conversion import is_array
+from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.arguments import is_within, lost_change
 
 

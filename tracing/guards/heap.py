@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 from unified_api.core import Cell
-from unified_api.ops.conversion import is_array
+from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.guards.libraries import is_atom
 from unified_api.tracing.guards.packages import is_a, is_library, is_trusted
 from unified_api.tracing.guards.slots import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same

@@ -12,7 +12,7 @@ from unified_api.core.context import run_under
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
 from unified_api.errors import TraceError
-from unified_api.ops.conversion import is_array
+from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.builder import Builder
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.guards import libraries

@@ -14,19 +14,19 @@ from unified_api.errors import (
     NumericsError,
     ShapeError,
 )
-from unified_api.ops.conversion import (
+from unified_api.ops.creation import arange
+from unified_api.ops.elementwise import where
+from unified_api.ops.manipulation import reshape, stack, unstack
+from unified_api.ops.markers import identity, require
+from unified_api.ops.partial.deferred import is_pending_size
+from unified_api.ops.shapes import as_int
+from unified_api.ops.tensor.conversion import (
     arrays_to_tensors,
     as_results,
     is_array,
     scalar_type,
     to_tensor,
 )
-from unified_api.ops.creation import arange
-from unified_api.ops.deferred import is_pending_size
-from unified_api.ops.elementwise import where
-from unified_api.ops.manipulation import reshape, stack, unstack
-from unified_api.ops.markers import identity, require
-from unified_api.ops.shapes import as_int
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.steps import watched
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from unified_api.core import Program, Tensor, TensorSpec, current, dtypes
 from unified_api.core.trees import Structure, flatten
 from unified_api.ops import reductions
-from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import full, zeros_like
-from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import abs, isfinite, maximum, where
 from unified_api.ops.manipulation import concat, reshape
 from unified_api.ops.reductions import widened
+from unified_api.ops.tensor.conversion import cast, to_tensor
+from unified_api.ops.tensor.dtype_info import finfo
 from unified_api.tracing.builder import Flat, subprogram
 from unified_api.tracing.nested.control import while_loop
 

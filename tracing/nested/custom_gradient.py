@@ -22,9 +22,9 @@ from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentTypeError, GradientError
-from unified_api.ops.checks import demand
-from unified_api.ops.conversion import as_results, to_tensor
+from unified_api.ops.inference import demand
 from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.tensor.conversion import as_results, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Wrapper, name_of
 from unified_api.tracing.graph import Graph, trace

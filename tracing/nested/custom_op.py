@@ -29,8 +29,8 @@ from unified_api.errors import (
     GradientError,
     ShapeError,
 )
-from unified_api.ops.checks import demand
-from unified_api.ops.conversion import cast, common_dtype, scalar_type, to_tensor
+from unified_api.ops.inference import demand
+from unified_api.ops.tensor.conversion import cast, common_dtype, scalar_type, to_tensor
 from unified_api.tracing.callables import parameters_of
 
 Code: TypeAlias = Callable[..., Any]

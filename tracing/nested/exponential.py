@@ -4,14 +4,14 @@ import math
 
 from unified_api.core import Data, Op, Tensor, Tensors, dtypes
 from unified_api.ops import reductions
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import eye, ones_like, zeros_like
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import ceil, log2, maximum, where
+from unified_api.ops.linalg.solving import along_squares, as_matrices, doubled, squares
 from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.products import diagonal
-from unified_api.ops.solving import along_squares, as_matrices, doubled, squares
+from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.subgraphs import while_op
 

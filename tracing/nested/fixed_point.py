@@ -9,7 +9,7 @@ from unified_api.core.lowering import prune
 from unified_api.core.program import check_inputs
 from unified_api.core.types import R, Tree
 from unified_api.errors import ArgumentError, DTypeError, NumericsError, TraceError
-from unified_api.ops.checks import demand
+from unified_api.ops.inference import demand
 from unified_api.ops.markers import identity, require, stop_gradient_op
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.builder import Flat, specialize

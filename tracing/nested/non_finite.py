@@ -5,11 +5,11 @@ import numpy as np
 from unified_api.core import Tensor, Tensors
 from unified_api.core.context import define
 from unified_api.ops import reductions
-from unified_api.ops.attention import attention_weights, non_finite_attention_op
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import isfinite, isnan, where
 from unified_api.ops.manipulation import broadcast_to
+from unified_api.ops.nn.attention import attention_weights, non_finite_attention_op
+from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.subgraphs import cond_op
 

@@ -14,12 +14,12 @@ import numpy as np
 from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec, current, dtypes
 from unified_api.core.program import check_inputs
 from unified_api.ops import reductions
-from unified_api.ops.checks import demand
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import full, zeros
 from unified_api.ops.elementwise import minimum, where
-from unified_api.ops.indexing import gather_op, scatter_set_op
+from unified_api.ops.indexing.reads import gather_op, scatter_set_op
+from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
+from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import trace
 from unified_api.tracing.nested.subgraphs import Closure, check_flat, traced_while, while_op

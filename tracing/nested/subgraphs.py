@@ -17,7 +17,7 @@ from unified_api.core.static import split
 from unified_api.core.tensor import Successor
 from unified_api.core.trees import Structure, describe, flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.checks import demand
+from unified_api.ops.inference import demand
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import Graph, trace
 

@@ -9,8 +9,8 @@ from unified_api.core import Array, Operand, Template, Tensor, Tensors, TensorSp
 from unified_api.core.static import split, spread
 from unified_api.core.trees import leaves, map_leaves
 from unified_api.errors import ArgumentTypeError, ShapeError
-from unified_api.ops.conversion import cast, is_array, is_foreign, scalar_type, to_tensor
 from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.tensor.conversion import cast, is_array, is_foreign, scalar_type, to_tensor
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.nested.custom_op import JointOp
 

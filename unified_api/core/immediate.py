@@ -14,9 +14,9 @@ from unified_api.core.context import AbstractContext, Op, current, default, push
 from unified_api.core.dtypes import DType
 from unified_api.core.jax_traces import jax_trace
 from unified_api.core.memory import apart, detached
+from unified_api.core.other_threads import elsewhere, everywhere, here
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
-from unified_api.core.strays import elsewhere, everywhere, here
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.types import Device
 

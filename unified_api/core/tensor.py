@@ -14,7 +14,7 @@ Array: TypeAlias = Any  # a backend's own array
 
 
 class Operand:
-    """Whatever acts as a tensor. Its operators and methods are bound in `ops/methods.py`."""
+    """Whatever acts as a tensor. Its operators and methods are bound in `ops/tensor/methods.py`."""
 
     __slots__ = ()
     __hash__ = object.__hash__
@@ -99,7 +99,7 @@ class Operand:
     device: Device
 
 
-class Indexer(Protocol):  # `x.at`, which `ops/updates.py` implements
+class Indexer(Protocol):  # `x.at`, which `ops/indexing/updates.py` implements
     def __getitem__(self, key: Index | tuple[Index, ...], /) -> "Updater": ...
 
 

@@ -7,8 +7,8 @@ from unified_api.core import Data, Tree, get_backend
 from unified_api.core.backend import backend_class
 from unified_api.core.memory import lent
 from unified_api.errors import ArgumentTypeError
-from unified_api.ops.conversion import to_tensor
-from unified_api.ops.escapes import refuse_if_recorded, values
+from unified_api.ops.tensor.conversion import to_tensor
+from unified_api.ops.tensor.extraction import refuse_if_recorded, values
 from unified_api.tracing.graph import Graph
 
 __all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo", "to_torch"]

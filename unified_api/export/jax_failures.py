@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from unified_api.backends.shared.passes.status import Failures
 from unified_api.core import Array, dtypes
-from unified_api.tracing.passes.status import Failures
 
 
 def marked(outputs: Sequence[Array], status: Array) -> list[Array]:

@@ -16,8 +16,8 @@ from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.errors import ArgumentError, BackendError, ShapeError
 from unified_api.export.flat import flat_graph, purely
 from unified_api.export.jax_transforms import Differentiable, callbacks
-from unified_api.ops.conversion import cast, is_array
 from unified_api.ops.markers import require
+from unified_api.ops.tensor.conversion import cast, is_array
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_op import custom_vjp_op
 

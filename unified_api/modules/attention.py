@@ -13,7 +13,9 @@ from unified_api.modules.layers import Linear, linear
 from unified_api.modules.module import Module
 from unified_api.ops import reductions
 from unified_api.ops.arranging import split
-from unified_api.ops.attention import (
+from unified_api.ops.elementwise import add, isfinite, where
+from unified_api.ops.manipulation import swapaxes
+from unified_api.ops.nn.attention import (
     Causal,
     aligned_ends,
     attention_weights,
@@ -21,12 +23,10 @@ from unified_api.ops.attention import (
     visible,
     where_spoiled_op,
 )
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.elementwise import add, isfinite, where
-from unified_api.ops.generator import Generator, dropout
-from unified_api.ops.manipulation import swapaxes
+from unified_api.ops.random.generator import Generator, dropout
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import partial_sizes
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 
 class MultiheadAttention(Module):

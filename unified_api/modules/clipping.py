@@ -3,8 +3,8 @@
 import functools
 
 from unified_api.core import Tensor, dtypes
-from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import abs, add, maximum, minimum, sqrt, square, where
+from unified_api.ops.tensor.conversion import cast
 
 # Bounds on the unit in which the norm is measured. Its reciprocal must not be subnormal, since some
 # backends flush those to 0.

@@ -9,9 +9,9 @@ from unified_api.errors import ArgumentError
 from unified_api.modules import weights
 from unified_api.modules.module import Module
 from unified_api.ops.arranging import pad
-from unified_api.ops.convolution import avg_pool, conv2d, conv_transpose2d, max_pool
-from unified_api.ops.generator import Generator
 from unified_api.ops.manipulation import permute_dims, stack
+from unified_api.ops.nn.convolution import avg_pool, conv2d, conv_transpose2d, max_pool
+from unified_api.ops.random.generator import Generator
 from unified_api.ops.reductions import mean
 
 _PADDING_MODES = {

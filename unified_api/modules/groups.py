@@ -9,8 +9,8 @@ from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.modules import weights
 from unified_api.modules.module import Buffer, Module, weights_of
 from unified_api.modules.schedules import Schedule, rate_at, value_of
-from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import signbit, where
+from unified_api.ops.tensor.conversion import cast
 from unified_api.ops.variable import Variable
 
 # Beside "params", these keys show that a dict is meant as a group.

@@ -9,13 +9,13 @@ from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.modules import weights
 from unified_api.modules.module import Module
-from unified_api.ops.conversion import promote, to_tensor
 from unified_api.ops.elementwise import where
-from unified_api.ops.generator import Generator, dropout
-from unified_api.ops.indexing import checked_index
+from unified_api.ops.indexing.reads import checked_index
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.products import matmul_op
+from unified_api.ops.random.generator import Generator, dropout
 from unified_api.ops.shapes import as_axis, as_int, partial_sizes
+from unified_api.ops.tensor.conversion import promote, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.constant_rows import declare_constant_row
 

@@ -17,8 +17,8 @@ from unified_api.core import Op, Operand, trees
 from unified_api.core.equality import Same, static_key
 from unified_api.core.references import is_plain_function
 from unified_api.errors import ArgumentError
-from unified_api.ops.conversion import is_array
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
+from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Wrapper
 from unified_api.tracing.function.compiled import _BoundFunction

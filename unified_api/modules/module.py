@@ -14,8 +14,8 @@ from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
 from unified_api.modules import links
-from unified_api.ops.conversion import is_array
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
+from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})

@@ -8,15 +8,15 @@ from unified_api.core.spec import MAX_RANK
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.modules import weights
 from unified_api.modules.module import Buffer, Module
-from unified_api.ops.activations import real_floats
-from unified_api.ops.conversion import cast, to_tensor
-from unified_api.ops.dtype_info import finfo
 from unified_api.ops.elementwise import sqrt, square
-from unified_api.ops.layers import layer_norm
 from unified_api.ops.markers import require, stop_gradient
+from unified_api.ops.nn.activations import real_floats
+from unified_api.ops.nn.layer_functions import layer_norm
 from unified_api.ops.reductions import mean, widened
 from unified_api.ops.shapes import partial_sizes
 from unified_api.ops.statistics import moments
+from unified_api.ops.tensor.conversion import cast, to_tensor
+from unified_api.ops.tensor.dtype_info import finfo
 
 
 class _Scaled(Module):

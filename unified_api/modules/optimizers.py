@@ -21,12 +21,12 @@ from unified_api.modules.matching import gradients_of
 from unified_api.modules.module import Buffer, weights_of
 from unified_api.modules.parameters import Parameters
 from unified_api.modules.schedules import Schedule
-from unified_api.ops.conversion import cast, is_array, to_tensor
 from unified_api.ops.elementwise import expm1, log1p, maximum, sqrt, where
-from unified_api.ops.idle import IdleGradient
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import stop_gradient
 from unified_api.ops.reductions import widened
+from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
+from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 
 DecayMask: TypeAlias = Callable[[str, Variable], bool]

@@ -9,15 +9,15 @@ from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Sha
 from unified_api.modules import weights
 from unified_api.modules.layers import linear
 from unified_api.modules.module import Module
-from unified_api.ops.activations import sigmoid
 from unified_api.ops.arranging import split
-from unified_api.ops.conversion import cast, promote, to_tensor
 from unified_api.ops.creation import arange, zeros_like
 from unified_api.ops.elementwise import tanh, where
-from unified_api.ops.generator import Generator, dropout
 from unified_api.ops.manipulation import concat, stack, swapaxes
 from unified_api.ops.markers import require
+from unified_api.ops.nn.activations import sigmoid
+from unified_api.ops.random.generator import Generator, dropout
 from unified_api.ops.shapes import partial_sizes
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 from unified_api.tracing.nested.control import scan
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from unified_api.core import Operand, Tensor, dtypes
-from unified_api.ops.conversion import cast, is_array, to_tensor
+from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
 
 _MOST_STEPS = 2**36
 _MOST_EXACT = 2**63 - 1

@@ -7,10 +7,10 @@ import numpy as np
 
 from unified_api.core import Data, DTypeLike, Ints, Operand, Tensor, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops.conversion import is_array, to_tensor
 from unified_api.ops.creation import full
-from unified_api.ops.generator import Generator
+from unified_api.ops.random.generator import Generator
 from unified_api.ops.shapes import as_int
+from unified_api.ops.tensor.conversion import is_array, to_tensor
 from unified_api.ops.variable import Variable
 
 

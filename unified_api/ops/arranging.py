@@ -7,13 +7,13 @@ import numpy as np
 
 from unified_api.core import Axes, Data, Sizes, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.conversion import scalar_type, to_tensor
-from unified_api.ops.deferred import deferrable
-from unified_api.ops.escapes import sizing_values
-from unified_api.ops.indexing import gather_axis, slice_axis, slice_op, unslice_op
+from unified_api.ops.indexing.reads import gather_axis, slice_axis, slice_op, unslice_op
+from unified_api.ops.indexing.updates import as_element
 from unified_api.ops.manipulation import broadcast_to, concat, reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
-from unified_api.ops.updates import as_element
+from unified_api.ops.tensor.conversion import scalar_type, to_tensor
+from unified_api.ops.tensor.extraction import sizing_values
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 

@@ -6,15 +6,15 @@ import numpy as np
 
 from unified_api.core import Data, Device, DTypeLike, Operand, Size, Sizes, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.casting import asarray, astype
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.deferred import deferrable
-from unified_api.ops.devices import device_beside, to_device
 from unified_api.ops.elementwise import equal, floor_divide, greater_equal, less_equal, where
-from unified_api.ops.escapes import refuse_if_recorded, sizing_values
 from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_int, as_sizes, ensure_shape
 from unified_api.ops.shapes import shape as shape_of
+from unified_api.ops.tensor.casting import asarray, astype
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
+from unified_api.ops.tensor.devices import device_beside, to_device
+from unified_api.ops.tensor.extraction import refuse_if_recorded, sizing_values
 
 
 def full(

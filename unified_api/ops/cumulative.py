@@ -4,13 +4,13 @@ from typing import Any
 
 from unified_api.core import Data, DTypeLike, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError, ShapeError
-from unified_api.ops.checks import typed, with_axes
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import not_equal, subtract
+from unified_api.ops.inference import typed, with_axes
 from unified_api.ops.manipulation import broadcast_to, concat
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import accumulator, widened
 from unified_api.ops.shapes import as_axis, as_int
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 
 def _infer_running(x: TensorSpec, axis: int) -> TensorSpec:

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 from unified_api.core import Axes, Data, Size, Tensor
 from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
-from unified_api.ops.conversion import cast, numbers
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.manipulation import permute_op, reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.products import diagonal, matmul_op
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_axes, as_int
+from unified_api.ops.tensor.conversion import cast, numbers
 
 # An axis is labelled by a letter or, under an ellipsis, by its place counted from the right.
 Label: TypeAlias = str | int

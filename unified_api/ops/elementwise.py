@@ -14,8 +14,8 @@ from unified_api.core.dtypes import (
 from unified_api.core.immediate import finite_numbers
 from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
-from unified_api.ops.checks import typed
-from unified_api.ops.conversion import cast, promote, to_tensor
+from unified_api.ops.inference import typed
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 from unified_api.ops.markers import require
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,14 +9,14 @@ from unified_api.core import Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.types import Axes, Data, Device, DTypeLike, Size, Sizes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import roll
-from unified_api.ops.casting import asarray
-from unified_api.ops.checks import demand, typed, with_axes
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
-from unified_api.ops.indexing import slice_axis, unslice_op
+from unified_api.ops.indexing.reads import slice_axis, unslice_op
+from unified_api.ops.inference import demand, typed, with_axes
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axes, as_axis, as_int, as_sizes
+from unified_api.ops.tensor.casting import asarray
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 # For each `norm`, the one under which the transform in the other direction has the same scale.

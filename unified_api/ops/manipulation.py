@@ -7,10 +7,10 @@ from typing import Any
 from unified_api.core import Axes, Data, Ints, Op, Sizes, Tensor, TensorSpec
 from unified_api.core.spec import as_shape, broadcast_shape, broadcasts_to, equal_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, ShapeError
-from unified_api.ops.checks import demand, typed, with_axes
-from unified_api.ops.conversion import promote, stack_op, to_tensor
-from unified_api.ops.deferred import deferrable
+from unified_api.ops.inference import demand, typed, with_axes
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_axis, as_sizes
+from unified_api.ops.tensor.conversion import promote, stack_op, to_tensor
 
 
 def _infer_reshape(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:

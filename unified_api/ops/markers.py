@@ -8,8 +8,8 @@ from unified_api import errors
 from unified_api.core import Op, Operand, Tensor, Tensors, TensorSpec, dtypes, map_leaves
 from unified_api.core.spec import broadcast_shape
 from unified_api.core.types import ArrayLike, Tree
-from unified_api.ops.checks import declare_check, demand, typed
-from unified_api.ops.conversion import cast, is_array, scalar_type, to_tensor
+from unified_api.ops.inference import declare_check, demand, typed
+from unified_api.ops.tensor.conversion import cast, is_array, scalar_type, to_tensor
 
 
 def _infer_reassign(new: TensorSpec, old: TensorSpec) -> TensorSpec:

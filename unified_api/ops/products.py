@@ -7,13 +7,13 @@ from unified_api.core import Data, DTypeLike, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together, shapes_agree
 from unified_api.errors import ShapeError
 from unified_api.ops import manipulation, reductions
-from unified_api.ops.checks import demand, typed
-from unified_api.ops.conversion import cast, numbers, promote, to_tensor
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import conj
+from unified_api.ops.inference import demand, typed
 from unified_api.ops.manipulation import expand_dims, moveaxis, reshape, squeeze, stack, unstack
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import sum_op, widened
 from unified_api.ops.shapes import as_axis, as_int
+from unified_api.ops.tensor.conversion import cast, numbers, promote, to_tensor
 
 
 def _infer_matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> TensorSpec:

@@ -6,11 +6,11 @@ from typing import Any, Literal
 from unified_api.core import DType, Ints, Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.types import Axes, Data, DTypeLike
 from unified_api.errors import ShapeError
-from unified_api.ops.casting import astype
-from unified_api.ops.checks import demand, typed, with_axes
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.deferred import deferrable
+from unified_api.ops.inference import demand, typed, with_axes
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_axes, as_int
+from unified_api.ops.tensor.casting import astype
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 
 def reduction_op(

@@ -10,13 +10,13 @@ import numpy as np
 from unified_api.core import Data, Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
-from unified_api.ops.conversion import promote, to_tensor
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import equal, logical_not, minimum
-from unified_api.ops.escapes import sizing_values
-from unified_api.ops.indexing import gather_op
+from unified_api.ops.indexing.reads import gather_op
 from unified_api.ops.manipulation import expand_dims, reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.sorting import searchsorted, sort
+from unified_api.ops.tensor.conversion import promote, to_tensor
+from unified_api.ops.tensor.extraction import sizing_values
 
 _COMPARE_ALL = 16  # with so few candidates, comparing with each is faster than a search
 

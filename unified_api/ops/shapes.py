@@ -10,8 +10,8 @@ from unified_api.core import Data, Op, Operand, Tensor, TensorSpec, current, dty
 from unified_api.core.spec import Shape, as_shape, equal_shape, shapes_agree
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
-from unified_api.ops.conversion import to_tensor
-from unified_api.ops.escapes import to_size
+from unified_api.ops.tensor.conversion import to_tensor
+from unified_api.ops.tensor.extraction import to_size
 
 _INT = frozenset({int})
 

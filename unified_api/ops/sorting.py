@@ -5,15 +5,15 @@ from typing import Any, Literal
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.arranging import flip
-from unified_api.ops.checks import demand, typed, with_axes
-from unified_api.ops.conversion import cast, promote, to_tensor
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import subtract
-from unified_api.ops.indexing import checked_index, gather_along, gather_op
-from unified_api.ops.keys import as_index_array
+from unified_api.ops.indexing.reads import checked_index, gather_along, gather_op
+from unified_api.ops.indexing.subscripts import as_index_array
+from unified_api.ops.inference import demand, typed, with_axes
 from unified_api.ops.manipulation import reshape
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_axis, as_int
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 
 def _infer_sort(x: TensorSpec, axis: int) -> TensorSpec:

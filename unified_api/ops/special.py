@@ -4,12 +4,12 @@ from typing import Any
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError
-from unified_api.ops.activations import normal_cdf_op, real_floats
-from unified_api.ops.checks import demand, typed
-from unified_api.ops.conversion import cast
 from unified_api.ops.elementwise import elementwise_op
+from unified_api.ops.inference import demand, typed
+from unified_api.ops.nn.activations import normal_cdf_op, real_floats
 from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_int
+from unified_api.ops.tensor.conversion import cast
 
 # Most of these ops take float64 alone. One series then serves every dtype, and the digits that a
 # rule loses to cancellation are ones that float32 never had.

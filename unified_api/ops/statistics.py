@@ -8,12 +8,12 @@ import numpy as np
 
 from unified_api.core import Axes, Data, Ints, Tensor, dtypes
 from unified_api.ops import elementwise
-from unified_api.ops.conversion import cast, promote
-from unified_api.ops.deferred import deferrable
 from unified_api.ops.elementwise import abs, clip, equal, exp, imag, log, real, sqrt, square
 from unified_api.ops.markers import reassign, stop_gradient_op
+from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import max, mean, sum, widened
 from unified_api.ops.shapes import as_axes
+from unified_api.ops.tensor.conversion import cast, promote
 
 
 @deferrable

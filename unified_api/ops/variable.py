@@ -16,11 +16,11 @@ from unified_api.core import (
 )
 from unified_api.core.tensor import Cell, Placeholder, Successor, format_values
 from unified_api.errors import DTypeError, ShapeError
-from unified_api.ops.casting import asarray
-from unified_api.ops.conversion import common_dtype, promote, scalar_type, to_tensor
 from unified_api.ops.elementwise import add, subtract
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
+from unified_api.ops.tensor.casting import asarray
+from unified_api.ops.tensor.conversion import common_dtype, promote, scalar_type, to_tensor
 
 
 class Variable(Cell):

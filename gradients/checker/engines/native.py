@@ -34,9 +34,9 @@ from unified_api.gradients.cotangents import filled
 from unified_api.gradients.table import NoRule
 from unified_api.gradients.tape import GradientTape
 from unified_api.gradients.transforms import jvp
-from unified_api.ops.conversion import astype_op, is_array, to_tensor
-from unified_api.ops.escapes import values as values_of
 from unified_api.ops.markers import identity
+from unified_api.ops.tensor.conversion import astype_op, is_array, to_tensor
+from unified_api.ops.tensor.extraction import values as values_of
 from unified_api.ops.variable import Variable
 from unified_api.tracing.debug.constant_rows import listing_constant_rows
 from unified_api.tracing.debug.sandbox import Sandbox

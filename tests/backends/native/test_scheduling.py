@@ -161,7 +161,7 @@ def test_a_matrix_that_holds_a_nan_has_no_finite_solution(ua_mode):
 
 
 def test_an_index_that_no_check_guards_stays_inside_its_array():
-    from unified_api.ops.indexing import gather_op, scatter_set_op
+    from unified_api.ops.indexing.reads import gather_op, scatter_set_op
 
     f = lambda x, i: (gather_op(x, i), scatter_set_op(x, x, i))
     read, written = ua.run(f, np.arange(3.0), np.array([2**62, -(2**63), 0]), mode="native-traced")

@@ -9,7 +9,7 @@ import numpy as np
 import unified_api as ua
 from tests.tracing.files.models import build_state, cube
 from unified_api.core import OPS
-from unified_api.ops.deferred import DEFERRABLE
+from unified_api.ops.partial.deferred import DEFERRABLE
 from unified_api.testing import assert_close
 
 FOLDER = Path(__file__).with_name("version_1")

@@ -7,12 +7,12 @@ import numpy as np
 from unified_api.core import Tensor, dtypes
 from unified_api.core.context import define
 from unified_api.ops import elementwise as ew
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import ones_like
 from unified_api.ops.elementwise import copysign, exp, expm1, floor, imag, isinf, isnan, real, where
 from unified_api.ops.manipulation import broadcast_arrays
 from unified_api.ops.markers import identity
 from unified_api.ops.reductions import widened
+from unified_api.ops.tensor.conversion import cast
 
 
 def _abs(x: Tensor) -> Tensor:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from unified_api.core import Tensor, dtypes
 from unified_api.core.context import define
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import eye, ones_like, triu
 from unified_api.ops.elementwise import conj, exp, log, positive, where
-from unified_api.ops.factorizations import eig_op, eigh_op, svd_op
+from unified_api.ops.linalg.factorizations import eig_op, eigh_op, svd_op
+from unified_api.ops.linalg.solving import cofactors_derivative_op, doubled, left_divide, slogdet_op
 from unified_api.ops.products import adjoint, diagonal
-from unified_api.ops.solving import cofactors_derivative_op, doubled, left_divide, slogdet_op
+from unified_api.ops.tensor.conversion import cast
 
 
 def _in_double(definition: Callable[..., Tensor]) -> Callable[..., Tensor]:

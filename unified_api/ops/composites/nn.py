@@ -8,15 +8,22 @@ import numpy as np
 from unified_api.core import Ints, Tensor
 from unified_api.core.context import define
 from unified_api.ops import reductions
-from unified_api.ops.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, normal_cdf_op
 from unified_api.ops.arranging import pad
-from unified_api.ops.conversion import cast
-from unified_api.ops.convolution import Slide, Slides, fold_op, inside_image, patches_op, positions
 from unified_api.ops.einsum import einsum
 from unified_api.ops.elementwise import add, equal, exp, log1p, maximum, where
-from unified_api.ops.indexing import slice_axis, slice_op, unslice_op
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.reads import slice_axis, slice_op, unslice_op
+from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import stack, unstack
+from unified_api.ops.nn.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, normal_cdf_op
+from unified_api.ops.nn.convolution import (
+    Slide,
+    Slides,
+    fold_op,
+    inside_image,
+    patches_op,
+    positions,
+)
+from unified_api.ops.tensor.conversion import cast
 
 
 def _gated(x: Tensor, exponent: Tensor) -> Tensor:

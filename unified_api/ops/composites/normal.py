@@ -4,9 +4,9 @@ import math
 
 from unified_api.core import Tensor
 from unified_api.core.context import define
-from unified_api.ops.activations import normal_cdf_op
 from unified_api.ops.composites.series import LOG_ROOT_TAU, polynomial
 from unified_api.ops.elementwise import erf, exp, log, log1p, sqrt, where
+from unified_api.ops.nn.activations import normal_cdf_op
 from unified_api.ops.special import log_ndtr_inverse_op, log_ndtr_op, log_ndtr_slope_op, ndtri_op
 
 _ROOT_TWO = math.sqrt(2)

@@ -10,15 +10,15 @@ import numpy as np
 from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
 from unified_api.core.context import define, misfit
 from unified_api.ops.arranging import pad
-from unified_api.ops.conversion import cast
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where
-from unified_api.ops.indexing import gather_along, gather_op
-from unified_api.ops.keys import out_of_range
+from unified_api.ops.indexing.reads import gather_along, gather_op
+from unified_api.ops.indexing.subscripts import out_of_range
 from unified_api.ops.manipulation import concat, moveaxis, reshape
 from unified_api.ops.markers import fail_if, require_op
 from unified_api.ops.reductions import all, any_op, argmax_op, max, max_op, min, min_op, sum_op
 from unified_api.ops.sorting import argsort, argsort_op, sort_op
+from unified_api.ops.tensor.conversion import cast
 
 _GROUP = 4  # smaller ones add more sorts to `top_k`, and larger ones make each longer
 

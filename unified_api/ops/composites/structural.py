@@ -7,16 +7,16 @@ import numpy as np
 
 from unified_api.core import DType, Ints, Tensor, dtypes
 from unified_api.core.context import define
-from unified_api.ops.bits import random_columns
-from unified_api.ops.conversion import cast, to_tensor
 from unified_api.ops.creation import arange, zeros
 from unified_api.ops.cumulative import along
 from unified_api.ops.elementwise import conj, maximum, minimum, multiply, real
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized
-from unified_api.ops.indexing import gather_op, scatter_set_op, set_slice_op
-from unified_api.ops.keys import Window
+from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op
+from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import concat, reshape, stack
-from unified_api.ops.segments import Combine, running, sorted_by_place
+from unified_api.ops.random.philox import random_columns
+from unified_api.ops.scatter_segments import Combine, running, sorted_by_place
+from unified_api.ops.tensor.conversion import cast, to_tensor
 
 
 def _set_slice(x: Tensor, part: Tensor, window: Window) -> Tensor:

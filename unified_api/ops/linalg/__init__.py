@@ -1,0 +1,1 @@
+"""Linear algebra: linear systems, factorizations, least squares and norms."""

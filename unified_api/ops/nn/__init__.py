@@ -1,0 +1,1 @@
+"""The ops and functions of neural networks. The layers that hold weights are in `modules/`."""

@@ -1,0 +1,1 @@
+"""Random numbers: the `Generator`, its source of bits, and the distributions."""

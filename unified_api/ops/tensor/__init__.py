@@ -1,0 +1,1 @@
+"""Tensors as Python objects: their methods, their devices, and conversion to and from them."""
