@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, final
 
 from unified_api.backends.numpy import NumPyBackend
-from unified_api.backends.numpy.kernels import registry
-from unified_api.core import Array, Kernel, Op, Program, get_backend
+from unified_api.core import Array, Kernel, Program, get_backend
 
 # Rough costs, in seconds. They decide only when to compile; a measurement decides what is kept.
 _COMPILE_TIME = 0.1
@@ -25,9 +24,6 @@ class AutoBackend(NumPyBackend):
     """NumPy for single ops. Each graph is compiled once it has run for long enough."""
 
     name = "auto"
-
-    def supports(self, op: Op) -> bool:
-        return registry.supports(op)
 
     def compile(self, program: Program) -> Kernel:
         return self._overwriting(program, {})

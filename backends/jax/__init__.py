@@ -57,8 +57,7 @@ class JaxBackend(Backend):
             return jax.device_put(self.accept(array), self.device)
 
     def supports(self, op: Op) -> bool:
-        # A subclass may have kernels of its own, so it is treated as any other backend is.
-        return registry.supports(op) if type(self) is JaxBackend else super().supports(op)
+        return registry.supports(op)
 
     @classmethod
     def owns(cls, array: object) -> bool:

@@ -22,8 +22,7 @@ class NumPyBackend(Backend):
     array_types = frozenset({np.ndarray, *(dtype.type for dtype in ALL)})
 
     def supports(self, op: Op) -> bool:
-        # A subclass may have kernels of its own, so it is treated as any other backend is.
-        return compiler.supports(op) if type(self) is NumPyBackend else super().supports(op)
+        return compiler.supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         return quietly(compiler.select(op, specs, attrs), len(specs))

@@ -6,10 +6,18 @@ from functools import partial
 from typing import Any, TypeVar, final
 
 from unified_api.core import Attrs, Kernel, Op, TensorSpec
-from unified_api.core.backend import FIRST_OPS
 from unified_api.errors import BackendError
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The composites that the Array API standard specifies, so that a library's function of the same
+# name computes the same thing. For any other name, such as a user's `exp2`, that is not certain.
+_STANDARD_COMPOSITES = frozenset(
+    """abs bitwise_invert ceil copysign cosh greater greater_equal hypot isfinite isinf isnan
+    less_equal log10 log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
+    not_equal positive reciprocal round sign sinh square subtract tan trunc
+    """.split()  # noqa: SIM905
+)
 
 
 @final
@@ -58,5 +66,7 @@ class Registry:
 
 
 def _goes_by_name(op: Op) -> bool:
-    """A library's `exp2` need not be what a new op of that name is defined as."""
-    return op.elementwise and not op.attrs and (op.definition is None or op.name in FIRST_OPS)
+    """Return whether the library's function of the op's name may serve as its kernel."""
+    if not op.elementwise or op.attrs:
+        return False
+    return op.definition is None or op.name in _STANDARD_COMPOSITES

@@ -166,7 +166,7 @@ def test_those_graphs_hold_every_name_that_a_file_can(tmp_path):
 
 
 class Interpreter(ua.Backend):
-    """A user's backend as the release allowed it: `kernel` and `compile`, and no more."""
+    """A user's backend that has `kernel` and `compile`, and so receives the primitives."""
 
     name = "interpreter"
     array_types = frozenset({np.ndarray})
@@ -226,12 +226,16 @@ def test_a_users_backend(wrap):
     with ua.ImmediateContext(backend):
         found = [ua.grad(wrap(model))(x), wrap(ua.grad(model))(x)]
     assert_close(found, [ua.grad(model)(x)] * 2)
-    assert {"tanh", "softmax", "gelu", "slogdet"} <= backend.seen <= set(NAMES["ops"])
+    assert {"tanh", "exp", "slogdet", "fail"} <= backend.seen
+    assert [name for name in backend.seen if OPS[name].definition] == []
 
 
 @pytest.mark.parametrize("name", ["numpy", "jax"])
-def test_a_subclass_of_one_of_ours_keeps_its_kernels(name):
+def test_a_subclass_of_one_of_ours_adds_a_kernel(name):
     class Hard(type(ua.ImmediateContext(name).backend)):
+        def supports(self, op):
+            return op.name == "sigmoid" or super().supports(op)
+
         def kernel(self, op, specs, attrs):
             if op.name == "sigmoid":
                 return lambda x: np.asarray(x) / 6
@@ -258,7 +262,7 @@ def test_a_users_context():
 
 
 def test_a_users_op_on_their_backend():
-    twice = ua.Op("released_twice", lambda x, *, times: x)
+    twice = ua.Op("released_twice", lambda x, *, times: x, attrs={"times": int})
 
     class Twice(Interpreter):
         def kernel(self, op, specs, attrs):

@@ -14,10 +14,20 @@ NO_ATTRS: Attrs = {}  # a plain dict, whose truth the hot paths test sooner
 def check_attributes(declared: Attrs, given: Attrs) -> None:
     """Raise unless just the declared names are given, each with a value of its type."""
     if given.keys() != declared.keys():
-        raise ArgumentTypeError(f"its attributes are {list(declared)}, got {list(given)!r:.200}")
+        raise ArgumentTypeError(_describe_wrong_names(declared, given))
     for name, value in given.items():
         if not _conforms(value, declared[name]):
             raise ArgumentTypeError(f"its attribute {name!r} cannot be {value!r:.60}")
+
+
+def _describe_wrong_names(declared: Attrs, given: Attrs) -> str:
+    if declared:
+        return f"its attributes are {list(declared)}, got {list(given)!r:.200}"
+    types = ", ".join(f"{name!r}: {type(value).__name__}" for name, value in given.items())
+    return (
+        f"it declares no attributes, but got {list(given)!r:.200}. If the op is your own, "
+        f"declare them: ua.Op(..., attrs={{{types:.200}}})"
+    )
 
 
 def _conforms(value: object, hint: Any) -> bool:

@@ -28,23 +28,6 @@ Kernel: TypeAlias = Callable[..., Any]
 ENTRY_POINT_GROUP = "unified_api.backends"
 DEFAULT_BACKEND = "numpy"
 
-# What a backend could be sent before it could say what it supports. This list never grows.
-FIRST_OPS = frozenset(
-    """abs acos acosh add all any approximate_gelu argmax argmin argsort asin asinh astype atan
-    atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift
-    bitwise_xor broadcast_to ceil check_fits check_index check_numerics cholesky cofactors
-    cofactors_derivative concat cond conj conv2d conv2d_filters conv2d_input copysign cos cosh
-    cumulative_prod cumulative_sum custom_op custom_vjp det divide divide_no_nan dump eig eigh
-    eigvals eigvalsh equal erf exp expm1 fft floor floor_divide fold fractional_pow gather gelu
-    greater greater_equal hypot ifft imag integer_pow irfft isfinite isinf isnan less less_equal
-    log log10 log1p log2 log_softmax logaddexp logical_and logical_not logical_or logical_xor
-    matmul max max_pool maximum min minimum multiply ndtr negative nextafter not_equal patches
-    permute_dims pinv positive pow print prod qr random_bits real reciprocal relu remainder
-    require reshape rfft round scan scatter_add scatter_set searchsorted set_slice sigmoid sign
-    signbit silu sin sinh slice slogdet softmax softplus solve sort sqrt square stack subtract
-    sum svd svdvals tan tanh tanh_backward trunc unslice unstack where while_loop
-    """.split()  # noqa: SIM905
-)
 _NEVER_OWNED = (np.ndarray, np.generic, int, float, str)
 _owners: list[type[Backend]] = []  # the backends that have arrays of their own
 
@@ -78,11 +61,11 @@ class Backend(ABC):
         """A function from the program's input arrays to a sequence of its output arrays."""
 
     def supports(self, op: Op) -> bool:
-        """Whether it has a kernel for the op; by default, if the first release had that op.
+        """Whether it has a kernel for the op; by default, only for the primitives.
 
         An op that it lacks arrives as its definition. One without a definition arrives regardless.
         """
-        return op.name in FIRST_OPS
+        return op.definition is None
 
     @classmethod
     def owns(cls, array: object) -> bool:

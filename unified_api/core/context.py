@@ -75,7 +75,7 @@ class Op:
     def output_specs(self, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[TensorSpec, ...]:
         """The result of `infer` as a tuple, with the op's name put before any error."""
         try:
-            if self.attrs:
+            if attrs or self.attrs:
                 check_attributes(self.attrs, attrs)
             inferred: Any = self.infer(*specs, **attrs)
         except Error as error:

@@ -30,9 +30,9 @@ def elementwise_op(
 ) -> Op:
     """An op over broadcast inputs of one dtype. `result` maps that dtype to the output's."""
 
-    def infer(*specs: TensorSpec, **given: Any) -> TensorSpec:
-        if len(specs) != inputs or given:  # NumPy would take one more as `out`
-            raise ArgumentTypeError(f"it is declared with inputs={inputs} and attrs=()")
+    def infer(*specs: TensorSpec) -> TensorSpec:
+        if len(specs) != inputs:  # NumPy would take one more as `out`
+            raise ArgumentTypeError(f"it is declared with inputs={inputs}, but got {len(specs)}")
         dtype = typed(*specs, among=accepts).dtype
         shape = broadcast_shape(*[spec.shape for spec in specs])
         return make_spec(shape, dtype if result is None else result(dtype))
