@@ -10,12 +10,12 @@ import numpy as np
 from unified_api.backends.jax import complex_edges, convolution, linalg, random  # noqa: F401
 from unified_api.backends.jax.devices import find_device, jit
 from unified_api.backends.jax.kernels import registry
-from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
+from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
 from unified_api.backends.jax.windows import slide, split_window
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
-from unified_api.core.backend import compiled, of_op
+from unified_api.core.backend import as_op_kernel, compiled
 from unified_api.core.program import single_node
 from unified_api.core.spec import LARGE_BYTES
 from unified_api.errors import BackendError, GradientError
@@ -91,15 +91,15 @@ class JaxBackend(Backend):
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         operands = len(specs) + len(op.output_specs(specs, attrs))
         crowded = operands > _OPERAND_LIMIT and not op.rebuild
-        if crowded or (op.host and not has_native_kernel(op, attrs)):
+        if crowded or (op.host and not has_jax_kernel(op, attrs)):
             return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
         if op.name in ("slice", "unslice") and (sliding := self._sliding(op, attrs)):
             return sliding
-        if has_native_kernel(op, attrs):
-            make = lambda: of_op(op, compiled(single_node(op, specs, attrs), self))
+        if has_jax_kernel(op, attrs):
+            make = lambda: as_op_kernel(op, compiled(single_node(op, specs, attrs), self))
             return remade_when_stale(attrs["op"].jax, make)
         if op.multiple or not (found := registry.find(op, specs, attrs)):
-            return of_op(op, compiled(single_node(op, specs, attrs), self))
+            return as_op_kernel(op, compiled(single_node(op, specs, attrs), self))
         return jit(found, op.name, self.device)
 
     def _sliding(self, op: Op, attrs: Attrs) -> Kernel | None:

@@ -17,7 +17,7 @@ from unified_api.core.lowering import lower
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
 
 
-def has_native_kernel(op: Op, attrs: Attrs) -> bool:
+def has_jax_kernel(op: Op, attrs: Attrs) -> bool:
     """Whether this is a custom op with a kernel in `jax.numpy`."""
     return op is custom_op_op and attrs["op"].jax is not None
 
@@ -27,7 +27,7 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
     program = lower(program, registry.supports)
     if not program.observable:
         return program, None
-    failures = Failures(program, has_native_kernel)
+    failures = Failures(program, has_jax_kernel)
     return lower(failures.program, registry.supports), failures
 
 
@@ -48,7 +48,7 @@ def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) 
 
 
 def _host(node: Node, arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
-    if not has_native_kernel(node.op, node.attrs):
+    if not has_jax_kernel(node.op, node.attrs):
         return call_host(node, arrays, specs)
     results = node.attrs["op"].jax(*arrays, **node.attrs["options"].fill())
     results = [jnp.asarray(y) for y in (results if isinstance(results, tuple) else [results])]

@@ -15,7 +15,7 @@ from unified_api.backends.native.blocks import Block
 from unified_api.backends.native.kernels import COMPUTED
 from unified_api.backends.native.steps import Host
 from unified_api.backends.numpy.kernels import registry
-from unified_api.backends.shared.registry import Table
+from unified_api.backends.shared.registry import OpTable
 from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec
 from unified_api.core.lowering import definition_of, lower
 from unified_api.core.source import Location
@@ -26,7 +26,7 @@ _TINY = 64  # elements; a value with no more is computed once, since only its co
 
 # `rule(scheduler, site, *arrays, **attrs)` gives an op's outputs, or `None` to leave it to NumPy.
 # Those in `moves` are for every dtype.
-rules, moves = Table(), Table()
+rules, moves = OpTable(), OpTable()
 
 
 def supports(op: Op) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unified_api.backends.numpy import (  # noqa: F401
-    convolution, elementwise, pooling, random, selection, special, tuned,
+    convolution, elementwise, pooling, random, special, top_k, tuned,
 )  # fmt: skip
 from unified_api.backends.numpy.compiler import compiler
 from unified_api.backends.numpy.kernels import quietly

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.shared.passes.liveness import Step
+from unified_api.backends.shared.passes.liveness import KernelCall
 from unified_api.core import Kernel, Node, Program, TensorSpec
 
 BLOCK_BYTES = 1 << 18
@@ -27,7 +27,7 @@ def rows_of(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
     return spec.rank, spec.dims[0]
 
 
-def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> Step:
+def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> KernelCall:
     """A chain over the same rows as one step. `compile_block` must take outputs to fill."""
     specs, inputs, outputs = chain.specs, chain.inputs, chain.outputs
     made = [y for node in chain.nodes for y in node.outputs]
@@ -60,7 +60,7 @@ def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> Step:
         _on_all_cores(work, len(blocks))
         return results
 
-    return Step("blocked", run, inputs, outputs, True, chain.nodes[0].location, fills=True)
+    return KernelCall("blocked", run, inputs, outputs, True, chain.nodes[0].location, fills=True)
 
 
 def _on_all_cores(work: Callable[[], None], most: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.backends.shared.passes.liveness import ALIGNMENT, Layout, Step
+from unified_api.backends.shared.passes.liveness import ALIGNMENT, ArenaLayout, KernelCall
 from unified_api.core import Kernel, TensorSpec
 
 
@@ -22,22 +22,22 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 @final
-class Plan:
-    """A program's `Layout` as arrays.
+class BufferPlan:
+    """A program's `ArenaLayout` as arrays.
 
     `buffers` maps values to indices into the list that `bind` passes to the program. `steps` are
     the given ones, made safe for that.
     """
 
     def __init__(
-        self, steps: Sequence[Step], specs: Sequence[TensorSpec], escaping: Collection[int]
+        self, steps: Sequence[KernelCall], specs: Sequence[TensorSpec], escaping: Collection[int]
     ) -> None:
-        layout = Layout(steps, specs, escaping)
+        layout = ArenaLayout(steps, specs, escaping)
         self.steps = [_detached(x) if i in layout.unsure else x for i, x in enumerate(steps)]
         self._views: dict[tuple[int, TensorSpec], int] = {}
         places = {y: (offset, specs[y]) for y, offset in layout.offsets.items()}
         self.buffers = {y: self._views.setdefault(at, len(self._views)) for y, at in places.items()}
-        self._size, self._pool = layout.size, _pools.setdefault(None, _Pool())
+        self._size, self._pool = layout.size, _pools.setdefault(None, _ArenaPool())
 
     def bind(self, function: Callable[..., Any]) -> Kernel:
         """`function(buffers, *arrays)` as a function of the arrays alone."""
@@ -66,20 +66,22 @@ class Plan:
 class _Arena:
     def __init__(self) -> None:
         self.memory = np.empty(0, np.uint8)
-        self.views: weakref.WeakKeyDictionary[Plan, list[np.ndarray]] = weakref.WeakKeyDictionary()
+        self.views: weakref.WeakKeyDictionary[BufferPlan, list[np.ndarray]] = (
+            weakref.WeakKeyDictionary()
+        )
 
 
-class _Pool:
+class _ArenaPool:
     """The idle arenas. All plans share them, and the last plan to go frees them."""
 
     def __init__(self) -> None:
         self.arenas: list[_Arena] = []
 
 
-_pools: weakref.WeakValueDictionary[None, _Pool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[None, _ArenaPool] = weakref.WeakValueDictionary()
 
 
-def _detached(step: Step) -> Step:
+def _detached(step: KernelCall) -> KernelCall:
     """The step, copying any result that turns out to be a view of an input."""
     kernel = step.kernel
 

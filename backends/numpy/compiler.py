@@ -6,11 +6,11 @@ from typing import final
 import numpy as np
 
 from unified_api.backends.numpy import blocks
-from unified_api.backends.numpy.buffers import Plan
+from unified_api.backends.numpy.buffers import BufferPlan
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.compiler import CONTROL, Compiler
 from unified_api.backends.shared.passes.fusion import fuse
-from unified_api.backends.shared.passes.liveness import Step
+from unified_api.backends.shared.passes.liveness import KernelCall
 from unified_api.backends.shared.source import generate
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 
@@ -39,13 +39,15 @@ class NumPyCompiler(Compiler):
     def is_ufunc(self, kernel: Kernel) -> bool:
         return isinstance(kernel, np.ufunc) and kernel.signature is None
 
-    def steps(self, program: Program) -> list[Step]:
+    def steps(self, program: Program) -> list[KernelCall]:
         step = self.step_maker(program.specs)
         parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
         return [step(x) if isinstance(x, Node) else blocks.blocked(x, self._block) for x in parts]
 
-    def link(self, program: Program, steps: Sequence[Step], given: Sequence[int] = ()) -> Kernel:
-        plan = Plan(steps, program.specs, program.outputs)
+    def link(
+        self, program: Program, steps: Sequence[KernelCall], given: Sequence[int] = ()
+    ) -> Kernel:
+        plan = BufferPlan(steps, program.specs, program.outputs)
         run = generate(program, plan.steps, program.constants, buffers=plan.buffers, given=given)
         return plan.bind(run) if plan.buffers else run
 

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
 from unified_api.backends.shared.passes.broadcasts import delay_broadcasts
-from unified_api.backends.shared.passes.liveness import Step
+from unified_api.backends.shared.passes.liveness import KernelCall
 from unified_api.backends.shared.passes.updates import UPDATES, in_place, merge_scatters
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
-from unified_api.core.backend import of_op
+from unified_api.core.backend import as_op_kernel
 from unified_api.core.lowering import definition_of, lower
 
 CONTROL = ("cond", "while_loop", "scan")  # which every compiler runs as Python
@@ -37,7 +37,7 @@ class Compiler(ABC):
     def copy(self, array: Array) -> Array: ...
 
     @abstractmethod
-    def link(self, program: Program, steps: Sequence[Step]) -> Kernel:
+    def link(self, program: Program, steps: Sequence[KernelCall]) -> Kernel:
         """The function that runs the steps."""
 
     def is_ufunc(self, kernel: Kernel) -> bool:
@@ -51,7 +51,9 @@ class Compiler(ABC):
         else:
             kernel = self.find(op, specs, attrs)
         if kernel is None:
-            return of_op(op, self.compile(lower(definition_of(op, specs, attrs), self.supports)))
+            return as_op_kernel(
+                op, self.compile(lower(definition_of(op, specs, attrs), self.supports))
+            )
         return _raising(kernel, functools.partial(op.error, **attrs)) if op.error else kernel
 
     def compile(self, program: Program) -> Kernel:
@@ -59,14 +61,14 @@ class Compiler(ABC):
         program = delay_broadcasts(program)
         return self.link(program, self.steps(program))
 
-    def steps(self, program: Program) -> list[Step]:
+    def steps(self, program: Program) -> list[KernelCall]:
         return list(map(self.step_maker(program.specs), program.nodes))
 
-    def step_maker(self, all_specs: Sequence[TensorSpec]) -> Callable[[Node], Step]:
+    def step_maker(self, all_specs: Sequence[TensorSpec]) -> Callable[[Node], KernelCall]:
         """Makes the steps of nodes, choosing a kernel once for each signature."""
         kernels: dict[Hashable, Kernel] = {}
 
-        def step(node: Node) -> Step:
+        def step(node: Node) -> KernelCall:
             op, inputs, attrs, outputs, location = node
             specs = [all_specs[value] for value in inputs]
             key = (op, *specs, *attrs.items())
@@ -74,7 +76,7 @@ class Compiler(ABC):
             is_ufunc = self.is_ufunc(kernel)
             fills, keeps = is_ufunc or hasattr(kernel, "fills"), node.observable and not op.error
             memory = fills, op.name in _VIEWS, keeps, is_ufunc
-            return Step(op.name, kernel, inputs, outputs, op.multiple, location, *memory)
+            return KernelCall(op.name, kernel, inputs, outputs, op.multiple, location, *memory)
 
         return step
 
@@ -130,7 +132,7 @@ class Compiler(ABC):
 
         return self.link(body, steps), own
 
-    def _on_carry(self, step: Step) -> Step:
+    def _on_carry(self, step: KernelCall) -> KernelCall:
         if step.name in UPDATES:
             return step._replace(kernel=functools.partial(step.kernel, copy=None), views=True)
         return step._replace(kernel=lambda *arrays: self.copy(step.kernel(*arrays)))

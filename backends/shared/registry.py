@@ -21,7 +21,7 @@ _STANDARD_COMPOSITES = frozenset(
 
 
 @final
-class Table(dict[str, Callable[..., Any]]):
+class OpTable(dict[str, Callable[..., Any]]):
     """Functions by op name. As a decorator it files one under its own, less any underscores."""
 
     def __call__(self, function: F) -> F:
@@ -29,7 +29,7 @@ class Table(dict[str, Callable[..., Any]]):
         return function
 
 
-shared = Table()  # of `function(xp, *arrays, **attrs)`
+shared = OpTable()  # of `function(xp, *arrays, **attrs)`
 
 
 @final
@@ -38,8 +38,8 @@ class Registry:
 
     def __init__(self, xp: Any, special: str) -> None:
         self._xp, self._special = xp, special
-        self.planner = Table()  # of `function(*specs, **attrs)`, which gives a kernel or `None`
-        self.kernel = Table()  # of `function(*arrays, **attrs)`
+        self.planner = OpTable()  # of `function(*specs, **attrs)`, which gives a kernel or `None`
+        self.kernel = OpTable()  # of `function(*arrays, **attrs)`
 
     def supports(self, op: Op) -> bool:
         filed = any(op.name in table for table in (self.planner, self.kernel, shared))

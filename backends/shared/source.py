@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from unified_api.backends.shared.passes.liveness import Step, last_uses
+from unified_api.backends.shared.passes.liveness import KernelCall, last_uses
 from unified_api.core import Array, Kernel, Program
 from unified_api.core.source import blame
 
@@ -19,7 +19,7 @@ _file_numbers = itertools.count()
 
 def generate(
     program: Program,
-    steps: Sequence[Step],
+    steps: Sequence[KernelCall],
     constants: Mapping[int, Array],
     *,
     buffers: Mapping[int, int] = {},
@@ -67,7 +67,7 @@ def generate(
     return _define(lines, namespace, steps)
 
 
-def _define(lines: list[str], namespace: dict[str, Any], steps: Sequence[Step]) -> Kernel:
+def _define(lines: list[str], namespace: dict[str, Any], steps: Sequence[KernelCall]) -> Kernel:
     """Run the source. Tracebacks show it, and errors name the user's line for each of its lines."""
     file = f"<unified_api program {next(_file_numbers)}>"
     source = "\n".join(lines) + "\n"

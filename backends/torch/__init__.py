@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unified_api.backends.torch.arrays import CPU, Held, from_numpy, plain, result
+from unified_api.backends.torch.arrays import CPU, TorchArray, from_numpy, plain, result
 from unified_api.backends.torch.compiler import TorchCompiler, supports
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.immediate import is_on
@@ -20,7 +20,7 @@ class TorchBackend(Backend):
     """Without a device, it runs on the accelerator of any input that is on one."""
 
     name = "torch"
-    array_types = frozenset({Held})
+    array_types = frozenset({TorchArray})
     _mutable = True
 
     def __init__(self, device: Any = None) -> None:
@@ -35,36 +35,36 @@ class TorchBackend(Backend):
         return supports(op)
 
     def accept(self, array: Array) -> Array:
-        if type(array) is Held:
+        if type(array) is TorchArray:
             stays = self.device in (None, array.device)
-            return array if stays else Held(array.tensor.to(self.device))
+            return array if stays else TorchArray(array.tensor.to(self.device))
         device, source = self.device or CPU, np.asarray(array)
-        return Held(from_numpy(source, device), source if device == CPU else None)
+        return TorchArray(from_numpy(source, device), source if device == CPU else None)
 
     @classmethod
     def owns(cls, array: object) -> bool:
         # On other backends a user's tensor is host data, like any object with `__array__`.
-        return type(array) is Held or (isinstance(array, torch.Tensor) and is_on(cls.name))
+        return type(array) is TorchArray or (isinstance(array, torch.Tensor) and is_on(cls.name))
 
     @classmethod
     def _admit(cls, array: Array) -> Array:
-        if type(array) is Held:
+        if type(array) is TorchArray:
             return array
         if array.requires_grad and torch.is_grad_enabled():
             raise GradientError(
                 "this tensor requires grad, but PyTorch's autograd cannot see our ops. Give it "
                 "ua.export.to_torch(graph) instead, or pass tensor.detach()."
             )
-        return Held(plain(array), array)
+        return TorchArray(plain(array), array)
 
     @classmethod
     def _copy(cls, array: Array) -> Array:
-        return Held(array.tensor.clone())
+        return TorchArray(array.tensor.clone())
 
     @classmethod
     def _place_like(cls, array: np.ndarray, like: Array) -> Array:
         tensor = from_numpy(array.copy(), like.device)
-        return Held(tensor) if type(like) is Held else tensor
+        return TorchArray(tensor) if type(like) is TorchArray else tensor
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
         return self._entry(lambda compiler: compiler.select(op, specs, attrs), op.multiple)
@@ -79,7 +79,7 @@ class TorchBackend(Backend):
         def made_for(device: Any) -> tuple[Kernel, TorchCompiler]:
             return make(compiler := TorchCompiler(device)), compiler
 
-        def run(*inputs: Held) -> Any:
+        def run(*inputs: TorchArray) -> Any:
             device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)
             tensors = [x.tensor if x.device == device else x.tensor.to(device) for x in inputs]
             kind = CPU if device is CPU else device.type

@@ -16,7 +16,7 @@ _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 @final
-class Held:
+class TorchArray:
     """A tensor that nothing writes to. As in NumPy, `base` is whose memory it views, if any."""
 
     __slots__ = ("base", "device", "start", "tensor")
@@ -44,9 +44,11 @@ class Held:
         return self.tensor.__dlpack_device__()
 
 
-def result(tensor: torch.Tensor, inputs: Sequence[Held], constants: Mapping[int, Array]) -> Held:
+def result(
+    tensor: torch.Tensor, inputs: Sequence[TorchArray], constants: Mapping[int, Array]
+) -> TorchArray:
     """What a kernel gave, which may be a view of one of its inputs or constants."""
-    held = Held(tensor)
+    held = TorchArray(tensor)
     held.base = constants.get(held.start)
     for x in inputs:
         if x.start == held.start:

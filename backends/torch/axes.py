@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unified_api.backends.torch.arrays import from_numpy, to_numpy
-from unified_api.backends.torch.elementwise import kernel, planner
+from unified_api.backends.torch.registry import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec, dtypes
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from unified_api.backends.shared.compiler import CONTROL, Compiler
-from unified_api.backends.shared.passes.liveness import Step, last_uses
+from unified_api.backends.shared.passes.liveness import KernelCall, last_uses
 from unified_api.backends.shared.source import generate
 from unified_api.backends.torch import axes, convolution, indexing, linalg  # noqa: F401
-from unified_api.backends.torch.arrays import TORCH_DTYPES, Held, from_numpy, plain, to_numpy
-from unified_api.backends.torch.elementwise import COMPLEX_KERNELS, UFUNCS, kernel, planner
+from unified_api.backends.torch.arrays import TORCH_DTYPES, TorchArray, from_numpy, plain, to_numpy
+from unified_api.backends.torch.elementwise import COMPLEX_KERNELS, UFUNCS
 from unified_api.backends.torch.precision import in_full_precision
+from unified_api.backends.torch.registry import kernel, planner
 from unified_api.core import Attrs, Kernel, Op, Program, TensorSpec, dtypes, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
@@ -79,7 +80,7 @@ class TorchCompiler(Compiler):
         with torch.inference_mode(False), torch.no_grad():
             found = op.torch(*map(torch.clone, tensors), **options.fill())
         results = [
-            Held(plain(torch.as_tensor(y)).to(self._device, copy=True))
+            TorchArray(plain(torch.as_tensor(y)).to(self._device, copy=True))
             for y in (found if isinstance(found, tuple) else [found])
         ]
         check_results(op, "`torch` kernel", results, specs)
@@ -94,10 +95,10 @@ class TorchCompiler(Compiler):
     def is_ufunc(self, kernel: Kernel) -> bool:
         return kernel in UFUNCS
 
-    def link(self, program: Program, steps: Sequence[Step]) -> Kernel:
+    def link(self, program: Program, steps: Sequence[KernelCall]) -> Kernel:
         constants = {value: from_numpy(x, self._device) for value, x in program.constants.items()}
         for value, tensor in constants.items():
-            self.constants[Held(tensor).start] = program.constants[value]
+            self.constants[TorchArray(tensor).start] = program.constants[value]
         return generate(program, steps, constants, donors=_donors(program, steps))
 
 
@@ -108,11 +109,11 @@ def _untracked(loop: Kernel, *tensors: torch.Tensor) -> list[torch.Tensor]:
     return [y.clone() for y in results]  # which autograd may save again
 
 
-def _makes_new(step: Step) -> bool:
+def _makes_new(step: KernelCall) -> bool:
     return step.in_place or step.name in _MAKE_NEW
 
 
-def _donors(program: Program, steps: Sequence[Step]) -> dict[int, int]:
+def _donors(program: Program, steps: Sequence[KernelCall]) -> dict[int, int]:
     """For large results, an input that dies with the step and that nothing can be a view of."""
     own = {step.outputs[0] for step in steps if _makes_new(step)}
     own.difference_update(program.outputs, *[x.inputs for x in steps if not _makes_new(x)])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
-from unified_api.backends.torch.elementwise import kernel, planner
+from unified_api.backends.torch.registry import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec, dtypes
 from unified_api.ops.nn.convolution import Slides
 

@@ -7,12 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unified_api.backends.shared.registry import Table
 from unified_api.backends.torch.arrays import TORCH_DTYPES
+from unified_api.backends.torch.registry import kernel, planner
 from unified_api.core import DType, Kernel, TensorSpec, dtypes
-
-planner = Table()  # of `function(*specs, **attrs)`, which gives a kernel or `None`
-kernel = Table()  # of `function(*tensors, **attrs)`, for the signatures that no planner takes
 
 _SAME_NAMES = """abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor
     bitwise_left_shift bitwise_right_shift ceil copysign cos erf erfc erfinv exp expm1 floor

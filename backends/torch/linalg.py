@@ -10,7 +10,7 @@ from torch import Tensor, linalg
 from unified_api.backends.shared import linalg as shared
 from unified_api.backends.shared.linalg import CANCELLED, probe_weights
 from unified_api.backends.torch.arrays import from_numpy, to_numpy
-from unified_api.backends.torch.elementwise import kernel
+from unified_api.backends.torch.registry import kernel
 from unified_api.core import Kernel
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}

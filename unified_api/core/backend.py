@@ -136,10 +136,10 @@ def kernel_for(backend: Backend, op: Op, specs: Sequence[TensorSpec], attrs: Att
     """The backend's own kernel for an op, or else the op's definition, compiled."""
     if op.definition is None or backend.supports(op):
         return backend.kernel(op, specs, map_programs(lambda p: lower(p, backend.supports), attrs))
-    return of_op(op, compiled(single_node(op, specs, attrs), backend))
+    return as_op_kernel(op, compiled(single_node(op, specs, attrs), backend))
 
 
-def of_op(op: Op, kernel: Kernel) -> Kernel:
+def as_op_kernel(op: Op, kernel: Kernel) -> Kernel:
     """The op's kernel, given that of the program that is just this op."""
     return kernel if op.multiple else lambda *arrays: kernel(*arrays)[0]
 

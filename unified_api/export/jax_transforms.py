@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from unified_api.backends.jax.lowering import evaluate, has_native_kernel, prepare
+from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
 from unified_api.backends.jax.options import exact_jit
 from unified_api.core import Array, Node, Program
 from unified_api.core.static import spread
@@ -149,7 +149,7 @@ def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., 
 def callbacks(program: Program) -> Iterator[Node]:
     """The nodes that would call back into Python."""
     for node in program.nodes:
-        if node.op.host and not has_native_kernel(node.op, node.attrs):
+        if node.op.host and not has_jax_kernel(node.op, node.attrs):
             yield node
         for nested in node.programs:
             yield from callbacks(nested)

@@ -9,7 +9,7 @@ from typing import Any, final
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from unified_api.backends.torch.arrays import Held, dtype_of, plain
+from unified_api.backends.torch.arrays import TorchArray, dtype_of, plain
 from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, make_spec
 from unified_api.core.static import spread
 from unified_api.core.types import R
@@ -66,7 +66,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
     def assign_variables(self) -> None:
         """Give the graph's variables the values that the module has now."""
         for variable, x in zip(self._graph.variables, self._state()):
-            variable.assign(Tensor(Held(plain(x).clone()), variable.spec))
+            variable.assign(Tensor(TorchArray(plain(x).clone()), variable.spec))
 
     def _state(self) -> list[torch.Tensor]:
         state = [getattr(self, name) for name in self._names]
@@ -113,7 +113,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(flat: FlatGraph, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tensors = [Tensor(Held(plain(x)), _spec(x)) for x in inputs]
+        tensors = [Tensor(TorchArray(plain(x)), _spec(x)) for x in inputs]
         # These may be inputs, constants or each other, so whoever hands them on copies them.
         return tuple([_as_torch(y).detach() for y in _isolated(flat.graph._run, tensors)])
 

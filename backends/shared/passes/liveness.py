@@ -8,7 +8,7 @@ from unified_api.core import Kernel, Location, TensorSpec
 ALIGNMENT = 64
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of a kernel, and what it does with memory."""
 
     name: str
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 @final
-class Layout:
+class ArenaLayout:
     """A place for each large value that a step can fill and that does not leave the program.
 
     `offsets` are in an arena of `size` bytes. `unsure` are the steps that read the arena and do not
@@ -32,7 +32,7 @@ class Layout:
     """
 
     def __init__(
-        self, steps: Sequence[Step], specs: Sequence[TensorSpec], escaping: Collection[int]
+        self, steps: Sequence[KernelCall], specs: Sequence[TensorSpec], escaping: Collection[int]
     ) -> None:
         self.offsets: dict[int, int] = {}
         self.unsure: set[int] = set()
@@ -51,7 +51,7 @@ class Layout:
             free += [held.pop(x) for x in dying if x in held]
 
     def _lifetimes(
-        self, steps: Sequence[Step], specs: Sequence[TensorSpec], escaping: Collection[int]
+        self, steps: Sequence[KernelCall], specs: Sequence[TensorSpec], escaping: Collection[int]
     ) -> tuple[dict[int, int], dict[int, int]]:
         """The value that owns each one's memory, and the last step to use each plannable owner."""
         owners: dict[int, int] = {}
@@ -85,6 +85,6 @@ class Layout:
         return need, self.size - need
 
 
-def last_uses(steps: Sequence[Step]) -> dict[int, int]:
+def last_uses(steps: Sequence[KernelCall]) -> dict[int, int]:
     """For each value, the last step to make or read it."""
     return {x: i for i, step in enumerate(steps) for x in (*step.outputs, *step.inputs)}

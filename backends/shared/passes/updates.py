@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, final
 
-from unified_api.backends.shared.passes.liveness import Step
+from unified_api.backends.shared.passes.liveness import KernelCall
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.creation import zeros, zeros_like
@@ -150,7 +150,9 @@ class _Merger(Rewriter):
         return super().execute(scatter_add_op, (x, updates, *indices), {})[0]
 
 
-def in_place(steps: Sequence[Step], first: int, last: int, outputs: Sequence[int]) -> list[int]:
+def in_place(
+    steps: Sequence[KernelCall], first: int, last: int, outputs: Sequence[int]
+) -> list[int]:
     """The steps by which one carry becomes its next value, if each may overwrite the one before.
 
     Any other step that reads one of those values must come in time, and take a copy of a part.
