@@ -14,8 +14,8 @@ def fusion_report(graph: Graph, *, loops: bool = False) -> str:
     kernels: 1 native, 0 on NumPy
     fused over 100: exp, multiply, reduce add
     """
-    from unified_api.backends.native.programs import schedule
-    from unified_api.backends.native.report import describe
+    from unified_api.backends.native.rules.programs import schedule
+    from unified_api.backends.native.schedule.report import describe
 
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(

@@ -29,6 +29,6 @@ class NativeBackend(Backend):
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel:
         if sys.platform == "win32":
             raise BackendError("native code does not run on Windows; use backend='numpy' or 'jax'")
-        from unified_api.backends.native.executable import Executable
+        from unified_api.backends.native.runtime.executable import Executable
 
         return Executable(program, overwrites)

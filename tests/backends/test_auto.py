@@ -9,7 +9,8 @@ import pytest
 
 import unified_api as ua
 from unified_api.backends import auto
-from unified_api.backends.native import NativeBackend, executable
+from unified_api.backends.native import NativeBackend
+from unified_api.backends.native.runtime import executable
 from unified_api.testing import assert_close
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import unified_api as ua
 from tests.fuzz import comparison, layouts, programs, zones
 from tests.fuzz.comparison import Verdict
-from unified_api.backends.native import assembly
+from unified_api.backends.native.runtime import step_table as assembly
 
 
 def generate(seed):

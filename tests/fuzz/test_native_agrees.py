@@ -4,8 +4,8 @@ import pytest
 
 from tests.fuzz import native
 from tests.fuzz.comparison import Verdict
-from unified_api.backends.native import blocks
-from unified_api.backends.native.nests import Nest
+from unified_api.backends.native.schedule import blocks
+from unified_api.backends.native.schedule.fusion import Nest
 
 
 def differences(seeds):

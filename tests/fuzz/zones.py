@@ -9,7 +9,9 @@ from unittest import mock
 
 import numpy as np
 
-from unified_api.backends.native import assembly, executable, memory
+from unified_api.backends.native.runtime import executable
+from unified_api.backends.native.runtime import step_table as assembly
+from unified_api.backends.native.schedule import memory_planning as memory
 
 _POISON = 0xFF  # which is NaN, and -1
 _GAP = 128

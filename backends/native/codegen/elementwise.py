@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from unified_api.backends.native.codegen.builder import Value
-from unified_api.backends.native.codegen.functions import from_libm
+from unified_api.backends.native.codegen.elementary_functions import from_libm
 
 
 def _extreme(wins: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:

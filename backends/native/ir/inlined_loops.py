@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from unified_api.backends.native.kernels import Loops
+from unified_api.backends.native.ir.loop_nests import Loops
 
 
 class Slot(NamedTuple):

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from unified_api.backends.native.arrays import Array, Buffer, Term, literal, whole
-from unified_api.backends.native.blocks import touched
-from unified_api.backends.native.scheduler import Scheduler, Site, moves
-from unified_api.backends.native.steps import MANY_STEPS, Branch, Loop
-from unified_api.backends.native.unlooping import unlooped
+from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, literal, whole
+from unified_api.backends.native.ir.steps import MANY_STEPS, Branch, Loop
+from unified_api.backends.native.rules.hoisting import unlooped
+from unified_api.backends.native.schedule.blocks import touched
+from unified_api.backends.native.schedule.scheduler import Scheduler, Site, moves
 from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Node, Program
 

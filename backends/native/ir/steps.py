@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
-from unified_api.backends.native.arrays import Array, Buffer
+from unified_api.backends.native.ir.lazy_arrays import Array, Buffer
 from unified_api.core import Node, TensorSpec
 
 MANY_STEPS = 1000  # that a `while_loop` is taken to have

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import final
 
-from unified_api.backends.native.arrays import Buffer
-from unified_api.backends.native.steps import Branch, Loop, Step
+from unified_api.backends.native.ir.lazy_arrays import Buffer
+from unified_api.backends.native.ir.steps import Branch, Loop, Step
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
 

@@ -17,7 +17,7 @@ from unified_api.backends.native.codegen.builder import (
     Value,
     type_of,
 )
-from unified_api.backends.native.kernels import Tile, Tiling
+from unified_api.backends.native.ir.loop_nests import Tile, Tiling
 
 
 class _Block(NamedTuple):

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from unified_api.backends.native.kernels import Loops
-from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Step
+from unified_api.backends.native.ir.loop_nests import Loops
+from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Step
 from unified_api.core import Node
 
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import final
 
-from unified_api.backends.native.arrays import Array, Buffer, Term, whole
+from unified_api.backends.native.codegen.emit_loop_nest import nest as emit_nest
 from unified_api.backends.native.codegen.jit import vector_bytes
-from unified_api.backends.native.codegen.nests import nest as emit_nest
-from unified_api.backends.native.loops import best_order, plan
-from unified_api.backends.native.nests import Nest
-from unified_api.backends.native.steps import Call, Copy, Host, Loop, Step, place
+from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, whole
+from unified_api.backends.native.ir.steps import Call, Copy, Host, Loop, Step, place
+from unified_api.backends.native.schedule.fusion import Nest
+from unified_api.backends.native.schedule.loop_planning import best_order, plan
 from unified_api.core import DType, Ints
 
 _MOST_VALUES = 192  # in a nest, since LLVM's time grows faster than a block of code

@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from unified_api.backends.native import assembly, blocks, products
-from unified_api.backends.native.codegen import jit, runtime
+from unified_api.backends.native.codegen import emit_driver as runtime
+from unified_api.backends.native.codegen import jit
+from unified_api.backends.native.rules import products
+from unified_api.backends.native.runtime import step_table as assembly
+from unified_api.backends.native.schedule import blocks
 from unified_api.testing import assert_close
 
 PREAMBLE = """
@@ -34,7 +37,7 @@ def run(script, **environment):
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_threads_obey_the_limits_and_change_no_result():
     script = """
-from unified_api.backends.native import threads
+from unified_api.backends.native.runtime import thread_pool as threads
 {}
 before = len(os.listdir("/proc/self/task"))
 print(digest(), len(os.listdir("/proc/self/task")) - before)

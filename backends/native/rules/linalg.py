@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.backends.native.arrays import Array, apply, cast, constant
-from unified_api.backends.native.codegen import linalg
-from unified_api.backends.native.elements import reduced
-from unified_api.backends.native.loops import MOST_TASKS, TASK_CYCLES
-from unified_api.backends.native.scheduler import Scheduler, Site, rules
-from unified_api.backends.native.steps import Call, place
+from unified_api.backends.native.codegen import emit_factorization as linalg
+from unified_api.backends.native.ir.lazy_arrays import Array, apply, cast, constant
+from unified_api.backends.native.ir.steps import Call, place
+from unified_api.backends.native.rules.elements import reduced
+from unified_api.backends.native.schedule.loop_planning import MOST_TASKS, TASK_CYCLES
+from unified_api.backends.native.schedule.scheduler import Scheduler, Site, rules
 from unified_api.backends.shared.linalg import CANCELLED, probe_weights
 from unified_api.core import Ints, dtypes
 

@@ -4,8 +4,17 @@ from collections.abc import Sequence
 from typing import final
 
 from unified_api.backends.native.codegen.builder import BOOL, VOID, WORD, Function, Value
-from unified_api.backends.native.codegen.nests import nest
-from unified_api.backends.native.sequences import At, Choose, Move, Part, Repeat, Run, Slot, Stop
+from unified_api.backends.native.codegen.emit_loop_nest import nest
+from unified_api.backends.native.ir.inlined_loops import (
+    At,
+    Choose,
+    Move,
+    Part,
+    Repeat,
+    Run,
+    Slot,
+    Stop,
+)
 
 
 def sequence(

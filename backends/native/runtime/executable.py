@@ -9,12 +9,12 @@ from typing import Any, final
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from unified_api.backends.native.arrays import span
-from unified_api.backends.native.assembly import Assembly
-from unified_api.backends.native.fallback import runners
-from unified_api.backends.native.inlining import inlined
-from unified_api.backends.native.programs import Layouts, schedule
-from unified_api.backends.native.threads import team
+from unified_api.backends.native.ir.lazy_arrays import span
+from unified_api.backends.native.rules.programs import Layouts, schedule
+from unified_api.backends.native.runtime.fallback import runners
+from unified_api.backends.native.runtime.step_table import Assembly
+from unified_api.backends.native.runtime.thread_pool import team
+from unified_api.backends.native.schedule.inlining import inlined
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Ints, Program
 from unified_api.core.spec import LARGE_BYTES

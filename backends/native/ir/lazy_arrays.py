@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.kernels import cycles
+from unified_api.backends.native.ir.loop_nests import cycles
 from unified_api.core import DType, Ints
 from unified_api.ops.indexing.subscripts import Window
 

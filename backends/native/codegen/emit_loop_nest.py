@@ -19,9 +19,9 @@ from unified_api.backends.native.codegen.builder import (
     Value,
     type_of,
 )
+from unified_api.backends.native.codegen.elementary_functions import FUNCTIONS, from_libm
 from unified_api.backends.native.codegen.elementwise import CODE
-from unified_api.backends.native.codegen.functions import FUNCTIONS, from_libm
-from unified_api.backends.native.kernels import (
+from unified_api.backends.native.ir.loop_nests import (
     SHORT_RUN,
     Access,
     Instruction,

@@ -9,8 +9,10 @@ import pytest
 from scipy import special
 
 import unified_api as ua
-from unified_api.backends.native.codegen import coefficients, elementwise, fit, functions
-from unified_api.backends.native.kernels import OPERATIONS
+from unified_api.backends.native.codegen import coefficients, elementwise
+from unified_api.backends.native.codegen import elementary_functions as functions
+from unified_api.backends.native.codegen import fit_coefficients as fit
+from unified_api.backends.native.ir.loop_nests import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
 NAMES = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"]

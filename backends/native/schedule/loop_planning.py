@@ -8,8 +8,15 @@ import functools
 import math
 from typing import NamedTuple
 
-from unified_api.backends.native.arrays import dense, footprint
-from unified_api.backends.native.kernels import SHORT_RUN, Access, Kernel, Loops, Store, cycles
+from unified_api.backends.native.ir.lazy_arrays import dense, footprint
+from unified_api.backends.native.ir.loop_nests import (
+    SHORT_RUN,
+    Access,
+    Kernel,
+    Loops,
+    Store,
+    cycles,
+)
 from unified_api.core import DType, Ints, dtypes
 
 TASK_CYCLES = 16_000  # less is done sooner than handed to another core

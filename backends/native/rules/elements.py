@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from unified_api.backends.native.arrays import Array, Term, apply, cast, literal
-from unified_api.backends.native.kernels import OPERATIONS, identity
-from unified_api.backends.native.scheduler import Scheduler, Site, moves, rules
+from unified_api.backends.native.ir.lazy_arrays import Array, Term, apply, cast, literal
+from unified_api.backends.native.ir.loop_nests import OPERATIONS, identity
+from unified_api.backends.native.schedule.scheduler import Scheduler, Site, moves, rules
 from unified_api.core import Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.nn.convolution import Slides, slid_shape

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from unified_api.backends.native.codegen import runtime
+from unified_api.backends.native.codegen import emit_driver as runtime
 from unified_api.backends.native.codegen.jit import compile_routines
 from unified_api.backends.numpy.blocks import allowed_threads
 from unified_api.backends.numpy.buffers import aligned_empty

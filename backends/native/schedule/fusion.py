@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, final
 
-from unified_api.backends.native.arrays import Buffer, Term
-from unified_api.backends.native.kernels import Access, Instruction, Kernel, Store
-from unified_api.backends.native.steps import Place, Step
+from unified_api.backends.native.ir.lazy_arrays import Buffer, Term
+from unified_api.backends.native.ir.loop_nests import Access, Instruction, Kernel, Store
+from unified_api.backends.native.ir.steps import Place, Step
 from unified_api.core import DType, Ints
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import unified_api as ua
 from unified_api.backends.native.codegen import jit
-from unified_api.backends.native.executable import Executable
+from unified_api.backends.native.runtime.executable import Executable
 from unified_api.core.lowering import lower
 from unified_api.testing import assert_close
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.backends.native.arrays import Array
-from unified_api.backends.native.assembly import ARENA, Assembly
-from unified_api.backends.native.steps import Host
+from unified_api.backends.native.ir.lazy_arrays import Array
+from unified_api.backends.native.ir.steps import Host
+from unified_api.backends.native.runtime.step_table import ARENA, Assembly
 from unified_api.core import Kernel, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.core.source import blame

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unified_api.backends.native.kernels import Tile, Tiling
-from unified_api.backends.native.loops import TASK_CYCLES
+from unified_api.backends.native.ir.loop_nests import Tile, Tiling
+from unified_api.backends.native.schedule.loop_planning import TASK_CYCLES
 from unified_api.core import DType, Ints
 
 DEPTH = 256  # terms at a time, for which a few rows of `a` fit the first cache

@@ -3,10 +3,15 @@
 import dataclasses
 from collections.abc import Mapping
 
-from unified_api.backends.native import control, elements, linalg, products  # noqa: F401
-from unified_api.backends.native.arrays import Array, Buffer, Term, literal, span, whole
-from unified_api.backends.native.scheduler import Scheduler, moves, rules, supports
-from unified_api.backends.native.steps import Step
+from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, literal, span, whole
+from unified_api.backends.native.ir.steps import Step
+from unified_api.backends.native.rules import control_flow as control  # noqa: F401
+from unified_api.backends.native.rules import (
+    elements,  # noqa: F401
+    linalg,  # noqa: F401
+    products,  # noqa: F401
+)
+from unified_api.backends.native.schedule.scheduler import Scheduler, moves, rules, supports
 from unified_api.core import Ints, Node, Program, TensorSpec
 from unified_api.core.lowering import lower
 

@@ -11,11 +11,11 @@ from typing import final
 
 import numpy as np
 
-from unified_api.backends.native.arrays import Buffer, in_memory
-from unified_api.backends.native.codegen import runtime
+from unified_api.backends.native.codegen import emit_driver as runtime
 from unified_api.backends.native.codegen.jit import Code, Routine, compile_routines
-from unified_api.backends.native.memory import lay_out
-from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
+from unified_api.backends.native.ir.lazy_arrays import Buffer, in_memory
+from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
+from unified_api.backends.native.schedule.memory_planning import lay_out
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
 ARENA = 1  # its register

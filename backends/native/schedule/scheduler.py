@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from unified_api.backends.native.arrays import Array, Buffer, constant, in_memory, literal
-from unified_api.backends.native.blocks import Block
-from unified_api.backends.native.kernels import COMPUTED
-from unified_api.backends.native.steps import Host
+from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, constant, in_memory, literal
+from unified_api.backends.native.ir.loop_nests import COMPUTED
+from unified_api.backends.native.ir.steps import Host
+from unified_api.backends.native.schedule.blocks import Block
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.registry import OpTable
 from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from unified_api.backends.native.arrays import Array, apply, in_memory, literal
+from unified_api.backends.native.codegen.emit_matmul import product
 from unified_api.backends.native.codegen.jit import vector_bytes
-from unified_api.backends.native.codegen.products import product
-from unified_api.backends.native.elements import padded_cells, reduced
-from unified_api.backends.native.scheduler import Scheduler, Site, rules
-from unified_api.backends.native.steps import Call, place
-from unified_api.backends.native.threads import thread_count
-from unified_api.backends.native.tiling import DEPTH, FAR, tiled
+from unified_api.backends.native.ir.lazy_arrays import Array, apply, in_memory, literal
+from unified_api.backends.native.ir.steps import Call, place
+from unified_api.backends.native.rules.elements import padded_cells, reduced
+from unified_api.backends.native.runtime.thread_pool import thread_count
+from unified_api.backends.native.schedule.scheduler import Scheduler, Site, rules
+from unified_api.backends.native.schedule.tiling import DEPTH, FAR, tiled
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import Ints, dtypes
 from unified_api.ops.nn.convolution import Slides

@@ -4,12 +4,21 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import final
 
-from unified_api.backends.native.arrays import Buffer
-from unified_api.backends.native.codegen import runtime
-from unified_api.backends.native.codegen.sequences import sequence
-from unified_api.backends.native.kernels import Loops
-from unified_api.backends.native.sequences import At, Choose, Move, Part, Repeat, Run, Slot, Stop
-from unified_api.backends.native.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
+from unified_api.backends.native.codegen import emit_driver as runtime
+from unified_api.backends.native.codegen.emit_inlined_loop import sequence
+from unified_api.backends.native.ir.inlined_loops import (
+    At,
+    Choose,
+    Move,
+    Part,
+    Repeat,
+    Run,
+    Slot,
+    Stop,
+)
+from unified_api.backends.native.ir.lazy_arrays import Buffer
+from unified_api.backends.native.ir.loop_nests import Loops
+from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
 
 _MOST_CODE = 600  # instructions
 _LONG_STEP = 1000  # cycles, beside which the driver's do not show

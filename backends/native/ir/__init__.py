@@ -1,0 +1,1 @@
+"""The intermediate representations that the other stages hand to each other."""

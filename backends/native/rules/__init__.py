@@ -1,0 +1,1 @@
+"""The lowering rules, which turn each op into lazy arrays and steps."""
