@@ -11,15 +11,13 @@ import threading
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from unified_api.backends.native.codegen.builder import POINTER, WORD, Function
-
-# `(emit, *options)`. `emit(f, *options)` writes a function of a pointer to its operands, the number
-# of a task and that of a thread. It may return a flag or an integer.
-Routine: TypeAlias = tuple[Any, ...]
+from unified_api.backends.native.codegen.dispatch import emit_routine
+from unified_api.backends.native.ir.routines import Routine
 
 
 @dataclass(eq=False)
@@ -90,10 +88,10 @@ def module_of(routines: Collection[Routine], is_fast: bool = True) -> Any:
     """The loops arrive vectorized, with their invariants outside, so only one pass is run."""
     needs: dict[str, str] = {}
     texts = []
-    for index, (emit, *options) in enumerate(routines):
+    for index, routine in enumerate(routines):
         f = Function(f"routine{index}", WORD, [POINTER, WORD, WORD])
         f.needs = needs
-        texts.append(f.text((emit(f, *options) or f.constant(WORD, 0)).cast(WORD)))
+        texts.append(f.text((emit_routine(f, routine) or f.constant(WORD, 0)).cast(WORD)))
     text = "\n".join([*needs.values(), *texts])
     if not is_fast:  # x86's quick selector would fold a scalar's load into a blend that reads more
         text = re.sub(r"= load (?!atomic)", "= load volatile ", text)
@@ -104,13 +102,6 @@ def module_of(routines: Collection[Routine], is_fast: bool = True) -> Any:
     tuning = llvm.create_pipeline_tuning_options()
     passes.run(module, llvm.create_pass_builder(_machine(True), tuning))
     return module
-
-
-@functools.cache
-def vector_bytes() -> int:
-    """The width of this processor's vectors."""
-    features = llvm.get_host_cpu_features()
-    return 64 if features.get("avx512bw") else 32 if features.get("avx") else 16
 
 
 @functools.cache

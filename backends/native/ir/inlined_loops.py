@@ -52,3 +52,10 @@ class Repeat(NamedTuple):
 
 
 Part: TypeAlias = Run | Move | Stop | Choose | Repeat
+
+
+class InlinedLoop(NamedTuple):
+    loop: Repeat
+    slots: tuple[Slot, ...]
+    flags: tuple[At, ...]
+    burst: int

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, final
+from typing import TypeAlias, final
 
 from unified_api.backends.native.ir.lazy_arrays import Array, Buffer
+from unified_api.backends.native.ir.routines import Routine
 from unified_api.core import Node, TensorSpec
 
 MANY_STEPS = 1000  # that a `while_loop` is taken to have
@@ -28,7 +29,7 @@ class Step:
 class Call(Step):
     """A routine of the code generator, once for each task. `label` says what it is there for."""
 
-    routine: tuple[Any, ...]
+    routine: Routine
     operands: Sequence[Place]
     label: str
     cycles: int = 0

@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-from unified_api.backends.native.codegen import emit_factorization as linalg
 from unified_api.backends.native.ir.lazy_arrays import Array, apply, cast, constant
+from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.ir.steps import Call, place
 from unified_api.backends.native.rules.elements import reduced
 from unified_api.backends.native.schedule.loop_planning import MOST_TASKS, TASK_CYCLES
@@ -22,7 +21,7 @@ def _fits(a: Array, columns: int = 0) -> bool:
     return 0 < a.shape[-1] <= _MOST_ROWS and columns <= _MOST_COLUMNS and a.size > 0
 
 
-def _factored(s: Scheduler, routine: Callable[..., Any], *parts: Array) -> tuple[Array, Array]:
+def _factored(s: Scheduler, routine: Builtin, *parts: Array) -> tuple[Array, Array]:
     """What a routine makes of matrices that are put side by side, and its scalar for each."""
     *batch, rows, _ = parts[0].shape
     columns = sum(x.shape[-1] for x in parts)
@@ -35,9 +34,9 @@ def _factored(s: Scheduler, routine: Callable[..., Any], *parts: Array) -> tuple
     cycles = count * (rows * rows * columns + 20 * rows)
     tasks = max(1, min(count, cycles // TASK_CYCLES, MOST_TASKS))
     operands = [place(work), place(scalars), *[(None, n) for n in (count, tasks, rows, columns)]]
-    label = f"{routine.__name__} {'x'.join(map(str, work.shape))}"
+    label = f"{routine} {'x'.join(map(str, work.shape))}"
     reads, writes = [work.buffer], [work.buffer, scalars.buffer]
-    s.block.append(Call(reads, writes, (routine,), operands, label, cycles, tasks))
+    s.block.append(Call(reads, writes, routine, operands, label, cycles, tasks))
     return work, scalars
 
 
@@ -67,7 +66,7 @@ def solve(s: Scheduler, site: Site, a: Array, b: Array, strict: bool) -> list[Ar
         weights = constant(probe_weights(n)).broadcast(a.shape[:-1])
         probe = s.settled(apply("multiply", _along_rows(s, "add", sizes), weights))
         probes.append(_spread(s, probe, (*probe.shape, 1)))
-    work, _ = _factored(s, linalg.eliminate, a, b, *probes)
+    work, _ = _factored(s, Builtin.ELIMINATE, a, b, *probes)
     fine = _along_rows(s, "minimum", _holds("not_equal", _diagonal(work), 0))
     if strict:
         null = apply("abs", work.part(last, work.shape[-1] - 1, 1)).transposed().broadcast(a.shape)
@@ -88,7 +87,7 @@ def solve_triangular(s: Scheduler, site: Site, a: Array, b: Array, lower: bool) 
 def slogdet(s: Scheduler, site: Site, a: Array) -> list[Array] | None:
     if not _fits(a):
         return None
-    work, parity = _factored(s, linalg.eliminate, a)
+    work, parity = _factored(s, Builtin.ELIMINATE, a)
     pivots = _diagonal(work)
     singular = s.settled(_along_rows(s, "maximum", _holds("equal", pivots, 0)))
     logarithm = _along_rows(s, "add", apply("log", apply("abs", pivots)))
@@ -103,5 +102,5 @@ def slogdet(s: Scheduler, site: Site, a: Array) -> list[Array] | None:
 def cholesky(s: Scheduler, site: Site, a: Array) -> Array | None:
     if not _fits(a):
         return None
-    factor, status = _factored(s, linalg.cholesky, a)
+    factor, status = _factored(s, Builtin.CHOLESKY, a)
     return cast(apply("add", factor, _spread(s, status, a.shape)), a.dtype)

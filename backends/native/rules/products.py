@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-from unified_api.backends.native.codegen.emit_matmul import product
-from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.ir.lazy_arrays import Array, apply, in_memory, literal
+from unified_api.backends.native.ir.routines import TiledMatmul
 from unified_api.backends.native.ir.steps import Call, place
+from unified_api.backends.native.ir.target import thread_count, vector_bytes
 from unified_api.backends.native.rules.elements import padded_cells, reduced
-from unified_api.backends.native.runtime.thread_pool import thread_count
 from unified_api.backends.native.schedule.scheduler import Scheduler, Site, rules
 from unified_api.backends.native.schedule.tiling import DEPTH, FAR, tiled
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
@@ -109,5 +108,5 @@ def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
     operands = list(map(place, (a, b, result, scratch, in_memory(table))))
     reads, writes = [a.buffer, b.buffer], [result.buffer, scratch.buffer]
     label = f"{label} {'x'.join(map(str, (*batch, m, k, n)))}"
-    s.block.append(Call(reads, writes, (product, tile, packers), operands, label, cycles, tasks))
+    s.block.append(Call(reads, writes, TiledMatmul(tile, packers), operands, label, cycles, tasks))
     return result.part(inner, 0, n)

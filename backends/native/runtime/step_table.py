@@ -12,8 +12,9 @@ from typing import final
 import numpy as np
 
 from unified_api.backends.native.codegen import emit_driver as runtime
-from unified_api.backends.native.codegen.jit import Code, Routine, compile_routines
+from unified_api.backends.native.codegen.jit import Code, compile_routines
 from unified_api.backends.native.ir.lazy_arrays import Buffer, in_memory
+from unified_api.backends.native.ir.routines import Builtin, Routine
 from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
 from unified_api.backends.native.schedule.memory_planning import lay_out
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
@@ -51,10 +52,10 @@ class Assembly:
         self._emit(steps)
         end = self._step(None, [])
 
-        self._cycles[runtime.bind,] = 0
+        self._cycles[Builtin.BIND_ARRAYS] = 0
         codes = compile_routines(self._cycles, _cold(self._cycles))
         self._held.update(codes.values())
-        self.bind, self.drive = (codes[x,].address for x in (runtime.bind, runtime.drive))
+        self.bind, self.drive = (codes[x].address for x in (Builtin.BIND_ARRAYS, Builtin.DRIVER))
         self._table = np.array(self._words, np.int64)
         self.start = start = self._table.ctypes.data
         for routine, words in self._routines.items():
@@ -88,7 +89,7 @@ class Assembly:
         if routine:
             self._routines.setdefault(routine, []).append(index)
             self._cycles[routine] += (cycles + _STEP_CYCLES) * self._repeats
-        self._cycles[runtime.drive,] += _STEP_CYCLES * self._repeats
+        self._cycles[Builtin.DRIVER] += _STEP_CYCLES * self._repeats
         words += [0, tasks, 0, (cycles + _STEP_CYCLES) * self._pauses, len(operands) or 1]
         for operand in operands or [(0, 0)]:
             words += operand
@@ -111,14 +112,14 @@ class Assembly:
                     self.is_threaded |= tasks > 1
                 case Copy(source=source, target=target):
                     places = (target, 0), (source, 0), (None, source.size)
-                    self._step((runtime.copy,), list(map(self.operand, places)), source.size // 8)
+                    self._step(Builtin.COPY, list(map(self.operand, places)), source.size // 8)
                 case Host():
                     self._hosts[self._step(None, [])] = step
                 case Branch(flag=flag, if_true=if_true, if_false=if_false):
-                    skip = self._step((runtime.unless,), [self.operand(place(flag))])
+                    skip = self._step(Builtin.JUMP_UNLESS, [self.operand(place(flag))])
                     self._emit(if_true)
                     if if_false:
-                        done = self._step((runtime.unless,), [(ARENA, 0)])  # which is always 0
+                        done = self._step(Builtin.JUMP_UNLESS, [(ARENA, 0)])  # which is always 0
                         self._aim(skip)
                         self._emit(if_false)
                         skip = done
@@ -130,14 +131,14 @@ class Assembly:
         counter, views = 8 * self._counters[loop], [row.rows for row in loop.rows if row.rows]
         firsts = [(0, loop.length), *[self.operand(place(x)) for x in views]]
         for index, first in enumerate(firsts):
-            self._step((runtime.put,), [(ARENA, counter + 8 * index), first])
+            self._step(Builtin.SET_WORD, [(ARENA, counter + 8 * index), first])
         top, outside = len(self._words), self._repeats
         self._repeats *= loop.likely_length
-        test = loop.flag and self._step((runtime.unless,), [self.operand(place(loop.flag))])
+        test = loop.flag and self._step(Builtin.JUMP_UNLESS, [self.operand(place(loop.flag))])
         self._emit(loop.body)
         moves = in_memory(np.array([-1, *[x.term.strides[0] for x in views]], np.int64))
         operands = (ARENA, counter), self.operand(place(moves)), (0, 8 * len(firsts))
-        self._aim(self._step((runtime.advance,), operands), top)
+        self._aim(self._step(Builtin.ADVANCE_LOOP, operands), top)
         if test:
             self._aim(test)
         self._repeats = outside

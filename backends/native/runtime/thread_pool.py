@@ -8,10 +8,11 @@ import numpy as np
 
 from unified_api.backends.native.codegen import emit_driver as runtime
 from unified_api.backends.native.codegen.jit import compile_routines
+from unified_api.backends.native.ir.routines import Builtin
+from unified_api.backends.native.ir.target import thread_count
 from unified_api.backends.numpy.blocks import allowed_threads
 from unified_api.backends.numpy.buffers import aligned_empty
 
-_MOST_THREADS = 32  # a step has no more tasks than this
 _POINTER = ctypes.c_void_p
 _allocate = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(
@@ -23,19 +24,13 @@ _start = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(
 
 
 @functools.cache
-def thread_count() -> int:
-    """Fixed at the first compile, since programs set memory aside for each thread."""
-    return min(allowed_threads(), _MOST_THREADS)
-
-
-@functools.cache
 def team() -> int:
     """The address of the words that the workers watch, which this starts."""
     workers = min(thread_count(), allowed_threads()) - 1
     words = aligned_empty((runtime.SLEEPERS + 2 * workers,), np.uint64)
     words[:] = 0
     words[runtime.WORKERS] = workers
-    routines = [(runtime.work,)]
+    routines = [Builtin.WORKER]
     (code,) = compile_routines(routines, cold=routines).values()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, code)))  # workers outlive the interpreter
     for index in range(workers):

@@ -5,10 +5,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import final
 
-from unified_api.backends.native.codegen.emit_loop_nest import nest as emit_nest
-from unified_api.backends.native.codegen.jit import vector_bytes
 from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, whole
 from unified_api.backends.native.ir.steps import Call, Copy, Host, Loop, Step, place
+from unified_api.backends.native.ir.target import vector_bytes
 from unified_api.backends.native.schedule.fusion import Nest
 from unified_api.backends.native.schedule.loop_planning import best_order, plan
 from unified_api.core import DType, Ints
@@ -176,7 +175,7 @@ class Block:
         totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
         writes = [*step.writes, *(x.buffer for x in totals)]
         given = [*operands, *map(place, totals)]
-        yield Call(step.reads, writes, (emit_nest, loops), given, "loop", cycles, loops.tasks)
+        yield Call(step.reads, writes, loops, given, "loop", cycles, loops.tasks)
         for total, (shape, _, store) in zip(totals, partials):
             operand, offset, strides = store.target
             buffer, start = operands[operand]

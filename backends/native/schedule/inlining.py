@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import final
 
-from unified_api.backends.native.codegen import emit_driver as runtime
-from unified_api.backends.native.codegen.emit_inlined_loop import sequence
 from unified_api.backends.native.ir.inlined_loops import (
     At,
     Choose,
+    InlinedLoop,
     Move,
     Part,
     Repeat,
@@ -18,6 +17,7 @@ from unified_api.backends.native.ir.inlined_loops import (
 )
 from unified_api.backends.native.ir.lazy_arrays import Buffer
 from unified_api.backends.native.ir.loop_nests import Loops
+from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
 
 _MOST_CODE = 600  # instructions
@@ -43,7 +43,7 @@ def _is_short(loop: Loop) -> bool:
     code = 0
     for step in loop.walk():
         match step:
-            case Call(routine=(_, Loops() as loops), tasks=1, cycles=cycles) if cycles < _LONG_STEP:
+            case Call(routine=Loops() as loops, tasks=1, cycles=cycles) if cycles < _LONG_STEP:
                 code += len(loops.kernel.instructions) + len(loops.kernel.stores) + 6
             case Call():
                 return False
@@ -80,10 +80,10 @@ def _whole(loop: Loop) -> Iterator[Step]:
     flags = tuple([names.at(place(check.flag)) for check in names.checks])
     cycles = _cycles(loop.body)
     burst = min(_BURST // cycles, loop.length)
-    routine = sequence, repeat, tuple(slots), flags, burst
+    routine = InlinedLoop(repeat, tuple(slots), flags, burst)
     buffers = [counter, *names.slots]
     operands = [(x, 0) for x in buffers]
-    yield Call((), [counter], (runtime.put,), [(counter, 0), (None, 0)], "count")
+    yield Call((), [counter], Builtin.SET_WORD, [(counter, 0), (None, 0)], "count")
     yield Call(buffers, [counter, *written], routine, operands, "loop", burst * cycles, again=True)
     yield from names.checks
 
@@ -105,7 +105,7 @@ class _Names:
 
     def _part(self, step: Step) -> Part:
         match step:
-            case Call(routine=(_, loops), operands=operands):
+            case Call(routine=Loops() as loops, operands=operands):
                 return Run(loops, tuple(map(self.at, operands)))
             case Copy(source=source, target=target):
                 return Move(self.at((target, 0)), self.at((source, 0)), source.size)

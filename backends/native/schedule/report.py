@@ -21,7 +21,7 @@ def _lines(steps: Sequence[Step], loops: bool) -> Iterator[str]:
 
     for step in steps:
         match step:
-            case Call(routine=(_, Loops() as nest)):
+            case Call(routine=Loops() as nest):
                 yield _summary(nest)
                 yield from (f"  {line}" for line in nest.lines() if loops)
             case Call(label=label):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from unified_api.backends.native.codegen import emit_driver as runtime
 from unified_api.backends.native.codegen import jit
+from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.rules import products
 from unified_api.backends.native.runtime import step_table as assembly
 from unified_api.backends.native.schedule import blocks
@@ -37,7 +37,8 @@ def run(script, **environment):
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_threads_obey_the_limits_and_change_no_result():
     script = """
-from unified_api.backends.native.runtime import thread_pool as threads
+from unified_api.backends.native.ir import target
+from unified_api.backends.native.runtime import thread_pool
 {}
 before = len(os.listdir("/proc/self/task"))
 print(digest(), len(os.listdir("/proc/self/task")) - before)
@@ -47,7 +48,7 @@ print(digest(), len(os.listdir("/proc/self/task")) - before)
         script.format("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"),
         OMP_NUM_THREADS="8",
     )
-    five = run(script.format("threads.allowed_threads = lambda: 5"))
+    five = run(script.format("target.allowed_threads = thread_pool.allowed_threads = lambda: 5"))
     assert (one[1], pinned, five) == ("0", one, [one[0], "4"])
 
 
@@ -146,7 +147,7 @@ def model(w, images, index):
 def test_other_vector_widths_compute_the_same_and_compile_elsewhere(
     triple, processor, width, dtype, monkeypatch
 ):
-    routines = {(runtime.work,): None}
+    routines = {Builtin.WORKER: None}
     record = lambda wanted, _: (
         routines.update(dict.fromkeys(wanted)) or jit.compile_routines(wanted)
     )

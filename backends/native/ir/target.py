@@ -1,0 +1,30 @@
+"""The facts about this machine that a schedule depends on."""
+
+import functools
+
+import llvmlite.binding as llvm
+
+from unified_api.backends.numpy.blocks import allowed_threads
+
+# The most tasks that a loop nest or a factorization is split into. More threads would be idle.
+MAX_TASKS = 32
+# The least work that is worth a task. Less is done sooner than it is handed to another core.
+MIN_TASK_CYCLES = 16_000
+
+
+@functools.cache
+def vector_bytes() -> int:
+    """Return the width of this processor's vector registers."""
+    features = llvm.get_host_cpu_features()
+    if features.get("avx512bw"):
+        return 64
+    return 32 if features.get("avx") else 16
+
+
+@functools.cache
+def thread_count() -> int:
+    """Return the most threads that may run a step, counting the calling thread.
+
+    The number is fixed at the first compile, since programs set memory aside for each thread.
+    """
+    return min(allowed_threads(), MAX_TASKS)
