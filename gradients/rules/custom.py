@@ -22,7 +22,7 @@ from unified_api.gradients.transposition import proved_linear, transposed
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.tensor.conversion import to_tensor
-from unified_api.tracing.guards.steps import watched
+from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
 from unified_api.tracing.nested.custom_op import (
     CustomOp,
@@ -74,7 +74,9 @@ def _run_rule(
     _, several = op._specs([x.spec for x in xs], options)
     if wants_outputs(rule):
         attrs["outputs"] = ys if several else ys[0]
-    found = watched(rule)(tuple(given) if several or role == "jvp" else given[0], *xs, **attrs)
+    found = purity_checked(rule)(
+        tuple(given) if several or role == "jvp" else given[0], *xs, **attrs
+    )
     found = found if isinstance(found, tuple | list) else (found,)
     owners, noun = (ys, "result") if role == "jvp" else (xs, "argument")
     if len(found) != len(owners):

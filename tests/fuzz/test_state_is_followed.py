@@ -5,7 +5,7 @@ import pytest
 from tests.fuzz.histories import Verdict, compare
 from tests.fuzz.stateful import generate
 from unified_api.core import memory
-from unified_api.tracing.guards.walk import Walk
+from unified_api.tracing.guards.call_analysis import CallAnalysis
 
 
 def check(seeds):
@@ -23,7 +23,7 @@ def test_traced_is_as_eager(start):
 
 
 def test_a_missing_guard_is_found(monkeypatch):
-    monkeypatch.setattr(Walk, "_loosen", lambda self, steps: None)
+    monkeypatch.setattr(CallAnalysis, "_follow_unrooted", lambda self, steps: None)
     with pytest.raises(AssertionError, match="after `"):
         check(range(100))
 

@@ -9,7 +9,7 @@ from unified_api.core.trees import flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.tensor.conversion import is_array, is_foreign, is_numeric
 from unified_api.ops.tensor.extraction import values
-from unified_api.tracing.guards.contents import as_array
+from unified_api.tracing.guards.arrays import as_array
 
 _TOLERANCES = {
     dtypes.bfloat16: 3e-2,

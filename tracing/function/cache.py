@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, final
 
 from unified_api.tracing.function.signature import Call
 from unified_api.tracing.graph import Graph, calls_back
-from unified_api.tracing.guards.slots import Guards
-from unified_api.tracing.guards.watch import Doubt
+from unified_api.tracing.guards.lookups import Guards
+from unified_api.tracing.guards.monitor import Doubt
 
 CACHE_SIZE = 128
 _GRAPHS_PER_SIGNATURE = 4  # so that toggling a flag does not retrace

@@ -49,9 +49,9 @@ from unified_api.tracing.function.cache import Cache, Entry
 from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
 from unified_api.tracing.guards.copies import call_on_copies
+from unified_api.tracing.guards.lookups import Guards
+from unified_api.tracing.guards.monitor import Doubt, TraceMonitor, is_watched, unwatched
 from unified_api.tracing.guards.packages import adopt
-from unified_api.tracing.guards.slots import Guards
-from unified_api.tracing.guards.watch import Doubt, Watch, is_watched, unwatched
 
 Q = ParamSpec("Q")
 Names = Iterable[str | int] | str | int  # of parameters, or their positions
@@ -223,7 +223,7 @@ class Function(Wrapper, Generic[P, R]):
                 graph, verdict, was_observed = record(), Guards(()), False
         else:
             adopt(self._body)
-            watch = Watch(self._body, args, kwargs, call.static)
+            watch = TraceMonitor(self._body, args, kwargs, call.static)
             graph, verdict, was_observed = watch.run(record), watch.verdict(), watch.was_observed
         doubt, is_kept = None, isinstance(verdict, Guards) and not _closes_over_a_trace(graph)
         with self._lock:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Array, Kernel
-from unified_api.tracing.guards.slots import Guards
-from unified_api.tracing.guards.watch import Watch
+from unified_api.tracing.guards.lookups import Guards
+from unified_api.tracing.guards.monitor import TraceMonitor
 
 
 def remade_when_stale(code: Callable[..., Any], make: Callable[[], Kernel]) -> Kernel:
@@ -16,7 +16,7 @@ def remade_when_stale(code: Callable[..., Any], make: Callable[[], Kernel]) -> K
         for guards, kernel in made:
             if guards.broken((), {}) is None:
                 return kernel(*arrays)
-        watch, kernel = Watch(code, (), {}, []), make()
+        watch, kernel = TraceMonitor(code, (), {}, []), make()
         result = watch.run(lambda: kernel(*arrays))
         verdict = watch.verdict()
         made[:] = [(verdict, kernel)] if isinstance(verdict, Guards) else []

@@ -15,6 +15,7 @@ import numpy as np
 from unified_api.core.backend import owner
 from unified_api.core.static import cell_contents
 from unified_api.core.trees import is_registered
+from unified_api.tracing.guards.lookups import ATOMS, CONTAINERS, PLAIN, Place
 from unified_api.tracing.guards.packages import (
     is_a,
     is_cython,
@@ -24,7 +25,6 @@ from unified_api.tracing.guards.packages import (
     package_of,
     user_defines,
 )
-from unified_api.tracing.guards.slots import ATOMS, CONTAINERS, PLAIN, Place
 
 # Where wrappers, descriptors and collections keep what they were given.
 INSIDES = frozenset(

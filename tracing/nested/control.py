@@ -28,7 +28,7 @@ from unified_api.ops.tensor.conversion import (
     to_tensor,
 )
 from unified_api.tracing.guards.copies import call_on_copies
-from unified_api.tracing.guards.steps import watched
+from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
 from unified_api.tracing.nested.subgraphs import (
     check_branches,
@@ -58,7 +58,7 @@ def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *ope
     if type(pred) is not bool:
         pred = _predicate("cond", pred)
         if current().tracing:
-            branches = [branch(watched(f, repeats=False)) for f in (if_true, if_false)]
+            branches = [branch(purity_checked(f, repeats=False)) for f in (if_true, if_false)]
             return traced_cond(pred, *branches)  # type: ignore[no-any-return]
         if is_mapped(pred):
             return _selected(pred, branch(if_true), branch(if_false))
@@ -99,7 +99,7 @@ def while_loop(
     if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
         raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
     carry: Carry[R] = Carry("while_loop", "state", state)
-    cond, body = watched(cond), watched(body)
+    cond, body = purity_checked(cond), purity_checked(body)
 
     def test(leaves: Sequence[Tensor]) -> Tensor:
         return _predicate("while_loop", cond(carry.tree(leaves)))
@@ -143,7 +143,7 @@ def scan(
     (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
     """
     state: Carry[R] = Carry("scan", "carry", carry)
-    step = watched(step)
+    step = purity_checked(step)
     sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
     used = len(sequences)
     if isinstance(length, Tensor) and is_pending_size(length):

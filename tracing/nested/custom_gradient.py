@@ -28,7 +28,7 @@ from unified_api.ops.tensor.conversion import as_results, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Wrapper, name_of
 from unified_api.tracing.graph import Graph, trace
-from unified_api.tracing.guards.steps import watched
+from unified_api.tracing.guards.purity import purity_checked
 
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 
@@ -160,7 +160,7 @@ class Backward:
         return [positions.get(x, x) for x in self.graph._captures]
 
     def _run_watched(self, *cotangents: Tensor) -> list[Tensor | None]:
-        return self._gradients(watched(self._closure), cotangents)
+        return self._gradients(purity_checked(self._closure), cotangents)
 
     def _gradients(
         self, closure: Callable[[Any], Any], cotangents: Sequence[Tensor]

@@ -13,7 +13,7 @@ from unified_api.ops.inference import demand
 from unified_api.ops.markers import identity, require, stop_gradient_op
 from unified_api.ops.shapes import as_int
 from unified_api.tracing.builder import Flat, specialize
-from unified_api.tracing.guards.steps import watched
+from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.nested.control import Carry
 from unified_api.tracing.nested.convergence import default_tolerance, iterate, precision
 from unified_api.tracing.nested.transcript import Transcript
@@ -54,7 +54,7 @@ def fixed_point(
         raise ArgumentError(
             f"fixed_point: tol cannot be negative, nor max_steps under 1; got {tol} and {max_steps}"
         )
-    f = watched(f)
+    f = purity_checked(f)
     step = lambda *leaves: carry.leaves(f(carry.tree(leaves)))
     return carry.tree(solve(step, carry.first, "f", float(tol), max_steps, 0))
 

@@ -22,7 +22,7 @@ from unified_api.gradients.checker.engines.precision import (
     widen,
 )
 from unified_api.gradients.checker.engines.subject import Engine, Input, Subject, joined
-from unified_api.tracing.guards.watch import Watch
+from unified_api.tracing.guards.monitor import TraceMonitor
 
 CONSTRAINTS = ("positive", "symmetric")
 CAPTURED = -1  # the argnum of an input that is in no argument
@@ -113,7 +113,7 @@ class Call:
     def reachable(self) -> list[tuple[str, Any]]:
         """What f may read besides the leaves of its arguments, by the names that its code has."""
         leaves = structure.leaves((self.args, self.kwargs))
-        values = Watch(self.f, self.args, self.kwargs, leaves).values()
+        values = TraceMonitor(self.f, self.args, self.kwargs, leaves).reachable_values()
         return [(_MODULE_TABLE.sub(r".\1", name), value) for name, value in values if name]
 
     def run(self, values: Sequence[Any]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, final
 from unified_api.core import Cell
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.guards.libraries import is_atom
+from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same
 from unified_api.tracing.guards.packages import is_a, is_library, is_trusted
-from unified_api.tracing.guards.slots import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same
 
 MOST_SLOTS = 20_000
 _FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own

@@ -16,15 +16,17 @@ from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.builder import Builder
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.watch import Change, Doubt, Watch
+from unified_api.tracing.guards.monitor import Change, Doubt, TraceMonitor
 
 
-def watched(f: Callable[..., R], repeats: bool = True) -> Callable[..., R]:
+def purity_checked(f: Callable[..., R], repeats: bool = True) -> Callable[..., R]:
     """`f`, which raises if one trace cannot stand for it. A step `repeats`; a branch does not."""
 
     def run_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[R, list[Change]]:
         """The result, and the empty slots that `f` has filled."""
-        watch = Watch(f, args, kwargs, [x for x in flatten((args, kwargs))[0] if not is_array(x)])
+        watch = TraceMonitor(
+            f, args, kwargs, [x for x in flatten((args, kwargs))[0] if not is_array(x)]
+        )
         result = watch.run(lambda: f(*args, **kwargs))
         changes = watch.changes()
         for change in changes:

@@ -9,11 +9,11 @@ from unified_api.core.memory import borrowed_reads
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.contents import MOST_BYTES
-from unified_api.tracing.guards.heap import MOST_SLOTS, Heap, TooMuchState
-from unified_api.tracing.guards.outside import Observer, is_compiled_reader, unobserved
-from unified_api.tracing.guards.slots import MISSING, Guards, Place, Slot, is_traced
-from unified_api.tracing.guards.walk import Walk
+from unified_api.tracing.guards.arrays import MOST_BYTES
+from unified_api.tracing.guards.call_analysis import CallAnalysis
+from unified_api.tracing.guards.lookups import MISSING, Guards, Place, Slot, is_traced
+from unified_api.tracing.guards.observer import Observer, is_compiled_reader, unobserved
+from unified_api.tracing.guards.snapshot import MOST_SLOTS, Heap, TooMuchState
 
 _USE_A_VARIABLE = "Keep that state in a ua.Variable, or change it outside the function."
 _USE_A_GENERATOR = "Draw from a ua.random.Generator, or pass the numbers as an argument."
@@ -60,7 +60,7 @@ class Change(NamedTuple):
 
 
 @final
-class Watch:
+class TraceMonitor:
     """The state that a call may read, as it was before the call. `static` are its static leaves."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Watch:
     ) -> None:
         self._heap = heap = Heap(set(map(id, static)))
         self._observer = Observer()
-        self._walk = Walk(heap, {x for x in static if type(x) is str}, self._observer)
+        self._walk = CallAnalysis(heap, {x for x in static if type(x) is str}, self._observer)
         self._borrowed: list[Any] = []  # the arrays of tensors whose values the trace has taken
         self._stopped: Doubt | None = None  # why the walk did not finish
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
@@ -91,7 +91,7 @@ class Watch:
             reason = f"can reach an object that cannot be looked into ({error!r})"
             self._stopped = Doubt(reason, _PASS_IT_IN)
 
-    def values(self) -> list[tuple[str, Any]]:
+    def reachable_values(self) -> list[tuple[str, Any]]:
         """All that the call may read besides its arguments' leaves, and how its code names each."""
         self._walk.close()
         slots = self._heap.slots.values()

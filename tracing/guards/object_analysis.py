@@ -22,11 +22,11 @@ import numpy as np
 from unified_api.core.trees import is_registered
 from unified_api.ops.variable import Variable
 from unified_api.tracing.guards import libraries
+from unified_api.tracing.guards.arrays import MOST_BYTES, as_array, distinct_items
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
-from unified_api.tracing.guards.contents import MOST_BYTES, as_array, distinct_items
-from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item, is_stored
 from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.outside import Observer, is_compiled_reader
+from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.observer import Observer, is_compiled_reader
 from unified_api.tracing.guards.packages import (
     is_a,
     is_library,
@@ -34,7 +34,7 @@ from unified_api.tracing.guards.packages import (
     package_of,
     user_defines,
 )
-from unified_api.tracing.guards.slots import CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.snapshot import MAPPINGS, Bound, Heap, has_item, is_stored
 
 Found: TypeAlias = Place | Bound | None  # `None` is a value that is not known
 Steps: TypeAlias = tuple[Step, ...]
@@ -84,7 +84,7 @@ class Objects(ABC):
                 task(*arguments)
             for name in list(filter(self._may_hold_anything, self._tails)):
                 for steps in self._tails.pop(name):
-                    self._later(self._loosen, steps)
+                    self._later(self._follow_unrooted, steps)
             for place in () if self._in_installed_code else self._searched:
                 self._search(place)
 
@@ -92,7 +92,7 @@ class Objects(ABC):
         for index, (kind, key) in enumerate(steps):
             if type(found) is not Place:
                 self._escape(found)
-                self._later(self._loosen, steps[index:])
+                self._later(self._follow_unrooted, steps[index:])
                 return None
             if rest := steps[index + 1 :]:
                 self._tails[key][rest] = None
@@ -170,7 +170,7 @@ class Objects(ABC):
         hook = next(heap.inherited(holder, "__getattr__"), None) if lacking else None
         if is_a(value, type):
             self._escape(None if is_library(type(value)) else holder)
-            self._later(self._loosen, ((".", name),))
+            self._later(self._follow_unrooted, ((".", name),))
         elif hook and is_a(hook.value, types.FunctionType) and not is_library(hook.value):
             self._later(self._call, hook, (holder, heap.given(name, "")), ())
         elif hook or not lacking or is_a(value, types.ModuleType):
@@ -279,10 +279,10 @@ class Objects(ABC):
         elif is_a(value, weakref.ref):
             self._escape(heap.read(place, "{h}()", None, label))
         elif value is vars:
-            self._later(self._loosen, ((".", "__dict__"),))
+            self._later(self._follow_unrooted, ((".", "__dict__"),))
         elif libraries.finds_attributes(value):
             self._strings.add(repr(value))  # in which a getter shows its names
-            self._later(self._loosen, (ANY_ATTRIBUTE,))
+            self._later(self._follow_unrooted, (ANY_ATTRIBUTE,))
         elif is_a(value, types.FunctionType) and is_library(value):
             self._escape(*[heap.cell(place, i, label) for i in libraries.cells_of_users(value)])
             if not is_trusted(value):
@@ -307,7 +307,7 @@ class Objects(ABC):
         else:
             heap.contents(place)
 
-    def _loosen(self, steps: Steps) -> None:
+    def _follow_unrooted(self, steps: Steps) -> None:
         """Follow a chain from every object that has escaped, or will."""
         while steps and steps[0][0] != ".":  # the items of what has escaped have escaped
             steps = steps[1:]
@@ -321,7 +321,7 @@ class Objects(ABC):
     def _may_lack(self, name: str) -> None:
         self._optional.add(name)
         for steps in self._loose.pop(name, ()):
-            self._loosen(steps)
+            self._follow_unrooted(steps)
 
     def _may_hold_anything(self, name: Any) -> bool:
         """Whether the call may put a value under this name, in an old object or a new one."""

@@ -18,12 +18,12 @@ import numpy as np
 
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Call, Chain, Step, uses_of
-from unified_api.tracing.guards.heap import MAPPINGS, Bound, Heap, has_item
 from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.objects import Found, Named, Objects
-from unified_api.tracing.guards.outside import Observer, is_compiled_reader
+from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.object_analysis import Found, Named, Objects
+from unified_api.tracing.guards.observer import Observer, is_compiled_reader
 from unified_api.tracing.guards.packages import is_a, is_library, is_trusted, user_defines
-from unified_api.tracing.guards.slots import CONTAINERS, MISSING, Place
+from unified_api.tracing.guards.snapshot import MAPPINGS, Bound, Heap, has_item
 
 Scope: TypeAlias = Callable[..., Found]
 
@@ -32,7 +32,7 @@ _ADDS = (list.append, list.extend, set.add, collections.deque.append)
 
 
 @final
-class Walk(Objects):
+class CallAnalysis(Objects):
     """Goes through the code that a call may run."""
 
     def __init__(self, heap: Heap, strings: set[str], observer: Observer) -> None:

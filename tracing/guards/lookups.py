@@ -20,7 +20,7 @@ import numpy as np
 from unified_api.core import Operand, Placeholder, Tensor
 from unified_api.core.equality import static_key
 from unified_api.core.static import cell_contents
-from unified_api.tracing.guards.contents import Contents
+from unified_api.tracing.guards.arrays import Contents
 
 Check: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], str | None]
 
