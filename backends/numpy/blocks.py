@@ -15,6 +15,11 @@ from unified_api.core import Kernel, Node, Program, TensorSpec
 
 BLOCK_BYTES = 1 << 18
 _LEAST_BYTES = 1 << 21  # below this, the whole chain is near enough in cache already
+# Blocks gain by keeping a chain's temporaries in the cache. With fewer temporaries than this, the
+# gain is less than the cost of a Python call for each op and block, and of waking the threads.
+_MIN_TEMPORARIES = 4
+# From this size on, a single op runs for milliseconds, so the threads alone repay that cost.
+_HUGE_BYTES = 1 << 24
 _MOST_THREADS = 8  # more only queue for the GIL between ops
 
 
@@ -25,6 +30,14 @@ def rows_of(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
     if (spec.size or 0) * specs[node.inputs[-1]].dtype.itemsize < _LEAST_BYTES or spec.dims[0] < 2:
         return None
     return spec.rank, spec.dims[0]
+
+
+def gains_from_blocks(chain: Program) -> bool:
+    """Return whether a fused chain is quicker in blocks than op by op on whole arrays."""
+    results = [chain.specs[node.outputs[0]] for node in chain.nodes]
+    temporaries = len(results) - len(chain.outputs)
+    largest_bytes = max((spec.size or 0) * spec.dtype.itemsize for spec in results)
+    return temporaries >= _MIN_TEMPORARIES or largest_bytes >= _HUGE_BYTES
 
 
 def blocked(chain: Program, compile_block: Callable[[Program], Kernel]) -> KernelCall:

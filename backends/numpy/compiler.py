@@ -42,7 +42,15 @@ class NumPyCompiler(Compiler):
     def steps(self, program: Program) -> list[KernelCall]:
         step = self.step_maker(program.specs)
         parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
-        return [step(x) if isinstance(x, Node) else blocks.blocked(x, self._block) for x in parts]
+        steps = []
+        for part in parts:
+            if isinstance(part, Node):
+                steps.append(step(part))
+            elif blocks.gains_from_blocks(part):
+                steps.append(blocks.blocked(part, self._block))
+            else:
+                steps += map(step, part.nodes)
+        return steps
 
     def link(
         self, program: Program, steps: Sequence[KernelCall], given: Sequence[int] = ()

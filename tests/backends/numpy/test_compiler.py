@@ -2,6 +2,7 @@
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,7 @@ def random_model(seed):
 def test_compiled_equals_eager(seed, blocked, monkeypatch):
     if blocked:
         monkeypatch.setattr(blocks, "_LEAST_BYTES", 1)
+        monkeypatch.setattr(blocks, "_MIN_TEMPORARIES", seed % 2)
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 70_000)
     inputs = np.random.default_rng(seed).normal(size=(2, 2, SIDE, SIDE))
     inputs.flags.writeable = False
@@ -66,7 +68,23 @@ def test_compiled_equals_eager(seed, blocked, monkeypatch):
     assert_close(results, [ua.run(model, *pair) for pair in zip(*inputs)], rtol=1e-6, atol=1e-9)
 
 
-def test_threads_and_reentry_have_their_own_buffers():
+@pytest.mark.parametrize(
+    ("ops", "megabytes", "is_blocked"), [(1, 4, False), (4, 4, False), (5, 4, True), (1, 16, True)]
+)
+def test_only_a_long_chain_or_a_huge_array_runs_in_blocks(ops, megabytes, is_blocked):
+    def chain(x):
+        for _ in range(ops):
+            x = x + 1
+        return x
+
+    x = np.zeros(megabytes << 17)
+    with mock.patch.object(blocks, "blocked", wraps=blocks.blocked) as blocked:
+        assert np.all(np.asarray(ua.function(chain, backend="numpy")(x)) == ops)
+    assert blocked.called == is_blocked
+
+
+def test_threads_and_reentry_have_their_own_buffers(monkeypatch):
+    monkeypatch.setattr(blocks, "_MIN_TEMPORARIES", 0)
     inner = ua.function(lambda x: ua.sin(x) * 2 + 1)
     kept = []
     reenter = ua.custom_op(lambda x: kept.append((x, x.copy())) or np.asarray(inner(x)))
