@@ -19,7 +19,7 @@ import numpy as np
 import unified_api as ua
 from tests.ops.table import all_rows
 from tests.ops.table.row import normal
-from tests.released import models
+from tests.released import models, objects
 
 MODULES = "debug errors export fft linalg nn optim random special testing tree"
 cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,), name="cube")
@@ -283,13 +283,31 @@ def record_training(archive, scratch):
         archive.writestr(f"{name}/losses.json", json.dumps(models.train(run)))
 
 
+def record_objects(archive, scratch):
+    """For each object that this release can pickle, the pickle, and the results of using it."""
+    for name, (make, use) in objects.cases().items():
+        try:
+            pickled = pickle.dumps(make())
+            results = ua.tree.leaves(use(pickle.loads(pickled)))
+        except (AttributeError, TypeError, pickle.PicklingError):
+            continue
+        np.savez(buffer := io.BytesIO(), *map(np.asarray, results))
+        archive.writestr(f"{name}/object.pickle", pickled)
+        archive.writestr(f"{name}/results.npz", buffer.getvalue())
+
+
 def main(folder):
     folder.mkdir()
     lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in public_surface().items()]
     (folder / "api.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "values.pickle").write_bytes(pickle.dumps(pickled_values()))
     (folder / "manual.txt").write_text("\n".join(manual_names()) + "\n")
-    for file, record in {"graphs.zip": record_graphs, "training.zip": record_training}.items():
+    archives = {
+        "graphs.zip": record_graphs,
+        "objects.zip": record_objects,
+        "training.zip": record_training,
+    }
+    for file, record in archives.items():
         with (
             zipfile.ZipFile(folder / file, "w", zipfile.ZIP_DEFLATED) as archive,
             tempfile.TemporaryDirectory() as scratch,

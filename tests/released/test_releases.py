@@ -13,7 +13,7 @@ import pytest
 from safetensors import safe_open
 
 import unified_api as ua
-from tests.released import models
+from tests.released import models, objects
 from tests.released.record import cube, exists, gradient_of, pickled_values, public_surface
 from unified_api.core import OPS
 from unified_api.testing import assert_close
@@ -37,11 +37,13 @@ def cases_in(archive_name):
     return cases
 
 
-GRAPHS, RUNS = cases_in("graphs.zip"), cases_in("training.zip")
+GRAPHS = cases_in("graphs.zip")
+OBJECTS = cases_in("objects.zip")
+RUNS = cases_in("training.zip")
 
 
 def test_every_release_is_recorded():
-    assert releases_with("graphs.zip") == ["0.1.0", "0.2.0"]
+    assert releases_with("graphs.zip") == releases_with("objects.zip") == ["0.1.0", "0.2.0"]
     assert releases_with("training.zip") == releases_with("manual.txt") == ["0.2.0"]
 
 
@@ -110,6 +112,16 @@ def test_pickles(release):
         assert (type(found[key]), found[key].args) == (type(expected[key]), expected[key].args)
     assert_close(found["generator"].normal(3), expected["generator"].normal(3), rtol=0)
     assert found["report"].verdict is ua.Verdict.FAIL and "FAIL" in str(found["report"])
+
+
+@pytest.mark.parametrize("case", OBJECTS)
+def test_a_pickled_object_works_as_it_did(case):
+    _, use = objects.cases()[case.partition(" ")[2]]
+    expected = list(np.load(io.BytesIO(OBJECTS[case]["results.npz"])).values())
+    opened = pickle.loads(OBJECTS[case]["object.pickle"])
+    pickled_again = pickle.loads(pickle.dumps(opened))
+    for x in (opened, pickled_again):
+        assert_close(ua.tree.leaves(use(x)), expected)
 
 
 @pytest.mark.parametrize("case", RUNS)
