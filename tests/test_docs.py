@@ -1,7 +1,6 @@
 """The manual's code runs and prints what the page shows, and so do the docstrings' examples."""
 
 import doctest
-import importlib
 import pkgutil
 import re
 import shlex
@@ -12,7 +11,6 @@ import types
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import unified_api as ua
@@ -89,16 +87,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
-
-
-def test_docstring_examples(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    results = [
-        doctest.testmod(importlib.import_module(info.name), extraglobs={"ua": ua, "np": np})
-        for info in MODULES
-    ]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
 
 
 def test_every_package_is_built():

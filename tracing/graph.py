@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, final
 
+from unified_api._migration.graphs import stop_gradients_at_assignments
 from unified_api.core import (
     Cell,
     ImmediateContext,
@@ -79,7 +80,13 @@ class Graph:
     _writes: tuple[Variable, ...]
     _names: tuple[str, ...] = ()  # of the function's positional parameters, if they are known
     _idle: tuple[int, ...] = ()  # the results that are idle gradients
+    _assignments_refuse_gradients: bool = False  # only old files and pickles leave it false
     _assumptions: Assumptions | None = None  # about this process's tensors, so no copy has them
+
+    def __post_init__(self) -> None:
+        if not self._assignments_refuse_gradients:
+            object.__setattr__(self, "_program", stop_gradients_at_assignments(self._program))
+            object.__setattr__(self, "_assignments_refuse_gradients", True)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -307,12 +314,23 @@ class TracingContext(Builder):
         program = simplify(self._program(list(map(to_tensor, tensors))))
         arguments = arguments or split(((SLOT,) * len(self._parameters), {})).template
         captures = tuple(tensor for tensor, _ in self._captures.values())
-        state: Any = tuple(self._first_values), tuple(self._writes)
-        assumptions = self._assumed(captures)
+        reads: Any = tuple(self._first_values)
+        writes: Any = tuple(self._writes)
+        graph = Graph(
+            name=self.name,
+            parameters=tuple(self._parameters),
+            _program=program,
+            _arguments=arguments,
+            _results=template,
+            _captures=captures,
+            _reads=reads,
+            _writes=writes,
+            _idle=idle_positions(tensors),
+            _assignments_refuse_gradients=True,
+            _assumptions=self._assumed(captures),
+        )
         self._close()
-        parameters = tuple(self._parameters)
-        graph = Graph(self.name, parameters, program, arguments, template, captures, *state)
-        return dataclasses.replace(graph, _idle=idle_positions(tensors), _assumptions=assumptions)
+        return graph
 
     def _assumed(self, captures: Tensors) -> Assumptions | None:
         positions = {x: index for index, x in enumerate(self._arguments)}

@@ -1,11 +1,11 @@
 """Write a model once; run it eagerly or traced, on any backend, with checked gradients."""
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
 from unified_api import debug, errors, fft, linalg, nn, optim, random, special, tree
+from unified_api._migration import names as _moved_names
 from unified_api.bridges import from_jax, from_torch
 from unified_api.core import Backend, ImmediateContext, Node, Op, Program, Tensor, TensorSpec
 from unified_api.core.context import AbstractContext
@@ -13,6 +13,7 @@ from unified_api.core.dtypes import (
     bfloat16, bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
     uint8, uint16, uint32, uint64,
 )  # fmt: skip
+from unified_api.core.facades import publish as _publish
 from unified_api.gradients import rules as _rules  # noqa: F401
 from unified_api.gradients.remat import remat
 from unified_api.gradients.tape import GradientTape
@@ -71,34 +72,7 @@ from unified_api.tracing.nested.fixed_point import fixed_point
 
 newaxis = None
 
-# Pickles name the module that defined each class and function, and these have moved.
-for _new, _old in {
-    "core.backend": "backend",
-    "core.context": "op",
-    "core.dtypes": "dtypes",
-    "core.immediate": "context",
-    "core.program": "tracing.program",
-    "core.spec": "spec",
-    "core.tensor": "tensor",
-    "core.trees": "structure",
-    "ops.tensor.dlpack": "dlpack",
-    "ops.nn.attention": "ops.layers",
-    "ops.tensor.dtype_info": "dtype_info",
-    "ops.random.generator": "random",
-    "ops.tensor.namespace_info": "inspection",
-    "ops.variable": "variable",
-    "tracing.debug.effects": "tracing.effects",
-    "tracing.debug.numerics": "tracing.numerics",
-    "tracing.function.compiled": "tracing.function",
-    "tracing.function.modes": "tracing.modes",
-    "tracing.graph": "tracing.builder",
-    "tracing.nested.control": "tracing.control",
-    "tracing.nested.custom_gradient": "tracing.custom_gradient",
-    "tracing.nested.custom_op": "tracing.custom_op",
-}.items():
-    _module = _sys.modules[f"{__name__}.{_new}"]
-    if (_former := _sys.modules.setdefault(f"{__name__}.{_old}", _module)) is not _module:
-        vars(_former)["__getattr__"] = _module.__getattribute__
+_moved_names.install()
 
 for _module in (fft, linalg, nn, random, special):
     _spellings.add_suggestions(_module)
@@ -128,6 +102,7 @@ else:
         for module, names in _LATER.items():
             if name in names.split():
                 globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                _publish(__name__, globals(), [name])
                 return globals()[name]
         raise _spellings.no_attribute(__name__, name)
 
@@ -165,3 +140,7 @@ __all__ = [
     "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap",
     "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_publish(__name__, globals(), __all__)
+for _module in (debug, fft, linalg, nn, optim, random, special, tree):
+    _publish(_module.__name__, vars(_module), _module.__all__)

@@ -25,7 +25,7 @@ MODULES = "debug errors export fft linalg nn optim random special testing tree"
 cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,), name="cube")
 
 
-def _public_values():
+def public_values():
     modules = {"": ua} | {f"{name}.": getattr(ua, name) for name in MODULES.split()}
     return {prefix + name: getattr(m, name) for prefix, m in modules.items() for name in m.__all__}
 
@@ -33,7 +33,7 @@ def _public_values():
 def public_surface():
     """Each public name, with its parameters if it has any."""
     surface = {}
-    for name, value in _public_values().items():
+    for name, value in public_values().items():
         surface[name] = _parameters(value)
         if inspect.isclass(value) and value.__module__.startswith("unified_api"):
             surface |= _members(name, value)
@@ -108,7 +108,7 @@ def pickled_values():
         ],
         "infos": [ua.finfo(ua.float32), ua.iinfo(ua.int8)],
         "report": ua.gradient_report(lambda x: x * ua.stop_gradient(x), np.ones(2)),
-        "functions": [f for f in _public_values().values() if _can_pickle(f)],
+        "functions": [f for f in public_values().values() if _can_pickle(f)],
     }
 
 

@@ -1,9 +1,11 @@
 """Programs and files from a release keep working. `record.py` wrote the folders here."""
 
 import collections
+import inspect
 import io
 import json
 import pickle
+import pkgutil
 import sys
 import zipfile
 from pathlib import Path
@@ -14,7 +16,15 @@ from safetensors import safe_open
 
 import unified_api as ua
 from tests.released import models, objects
-from tests.released.record import cube, exists, gradient_of, pickled_values, public_surface
+from tests.released.record import (
+    MODULES,
+    cube,
+    exists,
+    gradient_of,
+    pickled_values,
+    public_surface,
+    public_values,
+)
 from unified_api.core import OPS
 from unified_api.testing import assert_close
 
@@ -112,6 +122,25 @@ def test_pickles(release):
         assert (type(found[key]), found[key].args) == (type(expected[key]), expected[key].args)
     assert_close(found["generator"].normal(3), expected["generator"].normal(3), rtol=0)
     assert found["report"].verdict is ua.Verdict.FAIL and "FAIL" in str(found["report"])
+
+
+def test_new_pickles_name_only_facades():
+    for name, value in public_values().items():
+        if inspect.isclass(value) or inspect.isfunction(value):
+            module = value.__module__.removeprefix("unified_api").lstrip(".")
+            assert module in ("", *MODULES.split()), name
+            assert pickle.loads(pickle.dumps(value)) is value
+
+
+def test_old_names_stay_out_of_the_facades():
+    assert not hasattr(ua.random, "np") and not hasattr(ua.random, "Stream")
+    assert not hasattr(ua, "tensor") and not hasattr(ua.ops, "solving")
+    assert [name for name in dir(ua.random) if not name.startswith("_")] == ["Generator"]
+
+
+def test_no_stand_in_hides_a_module():
+    for info in pkgutil.walk_packages(ua.__path__, "unified_api."):
+        assert info.name not in sys.modules or sys.modules[info.name].__spec__, info.name
 
 
 @pytest.mark.parametrize("case", OBJECTS)

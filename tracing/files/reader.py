@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
 
+from unified_api._migration.graphs import likely_generators
 from unified_api.core import OPS, ImmediateContext, Node, Program, Tensor, TensorSpec, make_spec
 from unified_api.core.immediate import current_backend
 from unified_api.core.source import Location
@@ -19,7 +20,6 @@ from unified_api.tracing import records
 from unified_api.tracing.debug.effects import dump_op
 from unified_api.tracing.files import container
 from unified_api.tracing.files.container import Arrays, Path, expect
-from unified_api.tracing.files.migration import with_assignments_as_stops
 from unified_api.tracing.files.values import MAX_NESTING, ValueReader, checked_outputs, decode_spec
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBackward, SavedFunction
@@ -85,6 +85,7 @@ class _Reader(ValueReader):
         super().__init__(arrays, classes)
         self._document, self._custom_ops, self._depth = document, ops, 0
         self._dump_folder = dump_folder
+        self._refuses = document.get("assignments_refuse_gradients", False)
         names = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
         if missing := [name for name in names if name not in ops]:
             raise FileFormatError(
@@ -95,8 +96,7 @@ class _Reader(ValueReader):
         self._locations = list(map(_location, _field(document, "locations", list)))
         count = _field(document, "variables", int)
         values = [self.array(f"variable.{i}") for i in range(count)]
-        # The first release did not say which they are, but nothing else of its has that type.
-        likely = [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
+        likely = likely_generators(values)
         listed = document.get("generators", likely)
         streams = [i for i in likely if i in expect(listed, list, "its generators")]
         self._variables = [(Stream if i in streams else Variable)(x) for i, x in enumerate(values)]
@@ -122,7 +122,18 @@ class _Reader(ValueReader):
         name = _field(document, "name", str)
         listed = expect(document.get("names", []), list, "its names")
         names = tuple([expect(x, str, "a parameter's name") for x in listed])
-        return Graph(name, parameters, program, arguments, results, captures, reads, writes, names)
+        return Graph(
+            name=name,
+            parameters=parameters,
+            _program=program,
+            _arguments=arguments,
+            _results=results,
+            _captures=captures,
+            _reads=reads,
+            _writes=writes,
+            _names=names,
+            _assignments_refuse_gradients=self._refuses,
+        )
 
     def value(self, data: Any) -> Any:
         match data:
@@ -180,8 +191,17 @@ class _Reader(ValueReader):
         parameters = tuple(Parameter("cotangent", x, {}) for x in program.input_specs[:count])
         trees: Any = ((SLOT,) * count, {}), [SLOT if flag else None for flag in given]
         arguments, results = (split(tree).template for tree in trees)
-        name = f"backward of {function.name}"
-        graph = Graph(name, parameters, program, arguments, results, (), reads, writes)
+        graph = Graph(
+            name=f"backward of {function.name}",
+            parameters=parameters,
+            _program=program,
+            _arguments=arguments,
+            _results=results,
+            _captures=(),
+            _reads=reads,
+            _writes=writes,
+            _assignments_refuse_gradients=self._refuses,
+        )
         return SavedBackward(function, graph, sources)
 
     def _program(self, data: Any) -> Program:
@@ -196,9 +216,7 @@ class _Reader(ValueReader):
         nodes = tuple([self._node(node, specs) for node in _field(data, "nodes", list)])
         outputs = _pick(range(len(specs)), _field(data, "outputs", list), "value")
         self._depth -= 1
-        program = Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
-        refuses = self._document.get("assignments_refuse_gradients", False)
-        return program if refuses else with_assignments_as_stops(program)
+        return Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
 
     def _node(self, data: Any, specs: list[TensorSpec]) -> Node:
         """A node, whose outputs are added to `specs`."""

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
+from unified_api._migration.objects import upgrade_custom_op
 from unified_api.core import (
     Cell,
     Data,
@@ -39,7 +40,9 @@ Code: TypeAlias = Callable[..., Any]
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
-    backward = jvp = torch = None  # in a pickle that is older than they are
+    backward: Code | None
+    jvp: Code | None
+    torch: Code | None
     _run_by_traces = ("infer", "backward", "jvp", "jax")  # so guards follow what these read
 
     def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
@@ -56,6 +59,10 @@ class CustomOp:
         self.surrogate = surrogate
         self.location = user_line()
         self._wants_outputs = wants_outputs(self.vjp)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        upgrade_custom_op(self)
 
     @property
     def meaning(self) -> tuple[Any, ...]:

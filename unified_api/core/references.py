@@ -17,7 +17,7 @@ _GLOBAL = (type, types.ModuleType, types.FrameType, logging.Logger, enum.Enum)
 
 
 def is_ours(cls: type) -> bool:
-    return str(cls.__module__).startswith("unified_api.")
+    return str(cls.__module__).partition(".")[0] == "unified_api"
 
 
 def is_opaque(cls: type) -> bool:
@@ -34,7 +34,7 @@ def is_plain_function(x: Any) -> bool:
     if type(x) is not types.FunctionType:
         return False
     holds_objects = x.__closure__ or x.__defaults__ or x.__kwdefaults__
-    return not holds_objects or (x.__module__ or "").startswith("unified_api.ops.")
+    return not holds_objects or x.__globals__.get("__name__", "").startswith("unified_api.ops.")
 
 
 def reachable(start: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:

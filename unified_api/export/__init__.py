@@ -5,6 +5,7 @@ from typing import Any
 
 from unified_api.core import Data, Tree, get_backend
 from unified_api.core.backend import backend_class
+from unified_api.core.facades import publish as _publish
 from unified_api.core.memory import lent
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.tensor.conversion import to_tensor
@@ -82,3 +83,6 @@ def _checked(name: str, graph: Any) -> Graph:
             "get one from ua.function(f).trace(...)"
         )
     return graph
+
+
+_publish(__name__, globals(), __all__)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias, final
 
+from unified_api._migration.objects import upgrade_optimizer
 from unified_api.core import DType, Tensor, Tree, current, dtypes, trees
 from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -33,7 +34,6 @@ DecayMask: TypeAlias = Callable[[str, Variable], bool]
 Options: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Tensor]
 
-_Parameters = Parameters  # as pickles name it
 _WITHOUT_FLOAT64 = ("mps", "metal")  # Apple's GPUs, as PyTorch and JAX name them
 
 
@@ -72,14 +72,8 @@ class Optimizer(Group):
             self._add(group, index, f"{index}.params" if groups else "", decay_mask)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An optimizer that was pickled without defaults takes them from its only group."""
         vars(self).update(state)
-        if "_defaults" not in state:
-            lr = self._schedule or self._rate.item()
-            if "amsgrad" in self._OPTIONS:
-                self.amsgrad = any("max_exp_avg_sq" in x for x in self.state.values())
-            self._defaults = Unsaved({"lr": lr, **self._options_of(self)})
-            self._given_rate = Unsaved(Buffer(self._rate))
+        upgrade_optimizer(self, Unsaved)
 
     # Groups
 

@@ -19,7 +19,6 @@ GELU_LINEAR = 1.5957691216057308  # 2 * sqrt(2 / pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 relu = unary("relu", dtypes.REAL, "`maximum(x, 0)`, with slope 0 at 0.")
-relu.__module__ = __name__  # where `pickle` looks for it
 
 # These see float32 and float64 only.
 sigmoid_op = elementwise_op("sigmoid", dtypes.FLOATING)

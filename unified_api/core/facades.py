@@ -1,0 +1,26 @@
+"""Making a facade, such as `unified_api.nn`, the module of the classes and functions it exports."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_published: set[object] = set()
+
+
+def publish(facade: str, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+    """Set `__module__` to `facade` on each class and function of ours that has one of these names.
+
+    Pickles, `help` and error messages then show the public name, and the private module that
+    defines the object is free to move. An object that two facades export belongs to the first.
+    """
+    exported = {name: namespace[name] for name in names if name in namespace}
+    for name, value in exported.items():
+        is_definition = inspect.isclass(value) or inspect.isfunction(value)
+        if not is_definition or not value.__module__.startswith("unified_api."):
+            continue
+        if value in _published:
+            continue
+        _published.add(value)
+        value.__module__ = facade
+        if exported.get(value.__qualname__) is not value:  # it is exported under another name
+            value.__name__ = value.__qualname__ = name
