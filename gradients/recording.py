@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Cell, Operand, Tensor, WeakScalar, kept
+from unified_api.core import Cell, Operand, Tensor, WeakScalar, with_own_memory
 from unified_api.core.context import contained
 from unified_api.core.source import origin
 from unified_api.core.static import spread
@@ -182,11 +182,11 @@ def _zeros_if_absent(gradient: Tensor | None, source: Operand) -> Tensor:
 def as_source(x: Any) -> Any:
     """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
     if type(x) in (Tensor, IdleGradient):
-        return identity(kept(x._tensor())) if x.spec.inexact else x
+        return identity(with_own_memory(x._tensor())) if x.spec.inexact else x
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
     if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame
-        return x if isinstance(x, Tensor) else kept(to_tensor(x))
+        return x if isinstance(x, Tensor) else with_own_memory(to_tensor(x))
     return x
 
 
@@ -218,4 +218,4 @@ def picked(name: str, argnums: Any, count: int) -> list[int]:
 
 def plain(tree: Any) -> Any:
     """A result with arrays and traced Python numbers as ordinary tensors."""
-    return map_leaves(lambda y: kept(to_tensor(y)) if is_array(y) else y, tree)
+    return map_leaves(lambda y: with_own_memory(to_tensor(y)) if is_array(y) else y, tree)

@@ -6,7 +6,17 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from unified_api.core import Attrs, Op, Program, Tensor, Tensors, TensorSpec, current, kept, leaves
+from unified_api.core import (
+    Attrs,
+    Op,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    current,
+    leaves,
+    with_own_memory,
+)
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
 from unified_api.core.source import origin, user_line
@@ -57,7 +67,7 @@ class Recorder(Differentiator):
             attrs = KEEPING[op](**attrs)
         outputs = op.apply(*inputs, **attrs)
         # A custom gradient's backward knows its inputs by identity, and has its own copies.
-        saved = inputs if op.transparent else tuple(map(kept, inputs))
+        saved = inputs if op.transparent else tuple(map(with_own_memory, inputs))
         follow = dependent_outputs(op, attrs, list(map(self.owns, inputs)))
         self._record(op, saved, attrs, outputs, follow or [y.spec.inexact for y in outputs])
         return outputs[:count]
@@ -89,14 +99,16 @@ class Recorder(Differentiator):
             y._key = NewKey()
         tracked.add(y._key)
         if self.locates:
-            self._entries.append((op, tuple(map(kept, inputs)), attrs, outputs, user_line()))
+            self._entries.append(
+                (op, tuple(map(with_own_memory, inputs)), attrs, outputs, user_line())
+            )
         elif y.spec.large or x.spec.large:
             *needed, y = self._only_needed(op, inputs, attrs, y)
             self._entries.append((op, tuple(needed), attrs, (y,), None))
         else:
             for x in inputs:
                 if x._borrowed and not (op.linear and x.spec.inexact):
-                    inputs = tuple([kept(x) if x._borrowed else x for x in inputs])
+                    inputs = tuple([with_own_memory(x) if x._borrowed else x for x in inputs])
                     break
             self._entries.append((op, inputs, attrs, outputs, None))
         return outputs
@@ -106,7 +118,9 @@ class Recorder(Differentiator):
         tensors = [*inputs, y]
         wanted = tuple([x._key in self._tracked for x in inputs])
         needed = _values_read(op, tuple([x.spec for x in tensors]), tuple(attrs.items()), wanted)
-        return [kept(x) if need else without_values(x) for x, need in zip(tensors, needed)]
+        return [
+            with_own_memory(x) if need else without_values(x) for x, need in zip(tensors, needed)
+        ]
 
 
 @functools.lru_cache(maxsize=4096)

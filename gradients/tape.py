@@ -15,10 +15,10 @@ from unified_api.core import (
     Tensors,
     Tree,
     current,
-    kept,
     other_threads,
     shapes_agree,
     user_line,
+    with_own_memory,
 )
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.layer import Layer, Owned, Transform
@@ -136,7 +136,7 @@ class GradientTape(Recorder):
         program = attrs["program"]
         linear = linearize(program, [x._key in self._tracked for x in inputs])
         outputs = current().call(linear.forward, inputs)
-        inputs = tuple(map(kept, inputs))
+        inputs = tuple(map(with_own_memory, inputs))
         self._record(op, inputs, {"program": linear.forward}, outputs, linear.depends)
         return outputs[: len(program.outputs)]
 
@@ -385,7 +385,7 @@ def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tenso
 
 def fitted(given: Any, x: Operand, what: str, owner: str) -> Tensor:
     """A user's cotangent or tangent of `x`, in the dtype of that."""
-    seed = kept(to_tensor(given))
+    seed = with_own_memory(to_tensor(given))
     if not shapes_agree(seed.shape, x.shape):
         raise ShapeError(f"the {what} has shape {seed.shape} but its {owner} has shape {x.shape}")
     if seed.dtype.kind == "c" and x.dtype.kind != "c":

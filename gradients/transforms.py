@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, overload
 
-from unified_api.core import Operand, Tensor, dtypes, kept
+from unified_api.core import Operand, Tensor, dtypes, with_own_memory
 from unified_api.core.context import contained
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
@@ -66,7 +66,7 @@ def _value_and_grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_a
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise ArgumentTypeError("grad: with has_aux, the function must return (value, aux)")
         value, aux = value
-        aux = map_leaves(lambda y: kept(y) if type(y) is Tensor else y, aux)
+        aux = map_leaves(lambda y: with_own_memory(y) if type(y) is Tensor else y, aux)
     recording.require_sources("grad", positions)
     value = _scalar(value)
     gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
@@ -101,7 +101,7 @@ def _scalar(value: Any) -> Tensor:
             f"grad: the function must return a scalar, not {type(value).__name__}; "
             "use has_aux=True to return more, or ua.vjp"
         )
-    y = kept(to_tensor(float(value) if type(value) is int else value))
+    y = with_own_memory(to_tensor(float(value) if type(value) is int else value))
     if y.ndim:
         raise ShapeError(
             f"grad: the function must return a scalar, got shape {y.shape}; "

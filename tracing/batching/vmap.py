@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from unified_api.core import Tensor, kept
+from unified_api.core import Tensor, with_own_memory
 from unified_api.core.trees import flatten, flatten_above, leaves_like, map_leaves, paths, unchecked
 from unified_api.core.types import P, R, Tree
 from unified_api.errors import ArgumentError, ShapeError
@@ -33,7 +33,7 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
     batches: dict[int, Tensor] = {}
     for index, (x, axis) in enumerate(zip(found, _axes("in_axes", in_axes, args))):
         if axis is not None and is_numeric(x):
-            x = kept(to_tensor(x))
+            x = with_own_memory(to_tensor(x))
             if x.ndim is not None and not -x.ndim <= axis < x.ndim:
                 raise AxisError(
                     f"vmap: {paths(args, 'args')[index]} has shape {x.shape}, and so no axis "
@@ -60,7 +60,7 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
                 f"vmap: out_axes is None for {paths(result, 'result')[index]}, but that differs "
                 "between examples; give it an axis"
             )
-        y = kept(y if axis is None else batcher.batch(y))
+        y = with_own_memory(y if axis is None else batcher.batch(y))
         found[index] = moveaxis(y, 0, axis) if axis else y
     return structure.unflatten(found)
 

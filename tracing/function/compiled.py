@@ -22,8 +22,8 @@ from unified_api.core import (
     Tensor,
     Tensors,
     current,
-    kept,
     leaves,
+    with_own_memory,
 )
 from unified_api.core.backend import check_backend
 from unified_api.core.context import run_under
@@ -362,7 +362,7 @@ def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str
 
 
 def _op_by_op(program: Program, inputs: Tensors) -> Tensors:
-    return tuple(map(kept, program.replay(inputs)))
+    return tuple(map(with_own_memory, program.replay(inputs)))
 
 
 def _closes_over_a_trace(graph: Graph) -> bool:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from unified_api.core import Operand, Tensor, current, dtypes, kept
+from unified_api.core import Operand, Tensor, current, dtypes, with_own_memory
 from unified_api.core.trees import flatten, map_leaves, paths
 from unified_api.core.types import Data, R, Tree
 from unified_api.errors import (
@@ -197,7 +197,7 @@ def _distinct(carry: list[Tensor]) -> list[Tensor]:
 def _as_tensors(tree: R) -> R:
     def convert(x: Any) -> Any:
         numeric = isinstance(x, Operand) or is_array(x) or scalar_type(x)
-        return kept(to_tensor(x)) if numeric else x
+        return with_own_memory(to_tensor(x)) if numeric else x
 
     return as_results(tree) if type(tree) is Tensor else map_leaves(convert, tree)
 

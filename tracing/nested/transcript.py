@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from unified_api.core import Attrs, Layer, Node, Op, Program, Tensor, Tensors, TensorSpec, kept
+from unified_api.core import (
+    Attrs,
+    Layer,
+    Node,
+    Op,
+    Program,
+    Tensor,
+    Tensors,
+    TensorSpec,
+    with_own_memory,
+)
 from unified_api.core.context import run_under
 from unified_api.core.program import call_op, without_effects
 from unified_api.core.source import user_line
@@ -48,7 +58,7 @@ class Transcript(Layer):
     def _value_of(self, x: Tensor) -> int:
         if x._key not in self._values:
             value = self._new_value(x)
-            self.outside[value] = kept(x)
+            self.outside[value] = with_own_memory(x)
         return self._values[x._key]  # type: ignore[index]
 
     def _new_value(self, x: Tensor) -> int:

@@ -6,7 +6,7 @@ from unified_api.core.context import OPS, Op, current
 from unified_api.core.dtypes import DType
 from unified_api.core.immediate import ImmediateContext, current_backend
 from unified_api.core.layer import Layer
-from unified_api.core.memory import kept
+from unified_api.core.memory import with_own_memory
 from unified_api.core.program import Node, Program
 from unified_api.core.source import Location, user_line
 from unified_api.core.spec import TensorSpec, broadcast_shape, make_spec, shapes_agree

@@ -13,7 +13,7 @@ from unified_api.core.backend import Backend, Kernel, compiled, get_backend, ker
 from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
 from unified_api.core.dtypes import DType
 from unified_api.core.jax_traces import jax_trace
-from unified_api.core.memory import apart, detached
+from unified_api.core.memory import all_unaliased, unaliased
 from unified_api.core.other_threads import elsewhere, everywhere, here
 from unified_api.core.program import Program
 from unified_api.core.spec import make_spec
@@ -69,7 +69,7 @@ class ImmediateContext(AbstractContext):
                 return self._execute(op, inputs, attrs)
             y._data = plan[0](a._data, b._data)
             if a._borrowed or b._borrowed:
-                y._data = apart(y._data, inputs)
+                y._data = unaliased(y._data, inputs)
         elif count == 1:
             (a,) = inputs
             plan = self._plans.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
@@ -77,7 +77,7 @@ class ImmediateContext(AbstractContext):
                 return self._execute(op, inputs, attrs)
             y._data = plan[0](a._data)
             if a._borrowed:
-                y._data = apart(y._data, inputs)
+                y._data = unaliased(y._data, inputs)
         elif count == 3 and not attrs:
             a, b, c = inputs
             plan = self._plans.get((op, a.spec, b.spec, c.spec))
@@ -87,7 +87,7 @@ class ImmediateContext(AbstractContext):
                 return self._execute(op, inputs, attrs)
             y._data = plan[0](a._data, b._data, c._data)
             if a._borrowed or b._borrowed or c._borrowed:
-                y._data = apart(y._data, inputs)
+                y._data = unaliased(y._data, inputs)
         else:
             return self._execute(op, inputs, attrs)
         y.spec, y._borrowed, y._key = plan[1], False, None
@@ -100,7 +100,9 @@ class ImmediateContext(AbstractContext):
             if not attrs:
                 _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
             count = len(op.output_specs(specs, attrs)) if op.multiple else 1
-            return tuple(map(Tensor, detached([x._data for x in inputs[:count]], inputs), specs))
+            return tuple(
+                map(Tensor, all_unaliased([x._data for x in inputs[:count]], inputs), specs)
+            )
         arrays = self._arrays(inputs)
         # The fast path above assumes one output, so other ops are filed where it does not look.
         key = (op.name if op.multiple else op, *specs, *attrs.items())
@@ -109,7 +111,7 @@ class ImmediateContext(AbstractContext):
             inferred = op.output_specs(specs, attrs)
             plan = kernel_for(backend, op, specs, attrs), inferred if op.multiple else inferred[0]
             _remember(self._plans, key, plan)
-        results = detached(plan[0](*arrays) if op.multiple else [plan[0](*arrays)], inputs)
+        results = all_unaliased(plan[0](*arrays) if op.multiple else [plan[0](*arrays)], inputs)
         return tuple(map(Tensor, results, plan[1] if op.multiple else [plan[1]]))
 
     def _arrays(self, inputs: Sequence[Tensor]) -> list[Any]:
@@ -133,7 +135,7 @@ class ImmediateContext(AbstractContext):
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
         kernel = compiled(program, self.backend)
-        results = detached(kernel(*self._arrays(inputs)), inputs)
+        results = all_unaliased(kernel(*self._arrays(inputs)), inputs)
         outputs = tuple(map(Tensor, results, program.output_specs))
         return _shown(inputs, outputs, True) if everywhere else outputs
 

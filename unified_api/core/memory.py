@@ -42,7 +42,7 @@ def can_change(array: np.ndarray) -> bool:
     return array.flags.writeable or array.base is not None
 
 
-def kept(x: Tensor) -> Tensor:
+def with_own_memory(x: Tensor) -> Tensor:
     """The same tensor to every tape, in memory of its own. A graph sees to that when it runs."""
     if not x._borrowed or current().tracing:
         return x
@@ -51,7 +51,7 @@ def kept(x: Tensor) -> Tensor:
     return twin
 
 
-def apart(result: Array, inputs: Tensors) -> Array:
+def unaliased(result: Array, inputs: Tensors) -> Array:
     """A kernel's result, or a copy of it if it may be a view of a borrowed input."""
     if type(result) is np.ndarray:
         if result.base is None:  # it owns its memory, and a borrowed NumPy array is always a view
@@ -64,15 +64,15 @@ def apart(result: Array, inputs: Tensors) -> Array:
     )
 
 
-def detached(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
-    """Each of the results `apart`."""
+def all_unaliased(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
+    """Each of the results `unaliased`."""
     for x in inputs:
         if x._borrowed:
-            return [y if getattr(y, "base", y) is None else apart(y, inputs) for y in results]
+            return [y if getattr(y, "base", y) is None else unaliased(y, inputs) for y in results]
     return results
 
 
-def shown(x: Operand, copy: bool | None = None) -> np.ndarray:
+def read_only_array(x: Operand, copy: bool | None = None) -> np.ndarray:
     """The values as a read-only NumPy array. A variable's are copied, as are a likely constant's.
 
     With `copy` true, the caller makes the copy.
@@ -82,12 +82,12 @@ def shown(x: Operand, copy: bool | None = None) -> np.ndarray:
     if copy is None and is_shared:
         array: np.ndarray = _copied(np.asarray(tensor._data), reuse=False)
     else:
-        array = np.asarray(lent(tensor) if copy is False else tensor._data).view()
+        array = np.asarray(shared_array(tensor) if copy is False else tensor._data).view()
     array.flags.writeable = False
     return array
 
 
-def lent(x: Tensor) -> Array:
+def shared_array(x: Tensor) -> Array:
     """The tensor's own array, for `copy=False`. A constant first moves to memory of its own."""
     if not x._borrowed and _may_be_constant(x._data):
         moved = _copied(x._data, reuse=False)

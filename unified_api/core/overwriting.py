@@ -10,7 +10,7 @@ from typing import Any, final
 import numpy as np
 
 from unified_api.core.backend import Backend, Kernel
-from unified_api.core.memory import detached
+from unified_api.core.memory import all_unaliased
 from unified_api.core.spec import TensorSpec
 from unified_api.core.tensor import Array, Cell, Tensor, Tensors
 
@@ -59,7 +59,7 @@ def call_overwriting(
                 if loan.holders() > _ALONE or not _is_own(loan.array):
                     loan.array = np.array(loan.array, order="C")
                 arrays[i] = loan.array
-            results = detached(kernel(*arrays), given)
+            results = all_unaliased(kernel(*arrays), given)
             for loan, result in zip(loans.values(), results[len(results) - len(loans) :]):
                 loan.array = result
         finally:

@@ -6,7 +6,7 @@ from typing import Any
 from unified_api.core import Data, Tree, get_backend
 from unified_api.core.backend import backend_class
 from unified_api.core.facades import publish as _publish
-from unified_api.core.memory import lent
+from unified_api.core.memory import shared_array
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.ops.tensor.extraction import refuse_if_recorded, values
@@ -45,7 +45,7 @@ def to_jax_array(x: Data, *, copy: bool = True) -> Any:
     backend = get_backend("jax")
     if not backend.owns(tensor._data):
         return backend.place(values(tensor, "to_jax_array"))
-    return backend._copy(tensor._data) if copy and not tensor._borrowed else lent(tensor)
+    return backend._copy(tensor._data) if copy and not tensor._borrowed else shared_array(tensor)
 
 
 def to_torch(graph: Graph) -> Any:

@@ -6,7 +6,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unified_api.core import Data, DType, Op, Tensor, TensorSpec, current, dtypes, kept, make_spec
+from unified_api.core import (
+    Data,
+    DType,
+    Op,
+    Tensor,
+    TensorSpec,
+    current,
+    dtypes,
+    with_own_memory,
+    make_spec,
+)
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL, BITS, BOOLEAN, COMPLEX, FLOATING, INEXACT, INTEGRAL, NUMERIC, ORDERED, REAL, real_dtype,
@@ -211,7 +221,7 @@ _conj = elementwise_op("conj", COMPLEX, linear=True)
 def conj(x: Data, /) -> Tensor:
     """The complex conjugate."""
     tensor = x if type(x) is Tensor else to_tensor(x)
-    return _conj(tensor) if tensor.spec.dtype in COMPLEX else kept(tensor)
+    return _conj(tensor) if tensor.spec.dtype in COMPLEX else with_own_memory(tensor)
 
 
 pow_op = elementwise_op("pow", NUMERIC, inputs=2)
@@ -270,7 +280,7 @@ def clip(x: Data, /, min: Data | None = None, max: Data | None = None) -> Tensor
     for (limit, _), bound in zip(steps, bounds):
         result = limit(result, bound)
     same_kind = any({result.dtype, tensor.dtype} <= kind for kind in (INTEGRAL, FLOATING))
-    return kept(cast(result, tensor.dtype) if same_kind else result)
+    return with_own_memory(cast(result, tensor.dtype) if same_kind else result)
 
 
 def _infer_where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> TensorSpec:

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Data, Op, Operand, Tensor, TensorSpec, current, dtypes, kept, make_spec
+from unified_api.core import (
+    Data,
+    Op,
+    Operand,
+    Tensor,
+    TensorSpec,
+    current,
+    dtypes,
+    make_spec,
+    with_own_memory,
+)
 from unified_api.core.spec import Shape, as_shape, equal_shape, shapes_agree
 from unified_api.core.tensor import Placeholder
 from unified_api.errors import ArgumentTypeError, Error, ShapeError
@@ -36,7 +46,7 @@ def ensure_shape(x: Data, shape: Iterable[int | None] | None, /) -> Tensor:
     if not tensor.spec.static:
         return ensure_shape_op(tensor, shape=wanted)
     ensure_shape_op.output_specs([tensor.spec], {"shape": wanted})
-    return kept(tensor)
+    return with_own_memory(tensor)
 
 
 def _merge(x: TensorSpec, shape: Shape) -> TensorSpec:

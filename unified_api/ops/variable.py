@@ -9,10 +9,10 @@ from unified_api.core import (
     ImmediateContext,
     Tensor,
     current,
-    kept,
     leaves,
     make_spec,
     shapes_agree,
+    with_own_memory,
 )
 from unified_api.core.tensor import Cell, Placeholder, Successor, format_values
 from unified_api.errors import DTypeError, ShapeError
@@ -40,7 +40,7 @@ class Variable(Cell):
 
     def __init__(self, value: Data, dtype: DTypeLike = None, *, trainable: bool = True) -> None:
         self.trainable = trainable
-        tensor = kept(asarray(value, dtype=dtype))
+        tensor = with_own_memory(asarray(value, dtype=dtype))
         self.spec = make_spec(tensor.spec.dims, tensor.dtype)
         current().declare(self, tensor)
 
@@ -57,7 +57,7 @@ class Variable(Cell):
 
         No gradient flows through an assignment, and one that would have to raises `GradientError`.
         """
-        current().write(self, kept(self._checked("assign", value)))
+        current().write(self, with_own_memory(self._checked("assign", value)))
 
     def assign_add(self, delta: Data) -> None:
         """Add a value of the same shape and dtype, or a Python number."""

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from unified_api.core import Data, DType, DTypeLike, Operand, Size, Sizes, Tensor, dtypes
-from unified_api.core.memory import kept
+from unified_api.core.memory import with_own_memory
 from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
@@ -163,7 +163,7 @@ def dropout(x: Data, rate: Data, generator: Generator, *, training: bool = True)
     (x,) = promote("dropout", x, inexact=True)
     rate = _probability("dropout", "the rate", rate)
     if not training:
-        return kept(x)
+        return with_own_memory(x)
     if not isinstance(generator, Generator):
         raise ArgumentTypeError(f"dropout: it needs a ua.random.Generator, got {generator!r}")
     return ensure_shape(generator._draw(_random_dropout, x, rate), x.shape)

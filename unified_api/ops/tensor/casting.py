@@ -12,8 +12,8 @@ from unified_api.core import (
     Tensor,
     current,
     dtypes,
-    kept,
     make_spec,
+    with_own_memory,
 )
 from unified_api.core.backend import owner
 from unified_api.core.trees import leaves
@@ -80,4 +80,4 @@ def astype(x: Data, dtype: DTypeLike, /, *, copy: bool = True, device: Device = 
     """
     tensor, dtype = to_tensor(x), dtypes.as_dtype(dtype)
     tensor = astype_op(tensor, dtype=dtype) if copy or dtype is not tensor.dtype else tensor
-    return kept(tensor) if device is None else to_device(tensor, device)
+    return with_own_memory(tensor) if device is None else to_device(tensor, device)

@@ -9,7 +9,7 @@ import numpy as np
 from unified_api.core import DType, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.context import misfit
-from unified_api.core.memory import can_change, kept
+from unified_api.core.memory import can_change, with_own_memory
 from unified_api.core.spec import equal_shape
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
@@ -129,7 +129,8 @@ def as_results(tree: R) -> R:
         return tree
     leaves, structure = flatten(tree)
     found = [
-        kept(x if isinstance(x, Tensor) else to_tensor(x)) if is_array(x) else x for x in leaves
+        with_own_memory(x if isinstance(x, Tensor) else to_tensor(x)) if is_array(x) else x
+        for x in leaves
     ]
     return tree if all(map(operator.is_, found, leaves)) else structure.unflatten(found)
 

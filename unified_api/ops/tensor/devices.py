@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.core import Backend, Data, Device, Op, Operand, Placeholder, Tensor, current, kept
+from unified_api.core import (
+    Backend,
+    Data,
+    Device,
+    Op,
+    Operand,
+    Placeholder,
+    Tensor,
+    current,
+    with_own_memory,
+)
 from unified_api.core.backend import entry_points, get_backend, owner
 from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, BackendError
@@ -51,10 +61,12 @@ def to_device(x: Data, device: Device, /, *, stream: None = None) -> Tensor:
         raise ArgumentError(f"to_device: the backend picks its own streams; got stream={stream!r}")
     tensor = to_tensor(x)
     if device is None or device == (source := device_of(tensor)):
-        return kept(tensor)
+        return with_own_memory(tensor)
     backend = backend_on(device)
     if current().tracing:
         return tensor
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("to_device")
-    return moved_op(Tensor(backend.place(kept(tensor)._data), tensor.spec), tensor, source=source)
+    return moved_op(
+        Tensor(backend.place(with_own_memory(tensor)._data), tensor.spec), tensor, source=source
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from unified_api.core import Array, Device, Operand, Placeholder, Tensor, dtypes
 from unified_api.core.backend import backend_class, entry_points, owner
-from unified_api.core.memory import lent, shown
+from unified_api.core.memory import read_only_array, shared_array
 from unified_api.errors import ArgumentTypeError, ExchangeError
 from unified_api.ops.tensor import extraction
 from unified_api.ops.tensor.casting import asarray
@@ -73,9 +73,9 @@ def export(
     to_numpy = copy is None and stream is None and max_version is not None and dl_device is None
     to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
     if copy is False:
-        data = _shared(lent(tensor), max_version is not None)
+        data = _shared(shared_array(tensor), max_version is not None)
     elif copy is not True and to_numpy and _is_plain(tensor):
-        data = shown(x)
+        data = read_only_array(x)
     elif copy is not True and to_jax and hasattr(tensor._data, "sharding"):
         data = tensor._data
     else:

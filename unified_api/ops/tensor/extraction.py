@@ -7,7 +7,7 @@ import numpy as np
 
 from unified_api import errors
 from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, user_line
-from unified_api.core.memory import note_read, shown
+from unified_api.core.memory import note_read, read_only_array
 from unified_api.core.source import running_instructions, user_frame
 from unified_api.core.spec import UnknownShapeError
 from unified_api.errors import DTypeError, GradientError, ShapeError
@@ -62,7 +62,7 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
         tensor._data.refuse("np.asarray")
     refuse_if_recorded(x, "np.asarray")
     note_read(tensor)
-    return np.asarray(shown(x, copy), dtype, copy=copy)
+    return np.asarray(read_only_array(x, copy), dtype, copy=copy)
 
 
 def to_pickle(x: Tensor) -> tuple[Any, ...]:
