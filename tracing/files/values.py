@@ -68,7 +68,7 @@ class ValueWriter:
             return [cls.__name__, *map(self.value, (x.start, x.stop, x.step))]
         if cls is bytes:
             return ["bytes", x.hex()]
-        if cls is TensorSpec:
+        if isinstance(x, TensorSpec):
             return ["spec", *encode_spec(x)]
         if isinstance(x, np.dtype):
             return ["dtype", dtypes.as_dtype(x).name]

@@ -96,7 +96,7 @@ def _example(leaf: Any) -> Any:
     """A tensor stands for any of its spec, even if it is passed twice."""
     if type(leaf) is Tensor:
         return Tensor(leaf._data, leaf.spec)
-    return Tensor(None, leaf) if type(leaf) is TensorSpec else leaf
+    return Tensor(None, leaf) if isinstance(leaf, TensorSpec) else leaf
 
 
 def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
@@ -125,7 +125,7 @@ def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
 
 def _static_part(leaf: Any) -> Hashable:
     """An object that counts by identity is there as its id, so that the key does not keep it."""
-    if type(leaf) is TensorSpec:
+    if isinstance(leaf, TensorSpec):
         raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
     if type(leaf) is types.MethodType:
         return leaf.__func__, id(leaf.__self__)

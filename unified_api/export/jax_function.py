@@ -172,7 +172,7 @@ def _survives(array: np.ndarray, dtype: dtypes.DType) -> bool:
 
 
 def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
-    if type(value) is TensorSpec and not value.static:
+    if isinstance(value, TensorSpec) and not value.static:
         return value
-    x = Tensor(None, value) if type(value) is TensorSpec else value
+    x = Tensor(None, value) if isinstance(value, TensorSpec) else value
     return graph._checked(parameter, x).spec

@@ -144,7 +144,7 @@ _select_plain = functools.lru_cache(maxsize=4096)(_select)
 
 
 def _axes_taken(part: Any) -> int:
-    if type(part) is TensorSpec and part.dtype is dtypes.bool:
+    if isinstance(part, TensorSpec) and part.dtype is dtypes.bool:
         return part.rank
     return int(part is not None and type(part) is not str)
 
