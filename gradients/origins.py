@@ -42,6 +42,9 @@ class _History:
     gradient: weakref.ref[Any] | None = None  # the latest
     was_idle: bool = False
     was_used: bool = False
+    idle_since_step: bool = False
+    used_since_step: bool = False
+    loses_mark: bool = False
 
 
 _histories: dict[int, _History] = {}  # by id, since `==` on variables compares their values
@@ -56,10 +59,13 @@ def note(structure: Structure, leaves: Sequence[Any], gradients: Sequence[Any]) 
     for history, index in zip(histories, places):
         gradient = gradients[index]
         history.gradient = None if gradient is None else weakref.ref(gradient)
-        if type(gradient) is IdleGradient and gradient.used is False:
+        is_marked = type(gradient) is IdleGradient
+        if is_marked:
+            history.idle_since_step = True
+        if is_marked and gradient.used is False:
             history.was_idle = True
         elif gradient is not None:
-            history.was_used = True
+            history.was_used = history.used_since_step = True
     paths = paths_of(structure)
     key = (paths, *places, *histories)
     if (origin := histories[0].origins.get(key)) is None:
@@ -100,6 +106,22 @@ def is_never_used(variable: Variable) -> bool:
     """Whether `grad` has been asked for its gradient, and no loss has yet depended on it."""
     history = _histories.get(id(variable))
     return history is not None and history.was_idle and not history.was_used
+
+
+def record_step(variable: Variable, gradient: object) -> bool:
+    """Note that an optimizer has received this gradient, and return whether it may be idle."""
+    is_marked = type(gradient) is IdleGradient
+    history = _histories.get(id(variable))
+    if history is None:
+        return is_marked
+    was_idle, was_used = history.idle_since_step, history.used_since_step
+    history.idle_since_step = history.used_since_step = False
+    if is_marked or gradient is None:
+        return is_marked
+    if was_idle and not is_latest_gradient(gradient, variable):
+        history.loses_mark = True
+        return True
+    return not was_used and (history.loses_mark or is_never_used(variable))
 
 
 def _history(variable: Variable) -> _History:

@@ -34,7 +34,7 @@ def test_training_on_other_backends(mode):
 
 def test_decay_of_an_idle_layer_is_found(monkeypatch):
     monkeypatch.setattr(optimizers, "IdleGradient", None)
-    monkeypatch.setattr(optimizers, "is_never_used", lambda variable: False)
+    monkeypatch.setattr(optimizers, "record_step", lambda variable, gradient: False)
     assert ", and not " in next(differences(range(50), ua.modes()[0]))
 
 

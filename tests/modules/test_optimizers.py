@@ -299,6 +299,84 @@ def test_heads_that_take_turns_are_trained_as_in_pytorch(style, choose, ua_mode)
         assert_close(values(ours), [x.detach().numpy() for x in theirs])
 
 
+def cost_of_task(p, task, x):
+    return (p[task] ** 2 * x).sum()
+
+
+def mean_by_vmap(p, task):
+    per_example = ua.vmap(lambda x: ua.grad(cost_of_task)(p, task, x))(X)
+    return ua.tree.map(lambda g: g.mean(0), per_example)
+
+
+def mean_by_carry(p, task):
+    def add(total, x):
+        return ua.tree.map(lambda a, g: a + g / 4, total, ua.grad(cost_of_task)(p, task, x)), None
+
+    return ua.scan(add, ua.tree.map(ua.zeros_like, p), X)[0]
+
+
+def mean_of_stacked(p, task):
+    _, stacked = ua.scan(lambda _, x: (None, ua.grad(cost_of_task)(p, task, x)), None, X)
+    return ua.tree.map(lambda g: ua.mean(g, 0), stacked)
+
+
+def mean_by_other_ops(p, task):
+    per_example = [ua.grad(cost_of_task)(p, task, x) for x in X]
+    return [ua.stack(column).mean(0) for column in zip(*per_example)]
+
+
+def check_turns_beside_pytorch(make_step):
+    ours = [ua.Variable(row) for row in X[:2]]
+    theirs = [torch.tensor(row, requires_grad=True) for row in X[:2]]
+    step, reference = make_step(ours, optim.AdamW(ours, 0.1)), torch.optim.AdamW(theirs, 0.1)
+    for task in (0, 1, 1, 0, 0, 1):
+        step(task)
+        reference.zero_grad()
+        cost_of_task(theirs, task, torch.tensor(X.mean(0))).backward()
+        reference.step()
+        assert_close(values(ours), [x.detach().numpy() for x in theirs])
+
+
+@pytest.mark.slow_in("jax-traced", "native-traced", "jax-eager")
+@pytest.mark.parametrize("mean", [mean_by_vmap, mean_by_carry, mean_of_stacked, mean_by_other_ops])
+@pytest.mark.parametrize("compiled", ["whole", "gradient"])
+def test_a_head_stays_on_its_idle_steps_however_gradients_are_averaged(mean, compiled, ua_mode):
+    def make_step(p, optimizer):
+        if compiled == "whole":
+            return ua.function(lambda task: optimizer.step(mean(p, task)))
+        return lambda task: optimizer.step(gradient(p, task))
+
+    gradient = ua.function(mean)
+    check_turns_beside_pytorch(make_step)
+
+
+@pytest.mark.slow_in("jax-traced", "native-traced", "jax-eager")
+@pytest.mark.parametrize("mean", [mean_by_vmap, mean_by_carry, mean_of_stacked])
+def test_the_mark_reaches_an_update_that_is_compiled_apart(mean, ua_mode):
+    def make_step(p, optimizer):
+        gradient, update = ua.function(mean), ua.function(optimizer.step)
+        return lambda task: update(gradient(p, task))
+
+    check_turns_beside_pytorch(make_step)
+
+
+@pytest.mark.slow_in("jax-traced", "native-traced")
+def test_a_head_stays_on_its_idle_steps_if_gradients_pass_through_numpy(ua_mode):
+    def make_step(p, optimizer):
+        return lambda task: optimizer.step([np.array(g) for g in gradient(p, task, X.mean(0))])
+
+    gradient = ua.function(ua.grad(cost_of_task))
+    check_turns_beside_pytorch(make_step)
+
+
+def test_true_zeros_that_pass_through_numpy_count_as_a_step():
+    p = [ua.Variable(1.0), ua.Variable(1.0)]
+    optimizer = optim.AdamW(p, 0.5, weight_decay=1.0)
+    for task in (0, 1):
+        optimizer.step([np.array(g) for g in ua.grad(cost_of_task)(p, task, 0.0)])
+    assert values(p) == [0.5, 0.5]
+
+
 def test_what_is_added_to_an_idle_gradient_is_applied(ua_mode):
     p = [ua.Variable(1.0), ua.Variable(1.0)]
     optimizer = optim.SGD(p, 0.5)

@@ -10,6 +10,7 @@ from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.shapes import AxisError, as_int
 from unified_api.ops.tensor.conversion import is_numeric, to_tensor
+from unified_api.ops.tensor.idle_gradient import with_idle_marks
 from unified_api.tracing.arguments import Arguments, array_to_tensor
 from unified_api.tracing.batching import nested, rules  # noqa: F401
 from unified_api.tracing.batching.batcher import Batcher, size_of
@@ -49,7 +50,14 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
     arguments.replace_each(range(len(args)), structure, found, given)
     arguments.convert(kwargs)
     as_tensor = lambda y: to_tensor(y) if is_numeric(y) else y
-    result = batcher.run(lambda: map_leaves(as_tensor, arguments.pass_to(f)))
+    returned = None  # by `f`, with the marks of idle gradients, which `to_tensor` drops
+
+    def run() -> Any:
+        nonlocal returned
+        returned = arguments.pass_to(f)
+        return map_leaves(as_tensor, returned)
+
+    result = batcher.run(run)
 
     found, structure = flatten(result)
     for index, (y, axis) in enumerate(zip(found, _axes("out_axes", out_axes, result))):
@@ -62,7 +70,7 @@ def _vmap(f: Callable[..., Any], args: Any, kwargs: Any, in_axes: Tree, out_axes
             )
         y = with_own_memory(y if axis is None else batcher.batch(y))
         found[index] = moveaxis(y, 0, axis) if axis else y
-    return structure.unflatten(found)
+    return with_idle_marks(structure.unflatten(found), returned)
 
 
 def _axes(name: str, prefix: Any, tree: Any) -> list[int | None]:

@@ -27,6 +27,7 @@ from unified_api.ops.tensor.conversion import (
     scalar_type,
     to_tensor,
 )
+from unified_api.ops.tensor.idle_gradient import with_idle_marks
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
@@ -149,8 +150,10 @@ def scan(
     if isinstance(length, Tensor) and is_pending_size(length):
         sequences, length = [*sequences, arange(length)], None  # which brings it at the call
     length = _length(sequences, length)
+    result: Any = None  # of the latest step, with the marks of idle gradients
 
     def flat_step(leaves: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+        nonlocal result
         result = step(state.tree(leaves), xs_structure.unflatten(x[:used]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentTypeError(f"scan: the step must return a pair (carry, y), got {result!r}")
@@ -158,7 +161,7 @@ def scan(
 
     if current().tracing or not length:  # with no steps, only a trace can tell the shapes of `y`
         leaves, ys = traced_scan(flat_step, state.first, sequences, length, reverse)
-        return state.tree(leaves), ys
+        return with_idle_marks((state.tree(leaves), ys), tuple(result))
     leaves, columns = state.first, [unstack(x) for x in sequences]
     rows: list[Any] = []
     for i in range(length)[:: -1 if reverse else 1]:
@@ -167,7 +170,8 @@ def scan(
             check_specs("scan: every step must give the same `y`", "y", rows[0], y)
         rows.append(y)
     rows = rows[::-1] if reverse else rows
-    return state.tree(leaves), map_leaves(lambda *column: stack(column), *rows)
+    ys = map_leaves(lambda *column: stack(column), *rows)
+    return with_idle_marks((state.tree(leaves), ys), tuple(result))
 
 
 class Carry(Generic[R]):

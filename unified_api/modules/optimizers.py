@@ -7,7 +7,7 @@ from unified_api._migration.objects import upgrade_optimizer
 from unified_api.core import DType, Tensor, Tree, current, dtypes, trees
 from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.gradients.origins import is_never_used
+from unified_api.gradients.origins import record_step
 from unified_api.modules import weights
 from unified_api.modules.clipping import clip_by_norm
 from unified_api.modules.groups import (
@@ -224,6 +224,7 @@ class Optimizer(Group):
         found, conditions = {}, {}
         for name, given in gradients_of(owner, self._parameters, tree).items():
             variable = self._parameters.named[name]
+            may_be_idle = record_step(variable, given)
             used = given.used if type(given) is IdleGradient else None
             if given is None or used is False:
                 continue
@@ -234,7 +235,7 @@ class Optimizer(Group):
                     f"but its gradient has {gradient.shape}"
                 )
             found[name] = cast(stop_gradient(gradient), _wide(variable))
-            if type(given) is IdleGradient or is_never_used(variable):
+            if may_be_idle:
                 is_nonzero = (gradient != 0).any()
                 conditions[name] = is_nonzero if used is None else is_nonzero | used
         return found, conditions

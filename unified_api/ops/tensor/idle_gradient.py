@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, final
 
 from unified_api.core import Tensor, trees
+from unified_api.core.types import R
 
 
 @final
@@ -34,7 +35,10 @@ def keeping_idle(f: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*operands: Any, **options: Any) -> Any:
         result = f(*operands, **options)
         idle = [x for x in operands if type(x) is IdleGradient]
-        if not idle or type(result) is not Tensor or result.spec.shape != idle[0].spec.shape:
+        if not idle or type(result) is not Tensor:
+            return result
+        shape = idle[0].spec.shape or ()
+        if result.spec.shape not in (shape, shape[1:]):
             return result
         flags = [x.used for x in idle if isinstance(x.used, Tensor)]
         return IdleGradient(result, functools.reduce(operator.or_, flags) if flags else None)
@@ -51,6 +55,16 @@ def marked_idle(tensors: Sequence[Tensor], positions: Sequence[int]) -> list[Ten
     marked = list(tensors)
     for index in positions:
         marked[index] = IdleGradient(marked[index])
+    return marked
+
+
+def with_idle_marks(tree: R, source: Any) -> R:
+    """Return `tree` with a mark on each leaf whose counterpart in the tree `source` has a mark."""
+    if IdleGradient not in map(type, trees.leaves(source)):
+        return tree
+    leaves, structure = trees.flatten(tree)
+    counterparts = structure.flatten_up_to(source)
+    marked: R = structure.unflatten(marked_idle(leaves, idle_positions(counterparts)))
     return marked
 
 
