@@ -108,6 +108,12 @@ def is_never_used(variable: Variable) -> bool:
     return history is not None and history.was_idle and not history.was_used
 
 
+def is_used_since_step(variable: Variable) -> bool:
+    """Return whether a loss is known to have depended on the variable since its last step."""
+    history = _histories.get(id(variable))
+    return history is not None and history.used_since_step
+
+
 def record_step(variable: Variable, gradient: object) -> bool:
     """Note that an optimizer has received this gradient, and return whether it may be idle."""
     is_marked = type(gradient) is IdleGradient

@@ -484,6 +484,63 @@ def test_a_replaced_layer_is_found_from_the_gradients(pick, has_stepped, ua_mode
         step()
 
 
+class Blocks(nn.Module):
+    def __init__(self):
+        self.blocks = [linear(0), linear(1)]
+
+    def __call__(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+
+LOOSE = {
+    "parameters": lambda net: net.parameters(),
+    "a list of variables": ua.tree.leaves,
+    "a list of layers": lambda net: list(net.blocks),
+    "one layer": lambda net: net.blocks[1],
+    "one layer's variables": lambda net: [net.blocks[1].weight, net.blocks[1].bias],
+}
+
+
+@pytest.mark.slow_in("jax-traced", "native-traced")
+@pytest.mark.parametrize("pick", LOOSE.values(), ids=LOOSE)
+@pytest.mark.parametrize("picks_again", [False, True])
+def test_a_replaced_layer_is_found_though_no_call_is_given_the_model(pick, picks_again, ua_mode):
+    net = Blocks()
+    optimizer = optim.SGD(params := pick(net))
+
+    @ua.function
+    def step():
+        optimizer.step(ua.grad(lambda _: loss(net))(pick(net) if picks_again else params))
+
+    step()
+    net.blocks[1] = linear(9)
+    with pytest.raises(ArgumentError, match="make a new optimizer"):
+        step()
+
+
+def test_another_model_may_replace_a_layer_that_it_shared():
+    net = stack()
+    other, optimizer = nn.Sequential(net[0]), optim.SGD(net.parameters(), 1.0)
+    other[0] = linear(9)
+    expected = net[0].bias - 1
+    optimizer.step(ua.tree.map(ua.ones_like, net.parameters()))
+    assert_close(net[0].bias.value, expected)
+
+
+def test_a_module_around_the_model_causes_no_new_trace_and_is_not_kept_alive():
+    net, trainer = stack(), nn.Module()
+    trainer.net, trainer.unused = net, linear(9)
+    optimizer = optim.SGD(net.parameters())
+    step = ua.function(lambda: optimizer.step(ua.grad(loss)(net)))
+    for trainer.epoch in range(3):
+        step()
+    assert step.trace_count == 1
+    unused = weakref.ref(trainer.unused.weight)
+    del trainer
+    gc.collect()
+    assert unused() is None
+
+
 def test_a_new_layer_may_be_frozen_or_have_an_optimizer_of_its_own():
     net = stack()
     optimizer = optim.SGD(net)

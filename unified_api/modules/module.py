@@ -13,7 +13,7 @@ from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
 from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
-from unified_api.modules import links
+from unified_api.modules import holders, links
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
@@ -61,6 +61,13 @@ class Module:
             cls.__call__ = Module.__call__  # type: ignore[method-assign]  # since ours would skip it
         trees.register_class(cls, _take_apart, functools.partial(_rebuild, cls))
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise ArgumentTypeError(f"{cls.__name__}() takes no arguments, as it has no __init__")
+        module = super().__new__(cls)
+        holders.register(module)
+        return module
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentTypeError(
             f"{type(self).__name__} needs a method `__call__`, which is PyTorch's `forward`"
@@ -72,6 +79,7 @@ class Module:
 
     def parameters(self) -> dict[str, Any]:
         """The inexact variables that are trainable; in a gradient, the tensors in their places."""
+        holders.register(self)  # a copy that `tree.map` made has not been through `__new__`
         if weights := weights_of(self):
             return {name: x for name, x in weights.items() if x.trainable}
         named = zip(trees.dotted_paths(self), trees.leaves(self))

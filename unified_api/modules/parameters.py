@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from unified_api.core import Tree, trees
 from unified_api.errors import ArgumentError
-from unified_api.gradients.origins import is_never_used, now
+from unified_api.gradients.origins import is_never_used, is_used_since_step, now
+from unified_api.modules.holders import Holder, find_holders
 from unified_api.modules.module import Module, is_weight, weights_of
 from unified_api.ops.variable import Variable
 
@@ -49,6 +50,7 @@ class Parameters:
         forms: Sequence[Form] | None = None,
         watched: Sequence[Watched] = (),
         time: int = 0,
+        holders: Sequence[Holder] = (),
     ) -> None:
         self.named = named
         self.decays = decays
@@ -56,8 +58,9 @@ class Parameters:
         self.forms = forms or [Form(dict(zip(named, named)), {})]
         self.watched = watched
         self.time = time
+        self.holders = holders
         # Made once, since each traced call that takes an optimizer flattens it.
-        self._fixed = trees.Fixed((named, decays, self.groups, self.forms, watched, time))
+        self._fixed = trees.Fixed((named, decays, self.groups, self.forms, watched, time, holders))
         _everyone.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,7 +89,8 @@ class Parameters:
         watched = [_with_group(x, named, group) for x in self.watched]
         inside = {variable for x in watched for variable in x.weights.values()}
         watched += [x for x in _watched_in(params) if inside.isdisjoint(x.weights.values())]
-        return Parameters(everything, self.decays | decays, groups, forms, watched, now())
+        holders = [*self.holders, *find_holders(named.values())]
+        return Parameters(everything, self.decays | decays, groups, forms, watched, now(), holders)
 
     def in_training(self, owner: str) -> dict[str, Variable]:
         """The trainable variables, without any that have been taken out of their modules."""
@@ -101,7 +105,21 @@ class Parameters:
                 removed.update(before.values())
             kept.update(present)
         removed -= kept
-        return {name: x for name, x in self.named.items() if x.trainable and x not in removed}
+        wanted = {name: x for name, x in self.named.items() if x.trainable and x not in removed}
+        self._check_holders(owner, wanted)
+        return wanted
+
+    def _check_holders(self, owner: str, wanted: dict[str, Variable]) -> None:
+        """Raise if a model has given up one of the variables for a weight that nothing trains."""
+        suspects = {x: name for name, x in wanted.items() if not is_used_since_step(x)}
+        if not suspects:
+            return
+        changes = [holder.compare() for holder in self.holders]
+        still_held = {x for kept, _, _ in changes for x in kept}
+        for _, lost, gained in changes:
+            replaced = [name for x, name in suspects.items() if x in lost and x not in still_held]
+            if replaced and any(map(_is_left_untrained, gained)):
+                raise replaced_error(owner, f"its variable {replaced[0]!r} has been replaced")
 
 
 trees.register_class(
@@ -136,8 +154,12 @@ def _check_changes(owner: str, module: Module, before: dict[str, Variable]) -> N
         elif x in known:
             if before.get(path, x) is not x and before[path] in present:
                 raise replaced_error(owner, f"the {kind} has another of its weights at {path!r}")
-        elif is_weight(x) and x.trainable and not (is_trained(x) or is_never_used(x)):
+        elif _is_left_untrained(x):
             raise replaced_error(owner, f"{path!r} of the {kind} is not among its variables")
+
+
+def _is_left_untrained(x: Variable) -> bool:
+    return is_weight(x) and x.trainable and not (is_trained(x) or is_never_used(x))
 
 
 def _watched_in(tree: Tree) -> list[Watched]:
