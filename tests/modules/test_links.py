@@ -39,6 +39,18 @@ class Helper:
         return self.owner.times(x)
 
 
+class Owned:
+    def __init__(self, owner):
+        self.owner = owner
+
+
+class Slotted:
+    __slots__ = ("owner",)
+
+    def __init__(self, owner):
+        self.owner = owner
+
+
 class Net(Scale):
     def __init__(self, w, store):
         self.w, self.inner = w, [Scale(w * 1 if isinstance(w, ua.Tensor) else ua.Variable(w.value))]
@@ -143,19 +155,53 @@ def test_a_gradient_that_lacks_the_weight():
     assert_close(ua.tree.map(lambda w, g: w - g, net, gradient)(X), 15)
 
 
+# A helper object around one of the module's own tensors.
+
+
+class Wrapping(ua.nn.Module):
+    def __init__(self, w, helper):
+        self.w, self.helper = w, helper(w)
+
+    def __call__(self, x):
+        return x * self.helper.owner
+
+
+class Finalized(Owned):
+    def __del__(self):
+        pass
+
+
+@pytest.mark.parametrize("helper", [Owned, Slotted, lambda w: types.SimpleNamespace(owner=w)])
+@pytest.mark.parametrize("kind", [ua.asarray, np.array])
+def test_a_helper_around_a_tensor_goes_with_each_copy(helper, kind):
+    net, apply = Wrapping(kind(3.0), helper), lambda net: net(X)
+    assert_close([double(net)(X), net(X)], [30, 15])
+    assert_close(ua.grad(apply)(net).w, 5)
+    assert_close(ua.vmap(apply)(ua.tree.map(lambda w: ua.stack([w, -w]), net)), [15, -15])
+    step = ua.function(lambda net: ua.tree.map(lambda w, g: w - 0.1 * g, net, ua.grad(apply)(net)))
+    for _ in range(3):
+        net = step(net)
+    assert_close(net(X), 7.5)
+    assert step.trace_count == 1
+
+
+def test_a_helper_around_a_variable_is_shared_or_refused():
+    net = Wrapping(ua.Variable(3.0), Owned)
+    assert_close(ua.grad(lambda net: net(X))(net).w, 5)
+    assert ua.tree.map(lambda w: w, net).helper is net.helper
+    with refused():
+        double(net)
+
+
+def test_a_helper_around_a_tensor_that_cannot_be_copied_is_refused():
+    parent = Scale(ua.asarray(3.0))
+    parent.child = Wrapping(ua.asarray(1.0), lambda _: Owned(parent.w))
+    for net in (Wrapping(ua.asarray(3.0), Finalized), parent):
+        with refused():
+            double(net)
+
+
 # What cannot be made again for a copy.
-
-
-class Owned:
-    def __init__(self, owner):
-        self.owner = owner
-
-
-class Slotted:
-    __slots__ = ("owner",)
-
-    def __init__(self, owner):
-        self.owner = owner
 
 
 class Helped(Scale):
@@ -306,7 +352,7 @@ def test_two_arguments_of_which_one_refers_to_the_other():
 
 def test_ordinary_static_attributes_are_shared():
     net = Scale(ua.asarray(3.0))
-    net.config = types.SimpleNamespace(initial=net.w, teacher=Scale(ua.asarray(1.0)))
+    net.config = types.SimpleNamespace(initial=ua.asarray(3.0), teacher=Scale(ua.asarray(1.0)))
     net.config.itself, net.logger, net.activation = net.config, logging.getLogger("net"), ua.nn.relu
     doubled = double(net)
     assert_close(doubled.times(X), 30)

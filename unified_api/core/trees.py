@@ -248,7 +248,7 @@ def _checked(found: list[Any], structure: Structure) -> Structure:
         _BackReference(holder, value, type(target), positions, [found[i] for i in positions])
         for holder, value in held.values()
         for target in references.reachable(value, is_module)
-        for positions in _positions_read(target, nodes, found)
+        for positions in _positions_read(target, nodes, found, holder)
     ]
     if not back_references:
         return structure
@@ -261,20 +261,22 @@ def _is_rebound(x: Any, node: tuple[type, list[int]], found: list[Any]) -> bool:
         return False
     names = [*(f.name for f in dataclasses.fields(instance)), *getattr(instance, "__dict__", ())]
     is_stored = any(getattr(instance, name, None) is x for name in names)
-    return is_stored and bool(_positions_read(instance, [node], found))
+    return is_stored and bool(_positions_read(instance, [node], found, type(instance)))
 
 
 def _positions_read(
-    target: Any, nodes: list[tuple[type, list[int]]], found: list[Any]
+    target: Any, nodes: list[tuple[type, list[int]]], found: list[Any], holder: type
 ) -> list[list[int]]:
     """Where the leaves of an object stand in the tree, for each time that it is in the tree.
 
-    A node is known by its class and its leaves, since it may be a copy that shares them all.
+    A node is known by its class and its leaves, since it may be a copy that shares them all. A
+    tensor counts only if the `holder`, the class that holds the reference to it, is a module.
     """
     kind = type(target)
     if kind not in _classes:
-        is_variable = kind in _opaque_types and hasattr(kind, "assign")
-        return [[i] for i, x in enumerate(found) if x is target] if is_variable else []
+        marker = "_tensor" if hasattr(holder, "_is_module") else "assign"
+        is_state = kind in _opaque_types and hasattr(kind, marker)
+        return [[i] for i, x in enumerate(found) if x is target] if is_state else []
     alike = [positions for cls, positions in nodes if cls is kind and positions]
     own = {id(x): x for x in flatten_unchecked(target)[0]} if alike else {}  # kept, so ids hold
     return [positions for positions in alike if all(id(found[i]) in own for i in positions)]

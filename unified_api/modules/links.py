@@ -1,74 +1,70 @@
-"""Stored callables that lead back into a module, such as `self.step = self.forward`.
+"""Keeps static attributes that lead back into a module, such as `self.f = self.times`, in step.
 
-A module is rebuilt from its leaves whenever it is mapped, differentiated or traced, and the copy's
-callables must read the copy. So before a module is taken apart, each such callable is replaced by a
-`Link`, which says how to make it again for any copy. Whatever else leads back into a tree makes
-`core/trees.py` refuse a copy with new leaves.
+A module is rebuilt from its leaves whenever it is mapped, differentiated or traced, and what the
+copy stores must read the copy. So before a module is flattened, a `Link` replaces each callable
+that leads to a part of the module, and each helper object that holds one of its tensors. A link
+names those parts by their paths, and is turned back into an object when the module is rebuilt.
+
+A *target* is whatever a link can name: a module, a variable, a generator, a tensor or an array. Any
+other reference back into a tree makes `core/trees.py` refuse a copy with new leaves.
 """
 
-import contextlib
-import functools
-import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias, final
+from typing import Any, NoReturn, TypeAlias, final
 
-from unified_api.core import Op, Operand, trees
+from unified_api.core import Operand, references, trees
 from unified_api.core.equality import Same, static_key
-from unified_api.core.references import is_plain_function
 from unified_api.errors import ArgumentError
+from unified_api.modules.recipes import Recipe, attributes_of, is_plain_class, recipe_of
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
-from unified_api.tracing.callables import Wrapper
-from unified_api.tracing.function.compiled import _BoundFunction
 
 Path: TypeAlias = tuple[Hashable, ...]
 
-MARK = "_holds_links"  # the attribute of the module that the paths of links start from
-_DEEPEST = 8  # wrappers, closures and containers between an attribute and the module
-_LONGEST = 1024  # a longer container is data, and is not searched
+MARK = "_holds_links"  # the attribute that marks the module at which the paths of links start
+SCALAR_TYPES = frozenset({bool, int, float, str, type(None)})
+_MAX_DEPTH = 8  # of the wrappers, closures and containers between an attribute and a target
 
-# The ids of the modules that lead to a module or a variable outside them. While there are any,
-# every module must search the modules in it, since it may hold both ends.
+# The ids of the modules that store a callable which leads to a module or a variable outside them.
+# While there are any, every module must search its submodules, since it may hold both ends.
 leading_outside: set[int] = set()
 
 
-class _Recipe(NamedTuple):
-    """An object is `make(label, *parts)`. Only the parts can lead to a module."""
-
-    make: Callable[..., Any]
-    label: Any
-    parts: Sequence[Any]
-
-
 @final
-class _Place:
-    """Where a module or a tensor stands within the marked module."""
+class _TargetPath:
+    """Stands for a target among the parts of a link, by its path from the marked module."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
 
+class _MissingTarget(Exception):
+    """A copy of a module has no target at some path, as a gradient has no frozen weight."""
+
+
 @final
 class Link:
-    """A recipe with places among its parts. It is equal for a module and for its copies."""
+    """A recipe whose parts include paths. A module and its copies have equal links."""
 
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._key = (recipe.make, trees.Fixed(recipe.label), *map(_key_of, recipe.parts))
+        self._key = (recipe.make, trees.Fixed(recipe.fixed), *map(_key_of, recipe.parts))
 
-    def fits(self, contents: dict[Path, Any]) -> bool:
-        """Whether each place holds something. In a gradient, some hold `None`."""
-        return all(
-            x.fits(contents) if type(x) is Link else type(x) is not _Place or x.path in contents
-            for x in self._recipe.parts
-        )
+    def build(self, targets: dict[Path, Any]) -> Any:
+        """Return the object for the module that has these targets, or raise `_MissingTarget`."""
 
-    def made(self, contents: dict[Path, Any]) -> Any:
-        make, label, parts = self._recipe
-        places = [contents[x.path] if type(x) is _Place else x for x in parts]
-        return make(label, *[x.made(contents) if type(x) is Link else x for x in places])
+        def resolve(part: Any) -> Any:
+            if type(part) is Link:
+                return part.build(targets)
+            if type(part) is not _TargetPath:
+                return part
+            if part.path not in targets:
+                raise _MissingTarget
+            return targets[part.path]
+
+        return self._recipe.make(self._recipe.fixed, *map(resolve, self._recipe.parts))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ArgumentError(
@@ -83,77 +79,80 @@ class Link:
         return type(other) is Link and other._key == self._key
 
     def __repr__(self) -> str:
-        return "<a callable that reads its module>"
+        return "<an object that reads its module>"
 
 
 def _key_of(part: Any) -> Hashable:
-    if type(part) is _Place:
+    if type(part) is _TargetPath:
         return part.path
     return Same(part) if is_array(part) else static_key(part)
 
 
-def may_lead_anywhere(x: Any) -> bool:
-    """Whether it is a callable that is worth a search. Most are activations, which are not."""
-    return callable(x) and not is_plain_function(x)
+def may_need_link(x: Any) -> bool:
+    """Return whether a static value is worth a search. Numbers and activations are not."""
+    if callable(x):
+        return not references.is_plain_function(x)
+    return type(x) not in SCALAR_TYPES and is_plain_class(type(x))
 
 
-def with_links(module: Any, own: Sequence[Any]) -> Any:
-    """A marked twin with links in place of callables, or the module if it needs none.
+def with_links(module: Any, candidates: Sequence[Any]) -> Any:
+    """Return a marked copy of the module that has links, or the module itself if it needs none.
 
-    `own` are the callables that it holds directly.
+    `candidates` are the module's own static values for which `may_need_link` holds.
     """
-    targets = [target for x in own for target in _targets(x, ())]
-    if not (targets or leading_outside) or MARK in vars(module):
+    if MARK in vars(module):
         return module
-    places: dict[int, Path] = {}
-    for path, x in _contents(module, ()):
-        places.setdefault(id(x), path)
-    outside = [x for x in targets if id(x) not in places]
+    called = [target for x in candidates if callable(x) for target in _targets_of(x)]
+    has_helper = any(is_array(y) for x in candidates if not callable(x) for y in _targets_of(x))
+    if not (called or has_helper or leading_outside):
+        return module
+
+    paths: dict[int, Path] = {}  # the first path of each target, by its id
+    for path, target in _targets_by_path(module, ()):
+        paths.setdefault(id(target), path)
+    outside = [target for target in called if id(target) not in paths]
     if any(trees.is_module(x) or isinstance(x, Variable) for x in outside):
         _note_leading_outside(module)
 
-    def linked(x: Any) -> Any:
+    def link(x: Any) -> Any:
         if trees.is_module(x):
-            return _with_attributes(x, linked, in_place=False)
-        return _linked(x, places, ()) if callable(x) else x
+            return _map_attributes(x, link, in_place=False)
+        if _is_target(x) or not may_need_link(x):
+            return x
+        return _linked(x, paths, enclosing=())
 
-    twin = linked(module)
-    if twin is not module:
-        object.__setattr__(twin, MARK, True)
-    return twin
+    linked = link(module)
+    if linked is not module:
+        object.__setattr__(linked, MARK, True)
+    return linked
 
 
 def resolve_links(module: Any) -> None:
-    """Make the callables of a marked module that has just been rebuilt."""
-    contents = dict(_contents(module, ()))
-    left: list[Link] = []
+    """Replace the links of a marked module, which has just been rebuilt, with their objects.
 
-    def resolved(x: Any) -> Any:
+    A link whose target is missing stays, and so does the mark.
+    """
+    targets = dict(_targets_by_path(module, ()))
+    is_complete = True
+
+    def resolve(x: Any) -> Any:
+        nonlocal is_complete
         if trees.is_module(x):
-            return _with_attributes(x, resolved, in_place=True)
-        if type(x) is not Link:
+            return _map_attributes(x, resolve, in_place=True)
+        try:
+            return x.build(targets) if type(x) is Link else x
+        except _MissingTarget:
+            is_complete = False
             return x
-        if x.fits(contents):
-            return x.made(contents)
-        left.append(x)
-        return x
 
-    resolved(module)
-    if not left:
+    resolve(module)
+    if is_complete:
         object.__delattr__(module, MARK)
-
-
-def attributes_of(module: Any) -> dict[str, Any]:
-    state: Any = object.__getstate__(module)
-    if type(state) is dict:  # it has no slots, as is usual
-        return state
-    own, slots = state or (None, {})
-    return {**(own or {}), **slots}
 
 
 def _note_leading_outside(module: Any) -> None:
     if not leading_outside:
-        trees.flatten_again()  # the modules around this one have been passed without a search
+        trees.flatten_again()  # the modules around this one have been flattened without a search
     if id(module) not in leading_outside:
         leading_outside.add(id(module))
         weakref.finalize(module, leading_outside.discard, id(module))
@@ -163,123 +162,75 @@ def _is_target(x: Any) -> bool:
     return trees.is_module(x) or isinstance(x, Operand | Generator) or is_array(x)
 
 
-def _contents(module: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """The module, and all the modules and state in it."""
+def _targets_by_path(module: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Yield the module, which stands at `path`, and every target inside it, each with its path."""
     yield path, module
-    found, structure = trees.flatten_above(attributes_of(module), trees.is_module)
-    for steps, x in zip(structure.paths(), found):
+    leaves, structure = trees.flatten_above(attributes_of(module), trees.is_module)
+    for steps, x in zip(structure.paths(), leaves):
         if trees.is_module(x):
-            yield from _contents(x, (*path, *steps))
+            yield from _targets_by_path(x, (*path, *steps))
         elif _is_target(x):
             yield (*path, *steps), x
 
 
-def _with_attributes(module: Any, f: Callable[[Any], Any], in_place: bool) -> Any:
-    """The module with `f` of each part of its attributes. It is copied only if one changes."""
-    attributes, changed = attributes_of(module), {}
+def _map_attributes(module: Any, f: Callable[[Any], Any], in_place: bool) -> Any:
+    """Apply `f` to each leaf and submodule in a module's attributes, and return the module.
+
+    Unless `in_place`, a module in which anything changes is copied first.
+    """
+    attributes = attributes_of(module)
+    changed = {}
     for name, value in attributes.items():
         parts, structure = trees.flatten_above(value, trees.is_module)
         mapped = list(map(f, parts))
-        if any(a is not b for a, b in zip(parts, mapped)):
+        if any(old is not new for old, new in zip(parts, mapped)):
             changed[name] = structure.unflatten(mapped)
     if changed and not in_place:
-        module, changed = object.__new__(type(module)), attributes | changed
+        module = object.__new__(type(module))
+        changed = attributes | changed
     for name, value in changed.items():
         object.__setattr__(module, name, value)
     return module
 
 
-def _targets(x: Any, around: tuple[int, ...]) -> Iterator[Any]:
-    """The modules and state that an object leads to."""
-    if _is_target(x):
-        yield x
-    elif recipe := _recipe_of(x, around):
-        for part in recipe.parts:
-            yield from _targets(part, (*around, id(x)))
+def _targets_of(start: Any) -> list[Any]:
+    """Return the targets that an object leads to through the parts of recipes."""
+
+    def parts_of(x: Any) -> list[Any]:
+        recipe = None if _is_target(x) or type(x) is Link else recipe_of(x)
+        return [part for part in recipe.parts if type(part) not in SCALAR_TYPES] if recipe else []
+
+    return list(filter(_is_target, references.search(start, parts_of)))
 
 
-def _linked(x: Any, places: dict[int, Path], around: tuple[int, ...]) -> Any:
-    """A place or a link if the object is in the module or leads into it, and else the object."""
+def _linked(x: Any, paths: dict[int, Path], enclosing: tuple[int, ...]) -> Any:
+    """Return a `_TargetPath` or a `Link` for an object that is or leads to one of the module's targets.
+
+    Any other object is returned as it is. `paths` has the module's targets by id, and `enclosing`
+    the ids of the objects through which `x` was reached.
+    """
     if _is_target(x):
-        return _Place(places[id(x)]) if around and id(x) in places else x
-    if not (recipe := _recipe_of(x, around)):
+        return _TargetPath(paths[id(x)]) if id(x) in paths else x
+    if type(x) is Link or id(x) in enclosing or len(enclosing) > _MAX_DEPTH:
         return x
-    parts = [_linked(part, places, (*around, id(x))) for part in recipe.parts]
-    leads_in = any(a is not b for a, b in zip(parts, recipe.parts))
+    recipe = recipe_of(x)
+    if recipe is None or (_is_helper(x) and not _goes_with_copies(x, paths)):
+        return x
+    parts = [_linked(part, paths, (*enclosing, id(x))) for part in recipe.parts]
+    leads_in = any(new is not old for new, old in zip(parts, recipe.parts))
     return Link(recipe._replace(parts=parts)) if leads_in else x
 
 
-def _recipe_of(x: Any, around: tuple[int, ...]) -> _Recipe | None:
-    if id(x) in around or len(around) > _DEEPEST:
-        return None
-    kind: Any = type(x)
-    if kind is types.MethodType:
-        return _Recipe(_construct, kind, [x.__func__, x.__self__])
-    if kind is _BoundFunction:
-        return _Recipe(_construct, kind, x.__reduce__()[1])
-    if kind is weakref.ref:
-        return _Recipe(_construct, kind, [x()])
-    if kind is types.CellType:
-        with contextlib.suppress(ValueError):  # it is empty
-            return _Recipe(_construct, kind, [x.cell_contents])
-    if kind is types.FunctionType:
-        names = map(Same, (x.__code__, x.__globals__, x.__dict__))
-        parts = [x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())]
-        return _Recipe(_function, (*names, x.__name__, x.__qualname__), parts)
-    if isinstance(x, Wrapper):
-        return _Recipe(_wrapper, (kind, x._options()), [x.__wrapped__])
-    if isinstance(x, functools.partial):
-        return _Recipe(_partial, (kind, *x.keywords), [x.func, *x.args, *x.keywords.values()])
-    if kind in (tuple, list) and len(x) <= _LONGEST:
-        return _Recipe(_sequence, kind, x)
-    if kind is dict and len(x) <= _LONGEST:
-        return _Recipe(_dict, tuple(x), list(x.values()))
-    if callable(x) and _is_plain_class(kind):
-        return _Recipe(_instance, (kind, *vars(x)), list(vars(x).values()))
-    return None
+def _is_helper(x: Any) -> bool:
+    return not callable(x) and is_plain_class(type(x))
 
 
-@functools.lru_cache(maxsize=256)
-def _is_plain_class(kind: Any) -> bool:
-    """Whether its instances are just their `__dict__`."""
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    is_python = kind.__new__ is object.__new__ and bool(kind.__dictoffset__)
-    return is_python and not (has_slots or hasattr(kind, "__del__") or kind in (Op, Link))
+def _goes_with_copies(helper: Any, paths: dict[int, Path]) -> bool:
+    """Return whether a helper object holds a tensor or an array of the module, and no submodule.
 
-
-def _construct(kind: type, *parts: Any) -> Any:
-    return kind(*parts)
-
-
-def _function(label: Any, defaults: Any, keyword_defaults: Any, *cells: Any) -> Any:
-    code, namespace, attributes, name, qualified_name = label
-    function = types.FunctionType(code.target, namespace.target, name, defaults, cells)
-    function.__kwdefaults__, function.__dict__ = keyword_defaults, attributes.target
-    function.__qualname__ = qualified_name
-    return function
-
-
-def _wrapper(label: Any, function: Any) -> Any:
-    kind, options = label
-    return kind(function, *options)
-
-
-def _partial(label: Any, function: Any, *parts: Any) -> Any:
-    kind, *names = label
-    count = len(parts) - len(names)
-    return kind(function, *parts[:count], **dict(zip(names, parts[count:])))
-
-
-def _sequence(kind: type, *parts: Any) -> Any:
-    return kind(parts)
-
-
-def _dict(keys: Any, *values: Any) -> Any:
-    return dict(zip(keys, values))
-
-
-def _instance(label: Any, *values: Any) -> Any:
-    kind, *names = label
-    instance = object.__new__(kind)
-    vars(instance).update(zip(names, values))
-    return instance
+    Only such a helper goes with a copy. An object that holds the module or just its variables, as a
+    trainer does, has state of its own that must stay in one place, and a transform needs no copy of
+    it.
+    """
+    own = [target for target in _targets_of(helper) if id(target) in paths]
+    return any(map(is_array, own)) and not any(map(trees.is_module, own))

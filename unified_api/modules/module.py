@@ -14,6 +14,7 @@ from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
 from unified_api.modules import holders, links
+from unified_api.modules.recipes import attributes_of
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
@@ -182,7 +183,7 @@ def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
 
 
 def _attributes(module: Module) -> dict[str, Any]:
-    attributes = {"training": module.training, **links.attributes_of(module)}
+    attributes = {"training": module.training, **attributes_of(module)}
     attributes.pop(_MASKS, None)
     return attributes
 
@@ -206,7 +207,7 @@ def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
             is_plain = False
             parts, structure, chosen = _chosen(value, mask)
             static = [x for x, is_child in zip(parts, chosen) if not is_child]
-            callables += filter(links.may_lead_anywhere, static)
+            callables += filter(links.may_need_link, static)
             if any(chosen):
                 state = [x if is_child else None for x, is_child in zip(parts, chosen)]
                 children[name] = structure.unflatten(state)
