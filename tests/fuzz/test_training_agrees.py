@@ -5,7 +5,7 @@ import pytest
 import unified_api as ua
 from tests.fuzz.beside_torch import Verdict, compare
 from tests.fuzz.scripts import generate
-from unified_api.modules import matching, optimizers
+from unified_api.modules.optimizers import algorithms, matching
 
 NUMPY = [mode for mode in ua.modes() if str(mode).startswith("numpy")]
 OTHERS = [mode for mode in ua.modes() if mode not in NUMPY]
@@ -33,8 +33,8 @@ def test_training_on_other_backends(mode):
 
 
 def test_decay_of_an_idle_layer_is_found(monkeypatch):
-    monkeypatch.setattr(optimizers, "IdleGradient", None)
-    monkeypatch.setattr(optimizers, "record_step", lambda variable, gradient: False)
+    monkeypatch.setattr(algorithms, "IdleGradient", None)
+    monkeypatch.setattr(algorithms, "record_step", lambda variable, gradient: False)
     assert ", and not " in next(differences(range(50), ua.modes()[0]))
 
 

@@ -22,6 +22,7 @@ _FORMER_HOMES = {
     "debug": "tracing.effects tracing.numerics",
     "linalg": "ops.factorizations ops.least_squares ops.norms ops.solving",
     "nn": "ops.activations ops.attention ops.convolution ops.layers ops.losses",
+    "optim": "modules.optimizers",
     "random": "ops.generator",
     "tree": "structure",
 }
@@ -31,7 +32,7 @@ _MOVED = {
     "dtype_info:FloatInfo": "ops.tensor.dtype_info:FloatInfo",
     "dtype_info:IntegerInfo": "ops.tensor.dtype_info:IntegerInfo",
     "inspection:NamespaceInfo": ":__array_namespace_info__",
-    "modules.optimizers:_Parameters": "modules.parameters:Parameters",
+    "modules.optimizers:_Parameters": "modules.optimizers.parameters:Parameters",
     "op:_find": "core.context:_find",
     "ops.dtype_info:FloatInfo": "ops.tensor.dtype_info:FloatInfo",
     "ops.dtype_info:IntegerInfo": "ops.tensor.dtype_info:IntegerInfo",

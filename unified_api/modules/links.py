@@ -204,7 +204,7 @@ def _targets_of(start: Any) -> list[Any]:
 
 
 def _linked(x: Any, paths: dict[int, Path], enclosing: tuple[int, ...]) -> Any:
-    """Return a `_TargetPath` or a `Link` for an object that is or leads to one of the module's targets.
+    """Return a `_TargetPath` for one of the module's targets, or a `Link` for what leads to one.
 
     Any other object is returned as it is. `paths` has the module's targets by id, and `enclosing`
     the ids of the objects through which `x` was reached.

@@ -10,7 +10,7 @@ import numpy as np
 
 from unified_api.core import Data, DType, ImmediateContext, Operand, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, NumericsError, TracedValueError
-from unified_api.modules.step import NeedsPython, Step
+from unified_api.modules.symbolic_step import NeedsPython, Step
 from unified_api.ops.elementwise import cos, isfinite, maximum, minimum
 from unified_api.ops.markers import require
 from unified_api.ops.tensor.conversion import cast, to_tensor

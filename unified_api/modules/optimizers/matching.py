@@ -13,7 +13,7 @@ import numpy as np
 from unified_api.core import Tree, trees
 from unified_api.errors import ArgumentError
 from unified_api.gradients.origins import is_latest_gradient, origins_of, paths_of
-from unified_api.modules.parameters import Form, Parameters, is_trained, replaced_error
+from unified_api.modules.optimizers.parameters import Form, Parameters, is_trained, replaced_error
 from unified_api.ops.variable import Variable
 
 Named: TypeAlias = dict[str, Variable]

@@ -9,8 +9,9 @@ from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.origins import record_step
 from unified_api.modules import weights
-from unified_api.modules.clipping import clip_by_norm
-from unified_api.modules.groups import (
+from unified_api.modules.module import Buffer, weights_of
+from unified_api.modules.optimizers.clipping import clip_by_norm
+from unified_api.modules.optimizers.groups import (
     Group,
     Unsaved,
     as_groups,
@@ -18,9 +19,8 @@ from unified_api.modules.groups import (
     listed,
     split_options,
 )
-from unified_api.modules.matching import gradients_of
-from unified_api.modules.module import Buffer, weights_of
-from unified_api.modules.parameters import Parameters
+from unified_api.modules.optimizers.matching import gradients_of
+from unified_api.modules.optimizers.parameters import Parameters
 from unified_api.modules.schedules import Schedule
 from unified_api.ops.elementwise import expm1, log1p, maximum, sqrt, where
 from unified_api.ops.manipulation import broadcast_to
