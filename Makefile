@@ -6,9 +6,11 @@ BIN := $(VENV)/bin
 .PHONY: test test-slow test-torch test-all demo lint bench wheel-check clean
 
 THREADS := 2
-PYTEST = OMP_NUM_THREADS=$(THREADS) OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+# Dozens of tests start Python anew, and without cached bytecode each would compile the library.
+PYTEST = OMP_NUM_THREADS=$(THREADS) OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest -q -rfEs -n auto --dist worksteal
 
-# XLA compiles as it does for users, which takes most of the time. So `test` runs a slice.
+# tests/conftest.py has the rules for which tests are slow.
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 

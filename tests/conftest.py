@@ -1,15 +1,91 @@
-"""Which tests `make test` leaves to `make test-all`."""
+"""The rules that decide which tests are quick, which are slow, and which cases are dropped.
+
+`make test` runs the quick tests, and `make test-slow` runs the slow ones. Most of the time goes to
+compilers: XLA and LLVM take tens of milliseconds for each graph, and in jax-eager XLA takes as long
+for each op. Both always compile with the options that users get.
+
+A test is slow if any of these holds:
+
+1. It is marked `slow`, or marked `slow_in` its mode. Mark a test that takes over two seconds.
+2. It is marked `sampled(n)`, and is not one of every `n` cases in its mode, counted from the first.
+3. Its mode is one of `COMPILING_MODES`, and `QUICK_WHEN_COMPILING` does not list the test.
+
+A case is dropped, since other cases make its check, if either of these holds:
+
+4. It is marked `redundant_in` its mode.
+5. It is in jax-eager, in a folder of `ABOVE_THE_BACKENDS`, and is not its test's first case.
+"""
+
+import collections
+import gc
 
 import pytest
 
-# jax-eager has XLA compile every op that it meets, so `make test` runs only these in that mode.
-QUICK_IN_JAX_EAGER = ("tests/backends/", "tests/ops/test_table.py::test_values")
+COMPILING_MODES = ("jax-eager", "jax-traced", "native-traced")
+# These reach each part of a backend: its options, its kernels and its control flow.
+QUICK_WHEN_COMPILING = (
+    "tests/backends/",
+    "tests/ops/test_table.py::test_values",
+    "tests/tracing/nested/test_control.py",
+)
+# The code that these folders test is the same on every backend. Each of their cases still runs
+# eagerly in numpy-eager, and on JAX's kernels in jax-traced.
+ABOVE_THE_BACKENDS = ("tests/gradients/", "tests/modules/", "tests/tracing/")
+# Tracing allocates so many objects that Python's default, a collection for every 700, is costly.
+ALLOCATIONS_PER_COLLECTION = 10_000
+
+
+def mode_of(item):
+    """Return the mode that the `ua_mode` fixture gives a test, or None if it takes no mode."""
+    return item.callspec.params.get("ua_mode") if hasattr(item, "callspec") else None
+
+
+def is_marked_for_its_mode(item, mark_name):
+    return any(mode_of(item) in mark.args for mark in item.iter_markers(mark_name))
+
+
+def is_slow(item, position):
+    """Apply rules 1 to 3. `position` counts the test's earlier cases in the same mode."""
+    if is_marked_for_its_mode(item, "slow_in"):
+        return True
+    if any(position % mark.args[0] != 0 for mark in item.iter_markers("sampled")):
+        return True
+    return mode_of(item) in COMPILING_MODES and not item.nodeid.startswith(QUICK_WHEN_COMPILING)
+
+
+def is_redundant(item, position):
+    """Apply rules 4 and 5. `position` counts the test's earlier cases in the same mode."""
+    if is_marked_for_its_mode(item, "redundant_in"):
+        return True
+    is_above_the_backends = item.nodeid.startswith(ABOVE_THE_BACKENDS)
+    return mode_of(item) == "jax-eager" and is_above_the_backends and position > 0
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects
 def pytest_collection_modifyitems(items):
+    kept = []
+    cases_so_far = collections.Counter()
     for item in items:
-        mode = item.callspec.params.get("ua_mode") if hasattr(item, "callspec") else None
-        marked = any(mode in mark.args for mark in item.iter_markers("slow_in"))
-        if marked or (mode == "jax-eager" and not item.nodeid.startswith(QUICK_IN_JAX_EAGER)):
+        test_and_mode = (item.nodeid.partition("[")[0], mode_of(item))
+        position = cases_so_far[test_and_mode]
+        cases_so_far[test_and_mode] += 1
+        if is_slow(item, position):
             item.add_marker(pytest.mark.slow)
+        if not is_redundant(item, position):
+            kept.append(item)
+    items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imported libraries and the collected tests from the garbage collector.
+
+    They are millions of objects that live to the end, and each pass over them takes seconds.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+        gc.enable()

@@ -153,6 +153,7 @@ def test_the_right_calls_run():
     exec("\n".join(line for line in PROGRAM.splitlines() if not line.endswith("# wrong")), {})
 
 
+@pytest.mark.slow
 def test_mypy_reports_the_wrong_calls_and_no_others(tmp_path):
     pytest.importorskip("mypy")
     (program := tmp_path / "program.py").write_text(PROGRAM)

@@ -29,6 +29,7 @@ def over_trees(xp):
     return f
 
 
+@pytest.mark.slow_in("numpy-traced", "torch-traced")
 @both
 @every_mode
 def test_values_and_derivatives(bridge, xp, ua_mode):
@@ -45,6 +46,7 @@ def test_values_and_derivatives(bridge, xp, ua_mode):
     assert_close(actual, expected, check_dtype=True)
 
 
+@pytest.mark.slow
 @both
 def test_complex_numbers_and_the_checker(bridge, xp):
     f = bridge(lambda z, x: xp.exp(z) * xp.conj(z) * x)
@@ -91,6 +93,7 @@ def test_a_changed_closure_is_seen(bridge, xp, backend):
         assert f(np.float64(1)) == traced(np.float64(1)) == settings["scale"]
 
 
+@pytest.mark.slow_in("numpy-eager", "torch-eager", "torch-traced")
 @every_mode
 def test_optax(ua_mode):
     schedule = optax.cosine_decay_schedule(0.1, 10)
@@ -115,6 +118,7 @@ def test_optax(ua_mode):
     assert ours.trace_count == 2 * ua_mode.traced  # the first turns the schedule's int to a float
 
 
+@pytest.mark.slow
 def test_random_keys():
     def draw(key):
         key, now = jax.random.split(key)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import tracemalloc
 import warnings
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 import unified_api as ua
-from tests.ops.table import all_rows
+from tests.ops.table import all_rows, is_op_function
 from unified_api.testing import assert_close
 
 SIZES = [2, 20_000]
@@ -123,7 +122,7 @@ def test_no_function_gives_back_the_memory_that_it_was_given():
     calls = [(row.function, sample) for row in all_rows() for sample in row.samples[:2]]
     for module in (ua, ua.nn, ua.linalg, ua.fft):
         for f in (getattr(module, name) for name in module.__all__):
-            if inspect.isfunction(f) and f.__module__.startswith("unified_api.ops."):
+            if is_op_function(f):
                 rests = [(), (0,), (1,), ((),), (None,), ((1, 1),), (0, 0), (None, None)]
                 arrays = [np.ones((1, 1)), np.ones((1, 1), int), np.ones(1), [np.ones(1)]]
                 calls += [(f, (x, *rest)) for x in arrays for rest in rests]
@@ -212,6 +211,7 @@ WRITERS = ALWAYS_APART | PAST_THE_FLAG | ON_REQUEST
 every_backend = pytest.mark.parametrize("backend", ["numpy", "jax", "native", "torch"])
 
 
+@pytest.mark.sampled(5)
 @every_backend
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_no_export_reaches_a_constant(backend, write):
@@ -230,6 +230,7 @@ def test_no_export_reaches_a_constant(backend, write):
         assert ua.asarray(2 * one) + 1 == 3
 
 
+@pytest.mark.sampled(3)
 @every_backend
 @pytest.mark.parametrize(
     ("name", "size"),

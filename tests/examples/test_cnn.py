@@ -25,6 +25,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(ua_mode, tmp_path, capsys):
     assert same_bits(resumed, whole) and not same_bits(stopped, whole)
 
 
+@pytest.mark.slow
 def test_every_mode_gives_the_same_gradient():
     net, (images, labels) = cnn.initial_state(1)[0], cnn.load()[0]
     ua.testing.check_parity(ua.grad(cnn.loss), net, images[:4], labels[:4])

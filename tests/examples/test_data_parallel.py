@@ -6,6 +6,7 @@ import unified_api as ua
 from examples import data_parallel as example
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not example.stays_on_loopback(), reason="the host's name is not on loopback")
 def test_two_processes_get_the_single_process_gradients(tmp_path):
     example.main(["--steps", "3", "--output", str(tmp_path / "last")])

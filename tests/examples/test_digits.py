@@ -1,6 +1,9 @@
+import pytest
+
 from examples import digits
 
 
+@pytest.mark.slow
 def test_the_demo(capsys):
     assert min(digits.main([])) >= 0.95
     output = capsys.readouterr().out

@@ -16,6 +16,7 @@ def exact_means():
     return (values * weights).sum((0, 1)) / weights.sum()
 
 
+@pytest.mark.slow
 def test_the_chains_find_the_posterior(capsys):
     samples = np.asarray(hmc.main([]))
     errors = samples.mean(1).std(0, ddof=1) / np.sqrt(len(samples))

@@ -5,11 +5,13 @@ import unified_api as ua
 from examples import ode
 
 
+@pytest.mark.slow
 def test_the_constants_are_recovered(capsys):
     np.testing.assert_allclose(ode.main(["--noise", "0"]), ode.TRUTH, rtol=1e-3)
     assert "PASS" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_mode_gives_the_same_gradient():
     ua.testing.check_parity(ua.value_and_grad(ode.misfit), ode.GUESS, ode.measure(20, 0.05))
 

@@ -26,6 +26,7 @@ def model(x):
     return ua.scan(step, ua.mean(picked**2) * ua.astype(SCALE, x.dtype), ua.tanh(x))[0]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_under_jit_vmap_and_grad(dtype, x64):
@@ -101,6 +102,7 @@ def test_a_failed_check_of_floats_raises_or_under_jit_gives_nan():
             g(X, 7)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("table", [np.int32([4, 5, 6]), np.array([False, True, True])], ids=str)
 def test_a_failed_check_of_other_results_always_raises(table, x64):
@@ -185,8 +187,9 @@ def test_what_stablehlo_cannot_hold():
     assert "stablehlo.sine" in to_stablehlo(traced(native, X))
 
 
-@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("jit", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit])
 def test_forward_mode_and_its_mixtures_with_reverse(jit, x64):
     x = np.float32([0.5, -1.0])
     write = lambda xp: lambda x: xp.sum(xp.sin(x) * x[::-1] ** 2)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from tests.fuzz.batches import batches
 from tests.fuzz.comparison import Verdict, compare
 from tests.fuzz.programs import generate
 from unified_api.core import OPS, backend
@@ -17,27 +18,33 @@ def check(seeds):
         assert verdict is not Verdict.DIFFERENT, f"seed {seed}: {difference}\n{program}"
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(48), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(48, 240)]]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(48))
 def test_every_mode(seed):
     check([seed])
 
 
-def test_more_programs_where_nothing_waits_for_xla(monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(48, 240))
+def test_the_traced_modes(seed, monkeypatch):
+    """These leave out jax-eager, which would compile each op of each program by itself."""
+    monkeypatch.setenv("UNIFIED_API_MODES", "traced")
+    check([seed])
+
+
+@batches(range(240, 640), size=40)
+def test_more_programs_where_nothing_waits_for_xla(seeds, monkeypatch):
     monkeypatch.setenv("UNIFIED_API_MODES", "numpy")
-    check(range(240, 640))
+    check(seeds)
 
 
-@pytest.mark.parametrize(
-    "start", [0, *[pytest.param(start, marks=pytest.mark.slow) for start in range(50, 1000, 50)]]
-)
-def test_on_pytorch(start, monkeypatch):
+@batches(range(1000), size=20)
+def test_on_pytorch(seeds, monkeypatch):
     monkeypatch.setenv("UNIFIED_API_MODES", "torch")
-    check(range(start, start + 50))
+    check(seeds)
 
 
-def test_the_quick_seeds_have_large_deep_and_infinite_inputs():
+def test_the_seeds_of_every_mode_have_large_deep_and_infinite_inputs():
     inputs = [x for seed in range(48) for x in generate(seed).arrays.values()]
     large = [x for x in inputs if x.size > 16_384]
     assert any(4096 < x.size < 16_384 for x in inputs)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fuzz import native
+from tests.fuzz.batches import batches
 from tests.fuzz.comparison import Verdict
 from unified_api.backends.native.schedule import blocks
 from unified_api.backends.native.schedule.fusion import Nest
@@ -15,13 +16,12 @@ def differences(seeds):
             yield f"seed {seed}: {difference}\n{program.source}"
 
 
-@pytest.mark.parametrize(
-    "start", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 200)) for x in range(0, 2000, 50)]
-)
-def test_random_programs(start):
-    assert not list(differences(range(start, start + 50)))
+@batches(range(2000), size=25)
+def test_random_programs(seeds):
+    assert not list(differences(seeds))
 
 
+@pytest.mark.slow
 def test_a_buffer_that_is_reused_too_soon_is_found(monkeypatch):
     monkeypatch.setattr(Nest, "may_overwrite", lambda *_: True)
     assert any(differences(range(1, 2000, 2)))

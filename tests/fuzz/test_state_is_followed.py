@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.fuzz.batches import batches
 from tests.fuzz.histories import Verdict, compare
 from tests.fuzz.stateful import generate
 from unified_api.core import memory
@@ -15,11 +16,9 @@ def check(seeds):
         assert verdict is not Verdict.DIFFERENT, f"seed {seed}: {difference}\n{program}"
 
 
-@pytest.mark.parametrize(
-    "start", [0, 100, *[pytest.param(n, marks=pytest.mark.slow) for n in range(200, 1000, 100)]]
-)
-def test_traced_is_as_eager(start):
-    check(range(start, start + 100))
+@batches(range(1000), size=50)
+def test_traced_is_as_eager(seeds):
+    check(seeds)
 
 
 def test_a_missing_guard_is_found(monkeypatch):

@@ -3,6 +3,7 @@
 import pytest
 
 import unified_api as ua
+from tests.fuzz.batches import batches
 from tests.fuzz.beside_torch import Verdict, compare
 from tests.fuzz.scripts import generate
 from unified_api.modules.optimizers import algorithms, matching
@@ -19,11 +20,9 @@ def differences(seeds, mode):
 
 
 @pytest.mark.parametrize("mode", NUMPY, ids=str)
-@pytest.mark.parametrize(
-    "start", [pytest.param(x, marks=[pytest.mark.slow] * (x > 0)) for x in range(0, 200, 20)]
-)
-def test_training_is_as_pytorchs(start, mode):
-    assert not list(differences(range(start, start + 20), mode))
+@batches(range(200), size=10)
+def test_training_is_as_pytorchs(seeds, mode):
+    assert not list(differences(seeds, mode))
 
 
 @pytest.mark.slow

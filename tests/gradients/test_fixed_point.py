@@ -16,7 +16,6 @@ def kepler(mean):
     return ua.fixed_point(lambda x: mean + 0.3 * ua.sin(x), 0.0)
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("path", ["", "r", "f", "rr", "fr", "rf", "ff", "rrr", "frf"])
 def test_derivatives_of_any_order(ua_mode, path):
     f = kepler
@@ -109,7 +108,6 @@ def test_a_size_that_is_unknown_may_be_zero():
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_a_tiny_root_from_a_large_start(ua_mode, dtype):
     root = lambda a: ua.fixed_point(lambda x: (x + a / x) / 2, dtype(1))
     found = ua_mode.run(ua.value_and_grad(root), dtype(1e-30))
@@ -117,7 +115,6 @@ def test_a_tiny_root_from_a_large_start(ua_mode, dtype):
 
 
 @pytest.mark.parametrize("rate", [0.9, -0.9, 0.9j])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_each_entry_converges_relative_to_its_own_size(ua_mode, rate):
     step = lambda b: lambda s: {"p": s["p"] / 2 + 5e4, "x": rate * s["x"] + b}
     f = lambda b: ua.fixed_point(step(b), {"p": 1e5, "x": 0 * rate})
@@ -125,7 +122,6 @@ def test_each_entry_converges_relative_to_its_own_size(ua_mode, rate):
     assert_close(found, {"p": 1e5, "x": 1e-8 / (1 - rate)}, rtol=2e-12, atol=0)
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_so_does_each_entry_of_a_derivative(ua_mode):
     rates, weights = np.array([0.0, 0.9]), np.array([1e5, 1e-8])
     f = lambda b: ua.fixed_point(lambda x: rates * x + b, np.zeros(2))
@@ -156,7 +152,6 @@ def test_a_large_entry_does_not_excuse_a_small_one(f):
 
 
 @pytest.mark.parametrize("rate", [0.5, -0.5])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_an_entry_may_shrink_to_zero(ua_mode, rate):
     f = lambda steps: lambda x: ua.fixed_point(lambda x: rate * x, x, max_steps=steps)
     assert abs(ua_mode.run(f(50), np.float64(1))) < 1e-15

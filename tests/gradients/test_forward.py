@@ -68,7 +68,7 @@ def model(xp, scan, cond, w, xs):
     return ys[1:] * total + h
 
 
-@pytest.mark.slow_in("jax-traced")
+@pytest.mark.slow
 def test_control_flow_against_jax(ua_mode):
     args, ts = ([RNG.normal(size=(2, 2)), RNG.normal(size=(4, 2))] for _ in range(2))
     ours = lambda *args: model(ua, ua.scan, ua.cond, *args)

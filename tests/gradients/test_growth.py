@@ -137,7 +137,6 @@ def by_cases(table, cases):
     return ua.scan(lambda total, i: (total + from_case(0, i, total), None), 0.0, ua.arange(25))[0]
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_a_gather_in_nested_branches(ua_mode):
     expected = np.zeros_like(TABLE)
     expected[:40:2] = 2 * TABLE[:40:2]
@@ -185,7 +184,6 @@ def test_a_while_loop_pays_for_the_steps_that_it_takes(max_steps):
     assert peak_bytes(gradient, x) < 4000 * x.nbytes
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize(("max_steps", "limit"), [(257, 257), (300, 290), (300, 0), (0, 0)])
 def test_a_while_loop_may_take_any_number_of_its_steps(max_steps, limit, ua_mode):
     def model(x):

@@ -48,14 +48,12 @@ SATURATED = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced")
 @pytest.mark.parametrize("name", SATURATED)
 def test_an_infinite_argument(ua_mode, name):
     each = lambda s, c: [derivative(SATURATED[name], path)(s, c) for path in ("r", "rr")]
     assert_close(ua_mode.run(each, np.float64(2), np.float64(np.inf)), [1.0, 0.0])
 
 
-@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced")
 @pytest.mark.parametrize("name", list(SATURATED)[:-2])
 def test_an_infinite_constant(ua_mode, name):
     f = lambda s: SATURATED[name](s, ua.asarray(np.inf))
@@ -65,7 +63,6 @@ def test_an_infinite_constant(ua_mode, name):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
 @pytest.mark.parametrize("method", ["reverse", "forward"])
-@pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_some_bounds_are_infinite(ua_mode, dtype, method):
     f = lambda rates: ua.exp(-ends * rates)
     ends, expected = np.array([np.inf, 0.5], dtype), np.diag([0, -0.5 / np.e]).astype(dtype)
@@ -78,7 +75,6 @@ def test_the_bound_may_be_differentiated_too(ua_mode):
     assert_close(ua_mode.run(f, *np.array([np.inf, 1, 2])), (0.0, 0.0, 1.0))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_an_infinite_slope_that_matters_is_not_hidden(ua_mode):
     poles = [lambda x: (x**0.5) ** 2, lambda x: ua.exp(ua.log(x)), lambda x: 1 / (1 / x)]
     poles += [lambda x: 1 / x**-1, lambda x: ua.exp(ua.log(x) * (x + 1))]

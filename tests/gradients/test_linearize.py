@@ -43,7 +43,6 @@ POINT = np.float64(0.7), np.float64(1.3)
 
 
 @each_kind
-@pytest.mark.slow_in("jax-traced")
 def test_nested_gradients(kinds, ua_mode):
     first = ua.grad(nested(kinds, 4, 2), (0, 1))
     second = ua.grad(lambda x, w: sum(first(x, w)), (0, 1))
@@ -51,6 +50,7 @@ def test_nested_gradients(kinds, ua_mode):
     assert_close(ua_mode.run(second, *POINT), ua.run(second, *POINT, mode="numpy-eager"))
 
 
+@pytest.mark.sampled(5)
 @each_kind
 @pytest.mark.parametrize("size", [(), None], ids=["static", "partial"])
 def test_the_work_does_not_multiply_with_depth(kinds, size, monkeypatch):

@@ -54,7 +54,7 @@ USES = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("use", USES)
 def test_values_draws_and_effects_are_those_without_it(ua_mode, use, capsys):
     results = []
@@ -109,6 +109,7 @@ def test_it_saves_memory_on_numpy(how):
     assert peaks[0] < 0.4 * peaks[1]
 
 
+@pytest.mark.slow
 def test_it_saves_memory_on_xla():
     def temporary_bytes(wrap):
         x = np.ones((64, 64), np.float32)

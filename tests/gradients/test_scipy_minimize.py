@@ -11,6 +11,7 @@ def rosenbrock(x, steepness):
     return ua.sum(steepness * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("wrap", [lambda f: f, ua.function], ids=["plain", "function"])
 @pytest.mark.parametrize("backend", ["numpy", "jax"])
 @pytest.mark.parametrize("method", ["BFGS", "L-BFGS-B", "Newton-CG", "trust-exact"])

@@ -55,7 +55,7 @@ SMOOTH = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced")
 @pytest.mark.parametrize("name", SMOOTH)
 def test_a_kink_that_is_smoothed_has_no_wrong_curvature(ua_mode, name):
     f, expected = SMOOTH[name]
@@ -81,7 +81,6 @@ KNOWN = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("name", KNOWN)
 def test_other_kinks_keep_their_curvature(ua_mode, name):
     f, point, expected = KNOWN[name]
@@ -122,7 +121,6 @@ def shrunk(x):
     return (u * ua.maximum(s - 1, 0)) @ vh
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("method", ["reverse", "forward"])
 @pytest.mark.parametrize(
     ("rebuild", "x"),
@@ -144,7 +142,7 @@ def test_a_value_of_zero_does_not_hide_an_arbitrary_vector(ua_mode, rebuild, x, 
         assert_right_or_not_finite(ua_mode.run(ua.jacobian(f, method=method), x), weights)
 
 
-@pytest.mark.slow_in("numpy-traced", "jax-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced")
 @pytest.mark.parametrize(
     "f",
     [

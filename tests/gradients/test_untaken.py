@@ -24,7 +24,6 @@ WAYS = {
 }
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("way", WAYS)
 def test_a_value_that_only_a_branch_uses(way, ua_mode):
     def model(x):

@@ -138,7 +138,7 @@ def score(outputs):
     return sum(((y - 0.3) ** 3).mean() + (y * y).mean() for y in ua.tree.leaves(outputs))
 
 
-@pytest.mark.slow_in("numpy-traced", "jax-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced")
 @pytest.mark.parametrize(("name", "args", "options", "inputs", "call"), CASES)
 def test_layers(name, args, options, inputs, call, ua_mode, tmp_path):
     torch.manual_seed(0)
@@ -189,7 +189,6 @@ def test_batch_norm_still_uses_averages_that_it_no_longer_tracks():
     assert_close(results[0], to_numpy(results[1]))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 @pytest.mark.parametrize(
     ("name", "args", "shape"),
     [
@@ -225,7 +224,6 @@ def test_batch_norm_refuses_one_value_at_any_unknown_size():
     assert_close(graph(x), to_numpy(torch.nn.BatchNorm1d(4).double()(to_torch(x))))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 @pytest.mark.parametrize(
     ("name", "options", "hx"),
     [
@@ -282,7 +280,6 @@ def test_bad_lengths(lengths, ua_mode):
         ua_mode.run(lambda x, n: net(x, lengths=n), np.ones(TIMES), np.array(lengths))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 @pytest.mark.parametrize("hide", ["padding", "added", "causal"])
 def test_multihead_attention_is_not_spoiled_by_padding(hide, ua_mode, tmp_path):
     torch.manual_seed(0)
@@ -357,7 +354,7 @@ def stairs(step):
     return 0.02 if step < 5 else 0.01 * math.cos(step / 20)
 
 
-@pytest.mark.slow_in("jax-traced")
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("name", "options", "lr"),
     [(*each, None) for each in OPTIMIZERS]

@@ -61,7 +61,6 @@ def test_each_group_has_its_rate(gradients, ua_mode):
     assert_close([a.item(), b.item()], [0.5, 0.98])
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -244,7 +243,6 @@ GRADIENTS = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize("way", GRADIENTS)
 def test_a_head_that_the_loss_does_not_use_stays(way, is_split, ua_mode):
@@ -271,7 +269,6 @@ def test_the_gradient_of_an_idle_variable_is_still_zeros(ua_mode):
     assert_close(ua_mode.run(ua.vmap(lambda x: (x, zeros)), X)[1], np.zeros((4, 2)))
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("choose", ["in Python", "by cond"])
 @pytest.mark.parametrize("style", ["whole", "gradient", "both"])
 def test_heads_that_take_turns_are_trained_as_in_pytorch(style, choose, ua_mode):

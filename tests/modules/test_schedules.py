@@ -51,7 +51,6 @@ OPS = [
 ]
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("formula", PYTHON + OPS)
 def test_a_schedule_gives_what_python_does(formula, ua_mode):
     schedule, steps = eval(f"lambda step: {formula}"), [0, 31, 630, 640, 700]

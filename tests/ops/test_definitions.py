@@ -264,6 +264,7 @@ def mutated(value, choose):
     return choose.choice([True, False, None, 1, "ortho", ua.float32, ua.int8, ()])
 
 
+@pytest.mark.slow
 def test_whatever_infer_accepts_runs_and_gives_what_it_said(calls):
     """So a file that loads, whose nodes have passed `infer`, cannot fail on a shape or a dtype."""
     choose, outcomes = random.Random(0), collections.Counter()

@@ -114,7 +114,6 @@ def test_a_spread_without_degrees_of_freedom_is_nan(spread, ua_mode):
 @HALVES
 @pytest.mark.parametrize("family", [elementwise, reductions], ids=["elementwise", "reductions"])
 @pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if m != "jax-eager"], indirect=True)
-@pytest.mark.slow_in("jax-traced")
 def test_half_precision_follows_float64(family, dtype, ua_mode):
     # Not eagerly on JAX, which would compile the same kernels again, one at a time.
     rows = [row for row in family.ROWS if row.differentiable and row.name != "nextafter"]

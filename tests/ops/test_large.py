@@ -2,6 +2,9 @@
 
 All the samples of a row make one graph, and all plantings have the same shapes, so XLA compiles
 once for each test.
+
+Both JAX modes call the same kernels. So jax-traced runs every row, and jax-eager, which compiles
+each op by itself and takes twice as long, runs only the main cases.
 """
 
 import numpy as np
@@ -40,33 +43,38 @@ CHAINS = [
     chain("log_of_exp", lambda xp, x: xp.log(xp.exp(1024 * xp.floor(x))), points),
 ]
 ROWS = [*all_rows(), *CHAINS]
-QUICK = TYPICAL | {row.name for row in CHAINS}
-COMPILED = {"jax-traced", "native-traced"}
+MAIN_ROWS = TYPICAL | {row.name for row in CHAINS}
 
 
-def each(rows, quick_modes):
-    """`make test` has the NumPy modes, and the `QUICK` rows in float32 in `quick_modes`."""
+def each(rows, *marks, other_float64_marks=()):
+    """Parametrize a test over the rows in both precisions.
+
+    The main cases are the `MAIN_ROWS` in float32, and every other case gets `marks`. The float64
+    case of a row outside `MAIN_ROWS` also gets `other_float64_marks`.
+    """
     cases = []
     for row in rows:
-        for dtype in ("float32", "float64"):
-            quick = quick_modes if row.name in QUICK and dtype == "float32" else ()
-            slow = pytest.mark.slow_in(*COMPILED.difference(quick))
-            cases.append(pytest.param(row, dtype, marks=slow, id=f"{row.name}-{dtype}"))
+        if row.name in MAIN_ROWS:
+            marks_by_dtype = {"float32": [], "float64": marks}
+        else:
+            marks_by_dtype = {"float32": marks, "float64": [*marks, *other_float64_marks]}
+        for dtype, chosen in marks_by_dtype.items():
+            cases.append(pytest.param(row, dtype, marks=chosen, id=f"{row.name}-{dtype}"))
     return pytest.mark.parametrize(("row", "dtype"), cases)
 
 
 def assert_same(actual, expected):
     """Close, where a complex number that is not finite may have any such parts."""
 
-    def settle(y):
+    def nan_if_not_finite(y):
         y = np.asarray(y)
         return np.where(np.isfinite(y), y, np.nan) if y.dtype.kind == "c" else y
 
-    actual, expected = (ua.tree.map(settle, side) for side in (actual, expected))
+    actual, expected = (ua.tree.map(nan_if_not_finite, side) for side in (actual, expected))
     ua.testing.assert_close(actual, expected, check_dtype=True)
 
 
-@each(ROWS, quick_modes=["jax-traced", "native-traced"])
+@each(ROWS, pytest.mark.slow, pytest.mark.redundant_in("jax-eager"))
 def test_values(row, dtype, ua_mode):
     model = ua.function(lambda samples: [row.function(*sample) for sample in samples])
     actual, expected = {}, {}
@@ -79,7 +87,13 @@ def test_values(row, dtype, ua_mode):
 
 
 @pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if m != "numpy-eager"], indirect=True)
-@each([row for row in ROWS if row.differentiable], quick_modes=["native-traced"])
+@each(
+    [row for row in ROWS if row.differentiable],
+    pytest.mark.slow,
+    pytest.mark.redundant_in("jax-eager"),
+    # `test_values` runs each op in float64, and the ops that only gradients use are in main rows.
+    other_float64_marks=[pytest.mark.redundant_in("jax-traced")],
+)
 def test_gradients_are_those_of_numpy_eager(row, dtype, ua_mode):
     def gradients(samples, cotangents):
         pullbacks = [ua.vjp(row.function, *sample)[1] for sample in samples]

@@ -103,7 +103,6 @@ def check(name, dtype, run):
         np.testing.assert_allclose(y, wanted, rtol, atol, err_msg=f"derivative {order}")
 
 
-@pytest.mark.slow_in("jax-traced")
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", CASES)
 def test_tails(name, dtype, ua_mode):
@@ -162,6 +161,7 @@ def test_the_order_of_polygamma(error, n):
         special.polygamma(n, 1.0)
 
 
+@pytest.mark.slow
 def test_they_compile_without_a_call_to_the_host():
     def model(x):
         return [with_derivatives(f, 1)(x) for f, _, _ in CASES.values()]

@@ -1,4 +1,4 @@
-"""Every row of the table of ops, in every mode."""
+"""Every row of the table of ops at its small samples: values, errors and gradients."""
 
 import re
 
@@ -9,6 +9,7 @@ import unified_api as ua
 from tests.ops.table import TYPICAL, all_rows
 
 ROWS = all_rows()
+DIFFERENTIABLE = [row for row in ROWS if row.differentiable]
 
 # The coarsest pass, in double and in single precision. Most are within twice what the checker
 # allows for the rounding of a backward, which is 1e-8 and 2.4e-5.
@@ -27,10 +28,11 @@ IS_FLAT = {
 }
 
 
-def each(rows, slow_in=()):
-    """In the modes of `slow_in`, `make test` has only the typical rows."""
-    marks = lambda row: () if row.name in TYPICAL else pytest.mark.slow_in(*slow_in)
-    cases = [pytest.param(row, marks=marks(row), id=row.name) for row in rows]
+def each(rows, *marks):
+    """Parametrize a test over the rows, and put the marks on every row that is not `TYPICAL`."""
+    cases = [
+        pytest.param(row, marks=() if row.name in TYPICAL else marks, id=row.name) for row in rows
+    ]
     return pytest.mark.parametrize("row", cases)
 
 
@@ -42,10 +44,14 @@ def has_floats(sample):
     return any(x.dtype.kind in "fcV" for x in arrays_in(sample))
 
 
-def check_gradients(row, mode, which):
-    options = {"order": 2, "probe": True, **row.options}
-    for sample in [sample for sample in row.samples if has_floats(sample)][which]:
-        report = ua.check_gradients(row.function, *sample, mode=mode, **options)
+def samples_with_floats(row):
+    return list(filter(has_floats, row.samples))
+
+
+def check_gradients(row, samples, mode, **options):
+    """Check that the checker passes the row at each sample, and at a fine enough resolution."""
+    for sample in samples:
+        report = ua.check_gradients(row.function, *sample, mode=mode, **(options | row.options))
         check_resolution(row, sample, report)
 
 
@@ -65,7 +71,8 @@ def check_resolution(row, sample, report):
         assert float(error) <= ABSOLUTE_ERROR, report
 
 
-@each(ROWS, slow_in=["jax-eager", "jax-traced"])
+@pytest.mark.slow_in("jax-eager")
+@each(ROWS, pytest.mark.slow_in("jax-traced"))
 def test_values(row, ua_mode):
     # All samples make one graph, so XLA compiles once.
     samples = [*row.samples, *row.edges]
@@ -86,19 +93,25 @@ def test_bad_input(row, ua_mode):
         assert isinstance(caught.value, ua.errors.Error)
 
 
-@each(
-    [row for row in ROWS if row.differentiable],
-    slow_in=["numpy-traced", "jax-traced", "native-traced"],
-)
-def test_gradients(row, ua_mode):
-    check_gradients(row, ua_mode, slice(1))
+@pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if not m.traced], indirect=True)
+@each(DIFFERENTIABLE)
+def test_first_derivatives(row, ua_mode):
+    check_gradients(row, samples_with_floats(row)[:1], ua_mode)
+
+
+# The rules are the same code on every backend, and jax-traced runs the same kernels as jax-eager.
+@pytest.mark.redundant_in("jax-eager")
+@pytest.mark.slow_in("numpy-eager")
+@each(DIFFERENTIABLE, pytest.mark.slow)
+def test_second_derivatives_and_probes(row, ua_mode):
+    check_gradients(row, samples_with_floats(row)[:1], ua_mode, order=2, probe=True)
 
 
 @pytest.mark.slow
-@each([row for row in ROWS if row.differentiable and sum(map(has_floats, row.samples)) > 1])
+@each([row for row in DIFFERENTIABLE if len(samples_with_floats(row)) > 1])
 def test_gradients_at_the_other_samples(row):
     # One rule serves every mode, so only the mode that compiles nothing needs every sample.
-    check_gradients(row, "numpy-eager", slice(1, None))
+    check_gradients(row, samples_with_floats(row)[1:], "numpy-eager", order=2, probe=True)
 
 
 def test_the_typical_rows_exist():

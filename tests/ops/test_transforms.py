@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from tests.ops.test_table import ROWS, each, has_floats
+from tests.ops.test_table import DIFFERENTIABLE, ROWS, each, has_floats
 from unified_api.core.trees import flatten
 
-SLOW = ["numpy-traced", "jax-eager", "jax-traced", "native-traced"]
+# A transform's rules are the same code in every mode, and jax-traced runs all of JAX's kernels.
+UNLESS_TYPICAL = (pytest.mark.slow_in("numpy-traced"), pytest.mark.redundant_in("jax-eager"))
 
 
 def taken_apart(row, sample, wanted):
@@ -48,7 +49,7 @@ def has_arrays(row):
     return any(isinstance(x, np.ndarray) for x in ua.tree.leaves(row.samples))
 
 
-@each(list(filter(has_arrays, ROWS)), slow_in=SLOW)
+@each(list(filter(has_arrays, ROWS)), *UNLESS_TYPICAL)
 def test_vmap_is_a_loop(row, ua_mode):
     for sample in samples(row, ua_mode):
         arrays, function = taken_apart(row, sample, lambda x: True)
@@ -67,7 +68,7 @@ def test_vmap_is_a_loop(row, ua_mode):
             ua.testing.assert_close(result, expected, check_dtype=True)
 
 
-@each([row for row in ROWS if row.differentiable], slow_in=SLOW)
+@each(DIFFERENTIABLE, *UNLESS_TYPICAL)
 def test_forward_is_the_transpose_of_reverse(row, ua_mode):
     rng = np.random.default_rng(0)
 

@@ -181,6 +181,7 @@ def on_each_backend(case):
     return [pytest.param(case, "numpy", marks=pytest.mark.slow)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("case", "backend"), [p for case in GRAPHS for p in on_each_backend(case)])
 def test_saved_graphs(case, backend, tmp_path):
     arrays = np.load(io.BytesIO(GRAPHS[case]["arrays.npz"]))

@@ -14,6 +14,7 @@ def loss(w, x):
     return ua.mean(ua.reshape(safe, (ua.shape(x)[0], -1))) / ua.shape(x)[0]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("backend", ["numpy", "jax"])
 @pytest.mark.parametrize(
     ("spec", "shapes"), [((None, 4), [(1, 4), (5, 4)]), (None, [(2, 4), (2, 1, 4)])]

@@ -34,6 +34,7 @@ def test_no_tracer_is_cached():
         assert jax.jit(lambda x: to_jax_array(model(x)))(X) == model(X).item() == 2005.875
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("setting", "size"),
     [
@@ -56,6 +57,7 @@ def test_a_users_settings(setting, size):
     assert_close(results, [model(x)] * 3)
 
 
+@pytest.mark.slow
 def test_an_export_for_another_platform():
     graph = ua.function(lambda x: stopped(x) + ua.linalg.det(x * ua.eye(3))).trace(X)
     gradient = jax.jit(jax.grad(to_jax(graph)))

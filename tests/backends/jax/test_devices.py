@@ -10,6 +10,7 @@ import pytest
 import unified_api as ua
 
 
+@pytest.mark.slow
 def test_on_four_devices():
     # JAX fixes the number of devices when it starts.
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}

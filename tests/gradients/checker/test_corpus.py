@@ -18,12 +18,14 @@ def report_on(case, **options):
     return ua.gradient_report(case.f, *case.args, vjp=case.vjp, **case.options, **options)
 
 
+@pytest.mark.sampled(5)
 @each("right")
 def test_a_right_gradient_passes_even_when_probed(case):
     report = report_on(case, probe=case.size < 100)
     assert report.verdict == "pass", report
 
 
+@pytest.mark.sampled(5)
 @each("wrong")
 def test_a_wrong_gradient_fails(case):
     report = report_on(case)
@@ -72,6 +74,7 @@ def test_no_diagnosis_is_offered_when_none_fits():
     assert [finding.diagnosis for finding in report.findings] == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_random_correct_programs_never_fail(dtype):
     verdicts = []
@@ -127,6 +130,7 @@ def test_underflow_in_a_backward_is_not_taken_for_clipping():
     ua.check_gradients(program.forward, *program.inputs, vjp=program.backward)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("seed", "upcast"),
     [

@@ -16,6 +16,7 @@ def sine(backward):
     return f
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
 def test_a_custom_vjp(convert):
     right, wrong = sine(lambda g, x: g * jnp.cos(x)), sine(lambda g, x: 1.001 * g * jnp.cos(x))
@@ -29,6 +30,7 @@ def test_float64_stays_float64():
     assert ua.gradient_report(wrong, X, engine="jax").verdict == "fail"
 
 
+@pytest.mark.slow
 def test_complex_values_keys_and_integers():
     @jax.jit
     def f(z, index, key):
@@ -38,6 +40,7 @@ def test_complex_values_keys_and_integers():
     assert ua.gradient_report(f, *arguments, engine="jax", order=2)
 
 
+@pytest.mark.slow
 def test_second_order():
     frozen = sine(lambda g, x: g * jax.lax.stop_gradient(jnp.cos(x)))
     report = ua.gradient_report(frozen, X, engine="jax", order=2)
@@ -80,6 +83,7 @@ class Layer:
         return cls(*children, f)
 
 
+@pytest.mark.slow
 def test_a_registered_class_is_opened():
     right, wrong = (
         Layer(jnp.asarray(X), sine(lambda g, x, s=s: s * g * jnp.cos(x))) for s in (1, -1)
@@ -155,6 +159,7 @@ def test_a_function_with_only_a_forward_rule_is_checked_by_it():
     assert report_on(loop, X).findings[0].forward
 
 
+@pytest.mark.slow
 def test_a_matrix_that_is_read_by_one_triangle_gets_a_hint():
     @jax.custom_jvp
     def square(a):
@@ -166,8 +171,9 @@ def test_a_matrix_that_is_read_by_one_triangle_gets_a_hint():
     assert "constraints" not in str(report_on(wrong_backward, MATRIX))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("around", ["plain", *slow("scan", "cond")])
+@pytest.mark.parametrize("around", ["plain", "scan", "cond"])
 def test_a_cast_within_f_sets_the_resolution(dtype, around):
     noise = lambda: jax.random.uniform(jax.random.key(0), dtype=dtype)
     narrowed = lambda op: lambda x: AROUND[around](op)(x.astype(dtype) + noise()).astype(x.dtype)
@@ -197,6 +203,7 @@ def guarded_norm(guard):
     return norm
 
 
+@pytest.mark.slow
 def test_a_probe_finds_a_rule_whose_value_differs_only_at_zeros():
     assert report_on(guarded_norm(1.0), X) and report_on(guarded_norm(0.0), X, probe=True)
     finding = report_on(guarded_norm(1.0), X, probe=True).findings[0]

@@ -34,6 +34,7 @@ def test_complex_values():
     assert ua.check_gradients(lambda z: ua.exp(z) * ua.conj(z) + ua.abs(z), z, order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16, ua.float32])
 def test_narrow_dtypes(dtype):
     assert ua.check_gradients(lambda x: ua.tanh(x) * x, X.astype(dtype), order=2, probe=True)
@@ -79,6 +80,7 @@ def test_pythons_own_randomness_is_inconclusive_even_in_a_trace():
     assert "f is random" in report.reasons[0]
 
 
+@pytest.mark.slow
 def test_one_wrong_op_of_fifty_is_named():
     ops = [sine(1.01 if number == 31 else 1, f"op{number:02}") for number in range(50)]
 
@@ -160,7 +162,6 @@ def test_arguments_that_are_right_only_up_to_rounding_share_one_note():
     assert "like that of 2 more" in note
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16])
 def test_a_cast_within_f_sets_the_resolution(ua_mode, dtype):
     narrowed = lambda op: lambda x: ua.astype(op(ua.astype(x, dtype)) @ W.astype(dtype), x.dtype)
@@ -232,6 +233,7 @@ def test_the_padding_of_an_embedding_is_a_constant(ua_mode):
     assert np.asarray(gradient.weight)[:, 0].tolist() == [0, 1, 1, 1]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "use",
     [

@@ -147,6 +147,7 @@ def test_f_may_take_gradients_itself():
     assert report_on(penalty(sine(lambda g, x: g * (x.cos() + x - x.detach())))).verdict == "fail"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
 def test_a_sparse_input_stays_sparse(convert):
@@ -203,6 +204,7 @@ def cube(backward=None, jvp=None):
     return Cube.apply
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize("x", [X, tensor(40, 40)], ids=["small", "large"])
 def test_forward_rules(x):

@@ -7,12 +7,11 @@ import unified_api as ua
 from benchmarks.checker import programs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "upcast"), [(np.float64, True), (np.float32, True), (np.float32, False)]
 )
-@pytest.mark.parametrize(
-    "seeds", [range(20_020, 20_028), pytest.param(range(20_000, 20_080, 2), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("seeds", [range(20_020, 20_028), range(20_000, 20_080, 2)])
 def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast, seeds):
     trials = [programs.trial(seed, dtype, upcast) for seed in seeds]
     assert [planted for _, planted in trials if planted] == []
@@ -53,6 +52,7 @@ def test_a_pole_within_a_few_ulps(ulps):
     assert not spurious
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("upcast", [True, False])
 @pytest.mark.parametrize("seed", range(18))
 def test_a_function_whose_outputs_sum_to_zero(seed, upcast):
@@ -145,6 +145,7 @@ def test_a_coarse_check_says_how_to_accept_it():
     ua.check_gradients(root, a, vjp=vjp, tolerance=0.02)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [ua.float16, ua.bfloat16])
 @pytest.mark.parametrize("scale", [1, 1e-3])
 @pytest.mark.parametrize("size", [6, 3000])

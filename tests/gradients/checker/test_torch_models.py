@@ -58,6 +58,7 @@ WAYS = {
 }
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("way", WAYS)
 def test_the_parameters_are_checked_and_the_function_is_named(way):
     assert (right := WAYS[way](network(1))), right
@@ -127,6 +128,7 @@ def test_a_generator_of_its_own_is_replayed_and_put_back():
     assert torch.equal(state, generator.get_state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
@@ -144,6 +146,7 @@ def test_standard_layers_pass(make, shape):
     assert report and report.resolution < 1e-2, report
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_model_of_integers(sparse):
     torch.manual_seed(0)
@@ -227,6 +230,7 @@ def test_a_lazy_module_is_refused():
         report_on(nn.LazyLinear(2), X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpointed_model(reentrant):
     def check(model):
@@ -249,6 +253,7 @@ def test_a_module_that_f_makes_is_no_input():
     assert report and not report.notes, report
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacrev])
 def test_the_transforms_of_torch_func(transform):
     w = normal(3).requires_grad_()
@@ -275,6 +280,7 @@ class Marked(torch.Tensor):
     pass
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     "make",
     [Weight, lambda w: nn.Parameter(w.as_subclass(Marked))],
@@ -366,6 +372,7 @@ class Recomputed(torch.autograd.Function):
         return x.grad, None, None
 
 
+@pytest.mark.slow
 def test_a_backward_may_fill_grad_itself():
     torch.manual_seed(0)
     layer = nn.Linear(3, 3)
@@ -377,6 +384,7 @@ def test_a_backward_may_fill_grad_itself():
     assert "fills `.grad`" in report_on(f(1), X, order=2).reasons[0]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("returns_too", [False, True])
 @pytest.mark.parametrize("as_argument", [False, True])
 def test_a_gradient_that_is_both_written_and_returned_counts_twice(as_argument, returns_too):

@@ -30,9 +30,12 @@ def sine(rule, error):
     return ua.custom_op(np.sin, name="wave", **{rule: rules[rule]})
 
 
-@pytest.mark.slow_in("jax-traced", "numpy-traced", "native-traced")
+@pytest.mark.slow_in("numpy-traced")
 @pytest.mark.parametrize("rule", ["custom_gradient", "backward", "jvp"])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "wrapper",
+    [pytest.param(x, marks=pytest.mark.slow) if x == "fixed_point" else x for x in WRAPPERS],
+)
 def test_the_culprit_is_named(ua_mode, wrapper, rule):
     right, wrong = (WRAPPERS[wrapper](sine(rule, error)) for error in (0, 0.01))
     assert ua.gradient_report(right, X, mode=ua_mode, forward=True).verdict == "pass"
@@ -74,6 +77,7 @@ def test_an_opaque_vjp_is_no_forward_rule():
     assert "no forward rule" in str(report)
 
 
+@pytest.mark.slow
 def test_parity_names_the_op_inside_transforms():
     op = ua.custom_op(np.sin, jax=lambda x: x, name="wave", backward=lambda g, x: g)
     for wrapper in ("vmap", "mapped branch", "remat", "fixed_point"):

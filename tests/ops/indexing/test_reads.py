@@ -70,6 +70,7 @@ def agrees_with_numpy(mode, x, key):
     assert_close(mode.run(model, x, values), expected, check_dtype=True)
 
 
+@pytest.mark.slow_in("numpy-eager")
 def test_any_key_agrees_with_numpy(ua_mode):
     count = {"numpy-eager": 600, "numpy-traced": 150, "jax-traced": 30}.get(ua_mode, 8)
 

@@ -87,7 +87,6 @@ def test_a_large_row_does_not_swamp_the_others(ua_mode):
 
 
 @pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (30, 1)])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
     a, scales = badly_scaled(size)
     a, b = a * unit, normal(20, size, 2)
@@ -122,7 +121,6 @@ UNCHECKED = {
 
 @pytest.mark.parametrize("size", [2, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", UNCHECKED)
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_without_the_check_a_bad_matrix_gives_nan_and_spoils_no_other(ua_mode, name, size):
     good = np.eye(size) + 0.1
     stack = np.stack([good, np.diag(np.arange(size) > 0), np.diag(np.arange(size) < 1), good])
@@ -203,7 +201,6 @@ def test_signs_are_steady_at_symmetric_inputs():
         (lambda x: linalg.qr(x).Q, np.outer([1, 2, 3], [0.1, 0.3]), "dependent"),
     ],
 )
-@pytest.mark.slow_in("jax-traced")
 def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
     with pytest.raises(ua.errors.GradientError, match=message):
         ua_mode.run(ua.grad(lambda x: ua.sum(ua.real(f(x)))), x)
@@ -221,7 +218,6 @@ def test_a_missing_derivative_is_an_error(ua_mode, f, x, message):
         (lambda x, check: ua.grad(lambda x: linalg.svdvals(x, check=check)[0])(x), np.eye(2)),
     ],
 )
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_without_the_check_a_missing_derivative_is_nan(ua_mode, f, bad):
     good = np.array([[3.0, 1.0], [0.5, 1.0]])
     total = lambda xs, check: ua.sum(ua.real(ua.vmap(lambda x: f(x, check))(xs)))
@@ -280,7 +276,6 @@ def test_lstsq_fits_closely_though_the_columns_are_nearly_dependent(ua_mode):
 @pytest.mark.parametrize(
     ("end", "coefficients"), [(100, [2, 30]), (100, [0.5, 2, 30]), (1e5, [2, 3e4])]
 )
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_more_points_do_not_lower_the_rank_in_float32(ua_mode, end, coefficients):
     a = np.vander(np.linspace(0, end, 100_000), len(coefficients)).astype(np.float32)
     b = (a @ np.array(coefficients, float)).astype(np.float32)

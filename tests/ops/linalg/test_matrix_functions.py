@@ -101,7 +101,6 @@ def check_derivatives(mode, f, precise, matrices):
 GAPS = [0, 1e-15, 1e-12, 1e-8, 1e-6, 1e-4, 3e-4, 1e-3, 1e-2]
 
 
-@pytest.mark.slow_in("jax-traced")
 def test_derivatives_as_eigenvalues_meet(ua_mode):
     spectra = [[1, 1 + gap, last] for gap in GAPS for last in (3, 1 + 2 * gap)]
     matrices = [with_eigenvalues(values, complex) for values in spectra]
@@ -125,7 +124,6 @@ def test_derivatives_whatever_the_scale_and_shape_of_f(f, precise, matrices):
     check_derivatives(ua.Mode("numpy-eager"), f, precise, matrices)
 
 
-@pytest.mark.slow_in("jax-traced")
 def test_gradients_reach_what_f_captures(ua_mode):
     a, weights = with_eigenvalues([1, 1, 3]), normal(3, 3)
 

@@ -105,7 +105,6 @@ def attend_one_by_one(q, k, v, seen):
     return y
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 @pytest.mark.parametrize("hide", ["mask", "bias"])
 @pytest.mark.parametrize("queries", [1, 2])
 def test_hidden_keys_and_values_do_not_matter(ua_mode, queries, hide):
@@ -125,7 +124,6 @@ def test_hidden_keys_and_values_do_not_matter(ua_mode, queries, hide):
     assert_close(found, run(q, k, v), rtol=0, atol=0)
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 def test_later_positions_do_not_matter(ua_mode):
     @ua.function
     def run(qkv, cotangent):
@@ -141,7 +139,6 @@ def test_later_positions_do_not_matter(ua_mode):
     assert np.isnan(queries_slope).any(1).tolist() == [False, False, False, True]
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-eager", "native-traced")
 @pytest.mark.parametrize("shape", [(4, 3, 5), (3, 5), (4, 1, 5)])
 def test_a_query_gets_the_infinities_that_it_sees(ua_mode, shape):
     q, k, v = normal(4, shape[-2], 2), normal(2, 5, 2, seed=1), normal(2, 5, 3, seed=2)

@@ -78,6 +78,7 @@ def implicit_derivatives(level, a, r):
     return slope, -bend / partial(0, 1)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("a", [1e-8, 0.05, 1, 2.3, 40])
 def test_the_gamma_gradient_is_the_implicit_one(a):
     def log_tail(a, r):
@@ -133,7 +134,6 @@ def draws(a, b, seed=3):
 PARAMETERS = np.array([0.1, 1.5, 30.0]), np.array(0.7)
 
 
-@pytest.mark.slow_in("jax-traced")
 def test_every_mode_has_the_same_draws_and_gradients(ua_mode):
     def model(a, b):
         ys, pullback = ua.vjp(draws, a, b)
@@ -142,6 +142,7 @@ def test_every_mode_has_the_same_draws_and_gradients(ua_mode):
     assert_close(ua_mode.run(model, *PARAMETERS), on_primitives(model, *PARAMETERS), rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_xla_has_the_same_gamma_draws():
     model = lambda a: Generator(4).gamma(a)
     a = np.geomspace(1e-2, 1e30, 5000)

@@ -180,6 +180,7 @@ def static_graph():
     return ua.function(lambda x: (loss(x), ua.grad(loss)(x))).trace(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [build_graph, static_graph])
 def test_fuzzed_graphs_with_a_right_checksum(build, path):
     """Each is refused, or is a graph that saves again and that gives what it declares."""

@@ -58,6 +58,7 @@ def test_fresh_process_needs_only_the_file(tmp_path):
     assert done.stdout == "[1.0, 1.0]\n", done.stderr
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
 def test_every_op_and_gradient(row, reload):
     sample = row.samples[0]

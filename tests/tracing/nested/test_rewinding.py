@@ -77,7 +77,6 @@ def test_every_number_of_steps(block, checkpoints, max_steps, monkeypatch):
         assert_close(gradient(X, steps, max_steps), eagerly(ua.grad(swing), X, steps))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "torch-traced", "native-traced")
 @pytest.mark.parametrize(
     "chain",
     [
@@ -110,7 +109,6 @@ def test_no_order_differentiates_the_checkpoints():
     assert_close(graph(X, np.int64(2)), eagerly(f, X, np.int64(2)))
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced", "torch-traced", "native-traced")
 @pytest.mark.parametrize(
     ("backward", "block"), [(ua.tanh, 256), (lambda g: ua.asinh(ua.sinh(g)), 2)]
 )
@@ -129,7 +127,6 @@ def test_a_backward_may_assign_a_variable(ua_mode, few_slots):
     assert visits.item() == 5
 
 
-@pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_what_is_not_selected_adds_no_nan_at_second_order(ua_mode):
     def f(w, n):
         root, _ = repeated(lambda s: (ua.sqrt(s[0]), ua.log(s[0] - 9)), (w, w), n)

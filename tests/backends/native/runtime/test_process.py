@@ -34,6 +34,7 @@ def run(script, **environment):
     return subprocess.check_output(command, text=True, env=env, timeout=120).split()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_threads_obey_the_limits_and_change_no_result():
     script = """
@@ -52,6 +53,7 @@ print(digest(), len(os.listdir("/proc/self/task")) - before)
     assert (one[1], pinned, five) == ("0", one, [one[0], "4"])
 
 
+@pytest.mark.slow
 def test_a_forked_child_computes_and_the_process_exits():
     script = """
 print(digest(), flush=True)
@@ -135,6 +137,7 @@ def model(w, images, index):
     return ua.sum(h.T @ h) + last + ua.sum(ua.linalg.solve(square, ua.linalg.cholesky(square)))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("triple", "processor", "width"),

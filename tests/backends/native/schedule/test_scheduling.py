@@ -154,6 +154,7 @@ def test_small_matrices_against_lapack(size, dtype):
     assert_close(found, every(np.linalg, a, b, positive))
 
 
+@pytest.mark.slow_in("jax-eager", "jax-traced")
 def test_a_matrix_that_holds_a_nan_has_no_finite_solution(ua_mode):
     stack = np.tile(np.eye(4) + 1, (16, 1, 1))
     stack.reshape(16, 16)[range(16), range(16)] = np.nan
