@@ -1,11 +1,9 @@
 """No op lacks a kernel, a gradient rule or a test, and no public op function lacks a row."""
 
-import inspect
-
 import pytest
 
 import unified_api as ua
-from tests.ops.table import all_rows
+from tests.ops.table import all_rows, is_op_function
 from unified_api.core import OPS, Layer
 from unified_api.core.backend import get_backend
 from unified_api.gradients.table import NO_GRADIENT, RULES
@@ -106,7 +104,6 @@ def test_every_public_op_function_has_a_row():
         name
         for module in (ua, ua.nn, ua.linalg, ua.fft, ua.special)
         for name in module.__all__
-        if inspect.isfunction(f := getattr(module, name))
-        and f.__module__.startswith("unified_api.ops.")
+        if is_op_function(getattr(module, name))
     }
     assert sorted(public - {row.name.split()[0] for row in ROWS}) == sorted(WITHOUT_A_ROW)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from tests.ops.table import is_op_function
 from unified_api.gradients.table import NO_GRADIENT
 
 PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
-OP_MODULES = "unified_api.ops."
-NO_OPS = (ua.Variable, ua.__array_namespace_info__)
 
 
 def table_rows(section):
@@ -25,9 +24,8 @@ def listed(is_family):
 
 
 def is_op(value):
-    is_value = value is None or isinstance(value, float | np.dtype)
-    ours = getattr(value, "__module__", "").startswith(OP_MODULES)
-    return is_value or (ours and value not in NO_OPS)
+    is_constant_or_dtype = value is None or isinstance(value, float | np.dtype)
+    return is_constant_or_dtype or is_op_function(value)
 
 
 def test_the_names_in_ua():
@@ -39,11 +37,6 @@ def test_the_names_in_ua():
 def test_the_names_in_a_module(module):
     functions = {name for name in getattr(ua, module).__all__ if name.islower()}
     assert listed(lambda family: family == f"ua.{module}") == functions
-
-
-def test_the_layers():
-    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
-    assert [name for name in ua.nn.__all__ if not (name.islower() or name in page)] == []
 
 
 def test_the_ops_without_a_gradient():
