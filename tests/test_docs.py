@@ -94,8 +94,53 @@ def test_every_package_is_built():
     assert set(listed) == {"unified_api", *(info.name for info in MODULES if info.ispkg)}
 
 
+def names_in(markdown):
+    """Return the dotted name that each code span starts with, without a leading `ua.`."""
+    spans = re.findall(r"`([^`\n]+)`", re.sub(r"```.*?```", "", markdown, flags=re.DOTALL))
+    matches = [re.fullmatch(r"(?:ua\.)?([\w.]+)(\(.*\))?", span) for span in spans]
+    return {match[1] for match in matches if match}
+
+
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def table_rows(markdown):
+    return [line.split("|")[1:-1] for line in markdown.splitlines() if line.startswith("|")]
+
+
+def names_with_an_entry():
+    """Return the names, such as `linalg.solve`, that the reference lists in their own place.
+
+    A word in a sentence is no entry, and neither is the same name in another module.
+    """
+    names = set()
+    for first_cell, *_ in table_rows((ROOT / "docs" / "api.md").read_text()):
+        names |= names_in(first_cell)
+    names |= {
+        f"errors.{name.removeprefix('errors.')}" for name in names_in(section("api.md", "Errors"))
+    }
+    for family, *cells in table_rows(section("ops.md", "Names")):
+        prefix = "".join(f"{module}." for module in names_in(family))  # empty for `ua` itself
+        names |= {prefix + name for name in names_in(" ".join(cells))}
+    for module, heading in ("nn", "Modules"), ("optim", "Optimizers"):
+        listed = names_in(section("training.md", heading))
+        names |= {f"{module}.{name.removeprefix(f'{module}.')}" for name in listed}
+    return names
+
+
+def public_names():
+    """Return the names in the `__all__` of `ua` and of each module that it exports."""
+    names = set()
+    for name in ua.__all__:
+        value = getattr(ua, name)
+        if isinstance(value, types.ModuleType):
+            names |= {f"{name}.{member}" for member in value.__all__}
+        else:
+            names.add(name)
+    return names
+
+
 def test_the_reference_has_every_public_name():
-    text = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "ops.md"))
-    modules = [ua, ua.debug, ua.errors, ua.export, ua.random, ua.testing, ua.tree]
-    names = [name for module in modules for name in module.__all__]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+    assert {"sum", "e", "nn.Linear", "linalg.solve", "optim.Adam"} <= public_names()
+    assert sorted(public_names() - names_with_an_entry()) == []

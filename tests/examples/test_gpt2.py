@@ -1,4 +1,4 @@
-"""The model at a tiny size. With $UNIFIED_API_GPT2, also with distilgpt2's weights."""
+"""The model at a tiny size. The slow suite also downloads distilgpt2's weights."""
 
 import json
 import os
@@ -78,6 +78,7 @@ def test_the_seed_decides_the_text(folder, capsys):
     assert eager.startswith("bad") and len(eager) == 12
 
 
+@pytest.mark.slow
 def test_the_check_passes_and_names_a_wrong_gelu(folder, capsys):
     gpt2.main(["check", "backache", "--model", folder])
     assert "PASS" in capsys.readouterr().out
@@ -112,13 +113,12 @@ def test_a_missing_or_spoiled_file(name, content, folder, capsys):
     assert "--model must be" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(
-    "UNIFIED_API_GPT2" not in os.environ,
-    reason="set UNIFIED_API_GPT2 to distilbert/distilgpt2, or to a folder with its files",
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ua_mode", ["numpy-eager", "jax-traced", "native-traced"], indirect=True)
 def test_distilgpt2_matches_transformers(ua_mode):
+    """$UNIFIED_API_GPT2 may name a folder that has the model's files, to save the download."""
     expected = json.loads(Path(__file__).with_name("distilgpt2.json").read_text())
-    net, tokenizer = gpt2.load(os.environ["UNIFIED_API_GPT2"])
+    net, tokenizer = gpt2.load(os.environ.get("UNIFIED_API_GPT2", "distilbert/distilgpt2"))
     tokens = np.array(tokenizer.encode(expected["text"]).ids)
     assert tokens.tolist() == expected["tokens"]
 

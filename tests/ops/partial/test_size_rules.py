@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from tests.ops.table import all_rows
-from tests.released.record import cases
+from tests.ops.test_table import ROWS, each
+from tests.released.record import cases, cube
 from tests.released.test_releases import GRAPHS, graphs
 from unified_api.core.spec import refines
 from unified_api.ops.partial.deferred import DEFERRABLE, SIZE_RULES
@@ -51,7 +51,8 @@ def static_specs(f, sample):
     return ua.function(f).trace(*sample).outputs
 
 
-@pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
+@pytest.mark.sampled(2)
+@each(ROWS, pytest.mark.slow)
 def test_a_claimed_size_holds_at_every_call(row):
     for sample in row.samples:
         for axes in choices(sample):
@@ -73,15 +74,30 @@ def test_every_deferrable_function_has_a_rule():
     assert sorted(DEFERRABLE.keys() ^ SIZE_RULES.keys()) == only_without_a_rank
 
 
-@pytest.mark.parametrize("case", list(cases()), ids=lambda case: case[0])
-def test_what_the_first_release_knew_is_still_known(case, tmp_path):
-    name, f, _, _ = case
-    released = f"0.1.0 {name}"
-    for label, path in graphs(released, tmp_path) if released in GRAPHS else ():
-        if label in ("sizes", "ranks") and name != "custom op":
-            old = ua.load(path, dump_to=tmp_path)
-            new = ua.function(lambda *xs: ua.tree.leaves(f(*xs))).trace(*old.inputs)
-            assert all(map(refines, new.outputs, old.outputs)), (label, new.outputs, old.outputs)
+FUNCTIONS = {name: function for name, function, _, _ in cases()}
+# The graphs that releases saved with unknown sizes or ranks, such as ("0.1.0 add", "sizes").
+SAVED_WITH_UNKNOWNS = [
+    (case, label)
+    for case, files in GRAPHS.items()
+    for label in ("sizes", "ranks")
+    if f"{label}.safetensors" in files
+]
+
+
+@pytest.mark.sampled(7)
+@pytest.mark.parametrize(("case", "label"), SAVED_WITH_UNKNOWNS)
+def test_a_size_that_a_release_knew_is_still_known(case, label, tmp_path):
+    function = FUNCTIONS[case.partition(" ")[2]]
+    old = ua.load(dict(graphs(case, tmp_path))[label], [cube], dump_to=tmp_path)
+    new = ua.function(lambda *xs: ua.tree.leaves(function(*xs))).trace(*old.inputs)
+    for new_spec, old_spec in zip(new.outputs, old.outputs, strict=True):
+        assert refines(new_spec, old_spec), (new_spec, old_spec)
+
+
+def test_each_release_saved_graphs_with_unknown_sizes_and_ranks():
+    releases = {case.partition(" ")[0] for case in GRAPHS}
+    saved = {(case.partition(" ")[0], label) for case, label in SAVED_WITH_UNKNOWNS}
+    assert saved == set(itertools.product(releases, ["sizes", "ranks"]))
 
 
 def rows(x):
