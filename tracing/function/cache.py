@@ -43,6 +43,7 @@ class Cache:
     def keep(self, call: Call, entry: Entry) -> Entry:
         """Add a graph. It takes over an equal program, which may have been compiled."""
         signature, program = self._renewed(call), entry.graph._program
+        signature.entries = tuple(x for x in signature.entries if not x.guards.has_reopened_array())
         earlier = [each.graph._program for each in signature.entries]
         # A custom op's rules are traced later and kept with the program, so they may be stale.
         if not calls_back(program):

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import getpass
 import importlib.util
-import os
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -45,6 +44,8 @@ class CallAnalysis(Objects):
         """Follow a call of `f`, before it is made."""
         self._later(self._call, f, args, kwargs)
         self._finish()
+        if self._clock_word and self._parses_dates:
+            self.unwatched.append(self._clock_word)
         if self._compares_identity:
             self._heap.identify_containers()
 
@@ -225,9 +226,6 @@ class CallAnalysis(Objects):
         elif type(value) is types.MethodType:
             method = Bound(heap.part(f, "__func__"), heap.part(f, "__self__"))
             return self._call(method, args, kwargs, complete)
-        elif value is os.getenv:
-            method = Bound(heap.given(Mapping.get, ""), heap.given(os.environ, "os.environ"))
-            return self._call(method, args, kwargs)
         elif type(value) is functools.partial:
             self._escape(heap.part(f, "keywords"))
             args = (*heap.items(heap.part(f, "args")), *args)

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import operator
 import random
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping, MappingView
@@ -94,7 +95,8 @@ def insides(x: Any) -> list[str]:
 
     def is_part(y: Any) -> bool:
         is_layer = callable(y) and package_of(type(y)) == package not in sys.stdlib_module_names
-        return is_layer or is_any_array(y) or is_generator(y)
+        is_own_generator = is_generator(y) and all(y is not x for *_, x in global_generators())
+        return is_layer or is_any_array(y) or is_own_generator
 
     parts = []
     for name, y in own.items():
@@ -172,12 +174,27 @@ def is_unseeded(f: Any, arguments: list[Any]) -> bool:
     return f is random.Random and all(type(x) is Place and x.value is None for x in arguments)
 
 
-def global_generators() -> Iterator[tuple[str, Any]]:
-    yield "random", random.random.__self__  # type: ignore[attr-defined]
+def global_generators() -> Iterator[tuple[str, str, Any]]:
+    yield "random", "random", random.random.__self__  # type: ignore[attr-defined]
     if "numpy.random" in sys.modules:
-        yield "np.random", np.random.random.__self__  # type: ignore[attr-defined]
+        yield "numpy", "np.random", np.random.random.__self__  # type: ignore[attr-defined]
     if "torch" in sys.modules:
-        yield "torch.default_generator", sys.modules["torch"].default_generator
+        yield "torch", "torch.default_generator", sys.modules["torch"].default_generator
+
+
+def is_clock_word(x: Any) -> bool:
+    return type(x) is str and x.lower() in ("now", "today")
+
+
+def parses_dates(x: Any) -> bool:
+    if type(x) is str:
+        return bool(re.match("[<>=]?(datetime64|M8)", x))
+    if is_a(x, np.ndarray | np.generic):
+        return bool(x.dtype.kind == "M")
+    if is_a(x, np.dtype):
+        return bool(x.kind == "M")
+    date_functions = (np.datetime64, np.busday_count, np.busday_offset, np.is_busday)
+    return any(x is f for f in date_functions)
 
 
 def is_inscrutable(x: Any) -> bool:

@@ -97,6 +97,11 @@ class Guards:
         self.arrays = {
             x.label: len(x.place.value) for x in slots if type(x.place.value) is Contents
         }
+        self._read_only = [
+            (weakref.ref(x.holder.value), x.read, x.place.value)
+            for x in slots
+            if x.holder and x.read in ("{h}.tobytes()", "{h}.flags.writeable")
+        ]
         holders = {slot.holder for slot in slots}
         self._lines = [
             line
@@ -105,6 +110,12 @@ class Guards:
             for line in self._test(slot, number, slot.place in holders)
         ]
         del self._names
+
+    def has_reopened_array(self) -> bool:
+        for reference, read, then in self._read_only:
+            if (array := reference()) is not None and _reader(read)(array, None) != then:
+                return True
+        return False
 
     def broken(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """This compiles what takes its place, which a function that is called once never needs."""

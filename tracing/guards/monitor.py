@@ -11,8 +11,13 @@ from unified_api.core.types import R
 from unified_api.tracing.guards import libraries
 from unified_api.tracing.guards.arrays import MOST_BYTES
 from unified_api.tracing.guards.call_analysis import CallAnalysis
-from unified_api.tracing.guards.lookups import MISSING, Guards, Place, Slot, is_traced
-from unified_api.tracing.guards.observer import Observer, is_compiled_reader, unobserved
+from unified_api.tracing.guards.lookups import MISSING, Guards, Place, Slot, is_traced, look
+from unified_api.tracing.guards.observer import (
+    Observer,
+    is_compiled_reader,
+    reads_environment,
+    unobserved,
+)
 from unified_api.tracing.guards.snapshot import MOST_SLOTS, Heap, TooMuchState
 
 _USE_A_VARIABLE = "Keep that state in a ua.Variable, or change it outside the function."
@@ -71,14 +76,18 @@ class TraceMonitor:
         self._walk = CallAnalysis(heap, {x for x in static if type(x) is str}, self._observer)
         self._borrowed: list[Any] = []  # the arrays of tensors whose values the trace has taken
         self._stopped: Doubt | None = None  # why the walk did not finish
+        self._generators: dict[str, Slot] = {}
         given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
-        with self._walking():
+        with unobserved(), self._walking():
             positional = tuple([heap.item(given, i, "") for i in range(len(args))])
             keywords = tuple([(name, heap.item(named, name, name)) for name in kwargs])
             self._walk.run(heap.given(f, "self"), positional, keywords)
             if self._observer.is_needed:  # so it may run a library's code, which can draw
-                for label, generator in libraries.global_generators():
-                    heap.read(heap.given(generator, label), "dumps({h})", None, label, "random")
+                for package, label, generator in libraries.global_generators():
+                    holder = Place(generator, label)
+                    state = Place(look("dumps({h})", holder, None), label)
+                    slot = Slot(holder, "dumps({h})", None, state, label, "random")
+                    self._generators[package] = slot
 
     @contextlib.contextmanager
     def _walking(self) -> Iterator[None]:
@@ -112,7 +121,10 @@ class TraceMonitor:
     def _enter_running(self, frame: types.FrameType) -> None:
         if not self._stopped:
             with self._walking():
-                self._walk.enter_running(frame)
+                if reads_environment(frame):
+                    self._heap.environment(frame.f_locals["self"], frame.f_locals.get("key"))
+                else:
+                    self._walk.enter_running(frame)
 
     @property
     def was_observed(self) -> bool:
@@ -122,7 +134,10 @@ class TraceMonitor:
     def changes(self) -> list[Change]:
         """After the trace: what it has changed."""
         slots = [slot for slot in self._heap.slots.values() if slot.role != "given"]
-        found = [Change(slot, slot.now()) for slot in slots]
+        usable = self._observer.usable_generators
+        slots += [slot for package, slot in self._generators.items() if package in usable]
+        with unobserved():
+            found = [Change(slot, slot.now()) for slot in slots]
         return [change for change in found if not change.slot.holds(change.now)]
 
     def consumed(self, repeats: bool) -> Doubt | None:
@@ -132,7 +147,8 @@ class TraceMonitor:
         it opens for itself reads the same each time, and so does an array.
         """
         for place in self._walk.unwatched:
-            if libraries.is_used_up(place.value) or (repeats and is_compiled_reader(place.value)):
+            is_clock = is_compiled_reader(place.value) or libraries.is_clock_word(place.value)
+            if libraries.is_used_up(place.value) or (repeats and is_clock):
                 return _why_unwatched(place)
         return self._reader() if repeats and "io.open" not in self._observer.readers else None
 

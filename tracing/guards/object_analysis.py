@@ -26,7 +26,7 @@ from unified_api.tracing.guards.arrays import MOST_BYTES, as_array, distinct_ite
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
 from unified_api.tracing.guards.libraries import is_atom
 from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, Place
-from unified_api.tracing.guards.observer import Observer, is_compiled_reader
+from unified_api.tracing.guards.observer import Observer, is_compiled_reader, is_handle
 from unified_api.tracing.guards.packages import (
     is_a,
     is_library,
@@ -60,6 +60,8 @@ class Objects(ABC):
         self._searched: dict[Place, None] = {}  # for attributes whose names are computed
         self._in_installed_code = False  # as it is once the trace has begun
         self._assigned: set[Any] = set()
+        self._clock_word: Place | None = None
+        self._parses_dates = False
         self._tails: dict[Any, dict[Steps, None]] = collections.defaultdict(dict)  # after each name
 
     @abstractmethod
@@ -123,6 +125,7 @@ class Objects(ABC):
             return heap.class_of(holder)
         if is_a(value, np.ndarray) and name in ("shape", "ndim", "size", "dtype"):
             heap.read(holder, "getattr({h}, {k})", name, label, "equal")
+            self._parses_dates |= name == "dtype" and libraries.parses_dates(value)
             return None
         if name == ANY_ATTRIBUTE[1] or (name == "__dict__" and is_a(value, type)):
             if self._in_installed_code:
@@ -201,6 +204,10 @@ class Objects(ABC):
 
     def _escape(self, *values: Found) -> None:
         for x in values:
+            if type(x) is Place:
+                self._parses_dates |= libraries.parses_dates(x.value)
+                if libraries.is_clock_word(x.value):
+                    self._clock_word = Place(x.value, repr(x.value))
             if type(x) is Bound:
                 self._later(self._call, x, (), (), False)
             elif type(x) is Place and type(x.value) is str:
@@ -263,7 +270,7 @@ class Objects(ABC):
             heap.read(module, libraries.HIDDEN_SETTINGS[package], None, f"{package}'s settings")
         if libraries.is_any_array(value):
             self._open_array(place)
-        elif libraries.is_inscrutable(value):
+        elif libraries.is_inscrutable(value) or (is_handle(value) and not is_a(value, io.IOBase)):
             self.unwatched.append(place)
         elif libraries.is_view(value):
             self._escape(*heap.listed(place, "referents({h})"))
@@ -301,7 +308,7 @@ class Objects(ABC):
             self.unwatched.append(place)
         if not libraries.can_change(value):
             if is_a(value, np.ndarray):
-                heap.read(place, "{h}.flags.writeable", None, place.label, "equal")
+                heap.read_only_array(place)
         elif array.nbytes > MOST_BYTES:
             self.unwatched.append(place)
         else:

@@ -7,6 +7,7 @@ compiled modules. So a trace is followed down to those, and no library need be k
 import contextlib
 import gc
 import os
+import re
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,7 +15,12 @@ from typing import Any, TypeAlias, final
 
 from unified_api.core.types import R
 from unified_api.tracing.callables import observing_calls
-from unified_api.tracing.guards.packages import definitions_of, kind_of_package, module_of
+from unified_api.tracing.guards.packages import (
+    definitions_of,
+    is_cython,
+    kind_of_package,
+    module_of,
+)
 from unified_api.tracing.guards.seeding import is_seeding
 
 
@@ -52,6 +58,12 @@ _WAYS_OUT = {
     "torch": _names("from_file"),
 }
 _SEES_EVERY_NAME = (eval, exec, globals, locals)
+# Compiled classes that read when they are iterated over or indexed, which no profiler is told of.
+_HANDLES = {"io.FileIO", "mmap.mmap", "dbm.dbm", "gdbm.gdbm", "sqlite3.Blob"}
+_ENVIRONMENT_READERS = [
+    getattr(type(os.environ), name).__code__ for name in ("__getitem__", "__iter__", "__len__")
+]
+_NAMES_A_GENERATOR = re.compile("(?<![a-z])(mt)?rand|rng")
 
 Enter: TypeAlias = Callable[[types.FrameType], None]
 Observers: TypeAlias = tuple[tuple["Observer", Enter], ...]
@@ -77,6 +89,8 @@ class Observer:
         self._packages: set[str] = set()  # the installed ones that the walk has met
         self._getters: dict[Any, str] = {}
         self._entered: set[types.CodeType] = set()
+        self._examined: set[types.CodeType] = set()
+        self.usable_generators: set[str] = set()  # the packages of those this thread may draw from
 
     def meet(self, value: Any) -> set[str]:
         """Note a function, a class or an instance that the trace may use; give its packages."""
@@ -88,7 +102,11 @@ class Observer:
             packages.add(package)
             if kind == "installed":
                 self._packages.add(package)
-            is_inert = _public(module) in _INERT and not module.startswith("numpy.random")
+            draws = module.startswith(("numpy.random", "numpy.matlib"))
+            is_inert = _public(module) in _INERT and not draws
+            self._note_use_of(_public(module))
+            if is_cython(definition) and not is_inert:
+                self.usable_generators.add("numpy")
             leads_out = name in _WAYS_OUT.get(_public(module), ())
             self.is_needed |= kind != "user" and (leads_out or not is_inert)
         self.is_needed |= any(value is f for f in _SEES_EVERY_NAME)
@@ -110,7 +128,15 @@ class Observer:
 
     def _called(self, frame: types.FrameType, enter: Enter) -> None:
         code = frame.f_code
-        if code in self._getters and frame.f_back and _is_users(frame.f_back):
+        if code not in self._examined and not _is_users(frame):
+            self._examined.add(code)
+            self._note_use_of(_package_running(frame))
+            if any(map(_NAMES_A_GENERATOR.search, code.co_names)):
+                self.usable_generators.add("numpy")
+        if reads_environment(frame):
+            if self._caller(frame):
+                enter(frame)
+        elif code in self._getters and frame.f_back and _is_users(frame.f_back):
             self._note(self._getters[code], frame.f_back)
         elif code not in self._entered and _is_installed(frame) and self._caller(frame):
             self._entered.add(code)
@@ -123,9 +149,14 @@ class Observer:
         if f is os.urandom and frame.f_back and is_seeding(frame.f_back):
             return
         module = module_of(f)
+        self._note_use_of(_public(module))
         is_anyones = kind_of_package(module.partition(".")[0]) != "trusted"  # so it may do anything
         if (is_anyones or _reads_outside(f)) and (caller := self._caller(frame)):
             self._note(f"{_public(module)}.{f.__name__}", caller)
+
+    def _note_use_of(self, package: str) -> None:
+        if package in ("random", "torch"):
+            self.usable_generators.add(package)
 
     def _caller(self, frame: types.FrameType | None) -> types.FrameType | None:
         """The frame for whose sake this one runs, or `None` if its work does not matter.
@@ -150,6 +181,16 @@ class Observer:
 def is_compiled_reader(f: Any) -> bool:
     """Whether it is a compiled function that reads from outside Python, as `time.time` does."""
     return type(f) is types.BuiltinFunctionType and _reads_outside(f)
+
+
+def is_handle(x: Any) -> bool:
+    """Whether it is one of the classes that read unobserved, or an instance of one."""
+    classes = x.__mro__ if issubclass(type(x), type) else type(x).__mro__
+    return any(f"{_public(str(cls.__module__))}.{cls.__name__}" in _HANDLES for cls in classes)
+
+
+def reads_environment(frame: types.FrameType) -> bool:
+    return any(frame.f_code is code for code in _ENVIRONMENT_READERS)
 
 
 def _reads_outside(f: Any) -> bool:

@@ -6,6 +6,8 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
 from unified_api.core import Cell
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.guards.libraries import is_atom
@@ -13,6 +15,7 @@ from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, PLAIN, Place
 from unified_api.tracing.guards.packages import is_a, is_library, is_trusted
 
 MOST_SLOTS = 20_000
+_SMALL_ARRAY_BYTES = 4096
 _FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own
 
 MAPPINGS = (dict, types.MappingProxyType, type(os.environ))
@@ -67,6 +70,22 @@ class Heap:
         """The values of an array."""
         if (holder, "Contents({h})", type(None), None) not in self.slots:
             self.read(holder, "Contents({h})", None, holder.label, "equal").value.kept()
+
+    def read_only_array(self, array: Place) -> None:
+        label = array.label
+        if type(array.value) is np.ndarray and array.value.nbytes <= _SMALL_ARRAY_BYTES:
+            self.read(array, "{h}.tobytes()", None, label, "equal")
+            return
+        while is_a(array.value.base, np.ndarray):
+            array = self.read(array, "{h}.base", None, label, "given")
+        self.read(array, "{h}.flags.writeable", None, label, "equal")
+
+    def environment(self, environ: Any, key: Any) -> None:
+        holder = self.given(environ, "os.environ")
+        if key is None:
+            self.read(holder, "tuple({h})", None, "the keys of os.environ", "equal")
+        else:
+            self.item(holder, key)
 
     def listed(self, holder: Place, read: str) -> Iterator[Place]:
         """The objects that an expression lists anew at each look."""

@@ -9,6 +9,7 @@ import functools
 import io
 import itertools
 import logging
+import mmap
 import os
 import pathlib
 import pickle
@@ -16,6 +17,7 @@ import pprint
 import queue
 import random
 import sqlite3
+import statistics
 import sys
 import threading
 import time
@@ -28,6 +30,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 import scipy.stats
+import scipy.stats.sampling
 import torch
 from safetensors.numpy import load_file, save_file
 
@@ -138,6 +141,7 @@ STREAM, DIE = (i for i in range(999)), scipy.stats.norm()
 DIE.random_state = np.random.default_rng(0)
 BITS, SEEDS = np.random.PCG64(0), np.random.SeedSequence(0)
 LINES, MOCK = io.StringIO("\n".join(map(str, range(999)))), mock.Mock(side_effect=range(999))
+SAMPLER = scipy.stats.sampling.DiscreteAliasUrn(np.ones(10**5))  # compiled, and holds np.random
 CLOCK = functools.partial(time.perf_counter_ns)
 NEW_EACH_TIME = [
     (lambda: random.sample(range(10**9), 1)[0], "draws from `random"),
@@ -159,6 +163,10 @@ NEW_EACH_TIME = [
     (lambda: CLOCK(), "`CLOCK`"),
     (lambda: scipy.stats.norm.rvs(), "draws from"),
     (lambda: DIE.rvs(), "draws from"),
+    (lambda: scipy.sparse.random(1, 1, density=1).sum(), "draws from"),
+    (lambda: SAMPLER.rvs(), "draws from"),
+    (lambda: statistics.NormalDist().samples(1)[0], "draws from `random"),
+    (lambda: torch.empty(()).normal_().item(), "draws from `torch"),
     (lambda: torch.rand(()).item(), "draws from `torch"),
     (lambda: next(BATCHES), "`BATCHES`"),
     (lambda: next(STREAM), "`STREAM`"),
@@ -210,6 +218,84 @@ def test_another_thread_that_draws_does_not_slow_a_function():
     assert (function(ONE).item(), function(ONE).item(), function.trace_count) == (2, 2, 1)
 
 
+def draw_elsewhere():
+    for draw in (np.random.normal, random.random, lambda: torch.rand(())):
+        (thread := threading.Thread(target=draw)).start(), thread.join()
+
+
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_another_thread_that_draws_while_scipy_only_computes(in_a_step):
+    hidden = ua.function(draw_elsewhere, freeze=True)
+    body = lambda x: hidden() or x * scipy.stats.norm.cdf(0)
+    stepped = lambda x: ua.scan(lambda c, _: (body(c), None), x, length=1)[0]
+    function = ua.function(stepped if in_a_step else body)
+    assert (function(ONE).item(), function(ONE).item(), function.trace_count) == (0.5, 0.5, 1)
+
+
+DATES, WHEN = np.array(["2020-01-01"], "M8[D]"), types.SimpleNamespace(day="Today")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: np.datetime64("now").astype(int),
+        lambda: np.datetime64(WHEN.day).astype(int),
+        lambda: np.array(["now"], dtype="datetime64[s]").view(int)[0],
+        lambda: np.asarray("today", DATES.dtype).astype(int),
+        lambda: np.busday_count("2020-01-01", "today"),
+    ],
+)
+def test_numpy_reads_the_clock_for_a_word(read):
+    function = ua.function(lambda x: x * read())
+    with one_warning("(?i)'(now|today)'.*runs eagerly"):
+        function(ONE)
+    with pytest.raises(TraceError, match="runs once"):
+        ua.function(lambda x: ua.scan(lambda c, _: (c * read(), None), x, length=2))(ONE)
+
+
+def test_a_date_or_a_word_alone_is_no_clock():
+    dates, counts = {"today": np.datetime64("2020-01-03")}, {"now": 2}
+    age = lambda today: (today - np.datetime64("2020-01-01")).astype(int)
+    by_date = ua.function(lambda x: x * age(today=dates["today"]))
+    by_word = ua.function(lambda x: x * np.sum([counts[word] for word in ["now"]]))
+    assert [f.trace(ONE)(ONE).item() for f in (by_date, by_word)] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: os.path.expandvars("$HOME"),
+        lambda: os.path.expanduser("~"),
+        lambda: pathlib.Path("~").expanduser().name,
+        lambda: os.getenv(key="HOME"),
+        lambda: os.getenvb(b"HOME"),
+    ],
+)
+def test_a_library_that_reads_the_environment(read, monkeypatch):
+    inner = ua.function(lambda x: x * int(read()))
+    outer = ua.function(lambda x: inner(x))
+    for step, value in enumerate((2, 2, 3, 3)):
+        monkeypatch.setenv("HOME", str(value))
+        monkeypatch.setenv("UA_UNREAD", str(step))
+        assert (inner(ONE).item(), outer(ONE).item()) == (value, value)
+    assert outer.trace_count == 2
+
+
+def first_line(path):
+    with io.FileIO(path) as file:
+        for line in file:
+            return int(line)
+
+
+def test_a_mapped_file_that_changes(tmp_path):
+    (path := tmp_path / "bytes").write_bytes(b"0")
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        function = ua.function(lambda x: x * memory[0])
+        with one_warning("`memory`"):
+            for memory[0] in (2, 3):
+                assert function(ONE).item() == memory[0]
+
+
 def write_text(path, value):
     path.write_text(str(value))
 
@@ -228,6 +314,7 @@ def read_row(connection):
     [
         (write_text, lambda path: int(path.read_text())),
         (write_text, lambda path: int(pathlib.Path(str(path)).read_bytes())),
+        (write_text, first_line),
         (write_text, lambda path: np.loadtxt(str(path))),
         (write_text, lambda path: np.fromfile(str(path), sep=" ")[0]),
         (lambda path, n: path.write_text("x" * n), lambda path: os.path.getsize(path)),
@@ -546,6 +633,23 @@ def test_arrays_that_need_no_pass():
     frozen.flags.writeable = True
     frozen[1] = 2
     assert function(ONE).item() == 400_002
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+@pytest.mark.parametrize("view", [False, True])
+@pytest.mark.parametrize("size", [2, 2000])
+def test_a_read_only_array_that_is_opened_again(size, view, backend):
+    """A large array is trusted until a call finds it writable. A small one is always compared."""
+    owner = np.ones(size)
+    owner.flags.writeable = False
+    table = owner[:] if view else owner
+    function = ua.function(lambda x: ua.max(x * table), backend)
+    assert function(ONE).item() == 1
+    for value in (2, 3):
+        owner.flags.writeable = True
+        owner[0] = value
+        owner.flags.writeable = size > 2 and value == 2
+        assert function(ONE).item() == value
 
 
 @pytest.mark.parametrize(("check", "warns"), [(2, True), (0.5, False)])
