@@ -1,5 +1,7 @@
 """`+=` and its kin, on arrays, tensors and variables."""
 
+import functools
+import operator
 import pickle
 import types
 
@@ -122,3 +124,51 @@ def test_the_ways_to_write_to_a_file(tmp_path):
     total[:] += ua.ones(2)
     total.flush()
     assert np.fromfile(tmp_path / "file").tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "name", "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+)
+def test_the_functions_of_the_operator_module(name):
+    held, x = MATRIX.copy(), ua.asarray(MATRIX)
+    plain, in_place = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")
+    with pytest.raises(ArgumentTypeError, match=r"np\.asarray"):
+        in_place(held, x)
+    results = [plain(held, x), in_place(MATRIX.copy(), x)]
+    assert_close(results, [plain(MATRIX, MATRIX)] * 2)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda held, x: operator.iadd(held[0], x),
+        lambda held, x: operator.iadd(held[0][:], x),
+        lambda held, x: functools.reduce(operator.iadd, [x, x], held[0]),
+        lambda held, x: functools.reduce(operator.iadd, [held[0], x]),
+        lambda held, x: list(map(operator.iadd, held, [x])),
+        lambda held, x: ua.tree.map(operator.iadd, held, [x]),
+        lambda held, x: operator.iadd(torch.from_numpy(held[0]), x),
+    ],
+)
+@pytest.mark.parametrize("run", [lambda f: f, ua.function])
+def test_a_call_of_iadd_on_an_array_that_is_held(update, run):
+    held = [np.zeros(2)]
+    with pytest.raises(ArgumentTypeError, match=r"operator\.iadd"):
+        run(lambda x: update(held, x))(ua.ones(2))
+
+
+def test_calls_of_iadd_that_lose_nothing():
+    def total(x):
+        first = functools.reduce(operator.iadd, [x, x], np.zeros(2))
+        second = np.zeros(2)
+        second = operator.iadd(second, x)
+        return ua.sum(first + second)
+
+    assert_close(ua.grad(total)(np.ones(2)), [3, 3])
+
+
+def test_other_operators_on_one_line_are_not_taken_for_iadd():
+    held, x = np.ones(2), ua.ones(2)
+    for left in (held, np.float64(1), held):
+        for function in (operator.lt, operator.add, operator.eq, operator.add, operator.add):
+            assert_close(function(left, x), function(left, np.ones(2)))

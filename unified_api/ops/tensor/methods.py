@@ -13,7 +13,12 @@ from unified_api.ops.markers import require
 from unified_api.ops.partial import unknown_sizes
 from unified_api.ops.tensor import devices, dlpack, extraction
 from unified_api.ops.tensor.array_methods import ARRAY_METHODS
-from unified_api.ops.tensor.augmented_assignment import SYMBOLS, reflected, refusing_variables
+from unified_api.ops.tensor.augmented_assignment import (
+    array_priority,
+    comparison_operator,
+    reflected_operator,
+    variable_in_place_operator,
+)
 from unified_api.ops.tensor.casting import astype
 from unified_api.ops.tensor.conversion import cast, is_array, scalar_type
 from unified_api.ops.tensor.idle_gradient import IdleGradient, keeping_idle
@@ -105,9 +110,10 @@ def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
 
 
 _OPERATORS: dict[str, Operator] = {
-    **{f"__{name}__": function for name, function in (_UNARY | _BINARY | _ORDER).items()},
-    "__eq__": _equality(ew.equal),
-    "__ne__": _equality(ew.not_equal),
+    **{f"__{name}__": function for name, function in (_UNARY | _BINARY).items()},
+    **{f"__{name}__": comparison_operator(function) for name, function in _ORDER.items()},
+    "__eq__": comparison_operator(_equality(ew.equal)),
+    "__ne__": comparison_operator(_equality(ew.not_equal)),
 }
 _MEMBERS: dict[str, Any] = {
     "__getitem__": getitem,
@@ -115,6 +121,7 @@ _MEMBERS: dict[str, Any] = {
     "__len__": _length,
     "__iter__": _iterate,
     "__dir__": _names,
+    "__array_priority__": property(array_priority),
     "__array__": extraction.to_array,
     "__bool__": extraction.to_bool,
     "__int__": extraction.to_int,
@@ -148,11 +155,15 @@ Tensor.__reduce__ = extraction.to_pickle  # type: ignore[method-assign,assignmen
 for _name, _member in _OPERATORS.items():
     setattr(WeakScalar, _name, _as_python_would(_name, _member))
 for _name, _member in _BINARY.items():
-    setattr(Operand, f"__r{_name}__", reflected(_member))
-    setattr(WeakScalar, f"__r{_name}__", reflected(_as_python_would(f"__{_name}__", _member)))
-    setattr(Variable, f"__i{_name}__", refusing_variables(SYMBOLS[_name]))
+    setattr(Operand, f"__r{_name}__", reflected_operator(_name, _member))
+    setattr(
+        WeakScalar,
+        f"__r{_name}__",
+        reflected_operator(_name, _as_python_would(f"__{_name}__", _member)),
+    )
+    setattr(Variable, f"__i{_name}__", variable_in_place_operator(_name))
 for _name in ("add", "sub", "mul", "truediv"):
     setattr(IdleGradient, f"__{_name}__", keeping_idle(_BINARY[_name]))
-    setattr(IdleGradient, f"__r{_name}__", reflected(keeping_idle(_BINARY[_name])))
+    setattr(IdleGradient, f"__r{_name}__", reflected_operator(_name, keeping_idle(_BINARY[_name])))
 for _name in ("__neg__", "astype", "clip"):
     setattr(IdleGradient, _name, keeping_idle(getattr(Operand, _name)))
