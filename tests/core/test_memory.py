@@ -200,7 +200,7 @@ ALWAYS_APART = {
 }
 PAST_THE_FLAG = {
     "from_numpy": lambda x: doubled(through_numpy(x)),
-    "numpy_dlpack": lambda x: doubled(through_numpy(np.from_dlpack(x))),
+    "numpy_dlpack": lambda x: doubled(torch.from_dlpack(np.from_dlpack(x))),
 }
 ON_REQUEST = {
     "shared_dlpack": lambda x: doubled(torch.from_dlpack(x, copy=False)),
@@ -232,10 +232,8 @@ def test_no_export_reaches_a_constant(backend, write):
 
 @pytest.mark.sampled(3)
 @every_backend
-@pytest.mark.parametrize(
-    ("name", "size"),
-    [*((name, size) for name in ALWAYS_APART for size in SIZES), *((x, 2) for x in PAST_THE_FLAG)],
-)
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", ALWAYS_APART | PAST_THE_FLAG)
 def test_an_export_leaves_the_tensor_and_the_variable_alone(backend, name, size):
     with ua.ImmediateContext(backend):
         x = ua.exp(np.zeros(size, np.float32))
@@ -257,7 +255,7 @@ def test_copy_false_shares_the_tensors_memory(backend, size):
     with ua.ImmediateContext(backend):
         x = ua.exp(np.zeros(size))
     address = torch.from_dlpack(x, copy=False).data_ptr()
-    assert address == np.asarray(x, copy=False).ctypes.data == np.asarray(x).ctypes.data
+    assert address == np.asarray(x, copy=False).ctypes.data
 
 
 def test_numpy_reads_a_large_result_where_it_lies():

@@ -9,6 +9,7 @@ flag. So the memory of a constant, which caches and graphs share, is never hande
 
 import collections
 import math
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ import numpy as np
 
 from unified_api.core.backend import owner
 from unified_api.core.context import current
+from unified_api.core.source import user_frame
 from unified_api.core.spec import LARGE_BYTES
 from unified_api.core.static import same_bits
 from unified_api.core.tensor import Array, Cell, Operand, Tensor, Tensors
@@ -27,6 +29,7 @@ _copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDi
 # So does a loop of gradients, since comparing is several times quicker than filling new pages.
 _recent: collections.deque[np.ndarray] = collections.deque(maxlen=8)
 _RECENT_BYTES = 1 << 22
+_PYTORCH_NAMES = frozenset({"torch", "from_numpy", "as_tensor"})
 # While guards watch a trace: the borrowed arrays whose values it has read, and so depends on.
 borrowed_reads: ContextVar[list[Array] | None] = ContextVar("borrowed_reads", default=None)
 
@@ -78,7 +81,9 @@ def read_only_array(x: Operand, copy: bool | None = None) -> np.ndarray:
     With `copy` true, the caller makes the copy.
     """
     tensor = x._tensor()
-    is_shared = isinstance(x, Cell) or (not tensor._borrowed and _may_be_constant(tensor._data))
+    is_shared = isinstance(x, Cell) or (
+        not tensor._borrowed and (_may_be_constant(tensor._data) or _is_bound_for_pytorch())
+    )
     if copy is None and is_shared:
         array: np.ndarray = _copied(np.asarray(tensor._data), reuse=False)
     else:
@@ -103,6 +108,19 @@ def _may_be_constant(array: Array) -> bool:
         return True
     root = _root(array)
     return type(root) is np.ndarray and (not root.flags.writeable or root.nbytes < LARGE_BYTES)
+
+
+def _is_bound_for_pytorch() -> bool:
+    """Return whether the code that asks for an array, or its caller, mentions PyTorch.
+
+    `torch.from_numpy` ignores the read-only flag. NumPy does not say where an array will go, and a
+    copy for everyone would make each `np.asarray` of a large tensor cost a pass over it.
+    """
+    if "torch" not in sys.modules:
+        return False
+    asker = user_frame()
+    frames = filter(None, [asker, asker.f_back])
+    return any(not _PYTORCH_NAMES.isdisjoint(frame.f_code.co_names) for frame in frames)
 
 
 def _root(array: Any) -> object:
