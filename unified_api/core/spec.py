@@ -26,7 +26,6 @@ class Unknown:
     """What a tensor shows a user in place of its spec's `None`. A spec takes it back as `None`."""
 
 
-@final
 class TensorSpec:
     """A shape and a dtype. `None` stands for an unknown size or, as the shape, an unknown rank.
 
@@ -88,6 +87,17 @@ class TensorSpec:
         return f"TensorSpec({self.shape}, {self.dtype})"
 
 
+@final
+class PartialSpec(TensorSpec):
+    """A spec with an unknown size or rank.
+
+    It has a class of its own so that `ops/partial/unknown_sizes.py` can intercept reads of its
+    sizes without slowing those of a static spec.
+    """
+
+    __slots__ = ()
+
+
 _interned: weakref.WeakValueDictionary[tuple[Shape, DType], TensorSpec]
 _interned = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -114,6 +124,8 @@ def make_spec(shape: Shape, dtype: DType) -> TensorSpec:
     spec = object.__new__(TensorSpec)
     for name, value in fields.items():
         object.__setattr__(spec, name, value)
+    if size is None:
+        object.__setattr__(spec, "__class__", PartialSpec)
     with _lock:
         return _interned.setdefault((shape, dtype), spec)
 

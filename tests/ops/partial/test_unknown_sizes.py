@@ -30,6 +30,10 @@ def first(y, count):
         lambda x, y: ua.cond(y[0] > 0, lambda: y[: x.shape[0]], lambda: y),
         lambda x, y: y[slice(x.shape[0])],
         by_a_name,
+        lambda x, y: y[: x.spec.shape[0]],
+        lambda x, y: y[: x.spec.size],
+        lambda x, y: by_a_name(x.spec, y),
+        lambda x, y: y if x.spec.shape == (5,) else -y,
         lambda x, y: first(y, x.shape[0]),
         lambda x, y: np.ones(5)[: x.shape[0]],
         lambda x, y: [1, 2, 3][: x.shape[0]],
@@ -57,7 +61,13 @@ def test_an_unknown_size_is_no_number_and_no_default(model):
 
 
 @pytest.mark.parametrize(
-    "model", [lambda x: x.ndim == 2, lambda x: x.shape == (), lambda x: ua.ones(5)[: x.ndim]]
+    "model",
+    [
+        lambda x: x.ndim == 2,
+        lambda x: x.shape == (),
+        lambda x: ua.ones(5)[: x.ndim],
+        lambda x: ua.ones(5)[: x.spec.ndim],
+    ],
 )
 def test_an_unknown_rank(model):
     with pytest.raises(ShapeError, match="ensure_shape"):
@@ -105,3 +115,18 @@ def test_open_ends_that_are_written_out():
         return y[key][np.newaxis, ::-1, None][:, y.shape[0] - 4 :][0, : ua.shape(x)[0], 0]
 
     assert_close(ua.function(model).trace(ROWS, np.ones(5))(np.ones(2), np.arange(5.0)), [3, 2])
+
+
+def test_code_that_is_handed_a_spec_still_finds_none():
+    def infer(spec):
+        (count,) = spec.shape
+        return spec.with_shape([None if count is None else 2 * count])
+
+    def model(x):
+        assert x.spec.with_shape(x.spec.shape) is x.spec and x.spec.ndim == 1
+        return twice(x)
+
+    twice = ua.custom_op(lambda x: np.tile(x, 2), infer=infer)
+    graph = ua.function(model).trace(ROWS)
+    assert graph.parameters[0].spec.shape[0] is None
+    assert_close(graph(np.arange(2.0)), [0, 1, 0, 1])
