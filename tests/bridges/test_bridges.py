@@ -366,3 +366,47 @@ def test_values_from_any_backend_go_to_either_library(backend):
     assert_close(ua.export.to_jax(graph)(x), expected)
     assert_close(ua.export.to_torch(graph)(torch.tensor(x)), expected)
     assert_close([ua.from_jax(jnp.log)(w), ua.from_torch(torch.log)(w)], [x[0], x[0]])
+
+
+def in_the_users_jit(f, x):
+    return jax.jit(ua.export.to_jax(ua.function(f).trace(x)))(x)
+
+
+@jax.custom_jvp
+def largest(x):
+    return jnp.max(x)
+
+
+largest.defjvp(lambda xs, ts: (largest(*xs), ts[0][0]))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jnp.max,
+        jax.jit(jnp.min),
+        largest,
+        jax.checkpoint(jnp.max),
+        lambda x: jax.lax.cond(x[0] > 0, jnp.max, jnp.min, x),
+        lambda x: jax.lax.scan(lambda c, row: (c + jnp.max(row), None), 0.0, x.reshape(2, -1))[0],
+        lambda x: jax.lax.while_loop(lambda c: c == 0, lambda c: jnp.max(x + c), 0.0),
+    ],
+)
+def test_a_bridged_reduction_keeps_nan_in_the_users_jit(f):
+    x = np.ones(20_000, np.float32)
+    x[7] = np.nan
+    assert np.isnan(in_the_users_jit(ua.from_jax(f), x))
+
+
+def test_bridged_updates_draws_and_gradients_in_the_users_jit():
+    def shifted(x):  # xla 49176
+        b = x + 1
+        return b.at[1:].set(b[:-1])[None]
+
+    def noisy(x):
+        noise = jax.random.normal(jax.random.key(0), x.shape)
+        return jnp.sum(jax.nn.softmax(x * noise) * np.arange(2, dtype=np.float32))
+
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    assert_close(in_the_users_jit(ua.from_jax(shifted), x), (x + 1)[None, [0, 0, 1, 2]])
+    assert_close(in_the_users_jit(ua.grad(ua.from_jax(noisy)), x), jax.grad(noisy)(x))

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, take_current_trace
 
-from unified_api.backends.jax.options import exact_jit
+from unified_api.backends.jax.options import exact_jit, is_defensive
 from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.bridges.jax_defenses import defensively
 from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.static import split
 from unified_api.core.trees import map_leaves
@@ -80,11 +81,12 @@ class JaxOp(Foreign):
         return pull_back
 
     def _inline(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
-        return self._run(jax.jit, arrays, call, orders)  # the program around it has our options
+        jit = _defensive_jit if is_defensive() else jax.jit
+        return self._run(jit, arrays, call, orders)
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
         with take_current_trace():  # out of any `jax.jit` of the user's, since values are due now
-            return self._run(exact_jit, arrays, call, orders)
+            return self._run(_jit_with_our_options, arrays, call, orders)
 
     def _run(
         self, jit: Callable[[Flat], Flat], arrays: Sequence[Array], call: Template, orders: Orders
@@ -92,6 +94,19 @@ class JaxOp(Foreign):
         specs: Specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
         with self._widths(specs[: call.slots]):
             return tuple(self._jitted(jit, specs, call, orders)(*arrays))
+
+
+def _defensive_jit(function: Flat) -> Flat:
+    return jax.jit(defensively(function))
+
+
+def _jit_with_our_options(function: Flat) -> Flat:
+    """Compile with our XLA options or, if this version of XLA lacks one of them, defensively."""
+
+    def call(*arrays: Array) -> Sequence[Array]:
+        return (defensively(function) if is_defensive() else function)(*arrays)
+
+    return exact_jit(call)
 
 
 @dataclasses.dataclass
