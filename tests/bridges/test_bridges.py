@@ -410,3 +410,28 @@ def test_bridged_updates_draws_and_gradients_in_the_users_jit():
     x = np.arange(8, dtype=np.float32).reshape(4, 2)
     assert_close(in_the_users_jit(ua.from_jax(shifted), x), (x + 1)[None, [0, 0, 1, 2]])
     assert_close(in_the_users_jit(ua.grad(ua.from_jax(noisy)), x), jax.grad(noisy)(x))
+
+
+def update_mean(module, x):
+    if module.training:
+        next(module.buffers()).add_(x.mean(0))
+    return x
+
+
+@pytest.mark.parametrize("call", [lambda module, x: module.forward(x), update_mean])
+@pytest.mark.parametrize("make", [lambda: torch.nn.BatchNorm1d(3), Average])
+@pytest.mark.parametrize("starts_in_training", [False, True])
+def test_a_module_that_is_used_without_being_called_keeps_its_state(make, call, starts_in_training):
+    module = make().double().eval()
+    before, f = copy.deepcopy(module.state_dict()), ua.from_torch(lambda x: call(module, x))
+    if not starts_in_training:
+        assert_close(f(X), call(module, torch.tensor(X)).detach())
+    module.train()
+    with pytest.raises(ua.errors.ArgumentError, match="must be pure"):
+        f(X)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_pytorch_module_that_is_made_in_the_function():
+    f = ua.from_torch(lambda x: torch.nn.BatchNorm1d(3).double().eval()(x))
+    assert_close(f(X), X / np.sqrt(1 + 1e-5))

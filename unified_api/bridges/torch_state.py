@@ -1,9 +1,11 @@
 """Refusing a PyTorch function that changes state, since it runs more than once for each call."""
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple, TypeAlias, final
 
 import torch
@@ -66,16 +68,51 @@ class Buffers:
         """Watch each module that is called in the block, and add its buffers to `saved`."""
         thread = threading.get_ident()
 
-        def add(called: torch.nn.Module, args: Any) -> None:
-            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-                for module in set(called.modules()) - self._modules:
+        def watch(found: torch.nn.Module) -> None:
+            if found not in self._modules:
+                for module in set(found.modules()) - self._modules:
                     self._modules.add(module)
                     saved.extend(_snapshots_of(module))
 
+        def before_call(called: torch.nn.Module, args: Any) -> None:
+            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+                watch(called)
+
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*when there are global hooks")
-            with torch.nn.modules.module.register_module_forward_pre_hook(add):
+            hook = torch.nn.modules.module.register_module_forward_pre_hook(before_call)
+            with hook, _ModuleFinder(watch):
                 yield
+
+
+@final
+class _ModuleFinder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Before each PyTorch op, reports the modules that are local variables of the running code.
+
+    PyTorch's hooks see only `module(x)`. This also finds `module.forward(x)`, any other method,
+    and a function that is given the module.
+    """
+
+    def __init__(self, report: Callable[[torch.nn.Module], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            for module in _modules_in_scope(sys._getframe(1)):
+                self._report(module)
+        return f(*args, **(kwargs or {}))
+
+
+def _modules_in_scope(frame: FrameType | None) -> list[torch.nn.Module]:
+    """Return the modules among the locals of a frame and its callers, up to the bridge's own."""
+    found = []
+    while frame is not None and frame.f_code is not Buffers.call.__code__:
+        if frame.f_globals is not globals():
+            found += [x for x in frame.f_locals.values() if issubclass(type(x), torch.nn.Module)]
+        frame = frame.f_back
+    # A module whose constructor has only just started has no tables of buffers and children yet.
+    return [module for module in found if "_modules" in vars(module)]
 
 
 class _Snapshot(NamedTuple):
