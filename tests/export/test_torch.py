@@ -188,3 +188,37 @@ def test_a_checkpoint_would_draw_anew_for_the_gradient(use_reentrant):
     assert_close(x.grad, np.cos(X[0]))
     with pytest.raises(ua.errors.TraceError, match="remat"):
         run(lambda x: x * rng.uniform((3,)))
+
+
+class DoubledInTraining(ua.nn.Module):
+    def __call__(self, x):
+        return 2 * x if self.training else x
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: layer,
+        lambda layer: ua.tree.map(lambda x: x, layer),
+        lambda layer: ua.vmap(ua.function(layer)),
+        lambda layer: lambda x: ua.scan(lambda c, row: (c, layer(row)), 0.0, x)[1],
+    ],
+)
+def test_eval_cannot_undo_a_branch_on_training(wrap, tmp_path):
+    layer, x = DoubledInTraining(), torch.tensor(X)
+    model = wrap(layer)
+    model(X)  # so that any inner function has its graph already
+    graph = ua.function(model).trace(ROWS)
+    ua.save(graph, tmp_path / "graph")
+    for module in map(to_torch, (graph, ua.load(tmp_path / "graph"))):
+        assert_close(module(x), 2 * X)
+        with pytest.raises(ua.errors.TraceError, match=r"self\.training"):
+            module.eval()(x)
+    assert_close(exported(wrap(layer.eval()), ROWS).eval()(x), X)
+
+
+def test_eval_is_allowed_if_training_changes_nothing():
+    rng = ua.random.Generator(0)
+    inner = ua.function(ua.nn.Sequential(ua.nn.Dropout(0.0, rng=rng), ua.nn.Flatten()))
+    inner(X)
+    assert_close(exported(lambda x: inner(x), X).eval()(torch.tensor(X)), X)

@@ -50,7 +50,7 @@ def _evaluate(closed: ClosedJaxpr, *arrays: Array) -> list[Array]:
 
 
 def _behind_barrier(x: Array, abstract_value: Any) -> Array:
-    """Hide an array of numbers from XLA's rewrites. Keys, tokens and references stay as they are."""
+    """Hide an array of numbers from XLA's rewrites. Return any other value as it is."""
     is_array = isinstance(abstract_value, jax.core.ShapedArray)
     return opaque(x) if is_array and jnp.issubdtype(abstract_value.dtype, jnp.number) else x
 

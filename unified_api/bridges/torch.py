@@ -10,7 +10,7 @@ import torch
 
 from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of, from_numpy, plain, to_numpy
 from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
-from unified_api.bridges.torch_state import Buffers, are_close
+from unified_api.bridges.torch_state import BufferWatcher, are_close
 from unified_api.core import Array, Placeholder, Template, Tensor, dtypes, get_backend, make_spec
 from unified_api.core.immediate import current_backend
 from unified_api.core.static import split
@@ -42,12 +42,12 @@ class TorchOp(Foreign):
         super().__init__(f, torch=self._inline)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
-        buffers = Buffers(self._f, self.name)
+        buffers = BufferWatcher(self._f, self.name)
         run = functools.partial(self._run, call, list(map(_example, inputs)))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()
             try:
-                results, outputs = buffers.call(run, discover=True)
+                results, outputs = buffers.call(run, is_first=True)
             except Exception as error:
                 if not all(map(_has_values, inputs)):
                     error.add_note(f"{self.name} was run on made-up values, to find its shapes.")

@@ -1,11 +1,17 @@
-"""Refusing a PyTorch function that changes state, since it runs more than once for each call."""
+"""Refusing a PyTorch function that changes a module's buffers, and undoing the change.
+
+`from_torch` runs its function more than once for each call: to find its shapes, and again for each
+gradient. An update of running statistics, say, would therefore be applied several times. So the
+bridge learns which modules the function uses, copies their buffers before each run, and compares
+them afterwards. A buffer that is only a cache may change.
+"""
 
 import contextlib
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias, final
 
 import torch
@@ -14,164 +20,184 @@ from unified_api.core import Template
 from unified_api.errors import ArgumentError
 from unified_api.tracing.callables import name_of
 
-Result: TypeAlias = tuple[Template, list[torch.Tensor]]
+# What a run gives: the tree of results without its tensors, and those tensors.
+RunResult: TypeAlias = tuple[Template, list[torch.Tensor]]
+
+# PyTorch's normalizations, each with the argument that makes it update its running statistics.
+_UPDATE_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
 @final
-class Buffers:
-    """The buffers of the modules that a function calls, or that it is a method of."""
+class BufferWatcher:
+    """Watches the buffers of the modules that one bridged function, called `name`, uses."""
 
     def __init__(self, f: Callable[..., Any], name: str) -> None:
         self._name = name
         owner = getattr(f, "__self__", None)
         self._modules = set(owner.modules()) if isinstance(owner, torch.nn.Module) else set()
+        # The code whose local variables have been searched for modules, by id.
+        self._searched: dict[int, CodeType] = {}
 
-    def call(self, run: Callable[[], Result], discover: bool = False) -> Result:
-        """Call `run`, and undo and refuse any change to a buffer, unless it only fills a cache.
+    def call(self, run: Callable[[], RunResult], is_first: bool = False) -> RunResult:
+        """Return `run()`, but undo and refuse any change to a buffer that is not a cache.
 
-        With `discover`, the modules that `run` calls are watched from now on.
+        The first run searches thoroughly for the modules in use. Later runs search only the code
+        that had run no op before, such as a branch for training.
         """
         saved = self._snapshots()
-        discovery = self._discovering(saved) if discover else contextlib.nullcontext()
+
+        def before_op(f: Any, args: Any, kwargs: Any, frame: FrameType) -> None:
+            for module in self._modules_in_scope(frame, is_first):
+                self._watch(module, saved)
+            self._refuse_running_statistics(f, args, kwargs)
+
+        hook = _on_module_call(lambda module: self._watch(module, saved))
         try:
-            with discovery, _RunningStatistics(self._name):
+            with hook if is_first else contextlib.nullcontext(), _BeforeEachOp(before_op):
                 result = run()
         except BaseException:
             for snapshot in saved:
                 if snapshot.has_changed() and snapshot.is_persistent():
                     snapshot.restore()
             raise
-        changed = [x for x in saved if x.has_changed()]
+        changed = [snapshot for snapshot in saved if snapshot.has_changed()]
         if not changed:
             return result
-        if not any(x.is_persistent() for x in changed) and self._is_repeatable(run, result):
+        may_be_cache = not any(snapshot.is_persistent() for snapshot in changed)
+        if may_be_cache and self._is_repeatable(run, result):
             return result
         for snapshot in changed:
             snapshot.restore()
         raise ArgumentError(
             f"from_torch: {self._name} updates {type(changed[0].module).__name__}."
-            f"{changed[0].key}, but it must be pure. Call eval() on the module, or pass that state "
-            "in and return it."
+            f"{changed[0].name}, but it must be pure. Call eval() on the module, or pass that "
+            "state in and return it."
         )
 
-    def _snapshots(self) -> list["_Snapshot"]:
-        return [x for module in self._modules for x in _snapshots_of(module)]
+    def _snapshots(self) -> list["_BufferSnapshot"]:
+        return [snapshot for module in self._modules for snapshot in _snapshots_of(module)]
 
-    def _is_repeatable(self, run: Callable[[], Result], result: Result) -> bool:
-        """Whether another run gives the same result and changes nothing, as with a filled cache."""
+    def _watch(self, found: torch.nn.Module, saved: list["_BufferSnapshot"]) -> None:
+        """Watch a module and its submodules from now on, and add their buffers to `saved`."""
+        for module in set(found.modules()) - self._modules:
+            self._modules.add(module)
+            saved.extend(_snapshots_of(module))
+
+    def _modules_in_scope(self, frame: FrameType | None, is_first: bool) -> list[torch.nn.Module]:
+        """Return the unwatched modules among the locals of a frame and its callers in this run.
+
+        PyTorch's hooks see only `module(x)`. This also finds `module.forward(x)`, any other method,
+        and a function that is given the module.
+        """
+        found = []
+        while frame is not None and frame.f_code is not BufferWatcher.call.__code__:
+            if is_first or id(frame.f_code) not in self._searched:
+                self._searched[id(frame.f_code)] = frame.f_code
+                found += filter(_is_initialized_module, frame.f_locals.values())
+            frame = frame.f_back
+        return [module for module in found if module not in self._modules]
+
+    def _refuse_running_statistics(self, f: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Stop a normalization before it updates statistics, which may belong to no module."""
+        flag = _UPDATE_FLAGS.get(name_of(f))
+        if flag is None:
+            return
+        running_mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
+        if kwargs.get(flag) and running_mean is not None:
+            raise ArgumentError(
+                f"from_torch: {self._name} updates running statistics, but it must be pure. "
+                "Call eval() on the module, or use ua.nn's layer."
+            )
+
+    def _is_repeatable(self, run: Callable[[], RunResult], result: RunResult) -> bool:
+        """Return whether another run gives the same result and changes no buffer."""
         before = self._snapshots()
-        is_same = all(map(are_close, run()[1], result[1]))
-        return is_same and not any(x.has_changed() for x in before)
+        _, outputs = result
+        _, repeated = run()
+        is_same = all(map(are_close, repeated, outputs))
+        return is_same and not any(snapshot.has_changed() for snapshot in before)
 
-    @contextlib.contextmanager
-    def _discovering(self, saved: list["_Snapshot"]) -> Iterator[None]:
-        """Watch each module that is called in the block, and add its buffers to `saved`."""
-        thread = threading.get_ident()
 
-        def watch(found: torch.nn.Module) -> None:
-            if found not in self._modules:
-                for module in set(found.modules()) - self._modules:
-                    self._modules.add(module)
-                    saved.extend(_snapshots_of(module))
+def _is_initialized_module(value: object) -> bool:
+    """Return whether the value is a module on which `Module.__init__` has run."""
+    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
 
-        def before_call(called: torch.nn.Module, args: Any) -> None:
-            if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-                watch(called)
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*when there are global hooks")
-            hook = torch.nn.modules.module.register_module_forward_pre_hook(before_call)
-            with hook, _ModuleFinder(watch):
-                yield
+@contextlib.contextmanager
+def _on_module_call(report: Callable[[torch.nn.Module], None]) -> Iterator[None]:
+    """Report each module that this thread calls in the block, even if its code is compiled."""
+    thread = threading.get_ident()
+
+    def hook(module: torch.nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            report(module)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*when there are global hooks")
+        with torch.nn.modules.module.register_module_forward_pre_hook(hook):
+            yield
 
 
 @final
-class _ModuleFinder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Before each PyTorch op, reports the modules that are local variables of the running code.
+class _BeforeEachOp(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Calls `callback(op, args, kwargs, calling_frame)` before each PyTorch op in its block."""
 
-    PyTorch's hooks see only `module(x)`. This also finds `module.forward(x)`, any other method,
-    and a function that is given the module.
-    """
-
-    def __init__(self, report: Callable[[torch.nn.Module], None]) -> None:
+    def __init__(self, callback: Callable[[Any, Any, Any, FrameType], None]) -> None:
         super().__init__()
-        self._report = report
+        self._callback = callback
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            for module in _modules_in_scope(sys._getframe(1)):
-                self._report(module)
-        return f(*args, **(kwargs or {}))
+            self._callback(f, args, kwargs, sys._getframe(1))
+        return f(*args, **kwargs)
 
 
-def _modules_in_scope(frame: FrameType | None) -> list[torch.nn.Module]:
-    """Return the modules among the locals of a frame and its callers, up to the bridge's own."""
-    found = []
-    while frame is not None and frame.f_code is not Buffers.call.__code__:
-        if frame.f_globals is not globals():
-            found += [x for x in frame.f_locals.values() if issubclass(type(x), torch.nn.Module)]
-        frame = frame.f_back
-    # A module whose constructor has only just started has no tables of buffers and children yet.
-    return [module for module in found if "_modules" in vars(module)]
-
-
-class _Snapshot(NamedTuple):
-    """A module's buffer, and a copy of the value that it had."""
+class _BufferSnapshot(NamedTuple):
+    """A module's buffer, with its attribute's name and a copy of the value that it had."""
 
     module: torch.nn.Module
-    key: str
+    name: str
     buffer: torch.Tensor
     old: torch.Tensor
 
     def has_changed(self) -> bool:
-        """A buffer that now has another shape, dtype or device is a cache, and does not count."""
-        new, old = getattr(self.module, self.key, None), self.old
+        """Return whether the values differ now. A new shape, dtype or device marks a cache."""
+        new, old = getattr(self.module, self.name, None), self.old
         if new is None or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
             return False
-        return not (torch.equal(new, old) or ((new == old) | (new.isnan() & old.isnan())).all())
+        if torch.equal(new, old):
+            return False
+        is_same = (new == old) | (new.isnan() & old.isnan())
+        return not is_same.all()
 
     def is_persistent(self) -> bool:
-        return self.key in self.module.state_dict()
+        """Return whether the buffer is saved with the module, which a cache is not."""
+        return self.name in self.module.state_dict()
 
     def restore(self) -> None:
-        setattr(self.module, self.key, self.buffer)
+        """Undo both a rebinding of the attribute and a write in place."""
+        setattr(self.module, self.name, self.buffer)
         self.buffer.detach().copy_(self.old)
 
 
-def _snapshots_of(module: torch.nn.Module) -> list[_Snapshot]:
+def _snapshots_of(module: torch.nn.Module) -> list[_BufferSnapshot]:
+    """Return snapshots of the module's own dense buffers, apart from those with no values yet."""
     return [
-        _Snapshot(module, key, x, x.detach().clone())
-        for key, x in module.named_buffers(recurse=False)
+        _BufferSnapshot(module, name, x, x.detach().clone())
+        for name, x in module.named_buffers(recurse=False)
         if x.layout is torch.strided and not (x.is_meta or torch.nn.parameter.is_lazy(x))
     ]
 
 
 def are_close(y: torch.Tensor, earlier: torch.Tensor) -> bool:
-    """To half their digits, since a kernel need not sum in the same order each time."""
+    """Return whether two results agree to half their digits.
+
+    Equality would be too strict, since a kernel need not sum in the same order each time.
+    """
+    y = y.to(earlier.device)
     if not (y.is_floating_point() or y.is_complex()):
-        return bool(torch.equal(y.to(earlier.device), earlier))
-    scale = float(earlier.detach().abs().nan_to_num(0, 0).max()) if y.numel() else 0
-    noise = torch.finfo(y.dtype).eps ** 0.5
-    return bool(torch.allclose(y.to(earlier.device), earlier, 0, noise * scale, equal_nan=True))
-
-
-@final
-class _RunningStatistics(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Stops a normalization before it updates them, which it would do more than once a step."""
-
-    _FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}  # noqa: RUF012
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
-
-    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if flag := self._FLAGS.get(name_of(f)):
-            mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
-            if kwargs.get(flag) and mean is not None:
-                raise ArgumentError(
-                    f"from_torch: {self._name} updates running statistics, but it must be pure. "
-                    "Call eval() on the module, or use ua.nn's layer."
-                )
-        return f(*args, **kwargs)
+        return bool(torch.equal(y, earlier))
+    largest = float(earlier.detach().abs().nan_to_num(nan=0, posinf=0).max()) if y.numel() else 0
+    tolerance = torch.finfo(y.dtype).eps ** 0.5 * largest
+    return bool(torch.allclose(y, earlier, rtol=0, atol=tolerance, equal_nan=True))

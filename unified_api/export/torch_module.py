@@ -16,6 +16,7 @@ from unified_api.core.types import R
 from unified_api.errors import DTypeError, TraceError
 from unified_api.export.flat import FlatGraph, flat_graph, purely
 from unified_api.tracing.graph import Graph, Parameter
+from unified_api.tracing.training_mode import has_training_branch
 
 _tracker = ModuleTracker()  # never entered: it only says whether a backward pass is running
 
@@ -41,10 +42,11 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph, state = self._graph, self._state()
-        if graph._writes and not self.training:
+        if not self.training and (graph._writes or has_training_branch(graph._captures)):
             raise TraceError(
                 f"eval() cannot switch off what graph {graph.name!r} does in training: it draws "
-                "random numbers or assigns variables, as dropout and batch statistics do. Call "
+                "random numbers or assigns variables, as dropout and batch statistics do, or one "
+                "of its layers read `self.training`. Call "
                 "assign_variables() here and eval() on the ua model, then trace and export that. "
                 "If the graph is meant to run as it is, call train() on this module."
             )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, final
 
@@ -18,7 +19,9 @@ from unified_api.modules.recipes import attributes_of
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
+from unified_api.tracing.training_mode import note_training_branch
 
+_OURS = "unified_api."
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
@@ -50,7 +53,6 @@ class Module:
     {'training': True, 'weight': Tensor(6., dtype=float64), 'power': 2.0}
     """
 
-    training = True
     _is_module = True  # for `trees.is_module`
     _keeps_tables = True  # tells `load_state` that a file may lack its arrays and generators
 
@@ -73,6 +75,19 @@ class Module:
         raise ArgumentTypeError(
             f"{type(self).__name__} needs a method `__call__`, which is PyTorch's `forward`"
         )
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in training, as it is at first. `train` and `eval` set this."""
+        is_training: bool = self.__dict__.get("training", True)
+        # Our own layers differ in training only by drawing or assigning, which a graph shows.
+        if is_training and not sys._getframe(1).f_globals.get("__name__", "").startswith(_OURS):
+            note_training_branch()
+        return is_training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.__dict__["training"] = mode
 
     def variables(self) -> dict[str, Variable]:
         """Every variable by its path, frozen ones and buffers too. A shared one appears once."""

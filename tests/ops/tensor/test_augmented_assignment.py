@@ -14,6 +14,7 @@ from unified_api.errors import ArgumentTypeError
 from unified_api.testing import assert_close
 
 SYMBOLS = ["+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>"]
+NAMES = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 MATRIX = np.array([[1, 2], [3, 4]])
 
 
@@ -126,9 +127,7 @@ def test_the_ways_to_write_to_a_file(tmp_path):
     assert np.fromfile(tmp_path / "file").tolist() == [2, 2]
 
 
-@pytest.mark.parametrize(
-    "name", "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
-)
+@pytest.mark.parametrize("name", NAMES.split())
 def test_the_functions_of_the_operator_module(name):
     held, x = MATRIX.copy(), ua.asarray(MATRIX)
     plain, in_place = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")

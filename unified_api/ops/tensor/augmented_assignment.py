@@ -99,8 +99,8 @@ def _refuse_lost_update(name: str, array: Any, references: int, frame: FrameType
 
     `references` is the array's reference count inside the reflected operator.
     """
-    is_numpy = isinstance(array, np.ndarray)
-    if is_numpy and not _requests.is_repeated:
+    is_numpy_in_place = isinstance(array, np.ndarray) and _requests.is_repeated
+    if type(array) is np.ndarray and not is_numpy_in_place:
         return
     if isinstance(array, Operand) or not hasattr(array, "__array__"):
         return
@@ -113,7 +113,8 @@ def _refuse_lost_update(name: str, array: Any, references: int, frame: FrameType
             return  # a temporary, which is stored back into its owner, as by `matrix[0] += tensor`
         if references > expected:
             references -= _references_in_snapshot(array, frame)
-    elif is_numpy or f"i{name}" in frame.f_code.co_names:  # other libraries give no sign of `iadd`
+    elif is_numpy_in_place or f"i{name}" in frame.f_code.co_names:
+        # Other libraries give no sign of working in place, so for them the caller must name `iadd`.
         references -= _references_in_snapshot(array, frame)
         expected = _expected_count_in_call(array, frame)
     else:
