@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from unified_api.core import Tensor, TensorSpec, current, dtypes
+from unified_api.core import Tensor, TensorSpec, dtypes
 from unified_api.ops.markers import stop_gradient_op
 
 # A copy of the marker is known by this spec, which no real tensor has a use for.
@@ -18,9 +18,8 @@ _MARKER = Tensor(np.zeros(_MARKER_SPEC.dims, bool), _MARKER_SPEC)
 
 
 def note_training_branch() -> None:
-    """Record in the running trace, if there is one, that it found a module to be in training."""
-    if current().tracing:
-        stop_gradient_op(_MARKER)  # the op is dead code, but its input stays captured
+    """Record in the running trace that it found a module to be in training."""
+    stop_gradient_op(_MARKER)  # the op is dead code, but its input stays captured
 
 
 def has_training_branch(captures: Iterable[Tensor]) -> bool:

@@ -398,6 +398,7 @@ def test_a_bridged_reduction_keeps_nan_in_the_users_jit(f):
     assert np.isnan(in_the_users_jit(ua.from_jax(f), x))
 
 
+@pytest.mark.slow
 def test_bridged_updates_draws_and_gradients_in_the_users_jit():
     def shifted(x):  # xla 49176
         b = x + 1

@@ -10,7 +10,7 @@ from typing import Any, Self, final
 
 import numpy as np
 
-from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, trees
+from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, current, trees
 from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
@@ -21,7 +21,6 @@ from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
 from unified_api.tracing.training_mode import note_training_branch
 
-_OURS = "unified_api."
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
@@ -80,9 +79,11 @@ class Module:
     def training(self) -> bool:
         """Whether the module is in training, as it is at first. `train` and `eval` set this."""
         is_training: bool = self.__dict__.get("training", True)
-        # Our own layers differ in training only by drawing or assigning, which a graph shows.
-        if is_training and not sys._getframe(1).f_globals.get("__name__", "").startswith(_OURS):
-            note_training_branch()
+        if is_training and current().tracing:
+            # Our own layers differ in training only by drawing or assigning, which a graph shows.
+            reader = sys._getframe(1).f_globals.get("__name__", "")
+            if not reader.startswith("unified_api."):
+                note_training_branch()
         return is_training
 
     @training.setter
