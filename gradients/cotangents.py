@@ -13,7 +13,7 @@ from unified_api.core import OPS, Operand, Placeholder, Tensor, TensorSpec, curr
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.ops import reductions
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import add, logical_and, logical_or, real, where
+from unified_api.ops.elementwise import add, logical_and, logical_or, real, where_op
 from unified_api.ops.manipulation import broadcast_to, reshape
 from unified_api.ops.tensor.conversion import cast
 
@@ -52,7 +52,9 @@ def filled(cotangent: Cotangent | None, like: Operand) -> Tensor:
 
 
 def selected(chosen: Tensor, cotangent: Tensor) -> Masked:
-    return Masked(where(chosen, cotangent, 0), chosen)
+    """Return the cotangent where the boolean tensor `chosen` holds, masked elsewhere."""
+    zero = current().scalar(0, cotangent.spec.dtype)
+    return Masked(where_op(chosen, cotangent, zero), chosen)  # `where` would spend long promoting
 
 
 def flagged(cotangent: Tensor, flag: Tensor | None) -> Cotangent:
@@ -90,7 +92,7 @@ def keep_mask(cotangent: Masked, gradient: Cotangent) -> Masked:
         return Masked(gradient.value, logical_and(gradient.mask, cotangent.mask))
     if gradient is cotangent.value:
         return cotangent
-    return Masked(where(cotangent.mask, gradient, 0), cotangent.mask)
+    return selected(cotangent.mask, gradient)
 
 
 def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:

@@ -4,13 +4,10 @@ It has no table of its own for plain ops. An elementwise op's reverse rule is it
 a linear op is its own, and any other reverse rule is transposed.
 """
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, final
-
-import numpy as np
 
 from unified_api.core import (
     Attrs,
@@ -27,17 +24,23 @@ from unified_api.core import (
 )
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
-from unified_api.core.tensor import Key, Placeholder
+from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.assignments import CUT, Differentiator
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
-from unified_api.gradients.masks import KEEP_INFINITY, MOVES
+from unified_api.gradients.infinities import (
+    Evidence,
+    evidence_after,
+    has_infinity,
+    is_finite_factor,
+)
 from unified_api.gradients.reverse import backpropagate
 from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
+from unified_api.gradients.traits import TRAITS
 from unified_api.gradients.transposition import transposed
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import isfinite, not_equal, where
+from unified_api.ops.elementwise import isfinite, isinf, not_equal, where
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
@@ -53,6 +56,7 @@ class Tangent(NamedTuple):
     fault: Fault | None = None
     # If an infinite constant has reached its tensor: the value, were infinities to stand still.
     steady: Cotangent | None = None
+    evidence: Evidence = Evidence.NONE  # of that infinity
 
     def reported(self) -> Cotangent | None:
         if self.fault:
@@ -141,48 +145,48 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
     steady: Cotangents = [None] * len(ys)
+    evidence = Evidence.NONE
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
         if any(t is not None for t in ts):
             found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
-            if not postponed and _meets_infinity(op, given, xs):
+            if not postponed and (evidence := _evidence_among_inputs(op, given, ys, xs)):
                 steady = _steady_values(op, given, ys, xs, attrs)
                 found = list(map(_steady_where_finite, ys, found, steady))
     except GradientError as error:
         fault = str(error)
     finally:
         origin.reset(token)
+    if not (evidence and (evidence := evidence_after(op, evidence))):
+        steady = [None] * len(ys)
     return [
-        Tangent(t, fault, still if op.name in KEEP_INFINITY else None)
-        if y.spec.inexact
-        else NOTHING
+        Tangent(t, fault, still, evidence) if y.spec.inexact else NOTHING
         for t, still, y in zip(found, steady, ys)
     ]
 
 
-def _meets_infinity(op: Op, given: Tangents, xs: Tensors) -> bool:
+def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) -> Evidence:
+    """Return the strongest evidence that an infinite constant has reached an op's inputs."""
+    strongest = Evidence.NONE
+    if op.multiple and not TRAITS[op].keeps_infinity:
+        return strongest  # its rule may be a user's or a solver, which must not run twice
     for t, x in zip(given, xs):
         if t.steady is not None:
-            return not op.multiple or op.name in KEEP_INFINITY
-        if t.value is None and op.name in KEEP_INFINITY and _is_known_infinite(x):
-            return True
-    return False
-
-
-def _is_known_infinite(x: Tensor) -> bool:
-    """Whether it has values by now, and an infinity among them."""
-    values = x._data.known if isinstance(x._data, Placeholder) else x._data
-    if values is not None and x.spec.dtype in dtypes.FLOATING:
-        with contextlib.suppress(TypeError):  # as another library's tracer has no values
-            return bool(np.count_nonzero(np.isinf(np.asarray(values))))
-    return False
+            strongest = max(strongest, t.evidence)
+        elif t.value is None and not x._finite:
+            is_infinite = not is_finite_factor(op, x, ys[0]) and has_infinity(x, fetch=True)
+            if is_infinite:
+                return Evidence.DIRECT
+    return strongest
 
 
 def _steady_values(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
     ts = [t.value if t.steady is None else t.steady for t in given]
     if op in GUARDED:
         return [elementwise(GUARDED[op], ts, ys[0], xs, attrs)]
+    if op.bilinear:
+        xs = tuple([where(isinf(x), 0, x) for x in xs])
     return _values(op, ts, ys, xs, attrs)
 
 
@@ -246,7 +250,7 @@ def _linear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
 
     values = run(unmasked)
     given = [t for t, x in zip(ts, xs) if x.spec.inexact]
-    if op.name in MOVES and (op.name == "unslice" or cotangents.leave_out(given)):
+    if TRAITS[op].moves and (TRAITS[op].pads or cotangents.leave_out(given)):
         return list(map(Masked, values, [not_equal(y, 0) for y in run(cotangents.indicator)]))
     flag = cotangents.either([cotangents.flag_of(t) for t in given if t is not None])
     return values if flag is None else [Masked(value, flag) for value in values]

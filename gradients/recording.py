@@ -1,14 +1,22 @@
 """One call of a function under a tape, which can then be differentiated in either direction."""
 
 import collections
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import Cell, Operand, Tensor, WeakScalar, with_own_memory
+from unified_api.core import (
+    Cell,
+    ImmediateContext,
+    Operand,
+    Tensor,
+    WeakScalar,
+    current,
+    with_own_memory,
+)
 from unified_api.core.context import contained
+from unified_api.core.other_threads import everywhere
 from unified_api.core.source import origin
 from unified_api.core.static import spread
 from unified_api.core.trees import flatten, leaves, map_leaves, unchecked
@@ -35,27 +43,29 @@ class Recording:
     def __init__(
         self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
-        found, self._structure = flatten([args[i] for i in positions])
+        # Written with plain loops and shortcuts, since this is much of a small gradient's time.
+        chosen = [args[i] for i in positions]
+        found, self._structure = flatten(chosen)
         self._given = found
-        self.leaves = list(map(as_source, found))
         self._tape = tape = GradientTape(persistent)
-        tape._variables = {x for x in found if isinstance(x, Variable) and is_source(x)}
+        tape._variables = set()
+        self.leaves = list(map(as_source, found))
+        self.differentiable: list[bool] = []
+        self.sources: list[Any] = []
+        for x in self.leaves:
+            is_wanted = x.spec.inexact if type(x) is Tensor else is_source(x)
+            self.differentiable.append(is_wanted)
+            if is_wanted:
+                self.sources.append(x)
+                if isinstance(x, Variable):
+                    tape._variables.add(x)
+                else:
+                    tape._follow(x._tensor())
         arguments = Arguments(args, kwargs)
-        chosen = [args[i] for i in positions] if tape._variables else []
-        for key in (*range(len(args)), *kwargs):
-            if key in positions or type(tree := arguments[key]) is Tensor:
-                continue
-            if type(tree) is np.ndarray:
-                arguments[key] = to_tensor(tree)
-            else:
-                old, structure = flatten(tree)
-                new = _held_constant(tree, list(map(array_to_tensor, old)), chosen, tape._held)
-                arguments.replace(key, structure, old, new)
-        self.differentiable = list(map(is_source, self.leaves))
-        self.sources = list(itertools.compress(self.leaves, self.differentiable))
-        for x in self.sources:
-            if not isinstance(x, Variable):
-                tape._follow(x._tensor())
+        if kwargs or len(args) > len(positions):
+            for key in (*range(len(args)), *kwargs):
+                if key not in positions:
+                    _pass_as_constant(arguments, key, chosen, tape)
 
         def run() -> Any:
             with tape:
@@ -77,16 +87,17 @@ class Recording:
         return self.gradients(*flatten_seeds(target, cotangent))
 
     def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
-        found = self._tape._gradients(targets, seeds, self.sources)
-        gradients = list(map(_zeros_if_absent, found, self.sources))
+        gradients: list[Any] = self._tape._gradients(targets, seeds, self.sources)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                gradients[index] = _zero_gradient(self.sources[index])
         if self._tape._variables:
             origins.note(self._structure, self._given, spread(gradients, self.differentiable))
         return self.like_arguments(gradients)
 
     def like_arguments(self, values: Sequence[Tensor]) -> tuple[Any, ...]:
         """A value for each source, in the trees of the watched arguments."""
-        rest = iter(values)
-        found = [next(rest) if wanted else None for wanted in self.differentiable]
+        found = values if all(self.differentiable) else spread(values, self.differentiable)
         if self._final is not self._structure and self._final != self._structure:
             by_path, paths = dict(zip(self._structure.paths(), found)), self._final.paths()
             if by_path.keys() <= set(paths):
@@ -143,6 +154,21 @@ class Recording:
                 )
 
 
+def _pass_as_constant(
+    arguments: Arguments, key: int | str, chosen: Sequence[Any], tape: GradientTape
+) -> None:
+    """Make tensors of the arrays in an argument that is not differentiated."""
+    tree = arguments[key]
+    if type(tree) is np.ndarray:
+        arguments[key] = to_tensor(tree)
+    elif type(tree) is not Tensor:
+        old, structure = flatten(tree)
+        new = old if set(map(type, old)) == {Tensor} else list(map(array_to_tensor, old))
+        if tape._variables:
+            new = _held_constant(tree, new, chosen, tape._held)
+        arguments.replace(key, structure, old, new)
+
+
 def _held_constant(
     argument: Any, found: list[Any], chosen: Sequence[Any], held: set[Cell]
 ) -> list[Any]:
@@ -173,16 +199,27 @@ def read_assigned(result: Any, layer: Differentiator) -> Any:
     return map_leaves(lambda y: y.value if is_assigned(y) else y, result)
 
 
-def _zeros_if_absent(gradient: Tensor | None, source: Operand) -> Tensor:
-    if gradient is None and isinstance(source, Variable):
-        return IdleGradient(filled(None, source), used=False)
-    return filled(gradient, source)
+def _zero_gradient(source: Operand) -> Tensor:
+    zeros = filled(None, source)
+    return IdleGradient(zeros, used=False) if isinstance(source, Variable) else zeros
+
+
+def renamed(x: Tensor) -> Tensor:
+    """Return `identity(x)`, without running that op where no context would see it."""
+    if type(current()) is ImmediateContext and not everywhere:
+        return Tensor(x._data, x.spec)
+    return identity(x)
 
 
 def as_source(x: Any) -> Any:
     """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
-    if type(x) in (Tensor, IdleGradient):
-        return identity(with_own_memory(x._tensor())) if x.spec.inexact else x
+    if type(x) is Tensor or type(x) is IdleGradient:
+        if not x.spec.inexact:
+            return x
+        given = x._tensor()
+        own = with_own_memory(given)
+        is_new = own is not given and own._key is None
+        return own if is_new else renamed(own)
     if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
         return WeakScalar(identity(to_tensor(x)))
     if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame

@@ -25,10 +25,12 @@ from unified_api.errors import GradientError
 from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
 from unified_api.gradients.dependence import dependent_outputs
+from unified_api.gradients.infinities import has_infinity, saved_constant
 from unified_api.gradients.masks import Key, Live
 from unified_api.gradients.parts import Part, Parts
 from unified_api.gradients.segments import Entry, segment_op, without_values
 from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
+from unified_api.gradients.traits import TRAITS
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import waits
 from unified_api.tracing.builder import subprogram
@@ -46,6 +48,7 @@ class Recorder(Differentiator):
         super().__init__()
         self._entries: list[Entry] = []
         self._tracked: set[Key] = set()
+        self._from_infinities: set[Tensor] = set()  # traced constants that one may have reached
 
     def _follow(self, x: Tensor) -> None:
         if x._key is None:
@@ -91,6 +94,8 @@ class Recorder(Differentiator):
             if x._key in tracked:
                 break
         else:
+            if self.tracing:
+                self._note_infinities(op, inputs, attrs, outputs[0])
             return outputs
         y = outputs[0]
         if not y.spec.inexact or op is stop_gradient_op:
@@ -103,8 +108,7 @@ class Recorder(Differentiator):
                 (op, tuple(map(with_own_memory, inputs)), attrs, outputs, user_line())
             )
         elif y.spec.large or x.spec.large:
-            *needed, y = self._only_needed(op, inputs, attrs, y)
-            self._entries.append((op, tuple(needed), attrs, (y,), None))
+            self._entries.append(self._lean_entry(op, inputs, attrs, y))
         else:
             for x in inputs:
                 if x._borrowed and not (op.linear and x.spec.inexact):
@@ -113,35 +117,55 @@ class Recorder(Differentiator):
             self._entries.append((op, inputs, attrs, outputs, None))
         return outputs
 
-    def _only_needed(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> list[Tensor]:
-        """The inputs and the output, without the values that the op's rule will not read."""
-        tensors = [*inputs, y]
-        wanted = tuple([x._key in self._tracked for x in inputs])
-        needed = _values_read(op, tuple([x.spec for x in tensors]), tuple(attrs.items()), wanted)
-        return [
-            with_own_memory(x) if need else without_values(x) for x, need in zip(tensors, needed)
-        ]
+    def _note_infinities(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> None:
+        """Record a traced op on constants that may pass on an infinity, as `where(m, inf, 0)` can.
+
+        No gradient flows through the entry. It shows the backward pass where guards are needed.
+        """
+        if not y.spec.inexact or TRAITS[op].saturates or has_infinity(y) is not None:
+            return
+        if any(x in self._from_infinities or has_infinity(x) for x in inputs):
+            self._from_infinities.add(y)
+            self._entries.append((op, inputs, attrs, (y,), user_line()))
+
+    def _lean_entry(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> Entry:
+        """Return an op's entry for the tape, without the values that its rule will not read."""
+        # Plain loops, since comprehensions would double the time that this adds to an op.
+        specs, wanted = [y.spec], []
+        for x in inputs:
+            specs.append(x.spec)
+            wanted.append(x._key in self._tracked)
+        reads_output, *reads = _values_read(op, tuple(specs), tuple(attrs.items()), tuple(wanted))
+        saved = []
+        for x, is_wanted, is_read in zip(inputs, wanted, reads):
+            if not is_wanted and not x._finite:
+                saved.append(saved_constant(op, x, y, is_read))
+            elif is_read:
+                saved.append(with_own_memory(x) if x._borrowed else x)
+            else:
+                saved.append(without_values(x))
+        return op, tuple(saved), attrs, (y if reads_output else without_values(y),), None
 
 
 @functools.lru_cache(maxsize=4096)
 def _values_read(
     op: Op, specs: tuple[TensorSpec, ...], attrs: Any, wanted: tuple[bool, ...]
 ) -> Sequence[bool]:
-    """Which of an op's inputs and output its rule reads, as tracing the rule shows."""
+    """Return whether an op's rule reads its output, and then each input, as a trace of it shows."""
     if op not in RULES:
         return [True] * len(specs)
     if op.linear or op.transparent:
         return [not spec.inexact for spec in specs]
 
-    def rule(g: Tensor, *tensors: Tensor) -> list[Tensor]:
-        for x in tensors:
+    def rule(g: Tensor, y: Tensor, *inputs: Tensor) -> list[Tensor]:
+        for x in (y, *inputs):
             x._key = NewKey()
-        live = Live({x._key for x in itertools.compress(tensors, wanted)}, [], (), RULES)
-        found = RULES[op].pull_back([g], tensors[-1:], tensors[:-1], live, dict(attrs))
+        live = Live({x._key for x in itertools.compress(inputs, wanted)}, [], (), RULES)
+        found = RULES[op].pull_back([g], (y,), inputs, live, dict(attrs))
         return leaves([gradient for _, gradient in found])
 
     try:
-        program = subprogram(rule, (specs[-1], *specs))
+        program = subprogram(rule, (specs[0], *specs))
     except GradientError:  # which is for the backward pass to raise, if it ever gets here
         return [True] * len(specs)
     used = {*program.outputs, *(value for node in program.nodes for value in node.inputs)}
@@ -193,6 +217,21 @@ def backpropagate(
     def settle(key: Key) -> None:
         cotangents[key] = accumulate(get(key), waiting.pop(key).total())
 
+    def add(x: Tensor, g: Any) -> None:
+        """Add what a rule has given to the cotangent of one of the op's inputs."""
+        key = x._key
+        if g.spec is not x.spec:
+            if type(g) is Part and g.waits:
+                if waiting[key].add(g):
+                    settle(key)
+                return
+            if type(g) is Masked and g.mask.ndim and key not in live.steep:
+                g = g.value
+            g = g.dense() if type(g) is Part else fit(g, x.spec)
+        cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g
+
+    gs: Any
+    takes_shortcuts = not live.reached and not locates
     token = origin.set(origin.get())
     try:
         for _ in range(len(entries) - start):
@@ -200,34 +239,40 @@ def backpropagate(
             if waiting:
                 for key in [y._key for y in outputs if y._key in waiting]:
                     settle(key)
+            rule = RULES.get(op)
             if op.multiple:
                 if op is segment_op:
                     attrs["segment"].restore(entries, inputs)
                 gs = [(get if y._key in sources else pop)(y._key, None) for y in outputs]
                 if all(g is None for g in gs):
                     continue
-            else:  # the same without the loops, which would slow every op
-                key = outputs[0]._key
-                if (g := get(key) if key in sources else pop(key, None)) is None:
+            else:  # the same without the loops and most of the calls, which would slow every op
+                y = outputs[0]
+                g = get(y._key) if y._key in sources else pop(y._key, None)
+                if g is None:
+                    continue
+                if takes_shortcuts and rule and rule.shortcut and type(g) is Tensor:
+                    for index, formula in rule.shortcut:
+                        x = inputs[index]
+                        if x._key in live:
+                            term = (
+                                formula(g, y, *inputs, **attrs) if attrs else formula(g, y, *inputs)
+                            )
+                            if term.spec is x.spec and x._key not in cotangents:
+                                cotangents[x._key] = term
+                            else:
+                                add(x, term)
+                    g = gs = term = None  # or they would stay alive during the next rule
                     continue
                 gs = [g]
             if locates and location is not None:
                 origin.set(location._replace(backward_of=location.backward_of or op.name))
-            if (rule := RULES.get(op)) is None:
+            if rule is None:
                 if live.isdisjoint([x._key for x in inputs]):
                     continue
                 rule, attrs = RULES[call_op], {"program": _definition(op, inputs, attrs)}
             for x, g in rule.pull_back(gs, outputs, inputs, live, attrs):
-                if g.spec is not x.spec:
-                    if type(g) is Part and g.waits:
-                        if waiting[x._key].add(g):
-                            settle(x._key)
-                        continue
-                    if type(g) is Masked and g.mask.ndim and x._key not in live.steep:
-                        g = g.value
-                    g = g.dense() if isinstance(g, Part) else fit(g, x.spec)
-                key = x._key
-                cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g
+                add(x, g)
             g = None  # or it would stay alive during the next rule
         for key in list(waiting):
             settle(key)

@@ -7,7 +7,6 @@ from typing import TypeAlias, final
 
 from unified_api.core import Attrs, Op, Tensor, Tensors
 from unified_api.core.context import AbstractContext, end
-from unified_api.core.immediate import finite_numbers
 from unified_api.core.program import reapply
 from unified_api.core.source import Location
 from unified_api.core.tensor import Key, with_key
@@ -20,13 +19,11 @@ segment_op = Op("segment", lambda *_, **__: (), multiple=True)
 
 
 def without_values(x: Tensor) -> Tensor:
-    """The same tensor to every tape, which keeps no memory alive.
-
-    A Python number stays, so that a tape can see that it is finite, as it does under a trace.
-    """
-    if id(x) in finite_numbers:
-        return x
-    return with_key(Tensor(None, x.spec), x._key)
+    """The same tensor to every tape, which keeps no memory alive."""
+    twin = Tensor(None, x.spec)
+    twin._key = x._key
+    twin._finite = x._finite
+    return twin
 
 
 @final

@@ -10,17 +10,23 @@ from unified_api.gradients.cotangents import (
     Cotangent,
     Masked,
     either,
+    fit,
     flag_of,
     indicator,
     keep_mask,
     leave_out,
     unmasked,
 )
-from unified_api.gradients.masks import ALONG_AXES, MOVES, SELECTIONS, WITH_MASK, Key, Live
+from unified_api.gradients.infinities import Evidence
+from unified_api.gradients.masks import WITH_MASK, Live
 from unified_api.gradients.parts import Part
+from unified_api.gradients.traits import TRAITS, Traits, declare
 from unified_api.ops import reductions
-from unified_api.ops.elementwise import logical_and, not_equal, where
+from unified_api.ops.creation import ones_like
+from unified_api.ops.elementwise import equal, isinf, logical_and, not_equal, where
 from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.ops.markers import stop_gradient_op
+from unified_api.ops.tensor.conversion import cast
 
 Formula: TypeAlias = Callable[..., Any]
 Found: TypeAlias = list[tuple[Tensor, Cotangent | Part]]
@@ -33,6 +39,10 @@ class Rule(NamedTuple):
     pull_back: Callable[..., Found]
     reaches: Sequence[bool] | None = None  # which inputs can get a gradient, unless all can
     formulas: Sequence[Formula | None] = ()
+    uses_masks: bool = True  # whether a cotangent's mask can change what `pull_back` gives
+    # Pairs of an input's position and its formula, if `pull_back` does no more than call these
+    # when there is no mask and no infinite constant. The backward pass then calls them itself.
+    shortcut: Sequence[tuple[int, Formula]] = ()
 
 
 RULES: dict[Op, Rule] = {}
@@ -46,35 +56,66 @@ MISSED = (
 )
 
 
-def define(name: str, *formulas: Formula | None) -> None:
+def define(name: str, *formulas: Formula | None, traits: Traits | None = None) -> None:
     """Give an op a `formula(g, y, *inputs, **attrs)` for each input, where `y` is its output.
 
     An input whose formula is `None` or missing gets no gradient. The engine un-broadcasts the rest.
     """
     op = OPS[name]
+    is_rowwise = declare(name, traits).rowwise
     given = [(i, formula) for i, formula in enumerate(formulas) if formula]
 
-    def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: set[Key], attrs: Attrs) -> Found:
+    def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
         found: list[Any] = []
         (g,), (y,) = gs, ys
         if type(g) is Masked:
             found += pull_back([g.value], ys, xs, live, attrs)
             if op.elementwise:
                 return [(x, keep_mask(g, each)) for x, each in found]
-            if name in ALONG_AXES and g.mask.ndim:
+            if is_rowwise and g.mask.ndim:
                 return [(x, keep_mask(_by_rows(g, x, attrs["axes"]), each)) for x, each in found]
             return _flagged(op, found, flag_of(g))
+        if live.reached and op.bilinear and Evidence.DIRECT in map(live.evidence, xs):
+            return _guarded_bilinear(formulas, g, y, xs, live, attrs)
         for index, formula in given:
             if xs[index]._key in live:
                 gradient = formula(g, y, *xs, **attrs) if attrs else formula(g, y, *xs)
                 found.append((xs[index], gradient))
         return found
 
-    _register(op, Rule(pull_back, [formula is not None for formula in formulas], formulas))
+    reaches = [formula is not None for formula in formulas]
+    uses_masks = op.elementwise or is_rowwise
+    _register(op, Rule(pull_back, reaches, formulas, uses_masks, shortcut=given))
+
+
+def _guarded_bilinear(
+    formulas: Sequence[Any], g: Tensor, y: Tensor, xs: Tensors, live: Live, attrs: Attrs
+) -> Found:
+    """Apply the rule of a matrix product or a convolution, one of whose factors may be infinite.
+
+    An infinite entry counts as 0 if every cotangent that it would be multiplied by is 0.
+    """
+    found: Found = []
+    for index, other in (0, 1), (1, 0):
+        if xs[index]._key not in live:
+            continue
+        factors = list(xs)
+        if live.evidence(xs[other]) is Evidence.DIRECT:
+            # The factor's own formula counts, for each entry, the nonzero cotangents that it meets.
+            factors[index] = ones_like(xs[index])
+            counts = formulas[other](cast(not_equal(g, 0), g.dtype), y, *factors, **attrs)
+            counts = unmasked(fit(stop_gradient_op(counts), xs[other].spec))
+            factors[other] = where(isinf(xs[other]) & equal(counts, 0), 0, xs[other])
+        found.append((xs[index], formulas[index](g, y, *factors, **attrs)))
+    return found
 
 
 def define_joint(
-    name: str, *, masks: bool = False, reaches: Sequence[bool] | None = None
+    name: str,
+    *,
+    masks: bool = False,
+    reaches: Sequence[bool] | None = None,
+    traits: Traits | None = None,
 ) -> Callable[[F], F]:
     """Give an op one `formula(gs, ys, xs, wanted, **attrs)` that returns a gradient per input.
 
@@ -83,6 +124,7 @@ def define_joint(
     that has a use for its mask is wanted `WITH_MASK`.
     """
     op = OPS[name]
+    declare(name, traits)
 
     def register(formula: F) -> F:
         def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
@@ -97,14 +139,14 @@ def define_joint(
             found = [(x, g) for x, g in zip(xs, gradients) if g is not None and x._key in live]
             return _flagged(op, found, flag)
 
-        _register(op, Rule(pull_back, reaches))
+        _register(op, Rule(pull_back, reaches, uses_masks=masks))
         return formula
 
     return register
 
 
 def _register(op: Op, rule: Rule) -> None:
-    selects = op.name in SELECTIONS
+    selects = TRAITS[op].selects
     raw = rule.pull_back
 
     def moving(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
@@ -115,7 +157,9 @@ def _register(op: Op, rule: Rule) -> None:
         marks = raw([g if g is None else indicator(g) for g in gs], ys, xs, live, attrs)
         return [(x, _marked(g, mark)) for (x, g), (_, mark) in zip(values, marks)]
 
-    RULES[op] = rule._replace(pull_back=moving) if op.name in MOVES else rule
+    if TRAITS[op].moves:
+        rule = rule._replace(pull_back=moving, shortcut=() if selects else rule.shortcut)
+    RULES[op] = rule
 
 
 def _marked(g: Any, mark: Any) -> Cotangent | Part:

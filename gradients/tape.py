@@ -21,9 +21,11 @@ from unified_api.core import (
     with_own_memory,
 )
 from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.dtypes import COMPLEX
 from unified_api.core.layer import Layer, Owned, Transform
 from unified_api.core.program import call_op
 from unified_api.core.static import spread
+from unified_api.core.tensor import Key as NewKey
 from unified_api.core.tensor import with_key
 from unified_api.core.trees import (
     flatten,
@@ -43,7 +45,7 @@ from unified_api.errors import (
     ShapeError,
 )
 from unified_api.gradients import origins
-from unified_api.gradients.cotangents import Cotangents, accumulate, flag_of, unmasked
+from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, flag_of, unmasked
 from unified_api.gradients.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.intermediates import refuse_hidden_paths
 from unified_api.gradients.linearize import linearize
@@ -124,7 +126,9 @@ class GradientTape(Recorder):
             self._late[x._key] = len(self._entries)
 
     def _follow(self, x: Tensor) -> None:
-        super()._follow(x)
+        if x._key is None:  # as in `Recorder._follow`, a call of which would slow every source
+            x._key = NewKey()
+        self._tracked.add(x._key)
         self._watched.add(x._key)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
@@ -283,23 +287,39 @@ class GradientTape(Recorder):
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Operand]
     ) -> list[Tensor | None]:
         """Gradients as users see them. A variable's is the sum over all its reads."""
-        groups = list(map(self._uses, sources))
         seeds = [conj(g) if type(g) is Tensor else g for g in seeds]  # a masked one is real
-        flat = iter(self._backward(targets, seeds, [*itertools.chain(*groups)]))
-        gradients: list[Tensor | None] = []
-        for source, group in zip(sources, groups):
-            total = None
-            for g in itertools.islice(flat, len(group)):
-                if g is not None:
-                    total = accumulate(total, g)
-            gradient = None if total is None else conj(unmasked(total))
-            used = flag_of(total) if self._state["branched"] else None
-            if gradient is not None and used is not None and isinstance(source, Variable):
-                gradient = IdleGradient(gradient, used)  # eagerly, it might have been `None`
-            gradients.append(gradient)
+        gradients: list[Any] = list(self._totals(targets, seeds, sources))
+        for index, g in enumerate(gradients):
+            if g is not None and (type(g) is not Tensor or g.spec.dtype in COMPLEX):
+                gradients[index] = self._as_gradient(g, sources[index])
         if current().locates and not current().tracing:
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
+
+    def _totals(
+        self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Any]
+    ) -> Cotangents:
+        """Return the cotangent of each source, summed over its uses."""
+        if not self._namesakes and set(map(type, sources)) == {Tensor}:  # so each has one use
+            return self._backward(targets, seeds, sources)
+        groups = list(map(self._uses, sources))
+        cotangents = iter(self._backward(targets, seeds, [*itertools.chain(*groups)]))
+        totals = []
+        for group in groups:
+            total = None
+            for g in itertools.islice(cotangents, len(group)):
+                if g is not None:
+                    total = accumulate(total, g)
+            totals.append(total)
+        return totals
+
+    def _as_gradient(self, cotangent: Cotangent, source: Operand) -> Tensor:
+        """Return a source's masked or complex cotangent as the gradient that users see."""
+        gradient = conj(unmasked(cotangent))
+        used = flag_of(cotangent) if self._state["branched"] else None
+        if used is not None and isinstance(source, Variable):
+            return IdleGradient(gradient, used)  # eagerly, it might have been `None`
+        return gradient
 
     def _uses(self, source: Operand) -> list[Tensor]:
         """A tensor under each of its names, or the reads of a variable."""
@@ -332,7 +352,7 @@ class GradientTape(Recorder):
         for key, start in reversed(self._late.items()):
             backpropagate(entries, cotangents, live, keys, start)
             live.discard(key)
-        losses = [y._key for y in targets if y.spec.ndim == 0]
+        losses = (y._key for y in targets if y.spec.ndim == 0)
         backpropagate(entries, cotangents, live, keys, losses=losses)
         return [cotangents.get(x._key) for x in sources]
 

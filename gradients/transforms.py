@@ -21,11 +21,12 @@ from unified_api.gradients.recording import (
     picked,
     plain,
     read_assigned,
+    renamed,
     several,
 )
 from unified_api.gradients.tape import fitted
 from unified_api.ops.elementwise import isnan
-from unified_api.ops.markers import identity, require
+from unified_api.ops.markers import require
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
 from unified_api.ops.variable import Variable
@@ -69,7 +70,7 @@ def _value_and_grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_a
         aux = map_leaves(lambda y: with_own_memory(y) if type(y) is Tensor else y, aux)
     recording.require_sources("grad", positions)
     value = _scalar(value)
-    gradients = recording.gradients([value], [identity(cast(1, value.dtype))])
+    gradients = recording.gradients([value], [renamed(cast(1, value.dtype))])
     result = (value, aux) if has_aux else value
     return result, gradients if several(argnums) else gradients[0]
 
@@ -96,6 +97,8 @@ def _grad(f: Function, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool) 
 
 
 def _scalar(value: Any) -> Tensor:
+    if type(value) is Tensor and value.spec.ndim == 0 and value.spec.dtype in dtypes.FLOATING:
+        return with_own_memory(value)
     if not (isinstance(value, (Operand, int, float)) or is_array(value)):
         raise ArgumentTypeError(
             f"grad: the function must return a scalar, not {type(value).__name__}; "

@@ -62,7 +62,7 @@ class Arguments:
         """Give an argument new leaves. `structure` and `old` are what it flattens to."""
         if structure.is_leaf():
             value = new[0]
-        elif all(map(operator.is_, old, new)):
+        elif new is old or all(map(operator.is_, old, new)):
             self.may_be_changed.add(key)
             return
         else:

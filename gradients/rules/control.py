@@ -9,8 +9,9 @@ from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fla
 from unified_api.gradients.dependence import dependent_inputs
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
 from unified_api.gradients.linearize import linearize
-from unified_api.gradients.masks import MOVES, WITH_MASK
+from unified_api.gradients.masks import WITH_MASK
 from unified_api.gradients.table import KEEPING, define_joint
+from unified_api.gradients.traits import CHOOSES, TRAITS
 from unified_api.gradients.transposition import is_affine
 from unified_api.ops import reductions
 from unified_api.ops.creation import full
@@ -24,11 +25,6 @@ from unified_api.tracing.nested.subgraphs import (
     traced_scan,
     traced_while,
 )
-
-_CHEAP = MOVES - {"sort"} | {
-    *("add", "subtract", "multiply", "negative", "positive", "square", "abs", "sign", "astype"),
-    *("where", "maximum", "minimum", "relu", "real", "imag", "conj", "integer_pow", "norm_term"),
-}
 
 
 @define_joint("call", masks=True)
@@ -47,7 +43,7 @@ def _remat(
     return linearize(program, wanted).pull_back(gs, wanted, xs)
 
 
-@define_joint("second_run", masks=True)
+@define_joint("second_run", masks=True, traits=CHOOSES)
 def _second_run(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int]) -> Cotangents:
     return gs
 
@@ -170,7 +166,7 @@ def _worth_keeping(body: Program, carries: int, scanned: int) -> list[int]:
             varying.update(node.outputs)
             op = node.op
             exact = op.elementwise and not body.specs[node.outputs[0]].inexact
-            if not (exact or op.transparent or op.name in _CHEAP or node.programs):
+            if not (exact or op.transparent or TRAITS[op].cheap or node.programs):
                 costly += node.outputs
             # No rule reads the terms of a sum of matrix products, so one value does for them all.
             terms = [x in products for x in node.inputs] if op.name in ("add", "subtract") else []

@@ -5,13 +5,23 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dataclasses import replace
 from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
 from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing
+from unified_api.gradients.infinities import Evidence
 from unified_api.gradients.masks import Live
 from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import RULES, Formula, Found, Rule, define
+from unified_api.gradients.traits import (
+    ARITHMETIC,
+    CHEAP,
+    CHOOSES,
+    KEEPS_INFINITY,
+    SATURATES,
+    Traits,
+)
 from unified_api.ops.tensor.conversion import cast
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
@@ -22,6 +32,7 @@ from unified_api.ops.elementwise import (
 )  # fmt: skip
 
 _MULTIPLY = OPS["multiply"]
+_POWER = Traits(keeps_infinity=True, always_guarded=True)  # or a quotient
 
 
 def flat(g: Tensor, *_: Tensor) -> Masked:
@@ -41,7 +52,7 @@ def _plain(step: Tensor, slope: Tensor, x: Tensor) -> Tensor:
     return step * slope
 
 
-def _define_unbounded(name: str, *formulas: Formula) -> None:
+def _define_unbounded(name: str, traits: Traits, *formulas: Formula) -> None:
     """`define`, for an op whose slope an infinite operand makes infinite.
 
     Each formula first takes the function with which to multiply by that slope.
@@ -49,7 +60,7 @@ def _define_unbounded(name: str, *formulas: Formula) -> None:
     op = OPS[name]
 
     def rule(times: Formula) -> Rule:
-        define(name, *[functools.partial(formula, times) for formula in formulas])
+        define(name, *[functools.partial(formula, times) for formula in formulas], traits=traits)
         return RULES[op]
 
     plain, guarded = rule(_plain), rule(chain_product)
@@ -57,6 +68,27 @@ def _define_unbounded(name: str, *formulas: Formula) -> None:
 
     def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
         return (plain if ys[0]._key in live.summed else guarded).pull_back(gs, ys, xs, live, attrs)
+
+    RULES[op] = plain._replace(pull_back=pull_back, shortcut=())
+
+
+def define_growing(name: str, derivative: Formula) -> None:
+    """Give an op of one input its `derivative(y, x)`, which is infinite at an infinite input."""
+    op = OPS[name]
+
+    def guarded_formula(forward: bool, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        factor = derivative(y, x)
+        return chain_product(g, factor, factor, forward)
+
+    define(name, functools.partial(guarded_formula, False))
+    guarded = RULES[op]
+    define(name, lambda g, y, x: g * derivative(y, x))
+    plain = RULES[op]
+    GUARDED[op] = [functools.partial(guarded_formula, True)]
+
+    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+        needs_guard = live.reached and live.evidence(xs[0]) > Evidence.SUSPECTED
+        return (guarded if needs_guard else plain).pull_back(gs, ys, xs, live, attrs)
 
     RULES[op] = plain._replace(pull_back=pull_back)
 
@@ -70,9 +102,7 @@ def _pull_product(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -
     found: Found = []
     for x, other in (a, b), (b, a):
         if x._key in live:
-            key = other._key
-            is_unbounded = key in live.unbounded if key in live else may_be_infinite(other)
-            if is_unbounded and ys[0]._key not in live.summed:
+            if live.reached and live.evidence(other) and ys[0]._key not in live.summed:
                 found.append((x, chain_product(g, other, other)))
             else:  # they have one dtype, and this is most of the rule's time
                 found.append((x, current().execute(_MULTIPLY, (g, other), NO_ATTRS)[0]))
@@ -136,10 +166,13 @@ def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
     return lambda g, y, x: (on_complex if x.dtype in dtypes.COMPLEX else on_reals)(g, y, x)
 
 
-define("add", lambda g, y, a, b: g, lambda g, y, a, b: g)
-define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g)
+define("add", lambda g, y, a, b: g, lambda g, y, a, b: g, traits=ARITHMETIC)
+define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g, traits=ARITHMETIC)
 _define_unbounded(
-    "multiply", lambda times, g, y, a, b: times(g, b, b), lambda times, g, y, a, b: times(g, a, a)
+    "multiply",
+    ARITHMETIC,
+    lambda times, g, y, a, b: times(g, b, b),
+    lambda times, g, y, a, b: times(g, a, a),
 )
 RULES[_MULTIPLY] = RULES[_MULTIPLY]._replace(pull_back=_pull_product)
 define(
@@ -147,7 +180,9 @@ define(
     lambda g, y, step, slope, x, forward: g * where(isinf(slope) & equal(y, 0), 0, slope),
     lambda g, y, step, slope, x, forward: g * step,
 )
-_define_unbounded("divide", lambda times, g, y, a, b: g / b, _divisor)
+_define_unbounded(
+    "divide", replace(_POWER, inverts=(1,)), lambda times, g, y, a, b: g / b, _divisor
+)
 define(
     "divide_backward",
     lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),
@@ -161,21 +196,25 @@ define(
 )
 define("floor_divide", flat, flat)
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b))
-_define_unbounded("pow", _pow_base, _pow_exponent)
-_define_unbounded("integer_pow", _integer_pow)
-_define_unbounded("fractional_pow", _fractional_pow)
-define("maximum", *_extremum(greater_equal))
-define("minimum", *_extremum(less_equal))
-define("negative", lambda g, y, x: -g)
-define("positive", lambda g, y, x: g)
-define_magnitude("abs", lambda y, x: equal(x, 0), _abs)
-define("sign", _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))))
+_define_unbounded("pow", replace(_POWER, inverts=(0, 1)), _pow_base, _pow_exponent)
+_define_unbounded("integer_pow", replace(_POWER, inverts=(0,), cheap=True), _integer_pow)
+_define_unbounded("fractional_pow", replace(_POWER, inverts=(0,)), _fractional_pow)
+define("maximum", *_extremum(greater_equal), traits=CHOOSES)
+define("minimum", *_extremum(less_equal), traits=CHOOSES)
+define("negative", lambda g, y, x: -g, traits=ARITHMETIC)
+define("positive", lambda g, y, x: g, traits=ARITHMETIC)
+define_magnitude("abs", lambda y, x: equal(x, 0), _abs, traits=ARITHMETIC)
+define(
+    "sign",
+    _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))),
+    traits=Traits(saturates=True, cheap=True),
+)
 # The one elementwise slope that is not its own transpose.
 PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
     by_transposing(OPS["sign"], ts, ys, xs, {}) if xs[0].dtype in dtypes.COMPLEX else [None]
 )
-_define_unbounded("square", lambda times, g, y, x: times(g, x * 2, x))
-define("reciprocal", lambda g, y, x: -(g * y * y))
+_define_unbounded("square", replace(_POWER, cheap=True), lambda times, g, y, x: times(g, x * 2, x))
+define("reciprocal", lambda g, y, x: -(g * y * y), traits=SATURATES)
 define_magnitude(
     "hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a)
 )
@@ -183,6 +222,7 @@ define_magnitude(
     "norm_term",
     lambda y, x, peak: equal(peak, 0),
     lambda g, y, x, peak: where(equal(peak, 0), 0, g * 2) * x,
+    traits=CHEAP,
 )
 
 define("ceil", flat)
@@ -194,24 +234,25 @@ define_magnitude(
 )
 define("nextafter", lambda g, y, a, b: g, flat)
 
-define("exp", lambda g, y, x: g * y)
-define("expm1", lambda g, y, x: g * exp(x))
-define("log", lambda g, y, x: g / x)
-define("log1p", lambda g, y, x: g / (x + 1))
-define("log2", lambda g, y, x: g * math.log2(math.e) / x)
-define("log10", lambda g, y, x: g * math.log10(math.e) / x)
+define_growing("exp", lambda y, x: y)
+define_growing("expm1", lambda y, x: exp(x))
+define("log", lambda g, y, x: g / x, traits=KEEPS_INFINITY)
+define("log1p", lambda g, y, x: g / (x + 1), traits=KEEPS_INFINITY)
+define("log2", lambda g, y, x: g * math.log2(math.e) / x, traits=KEEPS_INFINITY)
+define("log10", lambda g, y, x: g * math.log10(math.e) / x, traits=KEEPS_INFINITY)
 define("logaddexp", lambda g, y, a, b: g * _weight(a, b), lambda g, y, a, b: g * _weight(b, a))
-define("sqrt", lambda g, y, x: g / (y * 2))
+define("sqrt", lambda g, y, x: g / (y * 2), traits=KEEPS_INFINITY)
 
-define("sin", lambda g, y, x: g * cos(x))
-define("cos", lambda g, y, x: -(g * sin(x)))
+define("sin", lambda g, y, x: g * cos(x), traits=SATURATES)
+define("cos", lambda g, y, x: -(g * sin(x)), traits=SATURATES)
 define(
     "tan",
     _by_kind(lambda g, y, x: g * (1 + y * y), lambda g, y, x: tanh_backward(g, x * 1j, y * 1j)),
+    traits=SATURATES,
 )
-define("sinh", lambda g, y, x: g * cosh(x))
-define("cosh", lambda g, y, x: g * sinh(x))
-define("tanh", lambda g, y, x: tanh_backward(g, x, y))
+define_growing("sinh", lambda y, x: cosh(x))
+define_growing("cosh", lambda y, x: sinh(x))
+define("tanh", lambda g, y, x: tanh_backward(g, x, y), traits=SATURATES)
 define(
     "tanh_backward",
     lambda g, y, a, x, tanh: tanh_backward(g, x, tanh),
@@ -220,8 +261,16 @@ define(
 
 # No `x * x` here: it overflows far out, and cancels against 1 near the ends. For complex input, a
 # slope in terms of `y` is on the same side of a branch cut as `y` is.
-define("asin", _by_kind(lambda g, y, x: g / sqrt((1 - x) * (1 + x)), lambda g, y, x: g / cos(y)))
-define("acos", _by_kind(lambda g, y, x: -g / sqrt((1 - x) * (1 + x)), lambda g, y, x: -g / sin(y)))
+define(
+    "asin",
+    _by_kind(lambda g, y, x: g / sqrt((1 - x) * (1 + x)), lambda g, y, x: g / cos(y)),
+    traits=SATURATES,
+)
+define(
+    "acos",
+    _by_kind(lambda g, y, x: -g / sqrt((1 - x) * (1 + x)), lambda g, y, x: -g / sin(y)),
+    traits=SATURATES,
+)
 define("asinh", _by_kind(lambda g, y, x: g / hypot(x, 1), lambda g, y, x: g / cosh(y)))
 define(
     "acosh", _by_kind(lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)), lambda g, y, x: g / sinh(y))
@@ -232,17 +281,24 @@ define(
         lambda g, y, x: g * square(reciprocal(hypot(x, 1))),
         lambda g, y, x: g * (reciprocal(x + 1j) * reciprocal(x - 1j)),
     ),
+    traits=SATURATES,
 )
-define("atanh", lambda g, y, x: g * (reciprocal(1 - x) * reciprocal(1 + x)))
-define("atan2", lambda g, y, a, b: g * _turn(b, a), lambda g, y, a, b: -g * _turn(a, b))
+define("atanh", lambda g, y, x: g * (reciprocal(1 - x) * reciprocal(1 + x)), traits=SATURATES)
+define(
+    "atan2",
+    lambda g, y, a, b: g * _turn(b, a),
+    lambda g, y, a, b: -g * _turn(a, b),
+    traits=SATURATES,
+)
 
-define("real", lambda g, y, x: g)
-define("imag", lambda g, y, x: cast(g, x.dtype) * -1j)
-define("conj", lambda g, y, x: conj(g))
+define("real", lambda g, y, x: g, traits=CHEAP)
+define("imag", lambda g, y, x: cast(g, x.dtype) * -1j, traits=CHEAP)
+define("conj", lambda g, y, x: conj(g), traits=CHEAP)
 
 define(
     "where",
     None,
     lambda g, y, chosen, a, b: selected(chosen, g),
     lambda g, y, chosen, a, b: Masked(where(chosen, 0, g), logical_not(chosen)),
+    traits=ARITHMETIC,
 )

@@ -20,6 +20,7 @@ from unified_api.gradients.cotangents import (
 )
 from unified_api.gradients.forward import PUSHES, elementwise, spread
 from unified_api.gradients.table import Formula, define, define_joint
+from unified_api.gradients.traits import Traits
 from unified_api.ops.elementwise import equal, not_equal, real
 from unified_api.ops.markers import undefined_curvature_op
 from unified_api.ops.tensor.conversion import cast
@@ -41,7 +42,9 @@ def undefined_curvature(
     return undefined_curvature_op(first, x, cause, mask(), forward=forward)
 
 
-def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
+def define_magnitude(
+    name: str, at_kink: Formula, *formulas: Formula, traits: Traits | None = None
+) -> None:
     """`define`, for an elementwise op with a real result and a kink where `at_kink(y, *xs)`."""
 
     def pull(index: int, g: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
@@ -55,7 +58,7 @@ def define_magnitude(name: str, at_kink: Formula, *formulas: Formula) -> None:
         value = undefined_curvature(formulas[index](t, y, *xs), x, x, mask, forward=True)
         return real(value) if value.dtype in dtypes.COMPLEX else value
 
-    define(name, *[functools.partial(pull, index) for index in range(len(formulas))])
+    define(name, *[functools.partial(pull, index) for index in range(len(formulas))], traits=traits)
     pushes = [functools.partial(push, index) for index in range(len(formulas))]
     PUSHES[OPS[name]] = lambda ts, ys, xs: [elementwise(pushes, ts, ys[0], xs, {})]
 

@@ -5,6 +5,7 @@ import math
 from unified_api.core import Tensor
 from unified_api.gradients.cotangents import selected
 from unified_api.gradients.table import define
+from unified_api.gradients.traits import CHOOSES, SATURATES, Traits
 from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.nn import activations, convolution
 from unified_api.ops.nn.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op
@@ -57,14 +58,18 @@ def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor
 
 
 # No rule here takes `1 - y`, which would lose the slope in a tail.
-define("relu", lambda g, y, x: selected(y > 0, g))
-define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)))
+define("relu", lambda g, y, x: selected(y > 0, g), traits=CHOOSES)
+define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)), traits=SATURATES)
 define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)
 define("gelu", _gelu)
 define("approximate_gelu", _approximate_gelu)
-define("softmax", lambda g, y, x, axes: _balanced(g * y, y, axes))
-define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes))
+define(
+    "softmax",
+    lambda g, y, x, axes: _balanced(g * y, y, axes),
+    traits=Traits(rowwise=True, saturates=True),
+)
+define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes), traits=Traits(rowwise=True))
 # An entry that the loss does not use has a cotangent of 0, and must not spoil the rest.
 define("where_spoiled", None, None, lambda g, y, bad, *_: where(bad & (g != 0), math.nan, g))
 

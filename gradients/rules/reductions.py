@@ -1,31 +1,39 @@
 """Gradients of reductions, running totals and sorting."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from unified_api.core import Tensor
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
+from unified_api.gradients.traits import MOVES, Traits, declare
 from unified_api.ops.arranging import flip, roll
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
 from unified_api.ops.elementwise import abs, equal, floor, isfinite, log2, maximum, not_equal, where
 from unified_api.ops.indexing.reads import along, gather_op, scatter_add_op
-from unified_api.ops.manipulation import broadcast_to, concat, moveaxis, reshape
+from unified_api.ops.manipulation import broadcast_op, concat, moveaxis, reshape
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import max_op, sum_op, widened
 from unified_api.ops.sorting import argsort_op
 from unified_api.ops.tensor.conversion import cast
 
 _HEADROOM = 24  # the bits that are left for a cotangent, above the largest scale
+_EXTREMUM = Traits(rowwise=True, chooses=True, keeps_infinity=True)
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """A reduction's output, or its cotangent, shaped to broadcast against the input."""
-    if reduced.ndim in (0, x.ndim):
+    if reduced.spec.ndim in (0, x.spec.ndim):
         return reduced
     return reshape(reduced, [1 if i in axes else n for i, n in enumerate(x.shape)])
+
+
+def _sum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    g = with_kept_axes(g, x, axes)
+    return g if g.spec.shape == x.spec.shape else broadcast_op(g, shape=x.spec.shape)
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Masked:
@@ -75,13 +83,22 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 # The definitions of these two multiply in pairs, which can overflow where the kernels do not.
-define("prod", _prod)
+define("prod", _prod, traits=Traits(rowwise=True))
 define("cumulative_prod", _cumulative_prod)
 
-define("sum", lambda g, y, x, axes, keepdims: broadcast_to(with_kept_axes(g, x, axes), x.shape))
-define("max", _extremum)
-define("min", _extremum)
-define("cumulative_sum", lambda g, y, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis))
+define(
+    "sum",
+    _sum,
+    traits=replace(MOVES, adds_up=True),
+)
+declare("matmul", Traits(adds_up=True))
+define("max", _extremum, traits=_EXTREMUM)
+define("min", _extremum, traits=_EXTREMUM)
+define(
+    "cumulative_sum",
+    lambda g, y, x, axis: flip(cumulative_sum(flip(g, axis), axis), axis),
+    traits=MOVES,
+)
 
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -95,4 +112,4 @@ def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
     return scatter_add_op(zeros_like(x), shared, *along(x.shape, axis, argsort_op(x, axis=axis)))
 
 
-define("sort", _sort)
+define("sort", _sort, traits=replace(MOVES, cheap=False))

@@ -3,7 +3,9 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.rules.elementwise import define_growing
 from unified_api.gradients.table import define
+from unified_api.gradients.traits import SATURATES
 from unified_api.ops import special
 from unified_api.ops.elementwise import exp, log, square, where
 from unified_api.ops.random.quantiles import gamma_quantile_slope_op
@@ -19,7 +21,7 @@ def _bell(x: Tensor, rate: float) -> Tensor:
     return where(abs(x) > _VANISHED, 0, exp(square(x) * -rate))
 
 
-define("gammaln", lambda g, y, x: g * special.digamma_op(x))
+define_growing("gammaln", lambda y, x: special.digamma_op(x))
 define("digamma", lambda g, y, x: g * special.polygamma_op(x, n=1))
 define("polygamma", lambda g, y, x, n: g * special.polygamma_op(x, n=n + 1))
 define(
@@ -29,19 +31,19 @@ define(
 )
 define("gamma_quantile", lambda g, y, a, u: g * gamma_quantile_slope_op(a, y))  # `u` is a draw
 
-define("erf", lambda g, y, x: g * (_bell(x, 1) * _ERF_SLOPE))
-define("erfc", lambda g, y, x: g * (_bell(x, 1) * -_ERF_SLOPE))
+define("erf", lambda g, y, x: g * (_bell(x, 1) * _ERF_SLOPE), traits=SATURATES)
+define("erfc", lambda g, y, x: g * (_bell(x, 1) * -_ERF_SLOPE), traits=SATURATES)
 define("erfinv", lambda g, y, x: g * (exp(square(y)) / _ERF_SLOPE))
-define("ndtr", lambda g, y, x: g * (_bell(x, 0.5) / _ROOT_TAU))
+define("ndtr", lambda g, y, x: g * (_bell(x, 0.5) / _ROOT_TAU), traits=SATURATES)
 define("ndtri", lambda g, y, p: g * (exp(square(y) / 2) * _ROOT_TAU))
 define("log_ndtr", lambda g, y, x: g * log_ndtr_slope_op(x))
 define("log_ndtr_inverse", lambda g, y, log_p: g / log_ndtr_slope_op(y))
 
-define("i0e", lambda g, y, x: g * special.i0e_derivative_op(x, n=1))
-define("i1e", lambda g, y, x: g * special.i1e_derivative_op(x, n=1))
+define("i0e", lambda g, y, x: g * special.i0e_derivative_op(x, n=1), traits=SATURATES)
+define("i1e", lambda g, y, x: g * special.i1e_derivative_op(x, n=1), traits=SATURATES)
 define("i0e_derivative", lambda g, y, x, n: g * special.i0e_derivative_op(x, n=n + 1))
 define("i1e_derivative", lambda g, y, x, n: g * special.i1e_derivative_op(x, n=n + 1))
-define("sinc", lambda g, y, x, n: g * special.sinc_op(x, n=n + 1))
+define("sinc", lambda g, y, x, n: g * special.sinc_op(x, n=n + 1), traits=SATURATES)
 
 define("logit", lambda g, y, p: g / (p * (1 - p)))
 define("xlogy", lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * xdivy_op(a, b))

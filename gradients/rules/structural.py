@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from unified_api.gradients.cotangents import Cotangents, selected, unmasked
 from unified_api.gradients.forward import PUSHES
 from unified_api.gradients.parts import Part
 from unified_api.gradients.table import define, define_joint
+from unified_api.gradients.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
@@ -23,10 +25,10 @@ from unified_api.ops.tensor import devices
 from unified_api.ops.tensor.conversion import stack_op
 from unified_api.tracing.nested.remat import second_run_op
 
-define("identity", lambda g, y, x: g)
+define("identity", lambda g, y, x: g, traits=KEEPS_INFINITY)
 define("stop_gradient", None)
 define("stand_in", lambda g, y, x, active: selected(active, g))
-define("astype", lambda g, y, x, dtype: g)
+define("astype", lambda g, y, x, dtype: g, traits=ARITHMETIC)
 define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source))
 PUSHES[devices.moved_op] = lambda ts, ys, xs, source: [
     devices.to_device(unmasked(ts[1]), ys[0].device)
@@ -34,9 +36,9 @@ PUSHES[devices.moved_op] = lambda ts, ys, xs, source: [
 PUSHES[reassign] = lambda ts, ys, xs: ts[1:]
 PUSHES[second_run_op] = lambda ts, ys, xs: ts
 
-define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape))
-define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes))
-define("broadcast_to", lambda g, y, x, shape: g)
+define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape), traits=MOVES)
+define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes), traits=MOVES)
+define("broadcast_to", lambda g, y, x, shape: g, traits=MOVES)
 
 
 @define_joint("reassign", masks=True)
@@ -46,7 +48,7 @@ def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) 
     return [None, gs[0]]
 
 
-@define_joint("concat")
+@define_joint("concat", traits=MOVES)
 def _concat(
     gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], axis: int
 ) -> list[Tensor | None]:
@@ -58,12 +60,12 @@ def _concat(
     ]
 
 
-@define_joint("stack")
+@define_joint("stack", traits=MOVES)
 def _stack(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Tensors:
     return unstack_op.apply(gs[0])
 
 
-@define_joint("unstack")
+@define_joint("unstack", traits=MOVES)
 def _unstack(
     gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Sequence[bool]
 ) -> Tensors:
@@ -81,19 +83,30 @@ def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices:
     return where(reshape(won, shape + (1,) * rest), gather_op(g, *indices), 0)
 
 
-define("slice", lambda g, y, x, window: Part(g, x, window, ()))
-define("unslice", lambda g, y, x, window, shape: slice_op(g, window=window))
-define("gather", lambda g, y, x, *indices: Part(g, x, (), indices))
-define("scatter_add", lambda g, *_: g, lambda g, y, x, updates, *indices: gather_op(g, *indices))
+define("slice", lambda g, y, x, window: Part(g, x, window, ()), traits=SELECTS)
+define(
+    "unslice",
+    lambda g, y, x, window, shape: slice_op(g, window=window),
+    traits=replace(MOVES, pads=True),
+)
+define("gather", lambda g, y, x, *indices: Part(g, x, (), indices), traits=SELECTS)
+define(
+    "scatter_add",
+    lambda g, *_: g,
+    lambda g, y, x, updates, *indices: gather_op(g, *indices),
+    traits=MOVES,
+)
 define(
     "set_slice",
     lambda g, y, x, part, window: set_slice_op(g, zeros_like(part), window=window),
     lambda g, y, x, part, window: slice_op(g, window=window),
+    traits=SELECTS,
 )
 define(
     "scatter_set",
     lambda g, y, x, updates, *indices: scatter_set_op(g, zeros_like(updates), *indices),
     _winning_updates,
+    traits=SELECTS,
 )
 
 

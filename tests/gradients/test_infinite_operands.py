@@ -61,6 +61,49 @@ def test_an_infinite_constant(ua_mode, name):
     assert_close(found, [1.0, 1.0, 0.0, 0.0, 0.0, 0.0])
 
 
+# The same, where the infinity passes through other ops before a function saturates it.
+SATURATED_LATER = {
+    "exp": lambda s, c: s + 1 / (1 + ua.exp(c * s)),
+    "exp and a product": lambda s, c: s * ua.tanh(ua.exp(c + s) * s),
+    "cosh": lambda s, c: s + 1 / ua.cosh(c * s) + 1 / ua.sinh(c * s) + 1 / ua.expm1(c * s),
+    "softplus": lambda s, c: s * ua.tanh(ua.nn.softplus(c * s) * s),
+    "a sum": lambda s, c: s * ua.tanh(ua.sum(ua.stack([c, s]) * s)),
+    "a sum of squares": lambda s, c: s + ua.exp(-ua.sum(((ua.stack([c, s]) - s) / s) ** 2)),
+    "exp and a sum": lambda s, c: s * ua.tanh(ua.sum(ua.exp(ua.stack([c, s]) * s) * s)),
+    "a constant matrix": lambda s, c: s * ua.tanh(ua.stack([c, c]) @ ua.stack([s, s])),
+    "two matrices": lambda s, c: s * ua.tanh(s * (ua.stack([c * s, s]) @ ua.stack([s, s]))),
+    "a convolution": lambda s, c: s * ua.tanh(ua.nn.conv2d(c * ONE, s * ONE))[0, 0, 0, 0],
+}
+ONE = np.ones((1, 1, 1, 1))
+
+
+@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced", "torch-traced")
+@pytest.mark.parametrize("name", SATURATED_LATER)
+def test_an_infinite_constant_that_is_saturated_later(ua_mode, name):
+    f = lambda s: SATURATED_LATER[name](s, ua.asarray(np.inf))
+    found = ua_mode.run(lambda s: [derivative(f, path)(s) for path in PATHS], np.float64(2))
+    assert_close(found, [1.0, 1.0, 0.0, 0.0, 0.0, 0.0])
+
+
+def test_an_argument_says_where_the_infinities_are(ua_mode):
+    f = lambda s, mask: s * ua.tanh(ua.sum(ua.where(mask, np.inf, 0) * s))
+    assert ua_mode.run(ua.grad(f), np.float64(2), np.array([True, False])) == 1
+
+
+@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced", "torch-traced")
+@pytest.mark.parametrize("rows", [3, 10_000])  # of which a tape drops the values that it can
+def test_one_row_of_a_matrix_is_infinite(ua_mode, rows):
+    matrix, w = np.random.default_rng(0).normal(size=(rows, 8)), np.full(8, 0.1)
+    offsets = np.zeros(rows)
+    expected = matrix[2:].T @ np.cosh(2 * matrix[2:] @ w) ** -2 * 2
+    matrix[0, 3], offsets[1] = np.inf, -np.inf
+    loss = lambda w, s: ua.sum(ua.tanh((matrix @ w + offsets) * s))
+    found = ua_mode.run(ua.grad(loss, (0, 1)), w, np.float64(2))
+    assert_close(found, (expected, expected @ w / 2))
+    unsaturated = ua_mode.run(ua.grad(lambda w: ua.sum(matrix @ w)), w)
+    assert_close(unsaturated, matrix.sum(0))
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
 @pytest.mark.parametrize("method", ["reverse", "forward"])
 def test_some_bounds_are_infinite(ua_mode, dtype, method):

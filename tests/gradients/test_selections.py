@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.gradients.table import RULES
+from unified_api.gradients.traits import TRAITS
 
 X, LAST = np.array([0.0, 1.0, 4.0]), [0, 0, 0.25]
 compiled = ua.function
@@ -96,3 +98,10 @@ def test_a_graph_with_unknown_sizes_keeps_the_masks(method):
     graph = ua.function(jacobian).trace(ua.TensorSpec((None,), ua.float64))
     expected = np.diag([np.inf, 0.25, 0])[::-1]
     np.testing.assert_array_equal(graph(np.array([0.0, 4, 9])), expected)
+
+
+def test_every_linear_op_says_whether_it_only_moves_entries():
+    """An op that moves entries and does not say so would drop the mask of a selection."""
+    linear = [op for op in RULES if op.linear and not op.elementwise]
+    dropping = {op.name for op in linear if not (TRAITS[op].moves or TRAITS[op].chooses)}
+    assert dropping == {"fft", "ifft", "irfft", "fold", "patches"}

@@ -1,7 +1,6 @@
 """`ImmediateContext`: each op runs at once, on a backend."""
 
 import cmath
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, Self, final
 
@@ -22,8 +21,6 @@ from unified_api.core.types import Device
 
 _CACHE_SIZE = 1 << 14
 
-# The ids of the tensors that stand for finite Python numbers, whose values may be on any device.
-finite_numbers: set[int] = set()
 _new = object.__new__  # a third quicker than `Tensor(...)`
 
 
@@ -90,7 +87,9 @@ class ImmediateContext(AbstractContext):
                 y._data = unaliased(y._data, inputs)
         else:
             return self._execute(op, inputs, attrs)
-        y.spec, y._borrowed, y._key = plan[1], False, None
+        y.spec = plan[1]
+        y._borrowed = y._finite = False
+        y._key = None
         return (y,)
 
     def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -127,10 +126,8 @@ class ImmediateContext(AbstractContext):
         if tensor is None:
             array = context.scalar_array(value, dtype)
             tensor = self.constant(array)
+            tensor._finite = cmath.isfinite(array.item())
             _remember(scalars, key, tensor)
-            if cmath.isfinite(array.item()):
-                finite_numbers.add(id(tensor))
-                weakref.finalize(tensor, finite_numbers.discard, id(tensor))
         return tensor
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
@@ -144,7 +141,8 @@ class ImmediateContext(AbstractContext):
             jax_traces.note_read(variable)
         value = _new(Tensor)
         value._data, value.spec = variable._value._data, variable.spec
-        value._borrowed, value._key = False, None
+        value._borrowed = value._finite = False
+        value._key = None
         for follower in elsewhere() if everywhere else ():
             follower._missed_read(variable, value)
         return value

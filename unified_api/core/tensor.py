@@ -124,12 +124,13 @@ class Tensor(Operand):
     Make one with `asarray`, and read it with `np.asarray` or `item`.
     """
 
-    __slots__ = ("__weakref__", "_borrowed", "_data", "_key", "spec")
+    __slots__ = ("__weakref__", "_borrowed", "_data", "_finite", "_key", "spec")
 
     def __init__(self, data: Array, spec: TensorSpec, borrowed: bool = False) -> None:
         self._data = data
         self.spec = spec
         self._borrowed = borrowed  # its memory is the user's: see `memory.py`
+        self._finite = False  # whether it is known to hold no infinity, wherever its values are
         self._key: Key | None = None
 
     def _tensor(self) -> "Tensor":
@@ -178,7 +179,8 @@ class Successor(Tensor):
     def __init__(self, value: Tensor) -> None:
         # Without `super`, since a compiled step makes one for each variable.
         self._data, self.spec = value._data, value.spec
-        self._borrowed, self._key = False, value._key
+        self._borrowed = self._finite = False
+        self._key = value._key
 
 
 @final

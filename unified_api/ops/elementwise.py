@@ -1,6 +1,5 @@
 """Elementwise ops. A backend's kernel for each is its library's function of that name, if any."""
 
-import cmath
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,7 +20,6 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.dtypes import (
     ALL, BITS, BOOLEAN, COMPLEX, FLOATING, INEXACT, INTEGRAL, NUMERIC, ORDERED, REAL, real_dtype,
 )  # fmt: skip
-from unified_api.core.immediate import finite_numbers
 from unified_api.core.spec import broadcast_shape
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
 from unified_api.ops.inference import typed
@@ -72,11 +70,15 @@ def binary(
 
     def function(x1: Any, x2: Any, /) -> Tensor:
         # The common cases are spelled out, since `promote` costs as much as a small op.
+        if type(x1) is Tensor and type(x2) is Tensor:
+            spec = x1.spec
+            if spec.inexact and spec.dtype is x2.spec.dtype:
+                return current().execute(op, (x1, x2), NO_ATTRS)[0]
         context, kind1, kind2 = current(), type(x1), type(x2)
         if kind1 is Tensor and x1.spec.inexact:
             if kind2 is float or kind2 is int:
                 x2 = context.scalar(x2, x1.spec.dtype)
-            elif kind2 is not Tensor or x2.spec.dtype is not x1.spec.dtype:
+            else:
                 x1, x2 = promote(name, x1, x2)
         elif kind2 is Tensor and x2.spec.inexact and (kind1 is float or kind1 is int):
             x1 = context.scalar(x1, x2.spec.dtype)
@@ -170,16 +172,10 @@ def _infer_chain_product(*specs: TensorSpec) -> TensorSpec:
 
 def may_be_infinite(x: Tensor) -> bool:
     """Whether `x` is real, and is not a constant that is known to be finite."""
-    if id(x) in finite_numbers:
+    if x._finite or x.spec.dtype not in FLOATING:
         return False
-    data = x._data
-    if type(data) is not np.ndarray:
-        if (known := getattr(data, "known", None)) is not None:  # under a trace
-            return known.dtype in FLOATING and bool(np.isinf(known).any())
-        data = getattr(data, "base", None)  # another backend's view of a Python number
-    if type(data) is np.ndarray and not data.ndim and cmath.isfinite(data.item()):
-        return False
-    return x.spec.dtype in FLOATING
+    known = getattr(x._data, "known", None)  # the values of a constant under a trace
+    return known is None or bool(np.isinf(known).any())
 
 
 def chain_product(step: Tensor, slope: Tensor, x: Tensor, forward: bool = False) -> Tensor:

@@ -1,0 +1,169 @@
+"""Finds the tensors that an infinite constant may reach, whose gradient rules need a guard.
+
+In `tanh(inf * s)` the derivative in `s` is 0, but the chain rule multiplies a cotangent of 0 by an
+infinite factor. A guarded rule gives 0 there in place of NaN. Guards cost time, so the engine looks
+at the constants, follows their infinities through the ops, and guards only the rules on the way.
+"""
+
+import enum
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from unified_api.core import Op, Placeholder, Tensor, current, dtypes, with_own_memory
+from unified_api.core.tensor import Key, with_key
+from unified_api.gradients.segments import Entry, without_values
+from unified_api.gradients.traits import ALWAYS_GUARDED, TRAITS
+
+# Stands for a tensor without keeping it alive: its key, or the `id` of a constant that has none.
+Handle: TypeAlias = Key | int | None
+
+_LARGER = 4  # a product's result is looked at in place of a factor that is so many times its size
+_op_of = operator.itemgetter(0)
+_inputs_of = operator.itemgetter(1)
+
+
+class Evidence(enum.IntEnum):
+    """How strong the reason is to expect an infinity in a tensor. More evidence buys more guards.
+
+    Nearly every model has a suspected constant, namely its data under a trace. So that one gets
+    only the guards that are cheap, on elementwise products that are not merely added up.
+    """
+
+    NONE = 0
+    SUSPECTED = 1  # it comes from a constant whose values cannot be seen
+    INDIRECT = 2  # from an infinite constant, by an op that may have made it finite, as `exp` does
+    DIRECT = 3  # from an infinite constant, by ops that keep an infinity
+
+
+def evidence_after(op: Op, evidence: Evidence) -> Evidence:
+    """Return the evidence for an op's outputs, given the strongest evidence among its inputs."""
+    traits = TRAITS[op]
+    if traits.keeps_infinity:
+        return evidence
+    if traits.saturates:
+        return Evidence.NONE
+    if op.bilinear:  # or a masked softmax that is written with `exp` would slow all later layers
+        return evidence if evidence is Evidence.DIRECT else Evidence.NONE
+    return min(evidence, Evidence.INDIRECT)
+
+
+def has_infinity(x: Tensor, fetch: bool = False) -> bool | None:
+    """Return whether a real tensor holds an infinity, or `None` if its values cannot be seen.
+
+    The values on an accelerator are seen only with `fetch`, since that waits for the device.
+    """
+    if x._finite or x.spec.dtype not in dtypes.FLOATING:
+        return False
+    values = _visible_values(x, fetch)
+    if values is None:
+        return None
+    if np.count_nonzero(np.isinf(values)):  # which is quicker than `any` for a small array
+        return True
+    x._finite = not x._borrowed  # the user may yet write to borrowed memory
+    return False
+
+
+def _visible_values(x: Tensor, fetch: bool = False) -> np.ndarray | None:
+    data = x._data
+    if data is None or type(data) is np.ndarray:
+        return data
+    if isinstance(data, Placeholder):
+        return data.known
+    try:
+        return np.asarray(data) if fetch or _is_on_the_cpu(data) else None
+    except (TypeError, RuntimeError):  # it is another library's tracer, or has been donated
+        return None
+
+
+def _is_on_the_cpu(array: object) -> bool:
+    device = "cpu" if isinstance(array, np.generic) else getattr(array, "device", None)
+    # PyTorch's devices have a `type`, and JAX's have a `platform`.
+    return (getattr(device, "type", None) or getattr(device, "platform", device)) == "cpu"
+
+
+def is_finite_factor(op: Op, factor: Tensor, y: Tensor) -> bool:
+    """Return whether the small, finite result `y` of a product shows that a factor is finite."""
+    if not op.bilinear or (factor.spec.size or 0) <= _LARGER * (y.spec.size or 0):
+        return False
+    values = _visible_values(y)
+    return values is not None and np.count_nonzero(np.isfinite(values)) == values.size
+
+
+def saved_constant(op: Op, x: Tensor, y: Tensor, is_read: bool) -> Tensor:
+    """Return what a tape keeps of a constant input `x` to an op on large tensors, with result `y`.
+
+    The values are dropped unless the op's rule reads them, or an infinity among them must be seen.
+    """
+    if is_read:
+        saved = with_own_memory(x)
+        if not x._finite and is_finite_factor(op, x, y):
+            saved = with_key(saved, saved._key)
+            saved._finite = True
+        return saved
+    is_infinite = has_infinity(x)
+    if is_infinite:
+        return with_own_memory(x)
+    saved = without_values(x)
+    saved._finite = is_infinite is not None
+    return saved
+
+
+def reached_by_infinities(
+    entries: Sequence[Entry], live: set[Key | None]
+) -> dict[Handle, Evidence]:
+    """Return the evidence for each tensor of a tape that has any. `live` ones are no constants."""
+    reached: dict[Handle, Evidence] = {}
+    every_input = itertools.chain.from_iterable(map(_inputs_of, entries))
+    for x in {x for x in every_input if x._key not in live and not x._finite}:
+        is_infinite = has_infinity(x)
+        if is_infinite:
+            reached[x._key or id(x)] = Evidence.DIRECT
+        elif is_infinite is None or (x._borrowed and current().tracing):  # as it may change
+            reached[x._key or id(x)] = Evidence.SUSPECTED
+    if not reached:
+        return reached
+    for op, inputs, _, outputs, _ in entries:
+        strongest = None
+        for x in inputs:  # unrolled, since this runs for every op of a model
+            evidence = reached.get(x._key or id(x))
+            if evidence and (strongest is None or evidence > strongest):
+                strongest = evidence
+        if strongest and (evidence := evidence_after(op, strongest)):
+            for y in outputs:
+                if y.spec.inexact:
+                    reached[y._key or id(y)] = evidence
+    return reached
+
+
+def only_added_up(
+    entries: Sequence[Entry], losses: Iterable[Key | None], reached: dict[Handle, Evidence]
+) -> set[Key | None]:
+    """Return the tensors whose rules need no guard, since they are only added up, as in a loss."""
+    if not reached:  # so only quotients and powers will ask, and only what follows them matters
+        ops = list(map(_op_of, entries))
+        present = ALWAYS_GUARDED.intersection(ops)
+        if not present:
+            return set()
+        entries = entries[min(map(ops.index, present)) :]
+    summed = set(losses)
+    exposed: set[Key | None] = set()  # to an op that may saturate an infinity
+    for op, inputs, _, outputs, _ in reversed(entries):
+        traits, found = TRAITS[op], exposed
+        if traits.adds_up:
+            found = summed
+        elif traits.keeps_infinity and not op.multiple:
+            key = outputs[0]._key
+            if key in summed and key not in exposed:
+                found = summed
+                for index in traits.inverts:
+                    exposed.add(inputs[index]._key)
+        for x in inputs:
+            found.add(x._key)
+    summed -= exposed
+    if reached:
+        summed.difference_update([key for key in reached if reached[key] > Evidence.SUSPECTED])
+    return summed

@@ -1,0 +1,61 @@
+"""What a gradient rule declares about its op, so that the engine can treat the op better.
+
+A rule passes its `Traits` to `define`. An op that declares nothing gets the cautious reading: its
+derivative may be infinite, an infinite input may give an infinite result or a finite one, and the
+result is worth storing. No mask is carried through such an op unless the op is elementwise.
+"""
+
+import collections
+from dataclasses import dataclass, replace
+
+from unified_api.core import OPS, Op
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """Facts about an op that steer masks, guards against infinities, and recomputation."""
+
+    moves: bool = False
+    """It only copies and adds entries, so its rule can move a mask as it moves a cotangent."""
+    selects: bool = False
+    """It moves entries and leaves some of an input out, so its rule starts a mask."""
+    pads: bool = False
+    """It moves entries and fills the gaps with zeros, so forward mode starts a mask."""
+    rowwise: bool = False
+    """It treats each row along its `axes` by itself, so a mask of whole rows passes through."""
+    chooses: bool = False
+    """Each partial derivative is between 0 and 1, so the op itself needs no mask."""
+    keeps_infinity: bool = False
+    """An infinite entry that it uses gives a result that is not finite, but see `inverts`."""
+    inverts: tuple[int, ...] = ()
+    """The positions of the inputs whose infinities may give a finite result, as in `1 / x`."""
+    saturates: bool = False
+    """An infinite input never gives an infinite result."""
+    adds_up: bool = False
+    """It adds many terms. The terms get no guard against an infinity that is only suspected."""
+    always_guarded: bool = False
+    """Its rule guards against any infinite operand, even one that no constant has caused."""
+    cheap: bool = False
+    """A loop's backward pass recomputes its result, which is quicker than storing that."""
+
+
+KEEPS_INFINITY = Traits(keeps_infinity=True)
+SATURATES = Traits(saturates=True)
+CHEAP = Traits(cheap=True)
+ARITHMETIC = Traits(keeps_infinity=True, cheap=True)
+CHOOSES = replace(ARITHMETIC, chooses=True)
+MOVES = replace(ARITHMETIC, moves=True)
+SELECTS = replace(MOVES, selects=True)
+
+TRAITS: dict[Op, Traits] = collections.defaultdict(Traits)
+ALWAYS_GUARDED: set[Op] = set()  # the ops with that trait, for which each backward pass searches
+
+
+def declare(name: str, traits: Traits | None) -> Traits:
+    """Record the traits of the op with that name, if any are given, and return the op's traits."""
+    op = OPS[name]
+    if traits is not None:
+        TRAITS[op] = traits
+        if traits.always_guarded:
+            ALWAYS_GUARDED.add(op)
+    return TRAITS[op]
