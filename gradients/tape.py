@@ -97,6 +97,7 @@ class GradientTape(Recorder):
         self._held: set[Cell] = set()  # those whose values stand in for them in an argument
         self._trace: Builder | None = None  # the one whose ops it records
         self._unguarded: set[Key] = set()  # whose values may leave, as no gradient is to be had
+        self._shared: set[Key] = set()  # which other threads may use for work of their own
         # Shared with copies for other backends.
         self._state = {"active": False, "spent": False, "branched": False}
 
@@ -122,6 +123,7 @@ class GradientTape(Recorder):
         late = self._entries and x._key not in self._tracked
         with _watch_lock:
             self._follow(x)
+        self._shared.add(x._key)
         if late:
             self._late[x._key] = len(self._entries)
 
@@ -169,9 +171,11 @@ class GradientTape(Recorder):
         if not any(map(self.owns, inputs)):
             return
         floats = [y for y in outputs if y.spec.inexact]
+        # A thread that holds a tensor which was computed under the tape is working for the tape.
+        is_own_work = not any(map(self._would_miss, inputs))
         for y in floats:
             Recorder._follow(self, y)
-            if not self._is_private:
+            if is_own_work:
                 self._unguarded.add(y._key)
         xs, ys = tuple(map(without_values, inputs)), tuple(map(without_values, floats))
         self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
@@ -179,13 +183,15 @@ class GradientTape(Recorder):
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
         if variable in self._assigned:
             super()._missed_read(variable, value)
+            if not self._is_private and self.owns(value):
+                self._unguarded.add(value._key)
         elif self._follows(variable):
             self._follow(value)
+            self._shared.add(value._key)
             self._reads.setdefault(variable, []).append(without_values(value))
 
     def _would_miss(self, x: Tensor) -> bool:
-        shared = x._key in self._unguarded or (x._key in self._watched and not self._is_private)
-        return self.owns(x) and not shared
+        return self.owns(x) and x._key not in self._shared and x._key not in self._unguarded
 
     @property
     def _is_private(self) -> bool:
@@ -344,6 +350,7 @@ class GradientTape(Recorder):
             self._state["spent"] = True
             self._assigned.clear()
             self._namesakes.clear()
+            self._shared.clear()
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):

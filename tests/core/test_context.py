@@ -56,6 +56,28 @@ def test_values_cannot_leave_through_another_thread():
         ua.grad(lambda w: w + in_a_thread(lambda: np.asarray(w * w)))(2.0)
 
 
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda x, v: in_a_thread(float, x),
+        lambda x, v: in_a_thread(float, v.value),
+        lambda x, v: in_a_thread(lambda y: float(y * 2), v * v),
+    ],
+)
+def test_values_cannot_leave_through_another_thread_beside_a_variable(leak):
+    with pytest.raises(GradientError, match="would cut its gradient"):
+        ua.grad(lambda x, v: x * v + leak(x, v), (0, 1))(2.0, ua.Variable(3.0))
+
+
+def test_another_thread_may_log_a_variable_while_a_tape_is_open():
+    v, mean = ua.Variable(3.0), ua.Variable(0.0)
+    with ua.GradientTape() as tape:
+        y = v * v
+        mean.assign(y)
+        assert in_a_thread(lambda: (float(v * 2), float(mean * 2))) == (6, 18)
+    assert tape.gradient(y, v) == 6
+
+
 def test_a_thread_or_a_task_that_shares_the_context_is_recorded():
     square = lambda w: w * w
     assert ua.grad(lambda w: in_a_thread(contextvars.copy_context().run, square, w))(3.0) == 6
