@@ -21,6 +21,7 @@ from unified_api.ops.tensor.conversion import cast, to_tensor
 from unified_api.ops.tensor.dtype_info import finfo
 from unified_api.tracing.builder import Flat, subprogram
 from unified_api.tracing.nested.control import while_loop
+from unified_api.tracing.nested.selection import is_mapped
 
 _STEPS_PER_WINDOW_STEP = 12  # a window has one step, and one more for so many that went before
 _NOISE = 64  # how many times eps the rounding of one step may come to
@@ -44,6 +45,7 @@ class _Run(NamedTuple):
     converged: Tensor
     passed: Tensor  # whether every entry was within its tolerance
     steps: Tensor
+    end: Tensor  # the number of steps after the next window
     leaves: list[Tensor]
     entries: Tensor
     mean_step: Tensor
@@ -70,23 +72,55 @@ def iterate(
         leaves = list(step(*window.leaves))
         entries = _entries(leaves, batch_axes)
         size = abs(entries - window.entries)
-        return _Window(window.steps + 1, leaves, entries, size, window.path + size)
+        return _Window(window.steps, leaves, entries, size, window.path + size)
+
+    def take_counted_step(window: _Window) -> _Window:
+        return take_step(window)._replace(steps=window.steps + 1)
 
     def take_window(run: _Run) -> _Run:
-        length = run.steps // _STEPS_PER_WINDOW_STEP + 1
-        # The last window takes in what would be too short a one after it.
-        end = where(run.steps + 2 * length > max_steps, max_steps, run.steps + length)
-        zero = zeros_like(run.peak)
-        start = _Window(run.steps, run.leaves, run.entries, zero, zero)
-        window = while_loop(lambda window: window.steps < end, take_step, start)
+        window = _Window(run.steps, run.leaves, run.entries, zero, zero)
+        if _is_readable(run.steps):
+            for _ in range(int(run.steps), int(run.end)):
+                window = take_step(window)
+            window = window._replace(steps=run.end)
+        else:
+            window = while_loop(lambda window: window.steps < run.end, take_counted_step, window)
         return _judged_at_once(run, window, (tol, eps, max_steps))
 
     entries, no = _entries(first, batch_axes), to_tensor(False)
     peak = where(isfinite(entries), abs(entries), 0)
     zero, none = zeros_like(peak), zeros_like(peak, dtype=dtypes.bool)
-    start = _Run(~no, no, no, to_tensor(0), list(first), entries, zero, peak, none)
-    run = while_loop(lambda run: run.going, take_window, start)
+    run = _Run(
+        going=~no,
+        converged=no,
+        passed=no,
+        steps=to_tensor(0),
+        end=to_tensor(1),
+        leaves=list(first),
+        entries=entries,
+        mean_step=zero,
+        peak=peak,
+        stalled=none,
+    )
+    # Python's own loops do while they can, since the checks of `while_loop` outlast a small step.
+    while _is_readable(run.going):
+        if not run.going:
+            return run.leaves, run.converged
+        run = take_window(run)
+    run = while_loop(lambda run: run.going, take_window, run)
     return run.leaves, run.converged
+
+
+def _is_readable(x: Tensor) -> bool:
+    """Return whether Python can branch on a tensor, which it cannot under a trace or `vmap`."""
+    return not current().tracing and not is_mapped(x)
+
+
+def _end_of_window(steps: Tensor, max_steps: int) -> Tensor:
+    """Return the number of steps after the window that starts at `steps`."""
+    length = steps // _STEPS_PER_WINDOW_STEP + 1
+    # The last window takes in what would be too short a one after it.
+    return where(steps + 2 * length > max_steps, max_steps, steps + length)
 
 
 def _judged_at_once(run: _Run, window: _Window, limits: tuple[float, float, int]) -> _Run:
@@ -145,9 +179,17 @@ def _judged(run: _Run, window: _Window, tol: float, eps: float, max_steps: int) 
     converged = finite & (is_at_rest | (passed & (run.passed | is_last)))
     going = finite & ~converged & ~is_last
     return _Run(
-        going, converged, passed, window.steps, window.leaves, window.entries, mean_step, peak,
-        stalled,
-    )  # fmt: skip
+        going=going,
+        converged=converged,
+        passed=passed,
+        steps=window.steps,
+        end=_end_of_window(window.steps, max_steps),
+        leaves=window.leaves,
+        entries=window.entries,
+        mean_step=mean_step,
+        peak=peak,
+        stalled=stalled,
+    )
 
 
 def _entries(leaves: Sequence[Tensor], batch_axes: int) -> Tensor:
@@ -156,7 +198,7 @@ def _entries(leaves: Sequence[Tensor], batch_axes: int) -> Tensor:
     def flat(x: Tensor) -> Tensor:
         shape: Any = x.shape
         if not batch_axes:
-            return reshape(x, -1)
+            return x if x.spec.ndim == 1 else reshape(x, -1)
         return reshape(x, (*shape[:batch_axes], math.prod(shape[batch_axes:])))
 
     rows = [widened(flat(x)) for x in leaves]
