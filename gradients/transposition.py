@@ -66,6 +66,12 @@ def is_affine(program: Program, varying: Sequence[bool]) -> bool:
     return _CURVED not in _of_program(program, given, _is_users_code)
 
 
+def looks_affine(program: Program, varying: Sequence[bool]) -> bool:
+    """Like `is_affine`, but take a user's custom op for linear if only that is in doubt."""
+    given = [_LINEAR if varies else _CONSTANT for varies in varying]
+    return _CURVED not in _of_program(program, given, _cuts_gradient)
+
+
 def _is_users_code(op: Op) -> bool:
     return bool(op.host) or op.name in ("custom_gradient", "custom_vjp")
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, final
 
 from unified_api.core import Attrs, Program, Tensor, Tensors, flatten, leaves
+from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, flag_of, unmasked
 from unified_api.gradients.dependence import dependent_inputs
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
@@ -12,18 +13,25 @@ from unified_api.gradients.linearize import linearize
 from unified_api.gradients.masks import WITH_MASK
 from unified_api.gradients.table import KEEPING, define_joint
 from unified_api.gradients.traits import CHOOSES, TRAITS
-from unified_api.gradients.transposition import is_affine
+from unified_api.gradients.transposition import is_affine, looks_affine
 from unified_api.ops import reductions
 from unified_api.ops.creation import full
+from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.remat import second_run_op
-from unified_api.tracing.nested.rewinding import rewinding_program, traced_rewind
+from unified_api.tracing.nested.rewinding import (
+    rewind_op,
+    rewinding_program,
+    steps_per_block,
+    traced_rewind,
+)
 from unified_api.tracing.nested.subgraphs import (
     element,
     scan_op,
     traced_cond,
     traced_scan,
     traced_while,
+    traced_while_with_flag,
 )
 
 
@@ -89,15 +97,76 @@ def _while_loop(
 def _rewind(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], **attrs: Any
 ) -> Cotangents:
-    """Another `rewind`, so that no order of derivative keeps checkpoints of checkpoints.
+    """The gradient of a `while_loop`'s backward pass, which a second derivative needs."""
+    forward, backward, max_steps = attrs["forward"], attrs["backward"], attrs["max_steps"]
+    in_state = [spec.inexact for spec in backward.output_specs]
+    if is_affine(backward.without_effects, in_state):
+        return _rewind_again(gs, xs, wanted, attrs, needs_state=False)
 
-    The cotangent of the state travels with the loop's carry, from the first step to the last. It
-    needs no value of the state on the way, since a backward step is affine in the state.
+    def by_definition(most: int | None) -> Cotangents:
+        program = rewinding_program(forward, backward, most)
+        return linearize(program, wanted).pull_back(gs, wanted, xs)
+
+    # The definition runs a step once for each block that depends on it, and each run gets a share
+    # of the step's cotangent. That is wrong for a user's backward that is not linear, as one that
+    # clips. So such a loop uses the definition only if it fits in one block.
+    block = steps_per_block(forward, max_steps)
+    is_additive = not _has_users_backward(forward) or looks_affine(backward, in_state)
+    if is_additive or block == max_steps:
+        return by_definition(max_steps)
+    specs = [x.spec for x in xs]
+    forms: list[Form] = ["masked" if on else "absent" for on in wanted]
+
+    def conformed(found: Cotangents) -> Cotangents:
+        return conform([*found, *[None] * (len(xs) - len(found))], forms, specs)
+
+    return traced_cond(  # type: ignore[no-any-return]
+        _count_steps(forward, xs[len(in_state) :], max_steps) <= block,
+        lambda: conformed(by_definition(block)),
+        lambda: conformed(_rewind_again(gs, xs, wanted, attrs, needs_state=True)),
+    )
+
+
+def _has_users_backward(program: Program) -> bool:
+    return any(
+        node.op.name in ("custom_gradient", "custom_op")
+        or any(map(_has_users_backward, node.programs))
+        for node in program.nodes
+    )
+
+
+def _count_steps(body: Program, inputs: Tensors, max_steps: int | None) -> Tensor:
+    """Return the number of steps of a `while_loop`, and check that its condition ended it."""
+    carries = len(body.outputs)
+
+    def step(values: Sequence[Tensor]) -> list[Tensor]:
+        count, *carry = values
+        going, *carry = body.without_effects.replay([full((), True), *carry, *inputs[carries:]])
+        return [going, count + 1, *carry]
+
+    first = [full((), 0), *map(stop_gradient_op, inputs[1:carries])]
+    going, count, *_ = traced_while_with_flag(step, inputs[0], first, max_steps)
+    require(
+        ~going,
+        GradientError,
+        "while_loop: a loop that max_steps cuts short has no second derivative through a custom "
+        "backward that is not linear. Count the steps in the state, and put the cap in the "
+        "condition.",
+    )
+    return count
+
+
+def _rewind_again(
+    gs: Cotangents, xs: Tensors, wanted: Sequence[int], attrs: Attrs, needs_state: bool
+) -> Cotangents:
+    """Differentiate a `rewind` by another, so that no order keeps checkpoints of checkpoints.
+
+    The cotangent of the state travels with the loop's carry, from the first step to the last. If a
+    backward step is affine in the state, that needs no value of the state. With `needs_state`, each
+    step gets the state by rewinding all later steps, so the time is quadratic in the steps.
     """
     forward, backward = attrs["forward"].without_effects, attrs["backward"].without_effects
     states, carries = len(backward.outputs), len(forward.outputs)
-    if not is_affine(backward, [spec.inexact for spec in backward.output_specs]):
-        return linearize(rewinding_program(**attrs), wanted).pull_back(gs, wanted, xs)
     end = states + carries
     fixed = xs[end:]
     active = [*wanted[:states], *_active(forward, carries, wanted[states:])]
@@ -110,10 +179,14 @@ def _rewind(
 
     def step(extended: Sequence[Tensor]) -> list[Tensor]:
         inputs = [*extended[:carries], *fixed]
-        # Any state will do, if its masks leave nothing out.
-        blank = [full(x.shape, not x.spec.inexact, x.dtype) for x in xs[:states]]
-        carried = tangents.step(extended[carries:], [*blank, *inputs], [])[0]
-        return [*forward.replay(inputs), *carried]
+        following = forward.replay(inputs)
+        if needs_state:
+            programs = {"forward": forward, "backward": backward, "max_steps": None}
+            state = rewind_op.apply(*xs[:states], *following, *fixed, **programs)
+        else:  # any state will do, if its masks leave nothing out
+            state = tuple([full(x.shape, not x.spec.inexact, x.dtype) for x in xs[:states]])
+        carried = tangents.step(extended[carries:], [*state, *inputs], [])[0]
+        return [*following, *carried]
 
     of_state: Cotangents = [None] * states
     if any(wanted[:states]):

@@ -101,6 +101,15 @@ def rewinding_program(forward: Program, backward: Program, max_steps: int | None
     return backward.derive((rewinding_program, forward, max_steps), make)
 
 
+def steps_per_block(forward: Program, max_steps: int | None) -> int:
+    """Return how many steps of a loop can be reversed without running any step twice."""
+    if max_steps is not None and max_steps <= _LONGEST_BLOCK:
+        return max_steps
+    size = sum(math.prod(spec.dims) * spec.dtype.itemsize for spec in forward.output_specs[1:])
+    affordable = max(_BLOCK_BYTES // max(size, 1), _SHORTEST_BLOCK)
+    return 1 << (min(affordable, _LONGEST_BLOCK).bit_length() - 1)
+
+
 @final
 class _Schedule:
     """Records the loops of the definition. A carry here lacks its flag, which holds at each step.
@@ -119,11 +128,8 @@ class _Schedule:
         read = {*backward.outputs, *(value for node in backward.nodes for value in node.inputs)}
         values = backward.inputs[len(backward.outputs) + 1 :]
         self._kept = [i for i in range(len(self._specs)) if values[i] in read]
-        size = sum(math.prod(spec.dims) * spec.dtype.itemsize for spec in self._specs)
-        affordable = max(_BLOCK_BYTES // max(size, 1), _SHORTEST_BLOCK)
-        power_of_two = 1 << (min(affordable, _LONGEST_BLOCK).bit_length() - 1)
         self._is_one_block = self._most <= _LONGEST_BLOCK
-        self._block = self._most if self._is_one_block else power_of_two
+        self._block = steps_per_block(forward, max_steps)
 
     def run(self, state: Tensors, going: Tensor, carry: Tensors) -> Sequence[Tensor]:
         if not self._most:

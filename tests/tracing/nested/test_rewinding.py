@@ -110,7 +110,7 @@ def test_no_order_differentiates_the_checkpoints():
 
 
 @pytest.mark.parametrize(
-    ("backward", "block"), [(ua.tanh, 256), (lambda g: ua.asinh(ua.sinh(g)), 2)]
+    ("backward", "block"), [(ua.tanh, 256), (ua.tanh, 2), (lambda g: ua.asinh(ua.sinh(g)), 2)]
 )
 def test_second_order_through_a_backward_with_curved_ops(backward, block, ua_mode, monkeypatch):
     monkeypatch.setattr(rewinding, "_LONGEST_BLOCK", block)
