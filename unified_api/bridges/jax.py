@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun, take_current_trace
 
 from unified_api.backends.jax.options import exact_jit, is_defensive
-from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.bridges.bridged_op import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
 from unified_api.bridges.jax_defenses import defensively
 from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.static import split

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of, from_numpy, plain, to_numpy
-from unified_api.bridges.foreign import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.bridges.bridged_op import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
 from unified_api.bridges.torch_state import BufferWatcher, are_close
 from unified_api.core import Array, Placeholder, Template, Tensor, dtypes, get_backend, make_spec
 from unified_api.core.immediate import current_backend

@@ -153,7 +153,7 @@ class ImmediateContext(AbstractContext):
         for follower in elsewhere() if everywhere else ():
             follower._missed_write(variable, value)
         value, trace = Tensor(value._data, value.spec), jax_trace()
-        if trace is None and not jax_traces.frozen:
+        if trace is None and not jax_traces.compiled_values:
             variable._value = value
         else:
             jax_traces.assign(variable, value, trace)
@@ -163,7 +163,7 @@ class ImmediateContext(AbstractContext):
         for follower in elsewhere() if everywhere else ():
             follower._missed_write(variable, value)
         if (trace := jax_trace()) is not None:
-            jax_traces.note_home(variable, trace)
+            jax_traces.note_creation(variable, trace)
 
     def is_recording(self, tensor: Tensor) -> bool:
         return any(follower._would_miss(tensor) for follower in elsewhere())

@@ -19,7 +19,7 @@ _CLEARS_BEFORE_WARNING = 10
 _clears = itertools.count(1)
 
 # Both are by the id of a variable's current value, which its aliases share.
-frozen: set[int] = set()  # the values that a compiled JAX function may hold as constants
+compiled_values: set[int] = set()
 # For a variable that was made in a JAX trace: that trace, and whether it has been assigned since.
 _homes: dict[int, tuple[object, bool]] = {}
 
@@ -56,19 +56,21 @@ def involves_jax(variables: Sequence[Cell]) -> bool:
     """Whether assigning the variables has to go through `assign`."""
     if jax_trace() is not None:
         return True
-    return bool(frozen) and any(id(variable._value) in frozen for variable in variables)
+    return bool(compiled_values) and any(
+        id(variable._value) in compiled_values for variable in variables
+    )
 
 
 def note_read(variable: Cell) -> None:
     """Remember that JAX may keep the variable's value."""
     value = variable._value
-    is_new = type(value) is Tensor and id(value) not in frozen and id(value) not in _homes
+    is_new = type(value) is Tensor and id(value) not in compiled_values and id(value) not in _homes
     if is_new and _is_staging():
-        frozen.add(id(value))
-        weakref.finalize(value, frozen.discard, id(value))
+        compiled_values.add(id(value))
+        weakref.finalize(value, compiled_values.discard, id(value))
 
 
-def note_home(variable: Cell, trace: object, is_assigned: bool = False) -> None:
+def note_creation(variable: Cell, trace: object, is_assigned: bool = False) -> None:
     """Let the variable be assigned in the trace that made it, since each call makes it anew."""
     _homes[id(variable._value)] = trace, is_assigned
     weakref.finalize(variable._value, _homes.pop, id(variable._value))
@@ -84,11 +86,11 @@ def assign(variable: Cell, value: Tensor, trace: object) -> None:
             "jax.jit, which would lose the change. Compile with ua.function(f, backend='jax') "
             "instead, or pass the state in and out with ua.export.to_jax(graph, stateful=True)."
         )
-    if id(variable._value) in frozen:
+    if id(variable._value) in compiled_values:
         _clear_jax_caches()
     variable._value = value
     if is_local:
-        note_home(variable, trace, is_assigned=True)
+        note_creation(variable, trace, is_assigned=True)
         if not was_assigned and _is_staging():
             # JAX does not say when a trace ends, so the compiled function has to look.
             check = functools.partial(_refuse_if_kept, weakref.ref(variable))
@@ -107,7 +109,7 @@ def _refuse_if_kept(variable: weakref.ref[Cell]) -> None:
 
 def _clear_jax_caches() -> None:
     """Make JAX trace again. It cannot tell which of its functions hold the old value."""
-    frozen.clear()
+    compiled_values.clear()
     sys.modules["jax"].clear_caches()
     if next(_clears) == _CLEARS_BEFORE_WARNING:
         warn(

@@ -14,7 +14,7 @@ from unified_api.core import Array, ImmediateContext, Operand, Tensor, dtypes
 from unified_api.core.lowering import lower
 from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.errors import ArgumentError, BackendError, ShapeError
-from unified_api.export.flat import flat_graph, purely
+from unified_api.export.flat_graph import flat_graph, purely
 from unified_api.export.jax_transforms import Differentiable, callbacks
 from unified_api.ops.markers import require
 from unified_api.ops.tensor.conversion import cast, is_array

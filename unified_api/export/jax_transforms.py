@@ -17,7 +17,7 @@ from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
 from unified_api.backends.jax.options import exact_jit
 from unified_api.core import Array, Node, Program
 from unified_api.core.static import spread
-from unified_api.export.flat import FlatGraph
+from unified_api.export.flat_graph import FlatGraph
 from unified_api.export.jax_failures import checked, marked
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for

@@ -14,7 +14,7 @@ from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, 
 from unified_api.core.static import spread
 from unified_api.core.types import R
 from unified_api.errors import DTypeError, TraceError
-from unified_api.export.flat import FlatGraph, flat_graph, purely
+from unified_api.export.flat_graph import FlatGraph, flat_graph, purely
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.training_mode import has_training_branch
 
