@@ -74,7 +74,13 @@ def _visible_values(x: Tensor, fetch: bool = False) -> np.ndarray | None:
     if isinstance(data, Placeholder):
         return data.known
     try:
-        return np.asarray(data) if fetch or _is_on_the_cpu(data) else None
+        if not _is_on_the_cpu(data):
+            return np.asarray(data) if fetch else None
+        # PyTorch's own tensor converts many times sooner than our wrapper, which also notes who
+        # owns the memory. It cannot convert bfloat16.
+        if hasattr(data, "tensor") and x.spec.dtype not in dtypes.HALF:
+            data = data.tensor.numpy()
+        return np.asarray(data)
     except (TypeError, RuntimeError):  # it is another library's tracer, or has been donated
         return None
 
