@@ -1,7 +1,8 @@
-"""Seeded Python programs with state, which is changed between calls.
+"""Generating seeded Python programs that test the guards of `ua.function`.
 
-Each has a world of objects and containers, a model that reaches into it by every route that Python
-has, and a script of changes. The programs use nothing that the first release lacked.
+Each program has some nested objects and containers, a model that reads from them by every route
+that Python has, and a list of statements that change them between calls. The traced model must
+follow each change as the eager model does. The programs use nothing that the first release lacked.
 """
 
 import dataclasses
@@ -23,6 +24,11 @@ SEQUENCES = ["list", "list", "tuple", "collections.deque"]
 
 @dataclasses.dataclass
 class Thing:
+    """The form of some state: a leaf, or an object or container with `parts` by key.
+
+    `cls` is the name of the class that the program defines for it, if any.
+    """
+
     kind: str
     parts: dict = dataclasses.field(default_factory=dict)
     cls: str = ""
@@ -30,7 +36,13 @@ class Thing:
 
 @dataclasses.dataclass
 class Program:
-    """`source` defines `call(x)`, which runs the model through `compiled`."""
+    """A generated program.
+
+    Attributes:
+        source: Defines the state, the `ua.function` named `compiled`, and `call(x)`, which runs it.
+        changes: Statements that change the state, to run between calls.
+        has_side_effects: Whether the model changes state that it reads, and so cannot be cached.
+    """
 
     source: str
     changes: list[str]
@@ -45,14 +57,23 @@ def generate(seed):
 
 
 class _Writer:
+    """Writes one program. A list of `steps` has a `(thing, key)` for each level down to a leaf."""
+
     def __init__(self, rng):
-        self.rng, self.pick, self.numbers = rng, rng.choice, itertools.count()
-        self.classes, self.helpers, self.changes, self.reads = {}, [], [], []
+        self.rng = rng
+        self.pick = rng.choice
+        self.numbers = itertools.count()
+        self.classes = {}  # the kind and the lines of each class, by name
+        self.helpers = []  # the lines of the helper functions
+        self.changes = []
+        self.reads = []  # for each leaf that the model reads: root's name, root, steps and leaf
 
     def name(self, stem):
+        """Return a new identifier."""
         return f"{stem}{next(self.numbers)}"
 
     def thing(self, depth):
+        """Return a random form of state with at most this many levels, and define its classes."""
         if depth == 0 or (depth < 3 and self.rng.random() < 0.4):
             return Thing(self.pick(LEAVES))
         kind, count = self.pick(OBJECTS + MAPPINGS + SEQUENCES), self.rng.randint(1, 3)
@@ -62,12 +83,12 @@ class _Writer:
             thing.cls = self.name("C")
             fields = [f"{key}: object" for key in keys]
             init = [f"def __init__(self, {', '.join(keys)}):", *(f" self.{k} = {k}" for k in keys)]
-            slots = [f"__slots__ = {tuple(keys)}"] * (kind == "slots")
+            slots = [f"__slots__ = {tuple(keys)}"] if kind == "slots" else []
             self.classes[thing.cls] = (kind, fields if kind == "dataclass" else slots + init)
         return thing
 
     def make(self, thing):
-        """An expression for a new value of that form."""
+        """Return an expression for a new value of that form."""
         number = self.rng.randint(1, 99) / 8
         if not thing.parts:
             return {
@@ -83,18 +104,20 @@ class _Writer:
         return f"{maker}({', '.join(f'{k}={self.make(x)}' for k, x in thing.parts.items())})"
 
     def path(self, thing):
-        """The things down to a leaf, and the key that leads from each."""
+        """Return random steps from the thing down to a leaf, and that leaf."""
         steps = []
         while thing.parts:
-            steps.append((thing, key := self.pick(list(thing.parts))))
+            key = self.pick(list(thing.parts))
+            steps.append((thing, key))
             thing = thing.parts[key]
         return steps, thing
 
     def reach(self, value, steps, lines):
-        """An expression for the end of the steps. Statements that it needs are added to `lines`."""
+        """Return an expression for the end of the steps. Add any statements it needs to `lines`."""
         if not steps:
             return value
-        (thing, key), rest, roll = steps[0], steps[1:], self.rng.random()
+        (thing, key), *rest = steps
+        roll = self.rng.random()
         if roll < 0.2:
             return self.by_helper(value, steps)
         if roll < 0.35 and thing.cls:
@@ -104,9 +127,11 @@ class _Writer:
         return self.reach(self.take(value, thing, key, lines), rest, lines)
 
     def take(self, o, thing, key, lines):
+        """Return one of the many ways to take a part from the expression `o`."""
         if self.rng.random() < 0.6:
             return plainly(o, thing, key)
-        lines.append(f"{(name := self.name('key'))} = {key!r}" + self.pick(["", " * 1"]))
+        name = self.name("key")
+        lines.append(f"{name} = {key!r}" + self.pick(["", " * 1"]))  # the product is no constant
         if thing.kind in SEQUENCES:
             forms = [f"{o}[{name}]", f"list({o})[{key}]", f"[e for e in {o}][{key}]"]
             return self.pick([*forms, f"{o}[{key} - len({o})]", f"dict(enumerate({o}))[{key}]"])
@@ -115,9 +140,12 @@ class _Writer:
             return self.pick([*forms, f"{{**{o}}}[{key!r}]", f"dict({o}.items())[{key!r}]"])
         forms = [f"getattr({o}, {key!r})", f"getattr({o}, {name})", f"copy.copy({o}).{key}"]
         forms += [f"operator.attrgetter({key!r})({o})", f"getattr({o}, f'{{{name}}}', None)"]
-        return self.pick(forms + [f"vars({o})[{key!r}]"] * (thing.kind != "slots"))
+        if thing.kind != "slots":
+            forms.append(f"vars({o})[{key!r}]")
+        return self.pick(forms)
 
     def by_alias(self, value, lines):
+        """Add statements that bind a new variable to the value, and return its name."""
         name, other = self.name("c"), self.name("d")
         lines += self.pick(
             [
@@ -141,11 +169,13 @@ class _Writer:
         return name
 
     def function(self, header, start, steps, ending="return"):
+        """Return the lines of a function that follows the steps from the expression `start`."""
         lines = []
         lines.append(f"{ending} {self.reach(start, steps, lines)}")
         return [header, *(f"    {line}" for line in lines)]
 
     def by_helper(self, value, steps):
+        """Define a function that follows the steps, and return a call of it."""
         f = self.name("helper")
         parameters, start, call, above = self.pick(
             [
@@ -166,7 +196,10 @@ class _Writer:
         return call
 
     def by_member(self, value, steps):
-        name, members = self.name("member"), self.classes[steps[0][0].cls][1]
+        """Define a method or a property that follows the steps, and return a use of it."""
+        name = self.name("member")
+        owner, _ = steps[0]
+        _, members = self.classes[owner.cls]
         above, use = self.pick([("", f"{name}()"), ("@property", name)])
         if self.rng.random() < 0.2:
             above, use = "@staticmethod", f"{name}({value})"
@@ -174,7 +207,10 @@ class _Writer:
         return f"{value}.{use}"
 
     def term(self, roots, lines):
-        """Statements that mix one more piece of state into `y`."""
+        """Add statements that mix one more piece of state into `y`.
+
+        Each root has its name inside the model, its name outside the model, and its form.
+        """
         inside, outside, thing = self.pick(roots)
         steps, leaf = self.path(thing)
         self.reads.append((outside, thing, steps, leaf))
@@ -209,6 +245,7 @@ class _Writer:
         return lines.append(f"y = {self.pick(uses)}")
 
     def side_effect(self, lines):
+        """Add statements that make the model uncacheable."""
         lines += self.pick(
             [
                 ["memory.count += 1", "y = y * memory.count"],
@@ -221,6 +258,7 @@ class _Writer:
         )
 
     def harmless_effect(self, lines):
+        """Add statements that set a lazy default, fill a cache or write to a log."""
         lines += self.pick(
             [
                 ["y = y * (memory.lazy or 9)", "memory.lazy = memory.lazy or 2"],
@@ -231,6 +269,7 @@ class _Writer:
         self.changes.append("memory.lazy = None")
 
     def change(self, roots):
+        """Return a statement that changes some state, usually state that the model reads."""
         _, outside, thing = self.pick(roots)
         steps, leaf = self.path(thing)
         if self.rng.random() < 0.8:
@@ -267,10 +306,10 @@ class _Writer:
         )
         self.changes += [self.change(roots) for _ in range(5)]
         self.rng.shuffle(self.changes)
-        classes = [
-            "@dataclasses.dataclass\n" * (kind == "dataclass") + f"class {name}:\n" + indented(body)
-            for name, (kind, body) in self.classes.items()
-        ]
+        classes = []
+        for name, (kind, body) in self.classes.items():
+            decorator = "@dataclasses.dataclass\n" if kind == "dataclass" else ""
+            classes.append(f"{decorator}class {name}:\n{indented(body)}")
         values = [f"g{i} = {self.make(thing)}" for i, thing in enumerate(things)]
         entry = ENTRIES[first].replace("BODY", indented(lines, 2))
         parts = [PRELUDE, *classes, SUPPORT, *self.helpers, *values, "shared = [g1]", entry]
@@ -278,6 +317,7 @@ class _Writer:
 
 
 def plainly(value, thing, key):
+    """Return the ordinary expression for a part: an attribute or a subscript."""
     return f"{value}.{key}" if thing.kind in OBJECTS else f"{value}[{key!r}]"
 
 

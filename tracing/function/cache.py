@@ -1,77 +1,130 @@
-"""The graphs that one `function` keeps, and the signatures for which it can keep none."""
+"""The cache of one `function`: its graphs, and the signatures for which it must run eagerly.
+
+A signature is the structure of a call's arguments, the specs of its tensors and its other leaves.
+One signature may have several graphs, since the body may also read Python state that is no
+argument. Each graph has guards, which check that this state is what it was at the trace.
+"""
 
 import dataclasses
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, final
 
-from unified_api.tracing.function.signature import Call
+from unified_api.tracing.function.signature import FlatCall
 from unified_api.tracing.graph import Graph, calls_back
-from unified_api.tracing.guards.lookups import Guards
-from unified_api.tracing.guards.monitor import Doubt
+from unified_api.tracing.guards.checks import Guards
+from unified_api.tracing.guards.monitor import Uncacheable
 
-CACHE_SIZE = 128
+CACHE_SIZE = 128  # signatures
 _GRAPHS_PER_SIGNATURE = 4  # so that toggling a flag does not retrace
-TRACES_TO_SETTLE = 3  # a function that is still setting itself up after so many never stops
+# A function that still seems to be initializing itself after this many traces never stops.
+_MAX_UNCACHED_TRACES = 3
 
 
-class Entry(NamedTuple):
-    """A graph, and the guards under which it holds."""
+class GuardedGraph(NamedTuple):
+    """A graph, and the guards under which it is right.
+
+    `was_observed` says that some of what it depends on shows only while its body runs. An enclosing
+    trace must then run that body too, and not reuse the graph, to get complete guards of its own.
+    """
 
     graph: Graph
     guards: Guards
-    was_observed: bool  # so that a trace around it must see its body run
+    was_observed: bool
 
 
 @dataclasses.dataclass(slots=True)
-class Signature:
-    """What is known of the calls with one key. With a `doubt`, any that fits no entry is eager."""
+class SignatureRecord:
+    """What is known of the calls with one signature.
 
-    anchors: list[Any]  # to the objects whose ids are in the key
-    entries: tuple[Entry, ...] = ()  # the newest first
-    doubt: Doubt | None = None
-    unsettled_traces: int = 0  # in a row
+    Attributes:
+        references: References to the objects whose ids are in the key. A weak reference removes
+            this record when its object dies, and a strong one keeps that id from being reused.
+        graphs: The cached graphs, the newest first.
+        uncacheable: If this is set, a call that matches no graph runs eagerly and is not traced.
+        uncached_traces: How many traces in a row could not be cached.
+        last_change: The label of the state that broke a guard at the last call that missed.
+    """
+
+    references: list[Any]
+    graphs: tuple[GuardedGraph, ...] = ()
+    uncacheable: Uncacheable | None = None
+    uncached_traces: int = 0
+    last_change: str | None = None
 
 
 @final
-class Cache:
-    """The `signatures` that were traced last. The caller holds a lock while it adds to them."""
+class GraphCache:
+    """The `records` of the signatures that were traced last. Hold a lock while adding to it."""
 
     def __init__(self) -> None:
-        self.signatures: dict[Hashable, Signature] = {}
+        self.records: dict[Hashable, SignatureRecord] = {}
 
-    def keep(self, call: Call, entry: Entry) -> Entry:
-        """Add a graph. It takes over an equal program, which may have been compiled."""
-        signature, program = self._renewed(call), entry.graph._program
-        signature.entries = tuple(x for x in signature.entries if not x.guards.has_reopened_array())
-        earlier = [each.graph._program for each in signature.entries]
+    def find(
+        self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> GuardedGraph | None:
+        """Return a graph that is right for this call, if there is one."""
+        record = self.records.get(call.key)
+        if record is None:
+            return None
+        first_change = None
+        for cached in record.graphs:
+            if cached.graph._fits(call.tensors):
+                change = cached.guards.first_failure(args, kwargs)
+                if change is None:
+                    return cached
+                first_change = first_change or change
+        record.last_change = first_change
+        return None
+
+    def why_eager(self, call: FlatCall) -> Uncacheable | None:
+        """Return why calls with this signature are no longer traced, if that is so."""
+        record = self.records.get(call.key)
+        return record.uncacheable if record else None
+
+    def last_change(self, call: FlatCall) -> str | None:
+        """Return the label of the state whose change made `find` miss, if that was the cause."""
+        record = self.records.get(call.key)
+        return record.last_change if record else None
+
+    def add(self, call: FlatCall, new: GuardedGraph) -> Graph:
+        """Cache a graph and return it. It shares an equal program, so that none compiles twice."""
+        record = self._touch(call)
+        earlier = [x for x in record.graphs if not x.guards.has_reopened_array()]
+        program = new.graph._program
         # A custom op's rules are traced later and kept with the program, so they may be stale.
         if not calls_back(program):
-            program = next(filter(program.is_same, earlier), program)
-        entry = entry._replace(graph=dataclasses.replace(entry.graph, _program=program))
-        signature.entries = (entry, *signature.entries[: _GRAPHS_PER_SIGNATURE - 1])
-        signature.unsettled_traces = 0
-        return entry
+            earlier_programs = [x.graph._program for x in earlier]
+            program = next(filter(program.is_same, earlier_programs), program)
+        graph = dataclasses.replace(new.graph, _program=program)
+        record.graphs = (new._replace(graph=graph), *earlier[: _GRAPHS_PER_SIGNATURE - 1])
+        record.uncached_traces = 0
+        return graph
 
-    def doubt(self, call: Call, doubt: Doubt) -> Doubt:
-        """Note that a graph was not kept. Unless the result `may_pass`, no more are traced."""
-        signature = self._renewed(call)
-        signature.unsettled_traces += 1
-        if doubt.may_pass and signature.unsettled_traces < TRACES_TO_SETTLE:
-            return doubt
-        signature.doubt = doubt._replace(may_pass=False)
-        return signature.doubt
+    def add_uncacheable(self, call: FlatCall, problem: Uncacheable) -> Uncacheable:
+        """Note that a trace could not be cached, and return the problem as it now stands.
 
-    def _renewed(self, call: Call) -> Signature:
-        """The call's signature, moved to the end of the queue."""
-        signatures, key = self.signatures, call.key
-        if (signature := signatures.pop(key, None)) is None:
-            forget = lambda _: signatures.pop(key, None)
-            anchors = [
-                weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in call.identified
+        A temporary problem that keeps coming back becomes permanent, and stops further traces.
+        """
+        record = self._touch(call)
+        record.uncached_traces += 1
+        if problem.is_temporary and record.uncached_traces < _MAX_UNCACHED_TRACES:
+            return problem
+        record.uncacheable = problem._replace(is_temporary=False)
+        return record.uncacheable
+
+    def _touch(self, call: FlatCall) -> SignatureRecord:
+        """Return the call's record, made if need be. It becomes the last to be evicted."""
+        records, key = self.records, call.key
+        record = records.pop(key, None)
+        if record is None:
+            forget = lambda _: records.pop(key, None)
+            references = [
+                weakref.ref(x, forget) if type(x).__weakrefoffset__ else x
+                for x in call.objects_keyed_by_id
             ]
-            signature = Signature(anchors)
-        signatures[key] = signature
-        for oldest in list(signatures)[:-CACHE_SIZE]:
-            signatures.pop(oldest, None)
-        return signature
+            record = SignatureRecord(references)
+        records[key] = record
+        for oldest in list(records)[:-CACHE_SIZE]:
+            records.pop(oldest, None)
+        return record

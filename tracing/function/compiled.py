@@ -1,4 +1,10 @@
-"""`function`: trace once for each signature, then run the compiled graph."""
+"""`function`: trace a Python function once for each signature, and then run the compiled graph.
+
+A signature is the structure of the arguments, the specs of their tensors and their other leaves. A
+graph is cached under it together with guards, which check that the Python state that the body read
+is unchanged. If no guards could make the graph safe to reuse, as when the body reads the clock, the
+trace is *uncacheable*, and later calls with that signature run eagerly.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, Self, final, overload
 
@@ -44,40 +50,46 @@ from unified_api.tracing.builder import Value
 from unified_api.tracing.callables import Wrapper, name_of, positional_names
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
-from unified_api.tracing.function.array_costs import ArrayCosts
-from unified_api.tracing.function.cache import Cache, Entry
-from unified_api.tracing.function.signature import Call, Dynamic, Flattener, explain, flatten_call
+from unified_api.tracing.function.array_costs import ArrayCheckTimer
+from unified_api.tracing.function.cache import GraphCache, GuardedGraph
+from unified_api.tracing.function.dynamic import DynamicArguments, NamesOrPositions
+from unified_api.tracing.function.retracing import CallDescription, describe_call, explain_retrace
+from unified_api.tracing.function.signature import CallFlattener, FlatCall, flatten_call
 from unified_api.tracing.graph import Graph, TracingContext, trace
+from unified_api.tracing.guards.checks import Guards
 from unified_api.tracing.guards.copies import call_on_copies
-from unified_api.tracing.guards.lookups import Guards
-from unified_api.tracing.guards.monitor import Doubt, TraceMonitor, is_watched, unwatched
-from unified_api.tracing.guards.packages import adopt
+from unified_api.tracing.guards.monitor import TraceMonitor, Uncacheable, is_monitored, unmonitored
+from unified_api.tracing.guards.packages import treat_as_users
 
 Q = ParamSpec("Q")
-Names = Iterable[str | int] | str | int  # of parameters, or their positions
 
-_TRACES_BEFORE_WARNING = 10
+_TRACES_BEFORE_WARNING = 10  # a few shapes and a train/eval flag stay below this
 _OR_FREEZE = "If the values at the trace are what you mean, pass freeze=True to ua.function."
 
-# Read at every call. `os.environ.get` raises and catches an exception for a name that is not set,
-# which costs a tenth of a small compiled step, so look in the dict behind it.
+# UNIFIED_API_VERIFY is read at every call. `os.environ.get` raises and catches an exception for a
+# name that is not set, which costs a tenth of a small compiled step, so use the dict behind it.
 _environment: Any = getattr(os.environ, "_data", os.environ)
 _encode: Any = str if _environment is os.environ else os.environ.encodekey
-_VERIFY, _OFF = _encode("UNIFIED_API_VERIFY"), (None, _encode(""), _encode("0"))
+_VERIFY_KEY = _encode("UNIFIED_API_VERIFY")
+_VERIFY_OFF = (None, _encode(""), _encode("0"))
 
 _run_eagerly: ContextVar[bool] = ContextVar("_run_eagerly", default=False)
-_functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
+_all_functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
 
 
 @final
 class Function(Wrapper, Generic[P, R]):
-    """What `function` returns. `trace_count` says how many times the Python body was traced."""
+    """A compiled function, as `ua.function` returns it. That documents the parameters.
+
+    Attributes:
+        trace_count: How many times the Python body has been traced.
+    """
 
     def __init__(
         self,
         body: Callable[P, R],
         backend: str | Backend | None,
-        dynamic: Names,
+        dynamic: NamesOrPositions,
         freeze: bool = False,
     ) -> None:
         if not callable(body):
@@ -85,16 +97,19 @@ class Function(Wrapper, Generic[P, R]):
         check_backend(backend)
         super().__init__(body)
         self.trace_count = 0
-        self._body, self._name, self._backend = body, name_of(body), backend
+        self._body = body
+        self._name = name_of(body)
+        self._backend = backend
         self._freeze = bool(freeze)
-        self._has_warned = False  # that it runs eagerly
-        self._dynamic = Dynamic(body, dynamic) if dynamic or dynamic == 0 else None
-        self._cache = Cache()
-        self._array_costs = ArrayCosts(self._name)
-        self._flatten = Flattener()
-        self._last: dict[str, Any] = {}
-        self._lock = threading.Lock()
-        _functions.add(self)
+        has_dynamic = bool(dynamic) or dynamic == 0  # 0 is the first position
+        self._dynamic = DynamicArguments(body, dynamic) if has_dynamic else None
+        self._flatten = CallFlattener()
+        self._cache = GraphCache()
+        self._lock = threading.Lock()  # held to add to the cache, and not while tracing
+        self._timer = ArrayCheckTimer(self._name)
+        self._has_warned_of_eager = False
+        self._last_traced: CallDescription = {}
+        _all_functions.add(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._backend is None or is_on(self._backend):
@@ -102,158 +117,175 @@ class Function(Wrapper, Generic[P, R]):
         return run_under(current().on_backend(self._context), self._call, args, kwargs)
 
     def _options(self) -> tuple[Any, ...]:
-        return self._backend, self._dynamic.wanted if self._dynamic else (), self._freeze
+        dynamic = self._dynamic.requested if self._dynamic else ()
+        return self._backend, dynamic, self._freeze
 
     @functools.cached_property
     def _context(self) -> ImmediateContext:
         return ImmediateContext(self._backend)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        """Find or trace a graph, and run it. A cached call stays in this one frame, for speed."""
         if _run_eagerly.get():
             return call_eagerly(self._body, args, kwargs)
-        marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
-        call = self._flatten(*marked)
-        check_began = self._array_costs.is_wanted and time.perf_counter()
-        found = self._find(call, args, kwargs)
-        if not isinstance(found, Entry):
-            return self._call_anew(call, args, kwargs, found)
-        graph = found.graph
-        if found.was_observed and is_watched():
-            return call_eagerly(self._body, args, kwargs)
-        if _environment.get(_VERIFY) not in _OFF and not current().tracing:
-            return self._verified(graph, call, args, kwargs)
-        if check_began and not current().tracing:
-            return self._array_costs.timed(check_began, lambda: graph._run(call.tensors))  # type: ignore[no-any-return]
+        converted = self._dynamic.convert(args, kwargs) if self._dynamic else (args, kwargs)
+        call = self._flatten(*converted)
+        check_began = time.perf_counter() if self._timer.is_active else None
+        cached = self._cache.find(call, args, kwargs)
+
+        if cached is not None:
+            if cached.was_observed and is_monitored():  # the enclosing trace must see the body run
+                return call_eagerly(self._body, args, kwargs)
+            graph = cached.graph
+        else:
+            problem = self._cache.why_eager(call)
+            if problem:
+                self._warn_of_eager(problem)
+                return call_eagerly(self._body, args, kwargs)
+            graph, problem = self._trace(call, args, kwargs)
+            if problem:
+                return self._run_once(graph, call, problem)
+            check_began = None  # the trace's time is no part of the guards'
+
+        if _environment.get(_VERIFY_KEY) not in _VERIFY_OFF and not current().tracing:
+            self._verify(graph, call, args, kwargs)
+        elif check_began is not None and not current().tracing:
+            run_graph: Callable[[], R] = functools.partial(graph._run, call.tensors)
+            return self._timer.time_call(check_began, run_graph)
         return graph._run(call.tensors)  # type: ignore[no-any-return]
 
-    def _find(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Entry | Doubt | str | None:
-        """The entry that holds now. Or else why there is none to be had, or what has changed."""
-        signature, changed = self._cache.signatures.get(call.key), None
-        if signature is None:
-            return None
-        for entry in signature.entries:
-            if not entry.graph._fits(call.tensors):
-                continue
-            if (slot := entry.guards.broken(args, kwargs)) is None:
-                return entry
-            changed = changed or slot
-        return signature.doubt or changed
-
-    def _call_anew(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], why: Doubt | str | None
-    ) -> R:
-        """A call for which no graph is kept."""
-        if isinstance(why, Doubt):
-            self._warn_once(why)
-            return call_eagerly(self._body, args, kwargs)
-        graph, doubt = self._trace(call, args, kwargs, why)
-        if doubt is None:
-            if _environment.get(_VERIFY) not in _OFF and not current().tracing:
-                return self._verified(graph, call, args, kwargs)
-            return graph._run(call.tensors)  # type: ignore[no-any-return]
-        # The graph is right for this call alone, so it is not worth compiling.
-        result: R = graph._run(call.tensors, call=_op_by_op)
-        if not doubt.may_pass:
-            self._warn_once(doubt)
+    def _run_once(self, graph: Graph, call: FlatCall, problem: Uncacheable) -> R:
+        """Run a graph that is right for this call alone, and so is not worth compiling."""
+        result: R = graph._run(call.tensors, call=_run_op_by_op)
+        if not problem.is_temporary:
+            self._warn_of_eager(problem)
         return result
 
-    def _warn_once(self, doubt: Doubt) -> None:
-        has_warned, self._has_warned = self._has_warned, True
-        if not has_warned and not current().tracing:  # a trace around it speaks for both
-            message = f"{self._name!r} {doubt.reason}, so it runs eagerly, which is slow."
-            warn(f"{message} {doubt.fix} {_OR_FREEZE}", TraceWarning)
+    def _warn_of_eager(self, problem: Uncacheable) -> None:
+        """Warn, the first time, that the function runs eagerly."""
+        if self._has_warned_of_eager:
+            return
+        self._has_warned_of_eager = True
+        if not current().tracing:  # otherwise the enclosing function gives the warning
+            message = f"{self._name!r} {problem.reason}, so it runs eagerly, which is slow."
+            warn(f"{message} {problem.advice} {_OR_FREEZE}", TraceWarning)
 
     def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
-        """The graph for these arguments, each a `TensorSpec` or an example value.
+        """Return the graph for these arguments, without running it.
+
+        Args:
+            args: The positional arguments. A tensor may be given as an example value, or as a
+                `TensorSpec`, in which `None` stands for a size that may vary.
+            kwargs: The keyword arguments, in the same way.
+
+        Returns:
+            The graph, which can be called, saved and exported. It has no guards, so it keeps the
+            Python values that the body read.
 
         Raises:
-            TraceError: If no one graph stands for the function, as when it reads the clock.
+            TraceError: No one graph can stand for the function, as when it reads the clock.
         """
-        marked = self._dynamic.mark(args, kwargs) if self._dynamic else (args, kwargs)
-        call = flatten_call(marked, specs=True)
+        converted = self._dynamic.convert(args, kwargs) if self._dynamic else (args, kwargs)
+        call = flatten_call(converted, as_examples=True)
         with eagerly(False):
-            graph = self._lasting_graph(call, args, kwargs)
+            graph = self._reusable_graph(call, args, kwargs)
         for x in graph._captures:
             if isinstance(x._data, Value) and x._data.trace.finished:
                 raise x._data.misplaced()
-        return dataclasses.replace(graph, _arguments=call.template) if call.identified else graph
+        if call.objects_keyed_by_id:  # the cached graph leaves them out, so as not to keep them
+            return dataclasses.replace(graph, _arguments=call.template)
+        return graph
 
-    def _lasting_graph(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-        """A graph that stands for this call and for those after it."""
-        found = self._find(call, args, kwargs)
-        if isinstance(found, Entry):
-            return found.graph
-        first, first_doubt = self._trace(call, args, kwargs, None)
-        graph, doubt = first, first_doubt
-        while doubt and doubt.may_pass:
-            graph, doubt = self._trace(call, args, kwargs, None)
-        if doubt:
+    def _reusable_graph(
+        self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Graph:
+        """Return a graph that is right for this call and for later calls, or raise."""
+        cached = self._cache.find(call, args, kwargs)
+        if cached is not None:
+            return cached.graph
+        first_graph, first_problem = self._trace(call, args, kwargs)
+        graph, problem = first_graph, first_problem
+        while problem and problem.is_temporary:  # the body may have been initializing itself
+            graph, problem = self._trace(call, args, kwargs)
+        if problem:
             raise TraceError(
-                f"{self._name!r} {doubt.reason}, so no graph can stand for it. {doubt.fix} "
+                f"{self._name!r} {problem.reason}, so no graph can stand for it. {problem.advice} "
                 f"{_OR_FREEZE}"
             )
-        if first_doubt and _writes_of(first) != _writes_of(graph):
+        if first_problem and _assigned_variable_ids(first_graph) != _assigned_variable_ids(graph):
             raise TraceError(
-                f"{self._name!r} {first_doubt.reason} in its first call, which also assigns "
+                f"{self._name!r} {first_problem.reason} in its first call, which also assigns "
                 "variables that later calls do not. Call it once before you trace it."
             )
         return graph
 
     def _trace(
-        self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], changed: str | None
-    ) -> tuple[Graph, Doubt | None]:
-        """A new graph, which is kept unless there is a doubt. `changed` is what broke the last."""
+        self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Graph, Uncacheable | None]:
+        """Trace the body and update the cache. Return the graph, and any `Uncacheable`."""
         names = positional_names(self._body)
         labels = call.labels(names)
+        changed_state = self._cache.last_change(call)
+        record = functools.partial(self._record, call, names, labels)
 
-        def body(*parameters: Tensor) -> Any:
-            return call_on_copies(self._body, *call.rebuild(parameters))
-
-        def record() -> Graph:
-            TracingContext._entered += 1
-            template = None if call.identified else call.template
-            graph = trace(body, call.specs, self._name, call.tensor_labels(labels), template)
-            return dataclasses.replace(graph, _names=tuple(names))
-
-        verdict: Guards | Doubt
+        verdict: Guards | Uncacheable
         if self._freeze:
-            with unwatched():
-                graph, verdict, was_observed = record(), Guards(()), False
+            with unmonitored():
+                graph = record()
+            verdict = Guards(())
+            was_observed = False
         else:
-            adopt(self._body)
-            watch = TraceMonitor(self._body, args, kwargs, call.static)
-            graph, verdict, was_observed = watch.run(record), watch.verdict(), watch.was_observed
-        doubt, is_kept = None, isinstance(verdict, Guards) and not _closes_over_a_trace(graph)
-        with self._lock:
-            if isinstance(verdict, Doubt):
-                doubt = self._cache.doubt(call, verdict)
-            elif is_kept:
-                graph = self._cache.keep(call, Entry(graph, verdict, was_observed)).graph
-                self._array_costs.consider(verdict.arrays)
-            self.trace_count += 1
-            count, last, self._last = self.trace_count, self._last, call.describe(labels)
-        if is_kept and count == _TRACES_BEFORE_WARNING:
-            reason = explain(last, self._last, changed)
-            warn(f"{self._name!r} has been traced {count} times: {reason}", RetracingWarning)
-        return graph, doubt
+            treat_as_users(self._body)
+            monitor = TraceMonitor(self._body, args, kwargs, call.static_leaves)
+            graph = monitor.run(record)
+            verdict = monitor.verdict()
+            was_observed = monitor.was_observed
 
-    def _verified(
-        self, graph: Graph, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> R:
-        """Run the body eagerly too, from the same state, and raise if the graph disagrees."""
+        problem = None
+        is_cached = False
+        with self._lock:
+            if isinstance(verdict, Uncacheable):
+                problem = self._cache.add_uncacheable(call, verdict)
+            elif not _closes_over_a_trace(graph):
+                graph = self._cache.add(call, GuardedGraph(graph, verdict, was_observed))
+                self._timer.activate_if_large(verdict.array_sizes)
+                is_cached = True
+            self.trace_count += 1
+            count = self.trace_count
+            previous = self._last_traced
+            self._last_traced = latest = describe_call(call, labels)
+        if is_cached and count == _TRACES_BEFORE_WARNING:
+            reason = explain_retrace(previous, latest, changed_state)
+            warn(f"{self._name!r} has been traced {count} times: {reason}", RetracingWarning)
+        return graph, problem
+
+    def _record(self, call: FlatCall, names: list[str], labels: list[str]) -> Graph:
+        """Run the body on traced tensors. `names` are its parameters, and `labels` its leaves."""
+
+        def flat_body(*parameters: Tensor) -> Any:
+            return call_on_copies(self._body, *call.traced_arguments(parameters))
+
+        TracingContext._entered += 1
+        # A template holds the static arguments, and the cache must not keep such objects alive.
+        template = None if call.objects_keyed_by_id else call.template
+        graph = trace(flat_body, call.specs, self._name, call.tensor_labels(labels), template)
+        return dataclasses.replace(graph, _names=tuple(names))
+
+    def _verify(
+        self, graph: Graph, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Check that the graph and the eager body agree. Neither run changes any variable."""
         with Sandbox() as reference, eagerly(True):
             expected = call_eagerly(self._body, args, kwargs)
         with Sandbox() as trial:
             result = graph._run(call.tensors)
-        if difference := first_difference(result, expected) or trial.difference(reference):
+        difference = first_difference(result, expected) or trial.difference(reference)
+        if difference:
             raise MismatchError(
                 f"the graph of {self._name!r} and its Python body disagree. {difference}\n"
                 "The body has side effects, or reads what guards cannot see. "
                 "Pass that as an argument, or keep it in a ua.Variable or ua.random.Generator."
             )
-        return graph._run(call.tensors)  # type: ignore[no-any-return]
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -270,10 +302,13 @@ class Function(Wrapper, Generic[P, R]):
 
 @final
 class _BoundFunction(Generic[P, R]):
-    """A `function` as a method. `self` is static, so each instance has its own graphs."""
+    """A `function` that is a method of an instance, which it passes as its first argument."""
 
     def __init__(self, function: Function[..., R], instance: object) -> None:
-        self._function, self._instance, self._freeze = function, instance, function._freeze
+        self._function = function
+        self._instance = instance
+        # The guards of a function that calls this one read these two attributes.
+        self._freeze = function._freeze
         self.__wrapped__ = types.MethodType(function._body, instance)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -283,12 +318,13 @@ class _BoundFunction(Generic[P, R]):
         return _BoundFunction, (self._function, self._instance)
 
     def trace(self, /, *args: Tree, **kwargs: Tree) -> Graph:
+        """Return the method's graph, which is called as the method is: without `self`."""
         graph = self._function.trace(self._instance, *args, **kwargs)
-        # The graph is called as the method is, so without `self`.
-        (instance, *rest), named = graph._arguments.structure.unflatten(graph._arguments.leaves)
-        if any(x is SLOT for x in leaves(instance)):  # a dataclass, whose tensors are parameters
-            return graph
-        arguments = split((tuple(rest), named)).template
+        template = graph._arguments
+        (instance, *others), keywords = template.structure.unflatten(template.leaves)
+        if any(x is SLOT for x in leaves(instance)):
+            return graph  # `self` is a tree whose tensors are parameters, so it must be passed
+        arguments = split((tuple(others), keywords)).template
         return dataclasses.replace(graph, _arguments=arguments, _names=graph._names[1:])
 
     @property
@@ -301,38 +337,53 @@ def function(
     body: Callable[P, R],
     /,
     backend: str | Backend | None = None,
-    dynamic: Names = (),
+    dynamic: NamesOrPositions = (),
     *,
     freeze: bool = False,
 ) -> Function[P, R]: ...
 @overload
 def function(
-    *, backend: str | Backend | None = None, dynamic: Names = (), freeze: bool = False
+    *, backend: str | Backend | None = None, dynamic: NamesOrPositions = (), freeze: bool = False
 ) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def function(
     body: Callable[P, R] | None = None,
     /,
     backend: str | Backend | None = None,
-    dynamic: Names = (),
+    dynamic: NamesOrPositions = (),
     *,
     freeze: bool = False,
 ) -> Any:
-    """Compile a Python function. It is traced once for each signature; also a decorator.
+    """Compile a Python function, which is traced once for each signature. Also a decorator.
 
     Arrays and tensors among the arguments, at any depth of a tree, are traced by shape and dtype.
-    Other leaves are static, so a new value traces anew. So does a change to any Python state that
-    the body reads. A body that no graph can stand for, such as one that reads the clock or counts
-    its calls, runs eagerly after one `TraceWarning`.
+    Other leaves are static, so a new value causes a new trace. Unlike with `jax.jit`, so does a
+    change to any Python state that the body reads, such as a global or an attribute.
+
+    The body's Python runs only while it is traced, so a `print` in it happens once. A body that no
+    graph can stand for, such as one that reads the clock or counts its calls, runs eagerly after
+    one `TraceWarning`.
 
     Args:
-        body: The function.
-        backend: Where it runs. By default, that is the current backend at each call.
-        dynamic: The names or positions of the arguments whose Python numbers are traced.
-        freeze: Keep the values that the body read when it was traced, and check none of them.
+        body: The function. Leave it out to get a decorator with the other options.
+        backend: The backend to run on, or its name. By default, the current backend at each call.
+        dynamic: The names or positions of the arguments whose Python numbers are traced, so that a
+            new value causes no new trace.
+        freeze: Whether to keep the Python values that the body read when it was traced, and check
+            none of them at later calls.
 
-    >>> step = ua.function(lambda x, rate: x - rate * x, dynamic=["rate"])
-    >>> [step(np.float32(8), rate).item() for rate in (0.5, 0.25)], step.trace_count
-    ([4.0, 6.0], 1)
+    Returns:
+        A function that takes the same arguments, and returns tensors in place of arrays. Its
+        `trace(*args, **kwargs)` returns a `Graph`, and its `trace_count` counts the traces so far.
+
+    Raises:
+        ArgumentTypeError: `body` is not callable.
+        ArgumentError: `dynamic` names a parameter that `body` does not have.
+        BackendError: There is no backend with that name.
+
+    Example:
+        >>> step = ua.function(lambda x, rate: x - rate * x, dynamic=["rate"])
+        >>> [step(np.float32(8), rate).item() for rate in (0.5, 0.25)], step.trace_count
+        ([4.0, 6.0], 1)
     """
     if body is None:
         return lambda body: Function(body, backend, dynamic, freeze)
@@ -340,13 +391,24 @@ def function(
 
 
 def eager() -> contextlib.AbstractContextManager[None]:
-    """Inside this block every `function` runs as plain Python, so a debugger can step into it."""
+    """Make every `function` run as plain Python in a `with` block, so a debugger can step into it.
+
+    Returns:
+        A context manager. It affects only the thread or task that enters it.
+
+    Example:
+        >>> magnitude = ua.function(lambda x: x if x > 0 else -x)
+        >>> with ua.eager():
+        ...     magnitude(np.float64(-2)).item()
+        2.0
+    """
     return eagerly(True)
 
 
 @contextlib.contextmanager
-def eagerly(value: bool) -> Iterator[None]:
-    token = _run_eagerly.set(value)
+def eagerly(is_eager: bool) -> Iterator[None]:
+    """Inside this block, make every `function` run as plain Python, or else as a graph."""
+    token = _run_eagerly.set(is_eager)
     try:
         yield
     finally:
@@ -361,23 +423,24 @@ def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str
     return result
 
 
-def _op_by_op(program: Program, inputs: Tensors) -> Tensors:
+def _run_op_by_op(program: Program, inputs: Tensors) -> Tensors:
+    """Run a program without compiling it. No result shares memory with a user's array."""
     return tuple(map(with_own_memory, program.replay(inputs)))
 
 
 def _closes_over_a_trace(graph: Graph) -> bool:
-    """Whether it uses values of an outer trace, and so means nothing once that trace ends."""
-    hidden = [*graph._captures, *(variable._value for variable in graph._reads)]
-    return any(isinstance(x._data, Placeholder) for x in hidden)
+    """Return whether the graph uses values of an outer trace, and so is useless after that one."""
+    hidden_inputs = [*graph._captures, *(variable._value for variable in graph._reads)]
+    return any(isinstance(x._data, Placeholder) for x in hidden_inputs)
 
 
-def _writes_of(graph: Graph) -> set[int]:
+def _assigned_variable_ids(graph: Graph) -> set[int]:
     return set(map(id, graph._writes))
 
 
 def clear_caches() -> None:
     """Make every `function` forget its graphs, and that it ever had any."""
-    for each in list(_functions):
-        each._cache.signatures.clear()
-        each._has_warned = False
+    for each in list(_all_functions):
+        each._cache.records.clear()
+        each._has_warned_of_eager = False
         each.trace_count = 0

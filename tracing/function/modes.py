@@ -1,4 +1,8 @@
-"""Modes: a backend, run either eagerly or traced."""
+"""Modes: the ways in which one program can be run. A mode is a backend, either eager or traced.
+
+Entering a mode makes its backend current, and decides whether each `function` runs as a graph or as
+plain Python. The testing tools use modes to run one test in every way.
+"""
 
 import contextlib
 import os
@@ -15,30 +19,41 @@ from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
 from unified_api.tracing.function.compiled import Function, call_eagerly, eagerly
 
-_OURS = ("numpy", "jax", "native", "torch")
+_BUILT_IN_BACKENDS = ("numpy", "jax", "native", "torch")
+_STYLES = ("eager", "traced")
+_NO_SELECTION = ""  # the word that selects the default modes
+
 _active: ContextVar["Mode | None"] = ContextVar("mode", default=None)
+# The open `with mode:` blocks. A mode is an immutable string, so it cannot hold them itself.
 _blocks: ContextVar[tuple[contextlib.ExitStack, ...]] = ContextVar("mode_blocks", default=())
 
 
 @final
 class Mode(str):
-    """A name such as `"jax-traced"` that knows how to run a model.
+    """A way to run a model: a backend, either eager or traced. It is a string, and a context.
 
     In a `with` block its backend is current, and every `function` is compiled if the mode is
     traced and runs as plain Python if not. So a whole program changes mode in one place.
 
-    >>> double = ua.function(lambda x: x + x)
-    >>> with ua.Mode("numpy-eager"):
-    ...     double(np.ones(1)).tolist(), double.trace_count
-    ([2.0], 0)
+    Args:
+        name: A backend's name followed by `-eager` or `-traced`, such as `"jax-traced"`.
+
+    Raises:
+        BackendError: There is no such mode.
+
+    Example:
+        >>> double = ua.function(lambda x: x + x)
+        >>> with ua.Mode("numpy-eager"):
+        ...     double(np.ones(1)).tolist(), double.trace_count
+        ([2.0], 0)
     """
 
     __slots__ = ()
 
     def __new__(cls, name: str) -> Self:
         backend, _, style = str(name).rpartition("-")
-        if backend not in entry_points() or style not in ("eager", "traced"):
-            raise BackendError(f"there is no mode {name!r}; the modes are {_installed()}")
+        if backend not in entry_points() or style not in _STYLES:
+            raise BackendError(f"there is no mode {name!r}; the modes are {_installed_modes()}")
         return super().__new__(cls, name)
 
     @property
@@ -52,12 +67,21 @@ class Mode(str):
         return self.endswith("-traced")
 
     def run(self, model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
-        """Call the model once in this mode. Arrays arrive, and are returned, as tensors."""
+        """Call a model once in this mode. A traced mode traces it anew each time.
+
+        Args:
+            model: The function to call.
+            args: Its positional arguments. The arrays among them reach it as tensors.
+            kwargs: Its keyword arguments, in the same way.
+
+        Returns:
+            What the model returns, with tensors in place of arrays.
+        """
 
         def run() -> R:
             with entered(self):
                 if self.traced:  # it is called once, so nothing can go stale
-                    return Function(model, None, (), freeze=True)(*args, **kwargs)
+                    return Function(model, backend=None, dynamic=(), freeze=True)(*args, **kwargs)
                 return call_eagerly(model, args, kwargs)
 
         return contained(run)
@@ -87,36 +111,48 @@ def entered(mode: Mode) -> Iterator[None]:
 
 
 def is_entered(mode: Mode) -> bool:
+    """Return whether this is the innermost mode that has been entered."""
     return _active.get() == mode
 
 
 def current_mode() -> Mode:
-    """The current backend: traced if the test or `run` around this call is, and else eager."""
-    active, root = _active.get(), current().root
-    if not isinstance(root, ImmediateContext):
+    """Return the mode of the current backend. It is traced only inside a traced mode or a trace."""
+    active = _active.get()
+    root = current().root
+    if not isinstance(root, ImmediateContext):  # a trace is being recorded, and has no backend
         return active or Mode("numpy-traced")
-    return Mode(f"{root.backend.name}-{'traced' if active and active.traced else 'eager'}")
+    style = "traced" if active and active.traced else "eager"
+    return Mode(f"{root.backend.name}-{style}")
 
 
 def modes() -> tuple[Mode, ...]:
-    """Every installed backend, eager and traced; or those that `$UNIFIED_API_MODES` lists.
+    """Return the modes to test in: by default, each installed backend both eager and traced.
 
-    That is a comma-separated list of modes, backends, `eager` or `traced`. The modes of `torch` are
-    there only if it or they are listed, and `native-eager`, which is `numpy-eager`, only if it is.
-    Windows has no native code.
+    The environment variable `UNIFIED_API_MODES` selects others. It is a comma-separated list of
+    modes, backends, `eager` or `traced`. Some modes are left out unless they are asked for:
+
+    - The modes of `torch`, and on Windows `native-traced`, need their own or their backend's name.
+    - `native-eager`, which is the same as `numpy-eager`, needs its own name.
+
+    Returns:
+        The selected modes, with those of the built-in backends first.
+
+    Raises:
+        BackendError: A word in `UNIFIED_API_MODES` selects no mode.
     """
-    everything = _installed()
-    wanted = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
-    selected = {word: [m for m in everything if word in _words(m)] for word in wanted or [""]}
-    for word, matches in selected.items():
+    installed = _installed_modes()
+    words = os.environ.get("UNIFIED_API_MODES", "").replace(",", " ").split()
+    selected = set()
+    for word in words or [_NO_SELECTION]:
+        matches = [mode for mode in installed if word in _selecting_words(mode)]
         if not matches:
-            raise BackendError(f"{word!r} selects no mode; the modes are {everything}")
-    chosen = {mode for matches in selected.values() for mode in matches}
-    return tuple(Mode(m) for m in everything if m in chosen)
+            raise BackendError(f"{word!r} selects no mode; the modes are {installed}")
+        selected.update(matches)
+    return tuple(Mode(mode) for mode in installed if mode in selected)
 
 
-def _words(mode: str) -> tuple[str, ...]:
-    """The words that select a mode. An empty one stands for no selection."""
+def _selecting_words(mode: str) -> tuple[str, ...]:
+    """Return the words in `UNIFIED_API_MODES` that select this mode."""
     backend, style = mode.rsplit("-", 1)
     if mode == "native-eager":
         return (mode,)
@@ -124,19 +160,35 @@ def _words(mode: str) -> tuple[str, ...]:
         return mode, backend  # it cannot run there, and says so to whoever asks for it
     if backend == "torch" and is_ours(entry_points()[backend]):
         return mode, backend  # so that installing PyTorch changes nobody's tests
-    return mode, backend, style, ""
+    return mode, backend, style, _NO_SELECTION
 
 
 def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwargs: Tree) -> R:
     """Call a model once in a mode. A traced mode traces each time; `function` keeps the graph.
 
-    >>> ua.run(lambda x: x @ x, np.array([1.0, 2.0]), mode="jax-traced")
-    Tensor(5., dtype=float64)
+    Args:
+        model: The function to call.
+        args: Its positional arguments. The arrays among them reach it as tensors.
+        mode: The mode's name, such as `"jax-traced"`. By default the model runs on the current
+            backend, and is traced only if this call is inside a traced mode or a trace.
+        kwargs: Its keyword arguments, treated as `args` are.
+
+    Returns:
+        What the model returns, with tensors in place of arrays.
+
+    Raises:
+        BackendError: There is no such mode.
+
+    Example:
+        >>> ua.run(lambda x: x @ x, np.array([1.0, 2.0]), mode="jax-traced")
+        Tensor(5., dtype=float64)
     """
-    return (current_mode() if mode is None else Mode(mode)).run(model, *args, **kwargs)
+    chosen = current_mode() if mode is None else Mode(mode)
+    return chosen.run(model, *args, **kwargs)
 
 
-def _installed() -> list[str]:
-    # "auto" only chooses between two of ours, so it is no mode to test over.
-    backends = [*_OURS, *sorted(entry_points().keys() - {*_OURS, "auto"})]
-    return [f"{backend}-{style}" for backend in backends for style in ("eager", "traced")]
+def _installed_modes() -> list[str]:
+    # "auto" only chooses between two built-in backends, so it is no mode to test in.
+    third_party = sorted(entry_points().keys() - {*_BUILT_IN_BACKENDS, "auto"})
+    backends = [*_BUILT_IN_BACKENDS, *third_party]
+    return [f"{backend}-{style}" for backend in backends for style in _STYLES]

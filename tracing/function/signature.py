@@ -1,8 +1,12 @@
-"""The arguments of a call to a `function`: which are traced, and the key that they make."""
+"""Flattening the arguments of a call to a `function`, and making the cache's key from them.
+
+Arrays and tensors, at any depth of the arguments' trees, are traced: only their shapes and dtypes
+are in the key. Every other leaf is *static*: its value is in the key, or else its identity.
+"""
 
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, final
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 
@@ -10,28 +14,27 @@ from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, ma
 from unified_api.core.backend import owner
 from unified_api.core.equality import Same, static_key
 from unified_api.core.static import SLOT, Template
-from unified_api.core.trees import (
-    Matcher,
-    Structure,
-    are_leaves,
-    exactly,
-    fixed_leaves,
-    flatten,
-    map_leaves,
-)
-from unified_api.errors import ArgumentError, ArgumentTypeError
+from unified_api.core.trees import Matcher, Structure, are_leaves, exactly, fixed_leaves, flatten
+from unified_api.errors import ArgumentTypeError
 from unified_api.ops.tensor.conversion import to_numpy, to_tensor
 from unified_api.ops.tensor.idle_gradient import IdleGradient
-from unified_api.tracing.callables import parameters_of, positional_names
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+ArgsAndKwargs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
-_STRUCTURE = "the structure of the arguments"
-_WRAPPERS: tuple[Any, ...] = (WeakScalar, IdleGradient)  # which the body gets as they were given
+# These subclasses of `Tensor` change how ops treat a value. So the class is part of the key, and
+# the body gets a traced tensor of the same class.
+_MARKED_TENSOR_TYPES: tuple[Any, ...] = (WeakScalar, IdleGradient)
 
 
-class Call(NamedTuple):
-    """One call, flattened. The key is the structure followed by a part for each leaf."""
+class FlatCall(NamedTuple):
+    """The flattened `(args, kwargs)` of one call.
+
+    Attributes:
+        key: The cache's key: the structure, followed by one part for each leaf.
+        structure: The structure of `(args, kwargs)`.
+        leaves: All its leaves, with each array made a tensor.
+        tensors: The tensors among those leaves, which are the arguments of the graph.
+    """
 
     key: tuple[Hashable, ...]
     structure: Structure
@@ -44,184 +47,132 @@ class Call(NamedTuple):
 
     @property
     def template(self) -> Template:
+        """The arguments with their tensors taken out."""
         return Template(self.structure, [SLOT if isinstance(x, Tensor) else x for x in self.leaves])
 
     @property
-    def static(self) -> list[Any]:
+    def static_leaves(self) -> list[Any]:
+        """The leaves that are not tensors, and the values that the structure itself holds."""
         return [x for x in self.leaves if not isinstance(x, Tensor)] + fixed_leaves(self.structure)
 
     @property
-    def identified(self) -> list[Any]:
-        """The objects whose ids are in the key, which means nothing once one of them has died."""
-        pairs = zip(self.leaves, self.key[1:])
-        objects = [x for x, part in pairs if type(part) is int or type(x) is types.MethodType]
-        return [x.__self__ if type(x) is types.MethodType else x for x in objects]
+    def objects_keyed_by_id(self) -> list[Any]:
+        """The objects whose ids are in the key. The key means nothing once one of them has died."""
+        objects = []
+        for leaf, key_part in zip(self.leaves, self.key[1:]):
+            if type(leaf) is types.MethodType:
+                objects.append(leaf.__self__)
+            elif type(key_part) is int:
+                objects.append(leaf)
+        return objects
 
-    def rebuild(self, parameters: Sequence[Tensor]) -> Any:
-        """The `(args, kwargs)` with the parameters in place of the tensors, inside their trace."""
-        if parameters:
-            parameters[0]._data.trace._arguments.update(zip(parameters, self.tensors))
-        kinds: list[Any] = [type(x) for x in self.leaves if isinstance(x, Tensor)]
-        pairs = zip(parameters, kinds)
-        return self.template.fill([kind(x) if kind in _WRAPPERS else x for x, kind in pairs])
+    def traced_arguments(self, parameters: Sequence[Tensor]) -> Any:
+        """Return a copy of `(args, kwargs)` with a trace's parameters in place of the tensors."""
+        if parameters:  # a tape in the trace needs to know which tensor each parameter stands for
+            builder = parameters[0]._data.trace
+            builder._arguments.update(zip(parameters, self.tensors))
+        classes: list[Any] = [type(x) for x in self.leaves if isinstance(x, Tensor)]
+        marked = [
+            cls(x) if cls in _MARKED_TENSOR_TYPES else x for x, cls in zip(parameters, classes)
+        ]
+        return self.template.fill(marked)
 
-    def labels(self, names: Sequence[str]) -> list[str]:
-        """What a function with these positional parameters calls each leaf, as `params['w']`."""
+    def labels(self, positional_names: Sequence[str]) -> list[str]:
+        """Return what the function's own code would call each leaf, such as `params['w']`."""
         labels = []
         for accessor in self.structure.accessors():
+            # The first step picks `args` or `kwargs`, and the second picks one argument.
+            is_positional = accessor[0].entry == 0
             name = accessor[1].entry
-            if accessor[0].entry == 0:
-                name = names[name] if name < len(names) else f"args[{name}]"
+            if is_positional:
+                name = positional_names[name] if name < len(positional_names) else f"args[{name}]"
             labels.append(accessor[2:].codify(name))
         return labels
 
     def tensor_labels(self, labels: Sequence[str]) -> list[str]:
+        """Given a label for each leaf, return the labels of the tensors."""
         return [label for label, x in zip(labels, self.leaves) if isinstance(x, Tensor)]
 
-    def describe(self, labels: Sequence[str]) -> dict[str, Any]:
-        """The signature, for `explain`."""
-        parts = [x.spec if isinstance(x, Tensor) else _brief(x) for x in self.leaves]
-        return {**dict(zip(labels, parts)), _STRUCTURE: str(self.structure)}
 
-
-def flatten_call(arguments: Arguments, *, specs: bool = False) -> Call:
-    """Flatten `(args, kwargs)`. With `specs`, a `TensorSpec` may stand for a tensor."""
+def flatten_call(arguments: ArgsAndKwargs, *, as_examples: bool = False) -> FlatCall:
+    """Flatten a call. With `as_examples`, only specs matter, so a `TensorSpec` may be passed."""
     leaves, structure = flatten(arguments)
-    if specs:
-        leaves = list(map(_example, leaves))
-    return _call_of(leaves, structure, exactly(structure))
+    if as_examples:
+        leaves = list(map(_as_example, leaves))
+    return _make_flat_call(leaves, structure, exactly(structure))
 
 
-def _example(leaf: Any) -> Any:
-    """A tensor stands for any of its spec, even if it is passed twice."""
+def _as_example(leaf: Any) -> Any:
+    """Make a new tensor for a spec or a tensor, so that one passed twice counts as two tensors."""
     if type(leaf) is Tensor:
         return Tensor(leaf._data, leaf.spec)
-    return Tensor(None, leaf) if isinstance(leaf, TensorSpec) else leaf
+    return Tensor(None, leaf) if type(leaf) is TensorSpec else leaf
 
 
-def _call_of(leaves: list[Any], structure: Structure, first: Hashable) -> Call:
-    key: list[Any] = [first]
+def _make_flat_call(leaves: list[Any], structure: Structure, structure_key: Hashable) -> FlatCall:
+    """Build the key, and replace each array in `leaves` by a tensor."""
+    key: list[Any] = [structure_key]
     tensors = []
+    # This runs at every call, so it is one loop that tests the commonest types first.
     for index, leaf in enumerate(leaves):
-        if (kind := type(leaf)) is not Tensor:
-            if kind is np.ndarray and leaf.dtype in dtypes.ALL:
-                leaf = _host_tensor(leaf)
+        leaf_type = type(leaf)
+        if leaf_type is not Tensor:
+            if leaf_type is np.ndarray and leaf.dtype in dtypes.ALL:
+                leaf = host_tensor(leaf)
             elif isinstance(leaf, (np.ndarray, np.generic)):
-                leaf = _host_tensor(to_numpy(leaf))
-            elif kind in _WRAPPERS:
+                leaf = host_tensor(to_numpy(leaf))
+            elif leaf_type in _MARKED_TENSOR_TYPES:
                 tensors.append(leaf._tensor())
-                key.append((kind, leaf.spec))
+                key.append((leaf_type, leaf.spec))
                 continue
             elif isinstance(leaf, Tensor) or owner(leaf):
                 leaf = to_tensor(leaf)
             else:
-                key.append(_static_part(leaf))
+                key.append(_key_of_static_leaf(leaf))
                 continue
             leaves[index] = leaf
         tensors.append(leaf)
         key.append(leaf.spec)
-    return Call(tuple(key), structure, leaves, tensors)
+    return FlatCall(tuple(key), structure, leaves, tensors)
 
 
-def _static_part(leaf: Any) -> Hashable:
-    """An object that counts by identity is there as its id, so that the key does not keep it."""
-    if isinstance(leaf, TensorSpec):
+def _key_of_static_leaf(leaf: Any) -> Hashable:
+    """Return a leaf's part of the key. An id stands for an object, so as not to keep it alive."""
+    if type(leaf) is TensorSpec:
         raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
     if type(leaf) is types.MethodType:
         return leaf.__func__, id(leaf.__self__)
-    return id(leaf) if type(part := static_key(leaf)) is Same else part
+    key = static_key(leaf)
+    return id(leaf) if type(key) is Same else key
 
 
 @final
-class Flattener:
-    """`flatten_call` for one function, which is nearly always called with the same kind of tree.
+class CallFlattener:
+    """A quicker `flatten_call` for one function, whose arguments nearly always have one structure.
 
-    Checking a tree against the first one's structure is several times quicker than discovering it.
+    Checking a tree against the first call's structure is several times quicker than discovering it.
     """
 
     def __init__(self) -> None:
-        self._known: Matcher | None = None
+        self._matcher: Matcher | None = None
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if (known := self._known) and (leaves := known.parts((args, kwargs))) is not None:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
+        matcher = self._matcher
+        leaves = matcher.parts((args, kwargs)) if matcher else None
+        if matcher and leaves is not None:
+            structure = matcher.structure
             specs = [x.spec for x in leaves if type(x) is Tensor]
-            if len(specs) == len(leaves):
-                return Call((known.structure, *specs), known.structure, leaves, leaves)
+            if len(specs) == len(leaves):  # every leaf is already a tensor
+                return FlatCall((structure, *specs), structure, leaves, leaves)
             if are_leaves(leaves):
-                return _call_of(leaves, known.structure, known.structure)
+                return _make_flat_call(leaves, structure, structure)
         call = flatten_call((args, kwargs))
-        self._known = known or Matcher(call.structure)
+        self._matcher = matcher or Matcher(call.structure)
         return call
 
 
-def _host_tensor(array: np.ndarray) -> Tensor:
-    """The array as it is: a compiled call takes it to its device faster than `asarray` would."""
+def host_tensor(array: np.ndarray) -> Tensor:
+    """Wrap a NumPy array with no copy. A compiled call moves it faster than `asarray` would."""
     if current().tracing:
         return current().constant(array)
-    return Tensor(array.view(), make_spec(array.shape, array.dtype), True)
-
-
-@final
-class Dynamic:
-    """The arguments whose Python numbers are traced."""
-
-    def __init__(
-        self, function: Callable[..., Any], wanted: Iterable[str | int] | str | int
-    ) -> None:
-        wanted = [wanted] if isinstance(wanted, str | int) else list(wanted)
-        names, parameters = positional_names(function), parameters_of(function)
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.wanted = wanted
-        self._names = {names[x] if isinstance(x, int) and x < len(names) else x for x in wanted}
-        self._positions = {i for i, name in enumerate(names) if name in self._names}
-        self._positions |= {x for x in wanted if isinstance(x, int)}
-        for name in wanted:
-            if isinstance(name, str) and not takes_any and name not in [p.name for p in parameters]:
-                raise ArgumentError(
-                    f"function: `dynamic` names {name!r}, but the parameters are "
-                    f"{[p.name for p in parameters]}"
-                )
-
-    def mark(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """The arguments with those numbers as weak scalars."""
-        return (
-            tuple([_weaken(x) if i in self._positions else x for i, x in enumerate(args)]),
-            {name: _weaken(x) if name in self._names else x for name, x in kwargs.items()},
-        )
-
-
-def _weaken(x: Any) -> Any:
-    if type(x) in dtypes.DEFAULTS:
-        array = np.array(x) if type(x) is float else to_numpy(x, dtypes.DEFAULTS[type(x)])
-        return WeakScalar(_host_tensor(array))
-    return map_leaves(lambda leaf: _weaken(leaf) if type(leaf) in dtypes.DEFAULTS else leaf, x)
-
-
-def explain(old: dict[str, Any], new: dict[str, Any], rebound: str | None) -> str:
-    """Why a function was traced again, and what to do about it."""
-    if rebound is not None:
-        return (
-            f"`{rebound}`, which its body reads, keeps changing. "
-            "Pass it as an argument, or keep it in a ua.Variable."
-        )
-    for label, now in new.items():
-        before = old.get(label, "absent")
-        if before == now:
-            continue
-        if label == _STRUCTURE:
-            fix = "Keep it the same from call to call"
-        elif isinstance(now, TensorSpec):
-            fix = "Pad to a few sizes, or use .trace(ua.TensorSpec(...)) with None for that size"
-            before, now = (
-                f"{x} {x.shape}" if isinstance(x, TensorSpec) else x for x in (before, now)
-            )
-        else:
-            name = label.partition("[")[0].partition(".")[0]
-            fix = f"If it is a number, pass dynamic=[{name!r}]; else reuse one object"
-        return f"argument `{label}` was {before} and is now {now}. {fix}."
-    return "a static argument is a new object at each call. Reuse one object."
-
-
-def _brief(value: Any) -> str:
-    plain = type(value) in dtypes.DEFAULTS or type(value) is str
-    return repr(value)[:60] if plain else f"<{type(value).__name__} at {id(value):#x}>"
+    return Tensor(array.view(), make_spec(array.shape, array.dtype), True)  # marked as borrowed

@@ -1,8 +1,11 @@
-"""What a function does with the values that it names, as far as its bytecode shows.
+"""Summarizing what a function does with the values that it names, from its bytecode alone.
 
-This runs the code over a stack of chains, such as `self.config["rate"]`. A chain that goes anywhere
-that is not understood has *escaped*: it may come back as the unknown root of any other chain. So an
-instruction that is missing here costs precision, and never lets a read go unseen.
+The bytecode is interpreted over a stack of *access paths* in place of values. An access path is a
+variable with the attributes and items that are then taken from it, such as `self.config["rate"]`.
+
+When an instruction that is not modelled here uses a path, that path *escapes*: its value may come
+back anywhere, as the unknown root of another path. So a missing instruction only costs precision,
+and never lets a read go unseen. That keeps the analysis sound on new versions of Python.
 """
 
 import collections
@@ -16,199 +19,284 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, final
 
-Step: TypeAlias = tuple[Literal[".", "[]", "in"], Any]  # the key may be a chain
-ANY_ATTRIBUTE: Step = (".", "*")
+# One step of an access path: `x.key`, `x[key]` or `key in x`. A computed key is an `AccessPath`.
+Access: TypeAlias = tuple[Literal[".", "[]", "in"], Any]
+ANY_NAME = "*"  # stands for the name of an attribute that is computed at run time
+ANY_ATTRIBUTE: Access = (".", ANY_NAME)
 
-_IDLE = re.compile(
+_NO_STACK_EFFECT = re.compile(
     "NOP|RESUME|PRECALL|PUSH_NULL|EXTENDED_ARG|COPY_FREE_VARS|MAKE_CELL|NOT_TAKEN|JUMP_FORWARD"
 )
-_ENDS = ("JUMP_FORWARD", "RETURN_VALUE")  # after which the next instruction does not follow
-_GIVES_ONE = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
-_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")  # as in "{0.rate}"
-# pytest adds calls of these to an `assert`, `locals()` among them, only to word its failure.
-_PYTESTS_OWN = (("global", "@py_builtins"), ("global", "@pytest_ar"))
+_NO_FALL_THROUGH = ("JUMP_FORWARD", "RETURN_VALUE")
+_PUSHES_ONE_RESULT = re.compile("(BINARY|UNARY|COMPARE|BUILD|FORMAT|TO)_.*")
+_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")  # the attributes in a string such as "{0.rate}"
+# pytest rewrites an `assert` to call these globals, only to word its failure. They include
+# `locals()`, which would make the function uncacheable.
+_PYTEST_GLOBALS = ("@py_builtins", "@pytest_ar")
 
 
-class Chain(NamedTuple):
-    """A root, and the attributes and constant items that are then taken from it."""
+class AccessPath(NamedTuple):
+    """A root, and the attributes and items that are then taken from it.
+
+    Attributes:
+        root: What kind of thing the path starts from. A "cell" is a variable of a closure.
+        name: The name of that variable, or the value itself if the root is a constant.
+        steps: The accesses, in order.
+    """
 
     root: Literal["global", "cell", "parameter", "constant", "unknown"] = "unknown"
     name: Any = None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Access, ...] = ()
 
-    def then(self, step: Step) -> "Chain":
+    def then(self, step: Access) -> "AccessPath":
+        """Return this path with one more step."""
         if self.root == "constant":
-            return Chain(steps=(step,))
+            return AccessPath(steps=(step,))
         return self._replace(steps=(*self.steps, step))
 
 
-class Call(NamedTuple):
-    callee: Chain
-    args: tuple[Chain, ...]
-    kwargs: tuple[tuple[str, Chain], ...]
+_UNKNOWN = AccessPath()
+
+
+class CallSite(NamedTuple):
+    """One call in the code, with an access path for the function and for each argument."""
+
+    callee: AccessPath
+    args: tuple[AccessPath, ...]
+    kwargs: tuple[tuple[str, AccessPath], ...]
 
 
 @dataclass
-class Uses:
-    """Of a function and those defined in it."""
+class CodeSummary:
+    """How a function, and the functions that are defined inside it, use their access paths.
 
-    escaped: list[Chain] = field(default_factory=list)
-    looked_at: list[Chain] = field(default_factory=list)  # as by `is`, which reads nothing inside
-    shared: list[Chain] = field(default_factory=list)  # with other methods, through `super`
-    assigned: list[Chain] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    imports: list[tuple[str, int]] = field(default_factory=list)  # each name, and its level
+    Attributes:
+        escaped: Paths whose values may be used in any way.
+        compared: Paths that are evaluated, but not looked into, as in `x is None`.
+        passed_to_super: The `self` of each use of `super`, which base classes' methods receive.
+        assigned: The targets of assignments, other than local variables.
+        calls: The calls, whose arguments have not escaped yet.
+        imports: The name of each imported module, and its number of leading dots.
+        strings: The string constants and keywords, from which an attribute's name may be computed.
+        compares_identity: Whether `is` compares two values, neither of which is a constant.
+    """
+
+    escaped: list[AccessPath] = field(default_factory=list)
+    compared: list[AccessPath] = field(default_factory=list)
+    passed_to_super: list[AccessPath] = field(default_factory=list)
+    assigned: list[AccessPath] = field(default_factory=list)
+    calls: list[CallSite] = field(default_factory=list)
+    imports: list[tuple[str, int]] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
-    compares_identity: bool = False  # of two values, neither of which is a constant
+    compares_identity: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
-def uses_of(code: types.CodeType) -> Uses:
-    uses = Uses()
-    scope = {name: Chain("cell", name) for name in code.co_freevars}
-    _Reader(code, uses, scope | {name: Chain("parameter", name) for name in _parameters(code)})
-    uses.escaped, uses.calls = list(dict.fromkeys(uses.escaped)), list(dict.fromkeys(uses.calls))
-    return uses
+def summarize(code: types.CodeType) -> CodeSummary:
+    """Return the summary of a function's code. It is cached, so callers must not change it."""
+    summary = CodeSummary()
+    cells = {name: AccessPath("cell", name) for name in code.co_freevars}
+    parameters = {name: AccessPath("parameter", name) for name in _parameter_names(code)}
+    _BytecodeInterpreter(code, summary, cells | parameters).run()
+    summary.escaped = list(dict.fromkeys(summary.escaped))
+    summary.calls = list(dict.fromkeys(summary.calls))
+    return summary
 
 
 @final
-class _Reader:
-    """The stack leaves out the `NULL`s of calls, whose places differ between Python versions."""
+class _BytecodeInterpreter:
+    """Runs one code object over a stack of access paths, and adds what it sees to a summary.
 
-    def __init__(self, code: types.CodeType, uses: Uses, scope: dict[str, Chain]) -> None:
-        self._code, self._uses, self._scope = code, uses, scope
-        self._stack: list[Chain] = []
-        self._keywords: tuple[str, ...] = ()
-        self._stores = collections.Counter(_stored_names(code))
-        self._stores.update(scope.keys())  # being passed in is a first binding
-        self._read_all(_instructions(code))
-        for inner in _inner_code(code):
-            free = {name: self._variable(name) for name in inner.co_freevars}
-            _Reader(inner, uses, free | dict.fromkeys(_parameters(inner), Chain()))
+    `variables` has the path that each variable stands for. The stack leaves out the `NULL` that
+    Python pushes for a call, whose position differs between versions.
+    """
 
-    def _read_all(self, instructions: list[dis.Instruction]) -> None:
-        """Where ways join, as after `a if c else b`, the stack keeps what they agree on."""
+    def __init__(
+        self, code: types.CodeType, summary: CodeSummary, variables: dict[str, AccessPath]
+    ) -> None:
+        self._code = code
+        self._summary = summary
+        self._variables = variables
+        self._stack: list[AccessPath] = []
+        self._keywords: tuple[str, ...] = ()  # of the next call, before Python 3.13
+        self._binding_counts = collections.Counter(_bound_names(code))
+        self._binding_counts.update(variables.keys())  # being passed in is a first binding
+
+    def run(self) -> None:
+        """Interpret the code, and then the functions that are defined inside it."""
+        self._interpret_all(_instructions(self._code))
+        for inner in _inner_code(self._code):
+            cells = {name: self._load(name) for name in inner.co_freevars}
+            parameters = dict.fromkeys(_parameter_names(inner), _UNKNOWN)
+            _BytecodeInterpreter(inner, self._summary, cells | parameters).run()
+
+    def _interpret_all(self, instructions: list[dis.Instruction]) -> None:
+        """Make one pass over the instructions, and merge the stacks wherever branches meet."""
         jumps = [x for x in instructions if x.opcode in dis.hasjrel]
-        loops = {x.argval for x in jumps if x.argval <= x.offset}
-        arriving: dict[int, list[list[Chain]]] = collections.defaultdict(list)
-        for before, instruction in zip([instructions[0], *instructions], instructions):
+        loop_heads = {jump.argval for jump in jumps if jump.argval <= jump.offset}
+        stacks_by_target: dict[int, list[list[AccessPath]]] = collections.defaultdict(list)
+        falls_through = True
+        for instruction in instructions:
             if instruction.is_jump_target:
-                ways = arriving[instruction.offset] + [[]] * (instruction.offset in loops)
-                self._join(ways if before.opname in _ENDS and ways else [self._stack, *ways])
-            self._read(instruction)
+                stacks = list(stacks_by_target[instruction.offset])
+                if instruction.offset in loop_heads:
+                    stacks.append([])  # nothing is known yet of the stack at the jump back
+                if falls_through or not stacks:
+                    stacks.insert(0, self._stack)
+                self._merge(stacks)
+            self._interpret(instruction)
             if instruction.opcode in dis.hasjrel:
-                arriving[instruction.argval].append(list(self._stack))
+                stacks_by_target[instruction.argval].append(list(self._stack))
+            falls_through = instruction.opname not in _NO_FALL_THROUGH
 
-    def _join(self, stacks: list[list[Chain]]) -> None:
-        columns = list(itertools.zip_longest(*map(reversed, stacks), fillvalue=Chain()))[::-1]
-        self._uses.escaped += [x for column in columns if len(set(column)) > 1 for x in column]
-        self._stack = [column[0] if len(set(column)) == 1 else Chain() for column in columns]
-
-    def _read(self, instruction: dis.Instruction) -> None:
-        kind, value, count = instruction.opname, instruction.argval, instruction.arg or 0
-        uses, stack, pop = self._uses, self._stack, self._pop
-        if "_FAST" in kind or kind.endswith("_DEREF"):
-            for action, name in _variable_actions(instruction):
-                self._use_variable(action, name, is_cell=kind.endswith("_DEREF"))
-        elif kind in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
-            stack.append(Chain("constant", value) if _is_key(value) else Chain())
-            constants = value if isinstance(value, tuple | frozenset) else [value]
-            uses.strings.update(x for x in constants if type(x) is str)
-            for path in _FORMAT_FIELD.findall(value) if type(value) is str else ():
-                uses.escaped.append(Chain(steps=tuple((".", x) for x in path.split(".")[1:])))
-        elif kind in ("LOAD_GLOBAL", "LOAD_NAME"):
-            stack.append(Chain("global", value))
-        elif kind in ("LOAD_ATTR", "LOAD_METHOD"):
-            stack.append(pop(1)[0].then((".", value)))
-        elif kind == "BINARY_SUBSCR" or (kind, instruction.argrepr) == ("BINARY_OP", "[]"):
-            stack.append(self._item(*pop(2)))
-        elif kind == "CONTAINS_OP":
-            key, container = pop(2)
-            uses.looked_at.append(container.then(("in", key)))
-            stack.append(Chain())
-        elif kind in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL"):
-            if kind == "STORE_GLOBAL":
-                uses.assigned.append(Chain("global", value))
-            elif kind == "STORE_ATTR":
-                uses.assigned.append(pop(1)[0].then((".", value)))
+    def _merge(self, stacks: list[list[AccessPath]]) -> None:
+        """Keep the entries on which the stacks agree, counting from the top. The others escape."""
+        from_the_top = itertools.zip_longest(*map(reversed, stacks), fillvalue=_UNKNOWN)
+        merged = []
+        for candidates in reversed(list(from_the_top)):
+            if len(set(candidates)) == 1:
+                merged.append(candidates[0])
             else:
-                uses.assigned.append(self._item(*pop(2)))
-            uses.escaped += pop(1)
-        elif kind == "LOAD_SUPER_ATTR":
-            uses.shared.append(pop(3)[-1])
-            stack.append(Chain().then((".", value)))
-        elif kind == "KW_NAMES":
+                self._summary.escaped += candidates
+                merged.append(_UNKNOWN)
+        self._stack = merged
+
+    def _interpret(self, instruction: dis.Instruction) -> None:
+        opname, argument = instruction.opname, instruction.argval
+        count = instruction.arg or 0
+        summary, stack = self._summary, self._stack
+        if _is_variable_instruction(instruction):
+            for action, name in _variable_actions(instruction):
+                if action == "LOAD":
+                    self._push_variable(name, dereferences=opname.endswith("_DEREF"))
+                elif action == "STORE":
+                    self._store_variable(name)
+        elif opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
+            self._push_constant(argument)
+        elif opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            stack.append(AccessPath("global", argument))
+        elif opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            stack.append(self._pop().then((".", argument)))
+        elif opname == "BINARY_SUBSCR" or (opname == "BINARY_OP" and instruction.argrepr == "[]"):
+            stack.append(self._pop_subscript())
+        elif opname == "CONTAINS_OP":
+            key, container = self._pop_many(2)
+            summary.compared.append(container.then(("in", key)))
+            stack.append(_UNKNOWN)
+        elif opname == "STORE_GLOBAL":
+            self._assign(AccessPath("global", argument))
+        elif opname == "STORE_ATTR":
+            self._assign(self._pop().then((".", argument)))
+        elif opname == "STORE_SUBSCR":
+            self._assign(self._pop_subscript())
+        elif opname == "LOAD_SUPER_ATTR":
+            _super, _class, instance = self._pop_many(3)
+            summary.passed_to_super.append(instance)
+            stack.append(_UNKNOWN.then((".", argument)))
+        elif opname == "KW_NAMES":
             self._keywords = self._code.co_consts[count]
-        elif kind in ("CALL", "CALL_KW"):
-            self._call(count, pop(1)[0].name if kind == "CALL_KW" else self._keywords)
-        elif kind in ("COPY", "SWAP"):
-            top = pop(count)
-            stack += [*top, top[0]] if kind == "COPY" else [top[-1], *top[1:-1], top[0]]
-        elif kind == "IS_OP":
-            uses.looked_at += (pair := pop(2))
-            uses.compares_identity |= all(x.root != "constant" for x in pair)
-            stack.append(Chain())
-        elif _GIVES_ONE.fullmatch(kind):
-            uses.escaped += pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))
-            stack.append(Chain())
-        elif kind == "POP_TOP" or kind.startswith("POP_JUMP"):
-            (uses.escaped if kind.endswith(("TRUE", "FALSE")) else uses.looked_at).extend(pop(1))
-        elif not _IDLE.fullmatch(kind):
-            self._read_other(kind, value)
+        elif opname == "CALL":
+            self._call(count, self._keywords)
+        elif opname == "CALL_KW":
+            self._call(count, keywords=self._pop().name)
+        elif opname == "COPY":
+            top = self._pop_many(count)
+            stack += [*top, top[0]]
+        elif opname == "SWAP":
+            deepest, *between, top_entry = self._pop_many(count)
+            stack += [top_entry, *between, deepest]
+        elif opname == "IS_OP":
+            operands = self._pop_many(2)
+            summary.compared += operands
+            summary.compares_identity |= all(x.root != "constant" for x in operands)
+            stack.append(_UNKNOWN)
+        elif _PUSHES_ONE_RESULT.fullmatch(opname):
+            operand_count = 1 - dis.stack_effect(instruction.opcode, instruction.arg)
+            summary.escaped += self._pop_many(operand_count)
+            stack.append(_UNKNOWN)
+        elif opname.startswith("POP_JUMP") and opname.endswith(("TRUE", "FALSE")):
+            summary.escaped.append(self._pop())  # its truth may depend on anything in it
+        elif opname.startswith("POP_JUMP") or opname == "POP_TOP":
+            summary.compared.append(self._pop())
+        elif not _NO_STACK_EFFECT.fullmatch(opname):
+            self._interpret_unmodelled(opname, argument)
 
-    def _read_other(self, kind: str, value: Any) -> None:
-        if kind == "IMPORT_NAME":
-            self._uses.imports.append((value, self._pop(2)[0].name or 0))
-        elif kind == "IMPORT_FROM":
-            self._uses.escaped.append(Chain(steps=((".", value),)))
-        elif kind == "MATCH_CLASS":
-            self._uses.escaped.append(Chain(steps=(ANY_ATTRIBUTE,)))
-        self._forget()
+    def _interpret_unmodelled(self, opname: str, argument: Any) -> None:
+        """Let the whole stack escape, since the instruction's effect on it is not known."""
+        summary = self._summary
+        if opname == "IMPORT_NAME":
+            level, _names = self._pop_many(2)
+            summary.imports.append((argument, level.name or 0))
+        elif opname == "IMPORT_FROM":
+            summary.escaped.append(_UNKNOWN.then((".", argument)))
+        elif opname == "MATCH_CLASS":
+            summary.escaped.append(_UNKNOWN.then(ANY_ATTRIBUTE))
+        summary.escaped += self._pop_many(len(self._stack))
 
-    def _use_variable(self, action: str, name: str, is_cell: bool) -> None:
-        if action == "LOAD":
-            # Any other load of a cell is of the cell itself, to make a closure.
-            shared = name in self._code.co_cellvars or name in self._code.co_freevars
-            self._stack.append(self._variable(name) if is_cell or not shared else Chain())
-        elif action == "STORE":
-            (value,) = self._pop(1)
-            if name not in self._scope and self._stores[name] == 1:
-                self._scope[name] = value  # from here on it is another name for that chain
-                return
-            self._uses.escaped.append(value)
-            if self._scope.get(name) == Chain("cell", name):
-                self._uses.assigned.append(Chain("cell", name))
+    def _push_constant(self, value: Any) -> None:
+        self._stack.append(AccessPath("constant", value) if _can_be_key(value) else _UNKNOWN)
+        items = value if isinstance(value, tuple | frozenset) else [value]
+        self._summary.strings.update(x for x in items if type(x) is str)
+        if type(value) is str:
+            for dotted in _FORMAT_FIELD.findall(value):
+                names = dotted.removeprefix(".").split(".")
+                self._summary.escaped.append(AccessPath(steps=tuple((".", x) for x in names)))
 
-    def _variable(self, name: str) -> Chain:
-        first = self._scope.setdefault(name, Chain())
-        if self._stores[name] <= 1:
-            return first
-        self._uses.escaped.append(first)
-        return Chain()
+    def _push_variable(self, name: str, dereferences: bool) -> None:
+        is_cell = name in self._code.co_cellvars or name in self._code.co_freevars
+        if is_cell and not dereferences:  # the cell itself is loaded, to make a closure
+            self._stack.append(_UNKNOWN)
+        else:
+            self._stack.append(self._load(name))
 
-    def _item(self, container: Chain, key: Chain) -> Chain:
+    def _load(self, name: str) -> AccessPath:
+        """Return the path that a variable stands for, which is unknown if it is bound twice."""
+        first_binding = self._variables.setdefault(name, _UNKNOWN)
+        if self._binding_counts[name] <= 1:
+            return first_binding
+        self._summary.escaped.append(first_binding)
+        return _UNKNOWN
+
+    def _store_variable(self, name: str) -> None:
+        value = self._pop()
+        if name not in self._variables and self._binding_counts[name] == 1:
+            self._variables[name] = value  # from here on the variable is an alias of that path
+            return
+        self._summary.escaped.append(value)
+        cell = AccessPath("cell", name)
+        if self._variables.get(name) == cell:  # it is `nonlocal`
+            self._summary.assigned.append(cell)
+
+    def _assign(self, target: AccessPath) -> None:
+        """Record that the value on top of the stack is stored in the target."""
+        self._summary.assigned.append(target)
+        self._summary.escaped.append(self._pop())
+
+    def _call(self, argument_count: int, keywords: tuple[str, ...]) -> None:
+        callee, *arguments = self._pop_many(argument_count + 1)
+        positional_count = argument_count - len(keywords)
+        args = tuple(arguments[:positional_count])
+        kwargs = tuple(zip(keywords, arguments[positional_count:]))
+        self._keywords = ()
+        if not (callee.root == "global" and callee.name in _PYTEST_GLOBALS):
+            self._summary.calls.append(CallSite(callee, args, kwargs))
+        self._summary.strings.update(keywords)
+        self._stack.append(_UNKNOWN)
+        if callee == AccessPath("global", "super") and self._code.co_argcount:
+            first_parameter = self._code.co_varnames[0]
+            self._summary.passed_to_super.append(self._load(first_parameter))
+
+    def _pop_subscript(self) -> AccessPath:
+        """Pop a container and a key, and return the path of `container[key]`."""
+        container, key = self._pop_many(2)
         return container.then(("[]", key.name if key.root == "constant" else key))
 
-    def _call(self, count: int, keywords: tuple[str, ...]) -> None:
-        callee, *given = self._pop(count + 1)
-        positional = count - len(keywords)
-        args, kwargs = tuple(given[:positional]), tuple(zip(keywords, given[positional:]))
-        self._keywords = ()
-        if callee[:2] not in _PYTESTS_OWN:
-            self._uses.calls.append(Call(callee, args, kwargs))
-        self._uses.strings.update(keywords)
-        self._stack.append(Chain())
-        if callee == Chain("global", "super") and self._code.co_argcount:
-            self._uses.shared.append(self._variable(self._code.co_varnames[0]))
+    def _pop(self) -> AccessPath:
+        return self._stack.pop() if self._stack else _UNKNOWN
 
-    def _pop(self, count: int) -> list[Chain]:
-        """The top of the stack, in order. What has been forgotten is unknown."""
-        start = max(len(self._stack) - count, 0)
-        top, self._stack[start:] = self._stack[start:], []
-        return [Chain()] * (count - len(top)) + top
-
-    def _forget(self) -> None:
-        self._uses.escaped += self._pop(len(self._stack))
+    def _pop_many(self, count: int) -> list[AccessPath]:
+        """Pop entries, and return the deepest first. Entries that escaped earlier are unknown."""
+        return [self._pop() for _ in range(count)][::-1]
 
 
 @functools.lru_cache(maxsize=64)
@@ -216,33 +304,38 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+def _is_variable_instruction(instruction: dis.Instruction) -> bool:
+    """Return whether the instruction loads, stores or deletes a local or a closure's variable."""
+    return "_FAST" in instruction.opname or instruction.opname.endswith("_DEREF")
+
+
 def _variable_actions(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
-    """From Python 3.13, one instruction may load or store two variables."""
+    """Yield pairs such as `("LOAD", "x")`. From Python 3.13, one instruction may have two."""
     names = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
     return zip(re.findall("LOAD|STORE|DELETE", instruction.opname), names)
 
 
-def _stored_names(code: types.CodeType) -> Iterator[str]:
-    """A name for each place that binds one of the code's variables, in inner functions too."""
-    for instruction in _instructions(code):
-        if "_FAST" in instruction.opname or instruction.opname.endswith("_DEREF"):
-            for action, name in _variable_actions(instruction):
-                if action == "STORE":
-                    yield name
+def _bound_names(code: types.CodeType) -> Iterator[str]:
+    """Yield a variable's name for each instruction that binds it, in inner functions too."""
+    for instruction in filter(_is_variable_instruction, _instructions(code)):
+        for action, name in _variable_actions(instruction):
+            if action == "STORE":
+                yield name
     for inner in _inner_code(code):
-        yield from (name for name in _stored_names(inner) if name in inner.co_freevars)
+        yield from (name for name in _bound_names(inner) if name in inner.co_freevars)
 
 
 def _inner_code(code: types.CodeType) -> list[types.CodeType]:
     return [x for x in code.co_consts if isinstance(x, types.CodeType)]
 
 
-def _parameters(code: types.CodeType) -> tuple[str, ...]:
-    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+def _parameter_names(code: types.CodeType) -> tuple[str, ...]:
+    starred_count = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred_count]
 
 
-def _is_key(constant: object) -> bool:
-    return not isinstance(constant, slice | types.CodeType) and (
-        type(constant) is not tuple or all(map(_is_key, constant))
-    )
+def _can_be_key(constant: object) -> bool:
+    """Return whether a constant can select one item of a container, as a slice does not."""
+    if type(constant) is tuple:
+        return all(map(_can_be_key, constant))
+    return not isinstance(constant, slice | types.CodeType)

@@ -1,6 +1,18 @@
-"""Watching a function as it is traced: what its trace depends on, and what it would not repeat."""
+"""Monitoring one trace, to decide whether its graph can be used again, and under which guards.
+
+This is the entry point of the guards:
+
+    monitor = TraceMonitor(f, args, kwargs, static_leaves)  # snapshots the state that f may read
+    graph = monitor.run(trace)  # observes the calls that the trace makes
+    verdict = monitor.verdict()  # the graph's `Guards`, or an `Uncacheable`
+
+A graph is uncacheable if the trace changed state that the function reads, since the next call would
+then act differently. It is also uncacheable if it depends on what no guard can check, such as the
+clock or an iterator.
+"""
 
 import contextlib
+import dataclasses
 import types
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, final
@@ -9,191 +21,247 @@ from unified_api.core.memory import borrowed_reads
 from unified_api.core.trees import flatten
 from unified_api.core.types import R
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.arrays import MOST_BYTES
+from unified_api.tracing.guards.arrays import MAX_COMPARED_BYTES
 from unified_api.tracing.guards.call_analysis import CallAnalysis
-from unified_api.tracing.guards.lookups import MISSING, Guards, Place, Slot, is_traced, look
-from unified_api.tracing.guards.observer import (
-    Observer,
-    is_compiled_reader,
-    reads_environment,
-    unobserved,
+from unified_api.tracing.guards.checks import Guards
+from unified_api.tracing.guards.external import is_compiled_reader
+from unified_api.tracing.guards.lookups import (
+    LENGTH,
+    MISSING,
+    RANDOM_STATE,
+    Lookup,
+    TrackedValue,
+    evaluate,
+    is_traced,
 )
-from unified_api.tracing.guards.snapshot import MOST_SLOTS, Heap, TooMuchState
+from unified_api.tracing.guards.observer import CallObserver, unobserved
+from unified_api.tracing.guards.snapshot import MAX_LOOKUPS, StateSnapshot, TooMuchState
 
 _USE_A_VARIABLE = "Keep that state in a ua.Variable, or change it outside the function."
 _USE_A_GENERATOR = "Draw from a ua.random.Generator, or pass the numbers as an argument."
 _PASS_IT_IN = "Pass what it needs as arguments."
 
 
-class Doubt(NamedTuple):
-    """Why a graph may not stand for the next call, as the rest of a sentence, and what to do."""
+class Uncacheable(NamedTuple):
+    """Why a graph may be wrong for the next call.
+
+    Attributes:
+        reason: The rest of a sentence that starts with the function's name: "changes `count`".
+        advice: A sentence that tells the user what to do.
+        is_temporary: Whether the function may only have been initializing itself, so that its next
+            trace may be cacheable.
+    """
 
     reason: str
-    fix: str
-    may_pass: bool = False  # the function has only set itself up, so the next trace may be sound
+    advice: str
+    is_temporary: bool = False
 
 
-class Change(NamedTuple):
-    """A slot that the trace has changed, and its new value."""
+class StateChange(NamedTuple):
+    """A lookup whose result the trace has changed, and the value that it gives now."""
 
-    slot: Slot
-    now: Any
-
-    @property
-    def is_first_value(self) -> bool:
-        """Whether the slot was empty, is the keys of a cache that grew, or is an int made float."""
-        slot, now = self
-        then, holder = slot.place.value, slot.holder and slot.holder.value
-        if slot.read == "len({h})":
-            return not then or (isinstance(holder, dict | set) and now > then)
-        is_table = isinstance(holder, dict | set | type)
-        if slot.role == "equal" and is_table and isinstance(now, Sized):
-            return len(now) > len(then)
-        if type(then) is int and type(now) is float:  # as optax's schedules do
-            return then == now
-        return then is None or then is MISSING
+    lookup: Lookup
+    new_value: Any
 
     @property
-    def holds_traced(self) -> bool:
-        return any(map(is_traced, flatten(self.now)[0]))
+    def is_initialization(self) -> bool:
+        """Whether this looks like a lazy default being set, or a cache being filled."""
+        lookup, new = self
+        old = lookup.result.value
+        parent = lookup.parent and lookup.parent.value
+        if lookup.expression == LENGTH:
+            return not old or (isinstance(parent, dict | set) and new > old)
+        is_list_of_keys = lookup.role == "equal" and isinstance(parent, dict | set | type)
+        if is_list_of_keys and isinstance(new, Sized):
+            return len(new) > len(old)
+        if type(old) is int and type(new) is float:  # optax's schedules convert their settings
+            return old == new
+        return old is None or old is MISSING
 
-    def doubt(self, may_pass: bool = False) -> Doubt:
-        if self.slot.role == "random":
-            return Doubt(f"draws from `{self.slot.label}`", _USE_A_GENERATOR, may_pass)
-        action = "keeps a traced tensor in" if self.holds_traced else "changes"
-        return Doubt(f"{action} `{self.slot.label}`", _USE_A_VARIABLE, may_pass)
+    @property
+    def stores_traced_tensor(self) -> bool:
+        leaves, _ = flatten(self.new_value)
+        return any(map(is_traced, leaves))
+
+    @property
+    def affects_next_call(self) -> bool:
+        """Whether the function may act differently at its next call because of this change."""
+        stays_traced = is_traced(self.lookup.result.value) and is_traced(self.new_value)
+        return self.lookup.role != "assigned" and not stays_traced
+
+    def as_uncacheable(self, is_temporary: bool = False) -> Uncacheable:
+        label = self.lookup.label
+        if self.lookup.role == "random":
+            return Uncacheable(f"draws from `{label}`", _USE_A_GENERATOR, is_temporary)
+        action = "keeps a traced tensor in" if self.stores_traced_tensor else "changes"
+        return Uncacheable(f"{action} `{label}`", _USE_A_VARIABLE, is_temporary)
 
 
 @final
 class TraceMonitor:
-    """The state that a call may read, as it was before the call. `static` are its static leaves."""
+    """Finds what the trace of one call depends on. Making it analyzes the call, and runs nothing.
+
+    Args:
+        f: The function that is about to be traced.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        static_leaves: The leaves of those arguments that are not tensors or arrays.
+    """
 
     def __init__(
-        self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Sequence[Any]
+        self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static_leaves: Sequence[Any]
     ) -> None:
-        self._heap = heap = Heap(set(map(id, static)))
-        self._observer = Observer()
-        self._walk = CallAnalysis(heap, {x for x in static if type(x) is str}, self._observer)
-        self._borrowed: list[Any] = []  # the arrays of tensors whose values the trace has taken
-        self._stopped: Doubt | None = None  # why the walk did not finish
-        self._generators: dict[str, Slot] = {}
-        given, named = heap.given(args, "", "args"), heap.given(kwargs, "", "kwargs")
-        with unobserved(), self._walking():
-            positional = tuple([heap.item(given, i, "") for i in range(len(args))])
-            keywords = tuple([(name, heap.item(named, name, name)) for name in kwargs])
-            self._walk.run(heap.given(f, "self"), positional, keywords)
-            if self._observer.is_needed:  # so it may run a library's code, which can draw
-                for package, label, generator in libraries.global_generators():
-                    holder = Place(generator, label)
-                    state = Place(look("dumps({h})", holder, None), label)
-                    slot = Slot(holder, "dumps({h})", None, state, label, "random")
-                    self._generators[package] = slot
+        self._snapshot = snapshot = StateSnapshot(set(map(id, static_leaves)))
+        self._observer = CallObserver()
+        strings = {x for x in static_leaves if type(x) is str}
+        self._analysis = CallAnalysis(snapshot, strings, self._observer)
+        self._analysis_failure: Uncacheable | None = None
+        # The user's arrays that share memory with a tensor whose values the trace has taken.
+        self._borrowed_arrays: list[Any] = []
+        # The state of each package's global random generator before the trace.
+        self._generator_states: dict[str, Lookup] = {}
+
+        args_root = snapshot.arguments("args", args)
+        kwargs_root = snapshot.arguments("kwargs", kwargs)
+        with unobserved(), self._catching_failure():
+            positional = tuple([snapshot.item(args_root, i, label="") for i in range(len(args))])
+            keywords = tuple([(key, snapshot.item(kwargs_root, key, label=key)) for key in kwargs])
+            self._analysis.analyze_call(snapshot.root(f, "self"), positional, keywords)
+            if self._observer.is_needed:  # the trace may run a library's code, which may draw
+                self._record_global_generators()
+
+    def _record_global_generators(self) -> None:
+        for package, label, generator in libraries.global_generators():
+            self._generator_states[package] = Lookup(
+                parent=TrackedValue(generator, label),
+                expression=RANDOM_STATE,
+                key=None,
+                result=TrackedValue(evaluate(RANDOM_STATE, generator), label),
+                label=label,
+                role="random",
+            )
 
     @contextlib.contextmanager
-    def _walking(self) -> Iterator[None]:
+    def _catching_failure(self) -> Iterator[None]:
+        """Turn an exception in the analysis into a reason not to cache the graph."""
         try:
             yield
         except TooMuchState:
-            reason = f"can reach over {MOST_SLOTS:,} pieces of Python state, too many to check"
-            self._stopped = Doubt(reason, _PASS_IT_IN)
-        except Exception as error:  # an object can do anything when it is looked at
+            reason = f"can reach over {MAX_LOOKUPS:,} pieces of Python state, too many to check"
+            self._analysis_failure = Uncacheable(reason, _PASS_IT_IN)
+        except Exception as error:  # an object can do anything when it is inspected
             reason = f"can reach an object that cannot be looked into ({error!r})"
-            self._stopped = Doubt(reason, _PASS_IT_IN)
+            self._analysis_failure = Uncacheable(reason, _PASS_IT_IN)
 
     def reachable_values(self) -> list[tuple[str, Any]]:
-        """All that the call may read besides its arguments' leaves, and how its code names each."""
-        self._walk.close()
-        slots = self._heap.slots.values()
-        return [(slot.label, slot.place.value) for slot in slots if slot.role == "read"]
+        """Return the label and value of all that the call may read, besides its arguments' leaves.
+
+        This is for a caller that wants only the analysis, and runs no trace.
+        """
+        self._analysis.close()
+        lookups = self._snapshot.lookups.values()
+        return [(x.label, x.result.value) for x in lookups if x.role == "read"]
+
+    # During the trace
 
     def run(self, trace: Callable[[], R]) -> R:
-        """`trace()`, noting which libraries it runs and what it reads from outside Python."""
-        outer, borrowed = borrowed_reads.get(), self._borrowed
-        token = borrowed_reads.set(borrowed)
+        """Return `trace()`, and note which libraries it runs and what it reads from outside."""
+        outer_arrays = borrowed_reads.get()
+        token = borrowed_reads.set(self._borrowed_arrays)
         try:
-            return self._observer.run(trace, self._enter_running)
+            return self._observer.run(trace, listener=self)
         finally:
             borrowed_reads.reset(token)
-            self._walk.close()
-            if outer is not None:
-                outer += borrowed
+            self._analysis.close()
+            if outer_arrays is not None:  # an enclosing trace depends on them too
+                outer_arrays += self._borrowed_arrays
 
-    def _enter_running(self, frame: types.FrameType) -> None:
-        if not self._stopped:
-            with self._walking():
-                if reads_environment(frame):
-                    self._heap.environment(frame.f_locals["self"], frame.f_locals.get("key"))
-                else:
-                    self._walk.enter_running(frame)
+    def on_installed_call(self, frame: types.FrameType) -> None:
+        """Analyze an installed package's function, which the observer has seen start."""
+        if not self._analysis_failure:
+            with self._catching_failure():
+                self._analysis.analyze_frame(frame)
+
+    def on_environment_read(self, environ: Any, name: Any) -> None:
+        """Guard an environment variable that the observer has seen being read."""
+        if not self._analysis_failure:
+            with self._catching_failure():
+                self._snapshot.environment(environ, name)
+
+    # After the trace
 
     @property
     def was_observed(self) -> bool:
-        """Whether its guards may hold state that only running the function has revealed."""
-        return self._observer.is_needed or bool(self._borrowed)
+        """Whether the guards may cover state that only running the function has revealed."""
+        return self._observer.is_needed or bool(self._borrowed_arrays)
 
-    def changes(self) -> list[Change]:
-        """After the trace: what it has changed."""
-        slots = [slot for slot in self._heap.slots.values() if slot.role != "given"]
-        usable = self._observer.usable_generators
-        slots += [slot for package, slot in self._generators.items() if package in usable]
+    def changes(self) -> list[StateChange]:
+        """Return the changes that the trace has made to the state in the snapshot."""
+        lookups = [x for x in self._snapshot.lookups.values() if x.role != "unchecked"]
+        for package, lookup in self._generator_states.items():
+            if package in self._observer.generators_in_use:
+                lookups.append(lookup)
         with unobserved():
-            found = [Change(slot, slot.now()) for slot in slots]
-        return [change for change in found if not change.slot.holds(change.now)]
+            candidates = [StateChange(lookup, lookup.current_value()) for lookup in lookups]
+        return [x for x in candidates if not x.lookup.matches(x.new_value)]
 
-    def consumed(self, repeats: bool) -> Doubt | None:
-        """After the trace: what it has used up, as an iterator's item, if it is run only once.
+    def impure_read(self, repeats: bool) -> Uncacheable | None:
+        """Return a read that makes one run of a branch or a step wrong even within this call.
 
-        Code that `repeats` may also have relied on a new answer from outside each time. A file that
-        it opens for itself reads the same each time, and so does an array.
+        Advancing an iterator is such a read. If the graph `repeats` the code, so is reading the
+        clock or the like, since each repeat may expect a new value. Code that opens a file is let
+        through, since the file reads the same each time.
         """
-        for place in self._walk.unwatched:
-            is_clock = is_compiled_reader(place.value) or libraries.is_clock_word(place.value)
-            if libraries.is_used_up(place.value) or (repeats and is_clock):
-                return _why_unwatched(place)
-        return self._reader() if repeats and "io.open" not in self._observer.readers else None
-
-    def _reader(self) -> Doubt | None:
-        """The first call by which the trace has read from outside Python."""
-        for name, line in self._observer.readers.items():
-            reason = f"calls `{name}` (at {line}), which may give something new each time"
-            return Doubt(reason, _PASS_IT_IN)
+        for tracked in self._analysis.unguardable():
+            value = tracked.value
+            reads_externally = is_compiled_reader(value) or libraries.is_clock_word(value)
+            if libraries.advances_when_used(value) or (repeats and reads_externally):
+                return _explain_unguardable(tracked)
+        if repeats and "io.open" not in self._observer.external_reads:
+            return self._first_external_read()
         return None
 
-    def verdict(self) -> Guards | Doubt:
-        """After the trace: the guards under which its graph holds, or why there are none."""
-        if doubt := self._stopped or next(map(_why_unwatched, self._walk.unwatched), None):
-            return doubt
-        changes = {change.slot: change for change in self.changes()}
-        felt = [change for change in changes.values() if _is_felt(change)]
-        for change in felt:
-            # After a lazy default or a flag, the rest may well be part of the same first step.
-            # A tensor that is only put aside does no harm, and the next trace raises if it is used.
-            if change.is_first_value or type(change.now) is bool or change.holds_traced:
-                return change.doubt(may_pass=True)
-        if felt:
-            return felt[0].doubt()
-        if doubt := self._reader():
-            return doubt
-        for array in self._borrowed:
-            self._heap.contents(self._heap.given(array, "the memory of a tensor"))
-        slots = []
-        for slot in self._heap.slots.values():
-            if slot.role not in ("assigned", "random"):
-                slots.append(slot)
-            elif slot in changes:  # if anyone undoes the assignment, it must be made again
-                now = Place(changes[slot].now, "")
-                slots.append(Slot(slot.holder, slot.read, slot.key, now, slot.label, "read"))
-        return Guards(slots)
+    def verdict(self) -> Guards | Uncacheable:
+        """Return the guards under which the traced graph is right, or why there are none."""
+        if self._analysis_failure:
+            return self._analysis_failure
+        unguardable = self._analysis.unguardable()
+        if unguardable:
+            return _explain_unguardable(unguardable[0])
+        changes = self.changes()
+        return _explain_changes(changes) or self._first_external_read() or self._guards(changes)
+
+    def _first_external_read(self) -> Uncacheable | None:
+        for name, line in self._observer.external_reads.items():
+            reason = f"calls `{name}` (at {line}), which may give something new each time"
+            return Uncacheable(reason, _PASS_IT_IN)
+        return None
+
+    def _guards(self, changes: Sequence[StateChange]) -> Guards:
+        """Build the guards of a trace whose changes do not affect its next call."""
+        snapshot = self._snapshot
+        for array in self._borrowed_arrays:
+            snapshot.array_contents(snapshot.root(array, "the memory of a tensor"))
+        new_values = {change.lookup: change.new_value for change in changes}
+        guarded = []
+        for lookup in snapshot.lookups.values():
+            if lookup.role not in ("assigned", "random"):
+                guarded.append(lookup)
+            elif lookup in new_values:
+                # If anyone undoes this assignment, the body must run again to repeat it.
+                assigned = TrackedValue(new_values[lookup], "")
+                guarded.append(dataclasses.replace(lookup, result=assigned, role="read"))
+        return Guards(guarded)
 
 
-def is_watched() -> bool:
-    """Whether a trace around the running code will have guards."""
+def is_monitored() -> bool:
+    """Return whether the running code is inside a trace that will have guards."""
     return borrowed_reads.get() is not None
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """What a trace does inside this block leaves no mark on the guards of those around it."""
+def unmonitored() -> Iterator[None]:
+    """Hide what happens inside this block from the monitors of the enclosing traces."""
     token = borrowed_reads.set(None)
     try:
         with unobserved():
@@ -202,17 +270,24 @@ def unwatched() -> Iterator[None]:
         borrowed_reads.reset(token)
 
 
-def _is_felt(change: Change) -> bool:
-    """Whether the next call could act otherwise for it."""
-    stays_traced = is_traced(change.slot.place.value) and is_traced(change.now)
-    return change.slot.role != "assigned" and not stays_traced
+def _explain_changes(changes: Sequence[StateChange]) -> Uncacheable | None:
+    """Return why these changes make the graph uncacheable, or `None` if they do not."""
+    relevant = [change for change in changes if change.affects_next_call]
+    for change in relevant:
+        # If the trace set a lazy default or a flag, its other changes may be part of the same
+        # set-up. A traced tensor that is only stored is harmless: a trace that uses it raises.
+        sets_a_flag = type(change.new_value) is bool
+        if change.is_initialization or sets_a_flag or change.stores_traced_tensor:
+            return change.as_uncacheable(is_temporary=True)
+    return relevant[0].as_uncacheable() if relevant else None
 
 
-def _why_unwatched(place: Place) -> Doubt:
-    if libraries.is_any_array(place.value):
-        return Doubt(
-            f"reads the array `{place.label}`, which cannot be compared at each call (that takes "
-            f"plain values, and at most {MOST_BYTES >> 30} GiB of them)",
+def _explain_unguardable(tracked: TrackedValue) -> Uncacheable:
+    if libraries.is_any_array(tracked.value):
+        return Uncacheable(
+            f"reads the array `{tracked.label}`, which cannot be compared at each call (it must "
+            f"hold plain values, and at most {MAX_COMPARED_BYTES >> 30} GiB of them)",
             "Pass it as an argument, or wrap it in ua.asarray outside the function.",
         )
-    return Doubt(f"uses `{place.label}`, which may give something new each time", _PASS_IT_IN)
+    reason = f"uses `{tracked.label}`, which may give something new each time"
+    return Uncacheable(reason, _PASS_IT_IN)

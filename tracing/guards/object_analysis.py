@@ -1,7 +1,17 @@
-"""Following chains through objects, and all that may be read of an object that has escaped.
+"""The half of the guards' analysis that follows access paths through live objects.
 
-A chain from a known root, such as `self.optimizer.step`, reads just the slots along it. Any other
-is *loose*: its root may be any object that has escaped, so it is followed from each of those.
+An access path is a variable with the attributes and items that are then taken from it. There are
+three ways in which state is found, and all of it is recorded in a `StateSnapshot`.
+
+- A path with a known root, such as `self.optimizer.rate`, reads just the attributes along it.
+- A value *escapes* when it goes where the analysis cannot follow it, such as into a list or to a
+  library. All that could then be read from it without naming an attribute counts as read: the items
+  of a container, the fields of a tree, special methods, and the contents of an array.
+- A path is *unrooted* when it starts from an unknown value, as `layer.weight` does in a loop over
+  layers. Its root may be any escaped object, so it is followed from each that has the attribute.
+
+Each of these can lead to more of the others, so the work is a queue of tasks that runs until it is
+empty. The other half, `CallAnalysis`, adds the following of calls.
 """
 
 import collections
@@ -14,364 +24,529 @@ import sys
 import types
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from unified_api.core.trees import is_registered
 from unified_api.ops.variable import Variable
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.arrays import MOST_BYTES, as_array, distinct_items
-from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, Step
-from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, Place
-from unified_api.tracing.guards.observer import Observer, is_compiled_reader, is_handle
+from unified_api.tracing.guards.arrays import MAX_COMPARED_BYTES, as_array, without_broadcast
+from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, ANY_NAME, Access
+from unified_api.tracing.guards.external import is_compiled_reader, name_set
+from unified_api.tracing.guards.lookups import CONTAINER_TYPES, MISSING, RANDOM_STATE, TrackedValue
+from unified_api.tracing.guards.observer import CallObserver
 from unified_api.tracing.guards.packages import (
-    is_a,
+    has_type,
     is_library,
     is_trusted,
     package_of,
     user_defines,
 )
-from unified_api.tracing.guards.snapshot import MAPPINGS, Bound, Heap, has_item, is_stored
-
-Found: TypeAlias = Place | Bound | None  # `None` is a value that is not known
-Steps: TypeAlias = tuple[Step, ...]
-Named: TypeAlias = tuple[tuple[str, Found], ...]
-
-_LIFE_CYCLE = frozenset(  # the special methods that no model calls on an object that exists
-    """__init__ __new__ __post_init__ __init_subclass__ __del__ __repr__ __reduce__ __reduce_ex__
-    __getstate__ __setstate__""".split()  # noqa: SIM905
+from unified_api.tracing.guards.snapshot import (
+    MAPPING_TYPES,
+    StateSnapshot,
+    can_read_item,
+    classes_of,
+    is_stored_outside_dict,
 )
 
 
-class Objects(ABC):
-    """Reads into the heap what may be read. `unwatched` gets what no slot can stand for."""
+class BoundMethod(NamedTuple):
+    """A function that was found on a class, and the instance that it receives as `self`."""
 
-    def __init__(self, heap: Heap, strings: set[str], observer: Observer) -> None:
-        self.unwatched: list[Place] = []
-        self._heap, self._strings, self._observer = heap, strings, observer
-        self._tasks: collections.deque[tuple[Any, ...]] = collections.deque()
-        self._done: set[tuple[Any, ...]] = set()
-        self._escaped: dict[Place, frozenset[str]] = {}  # each object, and its attributes
-        self._loose: dict[str, list[Steps]] = {}  # by their first attribute
-        self._optional = {ANY_ATTRIBUTE[1]}  # the attributes whose absence may matter
-        self._searched: dict[Place, None] = {}  # for attributes whose names are computed
-        self._in_installed_code = False  # as it is once the trace has begun
-        self._assigned: set[Any] = set()
-        self._clock_word: Place | None = None
-        self._parses_dates = False
-        self._tails: dict[Any, dict[Steps, None]] = collections.defaultdict(dict)  # after each name
+    function: TrackedValue
+    instance: TrackedValue
+
+
+# What an access path leads to. `None` stands for a value that is not known.
+Resolved: TypeAlias = TrackedValue | BoundMethod | None
+Accesses: TypeAlias = tuple[Access, ...]
+ResolvedArgs: TypeAlias = tuple[Resolved, ...]
+ResolvedKwargs: TypeAlias = tuple[tuple[str, Resolved], ...]
+
+# Special methods that make, copy or show an object. A model's results do not go through them for an
+# object that already exists.
+_LIFE_CYCLE_METHODS = name_set(
+    """__init__ __new__ __post_init__ __init_subclass__ __del__ __repr__ __reduce__ __reduce_ex__
+    __getstate__ __setstate__"""
+)
+_ARRAY_METADATA = ("shape", "ndim", "size", "dtype")
+
+
+class ObjectAnalysis(ABC):
+    """Records in a snapshot all the state that some access paths and escaped values can reach.
+
+    `strings` has the strings that the code can reach, from which it may compute attributes' names.
+    It grows as the analysis goes on.
+    """
+
+    def __init__(self, snapshot: StateSnapshot, strings: set[str], observer: CallObserver) -> None:
+        self._snapshot = snapshot
+        self._strings = strings
+        self._observer = observer
+        # Each task is a method followed by its arguments, and is queued at most once.
+        self._queue: collections.deque[tuple[Any, ...]] = collections.deque()
+        self._ever_queued: set[tuple[Any, ...]] = set()
+
+        # Each escaped object, with the names of its attributes.
+        self._escaped: dict[TrackedValue, frozenset[str]] = {}
+        # The unrooted paths, by the name of their first attribute.
+        self._unrooted: dict[str, list[Accesses]] = {}
+        # The attributes whose absence may matter, as with `hasattr`.
+        self._optional_names = {ANY_NAME}
+        # The objects from which an attribute is taken by a computed name, as an ordered set.
+        self._read_by_computed_name: dict[TrackedValue, None] = {}
+        # The attributes, keys and variables that the code assigns.
+        self._assigned_names: set[Any] = set()
+        # For each attribute, key or variable, the steps that follow it in some path. If the call
+        # can store any object under that name, those steps become unrooted paths.
+        self._steps_after: dict[Any, dict[Accesses, None]] = collections.defaultdict(dict)
+        # Once the trace has begun, only the code of installed packages is still being analyzed.
+        self._in_installed_code = False
+
+        self._unguardable: list[TrackedValue] = []
+        self._clock_word: str | None = None
+        self._can_parse_dates = False
+
+    def unguardable(self) -> list[TrackedValue]:
+        """Return the values that the call can reach, and whose state no guard can check."""
+        # NumPy reads the clock for `np.datetime64("now")`, with no call that can be observed.
+        if self._clock_word is not None and self._can_parse_dates:
+            return [*self._unguardable, TrackedValue(self._clock_word, repr(self._clock_word))]
+        return self._unguardable
 
     @abstractmethod
     def _call(
-        self, f: Found, args: tuple[Found, ...], kwargs: Named, complete: bool = True
+        self, f: Resolved, args: ResolvedArgs, kwargs: ResolvedKwargs, has_all_args: bool = True
     ) -> None:
-        """Follow a call. Unless `complete`, it may have more arguments."""
+        """Follow a call. If `has_all_args` is false, it may have more arguments than these."""
 
     @abstractmethod
-    def _meet_installed(self, f: Place) -> None:
-        """Note a function of an installed package, whose code is read if the trace calls it."""
+    def _expect_installed(self, f: TrackedValue) -> None:
+        """Note a function of an installed package, which is analyzed if the trace calls it."""
 
-    def _later(self, *task: Any) -> None:
-        if task not in self._done:
-            self._done.add(task)
-            self._tasks.append(task)
+    # The queue
 
-    def _finish(self) -> None:
-        while self._tasks:
-            while self._tasks:
-                task, *arguments = self._tasks.popleft()
-                task(*arguments)
-            for name in list(filter(self._may_hold_anything, self._tails)):
-                for steps in self._tails.pop(name):
-                    self._later(self._follow_unrooted, steps)
-            for place in () if self._in_installed_code else self._searched:
-                self._search(place)
+    def _schedule(self, method: Callable[..., None], *args: Any) -> None:
+        task = (method, *args)
+        if task not in self._ever_queued:
+            self._ever_queued.add(task)
+            self._queue.append(task)
 
-    def _follow(self, found: Found, steps: Steps) -> Found:
+    def _schedule_unknown_call(self, f: Resolved) -> None:
+        """Follow a call of which no argument is known."""
+        self._schedule(self._call, f, (), (), False)
+
+    def _run_queue(self) -> None:
+        """Run tasks until no more state is found."""
+        while self._queue:
+            while self._queue:
+                method, *args = self._queue.popleft()
+                method(*args)
+            # These two steps depend on all that has been found so far, and may queue more tasks.
+            for name in list(filter(self._may_hold_any_object, self._steps_after)):
+                for steps in self._steps_after.pop(name):
+                    self._schedule(self._follow_unrooted, steps)
+            if not self._in_installed_code:
+                for parent in self._read_by_computed_name:
+                    self._read_computable_attributes(parent)
+
+    # Paths with a known root
+
+    def _follow(self, current: Resolved, steps: Accesses) -> Resolved:
+        """Return what these steps lead to from a value."""
         for index, (kind, key) in enumerate(steps):
-            if type(found) is not Place:
-                self._escape(found)
-                self._later(self._follow_unrooted, steps[index:])
+            if type(current) is not TrackedValue:
+                self._escape(current)
+                self._schedule(self._follow_unrooted, steps[index:])
                 return None
-            if rest := steps[index + 1 :]:
-                self._tails[key][rest] = None
-            if is_atom(found.value):
-                self._escape(found)
+            later_steps = steps[index + 1 :]
+            if later_steps:
+                self._steps_after[key][later_steps] = None
+            if libraries.is_stateless(current.value):
+                self._escape(current)
                 return None
-            found = self._attribute(found, key) if kind == "." else self._item(found, kind, key)
-        return found
-
-    def _item(self, holder: Place, kind: str, key: Any) -> Found:
-        heap, value = self._heap, holder.value
-        if has_item(value, key) and (kind == "[]" or type(value) in MAPPINGS):
-            found = heap.item(holder, key)
-            if found.value is not MISSING or not hasattr(type(value), "__missing__"):
-                return found
-        elif kind == "[]" and type(key) is str and libraries.is_mapping(value):
-            label = f"{holder.label}[{key!r}]"
-            if computed := heap.computed(holder, "{h}[{k}]", key, label):
-                return computed
-        self._escape(holder)
-        return None
-
-    def _attribute(self, holder: Place, name: str) -> Found:
-        heap, value, label = self._heap, holder.value, f"{holder.label}.{name}"
-        if is_a(value, types.ModuleType | type) and is_trusted(value):
-            return self._trusted_attribute(holder, name, label)
-        if name == "__class__":
-            return heap.class_of(holder)
-        if is_a(value, np.ndarray) and name in ("shape", "ndim", "size", "dtype"):
-            heap.read(holder, "getattr({h}, {k})", name, label, "equal")
-            self._parses_dates |= name == "dtype" and libraries.parses_dates(value)
-            return None
-        if name == ANY_ATTRIBUTE[1] or (name == "__dict__" and is_a(value, type)):
-            if self._in_installed_code:
-                self._later(self._read_data, holder)
+            if kind == ".":
+                current = self._attribute(current, key)
             else:
-                self._searched[holder] = None
-        elif is_stored(value, name):
-            return heap.own(holder, name)
-        elif not user_defines(value, "__getattribute__"):
-            inherited = next(heap.inherited(holder, name), None)
-            kind = type(inherited and inherited.value)
-            # The copy that is made of an argument's tree has none of its cached properties.
-            hidden = hasattr(kind, "__get__" if holder.in_key else "__set__")
-            own = None if hidden or is_a(value, type) else heap.own(holder, name)
-            if own and own.value is not MISSING:
-                return own
-            if inherited and not (
-                kind is property and libraries.is_plain_function(inherited.value.fget)
-            ):
-                return self._bind(inherited, holder)
-            return self._computed(holder, name, label, lacking=inherited is None)
-        self._escape(holder)
-        return None
+                current = self._item(current, kind, key)
+        return current
 
-    def _trusted_attribute(self, holder: Place, name: str, label: str) -> Found:
-        """Of a trusted module or class. Only a module's may change, and ours do not."""
-        heap, value = self._heap, holder.value
-        if is_a(value, type):
-            definitions = [vars(cls)[name] for cls in value.__mro__ if name in vars(cls)]
-            found: Any = definitions[0] if definitions else None
-            found = found.__func__ if is_a(found, classmethod) else found
-            return heap.given(found if callable(found) else None, label)
-        if package_of(value) == "unified_api":
-            return heap.given(getattr(value, name, None), label)
-        if value is sys and name in ("stdout", "stderr"):  # what they count or buffer is no input
-            heap.own(holder, name)
-            return None
-        if name not in vars(value) and _is_a_submodule(value, name):
-            getattr(value, name, None)  # which imports it, as for `np.random`
-        return heap.own(holder, name)
-
-    def _computed(self, holder: Place, name: str, label: str, lacking: bool) -> Found:
-        """What `__getattr__`, a metaclass or a library's property makes of an attribute."""
-        heap, value = self._heap, holder.value
-        hook = next(heap.inherited(holder, "__getattr__"), None) if lacking else None
-        if is_a(value, type):
-            self._escape(None if is_library(type(value)) else holder)
-            self._later(self._follow_unrooted, ((".", name),))
-        elif hook and is_a(hook.value, types.FunctionType) and not is_library(hook.value):
-            self._later(self._call, hook, (holder, heap.given(name, "")), ())
-        elif hook or not lacking or is_a(value, types.ModuleType):
-            opaque = libraries.is_any_array(value) or libraries.makes_attributes(value)
-            if not opaque and (found := heap.computed(holder, "getattr({h}, {k})", name, label)):
+    def _item(self, container: TrackedValue, kind: str, key: Any) -> Resolved:
+        """Follow `container[key]` or `key in container`, whichever `kind` says."""
+        value = container.value
+        if can_read_item(value, key) and (kind == "[]" or type(value) in MAPPING_TYPES):
+            item = self._snapshot.item(container, key)
+            if item.value is not MISSING or not hasattr(type(value), "__missing__"):
+                return item
+        elif kind == "[]" and type(key) is str and libraries.is_library_mapping(value):
+            label = f"{container.label}[{key!r}]"
+            found = self._snapshot.read_if_repeatable(container, "{parent}[{key}]", label, key=key)
+            if found:
                 return found
-            self._escape(holder)
+        self._escape(container)
         return None
 
-    def _bind(self, definition: Place, holder: Place) -> Found:
-        """What an attribute that a class defines is, when it is taken from the holder."""
-        heap, value = self._heap, definition.value
-        if is_a(value, staticmethod):
-            return heap.part(definition, "__func__")
-        if is_a(value, classmethod):
-            return Bound(heap.part(definition, "__func__"), heap.class_of(holder))
-        built_in = is_library(type(value))
-        if not hasattr(type(value), "__get__") or (built_in and is_a(holder.value, type)):
+    def _attribute(self, parent: TrackedValue, name: str) -> Resolved:
+        """Follow `parent.name`."""
+        snapshot, value = self._snapshot, parent.value
+        label = f"{parent.label}.{name}"
+        if has_type(value, types.ModuleType | type) and is_trusted(value):
+            return self._trusted_attribute(parent, name, label)
+        if name == "__class__":
+            return snapshot.class_of(parent)
+        if has_type(value, np.ndarray) and name in _ARRAY_METADATA:  # the contents are not read
+            snapshot.read(parent, "getattr({parent}, {key})", label, key=name, role="equal")
+            if name == "dtype":
+                self._note_dates(value)
+            return None
+        if name == ANY_NAME or (name == "__dict__" and has_type(value, type)):
+            if self._in_installed_code:
+                self._schedule(self._read_all_settings, parent)
+            else:
+                self._read_by_computed_name[parent] = None
+        elif is_stored_outside_dict(value, name):
+            return snapshot.own_attribute(parent, name)
+        elif not user_defines(value, "__getattribute__"):
+            return self._ordinary_attribute(parent, name, label)
+        self._escape(parent)
+        return None
+
+    def _ordinary_attribute(self, parent: TrackedValue, name: str, label: str) -> Resolved:
+        """Look in Python's order: a data descriptor, the instance, its classes, `__getattr__`."""
+        definition = next(self._snapshot.class_attributes(parent, name), None)
+        definition_type = type(definition.value if definition else None)
+        # The function gets a copy of an argument's tree, without the values of cached properties.
+        # So there, every descriptor comes before the instance.
+        class_comes_first = hasattr(
+            definition_type, "__get__" if parent.in_cache_key else "__set__"
+        )
+        if not class_comes_first and not has_type(parent.value, type):
+            own = self._snapshot.own_attribute(parent, name)
+            if own.value is not MISSING:
+                return own
+        if definition is None:
+            return self._computed_attribute(parent, name, label, is_defined=False)
+        if definition_type is property and libraries.is_pure_library_code(definition.value.fget):
+            return self._computed_attribute(parent, name, label, is_defined=True)
+        return self._bind(definition, parent)
+
+    def _trusted_attribute(self, parent: TrackedValue, name: str, label: str) -> Resolved:
+        """Follow an attribute of a trusted module or class.
+
+        Those of a module are guarded. Those of a class, and of our own modules, do not change.
+        """
+        snapshot, value = self._snapshot, parent.value
+        if has_type(value, type):
+            found: Any = next((vars(cls)[name] for cls in value.__mro__ if name in vars(cls)), None)
+            if has_type(found, classmethod):
+                found = found.__func__
+            return snapshot.root(found if callable(found) else None, label)
+        if package_of(value) == "unified_api":
+            return snapshot.root(getattr(value, name, None), label)
+        if value is sys and name in ("stdout", "stderr"):  # what they count or buffer is no input
+            snapshot.own_attribute(parent, name)
+            return None
+        if name not in vars(value) and _is_submodule(value, name):
+            getattr(value, name, None)  # this imports a lazy submodule, such as `np.random`
+        return snapshot.own_attribute(parent, name)
+
+    def _computed_attribute(
+        self, parent: TrackedValue, name: str, label: str, is_defined: bool
+    ) -> Resolved:
+        """Follow an attribute that comes from a metaclass, `__getattr__` or a library's property.
+
+        `is_defined` says that a class defines it, as such a property.
+        """
+        snapshot, value = self._snapshot, parent.value
+        hook = None if is_defined else next(snapshot.class_attributes(parent, "__getattr__"), None)
+        if has_type(value, type):
+            if not is_library(type(value)):
+                self._escape(parent)
+            self._schedule(self._follow_unrooted, ((".", name),))
+        elif hook and has_type(hook.value, types.FunctionType) and not is_library(hook.value):
+            self._schedule(self._call, hook, (parent, snapshot.root(name)), ())
+        elif hook or is_defined or has_type(value, types.ModuleType):
+            if not libraries.is_any_array(value) and not libraries.is_mock(value):
+                expression = "getattr({parent}, {key})"
+                found = snapshot.read_if_repeatable(parent, expression, label, key=name)
+                if found:
+                    return found
+            self._escape(parent)
+        return None
+
+    def _bind(self, definition: TrackedValue, parent: TrackedValue) -> Resolved:
+        """Return what a class's attribute gives when taken from `parent`, as `__get__` does."""
+        snapshot, value = self._snapshot, definition.value
+        if has_type(value, staticmethod):
+            return snapshot.builtin_attribute(definition, "__func__")
+        if has_type(value, classmethod):
+            function = snapshot.builtin_attribute(definition, "__func__")
+            return BoundMethod(function, snapshot.class_of(parent))
+        if not hasattr(type(value), "__get__"):
             return definition
-        if built_in and callable(value):
-            return Bound(definition, holder)
-        if is_a(value, property | functools.cached_property):
-            getter = heap.part(definition, "fget" if is_a(value, property) else "func")
-            self._later(self._call, getter, (holder,), ())
+        if is_library(type(value)):  # a function, or another descriptor that behaves as usual
+            if has_type(parent.value, type):
+                return definition
+            if callable(value):
+                return BoundMethod(definition, parent)
+        if has_type(value, property | functools.cached_property):
+            getter_name = "fget" if has_type(value, property) else "func"
+            getter = snapshot.builtin_attribute(definition, getter_name)
+            self._schedule(self._call, getter, (parent,), ())
         else:
-            self._escape(definition, holder)
+            self._escape(definition, parent)
         return None
 
-    def _escape(self, *values: Found) -> None:
-        for x in values:
-            if type(x) is Place:
-                self._parses_dates |= libraries.parses_dates(x.value)
-                if libraries.is_clock_word(x.value):
-                    self._clock_word = Place(x.value, repr(x.value))
-            if type(x) is Bound:
-                self._later(self._call, x, (), (), False)
-            elif type(x) is Place and type(x.value) is str:
-                self._strings.add(x.value)
-            elif type(x) is Place and is_a(x.value, Variable) and x.value.spec.inexact:
-                variable = self._heap.given(x.value, x.label)
-                self._heap.read(variable, "{h}.trainable", None, f"{x.label}.trainable", "equal")
-            if type(x) is Place and is_compiled_reader(x.value):
-                self.unwatched.append(x)  # compiled code such as `map` may call it, unobserved
-            elif type(x) is Place and not is_atom(x.value):
-                self._later(self._open, x)
+    # Escaped values
 
-    def _open(self, place: Place) -> None:
-        """Anything may be done with this value, by a library too."""
-        heap, value = self._heap, place.value
+    def _escape(self, *values: Resolved) -> None:
+        """Note that any code may do anything with these values."""
+        for each in values:
+            if type(each) is BoundMethod:
+                self._schedule_unknown_call(each)
+            elif type(each) is TrackedValue:
+                self._escape_value(each)
+
+    def _escape_value(self, tracked: TrackedValue) -> None:
+        value = tracked.value
+        self._note_dates(value)
+        if type(value) is str:
+            self._strings.add(value)
+        elif has_type(value, Variable) and value.spec.inexact:
+            variable = self._snapshot.root(value, tracked.label)
+            label = f"{tracked.label}.trainable"
+            self._snapshot.read(variable, "{parent}.trainable", label, role="equal")
+        if is_compiled_reader(value):  # compiled code such as `map` may call it unobserved
+            self._unguardable.append(tracked)
+        elif not libraries.is_stateless(value):
+            self._schedule(self._read_escaped, tracked)
+
+    def _note_dates(self, value: Any) -> None:
+        if libraries.is_clock_word(value):
+            self._clock_word = value
+        elif libraries.can_parse_dates(value):
+            self._can_parse_dates = True
+
+    def _read_escaped(self, tracked: TrackedValue) -> None:
+        """Read all that any code, a library's too, may take from an object without naming it."""
+        value = tracked.value
         if value is sys.modules or libraries.is_frozen(value):
             return
-        self._open_library(place)
-        if type(value) is np.ndarray or is_a(value, io.IOBase):
+        self._read_library_state(tracked)
+        if type(value) is np.ndarray or has_type(value, io.IOBase):
             return
-        if libraries.is_plain_function(value) and (not is_a(value, type) or is_trusted(value)):
+        is_installed_class = has_type(value, type) and not is_trusted(value)
+        if libraries.is_pure_library_code(value) and not is_installed_class:
             return
-        if is_a(value, (*CONTAINERS, *MAPPINGS)):
-            self._escape(*heap.items(place))
-            names = dict.keys(value) if is_a(value, dict) else value
-            self._strings.update(x for x in names if type(x) is str)
-            if type(value) in CONTAINERS:
+        if has_type(value, (*CONTAINER_TYPES, *MAPPING_TYPES)):
+            self._escape(*self._snapshot.items(tracked))
+            members = dict.keys(value) if has_type(value, dict) else value
+            self._strings.update(x for x in members if type(x) is str)
+            if type(value) in CONTAINER_TYPES:  # unlike a subclass, it has no attributes
                 return
-        elif is_a(value, types.FunctionType) and not is_library(value):
-            self._later(self._call, place, (), (), False)
-        self._later(self._share, place)
-        classes = heap.classes(place)
-        for name in _called_unasked(classes) - (set() if is_a(value, type) else _LIFE_CYCLE):
-            self._escape(*[self._bind(method, place) for method in heap.inherited(place, name)])
-        if is_a(value, type):
-            self._escape(None if is_library(type(value)) else heap.part(place, "__class__"))
-        elif libraries.is_record(value):
-            self._escape(*[heap.own(place, name) for name in libraries.fields_of(value)])
-        if libraries.is_record(value) or user_defines(value, "__getattribute__"):
-            self._escape(heap.namespace(place))
-        elif any(map(is_library, classes[:-1])) and not is_a(value, types.ModuleType | type):
-            self._escape(*[heap.own(place, name) for name in libraries.insides(value)])
+        elif has_type(value, types.FunctionType) and not is_library(value):
+            self._schedule_unknown_call(tracked)
+        self._schedule(self._offer_to_unrooted_paths, tracked)
+        self._read_implicit_attributes(tracked)
 
-    def _share(self, place: Place) -> None:
-        """The user's code may take any attribute of this value."""
-        own = self._heap.namespace(place)
-        is_plain = is_a(place.value, types.FunctionType | types.ModuleType)
-        inherited = () if is_plain else map(vars, self._heap.classes(place))
-        names = self._escaped[place] = frozenset(own.value if own else ()).union(*inherited)
-        wanted = self._loose.keys() if libraries.has_hook(place.value) else names | self._optional
-        for name in sorted(wanted & self._loose.keys()):
-            for steps in self._loose[name]:
-                self._later(self._try, place, steps)
+    def _read_implicit_attributes(self, tracked: TrackedValue) -> None:
+        """Let the methods and fields escape that Python or a library uses of its own accord."""
+        snapshot, value = self._snapshot, tracked.value
+        classes = classes_of(value)
+        is_class = has_type(value, type)
+        method_names = _implicitly_called_methods(classes)
+        if not is_class:
+            method_names -= _LIFE_CYCLE_METHODS
+        for name in method_names:
+            self._escape(
+                *[self._bind(x, tracked) for x in snapshot.class_attributes(tracked, name)]
+            )
 
-    def _open_library(self, place: Place) -> None:
-        """The state that a library's object may have, other than in its attributes."""
-        heap, value, label = self._heap, place.value, place.label
-        for package in self._observer.meet(value) & libraries.HIDDEN_SETTINGS.keys():
-            module = heap.given(sys.modules[package], package)
-            heap.read(module, libraries.HIDDEN_SETTINGS[package], None, f"{package}'s settings")
+        is_tree = libraries.is_tree_object(value)
+        if is_class and not is_library(type(value)):
+            self._escape(snapshot.builtin_attribute(tracked, "__class__"))  # the user's metaclass
+        elif is_tree and not is_class:
+            self._escape_own_attributes(tracked, libraries.declared_fields(value))
+
+        has_library_methods = any(map(is_library, classes[:-1]))  # the last class is `object`
+        if is_tree or user_defines(value, "__getattribute__"):
+            self._escape(snapshot.instance_dict(tracked))
+        elif has_library_methods and not has_type(value, types.ModuleType | type):
+            self._escape_own_attributes(tracked, libraries.state_attributes(value))
+
+    def _escape_own_attributes(self, parent: TrackedValue, names: Sequence[str]) -> None:
+        self._escape(*[self._snapshot.own_attribute(parent, name) for name in names])
+
+    def _read_library_state(self, tracked: TrackedValue) -> None:
+        """Read the state that a library's object may have, other than in its attributes."""
+        snapshot, value, label = self._snapshot, tracked.value, tracked.label
+        packages = self._observer.expect(value)
+        for package in packages & libraries.HIDDEN_SETTINGS.keys():
+            module = snapshot.root(sys.modules[package], package)
+            snapshot.read(module, libraries.HIDDEN_SETTINGS[package], f"{package}'s settings")
+
         if libraries.is_any_array(value):
-            self._open_array(place)
-        elif libraries.is_inscrutable(value) or (is_handle(value) and not is_a(value, io.IOBase)):
-            self.unwatched.append(place)
+            self._read_array(tracked)
+        elif libraries.is_unguardable(value):
+            self._unguardable.append(tracked)
         elif libraries.is_view(value):
-            self._escape(*heap.listed(place, "referents({h})"))
-        elif libraries.makes_attributes(value):
-            result = heap.read(place, "{h}.return_value", None, f"{label}.return_value")
-            self._escape(None if libraries.makes_attributes(result.value) else result)
-        elif value is chr:
+            self._escape(*snapshot.iterate(tracked, "referents({parent})"))
+        elif libraries.is_mock(value):
+            result = snapshot.read(tracked, "{parent}.return_value", f"{label}.return_value")
+            if not libraries.is_mock(result.value):  # mocks return new mocks without end
+                self._escape(result)
+        elif value is chr:  # it can spell an attribute's name that is in no string
             self._strings.update(string.ascii_lowercase)
-        elif libraries.is_generator(value):
-            heap.read(place, "dumps({h})", None, label, "random")
+        elif libraries.is_random_generator(value):
+            snapshot.read(tracked, RANDOM_STATE, label, role="random")
         elif type(value) is contextvars.ContextVar:
-            self._escape(heap.read(place, "{h}.get(missing)", None, label))
-        elif is_a(value, weakref.ref):
-            self._escape(heap.read(place, "{h}()", None, label))
+            self._escape(snapshot.read(tracked, "{parent}.get(MISSING)", label))
+        elif has_type(value, weakref.ref):
+            self._escape(snapshot.read(tracked, "{parent}()", label))
         elif value is vars:
-            self._later(self._follow_unrooted, ((".", "__dict__"),))
-        elif libraries.finds_attributes(value):
-            self._strings.add(repr(value))  # in which a getter shows its names
-            self._later(self._follow_unrooted, (ANY_ATTRIBUTE,))
-        elif is_a(value, types.FunctionType) and is_library(value):
-            self._escape(*[heap.cell(place, i, label) for i in libraries.cells_of_users(value)])
+            self._schedule(self._follow_unrooted, ((".", "__dict__"),))
+        elif libraries.reads_attributes_by_name(value):
+            self._strings.add(repr(value))  # an `attrgetter` shows its names only there
+            self._schedule(self._follow_unrooted, (ANY_ATTRIBUTE,))
+        elif has_type(value, types.FunctionType) and is_library(value):
+            for index in libraries.cells_with_users_functions(value):
+                self._escape(snapshot.closure_variable(tracked, index, label))
             if not is_trusted(value):
-                self._meet_installed(place)
+                self._expect_installed(tracked)
 
-    def _open_array(self, place: Place) -> None:
-        heap, value = self._heap, place.value
+    def _read_array(self, tracked: TrackedValue) -> None:
+        """Guard the contents of any library's array, and the objects that it holds."""
+        snapshot, value = self._snapshot, tracked.value
         try:
-            array = distinct_items(as_array(value))
+            array = without_broadcast(as_array(value))
         except (TypeError, ValueError, RuntimeError):
-            self.unwatched.append(place)
+            self._unguardable.append(tracked)
             return
-        if array.dtype == object and is_a(value, np.ndarray):
-            self._escape(*heap.listed(place, "{h}.flat"))
+        if array.dtype == object and has_type(value, np.ndarray):
+            self._escape(*snapshot.iterate(tracked, "{parent}.flat"))
         elif array.dtype.names and array.dtype.hasobject:
-            self.unwatched.append(place)
-        if not libraries.can_change(value):
-            if is_a(value, np.ndarray):
-                heap.read_only_array(place)
-        elif array.nbytes > MOST_BYTES:
-            self.unwatched.append(place)
+            self._unguardable.append(tracked)
+
+        if not libraries.is_writable(value):
+            if has_type(value, np.ndarray):  # a JAX array can never change
+                snapshot.read_only_array(tracked)
+        elif array.nbytes > MAX_COMPARED_BYTES:
+            self._unguardable.append(tracked)
         else:
-            heap.contents(place)
+            snapshot.array_contents(tracked)
 
-    def _follow_unrooted(self, steps: Steps) -> None:
-        """Follow a chain from every object that has escaped, or will."""
-        while steps and steps[0][0] != ".":  # the items of what has escaped have escaped
+    # Unrooted paths
+
+    def _follow_unrooted(self, steps: Accesses) -> None:
+        """Follow a path from every object that has escaped, and keep it for those that will."""
+        while steps and steps[0][0] != ".":  # the items of an escaped container have escaped too
             steps = steps[1:]
-        if steps:
-            self._loose.setdefault(name := steps[0][1], []).append(steps)
-            self._tails[name][steps[1:]] = None
-            for place, names in self._escaped.items():
-                if name in names or name in self._optional or libraries.has_hook(place.value):
-                    self._later(self._try, place, steps)
+        if not steps:
+            return
+        _, name = steps[0]
+        self._unrooted.setdefault(name, []).append(steps)
+        self._steps_after[name][steps[1:]] = None
+        is_optional = name in self._optional_names
+        for tracked, attributes in self._escaped.items():
+            if name in attributes or is_optional or libraries.has_library_getattr(tracked.value):
+                self._schedule(self._follow_from, tracked, steps)
 
-    def _may_lack(self, name: str) -> None:
-        self._optional.add(name)
-        for steps in self._loose.pop(name, ()):
+    def _offer_to_unrooted_paths(self, tracked: TrackedValue) -> None:
+        """Follow the unrooted paths so far from an object, and keep the object for later paths."""
+        instance_dict = self._snapshot.instance_dict(tracked)
+        attributes = frozenset(instance_dict.value if instance_dict else ())
+        if not has_type(tracked.value, types.FunctionType | types.ModuleType):
+            attributes = attributes.union(*map(vars, classes_of(tracked.value)))
+        self._escaped[tracked] = attributes
+        if libraries.has_library_getattr(tracked.value):  # it may have any attribute
+            names = set(self._unrooted)
+        else:
+            names = self._unrooted.keys() & (attributes | self._optional_names)
+        for name in sorted(names):
+            for steps in self._unrooted[name]:
+                self._schedule(self._follow_from, tracked, steps)
+
+    def _follow_from(self, tracked: TrackedValue, steps: Accesses) -> None:
+        """Follow an unrooted path from one escaped object, and let its end escape."""
+        self._escape(self._follow(tracked, steps))
+        _, name = steps[0]
+        overridden = list(self._snapshot.class_attributes(tracked, name))[1:]
+        for definition in overridden:  # the path's root may have been `super()`
+            self._escape(self._follow(self._bind(definition, tracked), steps[1:]))
+
+    def _make_optional(self, name: str) -> None:
+        """Guard an attribute even on the escaped objects that lack it, since the code tests it."""
+        self._optional_names.add(name)
+        for steps in self._unrooted.pop(name, ()):
             self._follow_unrooted(steps)
 
-    def _may_hold_anything(self, name: Any) -> bool:
-        """Whether the call may put a value under this name, in an old object or a new one."""
-        if name in self._assigned or name not in self._loose:
-            return name in self._assigned
-        holders = [place.value for place, names in self._escaped.items() if name in names]
-        known = holders and not any(is_a(x, type) for x in holders)
-        return not known or name in libraries.INSIDES or any(name in x for x in self._strings)
+    def _may_hold_any_object(self, name: Any) -> bool:
+        """Return whether the call may store an object under this name, which a path then reads.
 
-    def _try(self, place: Place, steps: Steps) -> None:
-        self._escape(self._follow(place, steps))
-        for hidden in list(self._heap.inherited(place, steps[0][1]))[1:]:  # which `super` finds
-            self._escape(self._follow(self._bind(hidden, place), steps[1:]))
+        The code may assign to the name. It may also make a new object with such an attribute, as
+        `SimpleNamespace(layer=...)` does, and read that through an unrooted path.
+        """
+        if name in self._assigned_names:
+            return True
+        if name not in self._unrooted:
+            return False
+        owners = [x.value for x, attributes in self._escaped.items() if name in attributes]
+        if not owners or any(has_type(x, type) for x in owners):
+            return True  # the attribute may belong to an instance that the call makes
+        return name in libraries.WRAPPER_ATTRIBUTES or any(name in x for x in self._strings)
 
-    def _read_data(self, place: Place) -> None:
-        """An installed package that computes an attribute's name may be reading any setting."""
-        own = getattr(place.value, "__dict__", {})
-        names = [name for name, x in own.items() if name[:2] != "__" and libraries.is_data(x)]
-        self._escape(*[self._heap.own(place, name) for name in names])
+    # Attributes whose names are computed
 
-    def _search(self, place: Place) -> None:
-        """A computed name is made of strings that the code can reach, as `f"layer{i}"` is."""
-        heap = self._heap
-        for holder in filter(None, [heap.namespace(place), *heap.user_classes(place)]):
-            heap.read(holder, "names({h})", None, f"the attributes of {holder.label}", "equal")
-        parts = [part.lower() for part in self._strings if part.strip("_")]
-        for name in sorted(self._escaped.get(place, ())):
-            lower = name.lower()
-            fits = name.isdigit() or any(x in lower or lower in x for x in parts)
-            if fits and not name.startswith("__"):
-                self._later(self._try, place, ((".", name),))
+    def _read_all_settings(self, parent: TrackedValue) -> None:
+        """Read all of an object's plain data, since an installed package may read any setting."""
+        attributes = getattr(parent.value, "__dict__", {})
+        names = [
+            name
+            for name, value in attributes.items()
+            if name[:2] != "__" and libraries.is_plain_data(value)
+        ]
+        self._escape_own_attributes(parent, names)
+
+    def _read_computable_attributes(self, parent: TrackedValue) -> None:
+        """Read each attribute whose name the user's code could build, as with `f"layer{i}"`.
+
+        Such a name is a number, or it contains or is part of a string that the code can reach.
+        """
+        snapshot = self._snapshot
+        for namespace in [snapshot.instance_dict(parent), *snapshot.user_classes(parent)]:
+            if namespace:
+                label = f"the attributes of {namespace.label}"
+                snapshot.read(namespace, "attribute_names({parent})", label, role="equal")
+        fragments = [text.lower() for text in self._strings if text.strip("_")]
+        for name in sorted(self._escaped.get(parent, ())):
+            lowered = name.lower()
+            can_be_built = name.isdigit() or any(x in lowered or lowered in x for x in fragments)
+            if can_be_built and not name.startswith("__"):
+                self._schedule(self._follow_from, parent, ((".", name),))
 
 
-def _is_a_submodule(module: types.ModuleType, name: str) -> bool:
-    is_a_package = "__path__" in vars(module)
-    return is_a_package and importlib.util.find_spec(f"{module.__name__}.{name}") is not None
+def _is_submodule(module: types.ModuleType, name: str) -> bool:
+    is_package = "__path__" in vars(module)
+    return is_package and importlib.util.find_spec(f"{module.__name__}.{name}") is not None
 
 
-def _called_unasked(classes: Sequence[type]) -> set[str]:
-    """The user's methods that no code need name: special ones, and overrides of a library's."""
-    overridden = {name for cls in classes if is_library(cls) for name in vars(cls)}
-    members = [item for cls in classes if not is_library(cls) for item in vars(cls).items()]
-    found = {key for key, x in members if callable(x) and (key[:2] == "__" or key in overridden)}
-    if sum(is_library(cls) and is_registered(cls) for cls in classes) > 1:  # more than `Module`
-        found |= {key for key, x in members if is_a(x, property)}  # which may be a layer's weight
-    return found
+def _implicitly_called_methods(classes: Sequence[type]) -> set[str]:
+    """Return the names of the user's methods that can run although the user's code names none.
+
+    Python calls the special methods, and a library calls the methods that override its own.
+    """
+    library_names = {name for cls in classes if is_library(cls) for name in vars(cls)}
+    members = [member for cls in classes if not is_library(cls) for member in vars(cls).items()]
+    names = {
+        name
+        for name, value in members
+        if callable(value) and (name[:2] == "__" or name in library_names)
+    }
+    # A subclass of one of our layers, and not just of `Module`, may make its weight a property.
+    tree_bases = [cls for cls in classes if is_library(cls) and is_registered(cls)]
+    if len(tree_bases) > 1:
+        names |= {name for name, value in members if has_type(value, property)}
+    return names

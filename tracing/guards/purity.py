@@ -1,6 +1,8 @@
-"""Refusing Python state in code that is traced once, however often its graph then runs it.
+"""Refusing side effects in code that is traced once, but that the graph runs any number of times.
 
-That is a branch, a loop's step, or a user's rule in a derivative that is kept with a program.
+Such code is a branch of a `cond`, a loop's step, or a user's gradient rule in a compiled function.
+If its Python counted, drew random numbers or advanced an iterator, even the first call would differ
+from eager mode. Declining to cache the graph would not help, so these raise.
 """
 
 import functools
@@ -16,60 +18,79 @@ from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.builder import Builder
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.monitor import Change, Doubt, TraceMonitor
+from unified_api.tracing.guards.lookups import LENGTH
+from unified_api.tracing.guards.monitor import StateChange, TraceMonitor, Uncacheable
 
 
 def purity_checked(f: Callable[..., R], repeats: bool = True) -> Callable[..., R]:
-    """`f`, which raises if one trace cannot stand for it. A step `repeats`; a branch does not."""
+    """Wrap `f` so that it raises `TraceError` if it has a side effect. Eagerly, return `f` itself.
 
-    def run_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[R, list[Change]]:
-        """The result, and the empty slots that `f` has filled."""
-        watch = TraceMonitor(
-            f, args, kwargs, [x for x in flatten((args, kwargs))[0] if not is_array(x)]
-        )
-        result = watch.run(lambda: f(*args, **kwargs))
-        changes = watch.changes()
-        for change in changes:
-            if not _may_be_a_default(change):
-                _refuse(f, change.doubt())
-        if doubt := watch.consumed(repeats):
-            _refuse(f, doubt)
-        return result, [change for change in changes if change.slot.role != "assigned"]
+    Setting a lazy default is allowed. To tell that from real state, `f` is then traced a second
+    time, and must record the same ops and set nothing more.
+
+    Args:
+        f: The branch, step or rule.
+        repeats: Whether the graph may run `f` more than once in a call, as it does a step.
+    """
+    if not current().tracing or libraries.is_pure_library_code(f):
+        return f
 
     @functools.wraps(f, updated=())
-    def run(*args: Any, **kwargs: Any) -> R:
+    def checked(*args: Any, **kwargs: Any) -> R:
         builder = current().root
-        start = len(builder._nodes) if isinstance(builder, Builder) else 0
-        result, filled = run_once(args, kwargs)
-        if filled:  # which is harmless if the next run does the same, and fills no more
-            aside = Builder()
-            _, more = run_under(aside, run_once, args, kwargs)
-            if more or (isinstance(builder, Builder) and _ops(builder, start) != _ops(aside, 0)):
-                _refuse(f, filled[0].doubt())
+        first_node = len(builder._nodes) if isinstance(builder, Builder) else 0
+        result, defaults_set = _run_monitored(f, args, kwargs, repeats)
+        if defaults_set:
+            scratch = Builder()
+            _, set_again = run_under(scratch, _run_monitored, f, args, kwargs, repeats)
+            is_different = bool(set_again)
+            if isinstance(builder, Builder):
+                is_different |= _recorded_ops(builder, first_node) != _recorded_ops(scratch, 0)
+            if is_different:
+                _refuse(f, defaults_set[0].as_uncacheable())
         return result
 
-    return run if current().tracing and not libraries.is_plain_function(f) else f
+    return checked
 
 
-def _may_be_a_default(change: Change) -> bool:
-    """Whether it fills a slot that the code tests, or puts a traced tensor aside.
+def _run_monitored(
+    f: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], repeats: bool
+) -> tuple[R, list[StateChange]]:
+    """Call `f`, and raise for a clear side effect. Return its result and the defaults it set."""
+    leaves, _ = flatten((args, kwargs))
+    monitor = TraceMonitor(f, args, kwargs, static_leaves=[x for x in leaves if not is_array(x)])
+    result = monitor.run(lambda: f(*args, **kwargs))
+    changes = monitor.changes()
+    for change in changes:
+        if not _may_be_harmless(change):
+            _refuse(f, change.as_uncacheable())
+    impure_read = monitor.impure_read(repeats)
+    if impure_read:
+        _refuse(f, impure_read)
+    return result, [change for change in changes if change.lookup.role != "assigned"]
 
-    Such a tensor gives no wrong number, since it raises wherever it is used outside its trace.
+
+def _may_be_harmless(change: StateChange) -> bool:
+    """Return whether the change sets a lazy default, or stores a traced tensor and never reads it.
+
+    A stored tensor gives no wrong number, since it raises wherever it is used outside its trace.
     """
-    if change.slot.role == "assigned":
-        return change.holds_traced
-    return change.is_first_value and change.slot.read != "len({h})" and not change.holds_traced
+    if change.lookup.role == "assigned":
+        return change.stores_traced_tensor
+    if change.lookup.expression == LENGTH or change.stores_traced_tensor:
+        return False
+    return change.is_initialization
 
 
-def _ops(builder: Builder, start: int) -> list[Any]:
-    """The ops that were recorded from that node on, each with the bytes of its constant inputs."""
+def _recorded_ops(builder: Builder, first_node: int) -> list[Any]:
+    """Return the ops from that node on, each with the bytes of its constant inputs."""
     constants = {index: array.tobytes() for index, array in builder._constants.items()}
-    return [(node.op, *map(constants.get, node.inputs)) for node in builder._nodes[start:]]
+    return [(node.op, *map(constants.get, node.inputs)) for node in builder._nodes[first_node:]]
 
 
-def _refuse(f: Callable[..., Any], doubt: Doubt) -> NoReturn:
+def _refuse(f: Callable[..., Any], problem: Uncacheable) -> NoReturn:
     raise TraceError(
-        f"{name_of(f)!r} {doubt.reason}. But the Python of a branch, a loop's step or a compiled "
+        f"{name_of(f)!r} {problem.reason}. But the Python of a branch, a loop's step or a compiled "
         "function's gradient runs once, when it is traced, whether the graph then runs it never or "
-        f"many times. Make that state a carry or a result. Or else: {doubt.fix}"
+        f"many times. Make that state a carry or a result. Or else: {problem.advice}"
     )

@@ -1,245 +1,356 @@
-"""Looking things up as Python would, without running the user's code, and noting each slot."""
+"""The snapshot of the Python state that a trace may read.
+
+The guards' analysis reads live objects only through `StateSnapshot`. Each method looks something up
+as Python would, but without running the user's code, and records a `Lookup`: the parent, the
+expression and the result. After the trace, those lookups show what the trace has changed, and they
+become its guards.
+"""
 
 import collections
 import os
 import types
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 
 from unified_api.core import Cell
 from unified_api.ops.tensor.conversion import is_array
-from unified_api.tracing.guards.libraries import is_atom
-from unified_api.tracing.guards.lookups import CONTAINERS, MISSING, PLAIN, Place, Slot, look, same
-from unified_api.tracing.guards.packages import is_a, is_library, is_trusted
+from unified_api.tracing.guards.libraries import is_stateless
+from unified_api.tracing.guards.lookups import (
+    CONTAINER_TYPES,
+    DICT_ITEM,
+    LENGTH,
+    MISSING,
+    PLAIN_TYPES,
+    READ_ONLY_BYTES,
+    READ_ONLY_FLAG,
+    Lookup,
+    Role,
+    TrackedValue,
+    evaluate,
+    is_same,
+)
+from unified_api.tracing.guards.packages import has_type, is_library, is_trusted
 
-MOST_SLOTS = 20_000
+# The analysis gives up here, since so many guards would take about a millisecond at each call.
+MAX_LOOKUPS = 20_000
+# The items of a longer container share one lookup if they can, which is quicker to check.
+_MAX_SEPARATE_ITEMS = 64
+# Comparing this many bytes takes about as long as reading an array's flags twice.
 _SMALL_ARRAY_BYTES = 4096
-_FEW_ITEMS = 64  # up to this many, each item of a container has a slot of its own
+_MAX_KEY_LABEL_LENGTH = 40
 
-MAPPINGS = (dict, types.MappingProxyType, type(os.environ))
-_STORED = (types.MemberDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
+MAPPING_TYPES = (dict, types.MappingProxyType, type(os.environ))
+_NAMED_TUPLE_FIELD = type(collections.namedtuple("_", "x").x)  # type: ignore[attr-defined]
+_FIELD_DESCRIPTORS = (types.MemberDescriptorType, _NAMED_TUPLE_FIELD)
 
-
-class Bound(NamedTuple):
-    """A function, or another descriptor, that was found on the class of an instance."""
-
-    function: Place
-    instance: Place
+_ATTRIBUTE = "getattr({parent}, {key}, MISSING)"
+_ARRAY_CONTENTS = "ArrayContents({parent})"
 
 
 class TooMuchState(Exception):
-    """The walk has passed its bound."""
+    """The snapshot has grown past `MAX_LOOKUPS`."""
 
 
 @final
-class Heap:
-    """The slots that have been read, in an order in which each comes after one for its holder."""
+class StateSnapshot:
+    """The lookups that the analysis has made. Each comes after a lookup that gives its parent.
 
-    def __init__(self, static_leaves: Collection[int]) -> None:
-        self.slots: dict[tuple[Any, ...], Slot] = {}
-        self._places: dict[tuple[int, bool], Place] = {}
-        self._static_leaves, self._count = static_leaves, 0
+    `static_leaf_ids` has the ids of the arguments' leaves that are not tensors. The cache's key
+    covers the containers above those leaves, but nothing inside them.
+    """
 
-    def read(self, holder: Place, read: str, key: Any, label: str, role: Any = "read") -> Place:
-        slot = self.slots.get(identity := (holder, read, type(key), key))
-        if slot is None:
-            value = look(read, holder, key)
-            is_leaf = id(value) in self._static_leaves or is_a(value, type)
-            place = self._place(value, label, holder.in_key and not is_leaf, role != "equal")
-            place.is_constant = holder.in_key and type(value) is str
-            role = "given" if holder.in_key else role
-            slot = self.slots[identity] = Slot(holder, read, key, place, label, role)
-            self.spend(not holder.in_key)
-        elif slot.role == "assigned":
-            slot.role = role
-        return slot.place
+    def __init__(self, static_leaf_ids: Collection[int]) -> None:
+        self.lookups: dict[tuple[Any, ...], Lookup] = {}
+        self._tracked: dict[tuple[int, bool], TrackedValue] = {}  # by id and `in_cache_key`
+        self._static_leaf_ids = static_leaf_ids
+        self._cost = 0
 
-    def part(self, holder: Place, name: str) -> Place:
-        """An attribute of a built-in object, such as a method's function."""
-        return self.read(holder, "getattr({h}, {k}, missing)", name, holder.label)
+    # Roots, and lookups in general
 
-    def cell(self, f: Place, index: int, name: str, role: str = "read") -> Place:
-        return self.read(f, "cell_contents({h}.__closure__[{k}], missing)", index, name, role)
+    def root(self, value: Any, label: str = "") -> TrackedValue:
+        """Return an object that the guards hold directly, and so need not look up."""
+        identity = ("root", id(value))
+        if identity not in self.lookups:
+            result = self._track(value, label, in_cache_key=False)
+            result.is_constant = type(value) in (str, int)
+            self.lookups[identity] = Lookup(None, "{key}", value, result, label, "unchecked")
+        return self.lookups[identity].result
 
-    def length(self, holder: Place) -> None:
-        self.read(holder, "len({h})", None, f"len({holder.label})", "equal")
+    def arguments(self, name: str, value: Any) -> TrackedValue:
+        """Return the root "args" or "kwargs", which the guards receive anew at each call."""
+        result = self._track(value, "", in_cache_key=True)
+        self.lookups["arguments", name] = Lookup(None, name, None, result, "", "unchecked")
+        return result
 
-    def contents(self, holder: Place) -> None:
-        """The values of an array."""
-        if (holder, "Contents({h})", type(None), None) not in self.slots:
-            self.read(holder, "Contents({h})", None, holder.label, "equal").value.kept()
+    def read(
+        self,
+        parent: TrackedValue,
+        expression: str,
+        label: str,
+        *,
+        key: Any = None,
+        role: Role = "read",
+    ) -> TrackedValue:
+        """Evaluate an expression in `{parent}` and `{key}`, record it, and return its result."""
+        identity = (parent, expression, type(key), key)
+        lookup = self.lookups.get(identity)
+        if lookup is not None:
+            if lookup.role == "assigned":  # the weakest role, which any other replaces
+                lookup.role = role
+            return lookup.result
 
-    def read_only_array(self, array: Place) -> None:
-        label = array.label
-        if type(array.value) is np.ndarray and array.value.nbytes <= _SMALL_ARRAY_BYTES:
-            self.read(array, "{h}.tobytes()", None, label, "equal")
-            return
-        while is_a(array.value.base, np.ndarray):
-            array = self.read(array, "{h}.base", None, label, "given")
-        self.read(array, "{h}.flags.writeable", None, label, "equal")
+        value = evaluate(expression, parent.value, key)
+        is_leaf = id(value) in self._static_leaf_ids or has_type(value, type)
+        in_cache_key = parent.in_cache_key and not is_leaf
+        result = self._track(value, label, in_cache_key, has_identity=role != "equal")
+        result.is_constant = parent.in_cache_key and type(value) is str
+        if parent.in_cache_key:
+            role = "unchecked"
+        self.lookups[identity] = Lookup(parent, expression, key, result, label, role)
+        if not parent.in_cache_key:
+            self.charge(1)
+        return result
 
-    def environment(self, environ: Any, key: Any) -> None:
-        holder = self.given(environ, "os.environ")
-        if key is None:
-            self.read(holder, "tuple({h})", None, "the keys of os.environ", "equal")
-        else:
-            self.item(holder, key)
+    def read_if_repeatable(
+        self, parent: TrackedValue, expression: str, label: str, *, key: Any = None
+    ) -> TrackedValue | None:
+        """Read an expression that runs a library's code, unless it raises or its result varies."""
+        first = evaluate(expression, parent.value, key)
+        second = evaluate(expression, parent.value, key)
+        if first is MISSING or not is_same(first, second):
+            return None
+        return self.read(parent, expression, label, key=key)
 
-    def listed(self, holder: Place, read: str) -> Iterator[Place]:
-        """The objects that an expression lists anew at each look."""
-        self.read(holder, f"list(map(id, {read}))", None, holder.label, "equal")
-        copy = self.read(holder, f"tuple({read})", None, holder.label, "given")
-        if not self._at_once(copy, "{h}", copy.value):
-            yield from (self.item(copy, i) for i in range(len(copy.value)))
-
-    def computed(self, holder: Place, read: str, key: Any, label: str) -> Place | None:
-        """What a library's code gives, if that is the same each time."""
-        first, second = look(read, holder, key), look(read, holder, key)
-        is_steady = first is not MISSING and same(first, second)
-        return self.read(holder, read, key, label) if is_steady else None
-
-    def identify_containers(self) -> None:
-        """Otherwise one container may stand for another that holds the same."""
-        for slot in list(self.slots.values()):
-            if slot.role == "read" and is_a(slot.place.value, CONTAINERS):
-                self.read(slot.place, "id({h})", None, slot.label, "equal")
-
-    def given(self, value: Any, label: str, read: str = "{k}") -> Place:
-        """A root: a constant, or with another `read`, the arguments of the call."""
-        if (identity := (read, id(value))) not in self.slots:
-            place = self._place(value, label, in_key=read != "{k}")
-            place.is_constant = type(value) in (str, int)
-            key = value if read == "{k}" else None
-            self.slots[identity] = Slot(None, read, key, place, label, "given")
-        return self.slots[identity].place
-
-    def spend(self, slots: int) -> None:
-        self._count += slots
-        if self._count > MOST_SLOTS:
+    def charge(self, lookup_count: int) -> None:
+        """Count some work toward `MAX_LOOKUPS`, and raise `TooMuchState` past that limit."""
+        self._cost += lookup_count
+        if self._cost > MAX_LOOKUPS:
             raise TooMuchState
 
-    def _place(self, value: Any, label: str, in_key: bool, shared: bool = True) -> Place:
-        if in_key and is_array(value):  # the function gets a traced tensor
-            return Place(None, label)
-        if not shared or is_atom(value):
-            return Place(value, label)
-        return self._places.setdefault((id(value), in_key), Place(value, label, in_key))
+    def _track(
+        self, value: Any, label: str, in_cache_key: bool, has_identity: bool = True
+    ) -> TrackedValue:
+        """Wrap a value. All routes to an object with state give one wrapper, to analyze it once."""
+        if in_cache_key and is_array(value):  # the function gets a traced tensor in its place
+            return TrackedValue(None, label)
+        if not has_identity or is_stateless(value):
+            return TrackedValue(value, label)
+        tracked = TrackedValue(value, label, in_cache_key)
+        return self._tracked.setdefault((id(value), in_cache_key), tracked)
 
-    def item(self, holder: Place, key: Any, label: str | None = None, role: str = "read") -> Place:
-        """Of a built-in container. A key that it lacks gives `MISSING`."""
-        value, read = holder.value, "{h}[{k}]"
-        if is_a(value, dict):
+    # Containers
+
+    def length(self, container: TrackedValue) -> None:
+        self.read(container, LENGTH, f"len({container.label})", role="equal")
+
+    def item(
+        self, container: TrackedValue, key: Any, label: str | None = None, role: Role = "read"
+    ) -> TrackedValue:
+        """Return an item of a built-in container, which is `MISSING` if there is no such key."""
+        value = container.value
+        expression = "{parent}[{key}]"
+        if has_type(value, dict):
             if type(value) is not dict or key not in value:
-                read = "dict.get({h}, {k}, missing)"
-        elif is_a(value, MAPPINGS):
-            read = "{h}.get({k}, missing)"
+                expression = DICT_ITEM
+        elif has_type(value, MAPPING_TYPES):
+            expression = "{parent}.get({key}, MISSING)"
         elif not -len(value) <= key < len(value):
-            self.length(holder)
-            return self.given(MISSING, "")
-        shown = repr(key)[:40] if isinstance(key, PLAIN) else "..."
-        label = f"{holder.label}[{shown}]" if label is None else label
-        return self.read(holder, read, key, label, role)
+            self.length(container)
+            return self.root(MISSING)
+        if label is None:
+            shown = repr(key)[:_MAX_KEY_LABEL_LENGTH] if isinstance(key, PLAIN_TYPES) else "..."
+            label = f"{container.label}[{shown}]"
+        return self.read(container, expression, label, key=key, role=role)
 
-    def items(self, holder: Place) -> Iterator[Place]:
-        """All that a built-in container holds, a mapping's keys included."""
-        value, label = holder.value, holder.label
-        self.spend(len(value) // 2 * (not holder.in_key))
-        if is_a(value, MAPPINGS):
-            # A subclass may iterate over anything, as SciPy's `dok_matrix` does over its rows.
-            is_overridden = is_a(value, dict) and _is_python(type(value).__iter__)
-            table = "dict(dict.items({h}))" if is_overridden else "{h}"
-            keys = self.read(holder, f"tuple({table})", None, f"the keys of {label}", "equal")
-            yield from (self.given(key, label) for key in keys.value if not isinstance(key, PLAIN))
-            if not self._at_once(holder, f"{table}.values()", keys.value):
-                yield from (self.item(holder, key) for key in keys.value)
-        elif not self._at_once(holder, "{h}", value):
-            self.length(holder)
-            if is_indexed(value):
-                yield from (self.item(holder, i) for i in range(len(value)))
+    def items(self, container: TrackedValue) -> Iterator[TrackedValue]:
+        """Read all that a built-in container holds, and yield the parts that may have state."""
+        value = container.value
+        if not container.in_cache_key:
+            self.charge(len(value) // 2)  # items take time to check even when they share a lookup
+        if has_type(value, MAPPING_TYPES):
+            yield from self._keys_and_values(container)
+        elif not self._read_in_bulk(container, "{parent}", value):
+            self.length(container)
+            if _is_builtin_sequence(value):
+                yield from (self.item(container, index) for index in range(len(value)))
             elif value:
-                yield from self.listed(holder, "{h}")
+                yield from self.iterate(container, "{parent}")
 
-    def _at_once(self, holder: Place, read: str, value: Any) -> bool:
-        """One slot serves for a set or a long container of what has no state of its own."""
-        if holder.in_key or (len(value) <= _FEW_ITEMS and not isinstance(value, set | frozenset)):
+    def _keys_and_values(self, mapping: TrackedValue) -> Iterator[TrackedValue]:
+        table = "{parent}"
+        # A subclass may iterate over anything, as SciPy's `dok_matrix` does over its rows.
+        if _dict_overrides(mapping.value, "__iter__"):
+            table = "dict(dict.items({parent}))"
+        label = f"the keys of {mapping.label}"
+        keys = self.read(mapping, f"tuple({table})", label, role="equal").value
+        yield from (self.root(x, mapping.label) for x in keys if not isinstance(x, PLAIN_TYPES))
+        if not self._read_in_bulk(mapping, f"{table}.values()", keys):
+            yield from (self.item(mapping, key) for key in keys)
+
+    def iterate(self, parent: TrackedValue, expression: str) -> Iterator[TrackedValue]:
+        """Yield the items of an expression that can be iterated over but not indexed."""
+        self.read(parent, f"list(map(id, {expression}))", parent.label, role="equal")
+        copy = self.read(parent, f"tuple({expression})", parent.label, role="unchecked")
+        if not self._read_in_bulk(copy, "{parent}", copy.value):
+            yield from (self.item(copy, index) for index in range(len(copy.value)))
+
+    def _read_in_bulk(self, parent: TrackedValue, expression: str, members: Any) -> bool:
+        """Try to cover all the items that an expression gives with one lookup; say if that worked.
+
+        It works for a set or a long container whose items have no state of their own. `members` is
+        the container, or a mapping's keys.
+        """
+        is_short = len(members) <= _MAX_SEPARATE_ITEMS and not isinstance(members, set | frozenset)
+        if parent.in_cache_key or is_short:
             return False
-        if not all(is_atom(x) and not is_a(x, Cell) for x in look(read, holder, None)):
+        items = evaluate(expression, parent.value)
+        # Each variable needs a lookup of its own, for its `trainable` flag.
+        if not all(is_stateless(x) and not has_type(x, Cell) for x in items):
             return False
-        self.read(holder, f"Items({read})", None, f"{holder.label}[...]", "equal")
+        self.read(parent, f"AllItems({expression})", f"{parent.label}[...]", role="equal")
         return True
 
-    def namespace(self, holder: Place) -> Place | None:
-        """The dict of an instance's or a module's own attributes."""
-        if not isinstance(look("{h}.__dict__", holder, None), dict):
+    def guard_identity_of_containers(self) -> None:
+        """Require each container to stay the same object, where an equal one would otherwise do."""
+        for lookup in list(self.lookups.values()):
+            if lookup.role == "read" and has_type(lookup.result.value, CONTAINER_TYPES):
+                self.read(lookup.result, "id({parent})", lookup.label, role="equal")
+
+    def environment(self, environ: Any, name: Any) -> None:
+        """Read one variable of `os.environ` or `os.environb`, or all the names if given `None`."""
+        mapping = self.root(environ, "os.environ")
+        if name is None:
+            self.read(mapping, "tuple({parent})", "the keys of os.environ", role="equal")
+        else:
+            self.item(mapping, name)
+
+    # Arrays
+
+    def array_contents(self, array: TrackedValue) -> None:
+        """Keep a copy of an array that may be written to, to compare with at each call."""
+        if (array, _ARRAY_CONTENTS, type(None), None) not in self.lookups:
+            self.read(array, _ARRAY_CONTENTS, array.label, role="equal").value.copy_bytes()
+
+    def read_only_array(self, array: TrackedValue) -> None:
+        """Guard a NumPy array whose memory is read-only, at a cost that does not grow with it.
+
+        Its owner can make it writable, change it and make it read-only again, and only comparing
+        the contents shows that. So a small array is compared, and a large array is trusted for as
+        long as each call finds its memory read-only.
+        """
+        label = array.label
+        if type(array.value) is np.ndarray and array.value.nbytes <= _SMALL_ARRAY_BYTES:
+            self.read(array, READ_ONLY_BYTES, label, role="equal")
+            return
+        owner = array
+        while has_type(owner.value.base, np.ndarray):
+            owner = self.read(owner, "{parent}.base", label, role="unchecked")
+        self.read(owner, READ_ONLY_FLAG, label, role="equal")
+
+    # Attributes
+
+    def builtin_attribute(self, parent: TrackedValue, name: str) -> TrackedValue:
+        """Return an attribute of a built-in object, such as a method's `__func__`."""
+        return self.read(parent, _ATTRIBUTE, parent.label, key=name)
+
+    def instance_dict(self, parent: TrackedValue) -> TrackedValue | None:
+        """Return the `__dict__` of an instance or a module, if it has one."""
+        if not isinstance(evaluate("{parent}.__dict__", parent.value), dict):
             return None
-        return self.read(holder, "{h}.__dict__", None, holder.label, "given")
+        return self.read(parent, "{parent}.__dict__", parent.label, role="unchecked")
 
-    def own(self, holder: Place, name: str, role: str = "read") -> Place:
-        """An attribute that the object itself holds, or `MISSING`."""
-        label, namespace = f"{holder.label}.{name}", self.namespace(holder)
-        if is_a(holder.value, type):
-            return self.read(holder, "{h}.__dict__.get({k}, missing)", name, label, role)
-        if is_stored(holder.value, name):
-            return self.read(holder, "getattr({h}, {k}, missing)", name, label, role)
-        return self.item(namespace, name, label, role) if namespace else self.given(MISSING, "")
+    def own_attribute(self, parent: TrackedValue, name: str, role: Role = "read") -> TrackedValue:
+        """Return an attribute that the object holds itself and does not inherit, or `MISSING`."""
+        label = f"{parent.label}.{name}"
+        instance_dict = self.instance_dict(parent)
+        if has_type(parent.value, type):
+            expression = "{parent}.__dict__.get({key}, MISSING)"
+            return self.read(parent, expression, label, key=name, role=role)
+        if is_stored_outside_dict(parent.value, name):
+            return self.read(parent, _ATTRIBUTE, label, key=name, role=role)
+        if instance_dict is None:
+            return self.root(MISSING)
+        return self.item(instance_dict, name, label, role)
 
-    def inherited(self, holder: Place, name: str) -> Iterator[Place]:
-        """The definitions of an attribute in the holder's classes, nearest first."""
-        for place in self._bases(holder):
-            if not is_trusted(place.value):
-                if (found := self.own(place, name)).value is not MISSING:
-                    yield found
-            elif name in vars(place.value):
-                yield self.given(vars(place.value)[name], name)
+    def class_attributes(self, parent: TrackedValue, name: str) -> Iterator[TrackedValue]:
+        """Yield each definition of an attribute in the object's classes, the nearest first."""
+        for cls in self._classes(parent):
+            if not is_trusted(cls.value):
+                definition = self.own_attribute(cls, name)
+                if definition.value is not MISSING:
+                    yield definition
+            elif name in vars(cls.value):
+                yield self.root(vars(cls.value)[name], name)
 
-    def user_classes(self, holder: Place) -> list[Place]:
-        return [place for place in self._bases(holder) if not is_library(place.value)]
+    def class_of(self, parent: TrackedValue) -> TrackedValue:
+        """Return the class of an instance. Given a class, return that class itself."""
+        if has_type(parent.value, type):
+            return parent
+        return self.read(parent, "type({parent})", type(parent.value).__name__)
 
-    def _bases(self, holder: Place) -> Iterator[Place]:
-        yield (cls := self.class_of(holder))
+    def user_classes(self, parent: TrackedValue) -> list[TrackedValue]:
+        """Return the object's class and base classes, without those that libraries define."""
+        return [cls for cls in self._classes(parent) if not is_library(cls.value)]
+
+    def _classes(self, parent: TrackedValue) -> Iterator[TrackedValue]:
+        cls = self.class_of(parent)
+        yield cls
         for index, base in enumerate(cls.value.__mro__[1:], 1):
             if is_trusted(base):
-                yield self.given(base, base.__name__)
+                yield self.root(base, base.__name__)
             else:
-                yield self.read(cls, "{h}.__mro__[{k}]", index, base.__name__)
+                yield self.read(cls, "{parent}.__mro__[{key}]", base.__name__, key=index)
 
-    def classes(self, holder: Place) -> tuple[type, ...]:
-        value = holder.value
-        return (value if is_a(value, type) else type(value)).__mro__
+    # Functions
 
-    def defaults(self, f: Place, positional: Sequence[str]) -> Iterator[tuple[str, Place]]:
-        """The default of each of a function's parameters that has one."""
-        for index, name in zip(range(len(f.value.__defaults__ or ())), positional[::-1]):
-            yield name, self.item(self.part(f, "__defaults__"), -1 - index, name)
-        for name in f.value.__kwdefaults__ or ():
-            yield name, self.item(self.part(f, "__kwdefaults__"), name, name)
+    def closure_variable(
+        self, function: TrackedValue, index: int, name: str, role: Role = "read"
+    ) -> TrackedValue:
+        """Return what the cell with this index in a function's closure holds."""
+        expression = "cell_contents({parent}.__closure__[{key}], MISSING)"
+        return self.read(function, expression, name, key=index, role=role)
 
-    def class_of(self, holder: Place) -> Place:
-        if is_a(holder.value, type):
-            return holder
-        return self.read(holder, "type({h})", None, type(holder.value).__name__)
-
-
-def is_stored(instance: Any, name: str) -> bool:
-    """Whether it keeps that attribute outside its dict, as slots and named tuples do."""
-    found = next((vars(c)[name] for c in type(instance).__mro__ if name in vars(c)), None)
-    return isinstance(found, _STORED) or name in ("__dict__", "__self__")
+    def defaults(
+        self, function: TrackedValue, positional_names: Sequence[str]
+    ) -> Iterator[tuple[str, TrackedValue]]:
+        """Yield the name and the default value of each parameter that has a default."""
+        count = len(function.value.__defaults__ or ())
+        for from_end, name in zip(range(1, count + 1), reversed(positional_names)):
+            yield name, self.item(self.builtin_attribute(function, "__defaults__"), -from_end, name)
+        for name in function.value.__kwdefaults__ or ():
+            yield name, self.item(self.builtin_attribute(function, "__kwdefaults__"), name, name)
 
 
-def has_item(container: Any, key: Any) -> bool:
-    """Whether the key is known, and looking it up runs no code."""
-    if is_a(container, MAPPINGS):
-        is_overridden = is_a(container, dict) and _is_python(type(container).__getitem__)
-        return key is not MISSING and not is_overridden
-    return is_indexed(container) and type(key) is int
+def classes_of(value: Any) -> tuple[type, ...]:
+    """Return the classes in which the attributes of an instance, or of a class, are looked up."""
+    return (value if has_type(value, type) else type(value)).__mro__
 
 
-def is_indexed(value: Any) -> bool:
-    """Whether it is a built-in sequence, whose `[]` runs no code of the user's."""
+def is_stored_outside_dict(instance: Any, name: str) -> bool:
+    """Return whether an attribute is a plain field, as in `__slots__` or a named tuple."""
+    definition = next(
+        (vars(cls)[name] for cls in type(instance).__mro__ if name in vars(cls)), None
+    )
+    return isinstance(definition, _FIELD_DESCRIPTORS) or name in ("__dict__", "__self__")
+
+
+def can_read_item(container: Any, key: Any) -> bool:
+    """Return whether the key is known, and `container[key]` would run none of the user's code."""
+    if has_type(container, MAPPING_TYPES):
+        return key is not MISSING and not _dict_overrides(container, "__getitem__")
+    return _is_builtin_sequence(container) and type(key) is int
+
+
+def _is_builtin_sequence(value: Any) -> bool:
+    """Return whether the value is indexed by the code of `tuple` or `list`."""
     return getattr(type(value), "__getitem__", None) in (tuple.__getitem__, list.__getitem__)
 
 
-def _is_python(method: Any) -> bool:
+def _dict_overrides(value: Any, method_name: str) -> bool:
+    """Return whether the value is a dict whose class defines that method in Python."""
+    if not has_type(value, dict):
+        return False
+    method = getattr(type(value), method_name)
     return not isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType)

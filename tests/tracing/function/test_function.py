@@ -1,3 +1,5 @@
+"""What `function` traces, what it returns, and how its graph is called."""
+
 import collections
 import dataclasses
 
@@ -172,6 +174,6 @@ def test_a_long_model():
             x = ua.sin(x) * 1.0
         return x
 
-    value, slope = ua.function(ua.value_and_grad(model))(np.float64(0))
-    assert (value.item(), slope.item()) == (0, 1)
+    value, derivative = ua.function(ua.value_and_grad(model))(np.float64(0))
+    assert (value.item(), derivative.item()) == (0, 1)
     assert ua.grad(model)(0.0).item() == 1

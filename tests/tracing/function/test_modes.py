@@ -1,3 +1,5 @@
+"""`Mode` as a context manager."""
+
 import numpy as np
 import pytest
 

@@ -1,4 +1,4 @@
-"""A graph that the guards cannot vouch for is not kept, so every call is right."""
+"""A graph that no guards can make safe to reuse is not cached, so every call is right."""
 
 import collections
 import contextlib
@@ -71,7 +71,7 @@ def test_a_counter(nested, ua_mode):
     assert function.trace_count == 2 * ua_mode.traced
 
 
-def test_a_doubtful_function_has_gradients_and_compiles_nothing():
+def test_an_uncacheable_function_has_gradients_and_compiles_nothing():
     class Counting(type(ua.ImmediateContext("numpy").backend)):
         compiles = 0
 
@@ -79,20 +79,21 @@ def test_a_doubtful_function_has_gradients_and_compiles_nothing():
             self.compiles += 1
             return super().compile(program)
 
-    slope = ua.grad(ua.function(counting(), backend := Counting()))
+    backend = Counting()
+    derivative = ua.grad(ua.function(counting(), backend))
     with one_warning("count"):
-        assert [slope(5.0).item() for _ in range(3)] == [1, 2, 3]
+        assert [derivative(5.0).item() for _ in range(3)] == [1, 2, 3]
     assert backend.compiles == 0
 
 
-def test_only_the_doubtful_signature_runs_eagerly():
+def test_only_the_uncacheable_signature_runs_eagerly():
     function = ua.function(lambda x, noisy: x + np.random.normal() if noisy else x)
     with one_warning("np.random"):
         assert len({function(ONE, noisy).item() for noisy in (True, False) * 3}) == 4
     assert function.trace_count == 2
 
 
-def test_a_flag_that_never_settles():
+def test_a_flag_that_keeps_toggling():
     state = types.SimpleNamespace(on=False)
 
     @ua.function
@@ -394,9 +395,9 @@ def test_a_backward_that_draws():
     rng, reference = np.random.default_rng(0), np.random.default_rng(0)
     noisy = ua.custom_gradient(lambda x: (x, lambda g: g * rng.normal()))
     op = ua.custom_op(lambda x: x, backward=lambda g, x: g * rng.normal())
-    slope = ua.function(ua.grad(noisy))
+    derivative = ua.function(ua.grad(noisy))
     with one_warning("draws from `rng`"):
-        assert [slope(ONE).item() for _ in range(3)] == reference.normal(size=3).tolist()
+        assert [derivative(ONE).item() for _ in range(3)] == reference.normal(size=3).tolist()
     assert_close(
         ua.grad(lambda x: ua.sum(op(x)))(np.ones(10**5)), np.full(10**5, reference.normal())
     )
@@ -566,7 +567,7 @@ def test_a_change_to_a_copy_of_an_argument(mode):
         assert ua.function(update)({"w": ONE}, ONE)[1]["w"].item() == 2
 
 
-def test_slots_that_are_filled_once():
+def test_lazy_defaults_that_are_set_once():
     class Layer:
         scale, started, tables = None, False, {}
 
@@ -628,8 +629,8 @@ def test_arrays_that_need_no_pass():
     assert function(ONE).item() == 400_000
     table[0] = 2
     assert function(ONE).item() == 400_001
-    (signature,) = function._cache.signatures.values()
-    assert [entry.guards.arrays for entry in signature.entries] == [{}]
+    (record,) = function._cache.records.values()
+    assert [cached.guards.array_sizes for cached in record.graphs] == [{}]
     frozen.flags.writeable = True
     frozen[1] = 2
     assert function(ONE).item() == 400_002
@@ -674,7 +675,7 @@ def test_objects_in_the_fields_of_an_array():
     assert function(ONE).item() == 3
 
 
-def test_more_state_than_the_walk_can_hold():
+def test_more_state_than_the_snapshot_can_hold():
     words, config = {f"w{i}": i for i in range(50_000)}, types.SimpleNamespace(scale=2)
     function = ua.function(lambda x, text: x * sum(map(words.get, text.split())) * config.scale)
     with one_warning("over 20,000 pieces"):
@@ -692,9 +693,9 @@ def test_what_the_rule_of_a_custom_op_reads(rule, outside, ua_mode):
         "jvp": lambda ts, x: ts[0] * config.strength,
     }
     op = ua.custom_op(lambda x: x, **{rule: rules[rule]})
-    slope = ua.grad(ua.function(lambda x: op(x))) if outside else ua.function(ua.grad(op))
+    derivative = ua.grad(ua.function(lambda x: op(x))) if outside else ua.function(ua.grad(op))
     for config.strength in (2.0, 3.0, 2.0, 4.0):
-        assert slope(ONE).item() == config.strength
+        assert derivative(ONE).item() == config.strength
 
 
 @pytest.mark.parametrize("mode", ["jax-eager", "jax-traced"])
@@ -770,7 +771,7 @@ def lazy_default(state, x):
 
 
 @pytest.mark.parametrize("step", [differences, larger_at_first, tally, lazy_default])
-def test_a_step_that_fills_a_slot(step):
+def test_a_step_that_sets_a_default(step):
     def model(xs):
         state = types.SimpleNamespace(last=None, counts={})
         return ua.scan(lambda carry, x: (carry, step(state, x)), 0, xs)[1]
