@@ -14,6 +14,7 @@ import contextlib
 import functools
 import getpass
 import importlib.util
+import os
 import random
 import sys
 import types
@@ -301,6 +302,10 @@ class CallAnalysis(ObjectAnalysis):
             function = snapshot.builtin_attribute(f, "__func__")
             instance = snapshot.builtin_attribute(f, "__self__")
             self._call(BoundMethod(function, instance), args, kwargs, has_all_args)
+        elif value is os.getenv and args:
+            # The observer would see this read, but not in a gradient rule that is traced later.
+            environ = snapshot.root(os.environ, "os.environ")
+            self._call(BoundMethod(snapshot.root(Mapping.get), environ), args, kwargs)
         elif type(value) is functools.partial:
             self._escape(snapshot.builtin_attribute(f, "keywords"))
             args = (*snapshot.items(snapshot.builtin_attribute(f, "args")), *args)

@@ -282,6 +282,14 @@ def test_a_library_that_reads_the_environment(read, monkeypatch):
     assert outer.trace_count == 2
 
 
+def test_a_rule_that_reads_the_environment_after_the_trace(monkeypatch):
+    op = ua.custom_op(lambda x: x, backward=lambda g, x: g * int(os.getenv("UA_GAIN")))
+    derivative = ua.grad(ua.function(lambda x: op(x)))
+    for gain in (2, 3):
+        monkeypatch.setenv("UA_GAIN", str(gain))
+        assert derivative(ONE).item() == gain
+
+
 def first_line(path):
     with io.FileIO(path) as file:
         for line in file:
