@@ -158,14 +158,14 @@ class CallFlattener:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
         matcher = self._matcher
-        leaves = matcher.parts((args, kwargs)) if matcher else None
-        if matcher and leaves is not None:
-            structure = matcher.structure
-            specs = [x.spec for x in leaves if type(x) is Tensor]
-            if len(specs) == len(leaves):  # every leaf is already a tensor
-                return FlatCall((structure, *specs), structure, leaves, leaves)
-            if are_leaves(leaves):
-                return _make_flat_call(leaves, structure, structure)
+        if matcher:
+            leaves = matcher.parts((args, kwargs))
+            if leaves is not None:
+                specs = [x.spec for x in leaves if type(x) is Tensor]
+                if len(specs) == len(leaves):  # every leaf is already a tensor
+                    return FlatCall((matcher.structure, *specs), matcher.structure, leaves, leaves)
+                if are_leaves(leaves):
+                    return _make_flat_call(leaves, matcher.structure, matcher.structure)
         call = flatten_call((args, kwargs))
         self._matcher = matcher or Matcher(call.structure)
         return call
