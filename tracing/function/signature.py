@@ -106,7 +106,7 @@ def _as_example(leaf: Any) -> Any:
     """Make a new tensor for a spec or a tensor, so that one passed twice counts as two tensors."""
     if type(leaf) is Tensor:
         return Tensor(leaf._data, leaf.spec)
-    return Tensor(None, leaf) if type(leaf) is TensorSpec else leaf
+    return Tensor(None, leaf) if isinstance(leaf, TensorSpec) else leaf
 
 
 def _make_flat_call(leaves: list[Any], structure: Structure, structure_key: Hashable) -> FlatCall:
@@ -138,7 +138,7 @@ def _make_flat_call(leaves: list[Any], structure: Structure, structure_key: Hash
 
 def _key_of_static_leaf(leaf: Any) -> Hashable:
     """Return a leaf's part of the key. An id stands for an object, so as not to keep it alive."""
-    if type(leaf) is TensorSpec:
+    if isinstance(leaf, TensorSpec):
         raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
     if type(leaf) is types.MethodType:
         return leaf.__func__, id(leaf.__self__)
