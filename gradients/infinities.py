@@ -7,6 +7,7 @@ at the constants, follows their infinities through the ops, and guards only the 
 
 import enum
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -58,13 +59,23 @@ def has_infinity(x: Tensor, fetch: bool = False) -> bool | None:
     """
     if x._finite or x.spec.dtype not in dtypes.FLOATING:
         return False
-    values = _visible_values(x, fetch)
-    if values is None:
-        return None
-    if np.count_nonzero(np.isinf(values)):  # which is quicker than `any` for a small array
-        return True
+    if not _has_finite_torch_sum(x):
+        values = _visible_values(x, fetch)
+        if values is None:
+            return None
+        if np.count_nonzero(np.isinf(values)):  # which is quicker than `any` for a small array
+            return True
     x._finite = not x._borrowed  # the user may yet write to borrowed memory
     return False
+
+
+def _has_finite_torch_sum(x: Tensor) -> bool:
+    """Return whether `x` holds a PyTorch tensor on the CPU, and the tensor's sum is finite.
+
+    In the middle of a PyTorch model, this takes a fraction of the time of a conversion to NumPy.
+    """
+    held = getattr(x._data, "tensor", None)
+    return held is not None and getattr(held, "is_cpu", False) and math.isfinite(held.sum().item())
 
 
 def _visible_values(x: Tensor, fetch: bool = False) -> np.ndarray | None:
@@ -74,13 +85,7 @@ def _visible_values(x: Tensor, fetch: bool = False) -> np.ndarray | None:
     if isinstance(data, Placeholder):
         return data.known
     try:
-        if not _is_on_the_cpu(data):
-            return np.asarray(data) if fetch else None
-        # PyTorch's own tensor converts many times sooner than our wrapper, which also notes who
-        # owns the memory. It cannot convert bfloat16.
-        if hasattr(data, "tensor") and x.spec.dtype not in dtypes.HALF:
-            data = data.tensor.numpy()
-        return np.asarray(data)
+        return np.asarray(data) if fetch or _is_on_the_cpu(data) else None
     except (TypeError, RuntimeError):  # it is another library's tracer, or has been donated
         return None
 
@@ -95,6 +100,10 @@ def is_finite_factor(op: Op, factor: Tensor, y: Tensor) -> bool:
     """Return whether the small, finite result `y` of a product shows that a factor is finite."""
     if not op.bilinear or (factor.spec.size or 0) <= _LARGER * (y.spec.size or 0):
         return False
+    if y.spec.dtype not in dtypes.FLOATING:
+        return False
+    if _has_finite_torch_sum(y):
+        return True
     values = _visible_values(y)
     return values is not None and np.count_nonzero(np.isfinite(values)) == values.size
 
