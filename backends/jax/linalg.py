@@ -1,83 +1,142 @@
-"""The linear algebra kernels that branch on values, or that `jax.numpy` lacks."""
+"""JAX's kernels for linear systems and determinants.
+
+They follow the method of `shared/linalg.py`, whose own versions branch on values in Python and so
+cannot be traced. Each takes an unused `xp`, to have the signature that the shared helpers expect.
+"""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
-from unified_api.backends.shared import linalg
+from unified_api.backends.shared import equilibration, linalg, singularity
+from unified_api.backends.shared.equilibration import Scales
 from unified_api.core import Array
 
+_MAX_UNROLLED_SWAPS = 8  # with more, the unrolled code costs more to compile than a loop
 
-def _reordered(a: Array, sizes: Array) -> tuple[Array, Array]:
-    """Matrices with their columns in a safe order for partial pivoting, and where each one went.
-
-    It reorders every matrix that is not balanced, without a trial.
-    """
-    own = lax.broadcasted_iota(jnp.int32, a.shape[:-1], a.ndim - 2)
-    if not a.size:
-        return a, own
-    balanced = linalg.is_balanced(sizes)
-
-    def by_pivots() -> tuple[Array, Array]:
-        stays = balanced | ~jnp.isfinite(sizes).all(-1)
-        pivots = jnp.vectorize(_pivot_columns, signature="(n,n)->(n)")(a)
-        orders = jnp.where(stays[..., None], own, pivots)
-        return linalg.reordered(jnp, a, orders), jnp.argsort(orders).astype(own.dtype)
-
-    found: tuple[Array, Array] = lax.cond(balanced.all(), lambda: (a, own), by_pivots)
-    return found
+_substitute = functools.partial(lax.linalg.triangular_solve, left_side=True)
 
 
-def _pivot_columns(a: Array) -> Array:
-    """The columns in the order of complete pivoting. JAX has no pivoted QR for TPUs."""
+class _Factors(NamedTuple):
+    """The LU factors of a stack of matrices `a`, which are packed into one array."""
 
-    def eliminate(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        rest, is_left = state
-        sizes = jnp.where(is_left, abs(rest), -1)
-        column = sizes.max(0).argmax()
-        row = sizes[:, column].argmax()
-        pivot = rest[row, column]
-        factors = rest[:, column] / jnp.where(pivot == 0, 1, pivot)
-        rest = (rest - jnp.outer(factors, rest[row])).at[row].set(0)
-        return (rest, is_left.at[column].set(False)), column.astype(jnp.int32)
+    lu: Array
+    permutation: Array  # for each row of `lu`, the row of `a` that it came from
 
-    return lax.scan(eliminate, (a, jnp.ones(len(a), bool)), length=len(a))[1]
+    def permute(self, x: Array) -> Array:
+        """Return the rows of `x` in the order of the pivots."""
+        return jnp.take_along_axis(x, self.permutation[..., None], -2, mode="promise_in_bounds")
+
+    def solve(self, b: Array) -> Array:
+        """Return the solution of `a @ x = b`."""
+        halfway = _substitute(self.lu, self.permute(b), lower=True, unit_diagonal=True)
+        return _substitute(self.lu, halfway, lower=False)
+
+    def solve_transposed(self, b: Array) -> Array:
+        """Return the solution of `self.permute(a).mT @ x = b`."""
+        halfway = _substitute(self.lu, b, lower=False, transpose_a=True)
+        return _substitute(self.lu, halfway, lower=True, transpose_a=True, unit_diagonal=True)
 
 
-def _eliminate(xp: Any, a: Array, b: Array, sizes: Array = None) -> tuple[Array, Array]:
-    reordered, places = _reordered(a, abs(a).sum(-1) if sizes is None else sizes)
-    lu, _, permutation = lax.linalg.lu(reordered)
-    invertible = (jnp.diagonal(lu, 0, -2, -1) != 0).all(-1)
-    x = jnp.take_along_axis(b, permutation[..., None], -2)
-    x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=True, unit_diagonal=True)
-    x = lax.linalg.triangular_solve(lu, x, left_side=True, lower=False)
-    x = jnp.take_along_axis(x, places[..., None], -2, mode="promise_in_bounds")
-    return jnp.where(invertible[..., None, None], linalg.unless_nan(jnp, a, x), jnp.nan), invertible
+def _find_scales(a: Array) -> tuple[Scales, Array]:
+    """Return the scales, which are 1 for a matrix that needs none, and whether any matrix did."""
+    magnitudes = abs(a)
+    ones = jnp.ones(a.shape[:-1])
+
+    def is_running(state: tuple[Scales, Array, Array]) -> Array:
+        _, active, step = state
+        return active.any() & (step < equilibration.max_steps(a.shape[-1]))
+
+    def advance(state: tuple[Scales, Array, Array]) -> tuple[Scales, Array, Array]:
+        old, active, step = state
+        new, continues = equilibration.sinkhorn_step(magnitudes, old.columns)
+        rows = jnp.where(active[..., None], new.rows, old.rows)
+        columns = jnp.where(active[..., None], new.columns, old.columns)
+        return Scales(rows, columns), active & continues, step + 1
+
+    active = equilibration.needs_scaling(jnp, magnitudes, magnitudes.max((-2, -1)))
+    start = Scales(ones, ones), active, jnp.int32(0)
+    scales, _, steps = lax.while_loop(is_running, advance, start)
+    return equilibration.round_scales(jnp, scales), steps > 0
+
+
+def _factor(a: Array) -> _Factors:
+    """Factor each matrix by partial pivoting."""
+    lu, swaps, permutation = lax.linalg.lu(a)
+    size = a.shape[-1]
+    if size > _MAX_UNROLLED_SWAPS:
+        return _Factors(lu, permutation)
+    # JAX turns the swaps into a permutation by a loop, which costs more than the factorization of
+    # a small matrix, both to compile and to run.
+    rows = lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)
+    for k in reversed(range(size - 1)):
+        other = swaps[..., k : k + 1]
+        rows = jnp.where(rows == k, other, jnp.where(rows == other, k, rows))
+    return _Factors(lu, rows)
+
+
+def _solve_and_check(
+    a: Array, b: Array, factors: _Factors, is_scaled: Array
+) -> tuple[Array, Array]:
+    """Return the solutions, and which matrices fail a test in `singularity`."""
+    size, magnitudes = a.shape[-1], abs(a)
+    largest = magnitudes.max((-2, -1))
+    probe = singularity.probe_weights(size) * largest[..., None, None]
+    solutions = factors.solve(jnp.concatenate([b, probe], -1))
+    x, probed = solutions[..., :-1], solutions[..., -1:]
+    peak = abs(probed).max((-2, -1))
+    suspicious = peak > singularity.SUSPICIOUS_SIZE
+
+    def refine_and_test() -> tuple[Array, Array]:
+        # One branch holds both of the rare steps, since each branch is costly to compile.
+        right = probed / peak[..., None, None]
+        left = factors.solve_transposed(singularity.transposed_probe(largest, right))
+        singular = singularity.is_singular(factors.permute(a), largest, left, right)
+        return equilibration.refined(jnp, x, factors.solve(b - a @ x)), suspicious & singular
+
+    x, refused = lax.cond(is_scaled | suspicious.any(), refine_and_test, lambda: (x, suspicious))
+    if size > singularity.MAX_ROWS_WITHOUT_GROWTH:
+        refused |= singularity.has_lost_digits(a, magnitudes, probe, probed)
+    return x, refused
 
 
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
-    return linalg.solve_unless_singular(xp, a, b, _eliminate) if strict else _eliminate(xp, a, b)
+    if not a.size:
+        return b, jnp.ones(a.shape[:-2], bool)
+    scales, is_scaled = _find_scales(a)
+    a, b = scales.apply(a), b * scales.rows[..., None]
+    factors = _factor(a)
+    invertible = (jnp.diagonal(factors.lu, 0, -2, -1) != 0).all(-1)
+    if strict:
+        x, refused = _solve_and_check(a, b, factors, is_scaled)
+        invertible &= ~refused
+    else:
+        x = factors.solve(b)
+    x = linalg.propagate_nan(jnp, a, x * scales.columns[..., None])
+    return jnp.where(invertible[..., None, None], x, jnp.nan), invertible
 
 
 def solve_triangular(xp: Any, a: Array, b: Array, lower: bool) -> Array:
     invertible = (jnp.diagonal(a, 0, -2, -1) != 0).all(-1)
-    x = lax.linalg.triangular_solve(a, b, left_side=True, lower=lower)
-    return jnp.where(invertible[..., None, None], x, jnp.nan)
+    return jnp.where(invertible[..., None, None], _substitute(a, b, lower=lower), jnp.nan)
 
 
 def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
-    reordered, places = _reordered(x, abs(x).sum(-1))
-    sign, logarithm = jnp.linalg.slogdet(reordered)
-    return jnp.where(jnp.isnan(logarithm), jnp.nan, sign * linalg.parity(jnp, places)), logarithm
+    if not x.size:
+        return jnp.ones(x.shape[:-2], x.dtype), jnp.zeros(x.shape[:-2])
+    scales, _ = _find_scales(x)
+    sign, logarithm = jnp.linalg.slogdet(scales.apply(x))
+    logarithm -= scales.log_determinant(jnp)
+    return jnp.where(jnp.isnan(logarithm), jnp.nan, sign), logarithm
 
 
 def cofactors(xp: Any, x: Array) -> Array:
-    result, worked = linalg.cofactors_by_inverse(xp, x, _eliminate, slogdet)
-    by_svd = lambda: jnp.where(worked, result, linalg.cofactors_by_svd(xp, x))
-    return lax.cond(worked.all(), lambda: result, by_svd)
+    result, worked = linalg.cofactors_by_inverse(jnp, x, solve, slogdet)
+    with_svd = lambda: jnp.where(worked, result, linalg.cofactors_by_svd(jnp, x))
+    return lax.cond(worked.all(), lambda: result, with_svd)
 
 
 for _function in (solve, solve_triangular, slogdet, cofactors):

@@ -1,4 +1,8 @@
-"""PyTorch's solvers and factorizations, under the rules of `shared/linalg.py`."""
+"""PyTorch's kernels for linear systems, determinants and factorizations.
+
+They follow the method of `shared/linalg.py`, in double precision. The rare steps for a badly scaled
+or nearly singular matrix are not written again: they run in NumPy, on a copy of the matrix.
+"""
 
 import functools
 from typing import Any
@@ -7,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, linalg
 
-from unified_api.backends.shared import linalg as shared
-from unified_api.backends.shared.linalg import CANCELLED, probe_weights
+from unified_api.backends.shared import equilibration, singularity
+from unified_api.backends.shared.equilibration import Scales
+from unified_api.backends.shared.linalg import is_singular
 from unified_api.backends.torch.arrays import from_numpy, to_numpy
 from unified_api.backends.torch.registry import kernel
 from unified_api.core import Kernel
@@ -18,100 +23,151 @@ _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
 
 
 def _in_double(function: Kernel) -> Kernel:
-    """From a function that gives a tuple, the kernel. An op with one output gives that alone."""
+    """Make a kernel that runs `function` in double precision, and rounds its results back.
+
+    `function` always returns a sequence. The kernel of an op with one output returns that alone.
+    """
 
     @functools.wraps(function)
     def run(*tensors: Tensor, **attrs: Any) -> Any:
-        if wide := _WIDER.get(tensors[0].dtype):
-            ys = function(*[x.to(wide) for x in tensors], **attrs)
-            ys = [y.to(_NARROWER.get(y.dtype, y.dtype)) for y in ys]
+        wide = _WIDER.get(tensors[0].dtype)
+        if wide is None:
+            outputs = function(*tensors, **attrs)
         else:
-            ys = function(*tensors, **attrs)
-        return ys if len(ys) > 1 else ys[0]
+            outputs = function(*[x.to(wide) for x in tensors], **attrs)
+            outputs = [y.to(_NARROWER.get(y.dtype, y.dtype)) for y in outputs]
+        return outputs if len(outputs) > 1 else outputs[0]
 
     return run
 
 
 def _nan_unless(ok: Tensor, y: Tensor) -> Tensor:
+    """Return `y` with NaN throughout the result of each matrix for which `ok` is false."""
     return torch.where(ok.reshape(ok.shape + (1,) * (y.ndim - ok.ndim)), y, torch.nan)
 
 
+def _has_nan(a: Tensor) -> Tensor:
+    return a.isnan().any((-2, -1))
+
+
 @functools.lru_cache(maxsize=64)
-def _weights(size: int, device: Any) -> Tensor:
-    return from_numpy(probe_weights(size), device)
+def _probe_weights(size: int, device: Any) -> Tensor:
+    return from_numpy(singularity.probe_weights(size), device)
 
 
-def _column_orders(a: Tensor, rows: Tensor) -> Tensor | None:
-    """Those of NumPy's kernels, given the sizes of the rows. `None` if the rows are balanced."""
-    if shared.all_balanced(rows, to_numpy):
-        return None
+def _has_large_diagonals(magnitudes: Tensor, largest: Tensor) -> bool:
+    """Return whether no matrix has a small entry on its diagonal, or a NaN anywhere."""
+    if magnitudes.ndim > 2:
+        smallest = magnitudes.diagonal(0, -2, -1).amin(-1)
+        return bool((smallest * equilibration.SMALL_RATIO >= largest).all())
+    # Small systems are solved in loops, and Python compares a few numbers sooner than PyTorch.
+    return bool(min(magnitudes.diagonal().tolist()) * equilibration.SMALL_RATIO >= largest.item())
+
+
+def _find_scales(magnitudes: Tensor) -> Scales | None:
+    """Return the scales for a stack of `abs(a)` on its device, or `None` if it needs none."""
     with np.errstate(all="ignore"):
-        return from_numpy(shared.column_orders(to_numpy(a)), a.device)
+        scales = equilibration.find_scales(to_numpy(magnitudes))
+    if scales is None:
+        return None
+    return Scales(*[from_numpy(x, magnitudes.device) for x in scales])
+
+
+def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the solutions by partial pivoting, and which matrices have no zero pivot."""
+    x, zero_pivot = linalg.solve_ex(a, b)
+    return x, zero_pivot.logical_not()
+
+
+def _eliminate_and_check(
+    a: Tensor, b: Tensor, magnitudes: Tensor, largest: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Do as `_eliminate` does, and also refuse the matrices that fail a test in `singularity`."""
+    size = a.shape[-1]
+    probe = _probe_weights(size, a.device) * (largest[..., None, None] if a.ndim > 2 else largest)
+    solutions, invertible = _eliminate(a, torch.cat([b, probe], -1))
+    x, probed = solutions.split_with_sizes((b.shape[-1], 1), -1)
+    peak = probed.abs().amax((-2, -1))
+    suspicious = peak > singularity.SUSPICIOUS_SIZE
+    if suspicious.any():
+        right = probed / peak[..., None, None]
+        with np.errstate(all="ignore"):
+            singular = is_singular(*map(to_numpy, (a, largest, right)))
+        invertible &= ~(suspicious & from_numpy(np.asarray(singular), a.device))
+    if size > singularity.MAX_ROWS_WITHOUT_GROWTH:
+        invertible &= ~singularity.has_lost_digits(a, magnitudes, probe, probed)
+    return x, invertible
 
 
 @kernel
 @_in_double
 def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
-    sizes = a.abs()
-    rows = sizes.sum(-1)
-    if strict:
-        probe = (rows * _weights(a.shape[-1], a.device)).unsqueeze(-1)
-        b = torch.cat([b, probe], -1)
-    if (orders := _column_orders(a, rows)) is None:
-        x, zero_pivot = linalg.solve_ex(a, b)
-    else:
-        x, zero_pivot = linalg.solve_ex(a.take_along_dim(orders[..., None, :], -1), b)
-        x = x.take_along_dim(orders.argsort()[..., None], -2)
-    invertible = zero_pivot.logical_not()
-    if strict:
-        x, z = x.split_with_sizes((x.shape[-1] - 1, 1), -1)
-        invertible &= ~(probe.abs() < sizes @ z.abs() * CANCELLED).all((-2, -1))
-        if shared.may_grow(a):
-            invertible &= ~shared.has_grown(a, sizes, z, probe)
-    if orders is None and a.ndim == 2 and invertible:
-        return x, invertible  # in half the ops, which is what counts in a loop
-    return _nan_unless(invertible & ~a.isnan().any((-2, -1)), x), invertible
-
-
-def _slogdet(x: Tensor) -> Any:
-    """Unless a matrix is stored by columns, PyTorch factors its transpose, with other pivots."""
-    return linalg.slogdet(x.mT.contiguous().mT)
+    if not a.numel():
+        return _eliminate(a, b)
+    magnitudes = a.abs()
+    largest = magnitudes.amax((-2, -1))
+    is_ordinary = _has_large_diagonals(magnitudes, largest)
+    scales = None if is_ordinary else _find_scales(magnitudes)
+    if scales is not None:
+        a, b = scales.apply(a), b * scales.rows[..., None]
+        magnitudes = a.abs()
+        largest = magnitudes.amax((-2, -1))
+    x, invertible = _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
+    if is_ordinary and a.ndim == 2 and invertible:
+        return x, invertible  # skipping the steps below halves the time of a small system
+    if scales is not None:
+        if strict:
+            x = equilibration.refined(torch, x, _eliminate(a, b - a @ x)[0])
+        x = x * scales.columns[..., None]
+    return _nan_unless(invertible & ~_has_nan(a), x), invertible
 
 
 @kernel
 @_in_double
 def slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
-    if (orders := _column_orders(x, x.abs().sum(-1))) is None:
-        sign, logarithm = _slogdet(x)
-    else:
-        sign, logarithm = _slogdet(x.take_along_dim(orders[..., None, :], -1))
-        sign = sign * shared.parity(torch, orders)
-    known = ~(logarithm.isnan() | x.isnan().any((-2, -1)))
+    magnitudes, scales = x.abs(), None
+    if x.numel() and not _has_large_diagonals(magnitudes, magnitudes.amax((-2, -1))):
+        scales = _find_scales(magnitudes)
+    scaled = x if scales is None else scales.apply(x)
+    # Unless a matrix is stored by columns, PyTorch factors its transpose, which has other pivots.
+    sign, logarithm = linalg.slogdet(scaled.mT.contiguous().mT)
+    if scales is not None:
+        logarithm = logarithm - scales.log_determinant(torch)
+    known = ~(logarithm.isnan() | _has_nan(x))
     return _nan_unless(known, sign), _nan_unless(known, logarithm)
 
 
 @kernel
 @_in_double
 def solve_triangular(a: Tensor, b: Tensor, lower: bool) -> tuple[Tensor]:
-    known = a.diagonal(0, -2, -1).all(-1) & ~(a.tril() if lower else a.triu()).isnan().any((-2, -1))
+    triangle = a.tril() if lower else a.triu()
+    known = a.diagonal(0, -2, -1).all(-1) & ~_has_nan(triangle)
     return (_nan_unless(known, linalg.solve_triangular(a, b, upper=not lower)),)
 
 
 def _factorize(function: Kernel, x: Tensor, **attrs: Any) -> list[Tensor]:
+    """Run a factorization, with NaN throughout for a matrix that holds NaN or infinity.
+
+    LAPACK may fail on such values, ignore them or never return, so it gets an identity instead.
+    """
     finite = x.isfinite().all((-2, -1))
-    x = torch.where(finite[..., None, None], x, torch.eye(*x.shape[-2:], device=x.device).to(x))
+    identity = torch.eye(*x.shape[-2:], device=x.device).to(x)
+    x = torch.where(finite[..., None, None], x, identity)
     return [_nan_unless(finite, y) for y in function(x, **attrs)]
 
 
 def _cholesky(x: Tensor) -> list[Tensor]:
+    """Return the lower factors, with NaN throughout for a matrix that is not positive definite."""
     lower, failure = linalg.cholesky_ex(x)
     return [_nan_unless(failure == 0, lower)]
 
 
 def _qr(x: Tensor, full: bool) -> tuple[Tensor, Tensor]:
+    """Return `Q` and `R`, with signs such that the diagonal of `R` is not negative."""
     q, r = linalg.qr(x, "complete" if full else "reduced")
-    negative = (r.real < 0).tril().triu().any(-1, keepdim=True)
-    return torch.where(negative.mT, -q, q), torch.where(negative, -r, r).triu()
+    negative_on_diagonal = (r.real < 0).tril().triu()
+    negative_rows = negative_on_diagonal.any(-1, keepdim=True)
+    return torch.where(negative_rows.mT, -q, q), torch.where(negative_rows, -r, r).triu()
 
 
 _FACTORIZATIONS: dict[str, Kernel] = {
@@ -120,4 +176,5 @@ _FACTORIZATIONS: dict[str, Kernel] = {
     "qr": _qr,
     "svd": lambda x, full: linalg.svd(x, full),
 }
-kernel.update({n: _in_double(functools.partial(_factorize, f)) for n, f in _FACTORIZATIONS.items()})
+for _name, _function in _FACTORIZATIONS.items():
+    kernel[_name] = _in_double(functools.partial(_factorize, _function))

@@ -1,105 +1,297 @@
-"""Factoring small matrices of doubles in place, where a call of LAPACK would be most of the time.
+"""Emits the routines that solve and factor small float64 matrices in place.
 
-Each task takes a share of a stack of matrices. Sizes are operands, so one routine serves all.
+For such matrices a call to LAPACK would be most of the time. Each task takes a share of a stack of
+matrices. The sizes are operands, so one compiled routine serves every shape.
+
+`eliminate` follows the method of `backends/shared/linalg.py` step by step. The reasons for its
+scaling and for its test of singularity are in `equilibration.py` and `singularity.py` there.
 """
+
+from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from unified_api.backends.native.codegen.builder import DOUBLE, WORD, Function, Operand, Value
+from unified_api.backends.native.ir.routines import MAX_RIGHT_SIDES
+from unified_api.backends.shared import equilibration, singularity
 
-_DWARFED = 16.0  # an entry so many times the pivot, in its row, makes a better one
+# Larger matrices are left to NumPy, which also checks them for growth during elimination.
+_MAX_ROWS = singularity.MAX_ROWS_WITHOUT_GROWTH
+
+
+@dataclass
+class _Doubles:
+    """A row-major matrix of doubles in memory. Indexing it emits a load or a store.
+
+    With a `width` of 1 it is a vector, and takes a single index.
+    """
+
+    start: Value
+    width: Operand = 1
+
+    def __getitem__(self, index: Operand | tuple[Operand, Operand]) -> Value:
+        return self._address(index).load(DOUBLE)
+
+    def __setitem__(self, index: Operand | tuple[Operand, Operand], value: Operand) -> None:
+        stored = value if isinstance(value, Value) else self.start.f.constant(DOUBLE, value)
+        self._address(index).store(stored)
+
+    def _address(self, index: Operand | tuple[Operand, Operand]) -> Value:
+        row, column = index if isinstance(index, tuple) else (index, 0)
+        return self.start.at((row * self.width + column) * 8)
+
+
+@dataclass
+class _System:
+    """One matrix `[a, b]` of the stack: a square matrix with any right sides beside it."""
+
+    work: _Doubles
+    rows: Value
+    columns: Value  # of `a` and `b` together
+    probes: Value  # 1 if the last column holds the probe's weights, and otherwise 0
+    summary: _Doubles  # two numbers that the routine reports
 
 
 @contextlib.contextmanager
 def _each(f: Function, start: Operand, stop: Value) -> Iterator[Value]:
+    """Emit a loop over a range that may be empty, and give its index."""
     with f.when(stop > start), f.loop(start, stop) as loop:
         yield loop.index
 
 
 @contextlib.contextmanager
-def _matrices(f: Function) -> Iterator[tuple[Callable[[Value, Value], Value], Value, Value, Value]]:
-    """Where a matrix has each entry, its rows and columns, and its place in a stack of scalars."""
-    (stack, scalars), (count, tasks, rows, columns) = f.operands(2), f.operands(6, WORD)[2:]
+def _each_system(f: Function) -> Iterator[_System]:
+    """Emit a loop over this task's share of the stack."""
+    stack, summaries = f.operands(2)
+    count, tasks, rows, columns, probes = f.operands(7, WORD)[2:]
     task = f.parameters[1]
     with _each(f, task * count // tasks, (task + 1) * count // tasks) as index:
-        matrix = stack.at(index * rows * columns * 8)
-        yield lambda i, j: matrix.at((i * columns + j) * 8), rows, columns, scalars.at(index * 8)
+        work = _Doubles(stack.at(index * rows * columns * 8), columns)
+        yield _System(work, rows, columns, probes, summary=_Doubles(summaries.at(index * 16)))
 
 
-def _largest(
-    f: Function, entry: Callable[[Value], Value], start: Value, stop: Value
-) -> list[Value]:
-    """The index and the magnitude of the largest entry in a range that is not empty."""
-    with f.loop(start, stop, 1, start, abs(entry(start).load(DOUBLE))) as search:
-        best, largest = search.carried
-        size = abs(entry(search.index).load(DOUBLE))
-        wins = size > largest
-        search.carried = [wins.select(search.index, best), wins.select(size, largest)]
-    return search.carried
+def _new_vector(f: Function) -> _Doubles:
+    return _Doubles(f.reserve(_MAX_ROWS * 8))
 
 
-def _swap(first: Value, second: Value) -> None:
-    a, b = first.load(DOUBLE), second.load(DOUBLE)
-    first.store(b)
-    second.store(a)
+def _total(f: Function, count: Value, term: Callable[[Value], Value]) -> Value:
+    """Emit the sum of `term(i)` for `i` below `count`, which is at least 1."""
+    with f.loop(0, count, 1, f.constant(DOUBLE, 0)) as loop:
+        loop.carried = [loop.carried[0] + term(loop.index)]
+    return loop.carried[0]
+
+
+def _maximum(f: Function, count: Value, term: Callable[[Value], Value]) -> Value:
+    """Emit the largest of 0 and `term(i)` for `i` below `count`, which is at least 1."""
+    with f.loop(0, count, 1, f.constant(DOUBLE, 0)) as loop:
+        loop.carried = [loop.carried[0].at_least(term(loop.index))]
+    return loop.carried[0]
+
+
+def _copy_system(f: Function, system: _System, copy: _Doubles) -> Value:
+    """Copy the system, and return the largest magnitude in its square part."""
+    with _each(f, 0, system.rows) as i, _each(f, 0, system.columns) as j:
+        copy[i, j] = system.work[i, j]
+    return _maximum(f, system.rows, lambda i: _maximum(f, system.rows, lambda j: abs(copy[i, j])))
+
+
+def _needs_scaling(f: Function, rows: Value, a: _Doubles, largest: Value) -> Value:
+    """Emit `equilibration.needs_scaling`."""
+    threshold = largest * (1 / equilibration.SMALL_RATIO)
+    is_small = lambda i, j: abs(a[i, j]) < threshold
+
+    def count_nonzero(test: Callable[[Value, Value], Value]) -> Value:
+        term = lambda i, j: (test(i, j) & (abs(a[i, j]) > 0)).cast(DOUBLE)
+        return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
+
+    def has_small_and_lower_entries() -> list[Value]:
+        lower = count_nonzero(lambda i, j: j < i)
+        nonzero = lower + count_nonzero(lambda i, j: j >= i)
+        return [(count_nonzero(is_small) * equilibration.RARE_RATIO > nonzero) & (lower > 0)]
+
+    has_small_diagonal = _total(f, rows, lambda i: is_small(i, i).cast(DOUBLE)) > 0
+    return f.unless(has_small_diagonal, [has_small_diagonal], has_small_and_lower_entries)[0]
+
+
+def _find_scales(
+    f: Function, rows: Value, a: _Doubles, row_scales: _Doubles, column_scales: _Doubles
+) -> None:
+    """Emit Sinkhorn's iteration, which leaves scales that are not yet rounded."""
+    with f.loop(0, rows) as loop:
+        column_scales[loop.index] = 1
+
+    def update_column(j: Value) -> Value:
+        """Return how far the column's sum was from 1, or NaN to end the iteration."""
+        total = _total(f, rows, lambda i: row_scales[i] * abs(a[i, j]))
+        deviation = abs(total * column_scales[j] - 1)
+        column_scales[j] = 1 / total
+        in_range = (total < equilibration.MAX_SCALE) & (total > 1 / equilibration.MAX_SCALE)
+        return in_range.select(deviation, math.nan)
+
+    steps = equilibration.max_steps(_MAX_ROWS)
+    with f.loop(0, steps) as iteration:
+        with f.loop(0, rows) as loop:
+            i = loop.index
+            row_scales[i] = 1 / _total(f, rows, lambda j: abs(a[i, j]) * column_scales[j])
+        continues = _total(f, rows, update_column) > equilibration.SUM_TOLERANCE
+        iteration.index = continues.select(iteration.index, steps)  # which ends the loop
+
+
+def _round_scales(f: Function, rows: Value, scales: _Doubles) -> Value:
+    """Emit `equilibration.round_scales` in place, and return the sum of the base-2 exponents."""
+
+    def round_one(i: Value) -> Value:
+        power = (scales[i].view("i") & equilibration.EXPONENT_BITS).view("f")
+        scales[i] = power = ((power > 0) & (power < math.inf)).select(power, 1)
+        return ((power.view("i") >> 52) - 1023).cast(DOUBLE)
+
+    return _total(f, rows, round_one)
+
+
+def _equilibrate(f: Function, system: _System, a: _Doubles, column_scales: _Doubles) -> list[Value]:
+    """Scale the system, and return its new largest magnitude and the sum of the exponents."""
+    work, rows, row_scales = system.work, system.rows, _new_vector(f)
+    _find_scales(f, rows, a, row_scales, column_scales)
+    exponent = _round_scales(f, rows, row_scales) + _round_scales(f, rows, column_scales)
+    with _each(f, 0, rows) as i, _each(f, 0, system.columns - system.probes) as j:
+        work[i, j] *= row_scales[i]
+        with f.when(j < rows):
+            work[i, j] *= column_scales[j]
+    return [_copy_system(f, system, a), exponent]
+
+
+def _factor(f: Function, system: _System, a: _Doubles) -> None:
+    """Factor the matrix by partial pivoting, and apply `inv(L)` to the right sides.
+
+    The rows of the copy `a` are swapped too. The first number of the summary becomes the sign of
+    the swaps, or 0 if a pivot is 0.
+    """
+    work, rows, columns = system.work, system.rows, system.columns
+    system.summary[0] = 1
+    with _each(f, 0, rows) as k:
+        with f.loop(k, rows, 1, k, abs(work[k, k])) as search:
+            best, size = search.carried
+            rival = abs(work[search.index, k])
+            wins = rival > size
+            search.carried = [wins.select(search.index, best), wins.select(rival, size)]
+        best, _ = search.carried
+        with f.when(best.differs(k)):
+            system.summary[0] = -system.summary[0]
+            with _each(f, 0, columns) as j:
+                for matrix in (work, a):
+                    matrix[k, j], matrix[best, j] = matrix[best, j], matrix[k, j]
+        pivot = work[k, k]
+        with f.when(pivot.equals(0)):
+            system.summary[0] = 0
+        with f.when(pivot.differs(0)), _each(f, k + 1, rows) as i:
+            work[i, k] = multiplier = work[i, k] / pivot
+            with _each(f, k + 1, columns) as j:
+                work[i, j] -= multiplier * work[k, j]
+
+
+def _substitute_back(f: Function, system: _System) -> None:
+    """Apply `inv(U)` to the right sides, which makes them the solutions."""
+    work, rows = system.work, system.rows
+    with _each(f, 0, rows) as from_last, _each(f, rows, system.columns) as j:
+        k = rows - 1 - from_last
+        work[k, j] = x = work[k, j] / work[k, k]
+        with _each(f, 0, k) as i:
+            work[i, j] -= work[i, k] * x
+
+
+def _refine(f: Function, system: _System, copy: _Doubles) -> None:
+    """Emit one step of iterative refinement for each solution but the probe's."""
+    work, rows, correction = system.work, system.rows, _new_vector(f)
+    with _each(f, rows, system.columns - system.probes) as j:
+        with _each(f, 0, rows) as k:  # find the residual, and solve with L
+            correction[k] = copy[k, j] - _total(f, rows, lambda i: copy[k, i] * work[i, j])
+            with _each(f, 0, k) as i:
+                correction[k] -= work[k, i] * correction[i]
+        with _each(f, 0, rows) as from_last:  # solve with U
+            k = rows - 1 - from_last
+            change = correction[k] / work[k, k]
+            work[k, j] += (abs(change) < math.inf).select(change, 0)
+            with _each(f, 0, k) as i:
+                correction[i] -= work[i, k] * change
+
+
+def _is_singular(f: Function, system: _System, a: _Doubles, largest: Value, peak: Value) -> Value:
+    """Emit `singularity.is_singular`. `peak` is the largest magnitude in the probe's solution."""
+    work, rows, left = system.work, system.rows, _new_vector(f)
+    right = lambda i: work[i, system.columns - 1] / peak
+    with _each(f, 0, rows) as k:  # solve with the transpose of U
+        left[k] = right(k) * largest
+        with _each(f, 0, k) as i:
+            left[k] -= work[i, k] * left[i]
+        left[k] /= work[k, k]
+    with _each(f, 0, rows) as from_last:  # solve with the transpose of L
+        k = rows - 1 - from_last
+        with _each(f, 0, k) as i:
+            left[i] -= work[k, i] * left[k]
+
+    def sum_of_terms(function: Callable[[Value], Value]) -> Value:
+        term = lambda i, j: function(left[i] * a[i, j] * right(j))
+        return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
+
+    expected = _total(f, rows, lambda i: right(i) * right(i)) * largest
+    rounding = sum_of_terms(abs) * singularity.SINGULAR_DISTANCE
+    error = abs(sum_of_terms(lambda term: term) - expected)
+    return expected < rounding + 2 * error
 
 
 def eliminate(f: Function) -> None:
-    """`[a, b]` becomes `[u, solve(a, b)]`. Its scalar is the sign of the swaps.
+    """Emit the routine that turns each `[a, b]` into `[lu, solve(a, b)]`.
 
-    Each pivot is the largest in its column and nearly so in its row, which is rook pivoting. So the
-    scales of neither do any harm. Below each pivot is kept the column that it came from.
+    `lu` holds the factors of `a` after scaling. The summary's first number is the sign of the row
+    swaps, or 0 if the matrix is singular, and then the solutions are NaN. Its second number is the
+    power of 2 by which scaling multiplied the determinant.
     """
-    with _matrices(f) as (at, rows, columns, sign):
-        sign.store(f.constant(DOUBLE, 1))
-        with _each(f, 0, rows - 1) as k:
-            with f.loop(0, 1, 1, k) as walk:
-                (column,) = walk.carried
-                row, size = _largest(f, lambda i: at(i, column), k, rows)
-                other, rival = _largest(f, lambda j: at(row, j), k, rows)
-                moves = rival > size * _DWARFED
-                walk.carried = [moves.select(other, column)]
-                walk.index = moves.select(walk.index - 1, walk.index)  # which goes round again
-            with f.when(row.differs(k)):
-                sign.store(-sign.load(DOUBLE))
-                with _each(f, k, columns) as j:
-                    _swap(at(k, j), at(row, j))
-            with f.when(column.differs(k)):
-                sign.store(-sign.load(DOUBLE))
-                with _each(f, 0, rows) as i:
-                    _swap(at(i, k), at(i, column))
-            pivot = at(k, k).load(DOUBLE)
-            with f.when(pivot.differs(0)), _each(f, k + 1, rows) as i:
-                factor = at(i, k).load(DOUBLE) / pivot
-                with _each(f, k + 1, columns) as j:
-                    at(i, j).store(at(i, j).load(DOUBLE) - factor * at(k, j).load(DOUBLE))
-            at(k + 1, k).store(column)
-        with _each(f, 0, rows) as back, _each(f, rows, columns) as j:
-            k = rows - 1 - back
-            x = at(k, j).load(DOUBLE) / at(k, k).load(DOUBLE)
-            at(k, j).store(x)
-            with _each(f, 0, k) as i:
-                at(i, j).store(at(i, j).load(DOUBLE) - at(i, k).load(DOUBLE) * x)
-        with _each(f, 1, rows) as back:
-            k = rows - 1 - back
-            column = at(k + 1, k).load(WORD)
-            with f.when(column.differs(k)), _each(f, rows, columns) as j:
-                _swap(at(k, j), at(column, j))
+    width = _MAX_ROWS + MAX_RIGHT_SIDES + 1
+    a = _Doubles(f.reserve(_MAX_ROWS * width * 8), width)  # the system before elimination
+    column_scales = _new_vector(f)
+    with _each_system(f) as system:
+        work, rows, last = system.work, system.rows, system.columns - 1
+        largest = _copy_system(f, system, a)
+        is_scaled = _needs_scaling(f, rows, a, largest)
+        largest, system.summary[1] = f.unless(
+            is_scaled,
+            [largest, f.constant(DOUBLE, 0)],
+            lambda: _equilibrate(f, system, a, column_scales),
+        )
+        with f.when(system.probes > 0), _each(f, 0, rows) as i:
+            work[i, last] *= largest
+        _factor(f, system, a)
+        _substitute_back(f, system)
+        with f.when(system.probes > 0):
+            with f.when(is_scaled):
+                _refine(f, system, a)
+            peak = _maximum(f, rows, lambda i: abs(work[i, last]))
+            with f.when(peak > singularity.SUSPICIOUS_SIZE):
+                singular = _is_singular(f, system, a, largest, peak)
+                system.summary[0] = singular.select(0, system.summary[0])
+        refused = system.summary[0].equals(0)
+        with f.when(is_scaled | refused), _each(f, 0, rows) as i, _each(f, rows, last + 1) as j:
+            work[i, j] *= refused.select(math.nan, column_scales[i])
 
 
 def cholesky(f: Function) -> None:
-    """A matrix becomes its lower factor. Its scalar is 0 if that worked, and otherwise NaN."""
-    with _matrices(f) as (at, rows, _, status):
-        status.store(zero := f.constant(DOUBLE, 0))
+    """Emit the routine that turns each matrix into its lower Cholesky factor.
+
+    The summary's first number is 0 if the matrix is positive definite, and otherwise NaN.
+    """
+    with _each_system(f) as system:
+        work, rows = system.work, system.rows
+        system.summary[0] = 0
         with _each(f, 0, rows) as k:
-            pivot = at(k, k).load(DOUBLE)
+            pivot = work[k, k]
             with f.when(~((pivot > 0) & (pivot < math.inf))):
-                status.store(f.constant(DOUBLE, math.nan))
-            at(k, k).store(root := f.intrinsic("sqrt", pivot))
+                system.summary[0] = math.nan
+            work[k, k] = root = f.intrinsic("sqrt", pivot)
             with _each(f, k + 1, rows) as i:
-                at(k, i).store(zero)
-                at(i, k).store(factor := at(i, k).load(DOUBLE) / root)
+                work[k, i] = 0
+                work[i, k] = multiplier = work[i, k] / root
                 with _each(f, k + 1, i + 1) as j:
-                    at(i, j).store(at(i, j).load(DOUBLE) - factor * at(j, k).load(DOUBLE))
+                    work[i, j] -= multiplier * work[j, k]

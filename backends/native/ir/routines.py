@@ -6,6 +6,9 @@ from typing import NamedTuple, TypeAlias
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
 from unified_api.backends.native.ir.loop_nests import Loops, Tile
 
+# The most right sides that `Builtin.ELIMINATE` has room for. With more, LAPACK is faster.
+MAX_RIGHT_SIDES = 64
+
 
 class Builtin(enum.StrEnum):
     ELIMINATE = enum.auto()

@@ -1,106 +1,111 @@
-"""Solving and factoring small matrices without leaving native code. NumPy takes the large ones."""
+"""The native rules for solving and factoring small matrices. Larger matrices are left to NumPy.
 
-import functools
+Each rule copies its operands into a float64 work array, and calls a routine of
+`codegen/emit_factorization.py`, which works in place.
+"""
+
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from unified_api.backends.native.ir.lazy_arrays import Array, apply, cast, constant
-from unified_api.backends.native.ir.routines import Builtin
+from unified_api.backends.native.ir.routines import MAX_RIGHT_SIDES, Builtin
 from unified_api.backends.native.ir.steps import Call, place
 from unified_api.backends.native.rules.elements import reduced
 from unified_api.backends.native.schedule.loop_planning import MOST_TASKS, TASK_CYCLES
 from unified_api.backends.native.schedule.scheduler import Scheduler, Site, rules
-from unified_api.backends.shared.linalg import CANCELLED, probe_weights
-from unified_api.core import Ints, dtypes
-
-_MOST_ROWS, _MOST_COLUMNS = 24, 64
-_holds = functools.partial(apply, dtype=dtypes.bool)
+from unified_api.backends.shared.singularity import MAX_ROWS_WITHOUT_GROWTH, probe_weights
+from unified_api.core import dtypes
 
 
-def _fits(a: Array, columns: int = 0) -> bool:
-    return 0 < a.shape[-1] <= _MOST_ROWS and columns <= _MOST_COLUMNS and a.size > 0
+class _Factored(NamedTuple):
+    """The results of a routine, whose own docstring says what each of them holds."""
+
+    work: Array
+    status: Array  # the first number of each matrix's summary
+    exponent: Array  # the second number
 
 
-def _factored(s: Scheduler, routine: Builtin, *parts: Array) -> tuple[Array, Array]:
-    """What a routine makes of matrices that are put side by side, and its scalar for each."""
+def _is_small(a: Array, right_sides: int = 0) -> bool:
+    """Return whether the routines take these matrices. They also refuse an empty stack."""
+    return a.size > 0 and a.shape[-1] <= MAX_ROWS_WITHOUT_GROWTH and right_sides <= MAX_RIGHT_SIDES
+
+
+def _call_routine(s: Scheduler, routine: Builtin, *parts: Array, probes: int = 0) -> _Factored:
+    """Schedule a routine on stacks of matrices that are put side by side.
+
+    `probes` is 1 if the last part is the probe of a checked solve, and otherwise 0.
+    """
     *batch, rows, _ = parts[0].shape
     columns = sum(x.shape[-1] for x in parts)
-    work, start = s.block.new((*batch, rows, columns), dtypes.float64), 0
+    work = s.block.new((*batch, rows, columns), dtypes.float64)
+    start = 0
     for x in parts:
         target = work.part(len(batch) + 1, start, x.shape[-1])
         s.block.put(target, cast(x, dtypes.float64), apart=True)
         start += x.shape[-1]
-    scalars, count = s.block.new(tuple(batch), dtypes.float64), math.prod(batch)
-    cycles = count * (rows * rows * columns + 20 * rows)
+    summaries = s.block.new((*batch, 2), dtypes.float64)
+    count = math.prod(batch)
+    cycles = count * (rows * rows * columns + 20 * rows)  # a division takes about 20
     tasks = max(1, min(count, cycles // TASK_CYCLES, MOST_TASKS))
-    operands = [place(work), place(scalars), *[(None, n) for n in (count, tasks, rows, columns)]]
+    sizes = [(None, n) for n in (count, tasks, rows, columns, probes)]
+    operands = [place(work), place(summaries), *sizes]
     label = f"{routine} {'x'.join(map(str, work.shape))}"
-    reads, writes = [work.buffer], [work.buffer, scalars.buffer]
+    reads, writes = [work.buffer], [work.buffer, summaries.buffer]
     s.block.append(Call(reads, writes, routine, operands, label, cycles, tasks))
-    return work, scalars
+    whole_stack = tuple((0, n, 1) for n in batch)
+    status, exponent = (summaries.sliced((*whole_stack, i)) for i in range(2))
+    return _Factored(work, status, exponent)
 
 
 def _diagonal(x: Array) -> Array:
     return x.moved(x.shape[:-1], lambda old: (0, (*old[:-2], old[-2] + old[-1])))
 
 
-def _along_rows(s: Scheduler, combine: str, x: Array) -> Array:
+def _reduce_last_axis(s: Scheduler, combine: str, x: Array) -> Array:
     return reduced(s, combine, x, (len(x.shape) - 1,), x.shape[:-1])
 
 
-def _spread(s: Scheduler, x: Array, shape: Ints) -> Array:
-    """With more axes at the end."""
-    added = (0,) * (len(shape) - len(x.shape))
-    return s.settled(x).moved(shape, lambda old: (0, old + added))
+def _compare(name: str, a: Array, b: Array | float) -> Array:
+    return apply(name, a, b, dtype=dtypes.bool)
 
 
 @rules
 def solve(s: Scheduler, site: Site, a: Array, b: Array, strict: bool) -> list[Array] | None:
-    """As `solve_unless_singular`."""
-    if not _fits(a, b.shape[-1]):
+    if not _is_small(a, b.shape[-1]):
         return None
-    n, last = a.shape[-1], len(a.shape) - 1
-    a = s.settled(cast(a, dtypes.float64))
-    sizes, probes = apply("abs", a), []
-    if strict:
-        weights = constant(probe_weights(n)).broadcast(a.shape[:-1])
-        probe = s.settled(apply("multiply", _along_rows(s, "add", sizes), weights))
-        probes.append(_spread(s, probe, (*probe.shape, 1)))
-    work, _ = _factored(s, Builtin.ELIMINATE, a, b, *probes)
-    fine = _along_rows(s, "minimum", _holds("not_equal", _diagonal(work), 0))
-    if strict:
-        null = apply("abs", work.part(last, work.shape[-1] - 1, 1)).transposed().broadcast(a.shape)
-        bound = apply("multiply", _along_rows(s, "add", apply("multiply", sizes, null)), CANCELLED)
-        cancelled = _along_rows(s, "minimum", _holds("less", apply("abs", probe), bound))
-        fine = apply("bitwise_and", fine, apply("bitwise_invert", cancelled))
-    fine = s.settled(fine)
-    x = apply("where", _spread(s, fine, b.shape), work.part(last, n, b.shape[-1]), math.nan)
-    return [cast(x, b.dtype), fine]
+    size = a.shape[-1]
+    probes = [constant(probe_weights(size)).broadcast((*a.shape[:-1], 1))] if strict else []
+    work, sign, _ = _call_routine(s, Builtin.ELIMINATE, a, b, *probes, probes=len(probes))
+    x = work.part(len(a.shape) - 1, size, b.shape[-1])
+    return [cast(x, b.dtype), _compare("not_equal", sign, 0)]
 
 
 @rules
 def solve_triangular(s: Scheduler, site: Site, a: Array, b: Array, lower: bool) -> Any:
-    return s.expand(site, a, b, lower=lower) if _fits(a, b.shape[-1]) else None
+    return s.expand(site, a, b, lower=lower) if _is_small(a, b.shape[-1]) else None
 
 
 @rules
 def slogdet(s: Scheduler, site: Site, a: Array) -> list[Array] | None:
-    if not _fits(a):
+    if not _is_small(a):
         return None
-    work, parity = _factored(s, Builtin.ELIMINATE, a)
+    work, swap_sign, exponent = _call_routine(s, Builtin.ELIMINATE, a)
     pivots = _diagonal(work)
-    singular = s.settled(_along_rows(s, "maximum", _holds("equal", pivots, 0)))
-    logarithm = _along_rows(s, "add", apply("log", apply("abs", pivots)))
+    singular = _compare("equal", swap_sign, 0)
+    logarithm = _reduce_last_axis(s, "add", apply("log", apply("abs", pivots)))
+    logarithm = apply("subtract", logarithm, apply("multiply", exponent, math.log(2)))
     logarithm = s.settled(apply("where", singular, -math.inf, logarithm))
-    sign = apply("multiply", parity, _along_rows(s, "multiply", apply("copysign", 1, pivots)))
-    sign = apply("where", singular, 0, sign)
-    sign = apply("where", _holds("equal", logarithm, logarithm), sign, math.nan)
+    pivot_sign = _reduce_last_axis(s, "multiply", apply("copysign", 1, pivots))
+    sign = apply("where", singular, 0, apply("multiply", swap_sign, pivot_sign))
+    sign = apply("where", _compare("equal", logarithm, logarithm), sign, math.nan)
     return [cast(sign, a.dtype), cast(logarithm, a.dtype)]
 
 
 @rules
 def cholesky(s: Scheduler, site: Site, a: Array) -> Array | None:
-    if not _fits(a):
+    if not _is_small(a):
         return None
-    factor, status = _factored(s, Builtin.CHOLESKY, a)
-    return cast(apply("add", factor, _spread(s, status, a.shape)), a.dtype)
+    factor, status, _ = _call_routine(s, Builtin.CHOLESKY, a)
+    # The status is 0 or NaN, so adding it to every entry marks the matrices that failed.
+    for_each_entry = status.moved(a.shape, lambda old: (0, (*old, 0, 0)))
+    return cast(apply("add", factor, for_each_entry), a.dtype)

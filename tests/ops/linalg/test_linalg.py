@@ -2,6 +2,7 @@
 
 import itertools
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -9,6 +10,7 @@ from scipy.linalg import hilbert
 
 import unified_api as ua
 from tests.ops.table.row import normal
+from unified_api.ops.linalg.solving import solve_op
 from unified_api.testing import assert_close
 
 linalg = ua.linalg
@@ -60,6 +62,33 @@ def test_singular_matrices_raise_though_rounding_hides_the_zero_pivot(ua_mode):
             ua_mode.run(linalg.inv, singular)
 
 
+def are_invertible(a):
+    """Return the flag for each matrix on which `solve` and `inv` base their error."""
+    return solve_op.apply(a, a[..., :1], strict=True)[1]
+
+
+@pytest.mark.parametrize("size", [3, 8, 30])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_no_rank_deficient_matrix_passes_as_regular(ua_mode, size):
+    rng, count = np.random.default_rng(size), 6000 // size
+    left, right = rng.integers(-5, 6, (2, count, size, size - 1))
+    # In these the null vector has three entries, so most rows do not meet it.
+    sparse = rng.integers(-9, 10, (count, size, size)) * (rng.random((count, size, size)) < 0.2)
+    sparse += 10 * np.eye(size, dtype=int)
+    sparse[..., 0] = 3 * sparse[..., 1] + 7 * sparse[..., 2]
+    a = np.concatenate([left @ right.mT, sparse, sparse.mT]).astype(float)
+    rows, columns = 2.0 ** rng.integers(-60, 60, (2, len(a), size, 1))
+    assert not np.any(ua_mode.run(are_invertible, np.concatenate([a, a * rows * columns.mT])))
+
+
+@pytest.mark.parametrize("size", [20, 100])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_a_recurrence_that_grows_is_not_singular(ua_mode, size):
+    a = np.eye(size) - 16 * np.eye(size, k=1)
+    found = ua_mode.run(linalg.solve, a, np.eye(size)[-1])
+    assert_close(found, 16.0 ** np.arange(size)[::-1])
+
+
 def test_poor_scaling_is_not_singularity(ua_mode):
     scales = np.array([1e-30, 1, 1e30])
     x = np.stack([np.diag(scales), normal(3, 3) * scales, normal(3, 3) * scales[:, None]])
@@ -100,6 +129,40 @@ def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
     sign, logarithm = np.linalg.slogdet(a)
     expected = sign, logarithm + np.log(scales).sum((1, 2))
     assert_close(list(map(tuple, logarithms)), [expected] * 2)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (8, 1), (30, 1)])
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_rows_and_columns_may_both_be_badly_scaled(ua_mode, size, unit):
+    a, _ = badly_scaled(size)
+    a, b = a * unit, normal(20, size, 2)
+    rows, columns = 2.0 ** np.random.default_rng(0).integers(-100, 100, (2, 20, size, 1))
+
+    def f(scaled):
+        solution = linalg.solve(scaled, b * rows) * columns
+        inverse = linalg.inv(scaled) * columns * rows.mT
+        return solution, inverse, tuple(linalg.slogdet(scaled))
+
+    sign, logarithm = np.linalg.slogdet(a)
+    determinant = sign, logarithm + np.log(rows * columns).sum((1, 2))
+    expected = np.linalg.solve(a, b), np.linalg.inv(a), determinant
+    assert_close(ua_mode.run(f, a * rows * columns.mT), expected)
+
+
+def test_large_entries_in_one_row_and_one_column_do_not_swamp_the_rest(ua_mode):
+    # Every row and column already has a largest entry of 1, so dividing by it would not help.
+    a = np.array([[2, 1, 1], [1, 1e-20, 2e-20], [1, 3e-20, 1e-20]])
+    with mpmath.workdps(80):
+        exact = mpmath.matrix(a.tolist())
+        expected = np.array((exact**-1).tolist(), float), float(mpmath.det(exact))
+    found = ua_mode.run(lambda a: (linalg.inv(a), linalg.det(a)), a)
+    assert_close(found, expected, atol=0)
+
+
+def test_scaling_costs_an_ill_conditioned_matrix_no_digits(ua_mode):
+    a, x = np.vander(np.linspace(0, 1, 15)), normal(15, 8)
+    found = np.asarray(ua_mode.run(linalg.solve, a, a @ x))
+    assert abs(found - x).max() < 2e-5  # without refinement the error is about 1e-3
 
 
 def test_elimination_that_loses_its_digits_raises(ua_mode):
