@@ -1,8 +1,14 @@
-"""Which variable each leaf of a gradient belongs to.
+"""Records what an optimizer needs to know about gradients, and cannot read from them.
 
 A gradient is a tree of plain tensors, which may be scaled, summed and passed between compiled
-functions before an optimizer gets it. Only its paths survive all of that. So each tree of variables
-that is differentiated is noted here, and an optimizer looks up where its own variables stood.
+functions before an optimizer gets it. Only its paths survive all of that. So `grad` and tapes note
+two things here, for each trainable variable:
+
+- its *origins*, the differentiated trees in which it stood, from which an optimizer learns the path
+  of the variable's gradient;
+- whether the loss used it or left it *idle*, in which case an optimizer must skip it.
+
+A compiled function makes these notes only while it is traced. Nothing here keeps a variable alive.
 """
 
 import dataclasses
@@ -15,33 +21,51 @@ from unified_api.core.trees import Structure, dotted
 from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 
-_MOST_ORIGINS = 32  # for one variable, which may stand beside a new one at every step
-_MOST_PATHS = 256
+_MAX_ORIGINS = 32  # kept per variable, which may stand beside a new variable at every step
+_MAX_CACHED_PATHS = 256
 
 _clock = itertools.count()
-_paths: dict[Hashable, tuple[str, ...]] = {}
+_cached_paths: dict[Hashable, tuple[str, ...]] = {}
 
 
 @final
 @dataclasses.dataclass(eq=False, slots=True)
 class Origin:
-    """A tree that has been differentiated. It keeps none of its leaves alive."""
+    """A tree that has been differentiated.
+
+    Attributes:
+        paths: The dotted paths of all its leaves.
+        variables: Its trainable variables, by path.
+        time: When it was last differentiated, by the clock of `now`.
+    """
 
     paths: tuple[str, ...]
-    variables: dict[str, weakref.ref[Variable]]  # the trainable ones
+    variables: dict[str, weakref.ref[Variable]]
     time: int = 0
 
 
 @final
 @dataclasses.dataclass(eq=False, slots=True)
 class _History:
-    """What is known of one variable."""
+    """What is known of one variable.
+
+    Attributes:
+        variable: The variable.
+        origins: The trees that have held it, or another variable in its place.
+        latest_gradient: The tensor that was last made as its gradient.
+        ever_idle: Whether any loss has certainly not used it.
+        ever_used: Whether any loss may have used it.
+        idle_since_step: Whether a loss may have left it idle since an optimizer last received its
+            gradient.
+        used_since_step: Whether a loss may have used it in that time.
+        loses_mark: Whether its `IdleGradient` has been seen to reach an optimizer unmarked.
+    """
 
     variable: weakref.ref[Variable]
     origins: dict[Hashable, Origin]
-    gradient: weakref.ref[Any] | None = None  # the latest
-    was_idle: bool = False
-    was_used: bool = False
+    latest_gradient: weakref.ref[Any] | None = None
+    ever_idle: bool = False
+    ever_used: bool = False
     idle_since_step: bool = False
     used_since_step: bool = False
     loses_mark: bool = False
@@ -51,71 +75,81 @@ _histories: dict[int, _History] = {}  # by id, since `==` on variables compares 
 
 
 def note(structure: Structure, leaves: Sequence[Any], gradients: Sequence[Any]) -> None:
-    """Record that `gradients` are those of the `leaves` of a tree."""
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Variable) and x.trainable]
-    if not places:
+    """Record that a tree with these leaves has been differentiated, and gave these gradients."""
+    indices = [i for i, x in enumerate(leaves) if isinstance(x, Variable) and x.trainable]
+    if not indices:
         return
-    histories = [_history(leaves[index]) for index in places]
-    for history, index in zip(histories, places):
+    histories = [_history(leaves[index]) for index in indices]
+    for history, index in zip(histories, indices):
         gradient = gradients[index]
-        history.gradient = None if gradient is None else weakref.ref(gradient)
+        history.latest_gradient = None if gradient is None else weakref.ref(gradient)
         is_marked = type(gradient) is IdleGradient
         if is_marked:
             history.idle_since_step = True
         if is_marked and gradient.used is False:
-            history.was_idle = True
+            history.ever_idle = True
         elif gradient is not None:
-            history.was_used = history.used_since_step = True
+            history.ever_used = history.used_since_step = True
     paths = paths_of(structure)
-    key = (paths, *places, *histories)
-    if (origin := histories[0].origins.get(key)) is None:
-        origin = Origin(paths, {paths[i]: x.variable for i, x in zip(places, histories)})
-        _add(key, origin, histories)
+    key = (paths, *indices, *histories)
+    origin = histories[0].origins.get(key)
+    if origin is None:
+        origin = Origin(paths, {paths[i]: x.variable for i, x in zip(indices, histories)})
+        _add_origin(key, origin, histories)
     origin.time = now()
 
 
 def now() -> int:
-    """A time that is later than that of every origin."""
+    """Return a time that is later than that of every origin so far."""
     return next(_clock)
 
 
 def paths_of(structure: Structure) -> tuple[str, ...]:
-    """`dotted`, cached without the structure, whose static parts might keep a model alive."""
+    """Return the dotted paths of a structure's leaves, from a cache."""
+    # The structure itself is no part of the key, since its static values might keep a model alive.
     key = (hash(structure), *structure.paths())
-    if (paths := _paths.get(key)) is None:
-        if len(_paths) >= _MOST_PATHS:
-            _paths.clear()
-        paths = _paths[key] = tuple(dotted(structure))
+    paths = _cached_paths.get(key)
+    if paths is None:
+        if len(_cached_paths) >= _MAX_CACHED_PATHS:
+            _cached_paths.clear()
+        paths = _cached_paths[key] = tuple(dotted(structure))
     return paths
 
 
 def origins_of(variables: Sequence[Variable]) -> list[Origin]:
-    """The trees that have held any of the variables, the one last differentiated first."""
+    """Return the origins of all these variables, the most recently differentiated first."""
     histories = filter(None, [_histories.get(id(x)) for x in variables])
-    found = {origin for history in histories for origin in list(history.origins.values())}
-    return sorted(found, key=lambda origin: -origin.time)
+    origins = {origin for history in histories for origin in list(history.origins.values())}
+    return sorted(origins, key=lambda origin: -origin.time)
 
 
 def is_latest_gradient(gradient: object, variable: Variable) -> bool:
-    """Whether this is the very tensor that was last made as the variable's gradient."""
+    """Return whether this is the very tensor that was last made as the variable's gradient."""
     history = _histories.get(id(variable))
-    return bool(history and history.gradient and history.gradient() is gradient)
+    if history is None or history.latest_gradient is None:
+        return False
+    return history.latest_gradient() is gradient
 
 
 def is_never_used(variable: Variable) -> bool:
-    """Whether `grad` has been asked for its gradient, and no loss has yet depended on it."""
+    """Return whether the variable's gradient has been asked for, and no loss has ever used it."""
     history = _histories.get(id(variable))
-    return history is not None and history.was_idle and not history.was_used
+    return history is not None and history.ever_idle and not history.ever_used
 
 
 def is_used_since_step(variable: Variable) -> bool:
-    """Return whether a loss is known to have depended on the variable since its last step."""
+    """Return whether a loss has been seen to use the variable since its last step."""
     history = _histories.get(id(variable))
     return history is not None and history.used_since_step
 
 
 def record_step(variable: Variable, gradient: object) -> bool:
-    """Note that an optimizer has received this gradient, and return whether it may be idle."""
+    """Record that an optimizer has received this gradient, and return whether it may be idle.
+
+    The mark of an `IdleGradient` says so, but NumPy and most ops drop the mark. The notes since the
+    last step then decide. If there are none, as when a compiled function made the gradient, then it
+    may be idle if this variable's mark has been dropped before.
+    """
     is_marked = type(gradient) is IdleGradient
     history = _histories.get(id(variable))
     if history is None:
@@ -131,18 +165,25 @@ def record_step(variable: Variable, gradient: object) -> bool:
 
 
 def _history(variable: Variable) -> _History:
-    if (key := id(variable)) not in _histories:
-        forget = _histories.pop
-        _histories[key] = _History(weakref.ref(variable, lambda _: forget(key, None)), {})
+    """Return the variable's history, which is made on first use and goes when the variable does."""
+    key = id(variable)
+    if key not in _histories:
+        forget = _histories.pop  # bound now, since the global may be gone when Python exits
+        _histories[key] = _History(weakref.ref(variable, lambda _: forget(key, None)), origins={})
     return _histories[key]
 
 
-def _add(key: Hashable, origin: Origin, histories: Sequence[_History]) -> None:
-    """File it under its variables, and under those that they have replaced."""
+def _add_origin(key: Hashable, origin: Origin, histories: Sequence[_History]) -> None:
+    """Add a new origin to the histories of its variables, and of any that they have replaced.
+
+    Those are the variables of the earlier origins that have the same paths. Their optimizer can
+    then see that another variable stands where its own did.
+    """
     earlier = {x for history in histories for x in list(history.origins.values())}
-    replaced = [x() for old in earlier if old.paths == origin.paths for x in old.variables.values()]
+    alike = [old for old in earlier if old.paths == origin.paths]
+    replaced = [reference() for old in alike for reference in old.variables.values()]
     for history in {*histories, *[_history(x) for x in replaced if x is not None]}:
         history.origins[key] = origin
-        if len(history.origins) > _MOST_ORIGINS:
-            oldest, _ = min(history.origins.items(), key=lambda item: item[1].time)
-            history.origins.pop(oldest, None)
+        if len(history.origins) > _MAX_ORIGINS:
+            times = {old_key: old.time for old_key, old in list(history.origins.items())}
+            history.origins.pop(min(times, key=times.__getitem__), None)

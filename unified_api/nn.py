@@ -1,15 +1,21 @@
-"""Modules, layers and functions for neural networks."""
+"""Modules, layers, activations and losses for neural networks.
+
+The capitalized names are layers, with PyTorch's arguments and channels first. The lower-case names
+are functions, and those for images take channels last.
+"""
 
 from unified_api.modules.attention import MultiheadAttention
-from unified_api.modules.convolution import (
-    AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool1d, MaxPool2d,
-)  # fmt: skip
-from unified_api.modules.layers import Dropout, Embedding, Flatten, Linear, Sequential
+from unified_api.modules.convolution import Conv1d, Conv2d, ConvTranspose2d
+from unified_api.modules.layers import Dropout, Embedding, Flatten, Linear
 from unified_api.modules.module import Buffer, Module
 from unified_api.modules.normalization import (
     BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm,
 )  # fmt: skip
+from unified_api.modules.pooling import (
+    AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d,
+)  # fmt: skip
 from unified_api.modules.recurrent import GRU, LSTM
+from unified_api.modules.sequential import Sequential
 from unified_api.ops.nn.activations import (
     gelu, log_sigmoid, log_softmax, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip

@@ -6,7 +6,7 @@ import unified_api as ua
 from tests.fuzz.batches import batches
 from tests.fuzz.beside_torch import Verdict, compare
 from tests.fuzz.scripts import generate
-from unified_api.modules.optimizers import algorithms, matching
+from unified_api.modules.optimizers import base, matching
 
 NUMPY = [mode for mode in ua.modes() if str(mode).startswith("numpy")]
 OTHERS = [mode for mode in ua.modes() if mode not in NUMPY]
@@ -32,12 +32,12 @@ def test_training_on_other_backends(mode):
 
 
 def test_decay_of_an_idle_layer_is_found(monkeypatch):
-    monkeypatch.setattr(algorithms, "IdleGradient", None)
-    monkeypatch.setattr(algorithms, "record_step", lambda variable, gradient: False)
+    monkeypatch.setattr(base, "IdleGradient", None)
+    monkeypatch.setattr(base, "record_step", lambda variable, gradient: False)
     assert ", and not " in next(differences(range(50), ua.modes()[0]))
 
 
 def test_the_gradient_of_another_layer_is_found(monkeypatch):
-    places = matching._places
-    monkeypatch.setattr(matching, "_places", lambda *args: places(*args)[::-1])
+    places = matching._paths_in
+    monkeypatch.setattr(matching, "_paths_in", lambda *args: places(*args)[::-1])
     assert any(differences(range(50), ua.modes()[0]))

@@ -21,7 +21,10 @@ _FORMER_HOMES = {
     """,
     "debug": "tracing.effects tracing.numerics",
     "linalg": "ops.factorizations ops.least_squares ops.norms ops.solving",
-    "nn": "ops.activations ops.attention ops.convolution ops.layers ops.losses",
+    "nn": """
+        modules.convolution modules.layers
+        ops.activations ops.attention ops.convolution ops.layers ops.losses
+    """,
     "optim": "modules.optimizers",
     "random": "ops.generator",
     "tree": "structure",

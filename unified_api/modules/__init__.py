@@ -1,4 +1,8 @@
-"""Models and their training, on variables and trees.
+"""Models and their training: `Module`, the layers of `ua.nn`, and the optimizers of `ua.optim`.
 
-Guards watch every attribute of a module that this code is given, so it must keep no other state.
+A module is a tree whose leaves are its variables, so every transform takes one. Layers have
+PyTorch's arguments, defaults, attribute names and shapes, so that its checkpoints load as they are.
+
+A compiled function's guards watch every attribute of a module that this package's code is given.
+So a layer must keep whatever decides its result in its attributes, and nowhere else.
 """

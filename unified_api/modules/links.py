@@ -1,4 +1,4 @@
-"""Keeps static attributes that lead back into a module, such as `self.f = self.times`, in step.
+"""Makes what a module stores about itself, such as `self.f = self.times`, follow each copy of it.
 
 A module is rebuilt from its leaves whenever it is mapped, differentiated or traced, and what the
 copy stores must read the copy. So before a module is flattened, a `Link` replaces each callable

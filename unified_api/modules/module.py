@@ -1,4 +1,10 @@
-"""`Module`: a plain class that is also a tree, whose leaves are its variables."""
+"""`Module`, the base class of models and layers, and how a module is flattened and rebuilt.
+
+A module is a tree. Its *state*, which is the variables, generators, tensors, arrays and submodules
+among its attributes, makes up its children. Everything else is static, and is kept in the tree's
+structure. An attribute such as a list may mix the two: it is then a child in which `None` stands
+for each static item, and a *selection* records which items are state.
+"""
 
 import contextlib
 import functools
@@ -15,18 +21,22 @@ from unified_api.core.references import is_plain_function
 from unified_api.core.static import Slot
 from unified_api.errors import ArgumentTypeError
 from unified_api.modules import holders, links
+from unified_api.modules.links import SCALAR_TYPES
 from unified_api.modules.recipes import attributes_of
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.ops.variable import Variable
 from unified_api.tracing.training_mode import note_training_branch
 
-_PLAIN = frozenset({bool, int, float, str, type(None)})
-
 
 @final
 class Buffer(Variable):
-    """A variable that is saved with its module but never trained, such as a running mean."""
+    """A variable that is saved with its module but never trained, such as a running mean.
+
+    Args:
+        value: The initial value, which fixes the shape.
+        dtype: The dtype. By default it is that of `value`.
+    """
 
     __slots__ = ()
 
@@ -38,32 +48,41 @@ class Buffer(Variable):
 
 
 class Module:
-    """A model, or a part of one. Set attributes in `__init__`, and write `__call__`.
+    """The base class of models and layers. Set attributes in `__init__`, and write `__call__`.
 
-    As a tree, its leaves are the variables, generators and arrays among its attributes, at any
-    depth. All else, such as a size, an `eps` or a function, is static.
+    A module is a tree, so `grad`, `function`, `vmap` and `tree.map` take it. Its leaves are the
+    variables, generators, tensors and arrays among its attributes, at any depth, and also inside
+    lists, dicts and dataclasses. Everything else, such as a size or a function, is static. Unlike
+    in PyTorch, there is no `forward`, no `ModuleList`, and no need to call `super().__init__()`.
 
-    >>> class Scale(ua.nn.Module):
-    ...     def __init__(self):
-    ...         self.weight, self.power = ua.Variable(3.0), 2.0
-    ...     def __call__(self, x):
-    ...         return x * self.weight**self.power
-    >>> vars(ua.grad(lambda net: net(1.0))(Scale()))
-    {'training': True, 'weight': Tensor(6., dtype=float64), 'power': 2.0}
+    Args:
+        *args, **kwargs: The arguments of a subclass's `__init__`. `Module` itself takes none.
+
+    Example:
+        >>> class Scale(ua.nn.Module):
+        ...     def __init__(self):
+        ...         self.weight, self.power = ua.Variable(3.0), 2.0
+        ...     def __call__(self, x):
+        ...         return x * self.weight**self.power
+        >>> vars(ua.grad(lambda net: net(1.0))(Scale()))
+        {'training': True, 'weight': Tensor(6., dtype=float64), 'power': 2.0}
     """
 
+    # Packages that cannot import this class recognize a module by these two attributes.
     _is_module = True  # for `trees.is_module`
-    _keeps_tables = True  # tells `load_state` that a file may lack its arrays and generators
+    _keeps_tables = True  # for `load_state`: a file may lack a module's arrays and generators
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        caller = next(base for base in cls.__mro__ if "__call__" in vars(base))
-        is_our_layer = caller is not Module and caller.__module__.startswith("unified_api.")
-        if is_our_layer and "forward" in vars(cls):
-            cls.__call__ = Module.__call__  # type: ignore[method-assign]  # since ours would skip it
-        trees.register_class(cls, _take_apart, functools.partial(_rebuild, cls))
+        defines_call = next(base for base in cls.__mro__ if "__call__" in vars(base))
+        is_ours = defines_call.__module__.startswith("unified_api.")
+        if is_ours and defines_call is not Module and "forward" in vars(cls):
+            # The inherited layer would run and ignore `forward`, so make the call raise.
+            cls.__call__ = Module.__call__  # type: ignore[method-assign]
+        trees.register_class(cls, _flatten, functools.partial(_rebuild, cls))
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        # `object.__init__` leaves this check to any class that defines `__new__`.
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise ArgumentTypeError(f"{cls.__name__}() takes no arguments, as it has no __init__")
         module = super().__new__(cls)
@@ -71,13 +90,21 @@ class Module:
         return module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the module's output. A subclass defines this where PyTorch's defines `forward`.
+
+        Args:
+            *args, **kwargs: The inputs, as the subclass defines them.
+
+        Raises:
+            ArgumentTypeError: The subclass does not define `__call__`.
+        """
         raise ArgumentTypeError(
             f"{type(self).__name__} needs a method `__call__`, which is PyTorch's `forward`"
         )
 
     @property
     def training(self) -> bool:
-        """Whether the module is in training, as it is at first. `train` and `eval` set this."""
+        """Whether the module is in training mode, as it is at first. `train` and `eval` set it."""
         is_training: bool = self.__dict__.get("training", True)
         if is_training and current().tracing:
             # Our own layers differ in training only by drawing or assigning, which a graph shows.
@@ -91,11 +118,27 @@ class Module:
         self.__dict__["training"] = mode
 
     def variables(self) -> dict[str, Variable]:
-        """Every variable by its path, frozen ones and buffers too. A shared one appears once."""
+        """Return every variable, including buffers and frozen variables.
+
+        Returns:
+            A dict by dotted path, such as `"hidden.0.weight"`. A tied variable appears once, under
+            its first path.
+        """
         return _variables_of(self)
 
     def parameters(self) -> dict[str, Any]:
-        """The inexact variables that are trainable; in a gradient, the tensors in their places."""
+        """Return the trainable floating-point and complex variables.
+
+        A module that has no such variables, frozen or not, gives its floating-point and complex
+        tensors. So the gradient of a module gives the gradient of each parameter.
+
+        Returns:
+            A dict by dotted path, like PyTorch's `dict(named_parameters())`.
+
+        Example:
+            >>> list(ua.nn.BatchNorm1d(3).parameters())
+            ['weight', 'bias']
+        """
         holders.register(self)  # a copy that `tree.map` made has not been through `__new__`
         if weights := weights_of(self):
             return {name: x for name, x in weights.items() if x.trainable}
@@ -103,10 +146,22 @@ class Module:
         return {name: x for name, x in named if isinstance(x, Tensor) and x.spec.inexact}
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` to `mode` here and in every module inside, as for dropout."""
+        """Set `training` on this module and on every module inside it.
+
+        Args:
+            mode: `True` to apply dropout and use batch statistics, or `False` to evaluate.
+
+        Returns:
+            This module.
+
+        Raises:
+            ArgumentTypeError: `mode` is not a bool or an integer.
+        """
         if not isinstance(mode, bool | int | np.bool_):
             raise ArgumentTypeError(f"train: mode must be True or False, got {mode!r:.60}")
-        vars(self).pop("training", None)  # so that a trace from before `eval` serves again
+        # Falling back on the default restores the attributes exactly, so that a graph that
+        # was traced before `eval` passes its guards again.
+        vars(self).pop("training", None)
         if self.training != bool(mode):
             vars(self)["training"] = bool(mode)
         for _, module in _submodules(self):
@@ -114,26 +169,30 @@ class Module:
         return self
 
     def eval(self) -> Self:
-        """`train(False)`."""
+        """Switch to evaluation, as `train(False)` does, and return this module."""
         return self.train(False)
 
     def freeze(self) -> Self:
-        """Make its variables not `trainable`, so that they get no gradient and no update."""
+        """Make every variable untrainable, and return this module.
+
+        `grad` gives `None` for a frozen variable, and optimizers leave it alone. Running statistics
+        are still updated until `eval` is called.
+        """
         for variable in self.variables().values():
             variable.trainable = False
         return self
 
     def unfreeze(self) -> Self:
-        """Make all its variables `trainable`, except for the buffers."""
+        """Make every variable but the buffers trainable, and return this module."""
         for variable in self.variables().values():
             variable.trainable = not isinstance(variable, Buffer)
         return self
 
     def __repr__(self) -> str:
-        own = {name: x for name, x in _attributes(self).items() if name[0] != "_"}
+        public = {name: x for name, x in _attributes(self).items() if not name.startswith("_")}
         if self.training:
-            del own["training"]
-        shown = [f"{name}={_brief(x)}" for name, x in own.items() if not _holds(x, _is_module)]
+            del public["training"]
+        shown = [f"{name}={_brief(x)}" for name, x in public.items() if not _holds(x, _is_module)]
         header = f"{type(self).__name__}({', '.join(shown)})"
         if weights := weights_of(self).values():
             header += f"  # {sum(x.size for x in weights):,} parameters"
@@ -144,25 +203,28 @@ class Module:
 
 
 def weights_of(tree: Any) -> dict[str, Variable]:
-    """The variables that can be trained, whether or not they are frozen now."""
+    """Return the variables of a tree for which `is_weight` holds, by their dotted paths."""
     variables = _variables_of(tree)
     return {name: x for name, x in variables.items() if is_weight(x)}
 
 
 def is_weight(x: Any) -> bool:
+    """Return whether `x` is a variable that can be trained, even if it is frozen now."""
     return isinstance(x, Variable) and x.spec.inexact and type(x) is not Buffer
 
 
 def _variables_of(tree: Any) -> dict[str, Variable]:
-    found, structure = trees.flatten(tree)
+    """Return the variables of a tree, each by its first dotted path."""
+    leaves, structure = trees.flatten(tree)
     names: dict[Variable, str] = {}
-    for name, leaf in zip(trees.dotted(structure), found):
+    for name, leaf in zip(trees.dotted(structure), leaves):
         if isinstance(leaf, Variable):
             names.setdefault(leaf, name)
     return {name: variable for variable, name in names.items()}
 
 
 def _brief(x: Any) -> str:
+    """Return a short description of an attribute, for its module's `repr`."""
     if isinstance(x, Operand) or is_array(x):
         return f"{x.dtype}{list(x.shape)}"
     if isinstance(x, Generator):
@@ -171,15 +233,17 @@ def _brief(x: Any) -> str:
 
 
 def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
-    found, structure = _parts(_attributes(module))
-    return ((name, x) for name, x in zip(trees.dotted(structure), found) if _is_module(x))
+    """Return the module's direct submodules, each with its dotted path."""
+    items, structure = _items(_attributes(module))
+    return ((name, x) for name, x in zip(trees.dotted(structure), items) if _is_module(x))
 
 
-# As a tree. A container keeps its place among the children, with `None` for each static leaf.
+# Flattening and rebuilding
 
-# In a module that was rebuilt, as for gradients, which leaves are children whatever they now hold.
-_MASKS = "_children"
-_STATE = (Operand, Module, Generator, TensorSpec, Slot)
+# A rebuilt module may hold anything in place of its state: a gradient has `None` for a frozen
+# weight. This attribute then keeps the selections, so that the module flattens as its original did.
+_SELECTIONS = "_children"
+_STATE_TYPES = (Operand, Module, Generator, TensorSpec, Slot)  # the last two stand in for tensors
 
 
 def _is_module(x: Any) -> bool:
@@ -187,98 +251,116 @@ def _is_module(x: Any) -> bool:
 
 
 def _is_state(x: Any) -> bool:
-    return isinstance(x, _STATE) or is_array(x)
+    return isinstance(x, _STATE_TYPES) or is_array(x)
 
 
-def _parts(value: Any) -> tuple[list[Any], trees.Structure]:
+def _items(value: Any) -> tuple[list[Any], trees.Structure]:
+    """Flatten a value, with each module in it taken as one leaf."""
     return trees.flatten_above(value, _is_module)
 
 
 def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    return any(map(is_wanted, _parts(value)[0]))
+    items, _ = _items(value)
+    return any(map(is_wanted, items))
 
 
 def _attributes(module: Module) -> dict[str, Any]:
+    """Return the attributes that belong in the tree. `training` is always the first."""
     attributes = {"training": module.training, **attributes_of(module)}
-    attributes.pop(_MASKS, None)
+    attributes.pop(_SELECTIONS, None)
     return attributes
 
 
-def _take_apart(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
-    masks = getattr(module, _MASKS, {})
+def _flatten(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
+    """Return the module's children, its layout, and the children's names.
+
+    The layout has a tuple `(name, selection, static)` for each attribute, in one of three forms:
+
+    - `(name, None, value)` for a static attribute;
+    - `(name, True, ())` for an attribute that is state;
+    - `(name, selection, static_items)` for a container with state in it. The selection is that
+      container with a bool in place of each item.
+
+    This runs for every layer at each call of a compiled function, so the usual cases come first.
+    """
+    selections = getattr(module, _SELECTIONS, {})
     children = {}
-    is_plain = True
-    callables: list[Any] = []
-    layout: list[tuple[str, Any, Any]] = []  # a name, which leaves are children, and the others
+    layout: list[tuple[str, Any, Any]] = []
+    is_simple = True  # every static value is a scalar or a plain function
+    link_candidates: list[Any] = []
     for name, value in _attributes(module).items():
-        mask = masks.get(name)
-        if mask is None and type(value) in _PLAIN:
+        selection = selections.get(name)
+        if selection is None and type(value) in SCALAR_TYPES:
             layout.append((name, None, value))
-        elif mask is True or _is_state(value):
+        elif selection is True or _is_state(value):
             children[name] = value
             layout.append((name, True, ()))
-        elif mask is None and is_plain_function(value):
+        elif selection is None and is_plain_function(value):
             layout.append((name, None, value))
         else:
-            is_plain = False
-            parts, structure, chosen = _chosen(value, mask)
-            static = [x for x, is_child in zip(parts, chosen) if not is_child]
-            callables += filter(links.may_need_link, static)
-            if any(chosen):
-                state = [x if is_child else None for x, is_child in zip(parts, chosen)]
+            is_simple = False
+            items, structure, selected = _select_state(value, selection)
+            static = [x for x, is_selected in zip(items, selected) if not is_selected]
+            link_candidates += filter(links.may_need_link, static)
+            if any(selected):
+                state = [x if is_selected else None for x, is_selected in zip(items, selected)]
                 children[name] = structure.unflatten(state)
-                layout.append((name, structure.unflatten(chosen), static))
+                layout.append((name, structure.unflatten(selected), static))
             else:
                 layout.append((name, None, value))
-    if callables or links.leading_outside:
-        twin = links.with_links(module, callables)
-        if twin is not module:
-            return _take_apart(twin)
-    fixed = _plain_layout(tuple(layout), repr(layout)) if is_plain else trees.Fixed(layout)
+    if link_candidates or links.leading_outside:
+        linked = links.with_links(module, link_candidates)
+        if linked is not module:
+            return _flatten(linked)
+    fixed = _cached_layout(tuple(layout), repr(layout)) if is_simple else trees.Fixed(layout)
     return list(children.values()), fixed, list(children)
 
 
 @functools.lru_cache(maxsize=256)
-def _plain_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
-    """Cached, since each traced call flattens every layer. `text` tells 1 from 1.0 in the key."""
+def _cached_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
+    """Return a simple layout as a `Fixed`. Its `text` keeps 1 and 1.0 apart in the cache's key."""
     return trees.Fixed(list(layout))
 
 
-def _chosen(value: Any, mask: Any) -> tuple[list[Any], trees.Structure, list[bool]]:
-    """The parts of an attribute, its structure, and which of the parts are children."""
-    if mask is not None:
-        before, structure = trees.flatten_unchecked(mask)
-        with contextlib.suppress(ArgumentTypeError):  # its structure has been changed since
-            parts = trees.leaves_like(structure, value, "")
-            chosen = [was_child or _holds(x, _is_state) for x, was_child in zip(parts, before)]
-            return parts, structure, chosen
-    parts, structure = _parts(value)
-    return parts, structure, list(map(_is_state, parts))
+def _select_state(value: Any, selection: Any) -> tuple[list[Any], trees.Structure, list[bool]]:
+    """Return an attribute's items, its structure, and whether each item is state.
+
+    `selection` is what a rebuilt module kept for this attribute, or `None`.
+    """
+    if selection is not None:
+        was_selected, structure = trees.flatten_unchecked(selection)
+        with contextlib.suppress(ArgumentTypeError):  # the attribute has a new structure by now
+            items = trees.leaves_like(structure, value, "")
+            selected = [was or _holds(x, _is_state) for x, was in zip(items, was_selected)]
+            return items, structure, selected
+    items, structure = _items(value)
+    return items, structure, list(map(_is_state, items))
 
 
-def _rebuild(cls: type[Module], fixed: trees.Fixed, children: Iterable[Any]) -> Module:
+def _rebuild(cls: type[Module], layout: trees.Fixed, children: Iterable[Any]) -> Module:
+    """Return a module with the layout that `_flatten` gave, and these children."""
     module = object.__new__(cls)
-    given = iter(children)
-    masks = {}
-    for name, mask, value in fixed.values:
-        if mask is True:  # the usual case, which needs no walk
-            value = next(given)
+    remaining = iter(children)
+    selections = {}
+    for name, selection, value in layout.values:
+        if selection is True:
+            value = next(remaining)
             if not _is_state(value):
-                masks[name] = mask
-        elif mask is not None:
-            chosen, structure = trees.flatten_unchecked(mask)
-            parts = trees.leaves_like(structure, next(given), f"the attribute {name}")
+                selections[name] = selection
+        elif selection is not None:
+            selected, structure = trees.flatten_unchecked(selection)
+            items = trees.leaves_like(structure, next(remaining), f"the attribute {name}")
             static = iter(value)
-            merged = [x if is_child else next(static) for x, is_child in zip(parts, chosen)]
+            merged = [x if is_selected else next(static) for x, is_selected in zip(items, selected)]
             value = structure.unflatten(merged)
-            if not all(map(_is_state, itertools.compress(parts, chosen))):
-                masks[name] = mask
+            if not all(map(_is_state, itertools.compress(items, selected))):
+                selections[name] = selection
         object.__setattr__(module, name, value)
-    if masks:
-        object.__setattr__(module, _MASKS, masks)
+    if selections:
+        object.__setattr__(module, _SELECTIONS, selections)
     if links.MARK in vars(module):
         links.resolve_links(module)
     return module
 
 
-trees.register_class(Module, _take_apart, functools.partial(_rebuild, Module))
+trees.register_class(Module, _flatten, functools.partial(_rebuild, Module))

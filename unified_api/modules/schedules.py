@@ -1,4 +1,10 @@
-"""Learning rates as functions of the number of steps that have been taken."""
+"""Learning-rate schedules, and how an optimizer evaluates one.
+
+A schedule is any function of the number of steps taken so far. That number is a tensor, so that a
+compiled training step traces once, yet a schedule must give what it would for a Python `int`. So it
+is first tried on a `SymbolicStep`, which records ops only where they agree with Python. If that
+fails, the schedule is called with an `int` at every step, from inside the graph if there is one.
+"""
 
 import contextlib
 import functools
@@ -10,7 +16,7 @@ import numpy as np
 
 from unified_api.core import Data, DType, ImmediateContext, Operand, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, NumericsError, TracedValueError
-from unified_api.modules.symbolic_step import NeedsPython, Step
+from unified_api.modules.symbolic_step import NeedsPythonInt, SymbolicStep
 from unified_api.ops.elementwise import cos, isfinite, maximum, minimum
 from unified_api.ops.markers import require
 from unified_api.ops.tensor.conversion import cast, to_tensor
@@ -19,12 +25,32 @@ from unified_api.tracing.nested.custom_op import custom_op
 
 Schedule: TypeAlias = Callable[[Any], Data]
 
+# The ways in which a schedule that needs a Python `int` fails on a `SymbolicStep`.
+_FAILURES_WITHOUT_INT = (
+    TracedValueError,  # from an `if`, or from `math.cos`
+    NeedsPythonInt,  # from `2**step`
+    TypeError,  # from `divmod`
+    AttributeError,  # from `step.bit_length()`
+)
+
 
 def cosine(lr: float, steps: int, final: float = 0.0) -> Schedule:
-    """From `lr` down to `final` along half a cosine, over so many steps. There it stays.
+    """Return a schedule that falls along half a cosine wave, and then stays at its final rate.
 
-    >>> [ua.optim.cosine(1.0, 4)(step).item() for step in (0, 2, 4, 9)]
-    [1.0, 0.5, 0.0, 0.0]
+    Args:
+        lr: The rate at step 0.
+        steps: The step at which the rate reaches `final`.
+        final: The rate from then on.
+
+    Returns:
+        A function from the step to the rate, to pass to an optimizer as `lr`.
+
+    Raises:
+        ArgumentError: `steps` is not positive.
+
+    Example:
+        >>> [ua.optim.cosine(1.0, 4)(step).item() for step in (0, 2, 4, 9)]
+        [1.0, 0.5, 0.0, 0.0]
     """
     if not steps > 0:
         raise ArgumentError(f"cosine: steps must be positive, got {steps!r}")
@@ -32,53 +58,73 @@ def cosine(lr: float, steps: int, final: float = 0.0) -> Schedule:
 
 
 def warmup(lr: float | Schedule, steps: int) -> Schedule:
-    """A linear rise over so many steps, and then a rate, or a schedule from its own start.
+    """Return a schedule that rises linearly to a rate, or to the start of another schedule.
 
-    >>> [ua.optim.warmup(1.0, 4)(step).item() for step in range(5)]
-    [0.25, 0.5, 0.75, 1.0, 1.0]
+    Args:
+        lr: The rate after the warm-up, or a schedule, which counts its own steps from there.
+        steps: The length of the warm-up. The first step has `1 / steps` of the full rate.
+
+    Returns:
+        A function from the step to the rate, to pass to an optimizer as `lr`.
+
+    Raises:
+        ArgumentError: `steps` is negative.
+
+    Example:
+        >>> [ua.optim.warmup(1.0, 4)(step).item() for step in range(5)]
+        [0.25, 0.5, 0.75, 1.0, 1.0]
     """
     if not steps >= 0:
         raise ArgumentError(f"warmup: steps cannot be negative, got {steps!r}")
     return functools.partial(_warmup, lr, steps)
 
 
-def value_of(variable: Variable, step: Any) -> Tensor:
-    """The schedule that follows a variable."""
-    return variable.value
+def following(variable: Variable) -> Schedule:
+    """Return a schedule whose rate is always the variable's current value."""
+    return functools.partial(_value_of, variable)
 
 
 def rate_at(schedule: Schedule, step: Tensor, dtype: DType = dtypes.float64) -> Tensor:
-    """A schedule runs as ops where those give what Python would. Otherwise it is given an `int`.
+    """Return the schedule's rate at a step, in `dtype`.
 
-    Either way it computes in float64, so for a rate of another `dtype` it runs on the host.
+    Schedules compute in float64. Any other `dtype` means that the device lacks float64, so the
+    schedule then runs on the host.
     """
     if dtype is dtypes.float64:
-        # These come of an `if` or `math.cos`, of `2**step`, of `divmod`, and of `bit_length`.
-        with contextlib.suppress(TracedValueError, NeedsPython, TypeError, AttributeError):
-            if isinstance(rate := schedule(Step(step)), Operand):
-                return _checked(schedule, cast(rate, dtype))
+        with contextlib.suppress(*_FAILURES_WITHOUT_INT):
+            rate = schedule(SymbolicStep(step))
+            if isinstance(rate, Operand):
+                return _checked_finite(schedule, cast(rate, dtype))
+    on_host = functools.partial(_rate_on_host, schedule, dtype)
     if not current().tracing:
-        return _checked(schedule, cast(_in_python(schedule, dtype, step), dtype))
-    host = functools.partial(_in_python, schedule, dtype)
-    op = custom_op(host, infer=lambda spec: spec.with_dtype(dtype), name="schedule")
-    return _checked(schedule, to_tensor(op(step)))
+        return _checked_finite(schedule, cast(on_host(step), dtype))
+    op = custom_op(on_host, infer=lambda spec: spec.with_dtype(dtype), name="schedule")
+    return _checked_finite(schedule, to_tensor(op(step)))
 
 
-def _in_python(schedule: Schedule, dtype: DType, step: Any) -> np.ndarray:
+def _rate_on_host(schedule: Schedule, dtype: DType, step: Any) -> np.ndarray:
+    """Call the schedule with a Python `int`."""
     count = int(step)
-    with contextlib.nullcontext() if dtype is dtypes.float64 else ImmediateContext("numpy"):
+    context = contextlib.nullcontext() if dtype is dtypes.float64 else ImmediateContext("numpy")
+    with context:
         try:
             rate = schedule(count)
-        except AttributeError:  # it calls a tensor's method, such as `astype`
+        except AttributeError:  # the schedule calls a tensor's method, such as `astype`
             rate = schedule(to_tensor(count))
         return np.asarray(rate, dtype)
 
 
-def _checked(schedule: Schedule, rate: Tensor) -> Tensor:
-    """A graph with a check has to be waited for, so our own schedules have none."""
-    if getattr(schedule, "func", None) not in (_cosine, _warmup, value_of):
+def _checked_finite(schedule: Schedule, rate: Tensor) -> Tensor:
+    """Return the rate, after checking that it is finite if the schedule is the user's own.
+
+    Our schedules go unchecked, since a caller has to wait for a graph that contains a check.
+    """
+    if getattr(schedule, "func", None) not in (_cosine, _warmup, _value_of):
         require(isfinite(rate), NumericsError, "the schedule's learning rate is not finite")
     return rate
+
+
+# Schedules are partials of the functions below, and not closures, so that they can be pickled.
 
 
 def _cosine(lr: float, steps: int, final: float, step: Data) -> Tensor:
@@ -87,5 +133,10 @@ def _cosine(lr: float, steps: int, final: float, step: Data) -> Tensor:
 
 
 def _warmup(lr: float | Schedule, steps: int, step: Any) -> Tensor:
-    rate = rate_at(lr, maximum(step - steps, 0)) if callable(lr) else lr
-    return minimum((cast(step, dtypes.float64) + 1) / max(steps, 1), 1) * rate
+    full_rate = rate_at(lr, maximum(step - steps, 0)) if callable(lr) else lr
+    progress = minimum((cast(step, dtypes.float64) + 1) / max(steps, 1), 1)
+    return progress * full_rate
+
+
+def _value_of(variable: Variable, step: Any) -> Tensor:
+    return variable.value

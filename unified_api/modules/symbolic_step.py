@@ -1,4 +1,11 @@
-"""The step as a schedule sees it: a tensor whose operators give what Python's would, or give up."""
+"""The step count as a schedule first sees it: a tensor that computes as a Python `int` would.
+
+Python's integers have no limit, while int64 wraps, so `0.1 / 2 ** (step // 10)` would go wrong on a
+plain tensor. A `SymbolicStep` tracks a bound on the magnitude of each integer result, and raises
+`NeedsPythonInt` where the two kinds of arithmetic could differ.
+
+Operators are named here as in their special methods, so "add" stands for `__add__`.
+"""
 
 import math
 import operator
@@ -10,26 +17,32 @@ import numpy as np
 from unified_api.core import Operand, Tensor, dtypes
 from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
 
-_MOST_STEPS = 2**36
-_MOST_EXACT = 2**63 - 1
+_MAX_STEPS = 2**36  # more than any training run takes, and assumed of other integer tensors too
+_MAX_INT64 = 2**63 - 1
+_INT64_BITS = 64
 
 _UNARY = ("neg", "pos", "abs")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_LOGICAL = ("and", "or", "xor")
-_BINARY = (*_LOGICAL, "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift")
+_BITWISE = ("and", "or", "xor")
+_BINARY = (*_BITWISE, "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift")
 
 
-class NeedsPython(BaseException):
-    """The schedule must be given an `int`. This passes a user's own `except Exception`."""
+class NeedsPythonInt(BaseException):
+    """The schedule must be called with an `int`. Its own `except Exception` cannot catch this."""
 
 
 @final
-class Step(Tensor):
-    """The step, or what operators have made of it. `bound` limits an integer's size."""
+class SymbolicStep(Tensor):
+    """The step count, or a value that Python's operators have computed from it.
+
+    Attributes:
+        plain: The same value as an ordinary tensor.
+        bound: An upper bound on its magnitude, if it is an integer.
+    """
 
     __slots__ = ("bound", "plain")
 
-    def __init__(self, plain: Tensor, bound: float = _MOST_STEPS) -> None:
+    def __init__(self, plain: Tensor, bound: float = _MAX_STEPS) -> None:
         super().__init__(plain._data, plain.spec)
         self.plain = plain
         self.bound = bound
@@ -38,61 +51,77 @@ class Step(Tensor):
         return self.plain
 
     def __hash__(self) -> NoReturn:
-        raise NeedsPython  # no tensor would ever be found in a set or a dict
+        raise NeedsPythonInt  # a tensor would never be found among the keys of a set or a dict
 
 
-def _apply(name: str, *operands: Any) -> Any:
-    """The operator's result as a `Step`, unless Python's integers might give another."""
+def _apply(name: str, *operands: Any) -> SymbolicStep:
+    """Apply an operator, or raise `NeedsPythonInt` if Python might give another result."""
     if not all(isinstance(x, Operand | int | float) or is_array(x) for x in operands):
-        raise NeedsPython  # a list, or a number such as a `Fraction`
-    plain = [_as_python_would(name, x) for x in operands]
-    is_integer = name != "truediv" and name not in _COMPARISONS and all(map(_is_exact, plain))
+        raise NeedsPythonInt  # an operand is a list, or a number such as a `Fraction`
+    plain = [_plain_operand(name, x) for x in operands]
+    keeps_integers = name != "truediv" and name not in _COMPARISONS
+    is_integer = keeps_integers and all(map(_is_integer, plain))
     bound = _bound_of_result(name, operands) if is_integer else 1
-    if max([bound, *(abs(x) for x in operands if isinstance(x, int))]) > _MOST_EXACT:
-        raise NeedsPython
-    return Step(getattr(operator, f"__{name}__")(*plain), bound)
+    literals = [abs(x) for x in operands if isinstance(x, int)]
+    if max([bound, *literals]) > _MAX_INT64:
+        raise NeedsPythonInt
+    return SymbolicStep(getattr(operator, f"__{name}__")(*plain), bound)
 
 
 def _bound_of_result(name: str, operands: Sequence[Any]) -> float:
-    """A bound on the size of an integer result. It is infinite if Python might give no integer."""
-    first, second = _bound(operands[0]), _bound(operands[-1])
-    if name in ("add", "sub", *_LOGICAL):
-        return first + second
+    """Return a bound on the magnitude of an operator's result, for integer operands.
+
+    The bound is infinite where Python might raise, or give something other than an integer.
+    """
+    left, right = _bound(operands[0]), _bound(operands[-1])
+    if name in ("add", "sub", *_BITWISE):
+        return left + right
     if name == "mul":
-        return first * second
+        return left * right
     if name in _UNARY:
-        return first
-    is_positive = isinstance(operands[-1], int | np.integer) and operands[-1] > 0
-    if is_positive and name in ("floordiv", "rshift"):
-        return first
-    if is_positive and name == "mod":
-        return second
-    return first**second if is_positive and name == "pow" and second < 64 else math.inf
+        return left
+    right_is_positive_literal = isinstance(operands[-1], int | np.integer) and operands[-1] > 0
+    if not right_is_positive_literal:
+        return math.inf
+    if name in ("floordiv", "rshift"):
+        return left
+    if name == "mod":
+        return right
+    if name == "pow" and right < _INT64_BITS:
+        return left**right
+    return math.inf
 
 
-def _as_python_would(name: str, x: Any) -> Any:
-    """Python's arithmetic makes a bool an int, so that `True + True` is 2."""
+def _plain_operand(name: str, x: Any) -> Any:
+    """Return an operand as a Python number or a plain tensor, with bools counting as in Python."""
     if isinstance(x, int | float):
         return x
     x = to_tensor(x)
-    return cast(x, dtypes.int64) if x.dtype is dtypes.bool and name not in _LOGICAL else x
+    if x.dtype is dtypes.bool and name not in _BITWISE:
+        return cast(x, dtypes.int64)  # so that `True + True` is 2
+    return x
 
 
-def _is_exact(x: Any) -> bool:
+def _is_integer(x: Any) -> bool:
     return not x.spec.inexact if isinstance(x, Operand) else isinstance(x, int)
 
 
 def _bound(x: Any) -> float:
-    if type(x) is Step:
+    """Return a bound on the magnitude of an integer operand."""
+    if type(x) is SymbolicStep:
         return x.bound
-    return abs(int(x)) if isinstance(x, int | np.integer) else _MOST_STEPS
+    return abs(int(x)) if isinstance(x, int | np.integer) else _MAX_STEPS
 
 
-def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
-    return lambda *operands: _apply(name, *(operands[::-1] if is_reflected else operands))
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *operands: _apply(name, *operands)
+
+
+def _reflected_method(name: str) -> Callable[..., Any]:
+    return lambda self, other: _apply(name, other, self)
 
 
 for _name in (*_UNARY, *_COMPARISONS, *_BINARY):
-    setattr(Step, f"__{_name}__", _method(_name))
+    setattr(SymbolicStep, f"__{_name}__", _method(_name))
 for _name in _BINARY:
-    setattr(Step, f"__r{_name}__", _method(_name, is_reflected=True))
+    setattr(SymbolicStep, f"__r{_name}__", _reflected_method(_name))

@@ -1,7 +1,12 @@
-"""Finding the gradient of each of an optimizer's variables in the tree that `step` is given.
+"""Finds the gradient of each of an optimizer's variables in the tree that `step` is given.
 
-A *reading* of that tree says which variable each path stands for. One comes from each form in which
-the optimizer was given its variables, and one from each differentiated tree that has those paths.
+A tree of gradients has paths, but does not say which variable each one belongs to. A *reading* is
+one guess at that: a dict from path to variable. Readings come from the differentiated trees that
+`gradients/origins.py` has recorded, and from the layouts in which the optimizer was given its
+variables. If they disagree, the gradients' shapes and identities decide, or else `step` raises.
+
+Throughout, `wanted` has the variables to update, by name, and `given` the gradients, by path.
+`owner` is the optimizer's name, for error messages.
 """
 
 import functools
@@ -13,124 +18,161 @@ import numpy as np
 from unified_api.core import Tree, trees
 from unified_api.errors import ArgumentError
 from unified_api.gradients.origins import is_latest_gradient, origins_of, paths_of
-from unified_api.modules.optimizers.parameters import Form, Parameters, is_trained, replaced_error
+from unified_api.modules.optimizers.parameters import (
+    GradientLayout,
+    Parameters,
+    changed_model_error,
+    has_optimizer,
+)
 from unified_api.ops.variable import Variable
 
-Named: TypeAlias = dict[str, Variable]
-Places: TypeAlias = tuple[str, ...]  # a path in the gradients for each wanted variable
+Wanted: TypeAlias = dict[str, Variable]
+Given: TypeAlias = dict[str, Any]
+Reading: TypeAlias = dict[str, Variable]
+Paths: TypeAlias = tuple[str, ...]  # the path of each wanted variable's gradient, in order
 
 
 def gradients_of(owner: str, parameters: Parameters, tree: Tree) -> dict[str, Any]:
-    """What `tree` has for each trainable parameter. A tied one's is read from its first path."""
-    wanted = parameters.in_training(owner)
+    """Return what `tree` holds for each variable to update, by the variable's name.
+
+    A tied variable's gradient is read from its first path.
+    """
+    wanted = parameters.to_update(owner)
     leaves, structure = trees.flatten_above(tree, lambda x: x is None)
-    if not wanted or (all(x is None for x in leaves) and len(leaves) >= len(wanted)):
+    has_only_nones = all(x is None for x in leaves) and len(leaves) >= len(wanted)
+    if not wanted or has_only_nones:
         return {}
     given = dict(zip(paths_of(structure), leaves))
     recorded = _recorded_readings(wanted, given, parameters.time)
-    readings = [x for x in recorded if _places(x, wanted)]
-    # In the gradient of a larger model, our own paths may stand for other layers.
-    if all(len(set(x.values())) <= len(parameters.named) for x in readings):
-        fitting = [form.names for form in parameters.forms if _fits(form, wanted, given)]
-        readings += [{path: parameters.named[x[path]] for path in x} for x in fitting]
+    readings = [reading for reading in recorded if _paths_in(reading, wanted)]
+    # In the gradient of a larger model, the optimizer's own paths may stand for other layers.
+    is_of_larger_model = any(len(set(x.values())) > len(parameters.named) for x in readings)
+    if not is_of_larger_model:
+        for layout in parameters.forms:
+            if _has_layout(layout, wanted, given):
+                readings.append({p: parameters.named[name] for p, name in layout.names.items()})
     if not readings:
-        raise _missing(owner, wanted, given)
+        raise _mismatch_error(owner, wanted, given)
 
-    places = _places(_agreed(readings), wanted) or _chosen(owner, readings, wanted, given)
-    if recorded and not _places(recorded[0], wanted):
-        for variable, path in zip(wanted.values(), places):
-            latest = recorded[0].get(path, variable)
-            if not is_trained(latest) and not is_latest_gradient(given[path], variable):
-                raise replaced_error(owner, f"the gradient at {path!r} is that of another variable")
-    return {name: given[path] for name, path in zip(wanted, places)}
+    paths = _paths_in(_common_part(readings), wanted) or _decide(owner, readings, wanted, given)
+    if recorded and not _paths_in(recorded[0], wanted):
+        _check_not_replaced(owner, recorded[0], paths, wanted, given)
+    return {name: given[path] for name, path in zip(wanted, paths)}
 
 
-def _recorded_readings(wanted: Named, given: dict[str, Any], start: int) -> list[Named]:
-    """The readings by differentiated trees, and by their subtrees, the latest first.
+def _recorded_readings(wanted: Wanted, given: Given, optimizer_time: int) -> list[Reading]:
+    """Return the readings from differentiated trees and their subtrees, the latest first.
 
-    Trees from before the optimizer's `start` count only if no later one has all its variables.
+    A tree from before `optimizer_time` counts only if no later tree has all the wanted variables.
     """
     present = tuple([path for path, x in given.items() if x is not None])
-    readings: list[Named] = []
+    readings: list[Reading] = []
     for origin in origins_of(list(wanted.values())):
-        if origin.time < start and any(_places(x, wanted) for x in readings):
+        if origin.time < optimizer_time and any(_paths_in(x, wanted) for x in readings):
             break
-        for inner in _subtrees(origin.paths, present):
-            found = {inner[path]: x() for path, x in origin.variables.items() if path in inner}
-            if found and found.keys() <= given.keys():
-                readings.append({path: x for path, x in found.items() if x is not None})
+        for subtree in _subtrees_with(origin.paths, present):
+            reading = {
+                subtree[path]: x() for path, x in origin.variables.items() if path in subtree
+            }
+            if reading and reading.keys() <= given.keys():
+                readings.append({path: x for path, x in reading.items() if x is not None})
     return readings
 
 
-def _agreed(readings: Sequence[Named]) -> Named:
-    """The paths at which all the readings have the same variable."""
-    first, *others = readings
-    return {path: x for path, x in first.items() if all(each.get(path) is x for each in others)}
-
-
-def _chosen(owner: str, readings: Sequence[Named], wanted: Named, given: dict[str, Any]) -> Places:
-    """Among readings that disagree, the only one that the gradients themselves bear out."""
-    choices = sorted({_places(x, wanted) for x in readings})
-    choices = [x for x in choices if _have_shapes(x, wanted, given)] or choices[:1]
-    choices = [x for x in choices if _are_as_made(x, wanted, given)] or choices
-    if len(choices) > 1:
-        raise _ambiguous(owner, wanted, choices)
-    return choices[0]
-
-
 @functools.lru_cache(maxsize=256)
-def _subtrees(paths: tuple[str, ...], present: tuple[str, ...]) -> list[dict[str, str]]:
-    """For each subtree that has all the `present` paths, where in it each of its leaves is."""
-    first = present[0] if present else ""
-    roots = [path.removesuffix(first) for path in paths if f".{path}".endswith(f".{first}")]
-    subtrees = [{x: x.removeprefix(root) for x in paths if x.startswith(root)} for root in roots]
-    return [inner for inner in subtrees if set(present) <= set(inner.values())]
+def _subtrees_with(tree_paths: tuple[str, ...], needed: tuple[str, ...]) -> list[dict[str, str]]:
+    """Return the subtrees of a tree, the whole included, that have all the `needed` paths.
+
+    Each is a dict from a leaf's path in the tree to its path in the subtree.
+    """
+    first = needed[0] if needed else ""
+    prefixes = [x.removesuffix(first) for x in tree_paths if f".{x}".endswith(f".{first}")]
+    subtrees = [
+        {path: path.removeprefix(prefix) for path in tree_paths if path.startswith(prefix)}
+        for prefix in prefixes
+    ]
+    return [subtree for subtree in subtrees if set(needed) <= set(subtree.values())]
 
 
-def _places(reading: Named, wanted: Named) -> Places:
-    """The first path of each wanted variable, or nothing unless it has them all."""
-    paths = {x: path for path, x in reversed(reading.items())}
-    places = tuple([paths[x] for x in wanted.values() if x in paths])
-    return places if len(places) == len(wanted) else ()
+def _has_layout(layout: GradientLayout, wanted: Wanted, given: Given) -> bool:
+    """Return whether the gradients fit a layout.
 
-
-def _fits(form: Form, wanted: Named, given: dict[str, Any]) -> bool:
-    """Whether the gradients have this form. They may have more names, but no more positions."""
-    if not wanted.keys() <= {name for path, name in form.names.items() if path in given}:
+    They may have further names. A further position in a sequence does not fit, since the positions
+    that they share with the layout could then be shifted.
+    """
+    covered = {name for path, name in layout.names.items() if path in given}
+    if not wanted.keys() <= covered:
         return False
-    for path in given.keys() - form.names.keys():
-        for root, positions in form.positions.items() if given[path] is not None else ():
-            step = path.removeprefix(root).partition(".")[0]
-            if path.startswith(root) and step.isdigit() and step not in positions:
+    further_paths = [path for path in given.keys() - layout.names.keys() if given[path] is not None]
+    for path in further_paths:
+        for prefix, positions in layout.positions.items():
+            key, _, _ = path.removeprefix(prefix).partition(".")
+            if path.startswith(prefix) and key.isdigit() and key not in positions:
                 return False
     return True
 
 
-def _have_shapes(places: Places, wanted: Named, given: dict[str, Any]) -> bool:
-    pairs = zip(wanted.values(), map(given.get, places))
-    return all(g is None or np.shape(g) == x.shape for x, g in pairs)
+def _paths_in(reading: Reading, wanted: Wanted) -> Paths:
+    """Return the first path of each wanted variable, or `()` unless the reading has them all."""
+    first_paths = {x: path for path, x in reversed(reading.items())}
+    paths = tuple([first_paths[x] for x in wanted.values() if x in first_paths])
+    return paths if len(paths) == len(wanted) else ()
 
 
-def _are_as_made(places: Places, wanted: Named, given: dict[str, Any]) -> bool:
-    """Whether each place holds the very tensor that `grad` made for its variable."""
-    pairs = zip(wanted.values(), map(given.get, places))
-    return all(g is None or is_latest_gradient(g, x) for x, g in pairs)
+def _common_part(readings: Sequence[Reading]) -> Reading:
+    """Return the entries on which all the readings agree."""
+    first, *others = readings
+    return {path: x for path, x in first.items() if all(other.get(path) is x for other in others)}
 
 
-def _ambiguous(owner: str, wanted: Named, choices: Sequence[Places]) -> ArgumentError:
-    name, one, other = next(x for x in zip(wanted, *choices[:2]) if x[1] != x[2])
+def _decide(owner: str, readings: Sequence[Reading], wanted: Wanted, given: Given) -> Paths:
+    """Return the paths by the only one of several readings that the gradients support, or raise."""
+    choices = sorted({_paths_in(reading, wanted) for reading in readings})
+    # If no choice has the right shapes, any one will make the step raise its error about shapes.
+    choices = [paths for paths in choices if _shapes_match(paths, wanted, given)] or choices[:1]
+    choices = [paths for paths in choices if _are_unchanged(paths, wanted, given)] or choices
+    if len(choices) > 1:
+        raise _ambiguity_error(owner, wanted, choices[0], choices[1])
+    return choices[0]
+
+
+def _shapes_match(paths: Paths, wanted: Wanted, given: Given) -> bool:
+    pairs = zip(wanted.values(), map(given.get, paths))
+    return all(g is None or np.shape(g) == variable.shape for variable, g in pairs)
+
+
+def _are_unchanged(paths: Paths, wanted: Wanted, given: Given) -> bool:
+    """Return whether each path holds the very tensor that `grad` made for its variable."""
+    pairs = zip(wanted.values(), map(given.get, paths))
+    return all(g is None or is_latest_gradient(g, variable) for variable, g in pairs)
+
+
+def _check_not_replaced(
+    owner: str, latest: Reading, paths: Paths, wanted: Wanted, given: Given
+) -> None:
+    """Raise if the `latest` differentiated tree has an untrained variable at one of the paths."""
+    for variable, path in zip(wanted.values(), paths):
+        occupant = latest.get(path, variable)
+        if not has_optimizer(occupant) and not is_latest_gradient(given[path], variable):
+            evidence = f"the gradient at {path!r} is that of another variable"
+            raise changed_model_error(owner, evidence)
+
+
+def _ambiguity_error(owner: str, wanted: Wanted, first: Paths, second: Paths) -> ArgumentError:
+    differences = [(name, a, b) for name, a, b in zip(wanted, first, second) if a != b]
+    name, one_path, other_path = differences[0]
     return ArgumentError(
-        f"{owner}: the gradient for {name!r} may be at {one!r} or at {other!r}, since the "
-        "variables have been listed in more than one order; give grad and the optimizer the same "
-        "order, or use dicts"
+        f"{owner}: the gradient for {name!r} may be at {one_path!r} or at {other_path!r}, since "
+        "the variables have been listed in more than one order; give grad and the optimizer the "
+        "same order, or use dicts"
     )
 
 
-def _missing(owner: str, wanted: Named, given: dict[str, Any]) -> ArgumentError:
+def _mismatch_error(owner: str, wanted: Wanted, given: Given) -> ArgumentError:
     absent = [name for name in wanted if name not in given]
-    fault = f"there is no gradient for {absent[0]!r}, only" if absent else "there are too many,"
+    fault = f"there is no gradient for {absent[0]!r}" if absent else "there are too many gradients"
     return ArgumentError(
-        f"{owner}: {fault} for {[*given][:4]}...; pass the gradient of a tree that holds all the "
-        "optimizer's variables, with None for what to skip. If a layer has been replaced, make a "
-        "new optimizer"
+        f"{owner}: {fault}; the given paths begin with {[*given][:4]}. Pass the gradient of a tree "
+        "that holds all the optimizer's variables, with None for what to skip. If a layer has been "
+        "replaced, make a new optimizer"
     )

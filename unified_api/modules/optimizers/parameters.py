@@ -1,4 +1,8 @@
-"""The variables that an optimizer trains, and whether its model still consists of them."""
+"""Keeps the variables that an optimizer trains, and checks that the model still consists of them.
+
+A *weight* is a variable that can be trained, whether or not it is frozen now. In the functions that
+raise, `owner` is the optimizer's name, with which the message begins.
+"""
 
 import collections
 import weakref
@@ -13,33 +17,42 @@ from unified_api.modules.module import Module, is_weight, weights_of
 from unified_api.ops.variable import Variable
 
 
-class Form(NamedTuple):
-    """A form of tree in which gradients may come, whoever made them."""
+class GradientLayout(NamedTuple):
+    """A layout of tree in which `step` accepts gradients, wherever they were computed.
 
-    names: dict[str, str]  # the optimizer's name for the variable at each path
-    positions: dict[str, frozenset[str]]  # those in each sequence, by the start of their paths
+    Attributes:
+        names: For each dotted path in the tree, the optimizer's name for the variable there.
+        positions: For each sequence in the tree, by the prefix of its paths, the indices it has.
+    """
+
+    names: dict[str, str]
+    positions: dict[str, frozenset[str]]
 
 
-class Watched(NamedTuple):
-    """A module, and the weights that it had when the optimizer was given it."""
+class GivenModule(NamedTuple):
+    """A module that the optimizer was given, and the weights that it had then, by path."""
 
     module: weakref.ref[Module]
     weights: dict[str, Variable]
 
 
-_everyone: weakref.WeakSet["Parameters"] = weakref.WeakSet()
+_all_parameters: weakref.WeakSet["Parameters"] = weakref.WeakSet()  # those of every live optimizer
 
 
 class Parameters:
-    """A tree with no leaves, so a checkpoint of a model and its optimizer has weights once.
+    """An optimizer's variables, and what it knows about where they came from.
+
+    This is a tree with no leaves, so a checkpoint of a model and its optimizer holds each weight
+    once. A deep copy or a pickle keeps only the first four attributes, and so not the model.
 
     Attributes:
         named: The variables, by the names that their state has in a checkpoint.
-        decays: The names of those that weight decay applies to.
-        groups: The index of the group of each that is not in the first.
-        forms: The forms of tree that they were given in.
-        watched: The modules that they were given in. A copy or a pickle does not hold those.
-        time: When the last of them was given, by the clock of `origins`.
+        decays: The names of the variables to which weight decay applies.
+        groups: The index of each variable's group, by name. The first group's are left out.
+        forms: The layouts in which gradients may come. See `with_group`.
+        given_modules: The outermost modules in the trees that the optimizer was given.
+        time: When the last group was added, by the clock of `origins.now`.
+        holders: The models that contained the variables, whether or not they were given.
     """
 
     def __init__(
@@ -47,21 +60,22 @@ class Parameters:
         named: dict[str, Variable],
         decays: set[str],
         groups: dict[str, int] | None = None,
-        forms: Sequence[Form] | None = None,
-        watched: Sequence[Watched] = (),
+        forms: Sequence[GradientLayout] | None = None,
+        given_modules: Sequence[GivenModule] = (),
         time: int = 0,
         holders: Sequence[Holder] = (),
     ) -> None:
         self.named = named
         self.decays = decays
         self.groups = groups or {}
-        self.forms = forms or [Form(dict(zip(named, named)), {})]
-        self.watched = watched
+        self.forms = forms or [GradientLayout(names=dict(zip(named, named)), positions={})]
+        self.given_modules = given_modules
         self.time = time
         self.holders = holders
-        # Made once, since each traced call that takes an optimizer flattens it.
-        self._fixed = trees.Fixed((named, decays, self.groups, self.forms, watched, time, holders))
-        _everyone.add(self)
+        # Made once, since a compiled function that takes an optimizer flattens it at every call.
+        arguments = (named, decays, self.groups, self.forms, given_modules, time, holders)
+        self._fixed = trees.Fixed(arguments)
+        _all_parameters.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("named", "decays", "groups", "forms")}
@@ -69,49 +83,76 @@ class Parameters:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Parameters.__init__(self, **state)
 
-    def extended(
-        self, params: Tree, root: str, named: dict[str, Variable], decays: set[str], group: int
+    def group_of(self, name: str) -> int:
+        """Return the index of the group of the variable that has this name."""
+        return self.groups.get(name, 0)
+
+    def with_group(
+        self, index: int, params: Tree, root: str, named: dict[str, Variable], decays: set[str]
     ) -> "Parameters":
-        """These parameters and a further group, which was given as the tree `params`.
+        """Return these parameters with one more group.
 
-        The forms are then the list of groups, the groups' own trees merged, and one flat list.
+        An optimizer without groups has one layout, that of its `params`. With groups it has three:
+        the list of groups, the groups' own trees merged, and one flat list of all the variables.
+
+        Args:
+            index: The group's position among the groups.
+            params: The tree of variables that the group was given.
+            root: The path of `params` in the list of groups, or "" if there is no such list.
+            named: The group's variables, by name.
+            decays: The names among those to which weight decay applies.
         """
-        everything = self.named | named
-        forms = [_form_of(params, named)]
+        all_named = self.named | named
+        own_layout = _layout_of(params, named)
+        layouts = [own_layout]
         if root:
-            as_groups, merged = [*self.forms, *self.forms][:2]  # a lone tree is the start of both
-            forms = [
-                _merged(as_groups, _form_of({root: params}, named)),
-                _merged(merged, forms[0]),
-                _form_of(list(everything.values()), everything),
+            as_list = self.forms[0]
+            as_merged_trees = self.forms[1] if len(self.forms) > 1 else as_list
+            layouts = [
+                _merged(as_list, _layout_of({root: params}, named)),
+                _merged(as_merged_trees, own_layout),
+                _layout_of(list(all_named.values()), all_named),
             ]
-        groups = self.groups | dict.fromkeys(named if group else (), group)
-        watched = [_with_group(x, named, group) for x in self.watched]
-        inside = {variable for x in watched for variable in x.weights.values()}
-        watched += [x for x in _watched_in(params) if inside.isdisjoint(x.weights.values())]
-        holders = [*self.holders, *find_holders(named.values())]
-        return Parameters(everything, self.decays | decays, groups, forms, watched, now(), holders)
+        modules = [_with_added_weights(given, named, index) for given in self.given_modules]
+        covered = {variable for given in modules for variable in given.weights.values()}
+        modules += [x for x in _modules_in(params) if covered.isdisjoint(x.weights.values())]
+        return Parameters(
+            named=all_named,
+            decays=self.decays | decays,
+            groups=self.groups | dict.fromkeys(named, index) if index > 0 else self.groups,
+            forms=layouts,
+            given_modules=modules,
+            time=now(),
+            holders=[*self.holders, *find_holders(named.values())],
+        )
 
-    def in_training(self, owner: str) -> dict[str, Variable]:
-        """The trainable variables, without any that have been taken out of their modules."""
+    def to_update(self, owner: str) -> dict[str, Variable]:
+        """Return the variables that a step updates, after checking that the model has not changed.
+
+        Frozen variables are left out, and so are any that have been removed from a given module.
+        """
         removed: set[Variable] = set()
-        kept: set[Variable] = set()
-        for reference, before in self.watched:
-            if (module := reference()) is None:
+        present: set[Variable] = set()
+        for reference, original in self.given_modules:
+            module = reference()
+            if module is None:
                 continue
-            present = dict.fromkeys(filter(is_weight, trees.leaves(module)))
-            if list(map(id, present)) != list(map(id, before.values())):
-                _check_changes(owner, module, before)
-                removed.update(before.values())
-            kept.update(present)
-        removed -= kept
-        wanted = {name: x for name, x in self.named.items() if x.trainable and x not in removed}
-        self._check_holders(owner, wanted)
-        return wanted
+            current = dict.fromkeys(filter(is_weight, trees.leaves(module)))
+            if list(map(id, current)) != list(map(id, original.values())):
+                _check_changed_module(owner, module, original)
+                removed.update(original.values())
+            present.update(current)
+        removed -= present
+        variables = {name: x for name, x in self.named.items() if x.trainable and x not in removed}
+        self._check_holders(owner, variables)
+        return variables
 
-    def _check_holders(self, owner: str, wanted: dict[str, Variable]) -> None:
-        """Raise if a model has given up one of the variables for a weight that nothing trains."""
-        suspects = {x: name for name, x in wanted.items() if not is_used_since_step(x)}
+    def _check_holders(self, owner: str, variables: dict[str, Variable]) -> None:
+        """Raise if a model has given up one of the variables for a weight that nothing trains.
+
+        A variable that a loss has just used is not in doubt, so an ordinary step searches nothing.
+        """
+        suspects = {x: name for name, x in variables.items() if not is_used_since_step(x)}
         if not suspects:
             return
         changes = [holder.compare() for holder in self.holders]
@@ -119,7 +160,7 @@ class Parameters:
         for _, lost, gained in changes:
             replaced = [name for x, name in suspects.items() if x in lost and x not in still_held]
             if replaced and any(map(_is_left_untrained, gained)):
-                raise replaced_error(owner, f"its variable {replaced[0]!r} has been replaced")
+                raise changed_model_error(owner, f"its variable {replaced[0]!r} has been replaced")
 
 
 trees.register_class(
@@ -127,73 +168,83 @@ trees.register_class(
 )
 
 
-def is_trained(variable: Variable) -> bool:
-    """Whether any optimizer has the variable."""
-    return any(x is variable for each in list(_everyone) for x in each.named.values())
+def has_optimizer(variable: Variable) -> bool:
+    """Return whether any live optimizer trains the variable."""
+    return any(x is variable for each in list(_all_parameters) for x in each.named.values())
 
 
-def replaced_error(owner: str, finding: str) -> ArgumentError:
+def changed_model_error(owner: str, evidence: str) -> ArgumentError:
+    """Return the error for a model that no longer matches its optimizer."""
     return ArgumentError(
-        f"{owner}: {finding}, so the model has changed since the optimizer was made; make a new "
+        f"{owner}: {evidence}, so the model has changed since the optimizer was made; make a new "
         "optimizer after you replace, add or move a layer, or call add_param_group for a new one"
     )
 
 
-def _check_changes(owner: str, module: Module, before: dict[str, Variable]) -> None:
-    """Raise if the module has gained a weight that nothing trains, or its weights have moved."""
-    kind, known = type(module).__name__, set(before.values())
+def _check_changed_module(owner: str, module: Module, original: dict[str, Variable]) -> None:
+    """Raise if a module's weights have moved, become tensors, or gained one that nothing trains."""
+    kind = type(module).__name__
+    known = set(original.values())
     leaves = dict(zip(trees.dotted_paths(module), trees.leaves(module)))
-    present = {x for x in leaves.values() if is_weight(x)}
+    present = set(filter(is_weight, leaves.values()))
     for path, x in leaves.items():
         if not isinstance(x, Variable):
-            if path in before:
+            if path in original:
                 raise ArgumentError(
                     f"{owner}: {path!r} of the {kind} is no longer a ua.Variable; "
                     "change a weight with its method `assign`"
                 )
         elif x in known:
-            if before.get(path, x) is not x and before[path] in present:
-                raise replaced_error(owner, f"the {kind} has another of its weights at {path!r}")
+            # If the former weight has left the module, then this is a new tie, which is harmless.
+            former = original.get(path, x)
+            if former is not x and former in present:
+                evidence = f"the {kind} has another of its weights at {path!r}"
+                raise changed_model_error(owner, evidence)
         elif _is_left_untrained(x):
-            raise replaced_error(owner, f"{path!r} of the {kind} is not among its variables")
+            raise changed_model_error(owner, f"{path!r} of the {kind} is not among its variables")
 
 
 def _is_left_untrained(x: Variable) -> bool:
-    return is_weight(x) and x.trainable and not (is_trained(x) or is_never_used(x))
+    """Return whether a trainable weight has no optimizer, although a loss may use it."""
+    return is_weight(x) and x.trainable and not (has_optimizer(x) or is_never_used(x))
 
 
-def _watched_in(tree: Tree) -> list[Watched]:
-    """The outermost modules in a tree."""
+def _modules_in(tree: Tree) -> list[GivenModule]:
+    """Return the outermost modules in a tree, with their present weights."""
     parts = trees.leaves(tree, is_leaf=lambda x: isinstance(x, Module))
-    return [Watched(weakref.ref(x), weights_of(x)) for x in parts if isinstance(x, Module)]
+    return [GivenModule(weakref.ref(x), weights_of(x)) for x in parts if isinstance(x, Module)]
 
 
-def _with_group(watched: Watched, named: dict[str, Variable], group: int) -> Watched:
-    """With those of a new group's variables that the module holds, which it too may lose."""
-    added = set(named.values())
-    held = {f"{path} in group {group}": x for path, x in weights_of(watched.module()).items()}
-    return watched._replace(weights=watched.weights | {k: x for k, x in held.items() if x in added})
+def _with_added_weights(given: GivenModule, named: dict[str, Variable], group: int) -> GivenModule:
+    """Return the record of a module, with the variables of a new group that the module now holds.
+
+    Their keys name the group, so that they do not displace the weights that they have replaced.
+    """
+    in_group = set(named.values())
+    current = weights_of(given.module())
+    added = {f"{path} in group {group}": x for path, x in current.items() if x in in_group}
+    return given._replace(weights=given.weights | added)
 
 
-def _form_of(tree: Tree, named: dict[str, Variable]) -> Form:
-    """The form of a tree that holds the `named` variables."""
+def _layout_of(tree: Tree, named: dict[str, Variable]) -> GradientLayout:
+    """Return the layout of a tree that holds the `named` variables."""
     leaves, structure = trees.flatten(tree)
-    names = {variable: name for name, variable in named.items()}
-    pairs = zip(trees.dotted(structure), leaves)
-    paths = {path: names[x] for path, x in pairs if isinstance(x, Variable) and x in names}
+    name_of = {variable: name for name, variable in named.items()}
+    by_path = zip(trees.dotted(structure), leaves)
+    names = {path: name_of[x] for path, x in by_path if isinstance(x, Variable) and x in name_of}
     positions = collections.defaultdict(set)
     for accessor in structure.accessors():
-        root = ""
+        prefix = ""
         for entry in accessor:
-            step = str(getattr(entry, "field", entry.entry))
-            if step.isdigit() and not issubclass(entry.type, dict):
-                positions[root].add(step)
-            root += f"{step}."
-    return Form(paths, {root: frozenset(steps) for root, steps in positions.items()})
+            key = str(getattr(entry, "field", entry.entry))  # a named tuple's entry has a field
+            if key.isdigit() and not issubclass(entry.type, dict):
+                positions[prefix].add(key)
+            prefix += f"{key}."
+    return GradientLayout(names, {prefix: frozenset(keys) for prefix, keys in positions.items()})
 
 
-def _merged(first: Form, second: Form) -> Form:
-    """The form of a tree with the paths of both. If they share a path, no gradients fit it."""
+def _merged(first: GradientLayout, second: GradientLayout) -> GradientLayout:
+    """Return the layout that has the paths of both, or an empty one if they share a path."""
     if first.names.keys() & second.names.keys():
-        return Form({}, {})
-    return Form(first.names | second.names, first.positions | second.positions)
+        return GradientLayout({}, {})
+    return GradientLayout(first.names | second.names, first.positions | second.positions)
