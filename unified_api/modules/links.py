@@ -89,10 +89,10 @@ def _key_of(part: Any) -> Hashable:
 
 
 def may_need_link(x: Any) -> bool:
-    """Return whether a static value is worth a search. Numbers and activations are not."""
+    """Return whether a static value is worth a search. Activations and flat configs are not."""
     if callable(x):
         return not references.is_plain_function(x)
-    return type(x) not in SCALAR_TYPES and is_plain_class(type(x))
+    return _is_helper(x) and not SCALAR_TYPES.issuperset(map(type, attributes_of(x).values()))
 
 
 def with_links(module: Any, candidates: Sequence[Any]) -> Any:
@@ -102,9 +102,10 @@ def with_links(module: Any, candidates: Sequence[Any]) -> Any:
     """
     if MARK in vars(module):
         return module
+    # The targets that the callables lead to, and the tensors and arrays that helper objects hold.
     called = [target for x in candidates if callable(x) for target in _targets_of(x)]
-    has_helper = any(is_array(y) for x in candidates if not callable(x) for y in _targets_of(x))
-    if not (called or has_helper or leading_outside):
+    held = [y for x in candidates if not callable(x) for y in _targets_of(x) if is_array(y)]
+    if not (called or held or leading_outside):
         return module
 
     paths: dict[int, Path] = {}  # the first path of each target, by its id
@@ -113,6 +114,8 @@ def with_links(module: Any, candidates: Sequence[Any]) -> Any:
     outside = [target for target in called if id(target) not in paths]
     if any(trees.is_module(x) or isinstance(x, Variable) for x in outside):
         _note_leading_outside(module)
+    if not (leading_outside or any(id(target) in paths for target in (*called, *held))):
+        return module
 
     def link(x: Any) -> Any:
         if trees.is_module(x):
@@ -222,7 +225,9 @@ def _linked(x: Any, paths: dict[int, Path], enclosing: tuple[int, ...]) -> Any:
 
 
 def _is_helper(x: Any) -> bool:
-    return not callable(x) and is_plain_class(type(x))
+    """Return whether `x` is a helper object: a plain instance that is not callable."""
+    kind: Any = type(x)
+    return not callable(x) and is_plain_class(kind)
 
 
 def _goes_with_copies(helper: Any, paths: dict[int, Path]) -> bool:

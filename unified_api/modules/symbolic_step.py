@@ -88,7 +88,8 @@ def _bound_of_result(name: str, operands: Sequence[Any]) -> float:
     if name == "mod":
         return right
     if name == "pow" and right < _INT64_BITS:
-        return left**right
+        power: float = left**right
+        return power
     return math.inf
 
 
