@@ -14,7 +14,7 @@ def fusion_report(graph: Graph, *, loops: bool = False) -> str:
     kernels: 1 native, 0 on NumPy
     fused over 100: exp, multiply, reduce add
     """
-    from unified_api.backends.native.rules.programs import schedule
+    from unified_api.backends.native.rules.programs import schedule_program
     from unified_api.backends.native.schedule.report import describe
 
     if not isinstance(graph, Graph):
@@ -23,4 +23,4 @@ def fusion_report(graph: Graph, *, loops: bool = False) -> str:
         )
     if not graph._program.settled:
         raise ShapeError("fusion_report needs every size; trace with arrays, or specs with no None")
-    return describe(schedule(graph._program, graph._overwrites)[0], loops)
+    return describe(schedule_program(graph._program, graph._overwrites).steps, loops)

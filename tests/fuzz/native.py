@@ -12,7 +12,7 @@ import numpy as np
 import unified_api as ua
 from tests.fuzz import comparison, layouts, programs, zones
 from tests.fuzz.comparison import Verdict
-from unified_api.backends.native.runtime import step_table as assembly
+from unified_api.backends.native.runtime import step_table
 
 
 def generate(seed):
@@ -38,8 +38,10 @@ def compare(program):
     native, eager = (
         lambda *x, mode=mode: run(mode, *x) for mode in ("native-traced", "numpy-eager")
     )
-    cold = choose.choice([assembly._cold, lambda _: (), lambda _: (), set])  # both of LLVM's levels
-    with zones.guarded(choose), mock.patch.object(assembly, "_cold", cold):
+    cold = choose.choice(
+        [step_table._cold_routines, lambda _: (), lambda _: (), set]
+    )  # both of LLVM's levels
+    with zones.guarded(choose), mock.patch.object(step_table, "_cold_routines", cold):
         actual = comparison.outcome(program, native)
     expected = comparison.outcome(program, eager)
     if isinstance(actual, Exception) and isinstance(expected, Exception):

@@ -6,7 +6,7 @@ from tests.fuzz import native
 from tests.fuzz.batches import batches
 from tests.fuzz.comparison import Verdict
 from unified_api.backends.native.schedule import blocks
-from unified_api.backends.native.schedule.fusion import Nest
+from unified_api.backends.native.schedule.fusion import FusionGroup
 
 
 def differences(seeds):
@@ -23,18 +23,18 @@ def test_random_programs(seeds):
 
 @pytest.mark.slow
 def test_a_buffer_that_is_reused_too_soon_is_found(monkeypatch):
-    monkeypatch.setattr(Nest, "may_overwrite", lambda *_: True)
+    monkeypatch.setattr(FusionGroup, "may_overwrite", lambda *_: True)
     assert any(differences(range(1, 2000, 2)))
 
 
 def test_a_store_past_the_end_of_a_temporary_is_found(monkeypatch):
-    new = blocks.Block.new
+    new = blocks.StepBlock.allocate
 
     def short(self, shape, dtype):
         array = new(self, shape, dtype)
         array.buffer.size -= array.buffer.size % 64 > 8
         return array
 
-    monkeypatch.setattr(blocks.Block, "new", short)
+    monkeypatch.setattr(blocks.StepBlock, "allocate", short)
     with pytest.raises(AssertionError, match="overflowed"):
         list(differences(range(1, 200, 2)))

@@ -9,9 +9,8 @@ from unittest import mock
 
 import numpy as np
 
-from unified_api.backends.native.runtime import executable
-from unified_api.backends.native.runtime import step_table as assembly
-from unified_api.backends.native.schedule import memory_planning as memory
+from unified_api.backends.native.runtime import executable, step_table
+from unified_api.backends.native.schedule import memory_planning
 
 _POISON = 0xFF  # which is NaN, and -1
 _GAP = 128
@@ -52,7 +51,7 @@ def guarded(choose):
     at_end, spaced, gaps, arenas = choose.random() < 0.6, choose.random() < 0.5, {}, []
 
     def lay_out(steps, given, start):
-        offsets, end = memory.lay_out(steps, given, start)
+        offsets, end = memory_planning.lay_out(steps, given, start)
         if spaced:
             end, ends = start + _GAP, [start]
             for buffer in offsets:
@@ -76,7 +75,7 @@ def guarded(choose):
     patches = {"np": numpy, "_new_arena": new_arena, "_Arenas": NoArenas, "_arenas": {}}
     with (
         mock.patch.multiple(executable, **patches),
-        mock.patch.object(assembly, "lay_out", lay_out),
+        mock.patch.object(step_table, "lay_out", lay_out),
     ):
         yield
     for arena in arenas:

@@ -1,4 +1,8 @@
-"""Writing LLVM IR as text, with Python's operators. llvmlite's own builder is many times slower."""
+"""A small builder that writes LLVM IR as text. llvmlite's own builder is many times slower.
+
+Python's operators on an `IRValue` append instructions to its function, so an emitter reads like the
+code that it generates. Control flow uses `with`: `with f.when(x > 0):` and `with f.loop(0, n):`.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +15,25 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
+from unified_api.backends.native.ir.target import WORD_BYTES
 from unified_api.core import DType
 
+# Without this attribute, LLVM would split each AVX-512 vector in two.
+_WIDE_VECTORS = '"prefer-vector-width"="512"'
 
-class Type(NamedTuple):
-    """A scalar or a vector. Its kind is NumPy's letter for it, "p" for a pointer or "v"."""
 
-    kind: str
+class IRType(NamedTuple):
+    """The type of a scalar or a vector. Unlike LLVM's types, it knows whether it is signed."""
+
+    kind: str  # NumPy's "b", "i", "u" or "f", or else "p" for a pointer or "v" for void
     bits: int
     lanes: int = 1
 
-    def times(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
+    def with_lanes(self, lanes: int) -> IRType:
+        return IRType(self.kind, self.bits, lanes)
 
-    def of_kind(self, kind: str) -> Type:
-        return Type(kind, 1 if kind == "b" else self.bits, self.lanes)
+    def with_kind(self, kind: str) -> IRType:
+        return IRType(kind, 1 if kind == "b" else self.bits, self.lanes)
 
     @functools.cache  # noqa: B019
     def __str__(self) -> str:
@@ -34,60 +42,82 @@ class Type(NamedTuple):
         return name if self.lanes == 1 else f"<{self.lanes} x {name}>"
 
 
-BOOL, BYTE, INT, WORD = Type("b", 1), Type("u", 8), Type("i", 32), Type("i", 64)
-DOUBLE, POINTER, VOID = Type("f", 64), Type("p", 64), Type("v", 0)
-Operand: TypeAlias = "Value | float"
+BOOL = IRType("b", 1)
+BYTE = IRType("u", 8)
+INT = IRType("i", 32)
+WORD = IRType("i", 64)
+DOUBLE = IRType("f", 64)
+POINTER = IRType("p", 64)
+VOID = IRType("v", 0)
+
+# A value, or a Python number that becomes a constant of the type of the value that it meets.
+ValueOrNumber: TypeAlias = "IRValue | float"
 
 
 @functools.cache
-def type_of(dtype: DType) -> Type:
-    """Halves and complex numbers are only ever moved, so they are plain bits."""
+def type_of(dtype: DType) -> IRType:
+    """Return a dtype's scalar type. Halves and complex numbers are only moved, as plain bits."""
     if dtype.kind in "iu" or dtype.name in ("float32", "float64"):
-        return Type(dtype.kind, 8 * dtype.itemsize)
-    return BOOL if dtype.kind == "b" else Type("u", 8 * dtype.itemsize)
+        return IRType(dtype.kind, 8 * dtype.itemsize)
+    return BOOL if dtype.kind == "b" else IRType("u", 8 * dtype.itemsize)
 
 
 def _operator(
-    floating: str, signed: str, unsigned: str = "", flip: bool = False
-) -> Callable[[Value, Operand], Value]:
-    def apply(self: Value, other: Operand) -> Value:
-        a, b = self.f.alike(*((other, self) if flip else (self, other)))
-        name = {"f": floating, "i": signed}.get(a.type.kind, unsigned or signed)
-        type = a.type.of_kind("b") if "cmp" in name else a.type
-        return self.f.emit(type, f"{name} {a}, {b.name}")
+    floating: str = "", signed: str = "", unsigned: str = "", reflected: bool = False
+) -> Callable[[IRValue, ValueOrNumber], IRValue]:
+    """Return a binary method that picks its instruction by the kind of its operands.
+
+    `unsigned` defaults to `signed`. A `reflected` method, such as `__rsub__`, swaps the operands.
+    """
+    by_kind = {"f": floating, "i": signed}
+    is_comparison = "cmp" in signed
+
+    def apply(self: IRValue, other: ValueOrNumber) -> IRValue:
+        a, b = self.f.unify(other, self) if reflected else self.f.unify(self, other)
+        instruction = by_kind.get(a.type.kind, unsigned or signed)
+        type = a.type.with_kind("b") if is_comparison else a.type
+        return self.f.emit(type, f"{instruction} {a}, {b.name}")
 
     return apply
 
 
 @final
 @dataclass(slots=True, eq=False)
-class Value:
-    """A register or a constant. An operator makes a vector of a scalar that meets one."""
+class IRValue:
+    """A register or a constant in the function `f`. A scalar that meets a vector is broadcast."""
 
-    f: Function
-    type: Type
+    f: FunctionBuilder
+    type: IRType
     name: str
 
     __add__ = __radd__ = _operator("fadd", "add")
     __mul__ = __rmul__ = _operator("fmul", "mul")
-    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", flip=True)
-    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", flip=True)
-    __floordiv__, __mod__ = _operator("", "sdiv", "udiv"), _operator("", "srem", "urem")  # as in C
-    __and__, __or__, __xor__ = _operator("", "and"), _operator("", "or"), _operator("", "xor")
-    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr", "lshr")
+    __sub__ = _operator("fsub", "sub")
+    __rsub__ = _operator("fsub", "sub", reflected=True)
+    __truediv__ = _operator("fdiv")
+    __rtruediv__ = _operator("fdiv", reflected=True)
+    # These two truncate toward zero as in C, and unlike Python.
+    __floordiv__ = _operator(signed="sdiv", unsigned="udiv")
+    __mod__ = _operator(signed="srem", unsigned="urem")
+    __and__ = _operator(signed="and")
+    __or__ = _operator(signed="or")
+    __xor__ = _operator(signed="xor")
+    __lshift__ = _operator(signed="shl")
+    __rshift__ = _operator(signed="ashr", unsigned="lshr")
     __lt__ = _operator("fcmp olt", "icmp slt", "icmp ult")
     __le__ = _operator("fcmp ole", "icmp sle", "icmp ule")
     __gt__ = _operator("fcmp ogt", "icmp sgt", "icmp ugt")
     __ge__ = _operator("fcmp oge", "icmp sge", "icmp uge")
-    equals, differs = _operator("fcmp oeq", "icmp eq"), _operator("fcmp une", "icmp ne")
+    equals = _operator("fcmp oeq", "icmp eq")
+    differs = _operator("fcmp une", "icmp ne")
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> IRValue:
         return self.f.emit(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> IRValue:
         return self ^ -1
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> IRValue:
         if self.type.kind == "f":
             return self.f.intrinsic("fabs", self)
         return (self < 0).select(-self, self)
@@ -95,229 +125,309 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def select(self, if_true: Operand, if_false: Operand) -> Value:
-        a, b = (x.splat(self.type.lanes) for x in self.f.alike(if_true, if_false))
+    def select(self, if_true: ValueOrNumber, if_false: ValueOrNumber) -> IRValue:
+        """Choose between two values by this boolean, lane by lane."""
+        a, b = (x.splat(self.type.lanes) for x in self.f.unify(if_true, if_false))
         return self.f.emit(a.type, f"select {self}, {a}, {b}")
 
-    def at_most(self, limit: Operand) -> Value:
-        """The smaller of the two. A NaN stays."""
+    def at_most(self, limit: ValueOrNumber) -> IRValue:
+        """Return the smaller of this value and `limit`. A NaN stays NaN."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Operand) -> Value:
+    def at_least(self, limit: ValueOrNumber) -> IRValue:
+        """Return the larger of this value and `limit`. A NaN stays NaN."""
         return (self < limit).select(limit, self)
 
-    def any(self) -> Value:
-        return self.convert("bitcast", Type("u", self.type.lanes)).differs(0)
+    def any(self) -> IRValue:
+        """Return whether any lane of this boolean is true."""
+        return self._convert("bitcast", IRType("u", self.type.lanes)).differs(0)
 
-    def convert(self, how: str, type: Type) -> Value:
-        return self.f.emit(type, f"{how} {self} to {type}")
+    def _convert(self, instruction: str, type: IRType) -> IRValue:
+        return self.f.emit(type, f"{instruction} {self} to {type}")
 
-    def view(self, kind: str) -> Value:
-        """The same bits, as another kind of number."""
-        return self.convert("bitcast", self.type.of_kind(kind))
+    def to_pointer(self) -> IRValue:
+        return self._convert("inttoptr", POINTER)
 
-    def cast(self, to: Type) -> Value:
-        """As `astype`: a float that no integer holds saturates, and NaN becomes 0."""
-        old, new = self.type, to.times(self.type.lanes)
+    def to_word(self) -> IRValue:
+        return self._convert("ptrtoint", WORD)
+
+    def bitcast(self, kind: str) -> IRValue:
+        """Return the same bits as another kind of number: "f", "i" or "u"."""
+        return self._convert("bitcast", self.type.with_kind(kind))
+
+    def cast(self, to: IRType) -> IRValue:
+        """Convert each lane, like `astype`. From float to integer it saturates, and NaN gives 0."""
+        old = self.type
+        new = to.with_lanes(old.lanes)
         if old == new:
             return self
         if new.kind == "b":
             return self.differs(0)
         if old.kind == new.kind == "f":
-            return self.convert("fpext" if new.bits > old.bits else "fptrunc", new)
+            return self._convert("fpext" if new.bits > old.bits else "fptrunc", new)
         if old.kind == "f":
-            name = f"llvm.fpto{'s' if new.kind == 'i' else 'u'}i.sat"
-            return self.f.call(f"{name}.{_suffix(new)}.{_suffix(old)}", new, self)
+            name = "llvm.fptosi.sat" if new.kind == "i" else "llvm.fptoui.sat"
+            return self.f.call(f"{name}.{_type_suffix(new)}.{_type_suffix(old)}", new, self)
         if new.kind == "f":
-            return self.convert("sitofp" if old.kind == "i" else "uitofp", new)
+            return self._convert("sitofp" if old.kind == "i" else "uitofp", new)
         if new.bits > old.bits:
-            return self.convert("sext" if old.kind == "i" else "zext", new)
-        return self.convert("trunc" if new.bits < old.bits else "bitcast", new)
+            return self._convert("sext" if old.kind == "i" else "zext", new)
+        return self._convert("trunc" if new.bits < old.bits else "bitcast", new)
 
-    def splat(self, lanes: int) -> Value:
-        """A scalar in every lane. A vector stays as it is."""
+    def splat(self, lanes: int) -> IRValue:
+        """Return a vector with this scalar in every lane. A vector is returned as it is."""
         if lanes == 1 or self.type.lanes > 1:
             return self
-        type = self.type.times(lanes)
-        if not self.name.startswith("%"):
-            return Value(self.f, type, f"splat ({self})")
+        type = self.type.with_lanes(lanes)
+        is_constant = not self.name.startswith("%")
+        if is_constant:
+            return IRValue(self.f, type, f"splat ({self})")
         first = self.f.emit(type, f"insertelement {type} poison, {self}, i32 0")
         mask = f"<{lanes} x i32> zeroinitializer"
         return self.f.emit(type, f"shufflevector {first}, {type} poison, {mask}")
 
-    def lane(self, index: int) -> Value:
+    def lane(self, index: int) -> IRValue:
+        """Return one lane of this vector. A scalar is returned as it is."""
         if self.type.lanes == 1:
             return self
-        return self.f.emit(self.type.times(1), f"extractelement {self}, i32 {index}")
+        return self.f.emit(self.type.with_lanes(1), f"extractelement {self}, i32 {index}")
 
-    def pick(self, lanes: Sequence[int], more: Value | None = None) -> Value:
-        """Some lanes of this vector, which those of another may follow."""
+    def shuffle(self, lanes: Sequence[int], second: IRValue | None = None) -> IRValue:
+        """Return the given lanes. The lanes of `second` are numbered after those of this vector."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
-        type, mask = self.type.times(len(lanes)), self.f.constants(INT, lanes)
-        return self.f.emit(type, f"shufflevector {self}, {more or self}, {mask}")
+        type = self.type.with_lanes(len(lanes))
+        mask = self.f.constant_vector(INT, lanes)
+        return self.f.emit(type, f"shufflevector {self}, {second or self}, {mask}")
 
-    def at(self, offset: Operand) -> Value:
-        """This pointer, so many bytes on."""
-        if not offset:
+    def offset(self, distance: ValueOrNumber) -> IRValue:
+        """Return this pointer advanced by a number of bytes."""
+        if not distance:
             return self
-        distance = offset if isinstance(offset, Value) else f"i64 {offset}"
-        return self.f.emit(POINTER, f"getelementptr i8, {self}, {distance}")
+        text = distance if isinstance(distance, IRValue) else f"i64 {distance}"
+        return self.f.emit(POINTER, f"getelementptr i8, {self}, {text}")
 
-    def load(self, type: Type) -> Value:
+    def word(self, index: IRValue | int) -> IRValue:
+        """Return a pointer to one entry of the array of words that this pointer points to."""
+        return self.offset(index * WORD_BYTES)
+
+    def load(self, type: IRType) -> IRValue:
+        """Load from this pointer, which need not be aligned. A boolean is a byte in memory."""
         if type.kind == "b":
-            return self.load(BYTE.times(type.lanes)).differs(0)
+            return self.load(BYTE.with_lanes(type.lanes)).differs(0)
         return self.f.emit(type, f"load {type}, {self}, align 1")
 
-    def store(self, value: Value) -> None:
+    def store(self, value: IRValue) -> None:
+        """Store to this pointer, which need not be aligned."""
         value = value.cast(BYTE) if value.type.kind == "b" else value
         self.f.lines.append(f"store {value}, {self}, align 1")
 
 
 @dataclass(slots=True)
-class Loop:
-    """The body sets `carried` to its next values, which after the loop are the last ones."""
+class LoopVariables:
+    """The variables of `FunctionBuilder.loop`.
 
-    index: Value
-    carried: list[Value]
+    The body assigns the next values to `carried`. After the loop, `carried` has the final values.
+    """
+
+    index: IRValue
+    carried: list[IRValue]
 
 
 @final
-class Function:
-    """One function. `needs` has the declarations and helpers that its module must hold too."""
+class FunctionBuilder:
+    """Collects the instructions of one function.
 
-    def __init__(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
-        self.name, self._result, self._numbers = name, result, itertools.count()
-        self.parameters = [Value(self, type, f"%p{i}") for i, type in enumerate(parameters)]
+    `module_globals` holds, by name, the text of the declarations and helper functions that it uses.
+    All the functions of a module share that dictionary.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        result: IRType,
+        parameters: Sequence[IRType],
+        module_globals: dict[str, str],
+    ) -> None:
+        self.parameters = [IRValue(self, type, f"%p{i}") for i, type in enumerate(parameters)]
         self.lines: list[str] = []
-        self.needs: dict[str, str] = {}
-        self._stack: list[str] = []
-        self._block = "entry"
+        self._name = name
+        self._result = result
+        self._module_globals = module_globals
+        self._numbers = itertools.count()  # for the names of registers and labels
+        self._allocas: list[str] = []
+        self._current_block = "entry"
 
-    def text(self, result: Value, linkage: str = "") -> str:
+    def text(self, result: IRValue, linkage: str = "") -> str:
+        """Return the definition of the function, which ends by returning `result`."""
         parameters = ", ".join(map(str, self.parameters))
-        head = f"define {linkage} {self._result} @{self.name}({parameters}) nounwind {_WIDE} {{"
-        return "\n".join([head, "entry:", *self._stack, *self.lines, f"ret {result}", "}"])
+        signature = f"{self._result} @{self._name}({parameters})"
+        head = f"define {linkage} {signature} nounwind {_WIDE_VECTORS} {{"
+        return "\n".join([head, "entry:", *self._allocas, *self.lines, f"ret {result}", "}"])
 
-    def operands(self, count: int, type: Type = POINTER) -> list[Value]:
-        """What a step was given, for a function that the driver calls."""
-        return [self.parameters[0].at(8 * i).load(type) for i in range(count)]
+    # These three are for the routines that steps call, which take `(operands, task, thread)`.
 
-    def emit(self, type: Type, instruction: str) -> Value:
+    def operands(self, count: int, type: IRType = POINTER) -> list[IRValue]:
+        """Load the step's first operands."""
+        return [self.parameters[0].word(i).load(type) for i in range(count)]
+
+    @property
+    def task(self) -> IRValue:
+        return self.parameters[1]
+
+    @property
+    def thread(self) -> IRValue:
+        return self.parameters[2]
+
+    def emit(self, type: IRType, instruction: str) -> IRValue:
+        """Append an instruction, and return its result."""
         name = f"%v{next(self._numbers)}"
         self.lines.append(instruction if type is VOID else f"{name} = {instruction}")
-        return Value(self, type, name)
+        return IRValue(self, type, name)
 
-    def constant(self, type: Type, number: float) -> Value:
+    def constant(self, type: IRType, number: float) -> IRValue:
         if type.kind == "f":
-            bits = np.array(number, f"f{type.bits // 8}").view(f"u{type.bits // 8}")
-            return self.from_bits(type, int(bits))
-        return self.from_bits(type, int(number) % (1 << type.bits))
+            size = type.bits // 8
+            return self.constant_from_bits(type, int(np.array(number, f"f{size}").view(f"u{size}")))
+        return self.constant_from_bits(type, int(number) % (1 << type.bits))
 
-    def from_bits(self, type: Type, bits: int) -> Value:
-        one = type.times(1)
-        name = f"bitcast (i{type.bits} {bits} to {one})" if type.kind == "f" else str(bits)
-        return Value(self, one, name).splat(type.lanes)
+    def constant_from_bits(self, type: IRType, bits: int) -> IRValue:
+        scalar = type.with_lanes(1)
+        name = f"bitcast (i{type.bits} {bits} to {scalar})" if type.kind == "f" else str(bits)
+        return IRValue(self, scalar, name).splat(type.lanes)
 
-    def constants(self, type: Type, integers: Sequence[int]) -> Value:
+    def constant_vector(self, type: IRType, integers: Sequence[int]) -> IRValue:
         listed = ", ".join([f"{type} {n}" for n in integers])
-        return Value(self, type.times(len(integers)), f"<{listed}>")
+        return IRValue(self, type.with_lanes(len(integers)), f"<{listed}>")
 
-    def alike(self, *operands: Operand) -> list[Value]:
-        """Numbers and scalars as values of the widest type among the operands."""
-        type = max([x.type for x in operands if isinstance(x, Value)], key=lambda t: t.lanes)
+    def unify(self, *operands: ValueOrNumber) -> list[IRValue]:
+        """Give numbers and scalars the type of the operand that has the most lanes."""
+        type = max([x.type for x in operands if isinstance(x, IRValue)], key=lambda t: t.lanes)
         return [
-            x.splat(type.lanes) if isinstance(x, Value) else self.constant(type, x)
+            x.splat(type.lanes) if isinstance(x, IRValue) else self.constant(type, x)
             for x in operands
         ]
 
-    def vector(self, lanes: Sequence[Value]) -> Value:
+    def vector(self, lanes: Sequence[IRValue]) -> IRValue:
+        """Return the vector of some scalars, or the scalar itself if there is only one."""
         if len(lanes) == 1:
             return lanes[0]
-        result = Value(self, lanes[0].type.times(len(lanes)), "poison")
+        result = IRValue(self, lanes[0].type.with_lanes(len(lanes)), "poison")
         for index, x in enumerate(lanes):
             result = self.emit(result.type, f"insertelement {result}, {x}, i32 {index}")
         return result
 
-    def reserve(self, size: int) -> Value:
-        """Bytes on the stack."""
+    def alloca(self, size: int) -> IRValue:
+        """Return a pointer to `size` bytes on the stack."""
         name = f"%v{next(self._numbers)}"
-        self._stack.append(f"{name} = alloca i8, i64 {size}, align 64")
-        return Value(self, POINTER, name)
+        self._allocas.append(f"{name} = alloca i8, i64 {size}, align 64")
+        return IRValue(self, POINTER, name)
 
-    def call(self, callee: str | Value, result: Type, *arguments: Value) -> Value:
-        """Call a pointer, an intrinsic or a C function of this process."""
+    def call(self, callee: str | IRValue, result: IRType, *arguments: IRValue) -> IRValue:
+        """Call a function pointer, or by name an intrinsic or a C function of this process."""
         if isinstance(callee, str):
             types = ", ".join([str(x.type) for x in arguments])
-            self.needs.setdefault(callee, f"declare {result} @{callee}({types})")
+            self._module_globals.setdefault(callee, f"declare {result} @{callee}({types})")
         name = f"@{callee}" if isinstance(callee, str) else callee.name
         return self.emit(result, f"call {result} {name}({', '.join(map(str, arguments))})")
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
-        values = self.alike(*operands)
-        return self.call(f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
+    def intrinsic(self, name: str, *operands: ValueOrNumber) -> IRValue:
+        """Call an LLVM intrinsic whose operands and result all have one type, such as "sqrt"."""
+        values = self.unify(*operands)
+        type = values[0].type
+        return self.call(f"llvm.{name}.{_type_suffix(type)}", type, *values)
 
-    def outlined(self, name: str, body: Callable[..., Value | None], *arguments: Value) -> Value:
-        """`body(*arguments)`, whose code the module holds once. Its type is that of the first."""
+    def call_outlined(
+        self, name: str, body: Callable[..., IRValue | None], *arguments: IRValue
+    ) -> IRValue:
+        """Call `body(*arguments)` as a helper function, which the module defines only once.
+
+        The result has the type of the first argument. The helper is found by that type and `name`,
+        so the name must say everything else that its code depends on.
+        """
         type = arguments[0].type
-        if (name := f"{name}.{_suffix(type)}") not in self.needs:
-            helper = Function(name, type, [x.type for x in arguments])
-            helper.needs = self.needs
+        name = f"{name}.{_type_suffix(type)}"
+        if name not in self._module_globals:
+            helper = FunctionBuilder(name, type, [x.type for x in arguments], self._module_globals)
             result = body(*helper.parameters) or helper.parameters[0]
-            self.needs[name] = helper.text(result, "internal")
+            self._module_globals[name] = helper.text(result, "internal")
         return self.call(name, type, *arguments)
 
-    def label(self) -> str:
+    def new_label(self) -> str:
         return f"b{next(self._numbers)}"
 
-    def enter(self, label: str) -> None:
-        """Go on in a new block."""
+    def start_block(self, label: str) -> None:
+        """Fall through into a new basic block, which jumps to `label` reach too."""
         self.lines += [f"br label %{label}", f"{label}:"]
-        self._block = label
+        self._current_block = label
 
-    def jump_if(self, condition: Value, label: str) -> None:
-        self._block = self.label()
-        self.lines += [f"br {condition}, label %{label}, label %{self._block}", f"{self._block}:"]
+    def jump_if(self, condition: IRValue, label: str) -> None:
+        otherwise = self.new_label()
+        self.lines += [f"br {condition}, label %{label}, label %{otherwise}", f"{otherwise}:"]
+        self._current_block = otherwise
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        self.jump_if(~condition, after := self.label())
+    def when(self, condition: IRValue) -> Iterator[None]:
+        """Run the code that the `with` block emits only if the condition is true."""
+        skips = ~condition
+        after = self.new_label()
+        self.jump_if(skips, after)
         yield
-        self.enter(after)
+        self.start_block(after)
 
-    def unless(
-        self, condition: Value, usual: Sequence[Value], others: Callable[[], Sequence[Value]]
-    ) -> list[Value]:
-        """The usual values, or on a condition others, which are computed only then."""
-        before = self._block
+    def replace_if(
+        self,
+        condition: IRValue,
+        values: Sequence[IRValue],
+        replacements: Callable[[], Sequence[IRValue]],
+    ) -> list[IRValue]:
+        """Return `values`, or if the condition is true `replacements()`, which runs only then."""
+        before = self._current_block
         with self.when(condition):
-            changed, inside = others(), self._block
-        return [self.emit(a.type, _phi(a, before, b, inside)) for a, b in zip(usual, changed)]
+            replaced = replacements()
+            inside = self._current_block
+        return [self.emit(a.type, _phi(a, before, b, inside)) for a, b in zip(values, replaced)]
 
     @contextlib.contextmanager
     def loop(
-        self, start: Operand, stop: Operand, step: Operand = 1, *carried: Value
-    ) -> Iterator[Loop]:
-        """A loop over a range, whose body runs at least once."""
-        first = [start if isinstance(start, Value) else self.constant(WORD, start), *carried]
-        before, top = self._block, self.label()
-        self.enter(top)
-        place, phis = len(self.lines), [self.emit(x.type, "") for x in first]
-        yield (loop := Loop(phis[0], phis[1:]))
-        following = [loop.index + step, *loop.carried]
-        again = following[0] < stop
-        for line, (a, b) in enumerate(zip(first, following, strict=True), place):
-            self.lines[line] += _phi(a, before, b, self._block)
-        self.jump_if(again, top)
+        self,
+        start: ValueOrNumber,
+        stop: ValueOrNumber,
+        step: ValueOrNumber = 1,
+        carried: Sequence[IRValue] = (),
+    ) -> Iterator[LoopVariables]:
+        """Repeat the code that the `with` block emits over a range, and always at least once.
+
+        `carried` has the initial values of the variables that pass from one iteration to the next.
+        """
+        initial = [start if isinstance(start, IRValue) else self.constant(WORD, start), *carried]
+        before = self._current_block
+        top = self.new_label()
+        self.start_block(top)
+        # The phi instructions are left blank until the body has given their next values.
+        first_phi_line = len(self.lines)
+        index, *variables = [self.emit(x.type, "") for x in initial]
+        loop = LoopVariables(index, variables)
+        yield loop
+        next_index = loop.index + step
+        goes_on = next_index < stop
+        pairs = zip(initial, [next_index, *loop.carried], strict=True)
+        for line, (first, following) in enumerate(pairs, first_phi_line):
+            self.lines[line] += _phi(first, before, following, self._current_block)
+        self.jump_if(goes_on, top)
+
+    def endless_loop(
+        self, carried: Sequence[IRValue] = ()
+    ) -> contextlib.AbstractContextManager[LoopVariables]:
+        """Like `loop`, but only a jump leaves it."""
+        return self.loop(0, 1, step=0, carried=carried)
 
 
-# Otherwise x86 would split the vectors of AVX-512 in two.
-_WIDE = '"prefer-vector-width"="512"'
+def _phi(a: IRValue, a_block: str, b: IRValue, b_block: str) -> str:
+    return f"phi {a.type} [{a.name}, %{a_block}], [{b.name}, %{b_block}]"
 
 
-def _phi(a: Value, first: str, b: Value, second: str) -> str:
-    return f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]"
-
-
-def _suffix(type: Type) -> str:
-    return f"{f'v{type.lanes}' * (type.lanes > 1)}{'f' if type.kind == 'f' else 'i'}{type.bits}"
+def _type_suffix(type: IRType) -> str:
+    """Return a type as the names of intrinsics spell it, such as `v8f32`."""
+    scalar = f"f{type.bits}" if type.kind == "f" else f"i{type.bits}"
+    return f"v{type.lanes}{scalar}" if type.lanes > 1 else scalar

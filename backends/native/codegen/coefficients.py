@@ -1,4 +1,7 @@
-"""Polynomials by bits of precision, lowest power first. `fit.py` writes this."""
+"""Coefficients of polynomials, lowest power first, by the bits in a float.
+
+`fit_coefficients.py` writes this file, and says what each polynomial approximates.
+"""
 
 # fmt: off
 EXP = {

@@ -1,38 +1,38 @@
-"""Finds the emitter for each description in `ir/routines.py`."""
+"""Finds the emitter for each description of a routine in `ir/routines.py`."""
 
 from collections.abc import Callable
 
-from unified_api.backends.native.codegen import emit_driver, emit_factorization
-from unified_api.backends.native.codegen.builder import Function, Value
-from unified_api.backends.native.codegen.emit_inlined_loop import sequence
-from unified_api.backends.native.codegen.emit_loop_nest import nest
-from unified_api.backends.native.codegen.emit_matmul import product
+from unified_api.backends.native.codegen import emit_driver, emit_factorization, emit_thread_pool
+from unified_api.backends.native.codegen.builder import FunctionBuilder, IRValue
+from unified_api.backends.native.codegen.emit_inlined_loop import emit_inlined_loop
+from unified_api.backends.native.codegen.emit_loop_nest import emit_loop_nest
+from unified_api.backends.native.codegen.emit_matmul import emit_matmul
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
-from unified_api.backends.native.ir.loop_nests import Loops
+from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.backends.native.ir.routines import Builtin, Routine, TiledMatmul
 
-_BUILTINS: dict[Builtin, Callable[[Function], Value | None]] = {
+_BUILTINS: dict[Builtin, Callable[[FunctionBuilder], IRValue | None]] = {
     Builtin.ELIMINATE: emit_factorization.eliminate,
     Builtin.CHOLESKY: emit_factorization.cholesky,
     Builtin.COPY: emit_driver.copy,
-    Builtin.SET_WORD: emit_driver.put,
-    Builtin.JUMP_UNLESS: emit_driver.unless,
-    Builtin.ADVANCE_LOOP: emit_driver.advance,
-    Builtin.BIND_ARRAYS: emit_driver.bind,
-    Builtin.DRIVER: emit_driver.drive,
-    Builtin.WORKER: emit_driver.work,
+    Builtin.SET_WORD: emit_driver.set_word,
+    Builtin.JUMP_UNLESS: emit_driver.jump_unless,
+    Builtin.ADVANCE_LOOP: emit_driver.advance_loop,
+    Builtin.BIND_ARRAYS: emit_driver.bind_arrays,
+    Builtin.DRIVER: emit_driver.driver,
+    Builtin.WORKER: emit_thread_pool.worker,
 }
 
 
-def emit_routine(f: Function, routine: Routine) -> Value | None:
+def emit_routine(f: FunctionBuilder, routine: Routine) -> IRValue | None:
     """Write a routine's body into `f`, and return the value that the routine returns, if any."""
     match routine:
-        case Loops():
-            nest(f, routine)
+        case ScheduledNest():
+            emit_loop_nest(f, routine, f.operands(routine.nest.operand_count))
         case TiledMatmul():
-            product(f, *routine)
+            emit_matmul(f, routine)
         case InlinedLoop():
-            return sequence(f, *routine)
+            return emit_inlined_loop(f, routine)
         case Builtin():
             return _BUILTINS[routine](f)
     return None

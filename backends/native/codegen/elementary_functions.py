@@ -1,230 +1,334 @@
-"""Vector forms of the elementary functions, to within 2 ulp. No lane depends on another."""
+"""Emits `exp`, `log`, `sin` and their kin as vector code, accurate to 2 units in the last place.
+
+Each function reduces its argument to a small range, evaluates a polynomial from `coefficients.py`,
+and undoes the reduction. Where one float is too coarse, a number is held as the sum of two: a
+`high` part, and a small `low` part or `error`. Rare, difficult arguments go to the C library. A
+lane's result never depends on the other lanes.
+
+The order of the arithmetic decides the rounding errors, so do not simplify it algebraically.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from unified_api.backends.native.codegen import coefficients
-from unified_api.backends.native.codegen.builder import DOUBLE, Operand, Value
+from unified_api.backends.native.codegen.builder import DOUBLE, IRValue, ValueOrNumber
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
-_FRACTION, _BIAS = {32: 23, 64: 52}, {32: 127, 64: 1023}  # of a float, by its bits
-_EXP_LIMIT = {32: 105.0, 64: 750.0}  # beyond this `exp` is 0 or infinite
-_MANY_TURNS = 2.0**20  # from here on, an angle is reduced by the C library
+
+# These dictionaries are keyed by the width of a float in bits.
+_MANTISSA_BITS = {32: 23, 64: 52}
+_EXPONENT_BIAS = {32: 127, 64: 1023}
+_EXP_LIMIT = {32: 105.0, 64: 750.0}  # beyond this magnitude, `exp` is 0 or infinite
+_LN2_HIGH_BITS = {32: 15, 64: 41}  # few enough that the product with any exponent is exact
+_DOUBLE_SIGN_BIT = 63
+
+_EXP_NEGLIGIBLE = 40  # `exp(-x)` is lost when it is added to 1, from this `x` on
+_EXPM1_LINEAR = 2.0**-60  # below this magnitude, `expm1(x)` rounds to `x`
+_TANH_POLYNOMIAL_LIMIT = 0.625  # the end of the range that `coefficients.TANH` was fitted on
+_ERF_LIMIT = 6  # from here on, `erf` rounds to 1
+_NORMAL_TAIL_LIMIT = 39  # from here on, the normal distribution's tail underflows to 0
+_MAX_ANGLE = 2.0**20  # reducing a larger angle takes more digits of pi than two floats hold
+_ANGLE_CANCELLATION = 2.0**-29  # so does a remainder this small, for each quarter turn removed
 
 
-def from_libm(name: str, *operands: Value) -> Value:
-    """The C library's function, lane by lane."""
+def call_libm(name: str, *operands: IRValue) -> IRValue:
+    """Call the C library's function on each lane. `name` is that of its version for doubles."""
     f = operands[0].f
-    values = f.alike(*operands)
+    values = f.unify(*operands)
     type = values[0].type
-    name += "f" * (type.bits == 32)
-    return f.vector(
-        [f.call(name, type.times(1), *[x.lane(i) for x in values]) for i in range(type.lanes)]
-    )
+    symbol = f"{name}f" if type.bits == 32 else name
+    scalar = type.with_lanes(1)
+    results = [f.call(symbol, scalar, *[x.lane(i) for x in values]) for i in range(type.lanes)]
+    return f.vector(results)
 
 
-def _unless(hard: Value, result: Value, name: str, *operands: Value) -> Value:
-    """The result, with the C library's in the lanes that are `hard`."""
-    patched = lambda: [hard.select(from_libm(name, *operands), result)]
-    return result.f.unless(hard.any(), [result], patched)[0]
+def _libm_where(is_hard: IRValue, result: IRValue, name: str, *operands: IRValue) -> IRValue:
+    """Replace the hard lanes of `result` by the C library's, which runs only if one is hard."""
+    patched = lambda: [is_hard.select(call_libm(name, *operands), result)]
+    (result,) = result.f.replace_if(is_hard.any(), [result], patched)
+    return result
 
 
-def _fma(a: Value, b: Operand, c: Operand) -> Value:
-    """`a * b + c`, rounded once if the processor can."""
+def _fma(a: IRValue, b: ValueOrNumber, c: ValueOrNumber) -> IRValue:
+    """Return `a * b + c`, rounded once if the processor can do that."""
     return a.f.intrinsic("fmuladd", a, b, c)
 
 
-def _product_error(a: Value, b: Operand, product: Value) -> Value:
+def _product_error(a: IRValue, b: ValueOrNumber, product: IRValue) -> IRValue:
+    """Return exactly what rounding has left out of `product = a * b`."""
     return a.f.intrinsic("fma", a, b, -product)
 
 
-def _polynomial(x: Value, terms: Sequence[float]) -> Value:
-    """In pairs, which halves the latency of Horner's rule. The first terms keep its accuracy."""
-    square, rest = x * x, terms[1:]
-    pairs = [_fma(x, b, a) for a, b in zip(rest[::2], rest[1::2])]
-    pairs += [x.f.constant(x.type, rest[-1])] * (len(rest) % 2)
+def _polynomial(x: IRValue, terms: Sequence[float]) -> IRValue:
+    """Evaluate a polynomial, whose coefficients start with the lowest power.
+
+    Horner's rule runs in `x * x` over pairs of terms, which halves its latency. The constant term
+    is added last and alone, which keeps the accuracy.
+    """
+    constant, *higher = terms
+    square = x * x
+    pairs = [_fma(x, b, a) for a, b in zip(higher[::2], higher[1::2])]
+    if len(higher) % 2:
+        pairs.append(x.f.constant(x.type, higher[-1]))
     total = pairs.pop()
     for pair in reversed(pairs):
         total = _fma(total, square, pair)
-    return _fma(total, x, terms[0])
+    return _fma(total, x, constant)
 
 
-def _pieces(number: Fraction, bits: int) -> tuple[float, float]:
-    """Two floats that add up to a number. The first is short, so that its multiples are exact."""
-    rest = number % Fraction(2) ** (math.frexp(number)[1] - bits)
-    return float(number - rest), float(rest)
+def _split(number: Fraction, high_bits: int) -> tuple[float, float]:
+    """Split a number into `high + low`. With few bits in `high`, its multiples are exact."""
+    _, exponent = math.frexp(number)
+    low = number % Fraction(2) ** (exponent - high_bits)
+    return float(number - low), float(low)
 
 
-def _rounded(x: Value, scale: float, bias: int = 0) -> tuple[Value, Value]:
-    """The integer nearest `x * scale`: as a float, and with a bias in the last bits of a word."""
-    shift = 1.5 * 2.0 ** _FRACTION[x.type.bits] + bias
-    shifted = _fma(x, scale, shift)
-    return shifted - shift, shifted.view("u")
+def _split_ln2(x: IRValue) -> tuple[float, float]:
+    return _split(_LN2, _LN2_HIGH_BITS[x.type.bits])
 
 
-def _power_of_two(biased: Value) -> Value:
-    return (biased << _FRACTION[biased.type.bits]).view("f")
+def _nearest_integer(x: IRValue, scale: float, bias: int = 0) -> tuple[IRValue, IRValue]:
+    """Round `x * scale` to `k`. Return `k` as a float, and a word whose low bits are `k + bias`.
+
+    Adding a number so large that it has no bits for a fraction does the rounding.
+    """
+    large = 1.5 * 2.0 ** _MANTISSA_BITS[x.type.bits] + bias
+    shifted = _fma(x, scale, large)
+    return shifted - large, shifted.bitcast("u")
 
 
-def _ln2(x: Value) -> tuple[float, float]:
-    return _pieces(_LN2, 15 if x.type.bits == 32 else 41)
+def _power_of_two(biased_exponent: IRValue) -> IRValue:
+    """Return the float whose exponent field is the low bits of a word, and whose mantissa is 0."""
+    return (biased_exponent << _MANTISSA_BITS[biased_exponent.type.bits]).bitcast("f")
 
 
-def _exp_parts(x: Value, bias: int, extra: Value | None = None) -> tuple[Value, Value, Value]:
-    """`exp(x + extra)` is `2**k * (1 + head + tail)`, of which `head` is exact."""
-    (k, biased), (high, low) = _rounded(x, 1 / math.log(2), bias), _ln2(x)
-    head, rest = _fma(k, -high, x), k * -low if extra is None else _fma(k, -low, extra)
-    r = head + rest
-    return biased, head, _fma(r * r, _polynomial(r, coefficients.EXP[x.type.bits]), rest)
+def _reduce_exp(
+    x: IRValue, bias: int, x_error: IRValue | None = None
+) -> tuple[IRValue, IRValue, IRValue]:
+    """Write `exp(x + x_error)` as `2**k * (1 + high + low)`, where `high` has no rounding error.
+
+    Return a word whose low bits are `k + bias`, and then `high` and `low`.
+    """
+    k, biased_k = _nearest_integer(x, 1 / math.log(2), bias)
+    ln2_high, ln2_low = _split_ln2(x)
+    high = _fma(k, -ln2_high, x)
+    low = k * -ln2_low if x_error is None else _fma(k, -ln2_low, x_error)
+    r = high + low
+    return biased_k, high, _fma(r * r, _polynomial(r, coefficients.EXP[x.type.bits]), low)
 
 
-def exp(x: Value, extra: Value | None = None) -> Value:
+def exp(x: IRValue, x_error: IRValue | None = None) -> IRValue:
+    """Return `exp(x + x_error)`, where the optional `x_error` is far smaller than `x`."""
     limit = _EXP_LIMIT[x.type.bits]
     clipped = x.at_most(limit).at_least(-limit)
-    biased, head, tail = _exp_parts(clipped, 2 * _BIAS[x.type.bits], extra)
-    if extra is None:
-        y = 1 + (head + tail)
-    else:  # nearly the correct rounding, so that a power which is exact comes out so
-        y = 1 + head
-        y += (head - (y - 1)) + tail
-    half = biased >> 1  # in two steps, to reach both the denormals and infinity
-    return y * _power_of_two(half) * _power_of_two(biased - half)
+    biased_k, high, low = _reduce_exp(clipped, 2 * _EXPONENT_BIAS[x.type.bits], x_error)
+    if x_error is None:
+        y = 1 + (high + low)
+    else:  # this is nearly correctly rounded, so that `pow` is exact where a float can be
+        y = 1 + high
+        y += (high - (y - 1)) + low
+    # Scaling by two factors reaches both the denormals and infinity, which one factor cannot.
+    half = biased_k >> 1
+    return y * _power_of_two(half) * _power_of_two(biased_k - half)
 
 
-def expm1(x: Value) -> Value:
-    bits = x.type.bits
-    top = (_BIAS[bits] + 1.25) * math.log(2)
-    biased, head, tail = _exp_parts(x.at_most(top).at_least(-40), _BIAS[bits] - 1)
-    half = _power_of_two(biased)
-    return (abs(x) < 2.0**-60).select(x, 2 * _fma(half, tail, _fma(half, head, half - 0.5)))
+def expm1(x: IRValue) -> IRValue:
+    """Return `exp(x) - 1`, computed at half the scale so that it does not overflow too soon."""
+    bias = _EXPONENT_BIAS[x.type.bits]
+    past_overflow = (bias + 1.25) * math.log(2)
+    clipped = x.at_most(past_overflow).at_least(-_EXP_NEGLIGIBLE)
+    biased_k, high, low = _reduce_exp(clipped, bias - 1)
+    half_scale = _power_of_two(biased_k)
+    is_linear = abs(x) < _EXPM1_LINEAR
+    half_result = _fma(half_scale, low, _fma(half_scale, high, half_scale - 0.5))
+    return is_linear.select(x, 2 * half_result)
 
 
-def _log_parts(x: Value) -> tuple[Value, Value]:
-    """A positive `x` is `2**k * (1 + f)`, with `1 + f` within a factor of `sqrt(2)` of 1."""
-    fraction, bias = _FRACTION[x.type.bits], _BIAS[x.type.bits]
-    denormal = x < 2.0 ** (1 - bias)
-    root = (bias - 1 << fraction) + int((math.sqrt(2) - 1) * 2**fraction)
-    word = denormal.select(x * 2.0**fraction, x).view("u") + ((bias << fraction) - root)
-    k = (word >> fraction | bias + fraction << fraction).view("f") - (2.0**fraction + bias)
-    return denormal.select(k - fraction, k), ((word & 2**fraction - 1) + root).view("f") - 1
+def _reduce_log(x: IRValue) -> tuple[IRValue, IRValue]:
+    """Return floats `k` and `f` with `x = 2**k * (1 + f)` and `sqrt(1/2) <= 1 + f < sqrt(2)`."""
+    mantissa_bits = _MANTISSA_BITS[x.type.bits]
+    bias = _EXPONENT_BIAS[x.type.bits]
+    one_bits = bias << mantissa_bits
+    sqrt_half_bits = ((bias - 1) << mantissa_bits) + int((math.sqrt(2) - 1) * 2**mantissa_bits)
+    is_denormal = x < 2.0 ** (1 - bias)
+    normal = is_denormal.select(x * 2.0**mantissa_bits, x)
+    # This addition carries into the exponent just when the mantissa is at least sqrt(2).
+    word = normal.bitcast("u") + (one_bits - sqrt_half_bits)
+    # Placing the exponent in the mantissa of `2**mantissa_bits` converts it to a float.
+    large_bits = (bias + mantissa_bits) << mantissa_bits
+    k = ((word >> mantissa_bits) | large_bits).bitcast("f") - (2.0**mantissa_bits + bias)
+    k = is_denormal.select(k - mantissa_bits, k)
+    mantissa = word & (2**mantissa_bits - 1)
+    return k, (mantissa + sqrt_half_bits).bitcast("f") - 1
 
 
-def log(x: Value, extra: Value | None = None) -> Value:
-    (k, f), (high, low) = _log_parts(x), _ln2(x)
-    s, half_square = f / (2 + f), 0.5 * f * f  # log(1 + f) is 2 * atanh(s)
+def log(x: IRValue, correction: IRValue | None = None) -> IRValue:
+    """Return `log(x)`, plus an optional small `correction` that is added before the rounding."""
+    k, f = _reduce_log(x)
+    ln2_high, ln2_low = _split_ln2(x)
+    s = f / (2 + f)  # log(1 + f) is 2 * atanh(s)
+    half_square = 0.5 * f * f
     z = s * s
     series = _fma(z, _polynomial(z, coefficients.LOG[x.type.bits]), half_square)
-    small = _fma(s, series, k * low if extra is None else _fma(k, low, extra))
-    y = (x < math.inf).select(_fma(k, high, f - (half_square - small)), x)
-    return (x <= 0).select(x.equals(0).select(x.f.constant(x.type, -math.inf), math.nan), y)
+    low = k * ln2_low if correction is None else _fma(k, ln2_low, correction)
+    small_terms = _fma(s, series, low)
+    y = (x < math.inf).select(_fma(k, ln2_high, f - (half_square - small_terms)), x)
+    is_outside = x <= 0
+    outside = x.equals(0).select(x.f.constant(x.type, -math.inf), math.nan)
+    return is_outside.select(outside, y)
 
 
-def log1p(x: Value) -> Value:
-    whole = 1 + x
-    return x.equals(0).select(x, log(whole, (x - (whole - 1)) / whole))
+def log1p(x: IRValue) -> IRValue:
+    """Return `log(1 + x)`, corrected to first order for the rounding of `1 + x`."""
+    rounded = 1 + x
+    is_zero = x.equals(0)  # which must keep its sign
+    correction = (x - (rounded - 1)) / rounded
+    return is_zero.select(x, log(rounded, correction))
 
 
-def tanh(x: Value) -> Value:
-    size, z, bits = abs(x), x * x, x.type.bits
+def tanh(x: IRValue) -> IRValue:
+    """Return `tanh(x)`: by a polynomial near 0, and elsewhere as `1 - 2 / (exp(2 * x) + 1)`."""
+    bits = x.type.bits
+    size = abs(x)
+    z = x * x
     near = _fma(size * z, _polynomial(z, coefficients.TANH[bits]), size)
-    biased, head, tail = _exp_parts((size + size).at_most(40), _BIAS[bits])
-    scale = _power_of_two(biased)
-    far = 1 - 2 / _fma(scale, head + tail, scale + 1)
-    return x.f.intrinsic("copysign", (size < 0.625).select(near, far), x)
+    doubled = (size + size).at_most(_EXP_NEGLIGIBLE)
+    biased_k, high, low = _reduce_exp(doubled, _EXPONENT_BIAS[bits])
+    scale = _power_of_two(biased_k)
+    far = 1 - 2 / _fma(scale, high + low, scale + 1)
+    return x.f.intrinsic("copysign", (size < _TANH_POLYNOMIAL_LIMIT).select(near, far), x)
 
 
-def tanh_slope(x: Value) -> Value:
+def tanh_derivative(x: IRValue) -> IRValue:
+    """Return `1 - tanh(x) ** 2`, in a form that does not cancel in the tails."""
     decay = exp(-2 * abs(x))
     return 4 * decay / ((1 + decay) * (1 + decay))
 
 
-def erf(x: Value) -> Value:
-    size, bits = abs(x), x.type.bits
+def erf(x: IRValue) -> IRValue:
+    """Return `erf(x)`: by a polynomial below 1, and above 1 through a fit of `log(erfc(x))`."""
+    bits = x.type.bits
+    size = abs(x)
     near = _fma(size, _polynomial(x * x, coefficients.ERF[bits]), size)
-    far = 1 - exp(_polynomial((size - 1).at_most(5), coefficients.LOG_ERFC[bits]))
+    far = 1 - exp(_polynomial((size - 1).at_most(_ERF_LIMIT - 1), coefficients.LOG_ERFC[bits]))
     return x.f.intrinsic("copysign", (size < 1).select(near, far), x)
 
 
-def ndtr(x: Value) -> Value:
-    """Not held to 2 ulp, but its relative error stays as small far into the lower tail."""
-    size = abs(x).at_most(39)
-    t, exponent = 4 / (4 + size), size * size * -0.5
+def ndtr(x: IRValue) -> IRValue:
+    """Return the standard normal distribution function.
+
+    It is not held to 2 units in the last place, but its relative error stays small far into the
+    lower tail. The tail is `exp(-x * x / 2)` times a smooth ratio, which is fitted in the variable
+    `w = |x| / (4 + |x|)`, in a form that is exact at 0 and at infinity.
+    """
+    size = abs(x).at_most(_NORMAL_TAIL_LIMIT)
+    t = 4 / (4 + size)  # which is 1 - w
+    exponent = size * size * -0.5
     w = size * t * 0.25
     near = _fma(w, _polynomial(w, coefficients.NORMAL_TAIL[x.type.bits]), 0.5)
-    ratio = t * _fma(t, near, w * (32 * math.pi) ** -0.5)  # which is exact at 0 and at infinity
+    ratio = t * _fma(t, near, w * (32 * math.pi) ** -0.5)
     tail = ratio * exp(exponent, _product_error(size, size * -0.5, exponent))
     return (x < 0).select(tail, 1 - tail)
 
 
-def _wave_of_single(x: Value, quarter: int) -> tuple[Value, Value]:
-    """In double precision, one polynomial spans half a turn."""
-    wide, (high, low) = x.cast(DOUBLE), _pieces(_PI, 31)
-    k, word = _rounded(wide + math.pi / 2 if quarter else wide, 1 / math.pi)
-    k = k - 0.5 if quarter else k
-    r = _fma(k, -low, _fma(k, -high, wide))
+def _sinusoid_of_float32(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
+    """Compute in float64, where one polynomial is accurate enough over half a turn."""
+    wide = x.cast(DOUBLE)
+    pi_high, pi_low = _split(_PI, high_bits=31)
+    half_turns, word = _nearest_integer(wide + math.pi / 2 if is_cosine else wide, 1 / math.pi)
+    if is_cosine:
+        half_turns -= 0.5
+    r = _fma(half_turns, -pi_low, _fma(half_turns, -pi_high, wide))
     y = _fma(r * r * r, _polynomial(r * r, coefficients.HALF_SINE[32]), r)
-    return (y.view("u") ^ word << 63).view("f").cast(x.type), abs(x) > _MANY_TURNS
+    signed = (y.bitcast("u") ^ (word << _DOUBLE_SIGN_BIT)).bitcast("f")  # each half turn negates
+    return signed.cast(x.type), abs(x) > _MAX_ANGLE
 
 
-def _wave_of_double(x: Value, quarter: int) -> tuple[Value, Value]:
-    (k, word), (high, low) = _rounded(x, 2 / math.pi, quarter), _pieces(_PI / 2, 33)
-    head, is_odd = _fma(k, -high, x), (word & 1).differs(0)
-    r = _fma(k, -low, head)
-    rest, z = _fma(k, -low, head - r), r * r
-    sign = (x.f.constant(x.type, 1).view("u") | word >> 1 << 63).view("f")
-    sine = sign * r + _fma(sign * r * z, _polynomial(z, coefficients.SINE[64]), sign * rest)
-    curve = _fma(sign * z * z, _polynomial(z, coefficients.COSINE[64]), -sign * r * rest)
-    cosine = sign + _fma(z, sign * -0.5, curve)
-    cancelled = abs(r) < abs(k) * 2.0**-29  # so near a quarter turn, it takes more digits of pi
-    return is_odd.select(cosine, sine), (abs(x) > _MANY_TURNS) | cancelled
+def _sinusoid_of_float64(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
+    """Reduce to within an eighth of a turn, and take the sine or cosine there, by the quadrant."""
+    k, quadrant = _nearest_integer(x, 2 / math.pi, bias=1 if is_cosine else 0)
+    quarter_high, quarter_low = _split(_PI / 2, high_bits=33)
+    r_high = _fma(k, -quarter_high, x)
+    is_odd = (quadrant & 1).differs(0)
+    r = _fma(k, -quarter_low, r_high)
+    r_error = _fma(k, -quarter_low, r_high - r)
+    z = r * r
+    one_bits = x.f.constant(x.type, 1).bitcast("u")
+    sign = (one_bits | ((quadrant >> 1) << _DOUBLE_SIGN_BIT)).bitcast("f")
+    sine = sign * r + _fma(sign * r * z, _polynomial(z, coefficients.SINE[64]), sign * r_error)
+    higher = _fma(sign * z * z, _polynomial(z, coefficients.COSINE[64]), -sign * r * r_error)
+    cosine = sign + _fma(z, sign * -0.5, higher)
+    has_cancelled = abs(r) < abs(k) * _ANGLE_CANCELLATION
+    return is_odd.select(cosine, sine), (abs(x) > _MAX_ANGLE) | has_cancelled
 
 
-def sin(x: Value) -> Value:
-    y, hard = (_wave_of_single if x.type.bits == 32 else _wave_of_double)(x, 0)
-    if x.type.lanes == 1:  # where a branch is off the path that a loop waits for
-        return _unless(hard | x.equals(0), y, "sin", x)
-    return x.equals(0).select(x, _unless(hard, y, "sin", x))
+def _sinusoid(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
+    """Return the sine or the cosine, and the lanes that are too hard and need the C library."""
+    if x.type.bits == 32:
+        return _sinusoid_of_float32(x, is_cosine)
+    return _sinusoid_of_float64(x, is_cosine)
 
 
-def cos(x: Value) -> Value:
-    y, hard = (_wave_of_single if x.type.bits == 32 else _wave_of_double)(x, 1)
-    return _unless(hard, y, "cos", x)
+def sin(x: IRValue) -> IRValue:
+    y, is_hard = _sinusoid(x, is_cosine=False)
+    # A zero must keep its sign. For a scalar, a branch adds no latency, while a selection would.
+    if x.type.lanes == 1:
+        return _libm_where(is_hard | x.equals(0), y, "sin", x)
+    return x.equals(0).select(x, _libm_where(is_hard, y, "sin", x))
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """A logarithm as the sum of two doubles, with the ten more bits that a large power needs."""
-    (k, f), (high, low) = _log_parts(x), _ln2(x)
+def cos(x: IRValue) -> IRValue:
+    y, is_hard = _sinusoid(x, is_cosine=True)
+    return _libm_where(is_hard, y, "cos", x)
+
+
+def _extended_log(x: IRValue) -> tuple[IRValue, IRValue]:
+    """Return `log(x)` as the sum of two doubles, with the ten more bits that a large power needs.
+
+    It sums `k * log(2) + 2 * s + 2/3 * s**3 + ...`, and tracks the error of each large term.
+    """
+    k, f = _reduce_log(x)
+    ln2_high, ln2_low = _split_ln2(x)
+    two_thirds_high, two_thirds_low = _split(Fraction(2, 3), high_bits=53)
     divisor = 2 + f
     s = f / divisor
-    s_rest = (-_product_error(s, divisor, f) - s * (f - (divisor - 2))) / divisor
+    s_error = (-_product_error(s, divisor, f) - s * (f - (divisor - 2))) / divisor
     z = s * s
-    cube, third = z * s, _pieces(Fraction(2, 3), 53)
-    cube_rest = _fma(_product_error(s, s, z), s, _product_error(z, s, cube))
-    term = cube * third[0]
-    rest = _product_error(cube, third[0], term) + _fma(cube_rest, third[0], cube * third[1])
-    rest += _fma(cube * z, _polynomial(z, coefficients.LOG_REST[64]), 2 * s_rest / (1 - z))
-    total, rest = k * high, _fma(k, low, rest)
-    for part in (s + s, term):
-        total, before = total + part, total
-        rest += part - (total - before)
-    whole = total + rest
-    return whole, rest - (whole - total)
+    cube = z * s
+    cube_error = _fma(_product_error(s, s, z), s, _product_error(z, s, cube))
+    cubic_term = cube * two_thirds_high
+    low = _product_error(cube, two_thirds_high, cubic_term)
+    low += _fma(cube_error, two_thirds_high, cube * two_thirds_low)
+    low += _fma(cube * z, _polynomial(z, coefficients.LOG_REST[64]), 2 * s_error / (1 - z))
+    high = k * ln2_high
+    low = _fma(k, ln2_low, low)
+    for term in (s + s, cubic_term):
+        previous = high
+        high = previous + term
+        low += term - (high - previous)
+    total = high + low
+    return total, low - (total - high)
 
 
-def pow_(x: Value, y: Value) -> Value:
+def pow_(x: IRValue, y: IRValue) -> IRValue:
+    """Return `exp(y * log(x))` with extra precision. The C library takes the special cases."""
     if x.type.bits == 32:
         power = exp(y.cast(DOUBLE) * log(x.cast(DOUBLE))).cast(x.type)
     else:
-        whole, rest = _long_log(x)
-        exponent = y * whole
-        extra = _fma(y, rest, _product_error(y, whole, exponent))
-        power = exp(exponent, (abs(exponent) < _EXP_LIMIT[64]).select(extra, 0))
-    return _unless(~((x > 0) & (x < math.inf) & (abs(y) < math.inf)), power, "pow", x, y)
+        log_high, log_low = _extended_log(x)
+        exponent = y * log_high
+        error = _fma(y, log_low, _product_error(y, log_high, exponent))
+        is_in_range = abs(exponent) < _EXP_LIMIT[64]
+        power = exp(exponent, is_in_range.select(error, 0))
+    is_ordinary = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
+    return _libm_where(~is_ordinary, power, "pow", x, y)
 
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    f.__name__.strip("_"): f
-    for f in (exp, expm1, log, log1p, tanh, tanh_slope, erf, ndtr, sin, cos, pow_)
+# By their names in `ir/operations.py`.
+ELEMENTARY_FUNCTIONS: dict[str, Callable[..., IRValue]] = {
+    function.__name__.strip("_"): function
+    for function in (exp, expm1, log, log1p, tanh, tanh_derivative, erf, ndtr, sin, cos, pow_)
 }

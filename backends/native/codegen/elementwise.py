@@ -1,78 +1,102 @@
-"""The code of each operation in `kernels.OPERATIONS`, for scalars and vectors alike."""
+"""Emits the scalar operations that take only a few instructions, for scalars and vectors alike.
+
+Each gives NumPy's result for every input, and none can trap.
+"""
 
 import operator
 from collections.abc import Callable
 from functools import partial
 
-from unified_api.backends.native.codegen.builder import Value
-from unified_api.backends.native.codegen.elementary_functions import from_libm
+from unified_api.backends.native.codegen.builder import IRValue
+from unified_api.backends.native.codegen.elementary_functions import call_libm
 
 
-def _extreme(wins: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    best = wins(a, b).select(a, b)  # one instruction on x86, which the test for NaN would prevent
+def _extremum(wins: Callable[[IRValue, IRValue], IRValue], a: IRValue, b: IRValue) -> IRValue:
+    """Return the maximum or minimum, by the comparison `wins`. It is NaN if either input is."""
+    # Kept apart from the test for NaN, this selection is a single instruction on x86.
+    best = wins(a, b).select(a, b)
     return a.differs(a).select(a, best) if a.type.kind == "f" else best
 
 
-def _divided(a: Value, b: Value) -> tuple[Value, Value]:
-    """Python's `divmod` for integers, with 0 for a zero divisor. Two divisors would trap."""
-    zero, signed = b.equals(0), a.type.kind == "i"
-    divisor = (zero | b.equals(-1) if signed else zero).select(1, b)
-    quotient, rest = a // divisor, a % divisor
-    if signed:
-        under = rest.differs(0) & ((rest ^ b) < 0)
-        quotient = b.equals(-1).select(-a, under.select(quotient - 1, quotient))
-        rest = under.select(rest + b, rest)
-    return zero.select(0, quotient), rest
+def _integer_divmod(a: IRValue, b: IRValue) -> tuple[IRValue, IRValue]:
+    """Return Python's `divmod(a, b)`, or `(0, 0)` if `b` is 0."""
+    is_signed = b.type.kind == "i"
+    by_zero = b.equals(0)
+    # The processor traps on a division by 0, and on the lowest integer divided by -1.
+    may_trap = by_zero | b.equals(-1) if is_signed else by_zero
+    divisor = may_trap.select(1, b)
+    quotient = a // divisor
+    remainder = a % divisor
+    if is_signed:  # the instructions round toward zero, and Python rounds down
+        rounded_up = remainder.differs(0) & ((remainder ^ b) < 0)
+        quotient = b.equals(-1).select(-a, rounded_up.select(quotient - 1, quotient))
+        remainder = rounded_up.select(remainder + b, remainder)
+    return by_zero.select(0, quotient), remainder
 
 
-def _remainder(a: Value, b: Value) -> Value:
+def _floor_divide(a: IRValue, b: IRValue) -> IRValue:
+    quotient, _ = _integer_divmod(a, b)
+    return quotient
+
+
+def _remainder(a: IRValue, b: IRValue) -> IRValue:
+    """Return Python's `a % b`, which has the sign of `b`."""
     if a.type.kind != "f":
-        return _divided(a, b)[1]
-    rest = from_libm("fmod", a, b)
-    moved = ((rest < 0) ^ (b < 0)).select(rest + b, rest)
-    return rest.equals(0).select(a.f.intrinsic("copysign", 0, b), moved)
+        _, remainder = _integer_divmod(a, b)
+        return remainder
+    remainder = call_libm("fmod", a, b)
+    has_wrong_sign = (remainder < 0) ^ (b < 0)
+    corrected = has_wrong_sign.select(remainder + b, remainder)
+    return remainder.equals(0).select(a.f.intrinsic("copysign", 0, b), corrected)
 
 
-def _shifted(shift: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    """As in NumPy, a count that is negative or too large shifts every bit out."""
-    last = a.type.bits - 1
-    out = a >> last if shift is operator.rshift and a.type.kind == "i" else 0
-    return (b.view("u") > last).select(out, shift(a, b & last))
+def _shift(shift: Callable[[IRValue, IRValue], IRValue], a: IRValue, count: IRValue) -> IRValue:
+    """Shift `a`. As in NumPy, a count that is negative or too large shifts every bit out."""
+    max_count = a.type.bits - 1
+    keeps_sign = shift is operator.rshift and a.type.kind == "i"
+    all_shifted_out = a >> max_count if keeps_sign else 0
+    is_too_far = count.bitcast("u") > max_count
+    return is_too_far.select(all_shifted_out, shift(a, count & max_count))
 
 
-def _clamped(index: Value, size: Value) -> Value:
-    """Checks come first, but a graph from a file need have none."""
-    return (index < 0).select(index + size, index).view("u").at_most((size - 1).view("u")).view("i")
+def _clamp_index(index: IRValue, size: IRValue) -> IRValue:
+    """Wrap a negative index, and replace an index that is still out of range by the last one.
+
+    A check normally rejects such an index first, but a graph from a file need not have the check.
+    """
+    wrapped = (index < 0).select(index + size, index)
+    return wrapped.bitcast("u").at_most((size - 1).bitcast("u")).bitcast("i")
 
 
-def _intrinsic(name: str, *operands: Value) -> Value:
+def _intrinsic(name: str, *operands: IRValue) -> IRValue:
     return operands[0].f.intrinsic(name, *operands)
 
 
-CODE: dict[str, Callable[..., Value]] = {
+# By their names in `ir/operations.py`.
+SIMPLE_OPERATIONS: dict[str, Callable[..., IRValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
     "abs": operator.abs,
-    "floor_divide": lambda a, b: _divided(a, b)[0],
+    "floor_divide": _floor_divide,
     "remainder": _remainder,
-    "maximum": partial(_extreme, operator.gt),
-    "minimum": partial(_extreme, operator.lt),
-    "equal": Value.equals,
-    "not_equal": Value.differs,
+    "maximum": partial(_extremum, operator.gt),
+    "minimum": partial(_extremum, operator.lt),
+    "equal": IRValue.equals,
+    "not_equal": IRValue.differs,
     "less": operator.lt,
     "less_equal": operator.le,
-    "signbit": lambda x: x.view("i") < 0,
+    "signbit": lambda x: x.bitcast("i") < 0,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "bitwise_invert": operator.invert,
-    "bitwise_left_shift": partial(_shifted, operator.lshift),
-    "bitwise_right_shift": partial(_shifted, operator.rshift),
-    "where": Value.select,
-    "clamp": _clamped,
+    "bitwise_left_shift": partial(_shift, operator.lshift),
+    "bitwise_right_shift": partial(_shift, operator.rshift),
+    "where": IRValue.select,
+    "clamp": _clamp_index,
     "round": partial(_intrinsic, "rint"),
     **{name: partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
 }

@@ -1,7 +1,15 @@
-"""The driver, which runs a table of steps, and the threads that share a step's tasks.
+"""Emits the driver, which runs a table of steps, and the small routines for copies and jumps.
 
-A step is a row of words: its routine, its number of tasks, where to go if the routine returns
-true, its cost, its number of operands, and a register and an offset for each of those.
+Each row of the table starts with a header of five words:
+
+0. The address of the routine to call, or 0 to return to Python.
+1. The number of tasks.
+2. The address of the row to jump to if the routine returns true.
+3. The row's fuel: its estimated cycles, which count toward the next pause for signals.
+4. The number of operands.
+
+Two words follow for each operand: the number of a register, and an offset to add to that register's
+value. The registers are an array of words that belongs to the call.
 """
 
 from unified_api.backends.native.codegen.builder import (
@@ -10,163 +18,107 @@ from unified_api.backends.native.codegen.builder import (
     POINTER,
     VOID,
     WORD,
-    Function,
-    Value,
+    FunctionBuilder,
+    IRValue,
 )
+from unified_api.backends.native.codegen.emit_thread_pool import finish_tasks, offer_tasks
+from unified_api.backends.native.ir.target import WORD_BYTES
 
-HEADER = 5  # words before a step's operands
-MOST_OPERANDS = 1024
-_FUEL = 1 << 26  # cycles after which Python gets to see to its signals
-_SPINS = 1 << 12  # times that an idle thread yields its core before it sleeps
+HEADER_WORDS = 5
+JUMP_WORD = 2
+OPERAND_WORDS = 2
+MAX_OPERANDS = 1024  # the driver gathers a row's operands in an array of this size on its stack
 
-# The words of a team. The first two change at every task, so each has a cache line to itself.
-TASKS, UNFINISHED, BUSY, ROUTINE, OPERANDS, WORKERS, STARTED = 0, 8, 16, 17, 18, 19, 20
-SLEEPERS = 24  # for each worker, whether it sleeps and the lock on which it does
+_HEADER_BYTES = HEADER_WORDS * WORD_BYTES
+_OPERAND_BYTES = OPERAND_WORDS * WORD_BYTES
+_FUEL_PER_PAUSE = 1 << 26  # the cycles after which the driver returns, so that Python sees signals
+_PY_BUFFER_BYTES = 128  # room for CPython's `Py_buffer`, whose first word is the data's address
+_PYBUF_SIMPLE = 0  # CPython's request for a buffer that fails unless the data is contiguous
 
 
-def bind(f: Function) -> Value:
-    """`bind(arrays, registers)` puts the address of each array of a tuple in a register from 1 on.
+def bind_arrays(f: FunctionBuilder) -> IRValue:
+    """Emit `bind_arrays(arrays, registers)`, which must be called with the GIL held.
 
-    It returns whether they are all contiguous.
+    It writes the address of each array of a Python tuple to the registers, from register 1 on. It
+    returns false if an array is not contiguous.
     """
-    arrays, registers, view = f.parameters[0], _pointer(f.parameters[1]), f.reserve(128)
-    count, end = f.call("PyTuple_Size", WORD, arrays), f.label()
+    arrays = f.parameters[0]
+    registers = f.parameters[1].to_pointer()
+    py_buffer = f.alloca(_PY_BUFFER_BYTES)
+    count = f.call("PyTuple_Size", WORD, arrays)
+    end = f.new_label()
     with f.loop(0, count) as loop:
         array = f.call("PyTuple_GetItem", POINTER, arrays, loop.index)
-        failed = f.call("PyObject_GetBuffer", INT, array, view, f.constant(INT, 0)) < 0
+        status = f.call("PyObject_GetBuffer", INT, array, py_buffer, f.constant(INT, _PYBUF_SIMPLE))
+        failed = status < 0
         f.jump_if(failed, end)
-        registers.at(loop.index * 8 + 8).store(view.load(WORD))
-        f.call("PyBuffer_Release", VOID, view)
-    f.enter(end)
+        registers.offset(loop.index * WORD_BYTES + WORD_BYTES).store(py_buffer.load(WORD))
+        f.call("PyBuffer_Release", VOID, py_buffer)
+    f.start_block(end)
     with f.when(failed):
         f.call("PyErr_Clear", VOID)
     return ~failed
 
 
-def drive(f: Function) -> Value:
-    """`drive(registers, step, team)` runs until a step is Python's, and returns that step."""
-    registers, first, team = f.parameters
-    operands, reached, end = f.reserve(8 * MOST_OPERANDS), f.reserve(8), f.label()
-    with f.loop(0, 1, 0, first, f.constant(WORD, _FUEL)) as steps:
-        address, fuel = steps.carried
-        step = _pointer(address)
-        reached.store(address)
-        routine, tasks, target, cost, count = (step.at(8 * i).load(WORD) for i in range(HEADER))
-        f.jump_if(routine.equals(0) | (fuel < 0), end)
-        with f.loop(0, count) as loop:
-            operand = step.at(loop.index * 16 + 8 * HEADER)
-            base = registers.at(operand.load(WORD) * 8).load(WORD)
-            operands.at(loop.index * 8).store(base + operand.at(8).load(WORD))
+def driver(f: FunctionBuilder) -> IRValue:
+    """Emit `driver(registers, first_row, pool)`, where `pool` is the thread pool's address.
+
+    It runs rows until one has no routine or the fuel is spent, and returns that row's address.
+    """
+    registers, first_row, pool = f.parameters
+    operands = f.alloca(WORD_BYTES * MAX_OPERANDS)
+    last_row = f.alloca(WORD_BYTES)
+    end = f.new_label()
+    with f.endless_loop([first_row, f.constant(WORD, _FUEL_PER_PAUSE)]) as rows:
+        address, fuel_left = rows.carried
+        row = address.to_pointer()
+        last_row.store(address)
+        header = [row.word(i).load(WORD) for i in range(HEADER_WORDS)]
+        routine, tasks, jump_address, fuel, operand_count = header
+        f.jump_if(routine.equals(0) | (fuel_left < 0), end)
+        with f.loop(0, operand_count) as loop:
+            encoded = row.offset(loop.index * _OPERAND_BYTES + _HEADER_BYTES)
+            base = registers.word(encoded.load(WORD)).load(WORD)
+            operands.word(loop.index).store(base + encoded.word(1).load(WORD))
         with f.when(tasks > 1):
-            _share(f, _pointer(team), routine, operands, tasks)
-        zero = f.constant(WORD, 0)  # the first task is always this thread's
-        jumps = f.call(_pointer(routine), WORD, operands, zero, zero)
+            offer_tasks(f, pool.to_pointer(), routine, operands, tasks)
+        task = thread = f.constant(WORD, 0)  # the calling thread always runs the first task
+        result = f.call(routine.to_pointer(), WORD, operands, task, thread)
         with f.when(tasks > 1):
-            _join(f, _pointer(team), routine, operands, tasks)
-        following = jumps.equals(0).select(address + count * 16 + 8 * HEADER, target)
-        steps.carried = [following, fuel - cost]
-    f.enter(end)
-    return reached.load(WORD)
+            finish_tasks(f, pool.to_pointer(), routine, operands, tasks)
+        falls_through = result.equals(0)
+        next_address = address + operand_count * _OPERAND_BYTES + _HEADER_BYTES
+        rows.carried = [falls_through.select(next_address, jump_address), fuel_left - fuel]
+    f.start_block(end)
+    return last_row.load(WORD)
 
 
-def _share(f: Function, team: Value, routine: Value, operands: Value, tasks: Value) -> None:
-    """Offer all tasks but the first, unless another call has the team."""
-    owner = operands.convert("ptrtoint", WORD)
-    with f.when(_exchange(_word(team, BUSY), f.constant(WORD, 0), owner)):
-        _word(team, ROUTINE).store(routine)
-        _word(team, OPERANDS).store(operands)
-        _word(team, UNFINISHED).store(tasks - 1)
-        _atomic("xchg", _word(team, TASKS), tasks << 32 | 1)
-        workers = _word(team, WORKERS).load(WORD).at_most(tasks - 1)
-        with f.when(workers > 0), f.loop(0, workers) as loop:
-            sleeper = _word(team, SLEEPERS).at(loop.index * 16)
-            with f.when(_read(sleeper).equals(1)):
-                _atomic("xchg", sleeper, f.constant(WORD, 0))
-                f.call("PyThread_release_lock", VOID, sleeper.at(8).load(POINTER))
-
-
-def _join(f: Function, team: Value, routine: Value, operands: Value, tasks: Value) -> None:
-    zero, owner = f.constant(WORD, 0), operands.convert("ptrtoint", WORD)
-    shared = _read(_word(team, BUSY)).equals(owner)
-    with f.when(~shared), f.loop(1, tasks) as loop:
-        f.call(_pointer(routine), WORD, operands, loop.index, zero)
-    with f.when(shared):
-        _take_tasks(f, team, zero)
-        f.enter(waiting := f.label())
-        with f.when(_read(_word(team, UNFINISHED)) > 0):
-            f.call("sched_yield", INT)
-            f.jump_if(zero.equals(0), waiting)
-        _atomic("xchg", _word(team, BUSY), zero)
-
-
-def _take_tasks(f: Function, team: Value, thread: Value) -> None:
-    """The caller takes from the front and workers from the back, so data stays on its core."""
-    f.enter(again := f.label())
-    left = _read(_word(team, TASKS))
-    low, high, front = left & 0xFFFFFFFF, left >> 32, thread.equals(0)
-    with f.when(low < high):
-        rest = front.select(left + 1, left - (1 << 32))
-        f.jump_if(~_exchange(_word(team, TASKS), left, rest), again)
-        routine, operands = (_word(team, x).load(POINTER) for x in (ROUTINE, OPERANDS))
-        f.call(routine, WORD, operands, front.select(low, high - 1), thread)
-        f.jump_if(_atomic("sub", _word(team, UNFINISHED), f.constant(WORD, 1)) > 1, again)
-
-
-def work(f: Function) -> None:
-    """A worker's life. It never enters Python, so nothing waits for it when the process exits."""
-    team, one = f.parameters[0], f.constant(WORD, 1)
-    index = _atomic("add", _word(team, STARTED), one)
-    sleeper = _word(team, SLEEPERS).at(index * 16)
-    with f.loop(0, 1, 0):
-        f.enter(awake := f.label())
-        _take_tasks(f, team, index + 1)
-        with f.loop(0, _SPINS):
-            left = _read(_word(team, TASKS))
-            f.jump_if((left & 0xFFFFFFFF) < left >> 32, awake)
-            f.call("sched_yield", INT)
-        _atomic("xchg", sleeper, one)  # tasks that it misses now are done by the others
-        f.call("PyThread_acquire_lock", INT, sleeper.at(8).load(POINTER), f.constant(INT, 1))
-
-
-def copy(f: Function) -> None:
+def copy(f: FunctionBuilder) -> None:
+    """Emit a routine that copies bytes. Its operands are the target, the source and the size."""
     target, source, size = f.operands(3)
-    f.call("memmove", POINTER, target, source, size.convert("ptrtoint", WORD))
+    f.call("memmove", POINTER, target, source, size.to_word())
 
 
-def put(f: Function) -> None:
-    register, value = f.operands(2)
-    register.store(value)
+def set_word(f: FunctionBuilder) -> None:
+    """Emit a routine that stores its second operand at the address that is its first."""
+    target, value = f.operands(2)
+    target.store(value)
 
 
-def unless(f: Function) -> Value:
-    return f.operands(1)[0].load(BYTE).equals(0)
+def jump_unless(f: FunctionBuilder) -> IRValue:
+    """Emit a routine that returns true, and so jumps, if its operand points to a false boolean."""
+    (flag,) = f.operands(1)
+    return flag.load(BYTE).equals(0)
 
 
-def advance(f: Function) -> Value:
-    """Add its step to each of some registers. The first counts a loop down to 0."""
-    registers, steps, size = f.operands(3)
-    with f.loop(0, size.convert("ptrtoint", WORD), 8) as loop:
-        register = registers.at(loop.index)
-        register.store(register.load(WORD) + steps.at(loop.index).load(WORD))
+def advance_loop(f: FunctionBuilder) -> IRValue:
+    """Emit a routine that ends an iteration, by adding an increment to each register of a loop.
+
+    Its operands are the registers, the increments, and their size in bytes. The first register
+    counts down to 0, and is returned, so the routine jumps while iterations remain.
+    """
+    registers, increments, size = f.operands(3)
+    with f.loop(0, size.to_word(), WORD_BYTES) as loop:
+        register = registers.offset(loop.index)
+        register.store(register.load(WORD) + increments.offset(loop.index).load(WORD))
     return registers.load(WORD)
-
-
-def _pointer(address: Value) -> Value:
-    return address.convert("inttoptr", POINTER)
-
-
-def _word(team: Value, index: int) -> Value:
-    return team.at(8 * index)
-
-
-def _read(place: Value) -> Value:
-    return place.f.emit(WORD, f"load atomic i64, {place} acquire, align 8")
-
-
-def _atomic(how: str, place: Value, value: Value) -> Value:
-    return place.f.emit(WORD, f"atomicrmw {how} {place}, {value} seq_cst")
-
-
-def _exchange(place: Value, old: Value, new: Value) -> Value:
-    pair = place.f.emit(WORD, f"cmpxchg {place}, {old}, {new} seq_cst seq_cst")
-    return place.f.emit(WORD.of_kind("b"), f"extractvalue {{i64, i1}} {pair.name}, 1")

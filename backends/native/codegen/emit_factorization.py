@@ -14,12 +14,21 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from unified_api.backends.native.codegen.builder import DOUBLE, WORD, Function, Operand, Value
+from unified_api.backends.native.codegen.builder import (
+    DOUBLE,
+    WORD,
+    FunctionBuilder,
+    IRValue,
+    ValueOrNumber,
+)
 from unified_api.backends.native.ir.routines import MAX_RIGHT_SIDES
 from unified_api.backends.shared import equilibration, singularity
 
 # Larger matrices are left to NumPy, which also checks them for growth during elimination.
 _MAX_ROWS = singularity.MAX_ROWS_WITHOUT_GROWTH
+_DOUBLE_BYTES = 8
+_MANTISSA_BITS = 52
+_EXPONENT_BIAS = 1023
 
 
 @dataclass
@@ -29,19 +38,21 @@ class _Doubles:
     With a `width` of 1 it is a vector, and takes a single index.
     """
 
-    start: Value
-    width: Operand = 1
+    start: IRValue
+    width: ValueOrNumber = 1
 
-    def __getitem__(self, index: Operand | tuple[Operand, Operand]) -> Value:
+    def __getitem__(self, index: ValueOrNumber | tuple[ValueOrNumber, ValueOrNumber]) -> IRValue:
         return self._address(index).load(DOUBLE)
 
-    def __setitem__(self, index: Operand | tuple[Operand, Operand], value: Operand) -> None:
-        stored = value if isinstance(value, Value) else self.start.f.constant(DOUBLE, value)
+    def __setitem__(
+        self, index: ValueOrNumber | tuple[ValueOrNumber, ValueOrNumber], value: ValueOrNumber
+    ) -> None:
+        stored = value if isinstance(value, IRValue) else self.start.f.constant(DOUBLE, value)
         self._address(index).store(stored)
 
-    def _address(self, index: Operand | tuple[Operand, Operand]) -> Value:
+    def _address(self, index: ValueOrNumber | tuple[ValueOrNumber, ValueOrNumber]) -> IRValue:
         row, column = index if isinstance(index, tuple) else (index, 0)
-        return self.start.at((row * self.width + column) * 8)
+        return self.start.offset((row * self.width + column) * _DOUBLE_BYTES)
 
 
 @dataclass
@@ -49,81 +60,87 @@ class _System:
     """One matrix `[a, b]` of the stack: a square matrix with any right sides beside it."""
 
     work: _Doubles
-    rows: Value
-    columns: Value  # of `a` and `b` together
-    probes: Value  # 1 if the last column holds the probe's weights, and otherwise 0
+    rows: IRValue
+    columns: IRValue  # of `a` and `b` together
+    probes: IRValue  # 1 if the last column holds the probe's weights, and otherwise 0
     summary: _Doubles  # two numbers that the routine reports
 
 
 @contextlib.contextmanager
-def _each(f: Function, start: Operand, stop: Value) -> Iterator[Value]:
+def _for_range(f: FunctionBuilder, start: ValueOrNumber, stop: IRValue) -> Iterator[IRValue]:
     """Emit a loop over a range that may be empty, and give its index."""
     with f.when(stop > start), f.loop(start, stop) as loop:
         yield loop.index
 
 
 @contextlib.contextmanager
-def _each_system(f: Function) -> Iterator[_System]:
+def _for_each_system(f: FunctionBuilder) -> Iterator[_System]:
     """Emit a loop over this task's share of the stack."""
     stack, summaries = f.operands(2)
-    count, tasks, rows, columns, probes = f.operands(7, WORD)[2:]
-    task = f.parameters[1]
-    with _each(f, task * count // tasks, (task + 1) * count // tasks) as index:
-        work = _Doubles(stack.at(index * rows * columns * 8), columns)
-        yield _System(work, rows, columns, probes, summary=_Doubles(summaries.at(index * 16)))
+    _, _, count, tasks, rows, columns, probes = f.operands(7, WORD)
+    task = f.task
+    with _for_range(f, task * count // tasks, (task + 1) * count // tasks) as index:
+        work = _Doubles(stack.offset(index * rows * columns * _DOUBLE_BYTES), columns)
+        yield _System(
+            work,
+            rows,
+            columns,
+            probes,
+            summary=_Doubles(summaries.offset(index * (2 * _DOUBLE_BYTES))),
+        )
 
 
-def _new_vector(f: Function) -> _Doubles:
-    return _Doubles(f.reserve(_MAX_ROWS * 8))
+def _new_vector(f: FunctionBuilder) -> _Doubles:
+    return _Doubles(f.alloca(_MAX_ROWS * _DOUBLE_BYTES))
 
 
-def _total(f: Function, count: Value, term: Callable[[Value], Value]) -> Value:
+def _total(f: FunctionBuilder, count: IRValue, term: Callable[[IRValue], IRValue]) -> IRValue:
     """Emit the sum of `term(i)` for `i` below `count`, which is at least 1."""
-    with f.loop(0, count, 1, f.constant(DOUBLE, 0)) as loop:
+    with f.loop(0, count, carried=[f.constant(DOUBLE, 0)]) as loop:
         loop.carried = [loop.carried[0] + term(loop.index)]
     return loop.carried[0]
 
 
-def _maximum(f: Function, count: Value, term: Callable[[Value], Value]) -> Value:
+def _maximum(f: FunctionBuilder, count: IRValue, term: Callable[[IRValue], IRValue]) -> IRValue:
     """Emit the largest of 0 and `term(i)` for `i` below `count`, which is at least 1."""
-    with f.loop(0, count, 1, f.constant(DOUBLE, 0)) as loop:
+    with f.loop(0, count, carried=[f.constant(DOUBLE, 0)]) as loop:
         loop.carried = [loop.carried[0].at_least(term(loop.index))]
     return loop.carried[0]
 
 
-def _copy_system(f: Function, system: _System, copy: _Doubles) -> Value:
+def _copy_system(f: FunctionBuilder, system: _System, copy: _Doubles) -> IRValue:
     """Copy the system, and return the largest magnitude in its square part."""
-    with _each(f, 0, system.rows) as i, _each(f, 0, system.columns) as j:
+    with _for_range(f, 0, system.rows) as i, _for_range(f, 0, system.columns) as j:
         copy[i, j] = system.work[i, j]
     return _maximum(f, system.rows, lambda i: _maximum(f, system.rows, lambda j: abs(copy[i, j])))
 
 
-def _needs_scaling(f: Function, rows: Value, a: _Doubles, largest: Value) -> Value:
+def _needs_scaling(f: FunctionBuilder, rows: IRValue, a: _Doubles, largest: IRValue) -> IRValue:
     """Emit `equilibration.needs_scaling`."""
     threshold = largest * (1 / equilibration.SMALL_RATIO)
     is_small = lambda i, j: abs(a[i, j]) < threshold
 
-    def count_nonzero(test: Callable[[Value, Value], Value]) -> Value:
+    def count_nonzero(test: Callable[[IRValue, IRValue], IRValue]) -> IRValue:
         term = lambda i, j: (test(i, j) & (abs(a[i, j]) > 0)).cast(DOUBLE)
         return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
 
-    def has_small_and_lower_entries() -> list[Value]:
+    def has_small_and_lower_entries() -> list[IRValue]:
         lower = count_nonzero(lambda i, j: j < i)
         nonzero = lower + count_nonzero(lambda i, j: j >= i)
         return [(count_nonzero(is_small) * equilibration.RARE_RATIO > nonzero) & (lower > 0)]
 
     has_small_diagonal = _total(f, rows, lambda i: is_small(i, i).cast(DOUBLE)) > 0
-    return f.unless(has_small_diagonal, [has_small_diagonal], has_small_and_lower_entries)[0]
+    return f.replace_if(has_small_diagonal, [has_small_diagonal], has_small_and_lower_entries)[0]
 
 
 def _find_scales(
-    f: Function, rows: Value, a: _Doubles, row_scales: _Doubles, column_scales: _Doubles
+    f: FunctionBuilder, rows: IRValue, a: _Doubles, row_scales: _Doubles, column_scales: _Doubles
 ) -> None:
     """Emit Sinkhorn's iteration, which leaves scales that are not yet rounded."""
     with f.loop(0, rows) as loop:
         column_scales[loop.index] = 1
 
-    def update_column(j: Value) -> Value:
+    def update_column(j: IRValue) -> IRValue:
         """Return how far the column's sum was from 1, or NaN to end the iteration."""
         total = _total(f, rows, lambda i: row_scales[i] * abs(a[i, j]))
         deviation = abs(total * column_scales[j] - 1)
@@ -140,30 +157,32 @@ def _find_scales(
         iteration.index = continues.select(iteration.index, steps)  # which ends the loop
 
 
-def _round_scales(f: Function, rows: Value, scales: _Doubles) -> Value:
+def _round_scales(f: FunctionBuilder, rows: IRValue, scales: _Doubles) -> IRValue:
     """Emit `equilibration.round_scales` in place, and return the sum of the base-2 exponents."""
 
-    def round_one(i: Value) -> Value:
-        power = (scales[i].view("i") & equilibration.EXPONENT_BITS).view("f")
+    def round_one(i: IRValue) -> IRValue:
+        power = (scales[i].bitcast("i") & equilibration.EXPONENT_BITS).bitcast("f")
         scales[i] = power = ((power > 0) & (power < math.inf)).select(power, 1)
-        return ((power.view("i") >> 52) - 1023).cast(DOUBLE)
+        return ((power.bitcast("i") >> _MANTISSA_BITS) - _EXPONENT_BIAS).cast(DOUBLE)
 
     return _total(f, rows, round_one)
 
 
-def _equilibrate(f: Function, system: _System, a: _Doubles, column_scales: _Doubles) -> list[Value]:
+def _equilibrate(
+    f: FunctionBuilder, system: _System, a: _Doubles, column_scales: _Doubles
+) -> list[IRValue]:
     """Scale the system, and return its new largest magnitude and the sum of the exponents."""
     work, rows, row_scales = system.work, system.rows, _new_vector(f)
     _find_scales(f, rows, a, row_scales, column_scales)
     exponent = _round_scales(f, rows, row_scales) + _round_scales(f, rows, column_scales)
-    with _each(f, 0, rows) as i, _each(f, 0, system.columns - system.probes) as j:
+    with _for_range(f, 0, rows) as i, _for_range(f, 0, system.columns - system.probes) as j:
         work[i, j] *= row_scales[i]
         with f.when(j < rows):
             work[i, j] *= column_scales[j]
     return [_copy_system(f, system, a), exponent]
 
 
-def _factor(f: Function, system: _System, a: _Doubles) -> None:
+def _factor(f: FunctionBuilder, system: _System, a: _Doubles) -> None:
     """Factor the matrix by partial pivoting, and apply `inv(L)` to the right sides.
 
     The rows of the copy `a` are swapped too. The first number of the summary becomes the sign of
@@ -171,8 +190,8 @@ def _factor(f: Function, system: _System, a: _Doubles) -> None:
     """
     work, rows, columns = system.work, system.rows, system.columns
     system.summary[0] = 1
-    with _each(f, 0, rows) as k:
-        with f.loop(k, rows, 1, k, abs(work[k, k])) as search:
+    with _for_range(f, 0, rows) as k:
+        with f.loop(k, rows, carried=[k, abs(work[k, k])]) as search:
             best, size = search.carried
             rival = abs(work[search.index, k])
             wins = rival > size
@@ -180,59 +199,61 @@ def _factor(f: Function, system: _System, a: _Doubles) -> None:
         best, _ = search.carried
         with f.when(best.differs(k)):
             system.summary[0] = -system.summary[0]
-            with _each(f, 0, columns) as j:
+            with _for_range(f, 0, columns) as j:
                 for matrix in (work, a):
                     matrix[k, j], matrix[best, j] = matrix[best, j], matrix[k, j]
         pivot = work[k, k]
         with f.when(pivot.equals(0)):
             system.summary[0] = 0
-        with f.when(pivot.differs(0)), _each(f, k + 1, rows) as i:
+        with f.when(pivot.differs(0)), _for_range(f, k + 1, rows) as i:
             work[i, k] = multiplier = work[i, k] / pivot
-            with _each(f, k + 1, columns) as j:
+            with _for_range(f, k + 1, columns) as j:
                 work[i, j] -= multiplier * work[k, j]
 
 
-def _substitute_back(f: Function, system: _System) -> None:
+def _substitute_back(f: FunctionBuilder, system: _System) -> None:
     """Apply `inv(U)` to the right sides, which makes them the solutions."""
     work, rows = system.work, system.rows
-    with _each(f, 0, rows) as from_last, _each(f, rows, system.columns) as j:
+    with _for_range(f, 0, rows) as from_last, _for_range(f, rows, system.columns) as j:
         k = rows - 1 - from_last
         work[k, j] = x = work[k, j] / work[k, k]
-        with _each(f, 0, k) as i:
+        with _for_range(f, 0, k) as i:
             work[i, j] -= work[i, k] * x
 
 
-def _refine(f: Function, system: _System, copy: _Doubles) -> None:
+def _refine(f: FunctionBuilder, system: _System, copy: _Doubles) -> None:
     """Emit one step of iterative refinement for each solution but the probe's."""
     work, rows, correction = system.work, system.rows, _new_vector(f)
-    with _each(f, rows, system.columns - system.probes) as j:
-        with _each(f, 0, rows) as k:  # find the residual, and solve with L
+    with _for_range(f, rows, system.columns - system.probes) as j:
+        with _for_range(f, 0, rows) as k:  # find the residual, and solve with L
             correction[k] = copy[k, j] - _total(f, rows, lambda i: copy[k, i] * work[i, j])
-            with _each(f, 0, k) as i:
+            with _for_range(f, 0, k) as i:
                 correction[k] -= work[k, i] * correction[i]
-        with _each(f, 0, rows) as from_last:  # solve with U
+        with _for_range(f, 0, rows) as from_last:  # solve with U
             k = rows - 1 - from_last
             change = correction[k] / work[k, k]
             work[k, j] += (abs(change) < math.inf).select(change, 0)
-            with _each(f, 0, k) as i:
+            with _for_range(f, 0, k) as i:
                 correction[i] -= work[i, k] * change
 
 
-def _is_singular(f: Function, system: _System, a: _Doubles, largest: Value, peak: Value) -> Value:
+def _is_singular(
+    f: FunctionBuilder, system: _System, a: _Doubles, largest: IRValue, peak: IRValue
+) -> IRValue:
     """Emit `singularity.is_singular`. `peak` is the largest magnitude in the probe's solution."""
     work, rows, left = system.work, system.rows, _new_vector(f)
     right = lambda i: work[i, system.columns - 1] / peak
-    with _each(f, 0, rows) as k:  # solve with the transpose of U
+    with _for_range(f, 0, rows) as k:  # solve with the transpose of U
         left[k] = right(k) * largest
-        with _each(f, 0, k) as i:
+        with _for_range(f, 0, k) as i:
             left[k] -= work[i, k] * left[i]
         left[k] /= work[k, k]
-    with _each(f, 0, rows) as from_last:  # solve with the transpose of L
+    with _for_range(f, 0, rows) as from_last:  # solve with the transpose of L
         k = rows - 1 - from_last
-        with _each(f, 0, k) as i:
+        with _for_range(f, 0, k) as i:
             left[i] -= work[k, i] * left[k]
 
-    def sum_of_terms(function: Callable[[Value], Value]) -> Value:
+    def sum_of_terms(function: Callable[[IRValue], IRValue]) -> IRValue:
         term = lambda i, j: function(left[i] * a[i, j] * right(j))
         return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
 
@@ -242,7 +263,7 @@ def _is_singular(f: Function, system: _System, a: _Doubles, largest: Value, peak
     return expected < rounding + 2 * error
 
 
-def eliminate(f: Function) -> None:
+def eliminate(f: FunctionBuilder) -> None:
     """Emit the routine that turns each `[a, b]` into `[lu, solve(a, b)]`.
 
     `lu` holds the factors of `a` after scaling. The summary's first number is the sign of the row
@@ -250,18 +271,20 @@ def eliminate(f: Function) -> None:
     power of 2 by which scaling multiplied the determinant.
     """
     width = _MAX_ROWS + MAX_RIGHT_SIDES + 1
-    a = _Doubles(f.reserve(_MAX_ROWS * width * 8), width)  # the system before elimination
+    a = _Doubles(
+        f.alloca(_MAX_ROWS * width * _DOUBLE_BYTES), width
+    )  # the system before elimination
     column_scales = _new_vector(f)
-    with _each_system(f) as system:
+    with _for_each_system(f) as system:
         work, rows, last = system.work, system.rows, system.columns - 1
         largest = _copy_system(f, system, a)
         is_scaled = _needs_scaling(f, rows, a, largest)
-        largest, system.summary[1] = f.unless(
+        largest, system.summary[1] = f.replace_if(
             is_scaled,
             [largest, f.constant(DOUBLE, 0)],
             lambda: _equilibrate(f, system, a, column_scales),
         )
-        with f.when(system.probes > 0), _each(f, 0, rows) as i:
+        with f.when(system.probes > 0), _for_range(f, 0, rows) as i:
             work[i, last] *= largest
         _factor(f, system, a)
         _substitute_back(f, system)
@@ -273,25 +296,29 @@ def eliminate(f: Function) -> None:
                 singular = _is_singular(f, system, a, largest, peak)
                 system.summary[0] = singular.select(0, system.summary[0])
         refused = system.summary[0].equals(0)
-        with f.when(is_scaled | refused), _each(f, 0, rows) as i, _each(f, rows, last + 1) as j:
+        with (
+            f.when(is_scaled | refused),
+            _for_range(f, 0, rows) as i,
+            _for_range(f, rows, last + 1) as j,
+        ):
             work[i, j] *= refused.select(math.nan, column_scales[i])
 
 
-def cholesky(f: Function) -> None:
+def cholesky(f: FunctionBuilder) -> None:
     """Emit the routine that turns each matrix into its lower Cholesky factor.
 
     The summary's first number is 0 if the matrix is positive definite, and otherwise NaN.
     """
-    with _each_system(f) as system:
+    with _for_each_system(f) as system:
         work, rows = system.work, system.rows
         system.summary[0] = 0
-        with _each(f, 0, rows) as k:
+        with _for_range(f, 0, rows) as k:
             pivot = work[k, k]
             with f.when(~((pivot > 0) & (pivot < math.inf))):
                 system.summary[0] = math.nan
             work[k, k] = root = f.intrinsic("sqrt", pivot)
-            with _each(f, k + 1, rows) as i:
+            with _for_range(f, k + 1, rows) as i:
                 work[k, i] = 0
                 work[i, k] = multiplier = work[i, k] / root
-                with _each(f, k + 1, i + 1) as j:
+                with _for_range(f, k + 1, i + 1) as j:
                     work[i, j] -= multiplier * work[j, k]

@@ -1,86 +1,98 @@
-"""The code of a loop whose steps are too short to be worth a call each."""
+"""Emits a `scan` or `while_loop`, with its whole body, as one routine."""
 
 from collections.abc import Sequence
 from typing import final
 
-from unified_api.backends.native.codegen.builder import BOOL, VOID, WORD, Function, Value
-from unified_api.backends.native.codegen.emit_loop_nest import nest
+from unified_api.backends.native.codegen.builder import BOOL, VOID, WORD, FunctionBuilder, IRValue
+from unified_api.backends.native.codegen.emit_loop_nest import emit_loop_nest
 from unified_api.backends.native.ir.inlined_loops import (
-    At,
-    Choose,
-    Move,
-    Part,
-    Repeat,
-    Run,
-    Slot,
-    Stop,
+    CopyBytes,
+    ExitIf,
+    ForLoop,
+    IfElse,
+    InlinedAddress,
+    InlinedLoop,
+    InlinedStatement,
+    RunNest,
 )
 
 
-def sequence(
-    f: Function, loop: Repeat, slots: tuple[Slot, ...], flags: tuple[At, ...], burst: int
-) -> Value:
-    """Go on from the step that the first operand counts, for a burst. Return whether there is more.
+def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> IRValue:
+    """Emit a burst of iterations, which resumes from a counter and returns whether more remain.
 
-    Small buffers are copied to the stack, from where LLVM takes them into registers.
+    Small buffers are copied to the stack for the burst, and LLVM moves them into registers.
     """
-    counter, *given = f.operands(1 + len(slots))
-    bases = [f.reserve(slot.size) if slot.size else base for slot, base in zip(slots, given)]
-    local = [x for x in zip(slots, given, bases) if x[0].size]
-    for slot, outside, inside in local:
-        _copy(inside, outside, slot.size)
-    emitter, more = _Emitter(f, dict(enumerate(bases))), f.reserve(1)
-    for place in (more, *map(emitter.at, flags)):
-        place.store(f.constant(BOOL, 0))
+    loop, buffers, check_flags, burst = routine
+    counter, *given = f.operands(1 + len(buffers))
+    bases = [f.alloca(x.local_size) if x.local_size else base for x, base in zip(buffers, given)]
+    for buffer, original, local in zip(buffers, given, bases):
+        if buffer.local_size:
+            _memcpy(local, original, buffer.local_size)
+    emitter = _StatementEmitter(f, dict(enumerate(bases)))
+    # `has_more` stays false if the loop leaves early. The flags are cleared because the checks
+    # that follow the routine read all of them, even those that it never reached.
+    has_more = f.alloca(1)
+    for flag in (has_more, *map(emitter.pointer, check_flags)):
+        flag.store(f.constant(BOOL, 0))
+
     start = counter.load(WORD)
     stop = (start + burst).at_most(loop.length)
-    emitter.repeat(loop, start, stop, emitter.end)
+    emitter.emit_loop(loop, start, stop, emitter.exit_label)
     counter.store(stop)
-    more.store(stop < loop.length)
-    f.enter(emitter.end)
-    for slot, outside, inside in local:
-        if slot.is_written:
-            _copy(outside, inside, slot.size)
-    return more.load(BOOL)
+    has_more.store(stop < loop.length)
+
+    f.start_block(emitter.exit_label)
+    for buffer, original, local in zip(buffers, given, bases):
+        if buffer.local_size and buffer.is_written:
+            _memcpy(original, local, buffer.local_size)
+    return has_more.load(BOOL)
 
 
-def _copy(target: Value, source: Value, size: int) -> None:
+def _memcpy(target: IRValue, source: IRValue, size: int) -> None:
     f = target.f
-    volatile = f.constant(BOOL, 0)
-    f.call("llvm.memcpy.p0.p0.i64", VOID, target, source, f.constant(WORD, size), volatile)
+    is_volatile = f.constant(BOOL, 0)
+    f.call("llvm.memcpy.p0.p0.i64", VOID, target, source, f.constant(WORD, size), is_volatile)
 
 
 @final
-class _Emitter:
-    def __init__(self, f: Function, bases: dict[int, Value]) -> None:
-        self.f, self.bases, self.end = f, bases, f.label()
+class _StatementEmitter:
+    """Emits the statements of one routine. `bases` has the pointer for each buffer and row."""
 
-    def at(self, place: At) -> Value:
-        return self.bases[place.slot].at(place.offset)
+    def __init__(self, f: FunctionBuilder, bases: dict[int, IRValue]) -> None:
+        self._f = f
+        self._bases = bases
+        self.exit_label = f.new_label()
 
-    def repeat(self, loop: Repeat, start: Value | int, stop: Value | int, end: str) -> None:
-        with self.f.loop(start, stop) as steps:
+    def pointer(self, address: InlinedAddress) -> IRValue:
+        return self._bases[address.base].offset(address.offset)
+
+    def emit_loop(
+        self, loop: ForLoop, start: IRValue | int, stop: IRValue | int, break_label: str
+    ) -> None:
+        """Emit a range of a loop's iterations. It jumps to `break_label` once its flag is false."""
+        with self._f.loop(start, stop) as iteration:
             if loop.flag:
-                self.f.jump_if(~self.at(loop.flag).load(BOOL), end)
-            for slot, first, stride in loop.rows:
-                self.bases[slot] = self.at(first).at(steps.index * stride)
-            self.parts(loop.body)
+                self._f.jump_if(~self.pointer(loop.flag).load(BOOL), break_label)
+            for row in loop.rows:
+                self._bases[row.base] = self.pointer(row.first).offset(iteration.index * row.stride)
+            self._emit_statements(loop.body)
 
-    def parts(self, parts: Sequence[Part]) -> None:
-        f = self.f
-        for part in parts:
-            match part:
-                case Run(loops, operands):
-                    nest(f, loops, list(map(self.at, operands)))
-                case Move(target, source, size):
-                    _copy(self.at(target), self.at(source), size)
-                case Stop(flag):
-                    f.jump_if(self.at(flag).load(BOOL), self.end)
-                case Choose(flag, if_true, if_false):
-                    holds = self.at(flag).load(BOOL)
+    def _emit_statements(self, statements: Sequence[InlinedStatement]) -> None:
+        f = self._f
+        for statement in statements:
+            match statement:
+                case RunNest(scheduled, operands):
+                    emit_loop_nest(f, scheduled, list(map(self.pointer, operands)))
+                case CopyBytes(target, source, size):
+                    _memcpy(self.pointer(target), self.pointer(source), size)
+                case ExitIf(flag):
+                    f.jump_if(self.pointer(flag).load(BOOL), self.exit_label)
+                case IfElse(flag, if_true, if_false):
+                    holds = self.pointer(flag).load(BOOL)
                     for condition, branch in ((holds, if_true), (~holds, if_false)):
                         with f.when(condition):
-                            self.parts(branch)
-                case Repeat():
-                    self.repeat(part, 0, part.length, after := f.label())
-                    f.enter(after)
+                            self._emit_statements(branch)
+                case ForLoop():
+                    after = f.new_label()
+                    self.emit_loop(statement, 0, statement.length, after)
+                    f.start_block(after)

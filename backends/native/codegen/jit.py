@@ -1,4 +1,4 @@
-"""Compiling routines with LLVM, each once for as long as it is in use."""
+"""Compiles routines with LLVM, and caches them so that equal routines share their machine code."""
 
 import atexit
 import collections
@@ -15,24 +15,24 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from unified_api.backends.native.codegen.builder import POINTER, WORD, Function
+from unified_api.backends.native.codegen.builder import POINTER, WORD, FunctionBuilder
 from unified_api.backends.native.codegen.dispatch import emit_routine
 from unified_api.backends.native.ir.routines import Routine
 
 
 @dataclass(eq=False)
-class Code:
-    """A compiled routine. Its memory is freed with the last routine of its library."""
+class CompiledRoutine:
+    """A routine's machine code, which is freed with the last routine that holds its `library`."""
 
     address: int
-    is_fast: bool
+    is_optimized: bool
     library: object
 
 
-_compiled: weakref.WeakValueDictionary[Routine, Code] = weakref.WeakValueDictionary()
-_recent: collections.deque[Code] = collections.deque(maxlen=1024)
-_libraries = itertools.count()
-
+# A routine stays in the cache while a program uses it, or while it is among the latest compiled.
+_compiled: weakref.WeakValueDictionary[Routine, CompiledRoutine] = weakref.WeakValueDictionary()
+_latest: collections.deque[CompiledRoutine] = collections.deque(maxlen=1024)
+_library_numbers = itertools.count()
 
 # Neither a fork nor the end of the process may come while another thread is inside LLVM.
 _lock = threading.RLock()
@@ -41,10 +41,11 @@ os.register_at_fork(
 )
 
 
-class _LastAtExit:
-    """Takes the lock for good once every exit handler has run, since one may wait for a compile.
+class _LockAtExit:
+    """Takes the lock for good, but only after every exit handler, since one may wait for a compile.
 
-    `atexit` lets go of its handlers' arguments only after the last handler has returned.
+    `atexit` releases its handlers' arguments after the last handler has returned. So an instance
+    that is registered as an argument is finalized at just that moment.
     """
 
     def __del__(self) -> None:
@@ -52,71 +53,85 @@ class _LastAtExit:
             _lock.acquire()
 
 
-atexit.register(id, _LastAtExit())
+atexit.register(id, _LockAtExit())
 
 
 def compile_routines(
     routines: Collection[Routine], cold: Collection[Routine] = ()
-) -> dict[Routine, Code]:
-    """Those that are `cold` need not be fast, and take a fifth of the time to compile."""
-    found: dict[Routine, Code] = {}
-    missing: dict[bool, list[Routine]] = {}
+) -> dict[Routine, CompiledRoutine]:
+    """Return the machine code of each routine, from the cache if it is there.
+
+    The `cold` routines need not be optimized, which takes a fifth of the time to compile.
+    """
+    found: dict[Routine, CompiledRoutine] = {}
+    missing: dict[bool, list[Routine]] = {}  # by whether to optimize them
     with _lock:
         for routine in routines:
-            if (code := _compiled.get(routine)) and (code.is_fast or routine in cold):
-                found[routine] = code
+            cached = _compiled.get(routine)
+            if cached and (cached.is_optimized or routine in cold):
+                found[routine] = cached
             else:
                 missing.setdefault(routine not in cold, []).append(routine)
-        for is_fast, group in missing.items():
-            found.update(zip(group, _link(group, is_fast)))
+        for optimize, group in missing.items():
+            found.update(zip(group, _link(group, optimize)))
         _compiled.update(found)
     return found
 
 
-def _link(routines: Collection[Routine], is_fast: bool) -> list[Code]:
-    names = [f"routine{index}" for index in range(len(routines))]
+def _link(routines: Collection[Routine], optimize: bool) -> list[CompiledRoutine]:
+    """Compile routines into one library, and load it into this process."""
+    names = [_symbol(index) for index in range(len(routines))]
     builder = llvm.JITLibraryBuilder().add_current_process()
-    builder.add_object_img(_machine(is_fast).emit_object(module_of(routines, is_fast)))
+    builder.add_object_img(_target_machine(optimize).emit_object(module_of(routines, optimize)))
     for name in names:
         builder.export_symbol(name)
-    library = builder.link(_linker(), f"unified_api{next(_libraries)}")
-    _recent.extend(codes := [Code(library[name], is_fast, library) for name in names])
-    return codes
+    library = builder.link(_linker(), f"unified_api{next(_library_numbers)}")
+    compiled = [CompiledRoutine(library[name], optimize, library) for name in names]
+    _latest.extend(compiled)
+    return compiled
 
 
-def module_of(routines: Collection[Routine], is_fast: bool = True) -> Any:
-    """The loops arrive vectorized, with their invariants outside, so only one pass is run."""
-    needs: dict[str, str] = {}
-    texts = []
+def _symbol(index: int) -> str:
+    return f"routine{index}"
+
+
+def module_of(routines: Collection[Routine], optimize: bool = True) -> Any:
+    """Return an LLVM module that defines the routines, ready to be turned into machine code."""
+    module_globals: dict[str, str] = {}
+    definitions = []
     for index, routine in enumerate(routines):
-        f = Function(f"routine{index}", WORD, [POINTER, WORD, WORD])
-        f.needs = needs
-        texts.append(f.text((emit_routine(f, routine) or f.constant(WORD, 0)).cast(WORD)))
-    text = "\n".join([*needs.values(), *texts])
-    if not is_fast:  # x86's quick selector would fold a scalar's load into a blend that reads more
+        f = FunctionBuilder(_symbol(index), WORD, [POINTER, WORD, WORD], module_globals)
+        result = emit_routine(f, routine) or f.constant(WORD, 0)
+        definitions.append(f.text(result.cast(WORD)))
+    text = "\n".join([*module_globals.values(), *definitions])
+    if not optimize:
+        # On x86, LLVM's fast instruction selector would fold the load of a scalar into a blend,
+        # which reads a whole vector and so may leave the buffer. It never folds a volatile load.
         text = re.sub(r"= load (?!atomic)", "= load volatile ", text)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()
+    # The emitters have already vectorized the loops and hoisted their invariants. So the only pass
+    # that is needed is SROA, which moves values from the stack to registers.
     passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()  # from the stack to registers
+    passes.add_sroa_pass()
     tuning = llvm.create_pipeline_tuning_options()
-    passes.run(module, llvm.create_pass_builder(_machine(True), tuning))
+    passes.run(module, llvm.create_pass_builder(_target_machine(True), tuning))
     return module
 
 
 @functools.cache
-def _machine(optimizes: bool) -> Any:
+def _target_machine(optimize: bool) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-        2 * optimizes,
-        "pic",
-        "small",
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        opt=2 if optimize else 0,
+        reloc="pic",
+        codemodel="small",
     )
 
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(True), use_jit_link=True)
+    return llvm.create_lljit_compiler(_target_machine(True), use_jit_link=True)

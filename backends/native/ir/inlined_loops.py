@@ -1,61 +1,86 @@
-"""The IR of a loop that is compiled whole. Like a kernel, it names its memory by number."""
+"""The IR of a `scan` or `while_loop` that is compiled, with its whole body, into one routine.
+
+It mirrors the steps of `steps.py`, but refers to memory by number, so that equal loops are equal
+tuples and share their machine code.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
-from unified_api.backends.native.ir.loop_nests import Loops
+from unified_api.backends.native.ir.loop_nests import ScheduledNest
 
 
-class Slot(NamedTuple):
-    """An operand. One with a size is small enough for the routine to work on a copy."""
+class InlinedBuffer(NamedTuple):
+    """A buffer that the routine is given."""
 
-    size: int
+    local_size: int  # its bytes if the routine works on a copy on the stack, and otherwise 0
     is_written: bool
 
 
-class At(NamedTuple):
-    """So many bytes into an operand or, for a negative slot, a loop's row."""
+class InlinedAddress(NamedTuple):
+    """A number of bytes past a base: the index of a buffer, or the negative number of a row."""
 
-    slot: int
+    base: int
     offset: int
 
 
-class Run(NamedTuple):
-    loops: Loops
-    operands: tuple[At, ...]
+class InlinedRow(NamedTuple):
+    """The row of an array that belongs to a loop's current iteration."""
+
+    base: int  # the negative number by which addresses refer to this row
+    first: InlinedAddress
+    stride: int
 
 
-class Move(NamedTuple):
-    target: At
-    source: At
+class RunNest(NamedTuple):
+    """Runs a loop nest on the given operands."""
+
+    scheduled: ScheduledNest
+    operands: tuple[InlinedAddress, ...]
+
+
+class CopyBytes(NamedTuple):
+    """Copies `size` bytes between two buffers."""
+
+    target: InlinedAddress
+    source: InlinedAddress
     size: int
 
 
-class Stop(NamedTuple):
-    """Leave the routine if a check has failed."""
+class ExitIf(NamedTuple):
+    """Leaves the routine if the boolean at `flag` is true, which means that a check has failed."""
 
-    flag: At
-
-
-class Choose(NamedTuple):
-    flag: At
-    if_true: tuple[Part, ...]
-    if_false: tuple[Part, ...]
+    flag: InlinedAddress
 
 
-class Repeat(NamedTuple):
-    body: tuple[Part, ...]
+class IfElse(NamedTuple):
+    """Branches on the boolean at `flag`."""
+
+    flag: InlinedAddress
+    if_true: tuple[InlinedStatement, ...]
+    if_false: tuple[InlinedStatement, ...]
+
+
+class ForLoop(NamedTuple):
+    """Runs `body` `length` times, or until the boolean at `flag`, if there is one, is false."""
+
+    body: tuple[InlinedStatement, ...]
     length: int
-    flag: At | None
-    rows: tuple[tuple[int, At, int], ...]  # the slot of each, where it starts, and its stride
+    flag: InlinedAddress | None
+    rows: tuple[InlinedRow, ...]
 
 
-Part: TypeAlias = Run | Move | Stop | Choose | Repeat
+InlinedStatement: TypeAlias = RunNest | CopyBytes | ExitIf | IfElse | ForLoop
 
 
 class InlinedLoop(NamedTuple):
-    loop: Repeat
-    slots: tuple[Slot, ...]
-    flags: tuple[At, ...]
-    burst: int
+    """The routine, which runs a burst of iterations and returns whether more remain.
+
+    Its operands are a word that counts the iterations done so far, and then the `buffers`.
+    """
+
+    loop: ForLoop
+    buffers: tuple[InlinedBuffer, ...]
+    check_flags: tuple[InlinedAddress, ...]  # the flag of every `ExitIf`
+    burst: int  # the most iterations in one call

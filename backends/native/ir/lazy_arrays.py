@@ -1,7 +1,9 @@
-"""Arrays that need not be anywhere: each is a formula for its element at an index.
+"""Lazy arrays: each is an expression for the element at an index, and is stored only when needed.
 
-A formula's loads have a stride for each axis. So slicing, transposing or broadcasting an array only
-changes strides, and one that is in memory is just a formula of one load.
+The leaves of an expression are literals and loads, and a load has a stride for each axis of the
+array. So slicing, transposing or broadcasting only changes offsets and strides, and fusing two ops
+only nests their expressions. A *view* is a lazy array that is one strided load, and so is already
+in memory. All offsets and strides are in bytes.
 """
 
 from __future__ import annotations
@@ -14,217 +16,318 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.ir.loop_nests import cycles
+from unified_api.backends.native.ir.operations import CYCLES
 from unified_api.core import DType, Ints
 from unified_api.ops.indexing.subscripts import Window
 
 
 @final
 @dataclass(eq=False, slots=True)
-class Buffer:
-    """Memory: a constant, an argument, a temporary, or the row of one that a loop is at."""
+class MemoryBuffer:
+    """A block of memory: a temporary, a constant, an array of the call, or a loop's current row."""
 
     size: int
-    block: object = None  # that made it, if it is a temporary
-    constant: np.ndarray | None = None
-    rows: Array | None = None
-    home: Buffer | None = None  # whose memory it has been given in place of its own
+    owner: object = None  # for a temporary, the block of steps that allocated it
+    constant: np.ndarray | None = None  # for a constant, its data
+    row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
+    alias_of: MemoryBuffer | None = None  # a buffer whose memory it uses in place of its own
 
-    def root(self) -> Buffer:
+    def root(self) -> MemoryBuffer:
+        """Return the buffer that really has the memory, at the end of the chain of aliases."""
         root = self
-        while root.home:
-            root.home = root.home.home or root.home  # which keeps long chains short
-            root = root.home
+        while root.alias_of:
+            # Skipping a link, as in union-find, keeps long chains cheap to follow.
+            root.alias_of = root.alias_of.alias_of or root.alias_of
+            root = root.alias_of
         return root
 
 
 @final
-class Term:
-    """One node of a formula. `size` counts its nodes, and `cycles` what they cost."""
+class Expr:
+    """One node of an expression: a "literal", a "load", or an operation on `arguments`.
+
+    A literal has its bytes in `literal`. A load reads `buffer` at `offset + sum(index * strides)`.
+    If a load has an argument, it is *indirect*, and adds that value to its address, as in a gather.
+    `node_count` and `cycles` are the size and the estimated cost of the whole expression.
+    """
 
     __slots__ = (
-        "arguments", "buffer", "bytes", "cycles", "dtype", "offset", "op", "size", "strides",
-    )  # fmt: skip
+        "arguments",
+        "buffer",
+        "cycles",
+        "dtype",
+        "literal",
+        "node_count",
+        "offset",
+        "op",
+        "strides",
+    )
 
     def __init__(
-        self, op: str, dtype: DType, arguments: Sequence[Term] = (), buffer: Buffer | None = None,
-        offset: int = 0, strides: Ints = (), bytes: bytes | None = None,
-    ) -> None:  # fmt: skip
-        self.op, self.dtype, self.arguments = op, dtype, arguments
-        self.buffer, self.offset, self.strides, self.bytes = buffer, offset, strides, bytes
-        self.size, self.cycles = 1, cycles(op)
-        for x in set(arguments):
-            self.size += x.size
-            self.cycles += x.cycles
+        self,
+        op: str,
+        dtype: DType,
+        arguments: Sequence[Expr] = (),
+        *,
+        buffer: MemoryBuffer | None = None,
+        offset: int = 0,
+        strides: Ints = (),
+        literal: bytes | None = None,
+    ) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.arguments = arguments
+        self.buffer = buffer
+        self.offset = offset
+        self.strides = strides
+        self.literal = literal
+        self.node_count = 1
+        self.cycles = CYCLES[op]
+        for argument in set(arguments):
+            self.node_count += argument.node_count
+            self.cycles += argument.cycles
 
-    def loads(self) -> Iterator[Term]:
+    def loads(self) -> Iterator[Expr]:
+        """Yield every load in the expression, perhaps more than once."""
         if self.buffer:
             yield self
-        for x in dict.fromkeys(self.arguments):
-            yield from x.loads()
+        for argument in dict.fromkeys(self.arguments):
+            yield from argument.loads()
 
 
-# From the strides of a load: how far its start moves, and its new strides.
-Move: TypeAlias = Callable[[Ints], tuple[int, Sequence[int]]]
+# Takes the strides of a load, and returns what to add to its offset, and its new strides.
+Reindexer: TypeAlias = Callable[[Ints], tuple[int, Sequence[int]]]
 
 
-def _moved(term: Term, move: Move, done: dict[Term, Term]) -> Term:
-    if term.bytes is None and term not in done:
-        arguments = [_moved(x, move, done) for x in term.arguments]
-        shift, strides = move(term.strides) if term.buffer else (0, ())
-        done[term] = Term(
-            term.op, term.dtype, arguments, term.buffer, term.offset + shift, tuple(strides)
+def _reindexed(expr: Expr, reindex: Reindexer, done: dict[Expr, Expr]) -> Expr:
+    """Rewrite every load in an expression. `done` keeps common subexpressions shared."""
+    if expr.literal is None and expr not in done:
+        arguments = [_reindexed(x, reindex, done) for x in expr.arguments]
+        shift, strides = reindex(expr.strides) if expr.buffer else (0, ())
+        done[expr] = Expr(
+            expr.op,
+            expr.dtype,
+            arguments,
+            buffer=expr.buffer,
+            offset=expr.offset + shift,
+            strides=tuple(strides),
         )
-    return done.get(term, term)
+    return done.get(expr, expr)
 
 
-class Array(NamedTuple):
-    """A formula over a shape. The stride along an axis of size 1 is always 0."""
+class LazyArray(NamedTuple):
+    """An expression over a shape. Every load's stride along an axis of size 1 is 0."""
 
     shape: Ints
-    term: Term
+    expr: Expr
 
     @property
     def dtype(self) -> DType:
-        return self.term.dtype
+        return self.expr.dtype
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def is_literal(self) -> bool:
+        """Whether every element is one number that is known at compile time."""
+        return self.expr.literal is not None
+
+    @property
     def is_view(self) -> bool:
-        return self.term.buffer is not None and not self.term.arguments
+        return self.expr.buffer is not None and not self.expr.arguments
 
     @property
-    def buffer(self) -> Buffer:
-        assert self.term.buffer
-        return self.term.buffer
+    def is_computed(self) -> bool:
+        """Whether it is neither a literal nor a view, so that each use of it costs work."""
+        return bool(self.expr.arguments)
 
     @property
-    def is_whole(self) -> bool:
-        """Whether it is all of a buffer, in row-major order."""
-        term = self.term
+    def buffer(self) -> MemoryBuffer:
+        """The buffer of a view."""
+        assert self.expr.buffer
+        return self.expr.buffer
+
+    @property
+    def strides(self) -> Ints:
+        """The strides of a view."""
+        return self.expr.strides
+
+    @property
+    def is_whole_buffer(self) -> bool:
+        """Whether it is a view of all of a buffer, in row-major order."""
+        itemsize = self.dtype.itemsize
         return (
             self.is_view
-            and self.buffer.size == self.size * term.dtype.itemsize
-            and ((term.offset, term.strides) == (0, dense(self.shape, term.dtype.itemsize)))
+            and self.buffer.size == self.size * itemsize
+            and self.expr.offset == 0
+            and self.strides == dense_strides(self.shape, itemsize)
         )
 
-    def footprint(self, load: Term) -> int:
-        """How many different elements one of its loads reads."""
+    def footprint(self, load: Expr) -> int:
+        """Return how many different elements one of this array's loads may read."""
         return self.size if load.arguments else footprint(self.shape, load.strides)
 
-    def moved(self, shape: Sequence[int], move: Move) -> Array:
-        def tidy(strides: Ints) -> tuple[int, list[int]]:
-            shift, new = move(strides)
-            return shift, [stride * (n > 1) for n, stride in zip(shape, new, strict=True)]
+    def reindexed(self, shape: Sequence[int], reindex: Reindexer) -> LazyArray:
+        """Return an array of another shape, whose loads `reindex` has rewritten."""
 
-        return Array(tuple(shape), _moved(self.term, tidy, {}))
+        def normalized(old: Ints) -> tuple[int, list[int]]:
+            shift, new = reindex(old)
+            return shift, [stride if n > 1 else 0 for n, stride in zip(shape, new, strict=True)]
 
-    def broadcast(self, shape: Ints) -> Array:
+        return LazyArray(tuple(shape), _reindexed(self.expr, normalized, {}))
+
+    def broadcast(self, shape: Ints) -> LazyArray:
+        if shape == self.shape:
+            return self
         added = (0,) * (len(shape) - len(self.shape))
-        return self if shape == self.shape else self.moved(shape, lambda old: (0, added + old))
+        return self.reindexed(shape, lambda old: (0, added + old))
 
-    def permuted(self, axes: Sequence[int]) -> Array:
-        """Just these axes, in this order. Any other is taken at 0."""
+    def with_trailing_axes(self, sizes: Ints) -> LazyArray:
+        """Return the array repeated along new last axes of the given sizes."""
+        added = (0,) * len(sizes)
+        return self.reindexed((*self.shape, *sizes), lambda old: (0, old + added))
+
+    def permuted(self, axes: Sequence[int]) -> LazyArray:
+        """Return the array with these axes, in this order. An axis left out is read at index 0."""
         if tuple(axes) == tuple(range(len(self.shape))):
             return self
-        return self.moved([self.shape[i] for i in axes], lambda old: (0, [old[i] for i in axes]))
+        shape = [self.shape[i] for i in axes]
+        return self.reindexed(shape, lambda old: (0, [old[i] for i in axes]))
 
-    def transposed(self) -> Array:
+    def transposed(self) -> LazyArray:
+        """Return the array with its last two axes swapped."""
         rank = len(self.shape)
         return self.permuted((*range(rank - 2), rank - 1, rank - 2))
 
-    def squeezed(self) -> Array:
+    def squeezed(self) -> LazyArray:
         return self.permuted([axis for axis, n in enumerate(self.shape) if n != 1])
 
-    def sliced(self, window: Window) -> Array:
-        ranges = [(axis, *x) for axis, x in enumerate(window) if not isinstance(x, int)]
+    def sliced(self, window: Window) -> LazyArray:
+        """Index the first axes, each by an integer or by a range `(start, count, step)`."""
         starts = [x if isinstance(x, int) else x[0] for x in window]
+        ranges = {axis: x for axis, x in enumerate(window) if not isinstance(x, int)}
 
-        def move(old: Ints) -> tuple[int, list[int]]:
-            strides = [old[axis] * step for axis, _, _, step in ranges]
-            return sum([a * b for a, b in zip(starts, old)]), [*strides, *old[len(window) :]]
+        def reindex(old: Ints) -> tuple[int, list[int]]:
+            shift = sum([start * stride for start, stride in zip(starts, old)])
+            strides = [old[axis] * step for axis, (_, _, step) in ranges.items()]
+            return shift, [*strides, *old[len(window) :]]
 
-        return self.moved([*(x[2] for x in ranges), *self.shape[len(window) :]], move)
+        counts = [count for _, count, _ in ranges.values()]
+        return self.reindexed([*counts, *self.shape[len(window) :]], reindex)
 
-    def part(self, axis: int, start: int, count: int) -> Array:
-        return self.sliced((*[(0, n, 1) for n in self.shape[:axis]], (start, count, 1)))
+    def narrowed(self, axis: int, start: int, count: int) -> LazyArray:
+        """Return `count` consecutive entries along one axis."""
+        untouched = [(0, n, 1) for n in self.shape[:axis]]
+        return self.sliced((*untouched, (start, count, 1)))
 
-    def reshaped(self, shape: Ints) -> Array | None:
-        """In another shape, if strides can say so."""
+    def reshaped(self, shape: Ints) -> LazyArray | None:
+        """Return the array in another shape, or `None` if strides cannot express that."""
         if shape == self.shape:
             return self
-        found = {x.strides: _restrided(self.shape, x.strides, shape) for x in self.term.loads()}
-        if None in found.values():
+        new_strides = {
+            load.strides: _reshaped_strides(self.shape, load.strides, shape)
+            for load in self.expr.loads()
+        }
+        if None in new_strides.values():
             return None
-        return self.moved(shape, lambda old: (0, found[old] or ()))
+        return self.reindexed(shape, lambda old: (0, new_strides[old] or ()))
 
 
 @functools.lru_cache(maxsize=1024)
-def dense(shape: Ints, item: int) -> Ints:
-    """The strides of row-major order."""
-    return tuple([math.prod(shape[i + 1 :]) * item * (n > 1) for i, n in enumerate(shape)])
+def dense_strides(shape: Ints, itemsize: int) -> Ints:
+    """Return the strides of row-major order, with 0 for each axis of size 1."""
+    return tuple(
+        [math.prod(shape[i + 1 :]) * itemsize if n > 1 else 0 for i, n in enumerate(shape)]
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _restrided(old: Ints, strides: Ints, new: Ints) -> Ints | None:
-    runs: list[tuple[int, int]] = []  # lengths and strides, innermost last
-    for n, stride in zip(old, strides):
+def _reshaped_strides(old_shape: Ints, old_strides: Ints, new_shape: Ints) -> Ints | None:
+    """Return the strides that visit the same elements in the same order, if there are any."""
+    # Merge neighbouring axes into runs that have one stride. Each is a length and that stride.
+    runs: list[tuple[int, int]] = []
+    for n, stride in zip(old_shape, old_strides):
         if runs and runs[-1][1] == n * stride:
-            runs[-1] = runs[-1][0] * n, stride
+            outer_length, _ = runs.pop()
+            runs.append((outer_length * n, stride))
         elif n != 1:
             runs.append((n, stride))
-    result, length, stride = [], 1, 0
-    for n in reversed(new):
+    # Cut the new axes out of the runs, innermost first. No axis may straddle two runs.
+    new_strides = []
+    length, stride = 1, 0
+    for n in reversed(new_shape):
         if length == 1 and n != 1:
             length, stride = runs.pop()
         if length % n:
             return None
-        result.append(stride)
-        length, stride = length // n, stride * n
-    return tuple(reversed(result))
+        new_strides.append(stride)
+        length //= n
+        stride *= n
+    return tuple(reversed(new_strides))
 
 
 def footprint(shape: Ints, strides: Ints) -> int:
-    """The number of elements, leaving out the axes along which they only repeat."""
+    """Return the number of elements, leaving out the axes along which they only repeat."""
     return math.prod([n for n, stride in zip(shape, strides) if stride])
 
 
-def span(shape: Ints, strides: Ints) -> int:
-    """The bytes from the first element to the last."""
+def span_bytes(shape: Ints, strides: Ints) -> int:
+    """Return the distance from the start of the first element to the start of the last."""
     return sum([(n - 1) * stride for n, stride in zip(shape, strides)])
 
 
-def whole(buffer: Buffer, shape: Ints, dtype: DType) -> Array:
-    return Array(shape, Term("load", dtype, (), buffer, 0, dense(shape, dtype.itemsize)))
+def strided_view(
+    buffer: MemoryBuffer, shape: Ints, dtype: DType, strides: Ints, offset: int = 0
+) -> LazyArray:
+    return LazyArray(shape, Expr("load", dtype, buffer=buffer, offset=offset, strides=strides))
 
 
-def literal(number: object, dtype: DType, shape: Ints = ()) -> Array:
-    return Array(shape, Term("literal", dtype, bytes=np.array(number, dtype).tobytes()))
+def new_array(shape: Ints, dtype: DType, owner: object = None) -> LazyArray:
+    """Return a row-major view of a new buffer, which nothing has written yet."""
+    buffer = MemoryBuffer(math.prod(shape) * dtype.itemsize, owner)
+    return strided_view(buffer, shape, dtype, dense_strides(shape, dtype.itemsize))
 
 
-def in_memory(array: np.ndarray) -> Array:
+def literal(number: object, dtype: DType, shape: Ints = ()) -> LazyArray:
+    """Return an array that is `number` everywhere, and takes no memory."""
+    return LazyArray(shape, Expr("literal", dtype, literal=np.array(number, dtype).tobytes()))
+
+
+def constant_view(array: np.ndarray) -> LazyArray:
+    """Return a view of a NumPy array, which is copied first unless it is in row-major order."""
     array = np.asarray(array, order="C")
-    return whole(Buffer(array.nbytes, constant=array), array.shape, array.dtype)
+    buffer = MemoryBuffer(array.nbytes, constant=array)
+    strides = dense_strides(array.shape, array.itemsize)
+    return strided_view(buffer, array.shape, array.dtype, strides)
 
 
-def constant(array: np.ndarray) -> Array:
-    """A literal if its elements are all the same. A broadcast stays one."""
-    distinct = np.asarray(array[tuple([slice(None if x else 1) for x in array.strides])], order="C")
+def constant(array: np.ndarray) -> LazyArray:
+    """Return a NumPy array as a literal if all its elements are the same, and else as a view.
+
+    An array that NumPy has broadcast is not expanded.
+    """
+    if not array.size:
+        return literal(0, array.dtype, array.shape)
+    unbroadcast = tuple([slice(None if stride else 1) for stride in array.strides])
+    distinct = np.asarray(array[unbroadcast], order="C")
     bits = distinct.reshape(-1, 1).view(np.uint8)
-    if not bits.size or ((bits[-1] == bits[0]).all() and (bits == bits[0]).all()):
-        return literal(distinct.flat[0] if bits.size else 0, array.dtype, array.shape)
-    return in_memory(distinct).broadcast(array.shape)
+    # Comparing the two ends first spares most arrays a pass over all their elements.
+    if (bits[-1] == bits[0]).all() and (bits == bits[0]).all():
+        return literal(distinct.flat[0], array.dtype, array.shape)
+    return constant_view(distinct).broadcast(array.shape)
 
 
-def apply(op: str, *operands: Array | float, dtype: DType | None = None) -> Array:
-    """An operation on arrays of one shape. Numbers and the result get the last one's dtype."""
-    last = next(x for x in reversed(operands) if isinstance(x, Array))
-    terms = [(x if isinstance(x, Array) else literal(x, last.dtype)).term for x in operands]
-    return Array(last.shape, Term(op, dtype or last.dtype, terms))
+def pointwise(op: str, *operands: LazyArray | float, dtype: DType | None = None) -> LazyArray:
+    """Apply one of the scalar `OPERATIONS` to arrays of one shape.
+
+    Python numbers take the dtype of the last array. So does the result, unless `dtype` is given.
+    """
+    last = next(x for x in reversed(operands) if isinstance(x, LazyArray))
+    arrays = [x if isinstance(x, LazyArray) else literal(x, last.dtype) for x in operands]
+    return LazyArray(last.shape, Expr(op, dtype or last.dtype, [x.expr for x in arrays]))
 
 
-def cast(x: Array, dtype: DType) -> Array:
-    return x if x.dtype == dtype else apply("astype", x, dtype=dtype)
+def cast(x: LazyArray, dtype: DType) -> LazyArray:
+    return x if x.dtype == dtype else pointwise("astype", x, dtype=dtype)

@@ -1,78 +1,47 @@
-"""The loop IR, which is all that the scheduler and the code generator share.
+"""The loop IR: nested loops around straight-line code that loads, computes and stores.
 
-A kernel is a box of indices, values computed at each, and stores. It names its memory by operand
-numbers, so equal kernels are equal tuples and share their code.
+A nest refers to memory only by operand number, and to a value by the position of its instruction.
+So nests that do the same thing to different buffers are equal tuples, and share their machine code.
+
+An *axis mask* is an integer with bit `i` set for axis `i`. The *depth* of a piece of code is the
+number of loops around it.
 """
 
-import math
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
+from unified_api.core import DType, Ints
 
-from unified_api.core import DType, Ints, dtypes
-
-
-def _operations(kinds: str, cycles: int, names: str) -> dict[str, tuple[str, int]]:
-    return dict.fromkeys(names.split(), (kinds, cycles))
+NO_AXIS = -1  # less than every axis and every depth, which comparisons rely on
+# A long sum adds this many terms in a row, and then starts afresh, before rounding errors pile up.
+SUM_CHUNK = 32
 
 
-_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh log2 log10 hypot erfc nextafter"
-# For each operation, the kinds of dtype that it takes, and roughly the cycles for one vector.
-OPERATIONS = {
-    **_operations("biuf", 1, "astype where equal not_equal less less_equal maximum minimum"),
-    **_operations("iuf", 1, "add subtract multiply negative abs clamp"),
-    **_operations("biu", 1, "bitwise_and bitwise_or bitwise_xor bitwise_invert"),
-    **_operations("iu", 2, "bitwise_left_shift bitwise_right_shift"),
-    **_operations("f", 1, "floor ceil trunc round copysign signbit"),
-    **_operations("f", 5, "divide sqrt"),
-    **_operations("f", 16, "exp expm1 log log1p"),
-    **_operations("f", 28, "tanh tanh_slope sin cos erf ndtr pow"),
-    **_operations("iu", 60, "floor_divide"),
-    **_operations("iuf", 100, "remainder"),
-    **_operations("f", 200, _LIBM),
-}
-SHORT_RUN = 32  # terms that a sum adds one after another, before their rounding errors pile up
-COMPUTED = dtypes.BITS | {dtypes.float32, dtypes.float64}  # the others are only moved
-
-
-def cycles(op: str) -> int:
-    return OPERATIONS[op][1] if op in OPERATIONS else int(op == "load")
-
-
-def identity(combine: str, dtype: DType) -> float:
-    """What a reduction of nothing gives."""
-    if combine not in ("maximum", "minimum"):
-        return int(combine == "multiply")
-    if dtype.kind in "iu":
-        return int(np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max)
-    lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
-    return lowest if combine == "maximum" else highest
+def axis_mask(strides: Ints) -> int:
+    """Return the mask of the axes whose stride is not 0."""
+    return sum(1 << axis for axis, stride in enumerate(strides) if stride)
 
 
 class Access(NamedTuple):
-    """A place for each index, in bytes from an operand."""
+    """The address `operand + offset + sum(index[i] * strides[i])`, in bytes."""
 
     operand: int
     offset: int
     strides: Ints
 
     @property
-    def axes(self) -> int:
-        """A bit for each axis along which it moves."""
-        return sum(1 << axis for axis, stride in enumerate(self.strides) if stride)
-
-    def text(self, dtype: DType, extra: int | None) -> str:
-        steps = [stride // dtype.itemsize for stride in self.strides]
-        terms = [f"{n}*" * (n != 1) + f"i{axis}" for axis, n in enumerate(steps) if n]
-        terms += [str(self.offset // dtype.itemsize)] * bool(self.offset)
-        return f"m{self.operand}[{' + '.join(terms + [f'v{extra}'] * (extra is not None)) or 0}]"
+    def depth(self) -> int:
+        """The least depth at which the address is known."""
+        return axis_mask(self.strides).bit_length()
 
 
 class Instruction(NamedTuple):
-    """An operation on earlier values, a "literal" of some bytes, or a "load".
+    """One value of a nest: a "literal", a "load", or an operation on earlier values.
 
-    The argument of a load, if it has one, is an offset that comes from data.
+    `data` holds a literal's bytes or a load's address. A load that has an argument is *indirect*:
+    the argument is a further offset in bytes, which is computed from data, as in a gather.
     """
 
     op: str
@@ -80,133 +49,77 @@ class Instruction(NamedTuple):
     arguments: Ints
     data: Access | bytes | None = None
 
-    def __str__(self) -> str:
-        if isinstance(self.data, Access):
-            return self.data.text(self.dtype, *self.arguments or [None])
-        if isinstance(self.data, bytes):
-            return str(np.frombuffer(self.data, self.dtype)[0])
-        return f"{self.op}({', '.join(f'v{x}' for x in self.arguments)})"
-
 
 class Store(NamedTuple):
-    """A value goes to its target: in place of what is there, or by `combine` together with it.
-
-    One that `reduces` starts from the identity. One with a `shift` goes that much further.
-    """
+    """A write of one of the nest's values to memory: an assignment, a reduction or a scatter."""
 
     value: int
     target: Access
-    dtype: DType
-    running: DType  # in which it is combined
-    combine: str = ""
-    reduces: bool = False
-    shift: int | None = None
-    # The rest is filled in with the order of the loops.
-    level: int = 0  # how many loops are around it; a total stays in registers through the others
-    updates: bool = False  # it combines with memory
-    long: bool = False  # a sum that goes in short runs, whose totals it adds with more precision
-    by_task: int = 0  # bytes between the totals that tasks keep apart
-    by_lane: bool = False  # each lane keeps a total apart
+    dtype: DType  # the dtype in memory
+    accumulator_dtype: DType
+    combine: str = ""  # the operation that merges the value into the target; empty to overwrite
+    reduces: bool = False  # whether the total starts from the identity, and not from memory
+    indirect_offset: int | None = None  # for a scatter, the value that is added to the address
+
+    # Loop planning fills in the fields below, once the order of the loops is known.
+    depth: int = 0  # where the write happens; a total stays in registers through the deeper loops
+    reads_target: bool = False  # whether the write combines with what memory already holds
+    is_long_sum: bool = False  # whether to add chunks of `SUM_CHUNK` terms with extra precision
+    task_stride: int = 0  # if each task writes its own partial totals, the bytes between them
+    per_lane: bool = False  # whether each vector lane writes its own partial total
 
 
-class Kernel(NamedTuple):
-    """If it is `in_place`, a store may go where a load at the same index came from."""
+class LoopNest(NamedTuple):
+    """What is computed and stored at each index of the shape `dims`."""
 
     dims: Ints
     instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
-    operands: int
-    in_place: bool
+    operand_count: int
+    in_place: bool  # whether a store may overwrite what a load at the same index has read
 
     def accesses(self) -> Iterator[tuple[Access, DType]]:
-        yield from ((x.data, x.dtype) for x in self.instructions if isinstance(x.data, Access))
-        yield from ((store.target, store.dtype) for store in self.stores)
+        """Yield the address and dtype of every load, and then of every store."""
+        for instruction in self.instructions:
+            if isinstance(instruction.data, Access):
+                yield instruction.data, instruction.dtype
+        for store in self.stores:
+            yield store.target, store.dtype
 
-    def axes(self) -> list[int]:
-        """For each value, a bit for each axis along which it varies."""
-        found: list[int] = []
+    def axis_masks(self) -> list[int]:
+        """Return, for each value, the mask of the axes along which it varies."""
+        masks: list[int] = []
         for _, _, arguments, data in self.instructions:
-            axes = data.axes if isinstance(data, Access) else 0
-            for x in arguments:
-                axes |= found[x]
-            found.append(axes)
-        return found
+            mask = axis_mask(data.strides) if isinstance(data, Access) else 0
+            for argument in arguments:
+                mask |= masks[argument]
+            masks.append(mask)
+        return masks
 
-    def along(self, axes: Ints, dims: Ints) -> "Kernel":
-        """The same with just these axes, in this order and of these sizes."""
+    def depths(self) -> list[int]:
+        """Return, for each value, the least depth at which it can be computed."""
+        return [mask.bit_length() for mask in self.axis_masks()]
 
-        def moved(access: Access) -> Access:
+    def with_axes(self, axes: Ints, dims: Ints) -> LoopNest:
+        """Return this nest with only the given axes, in that order and with the sizes `dims`."""
+
+        def reordered(access: Access) -> Access:
             return Access(access.operand, access.offset, tuple([access.strides[i] for i in axes]))
 
-        values = [
-            x._replace(data=moved(x.data)) if isinstance(x.data, Access) else x
+        instructions = [
+            x._replace(data=reordered(x.data)) if isinstance(x.data, Access) else x
             for x in self.instructions
         ]
-        stores = [store._replace(target=moved(store.target)) for store in self.stores]
-        return self._replace(dims=dims, instructions=tuple(values), stores=tuple(stores))
+        stores = [store._replace(target=reordered(store.target)) for store in self.stores]
+        return self._replace(dims=dims, instructions=tuple(instructions), stores=tuple(stores))
 
 
-class Loops(NamedTuple):
-    """A kernel whose axes are loops, outermost first. Its tasks share out one of them."""
+class ScheduledNest(NamedTuple):
+    """A nest whose axes are in loop order, outermost first, with its vectors and tasks chosen."""
 
-    kernel: Kernel
-    vector: int  # the axis that is taken so many lanes at a time, or -1
+    nest: LoopNest
+    vector_axis: int  # the axis that is computed `lanes` elements at a time, or `NO_AXIS`
     lanes: int
     tasks: int = 1
-    split: int = -1  # the axis that they share
-    is_hot: bool = False  # whether it runs often enough to repay longer code
-
-    def lines(self) -> Iterator[str]:
-        kernel, levels = self.kernel, [axes.bit_length() for axes in self.kernel.axes()]
-        for level in range(len(kernel.dims) + 1):
-            for index, x in enumerate(kernel.instructions):
-                if levels[index] == level:
-                    yield f"{'  ' * level}v{index} = {x}"
-            if level < len(kernel.dims):
-                lanes = f", {self.lanes} at a time" * (level == self.vector)
-                tasks = f", in {self.tasks} tasks" * (level == self.split)
-                yield f"{'  ' * level}for i{level} < {kernel.dims[level]}{lanes}{tasks}:"
-        for store in kernel.stores:
-            sign = {"add": "+", "multiply": "*"}.get(store.combine, store.combine)
-            target = store.target.text(store.dtype, store.shift)
-            yield f"{'  ' * len(kernel.dims)}{target} {sign}= v{store.value}"
-
-
-class Tile(NamedTuple):
-    """The part of a product that the registers hold."""
-
-    dtype: DType
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-
-class Tiling(NamedTuple):
-    """The words that describe a product to its routine. Strides and places are in bytes."""
-
-    m: int
-    n: int
-    k: int
-    row_block: int  # a task takes so many rows and columns of the result
-    column_block: int
-    depth: int  # and so much of `k` at a time
-    width: int  # and of its columns
-    row_blocks: int
-    blocks: int  # in one matrix of a stack
-    b_row: int
-    b_column: int
-    c_row: int
-    packs_b: int
-    unpacked: int  # the first column that is packed one element at a time
-    a_packed: int  # where in the scratch memory, if at all
-    scratch: int  # for each thread
-    # Where tables of offsets follow these words.
-    a_batches: int
-    b_batches: int
-    a_rows: int
-    a_columns: int
-    packed_columns: int
+    parallel_axis: int = NO_AXIS  # the axis whose range is divided among the tasks
+    is_hot: bool = False  # whether it runs often enough to repay the compile time of longer code

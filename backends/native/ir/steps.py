@@ -1,4 +1,4 @@
-"""What a compiled program does, in order. Each step says which buffers it reads and writes."""
+"""The steps of a compiled program, which run one after another."""
 
 from __future__ import annotations
 
@@ -6,65 +6,82 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, final
 
-from unified_api.backends.native.ir.lazy_arrays import Array, Buffer
+from unified_api.backends.native.ir.lazy_arrays import LazyArray, MemoryBuffer
 from unified_api.backends.native.ir.routines import Routine
 from unified_api.core import Node, TensorSpec
 
-MANY_STEPS = 1000  # that a `while_loop` is taken to have
-Place: TypeAlias = tuple[Buffer | None, int]  # so many bytes into a buffer, or else just a number
+# The iterations that a `while_loop` is assumed to run, when deciding what is worth optimizing.
+ASSUMED_WHILE_LENGTH = 1000
+COPY_BYTES_PER_CYCLE = 8  # for estimating the cost of a `CopyStep`
+
+# What a routine is given: a buffer and an offset in bytes, or `None` and a plain integer.
+StepOperand: TypeAlias = tuple[MemoryBuffer | None, int]
+
+
+def address_of(view: LazyArray) -> StepOperand:
+    """Return the operand that points to a view's first element."""
+    return view.buffer, view.expr.offset
 
 
 @dataclass(eq=False)
-class Step:
-    reads: Collection[Buffer]
-    writes: Collection[Buffer]
+class ProgramStep:
+    """The base of all steps. Fusion and memory planning go by the buffers that a step lists."""
 
-    def walk(self) -> Iterator[Step]:
-        """This step and those inside it."""
+    reads: Collection[MemoryBuffer]
+    writes: Collection[MemoryBuffer]
+
+    def walk(self) -> Iterator[ProgramStep]:
+        """Yield this step, and then every step that is nested in it."""
         yield self
 
 
 @final
 @dataclass(eq=False)
-class Call(Step):
-    """A routine of the code generator, once for each task. `label` says what it is there for."""
+class CallStep(ProgramStep):
+    """Calls a routine once for each task. The tasks may run on different threads."""
 
     routine: Routine
-    operands: Sequence[Place]
-    label: str
-    cycles: int = 0
+    operands: Sequence[StepOperand]
+    label: str  # what the fusion report calls it
+    cycles: int = 0  # the estimated cost of all the tasks together
     tasks: int = 1
-    again: bool = False  # whether it is called for as long as it returns true
+    repeats_while_true: bool = False  # whether to call the routine again if it returns true
 
 
 @final
 @dataclass(eq=False)
-class Copy(Step):
-    """One whole buffer to another, which is nothing to do if the two come to share their memory."""
+class CopyStep(ProgramStep):
+    """Copies one whole buffer to another. It is dropped if the two come to share their memory."""
 
-    source: Buffer
-    target: Buffer
+    source: MemoryBuffer
+    target: MemoryBuffer
+
+    @staticmethod
+    def between(source: MemoryBuffer, target: MemoryBuffer) -> CopyStep:
+        return CopyStep(reads=[source], writes=[target], source=source, target=target)
 
 
 @final
 @dataclass(eq=False)
-class Host(Step):
-    """An op that its NumPy kernel runs."""
+class FallbackStep(ProgramStep):
+    """Returns to Python, to run a node with its NumPy kernel. The inputs and outputs are views."""
 
     node: Node
-    specs: Sequence[TensorSpec]
-    inputs: Sequence[Array]
-    outputs: Sequence[Array]
+    input_specs: Sequence[TensorSpec]
+    inputs: Sequence[LazyArray]
+    outputs: Sequence[LazyArray]
 
 
 @final
 @dataclass(eq=False)
-class Branch(Step):
-    flag: Array
-    if_true: list[Step]
-    if_false: list[Step]
+class BranchStep(ProgramStep):
+    """Runs one of two lists of steps. `flag` is a view of a boolean."""
 
-    def walk(self) -> Iterator[Step]:
+    flag: LazyArray
+    if_true: list[ProgramStep]
+    if_false: list[ProgramStep]
+
+    def walk(self) -> Iterator[ProgramStep]:
         yield self
         for step in (*self.if_true, *self.if_false):
             yield from step.walk()
@@ -72,23 +89,22 @@ class Branch(Step):
 
 @final
 @dataclass(eq=False)
-class Loop(Step):
-    """A body that runs at most `length` times, and while `flag` holds. Then each row moves on."""
+class LoopStep(ProgramStep):
+    """Runs `body` `length` times, or until the boolean that `flag` views, if any, is false.
 
-    body: list[Step]
+    Each buffer in `rows` stands for one row of an array, and moves to the next after an iteration.
+    """
+
+    body: list[ProgramStep]
     length: int
-    flag: Array | None = None
-    rows: list[Buffer] = field(default_factory=list)
+    flag: LazyArray | None = None
+    rows: list[MemoryBuffer] = field(default_factory=list)
 
     @property
     def likely_length(self) -> int:
-        return min(self.length, MANY_STEPS) if self.flag else self.length
+        return min(self.length, ASSUMED_WHILE_LENGTH) if self.flag else self.length
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[ProgramStep]:
         yield self
         for step in self.body:
             yield from step.walk()
-
-
-def place(view: Array) -> Place:
-    return view.buffer, view.term.offset

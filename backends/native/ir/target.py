@@ -6,6 +6,7 @@ import llvmlite.binding as llvm
 
 from unified_api.backends.numpy.blocks import allowed_threads
 
+WORD_BYTES = 8  # the size of a pointer, and of each integer in the tables that routines read
 # The most tasks that a loop nest or a factorization is split into. More threads would be idle.
 MAX_TASKS = 32
 # The least work that is worth a task. Less is done sooner than it is handed to another core.

@@ -1,112 +1,162 @@
-"""Matrix products and convolutions: tiled if they are large, and otherwise sums like any other."""
+"""The rule for matrix products, where `a` is m by k and `b` is k by n.
+
+A large product calls the tiled routine. A small or thin product becomes a broadcast multiplication
+and a sum, which fuse with their neighbours like any other.
+"""
 
 import math
-from typing import Any
 
-from unified_api.backends.native.ir.lazy_arrays import Array, apply, in_memory, literal
-from unified_api.backends.native.ir.routines import TiledMatmul
-from unified_api.backends.native.ir.steps import Call, place
+from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant_view, pointwise
+from unified_api.backends.native.ir.rounding import round_up
+from unified_api.backends.native.ir.steps import CallStep, address_of
 from unified_api.backends.native.ir.target import thread_count, vector_bytes
-from unified_api.backends.native.rules.elements import padded_cells, reduced
-from unified_api.backends.native.schedule.scheduler import Scheduler, Site, rules
-from unified_api.backends.native.schedule.tiling import DEPTH, FAR, tiled
+from unified_api.backends.native.rules.reductions import reduce_axes
+from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.tiling import (
+    CACHE_CONFLICT_STRIDE,
+    MAX_PASS_DEPTH,
+    MatmulOperands,
+    plan_matmul,
+)
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import Ints, dtypes
-from unified_api.ops.nn.convolution import Slides
 
-_THIN = 4  # with fewer rows or columns, most of a tile would be wasted
-_LEAST_WORK = 1024  # multiplications in one matrix of a stack, below which tiles are not worth it
-_LEAST_THIN_WORK = 1 << 17
-_FEW_RESULTS = 1 << 13
+# The least multiplications, in one matrix of a batch, that repay the tiled routine's setup.
+_MIN_TILED_WORK = 1024
+# With fewer rows or columns than this, a product is thin: most of each tile is wasted, so tiling
+# needs more work to pay, and never pays unless k is larger than this too.
+_THIN = 4
+_MIN_THIN_TILED_WORK = 1 << 17
+
+# A result of at most this many elements has too few blocks for the threads. If k is at least this
+# deep, the product is split along k instead, into at most this many parts.
+_MAX_SPLIT_K_RESULT = 1 << 13
+_MIN_SPLIT_K_DEPTH = 8 * MAX_PASS_DEPTH
+_MAX_SPLIT_K_PARTS = 16
 
 
-@rules
-def matmul(s: Scheduler, site: Site, a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
-    *batch, m, n = shape = site.result.dims
+@arithmetic_rules
+def matmul(
+    s: Scheduler, site: CallSite, a: LazyArray, b: LazyArray, flip_a: bool, flip_b: bool
+) -> LazyArray:
+    """Lower `a @ b`. `flip_a` and `flip_b` say to transpose that operand first."""
+    shape = site.output.dims
+    *batch, m, n = shape
     k = a.shape[-2 if flip_a else -1]
-    height = m * (math.prod(batch) if math.prod(b.shape[:-2]) == 1 else 1)  # one `b` serves a stack
-    least = _LEAST_WORK if min(height, n) >= _THIN else _LEAST_THIN_WORK if k > _THIN else math.inf
-    is_tiled = min(height, n, k) > 1 and height * n * k >= least and a.dtype in dtypes.FLOATING
+    # If one `b` serves the whole batch, the matrices of `a` are just more rows.
+    rows = m * math.prod(batch) if math.prod(b.shape[:-2]) == 1 else m
+    is_tiled = a.dtype in dtypes.FLOATING and _repays_tiling(rows, k, n)
     if is_tiled:
-        a, b = s.view(a), s.view(b)
-    a, b = (s.settled(x) if x.size < math.prod(shape) * k else x for x in (a, b))  # if it is reused
+        a, b = s.as_view(a), s.as_view(b)
+    else:  # an operand that is smaller than the work has each element read several times
+        work = math.prod(shape) * k
+        a, b = (s.realize(x) if x.size < work else x for x in (a, b))
     a = a.transposed() if flip_a else a
     b = b.transposed() if flip_b else b
     if not is_tiled:
-        a = a.moved((*a.shape, 1), lambda old: (0, (*old, 0))).broadcast((*batch, m, k, n))
-        b = b.moved((*b.shape[:-2], 1, k, n), lambda old: (0, (*old[:-2], 0, *old[-2:])))
-        terms = apply("multiply", a, b.broadcast(a.shape))
-        return reduced(s, "add", terms, (len(batch) + 1,), shape)
-    a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
-    stacked = max([axis + 1 for axis, x in enumerate(b.term.strides[:-2]) if x], default=0)
-    return _tiled(s, a, b.permuted((*range(stacked), len(batch), len(batch) + 1)), 1, "matmul")
+        return _multiply_and_sum(s, a, b, shape)
+
+    a = a.broadcast((*batch, m, k))
+    b = b.broadcast((*batch, k, n))
+    # Drop the last batch axes of `b` along which it only repeats. In `a` they count as rows.
+    kept = len(batch)
+    while kept and not b.strides[kept - 1]:
+        kept -= 1
+    b = b.permuted((*range(kept), len(batch), len(batch) + 1))
+    return tiled_product(s, a, b, summed_axes=1, label="matmul")
 
 
-def _convolved(s: Scheduler, images: Array, filters: Array, slides: Slides) -> Array:
-    seen = padded_cells(s, images, slides).permuted((2, 3, 4, 0, 1, 5))
-    return _tiled(s, seen, _as_matrix(s, filters), 3, "conv2d")
+def _repays_tiling(m: int, k: int, n: int) -> bool:
+    if min(m, k, n) <= 1:
+        return False
+    if min(m, n) >= _THIN:
+        return m * k * n >= _MIN_TILED_WORK
+    return k > _THIN and m * k * n >= _MIN_THIN_TILED_WORK
 
 
-def _as_matrix(s: Scheduler, x: Array) -> Array:
-    """In memory, with a column for each channel."""
-    return s.view(s.reshaped(x, (math.prod(x.shape[:3]), x.shape[3])))
+def _multiply_and_sum(s: Scheduler, a: LazyArray, b: LazyArray, shape: Ints) -> LazyArray:
+    """Return `sum(a[..., :, :, None] * b[..., None, :, :], axis=-2)`, whose shape is `shape`."""
+    *batch, m, n = shape
+    k = a.shape[-1]
+    a = a.with_trailing_axes((1,)).broadcast((*batch, m, k, n))
+    b = b.reindexed((*b.shape[:-2], 1, k, n), lambda old: (0, (*old[:-2], 0, *old[-2:])))
+    terms = pointwise("multiply", a, b.broadcast(a.shape))
+    return reduce_axes(s, "add", terms, (len(batch) + 1,), shape)
 
 
-@rules
-def conv2d(s: Scheduler, site: Site, x: Array, filters: Array, slides: Slides) -> Any:
-    return _convolved(s, x, filters, slides) if x.size else None
+def tiled_product(
+    s: Scheduler, a: LazyArray, b: LazyArray, summed_axes: int, label: str
+) -> LazyArray:
+    """Add a call of the tiled routine on two views, and return the product.
 
-
-@rules
-def conv2d_filters(
-    s: Scheduler, site: Site, x: Array, g: Array, slides: Slides, shape: Ints
-) -> Array:
-    if not x.size or not g.size:
-        return literal(0, x.dtype, shape)
-    seen = padded_cells(s, x, slides).permuted((0, 1, 5, 2, 3, 4))
-    return _tiled(s, seen, _as_matrix(s, g), 3, "conv2d")
-
-
-@rules
-def conv2d_input(
-    s: Scheduler, site: Site, g: Array, filters: Array, slides: Slides, shape: Ints
-) -> Any:
-    """With strides of 1 it is a convolution too, by the filters turned round."""
-    margins = [((size - 1) * gap - a, (size - 1) * gap - b) for size, _, gap, a, b in slides]
-    if not g.size or any(slide[1] > 1 for slide in slides) or min(map(min, margins)) < 0:
-        return s.expand(site, g, filters, slides=slides, shape=shape)
-    turned = filters.sliced(tuple([(n - 1, n, -1) for n in filters.shape[:2]]))
-    back: Any = tuple([(*slide[:3], *margin) for slide, margin in zip(slides, margins)])
-    return _convolved(s, g, turned.transposed(), back)
-
-
-def _tiled(s: Scheduler, a: Array, b: Array, summed: int, label: str) -> Array:
-    """`b` is a stack of matrices. `a` has that stack, axes of rows, and some that are `summed`."""
+    `b` has the shape `(*batch, k, n)`. `a` has the same batch axes, then any number of axes of
+    rows, and then `summed_axes` axes whose sizes multiply to k. `label` is for the fusion report.
+    """
     *batch, k, n = b.shape
-    stack, inner, item = len(batch), len(a.shape) - summed, a.dtype.itemsize
-    m, size = math.prod(a.shape[stack:inner]), a.shape[inner]
-    if not batch and m * n <= _FEW_RESULTS and k >= 8 * DEPTH:  # only the terms can be shared out
-        parts = max(d for d in range(1, 17) if size % d == 0 and k // d >= DEPTH)
-        a = s.reshaped(a, (*a.shape[:inner], parts, size // parts, *a.shape[inner + 1 :]))
-        a = a.permuted((inner, *range(inner), *range(inner + 1, len(a.shape))))
-        partial = _tiled(s, a, s.reshaped(b, (parts, k // parts, n)), summed, label)
-        return reduced(s, "add", partial, (0,), partial.shape[1:])
-    is_steady = b.buffer in s.steady and b.size * item <= b.buffer.size
-    if s.outer and is_steady and (b.term.strides[-1] != item or not b.term.strides[-2] % FAR):
-        # Laid out once, and not at each step of a loop, with rows that spread over the cache.
-        width = n + (ALIGNMENT - n * item) % (2 * ALIGNMENT) // item
-        copy = s.outer.block.new((*batch, k, width), a.dtype).part(stack + 1, 0, n)
-        s.outer.block.put(copy, b)
-        b = copy
+    first_row_axis = len(batch)
+    first_summed_axis = len(a.shape) - summed_axes
+    m = math.prod(a.shape[first_row_axis:first_summed_axis])
+    if not batch and m * n <= _MAX_SPLIT_K_RESULT and k >= _MIN_SPLIT_K_DEPTH:
+        return _split_k_product(s, a, b, summed_axes, label)
+    b = _repacked_if_invariant(s, b)
 
-    a_axes, b_axes = (tuple(zip(x.shape, x.term.strides)) for x in (a, b))
-    axes = (a_axes[:stack], b_axes[:stack]), a_axes[stack:inner], a_axes[inner:]
-    found = tiled(*axes, n, b.term.strides[-2:], a.dtype, vector_bytes(), thread_count())
-    tile, packers, table, tasks, each, cycles = found
-    result = s.block.new((*a.shape[:inner], n + -n % tile.width), a.dtype)  # whole tiles are stored
-    scratch = s.block.new((each * thread_count(),), dtypes.uint8)
-    operands = list(map(place, (a, b, result, scratch, in_memory(table))))
-    reads, writes = [a.buffer, b.buffer], [result.buffer, scratch.buffer]
-    label = f"{label} {'x'.join(map(str, (*batch, m, k, n)))}"
-    s.block.append(Call(reads, writes, TiledMatmul(tile, packers), operands, label, cycles, tasks))
-    return result.part(inner, 0, n)
+    a_axes = tuple(zip(a.shape, a.strides))
+    *b_batch_strides, b_row_stride, b_column_stride = b.strides
+    operands = MatmulOperands(
+        dtype=a.dtype,
+        a_batch=a_axes[:first_row_axis],
+        a_rows=a_axes[first_row_axis:first_summed_axis],
+        a_columns=a_axes[first_summed_axis:],
+        b_batch=tuple(zip(batch, b_batch_strides)),
+        b_row_stride=b_row_stride,
+        b_column_stride=b_column_stride,
+        n=n,
+    )
+    plan = plan_matmul(operands, vector_bytes(), thread_count())
+    padded_n = round_up(n, plan.routine.tile.width)  # the routine stores whole tiles
+    result = s.block.allocate((*a.shape[:first_summed_axis], padded_n), a.dtype)
+    scratch = s.block.allocate((plan.scratch_per_thread * thread_count(),), dtypes.uint8)
+    step = CallStep(
+        reads=[a.buffer, b.buffer],
+        writes=[result.buffer, scratch.buffer],
+        routine=plan.routine,
+        operands=[address_of(x) for x in (a, b, result, scratch, constant_view(plan.table))],
+        label=f"{label} {'x'.join(map(str, (*batch, m, k, n)))}",
+        cycles=plan.cycles,
+        tasks=plan.tasks,
+    )
+    s.block.append(step)
+    return result.narrowed(first_summed_axis, 0, n)
+
+
+def _split_k_product(
+    s: Scheduler, a: LazyArray, b: LazyArray, summed_axes: int, label: str
+) -> LazyArray:
+    """Cut the first summed axis into parts, multiply them as a batch, and add up the products."""
+    k, n = b.shape
+    axis = len(a.shape) - summed_axes
+    size = a.shape[axis]
+    divisors = [d for d in range(1, _MAX_SPLIT_K_PARTS + 1) if size % d == 0]
+    parts = max(d for d in divisors if k // d >= MAX_PASS_DEPTH)
+    a = s.reshape(a, (*a.shape[:axis], parts, size // parts, *a.shape[axis + 1 :]))
+    a = a.permuted((axis, *range(axis), *range(axis + 1, len(a.shape))))
+    b = s.reshape(b, (parts, k // parts, n))
+    products = tiled_product(s, a, b, summed_axes, label)
+    return reduce_axes(s, "add", products, (0,), products.shape[1:])
+
+
+def _repacked_if_invariant(s: Scheduler, b: LazyArray) -> LazyArray:
+    """In a loop's body, copy an invariant `b` with a poor layout, once and before the loop."""
+    itemsize = b.dtype.itemsize
+    is_expanded = b.size * itemsize > b.buffer.size
+    if not s.outer or b.buffer not in s.invariant_buffers or is_expanded:
+        return b
+    *_, row_stride, column_stride = b.strides
+    if column_stride == itemsize and row_stride % CACHE_CONFLICT_STRIDE:
+        return b
+    # Rows that are an odd number of cache lines long spread over all the sets of the cache.
+    *leading, n = b.shape
+    padding = (ALIGNMENT - n * itemsize) % (2 * ALIGNMENT) // itemsize
+    copy = s.outer.block.allocate((*leading, n + padding), b.dtype).narrowed(len(leading), 0, n)
+    s.outer.block.store(copy, b)
+    return copy

@@ -1,65 +1,103 @@
-"""Scheduling a whole program, whose inputs and outputs are the arrays of a call."""
+"""Applies the rules to a whole program, whose inputs and outputs are the arrays of a call."""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
-from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, literal, span, whole
-from unified_api.backends.native.ir.steps import Step
-from unified_api.backends.native.rules import control_flow as control  # noqa: F401
-from unified_api.backends.native.rules import (
-    elements,  # noqa: F401
-    linalg,  # noqa: F401
-    products,  # noqa: F401
+from unified_api.backends.native.ir.lazy_arrays import (
+    LazyArray,
+    MemoryBuffer,
+    literal,
+    new_array,
+    span_bytes,
+    strided_view,
 )
-from unified_api.backends.native.schedule.scheduler import Scheduler, moves, rules, supports
-from unified_api.core import Ints, Node, Program, TensorSpec
+from unified_api.backends.native.ir.steps import ProgramStep
+
+# Importing these modules registers their rules.
+from unified_api.backends.native.rules import (  # noqa: F401
+    control_flow,
+    convolutions,
+    decompositions,
+    indexing,
+    linalg,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+)
+from unified_api.backends.native.schedule.scheduler import Scheduler, has_rule, supports
+from unified_api.core import Ints, Node, Program
 from unified_api.core.lowering import lower
 
-# The inputs that are not in row-major order, and their strides.
-Layouts = tuple[tuple[int, Ints], ...]
+# The position and the strides of each input that is not in row-major order.
+InputLayouts: TypeAlias = tuple[tuple[int, Ints], ...]
 
 
-def schedule(
-    program: Program, overwrites: Mapping[int, int], layouts: Layouts = ()
-) -> tuple[list[Step], list[Array], list[int]]:
-    """The steps, the inputs and then the arrays that a call must make, and which each output is."""
-    program, scheduler = lower(program, supports), Scheduler()
-    program = _risks_first(program) if overwrites else program
-    arrays = [_array(spec) for spec in program.input_specs]
+class ScheduledProgram(NamedTuple):
+    """A program's steps, and the arrays that a call must supply to them."""
+
+    steps: list[ProgramStep]
+    arrays: list[LazyArray]  # the inputs, and then the new arrays that the call allocates
+    outputs: list[int]  # for each of the program's outputs, its index in `arrays`
+
+
+def schedule_program(
+    program: Program, overwrites: Mapping[int, int], layouts: InputLayouts = ()
+) -> ScheduledProgram:
+    """Lower a program to steps.
+
+    `overwrites` maps the position of an output to the position of an input that it is written
+    over. That is how variables are updated in place, and it happens only once nothing can fail.
+    """
+    program = lower(program, supports)
+    if overwrites:
+        program = _with_risky_nodes_first(program)
+    arrays = [new_array(spec.dims, spec.dtype) for spec in program.input_specs]
     for index, strides in layouts:
-        shape, dtype = arrays[index].shape, arrays[index].dtype
-        buffer = Buffer(span(shape, strides) + dtype.itemsize)
-        arrays[index] = Array(shape, Term("load", dtype, (), buffer, 0, strides))
-    inputs = [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
-    changed, replaced = {*overwrites.values(), *dict(layouts)}, []
-    places = {value: i for i, value in enumerate(program.inputs) if i not in changed}
-    results = []
-    for index, (value, y) in enumerate(zip(program.outputs, scheduler.run(program, inputs))):
-        if index in overwrites:
-            scheduler.block.deliver(y, new := _array(program.specs[value]))
-            replaced.append((arrays[overwrites[index]].buffer, new.buffer))
-        elif value not in places:
-            places[value] = len(arrays)
-            arrays.append(_array(program.specs[value]))
-            scheduler.block.deliver(y, arrays[-1])
-        results.append(overwrites[index] if index in overwrites else places[value])
-    return scheduler.block.finish(replaced, atomic=True), arrays, results
+        x = arrays[index]
+        buffer = MemoryBuffer(span_bytes(x.shape, strides) + x.dtype.itemsize)
+        arrays[index] = strided_view(buffer, x.shape, x.dtype, strides)
+    scheduler = Scheduler()
+    results = scheduler.run(
+        program, [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
+    )
+
+    # An output that is an input needs no new array, unless that input is overwritten or strided.
+    not_returnable = {*overwrites.values(), *dict(layouts)}
+    array_index = {value: i for i, value in enumerate(program.inputs) if i not in not_returnable}
+    updates = []
+    outputs = []
+    for position, (value, result) in enumerate(zip(program.outputs, results)):
+        spec = program.specs[value]
+        if position in overwrites:
+            new = new_array(spec.dims, spec.dtype)
+            scheduler.block.store_result(new, result)
+            updates.append((arrays[overwrites[position]].buffer, new.buffer))
+            outputs.append(overwrites[position])
+            continue
+        if value not in array_index:
+            array_index[value] = len(arrays)
+            arrays.append(new_array(spec.dims, spec.dtype))
+            scheduler.block.store_result(arrays[-1], result)
+        outputs.append(array_index[value])
+    return ScheduledProgram(scheduler.block.finish(updates, atomic=True), arrays, outputs)
 
 
-def _risks_first(program: Program) -> Program:
-    """With all that may fail or run long done as early as it can be, so that updates follow it."""
-    needed, early, late = set[int](), list[Node](), list[Node]()
+def _with_risky_nodes_first(program: Program) -> Program:
+    """Move to the front every node that may fail or run for long, with the nodes that it needs.
+
+    An input may be overwritten only after the last such node, so more updates can then be in place.
+    """
+    needed_early: set[int] = set()
+    early: list[Node] = []
+    late: list[Node] = []
     for node in reversed(program.nodes):
-        op = node.op
-        is_plain = op.elementwise or op.name in rules or op.name in moves
-        is_risky = node.observable or node.programs or not is_plain
-        if is_risky or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
+        is_native = node.op.elementwise or has_rule(node.op)
+        is_risky = node.observable or node.programs or not is_native
+        if is_risky or not needed_early.isdisjoint(node.outputs):
+            needed_early.update(node.inputs)
             early.append(node)
         else:
             late.append(node)
     return dataclasses.replace(program, nodes=(*early[::-1], *late[::-1]))
-
-
-def _array(spec: TensorSpec) -> Array:
-    return whole(Buffer((spec.size or 0) * spec.dtype.itemsize), spec.dims, spec.dtype)

@@ -1,4 +1,9 @@
-"""A compiled program: one call of the driver, which comes back to Python only for NumPy's steps."""
+"""Compiles a program to native code, and calls it.
+
+A call takes an arena for its temporaries, allocates its outputs, and starts the driver, which is
+machine code that runs the table of steps. The driver returns to Python only when it is done, when a
+step needs a NumPy kernel, and every few dozen milliseconds so that Python can handle signals.
+"""
 
 import ctypes
 import functools
@@ -9,100 +14,125 @@ from typing import Any, final
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from unified_api.backends.native.ir.lazy_arrays import span
-from unified_api.backends.native.rules.programs import Layouts, schedule
-from unified_api.backends.native.runtime.fallback import runners
-from unified_api.backends.native.runtime.step_table import Assembly
-from unified_api.backends.native.runtime.thread_pool import team
-from unified_api.backends.native.schedule.inlining import inlined
+from unified_api.backends.native.ir.lazy_arrays import span_bytes
+from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.rules.programs import InputLayouts, schedule_program
+from unified_api.backends.native.runtime.fallback import fallback_runners
+from unified_api.backends.native.runtime.step_table import StepTable
+from unified_api.backends.native.runtime.thread_pool import pool_address
+from unified_api.backends.native.schedule.inlining import inline_short_loops
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Ints, Program
 from unified_api.core.spec import LARGE_BYTES
 
-_MOST_VARIANTS = 4
+# The most layouts of inputs that get code of their own. Further layouts are copied, not compiled.
+_MAX_LAYOUT_VARIANTS = 4
+
 _WORD = ctypes.c_int64
-_Bind = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
-_Drive = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # which lets go of the GIL
+_BindArrays = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)  # a call of this keeps the GIL
+_Driver = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # a call of this releases the GIL
 
 
 class _Arenas(list[tuple[np.ndarray, int]]):
-    """The idle ones, with their addresses. Programs share them, and the last to go frees them."""
+    """The arenas that no call is using, each with its address. All executables share one list."""
 
 
+# Holds that list weakly, under the key `None`, so that the arenas go with the last executable.
 _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
 
 
 @final
 class Executable:
-    """`overwrites` gives some outputs an input to be written over, once nothing can fail.
+    """A compiled program, which is called with its input arrays and returns a list of outputs.
 
-    An error that a step raises is marked `_midway`. Any other comes before the first step.
+    `overwrites` maps the position of an output to the position of an input that it is written
+    over, once nothing can fail. `layouts` gives the strides of the inputs that are not row-major.
+
+    An error that a step raises gets the attribute `_midway`, so that the "auto" backend can tell
+    that earlier steps have run. Any other `Exception` comes before the first step.
     """
 
     def __init__(
-        self, program: Program, overwrites: Mapping[int, int], layouts: Layouts = ()
+        self, program: Program, overwrites: Mapping[int, int], layouts: InputLayouts = ()
     ) -> None:
-        self._remake = functools.partial(Executable, program, overwrites)
-        self._variants: dict[Layouts, Executable] = {}
-        steps, arrays, results = schedule(program, overwrites, layouts)
-        self._results = [i + 1 for i in results]  # after the arena
+        steps, arrays, outputs = schedule_program(program, overwrites, layouts)
         buffers = [x.buffer for x in arrays]
-        atomic = [buffers[i] for i in overwrites.values()]
-        self._assembly = assembly = Assembly(list(inlined(steps)), buffers, atomic)
-        self._made = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
-        self._bind, self._drive = _Bind(assembly.bind), _Drive(assembly.drive)
+        overwritten = [buffers[i] for i in overwrites.values()]
+        self._table = StepTable(inline_short_loops(steps), buffers, overwritten)
+        self._bind_arrays = _BindArrays(self._table.bind_address)
+        self._drive = _Driver(self._table.driver_address)
+        self._fallbacks = fallback_runners(self._table)
+        self._new_arrays = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
+        self._output_indices = [i + 1 for i in outputs]  # a call's arrays start with the arena
         self._arenas = _arenas.setdefault(None, _Arenas())
-        self._hosts = runners(assembly)
+        self._compile_variant = functools.partial(Executable, program, overwrites)
+        self._variants: dict[InputLayouts, Executable] = {}
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        assembly, empty = self._assembly, np.empty
+        # This is most of the time of a small call, so it is written out with no helpers.
+        table = self._table
+        empty = np.empty
         try:
             idle = self._arenas.pop()
         except IndexError:
             idle = None
-        if idle is None or len(idle[0]) < assembly.size:
-            del idle  # before its successor is made
-            idle = _new_arena(assembly.size)
+        if idle is None or len(idle[0]) < table.arena_bytes:
+            del idle  # free the small arena before allocating the larger one
+            idle = _new_arena(table.arena_bytes)
         try:
             arena, registers = idle
-            arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._made])
-            if self._bind(arrays, registers):
-                step, workers = assembly.start, team() if assembly.is_threaded else 0
-                while (step := self._drive(registers, step, workers)) != assembly.end:
-                    if step in self._hosts:
-                        run, step = self._hosts[step]
+            arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._new_arrays])
+            if self._bind_arrays(arrays, registers):  # true if they are all contiguous
+                pool = pool_address() if table.is_threaded else 0
+                row = self._drive(registers, table.start, pool)
+                while row != table.end:
+                    if row in self._fallbacks:  # otherwise the driver has paused for signals
+                        run, row = self._fallbacks[row]
                         try:
                             run(arrays)
                         except Exception as error:
                             error._midway = True  # type: ignore[attr-defined]
                             raise
-                return [arrays[i] for i in self._results]
+                    row = self._drive(registers, row, pool)
+                return [arrays[i] for i in self._output_indices]
         finally:
             self._arenas.append(idle)
-        del arena, arrays, idle
-        return self._on_strided(list(map(np.asarray, inputs)))
+        del arena, arrays, idle  # so that the second attempt can reuse or free this memory
+        return self._call_with_strided(list(map(np.asarray, inputs)))
 
-    def _on_strided(self, inputs: list[np.ndarray]) -> list[Any]:
-        """Large inputs that are transposed or sliced get code of their own. Others are copied."""
-        layouts = tuple([(i, found) for i, x in enumerate(inputs) if (found := _layout(x))])
-        if layouts and layouts not in self._variants and len(self._variants) < _MOST_VARIANTS:
-            self._variants[layouts] = self._remake(layouts)
-        variant = self._variants.get(layouts)
-        for index, strides in layouts if variant else ():
-            x = inputs[index]
-            count = span(x.shape, strides) // x.itemsize + 1  # from its first element to its last
-            inputs[index] = as_strided(x, (count,), (x.itemsize,))
-        return (variant or self)(*[np.asarray(x, order="C") for x in inputs])
+    def _call_with_strided(self, inputs: list[np.ndarray]) -> list[Any]:
+        """Run on inputs that are not all contiguous.
+
+        Large inputs are read where they are, by a variant that is compiled for their strides. The
+        other inputs are copied.
+        """
+        all_strides = enumerate(map(_strides_to_compile_for, inputs))
+        layouts = tuple([(index, strides) for index, strides in all_strides if strides])
+        is_new = layouts and layouts not in self._variants
+        if is_new and len(self._variants) < _MAX_LAYOUT_VARIANTS:
+            self._variants[layouts] = self._compile_variant(layouts)
+        executable = self
+        if layouts in self._variants:
+            executable = self._variants[layouts]
+            for index, strides in layouts:
+                # Pass the contiguous memory from the first element to the last.
+                x = inputs[index]
+                count = span_bytes(x.shape, strides) // x.itemsize + 1
+                inputs[index] = as_strided(x, (count,), (x.itemsize,))
+        return executable(*[np.asarray(x, order="C") for x in inputs])
 
 
-def _layout(x: np.ndarray) -> Ints | None:
+def _strides_to_compile_for(x: np.ndarray) -> Ints | None:
+    """Return an input's strides, or `None` if it is contiguous or should be copied."""
     if x.flags.c_contiguous or x.nbytes < LARGE_BYTES:
         return None
-    strides = tuple([stride * (n > 1) for n, stride in zip(x.shape, x.strides)])
-    return strides if all(stride >= 0 and not stride % x.itemsize for stride in strides) else None
+    strides = tuple([stride if n > 1 else 0 for n, stride in zip(x.shape, x.strides)])
+    is_usable = all(stride >= 0 and stride % x.itemsize == 0 for stride in strides)
+    return strides if is_usable else None
 
 
 def _new_arena(size: int) -> tuple[np.ndarray, int]:
+    """Return a new arena and its address. Its first word is the register that is always 0."""
     arena = aligned_empty((size,), np.uint8)
-    arena[:8] = 0
+    arena[:WORD_BYTES] = 0
     return arena, arena.ctypes.data

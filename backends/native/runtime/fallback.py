@@ -1,63 +1,83 @@
-"""The steps that NumPy's kernels run, on views of a call's memory."""
+"""Runs the steps that have no native code, by calling NumPy kernels on views of a call's memory."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.backends.native.ir.lazy_arrays import Array
-from unified_api.backends.native.ir.steps import Host
-from unified_api.backends.native.runtime.step_table import ARENA, Assembly
+from unified_api.backends.native.ir.lazy_arrays import LazyArray
+from unified_api.backends.native.ir.steps import FallbackStep
+from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.runtime.step_table import ARENA_REGISTER, StepTable
 from unified_api.core import Kernel, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.core.source import blame
 
-Arrays: TypeAlias = Sequence[Any]  # of one call: its arena, its inputs and those that it makes
+# The arena, the inputs and the new outputs of one call, in the order of their registers.
+_CallArrays: TypeAlias = Sequence[Any]
+_Runner: TypeAlias = Callable[[_CallArrays], None]
 
 
-def runners(assembly: Assembly) -> dict[int, tuple[Callable[[Arrays], None], int]]:
-    """By a step's address, what runs it and the address of the next."""
+def fallback_runners(table: StepTable) -> dict[int, tuple[_Runner, int]]:
+    """Map the address of each fallback row to a function that runs it, and the next address."""
     kernels: dict[Hashable, Kernel] = {}
-    found = {}
-    for address, (host, following) in assembly.hosts.items():
-        op, attrs = host.node.op, host.node.attrs
-        if (key := (op, *host.specs, *attrs.items())) not in kernels:
-            kernels[key] = kernel_for(get_backend("numpy"), op, host.specs, attrs)
-        found[address] = _runner(assembly, host, kernels[key]), following
-    return found
+    runners = {}
+    for address, (step, next_address) in table.fallbacks.items():
+        op, attrs = step.node.op, step.node.attrs
+        key = (op, *step.input_specs, *attrs.items())
+        if key not in kernels:
+            kernels[key] = kernel_for(get_backend("numpy"), op, step.input_specs, attrs)
+        runners[address] = _runner(table, step, kernels[key]), next_address
+    return runners
 
 
-def _runner(assembly: Assembly, host: Host, kernel: Kernel) -> Callable[[Arrays], None]:
-    op, location = host.node.op, host.node.location
-    inputs, outputs = ([_finder(assembly, x) for x in xs] for xs in (host.inputs, host.outputs))
+def _runner(table: StepTable, step: FallbackStep, kernel: Kernel) -> _Runner:
+    """Return a function that calls the kernel, and copies its results to the step's outputs."""
+    op, location = step.node.op, step.node.location
+    input_finders = [_view_finder(table, x) for x in step.inputs]
+    output_finders = [_view_finder(table, y) for y in step.outputs]
 
-    def run(arrays: Arrays) -> None:
-        given = [find(arrays) for find in inputs]
-        try:  # a user's code may keep what it is given
-            results = kernel(*(map(np.array, given) if op.host else given))
+    def run(arrays: _CallArrays) -> None:
+        inputs = [find(arrays) for find in input_finders]
+        try:
+            if op.host:  # a user's code may keep its arguments, while the arena is reused
+                inputs = [np.array(x) for x in inputs]
+            results = kernel(*inputs)
         except Exception as error:
             blame(error, location)
             raise
-        for find, result in zip(outputs, results if op.multiple else [results]):
+        for find, result in zip(output_finders, results if op.multiple else [results]):
             find(arrays)[...] = result
 
     return run
 
 
-def _finder(assembly: Assembly, view: Array) -> Callable[[Arrays], np.ndarray]:
-    """A NumPy view keeps its memory alive, as a bare address would not."""
-    shape, dtype, strides, root = view.shape, view.dtype, view.term.strides, view.buffer.root()
-    register, offset = assembly.operand((root, view.term.offset))
-    while root.rows:
-        root = root.rows.buffer.root()
-    constant, (owner, start) = root.constant, assembly.operand((root, 0))
-    offset -= 0 if constant is None else start
+def _view_finder(table: StepTable, view: LazyArray) -> Callable[[_CallArrays], np.ndarray]:
+    """Return a function that gives a view as a NumPy array, during a call.
 
-    def find(arrays: Arrays) -> np.ndarray:
-        memory, moved = np.asarray(arrays[owner - ARENA]) if constant is None else constant, 0
-        if register != owner:  # it is in a loop's row
-            words = arrays[0][: 8 * register + 8].view(np.int64)
-            moved = int(words[register] - words[owner])
-        return np.ndarray(shape, dtype, memory, offset + moved, strides)
+    The array is built on the array that owns the memory, and not on a bare address, so that it
+    keeps that memory alive.
+    """
+    shape, dtype, strides = view.shape, view.dtype, view.strides
+    owner = view.buffer.root()
+    register, offset = table.encode_operand((owner, view.expr.offset))
+    while owner.row_of:
+        owner = owner.row_of.buffer.root()
+    owner_register, owner_offset = table.encode_operand((owner, 0))
+    constant = owner.constant
+    if constant is not None:  # then `owner_offset` is the constant's address
+        offset -= owner_offset
+
+    def find(arrays: _CallArrays) -> np.ndarray:
+        if constant is None:
+            memory = np.asarray(arrays[owner_register - ARENA_REGISTER])
+        else:
+            memory = constant
+        row_offset = 0
+        if register != owner_register:  # the view is in a loop's current row
+            arena = arrays[0]
+            registers = arena[: WORD_BYTES * (register + 1)].view(np.int64)
+            row_offset = int(registers[register] - registers[owner_register])
+        return np.ndarray(shape, dtype, memory, offset + row_offset, strides)
 
     return find if view.size else lambda arrays: np.empty(shape, dtype)

@@ -1,152 +1,257 @@
-"""From steps to the table that the driver runs.
+"""Encodes steps as the table of words that the driver runs, and has their routines compiled.
 
-An arena starts with the registers. The first is 0, the next hold the addresses of the arena and of
-the call's arrays, and the rest are the counters and moving rows of loops.
+Loops and branches become jumps between the table's rows, whose format `codegen/emit_driver.py`
+describes. Each operand is a *register* plus an offset, so one table serves every call, wherever the
+call's arrays are. The registers are the first words of the call's arena:
+
+- Register 0 is always 0, and serves for constants' addresses and for plain numbers.
+- Register 1 holds the address of the arena itself.
+- The next registers hold the addresses of the call's inputs and outputs.
+- Last, each loop has a counter, followed by the address of the current row of each of its arrays.
 """
 
 import collections
 import itertools
 from collections.abc import Collection, Sequence
-from typing import final
+from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.codegen import emit_driver as runtime
-from unified_api.backends.native.codegen.jit import Code, compile_routines
-from unified_api.backends.native.ir.lazy_arrays import Buffer, in_memory
+from unified_api.backends.native.codegen.emit_driver import (
+    HEADER_WORDS,
+    JUMP_WORD,
+    MAX_OPERANDS,
+    OPERAND_WORDS,
+)
+from unified_api.backends.native.codegen.jit import CompiledRoutine, compile_routines
+from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer, constant_view
+from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.routines import Builtin, Routine
-from unified_api.backends.native.ir.steps import Branch, Call, Copy, Host, Loop, Place, Step, place
+from unified_api.backends.native.ir.steps import (
+    COPY_BYTES_PER_CYCLE,
+    BranchStep,
+    CallStep,
+    CopyStep,
+    FallbackStep,
+    LoopStep,
+    ProgramStep,
+    StepOperand,
+    address_of,
+)
+from unified_api.backends.native.ir.target import WORD_BYTES
 from unified_api.backends.native.schedule.memory_planning import lay_out
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
-ARENA = 1  # its register
-_STEP_CYCLES = 20
-_UNNOTICED = 600  # cycles, beside the Python around any call
+_ZERO_REGISTER = 0
+ARENA_REGISTER = 1
+
+_DRIVER_CYCLES = 20  # the estimated overhead of each row
+# Routines are left unoptimized if together they take no more than this many cycles, which the
+# Python around any call dwarfs, or no more than one part in this many of the call's time.
+_NEGLIGIBLE_CYCLES = 600
+_NEGLIGIBLE_SHARE = 400
+
+_EncodedOperand: TypeAlias = tuple[int, int]  # a register, and the number to add to its value
+
+
+class FallbackRow(NamedTuple):
+    """A row at which the driver returns to Python, to have a step run there."""
+
+    step: FallbackStep
+    next_address: int
 
 
 @final
-class Assembly:
-    """`hosts` has, by its address, each step that is Python's and the address of the next.
+class StepTable:
+    """The table for some steps, and all that must stay alive while the table is in use.
 
-    Once a step has written to a buffer that is `atomic`, the driver does not pause for signals.
+    `arrays` are the buffers of the call's inputs and outputs. `overwritten` are the inputs that
+    outputs are written over. Once a step has written to one, the driver no longer pauses for
+    signals, so that Ctrl-C cannot leave some variables updated and others not.
+
+    Attributes:
+        start: The address of the first row.
+        end: The address of the last row, at which the driver returns for good.
+        fallbacks: The rows that Python runs, by their addresses.
+        arena_bytes: The size of the arena that a call needs.
+        is_threaded: Whether any step has several tasks.
+        bind_address: The address of the routine that puts a call's arrays in the registers.
+        driver_address: The address of the driver.
     """
 
     def __init__(
-        self, steps: Sequence[Step], arrays: Sequence[Buffer], atomic: Collection[Buffer]
+        self,
+        steps: Sequence[ProgramStep],
+        arrays: Sequence[MemoryBuffer],
+        overwritten: Collection[MemoryBuffer],
     ) -> None:
-        self.registers = {buffer: ARENA + 1 + i for i, buffer in enumerate(arrays)}
-        count, self._counters = ARENA + 1 + len(arrays), {}
-        for loop in (x for step in steps for x in step.walk() if isinstance(x, Loop)):
-            self._counters[loop] = count
-            self.registers.update({row: count + 1 + i for i, row in enumerate(loop.rows)})
-            count += 1 + len(loop.rows)
-        self.offsets, self.size = lay_out(steps, self.registers, 8 * count + -8 * count % ALIGNMENT)
-        self._words: list[int] = []
-        self._routines: dict[Routine, list[int]] = {}  # and the words that hold each one's address
-        self._cycles = collections.Counter[Routine]()  # that a call spends in each
-        self._repeats = 1
-        self._jumps: list[int] = []
-        self._hosts: dict[int, Host] = {}
-        self._held: set[Buffer | Code] = set()  # the table has their addresses
-        self._atomic, self._pauses, self.is_threaded = set(atomic), True, False
-        self._emit(steps)
-        end = self._step(None, [])
+        numbers = itertools.count(ARENA_REGISTER + 1)
+        self._registers = {buffer: next(numbers) for buffer in arrays}
+        counters: dict[LoopStep, int] = {}
+        for loop in (x for step in steps for x in step.walk() if isinstance(x, LoopStep)):
+            counters[loop] = next(numbers)
+            self._registers.update({row: next(numbers) for row in loop.rows})
+        register_bytes = round_up(WORD_BYTES * next(numbers), ALIGNMENT)
+        self._offsets, self.arena_bytes = lay_out(steps, self._registers, register_bytes)
+        # The table holds only the addresses of constants and of code.
+        self._kept_alive: set[MemoryBuffer | CompiledRoutine] = set()
 
-        self._cycles[Builtin.BIND_ARRAYS] = 0
-        codes = compile_routines(self._cycles, _cold(self._cycles))
-        self._held.update(codes.values())
-        self.bind, self.drive = (codes[x].address for x in (Builtin.BIND_ARRAYS, Builtin.DRIVER))
-        self._table = np.array(self._words, np.int64)
-        self.start = start = self._table.ctypes.data
-        for routine, words in self._routines.items():
-            self._table[words] = codes[routine].address
-        self._table[self._jumps] += start
-        self.end, length = start + 8 * end, 8 * (runtime.HEADER + 2)
-        self.hosts = {start + 8 * i: (x, start + 8 * i + length) for i, x in self._hosts.items()}
-        del self._words, self._routines, self._cycles, self._jumps
+        encoder = _RowEncoder(self, counters, overwritten)
+        encoder.add_steps(steps)
+        last_row = encoder.add_row(None, [])
+        self.is_threaded = encoder.is_threaded
 
-    def operand(self, where: Place) -> tuple[int, int]:
-        """A register, and how far on from its value the place is."""
-        buffer, offset = where
+        cycles = encoder.routine_cycles
+        cycles[Builtin.BIND_ARRAYS] = 0
+        compiled = compile_routines(cycles, _cold_routines(cycles))
+        self._kept_alive.update(compiled.values())
+        self.bind_address = compiled[Builtin.BIND_ARRAYS].address
+        self.driver_address = compiled[Builtin.DRIVER].address
+
+        self._array = np.array(encoder.words, np.int64)
+        self.start = self._array.ctypes.data
+        self.end = self.start + WORD_BYTES * last_row
+        for routine, rows in encoder.routine_rows.items():
+            self._array[rows] = compiled[routine].address
+        self._array[encoder.jump_words] += self.start
+        self.fallbacks: dict[int, FallbackRow] = {}
+        for row, step in encoder.fallback_rows.items():
+            address = self.start + WORD_BYTES * row
+            next_address = address + WORD_BYTES * (HEADER_WORDS + OPERAND_WORDS)
+            self.fallbacks[address] = FallbackRow(step, next_address)
+
+    def encode_operand(self, operand: StepOperand) -> _EncodedOperand:
+        """Return the register, and the offset from its value, that give an operand."""
+        buffer, offset = operand
         if buffer is None:
-            return 0, offset
-        if (root := buffer.root()).constant is not None:
-            self._held.add(root)
-            return 0, root.constant.ctypes.data + offset
-        if root in self.registers:
-            return self.registers[root], offset
-        return ARENA, self.offsets[root] + offset
+            return _ZERO_REGISTER, offset
+        root = buffer.root()
+        if root.constant is not None:
+            self._kept_alive.add(root)
+            return _ZERO_REGISTER, root.constant.ctypes.data + offset
+        if root in self._registers:
+            return self._registers[root], offset
+        return ARENA_REGISTER, self._offsets[root] + offset
 
-    def _step(
+
+@final
+class _RowEncoder:
+    """Writes a table's words. A row is identified by the index of its first word.
+
+    Addresses of routines and of rows are not known yet, so it notes the words that will hold them.
+    """
+
+    def __init__(
+        self,
+        table: StepTable,
+        counter_registers: dict[LoopStep, int],
+        overwritten: Collection[MemoryBuffer],
+    ) -> None:
+        self.words: list[int] = []
+        self.routine_rows: dict[Routine, list[int]] = {}
+        self.jump_words: list[int] = []  # these hold offsets from the start of the table
+        self.fallback_rows: dict[int, FallbackStep] = {}
+        self.routine_cycles = collections.Counter[Routine]()  # in one call of the program
+        self.is_threaded = False
+        self._encode = table.encode_operand
+        self._counter_registers = counter_registers
+        self._overwritten = set(overwritten)
+        self._may_pause = True
+        self._repeats = 1  # about how often the current row runs in one call
+
+    def add_row(
         self,
         routine: Routine | None,
-        operands: Sequence[tuple[int, int]],
+        operands: Sequence[_EncodedOperand],
         cycles: int = 0,
         tasks: int = 1,
     ) -> int:
-        index, words = len(self._words), self._words
-        assert len(operands) <= runtime.MOST_OPERANDS
-        if routine:
-            self._routines.setdefault(routine, []).append(index)
-            self._cycles[routine] += (cycles + _STEP_CYCLES) * self._repeats
-        self._cycles[Builtin.DRIVER] += _STEP_CYCLES * self._repeats
-        words += [0, tasks, 0, (cycles + _STEP_CYCLES) * self._pauses, len(operands) or 1]
-        for operand in operands or [(0, 0)]:
-            words += operand
-        return index
+        """Add a row, and return it. At a row with no routine, the driver returns to Python."""
+        assert len(operands) <= MAX_OPERANDS
+        row = len(self.words)
+        cycles += _DRIVER_CYCLES
+        if routine is not None:
+            self.routine_rows.setdefault(routine, []).append(row)
+            self.routine_cycles[routine] += cycles * self._repeats
+        self.routine_cycles[Builtin.DRIVER] += _DRIVER_CYCLES * self._repeats
+        operands = operands or [(_ZERO_REGISTER, 0)]  # the driver always reads at least one
+        fuel = cycles if self._may_pause else 0
+        address = jump = 0  # both are filled in later
+        self.words += [address, tasks, jump, fuel, len(operands)]
+        for operand in operands:
+            self.words += operand
+        return row
 
-    def _aim(self, step: int, target: int | None = None) -> None:
-        """Have a step jump to another; by default, to the next that is made."""
-        self._words[step + 2] = 8 * (len(self._words) if target is None else target)
-        self._jumps.append(step + 2)
+    def _set_jump(self, row: int, target: int | None = None) -> None:
+        """Say where to go if a row's routine returns true. The default is the next row added."""
+        target = len(self.words) if target is None else target
+        self.words[row + JUMP_WORD] = WORD_BYTES * target
+        self.jump_words.append(row + JUMP_WORD)
 
-    def _emit(self, steps: Sequence[Step]) -> None:
+    def add_steps(self, steps: Sequence[ProgramStep]) -> None:
         for step in steps:
-            if self._atomic and not self._atomic.isdisjoint(x.root() for x in step.writes):
-                self._pauses = False
+            if self._overwritten and any(x.root() in self._overwritten for x in step.writes):
+                self._may_pause = False
             match step:
-                case Call(routine=routine, operands=operands, cycles=cycles, tasks=tasks):
-                    call = self._step(routine, list(map(self.operand, operands)), cycles, tasks)
-                    if step.again:
-                        self._aim(call, call)
-                    self.is_threaded |= tasks > 1
-                case Copy(source=source, target=target):
-                    places = (target, 0), (source, 0), (None, source.size)
-                    self._step(Builtin.COPY, list(map(self.operand, places)), source.size // 8)
-                case Host():
-                    self._hosts[self._step(None, [])] = step
-                case Branch(flag=flag, if_true=if_true, if_false=if_false):
-                    skip = self._step(Builtin.JUMP_UNLESS, [self.operand(place(flag))])
-                    self._emit(if_true)
-                    if if_false:
-                        done = self._step(Builtin.JUMP_UNLESS, [(ARENA, 0)])  # which is always 0
-                        self._aim(skip)
-                        self._emit(if_false)
-                        skip = done
-                    self._aim(skip)
-                case Loop():
-                    self._loop(step)
+                case CallStep():
+                    operands = list(map(self._encode, step.operands))
+                    row = self.add_row(step.routine, operands, step.cycles, step.tasks)
+                    if step.repeats_while_true:
+                        self._set_jump(row, target=row)
+                    self.is_threaded |= step.tasks > 1
+                case CopyStep(source=source, target=target):
+                    operands = list(map(self._encode, [(target, 0), (source, 0)]))
+                    operands.append((_ZERO_REGISTER, source.size))
+                    self.add_row(Builtin.COPY, operands, source.size // COPY_BYTES_PER_CYCLE)
+                case FallbackStep():
+                    self.fallback_rows[self.add_row(None, [])] = step
+                case BranchStep():
+                    self._add_branch(step)
+                case LoopStep():
+                    self._add_loop(step)
 
-    def _loop(self, loop: Loop) -> None:
-        counter, views = 8 * self._counters[loop], [row.rows for row in loop.rows if row.rows]
-        firsts = [(0, loop.length), *[self.operand(place(x)) for x in views]]
-        for index, first in enumerate(firsts):
-            self._step(Builtin.SET_WORD, [(ARENA, counter + 8 * index), first])
-        top, outside = len(self._words), self._repeats
+    def _add_branch(self, branch: BranchStep) -> None:
+        skip_true = self.add_row(Builtin.JUMP_UNLESS, [self._encode(address_of(branch.flag))])
+        self.add_steps(branch.if_true)
+        if not branch.if_false:
+            self._set_jump(skip_true)
+            return
+        # The arena starts with the zero register, so this row always jumps.
+        skip_false = self.add_row(Builtin.JUMP_UNLESS, [(ARENA_REGISTER, 0)])
+        self._set_jump(skip_true)
+        self.add_steps(branch.if_false)
+        self._set_jump(skip_false)
+
+    def _add_loop(self, loop: LoopStep) -> None:
+        # The loop's registers are consecutive: a counter that runs down to 0, and then its rows.
+        counter_offset = WORD_BYTES * self._counter_registers[loop]
+        arrays = [row.row_of for row in loop.rows if row.row_of]
+        initial = [(_ZERO_REGISTER, loop.length), *[self._encode(address_of(x)) for x in arrays]]
+        increments = constant_view(np.array([-1, *[x.strides[0] for x in arrays]], np.int64))
+        for index, value in enumerate(initial):
+            register = (ARENA_REGISTER, counter_offset + WORD_BYTES * index)
+            self.add_row(Builtin.SET_WORD, [register, value])
+
+        top = len(self.words)
+        outer_repeats = self._repeats
         self._repeats *= loop.likely_length
-        test = loop.flag and self._step(Builtin.JUMP_UNLESS, [self.operand(place(loop.flag))])
-        self._emit(loop.body)
-        moves = in_memory(np.array([-1, *[x.term.strides[0] for x in views]], np.int64))
-        operands = (ARENA, counter), self.operand(place(moves)), (0, 8 * len(firsts))
-        self._aim(self._step(Builtin.ADVANCE_LOOP, operands), top)
-        if test:
-            self._aim(test)
-        self._repeats = outside
+        if loop.flag:
+            self.add_row(Builtin.JUMP_UNLESS, [self._encode(address_of(loop.flag))])
+        self.add_steps(loop.body)
+        operands = [
+            (ARENA_REGISTER, counter_offset),
+            self._encode(address_of(increments)),
+            (_ZERO_REGISTER, WORD_BYTES * len(initial)),
+        ]
+        self._set_jump(self.add_row(Builtin.ADVANCE_LOOP, operands), target=top)
+        if loop.flag:
+            self._set_jump(top)  # the test at the top leaves the loop
+        self._repeats = outer_repeats
 
 
-def _cold(cycles: collections.Counter[Routine]) -> set[Routine]:
-    """The routines whose time, all together, does not show in a call's."""
+def _cold_routines(cycles: collections.Counter[Routine]) -> set[Routine]:
+    """Return the cheapest routines, as many as together take a negligible part of a call."""
     routines = sorted(cycles, key=cycles.__getitem__)
-    sums = itertools.accumulate(cycles[routine] for routine in routines)
-    most = max(_UNNOTICED, cycles.total() // 400)
-    return {routine for routine, total in zip(routines, sums) if total <= most}
+    running_totals = itertools.accumulate(cycles[routine] for routine in routines)
+    negligible = max(_NEGLIGIBLE_CYCLES, cycles.total() // _NEGLIGIBLE_SHARE)
+    return {routine for routine, total in zip(routines, running_totals) if total <= negligible}

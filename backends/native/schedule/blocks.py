@@ -1,195 +1,216 @@
-"""A run of steps being built. It fuses statements into nests, and lets buffers share memory."""
+"""A list of steps that is being built, for a program, a branch or a loop's body.
 
-import collections
+Fusion is greedy. Each store joins the latest fusion group over the same shape, if it can move up to
+that group without passing a step that it depends on. Otherwise it starts a new group. Finishing the
+block turns each group into a call of a loop nest.
+"""
+
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import final
 
-from unified_api.backends.native.ir.lazy_arrays import Array, Buffer, Term, whole
-from unified_api.backends.native.ir.steps import Call, Copy, Host, Loop, Step, place
+from unified_api.backends.native.ir.lazy_arrays import (
+    LazyArray,
+    MemoryBuffer,
+    new_array,
+    strided_view,
+)
+from unified_api.backends.native.ir.steps import CallStep, CopyStep, ProgramStep, address_of
 from unified_api.backends.native.ir.target import vector_bytes
-from unified_api.backends.native.schedule.fusion import Nest
-from unified_api.backends.native.schedule.loop_planning import best_order, plan
+from unified_api.backends.native.schedule import buffer_reuse
+from unified_api.backends.native.schedule.cost_model import cheapest_loop_order
+from unified_api.backends.native.schedule.fusion import FusionGroup
+from unified_api.backends.native.schedule.loop_planning import plan_nest
 from unified_api.core import DType, Ints
 
-_MOST_VALUES = 192  # in a nest, since LLVM's time grows faster than a block of code
-_MOST_INLINED = 128  # values in a nest whose functions are not called
-_REACH = 24  # steps that a statement may move up by; further, and its result would be kept for long
-_HOT = 1 << 13  # elements in a call, from which inlining and unrolling repay their compile time
-_SMALL = 2048  # elements for which the layout does not matter, and one more loop does
+# The most values, and the most stores, in a group. LLVM's time grows faster than the code's length.
+_MAX_GROUP_SIZE = 192
+# The most steps that a store moves up by. Any further, and its result would hold memory for long.
+_MAX_FUSION_DISTANCE = 24
+# Up to this many elements, an array's layout does not matter, and the cost of one more loop does.
+_SMALL_ARRAY = 2048
+# An axis of at least this many vectors wastes little on its last, partly filled vector.
+_LONG_AXIS_VECTORS = 8
+# A nest is hot if it computes this many elements in one call of the program, and has fewer than
+# this many values. Only then do unrolling and inlined math functions repay their compile time.
+_MIN_HOT_ELEMENTS = 1 << 13
+_MAX_HOT_VALUES = 128
 
 
 @final
-class Block:
-    """`repeats` says about how often its steps run in one call."""
+class StepBlock:
+    """The steps so far. `repeats` estimates how often they run in one call of the program."""
 
     def __init__(self, repeats: int = 1) -> None:
         self.repeats = repeats
-        self.steps: list[Step] = []
-        self._open: dict[Ints, Nest] = {}  # the last nest over each box of indices
-        self._written: dict[Buffer, int] = {}  # the position of the last step to write each
+        self.steps: list[ProgramStep] = []
+        self._open_groups: dict[Ints, FusionGroup] = {}  # the latest group over each shape
+        self._last_write: dict[MemoryBuffer, int] = {}  # as a position in `steps`
 
-    def new(self, shape: Ints, dtype: DType) -> Array:
-        return whole(Buffer(math.prod(shape) * dtype.itemsize, self), shape, dtype)
+    def allocate(self, shape: Ints, dtype: DType) -> LazyArray:
+        """Return a row-major view of a new temporary buffer."""
+        return new_array(shape, dtype, owner=self)
 
-    def append(self, step: Step) -> None:
-        self._written.update(dict.fromkeys(step.writes, len(self.steps)))
+    def append(self, step: ProgramStep) -> None:
+        self._last_write.update(dict.fromkeys(step.writes, len(self.steps)))
         self.steps.append(step)
 
-    def fence(self) -> None:
-        """Keep what follows from joining what has come."""
-        self._open.clear()
+    def add_fusion_barrier(self) -> None:
+        """Keep later stores from fusing with earlier ones."""
+        self._open_groups.clear()
 
-    def put(self, target: Array, value: Array, combine: str = "", apart: bool = False) -> None:
-        """Store an array. A target that is `apart` overlaps nothing else that its buffer is given.
+    def store(
+        self, target: LazyArray, value: LazyArray, combine: str = "", disjoint: bool = False
+    ) -> None:
+        """Store `value` to `target`, which has its shape and is a view or an indirect load.
 
-        With `combine`, it is reduced along the axes on which the target stays in one place.
+        With the operation `combine`, a store to a view reduces along the axes where the view's
+        stride is 0, and an indirect store (a scatter) merges with what memory holds. `disjoint`
+        promises that the target overlaps no other store to its buffer, so order does not matter.
         """
         if not value.size:
             return
-        target, value = target.squeezed(), value.squeezed()
-        scatters, nest = not target.is_view, self._open.get(value.shape)
-        if scatters or not nest or not self._joins(nest, target, value, apart):
-            self.steps.append(nest := Nest(value.shape, len(self.steps)))
-            if not scatters:
-                self._open[value.shape] = nest
-        nest.add(value.term, target.term, combine, bool(combine) and not scatters)
-        self._written[target.buffer] = max(nest.position, self._written.get(target.buffer, -1))
+        target = target.squeezed()
+        value = value.squeezed()
+        is_scatter = not target.is_view
+        group = self._open_groups.get(value.shape)
+        if is_scatter or not group or not self._should_fuse(group, target, value, disjoint):
+            group = FusionGroup(value.shape, position=len(self.steps))
+            self.steps.append(group)
+            if not is_scatter:
+                self._open_groups[value.shape] = group
+        group.add(value.expr, target.expr, combine, reduces=bool(combine) and not is_scatter)
+        earlier_write = self._last_write.get(target.buffer, -1)
+        self._last_write[target.buffer] = max(group.position, earlier_write)
 
-    def _joins(self, nest: Nest, target: Array, value: Array, apart: bool) -> bool:
-        position = nest.position
-        related = value.size <= _SMALL or position == len(self.steps) - 1
-        if len(self.steps) - position > _REACH or len(nest.values) + value.term.size > _MOST_VALUES:
+    def _should_fuse(
+        self, group: FusionGroup, target: LazyArray, value: LazyArray, disjoint: bool
+    ) -> bool:
+        """Return whether moving a store up into an earlier group is both valid and profitable."""
+        position = group.position
+        if len(self.steps) - position > _MAX_FUSION_DISTANCE:
             return False
-        if len(nest.statements) >= _MOST_VALUES:
+        if len(group.values) + value.expr.node_count > _MAX_GROUP_SIZE:
             return False
-        for load in value.term.loads():
+        if len(group.stores) >= _MAX_GROUP_SIZE:
+            return False
+        if not disjoint and self._last_write.get(target.buffer, -1) >= position:
+            return False
+        shares_data = False
+        for load in value.expr.loads():
             assert load.buffer
-            written = self._written.get(load.buffer, -1)
-            if written > position or (written == position and not nest.has(load)):
+            written = self._last_write.get(load.buffer, -1)
+            if written > position or (written == position and not group.can_forward(load)):
                 return False
-            related = related or written == position or load.buffer in nest.reads
-        return related and (apart or self._written.get(target.buffer, -1) < position)
+            if written == position or load.buffer in group.reads:
+                shares_data = True
+        is_last_step = position == len(self.steps) - 1
+        return shares_data or is_last_step or value.size <= _SMALL_ARRAY
 
-    def stored(self, x: Array, any_layout: bool = True) -> Array:
-        """In a new buffer, which may put last the axis that is best computed by vectors."""
-        order, long = list(range(len(x.shape))), [i for i, n in enumerate(x.shape) if n > 1]
-        if any_layout and x.size > _SMALL and len(long) > 1:
-            order.append(order.pop(long[self._best_axis(x.squeezed())]))
-        view = self.new(tuple([x.shape[axis] for axis in order]), x.dtype)
+    def materialize(self, x: LazyArray, any_layout: bool = True) -> LazyArray:
+        """Store an array in a new buffer, and return the view of it.
+
+        With `any_layout`, the axis that vectorizes best becomes the contiguous one. Otherwise the
+        layout is row-major.
+        """
+        order = list(range(len(x.shape)))
+        squeezed_axes = [axis for axis, n in enumerate(x.shape) if n > 1]
+        if any_layout and x.size > _SMALL_ARRAY and len(squeezed_axes) > 1:
+            contiguous = squeezed_axes[self._best_contiguous_axis(x.squeezed())]
+            order.remove(contiguous)
+            order.append(contiguous)
+        view = self.allocate(tuple([x.shape[axis] for axis in order]), x.dtype)
         view = view.permuted([order.index(axis) for axis in range(len(order))])
-        self.put(view, x)
+        self.store(view, x)
         return view
 
-    def _best_axis(self, x: Array) -> int:
-        """That along which its large inputs lie; if it has none, the last unless that is short."""
-        if full := [load.strides for load in x.term.loads() if all(load.strides)]:
-            return min(reversed(range(len(x.shape))), key=lambda i: sum([abs(s[i]) for s in full]))
-        if x.shape[-1] * x.dtype.itemsize >= 8 * vector_bytes():
+    def _best_contiguous_axis(self, x: LazyArray) -> int:
+        """Choose the axis to store contiguously, for an array that has no axis of size 1."""
+        # Follow the layout of the inputs that are not broadcast. The later axis wins a tie.
+        full_size = [load.strides for load in x.expr.loads() if all(load.strides)]
+        if full_size:
+            total_stride = lambda axis: sum([abs(strides[axis]) for strides in full_size])
+            return min(reversed(range(len(x.shape))), key=total_stride)
+        if x.shape[-1] * x.dtype.itemsize >= _LONG_AXIS_VECTORS * vector_bytes():
             return -1
-        trial = Nest(x.shape, 0)
-        trial.add(x.term, self.new(x.shape, x.dtype).term, "", False)
-        return best_order(trial.kernel()[0]._replace(stores=()), vector_bytes())[2]
+        # Ask the cost model which axis it would vectorize if the store cost nothing.
+        trial = FusionGroup(x.shape, position=0)
+        trial.add(x.expr, self.allocate(x.shape, x.dtype).expr)
+        nest, _ = trial.to_nest()
+        return cheapest_loop_order(nest._replace(stores=()), vector_bytes()).vector_axis
 
-    def view(self, x: Array) -> Array:
-        return x if x.is_view else self.stored(x, any_layout=False)
+    def mutable_copy(self, x: LazyArray) -> LazyArray:
+        """Return a row-major copy that may be written to.
 
-    def copied(self, x: Array) -> Array:
-        """In a buffer that may be changed, which is the old one if nothing needs that any more."""
-        if not x.is_whole:
-            return self.stored(x, any_layout=False)
-        copy = self.new(x.shape, x.dtype)
-        self.append(_copy(x.buffer, copy.buffer))
+        Copying a whole temporary costs nothing if no later step uses the original.
+        """
+        if not x.is_whole_buffer:
+            return self.materialize(x, any_layout=False)
+        copy = self.allocate(x.shape, x.dtype)
+        self.append(CopyStep.between(x.buffer, copy.buffer))
         return copy
 
-    def deliver(self, x: Array, target: Array) -> None:
-        """Have the array end up in a whole buffer that nothing else touches."""
-        if not (x.is_whole and self._move(x.buffer, target.buffer)):
-            self.put(target, x)
+    def store_result(self, target: LazyArray, value: LazyArray) -> None:
+        """Store to a target that no other step of this block touches, such as an output.
 
-    def _move(self, buffer: Buffer, home: Buffer) -> bool:
-        """Give a buffer another's memory, if it is a temporary that has not been moved yet."""
-        if is_free := buffer.block is self and not buffer.home:
-            buffer.home = home
-        return is_free
+        If `value` is a whole temporary, it is computed there in the first place.
+        """
+        if not (
+            value.is_whole_buffer and buffer_reuse.try_alias(value.buffer, target.buffer, self)
+        ):
+            self.store(target, value)
 
     def finish(
-        self, replaced: Sequence[tuple[Buffer, Buffer]] = (), atomic: bool = False
-    ) -> list[Step]:
-        """The steps, after which the first buffer of each pair holds what the second was given.
+        self, updates: Sequence[tuple[MemoryBuffer, MemoryBuffer]] = (), atomic: bool = False
+    ) -> list[ProgramStep]:
+        """Return the final steps.
 
-        If that is to be `atomic`, none is written before the last step that could fail or run long.
+        For each pair `(old, new)` in `updates`, the steps leave in `old` what was stored to `new`.
+        If `atomic`, no `old` is written until after the last step that could fail or run for long.
         """
-        self._drop_unread()
-        last = {x: i for i, step in enumerate(self.steps) for x in (*step.reads, *step.writes)}
-        for index, step in enumerate(self.steps):
-            if isinstance(step, Copy) and last[step.source] == index:
-                self._move(step.source, step.target)
-        if replaced:
-            self._overwrite(replaced, atomic)
-        return [x for step in self.steps for x in self._planned(step, False)]
+        steps = buffer_reuse.without_dead_stores(self.steps, self)
+        buffer_reuse.coalesce_copies(steps, self)
+        if updates:
+            steps += buffer_reuse.update_in_place(steps, updates, atomic)
+        finished: list[ProgramStep] = []
+        for step in steps:
+            if isinstance(step, FusionGroup):
+                finished += self._calls(step)
+            elif not (isinstance(step, CopyStep) and step.source.root() is step.target.root()):
+                finished.append(step)
+        return finished
 
-    def _drop_unread(self) -> None:
-        read, kept = set[Buffer](), list[Step]()
-
-        def wanted(buffer: Buffer) -> bool:
-            return buffer in read or buffer.block is not self or bool(buffer.home)
-
-        for step in reversed(self.steps):
-            if isinstance(step, Nest):
-                step.keep(wanted)
-            elif isinstance(step, Copy) and not wanted(step.target):
-                continue
-            kept.append(step)
-            read.update(step.reads)
-        self.steps = kept[::-1]
-
-    def _overwrite(self, replaced: Sequence[tuple[Buffer, Buffer]], atomic: bool) -> None:
-        uses, safe_from = collections.defaultdict(list), 0
-        for index, step in enumerate(self.steps):
-            for buffer in (*step.reads, *step.writes):
-                uses[buffer.root()].append(index)
-            if atomic and any(isinstance(x, Host | Loop) for x in step.walk()):
-                safe_from = index + 1
-        for old, new in (pair for pair in replaced if uses[pair[1]]):
-            first, last = uses[new][0], max(uses[old], default=-1)
-            step = self.steps[first]
-            if first >= safe_from and (last < first or (last == first and isinstance(step, Copy))):
-                new.home = old
-            elif last == first >= safe_from and type(step) is Nest and step.may_overwrite(old, new):
-                new.home, step.in_place = old, True
-            else:
-                self.steps.append(_copy(new, old))
-
-    def _planned(self, step: Step, last: bool) -> Iterator[Step]:
-        """A nest becomes a call, and more of them if it leaves totals to be combined."""
-        if not isinstance(step, Nest):
-            if not (isinstance(step, Copy) and step.source.root() is step.target.root()):
-                yield step
+    def _calls(self, group: FusionGroup, is_final_stage: bool = False) -> Iterator[CallStep]:
+        """Yield the call of a group's nest, and then any calls that combine its partial totals."""
+        if not group.stores:
             return
-        if not step.statements:
-            return
-        kernel, operands = step.kernel()
-        is_hot = math.prod(step.dims) * self.repeats >= _HOT and len(step.values) < _MOST_INLINED
-        loops, partials, cycles = plan(kernel, vector_bytes(), is_hot, last)
-        totals, rest = [self.new(x.shape, x.dtype) for x in partials], Block()
-        writes = [*step.writes, *(x.buffer for x in totals)]
-        given = [*operands, *map(place, totals)]
-        yield Call(step.reads, writes, loops, given, "loop", cycles, loops.tasks)
-        for total, (shape, _, store) in zip(totals, partials):
+        nest, operands = group.to_nest()
+        elements = math.prod(group.dims) * self.repeats
+        is_hot = elements >= _MIN_HOT_ELEMENTS and len(group.values) < _MAX_HOT_VALUES
+        plan = plan_nest(nest, vector_bytes(), is_hot, is_final_stage)
+        totals = [self.allocate(partial.shape, partial.dtype) for partial in plan.partials]
+        yield CallStep(
+            reads=group.reads,
+            writes=[*group.writes, *(x.buffer for x in totals)],
+            routine=plan.scheduled,
+            operands=[*operands, *map(address_of, totals)],
+            label="loop",
+            cycles=plan.cycles,
+            tasks=plan.scheduled.tasks,
+        )
+        final_stage = StepBlock()
+        for total, (shape, _, store) in zip(totals, plan.partials):
             operand, offset, strides = store.target
             buffer, start = operands[operand]
-            target = Term("load", store.dtype, (), buffer, start + offset, strides)
-            rest.put(Array(shape, target), total, store.combine, apart=True)
-        for nest in rest.steps:
-            yield from self._planned(nest, True)
+            assert buffer
+            target = strided_view(buffer, shape, store.dtype, strides, start + offset)
+            final_stage.store(target, total, store.combine, disjoint=True)
+        for step in final_stage.steps:
+            assert isinstance(step, FusionGroup)
+            yield from self._calls(step, is_final_stage=True)
 
 
-def _copy(source: Buffer, target: Buffer) -> Copy:
-    return Copy([source], [target], source, target)
-
-
-def touched(steps: Sequence[Step], inside: Collection[object]) -> list[Buffer]:
-    """The buffers that steps use, other than the temporaries of those blocks."""
+def outside_buffers(steps: Sequence[ProgramStep], block: StepBlock) -> list[MemoryBuffer]:
+    """Return the buffers that a block's finished steps use, other than its own temporaries."""
     used = dict.fromkeys(x for step in steps for x in (*step.reads, *step.writes))
-    return [buffer for buffer in used if buffer.block not in inside]
+    return [buffer for buffer in used if buffer.owner is not block]

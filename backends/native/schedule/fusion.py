@@ -1,118 +1,178 @@
-"""Statements that share their loops. What one stores, the next takes from a register."""
+"""A group of stores that are fused into one loop nest, while that nest is still being built.
+
+The group flattens expressions into numbered values, and gives equal values one number. A load of
+something that the group itself stores becomes the stored value, so it never goes through memory.
+"""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, final
+from typing import NamedTuple, TypeAlias, final
 
-from unified_api.backends.native.ir.lazy_arrays import Buffer, Term
-from unified_api.backends.native.ir.loop_nests import Access, Instruction, Kernel, Store
-from unified_api.backends.native.ir.steps import Place, Step
+from unified_api.backends.native.ir.lazy_arrays import Expr, MemoryBuffer
+from unified_api.backends.native.ir.loop_nests import Access, Instruction, LoopNest, Store
+from unified_api.backends.native.ir.steps import ProgramStep, StepOperand
 from unified_api.core import DType, Ints
 
 
-class Location(NamedTuple):
-    buffer: Buffer
+class _BufferAccess(NamedTuple):
+    """An `Access` that names its buffer, since the operands have no numbers yet."""
+
+    buffer: MemoryBuffer
     offset: int
     strides: Ints
 
 
-def location(load: Term) -> Location:
+def _access_of(load: Expr) -> _BufferAccess:
     assert load.buffer
-    return Location(load.buffer, load.offset, load.strides)
+    return _BufferAccess(load.buffer, load.offset, load.strides)
 
 
-Value = tuple[str, DType, Ints, Location | bytes | None]  # as an `Instruction`
+# The op, dtype, arguments and data of an `Instruction`. A plain tuple is quicker to make.
+_PendingInstruction: TypeAlias = tuple[str, DType, Ints, _BufferAccess | bytes | None]
 
 
-class Statement(NamedTuple):
-    """See `Store`. `value` and `shift` are numbers of the nest's values."""
+class _PendingStore(NamedTuple):
+    """A `Store` whose target names its buffer. The fields mean the same."""
 
     value: int
-    target: Location
+    target: _BufferAccess
     dtype: DType
     combine: str
     reduces: bool
-    shift: int | None
+    indirect_offset: int | None
+
+    @property
+    def is_assignment(self) -> bool:
+        """Whether it simply overwrites its target, being neither a reduction nor a scatter."""
+        return not self.combine and self.indirect_offset is None
 
 
 @final
-class Nest(Step):
-    """Its values are numbered as they come, and equal ones are one."""
+class FusionGroup(ProgramStep):
+    """Stores over the indices of the shape `dims`. It is a step only until its block is finished.
+
+    `position` is its index among the steps of that block.
+    """
 
     def __init__(self, dims: Ints, position: int) -> None:
-        self.dims, self.position, self.in_place = dims, position, False
-        self.reads: dict[Buffer, set[Hashable]] = {}  # and where in each
-        self.writes: dict[Buffer, None] = {}
-        self.values: dict[Value, int] = {}
-        self.statements: list[Statement] = []
-        self.stored: dict[Location, int] = {}
+        self.dims = dims
+        self.position = position
+        self.in_place = False
+        # For each buffer, the offset, strides and indirect offset of each load from it.
+        self.reads: dict[MemoryBuffer, set[Hashable]] = {}
+        self.writes: dict[MemoryBuffer, None] = {}  # an ordered set
+        self.values: dict[_PendingInstruction, int] = {}  # each with its number
+        self.stores: list[_PendingStore] = []
+        self._assigned: dict[_BufferAccess, int] = {}  # the value that each assignment stores
 
-    def has(self, load: Term) -> bool:
-        """Whether it holds the value at the same index."""
-        return not load.arguments and location(load) in self.stored
+    def can_forward(self, load: Expr) -> bool:
+        """Return whether a load reads just what this group stores at the same index."""
+        return not load.arguments and _access_of(load) in self._assigned
 
-    def add(self, value: Term, target: Term, combine: str, reduces: bool) -> None:
-        numbers: dict[Term, int] = {}
-        number, where = self._number(value, numbers), location(target)
-        shift = self._number(target.arguments[0], numbers) if target.arguments else None
-        self.statements.append(Statement(number, where, target.dtype, combine, reduces, shift))
-        self.writes[where.buffer] = None
-        if not combine and shift is None:
-            self.stored[where] = number
+    def add(self, value: Expr, target: Expr, combine: str = "", reduces: bool = False) -> None:
+        """Add a store of `value` to the address that the load `target` reads."""
+        numbers: dict[Expr, int] = {}
+        store = _PendingStore(
+            value=self._flatten(value, numbers),
+            target=_access_of(target),
+            dtype=target.dtype,
+            combine=combine,
+            reduces=reduces,
+            indirect_offset=(
+                self._flatten(target.arguments[0], numbers) if target.arguments else None
+            ),
+        )
+        self.stores.append(store)
+        self.writes[store.target.buffer] = None
+        if store.is_assignment:
+            self._assigned[store.target] = store.value
 
-    def _number(self, term: Term, numbers: dict[Term, int]) -> int:
-        if term not in numbers:
-            where = location(term) if term.buffer else None
-            if where in self.stored and not term.arguments:
-                return self.stored[where]
-            arguments = tuple([self._number(x, numbers) for x in term.arguments])
-            numbers[term] = self._include((term.op, term.dtype, arguments, where or term.bytes))
-        return numbers[term]
+    def _flatten(self, expr: Expr, numbers: dict[Expr, int]) -> int:
+        """Add an expression's values, and return its number. `numbers` has the nodes seen."""
+        if expr not in numbers:
+            access = _access_of(expr) if expr.buffer else None
+            if access in self._assigned and not expr.arguments:
+                return self._assigned[access]
+            arguments = tuple([self._flatten(x, numbers) for x in expr.arguments])
+            numbers[expr] = self._number((expr.op, expr.dtype, arguments, access or expr.literal))
+        return numbers[expr]
 
-    def _include(self, value: Value) -> int:
-        if isinstance(where := value[3], Location):
-            self.reads.setdefault(where.buffer, set()).add((*where[1:], *value[2]))
-        return self.values.setdefault(value, len(self.values))
+    def _number(self, instruction: _PendingInstruction) -> int:
+        """Return the number of an instruction, and add the instruction if it is new."""
+        _, _, arguments, data = instruction
+        if isinstance(data, _BufferAccess):
+            self.reads.setdefault(data.buffer, set()).add((data.offset, data.strides, *arguments))
+        return self.values.setdefault(instruction, len(self.values))
 
-    def keep(self, wanted: Callable[[Buffer], bool]) -> None:
-        """Drop the stores to other buffers, and the values that only those needed."""
-        kept = [x for x in self.statements if wanted(x.target.buffer)]
-        live = {n for x in kept for n in (x.value, x.shift) if n is not None}
-        values = list(self.values)
-        for number in reversed(range(len(values))):
-            live.update(values[number][2] if number in live else ())
-        numbers: dict[int | None, int] = {old: new for new, old in enumerate(sorted(live))}
-        self.values, self.reads = {}, {}
-        for op, dtype, arguments, data in (values[old] for old in sorted(live)):
-            self._include((op, dtype, tuple([numbers[x] for x in arguments]), data))
-        self.statements = [
-            x._replace(value=numbers[x.value], shift=numbers.get(x.shift)) for x in kept
+    def drop_dead_stores(self, is_needed: Callable[[MemoryBuffer], bool]) -> None:
+        """Drop the stores to buffers that are not needed, and the values that only they used."""
+        kept = [store for store in self.stores if is_needed(store.target.buffer)]
+        instructions = list(self.values)
+        live = {n for store in kept for n in (store.value, store.indirect_offset) if n is not None}
+        for number in reversed(range(len(instructions))):
+            if number in live:
+                _, _, arguments, _ = instructions[number]
+                live.update(arguments)
+
+        self.values = {}
+        self.reads = {}
+        renumbered: dict[int | None, int] = {}
+        for old in sorted(live):
+            op, dtype, arguments, data = instructions[old]
+            arguments = tuple([renumbered[x] for x in arguments])
+            renumbered[old] = self._number((op, dtype, arguments, data))
+        self.stores = [
+            x._replace(value=renumbered[x.value], indirect_offset=renumbered.get(x.indirect_offset))
+            for x in kept
         ]
-        self.writes = dict.fromkeys(x.target.buffer for x in kept)
+        self.writes = dict.fromkeys(store.target.buffer for store in kept)
 
-    def may_overwrite(self, old: Buffer, new: Buffer) -> bool:
-        """Whether the two can be the same memory: it must read each element only to replace it."""
+    def may_overwrite(self, old: MemoryBuffer, new: MemoryBuffer) -> bool:
+        """Return whether `new`, which this group writes, can share the memory of `old`.
+
+        It can if each element of `old` is read only at the index where it would be overwritten.
+        """
         if not self.dims:
-            return True  # every load comes before the first store
-        stores = [x for x in self.statements if x.target.buffer.root() is new]
-        read = {x for buffer, places in self.reads.items() if buffer.root() is old for x in places}
-        plain = len(stores) == 1 and not stores[0].combine and stores[0].shift is None
-        return plain and read <= {stores[0].target[1:]}
+            return True  # with no loops, every load comes before the first store
+        stores = [store for store in self.stores if store.target.buffer.root() is new]
+        if len(stores) != 1 or not stores[0].is_assignment:
+            return False
+        target = stores[0].target
+        loads = {x for buffer, found in self.reads.items() if buffer.root() is old for x in found}
+        return loads <= {(target.offset, target.strides)}
 
-    def kernel(self) -> tuple[Kernel, list[Place]]:
-        """What it does, and the operands to which it does that."""
-        operands: dict[Buffer, tuple[int, int]] = {}
+    def to_nest(self) -> tuple[LoopNest, list[StepOperand]]:
+        """Return the group as a loop nest, and the operands to call that nest with.
 
-        def access(where: Location) -> Access:
-            operand, start = operands.setdefault(where.buffer, (len(operands), where.offset))
-            return Access(operand, where.offset - start, where.strides)
+        An operand points to the first access of its buffer, and not to the buffer's start, so that
+        nests which work on different slices are equal.
+        """
+        operands: dict[MemoryBuffer, tuple[int, int]] = {}  # the number and offset of each
+
+        def numbered(access: _BufferAccess) -> Access:
+            operand, start = operands.setdefault(access.buffer, (len(operands), access.offset))
+            return Access(operand, access.offset - start, access.strides)
 
         instructions = [
-            Instruction(op, dtype, arguments, access(x) if isinstance(x, Location) else x)
+            Instruction(op, dtype, arguments, numbered(x) if isinstance(x, _BufferAccess) else x)
             for op, dtype, arguments, x in self.values
         ]
         stores = [
-            Store(value, access(target), dtype, instructions[value].dtype, combine, reduces, shift)
-            for value, target, dtype, combine, reduces, shift in self.statements
+            Store(
+                value=store.value,
+                target=numbered(store.target),
+                dtype=store.dtype,
+                accumulator_dtype=instructions[store.value].dtype,
+                combine=store.combine,
+                reduces=store.reduces,
+                indirect_offset=store.indirect_offset,
+            )
+            for store in self.stores
         ]
-        kernel = Kernel(self.dims, tuple(instructions), tuple(stores), len(operands), self.in_place)
-        return kernel, [(buffer, start) for buffer, (_, start) in operands.items()]
+        nest = LoopNest(
+            dims=self.dims,
+            instructions=tuple(instructions),
+            stores=tuple(stores),
+            operand_count=len(operands),
+            in_place=self.in_place,
+        )
+        return nest, [(buffer, start) for buffer, (_, start) in operands.items()]

@@ -1,206 +1,213 @@
-"""Choosing a kernel's loops: their order, the one that is vectorized, and how threads share them.
+"""Plans a loop nest: its order of loops, vectors, unrolling, tasks, and where reductions are kept.
 
-The tasks depend on the kernel alone, so no result depends on the number of threads.
+A reduction whose terms are spread over tasks or vector lanes may write *partial totals*, which a
+second nest, the *final stage*, then combines. The tasks depend only on the nest, and never on the
+number of threads, so results do not depend on the number of threads either.
 """
 
-import collections
 import functools
 import math
 from typing import NamedTuple
 
-from unified_api.backends.native.ir.lazy_arrays import dense, footprint
+from unified_api.backends.native.ir.lazy_arrays import dense_strides
 from unified_api.backends.native.ir.loop_nests import (
-    SHORT_RUN,
+    NO_AXIS,
+    SUM_CHUNK,
     Access,
-    Kernel,
-    Loops,
+    LoopNest,
+    ScheduledNest,
     Store,
-    cycles,
+)
+from unified_api.backends.native.ir.operations import CYCLES
+from unified_api.backends.native.ir.rounding import floor_power_of_two
+from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES
+from unified_api.backends.native.schedule.cost_model import (
+    cheapest_loop_order,
+    trip_counts,
+    vector_lanes,
 )
 from unified_api.core import DType, Ints, dtypes
 
-TASK_CYCLES = 16_000  # less is done sooner than handed to another core
-MOST_TASKS = 32
-_TRIED_AXES = 6  # only the last so many are tried as the innermost loop, and for vectors
-# The cycles for a step of more than so many bytes through an array of more than so many.
-_JUMPS = (1024, 1 << 21, 10), (64, 1 << 15, 2), (64, 0, 0.25)
+# Unrolling. The limits are on the cycles of one iteration.
+_MAX_CYCLES_TO_UNROLL_BY_4 = 6  # a reduction this cheap mostly waits for its own running total
+_MAX_CYCLES_TO_UNROLL_BY_2 = 100  # a longer body keeps the processor busy as it is
+_INDIRECT_LOAD_CYCLES = 20  # such a load takes several instructions for each lane
+_MIN_UNEVEN_TRIPS = 8  # with more iterations than this, a partly repeated last one wastes little
+
+# Tasks.
+_ENOUGH_TASKS = 8  # an outer axis that gives this many is preferred to an inner axis with more
+_MIN_OUTER_TRIPS = 2  # the least iterations of the parallel loop in a task
+_MIN_INNERMOST_TRIPS = 32  # the same for the innermost loop, so that tasks share few cache lines
+# A task that writes partial totals needs enough terms in each to repay combining them.
+_MIN_TERMS_PER_TASK = 128
+_MIN_TERMS_PER_FIRST_TASKS = 16  # a lower bar, until there are `_ENOUGH_TASKS`
+
+# A sum with more terms than this in one accumulator is added in chunks, with extra precision.
+_MAX_PLAIN_SUM_TERMS = 2 * SUM_CHUNK
 
 
-class Partial(NamedTuple):
-    """Totals that a kernel leaves to be combined along their first and last axes, and sent on."""
+class PartialTotals(NamedTuple):
+    """An array that a nest leaves for its final stage to reduce along the first and last axes."""
 
-    shape: Ints
+    shape: Ints  # tasks, the axes of the result, and lanes
     dtype: DType
-    store: Store  # as it was, but with strides for this shape
+    store: Store  # the original store, whose target now has strides for `shape`
 
 
-class Plan(NamedTuple):
-    """The buffer of each partial is one more operand."""
+class NestPlan(NamedTuple):
+    """A scheduled nest. The buffers for its `partials` follow the original nest's operands."""
 
-    loops: Loops
-    partials: list[Partial]
+    scheduled: ScheduledNest
+    partials: list[PartialTotals]
     cycles: int
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(kernel: Kernel, vector_bytes: int, is_hot: bool, last: bool) -> Plan:
-    """The `last` stage of a reduction leaves no partial totals."""
-    if any(store.shift is not None for store in kernel.stores):
-        return _in_order(kernel, vector_bytes)
-    kernel = _merged(kernel)
-    cost, order, vector, lanes = best_order(kernel, vector_bytes, last)
-    kernel = kernel.along(order, tuple([kernel.dims[axis] for axis in order]))
-    vector = order.index(vector) if lanes > 1 else -1
-    lanes *= _unrolling(kernel, vector, lanes) if is_hot else 1
-    steps = [-(-n // lanes) if axis == vector else n for axis, n in enumerate(kernel.dims)]
-    tasks, split = _tasks(kernel, steps, 1 if last else cost // TASK_CYCLES)
-    loops, partials = Loops(kernel, vector, lanes, tasks, split, is_hot), list[Partial]()
-    stores = tuple([_placed(store, loops, steps, partials) for store in kernel.stores])
-    kernel = kernel._replace(stores=stores, operands=kernel.operands + len(partials))
-    return Plan(loops._replace(kernel=kernel), partials, cost)
+def plan_nest(nest: LoopNest, vector_bytes: int, is_hot: bool, is_final_stage: bool) -> NestPlan:
+    """Choose how a nest runs. Only a hot nest is unrolled, and a final stage is a single task."""
+    if any(store.indirect_offset is not None for store in nest.stores):
+        return _plan_scatter(nest, vector_bytes)
+    nest = _with_merged_axes(nest)
+    cycles, order, vector_axis, lanes = cheapest_loop_order(nest, vector_bytes, is_final_stage)
+    nest = nest.with_axes(order, tuple([nest.dims[axis] for axis in order]))
+    vector_axis = order.index(vector_axis) if lanes > 1 else NO_AXIS
+    if is_hot:
+        lanes *= _unroll_factor(nest, vector_axis, lanes)
+    trips = trip_counts(nest.dims, vector_axis, lanes)
+    wanted_tasks = 1 if is_final_stage else min(cycles // MIN_TASK_CYCLES, MAX_TASKS)
+    tasks, parallel_axis = _choose_tasks(nest, trips, wanted_tasks)
+    scheduled = ScheduledNest(
+        nest, vector_axis, lanes, tasks=tasks, parallel_axis=parallel_axis, is_hot=is_hot
+    )
+    partials: list[PartialTotals] = []
+    stores = tuple([_plan_store(store, scheduled, trips, partials) for store in nest.stores])
+    nest = nest._replace(stores=stores, operand_count=nest.operand_count + len(partials))
+    return NestPlan(scheduled._replace(nest=nest), partials, cycles)
 
 
-def _in_order(kernel: Kernel, vector_bytes: int) -> Plan:
-    """A scatter may come back to a place, so it keeps its order and stays on one thread."""
-    (store,), last = kernel.stores, len(kernel.dims) - 1
-    assert store.shift is not None
-    steady = last >= 0 and store.target.strides[last] and not kernel.axes()[store.shift] >> last
-    lanes = _lanes(kernel, last, vector_bytes) if steady else 1
-    store = store._replace(level=last + 1, updates=bool(store.combine))
-    loops = Loops(kernel._replace(stores=(store,)), last if lanes > 1 else -1, lanes)
-    return Plan(loops, [], math.prod(kernel.dims) * len(kernel.instructions))
+def _plan_scatter(nest: LoopNest, vector_bytes: int) -> NestPlan:
+    """Plan a scatter, which keeps its order and runs on one thread, since indices may repeat."""
+    (store,) = nest.stores
+    assert store.indirect_offset is not None
+    rank = len(nest.dims)
+    # The last axis can be vectorized only if its elements are sure to go to different addresses.
+    is_offset_invariant = nest.depths()[store.indirect_offset] < rank
+    lanes = 1
+    if is_offset_invariant and store.target.strides[-1]:
+        lanes = vector_lanes(nest, rank - 1, vector_bytes)
+    store = store._replace(depth=rank, reads_target=bool(store.combine))
+    vector_axis = rank - 1 if lanes > 1 else NO_AXIS
+    scheduled = ScheduledNest(nest._replace(stores=(store,)), vector_axis, lanes)
+    return NestPlan(scheduled, partials=[], cycles=math.prod(nest.dims) * len(nest.instructions))
 
 
-def _merged(kernel: Kernel) -> Kernel:
-    """With its axes in the order of memory, and one axis for those that run on into each other."""
-    rank, strides = len(kernel.dims), {access.strides for access, _ in kernel.accesses()}
-    full = [x for x in strides if all(x)]
-    order = sorted(range(rank), key=lambda axis: -sum([abs(x[axis]) for x in full]))
-    axes, dims = list[int](), list[int]()
-    for axis in order:
-        n = kernel.dims[axis]
-        if axes and all(x[axes[-1]] == x[axis] * n for x in strides):
-            axes[-1], dims[-1] = axis, dims[-1] * n
+def _with_merged_axes(nest: LoopNest) -> LoopNest:
+    """Sort the axes by decreasing stride, and merge neighbours that every access treats as one."""
+    all_strides = {access.strides for access, _ in nest.accesses()}
+    full_size = [strides for strides in all_strides if all(strides)]
+    total_stride = lambda axis: sum([abs(strides[axis]) for strides in full_size])
+    axes: list[int] = []
+    dims: list[int] = []
+    for axis in sorted(range(len(nest.dims)), key=total_stride, reverse=True):
+        n = nest.dims[axis]
+        if axes and all(strides[axes[-1]] == strides[axis] * n for strides in all_strides):
+            axes[-1] = axis
+            dims[-1] *= n
         else:
             axes.append(axis)
             dims.append(n)
-    return kernel.along(tuple(axes), tuple(dims))
+    return nest.with_axes(tuple(axes), tuple(dims))
 
 
-def _lanes(kernel: Kernel, axis: int, vector_bytes: int) -> int:
-    sizes = [x.dtype.itemsize for x in kernel.instructions]
-    floats = [x.dtype.itemsize for x in kernel.instructions if x.dtype.kind == "f"]
-    most = 1 if max(sizes) > 8 else vector_bytes // max(floats or sizes)
-    return min(most, 1 << kernel.dims[axis].bit_length() - 1)
-
-
-def best_order(kernel: Kernel, vector_bytes: int, last: bool = False) -> tuple[int, Ints, int, int]:
-    """The cycles, the order of the axes, the one to vectorize, and its lanes."""
-    dims, varying = kernel.dims, kernel.axes()
-    work: collections.Counter[int] = collections.Counter()
-    loads: collections.Counter[tuple[int, Ints, int, bool]] = collections.Counter()
-    for (op, dtype, arguments, data), axes in zip(kernel.instructions, varying):
-        work[axes] += cycles(op)
-        if isinstance(data, Access):
-            loads[axes, data.strides, dtype.itemsize, bool(arguments)] += 1
-    stores = collections.Counter((x.target.strides, x.dtype.itemsize) for x in kernel.stores)
-
-    def cost(order: Ints, vector: int, lanes: int) -> int:
-        steps = [-(-n // lanes) if axis == vector else n for axis, n in enumerate(dims)]
-
-        @functools.cache
-        def runs(axes: int) -> tuple[int, int]:
-            """How often what varies along these axes is done, and in which loop."""
-            depth = max([i + 1 for i, axis in enumerate(order) if axes >> axis & 1], default=0)
-            return math.prod([steps[axis] for axis in order[:depth]]), order[depth - 1]
-
-        def moving(axes: int, strides: Ints, item: int, scattered: bool) -> int:
-            count, inner = runs(axes)
-            apart = axes >> vector & 1 and (scattered or strides[vector] not in (0, item))
-            size, step = footprint(dims, strides) * item, abs(strides[inner])
-            jumps = next((n for far, large, n in _JUMPS if step > far and size > large), 0)
-            return int(count * (lanes * bool(apart) + jumps))
-
-        total = sum([runs(axes)[0] * n for axes, n in work.items()])
-        total += sum([moving(*load) * n for load, n in loads.items()])
-        for (strides, item), n in stores.items():
-            axes = Access(0, 0, strides).axes
-            count, inner = runs(axes)
-            outside = order[: order.index(inner) + 1] if axes else ()
-            comes_back = not all(strides[axis] for axis in outside)
-            across = 0 if strides[vector] else 1 if vector in outside else 2 * lanes.bit_length()
-            total += n * count * (1 + 2 * comes_back + across)
-            total += n * moving(axes, strides, item, False)
-            total += n * (runs(-1)[0] * 2 * (not all(strides)) + (comes_back and last) * 2**60)
-            if vector in outside and not strides[vector]:  # the lanes are combined later
-                total += n * footprint(dims, strides) * 3 * lanes
-        return total + runs(-1)[0] + runs(-1)[0] // steps[order[-1]]
-
-    everything = range(len(dims))
-    tried = everything[::-1][:_TRIED_AXES]
-    orders = [(*(i for i in everything if i != inner), inner) for inner in tried]
-    orders.append(tuple(sorted(everything, key=lambda i: not all(x[i] for x, _ in stores))))
-    choices = []
-    for vector in tried:
-        lanes = _lanes(kernel, vector, vector_bytes)
-        for order in dict.fromkeys(orders):
-            choices.append((cost(order, vector, lanes), order, vector, lanes))
-    return min(choices, key=lambda choice: choice[0], default=(work.total(), (), -1, 1))
-
-
-def _unrolling(kernel: Kernel, vector: int, lanes: int) -> int:
-    """Several vectors at a time hide the latency of a running total, and of a long formula."""
-    if vector < 0:
+def _unroll_factor(nest: LoopNest, vector_axis: int, lanes: int) -> int:
+    """Return how many vectors to compute at a time, to hide the latency of dependent operations."""
+    if vector_axis == NO_AXIS:
         return 1
-    if any(x.strides[vector] not in (0, dtype.itemsize) for x, dtype in kernel.accesses()):
+    if any(x.strides[vector_axis] not in (0, dtype.itemsize) for x, dtype in nest.accesses()):
         return 1
-    work = sum(
-        [cycles(x.op) + 20 * (x.op == "load") * len(x.arguments) for x in kernel.instructions]
-    )
-    is_sum = work <= 6 and any(store.reduces for store in kernel.stores)
-    n = kernel.dims[vector]
-    factors = (4, 2) if is_sum else (2,) if work <= 100 else ()
-    return next((k for k in factors if n % (k * lanes) == 0 or n > 8 * k * lanes), 1)
+    cycles = 0
+    for instruction in nest.instructions:
+        cycles += CYCLES[instruction.op]
+        if instruction.op == "load" and instruction.arguments:
+            cycles += _INDIRECT_LOAD_CYCLES
+    if cycles > _MAX_CYCLES_TO_UNROLL_BY_2:
+        return 1
+    reduces = any(store.reduces for store in nest.stores)
+    factors = (4, 2) if reduces and cycles <= _MAX_CYCLES_TO_UNROLL_BY_4 else (2,)
+    size = nest.dims[vector_axis]
+    for factor in factors:
+        width = factor * lanes
+        if size % width == 0 or size > _MIN_UNEVEN_TRIPS * width:
+            return factor
+    return 1
 
 
-def _tasks(kernel: Kernel, steps: list[int], wanted: int) -> tuple[int, int]:
-    """How many tasks, and their axis: the outermost that is long enough, or else the longest."""
-    wanted, choices = min(wanted, MOST_TASKS), [(1, -1)]
-    for axis, count in enumerate(steps if wanted > 1 else ()):
-        most = count // (32 if axis == len(steps) - 1 else 2)
-        for strides in (x.target.strides for x in kernel.stores if not x.target.strides[axis]):
-            terms = math.prod([n for n, x in zip(kernel.dims, strides) if not x])
-            # Each task has totals of its own, so it needs enough terms to repay them.
-            most = min(most, max(terms // 128, min(terms // 16, 8)))
-        if most > 1:
-            choices.append((1 << min(wanted, most).bit_length() - 1, axis))
-    return max(choices, key=lambda choice: min(choice[0], 8))
+def _choose_tasks(nest: LoopNest, trips: list[int], wanted: int) -> tuple[int, int]:
+    """Return the number of tasks, and the axis that they divide.
+
+    The axis is the outermost that gives enough tasks, or else the axis that gives the most.
+    """
+    best_tasks, best_axis = 1, NO_AXIS
+    for axis, count in enumerate(trips):
+        if best_tasks >= _ENOUGH_TASKS or wanted <= 1:
+            break
+        is_innermost = axis == len(trips) - 1
+        tasks = min(wanted, count // (_MIN_INNERMOST_TRIPS if is_innermost else _MIN_OUTER_TRIPS))
+        for store in nest.stores:
+            if not store.target.strides[axis]:
+                terms = _terms_per_total(nest.dims, store)
+                first_tasks = min(terms // _MIN_TERMS_PER_FIRST_TASKS, _ENOUGH_TASKS)
+                tasks = min(tasks, max(terms // _MIN_TERMS_PER_TASK, first_tasks))
+        if tasks >= 2 * best_tasks:
+            best_tasks, best_axis = floor_power_of_two(tasks), axis
+    return best_tasks, best_axis
 
 
-def _placed(store: Store, loops: Loops, steps: list[int], partials: list[Partial]) -> Store:
-    dims, strides, vector = loops.kernel.dims, store.target.strides, loops.vector
+def _terms_per_total(sizes: Ints | list[int], store: Store) -> int:
+    """Return the product of the sizes of the axes that a store reduces."""
+    return math.prod([n for n, stride in zip(sizes, store.target.strides) if not stride])
+
+
+def _plan_store(
+    store: Store, scheduled: ScheduledNest, trips: list[int], partials: list[PartialTotals]
+) -> Store:
+    """Fill in where and how a store happens. If it needs partial totals, add them to `partials`."""
+    dims = scheduled.nest.dims
     if not store.reduces:
-        return store._replace(level=len(dims))
-    level = store.target.axes.bit_length()
-    split = loops.tasks > 1 and not strides[loops.split]
-    terms = math.prod([n for n, x in zip(steps, strides) if not x]) // (loops.tasks if split else 1)
-    long = store.combine == "add" and store.running.kind == "f" and terms > 2 * SHORT_RUN
-    running = dtypes.float64 if long else store.running
-    updates = not all(strides[:level])
-    placed = store._replace(level=level, running=running, updates=updates, long=long)
-    by_lane = 0 <= vector < level and not strides[vector]
-    if not (split or by_lane or (updates and running != store.dtype)):
-        return placed
-    kept = sorted((axis for axis, x in enumerate(strides) if x), key=lambda axis: axis == vector)
-    shape = (
-        loops.tasks if split else 1,
-        *[dims[axis] for axis in kept],
-        loops.lanes if by_lane else 1,
+        return store._replace(depth=len(dims))
+    strides = store.target.strides
+    vector_axis = scheduled.vector_axis
+    depth = store.target.depth
+    per_task = scheduled.tasks > 1 and not strides[scheduled.parallel_axis]
+    per_lane = 0 <= vector_axis < depth and not strides[vector_axis]
+    task_count = scheduled.tasks if per_task else 1
+    lane_count = scheduled.lanes if per_lane else 1
+
+    is_float_sum = store.combine == "add" and store.accumulator_dtype.kind == "f"
+    terms = _terms_per_total(trips, store) // task_count
+    is_long_sum = is_float_sum and terms > _MAX_PLAIN_SUM_TERMS
+    dtype = dtypes.float64 if is_long_sum else store.accumulator_dtype
+    reads_target = not all(strides[:depth])
+    planned = store._replace(
+        depth=depth, accumulator_dtype=dtype, reads_target=reads_target, is_long_sum=is_long_sum
     )
-    by_task, *inner, _ = dense(shape, running.itemsize)
-    final = store.target._replace(strides=(0, *[strides[axis] for axis in kept], 0))
-    moves = dict(zip(kept, inner))
-    operand = loops.kernel.operands + len(partials)
-    target = Access(operand, 0, tuple([moves.get(i, 0) for i in range(len(dims))]))
-    partials.append(Partial(shape, running, store._replace(target=final)))
-    return placed._replace(target=target, dtype=running, by_task=by_task, by_lane=by_lane)
+    # A total that waits in memory between its terms must keep the accumulator's precision there.
+    needs_wider_memory = reads_target and dtype != store.dtype
+    if not (per_task or per_lane or needs_wider_memory):
+        return planned
+
+    kept_axes = [axis for axis, stride in enumerate(strides) if stride]
+    kept_axes.sort(key=lambda axis: axis == vector_axis)  # last, so that vectors are contiguous
+    shape = (task_count, *[dims[axis] for axis in kept_axes], lane_count)
+    task_stride, *kept_strides, _ = dense_strides(shape, dtype.itemsize)
+    stride_of = dict(zip(kept_axes, kept_strides))
+    partial_target = Access(
+        operand=scheduled.nest.operand_count + len(partials),
+        offset=0,
+        strides=tuple([stride_of.get(axis, 0) for axis in range(len(dims))]),
+    )
+    final_target = store.target._replace(strides=(0, *[strides[axis] for axis in kept_axes], 0))
+    partials.append(PartialTotals(shape, dtype, store._replace(target=final_target)))
+    return planned._replace(
+        target=partial_target, dtype=dtype, task_stride=task_stride, per_lane=per_lane
+    )

@@ -1,4 +1,8 @@
-"""A place in one arena for each temporary. Those that are not alive together may overlap."""
+"""Gives each temporary buffer an offset in the arena, the one allocation that holds them all.
+
+The planner replays the program's allocations and frees at compile time, so buffers whose live
+ranges do not overlap may share memory.
+"""
 
 import bisect
 import collections
@@ -6,86 +10,111 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import final
 
-from unified_api.backends.native.ir.lazy_arrays import Buffer
-from unified_api.backends.native.ir.steps import Branch, Loop, Step
+from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer
+from unified_api.backends.native.ir.rounding import round_up
+from unified_api.backends.native.ir.steps import BranchStep, LoopStep, ProgramStep
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 
 
 def lay_out(
-    steps: Sequence[Step], given: Collection[Buffer], start: int
-) -> tuple[dict[Buffer, int], int]:
-    """The offset of each temporary from `start` on, and where the last ends."""
-    lives = _Lives(steps)
-    births, deaths = collections.defaultdict(list), collections.defaultdict(list)
-    for buffer, first in lives.first.items():
-        if buffer.constant is None and buffer.rows is None and buffer not in given:
-            births[first].append(buffer)
-            deaths[lives.last[buffer]].append(buffer)
-    heap, offsets = _Heap(start), {}
-    for time in sorted({*births, *deaths}):
-        for buffer in births[time]:
-            offsets[buffer] = heap.take(_rounded(buffer.size))
-        for buffer in deaths[time]:
-            heap.give(offsets[buffer], _rounded(buffer.size))
-    return offsets, heap.end
+    steps: Sequence[ProgramStep], external: Collection[MemoryBuffer], start: int
+) -> tuple[dict[MemoryBuffer, int], int]:
+    """Return the offset of each temporary, from `start` on, and the size that the arena needs.
+
+    Constants, the rows of loops and the `external` buffers have their memory elsewhere.
+    """
+    ranges = _LiveRanges(steps)
+    allocations = collections.defaultdict(list)
+    frees = collections.defaultdict(list)
+    for buffer, first_use in ranges.first_use.items():
+        if buffer.constant is None and buffer.row_of is None and buffer not in external:
+            allocations[first_use].append(buffer)
+            frees[ranges.last_use[buffer]].append(buffer)
+    allocator = _BestFitAllocator(start)
+    offsets = {}
+    for time in sorted({*allocations, *frees}):
+        for buffer in allocations[time]:
+            offsets[buffer] = allocator.allocate(_aligned_size(buffer))
+        for buffer in frees[time]:
+            allocator.free(offsets[buffer], _aligned_size(buffer))
+    return offsets, allocator.end
 
 
-def _rounded(size: int) -> int:
-    return max(size + -size % ALIGNMENT, ALIGNMENT)
+def _aligned_size(buffer: MemoryBuffer) -> int:
+    return max(round_up(buffer.size, ALIGNMENT), ALIGNMENT)
 
 
 @final
-class _Lives:
-    """When each buffer is first and last used. What a loop is given lasts to its end."""
+class _LiveRanges:
+    """The times at which each buffer is first and last used. Aliases count as their root.
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.first: dict[Buffer, int] = {}
-        self.last: dict[Buffer, int] = {}
+    A loop or a branch uses its outside buffers both before and after its inner steps, so they stay
+    alive throughout.
+    """
+
+    def __init__(self, steps: Sequence[ProgramStep]) -> None:
+        self.first_use: dict[MemoryBuffer, int] = {}
+        self.last_use: dict[MemoryBuffer, int] = {}
         self._clock = itertools.count()
         self._visit(steps)
 
-    def _visit(self, steps: Sequence[Step]) -> None:
+    def _visit(self, steps: Sequence[ProgramStep]) -> None:
         for step in steps:
-            self._use(step)
-            if isinstance(step, Loop | Branch):
-                self._visit(step.body if isinstance(step, Loop) else step.if_true + step.if_false)
-                self._use(step)
+            self._record_uses(step)
+            if isinstance(step, LoopStep):
+                self._visit(step.body)
+                self._record_uses(step)
+            elif isinstance(step, BranchStep):
+                self._visit(step.if_true + step.if_false)
+                self._record_uses(step)
 
-    def _use(self, step: Step) -> None:
+    def _record_uses(self, step: ProgramStep) -> None:
         now = next(self._clock)
         for buffer in (*step.reads, *step.writes):
-            self.first.setdefault(root := buffer.root(), now)
-            self.last[root] = now
+            root = buffer.root()
+            self.first_use.setdefault(root, now)
+            self.last_use[root] = now
 
 
 @final
-class _Heap:
-    """Best fit, joining free neighbours."""
+class _BestFitAllocator:
+    """Hands out offsets from the smallest free gap that fits, and grows `end` if none does."""
 
     def __init__(self, start: int) -> None:
         self.end = start
-        self._free: list[tuple[int, int]] = []  # sizes and offsets, sorted
-        self._ends: dict[int, int] = {}  # of the free blocks, by where they start
-        self._starts: dict[int, int] = {}  # and the other way round
+        self._gaps: list[tuple[int, int]] = []  # the size and the start of each, sorted
+        self._end_by_start: dict[int, int] = {}
+        self._start_by_end: dict[int, int] = {}
 
-    def take(self, size: int) -> int:
-        index = bisect.bisect_left(self._free, (size, 0))
-        last = self._starts.get(self.end, self.end)  # a free block at the end can grow
-        start = self._free[index][1] if index < len(self._free) else last
-        end = self._remove(start) if start in self._ends else start
-        if start + size < end:
-            self.give(start + size, end - start - size)
-        self.end = max(self.end, start + size)
+    def allocate(self, size: int) -> int:
+        index = bisect.bisect_left(self._gaps, (size, 0))
+        if index < len(self._gaps):
+            _, start = self._gaps[index]
+        else:  # extend the gap at the end, if there is one
+            start = self._start_by_end.get(self.end, self.end)
+        end = start + size
+        if start in self._end_by_start:
+            gap_end = self._remove_gap(start)
+            if end < gap_end:
+                self.free(end, gap_end - end)
+        self.end = max(self.end, end)
         return start
 
-    def give(self, start: int, size: int) -> None:
-        end = self._remove(start + size) if start + size in self._ends else start + size
-        if start in self._starts:
-            self._remove(start := self._starts[start])
-        self._ends[start], self._starts[end] = end, start
-        bisect.insort(self._free, (end - start, start))
+    def free(self, start: int, size: int) -> None:
+        """Make a range a gap, merged with the gaps on either side of it."""
+        end = start + size
+        if end in self._end_by_start:
+            end = self._remove_gap(end)
+        if start in self._start_by_end:
+            start = self._start_by_end[start]
+            self._remove_gap(start)
+        self._end_by_start[start] = end
+        self._start_by_end[end] = start
+        bisect.insort(self._gaps, (end - start, start))
 
-    def _remove(self, start: int) -> int:
-        del self._starts[end := self._ends.pop(start)]
-        del self._free[bisect.bisect_left(self._free, (end - start, start))]
+    def _remove_gap(self, start: int) -> int:
+        """Forget the gap that begins at `start`, and return its end."""
+        end = self._end_by_start.pop(start)
+        del self._start_by_end[end]
+        del self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
         return end

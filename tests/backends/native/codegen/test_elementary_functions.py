@@ -9,10 +9,13 @@ import pytest
 from scipy import special
 
 import unified_api as ua
-from unified_api.backends.native.codegen import coefficients, elementwise
-from unified_api.backends.native.codegen import elementary_functions as functions
-from unified_api.backends.native.codegen import fit_coefficients as fit
-from unified_api.backends.native.ir.loop_nests import OPERATIONS
+from unified_api.backends.native.codegen import (
+    coefficients,
+    elementary_functions,
+    elementwise,
+    fit_coefficients,
+)
+from unified_api.backends.native.ir.operations import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
 NAMES = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"]
@@ -81,7 +84,7 @@ def test_powers_are_within_two_ulp(dtype, count):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_the_normal_tail_and_the_slope_of_tanh_keep_their_relative_accuracy(dtype):
+def test_the_normal_tail_and_the_derivative_of_tanh_keep_their_relative_accuracy(dtype):
     x = np.linspace(-40, 9, 3001).astype(dtype)
     assert worst(ua.special.ndtr, mp.ncdf, x)[0] <= 6
     assert worst(ua.nn.gelu, lambda x: x * mp.ncdf(x), x[x > -12])[0] <= 6
@@ -154,10 +157,10 @@ def test_no_integer_traps(dtype):
 
 
 def test_every_operation_has_code_or_is_the_c_librarys():
-    own = {*elementwise.CODE, *functions.FUNCTIONS, "astype"}
+    own = {*elementwise.SIMPLE_OPERATIONS, *elementary_functions.ELEMENTARY_FUNCTIONS, "astype"}
     assert own == {name for name, (_, cycles) in OPERATIONS.items() if cycles < 200}
 
 
 @pytest.mark.slow
 def test_the_coefficients_are_those_of_the_script():
-    assert Path(coefficients.__file__).read_text() == fit.source()
+    assert Path(coefficients.__file__).read_text() == fit_coefficients.source()

@@ -13,7 +13,7 @@ import unified_api as ua
 from unified_api.backends.native.codegen import jit
 from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.rules import products
-from unified_api.backends.native.runtime import step_table as assembly
+from unified_api.backends.native.runtime import step_table
 from unified_api.backends.native.schedule import blocks
 from unified_api.testing import assert_close
 
@@ -154,7 +154,7 @@ def test_other_vector_widths_compute_the_same_and_compile_elsewhere(
     record = lambda wanted, _: (
         routines.update(dict.fromkeys(wanted)) or jit.compile_routines(wanted)
     )
-    monkeypatch.setattr(assembly, "compile_routines", record)
+    monkeypatch.setattr(step_table, "compile_routines", record)
     for module in (blocks, products):
         monkeypatch.setattr(module, "vector_bytes", lambda: width)
     rng = np.random.default_rng(0)

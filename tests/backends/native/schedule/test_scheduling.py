@@ -43,14 +43,14 @@ def test_the_report_refuses_what_it_cannot_describe():
 
 def test_pairwise_differences_are_never_stored():
     energy = lambda x: ua.sum(1 / (1 + ua.sum((x[:, None] - x) ** 2, axis=-1)))
-    assert executable(energy, np.ones((3000, 3)))._assembly.size < 1 << 20
+    assert executable(energy, np.ones((3000, 3)))._table.arena_bytes < 1 << 20
 
 
 def test_code_does_not_grow_with_a_loop_or_with_equal_steps():
     def routines(f, *arrays):
         jit._compiled.clear()
         kept = executable(f, *arrays)
-        return len(jit._compiled), len(kept._assembly._table)
+        return len(jit._compiled), len(kept._table._array)
 
     def unrolled(w, xs):
         for x in xs:
@@ -75,7 +75,7 @@ def test_remat_keeps_less():
         return x
 
     size = lambda block: (
-        executable(ua.grad(lambda x: loss(x, block)), np.ones(10**5))._assembly.size
+        executable(ua.grad(lambda x: loss(x, block)), np.ones(10**5))._table.arena_bytes
     )
     assert size(ua.remat(block)) < size(block) / 3
 

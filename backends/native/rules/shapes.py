@@ -1,0 +1,36 @@
+"""Rules for the ops that rearrange elements. Only those that join arrays must store anything."""
+
+from collections.abc import Sequence
+
+from unified_api.backends.native.ir.lazy_arrays import LazyArray
+from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, any_dtype_rules
+from unified_api.core import Ints
+
+any_dtype_rules.update(
+    reshape=lambda s, site, x, shape: s.reshape(x, shape),
+    permute_dims=lambda s, site, x, axes: x.permuted(axes),
+    broadcast_to=lambda s, site, x, shape: s.broadcast(x, shape),
+    slice=lambda s, site, x, window: x.sliced(window),
+    unstack=lambda s, site, x: [x.sliced((i,)) for i in range(x.shape[0])],
+)
+
+
+def concatenate(s: Scheduler, parts: Sequence[LazyArray], axis: int, shape: Ints) -> LazyArray:
+    """Store arrays of one dtype side by side along an axis, in a new row-major array of `shape`."""
+    result = s.block.allocate(shape, parts[0].dtype)
+    start = 0
+    for part in parts:
+        s.block.store(result.narrowed(axis, start, part.shape[axis]), part, disjoint=True)
+        start += part.shape[axis]
+    return result
+
+
+@any_dtype_rules
+def concat(s: Scheduler, site: CallSite, *parts: LazyArray, axis: int) -> LazyArray:
+    return concatenate(s, parts, axis, site.output.dims)
+
+
+@any_dtype_rules
+def stack(s: Scheduler, site: CallSite, *parts: LazyArray) -> LazyArray:
+    rows = [s.reshape(part, (1, *part.shape)) for part in parts]
+    return concatenate(s, rows, 0, site.output.dims)

@@ -1,0 +1,82 @@
+"""Passes over one block's steps that remove needless stores and copies.
+
+Steps are first built as if every result had a buffer of its own. These passes then make one buffer
+an alias of another, wherever the old contents are no longer needed. Each takes the `block` that
+owns the steps, because only that block's own temporaries may be dropped or given other memory.
+"""
+
+import collections
+from collections.abc import Sequence
+
+from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer
+from unified_api.backends.native.ir.steps import CopyStep, FallbackStep, LoopStep, ProgramStep
+from unified_api.backends.native.schedule.fusion import FusionGroup
+
+
+def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object) -> bool:
+    """Give a temporary the memory of `other`, unless it is an alias already. Return if it did."""
+    if buffer.owner is not block or buffer.alias_of:
+        return False
+    buffer.alias_of = other
+    return True
+
+
+def without_dead_stores(steps: Sequence[ProgramStep], block: object) -> list[ProgramStep]:
+    """Return the steps without the stores and copies to temporaries that nothing reads."""
+    read_later: set[MemoryBuffer] = set()
+
+    def is_needed(buffer: MemoryBuffer) -> bool:
+        return buffer in read_later or buffer.owner is not block or bool(buffer.alias_of)
+
+    kept = []
+    for step in reversed(steps):
+        if isinstance(step, FusionGroup):
+            step.drop_dead_stores(is_needed)
+        elif isinstance(step, CopyStep) and not is_needed(step.target):
+            continue
+        kept.append(step)
+        read_later.update(step.reads)
+    return kept[::-1]
+
+
+def coalesce_copies(steps: Sequence[ProgramStep], block: object) -> None:
+    """Let the source and target of a copy share memory, if nothing uses the source afterwards."""
+    last_use = {x: index for index, step in enumerate(steps) for x in (*step.reads, *step.writes)}
+    for index, step in enumerate(steps):
+        if isinstance(step, CopyStep) and last_use[step.source] == index:
+            try_alias(step.source, step.target, block)
+
+
+def update_in_place(
+    steps: Sequence[ProgramStep], updates: Sequence[tuple[MemoryBuffer, MemoryBuffer]], atomic: bool
+) -> list[CopyStep]:
+    """For each pair `(old, new)`, try to make the steps write `new` directly over `old`.
+
+    Return the copies that must follow the steps, one for each pair where that is not safe. If
+    `atomic`, nothing is overwritten until after the last step that could fail or run for long.
+    """
+    uses = collections.defaultdict(list)
+    first_safe = 0
+    for index, step in enumerate(steps):
+        for buffer in (*step.reads, *step.writes):
+            uses[buffer.root()].append(index)
+        if atomic and any(isinstance(x, FallbackStep | LoopStep) for x in step.walk()):
+            first_safe = index + 1
+
+    copies = []
+    for old, new in updates:
+        if not uses[new]:
+            continue
+        first_write = uses[new][0]
+        last_read = max(uses[old], default=-1)
+        writer = steps[first_write]
+        if first_write < first_safe or last_read > first_write:
+            copies.append(CopyStep.between(new, old))
+        elif last_read < first_write or isinstance(writer, CopyStep):
+            new.alias_of = old
+        elif isinstance(writer, FusionGroup) and writer.may_overwrite(old, new):
+            new.alias_of = old
+            writer.in_place = True
+        else:
+            copies.append(CopyStep.between(new, old))
+    return copies
