@@ -1,9 +1,11 @@
-"""The native backend against NumPy: awkward sizes, inputs in any layout, and guard zones.
+"""Compares the native backend with NumPy on random programs, at awkward sizes and in any layout.
 
-Odd seeds are programs of `layouts.py`, whose results must be exact. Even ones are those of
-`programs.py`, around an awkward shape.
+An odd seed gives a program of `layouts.py`, whose results must be exactly equal. An even seed gives
+a program of `programs.py`, which may differ by rounding. `zones.py` surrounds the arrays with guard
+pages, so that an access out of bounds does not pass unseen.
 """
 
+import functools
 import random
 from unittest import mock
 
@@ -14,52 +16,63 @@ from tests.fuzz import comparison, layouts, programs, zones
 from tests.fuzz.comparison import Verdict
 from unified_api.backends.native.runtime import step_table
 
+_MAX_ELEMENTS = 20_000
+
+
+def _is_exact(seed):
+    return seed % 2 == 1
+
 
 def generate(seed):
-    if seed % 2:
+    if _is_exact(seed):
         return layouts.generate(seed)
     choose = random.Random(seed)
-    while not (shape := layouts.awkward_shape(choose, 20_000)):
-        pass
+    shape = ()
+    while not shape:
+        shape = layouts.awkward_shape(choose, _MAX_ELEMENTS)
     return programs.generate(seed, shape)
 
 
 def compare(program):
+    """Return the verdict on a program, and a description of what differed."""
     choose = random.Random(program.seed)
 
-    def run(mode, function, *arguments):
-        if mode == "native-traced":
-            arguments = [
-                zones.disguised(x, choose) if type(x) is np.ndarray else x for x in arguments
-            ]
-        results = ua.Mode(mode).run(function, *arguments)
-        return [*results, *(x.value for x in arguments if isinstance(x, ua.Variable))]
+    def on_native(function, *arguments):
+        arguments = [zones.disguised(x, choose) if type(x) is np.ndarray else x for x in arguments]
+        return _results_and_variables("native-traced", function, *arguments)
 
-    native, eager = (
-        lambda *x, mode=mode: run(mode, *x) for mode in ("native-traced", "numpy-eager")
-    )
-    cold = choose.choice(
-        [step_table._cold_routines, lambda _: (), lambda _: (), set]
-    )  # both of LLVM's levels
+    on_numpy = functools.partial(_results_and_variables, "numpy-eager")
+
+    # Cold routines are not optimized, so varying which are cold tests both of LLVM's levels.
+    none_cold, all_cold = lambda routines: (), set
+    cold = choose.choice([step_table._cold_routines, none_cold, none_cold, all_cold])
     with zones.guarded(choose), mock.patch.object(step_table, "_cold_routines", cold):
-        actual = comparison.outcome(program, native)
-    expected = comparison.outcome(program, eager)
+        actual = comparison.outcome(program, on_native)
+    expected = comparison.outcome(program, on_numpy)
+
     if isinstance(actual, Exception) and isinstance(expected, Exception):
+        # The message and its notes must be those of a traced call.
         expected = comparison.outcome(program, ua.Mode("numpy-traced").run)
-        same = (type(actual), _message(actual)) == (type(expected), _message(expected))
-        return (Verdict.SAME_ERROR, "") if same else (Verdict.DIFFERENT, f"{actual!r} {expected!r}")
+        if _error_details(actual) == _error_details(expected):
+            return Verdict.SAME_ERROR, ""
+        return Verdict.DIFFERENT, f"{actual!r} {expected!r}"
+
     difference = comparison.difference(actual, expected)
-    if program.seed % 2 and not difference:
-        exact = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(actual, expected))
-        difference = None if exact else "the values are close, but should be equal"
-    if (
-        difference
-        and program.seed % 2 == 0
-        and comparison.within_noise(program, actual, expected, eager)
-    ):
-        return Verdict.ROUNDING, ""
-    return (Verdict.DIFFERENT, difference) if difference else (Verdict.SAME, "")
+    is_exact = _is_exact(program.seed)
+    if difference:
+        if not is_exact and comparison.within_noise(program, actual, expected, on_numpy):
+            return Verdict.ROUNDING, ""
+        return Verdict.DIFFERENT, difference
+    if is_exact and not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(actual, expected)):
+        return Verdict.DIFFERENT, "the values are close, but should be equal"
+    return Verdict.SAME, ""
 
 
-def _message(error):
-    return str(error), getattr(error, "__notes__", None)
+def _results_and_variables(mode, function, *arguments):
+    """Run a function, and return its results followed by the values of its variable arguments."""
+    results = ua.Mode(mode).run(function, *arguments)
+    return [*results, *(x.value for x in arguments if isinstance(x, ua.Variable))]
+
+
+def _error_details(error):
+    return type(error), str(error), getattr(error, "__notes__", None)
