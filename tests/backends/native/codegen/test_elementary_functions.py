@@ -33,7 +33,7 @@ def edges(dtype):
 
 
 def arguments(dtype, count):
-    """Of every exponent, near 0 and 1, where `exp` ends, and near multiples of a quarter turn."""
+    """Return floats of every exponent, and more near 0, 1, `exp`'s limits and quarter turns."""
     rng, info = np.random.default_rng(count), np.finfo(dtype)
     uniform = lambda size: rng.uniform(-size, size, count)
     limit = np.log(float(info.max))
@@ -47,7 +47,7 @@ def arguments(dtype, count):
 
 
 def ulps(found, exact):
-    """The error in units of the spacing of the floats around the exact value."""
+    """Return the error in units of the spacing of the floats around the exact value."""
     info = np.finfo(found.dtype)
     if not isinstance(exact, mp.mpf):
         return 0 if np.isnan(found) else np.inf
@@ -58,6 +58,7 @@ def ulps(found, exact):
 
 
 def worst(ours, exact, *arrays):
+    """Return the largest error in ulps, and the arguments that give it."""
     with mp.workprec(120):
         points = zip(native(ours, *arrays), *[x.tolist() for x in arrays])
         return max((ulps(y, exact(*map(mp.mpf, xs))), xs) for y, *xs in points)

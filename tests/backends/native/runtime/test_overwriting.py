@@ -1,4 +1,4 @@
-"""Variables are updated in place, and nobody can tell."""
+"""Variables are updated in place, with no effect on anything else that holds their values."""
 
 import threading
 import tracemalloc

@@ -1,4 +1,4 @@
-"""Native code beside threads, forks, signals and other processors."""
+"""Native code together with threads, forks and signals, and for other processors."""
 
 import os
 import subprocess
@@ -27,10 +27,9 @@ digest = lambda: hashlib.sha1(b"".join(np.asarray(y).tobytes() for y in step(x))
 
 
 def run(script, **environment):
-    command, env = (
-        [sys.executable, "-W", "ignore", "-c", PREAMBLE + script],
-        os.environ | environment,
-    )
+    """Run a script after the preamble in a new process, and return the words that it prints."""
+    command = [sys.executable, "-W", "ignore", "-c", PREAMBLE + script]
+    env = os.environ | environment
     return subprocess.check_output(command, text=True, env=env, timeout=120).split()
 
 

@@ -1,0 +1,57 @@
+"""What is fused, and how much memory and code a program needs."""
+
+import numpy as np
+
+import unified_api as ua
+from unified_api.backends.native.codegen import jit
+from unified_api.backends.native.runtime.executable import Executable
+from unified_api.core.lowering import lower
+
+
+def executable(f, *arrays):
+    return Executable(lower(ua.function(f).trace(*arrays)._program, lambda op: True), {})
+
+
+def test_a_loss_and_its_gradient_are_one_pass():
+    loss = ua.value_and_grad(lambda w, x: ua.sum(ua.log1p(ua.exp(w * x))))
+    graph = ua.function(loss).trace(np.ones(500), np.ones(500))
+    assert ua.debug.fusion_report(graph).startswith("kernels: 1 native, 0 on NumPy\n")
+
+
+def test_pairwise_differences_are_never_stored():
+    energy = lambda x: ua.sum(1 / (1 + ua.sum((x[:, None] - x) ** 2, axis=-1)))
+    assert executable(energy, np.ones((3000, 3)))._table.arena_bytes < 1 << 20
+
+
+def test_code_does_not_grow_with_a_loop_or_with_equal_steps():
+    def routines(f, *arrays):
+        jit._compiled.clear()
+        kept = executable(f, *arrays)
+        return len(jit._compiled), len(kept._table._array)
+
+    def unrolled(w, xs):
+        for x in xs:
+            w = ua.tanh(w @ w + x)
+        return w
+
+    looped = lambda w, xs: ua.scan(lambda w, x: (ua.tanh(w @ w + x), None), w, xs)[0]
+    short, long = ([np.ones((20, 20)), np.ones(n)] for n in (40, 400))
+    assert routines(looped, *short) == routines(looped, *long)
+    assert routines(unrolled, *short)[0] == routines(unrolled, *long)[0]
+
+
+def test_remat_keeps_less():
+    def loss(x, block):
+        for _ in range(8):
+            x = block(x)
+        return ua.sum(x)
+
+    def block(x):
+        for _ in range(8):
+            x = ua.sin(x / ua.max(x))
+        return x
+
+    size = lambda block: (
+        executable(ua.grad(lambda x: loss(x, block)), np.ones(10**5))._table.arena_bytes
+    )
+    assert size(ua.remat(block)) < size(block) / 3

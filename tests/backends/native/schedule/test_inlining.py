@@ -1,0 +1,18 @@
+"""Loops that are compiled, with their bodies, into one routine."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+
+
+@pytest.mark.parametrize("steps", [5, 3_000_000])
+def test_a_check_in_a_compiled_loop_raises_at_its_first_failure(steps):
+    def walk(table, limit):
+        step = lambda s: (s[0] + 1, s[1] + table[ua.maximum(s[0] - limit, 0) * 7])
+        return ua.while_loop(lambda s: s[0] < steps, step, (0, 0.0))[1]
+
+    run = ua.function(walk, backend="native")
+    assert run(np.ones(3), np.int64(steps)) == steps
+    with pytest.raises(IndexError, match=r"index 7 .*\n.*test_inlining\.py"):
+        run(np.ones(3), np.int64(steps - 4))

@@ -1,0 +1,33 @@
+"""The accuracy of long sums, however their loops are ordered and split."""
+
+import math
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((4_000_003,), 0),
+        ((3, 700_001), 1),
+        ((700_001, 3), 0),
+        ((60_001, 64), 0),
+        ((900, 2, 900), (0, 2)),
+    ],
+)
+def test_long_sums_are_as_accurate_as_pairwise_ones(shape, axis, dtype):
+    x = np.full(shape, 0.1, dtype)  # whose rounding errors all lean one way
+    found = np.asarray(ua.function(lambda x: ua.sum(x, axis), backend="native")(x))
+    exact = math.fsum([float(x.flat[0])] * (x.size // found.size))
+    assert abs(found.astype(float) / exact - 1).max() <= 4 * np.finfo(dtype).eps
+
+
+def test_a_long_sum_keeps_its_infinities():
+    x = np.ones((4, 50_000))
+    x[1, 77], x[2, 77], x[2, -1], x[3] = np.inf, np.inf, -np.inf, 1e308
+    found = ua.function(lambda x: ua.sum(x, 1), backend="native")(x)
+    np.testing.assert_array_equal(found, [50_000, np.inf, np.nan, np.inf])
