@@ -1,11 +1,20 @@
-"""`backend="auto"`: answer at once from NumPy, and move to native code when that will pay."""
+"""`backend="auto"`, which answers at once on NumPy, and moves to native code when that will pay.
+
+Each program goes through three phases:
+
+1. It runs on NumPy, until the time that native code might have saved exceeds the estimated time
+   to compile it. A program with a long loop skips this phase.
+2. It is compiled, and native code is timed on the next few calls.
+3. It stays on native code if one of those calls came near NumPy's best time, and otherwise
+   returns to NumPy for good.
+"""
 
 import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.core import Array, Kernel, Program, get_backend
@@ -13,15 +22,18 @@ from unified_api.core import Array, Kernel, Program, get_backend
 # Rough costs, in seconds. They decide only when to compile; a measurement decides what is kept.
 _COMPILE_TIME = 0.1
 _COMPILE_TIME_PER_NODE = 0.0003
-_TIME_PER_OP = 1e-6  # on NumPy, at the least
-_TIME_PER_FLOP = 1e-11
+_TIME_PER_OP = 1e-6  # the least that an op takes on NumPy
+_TIME_PER_FLOP = 1e-11  # in a matrix product
+# Native code gains little on matrix products, but is assumed to save this share of any call.
+_MIN_SAVED_SHARE = 0.2
 
-_TRIALS = 20  # calls in which native code must come near NumPy's best once
-_NEAR = 1.25  # less is noise, or BLAS's threads that still spin
+_TRIAL_CALLS = 20  # native code has this many calls in which to come near NumPy's best time
+# A smaller slowdown than this may be noise, or come from BLAS's threads, which spin for a while.
+_TOLERATED_SLOWDOWN = 1.25
 
 
 class AutoBackend(NumPyBackend):
-    """NumPy for single ops. Each graph is compiled once it has run for long enough."""
+    """Runs single ops on NumPy, and compiles a graph to native code once it has run for long."""
 
     name = "auto"
 
@@ -29,97 +41,128 @@ class AutoBackend(NumPyBackend):
         return self._overwriting(program, {})
 
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel:
-        on_numpy = lambda: NumPyBackend.compile(self, program)
-        return Adaptive(
-            program, on_numpy, lambda: get_backend("native")._overwriting(program, overwrites)
-        )
+        compile_numpy = lambda: NumPyBackend.compile(self, program)
+        compile_native = lambda: get_backend("native")._overwriting(program, overwrites)
+        return AdaptiveKernel(program, compile_numpy, compile_native)
 
 
 @final
-class Adaptive:
-    """Runs on NumPy until what native code would have saved pays for compiling it.
+class AdaptiveKernel:
+    """Runs one program, on NumPy or as native code according to its phase.
 
-    If native code fails, the call and all later ones run on NumPy. Effects are never repeated.
+    If native code fails, that call and all later calls run on NumPy. A call that may already have
+    had an effect raises instead, so that no effect is repeated.
+
+    Attributes:
+        choice: `"numpy"` or `"native"` once the choice is final, and `None` until then.
     """
 
     def __init__(
-        self, program: Program, on_numpy: Callable[[], Kernel], native: Callable[[], Any]
+        self,
+        program: Program,
+        compile_numpy: Callable[[], Kernel],
+        compile_native: Callable[[], Any],
     ) -> None:
         self.choice: str | None = None
-        self._make_numpy, self._make_native = on_numpy, native
-        self._run: Kernel = self._before_compiling
-        nodes, ops, flops = _counts(program)
-        # A long loop repays the compile within its first call.
-        self._debt = _COMPILE_TIME + _COMPILE_TIME_PER_NODE * nodes - _TIME_PER_OP * ops
-        self._matmul_time, self._best, self._trials = _TIME_PER_FLOP * flops, math.inf, 0
+        self._compile_numpy = compile_numpy
+        self._compile_native = compile_native
+        self._run: Kernel = self._run_before_compiling
         self._compiling = threading.Lock()
         self._has_effects = _has_effects(program)
+
+        work = _count_work(program)
+        compile_time = _COMPILE_TIME + _COMPILE_TIME_PER_NODE * work.nodes
+        # The first call's ops count in advance, since a long loop repays the compile in that call.
+        self._time_to_repay = compile_time - _TIME_PER_OP * work.ops_run
+        self._matmul_time = _TIME_PER_FLOP * work.matmul_flops
+        self._best_numpy_time = math.inf
+        self._trials = 0
 
     def __call__(self, *arrays: Array) -> Any:
         return self._run(*arrays)
 
     @functools.cached_property
-    def _on_numpy(self) -> Kernel:
-        return self._make_numpy()
+    def _numpy_kernel(self) -> Kernel:
+        return self._compile_numpy()
 
-    def _before_compiling(self, *arrays: Array) -> Any:
-        if self._debt <= 0 and self._compiling.acquire(blocking=False):
+    def _run_before_compiling(self, *arrays: Array) -> Any:
+        # While one thread compiles, the others carry on with NumPy.
+        if self._time_to_repay <= 0 and self._compiling.acquire(blocking=False):
             try:
-                self._native, self._run = self._make_native(), self._trying_native
-            except Exception:  # nothing has run yet
-                self._settle("numpy", self._on_numpy)
+                self._native_kernel = self._compile_native()
+                self._run = self._run_trial
+            except Exception:  # nothing has run yet, so NumPy can take over
+                self._choose("numpy", self._numpy_kernel)
             finally:
                 self._compiling.release()
             return self._run(*arrays)
-        run, start = self._on_numpy, time.perf_counter()
-        outputs = run(*arrays)
-        elapsed = time.perf_counter() - start
-        self._best = min(self._best, elapsed)
-        self._debt -= max(elapsed - self._matmul_time, elapsed / 5)  # products gain little
-        return outputs
-
-    def _trying_native(self, *arrays: Array) -> Any:
+        kernel = self._numpy_kernel  # the first use compiles it, which must not be timed
         start = time.perf_counter()
-        outputs = self._on_native(*arrays)
-        self._trials += 1
-        if self.choice is None and time.perf_counter() - start < _NEAR * self._best:
-            self._settle("native", self._on_native)
-        elif self.choice is None and self._trials >= _TRIALS:
-            self._settle("numpy", self._on_numpy)
+        outputs = kernel(*arrays)
+        elapsed = time.perf_counter() - start
+        self._best_numpy_time = min(self._best_numpy_time, elapsed)
+        self._time_to_repay -= max(elapsed - self._matmul_time, _MIN_SAVED_SHARE * elapsed)
         return outputs
 
-    def _on_native(self, *arrays: Array) -> Any:
-        try:
-            return self._native(*arrays)
-        except Exception as error:
-            is_midway = hasattr(error, "_midway")
-            if is_midway and not isinstance(error, MemoryError):  # the model's own
-                raise
-            self._settle("numpy", self._on_numpy)
-            if is_midway and self._has_effects:
-                raise
-        return self._run(*arrays)  # now that the traceback has let go of native code's memory
+    def _run_trial(self, *arrays: Array) -> Any:
+        """Time a call of native code, and make the final choice if there is enough evidence."""
+        start = time.perf_counter()
+        outputs = self._run_native(*arrays)
+        self._trials += 1
+        if self.choice is None:
+            elapsed = time.perf_counter() - start
+            if elapsed < _TOLERATED_SLOWDOWN * self._best_numpy_time:
+                self._choose("native", self._run_native)
+            elif self._trials >= _TRIAL_CALLS:
+                self._choose("numpy", self._numpy_kernel)
+        return outputs
 
-    def _settle(self, choice: str, run: Kernel) -> None:
-        self.choice, self._run = choice, run
-        vars(self).pop("_on_numpy", None)  # which frees its temporaries, unless it was chosen
+    def _run_native(self, *arrays: Array) -> Any:
+        """Run native code, and fall back on NumPy after an error that is not the program's own."""
+        try:
+            return self._native_kernel(*arrays)
+        except Exception as error:
+            has_started = hasattr(error, "_midway")  # the native backend marks a step's errors so
+            if has_started and not isinstance(error, MemoryError):
+                raise  # a check or a user's kernel failed, as it would on NumPy
+            self._choose("numpy", self._numpy_kernel)
+            if has_started and self._has_effects:
+                raise
+        # The retry is outside the handler, where the traceback no longer holds native memory.
+        return self._run(*arrays)
+
+    def _choose(self, choice: str, run: Kernel) -> None:
+        """Make the choice final, and free the memory of the kernel that was not chosen."""
+        self.choice = choice
+        self._run = run
+        vars(self).pop("_numpy_kernel", None)
         if choice == "numpy":
-            self._native = run  # which frees native code's, and serves a thread that is on its way
+            # It is replaced and not deleted, since another thread may be about to call it.
+            self._native_kernel = run
 
 
 def _has_effects(program: Program) -> bool:
     return any(node.op.effect or any(map(_has_effects, node.programs)) for node in program.nodes)
 
 
-def _counts(program: Program) -> tuple[int, int, int]:
-    """Its nodes, the ops that a call runs at the least, and the flops of their products."""
-    nodes = ops = len(program.nodes)
+class _WorkCounts(NamedTuple):
+    """The size of a program, with its nested programs, and a lower bound on the work of a call."""
+
+    nodes: int
+    ops_run: int
+    matmul_flops: int
+
+
+def _count_work(program: Program) -> _WorkCounts:
+    nodes = ops_run = len(program.nodes)
     flops = 0
     for node in program.nodes:
-        for inner in map(_counts, node.programs):
-            times = node.attrs.get("length", 0)
-            nodes, ops, flops = nodes + inner[0], ops + times * inner[1], flops + times * inner[2]
+        for nested in map(_count_work, node.programs):
+            repeats = node.attrs.get("length", 0)  # only the body of a `scan` is certain to run
+            nodes += nested.nodes
+            ops_run += repeats * nested.ops_run
+            flops += repeats * nested.matmul_flops
         if node.op.name == "matmul":
             terms = program.specs[node.inputs[0]].dims[-2 if node.attrs["flip_a"] else -1]
             flops += 2 * terms * math.prod(program.specs[node.outputs[0]].dims)
-    return nodes, ops, flops
+    return _WorkCounts(nodes, ops_run, flops)

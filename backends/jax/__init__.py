@@ -1,4 +1,9 @@
-"""The JAX backend: a jitted kernel for each op, and one `jax.jit` program for each graph."""
+"""The JAX backend, which runs each op, and each whole graph, as one function under `jax.jit`.
+
+Only JAX's compiler is used, and never its autodiff. `lowering.py` turns a program into a function
+that JAX can trace, from the kernels that the other modules register. `options.py` and `devices.py`
+wrap `jax.jit`, to keep XLA's arithmetic exact and to choose where it runs.
+"""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -7,11 +12,12 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+# Importing these registers their kernels.
 from unified_api.backends.jax import complex_edges, convolution, linalg, random  # noqa: F401
-from unified_api.backends.jax.devices import find_device, jit
+from unified_api.backends.jax.devices import find_device, jit_on_device
 from unified_api.backends.jax.kernels import registry
 from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
-from unified_api.backends.jax.windows import slide, split_window
+from unified_api.backends.jax.windows import dynamic_slice, dynamic_unslice, split_window
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
@@ -23,18 +29,26 @@ from unified_api.tracing.guards.kernels import remade_when_stale
 
 __all__ = ["JaxBackend"]
 
-_EMBEDDED_SIZE = 1024  # larger constants are passed as arguments, since XLA is slow to compile them
-_OPERAND_LIMIT = 64  # an op run by itself with more operands than this takes too long to compile
+# A constant with more elements is passed as an argument, since XLA is slow to compile it in.
+_MAX_EMBEDDED_SIZE = 1024
+# An eager op with more inputs and outputs runs on NumPy, since it would take too long to compile.
+_MAX_OPERANDS = 64
 
 
 class JaxBackend(Backend):
-    """Runs on `jax.Array`s. 64-bit types are enabled around each call, and never globally."""
+    """Runs on `jax.Array`s. It enables 64-bit types around each call, and never globally.
+
+    Args:
+        device: A `jax.Device`, or a name such as `"gpu"` or `"cpu:1"`. By default an op runs where
+            its inputs are.
+    """
 
     name = "jax"
 
     def __init__(self, device: Any = None) -> None:
         self.device = find_device(device)
-        self._sliders: dict[Hashable, Kernel] = {}
+        self._slice_kernels: dict[Hashable, Kernel] = {}
+        # `jax.Array` is abstract, and JAX does not export the concrete class.
         self.array_types = frozenset({type(jax.device_put(np.zeros((), np.float32)))})
 
     def devices(self) -> tuple[Any, ...]:
@@ -44,15 +58,15 @@ class JaxBackend(Backend):
         if isinstance(array, jax.Array):
             return array
         # JAX may alias a host array and read it after the call returns, so it gets its own copy.
-        # An aligned one saves it from making a second.
         source = np.asarray(array)
         if source.nbytes < LARGE_BYTES:
             return source.copy()
-        np.copyto(copy := aligned_empty(source.shape, source.dtype), source)
+        copy = aligned_empty(source.shape, source.dtype)  # JAX would copy an unaligned array again
+        np.copyto(copy, source)
         return copy
 
     def place(self, array: np.ndarray) -> Array:
-        # What is placed may be cached, so it must be no tracer of a `jax.jit` around us.
+        # The result may be cached, so it must not be a tracer of a user's enclosing `jax.jit`.
         with jax.enable_x64(True), jax.ensure_compile_time_eval():
             return jax.device_put(self.accept(array), self.device)
 
@@ -65,7 +79,7 @@ class JaxBackend(Backend):
 
     @classmethod
     def _admit(cls, array: Array) -> Array:
-        return _without_jax_gradient(array) if isinstance(array, jax.core.Tracer) else array
+        return _refusing_jax_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
     @classmethod
     def _copy(cls, array: Array) -> Array:
@@ -89,71 +103,90 @@ class JaxBackend(Backend):
             return jax.dlpack.from_dlpack(array, copy=copy)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-        operands = len(specs) + len(op.output_specs(specs, attrs))
-        crowded = operands > _OPERAND_LIMIT and not op.rebuild
-        if crowded or (op.host and not has_jax_kernel(op, attrs)):
-            return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
-        if op.name in ("slice", "unslice") and (sliding := self._sliding(op, attrs)):
-            return sliding
-        if has_jax_kernel(op, attrs):
-            make = lambda: as_op_kernel(op, compiled(single_node(op, specs, attrs), self))
-            return remade_when_stale(attrs["op"].jax, make)
-        if op.multiple or not (found := registry.find(op, specs, attrs)):
+        def compile_as_program() -> Kernel:
             return as_op_kernel(op, compiled(single_node(op, specs, attrs), self))
-        return jit(found, op.name, self.device)
 
-    def _sliding(self, op: Op, attrs: Attrs) -> Kernel | None:
-        """A kernel that takes its window's position as data: a loop over `x[i]` compiles once."""
+        operands = len(specs) + len(op.output_specs(specs, attrs))
+        is_slow_to_compile = operands > _MAX_OPERANDS and not op.rebuild  # control flow is exempt
+        if is_slow_to_compile or (op.host and not has_jax_kernel(op, attrs)):
+            return self._on_host(op, NumPyBackend().kernel(op, specs, attrs))
+        if has_jax_kernel(op, attrs):
+            # JAX traces the user's function, so it is compiled again if what it reads changes.
+            return remade_when_stale(attrs["op"].jax, compile_as_program)
+        if op.name in ("slice", "unslice"):
+            slice_kernel = self._dynamic_slice_kernel(op, attrs)
+            if slice_kernel:
+                return slice_kernel
+        function = None if op.multiple else registry.find(op, specs, attrs)
+        if function is None:
+            return compile_as_program()
+        return jit_on_device(function, op.name, self.device)
+
+    def _dynamic_slice_kernel(self, op: Op, attrs: Attrs) -> Kernel | None:
+        """Return a kernel for `slice` or `unslice` that shares its code with equal-sized windows.
+
+        So a Python loop over `x[i]` compiles once. The result is `None` for a strided window.
+        """
         extents, starts = split_window(attrs["window"])
         if extents is None:
             return None
         key = (extents, attrs.get("shape"))
-        if key not in self._sliders:
-            self._sliders[key] = jit(functools.partial(slide, *key), op.name, self.device)
-        return functools.partial(self._sliders[key], self.place(np.array(starts, np.int64)))
+        if key not in self._slice_kernels:
+            if op.name == "slice":
+                function = functools.partial(dynamic_slice, extents)
+            else:
+                function = functools.partial(dynamic_unslice, extents, attrs["shape"])
+            self._slice_kernels[key] = jit_on_device(function, op.name, self.device)
+        return functools.partial(self._slice_kernels[key], self.place(np.array(starts, np.int64)))
 
-    def _on_host(self, op: Op, kernel: Kernel) -> Kernel:
+    def _on_host(self, op: Op, numpy_kernel: Kernel) -> Kernel:
+        """Wrap a kernel of the NumPy backend so that it takes and returns JAX's arrays."""
+
         def run(*arrays: Array) -> Any:
-            result = kernel(*map(np.asarray, arrays))
+            result = numpy_kernel(*map(np.asarray, arrays))
             return [self.place(y) for y in result] if op.multiple else self.place(result)
 
         return run
 
     def compile(self, program: Program) -> Kernel:
-        launch, finish = self.stages(program)
-        return (lambda *arrays: finish(launch(*arrays))) if program.observable else launch
-
-    def stages(self, program: Program) -> tuple[Kernel, Kernel]:
-        """A function that compiles and starts the program, and one that raises its errors."""
         program, failures = prepare(program)
-        large = {value: x for value, x in program.constants.items() if x.size > _EMBEDDED_SIZE}
+        launch = self._jit_program(program)
+        if failures is None:  # nothing can fail, so the call need not wait for the results
+            return launch
 
-        def graph(*arrays: Array) -> Any:
-            return evaluate(program, *arrays[len(large) :], given=dict(zip(large, arrays)))
-
-        def finish(results: Sequence[Array]) -> Sequence[Array]:
-            if failures is None:
-                return results
-            if isinstance(results[-1], jax.core.Tracer):
+        def run(*arrays: Array) -> Any:
+            *outputs, status = launch(*arrays)
+            if isinstance(status, jax.core.Tracer):
                 raise BackendError(
                     "this op or graph can fail or has an effect, which we cannot wait for inside "
                     "a JAX transform. Give the transform ua.export.to_jax(graph) instead."
                 )
-            failures.check(results[-1])
-            return results[:-1]
+            failures.check(status)
+            return outputs
 
-        call = jit(graph, "graph", self.device)
-        return functools.partial(call, *map(self.place, large.values())) if large else call, finish
+        return run
+
+    def _jit_program(self, program: Program) -> Kernel:
+        """Return a jitted function of a prepared program's inputs."""
+        large = {value: x for value, x in program.constants.items() if x.size > _MAX_EMBEDDED_SIZE}
+
+        def graph(*arrays: Array) -> Any:
+            constants, inputs = arrays[: len(large)], arrays[len(large) :]
+            return evaluate(program, *inputs, passed_constants=dict(zip(large, constants)))
+
+        call = jit_on_device(graph, "graph", self.device)
+        return functools.partial(call, *map(self.place, large.values())) if large else call
 
 
 @jax.custom_jvp
-def _without_jax_gradient(x: Array) -> Array:
+def _refusing_jax_gradient(x: Array) -> Array:
+    """Return `x`, but raise if JAX's own autodiff is differentiating it."""
     return x
 
 
-@_without_jax_gradient.defjvp
+@_refusing_jax_gradient.defjvp
 def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise GradientError(
         "JAX is differentiating our ops by its own rules, which know nothing of ua.stop_gradient, "
-        "custom gradients or our slopes at kinks. Give it ua.export.to_jax(graph) instead."
+        "custom gradients or our derivatives at kinks. Give it ua.export.to_jax(graph) instead."
     )

@@ -1,7 +1,8 @@
-"""Calling NumPy code from inside an XLA program.
+"""Calls an op's host code, which is written in NumPy, from inside an XLA program.
 
-A callback may run on a thread where 64-bit types are not enabled, and JAX then narrows what
-crosses. So 64-bit values cross as 32-bit words.
+A callback may run on a thread where 64-bit types are not enabled, and JAX then narrows its
+arguments and results to 32 bits. So arrays of 64-bit numbers cross *packed*: as their bits, in an
+extra last axis of uint32 words.
 """
 
 from collections.abc import Sequence
@@ -16,18 +17,24 @@ from jax.experimental import io_callback
 
 from unified_api.core import Array, DType, Node, TensorSpec, dtypes
 
+_WORD_BYTES = 4
+
 
 def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
-    """The outputs of a node's host kernel, which must not raise."""
-    kernel, signature = node.op.host, [(x.shape, x.dtype) for x in inputs]
+    """Trace a call of a node's host code, which must not raise. `specs` describe its outputs."""
+    kernel = node.op.host
     assert kernel is not None
+    input_types = [(x.shape, x.dtype) for x in inputs]
 
     def callback(*packed: Array) -> list[np.ndarray]:
-        arrays = [_from_words(np.asarray(x), *s) for x, s in zip(packed, signature)]
-        return list(map(_to_words, kernel(*arrays, **node.attrs)))
+        arrays = [
+            _unpack_on_host(np.asarray(x), shape, dtype)
+            for x, (shape, dtype) in zip(packed, input_types)
+        ]
+        return list(map(_pack_on_host, kernel(*arrays, **node.attrs)))
 
-    pure = partial(jax.pure_callback, vmap_method="sequential")
-    call: Any = io_callback if node.op.effect else pure
+    pure_callback = partial(jax.pure_callback, vmap_method="sequential")
+    call: Any = io_callback if node.op.effect else pure_callback
     results = call(callback, list(map(_packed_spec, specs)), *map(_pack, inputs))
     return list(map(_unpack, results, specs))
 
@@ -35,7 +42,7 @@ def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) 
 def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:
     if spec.dtype not in dtypes.DOUBLE:
         return jax.ShapeDtypeStruct(spec.dims, spec.dtype)
-    return jax.ShapeDtypeStruct((*spec.dims, spec.dtype.itemsize // 4), np.uint32)
+    return jax.ShapeDtypeStruct((*spec.dims, spec.dtype.itemsize // _WORD_BYTES), np.uint32)
 
 
 def _pack(x: Array) -> Array:
@@ -44,19 +51,20 @@ def _pack(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.uint32) if x.dtype in dtypes.DOUBLE else x
 
 
-def _unpack(words: Array, spec: TensorSpec) -> Array:
+def _unpack(packed: Array, spec: TensorSpec) -> Array:
     if spec.dtype is dtypes.complex128:
-        parts = (lax.bitcast_convert_type(w, np.float64) for w in (words[..., :2], words[..., 2:]))
-        return lax.complex(*parts)
-    return lax.bitcast_convert_type(words, spec.dtype) if spec.dtype in dtypes.DOUBLE else words
+        real = lax.bitcast_convert_type(packed[..., :2], np.float64)
+        imag = lax.bitcast_convert_type(packed[..., 2:], np.float64)
+        return lax.complex(real, imag)
+    return lax.bitcast_convert_type(packed, spec.dtype) if spec.dtype in dtypes.DOUBLE else packed
 
 
-def _from_words(words: np.ndarray, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-    # A copy, since XLA reuses its buffer and the kernel may keep what it is given.
-    return np.array(words, order="C").reshape(-1).view(dtype).reshape(shape)
-
-
-def _to_words(array: np.ndarray) -> np.ndarray:
+def _pack_on_host(array: np.ndarray) -> np.ndarray:
     if array.dtype not in dtypes.DOUBLE:
         return array
-    return np.ravel(array).view(np.uint32).reshape(*array.shape, array.itemsize // 4)
+    return np.ravel(array).view(np.uint32).reshape(*array.shape, array.itemsize // _WORD_BYTES)
+
+
+def _unpack_on_host(packed: np.ndarray, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    # This copies, since XLA reuses its buffer and the host code may keep what it is given.
+    return np.array(packed, order="C").reshape(-1).view(dtype).reshape(shape)

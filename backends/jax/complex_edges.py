@@ -1,4 +1,8 @@
-"""Complex functions on their branch cuts, and at infinities and NaN, where XLA departs from C99."""
+"""Kernels that give complex functions the results of C99 where XLA departs from them.
+
+There are two such places. On a branch cut, the sign of a zero picks the side, which XLA ignores.
+At zeros, infinities and NaN, the result is looked up in a table that the NumPy backend fills.
+"""
 
 import functools
 import math
@@ -11,42 +15,62 @@ from unified_api.backends.jax.kernels import kernel
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.core import OPS, Array, DType, dtypes, make_spec
 
-# The sign of each part of the result, relative to the same part of the input; 0 if it is not tied
-# to that. On a cut this is how a zero's sign picks the side, which XLA ignores.
-_SIGNS = {
-    **dict.fromkeys(("asin", "asinh", "atan", "atanh"), (1, 1)),
-    **dict.fromkeys(("acosh", "sqrt"), (0, 1)),
-    "acos": (0, -1),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10"), (0, 0)),
-    **dict.fromkeys(("abs", "sin", "cos", "tan", "sinh", "cosh", "tanh"), (0, 0)),
+# For each function, how the signs of its result's real and imaginary parts follow from the signs of
+# the same parts of its input.
+_SAME, _OPPOSITE, _UNRELATED = 1, -1, 0
+_WITHOUT_SIGN_RULE = "exp expm1 log log1p log2 log10 abs sin cos tan sinh cosh tanh"
+_SIGN_RULES = {
+    **dict.fromkeys(("asin", "asinh", "atan", "atanh"), (_SAME, _SAME)),
+    **dict.fromkeys(("acosh", "sqrt"), (_UNRELATED, _SAME)),
+    "acos": (_UNRELATED, _OPPOSITE),
+    **dict.fromkeys(_WITHOUT_SIGN_RULE.split(), (_UNRELATED, _UNRELATED)),
 }
-_KINDS = (0.0, 1.0, math.inf, -0.0, -1.0, -math.inf, math.nan)
+
+# An example of each category of real number. A category is an index into this tuple.
+_CATEGORY_EXAMPLES = (0.0, 1.0, math.inf, -0.0, -1.0, -math.inf, math.nan)
+_ORDINARY, _INFINITE, _NAN = 1, 2, 6
+_NEGATIVE_OFFSET = 3  # from a positive number's category to its negation's
 
 
-def _kernel(name: str, z: Array) -> Array:
+def _evaluate(name: str, z: Array) -> Array:
+    """Apply `jax.numpy`'s function of this name, and correct its result if `z` is complex."""
     y = getattr(jnp, name)(z)
     if z.dtype not in dtypes.COMPLEX:
         return y
-    if any(signs := _SIGNS[name]):
-        parts = zip((y.real, y.imag), (z.real, z.imag), signs)
-        y = lax.complex(*[jnp.copysign(a, b if s > 0 else -b) if s else a for a, b, s in parts])
-    # With a NaN, or with only zeros and infinities, the kinds of the parts decide the result.
-    row, column = _kind(z.real), _kind(z.imag)
-    decided = jnp.isnan(z) | ((row % 3 != 1) & (column % 3 != 1))
-    return jnp.where(decided, jnp.asarray(_special_values(name, z.dtype))[row, column], y)
+    real_rule, imag_rule = _SIGN_RULES[name]
+    if (real_rule, imag_rule) != (_UNRELATED, _UNRELATED):
+        real = _apply_sign_rule(real_rule, y.real, z.real)
+        imag = _apply_sign_rule(imag_rule, y.imag, z.imag)
+        y = lax.complex(real, imag)
+    # With a NaN, or with only zeros and infinities, the categories of the parts decide the result.
+    row, column = _category(z.real), _category(z.imag)
+    is_special = jnp.isnan(z) | (_is_not_ordinary(row) & _is_not_ordinary(column))
+    return jnp.where(is_special, jnp.asarray(_special_values(name, z.dtype))[row, column], y)
 
 
-def _kind(x: Array) -> Array:
-    """Where in `_KINDS` each element belongs."""
-    size = jnp.where(jnp.isinf(x), 2, x != 0)
-    return jnp.where(jnp.isnan(x), 6, size + 3 * jnp.signbit(x))
+def _apply_sign_rule(rule: int, result_part: Array, input_part: Array) -> Array:
+    if rule == _UNRELATED:
+        return result_part
+    return jnp.copysign(result_part, input_part if rule == _SAME else -input_part)
+
+
+def _category(x: Array) -> Array:
+    """Return, for each element, the index of the one of `_CATEGORY_EXAMPLES` that it is like."""
+    unsigned = jnp.where(jnp.isinf(x), _INFINITE, jnp.where(x != 0, _ORDINARY, 0))
+    signed = jnp.where(jnp.signbit(x), unsigned + _NEGATIVE_OFFSET, unsigned)
+    return jnp.where(jnp.isnan(x), _NAN, signed)
+
+
+def _is_not_ordinary(category: Array) -> Array:
+    return category % _NEGATIVE_OFFSET != _ORDINARY
 
 
 @functools.cache
 def _special_values(name: str, dtype: DType) -> Array:
-    """What the NumPy backend gives for each pair of kinds."""
-    grid = np.array([[complex(a, b) for b in _KINDS] for a in _KINDS], dtype)
+    """Return the NumPy backend's results, by the categories of the real and imaginary parts."""
+    examples = _CATEGORY_EXAMPLES
+    grid = np.array([[complex(real, imag) for imag in examples] for real in examples], dtype)
     return NumPyBackend().kernel(OPS[name], [make_spec(grid.shape, dtype)], {})(grid)
 
 
-kernel.update({name: functools.partial(_kernel, name) for name in _SIGNS})
+kernel.update({name: functools.partial(_evaluate, name) for name in _SIGN_RULES})

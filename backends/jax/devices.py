@@ -1,8 +1,9 @@
-"""Where a jitted function runs: on a chosen device, or on the mesh of its sharded inputs.
+"""Decides where a jitted function runs: on a chosen device, or on the mesh of its sharded inputs.
 
-On a mesh's Explicit axes JAX refuses any op whose result could be sharded in several ways, such as
-the product in a weight's gradient. So such arrays are viewed with Auto axes, which leave the choice
-to XLA, and the results are viewed back. Neither step moves any data.
+A JAX mesh has Explicit or Auto axes. On Explicit axes, JAX refuses any op whose result could be
+sharded in several ways, such as the product in a weight's gradient. So such arrays are viewed on a
+mesh with Auto axes, which leave the choice to XLA, and the results are viewed back on the user's
+mesh. Neither step moves any data.
 """
 
 import contextlib
@@ -14,49 +15,62 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from unified_api.backends.jax.options import exact_jit, is_nested
+from unified_api.backends.jax.options import exact_jit, is_nested_jit_error
 from unified_api.core import Array, Kernel
 from unified_api.errors import BackendError
 
 
 class _ExplicitAxes(BackendError):
-    """Stops a JAX trace that has met them. Users see it only if there is no one mesh to view."""
+    """Stops a JAX trace that has met Explicit axes, so that the call can be retried on Auto axes.
+
+    Users see it only if the retry fails too, because the arrays are traced or on several meshes.
+    """
 
 
 def find_device(device: Any) -> Any:
-    """The `jax.Device` for one, or for a name such as `"gpu"` or `"cpu:1"`."""
+    """Look up a name such as `"gpu"` or `"cpu:1"`. Return a `jax.Device` or `None` as it is."""
     if device is None or isinstance(device, jax.Device):
         return device
-    if isinstance(device, str) and (match := re.fullmatch(r"([a-z]+)(?::([0-9]+))?", device)):
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", device) if isinstance(device, str) else None
+    if match:
+        platform, number = match.groups()
         with contextlib.suppress(RuntimeError, IndexError):
-            return jax.local_devices(backend=match[1])[int(match[2] or 0)]
+            return jax.local_devices(backend=platform)[int(number or 0)]
     names = [f"{each.platform}:{index}" for index, each in enumerate(jax.local_devices())]
     raise BackendError(f"JAX has no device {device!r}; pass a jax.Device, or one of {names}")
 
 
-def jit(function: Kernel, name: str, device: Any) -> Kernel:
-    """`jax.jit` with 64-bit types enabled. Without a device, it runs where its inputs are."""
+def jit_on_device(function: Kernel, name: str, device: Any) -> Kernel:
+    """Return the function jitted under a name, with 64-bit types enabled during each call.
+
+    If `device` is `None`, it runs where its inputs are.
+    """
 
     def traced(*arrays: Array) -> Any:
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-        if any(map(_is_explicit, meshes)):
-            raise _ExplicitAxes("arrays with Explicit axes must be concrete, and on one mesh")
+        if any(map(_has_explicit_axes, meshes)):
+            raise _ExplicitAxes(
+                "arrays that are sharded over Explicit axes must all be on one mesh, and cannot be "
+                "tracers of a JAX transform; use a mesh with Auto axes instead"
+            )
         return function(*arrays)
 
     traced.__name__ = name
-    jitted = exact_jit(traced) if device is None else _jit_on(device, traced)
-    target, enable_x64 = getattr(jitted, "outermost", jitted), jax.enable_x64
+    jitted = exact_jit(traced) if device is None else _jit_on_one_device(traced, device)
+    # Every eager op passes through `call`, so it skips `exact_jit`'s wrapper where it can, and
+    # looks at its inputs' meshes only after a trace has met Explicit axes.
+    target = getattr(jitted, "outermost", jitted)
+    enable_x64 = jax.enable_x64
 
     def call(*arrays: Array) -> Any:
-        # Inputs are looked at only once a trace has asked for that, so other calls pay nothing.
         nonlocal target
         with enable_x64(True):
             try:
                 return target(*arrays)
             except _ExplicitAxes:
-                target = functools.partial(_with_auto_axes, jitted)
+                target = functools.partial(_call_on_auto_axes, jitted)
             except ValueError as error:
-                if not is_nested(error):
+                if not is_nested_jit_error(error):
                     raise
                 return jitted(*arrays)
             return target(*arrays)
@@ -64,31 +78,35 @@ def jit(function: Kernel, name: str, device: Any) -> Kernel:
     return call
 
 
-def _jit_on(device: Any, function: Kernel) -> Kernel:
-    there = jax.sharding.make_single_device_sharding(device)
-    jitted = exact_jit(function, device.platform, out_shardings=there)
+def _jit_on_one_device(function: Kernel, device: Any) -> Kernel:
+    """Return the function jitted for a device, to which it first moves its inputs."""
+    sharding = jax.sharding.make_single_device_sharding(device)
+    jitted = exact_jit(function, device.platform, out_shardings=sharding)
 
-    def brought(x: Array) -> Array:
-        return jax.device_put(x, there) if isinstance(x, jax.Array) and x.sharding != there else x
+    def move(x: Array) -> Array:
+        is_elsewhere = isinstance(x, jax.Array) and x.sharding != sharding
+        return jax.device_put(x, sharding) if is_elsewhere else x
 
-    return lambda *arrays: jitted(*map(brought, arrays))
+    return lambda *arrays: jitted(*map(move, arrays))
 
 
-def _with_auto_axes(jitted: Kernel, *arrays: Array) -> Any:
-    ambient = jax.sharding.get_mesh()
-    meshes: Sequence[Any] = [*map(_mesh_of, arrays), ambient]
-    mesh = next(filter(_is_explicit, meshes), None)
+def _call_on_auto_axes(jitted: Kernel, *arrays: Array) -> Any:
+    """Call a jitted function with the first mesh that has Explicit axes replaced by an Auto one."""
+    ambient_mesh = jax.sharding.get_mesh()
+    meshes: Sequence[Any] = [*map(_mesh_of, arrays), ambient_mesh]
+    mesh = next(filter(_has_explicit_axes, meshes), None)
     if mesh is None:
         return jitted(*arrays)
-    auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    viewed = [_viewed(x, mesh, auto) for x in arrays]
-    with contextlib.nullcontext() if ambient.empty else jax.set_mesh(auto):
-        results = jitted(*viewed)
-    return jax.tree.map(lambda y: _viewed(y, auto, mesh), results)
+    axis_types = (AxisType.Auto,) * len(mesh.axis_names)
+    auto_mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=axis_types)
+    views = [_view_on_mesh(x, mesh, auto_mesh) for x in arrays]
+    with contextlib.nullcontext() if ambient_mesh.empty else jax.set_mesh(auto_mesh):
+        results = jitted(*views)
+    return jax.tree.map(lambda y: _view_on_mesh(y, auto_mesh, mesh), results)
 
 
-def _viewed(x: Array, old: Mesh, new: Mesh) -> Array:
-    """The same shards on a mesh that differs only in its axes' types."""
+def _view_on_mesh(x: Array, old: Mesh, new: Mesh) -> Array:
+    """If `x` is on the old mesh, return its shards on the new, which differs only in axis types."""
     if _mesh_of(x) != old:
         return x
     shards = [shard.data for shard in x.addressable_shards]
@@ -97,8 +115,9 @@ def _viewed(x: Array, old: Mesh, new: Mesh) -> Array:
 
 
 def _mesh_of(x: Array) -> Any:
+    """Return the mesh that an array is sharded over, or `None`."""
     return getattr(getattr(x, "sharding", None), "mesh", None)
 
 
-def _is_explicit(mesh: Any) -> bool:
+def _has_explicit_axes(mesh: Any) -> bool:
     return mesh is not None and AxisType.Explicit in mesh.axis_types

@@ -1,4 +1,9 @@
-"""The kernels that JAX does not share with NumPy, or where it departs from the standard."""
+"""The JAX backend's registry, with the kernels for which JAX needs code of its own.
+
+Either JAX's interface differs from NumPy's here, or its result departs from the Array API standard.
+The kernels run while JAX traces. Some take extra care in a *defensive* trace, which is one that XLA
+will compile with its default options, and so may rewrite unsafely; see `options.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,25 +25,29 @@ kernel = registry.kernel
 
 @kernel
 def astype(x: Array, dtype: dtypes.DType) -> Array:
-    # XLA turns a product with a converted bool into a choice, which makes `False * inf` 0.
-    hide = x.dtype == dtypes.bool and dtype in dtypes.INEXACT
-    return (x.astype(dtypes.uint8) if hide else x).astype(dtype)
+    if x.dtype == dtypes.bool and dtype in dtypes.INEXACT:
+        # XLA turns a product with a converted bool into a selection, which makes `False * inf` 0.
+        x = x.astype(dtypes.uint8)
+    return x.astype(dtype)
 
 
 @kernel
 def second_run(*arrays: Array) -> tuple[Array, ...]:
+    """Hide the inputs of a `remat`'s recomputation, so that XLA cannot reuse the first run."""
     return tuple(lax.optimization_barrier(arrays))
 
 
 @kernel
 def divide(a: Array, b: Array) -> Array:
-    # XLA would multiply by the reciprocal of a divisor that it can see is broadcast.
-    return jnp.divide(a, opaque(jnp.broadcast_arrays(a, b)[1]) if is_defensive() else b)
+    if is_defensive():
+        # XLA would multiply by the reciprocal of a divisor that it can see is broadcast.
+        b = opaque(jnp.broadcast_arrays(a, b)[1])
+    return jnp.divide(a, b)
 
 
-# Each reduction's start, and its step in a form that XLA does not know. It hands the usual forms to
-# a library which drops NaN, gives wrong sums and crashes at high ranks.
-_DISGUISED = {
+# Each reduction's initial value, and its step in a form that XLA does not recognize. By default XLA
+# hands the usual forms to a library that drops NaN, gives wrong sums and crashes at high ranks.
+_DISGUISED_REDUCTIONS = {
     "sum": (0.0, lambda a, b: a - opaque(-b)),
     "max": (-math.inf, lambda a, b: -opaque(lax.min(opaque(-a), opaque(-b)))),
     "min": (math.inf, lambda a, b: -opaque(lax.max(opaque(-a), opaque(-b)))),
@@ -48,29 +57,30 @@ _DISGUISED = {
 def _reduce(name: str, x: Array, axes: Ints, keepdims: bool) -> Array:
     if not is_defensive() or x.dtype not in dtypes.FLOATING:
         return shared[name](jnp, x, axes, keepdims)
-    start, step = _DISGUISED[name]
+    initial, step = _DISGUISED_REDUCTIONS[name]
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    found = lax.reduce(wide, jnp.asarray(start, wide.dtype), step, axes).astype(x.dtype)
-    return jnp.expand_dims(found, axes) if keepdims else found
+    result = lax.reduce(wide, jnp.asarray(initial, wide.dtype), step, axes).astype(x.dtype)
+    return jnp.expand_dims(result, axes) if keepdims else result
 
 
-kernel.update({name: partial(_reduce, name) for name in _DISGUISED})
+kernel.update({name: partial(_reduce, name) for name in _DISGUISED_REDUCTIONS})
 
 
 @kernel
 def atan2(y: Array, x: Array) -> Array:
-    # The compiler folds two constant zeros to NaN.
+    # XLA would fold two constant zeros to NaN.
     at_origin = jnp.copysign(jnp.signbit(x) * jnp.asarray(math.pi, x.dtype), y)
     return jnp.where((y == 0) & (x == 0), at_origin, jnp.atan2(y, x))
 
 
 @kernel
 def unslice(part: Array, window: Window, shape: Ints) -> Array:
+    """Return zeros of this `shape` with `part` in the window, by padding the part."""
     if not part.size:
         return jnp.zeros(shape, part.dtype)
     ranges = [(each, 1, 1) if isinstance(each, int) else each for each in window]
     part = part.reshape((*(count for _, count, _ in ranges), *shape[len(window) :]))
-    widths = [(0, 0, 0)] * len(shape)
+    widths = [(0, 0, 0)] * len(shape)  # before, after and between the elements of each axis
     for axis, (start, count, step) in enumerate(ranges):
         first, last = sorted((start, start + (count - 1) * step))
         part = part if step > 0 else jnp.flip(part, axis)
@@ -83,44 +93,51 @@ def gather(x: Array, *indices: Array) -> Array:
     if 0 in x.shape[: len(indices)]:  # then no index is valid, and JAX refuses even to trace it
         shape = jnp.broadcast_shapes(*[index.shape for index in indices])
         return jnp.zeros((*shape, *x.shape[len(indices) :]), x.dtype)
-    return x.at[indices].get(mode="clip")
+    return x.at[indices].get(mode="clip")  # a separate check reports an index that is out of range
 
 
-def _scatter(how: str, x: Array, updates: Array, *indices: Array) -> Array:
-    wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # or many repeats stall
+def _scatter(method: str, x: Array, updates: Array, *indices: Array) -> Array:
+    """Combine each update with the element at its index, by the named method of `x.at[...]`."""
     if not x.size:
         return x
-    combined: Array = getattr(x.astype(wide).at[indices], how)(updates.astype(wide))
-    return combined.astype(x.dtype)
+    # A half-precision total would stop growing if one element had many updates.
+    total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
+    combine = getattr(x.astype(total_dtype).at[indices], method)
+    return combine(updates.astype(total_dtype)).astype(x.dtype)
 
 
-kernel.update({f"scatter_{h}": partial(_scatter, h) for h in ("add", "multiply", "max", "min")})
+for _method in ("add", "multiply", "max", "min"):
+    kernel[f"scatter_{_method}"] = partial(_scatter, _method)
 
 
 @kernel
 def matmul(a: Array, b: Array, flip_a: bool, flip_b: bool) -> Array:
-    # Accelerators default to fewer bits than float32 has, which NumPy would not agree with.
+    """Return a matrix product. `flip_a` and `flip_b` say which factors to transpose first."""
+    # Accelerators default to fewer bits than float32 has, and so would disagree with NumPy.
     precision = lax.Precision.HIGHEST
-    if a.shape[:-2] != b.shape[:-2]:
+    if a.shape[:-2] != b.shape[:-2]:  # `dot_general` does not broadcast
         return jnp.matmul(a.mT if flip_a else a, b.mT if flip_b else b, precision=precision)
     batch = tuple(range(a.ndim - 2))
-    contracted = ((a.ndim - 1 - flip_a,), (b.ndim - 2 + flip_b,))
+    a_axis = a.ndim - 2 if flip_a else a.ndim - 1
+    b_axis = b.ndim - 1 if flip_b else b.ndim - 2
+    contracted = ((a_axis,), (b_axis,))
     return lax.dot_general(a, b, (contracted, (batch, batch)), precision=precision)
 
 
-def _search(find: Callable[..., Array]) -> Callable[..., Array]:
-    def search(x: Array, axes: Ints, keepdims: bool) -> Array:
-        kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-        x, axis = (x, axes[0]) if len(axes) == 1 else (x.ravel(), 0)
-        # JAX expands this op only as it compiles, and the caller of an exported graph may do that
-        # without 64-bit types.
-        index = jnp.int32 if x.shape[axis] < 2**31 else jnp.int64
-        return find(x, axis, index).astype(jnp.int64).reshape(kept)
+def _arg_reduce(find: Callable[..., Array], x: Array, axes: Ints, keepdims: bool) -> Array:
+    """Run `lax.argmax` or `lax.argmin` over `axes`, which are either one axis or all of them."""
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    if len(axes) == 1:
+        (axis,) = axes
+    else:
+        x, axis = x.ravel(), 0
+    # JAX expands this op only as it compiles, and the caller of an exported graph may do that
+    # without 64-bit types.
+    index_dtype = jnp.int32 if x.shape[axis] < 2**31 else jnp.int64
+    return find(x, axis, index_dtype).astype(jnp.int64).reshape(shape)
 
-    return search
 
-
-kernel.update(argmax=_search(lax.argmax), argmin=_search(lax.argmin))
+kernel.update(argmax=partial(_arg_reduce, lax.argmax), argmin=partial(_arg_reduce, lax.argmin))
 
 
 @kernel
@@ -130,31 +147,34 @@ def set_slice(x: Array, part: Array, window: Window) -> Array:
 
 @kernel
 def scatter_set(x: Array, updates: Array, *indices: Array) -> Array:
-    shape = updates.shape[: updates.ndim - x.ndim + len(indices)]
+    """Return `x` with the updates at their indices. The last update wins if an index repeats."""
     if not x.size or not updates.size:
         return x
-    if math.prod(shape) == 1:
+    index_shape = updates.shape[: updates.ndim - x.ndim + len(indices)]
+    if math.prod(index_shape) == 1:
         return x.at[indices].set(updates)
     # XLA writes repeated indices in any order, so all but the last are sent out of range.
-    order = jnp.arange(math.prod(shape)).reshape(shape)
-    last = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices].max(order)
-    first = jnp.where(last[indices] == order, indices[0], x.shape[0])
-    return x.at[(first, *indices[1:])].set(updates, mode="drop")
+    order = jnp.arange(math.prod(index_shape)).reshape(index_shape)
+    last_writer = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices].max(order)
+    leading_index = jnp.where(last_writer[indices] == order, indices[0], x.shape[0])
+    return x.at[(leading_index, *indices[1:])].set(updates, mode="drop")
 
 
 @kernel
 def sign(x: Array) -> Array:
-    return jnp.where(x == 0, 0, jnp.sign(x))
+    return jnp.where(x == 0, 0, jnp.sign(x))  # JAX would keep the sign of -0.0
 
 
 @kernel
 def remainder(a: Array, b: Array) -> Array:
+    """Give a float result the sign of the divisor even if it is zero, as the standard asks."""
     result = jnp.remainder(a, b)
     return result if a.dtype in dtypes.INTEGRAL else jnp.copysign(result, b)
 
 
 @kernel
 def logaddexp(a: Array, b: Array) -> Array:
+    """Compute in at least float32, so that a half-precision result is rounded only once."""
     wide = jnp.promote_types(a.dtype, jnp.float32)
     return jnp.logaddexp(a.astype(wide), b.astype(wide)).astype(a.dtype)
 
@@ -162,15 +182,18 @@ def logaddexp(a: Array, b: Array) -> Array:
 @kernel
 def pow_(a: Array, b: Array) -> Array:
     if a.dtype in dtypes.COMPLEX:
-        nan = complex(math.nan, math.nan)  # to which XLA raises 1 and gets 1
-        return jnp.where((a == 0) & (b.real > 0), 0, jnp.where(jnp.isnan(b), nan, jnp.pow(a, b)))
+        # XLA would give 1 for `1 ** nan`.
+        power = jnp.where(jnp.isnan(b), complex(math.nan, math.nan), jnp.pow(a, b))
+        return jnp.where((a == 0) & (b.real > 0), 0, power)
     if a.dtype in dtypes.FLOATING:
         return jnp.pow(a, b)
-    power = jnp.ones_like(a)  # JAX's own reads only the lowest six bits of the exponent
+    # JAX's integer power reads only the lowest six bits of the exponent, so square and multiply.
+    power = jnp.ones_like(a)
     for bit in range(8 * a.dtype.itemsize):
-        power, a = jnp.where((b >> bit) & 1, power * a, power), a * a
+        power = jnp.where((b >> bit) & 1, power * a, power)
+        a = a * a
     return power
 
 
-# Its other special functions lose digits in a tail or near a zero, so their definitions run.
+# JAX's other special functions lose digits in a tail or near a zero, so their definitions run.
 kernel.update(erfc=special.erfc, ndtri=special.ndtri, i0e=special.i0e, i1e=special.i1e)

@@ -1,4 +1,8 @@
-"""A program as a function that JAX can trace, including its control flow and its host code."""
+"""Runs a program under a JAX trace, including its control flow and its host code.
+
+`prepare` lowers a program for JAX, once. `evaluate` then applies each node's kernel to JAX's
+tracers. The backend and `export.to_jax` both use this pair.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,12 +22,16 @@ from unified_api.tracing.nested.custom_op import check_results, custom_op_op
 
 
 def has_jax_kernel(op: Op, attrs: Attrs) -> bool:
-    """Whether this is a custom op with a kernel in `jax.numpy`."""
+    """Return whether this is a custom op whose author gave it a kernel in `jax.numpy`."""
     return op is custom_op_op and attrs["op"].jax is not None
 
 
 def prepare(program: Program) -> tuple[Program, Failures | None]:
-    """The program as `evaluate` takes it. XLA cannot raise, so if it can fail it gives a status."""
+    """Return the program in the form that `evaluate` takes, and its failures if it has any.
+
+    XLA cannot raise. So a program that can fail, or has an effect, gets a status as an extra last
+    output, which the caller must pass to `failures.check`.
+    """
     program = lower(program, registry.supports)
     if not program.observable:
         return program, None
@@ -31,15 +39,22 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
     return lower(failures.program, registry.supports), failures
 
 
-def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) -> list[Array]:
-    """The outputs, under a JAX trace. Some of the constants may be `given` as arrays."""
-    values = {v: given[v] if v in given else jnp.asarray(x) for v, x in program.constants.items()}
-    values = {v: opaque(x) for v, x in values.items()}
+def evaluate(
+    program: Program, *inputs: Array, passed_constants: Mapping[int, Array] = {}
+) -> list[Array]:
+    """Return the outputs of a prepared program, under a JAX trace.
+
+    `passed_constants` has tracers for those constants that should not be compiled into the code.
+    """
+    values = {}
+    for value, array in program.constants.items():
+        constant = passed_constants[value] if value in passed_constants else jnp.asarray(array)
+        values[value] = opaque(constant)
     values.update(zip(program.inputs, inputs))
     for node in program.nodes:
         arrays = [values[x] for x in node.inputs]
         if node.op.host:
-            outputs = _host(node, arrays, [program.specs[y] for y in node.outputs])
+            outputs = _evaluate_host_op(node, arrays, [program.specs[y] for y in node.outputs])
         else:
             run: Any = registry.find(node.op, [program.specs[x] for x in node.inputs], node.attrs)
             outputs = run(*arrays) if node.op.multiple else [run(*arrays)]
@@ -47,13 +62,17 @@ def evaluate(program: Program, *inputs: Array, given: Mapping[int, Array] = {}) 
     return [values[y] for y in program.outputs]
 
 
-def _host(node: Node, arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
+def _evaluate_host_op(
+    node: Node, arrays: Sequence[Array], output_specs: Sequence[TensorSpec]
+) -> list[Array]:
+    """Trace a custom op's `jax` kernel if it has one, and otherwise call back to the host code."""
     if not has_jax_kernel(node.op, node.attrs):
-        return call_host(node, arrays, specs)
-    results = node.attrs["op"].jax(*arrays, **node.attrs["options"].fill())
-    results = [jnp.asarray(y) for y in (results if isinstance(results, tuple) else [results])]
-    check_results(node.attrs["op"], "`jax` kernel", results, specs)
-    return list(results)
+        return call_host(node, arrays, output_specs)
+    custom_op = node.attrs["op"]
+    returned = custom_op.jax(*arrays, **node.attrs["options"].fill())
+    results = [jnp.asarray(y) for y in (returned if isinstance(returned, tuple) else [returned])]
+    check_results(custom_op, "`jax` kernel", results, output_specs)
+    return results
 
 
 @kernel
@@ -64,14 +83,18 @@ def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> 
 @kernel
 def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | None) -> Any:
     body = merge_scatters(body)
+    invariants = inputs[carries:]
 
-    def going(state: Any) -> Array:
-        return state[0][0] if max_steps is None else state[0][0] & (state[1] < max_steps)
+    def should_continue(state: Any) -> Array:
+        (condition, *_), steps = state  # the first carry is the loop's condition
+        return condition if max_steps is None else condition & (steps < max_steps)
 
     def step(state: Any) -> Any:
-        return evaluate(body, *state[0], *inputs[carries:]), state[1] + 1
+        carry, steps = state
+        return evaluate(body, *carry, *invariants), steps + 1
 
-    return lax.while_loop(going, step, (list(inputs[:carries]), 0))[0]
+    carry, _ = lax.while_loop(should_continue, step, (list(inputs[:carries]), 0))
+    return carry
 
 
 @kernel
@@ -79,11 +102,12 @@ def scan(
     *inputs: Array, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> list[Array]:
     body = merge_scatters(body)
+    xs = inputs[carries : carries + scanned]
+    invariants = inputs[carries + scanned :]
 
-    def step(carry: list[Array], x: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        outputs = evaluate(body, *carry, *x, *inputs[carries + scanned :])
+    def step(carry: list[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        outputs = evaluate(body, *carry, *rows, *invariants)
         return outputs[:carries], outputs[carries:]
 
-    xs = inputs[carries : carries + scanned]
     carry, ys = lax.scan(step, list(inputs[:carries]), xs, length, reverse)
     return [*carry, *ys]

@@ -1,7 +1,8 @@
-"""`jax.jit` with the compiler options under which XLA computes what a program says.
+"""`jax.jit` with the compiler options under which XLA computes exactly what a program says.
 
-Only the outermost `jax.jit` can have options, and a later XLA may drop one. Without them, a program
-is traced defensively: in forms that XLA's defaults get right.
+Only the outermost `jax.jit` can have options, and a later XLA may drop one of them. Without the
+options, a program is traced *defensively*: with barriers between its ops, and with kernels in forms
+that XLA's defaults get right.
 """
 
 import functools
@@ -15,11 +16,11 @@ from jax import lax
 
 from unified_api.core import Array, Kernel
 
-_ON_CPU: dict[str, str | bool] = {
+_CPU_OPTIONS: dict[str, str | bool] = {
     # In jaxlib 0.10.2 these fusions give wrong sums, lose a NaN in `max` and crash at high ranks.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    # Algebraic rewrites change what overflows, what rounds away and what is NaN. The other pass
-    # drops barriers early, after which the second run of a `remat` is merged with the first.
+    # The first pass makes algebraic rewrites, which change what overflows, rounds away or is NaN.
+    # The second drops barriers early, after which a `remat` is merged with its recomputation.
     "xla_disable_hlo_passes": "algsimp,cse_barrier_expander",
     # Otherwise a chain of half-precision ops is rounded only at its end.
     "xla_allow_excess_precision": False,
@@ -30,7 +31,10 @@ is_defensive = _defensive.get
 
 
 def opaque(x: Array) -> Array:
-    """In a defensive trace, the value behind a barrier, which XLA removes only before it fuses."""
+    """Return `x`, and in a defensive trace put a barrier before it.
+
+    XLA makes no algebraic rewrite across the barrier, but removes it in time to fuse the ops.
+    """
     return lax.optimization_barrier(x) if is_defensive() else x
 
 
@@ -40,46 +44,57 @@ def exact_jit(
     wrap: Callable[[Kernel], Kernel] = lambda function: function,
     **options: Any,
 ) -> Kernel:
-    """`jax.jit` of `wrap(function)` for a platform; by default, JAX's own. No setting changes."""
+    """Return a jitted function whose arithmetic XLA does not rewrite. No global setting changes.
+
+    Args:
+        function: A function of arrays.
+        platform: The platform that it will run on, such as `"cpu"`. By default, JAX's default.
+        wrap: A transform that is applied to the function inside the `jax.jit`.
+        **options: Further arguments for `jax.jit`.
+
+    Returns:
+        A function that also works inside a user's own `jax.jit`. Its attribute `outermost` is the
+        bare jitted function, which raises there; see `is_nested_jit_error`.
+    """
     config = cast(Any, jax.config)
 
-    def jitted(defensive: bool, **more: Any) -> Kernel:
-        wrapped = wrap(_with_settings(function, defensive))
+    def make_jitted(*, defensive: bool, **more_options: Any) -> Kernel:
+        wrapped = wrap(_with_trace_settings(function, defensive))
 
         @functools.wraps(function)
         def body(*arrays: Array) -> Any:
             if not config.jax_disable_jit:
                 return wrapped(*arrays)
-            with jax.disable_jit(False):  # or JAX would run its own ops, without our options
+            with jax.disable_jit(False):  # or JAX would run op by op, without our options
                 return call(*arrays)
 
-        return jax.jit(body, **options, **more)
+        return jax.jit(body, **options, **more_options)
 
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    inner = outermost = jitted(on_cpu)
+    nested = outermost = make_jitted(defensive=on_cpu)
     if on_cpu:
         known = _known_options()
-        outermost = jitted(len(known) < len(_ON_CPU), compiler_options=known)
+        outermost = make_jitted(defensive=len(known) < len(_CPU_OPTIONS), compiler_options=known)
 
     def call(*arrays: Array) -> Any:
         try:
             return outermost(*arrays)
         except ValueError as error:
-            if not is_nested(error):
+            if not is_nested_jit_error(error):
                 raise
-        return inner(*arrays)
+        return nested(*arrays)
 
-    vars(call)["outermost"] = outermost  # for a hot path, which can itself catch that error
+    vars(call)["outermost"] = outermost
     return call
 
 
-def is_nested(error: ValueError) -> bool:
-    """Whether it says that the user's own `jax.jit` is around us, and does the compiling."""
+def is_nested_jit_error(error: ValueError) -> bool:
+    """Return whether JAX refused our compiler options because another `jax.jit` is around ours."""
     return "compiler_options" in str(error)
 
 
-def _with_settings(function: Kernel, defensive: bool) -> Kernel:
-    """The function under JAX's default promotion rules, whatever the user has set."""
+def _with_trace_settings(function: Kernel, defensive: bool) -> Kernel:
+    """Return the function, set to trace defensively or not, and under JAX's default promotion."""
 
     @functools.wraps(function)
     def call(*arrays: Array) -> Any:
@@ -95,15 +110,15 @@ def _with_settings(function: Kernel, defensive: bool) -> Kernel:
 
 @functools.cache
 def _known_options() -> dict[str, str | bool]:
-    """XLA refuses an option that it has dropped, and experimental ones come and go."""
+    """Return those of our options that the installed XLA accepts, by compiling a trial program."""
     trial = jax.jit(lambda x: x).lower(np.float32(0))
-    known = dict(_ON_CPU)
+    known = dict(_CPU_OPTIONS)
     while True:
         try:
             trial.compile(known)
             return known
         except jax.errors.JaxRuntimeError as error:
-            name = next((name for name in known if name in str(error)), None)
-            if name is None:
+            refused = next((name for name in known if name in str(error)), None)
+            if refused is None:
                 raise
-            del known[name]
+            del known[refused]

@@ -1,14 +1,19 @@
-"""The NumPy backend: direct kernels, and graphs as generated Python."""
+"""The NumPy backend, which runs an op as a NumPy call and a graph as generated Python.
+
+`kernels.py` holds the registry, to which most of the other modules add kernels. `compiler.py`
+compiles graphs, with `blocks.py` for chains of elementwise ops and `buffers.py` for their memory.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+# Importing these registers their kernels.
 from unified_api.backends.numpy import (  # noqa: F401
     convolution, elementwise, pooling, random, special, top_k, tuned,
 )  # fmt: skip
 from unified_api.backends.numpy.compiler import compiler
-from unified_api.backends.numpy.kernels import quietly
+from unified_api.backends.numpy.kernels import without_warnings
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.dtypes import ALL
 
@@ -25,7 +30,7 @@ class NumPyBackend(Backend):
         return compiler.supports(op)
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-        return quietly(compiler.select(op, specs, attrs), len(specs))
+        return without_warnings(compiler.select_kernel(op, specs, attrs), input_count=len(specs))
 
     def compile(self, program: Program) -> Kernel:
-        return quietly(compiler.compile(program))
+        return without_warnings(compiler.compile(program))

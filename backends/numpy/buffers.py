@@ -1,7 +1,8 @@
-"""The memory of a program's large temporaries, so that a call allocates none of them.
+"""The memory of a program's large temporaries, planned so that a call allocates none of them.
 
-They share an arena, which a call takes from a pool and gives back. So threads and nested calls
-each have their own, and nothing that outlives the call is ever put in it.
+The temporaries are views of one block of memory, an *arena*. A call takes an arena from a pool, and
+returns it afterwards. So concurrent and nested calls each have their own, while programs that run
+one after another share the same memory. Nothing that outlives a call is ever put in an arena.
 """
 
 import math
@@ -16,78 +17,94 @@ from unified_api.core import Kernel, TensorSpec
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """`np.empty`, starting on a cache line."""
+    """Return what `np.empty` does, but in memory that starts on a cache line."""
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    offset = -memory.ctypes.data % ALIGNMENT
+    return np.ndarray(shape, dtype, memory, offset)
 
 
 @final
 class BufferPlan:
-    """A program's `ArenaLayout` as arrays.
+    """Provides the arrays, called buffers, that one program writes its large temporaries into.
 
-    `buffers` maps values to indices into the list that `bind` passes to the program. `steps` are
-    the given ones, made safe for that.
+    The arguments are those of `ArenaLayout`, which decides where each buffer lies.
+
+    Attributes:
+        calls: The given calls, changed so that none returns an unplanned view of the arena.
+        buffers: For each planned value, its index into the list of buffers that `bind` passes.
     """
 
     def __init__(
-        self, steps: Sequence[KernelCall], specs: Sequence[TensorSpec], escaping: Collection[int]
+        self, calls: Sequence[KernelCall], specs: Sequence[TensorSpec], escaping: Collection[int]
     ) -> None:
-        layout = ArenaLayout(steps, specs, escaping)
-        self.steps = [_detached(x) if i in layout.unsure else x for i, x in enumerate(steps)]
-        self._views: dict[tuple[int, TensorSpec], int] = {}
-        places = {y: (offset, specs[y]) for y, offset in layout.offsets.items()}
-        self.buffers = {y: self._views.setdefault(at, len(self._views)) for y, at in places.items()}
-        self._size, self._pool = layout.size, _pools.setdefault(None, _ArenaPool())
+        layout = ArenaLayout(calls, specs, escaping)
+        self.calls = [
+            _copying_views(call) if index in layout.may_alias else call
+            for index, call in enumerate(calls)
+        ]
+        self.buffers: dict[int, int] = {}
+        # Values with the same offset and spec share a buffer.
+        self._buffer_indices: dict[tuple[int, TensorSpec], int] = {}
+        for value, offset in layout.offsets.items():
+            key = (offset, specs[value])
+            self.buffers[value] = self._buffer_indices.setdefault(key, len(self._buffer_indices))
+        self._arena_size = layout.size
+        self._pool = _live_pool.setdefault(None, _ArenaPool())
 
     def bind(self, function: Callable[..., Any]) -> Kernel:
-        """`function(buffers, *arrays)` as a function of the arrays alone."""
-        pool = self._pool.arenas
+        """Turn `function(buffers, *arrays)` into a function of the arrays alone."""
+        idle = self._pool.idle
 
         def run(*arrays: Any) -> Any:
             try:
-                arena = pool.pop()
+                arena = idle.pop()
             except IndexError:
                 arena = _Arena()
             try:
-                return function(arena.views.get(self) or self._lay_out(arena), *arrays)
+                return function(arena.buffers.get(self) or self._make_buffers(arena), *arrays)
             finally:
-                pool.append(arena)
+                idle.append(arena)
 
         return run
 
-    def _lay_out(self, arena: "_Arena") -> list[np.ndarray]:
-        if arena.memory.size < self._size:
-            arena.views.clear()
-            arena.memory = aligned_empty((self._size,), np.uint8)
-        views = [np.ndarray(spec.dims, spec.dtype, arena.memory, at) for at, spec in self._views]
-        return arena.views.setdefault(self, views)
+    def _make_buffers(self, arena: "_Arena") -> list[np.ndarray]:
+        """Make and cache this plan's views of an arena, which grows first if it is too small."""
+        if arena.memory.size < self._arena_size:
+            arena.buffers.clear()
+            arena.memory = aligned_empty((self._arena_size,), np.uint8)
+        views = [
+            np.ndarray(spec.dims, spec.dtype, arena.memory, offset)
+            for offset, spec in self._buffer_indices
+        ]
+        return arena.buffers.setdefault(self, views)
 
 
 class _Arena:
+    """A block of memory, and the views of it that each plan uses."""
+
     def __init__(self) -> None:
         self.memory = np.empty(0, np.uint8)
-        self.views: weakref.WeakKeyDictionary[BufferPlan, list[np.ndarray]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.buffers = weakref.WeakKeyDictionary[BufferPlan, list[np.ndarray]]()
 
 
 class _ArenaPool:
-    """The idle arenas. All plans share them, and the last plan to go frees them."""
+    """The arenas that no call is using. All plans share one pool."""
 
     def __init__(self) -> None:
-        self.arenas: list[_Arena] = []
+        self.idle: list[_Arena] = []
 
 
-_pools: weakref.WeakValueDictionary[None, _ArenaPool] = weakref.WeakValueDictionary()
+# The pool, under the key `None`. Only plans keep it alive, so its memory goes with the last plan.
+_live_pool: weakref.WeakValueDictionary[None, _ArenaPool] = weakref.WeakValueDictionary()
 
 
-def _detached(step: KernelCall) -> KernelCall:
-    """The step, copying any result that turns out to be a view of an input."""
-    kernel = step.kernel
+def _copying_views(call: KernelCall) -> KernelCall:
+    """Return the call with a kernel that copies any result that may be a view of an input."""
+    kernel = call.kernel
 
-    def detach(y: Any, arrays: Sequence[Any]) -> Any:
+    def unshared(y: Any, arrays: Sequence[Any]) -> Any:
         return y.copy() if any(np.may_share_memory(y, x) for x in arrays) else y
 
-    if step.multiple:
-        return step._replace(kernel=lambda *arrays: [detach(y, arrays) for y in kernel(*arrays)])
-    return step._replace(kernel=lambda *arrays: detach(kernel(*arrays), arrays))
+    if call.multiple:
+        return call._replace(kernel=lambda *arrays: [unshared(y, arrays) for y in kernel(*arrays)])
+    return call._replace(kernel=lambda *arrays: unshared(kernel(*arrays), arrays))

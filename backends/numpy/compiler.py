@@ -1,4 +1,7 @@
-"""Compiling for NumPy: fused chains run in blocks, and large temporaries share an arena."""
+"""The compiler for NumPy, which adds two optimizations to the shared compiler to Python.
+
+Long chains of elementwise ops run in cache-sized blocks, and large temporaries share one arena.
+"""
 
 from collections.abc import Sequence
 from typing import final
@@ -8,20 +11,23 @@ import numpy as np
 from unified_api.backends.numpy import blocks
 from unified_api.backends.numpy.buffers import BufferPlan
 from unified_api.backends.numpy.kernels import registry
-from unified_api.backends.shared.compiler import CONTROL, Compiler
+from unified_api.backends.shared.compiler import CONTROL_FLOW_OPS, PythonCompiler
 from unified_api.backends.shared.passes.fusion import fuse
 from unified_api.backends.shared.passes.liveness import KernelCall
-from unified_api.backends.shared.source import generate
+from unified_api.backends.shared.source import generate_function
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 
 
 @final
-class NumPyCompiler(Compiler):
-    def supports(self, op: Op) -> bool:
-        return op.name in CONTROL or registry.supports(op)
+class NumPyCompiler(PythonCompiler):
+    """Compiles programs to calls of NumPy's kernels. It has no state."""
 
-    def find(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
-        if (host := op.host) is not None:
+    def supports(self, op: Op) -> bool:
+        return op.name in CONTROL_FLOW_OPS or registry.supports(op)
+
+    def library_kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
+        host = op.host
+        if host is not None:
             return lambda *arrays: host(*map(np.asarray, arrays), **attrs)
         kernel = registry.find(op, specs, attrs)
         if kernel and not op.multiple and any(spec.dtype in dtypes.HALF for spec in specs):
@@ -37,31 +43,37 @@ class NumPyCompiler(Compiler):
         return array.copy()
 
     def is_ufunc(self, kernel: Kernel) -> bool:
+        # A ufunc with a signature, such as `np.matmul`, is not elementwise.
         return isinstance(kernel, np.ufunc) and kernel.signature is None
 
-    def steps(self, program: Program) -> list[KernelCall]:
-        step = self.step_maker(program.specs)
-        parts = fuse(program, lambda node: blocks.rows_of(node, program.specs))
-        steps = []
-        for part in parts:
+    def kernel_calls(self, program: Program) -> list[KernelCall]:
+        make_call = self.call_maker(program.specs)
+        calls = []
+        for part in fuse(program, lambda node: blocks.fusion_key(node, program.specs)):
             if isinstance(part, Node):
-                steps.append(step(part))
+                calls.append(make_call(part))
             elif blocks.gains_from_blocks(part):
-                steps.append(blocks.blocked(part, self._block))
+                calls.append(blocks.blocked_call(part, self._compile_block))
             else:
-                steps += map(step, part.nodes)
-        return steps
+                calls += map(make_call, part.nodes)
+        return calls
 
     def link(
-        self, program: Program, steps: Sequence[KernelCall], given: Sequence[int] = ()
+        self, program: Program, calls: Sequence[KernelCall], out_parameters: Sequence[int] = ()
     ) -> Kernel:
-        plan = BufferPlan(steps, program.specs, program.outputs)
-        run = generate(program, plan.steps, program.constants, buffers=plan.buffers, given=given)
-        return plan.bind(run) if plan.buffers else run
+        plan = BufferPlan(calls, program.specs, escaping=program.outputs)
+        function = generate_function(
+            program,
+            plan.calls,
+            program.constants,
+            buffers=plan.buffers,
+            out_parameters=out_parameters,
+        )
+        return plan.bind(function) if plan.buffers else function
 
-    def _block(self, program: Program) -> Kernel:
-        """A function of the input arrays and then arrays to write the outputs into."""
-        return self.link(program, super().steps(program), program.outputs)
+    def _compile_block(self, chain: Program) -> Kernel:
+        """Return a function of a block's inputs, followed by arrays to fill with its outputs."""
+        return self.link(chain, super().kernel_calls(chain), out_parameters=chain.outputs)
 
 
 compiler = NumPyCompiler()

@@ -1,4 +1,8 @@
-"""NumPy's elementwise kernels, where its own function is slow or is wrong at an edge."""
+"""Elementwise kernels for the cases in which NumPy's own function is slow, or wrong at an edge.
+
+Each planner returns a kernel for the input specs that need one. For other specs it returns `None`,
+and the op then runs as a shared kernel, as NumPy's function, or as its definition.
+"""
 
 import contextvars
 import math
@@ -6,64 +10,77 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.kernels import fills, planner
+from unified_api.backends.numpy.kernels import planner, takes_out
 from unified_api.core import Array, DType, Kernel, TensorSpec, dtypes
 from unified_api.core.spec import broadcasts_to
 
-_strict = contextvars.Context()  # in which 0 * inf raises
-_strict.run(np.seterr, all="ignore", invalid="raise")
+# A context in which NumPy raises `FloatingPointError` for `0 * inf`.
+_raise_on_invalid = contextvars.Context()
+_raise_on_invalid.run(np.seterr, all="ignore", invalid="raise")
 
 
 @planner
 def chain_product(
-    step: TensorSpec, slope: TensorSpec, x: TensorSpec, forward: bool
+    seed: TensorSpec, derivative: TensorSpec, x: TensorSpec, forward: bool
 ) -> Kernel | None:
-    """The plain product, unless there is a sign of an infinity."""
-    if not broadcasts_to(x.dims, slope.dims) or step.dtype in dtypes.HALF:
+    """Plan the chain rule's `seed * derivative`, where `seed` is a tangent or a cotangent.
+
+    Where both the derivative and the operand `x` that it comes from are infinite, the result is 0
+    for a cotangent of 0 and, with `forward`, for any finite tangent. That is rare, so each kernel
+    takes the plain product unless it sees a sign of an infinity.
+    """
+    if not broadcasts_to(x.dims, derivative.dims) or seed.dtype in dtypes.HALF:
         return None
 
-    def of_scalars(step: Array, slope: Array, x: Array) -> Array:
-        return mended(step, slope, x, np.empty((), slope.dtype)) if math.isinf(x) else step * slope
-
-    def mended(step: Array, slope: Array, x: Array, out: Array) -> Array:
-        vanishes = np.isfinite(step) if forward else step == 0
-        is_zero = vanishes & np.isinf(x) & np.isinf(slope)  # before `out` overwrites an input
-        product = np.multiply(step, slope, out=out)
+    def with_infinities(seed: Array, derivative: Array, x: Array, out: Array) -> Array:
+        vanishes = np.isfinite(seed) if forward else seed == 0
+        is_zero = vanishes & np.isinf(x) & np.isinf(derivative)  # before `out` overwrites an input
+        product = np.multiply(seed, derivative, out=out)
         np.copyto(product, 0, where=is_zero)
         return product
 
-    def by_looking(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
+    def on_scalars(seed: Array, derivative: Array, x: Array) -> Array:
+        if math.isinf(x):
+            return with_infinities(seed, derivative, x, np.empty((), derivative.dtype))
+        return seed * derivative
+
+    def search_first(seed: Array, derivative: Array, x: Array, out: Array = None) -> Array:
         if np.count_nonzero(np.isinf(x)):
-            return mended(step, slope, x, out)
-        return np.multiply(step, slope, out)
+            return with_infinities(seed, derivative, x, out)
+        return np.multiply(seed, derivative, out)
 
-    def of_cotangents(step: Array, slope: Array, x: Array, out: Array = None) -> Array:
-        if out is not None:  # which may be an input's memory, so there is no second try
-            return by_looking(step, slope, x, out)
-        try:  # the processor flags 0 * inf, so it takes no pass to find
-            return _strict.copy().run(np.multiply, step, slope, out)
+    def multiply_first(seed: Array, derivative: Array, x: Array, out: Array = None) -> Array:
+        if out is not None:  # it may be an input's memory, which would rule out a second try
+            return search_first(seed, derivative, x, out)
+        try:  # the processor flags `0 * inf`, so finding one takes no extra pass
+            return _raise_on_invalid.copy().run(np.multiply, seed, derivative, out)
         except FloatingPointError:
-            return mended(step, slope, x, out)
+            return with_infinities(seed, derivative, x, out)
 
-    if not step.rank and not slope.rank:
-        return of_scalars
-    return fills(by_looking if forward else of_cotangents)
+    if not seed.rank and not derivative.rank:
+        return on_scalars
+    return takes_out(search_first if forward else multiply_first)
 
 
 @planner
 def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
+    """Convert floats to integers as XLA does: NaN gives 0, and a value out of range saturates.
+
+    C leaves both results undefined, so NumPy's differ between processors.
+    """
     if x.dtype not in dtypes.FLOATING or dtype not in dtypes.INTEGRAL or not x.size:
         return None
     limits = np.iinfo(dtype)
-    low, beyond = float(limits.min), float(limits.max + 1)  # exact, which `limits.max` is not
+    lowest = float(limits.min)
+    too_high = float(limits.max + 1)  # a power of 2, so it is exact where `limits.max` may not be
 
     def saturate(array: Array) -> Array:
-        """Like XLA. C leaves the result open for NaN and out of range, and processors differ."""
         array = array.astype(np.float32) if x.dtype in dtypes.HALF else array
-        if low <= array.min() and array.max() < beyond:
+        if lowest <= array.min() and array.max() < too_high:
             return array.astype(dtype)
-        result = np.where((low < array) & (array < beyond), array, 0).astype(dtype)
-        result[array <= low], result[array >= beyond] = limits.min, limits.max
+        result = np.where((lowest < array) & (array < too_high), array, 0).astype(dtype)
+        result[array <= lowest] = limits.min
+        result[array >= too_high] = limits.max
         return result
 
     return saturate
@@ -71,17 +88,20 @@ def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
 
 @planner
 def expm1(x: TensorSpec) -> Kernel | None:
+    """Give complex zeros, infinities and NaN the standard's results, which follow from `exp`."""
     if x.dtype not in dtypes.COMPLEX:
         return None
-    # The standard's special cases are those of `exp`, and NumPy's `expm1` has none.
     return lambda z: np.where(np.isfinite(z) & (z != 0), np.expm1(z), np.exp(z) - 1)
 
 
 @planner
 def log1p(x: TensorSpec) -> Kernel | None:
-    def run(z: Array) -> Array:  # NumPy's own adds 1 first, and so loses a small real part
-        y, small = np.asarray(np.log1p(z)), 0.5 * np.log1p(z.real * (2 + z.real) + z.imag**2)
-        np.copyto(y.real, small, where=abs(z) < 0.5)
+    """Keep the digits of a small complex input, which NumPy loses by adding 1 first."""
+
+    def run(z: Array) -> Array:
+        y = np.asarray(np.log1p(z))
+        log_magnitude = 0.5 * np.log1p(z.real * (2 + z.real) + z.imag**2)
+        np.copyto(y.real, log_magnitude, where=abs(z) < 0.5)
         return y
 
     return run if x.dtype in dtypes.COMPLEX else None
@@ -89,19 +109,22 @@ def log1p(x: TensorSpec) -> Kernel | None:
 
 @planner
 def floor_divide(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    """Skip the shared kernel for integers, since NumPy already gives 0 for a division by 0."""
     return np.floor_divide if a.dtype in dtypes.INTEGRAL else None
 
 
 @planner
 def nextafter(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    """Return the second of two zeros, where NumPy's float16 loop returns the first."""
     if a.dtype is not dtypes.float16:
         return None
-    return lambda x, y: np.where(x == y, y, np.nextafter(x, y))  # NumPy keeps the zero of `x`
+    return lambda x, y: np.where(x == y, y, np.nextafter(x, y))
 
 
 @planner
 def pow_(a: TensorSpec, b: TensorSpec) -> Kernel | None:
-    if a.dtype in dtypes.SIGNED:  # the op's function has raised already if an exponent is negative
+    if a.dtype in dtypes.SIGNED:
+        # A separate check raises our error for a negative exponent, so NumPy must not raise.
         return lambda x, y: np.power(x, np.maximum(y, 0))
     return _real_power if a.dtype in (dtypes.float32, dtypes.float64) else None
 
@@ -111,23 +134,30 @@ def fractional_pow(a: TensorSpec, b: TensorSpec) -> Kernel | None:
     return pow_(a, b) or np.power
 
 
-@fills
+@takes_out
 def _real_power(x: Array, y: Array, out: Any = None) -> Array:
-    if y.ndim:  # where the exponent is broadcast, NumPy takes square roots by itself
-        halves = y == 0.5
-        return np.power(np.where(halves, _for_root(x), x) if halves.any() else x, y, out=out)
+    """Return `x ** y`. An exponent of 0.5 uses `sqrt` for speed, but keeps a power's edge cases."""
+    if y.ndim:  # NumPy switches to `sqrt` by itself along an axis where the exponent is broadcast
+        is_half = y == 0.5
+        base = np.where(is_half, _sqrt_operand(x), x) if is_half.any() else x
+        return np.power(base, y, out=out)
     if y == 0.5:
-        return np.sqrt(_for_root(x), out=out)
+        return np.sqrt(_sqrt_operand(x), out=out)
     if y == -0.5:
-        return np.reciprocal(np.sqrt(_for_root(x)), out=out)
+        return np.reciprocal(np.sqrt(_sqrt_operand(x)), out=out)
     return np.power(x, y, out=out)
 
 
-def _for_root(x: Array) -> Array:
-    """`x` without the signs of -0.0 and -inf, which a power ignores and `sqrt` does not."""
-    return x if not x.size or x.min() > 0 else np.where((x == 0) | (x == -np.inf), abs(x), x)
+def _sqrt_operand(x: Array) -> Array:
+    """Return `x` without the signs of -0.0 and -inf, which a power ignores and `sqrt` does not."""
+    if not x.size or x.min() > 0:
+        return x
+    return np.where((x == 0) | (x == -np.inf), abs(x), x)
 
 
 @planner
 def sign(x: TensorSpec) -> Kernel | None:
-    return (lambda array: np.sign(array.astype(np.float32))) if x.dtype in dtypes.HALF else None
+    """Compute half precision in float32, since the loop for bfloat16 keeps the sign of -0.0."""
+    if x.dtype not in dtypes.HALF:
+        return None
+    return lambda array: np.sign(array.astype(np.float32))

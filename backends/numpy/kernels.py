@@ -1,4 +1,11 @@
-"""NumPy's own kernels. Each is chosen once for a signature, so it can suit the shapes."""
+"""The NumPy backend's registry, with its kernels for checks, indexing and sorting.
+
+Most kernels come from a planner, which is called once for each combination of input specs and
+attributes, and so can do in advance whatever depends only on those.
+
+The kernels that update a part of an array take `copy`, as `np.array` does. The compiler passes
+`None` when the array may be overwritten.
+"""
 
 import contextvars
 import functools
@@ -20,36 +27,42 @@ planner, kernel = registry.planner, registry.kernel
 
 # XLA makes NaN and infinity silently, so NumPy must too. It keeps its error state in a context
 # variable, and copying a context that has it set is many times cheaper than `np.errstate`.
-_quiet = contextvars.Context()
-_quiet.run(np.seterr, all="ignore")
+_quiet_context = contextvars.Context()
+_quiet_context.run(np.seterr, all="ignore")
 
 
-def quietly(kernel: Kernel, inputs: int = 0) -> Kernel:
-    """The kernel, without NumPy's floating-point warnings. Naming its inputs makes it quicker."""
-    copy = _quiet.copy
-    if inputs == 1:
+def without_warnings(kernel: Kernel, input_count: int | None = None) -> Kernel:
+    """Return the kernel with NumPy's floating-point warnings turned off."""
+    copy = _quiet_context.copy
+    # Every eager op passes through here, and named parameters are quicker than `*arrays`.
+    if input_count == 1:
         return lambda x: copy().run(kernel, x)
-    if inputs == 2:
+    if input_count == 2:
         return lambda a, b: copy().run(kernel, a, b)
     return lambda *arrays: copy().run(kernel, *arrays)
 
 
-def fills(kernel: F) -> F:
-    """Mark a kernel that takes an optional `out` to write into, and otherwise gives a new array."""
-    kernel.fills = True  # type: ignore[attr-defined]
+def takes_out(kernel: F) -> F:
+    """Mark a kernel that writes into `out` if that is given, and otherwise returns a new array."""
+    kernel.takes_out = True  # type: ignore[attr-defined]
     return kernel
 
 
+# A check's kernel returns whether it failed, and an integer for the error's message.
 kernel["fail"] = lambda failed, detail, **_: (failed, detail)
 kernel["require"] = lambda ok, **_: (not ok.all(), 0)
 
 
 @kernel
 def check_index(index: Array, size: int, lowest: int, name: str) -> tuple[bool, int]:
+    """Return whether any index is outside `range(lowest, size)`, and the index to report if so."""
     if not index.size:
         return False, 0
-    low, high = index.item(index.argmin()), index.item(index.argmax())  # `min` is slow to start
-    return low < lowest or high >= size, high if high >= size else low
+    # On small arrays this is quicker than `min` and `max`, which are slow to start.
+    low, high = index.item(index.argmin()), index.item(index.argmax())
+    if high >= size:
+        return True, high
+    return low < lowest, low
 
 
 @planner
@@ -64,6 +77,7 @@ def slice_(x: TensorSpec, window: Window) -> Kernel:
 
 @planner
 def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
+    """Plan the transpose of `slice`, which gives zeros of this `shape` with `x` in the window."""
     key = as_key(window)
 
     def run(part: Array) -> Array:
@@ -74,22 +88,24 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     return run
 
 
-def _scatter(combine: np.ufunc, whole: TensorSpec, *_: TensorSpec) -> Kernel:
-    wide = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype  # or many repeats stall
+def _plan_scatter(combine: np.ufunc, whole: TensorSpec, *_: TensorSpec) -> Kernel:
+    """Plan a scatter that combines each update with the element at its index."""
+    # A half-precision total would stop growing if one element had many updates.
+    total_dtype = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype
 
     def run(x: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
-        result = np.array(x, wide, copy=copy)
-        combine.at(result, indices, updates.astype(wide, copy=False))
+        result = np.array(x, total_dtype, copy=copy)
+        combine.at(result, indices, updates.astype(total_dtype, copy=False))
         return result
 
     return run
 
 
 planner.update(
-    scatter_add=functools.partial(_scatter, np.add),
-    scatter_multiply=functools.partial(_scatter, np.multiply),
-    scatter_max=functools.partial(_scatter, np.maximum),
-    scatter_min=functools.partial(_scatter, np.minimum),
+    scatter_add=functools.partial(_plan_scatter, np.add),
+    scatter_multiply=functools.partial(_plan_scatter, np.multiply),
+    scatter_max=functools.partial(_plan_scatter, np.maximum),
+    scatter_min=functools.partial(_plan_scatter, np.minimum),
 )
 
 
@@ -107,29 +123,29 @@ def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
 
 @planner
 def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Kernel:
-    leading, rest = x.dims[: len(indices)], x.dims[len(indices) :]
+    """Plan `x[indices] = updates`, in which the last update wins if an index is repeated."""
+    indexed_shape, row_shape = x.dims[: len(indices)], x.dims[len(indices) :]
 
-    def run(whole: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
+    def set_rows(whole: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(whole, order="C", copy=copy)
         if updates.size:
-            # NumPy writes in order, so that the last wins, only if there is one flat index.
-            flat = np.ravel(np.ravel_multi_index(indices, leading, mode="wrap"))
-            result.reshape(-1, *rest)[flat] = updates.reshape(-1, *rest)
+            # NumPy writes in order only if there is a single, flat index.
+            flat_index = np.ravel(np.ravel_multi_index(indices, indexed_shape, mode="wrap"))
+            result.reshape(-1, *row_shape)[flat_index] = updates.reshape(-1, *row_shape)
         return result
 
-    def run_at_one_place(
-        whole: Array, updates: Array, *indices: Array, copy: bool | None = True
-    ) -> Array:
+    def set_row(whole: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(whole, order="C", copy=copy)
         result[indices] = updates
         return result
 
-    return run if any(index.ndim for index in indices) else run_at_one_place
+    return set_rows if any(index.ndim for index in indices) else set_row
 
 
 @planner
 def sort(x: TensorSpec, axis: int) -> Kernel:
     # The unstable sort is many times faster, and differs only in the order of 0.0 and -0.0.
+    # So only floats that include a zero need the stable sort.
     if x.dtype in dtypes.FLOATING:
         return lambda array: np.sort(array, axis, stable=not array.all())
     return functools.partial(np.sort, axis=axis)

@@ -1,4 +1,8 @@
-"""Philox as `ops/random/philox.py` has it. NumPy makes a hundred passes, so they run in cache."""
+"""NumPy's kernel for random bits, which gives the same Philox stream as `ops/random/philox.py`.
+
+Philox turns a counter into a *block* of four 32-bit words. On NumPy that takes about a hundred
+passes over the data, so this kernel works in place, on chunks that fit in the cache.
+"""
 
 import functools
 import math
@@ -10,36 +14,42 @@ from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, DType, Ints, Kernel, TensorSpec
 from unified_api.ops.random.philox import LOW, MULTIPLIERS, WORD, round_keys
 
-_CHUNK = 16384  # blocks at a time
+_BYTES_PER_BLOCK = 16
+_BLOCKS_PER_CHUNK = 16384  # so that the five working arrays fit in the L2 cache
 
 
 @planner
 def random_bits(key: TensorSpec, shape: Ints, dtype: DType) -> Kernel:
-    return functools.partial(_draw, shape, dtype)
+    return functools.partial(_draw_bits, shape, dtype)
 
 
-def _draw(shape: Ints, dtype: DType, key: Array) -> Array:
+def _draw_bits(shape: Ints, dtype: DType, key: Array) -> Array:
+    """Return random unsigned integers. `key` holds the seed and the number of the draw."""
+    seed, draw = key[0], key[1]
     size = math.prod(shape)
-    count = -(-size * dtype.itemsize // 16)
-    keys = list(round_keys((key[0] & LOW, key[0] >> WORD)))
-    blocks, work = np.empty((count, 4), "<u4"), aligned_empty((5, min(count, _CHUNK)), np.uint64)
-    for start in range(0, count, _CHUNK):
-        rows = blocks[start : start + _CHUNK]
-        a, b, c, d, spare = work[:, : len(rows)]
-        a[:] = np.arange(start, start + len(rows), dtype=np.uint64)
+    block_count = (size * dtype.itemsize + _BYTES_PER_BLOCK - 1) // _BYTES_PER_BLOCK
+    keys = list(round_keys((seed & LOW, seed >> WORD)))
+    blocks = np.empty((block_count, 4), "<u4")
+    work = aligned_empty((5, min(block_count, _BLOCKS_PER_CHUNK)), np.uint64)
+    for start in range(0, block_count, _BLOCKS_PER_CHUNK):
+        chunk = blocks[start : start + _BLOCKS_PER_CHUNK]
+        a, b, c, d, scratch = work[:, : len(chunk)]
+        # The counter's words are the halves of the block's number, and then of the draw's number.
+        a[:] = np.arange(start, start + len(chunk), dtype=np.uint64)
         np.right_shift(a, WORD, out=b)
         a &= LOW
-        c[:], d[:] = key[1] & LOW, key[1] >> WORD
-        for first, second in keys:
+        c[:] = draw & LOW
+        d[:] = draw >> WORD
+        for first_key, second_key in keys:
             a *= MULTIPLIERS[0]
             c *= MULTIPLIERS[1]
             # The upper halves of `b` and `d` hold leftovers, which the mask then clears.
-            for word, product, round_key in ((b, c, first), (d, a, second)):
-                word ^= np.right_shift(product, WORD, out=spare)
+            for word, product, round_key in ((b, c, first_key), (d, a, second_key)):
+                word ^= np.right_shift(product, WORD, out=scratch)
                 word ^= round_key
                 word &= LOW
             a, b, c, d = b, c, d, a
         for column, word in enumerate((a, b, c, d)):
-            rows[:, column] = word
-    words = blocks.reshape(-1).view(dtype.newbyteorder("<"))
-    return words[:size].reshape(shape).astype(dtype, copy=False)
+            chunk[:, column] = word
+    integers = blocks.reshape(-1).view(dtype.newbyteorder("<"))
+    return integers[:size].reshape(shape).astype(dtype, copy=False)

@@ -1,4 +1,8 @@
-"""NumPy's kernels for special functions. Where SciPy has no accurate one, the definition runs."""
+"""The NumPy backend's kernels for special functions.
+
+They come from SciPy where its function is accurate. Any other special function runs as its
+definition.
+"""
 
 import functools
 import importlib
@@ -12,33 +16,42 @@ from unified_api.backends.numpy.kernels import planner, registry
 from unified_api.core import OPS, Array, Kernel, TensorSpec, broadcast_shape, dtypes
 from unified_api.core.lowering import definition_of, lower
 
-_PIECE = 4096  # elements whose terms fit in the cache together
+_CHUNK_SIZE = 4096  # the terms of this many elements fit in the cache together
 
 
-def _from_scipy(name: str, *_: TensorSpec) -> Kernel:
+def _plan_scipy_function(name: str, *_: TensorSpec) -> Kernel:
     kernel: Kernel = getattr(importlib.import_module("scipy.special"), name)  # slow to import
     return kernel
 
 
-def _in_pieces(name: str, *specs: TensorSpec) -> Kernel | None:
-    """For a definition that spreads each element into dozens of terms, and so needs much memory."""
+def _plan_definition_in_chunks(name: str, *specs: TensorSpec) -> Kernel | None:
+    """Plan to run a float64 op's definition on one chunk of the elements at a time.
+
+    This is for definitions that expand each element into dozens of terms, and so need much memory.
+    """
     shape: Any = broadcast_shape(*[spec.shape for spec in specs])
-    if (size := math.prod(shape)) <= _PIECE:
+    size = math.prod(shape)
+    if size <= _CHUNK_SIZE:
         return None
-    definition = definition_of(OPS[name], [TensorSpec((_PIECE,), dtypes.float64)] * len(specs), {})
-    piece = compiler.compile(lower(definition, registry.supports))
+    chunk_specs = [TensorSpec((_CHUNK_SIZE,), dtypes.float64)] * len(specs)
+    definition = definition_of(OPS[name], chunk_specs, {})
+    run_chunk = compiler.compile(lower(definition, registry.supports))
+    # The last chunk overlaps the one before it, so that all chunks have the compiled size.
+    last_start = size - _CHUNK_SIZE
+    starts = (*range(0, last_start, _CHUNK_SIZE), last_start)
 
     def run(*arrays: Array) -> Array:
-        result, flat = np.empty(size), [np.broadcast_to(x, shape).ravel() for x in arrays]
-        for start in (*range(0, size - _PIECE, _PIECE), size - _PIECE):  # the last may overlap
-            window = slice(start, start + _PIECE)
-            result[window] = piece(*[x[window] for x in flat])[0]
+        result = np.empty(size)
+        flat_inputs = [np.broadcast_to(x, shape).ravel() for x in arrays]
+        for start in starts:
+            chunk = slice(start, start + _CHUNK_SIZE)
+            result[chunk] = run_chunk(*[x[chunk] for x in flat_inputs])[0]
         return result.reshape(shape)
 
     return run
 
 
 for _name in ("gammaln", "digamma", "erfc", "erfinv", "log_ndtr", "ndtri", "i0e", "i1e"):
-    planner[_name] = functools.partial(_from_scipy, _name)
+    planner[_name] = functools.partial(_plan_scipy_function, _name)
 for _name in ("gamma_quantile", "gamma_quantile_slope"):
-    planner[_name] = functools.partial(_in_pieces, _name)
+    planner[_name] = functools.partial(_plan_definition_in_chunks, _name)

@@ -1,4 +1,8 @@
-"""Kernels for the signatures at which NumPy's obvious function is slow."""
+"""Kernels for the shapes and dtypes at which NumPy's obvious function is slow or loses digits.
+
+Each planner looks at the input specs once, and returns the kernel that suits them. If it returns
+`None`, the op runs as a shared kernel, as NumPy's function, or as its definition.
+"""
 
 import functools
 import math
@@ -8,17 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.kernels import fills, planner
+from unified_api.backends.numpy.kernels import planner, takes_out
 from unified_api.core import Array, DType, Ints, Kernel, TensorSpec, broadcast_shape, dtypes
 
-_BLAS = frozenset({dtypes.float32, dtypes.float64})
-_SHORT_SUM = 1024  # up to this many terms, BLAS's running sums round about as pairwise ones do
-_TINY = 128  # up to this many elements, the number of calls is all that matters
-_FEW_ROWS = 32  # up to this many, NumPy solves a stack before a loop over SciPy would
+_BLAS_DTYPES = frozenset({dtypes.float32, dtypes.float64})
+# `dot` starts in half the time of `matmul`, but clears its output first, which costs more than
+# that once a side of a matrix is longer than this.
+_MAX_DOT_SIDE = 128
+# Up to this many rows, NumPy solves a stack of matrices quicker than a loop over LAPACK's calls.
+_MAX_BATCHED_SOLVE_ROWS = 32
+_SHORT_SUM = 1024  # up to this many terms, a running sum rounds about as well as a pairwise sum
+_MAX_COPIED_BROADCAST = 1024  # up to this many elements, a copy is quicker than `np.broadcast_to`
+_TINY_SIZE = 128  # up to this many elements, only the number of NumPy calls matters
+_MIN_TANH_DERIVATIVE = 1 / 32  # below this, `1 - tanh(x) ** 2` has cancelled more than five bits
 
 
 @planner
 def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
+    """Plan a matrix product. `flip_a` and `flip_b` say which factors to transpose first."""
+
     def general(x: Array, y: Array, out: Array = None) -> Array:
         # NumPy would add up a broadcast vector term by term, without BLAS, and lose digits.
         x = x.copy() if 0 in x.strides[-2:] else x
@@ -27,18 +39,19 @@ def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
 
     if a.dtype in dtypes.HALF:
         return lambda x, y: general(x.astype(np.float32), y.astype(np.float32))
-    # `dot` starts in half the time, but clears its output first and treats a size of 1 as a scalar.
-    sizes = (*a.dims, *b.dims)
-    if len(sizes) == 4 and a.dtype in _BLAS and min(sizes) > 1 and max(sizes) <= 128:
+    are_blas_matrices = a.rank == b.rank == 2 and a.dtype in _BLAS_DTYPES
+    # `dot` treats a factor with a side of 1 as a vector or a scalar, so those are left out too.
+    if are_blas_matrices and all(1 < side <= _MAX_DOT_SIDE for side in (*a.dims, *b.dims)):
         if flip_a or flip_b:
             return lambda x, y: (x.T if flip_a else x).dot(y.T if flip_b else y)
         return np.ndarray.dot
-    return fills(general)
+    return takes_out(general)
 
 
 @planner
 def solve_triangular(a: TensorSpec, b: TensorSpec, lower: bool) -> Kernel | None:
-    if a.dims[-1] <= _FEW_ROWS or not b.size:
+    """Solve large systems by LAPACK's substitution, which NumPy does not offer."""
+    if a.dims[-1] <= _MAX_BATCHED_SOLVE_ROWS or not b.size:
         return None
     from scipy.linalg import get_lapack_funcs  # slow to import
 
@@ -47,7 +60,7 @@ def solve_triangular(a: TensorSpec, b: TensorSpec, lower: bool) -> Kernel | None
     def run(matrices: Array, columns: Array) -> Array:
         result = np.empty(b.dims, b.dtype)
         for index in np.ndindex(a.dims[:-2]):
-            # LAPACK goes by columns, so it can take the transpose without a copy.
+            # LAPACK is column-major, so it can take the transpose without a copy.
             x, singular = substitute(matrices[index].T, columns[index], lower=not lower, trans=1)
             result[index] = np.nan if singular else x
         return result
@@ -57,49 +70,54 @@ def solve_triangular(a: TensorSpec, b: TensorSpec, lower: bool) -> Kernel | None
 
 @planner
 def cumulative_sum(x: TensorSpec, axis: int) -> Kernel | None:
-    """In single precision a long running sum drifts, and at last stops growing."""
+    """Accumulate in double precision, since a long float32 sum drifts and then stops growing."""
     if x.dtype not in (dtypes.float32, dtypes.complex64) or x.dims[axis] <= _SHORT_SUM:
         return None
-    wide = dtypes.promote_types(x.dtype, dtypes.float64)
-    return lambda terms: np.cumsum(terms, axis, wide).astype(x.dtype)
+    total_dtype = dtypes.promote_types(x.dtype, dtypes.float64)
+    return lambda terms: np.cumsum(terms, axis, total_dtype).astype(x.dtype)
 
 
 @planner
 def sum_(x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel | None:
+    """Plan short sums as a product with ones, and keep the digits of long float32 sums."""
     if x.dtype in dtypes.HALF:
         return None
     dims = x.dims
     terms = math.prod([dims[axis] for axis in axes])
-    if x.dtype in _BLAS and 1 < terms <= _SHORT_SUM and terms < math.prod(dims):
+    are_leading = axes == tuple(range(len(axes)))
+    are_trailing = axes == tuple(range(len(dims) - len(axes), len(dims)))
+    has_several_results = terms < math.prod(dims)
+    if x.dtype in _BLAS_DTYPES and 1 < terms <= _SHORT_SUM and has_several_results:
         # NumPy restarts its inner loop for each row, and a product with ones does not.
         ones = np.ones(terms, x.dtype)
         shape = [1 if i in axes else n for i, n in enumerate(dims) if keepdims or i not in axes]
-        if axes == tuple(range(len(axes))):
+        if are_leading:
             return lambda x: ones.dot(x.reshape(terms, -1)).reshape(shape)
-        if axes == tuple(range(len(dims) - len(axes), len(dims))):
+        if are_trailing:
             return lambda x: x.reshape(-1, terms).dot(ones).reshape(shape)
-    plain = _reduction(np.add, x, axes, keepdims)
+    plain_sum = _plan_reduction(np.add, x, axes, keepdims)
     if terms <= _SHORT_SUM or dtypes.real_dtype(x.dtype) is not dtypes.float32:
-        return plain
-    trailing, wide = axes[0] == len(dims) - len(axes), dtypes.promote_types(x.dtype, dtypes.float64)
+        return plain_sum
+    total_dtype = dtypes.promote_types(x.dtype, dtypes.float64)
 
     def long_sum(array: Array) -> Array:
-        # NumPy is pairwise only along memory. Across it, a running total drifts by whole percents.
-        if trailing and array.flags.c_contiguous:
-            return plain(array)
-        return array.sum(axes, wide, keepdims=keepdims).astype(x.dtype)
+        # NumPy sums pairwise only along contiguous memory. Otherwise it can be off by percents.
+        if are_trailing and array.flags.c_contiguous:
+            return plain_sum(array)
+        return array.sum(axes, total_dtype, keepdims=keepdims).astype(x.dtype)
 
     return long_sum
 
 
-def _reduction(ufunc: np.ufunc, x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel:
+def _plan_reduction(ufunc: np.ufunc, x: TensorSpec, axes: Ints, keepdims: bool) -> Kernel:
+    """Call the ufunc's `reduce` directly, which skips the Python wrapper in `np.max`."""
     reduce: Callable[..., Array] = ufunc.reduce
     dtype = x.dtype
-    return fills(lambda x, out=None: reduce(x, axes, dtype, out, keepdims))
+    return takes_out(lambda x, out=None: reduce(x, axes, dtype, out, keepdims))
 
 
-planner["max"] = functools.partial(_reduction, np.maximum)
-planner["min"] = functools.partial(_reduction, np.minimum)
+planner["max"] = functools.partial(_plan_reduction, np.maximum)
+planner["min"] = functools.partial(_plan_reduction, np.minimum)
 
 
 @planner
@@ -109,10 +127,10 @@ def permute_dims(x: TensorSpec, axes: Ints) -> Kernel:
 
 @planner
 def broadcast_to(x: TensorSpec, shape: Ints) -> Kernel | None:
-    if math.prod(shape) > 1024:
+    if math.prod(shape) > _MAX_COPIED_BROADCAST:
         return None
 
-    def copy(array: Array) -> Array:  # which is sooner done than `np.broadcast_to`
+    def copy(array: Array) -> Array:
         result = np.empty(shape, x.dtype)
         result[...] = array
         return result
@@ -123,19 +141,23 @@ def broadcast_to(x: TensorSpec, shape: Ints) -> Kernel | None:
 @planner
 def relu(x: TensorSpec) -> Kernel:
     zero = np.zeros((), x.dtype)
-    return fills(lambda x, out=None: np.maximum(x, zero, out=out))
+    return takes_out(lambda x, out=None: np.maximum(x, zero, out=out))
 
 
 @planner
 def where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> Kernel | None:
-    shape: Any = broadcast_shape(condition.shape, a.shape, b.shape)
-    if not a.with_shape(shape).large or a.dtype not in _BLAS:
-        return None
-    dtype, bits = a.dtype, np.dtype(f"i{a.dtype.itemsize}")
+    """Select large float arrays by integer arithmetic on their bits: `((a ^ b) * condition) ^ b`.
 
-    @fills
+    `np.where` branches for each element, which on a random mask takes several times as long.
+    """
+    shape: Any = broadcast_shape(condition.shape, a.shape, b.shape)
+    if not a.with_shape(shape).large or a.dtype not in _BLAS_DTYPES:
+        return None
+    dtype = a.dtype
+    bits = np.dtype(f"i{dtype.itemsize}")
+
+    @takes_out
     def select(condition: Array, a: Array, b: Array, out: Array = None) -> Array:
-        # `np.where` branches for each element, which on a random mask costs several times this.
         out = np.empty(shape, dtype) if out is None else out
         result, a, b = out.view(bits), a.view(bits), b.view(bits)
         if b.ndim == 0 and b == 0:
@@ -150,28 +172,31 @@ def where(condition: TensorSpec, a: TensorSpec, b: TensorSpec) -> Kernel | None:
 
 @planner
 def tanh_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec) -> Kernel | None:
-    if x.dtype not in _BLAS or not x.shape == y.shape == broadcast_shape(g.shape, x.shape):
+    """Plan the gradient of `y = tanh(x)`, which is `g / cosh(x) ** 2` for the cotangent `g`."""
+    if x.dtype not in _BLAS_DTYPES or not x.shape == y.shape == broadcast_shape(g.shape, x.shape):
         return None
-    if math.prod(x.dims) <= _TINY:
-        return _exact_tanh_backward
-    return fills(_tanh_backward_from_output(x.dtype))
+    if math.prod(x.dims) <= _TINY_SIZE:
+        return _tanh_backward_from_input
+    return takes_out(_tanh_backward_from_output(x.dtype))
 
 
-def _exact_tanh_backward(g: Array, x: Array, y: Array = None) -> Array:
+def _tanh_backward_from_input(g: Array, x: Array, y: Array = None) -> Array:
     cosh = np.cosh(x)
     return g / cosh / cosh
 
 
 def _tanh_backward_from_output(dtype: DType) -> Callable[..., Array]:
-    one, least = np.array(1, dtype), np.array(1 / 32, dtype)
+    """Return a kernel that takes the cheap `1 - y * y`, and uses `cosh` only where that cancels."""
+    one = np.array(1, dtype)
+    smallest_accurate = np.array(_MIN_TANH_DERIVATIVE, dtype)
 
     def run(g: Array, x: Array, y: Array, out: Array = None) -> Array:
-        slope = np.multiply(y, y, out=out, order="C")
-        np.subtract(one, slope, out=slope)
-        flat = slope.reshape(-1)
-        (tails,) = np.less(flat, least).nonzero()  # where that has cancelled more than five bits
+        derivative = np.multiply(y, y, out=out, order="C")
+        np.subtract(one, derivative, out=derivative)
+        flat = derivative.reshape(-1)
+        (tails,) = np.less(flat, smallest_accurate).nonzero()
         if tails.size:
-            flat[tails] = _exact_tanh_backward(one, x.take(tails))
-        return np.multiply(slope, g, out=slope)
+            flat[tails] = _tanh_backward_from_input(one, x.take(tails))
+        return np.multiply(derivative, g, out=derivative)
 
     return run

@@ -1,4 +1,8 @@
-"""Kernels that the libraries do not have under the op's own name."""
+"""Kernels that NumPy and JAX share, for ops that are not simply a function of the same name.
+
+Each takes the library's module, `xp`, then the op's input arrays, and then its attributes. A
+backend may override any of them in its own `Registry`.
+"""
 
 from functools import partial
 from typing import Any
@@ -16,12 +20,12 @@ def astype(xp: Any, x: Array, dtype: DType) -> Array:
 
 @shared
 def floor_divide(xp: Any, a: Array, b: Array) -> Array:
+    """Follow the Array API standard at infinities and zeros, where the libraries follow Python."""
     if a.dtype in dtypes.INTEGRAL:
         return xp.where(b == 0, 0, a // b)
-    # With an infinity the standard wants the plain quotient, where the libraries follow Python.
     x, y = (z.astype(dtypes.promote_types(z.dtype, dtypes.float32)) for z in (a, b))
-    exact = xp.isinf(x) | xp.isinf(y) | (y == 0)
-    return xp.where(exact, x / y, xp.copysign(x // y, x / y)).astype(a.dtype)
+    is_special = xp.isinf(x) | xp.isinf(y) | (y == 0)
+    return xp.where(is_special, x / y, xp.copysign(x // y, x / y)).astype(a.dtype)
 
 
 @shared
@@ -31,19 +35,21 @@ def round_(xp: Any, x: Array) -> Array:
 
 @shared
 def sum_(xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
-    wide = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
-    return xp.sum(x, axes, dtype=wide, keepdims=keepdims).astype(x.dtype)
+    total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
+    return xp.sum(x, axes, dtype=total_dtype, keepdims=keepdims).astype(x.dtype)
 
 
 def _reduce(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
     return getattr(xp, name)(x, axes, keepdims=keepdims)
 
 
-def _search(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
-    return getattr(xp, name)(x, axes[0] if len(axes) == 1 else None, keepdims=keepdims)
+def _arg_reduce(name: str, xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
+    """Run `argmax` or `argmin`, whose `axes` are either one axis or all of them."""
+    axis = axes[0] if len(axes) == 1 else None
+    return getattr(xp, name)(x, axis, keepdims=keepdims)
 
 
-def _transform(name: str, xp: Any, x: Array, n: int, axis: int, norm: str) -> Array:
+def _fourier_transform(name: str, xp: Any, x: Array, n: int, axis: int, norm: str) -> Array:
     return getattr(xp.fft, name)(x, n, axis, norm)
 
 
@@ -52,19 +58,21 @@ shared.update(
     cumulative_sum=lambda xp, x, axis: xp.cumsum(x, axis, dtype=x.dtype),
     cumulative_prod=lambda xp, x, axis: xp.cumprod(x, axis, dtype=x.dtype),
     **{name: partial(_reduce, name) for name in ("max", "min", "any", "all")},
-    **{name: partial(_search, name) for name in ("argmax", "argmin")},
-    **{name: partial(_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
+    **{name: partial(_arg_reduce, name) for name in ("argmax", "argmin")},
+    **{name: partial(_fourier_transform, name) for name in ("fft", "ifft", "rfft", "irfft")},
 )
 
 
 def as_key(window: Window) -> tuple[int | slice, ...]:
-    """A window as NumPy indexes with it."""
+    """Return NumPy's subscript for a window: an index or `(start, count, step)` for each axis."""
     return tuple(part if isinstance(part, int) else _as_slice(*part) for part in window)
 
 
 def _as_slice(start: int, count: int, step: int) -> slice:
     stop = start + count * step
-    return slice(start, stop if stop >= 0 or not count else None, step)
+    if count and stop < 0:  # it runs backward to the first element, and -1 would mean the last
+        return slice(start, None, step)
+    return slice(start, stop, step)
 
 
 shared.update(

@@ -1,13 +1,14 @@
-"""Steps as straight-line Python.
+"""Generates a straight-line Python function from a program's kernel calls.
 
-The source holds only names that are made here. Kernels, constants and attributes reach it as
-objects, so no text of a user's, or from a file, is ever run as code.
+The function has one line for each call, such as `v3 = add_0(v1, c2, out=buffers[0])`, where `v3` is
+value 3 of the program and `c2` is a constant. Kernels, constants and attributes reach the function
+as objects, and never as text. So no string from a user or a file is ever run as code.
 """
 
 import itertools
 import linecache
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from unified_api.backends.shared.passes.liveness import KernelCall, last_uses
@@ -17,72 +18,97 @@ from unified_api.core.source import blame
 _file_numbers = itertools.count()
 
 
-def generate(
+def generate_function(
     program: Program,
-    steps: Sequence[KernelCall],
+    calls: Sequence[KernelCall],
     constants: Mapping[int, Array],
     *,
     buffers: Mapping[int, int] = {},
-    given: Sequence[int] = (),
+    out_parameters: Sequence[int] = (),
     donors: Mapping[int, int] = {},
 ) -> Kernel:
-    """A function from the program's inputs to a list of its outputs.
+    """Return a function from the program's input arrays to a list of its output arrays.
 
-    Some values are written into arrays that exist. `buffers` has an index for each into a list,
-    which is then the first argument. The arrays for those that are `given` are the last arguments.
-    `donors` has, for others, an earlier value to overwrite.
+    Args:
+        program: The program, whose inputs, outputs and specs are used.
+        calls: The calls that compute it.
+        constants: The array of each constant value, in the form that the kernels take.
+        buffers: For values that are written into a list of existing arrays, the index into that
+            list. If there are any, the function takes the list as its first argument.
+        out_parameters: Values that are written into arrays that the caller passes after the inputs.
+        donors: For values that overwrite an earlier value's array, that earlier value.
     """
     namespace: dict[str, Any] = {f"c{value}": array for value, array in constants.items()}
-    kernels: dict[Kernel, str] = {}
-    outs = {value: f"buffers[{index}]" for value, index in buffers.items()}
-    outs |= {value: f"v{value}" for value in given}
+    kernel_names: dict[Kernel, str] = {}
 
     def names(values: Iterable[int]) -> str:
         return ", ".join([f"c{value}" if value in constants else f"v{value}" for value in values])
 
-    # Large arrays that are not planned are let go at their last use.
-    kept = {*program.inputs, *program.outputs, *constants, *outs}
-    dead: dict[int, list[int]] = {}
-    for value, index in last_uses(steps).items():
-        if program.specs[value].large and value not in kept:
-            dead.setdefault(index, []).append(value)
-    outs |= {value: f"v{donor}" for value, donor in donors.items()}
+    # For each value that is written into an existing array, the expression for that array.
+    destinations = {value: f"buffers[{index}]" for value, index in buffers.items()}
+    destinations |= {value: f"v{value}" for value in out_parameters}
+    destinations |= {value: f"v{donor}" for value, donor in donors.items()}
+    held_elsewhere = {*program.inputs, *program.outputs, *constants, *buffers, *out_parameters}
+    deletions = _large_values_by_last_use(program, calls, held_elsewhere)
 
-    parameters = filter(None, ["buffers" if buffers else "", names((*program.inputs, *given))])
+    parameters = ["buffers"] if buffers else []
+    parameters += [f"v{value}" for value in (*program.inputs, *out_parameters)]
     lines = [f"def program({', '.join(parameters)}):"]
-    for index, (name, kernel, inputs, outputs, multiple, _, fills, *_) in enumerate(steps):
-        if kernel not in kernels:
-            kernels[kernel] = f"{name if name.isidentifier() else 'op'}_{len(kernels)}"
-            namespace[kernels[kernel]] = kernel
-        targets, arguments = names(outputs), names(inputs)
-        if not outs.keys().isdisjoint(outputs):
-            out = ", ".join(outs.get(y, "None") for y in outputs)
-            if fills:
-                arguments += f", out=[{out}]" if multiple else f", out={out}"
-            else:
+    for index, call in enumerate(calls):
+        if call.kernel not in kernel_names:
+            prefix = call.name if call.name.isidentifier() else "op"
+            kernel_names[call.kernel] = f"{prefix}_{len(kernel_names)}"
+            namespace[kernel_names[call.kernel]] = call.kernel
+        targets, arguments = names(call.outputs), names(call.inputs)
+        if not destinations.keys().isdisjoint(call.outputs):
+            if call.takes_out:
+                out = ", ".join(destinations.get(y, "None") for y in call.outputs)
+                arguments += f", out=[{out}]" if call.multiple else f", out={out}"
+            else:  # only an out parameter can get here, and the result is copied into it
                 targets += "[...]"
-        line = f"    {f'[{targets}]' if multiple else targets} = {kernels[kernel]}({arguments})"
-        lines.append(f"{line}; del {names(dead[index])}" if index in dead else line)
+        if call.multiple:
+            targets = f"[{targets}]"
+        line = f"    {targets} = {kernel_names[call.kernel]}({arguments})"
+        if index in deletions:
+            line += f"; del {names(deletions[index])}"
+        lines.append(line)
     lines.append(f"    return [{names(program.outputs)}]")
-    return _define(lines, namespace, steps)
+    return _define_function(lines, namespace, calls)
 
 
-def _define(lines: list[str], namespace: dict[str, Any], steps: Sequence[KernelCall]) -> Kernel:
-    """Run the source. Tracebacks show it, and errors name the user's line for each of its lines."""
+def _large_values_by_last_use(
+    program: Program, calls: Sequence[KernelCall], excluded: Collection[int]
+) -> dict[int, list[int]]:
+    """Return, by the index of a call, the large values whose memory can be freed after it."""
+    found: dict[int, list[int]] = {}
+    for value, index in last_uses(calls).items():
+        if program.specs[value].large and value not in excluded:
+            found.setdefault(index, []).append(value)
+    return found
+
+
+def _define_function(
+    lines: list[str], namespace: dict[str, Any], calls: Sequence[KernelCall]
+) -> Kernel:
+    """Return the function that the lines define.
+
+    Tracebacks show its source, and an error also names the line of user code that made the op.
+    """
     file = f"<unified_api program {next(_file_numbers)}>"
     source = "\n".join(lines) + "\n"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     exec(compile(source, file, "exec"), namespace)
     function = namespace.pop("program")
     weakref.finalize(function, linecache.cache.pop, file, None)
-    locations = dict(enumerate([step.location for step in steps], start=2))
+    # The `def` is on line 1, so the first call is on line 2.
+    location_by_line = dict(enumerate([call.location for call in calls], start=2))
 
     def run(*arrays: Any) -> Any:
         try:
             return function(*arrays)
         except Exception as error:
-            frame = error.__traceback__ and error.__traceback__.tb_next
-            blame(error, locations.get(frame.tb_lineno) if frame else None)
+            frame = error.__traceback__ and error.__traceback__.tb_next  # the generated frame
+            blame(error, location_by_line.get(frame.tb_lineno) if frame else None)
             raise
 
     return run

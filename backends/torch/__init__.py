@@ -1,5 +1,10 @@
-"""The PyTorch backend: its kernels, under our gradient rules, dtypes and errors."""
+"""The PyTorch backend, which runs PyTorch's kernels under our gradient rules, dtypes and errors.
 
+PyTorch's autograd is never used. `compiler.py` chooses each op's kernel, and falls back on NumPy
+for what PyTorch lacks. `arrays.py` wraps PyTorch's tensors in the interface that the core expects.
+"""
+
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unified_api.backends.torch.arrays import CPU, TorchArray, from_numpy, plain, result
+from unified_api.backends.torch.arrays import CPU, TorchArray, from_numpy, plain, wrap_result
 from unified_api.backends.torch.compiler import TorchCompiler, supports
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.immediate import is_on
@@ -17,7 +22,12 @@ __all__ = ["TorchBackend"]
 
 
 class TorchBackend(Backend):
-    """Without a device, it runs on the accelerator of any input that is on one."""
+    """Runs on PyTorch's tensors, each wrapped in a `TorchArray`.
+
+    Args:
+        device: A `torch.device` or its name. By default an op runs on the device of its first input
+            that is not on the CPU, or else on the CPU.
+    """
 
     name = "torch"
     array_types = frozenset({TorchArray})
@@ -27,9 +37,9 @@ class TorchBackend(Backend):
         self.device = None if device is None else _find_device(device)
 
     def devices(self) -> tuple[Any, ...]:
-        kind = torch.accelerator.current_accelerator(check_available=True)
-        count = torch.accelerator.device_count() if kind else 0
-        return CPU, *(torch.device(kind.type, index) for index in range(count))
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if accelerator else 0
+        return CPU, *(torch.device(accelerator.type, index) for index in range(count))
 
     def supports(self, op: Op) -> bool:
         return supports(op)
@@ -38,8 +48,9 @@ class TorchBackend(Backend):
         if type(array) is TorchArray:
             stays = self.device in (None, array.device)
             return array if stays else TorchArray(array.tensor.to(self.device))
-        device, source = self.device or CPU, np.asarray(array)
-        return TorchArray(from_numpy(source, device), source if device == CPU else None)
+        device = self.device or CPU
+        source = np.asarray(array)
+        return TorchArray(from_numpy(source, device), base=source if device == CPU else None)
 
     @classmethod
     def owns(cls, array: object) -> bool:
@@ -55,7 +66,7 @@ class TorchBackend(Backend):
                 "this tensor requires grad, but PyTorch's autograd cannot see our ops. Give it "
                 "ua.export.to_torch(graph) instead, or pass tensor.detach()."
             )
-        return TorchArray(plain(array), array)
+        return TorchArray(plain(array), base=array)
 
     @classmethod
     def _copy(cls, array: Array) -> Array:
@@ -67,39 +78,47 @@ class TorchBackend(Backend):
         return TorchArray(tensor) if type(like) is TorchArray else tensor
 
     def kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel:
-        return self._entry(lambda compiler: compiler.select(op, specs, attrs), op.multiple)
+        select = lambda compiler: compiler.select_kernel(op, specs, attrs)
+        return self._on_wrapped_arrays(select, multiple=op.multiple)
 
     def compile(self, program: Program) -> Kernel:
-        return self._entry(lambda compiler: compiler.compile(program), True)
+        return self._on_wrapped_arrays(lambda compiler: compiler.compile(program), multiple=True)
 
-    def _entry(self, make: Callable[[TorchCompiler], Kernel], multiple: bool) -> Kernel:
-        """A function of tensors, made once for each device, as one of held arrays."""
+    def _on_wrapped_arrays(self, make: Callable[[TorchCompiler], Kernel], multiple: bool) -> Kernel:
+        """Return a kernel over `TorchArray`s, which picks a device and moves its inputs there.
+
+        `make` is called once for each device, with its compiler, and returns a function of bare
+        tensors. `multiple` says whether that function returns a sequence of them.
+        """
 
         @functools.cache
-        def made_for(device: Any) -> tuple[Kernel, TorchCompiler]:
-            return make(compiler := TorchCompiler(device)), compiler
+        def compile_for(device: Any) -> tuple[Kernel, TorchCompiler]:
+            compiler = TorchCompiler(device)
+            return make(compiler), compiler
 
         def run(*inputs: TorchArray) -> Any:
             device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)
             tensors = [x.tensor if x.device == device else x.tensor.to(device) for x in inputs]
             kind = CPU if device is CPU else device.type
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                with torch.autocast(kind, enabled=False):  # which would change our dtypes
+                with torch.autocast(kind, enabled=False):  # autocast would change our dtypes
                     return run(*inputs)
-            kernel, compiler = made_for(device)
-            found = kernel(*tensors)
+            kernel, compiler = compile_for(device)
+            result = kernel(*tensors)
             if multiple:
-                return [result(y, inputs, compiler.constants) for y in found]
-            return result(found, inputs, compiler.constants)
+                return [wrap_result(y, inputs, compiler.constants) for y in result]
+            return wrap_result(result, inputs, compiler.constants)
 
         return run
 
 
 def _find_device(device: Any) -> Any:
-    try:
-        probe = torch.empty(0, device=device if isinstance(device, str | torch.device) else "?")
-    except Exception:  # of a type that depends on the kind of device and on the build
-        probe = None
-    if probe is None or (probe.is_cpu and torch.device(device).index):  # PyTorch takes "cpu:99"
+    """Return `CPU` or the `torch.device` that a user means, after checking that it exists."""
+    probe = None
+    if isinstance(device, str | torch.device):
+        # The type of the error depends on the kind of device, and on how PyTorch was built.
+        with contextlib.suppress(Exception):
+            probe = torch.empty(0, device=device)
+    if probe is None or (probe.is_cpu and torch.device(device).index):  # PyTorch accepts "cpu:99"
         raise BackendError(f"PyTorch has no device {device!r}")
     return CPU if probe.is_cpu else probe.device

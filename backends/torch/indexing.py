@@ -1,7 +1,10 @@
-"""PyTorch's kernels that move elements, and its checks."""
+"""PyTorch's kernels for views, indexing and checks.
 
-import math
-from functools import partial
+A *window* is the attribute that says what a slice takes. For each leading axis it has an index,
+which drops the axis, or a tuple `(start, count, step)`. The kernels that update a part of a tensor
+take `copy`, and the compiler passes `None` for it when the tensor may be overwritten.
+"""
+
 from operator import methodcaller
 
 import torch
@@ -13,55 +16,70 @@ from unified_api.core import Ints, Kernel, TensorSpec
 from unified_api.ops.indexing.subscripts import Window
 
 
-def _method(name: str, numbers: Ints) -> Kernel:
-    """PyTorch reads numbers one by one in half the time that it takes for a tuple."""
-    return methodcaller(name, *numbers or [()])
+def _method_with_ints(name: str, numbers: Ints) -> Kernel:
+    """Return a caller of a tensor's method. PyTorch parses separate ints quicker than a tuple."""
+    return methodcaller(name, *numbers) if numbers else methodcaller(name, ())
 
 
 planner.update(
-    reshape=lambda _, shape: _method("reshape", shape),
-    permute_dims=lambda _, axes: _method("permute", axes),
-    broadcast_to=lambda _, shape: _method("expand", shape),
+    reshape=lambda _, shape: _method_with_ints("reshape", shape),
+    permute_dims=lambda _, axes: _method_with_ints("permute", axes),
+    broadcast_to=lambda _, shape: _method_with_ints("expand", shape),
 )
 kernel.update(
     concat=lambda *tensors, axis: torch.cat(tensors, axis),
     stack=lambda *tensors: torch.stack(tensors),
     unstack=torch.unbind,
     gather=lambda x, *indices: x[indices],
-    fail=lambda failed, detail, **_: (failed, detail),
-    require=lambda ok, **_: (not (ok.all() if ok.ndim else ok), 0),
 )
+
+# A check's kernel returns whether it failed, and an integer for the error's message.
+kernel["fail"] = lambda failed, detail, **_: (failed, detail)
+kernel["require"] = lambda ok, **_: (not (ok.all() if ok.ndim else ok), 0)
 
 
 @kernel
 def check_index(index: Tensor, size: int, lowest: int, name: str) -> tuple[bool, int]:
+    """Return whether any index is outside `range(lowest, size)`, and the index to report if so."""
     low, high = map(int, torch.aminmax(index))
-    return low < lowest or high >= size, high if high >= size else low
+    if high >= size:
+        return True, high
+    return low < lowest, low
 
 
-def _forward(window: Window) -> tuple[tuple[int | slice, ...], list[int]]:
-    """PyTorch has no negative strides. So a key that goes forward, and the axes to flip."""
-    parts = [
-        x if isinstance(x, int) or x[2] > 0 else (x[0] + (x[1] - 1) * x[2], x[1], -x[2])
-        for x in window
-    ]
-    steps = [part[2] for part in window if isinstance(part, tuple)]
+def _forward_key(window: Window) -> tuple[tuple[int | slice, ...], list[int]]:
+    """Return a subscript with positive steps for a window, and the result's axes to flip.
+
+    PyTorch has no negative strides.
+    """
+    parts: list[int | tuple[int, int, int]] = []
+    steps = []  # one for each axis that the result keeps
+    for part in window:
+        if isinstance(part, int):
+            parts.append(part)
+            continue
+        start, count, step = part
+        last = start + (count - 1) * step
+        parts.append(part if step > 0 else (last, count, -step))
+        steps.append(step)
     return as_key(tuple(parts)), [axis for axis, step in enumerate(steps) if step < 0]
 
 
 @planner
 def slice_(x: TensorSpec, window: Window) -> Kernel:
-    key, flipped = _forward(window)
-    return (lambda x: x[key].flip(flipped)) if flipped else lambda x: x[key]
+    key, flipped_axes = _forward_key(window)
+    if flipped_axes:
+        return lambda x: x[key].flip(flipped_axes)
+    return lambda x: x[key]
 
 
 @planner
 def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
-    key, flipped = _forward(window)
+    key, flipped_axes = _forward_key(window)
 
     def run(whole: Tensor, part: Tensor, copy: bool | None = True) -> Tensor:
         whole = whole.clone() if copy else whole
-        whole[key] = part.flip(flipped) if flipped else part
+        whole[key] = part.flip(flipped_axes) if flipped_axes else part
         return whole
 
     return run
@@ -69,43 +87,61 @@ def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
 
 @planner
 def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
+    """Plan the transpose of `slice`, which gives zeros of this `shape` with `x` in the window."""
     put = set_slice(x.with_shape(shape), x, window)
-    return lambda part: put(part.new_zeros(shape), part, None)
+    return lambda part: put(part.new_zeros(shape), part, copy=None)
 
 
-def _scatter(
-    add: bool, x: Tensor, new: Tensor, *indices: Tensor, copy: bool | None = True
-) -> Tensor:
-    """By one flat index, for which PyTorch adds in a fixed order on a CPU."""
-    leading, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    places = indices[0] % leading[0]
-    for index, size in zip(indices[1:], leading[1:]):
-        places = places * size + index % size
-    places, new = places.reshape(-1), new.reshape(-1, *rest)
-    x = x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous()
-    rows = x.view(-1, *rest)
-    if add and x.dtype in (torch.float16, torch.bfloat16):  # or many repeats stall
-        rows.copy_(rows.float().index_add_(0, places, new.float()))
-    elif add and x.is_complex():
-        torch.view_as_real(rows).index_add_(0, places, torch.view_as_real(new))
-    elif add:
-        rows.index_add_(0, places, new)
-    else:  # repeated places are written in any order, so each is given its last value
-        order = torch.arange(len(places), device=x.device)
-        last = places.new_empty(math.prod(leading))
-        last.scatter_reduce_(0, places, order, "amax", include_self=False)
-        rows[places] = new[last[places]]
+def _contiguous_target(x: Tensor, copy: bool | None) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous()
+
+
+def _flat_index(shape: Ints, indices: tuple[Tensor, ...]) -> Tensor:
+    """Combine indices into the leading axes of a shape into one vector of row numbers."""
+    flat = indices[0] % shape[0]
+    for index, size in zip(indices[1:], shape[1:]):
+        flat = flat * size + index % size
+    return flat.reshape(-1)
+
+
+@kernel
+def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+    """Add the updates through one flat index, for which PyTorch's order is fixed on a CPU."""
+    row_shape = x.shape[len(indices) :]
+    flat_index = _flat_index(x.shape, indices)
+    updates = updates.reshape(-1, *row_shape)
+    x = _contiguous_target(x, copy)
+    rows = x.view(-1, *row_shape)
+    if x.dtype in (torch.float16, torch.bfloat16):
+        # A half-precision total would stop growing if one element had many updates.
+        rows.copy_(rows.float().index_add_(0, flat_index, updates.float()))
+    elif x.is_complex():  # PyTorch would multiply by `1 + 0j`, which turns an infinity into NaN
+        torch.view_as_real(rows).index_add_(0, flat_index, torch.view_as_real(updates))
+    else:
+        rows.index_add_(0, flat_index, updates)
     return x
-
-
-kernel.update(scatter_add=partial(_scatter, True))
 
 
 @planner
 def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Kernel:
-    def at_one_place(x: Tensor, new: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
-        x = x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous()
-        x[indices] = new
-        return x
+    """Plan `x[indices] = updates`, in which the last update wins if an index is repeated."""
+    return _set_rows if any(index.ndim for index in indices) else _set_row
 
-    return partial(_scatter, False) if any(index.ndim for index in indices) else at_one_place
+
+def _set_row(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+    x = _contiguous_target(x, copy)
+    x[indices] = updates
+    return x
+
+
+def _set_rows(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+    row_shape = x.shape[len(indices) :]
+    flat_index = _flat_index(x.shape, indices)
+    x = _contiguous_target(x, copy)
+    rows = x.view(-1, *row_shape)
+    # PyTorch writes repeated indices in any order, so every repeat is given the last update.
+    order = torch.arange(len(flat_index), device=x.device)
+    last_writer = flat_index.new_empty(len(rows))
+    last_writer.scatter_reduce_(0, flat_index, order, "amax", include_self=False)
+    rows[flat_index] = updates.reshape(-1, *row_shape)[last_writer[flat_index]]
+    return x

@@ -21,8 +21,10 @@ def impatient(monkeypatch):
     monkeypatch.setattr(auto, "time", clock)
     monkeypatch.setattr(auto, "_COMPILE_TIME", 1.5)
     monkeypatch.setattr(auto, "_COMPILE_TIME_PER_NODE", 0)
-    made, adaptive = [], auto.Adaptive
-    monkeypatch.setattr(auto, "Adaptive", lambda *args: made.append(adaptive(*args)) or made[-1])
+    made, adaptive = [], auto.AdaptiveKernel
+    monkeypatch.setattr(
+        auto, "AdaptiveKernel", lambda *args: made.append(adaptive(*args)) or made[-1]
+    )
     return made
 
 

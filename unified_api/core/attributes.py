@@ -1,4 +1,8 @@
-"""The attributes of ops, and checking them against what an op declares."""
+"""The attributes of ops, and how they are checked against the types that an op declares.
+
+An attribute is a static keyword argument of an op, such as the `axis` of a concatenation. Saved
+graphs hold attributes too, so this check also protects the kernels from a damaged file.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -8,21 +12,25 @@ from unified_api.errors import ArgumentTypeError
 Attrs: TypeAlias = Mapping[str, Any]
 Ints: TypeAlias = tuple[int, ...]
 
-NO_ATTRS: Attrs = {}  # a plain dict, whose truth the hot paths test sooner
+# Never changed. It is a plain dict because hot paths test its truth, which is slower for a proxy.
+NO_ATTRS: Attrs = {}
 
 
 def check_attributes(declared: Attrs, given: Attrs) -> None:
-    """Raise unless just the declared names are given, each with a value of its type."""
+    """Check that exactly the declared attributes are given, each with a value of its type.
+
+    The caller puts the op's name before the error's message.
+    """
     if given.keys() != declared.keys():
         raise ArgumentTypeError(_describe_wrong_names(declared, given))
     for name, value in given.items():
-        if not _conforms(value, declared[name]):
+        if not _has_type(value, declared[name]):
             raise ArgumentTypeError(f"its attribute {name!r} cannot be {value!r:.60}")
 
 
 def _describe_wrong_names(declared: Attrs, given: Attrs) -> str:
     if declared:
-        return f"its attributes are {list(declared)}, got {list(given)!r:.200}"
+        return f"its attributes are {list(declared)}, but it got {list(given)!r:.200}"
     types = ", ".join(f"{name!r}: {type(value).__name__}" for name, value in given.items())
     return (
         f"it declares no attributes, but got {list(given)!r:.200}. If the op is your own, "
@@ -30,15 +38,19 @@ def _describe_wrong_names(declared: Attrs, given: Attrs) -> str:
     )
 
 
-def _conforms(value: object, hint: Any) -> bool:
+def _has_type(value: object, hint: Any) -> bool:
+    """Return whether a value fits a hint: a class, a `Literal`, or a tuple or union of hints."""
+    if hint is int:
+        return type(value) is int  # `isinstance` would accept `True` as a size or an axis
     if isinstance(hint, type):
-        return type(value) is int if hint is int else isinstance(value, hint)  # True is no size
-    origin, parts = getattr(hint, "__origin__", None), hint.__args__
+        return isinstance(value, hint)
+    origin = getattr(hint, "__origin__", None)
+    arguments = hint.__args__
     if origin is Literal:
-        return value in parts
+        return value in arguments
     if origin is not tuple:  # a union
-        return any(_conforms(value, part) for part in parts)
+        return any(_has_type(value, alternative) for alternative in arguments)
     if type(value) is not tuple:
         return False
-    parts = parts[:1] * len(value) if parts[-1] is ... else parts
-    return len(value) == len(parts) and all(map(_conforms, value, parts))
+    item_hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+    return len(value) == len(item_hints) and all(map(_has_type, value, item_hints))

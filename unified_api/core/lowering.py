@@ -1,4 +1,11 @@
-"""From a program to the one that a backend compiles. No value, error or effect changes."""
+"""Lowering, which turns a traced program into the program that a backend compiles.
+
+It expands the composites that the backend has no kernel for, and removes the transparent ops, which
+pass their inputs through and matter only to gradients. It also removes repeated and unused nodes.
+No value, error or effect changes.
+
+`Rewriter` is the context that records the expanded program. Other passes are built on it too.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,65 +22,79 @@ from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.errors import TracedValueError, TraceError
 
-Choice: TypeAlias = Callable[[Op], bool]
+OpPredicate: TypeAlias = Callable[[Op], bool]
 
 
-def lower(program: Program, supports: Choice) -> Program:
-    """Expand what is not supported, and remove all that only gradients need."""
-    used = {node.op for node in program.nodes}
-    if lacking := any(_lacks(supports, op) for op in used):
+def lower(program: Program, supports: OpPredicate) -> Program:
+    """Lower a program and its nested programs. `supports` says which ops the backend can run."""
+    ops = {node.op for node in program.nodes}
+    needs_expansion = any(_must_expand(op, supports) for op in ops)
+    if needs_expansion:
         program = _Expander(supports).rewrite(program)
-    if lacking or any(op.transparent for op in used):
+    if needs_expansion or any(op.transparent for op in ops):
         program = merge(program, lambda op: op.transparent)
     return prune(program, lambda node, live: _lower_node(node, live, supports))
 
 
 def definition_of(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
-    """A composite's definition, as a program for these inputs."""
+    """Return a composite's definition as a program that takes inputs of these specs."""
     return Rewriter().record(lambda *inputs: expand(op, inputs, attrs), specs)
 
 
-def _lacks(supports: Choice, op: Op) -> bool:
+def _must_expand(op: Op, supports: OpPredicate) -> bool:
     return op.definition is not None and not supports(op)
 
 
-def _lower_node(node: Node, live: set[int], supports: Choice) -> Node:
+def _lower_node(node: Node, live: set[int], supports: OpPredicate) -> Node:
+    """Drop a node's outputs that are not `live`, if its op allows that, and lower its programs."""
     if node.op.trim:
         kept, attrs = node.op.trim([y in live for y in node.outputs], **node.attrs)
         node = node._replace(attrs=attrs, outputs=tuple(node.outputs[i] for i in kept))
     return node._replace(attrs=map_programs(lambda body: lower(body, supports), node.attrs))
 
 
-def merge(program: Program, bypass: Choice) -> Program:
-    """Compute equal nodes once, and skip the transparent ops that `bypass` picks."""
-    alias: dict[int, int] = {}
-    seen: dict[Hashable, tuple[int, ...]] = {}
+def merge(program: Program, bypass: OpPredicate) -> Program:
+    """Eliminate common subexpressions, and remove the transparent ops that `bypass` accepts."""
+    replacements: dict[int, int] = {}  # for each output of a removed node, the value to use instead
+    computed: dict[Hashable, tuple[int, ...]] = {}  # outputs, by their op, inputs and attributes
     nodes = []
     for node in program.nodes:
         op, inputs, attrs, outputs, _ = node
-        if not alias.keys().isdisjoint(inputs):
-            inputs = tuple([alias.get(value, value) for value in inputs])
+        if not replacements.keys().isdisjoint(inputs):
+            inputs = tuple([replacements.get(value, value) for value in inputs])
             node = node._replace(inputs=inputs)
         if op.transparent and bypass(op):
-            alias.update(zip(outputs, inputs))
-        elif op.multiple and (op.effect or any(p.observable for p in node.programs)):
-            nodes.append(node)
-        elif (key := (op, inputs, *attrs.items())) in seen:
-            alias.update(zip(outputs, seen[key]))
-        else:
-            nodes.append(node)
-            seen[key] = outputs
-    outputs = tuple([alias.get(value, value) for value in program.outputs])
+            replacements.update(zip(outputs, inputs))
+            continue
+        # An effect must happen as often as it is written, and a nested program may hold one.
+        must_repeat = op.multiple and (op.effect or any(p.observable for p in node.programs))
+        if not must_repeat:
+            key = (op, inputs, *attrs.items())
+            if key in computed:
+                replacements.update(zip(outputs, computed[key]))
+                continue
+            computed[key] = outputs
+        nodes.append(node)
+    outputs = tuple([replacements.get(value, value) for value in program.outputs])
     return replace(program, nodes=tuple(nodes), outputs=outputs)
 
 
 def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = None) -> Program:
-    """Drop what no output needs. A node on partial shapes stays, since it may yet be an error."""
-    live, specs, partial = set(program.outputs), program.specs, not program.static
+    """Remove the nodes and constants that no output needs, save for nodes that can raise or act.
+
+    Each kept node whose op has `multiple` set is replaced by `visit(node, live)`, where `live`
+    holds the values that are used after the node.
+    """
+    live = set(program.outputs)
+    specs = program.specs
+    has_partial_shapes = not program.static
     nodes = []
     for node in reversed(program.nodes):
-        unsure = partial and (node.op.rebuild or not all(specs[x].static for x in node.inputs))
-        if unsure or not live.isdisjoint(node.outputs) or node.observable:
+        # A node that waits for a size may raise a shape error once that size is known.
+        may_be_invalid = has_partial_shapes and (
+            node.op.rebuild or not all(specs[x].static for x in node.inputs)
+        )
+        if may_be_invalid or not live.isdisjoint(node.outputs) or node.observable:
             nodes.append(visit(node, live) if visit and node.op.multiple else node)
             live.update(node.inputs)
     constants = {value: array for value, array in program.constants.items() if value in live}
@@ -82,18 +103,27 @@ def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = Non
 
 @final
 @dataclass(eq=False, slots=True)
-class _Value(Placeholder):
+class _RecordedValue(Placeholder):
+    """What a tensor holds in place of an array while a `Rewriter` records it."""
+
     rewriter: "Rewriter"
-    index: int
-    known: np.ndarray | None
+    index: int  # its number in the new program
+    known: np.ndarray | None  # its array, if it is a constant
     from_shapes: bool = False
 
     def refuse(self, wanted: str) -> NoReturn:
-        raise TracedValueError(f"{wanted} needs values, but a definition has only `x.shape`")
+        raise TracedValueError(
+            f"{wanted} needs values, but an op's definition sees only shapes and dtypes; "
+            "compute with ua's ops, and choose with ua.where"
+        )
 
 
 class Rewriter(AbstractContext):
-    """Copies one settled program. A pass overrides `execute`, to run other ops in an op's place."""
+    """A context that records the ops that it is sent as a new program. Every size must be known.
+
+    Replaying a program under it makes a copy. A pass overrides `execute` to record other ops in an
+    op's place. An instance records one program only.
+    """
 
     tracing = locates = True
 
@@ -101,52 +131,68 @@ class Rewriter(AbstractContext):
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
         self._constants: dict[int, np.ndarray] = {}
-        self._known: dict[Hashable, Tensor] = {}
+        self._constant_tensors: dict[Hashable, Tensor] = {}
 
     def rewrite(self, program: Program) -> Program:
+        """Return the program that results from sending each node to `execute`."""
         return self.record(lambda *inputs: program.replay(inputs), program.input_specs)
 
     def record(self, f: Callable[..., Sequence[Tensor]], specs: Sequence[TensorSpec]) -> Program:
-        """The program of a function that takes a tensor for each spec."""
-        inputs, token = tuple(map(self._new, specs)), origin.set(None)
+        """Return the program of a function that takes one tensor for each spec."""
+        inputs = tuple(map(self._new_tensor, specs))
+        token = origin.set(None)  # the program may be cached, so it must not name this caller
         try:
             outputs = run_under(self, f, *inputs)
         finally:
             origin.reset(token)
-        tables = tuple(self._specs), self._values(inputs), MappingProxyType(self._constants)
-        return Program(*tables, tuple(self._nodes), self._values(outputs))
+        return Program(
+            specs=tuple(self._specs),
+            inputs=self._values(inputs),
+            constants=MappingProxyType(self._constants),
+            nodes=tuple(self._nodes),
+            outputs=self._values(outputs),
+        )
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        outputs = tuple(map(self._new, op.output_specs([x.spec for x in inputs], attrs)))
-        sources, targets = self._values(inputs), self._values(outputs)
-        self._nodes.append(Node(op, sources, attrs, targets, origin.get()))
+        outputs = tuple(map(self._new_tensor, op.output_specs([x.spec for x in inputs], attrs)))
+        node = Node(op, self._values(inputs), attrs, self._values(outputs), origin.get())
+        self._nodes.append(node)
         return outputs
 
     def constant(self, array: np.ndarray) -> Tensor:
+        # Equal scalars share one value, so that `merge` can see that their uses are equal too.
         key = id(array) if array.ndim else (array.dtype, array.tobytes())
-        if key not in self._known:
-            self._constants[len(self._specs)] = array
-            self._known[key] = self._new(make_spec(array.shape, array.dtype), array)
-        return self._known[key]
+        if key not in self._constant_tensors:
+            tensor = self._new_tensor(make_spec(array.shape, array.dtype), known=array)
+            self._constants[tensor._data.index] = array
+            self._constant_tensors[key] = tensor
+        return self._constant_tensors[key]
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        raise TraceError("a definition is pure, so it cannot make or assign a variable")
+        raise TraceError("an op's definition is pure, so it cannot make or assign a variable")
 
-    def _new(self, spec: TensorSpec, known: np.ndarray | None = None) -> Tensor:
+    def _new_tensor(self, spec: TensorSpec, known: np.ndarray | None = None) -> Tensor:
         self._specs.append(spec)
-        return Tensor(_Value(self, len(self._specs) - 1, known), spec)
+        return Tensor(_RecordedValue(self, len(self._specs) - 1, known), spec)
 
     def _values(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-        if not all(type(x._data) is _Value and x._data.rewriter is self for x in tensors):
-            raise TraceError("a definition cannot capture a tensor or variable; make it an input")
+        """Return the number that each tensor has in the new program."""
+        if not all(type(x._data) is _RecordedValue and x._data.rewriter is self for x in tensors):
+            raise TraceError(
+                "an op's definition cannot capture a tensor or variable; make it an input of the op"
+            )
         return tuple([x._data.index for x in tensors])
 
 
 @final
 class _Expander(Rewriter):
-    def __init__(self, supports: Choice) -> None:
+    """Records the definition of each composite that a backend does not support."""
+
+    def __init__(self, supports: OpPredicate) -> None:
         super().__init__()
         self._supports = supports
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return (expand if _lacks(self._supports, op) else super().execute)(op, inputs, attrs)
+        if _must_expand(op, self._supports):
+            return expand(op, inputs, attrs)
+        return super().execute(op, inputs, attrs)

@@ -1,1 +1,1 @@
-"""Passes over lowered programs, for any compiler to use. They change at most the rounding."""
+"""Passes over lowered programs, for any compiler to use. A pass changes at most the rounding."""

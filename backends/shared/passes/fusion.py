@@ -1,4 +1,9 @@
-"""Gathering the nodes that a compiler can run as one loop."""
+"""A pass that groups a program's nodes into chains, each of which a compiler can run as one loop.
+
+The compiler gives each node a *fusion key*, and nodes with equal keys may share a chain. A chain
+grows greedily, in program order. A node in between that cannot join is hoisted before the chain if
+it is independent of it, and is otherwise postponed until after the chain.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -6,56 +11,69 @@ from typing import TypeAlias
 
 from unified_api.core import Node, Program
 
-Kind: TypeAlias = Callable[[Node], Hashable | None]
+FusionKey: TypeAlias = Callable[[Node], Hashable | None]
 
-_PATIENCE = 8  # how many nodes may wait on a chain before it is cut
-_MOST_HELD = 4  # how many large values may be made ahead of a chain, and so held until it runs
+# A chain ends once this many nodes are postponed, which keeps the time of the pass linear.
+_MAX_POSTPONED = 8
+# A chain ends before more large values than this are hoisted, as each stays in memory meanwhile.
+_MAX_HOISTED_LARGE = 4
+_SEVERAL = -1  # in place of a group's index, for a value that is needed in more than one place
 
 
-def fuse(program: Program, kind: Kind) -> list[Node | Program]:
-    """The nodes in a valid order, with each chain of one kind as a program over the same values.
+def fuse(program: Program, fusion_key: FusionKey) -> list[Node | Program]:
+    """Return the program's parts in a valid order: chains, and the nodes whose key is `None`.
 
-    A node whose kind is `None` stays by itself.
+    Each chain is a program that numbers its values as the whole program does.
     """
-    if not any(map(kind, program.nodes)):
+    if not any(map(fusion_key, program.nodes)):
         return list(program.nodes)
-    groups = list(_chains(program, kind))
-    user: dict[int, int] = dict.fromkeys(program.outputs, -1)  # the one group that reads a value
+    groups = list(_group_nodes(program, fusion_key))
+    sole_reader = dict.fromkeys(program.outputs, _SEVERAL)  # the group that reads each value
     for index, group in enumerate(groups):
         for value in (value for node in group for value in node.inputs):
-            user[value] = index if user.get(value, index) == index else -1
+            sole_reader[value] = index if sole_reader.get(value, index) == index else _SEVERAL
 
-    def chain(index: int, nodes: list[Node]) -> Program:
+    def as_program(index: int, nodes: list[Node]) -> Program:
         made = dict.fromkeys(y for node in nodes for y in node.outputs)
         inputs = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
-        outputs = tuple(y for y in made if user.get(y) != index)
+        outputs = tuple(y for y in made if sole_reader.get(y) != index)
         return replace(program, inputs=inputs, constants={}, nodes=tuple(nodes), outputs=outputs)
 
-    return [chain(i, group) if kind(group[0]) else group[0] for i, group in enumerate(groups)]
+    return [
+        as_program(index, group) if fusion_key(group[0]) else group[0]
+        for index, group in enumerate(groups)
+    ]
 
 
-def _chains(program: Program, kind: Kind) -> Iterator[list[Node]]:
-    pending = list(reversed(program.nodes))
+def _group_nodes(program: Program, fusion_key: FusionKey) -> Iterator[list[Node]]:
+    """Yield the nodes of each chain, and each node that has no key alone, in a valid order."""
+    pending = list(reversed(program.nodes))  # a stack, with the next node on top
     while pending:
-        chain = [pending.pop()]
-        wanted, made = kind(chain[0]), set(chain[0].outputs)
-        waiting: list[Node] = []
-        blocked: set[int] = set()
-        held = 0
-        while wanted and pending and len(waiting) < _PATIENCE and not pending[-1].observable:
+        first = pending.pop()
+        chain_key = fusion_key(first)
+        chain = [first]
+        chain_values = set(first.outputs)
+        postponed: list[Node] = []
+        postponed_values: set[int] = set()
+        hoisted_large = 0
+        while chain_key and pending and len(postponed) < _MAX_POSTPONED:
+            if pending[-1].observable:  # checks and effects keep their order
+                break
             node = pending.pop()
-            own = kind(node)
-            if own == wanted and blocked.isdisjoint(node.inputs):
+            key = fusion_key(node)
+            is_ready = postponed_values.isdisjoint(node.inputs)
+            if is_ready and key == chain_key:
                 chain.append(node)
-                made.update(node.outputs)
-            elif not own and made.isdisjoint(node.inputs) and blocked.isdisjoint(node.inputs):
-                held += any(program.specs[y].large for y in node.outputs)
-                if held > _MOST_HELD:
+                chain_values.update(node.outputs)
+            elif is_ready and not key and chain_values.isdisjoint(node.inputs):
+                if any(program.specs[y].large for y in node.outputs):
+                    hoisted_large += 1
+                if hoisted_large > _MAX_HOISTED_LARGE:
                     pending.append(node)
                     break
                 yield [node]
             else:
-                waiting.append(node)
-                blocked.update(node.outputs)
+                postponed.append(node)
+                postponed_values.update(node.outputs)
         yield chain
-        pending += reversed(waiting)
+        pending += reversed(postponed)

@@ -1,4 +1,12 @@
-"""Updating part of a loop's carry in the time that the part takes, and not the whole."""
+"""A pass that turns the gradient of a small read, inside a loop, into an update of its running sum.
+
+The gradient of `x[indices]` is `scatter_add(zeros, updates, indices)`, and a loop's backward pass
+adds that to a total at every step. Done as written, each step costs as much as the whole of `x`.
+This pass records `scatter_add(total, updates, indices)` instead, which can run in place.
+
+A value is *sparse* here if it is known to be a sum of such scatters into zeros. Each scatter is a
+*term* of the sum, and is given by its updates followed by its indices.
+"""
 
 import collections
 import itertools
@@ -6,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, final
 
-from unified_api.backends.shared.passes.liveness import KernelCall
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.creation import zeros, zeros_like
@@ -15,158 +22,180 @@ from unified_api.ops.indexing.reads import gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_arrays, reshape
 from unified_api.ops.sorting import argsort_op, searchsorted
 
-# An output of a branch, the specs of one of its terms, and how many such terms come before it.
-_Slot: TypeAlias = tuple[int, tuple[TensorSpec, ...], int]
+_Term: TypeAlias = tuple[int, ...]  # the values of a term's updates and indices in a program
 
-_SMALL_PART = 16  # sorting the indices of a larger share takes longer than adding the whole
-UPDATES = (*(f"scatter_{how}" for how in ("add", "set", "max", "min", "multiply")), "set_slice")
+# A scatter is a term only if its target is this many times larger than its updates. For a larger
+# share, sorting the indices takes longer than adding the whole arrays.
+_MIN_SIZE_RATIO = 16
 
 
 def merge_scatters(body: Program) -> Program:
-    """Turn `a + scatter_add(zeros, ...)`, as a gather's gradient has, into an update of `a`."""
-    return prune(_Merger().rewrite(body)) if _scatters(body) else body
+    """Return the program with each `a + scatter_add(zeros, ...)` made into an update of `a`."""
+    if not _has_large_scatter(body):
+        return body
+    return prune(_ScatterMerger().rewrite(body))
 
 
-def _scatters(program: Program) -> bool:
-    """Whether it adds to a part of a large tensor, perhaps in a branch."""
+def _has_large_scatter(program: Program) -> bool:
+    """Return whether the program, or a branch in it, has a `scatter_add` into a large tensor."""
 
-    def scatters(node: Node) -> bool:
+    def is_or_has_one(node: Node) -> bool:
         if node.op is scatter_add_op:
             return program.specs[node.inputs[0]].large
-        return node.op.name == "cond" and any(map(_scatters, node.programs))
+        return node.op.name == "cond" and any(map(_has_large_scatter, node.programs))
 
-    return program.derive(_scatters, lambda: any(map(scatters, program.nodes)))
+    return program.derive(_has_large_scatter, lambda: any(map(is_or_has_one, program.nodes)))
 
 
-class _Branch(NamedTuple):
-    """A branch with its scatters merged."""
+class _TermSlot(NamedTuple):
+    """A place for one term among the results of a `cond`.
+
+    Terms of the two branches that are alike share a slot, so nested branches return few terms.
+    """
+
+    output: int  # the position of the original output that the term belongs to
+    specs: tuple[TensorSpec, ...]  # of the updates and indices
+    occurrence: int  # how many terms of that output and those specs come before it
+
+
+class _MergedBranch(NamedTuple):
+    """A branch of a `cond` with its scatters merged, and the terms of each output.
+
+    An output that is not sparse has `None` for its terms.
+    """
 
     program: Program
-    # For each output, the values that are the updates and indices of each of its terms. It is
-    # `None` for a dense output.
-    terms: list[list[tuple[int, ...]] | None]
+    terms: list[list[_Term] | None]
 
-    def slots(self, output: int) -> dict[_Slot, tuple[int, ...]]:
-        """The terms of an output, by the place that each has among the results of a `cond`."""
-        found: dict[_Slot, tuple[int, ...]] = {}
+    def terms_by_slot(self, output: int) -> dict[_TermSlot, _Term]:
+        """Return the terms of the output at a position, each under the slot that will hold it."""
+        found: dict[_TermSlot, _Term] = {}
         counts = collections.Counter[tuple[TensorSpec, ...]]()
         for term in self.terms[output] or ():
             specs = tuple(self.program.specs[value] for value in term)
-            found[output, specs, counts[specs]] = term
+            found[_TermSlot(output, specs, counts[specs])] = term
             counts[specs] += 1
         return found
 
-    def opened(self, sparse: Sequence[int], slots: Sequence[_Slot]) -> Program:
-        """The branch with its dense outputs, and then a term for each slot, which may be zeros."""
-        own = {slot: term for i in sparse for slot, term in self.slots(i).items()}
-        dense = [y for i, y in enumerate(self.program.outputs) if i not in sparse]
-        terms = [value for slot in slots for value in own.get(slot, ())]
-        program = prune(replace(self.program, outputs=(*dense, *terms)))
+    def returning_terms(self, sparse: Sequence[int], slots: Sequence[_TermSlot]) -> Program:
+        """Return the branch with the outputs at the `sparse` positions replaced by their terms.
+
+        The other outputs come first, and then a term for each slot. A slot that only the other
+        branch uses is filled with zeros, which add nothing.
+        """
+        own_terms = {slot: term for i in sparse for slot, term in self.terms_by_slot(i).items()}
+        dense_values = [y for i, y in enumerate(self.program.outputs) if i not in sparse]
+        term_values = [value for slot in slots for value in own_terms.get(slot, ())]
+        program = prune(replace(self.program, outputs=(*dense_values, *term_values)))
 
         def run(*operands: Tensor) -> list[Tensor]:
-            ys = iter(program.replay(operands))
-            results = [next(ys) for _ in dense]
+            outputs = iter(program.replay(operands))
+            results = [next(outputs) for _ in dense_values]
             for slot in slots:
-                results += [next(ys) if slot in own else zeros(x.dims, x.dtype) for x in slot[1]]
+                if slot in own_terms:
+                    results += [next(outputs) for _ in slot.specs]
+                else:
+                    results += [zeros(spec.dims, spec.dtype) for spec in slot.specs]
             return results
 
         return Rewriter().record(run, program.input_specs)
 
 
 @final
-class _Merger(Rewriter):
+class _ScatterMerger(Rewriter):
+    """Tracks which values are sparse, and records the addition of one as a scatter of each term."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._zeros: set[Tensor] = set()
-        self._sparse: dict[Tensor, list[Tensors]] = {}  # the updates and indices that it sums
+        self._broadcast_zeros: set[Tensor] = set()
+        self._terms: dict[Tensor, list[Tensors]] = {}  # of each sparse value
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         if op.name == "add" and inputs[0].spec is inputs[1].spec:
-            total, other = inputs if inputs[1] in self._sparse else inputs[::-1]
-            if other in self._sparse:
-                earlier = self._sparse.get(total)
-                for updates, *indices in self._sparse[other]:
-                    total = self._added(total, updates, indices)
-                if earlier:
-                    self._sparse[total] = earlier + self._sparse[other]
-                return (total,)
-        if op.name == "cond" and any(map(_scatters, attrs.values())):
-            return self._cond(op, inputs, attrs)
+            a, b = inputs
+            if b in self._terms:
+                return (self._add_sparse(a, b),)
+            if a in self._terms:
+                return (self._add_sparse(b, a),)
+        if op.name == "cond" and any(map(_has_large_scatter, attrs.values())):
+            return self._execute_cond(op, inputs, attrs)
         outputs = super().execute(op, inputs, attrs)
         if op.name == "broadcast_to" and self._is_zero(inputs[0]):
-            self._zeros.add(outputs[0])
-        elif op is scatter_add_op and self._is_zero(x := inputs[0]):
-            is_small = x.spec.large and 0 < inputs[1].size * _SMALL_PART <= x.size
-            if is_small and x.dtype not in dtypes.HALF:
-                self._sparse[outputs[0]] = [inputs[1:]]
+            self._broadcast_zeros.add(outputs[0])
+        elif op is scatter_add_op and self._is_zero(inputs[0]):
+            target, updates, *_ = inputs
+            is_small_part = target.spec.large and 0 < updates.size * _MIN_SIZE_RATIO <= target.size
+            if is_small_part and target.dtype not in dtypes.HALF:
+                self._terms[outputs[0]] = [inputs[1:]]
         return outputs
 
-    def _cond(self, op: Op, inputs: Tensors, branches: Attrs) -> Tensors:
-        """An output that is sparse in both branches leaves them as updates, to be added outside."""
-        found = {name: _Merger()._branch(branch) for name, branch in branches.items()}
+    def _is_zero(self, x: Tensor) -> bool:
+        constant = x._data.known
+        return x in self._broadcast_zeros or (constant is not None and not constant.any())
+
+    def _add_sparse(self, total: Tensor, sparse: Tensor) -> Tensor:
+        """Return `total + sparse`, which is itself sparse if `total` is."""
+        earlier_terms = self._terms.get(total)
+        for updates, *indices in self._terms[sparse]:
+            total = self._add_term(total, updates, indices)
+        if earlier_terms:
+            self._terms[total] = earlier_terms + self._terms[sparse]
+        return total
+
+    def _add_term(self, total: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        """Return the total with one term scattered into it.
+
+        Updates with equal indices are summed first, as in the original program. Added one by one,
+        each small update could be rounded away against a large total.
+        """
+        row_shape = total.shape[len(indices) :]
+        has_several_rows = updates.shape != row_shape
+        if has_several_rows:
+            indices = [reshape(index, -1) for index in broadcast_arrays(*indices)]
+            flat_index = indices[0] % total.shape[0]
+            for index, size in zip(indices[1:], total.shape[1:]):
+                flat_index = flat_index * size + index % size
+            # In sorted order, the first row of each index gets the sum, and its repeats get zeros.
+            order = argsort_op(flat_index, axis=0)
+            first_rows = searchsorted(gather_op(flat_index, order), flat_index)
+            updates = reshape(updates, (-1, *row_shape))
+            updates = scatter_add_op(zeros_like(updates), updates, first_rows)
+            indices = [gather_op(index, order) for index in indices]
+        return super().execute(scatter_add_op, (total, updates, *indices), {})[0]
+
+    def _execute_cond(self, op: Op, inputs: Tensors, branches: Attrs) -> Tensors:
+        """Record a `cond` whose branches return terms for each output that is sparse in both.
+
+        The scatters are then recorded after the `cond`, where they can be merged with an addition.
+        """
+        merged = {name: _ScatterMerger()._merge_branch(branch) for name, branch in branches.items()}
         specs = op.output_specs([x.spec for x in inputs], branches)
-        columns = enumerate(zip(*[branch.terms for branch in found.values()]))
-        sparse = [i for i, terms in columns if None not in terms and any(terms)]
-        # Like terms of the two branches share a slot, so a chain of branches has few terms.
-        slots = list(dict.fromkeys(s for i in sparse for x in found.values() for s in x.slots(i)))
-        opened = {name: branch.opened(sparse, slots) for name, branch in found.items()}
-        ys = iter(super().execute(op, inputs, opened))
-        outputs = {i: next(ys) for i in range(len(specs)) if i not in sparse}
+        terms_by_output = zip(*[branch.terms for branch in merged.values()])
+        sparse = [i for i, terms in enumerate(terms_by_output) if None not in terms and any(terms)]
+        used_slots = (s for i in sparse for x in merged.values() for s in x.terms_by_slot(i))
+        slots = list(dict.fromkeys(used_slots))
+        new_branches = {name: x.returning_terms(sparse, slots) for name, x in merged.items()}
+
+        results = iter(super().execute(op, inputs, new_branches))
+        outputs = {i: next(results) for i in range(len(specs)) if i not in sparse}
         for i, term_specs, _ in slots:
             blank = zeros(specs[i].dims, specs[i].dtype)
-            scattered = scatter_add_op(blank, *itertools.islice(ys, len(term_specs)))
+            scattered = scatter_add_op(blank, *itertools.islice(results, len(term_specs)))
             outputs[i] = add(outputs[i], scattered) if i in outputs else scattered
         return tuple([outputs[i] for i in range(len(specs))])
 
-    def _branch(self, branch: Program) -> _Branch:
-        """The branch, rewritten once. Twice would double the work at each level of nesting."""
-        terms: list[list[tuple[int, ...]] | None] = []
+    def _merge_branch(self, branch: Program) -> _MergedBranch:
+        """Rewrite a branch, and note the terms of its outputs along the way.
+
+        Finding the terms in a second rewrite would double the work at each level of nesting.
+        """
+        terms: list[list[_Term] | None] = []
 
         def run(*operands: Tensor) -> Tensors:
-            ys = branch.replay(operands)
-            for y in ys:
-                summed = [] if self._is_zero(y) else self._sparse.get(y)
-                terms.append(None if summed is None else list(map(self._values, summed)))
-            return ys
+            outputs = branch.replay(operands)
+            for y in outputs:
+                summands = [] if self._is_zero(y) else self._terms.get(y)
+                terms.append(None if summands is None else list(map(self._values, summands)))
+            return outputs
 
-        return _Branch(self.record(run, branch.input_specs), terms)
-
-    def _is_zero(self, x: Tensor) -> bool:
-        return x in self._zeros or (x._data.known is not None and not x._data.known.any())
-
-    def _added(self, x: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        """Updates of one place are summed first, or a large total would swallow each small one."""
-        rest = x.shape[len(indices) :]
-        if updates.shape != rest:
-            indices = [reshape(index, -1) for index in broadcast_arrays(*indices)]
-            places = indices[0] % x.shape[0]
-            for index, size in zip(indices[1:], x.shape[1:]):
-                places = places * size + index % size
-            order = argsort_op(places, axis=0)
-            first = searchsorted(gather_op(places, order), places)
-            updates = reshape(updates, (-1, *rest))
-            updates = scatter_add_op(zeros_like(updates), updates, first)
-            indices = [gather_op(index, order) for index in indices]
-        return super().execute(scatter_add_op, (x, updates, *indices), {})[0]
-
-
-def in_place(
-    steps: Sequence[KernelCall], first: int, last: int, outputs: Sequence[int]
-) -> list[int]:
-    """The steps by which one carry becomes its next value, if each may overwrite the one before.
-
-    Any other step that reads one of those values must come in time, and take a copy of a part.
-    """
-    found, value = [], first
-    made = {first}
-    for index, step in enumerate(steps):
-        if made.isdisjoint(step.inputs):
-            continue
-        if step.inputs[0] != value or not made.isdisjoint(step.inputs[1:]):
-            return []
-        if step.name in UPDATES:
-            found.append(index)
-            made.add(value := step.outputs[0])
-        elif step.name not in ("gather", "slice"):
-            return []
-    return found if value == last and sum(y in made for y in outputs) == 1 else []
+        return _MergedBranch(self.record(run, branch.input_specs), terms)

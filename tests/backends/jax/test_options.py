@@ -83,7 +83,7 @@ def test_ops_still_run_inside_the_users_own_transform(wrap):
 
 
 def test_options_that_xla_has_dropped_change_no_result(monkeypatch):
-    monkeypatch.setattr(options, "_ON_CPU", {"xla_cpu_long_gone": True})
+    monkeypatch.setattr(options, "_CPU_OPTIONS", {"xla_cpu_long_gone": True})
     monkeypatch.setattr(options, "_known_options", options._known_options.__wrapped__)
     x = np.full(20_000, 200, np.float32)
     x[7] = np.nan

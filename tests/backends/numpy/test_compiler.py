@@ -58,9 +58,9 @@ def random_model(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_compiled_equals_eager(seed, blocked, monkeypatch):
     if blocked:
-        monkeypatch.setattr(blocks, "_LEAST_BYTES", 1)
+        monkeypatch.setattr(blocks, "_MIN_ARRAY_BYTES", 1)
         monkeypatch.setattr(blocks, "_MIN_TEMPORARIES", seed % 2)
-        monkeypatch.setattr(blocks, "BLOCK_BYTES", 70_000)
+        monkeypatch.setattr(blocks, "_BLOCK_BYTES", 70_000)
     inputs = np.random.default_rng(seed).normal(size=(2, 2, SIDE, SIDE))
     inputs.flags.writeable = False
     model = random_model(seed)
@@ -78,7 +78,7 @@ def test_only_a_long_chain_or_a_huge_array_runs_in_blocks(ops, megabytes, is_blo
         return x
 
     x = np.zeros(megabytes << 17)
-    with mock.patch.object(blocks, "blocked", wraps=blocks.blocked) as blocked:
+    with mock.patch.object(blocks, "blocked_call", wraps=blocks.blocked_call) as blocked:
         assert np.all(np.asarray(ua.function(chain, backend="numpy")(x)) == ops)
     assert blocked.called == is_blocked
 
@@ -109,10 +109,10 @@ def test_a_warm_call_allocates_only_its_results():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("size", [50, 50_000])
-def test_tanh_keeps_its_slope_in_the_tails(dtype, size):
+def test_tanh_keeps_its_derivative_in_the_tails(dtype, size):
     x = np.linspace(-30, 30, size).astype(dtype).reshape(2, -1).T
-    slope = ua.grad(lambda x: ua.sum(ua.tanh(x)))(x)
-    assert_close(slope, (np.cosh(x.astype(float)) ** -2).astype(dtype), atol=0)
+    derivative = ua.grad(lambda x: ua.sum(ua.tanh(x)))(x)
+    assert_close(derivative, (np.cosh(x.astype(float)) ** -2).astype(dtype), atol=0)
 
 
 def test_where_copies_bits():
