@@ -13,7 +13,9 @@ A test is slow if any of these holds:
 A case is dropped, since other cases make its check, if either of these holds:
 
 4. It is marked `redundant_in` its mode.
-5. It is in jax-eager, in a folder of `ABOVE_THE_BACKENDS`, and is not its test's first case.
+5. It is in jax-eager and is not its test's first case, the test also runs in jax-traced, and
+   `WHOLE_IN_JAX_EAGER` does not list the test. Both JAX modes call the same kernels, and the rest
+   of an eager call is the code that numpy-eager runs. `--ua-modes jax-eager` keeps these cases.
 """
 
 import collections
@@ -28,9 +30,17 @@ QUICK_WHEN_COMPILING = (
     "tests/ops/test_table.py::test_values",
     "tests/tracing/nested/test_control.py",
 )
-# The code that these folders test is the same on every backend. Each of their cases still runs
-# eagerly in numpy-eager, and on JAX's kernels in jax-traced.
-ABOVE_THE_BACKENDS = ("tests/gradients/", "tests/modules/", "tests/tracing/")
+# These test what only jax-eager does: it compiles an op alone, and holds JAX's arrays between ops.
+WHOLE_IN_JAX_EAGER = (
+    "tests/backends/",
+    "tests/bridges/",
+    "tests/core/",
+    "tests/ops/indexing/",
+    "tests/ops/tensor/",
+    "tests/ops/test_edges.py",
+    "tests/ops/test_large.py::test_values",
+    "tests/ops/test_table.py",
+)
 # Tracing allocates so many objects that Python's default, a collection for every 700, is costly.
 ALLOCATIONS_PER_COLLECTION = 10_000
 
@@ -38,6 +48,11 @@ ALLOCATIONS_PER_COLLECTION = 10_000
 def mode_of(item):
     """Return the mode that the `ua_mode` fixture gives a test, or None if it takes no mode."""
     return item.callspec.params.get("ua_mode") if hasattr(item, "callspec") else None
+
+
+def name_of(item):
+    """Return a test's id without the parameters that tell its cases apart."""
+    return item.nodeid.partition("[")[0]
 
 
 def is_marked_for_its_mode(item, mark_name):
@@ -53,25 +68,27 @@ def is_slow(item, position):
     return mode_of(item) in COMPILING_MODES and not item.nodeid.startswith(QUICK_WHEN_COMPILING)
 
 
-def is_redundant(item, position):
+def is_redundant(item, position, tests_in_jax_traced):
     """Apply rules 4 and 5. `position` counts the test's earlier cases in the same mode."""
     if is_marked_for_its_mode(item, "redundant_in"):
         return True
-    is_above_the_backends = item.nodeid.startswith(ABOVE_THE_BACKENDS)
-    return mode_of(item) == "jax-eager" and is_above_the_backends and position > 0
+    if mode_of(item) != "jax-eager" or item.nodeid.startswith(WHOLE_IN_JAX_EAGER):
+        return False
+    return position > 0 and name_of(item) in tests_in_jax_traced
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` deselects
 def pytest_collection_modifyitems(items):
+    tests_in_jax_traced = {name_of(item) for item in items if mode_of(item) == "jax-traced"}
     kept = []
     cases_so_far = collections.Counter()
     for item in items:
-        test_and_mode = (item.nodeid.partition("[")[0], mode_of(item))
+        test_and_mode = (name_of(item), mode_of(item))
         position = cases_so_far[test_and_mode]
         cases_so_far[test_and_mode] += 1
         if is_slow(item, position):
             item.add_marker(pytest.mark.slow)
-        if not is_redundant(item, position):
+        if not is_redundant(item, position, tests_in_jax_traced):
             kept.append(item)
     items[:] = kept
 

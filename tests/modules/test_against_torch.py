@@ -13,7 +13,10 @@ from unified_api.testing import assert_close
 
 RNG = np.random.default_rng(0)
 IMAGES, SIGNALS, TIMES = (3, 4, 7, 8), (3, 4, 9), (5, 3, 4)
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:torch"),
+    pytest.mark.redundant_in("jax-eager"),  # jax-traced runs these layers on the same kernels
+]
 
 
 def normal(*shape):

@@ -3,8 +3,9 @@
 All the samples of a row make one graph, and all plantings have the same shapes, so XLA compiles
 once for each test.
 
-Both JAX modes call the same kernels. So jax-traced runs every row, and jax-eager, which compiles
-each op by itself and takes twice as long, runs only the main cases.
+The main rows are the typical rows and the chains. In float32 they are quick, and they are all that
+jax-eager runs, since jax-traced calls the same kernels. In jax-traced every row runs in float32,
+and only the main rows also run in float64.
 """
 
 import numpy as np
@@ -46,20 +47,21 @@ ROWS = [*all_rows(), *CHAINS]
 MAIN_ROWS = TYPICAL | {row.name for row in CHAINS}
 
 
-def each(rows, *marks, other_float64_marks=()):
-    """Parametrize a test over the rows in both precisions.
+def marks_for(row, dtype):
+    if row.name in MAIN_ROWS and dtype == "float32":
+        return []
+    if row.name in MAIN_ROWS or dtype == "float32":
+        return [pytest.mark.slow, pytest.mark.redundant_in("jax-eager")]
+    return [pytest.mark.slow, pytest.mark.redundant_in("jax-eager", "jax-traced")]
 
-    The main cases are the `MAIN_ROWS` in float32, and every other case gets `marks`. The float64
-    case of a row outside `MAIN_ROWS` also gets `other_float64_marks`.
-    """
-    cases = []
-    for row in rows:
-        if row.name in MAIN_ROWS:
-            marks_by_dtype = {"float32": [], "float64": marks}
-        else:
-            marks_by_dtype = {"float32": marks, "float64": [*marks, *other_float64_marks]}
-        for dtype, chosen in marks_by_dtype.items():
-            cases.append(pytest.param(row, dtype, marks=chosen, id=f"{row.name}-{dtype}"))
+
+def each(rows):
+    """Parametrize a test over the rows in both precisions."""
+    cases = [
+        pytest.param(row, dtype, marks=marks_for(row, dtype), id=f"{row.name}-{dtype}")
+        for row in rows
+        for dtype in ("float32", "float64")
+    ]
     return pytest.mark.parametrize(("row", "dtype"), cases)
 
 
@@ -74,7 +76,7 @@ def assert_same(actual, expected):
     ua.testing.assert_close(actual, expected, check_dtype=True)
 
 
-@each(ROWS, pytest.mark.slow, pytest.mark.redundant_in("jax-eager"))
+@each(ROWS)
 def test_values(row, dtype, ua_mode):
     model = ua.function(lambda samples: [row.function(*sample) for sample in samples])
     actual, expected = {}, {}
@@ -87,13 +89,7 @@ def test_values(row, dtype, ua_mode):
 
 
 @pytest.mark.parametrize("ua_mode", [m for m in ua.modes() if m != "numpy-eager"], indirect=True)
-@each(
-    [row for row in ROWS if row.differentiable],
-    pytest.mark.slow,
-    pytest.mark.redundant_in("jax-eager"),
-    # `test_values` runs each op in float64, and the ops that only gradients use are in main rows.
-    other_float64_marks=[pytest.mark.redundant_in("jax-traced")],
-)
+@each([row for row in ROWS if row.differentiable])
 def test_gradients_are_those_of_numpy_eager(row, dtype, ua_mode):
     def gradients(samples, cotangents):
         pullbacks = [ua.vjp(row.function, *sample)[1] for sample in samples]

@@ -99,8 +99,8 @@ def test_first_derivatives(row, ua_mode):
     check_gradients(row, samples_with_floats(row)[:1], ua_mode)
 
 
-# The rules are the same code on every backend, and jax-traced runs the same kernels as jax-eager.
-@pytest.mark.redundant_in("jax-eager")
+# The rules are the same code on every backend, and a backend's traced mode runs the same kernels.
+@pytest.mark.redundant_in("jax-eager", "torch-eager")
 @pytest.mark.slow_in("numpy-eager")
 @each(DIFFERENTIABLE, pytest.mark.slow)
 def test_second_derivatives_and_probes(row, ua_mode):

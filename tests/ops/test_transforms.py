@@ -9,8 +9,7 @@ import unified_api as ua
 from tests.ops.test_table import DIFFERENTIABLE, ROWS, each, has_floats
 from unified_api.core.trees import flatten
 
-# A transform's rules are the same code in every mode, and jax-traced runs all of JAX's kernels.
-UNLESS_TYPICAL = (pytest.mark.slow_in("numpy-traced"), pytest.mark.redundant_in("jax-eager"))
+SLOW_WHEN_TRACED = pytest.mark.slow_in("numpy-traced")
 
 
 def taken_apart(row, sample, wanted):
@@ -49,7 +48,7 @@ def has_arrays(row):
     return any(isinstance(x, np.ndarray) for x in ua.tree.leaves(row.samples))
 
 
-@each(list(filter(has_arrays, ROWS)), *UNLESS_TYPICAL)
+@each(list(filter(has_arrays, ROWS)), SLOW_WHEN_TRACED)
 def test_vmap_is_a_loop(row, ua_mode):
     for sample in samples(row, ua_mode):
         arrays, function = taken_apart(row, sample, lambda x: True)
@@ -68,7 +67,8 @@ def test_vmap_is_a_loop(row, ua_mode):
             ua.testing.assert_close(result, expected, check_dtype=True)
 
 
-@each(DIFFERENTIABLE, *UNLESS_TYPICAL)
+# Forward mode is the same code on every backend, and other tests run JAX's kernels for every row.
+@each(DIFFERENTIABLE, SLOW_WHEN_TRACED, pytest.mark.redundant_in("jax-traced"))
 def test_forward_is_the_transpose_of_reverse(row, ua_mode):
     rng = np.random.default_rng(0)
 

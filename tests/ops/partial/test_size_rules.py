@@ -51,8 +51,8 @@ def static_specs(f, sample):
     return ua.function(f).trace(*sample).outputs
 
 
-@pytest.mark.sampled(2)
-@each(ROWS, pytest.mark.slow)
+@pytest.mark.sampled(7)
+@each(ROWS)
 def test_a_claimed_size_holds_at_every_call(row):
     for sample in row.samples:
         for axes in choices(sample):
