@@ -1,4 +1,9 @@
-"""Another library's function as a custom op, whose gradients are that same op again."""
+"""What `from_jax` and `from_torch` share: a custom op that runs another library's function.
+
+The op works on flat lists of arrays. The gradient of the op is the same op again, with one more
+entry in its option `orders`, and its kernel then runs the other library's VJP. So derivatives of
+every order need only this one rule.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,103 +19,124 @@ from unified_api.ops.tensor.conversion import cast, is_array, is_foreign, scalar
 from unified_api.tracing.callables import name_of
 from unified_api.tracing.nested.custom_op import JointOp
 
-Flat: TypeAlias = Callable[..., Sequence[Array]]
+# A function from the other library's arrays, by position, to a sequence of its arrays.
+FlatFunction: TypeAlias = Callable[..., Sequence[Array]]
 Specs: TypeAlias = tuple[TensorSpec, ...]
-Mask: TypeAlias = tuple[bool, ...]
-# For each time that it was differentiated: the inputs that were wanted, the cotangents given.
-Orders: TypeAlias = tuple[tuple[Mask, Mask], ...]
+Flags: TypeAlias = tuple[bool, ...]
+# A pair `(wanted, given)` for each time that the function has been differentiated. `wanted` flags
+# the inputs that need a gradient, and `given` flags the outputs that have a cotangent.
+Orders: TypeAlias = tuple[tuple[Flags, Flags], ...]
 
-_TRIAL_SIZE = 12  # for a size that is not known. It has many divisors, in case `f` reshapes.
-
-
-class Signature(NamedTuple):
-    results: Template
-    specs: Specs
-    function: Flat  # from the arrays among the arguments to those among the results
+# Stands for an unknown size when we look for the results' ranks and dtypes. It has many divisors,
+# in case the function reshapes its argument.
+_TRIAL_SIZE = 12
 
 
-class Foreign(JointOp):
-    """Its options are `call`, the template of `(args, kwargs)`, and `orders`.
+class InspectedCall(NamedTuple):
+    """What the bridged function does for one combination of static arguments and input specs."""
 
-    A gradient takes the inputs of the order below, then the cotangents that were given, and then,
-    if it `repeats` the function, the outputs that those belong to.
+    results: Template  # the tree of results, with a slot for each array
+    specs: Specs  # of those arrays
+    function: FlatFunction  # from the arrays among the arguments to the arrays among the results
+
+
+class BridgedOp(JointOp):
+    """The custom op of a function `f`. A subclass supplies what is particular to one library.
+
+    The op has two options: `call`, the template of `(args, kwargs)`, and `orders`. With no orders
+    its inputs are the arrays among the arguments. Each order appends the cotangents that were
+    given and then, if `checks_outputs`, the outputs that those cotangents belong to.
     """
 
-    repeats = False
+    # Whether a gradient runs `f` again, and compares what it gives with the earlier outputs.
+    checks_outputs = False
 
     def __init__(self, f: Callable[..., Any], **kernels: Any) -> None:
         if not callable(f):
             raise ArgumentTypeError(f"a bridge needs a function to call, got {f!r}")
         code = {"kernel": self._on_host, "vjp": None, "infer": self._infer, "jax": None}
         code |= {"backward": None, "jvp": None, "torch": None}
-        super().__init__(name_of(f), False, **code | kernels)
+        super().__init__(name_of(f), surrogate=False, **code | kernels)
         self._f = f
-        self._signatures: dict[tuple[Template, Specs], Signature] = {}
+        self._inspected: dict[tuple[Template, Specs], InspectedCall] = {}
 
     @abstractmethod
-    def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
-        """What `f` gives for inputs such as these, which may have no values."""
+    def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
+        """Find out what `f` returns for inputs like these, which may have no values."""
 
     @abstractmethod
-    def _pullback(self, function: Flat, wanted: Mask, given: Mask) -> Flat:
-        """The next order of a function, in the library's own ops."""
+    def _pullback(self, function: FlatFunction, wanted: Flags, given: Flags) -> FlatFunction:
+        """Return the VJP of a function, written in the other library's own ops."""
 
     @abstractmethod
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
-        """The kernel for NumPy's arrays."""
+        """Run the op on NumPy arrays, for every backend but the other library's own."""
 
-    def over_trees(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`f(*args, **kwargs)`, with tensors for arrays."""
-        call, operands = split(map_leaves(as_data, (args, kwargs)), Operand)
+    def call_on_trees(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return `f(*args, **kwargs)` as an application of this op, with tensors for arrays."""
+        call, operands = split(map_leaves(_tensor_if_array, (args, kwargs)), Operand)
         inputs = [
             cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else to_tensor(x)
             for x in operands
         ]
-        results = self._signature(call, inputs).results
-        return results.fill(self(*inputs, call=call, orders=()) if results.slots else ())
+        results = self._inspect_once(call, inputs).results
+        outputs = self(*inputs, call=call, orders=()) if results.slots else ()
+        return results.fill(outputs)
 
     def pull_back(
-        self, gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Mask, **options: Any
+        self, gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Flags, **options: Any
     ) -> list[Tensor | None]:
+        """Return the wanted gradients of the inputs `xs`, from the outputs' cotangents `gs`."""
         given = tuple([g is not None for g in gs])
-        outputs = map(stop_gradient_op, compress(ys, given)) if self.repeats else ()
-        options["orders"] += ((wanted, given),)
         cotangents = [g for g in gs if g is not None]
+        outputs = map(stop_gradient_op, compress(ys, given)) if self.checks_outputs else ()
+        options["orders"] += ((wanted, given),)
         return spread(self(*xs, *cotangents, *outputs, **options), wanted)
 
     @property
     def meaning(self) -> tuple[Any, ...]:
+        """What decides the op's results. Two ops that agree in this are interchangeable."""
         return type(self), self._f
 
-    def _signature(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
+    def _inspect_once(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
+        """Return the result of `_inspect`, which is cached by the call and the inputs' specs."""
         key = call, tuple([x.spec for x in inputs])
-        if key not in self._signatures:
-            examples = [x if x.spec.static else self._stand_in(x.spec) for x in inputs]
-            found = self._inspect(call, examples)
-            if any(isinstance(y, Operand) for y in leaves(found.results.fill(found.specs))):
+        if key not in self._inspected:
+            examples = [x if x.spec.static else self._with_trial_sizes(x.spec) for x in inputs]
+            inspected = self._inspect(call, examples)
+            result_leaves = leaves(inspected.results.fill(inspected.specs))
+            if any(isinstance(y, Operand) for y in result_leaves):
                 raise ArgumentTypeError(
                     f"{self.name} returned a ua tensor, but a bridged function must compute with "
                     "its own library's arrays. Pass it any tensor that it reads as an argument."
                 )
-            self._signatures[key] = found
-        return self._signatures[key]
+            self._inspected[key] = inspected
+        return self._inspected[key]
 
-    def _stand_in(self, spec: TensorSpec) -> Tensor:
+    def _with_trial_sizes(self, spec: TensorSpec) -> Tensor:
+        """Return a tensor without values that fits a partial spec."""
         if spec.shape is None:
-            raise ShapeError(f"{self.name} needs to know how many axes each argument has")
+            raise ShapeError(
+                f"{self.name} needs to know how many axes each argument has; state that with "
+                "ua.ensure_shape"
+            )
         shape = tuple([_TRIAL_SIZE if n is None else n for n in spec.shape])
         return Tensor(None, make_spec(shape, spec.dtype))
 
     def _infer(self, *specs: TensorSpec, call: Template, orders: Orders) -> Specs:
-        if orders:
-            return tuple(compress(specs, orders[-1][0]))
-        found = self._signature(call, [Tensor(None, spec) for spec in specs]).specs
+        if orders:  # each gradient has the spec of its input
+            wanted, _ = orders[-1]
+            return tuple(compress(specs, wanted))
+        outputs = self._inspect_once(call, [Tensor(None, spec) for spec in specs]).specs
         if all(spec.static for spec in specs):
-            return found
-        return tuple([y.with_shape((None,) * len(y.dims)) for y in found])  # a trial proves no size
+            return outputs
+        # A run at trial sizes shows the ranks, but proves nothing about the sizes.
+        return tuple([y.with_shape((None,) * len(y.dims)) for y in outputs])
 
-    def _function(self, specs: Specs, call: Template, orders: Orders) -> Flat:
-        function = self._signature(call, [Tensor(None, x) for x in specs[: call.slots]]).function
+    def _flat_function(self, specs: Specs, call: Template, orders: Orders) -> FlatFunction:
+        """Return what the op computes for inputs of these specs: `f`, or a derivative of `f`."""
+        arguments = [Tensor(None, spec) for spec in specs[: call.slots]]
+        function = self._inspect_once(call, arguments).function
         for wanted, given in orders:
             function = self._pullback(function, wanted, given)
         return function
@@ -119,17 +145,23 @@ class Foreign(JointOp):
         return type(self), (self._f,)
 
 
-def as_data(x: Any) -> Any:
-    """Any library's array as a tensor."""
-    return to_tensor(x) if is_foreign(x) or (is_array(x) and not isinstance(x, Tensor)) else x
+def _tensor_if_array(x: Any) -> Any:
+    """Return any library's array as a tensor, and any other leaf as it is."""
+    needs_converting = is_foreign(x) or (is_array(x) and not isinstance(x, Tensor))
+    return to_tensor(x) if needs_converting else x
 
 
-def with_some(function: Flat, inputs: Sequence[Array], wanted: Mask, given: Mask) -> Flat:
-    """The function from just the wanted inputs to just the outputs that have a cotangent."""
+def restricted(
+    function: FlatFunction, inputs: Sequence[Array], wanted: Flags, given: Flags
+) -> FlatFunction:
+    """Return the function from only the wanted inputs to only the outputs with a cotangent.
 
-    def narrowed(*some: Array) -> list[Array]:
-        rest = iter(some)
-        merged = [next(rest) if want else x for x, want in zip(inputs, wanted)]
+    The inputs that are not wanted keep their values from `inputs`.
+    """
+
+    def call(*wanted_inputs: Array) -> list[Array]:
+        remaining = iter(wanted_inputs)
+        merged = [next(remaining) if is_wanted else x for x, is_wanted in zip(inputs, wanted)]
         return list(compress(function(*merged), given))
 
-    return narrowed
+    return call

@@ -1,4 +1,8 @@
-"""`from_jax`. A call keeps the jaxpr that it saw, whatever `f`'s closure holds later."""
+"""The implementation of `from_jax`.
+
+The function is traced to a jaxpr, which JAX's backend inlines and the other backends compile and
+call. A gradient uses the jaxpr of its own call, whatever the function's closure holds by then.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +15,14 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun, take_current_trace
 
 from unified_api.backends.jax.options import exact_jit, is_defensive
-from unified_api.bridges.bridged_op import Flat, Foreign, Mask, Orders, Signature, Specs, with_some
+from unified_api.bridges.bridged_op import (
+    BridgedOp,
+    Flags,
+    FlatFunction,
+    InspectedCall,
+    Orders,
+    restricted,
+)
 from unified_api.bridges.jax_defenses import defensively
 from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.static import split
@@ -19,20 +30,26 @@ from unified_api.core.trees import map_leaves
 from unified_api.tracing.callables import Derived, Wrapper
 from unified_api.tracing.function.compiled import Function, eagerly
 
+Jit = Callable[[FlatFunction], FlatFunction]
+
 
 @final
 class JaxBridge(Wrapper):
-    """It is a `function` in every mode, so it traces again when what `f` reads has changed."""
+    """What `from_jax` returns.
+
+    It calls through a `ua.function` in every mode, so that guards notice when Python state that `f`
+    reads has changed. Each trace makes a new op, and so a new jaxpr.
+    """
 
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f)
-        self._op = JaxOp(f)  # for `load`
+        self._op = JaxOp(f)  # `ua.load(path, ops=[bridge])` looks for this
         self._traced = Function(Derived(f, _with_a_new_op), None, ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _opened((args, kwargs))
+        args, kwargs = _to_our_tree((args, kwargs))
         with eagerly(False):
-            return _closed(self._traced(*args, **kwargs), (_Node,))
+            return _to_jax_tree(self._traced(*args, **kwargs), kinds=(_Node,))
 
     def _options(self) -> tuple[Any, ...]:
         return ()
@@ -42,65 +59,71 @@ class JaxBridge(Wrapper):
 
 
 def _with_a_new_op(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return JaxOp(f).over_trees(args, kwargs)
+    return JaxOp(f).call_on_trees(args, kwargs)
 
 
 @final
-class JaxOp(Foreign):
+class JaxOp(BridgedOp):
+    """The op that runs a JAX function, or one of its derivatives."""
+
     def __init__(self, f: Callable[..., Any]) -> None:
         super().__init__(f, jax=self._inline)
-        self._x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-        self._jitted = functools.cache(lambda jit, *key: jit(self._function(*key)))
+        self._user_enabled_x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+        self._jitted = functools.cache(lambda jit, *key: jit(self._flat_function(*key)))
 
-    def _widths(self, specs: Sequence[TensorSpec]) -> Any:
-        """The context in which `f` sees those dtypes as they are."""
-        return jax.enable_x64(self._x64 or any(spec.dtype in dtypes.DOUBLE for spec in specs))
+    def _x64_context(self, specs: Sequence[TensorSpec]) -> Any:
+        """Return the context in which JAX narrows none of these arguments' dtypes."""
+        has_64_bits = any(spec.dtype in dtypes.DOUBLE for spec in specs)
+        return jax.enable_x64(self._user_enabled_x64 or has_64_bits)
 
-    def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> Signature:
+    def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
         templates = []
 
         def flat(*arrays: Array) -> list[Array]:
-            args, kwargs = _closed(call.fill(arrays), (_Node, _Key))
-            results = _opened(self._f(*args, **kwargs))
+            args, kwargs = _to_jax_tree(call.fill(arrays), kinds=(_Node, _Key))
+            results = _to_our_tree(self._f(*args, **kwargs))
             template, outputs = split(results, (jax.Array, np.ndarray, np.generic))
             templates.append(template)
             return outputs
 
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-        with self._widths([x.spec for x in inputs]):
+        with self._x64_context([x.spec for x in inputs]):
             jaxpr = jax.make_jaxpr(flat)(*shapes)
         specs = tuple([TensorSpec(y.shape, y.dtype) for y in jaxpr.out_avals])
-        return Signature(templates[0], specs, jaxpr_as_fun(jaxpr))
+        return InspectedCall(results=templates[0], specs=specs, function=jaxpr_as_fun(jaxpr))
 
-    def _pullback(self, function: Flat, wanted: Mask, given: Mask) -> Flat:
+    def _pullback(self, function: FlatFunction, wanted: Flags, given: Flags) -> FlatFunction:
         def pull_back(*arrays: Array) -> Any:
-            inputs, cotangents = arrays[: len(wanted)], list(arrays[len(wanted) :])
-            narrowed = with_some(function, inputs, wanted, given)
-            return jax.vjp(narrowed, *compress(inputs, wanted))[1](cotangents)
+            inputs = arrays[: len(wanted)]
+            cotangents = list(arrays[len(wanted) :])
+            differentiated = restricted(function, inputs, wanted, given)
+            _, vjp = jax.vjp(differentiated, *compress(inputs, wanted))
+            return vjp(cotangents)
 
         return pull_back
 
     def _inline(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
+        """Run the op as part of a program that JAX is tracing, whose XLA options then apply."""
         jit = _defensive_jit if is_defensive() else jax.jit
         return self._run(jit, arrays, call, orders)
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
-        with take_current_trace():  # out of any `jax.jit` of the user's, since values are due now
+        with take_current_trace():  # leave any `jax.jit` of the user's, since values are due now
             return self._run(_jit_with_our_options, arrays, call, orders)
 
     def _run(
-        self, jit: Callable[[Flat], Flat], arrays: Sequence[Array], call: Template, orders: Orders
+        self, jit: Jit, arrays: Sequence[Array], call: Template, orders: Orders
     ) -> tuple[Array, ...]:
-        specs: Specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
-        with self._widths(specs[: call.slots]):
+        specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
+        with self._x64_context(specs[: call.slots]):
             return tuple(self._jitted(jit, specs, call, orders)(*arrays))
 
 
-def _defensive_jit(function: Flat) -> Flat:
+def _defensive_jit(function: FlatFunction) -> FlatFunction:
     return jax.jit(defensively(function))
 
 
-def _jit_with_our_options(function: Flat) -> Flat:
+def _jit_with_our_options(function: FlatFunction) -> FlatFunction:
     """Compile with our XLA options or, if this version of XLA lacks one of them, defensively."""
 
     def call(*arrays: Array) -> Sequence[Array]:
@@ -111,7 +134,7 @@ def _jit_with_our_options(function: Flat) -> Flat:
 
 @dataclasses.dataclass
 class _Node:
-    """An instance of a class that is a tree to JAX, but a leaf to us."""
+    """Stands in our trees for an object that is a tree to JAX, but would be a leaf to us."""
 
     children: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
@@ -119,30 +142,37 @@ class _Node:
 
 @dataclasses.dataclass
 class _Key:
-    """A random key, for which we have no dtype. A result stays one, to be passed back in."""
+    """Stands in our trees for a JAX random key, for which we have no dtype.
+
+    A key among the results reaches the user in this form, to be passed to a bridged function.
+    """
 
     data: Any
     impl: Any = dataclasses.field(metadata={"static": True})
 
 
-def _opened(tree: Any) -> Any:
-    def opened(x: Any) -> Any:
+def _to_our_tree(tree: Any) -> Any:
+    """Return the tree with a `_Node` or a `_Key` for each value that only JAX can take apart."""
+
+    def convert(x: Any) -> Any:
         if not jax.tree_util.all_leaves([x]):
             children, structure = jax.tree.flatten(x)
-            return _Node(list(map(opened, children)), structure)
+            return _Node(list(map(convert, children)), structure)
         if isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
             return _Key(jax.random.key_data(x), jax.random.key_impl(x))
         return x
 
-    return map_leaves(opened, tree)
+    return map_leaves(convert, tree)
 
 
-def _closed(tree: Any, kinds: tuple[type, ...]) -> Any:
-    """With its nodes of those kinds as JAX had them."""
+def _to_jax_tree(tree: Any, kinds: tuple[type, ...]) -> Any:
+    """Undo `_to_our_tree` for the stand-ins whose class is among `kinds`."""
 
-    def closed(x: Any) -> Any:
+    def convert(x: Any) -> Any:
         if type(x) is _Node:
-            return x.structure.unflatten(_closed(x.children, kinds))
-        return jax.random.wrap_key_data(x.data, impl=x.impl) if type(x) is _Key else x
+            return x.structure.unflatten(_to_jax_tree(x.children, kinds))
+        if type(x) is _Key:
+            return jax.random.wrap_key_data(x.data, impl=x.impl)
+        return x
 
-    return map_leaves(closed, tree, is_leaf=lambda x: type(x) in kinds)
+    return map_leaves(convert, tree, is_leaf=lambda x: type(x) in kinds)

@@ -89,7 +89,7 @@ class BufferWatcher:
         PyTorch's hooks see only `module(x)`. This also finds `module.forward(x)`, any other method,
         and a function that is given the module.
         """
-        found = []
+        found: list[torch.nn.Module] = []
         while frame is not None and frame.f_code is not BufferWatcher.call.__code__:
             if is_first or id(frame.f_code) not in self._searched:
                 self._searched[id(frame.f_code)] = frame.f_code

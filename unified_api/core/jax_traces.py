@@ -1,6 +1,11 @@
-"""Variables inside a user's own `jax.jit`, which runs Python once and keeps the values it saw.
+"""Keeping variables right inside a user's own `jax.jit`, which runs Python only once.
 
-That holds on every backend, so this is apart from JAX's. Nothing here runs until JAX is imported.
+A variable that is read there becomes a constant of JAX's compiled function, so its next assignment
+clears JAX's caches. An assignment there would happen only once, so it raises, unless the variable
+was created in the same trace and does not outlive it.
+
+This holds on every backend, so it is no part of the JAX backend. Nothing here imports JAX unless
+the user has done so.
 """
 
 import functools
@@ -15,29 +20,31 @@ from unified_api.core.source import warn
 from unified_api.core.tensor import Cell, Tensor
 from unified_api.errors import RetracingWarning, TraceError
 
-_CLEARS_BEFORE_WARNING = 10
+_CLEARS_BEFORE_WARNING = 10  # a few are usual, as when weights are loaded
 _clears = itertools.count(1)
 
-# Both are by the id of a variable's current value, which its aliases share.
+# The values that a compiled JAX function may hold as constants. Like the table below, this goes by
+# the id of a variable's current value, which all aliases of the variable share.
 compiled_values: set[int] = set()
 # For a variable that was made in a JAX trace: that trace, and whether it has been assigned since.
-_homes: dict[int, tuple[object, bool]] = {}
+_created_in_trace: dict[int, tuple[object, bool]] = {}
 
 
 def jax_trace() -> object:
-    """What stands for the JAX transform that is running, or `None`."""
+    """Return an object that identifies the running JAX transform, or `None` if there is none."""
     if "jax" not in sys.modules:
         return None
-    find, outermost = _finder()
+    find, outermost = _trace_finder()
     trace = find(())
     return None if trace == outermost else trace
 
 
 @functools.cache
-def _finder() -> tuple[Callable[[Any], object], object]:
+def _trace_finder() -> tuple[Callable[[Any], object], object]:
+    """Return JAX's function that finds the current trace, and its result outside all traces."""
     from jax.extend import core
 
-    # The first is three times as quick, but JAX means to remove it.
+    # `find_top_trace` is three times as quick, but JAX means to remove it.
     find = getattr(core, "find_top_trace", core.get_opaque_trace_state)
     with core.take_current_trace():
         return find, find(())
@@ -48,12 +55,12 @@ def _is_tracer(array: object) -> bool:
 
 
 def _is_staging() -> bool:
-    """Whether JAX records even an op on constants, as `jit` and `scan` do and `vmap` does not."""
+    """Return whether JAX records even ops on constants, as `jit` does and `vmap` does not."""
     return _is_tracer(sys.modules["jax"].lax.iota("int32", 1))
 
 
 def involves_jax(variables: Sequence[Cell]) -> bool:
-    """Whether assigning the variables has to go through `assign`."""
+    """Return whether assigning the variables has to go through this module's `assign`."""
     if jax_trace() is not None:
         return True
     return bool(compiled_values) and any(
@@ -62,25 +69,29 @@ def involves_jax(variables: Sequence[Cell]) -> bool:
 
 
 def note_read(variable: Cell) -> None:
-    """Remember that JAX may keep the variable's value."""
+    """Remember that a function which JAX is compiling may keep the variable's value."""
     value = variable._value
-    is_new = type(value) is Tensor and id(value) not in compiled_values and id(value) not in _homes
+    is_new = (
+        type(value) is Tensor
+        and id(value) not in compiled_values
+        and id(value) not in _created_in_trace
+    )
     if is_new and _is_staging():
         compiled_values.add(id(value))
         weakref.finalize(value, compiled_values.discard, id(value))
 
 
 def note_creation(variable: Cell, trace: object, is_assigned: bool = False) -> None:
-    """Let the variable be assigned in the trace that made it, since each call makes it anew."""
-    _homes[id(variable._value)] = trace, is_assigned
-    weakref.finalize(variable._value, _homes.pop, id(variable._value))
+    """Allow the variable to be assigned in the trace that made it, as each call makes it anew."""
+    _created_in_trace[id(variable._value)] = trace, is_assigned
+    weakref.finalize(variable._value, _created_in_trace.pop, id(variable._value))
 
 
 def assign(variable: Cell, value: Tensor, trace: object) -> None:
-    """Assign the variable, unless JAX would repeat the call without the assignment."""
-    home, was_assigned = _homes.get(id(variable._value), (None, False))
-    is_local = trace is not None and home == trace
-    if not is_local and (_is_tracer(value._data) or (trace is not None and _is_staging())):
+    """Assign the variable under the JAX `trace`, or raise if later calls would skip that."""
+    creating_trace, was_assigned = _created_in_trace.get(id(variable._value), (None, False))
+    is_local = trace is not None and creating_trace == trace
+    if not is_local and _would_be_lost(value, trace):
         raise TraceError(
             "a Variable was assigned, or a Generator drawn from, inside a JAX transform such as "
             "jax.jit, which would lose the change. Compile with ua.function(f, backend='jax') "
@@ -93,13 +104,19 @@ def assign(variable: Cell, value: Tensor, trace: object) -> None:
         note_creation(variable, trace, is_assigned=True)
         if not was_assigned and _is_staging():
             # JAX does not say when a trace ends, so the compiled function has to look.
-            check = functools.partial(_refuse_if_kept, weakref.ref(variable))
+            check = functools.partial(_refuse_if_alive, weakref.ref(variable))
             sys.modules["jax"].debug.callback(check)
 
 
-def _refuse_if_kept(variable: weakref.ref[Cell]) -> None:
+def _would_be_lost(value: Tensor, trace: object) -> bool:
+    """Return whether an assignment would store a JAX tracer, or happen only while JAX compiles."""
+    return _is_tracer(value._data) or (trace is not None and _is_staging())
+
+
+def _refuse_if_alive(variable: weakref.ref[Cell]) -> None:
+    """Raise if a variable that was created in a JAX trace still exists after that trace."""
     if variable() is not None:
-        gc.collect()
+        gc.collect()  # a reference cycle may be all that holds it
     if variable() is not None:
         raise TraceError(
             "a Variable or Generator that was created inside jax.jit outlives the call, so every "
@@ -108,7 +125,7 @@ def _refuse_if_kept(variable: weakref.ref[Cell]) -> None:
 
 
 def _clear_jax_caches() -> None:
-    """Make JAX trace again. It cannot tell which of its functions hold the old value."""
+    """Make JAX trace everything again, since it cannot tell which functions hold an old value."""
     compiled_values.clear()
     sys.modules["jax"].clear_caches()
     if next(_clears) == _CLEARS_BEFORE_WARNING:

@@ -1,10 +1,11 @@
-"""Value semantics for users' arrays, which can be changed in place or donated at any time.
+"""Keeping tensors immutable when their memory is shared with code that may write to it.
 
-An op reads such memory where it lies, through a tensor that is marked as borrowed. Whatever keeps
-the values, be it a tape, a variable or a result, keeps a copy.
+Memory that comes in: a user's array can be changed in place, or donated to JAX, at any time. An op
+reads it without a copy, through a tensor that is marked as "borrowed". Whatever keeps the values
+beyond that op, be it a tape, a variable or a result, keeps a copy.
 
-Memory that goes the other way may be written to as well, since not all code obeys NumPy's read-only
-flag. So the memory of a constant, which caches and graphs share, is never handed out.
+Memory that goes out may be written to as well, since not all code obeys NumPy's read-only flag. So
+the memory of a variable, or of a constant that caches and graphs share, is handed out as a copy.
 """
 
 import collections
@@ -24,51 +25,57 @@ from unified_api.core.spec import LARGE_BYTES
 from unified_api.core.static import same_bits
 from unified_api.core.tensor import Array, Cell, Operand, Tensor, Tensors
 
-# A loop that uses one large array at every step keeps one copy of it, unless it has changed.
-_copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
-# So does a loop of gradients, since comparing is several times quicker than filling new pages.
-_recent: collections.deque[np.ndarray] = collections.deque(maxlen=8)
-_RECENT_BYTES = 1 << 22
+# Copies of large arrays by address and layout, so that a loop which uses the same array at every
+# step keeps one copy of it.
+_large_copies: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
+# The latest copies stay alive, so that successive gradients reuse them too. Comparing an array with
+# its copy is several times quicker than filling new pages. The limits bound the memory this holds.
+_recent_copies: collections.deque[np.ndarray] = collections.deque(maxlen=8)
+_MAX_RECENT_BYTES = 1 << 22
+# Code that mentions one of these names may pass an array to PyTorch.
 _PYTORCH_NAMES = frozenset({"torch", "from_numpy", "as_tensor"})
 # While guards watch a trace: the borrowed arrays whose values it has read, and so depends on.
 borrowed_reads: ContextVar[list[Array] | None] = ContextVar("borrowed_reads", default=None)
 
 
 def note_read(x: Tensor) -> None:
-    """Say that Python has taken a tensor's values, which a graph would keep as they are now."""
-    if x._borrowed and (reads := borrowed_reads.get()) is not None:
+    """Tell the guards that Python has read a tensor's values, which a graph would keep."""
+    reads = borrowed_reads.get() if x._borrowed else None
+    if reads is not None:
         reads.append(x._data)
 
 
 def can_change(array: np.ndarray) -> bool:
-    """Whether anyone can write to the array's memory."""
+    """Return whether anyone may be able to write to the array's memory."""
     return array.flags.writeable or array.base is not None
 
 
 def with_own_memory(x: Tensor) -> Tensor:
-    """The same tensor to every tape, in memory of its own. A graph sees to that when it runs."""
+    """Return `x` or, if its memory is borrowed, a copy that every tape takes for the same tensor.
+
+    Under a trace nothing is copied, since the graph makes its copies when it runs.
+    """
     if not x._borrowed or current().tracing:
         return x
-    twin = Tensor(_copied(x._data), x.spec)
-    twin._key = x._key
-    return twin
+    copy = Tensor(_copied(x._data), x.spec)
+    copy._key = x._key
+    return copy
 
 
 def unaliased(result: Array, inputs: Tensors) -> Array:
-    """A kernel's result, or a copy of it if it may be a view of a borrowed input."""
+    """Return a kernel's result, or a copy of it if it may be a view of a borrowed input."""
     if type(result) is np.ndarray:
         if result.base is None:  # it owns its memory, and a borrowed NumPy array is always a view
             return result
-        if result.nbytes < LARGE_BYTES:  # which is sooner copied than traced to its owner
+        if result.nbytes < LARGE_BYTES:  # copying is quicker than finding the memory's owner
             return result.copy("K")
-    root = _root(result)
-    return (
-        _copied(result) if any(x._borrowed and _root(x._data) is root for x in inputs) else result
-    )
+    memory = _memory_owner(result)
+    is_borrowed = any(x._borrowed and _memory_owner(x._data) is memory for x in inputs)
+    return _copied(result) if is_borrowed else result
 
 
 def all_unaliased(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
-    """Each of the results `unaliased`."""
+    """Return a kernel's results, with a copy of any that may be a view of a borrowed input."""
     for x in inputs:
         if x._borrowed:
             return [y if getattr(y, "base", y) is None else unaliased(y, inputs) for y in results]
@@ -76,37 +83,52 @@ def all_unaliased(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
 
 
 def read_only_array(x: Operand, copy: bool | None = None) -> np.ndarray:
-    """The values as a read-only NumPy array. A variable's are copied, as are a likely constant's.
+    """Return the values as a read-only NumPy array, for `__array__` with this `copy`.
 
-    With `copy` true, the caller makes the copy.
+    By default the result is a view, unless a write through it would be too harmful or too likely.
+    If `copy` is true, the caller makes the copy.
     """
     tensor = x._tensor()
-    is_shared = isinstance(x, Cell) or (
-        not tensor._borrowed and (_may_be_constant(tensor._data) or _is_bound_for_pytorch())
-    )
-    if copy is None and is_shared:
+    if copy is None and _needs_copy_for_export(x, tensor):
         array: np.ndarray = _copied(np.asarray(tensor._data), reuse=False)
     else:
-        array = np.asarray(shared_array(tensor) if copy is False else tensor._data).view()
+        data = shared_array(tensor) if copy is False else tensor._data
+        array = np.asarray(data).view()
     array.flags.writeable = False
     return array
 
 
+def _needs_copy_for_export(x: Operand, tensor: Tensor) -> bool:
+    """Return whether NumPy should get a copy of `tensor`, which is the current value of `x`."""
+    if isinstance(x, Cell):
+        return True
+    if tensor._borrowed:  # the memory is the user's own
+        return False
+    return _may_be_constant(tensor._data) or _is_bound_for_pytorch()
+
+
 def shared_array(x: Tensor) -> Array:
-    """The tensor's own array, for `copy=False`. A constant first moves to memory of its own."""
+    """Return the tensor's own array, for an export with `copy=False`.
+
+    A tensor that may hold a constant first moves to a copy, and is marked as borrowed.
+    """
     if not x._borrowed and _may_be_constant(x._data):
         moved = _copied(x._data, reuse=False)
-        x._data, x._borrowed = moved.view() if type(moved) is np.ndarray else moved, True
+        x._data = moved.view() if type(moved) is np.ndarray else moved  # as `unaliased` expects
+        x._borrowed = True
     return x._data
 
 
 def _may_be_constant(array: Array) -> bool:
-    """A graph's constants are read-only. Small arrays are sooner copied than traced to an owner."""
+    """Return whether the array may be, or may view, a constant that the library keeps.
+
+    Large constants are read-only. Any small array counts, since a copy is quicker than a check.
+    """
     if math.prod(array.shape) * array.dtype.itemsize < LARGE_BYTES:
         return True
-    if type(array) is np.ndarray and _distinct(array).nbytes < LARGE_BYTES:
+    if type(array) is np.ndarray and _without_broadcast(array).nbytes < LARGE_BYTES:
         return True
-    root = _root(array)
+    root = _memory_owner(array)
     return type(root) is np.ndarray and (not root.flags.writeable or root.nbytes < LARGE_BYTES)
 
 
@@ -123,29 +145,37 @@ def _is_bound_for_pytorch() -> bool:
     return any(not _PYTORCH_NAMES.isdisjoint(frame.f_code.co_names) for frame in frames)
 
 
-def _root(array: Any) -> object:
+def _memory_owner(array: Any) -> object:
+    """Return the object at the end of the array's chain of views."""
     while (base := getattr(array, "base", None)) is not None:
         array = base
     return array
 
 
-def _distinct(array: np.ndarray) -> np.ndarray:
-    """The array without the repeats of a broadcast."""
+def _without_broadcast(array: np.ndarray) -> np.ndarray:
+    """Return a view of the array in which each broadcast axis has size 1."""
     return array[tuple([slice(None if stride else 1) for stride in array.strides])]
 
 
 def _copied(array: Array, reuse: bool = True) -> Array:
+    """Return a copy of any backend's array, in which broadcast axes stay broadcast.
+
+    With `reuse`, the result may be an earlier copy that has the same values, so do not export it.
+    """
     if type(array) is not np.ndarray:
-        return backend._copy(array) if (backend := owner(array)) else np.array(array)
+        backend = owner(array)
+        return backend._copy(array) if backend else np.array(array)
     if array.nbytes < LARGE_BYTES:
         return array.copy("K")
-    distinct = _distinct(array)
-    if distinct.size < array.size:  # a broadcast stays one
+    distinct = _without_broadcast(array)
+    if distinct.size < array.size:
         return np.broadcast_to(_copied(distinct, reuse), array.shape)
     if not reuse:
         return array.copy("K")
     key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
-    if (copy := _copies.get(key)) is None or not same_bits(copy, array):
-        copy = _copies[key] = array.copy("K")
-        _recent.extend([copy] if copy.nbytes <= _RECENT_BYTES else [])
+    copy = _large_copies.get(key)
+    if copy is None or not same_bits(copy, array):
+        copy = _large_copies[key] = array.copy("K")
+        if copy.nbytes <= _MAX_RECENT_BYTES:
+            _recent_copies.append(copy)
     return copy

@@ -1,4 +1,8 @@
-"""What is known of a tensor without its values: a dtype and a possibly partial shape."""
+"""`TensorSpec`, which is what is known of a tensor without its values, and operations on shapes.
+
+A shape may be partial: `None` stands for an unknown size, and a shape that is itself `None` has an
+unknown rank. A shape with no unknowns is "static".
+"""
 
 import math
 import operator
@@ -14,7 +18,8 @@ from unified_api.errors import ArgumentTypeError, ShapeError
 
 Shape: TypeAlias = tuple[int | None, ...] | None
 
-MAX_RANK = 64
+MAX_RANK = 64  # NumPy's own limit
+# From this size on, it costs less to work out whether a copy can be avoided than to make it.
 LARGE_BYTES = 1 << 16
 
 
@@ -23,14 +28,34 @@ class UnknownShapeError(ShapeError):
 
 
 class Unknown:
-    """What a tensor shows a user in place of its spec's `None`. A spec takes it back as `None`."""
+    """The base class of what users see for an unknown size. A spec takes it back as `None`."""
 
 
 class TensorSpec:
-    """A shape and a dtype. `None` stands for an unknown size or, as the shape, an unknown rank.
+    """A dtype and a shape, which may have unknown sizes.
 
-    >>> print(ua.TensorSpec((None, 4), ua.float32))
-    tensor<?x4xf32>
+    Pass a spec to `function(f).trace` in place of a tensor. Specs are immutable and hashable.
+
+    Args:
+        shape: The size of each axis, with `None` for an unknown size. If the whole shape is
+            `None`, the number of axes is unknown too.
+        dtype: The type of the elements.
+
+    Attributes:
+        ndim: The number of axes, or `None` if it is unknown.
+        size: The number of elements, or `None` if it is unknown.
+        static: Whether every size is known.
+        inexact: Whether the dtype is floating or complex, and so can have a gradient.
+        large: Whether the elements are known to take at least 64 KiB.
+
+    Raises:
+        ArgumentTypeError: If `shape` is not a sequence of integers and `None`.
+        ShapeError: If a size is negative, or there are more than 64 axes.
+        DTypeError: If the dtype is not supported.
+
+    Example:
+        >>> print(ua.TensorSpec((None, 4), ua.float32))
+        tensor<?x4xf32>
     """
 
     # Equal specs are one object, so the hot paths hash and compare them by identity.
@@ -49,28 +74,40 @@ class TensorSpec:
 
     @property
     def dims(self) -> tuple[int, ...]:
-        """The shape, for code that needs every size."""
+        """The shape, for code that needs every size. It raises `ShapeError` if any is unknown."""
         if not self.static:
             raise UnknownShapeError(f"every size of {self} is needed; fix them with ensure_shape")
         return self.shape  # type: ignore[return-value]
 
     @property
     def rank(self) -> int:
-        """The number of axes, for code that needs it."""
+        """The number of axes, for code that needs it. It raises `ShapeError` if that is unknown."""
         if self.ndim is None:
             raise UnknownShapeError(f"the rank of {self} is needed; fix it with ensure_shape")
         return self.ndim
 
     def with_shape(self, shape: Iterable[int | None] | None) -> "TensorSpec":
-        """This dtype with another shape."""
+        """Return a spec with this dtype and another shape.
+
+        Args:
+            shape: The new shape, which may be partial.
+        """
         return make_spec(as_shape(shape), self.dtype)
 
     def with_dtype(self, dtype: DTypeLike) -> "TensorSpec":
-        """This shape with another dtype."""
+        """Return a spec with this shape and another dtype.
+
+        Args:
+            dtype: The new dtype.
+        """
         return make_spec(self.shape, dtypes.as_dtype(dtype))
 
     def is_compatible(self, other: "TensorSpec") -> bool:
-        """Whether some tensor could fit both specs."""
+        """Return whether some tensor could fit both specs.
+
+        Args:
+            other: The spec to compare with. An unknown size in either spec matches any size.
+        """
         return self.dtype is other.dtype and shapes_agree(self.shape, other.shape)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -80,7 +117,9 @@ class TensorSpec:
         return TensorSpec, (self.shape, self.dtype)
 
     def __str__(self) -> str:
-        sizes = ["*"] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
+        sizes = ["*"]
+        if self.shape is not None:
+            sizes = ["?" if n is None else str(n) for n in self.shape]
         return f"tensor<{'x'.join([*sizes, dtypes.SHORT_NAMES[self.dtype]])}>"
 
     def __repr__(self) -> str:
@@ -98,13 +137,14 @@ class PartialSpec(TensorSpec):
     __slots__ = ()
 
 
+# The one spec for each shape and dtype that is in use.
 _interned: weakref.WeakValueDictionary[tuple[Shape, DType], TensorSpec]
 _interned = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
 def make_spec(shape: Shape, dtype: DType) -> TensorSpec:
-    """`TensorSpec` for a shape that is already a tuple of valid sizes."""
+    """Return `TensorSpec(shape, dtype)`, quickly, for a shape that is a tuple of valid sizes."""
     spec = _interned.get((shape, dtype))
     if spec is not None:
         return spec
@@ -131,7 +171,7 @@ def make_spec(shape: Shape, dtype: DType) -> TensorSpec:
 
 
 def as_shape(shape: Any) -> Shape:
-    """Check a shape that a user wrote."""
+    """Check a shape that a user wrote, and return it as a tuple or `None`."""
     if isinstance(shape, Unknown | None):
         return None
     try:
@@ -146,28 +186,31 @@ def as_shape(shape: Any) -> Shape:
 
 
 def shapes_agree(a: Shape, b: Shape) -> bool:
-    """Whether two partial shapes could be the same shape."""
+    """Return whether two partial shapes could be the same shape."""
     if a is None or b is None:
         return True
     return len(a) == len(b) and all(m is None or n is None or m == n for m, n in zip(a, b))
 
 
 def equal_shape(*shapes: Shape) -> Shape:
-    """All that is known of one shape, given several partial accounts of it."""
+    """Merge partial shapes that must be equal, keeping every size that any of them knows."""
     known = list(dict.fromkeys(shape for shape in shapes if shape is not None))
-    columns = [set(sizes) - {None} for sizes in zip(*known)]
-    if len(set(map(len, known))) > 1 or any(len(sizes) > 1 for sizes in columns):
+    if not known:
+        return None
+    sizes_by_axis = [set(sizes) - {None} for sizes in zip(*known)]
+    ranks = set(map(len, known))
+    if len(ranks) > 1 or any(len(sizes) > 1 for sizes in sizes_by_axis):
         raise ShapeError(f"all shapes must be equal, got {known}")
-    return tuple([sizes.pop() if sizes else None for sizes in columns]) if known else None
+    return tuple([sizes.pop() if sizes else None for sizes in sizes_by_axis])
 
 
 def refines(spec: TensorSpec, vaguer: TensorSpec) -> bool:
-    """Whether every tensor that fits the first spec fits the second."""
+    """Return whether every tensor that fits `spec` also fits `vaguer`."""
     return spec.dtype is vaguer.dtype and common_shape([spec.shape, vaguer.shape]) == vaguer.shape
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    """What is true of every one of the shapes."""
+    """Return the most exact partial shape that all the shapes fit."""
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes) or len(set(map(len, known))) > 1:
         return None
@@ -175,7 +218,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """The shape that all of these broadcast to."""
+    """Return the partial shape that the shapes broadcast to, or raise if they cannot."""
     if len(set(shapes)) == 1:
         return shapes[0]
     known = [shape for shape in shapes if shape is not None]
@@ -188,16 +231,19 @@ def broadcast_shape(*shapes: Shape) -> Shape:
             raise ShapeError(
                 f"shapes {listed} do not broadcast: sizes on axis {axis} must be equal or 1"
             )
-        result.append(fixed.pop() if fixed else None if sizes else 1)
+        if fixed:
+            result.append(fixed.pop())
+        else:
+            result.append(None if sizes else 1)
     return tuple(result) if len(known) == len(shapes) else None
 
 
 def broadcasts_to(shape: Sequence[int | None], target: Sequence[int | None]) -> bool:
-    """Whether the first shape may be broadcast to the second, which stays as it is."""
+    """Return whether `shape` may broadcast to `target` without changing `target`."""
     sizes = zip(shape[::-1], target[::-1])
     return len(shape) <= len(target) and all(m in (1, n, None) for m, n in sizes)
 
 
 def broadcast_together(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Whether the two shapes broadcast against each other."""
+    """Return whether two static shapes broadcast against each other."""
     return all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1]))

@@ -1,4 +1,7 @@
-"""Graphs for other tools: JAX, PyTorch, StableHLO's compilers and Graphviz."""
+"""Handing graphs and tensors to other tools: JAX, PyTorch, StableHLO's compilers and Graphviz.
+
+Get a graph from `ua.function(f).trace(...)`. JAX and PyTorch are imported only when they are used.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,67 +19,124 @@ __all__ = ["to_dot", "to_jax", "to_jax_array", "to_stablehlo", "to_torch"]
 
 
 def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
-    """A pure function of JAX arrays, for `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`.
+    """Turn a graph into a pure JAX function, for `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`.
 
-    Its gradients are ours, custom ones included. It has no effects. A failed check, such as an
-    index out of range, raises. Under `jax.jit` or `jax.vmap`, a function whose results are all
-    floats gives NaN instead. Variables are frozen at their values now. With `stateful` it is
-    `f(state, *args) -> (result, state)`, where `state` has an array for each of `graph.variables`.
+    The function's derivatives are ours, custom gradients included. It drops effects such as
+    `ua.debug.print`. A failed check, such as an index out of range, raises. Under `jax.jit` or
+    `jax.vmap`, a function whose results are all floats returns NaN instead.
 
-    >>> import jax
-    >>> graph = ua.function(lambda x: ua.sum(x * x)).trace(ua.TensorSpec((None,), ua.float32))
-    >>> jax.grad(ua.export.to_jax(graph))(np.float32([1, 2]))
-    Array([2., 4.], dtype=float32)
+    Args:
+        graph: The graph. If it has unknown sizes, it is specialized for each call's shapes.
+        stateful: Whether the graph's variables are passed in and out. If so, the function is
+            `f(state, *args) -> (result, state)`, where `state` has an array for each of
+            `graph.variables`. If not, the variables keep the values that they have now.
+
+    Returns:
+        A function that takes the graph's arguments and returns its results, as JAX arrays.
+
+    Raises:
+        ArgumentTypeError: If `graph` is not a `Graph`.
+        ArgumentError: If the graph assigns a variable or draws random numbers, and `stateful` is
+            false.
+
+    Example:
+        >>> import jax
+        >>> graph = ua.function(lambda x: ua.sum(x * x)).trace(ua.TensorSpec((None,), ua.float32))
+        >>> jax.grad(ua.export.to_jax(graph))(np.float32([1, 2]))
+        Array([2., 4.], dtype=float32)
     """
-    from unified_api.export import jax_function  # which loads jax
+    from unified_api.export import jax_function  # here, since it imports JAX
 
     return jax_function.as_function(_checked("to_jax", graph), stateful)
 
 
 def to_jax_array(x: Data, *, copy: bool = True) -> Any:
-    """A tensor as a `jax.Array`. One that JAX computed stays on its devices, sharded or not.
+    """Return a tensor's values as a `jax.Array`.
 
-    The result is a copy, so it may be donated, unless the tensor shares an array of yours. With
-    `copy=False`, an array that JAX computed is given as it is too, and donating it deletes the
-    tensor's values.
+    Values that JAX computed stay on their devices, whether or not they are sharded.
+
+    Args:
+        x: The tensor, or anything that `asarray` takes.
+        copy: Whether to copy values that JAX computed, so that the result may be donated. Without
+            a copy, donating the result deletes the tensor's values. A tensor that shares a JAX
+            array of yours always gives that array back.
+
+    Raises:
+        GradientError: If `x` is being differentiated, since the result would cut its gradient.
+        TracedValueError: If `x` is traced, and so has no values yet.
     """
     tensor = to_tensor(x)
     refuse_if_recorded(tensor, "to_jax_array")
     backend = get_backend("jax")
     if not backend.owns(tensor._data):
         return backend.place(values(tensor, "to_jax_array"))
-    return backend._copy(tensor._data) if copy and not tensor._borrowed else shared_array(tensor)
+    if copy and not tensor._borrowed:
+        return backend._copy(tensor._data)
+    return shared_array(tensor)
 
 
 def to_torch(graph: Graph) -> Any:
-    """A `torch.nn.Module` that runs the graph on PyTorch's kernels, with our derivatives.
+    """Turn a graph into a `torch.nn.Module` that runs on PyTorch's kernels, with our derivatives.
 
-    It holds a copy of each of `graph.variables`, in order: as a parameter if that is trainable,
-    and else as a buffer. What the graph assigns, it assigns there. `module.assign_variables()`
-    copies them back. A graph that assigns or draws raises if it is called after `module.eval()`.
+    The module holds a copy of each of `graph.variables`, in order: as a parameter if the variable
+    is trainable, and otherwise as a buffer. The graph's assignments go to those copies, and
+    `module.assign_variables()` copies them back to the variables.
+
+    Args:
+        graph: The graph. If it has unknown sizes, it is specialized for each call's shapes.
+
+    Returns:
+        The module. It cannot switch from training to evaluation, so a call after `module.eval()`
+        raises `TraceError` if the graph assigns, draws random numbers, or was traced through a
+        layer that found `self.training` to be true.
+
+    Raises:
+        ArgumentTypeError: If `graph` is not a `Graph`.
+        BackendError: If PyTorch is not installed.
     """
-    backend_class("torch")  # which says how to install it
+    backend_class("torch")  # if PyTorch is missing, this error says how to install it
     from unified_api.export.torch_module import GraphModule
 
     return GraphModule(_checked("to_torch", graph))
 
 
 def to_stablehlo(graph: Graph, /, *args: Tree, stateful: bool = False, **kwargs: Tree) -> str:
-    """The text of a StableHLO module whose `main` is `to_jax` of the graph, on flat tensors.
+    """Return the text of a StableHLO module whose `main` is `to_jax(graph)` on flat tensors.
 
-    A graph with partial shapes needs its arguments too, as specs or examples, to fix the sizes.
+    Args:
+        graph: The graph.
+        *args: The graph's positional arguments, as specs or examples. They are needed only to fix
+            the sizes of a graph that has unknown ones.
+        stateful: Whether `main` takes the values of `graph.variables` as its first arguments, and
+            returns their next values as its last results.
+        **kwargs: The graph's keyword arguments, likewise as specs or examples.
+
+    Raises:
+        ArgumentTypeError: If `graph` is not a `Graph`.
+        ArgumentError: If the graph assigns a variable or draws random numbers, and `stateful` is
+            false.
+        ShapeError: If a size is still unknown.
+        BackendError: If the graph has a custom op, or a `vjp`, that can run only as Python code.
     """
-    from unified_api.export import jax_function  # which loads jax
+    from unified_api.export import jax_function  # here, since it imports JAX
 
     return jax_function.as_stablehlo(_checked("to_stablehlo", graph), args, kwargs, stateful)
 
 
 def to_dot(graph: Graph) -> str:
-    """The graph in Graphviz's DOT language. `dot -Tsvg` draws it."""
+    """Return a description of a graph in Graphviz's DOT language, which `dot -Tsvg` draws.
+
+    Args:
+        graph: The graph.
+
+    Raises:
+        ArgumentTypeError: If `graph` is not a `Graph`.
+    """
     return _checked("to_dot", graph)._dot()
 
 
 def _checked(name: str, graph: Any) -> Graph:
+    """Return the argument of the function called `name`, after checking that it is a graph."""
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(
             f"{name} needs a ua.Graph, got a {type(graph).__name__}; "

@@ -1,4 +1,9 @@
-"""A graph between flat lists of tensors, and the ones that another library's transforms ask for."""
+"""Graphs between flat lists of tensors, from which the JAX and PyTorch exports are built.
+
+When the other library differentiates or batches an exported graph, the rule that we give it is
+another such graph, derived here with our own transforms. That is how an export keeps our
+derivatives, to any order.
+"""
 
 import dataclasses
 import functools
@@ -15,82 +20,98 @@ from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.builder import specialize
 from unified_api.tracing.graph import Graph, trace
 
-Mask: TypeAlias = tuple[bool, ...]
+Flags: TypeAlias = tuple[bool, ...]
 
 
-def purely(
+def run_with_state(
     graph: Graph, program: Program, arguments: Sequence[Tensor], state: Sequence[Tensor]
 ) -> tuple[Tensors, list[Tensor]]:
-    """The outputs of a graph's program, and the next value of each variable, given its last."""
+    """Run a graph's program as a pure function, and return its results and the next state.
+
+    A state has a value for each of `graph.variables`. The variables themselves are left alone.
+    """
     inputs = [*arguments, *graph._captures, *state]
-    outputs, count = (
-        specialize(program, [x.spec for x in inputs]).replay(inputs),
-        len(graph.outputs),
-    )
-    following = dict(zip(graph.variables, state)) | dict(zip(graph._writes, outputs[count:]))
-    return outputs[:count], list(following.values())
+    outputs = specialize(program, [x.spec for x in inputs]).replay(inputs)
+    result_count = len(graph.outputs)
+    next_state = dict(zip(graph.variables, state))
+    next_state.update(zip(graph._writes, outputs[result_count:]))
+    return outputs[:result_count], list(next_state.values())
 
 
 @final
 class FlatGraph:
-    """All of its sizes are known. Its complex cotangents are the engine's, as JAX's are."""
+    """A graph from a list of tensors to a list of tensors, all of whose sizes are known.
+
+    Its methods derive other flat graphs, and cache them. In their parameters, `wanted` flags the
+    inputs that need a gradient, and `given` flags the values that have a cotangent or a tangent.
+    Complex cotangents follow the convention of our engine, which is also JAX's.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        for name in ("saving", "pullback", "pushforward", "mapped"):
+        for name in ("with_residuals", "pullback", "pushforward", "batched"):
             setattr(self, name, functools.cache(getattr(self, name)))
 
-    def hidden(self) -> list[Tensor]:
-        """The inputs of its program that follow the parameters."""
-        return [*self.graph._captures, *(variable.value for variable in self.graph.variables)]
-
-    def saving(self, wanted: Mask) -> "FlatGraph":
-        """The same, with the values that its gradient needs as further outputs."""
+    def with_residuals(self, wanted: Flags) -> "FlatGraph":
+        """Return this graph with the values that its gradient needs as further outputs."""
         program = linearize(self.graph._program, self._padded(wanted, False)).forward
         results = split([SLOT] * len(program.outputs)).template
         return FlatGraph(dataclasses.replace(self.graph, _program=program, _results=results))
 
-    def pullback(self, wanted: Mask, given: Mask, outputs: bool = False) -> "FlatGraph":
-        """From the inputs, any `outputs` and the given cotangents to those of the wanted inputs.
+    def pullback(self, wanted: Flags, given: Flags, takes_outputs: bool = False) -> "FlatGraph":
+        """Return the VJP, which gives the gradients of the wanted inputs.
 
-        Without the outputs, the graph itself may never run, so its checks are made here.
+        It takes this graph's inputs, then its outputs if `takes_outputs`, then the cotangents.
         """
-        graph, flags = self.graph, self._padded(wanted, False)
-        known = [*graph.inputs, *(graph.outputs if outputs else ())]
+        graph = self.graph
+        all_wanted = self._padded(wanted, False)
+        primals = [*graph.inputs, *graph.outputs] if takes_outputs else list(graph.inputs)
 
         def pull_back(*tensors: Tensor) -> list[Tensor]:
-            xs, ys = tensors[: len(wanted)], tensors[len(wanted) : len(known)]
-            gs = spread(tensors[len(known) :], given)
-            if not outputs and graph._program.observable:
-                graph._program.without_effects.replay([*xs, *self.hidden()])
-            found = linearize(graph._program, flags).pull_back(gs, flags, [*xs, *self.hidden()], ys)
-            return list(map(filled, compress(found, wanted), compress(xs, wanted)))
+            xs = tensors[: len(wanted)]
+            ys = tensors[len(wanted) : len(primals)]
+            cotangents = spread(tensors[len(primals) :], given)
+            inputs = [*xs, *self._hidden_inputs()]
+            if not takes_outputs and graph._program.observable:
+                # The graph itself may never run, so its checks are made here.
+                graph._program.without_effects.replay(inputs)
+            linearized = linearize(graph._program, all_wanted)
+            gradients = linearized.pull_back(cotangents, all_wanted, inputs, ys)
+            return list(map(filled, compress(gradients, wanted), compress(xs, wanted)))
 
-        return flat_graph(pull_back, [*known, *compress(graph.outputs, given)])
+        return trace_flat(pull_back, [*primals, *compress(graph.outputs, given)])
 
-    def pushforward(self, given: Mask) -> "FlatGraph":
-        """From the inputs and the given tangents to those of the inexact outputs."""
+    def pushforward(self, given: Flags) -> "FlatGraph":
+        """Return the JVP, from the inputs and their tangents to the inexact outputs' tangents."""
         graph = self.graph
 
         def push(*tensors: Tensor) -> list[Tensor]:
-            xs, ts = tensors[: len(given)], spread(tensors[len(given) :], given)
-            tangents = list(map(Tangent, self._padded(ts, None)))
-            ys, found = pushed(graph._program.without_effects, [*xs, *self.hidden()], tangents)
+            inputs = [*tensors[: len(given)], *self._hidden_inputs()]
+            tangents = self._padded(spread(tensors[len(given) :], given), None)
+            program = graph._program.without_effects
+            ys, found = pushed(program, inputs, list(map(Tangent, tangents)))
             return [filled(t.reported(), y) for t, y in zip(found, ys) if y.spec.inexact]
 
-        return flat_graph(push, [*graph.inputs, *compress(graph.inputs, given)])
+        return trace_flat(push, [*graph.inputs, *compress(graph.inputs, given)])
 
-    def mapped(self, axes: tuple[int | None, ...], size: int) -> "FlatGraph":
-        """The same for a batch, which is the first axis of each output."""
+    def batched(self, axes: tuple[int | None, ...], size: int) -> "FlatGraph":
+        """Return this graph for a batch that lies along `axes`, and is first in each output."""
         specs = [
             x if axis is None else x.with_shape((*x.dims[:axis], size, *x.dims[axis:]))
             for x, axis in zip(self.graph.inputs, axes)
         ]
-        return flat_graph(vmap(lambda *xs: self.graph._run(xs), axes), specs)
+        return trace_flat(vmap(lambda *xs: self.graph._run(xs), axes), specs)
 
-    def _padded(self, given: Sequence[Any], filler: Any) -> list[Any]:
-        return [*given, *[filler] * (len(self.graph._program.inputs) - len(given))]
+    def _hidden_inputs(self) -> list[Tensor]:
+        """Return the program's inputs after the parameters: captures, then variables' values."""
+        return [*self.graph._captures, *(variable.value for variable in self.graph.variables)]
+
+    def _padded(self, entries: Sequence[Any], filler: Any) -> list[Any]:
+        """Return the parameters' entries, followed by `filler` for each hidden input."""
+        hidden_count = len(self.graph._program.inputs) - len(entries)
+        return [*entries, *[filler] * hidden_count]
 
 
-def flat_graph(function: Callable[..., Sequence[Tensor]], specs: Sequence[Any]) -> FlatGraph:
+def trace_flat(function: Callable[..., Sequence[Tensor]], specs: Sequence[Any]) -> FlatGraph:
+    """Return the flat graph of a function that takes a tensor of each spec."""
     return FlatGraph(trace(function, specs))

@@ -1,4 +1,9 @@
-"""A failed check in an exported JAX function: an error where one is possible, and else NaN."""
+"""What an exported JAX function does when one of the graph's checks fails.
+
+XLA's code cannot raise, so the program returns a status: two 64-bit integers, of which the first is
+0 on success. Where the status has a value we raise our error from it. Under a JAX transform it has
+none, so results that are all floats become NaN. For others, compiled code calls the host to raise.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,55 +19,65 @@ from unified_api.backends.shared.passes.status import Failures
 from unified_api.core import Array, dtypes
 
 
-def marked(outputs: Sequence[Array], status: Array) -> list[Array]:
-    """The outputs, spoiled if the program failed, and then its status in 32-bit words."""
+def mark_failure(outputs: Sequence[Array], status: Array) -> list[Array]:
+    """Return the outputs, overwritten if the program failed, and then the status.
+
+    The status is split into 32-bit words, so that it survives a caller who has not enabled x64.
+    """
     failed = status[0] != 0
-    spoiled = [jnp.where(failed, np.asarray(_mark(y.dtype), y.dtype), y) for y in outputs]
-    return [*spoiled, lax.bitcast_convert_type(status, np.uint32).reshape(-1)]
+    marked = [jnp.where(failed, np.asarray(_failure_value(y.dtype), y.dtype), y) for y in outputs]
+    return [*marked, lax.bitcast_convert_type(status, np.uint32).reshape(-1)]
 
 
-def _mark(dtype: dtypes.DType) -> float:
-    if dtype in dtypes.INTEGRAL:
-        return np.iinfo(dtype).min or np.iinfo(dtype).max
+def _failure_value(dtype: dtypes.DType) -> float:
+    """Return the value of a dtype that is least likely to be taken for an answer."""
+    if dtype in dtypes.SIGNED:
+        return np.iinfo(dtype).min
+    if dtype in dtypes.UNSIGNED:
+        return np.iinfo(dtype).max
     return np.nan if dtype in dtypes.INEXACT else False
 
 
-def checked(outputs: Sequence[Array], words: Array, failures: Failures) -> list[Array]:
-    """Raise the program's error. Under a JAX transform, outputs that are all NaN stand for it."""
+def raise_on_failure(outputs: Sequence[Array], words: Array, failures: Failures) -> list[Array]:
+    """Return the outputs of `mark_failure`, after arranging to raise if the status is a failure."""
     if not isinstance(words, jax.core.Tracer):
-        _raise(words, failures=failures)
+        _check_status(words, failures=failures)
     elif not all(y.dtype in dtypes.INEXACT for y in outputs):
-        # The outputs wait for the check, so that XLA cannot drop it.
+        # The outputs depend on the check, so that XLA cannot drop it.
         failed = _check.bind(words, failures=failures)
         return [jnp.where(failed, jnp.zeros_like(y), y) for y in outputs]
     return list(outputs)
 
 
-def _raise(words: Array, *, failures: Failures) -> np.ndarray:
-    """Raise for the first example of a batch that has failed, or else give false."""
+def _check_status(words: Array, *, failures: Failures) -> np.ndarray:
+    """Raise the error of the first example in a batch that failed. If none did, return false."""
     for status in np.array(words, order="C").view(np.int64).reshape(-1, 2):
         failures.check(status)
     return np.asarray(False)
 
 
-def _lower(context: Any, words: Any, *, failures: Failures) -> Any:
+def _lower_check(context: Any, words: Any, *, failures: Failures) -> Any:
     def check(words: Array) -> Array:
-        passed = jnp.asarray(False)
-        if context.module_context.lowering_parameters.for_export:  # which can hold no callback
-            return passed
-        on_host = lambda: jax.pure_callback(lambda x: _raise(x, failures=failures), passed, words)
-        return lax.cond(words.any(), on_host, lambda: passed)
+        false = jnp.asarray(False)
+        if context.module_context.lowering_parameters.for_export:
+            return false  # a module from `jax.export` can hold no callback
+
+        def call_host() -> Array:
+            return jax.pure_callback(lambda x: _check_status(x, failures=failures), false, words)
+
+        return lax.cond(words.any(), call_host, lambda: false)
 
     return mlir.lower_fun(check, multiple_results=False)(context, words)
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[int], *, failures: Failures) -> Any:
-    return _check.bind(jnp.moveaxis(arrays[0], axes[0], 0), failures=failures), None
+def _batch_check(arrays: Sequence[Array], axes: Sequence[int], *, failures: Failures) -> Any:
+    (words,), (axis,) = arrays, axes
+    return _check.bind(jnp.moveaxis(words, axis, 0), failures=failures), None
 
 
-# A primitive, so that a whole batch calls the host once, and only after a failure.
+# The check is a JAX primitive so that a whole batch calls the host once, and only after a failure.
 _check = Primitive("unified_api_check")
-_check.def_impl(lambda words, failures: jnp.asarray(_raise(words, failures=failures)))
+_check.def_impl(lambda words, failures: jnp.asarray(_check_status(words, failures=failures)))
 _check.def_abstract_eval(lambda words, failures: jax.core.ShapedArray((), np.bool_))
-mlir.register_lowering(_check, _lower)
-batching.primitive_batchers[_check] = _batch
+mlir.register_lowering(_check, _lower_check)
+batching.primitive_batchers[_check] = _batch_check

@@ -1,4 +1,9 @@
-"""A flat graph under JAX's transforms, each of which gets another flat graph for its rule."""
+"""Running a flat graph as a JAX function that keeps our derivatives under JAX's transforms.
+
+JAX gets a gradient by transposing a function's forward rule, which would ignore our reverse rules.
+So the forward rule here is one JAX primitive, `_derivative`. Evaluating that primitive runs our
+JVP, and transposing it runs our VJP. Each of those is another flat graph, exported in the same way.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,138 +23,173 @@ from unified_api.backends.jax.options import exact_jit
 from unified_api.core import Array, Node, Program
 from unified_api.core.static import spread
 from unified_api.export.flat_graph import FlatGraph
-from unified_api.export.jax_failures import checked, marked
+from unified_api.export.jax_failures import mark_failure, raise_on_failure
 
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")  # any of which the caller may go on to export for
+# We export for all of these, since the caller may go on to export for any of them.
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+ArrayFunction = Callable[..., list[Array]]
 
 
 @final
-class Differentiable:
-    """A flat graph as `call`, a JAX function whose derivatives are more of these."""
+class DifferentiableGraph:
+    """Holds `call`, the JAX function of a flat graph. `x64` is whether the caller enabled x64."""
 
     def __init__(self, flat: FlatGraph, x64: bool) -> None:
-        self._flat, self._graph = flat, flat.graph
+        self._flat = flat
+        self._graph = flat.graph
         self._program, self._failures = prepare(flat.graph._program.without_effects)
-        self._derived = functools.cache(lambda other: Differentiable(other, x64).call)
-        ahead = not any(callbacks(self._program))
-        self._jitted = exact_jit(self._evaluate, wrap=lambda f: f if x64 else _sealed(f, ahead))
+        self._function_of = functools.cache(lambda derived: DifferentiableGraph(derived, x64).call)
+        can_export = not any(python_callbacks(self._program))
+        self._jitted = exact_jit(
+            self._evaluate, wrap=lambda f: f if x64 else _keeping_64_bits(f, can_export)
+        )
         self.call: jax.custom_jvp[list[Array]] = jax.custom_jvp(self._run)
         self.call.defjvp(self._jvp, symbolic_zeros=True)
 
     def _run(self, *arrays: Array) -> list[Array]:
+        """Call the compiled program, with the captures and variables after the arguments."""
         hidden = [*self._graph._captures, *(variable._value for variable in self._graph.variables)]
         data = [x._data if isinstance(x._data, jax.Array) else np.asarray(x._data) for x in hidden]
         with jax.enable_x64(True):
             outputs: list[Array] = self._jitted(*arrays, *data)
         if self._failures is None:
             return outputs
-        return checked(outputs[:-1], outputs[-1], self._failures)
+        *results, status = outputs
+        return raise_on_failure(results, status, self._failures)
 
     def _evaluate(self, *arrays: Array) -> list[Array]:
+        """Run the program under JAX's trace. If it can fail, its last output is its status."""
         outputs = evaluate(self._program, *arrays)
-        return outputs if self._failures is None else marked(outputs[:-1], outputs[-1])
+        if self._failures is None:
+            return outputs
+        *results, status = outputs
+        return mark_failure(results, status)
 
     def _jvp(self, xs: Sequence[Array], ts: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        """Return the outputs and their tangents, for the inputs `xs` and their tangents `ts`."""
         pairs = zip(self._graph.inputs, ts)
-        moving = tuple([x.inexact and not isinstance(t, SymbolicZero) for x, t in pairs])
-        inexact = [y.inexact for y in self._graph.outputs]
+        has_tangent = tuple([x.inexact and not isinstance(t, SymbolicZero) for x, t in pairs])
+        is_inexact = [y.inexact for y in self._graph.outputs]
 
         def push(xs: Sequence[Array], ts: Sequence[Array]) -> list[Array]:
-            return self._derived(self._flat.pushforward(moving))(*xs, *ts)
+            return self._function_of(self._flat.pushforward(has_tangent))(*xs, *ts)
 
         def pull(xs: Sequence[Array], gs: Sequence[Array | None]) -> list[Array]:
-            given = tuple([g is not None for g in spread(gs, inexact)])
-            seeds = [g for g in gs if g is not None]
-            return self._derived(self._flat.pullback(moving, given))(*xs, *seeds)
+            given = tuple([g is not None for g in spread(gs, is_inexact)])
+            cotangents = [g for g in gs if g is not None]
+            return self._function_of(self._flat.pullback(has_tangent, given))(*xs, *cotangents)
 
         ys = self.call(*xs)
-        types = tuple([jax.typeof(y) for y in compress(ys, inexact)])
-        found = _linear.bind(*xs, *compress(ts, moving), map=_Map(push, pull, len(xs), types))
-        zeros = [np.zeros(y.shape, jax.dtypes.float0) for y in ys]
-        return ys, [zero if t is None else t for t, zero in zip(spread(found, inexact), zeros)]
+        types = tuple([jax.typeof(y) for y in compress(ys, is_inexact)])
+        rules = _DerivativeRules(push, pull, primal_count=len(xs), tangent_types=types)
+        found = _derivative.bind(*xs, *compress(ts, has_tangent), rules=rules)
+        # JAX gives integers and booleans a tangent too, of the empty dtype `float0`.
+        return ys, [
+            np.zeros(y.shape, jax.dtypes.float0) if t is None else t
+            for y, t in zip(ys, spread(found, is_inexact))
+        ]
 
 
-class _Map(NamedTuple):
-    """A derivative and its transpose, at a point of so many arrays. Only the one used is traced."""
+class _DerivativeRules(NamedTuple):
+    """The parameter of `_derivative`, whose inputs are the primals and then their tangents.
 
-    push: Callable[..., list[Array]]
-    pull: Callable[..., list[Array]]
-    count: int  # type: ignore[assignment]
-    types: tuple[Any, ...]  # of the tangents that it gives
+    Only the rule that JAX goes on to use is traced.
+    """
 
-
-def _push(*arrays: Array, map: _Map) -> list[Array]:
-    return map.push(arrays[: map.count], arrays[map.count :])
-
-
-def _transpose(cotangents: Sequence[Any], *arrays: Array, map: _Map) -> list[Array | None]:
-    found = map.pull(arrays[: map.count], [None if type(g) is ad.Zero else g for g in cotangents])
-    unknown = [ad.is_undefined_primal(x) for x in arrays]
-    return spread(compress(found, unknown[map.count :]), unknown)
+    push: ArrayFunction  # from (primals, tangents) to the outputs' tangents
+    pull: ArrayFunction  # from (primals, the outputs' cotangents) to the tangents' cotangents
+    primal_count: int
+    tangent_types: tuple[Any, ...]  # JAX's abstract values for the results of `push`
 
 
-def _differentiate(arrays: Sequence[Array], tangents: Sequence[Any], *, map: _Map) -> Any:
-    moving = [type(t) is not ad.Zero for t in tangents]
-
-    def push(*some: Array) -> list[Array]:
-        merged = [x if new is None else new for x, new in zip(arrays, spread(some, moving))]
-        return _push(*merged, map=map)
-
-    return jax.jvp(push, [*compress(arrays, moving)], [*compress(tangents, moving)])
+def _push(*arrays: Array, rules: _DerivativeRules) -> list[Array]:
+    return rules.push(arrays[: rules.primal_count], arrays[rules.primal_count :])
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, map: _Map) -> Any:
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Array, rules: _DerivativeRules
+) -> list[Array | None]:
+    """Return the cotangent of each input that JAX is solving for, and `None` for the others."""
+    given = [None if type(g) is ad.Zero else g for g in cotangents]
+    gradients = rules.pull(arrays[: rules.primal_count], given)
+    is_wanted = [ad.is_undefined_primal(x) for x in arrays]
+    return spread(compress(gradients, is_wanted[rules.primal_count :]), is_wanted)
+
+
+def _differentiate(
+    arrays: Sequence[Array], tangents: Sequence[Any], *, rules: _DerivativeRules
+) -> Any:
+    """Return the JVP of `_derivative` itself, for derivatives of a higher order."""
+    has_tangent = [type(t) is not ad.Zero for t in tangents]
+
+    def push(*varied: Array) -> list[Array]:
+        pairs = zip(arrays, spread(varied, has_tangent))
+        return _push(*[x if new is None else new for x, new in pairs], rules=rules)
+
+    return jax.jvp(push, [*compress(arrays, has_tangent)], [*compress(tangents, has_tangent)])
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, rules: _DerivativeRules) -> Any:
+    """Apply `_derivative` to a batch, with both rules mapped, so that it still transposes."""
+    count = rules.primal_count
     size = next(x.shape[axis] for x, axis in zip(arrays, axes) if axis is not None)
     tangents = [
         jnp.broadcast_to(t, (size, *t.shape)) if axis is None else jnp.moveaxis(t, axis, 0)
-        for t, axis in zip(arrays[map.count :], axes[map.count :])
+        for t, axis in zip(arrays[count:], axes[count:])
     ]
-    point = tuple(axes[: map.count])
-    push, pull = (jax.vmap(f, (point, 0), axis_size=size) for f in (map.push, map.pull))
-    types = tuple([jax.core.ShapedArray((size, *y.shape), y.dtype) for y in map.types])
-    found = _linear.bind(*arrays[: map.count], *tangents, map=_Map(push, pull, map.count, types))
-    return found, [0] * len(found)
+    in_axes = tuple(axes[:count]), 0
+    types = [jax.core.ShapedArray((size, *y.shape), y.dtype) for y in rules.tangent_types]
+    batched = _DerivativeRules(
+        push=jax.vmap(rules.push, in_axes, axis_size=size),
+        pull=jax.vmap(rules.pull, in_axes, axis_size=size),
+        primal_count=count,
+        tangent_types=tuple(types),
+    )
+    outputs = _derivative.bind(*arrays[:count], *tangents, rules=batched)
+    return outputs, [0] * len(outputs)
 
 
-# JAX makes a gradient by transposing the forward rule, and this tells it to use ours instead.
-_linear = Primitive("unified_api_derivative")
-_linear.multiple_results = True
-_linear.def_impl(_push)
-_linear.def_abstract_eval(lambda *_, map: list(map.types))
-mlir.register_lowering(_linear, mlir.lower_fun(_push))
-ad.primitive_transposes[_linear] = _transpose
-ad.primitive_jvps[_linear] = _differentiate
-batching.primitive_batchers[_linear] = _batch
+_derivative = Primitive("unified_api_derivative")
+_derivative.multiple_results = True
+_derivative.def_impl(_push)
+_derivative.def_abstract_eval(lambda *_, rules: list(rules.tangent_types))
+mlir.register_lowering(_derivative, mlir.lower_fun(_push))
+ad.primitive_transposes[_derivative] = _transpose
+ad.primitive_jvps[_derivative] = _differentiate
+batching.primitive_batchers[_derivative] = _batch
 
 
-def _sealed(function: Callable[..., list[Array]], ahead: bool) -> Callable[..., list[Array]]:
-    """A function that keeps its 64-bit types under a caller who has not enabled them.
+def _keeping_64_bits(function: ArrayFunction, can_export: bool) -> ArrayFunction:
+    """Return the function in a form that keeps its 64-bit types if the caller has x64 off.
 
-    JAX batches and lowers a jitted function after it has returned, outside any `enable_x64`. So
-    this one brings its own batching rule and, with `ahead`, is StableHLO by then.
+    JAX batches and lowers a jitted function after it has returned, outside our `enable_x64` block.
+    So the result brings its own batching rule and, if `can_export`, becomes StableHLO at once.
     """
 
     @custom_vmap
     def call(*arrays: Array) -> Any:
-        if not ahead:
+        if not can_export:
             return function(*arrays)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*shapes).call(*arrays)
+        exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*shapes)
+        return exported.call(*arrays)
 
     @call.def_vmap
-    def batch(size: int, batched: Sequence[bool], *arrays: Array) -> Any:
-        mapped = jax.vmap(function, tuple(0 if b else None for b in batched), axis_size=size)
+    def batch(size: int, is_batched: Sequence[bool], *arrays: Array) -> Any:
+        in_axes = tuple(0 if flag else None for flag in is_batched)
+        mapped = jax.vmap(function, in_axes, axis_size=size)
         with jax.enable_x64(True):
-            outputs = _sealed(mapped, ahead)(*arrays)
+            outputs = _keeping_64_bits(mapped, can_export)(*arrays)
         return outputs, [True] * len(outputs)
 
     return call
 
 
-def callbacks(program: Program) -> Iterator[Node]:
-    """The nodes that would call back into Python."""
+def python_callbacks(program: Program) -> Iterator[Node]:
+    """Yield the nodes, at any depth, that would call back into Python from XLA's code."""
     for node in program.nodes:
         if node.op.host and not has_jax_kernel(node.op, node.attrs):
             yield node
         for nested in node.programs:
-            yield from callbacks(nested)
+            yield from python_callbacks(nested)

@@ -1,4 +1,8 @@
-"""A graph as a `torch.nn.Module`, whose derivatives are still ours."""
+"""The implementation of `to_torch`.
+
+The module runs its graph on our PyTorch backend, inside one `torch.autograd.Function`. Autograd
+therefore sees a single op, whose derivatives are graphs that our own transforms derive.
+"""
 
 import contextvars
 import functools
@@ -14,7 +18,7 @@ from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, 
 from unified_api.core.static import spread
 from unified_api.core.types import R
 from unified_api.errors import DTypeError, TraceError
-from unified_api.export.flat_graph import FlatGraph, flat_graph, purely
+from unified_api.export.flat_graph import FlatGraph, run_with_state, trace_flat
 from unified_api.tracing.graph import Graph, Parameter
 from unified_api.tracing.training_mode import has_training_branch
 
@@ -23,11 +27,12 @@ _tracker = ModuleTracker()  # never entered: it only says whether a backward pas
 
 @final
 class GraphModule(torch.nn.Module):  # type: ignore[misc]
-    """See `ua.export.to_torch`."""
+    """What `ua.export.to_torch` returns. Its "state" is its copies of the graph's variables."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._graph, self._names = graph, [f"variable_{i}" for i in range(len(graph.variables))]
+        self._graph = graph
+        self._names = [f"variable_{i}" for i in range(len(graph.variables))]
         for name, variable in zip(self._names, graph.variables):
             value = _as_torch(variable.value).clone(memory_format=torch.contiguous_format)
             if variable.trainable and variable.spec.inexact:
@@ -36,41 +41,49 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
                 self.register_buffer(name, value)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        # `torch.compile` is to call the graph, and not to trace our interpreter.
+        # `torch.compile` should call the graph as it is, and not trace our interpreter.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        graph, state = self._graph, self._state()
+        graph = self._graph
+        state = self._state()
+        self._check_may_run()
+        inputs = list(map(self._as_input, graph.parameters, graph._match(args, kwargs)))
+        # State that is about to be assigned is copied, since autograd may keep it for a gradient.
+        inputs += [x.clone() if i in graph._written else x for i, x in enumerate(state)]
+        wanted = tuple([x.requires_grad and torch.is_grad_enabled() for x in inputs])
+        flat = _in_fresh_context(self._specialized, tuple(map(_spec, inputs)), wanted)
+        outputs = _GraphCall.apply(flat, *inputs)
+        result_count = len(graph.outputs)
+        for index, value in zip(graph._written, outputs[result_count:]):
+            state[index].detach().copy_(value.detach())
+        return graph._results.fill([y.clone() for y in outputs[:result_count]])
+
+    def _check_may_run(self) -> None:
+        """Raise if PyTorch expects a call that the graph cannot give: in `eval`, or a repeat."""
+        graph = self._graph
         if not self.training and (graph._writes or has_training_branch(graph._captures)):
             raise TraceError(
                 f"eval() cannot switch off what graph {graph.name!r} does in training: it draws "
                 "random numbers or assigns variables, as dropout and batch statistics do, or one "
-                "of its layers read `self.training`. Call "
-                "assign_variables() here and eval() on the ua model, then trace and export that. "
-                "If the graph is meant to run as it is, call train() on this module."
+                "of its layers read `self.training`. Call assign_variables() here and eval() on "
+                "the ua model, then trace and export that. If the graph is meant to run as it is, "
+                "call train() on this module."
             )
         if graph._writes and _tracker.is_bw:
             raise TraceError(
                 f"graph {graph.name!r} draws random numbers or assigns variables, so it cannot run "
                 "again in a backward pass. Use ua.remat in the model in place of checkpoint."
             )
-        inputs = list(map(self._checked, graph.parameters, graph._match(args, kwargs)))
-        # Autograd must find those that it keeps unchanged.
-        inputs += [x.clone() if i in graph._written else x for i, x in enumerate(state)]
-        wanted = tuple([x.requires_grad and torch.is_grad_enabled() for x in inputs])
-        flat = _isolated(self._specialized, tuple(map(_spec, inputs)), wanted)
-        outputs, count = _Call.apply(flat, *inputs), len(graph.outputs)
-        for index, value in zip(graph._written, outputs[count:]):
-            state[index].detach().copy_(value.detach())
-        return graph._results.fill([y.clone() for y in outputs[:count]])  # for the caller to keep
 
     def assign_variables(self) -> None:
-        """Give the graph's variables the values that the module has now."""
+        """Assign the module's current parameters and buffers to the graph's variables."""
         for variable, x in zip(self._graph.variables, self._state()):
             variable.assign(Tensor(TorchArray(plain(x).clone()), variable.spec))
 
     def _state(self) -> list[torch.Tensor]:
+        """Return the state, after checking that no `module.float()` has changed its dtypes."""
         state = [getattr(self, name) for name in self._names]
         for name, x, variable in zip(self._names, state, self._graph.variables):
             if dtype_of(x) != variable.dtype:
@@ -80,7 +93,8 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
                 )
         return state
 
-    def _checked(self, parameter: Parameter, value: Any) -> torch.Tensor:
+    def _as_input(self, parameter: Parameter, value: Any) -> torch.Tensor:
+        """Check an argument against its parameter, and return it as a PyTorch tensor."""
         if not isinstance(value, torch.Tensor):
             return _as_torch(self._graph._checked(parameter, value)).clone()
         self._graph._checked(parameter, Tensor(None, _spec(value)))
@@ -88,6 +102,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
     @functools.cached_property
     def _specialized(self) -> Any:
+        """`_specialize` of this module's graph, with a cache that pickles and copies leave out."""
         return functools.lru_cache(maxsize=128)(functools.partial(_specialize, self._graph))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,26 +113,35 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
 
 def _specialize(graph: Graph, specs: Sequence[TensorSpec], wanted: tuple[bool, ...]) -> FlatGraph:
-    """From the arguments and the state to the results, what is assigned, and the residuals."""
-    count = len(graph.parameters)
+    """Return the flat graph for inputs of these specs, of which the `wanted` need a gradient.
+
+    It takes the arguments and then the state. It returns the results, then the values that are
+    assigned, and then any residuals for the gradient.
+    """
+    parameter_count = len(graph.parameters)
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        outputs, state = purely(graph, graph._program, inputs[:count], inputs[count:])
-        return [*outputs, *(state[index] for index in graph._written)]
+        arguments, state = inputs[:parameter_count], inputs[parameter_count:]
+        outputs, next_state = run_with_state(graph, graph._program, arguments, state)
+        return [*outputs, *(next_state[index] for index in graph._written)]
 
-    flat = flat_graph(run, specs)
-    return flat.saving(wanted) if any(wanted) else flat
+    flat = trace_flat(run, specs)
+    return flat.with_residuals(wanted) if any(wanted) else flat
 
 
 @final
-class _Call(torch.autograd.Function):  # type: ignore[misc]
-    """Runs a flat graph. Each of its rules runs another, so there is no highest order."""
+class _GraphCall(torch.autograd.Function):  # type: ignore[misc]
+    """Runs a flat graph under autograd. Each rule is another such call, so any order works.
+
+    The outputs may share memory with inputs, constants or each other, so whoever hands them to the
+    user or to autograd copies them.
+    """
 
     @staticmethod
     def forward(flat: FlatGraph, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = [Tensor(TorchArray(plain(x)), _spec(x)) for x in inputs]
-        # These may be inputs, constants or each other, so whoever hands them on copies them.
-        return tuple([_as_torch(y).detach() for y in _isolated(flat.graph._run, tensors)])
+        outputs = _in_fresh_context(flat.graph._run, tensors)
+        return tuple([_as_torch(y).detach() for y in outputs])
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, outputs: Sequence[torch.Tensor]) -> None:
@@ -128,23 +152,28 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        wanted, given = context.needs_input_grad[1:], tuple([g is not None for g in cotangents])
-        pullback = _isolated(context.flat.pullback, wanted, given, True)
+        wanted = context.needs_input_grad[1:]  # the first input is the graph
+        given = tuple([g is not None for g in cotangents])
+        pullback = _in_fresh_context(context.flat.pullback, wanted, given, takes_outputs=True)
         # PyTorch's complex cotangents are the conjugates of ours.
-        seeds = [g.conj() for g in cotangents if g is not None]
-        found = _Call.apply(pullback, *context.saved_tensors, *seeds)
-        return None, *spread([g.conj().clone() for g in found], wanted)
+        conjugates = [g.conj() for g in cotangents if g is not None]
+        gradients = _GraphCall.apply(pullback, *context.saved_tensors, *conjugates)
+        return None, *spread([g.conj().clone() for g in gradients], wanted)
 
     @staticmethod
     def jvp(context: Any, _: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
-        flat, given = context.flat, tuple([t is not None for t in tangents])
-        inputs = (*context.saved_tensors[: len(given)], *compress(tangents, given))
-        found = _Call.apply(_isolated(flat.pushforward, given), *inputs)
-        return tuple(spread([t.clone() for t in found], [y.inexact for y in flat.graph.outputs]))
+        given = tuple([t is not None for t in tangents])
+        pushforward = _in_fresh_context(context.flat.pushforward, given)
+        inputs = context.saved_tensors[: len(given)]
+        found = _GraphCall.apply(pushforward, *inputs, *compress(tangents, given))
+        is_inexact = [y.inexact for y in context.flat.graph.outputs]
+        return tuple(spread([t.clone() for t in found], is_inexact))
 
     @staticmethod
     def vmap(info: Any, axes: Any, flat: FlatGraph, *inputs: torch.Tensor) -> tuple[Any, Any]:
-        outputs = _Call.apply(_isolated(flat.mapped, axes[1:], info.batch_size), *inputs)
+        input_axes = axes[1:]  # the first input is the graph
+        batched = _in_fresh_context(flat.batched, input_axes, info.batch_size)
+        outputs = _GraphCall.apply(batched, *inputs)
         return outputs, (0,) * len(outputs)
 
 
@@ -156,11 +185,14 @@ def _as_torch(x: Tensor) -> torch.Tensor:
     return get_backend("torch").accept(x._data).tensor
 
 
-def _isolated(function: Callable[..., R], *args: Any) -> R:
-    """Call it on PyTorch's backend and under no tape or trace, as autograd's own thread would."""
+def _in_fresh_context(function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+    """Call a function on PyTorch's backend, outside any tape or trace of ours that is open.
+
+    Autograd may run a rule on a thread of its own, where none is open, so all calls do likewise.
+    """
 
     def run() -> R:
         with ImmediateContext("torch"):
-            return function(*args)
+            return function(*args, **kwargs)
 
     return contextvars.Context().run(run)

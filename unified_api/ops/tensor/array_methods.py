@@ -1,4 +1,8 @@
-"""The methods that tensors share with NumPy's arrays, with NumPy's arguments."""
+"""The methods that tensors share with NumPy's arrays, such as `x.sum()` and `x.reshape()`.
+
+They take NumPy's arguments, in NumPy's order, and call our ops. `methods.py` attaches them to
+tensors and variables.
+"""
 
 import sys
 from collections.abc import Callable
@@ -13,22 +17,36 @@ from unified_api.ops.tensor.conversion import cast, to_tensor
 
 Method: TypeAlias = Callable[..., Tensor]
 
-_MOST_DECIMALS = sys.float_info.max_10_exp
+_MAX_DECIMALS = sys.float_info.max_10_exp  # 10 to any higher power overflows
+
+# The entries that the reductions' docstrings share.
+_AXES = "axis: The axis or axes to reduce. By default, all of them."
+_ONE_AXIS = "axis: The axis to search along. By default, the index is into the flattened tensor."
+_RESULT_DTYPE = "dtype: The dtype to compute and return. By default, small integers are widened."
+_INPUT_DTYPE = "dtype: A dtype to convert the elements to first."
+_OUT = "out: Must be `None`, since tensors are immutable."
+_DDOF = "ddof: The divisor is the number of elements less this. Pass 1 for a sample's estimate."
+_KEEPDIMS = "keepdims: Whether the reduced axes stay in the result, with size 1."
 
 
 def _refuse_out(out: object) -> None:
     if out is not None:
         raise ArgumentTypeError(
-            "a tensor's result cannot be written to `out`; use the one returned"
+            "a tensor's result cannot be written to `out`; use the tensor that is returned"
         )
 
 
-def _named(method: Method, name: str, summary: str | None) -> Method:
-    method.__name__, method.__qualname__, method.__doc__ = name, f"Tensor.{name}", summary
+def _documented(method: Method, name: str, summary: str, *parameters: str) -> Method:
+    """Give a method its public name, and a docstring with these entries under `Args:`."""
+    method.__name__ = name
+    method.__qualname__ = f"Tensor.{name}"
+    method.__doc__ = "\n    ".join([f"{summary}\n\nArgs:", "x: The tensor itself.", *parameters])
     return method
 
 
-def _total(function: Method) -> Method:
+def _accumulation_method(function: Method, summary: str) -> Method:
+    """Return the method for `sum` or `prod`, which take the dtype to accumulate in."""
+
     def method(
         x: Operand,
         axis: Axes = None,
@@ -39,26 +57,22 @@ def _total(function: Method) -> Method:
         _refuse_out(out)
         return function(x, axis, dtype=dtype, keepdims=keepdims)
 
-    return _named(method, function.__name__, function.__doc__)
+    return _documented(method, function.__name__, summary, _AXES, _RESULT_DTYPE, _OUT, _KEEPDIMS)
 
 
-def _mean(
-    x: Operand, axis: Axes = None, dtype: DTypeLike = None, out: None = None, keepdims: bool = False
-) -> Tensor:
-    """The mean over the given axes; by default, over all."""
-    _refuse_out(out)
-    return reductions.mean(x if dtype is None else x.astype(dtype), axis, keepdims=keepdims)
+def _reduction_method(function: Method, summary: str, axis_entry: str = _AXES) -> Method:
+    """Return the method for a reduction that takes no dtype, such as `max`."""
 
-
-def _reduction(function: Method) -> Method:
     def method(x: Operand, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
         _refuse_out(out)
         return function(x, axis, keepdims=keepdims)
 
-    return _named(method, function.__name__, function.__doc__)
+    return _documented(method, function.__name__, summary, axis_entry, _OUT, _KEEPDIMS)
 
 
-def _spread(function: Method, what: str) -> Method:
+def _dispersion_method(function: Method, summary: str) -> Method:
+    """Return the method for `std` or `var`."""
+
     def method(
         x: Operand,
         axis: Axes = None,
@@ -71,23 +85,60 @@ def _spread(function: Method, what: str) -> Method:
         x = x if dtype is None else x.astype(dtype)
         return function(x, axis, correction=ddof, keepdims=keepdims)
 
-    summary = f"The {what} over the given axes. The divisor is the count less `ddof`."
-    return _named(method, function.__name__, summary)
+    parameters = _AXES, _INPUT_DTYPE, _OUT, _DDOF, _KEEPDIMS
+    return _documented(method, function.__name__, summary, *parameters)
+
+
+def _mean(
+    x: Operand,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    _refuse_out(out)
+    x = x if dtype is None else x.astype(dtype)
+    return reductions.mean(x, axis, keepdims=keepdims)
 
 
 def _reshape(x: Operand, *shape: Any) -> Tensor:
-    """The same elements in another shape, given as one sequence or as separate sizes."""
+    """Return the same elements, in row-major order, in another shape.
+
+    Args:
+        x: The tensor itself.
+        *shape: The new sizes, as one sequence or as separate arguments. One size may be -1, which
+            stands for whatever size makes the elements fit.
+
+    Raises:
+        ShapeError: If the new shape has another number of elements.
+    """
     return manipulation.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
 def _transpose(x: Operand, *axes: Sizes | None) -> Tensor:
-    """The axes in an order, given as one sequence or as separate axes; by default, reversed."""
-    order: Any = axes[0] if len(axes) == 1 else axes or None
-    return manipulation.transpose(x, order)
+    """Return the tensor with its axes in another order.
+
+    This is NumPy's `transpose`. For PyTorch's, which exchanges two axes, use `swapaxes`.
+
+    Args:
+        x: The tensor itself.
+        *axes: Every axis in its new order, as one sequence or as separate arguments. By default,
+            the axes are reversed.
+    """
+    order: Any = axes[0] if len(axes) == 1 else axes
+    return manipulation.transpose(x, order if axes else None)
 
 
 def _flatten(x: Operand, order: Literal["C", "F"] = "C") -> Tensor:
-    """The elements as a vector: row by row, or for "F" column by column."""
+    """Return the elements as a vector.
+
+    Args:
+        x: The tensor itself.
+        order: "C" to read them row by row, or "F" to read them column by column.
+
+    Raises:
+        ArgumentError: For any other `order`, such as the axis that PyTorch's `flatten` takes.
+    """
     if order not in ("C", "F"):
         raise ArgumentError(
             f"flatten: order is 'C' or 'F', not {order!r}; to keep some axes, use reshape"
@@ -96,28 +147,42 @@ def _flatten(x: Operand, order: Literal["C", "F"] = "C") -> Tensor:
 
 
 def _clip(x: Operand, min: Data | None = None, max: Data | None = None, out: None = None) -> Tensor:
-    """Each element, brought within the bounds that are given."""
+    """Return the tensor with each element brought within the bounds.
+
+    Args:
+        x: The tensor itself.
+        min: The lower bound, which broadcasts against the tensor, or `None` for no bound.
+        max: The upper bound, likewise.
+        out: Must be `None`, since tensors are immutable.
+    """
     _refuse_out(out)
     return elementwise.clip(x, min, max)
 
 
 def _round(x: Operand, decimals: int = 0, out: None = None) -> Tensor:
-    """The nearest multiple of `10 ** -decimals`, in the same dtype. A half goes to the even one."""
+    """Round each element to a number of decimal places, keeping the dtype. Ties go to even.
+
+    Args:
+        x: The tensor itself.
+        decimals: The number of places. A negative number rounds to tens, hundreds and so on.
+        out: Must be `None`, since tensors are immutable.
+    """
     _refuse_out(out)
-    tensor, decimals = to_tensor(x), as_int("round", "decimals", decimals)
+    tensor = to_tensor(x)
+    decimals = as_int("round", "decimals", decimals)
     if decimals == 0 or (decimals > 0 and not tensor.spec.inexact):
         return elementwise.round(tensor)
     wide = reductions.widened(tensor)
-    scale = 10.0 ** min(abs(decimals), _MOST_DECIMALS)
+    scale = 10.0 ** min(abs(decimals), _MAX_DECIMALS)
     if decimals < 0:
         return cast(elementwise.round(wide / scale) * scale, tensor.dtype)
-    # A number that overflows has no digits to lose.
     rounded = elementwise.round(wide * scale) / scale
+    # A number that overflows when it is scaled has no digits at that place, and stays as it is.
     return cast(elementwise.where(elementwise.isfinite(rounded), rounded, wide), tensor.dtype)
 
 
 def _builtin_round(x: Operand, ndigits: int | None = None, /) -> Tensor:
-    """`x.round(ndigits)`. A traced Python number gives an integer, as the number itself would."""
+    """Return `round(x, ndigits)`. A traced Python number gives an integer, as the number would."""
     if type(x) is not WeakScalar:
         return _round(x, 0 if ndigits is None else ndigits)
     if ndigits is not None:
@@ -126,25 +191,29 @@ def _builtin_round(x: Operand, ndigits: int | None = None, /) -> Tensor:
             "match; use ua.asarray(x).round(decimals)"
         )
     if x.spec.inexact:
-        require(abs(x) < 2.0**63, ArgumentError, "round: a dynamic number is NaN or passes 64 bits")
+        message = "round: a dynamic number is NaN or passes 64 bits"
+        require(abs(x) < 2.0**63, ArgumentError, message)
     return WeakScalar(cast(_round(x), dtypes.int64))
 
 
-def _part(function: Method) -> property:
+def _complex_part_property(function: Method, doc: str) -> property:
+    """Return the property for `real` or `imag`."""
+
     def get(x: Operand) -> Tensor:
-        if x.dtype is dtypes.bool:  # which the functions refuse, as the standard says
+        if x.dtype is dtypes.bool:  # the standard's functions refuse it, unlike NumPy's properties
             return cast(function(cast(x, dtypes.uint8)), dtypes.bool)
         return WeakScalar(function(x)) if type(x) is WeakScalar else function(x)
 
-    return property(get, doc=function.__doc__)
+    return property(get, doc=doc)
 
 
 @final
 class _HiddenFromNumPy:
-    """A member that NumPy's own code does not find.
+    """Wraps a method or property so that NumPy's own code does not find it.
 
-    `np.max(x)` would return `x.max(...)`. Without that method it converts `x`, and so takes all its
-    keywords, gives a NumPy value, and raises where the conversion would cut a gradient.
+    `np.max(x)` calls `x.max(...)` if there is such a method. Without one it converts `x` to an
+    array. It then takes all of NumPy's keywords, gives a NumPy value, and raises if the conversion
+    would cut a gradient.
     """
 
     def __init__(self, member: Any) -> None:
@@ -157,15 +226,19 @@ class _HiddenFromNumPy:
 
 
 _HIDDEN: dict[str, Any] = {
-    "max": _reduction(reductions.max),
-    "min": _reduction(reductions.min),
-    "argmax": _reduction(reductions.argmax),
-    "argmin": _reduction(reductions.argmin),
-    "any": _reduction(reductions.any),
-    "all": _reduction(reductions.all),
-    "std": _spread(statistics.std, "standard deviation"),
-    "var": _spread(statistics.var, "variance"),
-    "prod": _total(reductions.prod),
+    "max": _reduction_method(reductions.max, "Return the largest element. A NaN propagates."),
+    "min": _reduction_method(reductions.min, "Return the least element. A NaN propagates."),
+    "argmax": _reduction_method(
+        reductions.argmax, "Return the index of the first largest element.", _ONE_AXIS
+    ),
+    "argmin": _reduction_method(
+        reductions.argmin, "Return the index of the first least element.", _ONE_AXIS
+    ),
+    "any": _reduction_method(reductions.any, "Return whether any element is nonzero."),
+    "all": _reduction_method(reductions.all, "Return whether every element is nonzero."),
+    "std": _dispersion_method(statistics.std, "Return the standard deviation of the elements."),
+    "var": _dispersion_method(statistics.var, "Return the variance of the elements."),
+    "prod": _accumulation_method(reductions.prod, "Return the product of the elements."),
     "transpose": _transpose,
     "swapaxes": manipulation.swapaxes,
     "ravel": _flatten,
@@ -174,13 +247,17 @@ _HIDDEN: dict[str, Any] = {
     "clip": _clip,
     "round": _round,
     "conj": elementwise.conj,
-    "real": _part(elementwise.real),
-    "imag": _part(elementwise.imag),
+    "real": _complex_part_property(elementwise.real, "The real part of each element."),
+    "imag": _complex_part_property(
+        elementwise.imag, "The imaginary part of each element, which is 0 for a real dtype."
+    ),
 }
 ARRAY_METHODS: dict[str, Any] = {
-    # `np.sum(x)` and `np.mean(x)` do call these, and so give tensors.
-    "sum": _total(reductions.sum),
-    "mean": _mean,
+    # `np.sum(x)` and `np.mean(x)` do find these methods, and so give tensors.
+    "sum": _accumulation_method(reductions.sum, "Return the sum of the elements."),
+    "mean": _documented(
+        _mean, "mean", "Return the mean of the elements.", _AXES, _INPUT_DTYPE, _OUT, _KEEPDIMS
+    ),
     "reshape": _reshape,
     "__round__": _builtin_round,
     **{name: _HiddenFromNumPy(member) for name, member in _HIDDEN.items()},

@@ -192,8 +192,9 @@ def _count_in_statement(is_local: bool) -> int:
 @functools.cache
 def _references_held_by_reduce() -> int:
     """Return how many more references `functools.reduce` has to its start than a direct call."""
-    in_reduce: Any = functools.reduce(operator.iadd, [_Probe()], np.zeros(1))
-    return int(in_reduce - operator.iadd(np.zeros(1), _Probe()))
+    iadd: Any = operator.iadd
+    in_reduce: Any = functools.reduce(iadd, [_Probe()], np.zeros(1))
+    return int(in_reduce - iadd(np.zeros(1), _Probe()))
 
 
 @functools.cache

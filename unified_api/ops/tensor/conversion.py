@@ -1,4 +1,9 @@
-"""Turning what users pass into tensors of one dtype: arrays, numbers, lists and variables."""
+"""Turning what users pass to ops into tensors of one dtype: arrays, numbers, lists and variables.
+
+Python numbers are weakly typed: they take the dtype of the tensors beside them, so `x * 2.0` keeps
+the float32 of `x`. A `WeakScalar` is a traced Python number, and promotes in the same way. A tensor
+that shares a user's memory is marked as "borrowed": see `core/memory.py`.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -17,8 +22,10 @@ from unified_api.core.types import R
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ShapeError
 from unified_api.ops.inference import declare_check, demand, typed
 
+# The Python type that a `WeakScalar` of each dtype stands for.
 _SCALAR_TYPES = {dtype: kind for kind, dtype in dtypes.DEFAULTS.items()}
-_COPIED = (int, float, complex, list, tuple, range, np.generic)  # by NumPy, as it converts them
+# NumPy copies these types when it converts them, so the array shares no memory with the user.
+_ALWAYS_COPIED = (int, float, complex, list, tuple, range, np.generic)
 
 
 def _infer_astype(x: TensorSpec, dtype: DType) -> TensorSpec:
@@ -27,7 +34,8 @@ def _infer_astype(x: TensorSpec, dtype: DType) -> TensorSpec:
     return x.with_dtype(dtype)
 
 
-def _accept_fits(x: TensorSpec, dtype: DType) -> None:
+def _check_fits_arguments(x: TensorSpec, dtype: DType) -> None:
+    """Check the input and the attribute of a `check_fits` node."""
     fits = x is TensorSpec((), dtypes.int64) and dtype in dtypes.INTEGRAL
     demand(fits, f"it checks one int64 against an integer dtype, not {x} against {dtype}")
 
@@ -39,12 +47,12 @@ def _infer_stack(*specs: TensorSpec) -> TensorSpec:
 
 astype_op = Op("astype", _infer_astype, attrs={"dtype": np.dtype}, elementwise=True, linear=True)
 # A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
-check_fits_op = declare_check("check_fits", _accept_fits, misfit, dtype=np.dtype)
+check_fits_op = declare_check("check_fits", _check_fits_arguments, misfit, dtype=np.dtype)
 stack_op = Op("stack", _infer_stack, linear=True)
 
 
 def to_tensor(x: Any) -> Tensor:
-    """A plain tensor for anything that an op takes as one."""
+    """Return a plain `Tensor` for anything that an op accepts. A variable gives its value."""
     if type(x) is Tensor:
         return x
     if isinstance(x, Operand):
@@ -58,17 +66,18 @@ def to_tensor(x: Any) -> Tensor:
 
 
 def borrow(array: np.ndarray, source: object) -> Tensor:
-    """A tensor of what `to_numpy` made of the user's `source`, whose memory it may share."""
+    """Return a tensor of `array`, which `to_numpy` made from `source` and may share with it."""
     context = current()
     tensor = context.constant(array)
-    if can_change(array) and not (context.tracing or isinstance(source, _COPIED)):
-        # A library's own array is a copy, unless it says whose memory it views.
-        tensor._borrowed = not owner(data := tensor._data) or hasattr(data, "base")
+    if can_change(array) and not (context.tracing or isinstance(source, _ALWAYS_COPIED)):
+        # A backend's own array is a copy, unless it has a `base` to say whose memory it views.
+        data = tensor._data
+        tensor._borrowed = not owner(data) or hasattr(data, "base")
     return tensor
 
 
 def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
-    """Host data as an array of a supported dtype, sharing memory if it can."""
+    """Return host data as an array of a supported dtype, sharing its memory if possible."""
     if type(x) is np.ndarray and dtype is None and x.dtype in dtypes.ALL:
         return x
     if type(x).__name__ == "MaskedArray":
@@ -76,43 +85,48 @@ def to_numpy(x: Any, dtype: DType | None = None) -> np.ndarray:
     try:
         with np.errstate(all="ignore"):
             array = np.asarray(x)
-            if array.dtype.kind in "OSU" and not (dtype in dtypes.INEXACT and _all_numbers(x)):
-                raise DTypeError(f"cannot make a tensor of {_brief(x)}: it must hold numbers")
+            # Python integers beyond 64 bits give an array of objects, but can become floats.
+            is_objects_or_text = array.dtype.kind in "OSU"
+            if is_objects_or_text and not (dtype in dtypes.INEXACT and _holds_only_numbers(x)):
+                raise DTypeError(f"cannot make a tensor of {_short_repr(x)}: it must hold numbers")
             if array.dtype.kind == "c" and dtype in dtypes.REAL:
                 raise DTypeError(f"{array.dtype} to {dtype} drops the imaginary part; use real")
             return np.asarray(x, dtypes.as_dtype(array.dtype) if dtype is None else dtype)
     except Error:
         raise
     except OverflowError as error:
-        raise ArgumentError(f"cannot make a tensor of {_brief(x)}: {error}") from None
+        raise ArgumentError(f"cannot make a tensor of {_short_repr(x)}: {error}") from None
     except ValueError as error:
-        raise ShapeError(f"cannot make a tensor of {_brief(x)}: {error}") from None
+        raise ShapeError(f"cannot make a tensor of {_short_repr(x)}: {error}") from None
 
 
 def is_array(x: Any) -> bool:
-    """Whether a leaf is a tensor or an array, as opposed to a variable or a static value."""
+    """Return whether a leaf is a tensor, or an array of NumPy or of a backend that is in use."""
     return isinstance(x, (Tensor, np.ndarray, np.generic)) or owner(x) is not None
 
 
 def is_numeric(x: Any) -> bool:
-    """Whether a leaf is a number, a variable, or an array of any library."""
+    """Return whether a leaf is a number, a tensor, a variable, or an array of any library."""
     return isinstance(x, Operand) or is_array(x) or bool(scalar_type(x)) or is_foreign(x)
 
 
 def is_foreign(x: Any) -> bool:
-    """Whether it is another library's array, which is static until it is asked for as data."""
+    """Return whether a leaf is an array that `is_array` does not know, such as a pandas series.
+
+    An op converts such an array, but as an argument of `function` it is static.
+    """
     return hasattr(type(x), "__array__") and not (isinstance(x, Operand) or is_array(x))
 
 
 def holds_tensors(x: Any) -> bool:
-    """Whether `x` is a nested list with a tensor in it."""
+    """Return whether `x` is a nested list or tuple with a tensor or a variable in it."""
     if not isinstance(x, (list, tuple)):
         return False
     return any(issubclass(kind, Operand) for kind in set(map(type, flatten(x)[0])))
 
 
 def arrays_to_tensors(tree: R) -> R:
-    """The tree with its arrays as tensors. Other leaves stay as they are."""
+    """Return the tree with its arrays as tensors. Other leaves stay as they are."""
     leaves, structure = flatten(tree)
     arrays = [i for i, x in enumerate(leaves) if not isinstance(x, Tensor) and is_array(x)]
     for index in arrays:
@@ -121,7 +135,8 @@ def arrays_to_tensors(tree: R) -> R:
 
 
 def as_results(tree: R) -> R:
-    """The tree with its arrays as tensors that no later change to those arrays reaches."""
+    """Return the tree with each array as a tensor that shares no memory with the user."""
+    # Most ops return one tensor or a tuple of them, which need no walk of the tree.
     if type(tree) is Tensor and not tree._borrowed:  # type: ignore[attr-defined]
         return tree
     parts: Any = tree
@@ -136,7 +151,7 @@ def as_results(tree: R) -> R:
 
 
 def scalar_type(x: Any) -> type | None:
-    """`bool`, `int`, `float` or `complex` if `x` promotes as a Python number, else `None`."""
+    """Return `bool`, `int`, `float` or `complex` if `x` is weakly typed, and otherwise `None`."""
     kind = type(x)
     if kind in dtypes.DEFAULTS:
         return kind
@@ -146,8 +161,9 @@ def scalar_type(x: Any) -> type | None:
 
 
 def common_dtype(operands: Sequence[Any]) -> DType:
-    """The dtype that tensors, dtypes and Python numbers promote to."""
-    dtype, kinds = None, []
+    """Return the dtype that a mixture of tensors, dtypes and Python numbers promotes to."""
+    dtype = None
+    kinds = []
     for x in operands:
         if kind := scalar_type(x):
             kinds.append(kind)
@@ -161,7 +177,7 @@ def common_dtype(operands: Sequence[Any]) -> DType:
 
 
 def cast(x: Any, dtype: DType) -> Tensor:
-    """An operand in the given dtype: a tensor, or a Python number that promotes to it."""
+    """Return a tensor or a Python number as a tensor of the dtype. A Python integer must fit."""
     if type(x) is not Tensor:
         if type(x) in dtypes.DEFAULTS:
             return current().scalar(x, dtype)
@@ -173,9 +189,10 @@ def cast(x: Any, dtype: DType) -> Tensor:
 
 
 def promote(name: str, *operands: Any, inexact: bool = False) -> tuple[Tensor, ...]:
-    """The operands as tensors of their common dtype. A dtype among them has a say but no result.
+    """Return the operands as tensors of their common dtype, for the function called `name`.
 
-    With `inexact`, integers and booleans become float64.
+    An operand that is a dtype takes part in the promotion, but has no entry in the result. With
+    `inexact`, a common dtype that is an integer or bool becomes float64.
     """
     try:
         found = [x if scalar_type(x) or isinstance(x, np.dtype) else to_tensor(x) for x in operands]
@@ -189,17 +206,17 @@ def promote(name: str, *operands: Any, inexact: bool = False) -> tuple[Tensor, .
 
 
 def numbers(name: str, *operands: Any) -> tuple[Tensor, ...]:
-    """The operands in their common dtype, which must not be bool."""
+    """Return `promote(name, *operands)`, after checking that the common dtype is not bool."""
     tensors = promote(name, *operands)
     if tensors[0].dtype is dtypes.bool:
         raise DTypeError(f"{name}: it is not defined for bool; convert the input with astype")
     return tensors
 
 
-def _all_numbers(x: Any) -> bool:
+def _holds_only_numbers(x: Any) -> bool:
     return all(scalar_type(leaf) for leaf in flatten(x)[0])
 
 
-def _brief(x: Any) -> str:
+def _short_repr(x: Any) -> str:
     text = repr(x)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,4 +1,4 @@
-"""Devices: where a tensor's values are, and moving them."""
+"""Finding the device that holds a tensor's values, and moving them to another."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -21,19 +21,29 @@ from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, BackendError
 from unified_api.ops.tensor.conversion import to_tensor
 
-# The values are the first input's and the gradient is the second's. It never enters a graph.
-_SOURCE = {"source": object}
-moved_op = Op("moved", lambda x, _, source: x, attrs=_SOURCE, elementwise=True, transparent=True)
+# Takes a tensor's copy on another device, and then the tensor itself, which is on the device
+# `source`. The result has the copy's values, and its gradient goes to the tensor. A trace moves
+# nothing, so this op never enters a graph.
+moved_op = Op(
+    "moved",
+    lambda copy, original, source: copy,
+    attrs={"source": object},
+    elementwise=True,
+    transparent=True,
+)
 
 
 def device_of(x: Operand) -> Device:
-    """Where the values are: "cpu" on the host, else what their backend says; traced, `None`."""
+    """The device that holds the values.
+
+    It is "cpu" for NumPy's memory, JAX's or PyTorch's own device for theirs, and `None` in a trace.
+    """
     data = x._tensor()._data
     return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
 
 
 def backend_on(device: Any) -> Backend:
-    """The current backend on that device or, if it has no such device, the first that does."""
+    """Return the current backend on a device or, if it lacks it, the first backend that has it."""
     if not isinstance(device, Hashable):
         raise BackendError(f"a device is a name such as 'cpu', or a backend's own; got {device!r}")
     refusals = []
@@ -46,27 +56,37 @@ def backend_on(device: Any) -> Backend:
 
 
 def device_beside(x: Operand) -> Any:
-    """The device for a tensor that is made to go with `x`, or `None` for the usual one."""
+    """Return the device for a new tensor that will be used with `x`, or `None` for the default."""
     if not isinstance(x, Tensor) or not owner(x._data) or current().tracing:
         return None
     return x.device if x.device in current_backend().devices() else None
 
 
 def to_device(x: Data, device: Device, /, *, stream: None = None) -> Tensor:
-    """`x` on a device. Gradients flow back to where it was.
+    """Return the tensor on another device. Its gradient flows back to the device that it came from.
 
     A graph runs on one device as a whole, so under a trace this only checks that the device exists.
+
+    Args:
+        x: The tensor to move.
+        device: A name such as "cpu", "gpu" or "cuda:0", or a device of JAX or PyTorch. With
+            `None`, the tensor stays where it is.
+        stream: Must be `None`, since the backend picks its own streams.
+
+    Raises:
+        BackendError: If no installed backend has that device.
+        ArgumentError: If a stream is given.
     """
     if stream is not None:
         raise ArgumentError(f"to_device: the backend picks its own streams; got stream={stream!r}")
     tensor = to_tensor(x)
-    if device is None or device == (source := device_of(tensor)):
+    source = device_of(tensor)
+    if device is None or device == source:
         return with_own_memory(tensor)
     backend = backend_on(device)
     if current().tracing:
         return tensor
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("to_device")
-    return moved_op(
-        Tensor(backend.place(with_own_memory(tensor)._data), tensor.spec), tensor, source=source
-    )
+    copy = Tensor(backend.place(with_own_memory(tensor)._data), tensor.spec)
+    return moved_op(copy, tensor, source=source)

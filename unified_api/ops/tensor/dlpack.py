@@ -1,4 +1,8 @@
-"""Sharing memory with other array libraries through DLPack."""
+"""Exchanging arrays with other libraries through DLPack, the standard for sharing their memory.
+
+Arrays come in without a copy. They go out as a copy unless the consumer is known to leave them
+unchanged, or the user passes `copy=False`.
+"""
 
 import sys
 from typing import Any
@@ -16,7 +20,7 @@ _CPU = 1  # DLPack's code for host memory
 
 
 class _NotPassed:
-    """Stands for DLPack's default of `None`, so that a `None` that was passed can be told apart."""
+    """The default of `copy`. It means `None`, but differs from a `None` that was passed."""
 
     def __repr__(self) -> str:
         return "None"
@@ -26,28 +30,44 @@ _NOT_PASSED: Any = _NotPassed()
 
 
 def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -> Tensor:
-    """A tensor that shares the memory of another library's array, such as a `torch.Tensor`.
+    """Return a tensor that shares the memory of another library's array, such as a `torch.Tensor`.
 
-    >>> array = np.arange(3.0)
-    >>> np.shares_memory(np.from_dlpack(ua.from_dlpack(array)), array)
-    True
+    Args:
+        x: An array that has a `__dlpack__` method.
+        device: The device to put the result on. By default, it stays where `x` is.
+        copy: `True` to copy always. By default the memory is shared unless `device` needs a move,
+            and with `False` such a move raises.
+
+    Raises:
+        ArgumentTypeError: If `x` has no `__dlpack__` method. Use `asarray` for such a value.
+        ArgumentError: If `copy` is false and a copy is needed.
+        ExchangeError: If no installed backend can take the array's device or dtype.
+
+    Example:
+        >>> array = np.arange(3.0)
+        >>> np.shares_memory(np.from_dlpack(ua.from_dlpack(array)), array)
+        True
     """
     if isinstance(x, Operand) or owner(x):
         return asarray(x, device=device, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise ArgumentTypeError(f"from_dlpack: {type(x).__name__} has no __dlpack__; use asarray")
+    device_kind, _ = x.__dlpack_device__()
     # NumPy can take neither an accelerator's memory nor bfloat16.
-    if x.__dlpack_device__()[0] != _CPU or "bfloat16" in str(getattr(x, "dtype", "")):
+    if device_kind != _CPU or "bfloat16" in str(getattr(x, "dtype", "")):
         array = x if isinstance(x, np.ndarray) else _on_a_backend(x, copy)
     else:
         array = np.from_dlpack(x)
-    return asarray(array, device=device, copy=copy if device is not None else bool(copy))
+    if device is None:
+        copy = bool(copy)  # with `None`, the current backend could copy the array to its own memory
+    return asarray(array, device=device, copy=copy)
 
 
 def _on_a_backend(x: Any, copy: bool | None) -> Array:
-    """What NumPy cannot exchange, as an array of the first backend that can."""
+    """Return an array that NumPy cannot exchange as an array of the first backend that can."""
     for name in entry_points():
-        if (array := backend_class(name)._from_dlpack(x, copy)) is not None:
+        array = backend_class(name)._from_dlpack(x, copy)
+        if array is not None:
             return array
     raise ExchangeError(f"DLPack: no installed backend can take this {type(x).__name__}")
 
@@ -61,50 +81,57 @@ def export(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = _NOT_PASSED,
 ) -> Any:
-    """A DLPack capsule of the values. Unless `copy` is false, only NumPy and JAX share memory.
+    """Return a DLPack capsule of the values. This is `Tensor.__dlpack__`.
 
-    Other consumers ignore DLPack's read-only flag, as PyTorch does, so they get a copy.
+    Unless `copy` is false, only NumPy and JAX may share the tensor's memory. Other consumers get a
+    copy, since they may ignore DLPack's read-only flag, as PyTorch does.
     """
-    tensor = _computed(x)
+    tensor = _with_values(x)
     extraction.refuse_if_recorded(x, "DLPack export")
     if max_version is not None and max_version[0] < 1:
         max_version = None  # capsules before 1.0 carry no version
     # DLPack does not name the consumer. NumPy passes `copy=None`, which PyTorch leaves out.
-    to_numpy = copy is None and stream is None and max_version is not None and dl_device is None
-    to_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
+    is_for_numpy = copy is None and stream is None and max_version is not None and dl_device is None
+    is_for_jax = sys._getframe(1).f_globals.get("__name__", "").startswith("jax.")
     if copy is False:
-        data = _shared(shared_array(tensor), max_version is not None)
-    elif copy is not True and to_numpy and _is_plain(tensor):
+        data = _shareable(shared_array(tensor), max_version is not None)
+    elif copy is not True and is_for_numpy and _numpy_can_export(tensor):
         data = read_only_array(x)
-    elif copy is not True and to_jax and hasattr(tensor._data, "sharding"):
+    elif copy is not True and is_for_jax and hasattr(tensor._data, "sharding"):  # JAX's own array
         data = tensor._data
     else:
-        data = _copy(tensor._data)
+        data = _writable_copy(tensor._data)
     copy = False if copy is False else None  # a move to another device may still need one
     return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
 
-def _is_plain(x: Tensor) -> bool:
-    """Whether NumPy can export it where it lies."""
-    return x.dtype is not dtypes.bfloat16 and x.__dlpack_device__()[0] == _CPU
+def _numpy_can_export(x: Tensor) -> bool:
+    """Return whether NumPy can export the tensor's memory as it is."""
+    device_kind, _ = x.__dlpack_device__()
+    return x.dtype is not dtypes.bfloat16 and device_kind == _CPU
 
 
-def _shared(data: Array, versioned: bool) -> Array:
+def _shareable(data: Array, has_read_only_flag: bool) -> Array:
+    """Return the array in a form that DLPack can share, or raise if it needs a copy.
+
+    `has_read_only_flag` says whether the consumer's version of DLPack, 1.0 or later, has that flag.
+    """
     if not isinstance(data, np.ndarray):
         return data
     if data.dtype == dtypes.bfloat16:
         raise ExchangeError("DLPack export: NumPy's bfloat16 needs a copy; leave `copy` unset")
-    if any(stride < 0 and n > 1 for stride, n in zip(data.strides, data.shape)):  # PyTorch aborts
+    is_reversed = any(stride < 0 and n > 1 for stride, n in zip(data.strides, data.shape))
+    if is_reversed:  # PyTorch would abort the process
         raise ExchangeError("DLPack export: a reversed view needs a copy; leave `copy` unset")
-    if not versioned and not data.flags.writeable:
+    if not has_read_only_flag and not data.flags.writeable:
         raise ExchangeError("DLPack export: before version 1.0, read-only memory needs a copy")
     view = data.view()
-    view.flags.writeable = not versioned
+    view.flags.writeable = not has_read_only_flag
     return view
 
 
-def _copy(data: Array) -> Array:
-    """A dense copy on the same device, which the consumer may write to."""
+def _writable_copy(data: Array) -> Array:
+    """Return a dense copy on the same device, which the consumer may write to."""
     if backend := owner(data):
         return backend._copy(data)
     array = np.array(data, order="C")
@@ -112,12 +139,13 @@ def _copy(data: Array) -> Array:
 
 
 def export_device(x: Operand, /) -> tuple[int, int]:
-    """DLPack's codes for the kind and the number of the device."""
-    data = _computed(x)._data
+    """Return DLPack's codes for the kind and the number of the tensor's device."""
+    data = _with_values(x)._data
     return (_CPU, 0) if isinstance(data, np.generic) else data.__dlpack_device__()
 
 
-def _computed(x: Operand) -> Tensor:
+def _with_values(x: Operand) -> Tensor:
+    """Return `x` as a plain tensor, or raise if it is traced and so has no values."""
     tensor = x._tensor()
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("DLPack export")

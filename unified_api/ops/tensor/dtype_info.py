@@ -1,4 +1,4 @@
-"""Questions about dtypes: their limits, their kinds and how they combine."""
+"""The standard's functions about dtypes: their limits, their kinds and how they combine."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,16 @@ KINDS = {
 
 
 class FloatInfo(NamedTuple):
-    """The limits of a floating dtype, as Python numbers."""
+    """The limits of a floating dtype, as Python numbers. `finfo` returns this.
+
+    Attributes:
+        bits: The number of bits in a value.
+        eps: The gap between 1 and the next larger value.
+        max: The largest finite value.
+        min: The most negative finite value.
+        smallest_normal: The smallest positive value that has full precision.
+        dtype: The real dtype that these limits describe.
+    """
 
     bits: int
     eps: float
@@ -33,7 +42,14 @@ class FloatInfo(NamedTuple):
 
 
 class IntegerInfo(NamedTuple):
-    """The limits of an integer dtype, as Python numbers."""
+    """The limits of an integer dtype, as Python numbers. `iinfo` returns this.
+
+    Attributes:
+        bits: The number of bits in a value.
+        max: The largest value.
+        min: The smallest value.
+        dtype: The dtype that these limits describe.
+    """
 
     bits: int
     max: int
@@ -42,37 +58,75 @@ class IntegerInfo(NamedTuple):
 
 
 def finfo(type: DTypeLike | ArrayLike, /) -> FloatInfo:
-    """The limits of a floating dtype or tensor; for a complex one, those of its parts.
+    """Return the limits of a floating dtype.
 
-    >>> ua.finfo(ua.float16).max
-    65504.0
+    Args:
+        type: A floating or complex dtype, or a tensor that has such a dtype. For a complex dtype,
+            the limits are those of its real and imaginary parts.
+
+    Returns:
+        A named tuple of `bits`, `eps`, `max`, `min`, `smallest_normal` and `dtype`. Unlike NumPy's,
+        its limits are Python numbers.
+
+    Raises:
+        DTypeError: If the dtype is an integer or bool.
+
+    Example:
+        >>> ua.finfo(ua.float16).max
+        65504.0
     """
     dtype = dtypes.real_dtype(_dtype_of(type))
     if dtype not in dtypes.FLOATING:
         raise DTypeError(f"finfo: {dtype} is not a floating dtype; use iinfo for integers")
     info = ml_dtypes.finfo(dtype)
-    limits = float(info.eps), float(info.max), float(info.min), float(info.smallest_normal)
-    return FloatInfo(info.bits, *limits, dtype)
+    return FloatInfo(
+        bits=info.bits,
+        eps=float(info.eps),
+        max=float(info.max),
+        min=float(info.min),
+        smallest_normal=float(info.smallest_normal),
+        dtype=dtype,
+    )
 
 
 def iinfo(type: DTypeLike | ArrayLike, /) -> IntegerInfo:
-    """The limits of an integer dtype or tensor."""
+    """Return the limits of an integer dtype.
+
+    Args:
+        type: An integer dtype, or a tensor that has such a dtype.
+
+    Returns:
+        A named tuple of `bits`, `max`, `min` and `dtype`.
+
+    Raises:
+        DTypeError: If the dtype is not an integer.
+    """
     dtype = _dtype_of(type)
     if dtype not in dtypes.INTEGRAL:
         raise DTypeError(f"iinfo: {dtype} is not an integer dtype; use finfo for floats")
     info = np.iinfo(dtype)
-    return IntegerInfo(info.bits, info.max, info.min, dtype)
+    return IntegerInfo(bits=info.bits, max=info.max, min=info.min, dtype=dtype)
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
-    """Whether a dtype is of a kind, which is a dtype, a name or a tuple of these.
+    """Return whether a dtype is of a given kind.
 
-    >>> ua.isdtype(ua.bfloat16, ("integral", "real floating"))
-    True
+    Args:
+        dtype: The dtype to test.
+        kind: A dtype, or one of the names "bool", "signed integer", "unsigned integer", "integral",
+            "real floating", "complex floating" and "numeric". A tuple means any of its entries.
+
+    Raises:
+        ArgumentError: If `kind` is a string that is not one of those names.
+
+    Example:
+        >>> ua.isdtype(ua.bfloat16, ("integral", "real floating"))
+        True
     """
     dtype = dtypes.as_dtype(dtype)
     if isinstance(kind, tuple):
-        return True in [isdtype(dtype, one) for one in kind]
+        matches = [isdtype(dtype, entry) for entry in kind]  # a list, so that each entry is checked
+        return any(matches)
     if not isinstance(kind, str):
         return dtype is dtypes.as_dtype(kind)
     if kind not in KINDS:
@@ -81,10 +135,21 @@ def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
 
 
 def result_type(*arrays_and_dtypes: DTypeLike | Data) -> DType:
-    """The dtype that these tensors, dtypes and Python numbers are promoted to.
+    """Return the dtype that an op would promote these operands to.
 
-    >>> ua.result_type(ua.int64, ua.float32, 1.0)
-    dtype('float32')
+    Unlike in NumPy, an integer dtype never widens a floating dtype.
+
+    Args:
+        *arrays_and_dtypes: Tensors, arrays, dtypes and Python numbers. A Python number adapts to
+            the other operands' dtype unless it is of a wider kind, as a float is beside integers.
+
+    Raises:
+        ArgumentError: If there is no operand.
+        DTypeError: If the dtypes have no common dtype.
+
+    Example:
+        >>> ua.result_type(ua.int64, ua.float32, 1.0)
+        dtype('float32')
     """
     if not arrays_and_dtypes:
         raise ArgumentError("result_type: at least one tensor or dtype is needed")
@@ -92,8 +157,14 @@ def result_type(*arrays_and_dtypes: DTypeLike | Data) -> DType:
 
 
 def can_cast(from_: DTypeLike | ArrayLike, to: DTypeLike, /) -> bool:
-    """Whether a dtype or tensor promotes to the dtype `to`, and that is wide enough for it."""
-    source, target = _dtype_of(from_), dtypes.as_dtype(to)
+    """Return whether one dtype promotes to another, and NumPy counts that cast as safe.
+
+    Args:
+        from_: The dtype to convert from, or a tensor that has it.
+        to: The dtype to convert to.
+    """
+    source = _dtype_of(from_)
+    target = dtypes.as_dtype(to)
     try:
         return dtypes.promote_types(source, target) is target and np.can_cast(source, target)
     except DTypeError:

@@ -1,4 +1,9 @@
-"""The ways in which values leave a tensor. None of them cuts a gradient silently."""
+"""Taking values out of a tensor: as an array, a Python number, a list or a pickle.
+
+Each of these raises for a traced tensor, which has no values yet. Those that could cut a gradient
+unnoticed, such as `float(x)` and `np.asarray(x)`, also raise while the tensor is being
+differentiated. The parameter `asker` names what wanted the values, for those errors.
+"""
 
 import math
 from typing import Any
@@ -13,18 +18,18 @@ from unified_api.core.spec import UnknownShapeError
 from unified_api.errors import DTypeError, GradientError, ShapeError
 from unified_api.ops.tensor.conversion import holds_tensors, to_numpy, to_tensor
 
-_WAYS_OUT = (
+_ADVICE_ON_CUT_GRADIENTS = (
     "Compute with ua's ops, such as ua.exp and ua.stack, or give NumPy code a gradient with "
     "ua.custom_op. If no gradient should flow, use ua.stop_gradient(x) or x.item()."
 )
 
 
-def values(x: Operand, wanted: str) -> np.ndarray:
-    """The values as a read-only array. `wanted` names the asker, for the error under a trace."""
+def values(x: Operand, asker: str) -> np.ndarray:
+    """Return the values as a read-only view, whether or not they are being differentiated."""
     tensor = x._tensor()
     data = tensor._data
     if isinstance(data, Placeholder):
-        data.refuse(wanted)
+        data.refuse(asker)
     note_read(tensor)
     array = np.asarray(data).view()
     array.flags.writeable = False
@@ -32,7 +37,10 @@ def values(x: Operand, wanted: str) -> np.ndarray:
 
 
 def sizing_values(x: Any, call: str, instead: str) -> np.ndarray:
-    """Values that decide the size of a result. Under a trace they must be constants."""
+    """Return values that decide the size of a result. Under a trace they must be constants.
+
+    For the error, `call` names the function that needs them, and `instead` says what else to do.
+    """
     if not isinstance(x, Operand) and not holds_tensors(x):
         return to_numpy(x)
     tensor = to_tensor(x)
@@ -41,22 +49,25 @@ def sizing_values(x: Any, call: str, instead: str) -> np.ndarray:
         return values(tensor, call)
     if data.known is not None:
         return data.known
-    raise (UnknownShapeError if data.from_shapes else errors.TracedValueError)(
+    # Values that come from shapes alone will be known later, so a `deferrable` call can wait.
+    error = UnknownShapeError if data.from_shapes else errors.TracedValueError
+    raise error(
         f"{call}: the size of the result depends on the values of a traced tensor, but a graph's "
         f"shapes cannot (at {user_line()}). Do this outside the traced function, or {instead}."
     )
 
 
-def refuse_if_recorded(x: Operand, wanted: str) -> None:
+def refuse_if_recorded(x: Operand, asker: str) -> None:
     """Raise if handing out the values would cut a gradient."""
     if current().is_recording(x._tensor()):
         raise GradientError(
-            f"a tensor that is being differentiated went to {wanted}, which would cut its "
-            f"gradient. {_WAYS_OUT}"
+            f"a tensor that is being differentiated went to {asker}, which would cut its "
+            f"gradient. {_ADVICE_ON_CUT_GRADIENTS}"
         )
 
 
 def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    """Return `np.asarray(x)`, which is read-only unless it was converted or `copy` is true."""
     tensor = x._tensor()
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("np.asarray")
@@ -66,18 +77,34 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
 
 
 def to_pickle(x: Tensor) -> tuple[Any, ...]:
+    """Return what `pickle` stores for a tensor: its values on the host, and its spec."""
     array = values(x, "pickle")
     refuse_if_recorded(x, "pickle")
     return Tensor, (np.array(array), x.spec)
 
 
 def item(x: Operand) -> Any:
-    """The one element as a Python number. No gradient flows through it."""
+    """Return the only element as a Python number. No gradient flows through the result.
+
+    Args:
+        x: The tensor itself.
+
+    Raises:
+        ShapeError: If the tensor does not have exactly one element.
+        TracedValueError: If the tensor is traced, and so has no values yet.
+    """
     return _only_element(x, "item()")
 
 
 def tolist(x: Operand) -> Any:
-    """The elements as nested Python lists. No gradient flows through them."""
+    """Return the elements as nested lists of Python numbers. No gradient flows through them.
+
+    Args:
+        x: The tensor itself.
+
+    Raises:
+        TracedValueError: If the tensor is traced, and so has no values yet.
+    """
     return values(x, "tolist()").tolist()
 
 
@@ -88,11 +115,11 @@ def to_bool(x: Operand) -> bool:
 def to_float(x: Operand) -> float:
     if x.dtype in dtypes.COMPLEX:
         raise DTypeError(f"float() cannot take a {x.dtype} tensor; use ua.real or complex()")
-    return float(_recorded_element(x, "float()"))
+    return float(_element_unless_recorded(x, "float()"))
 
 
 def to_complex(x: Operand) -> complex:
-    return complex(_recorded_element(x, "complex()"))
+    return complex(_element_unless_recorded(x, "complex()"))
 
 
 def to_int(x: Operand) -> int:
@@ -100,7 +127,7 @@ def to_int(x: Operand) -> int:
 
 
 def to_floor(x: Operand) -> int:
-    """`math.floor`, which like `int` has no slope to lose."""
+    """Return `math.floor(x)`. Like `int(x)`, it has a derivative of 0, and so cuts no gradient."""
     element: float = _only_element(x, "math.floor")
     return math.floor(element)
 
@@ -111,7 +138,8 @@ def to_ceiling(x: Operand) -> int:
 
 
 def to_index(x: Operand) -> int:
-    # NumPy tries this first, so it would take an array of one index for that index.
+    """Return `operator.index(x)`, which only a 0-d integer tensor has."""
+    # NumPy tries `__index__` first, so it would take a vector of one index for a scalar index.
     if x.ndim and x.size == 1 and x.dtype in dtypes.INTEGRAL:
         raise errors.ArgumentTypeError(
             f"only a 0-d tensor is an integer, and this one has shape {x.shape}; use int(x)"
@@ -120,7 +148,7 @@ def to_index(x: Operand) -> int:
 
 
 def to_size(x: Operand) -> int:
-    """An integer tensor as a size. That works under a trace too, if it comes from shapes alone."""
+    """Return an integer tensor as a Python `int`. A trace allows that if it knows the value."""
     if x.dtype not in dtypes.INTEGRAL:
         raise DTypeError(f"a size, axis or index must be an integer, not a {x.dtype} tensor")
     data = x._tensor()._data
@@ -136,23 +164,25 @@ def to_size(x: Operand) -> int:
 
 
 def format_tensor(x: Operand, format_spec: str) -> str:
+    """Return `format(x, format_spec)`. A format such as ".3f" needs a tensor of one element."""
     return format(_only_element(x, "format()"), format_spec) if format_spec else str(x)
 
 
-def _only_element(x: Operand, wanted: str) -> Any:
-    array = values(x, wanted)
+def _only_element(x: Operand, asker: str) -> Any:
+    array = values(x, asker)
     if array.size != 1:
         raise ShapeError(
-            f"{wanted} needs a tensor of one element, got shape {array.shape}; "
+            f"{asker} needs a tensor of one element, got shape {array.shape}; "
             "reduce it first, as with ua.any, ua.all or ua.sum"
         )
     return array.item()
 
 
-def _recorded_element(x: Operand, wanted: str) -> Any:
-    element = _only_element(x, wanted)
+def _element_unless_recorded(x: Operand, asker: str) -> Any:
+    """Return the only element, or raise if computing with it would cut a gradient."""
+    element = _only_element(x, asker)
     try:
-        refuse_if_recorded(x, f"{wanted}, a function of `math` or storing in an array")
+        refuse_if_recorded(x, f"{asker}, a function of `math` or storing in an array")
     except GradientError:
         if not _is_being_formatted():
             raise
@@ -160,6 +190,6 @@ def _recorded_element(x: Operand, wanted: str) -> Any:
 
 
 def _is_being_formatted() -> bool:
-    """Whether Python asks for a number on behalf of `"%.3f" % x`, which `logging` uses too."""
+    """Return whether Python wants a number only for `"%.3f" % x`, which `logging` uses too."""
     running, _ = running_instructions(user_frame())
     return running.opname == "BINARY_OP" and running.argrepr in ("%", "%=")

@@ -1,12 +1,16 @@
-"""Binds the operators and methods of tensors and variables to the ops that they stand for."""
+"""Attaching operators, methods and properties to tensors and variables.
+
+`Operand`, the base class of both, is defined beneath the ops and cannot import them. So importing
+this module sets its members. A `WeakScalar`, which is a traced Python number, gets operators of its
+own that behave as Python's do.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from unified_api.core import Operand, Tensor, WeakScalar, dtypes
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.ops import elementwise as ew
-from unified_api.ops import manipulation, products
+from unified_api.ops import elementwise, manipulation, products
 from unified_api.ops.indexing import updates
 from unified_api.ops.indexing.fast_paths import getitem
 from unified_api.ops.markers import require
@@ -23,50 +27,70 @@ from unified_api.ops.tensor.casting import astype
 from unified_api.ops.tensor.conversion import cast, is_array, scalar_type
 from unified_api.ops.tensor.idle_gradient import IdleGradient, keeping_idle
 from unified_api.ops.tensor.namespace_info import array_namespace
-from unified_api.ops.tensor.spelling_hints import METHODS, Absent
+from unified_api.ops.tensor.spelling_hints import METHODS, MissingAttribute
 from unified_api.ops.variable import Variable
 
 Operator = Callable[..., Any]
 
-_UNARY = {"neg": ew.negative, "pos": ew.positive, "abs": ew.abs, "invert": ew.bitwise_invert}
-_BINARY: dict[str, Operator] = {
-    "add": ew.add,
-    "sub": ew.subtract,
-    "mul": ew.multiply,
-    "truediv": ew.divide,
-    "floordiv": ew.floor_divide,
-    "mod": ew.remainder,
-    "pow": ew.pow,
-    "matmul": products.matmul,
-    "and": ew.bitwise_and,
-    "or": ew.bitwise_or,
-    "xor": ew.bitwise_xor,
-    "lshift": ew.bitwise_left_shift,
-    "rshift": ew.bitwise_right_shift,
+# Wrapping round moves an int64 by a multiple of 2**64, and rounding it to a float by far less.
+_MORE_THAN_ROUNDING = 2.0**62
+
+_UNARY = {
+    "neg": elementwise.negative,
+    "pos": elementwise.positive,
+    "abs": elementwise.abs,
+    "invert": elementwise.bitwise_invert,
 }
-_ORDER = {"lt": ew.less, "le": ew.less_equal, "gt": ew.greater, "ge": ew.greater_equal}
+_BINARY: dict[str, Operator] = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "pow": elementwise.pow,
+    "matmul": products.matmul,
+    "and": elementwise.bitwise_and,
+    "or": elementwise.bitwise_or,
+    "xor": elementwise.bitwise_xor,
+    "lshift": elementwise.bitwise_left_shift,
+    "rshift": elementwise.bitwise_right_shift,
+}
+_ORDERINGS = {
+    "lt": elementwise.less,
+    "le": elementwise.less_equal,
+    "gt": elementwise.greater,
+    "ge": elementwise.greater_equal,
+}
 
 
-def _equality(function: Operator) -> Operator:
+def _equality_operator(function: Operator) -> Operator:
+    """Return the method for `==` or `!=`, which leaves values that are not numeric to Python."""
+
     def compare(self: Operand, other: Any) -> Any:
-        numeric = isinstance(other, Operand | list | tuple) or is_array(other) or scalar_type(other)
-        return function(self, other) if numeric else NotImplemented
+        if isinstance(other, Operand | list | tuple) or is_array(other) or scalar_type(other):
+            return function(self, other)
+        return NotImplemented
 
     return compare
 
 
-def _as_python_would(name: str, operator: Operator) -> Operator:
-    """Among Python numbers an operator gives one too, and arithmetic makes a bool an int."""
-    arithmetic = name not in ("__and__", "__or__", "__xor__")
+def _for_weak_scalars(name: str, operator: Operator) -> Operator:
+    """Return the operator for the special method `name` of a `WeakScalar`.
+
+    If all its operands are Python numbers, traced or not, the result is weakly typed too. As in
+    Python, a bool then counts as an integer, except in `&`, `|` and `^`.
+    """
+    is_arithmetic = name not in ("__and__", "__or__", "__xor__")
 
     def apply(*operands: Any) -> Any:
         if not all(map(scalar_type, operands)):
             return operator(*operands)
-        if arithmetic:
+        if is_arithmetic:
             operands = tuple(map(_bool_as_int, operands))
         result = operator(*operands)
         if result.dtype is dtypes.int64:
-            _check_integer(name, operator, operands, result)
+            _check_like_python_int(name, operator, operands, result)
         return WeakScalar(result)
 
     return apply
@@ -77,30 +101,32 @@ def _bool_as_int(x: Any) -> Any:
     return WeakScalar(cast(x, dtypes.int64)) if is_bool else x
 
 
-def _check_integer(name: str, operator: Operator, operands: Any, result: Tensor) -> None:
-    """Python's integers neither wrap round nor divide by 0."""
+def _check_like_python_int(name: str, operator: Operator, operands: Any, result: Tensor) -> None:
+    """Add checks that fail where int64 would divide by 0 or wrap round, unlike Python's `int`."""
     floats = [cast(x, dtypes.float64) for x in operands]
-    first, second = floats[0], floats[-1]
+    left, right = floats[0], floats[-1]  # a unary operator has one operand
     if name.endswith(("floordiv__", "mod__")):
-        require(second != 0, ArgumentError, "a dynamic integer was divided by 0")
+        require(right != 0, ArgumentError, "a dynamic integer was divided by 0")
     elif name.endswith(("add__", "sub__", "mul__", "pow__", "neg__", "abs__", "lshift__")):
-        rough = first * 2**second if name.endswith("lshift__") else operator(*floats)
-        wrapped = abs(rough - cast(result, dtypes.float64)) > 2.0**62
-        require(~wrapped, ArgumentError, "arithmetic on a dynamic integer has passed 64 bits")
+        in_floats = left * 2**right if name.endswith("lshift__") else operator(*floats)
+        has_wrapped = abs(in_floats - cast(result, dtypes.float64)) > _MORE_THAN_ROUNDING
+        require(~has_wrapped, ArgumentError, "arithmetic on a dynamic integer has passed 64 bits")
 
 
 def _length(x: Operand) -> int:
     if x.spec.rank == 0:
         raise ArgumentTypeError("a 0-d tensor has no length and cannot be iterated over")
-    return x.spec.with_shape(x.shape[:1]).dims[0]
+    first_axis = x.spec.with_shape(x.shape[:1])  # the other sizes may be unknown
+    return first_axis.dims[0]
 
 
 def _iterate(x: Operand) -> Iterator[Tensor]:
     return iter(manipulation.unstack(x) if _length(x) else ())
 
 
-def _names(x: Operand) -> list[str]:
-    return [name for name in object.__dir__(x) if name not in _ABSENT or hasattr(x, name)]
+def _list_attributes(x: Operand) -> list[str]:
+    """Return `dir(x)`, without the names that exist only to suggest another spelling."""
+    return [name for name in object.__dir__(x) if name not in _MISSING or hasattr(x, name)]
 
 
 def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
@@ -111,16 +137,16 @@ def _refuse_assignment(x: Operand, key: Any, value: Any) -> NoReturn:
 
 _OPERATORS: dict[str, Operator] = {
     **{f"__{name}__": function for name, function in (_UNARY | _BINARY).items()},
-    **{f"__{name}__": comparison_operator(function) for name, function in _ORDER.items()},
-    "__eq__": comparison_operator(_equality(ew.equal)),
-    "__ne__": comparison_operator(_equality(ew.not_equal)),
+    **{f"__{name}__": comparison_operator(function) for name, function in _ORDERINGS.items()},
+    "__eq__": comparison_operator(_equality_operator(elementwise.equal)),
+    "__ne__": comparison_operator(_equality_operator(elementwise.not_equal)),
 }
 _MEMBERS: dict[str, Any] = {
     "__getitem__": getitem,
     "__setitem__": _refuse_assignment,
     "__len__": _length,
     "__iter__": _iterate,
-    "__dir__": _names,
+    "__dir__": _list_attributes,
     "__array_priority__": property(array_priority),
     "__array__": extraction.to_array,
     "__bool__": extraction.to_bool,
@@ -138,8 +164,8 @@ _MEMBERS: dict[str, Any] = {
     "ndim": property(unknown_sizes.ndim_of),
     "size": property(unknown_sizes.size_of),
     "nbytes": property(unknown_sizes.nbytes_of),
-    "T": property(manipulation.transpose),
-    "mT": property(products.matrix_transpose),
+    "T": property(manipulation.transpose, doc="The tensor with its axes reversed."),
+    "mT": property(products.matrix_transpose, doc="The tensor with its last two axes exchanged."),
     "at": property(updates.At, doc=updates.At.__doc__),
     "device": property(devices.device_of),
     "to_device": devices.to_device,
@@ -147,21 +173,21 @@ _MEMBERS: dict[str, Any] = {
     "__dlpack__": dlpack.export,
     "__dlpack_device__": dlpack.export_device,
 }
-_ABSENT = {name: Absent(name, ours) for names, ours in METHODS.items() for name in names.split()}
+_MISSING = {
+    name: MissingAttribute(name, ours) for names, ours in METHODS.items() for name in names.split()
+}
 
-for _name, _member in (_ABSENT | _OPERATORS | _MEMBERS | ARRAY_METHODS).items():
+for _name, _member in (_MISSING | _OPERATORS | _MEMBERS | ARRAY_METHODS).items():
     setattr(Operand, _name, _member)
 Tensor.__reduce__ = extraction.to_pickle  # type: ignore[method-assign,assignment]
 for _name, _member in _OPERATORS.items():
-    setattr(WeakScalar, _name, _as_python_would(_name, _member))
+    setattr(WeakScalar, _name, _for_weak_scalars(_name, _member))
 for _name, _member in _BINARY.items():
     setattr(Operand, f"__r{_name}__", reflected_operator(_name, _member))
-    setattr(
-        WeakScalar,
-        f"__r{_name}__",
-        reflected_operator(_name, _as_python_would(f"__{_name}__", _member)),
-    )
+    _weak_member = _for_weak_scalars(f"__{_name}__", _member)
+    setattr(WeakScalar, f"__r{_name}__", reflected_operator(_name, _weak_member))
     setattr(Variable, f"__i{_name}__", variable_in_place_operator(_name))
+# The gradient of a variable that the loss did not use keeps that mark when it is scaled or summed.
 for _name in ("add", "sub", "mul", "truediv"):
     setattr(IdleGradient, f"__{_name}__", keeping_idle(_BINARY[_name]))
     setattr(IdleGradient, f"__r{_name}__", reflected_operator(_name, keeping_idle(_BINARY[_name])))

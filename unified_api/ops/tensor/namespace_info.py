@@ -1,4 +1,4 @@
-"""What code written for the Array API standard can ask about this namespace."""
+"""The Array API standard's ways to find our namespace from a tensor, and to ask what it has."""
 
 import sys
 from types import ModuleType
@@ -18,7 +18,7 @@ _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", API_VERSION)
 
 
 def array_namespace(x: object, /, *, api_version: str | None = None) -> ModuleType:
-    """The `unified_api` module."""
+    """Return the `unified_api` module, which must support any `api_version` given."""
     if api_version is not None and api_version not in _VERSIONS:
         raise ArgumentError(f"api_version must be one of {_VERSIONS}, got {api_version!r}")
     return sys.modules["unified_api"]
@@ -26,32 +26,48 @@ def array_namespace(x: object, /, *, api_version: str | None = None) -> ModuleTy
 
 @final
 class NamespaceInfo:
-    """The standard's inspection API. Its answers are for the current context.
+    """The Array API standard's inspection API. Its answers are for the current context.
 
-    >>> ua.__array_namespace_info__().default_dtypes()["real floating"]
-    dtype('float64')
+    Example:
+        >>> ua.__array_namespace_info__().default_dtypes()["real floating"]
+        dtype('float64')
     """
 
     def capabilities(self) -> dict[str, Any]:
-        """Shapes may depend on values, except under a trace."""
-        immediate = not current().tracing
+        """Return which of the standard's optional features are available.
+
+        Returns:
+            A dict with "max dimensions", "boolean indexing" and "data-dependent shapes". The last
+            two are false under a trace, where shapes cannot depend on values.
+        """
+        is_eager = not current().tracing
         return {
-            "boolean indexing": immediate,
-            "data-dependent shapes": immediate,
+            "boolean indexing": is_eager,
+            "data-dependent shapes": is_eager,
             "max dimensions": MAX_RANK,
         }
 
     def default_device(self) -> Any:
-        """Where new tensors go."""
+        """Return the device that new tensors go to."""
         return getattr(current_backend().place(np.zeros((), np.float32)), "device", None)
 
     def devices(self) -> tuple[Any, ...]:
-        """The current backend's devices."""
+        """Return the current backend's devices."""
         return current_backend().devices()
 
     def default_dtypes(self, *, device: Device = None) -> dict[str, DType]:
-        """The dtypes of Python numbers and of indices, which are the same on every device."""
-        _check(device)
+        """Return the default dtype of each kind, which is the same on every device.
+
+        Args:
+            device: A device, which is only checked.
+
+        Returns:
+            A dict with the keys "real floating", "complex floating", "integral" and "indexing".
+
+        Raises:
+            BackendError: If no installed backend has that device.
+        """
+        _check_device(device)
         return {
             "real floating": dtypes.float64,
             "complex floating": dtypes.complex128,
@@ -62,12 +78,20 @@ class NamespaceInfo:
     def dtypes(
         self, *, device: Device = None, kind: DTypeLike | tuple[DTypeLike, ...] | None = None
     ) -> dict[str, DType]:
-        """The standard's dtypes, or those of a kind. It leaves out float16 and bfloat16."""
-        _check(device)
+        """Return the standard's dtypes by name. The standard has neither float16 nor bfloat16.
+
+        Args:
+            device: A device, which is only checked.
+            kind: The kind or kinds to list, as `isdtype` takes them. By default, all.
+
+        Raises:
+            BackendError: If no installed backend has that device.
+        """
+        _check_device(device)
         standard = [dtype for dtype in dtypes.SHORT_NAMES if dtype not in dtypes.HALF]
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
 
-def _check(device: Any) -> None:
+def _check_device(device: Any) -> None:
     if device is not None:
         backend_on(device)

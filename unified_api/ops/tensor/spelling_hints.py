@@ -1,4 +1,8 @@
-"""Our spelling of names that NumPy, JAX and PyTorch have, for the error when one is tried here."""
+"""Errors that give our spelling of a name from NumPy, JAX or PyTorch, such as `ua.jit`.
+
+In the two tables, each key lists other libraries' names, separated by spaces, and its value is what
+to write here.
+"""
 
 import contextlib
 import dis
@@ -7,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn, final
 
-# For `ua` and its modules. A name that just lives in another of them needs no entry.
+# For attributes of `ua` and its modules. A name that is merely in another module needs no entry.
 FUNCTIONS = {
     # Transforms and control flow
     "jit compile": "ua.function",
@@ -108,6 +112,7 @@ FUNCTIONS = {
     "randint": "ua.random.Generator(seed).integers",
 }
 
+# For attributes of tensors and variables.
 METHODS = {
     "detach": "ua.stop_gradient(x)",
     "numpy": "np.asarray(x)",
@@ -134,11 +139,12 @@ METHODS = {
     **{name: f"ua.{name}(x)" for name in ("abs", "argsort", "exp", "log", "sqrt")},
 }
 
+# The modules to search for a name that was looked up in the wrong place.
 _MODULES = ("nn", "linalg", "special", "fft")
 
 
 def suggestion(name: str) -> str | None:
-    """What to write for a name that one of our modules lacks."""
+    """Return what to write for a name that one of our modules lacks, or `None` if nothing fits."""
     package = sys.modules["unified_api"]
     if name in package.__all__:
         return f"ua.{name}"
@@ -149,11 +155,12 @@ def suggestion(name: str) -> str | None:
 
 
 def no_attribute(module: str, name: str) -> Exception:
-    """The error for a module's `__getattr__` to raise."""
+    """Return the error for a module's `__getattr__` to raise, with any suggestion for the name."""
     message = f"module {module!r} has no attribute {name!r}"
-    if name.startswith("_") or not (ours := suggestion(name)):
+    ours = None if name.startswith("_") else suggestion(name)
+    if ours is None:
         return AttributeError(message)
-    caller = sys._getframe(1).f_back
+    caller = sys._getframe(1).f_back  # past the module's `__getattr__`
     if caller and caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:
         # Python would replace an AttributeError by an ImportError of its own.
         return ImportError(f"cannot import name {name!r} from {module!r}; use {ours}", name=module)
@@ -161,24 +168,28 @@ def no_attribute(module: str, name: str) -> Exception:
 
 
 def add_suggestions(module: ModuleType) -> None:
-    """Give a module a `__getattr__` that raises `no_attribute`, after any that it has."""
-    earlier: Callable[[str], Any] | None = vars(module).get("__getattr__")
+    """Give a module a `__getattr__` that tries any existing one, and then raises `no_attribute`."""
+    existing: Callable[[str], Any] | None = vars(module).get("__getattr__")
 
     def find(name: str) -> Any:
-        if earlier is not None:
+        if existing is not None:
             with contextlib.suppress(AttributeError):
-                return earlier(name)
+                return existing(name)
         raise no_attribute(module.__name__, name)
 
     vars(module)["__getattr__"] = find
 
 
 @final
-class Absent:
-    """Stands on a class for a name that it lacks. A `__getattr__` would slow every attribute."""
+class MissingAttribute:
+    """A descriptor that raises `AttributeError`, with our spelling, for a method that we lack.
+
+    A `__getattr__` on the class would do the same, but would slow the reading of every attribute.
+    """
 
     def __init__(self, name: str, ours: str) -> None:
-        self._name, self._ours = name, ours
+        self._name = name
+        self._ours = ours
         self.__doc__ = f"There is no such attribute; use {ours}."
 
     def __get__(self, instance: object, owner: type) -> NoReturn:
