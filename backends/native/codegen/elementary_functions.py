@@ -35,7 +35,7 @@ _ANGLE_CANCELLATION = 2.0**-29  # so does a remainder this small, for each quart
 
 
 def call_libm(name: str, *operands: IRValue) -> IRValue:
-    """Call the C library's function on each lane. `name` is that of its version for doubles."""
+    """Call the C library's function on each lane. `name` is its name for doubles."""
     f = operands[0].f
     values = f.unify(*operands)
     type = values[0].type

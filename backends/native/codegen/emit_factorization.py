@@ -101,6 +101,13 @@ def _total(f: FunctionBuilder, count: IRValue, term: Callable[[IRValue], IRValue
     return loop.carried[0]
 
 
+def _total_of_square(
+    f: FunctionBuilder, count: IRValue, term: Callable[[IRValue, IRValue], IRValue]
+) -> IRValue:
+    """Emit the sum of `term(i, j)` for `i` and `j` below `count`, which is at least 1."""
+    return _total(f, count, lambda i: _total(f, count, lambda j: term(i, j)))
+
+
 def _maximum(f: FunctionBuilder, count: IRValue, term: Callable[[IRValue], IRValue]) -> IRValue:
     """Emit the largest of 0 and `term(i)` for `i` below `count`, which is at least 1."""
     with f.loop(0, count, carried=[f.constant(DOUBLE, 0)]) as loop:
@@ -118,11 +125,14 @@ def _copy_system(f: FunctionBuilder, system: _System, copy: _Doubles) -> IRValue
 def _needs_scaling(f: FunctionBuilder, rows: IRValue, a: _Doubles, largest: IRValue) -> IRValue:
     """Emit `equilibration.needs_scaling`."""
     threshold = largest * (1 / equilibration.SMALL_RATIO)
-    is_small = lambda i, j: abs(a[i, j]) < threshold
+
+    def is_small(i: IRValue, j: IRValue) -> IRValue:
+        return abs(a[i, j]) < threshold
 
     def count_nonzero(test: Callable[[IRValue, IRValue], IRValue]) -> IRValue:
-        term = lambda i, j: (test(i, j) & (abs(a[i, j]) > 0)).cast(DOUBLE)
-        return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
+        return _total_of_square(
+            f, rows, lambda i, j: (test(i, j) & (abs(a[i, j]) > 0)).cast(DOUBLE)
+        )
 
     def has_small_and_lower_entries() -> list[IRValue]:
         lower = count_nonzero(lambda i, j: j < i)
@@ -242,7 +252,10 @@ def _is_singular(
 ) -> IRValue:
     """Emit `singularity.is_singular`. `peak` is the largest magnitude in the probe's solution."""
     work, rows, left = system.work, system.rows, _new_vector(f)
-    right = lambda i: work[i, system.columns - 1] / peak
+
+    def right(i: IRValue) -> IRValue:
+        return work[i, system.columns - 1] / peak
+
     with _for_range(f, 0, rows) as k:  # solve with the transpose of U
         left[k] = right(k) * largest
         with _for_range(f, 0, k) as i:
@@ -254,8 +267,7 @@ def _is_singular(
             left[i] -= work[k, i] * left[k]
 
     def sum_of_terms(function: Callable[[IRValue], IRValue]) -> IRValue:
-        term = lambda i, j: function(left[i] * a[i, j] * right(j))
-        return _total(f, rows, lambda i: _total(f, rows, lambda j: term(i, j)))
+        return _total_of_square(f, rows, lambda i, j: function(left[i] * a[i, j] * right(j)))
 
     expected = _total(f, rows, lambda i: right(i) * right(i)) * largest
     rounding = sum_of_terms(abs) * singularity.SINGULAR_DISTANCE

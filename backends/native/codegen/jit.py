@@ -61,7 +61,7 @@ def compile_routines(
 ) -> dict[Routine, CompiledRoutine]:
     """Return the machine code of each routine, from the cache if it is there.
 
-    The `cold` routines need not be optimized, which takes a fifth of the time to compile.
+    The `cold` routines need not be optimized, and so compile in a fifth of the time.
     """
     found: dict[Routine, CompiledRoutine] = {}
     missing: dict[bool, list[Routine]] = {}  # by whether to optimize them

@@ -5,7 +5,7 @@ descriptions share one compiled routine, and the scheduler needs nothing from th
 To add a routine, describe it here and give it an emitter in `codegen/dispatch.py`.
 
 Routines have the signature `(operands, task, thread) -> int64`, where `operands` points to an array
-of words. The three that start and drive a call put other things in those parameters.
+of words. Only the entry points among the `Builtin` routines take other parameters.
 """
 
 import enum

@@ -14,7 +14,7 @@ from unified_api.backends.native.schedule.fusion import FusionGroup
 
 
 def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object) -> bool:
-    """Give a temporary the memory of `other`, unless it is an alias already. Return if it did."""
+    """Give a temporary the memory of `other`, unless it is an alias already. Report success."""
     if buffer.owner is not block or buffer.alias_of:
         return False
     buffer.alias_of = other
