@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.callbacks import call_host
+from unified_api.backends.jax.defenses import defensively
 from unified_api.backends.jax.kernels import kernel, registry
-from unified_api.backends.jax.options import opaque
+from unified_api.backends.jax.options import is_defensive, opaque
 from unified_api.backends.shared.passes.status import Failures
 from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Array, Attrs, Node, Op, Program, TensorSpec
@@ -69,8 +70,13 @@ def _evaluate_host_op(
     if not has_jax_kernel(node.op, node.attrs):
         return call_host(node, arrays, output_specs)
     custom_op = node.attrs["op"]
-    returned = custom_op.jax(*arrays, **node.attrs["options"].fill())
-    results = [jnp.asarray(y) for y in (returned if isinstance(returned, tuple) else [returned])]
+
+    def run_kernel(*arrays: Array) -> list[Array]:
+        returned = custom_op.jax(*arrays, **node.attrs["options"].fill())
+        return [jnp.asarray(y) for y in (returned if isinstance(returned, tuple) else [returned])]
+
+    run = defensively(run_kernel) if is_defensive() else run_kernel
+    results = run(*arrays)
     check_results(custom_op, "`jax` kernel", results, output_specs)
     return results
 

@@ -398,6 +398,12 @@ def test_a_bridged_reduction_keeps_nan_in_the_users_jit(f):
     assert np.isnan(in_the_users_jit(ua.from_jax(f), x))
 
 
+def test_a_custom_ops_jax_kernel_keeps_nan_in_the_users_jit():
+    x = np.ones(20_000, np.float32)
+    x[7] = np.nan
+    assert np.isnan(in_the_users_jit(ua.custom_op(np.max, jax=jnp.max), x))
+
+
 @pytest.mark.slow
 def test_bridged_updates_draws_and_gradients_in_the_users_jit():
     def shifted(x):  # xla 49176

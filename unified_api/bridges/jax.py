@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, take_current_trace
 
+from unified_api.backends.jax.defenses import defensively
 from unified_api.backends.jax.options import exact_jit, is_defensive
 from unified_api.bridges.bridged_op import (
     BridgedOp,
@@ -23,7 +24,6 @@ from unified_api.bridges.bridged_op import (
     Orders,
     restricted,
 )
-from unified_api.bridges.jax_defenses import defensively
 from unified_api.core import Array, Template, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.core.static import split
 from unified_api.core.trees import map_leaves
@@ -104,8 +104,7 @@ class JaxOp(BridgedOp):
 
     def _inline(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
         """Run the op as part of a program that JAX is tracing, whose XLA options then apply."""
-        jit = _defensive_jit if is_defensive() else jax.jit
-        return self._run(jit, arrays, call, orders)
+        return self._run(jax.jit, arrays, call, orders)
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
         with take_current_trace():  # leave any `jax.jit` of the user's, since values are due now
@@ -117,10 +116,6 @@ class JaxOp(BridgedOp):
         specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
         with self._x64_context(specs[: call.slots]):
             return tuple(self._jitted(jit, specs, call, orders)(*arrays))
-
-
-def _defensive_jit(function: FlatFunction) -> FlatFunction:
-    return jax.jit(defensively(function))
 
 
 def _jit_with_our_options(function: FlatFunction) -> FlatFunction:

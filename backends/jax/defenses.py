@@ -2,8 +2,8 @@
 
 Inside a user's own `jax.jit` we cannot set XLA's options, so our kernels are traced "defensively",
 in forms that avoid XLA's known bugs: see `backends/jax/options.py`. This file does the same for a
-bridged function. It traces the function to a jaxpr and evaluates that again, with our reductions
-in place of JAX's, and with an optimization barrier on every value.
+bridged function or a custom op's `jax` kernel. It traces the function to a jaxpr and evaluates that
+again, with our reductions in place of JAX's, and with an optimization barrier on every value.
 """
 
 import functools
