@@ -145,20 +145,24 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
     steady: Cotangents = [None] * len(ys)
-    evidence = Evidence.NONE
+    evidence: Evidence = Evidence.NONE
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
         if any(t is not None for t in ts):
             found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
-            if not postponed and (evidence := _evidence_among_inputs(op, given, ys, xs)):
+            if not postponed:
+                evidence = _evidence_among_inputs(op, given, ys, xs)
+            if evidence:
                 steady = _steady_values(op, given, ys, xs, attrs)
                 found = list(map(_steady_where_finite, ys, found, steady))
     except GradientError as error:
         fault = str(error)
     finally:
         origin.reset(token)
-    if not (evidence and (evidence := evidence_after(op, evidence))):
+    if evidence:
+        evidence = evidence_after(op, evidence)
+    if not evidence:
         steady = [None] * len(ys)
     return [
         Tangent(t, fault, still, evidence) if y.spec.inexact else NOTHING

@@ -40,7 +40,8 @@ class Live(set[Key]):
 
     def evidence(self, x: Tensor) -> Evidence:
         """Return how strong the reason is to expect an infinity in a tensor of the tape."""
-        return self.reached.get(x._key or id(x), Evidence.NONE)
+        # A constant may have got a key since it was looked at, from a `remat` around this pass.
+        return self.reached.get(x._key) or self.reached.get(id(x), Evidence.NONE)
 
     @property
     def steep(self) -> set[Key]:

@@ -255,9 +255,10 @@ def backpropagate(
                     for index, formula in rule.shortcut:
                         x = inputs[index]
                         if x._key in live:
-                            term = (
-                                formula(g, y, *inputs, **attrs) if attrs else formula(g, y, *inputs)
-                            )
+                            if attrs:
+                                term = formula(g, y, *inputs, **attrs)
+                            else:
+                                term = formula(g, y, *inputs)
                             if term.spec is x.spec and x._key not in cotangents:
                                 cotangents[x._key] = term
                             else:
