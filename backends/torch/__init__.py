@@ -97,10 +97,17 @@ class TorchBackend(Backend):
             return make(compiler), compiler
 
         def run(*inputs: TorchArray) -> Any:
-            device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)
-            tensors = [x.tensor if x.device == device else x.tensor.to(device) for x in inputs]
+            # A plain loop, since on small tensors this function is much of an eager op's time.
+            device = self.device or CPU
+            tensors = []
+            for x in inputs:
+                if x.device is not device:
+                    device, tensors = self._on_one_device(inputs)
+                    break
+                tensors.append(x.tensor)
             kind = CPU if device is CPU else device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            can_autocast = device is CPU or torch.amp.is_autocast_available(kind)
+            if can_autocast and torch.is_autocast_enabled(kind):
                 with torch.autocast(kind, enabled=False):  # autocast would change our dtypes
                     return run(*inputs)
             kernel, compiler = compile_for(device)
@@ -110,6 +117,11 @@ class TorchBackend(Backend):
             return wrap_result(result, inputs, compiler.constants)
 
         return run
+
+    def _on_one_device(self, inputs: Sequence[TorchArray]) -> tuple[Any, list[torch.Tensor]]:
+        """Return the device on which an op runs, and the op's inputs as tensors on that device."""
+        device = self.device or next((x.device for x in inputs if x.device is not CPU), CPU)
+        return device, [x.tensor if x.device == device else x.tensor.to(device) for x in inputs]
 
 
 def _find_device(device: Any) -> Any:
