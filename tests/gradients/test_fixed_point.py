@@ -167,3 +167,9 @@ def test_entries_that_stall_at_rounding_noise_have_converged(dtype):
     found = ua.fixed_point(lambda x: steps.append(0) or a @ x + b, 0 * b)
     assert_close(found, solution, rtol=0, atol=20 * np.finfo(dtype).eps)
     assert len(steps) < 200
+
+
+def test_an_unknown_rank():
+    roots = ua.function(lambda a: ua.fixed_point(lambda x: (x + a / x) / 2, a))
+    squares = np.array([[4.0, 9.0]])
+    assert_close(roots.trace(ua.TensorSpec(None, ua.float64))(squares), np.sqrt(squares))
