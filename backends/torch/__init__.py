@@ -99,7 +99,7 @@ class TorchBackend(Backend):
         def run(*inputs: TorchArray) -> Any:
             # A plain loop, since on small tensors this function is much of an eager op's time.
             device = self.device or CPU
-            tensors = []
+            tensors: list[torch.Tensor] = []
             for x in inputs:
                 if x.device is not device:
                     device, tensors = self._on_one_device(inputs)
