@@ -401,7 +401,8 @@ def test_a_bridged_reduction_keeps_nan_in_the_users_jit(f):
 def test_a_custom_ops_jax_kernel_keeps_nan_in_the_users_jit():
     x = np.ones(20_000, np.float32)
     x[7] = np.nan
-    assert np.isnan(in_the_users_jit(ua.custom_op(np.max, jax=jnp.max), x))
+    op = ua.custom_op(np.max, infer=lambda x: x.with_shape(()), jax=jnp.max)
+    assert np.isnan(in_the_users_jit(op, x))
 
 
 @pytest.mark.slow
