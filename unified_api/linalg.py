@@ -3,9 +3,9 @@
 from unified_api.gradients.matrix_function import matrix_function
 from unified_api.ops.einsum import tensordot
 from unified_api.ops.linalg.factorizations import (
-    cholesky, eig, eigh, eigvals, eigvalsh, matrix_rank, pinv, qr, svd, svdvals,
+    cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals,
 )  # fmt: skip
-from unified_api.ops.linalg.least_squares import lstsq
+from unified_api.ops.linalg.least_squares import lstsq, matrix_rank, pinv
 from unified_api.ops.linalg.norms import matrix_norm, vector_norm
 from unified_api.ops.products import cross, diagonal, matmul, matrix_transpose, outer, trace, vecdot
 from unified_api.ops.linalg.solving import (

@@ -357,6 +357,53 @@ def test_columns_that_differ_by_float32_rounding_are_dependent(shape):
     assert linalg.matrix_rank(a) == linalg.lstsq(a, a[:, 0]).rank == n - 1
 
 
+YEARS, SECONDS = np.arange(1990.0, 2020), 1.7e9 + 3600 * np.arange(30.0)
+
+
+def exact_fit(a, b):
+    with mpmath.workdps(120):
+        return np.array(mpmath.qr_solve(mpmath.matrix(a.tolist()), b.tolist())[0].tolist(), float)[
+            :, 0
+        ]
+
+
+@pytest.mark.parametrize(
+    "a",
+    [np.vander(YEARS, 4), np.vander(SECONDS, 2), np.vander(SECONDS * 1e9, 2)],
+    ids=["cubic in years", "seconds", "nanoseconds"],
+)
+@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
+def test_a_fit_to_raw_dates_keeps_every_term(ua_mode, a):
+    b = np.sin(np.arange(30.0) / 5)
+    fit, inverse = ua_mode.run(lambda a: (linalg.lstsq(a, b), linalg.pinv(a)), a)
+    assert fit.rank == a.shape[1]
+    assert_close([fit.solution, inverse @ b], [exact_fit(a, b)] * 2, rtol=1e-6, atol=0)
+
+
+def test_the_gradient_of_a_fit_follows_the_scales_of_the_columns():
+    a, b, scales = normal(6, 3), normal(6), np.array([1e18, 1e9, 1])
+    for fit in (lambda a: linalg.lstsq(a, b).solution, lambda a: linalg.pinv(a) @ b):
+        assert_close(
+            ua.jacobian(lambda a, fit=fit: fit(a * scales) * scales)(a), ua.jacobian(fit)(a)
+        )
+
+
+def test_dependent_columns_beside_timestamps_share_their_term():
+    a, b = np.vander(SECONDS * 1e3, 2), np.sin(np.arange(30.0) / 5)
+    rate, constant = exact_fit(a, b)
+    fit = linalg.lstsq(a[:, [0, 0, 1]] * [1, 3, 1], b)
+    assert fit.rank == 2
+    assert_close(fit.solution, [rate / 10, rate * 3 / 10, constant], rtol=1e-6, atol=0)
+    fit = linalg.lstsq(a[:, [0, 1, 1]] * [1, 1, 3], b)
+    assert_close(fit.solution, [rate, constant / 10, constant * 3 / 10], rtol=1e-6, atol=0)
+
+
+def test_a_column_of_rounding_errors_gets_no_coefficient():
+    a = normal(9, 3) * [1, 1e-17, 1e5]
+    expected = np.linalg.lstsq(a, normal(9))[0]
+    assert_close(linalg.lstsq(a, normal(9)).solution, expected)
+
+
 def test_lstsq_gives_the_shortest_solution(ua_mode):
     a, b = normal(4, 2, dtype=complex) @ normal(2, 3), normal(4, 2)
     x, residuals, rank, _ = ua_mode.run(linalg.lstsq, a, b)

@@ -5,23 +5,21 @@ so backends agree on it, and a gradient accounts for it. Where a vector is arbit
 gradient that needs it raises, or with `check=False` is NaN. Its `jvp` is NaN.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unified_api.core import Data, Op, Tensor, Tensors, TensorSpec, current, dtypes, make_spec
-from unified_api.core.spec import broadcast_shape, broadcast_together, broadcasts_to
-from unified_api.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
-from unified_api.ops import reductions
+from unified_api.core.spec import broadcasts_to
+from unified_api.errors import ArgumentError, LinAlgError
 from unified_api.ops.elementwise import conj, equal, isnan, sign, where
 from unified_api.ops.inference import demand, typed
 from unified_api.ops.linalg.solving import as_matrices, matrices, squares
-from unified_api.ops.manipulation import broadcast_to, concat
-from unified_api.ops.markers import require, stop_gradient_op
+from unified_api.ops.manipulation import concat
+from unified_api.ops.markers import require
 from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.products import adjoint, diagonal, matmul
-from unified_api.ops.tensor.conversion import cast, promote
+from unified_api.ops.tensor.conversion import cast
 
 
 class EigResult(NamedTuple):
@@ -247,73 +245,6 @@ def _factored(op: Op, check: bool, a: Tensor, **attrs: bool) -> Tensors:
 def _values(op: Op, place: int, a: Tensor, **attrs: bool) -> Tensor:
     """One output of an unchecked factorization."""
     return UNCHECKED[op].apply(a, **attrs)[place]
-
-
-@deferrable
-def matrix_rank(x: Data, /, *, rtol: Data | None = None) -> Tensor:
-    """How many singular values exceed `rtol` times the largest.
-
-    `rtol` broadcasts against the leading axes. By default it is what rounding can do to a
-    singular value: `max(rows, columns) * eps` in double precision. In single precision only the
-    entries are rounded, so it is `min(k, 2 * sqrt(k)) * eps`, where `k = min(rows, columns)`.
-    """
-    a, _ = as_matrices("matrix_rank", x)
-    s = svdvals_op(a)
-    return reductions.sum(s > rank_tolerance("matrix_rank", a, rtol) * s[..., :1], -1)
-
-
-@deferrable
-def pinv(x: Data, /, *, rtol: Data | None = None) -> Tensor:
-    """The pseudo-inverse, which takes the singular values that `matrix_rank` does not count as 0.
-
-    Its derivative is that at constant rank.
-    """
-    a, dtype = as_matrices("pinv", x)
-    tolerance = rank_tolerance("pinv", a, rtol)
-    if rtol is None:
-        return cast(pinv_op(a, tolerance), dtype)
-    inverse = pinv_op(truncated(a, tolerance), tolerance)
-    return cast(where(tolerance[..., None] < 1, inverse, 0), dtype)
-
-
-def truncated(a: Tensor, tolerance: Tensor) -> Tensor:
-    """`a` without its smaller singular values, as rules at constant rank drop only rounding."""
-    a = broadcast_to(a, (broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()) + a.shape[-2:])
-    u, s, vh = svd_op.apply(a, full=False)
-    dropped = (s <= tolerance * s[..., :1]) & (s > rank_tolerance("pinv", a, None) * s[..., :1])
-    columns = (dropped & (tolerance < 1))[..., None, :]  # from 1 up, the result is a constant 0
-    kept = a - where(columns, u * s[..., None, :], 0) @ where(columns.mT, vh, 0)
-    # What is left to drop is 0, but its derivatives are not, and a second derivative needs them.
-    inverse = pinv_op(kept, tolerance)
-    rest = kept - kept @ (inverse @ kept)
-    rest = rest - kept @ (inverse @ rest)
-    return kept - (rest - stop_gradient_op(rest))
-
-
-def rank_tolerance(name: str, a: Tensor, rtol: Any) -> Tensor:
-    """`rtol`, shaped to broadcast against the singular values."""
-    dtype = dtypes.real_dtype(a.dtype)
-    rtol = _rounding(a) if rtol is None else rtol
-    (tolerance,) = promote(name, rtol, dtype)
-    if tolerance.dtype in dtypes.COMPLEX:
-        raise DTypeError(f"{name}: rtol must be real, got {tolerance.dtype}")
-    if not broadcast_together(a.shape[:-2], tolerance.spec.dims):
-        raise ShapeError(
-            f"{name}: rtol must broadcast against the leading axes of {a.shape}, "
-            f"got shape {tolerance.shape}"
-        )
-    return cast(tolerance, dtype)[..., None]
-
-
-def _rounding(a: Tensor) -> float:
-    """How far rounding can move a singular value, relative to the largest.
-
-    The kernels work in double precision, and their error grows with the longer side. That of the
-    entries does not: its norm is at most `eps / 2` times the Frobenius norm of `a`.
-    """
-    short, long = sorted(a.shape[-2:])
-    of_entries = min(short, 2 * math.sqrt(short)) * float(np.finfo(a.dtype).eps)
-    return max(of_entries, long * float(np.finfo(np.float64).eps))
 
 
 def hermitian_part(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
