@@ -1,4 +1,9 @@
-"""The matrix exponential. It stands above the other ops, as its definition holds a loop."""
+"""The matrix exponential, by scaling and squaring.
+
+The matrix is halved until its norm is at most 1, Taylor's series gives the exponential of that, and
+the result is squared once for each halving. The number of squarings depends on the values, so the
+definition holds a loop. That is why this op is here, and not in `ops/`, which cannot import loops.
+"""
 
 import math
 
@@ -6,7 +11,7 @@ from unified_api.core import Data, Op, Tensor, Tensors, dtypes
 from unified_api.ops import reductions
 from unified_api.ops.creation import eye, ones_like, zeros_like
 from unified_api.ops.elementwise import ceil, log2, maximum, where
-from unified_api.ops.linalg.solving import along_squares, as_matrices, doubled, squares
+from unified_api.ops.linalg.arguments import as_matrices, check_direction, check_square, to_double
 from unified_api.ops.manipulation import concat
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import deferrable
@@ -23,27 +28,42 @@ _MAX_HALVINGS = 960
 
 @deferrable
 def expm(a: Data) -> Tensor:
-    """The matrix exponential. It is NaN for a matrix that is not finite or has a norm over 1e289.
+    """Return the matrix exponential.
 
-    >>> ua.linalg.expm(np.array([[0.0, 2.0], [0.0, 0.0]]))
-    Tensor([[1., 2.],
-            [0., 1.]], dtype=float64)
+    Args:
+        a: A square matrix, or a stack of square matrices.
+
+    Returns:
+        The exponential of each matrix. It is NaN for a matrix that is not finite, or whose norm is
+        over 1e289.
+
+    Raises:
+        ShapeError: If `a` is not square.
+
+    Example:
+        >>> ua.linalg.expm(np.array([[0.0, 2.0], [0.0, 0.0]]))
+        Tensor([[1., 2.],
+                [0., 1.]], dtype=float64)
     """
     matrix, dtype = as_matrices("expm", a, square=True)
     return cast(expm_op(matrix), dtype)
 
 
 def _norms(x: Tensor) -> Tensor:
-    """The largest column sum of each matrix, with the axes kept."""
+    """Return each matrix's 1-norm, with both axes kept and with no gradient."""
     return reductions.max(abs(stop_gradient_op(x)).sum(-2, keepdims=True), -1, keepdims=True)
 
 
 def _series(x: Tensor) -> Tensor:
-    """`expm(x) - eye` by Taylor's series, four terms to a product."""
+    """Return `expm(x) - eye` by Taylor's series.
+
+    Horner's rule in `x**4` takes four terms for each matrix product.
+    """
     square = x @ x
     powers = [x, square, square @ x, square @ square]
 
     def terms(after: int) -> Tensor:
+        """Return the four terms that follow the degree `after`, divided by `x**after`."""
         first, *rest = (p * (1 / math.factorial(n)) for n, p in enumerate(powers, after + 1))
         return sum(rest, first)
 
@@ -53,14 +73,16 @@ def _series(x: Tensor) -> Tensor:
     return total
 
 
-def _square(going: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
-    """Square `x + diag(ones)` wherever there are steps left.
+def _square(running: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
+    """Square each matrix `x + diag(ones)` that has `steps` left. This is the body of the loop.
 
-    While an entry of the diagonal is near 1, that 1 is kept apart. Added in, it would round away
-    the slow rates of a stiff matrix.
+    `running` is the loop's condition. `ones` is a row of ones and zeros: while an entry of the
+    diagonal is near 1, that 1 is kept there and not in `x`. Adding it in would round away the slow
+    rates of a stiff matrix.
     """
     moved = where(abs(diagonal(x)[..., None, :]) > 0.5, ones, 0)
-    x, ones = x + moved * eye(x.shape[-1], dtype=x.dtype), ones - moved
+    x = x + moved * eye(x.shape[-1], dtype=x.dtype)
+    ones = ones - moved
     x = where(steps > 0, x @ x + x * (ones + ones.mT), x)
     return reductions.any(steps > 1), x, ones, steps - 1
 
@@ -68,7 +90,7 @@ def _square(going: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
 def _expm(a: Tensor) -> Tensor:
     if not a.size:
         return a
-    x = doubled(a)
+    x = to_double(a)
     steps = maximum(ceil(log2(_norms(x))), 0)
     in_range = steps <= _MAX_HALVINGS
     steps = where(in_range, steps, 0)
@@ -80,7 +102,10 @@ def _expm(a: Tensor) -> Tensor:
 
 
 def triangular_blocks(on_diagonal: Tensor, corner: Tensor) -> Tensor:
-    """`[[a, e], [0, a]]`. A function of that has its derivative at `a` along `e` in the corner."""
+    """Return the block matrix `[[a, e], [0, a]]`, where `a` is `on_diagonal` and `e` is `corner`.
+
+    Applying a matrix function to it puts that function's derivative at `a` along `e` in the corner.
+    """
     below = concat([zeros_like(corner), on_diagonal], -1)
     return concat([concat([on_diagonal, corner], -1), below], -2)
 
@@ -88,14 +113,15 @@ def triangular_blocks(on_diagonal: Tensor, corner: Tensor) -> Tensor:
 def _expm_derivative(a: Tensor, direction: Tensor) -> Tensor:
     if not a.size:
         return a
-    # The size of the direction must not change the number of steps.
-    wide, n = doubled(direction), a.shape[-1]
+    n = a.shape[-1]
+    wide = to_double(direction)
+    # A large direction is scaled down, so that it does not add to the number of squarings.
     size = _norms(wide)
     size = where(size > 1, size, 1)
-    whole = expm_op(triangular_blocks(doubled(a), wide / size))
+    whole = expm_op(triangular_blocks(to_double(a), wide / size))
     return cast(whole[..., :n, n:] * size, a.dtype)
 
 
-expm_op = Op("expm", squares, definition=_expm)
+expm_op = Op("expm", check_square, definition=_expm)
 # The derivative of `expm` along a direction, in which it is linear.
-expm_derivative_op = Op("expm_derivative", along_squares, definition=_expm_derivative)
+expm_derivative_op = Op("expm_derivative", check_direction, definition=_expm_derivative)

@@ -45,6 +45,7 @@ _MOVED = {
     "ops.generator:Stream": "ops.random.generator:Stream",
     "ops.generator:dropout": "nn:dropout",
     "ops.inspection:NamespaceInfo": ":__array_namespace_info__",
+    "ops.least_squares:LstsqResult": "ops.linalg.least_squares:LstsqResult",
     "ops.solving:SlogdetResult": "ops.linalg.solving:SlogdetResult",
     "random:dropout": "nn:dropout",
     "source:Location": "core.source:Location",

@@ -17,14 +17,9 @@ from unified_api.ops import reductions
 from unified_api.ops.creation import eye
 from unified_api.ops.elementwise import abs, conj, floor, log2, minimum, real, sqrt, where
 from unified_api.ops.inference import demand, typed
+from unified_api.ops.linalg.arguments import as_matrices, as_right_sides, check_matrices, to_double
 from unified_api.ops.linalg.factorizations import pinv_op, qr_op, svd_op, svdvals_op
-from unified_api.ops.linalg.solving import (
-    as_matrices,
-    as_right_sides,
-    doubled,
-    matrices,
-    solve_triangular_op,
-)
+from unified_api.ops.linalg.solving import solve_triangular_op
 from unified_api.ops.manipulation import broadcast_to, concat, squeeze
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import deferrable
@@ -44,7 +39,7 @@ class LstsqResult(NamedTuple):
 
 
 def _infer_lstsq(a: TensorSpec, b: TensorSpec, left: TensorSpec, right: TensorSpec) -> TensorSpec:
-    *batch, m, n = typed(matrices(a), matrices(b), left, right).dims
+    *batch, m, n = typed(check_matrices(a), check_matrices(b), left, right).dims
     shapes = (*batch, n, min(m, n)), (*batch, min(m, n), m)
     demand((left.dims, right.dims) == shapes, f"{left} and {right} are not the factors of {a}")
     demand(b.dims[-2] == m, f"{a} cannot have the right side {b}")
@@ -86,8 +81,8 @@ def lstsq(a: Data, b: Data, *, rtol: Data | None = None) -> LstsqResult:
     """
     a, b = promote("lstsq", a, b, inexact=True)
     matrix, dtype = as_matrices("lstsq", a)
-    tolerance = doubled(_tolerance("lstsq", matrix, rtol))
-    matrix, columns = doubled(matrix), doubled(as_right_sides("lstsq", matrix, b))
+    tolerance = to_double(_tolerance("lstsq", matrix, rtol))
+    matrix, columns = to_double(matrix), to_double(as_right_sides("lstsq", matrix, b))
     m, n = matrix.shape[-2:]
     if rtol is None and m >= n > 1:
         inverse = _scaled_inverse(matrix, tolerance)
@@ -130,7 +125,7 @@ def pinv(x: Data, /, *, rtol: Data | None = None) -> Tensor:
     # A square matrix is often a projection, whose small columns scaling would fill with noise.
     if not m > n > 1:
         return cast(pinv_op(a, tolerance), dtype)
-    inverse = _scaled_inverse(doubled(a), doubled(tolerance))
+    inverse = _scaled_inverse(to_double(a), to_double(tolerance))
     # Inverting the transpose needs only the smaller of the two identity matrices.
     identity = eye(n, dtype=inverse.matrix.dtype)
     transposed = lstsq_op(inverse.matrix.mT, identity, inverse.right.mT, inverse.left.mT)
