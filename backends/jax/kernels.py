@@ -14,6 +14,7 @@ from jax import lax
 from jax.scipy import special
 
 from unified_api.backends.jax.options import is_defensive, opaque
+from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry, shared
 from unified_api.core import Array, Ints, dtypes
@@ -100,8 +101,9 @@ def _scatter(method: str, x: Array, updates: Array, *indices: Array) -> Array:
     """Combine each update with the element at its index, by the named method of `x.at[...]`."""
     if not x.size:
         return x
-    # A half-precision total would stop growing if one element had many updates.
-    total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
+    total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # as in NumPy's kernel
+    if method == "add":
+        total_dtype = scatter_add_dtype(x.dtype, updates.shape, x.ndim - len(indices))
     combine = getattr(x.astype(total_dtype).at[indices], method)
     return combine(updates.astype(total_dtype)).astype(x.dtype)
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry
 from unified_api.core import Array, Ints, Kernel, TensorSpec, dtypes
@@ -88,15 +89,20 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     return run
 
 
-def _plan_scatter(combine: np.ufunc, whole: TensorSpec, *_: TensorSpec) -> Kernel:
+def _plan_scatter(
+    combine: np.ufunc, whole: TensorSpec, updates: TensorSpec, *indices: TensorSpec
+) -> Kernel:
     """Plan a scatter that combines each update with the element at its index."""
-    # A half-precision total would stop growing if one element had many updates.
+    # A half-precision total would lose its digits if one element had many updates.
     total_dtype = dtypes.float32 if whole.dtype in dtypes.HALF else whole.dtype
+    if combine is np.add:
+        total_dtype = scatter_add_dtype(whole.dtype, updates.dims, whole.rank - len(indices))
+    narrows = total_dtype != whole.dtype
 
     def run(x: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(x, total_dtype, copy=copy)
         combine.at(result, indices, updates.astype(total_dtype, copy=False))
-        return result
+        return result.astype(whole.dtype) if narrows else result
 
     return run
 

@@ -10,7 +10,9 @@ from operator import methodcaller
 import torch
 from torch import Tensor
 
+from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.backends.shared.kernels import as_key
+from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of
 from unified_api.backends.torch.registry import kernel, planner
 from unified_api.core import Ints, Kernel, TensorSpec
 from unified_api.ops.indexing.subscripts import Window
@@ -112,14 +114,22 @@ def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None 
     updates = updates.reshape(-1, *row_shape)
     x = _contiguous_target(x, copy)
     rows = x.view(-1, *row_shape)
-    if x.dtype in (torch.float16, torch.bfloat16):
-        # A half-precision total would stop growing if one element had many updates.
-        rows.copy_(rows.float().index_add_(0, flat_index, updates.float()))
-    elif x.is_complex():  # PyTorch would multiply by `1 + 0j`, which turns an infinity into NaN
-        torch.view_as_real(rows).index_add_(0, flat_index, torch.view_as_real(updates))
+    dtype = TORCH_DTYPES[scatter_add_dtype(dtype_of(x), updates.shape, len(row_shape))]
+    if dtype != x.dtype and x.is_mps:  # Apple's GPUs have no double precision
+        dtype = torch.promote_types(x.dtype, torch.float32)
+    if dtype == x.dtype:
+        _add_rows(rows, flat_index, updates)
     else:
-        rows.index_add_(0, flat_index, updates)
+        totals = rows.to(dtype)
+        _add_rows(totals, flat_index, updates.to(dtype))
+        rows.copy_(totals)
     return x
+
+
+def _add_rows(rows: Tensor, index: Tensor, updates: Tensor) -> None:
+    if rows.is_complex():  # PyTorch would multiply by `1 + 0j`, which turns an infinity into NaN
+        rows, updates = torch.view_as_real(rows), torch.view_as_real(updates)
+    rows.index_add_(0, index, updates)
 
 
 @planner

@@ -7,13 +7,14 @@ the original afterwards, the copy is later removed, and the update runs in place
 import functools
 from collections.abc import Sequence
 
-from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray, literal, pointwise
+from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray, cast, literal, pointwise
 from unified_api.backends.native.schedule.scheduler import (
     CallSite,
     Scheduler,
     any_dtype_rules,
     arithmetic_rules,
 )
+from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.core import Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
 
@@ -108,9 +109,17 @@ def _scatter(
     return result
 
 
+def _scatter_add(
+    s: Scheduler, site: CallSite, x: LazyArray, updates: LazyArray, *indices: LazyArray
+) -> LazyArray:
+    """Add `updates` into `x[indices]`, in a wider dtype if there are very many indices."""
+    dtype = scatter_add_dtype(x.dtype, updates.shape, len(x.shape) - len(indices))
+    return cast(_scatter("add", s, site, cast(x, dtype), cast(updates, dtype), *indices), x.dtype)
+
+
 any_dtype_rules["scatter_set"] = functools.partial(_scatter, "")
 arithmetic_rules.update(
-    scatter_add=functools.partial(_scatter, "add"),
+    scatter_add=_scatter_add,
     scatter_multiply=functools.partial(_scatter, "multiply"),
     scatter_max=functools.partial(_scatter, "maximum"),
     scatter_min=functools.partial(_scatter, "minimum"),

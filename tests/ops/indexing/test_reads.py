@@ -131,6 +131,17 @@ def test_many_repeats_do_not_stall_in_half_precision(dtype, ua_mode):
     assert ua_mode.run(gradient, np.ones(1, dtype), np.zeros(4096, int)).item() == 4096
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_a_long_sum_at_one_index_keeps_its_digits(dtype, ua_mode):
+    def f(x, index, values):
+        _, pull_back = ua.vjp(lambda x: x[index], x)
+        return x.at[index].add(values), pull_back(values)[0]
+
+    count = 200_000  # added one by one in float32, they are 0.2% short
+    found = ua_mode.run(f, np.zeros(2, dtype), np.ones(count, int), np.full(count, 0.1, dtype))
+    assert_close(found, (np.array([0, count / 10], dtype),) * 2, check_dtype=True)
+
+
 def test_the_last_of_many_writes_wins(ua_mode):
     index = np.asfortranarray(np.random.default_rng(0).integers(0, 5, (60, 70)))[::-1]
     values = np.arange(index.size).reshape(index.shape)
