@@ -14,7 +14,7 @@ from unified_api.ops.indexing.reads import (
     scatter_set_op,
 )
 from unified_api.ops.manipulation import concat, reshape
-from unified_api.ops.scatter_segments import running, same_place, sorted_by_place
+from unified_api.ops.scatter_segments import in_same_segment, segment_scan, sort_into_segments
 from unified_api.ops.tensor.conversion import cast
 
 
@@ -36,8 +36,8 @@ def _extremum(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> 
 
 def _before(values: Tensor, places: Tensor) -> Tensor:
     """For each value, the product of those before it in its segment."""
-    products = running(multiply, values[:-1], places[:-1])
-    same = same_place(places[:-1], places[1:], values)
+    products = segment_scan(multiply, values[:-1], places[:-1])
+    same = in_same_segment(places[:-1], places[1:], values)
     return concat([ones_like(values[:1]), where(same, products, 1)])
 
 
@@ -45,7 +45,7 @@ def _factors(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor)
     # The product of the others is what comes before times what comes after; dividing fails at 0.
     if not updates.size:
         return zeros_like(updates)
-    values, places, order = sorted_by_place(x, updates, indices)
+    values, places, order = sort_into_segments(x, updates, indices)
     others = _before(values, places) * _before(values[::-1], places[::-1])[::-1]
     others = reshape(scatter_set_op(zeros_like(others), others, order), updates.shape)
     return gather_op(g, *indices) * (gather_op(x, *indices) * others)

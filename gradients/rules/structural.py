@@ -17,7 +17,7 @@ from unified_api.gradients.table import define, define_joint
 from unified_api.gradients.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
-from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, rfft_op
+from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, rfft_op
 from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
@@ -114,7 +114,7 @@ def _irfft(g: Tensor, y: Tensor, x: Tensor, n: int, axis: int, norm: str) -> Ten
     # A term stands for its mirror image too, unless it is its own.
     counts = np.where(2 * np.arange(x.shape[axis]) % n, 2, 1).astype(x.dtype)
     weights = current().constant(counts.reshape(-1, *[1] * (x.ndim - axis - 1)))
-    return weights * conj(rfft_op(g, n=n, axis=axis, norm=OPPOSITE[norm]))
+    return weights * conj(rfft_op(g, n=n, axis=axis, norm=OPPOSITE_NORM[norm]))
 
 
 # The matrix of a full transform is its own transpose.

@@ -8,7 +8,7 @@ from unified_api.ops.elementwise import not_equal, subtract
 from unified_api.ops.inference import typed, with_axes
 from unified_api.ops.manipulation import broadcast_to, concat
 from unified_api.ops.partial.deferred import deferrable
-from unified_api.ops.reductions import accumulator, widened
+from unified_api.ops.reductions import in_accumulation_dtype, widened
 from unified_api.ops.shapes import as_axis, as_int
 from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
@@ -64,17 +64,19 @@ def diff(
         tensor = concat([p if p.spec.rank else _layer(p, tensor, axis) for p in parts], axis)
     difference = not_equal if tensor.dtype is dtypes.bool else subtract
     for _ in range(min(n, tensor.spec.dims[axis])):
-        tensor = difference(along(tensor, axis, slice(1, None)), along(tensor, axis, slice(-1)))
+        tensor = difference(
+            slice_along(tensor, axis, slice(1, None)), slice_along(tensor, axis, slice(-1))
+        )
     return tensor
 
 
-def along(x: Tensor, axis: int, part: slice) -> Tensor:
+def slice_along(x: Tensor, axis: int, part: slice) -> Tensor:
     """`x` sliced on one axis."""
     return x[(*[slice(None)] * axis, part)]
 
 
 def _running(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
-    tensor = accumulator(to_tensor(x), dtype)
+    tensor = in_accumulation_dtype(to_tensor(x), dtype)
     if tensor.spec.rank != 1 and axis is None:
         raise ShapeError(f"{op.name}: only a vector can do without an axis, got {tensor.shape}")
     axis = as_axis(op.name, 0 if axis is None else axis, tensor.ndim)

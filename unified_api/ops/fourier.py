@@ -20,7 +20,7 @@ from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 # For each `norm`, the one under which the transform in the other direction has the same scale.
-OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _complex(dtype: dtypes.DType) -> dtypes.DType:
@@ -80,13 +80,13 @@ def irfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backw
 @deferrable
 def hfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real `fft` of a Hermitian signal, given its first half. `n` is as in `irfft`."""
-    return _along("hfft", irfft_op, conj(x), n, axis, OPPOSITE[_as_norm("hfft", norm)])
+    return _along("hfft", irfft_op, conj(x), n, axis, OPPOSITE_NORM[_as_norm("hfft", norm)])
 
 
 @deferrable
 def ihfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `hfft`."""
-    return conj(_along("ihfft", rfft_op, x, n, axis, OPPOSITE[_as_norm("ihfft", norm)]))
+    return conj(_along("ihfft", rfft_op, x, n, axis, OPPOSITE_NORM[_as_norm("ihfft", norm)]))
 
 
 @deferrable
@@ -208,6 +208,6 @@ def _as_points(name: str, n: Any) -> int:
 
 
 def _as_norm(name: str, norm: str | None) -> str:
-    if norm not in (None, *OPPOSITE):
+    if norm not in (None, *OPPOSITE_NORM):
         raise ArgumentError(f'{name}: norm must be "backward", "ortho" or "forward", got {norm!r}')
     return norm or "backward"

@@ -35,7 +35,7 @@ def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     return op(x, axes=axes if len(axes) < 2 else tuple(sorted(axes)), keepdims=bool(keepdims))
 
 
-def accumulator(x: Tensor, dtype: Any) -> Tensor:
+def in_accumulation_dtype(x: Tensor, dtype: Any) -> Tensor:
     """`x` in the dtype that it is summed or multiplied in: narrow integers widen to 64 bits."""
     if dtype is not None:
         return astype(x, dtype, copy=False)
@@ -64,7 +64,7 @@ def sum(
     x: Data, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Tensor:
     """The sum over the given axes; by default, over all."""
-    return reduce(sum_op, accumulator(to_tensor(x), dtype), axis, keepdims)
+    return reduce(sum_op, in_accumulation_dtype(to_tensor(x), dtype), axis, keepdims)
 
 
 @deferrable
@@ -76,7 +76,7 @@ def prod(
     >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))
     Tensor([6., 0., 0.], dtype=float64)
     """
-    tensor = accumulator(to_tensor(x), dtype)
+    tensor = in_accumulation_dtype(to_tensor(x), dtype)
     return cast(reduce(prod_op, widened(tensor), axis, keepdims), tensor.dtype)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.errors import ArgumentError
-from unified_api.ops.elementwise import elementwise_op
+from unified_api.ops.elementwise_factory import elementwise_op
 from unified_api.ops.inference import demand, typed
 from unified_api.ops.nn.activations import normal_cdf_op, real_floats
 from unified_api.ops.reductions import widened
@@ -13,7 +13,7 @@ from unified_api.ops.tensor.conversion import cast
 
 # Most of these ops take float64 alone. One series then serves every dtype, and the digits that a
 # rule loses to cancellation are ones that float32 never had.
-DOUBLE = frozenset({dtypes.float64})
+FLOAT64_ONLY = frozenset({dtypes.float64})
 _HIGHEST_DERIVATIVE = 100  # the coefficients grow as factorials, and would soon overflow
 
 
@@ -22,34 +22,34 @@ def _derivatives(name: str, lowest: int) -> Op:
 
     def infer(x: TensorSpec, n: int) -> TensorSpec:
         demand(lowest <= n <= _HIGHEST_DERIVATIVE, f"it has no derivative of order {n}")
-        return typed(x, among=DOUBLE)
+        return typed(x, among=FLOAT64_ONLY)
 
     return Op(name, infer, attrs={"n": int}, elementwise=True)
 
 
-gammaln_op = elementwise_op("gammaln", DOUBLE)
-digamma_op = elementwise_op("digamma", DOUBLE)
+gammaln_op = elementwise_op("gammaln", FLOAT64_ONLY)
+digamma_op = elementwise_op("digamma", FLOAT64_ONLY)
 polygamma_op = _derivatives("polygamma", 1)
-betaln_op = elementwise_op("betaln", DOUBLE, inputs=2)
-erfc_op = elementwise_op("erfc", DOUBLE)
-erfinv_op = elementwise_op("erfinv", DOUBLE)
-log_ndtr_op = elementwise_op("log_ndtr", DOUBLE)
-ndtri_op = elementwise_op("ndtri", DOUBLE)
-i0e_op = elementwise_op("i0e", DOUBLE)
-i1e_op = elementwise_op("i1e", DOUBLE)
+betaln_op = elementwise_op("betaln", FLOAT64_ONLY, inputs=2)
+erfc_op = elementwise_op("erfc", FLOAT64_ONLY)
+erfinv_op = elementwise_op("erfinv", FLOAT64_ONLY)
+log_ndtr_op = elementwise_op("log_ndtr", FLOAT64_ONLY)
+ndtri_op = elementwise_op("ndtri", FLOAT64_ONLY)
+i0e_op = elementwise_op("i0e", FLOAT64_ONLY)
+i1e_op = elementwise_op("i1e", FLOAT64_ONLY)
 sinc_op = _derivatives("sinc", 0)
 logit_op = elementwise_op("logit", dtypes.FLOATING)
 xlogy_op = elementwise_op("xlogy", dtypes.FLOATING, inputs=2)
 
 # Slopes whose textbook formulas cancel in a tail, or are 0 / 0 at a point.
-betaln_slope_op = elementwise_op("betaln_slope", DOUBLE, inputs=2)  # in the first input
-log_ndtr_slope_op = elementwise_op("log_ndtr_slope", DOUBLE)
+betaln_slope_op = elementwise_op("betaln_slope", FLOAT64_ONLY, inputs=2)  # in the first input
+log_ndtr_slope_op = elementwise_op("log_ndtr_slope", FLOAT64_ONLY)
 i0e_derivative_op = _derivatives("i0e_derivative", 0)
 i1e_derivative_op = _derivatives("i1e_derivative", 0)
 xdivy_op = elementwise_op("xdivy", dtypes.FLOATING, inputs=2)  # `x / y`, and 0 where `x` is 0
 
 # The inverse of `log_ndtr`, for results that are not positive.
-log_ndtr_inverse_op = elementwise_op("log_ndtr_inverse", DOUBLE)
+log_ndtr_inverse_op = elementwise_op("log_ndtr_inverse", FLOAT64_ONLY)
 # `cos(2 * pi * x)` for `x` from 0 to 1. A kernel for so short a range can be a quick one.
 cos_of_turns_op = elementwise_op("cos_of_turns", dtypes.FLOATING)
 

@@ -8,14 +8,14 @@ import numpy as np
 from unified_api.core import DType, Ints, Tensor, dtypes
 from unified_api.core.context import define
 from unified_api.ops.creation import arange, zeros
-from unified_api.ops.cumulative import along
+from unified_api.ops.cumulative import slice_along
 from unified_api.ops.elementwise import conj, maximum, minimum, multiply, real
-from unified_api.ops.fourier import OPPOSITE, fft_op, ifft_op, resized
+from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, resized
 from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import concat, reshape, stack
 from unified_api.ops.random.philox import random_columns
-from unified_api.ops.scatter_segments import Combine, running, sorted_by_place
+from unified_api.ops.scatter_segments import Combine, segment_scan, sort_into_segments
 from unified_api.ops.tensor.conversion import cast, to_tensor
 
 
@@ -35,13 +35,13 @@ def _scatter(combine: Combine, x: Tensor, updates: Tensor, *indices: Tensor) -> 
     if not updates.size:
         return x
     flat = reshape(x, (-1, *x.shape[len(indices) :]))
-    values, places, _ = sorted_by_place(x, updates, indices)
-    totals = combine(gather_op(flat, places), running(combine, values, places))
+    values, places, _ = sort_into_segments(x, updates, indices)
+    totals = combine(gather_op(flat, places), segment_scan(combine, values, places))
     return reshape(scatter_set_op(flat, totals, places), x.shape)
 
 
 def _ifft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    return conj(fft_op(conj(x), n=n, axis=axis, norm=OPPOSITE[norm]))
+    return conj(fft_op(conj(x), n=n, axis=axis, norm=OPPOSITE_NORM[norm]))
 
 
 def _rfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
@@ -50,7 +50,7 @@ def _rfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
 
 
 def _irfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    mirror = conj(along(x, axis, slice((n - 1) // 2, 0, -1)))
+    mirror = conj(slice_along(x, axis, slice((n - 1) // 2, 0, -1)))
     return real(ifft_op(concat([x, mirror], axis), n=n, axis=axis, norm=norm))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from unified_api.core import Axes, Data, Ints, Op, Tensor, dtypes
 from unified_api.errors import ArgumentError, DTypeError
-from unified_api.ops.elementwise import elementwise_op, unary
+from unified_api.ops.elementwise_factory import elementwise_op, unary
 from unified_api.ops.inference import typed, with_axes
 from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import widened

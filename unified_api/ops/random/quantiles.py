@@ -7,17 +7,18 @@ implicit gradient is its true derivative, which the gradient checker can confirm
 import math
 
 from unified_api.core import Tensor
-from unified_api.ops.elementwise import clip, elementwise_op, erf, exp, isinf, log, where
+from unified_api.ops.elementwise import clip, erf, exp, isinf, log, where
+from unified_api.ops.elementwise_factory import elementwise_op
 from unified_api.ops.markers import stop_gradient
-from unified_api.ops.special import DOUBLE, erfinv_op, log_ndtr_inverse_op, log_ndtr_op
+from unified_api.ops.special import FLOAT64_ONLY, erfinv_op, log_ndtr_inverse_op, log_ndtr_op
 
 _ROOT_TWO = math.sqrt(2)
 
 # Of `a` and `u`: `log(x / a)`, where `x` is that quantile of the gamma distribution of shape `a`.
 # `x` itself would underflow for a tiny shape, and round to `a` for a huge one.
-gamma_quantile_op = elementwise_op("gamma_quantile", DOUBLE, inputs=2)
+gamma_quantile_op = elementwise_op("gamma_quantile", FLOAT64_ONLY, inputs=2)
 # Of `a` and that result: its derivative in `a`.
-gamma_quantile_slope_op = elementwise_op("gamma_quantile_slope", DOUBLE, inputs=2)
+gamma_quantile_slope_op = elementwise_op("gamma_quantile_slope", FLOAT64_ONLY, inputs=2)
 
 
 def truncated_normal_quantile(
