@@ -236,7 +236,7 @@ def nest(document):
     [
         (lambda d: node(d, "matmul").__setitem__(0, "system"), "unknown op 'system'"),
         (lambda d: node(d, "multiply")[1].append(0), "inputs=2"),
-        (lambda d: node(d, "multiply")[2].update(where=False), r"attrs=\(\)"),
+        (lambda d: node(d, "multiply")[2].update(where=False), "declares no attributes"),
         (lambda d: node(d, "matmul")[2].update(flip_a=1), "'flip_a' cannot be 1"),
         (lambda d: node(d, "matmul")[1].__setitem__(0, 999), "value 999, which is not defined"),
         (lambda d: node(d, "slice")[2].update(window=["tuple", 5]), "do not fit"),
