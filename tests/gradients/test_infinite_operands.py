@@ -77,7 +77,6 @@ SATURATED_LATER = {
 ONE = np.ones((1, 1, 1, 1))
 
 
-@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced", "torch-traced")
 @pytest.mark.parametrize("name", SATURATED_LATER)
 def test_an_infinite_constant_that_is_saturated_later(ua_mode, name):
     f = lambda s: SATURATED_LATER[name](s, ua.asarray(np.inf))
@@ -90,7 +89,6 @@ def test_an_argument_says_where_the_infinities_are(ua_mode):
     assert ua_mode.run(ua.grad(f), np.float64(2), np.array([True, False])) == 1
 
 
-@pytest.mark.slow_in("jax-traced", "jax-eager", "native-traced", "torch-traced")
 @pytest.mark.parametrize("rows", [3, 10_000])  # of which a tape drops the values that it can
 def test_one_row_of_a_matrix_is_infinite(ua_mode, rows):
     matrix, w = np.random.default_rng(0).normal(size=(rows, 8)), np.full(8, 0.1)

@@ -334,7 +334,6 @@ def check_turns_beside_pytorch(make_step):
         assert_close(values(ours), [x.detach().numpy() for x in theirs])
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced", "jax-eager")
 @pytest.mark.parametrize("mean", [mean_by_vmap, mean_by_carry, mean_of_stacked, mean_by_other_ops])
 @pytest.mark.parametrize("compiled", ["whole", "gradient"])
 def test_a_head_stays_on_its_idle_steps_however_gradients_are_averaged(mean, compiled, ua_mode):
@@ -347,7 +346,6 @@ def test_a_head_stays_on_its_idle_steps_however_gradients_are_averaged(mean, com
     check_turns_beside_pytorch(make_step)
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced", "jax-eager")
 @pytest.mark.parametrize("mean", [mean_by_vmap, mean_by_carry, mean_of_stacked])
 def test_the_mark_reaches_an_update_that_is_compiled_apart(mean, ua_mode):
     def make_step(p, optimizer):
@@ -357,7 +355,6 @@ def test_the_mark_reaches_an_update_that_is_compiled_apart(mean, ua_mode):
     check_turns_beside_pytorch(make_step)
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 def test_a_head_stays_on_its_idle_steps_if_gradients_pass_through_numpy(ua_mode):
     def make_step(p, optimizer):
         return lambda task: optimizer.step([np.array(g) for g in gradient(p, task, X.mean(0))])
@@ -498,7 +495,6 @@ LOOSE = {
 }
 
 
-@pytest.mark.slow_in("jax-traced", "native-traced")
 @pytest.mark.parametrize("pick", LOOSE.values(), ids=LOOSE)
 @pytest.mark.parametrize("picks_again", [False, True])
 def test_a_replaced_layer_is_found_though_no_call_is_given_the_model(pick, picks_again, ua_mode):

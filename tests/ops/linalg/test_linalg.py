@@ -68,7 +68,6 @@ def are_invertible(a):
 
 
 @pytest.mark.parametrize("size", [3, 8, 30])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_no_rank_deficient_matrix_passes_as_regular(ua_mode, size):
     rng, count = np.random.default_rng(size), 6000 // size
     left, right = rng.integers(-5, 6, (2, count, size, size - 1))
@@ -82,7 +81,6 @@ def test_no_rank_deficient_matrix_passes_as_regular(ua_mode, size):
 
 
 @pytest.mark.parametrize("size", [20, 100])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_a_recurrence_that_grows_is_not_singular(ua_mode, size):
     a = np.eye(size) - 16 * np.eye(size, k=1)
     found = ua_mode.run(linalg.solve, a, np.eye(size)[-1])
@@ -132,7 +130,6 @@ def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
 
 
 @pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (8, 1), (30, 1)])
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_rows_and_columns_may_both_be_badly_scaled(ua_mode, size, unit):
     a, _ = badly_scaled(size)
     a, b = a * unit, normal(20, size, 2)
@@ -372,7 +369,6 @@ def exact_fit(a, b):
     [np.vander(YEARS, 4), np.vander(SECONDS, 2), np.vander(SECONDS * 1e9, 2)],
     ids=["cubic in years", "seconds", "nanoseconds"],
 )
-@pytest.mark.slow_in("jax-eager", "jax-traced", "native-traced")
 def test_a_fit_to_raw_dates_keeps_every_term(ua_mode, a):
     b = np.sin(np.arange(30.0) / 5)
     fit, inverse = ua_mode.run(lambda a: (linalg.lstsq(a, b), linalg.pinv(a)), a)
