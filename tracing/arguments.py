@@ -6,11 +6,13 @@ not be lost. Changes to a module's attributes are made in the caller's module to
 
 import collections
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
 from unified_api.core import Tensor
+from unified_api.core.references import reachable
 from unified_api.core.trees import (
     Structure,
     flatten,
@@ -157,6 +159,11 @@ def _hand_back(made: _Copy) -> bool:
     def restored(found: Sequence[Any]) -> list[Any]:
         return [originals.get(id(x), x) for x in found]
 
+    def holds_new_leaf(x: Any) -> bool:
+        """Return whether `x` is a helper object that was made again around the copy's tensors."""
+        held = itertools.islice(reachable(x, is_module), 1, None)
+        return any(originals.get(id(y), y) is not y for y in held)
+
     def visit(original: Any, copy: Any) -> None:
         pairs = zip(flatten_above(original, is_module)[0], flatten_above(copy, is_module)[0])
         for module, twin in pairs:
@@ -173,7 +180,8 @@ def _hand_back(made: _Copy) -> bool:
         for name, value in vars(twin).items():
             parts, structure = flatten_above(value, is_module)
             before = getattr(module, name, _MISSING)
-            if any(map(callable, parts)):  # a layer, or what may be bound to the copy
+            # A layer, or what may be bound to the copy, is never handed back.
+            if any(callable(x) or holds_new_leaf(x) for x in parts):
                 visit(before, value)
             elif not _is_still(before, structure, parts := restored(parts)):
                 vars(module)[name] = _grown(before, structure.unflatten(parts))

@@ -185,6 +185,17 @@ def test_a_helper_around_a_tensor_goes_with_each_copy(helper, kind):
     assert step.trace_count == 1
 
 
+def test_a_module_with_such_a_helper_may_count_its_calls():
+    def count_and_apply(net):
+        net.calls += 1
+        return net(X)
+
+    net = Wrapping(ua.asarray(3.0), Owned)
+    net.calls, helper = 0, net.helper
+    assert_close(ua.grad(count_and_apply)(net).w, 5)
+    assert net.calls == 1 and net.helper is helper
+
+
 def test_a_helper_around_a_variable_is_shared_or_refused():
     net = Wrapping(ua.Variable(3.0), Owned)
     assert_close(ua.grad(lambda net: net(X))(net).w, 5)
