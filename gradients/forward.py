@@ -44,7 +44,7 @@ from unified_api.ops.elementwise import isfinite, isinf, not_equal, where
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
-from unified_api.ops.partial.deferred import waits
+from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.ops.shapes import shape
 
 # Why a tangent cannot be given. It is reported only if the tangent reaches a result.
@@ -101,7 +101,7 @@ class Forward(Differentiator):
         if op is call_op and self.tracing:
             return None
         given = list(map(self.tangent, inputs))
-        if op in TOGETHER and not waits(op, inputs, attrs):
+        if op in TOGETHER and not has_unknown_sizes(op, inputs, attrs):
             outputs, tangents = TOGETHER[op](given, inputs, **attrs)
         else:
             outputs = op.apply(*inputs, **attrs)
@@ -133,7 +133,7 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     """The tangents of the outputs of an op that has run."""
     if not any(y.spec.inexact for y in ys):
         return [NOTHING] * len(ys)
-    postponed = current().tracing and waits(op, xs, attrs)
+    postponed = current().tracing and has_unknown_sizes(op, xs, attrs)
     if op in TOGETHER and not postponed:
         return TOGETHER[op](given, xs, **without_effects(attrs))[1]
     faults = [CUT] if op is reassign and given[0].value is not None else []

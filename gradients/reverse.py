@@ -32,7 +32,7 @@ from unified_api.gradients.segments import Entry, segment_op, without_values
 from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
 from unified_api.gradients.traits import TRAITS
 from unified_api.ops.markers import stop_gradient_op
-from unified_api.ops.partial.deferred import waits
+from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.tracing.builder import subprogram
 
 Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far
@@ -65,7 +65,7 @@ class Recorder(Differentiator):
         if op is call_op:
             return None
         count = None
-        if op in KEEPING and not waits(op, inputs, attrs):
+        if op in KEEPING and not has_unknown_sizes(op, inputs, attrs):
             count = len(op.output_specs([x.spec for x in inputs], attrs))
             attrs = KEEPING[op](**attrs)
         outputs = op.apply(*inputs, **attrs)

@@ -12,7 +12,7 @@ from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
 from unified_api.core import Array, Ints
-from unified_api.ops.nn.convolution import Slide, Slides, positions, slid_shape
+from unified_api.ops.nn.convolution import Slide, Slides, output_length, output_shape
 
 
 def _convolve(lhs: Array, rhs: Array, layouts: str, shape: Ints, **geometry: Any) -> Array:
@@ -36,7 +36,7 @@ def _padded(x: Array, slides: Slides) -> Array:
 def _unreached_pixels(length: int, slide: Slide) -> int:
     """Return how many pixels at the end of a padded axis no window reaches."""
     size, stride, dilation, before, after = slide
-    reached = (positions(length, slide) - 1) * stride + (size - 1) * dilation + 1
+    reached = (output_length(length, slide) - 1) * stride + (size - 1) * dilation + 1
     return before + length + after - reached
 
 
@@ -47,7 +47,7 @@ def conv2d(x: Array, filters: Array, slides: Slides) -> Array:
         _padded(x, slides),
         filters,
         layouts="NHWC HWIO NHWC",
-        shape=(*slid_shape(x.shape, slides)[:-1], filters.shape[-1]),
+        shape=(*output_shape(x.shape, slides)[:-1], filters.shape[-1]),
         window_strides=strides,
         padding="VALID",
         rhs_dilation=dilations,

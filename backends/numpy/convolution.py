@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Ints, Kernel, TensorSpec
-from unified_api.ops.nn.convolution import Slides, slid_shape
+from unified_api.ops.nn.convolution import Slides, output_shape
 
 _CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
 
@@ -40,7 +40,7 @@ def _patch_view(padded: Array, shape: Ints, slides: Slides, writeable: bool = Fa
     cell_strides = (row_bytes * row_dilation, column_bytes * column_dilation)
     window_strides = (row_bytes * row_stride, column_bytes * column_stride)
     strides = (*cell_strides, image_bytes, *window_strides, channel_bytes)
-    sizes = (rows, columns, *slid_shape(shape, slides))
+    sizes = (rows, columns, *output_shape(shape, slides))
     return as_strided(padded, sizes, strides, writeable=writeable)
 
 
@@ -83,14 +83,14 @@ def _as_matrix(x: Array) -> Array:
 def _chunks(shape: Ints, slides: Slides, itemsize: int) -> Iterator[slice]:
     """Split a batch of images of this shape into slices whose patches fit in the cache."""
     (rows, *_), (columns, *_) = slides
-    bytes_per_image = math.prod(slid_shape(shape, slides)[1:]) * rows * columns * itemsize
+    bytes_per_image = math.prod(output_shape(shape, slides)[1:]) * rows * columns * itemsize
     step = max(_CHUNK_BYTES // max(bytes_per_image, 1), 1)
     return (slice(start, start + step) for start in range(0, shape[0], step))
 
 
 @planner
 def conv2d(x_spec: TensorSpec, filters_spec: TensorSpec, slides: Slides) -> Kernel:
-    shape = (*slid_shape(x_spec.dims, slides)[:-1], filters_spec.dims[-1])
+    shape = (*output_shape(x_spec.dims, slides)[:-1], filters_spec.dims[-1])
 
     def run(x: Array, filters: Array) -> Array:
         y = np.empty(shape, x.dtype)

@@ -18,7 +18,7 @@ import numpy as np
 
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Kernel, TensorSpec, dtypes
-from unified_api.ops.nn.convolution import Slide, Slides, positions, slid_shape
+from unified_api.ops.nn.convolution import Slide, Slides, output_length, output_shape
 
 _PLANE_BYTES = 1 << 17  # for each plane of one chunk of images, so that all stay in the cache
 _MAX_CELLS = 255  # the gradient counts the tied cells of a window in one byte
@@ -41,7 +41,7 @@ class _PlaneAxis:
 
     def __init__(self, length: int, slide: Slide) -> None:
         size, stride, _, padding_before, _ = slide
-        self.result_length = positions(length, slide)
+        self.result_length = output_length(length, slide)
         self.plane_length = self.result_length + (size - 1) // stride
         self.slices: list[tuple[slice, slice]] = []
         for remainder in range(min(size, stride)):
@@ -120,7 +120,7 @@ def _plan_layout(x: TensorSpec, slides: Slides) -> _PlaneLayout | None:
     """Return the layout of the planes, or `None` if the op should run as its definition."""
     if not x.large or x.dtype not in (dtypes.float32, dtypes.float64):
         return None
-    if 0 in slid_shape(x.dims, slides) or any(dilation > 1 for _, _, dilation, *_ in slides):
+    if 0 in output_shape(x.dims, slides) or any(dilation > 1 for _, _, dilation, *_ in slides):
         return None
     layout = _PlaneLayout(x, slides)
     return layout if layout.is_worthwhile else None
@@ -143,7 +143,7 @@ def max_pool(x_spec: TensorSpec, slides: Slides) -> Kernel | None:
         return None
 
     def run(x: Array) -> Array:
-        y = np.empty(slid_shape(x.shape, slides), x.dtype)
+        y = np.empty(output_shape(x.shape, slides), x.dtype)
         planes, cell_runs = layout.new_image_planes(-math.inf)
         results, maxima = layout.new_result_plane(0)
         for chunk in layout.chunks():

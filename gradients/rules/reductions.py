@@ -13,7 +13,7 @@ from unified_api.ops.arranging import flip, roll
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
 from unified_api.ops.elementwise import abs, equal, floor, isfinite, log2, maximum, not_equal, where
-from unified_api.ops.indexing.reads import along, gather_op, scatter_add_op
+from unified_api.ops.indexing.reads import gather_op, indices_along_axis, scatter_add_op
 from unified_api.ops.manipulation import broadcast_op, concat, moveaxis, reshape
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import max_op, sum_op, widened
@@ -103,13 +103,16 @@ define(
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
     """Ties share evenly, so that `sort(x)[-1]` has the gradient of `max(x)`."""
-    runs = along(x.shape, axis, cumulative_sum(not_equal(y, roll(y, 1, axis)), axis=axis) - 1)
+    run_numbers = cumulative_sum(not_equal(y, roll(y, 1, axis)), axis=axis) - 1
+    runs = indices_along_axis(x.shape, axis, run_numbers)
 
     def run_totals(values: Tensor) -> Tensor:
         return gather_op(scatter_add_op(zeros_like(x), values, *runs), *runs)
 
     shared = run_totals(g) / run_totals(ones_like(x))
-    return scatter_add_op(zeros_like(x), shared, *along(x.shape, axis, argsort_op(x, axis=axis)))
+    return scatter_add_op(
+        zeros_like(x), shared, *indices_along_axis(x.shape, axis, argsort_op(x, axis=axis))
+    )
 
 
 define("sort", _sort, traits=replace(MOVES, cheap=False))

@@ -33,7 +33,7 @@ from unified_api.ops.elementwise import where
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to, reshape, stack
 from unified_api.ops.markers import identity, reassign, stop_gradient_op
-from unified_api.ops.partial.deferred import waits
+from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.ops.random.generator import NEXT_DRAW, Stream
 from unified_api.ops.random.philox import random_columns
 from unified_api.ops.shapes import shape, shape_op
@@ -120,7 +120,7 @@ class Batcher(Transform):
         return reshape(self.bare(x), (self.size, *[1] * (rank - x.ndim), *x.shape))
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
-        if type(self.size) is not int or (self.tracing and waits(op, inputs, attrs)):
+        if type(self.size) is not int or (self.tracing and has_unknown_sizes(op, inputs, attrs)):
             if op is shape_op:
                 return [shape(self.bare(inputs[0]))[1 : MAX_RANK + 1]]
             return None if op is call_op else self._postponed(op, inputs, attrs)

@@ -25,7 +25,7 @@ from unified_api.ops.nn.attention import (
     aligned_ends,
     attention_weights,
     causal_mask,
-    visible,
+    visible_keys,
     where_spoiled_op,
 )
 from unified_api.ops.random.generator import Generator, dropout
@@ -241,7 +241,7 @@ class MultiheadAttention(Module):
             allowed.append(causal_mask("MultiheadAttention", "is_causal", causal_ends, *lengths))
         added = [x for x in masks if x.dtype is not dtypes.bool]
         bias = cast(functools.reduce(add, added), q.dtype) if added else None
-        return visible(allowed, bias), bias
+        return visible_keys(allowed, bias), bias
 
     def _restore_nans(
         self, y: Tensor, weights: Tensor, is_visible: Tensor, inputs: list[Tensor]

@@ -19,7 +19,7 @@ from unified_api.backends.native.schedule.scheduler import (
     arithmetic_rules,
 )
 from unified_api.core import Ints
-from unified_api.ops.nn.convolution import Slides, slid_shape
+from unified_api.ops.nn.convolution import Slides, output_shape
 
 
 def _padded(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
@@ -43,7 +43,7 @@ def _patches_of_padded(padded: LazyArray, unpadded_shape: Ints, slides: Slides) 
         position = (row * row_step, column * column_step)
         return 0, (*cell, image, *position, channel)
 
-    return padded.reindexed((rows, columns, *slid_shape(unpadded_shape, slides)), reindex)
+    return padded.reindexed((rows, columns, *output_shape(unpadded_shape, slides)), reindex)
 
 
 def _patches(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:

@@ -20,8 +20,8 @@ from unified_api.ops.nn.convolution import (
     Slides,
     fold_op,
     inside_image,
+    output_length,
     patches_op,
-    positions,
 )
 from unified_api.ops.tensor.conversion import cast
 
@@ -52,7 +52,7 @@ def _windows(shape: Ints, axis: int, length: int, slide: Slide) -> Iterator[Wind
     """What each cell of a window sees of a padded axis, which had that length before."""
     size, stride, dilation, _, _ = slide
     whole = [(0, n, 1) for n in shape[:axis]]
-    return ((*whole, (i * dilation, positions(length, slide), stride)) for i in range(size))
+    return ((*whole, (i * dilation, output_length(length, slide), stride)) for i in range(size))
 
 
 def _views(x: Tensor, axis: int, slide: Slide, fill: float = 0) -> list[Tensor]:

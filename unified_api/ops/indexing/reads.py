@@ -123,10 +123,10 @@ def gather_axis(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 def gather_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """`take_along_axis` for an index that is in range."""
-    return gather_op(x, *along(x.spec.dims, axis, index))
+    return gather_op(x, *indices_along_axis(x.spec.dims, axis, index))
 
 
-def along(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
+def indices_along_axis(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
     """Indices for every axis: `index` on the given one, and each position on the others."""
     return [
         index if i == axis else _positions(size, len(dims) - i - 1) for i, size in enumerate(dims)

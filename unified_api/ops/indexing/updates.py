@@ -29,7 +29,7 @@ _UPDATES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Op]] = {
 
 
 @final
-class At:
+class AtIndexer:
     """Updates a part of a tensor, and gives the result as a new one.
 
     >>> x = ua.zeros(3)
@@ -42,14 +42,14 @@ class At:
     def __init__(self, x: Operand) -> None:
         self._x = x
 
-    def __getitem__(self, key: Index | tuple[Index, ...]) -> "Place":
-        return Place(to_tensor(self._x), as_parts(key))
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> "AtUpdater":
+        return AtUpdater(to_tensor(self._x), as_parts(key))
 
     __iter__ = None  # or Python would iterate for ever, through `__getitem__`
 
 
 @final
-class Place:
+class AtUpdater:
     """The part of a tensor that `x.at[key]` names."""
 
     __slots__ = ("_parts", "_x")

@@ -118,7 +118,7 @@ def _attend(
     if bias is not None:
         bias = cast(real_floats("attention", bias)[0], q.dtype)
         check_broadcasts("attention", "bias", bias, shape)
-    seen = visible(masks, bias)
+    seen = visible_keys(masks, bias)
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     q = broadcast_to(cast(q * scale, q.dtype), (*grouped[:-1], q.shape[-1]))
     spoiled: Tensors = ()
@@ -215,7 +215,7 @@ def causal_mask(
     return positions[:, None] >= arange(keys)
 
 
-def visible(masks: list[Tensor], bias: Tensor | None) -> Tensor | None:
+def visible_keys(masks: list[Tensor], bias: Tensor | None) -> Tensor | None:
     """Where every mask is true and the bias is not `-inf`, or `None` if nothing hides a key."""
     masks = masks if bias is None else [*masks, not_equal(bias, -np.inf)]
     return functools.reduce(logical_and, masks) if masks else None

@@ -20,22 +20,22 @@ Slides: TypeAlias = tuple[Slide, Slide]
 Pads: TypeAlias = str | Data  # "VALID", "SAME", an integer or pairs of them
 
 
-def positions(length: int, slide: Slide) -> int:
+def output_length(length: int, slide: Slide) -> int:
     """How many places the window takes on an axis of this length."""
     size, stride, dilation, before, after = slide
     return max((length + before + after - (size - 1) * dilation - 1) // stride + 1, 0)
 
 
-def slid_shape(shape: tuple[int, ...], slides: Slides) -> tuple[int, ...]:
+def output_shape(shape: tuple[int, ...], slides: Slides) -> tuple[int, ...]:
     """An NHWC shape with one pixel for each place of the window."""
-    return (shape[0], *map(positions, shape[1:3], slides), shape[3])
+    return (shape[0], *map(output_length, shape[1:3], slides), shape[3])
 
 
 def _infer_pool(x: TensorSpec, slides: Slides) -> TensorSpec:
     # NumPy's kernels make strides of these, so a negative one would reach outside the array.
     fits = x.rank == 4 and all(min(slide[:3]) > 0 and min(slide[3:]) >= 0 for slide in slides)
     demand(fits, f"a window cannot slide over shape {x.shape} by {slides}")
-    return x.with_shape(slid_shape(x.dims, slides))
+    return x.with_shape(output_shape(x.dims, slides))
 
 
 def _infer_patches(x: TensorSpec, slides: Slides) -> TensorSpec:
@@ -226,7 +226,11 @@ def inside_image(shape: tuple[int, ...], slides: Slides) -> Tensor:
 def _inside(length: int, slide: Slide) -> np.ndarray:
     """For each cell of the window and each of its places, whether that is a pixel."""
     size, stride, dilation, before, _ = slide
-    at = np.arange(size)[:, None] * dilation + np.arange(positions(length, slide)) * stride - before
+    at = (
+        np.arange(size)[:, None] * dilation
+        + np.arange(output_length(length, slide)) * stride
+        - before
+    )
     return (at >= 0) & (at < length)
 
 

@@ -172,7 +172,7 @@ def is_pending_size(x: Tensor) -> bool:
     return pending and x.dtype in dtypes.INTEGRAL and (x.ndim == 0 or x.ndim == 1)
 
 
-def waits(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
+def has_unknown_sizes(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
     """Whether the op has sizes that the trace does not know."""
     if not all(x.spec.static for x in inputs):
         return True

@@ -11,7 +11,7 @@ from unified_api.ops.inference import demand
 _ROUNDS = 10
 MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)
-LOW, WORD = np.uint64(0xFFFFFFFF), np.uint64(32)
+WORD_MASK, WORD_BITS = np.uint64(0xFFFFFFFF), np.uint64(32)
 
 
 def _infer(key: TensorSpec, shape: Ints, dtype: DType) -> TensorSpec:
@@ -28,7 +28,7 @@ def round_keys(key: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """The two words of the key as each round sees them."""
     for _ in range(_ROUNDS):
         yield key
-        key = [(word + step) & LOW for word, step in zip(key, _KEY_STEPS)]
+        key = [(word + step) & WORD_MASK for word, step in zip(key, _KEY_STEPS)]
 
 
 def philox(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, ...]:
@@ -39,13 +39,18 @@ def philox(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, ...]:
     a, b, c, d = counter
     for first, second in round_keys(key):
         p, q = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
-        a, b, c, d = (q >> WORD) ^ b ^ first, q & LOW, (p >> WORD) ^ d ^ second, p & LOW
+        a, b, c, d = (
+            (q >> WORD_BITS) ^ b ^ first,
+            q & WORD_MASK,
+            (p >> WORD_BITS) ^ d ^ second,
+            p & WORD_MASK,
+        )
     return a, b, c, d
 
 
 def random_columns(blocks: Any, key: Any, dtype: DType) -> list[Any]:
     """For each numbered block of a draw, its 128 bits as so many columns of the dtype."""
-    number, draw, seed = ((x & LOW, x >> WORD) for x in (blocks, key[1], key[0]))
+    number, draw, seed = ((x & WORD_MASK, x >> WORD_BITS) for x in (blocks, key[1], key[0]))
     a, b, c, d = philox((*number, *draw), seed)
-    columns = (a, b, c, d) if dtype.itemsize == 4 else (a | b << WORD, c | d << WORD)
+    columns = (a, b, c, d) if dtype.itemsize == 4 else (a | b << WORD_BITS, c | d << WORD_BITS)
     return [x.astype(dtype) for x in columns]

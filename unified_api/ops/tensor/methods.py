@@ -166,7 +166,7 @@ _MEMBERS: dict[str, Any] = {
     "nbytes": property(unknown_sizes.nbytes_of),
     "T": property(manipulation.transpose, doc="The tensor with its axes reversed."),
     "mT": property(products.matrix_transpose, doc="The tensor with its last two axes exchanged."),
-    "at": property(updates.At, doc=updates.At.__doc__),
+    "at": property(updates.AtIndexer, doc=updates.AtIndexer.__doc__),
     "device": property(devices.device_of),
     "to_device": devices.to_device,
     "__array_namespace__": array_namespace,
