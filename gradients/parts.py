@@ -11,7 +11,7 @@ from unified_api.core import Tensor, current
 from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, either, unmasked
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import not_equal
-from unified_api.ops.indexing.reads import scatter_add_op, unslice_op
+from unified_api.ops.indexing.declarations import scatter_add_op, unslice_op
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
 

@@ -13,7 +13,8 @@ from unified_api.ops.arranging import flip, roll
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum
 from unified_api.ops.elementwise import abs, equal, floor, isfinite, log2, maximum, not_equal, where
-from unified_api.ops.indexing.reads import gather_op, indices_along_axis, scatter_add_op
+from unified_api.ops.indexing.declarations import gather_op, scatter_add_op
+from unified_api.ops.indexing.reads import indices_along_axis
 from unified_api.ops.manipulation import broadcast_op, concat, moveaxis, reshape
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.reductions import max_op, sum_op, widened

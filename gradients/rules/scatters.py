@@ -7,7 +7,7 @@ from unified_api.gradients.cotangents import Cotangents, Masked
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import ones, ones_like, zeros_like
 from unified_api.ops.elementwise import equal, maximum, multiply, where
-from unified_api.ops.indexing.reads import (
+from unified_api.ops.indexing.declarations import (
     gather_op,
     scatter_add_op,
     scatter_multiply_op,

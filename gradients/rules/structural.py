@@ -18,7 +18,7 @@ from unified_api.gradients.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELE
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, rfft_op
-from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op, slice_op
+from unified_api.ops.indexing.declarations import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
 from unified_api.ops.tensor import devices

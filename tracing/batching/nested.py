@@ -10,7 +10,7 @@ from unified_api.core.program import has_effects
 from unified_api.ops import reductions
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import where
-from unified_api.ops.indexing.reads import gather_op
+from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.batching.batcher import Batcher, rule

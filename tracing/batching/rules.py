@@ -6,7 +6,7 @@ from typing import Any
 from unified_api.core import Op, Tensor, Tensors
 from unified_api.ops import composites, reductions  # noqa: F401  # the first declares all ops
 from unified_api.ops.creation import arange
-from unified_api.ops.indexing.reads import gather_op
+from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.products import matmul_op
 from unified_api.tracing.batching.batcher import Batcher, rule

@@ -16,7 +16,7 @@ from unified_api.core.program import check_inputs
 from unified_api.ops import reductions
 from unified_api.ops.creation import full, zeros
 from unified_api.ops.elementwise import minimum, where
-from unified_api.ops.indexing.reads import gather_op, scatter_set_op
+from unified_api.ops.indexing.declarations import gather_op, scatter_set_op
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.tensor.conversion import cast

@@ -7,7 +7,8 @@ import numpy as np
 
 from unified_api.core import Axes, Data, Sizes, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
-from unified_api.ops.indexing.reads import gather_axis, slice_axis, slice_op, unslice_op
+from unified_api.ops.indexing.declarations import slice_op, unslice_op
+from unified_api.ops.indexing.reads import gather_axis, slice_axis
 from unified_api.ops.indexing.updates import as_element
 from unified_api.ops.manipulation import broadcast_to, concat, reshape
 from unified_api.ops.partial.deferred import deferrable

@@ -10,7 +10,8 @@ from unified_api.core.types import Axes, Data, Device, DTypeLike, Size, Sizes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.arranging import roll
 from unified_api.ops.elementwise import conj
-from unified_api.ops.indexing.reads import slice_axis, unslice_op
+from unified_api.ops.indexing.declarations import unslice_op
+from unified_api.ops.indexing.reads import slice_axis
 from unified_api.ops.inference import demand, typed, with_axes
 from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.reductions import widened

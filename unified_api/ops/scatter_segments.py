@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from unified_api.core import Tensor
 from unified_api.ops.elementwise import where
-from unified_api.ops.indexing.reads import gather_op
+from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.sorting import argsort_op
 

@@ -11,7 +11,7 @@ from unified_api.core import Data, Tensor, current, dtypes
 from unified_api.errors import ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.elementwise import equal, logical_not, minimum
-from unified_api.ops.indexing.reads import gather_op
+from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import expand_dims, reshape
 from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.sorting import searchsorted, sort

@@ -6,7 +6,8 @@ from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes, make_spec
 from unified_api.errors import ArgumentError, ShapeError
 from unified_api.ops.arranging import flip
 from unified_api.ops.elementwise import subtract
-from unified_api.ops.indexing.reads import checked_index, gather_along, gather_op
+from unified_api.ops.indexing.declarations import gather_op
+from unified_api.ops.indexing.reads import checked_index, gather_along
 from unified_api.ops.indexing.subscripts import as_index_array
 from unified_api.ops.inference import demand, typed, with_axes
 from unified_api.ops.manipulation import reshape

@@ -18,7 +18,7 @@ from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSp
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.creation import zeros, zeros_like
 from unified_api.ops.elementwise import add
-from unified_api.ops.indexing.reads import gather_op, scatter_add_op
+from unified_api.ops.indexing.declarations import gather_op, scatter_add_op
 from unified_api.ops.manipulation import broadcast_arrays, reshape
 from unified_api.ops.sorting import argsort_op, searchsorted
 

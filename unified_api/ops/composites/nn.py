@@ -11,7 +11,8 @@ from unified_api.ops import reductions
 from unified_api.ops.arranging import pad
 from unified_api.ops.einsum import einsum
 from unified_api.ops.elementwise import add, equal, exp, log1p, maximum, where
-from unified_api.ops.indexing.reads import slice_axis, slice_op, unslice_op
+from unified_api.ops.indexing.declarations import slice_op, unslice_op
+from unified_api.ops.indexing.reads import slice_axis
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import stack, unstack
 from unified_api.ops.nn.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, normal_cdf_op

@@ -12,7 +12,8 @@ from unified_api.core.context import define, misfit
 from unified_api.ops.arranging import pad
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where
-from unified_api.ops.indexing.reads import gather_along, gather_op
+from unified_api.ops.indexing.declarations import gather_op
+from unified_api.ops.indexing.reads import gather_along
 from unified_api.ops.indexing.subscripts import out_of_range
 from unified_api.ops.manipulation import concat, moveaxis, reshape
 from unified_api.ops.markers import fail_if, require_op

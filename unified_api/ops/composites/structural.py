@@ -11,7 +11,7 @@ from unified_api.ops.creation import arange, zeros
 from unified_api.ops.cumulative import slice_along
 from unified_api.ops.elementwise import conj, maximum, minimum, multiply, real
 from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, resized
-from unified_api.ops.indexing.reads import gather_op, scatter_set_op, set_slice_op
+from unified_api.ops.indexing.declarations import gather_op, scatter_set_op, set_slice_op
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import concat, reshape, stack
 from unified_api.ops.random.philox import random_columns

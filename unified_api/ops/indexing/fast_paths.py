@@ -11,7 +11,8 @@ from unified_api.core import Data, Ints, Tensor, current, dtypes, make_spec
 from unified_api.core.immediate import ImmediateContext
 from unified_api.core.types import Index
 from unified_api.ops.indexing import reads
-from unified_api.ops.indexing.reads import checked_index, gather_op, slice_op
+from unified_api.ops.indexing.declarations import gather_op, slice_op
+from unified_api.ops.indexing.reads import checked_index
 from unified_api.ops.indexing.subscripts import position
 from unified_api.ops.manipulation import permute_op
 from unified_api.ops.tensor.conversion import to_tensor

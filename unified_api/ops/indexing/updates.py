@@ -8,8 +8,8 @@ from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.elementwise import add, maximum, minimum, multiply, where
-from unified_api.ops.indexing import reads
-from unified_api.ops.indexing.reads import set_slice_op, slice_op
+from unified_api.ops.indexing import declarations, reads
+from unified_api.ops.indexing.declarations import set_slice_op, slice_op
 from unified_api.ops.indexing.subscripts import Parts, Selection, as_parts, select
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
@@ -20,11 +20,11 @@ from unified_api.ops.tensor.extraction import sizing_values
 
 # How each update combines the old elements with the new, and its op for indices that may repeat.
 _UPDATES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Op]] = {
-    "set": (lambda old, new: new, reads.scatter_set_op),
-    "add": (add, reads.scatter_add_op),
-    "multiply": (multiply, reads.scatter_multiply_op),
-    "max": (maximum, reads.scatter_max_op),
-    "min": (minimum, reads.scatter_min_op),
+    "set": (lambda old, new: new, declarations.scatter_set_op),
+    "add": (add, declarations.scatter_add_op),
+    "multiply": (multiply, declarations.scatter_multiply_op),
+    "max": (maximum, declarations.scatter_max_op),
+    "min": (minimum, declarations.scatter_min_op),
 }
 
 

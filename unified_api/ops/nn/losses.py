@@ -9,7 +9,8 @@ from unified_api.core import Axes, Data, Tensor, current, dtypes
 from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.elementwise import equal, where
-from unified_api.ops.indexing.reads import checked_index, gather_op
+from unified_api.ops.indexing.declarations import gather_op
+from unified_api.ops.indexing.reads import checked_index
 from unified_api.ops.markers import require
 from unified_api.ops.nn.activations import log_softmax, real_floats, softplus
 from unified_api.ops.partial.deferred import deferrable

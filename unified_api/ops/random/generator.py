@@ -12,7 +12,7 @@ from unified_api.core.spec import broadcast_shape, broadcasts_to
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.elementwise import divide_no_nan, exp, isfinite, log, sqrt, where
-from unified_api.ops.indexing.reads import gather_op
+from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis, stack, unstack
 from unified_api.ops.markers import require
 from unified_api.ops.nn.activations import sigmoid, softmax
