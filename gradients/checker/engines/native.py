@@ -10,10 +10,12 @@ import numpy as np
 from unified_api.core import Attrs, Cell, Layer, Op, Operand, Tensor, Tensors, WeakScalar, make_spec
 from unified_api.core import trees as structure
 from unified_api.core.context import run_under
+from unified_api.core.program import Program
 from unified_api.errors import Error, GradientError
 from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import Call, Use
 from unified_api.gradients.checker.engines.layouts import copy_like
+from unified_api.gradients.checker.engines.padding_rows import padding_rows
 from unified_api.gradients.checker.engines.precision import (
     Array,
     Precision,
@@ -38,7 +40,7 @@ from unified_api.ops.markers import identity
 from unified_api.ops.tensor.conversion import astype_op, is_array, to_tensor
 from unified_api.ops.tensor.extraction import values as values_of
 from unified_api.ops.variable import Variable
-from unified_api.tracing.debug.constant_rows import listing_constant_rows
+from unified_api.tracing.debug.constant_rows import declare_constant_row, listing_constant_rows
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.compiled import Function, eagerly
 from unified_api.tracing.function.modes import Mode, entered
@@ -316,6 +318,11 @@ class Spy(Layer):
         if op is fixed_point_op and any(map(self.is_recording, outputs)):
             self.steps += run_under(self, attrs["step"].replay, outputs + inputs[len(outputs) :])
         return outputs
+
+    def call(self, program: Program, inputs: Tensors) -> Tensors:
+        for position, row in padding_rows(program):
+            declare_constant_row(inputs[position], row)
+        return super().call(program, inputs)
 
     def read(self, variable: Cell) -> Tensor:
         value = self.parent.read(variable)

@@ -251,3 +251,47 @@ def test_an_embedding_passes_however_it_is_reached(use):
     ua.check_gradients(use, ua.tree.map(ua.asarray, layer))
     wrong = lambda: sine(2)(ua.tree.leaves(use(layer))[0])
     assert ops_blamed(ua.gradient_report(wrong)) == {"sine"}
+
+
+def saved_and_loaded(f, spec, folder):
+    ua.save(ua.function(f).trace(spec), folder / "model.graph")
+    return ua.load(folder / "model.graph")
+
+
+@pytest.mark.parametrize(
+    ("use", "spec"),
+    [
+        (lambda layer, t: layer(t), TOKENS),
+        (lambda layer, t: layer(t), ua.TensorSpec((None, None), ua.int64)),
+        (lambda layer, t: layer(TOKENS), TOKENS),
+        (lambda layer, t: ua.scan(lambda h, x: (h, layer(x)), 0.0, t)[1], TOKENS),
+        (lambda layer, t: ua.cond(t[0, 0] == 0, layer, lambda x: layer(x) * 2, t), TOKENS),
+    ],
+    ids=["plain", "of unknown size", "constant tokens", "in a loop", "in a branch"],
+)
+def test_the_padding_is_a_constant_in_a_loaded_graph(use, spec, tmp_path):
+    layer = ua.nn.Embedding(4, 1, padding_idx=2, rng=ua.random.Generator(0))
+    loaded = saved_and_loaded(lambda t: use(layer, t), spec, tmp_path)
+    assert ua.check_gradients(lambda: loaded(TOKENS)).unmoved[0] == "captured variable 0[2]"
+
+
+@pytest.mark.parametrize(
+    "index_and_mask",
+    [
+        lambda t: (t, t < 2),
+        lambda t: (t, t[::-1] == 0),
+        lambda t: (TOKENS, TOKENS < 2),
+        lambda t: ((t, t // 2), t == 0),
+    ],
+    ids=["two rows", "other tokens", "two constant rows", "two indices"],
+)
+def test_other_stopped_rows_fail_in_a_loaded_graph(index_and_mask, tmp_path):
+    matrix, cube = ua.Variable(normal(4, 1)), ua.Variable(normal(4, 2, 1))
+
+    def lookup(t):
+        index, mask = index_and_mask(t)
+        rows = cube[index] if isinstance(index, tuple) else matrix[index]
+        return ua.where(mask[..., None], ua.stop_gradient(rows), rows)
+
+    loaded = saved_and_loaded(lookup, TOKENS, tmp_path)
+    assert ua.gradient_report(lambda: loaded(TOKENS)).verdict == "fail"
