@@ -18,7 +18,7 @@ import unified_api as ua
 from benchmarks import field, workloads
 from benchmarks.steady import print_table
 from unified_api.backends.jax.options import exact_jit
-from unified_api.gradients import masks as analysis
+from unified_api.gradients.analysis import liveness as analysis
 
 ROUNDS = 15
 SLICE = 0.03  # seconds that a contender runs for in each round

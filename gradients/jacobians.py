@@ -8,7 +8,8 @@ from unified_api.core import Attrs, Op, Program, Tensor
 from unified_api.core.trees import flatten, map_leaves
 from unified_api.errors import TracedValueError, TraceError
 from unified_api.gradients.cotangents import Masked
-from unified_api.gradients.deferred import has_partial_shapes
+from unified_api.gradients.engine.deferred import has_partial_shapes
+from unified_api.gradients.entries import Entry
 from unified_api.gradients.recording import (
     Argnums,
     Function,
@@ -18,7 +19,6 @@ from unified_api.gradients.recording import (
     plain,
     several,
 )
-from unified_api.gradients.segments import Entry
 from unified_api.ops.creation import arange
 from unified_api.ops.elementwise import conj, minimum, real
 from unified_api.ops.manipulation import moveaxis, reshape

@@ -22,10 +22,11 @@ from unified_api.core.static import spread
 from unified_api.core.trees import flatten, leaves, map_leaves, unchecked
 from unified_api.errors import ArgumentError, DTypeError
 from unified_api.gradients import origins
-from unified_api.gradients.assignments import Differentiator
 from unified_api.gradients.cotangents import Cotangents, filled
-from unified_api.gradients.forward import NOTHING, Tangent, push
-from unified_api.gradients.segments import Entry, in_order, segment_op
+from unified_api.gradients.engine.assignments import Differentiator
+from unified_api.gradients.engine.forward import NOTHING, Tangent, push
+from unified_api.gradients.engine.segments import in_order, segment_op
+from unified_api.gradients.entries import Entry
 from unified_api.gradients.tape import GradientTape, flatten_seeds
 from unified_api.ops.markers import identity
 from unified_api.ops.tensor.conversion import is_array, is_foreign, to_tensor

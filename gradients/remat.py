@@ -6,8 +6,8 @@ from typing import Any
 from unified_api.core import Layer, current
 from unified_api.core.context import AbstractContext, current_and_open, run_under
 from unified_api.core.types import P, R
-from unified_api.gradients.reverse import Recorder
-from unified_api.gradients.segments import Segment
+from unified_api.gradients.engine.reverse import Recorder
+from unified_api.gradients.engine.segments import Segment
 from unified_api.ops.tensor.conversion import arrays_to_tensors, as_results
 from unified_api.tracing.arguments import Arguments
 from unified_api.tracing.callables import Derived

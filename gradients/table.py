@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
 from unified_api.core.source import origin
 from unified_api.errors import GradientError
+from unified_api.gradients.analysis.infinities import Evidence
+from unified_api.gradients.analysis.liveness import WITH_MASK, Live
+from unified_api.gradients.analysis.traits import TRAITS, Traits, declare
 from unified_api.gradients.cotangents import (
     Cotangent,
     Masked,
@@ -17,10 +20,7 @@ from unified_api.gradients.cotangents import (
     leave_out,
     unmasked,
 )
-from unified_api.gradients.infinities import Evidence
-from unified_api.gradients.masks import WITH_MASK, Live
-from unified_api.gradients.parts import Part
-from unified_api.gradients.traits import TRAITS, Traits, declare
+from unified_api.gradients.sparse_cotangents import Part
 from unified_api.ops import reductions
 from unified_api.ops.creation import ones_like
 from unified_api.ops.elementwise import equal, isinf, logical_and, not_equal, where

@@ -45,13 +45,13 @@ from unified_api.errors import (
     ShapeError,
 )
 from unified_api.gradients import origins
+from unified_api.gradients.analysis.liveness import Key
 from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, flag_of, unmasked
-from unified_api.gradients.deferred import defer_backward, has_partial_shapes
-from unified_api.gradients.intermediates import refuse_hidden_paths
-from unified_api.gradients.linearize import linearize
-from unified_api.gradients.masks import Key
-from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
-from unified_api.gradients.segments import without_values
+from unified_api.gradients.engine.deferred import defer_backward, has_partial_shapes
+from unified_api.gradients.engine.hidden_paths import refuse_hidden_paths
+from unified_api.gradients.engine.linearize import linearize
+from unified_api.gradients.engine.reverse import Recorder, backpropagate, descendants, seeded
+from unified_api.gradients.entries import without_values
 from unified_api.gradients.table import MISSED, no_gradient
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj

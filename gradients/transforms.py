@@ -10,7 +10,7 @@ from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.gradients.cotangents import filled
-from unified_api.gradients.forward import Forward, Tangent
+from unified_api.gradients.engine.forward import Forward, Tangent
 from unified_api.gradients.jacobians import Method, jacobian_at
 from unified_api.gradients.recording import (
     Argnums,

@@ -6,14 +6,14 @@ from typing import Any, final
 
 from unified_api.core import Attrs, Program, Tensor, Tensors, flatten, leaves
 from unified_api.errors import GradientError
+from unified_api.gradients.analysis.liveness import WITH_MASK
+from unified_api.gradients.analysis.traits import CHOOSES, TRAITS
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, flag_of, unmasked
-from unified_api.gradients.dependence import dependent_inputs
+from unified_api.gradients.engine.dependence import dependent_inputs
+from unified_api.gradients.engine.linearize import linearize
+from unified_api.gradients.engine.transposition import is_affine, looks_affine
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
-from unified_api.gradients.linearize import linearize
-from unified_api.gradients.masks import WITH_MASK
 from unified_api.gradients.table import KEEPING, define_joint
-from unified_api.gradients.traits import CHOOSES, TRAITS
-from unified_api.gradients.transposition import is_affine, looks_affine
 from unified_api.ops import reductions
 from unified_api.ops.creation import full
 from unified_api.ops.markers import require, stop_gradient_op

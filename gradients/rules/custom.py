@@ -16,9 +16,9 @@ from unified_api.gradients.cotangents import (
     flagged,
     unmasked,
 )
-from unified_api.gradients.forward import PUSHES, by_transposing
+from unified_api.gradients.engine.forward import PUSHES, by_transposing
+from unified_api.gradients.engine.transposition import proved_linear, transposed
 from unified_api.gradients.table import define_joint, no_gradient
-from unified_api.gradients.transposition import proved_linear, transposed
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.tensor.conversion import to_tensor

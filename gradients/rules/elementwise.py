@@ -9,12 +9,12 @@ from dataclasses import replace
 from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
-from unified_api.gradients.forward import GUARDED, PUSHES, by_transposing
-from unified_api.gradients.infinities import Evidence
-from unified_api.gradients.masks import Live
+from unified_api.gradients.engine.forward import GUARDED, PUSHES, by_transposing
+from unified_api.gradients.analysis.infinities import Evidence
+from unified_api.gradients.analysis.liveness import Live
 from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import RULES, Formula, Found, Rule, define
-from unified_api.gradients.traits import (
+from unified_api.gradients.analysis.traits import (
     ARITHMETIC,
     CHEAP,
     CHOOSES,

@@ -5,8 +5,8 @@ from typing import Any
 
 from unified_api.core import Program, Tensor, Tensors
 from unified_api.gradients.cotangents import Cotangents, filled
-from unified_api.gradients.forward import PUSHES, Tangent, pushed
-from unified_api.gradients.reverse import Recorder, backpropagate, descendants, seeded
+from unified_api.gradients.engine.forward import PUSHES, Tangent, pushed
+from unified_api.gradients.engine.reverse import Recorder, backpropagate, descendants, seeded
 from unified_api.gradients.table import define_joint
 from unified_api.ops.markers import identity
 from unified_api.tracing.builder import Flat

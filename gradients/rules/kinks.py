@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from unified_api.core import OPS, Tensor, Tensors, current, dtypes
+from unified_api.gradients.analysis.traits import Traits
 from unified_api.gradients.cotangents import (
     Cotangent,
     Cotangents,
@@ -18,9 +19,8 @@ from unified_api.gradients.cotangents import (
     selected,
     unmasked,
 )
-from unified_api.gradients.forward import PUSHES, elementwise, spread
+from unified_api.gradients.engine.forward import PUSHES, elementwise, spread
 from unified_api.gradients.table import Formula, define, define_joint
-from unified_api.gradients.traits import Traits
 from unified_api.ops.elementwise import equal, not_equal, real
 from unified_api.ops.markers import undefined_curvature_op
 from unified_api.ops.tensor.conversion import cast

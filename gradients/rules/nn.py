@@ -3,9 +3,9 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.analysis.traits import CHOOSES, SATURATES, Traits
 from unified_api.gradients.cotangents import selected
 from unified_api.gradients.table import define
-from unified_api.gradients.traits import CHOOSES, SATURATES, Traits
 from unified_api.ops.elementwise import exp, maximum, minimum, square, where
 from unified_api.ops.nn import activations, convolution
 from unified_api.ops.nn.activations import GELU_CUBIC, GELU_LINEAR, SATURATION, sigmoid_op

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from unified_api.core import Tensor
+from unified_api.gradients.analysis.traits import MOVES, Traits, declare
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
-from unified_api.gradients.traits import MOVES, Traits, declare
 from unified_api.ops.arranging import flip, roll
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.cumulative import cumulative_prod, cumulative_sum

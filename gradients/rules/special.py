@@ -3,9 +3,9 @@
 import math
 
 from unified_api.core import Tensor
+from unified_api.gradients.analysis.traits import SATURATES
 from unified_api.gradients.rules.elementwise import define_growing
 from unified_api.gradients.table import define
-from unified_api.gradients.traits import SATURATES
 from unified_api.ops import special
 from unified_api.ops.elementwise import exp, log, square, where
 from unified_api.ops.random.quantiles import gamma_quantile_slope_op

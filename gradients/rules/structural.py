@@ -9,12 +9,12 @@ import numpy as np
 
 from unified_api.core import Tensor, Tensors, current, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.assignments import CUT
+from unified_api.gradients.analysis.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.gradients.cotangents import Cotangents, selected, unmasked
-from unified_api.gradients.forward import PUSHES
-from unified_api.gradients.parts import Part
+from unified_api.gradients.engine.assignments import CUT
+from unified_api.gradients.engine.forward import PUSHES
+from unified_api.gradients.sparse_cotangents import Part
 from unified_api.gradients.table import define, define_joint
-from unified_api.gradients.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
 from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, rfft_op

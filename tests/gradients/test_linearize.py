@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unified_api as ua
-from unified_api.gradients.linearize import Linearization
+from unified_api.gradients.engine.linearize import Linearization
 from unified_api.testing import assert_close
 from unified_api.tracing.builder import Builder
 

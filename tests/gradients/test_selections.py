@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.gradients.analysis.traits import TRAITS
 from unified_api.gradients.table import RULES
-from unified_api.gradients.traits import TRAITS
 
 X, LAST = np.array([0.0, 1.0, 4.0]), [0, 0, 0.25]
 compiled = ua.function

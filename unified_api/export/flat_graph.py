@@ -14,8 +14,8 @@ from typing import Any, TypeAlias, final
 from unified_api.core import Program, Tensor, Tensors
 from unified_api.core.static import SLOT, split, spread
 from unified_api.gradients.cotangents import filled
-from unified_api.gradients.forward import Tangent, pushed
-from unified_api.gradients.linearize import linearize
+from unified_api.gradients.engine.forward import Tangent, pushed
+from unified_api.gradients.engine.linearize import linearize
 from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.builder import specialize
 from unified_api.tracing.graph import Graph, trace

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from unified_api.core import OPS, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.static import split
+from unified_api.gradients.engine.forward import TOGETHER, Fault, Tangent, Tangents, pushed, worst
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
-from unified_api.gradients.forward import TOGETHER, Fault, Tangent, Tangents, pushed, worst
 from unified_api.tracing.graph import Graph, trace
 from unified_api.tracing.nested.remat import traced_remat
 from unified_api.tracing.nested.rewinding import traced_rewind

@@ -16,8 +16,8 @@ import numpy as np
 
 from unified_api.core import Op, Placeholder, Tensor, current, dtypes, with_own_memory
 from unified_api.core.tensor import Key, with_key
-from unified_api.gradients.segments import Entry, without_values
-from unified_api.gradients.traits import ALWAYS_GUARDED, TRAITS
+from unified_api.gradients.analysis.traits import ALWAYS_GUARDED, TRAITS
+from unified_api.gradients.entries import Entry, without_values
 
 # Stands for a tensor without keeping it alive: its key, or the `id` of a constant that has none.
 Handle: TypeAlias = Key | int | None

@@ -7,7 +7,7 @@ from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors, current
 from unified_api.core.lowering import definition_of
 from unified_api.errors import GradientError
 from unified_api.gradients.cotangents import Cotangents, unmasked
-from unified_api.gradients.reverse import Recorder, backpropagate, seeded
+from unified_api.gradients.engine.reverse import Recorder, backpropagate, seeded
 from unified_api.ops import reductions
 from unified_api.ops.creation import full_like, zeros_like
 from unified_api.ops.elementwise import abs, equal, isnan

@@ -27,18 +27,18 @@ from unified_api.core.source import origin
 from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
-from unified_api.gradients.assignments import CUT, Differentiator
-from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
-from unified_api.gradients.infinities import (
+from unified_api.gradients.analysis.infinities import (
     Evidence,
     evidence_after,
     has_infinity,
     is_finite_factor,
 )
-from unified_api.gradients.reverse import backpropagate
+from unified_api.gradients.analysis.traits import TRAITS
+from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
+from unified_api.gradients.engine.assignments import CUT, Differentiator
+from unified_api.gradients.engine.reverse import backpropagate
+from unified_api.gradients.engine.transposition import transposed
 from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
-from unified_api.gradients.traits import TRAITS
-from unified_api.gradients.transposition import transposed
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import isfinite, isinf, not_equal, where
 from unified_api.ops.inference import demand

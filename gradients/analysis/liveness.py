@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
 from unified_api.core import Op, Tensor, tensor
-from unified_api.gradients.infinities import Evidence, only_added_up, reached_by_infinities
-from unified_api.gradients.segments import Entry
-from unified_api.gradients.traits import TRAITS
+from unified_api.gradients.analysis.infinities import Evidence, only_added_up, reached_by_infinities
+from unified_api.gradients.analysis.traits import TRAITS
+from unified_api.gradients.entries import Entry
 
 Key: TypeAlias = tensor.Key | None
 

@@ -9,9 +9,9 @@ from typing import final
 
 from unified_api.core import Program, Tensor, current
 from unified_api.core.static import split
+from unified_api.gradients.analysis.liveness import WITH_MASK, Key
 from unified_api.gradients.cotangents import Cotangent, Cotangents
-from unified_api.gradients.masks import WITH_MASK, Key
-from unified_api.gradients.reverse import Recorder, backpropagate, seeded
+from unified_api.gradients.engine.reverse import Recorder, backpropagate, seeded
 from unified_api.tracing.builder import Builder, Value, simplify
 from unified_api.tracing.graph import Graph, trace
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from unified_api.core import Operand, Program, Tensor
 from unified_api.errors import GradientError
-from unified_api.gradients.dependence import CALLS, dependent_values
-from unified_api.gradients.reverse import descendants
-from unified_api.gradients.segments import Entry
+from unified_api.gradients.engine.dependence import CALLS, dependent_values
+from unified_api.gradients.engine.reverse import descendants
+from unified_api.gradients.entries import Entry
 
 
 def refuse_hidden_paths(

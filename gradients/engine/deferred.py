@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.program import check_inputs, reapply
 from unified_api.core.source import origin
+from unified_api.gradients.analysis.liveness import Key
 from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, unmasked
-from unified_api.gradients.linearize import linearize
-from unified_api.gradients.masks import Key
-from unified_api.gradients.segments import Entry
+from unified_api.gradients.engine.linearize import linearize
+from unified_api.gradients.entries import Entry
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import where
 from unified_api.ops.inference import demand

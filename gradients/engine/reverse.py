@@ -22,15 +22,16 @@ from unified_api.core.program import call_op
 from unified_api.core.source import origin, user_line
 from unified_api.core.tensor import Key as NewKey
 from unified_api.errors import GradientError
-from unified_api.gradients.assignments import Differentiator
+from unified_api.gradients.analysis.infinities import has_infinity, saved_constant
+from unified_api.gradients.analysis.liveness import Key, Live
+from unified_api.gradients.analysis.traits import TRAITS
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
-from unified_api.gradients.dependence import dependent_outputs
-from unified_api.gradients.infinities import has_infinity, saved_constant
-from unified_api.gradients.masks import Key, Live
-from unified_api.gradients.parts import Part, Parts
-from unified_api.gradients.segments import Entry, segment_op, without_values
+from unified_api.gradients.engine.assignments import Differentiator
+from unified_api.gradients.engine.dependence import dependent_outputs
+from unified_api.gradients.engine.segments import segment_op
+from unified_api.gradients.entries import Entry, without_values
+from unified_api.gradients.sparse_cotangents import Part, Parts
 from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
-from unified_api.gradients.traits import TRAITS
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.tracing.builder import subprogram

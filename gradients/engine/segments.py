@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias, final
+from typing import final
 
-from unified_api.core import Attrs, Op, Tensor, Tensors
+from unified_api.core import Op, Tensor, Tensors
 from unified_api.core.context import AbstractContext, end
 from unified_api.core.program import reapply
-from unified_api.core.source import Location
 from unified_api.core.tensor import Key, with_key
+from unified_api.gradients.entries import Entry, without_values
 from unified_api.tracing.nested.transcript import Transcript
-
-Entry: TypeAlias = tuple[Op, Tensors, Attrs, Tensors, Location | None]
 
 # Ends a segment on a tape. Its inputs are the tensors that the segment took from outside.
 segment_op = Op("segment", lambda *_, **__: (), multiple=True)
-
-
-def without_values(x: Tensor) -> Tensor:
-    """The same tensor to every tape, which keeps no memory alive."""
-    twin = Tensor(None, x.spec)
-    twin._key = x._key
-    twin._finite = x._finite
-    return twin
 
 
 @final

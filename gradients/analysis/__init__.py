@@ -1,0 +1,1 @@
+"""What a backward pass needs to know about its tensors."""
