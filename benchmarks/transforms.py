@@ -18,7 +18,7 @@ import unified_api as ua
 from benchmarks import field, workloads
 from benchmarks.steady import print_table
 from unified_api.backends.jax.options import exact_jit
-from unified_api.gradients.analysis import liveness as analysis
+from unified_api.gradients.analysis import liveness
 
 ROUNDS = 15
 SLICE = 0.03  # seconds that a contender runs for in each round
@@ -131,7 +131,7 @@ def masks():
             usual, bare = (
                 compiled(ua, ua.grad(loss_of(ua, model)), *args, mode=mode) for _ in "ab"
             )
-            off = mock.patch.object(analysis.Live, "steep", frozenset())
+            off = mock.patch.object(liveness.LiveKeys, "needs_mask", frozenset())
             with off:
                 bare()
 

@@ -138,7 +138,7 @@ class Recording:
                         tangents.pop(x._key, None)
         finally:
             origin.reset(token)
-        return [filled(tangents.get(y._key, NOTHING).reported(), y) for y in targets]
+        return [filled(tangents.get(y._key, NOTHING).value_or_raise(), y) for y in targets]
 
     def require_sources(self, name: str, positions: Sequence[int]) -> None:
         if all(self.differentiable):

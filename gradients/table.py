@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
 from unified_api.core.source import origin
 from unified_api.errors import GradientError
-from unified_api.gradients.analysis.infinities import Evidence
-from unified_api.gradients.analysis.liveness import WITH_MASK, Live
+from unified_api.gradients.analysis.infinities import InfinityEvidence
+from unified_api.gradients.analysis.liveness import WITH_MASK, LiveKeys
 from unified_api.gradients.analysis.traits import TRAITS, Traits, declare
 from unified_api.gradients.cotangents import (
     Cotangent,
@@ -65,7 +65,7 @@ def define(name: str, *formulas: Formula | None, traits: Traits | None = None) -
     is_rowwise = declare(name, traits).rowwise
     given = [(i, formula) for i, formula in enumerate(formulas) if formula]
 
-    def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+    def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
         found: list[Any] = []
         (g,), (y,) = gs, ys
         if type(g) is Masked:
@@ -75,7 +75,7 @@ def define(name: str, *formulas: Formula | None, traits: Traits | None = None) -
             if is_rowwise and g.mask.ndim:
                 return [(x, keep_mask(_by_rows(g, x, attrs["axes"]), each)) for x, each in found]
             return _flagged(op, found, flag_of(g))
-        if live.reached and op.bilinear and Evidence.DIRECT in map(live.evidence, xs):
+        if live.reached and op.bilinear and InfinityEvidence.DIRECT in map(live.evidence, xs):
             return _guarded_bilinear(formulas, g, y, xs, live, attrs)
         for index, formula in given:
             if xs[index]._key in live:
@@ -89,7 +89,7 @@ def define(name: str, *formulas: Formula | None, traits: Traits | None = None) -
 
 
 def _guarded_bilinear(
-    formulas: Sequence[Any], g: Tensor, y: Tensor, xs: Tensors, live: Live, attrs: Attrs
+    formulas: Sequence[Any], g: Tensor, y: Tensor, xs: Tensors, live: LiveKeys, attrs: Attrs
 ) -> Found:
     """Apply the rule of a matrix product or a convolution, one of whose factors may be infinite.
 
@@ -100,7 +100,7 @@ def _guarded_bilinear(
         if xs[index]._key not in live:
             continue
         factors = list(xs)
-        if live.evidence(xs[other]) is Evidence.DIRECT:
+        if live.evidence(xs[other]) is InfinityEvidence.DIRECT:
             # The factor's own formula counts, for each entry, the nonzero cotangents that it meets.
             factors[index] = ones_like(xs[index])
             counts = formulas[other](cast(not_equal(g, 0), g.dtype), y, *factors, **attrs)
@@ -127,11 +127,13 @@ def define_joint(
     declare(name, traits)
 
     def register(formula: F) -> F:
-        def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+        def pull_back(gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
             wanted: list[int] = [x._key in live for x in xs]
             if masks:
                 flag = None
-                wanted = [WITH_MASK if x._key in live.steep else on for x, on in zip(xs, wanted)]
+                wanted = [
+                    WITH_MASK if x._key in live.needs_mask else on for x, on in zip(xs, wanted)
+                ]
             else:
                 flag = either([flag_of(g) for g in gs if g is not None])
                 gs = [None if g is None else unmasked(g) for g in gs]
@@ -149,9 +151,9 @@ def _register(op: Op, rule: Rule) -> None:
     selects = TRAITS[op].selects
     raw = rule.pull_back
 
-    def moving(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+    def moving(gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
         """The rule, which shows what it selects by moving indicators as it moves cotangents."""
-        if not (selects or leave_out(gs)) or live.steep.isdisjoint([x._key for x in xs]):
+        if not (selects or leave_out(gs)) or live.needs_mask.isdisjoint([x._key for x in xs]):
             return raw(gs, ys, xs, live, attrs)
         values = raw([g if g is None else unmasked(g) for g in gs], ys, xs, live, attrs)
         marks = raw([g if g is None else indicator(g) for g in gs], ys, xs, live, attrs)

@@ -161,7 +161,9 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
             return plain(read_assigned(arguments.pass_to(f), layer))
 
     def tangent(y: Any) -> Tensor | None:
-        return filled(layer.tangent(y._tensor()).reported(), y) if is_differentiable(y) else None
+        return (
+            filled(layer.tangent(y._tensor()).value_or_raise(), y) if is_differentiable(y) else None
+        )
 
     result = contained(run)
     return result, map_leaves(tangent, result)

@@ -27,7 +27,7 @@ _op_of = operator.itemgetter(0)
 _inputs_of = operator.itemgetter(1)
 
 
-class Evidence(enum.IntEnum):
+class InfinityEvidence(enum.IntEnum):
     """How strong the reason is to expect an infinity in a tensor. More evidence buys more guards.
 
     Nearly every model has a suspected constant, namely its data under a trace. So that one gets
@@ -40,16 +40,16 @@ class Evidence(enum.IntEnum):
     DIRECT = 3  # from an infinite constant, by ops that keep an infinity
 
 
-def evidence_after(op: Op, evidence: Evidence) -> Evidence:
+def evidence_after(op: Op, evidence: InfinityEvidence) -> InfinityEvidence:
     """Return the evidence for an op's outputs, given the strongest evidence among its inputs."""
     traits = TRAITS[op]
     if traits.keeps_infinity:
         return evidence
     if traits.saturates:
-        return Evidence.NONE
+        return InfinityEvidence.NONE
     if op.bilinear:  # or a masked softmax that is written with `exp` would slow all later layers
-        return evidence if evidence is Evidence.DIRECT else Evidence.NONE
-    return min(evidence, Evidence.INDIRECT)
+        return evidence if evidence is InfinityEvidence.DIRECT else InfinityEvidence.NONE
+    return min(evidence, InfinityEvidence.INDIRECT)
 
 
 def has_infinity(x: Tensor, fetch: bool = False) -> bool | None:
@@ -129,16 +129,16 @@ def saved_constant(op: Op, x: Tensor, y: Tensor, is_read: bool) -> Tensor:
 
 def reached_by_infinities(
     entries: Sequence[Entry], live: set[Key | None]
-) -> dict[Handle, Evidence]:
+) -> dict[Handle, InfinityEvidence]:
     """Return the evidence for each tensor of a tape that has any. `live` ones are no constants."""
-    reached: dict[Handle, Evidence] = {}
+    reached: dict[Handle, InfinityEvidence] = {}
     every_input = itertools.chain.from_iterable(map(_inputs_of, entries))
     for x in {x for x in every_input if x._key not in live and not x._finite}:
         is_infinite = has_infinity(x)
         if is_infinite:
-            reached[x._key or id(x)] = Evidence.DIRECT
+            reached[x._key or id(x)] = InfinityEvidence.DIRECT
         elif is_infinite is None or (x._borrowed and current().tracing):  # as it may change
-            reached[x._key or id(x)] = Evidence.SUSPECTED
+            reached[x._key or id(x)] = InfinityEvidence.SUSPECTED
     if not reached:
         return reached
     for op, inputs, _, outputs, _ in entries:
@@ -155,7 +155,7 @@ def reached_by_infinities(
 
 
 def only_added_up(
-    entries: Sequence[Entry], losses: Iterable[Key | None], reached: dict[Handle, Evidence]
+    entries: Sequence[Entry], losses: Iterable[Key | None], reached: dict[Handle, InfinityEvidence]
 ) -> set[Key | None]:
     """Return the tensors whose rules need no guard, since they are only added up, as in a loss."""
     if not reached:  # so only quotients and powers will ask, and only what follows them matters
@@ -180,5 +180,7 @@ def only_added_up(
             found.add(x._key)
     summed -= exposed
     if reached:
-        summed.difference_update([key for key in reached if reached[key] > Evidence.SUSPECTED])
+        summed.difference_update(
+            [key for key in reached if reached[key] > InfinityEvidence.SUSPECTED]
+        )
     return summed

@@ -4,7 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, final
 
 from unified_api.core import Op, Tensor, tensor
-from unified_api.gradients.analysis.infinities import Evidence, only_added_up, reached_by_infinities
+from unified_api.gradients.analysis.infinities import (
+    InfinityEvidence,
+    only_added_up,
+    reached_by_infinities,
+)
 from unified_api.gradients.analysis.traits import TRAITS
 from unified_api.gradients.entries import Entry
 
@@ -14,7 +18,7 @@ WITH_MASK = 2  # as a value of `wanted`
 
 
 @final
-class Live(set[Key]):
+class LiveKeys(set[Key]):
     """The keys of the tensors that need a cotangent."""
 
     __slots__ = ("_entries", "_rules", "_sources", "_steep", "reached", "summed")
@@ -38,13 +42,13 @@ class Live(set[Key]):
         self.reached = reached_by_infinities(own, self)
         self.summed = only_added_up(own, losses, self.reached)
 
-    def evidence(self, x: Tensor) -> Evidence:
+    def evidence(self, x: Tensor) -> InfinityEvidence:
         """Return how strong the reason is to expect an infinity in a tensor of the tape."""
         # A constant may have got a key since it was looked at, from a `remat` around this pass.
-        return self.reached.get(x._key) or self.reached.get(id(x), Evidence.NONE)
+        return self.reached.get(x._key) or self.reached.get(id(x), InfinityEvidence.NONE)
 
     @property
-    def steep(self) -> set[Key]:
+    def needs_mask(self) -> set[Key]:
         """The tensors whose gradient could meet an infinite derivative. Only these need a mask."""
         if self._steep is None:  # cached by hand, since `cached_property` takes a lock
             self._steep = self._find_steep()

@@ -28,7 +28,7 @@ from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients import cotangents
 from unified_api.gradients.analysis.infinities import (
-    Evidence,
+    InfinityEvidence,
     evidence_after,
     has_infinity,
     is_finite_factor,
@@ -56,9 +56,9 @@ class Tangent(NamedTuple):
     fault: Fault | None = None
     # If an infinite constant has reached its tensor: the value, were infinities to stand still.
     steady: Cotangent | None = None
-    evidence: Evidence = Evidence.NONE  # of that infinity
+    evidence: InfinityEvidence = InfinityEvidence.NONE  # of that infinity
 
-    def reported(self) -> Cotangent | None:
+    def value_or_raise(self) -> Cotangent | None:
         if self.fault:
             raise GradientError(self.fault)
         return self.value
@@ -145,7 +145,7 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     fault = worst([*faults, *(t.fault for t in given)])
     found: Cotangents = [None] * len(ys)
     steady: Cotangents = [None] * len(ys)
-    evidence: Evidence = Evidence.NONE
+    evidence: InfinityEvidence = InfinityEvidence.NONE
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
@@ -170,9 +170,9 @@ def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tan
     ]
 
 
-def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) -> Evidence:
+def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) -> InfinityEvidence:
     """Return the strongest evidence that an infinite constant has reached an op's inputs."""
-    strongest = Evidence.NONE
+    strongest = InfinityEvidence.NONE
     if op.multiple and not TRAITS[op].keeps_infinity:
         return strongest  # its rule may be a user's or a solver, which must not run twice
     for t, x in zip(given, xs):
@@ -181,7 +181,7 @@ def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) ->
         elif t.value is None and not x._finite:
             is_infinite = not is_finite_factor(op, x, ys[0]) and has_infinity(x, fetch=True)
             if is_infinite:
-                return Evidence.DIRECT
+                return InfinityEvidence.DIRECT
     return strongest
 
 
@@ -278,7 +278,9 @@ def by_transposing(
     return [next(found) if y.spec.inexact else None for y in ys]
 
 
-def pushed(program: Program, xs: Sequence[Tensor], given: Tangents) -> tuple[Tensors, Tangents]:
+def program_jvp(
+    program: Program, xs: Sequence[Tensor], given: Tangents
+) -> tuple[Tensors, Tangents]:
     """The outputs of a program and their tangents, op by op."""
     with Forward() as layer:
         inputs = [identity(x) if x.spec.inexact else x for x in xs]
@@ -308,9 +310,9 @@ def _expand(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Te
     given = [
         Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in counts
     ]
-    ys, tangents = pushed(program, xs, list(map(Tangent, given)))
+    ys, tangents = program_jvp(program, xs, list(map(Tangent, given)))
     parts = []
-    for y, t in [(y, t.reported()) for y, t in zip(ys, tangents) if y.spec.inexact]:
+    for y, t in [(y, t.value_or_raise()) for y, t in zip(ys, tangents) if y.spec.inexact]:
         mask = t.mask if isinstance(t, Masked) else t is not None
         parts += [cotangents.filled(t, y), broadcast_to(mask, shape(y))]
     return parts

@@ -23,7 +23,7 @@ from unified_api.core.source import origin, user_line
 from unified_api.core.tensor import Key as NewKey
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.infinities import has_infinity, saved_constant
-from unified_api.gradients.analysis.liveness import Key, Live
+from unified_api.gradients.analysis.liveness import Key, LiveKeys
 from unified_api.gradients.analysis.traits import TRAITS
 from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
 from unified_api.gradients.engine.assignments import Differentiator
@@ -161,7 +161,7 @@ def _values_read(
     def rule(g: Tensor, y: Tensor, *inputs: Tensor) -> list[Tensor]:
         for x in (y, *inputs):
             x._key = NewKey()
-        live = Live({x._key for x in itertools.compress(inputs, wanted)}, [], (), RULES)
+        live = LiveKeys({x._key for x in itertools.compress(inputs, wanted)}, [], (), RULES)
         found = RULES[op].pull_back([g], (y,), inputs, live, dict(attrs))
         return leaves([gradient for _, gradient in found])
 
@@ -210,7 +210,7 @@ def backpropagate(
     Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
     value is released as soon as it has been used. `losses` are the scalars that nothing else uses.
     """
-    live = Live(live, entries, steep, RULES, start, losses)
+    live = LiveKeys(live, entries, steep, RULES, start, losses)
     locates = current().locates
     waiting: dict[Key, Parts] = collections.defaultdict(Parts)
     get, pop = cotangents.get, cotangents.pop
@@ -226,7 +226,7 @@ def backpropagate(
                 if waiting[key].add(g):
                     settle(key)
                 return
-            if type(g) is Masked and g.mask.ndim and key not in live.steep:
+            if type(g) is Masked and g.mask.ndim and key not in live.needs_mask:
                 g = g.value
             g = g.dense() if type(g) is Part else fit(g, x.spec)
         cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g

@@ -5,7 +5,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from unified_api.core import OPS, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.static import split
-from unified_api.gradients.engine.forward import TOGETHER, Fault, Tangent, Tangents, pushed, worst
+from unified_api.gradients.engine.forward import (
+    TOGETHER,
+    Fault,
+    Tangent,
+    Tangents,
+    program_jvp,
+    worst,
+)
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
 from unified_api.tracing.graph import Graph, trace
 from unified_api.tracing.nested.remat import traced_remat
@@ -26,7 +33,7 @@ def _graph(program: Program, given: Tangents) -> tuple[Graph, list[Tensor]]:
     template, tensors = split(list(given), Tensor)
     count = len(program.inputs)
     specs = (*program.input_specs, *(x.spec for x in tensors))
-    run = lambda *inputs: pushed(program, inputs[:count], template.fill(inputs[count:]))
+    run = lambda *inputs: program_jvp(program, inputs[:count], template.fill(inputs[count:]))
     return program.derive((Tangent, template, specs), lambda: trace(run, specs, "jvp")), tensors
 
 

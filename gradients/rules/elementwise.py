@@ -10,8 +10,8 @@ from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
 from unified_api.gradients.engine.forward import GUARDED, PUSHES, by_transposing
-from unified_api.gradients.analysis.infinities import Evidence
-from unified_api.gradients.analysis.liveness import Live
+from unified_api.gradients.analysis.infinities import InfinityEvidence
+from unified_api.gradients.analysis.liveness import LiveKeys
 from unified_api.gradients.rules.kinks import define_magnitude
 from unified_api.gradients.table import RULES, Formula, Found, Rule, define
 from unified_api.gradients.analysis.traits import (
@@ -66,7 +66,7 @@ def _define_unbounded(name: str, traits: Traits, *formulas: Formula) -> None:
     plain, guarded = rule(_plain), rule(chain_product)
     GUARDED[op] = rule(functools.partial(chain_product, forward=True)).formulas
 
-    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
         return (plain if ys[0]._key in live.summed else guarded).pull_back(gs, ys, xs, live, attrs)
 
     RULES[op] = plain._replace(pull_back=pull_back, shortcut=())
@@ -86,14 +86,14 @@ def define_growing(name: str, derivative: Formula) -> None:
     plain = RULES[op]
     GUARDED[op] = [functools.partial(guarded_formula, True)]
 
-    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
-        needs_guard = live.reached and live.evidence(xs[0]) > Evidence.SUSPECTED
+    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
+        needs_guard = live.reached and live.evidence(xs[0]) > InfinityEvidence.SUSPECTED
         return (guarded if needs_guard else plain).pull_back(gs, ys, xs, live, attrs)
 
     RULES[op] = plain._replace(pull_back=pull_back)
 
 
-def _pull_product(gs: Any, ys: Tensors, xs: Tensors, live: Live, attrs: Attrs) -> Found:
+def _pull_product(gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
     """Products are everywhere, so only a factor that a constant may make infinite is guarded."""
     (g,), (a, b) = gs, xs
     if type(g) is Masked:

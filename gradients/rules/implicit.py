@@ -5,7 +5,7 @@ from typing import Any
 
 from unified_api.core import Program, Tensor, Tensors
 from unified_api.gradients.cotangents import Cotangents, filled
-from unified_api.gradients.engine.forward import PUSHES, Tangent, pushed
+from unified_api.gradients.engine.forward import PUSHES, Tangent, program_jvp
 from unified_api.gradients.engine.reverse import Recorder, backpropagate, descendants, seeded
 from unified_api.gradients.table import define_joint
 from unified_api.ops.markers import identity
@@ -49,8 +49,8 @@ def _pull_back(
 
 def _push(ts: Cotangents, ys: Tensors, xs: Tensors, step: Program, **attrs: Any) -> Cotangents:
     def push(given: Cotangents) -> list[Tensor]:
-        tangents = pushed(step, [*ys, *xs[len(ys) :]], list(map(Tangent, given)))[1]
-        return _filled([t.reported() for t in tangents], ys)
+        tangents = program_jvp(step, [*ys, *xs[len(ys) :]], list(map(Tangent, given)))[1]
+        return _filled([t.value_or_raise() for t in tangents], ys)
 
     return _series(push(ts), lambda *us: push(us), **attrs)
 

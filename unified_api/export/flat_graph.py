@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, final
 from unified_api.core import Program, Tensor, Tensors
 from unified_api.core.static import SLOT, split, spread
 from unified_api.gradients.cotangents import filled
-from unified_api.gradients.engine.forward import Tangent, pushed
+from unified_api.gradients.engine.forward import Tangent, program_jvp
 from unified_api.gradients.engine.linearize import linearize
 from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.builder import specialize
@@ -89,8 +89,8 @@ class FlatGraph:
             inputs = [*tensors[: len(given)], *self._hidden_inputs()]
             tangents = self._padded(spread(tensors[len(given) :], given), None)
             program = graph._program.without_effects
-            ys, found = pushed(program, inputs, list(map(Tangent, tangents)))
-            return [filled(t.reported(), y) for t, y in zip(found, ys) if y.spec.inexact]
+            ys, found = program_jvp(program, inputs, list(map(Tangent, tangents)))
+            return [filled(t.value_or_raise(), y) for t, y in zip(found, ys) if y.spec.inexact]
 
         return trace_flat(push, [*graph.inputs, *compress(graph.inputs, given)])
 
