@@ -120,6 +120,23 @@ def _eliminate_and_check(
     return np.where(invertible[..., None, None], x, np.nan), invertible
 
 
+def _solve_carefully(a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    """Run `solve` on matrices that may be badly scaled, or may hold NaN."""
+    scales = equilibration.find_scales(abs(a))
+    if scales is not None:
+        a, b = scales.apply(a), b * scales.rows[..., None]
+    if strict:
+        magnitudes = abs(a)
+        x, invertible = _eliminate_and_check(a, b, magnitudes, magnitudes.max((-2, -1)))
+    else:
+        x, invertible = _eliminate(a, b)
+    if scales is not None:
+        if strict:
+            x = equilibration.refined(np, x, _eliminate(a, b - a @ x)[0])
+        x = x * scales.columns[..., None]
+    return propagate_nan(np, a, x), invertible
+
+
 @shared
 @in_double
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
@@ -127,18 +144,15 @@ def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
         return b.copy(), np.ones(a.shape[:-2], bool)
     magnitudes = abs(a)
     largest = magnitudes.max((-2, -1))
-    if _has_large_diagonals(magnitudes, largest):
-        return _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
-    if (scales := equilibration.find_scales(magnitudes)) is not None:
-        a, b = scales.apply(a), b * scales.rows[..., None]
-        magnitudes = abs(a)
-        largest = magnitudes.max((-2, -1))
+    if a.ndim == 2 and not _has_large_diagonals(magnitudes, largest):
+        return _solve_carefully(a, b, strict)
     x, invertible = _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
-    if scales is not None:
-        if strict:
-            x = equilibration.refined(np, x, _eliminate(a, b - a @ x)[0])
-        x = x * scales.columns[..., None]
-    return propagate_nan(np, a, x), invertible
+    if a.ndim > 2:
+        # A large stack usually has a few doubtful matrices. Only those are solved again.
+        doubtful = ~equilibration.has_large_diagonal(magnitudes, largest)
+        if doubtful.any():
+            x[doubtful], invertible[doubtful] = _solve_carefully(a[doubtful], b[doubtful], strict)
+    return x, invertible
 
 
 @shared

@@ -55,13 +55,9 @@ def _probe_weights(size: int, device: Any) -> Tensor:
     return from_numpy(singularity.probe_weights(size), device)
 
 
-def _has_large_diagonals(magnitudes: Tensor, largest: Tensor) -> bool:
-    """Return whether no matrix has a small entry on its diagonal, or a NaN anywhere."""
-    if magnitudes.ndim > 2:
-        smallest = magnitudes.diagonal(0, -2, -1).amin(-1)
-        return bool((smallest * equilibration.SMALL_RATIO >= largest).all())
-    # Small systems are solved in loops, and Python compares a few numbers sooner than PyTorch.
-    return bool(min(magnitudes.diagonal().tolist()) * equilibration.SMALL_RATIO >= largest.item())
+def _is_doubtful(magnitudes: Tensor, largest: Tensor) -> Tensor:
+    """Return for each matrix whether it fails `equilibration.has_large_diagonal`."""
+    return ~(magnitudes.diagonal(0, -2, -1).amin(-1) * equilibration.SMALL_RATIO >= largest)
 
 
 def _find_scales(magnitudes: Tensor) -> Scales | None:
@@ -99,22 +95,16 @@ def _eliminate_and_check(
     return x, invertible
 
 
-@kernel
-@_in_double
-def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
-    if not a.numel():
-        return _eliminate(a, b)
-    magnitudes = a.abs()
-    largest = magnitudes.amax((-2, -1))
-    is_ordinary = _has_large_diagonals(magnitudes, largest)
-    scales = None if is_ordinary else _find_scales(magnitudes)
+def _solve_carefully(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
+    """Run `solve` on matrices that may be badly scaled, or may hold NaN."""
+    scales = _find_scales(a.abs())
     if scales is not None:
         a, b = scales.apply(a), b * scales.rows[..., None]
+    if strict:
         magnitudes = a.abs()
-        largest = magnitudes.amax((-2, -1))
-    x, invertible = _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
-    if is_ordinary and a.ndim == 2 and invertible:
-        return x, invertible  # skipping the steps below halves the time of a small system
+        x, invertible = _eliminate_and_check(a, b, magnitudes, magnitudes.amax((-2, -1)))
+    else:
+        x, invertible = _eliminate(a, b)
     if scales is not None:
         if strict:
             x = equilibration.refined(torch, x, _eliminate(a, b - a @ x)[0])
@@ -124,9 +114,33 @@ def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
 
 @kernel
 @_in_double
+def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
+    if not a.numel():
+        return _eliminate(a, b)
+    magnitudes = a.abs()
+    is_single = a.ndim == 2
+    largest = magnitudes.max() if is_single else magnitudes.amax((-2, -1))
+    if is_single:
+        # Small systems are solved in loops, and Python compares a few numbers sooner than PyTorch.
+        smallest = min(magnitudes.diagonal().tolist())
+        if not smallest * equilibration.SMALL_RATIO >= largest.item():
+            return _solve_carefully(a, b, strict)
+    x, invertible = _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
+    if is_single:
+        return (x if invertible else _nan_unless(invertible, x)), invertible
+    x = _nan_unless(invertible, x)
+    # A large stack usually has a few doubtful matrices. Only those are solved again.
+    doubtful = _is_doubtful(magnitudes, largest)
+    if doubtful.any():
+        x[doubtful], invertible[doubtful] = _solve_carefully(a[doubtful], b[doubtful], strict)
+    return x, invertible
+
+
+@kernel
+@_in_double
 def slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
     magnitudes, scales = x.abs(), None
-    if x.numel() and not _has_large_diagonals(magnitudes, magnitudes.amax((-2, -1))):
+    if x.numel() and _is_doubtful(magnitudes, magnitudes.amax((-2, -1))).any():
         scales = _find_scales(magnitudes)
     scaled = x if scales is None else scales.apply(x)
     # Unless a matrix is stored by columns, PyTorch factors its transpose, which has other pivots.

@@ -384,6 +384,13 @@ def test_the_gradient_of_a_fit_follows_the_scales_of_the_columns():
         )
 
 
+def test_a_mapped_fit_scales_each_matrix_by_itself():
+    stack, b = np.stack([normal(30, 2), np.vander(SECONDS, 2), np.ones((30, 2))]), normal(30)
+    fit = lambda a: (linalg.lstsq(a, b).solution, linalg.pinv(a))
+    expected = tuple(map(np.stack, zip(*map(fit, stack))))
+    assert_close(ua.vmap(fit)(stack), expected, rtol=1e-8, atol=0)
+
+
 def test_dependent_columns_beside_timestamps_share_their_term():
     a, b = np.vander(SECONDS * 1e3, 2), np.sin(np.arange(30.0) / 5)
     rate, constant = exact_fit(a, b)

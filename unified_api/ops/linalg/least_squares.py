@@ -12,6 +12,7 @@ import numpy as np
 
 from unified_api.core import Data, Op, Tensor, TensorSpec, dtypes
 from unified_api.core.spec import broadcast_shape, broadcast_together
+from unified_api.core.tensor import Placeholder
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops import reductions
 from unified_api.ops.creation import eye
@@ -84,8 +85,9 @@ def lstsq(a: Data, b: Data, *, rtol: Data | None = None) -> LstsqResult:
     tolerance = to_double(_tolerance("lstsq", matrix, rtol))
     matrix, columns = to_double(matrix), to_double(as_right_sides("lstsq", matrix, b))
     m, n = matrix.shape[-2:]
-    if rtol is None and m >= n > 1:
-        inverse = _scaled_inverse(matrix, tolerance)
+    scales = _column_scales(matrix, tolerance) if rtol is None and m >= n > 1 else None
+    if scales is not None:
+        inverse = _scaled_inverse(matrix, scales, tolerance)
         x = lstsq_op(inverse.matrix, columns, inverse.left, inverse.right) / inverse.scales.mT
         rank, s = inverse.rank, svdvals_op(matrix)
     else:
@@ -123,9 +125,10 @@ def pinv(x: Data, /, *, rtol: Data | None = None) -> Tensor:
         return cast(where(tolerance[..., None] < 1, result, 0), dtype)
     m, n = a.shape[-2:]
     # A square matrix is often a projection, whose small columns scaling would fill with noise.
-    if not m > n > 1:
+    scales = _column_scales(to_double(a), to_double(tolerance)) if m > n > 1 else None
+    if scales is None:
         return cast(pinv_op(a, tolerance), dtype)
-    inverse = _scaled_inverse(to_double(a), to_double(tolerance))
+    inverse = _scaled_inverse(to_double(a), scales, to_double(tolerance))
     # Inverting the transpose needs only the smaller of the two identity matrices.
     identity = eye(n, dtype=inverse.matrix.dtype)
     transposed = lstsq_op(inverse.matrix.mT, identity, inverse.right.mT, inverse.left.mT)
@@ -210,19 +213,17 @@ class _ScaledInverse(NamedTuple):
     rank: Tensor
 
 
-def _scaled_inverse(a: Tensor, tolerance: Tensor) -> _ScaledInverse:
-    """Return the pseudo-inverse at the rank that `a` has once its columns are scaled.
+def _scaled_inverse(a: Tensor, scales: Tensor, tolerance: Tensor) -> _ScaledInverse:
+    """Return the pseudo-inverse at the rank that `a` has once its columns are divided by `scales`.
 
     `a` has at least as many rows as columns.
     """
-    constant = stop_gradient_op(a)
-    scales = _column_scales(constant, tolerance)
-    u, s, vh = svd_op.apply(constant / scales, full=False)
+    u, s, vh = svd_op.apply(a / scales, full=False)
     counted = s > tolerance * s[..., :1]
     left, right = _inverse_factors(u, s, vh, counted)
     # With dependent columns, the solution that is shortest in the scaled variables is not shortest
     # in the user's. So its part in the null space is removed, and the scales are folded into it.
-    null_vectors = _null_vectors(s, vh, counted, tolerance) / scales.mT
+    null_vectors = stop_gradient_op(_null_vectors(s, vh, counted, tolerance) / scales.mT)
     shortest = _without_span(null_vectors, left / scales.mT)
     independent = reductions.all(counted, -1)[..., None, None]
     scales = where(independent, scales, 1)
@@ -230,16 +231,22 @@ def _scaled_inverse(a: Tensor, tolerance: Tensor) -> _ScaledInverse:
     return _ScaledInverse(a / scales, left, right, scales, rank=counted.sum(-1))
 
 
-def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor:
-    """Return a row of powers of 2 near the columns' sizes, or of equal ones if sizes are alike."""
+def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor | None:
+    """Return a row of powers of 2 near the sizes of the columns, or ones if the sizes are alike.
+
+    If the values are at hand and show that no matrix needs scaling, return `None`.
+    """
     tolerance = tolerance[..., None]
-    sizes = reductions.max(abs(a), -2, keepdims=True)
+    sizes = reductions.max(abs(stop_gradient_op(a)), -2, keepdims=True)
     largest = reductions.max(sizes, -1, keepdims=True)
     # A column such as a constant less its mean holds only rounding, and must stay negligible. The
     # bound of 1 tells it from a column of ones beside timestamps in nanoseconds.
     sizes = where(sizes <= tolerance * minimum(largest, 1), largest, sizes)
     # Sizes within this ratio take at most a quarter of the digits that the cutoff allows.
     alike = reductions.min(sizes, -1, keepdims=True) >= largest * tolerance**0.25
+    all_alike = reductions.all(alike)
+    if not isinstance(all_alike._data, Placeholder) and all_alike:
+        return None
     return where(alike, 1, 2.0 ** floor(log2(sizes)))
 
 
