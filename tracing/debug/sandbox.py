@@ -2,13 +2,14 @@
 
 from typing import final
 
-from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors
+from unified_api.core import Attrs, Cell, Op, Program, Tensor, Tensors
 from unified_api.core.program import without_effects
 from unified_api.tracing.debug.compare import first_difference
+from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 
 
 @final
-class Sandbox(Layer):
+class Sandbox(LocalVariablesLayer):
     """Keeps assignments to itself and drops effects, so every run starts from the same state.
 
     Enter it before any tape. `values` holds what was assigned, and may be filled in beforehand to
@@ -16,9 +17,9 @@ class Sandbox(Layer):
     """
 
     def __init__(self, values: dict[Cell, Tensor] | None = None) -> None:
+        super().__init__()
         self.values = dict(values or {})
         self.reads: dict[Cell, None] = {}
-        self._local: set[Cell] = set()  # made in here, so they are no part of the state
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         if op.multiple:
@@ -31,20 +32,16 @@ class Sandbox(Layer):
         return self.parent.call(program.without_effects, inputs)
 
     def read(self, variable: Cell) -> Tensor:
-        if variable not in self._local:
+        if variable not in self.local_variables:
             self.reads[variable] = None
         value = self.values.get(variable)
         return self.parent.read(variable) if value is None else Tensor(value._data, value.spec)
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        if variable in self._local:
+        if variable in self.local_variables:
             self.parent.write(variable, value)
         else:
             self.values[variable] = value
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self._local.add(variable)
-        self.parent.declare(variable, value)
 
     def difference(self, expected: "Sandbox") -> str | None:
         """How the state that this run would have left first differs from another's."""

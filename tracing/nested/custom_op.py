@@ -11,7 +11,6 @@ from unified_api._migration.objects import upgrade_custom_op
 from unified_api.core import (
     Cell,
     Data,
-    Layer,
     Op,
     Operand,
     Tensor,
@@ -33,6 +32,7 @@ from unified_api.errors import (
 from unified_api.ops.inference import demand
 from unified_api.ops.tensor.conversion import cast, common_dtype, scalar_type, to_tensor
 from unified_api.tracing.callables import parameters_of
+from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 
 Code: TypeAlias = Callable[..., Any]
 
@@ -40,17 +40,28 @@ Code: TypeAlias = Callable[..., Any]
 class CustomOp:
     """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
 
-    backward: Code | None
-    jvp: Code | None
-    torch: Code | None
     _run_by_traces = ("infer", "backward", "jvp", "jax")  # so guards follow what these read
 
-    def __init__(self, name: str | None, surrogate: bool, **code: Any) -> None:
-        for role, function in code.items():
-            if not callable(function) and (function is not None or role == "kernel"):
-                raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
-        self.kernel, self.vjp, self.infer, self.jax, *newer = code.values()
-        self.backward, self.jvp, self.torch = newer
+    def __init__(
+        self,
+        kernel: Code,
+        *,
+        name: str | None = None,
+        surrogate: bool = False,
+        infer: Code | None = None,
+        vjp: Code | None = None,
+        backward: Code | None = None,
+        jvp: Code | None = None,
+        jax: Code | None = None,
+        torch: Code | None = None,
+    ) -> None:
+        self.kernel = _require_callable("kernel", kernel)
+        self.vjp = _callable_or_none("vjp", vjp)
+        self.infer = _callable_or_none("infer", infer)
+        self.jax = _callable_or_none("jax", jax)
+        self.backward = _callable_or_none("backward", backward)
+        self.jvp = _callable_or_none("jvp", jvp)
+        self.torch = _callable_or_none("torch", torch)
         if self.vjp and self.backward:
             raise ArgumentError(
                 "custom_op: `vjp` and `backward` are two forms of one rule; give one"
@@ -152,8 +163,27 @@ def custom_op(
     >>> ua.grad(cube)(2.0)
     Tensor(12., dtype=float64)
     """
-    code = {"kernel": kernel, "vjp": vjp, "infer": infer, "jax": jax}
-    return CustomOp(name, surrogate, **code, backward=backward, jvp=jvp, torch=torch)
+    return CustomOp(
+        kernel,
+        name=name,
+        surrogate=surrogate,
+        infer=infer,
+        vjp=vjp,
+        backward=backward,
+        jvp=jvp,
+        jax=jax,
+        torch=torch,
+    )
+
+
+def _require_callable(role: str, function: Code) -> Code:
+    if not callable(function):
+        raise ArgumentTypeError(f"custom_op: `{role}` must be callable, got {function!r}")
+    return function
+
+
+def _callable_or_none(role: str, function: Code | None) -> Code | None:
+    return None if function is None else _require_callable(role, function)
 
 
 def wants_outputs(rule: Code | None) -> bool:
@@ -234,19 +264,12 @@ def _call_isolated(function: Code, args: Sequence[Any], attrs: dict[str, Any]) -
 
 
 @final
-class _NoTrainedVariables(Layer):
+class _NoTrainedVariables(LocalVariablesLayer):
     """Refuses to let a kernel read a variable behind the back of every tape and graph."""
-
-    def __init__(self) -> None:
-        self._local: set[Cell] = set()
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self._local.add(variable)
-        self.parent.declare(variable, value)
 
     def read(self, variable: Cell) -> Tensor:
         is_trained = variable.spec.inexact and getattr(variable, "trainable", False)
-        if is_trained and variable not in self._local:
+        if is_trained and variable not in self.local_variables:
             raise GradientError(
                 "a custom op's kernel reads a trainable Variable, which would get no gradient "
                 "from it. Pass the variable to the op as an argument, or set trainable=False."

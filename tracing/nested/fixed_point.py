@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors, TensorSpec
+from unified_api.core import Attrs, Cell, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.context import run_under
 from unified_api.core.lowering import prune
 from unified_api.core.program import check_inputs
@@ -16,6 +16,7 @@ from unified_api.tracing.builder import Flat, specialize
 from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.nested.control import Carry
 from unified_api.tracing.nested.convergence import default_tolerance, iterate, precision
+from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 from unified_api.tracing.nested.transcript import Transcript
 
 MAX_STEPS = 1000
@@ -81,18 +82,11 @@ def solve(
     return fixed_point_op.apply(*results, *captures, **attrs)
 
 
-class _Pure(Layer):
+class _Pure(LocalVariablesLayer):
     """Refuses an assignment to any variable that was not made under it."""
 
-    def __init__(self) -> None:
-        self._local: set[Cell] = set()
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self._local.add(variable)
-        self.parent.declare(variable, value)
-
     def write(self, variable: Cell, value: Tensor) -> None:
-        if variable not in self._local:
+        if variable not in self.local_variables:
             raise TraceError(
                 "fixed_point: f must be one function at every step, so it cannot assign a variable "
                 "or draw random numbers; do that outside, and let f capture the result"

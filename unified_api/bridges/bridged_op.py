@@ -54,9 +54,7 @@ class BridgedOp(JointOp):
     def __init__(self, f: Callable[..., Any], **kernels: Any) -> None:
         if not callable(f):
             raise ArgumentTypeError(f"a bridge needs a function to call, got {f!r}")
-        code = {"kernel": self._on_host, "vjp": None, "infer": self._infer, "jax": None}
-        code |= {"backward": None, "jvp": None, "torch": None}
-        super().__init__(name_of(f), surrogate=False, **code | kernels)
+        super().__init__(self._on_host, name=name_of(f), infer=self._infer, **kernels)
         self._f = f
         self._inspected: dict[tuple[Template, Specs], InspectedCall] = {}
 
