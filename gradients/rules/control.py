@@ -18,6 +18,7 @@ from unified_api.ops import reductions
 from unified_api.ops.creation import full
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.tracing.builder import subprogram
+from unified_api.tracing.nested.control_ops import element, scan_op
 from unified_api.tracing.nested.remat import second_run_op
 from unified_api.tracing.nested.rewinding import (
     rewind_op,
@@ -26,8 +27,6 @@ from unified_api.tracing.nested.rewinding import (
     traced_rewind,
 )
 from unified_api.tracing.nested.subgraphs import (
-    element,
-    scan_op,
     traced_cond,
     traced_scan,
     traced_while,

@@ -23,7 +23,7 @@ from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.tracing.guards.purity import purity_checked
-from unified_api.tracing.nested.custom_gradient import Backward, custom_gradient_op
+from unified_api.tracing.nested.custom_gradient import CustomBackward, custom_gradient_op
 from unified_api.tracing.nested.custom_op import (
     CustomOp,
     JointOp,
@@ -138,7 +138,12 @@ PUSHES[custom_gradient_op] = lambda *given, **attrs: _by_backward(
 
 @define_joint("custom_gradient")
 def _custom_gradient(
-    gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], backward: Backward, **n: int
+    gs: Optionals,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[bool],
+    backward: CustomBackward,
+    **n: int,
 ) -> Optionals:
     results, end = len(ys), len(ys) + n["arguments"]
     if any(wanted[end : end + n["captured"]]):

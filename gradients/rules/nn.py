@@ -17,7 +17,7 @@ from unified_api.ops.nn.convolution import (
     patches_op,
 )
 from unified_api.ops.reductions import sum_op
-from unified_api.tracing.nested import non_finite  # noqa: F401  # which defines an op of attention
+from unified_api.tracing.nested import non_finite_attention  # noqa: F401  # for its definition
 
 
 def _bounded(x: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ from unified_api.ops.random.philox import random_columns
 from unified_api.ops.shapes import shape, shape_op
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.nested.control import scan
-from unified_api.tracing.nested.subgraphs import element
+from unified_api.tracing.nested.control_ops import element
 
 Rule: TypeAlias = Callable[..., Sequence[Tensor] | None]
 F = TypeVar("F", bound=Rule)

@@ -15,7 +15,7 @@ from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.batching.batcher import Batcher, rule
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.custom_gradient import Backward
+from unified_api.tracing.nested.custom_gradient import CustomBackward
 from unified_api.tracing.nested.fixed_point import fixed_point_op
 from unified_api.tracing.nested.remat import remat_op, second_run_op
 from unified_api.tracing.nested.rewinding import rewind_op, traced_rewind
@@ -214,7 +214,7 @@ def _custom_gradient(b: Batcher, op: Op, *inputs: Tensor, backward: Any, **count
     function = backward.function
     if callable(function):
         function = _MappedFunction.of(b, backward, list(map(b.owns, inputs[count:end])))
-    mapped = Backward(function, batches[count:end], {}, batches[:count], closure)
+    mapped = CustomBackward(function, batches[count:end], {}, batches[:count], closure)
     mapped.inputs = batches
     return b.examples(op.apply(*batches, backward=mapped, **counts))
 
@@ -242,7 +242,7 @@ class _MappedFunction:
     call: Callable[..., Any]
 
     @staticmethod
-    def of(outer: Batcher, backward: Backward, mapped: Flags) -> "_MappedFunction":
+    def of(outer: Batcher, backward: CustomBackward, mapped: Flags) -> "_MappedFunction":
         function, size = backward.function, outer.size
 
         def call(*batches: Tensor) -> list[Tensor]:

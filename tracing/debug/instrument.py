@@ -7,9 +7,9 @@ from typing import Self
 from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
 from unified_api.core.program import map_programs
 from unified_api.tracing.builder import subprogram
+from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
 from unified_api.tracing.nested.rewinding import rewind_op
-from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
 _CONTROL_FLOW = (cond_op, scan_op, while_op, remat_op, rewind_op)
 
@@ -27,7 +27,7 @@ class Instrument(Layer):
         """Called after each op. Ops of its own go to `self.parent`."""
 
     @abstractmethod
-    def twin(self) -> Self:
+    def new_instance(self) -> Self:
         """A new layer that does the same."""
 
     @property
@@ -53,7 +53,7 @@ class Instrument(Layer):
 
     def _rewrite(self, program: Program) -> Program:
         def run(*inputs: Tensor) -> Tensors:
-            with self.twin():
+            with self.new_instance():
                 return program.replay(inputs)
 
         return subprogram(run, program.input_specs)

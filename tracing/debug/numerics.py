@@ -82,7 +82,7 @@ class _NumericsCheck(Instrument):
     def __init__(self) -> None:
         self._rule = _Rule()
 
-    def twin(self) -> Self:
+    def new_instance(self) -> Self:
         return type(self)()
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:

@@ -17,16 +17,16 @@ from unified_api.tracing.files.container import Path
 from unified_api.tracing.files.values import MAX_NESTING, ValueWriter, checked_outputs, encode_spec
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.nested.custom_gradient import (
-    SAME_BACKWARDS,
-    TOO_DEEP,
-    Backward,
+    MAX_BACKWARD_ORDER,
+    TOO_DEEP_REASON,
+    CustomBackward,
     SavedBackward,
 )
 from unified_api.tracing.nested.custom_op import CustomOp
 
 K = TypeVar("K", bound=Hashable)
 
-_NESTED_BACKWARDS = 2 * SAME_BACKWARDS  # of any functions
+_NESTED_BACKWARDS = 2 * MAX_BACKWARD_ORDER  # of any functions
 
 
 def save(graph: Graph, path: Path) -> None:
@@ -90,7 +90,7 @@ class _Writer(ValueWriter):
                     "only by name; give each its own, with custom_op(..., name=...)"
                 )
             return ["custom_op", x.name]
-        if isinstance(x, Backward | SavedBackward):
+        if isinstance(x, CustomBackward | SavedBackward):
             return ["backward", x.function.name, bool(x.function.surrogate), self._backward(x)]
         return super().value(x)
 
@@ -132,12 +132,12 @@ class _Writer(ValueWriter):
             "outputs": [numbers[value] for value in program.outputs],
         }
 
-    def _backward(self, backward: Backward | SavedBackward) -> dict[str, Any] | str:
+    def _backward(self, backward: CustomBackward | SavedBackward) -> dict[str, Any] | str:
         """The backward's graph, or the reason why there is none."""
         name, outer = backward.function.name, self._open_backwards
-        if outer.count(name) == SAME_BACKWARDS or len(outer) == _NESTED_BACKWARDS:
-            return TOO_DEEP.format(len(outer))
-        saved = backward.saved() if isinstance(backward, Backward) else backward
+        if outer.count(name) == MAX_BACKWARD_ORDER or len(outer) == _NESTED_BACKWARDS:
+            return TOO_DEEP_REASON.format(len(outer))
+        saved = backward.saved() if isinstance(backward, CustomBackward) else backward
         if isinstance(graph := saved._graph, str):
             return graph
         sources = saved.sources

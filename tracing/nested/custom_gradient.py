@@ -33,8 +33,8 @@ from unified_api.tracing.guards.purity import purity_checked
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 
 # A backward may call its own function, whose backward does so again, without end.
-SAME_BACKWARDS = 4
-TOO_DEEP = "backwards that call one another are saved up to order {}"
+MAX_BACKWARD_ORDER = 4
+TOO_DEEP_REASON = "backwards that call one another are saved up to order {}"
 _order: ContextVar[int] = ContextVar("order", default=0)
 
 
@@ -65,7 +65,7 @@ class CustomGradient(Wrapper, Generic[P, R]):
         result = as_results(returned[0])
         if isinstance(current(), ImmediateContext):
             return result
-        call = Backward(self, args, kwargs, result, returned[1])
+        call = CustomBackward(self, args, kwargs, result, returned[1])
         results, arguments = _tensors(result), _tensors(args)
         inside = {*seen.made, *arguments}
         captured = [x for x in dict.fromkeys([*seen.used, *results]) if x not in inside]
@@ -106,7 +106,7 @@ def custom_gradient(body: Body[P, R] | None = None, /, *, surrogate: bool = Fals
 
 
 @final
-class Backward:
+class CustomBackward:
     """The backward of one call of a `custom_gradient` function."""
 
     inputs: Tensors  # of the node, as they were when the closure was made
@@ -147,9 +147,9 @@ class Backward:
         return SavedBackward(function, dataclasses.replace(graph, _captures=()), sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._order == SAME_BACKWARDS:
+        if self._order == MAX_BACKWARD_ORDER:
             function = SavedFunction(self.function.name, self.function.surrogate)
-            return SavedBackward, (function, TOO_DEEP.format(self._order))
+            return SavedBackward, (function, TOO_DEEP_REASON.format(self._order))
         saved = self.saved()
         return SavedBackward, (saved.function, saved._graph, saved.sources)
 
@@ -195,7 +195,7 @@ class SavedFunction(NamedTuple):
 
 @final
 class SavedBackward:
-    """A `Backward` from a file: its graph, or else the reason why the file could not keep that."""
+    """A `CustomBackward` from a file: its graph, or the reason why the file lacks one."""
 
     def __init__(
         self, function: SavedFunction, graph: Graph | str, sources: Sequence[Tensor | int] = ()
@@ -237,12 +237,17 @@ def _infer(
 
 # Inputs: the body's results, its arguments, the other tensors that it used, and then those that
 # only the backward may need. The attributes count the first three groups.
-_ATTRS = {"backward": Backward | SavedBackward, "results": int, "arguments": int, "captured": int}
+_ATTRS = {
+    "backward": CustomBackward | SavedBackward,
+    "results": int,
+    "arguments": int,
+    "captured": int,
+}
 custom_gradient_op = Op("custom_gradient", _infer, attrs=_ATTRS, multiple=True, transparent=True)
 
 
 def _run_graph(
-    backward: Backward | SavedBackward, cotangents: Sequence[Tensor], inputs: Tensors
+    backward: CustomBackward | SavedBackward, cotangents: Sequence[Tensor], inputs: Tensors
 ) -> list[Tensor | None]:
     captures = [inputs[x] if isinstance(x, int) else x for x in backward.sources]
     gradients: list[Tensor | None] = backward.graph._run(cotangents, captures)

@@ -18,7 +18,7 @@ from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.products import diagonal
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.subgraphs import while_op
+from unified_api.tracing.nested.control_ops import while_op
 
 # Up to a norm of 1, the terms past this degree are below float64's rounding, in derivatives too.
 _DEGREE = 20

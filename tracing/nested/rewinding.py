@@ -22,7 +22,8 @@ from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.graph import trace
-from unified_api.tracing.nested.subgraphs import Closure, check_flat, traced_while, while_op
+from unified_api.tracing.nested.control_ops import check_flat, while_op
+from unified_api.tracing.nested.subgraphs import Closure, traced_while
 
 StepBack: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 

@@ -16,7 +16,7 @@ from unified_api.core.types import R
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import where
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.subgraphs import cond_op
+from unified_api.tracing.nested.control_ops import cond_op
 
 # These two look across examples, so they mean something only to `vmap`, which consumes them.
 any_example_op = Op("any_example", lambda holds: holds, transparent=True)

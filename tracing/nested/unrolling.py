@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from unified_api.core import Op, Program, Tensor
 from unified_api.ops.creation import zeros
 from unified_api.ops.manipulation import stack, unstack
+from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
 from unified_api.tracing.nested.rewinding import rewind_op, rewinding_program
-from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
 
 def _cond(pred: Tensor, *operands: Tensor, if_true: Program, if_false: Program) -> Sequence[Tensor]:

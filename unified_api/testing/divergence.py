@@ -45,7 +45,7 @@ class _Logging(Instrument):
     def __init__(self, log: _Log) -> None:
         self._log = log
 
-    def twin(self) -> Self:
+    def new_instance(self) -> Self:
         return type(self)(self._log)
 
     @property

@@ -18,7 +18,7 @@ from unified_api.core import Node, Program, Tensor, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.products import matmul_op
-from unified_api.tracing.nested.subgraphs import scan_op
+from unified_api.tracing.nested.control_ops import scan_op
 
 _MIN_LENGTH = 8  # with fewer iterations, the combined product would still be thin
 _MIN_WEIGHTS = 512  # a product with a smaller matrix is cheap enough inside the loop

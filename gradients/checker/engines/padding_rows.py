@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from unified_api.core.program import Node, Program
+from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
-from unified_api.tracing.nested.subgraphs import cond_op, scan_op, while_op
 
 # The ops whose last inputs, which include the captured variables, are those of their programs.
 _CONTROL_FLOW = (cond_op, while_op, scan_op, remat_op)

@@ -11,7 +11,7 @@ from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.nn.attention import attention_weights, non_finite_attention_op
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.subgraphs import cond_op
+from unified_api.tracing.nested.control_ops import cond_op
 
 
 def _spoiled(seen: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensors:
