@@ -59,7 +59,7 @@ from unified_api.ops.markers import identity
 from unified_api.ops.tensor.conversion import cast, to_tensor
 from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
-from unified_api.tracing.builder import Builder, Value, same_tensors
+from unified_api.tracing.builder import Builder, TracedValue, same_tensors
 
 _watch_lock = threading.Lock()
 
@@ -111,7 +111,7 @@ class GradientTape(Recorder):
                 )
             if isinstance(x, Tensor) and x.spec.inexact:
                 x = to_tensor(x)
-                if self._state["active"] and type(x._data) in (Value, Owned):
+                if self._state["active"] and type(x._data) in (TracedValue, Owned):
                     self._require_in_reach("watch", x)
                 twins = same_tensors(x) if current().tracing else [x]
                 for twin in twins:
@@ -237,7 +237,7 @@ class GradientTape(Recorder):
             target = map_leaves(self._as_target, target)
         targets, seeds = flatten_seeds(target, cotangent)
         for x in (*targets, *found):
-            if isinstance(x, Tensor) and type(x._data) in (Value, Owned):
+            if isinstance(x, Tensor) and type(x._data) in (TracedValue, Owned):
                 self._require_in_reach("gradient", x._tensor())
         refuse_hidden_paths(self._entries, found, targets)
         recorded = any(y._key in self._tracked for y in targets)

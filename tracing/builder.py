@@ -34,7 +34,7 @@ _COMPARE_SIZE = 64  # constants up to this size are merged by value
 
 @final
 @dataclass(eq=False, repr=False, slots=True)
-class Value(Placeholder):
+class TracedValue(Placeholder):
     """A value of a trace, as a traced tensor holds it."""
 
     trace: Builder
@@ -83,12 +83,12 @@ class Builder(AbstractContext):
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
         self._constants: dict[int, np.ndarray] = {}
-        self._known: dict[Hashable, Value] = {}
+        self._known: dict[Hashable, TracedValue] = {}
         self._inferred: dict[Hashable, tuple[TensorSpec, ...]] = {}
         self._inputs: list[int] = []
-        self._captures: dict[int, tuple[Tensor, Value]] = {}
-        self._first_values: dict[Cell, Value] = {}
-        self._last_values: dict[Cell, Value] = {}
+        self._captures: dict[int, tuple[Tensor, TracedValue]] = {}
+        self._first_values: dict[Cell, TracedValue] = {}
+        self._last_values: dict[Cell, TracedValue] = {}
         self._arguments: dict[Tensor, Tensor] = {}  # what the caller passed for each input
         self._watched: dict[Tensor, None] = {}  # the inputs and outer tensors that tapes watch
         self._unrecorded: dict[Tensor, None] = {}  # those of which `is_recording` was asked
@@ -117,7 +117,7 @@ class Builder(AbstractContext):
         return tuple(map(Tensor, results, specs))
 
     def _fold(
-        self, op: Op, values: Sequence[Value], attrs: Attrs, specs: Sequence[TensorSpec]
+        self, op: Op, values: Sequence[TracedValue], attrs: Attrs, specs: Sequence[TensorSpec]
     ) -> Tensors | None:
         """The outputs as constants, if the op is cheap and certain to succeed."""
         arrays = [value.known for value in values if value.known is not None]
@@ -212,25 +212,31 @@ class Builder(AbstractContext):
                 "Create it outside the traced function."
             )
 
-    def _value_of(self, x: Tensor) -> Value:
+    def _value_of(self, x: Tensor) -> TracedValue:
         data = x._data
-        if type(data) is Value:
+        if type(data) is TracedValue:
             if data.trace is self:
                 return data
             if not self._nested:
                 raise data.misplaced()
             if data.known is not None and data.known.size <= _COMPARE_SIZE and not x.spec.inexact:
-                constant: Value = self.constant(data.known)._data  # so that a size stays a size
+                constant: TracedValue = self.constant(
+                    data.known
+                )._data  # so that a size stays a size
                 return constant
         # A hidden input and never a constant, so that a gradient can reach it.
         if id(x) not in self._captures:
-            value = self._new_value(x.spec, user_line(), type(data) is Value and data.from_shapes)
+            value = self._new_value(
+                x.spec, user_line(), type(data) is TracedValue and data.from_shapes
+            )
             self._captures[id(x)] = x, value
         return self._captures[id(x)][1]
 
-    def _new_value(self, spec: TensorSpec, location: Location, from_shapes: bool = False) -> Value:
+    def _new_value(
+        self, spec: TensorSpec, location: Location, from_shapes: bool = False
+    ) -> TracedValue:
         self._specs.append(spec)
-        return Value(self, len(self._specs) - 1, location, None, from_shapes)
+        return TracedValue(self, len(self._specs) - 1, location, None, from_shapes)
 
     def _check_open(self) -> None:
         if self.finished:
@@ -273,7 +279,7 @@ def same_tensors(x: Tensor, context: AbstractContext | None = None) -> list[Tens
     if not isinstance(builder, Builder) or builder._outside is None:
         return [x]
     argument = builder._arguments.get(x, x)
-    if type(argument._data) is Value and argument._data.trace is builder:
+    if type(argument._data) is TracedValue and argument._data.trace is builder:
         return [x]
     builder._watched[x] = None
     outside = same_tensors(argument, builder._outside)
@@ -287,11 +293,14 @@ def simplify(program: Program) -> Program:
 
 
 def subprogram(
-    function: Flat, varying: Sequence[TensorSpec], fixed: Sequence[Tensor] = (), tidy: bool = True
+    function: Flat,
+    varying: Sequence[TensorSpec],
+    fixed: Sequence[Tensor] = (),
+    simplified: bool = True,
 ) -> Program:
     """The program of a pure function of an input for each spec, then one for each fixed operand.
 
-    A size from `shape` among those operands is one inside too. With `tidy` it is simplified.
+    A size from `shape` among those operands is one inside too. With `simplified` it is simplified.
     """
     with Builder() as builder:
         inputs = list(map(builder._input, [*varying, *(x.spec for x in fixed)]))
@@ -300,7 +309,9 @@ def subprogram(
             if (known := _known_size(operand)) is not None:
                 inputs[index] = builder.constant(known)
         program = builder._program(function(*inputs))
-    if builder._first_values or any(type(x._data) is Value for x, _ in builder._captures.values()):
+    if builder._first_values or any(
+        type(x._data) is TracedValue for x, _ in builder._captures.values()
+    ):
         raise TraceError(
             "at unknown sizes, a custom_gradient's backward can use only the variables and traced "
             "tensors that its function is given; pass them as arguments"
@@ -308,21 +319,24 @@ def subprogram(
     captured = {value.index: np.array(x._data) for x, value in builder._captures.values()}
     constants = MappingProxyType({**program.constants, **captured})
     program = replace(program, inputs=tuple(builder._inputs), constants=constants)
-    return simplify(program) if tidy else program
+    return simplify(program) if simplified else program
 
 
 def specialize(
-    program: Program, varying: Sequence[TensorSpec], fixed: Sequence[Tensor] = (), tidy: bool = True
+    program: Program,
+    varying: Sequence[TensorSpec],
+    fixed: Sequence[Tensor] = (),
+    simplified: bool = True,
 ) -> Program:
     """The program for inputs whose shapes, or whose values as sizes, are better known."""
     specs = (*varying, *(x.spec for x in fixed))
     if program.settled and specs == program.input_specs:
         return program
     known = [size if size is None else size.tobytes() for size in map(_known_size, fixed)]
-    key = (tidy, *specs, *known, *map(is_pending_size, fixed))
+    key = (simplified, *specs, *known, *map(is_pending_size, fixed))
 
     def retrace() -> Program:
-        result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, tidy)
+        result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, simplified)
         return result.derive(key, lambda: result)
 
     return program.derive(key, retrace)

@@ -1,16 +1,12 @@
-"""`Graph`, a program with what ties it to Python, and `TracingContext`, which makes one."""
+"""`Graph`, a program with what ties it to Python."""
 
 import dataclasses
 import functools
-import itertools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NamedTuple, Self, final
+from typing import Any, NamedTuple, final
 
 from unified_api._migration.graphs import stop_gradients_at_assignments
 from unified_api.core import (
-    Cell,
     ImmediateContext,
     Kernel,
     Node,
@@ -23,23 +19,23 @@ from unified_api.core import (
     other_threads,
     shapes_agree,
 )
-from unified_api.core.context import AbstractContext, contained, run_under
+from unified_api.core.context import AbstractContext
 from unified_api.core.equality import static_key
 from unified_api.core.jax_traces import involves_jax
 from unified_api.core.lowering import lower
 from unified_api.core.overwriting import call_overwriting
-from unified_api.core.static import SLOT, Template, split
+from unified_api.core.static import SLOT, Template
 from unified_api.core.tensor import Successor
 from unified_api.core.trees import leaf, leaves_like
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, TraceError
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.tensor.casting import asarray
-from unified_api.ops.tensor.conversion import arrays_to_tensors, promote, scalar_type, to_tensor
-from unified_api.ops.tensor.idle_gradient import idle_positions, marked_idle
+from unified_api.ops.tensor.conversion import promote, scalar_type, to_tensor
+from unified_api.ops.tensor.idle_gradient import marked_idle
 from unified_api.ops.variable import Variable
-from unified_api.tracing.assumptions import Assumptions, repeats_of
-from unified_api.tracing.builder import Builder, simplify, specialize
+from unified_api.tracing.assumptions import Assumptions
+from unified_api.tracing.builder import specialize
 from unified_api.tracing.dot import dot_text, picture
 from unified_api.tracing.records import adapted
 
@@ -110,9 +106,11 @@ class Graph:
         return self._reads
 
     def __call__(self, /, *args: Tree, **kwargs: Tree) -> Any:
-        return self._run(list(map(self._checked, self.parameters, self._match(args, kwargs))))
+        return self._run(
+            list(map(self._checked_argument, self.parameters, self._match_arguments(args, kwargs)))
+        )
 
-    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _match_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What was passed for each parameter."""
         structure = self._arguments.structure
         args, kwargs = self._as_traced(args, kwargs)
@@ -155,7 +153,7 @@ class Graph:
             return args, kwargs
         return args[:count], kwargs | moved
 
-    def _checked(self, parameter: Parameter, value: Any) -> Tensor:
+    def _checked_argument(self, parameter: Parameter, value: Any) -> Tensor:
         name, spec, _ = parameter
         where = f"graph {self.name!r}: parameter {name!r}"
         if scalar_type(value):
@@ -186,7 +184,9 @@ class Graph:
         if not (program.settled or context.tracing):
             program = specialize(program, [x.spec for x in (*inputs, *self._reads)])
         if self._writes and not call and (kernel := self._in_place(program, context)):
-            arrays = call_overwriting(kernel, context.backend, inputs, self._reads, self._written)  # type: ignore[attr-defined]
+            arrays = call_overwriting(
+                kernel, context.backend, inputs, self._reads, self._write_indices
+            )  # type: ignore[attr-defined]
             return self._as_results(list(map(Tensor, arrays, program.output_specs)))
         if self._writes and type(context) is not ImmediateContext:
             for variable in self._replaced:  # no gradient can reach what was assigned before
@@ -204,7 +204,7 @@ class Graph:
     def _as_results(self, outputs: Sequence[Tensor]) -> Any:
         return self._results.fill(marked_idle(outputs, self._idle) if self._idle else outputs)
 
-    def _fits(self, arguments: Sequence[Tensor]) -> bool:
+    def _has_same_aliases(self, arguments: Sequence[Tensor]) -> bool:
         """Whether the tensors that its tapes watch are repeated as they were in the trace."""
         assumptions = self._assumptions
         return assumptions is None or assumptions.has_same_repeats((*arguments, *self._captures))
@@ -221,10 +221,10 @@ class Graph:
             return None
         backend, overwrites = context.backend, self._overwrites
         make = lambda: [backend._overwriting(lower(program, backend.supports), overwrites)]
-        return program.derive((backend, self._written), make)[0]
+        return program.derive((backend, self._write_indices), make)[0]
 
     @functools.cached_property
-    def _written(self) -> tuple[int, ...]:
+    def _write_indices(self) -> tuple[int, ...]:
         places = {variable: index for index, variable in enumerate(self._reads)}
         return tuple([places[variable] for variable in self._writes])
 
@@ -234,7 +234,7 @@ class Graph:
         if calls_back(self._program):
             return {}
         first = len(self._program.inputs) - len(self._reads)
-        return {y: first + x for y, x in enumerate(self._written, len(self.outputs))}
+        return {y: first + x for y, x in enumerate(self._write_indices, len(self.outputs))}
 
     @functools.cached_property
     def _replaced(self) -> list[Variable]:
@@ -274,127 +274,3 @@ def calls_back(program: Program) -> bool:
         (node.op.host and not node.op.effect) or any(map(calls_back, node.programs))
         for node in program.nodes
     )
-
-
-@final
-class TracingContext(Builder):
-    """Records ops in place of running them. This is the builder under `function`.
-
-    >>> with ua.TracingContext("double") as context:
-    ...     x = context.add_parameter(ua.TensorSpec(None, ua.float32), name="x")
-    ...     y = x + x
-    >>> context.finalize(y)(2.0)
-    Tensor(4., dtype=float32)
-    """
-
-    _nested = False
-    _entered = 0  # how many traces users have asked for; a test in a traced mode must add to it
-
-    def __init__(self, name: str = "graph") -> None:
-        super().__init__(name)
-        self._parameters: list[Parameter] = []
-
-    def add_parameter(
-        self, spec: TensorSpec, name: str | None = None, attrs: Mapping[str, object] | None = None
-    ) -> Tensor:
-        """A new input of the graph. `attrs` are notes that the graph keeps and does not read."""
-        if not isinstance(spec, TensorSpec):
-            raise ArgumentTypeError(f"add_parameter needs a ua.TensorSpec, got {spec!r}")
-        name = f"x{len(self._parameters)}" if name is None else name
-        self._parameters.append(Parameter(name, spec, MappingProxyType(dict(attrs or {}))))
-        return self._input(spec)
-
-    def finalize(self, *results: object) -> Graph:
-        """The graph that gives these results: one tree of tensors, or several as a tuple."""
-        return self._finalize(results[0] if len(results) == 1 else results or None)
-
-    def _finalize(self, results: object, arguments: Template | None = None) -> Graph:
-        with self:  # arrays among the results become its constants
-            template, tensors = split(arrays_to_tensors(results), Tensor)
-        program = simplify(self._program(list(map(to_tensor, tensors))))
-        arguments = arguments or split(((SLOT,) * len(self._parameters), {})).template
-        captures = tuple(tensor for tensor, _ in self._captures.values())
-        reads: Any = tuple(self._first_values)
-        writes: Any = tuple(self._writes)
-        graph = Graph(
-            name=self.name,
-            parameters=tuple(self._parameters),
-            _program=program,
-            _arguments=arguments,
-            _results=template,
-            _captures=captures,
-            _reads=reads,
-            _writes=writes,
-            _idle=idle_positions(tensors),
-            _assignments_refuse_gradients=True,
-            _assumptions=self._assumed(captures),
-        )
-        self._close()
-        return graph
-
-    def _assumed(self, captures: Tensors) -> Assumptions | None:
-        positions = {x: index for index, x in enumerate(self._arguments)}
-        watched = tuple([positions.get(x, x) for x in self._watched]) if positions else ()
-        if not watched and not self._unrecorded:
-            return None
-        assert self._outside is not None
-        inputs = (*self._arguments.values(), *captures)
-        repeats = run_under(self._outside, repeats_of, watched, inputs)
-        return Assumptions(watched, repeats, tuple(self._unrecorded))
-
-    def __enter__(self) -> Self:
-        TracingContext._entered += not self._nested
-        return super().__enter__()
-
-
-@final
-class _OtherThreads:
-    """Notes what they make of variables while a trace is open, which it would take for constant."""
-
-    def __init__(self) -> None:
-        self.stale: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-    def _missed_read(self, variable: Cell, value: Tensor) -> None:
-        self.stale[id(value)] = value
-
-    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
-        if any(id(x) in self.stale for x in inputs):
-            self.stale.update({id(y): y for y in outputs})
-
-    def _missed_write(self, variable: Cell, value: Tensor) -> None:
-        pass
-
-    def _would_miss(self, x: Tensor) -> bool:
-        return False
-
-
-def trace(
-    function: Callable[..., Any],
-    specs: Sequence[TensorSpec] = (),
-    name: str = "graph",
-    names: Sequence[str] = (),
-    arguments: Template | None = None,
-) -> Graph:
-    """The graph of a function of one tensor for each spec. It may close over outer traces."""
-    context = TracingContext(name)
-    context._nested = True
-
-    def record() -> Graph:
-        other_threads.join(threads := _OtherThreads())
-        with context:
-            parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
-            graph = context._finalize(function(*parameters), arguments)
-        other_threads.leave(threads)
-        if any(id(x) in threads.stale for x in graph._captures):
-            raise TraceError(
-                f"the trace of {name!r} uses what another thread computed from a variable, so it "
-                "would keep the value that the variable has now. Read it in the traced thread."
-            )
-        return graph
-
-    try:
-        graph = contained(record)
-    finally:
-        context._close()
-    context._refuse_kept_variables()
-    return graph

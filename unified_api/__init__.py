@@ -64,7 +64,8 @@ from unified_api.ops.variable import Variable
 from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.function.compiled import eager, function
 from unified_api.tracing.function.modes import Mode, modes, run
-from unified_api.tracing.graph import Graph, TracingContext
+from unified_api.tracing.graph import Graph
+from unified_api.tracing.tracing_context import TracingContext
 from unified_api.tracing.nested.control import cond, scan, while_loop
 from unified_api.tracing.nested.custom_gradient import custom_gradient
 from unified_api.tracing.nested.custom_op import custom_op

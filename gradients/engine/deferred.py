@@ -86,7 +86,8 @@ def _infer(*specs: TensorSpec, forward: Program, wanted: tuple[bool, ...]) -> Se
 
 def _expand(*operands: Tensor, forward: Program, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
     inputs, seeds = operands[: len(wanted)], operands[len(wanted) :]
-    forward = specialize(forward, (), inputs, tidy=False)  # equal tensors may be different sources
+    # Equal tensors may be different sources, so they must not be merged.
+    forward = specialize(forward, (), inputs, simplified=False)
     if not forward.settled:
         return deferred_gradient_op.apply(*operands, forward=forward, wanted=wanted)
     specs = forward.output_specs

@@ -12,8 +12,9 @@ from unified_api.core.static import split
 from unified_api.gradients.analysis.liveness import WITH_MASK, Key
 from unified_api.gradients.cotangents import Cotangent, Cotangents
 from unified_api.gradients.engine.reverse import Recorder, backpropagate, seeded
-from unified_api.tracing.builder import Builder, Value, simplify
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.builder import Builder, TracedValue, simplify
+from unified_api.tracing.graph import Graph
+from unified_api.tracing.tracing_context import trace
 
 
 def linearize(program: Program, wanted: Sequence[int]) -> "Linearization":
@@ -130,7 +131,9 @@ class Linearization:
 
     def _ours(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Those that the forward made. A user's own backward may capture others."""
-        return [x for x in tensors if type(x._data) is Value and x._data.trace is self._builder]
+        return [
+            x for x in tensors if type(x._data) is TracedValue and x._data.trace is self._builder
+        ]
 
 
 def _between(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:

@@ -14,11 +14,12 @@ from unified_api.gradients.engine.forward import (
     worst,
 )
 from unified_api.gradients.forms import Form, conform, forms_of, joined, stackable
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.graph import Graph
 from unified_api.tracing.nested.control_ops import element
 from unified_api.tracing.nested.remat import traced_remat
 from unified_api.tracing.nested.rewinding import traced_rewind
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_scan, traced_while
+from unified_api.tracing.tracing_context import trace
 
 Result: TypeAlias = tuple[Sequence[Tensor], Tangents]
 Layout: TypeAlias = list[tuple[Form, Fault | None]]  # all that is static about some tangents

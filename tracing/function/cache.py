@@ -69,7 +69,7 @@ class GraphCache:
             return None
         first_change = None
         for cached in record.graphs:
-            if cached.graph._fits(call.tensors):
+            if cached.graph._has_same_aliases(call.tensors):
                 change = cached.guards.first_failure(args, kwargs)
                 if change is None:
                     return cached

@@ -46,7 +46,7 @@ from unified_api.errors import (
 )
 from unified_api.ops.tensor.conversion import as_results
 from unified_api.tracing.arguments import Arguments
-from unified_api.tracing.builder import Value
+from unified_api.tracing.builder import TracedValue
 from unified_api.tracing.callables import Wrapper, name_of, positional_names
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
@@ -55,11 +55,12 @@ from unified_api.tracing.function.cache import GraphCache, GuardedGraph
 from unified_api.tracing.function.dynamic import DynamicArguments, NamesOrPositions
 from unified_api.tracing.function.retracing import CallDescription, describe_call, explain_retrace
 from unified_api.tracing.function.signature import CallFlattener, FlatCall, flatten_call
-from unified_api.tracing.graph import Graph, TracingContext, trace
+from unified_api.tracing.graph import Graph
 from unified_api.tracing.guards.checks import Guards
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.monitor import TraceMonitor, Uncacheable, is_monitored, unmonitored
 from unified_api.tracing.guards.packages import treat_as_users
+from unified_api.tracing.tracing_context import TracingContext, trace
 
 Q = ParamSpec("Q")
 
@@ -190,7 +191,7 @@ class Function(Wrapper, Generic[P, R]):
         with eagerly(False):
             graph = self._reusable_graph(call, args, kwargs)
         for x in graph._captures:
-            if isinstance(x._data, Value) and x._data.trace.finished:
+            if isinstance(x._data, TracedValue) and x._data.trace.finished:
                 raise x._data.misplaced()
         if call.objects_keyed_by_id:  # the cached graph leaves them out, so as not to keep them
             return dataclasses.replace(graph, _arguments=call.template)

@@ -27,8 +27,9 @@ from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.tensor.conversion import as_results, to_tensor
 from unified_api.ops.variable import Variable
 from unified_api.tracing.callables import Wrapper, name_of
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.graph import Graph
 from unified_api.tracing.guards.purity import purity_checked
+from unified_api.tracing.tracing_context import trace
 
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 

@@ -7,7 +7,7 @@ from unified_api.core.program import call_op
 from unified_api.core.types import R
 from unified_api.ops.manipulation import reshape_op
 from unified_api.tracing.builder import specialize
-from unified_api.tracing.graph import trace
+from unified_api.tracing.tracing_context import trace
 
 
 def _rebuild(*inputs: Tensor, program: Program) -> Tensors:

@@ -21,9 +21,9 @@ from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import Flat, specialize, subprogram
-from unified_api.tracing.graph import trace
 from unified_api.tracing.nested.control_ops import check_flat, while_op
 from unified_api.tracing.nested.subgraphs import Closure, traced_while
+from unified_api.tracing.tracing_context import trace
 
 StepBack: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 

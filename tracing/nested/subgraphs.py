@@ -16,8 +16,9 @@ from unified_api.core.tensor import Successor
 from unified_api.core.trees import Structure, describe, flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
 from unified_api.tracing.builder import Flat, subprogram
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.graph import Graph
 from unified_api.tracing.nested.control_ops import check_flat, cond_op, element, scan_op, while_op
+from unified_api.tracing.tracing_context import trace
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 

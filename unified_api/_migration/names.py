@@ -53,6 +53,7 @@ _MOVED = {
     "structure:map_leaves": "tree:map",
     "tracing.custom_gradient:CustomGradient": "tracing.nested.custom_gradient:CustomGradient",
     "tracing.custom_op:CustomOp": "tracing.nested.custom_op:CustomOp",
+    "tracing.graph:TracingContext": ":TracingContext",
 }
 
 

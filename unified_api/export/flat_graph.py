@@ -18,7 +18,8 @@ from unified_api.gradients.engine.forward import Tangent, program_jvp
 from unified_api.gradients.engine.linearize import linearize
 from unified_api.tracing.batching.vmap import vmap
 from unified_api.tracing.builder import specialize
-from unified_api.tracing.graph import Graph, trace
+from unified_api.tracing.graph import Graph
+from unified_api.tracing.tracing_context import trace
 
 Flags: TypeAlias = tuple[bool, ...]
 

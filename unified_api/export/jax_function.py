@@ -41,7 +41,8 @@ def as_function(graph: Graph, stateful: bool) -> Callable[..., Any]:
                 f"graph {graph.name!r}: the state needs an array for each of its "
                 f"{len(variables)} variables, got {len(state)}"
             )
-        given = zip((*variables, *graph.parameters), (*state, *graph._match(args, kwargs)))
+        arguments = graph._match_arguments(args, kwargs)
+        given = zip((*variables, *graph.parameters), (*state, *arguments))
         outputs = flat(*[_as_array(graph, parameter, x) for parameter, x in given])
         result_count = len(graph.outputs)
         result = graph._results.fill(outputs[:result_count])
@@ -56,7 +57,7 @@ def as_stablehlo(
     """Return the text that `ua.export.to_stablehlo` describes."""
     specs = list(graph.inputs)
     if args or kwargs:
-        given = zip(graph.parameters, graph._match(args, kwargs))
+        given = zip(graph.parameters, graph._match_arguments(args, kwargs))
         specs = [_spec_of(graph, parameter, value) for parameter, value in given]
     for parameter, spec in zip(graph.parameters, specs):
         if not spec.static:
@@ -179,16 +180,16 @@ def _as_array(graph: Graph, parameter: Parameter, value: Any) -> Array:
     allowed = jax.dtypes.canonicalize_dtype(dtype)
     if isinstance(value, Operand) or not is_array(value):
         with ImmediateContext("numpy"):  # JAX's backend would keep a tracer for a Python number
-            value = graph._checked(parameter, value)._data
+            value = graph._checked_argument(parameter, value)._data
     # A weakly typed array was a Python number until `jax.jit` traced it.
     is_weak = getattr(jax.typeof(value), "weak_type", False)
     if is_weak and dtype in dtypes.INTEGRAL and value.dtype in dtypes.INTEGRAL:
-        graph._checked(parameter, Tensor(None, TensorSpec(value.shape, dtype)))
+        graph._checked_argument(parameter, Tensor(None, TensorSpec(value.shape, dtype)))
         return value  # the graph converts it, after checking that it fits
     if is_weak and dtypes.promote_types(dtype, dtypes.as_dtype(value.dtype)).kind == dtype.kind:
         value = value.astype(allowed)
     counts_as = dtype if value.dtype == allowed else value.dtype
-    graph._checked(parameter, Tensor(None, TensorSpec(value.shape, counts_as)))
+    graph._checked_argument(parameter, Tensor(None, TensorSpec(value.shape, counts_as)))
     can_be_checked = value.dtype != allowed and not isinstance(value, jax.core.Tracer)
     if can_be_checked and not _survives_narrowing(np.asarray(value), allowed):
         raise ArgumentError(
@@ -212,4 +213,4 @@ def _spec_of(graph: Graph, parameter: Parameter, value: Any) -> TensorSpec:
     if isinstance(value, TensorSpec) and not value.static:
         return value
     x = Tensor(None, value) if isinstance(value, TensorSpec) else value
-    return graph._checked(parameter, x).spec
+    return graph._checked_argument(parameter, x).spec

@@ -49,14 +49,14 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
         graph = self._graph
         state = self._state()
         self._check_may_run()
-        inputs = list(map(self._as_input, graph.parameters, graph._match(args, kwargs)))
+        inputs = list(map(self._as_input, graph.parameters, graph._match_arguments(args, kwargs)))
         # State that is about to be assigned is copied, since autograd may keep it for a gradient.
-        inputs += [x.clone() if i in graph._written else x for i, x in enumerate(state)]
+        inputs += [x.clone() if i in graph._write_indices else x for i, x in enumerate(state)]
         wanted = tuple([x.requires_grad and torch.is_grad_enabled() for x in inputs])
         flat = _in_fresh_context(self._specialized, tuple(map(_spec, inputs)), wanted)
         outputs = _GraphCall.apply(flat, *inputs)
         result_count = len(graph.outputs)
-        for index, value in zip(graph._written, outputs[result_count:]):
+        for index, value in zip(graph._write_indices, outputs[result_count:]):
             state[index].detach().copy_(value.detach())
         return graph._results.fill([y.clone() for y in outputs[:result_count]])
 
@@ -96,8 +96,8 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
     def _as_input(self, parameter: Parameter, value: Any) -> torch.Tensor:
         """Check an argument against its parameter, and return it as a PyTorch tensor."""
         if not isinstance(value, torch.Tensor):
-            return _as_torch(self._graph._checked(parameter, value)).clone()
-        self._graph._checked(parameter, Tensor(None, _spec(value)))
+            return _as_torch(self._graph._checked_argument(parameter, value)).clone()
+        self._graph._checked_argument(parameter, Tensor(None, _spec(value)))
         return value
 
     @functools.cached_property
@@ -123,7 +123,7 @@ def _specialize(graph: Graph, specs: Sequence[TensorSpec], wanted: tuple[bool, .
     def run(*inputs: Tensor) -> list[Tensor]:
         arguments, state = inputs[:parameter_count], inputs[parameter_count:]
         outputs, next_state = run_with_state(graph, graph._program, arguments, state)
-        return [*outputs, *(next_state[index] for index in graph._written)]
+        return [*outputs, *(next_state[index] for index in graph._write_indices)]
 
     flat = trace_flat(run, specs)
     return flat.with_residuals(wanted) if any(wanted) else flat

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from unified_api.errors import ArgumentTypeError, MismatchError
 from unified_api.tracing.function.compiled import clear_caches
 from unified_api.tracing.function.modes import Mode, entered, is_entered, modes
-from unified_api.tracing.graph import TracingContext
+from unified_api.tracing.tracing_context import TracingContext
 
 Block: TypeAlias = Callable[[Any], contextlib.AbstractContextManager[None]]  # for a test case
 
