@@ -10,15 +10,8 @@ from unified_api.errors import TracedValueError, TraceError
 from unified_api.gradients.cotangents import Masked
 from unified_api.gradients.engine.deferred import has_partial_shapes
 from unified_api.gradients.entries import Entry
-from unified_api.gradients.recording import (
-    Argnums,
-    Function,
-    Recording,
-    is_differentiable,
-    picked,
-    plain,
-    several,
-)
+from unified_api.gradients.recording import Function, Recording, plain
+from unified_api.gradients.sources import Argnums, is_differentiable, picked, several
 from unified_api.ops.creation import arange
 from unified_api.ops.elementwise import conj, minimum, real
 from unified_api.ops.manipulation import moveaxis, reshape

@@ -6,17 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.core import (
-    Cell,
-    ImmediateContext,
-    Operand,
-    Tensor,
-    WeakScalar,
-    current,
-    with_own_memory,
-)
+from unified_api.core import Cell, Operand, Tensor, with_own_memory
 from unified_api.core.context import contained
-from unified_api.core.other_threads import everywhere
 from unified_api.core.source import origin
 from unified_api.core.static import spread
 from unified_api.core.trees import flatten, leaves, map_leaves, unchecked
@@ -27,15 +18,14 @@ from unified_api.gradients.engine.assignments import Differentiator
 from unified_api.gradients.engine.forward import NOTHING, Tangent, push
 from unified_api.gradients.engine.segments import in_order, segment_op
 from unified_api.gradients.entries import Entry
+from unified_api.gradients.sources import as_source, is_differentiable, is_source
 from unified_api.gradients.tape import GradientTape, flatten_seeds
-from unified_api.ops.markers import identity
-from unified_api.ops.tensor.conversion import is_array, is_foreign, to_tensor
+from unified_api.ops.tensor.conversion import is_array, to_tensor
 from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 from unified_api.tracing.arguments import Arguments, array_to_tensor
 
 Function: TypeAlias = Callable[..., Any]
-Argnums: TypeAlias = int | Sequence[int]
 
 
 class Recording:
@@ -203,55 +193,6 @@ def read_assigned(result: Any, layer: Differentiator) -> Any:
 def _zero_gradient(source: Operand) -> Tensor:
     zeros = filled(None, source)
     return IdleGradient(zeros, used=False) if isinstance(source, Variable) else zeros
-
-
-def renamed(x: Tensor) -> Tensor:
-    """Return `identity(x)`, without running that op where no context would see it."""
-    if type(current()) is ImmediateContext and not everywhere:
-        return Tensor(x._data, x.spec)
-    return identity(x)
-
-
-def as_source(x: Any) -> Any:
-    """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
-    if type(x) is Tensor or type(x) is IdleGradient:
-        if not x.spec.inexact:
-            return x
-        given = x._tensor()
-        own = with_own_memory(given)
-        is_new = own is not given and own._key is None
-        return own if is_new else renamed(own)
-    if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
-        return WeakScalar(identity(to_tensor(x)))
-    if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame
-        return x if isinstance(x, Tensor) else with_own_memory(to_tensor(x))
-    return x
-
-
-def is_differentiable(x: Any) -> bool:
-    return isinstance(x, Operand) and x.spec.inexact
-
-
-def is_source(x: Any) -> bool:
-    return is_differentiable(x) and (not isinstance(x, Variable) or x.trainable)
-
-
-def several(argnums: Argnums) -> bool:
-    return isinstance(argnums, (tuple, list, range))
-
-
-def picked(name: str, argnums: Any, count: int) -> list[int]:
-    if type(argnums) is int and 0 <= argnums < count:
-        return [argnums]
-    wanted = list(argnums) if several(argnums) else [argnums]
-    if not all(isinstance(i, int | np.integer) and -count <= i < count for i in wanted):
-        raise ArgumentError(
-            f"{name}: argnums is {argnums!r}, but {count} positional arguments were given"
-        )
-    positions = [i % count for i in wanted]
-    if len(set(positions)) < len(positions):
-        raise ArgumentError(f"{name}: argnums {argnums!r} names an argument twice")
-    return positions
 
 
 def plain(tree: Any) -> Any:

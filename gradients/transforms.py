@@ -12,15 +12,12 @@ from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, Sha
 from unified_api.gradients.cotangents import filled
 from unified_api.gradients.engine.forward import Forward, Tangent
 from unified_api.gradients.jacobians import Method, jacobian_at
-from unified_api.gradients.recording import (
+from unified_api.gradients.recording import Function, Recording, plain, read_assigned
+from unified_api.gradients.sources import (
     Argnums,
-    Function,
-    Recording,
     as_source,
     is_differentiable,
     picked,
-    plain,
-    read_assigned,
     renamed,
     several,
 )

@@ -17,7 +17,8 @@ from unified_api.gradients.cotangents import (
     unmasked,
 )
 from unified_api.gradients.engine.forward import PUSHES, by_transposing
-from unified_api.gradients.engine.transposition import proved_linear, transposed
+from unified_api.gradients.engine.linearity import proved_linear
+from unified_api.gradients.engine.transposition import transposed
 from unified_api.gradients.table import define_joint, no_gradient
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
