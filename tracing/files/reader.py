@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
 
-from unified_api._migration.graphs import likely_generators
+from unified_api._migration.graphs import upgrade_document
 from unified_api.core import OPS, ImmediateContext, Node, Program, Tensor, TensorSpec, make_spec
 from unified_api.core.immediate import current_backend
 from unified_api.core.source import Location
@@ -83,9 +83,12 @@ class _Reader(ValueReader):
         self, document: Any, arrays: Arrays, ops: _Ops, classes: list[type], dump_folder: str | None
     ) -> None:
         super().__init__(arrays, classes)
+        count = _field(document, "variables", int)
+        values = [self.array(f"variable.{i}") for i in range(count)]
+        document = upgrade_document(document, count)
         self._document, self._custom_ops, self._depth = document, ops, 0
         self._dump_folder = dump_folder
-        self._refuses = document.get("assignments_refuse_gradients", False)
+        self._refuses = _field(document, "assignments_refuse_gradients", bool)
         names = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
         if missing := [name for name in names if name not in ops]:
             raise FileFormatError(
@@ -94,11 +97,9 @@ class _Reader(ValueReader):
             )
         self._specs = list(map(decode_spec, _field(document, "specs", list)))
         self._locations = list(map(_location, _field(document, "locations", list)))
-        count = _field(document, "variables", int)
-        values = [self.array(f"variable.{i}") for i in range(count)]
-        likely = likely_generators(values)
-        listed = document.get("generators", likely)
-        streams = [i for i in likely if i in expect(listed, list, "its generators")]
+        listed = _field(document, "generators", list)
+        fitting = [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
+        streams = [i for i in fitting if i in listed]
         self._variables = [(Stream if i in streams else Variable)(x) for i, x in enumerate(values)]
         self._tensors: dict[str, Tensor] = {}
 
@@ -120,7 +121,7 @@ class _Reader(ValueReader):
             raise FileFormatError("its results and outputs differ in number")
         parameters = tuple(map(self._parameter, declared, program.input_specs))
         name = _field(document, "name", str)
-        listed = expect(document.get("names", []), list, "its names")
+        listed = _field(document, "names", list)
         names = tuple([expect(x, str, "a parameter's name") for x in listed])
         return Graph(
             name=name,

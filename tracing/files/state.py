@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, final
 import ml_dtypes
 import numpy as np
 
+from unified_api._migration.checkpoints import flatten_with_former_leaves, rates_of_later_groups
 from unified_api.core import Operand, Tensor, TensorSpec, Tree, current, dtypes, shapes_agree
 from unified_api.core.backend import owner
-from unified_api.core.trees import Structure, dotted, flatten, flatten_with_static_fields
+from unified_api.core.trees import Structure, dotted, flatten
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.random.generator import Generator, Stream
 from unified_api.ops.tensor.conversion import is_array, is_foreign, to_numpy, to_tensor
@@ -24,9 +25,6 @@ Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
 
 # How quantized models name the factor by which a float8 `weight` is to be multiplied.
 _SCALE = re.compile(r"(weight_scale|weight_scale_inv|scale_weight)$")
-
-# The end of the key of an optimizer's rate, for any parameter group but the first.
-_LATER_RATE = re.compile(r"_later_groups\.\d+\._rate$")
 
 
 def save_state(tree: Tree, path: Path) -> None:
@@ -95,15 +93,14 @@ class _Target:
         # Many files lack BatchNorm's count of batches. As in PyTorch, it then stays as it is.
         keys = _keys(flatten(like)[1])
         self._required = [key for key in keys if key.split(".")[-1] != "num_batches_tracked"]
-        # A dataclass's static field was once a leaf, so a file may have it.
-        self._leaves, self._structure = flatten_with_static_fields(like)
+        self._leaves, self._structure = flatten_with_former_leaves(like)
         self._wanted = dict(zip(dotted(self._structure), map(_state_of, self._leaves)))
         self._variables = {key: x for key, x in self._wanted.items() if isinstance(x, Variable)}
 
     def matched(self, stored: dict[str, Stored], is_foreign: bool = False) -> dict[str, Stored]:
         """What the file has for each leaf, once the header shows that all of it fits."""
         saved, wanted = self._renamed(stored), self._wanted
-        saved |= _shared_rates(saved, wanted)
+        saved |= rates_of_later_groups(saved, wanted)
         found = {key: saved[key] for key in wanted if key in saved}
         if is_foreign:
             found |= self._tied_arrays(found)
@@ -251,12 +248,6 @@ def _misfit(key: str, like: Any, saved: Any, convert: bool) -> str:
         fix = " (pass convert=True)" * are_floats
         return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
     return ""
-
-
-def _shared_rates(saved: dict[str, Stored], wanted: Iterable[str]) -> dict[str, Stored]:
-    """An optimizer that was saved with a single rate has that rate in each of its groups."""
-    sources = {key: _LATER_RATE.sub("_rate", key) for key in wanted if key not in saved}
-    return {key: saved[source] for key, source in sources.items() if source in saved}
 
 
 def _float8_scales(unused: list[str], found: dict[str, Stored]) -> list[str]:

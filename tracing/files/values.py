@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from unified_api._migration.graphs import has_tensor_in_static_field
 from unified_api.core import Attrs, Op, TensorSpec, dtypes, leaves
 from unified_api.core.spec import MAX_RANK
 from unified_api.core.static import SLOT, Template, split
-from unified_api.core.trees import static_fields
 from unified_api.errors import ArgumentTypeError, FileFormatError, ShapeError
 from unified_api.ops.tensor.conversion import is_array, to_tensor
 from unified_api.tracing import records
@@ -112,9 +112,8 @@ class ValueReader:
                 key = (name, tuple(fields))
                 cls = self._classes.get(key)
                 held = dict(zip(fields, map(self.value, items)))
-                static = static_fields(cls) if cls and tag == "dataclass" else ()
-                if cls is None or any(x is SLOT for x in leaves([held[x] for x in static])):
-                    cls = records.stand_in(*key, tag == "namedtuple")  # that field was a leaf once
+                if cls is None or has_tensor_in_static_field(cls, held):
+                    cls = records.stand_in(*key, tag == "namedtuple")
                 return records.build(cls, held.values())
             case ["template", tree]:
                 return split(self.value(tree)).template

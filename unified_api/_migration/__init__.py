@@ -1,7 +1,33 @@
-"""All the code that opens what users stored with an earlier release.
+"""The code that opens the graphs, checkpoints and pickles that users stored with earlier releases.
 
-`names` finds the classes and functions that old pickles name, wherever they are now. `objects`
-fills in the attributes that old pickles lack. `graphs` keeps the meaning of old graphs, whether
-they come from a file or a pickle. The tests in `tests/released/` hold these to real files that each
-release wrote.
+| file | does |
+|---|---|
+| `names` | Finds the classes and functions that old pickles name, wherever they are now. |
+| `objects` | Fills in the attributes that old pickled objects lack. |
+| `graphs` | Keeps the meaning of old graphs, whether they come from a file or a pickle. |
+| `checkpoints` | Matches the keys of old checkpoints to today's trees. |
+
+A few allowances for stored data are only a default or a comparison, and stand in the code that they
+belong to. This is the whole list. Do not remove one because it looks unused.
+
+- `Graph`, in `tracing/graph.py`, is pickled as its fields by position. A new field goes at the end,
+  with a default that suits old pickles.
+- `Graph._positional_names` falls back on the parameters' own names, because a graph from version
+  0.1.0 lacks those of its function.
+- `_GraphReader._node`, in `tracing/files/reader.py`, accepts a spec that is less exact than the one
+  that the op infers today.
+- `_expand`, in `ops/partial/deferred.py`, checks a deferred call's results against the saved specs,
+  since version 0.1.0 guessed those and could be wrong.
+- A `@deferrable` function keeps its name, and a new parameter has a default that gives the old
+  meaning. The deferred `attention`, in `ops/nn/attention.py`, has `ends="first"` for that reason.
+- `combine_at`, in `ops/indexing/updates.py`, is a deferrable function apart from `update`, so that
+  version 0.1.0 refuses a newer file that it would otherwise misread.
+- `Parameters`, in `modules/optimizers/parameters.py`, has defaults for the `groups` and `forms`
+  that pickles from version 0.2.0 lack.
+- `core/trees.py` registers each class a second time, with its static fields as leaves, for
+  `checkpoints.flatten_with_former_leaves`.
+- `errors.py` keeps `GradientWarning` and `InPlaceWarning`, which pickles may name.
+
+`tests/released/test_releases.py` opens real files that each release wrote, and
+`tests/released/test_migration.py` tests the cases that those files do not reach.
 """

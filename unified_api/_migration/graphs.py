@@ -1,12 +1,13 @@
 """Keeping the meaning of graphs that an earlier release saved or pickled."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from unified_api.core import Node, Program
+from unified_api.core import Node, Program, leaves
 from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.static import SLOT
+from unified_api.core.trees import static_fields
 from unified_api.ops.markers import reassign, stop_gradient_op
 
 
@@ -35,9 +36,24 @@ def stop_gradients_at_assignments(program: Program) -> Program:
     return replace(program, specs=tuple(specs), nodes=tuple(nodes))
 
 
-def likely_generators(values: Sequence[np.ndarray]) -> list[int]:
-    """Return the indices of the variables whose values could be a random generator's state.
+def upgrade_document(document: dict[str, Any], variable_count: int) -> dict[str, Any]:
+    """Return a graph file's JSON document with the fields that an earlier release did not write."""
+    defaults = {
+        # Version 0.1.0 did not record the names of the function's positional parameters.
+        "names": [],
+        # Nor did it record which variables are generators. So each one is, provided that it has the
+        # shape and dtype of a generator's state, which the loader checks.
+        "generators": list(range(variable_count)),
+        # Up to version 0.2.0 an assignment stopped a gradient. See `stop_gradients_at_assignments`.
+        "assignments_refuse_gradients": False,
+    }
+    return defaults | document
 
-    Version 0.1.0 did not record which variables those are, but no other had this shape and dtype.
+
+def has_tensor_in_static_field(cls: type, fields: Mapping[str, Any]) -> bool:
+    """Return whether a saved dataclass has a tensor's slot in a field that `cls` declares static.
+
+    In version 0.1.0 such a field was a leaf, so the graph takes it as an input. An instance of
+    `cls` would hide that input in its structure, so the loader must use a stand-in class instead.
     """
-    return [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
+    return any(x is SLOT for x in leaves([fields[name] for name in static_fields(cls)]))

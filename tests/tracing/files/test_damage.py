@@ -255,6 +255,14 @@ def test_the_cause_is_named(change, message, path):
         ua.load(path)
 
 
+@pytest.mark.parametrize("document", ["[]", "null", "1"])
+def test_a_document_that_is_no_object(document, kind, path):
+    fields, arrays = read(path)
+    write(path, fields | {"document": document}, arrays)
+    with pytest.raises(FileFormatError, match="must be of type dict"):
+        kind[1](path)
+
+
 def test_a_window_cannot_slide_outside_its_image(path):
     ua.save(ua.function(ua.nn.conv2d).trace(np.ones((1, 3, 3, 1)), np.ones((1, 1, 1, 1))), path)
     rewrite(path, lambda d: node(d, "conv2d")[2]["slides"][1].__setitem__(3, -1))
