@@ -133,6 +133,7 @@ class _Reader(ValueReader):
             _reads=reads,
             _writes=writes,
             _names=names,
+            _idle=_pick(range(results.slots), _field(document, "idle", list), "result"),
             _assignments_refuse_gradients=self._refuses,
         )
 

@@ -65,6 +65,7 @@ class _Writer(ValueWriter):
             "arguments": self.value(graph._arguments),
             "names": list(graph._names),
             "results": self.value(graph._results),
+            "idle": list(graph._idle),
             **self._closure(graph, [self.array(x) for x in graph._captures]),
         }
         for variable, index in self._variables.items():

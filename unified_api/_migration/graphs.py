@@ -46,6 +46,8 @@ def upgrade_document(document: dict[str, Any], variable_count: int) -> dict[str,
         "generators": list(range(variable_count)),
         # Up to version 0.2.0 an assignment stopped a gradient. See `stop_gradients_at_assignments`.
         "assignments_refuse_gradients": False,
+        # Nor did those versions mark the gradients of variables that a loss did not use.
+        "idle": [],
     }
     return defaults | document
 

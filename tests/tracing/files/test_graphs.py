@@ -295,3 +295,11 @@ def test_a_saved_assignment_still_refuses_a_gradient(tmp_path):
     ua.save(ua.function(model).trace(x), tmp_path / "graph")
     with pytest.raises(ua.errors.GradientError, match="through an assignment"):
         ua.grad(ua.load(tmp_path / "graph"))(x)
+
+
+def test_an_optimizer_skips_a_variable_that_a_loaded_loss_does_not_use(reload):
+    used, unused = ua.Variable(1.0), ua.Variable(1.0)
+    loaded = reload(traced(lambda: ua.grad(lambda pair: 2 * pair[0])([used, unused])))
+    fresh = [ua.Variable(1.0), ua.Variable(1.0)]
+    ua.optim.SGD(fresh, lr=0.25, weight_decay=1.0).step(loaded())
+    assert [x.item() for x in fresh] == [0.25, 1.0]
