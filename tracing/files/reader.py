@@ -52,7 +52,7 @@ def load(
     def read() -> Graph:
         with container.reading(path, "graph") as (document, arrays), ImmediateContext(backend):
             try:
-                return _Reader(document, arrays, custom_ops, classes, folder).graph()
+                return _GraphReader(document, arrays, custom_ops, classes, folder).graph()
             except FileFormatError:
                 raise
             except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -78,7 +78,7 @@ def _by_name(ops: Any) -> _Ops:
 
 
 @final
-class _Reader(ValueReader):
+class _GraphReader(ValueReader):
     def __init__(
         self, document: Any, arrays: Arrays, ops: _Ops, classes: list[type], dump_folder: str | None
     ) -> None:

@@ -29,7 +29,7 @@ _FLOAT8_BY_CODE = {
 FLOAT8 = frozenset(_FLOAT8_BY_CODE.values())
 
 
-class Stored(NamedTuple):
+class StoredValue(NamedTuple):
     """A value in a file. `outline` is it, or else an array of its shape that takes no memory."""
 
     outline: Callable[[], Any]
@@ -44,7 +44,7 @@ def is_ours(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[dict[str, Stored]]:
+def reading(path: Path) -> Iterator[dict[str, StoredValue]]:
     """Every array of a file, or of the shards that an index names."""
     with contextlib.ExitStack() as stack:
         if not _is_index(path):
@@ -61,7 +61,7 @@ def reading(path: Path) -> Iterator[dict[str, Stored]]:
         yield {key: held[name][key] for key, name in shards.items()}
 
 
-def _contents(path: Path, file: Any) -> dict[str, Stored]:
+def _contents(path: Path, file: Any) -> dict[str, StoredValue]:
     """The arrays of an open file. safetensors has checked its header, but cannot read float8."""
     header = functools.cache(lambda: _header(path))
 
@@ -71,13 +71,13 @@ def _contents(path: Path, file: Any) -> dict[str, Stored]:
         raw = np.fromfile(path, np.uint8, end - start, offset=data_start + start)
         return raw.view(dtype).reshape(shape)
 
-    def stored(name: str) -> Stored:
+    def stored(name: str) -> StoredValue:
         described = file.get_slice(name)
         dtype = _FLOAT8_BY_CODE.get(described.get_dtype())
         outline = functools.partial(container.outline, file, name, dtype)
         if dtype is None:
-            return Stored(outline, lambda: container.array(file, name))
-        return Stored(outline, lambda: float8(name, dtype, described.get_shape()))
+            return StoredValue(outline, lambda: container.array(file, name))
+        return StoredValue(outline, lambda: float8(name, dtype, described.get_shape()))
 
     return {name: stored(name) for name in file.offset_keys()}
 

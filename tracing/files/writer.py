@@ -39,7 +39,7 @@ def save(graph: Graph, path: Path) -> None:
             f"save needs a ua.Graph, got a {type(graph).__name__}; get one from "
             "ua.function(f).trace(...), or use ua.save_state for a tree of tensors"
         )
-    writer = _Writer()
+    writer = _GraphWriter()
     try:
         document = writer.document(graph)
     except RecursionError:
@@ -48,7 +48,7 @@ def save(graph: Graph, path: Path) -> None:
 
 
 @final
-class _Writer(ValueWriter):
+class _GraphWriter(ValueWriter):
     def __init__(self) -> None:
         super().__init__()
         self._specs: dict[TensorSpec, int] = {}
