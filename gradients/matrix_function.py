@@ -156,9 +156,8 @@ def _expansion(taylor: _Taylor, change: Tensor) -> Tensor:
     j = _Taylor(*[x[..., None, :] for x in taylor])  # varies by column
     gap = i.point - j.point
     # For close eigenvalues, f[i, j] is the mean derivative by the corrected trapezoidal rule.
-    series = (i.derivative + j.derivative) / 2 - gap * (
-        i.second_derivative - j.second_derivative
-    ) / 12
+    bend = i.second_derivative - j.second_derivative
+    series = (i.derivative + j.derivative) / 2 - gap * bend / 12
     close = _is_close(i, j, series)
     gap = where(close, 1, gap)
 
@@ -166,9 +165,8 @@ def _expansion(taylor: _Taylor, change: Tensor) -> Tensor:
     # i and j are close, that is the mean of f[i, i, k] and f[j, j, k]. If they are apart, it is
     # (f[i, k] - f[k, j]) / gap.
     first = where(close, series, (i.value - j.value) / gap)
-    second = where(
-        close, (2 * i.second_derivative + j.second_derivative) / 6, (i.derivative - first) / gap
-    )
+    second_if_close = (2 * i.second_derivative + j.second_derivative) / 6
+    second = where(close, second_if_close, (i.derivative - first) / gap)
     linear = first * change
     together = ((second * change) @ change + change @ (second.mT * change)) / 2
     apart = (linear @ change - change @ linear) / gap
