@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from unified_api.core import Layer, current
-from unified_api.core.context import AbstractContext, current_and_open, run_under
+from unified_api.core.context import AbstractContext, run_under
+from unified_api.core.ended_contexts import current_and_open
 from unified_api.core.types import P, R
 from unified_api.gradients.engine.reverse import Recorder
 from unified_api.gradients.engine.segments import Segment

@@ -3,11 +3,13 @@
 import ast
 import doctest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.core import OPS
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted(
@@ -31,7 +33,8 @@ def examples_in(path):
 def test_examples(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(verbose=False)
-    for example in examples_in(path):
-        runner.run(example)
+    with mock.patch.dict(OPS):  # an example may declare an op
+        for example in examples_in(path):
+            runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0

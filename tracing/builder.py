@@ -14,9 +14,11 @@ import numpy as np
 from unified_api.core import Attrs, DType, ImmediateContext, Node, Op, Program, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.backend import DEFAULT_BACKEND
-from unified_api.core.context import AbstractContext, end, outside_of, scalar_array, scalar_key
+from unified_api.core.context import AbstractContext, outside_of
+from unified_api.core.ended_contexts import end
 from unified_api.core.lowering import merge, prune
 from unified_api.core.memory import can_change
+from unified_api.core.scalars import scalar_array, scalar_key
 from unified_api.core.source import Location, user_line
 from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
 from unified_api.core.static import same_bits

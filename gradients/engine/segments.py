@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import final
 
 from unified_api.core import Op, Tensor, Tensors
-from unified_api.core.context import AbstractContext, end
+from unified_api.core.context import AbstractContext
+from unified_api.core.ended_contexts import end
 from unified_api.core.program import reapply
 from unified_api.core.tensor import Key, with_key
 from unified_api.gradients.entries import Entry, without_values

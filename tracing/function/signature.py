@@ -12,9 +12,16 @@ import numpy as np
 
 from unified_api.core import Tensor, TensorSpec, WeakScalar, current, dtypes, make_spec
 from unified_api.core.backend import owner
-from unified_api.core.equality import Same, static_key
+from unified_api.core.equality import ByIdentity, static_key
 from unified_api.core.static import SLOT, Template
-from unified_api.core.trees import Matcher, Structure, are_leaves, exactly, fixed_leaves, flatten
+from unified_api.core.trees import (
+    Matcher,
+    Structure,
+    are_leaves,
+    flatten,
+    static_leaves_in,
+    structure_key,
+)
 from unified_api.errors import ArgumentTypeError
 from unified_api.ops.tensor.conversion import to_numpy, to_tensor
 from unified_api.ops.tensor.idle_gradient import IdleGradient
@@ -53,7 +60,9 @@ class FlatCall(NamedTuple):
     @property
     def static_leaves(self) -> list[Any]:
         """The leaves that are not tensors, and the values that the structure itself holds."""
-        return [x for x in self.leaves if not isinstance(x, Tensor)] + fixed_leaves(self.structure)
+        return [x for x in self.leaves if not isinstance(x, Tensor)] + static_leaves_in(
+            self.structure
+        )
 
     @property
     def objects_keyed_by_id(self) -> list[Any]:
@@ -99,7 +108,7 @@ def flatten_call(arguments: ArgsAndKwargs, *, as_examples: bool = False) -> Flat
     leaves, structure = flatten(arguments)
     if as_examples:
         leaves = list(map(_as_example, leaves))
-    return _make_flat_call(leaves, structure, exactly(structure))
+    return _make_flat_call(leaves, structure, structure_key(structure))
 
 
 def _as_example(leaf: Any) -> Any:
@@ -143,7 +152,7 @@ def _key_of_static_leaf(leaf: Any) -> Hashable:
     if type(leaf) is types.MethodType:
         return leaf.__func__, id(leaf.__self__)
     key = static_key(leaf)
-    return id(leaf) if type(key) is Same else key
+    return id(leaf) if type(key) is ByIdentity else key
 
 
 @final

@@ -1,4 +1,14 @@
-"""What everything else is built on. It knows no backend, and no op but `call`."""
+"""The core, on which everything else is built: tensors, ops, contexts, programs and backends.
+
+To read it, start with context.py, where an `Op` is sent to the current context. immediate.py has
+the context that runs ops at once, and layer.py has those that wrap another, as a gradient tape
+does. program.py has the flat form of a traced function, lowering.py simplifies that form, and
+backend.py says what a backend must do to run it.
+
+The core imports no backend, and finds them by name. The only op that it declares is `call`, though
+immediate.py knows `stop_gradient` by its name. It does know of the libraries that share memory with
+tensors (memory.py), and of a user's own `jax.jit` around our code (jax_traces.py).
+"""
 
 from unified_api.core.attributes import Attrs, Ints
 from unified_api.core.backend import Backend, Kernel, get_backend

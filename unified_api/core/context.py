@@ -1,11 +1,14 @@
-"""The one interface: an `Op`, and the context that gives it a meaning."""
+"""`Op` and `AbstractContext`: the one interface through which everything in the library runs.
+
+An op only describes an operation. Calling it sends it to the *current context*, which decides what
+happens: an immediate context runs a kernel, a tracing context adds a node to a graph, and a tape
+records the op and passes it on. Each thread and each asyncio task has its own current context.
+"""
 
 from __future__ import annotations
 
-import functools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypeVar, final
@@ -13,52 +16,74 @@ from typing import Any, Self, TypeVar, final
 import numpy as np
 
 from unified_api.core.attributes import Attrs, check_attributes
-from unified_api.core.dtypes import HALF, DType
+from unified_api.core.dtypes import DType
+from unified_api.core.scalars import scalar_array
 from unified_api.core.spec import TensorSpec, make_spec
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.errors import ArgumentError, Error, ShapeError
 
 T = TypeVar("T")
-OPS: dict[str, Op] = {}
+OPS: dict[str, Op] = {}  # every op, by its name
 
 
 @final
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Op:
-    """A name and a type rule, `infer(*specs, **attrs)`, which gives the specs of the outputs.
+    """An operation on tensors: a name, a type rule, and some facts that transforms rely on.
 
-    `infer` refuses whatever a kernel could not run, so nothing after it checks again. Kernels,
-    gradient rules and saved graphs find an op by its name. Its attributes are hashable, and
-    canonical: the public function has dealt with promotion, scalars and negative axes.
+    Kernels, gradient rules and saved graphs find an op by its name. An op takes tensors, and
+    hashable attributes as keywords. The public function around it deals with type promotion, Python
+    numbers and negative axes, so that the op sees its arguments in one form only.
+
+    Args:
+        name: A name that no other op has.
+        infer: The type rule. `infer(*specs, **attrs)` returns the spec of the output. It must raise
+            for anything that a kernel could not run, because nothing after it checks again.
+        attrs: The type of each attribute, by name: a class, a `Literal`, or a tuple or a union of
+            those.
+        definition: The op written in other ops, as `definition(*inputs, **attrs)`. It serves each
+            backend that has no kernel for the op, and each transform that has no rule.
+        multiple: Whether `infer`, the definition and the kernel return a tuple, of any length.
+        elementwise: Whether each element of the output depends only on the matching elements of
+            the broadcast inputs.
+        linear: Whether the floating-point and complex outputs are linear, over the real numbers,
+            in all such inputs together.
+        bilinear: Whether the op is linear in each of its two inputs while the other is fixed.
+        transparent: Whether the outputs are just the first inputs. Such an op matters only to
+            gradients, and has no kernel.
+        effect: Whether the op has a side effect, so that it runs exactly once per call, in order.
+        host: NumPy code that is the kernel on every backend. It may raise, and returns a tuple.
+        error: For a check, which is an op with no outputs: `error(integer, **attrs)` returns the
+            exception to raise when the check fails.
+        rebuild: For an op that holds a program or waits for a size: what `Program.replay` calls in
+            place of the op, since the inputs' shapes may be better known by then.
+        trim: For dropping unused outputs. `trim(used, **attrs)` takes a flag for each output, and
+            returns the indices of the outputs to keep, and the new attributes.
+
+    Raises:
+        ArgumentError: There is already an op with this name.
+
+    Example:
+        >>> cube = ua.Op("example_cube", lambda x: x, definition=lambda x: x * x * x)
+        >>> ua.grad(cube)(ua.asarray(2.0))
+        Tensor(12., dtype=float64)
     """
 
     name: str
     infer: Callable[..., TensorSpec | Sequence[TensorSpec]]
     _: KW_ONLY
     attrs: Attrs = field(default_factory=dict)
-    """The type of each attribute, by name: a class, a `Literal`, or a tuple or union of those."""
     definition: Callable[..., Tensor | Sequence[Tensor]] | None = None
-    """The op written in other ops, for whatever has no kernel or rule of its own for it."""
     multiple: bool = False
-    """`infer`, the definition and the kernel return a tuple, of any length."""
     elementwise: bool = False
-    """Each output element depends on just the matching elements of the broadcast inputs."""
     linear: bool = False
-    """Its inexact outputs are linear, over the reals, in all its inexact inputs together."""
     bilinear: bool = False
-    """It is linear in each of its two inputs while the other is held."""
     transparent: bool = False
-    """The outputs are the first inputs. The op matters to gradients only, and has no kernel."""
     effect: bool = False
-    """It acts on the world, so it runs exactly once per call, in order."""
     host: Callable[..., Sequence[np.ndarray]] | None = None
-    """NumPy code that is its kernel on every backend. It may raise, and returns a tuple."""
     error: Callable[..., Exception] | None = None
-    """Makes the op a check, with no outputs. If it fails, `error(integer, **attrs)` is raised."""
     rebuild: Callable[..., Sequence[Tensor]] | None = None
-    """Called for a replayed node in place of `execute`, as the shapes may be better known now."""
     trim: Callable[..., tuple[Sequence[int], Attrs]] | None = None
-    """From whether each output is used, and the attributes: which to keep, and new attributes."""
 
     def __post_init__(self) -> None:
         if OPS.setdefault(self.name, self) is not self:
@@ -69,11 +94,31 @@ class Op:
         return current().execute(self, inputs, attrs)[0]
 
     def apply(self, *inputs: Tensor, **attrs: object) -> Tensors:
-        """Run an op with any number of outputs in the current context."""
+        """Run the op in the current context, however many outputs it has.
+
+        Args:
+            inputs: The input tensors.
+            attrs: The op's attributes.
+
+        Returns:
+            A tuple of the outputs.
+        """
         return current().execute(self, inputs, attrs)
 
     def output_specs(self, specs: Sequence[TensorSpec], attrs: Attrs) -> tuple[TensorSpec, ...]:
-        """The result of `infer` as a tuple, with the op's name put before any error."""
+        """Check the op's arguments, and return the specs of its outputs.
+
+        Args:
+            specs: The specs of the inputs.
+            attrs: The op's attributes, by name.
+
+        Returns:
+            A tuple with a spec for each output.
+
+        Raises:
+            Error: The attributes are not the declared ones, or `infer` refuses the arguments. The
+                message starts with the op's name.
+        """
         try:
             if attrs or self.attrs:
                 check_attributes(self.attrs, attrs)
@@ -91,6 +136,7 @@ class Op:
 
 
 def _find(name: str) -> Op:
+    """Return the op that a pickle names."""
     return OPS[name]
 
 
@@ -100,66 +146,121 @@ def define(name: str, definition: Callable[..., Tensor | Sequence[Tensor]]) -> N
 
 
 def expand(op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-    """Run an op's definition in the current context."""
+    """Run an op's definition in the current context, and check its outputs against `infer`."""
     assert op.definition is not None
     result: Any = op.definition(*inputs, **attrs)
     outputs: Tensors = tuple(result) if op.multiple else (result,)
-    found, due = [y.spec for y in outputs], op.output_specs([x.spec for x in inputs], attrs)
-    if len(found) != len(due) or not all(map(TensorSpec.is_compatible, found, due)):
-        raise ShapeError(f"{op.name}: its definition gives {found}, but `infer` says {list(due)}")
+    actual = [y.spec for y in outputs]
+    expected = list(op.output_specs([x.spec for x in inputs], attrs))
+    if len(actual) != len(expected) or not all(map(TensorSpec.is_compatible, actual, expected)):
+        raise ShapeError(f"{op.name}: its definition gives {actual}, but `infer` says {expected}")
     return outputs
 
 
 class AbstractContext(ABC):
-    """Gives ops their meaning. Entering one with `with` makes it current in this thread or task."""
+    """The base of every context, which decides what it means to run an op.
+
+    Entering a context with `with` makes it current in this thread or task. A subclass must write
+    `execute`, and may override the other methods.
+
+    Attributes:
+        tracing: Whether ops end up in a graph, so that tensors have no values yet.
+        locates: Whether the context asks which line of the user's code each op came from.
+    """
 
     tracing = False
-    """Whether ops end up in a graph, so that values are not available."""
     locates = False
-    """Whether it asks which line of user code each op came from."""
 
     @abstractmethod
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        """Run one op. Every output is a new tensor."""
+        """Run one op.
+
+        Args:
+            op: The op.
+            inputs: A tuple of its input tensors.
+            attrs: Its attributes, by name.
+
+        Returns:
+            A tuple of the outputs, each of which is a new `Tensor` object.
+        """
 
     def constant(self, array: np.ndarray) -> Tensor:
-        """A tensor with these values."""
+        """Return a tensor with the values of an array.
+
+        Args:
+            array: A NumPy array, which the caller must not change afterwards.
+        """
         return Tensor(array.view(), make_spec(array.shape, array.dtype))
 
     def scalar(self, value: complex, dtype: DType) -> Tensor:
-        """A Python number as an operand. The tensor may be shared, so users must not get it."""
+        """Return a Python number as an operand. The tensor may be cached, so users never get it.
+
+        Args:
+            value: The number.
+            dtype: The dtype of the tensor.
+        """
         return self.constant(scalar_array(value, dtype))
 
     def call(self, program: Any, inputs: Tensors) -> Tensors:
-        """Run a whole `Program`; unless a context knows better, op by op."""
+        """Run a whole program. By default its ops are sent to the current context one at a time.
+
+        Args:
+            program: A `Program`.
+            inputs: A tuple with a tensor for each of the program's inputs.
+
+        Returns:
+            A tuple of the program's outputs.
+        """
         outputs: Tensors = program.replay(inputs)
         return outputs
 
     def read(self, variable: Cell) -> Tensor:
-        """The variable's value now."""
+        """Return the value that a variable has now.
+
+        Args:
+            variable: The variable.
+        """
         return Tensor(variable._value._data, variable.spec)
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        """Give the variable a new value."""
-        if isinstance(value._data, Placeholder):  # no op runs here, so none would notice
+        """Give a variable a new value.
+
+        Args:
+            variable: The variable.
+            value: A tensor with the variable's shape and dtype.
+        """
+        if isinstance(value._data, Placeholder):  # no op runs here, so nothing else would notice
             value._data.refuse("a Variable outside the trace")
         variable._value = Tensor(value._data, value.spec)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
-        """Give a new variable its first value."""
+        """Give a variable that is being created its first value.
+
+        Args:
+            variable: The new variable.
+            value: Its first value.
+        """
         self.write(variable, value)
 
     def is_recording(self, tensor: Tensor) -> bool:
-        """Whether a tape is following the tensor."""
+        """Return whether a derivative is being recorded that using a tensor's values would cut.
+
+        Args:
+            tensor: The tensor whose values are wanted outside the ops, as by `float`.
+        """
         return False
 
     def on_backend(self, immediate: AbstractContext) -> AbstractContext:
-        """This context with its ops sent to another backend. Tapes and traces carry on."""
+        """Return this context with its ops sent to another backend. Tapes and traces carry on.
+
+        Args:
+            immediate: The `ImmediateContext` of that backend.
+        """
         return self
 
     @property
     def root(self) -> AbstractContext:
-        """The context at the bottom of any layers."""
+        """The context beneath all context layers: an immediate context, or a trace."""
         return self
 
     def __enter__(self) -> Self:
@@ -167,153 +268,66 @@ class AbstractContext(ABC):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._leave(KeyboardInterrupt in exception[:1])
+        self._leave(interrupted=KeyboardInterrupt in exception[:1])
         if ValueError in exception[:1]:
             _raise_what_numpy_hid(exception[1])
 
     def _leave(self, interrupted: bool) -> None:
+        """End this context's `with` block, which a generator can make end out of order.
+
+        After Ctrl-C, any inner block that failed to end is ended too.
+        """
         blocks = _blocks.get()
         index = len(blocks) - 1
         while index >= 0 and blocks[index][0] is not self:
             index -= 1
-        if index < 0:  # a generator that was resumed elsewhere
+        if index < 0:  # the block is in a generator that another thread or task has resumed
             return
-        outer, inner = blocks[index][1], blocks[index + 1 :]
-        if inner and not interrupted:
-            # A generator's block has overlapped this one, which now ends when that one does.
-            _blocks.set((*blocks[:index], (inner[0][0], outer), *inner[1:]))
+        _, outer = blocks[index]
+        inner_blocks = blocks[index + 1 :]
+        if inner_blocks and not interrupted:
+            # A generator's block is still open, so that block will restore the outer context.
+            (inner, _), *innermost = inner_blocks
+            _blocks.set((*blocks[:index], (inner, outer), *innermost))
         else:
             _current.set(outer)
             _blocks.set(blocks[:index])
 
 
-class _Ended:
-    """Takes over the methods of a layer or a trace that has ended, and passes everything on.
-
-    A thread or a task that inherited a context still has it as its current one afterwards, and
-    nothing outside that thread can change this. A flag would slow every op, so `end` changes the
-    class instead.
-    """
-
-    _live_class: type
-    _below: Callable[[], AbstractContext]
-
-    tracing = property(lambda self: self._below().tracing)
-    locates = property(lambda self: self._below().locates)
-    root = property(lambda self: self._below().root)
-
-    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return self._below().execute(op, inputs, attrs)
-
-    def constant(self, array: np.ndarray) -> Tensor:
-        return self._below().constant(array)
-
-    def scalar(self, value: complex, dtype: DType) -> Tensor:
-        return self._below().scalar(value, dtype)
-
-    def call(self, program: Any, inputs: Tensors) -> Tensors:
-        return self._below().call(program, inputs)
-
-    def read(self, variable: Cell) -> Tensor:
-        return self._below().read(variable)
-
-    def write(self, variable: Cell, value: Tensor) -> None:
-        self._below().write(variable, value)
-
-    def declare(self, variable: Cell, value: Tensor) -> None:
-        self._below().declare(variable, value)
-
-    def is_recording(self, tensor: Tensor) -> bool:
-        return self._below().is_recording(tensor)
-
-    def on_backend(self, immediate: AbstractContext) -> AbstractContext:
-        return self._below().on_backend(immediate)
-
-
-@functools.cache
-def _ended_class(live: type) -> type:
-    # The live class comes first, since `__class__` can change only between equal layouts.
-    members = {name: x for name, x in vars(_Ended).items() if not name.startswith("__")}
-    names = {"__module__": live.__module__, "__qualname__": live.__qualname__}
-    return type(live.__name__, (live, _Ended), {**members, **names, "_live_class": live})
-
-
-def end(context: Any) -> None:
-    """From now on the context hands everything to `context._below()`."""
-    if not isinstance(context, _Ended):
-        live: type = type(context)
-        context.__class__ = _ended_class(live)
-
-
-def revive(context: Any) -> None:
-    """Undo `end`, for a context that is entered again."""
-    if isinstance(context, _Ended):
-        context.__class__ = context._live_class
-
-
-def current_and_open() -> AbstractContext:
-    """The current context, without any that this thread has inherited and outlived."""
-    context = current()
-    while isinstance(context, _Ended):
-        context = context._below()
-    return context
-
-
 def outside_of(entered: AbstractContext) -> AbstractContext:
-    """What was current when this thread, or the one that it inherited from, entered a context."""
+    """Return the context that was current when `entered` was entered, or else the default."""
     return next((outer for each, outer in _blocks.get() if each is entered), default)
 
 
 def _raise_what_numpy_hid(error: Any) -> None:
-    """When `array[i] = tensor` fails in our `__float__`, NumPy blames a sequence instead."""
+    """Raise our own error if `array[i] = tensor` failed with it, since NumPy hides the cause."""
     cause = error.__cause__
     if isinstance(cause, Error) and str(error).startswith("setting an array element"):
         raise cause.with_traceback(error.__traceback__) from None
 
 
 def push(entered: AbstractContext, context: AbstractContext) -> None:
-    """Make a context current until `entered.__exit__`."""
+    """Make `context` current until the `with` block of `entered` ends. They are often the same."""
     _blocks.set((*_blocks.get(), (entered, _current.get())))
     _current.set(context)
 
 
-def scalar_key(value: complex, dtype: DType) -> Hashable:
-    """Tells apart the numbers that `==` confuses: zeros of either sign."""
-    if type(value) is complex:
-        return repr(value), dtype
-    return (value, dtype) if value else (value, dtype, math.copysign(1.0, value.real))
-
-
-def scalar_array(value: complex, dtype: DType) -> np.ndarray:
-    """A number as a 0-d array. One that is too large for a float becomes infinite, silently."""
-    try:
-        with np.errstate(over="ignore"):
-            return np.array(float(value.real) if dtype in HALF else value, dtype)
-    except OverflowError:
-        raise misfit(value, dtype) from None
-
-
-def misfit(number: complex, dtype: DType) -> Exception:
-    """The error for a Python integer that is out of range."""
-    return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")
-
-
 class _Default(AbstractContext):
-    """`immediate.py`, which is built on this module, turns it into an `ImmediateContext`."""
+    """The default context, until immediate.py, which imports this file, gives it its real class."""
 
     execute: Any = None
 
 
 default: AbstractContext = _Default()
 _current: ContextVar[AbstractContext] = ContextVar("context", default=default)
-# For each open `with` block, what was entered and what had been current.
+# For each open `with` block: the context that was entered, and the one that was current before.
 _blocks: ContextVar[tuple[tuple[AbstractContext, AbstractContext], ...]]
 _blocks = ContextVar("blocks", default=())
 current = _current.get
 
 
 def run_under(context: AbstractContext, function: Callable[..., T], *args: object) -> T:
-    """`function(*args)`, with just that context current."""
+    """Return `function(*args)`, called with `context` current. It is not entered as by `with`."""
     outer = current()
     try:
         _current.set(context)
@@ -323,10 +337,14 @@ def run_under(context: AbstractContext, function: Callable[..., T], *args: objec
 
 
 def contained(function: Callable[..., T], *args: object) -> T:
-    """`function(*args)`, after which none of its contexts is current, wherever Ctrl-C stops it."""
+    """Return `function(*args)`, and leave none of its contexts current, even after Ctrl-C.
+
+    Ctrl-C can strike before a `with` block has cleaned up, so the function runs in a copy of
+    Python's context variables. What it set in the user's own variables is then copied back.
+    """
     inside = copy_context()
     result = inside.run(function, *args)
-    for variable, value in inside.items():  # the user's own context variables stay as they were set
+    for variable, value in inside.items():
         if variable.get(None) is not value and variable is not _current and variable is not _blocks:
             variable.set(value)
     return result

@@ -27,7 +27,7 @@ float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-SHORT_NAMES = {
+SHORT_NAMES = {  # as printed graphs show them
     bool: "bool",
     **{dtype: f"i{8 * dtype.itemsize}" for dtype in (int8, int16, int32, int64)},
     **{dtype: f"u{8 * dtype.itemsize}" for dtype in (uint8, uint16, uint32, uint64)},
@@ -43,23 +43,25 @@ HALF = frozenset({bfloat16, float16})
 FLOATING = HALF | {float32, float64}
 COMPLEX = frozenset({complex64, complex128})
 INTEGRAL = SIGNED | UNSIGNED
-BITS = BOOLEAN | INTEGRAL
+BITS = BOOLEAN | INTEGRAL  # what the bitwise ops take
 INEXACT = FLOATING | COMPLEX
 WIDE = INEXACT - HALF  # what LAPACK and the Fourier transforms compute in
-DOUBLE = frozenset({int64, uint64, float64, complex128})  # what JAX narrows, unless told not to
+DOUBLE = frozenset({int64, uint64, float64, complex128})  # what JAX narrows when x64 is off
 REAL = INTEGRAL | FLOATING
 ORDERED = BOOLEAN | REAL
 NUMERIC = INTEGRAL | INEXACT
 ALL = BOOLEAN | NUMERIC
 
-# What a Python scalar becomes when no tensor beside it decides.
+# The dtype of a Python number when there is no tensor beside it to decide.
 DEFAULTS: dict[type, DType] = {builtins.bool: bool, int: int64, float: float64, complex: complex128}
 
 _CANONICAL = {dtype: dtype for dtype in ALL}
+_KINDS = (BOOLEAN, INTEGRAL, FLOATING, COMPLEX)  # from the lowest to the highest
+_KIND_RANKS = {dtype: rank for rank, kind in enumerate(_KINDS) for dtype in kind}
 
 
 def as_dtype(dtype: Any) -> DType:
-    """The one object that stands for `dtype`, so that dtypes can be compared with `is`."""
+    """Return the canonical object for a dtype or its name, so that `is` can compare dtypes."""
     try:
         if dtype is not None:
             found = np.dtype(dtype)
@@ -71,7 +73,11 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def promote_types(a: DType, b: DType) -> DType:
-    """The Array API's promotion; across kinds, the dtype of the higher kind wins as it is."""
+    """Return the dtype that two tensors promote to.
+
+    Within a kind this is the Array API's rule. A boolean or an integer takes the other dtype if
+    that is of a higher kind, as in PyTorch, so int64 and float32 give float32.
+    """
     promoted = _PROMOTIONS[a, b]
     if promoted is None:
         raise DTypeError(f"no integer dtype holds both {a} and {b}; convert one with astype")
@@ -79,28 +85,25 @@ def promote_types(a: DType, b: DType) -> DType:
 
 
 def promote_scalar(dtype: DType, scalar_type: type) -> DType:
-    """The dtype of a tensor combined with a Python scalar, which matters only by its kind."""
+    """Return the dtype of a tensor combined with a Python number, of which only the kind counts."""
     default = DEFAULTS[scalar_type]
     if default is complex128 and dtype in FLOATING:
         return promote_types(dtype, complex64)
-    return default if _level(default) > _level(dtype) else dtype
+    return default if _KIND_RANKS[default] > _KIND_RANKS[dtype] else dtype
 
 
 def real_dtype(dtype: DType) -> DType:
-    """The dtype of the real part."""
+    """Return the dtype of a number's real part."""
     return {complex64: float32, complex128: float64}.get(dtype, dtype)
 
 
-def _level(dtype: DType) -> int:
-    return 0 if dtype is bool else 1 if dtype in INTEGRAL else 2 if dtype in FLOATING else 3
-
-
 def _promote(a: DType, b: DType) -> DType | None:
-    low, high = sorted((a, b), key=_level)
-    if a is b or (low in BITS and _level(low) < _level(high)):
+    """Return the promoted dtype, or `None` for two integer dtypes that no integer dtype holds."""
+    low, high = sorted((a, b), key=_KIND_RANKS.__getitem__)
+    if a is b or (low in BITS and _KIND_RANKS[low] < _KIND_RANKS[high]):
         return high
     promoted = as_dtype(np.promote_types(*(float32 if x in HALF else x for x in (a, b))))
-    return promoted if _level(promoted) == _level(high) else None
+    return promoted if _KIND_RANKS[promoted] == _KIND_RANKS[high] else None
 
 
 _PROMOTIONS = {(a, b): _promote(a, b) for a, b in itertools.product(ALL, ALL)}

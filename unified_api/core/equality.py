@@ -1,4 +1,4 @@
-"""When two Python values may share a graph."""
+"""Cache keys for static values, which say when two Python values may share a graph."""
 
 import struct
 from collections.abc import Hashable
@@ -8,8 +8,8 @@ import numpy as np
 
 
 @final
-class Same:
-    """Compares an object by identity, and keeps it alive so that its id is not reused."""
+class ByIdentity:
+    """A key that compares an object by identity, and keeps it alive so its id is not reused."""
 
     __slots__ = ("target",)
 
@@ -20,11 +20,15 @@ class Same:
         return id(self.target)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Same and other.target is self.target
+        return type(other) is ByIdentity and other.target is self.target
 
 
 def static_key(value: Any) -> Hashable:
-    """Equal only for values that act alike: `1`, `1.0` and `True` differ, as do signed zeros."""
+    """Return a key that is equal only for values that a traced function cannot tell apart.
+
+    So `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`, while NaN equals NaN. An object that
+    cannot be hashed, or has no equality of its own, is compared by identity.
+    """
     kind: Any = type(value)
     if kind is int or kind is bool or kind is str:
         return kind, value
@@ -39,9 +43,9 @@ def static_key(value: Any) -> Hashable:
     if kind is bytearray:
         return kind, bytes(value)
     if kind.__hash__ is object.__hash__:
-        return Same(value)
+        return ByIdentity(value)
     try:
         hash(value)
     except TypeError:
-        return Same(value)
+        return ByIdentity(value)
     return kind, value

@@ -1,4 +1,9 @@
-"""`ImmediateContext`: each op runs at once, on a backend."""
+"""`ImmediateContext`: the context that runs each op at once, on a backend.
+
+The first time that it meets an op with certain input specs and attributes, it checks them with the
+op's `infer`, and asks the backend for a kernel. It caches the kernel with the output's spec, so the
+same op then costs one dictionary lookup. An op therefore raises just what it would in a trace.
+"""
 
 import cmath
 from collections.abc import Hashable, Sequence
@@ -6,45 +11,58 @@ from typing import Any, Self, final
 
 import numpy as np
 
-from unified_api.core import context, jax_traces
+from unified_api.core import jax_traces
 from unified_api.core.attributes import Attrs
 from unified_api.core.backend import Backend, Kernel, compiled, get_backend, kernel_for
-from unified_api.core.context import AbstractContext, Op, current, default, push, scalar_key
+from unified_api.core.context import AbstractContext, Op, current, default, push
 from unified_api.core.dtypes import DType
 from unified_api.core.jax_traces import jax_trace
 from unified_api.core.memory import all_unaliased, unaliased
 from unified_api.core.other_threads import elsewhere, everywhere, here
 from unified_api.core.program import Program
+from unified_api.core.scalars import scalar_array, scalar_key
 from unified_api.core.spec import make_spec
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
 from unified_api.core.types import Device
 
-_CACHE_SIZE = 1 << 14
+_CACHE_SIZE = 1 << 14  # a cache is emptied at this size, so that new shapes cannot fill memory
 
-_new = object.__new__  # a third quicker than `Tensor(...)`
+_new = object.__new__  # with the slots set by hand, this is a third quicker than `Tensor(...)`
 
 
 @final
 class ImmediateContext(AbstractContext):
-    """Runs each op at once on a backend: by default `$UNIFIED_API_BACKEND`, or else NumPy.
+    """A context that runs each op at once on a backend. The default context is one of these.
 
-    >>> with ua.ImmediateContext("jax"):
-    ...     ua.asarray([1.0, 2.0]) * 2
-    Tensor([2., 4.], dtype=float64)
+    Entering it inside a gradient tape or another transform changes only the backend, and the
+    transform carries on.
+
+    Args:
+        backend: A `Backend`, or a name such as "numpy", "jax", "torch", "native" or "auto". By
+            default it is the environment variable `UNIFIED_API_BACKEND`, or else "numpy".
+        device: The device on which a named backend runs, such as "cpu" or "cuda:0".
+
+    Raises:
+        BackendError: The backend or the device is unknown, or the backend is not installed.
+
+    Example:
+        >>> with ua.ImmediateContext("jax"):
+        ...     ua.asarray([1.0, 2.0]) * 2
+        Tensor([2., 4.], dtype=float64)
     """
 
     # The default context picks its backend at its first op, so that importing loads none.
     _backend: Backend | None = None
-    _native: frozenset[type] = frozenset()
-    _plans: dict[Hashable, tuple[Kernel, Any]] = {}  # noqa: RUF012
+    _array_types: frozenset[type] = frozenset()
+    _kernels: dict[Hashable, tuple[Kernel, Any]] = {}  # noqa: RUF012
 
     def __init__(self, backend: str | Backend | None = None, *, device: Device = None) -> None:
         self._bind(get_backend(backend, device))
 
     def _bind(self, backend: Backend) -> Backend:
         self._backend = backend
-        self._native = backend.array_types
-        self._plans = backend.plans
+        self._array_types = backend.array_types
+        self._kernels = backend.plans
         return backend
 
     @property
@@ -53,78 +71,92 @@ class ImmediateContext(AbstractContext):
         return self._backend or self._bind(get_backend())
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        if everywhere and not everywhere <= here():
-            return _shown(inputs, self._execute(op, inputs, attrs), op.name != "stop_gradient")
-        # Unrolled for up to three inputs: on small arrays this is most of an op's time.
-        count, y = len(inputs), _new(Tensor)
+        if everywhere and not everywhere <= here():  # another thread has a tape open
+            outputs = self._execute(op, inputs, attrs)
+            if op.name != "stop_gradient":
+                _report_op(inputs, outputs)
+            return outputs
+        # On small arrays this method is most of an op's time. So it repeats `_execute`, unrolled,
+        # for a cached op with one output and up to three inputs that are already on the backend.
+        count = len(inputs)
+        y = _new(Tensor)
+        own_types = self._array_types
         if count == 2:
             a, b = inputs
-            plan = self._plans.get(
+            cached = self._kernels.get(
                 (op, a.spec, b.spec, *attrs.items()) if attrs else (op, a.spec, b.spec)
             )
-            if not plan or type(a._data) not in self._native or type(b._data) not in self._native:
+            if not cached or type(a._data) not in own_types or type(b._data) not in own_types:
                 return self._execute(op, inputs, attrs)
-            y._data = plan[0](a._data, b._data)
+            kernel, y.spec = cached
+            y._data = kernel(a._data, b._data)
             if a._borrowed or b._borrowed:
                 y._data = unaliased(y._data, inputs)
         elif count == 1:
             (a,) = inputs
-            plan = self._plans.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
-            if not plan or type(a._data) not in self._native:
+            cached = self._kernels.get((op, a.spec, *attrs.items()) if attrs else (op, a.spec))
+            if not cached or type(a._data) not in own_types:
                 return self._execute(op, inputs, attrs)
-            y._data = plan[0](a._data)
+            kernel, y.spec = cached
+            y._data = kernel(a._data)
             if a._borrowed:
                 y._data = unaliased(y._data, inputs)
         elif count == 3 and not attrs:
             a, b, c = inputs
-            plan = self._plans.get((op, a.spec, b.spec, c.spec))
-            if not (
-                plan and self._native.issuperset((type(a._data), type(b._data), type(c._data)))
+            cached = self._kernels.get((op, a.spec, b.spec, c.spec))
+            if not cached or not own_types.issuperset(
+                (type(a._data), type(b._data), type(c._data))
             ):
                 return self._execute(op, inputs, attrs)
-            y._data = plan[0](a._data, b._data, c._data)
+            kernel, y.spec = cached
+            y._data = kernel(a._data, b._data, c._data)
             if a._borrowed or b._borrowed or c._borrowed:
                 y._data = unaliased(y._data, inputs)
         else:
             return self._execute(op, inputs, attrs)
-        y.spec = plan[1]
         y._borrowed = y._finite = False
         y._key = None
         return (y,)
 
     def _execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Run any op, and cache its kernel for `execute`."""
         backend = self.backend
         specs = [x.spec for x in inputs]
         if op.transparent:
             if not attrs:
-                _remember(self._plans, (op, *specs), (lambda first, *_: first, specs[0]))
+                _remember(self._kernels, (op, *specs), (lambda first, *_: first, specs[0]))
             count = len(op.output_specs(specs, attrs)) if op.multiple else 1
-            return tuple(
-                map(Tensor, all_unaliased([x._data for x in inputs[:count]], inputs), specs)
-            )
+            results = all_unaliased([x._data for x in inputs[:count]], inputs)
+            return tuple(map(Tensor, results, specs))
         arrays = self._arrays(inputs)
-        # The fast path above assumes one output, so other ops are filed where it does not look.
+        # `execute` assumes one output, so other ops are cached by name, where it does not look.
         key = (op.name if op.multiple else op, *specs, *attrs.items())
-        plan: Any = self._plans.get(key)
-        if plan is None:
+        cached: Any = self._kernels.get(key)
+        if cached is None:
             inferred = op.output_specs(specs, attrs)
-            plan = kernel_for(backend, op, specs, attrs), inferred if op.multiple else inferred[0]
-            _remember(self._plans, key, plan)
-        results = all_unaliased(plan[0](*arrays) if op.multiple else [plan[0](*arrays)], inputs)
-        return tuple(map(Tensor, results, plan[1] if op.multiple else [plan[1]]))
+            cached = kernel_for(backend, op, specs, attrs), inferred if op.multiple else inferred[0]
+            _remember(self._kernels, key, cached)
+        kernel, output_spec = cached
+        if op.multiple:
+            return tuple(map(Tensor, all_unaliased(kernel(*arrays), inputs), output_spec))
+        (result,) = all_unaliased([kernel(*arrays)], inputs)
+        return (Tensor(result, output_spec),)
 
     def _arrays(self, inputs: Sequence[Tensor]) -> list[Any]:
-        native, accept = self._native, self.backend.accept
-        return [x._data if type(x._data) in native else accept(x._data) for x in inputs]
+        """Return the inputs' arrays, converting any that belongs to another backend."""
+        own_types = self._array_types
+        accept = self.backend.accept
+        return [x._data if type(x._data) in own_types else accept(x._data) for x in inputs]
 
     def constant(self, array: np.ndarray) -> Tensor:
         return Tensor(self.backend.place(array.view()), make_spec(array.shape, array.dtype))
 
     def scalar(self, value: complex, dtype: DType) -> Tensor:
-        scalars, key = self.backend.scalars, scalar_key(value, dtype)
+        scalars = self.backend.scalars
+        key = scalar_key(value, dtype)
         tensor: Tensor | None = scalars.get(key)
         if tensor is None:
-            array = context.scalar_array(value, dtype)
+            array = scalar_array(value, dtype)
             tensor = self.constant(array)
             tensor._finite = cmath.isfinite(array.item())
             _remember(scalars, key, tensor)
@@ -134,25 +166,30 @@ class ImmediateContext(AbstractContext):
         kernel = compiled(program, self.backend)
         results = all_unaliased(kernel(*self._arrays(inputs)), inputs)
         outputs = tuple(map(Tensor, results, program.output_specs))
-        return _shown(inputs, outputs, True) if everywhere else outputs
+        if everywhere:
+            _report_op(inputs, outputs)
+        return outputs
 
     def read(self, variable: Cell) -> Tensor:
         if jax_trace() is not None:
             jax_traces.note_read(variable)
         value = _new(Tensor)
-        value._data, value.spec = variable._value._data, variable.spec
+        value._data = variable._value._data
+        value.spec = variable.spec
         value._borrowed = value._finite = False
         value._key = None
-        for follower in elsewhere() if everywhere else ():
-            follower._missed_read(variable, value)
+        if everywhere:
+            for follower in elsewhere():
+                follower._missed_read(variable, value)
         return value
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        if type(value._data) not in self._native and isinstance(value._data, Placeholder):
+        if type(value._data) not in self._array_types and isinstance(value._data, Placeholder):
             value._data.refuse("a Variable outside the trace")
-        for follower in elsewhere() if everywhere else ():
-            follower._missed_write(variable, value)
-        value, trace = Tensor(value._data, value.spec), jax_trace()
+        if everywhere:
+            _report_write(variable, value)
+        value = Tensor(value._data, value.spec)
+        trace = jax_trace()
         if trace is None and not jax_traces.compiled_values:
             variable._value = value
         else:
@@ -160,8 +197,8 @@ class ImmediateContext(AbstractContext):
 
     def declare(self, variable: Cell, value: Tensor) -> None:
         super().write(variable, value)
-        for follower in elsewhere() if everywhere else ():
-            follower._missed_write(variable, value)
+        if everywhere:
+            _report_write(variable, value)
         if (trace := jax_trace()) is not None:
             jax_traces.note_creation(variable, trace)
 
@@ -179,25 +216,31 @@ class ImmediateContext(AbstractContext):
         return f"ImmediateContext({self.backend.name!r})"
 
 
-default.__class__ = ImmediateContext
+default.__class__ = ImmediateContext  # context.py makes the object, but cannot import this class
 
 
 def current_backend() -> Backend:
-    """The backend that ops run on now; under a trace, the default one."""
+    """Return the backend that ops run on now. Under a trace, that is the default backend."""
     root = current().root
     return root.backend if isinstance(root, ImmediateContext) else get_backend()
 
 
 def is_on(backend: object) -> bool:
-    """Whether the backend of that name is current. Entering it anew would lose its device."""
+    """Return whether a backend with this name is current, on whatever device."""
     root = current().root
     return type(root) is ImmediateContext and getattr(root._backend, "name", "") == backend
 
 
-def _shown(inputs: Tensors, outputs: Tensors, differentiable: bool) -> Tensors:
-    for follower in elsewhere() if differentiable else ():
+def _report_op(inputs: Tensors, outputs: Tensors) -> None:
+    """Tell the tapes and traces of other threads about an op that they did not see."""
+    for follower in elsewhere():
         follower._missed_op(inputs, outputs)
-    return outputs
+
+
+def _report_write(variable: Cell, value: Tensor) -> None:
+    """Tell the tapes and traces of other threads about an assignment that they did not see."""
+    for follower in elsewhere():
+        follower._missed_write(variable, value)
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -1,4 +1,9 @@
-"""Contexts that wrap another: a `Layer` watches ops go by, and a `Transform` owns values."""
+"""Context layers: contexts that wrap another context, and so stack up as transforms are nested.
+
+A plain `Layer` sees each op on its way down to its parent, which is enough to log or to check ops.
+A `Transform` also owns some tensors, and gives the ops on those a meaning of its own, as `vmap`
+does.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +16,9 @@ from typing import Any, NoReturn, Self, final
 import numpy as np
 
 from unified_api.core.attributes import Attrs
-from unified_api.core.context import (
-    AbstractContext,
-    Op,
-    current_and_open,
-    end,
-    expand,
-    push,
-    revive,
-    run_under,
-)
+from unified_api.core.context import AbstractContext, Op, expand, push, run_under
 from unified_api.core.dtypes import DType
+from unified_api.core.ended_contexts import current_and_open, end, revive
 from unified_api.core.program import Program, call_op
 from unified_api.core.spec import TensorSpec
 from unified_api.core.tensor import Cell, Placeholder, Tensor, Tensors
@@ -29,7 +26,11 @@ from unified_api.errors import TraceError
 
 
 class Layer(AbstractContext):
-    """A context that wraps the one that was current when it was entered, and passes all on."""
+    """A context that passes everything on to its parent. A subclass overrides what it wants to see.
+
+    Attributes:
+        parent: The context that was current when this one was entered.
+    """
 
     parent: AbstractContext
 
@@ -58,12 +59,15 @@ class Layer(AbstractContext):
         return self._over(self.parent.on_backend(immediate))
 
     def _over(self, parent: AbstractContext) -> Self:
-        """The same layer over another context. It ends when this one does."""
-        twin = copy.copy(self)  # shallow, so a layer keeps its state in containers
-        twin.parent = parent
-        if hasattr(self, "_twins"):
-            self._twins.add(weakref.ref(twin, self._twins.discard))
-        return twin
+        """Return a copy of this context layer over another parent, which ends when this one does.
+
+        The copy is shallow, so a subclass must keep its state in containers that the two share.
+        """
+        layer = copy.copy(self)
+        layer.parent = parent
+        if hasattr(self, "_copies"):  # otherwise it has never been entered
+            self._copies.add(weakref.ref(layer, self._copies.discard))
+        return layer
 
     @property
     def root(self) -> AbstractContext:
@@ -74,30 +78,33 @@ class Layer(AbstractContext):
         revive(self)
         self.tracing = parent.tracing
         self.locates = parent.locates or type(self).locates
-        self._twins: set[weakref.ref[Layer]] = set()
+        self._copies: set[weakref.ref[Layer]] = set()
         push(self, self)
         return self
 
     def _leave(self, interrupted: bool) -> None:
         super()._leave(interrupted)
         end(self)
-        for reference in tuple(self._twins):
-            if (twin := reference()) is not None:
-                end(twin)
+        for reference in tuple(self._copies):
+            if (layer := reference()) is not None:
+                end(layer)
 
     def _below(self) -> AbstractContext:
+        """Return the context that takes over once this one has ended."""
         return self.parent
 
 
 @final
 class Owned(Placeholder):
-    """What a transform's tensor holds: whose it is, and what it stands for in the parent."""
+    """What a transform's tensor holds in place of an array: its owner, and the owner's data."""
 
     __slots__ = ("owner", "parts")
-    known, from_shapes = None, False
+    known = None
+    from_shapes = False
 
     def __init__(self, owner: Transform, parts: tuple[Any, ...]) -> None:
-        self.owner, self.parts = owner, parts
+        self.owner = owner
+        self.parts = parts
 
     def refuse(self, wanted: str) -> NoReturn:
         self.owner._refuse(wanted)
@@ -107,24 +114,48 @@ class Owned(Placeholder):
 
 
 class Transform(Layer):
-    """A layer that gives a meaning of its own to each op on the tensors that it owns.
+    """A context layer that gives a meaning of its own to each op on the tensors that it owns.
 
-    Its rules run under its parent, so nested transforms never mistake each other's values.
+    A subclass writes `apply`. That runs with the parent context current, so the ops that it uses go
+    to the enclosing tape, trace or transform, and nested transforms never confuse their tensors.
     """
 
     @abstractmethod
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
-        """The outputs of an op with an owned input, or `None` to be shown its definition."""
+        """Run an op that has at least one input which this transform owns.
+
+        Args:
+            op: The op.
+            inputs: A tuple of its input tensors, not all of which need be owned.
+            attrs: Its attributes, by name.
+
+        Returns:
+            The outputs, or `None` to be sent the ops of its definition instead.
+        """
 
     def own(self, spec: TensorSpec, *parts: object) -> Tensor:
-        """A new tensor of this layer's, which `parts` takes apart again."""
+        """Return a new tensor that this transform owns. No other context can read its values.
+
+        Args:
+            spec: The shape and dtype that the transformed function sees.
+            parts: What the tensor stands for, such as a value and its tangent.
+        """
         return Tensor(Owned(self._original, parts), spec)
 
     def owns(self, x: Tensor) -> bool:
+        """Return whether the ops on a tensor are this transform's to handle.
+
+        Args:
+            x: Any tensor.
+        """
         return type(x._data) is Owned and x._data.owner is self._original
 
     def parts(self, x: Tensor) -> tuple[Any, ...] | None:
-        """What an owned tensor was made of; `None` for any other."""
+        """Return the parts that `own` was given for a tensor, or `None` if it is not owned.
+
+        Args:
+            x: Any tensor.
+        """
         return x._data.parts if self.owns(x) else None
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -143,6 +174,7 @@ class Transform(Layer):
         return run_under(self.parent, self.parent.call, program, inputs)
 
     def _refuse(self, wanted: str) -> NoReturn:
+        """Raise the error for code that wants an owned tensor's values. `wanted` names the code."""
         raise TraceError(
             f"{wanted} cannot take a tensor that belongs to {type(self).__name__}; compute with "
             "ua's ops, and return the result from the transformed function"

@@ -1,7 +1,8 @@
-"""Telling a tape of the ops that miss it: those of other threads, tasks and generators.
+"""Telling a tape about the ops that run outside it, in other threads, tasks and generators.
 
-Each has a context of its own, so the tape does not see its ops, and would leave them out of a
-gradient. An immediate context therefore shows them to every open tape that is not around it.
+Each of those has a current context of its own, so a tape does not see their ops, and would silently
+leave them out of a gradient. An immediate context therefore reports each op to every open tape that
+does not enclose it, and the tape can then refuse a gradient that such an op would have changed.
 """
 
 import weakref
@@ -12,29 +13,41 @@ from unified_api.core.tensor import Cell, Tensor, Tensors
 
 
 class Follower(Protocol):
-    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None: ...
-    def _missed_read(self, variable: Cell, value: Tensor) -> None: ...
-    def _missed_write(self, variable: Cell, value: Tensor) -> None: ...
-    def _would_miss(self, x: Tensor) -> bool: ...
+    """A tape, a forward-mode transform or a trace, which wants to hear of what it does not see."""
+
+    def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        """Note that an op ran outside this context."""
+
+    def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        """Note that a variable was read outside this context."""
+
+    def _missed_write(self, variable: Cell, value: Tensor) -> None:
+        """Note that a variable was assigned outside this context."""
+
+    def _would_miss(self, x: Tensor) -> bool:
+        """Return whether using the values of `x` outside this context would cut a derivative."""
 
 
-# They are held weakly, since Ctrl-C can keep one from leaving.
+# The followers that are open in any thread. They are held weakly, since Ctrl-C can keep a follower
+# from calling `leave`.
 everywhere: set[weakref.ref[Follower]] = set()
 _here: ContextVar[frozenset[weakref.ref[Follower]]] = ContextVar("followers", default=frozenset())
-here = _here.get
+here = _here.get  # returns the followers that enclose the running code
 
 
 def join(follower: Follower) -> None:
+    """Start reporting to a follower whose block is being entered in this thread."""
     reference = weakref.ref(follower, everywhere.discard)
     _here.set((here() & everywhere) | {reference})
     everywhere.add(reference)
 
 
 def leave(follower: Follower) -> None:
+    """Stop reporting to a follower."""
     everywhere.discard(weakref.ref(follower))
     _here.set(here() & everywhere)
 
 
 def elsewhere() -> list[Follower]:
-    """Those that are open, but not around the code that is running."""
+    """Return the followers that are open, but do not enclose the running code."""
     return [follower for reference in everywhere - here() if (follower := reference())]

@@ -1,4 +1,8 @@
-"""Lending variables' own memory to a compiled program, which writes their next values over it."""
+"""Letting a compiled program update variables in place, by lending it their own arrays.
+
+That saves a training step from allocating a second copy of every weight. Tensors are immutable, so
+an array is lent only if nothing but the variable refers to it. Otherwise the program gets a copy.
+"""
 
 import os
 import sys
@@ -17,24 +21,28 @@ from unified_api.core.tensor import Array, Cell, Tensor, Tensors
 
 @final
 class _Loan:
-    """Stands for a variable's value during a call. Another thread that reads it has to wait."""
+    """Replaces a variable's value during a call. Another thread that reads it waits for the end."""
 
     __slots__ = ("array", "lock", "process", "spec")
 
     def __init__(self, array: Array, spec: TensorSpec, lock: Any, process: int) -> None:
-        self.array, self.spec, self.lock, self.process = array, spec, lock, process
+        self.array = array
+        self.spec = spec
+        self.lock = lock  # reentrant, so that a signal handler in the calling thread can read
+        self.process = process
 
     @property
     def _data(self) -> Array:
-        # A signal handler takes the lock again, and in a forked child the call never ends.
+        # In a forked child the call never ends, so there is nothing to wait for.
         with self.lock if self.process == os.getpid() else threading.Lock():
             return np.array(self.array)
 
-    def holders(self) -> int:
+    def reference_count(self) -> int:
         return sys.getrefcount(self.array)
 
 
-_ALONE = _Loan(np.empty(0), TensorSpec((0,), bool), None, 0).holders()
+# The reference count of an array that only its loan holds, which depends on Python's version.
+_UNSHARED = _Loan(np.empty(0), TensorSpec((0,), bool), None, 0).reference_count()
 
 
 def call_overwriting(
@@ -44,32 +52,40 @@ def call_overwriting(
     variables: Sequence[Cell],
     written: Sequence[int],
 ) -> list[Array]:
-    """Call a kernel on some tensors and variables, assign its last outputs, and give the others."""
-    native, lock, process = backend.array_types, threading.RLock(), os.getpid()
+    """Call a kernel that may overwrite some variables' arrays, and return its other outputs.
+
+    The kernel takes the `given` tensors and then the `variables`. Its last outputs are the new
+    values of the variables whose indices are in `written`, and are assigned to them.
+    """
+    own_types = backend.array_types
+    lock = threading.RLock()
+    process = os.getpid()
     arrays = [x._data for x in given] + [variable._value._data for variable in variables]
-    arrays = [x if type(x) in native else backend.accept(x) for x in arrays]
-    places = [len(given) + i for i in written]
-    loans: Any = {
-        i: _Loan(arrays[i], variables[i - len(given)].spec, lock, process) for i in places
-    }
+    arrays = [x if type(x) in own_types else backend.accept(x) for x in arrays]
+    first = len(given)  # the position of the first variable's array
+    loans: Any = {i: _Loan(arrays[first + i], variables[i].spec, lock, process) for i in written}
     with lock:
         try:
             for i, loan in loans.items():
-                variables[i - len(given)]._value, arrays[i] = loan, None
-                if loan.holders() > _ALONE or not _is_own(loan.array):
+                # Drop our own two references to the array, so that any others can be counted.
+                variables[i]._value = loan
+                arrays[first + i] = None
+                if loan.reference_count() > _UNSHARED or not _can_overwrite(loan.array):
                     loan.array = np.array(loan.array, order="C")
-                arrays[i] = loan.array
-            results = all_unaliased(kernel(*arrays), given)
-            for loan, result in zip(loans.values(), results[len(results) - len(loans) :]):
-                loan.array = result
+                arrays[first + i] = loan.array
+            outputs = all_unaliased(kernel(*arrays), given)
+            result_count = len(outputs) - len(loans)
+            for loan, new_value in zip(loans.values(), outputs[result_count:]):
+                loan.array = new_value
         finally:
             for i, loan in loans.items():
-                if (variable := variables[i - len(given)])._value is loan:
-                    variable._value = Tensor(loan.array, loan.spec)
-    return list(results[: len(results) - len(loans)])
+                if variables[i]._value is loan:  # unless it has been assigned in the meantime
+                    variables[i]._value = Tensor(loan.array, loan.spec)
+    return list(outputs[:result_count])
 
 
-def _is_own(array: Array) -> bool:
+def _can_overwrite(array: Array) -> bool:
+    """Return whether this is a writable, contiguous array that is no view and in no weak cache."""
     if type(array) is not np.ndarray or weakref.getweakrefcount(array):
         return False
     flags = array.flags

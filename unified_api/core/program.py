@@ -1,9 +1,12 @@
-"""`Program`: a pure function over numbered values. This is what backends compile."""
+"""`Program`: a flat list of ops over numbered values, which is what a backend compiles.
+
+A program is immutable, and knows nothing of Python's trees or variables; a `Graph` adds those. It
+is in static single assignment form. Branches and loops are nodes that hold programs as attributes.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
@@ -21,11 +24,20 @@ from unified_api.errors import ShapeError
 
 T = TypeVar("T")
 
-_DERIVED_LIMIT = 128
+_DERIVED_LIMIT = 128  # a program's cache is emptied at this size, so new shapes cannot fill memory
+_MAX_PRINTED_SIZE = 8  # a larger constant is printed as "..."
 
 
 class Node(NamedTuple):
-    """One op applied to values, and the line of user code that did so."""
+    """One use of an op in a program.
+
+    Attributes:
+        op: The op.
+        inputs: The numbers of the values that it takes.
+        attrs: Its attributes, by name.
+        outputs: The numbers of the values that it defines.
+        location: The line of the user's code that it came from, if that is known.
+    """
 
     op: Op
     inputs: tuple[int, ...]
@@ -35,14 +47,14 @@ class Node(NamedTuple):
 
     @property
     def programs(self) -> list[Program]:
-        """The programs among its attributes: branches and loop bodies."""
+        """The programs among the node's attributes, which are branches and loop bodies."""
         return [value for value in self.attrs.values() if type(value) is Program]
 
     @property
     def observable(self) -> bool:
-        """Whether it has an effect or can raise, so that it must run even if nothing uses it."""
+        """Whether the node has an effect or can raise, and so must run even if it is unused."""
         op = self.op
-        if not op.multiple:
+        if not op.multiple:  # every op with an effect, a check or a program returns a tuple
             return False
         return bool(op.effect or op.error or op.host) or any(p.observable for p in self.programs)
 
@@ -50,7 +62,15 @@ class Node(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """Nodes in order of execution. A value is an index into `specs`, and is defined once."""
+    """A pure function as a list of nodes. Each value is an index into `specs`, and is defined once.
+
+    Attributes:
+        specs: The spec of each value.
+        inputs: The values that the caller passes.
+        constants: The NumPy array of each constant value.
+        nodes: The nodes, in the order in which they run.
+        outputs: The values that are returned.
+    """
 
     specs: tuple[TensorSpec, ...]
     inputs: tuple[int, ...]
@@ -60,10 +80,12 @@ class Program:
 
     @cached_property
     def input_specs(self) -> tuple[TensorSpec, ...]:
+        """The spec of each input."""
         return tuple([self.specs[value] for value in self.inputs])
 
     @cached_property
     def output_specs(self) -> tuple[TensorSpec, ...]:
+        """The spec of each output."""
         return tuple([self.specs[value] for value in self.outputs])
 
     @cached_property
@@ -73,20 +95,24 @@ class Program:
 
     @cached_property
     def settled(self) -> bool:
-        """Whether nothing in it waits for a size, so that it can be compiled or differentiated."""
-        rebuilt = [node.programs for node in self.nodes if node.op.rebuild]
-        return all(spec.static for spec in self.specs) and all(
-            nested and all(program.settled for program in nested) for nested in rebuilt
-        )
+        """Whether every size is known, in branches and loops too, and no call is deferred.
+
+        Only such a program can be compiled or differentiated.
+        """
+        if not all(spec.static for spec in self.specs):
+            return False
+        # Of the ops that a replay rebuilds, one that holds no program is a deferred call.
+        held = [node.programs for node in self.nodes if node.op.rebuild]
+        return all(programs and all(x.settled for x in programs) for programs in held)
 
     @cached_property
     def observable(self) -> bool:
-        """Whether running it can raise or have an effect."""
+        """Whether running the program can raise or have an effect."""
         return any(node.observable for node in self.nodes)
 
     @cached_property
     def without_effects(self) -> Program:
-        """The same computation, for when it is run a second time."""
+        """The program without its prints and dumps, for when a gradient runs it a second time."""
         if not any(has_effects(node.op, node.attrs) for node in self.nodes):
             return self
         kept = [node for node in self.nodes if not node.op.effect]
@@ -98,7 +124,12 @@ class Program:
         return {}
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, computed once for each key and kept with the program."""
+        """Return something that is made from this program, and cache it with the program.
+
+        Args:
+            key: What identifies the result, such as the backend that compiles the program.
+            make: A function that makes the result, which must not be `None`.
+        """
         derived: T | None = self._derived.get(key)
         if derived is None:
             if len(self._derived) >= _DERIVED_LIMIT:
@@ -108,33 +139,47 @@ class Program:
         return derived
 
     def is_same(self, other: Program) -> bool:
-        """Whether it does just what the other does, and blames the same lines."""
-        layout = operator.attrgetter("specs", "inputs", "outputs")
+        """Return whether another program has the same nodes and constants, from the same lines.
+
+        Args:
+            other: The program to compare with.
+        """
         return (
-            (layout(self), [*self.constants]) == (layout(other), [*other.constants])
-            and [_outline(node) for node in self.nodes] == [_outline(node) for node in other.nodes]
+            self._outline() == other._outline()
             and all(map(same_bits, self.constants.values(), other.constants.values()))
-            and all(
-                map(
-                    Program.is_same,
-                    *[[p for n in x.nodes for p in n.programs] for x in (self, other)],
-                )
-            )
+            and all(map(Program.is_same, self._subprograms(), other._subprograms()))
         )
 
-    def replay(self, inputs: Sequence[Tensor]) -> Tensors:
-        """Send the nodes to the current context.
+    def _outline(self) -> tuple[Any, ...]:
+        """Return all that `==` can compare: everything but the arrays and the nested programs."""
+        nodes = list(map(_without_programs, self.nodes))
+        return self.specs, self.inputs, self.outputs, list(self.constants), nodes
 
-        Nesting, differentiating and specializing a graph are all this.
+    def _subprograms(self) -> list[Program]:
+        return [program for node in self.nodes for program in node.programs]
+
+    def replay(self, inputs: Sequence[Tensor]) -> Tensors:
+        """Send the program's ops to the current context, one at a time.
+
+        Under a trace this inlines the program, or specializes it to better known shapes. Under a
+        tape or another transform it differentiates or maps the program.
+
+        Args:
+            inputs: A tensor for each of the program's inputs.
+
+        Returns:
+            A tuple of the outputs.
         """
         context = current()
         values = {value: context.constant(array) for value, array in self.constants.items()}
         values.update(zip(self.inputs, inputs, strict=True))
-        token, location = origin.set(around := origin.get()), None
+        outer_origin = origin.get()
+        token = origin.set(outer_origin)
+        location = None
         try:
             for op, sources, attrs, targets, location in self.nodes:
                 if context.locates:
-                    origin.set(location or around)
+                    origin.set(location or outer_origin)
                 outputs = reapply(op, tuple([values[value] for value in sources]), attrs)
                 values.update(zip(targets, outputs))
         except Exception as error:
@@ -145,7 +190,11 @@ class Program:
         return tuple([values[value] for value in self.outputs])
 
     def lines(self, labels: Sequence[str] = ()) -> Iterator[str]:
-        """The program as text. `labels` say what the inputs are."""
+        """Yield the program as lines of text.
+
+        Args:
+            labels: A description of each input, such as "parameter 'x'".
+        """
         numbers: dict[int, int] = {}
 
         def names(values: Sequence[int]) -> str:
@@ -154,7 +203,7 @@ class Program:
         for value, label in zip(self.inputs, labels or ["input"] * len(self.inputs)):
             yield f"{names([value])} = {label} : {self.specs[value]}"
         for value, array in self.constants.items():
-            shown = array.tolist() if array.size <= 8 else "..."
+            shown = array.tolist() if array.size <= _MAX_PRINTED_SIZE else "..."
             yield f"{names([value])} = constant {shown} : {self.specs[value]}"
         for op, inputs, attrs, outputs, _ in self.nodes:
             nested = {name: value for name, value in attrs.items() if type(value) is Program}
@@ -175,19 +224,18 @@ class Program:
         return "\n".join(self.lines())
 
 
-def _outline(node: Node) -> Node:
-    return node._replace(
-        attrs={k: None if type(x) is Program else x for k, x in node.attrs.items()}
-    )
+def _without_programs(node: Node) -> Node:
+    attrs = {name: None if type(x) is Program else x for name, x in node.attrs.items()}
+    return node._replace(attrs=attrs)
 
 
 def reapply(op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor]:
-    """Apply a recorded op to new inputs."""
+    """Run a node's op on new inputs, whose shapes may be better known than when it was traced."""
     return op.rebuild(*inputs, **attrs) if op.rebuild else current().execute(op, inputs, attrs)
 
 
 def map_programs(transform: Callable[[Program], Program], attrs: Attrs) -> Attrs:
-    """The attributes with each program among them transformed."""
+    """Return an op's attributes with `transform` applied to each that is a program."""
     if Program not in map(type, attrs.values()):
         return attrs
     changed = {name: transform(x) if type(x) is Program else x for name, x in attrs.items()}
@@ -195,29 +243,32 @@ def map_programs(transform: Callable[[Program], Program], attrs: Attrs) -> Attrs
 
 
 def has_effects(op: Op, attrs: Attrs) -> bool:
-    """Whether the op acts on the world, or holds a program that does."""
+    """Return whether the op has a side effect, or holds a program that has one."""
     programs = [x for x in attrs.values() if type(x) is Program] if op.multiple else ()
     return op.effect or any(program.without_effects is not program for program in programs)
 
 
 def without_effects(attrs: Attrs) -> Attrs:
-    """An op's attributes, for when it is run a second time."""
+    """Return an op's attributes with the side effects taken out of their programs."""
     return map_programs(lambda program: program.without_effects, attrs)
 
 
 def attribute_text(attribute: Any) -> str:
+    """Return an attribute as a printed or drawn graph shows it."""
     return str(attribute) if isinstance(attribute, np.dtype) else repr(attribute)
 
 
 def single_node(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
-    """The program that is just this op."""
-    every = (*specs, *op.output_specs(specs, attrs))
-    inputs, outputs = tuple(range(len(specs))), tuple(range(len(specs), len(every)))
-    return Program(every, inputs, {}, (Node(op, inputs, attrs, outputs, None),), outputs)
+    """Return the program that applies just this op to inputs with these specs."""
+    all_specs = (*specs, *op.output_specs(specs, attrs))
+    inputs = tuple(range(len(specs)))
+    outputs = tuple(range(len(specs), len(all_specs)))
+    node = Node(op, inputs, attrs, outputs, location=None)
+    return Program(all_specs, inputs, constants={}, nodes=(node,), outputs=outputs)
 
 
 def check_inputs(program: Program, specs: Sequence[TensorSpec]) -> None:
-    """Raise unless a node that holds the program gives it inputs that it takes."""
+    """Check that inputs with these specs fit the program. An op that holds it infers with this."""
     if len(specs) != len(program.inputs) or not all(map(refines, specs, program.input_specs)):
         taken, given = (", ".join(map(str, each[:8])) for each in (program.input_specs, specs))
         raise ShapeError(f"its program takes ({taken}), got ({given})")
@@ -228,7 +279,8 @@ def _infer_call(*specs: TensorSpec, program: Program) -> Sequence[TensorSpec]:
     return program.output_specs
 
 
-# A whole program as one op. A transform sees it so, and may treat the program once for all calls.
+# A whole program as one op. A transform is sent this op when a graph is called, so it can
+# transform the program once and cache the result.
 call_op = Op(
     "call",
     _infer_call,

@@ -1,6 +1,6 @@
 """Searches for the objects that a value refers to, through closures, attributes and containers.
 
-A copy of a tree shares its static values with the original. `trees.py` uses this search to learn
+A copy of a tree shares its static values with the original. `trees/` uses this search to learn
 whether such a value refers back into the tree, in which case the copy would read the old leaves.
 The search runs whenever such a tree is flattened, so it is bounded, and skips what is plainly data.
 """

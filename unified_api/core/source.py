@@ -1,4 +1,4 @@
-"""Finding the line of the user's code that an op came from."""
+"""Finding the line of the user's code that an op came from, for errors and warnings."""
 
 import dis
 import functools
@@ -13,7 +13,7 @@ from unified_api.errors import Error
 
 
 class Location(NamedTuple):
-    """A line of user code. `backward_of` names the op on it whose gradient is being taken."""
+    """A line of the user's code. In a backward pass, `backward_of` names the op on that line."""
 
     file: str
     line: int
@@ -24,12 +24,12 @@ class Location(NamedTuple):
         return f"{line} (in the gradient of {self.backward_of})" if self.backward_of else line
 
 
-# Set while ops run on behalf of an earlier line: in a replay or a backward pass.
+# While a graph is replayed or a backward pass runs: the line that the ops first came from.
 origin: ContextVar[Location | None] = ContextVar("origin", default=None)
 
 
 def user_line() -> Location:
-    """The line to blame for the op that is running now."""
+    """Return the line of the user's code that the running op came from."""
     location = origin.get()
     if location is not None:
         return location
@@ -38,7 +38,7 @@ def user_line() -> Location:
 
 
 def user_frame() -> FrameType:
-    """The innermost frame that is not ours."""
+    """Return the innermost frame of the stack whose code is not in this library."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("unified_api."):
         frame = frame.f_back
@@ -46,7 +46,7 @@ def user_frame() -> FrameType:
 
 
 def running_instructions(frame: FrameType) -> tuple[dis.Instruction, dis.Instruction]:
-    """The instruction that a frame is running, and the next."""
+    """Return the bytecode instruction that a frame is running, and the instruction after it."""
     return _instructions_at(frame.f_code, frame.f_lasti)
 
 
@@ -58,7 +58,7 @@ def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.
 
 
 def blame(error: BaseException, location: Location | None) -> None:
-    """Add to an error from a graph the line that made the node. The innermost node wins."""
+    """Add the line that made a graph's node to the node's error, unless an inner node has."""
     if location is None or hasattr(error, "_location"):
         return
     error._location = location  # type: ignore[attr-defined]
@@ -69,6 +69,6 @@ def blame(error: BaseException, location: Location | None) -> None:
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line of the user's code that is running."""
+    """Give a warning that points at the running line of the user's code."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     warnings.warn(message, category, stacklevel=frames.index(user_frame()) + 1)

@@ -1,4 +1,8 @@
-"""Python values that are fixed when a graph is made, and trees that mix them with tensors."""
+"""Static values, which are the Python values that are fixed when a graph is made.
+
+The arguments and results of a traced function are trees that mix tensors with static values.
+`split` takes the tensors out of such a tree, and a `Template` holds what is left.
+"""
 
 import types
 from collections.abc import Iterable, Sequence
@@ -7,18 +11,18 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from unified_api.core.equality import static_key
-from unified_api.core.trees import Structure, exactly, flatten
+from unified_api.core.trees import Structure, flatten, structure_key
 
 
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether arrays of one spec are equal, as NaN is to NaN and 0.0 is not to -0.0."""
+    """Return whether two arrays of one shape and dtype hold the same bits, NaN and -0.0 too."""
     if a.dtype.kind == "c":
         return same_bits(a.real, b.real) and same_bits(a.imag, b.imag)
     return a is b or np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
 
 
 @final
-class Slot:
+class TensorSlot:
     """Marks the place of a tensor in a `Template`."""
 
     def __repr__(self) -> str:
@@ -28,12 +32,18 @@ class Slot:
         return "SLOT"
 
 
-SLOT = Slot()
+SLOT = TensorSlot()
 
 
 @final
 class Template:
-    """A tree whose tensors have been taken out. It is hashable, so it can be an op's attribute."""
+    """A tree whose tensors have been taken out. It is hashable, so it can be an op's attribute.
+
+    Attributes:
+        structure: The structure of the tree.
+        leaves: Its static values, with `SLOT` where each tensor stood.
+        slots: The number of tensors.
+    """
 
     __slots__ = ("_key", "leaves", "slots", "structure")
 
@@ -41,10 +51,10 @@ class Template:
         self.structure = structure
         self.leaves = tuple(leaves)
         self.slots = sum(leaf is SLOT for leaf in self.leaves)
-        self._key = (exactly(structure), *map(static_key, self.leaves))
+        self._key = (structure_key(structure), *map(static_key, self.leaves))
 
     def fill(self, tensors: Sequence[Any] = ()) -> Any:
-        """The tree, with `tensors` in the slots."""
+        """Return the tree, with `tensors` in its slots."""
         if self.slots == len(self.leaves):
             return self.structure.unflatten(tensors)
         rest = iter(tensors)
@@ -64,6 +74,8 @@ class Template:
 
 
 class Split(NamedTuple):
+    """The result of `split`: what is left of a tree, and the leaves that were taken out."""
+
     template: Template
     taken: list[Any]
 
@@ -76,17 +88,18 @@ def split(tree: Any, kinds: type | tuple[type, ...] = ()) -> Split:
 
 
 def spread(values: Iterable[Any], mask: Iterable[object]) -> list[Any]:
-    """The values where the mask is true, and `None` elsewhere. It undoes `itertools.compress`."""
+    """Undo `itertools.compress`: put the values where `mask` is true, and `None` elsewhere."""
     rest = iter(values)
     return [next(rest) if flag else None for flag in mask]
 
 
 def _template_of(tree: Any) -> Template:
+    """Return the template that a pickle holds as a tree of static values and slots."""
     return split(tree).template
 
 
 def cell_contents(cell: types.CellType, missing: Any = None) -> Any:
-    """What a closure's cell holds, if it has been filled."""
+    """Return what a closure's cell holds, or `missing` if it is still empty."""
     try:
         return cell.cell_contents
     except ValueError:

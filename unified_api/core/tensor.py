@@ -1,4 +1,9 @@
-"""`Tensor`, and the base that it shares with everything usable as one."""
+"""`Tensor`, its special subclasses, and `Operand`, the base that it shares with variables.
+
+A tensor is a spec and some data. The data is a backend's array if the values have been computed,
+and a `Placeholder` if they have not, as in a trace. The classes here have no arithmetic, since that
+is made of ops, which are built on the core.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,16 +19,19 @@ Array: TypeAlias = Any  # a backend's own array
 
 
 class Operand:
-    """Whatever acts as a tensor. Its operators and methods are bound in `ops/tensor/methods.py`."""
+    """Anything that ops accept as a tensor: a `Tensor`, or a `Variable`.
+
+    `ops/tensor/methods.py` binds its operators and methods. The stubs here are for type checkers.
+    """
 
     __slots__ = ()
     __hash__ = object.__hash__
-    __array_priority__ = 1000  # so that `array + tensor` comes to us
+    __array_priority__ = 1000  # so that NumPy leaves `array + tensor` to our `__radd__`
 
     spec: TensorSpec
 
     def _tensor(self) -> "Tensor":
-        """The plain tensor that an op should use in its place."""
+        """Return the plain tensor that an op should use in place of this operand."""
         raise NotImplementedError
 
     @property
@@ -99,11 +107,15 @@ class Operand:
     device: Device
 
 
-class Indexer(Protocol):  # `x.at`, which `ops/indexing/updates.py` implements
+class Indexer(Protocol):
+    """The type of `x.at`, which `ops/indexing/updates.py` implements."""
+
     def __getitem__(self, key: Index | tuple[Index, ...], /) -> "Updater": ...
 
 
 class Updater(Protocol):
+    """The type of `x.at[key]`."""
+
     def set(self, value: Data, /) -> "Tensor": ...
     def add(self, value: Data, /) -> "Tensor": ...
     def multiply(self, value: Data, /) -> "Tensor": ...
@@ -113,15 +125,27 @@ class Updater(Protocol):
 
 @final
 class Key:
-    """A tensor's identity to gradients. It outlives the tensor, so a tape need not keep values."""
+    """What identifies a tensor to gradients. A tape holds keys, so the values can be freed."""
 
     __slots__ = ("__weakref__",)
 
 
 class Tensor(Operand):
-    """An immutable array, either computed already or standing for a value in a trace.
+    """An immutable array, whose values have been computed or, in a trace, will be later.
 
-    Make one with `asarray`, and read it with `np.asarray` or `item`.
+    Make a tensor with `ua.asarray`, and read it with `np.asarray` or `item`. It has Python's
+    operators, NumPy's indexing and NumPy's usual methods. `x.at[key].set(value)` returns a changed
+    copy. Only a context calls the constructor.
+
+    Args:
+        data: A backend's array, or a placeholder for values that are not known yet.
+        spec: The shape and the dtype.
+        borrowed: Whether `data` shares memory with an array that the user could change.
+
+    Example:
+        >>> x = ua.asarray([[1.0, 2.0], [3.0, 4.0]])
+        >>> (x @ x)[0].tolist(), x.shape, x.sum().item()
+        ([7.0, 10.0], (2, 2), 10.0)
     """
 
     __slots__ = ("__weakref__", "_borrowed", "_data", "_finite", "_key", "spec")
@@ -129,9 +153,9 @@ class Tensor(Operand):
     def __init__(self, data: Array, spec: TensorSpec, borrowed: bool = False) -> None:
         self._data = data
         self.spec = spec
-        self._borrowed = borrowed  # its memory is the user's: see `memory.py`
-        self._finite = False  # whether it is known to hold no infinity, wherever its values are
-        self._key: Key | None = None
+        self._borrowed = borrowed  # see memory.py
+        self._finite = False  # whether the values are known to be finite, without looking at them
+        self._key: Key | None = None  # made when a gradient first needs it
 
     def _tensor(self) -> "Tensor":
         return self
@@ -153,14 +177,14 @@ Tensors: TypeAlias = tuple[Tensor, ...]
 
 
 def with_key(x: Tensor, key: Key | None) -> Tensor:
-    """The values of `x`, as the tensor that gradients know by that key."""
-    twin = Tensor(x._data, x.spec)
-    twin._key = key
-    return twin
+    """Return a new tensor with the values of `x`, which gradients identify by `key`."""
+    y = Tensor(x._data, x.spec)
+    y._key = key
+    return y
 
 
 class Cell(Operand):
-    """A place that holds a tensor, which only contexts read and write. `Variable` is one."""
+    """The base of `Variable`: a mutable holder of a tensor, which only contexts read and write."""
 
     __slots__ = ("__weakref__", "_value", "spec")
 
@@ -169,23 +193,29 @@ class Cell(Operand):
 
 @final
 class Successor(Tensor):
-    """A variable's next value, whose gradient leads to the last one through `reassign` ops.
+    """A variable's next value, which a `reassign` op already links to the value before it.
 
-    A context that is given any other tensor to write adds such an op itself.
+    That link is how a gradient passes an assignment. When any other tensor is assigned, a tape or a
+    trace adds the `reassign` op itself.
     """
 
     __slots__ = ()
 
     def __init__(self, value: Tensor) -> None:
-        # Without `super`, since a compiled step makes one for each variable.
-        self._data, self.spec = value._data, value.spec
+        # This avoids the call of `super`, since a compiled step makes one for each variable.
+        self._data = value._data
+        self.spec = value.spec
         self._borrowed = self._finite = False
         self._key = value._key
 
 
 @final
 class WeakScalar(Tensor):
-    """A Python number that is being traced or differentiated. It still promotes as a number."""
+    """A Python number that is being traced or differentiated.
+
+    It is weakly typed: like the number, it takes the dtype of a tensor that it is combined with.
+    `strong` is the same value as an ordinary tensor.
+    """
 
     __slots__ = ("strong",)
 
@@ -203,18 +233,18 @@ class Placeholder(ABC):
     __slots__ = ()
 
     known: np.ndarray | None  # the values, if they depend on no input
-    from_shapes: bool  # whether they will be known once all shapes are
+    from_shapes: bool  # whether the values will be known as soon as all shapes are
 
     @abstractmethod
     def refuse(self, wanted: str) -> NoReturn:
-        """Raise the error for code that wants the values."""
+        """Raise the error for code that wants the values. `wanted` names that code."""
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.refuse("an op outside its trace")
 
 
 def format_values(label: str, tensor: Tensor) -> str:
-    """The repr of a computed tensor."""
+    """Return the repr of a tensor that has values, with `label` as the name of its class."""
     values = np.array2string(np.asarray(tensor._data), separator=", ", prefix=f"{label}(")
     shape = f", shape={tensor.shape}" if "..." in values or not tensor.size else ""
     return f"{label}({values}{shape}, dtype={tensor.dtype})"

@@ -1,4 +1,4 @@
-"""The types of the arguments that users pass."""
+"""Type annotations for the arguments that users pass."""
 
 from collections.abc import Hashable, Sequence
 from types import EllipsisType
@@ -10,20 +10,24 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class ArrayLike(Protocol):  # a tensor, a variable, or an array or scalar of any library
+class ArrayLike(Protocol):
+    """A tensor, a variable, or an array or a scalar of any library."""
+
     def __array__(self) -> np.ndarray: ...
 
 
-class Nested(Protocol):  # `Sequence` would let a string through, which `__contains__` does not
+class Nested(Protocol):
+    """Nested lists or tuples. Unlike `Sequence`, this `__contains__` rules out a string."""
+
     def __getitem__(self, index: int, /) -> "Data": ...
     def __contains__(self, item: object, /) -> bool: ...
 
 
-Data: TypeAlias = ArrayLike | Nested | complex | float | int  # whatever an op takes as a tensor
-DTypeLike: TypeAlias = np.dtype[Any] | type | str | None  # a dtype, or what NumPy makes one of
+Data: TypeAlias = ArrayLike | Nested | complex | float | int  # what an op accepts as a tensor
+DTypeLike: TypeAlias = np.dtype[Any] | type | str | None  # what `np.dtype` accepts
 Size: TypeAlias = SupportsIndex  # an integer, which may be a tensor
-Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None  # so that `spec.shape` fits
+Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None  # `None` lets `spec.shape` fit
 Axes: TypeAlias = Size | Sequence[Size] | None
 Index: TypeAlias = Data | slice | EllipsisType | None
 Device: TypeAlias = Hashable  # a name such as "cpu", a backend's own object, or `None`
-Tree: TypeAlias = object  # whatever is no container is a leaf
+Tree: TypeAlias = object  # any value is a tree, since one that is no container is a leaf

@@ -6,7 +6,7 @@ that leads to a part of the module, and each helper object that holds one of its
 names those parts by their paths, and is turned back into an object when the module is rebuilt.
 
 A *target* is whatever a link can name: a module, a variable, a generator, a tensor or an array. Any
-other reference back into a tree makes `core/trees.py` refuse a copy with new leaves.
+other reference back into a tree makes `core/trees/` refuse a copy with new leaves.
 """
 
 import weakref
@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, final
 
 from unified_api.core import Operand, references, trees
-from unified_api.core.equality import Same, static_key
+from unified_api.core.equality import ByIdentity, static_key
 from unified_api.errors import ArgumentError
 from unified_api.modules.recipes import Recipe, attributes_of, is_plain_class, recipe_of
 from unified_api.ops.random.generator import Generator
@@ -50,7 +50,7 @@ class Link:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._key = (recipe.make, trees.Fixed(recipe.fixed), *map(_key_of, recipe.parts))
+        self._key = (recipe.make, trees.StaticData(recipe.fixed), *map(_key_of, recipe.parts))
 
     def build(self, targets: dict[Path, Any]) -> Any:
         """Return the object for the module that has these targets, or raise `_MissingTarget`."""
@@ -85,7 +85,7 @@ class Link:
 def _key_of(part: Any) -> Hashable:
     if type(part) is _TargetPath:
         return part.path
-    return Same(part) if is_array(part) else static_key(part)
+    return ByIdentity(part) if is_array(part) else static_key(part)
 
 
 def may_need_link(x: Any) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, current, trees
 from unified_api.core.references import is_plain_function
-from unified_api.core.static import Slot
+from unified_api.core.static import TensorSlot
 from unified_api.errors import ArgumentTypeError
 from unified_api.modules import holders, links
 from unified_api.modules.links import SCALAR_TYPES
@@ -243,7 +243,8 @@ def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
 # A rebuilt module may hold anything in place of its state: a gradient has `None` for a frozen
 # weight. This attribute then keeps the selections, so that the module flattens as its original did.
 _SELECTIONS = "_children"
-_STATE_TYPES = (Operand, Module, Generator, TensorSpec, Slot)  # the last two stand in for tensors
+# The last two stand in for tensors.
+_STATE_TYPES = (Operand, Module, Generator, TensorSpec, TensorSlot)
 
 
 def _is_module(x: Any) -> bool:
@@ -271,7 +272,7 @@ def _attributes(module: Module) -> dict[str, Any]:
     return attributes
 
 
-def _flatten(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
+def _flatten(module: Module) -> tuple[list[Any], trees.StaticData, list[str]]:
     """Return the module's children, its layout, and the children's names.
 
     The layout has a tuple `(name, selection, static)` for each attribute, in one of three forms:
@@ -312,14 +313,14 @@ def _flatten(module: Module) -> tuple[list[Any], trees.Fixed, list[str]]:
         linked = links.with_links(module, link_candidates)
         if linked is not module:
             return _flatten(linked)
-    fixed = _cached_layout(tuple(layout), repr(layout)) if is_simple else trees.Fixed(layout)
+    fixed = _cached_layout(tuple(layout), repr(layout)) if is_simple else trees.StaticData(layout)
     return list(children.values()), fixed, list(children)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_layout(layout: tuple[Any, ...], text: str) -> trees.Fixed:
-    """Return a simple layout as a `Fixed`. Its `text` keeps 1 and 1.0 apart in the cache's key."""
-    return trees.Fixed(list(layout))
+def _cached_layout(layout: tuple[Any, ...], text: str) -> trees.StaticData:
+    """Return a simple layout as `StaticData`. `text` keeps 1 and 1.0 apart in the cache's key."""
+    return trees.StaticData(list(layout))
 
 
 def _select_state(value: Any, selection: Any) -> tuple[list[Any], trees.Structure, list[bool]]:
@@ -337,7 +338,7 @@ def _select_state(value: Any, selection: Any) -> tuple[list[Any], trees.Structur
     return items, structure, list(map(_is_state, items))
 
 
-def _rebuild(cls: type[Module], layout: trees.Fixed, children: Iterable[Any]) -> Module:
+def _rebuild(cls: type[Module], layout: trees.StaticData, children: Iterable[Any]) -> Module:
     """Return a module with the layout that `_flatten` gave, and these children."""
     module = object.__new__(cls)
     remaining = iter(children)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from unified_api.core import Op, references
-from unified_api.core.equality import Same
+from unified_api.core.equality import ByIdentity
 from unified_api.tracing.callables import Wrapper
 from unified_api.tracing.function.compiled import _BoundFunction
 
@@ -45,7 +45,7 @@ def recipe_of(x: Any) -> Recipe | None:
         with contextlib.suppress(ValueError):  # the cell is empty
             return Recipe(_call_class, kind, [x.cell_contents])
     if kind is types.FunctionType:
-        shared = map(Same, (x.__code__, x.__globals__, x.__dict__))
+        shared = map(ByIdentity, (x.__code__, x.__globals__, x.__dict__))
         parts = [x.__defaults__, x.__kwdefaults__, *(x.__closure__ or ())]
         return Recipe(_make_function, (*shared, x.__name__, x.__qualname__), parts)
     if issubclass(kind, Wrapper):

@@ -74,7 +74,7 @@ class Parameters:
         self.holders = holders
         # Made once, since a compiled function that takes an optimizer flattens it at every call.
         arguments = (named, decays, self.groups, self.forms, given_modules, time, holders)
-        self._fixed = trees.Fixed(arguments)
+        self._fixed = trees.StaticData(arguments)
         _all_parameters.add(self)
 
     def __getstate__(self) -> dict[str, Any]:

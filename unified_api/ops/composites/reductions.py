@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
-from unified_api.core.context import define, misfit
+from unified_api.core.context import define
+from unified_api.core.scalars import misfit
 from unified_api.ops.arranging import pad
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where

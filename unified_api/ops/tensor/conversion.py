@@ -13,8 +13,8 @@ import numpy as np
 
 from unified_api.core import DType, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.backend import owner
-from unified_api.core.context import misfit
 from unified_api.core.memory import can_change, with_own_memory
+from unified_api.core.scalars import misfit
 from unified_api.core.spec import equal_shape
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
