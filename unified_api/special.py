@@ -1,4 +1,8 @@
-"""Special functions, by SciPy's names. Values and derivatives are accurate in the tails."""
+"""Special functions of real numbers, under the names that `scipy.special` gives them.
+
+Each works elementwise and has derivatives, which stay accurate far into the tails. Most compute in
+float64, and round the result to the dtype of their input.
+"""
 
 from unified_api.ops.elementwise import erf
 from unified_api.ops.special import (

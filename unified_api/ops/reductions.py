@@ -1,4 +1,7 @@
-"""Ops that reduce over axes."""
+"""Reductions over axes: sums, products, means, extremes and their indices, and tests of truth.
+
+Inside this file `sum`, `max`, `min`, `any` and `all` are our functions, and hide Python's.
+"""
 
 import math
 from typing import Any, Literal
@@ -16,27 +19,37 @@ from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 def reduction_op(
     name: str, accepts: frozenset[DType], gives: Literal["total", "element", "index"] = "total"
 ) -> Op:
-    """An op with the attributes `axes`, which are sorted, and `keepdims`."""
+    """Declare a reduction, whose attributes are `axes`, in increasing order, and `keepdims`.
+
+    `gives` says what each result is: a total of the elements, one of the elements, or the index of
+    one. Only a total exists where there are no elements.
+    """
 
     def infer(x: TensorSpec, axes: Ints, keepdims: bool) -> TensorSpec:
         shape = with_axes(typed(x, among=accepts), axes).shape or ()
         if gives != "total" and 0 in [shape[axis] for axis in axes]:
             raise ShapeError(f"there is no element to pick on axes {axes} of shape {shape}")
-        demand(gives != "index" or len(axes) in (1, x.rank), "it takes one axis, or all")
-        sizes = [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes]
+        if gives == "index":
+            demand(len(axes) in (1, x.rank), f"it reduces one axis or all of them, got axes {axes}")
+        if keepdims:
+            sizes = [1 if axis in axes else size for axis, size in enumerate(shape)]
+        else:
+            sizes = [size for axis, size in enumerate(shape) if axis not in axes]
         return make_spec(tuple(sizes), dtypes.int64 if gives == "index" else x.dtype)
 
     return Op(name, infer, attrs={"axes": Ints, "keepdims": bool}, linear=name == "sum")
 
 
 def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    """Apply a reduction op to axes as a user wrote them."""
+    """Apply a reduction op. `axis` is as the user wrote it: `None`, one axis or several."""
     axes = as_axes(op.name, axis, x.spec.rank)
-    return op(x, axes=axes if len(axes) < 2 else tuple(sorted(axes)), keepdims=bool(keepdims))
+    if len(axes) > 1:
+        axes = tuple(sorted(axes))
+    return op(x, axes=axes, keepdims=bool(keepdims))
 
 
 def in_accumulation_dtype(x: Tensor, dtype: Any) -> Tensor:
-    """`x` in the dtype that it is summed or multiplied in: narrow integers widen to 64 bits."""
+    """Return `x` in the dtype to sum or multiply it in: `dtype`, or else 64 bits for integers."""
     if dtype is not None:
         return astype(x, dtype, copy=False)
     if x.spec.inexact:
@@ -45,25 +58,49 @@ def in_accumulation_dtype(x: Tensor, dtype: Any) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half precision as float32, in which sums keep their digits and counts do not overflow."""
+    """Return `x` as float32 if it is float16 or bfloat16, and otherwise unchanged.
+
+    In half precision, a long sum would lose its digits and a count would overflow.
+    """
     return cast(x, dtypes.float32) if x.spec.dtype in dtypes.HALF else x
 
 
 sum_op = reduction_op("sum", dtypes.NUMERIC)
 prod_op = reduction_op("prod", dtypes.NUMERIC)
-max_op = reduction_op("max", dtypes.ORDERED, "element")
-min_op = reduction_op("min", dtypes.ORDERED, "element")
+max_op = reduction_op("max", dtypes.ORDERED, gives="element")
+min_op = reduction_op("min", dtypes.ORDERED, gives="element")
 any_op = reduction_op("any", dtypes.BOOLEAN)
 all_op = reduction_op("all", dtypes.BOOLEAN)
-argmax_op = reduction_op("argmax", dtypes.ORDERED, "index")
-argmin_op = reduction_op("argmin", dtypes.ORDERED, "index")
+argmax_op = reduction_op("argmax", dtypes.ORDERED, gives="index")
+argmin_op = reduction_op("argmin", dtypes.ORDERED, gives="index")
 
 
 @deferrable
 def sum(
     x: Data, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Tensor:
-    """The sum over the given axes; by default, over all."""
+    """Return the sum of the elements along the given axes. The sum of no elements is 0.
+
+    float16 and bfloat16 are added up in float32, and the total is rounded once.
+
+    Args:
+        x: The tensor to sum.
+        axis: The axis or axes to reduce. By default, all of them.
+        dtype: The dtype to convert the elements to first. By default, floats and complex numbers
+            keep theirs, unsigned integers become uint64, and other integers and booleans int64.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A tensor of that dtype, without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+        DTypeError: If `dtype` is bool, or would drop an imaginary part.
+
+    Example:
+        >>> ua.sum([[1, 2], [3, 4]], axis=0)
+        Tensor([4, 6], dtype=int64)
+    """
     return reduce(sum_op, in_accumulation_dtype(to_tensor(x), dtype), axis, keepdims)
 
 
@@ -71,10 +108,27 @@ def sum(
 def prod(
     x: Data, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Tensor:
-    """The product over the given axes; by default, over all. Its gradient is right at zeros.
+    """Return the product of the elements along the given axes. The product of no elements is 1.
 
-    >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))
-    Tensor([6., 0., 0.], dtype=float64)
+    The gradient is exact even where an element is 0.
+
+    Args:
+        x: The tensor of factors.
+        axis: The axis or axes to reduce. By default, all of them.
+        dtype: The dtype to convert the elements to first. By default, floats and complex numbers
+            keep theirs, unsigned integers become uint64, and other integers and booleans int64.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A tensor of that dtype, without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+        DTypeError: If `dtype` is bool, or would drop an imaginary part.
+
+    Example:
+        >>> ua.grad(ua.prod)(np.array([0.0, 2.0, 3.0]))
+        Tensor([6., 0., 0.], dtype=float64)
     """
     tensor = in_accumulation_dtype(to_tensor(x), dtype)
     return cast(reduce(prod_op, widened(tensor), axis, keepdims), tensor.dtype)
@@ -82,55 +136,174 @@ def prod(
 
 @deferrable
 def mean(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean over the given axes; by default, over all."""
+    """Return the mean of the elements along the given axes. The mean of no elements is NaN.
+
+    Args:
+        x: The tensor to average. Integers and booleans are converted to float64.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A tensor of the dtype of `x`, without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+
+    Example:
+        >>> ua.mean([[1, 2], [3, 4]], axis=1, keepdims=True)
+        Tensor([[1.5],
+                [3.5]], dtype=float64)
+    """
     (tensor,) = promote("mean", x, inexact=True)
     dims = tensor.spec.dims
     count = math.prod([dims[i] for i in as_axes("mean", axis, len(dims))])
-    return cast(reduce(sum_op, widened(tensor), axis, keepdims) / count, tensor.dtype)
+    total = reduce(sum_op, widened(tensor), axis, keepdims)
+    return cast(total / count, tensor.dtype)
 
 
 @deferrable
 def max(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The largest element. Ties share the gradient evenly."""
+    """Return the largest element along the given axes, or NaN if any of them is NaN.
+
+    Elements that tie share the gradient evenly. Unlike PyTorch's function, this returns no indices.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A tensor of the dtype of `x`, without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated, or has size 0.
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.value_and_grad(ua.max)(np.array([1.0, 3.0, 3.0]))
+        (Tensor(3., dtype=float64), Tensor([0. , 0.5, 0.5], dtype=float64))
+    """
     return reduce(max_op, to_tensor(x), axis, keepdims)
 
 
 @deferrable
 def min(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The smallest element. Ties share the gradient evenly."""
+    """Return the smallest element along the given axes, or NaN if any of them is NaN.
+
+    Elements that tie share the gradient evenly. Unlike PyTorch's function, this returns no indices.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A tensor of the dtype of `x`, without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated, or has size 0.
+        DTypeError: If `x` is complex.
+    """
     return reduce(min_op, to_tensor(x), axis, keepdims)
 
 
 @deferrable
 def any(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether some element is nonzero."""
+    """Return whether any element along the given axes is nonzero.
+
+    Args:
+        x: A tensor of any dtype. NaN counts as nonzero.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A boolean tensor without the reduced axes. It is false where there are no elements.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+    """
     return reduce(any_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
 
 
 @deferrable
 def all(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """Whether every element is nonzero."""
+    """Return whether every element along the given axes is nonzero.
+
+    Args:
+        x: A tensor of any dtype. NaN counts as nonzero.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A boolean tensor without the reduced axes. It is true where there are no elements.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+    """
     return reduce(all_op, cast(to_tensor(x), dtypes.bool), axis, keepdims)
 
 
 @deferrable
 def count_nonzero(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """How many elements are nonzero."""
+    """Count the nonzero elements along the given axes.
+
+    Args:
+        x: A tensor of any dtype. NaN counts as nonzero.
+        axis: The axis or axes to reduce. By default, all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        An int64 tensor without the reduced axes.
+
+    Raises:
+        ShapeError: If an axis is out of range or repeated.
+    """
     tensor = cast(to_tensor(x), dtypes.bool)
     return sum(tensor, as_axes("count_nonzero", axis, tensor.spec.rank), keepdims=keepdims)
 
 
 @deferrable
 def argmax(x: Data, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The index of the first largest element along an axis; by default, of the flattened `x`."""
+    """Return the index of the first largest element along an axis, or of the first NaN.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis to search along. By default, the index is into the flattened `x`.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        An int64 tensor without the reduced axes.
+
+    Raises:
+        ShapeError: If the axis is out of range, or has size 0.
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.argmax([[1, 9, 9], [7, 2, 3]], axis=1)
+        Tensor([1, 0], dtype=int64)
+    """
     return reduce(argmax_op, to_tensor(x), _one_axis("argmax", axis), keepdims)
 
 
 @deferrable
 def argmin(x: Data, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The index of the first smallest element along an axis; by default, of the flattened `x`."""
+    """Return the index of the first smallest element along an axis, or of the first NaN.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis to search along. By default, the index is into the flattened `x`.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        An int64 tensor without the reduced axes.
+
+    Raises:
+        ShapeError: If the axis is out of range, or has size 0.
+        DTypeError: If `x` is complex.
+    """
     return reduce(argmin_op, to_tensor(x), _one_axis("argmin", axis), keepdims)
 
 
 def _one_axis(name: str, axis: Any) -> int | None:
+    """Check that `axis` is `None` or a single integer, and return it."""
     return None if axis is None else as_int(name, "the axis", axis)

@@ -1,4 +1,9 @@
-"""The updates of a scatter, sorted so that those of one place are neighbours: a segment."""
+"""Grouping the updates of a scatter by their target, for `x.at[i].max`, `.min` and `.multiply`.
+
+Several updates may have the same target, the place in `x` that they go to. Sorting by target makes
+those updates neighbours, and such a run is called a segment. The definitions and gradients of these
+scatters then combine the updates within each segment.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -9,40 +14,48 @@ from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import reshape
 from unified_api.ops.sorting import argsort_op
 
-Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # associative, such as `multiply`
 
 
 def sort_into_segments(
     x: Tensor, updates: Tensor, indices: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The updates along one axis, their flat places in `x`, and the positions that they had."""
-    places = indices[0] % x.shape[0]
+    """Sort the updates by their targets. `indices` has a tensor for each leading axis of `x`.
+
+    Returns:
+        The sorted updates, along one first axis; the target of each, as a flat index into those
+        leading axes; and the flat position that each had before the sort.
+    """
+    targets = indices[0] % x.shape[0]
     for index, size in zip(indices[1:], x.shape[1:]):
-        places = places * size + index % size
-    places = reshape(places, -1)
-    order = argsort_op(places, axis=0)
+        targets = targets * size + index % size
+    targets = reshape(targets, -1)
+    order = argsort_op(targets, axis=0)
     values = reshape(updates, (len(order), *x.shape[len(indices) :]))
-    return gather_op(values, order), gather_op(places, order), order
+    return gather_op(values, order), gather_op(targets, order), order
 
 
 def in_same_segment(a: Tensor, b: Tensor, values: Tensor) -> Tensor:
-    """Where two vectors of places are equal, shaped to broadcast against the values."""
+    """Return where two vectors of targets are equal, shaped to broadcast against `values`."""
     return reshape(a == b, a.shape + (1,) * (values.ndim - 1))
 
 
-def segment_scan(combine: Combine, values: Tensor, places: Tensor) -> Tensor:
-    """The running totals within each segment, in work that is proportional to their number.
+def segment_scan(combine: Combine, values: Tensor, targets: Tensor) -> Tensor:
+    """Return the running totals of `values` under `combine`, starting afresh at each segment.
 
-    The totals at odd positions are those of the pairs, and each even one is a step further.
+    This is a parallel prefix scan, whose work is proportional to the number of values. It combines
+    neighbouring pairs and scans those, which gives the totals at the odd positions. The total at an
+    even position is then the total before it, combined with one more value.
     """
 
-    def joined(earlier: Tensor, their_places: Tensor, later: slice) -> Tensor:
-        same = in_same_segment(their_places, places[later], values)
-        return where(same, combine(earlier, values[later]), values[later])
+    def extend(totals: Tensor, targets_of_totals: Tensor, following: slice) -> Tensor:
+        """Combine each total with the value that follows it, unless that starts a new segment."""
+        same = in_same_segment(targets_of_totals, targets[following], values)
+        return where(same, combine(totals, values[following]), values[following])
 
     if len(values) < 2:
         return values
-    pairs = joined(values[:-1:2], places[:-1:2], slice(1, None, 2))
-    odd = segment_scan(combine, pairs, places[1::2])
-    even = joined(odd[: (len(values) - 1) // 2], places[1:-1:2], slice(2, None, 2))
+    pairs = extend(values[:-1:2], targets[:-1:2], slice(1, None, 2))
+    odd = segment_scan(combine, pairs, targets[1::2])
+    even = extend(odd[: (len(values) - 1) // 2], targets[1:-1:2], slice(2, None, 2))
     return values.at[1::2].set(odd).at[2::2].set(even)

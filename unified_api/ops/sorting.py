@@ -1,4 +1,8 @@
-"""Sorting and searching. Every sort is stable, and NaN counts as larger than any number."""
+"""Sorting and searching. Every sort is stable, and NaN counts as larger than any number.
+
+The ops sort in ascending order. A descending sort flips its input as well as its output, so that
+equal elements keep their order. Half precision is `widened` to float32 first.
+"""
 
 from typing import Any, Literal
 
@@ -37,7 +41,7 @@ sort_op = Op("sort", _infer_sort, attrs={"axis": int})
 argsort_op = Op(
     "argsort", lambda x, axis: _infer_sort(x, axis).with_dtype(dtypes.int64), attrs={"axis": int}
 )
-# The first `k` indices of a descending `argsort`.
+# Gives the first `k` indices of a descending `argsort`.
 top_k_op = Op("top_k", _infer_top_k, attrs={"k": int, "axis": int})
 searchsorted_op = Op("searchsorted", _infer_search, attrs={"side": Literal["left", "right"]})
 
@@ -46,34 +50,86 @@ searchsorted_op = Op("searchsorted", _infer_search, attrs={"side": Literal["left
 def sort(
     x: Data, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The elements in order along an axis. Ties share their gradient evenly."""
-    tensor, axis = _along("sort", x, axis)
+    """Return the elements in order along an axis. NaN counts as the largest.
+
+    Equal elements share their gradients evenly, so `sort(x)[-1]` has the gradient of `max(x)`.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis to sort along, or `None` to sort the flattened `x`.
+        descending: Whether the largest element comes first.
+        stable: Has no effect, since equal elements always keep their order.
+
+    Returns:
+        A tensor with the shape and dtype of `x`, or a vector if `axis` is `None`.
+
+    Raises:
+        ShapeError: If the axis is out of range.
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.sort([2, 3, 1], descending=True)
+        Tensor([3, 2, 1], dtype=int64)
+    """
+    tensor, axis = _tensor_and_axis("sort", x, axis)
+    wide = widened(tensor)
     if descending:
-        return cast(flip(sort_op(flip(widened(tensor), axis), axis=axis), axis), tensor.dtype)
-    return cast(sort_op(widened(tensor), axis=axis), tensor.dtype)
+        ascending = sort_op(flip(wide, axis), axis=axis)
+        return cast(flip(ascending, axis), tensor.dtype)
+    return cast(sort_op(wide, axis=axis), tensor.dtype)
 
 
 @deferrable
 def argsort(
     x: Data, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The indices that sort `x` along an axis. Equal elements keep their order."""
-    tensor, axis = _along("argsort", x, axis)
-    if descending:  # flipping before as well as after keeps it stable
-        order = flip(argsort_op(flip(widened(tensor), axis), axis=axis), axis)
-        return subtract(tensor.shape[axis] - 1, order)
-    return argsort_op(widened(tensor), axis=axis)
+    """Return the indices that sort `x` along an axis. NaN counts as the largest.
+
+    Args:
+        x: A tensor of real numbers or booleans.
+        axis: The axis to sort along, or `None` to sort the flattened `x`.
+        descending: Whether the largest element comes first.
+        stable: Has no effect, since equal elements always keep their order.
+
+    Returns:
+        An int64 tensor with the shape of `x`, or a vector if `axis` is `None`. It suits
+        `take_along_axis`.
+
+    Raises:
+        ShapeError: If the axis is out of range.
+        DTypeError: If `x` is complex.
+    """
+    tensor, axis = _tensor_and_axis("argsort", x, axis)
+    wide = widened(tensor)
+    if descending:
+        ascending = argsort_op(flip(wide, axis), axis=axis)
+        order = flip(ascending, axis)
+        return subtract(tensor.shape[axis] - 1, order)  # the indices were into the flipped tensor
+    return argsort_op(wide, axis=axis)
 
 
 @deferrable
 def top_k(x: Data, /, k: int | Tensor, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest elements along an axis, largest first, and their indices.
+    """Return the `k` largest elements along an axis, largest first, and their indices.
 
-    Among equal elements the lowest index comes first, and just those that are chosen get a
-    gradient. NaN is the largest.
+    NaN counts as the largest. Among equal elements the lowest index comes first, and only the
+    elements that are returned get a gradient.
 
-    >>> ua.top_k(np.array([1.0, 5.0, 3.0, 5.0]), 3)
-    (Tensor([5., 5., 3.], dtype=float64), Tensor([1, 3, 2], dtype=int64))
+    Args:
+        x: A tensor of real numbers or booleans.
+        k: How many elements to take, from 0 to the size of the axis.
+        axis: The axis to take them along.
+
+    Returns:
+        The values and their int64 indices. Both have the shape of `x`, but size `k` on the axis.
+
+    Raises:
+        ShapeError: If `k` or the axis is out of range.
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.top_k(np.array([1.0, 5.0, 3.0, 5.0]), 3)
+        (Tensor([5., 5., 3.], dtype=float64), Tensor([1, 3, 2], dtype=int64))
     """
     tensor = to_tensor(x)
     axis = as_axis("top_k", axis, len(tensor.spec.dims))
@@ -81,7 +137,8 @@ def top_k(x: Data, /, k: int | Tensor, axis: int = -1) -> tuple[Tensor, Tensor]:
     return gather_along(tensor, axis, indices), indices
 
 
-def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
+def _tensor_and_axis(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
+    """Return the tensor to sort, flattened if `axis` is `None`, and the axis counted from 0."""
     if axis is None:
         return reshape(x, -1), 0
     tensor = to_tensor(x)
@@ -92,9 +149,29 @@ def _along(name: str, x: Any, axis: int | None) -> tuple[Tensor, int]:
 def searchsorted(
     x1: Data, x2: Data, /, side: str = "left", *, sorter: Data | None = None
 ) -> Tensor:
-    """Where each element of `x2` would go in the sorted vector `x1`: before or after its equals."""
+    """Return where each element of `x2` could be inserted into `x1`, keeping it in order.
+
+    Args:
+        x1: A vector in ascending order, with any NaN last. The order is not checked.
+        x2: The values to place, in any shape. Both are promoted to a common dtype.
+        side: "left" to place a value before the elements that equal it, or "right" for after.
+        sorter: For an `x1` that is not in order, the indices that sort it, as from `argsort`.
+
+    Returns:
+        An int64 tensor with the shape of `x2`, whose elements are from 0 to `len(x1)`.
+
+    Raises:
+        ShapeError: If `x1` is not a vector, or `sorter` has another shape.
+        IndexingError: If an index in `sorter` is out of range.
+        ArgumentError: For any other `side`.
+        DTypeError: If the values are complex.
+
+    Example:
+        >>> ua.searchsorted([1, 2, 2, 3], [2, 9], side="right")
+        Tensor([3, 4], dtype=int64)
+    """
     if side not in ("left", "right"):
-        raise ArgumentError(f"searchsorted: side is 'left' or 'right', not {side!r}")
+        raise ArgumentError(f"searchsorted: side must be 'left' or 'right', not {side!r}")
     table, wanted = map(widened, promote("searchsorted", x1, x2))
     dims = table.spec.dims
     if sorter is not None and len(dims) == 1:  # the op refuses any other rank

@@ -1,4 +1,8 @@
-"""Special functions of real numbers, with SciPy's names and its values at poles and infinities."""
+"""Special functions of real numbers, with SciPy's names and its values at poles and infinities.
+
+This file declares the ops and their public functions. The series that compute them are in
+`composites/`: see `gamma.py`, `normal.py` and `special.py` there.
+"""
 
 from typing import Any
 
@@ -11,17 +15,20 @@ from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_int
 from unified_api.ops.tensor.conversion import cast
 
-# Most of these ops take float64 alone. One series then serves every dtype, and the digits that a
-# rule loses to cancellation are ones that float32 never had.
+# Most of these ops take only float64. One series then serves every dtype, and the digits that a
+# gradient rule loses to cancellation are digits that float32 never had.
 FLOAT64_ONLY = frozenset({dtypes.float64})
 _HIGHEST_DERIVATIVE = 100  # the coefficients grow as factorials, and would soon overflow
 
 
-def _derivatives(name: str, lowest: int) -> Op:
-    """An op for the `n`th derivative of a function. Its own derivative is the next one."""
+def _derivative_op(name: str, lowest_order: int) -> Op:
+    """Declare an op for the `n`th derivative of a function, where `n` is an attribute.
+
+    Its gradient is then the same op with `n + 1`.
+    """
 
     def infer(x: TensorSpec, n: int) -> TensorSpec:
-        demand(lowest <= n <= _HIGHEST_DERIVATIVE, f"it has no derivative of order {n}")
+        demand(lowest_order <= n <= _HIGHEST_DERIVATIVE, f"it has no derivative of order {n}")
         return typed(x, among=FLOAT64_ONLY)
 
     return Op(name, infer, attrs={"n": int}, elementwise=True)
@@ -29,7 +36,7 @@ def _derivatives(name: str, lowest: int) -> Op:
 
 gammaln_op = elementwise_op("gammaln", FLOAT64_ONLY)
 digamma_op = elementwise_op("digamma", FLOAT64_ONLY)
-polygamma_op = _derivatives("polygamma", 1)
+polygamma_op = _derivative_op("polygamma", lowest_order=1)
 betaln_op = elementwise_op("betaln", FLOAT64_ONLY, inputs=2)
 erfc_op = elementwise_op("erfc", FLOAT64_ONLY)
 erfinv_op = elementwise_op("erfinv", FLOAT64_ONLY)
@@ -37,113 +44,288 @@ log_ndtr_op = elementwise_op("log_ndtr", FLOAT64_ONLY)
 ndtri_op = elementwise_op("ndtri", FLOAT64_ONLY)
 i0e_op = elementwise_op("i0e", FLOAT64_ONLY)
 i1e_op = elementwise_op("i1e", FLOAT64_ONLY)
-sinc_op = _derivatives("sinc", 0)
+sinc_op = _derivative_op("sinc", lowest_order=0)
 logit_op = elementwise_op("logit", dtypes.FLOATING)
 xlogy_op = elementwise_op("xlogy", dtypes.FLOATING, inputs=2)
 
-# Slopes whose textbook formulas cancel in a tail, or are 0 / 0 at a point.
+# Derivatives that are ops of their own, because their textbook formulas lose their digits in a
+# tail, or are 0 / 0 at some point. Saved graphs fix the names, in which "slope" means derivative.
 betaln_slope_op = elementwise_op("betaln_slope", FLOAT64_ONLY, inputs=2)  # in the first input
 log_ndtr_slope_op = elementwise_op("log_ndtr_slope", FLOAT64_ONLY)
-i0e_derivative_op = _derivatives("i0e_derivative", 0)
-i1e_derivative_op = _derivatives("i1e_derivative", 0)
-xdivy_op = elementwise_op("xdivy", dtypes.FLOATING, inputs=2)  # `x / y`, and 0 where `x` is 0
+i0e_derivative_op = _derivative_op("i0e_derivative", lowest_order=0)
+i1e_derivative_op = _derivative_op("i1e_derivative", lowest_order=0)
+xdivy_op = elementwise_op("xdivy", dtypes.FLOATING, inputs=2)  # `x / y`, but 0 where `x` is 0
 
-# The inverse of `log_ndtr`, for results that are not positive.
+# The random distributions use these two.
+# The inverse of `log_ndtr`, for the lower half of the distribution, where the result is at most 0.
 log_ndtr_inverse_op = elementwise_op("log_ndtr_inverse", FLOAT64_ONLY)
-# `cos(2 * pi * x)` for `x` from 0 to 1. A kernel for so short a range can be a quick one.
+# `cos(2 * pi * x)` for `x` from 0 to 1. A kernel for so short a range can be faster than `cos`.
 cos_of_turns_op = elementwise_op("cos_of_turns", dtypes.FLOATING)
 
 
 def gammaln(x: Data, /) -> Tensor:
-    """The logarithm of the magnitude of the gamma function.
+    """Return the logarithm of the magnitude of the gamma function.
 
-    >>> ua.special.gammaln(np.array([1.0, 4.0, 0.0]))
-    Tensor([0.        , 1.79175947,        inf], dtype=float64)
+    It is `inf` at the poles, which are 0 and the negative integers.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.special.gammaln(np.array([1.0, 4.0, 0.0]))
+        Tensor([0.        , 1.79175947,        inf], dtype=float64)
     """
     return _in_float64(gammaln_op, x)
 
 
 def digamma(x: Data, /) -> Tensor:
-    """The derivative of `gammaln`."""
+    """Return the digamma function, which is the derivative of `gammaln`.
+
+    It is `-inf` at 0, and NaN at the negative integers.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+    """
     return _in_float64(digamma_op, x)
 
 
 def polygamma(n: int, x: Data, /) -> Tensor:
-    """The `n`th derivative of `digamma`, for one integer `n` from 0 to 100."""
-    if not 0 <= (n := as_int("polygamma", "n", n)) <= _HIGHEST_DERIVATIVE:
+    """Return the `n`th derivative of `digamma`.
+
+    Args:
+        n: The order, from 0 to 100. Unlike in SciPy, it is one integer for all the elements.
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        ArgumentError: If `n` is out of range.
+        ArgumentTypeError: If `n` is not an integer.
+        DTypeError: If `x` is complex.
+    """
+    n = as_int("polygamma", "n", n)
+    if not 0 <= n <= _HIGHEST_DERIVATIVE:
         raise ArgumentError(f"polygamma: n must be from 0 to {_HIGHEST_DERIVATIVE}, got {n}")
-    return _in_float64(polygamma_op, x, n=n) if n else digamma(x)
+    return digamma(x) if n == 0 else _in_float64(polygamma_op, x, n=n)
 
 
 def betaln(a: Data, b: Data, /) -> Tensor:
-    """`gammaln(a) + gammaln(b) - gammaln(a + b)`, accurate where large terms would cancel."""
+    """Return the logarithm of the magnitude of the beta function.
+
+    This is `gammaln(a) + gammaln(b) - gammaln(a + b)`, but keeps its digits where those terms are
+    large and nearly cancel. An infinite operand gives `-inf` if both are positive, or else NaN.
+
+    Args:
+        a: Real numbers.
+        b: Real numbers, which broadcast with `a`.
+
+    Returns:
+        A tensor with the shape that the operands broadcast to. It has their common dtype, or
+        float64 if that would be integer or boolean.
+
+    Raises:
+        DTypeError: If an operand is complex.
+        ShapeError: If the shapes do not broadcast.
+    """
     return _in_float64(betaln_op, a, b)
 
 
 def erfc(x: Data, /) -> Tensor:
-    """`1 - erf(x)`, accurate where that is tiny."""
+    """Return the complementary error function `1 - erf(x)`, accurately even where it is tiny.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+    """
     return _in_float64(erfc_op, x)
 
 
 def erfinv(y: Data, /) -> Tensor:
-    """The inverse of `erf`. It is infinite at -1 and 1, and NaN beyond."""
+    """Return the inverse of `erf`. It is infinite at -1 and 1, and NaN beyond them.
+
+    Args:
+        y: Numbers from -1 to 1. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `y`.
+
+    Raises:
+        DTypeError: If `y` is complex.
+    """
     return _in_float64(erfinv_op, y)
 
 
 def ndtr(x: Data, /) -> Tensor:
-    """The standard normal distribution function."""
+    """Return the probability that a standard normal variable is at most `x`.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.special.ndtr([0.0, 1.0])
+        Tensor([0.5       , 0.84134475], dtype=float64)
+    """
     return _in_float64(normal_cdf_op, x)
 
 
 def log_ndtr(x: Data, /) -> Tensor:
-    """`log(ndtr(x))`, accurate where `ndtr` rounds to 0 or 1.
+    """Return `log(ndtr(x))`, accurately even where `ndtr` rounds to 0 or 1.
 
-    >>> ua.grad(ua.special.log_ndtr)(-1000.0)
-    Tensor(1000.001, dtype=float64)
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.grad(ua.special.log_ndtr)(-1000.0)
+        Tensor(1000.001, dtype=float64)
     """
     return _in_float64(log_ndtr_op, x)
 
 
 def ndtri(p: Data, /) -> Tensor:
-    """The inverse of `ndtr`. It is infinite at 0 and 1, and NaN beyond."""
+    """Return the quantile of the standard normal distribution, which is the inverse of `ndtr`.
+
+    It is infinite at 0 and 1, and NaN beyond them.
+
+    Args:
+        p: Probabilities. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `p`.
+
+    Raises:
+        DTypeError: If `p` is complex.
+    """
     return _in_float64(ndtri_op, p)
 
 
 def logit(p: Data, /) -> Tensor:
-    """`log(p / (1 - p))`, the inverse of the sigmoid."""
+    """Return the log-odds `log(p / (1 - p))`, which is the inverse of the sigmoid.
+
+    It is infinite at 0 and 1, and NaN beyond them.
+
+    Args:
+        p: Probabilities. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `p`.
+
+    Raises:
+        DTypeError: If `p` is complex.
+    """
     (tensor,) = real_floats("logit", p)
     return cast(logit_op(widened(tensor)), tensor.dtype)
 
 
 def xlogy(x: Data, y: Data, /) -> Tensor:
-    """`x * log(y)`, but 0 where `x` is 0, unless `y` is NaN. Its slope in `y` is then 0 too.
+    """Return `x * log(y)`, but 0 where `x` is 0 and `y` is not NaN, as entropies need.
 
-    >>> ua.special.xlogy(np.array([0.0, 2.0]), np.array([0.0, np.e]))
-    Tensor([0., 2.], dtype=float64)
+    The gradient for `y` is 0 there too. The gradient for `x` is `log(y)` everywhere.
+
+    Args:
+        x: The real factors.
+        y: The real numbers to take logarithms of, which broadcast with `x`.
+
+    Returns:
+        A tensor with the shape that the operands broadcast to. It has their common dtype, or
+        float64 if that would be integer or boolean.
+
+    Raises:
+        DTypeError: If an operand is complex.
+        ShapeError: If the shapes do not broadcast.
+
+    Example:
+        >>> ua.special.xlogy(np.array([0.0, 2.0]), np.array([0.0, np.e]))
+        Tensor([0., 2.], dtype=float64)
     """
     tensors = real_floats("xlogy", x, y)
     return cast(xlogy_op(*map(widened, tensors)), tensors[0].dtype)
 
 
 def i0e(x: Data, /) -> Tensor:
-    """The modified Bessel function of order 0, times `exp(-abs(x))`. Its slope at 0 is 0."""
+    """Return the modified Bessel function of the first kind and order 0, times `exp(-abs(x))`.
+
+    That factor keeps it from overflowing, and gives it a kink at 0, where the gradient is 0.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+    """
     return _in_float64(i0e_op, x)
 
 
 def i1e(x: Data, /) -> Tensor:
-    """The modified Bessel function of order 1, times `exp(-abs(x))`."""
+    """Return the modified Bessel function of the first kind and order 1, times `exp(-abs(x))`.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+    """
     return _in_float64(i1e_op, x)
 
 
 def sinc(x: Data, /) -> Tensor:
-    """`sin(pi * x) / (pi * x)`, which is 1 at 0 and smooth there.
+    """Return `sin(pi * x) / (pi * x)`, which is 1 at 0 and has all its derivatives there.
 
-    >>> ua.grad(ua.grad(ua.sinc))(0.0)
-    Tensor(-3.28986813, dtype=float64)
+    Unlike NumPy's function, it is exactly 0 at the other whole numbers.
+
+    Args:
+        x: Real numbers. Integers and booleans are converted to float64.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        DTypeError: If `x` is complex.
+
+    Example:
+        >>> ua.grad(ua.grad(ua.sinc))(0.0)
+        Tensor(-3.28986813, dtype=float64)
     """
     return _in_float64(sinc_op, x, n=0)
 
 
 def _in_float64(op: Op, *operands: Any, **attrs: Any) -> Tensor:
+    """Run an op in float64, and round its result to the operands' common floating dtype."""
     tensors = real_floats(op.name, *operands)
-    return cast(op(*[cast(x, dtypes.float64) for x in tensors], **attrs), tensors[0].dtype)
+    result = op(*[cast(x, dtypes.float64) for x in tensors], **attrs)
+    return cast(result, tensors[0].dtype)

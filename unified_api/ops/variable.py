@@ -1,4 +1,8 @@
-"""`Variable`: the one kind of mutable state."""
+"""`Variable`, the only kind of mutable state.
+
+Every read and write goes through the current context. That is how a trace turns them into inputs
+and outputs of its graph, and how a tape sees which variables a result depends on.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,16 +28,26 @@ from unified_api.ops.tensor.conversion import common_dtype, promote, scalar_type
 
 
 class Variable(Cell):
-    """A tensor that can be assigned, with a fixed shape and dtype. Tapes watch it unasked.
+    """A tensor that can be assigned new values, of a fixed shape and dtype.
 
-    One that is made inside a traced function lives for that call, as it would without the trace.
-    Keeping it beyond the call is an error. While one is not `trainable`, `grad` gives `None` for
-    it, and optimizers leave it alone.
+    A variable can be used wherever a tensor can, and stands for its value at that moment. Tapes
+    watch it without being asked. A traced function reads and assigns it afresh at each call.
 
-    >>> v = ua.Variable([1.0, 2.0])
-    >>> v.assign_add(v * 10)
-    >>> v.value
-    Tensor([11., 22.], dtype=float64)
+    A variable that is made inside a traced function lives for that call, as it would without the
+    trace. Keeping it beyond the call is an error.
+
+    Args:
+        value: The initial value, which also fixes the shape. Later changes to an array that is
+            passed here do not reach the variable.
+        dtype: The dtype. By default, it is the one that `asarray(value)` has.
+        trainable: Whether the variable is to be trained. While this attribute is false, `grad`
+            gives `None` for the variable, and optimizers leave it alone.
+
+    Example:
+        >>> v = ua.Variable([1.0, 2.0])
+        >>> v.assign_add(v * 10)
+        >>> v.value
+        Tensor([11., 22.], dtype=float64)
     """
 
     __slots__ = ("trainable",)
@@ -46,41 +60,74 @@ class Variable(Cell):
 
     @property
     def value(self) -> Tensor:
-        """The value now. Later assignments do not change it."""
+        """The current value, as a tensor that later assignments do not change."""
         return current().read(self)
 
     def _tensor(self) -> Tensor:
         return current().read(self)
 
     def assign(self, value: Data) -> None:
-        """Replace the value with one of the same shape and dtype.
+        """Replace the value.
 
-        No gradient flows through an assignment, and one that would have to raises `GradientError`.
+        No gradient flows through an assignment. If a gradient that is asked for would have to,
+        `GradientError` is raised; assign `stop_gradient(value)` if none should.
+
+        Args:
+            value: The new value, with exactly the variable's shape and dtype. Python numbers, and
+                lists of them, take the variable's dtype, except that floats do not become
+                integers, nor complex numbers floats.
+
+        Raises:
+            ShapeError: If the value has another shape, even one that would broadcast.
+            DTypeError: If the value has another dtype.
         """
         current().write(self, with_own_memory(self._checked("assign", value)))
 
     def assign_add(self, delta: Data) -> None:
-        """Add a value of the same shape and dtype, or a Python number."""
+        """Add `delta` to the value. Use this in place of `+=`, which raises.
+
+        Args:
+            delta: A Python number, or values with exactly the variable's shape and dtype. As in
+                `assign`, no gradient can flow to it.
+
+        Raises:
+            ShapeError: If `delta` has another shape, even one that would broadcast.
+            DTypeError: If `delta` has another dtype, or would change the variable's.
+        """
         self._change(add, "assign_add", delta)
 
     def assign_sub(self, delta: Data) -> None:
-        """Subtract a value of the same shape and dtype, or a Python number."""
+        """Subtract `delta` from the value. Use this in place of `-=`, which raises.
+
+        Args:
+            delta: A Python number, or values with exactly the variable's shape and dtype. As in
+                `assign`, no gradient can flow to it.
+
+        Raises:
+            ShapeError: If `delta` has another shape, even one that would broadcast.
+            DTypeError: If `delta` has another dtype, or would change the variable's.
+        """
         self._change(subtract, "assign_sub", delta)
 
     def _change(self, op: Callable[[Data, Data], Tensor], method: str, delta: Data) -> None:
+        """Assign `op(value, delta)`, where `op` is `add` or `subtract`."""
         old = self.value
         if not scalar_type(delta):
             delta = self._checked(method, delta)
-        if not self.spec.inexact or type(current()) is ImmediateContext:  # nothing differentiates
+        if not self.spec.inexact or type(current()) is ImmediateContext:  # there is no gradient
             self.assign(op(old, delta))
         else:
-            # The old value has the slope 1, which the variable keeps, so only `delta`'s is cut.
-            self.assign(Successor(reassign(op(stop_gradient_op(old), delta), old)))
+            # The derivative with respect to the old value is 1, which is what `reassign` gives. So
+            # only a gradient for `delta` is cut. `Successor` says that this link is already made.
+            new = op(stop_gradient_op(old), delta)
+            self.assign(Successor(reassign(new, old)))
 
     def _checked(self, method: str, value: Any) -> Tensor:
+        """Return `value` as a tensor, after checking its shape and dtype against the variable's."""
+        numbers = leaves(value) if isinstance(value, list | tuple) else None
         if scalar_type(value):
             tensor = promote(method, self.dtype, value)[0]
-        elif isinstance(value, list | tuple) and all(map(scalar_type, numbers := leaves(value))):
+        elif numbers is not None and all(map(scalar_type, numbers)):
             tensor = asarray(value, dtype=common_dtype([self.dtype, *numbers]))
         else:
             tensor = to_tensor(value)
@@ -97,7 +144,8 @@ class Variable(Cell):
         return tensor if tensor.spec.static else ensure_shape(tensor, self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.value,), (None, {"trainable": self.trainable})
+        slots = {"trainable": self.trainable}
+        return Variable, (self.value,), (None, slots)  # `None`, since there is no `__dict__`
 
     def __repr__(self) -> str:
         if current().tracing or isinstance(self._value._data, Placeholder):
