@@ -68,7 +68,7 @@ def roll(x: Data, /, shift: Sizes, axis: Axes = None) -> Tensor:
     shifts = as_sizes("roll", shift)
     axes = [as_axis("roll", i, len(dims)) for i in as_sizes("roll", axis)]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
-        raise ShapeError(f"roll: shifts {shifts} and axes {tuple(axes)} must be equally many")
+        raise ShapeError(f"roll: give a shift for each of the axes {tuple(axes)}, got {shifts}")
     # A single shift serves every axis, and a single axis takes every shift.
     pairs = zip(shifts, axes) if len(shifts) == len(axes) else itertools.product(shifts, axes)
     for steps, i in pairs:

@@ -119,7 +119,9 @@ def _unary_sections(accepts: DTypeSet, result: ResultDType | None) -> list[str]:
     if accepts <= INEXACT:
         lines.append("        Integers and booleans are converted to float64.")
     lines += ["", "Returns:"]
-    if result is None:
+    if result is None and accepts <= INEXACT:
+        lines.append("    A tensor with the shape of `x`, and its dtype after that conversion.")
+    elif result is None:
         lines.append("    A tensor with the shape and dtype of `x`.")
     elif result is bool_dtype:
         lines.append("    A boolean tensor with the shape of `x`.")
@@ -161,4 +163,7 @@ def _refused_kinds(accepts: DTypeSet) -> str:
     if accepts <= INEXACT:  # integers and booleans are converted
         accepts = accepts | INTEGRAL | BOOLEAN
     kinds = {"boolean": BOOLEAN, "integer": INTEGRAL, "floating": FLOATING, "complex": COMPLEX}
-    return " or ".join(name for name, kind in kinds.items() if not kind <= accepts)
+    refused = [name for name, kind in kinds.items() if not kind <= accepts]
+    if len(refused) < 2:
+        return "".join(refused)
+    return f"{', '.join(refused[:-1])} or {refused[-1]}"

@@ -171,7 +171,7 @@ def irfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backw
 
 @deferrable
 def hfft(x: Data, /, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the `fft` of a Hermitian signal, which is real, from the first half of the signal.
+    """Return the real-valued `fft` of a Hermitian signal, given the first half of the signal.
 
     Args:
         x: The first half. The second half is taken to be its mirror image, conjugated.

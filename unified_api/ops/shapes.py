@@ -38,7 +38,7 @@ class AxisError(ShapeError, IndexError):
 def shape(x: Data, /) -> Tensor:
     """Return the sizes of `x` as a tensor, which is right even if a trace does not know them.
 
-    The result and its elements can be passed wherever a function takes sizes, as `reshape` does.
+    The result and its elements can be passed wherever a function takes sizes, as in `reshape`.
     Where every size is known, `x.shape` is simpler.
 
     Args:

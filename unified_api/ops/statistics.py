@@ -126,7 +126,7 @@ def logsumexp(x: Data, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 
 
 class Moments(NamedTuple):
-    """The mean and variance of a tensor `x`. The reduced axes are kept, with size 1.
+    """The mean and variance of a tensor `x` over some axes. Every field broadcasts against `x`.
 
     The mean is `pivot + offset`. It comes in two parts since one float would round it too coarsely.
 

@@ -74,8 +74,8 @@ class Variable(Cell):
 
         Args:
             value: The new value, with exactly the variable's shape and dtype. Python numbers, and
-                lists of them, take the variable's dtype, except that floats do not become
-                integers, nor complex numbers floats.
+                lists of them, take the variable's dtype, unless they are of a higher kind, as a
+                float is for integers.
 
         Raises:
             ShapeError: If the value has another shape, even one that would broadcast.
