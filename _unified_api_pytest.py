@@ -1,7 +1,8 @@
-"""The pytest plugin, which loads on install: the `ua_mode` fixture and `--ua-modes`.
+"""The pytest plugin of unified-api, which provides the `ua_mode` fixture and `--ua-modes`.
 
-pytest loads it for every project in the environment. So it stands outside the package, which it
-imports only for a test that asks for a mode, and it uses nothing that pytest 7 lacks.
+Once the package is installed, pytest loads this plugin for every project in the environment. So it
+stands outside the package, imports the package only when modes are asked for, and uses nothing that
+pytest 7 lacks.
 """
 
 import os
@@ -14,7 +15,8 @@ import pytest
 if TYPE_CHECKING:
     from unified_api import Mode
 
-_CHECK = "_unified_api_check"
+# The attribute of a test item that holds its check that a traced mode has traced something.
+_TRACE_CHECK = "_unified_api_trace_check"
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
@@ -27,7 +29,9 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    if (selection := config.getoption("--ua-modes")) is not None:
+    """Export `--ua-modes` as `UNIFIED_API_MODES`, and reject a bad selection before any test."""
+    selection = config.getoption("--ua-modes")
+    if selection is not None:
         patch = pytest.MonkeyPatch()
         patch.setenv("UNIFIED_API_MODES", selection)
         config.add_cleanup(patch.undo)
@@ -41,28 +45,36 @@ def pytest_configure(config: "pytest.Config") -> None:
 
 
 def pytest_generate_tests(metafunc: "pytest.Metafunc") -> None:
-    if "ua_mode" in metafunc.fixturenames:
-        import unified_api as ua
+    """Run a test that takes `ua_mode` in every mode, unless it parametrizes `ua_mode` itself."""
+    if "ua_mode" not in metafunc.fixturenames:
+        return
+    import unified_api as ua
 
-        marks = metafunc.definition.iter_markers("parametrize")
-        chosen = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in marks]
-        if not re.search(r"\bua_mode\b", str(chosen)):
-            metafunc.parametrize("ua_mode", ua.modes(), indirect=True)
+    marks = metafunc.definition.iter_markers("parametrize")
+    argnames = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in marks]
+    # A mark gives its names as a list or as one string with commas, so search the text of both.
+    if not re.search(r"\bua_mode\b", str(argnames)):
+        metafunc.parametrize("ua_mode", ua.modes(), indirect=True)
 
 
 @pytest.fixture
 def ua_mode(request: "pytest.FixtureRequest") -> Iterator["Mode"]:
-    """Runs the test once in each mode, inside that mode's backend."""
+    """Run the test once inside each mode, with empty trace caches, and give it that `ua.Mode`.
+
+    In a traced mode, a test that traces nothing fails, since it only repeated the eager run.
+    """
     from unified_api import Mode
-    from unified_api.testing.runners import fresh_mode, trace_check
+    from unified_api.testing.runners import fresh_mode, make_trace_check
 
     mode = Mode(request.param)
-    setattr(request.node, _CHECK, trace_check(mode))
+    setattr(request.node, _TRACE_CHECK, make_trace_check(mode))
     with fresh_mode(mode):
         yield mode
 
 
-@pytest.hookimpl(trylast=True)  # so after the test, and only if that has passed
+@pytest.hookimpl(trylast=True)  # so this runs after the test, and only if the test has passed
 def pytest_runtest_call(item: "pytest.Item") -> None:
-    check: Callable[[], None] = getattr(item, _CHECK, lambda: None)
-    check()
+    """Fail a test that ran in a traced mode and traced nothing."""
+    check_traced: Callable[[], None] | None = getattr(item, _TRACE_CHECK, None)
+    if check_traced is not None:
+        check_traced()

@@ -15,6 +15,7 @@ X = np.array([1.0, 2.0, 3.0])
 
 @pytest.fixture(autouse=True)
 def every_mode(monkeypatch):
+    """Ignore `--ua-modes`, since these tests are about differences between modes."""
     monkeypatch.delenv("UNIFIED_API_MODES", raising=False)
 
 
@@ -55,7 +56,7 @@ def test_not_close(actual, expected, message):
         assert_close(actual, expected)
 
 
-def test_options():
+def test_tolerances_and_dtypes():
     assert_close(1.01, 1.0, rtol=0.02)
     assert_close(0.01, 0.0, atol=0.02)
     with pytest.raises(MismatchError):
@@ -92,7 +93,8 @@ def test_parity_names_the_op_inside_a_loop():
 
 @pytest.mark.filterwarnings("ignore:.*uses `np.load`")
 def test_parity_names_the_op_that_reads_a_stale_file(tmp_path):
-    np.save(path := str(tmp_path / "table.npy"), np.ones(3))
+    path = str(tmp_path / "table.npy")
+    np.save(path, np.ones(3))
     model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)), freeze=True)
     model(X)
     np.save(path, [5.0, 1, 1])
@@ -120,8 +122,8 @@ def test_parity_when_no_op_is_at_fault():
 
 
 def test_check_op():
-    def cube(slope):
-        return ua.custom_op(lambda x, n: x**n, vjp=lambda g, x, n: (g * slope * x**2,))
+    def cube(factor):
+        return ua.custom_op(lambda x, n: x**n, vjp=lambda g, x, n: (g * factor * x**2,))
 
     check_op(cube(3), X, kwargs={"n": 3})
     with pytest.raises(ua.errors.GradientCheckError, match="in the mode numpy-eager"):

@@ -1,3 +1,5 @@
+"""The `ua_mode` fixture, the `all_modes` decorator, and the selection of modes."""
+
 import os
 import subprocess
 import sys
@@ -12,6 +14,7 @@ DOUBLE = ua.function(lambda x: 2 * x)
 
 
 def check_inside(mode):
+    """Check that the test runs inside this mode, and started with empty trace caches."""
     assert DOUBLE.trace_count == 0
     y = DOUBLE(np.ones(2))
     assert DOUBLE.trace_count == mode.traced
@@ -99,7 +102,8 @@ class Third(ua.Backend):
 
 def test_a_package_can_add_a_backend(tmp_path):
     (tmp_path / "third.py").write_text(THIRD_BACKEND)
-    (info := tmp_path / "third-1.0.dist-info").mkdir()
+    info = tmp_path / "third-1.0.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: third\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[unified_api.backends]\nthird = third:Third\n")
     code = "import unified_api as ua\n"
@@ -161,7 +165,7 @@ def test_marks_and_async_tests(tmp_path):
     assert output.count("::test_runs_numpy_traced") == 2
 
 
-def test_another_project_pays_nothing_for_the_plugin(tmp_path):
+def test_the_plugin_imports_nothing_for_another_project(tmp_path):
     test = "import sys\ndef test():\n    assert not {'numpy', 'unified_api'} & sys.modules.keys()"
     (tmp_path / "test_user.py").write_text(test)
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "UNIFIED_API_MODES": ""}
@@ -169,7 +173,7 @@ def test_another_project_pays_nothing_for_the_plugin(tmp_path):
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
 
 
-def test_windows_has_no_native_code(monkeypatch):
+def test_the_native_mode_is_left_out_on_windows(monkeypatch):
     monkeypatch.delenv("UNIFIED_API_MODES", raising=False)
     elsewhere = set(ua.modes())
     with monkeypatch.context() as patch:

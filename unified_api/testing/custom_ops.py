@@ -1,4 +1,8 @@
-"""The custom ops that a model uses, since each kernel and rule of theirs needs a check."""
+"""Finds the custom ops that a model uses, so that each of their kernels and rules gets checked.
+
+A `torch=` kernel runs only in PyTorch's modes, and a `jvp` rule only in forward mode. Neither is
+tested by default, so `check_parity` and `check_op` add them when a model has such an op.
+"""
 
 import importlib.util
 import os
@@ -10,43 +14,46 @@ from unified_api.tracing.function.modes import Mode
 
 
 @final
-class CustomOps(Layer):
-    """Notes the custom ops that run under it, in branches and loop bodies too."""
+class CustomOpCollector(Layer):
+    """A context layer that collects the custom ops run under it, even in branches and loops."""
 
     def __init__(self) -> None:
-        self._ops: list[Any] = []
+        self._custom_ops: list[Any] = []
         self._custom_gradients: list[Any] = []
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        self._note(op, attrs)
+        self._collect(op, attrs)
         return self.parent.execute(op, inputs, attrs)
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
-        self._note_all(program)
+        self._collect_from_program(program)
         return self.parent.call(program, inputs)
 
-    def further_modes(self) -> Sequence[Mode]:
-        """Those that are not tested by default, and for which one of the ops has a kernel."""
-        is_selected = bool(os.environ.get("UNIFIED_API_MODES", "").strip())
-        if is_selected or not any(op.torch for op in self._ops):
+    def extra_modes(self) -> Sequence[Mode]:
+        """Return PyTorch's modes if an op has a kernel for them, unless the user selected modes."""
+        has_selected_modes = bool(os.environ.get("UNIFIED_API_MODES", "").strip())
+        if has_selected_modes or not any(op.torch for op in self._custom_ops):
             return ()
-        is_installed = importlib.util.find_spec("torch") is not None
-        return (Mode("torch-eager"), Mode("torch-traced")) if is_installed else ()
+        if importlib.util.find_spec("torch") is None:
+            return ()
+        return Mode("torch-eager"), Mode("torch-traced")
 
-    def has_forward_rule(self) -> bool:
-        """Whether an op has a `jvp` of its own, and forward mode can get through the others."""
-        can_run = not self._custom_gradients and all(op.jvp or op.backward for op in self._ops)
-        return can_run and any(op.jvp for op in self._ops)
+    def needs_forward_check(self) -> bool:
+        """Return whether some op has a `jvp`, and forward mode can run through all the others."""
+        if self._custom_gradients:
+            return False
+        can_run_forward = all(op.jvp or op.backward for op in self._custom_ops)
+        return can_run_forward and any(op.jvp for op in self._custom_ops)
 
-    def _note(self, op: Op, attrs: Attrs) -> None:
+    def _collect(self, op: Op, attrs: Attrs) -> None:
         if op.name == "custom_op":
-            self._ops.append(attrs["op"])
+            self._custom_ops.append(attrs["op"])
         elif op.name == "custom_gradient":
             self._custom_gradients.append(attrs["backward"])
         for value in attrs.values():
             if type(value) is Program:
-                self._note_all(value)
+                self._collect_from_program(value)
 
-    def _note_all(self, program: Program) -> None:
+    def _collect_from_program(self, program: Program) -> None:
         for node in program.nodes:
-            self._note(node.op, node.attrs)
+            self._collect(node.op, node.attrs)

@@ -1,3 +1,6 @@
-"""The pytest plugin under the name that `-p` takes, for runs that load none by themselves."""
+"""The pytest plugin, for runs in which pytest loads no plugins by itself.
+
+Pass `-p unified_api.testing.plugin` there. The code is in the top-level `_unified_api_pytest`.
+"""
 
 from _unified_api_pytest import *  # noqa: F403

@@ -1,4 +1,8 @@
-"""What a test runs inside, under pytest or absl: one mode, with nothing left from other tests."""
+"""Runs a user's test once in each mode: the `all_modes` decorator, for absl and unittest.
+
+The pytest plugin shares `fresh_mode` and `make_trace_check`. So under either runner a test starts
+with empty trace caches, and fails if it runs in a traced mode without tracing anything.
+"""
 
 import contextlib
 import functools
@@ -11,7 +15,8 @@ from unified_api.tracing.function.compiled import clear_caches
 from unified_api.tracing.function.modes import Mode, entered, is_entered, modes
 from unified_api.tracing.tracing_context import TracingContext
 
-Block: TypeAlias = Callable[[Any], contextlib.AbstractContextManager[None]]  # for a test case
+ContextForCase: TypeAlias = Callable[[Any], contextlib.AbstractContextManager[None]]
+"""Takes a `TestCase` instance, and returns the context in which its test method runs."""
 
 
 @contextlib.contextmanager
@@ -22,12 +27,12 @@ def fresh_mode(mode: Mode) -> Iterator[None]:
         yield
 
 
-def trace_check(mode: Mode) -> Callable[[], None]:
-    """A function that fails the test if the mode is traced and nothing has been since now."""
-    before = TracingContext._entered
+def make_trace_check(mode: Mode) -> Callable[[], None]:
+    """Return a function that fails the test if the mode is traced and no trace has begun since."""
+    traces_before = TracingContext._entered
 
     def check() -> None:
-        if mode.traced and TracingContext._entered == before:
+        if mode.traced and TracingContext._entered == traces_before:
             raise MismatchError(
                 f"this test ran in {mode} but traced nothing, so it only repeated the eager one. "
                 "Call the model through mode.run(model, *args) or ua.function(model)."
@@ -37,105 +42,148 @@ def trace_check(mode: Mode) -> Callable[[], None]:
 
 
 def all_modes(test: Callable[..., object]) -> Any:
-    """Run an absl or unittest test method, or every test of a class, once in each mode.
+    """Decorate an absl or unittest test method, or a whole test class, to run once in each mode.
 
-    A method takes a `mode` argument. A class gets `self.mode`, which is set before `setUp`.
+    The modes are those of `ua.modes()`. Each run is inside its mode, and starts with empty trace
+    caches. In a traced mode, a test that traces nothing fails with `MismatchError`, since it only
+    repeated the eager run. Under pytest, a test function takes the `ua_mode` fixture instead.
+
+    Args:
+        test: A test method, which takes the mode as its argument `mode`. Or a `TestCase` class, in
+            which `self.mode` is set before `setUp`. The tests may be `async`.
+
+    Returns:
+        What stands in for the method, or the same class. A test `test_x` becomes
+        `test_x_numpy_eager` and so on. A method that another decorator wraps stays one test, with a
+        subtest for each mode.
+
+    Raises:
+        ArgumentTypeError: The decorator is above absl's `parameters`. It must be below.
+
+    Example:
+        >>> import unittest
+        >>> class ExpTest(unittest.TestCase):
+        ...     @ua.testing.all_modes
+        ...     def test_at_zero(self, mode):
+        ...         self.assertEqual(mode.run(ua.exp, np.zeros(())).item(), 1.0)
     """
     if inspect.isclass(test):
-        return _for_class(test)
-    if isinstance(test, Iterable):
+        return _expand_class(test)
+    if isinstance(test, Iterable):  # what absl's `parameters` returns
         raise ArgumentTypeError("all_modes goes below absl's `parameters`, or on the class")
-    return _ForMethod(test)
+    return _MethodInAllModes(test)
 
 
-class _ForMethod:
-    """Becomes one method for each mode or, when another decorator calls it, one subtest."""
+class _MethodInAllModes:
+    """A test method that `all_modes` has decorated.
+
+    If it ends up in the class itself, `__set_name__` replaces it by one method for each mode. If
+    another decorator wraps it, it is called instead, and runs one subtest for each mode.
+    """
 
     def __init__(self, method: Callable[..., Any]) -> None:
         functools.update_wrapper(self, method)
         self._method = method
-        if inspect.iscoroutinefunction(method):  # so that `mock.patch` above it sees one too
+        if inspect.iscoroutinefunction(method):
+            # With these, a decorator such as `mock.patch` takes this for an async function too.
             for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
                 setattr(self, name, getattr(method, name))
 
     def __set_name__(self, owner: type, name: str) -> None:
         delattr(owner, name)
         for mode in modes():
-            _add_test(owner, name, mode, self, _within(_block(mode), self._method, mode=mode))
+            _add_test(owner, name, mode, original=self, test=self._test_in(mode))
 
     def __call__(self, case: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tests = {mode: _within(_block(mode), self._method, mode=mode) for mode in modes()}
+        tests = {mode: self._test_in(mode) for mode in modes()}
 
-        async def in_turn() -> None:
+        async def run_async_subtests() -> None:
             for mode, test in tests.items():
                 with case.subTest(mode=mode):
                     await test(case, *args, **kwargs)
 
         if inspect.iscoroutinefunction(self._method):
-            return in_turn()
+            return run_async_subtests()
         for mode, test in tests.items():
             with case.subTest(mode=mode):
                 test(case, *args, **kwargs)
         return None
 
+    def _test_in(self, mode: Mode) -> Callable[..., Any]:
+        """Return the test method for one mode."""
 
-def _block(mode: Mode) -> Block:
+        @contextlib.contextmanager
+        def in_mode(case: Any) -> Iterator[None]:
+            check_traced = make_trace_check(mode)
+            with fresh_mode(mode):
+                yield
+            check_traced()
+
+        return _wrap_test(self._method, in_mode, mode=mode)
+
+
+def _expand_class(cls: Any) -> Any:
+    """Replace each test of a `TestCase` class by one test for each mode, and return the class.
+
+    The mode is entered in the class's `run`, so that it covers `setUp` and `tearDown` too.
+    """
+
     @contextlib.contextmanager
-    def block(case: Any) -> Iterator[None]:
-        check = trace_check(mode)
-        with fresh_mode(mode):
-            yield
-        check()
-
-    return block
-
-
-def _within(block: Block, method: Callable[..., Any], **named: Any) -> Callable[..., Any]:
-    """A test method inside a block. One that is `async` stays so, or nothing would await it."""
-
-    def test(case: Any, /, *args: Any, **kwargs: Any) -> None:
-        with block(case):
-            method(case, *args, **named, **kwargs)
-
-    async def async_test(case: Any, /, *args: Any, **kwargs: Any) -> None:
-        with block(case):
-            await method(case, *args, **named, **kwargs)
-
-    return async_test if inspect.iscoroutinefunction(method) else test
-
-
-def _for_class(cls: Any) -> Any:
-    @contextlib.contextmanager
-    def checked(case: Any) -> Iterator[None]:
-        # An async test runs in a context of its own, which the mode has not reached.
+    def in_mode(case: Any) -> Iterator[None]:
+        # An async test has context variables of its own, in which `run` has not entered the mode.
         with contextlib.nullcontext() if is_entered(case.mode) else entered(case.mode):
             yield
         case._check_traced()
 
-    mode_of = {}
+    mode_of_test = {}
     for name in dir(cls):
-        if name.startswith("test") and callable(method := getattr(cls, name)):
-            setattr(cls, name, None)  # which hides an inherited test too
-            for mode in modes():
-                added = _add_test(cls, name, mode, method, _within(checked, method))
-                mode_of[added] = mode
-    run_case = cls.run
+        if not name.startswith("test"):
+            continue
+        method = getattr(cls, name)
+        if not callable(method):
+            continue
+        setattr(cls, name, None)  # unlike `delattr`, this hides an inherited test too
+        for mode in modes():
+            new_name = _add_test(cls, name, mode, original=method, test=_wrap_test(method, in_mode))
+            mode_of_test[new_name] = mode
+    original_run = cls.run
 
     def run(case: Any, *args: Any, **kwargs: Any) -> Any:
-        if case._testMethodName not in mode_of:  # a test that a subclass added
-            return run_case(case, *args, **kwargs)
-        case.mode = mode_of[case._testMethodName]
-        case._check_traced = trace_check(case.mode)
+        if case._testMethodName not in mode_of_test:  # a test that a subclass added
+            return original_run(case, *args, **kwargs)
+        case.mode = mode_of_test[case._testMethodName]
+        case._check_traced = make_trace_check(case.mode)
         with fresh_mode(case.mode):
-            return run_case(case, *args, **kwargs)
+            return original_run(case, *args, **kwargs)
 
     cls.run = run
     return cls
 
 
+def _wrap_test(
+    method: Callable[..., Any], context: ContextForCase, **extra_kwargs: Any
+) -> Callable[..., Any]:
+    """Return a test method that calls `method` inside the context, with the extra arguments.
+
+    An `async` method stays so, or nothing would await it.
+    """
+
+    def test(case: Any, /, *args: Any, **kwargs: Any) -> None:
+        with context(case):
+            method(case, *args, **extra_kwargs, **kwargs)
+
+    async def async_test(case: Any, /, *args: Any, **kwargs: Any) -> None:
+        with context(case):
+            await method(case, *args, **extra_kwargs, **kwargs)
+
+    return async_test if inspect.iscoroutinefunction(method) else test
+
+
 def _add_test(owner: type, name: str, mode: Mode, original: Any, test: Callable[..., Any]) -> str:
-    vars(test).update(vars(original))  # such as the marks that skip it
-    vars(test).pop("__wrapped__", None)
-    test.__name__, test.__doc__ = f"{name}_{mode.replace('-', '_')}", original.__doc__
+    """Add `test` to the class as the version of `original` for one mode, and return its name."""
+    vars(test).update(vars(original))  # which has the marks, such as those that skip the test
+    vars(test).pop("__wrapped__", None)  # so that its signature does not show `mode`
+    test.__name__ = f"{name}_{mode.replace('-', '_')}"
+    test.__doc__ = original.__doc__
     setattr(owner, test.__name__, test)
     return test.__name__
