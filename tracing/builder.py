@@ -1,4 +1,13 @@
-"""`Builder`: ops become the nodes of a program."""
+"""`Builder`, the context that records ops as the nodes of a program, and functions built on it.
+
+Under a builder a tensor holds a `TracedValue` in place of an array. An op on such tensors adds a
+node, unless all of its inputs are constants, in which case it is computed at once (*folded*). A
+tensor from outside the trace is *captured*: it becomes an extra input of the program. So does the
+value of each variable that is read, and the last value that is assigned becomes an extra output.
+
+`subprogram` builds the program of a pure function, and `specialize` builds a program again for
+inputs whose shapes are better known.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +37,28 @@ from unified_api.ops.markers import identity, reassign, stop_gradient_op
 from unified_api.ops.partial.deferred import is_pending_size
 from unified_api.ops.shapes import shape_op
 
+# A function from tensors, passed one by one, to a sequence of tensors.
 Flat: TypeAlias = Callable[..., Sequence[Tensor]]
 
-_FOLD_SIZE = 1024  # a folded constant may be this large, or as large as one of its inputs
-_COMPARE_SIZE = 64  # constants up to this size are merged by value
+# Folding must not bloat a program. Its result may have this many elements, or as many as an input.
+_MAX_FOLDED_SIZE = 1024
+# A constant with up to this many elements is cheap to copy and to compare by value.
+_SMALL_CONSTANT_SIZE = 64
 
 
 @final
 @dataclass(eq=False, repr=False, slots=True)
 class TracedValue(Placeholder):
-    """A value of a trace, as a traced tensor holds it."""
+    """What a traced tensor holds in place of an array.
+
+    Attributes:
+        trace: The builder that made the value.
+        index: The value's number in that builder's program.
+        location: The line of the user's code that made the value.
+        known: The array, if the value is a constant.
+        from_shapes: Whether the value depends only on shapes and constants, so that it will be a
+            constant once all shapes are known.
+    """
 
     trace: Builder
     index: int
@@ -56,6 +77,7 @@ class TracedValue(Placeholder):
         )
 
     def misplaced(self) -> TraceError:
+        """Return the error for a use of this value outside its trace."""
         state = "has finished" if self.trace.finished else "is not the current one"
         return TraceError(
             f"a tensor made at {self.location} belongs to the trace {self.trace.name!r}, which "
@@ -67,66 +89,85 @@ class TracedValue(Placeholder):
 
 
 class Builder(AbstractContext):
-    """Records ops in place of running them. What they capture or assign is made explicit here.
+    """A context that records ops in place of running them.
 
-    The program takes the inputs, then the captured tensors, then the first value of each variable
-    read. It gives the outputs, then the last value of each variable written.
+    Its program takes the inputs, then the captured tensors, then the first value of each variable
+    that was read. It returns the results, then the last value of each variable that was assigned.
     """
 
     tracing = True
     locates = True
-    _nested = True  # whether it may capture the tensors of other traces
+    _nested = True  # whether this trace may capture the tensors of other traces
 
     def __init__(self, name: str = "graph") -> None:
         self.name = name
         self.finished = False
-        self._open_blocks = 0
-        self._outside: AbstractContext | None = None
+        self._open_blocks = 0  # how many `with` blocks of this builder have not yet ended
+        self._outside: AbstractContext | None = None  # the context in which it was first entered
+
+        # The program so far. A value is an index into `_specs`.
         self._specs: list[TensorSpec] = []
         self._nodes: list[Node] = []
         self._constants: dict[int, np.ndarray] = {}
-        self._known: dict[Hashable, TracedValue] = {}
-        self._inferred: dict[Hashable, tuple[TensorSpec, ...]] = {}
         self._inputs: list[int] = []
-        self._captures: dict[int, tuple[Tensor, TracedValue]] = {}
+        self._captures: dict[int, tuple[Tensor, TracedValue]] = {}  # by the tensor's `id`
+
+        self._constant_cache: dict[Hashable, TracedValue] = {}
+        self._output_spec_cache: dict[Hashable, tuple[TensorSpec, ...]] = {}
+
+        # Each variable's value as the program receives it, and after the assignments so far.
         self._first_values: dict[Cell, TracedValue] = {}
         self._last_values: dict[Cell, TracedValue] = {}
-        self._arguments: dict[Tensor, Tensor] = {}  # what the caller passed for each input
+        self._created_variables: weakref.WeakKeyDictionary[Cell, Location]
+        self._created_variables = weakref.WeakKeyDictionary()
+
+        # What `assumptions.py` needs. The last two dicts serve as ordered sets.
+        self._arguments: dict[Tensor, Tensor] = {}  # the tensor that was passed for each input
         self._watched: dict[Tensor, None] = {}  # the inputs and outer tensors that tapes watch
-        self._unrecorded: dict[Tensor, None] = {}  # those of which `is_recording` was asked
-        self._local: weakref.WeakKeyDictionary[Cell, Location] = weakref.WeakKeyDictionary()
+        self._extracted: dict[Tensor, None] = {}  # the outer tensors whose values Python took
 
     def _input(self, spec: TensorSpec) -> Tensor:
+        """Add an input to the program, and return the tensor that stands for it."""
         self._check_open()
         self._inputs.append(len(self._specs))
         return Tensor(self._new_value(spec, user_line()), spec)
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         self._check_open()
-        given = [x.spec for x in inputs]
-        specs = self._inferred.get(key := (op, *given, *attrs.items()))
+        input_specs = [x.spec for x in inputs]
+        key = (op, *input_specs, *attrs.items())
+        specs = self._output_spec_cache.get(key)
         if specs is None:
-            specs = self._inferred[key] = op.output_specs(given, attrs)
+            specs = self._output_spec_cache[key] = op.output_specs(input_specs, attrs)
         values = [self._value_of(x) for x in inputs]
         from_shapes = op is shape_op or all(value.from_shapes for value in values)
-        if from_shapes and (folded := self._fold(op, values, attrs, specs)) is not None:
-            return folded
+        if from_shapes:
+            folded = self._fold(op, values, attrs, specs)
+            if folded is not None:
+                return folded
         location = user_line()
         results = [self._new_value(spec, location, from_shapes) for spec in specs]
-        sources, targets = [x.index for x in values], [y.index for y in results]
-        attrs = MappingProxyType(attrs)
-        self._nodes.append(Node(op, tuple(sources), attrs, tuple(targets), location))
+        sources = tuple([x.index for x in values])
+        targets = tuple([y.index for y in results])
+        self._nodes.append(Node(op, sources, MappingProxyType(attrs), targets, location))
         return tuple(map(Tensor, results, specs))
 
     def _fold(
         self, op: Op, values: Sequence[TracedValue], attrs: Attrs, specs: Sequence[TensorSpec]
     ) -> Tensors | None:
-        """The outputs as constants, if the op is cheap and certain to succeed."""
+        """Return the op's outputs as constants, or `None` if the op must be recorded.
+
+        `values` are the op's inputs, and `specs` are the specs of its outputs.
+        """
         arrays = [value.known for value in values if value.known is not None]
-        if len(arrays) < len(values) or op.host or op.rebuild or op.effect:
+        if len(arrays) < len(values):
             return None
-        limit = max([_FOLD_SIZE, *(array.size for array in arrays)])
-        if (op.multiple and op.transparent) or any((spec.size or 0) > limit for spec in specs):
+        if op.host or op.rebuild or op.effect:  # it runs other code, which belongs to the call
+            return None
+        if op.multiple and op.transparent:  # it carries a gradient rule, which must be kept
+            return None
+        limit = max([_MAX_FOLDED_SIZE, *(array.size for array in arrays)])
+        if any((spec.size or 0) > limit for spec in specs):
             return None
         inputs = tuple(Tensor(array, make_spec(array.shape, array.dtype)) for array in arrays)
         try:
@@ -134,19 +175,19 @@ class Builder(AbstractContext):
         except Exception:
             if op.error is None:
                 raise
-            return None  # it may be in a branch that is never taken
+            return None  # the check that failed may be in a branch that is never taken
         return tuple(self.constant(np.asarray(y._data)) for y in outputs)
 
     def constant(self, array: np.ndarray) -> Tensor:
         self._check_open()
         spec = make_spec(array.shape, array.dtype)
-        small = array.size <= _COMPARE_SIZE
-        key = (spec, array.tobytes() if small else id(array))
-        value = self._known.get(key)
+        is_small = array.size <= _SMALL_CONSTANT_SIZE
+        key = (spec, array.tobytes() if is_small else id(array))
+        value = self._constant_cache.get(key)
         known = None if value is None else value.known
-        # A large array is found by its id, and may have been changed since.
-        if known is None or not (small or same_bits(known, array)):
-            value = self._known[key] = self._new_value(spec, user_line(), from_shapes=True)
+        # A large array is found by its id, and may have been changed since it was cached.
+        if known is None or not (is_small or same_bits(known, array)):
+            value = self._constant_cache[key] = self._new_value(spec, user_line(), from_shapes=True)
             if can_change(array):
                 array = array.copy()  # the graph must not change when the user's array does
                 array.flags.writeable = False
@@ -155,9 +196,9 @@ class Builder(AbstractContext):
 
     def scalar(self, value: complex, dtype: DType) -> Tensor:
         key = scalar_key(value, dtype)
-        if key not in self._known:
-            self._known[key] = self.constant(scalar_array(value, dtype))._data
-        return Tensor(self._known[key], make_spec((), dtype))
+        if key not in self._constant_cache:
+            self._constant_cache[key] = self.constant(scalar_array(value, dtype))._data
+        return Tensor(self._constant_cache[key], make_spec((), dtype))
 
     def read(self, variable: Cell) -> Tensor:
         if variable not in self._last_values:
@@ -166,48 +207,63 @@ class Builder(AbstractContext):
         return Tensor(self._last_values[variable], variable.spec)
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        self.read(variable)  # so that it is an input
-        if type(value) is not Successor:
-            value = self._replacing(variable, value)
+        self.read(variable)  # every variable that is assigned is an input too
+        if type(value) is not Successor:  # a `Successor` has been through `reassign` already
+            value = self._record_assignment(variable, value)
         self._last_values[variable] = self._value_of(value)
 
     def declare(self, variable: Cell, value: Tensor) -> None:
-        first = self._replacing(variable, value)
-        self._last_values[variable], variable._value = first._data, first
-        self._local[variable] = user_line()
+        # A variable that is created inside the trace is neither an input nor an output.
+        initial = self._record_assignment(variable, value)
+        self._last_values[variable] = initial._data
+        variable._value = initial
+        self._created_variables[variable] = user_line()
 
-    def _replacing(self, variable: Cell, value: Tensor) -> Tensor:
-        """The value, whose gradient goes to the variable and not by way of earlier assignments."""
+    def _record_assignment(self, variable: Cell, value: Tensor) -> Tensor:
+        """Return `value` through a `reassign` op, which sends its gradient to the variable.
+
+        The gradient goes straight to the variable's first value, and skips earlier assignments.
+        """
         if variable in self._first_values:
             old = Tensor(self._first_values[variable], variable.spec)
-        else:
+        else:  # the variable was created inside the trace, so the gradient has nowhere to go
             (old,) = self.execute(stop_gradient_op, (value,), NO_ATTRS)
-        return self.execute(reassign, (value, old), NO_ATTRS)[0]
+        (new,) = self.execute(reassign, (value, old), NO_ATTRS)
+        return new
 
     def is_recording(self, tensor: Tensor) -> bool:
+        # This is asked before Python takes a tensor's values. The graph must ask at each call.
         if tensor.spec.inexact and not isinstance(tensor._data, Placeholder):
-            self._unrecorded[tensor] = None  # a later call of the graph must ask again
+            self._extracted[tensor] = None
         return self._outside is not None and self._outside.is_recording(tensor)
 
     @property
     def _writes(self) -> list[Cell]:
-        return [cell for cell, x in self._first_values.items() if self._last_values[cell] is not x]
+        """The variables from outside the trace that have been assigned."""
+        first_values = self._first_values.items()
+        return [variable for variable, x in first_values if self._last_values[variable] is not x]
 
     def _program(self, results: Sequence[Tensor]) -> Program:
-        """All that was recorded, as it was recorded."""
+        """Return all that was recorded as a program with these results, without simplifying it."""
         self._check_open()
-        outputs = [*map(self._value_of, results), *(self._last_values[x] for x in self._writes)]
-        hidden = [*(value for _, value in self._captures.values()), *self._first_values.values()]
-        inputs = (*self._inputs, *(value.index for value in hidden))
-        constants = MappingProxyType(self._constants)
-        ends = tuple(y.index for y in outputs)
-        return Program(tuple(self._specs), inputs, constants, tuple(self._nodes), ends)
+        # The outputs come first, since a result from outside the trace adds a capture.
+        outputs = [self._value_of(y) for y in results]
+        outputs += [self._last_values[variable] for variable in self._writes]
+        hidden_inputs = [value for _, value in self._captures.values()]
+        hidden_inputs += self._first_values.values()
+        return Program(
+            specs=tuple(self._specs),
+            inputs=(*self._inputs, *(value.index for value in hidden_inputs)),
+            constants=MappingProxyType(self._constants),
+            nodes=tuple(self._nodes),
+            outputs=tuple(y.index for y in outputs),
+        )
 
-    def _refuse_kept_variables(self) -> None:
-        """A variable made in the trace and kept outside it would be reset by every call."""
-        if self._local:
-            gc.collect()
-        for location in self._local.values():
+    def _check_no_variable_escaped(self) -> None:
+        """Check that no variable which was created in the trace is still alive after it."""
+        if self._created_variables:
+            gc.collect()  # a variable that only a reference cycle holds has not escaped
+        for location in self._created_variables.values():
             raise TraceError(
                 f"the Variable or Generator created at {location} during the trace of "
                 f"{self.name!r} outlives the call, so every call would reset it. "
@@ -215,30 +271,33 @@ class Builder(AbstractContext):
             )
 
     def _value_of(self, x: Tensor) -> TracedValue:
+        """Return the tensor's value in this trace. A tensor from outside is captured."""
         data = x._data
+        from_shapes = False
         if type(data) is TracedValue:
             if data.trace is self:
                 return data
             if not self._nested:
                 raise data.misplaced()
-            if data.known is not None and data.known.size <= _COMPARE_SIZE and not x.spec.inexact:
-                constant: TracedValue = self.constant(
-                    data.known
-                )._data  # so that a size stays a size
+            known = data.known
+            if known is not None and known.size <= _SMALL_CONSTANT_SIZE and not x.spec.inexact:
+                # It may be a size, which must stay known, and it can have no gradient.
+                constant: TracedValue = self.constant(known)._data
                 return constant
-        # A hidden input and never a constant, so that a gradient can reach it.
+            from_shapes = data.from_shapes
+        # A capture is an input and never a constant, so that a gradient can reach it.
         if id(x) not in self._captures:
-            value = self._new_value(
-                x.spec, user_line(), type(data) is TracedValue and data.from_shapes
-            )
-            self._captures[id(x)] = x, value
-        return self._captures[id(x)][1]
+            self._captures[id(x)] = x, self._new_value(x.spec, user_line(), from_shapes)
+        _, value = self._captures[id(x)]
+        return value
 
     def _new_value(
         self, spec: TensorSpec, location: Location, from_shapes: bool = False
     ) -> TracedValue:
+        index = len(self._specs)
         self._specs.append(spec)
-        return TracedValue(self, len(self._specs) - 1, location, None, from_shapes)
+        # The fields go by position, which is quicker, since this runs for every op.
+        return TracedValue(self, index, location, None, from_shapes)
 
     def _check_open(self) -> None:
         if self.finished:
@@ -248,12 +307,16 @@ class Builder(AbstractContext):
             )
 
     def _close(self) -> None:
-        self.finished, self._outside = True, None
-        self._nodes, self._known, self._captures, self._inferred = [], {}, {}, {}
+        """Finish the trace, and drop all that a leaked traced tensor would otherwise keep alive."""
+        self.finished = True
+        self._outside = None
+        self._nodes = []
+        self._captures = {}
+        self._constant_cache, self._output_spec_cache = {}, {}
         self._first_values, self._last_values = {}, {}
-        self._arguments, self._watched, self._unrecorded = {}, {}, {}
+        self._arguments, self._watched, self._extracted = {}, {}, {}
         if not self._open_blocks:
-            end(self)
+            end(self)  # a thread that inherited this context now passes its ops to `_below()`
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -269,28 +332,32 @@ class Builder(AbstractContext):
             end(self)
 
     def _below(self) -> AbstractContext:
-        return outside_of(self)  # `_outside` is gone, since it would keep a tape alive
+        """Return the context that takes this builder's ops once it has ended."""
+        return outside_of(self)  # `_outside` has been dropped, since it would keep a tape alive
 
 
 def same_tensors(x: Tensor, context: AbstractContext | None = None) -> list[Tensor]:
-    """The tensors that would all be `x` if the traced functions around it ran as plain Python.
+    """Return the tensors that would be `x` itself if the enclosing traced functions ran eagerly.
 
-    Each of those traces notes that it now depends on the answer.
+    A trace replaces each argument with a new tensor, which hides that two arguments, or an argument
+    and a captured tensor, were the same object. Each trace that is consulted records that its graph
+    now depends on the answer. `context` defaults to the current context.
     """
     builder = (context or current()).root
     if not isinstance(builder, Builder) or builder._outside is None:
         return [x]
-    argument = builder._arguments.get(x, x)
-    if type(argument._data) is TracedValue and argument._data.trace is builder:
-        return [x]
+    original = builder._arguments.get(x, x)
+    if type(original._data) is TracedValue and original._data.trace is builder:
+        return [x]  # it was made inside the trace
     builder._watched[x] = None
-    outside = same_tensors(argument, builder._outside)
+    outside = same_tensors(original, builder._outside)
     passed = set(outside)
-    return [*outside, *(y for y, given in builder._arguments.items() if given in passed)]
+    inputs = [each for each, argument in builder._arguments.items() if argument in passed]
+    return [*outside, *inputs]
 
 
 def simplify(program: Program) -> Program:
-    """Remove repeated and dead work. The result has the same gradients."""
+    """Return the program without duplicate or dead nodes. Its gradients stay the same."""
     return prune(merge(program, lambda op: op is identity))
 
 
@@ -300,25 +367,31 @@ def subprogram(
     fixed: Sequence[Tensor] = (),
     simplified: bool = True,
 ) -> Program:
-    """The program of a pure function of an input for each spec, then one for each fixed operand.
+    """Return the program of a pure function, such as a branch or the body of a loop.
 
-    A size from `shape` among those operands is one inside too. With `simplified` it is simplified.
+    Args:
+        function: Takes a tensor for each of `varying`, and then for each of `fixed`. Any tensor
+            that it closes over becomes a constant.
+        varying: The specs of the inputs whose values may change between runs, as a carry's do.
+        fixed: The tensors that will be passed for the other inputs at every run. If such a tensor
+            is a size, then the function knows as much about its value as the caller does.
+        simplified: Whether to remove duplicate and dead nodes.
     """
     with Builder() as builder:
         inputs = list(map(builder._input, [*varying, *(x.spec for x in fixed)]))
-        for index, operand in enumerate(fixed, len(varying)):
+        for index, operand in enumerate(fixed, start=len(varying)):
             inputs[index]._data.from_shapes = is_pending_size(operand)
-            if (known := _known_size(operand)) is not None:
-                inputs[index] = builder.constant(known)
+            size = _known_size(operand)
+            if size is not None:
+                inputs[index] = builder.constant(size)
         program = builder._program(function(*inputs))
-    if builder._first_values or any(
-        type(x._data) is TracedValue for x, _ in builder._captures.values()
-    ):
+    captures = builder._captures.values()
+    if builder._first_values or any(type(x._data) is TracedValue for x, _ in captures):
         raise TraceError(
             "at unknown sizes, a custom_gradient's backward can use only the variables and traced "
             "tensors that its function is given; pass them as arguments"
         )
-    captured = {value.index: np.array(x._data) for x, value in builder._captures.values()}
+    captured = {value.index: np.array(x._data) for x, value in captures}
     constants = MappingProxyType({**program.constants, **captured})
     program = replace(program, inputs=tuple(builder._inputs), constants=constants)
     return simplify(program) if simplified else program
@@ -330,20 +403,27 @@ def specialize(
     fixed: Sequence[Tensor] = (),
     simplified: bool = True,
 ) -> Program:
-    """The program for inputs whose shapes, or whose values as sizes, are better known."""
+    """Return the program traced again for inputs whose shapes, or values as sizes, are now known.
+
+    The other arguments are those of `subprogram`. The result is cached on `program`.
+    """
     specs = (*varying, *(x.spec for x in fixed))
     if program.settled and specs == program.input_specs:
         return program
-    known = [size if size is None else size.tobytes() for size in map(_known_size, fixed)]
-    key = (simplified, *specs, *known, *map(is_pending_size, fixed))
+    sizes = [None if size is None else size.tobytes() for size in map(_known_size, fixed)]
+    key = (simplified, *specs, *sizes, *map(is_pending_size, fixed))
 
     def retrace() -> Program:
         result = subprogram(lambda *inputs: program.replay(inputs), varying, fixed, simplified)
+        # Specializing the result in the same way again gives the result itself.
         return result.derive(key, lambda: result)
 
     return program.derive(key, retrace)
 
 
 def _known_size(x: Tensor) -> np.ndarray | None:
-    is_size = isinstance(x._data, Placeholder) and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
-    return x._data.known if is_size and (x.size or 0) <= MAX_RANK else None
+    """Return the values of a traced constant that could be a size or a shape, or else `None`."""
+    if not isinstance(x._data, Placeholder) or x.dtype not in dtypes.INTEGRAL:
+        return None
+    could_be_a_shape = x.ndim in (0, 1) and (x.size or 0) <= MAX_RANK
+    return x._data.known if could_be_a_shape else None

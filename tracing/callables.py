@@ -1,4 +1,8 @@
-"""Python's callables: their names, their parameters, and wrappers that behave as they do."""
+"""Helpers for Python's callables: their names, their parameters, and wrappers around them.
+
+`Wrapper` is the base of what our decorators return, and `Derived` is the wrapper that `grad`,
+`vmap` and the other function transforms share.
+"""
 
 import contextlib
 import copy
@@ -12,7 +16,7 @@ from typing import Any, Self, final
 
 
 class Wrapper(ABC):
-    """What a decorator makes of a function. It is copied and pickled as that function would be."""
+    """A decorated function. It has the function's name, and is copied and pickled as that is."""
 
     __wrapped__: Callable[..., Any]
 
@@ -25,30 +29,38 @@ class Wrapper(ABC):
 
     @abstractmethod
     def _options(self) -> tuple[Any, ...]:
-        """The arguments that make it again, after the function."""
+        """Return the constructor's arguments after the function, to make this wrapper again."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name = vars(self).get("__qualname__", "")
+        # A wrapper that its own name leads to, as after `@decorator`, is pickled by that name.
+        name: str = vars(self).get("__qualname__", "")
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (type(self), (self.__wrapped__, *self._options()))
+        if found is self:
+            return name
+        return type(self), (self.__wrapped__, *self._options())
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        function = copy.deepcopy(self.__wrapped__, memo)  # a method goes with its object's copy
+        # A plain function is not copied, but a bound method is bound to its object's copy.
+        function = copy.deepcopy(self.__wrapped__, memo)
         return self if function is self.__wrapped__ else type(self)(function, *self._options())
 
 
 @final
 class Derived(Wrapper):
-    """What `grad`, `vmap` and their kin return: `compute(f, args, kwargs, *options)`."""
+    """The function that a transform such as `grad` or `vmap` makes of `f`.
+
+    A call returns `compute(f, args, kwargs, *options)`. Unlike a closure, this can be pickled.
+    """
 
     def __init__(self, f: Callable[..., Any], compute: Callable[..., Any], *options: Any) -> None:
         super().__init__(f)
-        self._compute, self._settings = compute, options
+        self._compute = compute
+        self._settings = options
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compute(self.__wrapped__, args, kwargs, *self._settings)
@@ -64,10 +76,12 @@ class Derived(Wrapper):
 
 
 def name_of(function: object) -> str:
+    """Return a function's name, or the name of a callable object's class."""
     return getattr(function, "__name__", type(function).__name__)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the function's parameters, or an empty list if Python cannot find its signature."""
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -75,23 +89,26 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def positional_names(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the parameters that may be passed by position, without `*args`."""
     return [p.name for p in parameters_of(function) if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def parameter_name(function: Callable[..., Any], key: int | str) -> str:
-    """What the function calls the argument with this position or keyword."""
+    """Return the function's own name for the argument with this position or keyword."""
+    if isinstance(key, str):
+        return key
     names = positional_names(function)
-    return key if isinstance(key, str) else names[key] if key < len(names) else f"args[{key}]"
+    return names[key] if key < len(names) else f"args[{key}]"
 
 
 @contextlib.contextmanager
 def observing_calls(hook: Callable[[types.FrameType, str, Any], None]) -> Iterator[None]:
-    """Inside this block the hook is this thread's profile function."""
+    """Make `hook` this thread's profile function for the block, and then restore the old one."""
     outer: Any = sys.getprofile()
     try:
         sys.setprofile(hook)
         yield
     finally:
         sys.setprofile(outer if callable(outer) else None)
-        if hasattr(outer, "enable"):  # cProfile's hook is no Python function
+        if hasattr(outer, "enable"):  # cProfile installs a hook in C, which only it can restore
             outer.enable()

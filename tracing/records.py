@@ -1,6 +1,8 @@
-"""Stand-ins for the named tuples and dataclasses of a loaded graph, which imports nothing.
+"""Stand-in classes for the *records*, the named tuples and dataclasses, of a loaded graph.
 
-They are made with `type`, because `namedtuple` and `make_dataclass` put names into source code.
+A file gives only a record's class name and fields, and loading imports nothing. So unless the user
+supplies the real class, the graph gets a stand-in with the same name and fields. Stand-ins are made
+with `type`, because `namedtuple` and `make_dataclass` would put a file's text into source code.
 """
 
 import dataclasses
@@ -10,7 +12,9 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 
-class _NamedTuple(tuple[Any, ...]):
+class _NamedTupleStandIn(tuple[Any, ...]):
+    """The base of stand-ins for named tuples, with the methods that `namedtuple` provides."""
+
     __slots__ = ()
     _fields: ClassVar[tuple[str, ...]]
 
@@ -31,49 +35,52 @@ class _NamedTuple(tuple[Any, ...]):
         return _restored, (type(self).__name__, self._asdict(), True)
 
     def __repr__(self) -> str:
-        return _text(self, self._asdict())
+        return _record_repr(self, self._asdict())
 
 
-class _Dataclass:
+class _DataclassStandIn:
+    """The base of stand-ins for dataclasses."""
+
     def __init__(self, /, **values: Any) -> None:
         vars(self).update(values)
 
     def __repr__(self) -> str:
-        return _text(self, vars(self))
+        return _record_repr(self, vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (type(self).__name__, vars(self), False)
 
 
 def _restored(name: str, values: dict[str, Any], is_tuple: bool) -> Any:
+    """Return an unpickled stand-in. Pickles name this function, so it must keep its name."""
     return build(stand_in(name, tuple(values), is_tuple), values.values())
 
 
-def _text(record: object, values: dict[str, Any]) -> str:
+def _record_repr(record: object, values: dict[str, Any]) -> str:
     items = ", ".join(f"{name}={value!r}" for name, value in values.items())
     return f"{type(record).__name__}({items})"
 
 
 @functools.cache
 def stand_in(name: str, fields: tuple[str, ...], is_tuple: bool) -> type:
-    """A class with that name and those fields."""
+    """Return a named tuple class or a dataclass with this name and these fields."""
     if is_tuple:
         getters = {field: property(operator.itemgetter(i)) for i, field in enumerate(fields)}
-        return type(name, (_NamedTuple,), {**getters, "_fields": fields, "__slots__": ()})
+        return type(name, (_NamedTupleStandIn,), {**getters, "_fields": fields, "__slots__": ()})
     namespace = {"__annotations__": dict.fromkeys(fields, Any), "__doc__": "From a saved graph."}
-    cls = type(name, (_Dataclass,), namespace)
+    cls = type(name, (_DataclassStandIn,), namespace)
     return dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
 
 
 def fields_of(cls: type) -> tuple[str, ...] | None:
-    """The fields of a named tuple's or a dataclass's class, and else `None`."""
+    """Return the field names of a named tuple class or a dataclass, or `None` for other classes."""
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     return getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
 
 
 def build(cls: Any, values: Iterable[Any]) -> Any:
-    """An instance of either kind of class. As in a tree's `unflatten`, no `__init__` runs."""
+    """Return a record of the class `cls` with these values, without running its `__init__`."""
     if issubclass(cls, tuple):
         return tuple.__new__(cls, values)
     instance = cls.__new__(cls)
@@ -82,16 +89,19 @@ def build(cls: Any, values: Iterable[Any]) -> Any:
     return instance
 
 
-def adapted(example: Any, tree: Any) -> Any:
-    """`tree`, with a stand-in wherever `example` has one and the fields are the same."""
-    fields = fields_of(type(example))
+def with_stand_ins(tree: Any, like: Any) -> Any:
+    """Return `tree`, with a stand-in for each record where `like` has one with the same fields.
+
+    Any part of `tree` that does not match `like` is left as it is.
+    """
+    fields = fields_of(type(like))
     if fields is not None:
-        fits = type(tree) is type(example) or isinstance(example, _NamedTuple | _Dataclass)
-        if fits and fields_of(type(tree)) == fields:
-            pairs = [(getattr(example, field), getattr(tree, field)) for field in fields]
-            return build(type(example), [adapted(*pair) for pair in pairs])
-    elif isinstance(example, dict) and isinstance(tree, dict):
-        return {key: adapted(example.get(key), value) for key, value in tree.items()}
-    elif type(example) is type(tree) in (tuple, list) and len(example) == len(tree):
-        return type(tree)(map(adapted, example, tree))
+        is_stand_in = isinstance(like, _NamedTupleStandIn | _DataclassStandIn)
+        if (is_stand_in or type(tree) is type(like)) and fields_of(type(tree)) == fields:
+            values = [with_stand_ins(getattr(tree, name), getattr(like, name)) for name in fields]
+            return build(type(like), values)
+    elif isinstance(like, dict) and isinstance(tree, dict):
+        return {key: with_stand_ins(value, like.get(key)) for key, value in tree.items()}
+    elif type(like) in (tuple, list) and type(tree) is type(like) and len(tree) == len(like):
+        return type(tree)(map(with_stand_ins, tree, like))
     return tree

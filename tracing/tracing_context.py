@@ -1,4 +1,8 @@
-"""`TracingContext`, which makes a `Graph`, and `trace`, which runs a function in one."""
+"""Making a `Graph`: `TracingContext` records a `with` block, and `trace` records a function.
+
+`Builder`, in `builder.py`, does the recording. This file names the inputs, and ties the finished
+program to its trees of arguments and results, to the tensors that it captured, and to variables.
+"""
 
 import itertools
 import weakref
@@ -12,24 +16,33 @@ from unified_api.core.static import SLOT, Template, split
 from unified_api.errors import ArgumentTypeError, TraceError
 from unified_api.ops.tensor.conversion import arrays_to_tensors, to_tensor
 from unified_api.ops.tensor.idle_gradient import idle_positions
-from unified_api.tracing.assumptions import Assumptions, repeats_of
+from unified_api.tracing.assumptions import Assumptions, find_aliases
 from unified_api.tracing.builder import Builder, simplify
 from unified_api.tracing.graph import Graph, Parameter
 
 
 @final
 class TracingContext(Builder):
-    """Records ops in place of running them. This is the builder under `function`.
+    """A context that records ops in place of running them, to build a graph without a function.
 
-    >>> with ua.TracingContext("double") as context:
-    ...     x = context.add_parameter(ua.TensorSpec(None, ua.float32), name="x")
-    ...     y = x + x
-    >>> context.finalize(y)(2.0)
-    Tensor(4., dtype=float32)
+    Declare the inputs with `add_parameter`, apply ops to them inside a `with` block, and pass the
+    results to `finalize`. The tensors and variables from outside that the block uses become part
+    of the graph. `function` builds its graphs in the same way.
+
+    Args:
+        name: The graph's name, which error messages and pictures show.
+
+    Example:
+        >>> with ua.TracingContext("double") as context:
+        ...     x = context.add_parameter(ua.TensorSpec(None, ua.float32), name="x")
+        ...     y = x + x
+        >>> context.finalize(y)(2.0)
+        Tensor(4., dtype=float32)
     """
 
     _nested = False
-    _entered = 0  # how many traces users have asked for; a test in a traced mode must add to it
+    # How many traces users have started. `ua.testing` checks that a test in a traced mode traces.
+    _entered = 0
 
     def __init__(self, name: str = "graph") -> None:
         super().__init__(name)
@@ -38,7 +51,22 @@ class TracingContext(Builder):
     def add_parameter(
         self, spec: TensorSpec, name: str | None = None, attrs: Mapping[str, object] | None = None
     ) -> Tensor:
-        """A new input of the graph. `attrs` are notes that the graph keeps and does not read."""
+        """Add an input to the graph, which takes its inputs in the order in which they are added.
+
+        Args:
+            spec: The input's shape and dtype. `None` is a size, or a whole shape, that each call
+                may choose.
+            name: The name by which a call may pass the input. The defaults are `x0`, `x1` and so
+                on.
+            attrs: Notes of your own, which `graph.parameters` keeps and nothing else reads.
+
+        Returns:
+            A traced tensor that stands for the input.
+
+        Raises:
+            ArgumentTypeError: If `spec` is not a `TensorSpec`.
+            TraceError: If the context is already finalized.
+        """
         if not isinstance(spec, TensorSpec):
             raise ArgumentTypeError(f"add_parameter needs a ua.TensorSpec, got {spec!r}")
         name = f"x{len(self._parameters)}" if name is None else name
@@ -46,14 +74,31 @@ class TracingContext(Builder):
         return self._input(spec)
 
     def finalize(self, *results: object) -> Graph:
-        """The graph that gives these results: one tree of tensors, or several as a tuple."""
-        return self._finalize(results[0] if len(results) == 1 else results or None)
+        """End the trace, and return its graph.
+
+        Args:
+            results: What the graph returns: tensors, or trees of them. Several results are
+                returned as a tuple, and a graph with no results returns `None`.
+
+        Raises:
+            TraceError: If the context is already finalized, or a result belongs to another trace.
+        """
+        if len(results) == 1:
+            return self._finalize(results[0])
+        return self._finalize(results or None)
 
     def _finalize(self, results: object, arguments: Template | None = None) -> Graph:
-        with self:  # arrays among the results become its constants
-            template, tensors = split(arrays_to_tensors(results), Tensor)
+        """End the trace, and return the graph that gives the tree `results`.
+
+        `arguments` is the tree `(args, kwargs)` that calls must pass, with a slot for each
+        parameter. By default each parameter is one positional argument.
+        """
+        with self:  # so that the arrays among the results become constants of this trace
+            result_template, tensors = split(arrays_to_tensors(results), Tensor)
         program = simplify(self._program(list(map(to_tensor, tensors))))
-        arguments = arguments or split(((SLOT,) * len(self._parameters), {})).template
+        if arguments is None:
+            args = (SLOT,) * len(self._parameters)
+            arguments = split((args, {})).template
         captures = tuple(tensor for tensor, _ in self._captures.values())
         reads: Any = tuple(self._first_values)
         writes: Any = tuple(self._writes)
@@ -62,45 +107,53 @@ class TracingContext(Builder):
             parameters=tuple(self._parameters),
             _program=program,
             _arguments=arguments,
-            _results=template,
+            _results=result_template,
             _captures=captures,
             _reads=reads,
             _writes=writes,
             _idle=idle_positions(tensors),
             _assignments_refuse_gradients=True,
-            _assumptions=self._assumed(captures),
+            _assumptions=self._collect_assumptions(captures),
         )
         self._close()
         return graph
 
-    def _assumed(self, captures: Tensors) -> Assumptions | None:
-        positions = {x: index for index, x in enumerate(self._arguments)}
+    def _collect_assumptions(self, captures: Tensors) -> Assumptions | None:
+        """Return what the trace assumed about the identity of tensors, if it assumed anything."""
+        positions = {parameter: index for index, parameter in enumerate(self._arguments)}
         watched = tuple([positions.get(x, x) for x in self._watched]) if positions else ()
-        if not watched and not self._unrecorded:
+        if not watched and not self._extracted:
             return None
         assert self._outside is not None
         inputs = (*self._arguments.values(), *captures)
-        repeats = run_under(self._outside, repeats_of, watched, inputs)
-        return Assumptions(watched, repeats, tuple(self._unrecorded))
+        aliases = run_under(self._outside, find_aliases, watched, inputs)
+        return Assumptions(watched, aliases, extracted=tuple(self._extracted))
 
     def __enter__(self) -> Self:
-        TracingContext._entered += not self._nested
+        if not self._nested:
+            TracingContext._entered += 1
         return super().__enter__()
 
 
 @final
-class _OtherThreads:
-    """Notes what they make of variables while a trace is open, which it would take for constant."""
+class _ReadsInOtherThreads:
+    """Collects the tensors that other threads compute from variables while a trace is open.
+
+    The trace does not see those threads' ops. It would capture such a tensor as a fixed value,
+    which goes stale when the variable changes. The methods are those that `core/other_threads.py`
+    calls.
+    """
 
     def __init__(self) -> None:
-        self.stale: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # Keyed by `id`, and weak so that an id cannot outlive its tensor.
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
-        self.stale[id(value)] = value
+        self.tensors[id(value)] = value
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
-        if any(id(x) in self.stale for x in inputs):
-            self.stale.update({id(y): y for y in outputs})
+        if any(id(x) in self.tensors for x in inputs):
+            self.tensors.update({id(y): y for y in outputs})
 
     def _missed_write(self, variable: Cell, value: Tensor) -> None:
         pass
@@ -116,26 +169,37 @@ def trace(
     names: Sequence[str] = (),
     arguments: Template | None = None,
 ) -> Graph:
-    """The graph of a function of one tensor for each spec. It may close over outer traces."""
+    """Return the graph of a function, which may close over the tensors of enclosing traces.
+
+    Args:
+        function: Takes one tensor for each spec, and returns any tree.
+        specs: The specs of the graph's parameters.
+        name: The graph's name.
+        names: The parameters' names, if the defaults will not do.
+        arguments: The tree `(args, kwargs)` that calls of the graph must pass, with a slot for each
+            parameter. By default each parameter is one positional argument.
+    """
     context = TracingContext(name)
     context._nested = True
 
     def record() -> Graph:
-        other_threads.join(threads := _OtherThreads())
+        unseen_reads = _ReadsInOtherThreads()
+        other_threads.join(unseen_reads)
         with context:
             parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
             graph = context._finalize(function(*parameters), arguments)
-        other_threads.leave(threads)
-        if any(id(x) in threads.stale for x in graph._captures):
+        other_threads.leave(unseen_reads)
+        if any(id(x) in unseen_reads.tensors for x in graph._captures):
             raise TraceError(
-                f"the trace of {name!r} uses what another thread computed from a variable, so it "
-                "would keep the value that the variable has now. Read it in the traced thread."
+                f"the trace of {name!r} uses a tensor that another thread computed from a "
+                "variable, so the graph would keep the value that the variable has now. "
+                "Read the variable in the thread that is being traced."
             )
         return graph
 
     try:
-        graph = contained(record)
+        graph = contained(record)  # so that not even Ctrl-C leaves the trace current
     finally:
         context._close()
-    context._refuse_kept_variables()
+    context._check_no_variable_escaped()
     return graph

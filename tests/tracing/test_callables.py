@@ -42,7 +42,7 @@ def test_a_function(copied, f):
 class Model:
     def __init__(self):
         self.w, self.scale = ua.Variable(2.0), 1.0
-        self.step, self.slope = ua.function(self.loss), ua.grad(self.loss)
+        self.step, self.derivative = ua.function(self.loss), ua.grad(self.loss)
         self.bound, self.graph = self.method, self.method.trace(X)
 
     def loss(self, x):
@@ -58,7 +58,7 @@ class Model:
 @pytest.mark.parametrize("copied", COPIES)
 def test_a_model_that_holds_them(copied):
     model = Model()
-    calls = lambda m: [m.step(X), m.slope(X)[0], m.bound(X), m.gradient(X)[0], m.graph(X)]
+    calls = lambda m: [m.step(X), m.derivative(X)[0], m.bound(X), m.gradient(X)[0], m.graph(X)]
     calls(model)
     twin = copied(model)
     twin.w.assign(4.0)

@@ -1,6 +1,7 @@
 """Putting loaded values into the model that they were loaded for.
 
-Its variables are assigned, so its other leaves must change too, or it would be half restored.
+`load_state` assigns a model's variables in place. Its other leaves, such as tables of constants and
+counts of steps, must then change in place too, or the model would be only half restored.
 """
 
 import copy
@@ -9,20 +10,16 @@ from typing import Any
 
 import optree
 
-from unified_api.core.trees import Structure, flatten_above, is_registered, leaves
+from unified_api.core.trees import Structure, flatten_above, is_module, is_registered, leaves
 from unified_api.ops.random.generator import Generator
 from unified_api.ops.variable import Variable
 
 
-def is_module(cls: type) -> bool:
-    """Whether it is an `nn.Module`, which is defined in a layer above this one."""
-    return hasattr(cls, "_keeps_tables")
+def replace_leaves(tree: Any, structure: Structure, values: Iterator[Any]) -> Any:
+    """Return `tree`, whose structure is `structure`, with the next `values` as its leaves.
 
-
-def updated(tree: Any, structure: Structure, values: Iterator[Any]) -> Any:
-    """`tree` with the next `values` as its leaves.
-
-    Modules, and containers that hold a module or a variable, change in place. Others are copied.
+    A module, or a container that holds a module, a variable or a generator, changes in place. Any
+    other container is copied, as a tuple must be.
     """
     if structure.is_leaf():
         return next(values)
@@ -32,49 +29,54 @@ def updated(tree: Any, structure: Structure, values: Iterator[Any]) -> Any:
     if names:
         old = [getattr(tree, name) for name in names]
     else:
-        old, level = flatten_above(tree, lambda part: part is not tree)
-    new = [updated(child, below, values) for child, below in zip(old, structure.children())]
+        old, top_level = flatten_above(tree, lambda part: part is not tree)
+    new = [replace_leaves(child, below, values) for child, below in zip(old, structure.children())]
     changed = [i for i, child in enumerate(new) if child is not old[i]]
     if not changed:
         return tree
-    is_state = _holds_state(tree)
+
+    in_place = _holds_state(tree)
     if names:
-        target = tree if is_state else copy.copy(tree)
+        target = tree if in_place else copy.copy(tree)
         for i in changed:
-            object.__setattr__(target, names[i], new[i])
+            object.__setattr__(target, names[i], new[i])  # a dataclass may be frozen
         return target
-    rebuilt = level.unflatten(new)
-    if not is_state or isinstance(tree, tuple):
+    rebuilt = top_level.unflatten(new)
+    if not in_place or isinstance(tree, tuple):
         return rebuilt
     if is_registered(type(tree)):
-        return _with_attributes_of(rebuilt, tree, [new[i] for i in changed])
-    keys = level.entries()
+        return _update_registered(tree, rebuilt, [new[i] for i in changed])
+    keys = top_level.entries()
     for i in changed:
         tree[keys[i]] = new[i]
     return tree
 
 
 def _attribute_names(structure: Structure) -> list[str]:
-    """The names of the children of a module or a dataclass. Other trees have none."""
-    first_step = structure.one_level().accessors()[0][0]
-    return structure.entries() if isinstance(first_step, optree.GetAttrEntry) else []
+    """Return the names of the children of a module or a dataclass, and `[]` for any other tree."""
+    path_to_first_child = structure.one_level().accessors()[0]
+    return structure.entries() if isinstance(path_to_first_child[0], optree.GetAttrEntry) else []
 
 
 def _holds_state(tree: Any) -> bool:
-    parts = leaves(tree, is_leaf=lambda part: is_module(type(part)))
-    return any(isinstance(x, Variable | Generator) or is_module(type(x)) for x in parts)
+    """Return whether the tree is, or holds, a module, a variable or a generator."""
+    parts = leaves(tree, is_leaf=is_module)
+    return any(isinstance(x, Variable | Generator) or is_module(x) for x in parts)
 
 
-def _with_attributes_of(rebuilt: Any, original: Any, children: list[Any]) -> Any:
-    """Update an instance of a class from `tree.register`. Only a rebuilt one shows what changes."""
-    wanted = set(map(id, children))
-    attributes = getattr(rebuilt, "__dict__", {})
-    holders = {
+def _update_registered(original: Any, rebuilt: Any, new_children: list[Any]) -> Any:
+    """Give new children to an instance of a class from `tree.register`, and return the instance.
+
+    Only the class knows where it keeps its children. So `rebuilt`, a new instance that has them,
+    shows which attributes to copy. If it shows none, it is returned in place of the original.
+    """
+    new_ids = set(map(id, new_children))
+    changed = {
         name: value
-        for name, value in attributes.items()
-        if id(value) in wanted or not wanted.isdisjoint(map(id, leaves(value)))
+        for name, value in getattr(rebuilt, "__dict__", {}).items()
+        if id(value) in new_ids or not new_ids.isdisjoint(map(id, leaves(value)))
     }
-    if not holders:
+    if not changed:
         return rebuilt
-    vars(original).update(holders)
+    vars(original).update(changed)
     return original

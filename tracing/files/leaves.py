@@ -1,4 +1,8 @@
-"""The leaves of a checkpoint."""
+"""The leaves of a checkpoint, one at a time: their keys, and checking and converting their values.
+
+Throughout, `like` is a leaf of the tree that is being loaded into, and `saved` is the value that
+the file has for it: an array, a Python number or a string.
+"""
 
 import collections
 import enum
@@ -18,34 +22,44 @@ from unified_api.tracing.files.weights import StoredValue
 
 
 def state_of(leaf: Any) -> Any:
-    """The variable in which a generator keeps its state, or else the leaf itself."""
+    """Return the variable in which a generator keeps its state, and any other leaf unchanged."""
     return leaf._state if isinstance(leaf, Generator) else leaf
 
 
+def is_python_number(x: Any) -> bool:
+    """Return whether the type of `x` is exactly `bool`, `int`, `float` or `complex`."""
+    return type(x) in dtypes.DEFAULTS
+
+
 def checkpoint_keys(structure: Structure) -> list[str]:
-    for accessor in structure.accessors():
-        for entry in accessor:
-            key = getattr(entry, "field", entry.entry)
-            parts, _ = flatten(key)
+    """Return the key of each leaf, after checking that the keys are distinct and reproducible."""
+    for path in structure.accessors():
+        for step in path:
+            key = getattr(step, "field", step.entry)  # a named tuple's entry is only a position
+            parts, _ = flatten(key)  # a dict's key may be a tuple
             if not all(isinstance(x, str | int | float | np.generic | enum.Enum) for x in parts):
                 raise ArgumentTypeError(
                     f"a checkpoint is keyed by path, and the dict key {key!r:.60} would mean "
                     "nothing to another process; use strings or numbers"
                 )
     keys = dotted(structure)
-    if clashes := [key for key, count in collections.Counter(keys).items() if count > 1]:
-        raise ArgumentTypeError(f"two leaves of the tree have the path {clashes[0]}; rename one")
+    for key, count in collections.Counter(keys).items():
+        if count > 1:
+            raise ArgumentTypeError(f"two leaves of the tree have the path {key}; rename one")
     return keys
 
 
-def misfit_reason(key: str, like: Any, saved: Any, convert: bool) -> str:
-    """Why the saved value cannot take that leaf's place, or else an empty string."""
+def misfit_reason(key: str, like: Any, saved: Any, convert: bool) -> str | None:
+    """Return why the saved value cannot replace the leaf, or `None` if it can.
+
+    With `convert`, floats may differ in dtype.
+    """
     if (type(like) is str) != (type(saved) is str):
         return f"{key!r} is {saved!r:.60} in the file but {like!r:.60} in `like`"
-    if _is_plain(like, saved):
-        return ""
+    if _stays_a_python_value(like, saved):
+        return None
     array = np.asarray(saved)
-    if type(like) in dtypes.DEFAULTS:  # a total often starts as 0 and has since become a tensor
+    if is_python_number(like):  # a running total often starts as 0, and is saved as a tensor
         if array.dtype in weights.FLOAT8:
             return f"{key!r} is {array.dtype} in the file, and needs a float tensor in `like`"
         like = TensorSpec((), array.dtype)
@@ -55,21 +69,22 @@ def misfit_reason(key: str, like: Any, saved: Any, convert: bool) -> str:
         return f"{key!r} has shape {array.shape} in the file but {like.shape} in `like`"
     dtype = _dtype_of(like)
     are_floats = {array.dtype, dtype} <= dtypes.FLOATING | weights.FLOAT8
-    if array.dtype != dtype and not (convert and are_floats):
-        fix = " (pass convert=True)" * are_floats
-        return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{fix}"
-    return ""
+    if array.dtype == dtype or (convert and are_floats):
+        return None
+    advice = " (pass convert=True)" if are_floats else ""
+    return f"{key!r} is {array.dtype} in the file but {like.dtype} in `like`{advice}"
 
 
 def check_range(key: str, like: Any, stored: StoredValue) -> None:
-    """Raise if a finite value would become infinite in the dtype of `like`."""
+    """Check that no finite value would become infinite when converted to the dtype of `like`."""
     if not hasattr(like, "dtype"):
         return
-    source, dtype = np.asarray(stored.outline()).dtype, _dtype_of(like)
-    if source == dtype:
+    saved_dtype = np.asarray(stored.peek()).dtype
+    dtype = _dtype_of(like)
+    if saved_dtype == dtype:
         return
     limit = float(ml_dtypes.finfo(dtype).max)
-    if float(ml_dtypes.finfo(source).max) <= limit:
+    if float(ml_dtypes.finfo(saved_dtype).max) <= limit:
         return
     values = np.asarray(stored.read())
     with np.errstate(over="ignore", invalid="ignore"):
@@ -81,29 +96,28 @@ def check_range(key: str, like: Any, stored: StoredValue) -> None:
         )
 
 
-def _dtype_of(like: Any) -> dtypes.DType:
-    return to_tensor(like).dtype if owner(like) else dtypes.as_dtype(like.dtype)
-
-
-def _is_plain(like: Any, saved: Any) -> bool:
-    return type(like) is str or (type(like) in dtypes.DEFAULTS and type(saved) in dtypes.DEFAULTS)
-
-
 def restored(like: Any, saved: Any) -> Any:
-    """The saved value as the same kind of thing as `like`, on the same devices."""
-    if _is_plain(like, saved):
+    """Return the saved value as the same kind of object as `like`, with its dtype and devices.
+
+    A variable or a `TensorSpec` gives a tensor, and so does a Python number if an array was saved.
+    """
+    if _stays_a_python_value(like, saved):
         return saved
     array = np.asarray(saved, _dtype_of(like) if hasattr(like, "dtype") else None)
-    if isinstance(like, np.ndarray | np.generic):
-        return array if isinstance(like, np.ndarray) else array[()]
+    if isinstance(like, np.ndarray):
+        return array
+    if isinstance(like, np.generic):
+        return array[()]
     data = to_tensor(like)._data if isinstance(like, Operand) else like
-    if backend := owner(data):
-        placed = backend._place_like(array, data)
-        return placed if data is like else Tensor(placed, like.spec)
-    return current().constant(array)
+    backend = owner(data)
+    if backend is None:
+        return current().constant(array)
+    placed = backend._place_like(array, data)
+    return Tensor(placed, like.spec) if isinstance(like, Operand) else placed
 
 
 def unsupported_leaf(function: str, key: str, leaf: Any) -> ArgumentTypeError:
+    """Return the error that the public `function` raises for a leaf that no checkpoint can hold."""
     if is_foreign(leaf):
         kind = f"{type(leaf).__module__}.{type(leaf).__name__}"
         return ArgumentTypeError(f"{function}: {key!r} is a {kind}; convert it with ua.asarray")
@@ -112,3 +126,13 @@ def unsupported_leaf(function: str, key: str, leaf: Any) -> ArgumentTypeError:
         "variables, ua.random.Generators, numbers and strings, in tuples, lists, dicts and "
         "dataclasses; leave it out, or put its parts in the tree"
     )
+
+
+def _dtype_of(like: Any) -> dtypes.DType:
+    """Return the leaf's dtype as one of ours, even if it is another library's array."""
+    return to_tensor(like).dtype if owner(like) else dtypes.as_dtype(like.dtype)
+
+
+def _stays_a_python_value(like: Any, saved: Any) -> bool:
+    """Return whether the saved value is loaded as it is: a string, or a number for a number."""
+    return type(like) is str or (is_python_number(like) and is_python_number(saved))

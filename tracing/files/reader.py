@@ -1,10 +1,16 @@
-"""`load`: a document and arrays as a graph. Nothing in the document is trusted."""
+"""`load`, which makes a graph of the document and the arrays that `save` wrote.
+
+Nothing in the document is trusted. Each part is checked as it is read, and each node must pass its
+op's own type check, so a graph that loads is as consistent as one that was traced.
+"""
 
 import contextvars
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar, final
+
+import numpy as np
 
 from unified_api._migration.graphs import upgrade_document
 from unified_api.core import OPS, ImmediateContext, Node, Program, Tensor, TensorSpec, make_spec
@@ -26,7 +32,6 @@ from unified_api.tracing.nested.custom_gradient import CustomGradient, SavedBack
 from unified_api.tracing.nested.custom_op import Code, CustomOp
 
 T = TypeVar("T")
-_Ops = dict[str, CustomOp]
 
 
 def load(
@@ -36,16 +41,34 @@ def load(
     types: Iterable[type] = (),
     dump_to: Path | None = None,
 ) -> Graph:
-    """The graph that `save` wrote. Nothing that the file names is imported or run as code.
+    """Read a graph that `save` wrote. Nothing that the file names is imported or run as code.
 
-    `ops` are the custom ops and bridges that it names. Its named tuples and dataclasses become
-    those of `types` with the same name and fields, or else stand-ins. `graph.variables` are new.
-    A graph that calls `debug.dump` needs `dump_to`, as no file may choose where to write.
+    Args:
+        path: The file to read.
+        ops: The custom ops and bridged functions that the graph uses, since a file holds only their
+            names. Pass a list of them, or a dict from each name in the file to its op.
+        types: The named tuple classes and dataclasses to use in the graph's arguments and results.
+            A class is matched by its name and fields. Where none matches, the graph accepts any
+            class with the same fields, and returns a stand-in with those fields.
+        dump_to: The folder that the graph's calls of `debug.dump` write to. A graph with such a
+            call needs this, because a file may not choose where to write.
+
+    Returns:
+        The graph. Its `variables` are new ones, which hold the saved values.
+
+    Raises:
+        FileFormatError: If the file is damaged, is not a graph, comes from a newer release, or
+            needs an op or a `dump_to` that was not given.
+        ArgumentTypeError: If `ops` or `types` holds anything else, or two ops have the same name.
+        OSError: If the file cannot be read.
     """
-    custom_ops, classes = _by_name(ops), list(types)
+    custom_ops = _custom_ops_by_name(ops)
+    classes = list(types)
     for cls in classes:
         if not isinstance(cls, type) or records.fields_of(cls) is None:
-            raise ArgumentTypeError(f"load: `types` are named tuples or dataclasses, got {cls!r}")
+            raise ArgumentTypeError(
+                f"load: `types` must hold named tuple classes or dataclasses, got {cls!r}"
+            )
     folder = None if dump_to is None else os.fspath(dump_to)
     backend = current_backend()
 
@@ -58,19 +81,22 @@ def load(
             except (ValueError, TypeError, OverflowError, RecursionError) as error:
                 raise FileFormatError(f"it holds a malformed value: {error!s:.200}") from None
 
-    return contextvars.Context().run(read)  # its variables must not belong to a trace around this
+    # In a fresh context, so that the graph's variables do not belong to a trace around this call.
+    return contextvars.Context().run(read)
 
 
-def _by_name(ops: Any) -> _Ops:
-    ops = [ops] if callable(ops) else ops
+def _custom_ops_by_name(ops: Any) -> dict[str, CustomOp]:
+    """Return the `ops` argument of `load` as a dict. It may be one op, an iterable or a mapping."""
+    if callable(ops):
+        ops = [ops]
     named = ops.items() if isinstance(ops, Mapping) else [(None, x) for x in ops]
-    found: _Ops = {}
+    found: dict[str, CustomOp] = {}
     for name, given in named:
-        op = getattr(given, "_op", given)  # that of `from_jax` or `from_torch`
+        op = getattr(given, "_op", given)  # a function from `from_jax` or `from_torch` holds its op
         if isinstance(op, CustomGradient):
-            continue  # the file has its own
+            continue  # it is not needed, since the file holds its backward as a graph
         if not isinstance(op, CustomOp):
-            raise ArgumentTypeError(f"load: `ops` holds what ua.custom_op returns, got {op!r}")
+            raise ArgumentTypeError(f"load: `ops` must hold what ua.custom_op returns, got {op!r}")
         name = op.name if name is None else name
         if found.setdefault(name, op) is not op:
             raise ArgumentTypeError(f"load: two of `ops` are named {name!r}; pass only one")
@@ -79,62 +105,74 @@ def _by_name(ops: Any) -> _Ops:
 
 @final
 class _GraphReader(ValueReader):
+    """Decodes one file's graph. It adds programs, custom ops and backwards to the plain values."""
+
     def __init__(
-        self, document: Any, arrays: Arrays, ops: _Ops, classes: list[type], dump_folder: str | None
+        self,
+        document: Any,
+        arrays: Arrays,
+        custom_ops: dict[str, CustomOp],
+        classes: list[type],
+        dump_folder: str | None,
     ) -> None:
         super().__init__(arrays, classes)
-        count = _field(document, "variables", int)
-        values = [self.array(f"variable.{i}") for i in range(count)]
-        document = upgrade_document(document, count)
-        self._document, self._custom_ops, self._depth = document, ops, 0
+        self._custom_ops = custom_ops
         self._dump_folder = dump_folder
-        self._refuses = _field(document, "assignments_refuse_gradients", bool)
-        names = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
-        if missing := [name for name in names if name not in ops]:
+        self._depth = 0  # how many programs enclose the part that is being read
+        self._tensors: dict[str, Tensor] = {}  # by the name of the array
+
+        variable_count = _field(document, "variables", int)
+        values = [self.array(f"variable.{i}") for i in range(variable_count)]
+        document = self._document = upgrade_document(document, variable_count)
+        self._assignments_refuse_gradients = _field(document, "assignments_refuse_gradients", bool)
+
+        needed = [expect(x, str, "an op's name") for x in _field(document, "custom_ops", list)]
+        missing = [name for name in needed if name not in custom_ops]
+        if missing:
             raise FileFormatError(
                 f"it needs the custom ops {missing}, whose code no file holds; "
                 "pass them as ua.load(path, ops=[...])"
             )
+
+        # The tables that programs refer to by index.
         self._specs = list(map(decode_spec, _field(document, "specs", list)))
-        self._locations = list(map(_location, _field(document, "locations", list)))
-        listed = _field(document, "generators", list)
-        fitting = [i for i, x in enumerate(values) if x.shape == (2,) and x.dtype == "uint64"]
-        streams = [i for i in fitting if i in listed]
-        self._variables = [(Stream if i in streams else Variable)(x) for i, x in enumerate(values)]
-        self._tensors: dict[str, Tensor] = {}
+        self._locations = list(map(_decode_location, _field(document, "locations", list)))
+        generators = _field(document, "generators", list)
+        self._variables = [
+            Stream(x) if _fits_a_generator(x) and index in generators else Variable(x)
+            for index, x in enumerate(values)
+        ]
 
     def graph(self) -> Graph:
         document = self._document
         captures = tuple(map(self._tensor, _field(document, "captures", list)))
         program, reads, writes = self._closure(document, captures)
-        arguments, results = (self._template(document, key) for key in ("arguments", "results"))
+        arguments = self._template(document, "arguments")
+        results = self._template(document, "results")
         match arguments.structure.unflatten(arguments.leaves):
             case (tuple(), dict()):
                 pass
             case _:
-                raise FileFormatError("its arguments are no pair of a tuple and a dict")
-        declared = _field(document, "parameters", list)
-        given = len(program.inputs) - len(captures) - len(reads)
-        if not len(declared) == arguments.slots == given:
+                raise FileFormatError("its arguments are not a pair of a tuple and a dict")
+        parameters = _field(document, "parameters", list)
+        input_count = len(program.inputs) - len(captures) - len(reads)
+        if not len(parameters) == arguments.slots == input_count:
             raise FileFormatError("its parameters, arguments and inputs differ in number")
         if results.slots + len(writes) != len(program.outputs):
             raise FileFormatError("its results and outputs differ in number")
-        parameters = tuple(map(self._parameter, declared, program.input_specs))
-        name = _field(document, "name", str)
-        listed = _field(document, "names", list)
-        names = tuple([expect(x, str, "a parameter's name") for x in listed])
+        names = [expect(x, str, "a parameter's name") for x in _field(document, "names", list)]
         return Graph(
-            name=name,
-            parameters=parameters,
+            name=_field(document, "name", str),
+            parameters=tuple(map(self._parameter, parameters, program.input_specs)),
             _program=program,
             _arguments=arguments,
             _results=results,
             _captures=captures,
             _reads=reads,
             _writes=writes,
-            _names=names,
-            _idle=_pick(range(results.slots), _field(document, "idle", list), "result"),
-            _assignments_refuse_gradients=self._refuses,
+            _names=tuple(names),
+            _idle=_look_up(range(results.slots), _field(document, "idle", list), "result"),
+            _assignments_refuse_gradients=self._assignments_refuse_gradients,
         )
 
     def value(self, data: Any) -> Any:
@@ -143,7 +181,7 @@ class _GraphReader(ValueReader):
                 return self._program(program)
             case ["custom_op", str(name)] if name in self._custom_ops:
                 return self._custom_ops[name]
-            case ["backward", str(name), bool(surrogate), str(reason)]:
+            case ["backward", str(name), bool(surrogate), str(reason)]:  # why it was not saved
                 return SavedBackward(SavedFunction(name, surrogate), reason)
             case ["backward", str(name), bool(surrogate), dict(closure)]:
                 return self._backward(SavedFunction(name, surrogate), closure)
@@ -153,6 +191,7 @@ class _GraphReader(ValueReader):
         return expect(self.value(_field(data, key, list)), Template, f"its {key}")
 
     def _tensor(self, name: Any) -> Tensor:
+        """Return the array with this name as a tensor, which is the same tensor at every use."""
         array = self.array(name)
         if name not in self._tensors:
             self._tensors[name] = to_tensor(array)
@@ -163,107 +202,137 @@ class _GraphReader(ValueReader):
             case [str(name), attrs]:
                 attrs = expect(self.value(attrs), dict, "a parameter's attributes")
                 return Parameter(name, spec, MappingProxyType(attrs))
-        raise FileFormatError(f"{data!r:.60} is no parameter")
+        raise FileFormatError(f"{data!r:.60} is not a valid parameter")
 
     def _closure(
         self, data: Any, captures: Sequence[Tensor | int]
     ) -> tuple[Program, tuple[Variable, ...], tuple[Variable, ...]]:
-        """A program whose last inputs are captures and variables, and what it reads and writes."""
+        """Return the program of a graph or a backward, and the variables that it reads and writes.
+
+        The program's last inputs must fit `captures` and then the variables that it reads. Its last
+        outputs must fit the variables that it writes.
+        """
         program = self._program(_field(data, "program", dict))
-        reads = _pick(self._variables, _field(data, "reads", list), "variable")
-        writes = _pick(self._variables, _field(data, "writes", list), "variable")
+        reads = _look_up(self._variables, _field(data, "reads", list), "variable")
+        writes = _look_up(self._variables, _field(data, "writes", list), "variable")
         if len({*reads, *writes}) != len(reads) or len(set(writes)) != len(writes):
             raise FileFormatError("a variable is listed twice, or is written but not read")
-        for specs, sources in (
-            (program.input_specs, [*captures, *reads]),
-            (program.output_specs, writes),
-        ):
-            known = [(x, y) for x, y in zip(sources[::-1], specs[::-1]) if not isinstance(x, int)]
-            if len(specs) < len(sources) or any(x.spec is not spec for x, spec in known):
-                raise FileFormatError("a captured tensor or a variable does not fit its program")
+        inputs_fit = _ends_with_specs_of(program.input_specs, [*captures, *reads])
+        if not inputs_fit or not _ends_with_specs_of(program.output_specs, writes):
+            raise FileFormatError("a captured tensor or a variable does not fit its program")
         return program, reads, writes
 
     def _backward(self, function: SavedFunction, data: Any) -> SavedBackward:
+        """Return the backward of a `custom_gradient`, a graph from cotangents to gradients."""
+        # A capture is an array's name, or else a position among the inputs of the node.
         sources = [x if type(x) is int else self._tensor(x) for x in _field(data, "captures", list)]
         program, reads, writes = self._closure(data, sources)
-        given = [expect(x, bool, "a gradient's flag") for x in _field(data, "gradients", list)]
-        count = len(program.inputs) - len(sources) - len(reads)
-        if sum(given) + len(writes) != len(program.outputs):
-            raise FileFormatError(f"the backward of {function.name!r} gives the wrong number")
-        parameters = tuple(Parameter("cotangent", x, {}) for x in program.input_specs[:count])
-        trees: Any = ((SLOT,) * count, {}), [SLOT if flag else None for flag in given]
-        arguments, results = (split(tree).template for tree in trees)
+        flags = [expect(x, bool, "a gradient's flag") for x in _field(data, "gradients", list)]
+        if flags.count(True) + len(writes) != len(program.outputs):
+            raise FileFormatError(
+                f"the backward of {function.name!r} gives the wrong number of gradients"
+            )
+        cotangent_count = len(program.inputs) - len(sources) - len(reads)
+        cotangent_specs = program.input_specs[:cotangent_count]
+        args = (SLOT,) * cotangent_count
+        gradients = [SLOT if has_gradient else None for has_gradient in flags]
         graph = Graph(
             name=f"backward of {function.name}",
-            parameters=parameters,
+            parameters=tuple(Parameter("cotangent", spec, {}) for spec in cotangent_specs),
             _program=program,
-            _arguments=arguments,
-            _results=results,
+            _arguments=split((args, {})).template,
+            _results=split(gradients).template,
             _captures=(),
             _reads=reads,
             _writes=writes,
-            _assignments_refuse_gradients=self._refuses,
+            _assignments_refuse_gradients=self._assignments_refuse_gradients,
         )
         return SavedBackward(function, graph, sources)
 
     def _program(self, data: Any) -> Program:
-        """Values are numbered as they are defined, so none can be used early or defined twice."""
         if self._depth == MAX_NESTING:
             raise FileFormatError(f"its subgraphs are nested past the limit of {MAX_NESTING}")
         self._depth += 1
-        specs = list(_pick(self._specs, _field(data, "inputs", list), "spec"))
+        # Values are numbered as they are defined, so none can be used early or be defined twice.
+        specs = list(_look_up(self._specs, _field(data, "inputs", list), "spec"))
         inputs = tuple(range(len(specs)))
-        constants = dict(enumerate(map(self.array, _field(data, "constants", list)), len(specs)))
-        specs += [make_spec(array.shape, array.dtype) for array in constants.values()]
+        arrays = [self.array(name) for name in _field(data, "constants", list)]
+        constants = dict(enumerate(arrays, start=len(specs)))
+        specs += [make_spec(array.shape, array.dtype) for array in arrays]
         nodes = tuple([self._node(node, specs) for node in _field(data, "nodes", list)])
-        outputs = _pick(range(len(specs)), _field(data, "outputs", list), "value")
+        outputs = _look_up(range(len(specs)), _field(data, "outputs", list), "value")
         self._depth -= 1
         return Program(tuple(specs), inputs, MappingProxyType(constants), nodes, outputs)
 
     def _node(self, data: Any, specs: list[TensorSpec]) -> Node:
-        """A node, whose outputs are added to `specs`."""
+        """Return a node, and append its outputs to `specs`, the specs of the values so far."""
         match data:
-            case [str(name), list(inputs), dict(encoded), list(outputs), place]:
-                if name not in OPS:
-                    raise FileFormatError(
-                        f"it uses the unknown op {name!r:.60}; a newer unified-api may have it"
-                    )
+            case [str(name), list(inputs), dict(encoded_attrs), list(spec_indices), location_index]:
+                pass
             case _:
-                raise FileFormatError(f"{data!r:.60} is no node")
-        op, first = OPS[name], len(specs)
+                raise FileFormatError(f"{data!r:.60} is not a valid node")
+        if name not in OPS:
+            raise FileFormatError(
+                f"it uses the unknown op {name!r:.60}; a newer unified-api may have it"
+            )
+        op = OPS[name]
         if op is dump_op:
             if self._dump_folder is None:
                 raise FileFormatError(
                     "it calls ua.debug.dump, and a file may not choose where to write; "
                     "name a folder, with ua.load(path, dump_to=...)"
                 )
-            encoded = encoded | {"folder": self._dump_folder}
-        attrs = {key: self.value(x) for key, x in encoded.items()}
-        found = checked_outputs(op, _pick(specs, inputs, "value"), attrs, len(outputs))
-        stated = _pick(self._specs, outputs, "spec")
-        if not all(map(refines, found, stated)):  # an earlier release may have inferred less
-            raise FileFormatError(f"{name} gives {found!r:.200}, but the file says {stated!r:.200}")
-        specs += found
-        (location,) = _pick(self._locations, [place], "location")
-        targets = tuple(range(first, len(specs)))
-        return Node(op, tuple(inputs), MappingProxyType(attrs), targets, location)
+            encoded_attrs = encoded_attrs | {"folder": self._dump_folder}
+        attrs = {key: self.value(x) for key, x in encoded_attrs.items()}
+        input_specs = _look_up(specs, inputs, "value")
+        inferred = checked_outputs(op, input_specs, attrs, len(spec_indices))
+        stated = _look_up(self._specs, spec_indices, "spec")
+        if not all(map(refines, inferred, stated)):  # an earlier release may have inferred less
+            raise FileFormatError(
+                f"{name} gives {inferred!r:.200}, but the file says {stated!r:.200}"
+            )
+        outputs = tuple(range(len(specs), len(specs) + len(inferred)))
+        specs += inferred
+        (location,) = _look_up(self._locations, [location_index], "location")
+        return Node(op, tuple(inputs), MappingProxyType(attrs), outputs, location)
 
 
 def _field(data: Any, key: str, kind: type[T]) -> T:
-    return expect(expect(data, dict, f"what holds {key!r}").get(key), kind, repr(key))
+    """Return `data[key]`, after checking that `data` is a dict and the value has this type."""
+    fields = expect(data, dict, f"the object that holds {key!r}")
+    return expect(fields.get(key), kind, repr(key))
 
 
-def _pick(table: Sequence[T], indices: list[Any], what: str) -> tuple[T, ...]:
+def _look_up(table: Sequence[T], indices: list[Any], what: str) -> tuple[T, ...]:
+    """Return the table's entries at indices from a file. `what` names an entry, for the error."""
     for index in indices:
         if type(index) is not int or not 0 <= index < len(table):
             raise FileFormatError(f"it refers to the {what} {index!r:.60}, which is not defined")
     return tuple([table[index] for index in indices])
 
 
-def _location(data: Any) -> Location | None:
+def _ends_with_specs_of(
+    specs: Sequence[TensorSpec], sources: Sequence[Tensor | Variable | int]
+) -> bool:
+    """Return whether the last of `specs` are those of `sources`.
+
+    An integer stands for an input of a `custom_gradient` node, which that op checks itself.
+    """
+    if len(specs) < len(sources):
+        return False
+    pairs = zip(reversed(sources), reversed(specs))
+    return all(isinstance(source, int) or source.spec is spec for source, spec in pairs)
+
+
+def _fits_a_generator(array: np.ndarray) -> bool:
+    """Return whether the array could be a generator's state: a seed and a count of draws."""
+    return array.shape == (2,) and array.dtype == np.uint64
+
+
+def _decode_location(data: Any) -> Location | None:
     match data:
         case None:
             return None
         case [str(file), int(line), str() | None as backward_of]:
             return Location(file, line, backward_of)
-    raise FileFormatError(f"{data!r:.60} is no location")
+    raise FileFormatError(f"{data!r:.60} is not a valid location")

@@ -1,4 +1,4 @@
-"""`save`: a graph as a document and arrays."""
+"""`save`, which turns a graph into a JSON document and named arrays. `reader.py` reverses it."""
 
 from collections.abc import Hashable
 from pathlib import PurePath
@@ -26,13 +26,39 @@ from unified_api.tracing.nested.custom_op import CustomOp
 
 K = TypeVar("K", bound=Hashable)
 
-_NESTED_BACKWARDS = 2 * MAX_BACKWARD_ORDER  # of any functions
+# Tracing a backward may reveal further backwards without end, since each can make a new function.
+# `MAX_BACKWARD_ORDER` limits the nesting for one function, and this limits it for all together.
+_MAX_NESTED_BACKWARDS = 2 * MAX_BACKWARD_ORDER
 
 
 def save(graph: Graph, path: Path) -> None:
     """Write a graph, with the values that its variables have now, to one safetensors file.
 
-    The save is atomic. Custom gradients are kept; custom ops are stored by name, for `load`.
+    `load` reads the file without the Python code that was traced. The backward of a
+    `custom_gradient` is saved as a graph. A custom op or a bridged function is saved only by name,
+    so `load` must be given it.
+
+    Args:
+        graph: The graph, such as `function(f).trace(...)` returns.
+        path: The file to write. A file that is already there is replaced only once the new one is
+            whole. A link is replaced and not followed.
+
+    Raises:
+        ArgumentTypeError: If `graph` is not a `Graph`, or if it has a static argument or an
+            attribute that is not plain data, such as a function.
+        ArgumentError: If two different custom ops have the same name, the graph is nested too
+            deeply or is too large for the format, or `path` is not a regular file.
+        ShapeError: If a tensor has more than `2**48` elements.
+        OSError: If the file cannot be written.
+
+    Example:
+        >>> import tempfile
+        >>> graph = ua.function(lambda x: 2 * x).trace(ua.TensorSpec((None,), ua.float32))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ua.save(graph, f"{folder}/double.safetensors")
+        ...     loaded = ua.load(f"{folder}/double.safetensors")
+        >>> loaded([1.0, 2.0])
+        Tensor([2., 4.], dtype=float32)
     """
     if not isinstance(graph, Graph):
         raise ArgumentTypeError(
@@ -49,16 +75,21 @@ def save(graph: Graph, path: Path) -> None:
 
 @final
 class _GraphWriter(ValueWriter):
+    """Encodes one graph. It adds programs, custom ops and backwards to the plain values."""
+
     def __init__(self) -> None:
         super().__init__()
+        # The tables that programs refer to, each with the index of every entry.
         self._specs: dict[TensorSpec, int] = {}
         self._locations: dict[Location | None, int] = {}
         self._variables: dict[Variable, int] = {}
         self._custom_ops: dict[str, CustomOp] = {}
-        self._open_backwards: list[str] = []
-        self._depth = 0
+        # What encloses the part that is being written.
+        self._enclosing_backwards: list[str] = []  # by the names of their functions
+        self._depth = 0  # the number of programs
 
     def document(self, graph: Graph) -> dict[str, Any]:
+        """Return the graph's document, and collect the arrays that it names in `self.arrays`."""
         document = {
             "name": str(graph.name),
             "parameters": [[str(p.name), self.value(dict(p.attrs))] for p in graph.parameters],
@@ -68,6 +99,7 @@ class _GraphWriter(ValueWriter):
             "idle": list(graph._idle),
             **self._closure(graph, [self.array(x) for x in graph._captures]),
         }
+        # The tables are complete only now.
         for variable, index in self._variables.items():
             self.arrays[f"variable.{index}"] = np.asarray(variable.value._data)
         return document | {
@@ -76,16 +108,15 @@ class _GraphWriter(ValueWriter):
             "assignments_refuse_gradients": True,
             "custom_ops": list(self._custom_ops),
             "specs": list(map(encode_spec, self._specs)),
-            # Only the file's name, as its folders say more about the author than about the graph.
-            "locations": [x and [PurePath(x.file).name, *x[1:]] for x in self._locations],
+            "locations": list(map(_encode_location, self._locations)),
         }
 
     def value(self, x: Any) -> Any:
         if type(x) is Program:
             return ["program", self._program(x)]
         if isinstance(x, CustomOp):
-            other = self._custom_ops.setdefault(x.name, x)
-            if other.meaning != x.meaning:
+            namesake = self._custom_ops.setdefault(x.name, x)
+            if namesake.meaning != x.meaning:
                 raise ArgumentError(
                     f"save: two different custom ops are named {x.name!r}, and a file knows them "
                     "only by name; give each its own, with custom_op(..., name=...)"
@@ -96,9 +127,10 @@ class _GraphWriter(ValueWriter):
         return super().value(x)
 
     def _closure(self, graph: Graph, captures: list[Any]) -> dict[str, Any]:
+        """Encode the program of a graph or a backward, with its variables and encoded captures."""
         return {
             "captures": captures,
-            "reads": [_number(self._variables, variable) for variable in graph._reads],
+            "reads": [_index_in(self._variables, variable) for variable in graph._reads],
             "writes": [self._variables[variable] for variable in graph._writes],
             "program": self._program(graph._program),
         }
@@ -107,47 +139,61 @@ class _GraphWriter(ValueWriter):
         if self._depth == MAX_NESTING:
             raise ArgumentError(f"save: subgraphs are nested past the limit of {MAX_NESTING}")
         self._depth += 1
+        # A file numbers the values in the order in which they are defined, with no gaps.
         defined = [*program.inputs, *program.constants]
         defined += [value for node in program.nodes for value in node.outputs]
         numbers = {value: number for number, value in enumerate(defined)}
 
-        def specs(values: tuple[int, ...]) -> list[int]:
-            return [_number(self._specs, program.specs[value]) for value in values]
+        def spec_indices(values: tuple[int, ...]) -> list[int]:
+            return [_index_in(self._specs, program.specs[value]) for value in values]
 
         nodes = []
         for op, inputs, attrs, outputs, location in program.nodes:
-            try:  # better to fail now than to write a file that `load` refuses
+            try:  # it is better to fail now than to write a file that `load` refuses
                 checked_outputs(op, [program.specs[x] for x in inputs], attrs, len(outputs))
             except FileFormatError as error:
                 raise ArgumentError(f"save: {error} (at {location})") from None
-            encoded = {name: self.value(x) for name, x in attrs.items()}
+            encoded_attrs = {name: self.value(x) for name, x in attrs.items()}
             if op is dump_op:
-                del encoded["folder"]  # whoever loads the file chooses it
-            place = _number(self._locations, location)
-            nodes.append([op.name, [numbers[x] for x in inputs], encoded, specs(outputs), place])
+                del encoded_attrs["folder"]  # whoever loads the file chooses the folder
+            operands = [numbers[value] for value in inputs]
+            location_index = _index_in(self._locations, location)
+            nodes.append([op.name, operands, encoded_attrs, spec_indices(outputs), location_index])
         self._depth -= 1
         return {
-            "inputs": specs(program.inputs),
+            "inputs": spec_indices(program.inputs),
             "constants": list(map(self.array, program.constants.values())),
             "nodes": nodes,
             "outputs": [numbers[value] for value in program.outputs],
         }
 
     def _backward(self, backward: CustomBackward | SavedBackward) -> dict[str, Any] | str:
-        """The backward's graph, or the reason why there is none."""
-        name, outer = backward.function.name, self._open_backwards
-        if outer.count(name) == MAX_BACKWARD_ORDER or len(outer) == _NESTED_BACKWARDS:
-            return TOO_DEEP_REASON.format(len(outer))
+        """Encode the backward of a `custom_gradient`, or return why it cannot be saved."""
+        name = backward.function.name
+        enclosing = self._enclosing_backwards
+        if enclosing.count(name) == MAX_BACKWARD_ORDER or len(enclosing) == _MAX_NESTED_BACKWARDS:
+            return TOO_DEEP_REASON.format(len(enclosing))
         saved = backward.saved() if isinstance(backward, CustomBackward) else backward
-        if isinstance(graph := saved._graph, str):
+        graph = saved._graph
+        if isinstance(graph, str):  # the reason why the backward has no graph
             return graph
-        sources = saved.sources
-        outer.append(name)
-        closure = self._closure(graph, [x if type(x) is int else self.array(x) for x in sources])
-        outer.pop()
+        # A capture is a position among the inputs of the node, or else a tensor.
+        captures = [x if type(x) is int else self.array(x) for x in saved.sources]
+        enclosing.append(name)
+        closure = self._closure(graph, captures)
+        enclosing.pop()
         gradients = graph._results.fill([SLOT] * len(graph.outputs))
         return {"gradients": [x is SLOT for x in gradients], **closure}
 
 
-def _number(table: dict[K, int], key: K) -> int:
+def _index_in(table: dict[K, int], key: K) -> int:
+    """Return the index of `key` in a table, to which it is added if it is new."""
     return table.setdefault(key, len(table))
+
+
+def _encode_location(location: Location | None) -> list[Any] | None:
+    if location is None:
+        return None
+    file, line, backward_of = location
+    # The file's folders are left out, since they say more about the author than about the graph.
+    return [PurePath(file).name, line, backward_of]

@@ -68,9 +68,8 @@ class Module:
         {'training': True, 'weight': Tensor(6., dtype=float64), 'power': 2.0}
     """
 
-    # Packages that cannot import this class recognize a module by these two attributes.
+    # Packages that cannot import this class recognize a module by this attribute.
     _is_module = True  # for `trees.is_module`
-    _keeps_tables = True  # for `load_state`: a file may lack a module's arrays and generators
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

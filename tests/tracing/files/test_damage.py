@@ -101,7 +101,7 @@ def test_the_other_kind(path):
     ("change", "message"),
     [
         ({"version": "2"}, "version 2 is newer than 1"),
-        ({"version": "1.0"}, "no version"),
+        ({"version": "1.0"}, "not a valid version"),
         ({"document": "[" * 10**6}, "nested past the limit of 200"),
         ({"document": '["\\\\",' + "[" * 999}, "nested past the limit of 200"),
         ({"document": "1" * 10**6}, "JSON is damaged"),
@@ -242,9 +242,9 @@ def nest(document):
         (lambda d: node(d, "slice")[2].update(window=["tuple", 5]), "do not fit"),
         (lambda d: d["specs"].append(["float32", [1] * 65]), "rank 65 is over the limit of 64"),
         (lambda d: d["specs"].append(["float32", [2**30] * 2]), "over the limit"),
-        (lambda d: d["specs"].append(["object", []]), "no dtype"),
+        (lambda d: d["specs"].append(["object", []]), "not a valid dtype"),
         (lambda d: d.update(variables=10**15), "'variable.0' is missing"),
-        (lambda d: d.update(results=["dataclass", "A", ["__class__"], 1]), "no value"),
+        (lambda d: d.update(results=["dataclass", "A", ["__class__"], 1]), "not a valid value"),
         (nest, "nested past the limit of 32"),
     ],
 )

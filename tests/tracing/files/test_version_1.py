@@ -27,7 +27,7 @@ def test_graph(ua_mode):
 
     (loss, extras), gradient = ua_mode.run(ua.value_and_grad(model, has_aux=True), x)
     assert_close(loss, np.sum(2 * columns**3 + total + np.exp(total)))
-    # The exponential passes its gradient through, so `total` has a slope of 2.
+    # The exponential passes its gradient through, so `total` has a derivative of 2.
     assert_close(gradient, weights @ (3 * columns**2) + [[1.0], [2.0]])
     assert_close(extras, {"power": 16, "none": None, "tag": "v1"})
     assert graph.variables[0].item() == 11

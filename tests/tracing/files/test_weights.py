@@ -69,7 +69,7 @@ def test_shards_as_a_hubs_cache_links_them(tmp_path):
         ),
         ("c.safetensors", "'c.safetensors' is missing"),
         ("a.safetensors", "lacks '2.bias'"),
-        ("model.safetensors.index.json", "of its shard"),
+        ("model.safetensors.index.json", "its shard .* cannot be read"),
         (3, "must be of type str"),
     ],
 )
@@ -87,7 +87,7 @@ def test_renaming_and_converting_are_explicit(tmp_path):
     for how in (rename, {key: rename(key) for key in (*stored, "scale")}):
         ua.load_state(path, like=(net := model()), rename=how, convert=True)
         assert is_loaded(net) and net[0].weight.dtype == ua.float32
-    with pytest.raises(FileFormatError, match="of both"):
+    with pytest.raises(FileFormatError, match="to both"):
         ua.load_state(path, like=model(), rename=lambda key: "2.bias")
 
 
