@@ -24,7 +24,7 @@ belong to. This is the whole list. Do not remove one because it looks unused.
   version 0.1.0 refuses a newer file that it would otherwise misread.
 - `Parameters`, in `modules/optimizers/parameters.py`, has defaults for the `groups` and `forms`
   that pickles from version 0.2.0 lack.
-- `core/trees.py` registers each class a second time, with its static fields as leaves, for
+- `core/trees/registry.py` registers each class a second time, with its static fields as leaves, for
   `checkpoints.flatten_with_former_leaves`.
 - `errors.py` keeps `GradientWarning` and `InPlaceWarning`, which pickles may name.
 

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import optree
+
 from unified_api.core import Tree
-from unified_api.core.trees import Structure, flatten_with_static_fields
+from unified_api.core.trees import Structure, flatten
+from unified_api.core.trees.registry import ALL_FIELDS_NAMESPACE
 
 T = TypeVar("T")
 
@@ -18,7 +21,9 @@ def flatten_with_former_leaves(tree: Tree) -> tuple[list[Any], Structure]:
 
     In version 0.1.0 a dataclass's static fields were leaves too, so its checkpoints hold them.
     """
-    return flatten_with_static_fields(tree)
+    flatten(tree)  # which registers the tree's dataclasses with optree
+    leaves, structure = optree.tree_flatten(tree, namespace=ALL_FIELDS_NAMESPACE)
+    return leaves, structure
 
 
 def rates_of_later_groups(saved: Mapping[str, T], wanted: Iterable[str]) -> dict[str, T]:

@@ -10,14 +10,7 @@ call, naming.py names the leaves, and matcher.py is the fast path of a compiled 
 """
 
 from unified_api.core.trees.back_references import require_safe_copy, unchecked
-from unified_api.core.trees.flattening import (
-    flatten,
-    flatten_with_static_fields,
-    leaves,
-    leaves_like,
-    map_adapters,
-    map_leaves,
-)
+from unified_api.core.trees.flattening import flatten, leaves, leaves_like, map_adapters, map_leaves
 from unified_api.core.trees.matcher import Matcher
 from unified_api.core.trees.naming import dotted, dotted_paths, paths
 from unified_api.core.trees.registry import (
@@ -40,8 +33,8 @@ from unified_api.core.trees.registry import (
 
 __all__ = [
     "Matcher", "StaticData", "Structure", "are_leaves", "describe", "dotted", "dotted_paths",
-    "flatten", "flatten_above", "flatten_again", "flatten_unchecked", "flatten_with_static_fields",
-    "is_module", "is_registered", "leaf", "leaves", "leaves_like", "map_adapters", "map_leaves",
-    "paths", "register", "register_class", "require_safe_copy", "static_fields",
-    "static_leaves_in", "structure_key", "unchecked",
+    "flatten", "flatten_above", "flatten_again", "flatten_unchecked", "is_module", "is_registered",
+    "leaf", "leaves", "leaves_like", "map_adapters", "map_leaves", "paths", "register",
+    "register_class", "require_safe_copy", "static_fields", "static_leaves_in", "structure_key",
+    "unchecked",
 ]  # fmt: skip

@@ -9,7 +9,6 @@ import optree
 from unified_api.core.trees import registry
 from unified_api.core.trees.back_references import checked
 from unified_api.core.trees.registry import (
-    ALL_FIELDS_NAMESPACE,
     NAMESPACE,
     Structure,
     are_leaves,
@@ -38,13 +37,6 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     if not are_leaves(found) or registry.revision > alerts_before:
         found, structure = flatten_unchecked(tree)
     return found, checked(found, structure)
-
-
-def flatten_with_static_fields(tree: Tree) -> tuple[list[Any], Structure]:
-    """Flatten a tree with dataclasses' static fields as leaves, as an old checkpoint has them."""
-    flatten(tree)  # which registers the dataclasses
-    found, structure = optree.tree_flatten(tree, namespace=ALL_FIELDS_NAMESPACE)
-    return found, structure
 
 
 def leaves(tree: Tree, *, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:

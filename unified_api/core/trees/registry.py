@@ -23,7 +23,7 @@ Structure: TypeAlias = optree.PyTreeSpec
 C = TypeVar("C", bound=type)
 
 # optree keeps our registrations apart from other libraries' by namespace. In the second one, a
-# dataclass's static fields are leaves too.
+# dataclass's static fields are leaves too, which `_migration/checkpoints.py` needs.
 NAMESPACE = "unified_api"
 ALL_FIELDS_NAMESPACE = "unified_api.all_fields"
 
