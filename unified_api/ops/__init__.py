@@ -39,5 +39,5 @@ What the families are written with:
     partial/                tracing with unknown sizes
     composites/             the definitions of ops in terms of simpler ones
 
-docs/architecture.md lists the steps for adding an op.
+docs/adding-an-op.md lists the steps for adding an op.
 """
