@@ -1,4 +1,4 @@
-"""Looking at values while a model runs, in any mode."""
+"""Tools that print, save and check the values inside a model while it runs, in any mode."""
 
 from unified_api.backends.explain import fusion_report
 from unified_api.tracing.debug.effects import dump, print

@@ -1,4 +1,8 @@
-"""`Batcher`: the layer under `vmap`. Each of its tensors wraps a batch, examples first."""
+"""`Batcher`, the context layer under `vmap`, and the table of its rules.
+
+Each tensor that a `Batcher` owns is *mapped*: it has the spec of one example, and wraps a *batch*,
+which holds all the examples along its first axis. Any other tensor is *shared* by the examples.
+"""
 
 from __future__ import annotations
 
@@ -41,16 +45,18 @@ from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.nested.control import scan
 from unified_api.tracing.nested.control_ops import element
 
-Rule: TypeAlias = Callable[..., Sequence[Tensor] | None]
-F = TypeVar("F", bound=Rule)
+BatchingRule: TypeAlias = Callable[..., Sequence[Tensor] | None]
+F = TypeVar("F", bound=BatchingRule)
 
-RULES: dict[Op, Rule] = {}
+RULES: dict[Op, BatchingRule] = {}
 
 
 def rule(*names: str) -> Callable[[F], F]:
-    """Give ops a `rule(batcher, op, *inputs, **attrs)`, which runs under the batcher's parent.
+    """Return a decorator that registers a batching rule for the ops with these names.
 
-    It gives the outputs as one example sees them, or `None` for a case that it has no way for.
+    The rule is called as `rule(batcher, op, *inputs, **attrs)` if at least one input is mapped. It
+    runs under the batcher's parent context, so it must unwrap the inputs and compute on batches. It
+    returns the outputs as one example sees them, or `None` for a case that it does not handle.
     """
 
     def register(function: F) -> F:
@@ -62,126 +68,173 @@ def rule(*names: str) -> Callable[[F], F]:
 
 @final
 class Batcher(Transform):
-    """Runs each op once for `size` examples. One with no rule is expanded, or else looped over."""
+    """A transform that runs each op once for a whole batch.
 
-    # These last for one `run`.
-    _local: set[Cell]  # the variables that were made in it
-    _values: dict[Cell, Tensor]  # of those that differ between examples
-    _keys: dict[Cell, Tensor]  # the state that each outer generator had
+    An op with no rule is replaced by its definition. If it has no definition either, it runs for
+    one example after another.
+
+    Args:
+        size: The number of examples. It is a tensor if a trace does not know that number yet.
+    """
+
+    # Each call of `run` has its own copy of this state.
+    _local_variables: set[Cell]  # the variables that were created during the call
+    _mapped_values: dict[Cell, Tensor]  # the value of each variable that differs between examples
+    _outer_keys: dict[Cell, Tensor]  # the first state of each outer random generator that was read
 
     def __init__(self, size: int | Tensor) -> None:
-        self.size: Any = size  # a tensor, if a trace does not know it yet
+        self.size: Any = size
         self._original = self  # type: ignore[assignment]
 
     def run(self, function: Callable[..., R], *args: Any) -> R:
-        """`function(*args)` under this layer, over whichever context is current now."""
-        twin = copy.copy(self)
-        twin._local, twin._values, twin._keys = set(), {}, {}
+        """Return `function(*args)`, run under this transform on top of the current context.
 
-        def inside() -> R:
-            with twin:
+        A rule may call this too, to compute on mapped tensors as the user's function would.
+        """
+        layer = copy.copy(self)
+        layer._local_variables = set()
+        layer._mapped_values = {}
+        layer._outer_keys = {}
+
+        def run_under_layer() -> R:
+            with layer:
                 return function(*args)
 
-        result = contained(inside)
-        for stream, key in twin._keys.items():  # the examples' seeds were one draw, if any was used
-            drew = reductions.any(self.batch(twin._values[stream])[..., 1] > 0)
-            twin.parent.write(stream, where(drew, key + NEXT_DRAW, key))
-        for state in (twin._local, twin._values, twin._keys):
+        result = contained(run_under_layer)
+        # The examples' seeds count as one draw of the outer generator, if any seed was used.
+        for stream, key in layer._outer_keys.items():
+            draw_counts = self.batch(layer._mapped_values[stream])[..., 1]  # of (seed, count) pairs
+            layer.parent.write(stream, where(reductions.any(draw_counts > 0), key + NEXT_DRAW, key))
+        for state in (layer._local_variables, layer._mapped_values, layer._outer_keys):
             state.clear()
         return result
 
     def __enter__(self) -> Self:
+        # `Transform.__enter__` would make the copy from `run` an owner of its own.
         return Layer.__enter__(self)
 
     def example(self, batch: Tensor) -> Tensor:
+        """Return the mapped tensor that wraps a batch."""
         return self.own(element(batch.spec), batch)
 
     def examples(self, batches: Sequence[Tensor], mapped: Sequence[bool] | None = None) -> Tensors:
-        """An example of each batch, or of just those that are `mapped`."""
-        pairs = zip(batches, [True] * len(batches) if mapped is None else mapped, strict=True)
+        """Wrap each batch as a mapped tensor. Those whose flag in `mapped` is false stay shared."""
+        if mapped is None:
+            return tuple([self.example(x) for x in batches])
+        pairs = zip(batches, mapped, strict=True)
         return tuple([self.example(x) if is_mapped else x for x, is_mapped in pairs])
 
-    def bare(self, x: Tensor) -> Tensor:
-        """The batch of a mapped tensor. Any other stays as it is."""
+    def unwrap(self, x: Tensor) -> Tensor:
+        """Return the batch of a mapped tensor. A shared tensor is returned as it is."""
         return x._data.parts[0] if self.owns(x) else x
 
     def batch(self, x: Tensor) -> Tensor:
-        """The batch of any tensor. One that is not mapped is repeated."""
+        """Return the batch of any tensor. A shared tensor is repeated for each example."""
         if self.owns(x):
-            return self.bare(x)
+            return self.unwrap(x)
         if type(self.size) is int and x.spec.static:
             return broadcast_to(x, (self.size, *x.shape))
-        return self.bare(self._postponed(identity, (x,), {})[0])
+        (repeated,) = self._defer(identity, (x,), {})
+        return self.unwrap(repeated)
 
     def aligned(self, x: Tensor, rank: int) -> Tensor:
-        """`bare(x)`, ready to broadcast with others whose examples have this rank."""
+        """Unwrap `x` so that it broadcasts with batches whose examples have this rank.
+
+        A batch gets axes of size 1 after its first. A shared tensor needs none, since broadcasting
+        lines up the last axes.
+        """
         if not self.owns(x) or x.ndim == rank:
-            return self.bare(x)
-        return reshape(self.bare(x), (self.size, *[1] * (rank - x.ndim), *x.shape))
+            return self.unwrap(x)
+        return reshape(self.unwrap(x), (self.size, *[1] * (rank - x.ndim), *x.shape))
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
         if type(self.size) is not int or (self.tracing and has_unknown_sizes(op, inputs, attrs)):
-            if op is shape_op:
-                return [shape(self.bare(inputs[0]))[1 : MAX_RANK + 1]]
-            return None if op is call_op else self._postponed(op, inputs, attrs)
+            return self._apply_at_unknown_sizes(op, inputs, attrs)
         if op in RULES:
             outputs = RULES[op](self, op, *inputs, **attrs)
+            if outputs is not None:
+                return outputs
         elif op.elementwise:
             rank = max([x.ndim for x in inputs])
             return self.examples(op.apply(*[self.aligned(x, rank) for x in inputs], **attrs))
-        else:
-            outputs = None
-        return self.loop(op, inputs, attrs) if outputs is None and not op.definition else outputs
+        if op.definition:
+            return None  # This asks for the definition's ops.
+        return self._loop_over_examples(op, inputs, attrs)
 
-    def loop(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        """The op, run for one example after another."""
+    def _apply_at_unknown_sizes(
+        self, op: Op, inputs: Tensors, attrs: Attrs
+    ) -> Sequence[Tensor] | None:
+        if op is shape_op:
+            return [shape(self.unwrap(inputs[0]))[1 : MAX_RANK + 1]]
+        if op is call_op:
+            return None  # Its definition replays the program, whose ops come here one by one.
+        return self._defer(op, inputs, attrs)
+
+    def _loop_over_examples(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Run the op for one example after another, in a `scan`."""
 
         def step(_: None, rows: list[Tensor | None]) -> tuple[None, Tensors]:
-            return None, op.apply(*[x if r is None else r for x, r in zip(inputs, rows)], **attrs)
+            operands = [x if row is None else row for x, row in zip(inputs, rows)]
+            return None, op.apply(*operands, **attrs)
 
-        batches = [self.bare(x) if self.owns(x) else None for x in inputs]
-        return self.examples(scan(step, None, batches)[1])
+        batches = [self.unwrap(x) if self.owns(x) else None for x in inputs]
+        _, outputs = scan(step, None, batches)
+        return self.examples(outputs)
 
-    def _postponed(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+    def _defer(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Record the op in a `mapped` node, which applies its rule once the sizes are known."""
         program = single_node(op, [x.spec for x in inputs], attrs)
         mapped = tuple(map(self.owns, inputs))
-        operands = arange(self.size), *map(self.bare, inputs)
+        operands = arange(self.size), *map(self.unwrap, inputs)
         return self.examples(mapped_op.apply(*operands, program=program, mapped=mapped))
 
     def read(self, variable: Cell) -> Tensor:
-        if type(variable) is Stream and variable not in self._local and variable not in self._keys:
-            self._keys[variable] = key = self.parent.read(variable)
-            number = self.example(run_under(self.parent, arange, self.size))
-            self._values[variable] = run_under(self, _own_stream, key, number)
-        if variable in self._values:
-            return run_under(self, identity, self._values[variable])
+        is_outer_stream = type(variable) is Stream and variable not in self._local_variables
+        if is_outer_stream and variable not in self._outer_keys:
+            self._split_stream(variable)
+        if variable in self._mapped_values:
+            return run_under(self, identity, self._mapped_values[variable])
         return self.parent.read(variable)
 
+    def _split_stream(self, stream: Cell) -> None:
+        """Give each example its own state of a random generator, so that their draws differ."""
+        key = self.parent.read(stream)
+        self._outer_keys[stream] = key
+        index = self.example(run_under(self.parent, arange, self.size))
+        self._mapped_values[stream] = run_under(self, _generator_state_of_example, key, index)
+
     def write(self, variable: Cell, value: Tensor) -> None:
-        if variable in self._keys:
-            self._values[variable] = value
-        elif not self.owns(value) and variable not in self._values:
+        if variable in self._outer_keys:
+            self._mapped_values[variable] = value
+        elif not self.owns(value) and variable not in self._mapped_values:
             self.parent.write(variable, value)
-        elif variable in self._local:
-            self._hold(variable, value)
+        elif variable in self._local_variables:
+            self._write_mapped(variable, value)
         else:
             raise TraceError(
-                f"vmap: a variable is assigned (at {user_line()}), but whether or what differs "
-                "between examples. Return the value, and assign outside, such as its mean."
+                f"vmap: an assignment to a variable (at {user_line()}) differs between examples, "
+                "in its value or in whether it happens. Return the value from the mapped function, "
+                "and assign a summary of it, such as its mean, outside."
             )
 
     def declare(self, variable: Cell, value: Tensor) -> None:
-        self._local.add(variable)
-        (self._hold if self.owns(value) else self.parent.declare)(variable, value)
+        self._local_variables.add(variable)
+        if self.owns(value):
+            self._write_mapped(variable, value)
+        else:
+            self.parent.declare(variable, value)
 
-    def _hold(self, variable: Cell, value: Tensor) -> None:
+    def _write_mapped(self, variable: Cell, value: Tensor) -> None:
+        """Give a local variable a mapped value, which the parent context could not hold."""
         if type(value) is not Successor:
+            # Mark the assignment, so that a gradient that would have to pass through it raises.
             (old,) = self.execute(stop_gradient_op, (value,), {})
             (value,) = self.execute(reassign, (value, old), {})
-        self._values[variable] = variable._value = value
+        self._mapped_values[variable] = value
+        variable._value = value  # If the variable outlives the `vmap`, using this value raises.
 
     def is_recording(self, tensor: Tensor) -> bool:
-        return self.parent.is_recording(self.bare(tensor))
+        return self.parent.is_recording(self.unwrap(tensor))
 
     def _refuse(self, wanted: str) -> NoReturn:
         raise TracedValueError(
@@ -191,34 +244,48 @@ class Batcher(Transform):
         )
 
 
-def _own_stream(key: Tensor, number: Tensor) -> Tensor:
-    """The state of one example's generator, whose seed is its part of a draw."""
-    seed = random_columns(cast(number, dtypes.uint64), key, dtypes.uint64)[0]
+def _generator_state_of_example(key: Tensor, index: Tensor) -> Tensor:
+    """Return a new generator's seed and count. The seed is entry `index` of the draw at `key`."""
+    seed = random_columns(cast(index, dtypes.uint64), key, dtypes.uint64)[0]
     return stack([seed, zeros_like(seed)])
 
 
-def _infer(
-    numbers: TensorSpec, *specs: TensorSpec, program: Program, mapped: Sequence[bool]
+def size_of(batch: Tensor) -> int | Tensor:
+    """Return the number of examples in a batch, as a tensor if a trace does not know it yet."""
+    if not batch.shape or batch.shape[0] is None:
+        return shape(batch)[0]
+    return batch.shape[0]
+
+
+def _infer_mapped(
+    indices: TensorSpec, *specs: TensorSpec, program: Program, mapped: Sequence[bool]
 ) -> list[TensorSpec]:
-    demand(len(specs) == len(mapped) and numbers.ndim == 1, "its flags do not fit its inputs")
+    demand(len(specs) == len(mapped) and indices.ndim == 1, "its flags do not fit its inputs")
     check_inputs(program, [element(x) if is_mapped else x for x, is_mapped in zip(specs, mapped)])
-    sizes = [x.shape[:1] for x, is_mapped in zip(specs, mapped) if is_mapped and x.shape]
-    size = equal_shape(numbers.shape, *sizes) or ()
-    return [y if y.shape is None else y.with_shape(size + y.shape) for y in program.output_specs]
+    batch_axes = [x.shape[:1] for x in compress(specs, mapped) if x.shape]
+    batch_axis = equal_shape(indices.shape, *batch_axes) or ()
+    outputs = program.output_specs
+    return [y if y.shape is None else y.with_shape(batch_axis + y.shape) for y in outputs]
 
 
-def _expand(numbers: Tensor, *inputs: Tensor, program: Program, mapped: Sequence[bool]) -> Tensors:
-    sizes = {x.shape[0] for x in compress(inputs, mapped) if x.shape} | {*numbers.shape}
+def _expand_mapped(
+    indices: Tensor, *inputs: Tensor, program: Program, mapped: Sequence[bool]
+) -> Tensors:
+    sizes = {x.shape[0] for x in compress(inputs, mapped) if x.shape} | {*indices.shape}
     demand(len(sizes - {None}) <= 1, f"vmap: the mapped axes must have one size, got {sizes}")
-    batcher = Batcher(size_of(numbers))
+    batcher = Batcher(size_of(indices))
     outputs = batcher.run(program.replay, batcher.examples(inputs, mapped))
     return tuple(map(batcher.batch, outputs))
 
 
-def size_of(batch: Tensor) -> int | Tensor:
-    return shape(batch)[0] if not batch.shape or batch.shape[0] is None else batch.shape[0]
-
-
-# An op on a batch, which is mapped once the sizes are known. The first input numbers the examples.
-_ATTRS = {"program": Program, "mapped": tuple[bool, ...]}
-mapped_op = Op("mapped", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_expand)
+# Applies `program` to each example, in a graph whose sizes are not all known. Each replay tries the
+# batching rules again. Inputs: `arange(size)`, which carries the number of examples, and then the
+# program's inputs, of which `mapped` says which are batches. Every output is a batch.
+mapped_op = Op(
+    "mapped",
+    _infer_mapped,
+    attrs={"program": Program, "mapped": tuple[bool, ...]},
+    definition=_expand_mapped,
+    multiple=True,
+    rebuild=_expand_mapped,
+)

@@ -1,11 +1,18 @@
-"""Batching rules for the ops that hold programs or Python code."""
+"""The batching rules of the ops that hold programs: calls, branches, loops and fixed points.
 
-import dataclasses
-import operator
-from collections.abc import Callable, Sequence
+Most rules replay the op's programs under a new `Batcher`, which gives programs that take batches,
+and then apply the same op to those.
+
+That does not work if a predicate is mapped, since the examples then take different branches or
+numbers of steps. A branch then runs if any example takes it, and a loop runs until its last example
+ends. `nested/selection.py` keeps the other, *inactive* examples from having any effect.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
-from unified_api.core import Op, Program, Tensor, Tensors, TensorSpec, current, leaves
+from unified_api.core import Op, Program, Tensor, Tensors, current
 from unified_api.core.program import has_effects
 from unified_api.ops import reductions
 from unified_api.ops.creation import zeros
@@ -15,243 +22,289 @@ from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.tracing.batching.batcher import Batcher, rule
 from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.custom_gradient import CustomBackward
+from unified_api.tracing.nested.control_ops import stacked
 from unified_api.tracing.nested.fixed_point import fixed_point_op
 from unified_api.tracing.nested.remat import remat_op, second_run_op
 from unified_api.tracing.nested.rewinding import rewind_op, traced_rewind
-from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
+from unified_api.tracing.nested.selection import (
+    any_example_op,
+    is_mapped,
+    run_for_active,
+    step_active,
+)
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_while
 
 Flags = Sequence[bool]
 
 
-class _Mapped(NamedTuple):
+class _BatchedProgram(NamedTuple):
+    """A program that takes batches, with a flag for each output that says whether it is a batch."""
+
     program: Program
-    outputs: Flags  # which are batches
+    mapped_outputs: Flags
 
 
-def _mapped(program: Program, size: int, inputs: Flags, at_least: Flags = ()) -> _Mapped:
-    """The program for batches of some inputs. `at_least` says which outputs must be batches."""
+def _batched(program: Program, size: int, mapped: Flags, required: Flags = ()) -> _BatchedProgram:
+    """Return the version of a program that takes batches of `size` examples. It is cached.
 
-    def make() -> _Mapped:
-        b, found = Batcher(size), list[bool]()
+    Args:
+        program: The program of one example.
+        size: The number of examples.
+        mapped: Whether each input is to be a batch.
+        required: Whether each of the first outputs must be a batch even if it depends on no batch.
+    """
 
-        def run(*xs: Tensor) -> list[Tensor]:
-            ys = b.run(program.replay, b.examples(xs, inputs))
-            found.extend(b.owns(y) or any(at_least[i : i + 1]) for i, y in enumerate(ys))
-            return _batches(b, ys, found)
+    def make() -> _BatchedProgram:
+        batcher = Batcher(size)
+        mapped_outputs: list[bool] = []
 
-        pairs = zip(program.input_specs, inputs, strict=True)
-        return _Mapped(subprogram(run, [_stacked(x, size) if on else x for x, on in pairs]), found)
+        def run(*inputs: Tensor) -> list[Tensor]:
+            outputs = batcher.run(program.replay, batcher.examples(inputs, mapped))
+            for y, is_required in zip(outputs, chain(required, repeat(False))):
+                mapped_outputs.append(batcher.owns(y) or is_required)
+            return _batches_where(batcher, outputs, mapped_outputs)
 
-    if not any(at_least):
-        return program.derive((_Mapped, size, *inputs), make)
-    natural = _mapped(program, size, inputs)
-    if all(map(operator.ge, natural.outputs, at_least)):
-        return natural
-    return program.derive((_Mapped, size, tuple(inputs), *at_least), make)
+        pairs = zip(program.input_specs, mapped, strict=True)
+        specs = [stacked(spec, size) if is_batch else spec for spec, is_batch in pairs]
+        return _BatchedProgram(subprogram(run, specs), mapped_outputs)
 
-
-def _stacked(spec: TensorSpec, size: int) -> TensorSpec:
-    return spec.with_shape((size, *spec.dims))
-
-
-def _batches(b: Batcher, tensors: Sequence[Tensor], mapped: Flags) -> list[Tensor]:
-    return [b.batch(x) if on else x for x, on in zip(tensors, mapped, strict=True)]
+    if not any(required):
+        return program.derive((_BatchedProgram, size, *mapped), make)
+    unforced = _batched(program, size, mapped)
+    if all(compress(unforced.mapped_outputs, required)):
+        return unforced
+    return program.derive((_BatchedProgram, size, tuple(mapped), *required), make)
 
 
-def _steady(b: Batcher, body: Program, given: Flags, carries: int) -> tuple[Flags, _Mapped]:
-    """Which inputs of a loop's body are mapped at some step, and the body for those."""
-    mapped = list(given)
+def _batches_where(batcher: Batcher, tensors: Sequence[Tensor], mapped: Flags) -> list[Tensor]:
+    """Return the batch of each tensor whose flag is set. The other tensors must be shared."""
+    pairs = zip(tensors, mapped, strict=True)
+    return [batcher.batch(x) if is_batch else x for x, is_batch in pairs]
+
+
+def _which_are_mapped(batcher: Batcher, tensors: Sequence[Tensor]) -> list[bool]:
+    return list(map(batcher.owns, tensors))
+
+
+def _batched_body(
+    body: Program, size: int, mapped_at_start: Flags, carries: int
+) -> tuple[Flags, _BatchedProgram]:
+    """Return which inputs of a loop must be batches, and the version of its body that takes them.
+
+    A carry that starts out shared must be a batch too if some step makes it depend on a batch. That
+    can spread to other carries, so the body is batched again until nothing more changes.
+    """
+    mapped = list(mapped_at_start)
     while True:
-        step = _mapped(body, b.size, mapped, mapped[:carries])
-        if step.outputs[:carries] == mapped[:carries]:
-            return mapped, step
-        mapped = [*step.outputs[:carries], *mapped[carries:]]
+        batched = _batched(body, size, mapped, required=mapped[:carries])
+        if batched.mapped_outputs[:carries] == mapped[:carries]:
+            return mapped, batched
+        mapped = [*batched.mapped_outputs[:carries], *mapped[carries:]]
 
 
 @rule("call")
-def _call(b: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
-    program, mapped = _mapped(program, b.size, list(map(b.owns, inputs)))
-    return b.examples(current().call(program, tuple(map(b.bare, inputs))), mapped)
+def _call(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
+    batched = _batched(program, batcher.size, _which_are_mapped(batcher, inputs))
+    outputs = current().call(batched.program, tuple(map(batcher.unwrap, inputs)))
+    return batcher.examples(outputs, batched.mapped_outputs)
 
 
 @rule(remat_op.name)
-def _remat(b: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
-    program, mapped = _mapped(program, b.size, list(map(b.owns, inputs)))
-    return b.examples(op.apply(*map(b.bare, inputs), program=program), mapped)
+def _remat(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
+    batched = _batched(program, batcher.size, _which_are_mapped(batcher, inputs))
+    outputs = op.apply(*map(batcher.unwrap, inputs), program=batched.program)
+    return batcher.examples(outputs, batched.mapped_outputs)
 
 
 @rule(second_run_op.name)
-def _second_run(b: Batcher, op: Op, *inputs: Tensor) -> Tensors:
-    return b.examples(op.apply(*map(b.bare, inputs)), list(map(b.owns, inputs)))
+def _second_run(batcher: Batcher, op: Op, *inputs: Tensor) -> Tensors:
+    outputs = op.apply(*map(batcher.unwrap, inputs))
+    return batcher.examples(outputs, _which_are_mapped(batcher, inputs))
 
 
 @rule(fixed_point_op.name)
-def _fixed_point(b: Batcher, op: Op, *inputs: Tensor, step: Program, **attrs: Any) -> Tensors:
-    count = len(step.outputs)
-    mapped = [True] * count + list(map(b.owns, inputs[count:]))
-    step = _mapped(step, b.size, mapped, mapped[:count]).program
+def _fixed_point(batcher: Batcher, op: Op, *inputs: Tensor, step: Program, **attrs: Any) -> Tensors:
+    """Make the whole solution a batch, and tell the op that one more axis counts its problems."""
+    solution_flags = [True] * len(step.outputs)
+    mapped = solution_flags + _which_are_mapped(batcher, inputs[len(step.outputs) :])
+    batched = _batched(step, batcher.size, mapped, required=solution_flags)
     attrs["batch_axes"] += 1
-    return b.examples(op.apply(*_batches(b, inputs, mapped), step=step, **attrs))
+    batches = _batches_where(batcher, inputs, mapped)
+    return batcher.examples(op.apply(*batches, step=batched.program, **attrs))
 
 
 @rule("cond")
-def _cond(b: Batcher, op: Op, pred: Tensor, *operands: Tensor, **branches: Program) -> Any:
-    if not b.owns(pred):
-        given = list(map(b.owns, operands))
-        found = [_mapped(branch, b.size, given).outputs for branch in branches.values()]
-        mapped = list(map(operator.or_, *found))
-        branches = {k: _mapped(x, b.size, given, mapped).program for k, x in branches.items()}
-        return b.examples(op.apply(pred, *map(b.bare, operands), **branches), mapped)
-    if has_effects(op, branches):
-        return None
+def _cond(
+    batcher: Batcher, op: Op, pred: Tensor, *operands: Tensor, if_true: Program, if_false: Program
+) -> Sequence[Tensor] | None:
+    if not batcher.owns(pred):
+        return _cond_on_shared_predicate(batcher, op, pred, operands, if_true, if_false)
+    if has_effects(op, {"if_true": if_true, "if_false": if_false}):
+        return None  # The batcher then loops, so that each example has its effects in turn.
 
-    def results(active: Tensor, branch: Program) -> Tensors:
-        taken = lambda: list(map(b.batch, b.run(among, b.example(active), branch.replay, operands)))
-        idle = lambda: [zeros((b.size, *y.dims), y.dtype) for y in branch.output_specs]
-        return b.examples(traced_cond(reductions.any(active), taken if b.size else idle, idle))
+    def run_branch(branch: Program, active: Tensor) -> Tensors:
+        """Return the branch's results, which are valid for the examples that are `active`."""
 
-    holds = b.batch(pred)
-    pairs = zip(results(holds, branches["if_true"]), results(~holds, branches["if_false"]))
-    return b.run(lambda: [where(pred, first, second) for first, second in pairs])
+        def taken() -> list[Tensor]:
+            outputs = batcher.run(run_for_active, batcher.example(active), branch.replay, operands)
+            return list(map(batcher.batch, outputs))
+
+        def skipped() -> list[Tensor]:
+            return [zeros((batcher.size, *y.dims), y.dtype) for y in branch.output_specs]
+
+        # An empty batch has no example to stand in for the others, so `taken` cannot be traced.
+        batches = traced_cond(reductions.any(active), taken if batcher.size else skipped, skipped)
+        return batcher.examples(batches)
+
+    holds = batcher.batch(pred)
+    pairs = zip(run_branch(if_true, holds), run_branch(if_false, ~holds))
+    return batcher.run(lambda: [where(pred, first, second) for first, second in pairs])
+
+
+def _cond_on_shared_predicate(
+    batcher: Batcher, op: Op, pred: Tensor, operands: Tensors, if_true: Program, if_false: Program
+) -> Tensors:
+    """Batch both branches. An output that is a batch in either branch must be a batch in both."""
+    mapped = _which_are_mapped(batcher, operands)
+    in_true = _batched(if_true, batcher.size, mapped).mapped_outputs
+    in_false = _batched(if_false, batcher.size, mapped).mapped_outputs
+    in_either = [a or b for a, b in zip(in_true, in_false)]
+    outputs = op.apply(
+        pred,
+        *map(batcher.unwrap, operands),
+        if_true=_batched(if_true, batcher.size, mapped, required=in_either).program,
+        if_false=_batched(if_false, batcher.size, mapped, required=in_either).program,
+    )
+    return batcher.examples(outputs, in_either)
 
 
 @rule("while_loop")
-def _while(b: Batcher, op: Op, *inputs: Tensor, body: Program, carries: int, **limit: Any) -> Any:
-    mapped, step = _steady(b, body, list(map(b.owns, inputs)), carries)
-    if not mapped[0]:
-        batches = _batches(b, inputs, mapped)
-        outputs = op.apply(*batches, body=step.program, carries=carries, **limit)
-        return b.examples(outputs, step.outputs)
-    first = list(map(b.batch, inputs[:carries]))
-    if not b.size:
-        return b.examples(first)
-    next_state = lambda state: _step_together(b, body, state, inputs[carries:])
-    return b.examples(traced_while(next_state, reductions.any(first[0]), first, **limit))
+def _while(
+    batcher: Batcher, op: Op, *inputs: Tensor, body: Program, carries: int, max_steps: int | None
+) -> Tensors:
+    mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
+    is_condition_mapped = mapped[0]
+    if not is_condition_mapped:
+        batches = _batches_where(batcher, inputs, mapped)
+        outputs = op.apply(*batches, body=batched.program, carries=carries, max_steps=max_steps)
+        return batcher.examples(outputs, batched.mapped_outputs)
+
+    carry = list(map(batcher.batch, inputs[:carries]))
+    if not batcher.size:
+        return batcher.examples(carry)
+
+    def step(batches: Sequence[Tensor]) -> list[Tensor]:
+        return _step_all_examples(batcher, body, batches, fixed=inputs[carries:])
+
+    any_going = reductions.any(carry[0])
+    return batcher.examples(traced_while(step, any_going, carry, max_steps))
 
 
-def _step_together(
-    b: Batcher, body: Program, batches: Sequence[Tensor], fixed: Tensors
+def _step_all_examples(
+    batcher: Batcher, body: Program, batches: Sequence[Tensor], fixed: Tensors
 ) -> list[Tensor]:
-    """Whether any example goes on after one more step of a loop, and the next batches."""
-    going, *carry = b.examples(batches)
-    replay = lambda carry: body.replay([going, *carry, *fixed])
-    batches = list(map(b.batch, b.run(advance, replay, going, carry)))
-    return [reductions.any(batches[0]), *batches]
+    """Take one step of a loop whose examples end at different steps.
+
+    `batches` are the loop's carries, of which the first says which examples are still going. This
+    returns whether any example goes on after the step, followed by the next `batches`.
+    """
+    going, *carry = batcher.examples(batches)
+
+    def step(carry: Sequence[Tensor]) -> Tensors:
+        return body.replay([going, *carry, *fixed])
+
+    next_going, *next_carry = map(batcher.batch, batcher.run(step_active, step, going, carry))
+    return [reductions.any(next_going), next_going, *next_carry]
 
 
 @rule(rewind_op.name)
 def _rewind(
-    b: Batcher, op: Op, *inputs: Tensor, forward: Program, backward: Program, **limit: Any
+    batcher: Batcher,
+    op: Op,
+    *inputs: Tensor,
+    forward: Program,
+    backward: Program,
+    max_steps: int | None,
 ) -> Tensors:
-    states, carries = len(backward.outputs), len(forward.outputs)
-    given, end = list(map(b.owns, inputs)), states + carries
-    in_loop, ahead = _steady(b, forward, given[states:], carries)
-    if not in_loop[0]:
-        mapped, back = _steady(b, backward, [*given[:states], *in_loop], states)
-        programs = {"forward": ahead.program, "backward": back.program}
-        return b.examples(op.apply(*_batches(b, inputs, mapped), **programs, **limit), back.outputs)
-    start, first = (list(map(b.batch, xs)) for xs in (inputs[:states], inputs[states:end]))
-    if not b.size:
-        return b.examples(start)
+    """Batch the backward pass of a `while_loop`, whose steps must be the forward loop's."""
+    state_end = len(backward.outputs)
+    carries = len(forward.outputs)
+    carry_end = state_end + carries
+    given = _which_are_mapped(batcher, inputs)
+    in_loop, batched_forward = _batched_body(forward, batcher.size, given[state_end:], carries)
+    is_condition_mapped = in_loop[0]
+    if not is_condition_mapped:
+        at_start = [*given[:state_end], *in_loop]
+        mapped, batched_backward = _batched_body(backward, batcher.size, at_start, state_end)
+        outputs = op.apply(
+            *_batches_where(batcher, inputs, mapped),
+            forward=batched_forward.program,
+            backward=batched_backward.program,
+            max_steps=max_steps,
+        )
+        return batcher.examples(outputs, batched_backward.mapped_outputs)
 
+    first_state = list(map(batcher.batch, inputs[:state_end]))
+    first_carry = list(map(batcher.batch, inputs[state_end:carry_end]))
+    fixed = inputs[carry_end:]
+    if not batcher.size:
+        return batcher.examples(first_state)
+
+    # The new loop has one more carry in front, which says whether any example is still going.
     def step(carry: Sequence[Tensor]) -> list[Tensor]:
-        return _step_together(b, forward, carry[1:], inputs[end:])
+        _any_going, *batches = carry
+        return _step_all_examples(batcher, forward, batches, fixed)
 
     def step_back(state: Sequence[Tensor], carry: Sequence[Tensor]) -> list[Tensor]:
-        going, *rest = b.examples(carry[1:])
-        replay = lambda state: [going, *backward.replay([*state, going, *rest, *inputs[end:]])]
-        return list(map(b.batch, b.run(advance, replay, going, b.examples(state))[1:]))
+        _any_going, *batches = carry
+        going, *others = batcher.examples(batches)
 
-    first = [reductions.any(first[0]), *first]
-    return b.examples(traced_rewind(step, step_back, first, start, **limit))
+        def replay(state: Sequence[Tensor]) -> list[Tensor]:
+            return [going, *backward.replay([*state, going, *others, *fixed])]
+
+        _, *next_state = batcher.run(step_active, replay, going, batcher.examples(state))
+        return list(map(batcher.batch, next_state))
+
+    any_going = reductions.any(first_carry[0])
+    outputs = traced_rewind(step, step_back, [any_going, *first_carry], first_state, max_steps)
+    return batcher.examples(outputs)
 
 
 @rule("scan")
-def _scan(b: Batcher, op: Op, *inputs: Tensor, body: Program, **attrs: Any) -> Tensors:
+def _scan(batcher: Batcher, op: Op, *inputs: Tensor, body: Program, **attrs: Any) -> Tensors:
+    """Batch the body. The op has the steps first in `xs` and `ys`, so their examples go second."""
     carries = attrs["carries"]
-    mapped, step = _steady(b, body, list(map(b.owns, inputs)), carries)
-    batches = _batches(b, inputs, mapped)
+    mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
+    batches = _batches_where(batcher, inputs, mapped)
     for i in range(carries, carries + attrs["scanned"]):
-        batches[i] = moveaxis(batches[i], 0, 1) if mapped[i] else batches[i]
-    outputs = list(op.apply(*batches, body=step.program, **attrs))
-    for i in range(carries, len(step.outputs)):
-        outputs[i] = moveaxis(outputs[i], 0, 1) if step.outputs[i] else outputs[i]
-    return b.examples(outputs, step.outputs)
+        if mapped[i]:
+            batches[i] = moveaxis(batches[i], 0, 1)
+    outputs = list(op.apply(*batches, body=batched.program, **attrs))
+    for i in range(carries, len(outputs)):
+        if batched.mapped_outputs[i]:
+            outputs[i] = moveaxis(outputs[i], 0, 1)
+    return batcher.examples(outputs, batched.mapped_outputs)
 
 
 @rule("any_example")
-def _any_example(b: Batcher, op: Op, holds: Tensor) -> Tensors:
-    holds = reductions.any(b.batch(holds))
+def _any_example(batcher: Batcher, op: Op, holds: Tensor) -> Tensors:
+    """Return whether a condition holds for any example, of this `vmap` and of those around it."""
+    holds = reductions.any(batcher.batch(holds))
     return (any_example_op(holds) if is_mapped(holds) else holds,)
 
 
 @rule("stand_in")
-def _stand_in(b: Batcher, op: Op, x: Tensor, active: Tensor) -> Tensors:
-    y, holds = b.bare(x), b.bare(active)
-    if b.owns(active):
-        if b.owns(x):
-            first = gather_op(stop_gradient_op(y), reductions.argmax(holds))
-            y = where(b.aligned(active, x.ndim), y, first)
-        holds = reductions.any(holds)
-    # An outer `vmap` may have examples of which no part is active.
-    y = op(y, holds) if is_mapped(holds) else y
-    return (b.example(y) if b.owns(x) else y,)
-
-
-@rule("custom_gradient")
-def _custom_gradient(b: Batcher, op: Op, *inputs: Tensor, backward: Any, **counts: int) -> Tensors:
-    count, end = counts["results"], counts["results"] + counts["arguments"]
-    batches = (*map(b.batch, inputs[:count]), *map(b.bare, inputs[count:]))
-
-    def closure(cotangents: Tensors) -> tuple[Tensor | None, ...]:
-        gradients = b.run(backward, b.examples(cotangents), inputs)
-        return tuple(
-            g if g is None else _gathered(b, g, x) for x, g in zip(inputs[count:end], gradients)
-        )
-
-    function = backward.function
-    if callable(function):
-        function = _MappedFunction.of(b, backward, list(map(b.owns, inputs[count:end])))
-    mapped = CustomBackward(function, batches[count:end], {}, batches[:count], closure)
-    mapped.inputs = batches
-    return b.examples(op.apply(*batches, backward=mapped, **counts))
-
-
-def _gathered(b: Batcher, gradient: Tensor, x: Tensor) -> Tensor:
-    """The gradient of the batch of `x`, or of a shared `x`. It may be as broadcast as a result."""
-    batch = b.batch(gradient)
-    if not b.owns(x):
-        batch = reductions.sum(batch, 0)
-    first = int(b.owns(x))
-    extra = tuple(range(first, first + gradient.ndim - x.ndim))
-    batch = reductions.sum(batch, extra) if extra else batch
-    sizes = zip(x.shape, batch.shape[first:])
-    ones = tuple(axis for axis, (m, n) in enumerate(sizes, first) if m == 1 != n)
-    return reductions.sum(batch, ones, keepdims=True) if ones else batch
-
-
-@dataclasses.dataclass(frozen=True)
-class _MappedFunction:
-    """A `custom_gradient` function of batches, so that the checker can still try it alone."""
-
-    name: str
-    surrogate: bool
-    location: Any
-    call: Callable[..., Any]
-
-    @staticmethod
-    def of(outer: Batcher, backward: CustomBackward, mapped: Flags) -> "_MappedFunction":
-        function, size = backward.function, outer.size
-
-        def call(*batches: Tensor) -> list[Tensor]:
-            b = Batcher(size)
-            args = backward.arguments.fill(b.examples(batches, mapped))
-            result = b.run(lambda: function(*args, **backward.kwargs))
-            return [b.batch(y) for y in leaves(result) if isinstance(y, Tensor)]
-
-        return _MappedFunction(function.name, function.surrogate, function.location, call)
-
-    def __call__(self, *batches: Tensor) -> Any:
-        return self.call(*batches)
+def _stand_in(batcher: Batcher, op: Op, x: Tensor, active: Tensor) -> Tensors:
+    """Give each inactive example the `x` of the first active example, with no gradient."""
+    y = batcher.unwrap(x)
+    is_active = batcher.unwrap(active)
+    if batcher.owns(active):
+        if batcher.owns(x):
+            of_first_active = gather_op(stop_gradient_op(y), reductions.argmax(is_active))
+            y = where(batcher.aligned(active, x.ndim), y, of_first_active)
+        is_active = reductions.any(is_active)
+    if is_mapped(
+        is_active
+    ):  # An example of an outer `vmap` may have no active example in this one.
+        y = op(y, is_active)
+    return (batcher.example(y) if batcher.owns(x) else y,)

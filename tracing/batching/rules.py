@@ -1,16 +1,22 @@
-"""Batching rules for the ops on plain tensors. Most just leave room for one more axis in front."""
+"""The batching rules of the ops on plain tensors.
+
+A rule's inputs have the shapes of one example. It unwraps them to batches, which have the examples
+along one more axis in front, runs ops on those, and wraps the results again. An input that is not
+mapped is *shared* by all examples. Elementwise ops need no rule, and most others only need their
+axes moved along by one.
+"""
 
 import math
 from typing import Any
 
 from unified_api.core import Op, Tensor, Tensors
-from unified_api.ops import composites, reductions  # noqa: F401  # the first declares all ops
+from unified_api.ops import composites, reductions  # noqa: F401  # `composites` declares every op
 from unified_api.ops.creation import arange
 from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis, reshape
 from unified_api.ops.products import matmul_op
 from unified_api.tracing.batching.batcher import Batcher, rule
-from unified_api.tracing.nested import exponential  # noqa: F401  # which declares two more
+from unified_api.tracing.nested import exponential  # noqa: F401  # It declares the `expm` ops.
 
 
 @rule(
@@ -23,162 +29,196 @@ from unified_api.tracing.nested import exponential  # noqa: F401  # which declar
     *("unchecked_eigh", "unchecked_eig", "unchecked_qr", "unchecked_svd"),
     *("reassign", "require", "check_index"),
 )
-def _shifted(b: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
-    """The op on whole batches, with whatever counts axes moved along by one."""
+def _shift_axes(batcher: Batcher, op: Op, *inputs: Tensor, **attrs: Any) -> Tensors:
+    """Run the op on whole batches, with the batch axis added to each attribute that has axes."""
     if "axis" in attrs:
         attrs["axis"] += 1
     if "axes" in attrs:
         attrs["axes"] = tuple([axis + 1 for axis in attrs["axes"]])
     if "shape" in attrs:
-        attrs["shape"] = (b.size, *attrs["shape"])
+        attrs["shape"] = (batcher.size, *attrs["shape"])
     if "window" in attrs:
-        attrs["window"] = ((0, b.size, 1), *attrs["window"])
-    return b.examples(op.apply(*map(b.batch, inputs), **attrs))
+        whole_axis = (0, batcher.size, 1)
+        attrs["window"] = (whole_axis, *attrs["window"])
+    return batcher.examples(op.apply(*map(batcher.batch, inputs), **attrs))
 
 
 @rule("argmax", "argmin")
-def _position(b: Batcher, op: Op, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensors:
+def _arg_extreme(
+    batcher: Batcher, op: Op, x: Tensor, axes: tuple[int, ...], keepdims: bool
+) -> Tensors:
     if len(axes) == 1:
-        return _shifted(b, op, x, axes=axes, keepdims=keepdims)
-    found = op(reshape(b.batch(x), (b.size, x.size)), axes=(1,), keepdims=False)
-    return (b.example(reshape(found, (b.size, *[1] * x.ndim * keepdims))),)
+        return _shift_axes(batcher, op, x, axes=axes, keepdims=keepdims)
+    # The op reduces either one axis or all of them, so each example is flattened to one axis.
+    flat = reshape(batcher.batch(x), (batcher.size, x.size))
+    positions = op(flat, axes=(1,), keepdims=False)
+    kept_axes = (1,) * x.ndim if keepdims else ()
+    return (batcher.example(reshape(positions, (batcher.size, *kept_axes))),)
 
 
 @rule("permute_dims")
-def _permute(b: Batcher, op: Op, x: Tensor, axes: tuple[int, ...]) -> Tensors:
-    return (b.example(op(b.batch(x), axes=(0, *[axis + 1 for axis in axes]))),)
+def _permute(batcher: Batcher, op: Op, x: Tensor, axes: tuple[int, ...]) -> Tensors:
+    return (batcher.example(op(batcher.batch(x), axes=(0, *[axis + 1 for axis in axes]))),)
 
 
 @rule("broadcast_to")
-def _broadcast(b: Batcher, op: Op, x: Tensor, shape: tuple[int, ...]) -> Tensors:
-    return (b.example(op(b.aligned(x, len(shape)), shape=(b.size, *shape))),)
+def _broadcast(batcher: Batcher, op: Op, x: Tensor, shape: tuple[int, ...]) -> Tensors:
+    return (batcher.example(op(batcher.aligned(x, len(shape)), shape=(batcher.size, *shape))),)
 
 
 @rule("stack")
-def _stack(b: Batcher, op: Op, *inputs: Tensor) -> Tensors:
-    return (b.example(moveaxis(op(*map(b.batch, inputs)), 0, 1)),)
+def _stack(batcher: Batcher, op: Op, *inputs: Tensor) -> Tensors:
+    return (batcher.example(moveaxis(op(*map(batcher.batch, inputs)), 0, 1)),)
 
 
 @rule("unstack")
-def _unstack(b: Batcher, op: Op, x: Tensor) -> Tensors:
-    return b.examples(op.apply(moveaxis(b.batch(x), 0, 1)))
+def _unstack(batcher: Batcher, op: Op, x: Tensor) -> Tensors:
+    return batcher.examples(op.apply(moveaxis(batcher.batch(x), 0, 1)))
 
 
-def _with_numbers(b: Batcher, indices: Tensors) -> list[Tensor]:
-    """Indices into a batch, by which each example reaches only its own part."""
+def _indices_into_batch(batcher: Batcher, indices: Tensors) -> list[Tensor]:
+    """Put each example's number before its indices, so that it reaches only its own entries."""
     rank = max(index.ndim for index in indices)
-    return [b.aligned(index, rank) for index in (b.example(arange(b.size)), *indices)]
+    example_number = batcher.example(arange(batcher.size))
+    return [batcher.aligned(index, rank) for index in (example_number, *indices)]
 
 
 @rule("gather")
-def _gather(b: Batcher, op: Op, x: Tensor, *indices: Tensor) -> Tensors:
-    if not b.owns(x):
+def _gather(batcher: Batcher, op: Op, x: Tensor, *indices: Tensor) -> Tensors:
+    if not batcher.owns(x):
         rank = max(index.ndim for index in indices)
-        return (b.example(gather_op(x, *[b.aligned(index, rank) for index in indices])),)
-    return (b.example(gather_op(b.batch(x), *_with_numbers(b, indices))),)
+        return (
+            batcher.example(gather_op(x, *[batcher.aligned(index, rank) for index in indices])),
+        )
+    return (batcher.example(gather_op(batcher.batch(x), *_indices_into_batch(batcher, indices))),)
 
 
 @rule("scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply")
-def _scatter(b: Batcher, op: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensors:
-    return (b.example(op(b.batch(x), b.batch(updates), *_with_numbers(b, indices))),)
+def _scatter(batcher: Batcher, op: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensors:
+    y = op(batcher.batch(x), batcher.batch(updates), *_indices_into_batch(batcher, indices))
+    return (batcher.example(y),)
 
 
 @rule("searchsorted")
-def _search(b: Batcher, op: Op, table: Tensor, x: Tensor, side: str) -> Tensors | None:
-    return None if b.owns(table) else (b.example(op(table, b.batch(x), side=side)),)
+def _search(batcher: Batcher, op: Op, table: Tensor, x: Tensor, side: str) -> Tensors | None:
+    if batcher.owns(table):  # The op searches only one table.
+        return None
+    return (batcher.example(op(table, batcher.batch(x), side=side)),)
 
 
 @rule("check_fits")
-def _fits(b: Batcher, op: Op, x: Tensor, dtype: Any) -> Tensors:
-    for extreme in (reductions.min, reductions.max) if b.size else ():
-        op.apply(extreme(b.batch(x)), dtype=dtype)
+def _check_fits(batcher: Batcher, op: Op, x: Tensor, dtype: Any) -> Tensors:
+    """Check the smallest and the largest example, which fit in the dtype only if all do."""
+    if batcher.size:
+        op.apply(reductions.min(batcher.batch(x)), dtype=dtype)
+        op.apply(reductions.max(batcher.batch(x)), dtype=dtype)
     return ()
 
 
 @rule("matmul")
-def _matmul(b: Batcher, op: Op, x: Tensor, y: Tensor, flip_a: bool, flip_b: bool) -> Tensors:
+def _matmul(batcher: Batcher, op: Op, x: Tensor, y: Tensor, flip_a: bool, flip_b: bool) -> Tensors:
+    """Avoid a batch of small products where one large op gives the same.
+
+    `flip_a` and `flip_b` say whether the op transposes its first and its second operand.
+    """
     rank = max(x.ndim, y.ndim)
-    left, right = b.aligned(x, rank), b.aligned(y, rank)
-    if x.shape[-2 if flip_a else -1] == 1:  # outer products, as in the gradients of each example
-        product = _flipped(left, flip_a) * _flipped(right, flip_b)
+    left = batcher.aligned(x, rank)
+    right = batcher.aligned(y, rank)
+    inner_size = x.shape[-2] if flip_a else x.shape[-1]
+    if inner_size == 1:  # These are outer products, as in the gradient of each example.
+        product = _transposed_if(flip_a, left) * _transposed_if(flip_b, right)
     elif right.ndim == 2:
-        product = _as_one_product(_flipped(left, flip_a), right, flip_b)
-    elif left.ndim == 2:
-        product = _flipped(_as_one_product(_flipped(right, not flip_b), left, not flip_a), True)
+        product = _times_shared_matrix(_transposed_if(flip_a, left), right, flip_b)
+    elif left.ndim == 2:  # `a @ b` is the transpose of `b.mT @ a.mT`.
+        transposed = _times_shared_matrix(_transposed_if(not flip_b, right), left, not flip_a)
+        product = _transposed_if(True, transposed)
     else:
         product = matmul_op(left, right, flip_a=flip_a, flip_b=flip_b)
-    return (b.example(product),)
+    return (batcher.example(product),)
 
 
-def _flipped(x: Tensor, flip: bool) -> Tensor:
-    if flip and 1 in x.shape[-2:]:
-        return reshape(x, (*x.shape[:-2], *x.shape[:-3:-1]))
-    return x.mT if flip else x
+def _transposed_if(flip: bool, x: Tensor) -> Tensor:
+    if not flip:
+        return x
+    *leading, rows, columns = x.shape
+    if rows == 1 or columns == 1:  # A reshape does the same for a vector, and keeps it contiguous.
+        return reshape(x, (*leading, columns, rows))
+    return x.mT
 
 
-def _as_one_product(matrices: Tensor, shared: Tensor, flip: bool) -> Tensor:
+def _times_shared_matrix(matrices: Tensor, shared: Tensor, flip_shared: bool) -> Tensor:
+    """Multiply a stack of matrices by one matrix, as a single product of all their rows."""
     *leading, inner = matrices.shape
     rows = reshape(matrices, (math.prod(leading), inner))
-    product = matmul_op(rows, shared, flip_a=False, flip_b=flip)
+    product = matmul_op(rows, shared, flip_a=False, flip_b=flip_shared)
     return reshape(product, (*leading, product.shape[1]))
 
 
 @rule("solve", "solve_triangular")
-def _solve(b: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
-    """A shared matrix is factored once, for the right sides of all examples together."""
-    if b.owns(matrix):
-        return _shifted(b, op, matrix, sides, **attrs)
+def _solve(batcher: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
+    """Factor a shared matrix only once, with the examples' right-hand sides side by side."""
+    if batcher.owns(matrix):
+        return _shift_axes(batcher, op, matrix, sides, **attrs)
     *leading, columns = sides.shape
-    beside = reshape(moveaxis(b.batch(sides), 0, -2), (*leading, b.size * columns))
-    solutions, *rest = op.apply(matrix, beside, **attrs)
-    return b.example(moveaxis(reshape(solutions, (*leading, b.size, columns)), -2, 0)), *rest
+    all_sides = reshape(moveaxis(batcher.batch(sides), 0, -2), (*leading, batcher.size * columns))
+    solutions, *shared_outputs = op.apply(matrix, all_sides, **attrs)
+    solutions = reshape(solutions, (*leading, batcher.size, columns))
+    return batcher.example(moveaxis(solutions, -2, 0)), *shared_outputs
 
 
 @rule("lstsq")
-def _lstsq(b: Batcher, op: Op, a: Tensor, sides: Tensor, *factors: Tensor) -> Tensors:
-    rank, fixed = max(a.ndim, sides.ndim), [a, *factors]
-    if any(map(b.owns, fixed)):
-        fixed = [b.aligned(b.example(b.batch(x)), rank) for x in fixed]
-    return (b.example(op(fixed[0], b.aligned(sides, rank), *fixed[1:])),)
+def _lstsq(batcher: Batcher, op: Op, matrix: Tensor, sides: Tensor, *factors: Tensor) -> Tensors:
+    """Keep the matrix and its factors alike in shape: either all are shared, or all are batches."""
+    rank = max(matrix.ndim, sides.ndim)
+    system = [matrix, *factors]
+    if any(map(batcher.owns, system)):
+        system = [batcher.aligned(batcher.example(batcher.batch(x)), rank) for x in system]
+    new_matrix, *new_factors = system
+    return (batcher.example(op(new_matrix, batcher.aligned(sides, rank), *new_factors)),)
 
 
 @rule("pinv")
-def _pinv(b: Batcher, op: Op, x: Tensor, rtol: Tensor) -> Tensors:
-    return (b.example(op(b.batch(x), b.aligned(rtol, x.ndim - 1))),)
+def _pinv(batcher: Batcher, op: Op, x: Tensor, rtol: Tensor) -> Tensors:
+    return (batcher.example(op(batcher.batch(x), batcher.aligned(rtol, x.ndim - 1))),)
 
 
-def _all_images(b: Batcher, x: Tensor) -> Tensor:
-    """The images of all examples, along one first axis."""
-    return reshape(b.batch(x), (b.size * x.shape[0], *x.shape[1:]))
+def _all_images(batcher: Batcher, x: Tensor) -> Tensor:
+    """Return the images of all examples along one first axis. Each example has a stack of them."""
+    return reshape(batcher.batch(x), (batcher.size * x.shape[0], *x.shape[1:]))
 
 
 @rule("conv2d", "conv2d_input", "max_pool")
-def _on_images(b: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any) -> Tensors | None:
-    if any(map(b.owns, filters)):
+def _on_images(
+    batcher: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any
+) -> Tensors | None:
+    if any(map(batcher.owns, filters)):  # The op applies the same filters to every image.
         return None
-    count = x.shape[0]
+    images = x.shape[0]
     if "shape" in attrs:
-        attrs["shape"] = (b.size * count, *attrs["shape"][1:])
-    y = op(_all_images(b, x), *filters, **attrs)
-    return (b.example(reshape(y, (b.size, count, *y.shape[1:]))),)
+        attrs["shape"] = (batcher.size * images, *attrs["shape"][1:])
+    y = op(_all_images(batcher, x), *filters, **attrs)
+    return (batcher.example(reshape(y, (batcher.size, images, *y.shape[1:]))),)
 
 
 @rule("max_pool_backward")
-def _pool_backward(b: Batcher, op: Op, *inputs: Tensor, slides: Any) -> Tensors:
-    y = op(*[_all_images(b, x) for x in inputs], slides=slides)
-    return (b.example(reshape(y, (b.size, *inputs[1].shape))),)
+def _pool_backward(batcher: Batcher, op: Op, *inputs: Tensor, slides: Any) -> Tensors:
+    y = op(*[_all_images(batcher, x) for x in inputs], slides=slides)
+    _cotangent, images, *_ = inputs
+    return (batcher.example(reshape(y, (batcher.size, *images.shape))),)
 
 
 @rule("patches")
-def _patches(b: Batcher, op: Op, x: Tensor, slides: Any) -> Tensors:
-    y = op(_all_images(b, x), slides=slides)
-    apart = reshape(y, (*y.shape[:2], b.size, x.shape[0], *y.shape[3:]))
-    return (b.example(moveaxis(apart, 2, 0)),)
+def _patches(batcher: Batcher, op: Op, x: Tensor, slides: Any) -> Tensors:
+    """Take the patches of all images at once. The op has the images along axis 2 of the result."""
+    y = op(_all_images(batcher, x), slides=slides)
+    by_example = reshape(y, (*y.shape[:2], batcher.size, x.shape[0], *y.shape[3:]))
+    return (batcher.example(moveaxis(by_example, 2, 0)),)
 
 
 @rule("fold")
-def _fold(b: Batcher, op: Op, x: Tensor, slides: Any, shape: tuple[int, ...]) -> Tensors:
-    count = b.size * shape[0]
-    merged = reshape(moveaxis(b.batch(x), 0, 2), (*x.shape[:2], count, *x.shape[3:]))
-    y = op(merged, slides=slides, shape=(count, *shape[1:]))
-    return (b.example(reshape(y, (b.size, *shape))),)
+def _fold(batcher: Batcher, op: Op, x: Tensor, slides: Any, shape: tuple[int, ...]) -> Tensors:
+    """Fold the patches of all images at once. The op has the images along axis 2 of its input."""
+    images = batcher.size * shape[0]
+    merged = reshape(moveaxis(batcher.batch(x), 0, 2), (*x.shape[:2], images, *x.shape[3:]))
+    y = op(merged, slides=slides, shape=(images, *shape[1:]))
+    return (batcher.example(reshape(y, (batcher.size, *shape))),)

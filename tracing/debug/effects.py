@@ -1,11 +1,14 @@
-"""`print` and `dump`: ops that act on the world at every call, in program order."""
+"""`ua.debug.print` and `ua.debug.dump`.
+
+Each records an *effect*, an op that no pass may drop, repeat or reorder. So it acts at every call
+of a compiled function, while Python's own `print` would act only during the trace.
+"""
 
 import os
 import re
 import string
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, final
 
@@ -18,52 +21,86 @@ from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.ops.inference import demand
 from unified_api.ops.tensor.conversion import arrays_to_tensors, is_numeric, scalar_type, to_tensor
 
+# Keeps two threads from giving their dumps the same number.
 _dump_lock = threading.Lock()
 
 
 def print(*values: Tree, **named: Tree) -> None:
-    """Print a line to standard output each time this point is reached, traced or not.
+    """Print a line to standard output each time this point is reached, in compiled code too.
 
-    Values are tensors, trees or anything else. They are joined with spaces, unless the first is a
-    string with `str.format` fields and others follow it.
+    Lines appear in program order, and a backward pass does not repeat them. Under `vmap`, a line is
+    printed for each example, unless no value differs between the examples.
 
-    >>> @ua.function
-    ... def double(x):
-    ...     ua.debug.print("doubling", x, total=x.sum())
-    ...     ua.debug.print("the mean is {:.2f}", x.mean())
-    ...     return 2 * x
-    >>> y = double(np.array([1.0, 2.0]))
-    doubling [1. 2.] total=3.0
-    the mean is 1.50
+    Args:
+        *values: Tensors, trees, or other objects, which are joined with spaces. A trace turns the
+            other objects into text once. If the first value is a string with `str.format` fields,
+            and more arguments follow, they fill in its fields. A field may have a name or a number
+            and a format, but no attribute or index.
+        **named: More values, each shown as `name=value` or put in the field of that name. So `sep`,
+            `end` and `file` do not mean what they do to Python's `print`.
+
+    Raises:
+        ArgumentError: If the arguments do not fit the fields of the format string.
+
+    Example:
+        >>> @ua.function
+        ... def double(x):
+        ...     ua.debug.print("doubling", x, total=x.sum())
+        ...     ua.debug.print("the mean is {:.2f}", x.mean())
+        ...     return 2 * x
+        >>> y = double(np.array([1.0, 2.0]))
+        doubling [1. 2.] total=3.0
+        the mean is 1.50
     """
 
-    def fixed(x: Any) -> Any:
+    def text_unless_numeric(x: Any) -> Any:
         return x if isinstance(x, Operand) or scalar_type(x) else str(x)
 
-    text, tensors = split(map_leaves(fixed, arrays_to_tensors((values, named))), Operand)
+    arguments = map_leaves(text_unless_numeric, arrays_to_tensors((values, named)))
+    text, tensors = split(arguments, Operand)
     print_op.apply(*map(to_tensor, tensors), text=text)
 
 
 def dump(folder: str | os.PathLike[str], /, *values: Tree, **named: Tree) -> None:
-    """Write each tensor to a new .npy file each time this point is reached, traced or not.
+    """Write each tensor to a new .npy file each time this point is reached, in compiled code too.
 
-    Files are named like `000012_loss.npy`: the number of the dump within the folder, then the
-    keyword or position, and the path within a tree. bfloat16, which .npy lacks, becomes float32.
+    A file's name, such as `000012_loss.npy`, has the number of the dump within the folder, then the
+    argument's keyword or position, and then the tensor's path if the argument is a tree. The format
+    has no bfloat16, so that dtype is written as float32.
+
+    Args:
+        folder: Where to write the files. It is created if it does not exist.
+        *values: Tensors, numbers or trees of those, whose files are named by position.
+        **named: More such values, whose files are named by keyword.
+
+    Raises:
+        ArgumentTypeError: If `folder` is not a path, or a leaf is not a tensor or a number.
+
+    Example:
+        >>> import os, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     for step in range(2):
+        ...         ua.debug.dump(folder, loss=0.5, weights={"bias": np.ones(2)})
+        ...     sorted(os.listdir(folder))[:3]
+        ['000000_loss.npy', '000000_weights_bias.npy', '000001_loss.npy']
     """
     if not isinstance(folder, str | os.PathLike):
-        raise ArgumentTypeError(f"dump: the first argument is the folder, got {folder!r}")
-    trees = [*((str(i), tree) for i, tree in enumerate(values)), *named.items()]
-    found = [pair for name, tree in trees for pair in zip(paths(tree, name), leaves(tree))]
-    for path, x in found:
-        if not is_numeric(x):
-            raise ArgumentTypeError(f"dump: {path} is {x!r}, which is no tensor or number")
-    tensors, names = [to_tensor(x) for _, x in found], tuple(path for path, _ in found)
-    dump_op.apply(*tensors, folder=os.fspath(folder), names=names)
+        raise ArgumentTypeError(f"dump: the first argument must be the folder, got {folder!r}")
+    positional = [(str(position), tree) for position, tree in enumerate(values)]
+    names = []
+    tensors = []
+    for name, tree in [*positional, *named.items()]:
+        for path, x in zip(paths(tree, name), leaves(tree)):
+            if not is_numeric(x):
+                raise ArgumentTypeError(f"dump: {path} is {x!r}, which is not a tensor or a number")
+            names.append(path)
+            tensors.append(to_tensor(x))
+    dump_op.apply(*tensors, folder=os.fspath(folder), names=tuple(names))
 
 
 @final
-class _Shown:
-    """An array that reads the same inside a list or dict as on its own."""
+class _PrintedArray:
+    """Shows an array as `str` does, even inside a list or dict, and formats each of its entries."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -80,51 +117,74 @@ class _Shown:
         return np.array2string(self._array, formatter=formatter)
 
 
-def _print(*arrays: np.ndarray, text: Template) -> tuple[()]:
-    values, named = text.fill([_Shown(array) for array in arrays])
-    if len(values) + len(named) > 1 and values and _has_fields(values[0]):
+def _run_print(*arrays: np.ndarray, text: Template) -> tuple[()]:
+    values, named = text.fill([_PrintedArray(array) for array in arrays])
+    has_more_arguments = len(values) + len(named) > 1
+    if values and has_more_arguments and _is_plain_format(values[0]):
+        pattern, *positional = values
         try:
-            line = values[0].format(*values[1:], **named)
+            line = pattern.format(*positional, **named)
         except (LookupError, ValueError, TypeError) as error:
-            raise ArgumentError(f"print: cannot fill in {values[0]!r}: {error!r}") from None
+            raise ArgumentError(f"print: cannot fill in {pattern!r}: {error!r}") from None
     else:
         line = " ".join([*map(str, values), *(f"{name}={x}" for name, x in named.items())])
-    sys.stdout.write(f"{line}\n")  # one write, so that threads do not mix their lines
+    sys.stdout.write(f"{line}\n")  # A single write keeps threads from mixing their lines.
     return ()
 
 
-def _has_fields(text: Any) -> bool:
-    """Whether it has format fields, and only plain ones: a loaded graph must reach no attribute."""
+def _is_plain_format(text: Any) -> bool:
+    """Return whether `text` is a string with format fields, each a plain name or number.
+
+    A field such as `{0.attribute}` would let a graph from an untrusted file read any attribute.
+    """
     try:
-        parts = [(name, spec) for _, name, spec, _ in string.Formatter().parse(text)]
+        parts = list(string.Formatter().parse(text))
     except (TypeError, ValueError):
         return False
-    fields = [(name, spec or "") for name, spec in parts if name is not None]
-    return bool(fields) and all(re.fullmatch(r"\w*", n) and "{" not in s for n, s in fields)
+    fields = [(name, spec or "") for _, name, spec, _ in parts if name is not None]
+    if not fields:
+        return False
+    return all(re.fullmatch(r"\w*", name) and "{" not in spec for name, spec in fields)
 
 
-def _dump(*arrays: np.ndarray, folder: str, names: tuple[str, ...]) -> tuple[()]:
+def _run_dump(*arrays: np.ndarray, folder: str, names: tuple[str, ...]) -> tuple[()]:
     with _dump_lock:
         os.makedirs(folder or ".", exist_ok=True)
-        earlier = (re.match(r"(\d{6,})_.*\.npy$", file) for file in os.listdir(folder or "."))
-        number = 1 + max((int(match[1]) for match in earlier if match), default=-1)
+        number = _next_dump_number(folder or ".")
         for name, array in zip(names, arrays):
             stem = f"{number:06}_" + "_".join(re.findall(r"\w+", name))
-            while (file := Path(folder, f"{stem}.npy")).exists():  # two names may reduce to one
+            while Path(folder, f"{stem}.npy").exists():  # Names may differ only in punctuation.
                 stem += "_"
-            np.save(file, array.astype(np.float32) if array.dtype == dtypes.bfloat16 else array)
+            if array.dtype == dtypes.bfloat16:
+                array = array.astype(np.float32)
+            np.save(Path(folder, f"{stem}.npy"), array)
     return ()
 
 
-def _effect(name: str, host: Callable[..., Any], places: Callable[..., int], **attrs: Any) -> Op:
-    def infer(*specs: TensorSpec, **given: Any) -> tuple[()]:
-        demand(len(specs) == places(**given), f"it has no place for {len(specs)} tensors")
-        return ()
-
-    return Op(name, infer, attrs=attrs, multiple=True, effect=True, host=host)
+def _next_dump_number(folder: str) -> int:
+    matches = [re.match(r"(\d{6,})_.*\.npy$", file) for file in os.listdir(folder)]
+    return 1 + max((int(match[1]) for match in matches if match), default=-1)
 
 
-print_op = _effect("print", _print, lambda text: text.slots, text=Template)
-dump_op = _effect(
-    "dump", _dump, lambda folder, names: len(names), folder=str, names=tuple[str, ...]
+def _infer_print(*specs: TensorSpec, text: Template) -> tuple[()]:
+    demand(len(specs) == text.slots, f"its text has {text.slots} places for {len(specs)} tensors")
+    return ()
+
+
+def _infer_dump(*specs: TensorSpec, folder: str, names: tuple[str, ...]) -> tuple[()]:
+    demand(len(specs) == len(names), f"it has {len(names)} names for {len(specs)} tensors")
+    return ()
+
+
+# `text` is the pair `(values, named)` of the call's arguments, without its tensors.
+print_op = Op(
+    "print", _infer_print, attrs={"text": Template}, multiple=True, effect=True, host=_run_print
+)
+dump_op = Op(
+    "dump",
+    _infer_dump,
+    attrs={"folder": str, "names": tuple[str, ...]},
+    multiple=True,
+    effect=True,
+    host=_run_dump,
 )

@@ -1,4 +1,8 @@
-"""Following each op with more ops: in eager code, in a trace and in graphs traced earlier."""
+"""`Instrument`, the base of the context layers that add ops of their own after every op.
+
+`check_numerics` adds a check in this way, and `ua.testing` logs each result to find where two modes
+differ. It works in eager code, in a trace, and in graphs that were traced earlier.
+"""
 
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -15,24 +19,25 @@ _CONTROL_FLOW = (cond_op, scan_op, while_op, remat_op, rewind_op)
 
 
 class Instrument(Layer):
-    """Shows `observe` every op that computes something, inside branches and loop bodies too.
+    """Calls `observe` after every op that computes something, inside branches and loops too.
 
-    A program is rewritten and still compiled, so what is observed is what the backend computes.
+    A program is rewritten to include the added ops, and is still compiled. So the observed values
+    are those that the backend computes.
     """
 
     locates = True
 
     @abstractmethod
     def observe(self, name: str, op: Op, inputs: Tensors, outputs: Tensors) -> None:
-        """Called after each op. Ops of its own go to `self.parent`."""
+        """React to an op that users know as `name`. Send any added ops to `self.parent`."""
 
     @abstractmethod
     def new_instance(self) -> Self:
-        """A new layer that does the same."""
+        """Return a context layer that does the same, for use while a program is rewritten."""
 
     @property
     def key(self) -> Hashable:
-        """Equal for layers that can share their rewritten programs."""
+        """The key under which rewritten programs are cached. Equal keys share those programs."""
         return type(self)
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -40,7 +45,7 @@ class Instrument(Layer):
             return self.parent.execute(op, inputs, map_programs(self._rewritten, attrs))
         outputs = self.parent.execute(op, inputs, attrs)
         if not op.transparent:
-            self.observe(_name(op, attrs), op, inputs, outputs)
+            self.observe(_name_for_users(op, attrs), op, inputs, outputs)
         return outputs
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
@@ -49,16 +54,16 @@ class Instrument(Layer):
         return self.parent.call(self._rewritten(program), inputs)
 
     def _rewritten(self, program: Program) -> Program:
-        return program.derive(self.key, lambda: self._rewrite(program))
+        """Return the program with the ops that `observe` adds."""
 
-    def _rewrite(self, program: Program) -> Program:
         def run(*inputs: Tensor) -> Tensors:
             with self.new_instance():
                 return program.replay(inputs)
 
-        return subprogram(run, program.input_specs)
+        return program.derive(self.key, lambda: subprogram(run, program.input_specs))
 
 
-def _name(op: Op, attrs: Attrs) -> str:
-    """What the user calls it: a custom op and a deferred function have names of their own."""
-    return str(getattr(attrs.get("op"), "name", None) or attrs.get("function", op.name))
+def _name_for_users(op: Op, attrs: Attrs) -> str:
+    """Return the op's name, or that of the custom op or the deferred function that it runs."""
+    custom_op_name = getattr(attrs.get("op"), "name", None)
+    return str(custom_op_name or attrs.get("function", op.name))

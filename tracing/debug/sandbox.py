@@ -1,4 +1,8 @@
-"""Running code without letting it change any state."""
+"""`Sandbox`, which runs code without letting it change a variable or have an effect.
+
+The gradient checker and the comparisons between modes run a stateful model many times, and each run
+must start from the same state.
+"""
 
 from typing import final
 
@@ -10,10 +14,16 @@ from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 
 @final
 class Sandbox(LocalVariablesLayer):
-    """Keeps assignments to itself and drops effects, so every run starts from the same state.
+    """A context layer that keeps assignments to itself, and drops effects such as prints.
 
-    Enter it before any tape. `values` holds what was assigned, and may be filled in beforehand to
-    stand in for variables' values. `reads` lists the variables that were read, in order.
+    Enter it before any tape, so that the tape sees the values that it gives for variables.
+
+    Args:
+        values: Values to give for some variables, in place of their real ones.
+
+    Attributes:
+        values: The given values, updated by every assignment to an outer variable.
+        reads: The outer variables that were read, as the keys of a dict, in order of first use.
     """
 
     def __init__(self, values: dict[Cell, Tensor] | None = None) -> None:
@@ -22,7 +32,7 @@ class Sandbox(LocalVariablesLayer):
         self.reads: dict[Cell, None] = {}
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        if op.multiple:
+        if op.multiple:  # Only such an op can be an effect, or hold a program that has one.
             if op.effect:
                 return ()
             attrs = without_effects(attrs)
@@ -35,7 +45,9 @@ class Sandbox(LocalVariablesLayer):
         if variable not in self.local_variables:
             self.reads[variable] = None
         value = self.values.get(variable)
-        return self.parent.read(variable) if value is None else Tensor(value._data, value.spec)
+        if value is None:
+            return self.parent.read(variable)
+        return Tensor(value._data, value.spec)  # As in any context, each read is a new tensor.
 
     def write(self, variable: Cell, value: Tensor) -> None:
         if variable in self.local_variables:
@@ -44,10 +56,13 @@ class Sandbox(LocalVariablesLayer):
             self.values[variable] = value
 
     def difference(self, expected: "Sandbox") -> str | None:
-        """How the state that this run would have left first differs from another's."""
+        """Describe the first variable whose final value differs in `expected`, if any does."""
         for variable in {**expected.values, **self.values}:
-            finals = (box.values.get(variable, variable) for box in (self, expected))
-            root = f"the final value of a Variable of {variable.spec}"
-            if difference := first_difference(*finals, root=root):
+            difference = first_difference(
+                self.values.get(variable, variable),
+                expected.values.get(variable, variable),
+                root=f"the final value of a Variable of {variable.spec}",
+            )
+            if difference:
                 return difference
         return None

@@ -1,4 +1,9 @@
-"""`cond`, `while_loop` and `scan`: plain Python when run immediately, subgraphs when traced."""
+"""`cond`, `while_loop` and `scan`, the control flow that works in every mode.
+
+Eagerly, each is a plain Python branch or loop. Under a trace, `subgraphs.py` records it as one op.
+Under an eager `vmap` the predicate may be *mapped*, which means that it has a value for each
+example. `selection.py` then runs a branch or a step for just the examples that take it.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -30,8 +35,14 @@ from unified_api.ops.tensor.conversion import (
 from unified_api.ops.tensor.idle_gradient import with_idle_marks
 from unified_api.tracing.guards.copies import call_on_copies
 from unified_api.tracing.guards.purity import purity_checked
-from unified_api.tracing.nested.selection import advance, among, any_example_op, is_mapped
+from unified_api.tracing.nested.selection import (
+    any_example_op,
+    is_mapped,
+    run_for_active,
+    step_active,
+)
 from unified_api.tracing.nested.subgraphs import (
+    ScanStep,
     check_branches,
     check_specs,
     traced_cond,
@@ -43,80 +54,145 @@ Y = TypeVar("Y")
 
 
 def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *operands: Tree) -> R:
-    """`if_true(*operands)` if `pred` holds, else `if_false(*operands)`. Only that branch runs.
+    """Return `if_true(*operands)` if `pred` holds, and otherwise `if_false(*operands)`.
 
-    Both must give the same structure, order of dict keys, shapes and dtypes.
+    Only the chosen branch is computed, so the other cannot raise an error that depends on values,
+    or put a NaN in the gradient. Under `vmap`, each example chooses for itself. The branches may
+    capture tensors, assign variables and draw random numbers.
 
-    >>> ua.function(lambda x: ua.cond(x > 0, ua.sqrt, ua.negative, x))(np.float64(9))
-    Tensor(3., dtype=float64)
+    A trace runs the Python of both branches once, unless `pred` is a Python `bool`. Their results
+    must then agree in structure, order of dict keys, shapes and dtypes. The same holds under `vmap`
+    if the examples take both branches.
+
+    Args:
+        pred: A boolean with one element. A number is not taken for a truth value.
+        if_true: The function to call if `pred` holds.
+        if_false: The function to call otherwise.
+        *operands: The arguments of either function. They may be trees. A branch gets its own copy
+            of their containers, with tensors in place of arrays.
+
+    Returns:
+        The chosen branch's result, with tensors in place of its numbers and arrays.
+
+    Raises:
+        DTypeError: If `pred` is not boolean, or the branches' results differ in dtype.
+        ShapeError: If `pred` does not have exactly one element, or the results differ in shape.
+        ArgumentTypeError: If the results differ in structure, or in a leaf that is not a tensor.
+        TraceError: If a branch changes a container among its operands and does not return it, or a
+            traced branch has a Python side effect, such as advancing a counter.
+
+    Example:
+        >>> ua.function(lambda x: ua.cond(x > 0, ua.sqrt, ua.negative, x))(np.float64(9))
+        Tensor(3., dtype=float64)
     """
     operands = arrays_to_tensors(operands)
 
-    def branch(function: Callable[..., R]) -> Callable[[], R]:
-        # Each has containers of its own, so that what one does to them shows in no mode.
-        return lambda: _as_tensors(call_on_copies(function, map_leaves(lambda x: x, operands), {}))
+    def with_operands(branch: Callable[..., R]) -> Callable[[], R]:
+        def run() -> R:
+            # A trace runs both branches, and neither may see what the other did to a container.
+            copies = map_leaves(lambda x: x, operands)
+            return _numbers_to_tensors(call_on_copies(branch, copies, {}))
+
+        return run
 
     if type(pred) is not bool:
-        pred = _predicate("cond", pred)
+        pred = _as_predicate("cond", pred)
         if current().tracing:
-            branches = [branch(purity_checked(f, repeats=False)) for f in (if_true, if_false)]
-            return traced_cond(pred, *branches)  # type: ignore[no-any-return]
+            true_branch = with_operands(purity_checked(if_true, repeats=False))
+            false_branch = with_operands(purity_checked(if_false, repeats=False))
+            return traced_cond(pred, true_branch, false_branch)  # type: ignore[no-any-return]
         if is_mapped(pred):
-            return _selected(pred, branch(if_true), branch(if_false))
-    return branch(if_true if pred else if_false)()
+            return _mapped_cond(pred, with_operands(if_true), with_operands(if_false))
+    chosen = if_true if pred else if_false
+    return with_operands(chosen)()
 
 
-def _selected(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
-    """An immediate `cond` under `vmap`."""
-    branches = [(pred, if_true), (~pred, if_false)]
-    results = [among(active, branch) for active, branch in branches if any_example_op(active)]
-    if not results:  # as there are no examples
+def _mapped_cond(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
+    """Run an eager `cond` whose predicate has a value for each example of a `vmap`."""
+    results = []
+    for active, branch in [(pred, if_true), (~pred, if_false)]:
+        if any_example_op(active):
+            results.append(run_for_active(active, branch))
+    if not results:  # There are no examples, so only a trace can tell the result's shapes.
         return traced_cond(pred, if_true, if_false)  # type: ignore[no-any-return]
-    firsts, structure = flatten(results[0])
-    seconds = check_branches(results[0], results[-1])
-    chosen = [where(pred, a, b) if type(a) is Tensor else a for a, b in zip(firsts, seconds)]
+    # If all the examples took one branch, its result stands for both.
+    true_leaves, structure = flatten(results[0])
+    false_leaves = check_branches(results[0], results[-1])
+    pairs = zip(true_leaves, false_leaves)
+    chosen = [where(pred, a, b) if type(a) is Tensor else a for a, b in pairs]
     return structure.unflatten(chosen)  # type: ignore[no-any-return]
 
 
 def while_loop(
     cond: Callable[[Any], Any], body: Callable[[Any], R], state: Tree, max_steps: int | None = None
 ) -> R:
-    """Repeat `state = body(state)` while `cond(state)` holds.
+    """Repeat `state = body(state)` for as long as `cond(state)` holds.
 
-    The state keeps its structure, shapes and dtypes. Gradients need no bound on the steps.
+    The loop is differentiable in both directions and to any order, with or without `max_steps`.
+    Under `vmap`, each example takes its own number of steps. A trace records one step, however many
+    the loop then takes. `cond` and `body` may capture tensors, assign variables and draw random
+    numbers.
 
     Args:
-        cond: Gives one bool for a state. A deliberate cap on the steps belongs here.
-        body: Gives the next state.
-        state: A tree of tensors and numbers.
-        max_steps: A guard against a loop that does not end.
+        cond: A function from the state to a boolean with one element. To stop after a number of
+            steps on purpose, count them in the state, and test the count here.
+        body: A function from the state to the next state, which must have the same structure,
+            shapes and dtypes.
+        state: The first state, a tree of tensors and numbers. A Python `int` becomes int64 and a
+            `float` becomes float64, so start a float32 state from a tensor.
+        max_steps: The number of steps after which a loop that has not ended raises an error. By
+            default there is no limit.
+
+    Returns:
+        The first state for which `cond` is false, as a tree of tensors.
 
     Raises:
-        NumericsError: `cond` still holds after `max_steps` steps.
+        NumericsError: If `cond` still holds after `max_steps` steps.
+        DTypeError: If `cond` does not return a boolean, or `body` changes a dtype.
+        ShapeError: If `cond` does not return exactly one element, or `body` changes a shape.
+        ArgumentTypeError: If a leaf of the state is not a tensor or a number, or `body` changes the
+            state's structure.
+        ArgumentError: If `max_steps` is negative.
+        TraceError: If a traced `cond` or `body` has a Python side effect.
 
-    >>> ua.while_loop(lambda s: s[0] < s[1], lambda s: (s[0] + s[1] + 1, s[1]), (2, 5))[0]
-    Tensor(8, dtype=int64)
+    Example:
+        >>> ua.while_loop(lambda x: x < 100, lambda x: 2 * x, 3)
+        Tensor(192, dtype=int64)
+        >>> first_large_power = lambda x: ua.while_loop(lambda y: y < 10, lambda y: y * x, x)
+        >>> ua.grad(first_large_power)(2.0)  # the derivative of x**4
+        Tensor(32., dtype=float64)
     """
-    if max_steps is not None and (max_steps := as_int("while_loop", "max_steps", max_steps)) < 0:
-        raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
+    if max_steps is not None:
+        max_steps = as_int("while_loop", "max_steps", max_steps)
+        if max_steps < 0:
+            raise ArgumentError(f"while_loop: max_steps cannot be negative, got {max_steps}")
     carry: Carry[R] = Carry("while_loop", "state", state)
-    cond, body = purity_checked(cond), purity_checked(body)
+    cond = purity_checked(cond)
+    body = purity_checked(body)
 
     def test(leaves: Sequence[Tensor]) -> Tensor:
-        return _predicate("while_loop", cond(carry.tree(leaves)))
+        return _as_predicate("while_loop", cond(carry.tree(leaves)))
 
     def step(leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Return whether to go on after one more step, and then the leaves of the next state."""
         leaves = carry.leaves(body(carry.tree(leaves)))
         return [test(leaves), *leaves]
 
-    going, *leaves = test(carry.first), *carry.first
+    leaves = carry.first
+    going = test(leaves)
     if current().tracing:
         going, *leaves = traced_while_with_flag(step, going, leaves, max_steps)
     else:
-        for _ in itertools.count() if max_steps is None else range(max_steps):
-            if not (any_example_op(going) if is_mapped(going) else going):
+        allowed_steps = itertools.count() if max_steps is None else range(max_steps)
+        for _ in allowed_steps:
+            if is_mapped(going):
+                if not any_example_op(going):
+                    break
+                going, *leaves = step_active(step, going, leaves)
+            elif going:
+                going, *leaves = step(leaves)
+            else:
                 break
-            going, *leaves = advance(step, going, leaves) if is_mapped(going) else step(leaves)
     if max_steps is not None:
         require(
             ~going,
@@ -136,91 +212,162 @@ def scan(
     length: int | Tensor | None = None,
     reverse: bool = False,
 ) -> tuple[R, Y]:
-    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`; stack the `y`s.
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`, and stack the `y`.
 
-    `xs` is a tree of tensors, or `None` with a `length`. Traced, the step is recorded once.
+    A trace records `step` once, so the graph does not grow with the number of steps, as it does for
+    a Python loop. The scan is differentiable in both directions and to any order. `step` may
+    capture tensors, assign variables and draw random numbers.
 
-    >>> ua.scan(lambda total, x: (total + x, total), 0, np.arange(1, 5))
-    (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
+    Args:
+        step: A function from the carry and one `x` to the pair `(carry, y)`. The carry must keep
+            its structure, shapes and dtypes. `y` is a tree of tensors and numbers, or `None`, and
+            must be alike at every step.
+        carry: The first carry, a tree of tensors and numbers. A Python `int` becomes int64 and a
+            `float` becomes float64, so start a float32 carry from a tensor.
+        xs: A tree of tensors whose first axes have one length. Each `x` is the same tree, with one
+            element of each tensor. If `xs` is `None`, so is each `x`.
+        length: The number of steps, which is needed only if `xs` has no tensor. Under a trace it
+            may be a size from `ua.shape`, but no other traced value.
+        reverse: Whether to go from the last `x` to the first. Each `y` is still stacked at the
+            position of its own `x`.
+
+    Returns:
+        The last carry, and the tree `y` with each tensor stacked along a new first axis.
+
+    Raises:
+        ShapeError: If a tensor in `xs` has no axis, the lengths differ or are negative, or the
+            carry or `y` changes its shape.
+        DTypeError: If the carry or `y` changes its dtype.
+        ArgumentTypeError: If `step` does not return a pair, a leaf is not a tensor or a number, or
+            the carry or `y` changes its structure.
+        ArgumentError: If `xs` has no tensor and there is no `length`.
+        TraceError: If a traced `step` has a Python side effect.
+
+    Example:
+        >>> ua.scan(lambda total, x: (total + x, total), 0, np.arange(1, 5))
+        (Tensor(10, dtype=int64), Tensor([0, 1, 3, 6], dtype=int64))
     """
     state: Carry[R] = Carry("scan", "carry", carry)
     step = purity_checked(step)
-    sequences, xs_structure = flatten(_only_tensors("scan", "xs", xs))
-    used = len(sequences)
+    sequences, xs_structure = flatten(_as_tree_of_tensors("scan", "xs", xs))
+    xs_count = len(sequences)
     if isinstance(length, Tensor) and is_pending_size(length):
-        sequences, length = [*sequences, arange(length)], None  # which brings it at the call
-    length = _length(sequences, length)
-    result: Any = None  # of the latest step, with the marks of idle gradients
+        # The length is known only when the graph is called. One more sequence brings it to the op.
+        sequences = [*sequences, arange(length)]
+        length = None
+    length = _number_of_steps(sequences, length)
+    # What the latest step returned. It shows which leaves are idle gradients, the marked zeros of a
+    # variable that a loss did not use. Conversion to tensors drops that mark, so it is put back.
+    returned: Any = None
 
     def flat_step(leaves: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        nonlocal result
-        result = step(state.tree(leaves), xs_structure.unflatten(x[:used]))
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ArgumentTypeError(f"scan: the step must return a pair (carry, y), got {result!r}")
-        return state.leaves(result[0]), _only_tensors("scan", "y", result[1])
+        nonlocal returned
+        returned = step(state.tree(leaves), xs_structure.unflatten(x[:xs_count]))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise ArgumentTypeError(
+                f"scan: the step must return a pair (carry, y), got {returned!r}"
+            )
+        next_carry, y = returned
+        return state.leaves(next_carry), _as_tree_of_tensors("scan", "y", y)
 
-    if current().tracing or not length:  # with no steps, only a trace can tell the shapes of `y`
+    if current().tracing or not length:  # With no steps, only a trace can tell the shapes of `y`.
         leaves, ys = traced_scan(flat_step, state.first, sequences, length, reverse)
-        return with_idle_marks((state.tree(leaves), ys), tuple(result))
-    leaves, columns = state.first, [unstack(x) for x in sequences]
-    rows: list[Any] = []
-    for i in range(length)[:: -1 if reverse else 1]:
-        leaves, y = flat_step(leaves, [column[i] for column in columns])
-        if rows:
-            check_specs("scan: every step must give the same `y`", "y", rows[0], y)
-        rows.append(y)
-    rows = rows[::-1] if reverse else rows
-    ys = map_leaves(lambda *column: stack(column), *rows)
-    return with_idle_marks((state.tree(leaves), ys), tuple(result))
+    else:
+        leaves, ys = _eager_scan(flat_step, state.first, sequences, length, reverse)
+    return with_idle_marks((state.tree(leaves), ys), tuple(returned))
+
+
+def _eager_scan(
+    step: ScanStep, carry: Sequence[Tensor], xs: Sequence[Tensor], length: int, reverse: bool
+) -> tuple[list[Tensor], Any]:
+    """Run at least one step in Python, and return the last carry and the tree of stacked `y`s."""
+    elements = [unstack(x) for x in xs]
+    positions = reversed(range(length)) if reverse else range(length)
+    ys: list[Any] = []
+    for position in positions:
+        carry, y = step(carry, [of_one_x[position] for of_one_x in elements])
+        if ys:
+            check_specs("scan: every step must give the same `y`", "y", ys[0], y)
+        ys.append(y)
+    if reverse:
+        ys.reverse()
+    return list(carry), map_leaves(lambda *leaves: stack(leaves), *ys)
 
 
 class Carry(Generic[R]):
-    """A tree that goes round a loop, and must come back as it went."""
+    """Converts a loop's carry between the user's tree and a flat list of tensors.
+
+    Args:
+        name: The public function that runs the loop, for error messages.
+        role: What that function calls its carry, for error messages.
+        tree: The first carry.
+
+    Attributes:
+        first: The leaves of the first carry.
+    """
 
     def __init__(self, name: str, role: str, tree: Any) -> None:
-        self._name, self._role = name, role
-        self._initial = _only_tensors(name, role, tree)
+        self._name = name
+        self._role = role
+        self._initial = _as_tree_of_tensors(name, role, tree)
         first, self._structure = flatten(self._initial)
-        self.first = _distinct(first)
+        self.first = _with_own_identities(first)
 
     def tree(self, leaves: Sequence[Tensor]) -> R:
+        """Return the carry that has these leaves."""
         return self._structure.unflatten(leaves)  # type: ignore[no-any-return]
 
     def leaves(self, tree: Any) -> list[Tensor]:
+        """Return the leaves of a step's result, after checking that it is like the first carry."""
         rule = f"{self._name}: the {self._role} must come back as it went in"
-        tree = _only_tensors(self._name, self._role, tree)
-        found = check_specs(rule, self._role, self._initial, tree)
-        return found if len(set(found)) == len(found) else _distinct(found)
+        tree = _as_tree_of_tensors(self._name, self._role, tree)
+        leaves = check_specs(rule, self._role, self._initial, tree)
+        has_repeats = len(set(leaves)) < len(leaves)
+        return _with_own_identities(leaves) if has_repeats else leaves
 
 
-def _distinct(carry: list[Tensor]) -> list[Tensor]:
-    """Tensors that a tape in the step can tell from all others, as it can in a traced step."""
-    return carry if current().tracing else [identity(x) if x.spec.inexact else x for x in carry]
+def _with_own_identities(carry: list[Tensor]) -> list[Tensor]:
+    """Return the carry as new tensors, which a tape cannot confuse with any other tensor.
+
+    A traced step has a separate input for each leaf, even if two leaves are the same tensor, or the
+    step also captures a leaf. A gradient that is taken inside an eager step must see the same.
+    """
+    if current().tracing:
+        return carry
+    return [identity(x) if x.spec.inexact else x for x in carry]
 
 
-def _as_tensors(tree: R) -> R:
+def _numbers_to_tensors(tree: R) -> R:
+    """Return the tree with tensors for its numbers, arrays and variables. Other leaves stay."""
+
     def convert(x: Any) -> Any:
-        numeric = isinstance(x, Operand) or is_array(x) or scalar_type(x)
-        return with_own_memory(to_tensor(x)) if numeric else x
+        is_numeric = isinstance(x, Operand) or is_array(x) or scalar_type(x)
+        return with_own_memory(to_tensor(x)) if is_numeric else x
 
     return as_results(tree) if type(tree) is Tensor else map_leaves(convert, tree)
 
 
-def _only_tensors(name: str, role: str, tree: Any) -> Any:
-    tree = _as_tensors(tree)
-    for index, leaf in enumerate(flatten(tree)[0]):
+def _as_tree_of_tensors(name: str, role: str, tree: Any) -> Any:
+    """Convert every leaf to a tensor, or raise an error that names the function and the tree."""
+    tree = _numbers_to_tensors(tree)
+    leaves, _ = flatten(tree)
+    for index, leaf in enumerate(leaves):
         if type(leaf) is not Tensor:
             raise ArgumentTypeError(
-                f"{name}: {paths(tree, role)[index]} is {leaf!r}, which is no tensor or number; "
-                "close over it instead"
+                f"{name}: {paths(tree, role)[index]} is {leaf!r}, which is not a tensor or a "
+                "number; close over it instead"
             )
     return tree
 
 
-def _predicate(name: str, pred: Any) -> Tensor:
+def _as_predicate(name: str, pred: Any) -> Tensor:
+    """Return a condition as a boolean tensor with no axes. An error names the function `name`."""
     tensor = to_tensor(pred)
     if tensor.dtype is not dtypes.bool:
-        raise DTypeError(f"{name}: the condition must be a bool, got {tensor.dtype}; compare it")
+        raise DTypeError(
+            f"{name}: the condition must be a bool, got {tensor.dtype}; "
+            "write a comparison, such as `x != 0`"
+        )
     if tensor.size not in (1, None):
         raise ShapeError(
             f"{name}: the condition must be one value, got shape {tensor.shape}; "
@@ -229,15 +376,18 @@ def _predicate(name: str, pred: Any) -> Tensor:
     return reshape(tensor, ())
 
 
-def _length(sequences: Sequence[Tensor], length: Any) -> int | None:
-    """The number of steps, or `None` if it is known only at the call."""
+def _number_of_steps(sequences: Sequence[Tensor], length: Any) -> int | None:
+    """Return the length of a `scan`, or `None` if it is known only when the graph is called."""
     if any(x.ndim == 0 for x in sequences):
         raise ShapeError("scan: every tensor in xs needs a first axis to scan over")
     lengths = {x.shape[0] for x in sequences if x.shape is not None} - {None}
     if length is not None:
         lengths.add(as_int("scan", "the length", length))
     elif not sequences:
-        raise ArgumentError("scan: without any tensor in xs, it needs a `length`")
+        raise ArgumentError("scan: xs has no tensor, so pass the number of steps as `length`")
     if len(lengths) > 1 or min(lengths, default=0) < 0:
-        raise ShapeError(f"scan: there must be one length, at least 0; got {sorted(lengths)}")
+        raise ShapeError(
+            "scan: the tensors in xs, and `length` if it is given, must agree on one length, "
+            f"which cannot be negative; got {sorted(lengths)}"
+        )
     return lengths.pop() if lengths else None

@@ -1,4 +1,10 @@
-"""`custom_op`: opaque NumPy code as an op that runs in every mode."""
+"""`custom_op`, which turns a user's NumPy code into an op that runs in every mode.
+
+All custom ops share the one op `custom_op`, which has the user's `CustomOp` as an attribute. It is
+a host op: every backend can run it by calling back into Python with NumPy arrays. A second host op,
+`custom_vjp`, runs a gradient that is written in NumPy. `gradients/rules/custom.py` chooses among
+the user's derivative rules.
+"""
 
 import contextvars
 from abc import ABC, abstractmethod
@@ -38,9 +44,10 @@ Code: TypeAlias = Callable[..., Any]
 
 
 class CustomOp:
-    """What `custom_op` returns. Positional arguments are tensors, and keywords are static."""
+    """The function that `custom_op` returns. Its attributes are the arguments of `custom_op`."""
 
-    _run_by_traces = ("infer", "backward", "jvp", "jax")  # so guards follow what these read
+    # A trace may run these functions, so its guards must cover the Python state that they read.
+    _run_by_traces = ("infer", "backward", "jvp", "jax")
 
     def __init__(
         self,
@@ -64,7 +71,7 @@ class CustomOp:
         self.torch = _callable_or_none("torch", torch)
         if self.vjp and self.backward:
             raise ArgumentError(
-                "custom_op: `vjp` and `backward` are two forms of one rule; give one"
+                "custom_op: `vjp` and `backward` are two forms of one rule, so pass only one"
             )
         self.name = str(name or getattr(self.kernel, "__name__", "custom_op"))
         self.surrogate = surrogate
@@ -77,9 +84,11 @@ class CustomOp:
 
     @property
     def meaning(self) -> tuple[Any, ...]:
+        """The functions that define the op. Ops that share a name in a file must agree in these."""
         return self.kernel, self.vjp, self.infer, self.backward, self.jvp
 
     def __call__(self, *args: Data, **attrs: object) -> Any:
+        """Apply the op. Positional arguments are its tensors, and keywords are static options."""
         options, tensors = split(attrs, Operand)
         if tensors:
             raise ArgumentTypeError(
@@ -90,48 +99,62 @@ class CustomOp:
             cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands
         ]
         outputs = custom_op_op.apply(*inputs, op=self, options=options)
-        if len(outputs) == 1 and not self._specs([x.spec for x in inputs], options)[1]:
-            return outputs[0]
-        return outputs
+        if len(outputs) != 1:
+            return outputs
+        _, returns_tuple = self._specs([x.spec for x in inputs], options)
+        return outputs if returns_tuple else outputs[0]
 
     def _scalar_dtype(self, x: Any, operands: Sequence[Any]) -> dtypes.DType:
-        """A Python number is weak. But unless the op is elementwise, an integer may be an index."""
-        arrays = [other for other in operands if not scalar_type(other)]
+        """Return the dtype for the Python number `x`, which follows the tensors among `operands`.
+
+        Unless the op is elementwise, an integer may be an index or a count, so it stays an integer.
+        """
+        tensors = [other for other in operands if not scalar_type(other)]
         if self.infer is None:
-            return common_dtype([x, *arrays])
-        integral = scalar_type(x) in (bool, int)
-        return common_dtype([x, *(a for a in arrays if a.spec.inexact and not integral)])
+            return common_dtype([x, *tensors])
+        if scalar_type(x) in (bool, int):
+            return common_dtype([x])
+        return common_dtype([x, *(tensor for tensor in tensors if tensor.spec.inexact)])
 
     def _specs(
         self, specs: Sequence[TensorSpec], options: Template
     ) -> tuple[tuple[TensorSpec, ...], bool]:
-        """The output specs, and whether they come as a tuple."""
+        """Return the output specs for these input specs, and whether the op returns a tuple."""
         if self.infer is None:
             shape = broadcast_shape(*[spec.shape for spec in specs])
-            return (make_spec(shape, common_dtype([spec.dtype for spec in specs])),), False
+            dtype = common_dtype([spec.dtype for spec in specs])
+            return (make_spec(shape, dtype),), False
         inferred = self.infer(*specs, **options.fill())
-        several = isinstance(inferred, tuple | list)
-        found = tuple(inferred) if several else (inferred,)
-        known = all(spec.static for spec in specs)
-        if not all(isinstance(x, TensorSpec) and (x.static or not known) for x in found):
-            raise ArgumentTypeError(
-                f"`infer` of {self.name!r} must return a ua.TensorSpec with every size known, or a "
-                f"tuple of them; got {inferred!r}"
-            )
-        return found, several
+        returns_tuple = isinstance(inferred, tuple | list)
+        output_specs = tuple(inferred) if returns_tuple else (inferred,)
+        has_unknown_input = not all(spec.static for spec in specs)
+        for spec in output_specs:
+            if not isinstance(spec, TensorSpec) or not (spec.static or has_unknown_input):
+                raise ArgumentTypeError(
+                    f"`infer` of {self.name!r} must return a ua.TensorSpec with every size known, "
+                    f"or a tuple of them; got {inferred!r}"
+                )
+        return output_specs, returns_tuple
 
     def __repr__(self) -> str:
         return repr(self.name)
 
 
 class JointOp(CustomOp, ABC):
-    """A custom op of our own making, whose rule is told which gradients are wanted."""
+    """A custom op that the library makes, such as a bridged JAX or PyTorch function.
+
+    Its one rule gives the gradients of all inputs jointly. Unlike a user's rule, it is told which
+    gradients are wanted, and it is known to be linear in the cotangents.
+    """
 
     @abstractmethod
     def pull_back(
         self, gs: Sequence[Tensor | None], ys: Tensors, xs: Tensors, wanted: Any, **options: Any
     ) -> list[Tensor | None]:
-        """As a formula of `define_joint`."""
+        """Return a cotangent for each of the inputs `xs` that is `wanted`, and `None` for others.
+
+        `gs` are the cotangents of the outputs `ys`, with `None` for an output that has none.
+        """
 
 
 def custom_op(
@@ -146,22 +169,49 @@ def custom_op(
     jvp: Code | None = None,
     torch: Code | None = None,
 ) -> CustomOp:
-    """An op from NumPy code, such as SciPy, Numba or C. It runs in every mode.
+    """Make an op from NumPy code, such as a call of SciPy, Numba or C. It runs in every mode.
 
-    `kernel(*arrays, **attrs)` returns an array or a tuple of them. `vjp(g, *arrays, **attrs)`
-    returns a gradient or `None` for each array, and is handed the kernel's results too if it has
-    a keyword parameter `outputs`. `infer(*specs, **attrs)` gives the specs of the results; by
-    default there is one, as for an elementwise op. Under XLA the kernel is a host callback, unless
-    `jax` gives one in `jax.numpy`, and `torch` gives one for that backend's tensors. `surrogate`
-    tells the checker that `vjp` is meant to be untrue.
+    The op takes tensors by position, and static options by keyword. Each function below receives
+    those keywords too. `vjp`, `backward` and `jvp` also receive the kernel's result, if they have
+    a parameter named `outputs`.
 
-    `backward` is `vjp` written in ua's ops, so that it compiles, maps and differentiates.
-    `jvp(tangents, *inputs, **attrs)` is the forward rule, in ua's ops too: from a tangent for each
-    input to one for each result. Either of the two serves for both directions.
+    Args:
+        kernel: `kernel(*arrays)` returns an array, or a tuple of arrays. It gets read-only copies
+            of the inputs. It should be pure, since a graph may skip a call or repeat it. Under
+            `vmap` it is called for one example after another.
+        vjp: The gradient, written in NumPy. `vjp(g, *arrays)` returns a tuple with a gradient, or
+            `None`, for each input. `g` is the gradient with respect to the result, and is a tuple
+            if the result is. This gives only first derivatives, in reverse mode.
+        infer: `infer(*specs)` returns the `TensorSpec` of the result, or a tuple of specs. By
+            default there is one result, with the inputs' broadcast shape and promoted dtype.
+        jax: The kernel written in `jax.numpy`. Without it, the JAX backend calls back to `kernel`.
+        name: The op's name in messages and saved graphs. By default it is the kernel's name.
+        surrogate: Whether the gradient is meant to differ from the true one, as a straight-through
+            estimator's does. The gradient checker then does not count that as a mistake.
+        backward: Like `vjp`, but written in this library's ops. It can be compiled and mapped, and
+            gives derivatives in both directions and to any order.
+        jvp: The forward derivative, written in this library's ops. `jvp(tangents, *inputs)` takes a
+            tuple with a tangent for each input, and returns a tangent for each result. It serves
+            for reverse mode too, if there is no `vjp` or `backward`.
+        torch: The kernel written in PyTorch, for the tensors of that backend.
 
-    >>> cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,))
-    >>> ua.grad(cube)(2.0)
-    Tensor(12., dtype=float64)
+    Returns:
+        The op, which returns a tensor, or a tuple of tensors if `infer` returns a tuple. A call
+        raises `ShapeError` or `DTypeError` if the kernel's result is not what `infer` says. It
+        raises `GradientError` if the kernel reads a trainable `Variable`, which must be passed as
+        an argument instead. So does asking for a derivative that the given rules do not cover.
+
+    Raises:
+        ArgumentTypeError: If one of the functions is not callable.
+        ArgumentError: If both `vjp` and `backward` are given.
+
+    Example:
+        >>> cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,))
+        >>> ua.grad(cube)(2.0)
+        Tensor(12., dtype=float64)
+        >>> cube = ua.custom_op(lambda x: x**3, backward=lambda g, x: (3 * g * x**2,))
+        >>> ua.grad(ua.grad(cube))(5.0)
+        Tensor(30., dtype=float64)
     """
     return CustomOp(
         kernel,
@@ -187,13 +237,17 @@ def _callable_or_none(role: str, function: Code | None) -> Code | None:
 
 
 def wants_outputs(rule: Code | None) -> bool:
+    """Return whether a user's derivative rule asks for the kernel's result, as `outputs`."""
     return rule is not None and any(p.name == "outputs" for p in parameters_of(rule))
 
 
 def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np.ndarray]:
+    """Run the user's kernel, and return checked copies of its results."""
     specs, _ = op._specs([make_spec(x.shape, x.dtype) for x in arrays], options)
-    results = _call_isolated(op.kernel, list(map(_read_only_copy, arrays)), options.fill())
-    results = [np.array(y) for y in (results if isinstance(results, tuple) else (results,))]
+    returned = _call_isolated(op.kernel, list(map(_read_only_copy, arrays)), options.fill())
+    if not isinstance(returned, tuple):
+        returned = (returned,)
+    results = [np.array(y) for y in returned]
     check_results(op, "kernel", results, specs)
     return results
 
@@ -201,7 +255,7 @@ def _run_kernel(*arrays: np.ndarray, op: CustomOp, options: Template) -> list[np
 def check_results(
     op: CustomOp, role: str, results: Sequence[Any], specs: Sequence[TensorSpec]
 ) -> None:
-    """Raise unless a kernel gave what `infer` promised."""
+    """Check that a kernel's results have the specs that `infer` gave. `role` names the kernel."""
     source = "`infer`" if op.infer else "the default `infer`, which is for elementwise ops,"
     prefix = f"{op.name}: the {role} returned"
     fix = "fix the kernel, or pass an `infer` that fits it"
@@ -217,13 +271,17 @@ def check_results(
 def _run_vjp(
     *arrays: np.ndarray, op: CustomOp, options: Template, results: int, wanted: tuple[bool, ...]
 ) -> list[np.ndarray]:
+    """Run the user's `vjp`, and return the gradients of the inputs that are `wanted`."""
     assert op.vjp is not None
     arrays = tuple(map(_read_only_copy, arrays))
-    inputs, attrs = arrays[results : results + len(wanted)], options.fill()
-    _, several = op._specs([make_spec(x.shape, x.dtype) for x in inputs], options)
+    inputs_end = results + len(wanted)
+    cotangents, inputs, outputs = arrays[:results], arrays[results:inputs_end], arrays[inputs_end:]
+    _, returns_tuple = op._specs([make_spec(x.shape, x.dtype) for x in inputs], options)
+    keywords = options.fill()
     if op._wants_outputs:
-        attrs["outputs"] = arrays[-results:] if several else arrays[-1]
-    gradients = _call_isolated(op.vjp, (arrays[:results] if several else arrays[0], *inputs), attrs)
+        keywords["outputs"] = outputs if returns_tuple else outputs[0]
+    g = cotangents if returns_tuple else cotangents[0]
+    gradients = _call_isolated(op.vjp, (g, *inputs), keywords)
     if not isinstance(gradients, tuple | list):
         gradients = (gradients,)
     if len(gradients) != len(inputs):
@@ -231,45 +289,60 @@ def _run_vjp(
             f"{op.name}: the vjp returned {len(gradients)} gradients for {len(inputs)} arguments; "
             "return a tuple with one for each, and None for those that have none"
         )
-    broadcast = arrays[0].shape if op.infer is None else None
-    chosen = [i for i, want in enumerate(wanted) if want]
-    return [_fitted(op, i, gradients[i], inputs[i], broadcast) for i in chosen]
+    elementwise_shape = cotangents[0].shape if op.infer is None else None
+    return [
+        _fit_gradient(op, index, gradients[index], inputs[index], elementwise_shape)
+        for index, is_wanted in enumerate(wanted)
+        if is_wanted
+    ]
 
 
-def _fitted(
-    op: CustomOp, index: int, gradient: Any, x: np.ndarray, broadcast: tuple[int, ...] | None
+def _fit_gradient(
+    op: CustomOp,
+    index: int,
+    gradient: Any,
+    x: np.ndarray,
+    elementwise_shape: tuple[int, ...] | None,
 ) -> np.ndarray:
-    """A gradient in the shape and dtype of its argument, summed back if that was broadcast."""
+    """Return the gradient of the argument `x`, at position `index`, in the shape and dtype of `x`.
+
+    The `vjp` of an elementwise op may return the result's shape, `elementwise_shape`. That gradient
+    is summed over the axes along which `x` was broadcast.
+    """
     array = np.zeros_like(x) if gradient is None else np.asarray(gradient)
     if array.shape != x.shape:
-        if array.shape != broadcast:
+        if array.shape != elementwise_shape:
             raise ShapeError(
                 f"{op.name}: the vjp returned a gradient of shape {array.shape} for argument "
                 f"{index}, which has shape {x.shape}"
             )
-        sizes = (1,) * (array.ndim - x.ndim) + x.shape
-        array = array.sum(tuple(i for i, n in enumerate(sizes) if n == 1)).reshape(x.shape)
+        padded_shape = (1,) * (array.ndim - x.ndim) + x.shape
+        broadcast_axes = tuple(axis for axis, size in enumerate(padded_shape) if size == 1)
+        array = array.sum(broadcast_axes).reshape(x.shape)
     with np.errstate(all="ignore"):
         return np.array(array if x.dtype in dtypes.COMPLEX else array.real, x.dtype)
 
 
-def _call_isolated(function: Code, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    """Call user code as XLA's callback thread would: in no context."""
+def _call_isolated(function: Code, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Call a user's NumPy code outside every tape and trace, and with NumPy's warnings off.
+
+    XLA runs a callback in a thread that has no context, so every other mode does likewise.
+    """
 
     def call() -> Any:
-        with np.errstate(all="ignore"), _NoTrainedVariables():
-            return function(*args, **attrs)
+        with np.errstate(all="ignore"), _NoTrainableReads():
+            return function(*args, **keywords)
 
     return contextvars.Context().run(call)
 
 
 @final
-class _NoTrainedVariables(LocalVariablesLayer):
-    """Refuses to let a kernel read a variable behind the back of every tape and graph."""
+class _NoTrainableReads(LocalVariablesLayer):
+    """Stops a kernel from reading a trainable variable, since no tape or graph would see that."""
 
     def read(self, variable: Cell) -> Tensor:
-        is_trained = variable.spec.inexact and getattr(variable, "trainable", False)
-        if is_trained and variable not in self.local_variables:
+        is_trainable = variable.spec.inexact and getattr(variable, "trainable", False)
+        if is_trainable and variable not in self.local_variables:
             raise GradientError(
                 "a custom op's kernel reads a trainable Variable, which would get no gradient "
                 "from it. Pass the variable to the op as an argument, or set trainable=False."
@@ -278,7 +351,11 @@ class _NoTrainedVariables(LocalVariablesLayer):
 
 
 def _read_only_copy(array: np.ndarray) -> np.ndarray:
-    """A copy, since C code, PyTorch, `ufunc.at` and SciPy's `overwrite_a` ignore the flag."""
+    """Return a copy of the array that is marked read-only.
+
+    The mark alone would not protect a tensor, since C code, PyTorch, `ufunc.at` and SciPy's
+    `overwrite_a` all ignore it.
+    """
     copy = np.array(array)
     copy.flags.writeable = False
     return copy
@@ -286,7 +363,8 @@ def _read_only_copy(array: np.ndarray) -> np.ndarray:
 
 def _infer(*specs: TensorSpec, op: CustomOp, options: Template) -> Sequence[TensorSpec]:
     demand(options.structure.type is dict, "its options must be a dict")
-    return op._specs(specs, options)[0]
+    output_specs, _ = op._specs(specs, options)
+    return output_specs
 
 
 def _infer_vjp(
@@ -294,15 +372,30 @@ def _infer_vjp(
 ) -> list[TensorSpec]:
     demand(op.vjp is not None, f"the custom op {op!r} was saved with a vjp, but now has none")
     inputs = specs[results : results + len(wanted)]
-    ys = _infer(*inputs, op=op, options=options)
-    expected = [*ys, *inputs, *(ys if op._wants_outputs else ())]
-    fits = len(specs) == len(expected) and all(map(TensorSpec.is_compatible, specs, expected))
-    demand(fits and results == len(ys), f"its inputs do not fit the custom op {op!r}")
-    return [spec for spec, want in zip(inputs, wanted) if want]
+    outputs = _infer(*inputs, op=op, options=options)
+    expected = [*outputs, *inputs]
+    if op._wants_outputs:
+        expected += outputs
+    misfit = f"its inputs do not fit the custom op {op!r}"
+    demand(results == len(outputs) and len(specs) == len(expected), misfit)
+    demand(all(map(TensorSpec.is_compatible, specs, expected)), misfit)
+    return [spec for spec, is_wanted in zip(inputs, wanted) if is_wanted]
 
 
-_ATTRS = {"op": CustomOp, "options": Template}
-custom_op_op = Op("custom_op", _infer, attrs=_ATTRS, multiple=True, host=_run_kernel)
-# Inputs: a cotangent for each result, the op's inputs, and its results if the vjp wants them.
-_VJP_ATTRS = _ATTRS | {"results": int, "wanted": tuple[bool, ...]}
-custom_vjp_op = Op("custom_vjp", _infer_vjp, attrs=_VJP_ATTRS, multiple=True, host=_run_vjp)
+# `options` holds the keyword arguments of the call.
+custom_op_op = Op(
+    "custom_op",
+    _infer,
+    attrs={"op": CustomOp, "options": Template},
+    multiple=True,
+    host=_run_kernel,
+)
+# Inputs: a cotangent for each of the custom op's `results`, then its inputs, and then its results
+# if the `vjp` asks for them. `wanted` says for each input whether its gradient is an output.
+custom_vjp_op = Op(
+    "custom_vjp",
+    _infer_vjp,
+    attrs={"op": CustomOp, "options": Template, "results": int, "wanted": tuple[bool, ...]},
+    multiple=True,
+    host=_run_vjp,
+)

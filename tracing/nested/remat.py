@@ -1,4 +1,9 @@
-"""The ops behind `remat` in a graph."""
+"""The ops that stand for `ua.remat` in a graph.
+
+To rematerialize a function is to keep only its inputs for the backward pass, and to compute its
+intermediate values again there. That trades time for memory. `gradients/remat.py` has the public
+function.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +19,7 @@ def _rebuild(*inputs: Tensor, program: Program) -> Tensors:
     return remat_op.apply(*inputs, program=specialize(program, (), inputs))
 
 
-# A call whose backward keeps nothing but its inputs. Lowering inlines it.
+# A call of a program, whose backward pass keeps nothing but the inputs. Lowering inlines it.
 remat_op = Op(
     "remat",
     call_op.infer,
@@ -25,14 +30,16 @@ remat_op = Op(
 )
 
 
-def _same(*specs: TensorSpec) -> Sequence[TensorSpec]:
+def _infer_second_run(*specs: TensorSpec) -> Sequence[TensorSpec]:
     return specs
 
 
-# Its inputs, as values that no compiler can tell are the same, nor have before all are there.
+# Returns its inputs, and is a barrier to compilers. The backward pass recomputes from its outputs.
+# Without it, a compiler would merge the second run with the first, or start the second run before
+# the cotangents exist. Either would keep the intermediate values in memory after all.
 second_run_op = Op(
     "second_run",
-    _same,
+    _infer_second_run,
     definition=lambda *inputs: [reshape_op(x, shape=x.shape) for x in inputs],
     multiple=True,
     linear=True,
@@ -40,6 +47,10 @@ second_run_op = Op(
 
 
 def traced_remat(function: Callable[[], R]) -> R:
-    """Record `function()` as one `remat` node."""
-    graph = trace(function, name="remat")
-    return graph._run((), call=lambda program, inputs: remat_op.apply(*inputs, program=program))  # type: ignore[no-any-return]
+    """Record `function()` as one `remat` node, and return its result."""
+
+    def record(program: Program, inputs: Tensors) -> Tensors:
+        return remat_op.apply(*inputs, program=program)
+
+    result: R = trace(function, name="remat")._run((), call=record)
+    return result

@@ -1,7 +1,9 @@
-"""Control flow where the examples of a `vmap` disagree on the predicate.
+"""Running a branch or a loop's step for only some of the examples of a `vmap`.
 
-A branch runs for all examples if any takes it. The others compute on the values of one that does,
-so they meet no error, NaN or endless loop that it does not, and their results are then dropped.
+A tensor is *mapped* if it has a value for each example. When a predicate is mapped, the examples
+that take a branch are called *active*. The branch runs on the whole batch if any example is active.
+An inactive example computes on the values of the first active one, so it can cause no error, NaN or
+endless loop of its own. The caller then drops its results.
 """
 
 import weakref
@@ -18,67 +20,80 @@ from unified_api.ops.elementwise import where
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control_ops import cond_op
 
-# These two look across examples, so they mean something only to `vmap`, which consumes them.
+# These two ops look across the examples, so they mean something only to `vmap`, whose rules remove
+# them. The first says whether a condition holds for any example.
 any_example_op = Op("any_example", lambda holds: holds, transparent=True)
-# `x` for the examples that are active, and for the others the `x` of the first of those.
+# An active example gets its own `x`, and an inactive one gets the `x` of the first active example.
 stand_in_op = Op("stand_in", lambda x, active: x, elementwise=True, transparent=True)
 
 
 def is_mapped(x: Tensor) -> bool:
+    """Return whether `x` has a value for each example of a `vmap`.
+
+    Of the library's transforms, only `vmap` wraps its tensors' data in `Owned`.
+    """
     return type(x._data) is Owned
 
 
-def among(active: Tensor, function: Callable[..., R], *args: Any) -> R:
-    """`function(*args)` for the active examples, of which there must be one."""
-    with _Among(active):
+def run_for_active(active: Tensor, function: Callable[..., R], *args: Any) -> R:
+    """Return `function(*args)`, which is valid for the active examples. At least one must be."""
+    with _ActiveExamples(active):
         return function(*args)
 
 
-def advance(
+def step_active(
     step: Callable[[Sequence[Tensor]], Sequence[Tensor]], going: Tensor, carry: Sequence[Tensor]
 ) -> list[Tensor]:
-    """One step of a loop, for the examples that are still in it: the next `going` and carry."""
-    pairs = zip(among(going, step, carry), (going, *carry), strict=True)
+    """Take one step of a loop for the examples that are still `going`. The others keep their carry.
+
+    Both `step(carry)` and this function return the next `going`, followed by the next carry.
+    """
+    pairs = zip(run_for_active(going, step, carry), (going, *carry), strict=True)
     return [old if new is old else where(going, new, old) for new, old in pairs]
 
 
 @final
-class _Among(Layer):
+class _ActiveExamples(Layer):
+    """Gives inactive examples an active example's values, and skips their effects and writes."""
+
     def __init__(self, active: Tensor) -> None:
         self._active = active
+        # The tensors that were computed in here, by id. They come from stand-ins, and so need none.
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._stand_ins: dict[Tensor, Tensor] = {}
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        inputs = tuple(map(self._inside, inputs))
+        inputs = tuple(map(self._stand_in, inputs))
         if not has_effects(op, attrs):
-            return self._note(self.parent.execute(op, inputs, attrs))
+            return self._note_made(self.parent.execute(op, inputs, attrs))
+        # `vmap` runs a `cond` with effects for one example at a time, so only active ones act.
         acting = single_node(op, [x.spec for x in inputs], attrs)
-        branches = {"if_true": acting, "if_false": _idle(acting)}
+        branches = {"if_true": acting, "if_false": _returning_zeros(acting)}
         return self.parent.execute(cond_op, (self._active, *inputs), branches)
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
-        if program.without_effects is not program:
+        if program.without_effects is not program:  # `execute` must see each effect
             return program.replay(inputs)
-        return self._note(self.parent.call(program, tuple(map(self._inside, inputs))))
+        return self._note_made(self.parent.call(program, tuple(map(self._stand_in, inputs))))
 
     def write(self, variable: Cell, value: Tensor) -> None:
         old = self.parent.read(variable)
         self.parent.write(variable, run_under(self.parent, where, self._active, value, old))
 
-    def _inside(self, x: Tensor) -> Tensor:
+    def _stand_in(self, x: Tensor) -> Tensor:
+        """Return `x` with an active example's value in the place of each inactive example's."""
         if not is_mapped(x) or id(x) in self._made:
             return x
         if x not in self._stand_ins:
             (self._stand_ins[x],) = self.parent.execute(stand_in_op, (x, self._active), {})
         return self._stand_ins[x]
 
-    def _note(self, outputs: Tensors) -> Tensors:
+    def _note_made(self, outputs: Tensors) -> Tensors:
         self._made.update({id(y): y for y in outputs})
         return outputs
 
 
-def _idle(program: Program) -> Program:
-    """One of the same type that gives zeros."""
-    likes = [Tensor(None, spec) for spec in program.output_specs]
-    return subprogram(lambda *_: list(map(zeros_like, likes)), program.input_specs)
+def _returning_zeros(program: Program) -> Program:
+    """Return a program with the same input and output specs, which only returns zeros."""
+    outputs = [Tensor(None, spec) for spec in program.output_specs]
+    return subprogram(lambda *_: list(map(zeros_like, outputs)), program.input_specs)

@@ -1,4 +1,8 @@
-"""Running a graph's control flow as Python, so that the current context sees every op in it."""
+"""Running a graph's control flow as Python, so that the current context sees every op inside it.
+
+The gradient checker uses this to watch the values within branches and loops. Each function here
+takes the inputs and attributes of one op, and needs real values, so it cannot run under a trace.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,39 +15,49 @@ from unified_api.tracing.nested.remat import remat_op
 from unified_api.tracing.nested.rewinding import rewind_op, rewinding_program
 
 
-def _cond(pred: Tensor, *operands: Tensor, if_true: Program, if_false: Program) -> Sequence[Tensor]:
-    return (if_true if pred else if_false).replay(operands)
+def _run_cond(
+    pred: Tensor, *operands: Tensor, if_true: Program, if_false: Program
+) -> Sequence[Tensor]:
+    branch = if_true if pred else if_false
+    return branch.replay(operands)
 
 
-def _while(*inputs: Tensor, body: Program, carries: int, max_steps: int | None) -> Sequence[Tensor]:
-    carry = inputs[:carries]
+def _run_while(
+    *inputs: Tensor, body: Program, carries: int, max_steps: int | None
+) -> Sequence[Tensor]:
+    carry, fixed = inputs[:carries], inputs[carries:]
     for _ in itertools.islice(itertools.count(), max_steps):
-        if not carry[0]:
+        going = carry[0]
+        if not going:
             break
-        carry = body.replay([*carry, *inputs[carries:]])
+        carry = body.replay([*carry, *fixed])
     return carry
 
 
-def _scan(
+def _run_scan(
     *inputs: Tensor, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> Sequence[Tensor]:
-    end = carries + scanned
-    carry, columns = inputs[:carries], list(map(unstack, inputs[carries:end]))
-    order = -1 if reverse else 1
-    rows = []
-    for i in range(length)[::order]:
-        outputs = body.replay([*carry, *(column[i] for column in columns), *inputs[end:]])
-        carry = outputs[:carries]
-        rows.append(outputs[carries:])
-    if not rows:
+    xs_end = carries + scanned
+    carry, xs, fixed = inputs[:carries], inputs[carries:xs_end], inputs[xs_end:]
+    if not length:
         return [*carry, *(zeros((0, *y.dims), y.dtype) for y in body.output_specs[carries:])]
-    return [*carry, *map(stack, zip(*rows[::order]))]
+    elements = [unstack(x) for x in xs]
+    positions = reversed(range(length)) if reverse else range(length)
+    ys = []
+    for position in positions:
+        outputs = body.replay([*carry, *(of_one_x[position] for of_one_x in elements), *fixed])
+        carry = outputs[:carries]
+        ys.append(outputs[carries:])
+    if reverse:
+        ys.reverse()
+    return [*carry, *map(stack, zip(*ys))]
 
 
+# For each op that holds programs, a function that runs it in Python.
 UNROLLED: dict[Op, Callable[..., Sequence[Tensor]]] = {
-    cond_op: _cond,
-    while_op: _while,
-    scan_op: _scan,
+    cond_op: _run_cond,
+    while_op: _run_while,
+    scan_op: _run_scan,
     rewind_op: lambda *inputs, **attrs: rewinding_program(**attrs).replay(inputs),
     remat_op: lambda *inputs, program: program.replay(inputs),
 }
