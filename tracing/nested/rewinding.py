@@ -1,7 +1,34 @@
-"""`rewind`: visiting the steps of a loop from the last to the first, in fixed memory.
+"""The op `rewind`, which is the backward pass of a `while_loop`.
 
-This is the backward pass of a `while_loop`. Its definition, in plain loops, is binomial
-checkpointing over blocks of steps. A loop that fits in one block is run forward once.
+To differentiate a loop in reverse, we visit its steps from the last to the first, and each visit
+needs the carry that the step started from. A `scan` stores every carry. A `while_loop` cannot,
+since compiled code allocates its memory before the number of steps is known. So `rewind` takes the
+loop's first carry, and computes the later ones again. In effect it does this:
+
+    carries = []
+    while carry[0]:  # the first carry says whether to take another step
+        carries.append(carry)
+        carry = forward(carry)
+    for carry in reversed(carries):
+        state = backward(state, carry)
+    return state
+
+The *state* holds the cotangents. Gradients, tangents and `vmap` treat `rewind` as one op, and each
+turns it into another `rewind`. Only its definition, which is in this file, does without the list.
+
+The method is *binomial checkpointing*, due to Griewank. A *checkpoint* is a stored carry, from
+which the loop can be run again. With only the first carry, reversing n steps would take about
+n**2 / 2 forward steps. So we run part of the way and store a checkpoint, reverse the steps after
+it, free it, and then reverse the steps before it. Both parts are reversed in the same manner.
+
+Let `reach(f, r)` be how many steps can be reversed with `f` free checkpoints, if no step may run
+more than `r` times. The steps before the new checkpoint have used up one run, and the steps after
+it have one checkpoint fewer. So `reach(f, r) = reach(f, r - 1) + reach(f - 1, r)`. That is Pascal's
+rule, and `reach` is a binomial coefficient, which grows so fast that a few runs serve any loop.
+
+We apply the method to *blocks* of up to 256 steps. A run keeps the carries of its latest block in a
+ring buffer, so a block is reversed without running any step again. A loop that fits in one block is
+therefore run forward only once.
 """
 
 import math
@@ -22,16 +49,23 @@ from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import Flat, specialize, subprogram
 from unified_api.tracing.nested.control_ops import check_flat, while_op
-from unified_api.tracing.nested.subgraphs import Closure, traced_while
+from unified_api.tracing.nested.subgraphs import Closure, traced_while, values_read
 from unified_api.tracing.tracing_context import trace
 
+# From the state and the carry of one step, to the next state.
 StepBack: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
-_BLOCK_BYTES = 1 << 24  # for the carries of one block; even a short loop has to clear them
+# The memory that the ring buffer should take at most. Even a short loop pays for clearing it.
+_BLOCK_BYTES = 1 << 24
+# The limits on the steps in a block. The lower one holds however large the carry is, since a
+# shorter block would have each step run many more times.
 _LONGEST_BLOCK = 256
-_SHORTEST_BLOCK = 16  # however large the carry is
+_SHORTEST_BLOCK = 16
+# Each checkpoint takes the memory of one carry, and more of them would hardly save a run.
 _MOST_CHECKPOINTS = 32
-_MOST_RUNS = 32  # of one step, which is enough for 10**12 blocks with the fewest checkpoints
+# The width of the table of `reach`. It covers 10**12 blocks even with only 16 checkpoints.
+_MOST_RUNS = 32
+# The bound on a loop that has no `max_steps`, since the steps are counted in an int64.
 _MOST_STEPS = 2**63 - 1
 
 
@@ -42,202 +76,285 @@ def traced_rewind(
     state: Sequence[Tensor],
     max_steps: int | None,
 ) -> Tensors:
-    """Record `state = step_back(state, carry)` for the carry of each step, the last step first.
+    """Record a `rewind`, and return its last state.
 
-    The steps are those of `carry = step(carry)`, which repeats while `carry[0]` holds.
+    Args:
+        step: The loop's step, `carry = step(carry)`, which repeats while `carry[0]` holds.
+        step_back: `state = step_back(state, carry)` runs for each step's carry, from last to first.
+        carry: The loop's first carry.
+        state: The first state.
+        max_steps: The number of steps after which the loop stops, if there is such a limit.
     """
-    count, specs = len(state), [x.spec for x in (*state, *carry)]
-    ahead = trace(lambda *xs: step(xs), specs[count:], "while_loop")
-    back = trace(lambda *xs: step_back(xs[:count], xs[count:]), specs, "backward")
-    closure = Closure(ahead, back)
-    state = (*state, *closure.state)  # a user's backward may assign variables
-    states, end = len(state), len(state) + len(carry)
+    given_end = len(state)
+    carry_specs = [x.spec for x in carry]
+    step_graph = trace(lambda *xs: step(xs), carry_specs, "while_loop")
+    back_graph = trace(
+        lambda *xs: step_back(xs[:given_end], xs[given_end:]),
+        [x.spec for x in (*state, *carry)],
+        "backward",
+    )
+    closure = Closure(step_graph, back_graph)
+    # A user's backward may assign variables, whose values then join the state.
+    op_state = (*state, *closure.state)
+    state_end = len(op_state)
+    carry_end = state_end + len(carry)
 
-    def run_ahead(*xs: Tensor) -> Tensors:
-        blanks = [zeros(x.shape, x.dtype) for x in closure.state]
-        return closure.apply(ahead, xs[: len(carry)], (*blanks, *xs[len(carry) :]))[0]
+    def run_step(*inputs: Tensor) -> Tensors:
+        arguments, fixed = inputs[: len(carry)], inputs[len(carry) :]
+        unused_variables = [zeros(x.shape, x.dtype) for x in closure.state]
+        results, _ = closure.apply(step_graph, arguments, (*unused_variables, *fixed))
+        return results
 
-    def run_back(*xs: Tensor) -> Tensors:
-        arguments, operands = (*xs[:count], *xs[states:end]), (*xs[count:states], *xs[end:])
-        results, assigned = closure.apply(back, arguments, operands)
+    def run_step_back(*inputs: Tensor) -> Tensors:
+        arguments = (*inputs[:given_end], *inputs[state_end:carry_end])
+        closed_over = (*inputs[given_end:state_end], *inputs[carry_end:])
+        results, assigned = closure.apply(back_graph, arguments, closed_over)
         return (*results, *assigned)
 
-    forward = subprogram(run_ahead, specs[count:], closure.fixed)
-    backward = subprogram(run_back, [x.spec for x in (*state, *carry)], closure.fixed)
-    inputs, forward, backward = _fix_invariants((*state, *carry, *closure.fixed), forward, backward)
-    # The op's gradient takes the state for cotangents and their masks, which variables are not.
+    inputs, forward, backward = _invariants_as_fixed_operands(
+        inputs=(*op_state, *carry, *closure.fixed),
+        forward=subprogram(run_step, carry_specs, closure.fixed),
+        backward=subprogram(run_step_back, [x.spec for x in (*op_state, *carry)], closure.fixed),
+    )
+    # The op's gradient rule assumes that the state holds only cotangents and their masks. If it
+    # holds variables too, the definition's loops are recorded in place of the op.
     record = _expand if closure.state else rewind_op.apply
     outputs = record(*inputs, forward=forward, backward=backward, max_steps=max_steps)
-    closure.assign(outputs[count:])
-    return outputs[:count]
+    closure.assign(outputs[given_end:])
+    return outputs[:given_end]
 
 
-def _fix_invariants(
+def _invariants_as_fixed_operands(
     inputs: Tensors, forward: Program, backward: Program
 ) -> tuple[Tensors, Program, Program]:
-    """Make fixed operands of the carries that no step changes, so that they are never stored."""
-    states, places = len(backward.outputs), range(len(forward.inputs))
+    """Turn each carry that no step changes into a fixed operand, so that it is never stored.
+
+    This returns the op's inputs and its two programs, with their inputs in the new order.
+    """
+    state_end = len(backward.outputs)
+    # The flag, at position 0, must stay a carry.
     changing = [i for i, y in enumerate(forward.outputs) if i == 0 or y != forward.inputs[i]]
-    order = [*changing, *sorted(set(places) - set(changing))]
+    fixed = sorted(set(range(len(forward.inputs))) - set(changing))
 
     def reordered(items: Sequence[Any], start: int) -> tuple[Any, ...]:
-        return (*items[:start], *(items[start + i] for i in order))
+        return (*items[:start], *(items[start + i] for i in (*changing, *fixed)))
 
     outputs = tuple(forward.outputs[i] for i in changing)
     forward = replace(forward, inputs=reordered(forward.inputs, 0), outputs=outputs)
-    backward = replace(backward, inputs=reordered(backward.inputs, states))
-    return reordered(inputs, states), forward, backward
+    backward = replace(backward, inputs=reordered(backward.inputs, state_end))
+    return reordered(inputs, state_end), forward, backward
 
 
 def rewinding_program(forward: Program, backward: Program, max_steps: int | None) -> Program:
-    """The op's definition."""
+    """Return the definition of a `rewind` with these attributes, as a program of plain loops."""
+    state_end = len(backward.outputs)
+    carry_end = state_end + len(forward.outputs)
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
-        states = len(backward.outputs)
-        end = states + len(forward.outputs)
-        schedule = _Schedule(forward, backward, inputs[end:], max_steps)
-        return schedule.run(inputs[:states], inputs[states], inputs[states + 1 : end])
+        state, fixed = inputs[:state_end], inputs[carry_end:]
+        going, *carry = inputs[state_end:carry_end]
+        return _Checkpointing(forward, backward, fixed, max_steps).run(state, going, carry)
 
-    make = lambda: subprogram(run, backward.input_specs)
-    return backward.derive((rewinding_program, forward, max_steps), make)
+    key = (rewinding_program, forward, max_steps)
+    return backward.derive(key, lambda: subprogram(run, backward.input_specs))
 
 
 def steps_per_block(forward: Program, max_steps: int | None) -> int:
     """Return how many steps of a loop can be reversed without running any step twice."""
     if max_steps is not None and max_steps <= _LONGEST_BLOCK:
         return max_steps
-    size = sum(math.prod(spec.dims) * spec.dtype.itemsize for spec in forward.output_specs[1:])
-    affordable = max(_BLOCK_BYTES // max(size, 1), _SHORTEST_BLOCK)
-    return 1 << (min(affordable, _LONGEST_BLOCK).bit_length() - 1)
+    _flag, *specs = forward.output_specs
+    carry_bytes = sum(math.prod(spec.dims) * spec.dtype.itemsize for spec in specs)
+    affordable = _BLOCK_BYTES // max(carry_bytes, 1)
+    steps = min(max(affordable, _SHORTEST_BLOCK), _LONGEST_BLOCK)
+    # Round down to a power of two, so that a bitwise AND finds a step's slot in the ring buffer.
+    return 1 << (steps.bit_length() - 1)
 
 
 @final
-class _Schedule:
-    """Records the loops of the definition. A carry here lacks its flag, which holds at each step.
+class _Checkpointing:
+    """Records the loops that make up the definition of one `rewind`.
 
-    Each round runs forward from the latest checkpoint, and keeps the carries of the last block of
-    steps in a ring. Then it either makes a checkpoint, or goes back over that block. The first
-    round runs to the loop's end, and so counts the steps.
+    In this class a carry lacks its leading flag, which is true at every step that was taken.
     """
 
     def __init__(
         self, forward: Program, backward: Program, fixed: Tensors, max_steps: int | None
     ) -> None:
-        self._forward, self._backward, self._fixed = forward, backward, fixed
-        self._specs = forward.output_specs[1:]
-        self._most = _MOST_STEPS if max_steps is None else min(max_steps, _MOST_STEPS)
-        read = {*backward.outputs, *(value for node in backward.nodes for value in node.inputs)}
-        values = backward.inputs[len(backward.outputs) + 1 :]
-        self._kept = [i for i in range(len(self._specs)) if values[i] in read]
-        self._is_one_block = self._most <= _LONGEST_BLOCK
+        self._forward = forward
+        self._backward = backward
+        self._fixed = fixed
+        self._carry_specs = forward.output_specs[1:]
+        self._max_steps = _MOST_STEPS if max_steps is None else min(max_steps, _MOST_STEPS)
+        self._fits_one_block = self._max_steps <= _LONGEST_BLOCK
         self._block = steps_per_block(forward, max_steps)
+        # The ring buffer stores only the parts of a carry that `backward` reads.
+        read = values_read(backward)
+        carry_start = len(backward.outputs) + 1  # past the state and the flag
+        carry_values = backward.inputs[carry_start : carry_start + len(self._carry_specs)]
+        self._stored = [i for i, value in enumerate(carry_values) if value in read]
 
-    def run(self, state: Tensors, going: Tensor, carry: Tensors) -> Sequence[Tensor]:
-        if not self._most:
+    def run(self, state: Tensors, going: Tensor, carry: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the last state. `going` says whether the loop takes its first step."""
+        if not self._max_steps:
             return state
-        if self._is_one_block:
-            count, _, ring = self._advance(going, carry, None)
-            return self._go_back(state, ring, count, count)
-        checkpoints = min(self._block, _MOST_CHECKPOINTS, -(-self._most // self._block))
-        states = len(state)
+        if not self._fits_one_block:
+            return self._run_with_checkpoints(state, going, carry)
+        count, _, ring = self._run_forward(going, carry, limit=None)
+        return self._run_backward(state, ring, count, steps=count)
+
+    def _run_with_checkpoints(
+        self, state: Tensors, going: Tensor, carry: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Return the last state, from a loop of rounds that keep the checkpoints on a stack.
+
+        Each round runs forward from the top checkpoint. It either stops early and pushes a new
+        checkpoint, or reaches the steps that are already reversed and reverses one more block. The
+        first round runs to the end of the loop, and so counts the steps.
+        """
+        most_blocks = -(-self._max_steps // self._block)  # rounded up
+        capacity = min(self._block, _MOST_CHECKPOINTS, most_blocks)
+        state_count = len(state)
 
         def one_round(values: Sequence[Tensor]) -> list[Tensor]:
-            # `end` is the first step that has been gone back over, or at first the bound.
-            counted, end, top, starts, *rest = values
-            state, stack = rest[:states], rest[states:]
+            # is_counted: Whether the first round is over.
+            # end: The number of steps still to reverse. In the first round it is only a bound.
+            # top: The position of the top checkpoint on the stack.
+            # starts, stack: The step number and the carry of each checkpoint.
+            is_counted, end, top, starts, *others = values
+            state, stack = others[:state_count], others[state_count:]
+
             start = gather_op(starts, top)
-            free = where(counted, checkpoints - 1 - top, 0)
-            stride = self._block * _split((end - start - 1) // self._block + 1, free, checkpoints)
-            pushes = stride > 0
-            carry = [_load(slots, top, spec) for slots, spec in zip(stack, self._specs)]
-            limit = where(pushes, stride, end - start)
-            count, last, ring = self._advance(full((), True), carry, limit)
+            free = where(is_counted, capacity - 1 - top, 0)
+            blocks_left = (end - start - 1) // self._block + 1
+            steps_to_checkpoint = self._block * _blocks_to_checkpoint(blocks_left, free, capacity)
+            pushes = steps_to_checkpoint > 0
+
+            carry = [_load(buffer, top, spec) for buffer, spec in zip(stack, self._carry_specs)]
+            limit = where(pushes, steps_to_checkpoint, end - start)
+            count, last_carry, ring = self._run_forward(full((), True), carry, limit)
             steps_back = where(pushes, 0, minimum(count, self._block))
-            state = list(self._go_back(state, ring, count, steps_back))
+            state = list(self._run_backward(state, ring, count, steps_back))
             end = where(pushes, end, start + count - steps_back)
+
+            # Storing above the top does no harm, so every round does it, and needs no branch.
             starts = _store(starts, top + 1, start + count)
-            stack = [_store(slots, top + 1, x) for slots, x in zip(stack, last)]
+            stack = [_store(buffer, top + 1, x) for buffer, x in zip(stack, last_carry)]
+            # A checkpoint is popped once all the steps after it are reversed.
             top = where(pushes, top + 1, where(end == start, top - 1, top))
             return [end > 0, full((), True), end, top, starts, *state, *stack]
 
-        # Every round stores its last carry above the top, so there is one slot to spare.
-        starts, *stack = [_slots(x, checkpoints + 1) for x in (full((), 0), *carry)]
-        first = [full((), False), full((), self._most), full((), 0), starts, *state, *stack]
-        return traced_while(one_round, going, first, None)[4 : 4 + states]
+        # The first checkpoint is the first carry. The spare slot is for stores above the top.
+        starts, *stack = [_buffer_of(x, capacity + 1) for x in (full((), 0), *carry)]
+        is_counted = full((), False)
+        end = full((), self._max_steps)
+        top = full((), 0)
+        bookkeeping = [is_counted, end, top, starts]
+        last = traced_while(one_round, going, [*bookkeeping, *state, *stack], None)
+        return last[len(bookkeeping) : len(bookkeeping) + state_count]
 
-    def _advance(
+    def _run_forward(
         self, going: Tensor, carry: Sequence[Tensor], limit: Tensor | None
-    ) -> tuple[Tensor, Tensors, Tensors]:
-        """The number of steps until the loop's end or the limit, the next carry, and the ring."""
-        size = len(carry)
+    ) -> tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]:
+        """Run the loop from `carry` until it ends, or has taken `limit` steps.
+
+        This returns the number of steps taken, the carry after them, and the ring buffers, which
+        hold the carries of the latest block of steps.
+        """
+        carry_count = len(carry)
 
         def step(values: Sequence[Tensor]) -> list[Tensor]:
-            count, carry, ring = values[0], values[1 : 1 + size], values[1 + size :]
-            place = self._place(count)
-            ring = [_store(slots, place, carry[i]) for slots, i in zip(ring, self._kept)]
+            count, *others = values
+            carry, ring = others[:carry_count], others[carry_count:]
+            slot = self._slot_of(count)
+            ring = [_store(buffer, slot, carry[i]) for buffer, i in zip(ring, self._stored)]
             going, *carry = self._forward.replay([full((), True), *carry, *self._fixed])
             count = count + 1
-            return [going if limit is None else going & (count < limit), count, *carry, *ring]
+            if limit is not None:
+                going = going & (count < limit)
+            return [going, count, *carry, *ring]
 
-        ring = [_slots(zeros(carry[i].shape, carry[i].dtype), self._block) for i in self._kept]
-        most = self._most if limit is None else None
-        last = traced_while(step, going, [full((), 0), *carry, *ring], most)
-        return last[0], last[1 : 1 + size], last[1 + size :]
+        stored = [carry[i] for i in self._stored]
+        ring = [_buffer_of(zeros(x.shape, x.dtype), self._block) for x in stored]
+        max_steps = self._max_steps if limit is None else None
+        count, *others = traced_while(step, going, [full((), 0), *carry, *ring], max_steps)
+        return count, others[:carry_count], others[carry_count:]
 
-    def _go_back(
-        self, state: Sequence[Tensor], ring: Tensors, count: Tensor, steps: Tensor
-    ) -> Tensors:
-        """The state after going back over the last `steps` of `count` steps."""
-        first = count - steps
+    def _run_backward(
+        self, state: Sequence[Tensor], ring: Sequence[Tensor], count: Tensor, steps: Tensor
+    ) -> Sequence[Tensor]:
+        """Return the state after reversing the last `steps` steps of a forward run of `count`."""
+        earliest = count - steps
 
         def step(values: Sequence[Tensor]) -> list[Tensor]:
-            index = values[0] - 1
-            place = self._place(index)
-            carry = [zeros(spec.dims, spec.dtype) for spec in self._specs]
-            for slots, i in zip(ring, self._kept):
-                carry[i] = _load(slots, place, self._specs[i])
-            state = self._backward.replay([*values[1:], full((), True), *carry, *self._fixed])
-            return [index > first, index, *state]
+            previous_index, *state = values
+            index = previous_index - 1
+            slot = self._slot_of(index)
+            # Zeros stand for the parts of the carry that `backward` does not read.
+            carry = [zeros(spec.dims, spec.dtype) for spec in self._carry_specs]
+            for buffer, i in zip(ring, self._stored):
+                carry[i] = _load(buffer, slot, self._carry_specs[i])
+            next_state = self._backward.replay([*state, full((), True), *carry, *self._fixed])
+            return [index > earliest, index, *next_state]
 
-        return traced_while(step, steps > 0, [count, *state], self._block)[1:]
+        _index, *last_state = traced_while(step, steps > 0, [count, *state], self._block)
+        return last_state
 
-    def _place(self, index: Tensor) -> Tensor:
-        return index if self._is_one_block else index & (self._block - 1)
+    def _slot_of(self, index: Tensor) -> Tensor:
+        """Return the slot in the ring buffers for the step with this index."""
+        return index if self._fits_one_block else index & (self._block - 1)
 
 
-def _split(blocks: Tensor, free: Tensor, checkpoints: int) -> Tensor:
-    """How many of the blocks that are left to put before the next checkpoint, or 0 for none."""
+def _blocks_to_checkpoint(blocks: Tensor, free: Tensor, capacity: int) -> Tensor:
+    """Return how many blocks to run before storing the next checkpoint, or 0 to store none.
+
+    Args:
+        blocks: The number of blocks after the top checkpoint that are still to be reversed.
+        free: The number of checkpoints that are not in use.
+        capacity: The number of checkpoints in all.
+    """
     # With `f` free checkpoints and `r` runs of each block, `reach[f, r]` blocks can be reversed.
-    rows = [[math.comb(f + r, f + 1) for r in range(_MOST_RUNS)] for f in range(checkpoints)]
-    reach = current().constant(np.array(rows, np.int64))
-    runs = reductions.sum(gather_op(reach, free) < blocks) - 1  # the most that are too few
-    after = gather_op(reach, where(free > 0, free - 1, 0), runs)
-    return where(free > 0, minimum(gather_op(reach, free, runs), blocks - after), 0)
+    table = [[math.comb(f + r, f + 1) for r in range(_MOST_RUNS)] for f in range(capacity)]
+    reach = current().constant(np.array(table, np.int64))
+    # This is the largest number of runs that is too few, so `runs + 1` are needed.
+    runs = reductions.sum(gather_op(reach, free) < blocks) - 1
+    # The blocks before the checkpoint will have only `runs` left, which limits their number. Those
+    # after it have one checkpoint fewer, and should be at least as many as `runs` then serve.
+    fewest_after = gather_op(reach, where(free > 0, free - 1, 0), runs)
+    most_before = gather_op(reach, free, runs)
+    return where(free > 0, minimum(most_before, blocks - fewest_after), 0)
 
 
-def _slots(x: Tensor, count: int) -> Tensor:
-    """A buffer of copies. Backends update one of half precision by copying it, so it is wider."""
+def _buffer_of(x: Tensor, slots: int) -> Tensor:
+    """Return a buffer with a copy of `x` in each slot.
+
+    Half precision is stored as float32, since backends copy a half-precision buffer to update it.
+    """
     wide = cast(x, dtypes.float32) if x.dtype in dtypes.HALF else x
-    return broadcast_to(wide, (count, *x.shape))
+    return broadcast_to(wide, (slots, *x.shape))
 
 
-def _store(slots: Tensor, place: Tensor, x: Tensor) -> Tensor:
-    return scatter_set_op(slots, cast(x, slots.dtype), place)
+def _store(buffer: Tensor, slot: Tensor, x: Tensor) -> Tensor:
+    return scatter_set_op(buffer, cast(x, buffer.dtype), slot)
 
 
-def _load(slots: Tensor, place: Tensor, spec: TensorSpec) -> Tensor:
-    return cast(gather_op(slots, place), spec.dtype)
+def _load(buffer: Tensor, slot: Tensor, spec: TensorSpec) -> Tensor:
+    return cast(gather_op(buffer, slot), spec.dtype)
 
 
 def _infer(
     *specs: TensorSpec, forward: Program, backward: Program, max_steps: int | None
 ) -> Sequence[TensorSpec]:
-    states, carries = len(backward.outputs), len(forward.outputs)
+    state_end = len(backward.outputs)
+    state, loop_inputs = specs[:state_end], specs[state_end:]
     check_inputs(backward, specs)
-    demand(forward.input_specs == backward.input_specs[states:], "its programs do not fit")
-    while_op.infer(*specs[states:], body=forward, carries=carries, max_steps=max_steps)
-    check_flat("the state must come back as it went in", specs[:states], backward.output_specs)
-    return specs[:states]
+    demand(
+        forward.input_specs == backward.input_specs[state_end:],
+        "its forward and backward programs do not fit each other",
+    )
+    while_op.infer(*loop_inputs, body=forward, carries=len(forward.outputs), max_steps=max_steps)
+    check_flat("the state must come back as it went in", state, backward.output_specs)
+    return state
 
 
 def _expand(*inputs: Tensor, **attrs: Any) -> Tensors:
@@ -247,12 +364,21 @@ def _expand(*inputs: Tensor, **attrs: Any) -> Tensors:
 def _rebuild(
     *inputs: Tensor, forward: Program, backward: Program, max_steps: int | None
 ) -> Tensors:
-    states, specs = len(backward.outputs), [x.spec for x in inputs]
-    forward, backward = specialize(forward, specs[states:]), specialize(backward, specs)
+    """Apply the op again, with its programs specialized to the shapes of these inputs."""
+    specs = [x.spec for x in inputs]
+    forward = specialize(forward, specs[len(backward.outputs) :])
+    backward = specialize(backward, specs)
     return rewind_op.apply(*inputs, forward=forward, backward=backward, max_steps=max_steps)
 
 
-# Inputs: the state, then those of a `while_loop` whose body is `forward`. `backward` takes all of
-# them, with the carries of one step, and gives the next state. That is cotangents and their masks.
-_ATTRS = {"forward": Program, "backward": Program, "max_steps": int | None}
-rewind_op = Op("rewind", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_rebuild)
+# Inputs: the state, and then the inputs of a `while_loop` whose body is `forward`: its first
+# carries and its fixed operands. `backward` takes the same inputs, but with the carries of one
+# step, and returns the next state. The state must consist of cotangents and their masks.
+rewind_op = Op(
+    "rewind",
+    _infer,
+    attrs={"forward": Program, "backward": Program, "max_steps": int | None},
+    definition=_expand,
+    multiple=True,
+    rebuild=_rebuild,
+)
