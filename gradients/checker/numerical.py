@@ -13,10 +13,10 @@ from unified_api.gradients.checker.engines.native import NativeCall, NativeEngin
 from unified_api.gradients.checker.engines.precision import Array, from_reals, precision_of
 from unified_api.gradients.checker.engines.subject import Subject
 from unified_api.gradients.checker.judge.procedure import quietly, require_finite
-from unified_api.gradients.checker.measure import ladder
-from unified_api.gradients.checker.measure.channels import Channels
-from unified_api.gradients.checker.measure.lines import Leaf, coordinates
-from unified_api.gradients.checker.measure.surface import Surface, widened
+from unified_api.gradients.checker.measure import derivatives as ladder
+from unified_api.gradients.checker.measure.directions import Leaf, coordinates
+from unified_api.gradients.checker.measure.local_function import Surface, widened
+from unified_api.gradients.checker.measure.outputs import Channels
 from unified_api.ops.elementwise import real
 from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.tracing.function.modes import current_mode

@@ -14,9 +14,9 @@ from unified_api.gradients.checker.engines.call import Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.engines.subject import Subject
 from unified_api.gradients.checker.explain.findings import finding
-from unified_api.gradients.checker.judge.claim import RAISES
-from unified_api.gradients.checker.judge.examination import Fault
+from unified_api.gradients.checker.judge.claimed import RAISES
 from unified_api.gradients.checker.judge.point import Options
+from unified_api.gradients.checker.judge.point_check import Fault
 from unified_api.gradients.checker.judge.procedure import Procedure
 from unified_api.gradients.checker.report import Finding
 

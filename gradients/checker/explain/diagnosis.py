@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, as_reals
-from unified_api.gradients.checker.judge.claim import project
+from unified_api.gradients.checker.judge.claimed import project
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.lines import Leaf
+from unified_api.gradients.checker.measure.directions import Leaf
 
 _SHARP = 0.1  # the relative error of a factor that is worth stating
 _SLIGHT = 1e-3  # errors below this come from constants and tolerances, and not from a formula

@@ -8,11 +8,11 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.budget import OutOfCalls
 from unified_api.gradients.checker.engines.precision import DOUBLE
+from unified_api.gradients.checker.explain.bisection import find_entries
 from unified_api.gradients.checker.explain.diagnosis import diagnose
-from unified_api.gradients.checker.explain.search import find_entries
 from unified_api.gradients.checker.judge.comparison import Assessment, Comparison
-from unified_api.gradients.checker.judge.conviction import convict
-from unified_api.gradients.checker.judge.examination import Conviction, Doubt, Fault, places
+from unified_api.gradients.checker.judge.confirmation import convict
+from unified_api.gradients.checker.judge.point_check import Conviction, Doubt, Fault, places
 from unified_api.gradients.checker.judge.resolution import COARSEST_PASS
 from unified_api.gradients.checker.plot import Evidence
 from unified_api.gradients.checker.report import Finding

@@ -10,10 +10,10 @@ from unified_api.gradients.checker.engines.scipy import MatrixEngine
 from unified_api.gradients.checker.engines.subject import Input, Subject
 from unified_api.gradients.checker.judge.point import Options, Point
 from unified_api.gradients.checker.judge.procedure import Procedure
-from unified_api.gradients.checker.measure import ladder
-from unified_api.gradients.checker.measure.channels import Channels, numbers
-from unified_api.gradients.checker.measure.lines import coordinates
-from unified_api.gradients.checker.measure.surface import Surface
+from unified_api.gradients.checker.measure import derivatives as ladder
+from unified_api.gradients.checker.measure.directions import coordinates
+from unified_api.gradients.checker.measure.local_function import Surface
+from unified_api.gradients.checker.measure.outputs import Channels, numbers
 from unified_api.gradients.checker.report import Finding
 
 _HINT = (

@@ -12,9 +12,9 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.point import Point
-from unified_api.gradients.checker.measure import ladder
-from unified_api.gradients.checker.measure.lines import Line, displaced
-from unified_api.gradients.checker.measure.slopes import Slopes
+from unified_api.gradients.checker.measure import derivatives as ladder
+from unified_api.gradients.checker.measure.directions import Line, displaced
+from unified_api.gradients.checker.measure.richardson import Slopes
 
 _PAIRS = 6  # of reruns, one to either side
 _PAIRS_AT_TIES = 12

@@ -9,10 +9,10 @@ import numpy as np
 from unified_api.gradients.checker.engines.layouts import FILLER, LAYOUTS, copy_like
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
 from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
-from unified_api.gradients.checker.judge.claim import Backward
+from unified_api.gradients.checker.judge.claimed import Backward
 from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
-from unified_api.gradients.checker.measure.channels import random_like
-from unified_api.gradients.checker.measure.lines import Leaf, coordinates
+from unified_api.gradients.checker.measure.directions import Leaf, coordinates
+from unified_api.gradients.checker.measure.outputs import random_like
 from unified_api.gradients.checker.report import Finding
 
 _HUGE = 2.0**40  # a cotangent beyond any limit at which one is clipped

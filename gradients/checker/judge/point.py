@@ -8,10 +8,10 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
 from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
-from unified_api.gradients.checker.judge.claim import Claim
-from unified_api.gradients.checker.measure import lines
-from unified_api.gradients.checker.measure.channels import Channels
-from unified_api.gradients.checker.measure.surface import Surface, widened
+from unified_api.gradients.checker.judge.claimed import Claim
+from unified_api.gradients.checker.measure import directions as lines
+from unified_api.gradients.checker.measure.local_function import Surface, widened
+from unified_api.gradients.checker.measure.outputs import Channels
 
 # Sizes, in real numbers, that bound the cost of a check.
 SMALL_LEAF, SMALL_INPUT = 128, 512  # up to these, every entry is moved alone

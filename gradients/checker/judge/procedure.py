@@ -23,7 +23,7 @@ from unified_api.gradients.checker.engines.subject import (
     NotDifferentiable,
     Subject,
 )
-from unified_api.gradients.checker.judge.claim import RAISES, Claim
+from unified_api.gradients.checker.judge.claimed import RAISES, Claim
 from unified_api.gradients.checker.judge.contract import (
     breaches,
     other_layouts,
@@ -32,16 +32,16 @@ from unified_api.gradients.checker.judge.contract import (
     unlike_reference,
     variations,
 )
-from unified_api.gradients.checker.judge.examination import Examination, Fault, Outcome
 from unified_api.gradients.checker.judge.point import Options, Point
-from unified_api.gradients.checker.measure.channels import random_like
-from unified_api.gradients.checker.measure.lines import (
+from unified_api.gradients.checker.judge.point_check import Examination, Fault, Outcome
+from unified_api.gradients.checker.measure.directions import (
     Line,
     Move,
     displaced,
     random_signs,
     signed_weights,
 )
+from unified_api.gradients.checker.measure.outputs import random_like
 from unified_api.gradients.checker.measure.probes import probes
 from unified_api.gradients.checker.report import Finding
 

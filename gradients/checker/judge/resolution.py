@@ -7,7 +7,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.lines import Leaf
+from unified_api.gradients.checker.measure.directions import Leaf
 
 Witness: TypeAlias = tuple[Comparison, Array]  # some of its lines, which all move one leaf
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, coarsest, widest
-from unified_api.gradients.checker.measure.lines import Leaf
+from unified_api.gradients.checker.measure.directions import Leaf
 
 _Change: TypeAlias = Callable[[Array], Array]
 

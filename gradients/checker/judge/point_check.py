@@ -12,7 +12,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.judge.conviction import convict
+from unified_api.gradients.checker.judge.confirmation import convict
 from unified_api.gradients.checker.judge.point import COSTLY_INPUT, GROSS_ERROR, Point
 from unified_api.gradients.checker.judge.resolution import (
     COARSEST_PASS,
@@ -22,9 +22,9 @@ from unified_api.gradients.checker.judge.resolution import (
     only_rounding_hides,
     resolution,
 )
-from unified_api.gradients.checker.measure import lines as directions
-from unified_api.gradients.checker.measure.ladder import CLIMB_CALLS, GLANCE_CALLS
-from unified_api.gradients.checker.measure.lines import Leaf, Line
+from unified_api.gradients.checker.measure import directions
+from unified_api.gradients.checker.measure.derivatives import CLIMB_CALLS, GLANCE_CALLS
+from unified_api.gradients.checker.measure.directions import Leaf, Line
 from unified_api.gradients.checker.report import Finding
 
 _MOST_BROKEN = 4  # entries with no finite claim that are measured alone

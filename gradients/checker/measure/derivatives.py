@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
-from unified_api.gradients.checker.measure.lines import Line
-from unified_api.gradients.checker.measure.slopes import Slopes, Table
-from unified_api.gradients.checker.measure.surface import Surface
+from unified_api.gradients.checker.measure.directions import Line
+from unified_api.gradients.checker.measure.local_function import Surface
+from unified_api.gradients.checker.measure.richardson import Slopes, Table
 
 GLANCE_CALLS = 6
 CLIMB_CALLS = 50  # about

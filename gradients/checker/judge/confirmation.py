@@ -6,8 +6,8 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.ladder import glance
-from unified_api.gradients.checker.measure.lines import Line, Move, random_signs
+from unified_api.gradients.checker.measure.derivatives import glance
+from unified_api.gradients.checker.measure.directions import Line, Move, random_signs
 
 _CONFIRMATIONS = 2  # climbs, each with fresh steps
 _ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common

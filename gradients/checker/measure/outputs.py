@@ -12,7 +12,7 @@ from unified_api.gradients.checker.engines.precision import (
     from_reals,
     precision_of,
 )
-from unified_api.gradients.checker.measure.lines import signed_weights
+from unified_api.gradients.checker.measure.directions import signed_weights
 
 _MOST_CHANNELS = 1024
 _UNEVEN = 64  # with outputs so far apart in size, the small ones get a cotangent of their own

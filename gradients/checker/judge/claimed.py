@@ -18,8 +18,8 @@ from unified_api.gradients.checker.engines.subject import (
     Subject,
     WrongGradientCount,
 )
-from unified_api.gradients.checker.measure.channels import Channels, numbers
-from unified_api.gradients.checker.measure.lines import Leaf, Line, coordinates
+from unified_api.gradients.checker.measure.directions import Leaf, Line, coordinates
+from unified_api.gradients.checker.measure.outputs import Channels, numbers
 
 RAISES = "taking the gradient raises"  # how the finding for an error in a rule begins
 

@@ -14,8 +14,8 @@ from unified_api.gradients.checker.engines.precision import (
     widen,
 )
 from unified_api.gradients.checker.engines.subject import Subject
-from unified_api.gradients.checker.measure.channels import Channels, moduli, numbers
-from unified_api.gradients.checker.measure.lines import Line
+from unified_api.gradients.checker.measure.directions import Line
+from unified_api.gradients.checker.measure.outputs import Channels, moduli, numbers
 
 _SHAKE_ULPS = 4  # rounding inside f is taken to act as moving its inputs this far
 _SHAKE_MARGIN = 8  # since one shake can happen to change little

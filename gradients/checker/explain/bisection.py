@@ -3,9 +3,9 @@
 import numpy as np
 
 from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.judge.conviction import convict
+from unified_api.gradients.checker.judge.confirmation import convict
 from unified_api.gradients.checker.judge.point import SMALL_LEAF
-from unified_api.gradients.checker.measure.lines import coordinates, restricted
+from unified_api.gradients.checker.measure.directions import coordinates, restricted
 
 _SAMPLES = 3
 
