@@ -1,11 +1,15 @@
-"""The checker's public functions."""
+"""`gradient_report` and `check_gradients`, the checker's entry points.
+
+They validate the options, wrap f in a `Call` for the library that it is written in, run the
+`Procedure` that judges its gradient, and gather what that found into a report.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,14 +22,18 @@ from unified_api.gradients.checker.engines.native import NativeCall, NativeEngin
 from unified_api.gradients.checker.engines.numpy import NumPyEngine
 from unified_api.gradients.checker.engines.reference import with_reference
 from unified_api.gradients.checker.engines.scipy import MatrixEngine, giving_an_array
+from unified_api.gradients.checker.engines.subject import Subject
 from unified_api.gradients.checker.engines.unmoved import immovable, unmoved
 from unified_api.gradients.checker.explain import blame, findings, matrices
-from unified_api.gradients.checker.judge.point import Options
+from unified_api.gradients.checker.judge.outcome import Outcome
+from unified_api.gradients.checker.judge.point import CheckOptions
 from unified_api.gradients.checker.judge.procedure import Procedure, quietly
-from unified_api.gradients.checker.report import GradientReport, Verdict
+from unified_api.gradients.checker.report import Finding, GradientReport, Verdict
 from unified_api.tracing.function.modes import Mode, current_mode
 
-Function = Callable[..., Any]
+_Function: TypeAlias = Callable[..., Any]
+_MakeCall: TypeAlias = Callable[..., Call]
+"""Makes the `Call` for one library from `(f, args, kwargs, outputs)`."""
 
 
 def gradient_report(
@@ -49,82 +57,136 @@ def gradient_report(
     reference: Callable[..., Any] | None = None,
     tolerance: float | None = None,
 ) -> GradientReport:
-    """Compares the gradient of `f` at `args` with its measured slopes, and reports.
+    """Compare the gradient of `f` at `args` with finite differences, and return a report.
 
-    There is no step or tolerance to choose: both come from measuring f. Bad input raises, but a
-    verdict never does.
+    There is no step size or tolerance to choose, since both come from measuring f. A wrong gradient
+    does not raise: the report says so. `check_gradients` is the same check as an assertion.
+
+    Give at most one of `vjp`, `jac`, `engine` and `mode`, which say where the gradient comes from.
+    With none of them, f is a function in our ops.
 
     Args:
         f: The function or the model. Its arguments and results may be nested. The parameters of a
-            model are checked too, whether it is f, an argument, or used by f.
-        args: Where to check. Floating-point and complex arrays are differentiated; everything
-            else is passed through. They are never changed.
-        kwargs: Keyword arguments of f, and of `vjp`. They are not differentiated.
-        vjp: For an f in plain NumPy, its backward: `vjp(g, *args)` returns one gradient, or None,
-            per argument.
+            model are checked too, whether the model is f, is an argument, or is used by f.
+        *args: The arguments at which to check. Floating-point and complex arrays are
+            differentiated, and everything else is passed through. They are never changed.
+        kwargs: Keyword arguments for f, and for `vjp`, `jac` and `hess`. They are not
+            differentiated.
+        vjp: The backward of an f in plain NumPy. `vjp(g, *args)` takes the cotangent `g`, and
+            returns a gradient or None for each argument.
         engine: "torch" or "jax", for an f that is written in that library.
-        mode: For an f in our ops, one of `ua.modes()`. The default is the current context.
-        argnums: The positions of the arguments to check. The default is all.
-        outputs: The positions, or keys, of the results to check. The default is all.
-        order: 2 also checks the gradient of the backward, in the inputs and in the cotangent.
-        probe: Also checks at special inputs: zeros, ones, ties, and tiny and huge values.
-        constraints: "symmetric" or "positive", for arguments that have to stay so: one name for
-            all, a name or None for each, or a dict from positions or paths to names.
-        upcast: Measures slopes in float64 if f accepts that. The backward runs in the real dtype.
-        max_calls: A cap on the calls of f. A check that is cut short is "inconclusive".
-        seed: The same seed gives the same report.
-        jac: For an f in plain NumPy, its gradient or Jacobian in the first argument, as SciPy takes
-            it: `jac(x, *args)`, dense, sparse or a `LinearOperator`. True if f returns both.
-        hess: The Hessian of a scalar f in the same forms. It needs `jac`.
-        forward: Also checks forward mode, for a function in our ops, PyTorch's or JAX's.
-        reference: A trusted f, which is run in float64. Values and slopes are compared with its.
-        tolerance: An error that is accepted, relative to the size of an input's gradient.
+        mode: One of `ua.modes()`, in which to run an f in our ops. The default is the current mode.
+        argnums: The positions of the arguments to check. The default is all of them.
+        outputs: The positions or keys of the results to check. The default is all of them.
+        order: 1, or 2 to also check the gradient of the backward, with respect to the inputs and
+            the cotangent.
+        probe: Whether to also check at special inputs, such as zeros, ones, ties, and tiny and huge
+            values, and with the inputs in other memory layouts.
+        constraints: "symmetric" or "positive", for arguments that must stay so while they are
+            moved. Give one name for all arguments, a name or None for each, or a dict from
+            positions or paths to names.
+        upcast: Whether to take finite differences in float64, if f accepts that. The backward is
+            checked in its own dtype either way.
+        max_calls: A limit on the calls of f. A check that it cuts short is "inconclusive", unless
+            a fault was already found.
+        seed: Seeds the random steps, directions and cotangents. One seed always gives one report.
+        jac: The gradient or Jacobian of an f in plain NumPy with respect to its first argument, as
+            SciPy takes it. `jac(x, *args)` returns an array, a sparse matrix or a `LinearOperator`.
+            True means that f returns both its value and its gradient.
+        hess: The Hessian of a scalar f, in the same forms as `jac`, which it needs.
+        forward: Whether to also check forward mode, for an f in our ops, PyTorch or JAX.
+        reference: A trusted version of f, which is run in float64. The values of f are compared
+            with its values, and the gradient of f with its finite differences.
+        tolerance: An error to accept, from 0 up to 1, relative to the size of an input's gradient.
 
-    >>> x = np.array([0.5, 1.0, 2.0])
-    >>> report = ua.gradient_report(np.sin, x, vjp=lambda g, x: (-g * np.cos(x),))
-    >>> print(report.verdict, "-", report.findings[0].diagnosis)
-    fail - the sign is flipped
+    Returns:
+        A `GradientReport`, whose verdict is "pass", "fail" or "inconclusive". It is true on a pass.
+
+    Raises:
+        ArgumentError: An option is invalid, options conflict, nothing is differentiable, or f is
+            not finite at `args`.
+        ArgumentTypeError: An argument has the wrong type, such as a `vjp` that is no function, or
+            torch tensors without `engine="torch"`.
+        BackendError: There is no mode with the name `mode`.
+
+    Example:
+        >>> x = np.array([0.5, 1.0, 2.0])
+        >>> report = ua.gradient_report(np.sin, x, vjp=lambda g, x: (-g * np.cos(x),))
+        >>> print(report.verdict, "-", report.findings[0].diagnosis)
+        fail - the sign is flipped
     """
-    sources = {"vjp": vjp, "engine": engine, "mode": mode, "jac": None if jac is False else jac}
-    _validate(f, sources, hess, reference, forward)
+    if jac is False:  # SciPy's way to say that there is none
+        jac = None
+    _validate_functions(f, vjp=vjp, jac=jac, hess=hess, reference=reference)
+    _validate_source(vjp=vjp, engine=engine, mode=mode, jac=jac, hess=hess, forward=forward)
     _validate_numbers(order, max_calls, tolerance)
-    options = Options(seed, order, probe, upcast, tolerance or 0.0, forward)
-    budget = Budget(max_calls)
-    name = function_name(f)
-
-    def report(f: Function, trusted: Function | None, make: Callable[..., Call]) -> GradientReport:
-        calls = [make(each, args, kwargs, outputs) for each in (f, trusted) if each is not None]
-        return _report(name, calls, argnums, constraints, options, budget)
-
-    with quietly(budget):
-        if not jac:
-            return report(f, reference, _maker(f, args, vjp, engine, mode))
-        if not args or list(np.ravel(argnums or 0)) != [0]:
-            raise ArgumentError(
-                "jac is that of the first argument of f: give one, and no `argnums`"
-            )
-        args = (np.asarray(args[0]) + 0.0, *args[1:])
-        argnums = 0
-        gradient = giving_an_array(f, 1) if jac is True else jac
-        f = giving_an_array(f, 0 if jac is True else None)
-        options = dataclasses.replace(options, order=1 if hess else order)
-        first = report(f, reference and giving_an_array(reference), _by_matrix(gradient, "jac"))
-        if hess is None or first.findings:
-            return first
-        second = report(giving_an_array(gradient), None, _by_matrix(hess, "hess"))
-        return _joined(first, second)
+    options = CheckOptions(
+        seed=seed,
+        order=order,
+        probe=probe,
+        upcast=upcast,
+        tolerance=tolerance or 0.0,
+        forward=forward,
+    )
+    request = _CheckRequest(
+        name=function_name(f),
+        args=args,
+        kwargs=kwargs,
+        outputs=outputs,
+        argnums=argnums,
+        constraints=constraints,
+        options=options,
+        budget=Budget(max_calls),
+    )
+    with quietly(request.budget):
+        if jac:
+            return _report_on_jac(request, f, jac, hess, reference)
+        return _report(request, f, reference, _call_maker(f, args, vjp, engine, mode))
 
 
 def check_gradients(f: Callable[..., Any], *args: Tree, **options: Any) -> GradientReport:
-    """`gradient_report`, which has the options, as an assertion. Returns the report on a pass.
+    """Assert that the gradient of `f` at `args` matches its finite differences.
+
+    This is `gradient_report` as an assertion, for use in tests. That function describes each option
+    in full.
+
+    Args:
+        f: The function or the model. Its arguments and results may be nested. The parameters of a
+            model are checked too, whether the model is f, is an argument, or is used by f.
+        *args: The arguments at which to check. Floating-point and complex arrays are
+            differentiated, and everything else is passed through. They are never changed.
+        **options: Any of the following, by keyword.
+        kwargs: Keyword arguments for f, which are not differentiated.
+        vjp: The backward of an f in plain NumPy, as `vjp(g, *args)`.
+        engine: "torch" or "jax", for an f that is written in that library.
+        mode: One of `ua.modes()`, in which to run an f in our ops.
+        argnums: The positions of the arguments to check. The default is all of them.
+        outputs: The positions or keys of the results to check. The default is all of them.
+        order: 2 also checks the gradient of the backward. The default is 1.
+        probe: True also checks at special inputs, such as zeros, ties and huge values.
+        constraints: "symmetric" or "positive", for arguments that must stay so.
+        upcast: False never calls f in float64 in place of a narrower dtype.
+        max_calls: A limit on the calls of f.
+        seed: Seeds the random steps, directions and cotangents. The default is 0.
+        jac: The gradient or Jacobian of an f in plain NumPy, as SciPy takes it.
+        hess: The Hessian that goes with `jac`.
+        forward: True also checks forward mode.
+        reference: A trusted version of f, with whose values and derivatives to compare.
+        tolerance: An error to accept, relative to the size of an input's gradient.
+
+    Returns:
+        The `GradientReport`, whose verdict is "pass".
 
     Raises:
         GradientCheckError: The verdict is "fail" or "inconclusive". This is an `AssertionError`
-            whose text is the report, and whose `report` attribute is the report itself.
+            whose message is the report's text, and whose `report` attribute is the report.
+        ArgumentError, ArgumentTypeError, BackendError: The check cannot be run, for the reasons
+            that `gradient_report` lists.
 
-    >>> x = np.array([0.5, 1.0, 2.0])
-    >>> ua.check_gradients(np.sin, x, vjp=lambda g, x: (g * np.cos(x),)).verdict == "pass"
-    True
+    Example:
+        >>> x = np.array([0.5, 1.0, 2.0])
+        >>> ua.check_gradients(np.sin, x, vjp=lambda g, x: (g * np.cos(x),)).verdict == "pass"
+        True
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = gradient_report(f, *args, **options)
@@ -135,88 +197,144 @@ def check_gradients(f: Callable[..., Any], *args: Tree, **options: Any) -> Gradi
     return report
 
 
+@dataclasses.dataclass(frozen=True)
+class _CheckRequest:
+    """What the user asked for, apart from the functions. `budget` counts the calls of f."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] | None
+    outputs: Any
+    argnums: Any
+    constraints: Any
+    options: CheckOptions
+    budget: Budget
+
+
 def _report(
-    name: str,
-    calls: Sequence[Call],
-    argnums: Any,
-    constraints: Any,
-    options: Options,
-    budget: Budget,
+    request: _CheckRequest, f: _Function, reference: _Function | None, make_call: _MakeCall
 ) -> GradientReport:
-    """`calls` has that of f, and then that of its reference if there is one."""
-    call = calls[0]
-    procedure = Procedure(options)
+    """Run one whole check of `f`, and return its report."""
+    budget = request.budget
+    call = make_call(f, request.args, request.kwargs, request.outputs)
+    reference_call = None
+    if reference is not None:
+        reference_call = make_call(reference, request.args, request.kwargs, request.outputs)
+    procedure = Procedure(request.options)
     outcome = procedure.outcome
     not_moved: list[str] = []
-    with contextlib.ExitStack() as sessions:
+    with contextlib.ExitStack() as sessions:  # leaving a session restores the model's state
         try:
-            for each in calls:
-                sessions.enter_context(each.session(budget))
-            subject = whole = call.subject(call.inputs(argnums, constraints), budget)
-            if len(calls) > 1:
-                subject = with_reference(whole, *calls)
+            sessions.enter_context(call.session(budget))
+            if reference_call:
+                sessions.enter_context(reference_call.session(budget))
+            whole = call.subject(call.inputs(request.argnums, request.constraints), budget)
+            subject = with_reference(whole, call, reference_call) if reference_call else whole
             not_moved = unmoved(call, whole.inputs)
-            outcome.doubts += immovable(call, argnums)
-            if not whole.checked and not outcome.doubts:
+            outcome.undecided += immovable(call, request.argnums)
+            if not whole.checked and not outcome.undecided:
                 raise call.nothing_to_check()
+            # Parameters that the reference lacks are checked against f's own finite differences.
             unpaired = whole.only([n for n in whole.checked if n not in subject.checked])
             for part in subject, unpaired:
                 if part.checked:
                     procedure.run(part)
         except OutOfCalls:
-            outcome.doubts.append(
+            outcome.undecided.append(
                 f"max_calls={budget.limit} ran out before the check was complete. Raise it, or "
                 "check fewer arguments with `argnums`."
             )
-        found = [findings.finding(fault) for fault in outcome.faults]
-        with contextlib.suppress(OutOfCalls):
-            if isinstance(call.engine, MatrixEngine):
-                found = [matrices.with_its_row(each, subject, options) for each in found]
+        found = [findings.to_finding(fault) for fault in outcome.faults]
+        with contextlib.suppress(OutOfCalls):  # the findings then go without their details
+            if found and isinstance(call.engine, MatrixEngine):
+                found = [matrices.with_row_and_column(x, subject, request.options) for x in found]
             elif found:
-                found[0] = matrices.with_a_hint(found[0], subject, options)
-                found = blame.blamed(call, whole, found, options)
-            elif outcome.comparisons and call.has_unchecked_ops(argnums):
-                alone = dataclasses.replace(options, probe=False)
-                search = blame.Search(call, whole.arrays, whole.checked, alone)
-                found = [fault.finding for fault in search.faults]
-                outcome.doubts += search.failures
+                found[0] = matrices.with_symmetry_hint(found[0], subject, request.options)
+                found = blame.with_ops_at_fault(call, whole, found, request.options)
+            elif outcome.comparisons and call.has_unchecked_ops(request.argnums):
+                found = _check_ops_alone(call, whole, request.options, outcome)
     return GradientReport(
-        name=name,
-        verdict=Verdict.FAIL if found else Verdict.INCONCLUSIVE if outcome.doubts else Verdict.PASS,
+        name=request.name,
+        verdict=_verdict(found, outcome),
         resolution=max(outcome.resolutions, default=math.inf),
         calls=budget.calls,
         findings=tuple(found),
-        reasons=tuple(map(findings.reason, outcome.doubts)),
+        reasons=tuple(map(findings.to_reason, outcome.undecided)),
         notes=tuple(dict.fromkeys([*call.notes, *outcome.notes])),
-        evidence=tuple(x for each in outcome.comparisons for x in findings.evidence(each)),
+        evidence=tuple(x for each in outcome.comparisons for x in findings.to_evidence(each)),
         unmoved=tuple(not_moved),
     )
 
 
-def _joined(first: GradientReport, second: GradientReport) -> GradientReport:
-    """The report on a `jac` that has not failed, and that on its `hess`."""
+def _check_ops_alone(
+    call: Call, subject: Subject, options: CheckOptions, outcome: Outcome
+) -> list[Finding]:
+    """Check each custom op alone, for a model in which no moved input reaches some of them."""
+    op_options = dataclasses.replace(options, probe=False)
+    search = blame.FaultyOpSearch(call, subject.arrays, subject.checked, op_options)
+    outcome.undecided += search.failures
+    return [fault.finding for fault in search.faults]
+
+
+def _verdict(found: Sequence[Finding], outcome: Outcome) -> Verdict:
+    if found:
+        return Verdict.FAIL
+    return Verdict.INCONCLUSIVE if outcome.undecided else Verdict.PASS
+
+
+def _report_on_jac(
+    request: _CheckRequest,
+    f: _Function,
+    jac: _Function | bool,
+    hess: _Function | None,
+    reference: _Function | None,
+) -> GradientReport:
+    """Check `jac` as the derivative of `f`, and then any `hess` as the derivative of `jac`."""
+    if not request.args or list(np.ravel(request.argnums or 0)) != [0]:
+        raise ArgumentError("jac is that of the first argument of f: give one, and no `argnums`")
+    x, *other_args = request.args
+    x = np.asarray(x) + 0.0  # SciPy takes a list of integers for x too
+    options = dataclasses.replace(request.options, order=1) if hess else request.options
+    request = dataclasses.replace(request, args=(x, *other_args), argnums=0, options=options)
+    if isinstance(jac, bool):  # f returns its value and its gradient
+        value = giving_an_array(f, 0)
+        gradient: _Function = giving_an_array(f, 1)
+    else:
+        value = giving_an_array(f)
+        gradient = jac
+    reference = giving_an_array(reference) if reference else None
+    first_order = _report(request, value, reference, _matrix_call_maker(gradient, "jac"))
+    if hess is None or first_order.findings:
+        return first_order
+    of_hess = _report(request, giving_an_array(gradient), None, _matrix_call_maker(hess, "hess"))
+    return _merged(first_order, of_hess)
+
+
+def _merged(of_jac: GradientReport, of_hess: GradientReport) -> GradientReport:
+    """Merge the report on a `jac` that has not failed with the report on its `hess`."""
     return dataclasses.replace(
-        second,
-        verdict=first.verdict if second else second.verdict,
-        resolution=max(first.resolution, second.resolution),
-        findings=tuple(dataclasses.replace(each, order=2) for each in second.findings),
-        reasons=first.reasons + second.reasons,
-        notes=tuple(dict.fromkeys(first.notes + second.notes)),
-        evidence=first.evidence + tuple(each._replace(order=2) for each in second.evidence),
-        unmoved=tuple(dict.fromkeys(first.unmoved + second.unmoved)),
+        of_hess,
+        verdict=of_jac.verdict if of_hess.verdict is Verdict.PASS else of_hess.verdict,
+        resolution=max(of_jac.resolution, of_hess.resolution),
+        findings=tuple(dataclasses.replace(each, order=2) for each in of_hess.findings),
+        reasons=of_jac.reasons + of_hess.reasons,
+        notes=tuple(dict.fromkeys(of_jac.notes + of_hess.notes)),
+        evidence=of_jac.evidence + tuple(each._replace(order=2) for each in of_hess.evidence),
+        unmoved=tuple(dict.fromkeys(of_jac.unmoved + of_hess.unmoved)),
     )
 
 
-def _by_matrix(matrix: Function, name: str) -> Callable[..., Call]:
+def _matrix_call_maker(matrix: _Function, name: str) -> _MakeCall:
     return functools.partial(Call, MatrixEngine(matrix, name))
 
 
-def _maker(
-    f: Function, args: Any, vjp: Any, engine: str | None, mode: str | None
-) -> Callable[..., Call]:
-    """What makes a `Call` of `(f, args, kwargs, outputs)`."""
+def _call_maker(
+    f: _Function, args: Any, vjp: Any, engine: str | None, mode: str | None
+) -> _MakeCall:
+    """Return what makes a `Call` for the library that these options select."""
     if vjp is not None:
         return functools.partial(Call, NumPyEngine(vjp))
+    # These libraries are optional and slow to import, so they are imported only when asked for.
     if engine == "torch":
         from unified_api.gradients.checker.engines.torch.call import TorchCall
 
@@ -225,43 +343,51 @@ def _maker(
         from unified_api.gradients.checker.engines.jax import JaxCall
 
         return JaxCall
-    kinds = [cls for x in (f, *structure.leaves(args)) for cls in type(x).__mro__]
-    if any(cls.__module__.partition(".")[0] == "torch" for cls in kinds):
+    classes = [cls for x in (f, *structure.leaves(args)) for cls in type(x).__mro__]
+    if any(cls.__module__.partition(".")[0] == "torch" for cls in classes):
         raise ArgumentTypeError(
             "f or its arguments hold torch tensors, but f is checked as a function in our ops. "
             "Pass engine='torch'."
         )
-    chosen = current_mode() if mode is None else Mode(mode)
-    return lambda *given: NativeCall(NativeEngine(chosen), *given)
+    chosen_mode = current_mode() if mode is None else Mode(mode)
+    return lambda *given: NativeCall(NativeEngine(chosen_mode), *given)
 
 
-def _validate(f: Any, sources: dict[str, Any], hess: Any, reference: Any, forward: bool) -> None:
-    jac = None if sources["jac"] is True else sources["jac"]
+def _validate_functions(f: Any, *, vjp: Any, jac: Any, hess: Any, reference: Any) -> None:
+    """Check that the arguments that must be functions are."""
     if not callable(f):
         raise ArgumentTypeError(f"f must be a function, but is of type {type(f).__name__}")
-    forms = {
-        "vjp(g, *args)": sources["vjp"],
-        "jac(x, *args)": jac,
-        "hess(x, *args)": hess,
-        "reference(*args)": reference,
-    }
-    for form, given in forms.items():
-        if given is not None and not callable(given):
-            name, kind = form.partition("(")[0], type(given).__name__
-            raise ArgumentTypeError(f"{name} must be a function, {form}, but is of type {kind}")
-    if sources["engine"] not in (None, "torch", "jax"):
+    for name, parameters, value in (
+        ("vjp", "g, *args", vjp),
+        ("jac", "x, *args", None if jac is True else jac),
+        ("hess", "x, *args", hess),
+        ("reference", "*args", reference),
+    ):
+        if value is not None and not callable(value):
+            raise ArgumentTypeError(
+                f"{name} must be a function, {name}({parameters}), but is of type "
+                f"{type(value).__name__}"
+            )
+
+
+def _validate_source(
+    *, vjp: Any, engine: Any, mode: Any, jac: Any, hess: Any, forward: bool
+) -> None:
+    """Check that the options name one source of the gradient, which has all that they ask for."""
+    if engine not in (None, "torch", "jax"):
         raise ArgumentError(
-            f"engine must be 'torch' or 'jax', but is {sources['engine']!r}. Leave it out for a "
+            f"engine must be 'torch' or 'jax', but is {engine!r}. Leave it out for a "
             "function in our ops, and give `vjp` or `jac` for one in plain NumPy."
         )
+    sources = {"vjp": vjp, "engine": engine, "mode": mode, "jac": jac}
     given = [name for name, value in sources.items() if value is not None]
     if len(given) > 1:
         raise ArgumentError(
             f"{' and '.join(given)} each say where the gradient comes from; give one"
         )
-    if hess is not None and sources["jac"] is None:
+    if hess is not None and jac is None:
         raise ArgumentError("hess is compared with the slopes of jac, so give that too")
-    if forward and (sources["vjp"] or sources["jac"]):
+    if forward and (vjp or jac):
         raise ArgumentError(
             "forward=True needs a function with forward rules; `vjp` and `jac` are none"
         )
@@ -270,7 +396,8 @@ def _validate(f: Any, sources: dict[str, Any], hess: Any, reference: Any, forwar
 def _validate_numbers(order: Any, max_calls: Any, tolerance: Any) -> None:
     if order not in (1, 2):
         raise ArgumentError(f"order must be 1 or 2, but is {order!r}")
-    if max_calls is not None and not (isinstance(max_calls, int | np.integer) and max_calls > 0):
+    is_count = isinstance(max_calls, int | np.integer) and max_calls > 0
+    if max_calls is not None and not is_count:
         raise ArgumentError(f"max_calls must be a positive integer or None, but is {max_calls!r}")
     is_fraction = isinstance(tolerance, int | float | np.floating) and 0 <= tolerance < 1
     if tolerance is not None and not is_fraction:

@@ -1,4 +1,4 @@
-"""`numerical_gradient`: the checker's measurements, without any claim to compare them with."""
+"""`numerical_gradient`: the checker's finite differences, offered as a gradient of their own."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,25 +13,43 @@ from unified_api.gradients.checker.engines.native import NativeCall, NativeEngin
 from unified_api.gradients.checker.engines.precision import Array, from_reals, precision_of
 from unified_api.gradients.checker.engines.subject import Subject
 from unified_api.gradients.checker.judge.procedure import quietly, require_finite
-from unified_api.gradients.checker.measure import derivatives as ladder
-from unified_api.gradients.checker.measure.directions import Leaf, coordinates
-from unified_api.gradients.checker.measure.local_function import Surface, widened
-from unified_api.gradients.checker.measure.outputs import Channels
+from unified_api.gradients.checker.measure.derivatives import (
+    QUICK_ESTIMATE_CALLS,
+    batches,
+    quick_estimate,
+    sweep,
+)
+from unified_api.gradients.checker.measure.directions import coordinate_directions
+from unified_api.gradients.checker.measure.leaves import CheckedLeaf
+from unified_api.gradients.checker.measure.local_function import LocalFunction, in_double_precision
+from unified_api.gradients.checker.measure.outputs import OutputComponents
 from unified_api.ops.elementwise import real
 from unified_api.ops.tensor.conversion import to_tensor
 from unified_api.tracing.function.modes import current_mode
 
-_GOAL = 1e-9  # the relative error at which three rungs are enough
+_TARGET_ERROR = 1e-9  # a relative error that three step sizes reach for most functions in float64
 
 
 def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
-    """Like `grad`, but by finite differences, and of the sum of all outputs.
+    """Return a function that computes the gradient of `f` by finite differences.
 
-    The steps are chosen as the checker chooses them, at six or more calls of f per entry. At a
-    kink the result is the mean of the two slopes. Where f jumps or is infinitely steep it is NaN.
+    It is like `grad`, except that it differentiates the sum of the real parts of all outputs. The
+    step sizes are chosen as the checker chooses them, which takes about six calls of f for each
+    entry, and more where f is hard to measure. At a kink the result is the mean of the two
+    one-sided derivatives. Where f jumps or is infinitely steep, it is NaN.
 
-    >>> ua.numerical_gradient(lambda x: x**2)(np.array([1.0, 3.0]))
-    Tensor([2., 6.], dtype=float64)
+    Args:
+        f: A function in our ops. Its arguments and results may be nested.
+        argnums: The position of the argument to differentiate, or a sequence of positions.
+
+    Returns:
+        A function with the arguments of f. It returns a gradient with the structure of that
+        argument, or a tuple of gradients if `argnums` is a sequence. It raises `ArgumentError` if
+        such an argument has no floating-point or complex array, or if f is not finite.
+
+    Example:
+        >>> ua.numerical_gradient(lambda x: x**2)(np.array([1.0, 3.0]))
+        Tensor([2., 6.], dtype=float64)
     """
 
     @functools.wraps(f, updated=())
@@ -44,41 +62,50 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
                 raise call.nothing_to_check()
             real_parts = lambda values: list(map(real, call(values)))
             subject = Subject(call.engine, real_parts, inputs, call.output_names, budget)
-            found = _measure(subject)
+            by_position = _measure_gradients(subject)
+        # A position counts the floating-point leaves of `args`, and a place counts all its leaves.
         places = list(call.values)
-        leaves = {places[position]: to_tensor(array) for position, array in found.items()}
-        tree = structure.flatten(args)[1]
-        trees = tree.unflatten(leaves.get(place) for place in range(tree.num_leaves))
-        return tuple(trees[n] for n in argnums) if isinstance(argnums, Sequence) else trees[argnums]
+        by_place = {places[position]: to_tensor(array) for position, array in by_position.items()}
+        _, tree = structure.flatten(args)
+        by_argument = tree.unflatten(by_place.get(place) for place in range(tree.num_leaves))
+        if isinstance(argnums, Sequence):
+            return tuple(by_argument[argnum] for argnum in argnums)
+        return by_argument[argnums]
 
     return gradient
 
 
-def _measure(subject: Subject) -> dict[int, Array]:
-    """The gradient of each checked input, by position."""
+def _measure_gradients(subject: Subject) -> dict[int, Array]:
+    """Return the gradient of each input of the flattened function that is marked as checked."""
     random = np.random.default_rng(0)
     outputs = subject.evaluate(subject.arrays)
     require_finite(subject.output_names, outputs)
-    surface = Surface(subject.evaluate, subject.arrays, outputs, Channels(outputs, None))
-    surface = widened(subject, surface, random) or surface
-    subject.budget.expect(sum(ladder.GLANCE_CALLS * array.size for array in subject.arrays))
+    components = OutputComponents(outputs, random=None)  # with no random weights, for a plain sum
+    f = LocalFunction(subject.evaluate, subject.arrays, outputs, components)
+    f = in_double_precision(subject, f, random) or f
+    subject.budget.expect(sum(QUICK_ESTIMATE_CALLS * array.size for array in subject.arrays))
     gradients = {}
     for slot, position in enumerate(subject.checked):
-        leaf = Leaf(subject.inputs[position], subject.arrays[position], position, slot)
-        slopes = np.zeros(leaf.size)
-        if surface.channels.count:
-            for entries in ladder.batches(np.arange(leaf.size), surface.channels.count):
-                slopes[entries] = _slopes(surface, leaf, entries, random)
-        gradients[position] = from_reals(slopes, leaf.array)
+        leaf = CheckedLeaf(subject.inputs[position], subject.arrays[position], position, slot)
+        partials = np.zeros(leaf.size)
+        if components.count:
+            for entries in batches(np.arange(leaf.size), components.count):
+                partials[entries] = _partial_derivatives(f, leaf, entries, random)
+        gradients[position] = from_reals(partials, leaf.array)
     return gradients
 
 
-def _slopes(surface: Surface, leaf: Leaf, entries: Array, random: np.random.Generator) -> Array:
-    lines = coordinates(leaf, entries.tolist())
-    goal = max(precision_of(leaf.array.dtype).eps, _GOAL)
-    slopes = ladder.glance(surface, lines, random).local
-    vague = np.flatnonzero(~(slopes.error.max(axis=1) < goal * np.abs(slopes.value).max(axis=1)))
-    if vague.size:
-        slopes.put(vague, ladder.climb(surface, [lines[n] for n in vague], random, goal).trend)
-    total: Array = np.where(np.isinf(slopes.error), np.nan, slopes.value).sum(axis=1)
+def _partial_derivatives(
+    f: LocalFunction, leaf: CheckedLeaf, entries: Array, random: np.random.Generator
+) -> Array:
+    """Return the derivatives of the sum of f's outputs with respect to these entries."""
+    directions = coordinate_directions(leaf, entries.tolist())
+    target_error = max(precision_of(leaf.array.dtype).eps, _TARGET_ERROR)
+    estimates = quick_estimate(f, directions, random).local
+    is_accurate = estimates.error.max(axis=1) < target_error * np.abs(estimates.value).max(axis=1)
+    inaccurate = np.flatnonzero(~is_accurate)
+    if inaccurate.size:
+        remeasured = sweep(f, [directions[index] for index in inaccurate], random, target_error)
+        estimates.put(inaccurate, remeasured.trend)
+    total: Array = np.where(np.isinf(estimates.error), np.nan, estimates.value).sum(axis=1)
     return total

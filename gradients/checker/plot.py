@@ -1,17 +1,28 @@
-"""Draws measured slopes beside the claimed ones."""
+"""Draws the figure of `GradientReport.plot`, which sets claimed beside measured derivatives."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_COLOURS = {False: "#0969da", True: "#cf222e"}
-_LABELS = {False: "agrees", True: "off"}
-_MOST_CURVES = 8
+_AGREES_COLOUR = "#0969da"
+_OFF_COLOUR = "#cf222e"
+_MAX_CURVES = 8  # more would hide one another
 
 
 class Evidence(NamedTuple):
-    """One measured slope, with the central differences behind it, for `GradientReport.plot`."""
+    """One measured directional derivative, with the central differences behind it.
+
+    Attributes:
+        argument: The path of the input that was moved.
+        order: 1 for a derivative of f, and 2 for a derivative of its backward.
+        claimed: The derivative that the rule under test gives.
+        measured: The derivative that finite differences give.
+        tolerance: How far apart those two may be.
+        off: Whether they are further apart.
+        steps: The step sizes that were tried.
+        differences: The central difference at each of those steps.
+    """
 
     argument: str
     order: int
@@ -24,6 +35,7 @@ class Evidence(NamedTuple):
 
 
 def draw(title: str, evidence: Sequence[Evidence]) -> Any:
+    """Return a matplotlib figure with the two panels below."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -36,27 +48,35 @@ def draw(title: str, evidence: Sequence[Evidence]) -> Any:
 
 
 def _claimed_against_measured(axes: Any, evidence: Sequence[Evidence]) -> None:
+    """Draw each derivative as a point, which lies on the diagonal if the claim is right."""
     axes.axline((0, 0), slope=1, color="0.7", linewidth=1, zorder=0)
-    for off in False, True:
+    for off, label, marker, colour in (
+        (False, "agrees", "o", _AGREES_COLOUR),
+        (True, "off", "x", _OFF_COLOUR),
+    ):
         rows = [(e.measured, e.claimed, e.tolerance) for e in evidence if e.off == off]
         rows = [row for row in rows if np.isfinite(row).all()]
         if rows:
             measured, claimed, tolerance = zip(*rows)
-            style = {"fmt": "x" if off else "o", "color": _COLOURS[off], "markersize": 5}
-            axes.errorbar(measured, claimed, xerr=tolerance, label=_LABELS[off], **style)
+            style = {"label": label, "fmt": marker, "color": colour, "markersize": 5}
+            axes.errorbar(measured, claimed, xerr=tolerance, **style)
     if axes.containers:
         axes.legend()
     axes.set(xlabel="measured slope", ylabel="claimed slope", title="Claimed against measured")
 
 
 def _error_against_step(axes: Any, evidence: Sequence[Evidence]) -> None:
-    """A right claim makes a V: rounding falls with the step, then truncation rises."""
-    longest = sorted(evidence, key=lambda each: (not each.off, -len(each.steps)))
-    for each in longest[:_MOST_CURVES]:
+    """Draw the distance from the claim to the central difference, against the step size.
+
+    A right claim gives a V, as rounding error falls with the step and then truncation error rises.
+    """
+    off_and_longest_first = sorted(evidence, key=lambda each: (not each.off, -len(each.steps)))
+    for each in off_and_longest_first[:_MAX_CURVES]:
         error = np.abs(np.array(each.differences) - each.claimed)
-        shown = np.isfinite(error) & (error > 0)
-        if shown.any():
-            steps = np.array(each.steps)[shown]
-            axes.loglog(steps, error[shown], ".-", color=_COLOURS[each.off], alpha=0.6, linewidth=1)
+        is_shown = np.isfinite(error) & (error > 0)
+        if is_shown.any():
+            steps = np.array(each.steps)[is_shown]
+            colour = _OFF_COLOUR if each.off else _AGREES_COLOUR
+            axes.loglog(steps, error[is_shown], ".-", color=colour, alpha=0.6, linewidth=1)
     title = "A wrong claim levels off; a right one dips"
     axes.set(xlabel="step", ylabel="|central difference − claimed|", title=title)

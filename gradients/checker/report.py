@@ -1,20 +1,33 @@
-"""What a check found, as data, as text and as HTML."""
+"""The result of a gradient check: as data, as text, and as HTML for notebooks."""
 
 import dataclasses
 import enum
 import html
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from unified_api.errors import ArgumentError
 from unified_api.gradients.checker.plot import Evidence, draw
 
-_MOST_SHOWN = 6
-_MOST_NAMED = 24
+# The text of a report should fit on a screen. Its attributes always have everything.
+_MAX_SHOWN = 6  # findings, reasons or notes
+_MAX_UNMOVED_SHOWN = 24  # names, which share one row
+
+_LABEL_WIDTH = 10  # that of the longest label, "looks like"
+_MIN_DIGITS = 5  # significant digits of a derivative
+_MAX_DIGITS = 17  # enough to tell any two float64 numbers apart
+_VERDICT_COLOURS = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700"}
 
 
 class Verdict(enum.StrEnum):
-    """The result of a check. It compares equal to its name in lower case."""
+    """The result of a gradient check. Each member equals its name in lower case, as a string.
+
+    Attributes:
+        PASS: The gradient matches the finite differences, and an error of the report's
+            `resolution` would not have.
+        FAIL: The gradient is confirmed to be wrong. The report's `findings` say where.
+        INCONCLUSIVE: Neither could be shown. The report's `reasons` say why, and what to try.
+    """
 
     PASS = "pass"
     FAIL = "fail"
@@ -23,27 +36,32 @@ class Verdict(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One confirmed fault. Those that need no slope, such as a wrong shape, have no numbers.
+    """One confirmed fault in a gradient.
+
+    A fault that was found without finite differences, such as a wrong shape, has None for
+    `claimed`, `measured` and `error`.
 
     Attributes:
         argument: The path of the input, such as `params['w']`. Empty if no one input is at fault.
         problem: What is wrong, in words.
-        index: The worst entry of that input.
-        part: "real" or "imaginary" for an entry of a complex input.
-        claimed: The slope that the backward gives there.
-        measured: The slope that f has.
+        index: The index of the worst entry of that input, if one was found. For a `jac` or a `hess`
+            that is a matrix, its row and column. For a wrong value, the index in the output.
+        part: "real" or "imaginary" for an entry of a complex input, and otherwise empty.
+        claimed: The derivative that the backward, or the forward-mode rule, gives there.
+        measured: The derivative that finite differences give there.
         error: The error bar of `measured`.
-        kink: At a kink, the one-sided slopes are `measured ± kink`.
-        cotangent: How the outputs were weighed for these numbers. Empty for their plain sum.
-        op: The name of the custom op at fault.
+        kink: At a kink, the one-sided derivatives are `measured ± kink`. Elsewhere it is 0.
+        cotangent: How the outputs were weighted for these numbers. Empty for their plain sum.
+        op: The name of the custom op at fault, if one was found.
         location: The file and line that define that op.
-        module: The name of the PyTorch module that called it, within the model.
         op_argument: The argument of that op whose gradient is wrong.
-        diagnosis: What kind of mistake fits the data.
-        order: 1 for the gradient, 2 for the gradient of the backward.
-        forward: Whether the fault is in the forward-mode rule.
-        probe: The special input at which this was found. None for the caller's own.
+        diagnosis: The kind of mistake that fits the data, if any does.
+        order: 1 if the gradient is wrong, and 2 if the gradient of the backward is.
+        probe: A description of the special inputs at which the fault was found. None if it was
+            found at the inputs that you gave.
         inputs: The floating-point inputs of that probe, by path.
+        forward: Whether the fault is in the forward-mode rule.
+        module: The name, within the model, of the PyTorch module that called the op at fault.
     """
 
     argument: str
@@ -66,20 +84,30 @@ class Finding:
     module: str | None = None
 
 
+class _ReportSection(NamedTuple):
+    """A heading of a report, and the `(label, text)` rows under it."""
+
+    heading: str
+    rows: list[tuple[str, str]]
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class GradientReport:
-    """The result of `gradient_report`. It is true if the verdict is "pass".
+    """The result of `gradient_report`. It prints as a summary, and is true on a pass.
 
     Attributes:
         name: The name of the function.
-        verdict: "pass", "fail" or "inconclusive".
-        resolution: The smallest error that would have been caught in every input, relative to
-            the size of that input's gradient. Infinite if no gradient has any size.
+        verdict: A `Verdict`, which equals "pass", "fail" or "inconclusive".
+        resolution: The smallest error that would have been caught in every input that passed,
+            relative to the size of that input's gradient. It is infinite if no input passed, or
+            if a gradient is too small to have a relative error.
         calls: How many times f was called.
-        findings: The confirmed faults: first those at the caller's point, then those at probes.
+        findings: The confirmed faults, as `Finding`s: first those at the inputs that you gave, and
+            then those at special inputs.
         reasons: What could not be decided, and what to try.
         notes: What was left out or let through, and why.
-        unmoved: The floats that f may depend on and that were not checked, by name.
+        evidence: The measured derivatives and their finite differences, which `plot` draws.
+        unmoved: The names of the floats that f may depend on and that were not checked.
     """
 
     name: str
@@ -100,57 +128,69 @@ class GradientReport:
         for heading, rows in self._sections():
             lines.append(heading)
             for label, text in rows:
-                lines.append(f"  {label:<10}  " + text.replace("\n", "\n" + " " * 14))
+                margin = f"  {label:<{_LABEL_WIDTH}}  "
+                lines.append(margin + text.replace("\n", "\n" + " " * len(margin)))
         return "\n".join(lines)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        colour = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700"}[self.verdict]
         cell = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
         parts = []
         for heading, rows in self._sections():
             parts.append(f'<tr><th colspan="2" {cell}>{html.escape(heading)}</th></tr>')
             for label, text in rows:
                 parts.append(f"<tr><td {cell}>{label}</td><td {cell}>{html.escape(text)}</td></tr>")
+        colour = _VERDICT_COLOURS[self.verdict]
         return f'<table style="border-left:4px solid {colour}">{"".join(parts)}</table>'
 
     def plot(self) -> Any:
-        """A matplotlib figure: claimed against measured slopes, and the error against the step."""
+        """Plot claimed against measured derivatives, and their difference against the step size.
+
+        Returns:
+            A matplotlib figure, for the highest order that was checked.
+
+        Raises:
+            ArgumentError: The check ended before it measured any derivative.
+            ImportError: matplotlib is missing. The extra `unified-api[plot]` installs it.
+        """
         if not self.evidence:
             raise ArgumentError(f"no slope was measured, so there is nothing to plot:\n{self}")
         order = max(each.order for each in self.evidence)
-        title = f"{self.verdict.upper()}: {_gradient(order)} of {self.name}"
+        title = f"{self.verdict.upper()}: {_gradient_noun(order)} of {self.name}"
         return draw(title, [each for each in self.evidence if each.order == order])
 
-    def _sections(self) -> list[tuple[str, list[tuple[str, str]]]]:
-        sections = [(self._heading(each), _rows(each)) for each in self.findings[:_MOST_SHOWN]]
-        closing = [("undecided", reason) for reason in _shortened(self.reasons)]
-        closing += [("note", note) for note in _shortened(self.notes)]
-        if names := self.unmoved:
-            rest = f" and {len(names) - _MOST_NAMED} more in `report.unmoved`"
-            listed = ", ".join(names[:_MOST_NAMED]) + (rest if names[_MOST_NAMED:] else "")
-            closing.append(("not moved", listed))
-        if self.verdict is Verdict.PASS:
-            summary = f"resolution {self.resolution:.0e}, " if self.resolution < math.inf else ""
-            return [(f"PASS  gradient of `{self.name}`: {summary}{self.calls} calls", closing)]
-        if self.verdict is Verdict.INCONCLUSIVE:
-            return [(f"INCONCLUSIVE  gradient of `{self.name}`: {self.calls} calls", closing)]
-        hidden = len(self.findings) - _MOST_SHOWN
-        more = f", {hidden} more findings in `report.findings`" if hidden > 0 else ""
-        return [*sections, (f"{self.calls} calls{more}", closing)]
+    def _sections(self) -> list[_ReportSection]:
+        """Return a section for each finding that is shown, and a last one for everything else."""
+        closing_rows = [("undecided", reason) for reason in _shortened(self.reasons)]
+        closing_rows += [("note", note) for note in _shortened(self.notes)]
+        if self.unmoved:
+            closing_rows.append(("not moved", _list_unmoved(self.unmoved)))
+        summary = f"{self.calls} calls"
+        if self.verdict is not Verdict.FAIL:
+            if self.verdict is Verdict.PASS and self.resolution < math.inf:
+                summary = f"resolution {self.resolution:.0e}, {summary}"
+            heading = f"{self.verdict.upper()}  gradient of `{self.name}`: {summary}"
+            return [_ReportSection(heading, closing_rows)]
+        shown = self.findings[:_MAX_SHOWN]
+        if hidden := len(self.findings) - len(shown):
+            summary += f", {hidden} more findings in `report.findings`"
+        sections = [_ReportSection(self._heading(each), _finding_rows(each)) for each in shown]
+        return [*sections, _ReportSection(summary, closing_rows)]
 
     def _heading(self, finding: Finding) -> str:
-        what = "forward-mode derivative" if finding.forward else _gradient(finding.order)
-        whose = f" with respect to {finding.argument}" if finding.argument else ""
-        return f"FAIL{' at a probe' if finding.probe else ''}  {what} of `{self.name}`{whose}"
+        verdict = "FAIL at a probe" if finding.probe else "FAIL"
+        noun = "forward-mode derivative" if finding.forward else _gradient_noun(finding.order)
+        argument = f" with respect to {finding.argument}" if finding.argument else ""
+        return f"{verdict}  {noun} of `{self.name}`{argument}"
 
 
-def _gradient(order: int) -> str:
+def _gradient_noun(order: int) -> str:
     return "gradient" if order == 1 else "second-order gradient"
 
 
-def _rows(finding: Finding) -> list[tuple[str, str]]:
+def _finding_rows(finding: Finding) -> list[tuple[str, str]]:
+    """Return the `(label, text)` rows that describe a finding."""
     rows = []
     if finding.probe:
         rows.append(("probe", finding.probe))
@@ -163,7 +203,7 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
     if finding.claimed is None:
         rows.append(("problem", finding.problem))
     else:
-        rows.append(("worst", f"{_slopes(finding)}; {finding.problem}"))
+        rows.append(("worst", f"{_claimed_and_measured(finding)}; {finding.problem}"))
     if finding.cotangent:
         rows.append(("for", finding.cotangent))
     if finding.diagnosis:
@@ -171,20 +211,38 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
     return rows
 
 
-def _slopes(finding: Finding) -> str:
+def _claimed_and_measured(finding: Finding) -> str:
+    """Return a text such as "[2]: claimed 2, measured 4 ± 1e-10"."""
     claimed, measured, kink = finding.claimed, finding.measured, finding.kink
     assert claimed is not None and measured is not None
-    differ = (n for n in range(5, 17) if f"{claimed:.{n - 2}g}" != f"{measured:.{n - 2}g}")
-    digits = next(differ, 17)
-    index = str(list(finding.index)) if finding.index else ""
-    place = f"{index} {finding.part}".strip()
+    digits = _digits_to_tell_apart(claimed, measured)
     truth = f"{measured:.{digits}g}"
     if kink:
         truth = f"{measured - kink:.{digits}g} to {measured + kink:.{digits}g} (a kink)"
-    text = f"claimed {claimed + 0:.{digits}g}, measured {truth} ± {finding.error:.0e}"
-    return f"{place}: {text}" if place else text
+    claimed += 0  # turns -0 into 0
+    text = f"claimed {claimed:.{digits}g}, measured {truth} ± {finding.error:.0e}"
+    index = str(list(finding.index)) if finding.index else ""
+    entry = f"{index} {finding.part}".strip()
+    return f"{entry}: {text}" if entry else text
+
+
+def _digits_to_tell_apart(a: float, b: float) -> int:
+    """Return how many digits to print, so that two more follow the first one that differs."""
+    for digits in range(_MIN_DIGITS, _MAX_DIGITS):
+        if f"{a:.{digits - 2}g}" != f"{b:.{digits - 2}g}":
+            return digits
+    return _MAX_DIGITS
 
 
 def _shortened(texts: tuple[str, ...]) -> list[str]:
-    hidden = len(texts) - _MOST_SHOWN
-    return [*texts[:_MOST_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])]
+    """Return the first few texts, and a count of any others."""
+    shown = list(texts[:_MAX_SHOWN])
+    if hidden := len(texts) - len(shown):
+        shown.append(f"and {hidden} more")
+    return shown
+
+
+def _list_unmoved(names: tuple[str, ...]) -> str:
+    text = ", ".join(names[:_MAX_UNMOVED_SHOWN])
+    hidden = len(names) - _MAX_UNMOVED_SHOWN
+    return f"{text} and {hidden} more in `report.unmoved`" if hidden > 0 else text

@@ -1,4 +1,8 @@
-"""Finds the custom op at fault in a model, by checking each one alone at the inputs it had."""
+"""Finds the custom op at fault in a model, by checking each op alone at the inputs that it had.
+
+A `Call` is a function with its arguments, flattened into a list of leaves, and a `Subject` is that
+call as the checker runs it. A `Use` records one call of a custom op within the model.
+"""
 
 import contextlib
 import dataclasses
@@ -13,71 +17,103 @@ from unified_api.gradients.checker.engines.budget import Budget
 from unified_api.gradients.checker.engines.call import Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.engines.subject import Subject
-from unified_api.gradients.checker.explain.findings import finding
-from unified_api.gradients.checker.judge.claimed import RAISES
-from unified_api.gradients.checker.judge.point import Options
-from unified_api.gradients.checker.judge.point_check import Fault
+from unified_api.gradients.checker.explain.findings import to_finding
+from unified_api.gradients.checker.judge.claimed import RULE_RAISES
+from unified_api.gradients.checker.judge.outcome import Fault
+from unified_api.gradients.checker.judge.point import CheckOptions
 from unified_api.gradients.checker.judge.procedure import Procedure
 from unified_api.gradients.checker.report import Finding
 
-_MOST_CHECKED = 16  # calls of one op, evenly spaced, and as many that look wrong
-_MOST_GLANCED = 1024
-_MOST_FOLLOWED = 64  # inputs of the model, each of which takes a run of it
+# Limits on the cost of the search.
+_MAX_SCREENED_USES = 1024  # calls of one op that get a quick look
+_MAX_CHECKED_USES = 16  # calls that look wrong and get a full check, and as many evenly spaced
+_MAX_TRACED_INPUTS = 64  # inputs that are followed to the op, each by another run of the model
 
 
 class OpFault(NamedTuple):
-    """What is wrong with one argument of an op, or with the op as a whole."""
+    """What is wrong with one argument of a custom op, or with the op as a whole.
+
+    Attributes:
+        finding: What the check of the op alone found.
+        place: The index of that argument among the op's leaves, if it was passed to the op.
+        captured: The parameter itself, if the op holds it instead of being passed it.
+    """
 
     finding: Finding
-    place: int | None  # of that argument among the op's leaves
-    captured: Any  # or else the parameter, if the op holds it
+    place: int | None
+    captured: Any
 
 
-def blamed(
-    call: Call, subject: Subject, findings: Sequence[Finding], options: Options
+def with_ops_at_fault(
+    call: Call, subject: Subject, findings: Sequence[Finding], options: CheckOptions
 ) -> list[Finding]:
-    """The findings of a model, with the op at fault added to each."""
-    found: list[Finding] = []
-    for way in dict.fromkeys((each.probe, each.order, each.forward) for each in findings):
-        alike = [each for each in findings if (each.probe, each.order, each.forward) == way]
-        probe, order, forward = way
-        inputs = alike[0].inputs
-        arrays = [(inputs or {}).get(each.name, each.value) for each in subject.inputs]
-        # A probe at the caller's own inputs varied the way of asking, which the op must see too.
-        varied = probe is not None and all(a is b for a, b in zip(arrays, subject.arrays))
-        alone = dataclasses.replace(options, order=order, forward=forward, probe=varied)
-        search = Search(call, arrays, subject.checked, alone)
-        call.notes += search.failures
-        faults = search.faults
-        if not any(RAISES in each.problem for each in alike):
-            # A backward that ran in the model and raises alone misses its surroundings.
-            faults = [each for each in faults if not each.finding.problem.startswith(RAISES)]
-        if len({_op(each.finding) for each in faults}) == 1:
-            names = [each.name for each in subject.inputs]
-            found += _all_charged(search, alike, faults, names)
-        else:  # with several ops at fault, there is no telling which one spoils which input
-            found += [dataclasses.replace(x.finding, probe=probe, inputs=inputs) for x in faults]
-            found += alike
-    return found
+    """Return the findings of a model, with the op at fault added wherever it can be found."""
+    groups: dict[tuple[str | None, int, bool], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.probe, finding.order, finding.forward), []).append(finding)
+    blamed: list[Finding] = []
+    for group in groups.values():
+        blamed += _blame_group(call, subject, group, options)
+    return blamed
 
 
-class Search:
-    """Checks each op alone. It finds `faults`, and `failures` says what it could not run."""
+def _blame_group(
+    call: Call, subject: Subject, findings: Sequence[Finding], options: CheckOptions
+) -> list[Finding]:
+    """Add the op at fault to findings that share their inputs, their order and their rule."""
+    first = findings[0]
+    arrays = [(first.inputs or {}).get(each.name, each.value) for each in subject.inputs]
+    # A probe that kept the user's values asked for the gradient in another way, such as in another
+    # memory layout. The op shows its fault only if it is probed too.
+    kept_values = all(a is b for a, b in zip(arrays, subject.arrays))
+    probe = first.probe is not None and kept_values
+    op_options = dataclasses.replace(options, order=first.order, forward=first.forward, probe=probe)
+    search = FaultyOpSearch(call, arrays, subject.checked, op_options)
+    call.notes += search.failures
+    faults = search.faults
+    if not any(RULE_RAISES in each.problem for each in findings):
+        # A backward that ran in the model but raises alone only lacks its surroundings.
+        faults = [each for each in faults if not each.finding.problem.startswith(RULE_RAISES)]
+    if len({_op_key(each.finding) for each in faults}) == 1:
+        input_names = [each.name for each in subject.inputs]
+        return list(_blame_one_op(search, findings, faults, input_names))
+    # With several ops at fault there is no telling which spoils which input, so all are listed.
+    op_findings = [
+        dataclasses.replace(each.finding, probe=first.probe, inputs=first.inputs) for each in faults
+    ]
+    return [*op_findings, *findings]
+
+
+class FaultyOpSearch:
+    """Checks alone each custom op that a model calls. Constructing it runs the search.
+
+    Args:
+        call: The model.
+        arrays: The inputs at which it is run.
+        checked: The positions of the inputs whose gradients are wanted.
+        options: The options for checking each op.
+
+    Attributes:
+        faults: What is wrong with the ops.
+        failures: A sentence for each part of the search that could not be run.
+    """
 
     def __init__(
-        self, call: Call, arrays: Sequence[Array], checked: Sequence[int], options: Options
+        self, call: Call, arrays: Sequence[Array], checked: Sequence[int], options: CheckOptions
     ) -> None:
-        self._call, self._arrays, self._options = call, arrays, options
+        self._call = call
+        self._arrays = arrays
+        self._options = options
         self.faults: list[OpFault] = []
         self.failures: list[str] = []
-        ops: dict[tuple[Any, Any], list[Use]] = {}
+        uses_by_op: dict[tuple[str, str | None], list[Use]] = {}
         for use in self._uses(checked):
-            ops.setdefault((use.name, use.location), []).append(use)
-        for uses in ops.values():
-            self.faults += self._faults_of(uses)
+            uses_by_op.setdefault((use.name, use.location), []).append(use)
+        for uses in uses_by_op.values():
+            self.faults += self._faults_of_op(uses)
 
-    def spoiling(self, position: int, faults: Sequence[OpFault]) -> OpFault | None:
-        """The first of these faults of one op that this input of the model flows into."""
+    def fault_reached_by(self, position: int, faults: Sequence[OpFault]) -> OpFault | None:
+        """Return the first of one op's `faults` that the model's input at `position` flows into."""
         leaf = self._call.leaves[list(self._call.values)[position]]
         for fault in faults:
             if fault.captured is leaf:
@@ -86,11 +122,12 @@ class Search:
             for fault in faults:
                 is_of_whole_op = fault.place is None and fault.captured is None
                 is_reached = is_of_whole_op or fault.place in use.wanted
-                if is_reached and (use.name, use.location) == _op(fault.finding):
+                if is_reached and (use.name, use.location) == _op_key(fault.finding):
                     return fault
         return None
 
     def _uses(self, checked: Sequence[int]) -> Iterator[Use]:
+        """Run the model, and yield the calls of custom ops that these inputs' gradients pass."""
         try:
             yield from self._call.uses(self._arrays, checked)
         except OpsUnknown as error:
@@ -98,110 +135,136 @@ class Search:
         except Exception as error:
             self.failures.append(f"the op at fault is unknown: f raises {error!r} when run again")
 
-    def _faults_of(self, uses: Sequence[Use]) -> list[OpFault]:
-        """Those of the first call that fails, and of any that differentiate other arguments."""
-        for use in _chosen(uses, self._options):
-            if faults := self._faults_at(use):
+    def _faults_of_op(self, uses: Sequence[Use]) -> list[OpFault]:
+        """Return the faults of an op's first failing call, and those in its other arguments."""
+        for use in _uses_worth_checking(uses, self._options):
+            if faults := self._faults_of_use(use):
                 break
         else:
             return []
-        examined = set(use.wanted)
+        # Another call may differentiate arguments that were constants in that one.
+        checked_places = set(use.wanted)
         for other in uses:
-            if fresh := set(other.wanted) - examined:
-                faults += [each for each in self._faults_at(other) if each.place in fresh]
-                examined |= fresh
+            if new_places := set(other.wanted) - checked_places:
+                faults += [each for each in self._faults_of_use(other) if each.place in new_places]
+                checked_places |= new_places
         return faults
 
-    def _faults_at(self, use: Use) -> list[OpFault]:
+    def _faults_of_use(self, use: Use) -> list[OpFault]:
         try:
-            with _alone(use, self._options.forward) as (call, subject):
+            with _in_isolation(use, self._options.forward) as (call, subject):
                 procedure = Procedure(self._options)
                 procedure.run(subject)
-                return _by_argument(use, call, procedure.outcome.faults)
+                return _one_fault_per_argument(use, call, procedure.outcome.faults)
+        except Error:  # such as a result that is not finite, which the model may mask
+            return []
         except Exception as error:
-            if not isinstance(error, Error):  # a result that is not finite, which a model may mask
-                self.failures.append(f"`{use.name}` was not checked alone, as it raises {error!r}")
+            self.failures.append(f"`{use.name}` was not checked alone, as it raises {error!r}")
             return []
 
 
-def _op(found: Finding) -> tuple[str | None, str | None]:
-    return found.op, found.location
+def _op_key(finding: Finding) -> tuple[str | None, str | None]:
+    return finding.op, finding.location
 
 
-def _by_argument(use: Use, call: Call, faults: Sequence[Fault]) -> list[OpFault]:
-    """One fault for each argument of an op. A wrong slope says more than a broken contract."""
-    chosen: dict[str, OpFault] = {}
+def _one_fault_per_argument(use: Use, call: Call, faults: Sequence[Fault]) -> list[OpFault]:
+    """Return the most telling fault of each argument of an op that was checked alone as `call`."""
+    by_argument: dict[str, OpFault] = {}
+    # Wrong derivatives come first, since they say more than the findings that have no numbers.
     for fault in sorted(faults, key=lambda fault: isinstance(fault.what, Finding)):
-        found = finding(fault)
-        if found.argument in chosen or (chosen and not found.argument):
+        finding = to_finding(fault)
+        argument = finding.argument
+        if argument in by_argument or (by_argument and not argument):
             continue
-        place = call.names.index(found.argument) if found.argument in call.names else None
+        place = call.names.index(argument) if argument in call.names else None
         captured = None
         if place is not None and place >= call.given:
             captured = call.leaves[place]
             place = None
-        named = dataclasses.replace(
-            found,
+        finding = dataclasses.replace(
+            finding,
             argument="",
             op=use.name,
             location=use.location,
-            op_argument=re.sub(r"^args\[(\d+)\]", r"\1", found.argument) or None,
+            op_argument=re.sub(r"^args\[(\d+)\]", r"\1", argument) or None,
             module=use.module,
         )
-        chosen[found.argument] = OpFault(named, place, captured)
-    return list(chosen.values())
+        by_argument[argument] = OpFault(finding, place, captured)
+    return list(by_argument.values())
 
 
-def _all_charged(
-    search: Search, findings: Sequence[Finding], faults: Sequence[OpFault], names: Sequence[str]
+def _blame_one_op(
+    search: FaultyOpSearch,
+    findings: Sequence[Finding],
+    faults: Sequence[OpFault],
+    input_names: Sequence[str],
 ) -> Iterator[Finding]:
-    """Each finding, with the argument of the one faulty op through which its input is spoiled."""
-    first = faults[0].finding
-    whole_op = dataclasses.replace(first, op_argument=None, diagnosis=None) if faults[1:] else first
-    for number, found in enumerate(findings):
-        is_plain = len(findings) == len(faults) == 1
-        if is_plain or found.argument not in names or number >= _MOST_FOLLOWED:
-            yield _charged(found, whole_op)
-        elif fault := search.spoiling(names.index(found.argument), faults):
-            yield _charged(found, fault.finding)
+    """Yield each finding with the one faulty op, and the argument that its input flows into."""
+    op_finding = faults[0].finding
+    if len(faults) > 1:  # several arguments are wrong, so name none by default
+        op_finding = dataclasses.replace(op_finding, op_argument=None, diagnosis=None)
+    is_unambiguous = len(findings) == len(faults) == 1
+    for number, finding in enumerate(findings):
+        if is_unambiguous or finding.argument not in input_names or number >= _MAX_TRACED_INPUTS:
+            yield _with_op(finding, op_finding)
+        elif fault := search.fault_reached_by(input_names.index(finding.argument), faults):
+            yield _with_op(finding, fault.finding)
         else:
-            yield found
+            yield finding
 
 
-def _charged(found: Finding, fault: Finding) -> Finding:
-    diagnosis = found.diagnosis
-    if fault.diagnosis and fault.diagnosis != diagnosis:
-        diagnosis = f"in the op alone, {fault.diagnosis}"
-    culprit = {key: getattr(fault, key) for key in ("op", "location", "op_argument", "module")}
-    return dataclasses.replace(found, **culprit, diagnosis=diagnosis)
+def _with_op(finding: Finding, op_finding: Finding) -> Finding:
+    """Return a model's finding with the op, and any diagnosis, of a finding on that op alone."""
+    diagnosis = finding.diagnosis
+    if op_finding.diagnosis and op_finding.diagnosis != diagnosis:
+        diagnosis = f"in the op alone, {op_finding.diagnosis}"
+    return dataclasses.replace(
+        finding,
+        op=op_finding.op,
+        location=op_finding.location,
+        op_argument=op_finding.op_argument,
+        module=op_finding.module,
+        diagnosis=diagnosis,
+    )
 
 
-def _chosen(uses: Sequence[Use], options: Options) -> Iterator[Use]:
-    """The calls that are worth a whole check. One layer of many may be the only wrong one."""
+def _uses_worth_checking(uses: Sequence[Use], options: CheckOptions) -> Iterator[Use]:
+    """Yield the calls of an op that look wrong at a quick look, and then an even sample of all.
 
-    def spaced(uses: Sequence[Use], most: int) -> list[Use]:
-        return [uses[n] for n in np.unique(np.linspace(0, len(uses) - 1, most).astype(int))]
+    In a deep model, the op may go wrong in just one of its many calls.
+    """
+    if len(uses) > 1:
+        suspicious = 0
+        for use in _evenly_spaced(uses, _MAX_SCREENED_USES):
+            if _looks_wrong(use, options):
+                suspicious += 1
+                if suspicious <= _MAX_CHECKED_USES:
+                    yield use
+    yield from _evenly_spaced(uses, _MAX_CHECKED_USES)
 
-    suspects = 0
-    for use in spaced(uses, _MOST_GLANCED) if len(uses) > 1 else ():
-        is_suspect = False
-        with contextlib.suppress(Exception), _alone(use, options.forward) as (_, subject):
-            is_suspect = not Procedure(options).looks_right(subject)
-        suspects += is_suspect
-        if is_suspect and suspects <= _MOST_CHECKED:
-            yield use
-    yield from spaced(uses, _MOST_CHECKED)
+
+def _looks_wrong(use: Use, options: CheckOptions) -> bool:
+    with contextlib.suppress(Exception), _in_isolation(use, options.forward) as (_, subject):
+        return not Procedure(options).looks_right(subject)
+    return False
+
+
+def _evenly_spaced(uses: Sequence[Use], at_most: int) -> list[Use]:
+    return [uses[n] for n in np.unique(np.linspace(0, len(uses) - 1, at_most).astype(int))]
 
 
 @contextlib.contextmanager
-def _alone(use: Use, forward: bool) -> Iterator[tuple[Call, Subject]]:
-    """The op as a subject of its own."""
-    call, budget = use.call(), Budget(quiet=True)
-    # Python numbers reached the op as they were, and so they stay.
+def _in_isolation(use: Use, forward: bool) -> Iterator[tuple[Call, Subject]]:
+    """Set up one call of an op to be checked alone. Its calls do not count towards `max_calls`."""
+    call = use.call()
+    budget = Budget(quiet=True)
+    # Python numbers reached the op as constants, so they are not moved.
     call.values = {n: x for n, x in call.values.items() if not np.isscalar(call.leaves[n])}
     with call.session(budget):
         subject = call.subject(call.inputs(None, None), budget)
         wanted = [
-            n for n, place in enumerate(call.values) if place in use.wanted or place >= call.given
+            position
+            for position, place in enumerate(call.values)
+            if place in use.wanted or place >= call.given  # the latter are captured parameters
         ]
         yield call, dataclasses.replace(subject.only(wanted), forward=forward)

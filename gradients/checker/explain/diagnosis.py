@@ -1,194 +1,284 @@
-"""Names the mistake. A guess is offered only if undoing it would make every claim right."""
+"""Names the kind of mistake in a wrong gradient, such as a flipped sign or a missing transpose.
 
-from collections.abc import Callable, Iterator, Sequence
+Each guess is a function that returns a sentence or None, and the first sentence is reported. A
+guess is made only if it fits all the data for the input: undoing that mistake would make every
+claimed derivative match its measurement, or the wrong entries form exactly that pattern.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, as_reals
 from unified_api.gradients.checker.judge.claimed import project
-from unified_api.gradients.checker.judge.comparison import Comparison
-from unified_api.gradients.checker.measure.directions import Leaf
+from unified_api.gradients.checker.judge.resolution import LeafDirections
 
-_SHARP = 0.1  # the relative error of a factor that is worth stating
-_SLIGHT = 1e-3  # errors below this come from constants and tolerances, and not from a formula
+_MAX_FACTOR_ERROR = 0.1  # a common factor that is known less precisely is not worth stating
+_SMALL_ERROR = 1e-3  # relative errors below this come from constants, and not from a wrong formula
+
+# Patterns in fewer entries than these arise by chance.
+_MIN_COUNT_FOR_MEAN = 3  # a factor of 2 has many other causes than a mean
+_MIN_AXIS_WITH_INTERIOR = 4
+_MIN_INTERIOR_ENTRIES = 3
+_MIN_ENTRIES_OF_EACH_SIGN = 2
 
 
-def diagnose(witnesses: Sequence[tuple[Comparison, Array]]) -> str | None:
-    """What the errors along some lines of one leaf look like. The last witness is the sharpest."""
-    case = _Case(witnesses)
-    if not np.isfinite(case.claimed[case.off]).all():
+def diagnose(compared: Sequence[LeafDirections]) -> str | None:
+    """Return what the errors along some directions of one input look like, or None.
+
+    The last item of `compared` is the most detailed.
+    """
+    gradient = _WrongGradient(compared)
+    if not np.isfinite(gradient.claimed[gradient.is_off]).all():
         return (
             "the backward is not finite although f has a finite slope: look for 0/0, 0 * inf or "
             "an overflow in an intermediate value"
         )
-    if case.comparison.narrow:
+    if gradient.comparison.in_own_dtype:
         return "the backward is right in float64, but not in this dtype"
-    if not case.by_entry and case.point.has_ties and _jumps_at_point(case):
+    if not gradient.is_by_entry and gradient.point.has_ties and _is_wrong_only_at_point(gradient):
         return "tied entries do not share the gradient between them"
-    if len(case.comparison.lines[case.numbers[0]].moves) > 1 or not case.point.claim.has(case.leaf):
+    if gradient.moves_several_leaves or not gradient.point.claim.has_gradient(gradient.leaf):
         return None
-    guesses = _scaled, _rearranged, _misused_cotangent, _overwritten, _confined, _stairs, _slight
-    return next((text for guess in guesses for text in guess(case)), None)
+    for guess in (
+        _missing_or_negated,
+        _scaled,
+        _rearranged,
+        _ignored_cotangent,
+        _overwritten,
+        _wrong_in_some_entries,
+        _flat,
+        _slightly_off,
+    ):
+        if diagnosis := guess(gradient):
+            return diagnosis
+    return None
 
 
-class _Case:
-    """The claims and measurements for one leaf, by cotangent and line."""
+class _WrongGradient:
+    """The claimed and the measured derivatives for one input, whose gradient is wrong.
 
-    def __init__(self, witnesses: Sequence[tuple[Comparison, Array]]) -> None:
-        self.witnesses = witnesses
-        self.comparison, self.numbers = witnesses[-1]
-        self.point = self.comparison.point
-        lines = [self.comparison.lines[number] for number in self.numbers]
-        self.leaf: Leaf = lines[0].moves[0].leaf
-        self.entries = np.array([line.entry for line in lines if line.entry is not None], int)
-        self.by_entry = len(self.entries) == len(lines)
-        self.complete = self.by_entry and len(lines) == self.leaf.size
-        found = self.comparison.assess()
-        self.claimed = self.comparison.claimed[:, self.numbers]
-        self.measured = found.measured[:, self.numbers]
-        self.tolerance = (found.tolerance + found.kink)[:, self.numbers]
-        self.off = found.off[:, self.numbers]
-        self.jacobian = self.comparison.local.value[self.numbers]
+    Attributes:
+        leaf: The input.
+        rows: Its whole claimed gradient, with a row for each cotangent.
+        claimed: The claimed derivatives, with the axes (cotangent, direction).
+        measured: The measured derivatives, with the same axes.
+        tolerance: How far apart those two may be.
+        is_off: Where they are further apart.
+        jacobian: The measured derivatives, with the axes (direction, output component).
+        jacobian_error: Their error bars.
+        entries: For the directions that move a single number, its index in `leaf.values`.
+        is_by_entry: Whether every direction moves a single number.
+        has_every_entry: Whether, in addition, every number of the input is moved.
+    """
 
-    def matches(self, expected: Array) -> bool:
-        """Whether the claims are `expected`, as far as the measurements can tell."""
-        slack = 2 * self.tolerance + self.point.precision.rounding * np.abs(self.claimed)
-        slack[self.off] = np.minimum(slack, np.abs(self.claimed - self.measured) / 4)[self.off]
-        return not (np.abs(self.claimed - expected) > slack).any()
+    def __init__(self, compared: Sequence[LeafDirections]) -> None:
+        self.compared = compared
+        comparison, indices = compared[-1]
+        self.comparison = comparison
+        self.indices = indices
+        self.point = comparison.point
+        directions = [comparison.directions[index] for index in indices]
+        self.leaf = directions[0].leaf
+        self.moves_several_leaves = len(directions[0].parts) > 1
+        self.rows = self.point.claim.gradients[self.leaf.slot]
+        self.entries = np.array([each.entry for each in directions if not each.is_dense], int)
+        self.is_by_entry = len(self.entries) == len(directions)
+        self.has_every_entry = self.is_by_entry and len(directions) == self.leaf.size
+        assessment = comparison.assess()
+        self.claimed = comparison.claimed[:, indices]
+        self.measured = assessment.measured[:, indices]
+        self.tolerance = (assessment.tolerance + assessment.kink)[:, indices]
+        self.is_off = assessment.is_off[:, indices]
+        self.jacobian = comparison.local.value[indices]
+        self.jacobian_error = comparison.local.error[indices]
 
-    def mended_by(self, mend: Callable[[list[Array]], Array]) -> bool:
-        """Whether all is well if the gradient of this leaf is replaced by `mend` of them all."""
-        mended = list(self.point.claim.gradients)
-        mended[self.leaf.slot] = mend(mended)
-        return not any(
-            comparison.assess(project(comparison.lines, mended)[0]).off[:, numbers].any()
-            for comparison, numbers in self.witnesses
-        )
+    def claims_equal(self, predicted: Array) -> bool:
+        """Return whether the claims are what a guess predicts, within the measurements' errors."""
+        allowed = 2 * self.tolerance + self.point.precision.rounding * np.abs(self.claimed)
+        # Where a claim is off, the guess must also explain three quarters of the gap.
+        quarter_gap = np.abs(self.claimed - self.measured) / 4
+        allowed[self.is_off] = np.minimum(allowed, quarter_gap)[self.is_off]
+        return not (np.abs(self.claimed - predicted) > allowed).any()
+
+    def would_pass(self, rows: Array) -> bool:
+        """Return whether no derivative would be off if the claimed gradient were `rows`."""
+        gradients = list(self.point.claim.gradients)
+        gradients[self.leaf.slot] = rows
+        for comparison, indices in self.compared:
+            claimed, _ = project(comparison.directions, gradients)
+            if comparison.assess(claimed).is_off[:, indices].any():
+                return False
+        return True
 
 
-def _jumps_at_point(case: _Case) -> bool:
-    """Whether the claims that are off are nothing like those a few ulps away."""
-    comparison = case.comparison
-    jump = np.abs(comparison.claimed - comparison.beside) - comparison.spread / 2
-    return bool((jump > comparison.assess().excess / 2)[:, case.numbers][case.off].all())
+def _is_wrong_only_at_point(gradient: _WrongGradient) -> bool:
+    """Return whether the claims that are off are nothing like the claims very close by."""
+    comparison = gradient.comparison
+    jump = np.abs(comparison.claimed - comparison.nearby_claim) - comparison.spread / 2
+    explains_gap = jump > comparison.assess().excess / 2
+    return bool(explains_gap[:, gradient.indices][gradient.is_off].all())
 
 
-def _scaled(case: _Case) -> Iterator[str]:
-    slot = case.leaf.slot
-    if not case.point.claim.gradients[slot].any():
-        yield "the gradient is missing: it is zero or None, although f depends on this input"
-    if case.mended_by(lambda gradients: -gradients[slot]):
-        yield "the sign is flipped"
-    sharpest = np.argmax(np.nan_to_num(np.abs(case.measured) / case.tolerance))
-    factor = case.claimed.flat[sharpest] / case.measured.flat[sharpest]
-    blur = 2 * case.tolerance.flat[sharpest] / abs(case.measured.flat[sharpest])
-    # A single slope is some multiple of any other, so only a round factor means anything then.
-    several = np.count_nonzero(case.off.any(axis=0)) > 1 or len(case.witnesses) > 1
-    is_round = any(abs(each / np.round(each) - 1) < blur for each in (factor, 1 / factor))
-    if not (factor and blur < _SHARP and (several or is_round)):
-        return
-    if not case.matches(factor * case.measured):
-        return
-    if len(case.witnesses) > 1 and not case.mended_by(lambda each: each[slot] / factor):
-        return
-    digits = int(np.clip(2 - np.log10(abs(factor - 1)), 4, 12))
+def _missing_or_negated(gradient: _WrongGradient) -> str | None:
+    if not gradient.rows.any():
+        return "the gradient is missing: it is zero or None, although f depends on this input"
+    if gradient.would_pass(-gradient.rows):
+        return "the sign is flipped"
+    return None
+
+
+def _scaled(gradient: _WrongGradient) -> str | None:
+    """Guess that every entry is off by one factor, perhaps from confusing a sum with a mean."""
+    best = np.argmax(np.nan_to_num(np.abs(gradient.measured) / gradient.tolerance))
+    factor = gradient.claimed.flat[best] / gradient.measured.flat[best]
+    factor_error = 2 * gradient.tolerance.flat[best] / abs(gradient.measured.flat[best])
+
+    def is_about_one(ratio: float) -> bool:
+        return bool(abs(ratio - 1) < factor_error)
+
+    # Any one derivative is some multiple of the true one, so then only a round factor is a clue.
+    has_other_directions = len(gradient.compared) > 1
+    several_are_off = np.count_nonzero(gradient.is_off.any(axis=0)) > 1 or has_other_directions
+    is_round = any(is_about_one(each / np.round(each)) for each in (factor, 1 / factor))
+    if not (factor and factor_error < _MAX_FACTOR_ERROR and (several_are_off or is_round)):
+        return None
+    if not gradient.claims_equal(factor * gradient.measured):
+        return None
+    if has_other_directions and not gradient.would_pass(gradient.rows / factor):
+        return None
+    digits = int(np.clip(2 - np.log10(abs(factor - 1)), 4, 12))  # enough to tell it from 1
     text = f"every entry is {factor:.{digits}g} times the true value"
-    arrays = [case.leaf.array, *case.point.outputs]
-    ratios = [case.leaf.array.size // max(output.size, 1) for output in case.point.outputs]
-    for count in sorted({n for a in arrays for n in (a.size, *a.shape)} | set(ratios)):
-        if count > 2 and abs(factor * count - 1) < blur:
-            yield f"{text}: a mean over {count} where f takes a sum"
-        if count > 2 and abs(factor / count - 1) < blur:
-            yield f"{text}: a sum over {count} where f takes a mean"
-    yield text
+    for count in _counts_for_a_mean(gradient):
+        if is_about_one(factor * count):
+            return f"{text}: a mean over {count} where f takes a sum"
+        if is_about_one(factor / count):
+            return f"{text}: a sum over {count} where f takes a mean"
+    return text
 
 
-def _rearranged(case: _Case) -> Iterator[str]:
-    leaf, slot, array = case.leaf, case.leaf.slot, case.leaf.array
-    if not case.by_entry:  # one slope along a line fits too many guesses
-        return
-    for other in case.point.leaves:
-        alike = other is not leaf and other.size == leaf.size
-        if alike and case.mended_by(lambda gradients: gradients[other.slot]):  # noqa: B023
-            yield f"the gradients of {leaf.name} and {other.name} are swapped"
-    if leaf.size != as_reals(array).size:  # only half of a symmetric matrix is at hand
-        return
-    places = np.arange(leaf.size).reshape(*array.shape, -1)
-    if array.ndim > 1:
-        swapped = np.swapaxes(places, -2, -3)
-        for order in swapped.ravel(), np.argsort(swapped.ravel()):
-            if case.mended_by(lambda gradients: gradients[slot][:, order]):  # noqa: B023
-                yield "the gradient is transposed"
-    if leaf.is_complex:
-        signs = np.resize([1.0, -1.0], leaf.size)
-        if case.mended_by(lambda gradients: gradients[slot] * signs):
-            yield "a conjugate is missing: the gradient is the conjugate of the true one"
-        if all(output.dtype.kind == "c" for output in case.point.outputs):
-            conjugated = case.point.weights * np.resize([1.0, -1.0], case.point.channels.count)
-            if case.matches(conjugated @ case.jacobian.T * signs[case.entries]):
-                yield "a conjugate is missing: the cotangent is multiplied by f', not by conj(f')"
-    square = case.complete and case.jacobian.shape[0] == case.jacobian.shape[1] > 1
-    if square and case.matches(case.point.weights @ case.jacobian):
-        yield "a transpose is missing: the backward applies the Jacobian, not its transpose"
+def _counts_for_a_mean(gradient: _WrongGradient) -> list[int]:
+    """Return the numbers of entries that f might sum or average over, in increasing order."""
+    array, outputs = gradient.leaf.array, gradient.point.outputs
+    counts = {count for each in (array, *outputs) for count in (each.size, *each.shape)}
+    counts |= {array.size // max(output.size, 1) for output in outputs}
+    return sorted(count for count in counts if count >= _MIN_COUNT_FOR_MEAN)
 
 
-def _misused_cotangent(case: _Case) -> Iterator[str]:
-    first, *others = case.point.claim.gradients[case.leaf.slot]
+def _rearranged(gradient: _WrongGradient) -> str | None:
+    """Guess that the right numbers are in the wrong places, or are conjugated."""
+    if not gradient.is_by_entry:  # one sum over all entries fits too many such guesses
+        return None
+    leaf, point = gradient.leaf, gradient.point
+    for other in point.leaves:
+        is_alike = other is not leaf and other.size == leaf.size
+        if is_alike and gradient.would_pass(point.claim.gradients[other.slot]):
+            return f"the gradients of {leaf.name} and {other.name} are swapped"
+    if leaf.size != as_reals(leaf.array).size:  # some entries were not moved, as if it is symmetric
+        return None
+    if leaf.array.ndim > 1:
+        # The added last axis holds the two parts of a complex entry.
+        offsets = np.arange(leaf.size).reshape(*leaf.array.shape, -1)
+        permutation = np.swapaxes(offsets, -2, -3).ravel()
+        for order in permutation, np.argsort(permutation):
+            if gradient.would_pass(gradient.rows[:, order]):
+                return "the gradient is transposed"
+    if leaf.is_complex and (diagnosis := _missing_conjugate(gradient)):
+        return diagnosis
+    inputs, outputs = gradient.jacobian.shape
+    is_square = gradient.has_every_entry and inputs == outputs > 1
+    if is_square and gradient.claims_equal(point.weights @ gradient.jacobian):
+        return "a transpose is missing: the backward applies the Jacobian, not its transpose"
+    return None
+
+
+def _missing_conjugate(gradient: _WrongGradient) -> str | None:
+    point = gradient.point
+    # Real and imaginary parts alternate, so these signs conjugate.
+    signs = np.resize([1.0, -1.0], gradient.leaf.size)
+    if gradient.would_pass(gradient.rows * signs):
+        return "a conjugate is missing: the gradient is the conjugate of the true one"
+    if all(output.dtype.kind == "c" for output in point.outputs):
+        conjugated = point.weights * np.resize([1.0, -1.0], point.components.count)
+        if gradient.claims_equal(conjugated @ gradient.jacobian.T * signs[gradient.entries]):
+            return "a conjugate is missing: the cotangent is multiplied by f', not by conj(f')"
+    return None
+
+
+def _ignored_cotangent(gradient: _WrongGradient) -> str | None:
+    """Guess that the backward ignores the cotangents of all outputs, or that of one."""
+    first, *others = gradient.rows
     if others and all(np.array_equal(first, other) for other in others):
-        yield "the cotangent is ignored"
-    owners = case.point.channels.owners
-    for owner, name in enumerate(case.point.subject.output_names):
-        without = (case.point.weights * (owners != owner)) @ case.jacobian.T
-        if owners.any() and case.matches(without):
-            yield f"the cotangent of {name} is ignored"
+        return "the cotangent is ignored"
+    point = gradient.point
+    owners = point.components.owners
+    if not owners.any():  # there is only one output
+        return None
+    for owner, name in enumerate(point.subject.output_names):
+        other_weights = point.weights * (owners != owner)
+        if gradient.claims_equal(other_weights @ gradient.jacobian.T):
+            return f"the cotangent of {name} is ignored"
+    return None
 
 
-def _overwritten(case: _Case) -> Iterator[str]:
-    """Of the outputs that an entry feeds, only the first or the last one counts."""
-    feeds = np.abs(case.jacobian) > case.comparison.local.error[case.numbers]
-    if not case.by_entry or feeds.all():
-        return
+def _overwritten(gradient: _WrongGradient) -> str | None:
+    """Guess that, of the outputs that an entry feeds, only the first or the last one counts."""
+    feeds = np.abs(gradient.jacobian) > gradient.jacobian_error
+    if not gradient.is_by_entry or feeds.all():
+        return None
     for order in slice(None), slice(None, None, -1):
-        only = (np.cumsum(feeds[:, order], axis=1) == 1)[:, order] & feeds
-        if case.matches(case.point.weights @ (case.jacobian * only).T):
-            yield (
+        is_kept = (np.cumsum(feeds[:, order], axis=1) == 1)[:, order] & feeds
+        if gradient.claims_equal(gradient.point.weights @ (gradient.jacobian * is_kept).T):
+            return (
                 "an entry that is used several times keeps only one contribution: the backward "
                 "overwrites where it should accumulate (`np.add.at`, not `[index] +=`)"
             )
+    return None
 
 
-def _confined(case: _Case) -> Iterator[str]:
-    """Patterns in which entries are wrong."""
-    wrong = case.off.any(axis=0)
-    if not case.by_entry or wrong.all():
-        return
-    values = case.leaf.values[case.entries].astype(np.float64)
-    special = values[wrong][0]
-    if special in (0, 1, -1) and np.array_equal(wrong, values == special):
-        yield f"only entries that are exactly {special + 0:g} are wrong"
-    indices = np.array([case.leaf.locate(entry)[0] for entry in case.entries])
-    shape = np.array(case.leaf.array.shape)
-    at_edge = (((indices == 0) | (indices == shape - 1)) & (shape > 3)).any(axis=1)
-    if at_edge[wrong].all() and np.count_nonzero(~at_edge) > 2:
-        yield "only entries at the boundary of the array are wrong"
-    if case.complete and min(wrong.sum(), (~wrong).sum()) > 1:
-        for side, chosen in ("negative", values < 0), ("positive", values > 0):
-            if np.array_equal(wrong, chosen):
-                yield f"only {side} entries are wrong"
+def _wrong_in_some_entries(gradient: _WrongGradient) -> str | None:
+    """Look for what the wrong entries have in common: a value, a sign, or the array's boundary."""
+    is_wrong = gradient.is_off.any(axis=0)
+    if not gradient.is_by_entry or is_wrong.all():
+        return None
+    leaf = gradient.leaf
+    values = leaf.values[gradient.entries].astype(np.float64)
+    value = values[is_wrong][0]
+    if value in (0, 1, -1) and np.array_equal(is_wrong, values == value):
+        return f"only entries that are exactly {value + 0:g} are wrong"  # adding 0 turns -0 into 0
+
+    indices = np.array([index for index, _ in map(leaf.locate, gradient.entries)])
+    shape = np.array(leaf.array.shape)
+    is_at_end = (indices == 0) | (indices == shape - 1)
+    is_on_boundary = (is_at_end & (shape >= _MIN_AXIS_WITH_INTERIOR)).any(axis=1)
+    has_interior = np.count_nonzero(~is_on_boundary) >= _MIN_INTERIOR_ENTRIES
+    if is_on_boundary[is_wrong].all() and has_interior:
+        return "only entries at the boundary of the array are wrong"
+
+    smaller_group = min(is_wrong.sum(), (~is_wrong).sum())
+    if gradient.has_every_entry and smaller_group >= _MIN_ENTRIES_OF_EACH_SIGN:
+        for sign, has_sign in ("negative", values < 0), ("positive", values > 0):
+            if np.array_equal(is_wrong, has_sign):
+                return f"only {sign} entries are wrong"
+    return None
 
 
-def _stairs(case: _Case) -> Iterator[str]:
-    if not case.jacobian.any():
-        yield (
-            "f is flat here. If this is a straight-through estimator, mark it with "
-            "`surrogate=True`; otherwise a mask is missing from the backward"
-        )
+def _flat(gradient: _WrongGradient) -> str | None:
+    if gradient.jacobian.any():
+        return None
+    return (
+        "f is flat here. If this is a straight-through estimator, mark it with "
+        "`surrogate=True`; otherwise a mask is missing from the backward"
+    )
 
 
-def _slight(case: _Case) -> Iterator[str]:
-    error = (np.abs(case.claimed - case.measured).max(0) / np.abs(case.measured).max(0)).max()
-    if error < _SLIGHT and case.off.any(axis=0).mean() > 0.5:
-        yield (
+def _slightly_off(gradient: _WrongGradient) -> str | None:
+    gaps = np.abs(gradient.claimed - gradient.measured).max(axis=0)
+    error = (gaps / np.abs(gradient.measured).max(axis=0)).max()
+    most_are_off = gradient.is_off.any(axis=0).mean() > 0.5
+    if error < _SMALL_ERROR and most_are_off:
+        return (
             f"no entry is off by more than {error:.0e} of itself, as from a rounded constant, a "
             "different epsilon or a solver's tolerance"
         )
+    return None

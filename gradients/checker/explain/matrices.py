@@ -1,32 +1,38 @@
-"""What more can be said of a wrong slope in a matrix."""
+"""Adds to a finding what is particular to matrices.
+
+An input matrix may only need to be declared symmetric. And where the rule under test is a `jac` or
+a `hess`, the finding should give a row and a column of that matrix.
+"""
 
 import contextlib
 import dataclasses
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array, widen
+from unified_api.gradients.checker.engines.precision import Array, as_reals, widen
 from unified_api.gradients.checker.engines.scipy import MatrixEngine
 from unified_api.gradients.checker.engines.subject import Input, Subject
-from unified_api.gradients.checker.judge.point import Options, Point
+from unified_api.gradients.checker.judge.point import CheckOptions, Point
 from unified_api.gradients.checker.judge.procedure import Procedure
-from unified_api.gradients.checker.measure import derivatives as ladder
-from unified_api.gradients.checker.measure.directions import coordinates
-from unified_api.gradients.checker.measure.local_function import Surface
-from unified_api.gradients.checker.measure.outputs import Channels, numbers
+from unified_api.gradients.checker.measure.derivatives import sweep
+from unified_api.gradients.checker.measure.directions import coordinate_directions
+from unified_api.gradients.checker.measure.local_function import LocalFunction
+from unified_api.gradients.checker.measure.outputs import OutputComponents, concatenated_reals
 from unified_api.gradients.checker.report import Finding
 
-_HINT = (
+_SYMMETRY_HINT = (
     "it is right so long as {} stays symmetric, as when f reads one triangle. If that is meant, "
     "pass constraints='symmetric' for it"
 )
 
 
-def with_a_hint(finding: Finding, subject: Subject, options: Options) -> Finding:
-    """Points to `constraints` if the gradient is right so long as a matrix stays symmetric."""
-    position = next((n for n, x in enumerate(subject.inputs) if x.name == finding.argument), None)
-    if position is None or finding.claimed is None or finding.probe or finding.order > 1:
+def with_symmetry_hint(finding: Finding, subject: Subject, options: CheckOptions) -> Finding:
+    """Suggest `constraints` if the gradient is right so long as its matrix stays symmetric."""
+    names = [each.name for each in subject.inputs]
+    is_plain_mismatch = finding.claimed is not None and not finding.probe and finding.order == 1
+    if finding.argument not in names or not is_plain_mismatch:
         return finding
+    position = names.index(finding.argument)
     source = subject.inputs[position]
     shape = source.value.shape
     if source.constraint or len(shape) < 2 or shape[-1] != shape[-2]:
@@ -36,57 +42,68 @@ def with_a_hint(finding: Finding, subject: Subject, options: Options) -> Finding
     procedure = Procedure(dataclasses.replace(options, order=1, probe=False, forward=False))
     for matrix in _symmetric_forms(source.value):
         inputs[position] = Input(source.name, matrix, constraint="symmetric")
-        held = dataclasses.replace(subject, inputs=inputs, forward=finding.forward)
+        constrained = dataclasses.replace(subject, inputs=inputs, forward=finding.forward)
         with contextlib.suppress(Exception):  # f may refuse that matrix
-            outputs = numbers(subject.evaluate(subject.arrays))
-            if np.allclose(numbers(held.evaluate(held.arrays)), outputs, atol=0):
-                procedure.run(held)
-                if procedure.outcome.faults or procedure.outcome.doubts:
-                    break
-                return dataclasses.replace(finding, diagnosis=_HINT.format(source.name))
+            outputs = concatenated_reals(subject.evaluate(subject.arrays))
+            symmetric_outputs = concatenated_reals(constrained.evaluate(constrained.arrays))
+            if not np.allclose(symmetric_outputs, outputs, atol=0):
+                continue  # f reads the other triangle, or both
+            procedure.run(constrained)
+            if procedure.outcome.faults or procedure.outcome.undecided:
+                break
+            return dataclasses.replace(finding, diagnosis=_SYMMETRY_HINT.format(source.name))
     return finding
 
 
 def _symmetric_forms(matrices: Array) -> list[Array]:
-    """From the lower triangle, and from the upper."""
+    """Return the Hermitian matrices that have the same lower triangle, and the same upper one."""
     wide = widen(matrices)
     diagonal = wide.real * np.eye(wide.shape[-1])
     halves = np.tril(wide, -1), np.triu(wide, 1)
     return [(x + diagonal + np.swapaxes(x, -1, -2).conj()).astype(matrices.dtype) for x in halves]
 
 
-def with_its_row(finding: Finding, subject: Subject, options: Options) -> Finding:
-    """A wrong column of a `jac` or a `hess`, as its worst entry."""
+def with_row_and_column(finding: Finding, subject: Subject, options: CheckOptions) -> Finding:
+    """Narrow a finding on a `jac` or a `hess`, which names a wrong column, to its worst entry."""
     assert isinstance(subject.engine, MatrixEngine)
     outputs = subject.evaluate(subject.arrays)
-    if finding.index is None or finding.probe or not outputs[0].ndim or finding.claimed is None:
+    (output,) = outputs
+    if finding.index is None or finding.probe or not output.ndim or finding.claimed is None:
         return finding
     random = np.random.default_rng(options.seed)
     point = Point(subject, subject.arrays, outputs, random, options)
     leaf = point.leaves[0]
-    channels = Channels(outputs, None, most=2 * outputs[0].size)
-    column = int(np.ravel_multi_index(finding.index, leaf.array.shape)) if finding.index else 0
-    entry = 2 * column + (finding.part == "imaginary") if leaf.is_complex else column
-    if leaf.size != leaf.array.size * (1 + leaf.is_complex):  # half of a symmetric matrix
+    if leaf.size != as_reals(leaf.array).size:  # only half of a symmetric matrix is moved
         return finding
-    (line,) = coordinates(leaf, [entry])
-    wide = point.surface
-    surface = Surface(wide.evaluate, wide.arrays, wide.outputs, channels)
-    slopes = ladder.climb(surface, [line], random, point.goal).trend
-    claimed = numbers(subject.push_forward(subject.arrays, line.tangents(subject.arrays, 1))[1])
-    gaps = np.abs(claimed - slopes.value[0]) - slopes.error[0] - slopes.kink[0]
+    column = int(np.ravel_multi_index(finding.index, leaf.array.shape)) if finding.index else 0
+    entry = column
+    if leaf.is_complex:
+        entry = 2 * column + 1 if finding.part == "imaginary" else 2 * column
+    (direction,) = coordinate_directions(leaf, [entry])
+
+    # Measure that column again, with a derivative for every real number of the output.
+    components = OutputComponents(outputs, None, max_components=2 * output.size)
+    pooled_f = point.accurate_f
+    f = LocalFunction(pooled_f.evaluate, pooled_f.arrays, pooled_f.outputs, components)
+    estimates = sweep(f, [direction], random, point.target_error).trend
+    (measured,) = estimates.value
+    (error,) = estimates.error
+    (kink,) = estimates.kink
+    _, tangents = subject.push_forward(subject.arrays, direction.tangents(subject.arrays, 1))
+    claimed = concatenated_reals(tangents)
+
+    gaps = np.abs(claimed - measured) - error - kink
     worst = int(np.where(np.isfinite(claimed), gaps, np.inf).argmax())
-    _, index, _ = channels.locate(worst)
-    row = int(np.ravel_multi_index(index, outputs[0].shape))
-    value, error, kink = (float(x[0, worst]) for x in (slopes.value, slopes.error, slopes.kink))
+    _, output_index, _ = components.locate(worst)
+    row = int(np.ravel_multi_index(output_index, output.shape))
+    wrong_columns = finding.problem.replace("entries", "columns")
     return dataclasses.replace(
         finding,
         index=(row, column),
-        problem=f"{subject.engine.name} is wrong in row {row}, column {column}; "
-        + finding.problem.replace("entries", "columns"),
+        problem=f"{subject.engine.name} is wrong in row {row}, column {column}; {wrong_columns}",
         claimed=float(claimed[worst]),
-        measured=value,
-        error=error,
-        kink=kink,
+        measured=float(measured[worst]),
+        error=float(error[worst]),
+        kink=float(kink[worst]),
         cotangent="",
     )

@@ -1,4 +1,4 @@
-"""What an engine claims of the slopes at some inputs, from its reverse or its forward rules."""
+"""Runs the rule under test, a backward or a forward-mode rule, to get the derivatives it claims."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,106 +18,168 @@ from unified_api.gradients.checker.engines.subject import (
     Subject,
     WrongGradientCount,
 )
-from unified_api.gradients.checker.measure.directions import Leaf, Line, coordinates
-from unified_api.gradients.checker.measure.outputs import Channels, numbers
+from unified_api.gradients.checker.measure.directions import Direction, coordinate_directions
+from unified_api.gradients.checker.measure.leaves import CheckedLeaf
+from unified_api.gradients.checker.measure.outputs import OutputComponents, concatenated_reals
 
-RAISES = "taking the gradient raises"  # how the finding for an error in a rule begins
+RULE_RAISES = "taking the gradient raises"  # how a finding begins if the rule raised an error
 
 
-class Backward:
-    """The claimed pullback at `arrays`. It holds every call to the shapes and dtypes it owes."""
+class CheckedPullback:
+    """The backward of the function `subject` at the inputs `arrays`, with a check on every call.
 
-    def __init__(self, subject: Subject, arrays: Sequence[Array], leaves: Sequence[Leaf]) -> None:
-        self._subject, self._arrays, self._leaves = subject, arrays, leaves
-        with _explaining(subject):
+    It raises `BrokenContract` if the backward raises, overwrites a cotangent, or returns a
+    gradient of the wrong shape or dtype.
+
+    Attributes:
+        outputs: What f returned while it was being differentiated.
+    """
+
+    def __init__(
+        self, subject: Subject, arrays: Sequence[Array], leaves: Sequence[CheckedLeaf]
+    ) -> None:
+        self._subject = subject
+        self._arrays = arrays
+        self._leaves = leaves
+        with _translating_errors(subject):
             self.outputs, self._pullback = subject.linearize(arrays)
 
-    def __call__(self, cotangents: Sequence[Array], *, as_they_are: bool = False) -> list[Array]:
-        """One vector of slopes for each leaf."""
-        given = cotangents if as_they_are else [np.array(each, order="C") for each in cotangents]
-        kept = [each.copy() for each in cotangents] if as_they_are else cotangents
-        with _explaining(self._subject):
-            gradients = self._pullback(given)
-        if not all(map(unchanged, kept, given)):
-            raise BrokenContract("the backward overwrites its cotangent, which others may share")
-        for leaf, gradient in zip(self._leaves, gradients):
-            if gradient is not None:
-                self._inspect(gradient, self._arrays[leaf.position], leaf.name)
-        return [leaf.gradient(gradient) for leaf, gradient in zip(self._leaves, gradients)]
+    def __call__(self, cotangents: Sequence[Array], *, keep_layout: bool = False) -> list[Array]:
+        """Return a vector of partial derivatives for each checked input.
 
-    def _inspect(self, gradient: Array, source: Array, name: str) -> None:
+        The backward gets contiguous copies of `cotangents`, or with `keep_layout` the originals.
+        """
+        passed: Sequence[Array]
+        before: Sequence[Array]
+        if keep_layout:
+            passed = cotangents
+            before = [each.copy() for each in cotangents]
+        else:
+            passed = [np.array(each, order="C") for each in cotangents]
+            before = cotangents
+        with _translating_errors(self._subject):
+            gradients = self._pullback(passed)
+        if not all(map(unchanged, before, passed)):
+            raise BrokenContract("the backward overwrites its cotangent, which others may share")
+        pairs = list(zip(self._leaves, gradients))
+        for leaf, gradient in pairs:
+            if gradient is not None:
+                self._check_shape_and_dtype(gradient, self._arrays[leaf.position], leaf.name)
+        return [leaf.partial_derivatives(gradient) for leaf, gradient in pairs]
+
+    def _check_shape_and_dtype(self, gradient: Array, source: Array, name: str) -> None:
         if gradient.shape != source.shape:
             problem = f"the gradient has shape {gradient.shape}, but the input has {source.shape}"
             raise BrokenContract(problem, name)
-        if not is_inexact(gradient.dtype):
-            unfit = gradient.dtype.kind not in "iub" or bool(gradient.any())
-        else:
-            unfit = gradient.dtype.kind == "c" and source.dtype.kind != "c"
-            unfit |= precision_of(gradient.dtype).eps > coarsest([*self._arrays, *self.outputs]).eps
-        if unfit:
+        if not self._has_fitting_dtype(gradient, source):
             problem = f"the gradient has dtype {gradient.dtype}, but the input has {source.dtype}"
             raise BrokenContract(problem, name)
 
+    def _has_fitting_dtype(self, gradient: Array, source: Array) -> bool:
+        if not is_inexact(gradient.dtype):
+            return gradient.dtype.kind in "iub" and not gradient.any()  # integer zeros do no harm
+        if gradient.dtype.kind == "c" and source.dtype.kind != "c":
+            return False
+        return precision_of(gradient.dtype).eps <= coarsest([*self._arrays, *self.outputs]).eps
+
 
 class Claim:
-    """`gradients` has a matrix for each leaf, with a row for each row of `weights`.
+    """The derivatives that the rule under test gives at one point, for several cotangents.
 
-    The rule is given `factor` times each cotangent or tangent, and its result is scaled back. A
-    forward rule gives no gradient of a leaf that is not `small`, only slopes along lines.
-    `outputs` are the values that the rule computed on the way, once it has run.
+    Args:
+        subject: The function. Its `forward` attribute says which of its rules is under test.
+        arrays: The inputs.
+        leaves: The inputs that are checked.
+        is_small: For each leaf, whether to run a forward-mode rule once for each of its entries.
+            For other leaves, that rule is run only along the directions that are asked for.
+        components: Reduces the outputs to a short vector of reals.
+        weights: The cotangents, each as a row of weights for those components.
+        factor: Each cotangent or tangent is multiplied by this, and `along` divides it out again.
+            That changes nothing but the rounding errors.
+
+    Attributes:
+        gradients: For each leaf, a matrix with a row of partial derivatives for each cotangent.
+            It is all zeros where `has_gradient` is false.
+        outputs: The values of f that the rule computed on its way. Empty until the rule has run.
     """
 
     def __init__(
         self,
         subject: Subject,
         arrays: Sequence[Array],
-        leaves: Sequence[Leaf],
-        small: Sequence[bool],
-        channels: Channels,
+        leaves: Sequence[CheckedLeaf],
+        is_small: Sequence[bool],
+        components: OutputComponents,
         weights: Array,
         factor: float = 1.0,
     ) -> None:
-        self._subject, self._arrays, self._factor = subject, arrays, factor
-        self._channels, self._weights = channels, weights
+        self._subject = subject
+        self._arrays = arrays
+        self._is_small = is_small
+        self._components = components
+        self._weights = weights
+        self._factor = factor
         self.outputs: list[Array] = []
-        self._whole = [is_small or not subject.forward for is_small in small]
         if subject.forward:
-            self.gradients = [np.zeros((len(weights), leaf.size)) for leaf in leaves]
-            for leaf in filter(self.has, leaves):
-                for line in coordinates(leaf, range(leaf.size)):
-                    self.gradients[leaf.slot][:, line.entry] = weights @ self._pushed(line)
+            self.gradients = [self._gradient_by_forward_mode(leaf) for leaf in leaves]
         else:
-            backward = Backward(subject, arrays, leaves)
-            self.outputs = backward.outputs
-            rows = [backward(channels.cotangents(factor * w, backward.outputs)) for w in weights]
-            self.gradients = [np.stack(each) if rows[1:] else each[0][None] for each in zip(*rows)]
+            self.gradients = self._gradients_by_reverse_mode(leaves)
 
-    def has(self, leaf: Leaf) -> bool:
-        return self._whole[leaf.slot]
+    def has_gradient(self, leaf: CheckedLeaf) -> bool:
+        """Return whether every partial derivative for `leaf` is known."""
+        return self._is_small[leaf.slot] or not self._subject.forward
 
-    def along(self, lines: Sequence[Line]) -> tuple[Array, Array]:
-        """The slopes, by cotangent and line, and the size of the terms that each is a sum of."""
-        slopes, terms = project(lines, self.gradients)
-        for number, line in enumerate(lines):
-            if not all(self.has(move.leaf) for move in line.moves):
-                slopes[:, number] = self._weights @ self._pushed(line)
-        return slopes / self._factor, terms / self._factor
+    def along(self, directions: Sequence[Direction]) -> tuple[Array, Array]:
+        """Return the claimed directional derivatives and their term norms, as `project` does."""
+        derivatives, term_norms = project(directions, self.gradients)
+        for index, direction in enumerate(directions):
+            if not all(self.has_gradient(part.leaf) for part in direction.parts):
+                derivatives[:, index] = self._weights @ self._jvp(direction)
+        return derivatives / self._factor, term_norms / self._factor
 
-    def _pushed(self, line: Line) -> Array:
-        with _explaining(self._subject):
-            tangents = line.tangents(self._arrays, self._factor)
-            self.outputs, found = self._subject.push_forward(self._arrays, tangents)
-            return self._channels.gather(numbers(found))
+    def _gradients_by_reverse_mode(self, leaves: Sequence[CheckedLeaf]) -> list[Array]:
+        pullback = CheckedPullback(self._subject, self._arrays, leaves)
+        self.outputs = pullback.outputs
+        by_cotangent = [
+            pullback(self._components.cotangents(self._factor * row, pullback.outputs))
+            for row in self._weights
+        ]
+        if len(by_cotangent) == 1:  # stacking would copy a large model's gradients
+            return [gradient[None] for gradient in by_cotangent[0]]
+        return [np.stack(rows) for rows in zip(*by_cotangent)]
+
+    def _gradient_by_forward_mode(self, leaf: CheckedLeaf) -> Array:
+        gradient = np.zeros((len(self._weights), leaf.size))
+        if self.has_gradient(leaf):
+            for direction in coordinate_directions(leaf, range(leaf.size)):
+                gradient[:, direction.entry] = self._weights @ self._jvp(direction)
+        return gradient
+
+    def _jvp(self, direction: Direction) -> Array:
+        """Return the forward-mode derivative of each output component along `direction`."""
+        with _translating_errors(self._subject):
+            tangents = direction.tangents(self._arrays, self._factor)
+            self.outputs, output_tangents = self._subject.push_forward(self._arrays, tangents)
+            return self._components.pool(concatenated_reals(output_tangents))
 
 
-def project(lines: Sequence[Line], gradients: Sequence[Array]) -> tuple[Array, Array]:
-    slopes, terms = np.array([line.project(gradients) for line in lines]).transpose(1, 2, 0)
-    return slopes, terms
+def project(directions: Sequence[Direction], gradients: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the directional derivatives that `gradients` imply, and their term norms.
+
+    Both have the axes (cotangent, direction). A derivative is a sum of products that may cancel,
+    and its term norm is the norm of those products.
+    """
+    projections = np.array([direction.project(gradients) for direction in directions])
+    derivatives, term_norms = projections.transpose(1, 2, 0)
+    return derivatives, term_norms
 
 
 @contextlib.contextmanager
-def _explaining(subject: Subject) -> Iterator[None]:
-    """An error in a rule is a finding, unless it says that there is no rule."""
+def _translating_errors(subject: Subject) -> Iterator[None]:
+    """Turn an error that the rule raises into `BrokenContract`, so that it becomes a finding.
+
+    At second order it becomes `NotDifferentiable`, since a backward need not be differentiable.
+    """
     try:
         yield
     except (BrokenContract, NotDifferentiable, WrongGradientCount):
@@ -126,4 +188,4 @@ def _explaining(subject: Subject) -> Iterator[None]:
         text = f"{type(error).__name__}: {error}"
         if subject.order > 1:
             raise NotDifferentiable(text) from error
-        raise BrokenContract(f"{RAISES} {text}") from error
+        raise BrokenContract(f"{RULE_RAISES} {text}") from error

@@ -1,229 +1,245 @@
-"""What every backward owes its callers. None of it needs a finite difference."""
+"""Checks the *contract*: what any backward must do, whichever function it belongs to.
 
-import contextlib
+It must be repeatable and linear in its cotangent. Its result must not depend on how arrays lie in
+memory, or on which other gradients are asked for. These checks compare the backward with itself,
+so they need no finite differences, and they look only for gross errors.
+"""
+
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unified_api.gradients.checker.engines.layouts import FILLER, LAYOUTS, copy_like
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
 from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
-from unified_api.gradients.checker.judge.claimed import Backward
+from unified_api.gradients.checker.judge.claimed import CheckedPullback
 from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
-from unified_api.gradients.checker.measure.directions import Leaf, coordinates
+from unified_api.gradients.checker.judge.values import check_differentiated_values, matches_outputs
+from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 from unified_api.gradients.checker.measure.outputs import random_like
 from unified_api.gradients.checker.report import Finding
 
-_HUGE = 2.0**40  # a cotangent beyond any limit at which one is clipped
-_ULPS = 16  # by which two runs may differ, through the order of their sums
-_MOST_SUBSETS = 8
-_SHAKES = 8  # since one can leave an output that is all rounding error as it was
+_HUGE_COTANGENT = 2.0**40  # beyond any limit at which code clips a gradient
+_REORDERING_ULPS = 16  # units in the last place by which the order of sums can change a result
+_MAX_SUBSETS = 8  # how many inputs, and how many outputs, are tried alone; each takes a run of f
+
+_NOT_LINEAR = "the backward is not linear in its cotangent: it is wrong when that is"
 
 
-def breaches(point: Point) -> Iterator[Finding]:
-    """The ways in which the backward at `point` breaks the contract."""
-    backward = Backward(point.subject, point.arrays, point.leaves)
-    yield from _unlike_plain_call(point, backward.outputs)
-    seeds = random_like(point.outputs, point.random)
-    expected = backward(seeds)
-    for leaf in _differing(point, expected, backward(seeds)):
+class _Variation(NamedTuple):
+    """Another way to ask for a gradient, and the gradients that it should give."""
+
+    label: str
+    subject: Subject
+    cotangents: Sequence[Array]
+    expected: Sequence[Array]
+
+
+def check_contract(point: Point) -> Iterator[Finding]:
+    """Yield a finding for each way in which the backward at `point` breaks the contract."""
+    pullback = CheckedPullback(point.subject, point.arrays, point.leaves)
+    yield from check_differentiated_values(point, pullback.outputs)
+    cotangents = random_like(point.outputs, point.random)
+    expected = pullback(cotangents)
+    if differing := _differing_leaves(point, expected, pullback(cotangents)):
         problem = "the backward gives another result when it is called again"
-        yield Finding(leaf.name, problem, diagnosis="it is random, or spoils what it saved")
+        diagnosis = "it is random, or spoils what it saved"
+        yield Finding(differing[0].name, problem, diagnosis=diagnosis)
         return
-    yield from _linearity(point, backward, seeds, expected)
-    yield from _cotangent_layouts(point, backward, seeds, expected)
+    for check in _check_linearity, _check_cotangent_layouts:
+        if finding := check(point, pullback, cotangents, expected):
+            yield finding
 
 
-def other_values(point: Point) -> Iterator[Finding]:
-    """A finding if the rule computes another function than f, as a `custom_jvp` can."""
-    if not point.claim.outputs:  # a forward rule has not run yet if no input is small
-        point.claim.along(coordinates(next(leaf for leaf in point.leaves if leaf.size), [0]))
-    return _unlike_plain_call(point, point.claim.outputs)
+def check_variations(point: Point) -> Iterator[tuple[str, Finding]]:
+    """Ask for the same gradient in other ways, and yield each finding with its way's description.
 
-
-def _unlike_plain_call(point: Point, outputs: Sequence[Array]) -> Iterator[Finding]:
-    if not same_values(point, outputs):
-        yield Finding("", "f returns other values while it is being differentiated")
-
-
-def unlike_reference(point: Point) -> Iterator[Finding]:
-    """The outputs whose values differ from the reference's by more than rounding explains."""
-    if not point.subject.reference:
-        return
-    trusted, names = point.surface, point.subject.output_names
-    relative = point.precision.rounding + point.options.tolerance
-    shaken = trusted.shaken(point.precision.eps, point.random)
-    for name, found, due, shake in zip(names, point.outputs, trusted.outputs, shaken):
-        if found.shape != due.shape:
-            problem = f"{name} has shape {found.shape}, but the reference's has {due.shape}"
-            yield Finding("", problem)
-        elif found.size:
-            allowed = relative * (np.abs(due) + np.abs(due).mean()) + shake + shake.mean()
-            gap = np.abs(widen(found) - due)
-            excess = np.nan_to_num(gap - allowed - point.precision.tiny, nan=np.inf)
-            if excess.max() > 0:
-                index = tuple(map(int, np.unravel_index(excess.argmax(), found.shape)))
-                values = f"{widen(found)[index]:.9g}, but the reference gives {due[index]:.9g}"
-                yield Finding("", f"the value of {name}{list(index) or ''} is {values}", index)
-
-
-def variations(point: Point) -> Iterator[tuple[str, Finding]]:
-    """The same gradient, asked for in other ways. Each fault comes with a name for its way."""
+    The inputs are laid out differently in memory, or only one input or one output takes part.
+    """
     subject = point.subject
-    seeds = random_like(point.outputs, point.random)
-    backward = Backward(subject, point.arrays, point.leaves)
-    expected = backward(seeds)
-    ways = []
+    cotangents = random_like(point.outputs, point.random)
+    pullback = CheckedPullback(subject, point.arrays, point.leaves)
+    expected = pullback(cotangents)
+    variations = []
     for label, laid_out in other_layouts(point):
         try:
             outputs = laid_out.evaluate(point.arrays)
         except Exception:  # f may refuse a layout
             continue
-        if same_values(point, outputs):
-            ways.append((label, laid_out, seeds, expected))
+        if matches_outputs(point, outputs):
+            variations.append(_Variation(label, laid_out, cotangents, expected))
         elif not subject.engine.draws_by_layout:
             problem = "f returns other values for the same inputs in this layout"
             diagnosis = "the forward ignores strides: it assumes one layout, such as contiguous"
             yield label, Finding("", problem, diagnosis=diagnosis)
             return
-    if subject.engine.records and len(point.leaves) > 1:
-        for leaf in point.leaves[:_MOST_SUBSETS]:
-            alone = subject.only([leaf.position])
-            ways.append((f"only {leaf.name} needs a gradient", alone, seeds, expected))
-    if subject.engine.records and len(seeds) > 1:
-        for n, name in enumerate(subject.output_names[:_MOST_SUBSETS]):
-            alone = dataclasses.replace(subject, function=lambda xs, n=n: [subject.function(xs)[n]])  # type: ignore[misc]
-            zeros = [seed if seed is seeds[n] else np.zeros_like(seed) for seed in seeds]
-            ways.append((f"only {name} has a cotangent", alone, [seeds[n]], backward(zeros)))
-    for label, varied, cotangents, due in ways:
-        leaves = [leaf for leaf in point.leaves if leaf.position in varied.checked]
+    if subject.engine.records:  # a plain `vjp` is never told which gradients are wanted
+        variations += _subset_variations(point, pullback, cotangents, expected)
+    for variation in variations:
+        leaves = [leaf for leaf in point.leaves if leaf.position in variation.subject.checked]
         try:
-            found = Backward(varied, point.arrays, leaves)(cotangents)
-            for leaf in _differing(point, due, found, leaves):
-                yield label, Finding(leaf.name, "the gradient is not what it is otherwise")
+            actual = CheckedPullback(variation.subject, point.arrays, leaves)(variation.cotangents)
         except BrokenContract as error:
-            yield label, Finding(error.argument, str(error))
+            yield variation.label, Finding(error.argument, str(error))
         except NotDifferentiable:
             continue
+        else:
+            problem = "the gradient is not what it is otherwise"
+            for leaf in _differing_leaves(point, variation.expected, actual, leaves):
+                yield variation.label, Finding(leaf.name, problem)
 
 
 def other_layouts(point: Point) -> Iterator[tuple[str, Subject]]:
-    """The subject with its inputs in each layout, if f can tell them apart, and a name for it."""
+    """Yield a description and the function for each memory layout of the inputs that f can see."""
     if point.subject.engine.has_layouts and any(array.size > 1 for array in point.arrays):
         for layout in LAYOUTS:
             yield f"{layout} inputs", dataclasses.replace(point.subject, layout=layout)
 
 
-def same_values(point: Point, outputs: Sequence[Array]) -> bool:
-    """Whether these are the point's outputs, as another order of f's sums might give them."""
-    if [y.shape for y in outputs] != [y.shape for y in point.outputs]:
-        return False
-    # A fused forward may lose half its digits, and all where its terms cancel.
-    eps = point.precision.eps
-    typical = max(leaf.typical for leaf in point.leaves)
-    cancelled = 4 * _ULPS * eps * typical if point.subject.order > 1 else 0
-    gaps = np.array([_peak(widen(a) - widen(b)) for a, b in zip(point.outputs, outputs)])
-    allowed = np.array([eps**0.5 * largest(widen(y)) for y in point.outputs])
-    allowed += cancelled + point.negligible + point.precision.tiny
-    if (gaps <= allowed).all():
-        return True
-    for _ in range(_SHAKES):
-        with contextlib.suppress(Exception):  # a shake may leave the domain of f
-            shaken = np.array([largest(y) for y in point.native.shaken(eps, point.random)])
-            if (gaps <= allowed + shaken).all():
-                return True
-    return False
+def _subset_variations(
+    point: Point, pullback: CheckedPullback, cotangents: Sequence[Array], expected: Sequence[Array]
+) -> Iterator[_Variation]:
+    """Yield the variations in which one input needs a gradient, or one output has a cotangent."""
+    subject = point.subject
+    if len(point.leaves) > 1:
+        for leaf in point.leaves[:_MAX_SUBSETS]:
+            label = f"only {leaf.name} needs a gradient"
+            yield _Variation(label, subject.only([leaf.position]), cotangents, expected)
+    if len(cotangents) > 1:
+        for output, name in enumerate(subject.output_names[:_MAX_SUBSETS]):
+            others_zero = [np.zeros_like(each) for each in cotangents]
+            others_zero[output] = cotangents[output]
+            yield _Variation(
+                label=f"only {name} has a cotangent",
+                subject=_with_one_output(subject, output),
+                cotangents=[cotangents[output]],
+                expected=pullback(others_zero),
+            )
 
 
-def _peak(values: Array) -> float:
-    return float(np.abs(values).max(initial=0))
+def _with_one_output(subject: Subject, output: int) -> Subject:
+    def function(inputs: Sequence[Any]) -> list[Any]:
+        return [subject.function(inputs)[output]]
+
+    return dataclasses.replace(subject, function=function)
 
 
-def _linearity(
-    point: Point, backward: Backward, seeds: Sequence[Array], expected: Sequence[Array]
-) -> Iterator[Finding]:
-    def times(factor: float) -> list[Array]:
-        return backward([(widen(seed) * factor).astype(seed.dtype) for seed in seeds])
+def _check_linearity(
+    point: Point, pullback: CheckedPullback, cotangents: Sequence[Array], expected: Sequence[Array]
+) -> Finding | None:
+    """Check the backward with negated, zero and huge cotangents. `expected` is its usual result."""
+    negated = pullback(_scaled(cotangents, -1))
+    if differing := _differing_leaves(point, expected, [-each for each in negated]):
+        leaf = differing[0]
+        is_ignored = np.array_equal(negated[leaf.slot], expected[leaf.slot])
+        diagnosis = "the cotangent, or its sign, is ignored" if is_ignored else None
+        return Finding(leaf.name, f"{_NOT_LINEAR} negated", diagnosis=diagnosis)
+    zeros = [0 * each for each in expected]  # NaN where the gradient is not finite, to skip it
+    if differing := _differing_leaves(point, zeros, pullback(_scaled(cotangents, 0))):
+        return Finding(differing[0].name, f"{_NOT_LINEAR} zero")
+    return _check_clipping(point, pullback, cotangents, expected)
 
-    problem = "the backward is not linear in its cotangent: it is wrong when that is"
-    negated = times(-1)
-    for leaf in _differing(point, expected, [-each for each in negated]):
-        ignored = np.array_equal(negated[leaf.slot], expected[leaf.slot])
-        diagnosis = "the cotangent, or its sign, is ignored" if ignored else None
-        yield Finding(leaf.name, f"{problem} negated", diagnosis=diagnosis)
-        return
-    for leaf in _differing(point, [0 * each for each in expected], times(0)):
-        yield Finding(leaf.name, f"{problem} zero")
-        return
-    # A huge cotangent may overflow, lose digits or be refused. Only a clipped one stops mattering.
-    huge = min(_HUGE, 2.0 ** np.floor(np.log2(point.precision.largest) / 4))
+
+def _check_clipping(
+    point: Point, pullback: CheckedPullback, cotangents: Sequence[Array], expected: Sequence[Array]
+) -> Finding | None:
+    """Check that the backward does not clip or normalize a huge cotangent.
+
+    A huge cotangent may fairly overflow, lose digits or be refused. Only a clipped one stops
+    mattering, so that doubling it changes the gradient little.
+    """
+    fourth_root_of_max = 2.0 ** np.floor(np.log2(point.precision.largest) / 4)
+    huge = min(_HUGE_COTANGENT, fourth_root_of_max)
     try:
-        first = times(huge)
-        shrunk = [
-            np.where(np.isfinite(a), a / np.float32(huge), b) for a, b in zip(first, expected)
+        at_huge = pullback(_scaled(cotangents, huge))
+        scaled_back = [
+            np.where(np.isfinite(gradient), gradient / np.float32(huge), usual)
+            for gradient, usual in zip(at_huge, expected)
         ]
-        suspects = list(_differing(point, expected, shrunk))
-        second = times(2 * huge) if suspects else first
+        differing = _differing_leaves(point, expected, scaled_back)
+        if not differing:
+            return None
+        at_double = pullback(_scaled(cotangents, 2 * huge))
     except BrokenContract:
-        return
-    for leaf in suspects:
-        a, b = widen(first[leaf.slot]), widen(second[leaf.slot])
-        due = huge * largest(widen(expected[leaf.slot]))
-        if largest(b - a) < largest(a) / 2 and largest(a) < due:
-            diagnosis = "the cotangent is clipped or normalized"
-            yield Finding(leaf.name, f"{problem} {huge:.0e} times as large", diagnosis=diagnosis)
-            return
+        return None
+    for leaf in differing:
+        gradient = widen(at_huge[leaf.slot])
+        growth = widen(at_double[leaf.slot]) - gradient
+        is_saturated = largest(growth) < largest(gradient) / 2
+        is_too_small = largest(gradient) < huge * largest(widen(expected[leaf.slot]))
+        if is_saturated and is_too_small:
+            problem = f"{_NOT_LINEAR} {huge:.0e} times as large"
+            return Finding(leaf.name, problem, diagnosis="the cotangent is clipped or normalized")
+    return None
 
 
-def _cotangent_layouts(
-    point: Point, backward: Backward, seeds: Sequence[Array], expected: Sequence[Array]
-) -> Iterator[Finding]:
-    """The cotangents that a transpose, a slice or a sum further on would send back."""
-    if all(seed.size <= 1 for seed in seeds):
-        return
-    names = ["strided", "transposed"] if any(seed.ndim > 1 for seed in seeds) else ["strided"]
-    trials = {name: ([copy_like(seed, seed, name) for seed in seeds], expected) for name in names}
-    constants = [_broadcast(seed) for seed in seeds]
-    trials["broadcast (stride 0)"] = constants, backward(constants)
-    for label, (cotangents, due) in trials.items():
+def _scaled(arrays: Sequence[Array], factor: float) -> list[Array]:
+    return [(widen(array) * factor).astype(array.dtype) for array in arrays]
+
+
+def _check_cotangent_layouts(
+    point: Point, pullback: CheckedPullback, cotangents: Sequence[Array], expected: Sequence[Array]
+) -> Finding | None:
+    """Check the backward with the cotangents that a later slice, transpose or sum sends back."""
+    if all(each.size <= 1 for each in cotangents):
+        return None
+    layouts = ["strided"]
+    if any(each.ndim > 1 for each in cotangents):
+        layouts.append("transposed")
+    # For each layout: the cotangents in it, and the gradients for contiguous copies of them.
+    trials = {name: ([copy_like(x, x, name) for x in cotangents], expected) for name in layouts}
+    constants = [_broadcast_constant(each) for each in cotangents]
+    trials["broadcast (stride 0)"] = constants, pullback(constants)
+    diagnosis = "it assumes a contiguous cotangent"
+    for label, (laid_out, if_contiguous) in trials.items():
         problem = f"the backward goes wrong when its cotangent is {label} in memory"
-        diagnosis = "it assumes a contiguous cotangent"
         try:
-            found = backward(cotangents, as_they_are=True)
+            actual = pullback(laid_out, keep_layout=True)
         except BrokenContract as error:
-            yield Finding("", f"{problem}: {error}", diagnosis=diagnosis)
-            return
-        for leaf in _differing(point, due, found, beside=expected):
-            yield Finding(leaf.name, problem, diagnosis=diagnosis)
-            return
+            return Finding("", f"{problem}: {error}", diagnosis=diagnosis)
+        if differing := _differing_leaves(point, if_contiguous, actual, typical=expected):
+            return Finding(differing[0].name, problem, diagnosis=diagnosis)
+    return None
 
 
-def _differing(
+def _broadcast_constant(like: Array) -> Array:
+    """Return a constant array with strides of 0, and with other values in the memory behind it."""
+    memory = np.full(like.size + 1, FILLER, like.dtype)
+    memory[0] = FILLER / 4
+    return np.lib.stride_tricks.as_strided(memory, like.shape, (0,) * like.ndim)
+
+
+def _differing_leaves(
     point: Point,
     expected: Sequence[Array],
-    found: Sequence[Array],
-    leaves: Sequence[Leaf] = (),
-    beside: Sequence[Array] = (),
-) -> Iterator[Leaf]:
-    """The leaves in which two gradients differ grossly. Finer errors are for the slopes to find."""
-    eps, size = point.precision.eps, float(point.native.sizes.max(initial=0))
-    relative = max(GROSS_ERROR, _ULPS * eps, point.options.tolerance)
-    for leaf, theirs in zip(leaves or point.leaves, found):
-        ours = expected[leaf.slot]
-        if np.array_equal(ours, theirs):
+    actual: Sequence[Array],
+    leaves: Sequence[CheckedLeaf] = (),
+    typical: Sequence[Array] = (),
+) -> list[CheckedLeaf]:
+    """Return the inputs whose two gradients differ grossly.
+
+    Args:
+        point: Where the gradients were taken.
+        expected: A gradient for each checked input. Entries that are not finite are skipped.
+        actual: A gradient for each of `leaves`.
+        leaves: The inputs to compare. The default is all the checked inputs.
+        typical: Gradients that give the scale for a difference, in case `expected` cancels to 0.
+    """
+    eps = point.precision.eps
+    output_size = float(point.f.magnitudes.max(initial=0))
+    relative = max(GROSS_ERROR, _REORDERING_ULPS * eps, point.options.tolerance)
+    differing = []
+    for leaf, gradient in zip(leaves or point.leaves, actual):
+        if np.array_equal(expected[leaf.slot], gradient):
             continue
-        finite = np.isfinite(ours)
-        ours, theirs = widen(ours[finite]), widen(theirs[finite])
-        peak = max(largest(ours), largest(widen((beside or expected)[leaf.slot])))
-        # The second term is for a gradient that is all rounding error, since it should be zero.
-        allowed = relative * peak + _ULPS * eps * size / leaf.typical + point.precision.underflow
-        if not np.abs(ours - theirs).max(initial=0) <= allowed:
-            yield leaf
-
-
-def _broadcast(array: Array) -> Array:
-    """One value seen at every index. A backward that ignores strides finds others behind it."""
-    memory = np.full(array.size + 1, FILLER, array.dtype)
-    memory[0] = FILLER / 4
-    return np.lib.stride_tricks.as_strided(memory, array.shape, (0,) * array.ndim)
+        is_finite = np.isfinite(expected[leaf.slot])
+        finite_expected = widen(expected[leaf.slot][is_finite])
+        gap = np.abs(finite_expected - widen(gradient[is_finite])).max(initial=0)
+        scale = max(largest(finite_expected), largest(widen((typical or expected)[leaf.slot])))
+        # A gradient that should be zero is all rounding error, of about this size.
+        noise = _REORDERING_ULPS * eps * output_size / leaf.typical_magnitude
+        if not gap <= relative * scale + noise + point.precision.underflow:
+            differing.append(leaf)
+    return differing

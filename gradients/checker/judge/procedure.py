@@ -1,4 +1,16 @@
-"""The order of a whole check: f itself, the contract, the slopes, the probes, the next order."""
+"""The order of a whole check.
+
+1. f must be finite, and must give the same result twice.
+2. Its values must match the reference's, and its backward must keep the contract that any backward
+   has, such as being linear in its cotangent.
+3. The claimed derivatives must match the measured ones. If a kink leaves them too much room, they
+   are also checked at a point beside it.
+4. With `probe=True`, they are checked again at special inputs, called probes.
+5. With `forward=True` the same is done for the forward-mode rule, and with `order=2` for the
+   backward as a function of its own.
+
+The `Subject` that is passed around is f as a function of flat lists of arrays, with its rules.
+"""
 
 import contextlib
 import dataclasses
@@ -23,156 +35,175 @@ from unified_api.gradients.checker.engines.subject import (
     NotDifferentiable,
     Subject,
 )
-from unified_api.gradients.checker.judge.claimed import RAISES, Claim
+from unified_api.gradients.checker.judge.claimed import RULE_RAISES, Claim
 from unified_api.gradients.checker.judge.contract import (
-    breaches,
+    check_contract,
+    check_variations,
     other_layouts,
-    other_values,
-    same_values,
-    unlike_reference,
-    variations,
 )
-from unified_api.gradients.checker.judge.point import Options, Point
-from unified_api.gradients.checker.judge.point_check import Examination, Fault, Outcome
-from unified_api.gradients.checker.measure.directions import (
-    Line,
-    Move,
-    displaced,
-    random_signs,
-    signed_weights,
+from unified_api.gradients.checker.judge.outcome import Fault, Outcome
+from unified_api.gradients.checker.judge.point import CheckOptions, Point
+from unified_api.gradients.checker.judge.point_check import PointCheck
+from unified_api.gradients.checker.judge.values import (
+    check_against_reference,
+    check_values_of_claim,
+    matches_outputs,
 )
+from unified_api.gradients.checker.measure.directions import signed_weights, whole_input_direction
 from unified_api.gradients.checker.measure.outputs import random_like
+from unified_api.gradients.checker.measure.perturbations import perturbed, random_factors
 from unified_api.gradients.checker.measure.probes import probes
 from unified_api.gradients.checker.report import Finding
 
-_MOST_FAILED_PROBES = 3
-_REPEAT_ULPS = 64  # by which two calls of f may differ, through the order of their sums
-_REPEATS = 4  # before a fault stands: two calls can agree by chance
-_FARTHEST_NEIGHBOUR = 0.05
-_QUICK_TOLERANCE = 1e-6  # what a single central difference can show in float64
-_MARGIN = 16  # over an estimate of rounding or truncation that has not been measured
+_MAX_FAILED_PROBES = 3  # further probes would mostly show the same mistake again
+_REPEAT_ULPS = 64  # units in the last place by which the order of sums can change f between calls
+_REPEATS_AFTER_FAULT = 4  # two calls of a random f can agree by chance, so a fault takes more
+_MAX_DISTANCE_FROM_KINK = 0.05  # times x: in half precision, the usual distance would be too far
+_SCREENING_TOLERANCE = 1e-6  # the relative error that one central difference shows in float64
+_UNMEASURED_MARGIN = 16  # over an estimate of rounding or truncation error that is not measured
 
 
 class Procedure:
     """Runs one check. What it learns goes to `outcome`, even if it is cut short."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.outcome = options, Outcome()
+    def __init__(self, options: CheckOptions) -> None:
+        self.options = options
+        self.outcome = Outcome()
         self.random = np.random.default_rng(options.seed)
-        self._probe_place = self.random.random()
-        self._rough_probes: set[str] = set()  # f has no second derivative at these
+        self._probe_start = self.random.random()  # where in an array the probes change entries
+        self._nonsmooth_probes: set[str] = set()  # f has no second derivative at these
 
     def run(self, subject: Subject) -> None:
+        """Check `subject` at its own inputs, in all the ways that the options ask for."""
         faults = self.outcome.faults
         outputs = subject.evaluate(subject.arrays)
         require_finite(subject.output_names, outputs)
-        if self._is_random(subject, outputs, calls=1):
+        if not self._check_repeatable(subject, outputs, repeats=1):
             return
         forward = dataclasses.replace(subject, forward=True)
-        if missing := self._check(subject, outputs):
-            if subject.forward or self._check(forward, outputs):
-                self._lacks_a_rule(subject, missing)
+        if missing_rule := self._check_rule(subject, outputs):
+            if subject.forward or self._check_rule(forward, outputs):
+                self._record_missing_rule(subject, missing_rule)
             else:
                 self.outcome.notes.append("f has no reverse rule, so its forward rule was checked")
         elif self.options.forward and not (faults or subject.forward):
-            self._lacks_a_rule(forward, self._check(forward, outputs))
+            missing_rule = self._check_rule(forward, outputs)
+            if missing_rule:
+                self._record_missing_rule(forward, missing_rule)
         if self.options.order == 2 and not faults:
-            self._check_backward(subject, outputs)
-        if faults and self._is_random(subject, outputs, calls=_REPEATS):
+            self._check_second_order(subject, outputs)
+        if faults and not self._check_repeatable(subject, outputs, _REPEATS_AFTER_FAULT):
             faults.clear()
 
     def looks_right(self, subject: Subject) -> bool:
-        """A guess from a few calls, for choosing what to check first."""
+        """Guess from a few calls whether `subject` would pass, for choosing what to check first."""
         with contextlib.suppress(BrokenContract, NotDifferentiable):
             outputs = _finite_outputs(subject.evaluate, subject.arrays)
-            point = outputs and self._point(subject, subject.arrays, outputs)
-            return not point or not (point.size and point.channels.count) or _looks_right(point)
+            if not outputs:
+                return True
+            point = Point(subject, subject.arrays, outputs, self.random, self.options)
+            return not _has_derivatives(point) or _passes_screening(point)
         return False
 
-    def _is_random(self, subject: Subject, outputs: Sequence[Array], calls: int) -> bool:
+    def _check_repeatable(self, subject: Subject, outputs: Sequence[Array], repeats: int) -> bool:
+        """Return whether f gives `outputs` again on each repeat. If not, the check is undecided."""
         relative = _REPEAT_ULPS * coarsest(outputs).eps
-        if all(
-            a.shape == b.shape
-            and np.abs(widen(a) - widen(b)).max(initial=0) <= relative * largest(widen(a))
-            for _ in range(calls)
-            for a, b in zip(outputs, subject.evaluate(subject.arrays))
-        ):
-            return False
-        self.outcome.doubts.append(
-            "f is random or keeps state: two calls with the same inputs gave different results. "
-            "Seed its generator inside f, or pass the random numbers in as an argument."
-        )
+
+        def is_same(first: Array, again: Array) -> bool:
+            if first.shape != again.shape:
+                return False
+            gap = np.abs(widen(first) - widen(again)).max(initial=0)
+            return bool(gap <= relative * largest(widen(first)))
+
+        for _ in range(repeats):
+            if not all(map(is_same, outputs, subject.evaluate(subject.arrays))):
+                self.outcome.undecided.append(
+                    "f is random or keeps state: two calls with the same inputs gave different "
+                    "results. Seed its generator inside f, or pass the random numbers in as an "
+                    "argument."
+                )
+                return False
         return True
 
-    def _check_backward(self, subject: Subject, outputs: Sequence[Array]) -> None:
+    def _check_second_order(self, subject: Subject, outputs: Sequence[Array]) -> None:
+        """Check the backward as a function of the inputs and of random cotangents."""
         try:
             backward = subject.differentiated(random_like(outputs, self.random))
         except NotDifferentiable as error:
-            return self._cannot_differentiate(subject.order + 1, error)
-        if (gradients := _finite_outputs(backward.evaluate, backward.arrays)) is None:
-            self.outcome.doubts.append("the gradient is not finite, so it has no slope to check")
-        else:
-            self._lacks_a_rule(backward, self._check(backward, gradients))
+            self._record_not_differentiable(subject.order + 1, error)
+            return
+        gradients = _finite_outputs(backward.evaluate, backward.arrays)
+        if gradients is None:
+            self.outcome.undecided.append("the gradient is not finite, so it has no slope to check")
+        elif missing_rule := self._check_rule(backward, gradients):
+            self._record_missing_rule(backward, missing_rule)
 
-    def _check(self, subject: Subject, outputs: Sequence[Array]) -> MissingRule | None:
-        """Checks one rule, or gives the error that says that there is none."""
+    def _check_rule(self, subject: Subject, outputs: Sequence[Array]) -> MissingRule | None:
+        """Check the reverse or the forward-mode rule. If f has none, return that error."""
         outcome = self.outcome
-        point = self._point(subject, subject.arrays, outputs)
+        point = Point(subject, subject.arrays, outputs, self.random, self.options)
         try:
-            if self._record(subject, unlike_reference(point)):
+            if self._record(subject, check_against_reference(point)):
                 return None
             if not subject.forward:
-                self._record(subject, breaches(point))
-            if not point.size or not point.channels.count:
+                self._record(subject, check_contract(point))
+            if not _has_derivatives(point):
                 outcome.notes.append("there are no slopes, so only the contract was checked")
                 return None
             if subject.forward:
-                self._record(subject, other_values(point))
-            examination = Examination(point, outcome)
-            examination.run()
+                self._record(subject, check_values_of_claim(point))
+            check = PointCheck(point, outcome)
+            check.run()
         except MissingRule as error:
             return error
         except BrokenContract as error:
             self._record(subject, [Finding(error.argument, str(error))])
             return None
         except NotDifferentiable as error:
-            self._cannot_differentiate(subject.order, error)
+            self._record_not_differentiable(subject.order, error)
             return None
-        if examination.needs_neighbour and not outcome.faults:
-            # Far enough that steps of the usual length stay on one side of the kink.
-            distance = min(point.precision.eps ** (1 / 6), _FARTHEST_NEIGHBOUR)
-            signs = random_signs(point.leaves, self.random)
-            beside = displaced(point.arrays, point.leaves, distance, signs)
-            there = self._check_elsewhere(point, "a point beside the kink", beside, is_probe=False)
-            if there is None:
-                outcome.doubts.append("f has a kink here, and fails beside it")
-            else:
-                outcome.doubts += there.doubts
-                outcome.resolutions += there.resolutions
+        if check.needs_nearby_check and not outcome.faults:
+            self._check_beside_kink(point)
         if self.options.probe and not outcome.faults:
-            self._probe(point)
+            self._check_probes(point)
         return None
 
-    def _probe(self, point: Point) -> None:
+    def _check_beside_kink(self, point: Point) -> None:
+        # Far enough that steps of the usual size, eps ** (1/3), stay on one side of the kink.
+        distance = min(point.precision.eps ** (1 / 6), _MAX_DISTANCE_FROM_KINK)
+        factors = random_factors(point.leaves, self.random)
+        arrays = perturbed(point.arrays, point.leaves, distance, factors)
+        there = self._check_elsewhere(point, "a point beside the kink", arrays, is_probe=False)
+        if there is None:
+            self.outcome.undecided.append("f has a kink here, and fails beside it")
+        else:
+            self.outcome.undecided += there.undecided
+            self.outcome.resolutions += there.resolutions
+
+    def _check_probes(self, point: Point) -> None:
+        """Check other ways of asking for the gradient at `point`, and then the special inputs."""
         outcome, subject = self.outcome, point.subject
         if not subject.forward and subject.order == 1:
-            for label, finding in variations(point):
+            for label, finding in check_variations(point):
                 self._record(subject, [finding], label, point.arrays)
-            # Such an f is another function in each layout, so each has its own slopes to check.
-            for label, laid_out in other_layouts(point) if subject.engine.draws_by_layout else ():
-                self._check_elsewhere(point, label, point.arrays, is_probe=True, subject=laid_out)
-        tried = 0
-        for label, arrays in probes(point.leaves, point.arrays, self._probe_place):
-            if len({fault.probe for fault in outcome.faults}) >= _MOST_FAILED_PROBES:
+            if subject.engine.draws_by_layout:
+                # Its random numbers land elsewhere in each layout, which makes it another function.
+                for label, other in other_layouts(point):
+                    self._check_elsewhere(point, label, point.arrays, is_probe=True, subject=other)
+        probed = 0
+        for label, arrays in probes(point.leaves, point.arrays, self._probe_start):
+            if len({fault.probe for fault in outcome.faults}) >= _MAX_FAILED_PROBES:
                 break
-            if label not in self._rough_probes:
-                there = self._check_elsewhere(point, label, arrays, is_probe=True)
-                tried += there is not None
-                if there is None or not there.smooth:
-                    self._rough_probes.add(label)
+            if label in self._nonsmooth_probes:
+                continue
+            there = self._check_elsewhere(point, label, arrays, is_probe=True)
+            if there is not None:
+                probed += 1
+            if there is None or not there.is_smooth:
+                self._nonsmooth_probes.add(label)
         at_order = " at second order" if subject.order > 1 else ""
-        outcome.notes.append(f"{tried} special inputs were probed{at_order}")
-        if outcome.faults and not outcome.doubts:
+        outcome.notes.append(f"{probed} special inputs were probed{at_order}")
+        if outcome.faults and not outcome.undecided:
             outcome.notes.append("the gradient is right at the point that you gave")
 
     def _check_elsewhere(
@@ -183,45 +214,49 @@ class Procedure:
         is_probe: bool,
         subject: Subject | None = None,
     ) -> Outcome | None:
-        """Examines other inputs, and keeps the faults that it finds. None if f rejects them."""
-        subject, there = subject or origin.subject, Outcome()
+        """Check at other inputs than the user's, and add any faults to `self.outcome`.
+
+        Args:
+            origin: The user's point.
+            label: Describes the other inputs in a report.
+            arrays: The other inputs.
+            is_probe: Whether they are special inputs, at which only gross errors count.
+            subject: The function to check there, if it is not that of `origin`.
+
+        Returns:
+            All that was learned there, or None if f or its rule refuses those inputs.
+        """
+        subject = subject or origin.subject
         outputs = _finite_outputs(subject.evaluate, arrays)
         if subject.reference:
-            due = _finite_outputs(subject.reference, list(map(widen, arrays)))
-            if due is None or max(map(largest, due)) > origin.precision.largest:
+            expected = _finite_outputs(subject.reference, list(map(widen, arrays)))
+            if expected is None or max(map(largest, expected)) > origin.precision.largest:
                 return None
             if outputs is None:
                 finding = Finding("", "f has no finite value, although the reference has one")
                 self._record(subject, [finding], label, arrays)
         if outputs is None:
             return None
+        there = Outcome()
         try:
-            point = self._point(subject, arrays, outputs, is_probe)
+            point = Point(subject, arrays, outputs, self.random, self.options, is_probe)
             if is_probe:
-                # Far out, 1 - sigmoid(x) has no correct digit, but no sum that it enters can tell.
-                growth = max(float(leaf.sizes().max(initial=1)) for leaf in point.leaves)
-                point.negligible = _MARGIN * point.precision.eps * origin.steepest * growth
-            is_off = self._record(subject, unlike_reference(point), label, arrays)
-            if point.channels.count and not is_off and not (is_probe and _looks_right(point)):
-                self._record(subject, other_values(point), label, arrays)
-                examination = Examination(point, there)
-                examination.run()
-                there.doubts += examination.deferred
+                point.negligible_error = _negligible_error_at_probe(point, origin)
+            has_wrong_values = self._record(subject, check_against_reference(point), label, arrays)
+            if has_wrong_values or not point.components.count:
+                return there
+            if is_probe and _passes_screening(point):
+                return there
+            self._record(subject, check_values_of_claim(point), label, arrays)
+            check = PointCheck(point, there)
+            check.run()
+            there.undecided += check.undecided_at_kinks
         except (BrokenContract, NotDifferentiable):
             return None  # a backward may refuse an input, such as a singular matrix
-        finally:
+        finally:  # the faults count even if the calls run out
             for fault in there.faults:
-                self.outcome.faults.append(Fault(fault.what, label, _named(subject, arrays)))
+                self.outcome.faults.append(Fault(fault.what, label, _by_name(subject, arrays)))
         return there
-
-    def _point(
-        self,
-        subject: Subject,
-        arrays: Sequence[Array],
-        outputs: Sequence[Array],
-        is_probe: bool = False,
-    ) -> Point:
-        return Point(subject, arrays, outputs, self.random, self.options, is_probe)
 
     def _record(
         self,
@@ -230,59 +265,89 @@ class Procedure:
         probe: str | None = None,
         arrays: Sequence[Array] = (),
     ) -> bool:
-        before = len(self.outcome.faults)
+        """Record `findings` as faults, and return whether there were any.
+
+        `probe` and `arrays` are the description and the values of inputs other than the user's.
+        """
+        earlier_faults = len(self.outcome.faults)
         for finding in findings:
             finding = dataclasses.replace(finding, order=subject.order, forward=subject.forward)
-            self.outcome.faults.append(Fault(finding, probe, _named(subject, arrays) or None))
-        return len(self.outcome.faults) > before
+            self.outcome.faults.append(Fault(finding, probe, _by_name(subject, arrays) or None))
+        return len(self.outcome.faults) > earlier_faults
 
-    def _lacks_a_rule(self, subject: Subject, error: MissingRule | None) -> None:
-        if error and subject.forward:
-            self.outcome.doubts.append(f"f has no forward rule to check: {error}")
-        elif error and subject.order > 1:
-            self._cannot_differentiate(subject.order, error)
-        elif error:
-            self._record(subject, [Finding("", f"{RAISES} {error}")])
+    def _record_missing_rule(self, subject: Subject, error: MissingRule) -> None:
+        """Record a missing rule, which is a fault only for the first-order backward."""
+        if subject.forward:
+            self.outcome.undecided.append(f"f has no forward rule to check: {error}")
+        elif subject.order > 1:
+            self._record_not_differentiable(subject.order, error)
+        else:
+            self._record(subject, [Finding("", f"{RULE_RAISES} {error}")])
 
-    def _cannot_differentiate(self, order: int, error: NotDifferentiable) -> None:
+    def _record_not_differentiable(self, order: int, error: NotDifferentiable) -> None:
         what = "f" if order == 1 else "the first order is right, but the backward"
-        self.outcome.doubts.append(f"{what} cannot be differentiated: {error}")
+        self.outcome.undecided.append(f"{what} cannot be differentiated: {error}")
 
 
-def _looks_right(point: Point) -> bool:
-    """Whether one pair of calls, through all leaves at once, finds f smooth and the claim right.
+def _has_derivatives(point: Point) -> bool:
+    """Return whether neither the checked inputs nor the outputs are empty."""
+    return bool(point.size and point.components.count)
 
-    Most probes are harmless, and this spares them an examination.
+
+def _negligible_error_at_probe(probe: Point, origin: Point) -> float:
+    """Return an error that is no larger than the rounding of the gradient at the user's point.
+
+    At a large x, 1 - sigmoid(x) has no correct digit, but that changes no sum that it goes into.
     """
-    surface = point.surface
+    growth = max(float(leaf.magnitudes().max(initial=1)) for leaf in probe.leaves)
+    return _UNMEASURED_MARGIN * probe.precision.eps * origin.largest_derivative * growth
+
+
+def _passes_screening(point: Point) -> bool:
+    """Return whether one central difference through all inputs finds f smooth and the claim right.
+
+    Most probes are harmless, and this spares them a full check.
+    """
+    f = point.accurate_f
     leaves = [leaf for leaf in point.leaves if leaf.size]
-    weights = point.telling_weights()
-    small = [False] * len(point.leaves)  # so that a forward rule is run only along the one line
-    claim = Claim(point.subject, point.arrays, point.leaves, small, point.channels, weights[None])
+    weights = point.balanced_random_weights()
+    is_small = [False] * len(point.leaves)  # so a forward-mode rule runs along one direction only
+    claim = Claim(
+        point.subject, point.arrays, point.leaves, is_small, point.components, weights[None]
+    )
     signs = [signed_weights(point.random, leaf.size) for leaf in leaves]
-    step = surface.precision.eps ** (1 / 3)
-    tolerance = max(_QUICK_TOLERANCE, point.precision.rounding, _MARGIN * step**2)
-    for least in 0, 1:  # tiny values may need steps of ordinary size
-        sizes = [np.maximum(leaf.sizes(), max(leaf.typical, least)) for leaf in leaves]
-        moves = [Move(x, slice(None), s * size) for x, s, size in zip(leaves, signs, sizes)]
-        line = Line(moves, 1.0)
-        claimed, size = (each.item() for each in claim.along([line]))
-        if not same_values(point, claim.outputs):
+    step = f.precision.eps ** (1 / 3)
+    truncation = _UNMEASURED_MARGIN * step**2
+    tolerance = max(_SCREENING_TOLERANCE, point.precision.rounding, truncation)
+    noise = 4 * float(np.abs(weights) @ f.rounding) / step  # of both sides, doubled
+    # Tiny inputs may need a second try, with steps as for inputs of size 1. Only then does noise
+    # excuse a gap, since at tiny steps it could excuse anything.
+    for min_magnitude, allowed_noise in (0, 0.0), (1, noise):
+        magnitudes = [
+            np.maximum(leaf.magnitudes(), max(leaf.typical_magnitude, min_magnitude))
+            for leaf in leaves
+        ]
+        vectors = [sign * magnitude for sign, magnitude in zip(signs, magnitudes)]
+        direction = whole_input_direction(leaves, vectors)
+        claimed, term_norm = (each.item() for each in claim.along([direction]))
+        if not matches_outputs(point, claim.outputs):
             return False
-        right, left = (np.sum(weights * surface.change(line, h)) / h for h in (step, -step))
-        noise = 4 * float(np.abs(weights) @ surface.rounding) / step  # of both sides, doubled
-        allowed = tolerance * max(size, abs(claimed)) + least * noise + point.negligible
+        right = np.sum(weights * f.change(direction, step)) / step
+        left = np.sum(weights * f.change(direction, -step)) / -step
+        allowed = tolerance * max(term_norm, abs(claimed)) + allowed_noise + point.negligible_error
         if abs(claimed - (right + left) / 2) <= allowed < np.inf:
-            reach = max(float(each.max()) for each in sizes)
-            return bool(abs(right - left) <= step**0.5 * (size + reach) + noise)
+            largest_input = max(float(each.max()) for each in magnitudes)
+            # Curvature parts the two sides in proportion to the step, and a kink by far more.
+            return bool(abs(right - left) <= step**0.5 * (term_norm + largest_input) + noise)
     return False
 
 
-def _named(subject: Subject, arrays: Sequence[Array]) -> dict[str, Array]:
+def _by_name(subject: Subject, arrays: Sequence[Array]) -> dict[str, Array]:
     return {source.name: array for source, array in zip(subject.inputs, arrays)}
 
 
 def _finite_outputs(evaluate: Flat, arrays: Sequence[Array]) -> list[Array] | None:
+    """Return `evaluate(arrays)`, or None if it raises or is not finite."""
     try:
         outputs = evaluate(arrays)
     except Exception:
@@ -291,8 +356,11 @@ def _finite_outputs(evaluate: Flat, arrays: Sequence[Array]) -> list[Array] | No
 
 
 def require_finite(names: Sequence[str], outputs: Sequence[Array]) -> None:
+    """Raise `ArgumentError` if an output of f has a NaN or an infinity."""
     for name, output in zip(names, outputs):
-        for index in np.argwhere(~np.isfinite(output))[:1].tolist():
+        nonfinite = np.argwhere(~np.isfinite(output))
+        if len(nonfinite):
+            index = nonfinite[0].tolist()
             raise ArgumentError(
                 f"f is not finite at this point: {name}{index or ''} is {output[tuple(index)]}. "
                 "Check it at inputs where it is, or leave that result out with `outputs`."
@@ -301,7 +369,10 @@ def require_finite(names: Sequence[str], outputs: Sequence[Array]) -> None:
 
 @contextlib.contextmanager
 def quietly(budget: Budget) -> Iterator[None]:
-    """Mutes warnings, since steps and probes leave the domain of f on purpose. Ends the bar too."""
+    """Mute numerical warnings, and close the budget's progress bar at the end.
+
+    Steps and probes leave the domain of f on purpose, so the warnings would mean nothing.
+    """
     with contextlib.closing(budget), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         yield

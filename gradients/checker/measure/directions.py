@@ -1,4 +1,8 @@
-"""The directions in which the inputs are moved."""
+"""The directions in input space along which the checker takes directional derivatives.
+
+A *coordinate* direction moves one real number of one input, so it gives a partial derivative. A
+*dense* direction moves many numbers at once, so a few of them can cover a large input.
+"""
 
 import dataclasses
 import functools
@@ -7,238 +11,167 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.gradients.checker.engines import precision
-from unified_api.gradients.checker.engines.precision import (
-    Array,
-    as_reals,
-    from_reals,
-    power_of_two,
-    typical_size,
-)
-from unified_api.gradients.checker.engines.subject import Input
+from unified_api.gradients.checker.engines.precision import Array, power_of_two, precision_of
+from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 
-_SMALLEST_SCALE = 2.0**-500  # whose square is still a normal float64
-_WIDEST_DIRECTION = 2.0**100  # which fits in float32
-_WEIGHTS = np.array([4, 5, 6, 7, -4, -5, -6, -7], np.float32) / 4  # clear of zero, and of few bits
-_SCRAMBLE = 1e3  # a frequency at which sizes that are close get unrelated weights
+# The entries of a direction are stored in float32, and stay within this factor of 1 so as to fit.
+_LARGEST_ENTRY = 2.0**100
+# Random weights. None is near zero, so every entry counts, and they have few bits, so that
+# products with them are exact.
+_WEIGHTS = np.array([4, 5, 6, 7, -4, -5, -6, -7], np.float32) / 4
+# The frequency of a sine that hashes magnitudes: equal ones get one weight, close ones do not.
+_HASH_FREQUENCY = 1e3
 
 
-class Leaf:
-    """A checked input as a vector of the real numbers that are free to move.
+class DirectionPart(NamedTuple):
+    """The part of a direction that lies in one input.
 
-    A complex entry is two of them. A symmetric or Hermitian matrix has only its upper triangle.
-    Fixed rows are left out.
+    Attributes:
+        leaf: The input.
+        support: Which of its real numbers move, as a slice of `leaf.values`.
+        vector: How far each of those numbers moves for a step of 1.
     """
 
-    def __init__(self, source: Input, array: Array, position: int, slot: int) -> None:
-        self.name, self.is_cotangent = source.name, source.is_cotangent
-        self.array = array
-        self.position = position  # among the inputs
-        self.slot = slot  # among the gradients
-        self.positive = source.constraint == "positive"
-        self.is_complex = self.array.dtype.kind == "c"
-        self._is_symmetric = source.constraint == "symmetric"
-        self._free: Array | None = None
-        if self._is_symmetric:
-            self._free = _upper_triangle(array)
-        elif source.fixed_rows:
-            self._free = _outside_rows(array, source.fixed_rows)
-        self.values = self.select(self.array)
-        self.size = self.values.size
-        self.typical = max(typical_size(self.values), _SMALLEST_SCALE)
-
-    def select(self, array: Array) -> Array:
-        return as_reals(array) if self._free is None else as_reals(array)[self._free]
-
-    def build(self, values: Array, like: Array) -> Array:
-        """The array whose free numbers are `values`."""
-        if self._free is None:
-            return from_reals(values, like)
-        reals = as_reals(np.zeros_like(like) if self._is_symmetric else like).astype(values.dtype)
-        reals[self._free] = values
-        array = from_reals(reals, like)
-        return array + _adjoint(np.triu(array, 1)) if self._is_symmetric else array
-
-    def moved(self, array: Array, support: slice, offsets: Array) -> Array:
-        """`array`, which is this input in some precision, with `offsets` added."""
-        values = self.select(array).copy()
-        values[support] += offsets
-        return self.build(values, array)
-
-    def gradient(self, claimed: Array | None) -> Array:
-        """A claimed gradient as one slope for each free number."""
-        if claimed is None:
-            return np.zeros(self.size)
-        if self.is_complex and claimed.dtype.kind != "c":
-            claimed = claimed.astype(np.complex128)
-        if self._is_symmetric:
-            claimed = claimed + np.triu(_adjoint(claimed), 1)
-        return self.select(claimed)
-
-    def locate(self, entry: int) -> tuple[tuple[int, ...], str]:
-        """The index of a free number, and which part it is if the entry is complex."""
-        place = entry if self._free is None else int(self._free[entry])
-        part = ("real", "imaginary")[place % 2] if self.is_complex else ""
-        index = np.unravel_index(place // 2 if self.is_complex else place, self.array.shape)
-        return tuple(map(int, index)), part
-
-    def sizes(self, support: slice = slice(None)) -> Array:
-        """How large each number is. Zeros and infinities borrow the size of their neighbours."""
-        sizes = np.abs(self.values[support]).astype(np.float64, copy=False)
-        sizes[~((sizes > _SMALLEST_SCALE) & (sizes < np.inf))] = self.typical
-        return sizes
-
-
-class Move(NamedTuple):
-    leaf: Leaf
+    leaf: CheckedLeaf
     support: slice
-    direction: Array
+    vector: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Line:
-    """The inputs plus a step times a direction. `scale` is the step that would double them."""
+class Direction:
+    """A vector v in input space, so that f can be evaluated at `x + step * v`.
 
-    moves: Sequence[Move]
+    Attributes:
+        parts: The vector, with a part for each input that it moves.
+        scale: The step that would about double the numbers that move. Steps are relative to it.
+        entry: For a coordinate direction, the index into `leaf.values` of the number that moves.
+            None for a dense direction.
+        label: How a report describes a dense direction.
+    """
+
+    parts: Sequence[DirectionPart]
     scale: float
     entry: int | None = None
     label: str = "along a random direction"
 
+    @property
+    def is_dense(self) -> bool:
+        return self.entry is None
+
+    @property
+    def leaf(self) -> CheckedLeaf:
+        """The first input that moves. Most directions move no other."""
+        return self.parts[0].leaf
+
     @functools.cached_property
     def name(self) -> str:
-        return " and ".join(move.leaf.name for move in self.moves)
+        """The names of the inputs that move."""
+        return " and ".join(part.leaf.name for part in self.parts)
 
-    def realised(self, steps: Array, arrays: Sequence[Array]) -> Array:
-        """The nearest steps that can be taken exactly, to either side."""
-        moved = [arrays[move.leaf.position].real.dtype for move in self.moves]
-        dtype = max(moved, key=lambda each: precision.precision_of(each).eps)
-        anchor = np.abs(np.asarray(self.scale, dtype))
-        taken: Array = (anchor + steps.astype(dtype)).astype(np.float64) - float(anchor)
-        return taken
+    def representable_steps(self, steps: Array, arrays: Sequence[Array]) -> Array:
+        """Round `steps` so that `x + step` and `x - step` are exact in the dtypes of `arrays`."""
+        dtypes = [arrays[part.leaf.position].real.dtype for part in self.parts]
+        dtype = max(dtypes, key=lambda each: precision_of(each).eps)
+        x = np.abs(np.asarray(self.scale, dtype))
+        rounded: Array = (x + steps.astype(dtype)).astype(np.float64) - float(x)
+        return rounded
 
     def project(self, gradients: Sequence[Array]) -> tuple[Array, Array]:
-        """The slope that each row of `gradients` implies, and the norm of its terms."""
-        total: Any = 0.0
-        size: Any = 0.0
-        for leaf, support, direction in self.moves:
-            terms = np.multiply(gradients[leaf.slot][:, support], direction, dtype=np.float64)
-            if self.entry is None:
-                terms[:, direction == 0] = 0  # an infinite slope that the line avoids
-            total = total + terms.sum(axis=1)
-            size = np.maximum(size, np.sqrt(np.einsum("ij,ij->i", terms, terms)))
-        return total, np.where(size < np.inf, size, np.abs(total))
+        """Return the directional derivatives that some gradients imply, and their term norms.
+
+        `gradients` has a matrix for each checked input, with a row for each cotangent, and both
+        results have an entry for each cotangent. A derivative is a sum of products that may
+        cancel. The *term norm* is the norm of those products, which bounds the rounding error.
+        """
+        derivative: Any = 0.0
+        term_norm: Any = 0.0
+        for leaf, support, vector in self.parts:
+            terms = np.multiply(gradients[leaf.slot][:, support], vector, dtype=np.float64)
+            if self.is_dense:
+                terms[:, vector == 0] = 0  # not NaN, if an entry that stays put has an infinity
+            derivative = derivative + terms.sum(axis=1)
+            term_norm = np.maximum(term_norm, np.sqrt(np.einsum("ij,ij->i", terms, terms)))
+        return derivative, np.where(term_norm < np.inf, term_norm, np.abs(derivative))
 
     def tangents(self, arrays: Sequence[Array], factor: float) -> dict[int, Array]:
-        """The direction times a factor, as an array for each input that moves."""
-        found = {}
-        for leaf, support, direction in self.moves:
+        """Return `factor` times this direction as tangents of `arrays`, keyed by position."""
+        tangents = {}
+        for leaf, support, vector in self.parts:
             values = np.zeros(leaf.size)
-            values[support] = factor * direction
-            found[leaf.position] = leaf.build(values, np.zeros_like(arrays[leaf.position]))
-        return found
+            values[support] = factor * vector
+            zeros = np.zeros_like(arrays[leaf.position])
+            tangents[leaf.position] = leaf.with_free_numbers(values, zeros)
+        return tangents
+
+    def restricted(self, start: int, stop: int) -> "Direction":
+        """Return the piece of a one-leaf direction that moves the numbers `start` to `stop`."""
+        (part,) = self.parts
+        support = slice(start, stop)
+        return Direction([DirectionPart(part.leaf, support, part.vector[support])], self.scale)
 
 
-def coordinates(leaf: Leaf, entries: Sequence[int]) -> list[Line]:
-    one = np.ones(1)
-    supports = [slice(entry, entry + 1) for entry in entries]
-    sizes = [float(leaf.sizes(support)[0]) for support in supports]
-    return [Line([Move(leaf, at, one)], size, at.start) for at, size in zip(supports, sizes)]
+def coordinate_directions(leaf: CheckedLeaf, entries: Sequence[int]) -> list[Direction]:
+    """Return a direction for each of `entries` that moves only that number of `leaf.values`."""
+    unit = np.ones(1)
+    directions = []
+    for entry in entries:
+        support = slice(entry, entry + 1)
+        scale = float(leaf.magnitudes(support)[0])
+        directions.append(Direction([DirectionPart(leaf, support, unit)], scale, entry))
+    return directions
 
 
-def along(leaf: Leaf, weights: Array, label: str, *, lift: bool = True) -> Line:
-    """The line on which each number moves by its weight times its own size.
+def dense_direction(
+    leaf: CheckedLeaf, weights: Array, label: str, *, boost_small: bool = True
+) -> Direction:
+    """Return the direction that moves each number of `leaf` by its weight times its magnitude.
 
-    With `lift`, small numbers move as far as typical ones, or their slopes would hardly count.
+    With `boost_small`, small numbers move as far as typical ones. Otherwise their derivatives
+    would hardly count in the sum.
     """
-    scale = float(power_of_two(leaf.typical))
-    # Powers of two keep most steps exact. Single precision halves the memory of a long line.
-    least = 1 if lift else 1 / _WIDEST_DIRECTION
-    sizes = np.clip(leaf.sizes() / scale, least, _WIDEST_DIRECTION).astype(np.float32)
-    direction = np.ldexp(weights, np.frexp(sizes)[1] - 1, dtype=np.float32)
-    return Line([Move(leaf, slice(None), direction)], scale, label=label)
+    scale = float(power_of_two(leaf.typical_magnitude))
+    smallest = 1 if boost_small else 1 / _LARGEST_ENTRY
+    # Single precision halves the memory that a large input's direction takes.
+    relative = np.clip(leaf.magnitudes() / scale, smallest, _LARGEST_ENTRY).astype(np.float32)
+    # Magnitudes are rounded down to powers of two, which keeps most steps exact.
+    _, exponents = np.frexp(relative)
+    vector = np.ldexp(weights, exponents - 1, dtype=np.float32)
+    return Direction([DirectionPart(leaf, slice(None), vector)], scale, label=label)
+
+
+def whole_input_direction(leaves: Sequence[CheckedLeaf], vectors: Sequence[Array]) -> Direction:
+    """Return the direction that moves all of `leaves` at once, each by its vector."""
+    parts = [DirectionPart(leaf, slice(None), vector) for leaf, vector in zip(leaves, vectors)]
+    return Direction(parts, scale=1.0)
+
+
+def tie_preserving_directions(
+    leaves: Sequence[CheckedLeaf], random: np.random.Generator
+) -> list[Direction]:
+    """Return up to two directions along which equal numbers stay equal, also across leaves.
+
+    One moves the zeros, and the other moves all other numbers. They expose what coordinate
+    directions cannot: at a tie of `max(a, b)`, each entry of the gradient [1, 1] lies between its
+    one-sided derivatives, but moving a and b together shows that the entries must sum to 1.
+    """
+    scale = float(power_of_two(max(leaf.typical_magnitude for leaf in leaves)))
+    phase = random.uniform(0, 2 * np.pi)
+    nonzero_parts: list[DirectionPart] = []
+    zero_parts: list[DirectionPart] = []
+    for leaf in leaves:
+        values = np.nan_to_num(leaf.values.astype(np.float64), nan=0, posinf=0, neginf=0)
+        weights = 1 + np.sin(_HASH_FREQUENCY * np.log(leaf.magnitudes()) + phase) / 2
+        vector = values / scale * weights
+        if vector.any():
+            nonzero_parts.append(DirectionPart(leaf, slice(None), vector))
+        is_zero = leaf.values == 0
+        if is_zero.any():
+            zero_parts.append(DirectionPart(leaf, slice(None), is_zero.astype(np.float64)))
+    label = "moving tied entries together"
+    return [Direction(parts, scale, label=label) for parts in (nonzero_parts, zero_parts) if parts]
 
 
 def signed_weights(random: np.random.Generator, size: int) -> Array:
+    """Return random weights of either sign, between 1 and 2 in magnitude and with few bits."""
     weights: Array = _WEIGHTS[random.integers(_WEIGHTS.size, size=size, dtype=np.uint8)]
     return weights
-
-
-def restricted(line: Line, start: int, stop: int) -> Line:
-    """The part of a line in one leaf that moves only the numbers from `start` to `stop`."""
-    ((leaf, _, direction),) = line.moves
-    support = slice(start, stop)
-    return Line([Move(leaf, support, direction[support])], line.scale)
-
-
-def keeping_ties(leaves: Sequence[Leaf], random: np.random.Generator) -> list[Line]:
-    """Lines on which equal numbers stay equal, within a leaf and across leaves.
-
-    One at a time, [1, 1] looks like a subgradient of the maximum of a tie. Together, it is not.
-    """
-    scale = float(power_of_two(max(leaf.typical for leaf in leaves)))
-    phase = random.uniform(0, 2 * np.pi)
-    others: list[Move] = []
-    zeros: list[Move] = []
-    for leaf in leaves:
-        values = np.nan_to_num(leaf.values.astype(np.float64), nan=0, posinf=0, neginf=0)
-        weights = 1 + np.sin(_SCRAMBLE * np.log(leaf.sizes()) + phase) / 2
-        for moves, direction in (others, values / scale * weights), (zeros, leaf.values == 0):
-            if direction.any():
-                moves.append(Move(leaf, slice(None), direction.astype(np.float64)))
-    label = "moving tied entries together"
-    return [Line(moves, scale, label=label) for moves in (others, zeros) if moves]
-
-
-def displaced(
-    arrays: Sequence[Array], leaves: Sequence[Leaf], distance: float, signs: Sequence[Array]
-) -> list[Array]:
-    """The inputs, with each free number moved by its sign times a fraction of its own size."""
-    moved = list(arrays)
-    for leaf, sign in zip(leaves, signs):
-        offsets = leaf.sizes()
-        offsets *= sign
-        offsets *= distance
-        moved[leaf.position] = leaf.moved(arrays[leaf.position], slice(None), offsets)
-    return moved
-
-
-def random_signs(leaves: Sequence[Leaf], random: np.random.Generator) -> list[Array]:
-    """Factors of either sign, between 0.6 and 1 in size."""
-    draws = (random.random(leaf.size, np.float32) - 0.5 for leaf in leaves)
-    return [0.8 * draw + np.copysign(np.float32(0.6), draw) for draw in draws]
-
-
-def tie_breaking_signs(
-    leaves: Sequence[Leaf], random: np.random.Generator, *, in_order: bool
-) -> list[Array]:
-    """The same, but far enough apart for equal numbers that no two of them stay equal.
-
-    With `in_order`, ties are broken by position, as argmax and a stable sort break them.
-    """
-    values = np.concatenate([leaf.values.astype(np.float64) for leaf in leaves])
-    signs = np.concatenate(random_signs(leaves, random))
-    _, groups, counts = np.unique(np.abs(values), return_inverse=True, return_counts=True)
-    for group in np.flatnonzero(counts > 1):
-        members = np.flatnonzero(groups == group)
-        ranks = np.arange(1, members.size + 1)
-        shuffled = np.copysign(random.permutation(ranks), signs[members])
-        signs[members] = ranks if in_order else shuffled
-    return np.split(signs, np.cumsum([leaf.size for leaf in leaves])[:-1])
-
-
-def _adjoint(matrices: Array) -> Array:
-    transposed = np.swapaxes(matrices, -1, -2)
-    return transposed.conj() if matrices.dtype.kind == "c" else transposed
-
-
-def _outside_rows(table: Array, rows: Sequence[int]) -> Array:
-    free = np.ones((len(table), as_reals(table).size // len(table)), bool)
-    free[list(rows)] = False
-    return np.flatnonzero(free)
-
-
-def _upper_triangle(matrices: Array) -> Array:
-    free = np.triu(np.ones(matrices.shape, bool))
-    if matrices.dtype.kind == "c":  # the diagonal of a Hermitian matrix is real
-        free = np.stack([free, np.triu(free, 1)], axis=-1)
-    return np.flatnonzero(free)
