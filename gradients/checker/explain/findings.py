@@ -162,9 +162,9 @@ def _too_noisy(undecided: UndecidedDerivatives) -> str:
 def to_evidence(comparison: Comparison) -> Iterator[Evidence]:
     """Yield the data to plot, under the first cotangent that is off, or else a random one."""
     assessment = comparison.assess()
-    is_off = assessment.is_off[:PLOTTED_COTANGENTS].any(axis=1)
+    is_off = assessment.is_off[:PLOTTED_COTANGENTS]
     # The second cotangent, if there is more than one, is always random.
-    row = int(np.argmax(is_off)) if is_off.any() else min(1, len(is_off) - 1)
+    row = int(np.argmax(is_off.any(axis=1))) if is_off.any() else min(1, len(is_off) - 1)
     for column, (steps, central) in sorted(comparison.curves.items()):
         yield Evidence(
             argument=comparison.directions[column].name,

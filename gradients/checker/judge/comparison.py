@@ -299,8 +299,9 @@ class Comparison:
         """Return where a claim misses the local derivative, which the trend cannot contradict."""
         local = self._assess_against(self.local)
         trend = self._assess_against(self.trend)
-        is_consistent: Array = np.abs(trend.measured - local.measured) <= trend.tolerance
-        return local.is_off & is_consistent
+        is_consistent = np.abs(trend.measured - local.measured) <= trend.tolerance
+        is_excused: Array = local.is_off & is_consistent
+        return is_excused
 
     def undetectable_error(self, spare_error_bars: float = 0, *, strict: bool = False) -> Array:
         """Return the largest error in `formula` that would not be off, plus some error bars.

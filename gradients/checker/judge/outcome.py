@@ -11,6 +11,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.judge.comparison import Comparison
+from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 from unified_api.gradients.checker.report import Finding
 
 _MAX_LISTED_ENTRIES = 3  # more would make a message hard to read
@@ -81,7 +82,7 @@ class Outcome:
 
 def describe_entries(comparison: Comparison, indices: Array) -> str:
     """Return what these directions of one input move, as in "x" or "x at [0], [2]"."""
-    leaf = comparison.directions[indices[0]].leaf
+    leaf: CheckedLeaf = comparison.directions[indices[0]].leaf
     entries = [comparison.directions[index].entry for index in indices]
     located = [leaf.locate(entry) for entry in entries if entry is not None]
     array_indices = list(dict.fromkeys(array_index for array_index, _ in located))

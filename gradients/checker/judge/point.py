@@ -21,8 +21,8 @@ from unified_api.gradients.checker.measure.perturbations import random_factors, 
 
 # Sizes, in real numbers, that bound the cost of a check. A leaf is one input array, and the other
 # sizes count all the checked inputs together.
-SMALL_LEAF = 128  # up to this size, each entry of a leaf is moved alone...
-_SMALL_INPUT = 512  # ...provided that the inputs are no larger than this
+SMALL_LEAF = 128  # up to this size, each entry of a leaf is moved alone, if the inputs are small
+_SMALL_INPUT = 512  # up to this size, the inputs are small
 _CHEAP_INPUT = 4096  # up to this size, further backward passes cost little beside the calls of f
 _LARGE_INPUT = 2**20  # up to this size, the gradients for a few more cotangents fit in memory
 COSTLY_INPUT = 2**22  # beyond this size, one call takes a good part of a second

@@ -33,6 +33,7 @@ from unified_api.gradients.checker.judge.resolution import (
 )
 from unified_api.gradients.checker.measure.derivatives import QUICK_ESTIMATE_CALLS, SWEEP_CALLS
 from unified_api.gradients.checker.measure.directions import (
+    RANDOM_LABEL,
     Direction,
     coordinate_directions,
     dense_direction,
@@ -99,11 +100,9 @@ class PointCheck:
             weights = signed_weights(point.random, leaf.size)
             weights[nonfinite] = 0
             if not boost_small and leaf.values.any():
-                weights[leaf.values == 0] = (
-                    0  # kinks at 0 would blur the other entries' derivatives
-                )
-            label = "along a random direction"
-            directions.append(dense_direction(leaf, weights, label, boost_small=boost_small))
+                # Kinks at 0 would blur the derivatives of the other entries.
+                weights[leaf.values == 0] = 0
+            directions.append(dense_direction(leaf, weights, RANDOM_LABEL, boost_small=boost_small))
         return directions
 
     def _claimed_gradient(self, leaf: CheckedLeaf) -> Array:

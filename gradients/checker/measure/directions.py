@@ -14,6 +14,8 @@ import numpy as np
 from unified_api.gradients.checker.engines.precision import Array, power_of_two, precision_of
 from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 
+RANDOM_LABEL = "along a random direction"  # how a report describes such a direction
+
 # The entries of a direction are stored in float32, and stay within this factor of 1 so as to fit.
 _LARGEST_ENTRY = 2.0**100
 # Random weights. None is near zero, so every entry counts, and they have few bits, so that
@@ -52,7 +54,7 @@ class Direction:
     parts: Sequence[DirectionPart]
     scale: float
     entry: int | None = None
-    label: str = "along a random direction"
+    label: str = RANDOM_LABEL
 
     @property
     def is_dense(self) -> bool:
