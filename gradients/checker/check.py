@@ -291,7 +291,10 @@ def _report_on_jac(
 ) -> GradientReport:
     """Check `jac` as the derivative of `f`, and then any `hess` as the derivative of `jac`."""
     if not request.args or list(np.ravel(request.argnums or 0)) != [0]:
-        raise ArgumentError("jac is that of the first argument of f: give one, and no `argnums`")
+        raise ArgumentError(
+            "jac is the derivative with respect to the first argument of f. Give f at least one "
+            "argument, and no `argnums`."
+        )
     x, *other_args = request.args
     x = np.asarray(x) + 0.0  # SciPy takes a list of integers for x too
     options = dataclasses.replace(request.options, order=1) if hess else request.options
@@ -386,10 +389,11 @@ def _validate_source(
             f"{' and '.join(given)} each say where the gradient comes from; give one"
         )
     if hess is not None and jac is None:
-        raise ArgumentError("hess is compared with the slopes of jac, so give that too")
+        raise ArgumentError("hess is compared with finite differences of jac, so give jac too")
     if forward and (vjp or jac):
         raise ArgumentError(
-            "forward=True needs a function with forward rules; `vjp` and `jac` are none"
+            "forward=True needs a function with forward rules, and `vjp` and `jac` supply none. "
+            "Leave `forward` out."
         )
 
 

@@ -21,8 +21,8 @@ from unified_api.gradients.checker.measure.outputs import OutputComponents, conc
 from unified_api.gradients.checker.report import Finding
 
 _SYMMETRY_HINT = (
-    "it is right so long as {} stays symmetric, as when f reads one triangle. If that is meant, "
-    "pass constraints='symmetric' for it"
+    "the gradient is right so long as {} stays symmetric, as when f reads one triangle. If that "
+    "is intended, pass constraints='symmetric' for that argument"
 )
 
 

@@ -320,7 +320,8 @@ class Comparison:
         if_local = np.where(local.is_off, 0, undetectable(local))
         if_trend = np.where(trend.is_off, 0, undetectable(trend))
         matches_neither = local.is_off & trend.is_off
-        error = np.where(matches_neither, undetectable(local), np.maximum(if_local, if_trend))
+        if_either = np.maximum(if_local, if_trend)
+        error: Array = np.where(matches_neither, undetectable(local), if_either)
         # Any subgradient is right at a kink. But if f is too noisy to place the kink at x, only one
         # of the two one-sided derivatives may be right.
         kink = self.local.kink

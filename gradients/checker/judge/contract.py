@@ -25,7 +25,7 @@ _HUGE_COTANGENT = 2.0**40  # beyond any limit at which code clips a gradient
 _REORDERING_ULPS = 16  # units in the last place by which the order of sums can change a result
 _MAX_SUBSETS = 8  # how many inputs, and how many outputs, are tried alone; each takes a run of f
 
-_NOT_LINEAR = "the backward is not linear in its cotangent: it is wrong when that is"
+_NOT_LINEAR = "the backward is not linear in its cotangent: it is wrong when the cotangent is"
 
 
 class _Variation(NamedTuple):
@@ -86,7 +86,7 @@ def check_variations(point: Point) -> Iterator[tuple[str, Finding]]:
         except NotDifferentiable:
             continue
         else:
-            problem = "the gradient is not what it is otherwise"
+            problem = "the gradient changes when it is asked for in this way"
             for leaf in _differing_leaves(point, variation.expected, actual, leaves):
                 yield variation.label, Finding(leaf.name, problem)
 

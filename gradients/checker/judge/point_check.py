@@ -121,7 +121,10 @@ class PointCheck:
         for done, leaf in enumerate(ordered):
             if (len(outcome.faults) - earlier_faults) * point.size > COSTLY_INPUT:
                 left = len(ordered) - done
-                outcome.notes.append(f"so large a check stops here, with {left} inputs still to do")
+                outcome.notes.append(
+                    f"the inputs are very large, so the check stopped once it had failed, and "
+                    f"{left} inputs were not checked"
+                )
                 break
             indices = np.flatnonzero([each.leaf is leaf for each in comparison.directions])
             if point.is_costly:

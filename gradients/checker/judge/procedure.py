@@ -175,7 +175,9 @@ class Procedure:
         arrays = perturbed(point.arrays, point.leaves, distance, factors)
         there = self._check_elsewhere(point, "a point beside the kink", arrays, is_probe=False)
         if there is None:
-            self.outcome.undecided.append("f has a kink here, and fails beside it")
+            self.outcome.undecided.append(
+                "f has a kink here, and f or its gradient cannot be computed at a point beside it"
+            )
         else:
             self.outcome.undecided += there.undecided
             self.outcome.resolutions += there.resolutions
@@ -363,7 +365,7 @@ def require_finite(names: Sequence[str], outputs: Sequence[Array]) -> None:
             index = nonfinite[0].tolist()
             raise ArgumentError(
                 f"f is not finite at this point: {name}{index or ''} is {output[tuple(index)]}. "
-                "Check it at inputs where it is, or leave that result out with `outputs`."
+                "Check f at inputs where it is finite, or leave that result out with `outputs`."
             )
 
 

@@ -107,7 +107,7 @@ def test_a_tolerance_accepts_that_error_and_shows_in_the_resolution(x):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"hess": np.cos}, "give that too"),
+        ({"hess": np.cos}, "give jac too"),
         ({"jac": "2-point"}, "jac must be a function"),
         ({"jac": np.cos, "engine": "jax"}, "give one"),
         ({"jac": True}, "value and its gradient"),
