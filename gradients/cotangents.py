@@ -1,8 +1,12 @@
-"""Cotangents: fitting one to its tensor, adding two, and the masks that selections leave.
+"""Cotangents, the masks that they may carry, and how to add and unbroadcast them.
 
-Inside the engine a complex cotangent is the conjugate of the gradient that users see. That way a
-holomorphic op's rule is just its derivative, and only `GradientTape.gradient` and users' own
-backward functions need to conjugate.
+The cotangent of a tensor is the derivative of the loss with respect to that tensor. It is a plain
+tensor, a `Masked` pair, or `None` if it is *absent* because the loss does not use the tensor.
+Forward mode holds its tangents in the same three ways, and shares these functions.
+
+Inside the engine a complex cotangent is the conjugate of the gradient that users see. A holomorphic
+op's rule is then just its derivative, and conjugation is needed only where a value passes to or
+from users.
 """
 
 import functools
@@ -21,20 +25,22 @@ _ADD = OPS["add"]
 
 
 class Masked(NamedTuple):
-    """A cotangent that is 0 wherever `mask` is false because a selection left that entry out.
+    """A cotangent or tangent that is 0 wherever `mask` is false, as a selection left it out.
 
-    Such a zero stays zero through elementwise, shape and sum ops, even against an infinite slope.
-    Testing the value for 0 instead would break derivatives taken with respect to the cotangent. A
-    mask with no axes, as an untaken branch leaves, is a *flag*: it covers the whole, so it passes
-    any op. Tangents are masked in the same way.
+    Such a zero stays zero through elementwise, shape and sum ops, even where it meets an infinite
+    derivative. Testing the value for 0 instead would break derivatives that are taken with respect
+    to the cotangent.
+
+    A mask with no axes is called a *flag*. A branch that may not be taken leaves a flag. It covers
+    the whole tensor, so it can pass through any op.
     """
 
     value: Tensor
-    mask: Tensor  # broadcasts to the value's shape
+    mask: Tensor  # boolean, and broadcasts to the value's shape
 
     @property
     def spec(self) -> None:
-        """Equal to no tensor's spec, so the backward pass always fits it."""
+        """`None`, so that the backward pass's quick test for a plain, fitting cotangent fails."""
         return None
 
 
@@ -43,66 +49,81 @@ Cotangents: TypeAlias = Sequence[Cotangent | None]
 
 
 def unmasked(cotangent: Cotangent) -> Tensor:
+    """Return the cotangent's values, without any mask."""
     return cotangent.value if isinstance(cotangent, Masked) else cotangent
 
 
 def filled(cotangent: Cotangent | None, like: Operand) -> Tensor:
-    """The values, which are zeros if it is absent."""
+    """Return the cotangent's values, or zeros with the spec of `like` if it is absent."""
     return zeros_like(like) if cotangent is None else unmasked(cotangent)
 
 
 def selected(chosen: Tensor, cotangent: Tensor) -> Masked:
-    """Return the cotangent where the boolean tensor `chosen` holds, masked elsewhere."""
+    """Return the cotangent where the boolean tensor `chosen` holds, and masked zeros elsewhere."""
     zero = current().scalar(0, cotangent.spec.dtype)
     return Masked(where_op(chosen, cotangent, zero), chosen)  # `where` would spend long promoting
 
 
 def flagged(cotangent: Tensor, flag: Tensor | None) -> Cotangent:
+    """Return the cotangent masked by a flag, or unchanged if there is no flag."""
     return cotangent if flag is None else selected(flag, cotangent)
 
 
-def leave_out(cotangents: Cotangents) -> bool:
-    """Whether they differ in what they select, among their entries or between them."""
-    flags = set()
-    for g in cotangents:
-        if g is None or (type(g) is Masked and g.mask.ndim):
-            return True
-        flags.add(id(flag_of(g)))
-    return len(flags) > 1
-
-
-def indicator(cotangent: Cotangent) -> Tensor:
-    """1 where an entry is selected, and else 0. An op that only moves entries can move this."""
-    value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
-    return broadcast_to(cast(mask, value.dtype), value.shape)
-
-
 def flag_of(cotangent: object) -> Tensor | None:
+    """Return the cotangent's mask if that has no axes, and otherwise `None`."""
     return cotangent.mask if type(cotangent) is Masked and not cotangent.mask.ndim else None
 
 
 def either(flags: Sequence[Any]) -> Tensor | None:
-    """The flag of a sum, which has one only if each of its terms has."""
-    return None if any(x is None for x in flags) else functools.reduce(logical_or, flags)
+    """Return the flag of a sum of terms with these flags, or `None` if some term has no flag."""
+    return None if any(flag is None for flag in flags) else functools.reduce(logical_or, flags)
 
 
-def keep_mask(cotangent: Masked, gradient: Cotangent) -> Masked:
-    """What a rule made of `cotangent.value`, with the unselected entries cleared."""
-    if isinstance(gradient, Masked):
-        return Masked(gradient.value, logical_and(gradient.mask, cotangent.mask))
-    if gradient is cotangent.value:
+def need_entrywise_mask(cotangents: Cotangents) -> bool:
+    """Return whether no single flag can say which entries of these cotangents are selected.
+
+    That is so if one of them is absent or has a mask with axes, or if their flags differ.
+    """
+    flag_ids = set()
+    for g in cotangents:
+        if g is None or (type(g) is Masked and g.mask.ndim):
+            return True
+        flag_ids.add(id(flag_of(g)))
+    return len(flag_ids) > 1
+
+
+def indicator(cotangent: Cotangent) -> Tensor:
+    """Return a tensor like the cotangent that is 1 where an entry is selected, and 0 elsewhere.
+
+    A rule that only moves entries can be applied to the indicator, to show where the mask goes.
+    """
+    value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
+    return broadcast_to(cast(mask, value.dtype), value.shape)
+
+
+def keep_mask(cotangent: Masked, result: Cotangent) -> Masked:
+    """Give the cotangent's mask to the `result` that an elementwise rule made from its value.
+
+    The rule may have turned the unselected zeros into NaN, so a plain result is cleared there.
+    """
+    if isinstance(result, Masked):
+        return Masked(result.value, logical_and(result.mask, cotangent.mask))
+    if result is cotangent.value:
         return cotangent
-    return selected(cotangent.mask, gradient)
+    return selected(cotangent.mask, result)
 
 
-def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
-    """Undo the broadcasting and promotion that a tensor went through on its way into an op."""
+def unbroadcast(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
+    """Return the cotangent of an input with this spec, which an op has broadcast and promoted.
+
+    The cotangent is summed over the broadcast axes, and cast back to the input's dtype.
+    """
     if isinstance(cotangent, Masked):
         value, mask = cotangent
         if mask.ndim and value.shape != spec.shape:
             axes = _broadcast_axes(value.shape, spec.dims)
             mask = reshape(reductions.any(broadcast_to(mask, value.shape), axes), spec.shape)
-        return Masked(unmasked(fit(value, spec)), mask)
+        return Masked(unmasked(unbroadcast(value, spec)), mask)
     if cotangent.spec.shape != spec.shape:
         axes = _broadcast_axes(cotangent.spec.shape, spec.shape)
         keepdims = cotangent.spec.ndim == spec.ndim
@@ -116,19 +137,23 @@ def fit(cotangent: Cotangent, spec: TensorSpec) -> Cotangent:
 
 
 def accumulate(a: Cotangent | None, b: Cotangent) -> Cotangent:
-    """The sum. An entry is selected if either term selects it."""
-    if type(a) is Tensor and type(b) is Tensor:  # which have one spec, so nothing is promoted
+    """Return the sum of two cotangents of one tensor. An entry is selected if either selects it."""
+    if type(a) is Tensor and type(b) is Tensor:  # they have the same spec, so skip promotion
         return current().execute(_ADD, (a, b), NO_ATTRS)[0]
     if a is None:
         return b
     if isinstance(a, Masked) and isinstance(b, Masked):
-        total, mask = add(a.value, b.value), logical_or(a.mask, b.mask)
-        known = mask._data.known if isinstance(mask._data, Placeholder) else None
-        return total if known is not None and known.all() else Masked(total, mask)
+        total = add(a.value, b.value)
+        mask = logical_or(a.mask, b.mask)
+        constant_mask = mask._data.known if isinstance(mask._data, Placeholder) else None
+        if constant_mask is not None and constant_mask.all():
+            return total
+        return Masked(total, mask)
     return add(unmasked(a), unmasked(b))
 
 
 @functools.lru_cache(maxsize=4096)
 def _broadcast_axes(result: tuple[int, ...], source: tuple[int, ...]) -> tuple[int, ...]:
-    new = len(result) - len(source)
-    return tuple([i for i, n in enumerate(result) if i < new or source[i - new] != n])
+    """Return the axes of the shape `result` that broadcasting added to `source` or stretched."""
+    added = len(result) - len(source)
+    return tuple([i for i, n in enumerate(result) if i < added or source[i - added] != n])

@@ -1,7 +1,9 @@
-"""The forms that a cotangent or a tangent comes in.
+"""Gives cotangents or tangents a common form, so that they can leave a branch or go round a loop.
 
-One may be absent in one branch or step and present in another. A subgraph needs one form for it,
-so there it is masked: that way an absent one still adds nothing against an infinite slope.
+A cotangent's *form* is "absent" (`None`), "plain" (a tensor), "flagged" (a `Masked` whose mask has
+no axes) or "masked" (any other `Masked`). The form may differ between two branches or two steps,
+but a traced branch or loop needs fixed specs. So all take the most general of their forms. An
+absent cotangent becomes masked zeros, which still add nothing beside an infinite derivative.
 """
 
 from collections.abc import Sequence
@@ -15,23 +17,31 @@ from unified_api.ops.manipulation import broadcast_to, reshape
 Form: TypeAlias = Literal["absent", "plain", "flagged", "masked"]
 
 
+def form_of(cotangent: Any) -> Form:
+    """Return the form of a cotangent, which may have specs in place of its tensors."""
+    if type(cotangent) is Masked:
+        return "masked" if cotangent.mask.ndim else "flagged"
+    return "absent" if cotangent is None else "plain"
+
+
 def forms_of(cotangents: Sequence[Any]) -> list[Form]:
-    def form(g: Any) -> Form:
-        if type(g) is Masked:
-            return "masked" if g.mask.ndim else "flagged"
-        return "absent" if g is None else "plain"
-
-    return list(map(form, cotangents))
+    return list(map(form_of, cotangents))
 
 
-def joined(a: Sequence[Form], b: Sequence[Form]) -> list[Form]:
-    return [x if x == y else "masked" if "masked" in (x, y) else "flagged" for x, y in zip(a, b)]
+def common_form(a: Form, b: Form) -> Form:
+    """Return the simplest form that can hold a cotangent of either form."""
+    if a == b:
+        return a
+    return "masked" if "masked" in (a, b) else "flagged"
 
 
 def conform(
     cotangents: Cotangents, forms: Sequence[Form], specs: Sequence[TensorSpec]
 ) -> Cotangents:
-    """The cotangents in the given forms, with every mask but a flag at full size."""
+    """Return the cotangents in the given forms. In the form "masked", the mask has the full shape.
+
+    `specs` are those of the tensors that the cotangents belong to.
+    """
     conformed: list[Cotangent | None] = []
     for g, form, spec in zip(cotangents, forms, specs):
         if form == "absent":
@@ -40,15 +50,17 @@ def conform(
         value = zeros(spec.shape, spec.dtype) if g is None else unmasked(g)
         if form == "plain":
             conformed.append(value)
-        else:
-            mask = g.mask if isinstance(g, Masked) else full((), g is not None, dtypes.bool)
-            mask = mask if form == "flagged" else broadcast_to(mask, spec.shape)
-            conformed.append(Masked(value, mask))
+            continue
+        mask = g.mask if isinstance(g, Masked) else full((), g is not None, dtypes.bool)
+        if form == "masked":
+            mask = broadcast_to(mask, spec.shape)
+        conformed.append(Masked(value, mask))
     return conformed
 
 
 def stackable(g: Cotangent | None) -> Cotangent | None:
-    """The same, with any mask in the rank of its value."""
+    """Give any mask the rank of its value, so that it still broadcasts after a scan stacks both."""
     if not isinstance(g, Masked):
         return g
-    return Masked(g.value, reshape(g.mask, (1,) * (g.value.ndim - g.mask.ndim) + g.mask.shape))
+    missing_axes = g.value.ndim - g.mask.ndim
+    return Masked(g.value, reshape(g.mask, (1,) * missing_axes + g.mask.shape))

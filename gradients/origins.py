@@ -22,7 +22,7 @@ from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 
 _MAX_ORIGINS = 32  # kept per variable, which may stand beside a new variable at every step
-_MAX_CACHED_PATHS = 256
+_MAX_CACHED_PATHS = 256  # a program differentiates far fewer kinds of tree, so this is only a bound
 
 _clock = itertools.count()
 _cached_paths: dict[Hashable, tuple[str, ...]] = {}
@@ -58,7 +58,7 @@ class _History:
         idle_since_step: Whether a loss may have left it idle since an optimizer last received its
             gradient.
         used_since_step: Whether a loss may have used it in that time.
-        loses_mark: Whether its `IdleGradient` has been seen to reach an optimizer unmarked.
+        loses_mark: Whether its `IdleGradient` has ever reached an optimizer as a plain tensor.
     """
 
     variable: weakref.ref[Variable]
@@ -74,7 +74,7 @@ class _History:
 _histories: dict[int, _History] = {}  # by id, since `==` on variables compares their values
 
 
-def note(structure: Structure, leaves: Sequence[Any], gradients: Sequence[Any]) -> None:
+def record_gradients(structure: Structure, leaves: Sequence[Any], gradients: Sequence[Any]) -> None:
     """Record that a tree with these leaves has been differentiated, and gave these gradients."""
     indices = [i for i, x in enumerate(leaves) if isinstance(x, Variable) and x.trainable]
     if not indices:
@@ -94,7 +94,8 @@ def note(structure: Structure, leaves: Sequence[Any], gradients: Sequence[Any]) 
     key = (paths, *indices, *histories)
     origin = histories[0].origins.get(key)
     if origin is None:
-        origin = Origin(paths, {paths[i]: x.variable for i, x in zip(indices, histories)})
+        variables = {paths[i]: history.variable for i, history in zip(indices, histories)}
+        origin = Origin(paths, variables)
         _add_origin(key, origin, histories)
     origin.time = now()
 

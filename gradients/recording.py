@@ -1,4 +1,9 @@
-"""One call of a function under a tape, which can then be differentiated in either direction."""
+"""One call of a user's function under a tape, which can then be differentiated in either mode.
+
+`grad`, `vjp` and `jacobian` all start by making a `Recording`. It flattens the chosen arguments,
+passes the function its own copies of their leaves, and puts derivatives back into trees like those
+arguments.
+"""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -15,8 +20,8 @@ from unified_api.errors import ArgumentError, DTypeError
 from unified_api.gradients import origins
 from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.engine.assignments import Differentiator
-from unified_api.gradients.engine.forward import NOTHING, Tangent, push
-from unified_api.gradients.engine.segments import in_order, segment_op
+from unified_api.gradients.engine.forward import NO_TANGENT, Tangent, op_jvp
+from unified_api.gradients.engine.segments import restored_entries, segment_op
 from unified_api.gradients.entries import Entry
 from unified_api.gradients.sources import as_source, is_differentiable, is_source
 from unified_api.gradients.tape import GradientTape, flatten_seeds
@@ -25,22 +30,31 @@ from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 from unified_api.tracing.arguments import Arguments, array_to_tensor
 
-Function: TypeAlias = Callable[..., Any]
+AnyFunction: TypeAlias = Callable[..., Any]
 
 
 class Recording:
-    """One call of a function under a tape that watches some of its arguments."""
+    """Calls `f(*args, **kwargs)` under a tape that watches the arguments at `positions`.
+
+    With `persistent`, the call can be differentiated more than once.
+
+    Attributes:
+        result: What `f` returned.
+        leaves: The leaves of the watched arguments, as `f` received them.
+        differentiable: For each of those leaves, whether it gets a gradient.
+        sources: The leaves that get a gradient.
+    """
 
     def __init__(
-        self, f: Function, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
+        self, f: AnyFunction, args: Any, kwargs: Any, positions: Sequence[int], persistent: bool
     ) -> None:
         # Written with plain loops and shortcuts, since this is much of a small gradient's time.
-        chosen = [args[i] for i in positions]
-        found, self._structure = flatten(chosen)
-        self._given = found
+        watched = [args[i] for i in positions]
+        given_leaves, self._structure = flatten(watched)
+        self._given_leaves = given_leaves
         self._tape = tape = GradientTape(persistent)
         tape._variables = set()
-        self.leaves = list(map(as_source, found))
+        self.leaves = list(map(as_source, given_leaves))
         self.differentiable: list[bool] = []
         self.sources: list[Any] = []
         for x in self.leaves:
@@ -51,102 +65,115 @@ class Recording:
                 if isinstance(x, Variable):
                     tape._variables.add(x)
                 else:
-                    tape._follow(x._tensor())
+                    tape._track(x._tensor())
         arguments = Arguments(args, kwargs)
         if kwargs or len(args) > len(positions):
             for key in (*range(len(args)), *kwargs):
                 if key not in positions:
-                    _pass_as_constant(arguments, key, chosen, tape)
+                    _pass_as_constant(arguments, key, watched, tape)
 
         def run() -> Any:
             with tape:
                 # Under the tape, since a registered class may compute as it is rebuilt.
-                arguments.replace_each(positions, self._structure, found, self.leaves)
+                arguments.replace_each(positions, self._structure, given_leaves, self.leaves)
                 result = arguments.pass_to(f)
-                if tape._variables:  # one that is returned as it is must be read under the tape
+                if tape._variables:  # a variable in the result must be read under the tape
                     return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
                 return read_assigned(result, tape)
 
         self.result = contained(run)
-        # The call may have changed a module's attributes, and its gradient must match it still.
-        self._final = self._structure
+        # The call may have added attributes to a module, and its gradient must still match it.
+        self._structure_after = self._structure
         if not arguments.may_be_changed.isdisjoint(positions):
-            self._final = flatten([args[i] for i in positions])[1]
-
-    def pull_back(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
-        """A tree of gradients for each watched argument: `None` where a leaf cannot have one."""
-        return self.gradients(*flatten_seeds(target, cotangent))
-
-    def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
-        gradients: list[Any] = self._tape._gradients(targets, seeds, self.sources)
-        for index, gradient in enumerate(gradients):
-            if gradient is None:
-                gradients[index] = _zero_gradient(self.sources[index])
-        if self._tape._variables:
-            origins.note(self._structure, self._given, spread(gradients, self.differentiable))
-        return self.like_arguments(gradients)
-
-    def like_arguments(self, values: Sequence[Tensor]) -> tuple[Any, ...]:
-        """A value for each source, in the trees of the watched arguments."""
-        found = values if all(self.differentiable) else spread(values, self.differentiable)
-        if self._final is not self._structure and self._final != self._structure:
-            by_path, paths = dict(zip(self._structure.paths(), found)), self._final.paths()
-            if by_path.keys() <= set(paths):
-                return tuple(unchecked(self._final).unflatten(map(by_path.get, paths)))
-        return tuple(unchecked(self._structure).unflatten(found))
+            _, self._structure_after = flatten([args[i] for i in positions])
 
     @property
     def entries(self) -> list[Entry]:
         return self._tape._entries
 
-    def pull(self, targets: Sequence[Tensor], seeds: Cotangents) -> list[Tensor]:
-        """The gradient of each source."""
-        found = self._tape._gradients(targets, seeds, self.sources)
-        return [to_tensor(filled(g, x)) for g, x in zip(found, self.sources)]
+    def vjp(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
+        """Return what `gradients` does, for a tree of targets and a user's tree of cotangents."""
+        return self.gradients(*flatten_seeds(target, cotangent))
 
-    def push(self, seeds: Cotangents, targets: Sequence[Tensor]) -> list[Tensor]:
-        """The tangent of each target, given those of the first sources."""
+    def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Return a tree of gradients for each watched argument, given the targets' cotangents.
+
+        A source that no target depends on gets zeros, and a leaf that is no source gets `None`.
+        """
+        gradients: list[Any] = self._tape._gradients(targets, seeds, self.sources)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                gradients[index] = _zero_gradient(self.sources[index])
+        if self._tape._variables:
+            by_leaf = spread(gradients, self.differentiable)
+            origins.record_gradients(self._structure, self._given_leaves, by_leaf)
+        return self.like_arguments(gradients)
+
+    def like_arguments(self, values: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Return trees like the watched arguments, given a value for each source."""
+        by_leaf = values if all(self.differentiable) else spread(values, self.differentiable)
+        if (
+            self._structure_after is not self._structure
+            and self._structure_after != self._structure
+        ):
+            by_path = dict(zip(self._structure.paths(), by_leaf))
+            paths = self._structure_after.paths()
+            if by_path.keys() <= set(paths):  # leaves were only added, and the new ones get `None`
+                return tuple(unchecked(self._structure_after).unflatten(map(by_path.get, paths)))
+        return tuple(unchecked(self._structure).unflatten(by_leaf))
+
+    def flat_vjp(self, targets: Sequence[Tensor], seeds: Cotangents) -> list[Tensor]:
+        """Return the gradient of each source as a plain tensor, given the targets' cotangents."""
+        gradients = self._tape._gradients(targets, seeds, self.sources)
+        return [to_tensor(filled(g, x)) for g, x in zip(gradients, self.sources)]
+
+    def flat_jvp(self, seeds: Cotangents, targets: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tangent of each target, given the tangents of the first sources.
+
+        This runs forward mode over the tape, so the function is not called again.
+        """
         tangents = {
             x._key: Tangent(seed)
             for source, seed in zip(self.sources, seeds)
             if seed is not None
-            for x in self._tape._uses(source)
+            for x in self._tape._tensors_for(source)
         }
         inputs = [x for op, xs, *_ in self.entries if op is not segment_op for x in xs]
-        uses = collections.Counter([x._key for x in (*inputs, *targets)])
-        token = origin.set(origin.get())
+        uses_left = collections.Counter([x._key for x in (*inputs, *targets)])
+        token = origin.set(origin.get())  # the loop changes the line that errors blame
         try:
-            for op, xs, attrs, ys, location in in_order(self.entries):
-                given = [tangents.get(x._key, NOTHING) for x in xs]
-                if any(t.value is not None or t.fault for t in given):
+            for op, xs, attrs, ys, location in restored_entries(self.entries):
+                input_tangents = [tangents.get(x._key, NO_TANGENT) for x in xs]
+                if any(t.value is not None or t.error for t in input_tangents):
                     origin.set(location)
-                    found = zip(ys, push(op, given, ys, xs, attrs))
-                    tangents.update({y._key: t for y, t in found if y._key})
-                for x in xs:
-                    uses[x._key] -= 1
-                    if not uses[x._key]:
+                    output_tangents = op_jvp(op, input_tangents, ys, xs, attrs)
+                    tangents.update({y._key: t for y, t in zip(ys, output_tangents) if y._key})
+                for x in xs:  # free each tangent after its last use
+                    uses_left[x._key] -= 1
+                    if not uses_left[x._key]:
                         tangents.pop(x._key, None)
         finally:
             origin.reset(token)
-        return [filled(tangents.get(y._key, NOTHING).value_or_raise(), y) for y in targets]
+        return [filled(tangents.get(y._key, NO_TANGENT).value_or_raise(), y) for y in targets]
 
-    def require_sources(self, name: str, positions: Sequence[int]) -> None:
+    def require_sources(self, caller: str, positions: Sequence[int]) -> None:
+        """Check that each watched argument with any leaves has a leaf that gets a gradient."""
         if all(self.differentiable):
             return
         for position, tree in zip(positions, unchecked(self._structure).unflatten(self.leaves)):
-            found = leaves(tree)
-            if any(map(is_differentiable, found)) and not any(map(is_source, found)):
-                raise ArgumentError(f"{name}: no variable of argument {position} is trainable")
-            if found and not any(map(is_differentiable, found)):
-                kind = getattr(found[0], "dtype", type(found[0]).__name__)
+            flat = leaves(tree)
+            if any(map(is_differentiable, flat)) and not any(map(is_source, flat)):
+                raise ArgumentError(f"{caller}: no variable of argument {position} is trainable")
+            if flat and not any(map(is_differentiable, flat)):
+                kind = getattr(flat[0], "dtype", type(flat[0]).__name__)
                 raise DTypeError(
-                    f"{name}: argument {position} is {kind}, and only floats and complex numbers "
+                    f"{caller}: argument {position} is {kind}, and only floats and complex numbers "
                     "have gradients; convert it, or pick another with `argnums`"
                 )
 
 
 def _pass_as_constant(
-    arguments: Arguments, key: int | str, chosen: Sequence[Any], tape: GradientTape
+    arguments: Arguments, key: int | str, watched: Sequence[Any], tape: GradientTape
 ) -> None:
     """Make tensors of the arrays in an argument that is not differentiated."""
     tree = arguments[key]
@@ -156,45 +183,55 @@ def _pass_as_constant(
         old, structure = flatten(tree)
         new = old if set(map(type, old)) == {Tensor} else list(map(array_to_tensor, old))
         if tape._variables:
-            new = _held_constant(tree, new, chosen, tape._held)
+            new = _hold_repeated_variables(tree, new, watched, tape._held_constant)
         arguments.replace(key, structure, old, new)
 
 
-def _held_constant(
-    argument: Any, found: list[Any], chosen: Sequence[Any], held: set[Cell]
+def _hold_repeated_variables(
+    argument: Any, flat: list[Any], watched: Sequence[Any], held: set[Cell]
 ) -> list[Any]:
-    """The leaves for an argument that is not differentiated, as in `grad(f)(net, net)`.
+    """Return the leaves `flat` of a constant argument, with values in place of watched variables.
 
-    Where it repeats a variable of a chosen argument of the same form, it gets the value instead.
+    In `grad(f)(net, net)`, the second argument must add nothing to the gradient. So a variable is
+    replaced by its value, and added to `held`, if it has the same place in a `watched` argument of
+    the same type.
     """
-    for tree in chosen:
+    for tree in watched:
         if type(tree) is type(argument):
-            theirs = leaves(tree)
-            if len(found) != len(theirs):
+            watched_leaves = leaves(tree)
+            if len(flat) != len(watched_leaves):
                 continue
-            repeated = {x for x, y in zip(found, theirs) if x is y and isinstance(x, Variable)}
-            if repeated := set(filter(is_source, repeated)):
+            in_both = {
+                x for x, y in zip(flat, watched_leaves) if x is y and isinstance(x, Variable)
+            }
+            repeated = set(filter(is_source, in_both))
+            if repeated:
                 held.update(repeated)
-                found = [x.value if isinstance(x, Variable) and x in repeated else x for x in found]
-    return found
+                flat = [x.value if isinstance(x, Variable) and x in repeated else x for x in flat]
+    return flat
 
 
-def read_assigned(result: Any, layer: Differentiator) -> Any:
-    """The result, with the value of each variable that was assigned one of the layer's tensors."""
+def read_assigned(result: Any, differentiator: Differentiator) -> Any:
+    """Return a result with values in place of the variables that hold a differentiated value.
+
+    Reading them links them to their assignments, so a derivative through one raises, and is not
+    silently 0.
+    """
 
     def is_assigned(y: Any) -> bool:
-        return isinstance(y, Variable) and y in layer._assigned
+        return isinstance(y, Variable) and y in differentiator._assigned
 
-    if not layer._assigned or not any(map(is_assigned, leaves(result))):
+    if not differentiator._assigned or not any(map(is_assigned, leaves(result))):
         return result
     return map_leaves(lambda y: y.value if is_assigned(y) else y, result)
 
 
 def _zero_gradient(source: Operand) -> Tensor:
+    """Return zeros for an unused source. A variable's are marked, so that optimizers skip it."""
     zeros = filled(None, source)
     return IdleGradient(zeros, used=False) if isinstance(source, Variable) else zeros
 
 
-def plain(tree: Any) -> Any:
-    """A result with arrays and traced Python numbers as ordinary tensors."""
+def with_plain_tensors(tree: Any) -> Any:
+    """Return a function's result with its arrays and traced Python numbers as ordinary tensors."""
     return map_leaves(lambda y: with_own_memory(to_tensor(y)) if is_array(y) else y, tree)

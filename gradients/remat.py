@@ -1,4 +1,10 @@
-"""`remat`: trading the memory of a backward pass for a second run."""
+"""`remat`, or gradient checkpointing, which saves memory by recomputing intermediate values.
+
+Under a trace the function becomes one `remat` op, whose rule is in `rules/control.py`. Eagerly it
+runs as usual, while a `Segment` for each open tape logs its ops so that they can be run again.
+
+Pickles name `_remat`, so it keeps its name and its module.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,36 +23,46 @@ from unified_api.tracing.nested.remat import traced_remat
 
 
 def remat(f: Callable[P, R]) -> Callable[P, R]:
-    """`f`, whose intermediate values a backward pass computes again in place of keeping them.
+    """Return a version of `f` whose intermediate values the backward pass recomputes.
 
-    Values, gradients and random draws are those of `f`, and its effects happen once.
+    This is gradient checkpointing. A tape keeps only what went into `f`, which saves memory and
+    costs about one more run of its ops. The values, gradients and random draws are those of `f`.
+    The recomputation does not call `f` again, so its prints and assignments happen once.
 
-    >>> ua.grad(ua.remat(lambda x: ua.sin(ua.sin(x))))(0.0)
-    Tensor(1., dtype=float64)
+    Args:
+        f: The function to checkpoint, such as one block of a deep network, or the step of a `scan`.
+
+    Returns:
+        A function with the parameters and results of `f`.
+
+    Example:
+        >>> block = ua.remat(lambda x: ua.sin(ua.sin(x)))
+        >>> ua.grad(lambda x: block(block(x)))(0.0)
+        Tensor(1., dtype=float64)
     """
     return Derived(f, _remat)
 
 
 def _remat(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Compute `remat(f)(*args, **kwargs)`."""
     if current().tracing:
         args, kwargs = arrays_to_tensors((args, kwargs))
         return traced_remat(lambda: call_on_copies(f, args, kwargs))
     arguments = Arguments(args, kwargs)
     arguments.convert([*range(len(args)), *kwargs])
     segments: list[Segment] = []
-    result = run_under(
-        _logged(current_and_open(), segments), lambda: as_results(arguments.pass_to(f))
-    )
+    context = _with_segments(current_and_open(), segments)
+    result = run_under(context, lambda: as_results(arguments.pass_to(f)))
     for segment in segments:
         segment.close()
     return result
 
 
-def _logged(context: AbstractContext, segments: list[Segment]) -> AbstractContext:
-    """The same layers, with a segment under each tape."""
+def _with_segments(context: AbstractContext, segments: list[Segment]) -> AbstractContext:
+    """Return a copy of the context with a new `Segment` under each tape, noted in `segments`."""
     if not isinstance(context, Layer):
         return context
-    parent = _logged(context.parent, segments)
+    parent = _with_segments(context.parent, segments)
     if isinstance(context, Recorder):
         parent = Segment(context._entries, parent)
         segments.append(parent)

@@ -1,4 +1,4 @@
-"""Which arguments are differentiated."""
+"""Turns the arguments that `argnums` picks into *sources*: the leaves that are differentiated."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -16,50 +16,58 @@ from unified_api.ops.variable import Variable
 Argnums: TypeAlias = int | Sequence[int]
 
 
-def renamed(x: Tensor) -> Tensor:
-    """Return `identity(x)`, without running that op where no context would see it."""
-    if type(current()) is ImmediateContext and not everywhere:
-        return Tensor(x._data, x.spec)
-    return identity(x)
+def picks_several(argnums: Argnums) -> bool:
+    """Return whether `argnums` is a sequence, so that the result is a tuple of derivatives."""
+    return isinstance(argnums, (tuple, list, range))
 
 
-def as_source(x: Any) -> Any:
-    """A leaf with an identity of its own, so that other uses of the same tensor do not count."""
-    if type(x) is Tensor or type(x) is IdleGradient:
-        if not x.spec.inexact:
-            return x
-        given = x._tensor()
-        own = with_own_memory(given)
-        is_new = own is not given and own._key is None
-        return own if is_new else renamed(own)
-    if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
-        return WeakScalar(identity(to_tensor(x)))
-    if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # so not a data frame
-        return x if isinstance(x, Tensor) else with_own_memory(to_tensor(x))
-    return x
+def argument_positions(caller: str, argnums: Any, count: int) -> list[int]:
+    """Check `argnums` against `count` positional arguments, and return nonnegative positions."""
+    if type(argnums) is int and 0 <= argnums < count:
+        return [argnums]
+    given = list(argnums) if picks_several(argnums) else [argnums]
+    if not all(isinstance(i, int | np.integer) and -count <= i < count for i in given):
+        raise ArgumentError(
+            f"{caller}: argnums is {argnums!r}, but {count} positional arguments were given"
+        )
+    positions = [i % count for i in given]
+    if len(set(positions)) < len(positions):
+        raise ArgumentError(f"{caller}: argnums {argnums!r} names an argument twice")
+    return positions
 
 
 def is_differentiable(x: Any) -> bool:
+    """Return whether `x` is a tensor or a variable with a floating or complex dtype."""
     return isinstance(x, Operand) and x.spec.inexact
 
 
 def is_source(x: Any) -> bool:
+    """Return whether a leaf gets a gradient: it is differentiable, and not a frozen variable."""
     return is_differentiable(x) and (not isinstance(x, Variable) or x.trainable)
 
 
-def several(argnums: Argnums) -> bool:
-    return isinstance(argnums, (tuple, list, range))
+def as_source(x: Any) -> Any:
+    """Return a tensor, an array or a float as a tensor with an identity of its own.
+
+    Other uses of the caller's tensor, as in `grad(f)(x, x)`, then add nothing to this one's
+    gradient. Variables, and leaves that can have no gradient, are not copied.
+    """
+    if type(x) is Tensor or type(x) is IdleGradient:
+        if not x.spec.inexact:
+            return x
+        given = x._tensor()
+        copy = with_own_memory(given)
+        is_distinct = copy is not given and copy._key is None
+        return copy if is_distinct else with_new_identity(copy)
+    if type(x) in (float, complex) or (type(x) is WeakScalar and x.spec.inexact):
+        return WeakScalar(identity(to_tensor(x)))  # so that it promotes as a Python number does
+    if is_array(x) or (is_foreign(x) and hasattr(x, "__dlpack__")):  # a data frame has no DLPack
+        return x if isinstance(x, Tensor) else with_own_memory(to_tensor(x))
+    return x
 
 
-def picked(name: str, argnums: Any, count: int) -> list[int]:
-    if type(argnums) is int and 0 <= argnums < count:
-        return [argnums]
-    wanted = list(argnums) if several(argnums) else [argnums]
-    if not all(isinstance(i, int | np.integer) and -count <= i < count for i in wanted):
-        raise ArgumentError(
-            f"{name}: argnums is {argnums!r}, but {count} positional arguments were given"
-        )
-    positions = [i % count for i in wanted]
-    if len(set(positions)) < len(positions):
-        raise ArgumentError(f"{name}: argnums {argnums!r} names an argument twice")
-    return positions
+def with_new_identity(x: Tensor) -> Tensor:
+    """Return `identity(x)`, but skip the op if no trace, transform or tape could see it."""
+    if type(current()) is ImmediateContext and not everywhere:
+        return Tensor(x._data, x.spec)
+    return identity(x)

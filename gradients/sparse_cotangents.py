@@ -1,4 +1,10 @@
-"""The gradients of reads from a tensor, which together cost what was read, or the whole once."""
+"""Sparse cotangents, which keep the gradient of many small reads from one tensor cheap.
+
+The cotangent that `x[i]` gives to `x` is zero almost everywhere. Making it dense for each of `n`
+reads would cost `n` times the size of `x`. So the rules of `slice` and `gather` return a
+`SparseCotangent`, and the backward pass collects those in a `SparseSum`, which adds them all with
+one concatenation or a few scatters.
+"""
 
 import functools
 import itertools
@@ -15,123 +21,154 @@ from unified_api.ops.indexing.declarations import scatter_add_op, unslice_op
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
 
-_FEW = 4  # so many parts are sooner added one by one
+_MAX_DENSE_TERMS = 4  # up to this many terms, dense additions are quicker than one scatter
+# A cotangent is collected only if the whole tensor is at least this many times its size. The bound
+# for a slice lets the halves of a split be collected, since they can simply be concatenated.
+_MIN_RATIO_FOR_GATHER = 4
+_MIN_RATIO_FOR_SLICE = 2
 
 
-class Part(NamedTuple):
-    """A cotangent of `whole` that is 0 outside a window, or else outside what `indices` pick."""
+class SparseCotangent(NamedTuple):
+    """A cotangent that is 0 outside the entries that one `slice` or `gather` has read.
+
+    Attributes:
+        value: The cotangent of the entries that were read.
+        whole: The tensor that they were read from. Only its spec is used.
+        window: The window of a `slice`. It is empty for a `gather`.
+        indices: The indices of a `gather`. They are empty for a `slice`.
+        flag: A scalar mask for the whole cotangent, if it has one.
+        selection: A tensor like `value` that is nonzero at the selected entries. It is given only
+            if the dense cotangent needs a mask.
+    """
 
     value: Tensor
     whole: Tensor
     window: Window
     indices: Sequence[Tensor]
-    flag: Tensor | None = None  # as that of a `Masked`
-    seen: Tensor | None = None  # the `indicator` of the value, if the whole needs a mask
+    flag: Tensor | None = None
+    selection: Tensor | None = None
 
     @property
     def spec(self) -> None:
-        """Equal to no tensor's spec, so the backward pass always looks at it."""
+        """`None`, so that the backward pass's quick test for a plain, fitting cotangent fails."""
         return None
 
     @property
-    def waits(self) -> bool:
-        """Whether it is worth adding together with others: it is small, or a piece of a split."""
-        share = _FEW if self.indices else 2
-        if not self.axes or self.value.size * share > self.whole.size:
+    def is_worth_collecting(self) -> bool:
+        """Whether to add this cotangent together with others, in place of making it dense now."""
+        ratio = _MIN_RATIO_FOR_GATHER if self.indices else _MIN_RATIO_FOR_SLICE
+        if not self.axis_count or self.value.size * ratio > self.whole.size:
             return False
         return self.whole.spec.large or not self.indices
 
     @property
-    def axes(self) -> int:
+    def axis_count(self) -> int:
+        """The number of leading axes that the read indexes."""
         return len(self.indices or self.window)
 
     def dense(self) -> Cotangent:
+        """Return the same cotangent with the shape of the whole tensor."""
         if self.indices:
             value = scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
         else:
             value = unslice_op(self.value, window=self.window, shape=self.whole.shape)
-        if self.seen is not None:
-            return Masked(value, not_equal(unmasked(self.marks().dense()), 0))
+        if self.selection is not None:
+            return Masked(value, not_equal(unmasked(self.sparse_selection().dense()), 0))
         return value if self.flag is None else Masked(value, self.flag)
 
-    def marks(self) -> "Part":
-        assert self.seen is not None
-        return Part(self.seen, self.whole, self.window, self.indices)
+    def sparse_selection(self) -> "SparseCotangent":
+        """Return `selection` as a sparse cotangent, so that it can be placed as the value is."""
+        assert self.selection is not None
+        return SparseCotangent(self.selection, self.whole, self.window, self.indices)
 
 
 @final
-class Parts:
-    """Those of one tensor, which wait until they are together as large as it is."""
+class SparseSum:
+    """Collects the sparse cotangents of one tensor, to add them all at once."""
 
     def __init__(self) -> None:
-        self._parts: list[Part] = []
+        self._terms: list[SparseCotangent] = []
         self._size = 0
 
-    def add(self, part: Part) -> bool:
-        """Whether it is time to take the total."""
-        self._parts.append(part)
-        self._size += part.value.size
-        return self._size >= part.whole.size
+    def add(self, term: SparseCotangent) -> bool:
+        """Add a term, and return whether the terms now take as much memory as their dense total."""
+        self._terms.append(term)
+        self._size += term.value.size
+        return self._size >= term.whole.size
 
     def total(self) -> Cotangent:
-        parts = self._parts
-        if len(parts) > 1 and (axis := _split_axis(parts)) is not None:
-            combine: Callable[[Sequence[Part]], Tensor] = functools.partial(_joined, axis)
-        elif len(parts) > _FEW and parts[0].whole.spec.large:
+        """Return the dense sum of the terms."""
+        terms = self._terms
+        axis = _split_axis(terms) if len(terms) > 1 else None
+        combine: Callable[[Sequence[SparseCotangent]], Tensor]
+        if axis is not None:
+            combine = functools.partial(_concatenated, axis)
+        elif len(terms) > _MAX_DENSE_TERMS and terms[0].whole.spec.large:
             combine = _scattered
         else:
-            return functools.reduce(accumulate, map(Part.dense, parts))
-        total = combine(parts)
-        if all(part.seen is not None for part in parts):
-            return Masked(total, not_equal(combine(list(map(Part.marks, parts))), 0))
-        flag = either([part.flag for part in parts])
+            return functools.reduce(accumulate, map(SparseCotangent.dense, terms))
+        total = combine(terms)
+        if all(term.selection is not None for term in terms):
+            selection = combine(list(map(SparseCotangent.sparse_selection, terms)))
+            return Masked(total, not_equal(selection, 0))
+        flag = either([term.flag for term in terms])
         return total if flag is None else Masked(total, flag)
 
 
-def _split_axis(parts: Sequence[Part]) -> int | None:
-    """The axis along which the parts, put end to end, make up the whole."""
-    shape, axis = parts[0].whole.shape, parts[0].axes - 1
-    leading = tuple([(0, size, 1) for size in shape[:axis]])
-    if any(part.indices or part.window[:-1] != leading for part in parts):
+def _split_axis(terms: Sequence[SparseCotangent]) -> int | None:
+    """Return the axis along which the terms exactly tile the whole tensor, if there is one."""
+    shape = terms[0].whole.shape
+    axis = terms[0].axis_count - 1
+    whole_leading_axes = tuple([(0, size, 1) for size in shape[:axis]])
+    if any(term.indices or term.window[:-1] != whole_leading_axes for term in terms):
         return None
     end = 0
-    for start, count, step in sorted([_extent(part.window[axis]) for part in parts]):
+    for start, count, step in sorted([_as_range(term.window[axis]) for term in terms]):
         if start != end or step != 1:
             return None
         end += count
     return axis if end == shape[axis] else None
 
 
-def _joined(axis: int, parts: Sequence[Part]) -> Tensor:
-    shape = parts[0].whole.shape
-    pieces = sorted([(_extent(part.window[axis]), i) for i, part in enumerate(parts)])
+def _concatenated(axis: int, terms: Sequence[SparseCotangent]) -> Tensor:
+    """Return the sum of terms that tile the whole tensor along `axis`."""
+    shape = terms[0].whole.shape
+    ranges = sorted([(_as_range(term.window[axis]), i) for i, term in enumerate(terms)])
     before, after = shape[:axis], shape[axis + 1 :]
-    values = [reshape(parts[i].value, (*before, n, *after)) for (_, n, _), i in pieces]
+    values = [reshape(terms[i].value, (*before, count, *after)) for (_, count, _), i in ranges]
     return concat(values, axis=axis)
 
 
-def _scattered(every: Sequence[Part]) -> Tensor:
-    total = zeros_like(every[0].whole)
-    kind = lambda part: (part.axes, not part.indices)
-    for (axes, _), group in itertools.groupby(sorted(every, key=kind), kind):
-        parts = list(group)
-        values = concat([reshape(part.value, (-1, *total.shape[axes:])) for part in parts])
-        total = scatter_add_op(total, values, *_flat_indices(parts))
+def _scattered(terms: Sequence[SparseCotangent]) -> Tensor:
+    """Return the sum of any terms, with one scatter for each kind of read among them."""
+
+    def kind(term: SparseCotangent) -> tuple[int, bool]:
+        is_slice = not term.indices
+        return term.axis_count, is_slice
+
+    total = zeros_like(terms[0].whole)
+    for (axis_count, _), group in itertools.groupby(sorted(terms, key=kind), kind):
+        alike = list(group)
+        values = concat([reshape(term.value, (-1, *total.shape[axis_count:])) for term in alike])
+        total = scatter_add_op(total, values, *_flat_indices(alike))
     return total
 
 
-def _flat_indices(parts: Sequence[Part]) -> list[Tensor]:
-    if parts[0].indices:
-        columns = zip(*[broadcast_arrays(*part.indices) for part in parts])
-        return [concat([reshape(index, -1) for index in column]) for column in columns]
-    grids = [np.meshgrid(*map(_positions, part.window), indexing="ij") for part in parts]
-    return [current().constant(np.concatenate(column, None)) for column in zip(*grids)]
+def _flat_indices(terms: Sequence[SparseCotangent]) -> list[Tensor]:
+    """Return, for each indexed axis, a vector of the positions that terms of one kind have read."""
+    if terms[0].indices:
+        by_axis = zip(*[broadcast_arrays(*term.indices) for term in terms])
+        return [concat([reshape(index, -1) for index in indices]) for indices in by_axis]
+    grids = [np.meshgrid(*map(_positions, term.window), indexing="ij") for term in terms]
+    return [current().constant(np.concatenate(indices, axis=None)) for indices in zip(*grids)]
 
 
-def _extent(extent: int | tuple[int, int, int]) -> tuple[int, int, int]:
+def _as_range(extent: int | tuple[int, int, int]) -> tuple[int, int, int]:
+    """Return one axis of a window, which may be a single index, as `(start, count, step)`."""
     return (extent, 1, 1) if isinstance(extent, int) else extent
 
 
 def _positions(extent: int | tuple[int, int, int]) -> np.ndarray:
-    start, count, step = _extent(extent)
+    """Return the positions that one axis of a window covers."""
+    start, count, step = _as_range(extent)
     return start + step * np.arange(count, dtype=np.int64)

@@ -1,4 +1,9 @@
-"""`GradientTape`: a context that records the ops that touch what it watches."""
+"""`GradientTape`, the public form of reverse mode, on which `grad` and `vjp` are built too.
+
+`Recorder` records ops and `backpropagate` differentiates them. This file adds what users need:
+watching tensors and variables, trees of targets and sources, compiled calls that stay compiled, and
+errors wherever a gradient would otherwise be lost.
+"""
 
 import itertools
 import threading
@@ -25,8 +30,7 @@ from unified_api.core.dtypes import COMPLEX
 from unified_api.core.layer import Layer, Owned, Transform
 from unified_api.core.program import call_op
 from unified_api.core.static import spread
-from unified_api.core.tensor import Key as NewKey
-from unified_api.core.tensor import with_key
+from unified_api.core.tensor import Key, with_key
 from unified_api.core.trees import (
     flatten,
     flatten_above,
@@ -45,14 +49,18 @@ from unified_api.errors import (
     ShapeError,
 )
 from unified_api.gradients import origins
-from unified_api.gradients.analysis.liveness import Key
 from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, flag_of, unmasked
 from unified_api.gradients.engine.deferred import defer_backward, has_partial_shapes
 from unified_api.gradients.engine.hidden_paths import refuse_hidden_paths
 from unified_api.gradients.engine.linearize import linearize
-from unified_api.gradients.engine.reverse import Recorder, backpropagate, descendants, seeded
-from unified_api.gradients.entries import without_values
-from unified_api.gradients.table import MISSED, no_gradient
+from unified_api.gradients.engine.reverse import (
+    Recorder,
+    backpropagate,
+    descendants,
+    initial_cotangents,
+)
+from unified_api.gradients.entries import OptionalKey, without_values
+from unified_api.gradients.table import RAN_ELSEWHERE, no_gradient
 from unified_api.ops.creation import ones_like, zeros_like
 from unified_api.ops.elementwise import conj
 from unified_api.ops.markers import identity
@@ -61,48 +69,89 @@ from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 from unified_api.tracing.builder import Builder, TracedValue, same_tensors
 
-_watch_lock = threading.Lock()
+_watch_lock = threading.Lock()  # or two threads could each give one tensor a different key
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise no_gradient("an op", MISSED)
+def _raise_for_missed_op(*_: object) -> NoReturn:
+    raise no_gradient("an op", RAN_ELSEWHERE)
 
 
-# Stands on a tape for an op that it missed.
-missed_op = Op("missed", _refuse, definition=_refuse, multiple=True)
+# Stands on a tape for an op that ran in another thread. Differentiating it raises.
+missed_op = Op("missed", _raise_for_missed_op, definition=_raise_for_missed_op, multiple=True)
 
 
 @final
 class GradientTape(Recorder):
-    """Records ops, immediate or traced, so that `gradient` can differentiate them.
+    """Records the ops inside a `with` block, so that `gradient` can differentiate them.
 
-    It follows the tensors given to `watch`, and every float `Variable`.
+    A tape follows every floating or complex `Variable` that the block reads, and the tensors that
+    are given to `watch`. It works eagerly and inside a traced function. For a higher derivative,
+    nest two tapes, and call the inner tape's `gradient` inside the outer tape's block.
 
-    >>> x = ua.asarray(3.0)
-    >>> with ua.GradientTape() as tape:
-    ...     tape.watch(x)
-    ...     y = x * x
-    >>> tape.gradient(y, x)
-    Tensor(6., dtype=float64)
+    A tape records only the thread that opened it. A gradient that would have to pass through the
+    work of another thread raises `GradientError`.
+
+    Args:
+        persistent: Whether `gradient` may be called more than once. By default, the first call
+            frees what the tape has recorded.
+
+    Raises:
+        GradientError: If the tape is entered while it is already recording.
+
+    Example:
+        >>> x = ua.asarray(3.0)
+        >>> with ua.GradientTape() as tape:
+        ...     tape.watch(x)
+        ...     y = x * x
+        >>> tape.gradient(y, x)
+        Tensor(6., dtype=float64)
     """
 
     def __init__(self, persistent: bool = False) -> None:
         super().__init__()
         self.persistent = persistent
-        self._watched: set[Key] = set()
-        self._late: dict[Key, int] = {}  # watched only from that entry on
-        self._namesakes: dict[Key, list[Tensor]] = {}  # a watched tensor's names in a trace
+        # The tracked tensors that can be sources: those that were watched, and variables' reads.
+        self._watched: set[OptionalKey] = set()
+        # For a tensor that was watched after recording began, the number of entries before that.
+        self._late: dict[OptionalKey, int] = {}
+        # For a watched tensor in a trace, all the tensors that would be that one object eagerly.
+        self._same_tensors: dict[OptionalKey, list[Tensor]] = {}
         self._reads: dict[Cell, list[Tensor]] = {}
-        self._variables: set[Cell] | None = None  # those to follow, if not all
-        self._held: set[Cell] = set()  # those whose values stand in for them in an argument
-        self._trace: Builder | None = None  # the one whose ops it records
-        self._unguarded: set[Key] = set()  # whose values may leave, as no gradient is to be had
-        self._shared: set[Key] = set()  # which other threads may use for work of their own
-        # Shared with copies for other backends.
+        self._variables: set[Cell] | None = None  # the variables to watch, or `None` for all
+        # The variables that `grad` replaced by their values in an argument that is held constant.
+        self._held_constant: set[Cell] = set()
+        self._builder: Builder | None = None  # that of the trace in which the tape was opened
+        # Tracked tensors that other threads may use for work of their own, such as logging.
+        self._shared_with_threads: set[OptionalKey] = set()
+        # The results of such work. They can have no gradient, so `float(x)` may take their values.
+        self._unguarded: set[OptionalKey] = set()
+        # A dict, so that the copies of the tape for other backends share it. The tape is "active"
+        # inside its block, "spent" once it has freed its entries, and "branched" once it has
+        # recorded code that runs only under some condition.
         self._state = {"active": False, "spent": False, "branched": False}
 
     def watch(self, *trees: Tree) -> None:
-        """Follow these tensors from now on. Integer and boolean ones have no gradient."""
+        """Follow these tensors from now on, so that they can be sources of a gradient.
+
+        Ops that ran before this call treat the tensors as constants.
+
+        Args:
+            *trees: Tensors, or trees of them. Variables need no watching, and integer and boolean
+                tensors have no gradient, so both are ignored.
+
+        Raises:
+            ArgumentTypeError: If a leaf is neither a tensor nor a variable, as a NumPy array is.
+            GradientError: If a tensor belongs to a traced or mapped function that was called inside
+                the tape's block.
+
+        Example:
+            >>> params = {"w": ua.asarray(2.0), "b": ua.asarray(1.0)}
+            >>> with ua.GradientTape() as tape:
+            ...     tape.watch(params)
+            ...     y = 3 * params["w"] + params["b"]
+            >>> tape.gradient(y, params)["w"]
+            Tensor(3., dtype=float64)
+        """
         for x in leaves(trees):
             if not isinstance(x, Operand):
                 raise ArgumentTypeError(
@@ -112,46 +161,76 @@ class GradientTape(Recorder):
             if isinstance(x, Tensor) and x.spec.inexact:
                 x = to_tensor(x)
                 if self._state["active"] and type(x._data) in (TracedValue, Owned):
-                    self._require_in_reach("watch", x)
-                twins = same_tensors(x) if current().tracing else [x]
-                for twin in twins:
-                    self._watch(twin)
-                if len(twins) > 1:
-                    self._namesakes.update({twin._key: twins for twin in twins})
+                    self._require_visible("watch", x)
+                aliases = same_tensors(x) if current().tracing else [x]
+                for alias in aliases:
+                    self._watch(alias)
+                if len(aliases) > 1:
+                    self._same_tensors.update({alias._key: aliases for alias in aliases})
 
     def _watch(self, x: Tensor) -> None:
-        late = self._entries and x._key not in self._tracked
+        is_late = self._entries and x._key not in self._tracked
         with _watch_lock:
-            self._follow(x)
-        self._shared.add(x._key)
-        if late:
+            self._track(x)
+        self._shared_with_threads.add(x._key)
+        if is_late:
             self._late[x._key] = len(self._entries)
 
-    def _follow(self, x: Tensor) -> None:
-        if x._key is None:  # as in `Recorder._follow`, a call of which would slow every source
-            x._key = NewKey()
+    def _track(self, x: Tensor) -> None:
+        """Track a tensor as a possible source."""
+        if x._key is None:  # `Recorder._track` is inlined, since a call would slow every source
+            x._key = Key()
         self._tracked.add(x._key)
         self._watched.add(x._key)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
-        if _branches(op, attrs):
+        """Run and record an op that has several outputs and a tracked input.
+
+        The library calls this from `execute`.
+
+        Args:
+            op: The op.
+            inputs: Its input tensors.
+            attrs: Its attributes, by name.
+
+        Returns:
+            The op's outputs, or `None` to have its definition run and recorded op by op.
+        """
+        if _has_conditional_code(op, attrs):
             self._state["branched"] = True
         if op is not call_op or self.locates:
             return super().apply(op, inputs, attrs)
         # A compiled function stays whole: one compiled forward now, and one compiled backward.
         program = attrs["program"]
-        linear = linearize(program, [x._key in self._tracked for x in inputs])
-        outputs = current().call(linear.forward, inputs)
+        linearization = linearize(program, [x._key in self._tracked for x in inputs])
+        forward = linearization.forward
+        outputs = current().call(forward, inputs)
         inputs = tuple(map(with_own_memory, inputs))
-        self._record(op, inputs, {"program": linear.forward}, outputs, linear.depends)
+        self._record(op, inputs, {"program": forward}, outputs, linearization.dependent)
         return outputs[: len(program.outputs)]
 
     def is_recording(self, tensor: Tensor) -> bool:
-        own = self.owns(tensor) and tensor._key not in self._unguarded
-        return own or self.parent.is_recording(tensor)
+        """Return whether a derivative through the tensor is being recorded, here or further out.
+
+        Args:
+            tensor: Any tensor.
+        """
+        is_recorded_here = self.owns(tensor) and tensor._key not in self._unguarded
+        return is_recorded_here or self.parent.is_recording(tensor)
 
     def write(self, variable: Cell, value: Tensor) -> None:
-        if variable in self._held:
+        """Assign a variable, and note the assignment. The library calls this for `assign`.
+
+        No gradient flows through an assignment, so `gradient` raises if one would have to.
+
+        Args:
+            variable: The variable to assign.
+            value: Its new value.
+
+        Raises:
+            GradientError: If `grad` got the variable in two arguments, and holds one constant.
+        """
+        if variable in self._held_constant:
             raise GradientError(
                 "a variable is assigned that is in two arguments, one of which is held constant "
                 "and so would not see the new value; pass the variable once"
@@ -159,25 +238,26 @@ class GradientTape(Recorder):
         super().write(variable, value)
 
     def _note_read(self, variable: Cell, value: Tensor) -> None:
-        if self._follows(variable):
-            self._follow(value)
+        if self._watches_variable(variable):
+            self._track(value)
             self._reads.setdefault(variable, []).append(value)
 
-    def _follows(self, variable: Cell) -> bool:
-        chosen = self._variables is None or variable in self._variables
-        return chosen and variable.spec.inexact and not self._state["spent"]
+    def _watches_variable(self, variable: Cell) -> bool:
+        is_chosen = self._variables is None or variable in self._variables
+        return is_chosen and variable.spec.inexact and not self._state["spent"]
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
         if not any(map(self.owns, inputs)):
             return
-        floats = [y for y in outputs if y.spec.inexact]
+        inexact_outputs = [y for y in outputs if y.spec.inexact]
         # A thread that holds a tensor which was computed under the tape is working for the tape.
-        is_own_work = not any(map(self._would_miss, inputs))
-        for y in floats:
-            Recorder._follow(self, y)
-            if is_own_work:
+        is_unrelated_work = not any(map(self._would_miss, inputs))
+        for y in inexact_outputs:
+            Recorder._track(self, y)
+            if is_unrelated_work:
                 self._unguarded.add(y._key)
-        xs, ys = tuple(map(without_values, inputs)), tuple(map(without_values, floats))
+        xs = tuple(map(without_values, inputs))
+        ys = tuple(map(without_values, inexact_outputs))
         self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
@@ -185,17 +265,22 @@ class GradientTape(Recorder):
             super()._missed_read(variable, value)
             if not self._is_private and self.owns(value):
                 self._unguarded.add(value._key)
-        elif self._follows(variable):
-            self._follow(value)
-            self._shared.add(value._key)
+        elif self._watches_variable(variable):
+            self._track(value)
+            self._shared_with_threads.add(value._key)
             self._reads.setdefault(variable, []).append(without_values(value))
 
     def _would_miss(self, x: Tensor) -> bool:
-        return self.owns(x) and x._key not in self._shared and x._key not in self._unguarded
+        if not self.owns(x):
+            return False
+        return x._key not in self._shared_with_threads and x._key not in self._unguarded
 
     @property
     def _is_private(self) -> bool:
-        """Whether it follows only `grad`'s own copies, so another thread is working for it."""
+        """Whether the only sources are `grad`'s own copies of its arguments.
+
+        Another thread can have such a copy only if it is working for the function.
+        """
         return self._variables == set()
 
     def __enter__(self) -> Self:
@@ -204,7 +289,7 @@ class GradientTape(Recorder):
         self._state["active"] = True
         other_threads.join(self)
         super().__enter__()
-        self._trace = self.root if self.tracing else None  # type: ignore[assignment]
+        self._builder = self.root if self.tracing else None  # type: ignore[assignment]
         return self
 
     def _leave(self, interrupted: bool) -> None:
@@ -215,50 +300,84 @@ class GradientTape(Recorder):
     def gradient(
         self, target: Tree, sources: Tree, cotangent: Tree = None, unconnected: str = "none"
     ) -> Any:
-        """The gradient of `target` with respect to `sources`, as a tree like `sources`.
+        """Return the gradient of `target` with respect to `sources`.
 
-        Both are trees. `cotangent` weights the target, and defaults to ones. A source that the
-        target does not depend on gets `None`, `"zeros"` or an `"error"`, as `unconnected` says.
+        Args:
+            target: A tensor, or a tree of tensors, that was computed in the tape's block. It need
+                not be a scalar: by default, the gradient is that of the sum of all its entries.
+            sources: A tree of variables, watched tensors, or tensors that were computed from those.
+                A module is such a tree.
+            cotangent: A tree like `target`, with a weight for each of its entries. The default is
+                all ones. A leaf of `None` leaves that tensor of the target out.
+            unconnected: What a source gets if the target does not depend on it: `None` for
+                `"none"`, or zeros for `"zeros"`. With `"error"`, the call raises and says why.
+
+        Returns:
+            A tree like `sources`. A variable's gradient is the sum over all its reads. A module's
+            variables that are not trainable get `None`.
+
+        Raises:
+            GradientError: If the tape is not persistent and has been asked before, if it recorded
+                in a trace that has finished, or if `unconnected` asks for an error. Also if the
+                gradient would pass through an op that has none, an assignment or another thread.
+            ArgumentError: If `unconnected` is not one of the three choices.
+            ArgumentTypeError: If a source is neither a tensor nor a variable, or if `cotangent`
+                does not have the structure of `target`.
+            ShapeError: If a cotangent does not have the shape of its target.
+            DTypeError: If a real target is given a complex cotangent.
+
+        Example:
+            >>> w = ua.Variable(np.array([1.0, 2.0]))
+            >>> with ua.GradientTape(persistent=True) as tape:
+            ...     y = w * w
+            >>> tape.gradient(y, w)
+            Tensor([2., 4.], dtype=float64)
+            >>> tape.gradient(y, w, cotangent=np.array([10.0, 0.0]))
+            Tensor([20.,  0.], dtype=float64)
         """
         if unconnected not in ("none", "zeros", "error"):
             raise ArgumentError(f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}")
-        found, structure = flatten(sources)
-        for x in found:
+        flat_sources, structure = flatten(sources)
+        for x in flat_sources:
             if not isinstance(x, Operand):
                 raise ArgumentTypeError(
                     f"gradient: a source is a watched tensor or a variable, not {type(x).__name__}"
                 )
-        if self._trace is not None and self._trace.finished:
+        if self._builder is not None and self._builder.finished:
             raise GradientError(
-                f"gradient: this tape recorded inside the trace of {self._trace.name!r}, which has "
-                "finished. Ask for the gradient in that function, or open the tape around its call."
+                f"gradient: this tape recorded inside the trace of {self._builder.name!r}, which "
+                "has finished. Ask for the gradient in that function, or open the tape around its "
+                "call."
             )
         if type(target) is not Tensor:
             target = map_leaves(self._as_target, target)
         targets, seeds = flatten_seeds(target, cotangent)
-        for x in (*targets, *found):
+        for x in (*targets, *flat_sources):
             if isinstance(x, Tensor) and type(x._data) in (TracedValue, Owned):
-                self._require_in_reach("gradient", x._tensor())
-        refuse_hidden_paths(self._entries, found, targets)
-        recorded = any(y._key in self._tracked for y in targets)
-        watched = [isinstance(x, Variable) or x._tensor()._key in self._tracked for x in found]
-        asked = _are_asked_for(sources, found)
-        chosen = list(itertools.compress(found, asked))
-        gradients = spread(self._gradients(targets, seeds, chosen), asked)
-        origins.note(structure, found, gradients)
-        for index, (x, gradient) in enumerate(zip(found, gradients)):
-            if not asked[index]:
+                self._require_visible("gradient", x._tensor())
+        refuse_hidden_paths(self._entries, flat_sources, targets)
+        # These two explain an unconnected source, and the backward pass clears what they ask about.
+        is_recorded = any(y._key in self._tracked for y in targets)
+        is_watched = [
+            isinstance(x, Variable) or x._tensor()._key in self._tracked for x in flat_sources
+        ]
+        wanted = _which_get_gradients(sources, flat_sources)
+        wanted_sources = list(itertools.compress(flat_sources, wanted))
+        gradients = spread(self._gradients(targets, seeds, wanted_sources), wanted)
+        origins.record_gradients(structure, flat_sources, gradients)
+        for index, (x, gradient) in enumerate(zip(flat_sources, gradients)):
+            if not wanted[index]:
                 continue
             if gradient is None and unconnected == "zeros":
                 gradients[index] = zeros_like(x)
             elif gradient is None and unconnected == "error":
-                reason = _why_unconnected(watched[index], recorded)
+                reason = _why_unconnected(is_watched[index], is_recorded)
                 path = paths(sources, "sources")[index]
                 raise GradientError(f"gradient: the target is unconnected to {path}: {reason}")
         return unchecked(structure).unflatten(gradients)
 
     def _as_target(self, y: Any) -> Any:
-        """A variable as if it had been read under the tape. Anything else stays as it is."""
+        """Return a variable's value as if read under the tape, and any other leaf unchanged."""
         if not isinstance(y, Cell):
             return y
         value = y._tensor()
@@ -268,22 +387,24 @@ class GradientTape(Recorder):
             self._note_read(y, value)
         return value
 
-    def _require_in_reach(self, method: str, x: Tensor) -> None:
-        """Refuse a tensor of a trace or a `vmap` that began after the tape, which sees it whole."""
+    def _require_visible(self, method: str, x: Tensor) -> None:
+        """Check that `x` is not from inside a trace or a `vmap` that began after the tape did."""
         data = x._data
-        if self.owns(x) or not hasattr(self, "parent"):
+        if self.owns(x) or not hasattr(self, "parent"):  # a tape has no parent until it is entered
             return
         if type(data) is Owned:
-            visible = any(isinstance(each, Transform) and each.owns(x) for each in self._beneath())
+            layers = self._layers_below()
+            is_visible = any(isinstance(layer, Transform) and layer.owns(x) for layer in layers)
         else:
-            visible = self._trace in (current().root, data.trace)
-        if not visible:
+            is_visible = self._builder in (current().root, data.trace)
+        if not is_visible:
             raise GradientError(
                 f"{method}: this tensor is from a traced or mapped function, which the tape, being "
                 f"outside it, cannot see into. Call `{method}` outside, or open the tape inside."
             )
 
-    def _beneath(self) -> Iterator[Layer]:
+    def _layers_below(self) -> Iterator[Layer]:
+        """Yield the context layers that were open when the tape was entered, innermost first."""
         context = self.parent
         while isinstance(context, Layer):
             yield context
@@ -292,9 +413,9 @@ class GradientTape(Recorder):
     def _gradients(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Operand]
     ) -> list[Tensor | None]:
-        """Gradients as users see them. A variable's is the sum over all its reads."""
-        seeds = [conj(g) if type(g) is Tensor else g for g in seeds]  # a masked one is real
-        gradients: list[Any] = list(self._totals(targets, seeds, sources))
+        """Return each source's gradient as users see it: unmasked, and conjugated if complex."""
+        seeds = [conj(g) if type(g) is Tensor else g for g in seeds]  # a masked seed is real
+        gradients: list[Any] = list(self._summed_cotangents(targets, seeds, sources))
         for index, g in enumerate(gradients):
             if g is not None and (type(g) is not Tensor or g.spec.dtype in COMPLEX):
                 gradients[index] = self._as_gradient(g, sources[index])
@@ -302,13 +423,13 @@ class GradientTape(Recorder):
             identity(to_tensor(0.0))  # so that `check_numerics` sees that the last rule is over
         return gradients
 
-    def _totals(
+    def _summed_cotangents(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Any]
     ) -> Cotangents:
-        """Return the cotangent of each source, summed over its uses."""
-        if not self._namesakes and set(map(type, sources)) == {Tensor}:  # so each has one use
+        """Return the cotangent of each source, summed over the tensors that stand for it."""
+        if not self._same_tensors and set(map(type, sources)) == {Tensor}:  # nothing to sum
             return self._backward(targets, seeds, sources)
-        groups = list(map(self._uses, sources))
+        groups = list(map(self._tensors_for, sources))
         cotangents = iter(self._backward(targets, seeds, [*itertools.chain(*groups)]))
         totals = []
         for group in groups:
@@ -324,20 +445,22 @@ class GradientTape(Recorder):
         gradient = conj(unmasked(cotangent))
         used = flag_of(cotangent) if self._state["branched"] else None
         if used is not None and isinstance(source, Variable):
-            return IdleGradient(gradient, used)  # eagerly, it might have been `None`
+            # The variable may be read only in a branch that is not taken. An optimizer must then
+            # skip it, as it would eagerly.
+            return IdleGradient(gradient, used)
         return gradient
 
-    def _uses(self, source: Operand) -> list[Tensor]:
-        """A tensor under each of its names, or the reads of a variable."""
+    def _tensors_for(self, source: Operand) -> list[Tensor]:
+        """Return the tensors that stand for a source: a tensor's aliases, or a variable's reads."""
         if not isinstance(source, Cell):
             x = source._tensor()
-            return self._namesakes.get(x._key) or [x]
+            return self._same_tensors.get(x._key) or [x]
         return list(self._reads.get(source, ()))
 
     def _backward(
         self, targets: Sequence[Tensor], seeds: Cotangents, sources: Sequence[Tensor]
     ) -> Cotangents:
-        """The engine's own cotangents of `sources`, given those of `targets`."""
+        """Run the backward pass from the targets' `seeds`, and return the sources' cotangents."""
         if self._state["spent"]:
             raise GradientError(
                 "this tape has given its gradient and freed what it recorded; "
@@ -345,17 +468,19 @@ class GradientTape(Recorder):
             )
         keys = {x._key for x in sources} & self._tracked
         entries = list(self._entries)
+        # If everything watched is a source, then everything tracked is live, with no search.
         live = set(self._tracked) if keys >= self._watched else descendants(entries, keys)
         if not self.persistent:
             self._state["spent"] = True
             self._assigned.clear()
-            self._namesakes.clear()
-            self._shared.clear()
+            self._same_tensors.clear()
+            self._shared_with_threads.clear()
             for record in (self._entries, self._tracked, self._watched, self._reads):
                 record.clear()
         if current().tracing and has_partial_shapes(entries):
             return defer_backward(entries, tuple(targets), seeds, tuple(sources), live, self._late)
-        cotangents = seeded(targets, seeds, live)
+        cotangents = initial_cotangents(targets, seeds, live)
+        # A tensor that was watched late is a constant to the entries before that point.
         for key, start in reversed(self._late.items()):
             backpropagate(entries, cotangents, live, keys, start)
             live.discard(key)
@@ -364,23 +489,28 @@ class GradientTape(Recorder):
         return [cotangents.get(x._key) for x in sources]
 
 
-def _branches(op: Op, attrs: Attrs) -> bool:
-    """Whether the op holds code that runs only under some condition."""
+def _has_conditional_code(op: Op, attrs: Attrs) -> bool:
+    """Return whether the op is, or contains, a `cond` or a `while_loop`."""
 
     def search(program: Program) -> bool:
-        return any(_branches(node.op, node.attrs) for node in program.nodes)
+        return any(_has_conditional_code(node.op, node.attrs) for node in program.nodes)
 
+    if op.name in ("cond", "while_loop"):
+        return True
     programs = [x for x in attrs.values() if type(x) is Program]
-    is_conditional = op.name in ("cond", "while_loop")
-    return is_conditional or any(x.derive(_branches, lambda x=x: search(x)) for x in programs)  # type: ignore[misc]
+    return any(x.derive(_has_conditional_code, lambda x=x: search(x)) for x in programs)  # type: ignore[misc]
 
 
-def _are_asked_for(sources: Tree, found: Sequence[Operand]) -> list[bool]:
-    """For each source, whether it gets a gradient. What is not trainable in a module does not."""
-    frozen = {x for x in found if isinstance(x, Variable) and not x.trainable}
+def _which_get_gradients(sources: Tree, flat_sources: Sequence[Operand]) -> list[bool]:
+    """Return whether each leaf of `sources` gets a gradient.
+
+    A variable that is not trainable gets none, unless it is also listed outside any module.
+    """
+    frozen = {x for x in flat_sources if isinstance(x, Variable) and not x.trainable}
     if frozen:
-        frozen.difference_update(flatten_above(sources, is_module)[0])
-    return [x not in frozen for x in found]
+        outside_modules, _ = flatten_above(sources, is_module)
+        frozen.difference_update(outside_modules)
+    return [x not in frozen for x in flat_sources]
 
 
 def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:
@@ -395,26 +525,33 @@ def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:
 
 
 def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """The inexact tensors of the target, and the cotangent of each."""
-    found, structure = flatten(target)
+    """Return the inexact tensors of the tree `target`, and the cotangent to start from for each."""
+    flat_target, structure = flatten(target)
     if type(target) in (list, tuple) and type(cotangent) in (list, tuple):
         cotangent = type(target)(cotangent)
-    ones = [...] * len(found)
-    given = ones if cotangent is None else leaves_like(structure, cotangent, "the cotangent")
+    if cotangent is None:
+        flat_cotangent = [...] * len(flat_target)  # `...` stands for ones, as `None` means no seed
+    else:
+        flat_cotangent = leaves_like(structure, cotangent, "the cotangent")
     targets, seeds = [], []
-    for y, g in zip(found, given):
+    for y, g in zip(flat_target, flat_cotangent):
         if not isinstance(y, Operand) or not y.spec.inexact or g is None:
             continue
-        seeds.append(ones_like(y) if g is ... else fitted(g, y, "cotangent", "target"))
+        seeds.append(ones_like(y) if g is ... else as_seed(g, y, "cotangent", "target"))
         targets.append(to_tensor(y))
     return targets, seeds
 
 
-def fitted(given: Any, x: Operand, what: str, owner: str) -> Tensor:
-    """A user's cotangent or tangent of `x`, in the dtype of that."""
+def as_seed(given: Any, x: Operand, seed_noun: str, x_noun: str) -> Tensor:
+    """Check a user's cotangent or tangent for `x`, and return it as a tensor of the same dtype.
+
+    The nouns name the two in an error message.
+    """
     seed = with_own_memory(to_tensor(given))
     if not shapes_agree(seed.shape, x.shape):
-        raise ShapeError(f"the {what} has shape {seed.shape} but its {owner} has shape {x.shape}")
+        raise ShapeError(
+            f"the {seed_noun} has shape {seed.shape} but its {x_noun} has shape {x.shape}"
+        )
     if seed.dtype.kind == "c" and x.dtype.kind != "c":
-        raise DTypeError(f"the {what} is {seed.dtype} but its {owner} is {x.dtype}")
+        raise DTypeError(f"the {seed_noun} is {seed.dtype} but its {x_noun} is {x.dtype}")
     return cast(seed, x.dtype)

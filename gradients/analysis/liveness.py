@@ -1,69 +1,95 @@
-"""What a backward pass knows of its tensors: which need a cotangent, a mask or a guard."""
+"""What one backward pass knows about its tensors: which need a cotangent, a mask or a guard.
+
+A tensor is *live* if it depends on a source, so that it needs a cotangent. Every rule is given the
+`LiveKeys` of its backward pass, and does only the work that they call for.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
-from unified_api.core import Op, Tensor, tensor
+from unified_api.core import Op, Tensor
 from unified_api.gradients.analysis.infinities import (
     InfinityEvidence,
-    only_added_up,
-    reached_by_infinities,
+    find_infinities,
+    find_only_summed,
 )
 from unified_api.gradients.analysis.traits import TRAITS
-from unified_api.gradients.entries import Entry
+from unified_api.gradients.entries import Entry, OptionalKey
 
-Key: TypeAlias = tensor.Key | None
-
-WITH_MASK = 2  # as a value of `wanted`
+# A list named `wanted` has an entry for each input of an op or a program. The entry is false if the
+# input needs no cotangent, true if it needs one, and this value if that should keep its mask too.
+WITH_MASK = 2
 
 
 @final
-class LiveKeys(set[Key]):
-    """The keys of the tensors that need a cotangent."""
+class LiveKeys(set[OptionalKey]):
+    """The keys of the tensors that need a cotangent, and where masks and guards are needed.
 
-    __slots__ = ("_entries", "_rules", "_sources", "_steep", "reached", "summed")
+    Args:
+        keys: The keys of the live tensors.
+        entries: The tape.
+        masked_sources: The sources whose cotangents should keep their masks.
+        rules: The table of rules, which cannot be imported here because it imports this file.
+        start: The index of the first entry that the backward pass visits.
+        losses: The keys of the scalar targets.
+
+    Attributes:
+        infinities: The evidence for each tensor that an infinite constant may reach. This is
+            usually empty, which spares most rules any further question.
+        only_summed: The keys of the tensors whose rules need no guard, as they are only added up.
+    """
+
+    __slots__ = (
+        "_entries",
+        "_masked_sources",
+        "_needs_mask",
+        "_rules",
+        "infinities",
+        "only_summed",
+    )
 
     def __init__(
         self,
-        keys: set[Key],
+        keys: set[OptionalKey],
         entries: Sequence[Entry],
-        steep: Iterable[Key],
+        masked_sources: Iterable[OptionalKey],
         rules: Mapping[Op, Any],
         start: int = 0,
-        losses: Iterable[Key] = (),
+        losses: Iterable[OptionalKey] = (),
     ) -> None:
         super().__init__(keys)
         self._entries = entries
-        self._sources = steep
+        self._masked_sources = masked_sources
         self._rules = rules
-        self._steep: set[Key] | None = None
-        own = entries[start:] if start else entries
-        # Empty unless some constant may be infinite, which spares most rules any further question.
-        self.reached = reached_by_infinities(own, self)
-        self.summed = only_added_up(own, losses, self.reached)
+        self._needs_mask: set[OptionalKey] | None = None
+        visited = entries[start:] if start else entries
+        self.infinities = find_infinities(visited, self)
+        self.only_summed = find_only_summed(visited, losses, self.infinities)
 
     def evidence(self, x: Tensor) -> InfinityEvidence:
         """Return how strong the reason is to expect an infinity in a tensor of the tape."""
-        # A constant may have got a key since it was looked at, from a `remat` around this pass.
-        return self.reached.get(x._key) or self.reached.get(id(x), InfinityEvidence.NONE)
+        # A `remat` around this pass may have given a key to a constant that was noted by its `id`.
+        return self.infinities.get(x._key) or self.infinities.get(id(x), InfinityEvidence.NONE)
 
     @property
-    def needs_mask(self) -> set[Key]:
-        """The tensors whose gradient could meet an infinite derivative. Only these need a mask."""
-        if self._steep is None:  # cached by hand, since `cached_property` takes a lock
-            self._steep = self._find_steep()
-        return self._steep
+    def needs_mask(self) -> set[OptionalKey]:
+        """The keys of the tensors whose cotangent could go on to meet an infinite derivative."""
+        if self._needs_mask is None:  # cached by hand, since `cached_property` takes a lock
+            self._needs_mask = self._find_needs_mask()
+        return self._needs_mask
 
-    def _find_steep(self) -> set[Key]:
-        steep = set(self._sources)
+    def _find_needs_mask(self) -> set[OptionalKey]:
+        keys = set(self._masked_sources)
         for op, inputs, _, outputs, _ in self._entries:
             traits = TRAITS[op]
             is_linear = op.elementwise and (op.linear or op.transparent)
             if is_linear or traits.moves or traits.chooses:
-                if not steep or steep.isdisjoint([x._key for x in inputs]):
+                # Its derivative is finite, so it needs a mask only to pass that on to an input.
+                if not keys or keys.isdisjoint([x._key for x in inputs]):
                     continue
             elif op in self._rules and not self._rules[op].uses_masks:
-                continue  # whereas an op with no rule is its definition, which may use a mask
+                # An op with no rule is not skipped, since its definition may use a mask.
+                continue
             for y in outputs:
-                steep.add(y._key)
-        return steep & self
+                keys.add(y._key)
+        return keys & self

@@ -1,6 +1,6 @@
-"""What a gradient rule declares about its op, so that the engine can treat the op better.
+"""What a gradient rule declares about its op, so that the engine can skip needless work.
 
-A rule passes its `Traits` to `define`. An op that declares nothing gets the cautious reading: its
+A rule passes its `Traits` to `define`. An op that declares nothing is treated cautiously: its
 derivative may be infinite, an infinite input may give an infinite result or a finite one, and the
 result is worth storing. No mask is carried through such an op unless the op is elementwise.
 """
@@ -16,29 +16,30 @@ class Traits:
     """Facts about an op that steer masks, guards against infinities, and recomputation."""
 
     moves: bool = False
-    """It only copies and adds entries, so its rule can move a mask as it moves a cotangent."""
+    """The op only copies and adds entries, so its rule can move a mask as it moves a cotangent."""
     selects: bool = False
-    """It moves entries and leaves some of an input out, so its rule starts a mask."""
+    """The op moves entries and leaves some of an input out, so its rule starts a mask."""
     pads: bool = False
-    """It moves entries and fills the gaps with zeros, so forward mode starts a mask."""
+    """The op moves entries and fills the gaps with zeros, so forward mode starts a mask."""
     rowwise: bool = False
-    """It treats each row along its `axes` by itself, so a mask of whole rows passes through."""
+    """The op treats each row along its `axes` separately, so a mask of whole rows passes it."""
     chooses: bool = False
-    """Each partial derivative is between 0 and 1, so the op itself needs no mask."""
+    """Each partial derivative is at most 1 in size, as in `maximum`, so the op needs no mask."""
     keeps_infinity: bool = False
-    """An infinite entry that it uses gives a result that is not finite, but see `inverts`."""
+    """An infinite entry that the op uses gives a result that is not finite, but see `inverts`."""
     inverts: tuple[int, ...] = ()
     """The positions of the inputs whose infinities may give a finite result, as in `1 / x`."""
     saturates: bool = False
     """An infinite input never gives an infinite result."""
     adds_up: bool = False
-    """It adds many terms. The terms get no guard against an infinity that is only suspected."""
+    """The op adds many terms. They get no guard against an infinity that is only suspected."""
     always_guarded: bool = False
-    """Its rule guards against any infinite operand, even one that no constant has caused."""
+    """The op's rule guards against any infinite operand, even if no constant has caused it."""
     cheap: bool = False
-    """A loop's backward pass recomputes its result, which is quicker than storing that."""
+    """A loop's backward pass recomputes the op's result, which is quicker than storing it."""
 
 
+# The usual combinations.
 KEEPS_INFINITY = Traits(keeps_infinity=True)
 SATURATES = Traits(saturates=True)
 CHEAP = Traits(cheap=True)
@@ -48,7 +49,7 @@ MOVES = replace(ARITHMETIC, moves=True)
 SELECTS = replace(MOVES, selects=True)
 
 TRAITS: dict[Op, Traits] = collections.defaultdict(Traits)
-ALWAYS_GUARDED: set[Op] = set()  # the ops with that trait, for which each backward pass searches
+ALWAYS_GUARDED: set[Op] = set()  # the ops with that trait, as a set for a quick search of a tape
 
 
 def declare(name: str, traits: Traits | None) -> Traits:

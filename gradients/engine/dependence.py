@@ -1,4 +1,8 @@
-"""Which outputs of a program a gradient can lead back from, to some of its inputs."""
+"""Finds which outputs of a call, a branch or a loop depend differentiably on which inputs.
+
+A value is *active* if it is inexact and a derivative can flow to it from the chosen inputs. Only
+active outputs are tracked, and only active carries get a cotangent.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -6,48 +10,62 @@ from itertools import compress
 from unified_api.core import Attrs, Op, Program
 from unified_api.gradients.table import RULES
 
-CALLS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
-_LOOPS = ("scan", "while_loop")
+CALL_LIKE_OPS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
+_LOOP_OPS = ("scan", "while_loop")
 
 
-def dependent_outputs(op: Op, attrs: Attrs, flags: Sequence[bool]) -> Sequence[bool] | None:
-    """Which outputs of a call, a branch or a loop depend on the flagged inputs; else `None`."""
-    if op.name in _LOOPS:
-        body = attrs["body"]
-        active = dependent_inputs(body, attrs["carries"], flags)
-        return [*active[: attrs["carries"]], *_of_program(body, active)[attrs["carries"] :]]
+def dependent_outputs(op: Op, attrs: Attrs, active: Sequence[bool]) -> Sequence[bool] | None:
+    """Return whether each output of an op is active, given whether each input is.
+
+    The result is `None` unless the op is a call, a branch or a loop.
+    """
+    if op.name in _LOOP_OPS:
+        body, carries = attrs["body"], attrs["carries"]
+        in_body = dependent_inputs(body, carries, active)
+        return [*in_body[:carries], *_active_outputs(body, in_body)[carries:]]
     if op.name == "cond":
-        branches = [_of_program(attrs[name], flags[1:]) for name in ("if_true", "if_false")]
+        operands = active[1:]  # the first input is the predicate
+        branches = [_active_outputs(attrs[name], operands) for name in ("if_true", "if_false")]
         return [a or b for a, b in zip(*branches)]
-    return _of_program(attrs["program"], flags) if op.name in CALLS else None
+    if op.name in CALL_LIKE_OPS:
+        return _active_outputs(attrs["program"], active)
+    return None
 
 
-def dependent_inputs(body: Program, carries: int, flags: Sequence[bool]) -> list[bool]:
-    """Which inputs of a loop's body depend on the flagged ones at some step."""
-    active = list(flags)
+def dependent_inputs(body: Program, carries: int, initially_active: Sequence[bool]) -> list[bool]:
+    """Return whether each input of a loop's body is active at some step.
+
+    The first `carries` inputs are carries, which may become active from one step to the next.
+    """
+    active = list(initially_active)
     while True:
-        grown = [a or b for a, b in zip(active[:carries], _of_program(body, active))]
+        grown = [a or b for a, b in zip(active[:carries], _active_outputs(body, active))]
         if grown == active[:carries]:
             return active
         active[:carries] = grown
 
 
 def dependent_values(program: Program, sources: set[int]) -> set[int]:
-    """Those values of a program, and the inexact ones that it computes from them."""
-    live = set(sources)
+    """Return the numbers of a program's active values, given the numbers of the sources."""
+    active = set(sources)
     for op, inputs, attrs, outputs, _ in program.nodes:
         reaches = RULES[op].reaches if op in RULES else None
-        if live.isdisjoint(inputs if reaches is None else compress(inputs, reaches)):
+        differentiable_inputs = inputs if reaches is None else compress(inputs, reaches)
+        if active.isdisjoint(differentiable_inputs):
             continue
-        flags = dependent_outputs(op, attrs, [x in live for x in inputs]) if op.multiple else None
-        reached = outputs if flags is None else compress(outputs, flags)
-        live.update(y for y in reached if program.specs[y].inexact)
-    return live
+        dependent = None
+        if op.multiple:
+            dependent = dependent_outputs(op, attrs, [x in active for x in inputs])
+        reached = outputs if dependent is None else compress(outputs, dependent)
+        active.update(y for y in reached if program.specs[y].inexact)
+    return active
 
 
-def _of_program(program: Program, flags: Sequence[bool]) -> Sequence[bool]:
+def _active_outputs(program: Program, active_inputs: Sequence[bool]) -> Sequence[bool]:
+    """Return whether each output of a program is active. The answer is cached with the program."""
+
     def find() -> list[bool]:
-        live = dependent_values(program, set(compress(program.inputs, flags)))
-        return [y in live for y in program.outputs]
+        active = dependent_values(program, set(compress(program.inputs, active_inputs)))
+        return [y in active for y in program.outputs]
 
-    return program.derive((_of_program, *flags), find)
+    return program.derive((_active_outputs, *active_inputs), find)

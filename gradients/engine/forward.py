@@ -1,7 +1,14 @@
-"""Forward mode: a layer that gives each tensor a tangent, which lives as long as the tensor does.
+"""Forward mode: a context layer that carries a tangent along with each tensor.
 
-It has no table of its own for plain ops. An elementwise op's reverse rule is its forward rule too,
-a linear op is its own, and any other reverse rule is transposed.
+Each op maps the tangents of its inputs to those of its outputs by its Jacobian-vector product
+(JVP). Few ops have a JVP rule of their own. An elementwise op reuses its VJP formulas, a linear op
+is applied to the tangents, a bilinear op follows the product rule, and any other op has its VJP
+transposed.
+
+An infinite constant needs more care here than in reverse mode. In `tanh(inf * s)` the tangent of
+the product is infinite, and multiplying that by the derivative 0 of `tanh` gives NaN. So a tensor
+that an infinite constant has reached carries a second, *guarded* tangent, in which infinite values
+do not move. The guarded tangent is used wherever a result is finite.
 """
 
 import functools
@@ -26,7 +33,6 @@ from unified_api.core.program import call_op, check_inputs, single_node, without
 from unified_api.core.source import origin
 from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
-from unified_api.gradients import cotangents
 from unified_api.gradients.analysis.infinities import (
     InfinityEvidence,
     evidence_after,
@@ -34,11 +40,25 @@ from unified_api.gradients.analysis.infinities import (
     is_finite_factor,
 )
 from unified_api.gradients.analysis.traits import TRAITS
-from unified_api.gradients.cotangents import Cotangent, Cotangents, Masked, accumulate, unmasked
-from unified_api.gradients.engine.assignments import CUT, Differentiator
+from unified_api.gradients.cotangents import (
+    Cotangent,
+    Cotangents,
+    Masked,
+    accumulate,
+    either,
+    filled,
+    flag_of,
+    flagged,
+    indicator,
+    keep_mask,
+    need_entrywise_mask,
+    unbroadcast,
+    unmasked,
+)
+from unified_api.gradients.engine.assignments import THROUGH_ASSIGNMENT, Differentiator
 from unified_api.gradients.engine.reverse import backpropagate
-from unified_api.gradients.engine.transposition import transposed
-from unified_api.gradients.table import MISSED, RULES, Formula, no_gradient
+from unified_api.gradients.engine.transposition import LinearMap, apply_transpose
+from unified_api.gradients.table import RAN_ELSEWHERE, RULES, Formula, no_gradient
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import isfinite, isinf, not_equal, where
 from unified_api.ops.inference import demand
@@ -47,49 +67,60 @@ from unified_api.ops.markers import identity, reassign
 from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.ops.shapes import shape
 
-# Why a tangent cannot be given. It is reported only if the tangent reaches a result.
-Fault: TypeAlias = str
-
 
 class Tangent(NamedTuple):
+    """What forward mode knows about one tensor.
+
+    Attributes:
+        value: The tangent, which may be masked. It is `None` if it is known to be 0.
+        error: Why the tangent cannot be computed. This is raised only if it reaches a result.
+        guarded: The guarded tangent, if an infinite constant has reached the tensor.
+        evidence: How strong the reason is to expect an infinity in the tensor.
+    """
+
     value: Cotangent | None = None
-    fault: Fault | None = None
-    # If an infinite constant has reached its tensor: the value, were infinities to stand still.
-    steady: Cotangent | None = None
-    evidence: InfinityEvidence = InfinityEvidence.NONE  # of that infinity
+    error: str | None = None
+    guarded: Cotangent | None = None
+    evidence: InfinityEvidence = InfinityEvidence.NONE
 
     def value_or_raise(self) -> Cotangent | None:
-        if self.fault:
-            raise GradientError(self.fault)
+        if self.error:
+            raise GradientError(self.error)
         return self.value
 
 
-NOTHING = Tangent()
+NO_TANGENT = Tangent()
 Tangents: TypeAlias = Sequence[Tangent]
 
-# `rule(ts, ys, xs, **attrs)`, for the ops whose reverse rule will not do.
-PUSHES: dict[Op, Callable[..., Cotangents]] = {}
-# `rule(tangents, xs, **attrs)` gives an op's outputs and their tangents from one run of a program.
-TOGETHER: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
-# The formulas of an elementwise op that give a `steady` tangent.
-GUARDED: dict[Op, Sequence[Formula | None]] = {}
+# For an op whose JVP cannot be derived from its VJP: `rule(ts, ys, xs, **attrs)` returns the
+# outputs' tangents, given the inputs' tangents `ts`. These are plain values, and not `Tangent`s.
+JVP_RULES: dict[Op, Callable[..., Cotangents]] = {}
+# For an op that holds a program: `rule(tangents, xs, **attrs)` returns both the op's outputs and
+# their `Tangent`s, so that the program runs only once.
+FUSED_JVP_RULES: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
+# For an elementwise op: the formula for each input that gives the guarded tangent.
+GUARDED_JVP_FORMULAS: dict[Op, Sequence[Formula | None]] = {}
 
 
 @final
-class Forward(Differentiator):
-    """Owns the tensors that have a tangent. Like a tape's, they stay ordinary ones with a key."""
+class ForwardMode(Differentiator):
+    """Computes the tangents of each op's outputs as the op runs.
+
+    A tensor with a tangent stays an ordinary tensor. The tangent is held weakly under the tensor's
+    key, so it is freed when the tensor is.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._tangents = weakref.WeakKeyDictionary[Key, Tangent]()
 
-    def give(self, x: Tensor, tangent: Tangent) -> None:
-        if x.spec.inexact and (tangent.value is not None or tangent.fault):
+    def set_tangent(self, x: Tensor, tangent: Tangent) -> None:
+        if x.spec.inexact and (tangent.value is not None or tangent.error):
             x._key = x._key or Key()
             self._tangents[x._key] = tangent
 
     def tangent(self, x: Tensor) -> Tangent:
-        return NOTHING if x._key is None else self._tangents.get(x._key, NOTHING)
+        return NO_TANGENT if x._key is None else self._tangents.get(x._key, NO_TANGENT)
 
     def owns(self, x: Tensor) -> bool:
         return x._key is not None and x._key in self._tangents
@@ -99,22 +130,22 @@ class Forward(Differentiator):
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
         if op is call_op and self.tracing:
-            return None
-        given = list(map(self.tangent, inputs))
-        if op in TOGETHER and not has_unknown_sizes(op, inputs, attrs):
-            outputs, tangents = TOGETHER[op](given, inputs, **attrs)
+            return None  # so that the ops of its program are inlined in the trace
+        input_tangents = list(map(self.tangent, inputs))
+        if op in FUSED_JVP_RULES and not has_unknown_sizes(op, inputs, attrs):
+            outputs, tangents = FUSED_JVP_RULES[op](input_tangents, inputs, **attrs)
         else:
             outputs = op.apply(*inputs, **attrs)
-            tangents = push(op, given, outputs, inputs, attrs)
+            tangents = op_jvp(op, input_tangents, outputs, inputs, attrs)
         for y, tangent in zip(outputs, tangents):
-            self.give(y, tangent)
+            self.set_tangent(y, tangent)
         return outputs
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
         if any(map(self.owns, inputs)):
-            fault = str(no_gradient("an op", MISSED))
+            error = str(no_gradient("an op", RAN_ELSEWHERE))
             for y in outputs:
-                self.give(y, Tangent(None, fault))
+                self.set_tangent(y, Tangent(error=error))
 
     def __enter__(self) -> Self:
         other_threads.join(self)
@@ -125,58 +156,88 @@ class Forward(Differentiator):
         other_threads.leave(self)
 
 
-def worst(faults: Iterable[Fault | None]) -> Fault | None:
-    return max(filter(None, faults), default=None)
+def program_jvp(
+    program: Program, xs: Sequence[Tensor], tangents: Tangents
+) -> tuple[Tensors, Tangents]:
+    """Run a program op by op in forward mode, and return its outputs and their tangents."""
+    with ForwardMode() as forward:
+        # The copies have their own keys, since one tensor may be passed with two tangents.
+        inputs = [identity(x) if x.spec.inexact else x for x in xs]
+        for x, tangent in zip(inputs, tangents):
+            forward.set_tangent(x, tangent)
+        outputs = program.replay(inputs)
+    return outputs, list(map(forward.tangent, outputs))
 
 
-def push(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tangents:
-    """The tangents of the outputs of an op that has run."""
+def op_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Tangents:
+    """Return the tangents of the outputs `ys` of an op that has run, given those of its inputs."""
     if not any(y.spec.inexact for y in ys):
-        return [NOTHING] * len(ys)
-    postponed = current().tracing and has_unknown_sizes(op, xs, attrs)
-    if op in TOGETHER and not postponed:
-        return TOGETHER[op](given, xs, **without_effects(attrs))[1]
-    faults = [CUT] if op is reassign and given[0].value is not None else []
-    if op.transparent and op.multiple:  # it takes over the derivative of its first inputs
-        given = [NOTHING] * len(ys) + list(given[len(ys) :])
-    elif op in RULES and (reaches := RULES[op].reaches) is not None:
-        given = [t if any(reaches[i : i + 1]) else NOTHING for i, t in enumerate(given)]
-    ts = [t.value for t in given]
-    fault = worst([*faults, *(t.fault for t in given)])
-    found: Cotangents = [None] * len(ys)
-    steady: Cotangents = [None] * len(ys)
+        return [NO_TANGENT] * len(ys)
+    is_deferred = current().tracing and has_unknown_sizes(op, xs, attrs)
+    if op in FUSED_JVP_RULES and not is_deferred:
+        _, output_tangents = FUSED_JVP_RULES[op](tangents, xs, **without_effects(attrs))
+        return output_tangents
+    errors = [THROUGH_ASSIGNMENT] if op is reassign and tangents[0].value is not None else []
+    tangents = _contributing_tangents(op, tangents, len(ys))
+    error = pick_error([*errors, *(t.error for t in tangents)])
+    ts = [t.value for t in tangents]
+    values: Cotangents = [None] * len(ys)
+    guarded: Cotangents = [None] * len(ys)
     evidence: InfinityEvidence = InfinityEvidence.NONE
     location = user_line() if current().locates else None
     token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
     try:
         if any(t is not None for t in ts):
-            found = (_postponed if postponed else _values)(op, ts, ys, xs, attrs)
-            if not postponed:
-                evidence = _evidence_among_inputs(op, given, ys, xs)
+            if is_deferred:
+                values = _deferred_jvp(op, ts, ys, xs, attrs)
+            else:
+                values = _plain_jvp(op, ts, ys, xs, attrs)
+                evidence = _evidence_among_inputs(op, tangents, ys, xs)
             if evidence:
-                steady = _steady_values(op, given, ys, xs, attrs)
-                found = list(map(_steady_where_finite, ys, found, steady))
-    except GradientError as error:
-        fault = str(error)
+                guarded = _guarded_jvp(op, tangents, ys, xs, attrs)
+                values = list(map(_guarded_where_finite, ys, values, guarded))
+    except GradientError as caught:
+        error = str(caught)
     finally:
         origin.reset(token)
     if evidence:
         evidence = evidence_after(op, evidence)
     if not evidence:
-        steady = [None] * len(ys)
+        guarded = [None] * len(ys)
     return [
-        Tangent(t, fault, still, evidence) if y.spec.inexact else NOTHING
-        for t, still, y in zip(found, steady, ys)
+        Tangent(value, error, guarded_value, evidence) if y.spec.inexact else NO_TANGENT
+        for value, guarded_value, y in zip(values, guarded, ys)
     ]
 
 
-def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) -> InfinityEvidence:
+def pick_error(errors: Iterable[str | None]) -> str | None:
+    """Return one of the errors, if there is any.
+
+    The choice does not depend on their order, so that the errors of a loop's carries converge.
+    """
+    return max(filter(None, errors), default=None)
+
+
+def _contributing_tangents(op: Op, tangents: Tangents, output_count: int) -> Tangents:
+    """Return the inputs' tangents, with `NO_TANGENT` for each input that no derivative passes."""
+    if op.transparent and op.multiple:
+        # An op such as `custom_gradient` returns its first inputs, but replaces their derivative.
+        return [NO_TANGENT] * output_count + list(tangents[output_count:])
+    reaches = RULES[op].reaches if op in RULES else None
+    if reaches is None:
+        return tangents
+    return [t if i < len(reaches) and reaches[i] else NO_TANGENT for i, t in enumerate(tangents)]
+
+
+def _evidence_among_inputs(
+    op: Op, tangents: Tangents, ys: Tensors, xs: Tensors
+) -> InfinityEvidence:
     """Return the strongest evidence that an infinite constant has reached an op's inputs."""
     strongest = InfinityEvidence.NONE
     if op.multiple and not TRAITS[op].keeps_infinity:
         return strongest  # its rule may be a user's or a solver, which must not run twice
-    for t, x in zip(given, xs):
-        if t.steady is not None:
+    for t, x in zip(tangents, xs):
+        if t.guarded is not None:
             strongest = max(strongest, t.evidence)
         elif t.value is None and not x._finite:
             is_infinite = not is_finite_factor(op, x, ys[0]) and has_infinity(x, fetch=True)
@@ -185,142 +246,168 @@ def _evidence_among_inputs(op: Op, given: Tangents, ys: Tensors, xs: Tensors) ->
     return strongest
 
 
-def _steady_values(op: Op, given: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
-    ts = [t.value if t.steady is None else t.steady for t in given]
-    if op in GUARDED:
-        return [elementwise(GUARDED[op], ts, ys[0], xs, attrs)]
+def _guarded_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    """Return the guarded tangents of an op's outputs, in which infinite values do not move."""
+    ts = [t.value if t.guarded is None else t.guarded for t in tangents]
+    if op in GUARDED_JVP_FORMULAS:
+        return [elementwise_jvp(GUARDED_JVP_FORMULAS[op], ts, ys[0], xs, attrs)]
     if op.bilinear:
         xs = tuple([where(isinf(x), 0, x) for x in xs])
-    return _values(op, ts, ys, xs, attrs)
+    return _plain_jvp(op, ts, ys, xs, attrs)
 
 
-def _steady_where_finite(
-    y: Tensor, tangent: Cotangent | None, steady: Cotangent | None
+def _guarded_where_finite(
+    y: Tensor, tangent: Cotangent | None, guarded: Cotangent | None
 ) -> Cotangent | None:
-    """An infinite result keeps its infinite slope, but one that has saturated does not move."""
-    if tangent is None or steady is None:
+    """Return the guarded tangent where `y` is finite. An infinite `y` keeps its plain tangent."""
+    if tangent is None or guarded is None:
         return tangent
-    value = where(isfinite(y), unmasked(steady), unmasked(tangent))
+    value = where(isfinite(y), unmasked(guarded), unmasked(tangent))
     return Masked(value, tangent.mask) if isinstance(tangent, Masked) else value
 
 
-def _values(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
-    if op in PUSHES:
-        return PUSHES[op](ts, ys, xs, **attrs)
+def _plain_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    """Apply an op's JVP to the tangent values `ts`, by the cheapest method that suits the op."""
+    if op in JVP_RULES:
+        return JVP_RULES[op](ts, ys, xs, **attrs)
     if op.elementwise and op in RULES and RULES[op].formulas:
-        return [elementwise(RULES[op].formulas, ts, ys[0], xs, attrs)]
+        return [elementwise_jvp(RULES[op].formulas, ts, ys[0], xs, attrs)]
     if op.bilinear:
-        return [_bilinear(op, ts, xs, attrs)]
-    return _linear(op, ts, xs, attrs) if op.linear else by_transposing(op, ts, ys, xs, attrs)
+        return [_bilinear_jvp(op, ts, xs, attrs)]
+    if op.linear:
+        return _linear_jvp(op, ts, xs, attrs)
+    return jvp_by_transposition(op, ts, ys, xs, attrs)
 
 
-def elementwise(
+def elementwise_jvp(
     formulas: Sequence[Formula | None], ts: Cotangents, y: Tensor, xs: Tensors, attrs: Attrs
 ) -> Cotangent | None:
-    """Each input's slope is a diagonal matrix, which is its own transpose."""
+    """Return the tangent of an elementwise op's output, by applying its VJP formulas to `ts`.
+
+    That is right because the Jacobian for each input is diagonal, and so is its own transpose.
+    """
     total = None
     for t, formula in zip(ts, formulas):
         if t is not None and formula is not None:
             term = formula(unmasked(t), y, *xs, **attrs)
-            term = cotangents.keep_mask(t, term) if type(t) is Masked else term
-            total = accumulate(total, spread(term, y.spec))
+            if type(t) is Masked:
+                term = keep_mask(t, term)
+            total = accumulate(total, broadcast_tangent(term, y.spec))
     return total
 
 
-def spread(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
-    """The tangent, broadcast and converted as its tensor was."""
+def broadcast_tangent(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
+    """Return the tangent, broadcast and cast to the spec of an op's output."""
     if isinstance(tangent, Masked):
-        return Masked(unmasked(spread(tangent.value, spec)), tangent.mask)
+        return Masked(unmasked(broadcast_tangent(tangent.value, spec)), tangent.mask)
     if tangent.spec is spec:
         return tangent
-    return cotangents.fit(broadcast_to(tangent, spec.dims), spec)
+    return unbroadcast(broadcast_to(tangent, spec.dims), spec)  # the shapes match, so this casts
 
 
-def _bilinear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangent:
+def _bilinear_jvp(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangent:
+    """Apply the product rule: add up the op's results with each tangent in its input's place."""
     terms = [
-        cotangents.flagged(op(*xs[:i], unmasked(t), *xs[i + 1 :], **attrs), cotangents.flag_of(t))
+        flagged(op(*xs[:i], unmasked(t), *xs[i + 1 :], **attrs), flag_of(t))
         for i, t in enumerate(ts)
         if t is not None
     ]
     return functools.reduce(accumulate, terms)
 
 
-def _linear(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
-    def still(x: Tensor) -> Tensor:
+def _linear_jvp(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents:
+    """Apply a linear op to the tangents. If it only moves entries, move their masks too."""
+
+    def for_constant(x: Tensor) -> Tensor:
         return zeros_like(x) if x.spec.inexact else x  # an index stays as it is
 
-    def run(part: Callable[[Any], Tensor]) -> Tensors:
-        return op.apply(*[still(x) if t is None else part(t) for t, x in zip(ts, xs)], **attrs)
+    def apply_to(part_of: Callable[[Any], Tensor]) -> Tensors:
+        inputs = [for_constant(x) if t is None else part_of(t) for t, x in zip(ts, xs)]
+        return op.apply(*inputs, **attrs)
 
-    values = run(unmasked)
-    given = [t for t, x in zip(ts, xs) if x.spec.inexact]
-    if TRAITS[op].moves and (TRAITS[op].pads or cotangents.leave_out(given)):
-        return list(map(Masked, values, [not_equal(y, 0) for y in run(cotangents.indicator)]))
-    flag = cotangents.either([cotangents.flag_of(t) for t in given if t is not None])
+    values = apply_to(unmasked)
+    inexact_ts = [t for t, x in zip(ts, xs) if x.spec.inexact]
+    if TRAITS[op].moves and (TRAITS[op].pads or need_entrywise_mask(inexact_ts)):
+        masks = [not_equal(y, 0) for y in apply_to(indicator)]
+        return list(map(Masked, values, masks))
+    flag = either([flag_of(t) for t in inexact_ts if t is not None])
     return values if flag is None else [Masked(value, flag) for value in values]
 
 
-def by_transposing(
-    op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs, wrap: Any = lambda rule: rule
+def jvp_by_transposition(
+    op: Op,
+    ts: Cotangents,
+    ys: Tensors,
+    xs: Tensors,
+    attrs: Attrs,
+    wrap: Callable[[LinearMap], LinearMap] = lambda vjp: vjp,
 ) -> Cotangents:
-    """The transpose of the op's reverse rule, which `wrap` may add a check to."""
+    """Return the outputs' tangents by transposing the op's VJP, to which `wrap` may add a check."""
     seeds = {x._key: t for x, t in zip(xs, ts) if t is not None}
-    floats = [y for y in ys if y.spec.inexact]
-    for y in floats:
+    inexact_ys = [y for y in ys if y.spec.inexact]
+    for y in inexact_ys:
         y._key = y._key or Key()
 
-    def pull_back(gs: Sequence[Tensor]) -> Cotangents:
-        found = {y._key: g for y, g in zip(floats, gs)}
-        backpropagate([(op, xs, attrs, ys, None)], found, set(seeds), set(seeds))
-        return list(map(found.get, seeds))
+    def vjp(gs: Sequence[Tensor]) -> Cotangents:
+        cotangents = {y._key: g for y, g in zip(inexact_ys, gs)}
+        entry = (op, xs, attrs, ys, None)
+        backpropagate([entry], cotangents, live=set(seeds), sources=set(seeds))
+        return list(map(cotangents.get, seeds))
 
-    found = iter(transposed(wrap(pull_back), floats, list(seeds.values())))
-    return [next(found) if y.spec.inexact else None for y in ys]
-
-
-def program_jvp(
-    program: Program, xs: Sequence[Tensor], given: Tangents
-) -> tuple[Tensors, Tangents]:
-    """The outputs of a program and their tangents, op by op."""
-    with Forward() as layer:
-        inputs = [identity(x) if x.spec.inexact else x for x in xs]
-        for x, tangent in zip(inputs, given):
-            layer.give(x, tangent)
-        outputs = program.replay(inputs)
-    return outputs, list(map(layer.tangent, outputs))
+    tangents = iter(apply_transpose(wrap(vjp), inexact_ys, list(seeds.values())))
+    return [next(tangents) if y.spec.inexact else None for y in ys]
 
 
-def _postponed(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+# How many inputs of a `deferred_tangent` op hold a tangent of each kind.
+_ABSENT, _PLAIN, _MASKED = 0, 1, 2
+
+
+def _deferred_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
+    """Return the tangents of an op with unknown sizes, as the outputs of a `deferred_tangent`."""
     program = single_node(op, [x.spec for x in xs], without_effects(attrs))
     counts = tuple([len(leaves(t)) for t in ts])
-    found = iter(deferred_tangent_op.apply(*xs, *leaves(ts), program=program, counts=counts))
-    return [Masked(next(found), next(found)) if y.spec.inexact else None for y in ys]
+    outputs = iter(deferred_tangent_op.apply(*xs, *leaves(ts), program=program, counts=counts))
+    return [Masked(next(outputs), next(outputs)) if y.spec.inexact else None for y in ys]
 
 
-def _infer(*specs: TensorSpec, program: Program, counts: Sequence[int]) -> list[TensorSpec]:
+def _infer_deferred(
+    *specs: TensorSpec, program: Program, counts: Sequence[int]
+) -> list[TensorSpec]:
+    """Check the inputs of a `deferred_tangent` op, and return the specs of its outputs."""
     check_inputs(program, specs[: len(counts)])
-    fits = len(specs) == len(counts) + sum(counts) and set(counts) <= {0, 1, 2}
+    fits = len(specs) == len(counts) + sum(counts) and set(counts) <= {_ABSENT, _PLAIN, _MASKED}
     demand(fits, "its tangents do not fit its inputs")
-    floats = [spec for spec in program.output_specs if spec.inexact]
-    return [part for spec in floats for part in (spec, spec.with_dtype(dtypes.bool))]
+    inexact = [spec for spec in program.output_specs if spec.inexact]
+    return [part for spec in inexact for part in (spec, spec.with_dtype(dtypes.bool))]
 
 
-def _expand(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Tensor]:
-    xs, rest = inputs[: len(counts)], iter(inputs[len(counts) :])
-    given = [
-        Masked(next(rest), next(rest)) if n == 2 else next(rest) if n else None for n in counts
-    ]
-    ys, tangents = program_jvp(program, xs, list(map(Tangent, given)))
-    parts = []
-    for y, t in [(y, t.value_or_raise()) for y, t in zip(ys, tangents) if y.spec.inexact]:
+def _expand_deferred(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Tensor]:
+    """Compute the outputs of a `deferred_tangent` op. What is still unknown is deferred again."""
+    xs = inputs[: len(counts)]
+    remaining = iter(inputs[len(counts) :])
+
+    def next_tangent(count: int) -> Tangent:
+        if count == _MASKED:
+            return Tangent(Masked(next(remaining), next(remaining)))
+        return Tangent(next(remaining)) if count == _PLAIN else NO_TANGENT
+
+    ys, tangents = program_jvp(program, xs, list(map(next_tangent, counts)))
+    pairs = [(y, t.value_or_raise()) for y, t in zip(ys, tangents) if y.spec.inexact]
+    outputs = []
+    for y, t in pairs:
         mask = t.mask if isinstance(t, Masked) else t is not None
-        parts += [cotangents.filled(t, y), broadcast_to(mask, shape(y))]
-    return parts
+        outputs += [filled(t, y), broadcast_to(mask, shape(y))]
+    return outputs
 
 
-# The tangents of a program's inexact outputs and their masks, once the sizes are known. Inputs: the
-# program's, and then so many tensors for each: none, a tangent, or a tangent and its mask.
-_ATTRS = {"program": Program, "counts": tuple[int, ...]}
+# The JVP of a program, put off until its sizes are known. The op takes the program's inputs, and
+# then the tensors of each input's tangent, whose number is in `counts`. It returns a tangent and a
+# mask for each inexact output of the program.
 deferred_tangent_op = Op(
-    "deferred_tangent", _infer, attrs=_ATTRS, definition=_expand, multiple=True, rebuild=_expand
+    "deferred_tangent",
+    _infer_deferred,
+    attrs={"program": Program, "counts": tuple[int, ...]},
+    definition=_expand_deferred,
+    multiple=True,
+    rebuild=_expand_deferred,
 )

@@ -1,71 +1,83 @@
-"""The one way in which a program is differentiated: for calls, branches, loops and composites."""
+"""Reverse mode for traced programs: those of calls, branches, loops and composite ops.
+
+To *linearize* a program is to replay it once under a recorder. Two things are derived from that
+tape: a forward program that also returns the residuals, and backward graphs that map the outputs'
+cotangents to the inputs'. All are cached with the program, as are those of the programs nested in
+it, so the work does not multiply with each level of nesting.
+"""
 
 import bisect
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import final
 
 from unified_api.core import Program, Tensor, current
 from unified_api.core.static import split
-from unified_api.gradients.analysis.liveness import WITH_MASK, Key
+from unified_api.gradients.analysis.liveness import WITH_MASK
 from unified_api.gradients.cotangents import Cotangent, Cotangents
-from unified_api.gradients.engine.reverse import Recorder, backpropagate, seeded
+from unified_api.gradients.engine.reverse import Recorder, backpropagate, initial_cotangents
+from unified_api.gradients.entries import OptionalKey
 from unified_api.tracing.builder import Builder, TracedValue, simplify
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.tracing_context import trace
 
 
 def linearize(program: Program, wanted: Sequence[int]) -> "Linearization":
-    """The linearization of a settled program in the wanted inputs, which is made once."""
-    flags = list(map(bool, wanted))
-    return program.derive((Linearization, *flags), lambda: Linearization(program, flags))
+    """Return the cached linearization of a program with respect to the wanted inputs.
+
+    All of the program's sizes must be known.
+    """
+    is_wanted = list(map(bool, wanted))
+    return program.derive((Linearization, *is_wanted), lambda: Linearization(program, is_wanted))
 
 
 @final
 class Linearization:
-    """A program replayed under a recorder, and the backward graphs traced from that record.
+    """A program's tape, and the forward program and the backward graphs that are made from it.
 
-    There is a backward graph for each form that the cotangents come in: absent, plain or masked.
-    Those of nested programs are cached in the same way, so depth does not multiply the work.
+    There is one backward graph for each way in which the cotangents are absent, plain or masked. A
+    backward graph captures its residuals, as traced tensors of the replay. `pull_back` substitutes
+    real tensors for those.
     """
 
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
         self._wanted = tuple(wanted)
-        self._backwards: dict[Hashable, Graph] = {}
+        self._backward_graphs: dict[Hashable, Graph] = {}
         with Builder("forward") as self._builder, Recorder() as self._recorder:
             self._inputs = list(map(self._builder._input, program.input_specs))
-            for x, want in zip(self._inputs, wanted):
-                if want:
-                    self._recorder._follow(x)
-            self._outputs = list(program.replay(self._inputs))
-        self._record = self._builder._program(())
-        self._count = len(self._outputs)
+            for x, is_wanted in zip(self._inputs, wanted):
+                if is_wanted:
+                    self._recorder._track(x)
+            self._outputs = list(program.replay(self._inputs))  # `forward` appends the residuals
+        self._replayed = self._builder._program(())  # every node of the replay, with no outputs
+        self._result_count = len(self._outputs)
         self._builder._close()
 
     @cached_property
     def forward(self) -> Program:
-        """The program, with the values that its backward needs as further outputs."""
-        outputs = self._outputs[: self._count]
-        needed = self._usually_needed(outputs)
-        known = {*self._inputs, *outputs}
-        self._outputs = outputs + [x for x in self._ours(needed) if x not in known]
-        values = tuple([y._data.index for y in self._outputs])
-        forward = simplify(replace(self._record, outputs=values))
+        """The program, with the residuals as further outputs."""
+        results = self._outputs[: self._result_count]
+        residuals = self._from_replay(self._usual_residuals(results))
+        available = {*self._inputs, *results}
+        self._outputs = results + [x for x in residuals if x not in available]
+        forward = simplify(replace(self._replayed, outputs=_value_numbers(self._outputs)))
+        # A tape records a call of `forward`, whose rule must come back to this linearization.
         forward.derive((Linearization, *self._wanted), lambda: self)
         return forward
 
     @cached_property
-    def depends(self) -> list[bool]:
-        """Which outputs of `forward` depend on the wanted inputs."""
-        return [self._recorder.owns(y) for y in self._outputs[: len(self.forward.outputs)]]
+    def dependent(self) -> list[bool]:
+        """Whether each output of `forward` depends on the wanted inputs."""
+        output_count = len(self.forward.outputs)  # first, since `forward` extends `_outputs`
+        return [self._recorder.owns(y) for y in self._outputs[:output_count]]
 
-    def forms(self, gs: Cotangents, wanted: Sequence[int]) -> Cotangents:
-        """What `pull_back` would give, with specs in place of tensors."""
-        graph = self._backward(gs, wanted, None)
-        forms: Cotangents = graph._results.fill(graph.outputs)
-        return forms
+    def cotangent_specs(self, gs: Cotangents, wanted: Sequence[int]) -> Cotangents:
+        """Return what `pull_back` would return, with specs in place of tensors."""
+        graph = self._backward_graph(gs, wanted, None)
+        specs: Cotangents = graph._results.fill(graph.outputs)
+        return specs
 
     def pull_back(
         self,
@@ -73,79 +85,115 @@ class Linearization:
         wanted: Sequence[int],
         xs: Sequence[Tensor],
         ys: Sequence[Tensor | None] = (),
-        of: range | None = None,
+        source_outputs: range | None = None,
     ) -> Cotangents:
-        """The cotangent of each input, or of the outputs that `of` picks, given those of outputs.
+        """Apply the program's VJP, and return a cotangent or `None` for each input.
 
-        What the backward needs is taken from the outputs `ys`, or else computed from them and `xs`.
+        Args:
+            gs: The cotangents of the first outputs.
+            wanted: For each input, whether it needs a cotangent, or `WITH_MASK`.
+            xs: The program's inputs.
+            ys: The first outputs of `forward`, as far as they are at hand. A residual that is not
+                among these is recomputed from them and `xs`.
+            source_outputs: The positions of outputs whose cotangents to return, in place of the
+                cotangents of the inputs.
         """
-        graph = self._backward(gs, wanted, of)
+        graph = self._backward_graph(gs, wanted, source_outputs)
         pairs = zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True)
-        values = {ours: x for ours, x in pairs if x is not None}
-        if missing := [x for x in self._ours(graph._captures) if x not in values]:
-            ends = [tuple([x._data.index for x in each]) for each in (values, missing)]
-            again = self._record.derive(tuple(ends), lambda: _between(self._record, *ends))
-            values.update(zip(missing, current().call(again, tuple(values.values()))))
+        values = {traced: x for traced, x in pairs if x is not None}
+        missing = [x for x in self._from_replay(graph._captures) if x not in values]
+        if missing:
+            ends = _value_numbers(values), _value_numbers(missing)
+            recompute = self._replayed.derive(ends, lambda: _program_between(self._replayed, *ends))
+            values.update(zip(missing, current().call(recompute, tuple(values.values()))))
         captures = [values.get(x, x) for x in graph._captures]
-        found: Cotangents = graph._run(split(gs, Tensor).taken, captures)
-        return found
+        cotangents: Cotangents = graph._run(split(gs, Tensor).taken, captures)
+        return cotangents
 
-    def _backward(self, gs: Cotangents, wanted: Sequence[int], of: range | None) -> Graph:
+    def _backward_graph(
+        self, gs: Cotangents, wanted: Sequence[int], source_outputs: range | None
+    ) -> Graph:
+        """Return the cached backward graph for cotangents like `gs`. It takes their tensors."""
         template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
         specs = [x.spec for x in tensors]
-        steep = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
-        key = (template, of, steep, *specs)
-        if key not in self._backwards:
-            propagate = lambda *gs: self._propagate(template.fill(gs), steep, of)
-            self._backwards[key] = trace(propagate, specs, "backward")
-        return self._backwards[key]
+        masked = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
+        key = (template, source_outputs, masked, *specs)
+        if key not in self._backward_graphs:
+            backward = lambda *gs: self._backpropagate(template.fill(gs), masked, source_outputs)
+            self._backward_graphs[key] = trace(backward, specs, "backward")
+        return self._backward_graphs[key]
 
-    def _propagate(
-        self, seeds: dict[int, Cotangent], steep: Sequence[Key], of: range | None
+    def _backpropagate(
+        self,
+        seeds: dict[int, Cotangent],
+        masked_sources: Sequence[OptionalKey],
+        source_outputs: range | None,
     ) -> Cotangents:
-        sources = self._inputs if of is None else [self._outputs[i] for i in of]
+        """Run the backward pass over a copy of the tape. `seeds` are keyed by output position."""
+        if source_outputs is None:
+            sources = self._inputs
+        else:
+            sources = [self._outputs[i] for i in source_outputs]
         live = self._recorder._tracked
-        keys = {x._key for x in sources}
-        cotangents = seeded([self._outputs[i] for i in seeds], list(seeds.values()), live)
-        backpropagate(list(self._recorder._entries), cotangents, live, keys, steep=steep)
+        targets = [self._outputs[i] for i in seeds]
+        cotangents = initial_cotangents(targets, list(seeds.values()), live)
+        entries = list(self._recorder._entries)
+        source_keys = {x._key for x in sources}
+        backpropagate(entries, cotangents, live, source_keys, masked_sources=masked_sources)
         return [cotangents.get(x._key) for x in sources]
 
-    def _usually_needed(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """What the backward reads, given a cotangent for as many first outputs as can take one.
+    def _usual_residuals(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return what the backward pass reads if as many leading results as can get a cotangent.
 
-        The last ones may be the next values of variables, whose gradient raises.
+        Not all of them always can: the last results may be the next values of variables, whose
+        gradient raises.
         """
-        seeds = [y if self._recorder.owns(y) else None for y in outputs]
+        # Only the specs of the seeds matter, so each result stands for its own cotangent.
+        seeds = [y if self._recorder.owns(y) else None for y in results]
 
         def fails(count: int) -> bool:
             try:
-                self._backward(seeds[:count], (), None)
+                self._backward_graph(seeds[:count], (), None)
             except Exception:  # the backward pass raises it again, if it is ever asked for
                 return True
             return False
 
         count = len(seeds)
         if fails(count):
-            count = bisect.bisect_left(range(1, count), True, key=fails)
-        return self._backward(seeds[:count], (), None)._captures
+            count = bisect.bisect_left(range(1, count), True, key=fails)  # the most that succeed
+        return self._backward_graph(seeds[:count], (), None)._captures
 
-    def _ours(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Those that the forward made. A user's own backward may capture others."""
+    def _from_replay(self, captures: Sequence[Tensor]) -> list[Tensor]:
+        """Return the captures that the replay made. A user's own backward may capture others."""
         return [
-            x for x in tensors if type(x._data) is TracedValue and x._data.trace is self._builder
+            x for x in captures if type(x._data) is TracedValue and x._data.trace is self._builder
         ]
 
 
-def _between(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
-    """The part of a program that has run which gives some values from others. It checks nothing."""
+def _value_numbers(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """Return the numbers that traced tensors have in their program."""
+    return tuple([x._data.index for x in tensors])
+
+
+def _program_between(program: Program, given: Sequence[int], wanted: Sequence[int]) -> Program:
+    """Return the part of a program that computes the `wanted` values from the `given` values.
+
+    The whole program has run already, so the part repeats none of its effects or checks.
+    """
+    # A given value may also be the output of a node that is kept, so it gets a new number.
     inputs = dict(zip(given, itertools.count(len(program.specs))))
-    live = set(wanted)
+    needed = set(wanted)
     nodes = []
     for node in reversed(program.without_effects.nodes):
-        if not live.isdisjoint(node.outputs):
-            nodes.append(node._replace(inputs=tuple([inputs.get(x, x) for x in node.inputs])))
-            live.update(nodes[-1].inputs)
-    nodes.reverse()
-    specs = program.specs + tuple([program.specs[x] for x in given])
-    part = Program(specs, tuple(inputs.values()), program.constants, tuple(nodes), tuple(wanted))
+        if not needed.isdisjoint(node.outputs):
+            node_inputs = tuple([inputs.get(x, x) for x in node.inputs])
+            nodes.append(node._replace(inputs=node_inputs))
+            needed.update(node_inputs)
+    part = Program(
+        specs=program.specs + tuple([program.specs[x] for x in given]),
+        inputs=tuple(inputs.values()),
+        constants=program.constants,
+        nodes=tuple(reversed(nodes)),
+        outputs=tuple(wanted),
+    )
     return simplify(part)

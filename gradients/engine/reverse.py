@@ -1,4 +1,15 @@
-"""Reverse mode: a layer that records ops, and the backward pass over them. It knows no op."""
+"""Reverse mode: a context layer that records ops on a tape, and the backward pass over that tape.
+
+`Recorder` appends an entry for each op that has a tracked input. `backpropagate` pops the entries,
+applies each op's VJP rule, and adds the results to the cotangents of the op's inputs.
+
+The derivatives themselves are all in the table of rules. This file singles out only three ops:
+`stop_gradient`, which is not recorded; `call`, through which an op without a rule is
+differentiated; and `segment`, which marks where checkpointed values must be recomputed.
+
+`Recorder.execute` and the loop of `backpropagate` run for every op of an eager gradient. They are
+unrolled, and avoid calls and allocations, because each of those shows in a small model's time.
+"""
 
 import collections
 import functools
@@ -20,75 +31,92 @@ from unified_api.core import (
 from unified_api.core.lowering import definition_of
 from unified_api.core.program import call_op
 from unified_api.core.source import origin, user_line
-from unified_api.core.tensor import Key as NewKey
+from unified_api.core.tensor import Key
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.infinities import has_infinity, saved_constant
-from unified_api.gradients.analysis.liveness import Key, LiveKeys
+from unified_api.gradients.analysis.liveness import LiveKeys
 from unified_api.gradients.analysis.traits import TRAITS
-from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, fit
+from unified_api.gradients.cotangents import Cotangents, Masked, accumulate, unbroadcast
 from unified_api.gradients.engine.assignments import Differentiator
 from unified_api.gradients.engine.dependence import dependent_outputs
 from unified_api.gradients.engine.segments import segment_op
-from unified_api.gradients.entries import Entry, without_values
-from unified_api.gradients.sparse_cotangents import Part, Parts
-from unified_api.gradients.table import KEEPING, NO_GRADIENT, RULES, no_gradient
+from unified_api.gradients.entries import Entry, OptionalKey, without_values
+from unified_api.gradients.sparse_cotangents import SparseCotangent, SparseSum
+from unified_api.gradients.table import NO_GRADIENT, RULES, WITH_RESIDUALS, no_gradient
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.tracing.builder import subprogram
 
-Sums: TypeAlias = dict[Key, Any]  # the cotangent of each tensor, so far
+# The cotangent of each tensor so far, by the tensor's key.
+CotangentMap: TypeAlias = dict[OptionalKey, Any]
 
 
 class Recorder(Differentiator):
-    """Owns the tensors that it is told to follow, and the inexact ones computed from them.
+    """Records the ops on the tensors that it tracks, and tracks their inexact results.
 
-    They stay ordinary tensors, marked by a key, since they are used on after it has been left.
+    A tracked tensor is an ordinary tensor whose key is in a set here. It is not wrapped, since it
+    stays in use after the recorder has been left.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[Entry] = []
-        self._tracked: set[Key] = set()
-        self._from_infinities: set[Tensor] = set()  # traced constants that one may have reached
+        self._tracked: set[OptionalKey] = set()
+        self._from_infinities: set[Tensor] = set()  # traced constants that an infinity may reach
 
-    def _follow(self, x: Tensor) -> None:
+    def _track(self, x: Tensor) -> None:
         if x._key is None:
-            x._key = NewKey()
+            x._key = Key()
         self._tracked.add(x._key)
 
     def owns(self, x: Tensor) -> bool:
+        """Return whether the tensor is tracked: it is a source, or was computed from a source.
+
+        Args:
+            x: Any tensor.
+        """
         return x._key in self._tracked
 
     def is_recording(self, tensor: Tensor) -> bool:
         return self.owns(tensor) or self.parent.is_recording(tensor)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors | None:
+        """Run and record an op that has several outputs. `execute` handles all other ops."""
         if op is call_op:
-            return None
-        count = None
-        if op in KEEPING and not has_unknown_sizes(op, inputs, attrs):
-            count = len(op.output_specs([x.spec for x in inputs], attrs))
-            attrs = KEEPING[op](**attrs)
+            return None  # so that the ops of its program are recorded one by one
+        result_count = None
+        if op in WITH_RESIDUALS and not has_unknown_sizes(op, inputs, attrs):
+            result_count = len(op.output_specs([x.spec for x in inputs], attrs))
+            attrs = WITH_RESIDUALS[op](**attrs)
         outputs = op.apply(*inputs, **attrs)
         # A custom gradient's backward knows its inputs by identity, and has its own copies.
         saved = inputs if op.transparent else tuple(map(with_own_memory, inputs))
-        follow = dependent_outputs(op, attrs, list(map(self.owns, inputs)))
-        self._record(op, saved, attrs, outputs, follow or [y.spec.inexact for y in outputs])
-        return outputs[:count]
+        dependent = dependent_outputs(op, attrs, list(map(self.owns, inputs)))
+        self._record(op, saved, attrs, outputs, dependent or [y.spec.inexact for y in outputs])
+        return outputs[:result_count]
 
     def _record(
-        self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors, follow: Sequence[bool]
+        self, op: Op, inputs: Tensors, attrs: Attrs, outputs: Tensors, dependent: Sequence[bool]
     ) -> None:
-        for y in itertools.compress(outputs, follow):
-            Recorder._follow(self, y)
-        if any(follow):
+        """Track the outputs that are `dependent` on a source, and record the op if any is."""
+        for y in itertools.compress(outputs, dependent):
+            Recorder._track(self, y)  # not a subclass's method, which would make `y` a source
+        if any(dependent):
             location = user_line() if self.locates else None
             self._entries.append((op, inputs, attrs, outputs, location))
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Run an op in the context below and return its outputs. Record it if an input is tracked.
+
+        The library calls this for each op inside the `with` block.
+
+        Args:
+            op: The op.
+            inputs: Its input tensors.
+            attrs: Its attributes, by name.
+        """
         if op.multiple:
             return super().execute(op, inputs, attrs)
-        # The same as `apply`, unrolled for one output: this runs once for every op of a model.
         outputs = self.parent.execute(op, inputs, attrs)
         tracked = self._tracked
         for x in inputs:
@@ -102,15 +130,17 @@ class Recorder(Differentiator):
         if not y.spec.inexact or op is stop_gradient_op:
             return outputs
         if y._key is None:
-            y._key = NewKey()
+            y._key = Key()
         tracked.add(y._key)
         if self.locates:
             self._entries.append(
                 (op, tuple(map(with_own_memory, inputs)), attrs, outputs, user_line())
             )
-        elif y.spec.large or x.spec.large:
-            self._entries.append(self._lean_entry(op, inputs, attrs, y))
+        elif y.spec.large or x.spec.large:  # `x` is the first tracked input
+            self._entries.append(self._entry_with_only_residuals(op, inputs, attrs, y))
         else:
+            # The user may overwrite borrowed memory before the backward pass, so it is copied. The
+            # rule of a linear op reads only its integer inputs.
             for x in inputs:
                 if x._borrowed and not (op.linear and x.spec.inexact):
                     inputs = tuple([with_own_memory(x) if x._borrowed else x for x in inputs])
@@ -129,10 +159,11 @@ class Recorder(Differentiator):
             self._from_infinities.add(y)
             self._entries.append((op, inputs, attrs, (y,), user_line()))
 
-    def _lean_entry(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> Entry:
+    def _entry_with_only_residuals(self, op: Op, inputs: Tensors, attrs: Attrs, y: Tensor) -> Entry:
         """Return an op's entry for the tape, without the values that its rule will not read."""
         # Plain loops, since comprehensions would double the time that this adds to an op.
-        specs, wanted = [y.spec], []
+        specs = [y.spec]
+        wanted = []
         for x in inputs:
             specs.append(x.spec)
             wanted.append(x._key in self._tracked)
@@ -150,46 +181,54 @@ class Recorder(Differentiator):
 
 @functools.lru_cache(maxsize=4096)
 def _values_read(
-    op: Op, specs: tuple[TensorSpec, ...], attrs: Any, wanted: tuple[bool, ...]
+    op: Op, specs: tuple[TensorSpec, ...], attr_items: Any, wanted: tuple[bool, ...]
 ) -> Sequence[bool]:
-    """Return whether an op's rule reads its output, and then each input, as a trace of it shows."""
+    """Return which values an op's rule reads, as a trace of the rule shows.
+
+    Both `specs` and the result have an entry for the op's output, and then one for each input.
+    """
     if op not in RULES:
         return [True] * len(specs)
     if op.linear or op.transparent:
         return [not spec.inexact for spec in specs]
 
-    def rule(g: Tensor, y: Tensor, *inputs: Tensor) -> list[Tensor]:
+    def apply_rule(g: Tensor, y: Tensor, *inputs: Tensor) -> list[Tensor]:
         for x in (y, *inputs):
-            x._key = NewKey()
-        live = LiveKeys({x._key for x in itertools.compress(inputs, wanted)}, [], (), RULES)
-        found = RULES[op].pull_back([g], (y,), inputs, live, dict(attrs))
-        return leaves([gradient for _, gradient in found])
+            x._key = Key()
+        keys = {x._key for x in itertools.compress(inputs, wanted)}
+        live = LiveKeys(keys, entries=[], masked_sources=(), rules=RULES)
+        pairs = RULES[op].pull_back([g], (y,), inputs, live, dict(attr_items))
+        return leaves([cotangent for _, cotangent in pairs])
 
+    cotangent_spec = specs[0]
     try:
-        program = subprogram(rule, (specs[0], *specs))
-    except GradientError:  # which is for the backward pass to raise, if it ever gets here
+        program = subprogram(apply_rule, (cotangent_spec, *specs))
+    except GradientError:  # the backward pass raises it again, if it ever reaches this op
         return [True] * len(specs)
     used = {*program.outputs, *(value for node in program.nodes for value in node.inputs)}
     return [value in used for value in program.inputs[1:]]
 
 
-def descendants(entries: Sequence[Entry], sources: set[Key]) -> set[Key]:
-    """The sources, and the inexact tensors that were computed from them."""
+def descendants(entries: Sequence[Entry], sources: set[OptionalKey]) -> set[OptionalKey]:
+    """Return the keys of the sources, and of the inexact tensors that were computed from them."""
     live = set(sources)
     for op, inputs, attrs, outputs, _ in entries:
         for x in inputs:
             if x._key in live:
                 if op.multiple:
-                    flags = dependent_outputs(op, attrs, [x._key in live for x in inputs])
-                    outputs = tuple(itertools.compress(outputs, flags)) if flags else outputs
+                    dependent = dependent_outputs(op, attrs, [x._key in live for x in inputs])
+                    if dependent:
+                        outputs = tuple(itertools.compress(outputs, dependent))
                 live.update([y._key for y in outputs if y.spec.inexact and y._key])
                 break
     return live
 
 
-def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> Sums:
-    """The cotangents that a backward pass starts from."""
-    cotangents: Sums = {}
+def initial_cotangents(
+    targets: Sequence[Tensor], seeds: Cotangents, live: set[OptionalKey]
+) -> CotangentMap:
+    """Return the cotangents that a backward pass starts from, given a seed for each target."""
+    cotangents: CotangentMap = {}
     for y, g in zip(targets, seeds):
         if g is not None and y._key in live:
             cotangents[y._key] = accumulate(cotangents.get(y._key), g)
@@ -198,48 +237,56 @@ def seeded(targets: Sequence[Tensor], seeds: Cotangents, live: set[Key]) -> Sums
 
 def backpropagate(
     entries: list[Entry],
-    cotangents: Sums,
-    live: set[Key],
-    sources: set[Key],
+    cotangents: CotangentMap,
+    live: set[OptionalKey],
+    sources: set[OptionalKey],
     start: int = 0,
-    steep: Iterable[Key] = (),
-    losses: Iterable[Key] = (),
+    masked_sources: Iterable[OptionalKey] = (),
+    losses: Iterable[OptionalKey] = (),
 ) -> None:
-    """Consume `entries[start:]` from the last, leaving the cotangents of `sources` in `cotangents`.
+    """Run the backward pass, and leave the cotangents of the sources in `cotangents`.
 
-    Only tensors in `live` get one, and of the sources only the `steep` ones keep a mask. Each
-    value is released as soon as it has been used. `losses` are the scalars that nothing else uses.
+    Args:
+        entries: The tape. Each entry is popped as it is visited, which frees its residuals.
+        cotangents: The initial cotangents, which are updated in place. The cotangent of an op's
+            output is removed once it has been used, unless that output is a source.
+        live: The keys of the tensors that need a cotangent.
+        sources: The keys of the tensors whose cotangents the caller wants.
+        start: The index of the earliest entry to visit.
+        masked_sources: The sources whose cotangents should keep their masks.
+        losses: The keys of the scalar targets. Terms that only add up to these need fewer guards.
     """
-    live = LiveKeys(live, entries, steep, RULES, start, losses)
+    live = LiveKeys(live, entries, masked_sources, RULES, start, losses)
     locates = current().locates
-    waiting: dict[Key, Parts] = collections.defaultdict(Parts)
+    sparse_sums: dict[OptionalKey, SparseSum] = collections.defaultdict(SparseSum)
     get, pop = cotangents.get, cotangents.pop
 
-    def settle(key: Key) -> None:
-        cotangents[key] = accumulate(get(key), waiting.pop(key).total())
+    def flush_sparse(key: OptionalKey) -> None:
+        """Add the sparse cotangents that a tensor has collected to its dense cotangent."""
+        cotangents[key] = accumulate(get(key), sparse_sums.pop(key).total())
 
     def add(x: Tensor, g: Any) -> None:
-        """Add what a rule has given to the cotangent of one of the op's inputs."""
+        """Add a rule's result `g` to the cotangent of the op's input `x`."""
         key = x._key
-        if g.spec is not x.spec:
-            if type(g) is Part and g.waits:
-                if waiting[key].add(g):
-                    settle(key)
+        if g.spec is not x.spec:  # it is sparse, masked, broadcast or promoted
+            if type(g) is SparseCotangent and g.is_worth_collecting:
+                if sparse_sums[key].add(g):
+                    flush_sparse(key)
                 return
             if type(g) is Masked and g.mask.ndim and key not in live.needs_mask:
                 g = g.value
-            g = g.dense() if type(g) is Part else fit(g, x.spec)
+            g = g.dense() if type(g) is SparseCotangent else unbroadcast(g, x.spec)
         cotangents[key] = accumulate(cotangents[key], g) if key in cotangents else g
 
     gs: Any
-    takes_shortcuts = not live.reached and not locates
-    token = origin.set(origin.get())
+    takes_shortcuts = not live.infinities and not locates
+    token = origin.set(origin.get())  # the loop changes the line that errors blame
     try:
         for _ in range(len(entries) - start):
             op, inputs, attrs, outputs, location = entries.pop()
-            if waiting:
-                for key in [y._key for y in outputs if y._key in waiting]:
-                    settle(key)
+            if sparse_sums:
+                for key in [y._key for y in outputs if y._key in sparse_sums]:
+                    flush_sparse(key)
             rule = RULES.get(op)
             if op.multiple:
                 if op is segment_op:
@@ -247,12 +294,13 @@ def backpropagate(
                 gs = [(get if y._key in sources else pop)(y._key, None) for y in outputs]
                 if all(g is None for g in gs):
                     continue
-            else:  # the same without the loops and most of the calls, which would slow every op
+            else:
                 y = outputs[0]
                 g = get(y._key) if y._key in sources else pop(y._key, None)
                 if g is None:
                     continue
                 if takes_shortcuts and rule and rule.shortcut and type(g) is Tensor:
+                    # The usual case: `rule.pull_back` and the common path of `add`, inlined.
                     for index, formula in rule.shortcut:
                         x = inputs[index]
                         if x._key in live:
@@ -264,32 +312,39 @@ def backpropagate(
                                 cotangents[x._key] = term
                             else:
                                 add(x, term)
-                    g = gs = term = None  # or they would stay alive during the next rule
+                    g = gs = term = None  # free their memory before the next rule runs
                     continue
                 gs = [g]
             if locates and location is not None:
                 origin.set(location._replace(backward_of=location.backward_of or op.name))
-            if rule is None:
+            if rule is None:  # differentiate the op as a call of its definition
                 if live.isdisjoint([x._key for x in inputs]):
                     continue
-                rule, attrs = RULES[call_op], {"program": _definition(op, inputs, attrs)}
+                attrs = {"program": _definition(op, inputs, attrs)}
+                rule = RULES[call_op]
             for x, g in rule.pull_back(gs, outputs, inputs, live, attrs):
                 add(x, g)
-            g = None  # or it would stay alive during the next rule
-        for key in list(waiting):
-            settle(key)
+            g = None  # free its memory before the next rule runs
+        for key in list(sparse_sums):
+            flush_sparse(key)
     finally:
         origin.reset(token)
 
 
 def _definition(op: Op, inputs: Tensors, attrs: Attrs) -> Program:
-    """An op without a rule is differentiated as a call of its definition."""
+    """Return the definition of an op that has no rule, or raise if the op has no gradient."""
     if op.definition is None or op in NO_GRADIENT:
         raise no_gradient(op.name, NO_GRADIENT.get(op, "none is defined"))
     return _cached_definition(op, tuple(x.spec for x in inputs), tuple(attrs.items()), origin.get())
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_definition(op: Op, specs: Sequence[TensorSpec], attrs: Any, line: Hashable) -> Program:
-    """There is one for each line, as its backward graph will blame the line of its first use."""
-    return definition_of(op, specs, dict(attrs))
+def _cached_definition(
+    op: Op, specs: Sequence[TensorSpec], attr_items: Any, line: Hashable
+) -> Program:
+    """Return an op's definition as a program.
+
+    The user's `line` is part of the cache's key, because the backward graph that is cached with the
+    program blames its errors on the line where it was first used.
+    """
+    return definition_of(op, specs, dict(attr_items))

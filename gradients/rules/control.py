@@ -1,4 +1,8 @@
-"""Gradients of calls and control flow. What is not kept is computed again, without effects."""
+"""The VJPs of calls, `remat` and `cond`. Those of loops are in `loops.py`.
+
+Each of these ops holds programs, and its rule applies their linearizations. A residual that the op
+has not returned is recomputed from the op's inputs, without repeating any effect.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,7 @@ from unified_api.core import Program, Tensors, flatten
 from unified_api.gradients.analysis.traits import CHOOSES
 from unified_api.gradients.cotangents import Cotangents
 from unified_api.gradients.engine.linearize import linearize
-from unified_api.gradients.forms import conform, forms_of, joined
+from unified_api.gradients.forms import common_form, conform, forms_of
 from unified_api.gradients.table import define_joint
 from unified_api.tracing.nested.remat import second_run_op
 from unified_api.tracing.nested.subgraphs import traced_cond
@@ -23,8 +27,13 @@ def _call(
 def _remat(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], program: Program
 ) -> Cotangents:
-    found, structure = flatten((xs, gs))
-    xs, gs = structure.unflatten(second_run_op.apply(*found))
+    """Recompute all the residuals from the inputs.
+
+    `second_run` is an optimization barrier. Without it, a compiler would merge the recomputation
+    with the first run, or start it before the cotangents are there, and no memory would be saved.
+    """
+    tensors, structure = flatten((xs, gs))
+    xs, gs = structure.unflatten(second_run_op.apply(*tensors))
     return linearize(program, wanted).pull_back(gs, wanted, xs)
 
 
@@ -35,13 +44,22 @@ def _second_run(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int])
 
 @define_joint("cond", masks=True)
 def _cond(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], **programs: Program
+    gs: Cotangents,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[int],
+    if_true: Program,
+    if_false: Program,
 ) -> Cotangents:
-    pred, *operands = xs
+    """Choose between the branches' VJPs with another `cond`, whose branches must agree in form."""
+    predicate, *operands = xs
+    _, *wanted = wanted
     specs = [x.spec for x in operands]
-    branches = [linearize(programs[name], wanted[1:]) for name in ("if_true", "if_false")]
-    forms = joined(*[forms_of(branch.forms(gs, wanted[1:])) for branch in branches])
-    pulls = [
-        lambda b=b: conform(b.pull_back(gs, wanted[1:], operands), forms, specs) for b in branches
+    branches = [linearize(program, wanted) for program in (if_true, if_false)]
+    true_forms, false_forms = [forms_of(x.cotangent_specs(gs, wanted)) for x in branches]
+    forms = list(map(common_form, true_forms, false_forms))
+    vjps = [
+        lambda branch=branch: conform(branch.pull_back(gs, wanted, operands), forms, specs)
+        for branch in branches
     ]
-    return [None, *traced_cond(pred, *pulls)]
+    return [None, *traced_cond(predicate, *vjps)]

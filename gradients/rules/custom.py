@@ -1,24 +1,29 @@
-"""Gradients that users supply. Theirs are conjugates of the engine's cotangents."""
+"""Applies the derivative rules that users supply, through `custom_op` and `custom_gradient`.
+
+A `custom_op` may have a `vjp` in NumPy, a `backward` in our ops, or a `jvp` in our ops. A mode that
+has no rule of its own transposes the other mode's rule, after checking that the rule is linear.
+Users' gradients are the conjugates of the engine's cotangents, so both are converted here.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NoReturn
 
-from unified_api.core import Op, Template, Tensor, Tensors
+from unified_api.core import Attrs, Op, Template, Tensor, Tensors
 from unified_api.core.static import spread
 from unified_api.errors import GradientError, ShapeError
 from unified_api.gradients.cotangents import (
     Cotangents,
     either,
     filled,
-    fit,
     flag_of,
     flagged,
+    unbroadcast,
     unmasked,
 )
-from unified_api.gradients.engine.forward import PUSHES, by_transposing
-from unified_api.gradients.engine.linearity import proved_linear
-from unified_api.gradients.engine.transposition import transposed
+from unified_api.gradients.engine.forward import JVP_RULES, jvp_by_transposition
+from unified_api.gradients.engine.linearity import checked_linear
+from unified_api.gradients.engine.transposition import apply_transpose
 from unified_api.gradients.table import define_joint, no_gradient
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import conj
@@ -33,33 +38,42 @@ from unified_api.tracing.nested.custom_op import (
     wants_outputs,
 )
 
-Optionals = Sequence[Tensor | None]
+OptionalTensors = Sequence[Tensor | None]
 
 
-def _for_user(gs: Optionals, ys: Tensors) -> list[Tensor]:
+def _as_user_gradients(gs: OptionalTensors, ys: Tensors) -> list[Tensor]:
+    """Return cotangents as a user's rule takes them: conjugated, and zeros where absent."""
     return [zeros_like(y) if g is None else conj(g) for g, y in zip(gs, ys)]
 
 
 @define_joint("custom_op")
 def _custom_op(
-    gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
+    gs: OptionalTensors,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[bool],
+    op: CustomOp,
+    options: Template,
 ) -> Cotangents:
-    if isinstance(op, JointOp):
+    """The VJP of a custom op: its `backward`, or else its `vjp`, or else its `jvp` transposed."""
+    if isinstance(op, JointOp):  # the library's own, such as a bridge to PyTorch
         return op.pull_back(gs, ys, xs, tuple(wanted), **options.fill())
     if op.backward:
-        gradients = _run_rule(op, "backward", _for_user(gs, ys), ys, xs, options)
+        gradients = _call_user_rule(op, "backward", _as_user_gradients(gs, ys), ys, xs, options)
         return [None if g is None else conj(g) for g in gradients]
     if op.jvp and not op.vjp:
-        return _transposed_jvp(gs, ys, xs, wanted, op, options)
+        return _transpose_user_jvp(gs, ys, xs, wanted, op, options)
     if op.vjp is None:
         raise no_gradient(f"custom op {op.name!r}", "pass `backward` or `vjp` to ua.custom_op")
-    inputs = (*_for_user(gs, ys), *xs, *(ys if op._wants_outputs else ()))
+    outputs = ys if op._wants_outputs else ()
+    inputs = (*_as_user_gradients(gs, ys), *xs, *outputs)
     attrs = {"op": op, "options": options, "results": len(ys), "wanted": tuple(wanted)}
     return spread(map(conj, custom_vjp_op.apply(*inputs, **attrs)), wanted)
 
 
 @define_joint("custom_vjp")
 def _custom_vjp(*_: Any, op: CustomOp, **__: Any) -> NoReturn:
+    """Refuse to differentiate the op that runs a user's NumPy `vjp`."""
     raise no_gradient(
         f"the vjp of custom op {op.name!r}",
         "it is opaque NumPy code; for higher orders and jvp, write it in ua's ops, as `backward` "
@@ -67,29 +81,37 @@ def _custom_vjp(*_: Any, op: CustomOp, **__: Any) -> NoReturn:
     )
 
 
-def _run_rule(
-    op: CustomOp, role: str, given: Sequence[Tensor], ys: Tensors, xs: Tensors, options: Template
-) -> Optionals:
-    """What a rule in our ops gives: a gradient for each input, or a tangent for each result."""
-    rule, attrs = getattr(op, role), options.fill()
-    _, several = op._specs([x.spec for x in xs], options)
+def _call_user_rule(
+    op: CustomOp, role: str, seeds: Sequence[Tensor], ys: Tensors, xs: Tensors, options: Template
+) -> OptionalTensors:
+    """Call a custom op's "backward" or "jvp", as `role` says, and check what it returns.
+
+    A backward takes the results' gradients as `seeds`, and gives a gradient for each input. A jvp
+    takes the inputs' tangents, and gives a tangent for each result.
+    """
+    rule = getattr(op, role)
+    keywords = options.fill()
+    _, has_several_results = op._specs([x.spec for x in xs], options)
     if wants_outputs(rule):
-        attrs["outputs"] = ys if several else ys[0]
-    found = purity_checked(rule)(
-        tuple(given) if several or role == "jvp" else given[0], *xs, **attrs
-    )
-    found = found if isinstance(found, tuple | list) else (found,)
-    owners, noun = (ys, "result") if role == "jvp" else (xs, "argument")
-    if len(found) != len(owners):
+        keywords["outputs"] = ys if has_several_results else ys[0]
+    takes_tuple = has_several_results or role == "jvp"
+    returned = purity_checked(rule)(tuple(seeds) if takes_tuple else seeds[0], *xs, **keywords)
+    if not isinstance(returned, tuple | list):
+        returned = (returned,)
+    primals, noun = (ys, "result") if role == "jvp" else (xs, "argument")
+    if len(returned) != len(primals):
         raise GradientError(
-            f"{op.name}: `{role}` returned {len(found)} values for {len(owners)} {noun}s; return a "
-            "tuple with one for each, and None for those that have none"
+            f"{op.name}: `{role}` returned {len(returned)} values for {len(primals)} {noun}s; "
+            "return a tuple with one for each, and None for those that have none"
         )
     tensors = [
-        None if g is None or not x.spec.inexact else to_tensor(g) for g, x in zip(found, owners)
+        None if g is None or not x.spec.inexact else to_tensor(g) for g, x in zip(returned, primals)
     ]
-    for index, (g, x) in enumerate(zip(tensors, owners)):
-        if g is not None and g.shape != x.shape and (op.infer or g.shape != ys[0].shape):
+    for index, (g, x) in enumerate(zip(tensors, primals)):
+        if g is None or g.shape == x.shape:
+            continue
+        # An op without `infer` broadcasts its inputs, so a gradient may have the result's shape.
+        if op.infer or g.shape != ys[0].shape:
             raise ShapeError(
                 f"{op.name}: `{role}` returned shape {g.shape} for {noun} {index}, which has shape "
                 f"{x.shape}"
@@ -97,74 +119,102 @@ def _run_rule(
     return tensors
 
 
-def _by_jvp(
+def _apply_user_jvp(
     ts: Cotangents, ys: Tensors, xs: Tensors, op: CustomOp, options: Template
 ) -> Cotangents:
-    found = _run_rule(op, "jvp", list(map(filled, ts, xs)), ys, xs, options)
+    """Return the tangents of a custom op's results from its own `jvp`, keeping any scalar mask."""
+    tangents = _call_user_rule(op, "jvp", list(map(filled, ts, xs)), ys, xs, options)
     flag = either([flag_of(t) for t in ts if t is not None])
-    return [t if t is None else flagged(unmasked(fit(t, y.spec)), flag) for t, y in zip(found, ys)]
+    return [
+        None if t is None else flagged(unmasked(unbroadcast(t, y.spec)), flag)
+        for t, y in zip(tangents, ys)
+    ]
 
 
-def _transposed_jvp(
-    gs: Optionals, ys: Tensors, xs: Tensors, wanted: Sequence[bool], op: CustomOp, options: Template
+def _transpose_user_jvp(
+    gs: OptionalTensors,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[bool],
+    op: CustomOp,
+    options: Template,
 ) -> Cotangents:
-    problem = f"custom op {op.name!r} has no gradient, as its `jvp` is not linear in the tangents"
-    linear = proved_linear(lambda ts: _by_jvp(spread(ts, wanted), ys, xs, op, options), problem)
-    return spread(transposed(linear, list(compress(xs, wanted)), gs), wanted)
+    """Return the cotangents of a custom op's inputs, by transposing its `jvp`."""
+    message = f"custom op {op.name!r} has no gradient, as its `jvp` is not linear in the tangents"
+    jvp = lambda ts: _apply_user_jvp(spread(ts, wanted), ys, xs, op, options)
+    cotangents = apply_transpose(checked_linear(jvp, message), list(compress(xs, wanted)), gs)
+    return spread(cotangents, wanted)
 
 
-def _by_backward(
-    op: Op, name: str, ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any
+def _transpose_user_backward(
+    op: Op, name: str, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs
 ) -> Cotangents:
-    problem = (
+    """Return the tangents of an op's results, by transposing the backward that a user gave it."""
+    message = (
         f"{name} has no forward derivative, as its backward is not linear in the cotangent; use "
         "ua.grad, ua.vjp or jacobian(method='reverse')"
     )
-    return by_transposing(op, ts, ys, xs, attrs, lambda rule: proved_linear(rule, problem))
+    return jvp_by_transposition(op, ts, ys, xs, attrs, lambda vjp: checked_linear(vjp, message))
 
 
-def _push_custom_op(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
-    if isinstance(attrs["op"], JointOp):  # whose rule is known to be linear
-        return by_transposing(custom_op_op, ts, ys, xs, attrs)
-    if attrs["op"].jvp:
-        return _by_jvp(ts, ys, xs, **attrs)
-    return _by_backward(custom_op_op, f"custom op {attrs['op']!r}", ts, ys, xs, **attrs)
+def _custom_op_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    custom = attrs["op"]
+    if isinstance(custom, JointOp):  # its rule is known to be linear
+        return jvp_by_transposition(custom_op_op, ts, ys, xs, attrs)
+    if custom.jvp:
+        return _apply_user_jvp(ts, ys, xs, **attrs)
+    return _transpose_user_backward(custom_op_op, f"custom op {custom!r}", ts, ys, xs, attrs)
 
 
-PUSHES[custom_op_op] = _push_custom_op
-PUSHES[custom_gradient_op] = lambda *given, **attrs: _by_backward(
-    custom_gradient_op, f"custom_gradient {attrs['backward']!r}", *given, **attrs
-)
+def _custom_gradient_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    name = f"custom_gradient {attrs['backward']!r}"
+    return _transpose_user_backward(custom_gradient_op, name, ts, ys, xs, attrs)
+
+
+JVP_RULES[custom_op_op] = _custom_op_jvp
+JVP_RULES[custom_gradient_op] = _custom_gradient_jvp
 
 
 @define_joint("custom_gradient")
 def _custom_gradient(
-    gs: Optionals,
+    gs: OptionalTensors,
     ys: Tensors,
     xs: Tensors,
     wanted: Sequence[bool],
     backward: CustomBackward,
-    **n: int,
-) -> Optionals:
-    results, end = len(ys), len(ys) + n["arguments"]
-    if any(wanted[end : end + n["captured"]]):
+    results: int,
+    arguments: int,
+    captured: int,
+) -> OptionalTensors:
+    """Call the user's backward, and give its gradients to the function's arguments.
+
+    The op's inputs start with the function's `results`, its `arguments`, and the other tensors that
+    it `captured`. The attributes of those names count the three groups.
+    """
+    end = results + arguments
+    if any(wanted[end : end + captured]):
         raise GradientError(
             f"custom_gradient {backward!r} uses a watched tensor or variable that it captured, and "
             "its backward gives no gradient for that; pass it as a positional argument, or use it "
             "through ua.stop_gradient"
         )
-    gradients: list[Tensor | None] = [None] * results
-    for x, want, g in zip(xs[results:end], wanted[results:end], backward(_for_user(gs, ys), xs)):
-        if want and g is not None and g.shape != x.shape and not _was_broadcast(x, g, ys):
+    gradients = backward(_as_user_gradients(gs, ys), xs)
+    cotangents: list[Tensor | None] = [None] * results
+    for x, is_wanted, g in zip(xs[results:end], wanted[results:end], gradients):
+        if not is_wanted or g is None:
+            cotangents.append(None)
+            continue
+        if g.shape != x.shape and not _was_broadcast(x, g, ys):
             raise ShapeError(
                 f"custom_gradient {backward!r}: the backward returned a gradient of shape "
                 f"{g.shape} for an argument of shape {x.shape}"
             )
-        gradients.append(conj(g) if want and g is not None else None)
-    return gradients
+        cotangents.append(conj(g))
+    return cotangents
 
 
 def _was_broadcast(x: Tensor, gradient: Tensor, ys: Tensors) -> bool:
+    """Return whether the gradient has the shape of a result to which `x` can be broadcast."""
     sizes = zip(x.shape[::-1], gradient.shape[::-1])
-    fits = x.ndim <= gradient.ndim and all(m in (1, n) for m, n in sizes)
-    return fits and any(gradient.shape == y.shape for y in ys)
+    broadcasts = x.ndim <= gradient.ndim and all(m in (1, n) for m, n in sizes)
+    return broadcasts and any(gradient.shape == y.shape for y in ys)

@@ -1,19 +1,24 @@
-"""Gradients of elementwise ops. `g` is the cotangent of the output `y`."""
+"""The VJPs of elementwise ops. `g` is the cotangent of the output `y`.
+
+The table of formulas is in the second half of the file. Where a formula differs from the
+textbook's, it does so to stay finite or accurate, and the reason is given beside it.
+
+Products, quotients, powers and ops such as `exp` have an infinite derivative at an infinite input.
+Each of these has a plain rule and a *guarded* rule, and the backward pass picks the guarded rule
+only where it expects an infinity. A guarded rule multiplies with `chain_product(g, derivative, x)`,
+which is `g * derivative`, but gives 0 where `g` is 0 and both `derivative` and `x` are infinite.
+"""
 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from dataclasses import replace
 from unified_api.core import OPS, Attrs, Tensor, Tensors, current, dtypes
 from unified_api.core.attributes import NO_ATTRS
-from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
-from unified_api.gradients.engine.forward import GUARDED, PUSHES, by_transposing
 from unified_api.gradients.analysis.infinities import InfinityEvidence
 from unified_api.gradients.analysis.liveness import LiveKeys
-from unified_api.gradients.rules.kinks import define_magnitude
-from unified_api.gradients.table import RULES, Formula, Found, Rule, define
 from unified_api.gradients.analysis.traits import (
     ARITHMETIC,
     CHEAP,
@@ -22,7 +27,14 @@ from unified_api.gradients.analysis.traits import (
     SATURATES,
     Traits,
 )
-from unified_api.ops.tensor.conversion import cast
+from unified_api.gradients.cotangents import Cotangents, Masked, keep_mask, selected
+from unified_api.gradients.engine.forward import (
+    GUARDED_JVP_FORMULAS,
+    JVP_RULES,
+    jvp_by_transposition,
+)
+from unified_api.gradients.rules.kinks import define_magnitude
+from unified_api.gradients.table import RULES, Formula, InputCotangents, Rule, define
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
     abs, chain_product, conj, copysign, cos, cosh, divide_backward, divide_no_nan, equal, exp,
@@ -30,50 +42,61 @@ from unified_api.ops.elementwise import (
     logaddexp, logical_not, may_be_infinite, real, reciprocal, sign, sin, sinh, sqrt,
     square, tanh_backward, where,
 )  # fmt: skip
+from unified_api.ops.tensor.conversion import cast
 
 _MULTIPLY = OPS["multiply"]
-_POWER = Traits(keeps_infinity=True, always_guarded=True)  # or a quotient
+_POWER_OR_QUOTIENT = Traits(keeps_infinity=True, always_guarded=True)
 
 
-def flat(g: Tensor, *_: Tensor) -> Masked:
-    """The rule of an op that is constant between its jumps, so that nothing passes through it."""
+def _piecewise_constant(g: Tensor, *_: Tensor) -> Masked:
+    """The formula for an op such as `floor`: zeros, masked so that they stay 0 further back."""
     return Masked(zeros_like(g), cast(False, dtypes.bool))
 
 
-def _share(stays: Callable[[Tensor, Tensor], Tensor], g: Tensor, a: Tensor, b: Tensor) -> Masked:
-    return selected(stays(a, b), where(equal(a, b), g * 0.5, g))
+def _extremum_formulas(wins: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
+    """Return the formulas of `maximum` or `minimum`, in which tied inputs share the cotangent."""
+
+    def share(g: Tensor, x: Tensor, other: Tensor) -> Masked:
+        return selected(wins(x, other), where(equal(x, other), g * 0.5, g))
+
+    return (lambda g, y, a, b: share(g, a, b)), (lambda g, y, a, b: share(g, b, a))
 
 
-def _extremum(stays: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
-    return (lambda g, y, a, b: _share(stays, g, a, b)), (lambda g, y, a, b: _share(stays, g, b, a))
+def _unguarded_product(g: Tensor, derivative: Tensor, x: Tensor) -> Tensor:
+    """Return `g * derivative`. This takes the place of `chain_product` in a plain rule."""
+    return g * derivative
 
 
-def _plain(step: Tensor, slope: Tensor, x: Tensor) -> Tensor:
-    return step * slope
+def _define_guarded(name: str, traits: Traits, *formulas: Formula) -> None:
+    """Register a rule that is guarded unless the op's result is only added up.
 
-
-def _define_unbounded(name: str, traits: Traits, *formulas: Formula) -> None:
-    """`define`, for an op whose slope an infinite operand makes infinite.
-
-    Each formula first takes the function with which to multiply by that slope.
+    Each formula takes a further first argument, `times(g, derivative, x)`, with which it multiplies
+    by a derivative that an infinite operand `x` would make infinite.
     """
     op = OPS[name]
 
-    def rule(times: Formula) -> Rule:
+    def rule_with(times: Formula) -> Rule:
         define(name, *[functools.partial(formula, times) for formula in formulas], traits=traits)
         return RULES[op]
 
-    plain, guarded = rule(_plain), rule(chain_product)
-    GUARDED[op] = rule(functools.partial(chain_product, forward=True)).formulas
+    plain = rule_with(_unguarded_product)
+    guarded = rule_with(chain_product)
+    GUARDED_JVP_FORMULAS[op] = rule_with(functools.partial(chain_product, forward=True)).formulas
 
-    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
-        return (plain if ys[0]._key in live.summed else guarded).pull_back(gs, ys, xs, live, attrs)
+    def pull_back(
+        gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
+    ) -> InputCotangents:
+        rule = plain if ys[0]._key in live.only_summed else guarded
+        return rule.pull_back(gs, ys, xs, live, attrs)
 
     RULES[op] = plain._replace(pull_back=pull_back, shortcut=())
 
 
 def define_growing(name: str, derivative: Formula) -> None:
-    """Give an op of one input its `derivative(y, x)`, which is infinite at an infinite input."""
+    """Register the rule of a unary op whose `derivative(y, x)` is infinite at an infinite input.
+
+    The rule is guarded only where a constant that is known to be infinite reaches the op.
+    """
     op = OPS[name]
 
     def guarded_formula(forward: bool, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -84,51 +107,68 @@ def define_growing(name: str, derivative: Formula) -> None:
     guarded = RULES[op]
     define(name, lambda g, y, x: g * derivative(y, x))
     plain = RULES[op]
-    GUARDED[op] = [functools.partial(guarded_formula, True)]
+    GUARDED_JVP_FORMULAS[op] = [functools.partial(guarded_formula, True)]
 
-    def pull_back(gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
-        needs_guard = live.reached and live.evidence(xs[0]) > InfinityEvidence.SUSPECTED
+    def pull_back(
+        gs: Cotangents, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
+    ) -> InputCotangents:
+        needs_guard = live.infinities and live.evidence(xs[0]) > InfinityEvidence.SUSPECTED
         return (guarded if needs_guard else plain).pull_back(gs, ys, xs, live, attrs)
 
     RULES[op] = plain._replace(pull_back=pull_back)
 
 
-def _pull_product(gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs) -> Found:
-    """Products are everywhere, so only a factor that a constant may make infinite is guarded."""
+def _multiply_vjp(
+    gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
+) -> InputCotangents:
+    """The rule of `multiply`, which is written out because products are everywhere.
+
+    It guards only a factor that an infinite constant may reach.
+    """
     (g,), (a, b) = gs, xs
     if type(g) is Masked:
-        unmasked: Any = _pull_product([g.value], ys, xs, live, attrs)
-        return [(x, keep_mask(g, each)) for x, each in unmasked]
-    found: Found = []
+        unmasked: Any = _multiply_vjp([g.value], ys, xs, live, attrs)
+        return [(x, keep_mask(g, result)) for x, result in unmasked]
+    pairs: InputCotangents = []
     for x, other in (a, b), (b, a):
         if x._key in live:
-            if live.reached and live.evidence(other) and ys[0]._key not in live.summed:
-                found.append((x, chain_product(g, other, other)))
-            else:  # they have one dtype, and this is most of the rule's time
-                found.append((x, current().execute(_MULTIPLY, (g, other), NO_ATTRS)[0]))
-    return found
+            if live.infinities and live.evidence(other) and ys[0]._key not in live.only_summed:
+                pairs.append((x, chain_product(g, other, other)))
+            else:  # the dtypes match, so skip promotion, which would be most of the rule's time
+                pairs.append((x, current().execute(_MULTIPLY, (g, other), NO_ATTRS)[0]))
+    return pairs
 
 
 def _divisor(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    if times is _plain or not may_be_infinite(a):
+    """Return `-g * a / b**2` as `-(g / b * y)`, since `b**2` may overflow or underflow.
+
+    `divide_backward` computes that as one op, whose own rule avoids powers of `b` too.
+    """
+    if times is _unguarded_product or not may_be_infinite(a):
         return divide_backward(g, a, b, y)
     product: Tensor = times(g / b, y, a)
     return -product
 
 
 def _pow_base(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
-    # 0 ** 0 is flat in the base, though 0 ** -1 is infinite. So is 0.5 ** inf.
+    """Return `g * b * a ** (b - 1)`, with 0 in the two cases where that would be `0 * inf`.
+
+    `a ** 0` is constant in `a`, although `0 ** -1` is infinite. So is `a ** inf` near `a = 0.5`.
+    """
     power = where(equal(a, 0) & equal(b, 0), 1, a) ** (b - 1)
     factor = where(isinf(b) & equal(power, 0), 0, b) if may_be_infinite(b) else b
     return times(g, factor * power, a)
 
 
 def _pow_exponent(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
+    """Return `g * y * log(a)`, with `log(1)` where `a` or `y` is 0, to avoid `0 * inf`."""
     return times(g, y * log(where(equal(a, 0) | equal(y, 0), 1, a)), a)
 
 
 def _integer_pow(times: Formula, g: Tensor, y: Tensor, x: Tensor, exponent: int) -> Any:
-    return times(g, x ** (exponent - 1) * exponent, x) if exponent else zeros_like(g)
+    if exponent == 0:  # the general formula would give `inf * 0` at `x = 0`
+        return zeros_like(g)
+    return times(g, x ** (exponent - 1) * exponent, x)
 
 
 def _fractional_pow(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
@@ -136,14 +176,15 @@ def _fractional_pow(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) 
 
 
 def _cosine(side: Tensor, hypotenuse: Tensor) -> Tensor:
-    """Their ratio, with its limit for an infinite side, and 0 at the origin."""
+    """Return `side / hypotenuse`, with its limit for an infinite side, and 0 at the origin."""
     return where(isinf(side), sign(side), divide_no_nan(side, hypotenuse))
 
 
 def _abs(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     if x.dtype not in dtypes.COMPLEX:
         return g * sign(x)
-    return g * conj(sign(where(isinf(y) & isfinite(x), x * 0.5, x)))  # or `x / y` would be 0
+    # `sign(x)` is `x / y`, which would be 0 where `y` has overflowed. Halving `x` prevents that.
+    return g * conj(sign(where(isinf(y) & isfinite(x), x * 0.5, x)))
 
 
 def _hypot(g: Tensor, y: Tensor, side: Tensor, other: Tensor) -> Tensor:
@@ -151,38 +192,53 @@ def _hypot(g: Tensor, y: Tensor, side: Tensor, other: Tensor) -> Tensor:
     return g * _cosine(side, where(isinf(y) & isfinite(other), math.nan, y))
 
 
-def _turn(side: Tensor, other: Tensor) -> Tensor:
-    """`side / (side**2 + other**2)`, without the squares, which may overflow or vanish."""
+def _over_squared_length(side: Tensor, other: Tensor) -> Tensor:
+    """Return `side / (side**2 + other**2)`, without squares, which may overflow or underflow."""
     hypotenuse = hypot(side, other)
     return divide_no_nan(_cosine(side, hypotenuse), hypotenuse)
 
 
-def _weight(a: Tensor, b: Tensor) -> Tensor:
-    """`exp(a) / (exp(a) + exp(b))`. The shorter `exp(a - y)` is lost in rounding a large `y`."""
+def _softmax_weight(a: Tensor, b: Tensor) -> Tensor:
+    """Return `exp(a) / (exp(a) + exp(b))`, which is taken to be 1/2 for equal infinities.
+
+    The shorter `exp(a - y)` is inaccurate for a large `y`, whose rounding error it magnifies.
+    """
     return exp(-logaddexp(where(isinf(a) & equal(a, b), 0, b - a), 0))
 
 
-def _by_kind(on_reals: Formula, on_complex: Formula) -> Formula:
-    return lambda g, y, x: (on_complex if x.dtype in dtypes.COMPLEX else on_reals)(g, y, x)
+def _real_or_complex(for_real: Formula, for_complex: Formula) -> Formula:
+    """Return a formula for a unary op that picks one of two formulas by the input's dtype."""
+    return lambda g, y, x: (for_complex if x.dtype in dtypes.COMPLEX else for_real)(g, y, x)
+
+
+def _sign_jvp(ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
+    """The JVP of `sign`, whose VJP for complex input is not its own transpose."""
+    if xs[0].dtype not in dtypes.COMPLEX:
+        return [None]
+    return jvp_by_transposition(OPS["sign"], ts, ys, xs, {})
 
 
 define("add", lambda g, y, a, b: g, lambda g, y, a, b: g, traits=ARITHMETIC)
 define("subtract", lambda g, y, a, b: g, lambda g, y, a, b: -g, traits=ARITHMETIC)
-_define_unbounded(
+_define_guarded(
     "multiply",
     ARITHMETIC,
     lambda times, g, y, a, b: times(g, b, b),
     lambda times, g, y, a, b: times(g, a, a),
 )
-RULES[_MULTIPLY] = RULES[_MULTIPLY]._replace(pull_back=_pull_product)
+RULES[_MULTIPLY] = RULES[_MULTIPLY]._replace(pull_back=_multiply_vjp)
 define(
     "chain_product",
-    lambda g, y, step, slope, x, forward: g * where(isinf(slope) & equal(y, 0), 0, slope),
-    lambda g, y, step, slope, x, forward: g * step,
+    # Where the guard has made the product 0, it is constant in `h`.
+    lambda g, y, h, derivative, x, forward: (
+        g * where(isinf(derivative) & equal(y, 0), 0, derivative)
+    ),
+    lambda g, y, h, derivative, x, forward: g * h,
 )
-_define_unbounded(
-    "divide", replace(_POWER, inverts=(1,)), lambda times, g, y, a, b: g / b, _divisor
+_define_guarded(
+    "divide", replace(_POWER_OR_QUOTIENT, inverts=(1,)), lambda times, g, y, a, b: g / b, _divisor
 )
+# This op is `-h * a / b**2`. Its input `ratio`, which is `a / b`, is accounted for in `a` and `b`.
 define(
     "divide_backward",
     lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),
@@ -194,30 +250,32 @@ define(
     lambda g, y, a, b: divide_no_nan(g, b),
     lambda g, y, a, b: -divide_no_nan(g * y, b),
 )
-define("floor_divide", flat, flat)
+define("floor_divide", _piecewise_constant, _piecewise_constant)
 define("remainder", lambda g, y, a, b: g, lambda g, y, a, b: -g * floor_divide(a, b))
-_define_unbounded("pow", replace(_POWER, inverts=(0, 1)), _pow_base, _pow_exponent)
-_define_unbounded("integer_pow", replace(_POWER, inverts=(0,), cheap=True), _integer_pow)
-_define_unbounded("fractional_pow", replace(_POWER, inverts=(0,)), _fractional_pow)
-define("maximum", *_extremum(greater_equal), traits=CHOOSES)
-define("minimum", *_extremum(less_equal), traits=CHOOSES)
+_define_guarded("pow", replace(_POWER_OR_QUOTIENT, inverts=(0, 1)), _pow_base, _pow_exponent)
+_define_guarded("integer_pow", replace(_POWER_OR_QUOTIENT, inverts=(0,), cheap=True), _integer_pow)
+_define_guarded("fractional_pow", replace(_POWER_OR_QUOTIENT, inverts=(0,)), _fractional_pow)
+define("maximum", *_extremum_formulas(greater_equal), traits=CHOOSES)
+define("minimum", *_extremum_formulas(less_equal), traits=CHOOSES)
 define("negative", lambda g, y, x: -g, traits=ARITHMETIC)
 define("positive", lambda g, y, x: g, traits=ARITHMETIC)
 define_magnitude("abs", lambda y, x: equal(x, 0), _abs, traits=ARITHMETIC)
 define(
     "sign",
-    _by_kind(flat, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))),
+    _real_or_complex(
+        _piecewise_constant, lambda g, y, x: divide_no_nan(g - conj(y) * real(g * y), abs(x))
+    ),
     traits=Traits(saturates=True, cheap=True),
 )
-# The one elementwise slope that is not its own transpose.
-PUSHES[OPS["sign"]] = lambda ts, ys, xs: (
-    by_transposing(OPS["sign"], ts, ys, xs, {}) if xs[0].dtype in dtypes.COMPLEX else [None]
+JVP_RULES[OPS["sign"]] = _sign_jvp
+_define_guarded(
+    "square", replace(_POWER_OR_QUOTIENT, cheap=True), lambda times, g, y, x: times(g, x * 2, x)
 )
-_define_unbounded("square", replace(_POWER, cheap=True), lambda times, g, y, x: times(g, x * 2, x))
 define("reciprocal", lambda g, y, x: -(g * y * y), traits=SATURATES)
 define_magnitude(
     "hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a)
 )
+# This op is `x**2` on its way to a 2-norm, which has a kink where its largest entry `peak` is 0.
 define_magnitude(
     "norm_term",
     lambda y, x, peak: equal(peak, 0),
@@ -225,33 +283,41 @@ define_magnitude(
     traits=CHEAP,
 )
 
-define("ceil", flat)
-define("floor", flat)
-define("trunc", flat)
-define("round", flat)
+define("ceil", _piecewise_constant)
+define("floor", _piecewise_constant)
+define("trunc", _piecewise_constant)
+define("round", _piecewise_constant)
 define_magnitude(
     "copysign", lambda y, a, b: equal(a, 0), lambda g, y, a, b: g * (sign(a) * copysign(1, b))
 )
-define("nextafter", lambda g, y, a, b: g, flat)
+define("nextafter", lambda g, y, a, b: g, _piecewise_constant)
 
 define_growing("exp", lambda y, x: y)
-define_growing("expm1", lambda y, x: exp(x))
+define_growing("expm1", lambda y, x: exp(x))  # `y + 1` would cancel for a very negative `x`
 define("log", lambda g, y, x: g / x, traits=KEEPS_INFINITY)
 define("log1p", lambda g, y, x: g / (x + 1), traits=KEEPS_INFINITY)
 define("log2", lambda g, y, x: g * math.log2(math.e) / x, traits=KEEPS_INFINITY)
 define("log10", lambda g, y, x: g * math.log10(math.e) / x, traits=KEEPS_INFINITY)
-define("logaddexp", lambda g, y, a, b: g * _weight(a, b), lambda g, y, a, b: g * _weight(b, a))
+define(
+    "logaddexp",
+    lambda g, y, a, b: g * _softmax_weight(a, b),
+    lambda g, y, a, b: g * _softmax_weight(b, a),
+)
 define("sqrt", lambda g, y, x: g / (y * 2), traits=KEEPS_INFINITY)
 
 define("sin", lambda g, y, x: g * cos(x), traits=SATURATES)
 define("cos", lambda g, y, x: -(g * sin(x)), traits=SATURATES)
+# For complex input `1 + y * y` cancels far from the real axis, so use `tan(x) = -i tanh(ix)`.
 define(
     "tan",
-    _by_kind(lambda g, y, x: g * (1 + y * y), lambda g, y, x: tanh_backward(g, x * 1j, y * 1j)),
+    _real_or_complex(
+        lambda g, y, x: g * (1 + y * y), lambda g, y, x: tanh_backward(g, x * 1j, y * 1j)
+    ),
     traits=SATURATES,
 )
 define_growing("sinh", lambda y, x: cosh(x))
 define_growing("cosh", lambda y, x: sinh(x))
+# `tanh_backward(g, x, y)` is `g / cosh(x) ** 2`, since `g * (1 - y * y)` would cancel in the tails.
 define("tanh", lambda g, y, x: tanh_backward(g, x, y), traits=SATURATES)
 define(
     "tanh_backward",
@@ -259,25 +325,27 @@ define(
     lambda g, y, a, x, tanh: g * (y * tanh * -2),
 )
 
-# No `x * x` here: it overflows far out, and cancels against 1 near the ends. For complex input, a
-# slope in terms of `y` is on the same side of a branch cut as `y` is.
+# The inverse functions avoid `x * x`, which overflows for a large `x` and cancels against 1 near
+# `x = 1`. For complex input, a derivative that is written in terms of `y` is on the same side of a
+# branch cut as `y` is.
 define(
     "asin",
-    _by_kind(lambda g, y, x: g / sqrt((1 - x) * (1 + x)), lambda g, y, x: g / cos(y)),
+    _real_or_complex(lambda g, y, x: g / sqrt((1 - x) * (1 + x)), lambda g, y, x: g / cos(y)),
     traits=SATURATES,
 )
 define(
     "acos",
-    _by_kind(lambda g, y, x: -g / sqrt((1 - x) * (1 + x)), lambda g, y, x: -g / sin(y)),
+    _real_or_complex(lambda g, y, x: -g / sqrt((1 - x) * (1 + x)), lambda g, y, x: -g / sin(y)),
     traits=SATURATES,
 )
-define("asinh", _by_kind(lambda g, y, x: g / hypot(x, 1), lambda g, y, x: g / cosh(y)))
+define("asinh", _real_or_complex(lambda g, y, x: g / hypot(x, 1), lambda g, y, x: g / cosh(y)))
 define(
-    "acosh", _by_kind(lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)), lambda g, y, x: g / sinh(y))
+    "acosh",
+    _real_or_complex(lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)), lambda g, y, x: g / sinh(y)),
 )
 define(
     "atan",
-    _by_kind(
+    _real_or_complex(
         lambda g, y, x: g * square(reciprocal(hypot(x, 1))),
         lambda g, y, x: g * (reciprocal(x + 1j) * reciprocal(x - 1j)),
     ),
@@ -286,11 +354,12 @@ define(
 define("atanh", lambda g, y, x: g * (reciprocal(1 - x) * reciprocal(1 + x)), traits=SATURATES)
 define(
     "atan2",
-    lambda g, y, a, b: g * _turn(b, a),
-    lambda g, y, a, b: -g * _turn(a, b),
+    lambda g, y, a, b: g * _over_squared_length(b, a),
+    lambda g, y, a, b: -g * _over_squared_length(a, b),
     traits=SATURATES,
 )
 
+# `real` and `imag` have real cotangents. The backward pass casts that of `real` to complex.
 define("real", lambda g, y, x: g, traits=CHEAP)
 define("imag", lambda g, y, x: cast(g, x.dtype) * -1j, traits=CHEAP)
 define("conj", lambda g, y, x: conj(g), traits=CHEAP)

@@ -1,8 +1,12 @@
-"""Second derivatives at kinks.
+"""Keeps second derivatives from being silently wrong at a kink, such as that of `abs` at 0.
 
-The slope of `abs` at 0 is 0 by convention, so the chain rule finds no curvature in `abs(x) ** 2`
-there. That curvature is made NaN. It shows in a cotangent that vanishes at the kink but varies.
-Any other leaves a real kink, as in an L1 penalty, whose curvature stays 0.
+The derivative of `abs` at 0 is 0 by convention. So the chain rule gives `abs(x) ** 2` a second
+derivative of 0 there, although the true value is 2. The rules here give NaN in its place.
+
+The sign of that case is a cotangent that is 0 at the kink but varies with `x`, which means that
+what follows may smooth the kink. Any other cotangent leaves a real kink, as in an L1 penalty, whose
+second derivative stays 0. So a first derivative is marked with an `undefined_curvature` op, which
+changes no value, and whose own rule makes the NaN.
 """
 
 import functools
@@ -19,24 +23,29 @@ from unified_api.gradients.cotangents import (
     selected,
     unmasked,
 )
-from unified_api.gradients.engine.forward import PUSHES, elementwise, spread
+from unified_api.gradients.engine.forward import JVP_RULES, broadcast_tangent, elementwise_jvp
 from unified_api.gradients.table import Formula, define, define_joint
 from unified_api.ops.elementwise import equal, not_equal, real
 from unified_api.ops.markers import undefined_curvature_op
 from unified_api.ops.tensor.conversion import cast
 
-Mask = Callable[[], Tensor]  # which a plain first derivative never computes
+# A function that computes a mask. It is lazy, because a plain first derivative never needs it.
+LazyMask = Callable[[], Tensor]
 
 
 def may_be_differentiated(x: Tensor) -> bool:
-    """Whether what a rule makes of `x` may have its own derivative taken."""
+    """Return whether a derivative with respect to `x` may itself be differentiated."""
     return current().tracing or current().is_recording(x)
 
 
 def undefined_curvature(
-    first: Tensor, x: Tensor, cause: Tensor, mask: Mask, forward: bool = False
+    first: Tensor, x: Tensor, cause: Tensor, mask: LazyMask, forward: bool = False
 ) -> Tensor:
-    """A first derivative, whose own derivative in `x` is NaN under the mask if `cause` varies."""
+    """Return the first derivative `first`, marked so that its own derivative in `x` may be NaN.
+
+    That derivative is NaN where the mask holds, unless `cause` is a constant. With `forward`,
+    `first` is a tangent, and otherwise a cotangent.
+    """
     if not may_be_differentiated(x):
         return first
     return undefined_curvature_op(first, x, cause, mask(), forward=forward)
@@ -45,54 +54,65 @@ def undefined_curvature(
 def define_magnitude(
     name: str, at_kink: Formula, *formulas: Formula, traits: Traits | None = None
 ) -> None:
-    """`define`, for an elementwise op with a real result and a kink where `at_kink(y, *xs)`."""
+    """Like `define`, for a real-valued elementwise op with a kink where `at_kink(y, *xs)`."""
 
-    def pull(index: int, g: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
+    def vjp(index: int, g: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
         mask = lambda: at_kink(y, *xs) & equal(g, 0)
         return undefined_curvature(formulas[index](g, y, *xs), xs[index], g, mask)
 
-    def push(index: int, t: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
-        # There is no telling yet whether what follows will smooth the kink.
+    def jvp(index: int, t: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
+        # Forward mode cannot yet tell whether what follows will smooth the kink, so it marks every
+        # kink that the tangent moves.
         x = xs[index]
         mask = lambda: at_kink(y, *xs) & not_equal(t, 0)
         value = undefined_curvature(formulas[index](t, y, *xs), x, x, mask, forward=True)
         return real(value) if value.dtype in dtypes.COMPLEX else value
 
-    define(name, *[functools.partial(pull, index) for index in range(len(formulas))], traits=traits)
-    pushes = [functools.partial(push, index) for index in range(len(formulas))]
-    PUSHES[OPS[name]] = lambda ts, ys, xs: [elementwise(pushes, ts, ys[0], xs, {})]
+    define(name, *[functools.partial(vjp, index) for index in range(len(formulas))], traits=traits)
+    jvps = [functools.partial(jvp, index) for index in range(len(formulas))]
+    JVP_RULES[OPS[name]] = lambda ts, ys, xs: [elementwise_jvp(jvps, ts, ys[0], xs, {})]
 
 
-def _unknown(step: Cotangent, mask: Tensor, of_zero: bool = False) -> Masked:
-    """A tangent or cotangent times a curvature that is finite but unknown, under the mask."""
-    value = unmasked(step)
-    if isinstance(step, Masked):
-        mask = mask & step.mask
+def _times_unknown_curvature(factor: Cotangent, mask: Tensor, even_if_zero: bool = False) -> Masked:
+    """Return a tangent or cotangent times a curvature that is finite but unknown under the mask.
+
+    The product is NaN there. But a factor of 0 gives 0, as for the distance from a point to itself,
+    unless `even_if_zero` is set.
+    """
+    value = unmasked(factor)
+    if isinstance(factor, Masked):
+        mask = mask & factor.mask
     nan = cast(complex(math.nan, math.nan) if value.dtype.kind == "c" else math.nan, value.dtype)
-    if of_zero:
+    if even_if_zero:
         return selected(mask, value * nan)
-    # A step of 0 gives 0, as for the distance from a point to itself. The slope in it is unknown.
     product = selected(mask & not_equal(value, 0), value * nan).value
+    # Even where the product is 0, its derivative with respect to the factor is unknown.
     return Masked(undefined_curvature(product, value, value, lambda: mask), mask)
 
 
 @define_joint("undefined_curvature", masks=True)
-def _pull(
+def _undefined_curvature_vjp(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool], forward: bool
 ) -> Cotangents:
     (g,) = gs
-    if g is None or not (wanted[1] and wanted[2]):
+    _, wants_x, cause_varies, _ = wanted
+    if g is None or not (wants_x and cause_varies):
         return [g]
-    # The cotangent of a tangent is the slope of what follows, which is 0 if that is smooth.
-    return [g, _unknown(g, xs[3], of_zero=forward)]
+    *_, mask = xs
+    # The cotangent of a tangent is the derivative of what follows. That is 0 in just the case where
+    # the kink is smoothed, so a 0 must give NaN too.
+    return [g, _times_unknown_curvature(g, mask, even_if_zero=forward)]
 
 
-def _push(ts: Cotangents, ys: Tensors, xs: Tensors, forward: bool) -> Cotangents:
-    first, x, cause, _ = ts
-    if x is None or cause is None:
-        return [first]
-    mask = xs[3] & cause.mask if isinstance(cause, Masked) else xs[3]
-    return [accumulate(first, spread(_unknown(x, mask), ys[0].spec))]
+def _undefined_curvature_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, forward: bool) -> Cotangents:
+    of_first, of_x, of_cause, _ = ts
+    if of_x is None or of_cause is None:
+        return [of_first]
+    *_, mask = xs
+    if isinstance(of_cause, Masked):
+        mask = mask & of_cause.mask
+    unknown = _times_unknown_curvature(of_x, mask)
+    return [accumulate(of_first, broadcast_tangent(unknown, ys[0].spec))]
 
 
-PUSHES[undefined_curvature_op] = _push
+JVP_RULES[undefined_curvature_op] = _undefined_curvature_jvp

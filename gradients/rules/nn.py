@@ -1,4 +1,7 @@
-"""Gradients of activations, attention, convolution and pooling."""
+"""The VJPs of activations, attention, convolution and pooling.
+
+In each formula, `g` is the cotangent of the output `y`.
+"""
 
 import math
 
@@ -20,8 +23,11 @@ from unified_api.ops.reductions import sum_op
 from unified_api.tracing.nested import non_finite_attention  # noqa: F401  # for its definition
 
 
-def _bounded(x: Tensor) -> Tensor:
-    """`x` with the same gate, and no infinity to multiply by that gate's zero slope."""
+def _clipped(x: Tensor) -> Tensor:
+    """Return `x`, clipped to where the gate of an activation `x * gate(x)` has saturated.
+
+    The derivative is the same there, but no infinite `x` meets the gate's derivative of 0.
+    """
     return minimum(maximum(x, -SATURATION), SATURATION)
 
 
@@ -30,35 +36,36 @@ def _normal_density(x: Tensor) -> Tensor:
 
 
 def _silu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    x = _bounded(x)
+    x = _clipped(x)
     return g * (sigmoid_op(x) * (1 + x * sigmoid_op(-x)))
 
 
 def _gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    x = _bounded(x)
+    x = _clipped(x)
     return g * (activations.normal_cdf_op(x) + x * _normal_density(x))
 
 
 def _approximate_gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    x = _bounded(x)
+    x = _clipped(x)
     squared = square(x)
     inner = x * (GELU_LINEAR + GELU_CUBIC * squared)
-    inner_slope = GELU_LINEAR + 3 * GELU_CUBIC * squared
-    return g * (sigmoid_op(inner) * (1 + x * inner_slope * sigmoid_op(-inner)))
+    inner_derivative = GELU_LINEAR + 3 * GELU_CUBIC * squared
+    return g * (sigmoid_op(inner) * (1 + x * inner_derivative * sigmoid_op(-inner)))
 
 
-def _balanced(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """`g - probabilities * sum(g)`, which sums to 0.
+def _subtract_weighted_sum(g: Tensor, probabilities: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Return `g - probabilities * sum(g)`, which sums to 0.
 
-    Where one probability rounds to 1 its entry cancels, and a second pass restores it.
+    Where one probability rounds to 1, its entry is lost to cancellation. A second pass restores the
+    entry from the sum of the others.
     """
     for _ in range(2):
         g = g - probabilities * sum_op(g, axes=axes, keepdims=True)
     return g
 
 
-# No rule here takes `1 - y`, which would lose the slope in a tail.
 define("relu", lambda g, y, x: selected(y > 0, g), traits=CHOOSES)
+# Here and above, `sigmoid(-x)` replaces `1 - sigmoid(x)`, which would round to 0 for a large `x`.
 define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)), traits=SATURATES)
 define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)
@@ -66,14 +73,21 @@ define("gelu", _gelu)
 define("approximate_gelu", _approximate_gelu)
 define(
     "softmax",
-    lambda g, y, x, axes: _balanced(g * y, y, axes),
+    lambda g, y, x, axes: _subtract_weighted_sum(g * y, y, axes),
     traits=Traits(rowwise=True, saturates=True),
 )
-define("log_softmax", lambda g, y, x, axes: _balanced(g, exp(y), axes), traits=Traits(rowwise=True))
-# An entry that the loss does not use has a cotangent of 0, and must not spoil the rest.
+define(
+    "log_softmax",
+    lambda g, y, x, axes: _subtract_weighted_sum(g, exp(y), axes),
+    traits=Traits(rowwise=True),
+)
+# Attention marks as `bad` the results that came from NaN or an infinity. Their gradient is NaN, but
+# only if the loss uses them, which a nonzero cotangent shows.
 define("where_spoiled", None, None, lambda g, y, bad, *_: where(bad & (g != 0), math.nan, g))
 
 
+# A convolution and its two VJPs are bilinear, and the VJPs of each are the other two. `w` stands
+# for the filters, and `h` for a cotangent of the convolution's output.
 define(
     "conv2d",
     lambda g, y, x, filters, slides: conv_input_op(g, filters, slides=slides, shape=x.shape),

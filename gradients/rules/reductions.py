@@ -1,4 +1,7 @@
-"""Gradients of reductions, running totals and sorting."""
+"""The VJPs of reductions, cumulative sums and products, and sorting.
+
+In each formula, `g` is the cotangent of the output `y`, and `x` is the input.
+"""
 
 import math
 from dataclasses import replace
@@ -21,12 +24,13 @@ from unified_api.ops.reductions import max_op, sum_op, widened
 from unified_api.ops.sorting import argsort_op
 from unified_api.ops.tensor.conversion import cast
 
-_HEADROOM = 24  # the bits that are left for a cotangent, above the largest scale
+# The largest of `_scales` stays this far below overflow, to leave room for the cotangent.
+_HEADROOM_BITS = 24
 _EXTREMUM = Traits(rowwise=True, chooses=True, keeps_infinity=True)
 
 
 def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """A reduction's output, or its cotangent, shaped to broadcast against the input."""
+    """Return a reduction's output, or its cotangent, shaped to broadcast against the input."""
     if reduced.spec.ndim in (0, x.spec.ndim):
         return reduced
     return reshape(reduced, [1 if i in axes else n for i, n in enumerate(x.shape)])
@@ -38,52 +42,64 @@ def _sum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool)
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Masked:
+    """The formula for `max` and `min`, in which tied entries share the cotangent evenly."""
     chosen = equal(x, with_kept_axes(y, x, axes))
-    g = widened(with_kept_axes(g, x, axes))
+    g = widened(with_kept_axes(g, x, axes))  # half precision could not count many ties
     return selected(chosen, g / sum_op(cast(chosen, g.dtype), axes=axes, keepdims=True))
 
 
-def _before(x: Tensor) -> Tensor:
-    """For each position on the first axis, the product of the elements before it."""
+def _products_before(x: Tensor) -> Tensor:
+    """Return, for each position on the first axis, the product of the elements before it."""
     return cumulative_prod(x, 0, include_initial=True)[:-1]
 
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    # The product of the others is what comes before times what comes after; `y / x` fails at 0.
+    """Return `g` times the product of the other factors.
+
+    That product is taken as the factors before times the factors after, since `y / x` fails at 0.
+    """
     front = range(len(axes))
     moved = moveaxis(x, axes, front)
     factors = reshape(moved, (math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
-    others = _before(factors) * _before(factors[::-1])[::-1]
+    others = _products_before(factors) * _products_before(factors[::-1])[::-1]
     return with_kept_axes(g, x, axes) * moveaxis(reshape(others, moved.shape), front, axes)
 
 
-def _sizes(x: Tensor) -> Tensor:
-    """Powers of 2 from 1 up, that follow the running products on the first axis within range."""
+def _scales(x: Tensor) -> Tensor:
+    """Return powers of 2, at least 1, that follow the running products on the first axis.
+
+    If the products would come near overflow, all the scales are lowered by the same factor.
+    """
     bits = log2(abs(stop_gradient_op(x)))
     bits = cumulative_sum(where(isfinite(bits), bits, 0), 0)
-    excess = max_op(bits, axes=(0,), keepdims=True) - (np.finfo(bits.dtype).maxexp - _HEADROOM)
+    max_bits = np.finfo(bits.dtype).maxexp - _HEADROOM_BITS
+    excess = max_op(bits, axes=(0,), keepdims=True) - max_bits
     return 2.0 ** floor(maximum(bits - maximum(excess, 0), 0))
 
 
 def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
-    # Solve total[i] = g[i] + x[i + 1] * total[i + 1], doubling the reach at each step. Nothing is
-    # divided by `x`, so zeros are right at every order. Each total is scaled up by its product, or
-    # small factors that follow large ones would underflow.
+    """Return the product of the factors before each entry, times the `total` that follows it.
+
+    The totals solve `total[i] = g[i] + x[i + 1] * total[i + 1]`, by a parallel scan that doubles
+    its reach at each step. Nothing is divided by `x`, so zeros are right at every order. Each total
+    is scaled up by its running product, or small factors that follow large ones would underflow.
+    """
     if not x.size:
         return g
     x = widened(moveaxis(x, axis, 0))
-    sizes = _sizes(x)
-    total = moveaxis(g, axis, 0) * sizes
-    links = x[1:] * (sizes[:-1] / sizes[1:])
+    scales = _scales(x)
+    total = moveaxis(g, axis, 0) * scales
+    factors = x[1:] * (scales[:-1] / scales[1:])  # from `total[i + reach]` to `total[i]`
     reach = 1
     while reach < len(x):
-        total = concat([total[:-reach] + links * total[reach:], total[-reach:]])
-        links = links[:-reach] * links[reach:]
+        total = concat([total[:-reach] + factors * total[reach:], total[-reach:]])
+        factors = factors[:-reach] * factors[reach:]
         reach *= 2
-    return moveaxis(_before(x) / sizes * total, 0, axis)
+    return moveaxis(_products_before(x) / scales * total, 0, axis)
 
 
-# The definitions of these two multiply in pairs, which can overflow where the kernels do not.
+# These two have rules because their definitions multiply in pairs, which can overflow where the
+# kernels do not.
 define("prod", _prod, traits=Traits(rowwise=True))
 define("cumulative_prod", _cumulative_prod)
 
@@ -92,7 +108,7 @@ define(
     _sum,
     traits=replace(MOVES, adds_up=True),
 )
-declare("matmul", Traits(adds_up=True))
+declare("matmul", Traits(adds_up=True))  # its formulas are in `linalg.py`
 define("max", _extremum, traits=_EXTREMUM)
 define("min", _extremum, traits=_EXTREMUM)
 define(
@@ -103,7 +119,11 @@ define(
 
 
 def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Ties share evenly, so that `sort(x)[-1]` has the gradient of `max(x)`."""
+    """Send each cotangent back to where its entry came from.
+
+    Each run of equal values shares its cotangents evenly, so that `sort(x)[-1]` has the gradient of
+    `max(x)`.
+    """
     run_numbers = cumulative_sum(not_equal(y, roll(y, 1, axis)), axis=axis) - 1
     runs = indices_along_axis(x.shape, axis, run_numbers)
 
@@ -111,9 +131,8 @@ def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
         return gather_op(scatter_add_op(zeros_like(x), values, *runs), *runs)
 
     shared = run_totals(g) / run_totals(ones_like(x))
-    return scatter_add_op(
-        zeros_like(x), shared, *indices_along_axis(x.shape, axis, argsort_op(x, axis=axis))
-    )
+    original_places = indices_along_axis(x.shape, axis, argsort_op(x, axis=axis))
+    return scatter_add_op(zeros_like(x), shared, *original_places)
 
 
 define("sort", _sort, traits=replace(MOVES, cheap=False))

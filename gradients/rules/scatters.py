@@ -1,4 +1,7 @@
-"""Gradients of the scatters that are not linear: `x.at[i].max`, `.min` and `.multiply`."""
+"""The VJPs of the scatters that are not linear: `x.at[i].max`, `.min` and `.multiply`.
+
+Each op combines `updates` into `x` at `indices`, and several updates may have the same index.
+"""
 
 from collections.abc import Sequence
 
@@ -21,34 +24,41 @@ from unified_api.ops.tensor.conversion import cast
 @define_joint("scatter_max")
 @define_joint("scatter_min")
 def _extremum(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
-    """An element and those of its updates that equal the result share evenly."""
+    """Share each cotangent evenly among the old element and the updates that equal the result."""
     (g,), (y,), (x, updates, *indices) = gs, ys, xs
     result = gather_op(y, *indices)
-    stayed, won = equal(gather_op(x, *indices), result), equal(updates, result)
+    stayed = equal(gather_op(x, *indices), result)
+    won = equal(updates, result)
     winners = gather_op(scatter_add_op(zeros_like(x), cast(won, x.dtype), *indices), *indices)
-    share = gather_op(g, *indices) / maximum(winners + stayed, 1)  # nothing equals a NaN
+    # The count is 0 where the result is NaN, which nothing equals.
+    share = gather_op(g, *indices) / maximum(winners + stayed, 1)
+    wants_x, wants_updates, *_ = wanted
     for_x = None
-    if wanted[0]:
+    if wants_x:
         chosen = scatter_set_op(ones(x.shape, dtypes.bool), stayed, *indices)
         for_x = Masked(scatter_set_op(g, where(stayed, share, 0), *indices), chosen)
-    return [for_x, Masked(where(won, share, 0), won) if wanted[1] else None]
+    for_updates = Masked(where(won, share, 0), won) if wants_updates else None
+    return [for_x, for_updates]
 
 
-def _before(values: Tensor, places: Tensor) -> Tensor:
-    """For each value, the product of those before it in its segment."""
+def _products_before(values: Tensor, places: Tensor) -> Tensor:
+    """Return, for each value, the product of the values before it in its run of equal `places`."""
     products = segment_scan(multiply, values[:-1], places[:-1])
     same = in_same_segment(places[:-1], places[1:], values)
     return concat([ones_like(values[:1]), where(same, products, 1)])
 
 
-def _factors(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
-    # The product of the others is what comes before times what comes after; dividing fails at 0.
+def _multiply_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """Return the cotangent of each update: `g` times all the other factors at its index.
+
+    Those are taken as the factors before times the factors after, since dividing fails at 0.
+    """
     if not updates.size:
         return zeros_like(updates)
     values, places, order = sort_into_segments(x, updates, indices)
-    others = _before(values, places) * _before(values[::-1], places[::-1])[::-1]
+    others = _products_before(values, places) * _products_before(values[::-1], places[::-1])[::-1]
     others = reshape(scatter_set_op(zeros_like(others), others, order), updates.shape)
     return gather_op(g, *indices) * (gather_op(x, *indices) * others)
 
 
-define("scatter_multiply", lambda g, y, x, *rest: scatter_multiply_op(g, *rest), _factors)
+define("scatter_multiply", lambda g, y, x, *rest: scatter_multiply_op(g, *rest), _multiply_updates)

@@ -1,4 +1,8 @@
-"""Gradients of special functions. `g` is the cotangent of the output `y`."""
+"""The VJPs of special functions. `g` is the cotangent of the output `y`.
+
+Where the textbook's formula would cancel or overflow, as `digamma(a) - digamma(a + b)` does for
+`betaln`, the derivative is an op of its own. An op with an attribute `n` is an `n`th derivative.
+"""
 
 import math
 
@@ -11,14 +15,14 @@ from unified_api.ops.elementwise import exp, log, square, where
 from unified_api.ops.random.quantiles import gamma_quantile_slope_op
 from unified_api.ops.special import betaln_slope_op, log_ndtr_slope_op, xdivy_op
 
-_ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
+_ERF_DERIVATIVE_AT_0 = 2 / math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
-_VANISHED = 40.0  # where `exp(-x**2 / 2)` is 0, even in float64
+_GAUSSIAN_CUTOFF = 40.0  # beyond this, `exp(-x**2 / 2)` is 0, even in float64
 
 
-def _bell(x: Tensor, rate: float) -> Tensor:
-    """`exp(-rate * x**2)`, whose slope at infinity is 0 and not `inf * 0`."""
-    return where(abs(x) > _VANISHED, 0, exp(square(x) * -rate))
+def _gaussian(x: Tensor, rate: float) -> Tensor:
+    """Return `exp(-rate * x**2)`, cut off so that its derivative at infinity is 0 and not NaN."""
+    return where(abs(x) > _GAUSSIAN_CUTOFF, 0, exp(square(x) * -rate))
 
 
 define_growing("gammaln", lambda y, x: special.digamma_op(x))
@@ -29,12 +33,13 @@ define(
     lambda g, y, a, b: g * betaln_slope_op(a, b),
     lambda g, y, a, b: g * betaln_slope_op(b, a),
 )
-define("gamma_quantile", lambda g, y, a, u: g * gamma_quantile_slope_op(a, y))  # `u` is a draw
+# `u` is a uniform random draw, and needs no gradient.
+define("gamma_quantile", lambda g, y, a, u: g * gamma_quantile_slope_op(a, y))
 
-define("erf", lambda g, y, x: g * (_bell(x, 1) * _ERF_SLOPE), traits=SATURATES)
-define("erfc", lambda g, y, x: g * (_bell(x, 1) * -_ERF_SLOPE), traits=SATURATES)
-define("erfinv", lambda g, y, x: g * (exp(square(y)) / _ERF_SLOPE))
-define("ndtr", lambda g, y, x: g * (_bell(x, 0.5) / _ROOT_TAU), traits=SATURATES)
+define("erf", lambda g, y, x: g * (_gaussian(x, 1) * _ERF_DERIVATIVE_AT_0), traits=SATURATES)
+define("erfc", lambda g, y, x: g * (_gaussian(x, 1) * -_ERF_DERIVATIVE_AT_0), traits=SATURATES)
+define("erfinv", lambda g, y, x: g * (exp(square(y)) / _ERF_DERIVATIVE_AT_0))
+define("ndtr", lambda g, y, x: g * (_gaussian(x, 0.5) / _ROOT_TAU), traits=SATURATES)
 define("ndtri", lambda g, y, p: g * (exp(square(y) / 2) * _ROOT_TAU))
 define("log_ndtr", lambda g, y, x: g * log_ndtr_slope_op(x))
 define("log_ndtr_inverse", lambda g, y, log_p: g / log_ndtr_slope_op(y))
@@ -46,5 +51,6 @@ define("i1e_derivative", lambda g, y, x, n: g * special.i1e_derivative_op(x, n=n
 define("sinc", lambda g, y, x, n: g * special.sinc_op(x, n=n + 1), traits=SATURATES)
 
 define("logit", lambda g, y, p: g / (p * (1 - p)))
+# `xdivy(a, b)` is `a / b`, but 0 where `a` is 0, even if `b` is 0 too.
 define("xlogy", lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * xdivy_op(a, b))
 define("xdivy", lambda g, y, a, b: g / b, lambda g, y, a, b: g * -xdivy_op(y, b))

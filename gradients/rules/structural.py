@@ -1,4 +1,9 @@
-"""Gradients of the ops that move, mark or transform elements. Most are linear: the transpose."""
+"""The VJPs of the ops that mark, move or index elements, and of Fourier transforms.
+
+Nearly all of these ops are linear, so each formula applies the op's transpose to the cotangent `g`
+of the output `y`. A formula of just `g` leaves the work to the backward pass, which sums over
+broadcast axes and casts back to the input's dtype.
+"""
 
 import itertools
 import math
@@ -11,9 +16,9 @@ from unified_api.core import Tensor, Tensors, current, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.gradients.cotangents import Cotangents, selected, unmasked
-from unified_api.gradients.engine.assignments import CUT
-from unified_api.gradients.engine.forward import PUSHES
-from unified_api.gradients.sparse_cotangents import Part
+from unified_api.gradients.engine.assignments import THROUGH_ASSIGNMENT
+from unified_api.gradients.engine.forward import JVP_RULES
+from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import conj, equal, where
@@ -27,14 +32,21 @@ from unified_api.tracing.nested.remat import second_run_op
 
 define("identity", lambda g, y, x: g, traits=KEEPS_INFINITY)
 define("stop_gradient", None)
+# Under `vmap`, an example that does not take a branch computes on another example's values.
 define("stand_in", lambda g, y, x, active: selected(active, g))
 define("astype", lambda g, y, x, dtype: g, traits=ARITHMETIC)
+# This op returns `new`, a copy of `old` on another device, and the gradient goes back to `old`.
 define("moved", None, lambda g, y, new, old, source: devices.to_device(g, source))
-PUSHES[devices.moved_op] = lambda ts, ys, xs, source: [
-    devices.to_device(unmasked(ts[1]), ys[0].device)
-]
-PUSHES[reassign] = lambda ts, ys, xs: ts[1:]
-PUSHES[second_run_op] = lambda ts, ys, xs: ts
+
+
+def _moved_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, source: object) -> Cotangents:
+    _, of_old = ts
+    assert of_old is not None  # no derivative passes through the other input
+    return [devices.to_device(unmasked(of_old), ys[0].device)]
+
+
+JVP_RULES[devices.moved_op] = _moved_jvp
+JVP_RULES[second_run_op] = lambda ts, ys, xs: ts
 
 define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape), traits=MOVES)
 define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes), traits=MOVES)
@@ -43,20 +55,25 @@ define("broadcast_to", lambda g, y, x, shape: g, traits=MOVES)
 
 @define_joint("reassign", masks=True)
 def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Cotangents:
-    if wanted[0]:
-        raise GradientError(CUT)
+    """Pass a variable's cotangent to its old value, and raise if the assigned value needs it."""
+    wants_new, _ = wanted
+    if wants_new:
+        raise GradientError(THROUGH_ASSIGNMENT)
     return [None, gs[0]]
+
+
+JVP_RULES[reassign] = lambda ts, ys, xs: ts[1:]  # the old value's tangent
 
 
 @define_joint("concat", traits=MOVES)
 def _concat(
     gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], axis: int
 ) -> list[Tensor | None]:
-    whole = tuple((0, n, 1) for n in ys[0].shape[:axis])
+    leading_axes = tuple((0, n, 1) for n in ys[0].shape[:axis])
     starts = itertools.accumulate([x.shape[axis] for x in xs], initial=0)
     return [
-        slice_op(gs[0], window=(*whole, (start, x.shape[axis], 1))) if want else None
-        for x, want, start in zip(xs, wanted, starts)
+        slice_op(gs[0], window=(*leading_axes, (start, x.shape[axis], 1))) if is_wanted else None
+        for x, is_wanted, start in zip(xs, wanted, starts)
     ]
 
 
@@ -74,22 +91,25 @@ def _unstack(
 
 
 def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
-    """An update that a later one overwrote has no effect. Scattering their numbers shows which."""
-    rest = x.ndim - len(indices)
-    shape = updates.shape[: updates.ndim - rest]
+    """Return the cotangent of the updates of `scatter_set`, which is 0 for an overwritten update.
+
+    Scattering the updates' serial numbers shows which update was the last at each index.
+    """
+    trailing_axes = x.ndim - len(indices)
+    shape = updates.shape[: updates.ndim - trailing_axes]
     numbers = reshape(arange(math.prod(shape)), shape)
     written = scatter_set_op(zeros(x.shape[: len(indices)], dtypes.int64), numbers, *indices)
     won = equal(gather_op(written, *indices), numbers)
-    return where(reshape(won, shape + (1,) * rest), gather_op(g, *indices), 0)
+    return where(reshape(won, shape + (1,) * trailing_axes), gather_op(g, *indices), 0)
 
 
-define("slice", lambda g, y, x, window: Part(g, x, window, ()), traits=SELECTS)
+define("slice", lambda g, y, x, window: SparseCotangent(g, x, window, indices=()), traits=SELECTS)
 define(
     "unslice",
     lambda g, y, x, window, shape: slice_op(g, window=window),
     traits=replace(MOVES, pads=True),
 )
-define("gather", lambda g, y, x, *indices: Part(g, x, (), indices), traits=SELECTS)
+define("gather", lambda g, y, x, *indices: SparseCotangent(g, x, (), indices), traits=SELECTS)
 define(
     "scatter_add",
     lambda g, *_: g,
@@ -111,13 +131,14 @@ define(
 
 
 def _irfft(g: Tensor, y: Tensor, x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    # A term stands for its mirror image too, unless it is its own.
+    # Each coefficient counts twice, for itself and for its conjugate at the negative frequency. The
+    # exceptions are frequency 0 and, for an even `n`, frequency `n / 2`.
     counts = np.where(2 * np.arange(x.shape[axis]) % n, 2, 1).astype(x.dtype)
     weights = current().constant(counts.reshape(-1, *[1] * (x.ndim - axis - 1)))
     return weights * conj(rfft_op(g, n=n, axis=axis, norm=OPPOSITE_NORM[norm]))
 
 
-# The matrix of a full transform is its own transpose.
+# The matrix of a complex Fourier transform is symmetric, so the transform is its own transpose.
 define("fft", lambda g, y, x, **attrs: fft_op(g, **attrs))
 define("ifft", lambda g, y, x, **attrs: ifft_op(g, **attrs))
 define("irfft", _irfft)
