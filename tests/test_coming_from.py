@@ -1,4 +1,4 @@
-"""What docs/coming-from.md says of JAX and PyTorch, asked of them and of us."""
+"""Tests each difference that docs/coming-from.md lists, by running both their code and ours."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import unified_api as ua
 from unified_api.testing import assert_close
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4, 6)).astype(np.float32)
-ON_A_BOUND = int(torch.__version__ < "2.14")
+CLAMP_DERIVATIVE_AT_BOUND = 1 if torch.__version__ < "2.14" else 0
 
 
 def test_jax_traces_a_python_number():
@@ -36,7 +36,7 @@ def test_jax_clamps_or_drops_an_index():
         (lambda xp: lambda p: xp.where(p > 0, p * xp.log(p), 0), 0.0, np.nan, 0),
     ],
 )
-def test_jax_slopes(write, at, theirs, ours):
+def test_jax_derivatives(write, at, theirs, ours):
     assert_close([jax.grad(write(jnp))(at), ua.grad(write(ua))(at)], [theirs, ours])
 
 
@@ -85,10 +85,14 @@ def test_pytorch_compiles_around_an_if():
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "slopes"),
+    ("theirs", "ours", "gradients"),
     [
         (lambda x: x.max(0).values, lambda x: x.max(0), ([1, 0], [0.5, 0.5])),
-        (lambda x: x.clamp(0, 1)[0], lambda x: ua.clip(x, 0, 1)[0], ([ON_A_BOUND, 0], [0.5, 0])),
+        (
+            lambda x: x.clamp(0, 1)[0],
+            lambda x: ua.clip(x, 0, 1)[0],
+            ([CLAMP_DERIVATIVE_AT_BOUND, 0], [0.5, 0]),
+        ),
         (
             lambda x: F.max_pool1d(x[None], 2).sum(),
             lambda x: ua.nn.MaxPool1d(2)(x[None]).sum(),
@@ -96,8 +100,8 @@ def test_pytorch_compiles_around_an_if():
         ),
     ],
 )
-def test_pytorch_slopes_at_ties(theirs, ours, slopes):
-    assert_close((torch.func.grad(theirs)(torch.ones(2)), ua.grad(ours)(np.ones(2))), slopes)
+def test_pytorch_gradients_at_ties(theirs, ours, gradients):
+    assert_close((torch.func.grad(theirs)(torch.ones(2)), ua.grad(ours)(np.ones(2))), gradients)
 
 
 def test_pytorch_defaults_and_layouts():

@@ -1,4 +1,4 @@
-"""The manual's code runs and prints what the page shows, and so do the docstrings' examples."""
+"""Tests that the manual's code prints what is shown, its links work, and it lists every name."""
 
 import doctest
 import pkgutil
@@ -21,7 +21,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/**/READM
 MODULES = list(pkgutil.walk_packages(ua.__path__, "unified_api."))
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"^```console\n\$ python (.*?)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# These figures of a report follow the last bits of f, and so the processor.
+# These figures in a checker's report depend on rounding, and so vary with the processor.
 ROUGH = re.compile(r"(?<=± )[\d.e+-]+|(?<=resolution )[\d.e+-]+|\d+(?= calls)")
 
 
@@ -30,7 +30,10 @@ def page_id(page):
 
 
 def shows(shown, printed):
-    """Whether they are the same, but for `...` and a factor of 3 in the rough figures."""
+    """Return whether the output matches the page, where `...` stands for any text.
+
+    The figures that `ROUGH` finds may differ by a factor of 3.
+    """
     masked = [ROUGH.sub("?", text) for text in (shown, printed)]
     pairs = zip(ROUGH.findall(shown), ROUGH.findall(printed))
     are_near = all(1 / 3 <= float(a) / float(b) <= 3 for a, b in pairs)
@@ -40,7 +43,7 @@ def shows(shown, printed):
 @pytest.mark.parametrize(
     "printed", ["FAIL 1.5 ± 1e-09", "PASS 1.6 ± 1e-09", "PASS 1.5 ± 1e-08", ""]
 )
-def test_another_output_would_be_seen(printed):
+def test_a_different_output_does_not_match(printed):
     assert not shows("PASS 1.5 ± 1e-09", printed)
 
 

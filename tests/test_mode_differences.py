@@ -1,7 +1,7 @@
-"""Each way in which modes can differ, as docs/modes.md lists them, and its remedy.
+"""Demonstrates each difference between modes that docs/modes.md lists, and its remedy.
 
-What XLA does depends on its version and the processor, so those tests accept either of the two
-answers from it, and no other.
+XLA's arithmetic depends on its version and on the processor. So a test of that arithmetic accepts
+either NumPy's answer or the one different answer that the page describes.
 """
 
 import math
@@ -17,6 +17,7 @@ X = np.array([0.0, 4.0])
 
 
 def both(model, *args, other="numpy-traced"):
+    """Return the results of the model in numpy-eager and in the other mode."""
     return [ua.run(model, *args, mode=mode) for mode in ("numpy-eager", other)]
 
 
@@ -95,6 +96,27 @@ def test_a_backward_pass_runs_a_branch_again():
         calls.clear()
         assert_close(ua.run(model, X, mode=mode), 4 * X * (X @ X))
         assert len(calls) == expected
+
+
+@pytest.mark.parametrize("construct", ["cond", "while_loop", "remat"])
+def test_a_second_derivative_through_a_backward_that_clips(construct):
+    clipped = ua.custom_op(lambda x: x, backward=lambda g, x: (ua.clip(g, -1, 1),))
+    body = lambda x: ua.sin(clipped(x)) * x
+    run_once = {
+        "cond": lambda x: ua.cond(x > 0, body, ua.negative, x),
+        "while_loop": lambda x: ua.while_loop(
+            lambda state: state[0] < 1, lambda state: (state[0] + 1, body(state[1])), (0, x)
+        )[1],
+        "remat": ua.remat(body),
+    }[construct]
+    scan_once = lambda x: ua.scan(lambda x, _: (body(x), None), x, length=1)[0]
+    second = lambda f: ua.grad(ua.grad(lambda x: 3 * f(x) ** 2))
+    x = np.float64(0.6)
+
+    eager, traced = both(second(run_once), x)
+    assert abs(traced.item() - eager.item()) > 0.1
+    assert_close(both(second(body), x), [eager, eager])
+    assert_close(both(second(scan_once), x), [eager, eager])
 
 
 def test_assignments_before_a_failure():

@@ -1,4 +1,4 @@
-"""docs/ops.md lists exactly the ops that there are."""
+"""Tests that docs/ops.md lists every op, and no op that does not exist."""
 
 import re
 from pathlib import Path
@@ -14,11 +14,13 @@ PAGE = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8
 
 
 def table_rows(section):
+    """Return the cells of each row of every table under a second-level heading."""
     text = PAGE.split(f"\n## {section}\n")[1].split("\n## ")[0]
     return [line.split("|")[1:] for line in text.splitlines() if line.startswith("|")]
 
 
 def listed(is_family):
+    """Return the names in the table of names, in the rows whose family `is_family` accepts."""
     rows = [cells for family, *cells in table_rows("Names") if is_family(family.strip(" `"))]
     return {name for cells in rows for name in re.findall(r"`(\w+)`", " ".join(cells))}
 
