@@ -53,7 +53,7 @@ def call_overheads():
     args = [x] * 4, [x] * 2
     layers = [types.SimpleNamespace(a=1.0, b=2.0, c=3, d=x, e=True) for _ in range(100)]
     guarded = ua.function(lambda x: [x, [(o.a, o.b, o.c, o.d, o.e) for o in layers]][0])
-    find = lambda: function._find(function._flatten(args, {}), args, {})
+    find = lambda: function._cache.find(function._flatten(args, {}), args, {})
     calls = find, lambda: function(*args), lambda: guarded(x)
     return [min(timeit.repeat(call, number=500, repeat=50)) / 500 for call in calls]
 
