@@ -1,21 +1,33 @@
-"""One training step of a workload in each library and mode. Each imports only what it needs.
+"""Builds one training step of a model, in each library and mode that the benchmarks compare.
 
-A step returns the loss and the gradients, having waited for them.
+A contender is such a library or mode. Its builder takes a workload's `(model, params, data)`, and
+returns `(step, context)`. `step()` must be called inside the context. It returns the loss and the
+gradients, and waits until they are computed.
+
+Each builder imports its own library, so that a new process that measures start-up time or memory
+loads no other library.
 """
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from benchmarks import field, workloads
 
 MODELS = workloads.WORKLOADS | field.WORKLOADS
 
 
-def ours(backend, traced, model, params, data):
+def our_step(backend, model, params, data, *, traced):
+    """Build a step that runs on one of our backends, either traced or eagerly.
+
+    On the "auto" backend, `step.choice()` names the backend that was chosen, or is None until then.
+    """
     import unified_api as ua
     from unified_api.core.backend import compiled
 
-    context, xp = ua.ImmediateContext(backend), field.namespace(ua)
+    context = ua.ImmediateContext(backend)
+    xp = field.namespace(ua)
     differentiate = ua.value_and_grad(lambda params, data: model(xp, params, data))
     run = ua.function(differentiate) if traced else differentiate
     with context:
@@ -33,7 +45,8 @@ def ours(backend, traced, model, params, data):
     return step, context
 
 
-def jax_step(jit, model, params, data):
+def jax_step(model, params, data, *, jit):
+    """Build a step in JAX itself, with or without `jax.jit`."""
     import jax
 
     jax.config.update("jax_enable_x64", any(x.dtype == "float64" for x in params))
@@ -52,6 +65,7 @@ def jax_step(jit, model, params, data):
 
 
 def torch_step(model, params, data):
+    """Build a step in PyTorch itself, which runs eagerly."""
     import torch
 
     xp = field.namespace(torch)
@@ -66,6 +80,7 @@ def torch_step(model, params, data):
 
 
 def autograd_step(model, params, data):
+    """Build a step in HIPS autograd."""
     import autograd
     import autograd.numpy as anp
 
@@ -73,18 +88,30 @@ def autograd_step(model, params, data):
     return lambda: differentiate(params), contextlib.nullcontext()
 
 
-# name -> (the modules that it imports, a function from a workload to its step and their context)
+class Contender(NamedTuple):
+    """A library or mode that is timed."""
+
+    modules: list[str]  # imported before the baseline of its memory is taken
+    build: Callable  # from `(model, params, data)` to `(step, context)`
+
+
+def _our_mode(backend, traced):
+    libraries = [backend] if backend in ("jax", "torch") else []
+    build = functools.partial(our_step, backend, traced=traced)
+    return Contender(["unified_api", *libraries], build)
+
+
 CONTENDERS = {
-    "numpy-eager": (["unified_api"], functools.partial(ours, "numpy", False)),
-    "numpy-traced": (["unified_api"], functools.partial(ours, "numpy", True)),
-    "jax-eager": (["unified_api", "jax"], functools.partial(ours, "jax", False)),
-    "jax-traced": (["unified_api", "jax"], functools.partial(ours, "jax", True)),
-    "torch-eager": (["unified_api", "torch"], functools.partial(ours, "torch", False)),
-    "torch-traced": (["unified_api", "torch"], functools.partial(ours, "torch", True)),
-    "native": (["unified_api"], functools.partial(ours, "native", True)),
-    "auto": (["unified_api"], functools.partial(ours, "auto", True)),
-    "torch": (["torch"], torch_step),
-    "jax.jit": (["jax"], functools.partial(jax_step, True)),
-    "jax un-jitted": (["jax"], functools.partial(jax_step, False)),
-    "autograd": (["autograd"], autograd_step),
+    "numpy-eager": _our_mode("numpy", traced=False),
+    "numpy-traced": _our_mode("numpy", traced=True),
+    "jax-eager": _our_mode("jax", traced=False),
+    "jax-traced": _our_mode("jax", traced=True),
+    "torch-eager": _our_mode("torch", traced=False),
+    "torch-traced": _our_mode("torch", traced=True),
+    "native": _our_mode("native", traced=True),
+    "auto": _our_mode("auto", traced=True),
+    "torch": Contender(["torch"], torch_step),
+    "jax.jit": Contender(["jax"], functools.partial(jax_step, jit=True)),
+    "jax un-jitted": Contender(["jax"], functools.partial(jax_step, jit=False)),
+    "autograd": Contender(["autograd"], autograd_step),
 }

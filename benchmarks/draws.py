@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import statistics
 import time
 
 import numpy as np
@@ -11,13 +10,13 @@ import torch
 
 import unified_api as ua
 from benchmarks import modes
-from benchmarks.steady import PAUSE, print_table, timed
+from benchmarks.steady import median_times, print_table
 
 MODES = (*modes.MODES, "native-traced")
 SIZE = 1_000_000
-NORMAL_TARGET = 3  # times PyTorch's, in the best mode
+NORMAL_TARGET = 3  # our best mode may take this many times as long as PyTorch
 
-# name -> (our draw from a generator, PyTorch's), each for a dtype
+# Each distribution has our draw, from a generator and a dtype, and PyTorch's, from an empty tensor.
 DRAWS = {
     "normal": (lambda g, dtype: g.normal(SIZE, dtype), lambda x: x.normal_()),
     "uniform": (lambda g, dtype: g.uniform(SIZE, dtype), lambda x: x.uniform_()),
@@ -33,28 +32,20 @@ DRAWS = {
 
 
 def contenders(name, dtype):
-    """For PyTorch and each mode, a step that waits for its draw, and the context to run it in."""
+    """Return `(step, context)` for PyTorch and for each mode. A step waits for its draw."""
     ours, theirs = DRAWS[name]
-    peer = lambda: theirs(torch.empty(SIZE, dtype=getattr(torch, dtype)))
-    steps = {"torch": (peer, contextlib.nullcontext())}
+
+    def torch_draw():
+        return theirs(torch.empty(SIZE, dtype=getattr(torch, dtype)))
+
+    steps = {"torch": (torch_draw, contextlib.nullcontext())}
     for mode in MODES:
         backend, style = mode.split("-")
         draw = functools.partial(ours, ua.random.Generator(0), dtype)
-        draw = ua.function(draw) if style == "traced" else draw
-        steps[mode] = lambda draw=draw: np.asarray(draw()), ua.ImmediateContext(backend)
+        if style == "traced":
+            draw = ua.function(draw)
+        steps[mode] = (lambda draw=draw: np.asarray(draw()), ua.ImmediateContext(backend))
     return steps
-
-
-def measure(name, dtype, rounds):
-    """Seconds for each contender: the median of the medians of interleaved rounds."""
-    steps = contenders(name, dtype)
-    medians = {contender: [] for contender in steps}
-    for _ in range(rounds):
-        for contender, (step, context) in steps.items():
-            time.sleep(PAUSE)
-            with context:
-                medians[contender].append(statistics.median(timed(step, time.process_time)))
-    return {contender: statistics.median(found) for contender, found in medians.items()}
 
 
 def main():
@@ -65,12 +56,14 @@ def main():
     rows = {}
     for name in options.only:
         for dtype in ("float32", "float64"):
-            times = measure(name, dtype, options.rounds)
+            times = median_times(contenders(name, dtype), options.rounds, time.process_time)
             ratios = {mode: times[mode] / times["torch"] for mode in MODES}
-            missed = name == "normal" and min(ratios.values()) > NORMAL_TARGET
+            label = f"{name}, {dtype}"
+            if name == "normal" and min(ratios.values()) > NORMAL_TARGET:
+                label += " **missed**"
             row = {"PyTorch, ms": f"{times['torch'] * 1e3:.3g}"}
             row |= {mode: f"{ratio:.1f}" for mode, ratio in ratios.items()}
-            rows[f"{name}, {dtype}" + " **missed**" * missed] = row
+            rows[label] = row
     print_table("times PyTorch's", ["PyTorch, ms", *MODES], rows)
 
 

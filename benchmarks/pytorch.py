@@ -1,10 +1,11 @@
-"""Times the PyTorch backend beside PyTorch eager. See `--help`."""
+"""Times our PyTorch backend beside PyTorch itself, and prints the ratios."""
 
 import argparse
 
 from benchmarks.contenders import MODELS
-from benchmarks.speed import shown
-from benchmarks.steady import print_table, steady_times
+from benchmarks.steady import format_ratio, print_table, steady_times
+
+TRACED_TARGET = 1.1  # torch-traced may take this many times as long as PyTorch
 
 
 def main():
@@ -17,8 +18,8 @@ def main():
         times = steady_times(model, ("torch", "torch-traced", "torch-eager"), options.rounds)
         rows[model] = {
             "PyTorch, ms": f"{times['torch'] * 1e3:.3g}",
-            "torch-traced": shown(times["torch-traced"] / times["torch"], 1.1),
-            "torch-eager": shown(times["torch-eager"] / times["torch"], None),
+            "torch-traced": format_ratio(times["torch-traced"] / times["torch"], TRACED_TARGET),
+            "torch-eager": format_ratio(times["torch-eager"] / times["torch"]),
         }
     print_table("time over PyTorch's (target)", list(rows[model]), rows)
 

@@ -1,4 +1,8 @@
-"""Timing warm steps of several contenders in one process, and printing tables."""
+"""Times steps in their steady state, after any compiling, and prints tables of the results.
+
+The contenders (see contenders.py) take turns in one process, for several rounds, so that a change
+in the machine's speed affects them all alike.
+"""
 
 import statistics
 import time
@@ -7,13 +11,16 @@ import numpy as np
 
 from benchmarks.contenders import CONTENDERS, MODELS
 
-SLICE = 0.2  # seconds that a contender runs for in each round
-PAUSE = 0.12  # for the thread pool of the one before to stop spinning
+TURN_SECONDS = 0.2  # how long a contender runs in each round
+PAUSE = 0.12  # seconds for the previous contender's thread pool to stop spinning
+# Relative to an array's largest entry. It allows for float32 rounding errors, which grow over
+# hundreds of steps in `chain` and `rnn`.
+TOLERANCE = 2e-4
 
 
 def steady_times(workload, names, rounds):
-    """Seconds per step for each contender: the median of the medians of interleaved rounds."""
-    steps = {name: CONTENDERS[name][1](*MODELS[workload]()) for name in names}
+    """Return the seconds per step of each named contender, after checking that they agree."""
+    steps = {name: CONTENDERS[name].build(*MODELS[workload]()) for name in names}
     expected = None
     for name, (step, context) in steps.items():
         with context:
@@ -21,31 +28,57 @@ def steady_times(workload, names, rounds):
                 for _ in range(10):
                     step()
             loss, gradients = step()
-        result = [np.asarray(x, np.float32) for x in (loss, *gradients)]
-        expected = expected or result
-        for actual, wanted in zip(result, expected, strict=True):
-            # Float32 rounding, grown over hundreds of steps in `chain` and `rnn`.
-            np.testing.assert_allclose(actual, wanted, atol=2e-4 * abs(wanted).max(), err_msg=name)
+        results = [np.asarray(x, np.float32) for x in (loss, *gradients)]
+        if expected is None:
+            expected = results
+        assert_agree(results, expected, name)
+    return median_times(steps, rounds)
+
+
+def assert_agree(results, expected, name=""):
+    """Check that two lists of arrays differ by no more than rounding."""
+    for actual, wanted in zip(results, expected, strict=True):
+        tolerance = TOLERANCE * np.abs(wanted).max()
+        np.testing.assert_allclose(actual, wanted, atol=tolerance, err_msg=name)
+
+
+def median_times(steps, rounds, clock=time.perf_counter):
+    """Return each contender's seconds per step, as the median of its medians in each round.
+
+    `steps` maps the name of a contender to its `(step, context)`.
+    """
     medians = {name: [] for name in steps}
     for _ in range(rounds):
         for name, (step, context) in steps.items():
             time.sleep(PAUSE)
             with context:
-                medians[name].append(statistics.median(timed(step)))
-    return {name: statistics.median(found) for name, found in medians.items()}
+                medians[name].append(statistics.median(_time_turn(step, clock)))
+    return {name: statistics.median(values) for name, values in medians.items()}
 
 
-def timed(step, clock=time.perf_counter):
+def _time_turn(step, clock):
+    """Warm a step up, run it for one turn, and return the time of each call."""
     step()
     times = []
-    while len(times) < 3 or sum(times) < SLICE:
+    while len(times) < 3 or sum(times) < TURN_SECONDS:
         start = clock()
         step()
         times.append(clock() - start)
     return times
 
 
+def format_ratio(ratio, target=None):
+    """Return a table cell that shows a ratio and its target, and says if the target was missed."""
+    if target is None:
+        return f"{ratio:.2f}"
+    if ratio > target:
+        return f"**{ratio:.2f} missed** ({target:g})"
+    return f"{ratio:.2f} ({target:g})"
+
+
 def print_table(title, columns, rows):
-    print(f"\n| {title} | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    """Print a Markdown table. `rows` maps each row's label to its cells, by column."""
+    print(f"\n| {title} | {' | '.join(columns)} |")
+    print("|---" * (len(columns) + 1) + "|")
     for label, cells in rows.items():
         print(f"| {label} | {' | '.join(cells.get(column, '') for column in columns)} |")

@@ -1,6 +1,6 @@
 """Times the transforms beside JAX's, and measures what masks cost and what `remat` saves.
 
-`python -m benchmarks.transforms [maps] [loops] [masks] [remat]`
+Run `python -m benchmarks.transforms [maps] [loops] [masks] [remat]` to choose among the tables.
 """
 
 import contextlib
@@ -15,28 +15,33 @@ import jax
 import numpy as np
 
 import unified_api as ua
-from benchmarks import field, workloads
-from benchmarks.steady import print_table
+from benchmarks import field
+from benchmarks.contenders import MODELS
+from benchmarks.steady import assert_agree, print_table
 from unified_api.backends.jax.options import exact_jit
 from unified_api.gradients.analysis import liveness
 
 ROUNDS = 15
-SLICE = 0.03  # seconds that a contender runs for in each round
+TURN_SECONDS = 0.03  # how long a step runs in each round
+CALL_OVERHEAD = 30e-6  # the seconds that our call may add to JAX's
+MODES = ("numpy-eager", "numpy-traced", "jax-traced")
 RNG = np.random.default_rng(0)
 
 
-def compiled(library, function, *args, mode="jax-traced"):
-    """A step that runs the function on those arguments, and waits for it."""
+def make_step(library, function, *args, mode="jax-traced"):
+    """Return a step that runs the function on these arguments, and waits for the results.
+
+    `library` is the module `jax`, which uses `jax.jit`, or `unified_api`, which uses `mode`.
+    """
     if library is jax:
-        run, args = jax.jit(function), jax.device_put(args)
+        run = jax.jit(function)
+        args = jax.device_put(args)
         return lambda: jax.block_until_ready(run(*args))
-    backend, _, traced = mode.partition("-")
+    backend, style = mode.split("-")
     context = ua.ImmediateContext(backend)
     with context:
-        run, args = (
-            ua.function(function) if traced == "traced" else function,
-            ua.tree.map(ua.asarray, args),
-        )
+        run = ua.function(function) if style == "traced" else function
+        args = ua.tree.map(ua.asarray, args)
 
     def step():
         with context:
@@ -46,40 +51,53 @@ def compiled(library, function, *args, mode="jax-traced"):
     return step
 
 
-def seconds(*steps):
-    """The time of each step, from rounds that take turns. They must agree on their results."""
-    first, *others = [jax.tree.leaves(step()) for step in steps]
+def time_steps(*steps):
+    """Return the seconds of each step, after checking that their results agree.
+
+    The steps take turns. Each time is the median, over the rounds, of a turn's fastest call.
+    """
+    expected, *others = [jax.tree.leaves(step()) for step in steps]
     for results in others:
-        for actual, wanted in zip(results, first, strict=True):
-            np.testing.assert_allclose(actual, wanted, atol=2e-4 * np.abs(wanted).max())
-    rounds = []
-    for _ in range(ROUNDS):
-        rounds.append([])
-        for step in steps:
-            times = []
-            while len(times) < 2 or sum(times) < SLICE:
-                start = time.perf_counter()
-                step()
-                times.append(time.perf_counter() - start)
-            rounds[-1].append(min(times))
-    return [statistics.median(column) for column in zip(*rounds)]
+        assert_agree(results, expected)
+    rounds = [[_fastest_call(step) for step in steps] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds)]
 
 
-def beside_jax(title, cases):
+def _fastest_call(step):
+    times = []
+    while len(times) < 2 or sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def print_beside_jax(title, cases):
+    """Print our times beside JAX's.
+
+    Each case is `(build, *args)`, where `build(library)` returns the function to call on `args`.
+    """
     rows = {}
     for name, (build, *args) in cases.items():
-        ours, theirs = seconds(*[compiled(each, build(each), *args) for each in (ua, jax)])
-        ratios = {"ratio": ours / theirs, "ratio, less 30 µs": (ours - 30e-6) / theirs}
-        rows[name] = {"ours, ms": f"{ours * 1e3:.3g}", "JAX, ms": f"{theirs * 1e3:.3g}"}
-        rows[name] |= {label: f"{ratio:.2f}" for label, ratio in ratios.items()}
+        steps = [make_step(library, build(library), *args) for library in (ua, jax)]
+        ours, theirs = time_steps(*steps)
+        rows[name] = {
+            "ours, ms": f"{ours * 1e3:.3g}",
+            "JAX, ms": f"{theirs * 1e3:.3g}",
+            "ratio": f"{ours / theirs:.2f}",
+            "ratio, less 30 µs": f"{(ours - CALL_OVERHEAD) / theirs:.2f}",
+        }
     print_table(title, list(rows[name]), rows)
 
 
 def loss_of(library, model):
+    """Return a model's loss as a function of `(params, data)`, in the library's ops."""
     return lambda params, data: model(field.namespace(library), params, data)
 
 
 def maps():
+    """Time per-example gradients, Jacobians and Hessian-vector products."""
+
     def per_example(model):
         def build(library):
             loss = lambda params, row: loss_of(library, model)(params, [x[None] for x in row])
@@ -89,107 +107,120 @@ def maps():
 
     def hessian_product(model):
         def build(library):
-            slope = library.grad(loss_of(library, model))
-            return lambda p, data, v: library.jvp(lambda p: slope(p, data), (p,), (v,))[1]
+            gradient = library.grad(loss_of(library, model))
+            return lambda p, data, v: library.jvp(lambda p: gradient(p, data), (p,), (v,))[1]
 
         return build
 
-    def tall(library):
+    def tall_jacobian(library):
         xp = field.namespace(library)
-        residuals = lambda p, t: p[0] * xp.exp(-p[1] * t) * xp.sin(p[2] * t)
-        return (jax.jacfwd if library is jax else ua.jacobian)(residuals)
+        jacobian = jax.jacfwd if library is jax else ua.jacobian
+        return jacobian(lambda p, t: p[0] * xp.exp(-p[1] * t) * xp.sin(p[2] * t))
 
-    every = workloads.WORKLOADS | field.WORKLOADS
     cases = {}
     for name in ("mlp_small", "attention"):
-        model, *args = every[name]()
-        cases[f"per-example gradients, {name}"] = per_example(model), *args
+        model, params, data = MODELS[name]()
+        cases[f"per-example gradients, {name}"] = (per_example(model), params, data)
     for rows in (2_000, 200_000):
-        cases[f"Jacobian, {rows:,} by 3"] = tall, np.array([2, 0.5, 3]), np.linspace(0, 4, rows)
+        params = np.array([2, 0.5, 3])
+        cases[f"Jacobian, {rows:,} by 3"] = (tall_jacobian, params, np.linspace(0, 4, rows))
     for name in ("mlp_small", "mlp_large", "hierarchical", "mixture", "lstm"):
-        model, *args = every[name]()
-        direction = [RNG.normal(size=x.shape).astype(x.dtype) for x in args[0]]
-        cases[f"Hessian-vector product, {name}"] = hessian_product(model), *args, direction
-    beside_jax("compiled on JAX", cases)
+        model, params, data = MODELS[name]()
+        direction = [RNG.normal(size=x.shape).astype(x.dtype) for x in params]
+        cases[f"Hessian-vector product, {name}"] = (hessian_product(model), params, data, direction)
+    print_beside_jax("compiled on JAX", cases)
 
 
 def loops():
+    """Time the gradients of the models that use `scan`."""
     cases = {}
     for name in ("pendulum", "kalman", "lstm"):
-        model, *args = field.WORKLOADS[name]()
-        cases[name] = lambda each, model=model: each.value_and_grad(loss_of(each, model)), *args
-    beside_jax("gradient of a scan, on JAX", cases)
+        model, params, data = MODELS[name]()
+        build = lambda library, model=model: library.value_and_grad(loss_of(library, model))
+        cases[name] = (build, params, data)
+    print_beside_jax("gradient of a scan, on JAX", cases)
 
 
 def masks():
-    """Each model's step as it is, over the same with no tensor found to need a mask."""
-    modes, rows = ("numpy-eager", "numpy-traced", "jax-traced"), {}
-    for name, make in (workloads.WORKLOADS | field.WORKLOADS).items():
-        model, *args = make()
-        rows[name] = {}
-        for mode in modes:
-            usual, bare = (
-                compiled(ua, ua.grad(loss_of(ua, model)), *args, mode=mode) for _ in "ab"
-            )
-            off = mock.patch.object(liveness.LiveKeys, "needs_mask", frozenset())
-            with off:
-                bare()
+    """Time each model's gradient with masks and without.
 
-            def without(bare=bare, off=off if mode == "numpy-eager" else None):
-                with off or contextlib.nullcontext():
-                    return bare()
+    A mask keeps the entries that a `where` or an index left out from adding to a gradient.
+    """
+    rows = {}
+    for name, make in MODELS.items():
+        workload = make()
+        rows[name] = {mode: f"{_cost_of_masks(*workload, mode):.2f}" for mode in MODES}
+    print_table("time with masks / without", MODES, rows)
 
-            ours, baseline = seconds(usual, without)
-            rows[name][mode] = f"{ours / baseline:.2f}"
-    print_table("time with masks / without", modes, rows)
+
+def _cost_of_masks(model, params, data, mode):
+    """Return a step's time over its time when no tensor is found to need a mask."""
+    usual = make_step(ua, ua.grad(loss_of(ua, model)), params, data, mode=mode)
+    unmasked = make_step(ua, ua.grad(loss_of(ua, model)), params, data, mode=mode)
+    no_masks = mock.patch.object(liveness.LiveKeys, "needs_mask", frozenset())
+    with no_masks:
+        unmasked()
+    # A traced step has now been recorded without masks. An eager step needs the patch every time.
+    patch = no_masks if mode == "numpy-eager" else contextlib.nullcontext()
+
+    def without_masks():
+        with patch:
+            return unmasked()
+
+    usual_time, unmasked_time = time_steps(usual, without_masks)
+    return usual_time / unmasked_time
 
 
 def remat():
-    """The memory for the gradient of 16 blocks of 8 layers, beyond its arguments and results."""
-    x, weights = RNG.normal(size=(1024, 64)), RNG.normal(size=(8, 64, 64)) / 8
+    """Measure the memory and time of a gradient through 16 blocks of 8 layers, under `remat`."""
+    x = RNG.normal(size=(1024, 64))
+    weights = RNG.normal(size=(8, 64, 64)) / 8
 
-    def loss(wrap):
+    def gradient(wrap):
+        """Return the gradient function of the network, with `wrap` applied to each block."""
+
         def block(h, weights):
             for w in weights:
                 h = ua.tanh(h @ w)
             return h
 
-        def run(weights, h):
+        def loss(weights, h):
             for _ in range(16):
                 h = wrap(block)(h, weights)
             return ua.sum(h)
 
-        return ua.grad(run)
+        return ua.grad(loss)
 
-    def on_numpy(mode, wrap):
-        gc.collect()  # graphs that are alive would lend their memory
+    def peak_bytes(mode, wrap):
+        """Return the peak that `tracemalloc` sees, or on JAX the temporaries that XLA reports."""
+        if mode == "jax-traced":
+            function = ua.export.to_jax(ua.function(gradient(wrap)).trace(weights, x))
+            program = exact_jit(function).outermost.lower(weights, x).compile()
+            return program.memory_analysis().temp_size_in_bytes
+        gc.collect()  # graphs that are still alive would lend their memory
         tracemalloc.start()
-        compiled(ua, loss(wrap), weights, x, mode=mode)()
-        peak = tracemalloc.get_traced_memory()[1]
+        make_step(ua, gradient(wrap), weights, x, mode=mode)()
+        _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return peak
 
-    def on_xla(_, wrap):
-        function = ua.export.to_jax(ua.function(loss(wrap)).trace(weights, x))
-        program = exact_jit(function).outermost.lower(weights, x).compile()
-        return program.memory_analysis().temp_size_in_bytes
-
+    wraps = (lambda f: f, ua.remat)
     rows = {}
-    for mode, peak in {
-        "numpy-eager": on_numpy,
-        "numpy-traced": on_numpy,
-        "jax-traced": on_xla,
-    }.items():
-        wraps = lambda f: f, ua.remat
-        sizes = [f"{peak(mode, wrap) / 1e6:.0f}" for wrap in wraps]
-        plain, again = seconds(*[compiled(ua, loss(wrap), weights, x, mode=mode) for wrap in wraps])
-        rows[mode] = dict(
-            zip(("MB", "MB with remat", "time ratio"), [*sizes, f"{again / plain:.2f}"])
-        )
+    for mode in MODES:
+        plain_bytes, remat_bytes = (peak_bytes(mode, wrap) for wrap in wraps)
+        steps = [make_step(ua, gradient(wrap), weights, x, mode=mode) for wrap in wraps]
+        plain_time, remat_time = time_steps(*steps)
+        rows[mode] = {
+            "MB": f"{plain_bytes / 1e6:.0f}",
+            "MB with remat": f"{remat_bytes / 1e6:.0f}",
+            "time ratio": f"{remat_time / plain_time:.2f}",
+        }
     print_table("memory", list(rows[mode]), rows)
 
 
+TABLES = {"maps": maps, "loops": loops, "masks": masks, "remat": remat}
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for section in sys.argv[1:] or ["maps", "loops", "masks", "remat"]:
-        {f.__name__: f for f in (maps, loops, masks, remat)}[section]()
+    for table in sys.argv[1:] or TABLES:
+        TABLES[table]()

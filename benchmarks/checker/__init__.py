@@ -1,1 +1,1 @@
-"""How well, and at what cost, the gradient checker does. Run `python -m benchmarks.checker`."""
+"""Measures the accuracy and the cost of the gradient checker: `python -m benchmarks.checker`."""

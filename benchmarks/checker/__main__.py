@@ -1,6 +1,9 @@
 """Prints the checker's figures: `python -m benchmarks.checker [part ...]`.
 
 The part `transformers` runs only if it is named, and needs that package.
+
+A report's resolution is the smallest relative error that its check would have caught. A twin is a
+copy of a correct function with an error planted in its gradient.
 """
 
 import argparse
@@ -15,84 +18,91 @@ from tqdm import tqdm
 from benchmarks.checker import corpus, programs, rivals, twins
 from unified_api.gradients.checker import gradient_report
 
+_REPEATS = 21  # of a check on a small input, which is too quick to time once
+
 
 def scoreboard() -> None:
-    """Every checker on the corpus. Anything but the right verdict is a miss."""
+    """Score each checker on the corpus. Anything but the right verdict is a miss."""
     cases = corpus.cases()
     print(f"{len(cases)} cases\n")
-    _row("checker", "right passed", "wrong failed", "latent failed")
-    _row(*["---"] * 4)
+    _header("checker", "right passed", "wrong failed", "latent failed")
     misses = []
     for name, check in rivals.checkers().items():
-        hits, totals = collections.Counter(), collections.Counter()
+        hits = collections.Counter()
+        totals = collections.Counter()
         for case in _progress(cases, name):
             verdict = check(case)
-            hit = verdict == ("pass" if case.truth == "right" else "fail")
-            hits[case.truth] += hit
+            expected = "pass" if case.truth == "right" else "fail"
             totals[case.truth] += 1
-            unprobed = case.truth == "latent" and "probe" not in name
-            if name.startswith("unified-api") and not hit and not unprobed:
+            if verdict == expected:
+                hits[case.truth] += 1
+                continue
+            needs_probe = case.truth == "latent" and "probe" not in name
+            if name.startswith("unified-api") and not needs_probe:
                 misses.append(f"missed by {name}: {case.name} ({verdict})")
         _row(name, *(f"{hits[each]} of {totals[each]}" for each in ("right", "wrong", "latent")))
     print("", *misses, sep="\n")
 
 
 def random_programs(start: int = 300_000, count: int = 5000) -> None:
-    """Correct programs, and then each that passed with an error of 3 times its resolution."""
-    _row(
+    """Check correct programs, and then twins with an error of 3 times the stated resolution."""
+    _header(
         "programs", "pass", "inconclusive", "false alarm", "planted", "fail", "inconclusive", "miss"
     )
-    _row(*["---"] * 8)
-    seeds, faults = range(start, start + count), []
+    seeds = range(start, start + count)
+    faults = []
     runs = [
         ("float64", seeds[::2], np.float64, True),
         ("float32", seeds[1::2], np.float32, True),
         ("float32, `upcast=False`", seeds[1::10], np.float32, False),
     ]
     for name, seeds, dtype, upcast in runs:
-        right, wrong = collections.Counter(), collections.Counter()
+        right = collections.Counter()
+        wrong = collections.Counter()
         for seed in _progress(seeds, name):
-            first, second = programs.trial(seed, dtype, upcast)
-            right[first.verdict] += 1
-            wrong.update([] if second is None else [second.verdict])
-            if first.verdict == "fail" or second:
-                faults.append(f"{name}, seed {seed}: {first}\n{second}")
+            report, twin_report = programs.trial(seed, dtype, upcast)
+            right[report.verdict] += 1
+            if twin_report is not None:
+                wrong[twin_report.verdict] += 1
+            twin_passed = twin_report is not None and twin_report.verdict == "pass"
+            if report.verdict == "fail" or twin_passed:
+                faults.append(f"{name}, seed {seed}: {report}\n{twin_report}")
         planted = wrong.total(), wrong["fail"], wrong["inconclusive"], wrong["pass"]
         _row(name, right["pass"], right["inconclusive"], right["fail"], *planted)
     print("", *faults, sep="\n")
 
 
 def pytorch(dtypes=("float64", "float32", "complex128")) -> None:
-    """PyTorch's operator database, beside `torch.autograd.gradcheck`."""
+    """Check PyTorch's operator database, beside `torch.autograd.gradcheck`."""
     import torch
 
     from benchmarks.checker import torch_ops
 
     torch.set_num_threads(1)
-    _twins({name: torch_ops.trials(getattr(torch, name)) for name in dtypes}, "gradcheck")
+    _print_tallies({name: torch_ops.trials(getattr(torch, name)) for name in dtypes}, "gradcheck")
 
 
 def jax(dtypes=("float64", "float32")) -> None:
-    """`jax.scipy` and `jax.nn`, beside `jax.test_util.check_grads`."""
+    """Check `jax.scipy` and `jax.nn`, beside `jax.test_util.check_grads`."""
     from benchmarks.checker import jax_ops
 
-    _twins({name: jax_ops.trials(np.dtype(name)) for name in dtypes}, "check_grads")
+    _print_tallies({name: jax_ops.trials(np.dtype(name)) for name in dtypes}, "check_grads")
 
 
 def transformers() -> None:
-    """The time to pass a pretrained model, and to name the layer whose backward is 10% off."""
+    """Time the check of each pretrained model, with a wrong backward in one layer and without."""
     from benchmarks.checker import pretrained
 
     for name in pretrained.MODELS:
-        for weight in 0.9, 1.0:
+        for factor in 0.9, 1.0:
             start = time.perf_counter()
-            report = pretrained.report(name, weight)
+            report = pretrained.report(name, factor)
             print(f"{name}, in {time.perf_counter() - start:.0f} s:\n{report}\n", flush=True)
 
 
-def _twins(runs, rival: str) -> None:
-    _row("dtype", "checker", "verdicts on the originals", "verdicts on the twins")
-    _row(*["---"] * 4)
+def _print_tallies(runs, rival: str) -> None:
+    """Print our verdicts and the rival's. `runs` maps the name of a dtype to its trials."""
+    _header("dtype", "checker", "verdicts on the originals", "verdicts on the twins")
     surprises = []
     for name, trials in runs.items():
         counts, found = twins.tally(_progress(trials, name))
@@ -103,7 +113,7 @@ def _twins(runs, rival: str) -> None:
 
 
 def resolution() -> None:
-    """The smallest relative error, among 1 and 3 times a power of ten, that is always failed."""
+    """Find the smallest relative error, of 1 or 3 times a power of ten, that is always caught."""
     functions = [
         (np.sin, corpus.sin_vjp),
         (np.tanh, corpus.tanh_vjp),
@@ -111,15 +121,15 @@ def resolution() -> None:
         (corpus.layer_norm, corpus.layer_norm_vjp),
         (lambda x: np.sum(x**2), lambda g, x: 2 * g * x),
     ]
-    _row("precision", "smallest error caught")
-    _row("---", "---")
+    errors = [digit * 10.0**-power for power in range(2, 12) for digit in (3, 1)]
+    _header("precision", "smallest error caught")
     for name, dtype, upcast in [
         ("float64", np.float64, True),
         ("float32", np.float32, True),
         ("float32, upcast=False", np.float32, False),
     ]:
         caught = None
-        for error in (digit * 10.0**-power for power in range(2, 12) for digit in (3, 1)):
+        for error in errors:
             reports = (
                 gradient_report(f, x, vjp=corpus.times(vjp, 1 + error), upcast=upcast)
                 for f, vjp in functions
@@ -132,10 +142,10 @@ def resolution() -> None:
 
 
 def cost() -> None:
-    """Calls, time and peak memory, the last as a multiple of the input plus the output."""
-    _row("check", "verdict", "calls", "CPU time", "memory")
-    _row(*["---"] * 5)
-    million, wrong = corpus.normal(1_000_000), corpus.spoiled(corpus.sin_vjp, 654_321, 1.01)
+    """Measure calls, time and peak memory. Memory is a multiple of the input plus the output."""
+    _header("check", "verdict", "calls", "CPU time", "memory")
+    million = corpus.normal(1_000_000)
+    wrong = corpus.spoiled(corpus.sin_vjp, 654_321, 1.01)
     single = million.astype(np.float32)
     for name, f, x, vjp in [
         ("sin of 20", np.sin, corpus.normal(20), corpus.sin_vjp),
@@ -145,20 +155,28 @@ def cost() -> None:
         ("sum of 1,000,000 sines", lambda x: np.sin(x).sum(), million, corpus.sin_vjp),
         ("sin of 1,000,000, entry 654321 off by 1%", np.sin, million, wrong),
     ]:
+        is_large = x.size > 1000
         seconds = []
-        for _ in range(21 if x.size < 1000 else 1):
+        for _ in range(1 if is_large else _REPEATS):
             start = time.process_time()
             report = gradient_report(f, x, vjp=vjp)
             seconds.append(time.process_time() - start)
         memory = ""
-        if x.size > 1000:
+        if is_large:
             tracemalloc.start()
             gradient_report(f, x, vjp=vjp)
-            memory = f"{tracemalloc.get_traced_memory()[1] / (x.nbytes + f(x).nbytes):.0f}×"
+            _, peak = tracemalloc.get_traced_memory()
+            memory = f"{peak / (x.nbytes + f(x).nbytes):.0f}×"
             tracemalloc.stop()
         found = "".join(f" at {list(finding.index or ())}" for finding in report.findings)
         elapsed = f"{statistics.median(seconds) * 1000:,.0f} ms"
         _row(name, report.verdict + found, report.calls, elapsed, memory)
+
+
+def _header(*titles) -> None:
+    """Print the head of a Markdown table."""
+    _row(*titles)
+    _row(*["---"] * len(titles))
 
 
 def _row(*cells) -> None:

@@ -1,6 +1,7 @@
-"""Functions with a right backward and wrong twins of it. The labels are model-labelled.
+"""Hard cases for a gradient checker: functions with a right backward, and wrong versions of it.
 
-Every case is plain NumPy, so that each checker on the scoreboard can be given the same code.
+Every case is plain NumPy, so that each checker can be given the same code. A backward, or VJP,
+takes the cotangent `g` and then the function's arguments. Whether a case is right is model-labelled.
 """
 
 import dataclasses
@@ -15,22 +16,27 @@ from scipy import special
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`truth` is "right", "wrong", or "latent": right at `args`, but wrong at a special input."""
+    """A function, a backward for it, and the point at which to check them."""
 
-    kind: str
+    kind: str  # the family of cases that it belongs to
     name: str
-    truth: str
+    truth: str  # "right", "wrong", or "latent": right at `args`, but wrong at a special input
     f: Callable[..., Any]
     vjp: Callable[..., Any]
     args: tuple[Any, ...]
-    options: dict[str, Any]
+    options: dict[str, Any]  # for `gradient_report`
 
     @property
     def size(self) -> int:
+        """The number of entries in all the arguments."""
         return sum(np.size(argument) for argument in self.args)
 
 
 def twins(kind, name, f, args, right, wrong=(), latent=(), **options) -> Iterator[Case]:
+    """Yield a case with the `right` backward, and then a case for each mistaken backward.
+
+    `wrong` and `latent` map the name of a mistake to the backward that makes it.
+    """
     args = args if isinstance(args, tuple) else (args,)
     yield Case(kind, name, "right", f, right, args, options)
     for truth, mistakes in ("wrong", wrong), ("latent", latent):
@@ -39,14 +45,17 @@ def twins(kind, name, f, args, right, wrong=(), latent=(), **options) -> Iterato
 
 
 def times(vjp, factor):
+    """Return the backward with its whole gradient multiplied by a factor."""
     return lambda g, *args: vjp(g, *args) * factor
 
 
 def normal(*shape, seed=0):
+    """Return normal numbers, which are always the same for one shape and seed."""
     return np.random.default_rng([seed, *shape]).normal(size=shape)
 
 
 def positive(*shape, seed=0):
+    """Return numbers from 0.5 to 2, which are always the same for one shape and seed."""
     return np.random.default_rng([seed, *shape]).uniform(0.5, 2, size=shape)
 
 
@@ -74,18 +83,22 @@ def layer_norm_vjp(g, x, eps=1e-5):
 
 
 def scatter_add(g, x, index):
+    """Return the right gradients of `x[index]`."""
     gradient = np.zeros_like(x)
     np.add.at(gradient, index, g)
     return gradient, None
 
 
 def scatter_set(g, x, index):
+    """Return gradients of `x[index]` that wrongly count a repeated index once."""
     gradient = np.zeros_like(x)
     gradient[index] += g
     return gradient, None
 
 
 def spoiled(vjp, index, factor):
+    """Return the backward with one entry of its gradient multiplied by a factor."""
+
     def backward(g, x):
         gradient = vjp(g, x)
         gradient[index] *= factor
@@ -95,6 +108,7 @@ def spoiled(vjp, index, factor):
 
 
 def formulas():
+    """Yield mistakes in the formula of a derivative."""
     case = functools.partial(twins, "formula")
     x, square = normal(5), normal(3, 3)
     yield from case(
@@ -165,6 +179,7 @@ def formulas():
 
 
 def cotangents():
+    """Yield mistakes in the use of the cotangent, which a cotangent of all ones would hide."""
     case = functools.partial(twins, "cotangent")
     x = normal(3, 4)
     yield from case(
@@ -203,6 +218,7 @@ def cotangents():
 
 
 def contracts():
+    """Yield backwards that overwrite their arguments, or return a wrong shape or precision."""
     case = functools.partial(twins, "contract")
 
     def square_in_place(x):
@@ -240,6 +256,7 @@ def contracts():
 
 
 def low_precision():
+    """Yield functions that compute wholly or partly in less than float64."""
     case = functools.partial(twins, "low precision")
     x = normal(6)
     for dtype, error in (np.float32, 1e-3), (np.float16, 0.1), (ml_dtypes.bfloat16, 0.3):
@@ -290,6 +307,7 @@ def low_precision():
 
 
 def scales():
+    """Yield inputs and outputs of extreme magnitudes, which no fixed step size suits."""
     case = functools.partial(twins, "scale")
     for name, f, x, vjp in [
         ("log at 1e-8", np.log, 1e-8 * positive(4), lambda g, x: g / x),
@@ -327,6 +345,8 @@ def scales():
 
 
 def solvers():
+    """Yield functions whose values have an error far above rounding, as a solver's do."""
+
     def cube_root(a, tolerance=1e-9):
         low, high = np.zeros_like(a), np.full_like(a, 2048)
         while (high - low).max() > tolerance:
@@ -334,7 +354,8 @@ def solvers():
             low, high = np.where(middle**3 < a, (middle, high), (low, middle))
         return low
 
-    def hashed(x):
+    def noise(x):
+        """Return random numbers that are a function of the bits of `x`."""
         return np.random.default_rng(x.view(np.uint64)).normal(size=x.shape)
 
     vjp = lambda g, a: g / (3 * np.cbrt(a) ** 2)
@@ -345,14 +366,15 @@ def solvers():
     rough = functools.partial(cube_root, tolerance=1e-5)
     a = 1e9 * positive(3)
     yield from twins("solver", "bisection at 1e9", rough, a, vjp, wrong, constraints="positive")
-    noisy = lambda a: np.cbrt(a) + 1e-9 * hashed(a)
+    noisy = lambda a: np.cbrt(a) + 1e-9 * noise(a)
     yield from twins("solver", "noise of 1e-9", noisy, positive(3), vjp, wrong)
 
 
 def kinks():
+    """Yield points at or near a kink or a jump, where a central difference misleads."""
     case = functools.partial(twins, "kink")
     relu = lambda x: np.maximum(x, 0)
-    at_zero = lambda slope: lambda g, x: g * np.where(x == 0, slope, x > 0)
+    at_zero = lambda derivative: lambda g, x: g * np.where(x == 0, derivative, x > 0)
     yield from case("relu at 0", relu, np.array([-1.0, 0, 2]), at_zero(0), {"slope 2": at_zero(2)})
     yield from case("relu at 0, slope 1", relu, np.array([0.0, 1]), at_zero(1))
     yield from case(
@@ -414,6 +436,7 @@ def kinks():
 
 
 def domains():
+    """Yield points at or near the edge of a function's domain."""
     case = functools.partial(twins, "domain")
 
     def strict_power(x):
@@ -437,6 +460,7 @@ def domains():
 
 
 def complex_values():
+    """Yield complex functions, with mistakes of conjugation."""
     case = functools.partial(twins, "complex")
     z = normal(3) + 1j * normal(3, seed=1)
     yield from case(
@@ -463,6 +487,7 @@ def complex_values():
 
 
 def large():
+    """Yield inputs with too many entries to perturb one at a time."""
     case = functools.partial(twins, "large")
     x = normal(30_000)
     yield from case("long sin", np.sin, x, sin_vjp, {"one entry": spoiled(sin_vjp, 24_321, 1.01)})
@@ -477,6 +502,7 @@ def large():
 
 
 def special_values():
+    """Yield latent mistakes, which show only at zeros, ties, negative or huge inputs."""
     case = functools.partial(twins, "special value")
 
     def prod_vjp(g, x):
@@ -558,4 +584,5 @@ FAMILIES = (
 
 
 def cases() -> list[Case]:
+    """Return the whole corpus."""
     return [case for family in FAMILIES for case in family()]

@@ -1,4 +1,4 @@
-"""The functions of `jax.scipy` and `jax.nn`, each with a twin that is planted wrong.
+"""Makes a `Trial` (see twins.py) of each function in `jax.scipy` and `jax.nn`.
 
 JAX publishes no sample inputs, so arguments are drawn by the names of the parameters. A function
 is left out if it rejects them, or if JAX cannot differentiate it in either direction.
@@ -20,13 +20,15 @@ from jax.test_util import check_grads
 from benchmarks.checker.twins import Trial
 from unified_api.gradients.checker import gradient_report
 
+# The values for parameters that must be integers.
 _COUNTS = {"n": 4, "k": 2, "m": 1, "N": 4, "n_max": 4}
 _SYMMETRIC = ("cholesky", "cho_factor", "eigh")  # documented to take Hermitian matrices
-_SHAPES = [(3,), (3, 3), (1, 3, 2, 2), ()]
+_SHAPES = [(3,), (3, 3), (1, 3, 2, 2), ()]  # tried in turn, until a function accepts one
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
 def spoiled(x, factor):
+    """Return `x`, with a derivative that is off by a factor."""
     return x
 
 
@@ -34,25 +36,34 @@ spoiled.defjvp(lambda factor, xs, tangents: (xs[0], tangents[0] * factor))
 
 
 def trials(dtype, names=(), seed: int = 0) -> Iterator[Trial]:
+    """Yield a trial for each function that can be checked, or only for the functions in `names`."""
+    with jax.enable_x64(dtype == np.float64):
+        for name, f in _public_functions():
+            if names and name not in names:
+                continue
+            random = np.random.default_rng([seed, *name.encode()])
+            for shape in _SHAPES:
+                trial = _trial(name, f, shape, dtype, random)
+                if trial is not None:
+                    yield trial
+                    break
+            jax.clear_caches()
+
+
+def _public_functions():
+    """Yield the full name and the function, for each function in the modules that are checked."""
     scipy = jax.scipy
     modules = [jax.nn, scipy.special, scipy.linalg, scipy.signal, scipy.fft, scipy.integrate]
-    modules += [
-        scipy.stats,
-        *(each for _, each in inspect.getmembers(scipy.stats, inspect.ismodule)),
-    ]
-    with jax.enable_x64(dtype == np.float64):
-        for module in modules:
-            for name, f in inspect.getmembers(module, callable):
-                name = f"{module.__name__}.{name}"
-                if "._" not in name and not inspect.isclass(f) and (name in names or not names):
-                    random = np.random.default_rng([seed, *name.encode()])
-                    found = (_trial(name, f, shape, dtype, random) for shape in _SHAPES)
-                    if trial := next(filter(None, found), None):
-                        yield trial
-                    jax.clear_caches()
+    distributions = [module for _, module in inspect.getmembers(scipy.stats, inspect.ismodule)]
+    for module in [*modules, scipy.stats, *distributions]:
+        for name, f in inspect.getmembers(module, callable):
+            full_name = f"{module.__name__}.{name}"
+            if "._" not in full_name and not inspect.isclass(f):
+                yield full_name, f
 
 
 def _trial(name, function, shape, dtype, random) -> Trial | None:
+    """Return a trial on arguments of this shape, or None if the function is unusable on them."""
     symmetric = name.endswith(_SYMMETRIC)
 
     def draw():
@@ -82,8 +93,12 @@ def _trial(name, function, shape, dtype, random) -> Trial | None:
             jax.vjp(f, *inputs)
         except Exception:
             jax.jvp(f, inputs, inputs)
-        twin = lambda error: lambda *given: f(*(spoiled(x, 1 + error) for x in given))
         options = {"engine": "jax", "constraints": "symmetric" if symmetric else None}
-        ours = lambda f: gradient_report(f, *inputs, **options)
-        return Trial(name, f, twin, ours, lambda f: check_grads(f, inputs, 1, modes=["rev"]))
+        return Trial(
+            name=name,
+            f=f,
+            twin=lambda error: lambda *given: f(*(spoiled(x, 1 + error) for x in given)),
+            ours=lambda f: gradient_report(f, *inputs, **options),
+            rival=lambda f: check_grads(f, inputs, order=1, modes=["rev"]),
+        )
     return None

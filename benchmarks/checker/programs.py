@@ -21,30 +21,32 @@ def _softmax(x):
     return powers / powers.sum(axis=1, keepdims=True)
 
 
-def _rows(x):
+def _row_sums(x):
     return x.sum(axis=1, keepdims=True)
 
 
-def _spread(x):
+def _to_square(x):
+    """Broadcast a column to a square matrix, which is the shape of every value in a program."""
     return x + np.zeros((len(x), len(x)), x.dtype)
 
 
-def _length(x):
+def _row_norms(x):
     return np.hypot.reduce(x, axis=1, keepdims=True)
 
 
 def _row_maximum_backward(g, y, x):
     winners = (x == y).astype(x.dtype)
-    return (_rows(g) * winners / _rows(winners),)
+    return (_row_sums(g) * winners / _row_sums(winners),)
 
 
-def _picked(x):
+def _gathered_rows(x):
+    """Return row indices that repeat row 0 and leave out row 1."""
     return [0, 0, *range(2, len(x))]
 
 
 def _gather_backward(g, y, x):
     gradient = np.zeros_like(x)
-    np.add.at(gradient, _picked(x), g)
+    np.add.at(gradient, _gathered_rows(x), g)
     return (gradient,)
 
 
@@ -66,14 +68,17 @@ UNARY = {
     "relu": (lambda x: np.maximum(x, 0), lambda g, y, x: (g * (x > 0),)),
     "abs": (np.abs, lambda g, y, x: (g * np.sign(x),)),
     "clip": (lambda x: np.clip(x, -1, 1), lambda g, y, x: (g * (np.abs(x) < 1),)),
-    "softmax": (_softmax, lambda g, y, x: (y * (g - _rows(g * y)),)),
-    "centre": (lambda x: x - _rows(x) / len(x), lambda g, y, x: (g - _rows(g) / len(x),)),
-    "normalize": (lambda x: x / _length(x), lambda g, y, x: ((g - y * _rows(g * y)) / _length(x),)),
-    "row sum": (lambda x: _spread(_rows(x)), lambda g, y, x: (_spread(_rows(g)),)),
-    "row maximum": (lambda x: _spread(x.max(axis=1, keepdims=True)), _row_maximum_backward),
+    "softmax": (_softmax, lambda g, y, x: (y * (g - _row_sums(g * y)),)),
+    "centre": (lambda x: x - _row_sums(x) / len(x), lambda g, y, x: (g - _row_sums(g) / len(x),)),
+    "normalize": (
+        lambda x: x / _row_norms(x),
+        lambda g, y, x: ((g - y * _row_sums(g * y)) / _row_norms(x),),
+    ),
+    "row sum": (lambda x: _to_square(_row_sums(x)), lambda g, y, x: (_to_square(_row_sums(g)),)),
+    "row maximum": (lambda x: _to_square(x.max(axis=1, keepdims=True)), _row_maximum_backward),
     "cumsum": (lambda x: x.cumsum(0), lambda g, y, x: (g[::-1].cumsum(0)[::-1],)),
     "transpose": (np.transpose, lambda g, y, x: (g.T,)),
-    "gather": (lambda x: x[_picked(x)], _gather_backward),
+    "gather": (lambda x: x[_gathered_rows(x)], _gather_backward),
 }
 BINARY = {
     "add": (np.add, lambda g, y, a, b: (g, g)),
@@ -89,16 +94,21 @@ OPS = UNARY | BINARY
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Each step applies an op to earlier values. The inputs are the first values."""
+    """A list of steps, each of which applies an op to earlier values.
+
+    The values are numbered: first the inputs, and then the result of each step.
+    """
 
     inputs: tuple[np.ndarray, ...]
-    steps: tuple[tuple[str, tuple[int, ...]], ...]
-    summed: bool
+    steps: tuple[tuple[str, tuple[int, ...]], ...]  # an op's name, and the numbers of its operands
+    summed: bool  # whether the output is the sum of the last value, or that value itself
 
     def values(self, *inputs):
+        """Run the steps, and return every value."""
         values = list(inputs)
         for name, operands in self.steps:
-            values.append(OPS[name][0](*(values[number] for number in operands)))
+            forward, _ = OPS[name]
+            values.append(forward(*(values[number] for number in operands)))
         return values
 
     def forward(self, *inputs):
@@ -106,19 +116,21 @@ class Program:
         return result.sum() if self.summed else result
 
     def backward(self, g, *inputs):
+        """Return the gradient of each input, for the output's cotangent `g`."""
         values = self.values(*inputs)
         cotangents = [np.zeros_like(value) for value in values]
         cotangents[-1] += g
         for number, (name, operands) in reversed(list(enumerate(self.steps, len(inputs)))):
             arguments = [values[operand] for operand in operands]
-            gradients = OPS[name][1](cotangents[number], values[number], *arguments)
+            _, backward = OPS[name]
+            gradients = backward(cotangents[number], values[number], *arguments)
             for operand, gradient in zip(operands, gradients):
                 cotangents[operand] += gradient
         return tuple(cotangents[: len(inputs)])
 
 
 def random_program(seed: int, dtype: Callable, size: int = 3) -> Program:
-    """Two to six ops on one or two square inputs, at a scale between 1e-8 and 1e9.
+    """Draw two to six ops on one or two square inputs, at a scale between 1e-8 and 1e9.
 
     Nothing is rescaled to suit the ops, so sin may well be taken of 1e9. Only a program that
     overflows or divides by zero, forwards or backwards, is drawn again.
@@ -132,7 +144,8 @@ def random_program(seed: int, dtype: Callable, size: int = 3) -> Program:
         )
         steps = []
         for latest in range(count - 1, count - 1 + random.integers(2, 7)):
-            if random.random() < 0.35 or (count == 2 and not steps):
+            must_join_inputs = count == 2 and not steps
+            if random.random() < 0.35 or must_join_inputs:
                 other = int(random.integers(latest or 1))
                 steps.append((str(random.choice(list(BINARY))), (latest, other)))
             else:
@@ -140,41 +153,51 @@ def random_program(seed: int, dtype: Callable, size: int = 3) -> Program:
         program = Program(inputs, tuple(steps), summed=random.random() < 0.3)
         try:
             with np.errstate(all="raise", under="ignore"):
-                seeds = np.ones_like(program.forward(*inputs))
-                if all(np.isfinite(each).all() for each in program.backward(seeds, *inputs)):
+                cotangent = np.ones_like(program.forward(*inputs))
+                if all(np.isfinite(each).all() for each in program.backward(cotangent, *inputs)):
                     return program
         except FloatingPointError:
             continue
 
 
 def planted(program: Program, seed: int, error: float, eps: float) -> Callable:
-    """Its backward, with an error of that relative size in the gradient of one input.
+    """Return the program's backward, with an error of this relative size in one input's gradient.
 
-    The error is in all entries alike, or else in one, where it depends on one output or on all.
-    It is relative to the norm of that input's Jacobian, or in a small input to that of its largest
-    column, which asks for more. One that is zero to within `eps` borrows the steepest column's.
+    The error either scales the whole gradient, or is added to one entry. It is relative to the norm
+    of that input's Jacobian. For a small input it is relative to the Jacobian's largest column,
+    which makes it harder to find. If that Jacobian is zero to within `eps`, the error is relative
+    to the largest column of any input.
     """
     random = np.random.default_rng([seed, 1])
     output = program.forward(*program.inputs)
-    wide = [x.astype(float) for x in program.inputs]
+    inputs64 = [x.astype(float) for x in program.inputs]
     units = np.eye(output.size).reshape(-1, *output.shape)
     with np.errstate(all="ignore"):
-        columns = np.hypot.reduce(np.abs([program.backward(unit, *wide) for unit in units]))
-    target, entry = random.integers(len(wide)), tuple(random.integers(wide[0].shape))
-    is_zero = columns[target].max() < 64 * eps * columns.max()
-    own = (
-        columns[target].max()
-        if wide[0].size <= SMALL_LEAF
-        else np.hypot.reduce(columns[target].ravel())
-    )
-    size = columns.max() if is_zero else own
-    kind = random.integers(is_zero, 3)
-    pattern = random.normal(size=output.shape) if kind == 1 else random.choice(units)
+        jacobian = [program.backward(unit, *inputs64) for unit in units]
+        column_norms = np.hypot.reduce(np.abs(jacobian))
+    target = random.integers(len(inputs64))
+    entry = tuple(random.integers(inputs64[0].shape))
+
+    is_zero = column_norms[target].max() < 64 * eps * column_norms.max()
+    if is_zero:
+        size = column_norms.max()
+    elif inputs64[0].size <= SMALL_LEAF:
+        size = column_norms[target].max()
+    else:
+        size = np.hypot.reduce(column_norms[target].ravel())
+
+    kinds = ["scale", "entry from all outputs", "entry from one output"]
+    first_kind = 1 if is_zero else 0  # scaling a gradient of zero would plant no error
+    kind = kinds[random.integers(first_kind, len(kinds))]
+    if kind == "entry from all outputs":
+        pattern = random.normal(size=output.shape)
+    else:
+        pattern = random.choice(units)
     pattern = pattern * random.choice([-1, 1]) / np.linalg.norm(pattern)
 
     def backward(g, *inputs):
         gradients = [np.array(each) for each in program.backward(g, *inputs)]
-        if kind == 0:
+        if kind == "scale":
             gradients[target] *= 1 + error
         else:
             gradients[target][entry] += error * size * np.sum(g * pattern)
@@ -184,13 +207,21 @@ def planted(program: Program, seed: int, error: float, eps: float) -> Callable:
 
 
 def trial(seed: int, dtype: Callable, upcast: bool = True):
-    """The report on a program, and that on its twin with an error of 3 times the resolution.
+    """Return the reports on a program, and on a twin with an error of 3 times the resolution.
 
-    One program in ten has 49 outputs, which get random cotangents, and one has 576 entries, which
-    are moved along random directions.
+    The resolution is the smallest relative error that the first report claims it would catch. The
+    second report is None unless the first is a pass with a finite resolution.
+
+    Most programs are 3 by 3. One in ten is 7 by 7, so that the checker uses random cotangents, and
+    one in ten is 24 by 24, so that it also perturbs the input along random directions.
     """
-    program = random_program(seed, dtype, {0: 7, 1: 24}.get(seed // 10 % 10, 3))
-    check = lambda vjp: gradient_report(program.forward, *program.inputs, vjp=vjp, upcast=upcast)
+    tens_digit = seed // 10 % 10
+    size = {0: 7, 1: 24}.get(tens_digit, 3)
+    program = random_program(seed, dtype, size)
+
+    def check(vjp):
+        return gradient_report(program.forward, *program.inputs, vjp=vjp, upcast=upcast)
+
     right = check(program.backward)
     if not right or right.resolution == np.inf:  # a gradient of zero has no relative error
         return right, None

@@ -1,12 +1,15 @@
-"""Each checker as a function from a case to its verdict. The rivals run at their defaults."""
+"""Wraps our checker, PyTorch's and JAX's as functions from a case of the corpus to a verdict.
+
+The other libraries' checkers, the rivals, run with their default settings.
+"""
 
 import functools
 import importlib.util
-import warnings
 
 import numpy as np
 
 from benchmarks.checker.corpus import Case
+from benchmarks.checker.twins import verdict_of
 from unified_api.gradients.checker import gradient_report
 
 # Full gradcheck builds dense Jacobians: 7 GB each for an elementwise function of 30,000 numbers.
@@ -18,6 +21,7 @@ def ours(case: Case, probe: bool = False) -> str:
 
 
 def torch_gradcheck(case: Case, fast_mode: bool) -> str:
+    """Return the verdict of `torch.autograd.gradcheck`, or "too large" if it cannot be run."""
     import torch
 
     def to_numpy(tensor):
@@ -39,8 +43,8 @@ def torch_gradcheck(case: Case, fast_mode: bool) -> str:
             return tuple(map(to_torch, _as_tuple(outputs)))
 
         @staticmethod
-        def backward(ctx, *seeds):
-            g = _bare(tuple(map(to_numpy, seeds)))
+        def backward(ctx, *cotangents):
+            g = _unwrap_single(tuple(map(to_numpy, cotangents)))
             gradients = _as_tuple(case.vjp(g, *map(to_numpy, ctx.saved_tensors)))
             return tuple(None if each is None else to_torch(each) for each in gradients)
 
@@ -48,12 +52,12 @@ def torch_gradcheck(case: Case, fast_mode: bool) -> str:
         return "too large"
     inputs = [to_torch(each).requires_grad_(_is_inexact(each)) for each in case.args]
     if case.size > _MOST_FOR_DENSE:
-        return _verdict(lambda: _without_dense_rerun(Wrapped.apply, inputs))
-    return _verdict(lambda: torch.autograd.gradcheck(Wrapped.apply, inputs, fast_mode=fast_mode))
+        return verdict_of(lambda: _without_dense_rerun(Wrapped.apply, inputs))
+    return verdict_of(lambda: torch.autograd.gradcheck(Wrapped.apply, inputs, fast_mode=fast_mode))
 
 
 def _without_dense_rerun(f, inputs):
-    """Fast gradcheck, which would otherwise build the dense Jacobian just to word its error."""
+    """Run fast gradcheck, but stop it from building a dense Jacobian for its error message."""
     from unittest import mock
 
     import torch
@@ -64,12 +68,14 @@ def _without_dense_rerun(f, inputs):
 
 
 def jax_check_grads(case: Case) -> str:
+    """Return the verdict of `jax.test_util.check_grads`."""
     import jax
     from jax import test_util
 
     places = [place for place, each in enumerate(case.args) if _is_inexact(each)]
 
     def arguments(values):
+        """Return all the arguments, with `values` in the places that are differentiated."""
         given = dict(zip(places, values))
         return [np.array(given.get(place, each)) for place, each in enumerate(case.args)]
 
@@ -86,25 +92,16 @@ def jax_check_grads(case: Case) -> str:
     wrapped.defvjp(lambda *values: (wrapped(*values), values), backward)
     inputs = tuple(case.args[place] for place in places)
     with jax.enable_x64(True):
-        return _verdict(lambda: test_util.check_grads(wrapped, inputs, order=1, modes=["rev"]))
+        return verdict_of(lambda: test_util.check_grads(wrapped, inputs, order=1, modes=["rev"]))
 
 
 def checkers() -> dict:
+    """Return each checker by name. PyTorch's are left out if it is not installed."""
     found = {"unified-api": ours, "unified-api, probe=True": functools.partial(ours, probe=True)}
     if importlib.util.find_spec("torch"):
         found["torch gradcheck"] = functools.partial(torch_gradcheck, fast_mode=False)
         found["torch gradcheck, fast_mode"] = functools.partial(torch_gradcheck, fast_mode=True)
     return found | {"jax check_grads": jax_check_grads}
-
-
-def _verdict(check) -> str:
-    """A rival fails a gradient by raising, whatever it raises."""
-    try:
-        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            check()
-    except Exception:
-        return "fail"
-    return "pass"
 
 
 def _is_inexact(array) -> bool:
@@ -115,5 +112,5 @@ def _as_tuple(value) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _bare(values: tuple):
+def _unwrap_single(values: tuple):
     return values[0] if len(values) == 1 else values

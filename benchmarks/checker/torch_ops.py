@@ -1,6 +1,6 @@
-"""PyTorch's own database of operators and sample inputs, each with a twin that is planted wrong."""
+"""Makes a `Trial` (see twins.py) of each operator in PyTorch's database of sample inputs."""
 
-import collections
+import itertools
 import warnings
 from collections.abc import Iterator
 
@@ -11,8 +11,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from benchmarks.checker.twins import Trial
 from unified_api.gradients.checker import gradient_report
 
-SAMPLES = 1  # of each operator
-_MOST_NUMBERS = 2000  # gradcheck builds a dense Jacobian
+SAMPLES = 1  # how many samples of each operator are checked
+_MOST_NUMBERS = 2000  # larger samples are left out, since gradcheck builds a dense Jacobian
 
 
 class Spoiled(torch.autograd.Function):
@@ -29,7 +29,10 @@ class Spoiled(torch.autograd.Function):
 
 
 def trials(dtype: torch.dtype, names=(), skipped: int = 1) -> Iterator[Trial]:
-    """The first sample of an operator is often trivial, so it is skipped if there are more."""
+    """Yield trials for each differentiable operator, or only for the operators in `names`.
+
+    An operator's first sample is often trivial, so `skipped` samples are dropped if it has more.
+    """
     for op in op_db:
         if not op.supports_autograd or (names and op.full_name not in names):
             continue
@@ -37,23 +40,22 @@ def trials(dtype: torch.dtype, names=(), skipped: int = 1) -> Iterator[Trial]:
             continue
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
-            found = (
-                _trial(op, each) for each in op.sample_inputs("cpu", dtype, requires_grad=True)
-            )
-            usable = filter(None, found)
-            chosen = [each for _, each in zip(range(skipped + SAMPLES), usable)][-SAMPLES:]
+            samples = op.sample_inputs("cpu", dtype, requires_grad=True)
+            usable = filter(None, (_trial(op, sample) for sample in samples))
+            chosen = list(itertools.islice(usable, skipped + SAMPLES))[-SAMPLES:]
         yield from chosen
 
 
 def _trial(op, sample) -> Trial | None:
-    """The sample as PyTorch's own gradient tests run it. None if there is nothing to check."""
+    """Return a trial that runs the sample as PyTorch's own tests do, or None if it is unusable."""
     leaves, tree = optree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [n for n, x in enumerate(leaves) if getattr(x, "requires_grad", False)]
     inputs = [leaves[n] for n in places]
 
     def f(*given):
-        filled = collections.ChainMap(dict(zip(places, given)), dict(enumerate(leaves)))
-        first, args, kwargs = tree.unflatten(filled[n] for n in range(len(leaves)))
+        replacements = dict(zip(places, given))
+        filled = [replacements.get(n, leaf) for n, leaf in enumerate(leaves)]
+        first, args, kwargs = tree.unflatten(filled)
         result = sample.output_process_fn_grad(op.gradcheck_wrapper(op.op, first, *args, **kwargs))
         return result.to_dense() if isinstance(result, torch.Tensor) else result
 
@@ -66,5 +68,10 @@ def _trial(op, sample) -> Trial | None:
     def twin(error):
         return lambda *given: f(*(Spoiled.apply(x, 1 + error) for x in given))
 
-    ours = lambda f: gradient_report(f, *inputs, engine="torch")
-    return Trial(op.full_name, f, twin, ours, lambda f: torch.autograd.gradcheck(f, inputs))
+    return Trial(
+        name=op.full_name,
+        f=f,
+        twin=twin,
+        ours=lambda f: gradient_report(f, *inputs, engine="torch"),
+        rival=lambda f: torch.autograd.gradcheck(f, inputs),
+    )
