@@ -54,6 +54,7 @@ def call_overheads():
     x = ua.ones(8)
     function = ua.function(lambda params, data: ua.stop_gradient(params[0]))
     args = ([x] * 4, [x] * 2)
+    function(*args)  # puts the graph in the cache, so that the lookup finds it
     layers = [types.SimpleNamespace(a=1.0, b=2.0, c=3, d=x, e=True) for _ in range(100)]
     guarded = ua.function(lambda x: [x, [(o.a, o.b, o.c, o.d, o.e) for o in layers]][0])
     calls = [
