@@ -1,4 +1,4 @@
-"""Demonstrates each difference between modes that docs/modes.md lists, and its remedy.
+"""Tests each way in which the manual says that modes can differ, and its remedy.
 
 XLA's arithmetic depends on its version and on the processor. So a test of that arithmetic accepts
 either NumPy's answer or the one different answer that the page describes.

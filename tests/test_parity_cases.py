@@ -1,7 +1,7 @@
-"""Where eager and traced runs part ways in other libraries, and do not here.
+"""Tests cases in which eager and traced runs differ in other libraries, and must agree here.
 
-Variables, rebinding, retracing and random numbers have their cases in `test_variable.py`,
-`test_guards.py` and `test_random.py`.
+Variables, retracing and random numbers have their cases in `ops/test_variable.py`,
+`tracing/guards/` and `ops/random/`.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""Reference behaviour. The values are those in the tests of TensorFlow's C++ unified API."""
+"""Tests basic behaviour against the values in the tests of TensorFlow's C++ unified API."""
 
 import itertools
 

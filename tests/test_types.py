@@ -1,4 +1,4 @@
-"""The public API has real types, and mypy tells a user's right calls from the wrong ones."""
+"""Tests that the public API has precise types, so that mypy tells right calls from wrong ones."""
 
 import inspect
 import os

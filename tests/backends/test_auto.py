@@ -1,3 +1,5 @@
+"""Tests the "auto" backend, which starts on NumPy and switches to native code."""
+
 import contextlib
 import itertools
 import subprocess

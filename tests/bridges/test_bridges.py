@@ -1,4 +1,4 @@
-"""`from_jax` and `from_torch`, beside the same functions in their own libraries."""
+"""Tests `from_jax` and `from_torch` against the same functions in their own libraries."""
 
 import copy
 import operator

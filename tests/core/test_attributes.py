@@ -1,4 +1,4 @@
-"""An op accepts exactly the attributes that it declares."""
+"""Tests that an op accepts exactly the attributes that it declares."""
 
 from unittest import mock
 

@@ -1,4 +1,4 @@
-"""Contexts among threads, generators and Ctrl-C."""
+"""Tests how contexts behave with threads, generators and Ctrl-C."""
 
 import asyncio
 import contextvars

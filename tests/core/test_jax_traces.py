@@ -1,4 +1,4 @@
-"""Variables and generators inside a user's own JAX transforms."""
+"""Tests variables and random generators inside a user's own JAX transforms."""
 
 import itertools
 

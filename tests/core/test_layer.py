@@ -1,4 +1,4 @@
-"""A transform owns values, runs its rules under its parent, and so nests with any other."""
+"""Tests that a `Transform` nests with other transforms, and keeps its values apart from theirs."""
 
 import numpy as np
 import pytest

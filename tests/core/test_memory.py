@@ -1,4 +1,4 @@
-"""No tape, variable or result follows a later change to a user's array, or to an exported one."""
+"""Tests that no tape, variable or result is affected when a user's or an exported array changes."""
 
 import copy
 import functools

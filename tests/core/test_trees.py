@@ -1,4 +1,4 @@
-"""Static fields, registered classes, paths and `is_leaf`."""
+"""Tests the static fields, registered classes, paths and `is_leaf` of trees."""
 
 import dataclasses
 

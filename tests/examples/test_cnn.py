@@ -1,3 +1,5 @@
+"""Tests that examples/cnn.py learns, resumes exactly and rejects bad arguments."""
+
 import numpy as np
 import pytest
 

@@ -1,4 +1,4 @@
-"""Two processes get the gradients of one."""
+"""Tests that the two processes of examples/data_parallel.py get a single process's gradients."""
 
 import pytest
 

@@ -1,3 +1,5 @@
+"""Tests that examples/digits.py, the demo, trains an accurate classifier in every mode."""
+
 import pytest
 
 from examples import digits

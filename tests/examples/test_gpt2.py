@@ -1,4 +1,4 @@
-"""The model at a tiny size. The slow suite also downloads distilgpt2's weights."""
+"""Tests examples/gpt2.py at a tiny size, and in the slow suite with distilgpt2's weights."""
 
 import json
 import os

@@ -1,3 +1,5 @@
+"""Tests that examples/hmc.py finds the posterior, and takes the same steps in every mode."""
+
 import numpy as np
 import pytest
 from scipy import stats

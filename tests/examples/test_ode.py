@@ -1,3 +1,5 @@
+"""Tests that examples/ode.py recovers its constants, with the same gradient in every mode."""
+
 import numpy as np
 import pytest
 

@@ -1,4 +1,4 @@
-"""ResNet-18 and SmolLM2: tiny and random, and in the long suite with their published weights."""
+"""Tests the ResNet-18 and SmolLM2 examples. The slow suite uses their published weights."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`to_jax` and `to_stablehlo`."""
+"""Tests the export of graphs with `to_jax` and `to_stablehlo`."""
 
 import jax
 import jax.numpy as jnp

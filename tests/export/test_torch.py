@@ -1,4 +1,4 @@
-"""`to_torch`, held to PyTorch's own checks."""
+"""Tests the export of graphs with `to_torch`, using PyTorch's own checks."""
 
 import copy
 import io

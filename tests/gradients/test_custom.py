@@ -1,3 +1,5 @@
+"""Tests ops and gradients that users define with `custom_op` and `custom_gradient`."""
+
 import jax.numpy as jnp
 import numpy as np
 import pytest

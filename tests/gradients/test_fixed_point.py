@@ -1,4 +1,4 @@
-"""`fixed_point` against closed forms."""
+"""Tests `fixed_point` and its derivatives against closed forms."""
 
 import mpmath
 import numpy as np

@@ -1,4 +1,4 @@
-"""Forward mode, and the Jacobians that are built on both directions."""
+"""Tests forward mode, and the Jacobians that are built on forward and reverse mode."""
 
 import concurrent.futures
 import tracemalloc

@@ -1,4 +1,7 @@
-"""Work and memory that grow as the job does. Work is counted, never timed."""
+"""Tests that a gradient's work and memory grow no faster than its input.
+
+Work is counted, and never timed.
+"""
 
 import tracemalloc
 

@@ -1,4 +1,4 @@
-"""An infinite bound that a later function saturates adds nothing to a derivative."""
+"""Tests that an infinite bound adds nothing to a derivative if a later function saturates it."""
 
 import mpmath
 import numpy as np

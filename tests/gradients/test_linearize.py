@@ -1,4 +1,4 @@
-"""Calls, branches and loops share one linearization of each program."""
+"""Tests that calls, branches and loops share one linearization of each program."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""`remat` changes memory and nothing else."""
+"""Tests that `remat` saves memory and changes nothing else."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""SciPy's optimizers take our derivatives as they are."""
+"""Tests that SciPy's optimizers accept our derivative functions as they are."""
 
 import numpy as np
 import pytest

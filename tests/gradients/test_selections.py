@@ -1,4 +1,8 @@
-"""An entry that a selection left out adds 0 against any slope. A mere zero hides nothing."""
+"""Tests that an entry which a selection left out adds 0 to a gradient, even if its derivative is
+infinite.
+
+A cotangent that merely happens to be zero does not hide an infinite derivative.
+"""
 
 import numpy as np
 import pytest

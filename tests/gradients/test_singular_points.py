@@ -1,4 +1,4 @@
-"""Where the chain rule cannot reach a derivative, the result is right, NaN or an error."""
+"""Tests that where the chain rule fails, a derivative is right, NaN or an error."""
 
 import contextlib
 

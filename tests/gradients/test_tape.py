@@ -1,3 +1,5 @@
+"""Tests the gradient tape, and the reverse-mode transforms that are built on it."""
+
 import contextlib
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""What only an untaken branch uses adds nothing to a gradient, whatever its slope."""
+"""Tests that a value which only an untaken branch uses adds nothing to a gradient."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Gradients through variables: as arguments, and after assignments."""
+"""Tests gradients through variables, both as arguments and after assignments."""
 
 import copy
 

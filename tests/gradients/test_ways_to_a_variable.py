@@ -1,4 +1,4 @@
-"""Random losses that reach their variables in every way, beside differences of assigned values."""
+"""Tests random losses that reach their variables by many routes, against finite differences."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Each layer and optimizer beside PyTorch's, from the same weights, over 20 steps."""
+"""Tests each layer and optimizer against PyTorch's, from the same weights, over 20 steps."""
 
 import inspect
 import math

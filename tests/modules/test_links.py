@@ -1,4 +1,4 @@
-"""A copy of a module has stored callables that read the copy."""
+"""Tests that the callables which a module stores read the copy when the module is copied."""
 
 import copy
 import dataclasses

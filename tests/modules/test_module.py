@@ -1,4 +1,4 @@
-"""A module under every transform, and what reaches a traced step."""
+"""Tests modules under every transform, and which changes to a module reach a traced step."""
 
 import copy
 import dataclasses

@@ -1,4 +1,7 @@
-"""Parameter groups, idle variables, whose gradient is whose, saved rates, and clipping."""
+"""Tests optimizers' parameter groups, unused variables, saved rates and clipping.
+
+It also tests how an optimizer matches gradients to its variables.
+"""
 
 import copy
 import gc

@@ -1,4 +1,4 @@
-"""A schedule gives what it would for a Python `int`, and compiles where that is safe."""
+"""Tests that a schedule gives what it would for a Python `int`, and compiles where that is safe."""
 
 import math
 

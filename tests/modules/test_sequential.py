@@ -1,4 +1,4 @@
-"""`Sequential` as a container, beside PyTorch's, and `Module`'s other PyTorch names."""
+"""Tests `Sequential` against PyTorch's, and the methods of `Module` that have PyTorch's names."""
 
 import collections
 import copy

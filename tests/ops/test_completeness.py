@@ -1,4 +1,4 @@
-"""No op lacks a kernel, a gradient rule or a test, and no public op function lacks a row."""
+"""Tests that every op has a kernel, a gradient rule and a row in the table of ops."""
 
 import pytest
 

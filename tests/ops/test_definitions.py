@@ -1,4 +1,4 @@
-"""What ops declare is true: their definitions, their linearity, and what `infer` lets through."""
+"""Tests that what ops declare is true: their definitions, linearity and inferred specs."""
 
 import collections
 import functools

@@ -1,6 +1,6 @@
-"""Gradients with known answers at zeros, ties and extremes, where a plain formula goes wrong.
+"""Tests gradients at zeros, ties and extremes, where a plain formula goes wrong.
 
-The comparison is relative only, so a tiny slope has to be right and a zero has to be exact.
+The comparison is relative only, so a tiny derivative has to be right and a zero has to be exact.
 """
 
 import itertools

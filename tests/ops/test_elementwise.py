@@ -1,4 +1,4 @@
-"""Values on which NumPy and XLA, left to themselves, disagree with each other or the standard."""
+"""Tests elementwise ops at values where NumPy, XLA and the array API standard disagree."""
 
 import math
 

@@ -1,4 +1,5 @@
-"""Every row of the table at sizes and ranks where XLA picks other kernels, with NaN and infinity.
+"""Tests every row of the table of ops at sizes where XLA picks other kernels, with NaN and
+infinity.
 
 All the samples of a row make one graph, and all plantings have the same shapes, so XLA compiles
 once for each test.

@@ -1,4 +1,4 @@
-"""Order and ties, and the functions whose result has a size that depends on values."""
+"""Tests sorting and ties, and the functions whose result has a size that depends on values."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Special functions and two derivatives against mpmath, in the tails and at singular points."""
+"""Tests special functions and their derivatives against mpmath, in tails and at singular points."""
 
 import functools
 

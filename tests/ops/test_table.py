@@ -1,4 +1,4 @@
-"""Every row of the table of ops at its small samples: values, errors and gradients."""
+"""Tests the values, errors and gradients of every row of the table of ops, at its small samples."""
 
 import re
 

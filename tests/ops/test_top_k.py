@@ -1,4 +1,4 @@
-"""`top_k` has several searches, chosen by size. Each must give the start of a stable sort."""
+"""Tests that each of `top_k`'s several algorithms gives the start of a stable sort."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Every row of the table of ops under `vmap`, against a loop, and forward, against reverse."""
+"""Tests each row of the table of ops: `vmap` against a loop, and forward mode against reverse."""
 
 import itertools
 

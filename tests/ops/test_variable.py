@@ -1,4 +1,4 @@
-"""Variables: one kind of state, which behaves alike in every mode."""
+"""Tests that variables behave alike in every mode."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""Cases of `unified_api._migration` that the recorded files do not reach.
+"""Tests the cases of `unified_api._migration` that the recorded files do not reach.
 
 Each test saves a graph, and then rewrites its document as an earlier release would have written it.
 Two more cases are tested beside their features: a dataclass's static fields in

@@ -1,4 +1,4 @@
-"""Programs and files from a release keep working. `record.py` wrote the folders here."""
+"""Tests that programs and files from each release keep working. `record.py` wrote the files."""
 
 import collections
 import inspect

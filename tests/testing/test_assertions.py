@@ -1,4 +1,4 @@
-"""`assert_close`, `check_parity` and `check_op`."""
+"""Tests `assert_close`, `check_parity` and `check_op` from `ua.testing`."""
 
 import inspect
 import itertools

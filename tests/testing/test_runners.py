@@ -1,4 +1,4 @@
-"""The `ua_mode` fixture, the `all_modes` decorator, and the selection of modes."""
+"""Tests the pytest plugin and the other ways to run a user's test in every mode."""
 
 import os
 import subprocess

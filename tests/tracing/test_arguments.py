@@ -1,4 +1,4 @@
-"""What a function changes in its arguments under a transform is seen by the caller, or raises."""
+"""Tests that a change to an argument under a transform reaches the caller, or raises."""
 
 import dataclasses
 

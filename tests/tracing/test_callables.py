@@ -1,4 +1,4 @@
-"""Functions, derivatives and graphs are copied, pickled and called as plain functions are."""
+"""Tests that compiled functions, derivatives and graphs can be copied, pickled and called."""
 
 import collections
 import copy

@@ -1,4 +1,4 @@
-"""Pictures of graphs."""
+"""Tests the pictures of graphs that are drawn with Graphviz."""
 
 import shutil
 from xml.etree import ElementTree

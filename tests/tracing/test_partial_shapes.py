@@ -1,3 +1,5 @@
+"""Tests graphs that are traced with some sizes unknown, and so serve inputs of many sizes."""
+
 import numpy as np
 import pytest
 

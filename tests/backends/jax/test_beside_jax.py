@@ -1,4 +1,4 @@
-"""Our ops inside a user's own JAX code, and under the user's settings."""
+"""Tests our ops inside a user's own JAX code, and under the user's JAX settings."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Devices and meshes."""
+"""Tests the JAX backend on chosen devices and on meshes."""
 
 import os
 import subprocess

@@ -1,4 +1,7 @@
-"""What XLA gets wrong at its default options. The numbers are those of the public reports."""
+"""Tests that we get right what XLA gets wrong at its default options.
+
+The numbers are taken from the public bug reports.
+"""
 
 import math
 

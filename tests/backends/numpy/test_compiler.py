@@ -1,4 +1,4 @@
-"""The NumPy compiler's arena and blocks, which apply only to arrays larger than the op table's."""
+"""Tests the NumPy compiler's buffers and blocks, which apply only to large arrays."""
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor

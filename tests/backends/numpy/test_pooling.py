@@ -1,4 +1,4 @@
-"""NumPy's and PyTorch's kernels for max pooling, on large images, against the definitions."""
+"""Tests NumPy's and PyTorch's kernels for max pooling against the definitions, on large images."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The kernels that NumPy's backend picks for certain sizes keep their values."""
+"""Tests that the kernels which NumPy's backend picks for certain sizes give the right values."""
 
 import numpy as np
 import pytest

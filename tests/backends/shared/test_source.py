@@ -1,4 +1,4 @@
-"""The Python source that the shared compiler generates holds no text of a user's."""
+"""Tests that no text of a user's reaches the Python source that the shared compiler generates."""
 
 import unified_api as ua
 

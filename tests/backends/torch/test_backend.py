@@ -1,4 +1,4 @@
-"""What the PyTorch backend shares with its user: memory, devices and settings."""
+"""Tests what the PyTorch backend shares with the user's own code: memory, devices and settings."""
 
 import subprocess
 import sys

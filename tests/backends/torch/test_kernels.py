@@ -1,4 +1,4 @@
-"""PyTorch's kernels beside NumPy's, in every dtype and at the values where libraries part."""
+"""Tests PyTorch's kernels against NumPy's, in every dtype and at values where libraries differ."""
 
 import inspect
 import itertools

@@ -1,4 +1,4 @@
-"""The public functions, on plain NumPy code."""
+"""Tests the checker's public functions on plain NumPy code."""
 
 import dataclasses
 import io

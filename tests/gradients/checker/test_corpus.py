@@ -1,4 +1,4 @@
-"""The benchmark's corpus and random programs, as a guard against misses and false alarms."""
+"""Tests the checker for misses and false alarms, on the benchmark's corpus and random programs."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""`engine="jax"`."""
+"""Tests the checker on functions that are written in JAX."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Models in our own ops, and the blame for their mistakes."""
+"""Tests the checker on models in our own ops, and that it names the op at fault."""
 
 import inspect
 

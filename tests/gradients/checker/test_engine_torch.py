@@ -1,4 +1,4 @@
-"""`engine="torch"`."""
+"""Tests the checker on functions that are written in PyTorch."""
 
 import numpy as np
 import pytest

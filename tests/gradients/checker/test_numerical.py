@@ -1,4 +1,4 @@
-"""`numerical_gradient`."""
+"""Tests `numerical_gradient`, which estimates a gradient by finite differences."""
 
 import numpy as np
 

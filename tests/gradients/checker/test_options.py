@@ -1,4 +1,4 @@
-"""`jac`, `hess`, `reference` and `tolerance`."""
+"""Tests the checker's options `jac`, `hess`, `reference` and `tolerance`."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A slice of the benchmarks over PyTorch's operator database, `jax.scipy` and `jax.nn`."""
+"""Tests the checker on a few of PyTorch's operators and of JAX's functions."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Reports as text, as HTML and as a picture."""
+"""Tests the checker's reports as text, as HTML and as a plot."""
 
 import pickle
 

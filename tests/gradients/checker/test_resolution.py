@@ -1,4 +1,4 @@
-"""A pass means that an error of the stated size would have failed."""
+"""Tests that when a check passes, an error of the size that it states would have failed."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Whole PyTorch models: their parameters, their state, and the op at fault."""
+"""Tests the checker on whole PyTorch models: their parameters, their state and the op at fault."""
 
 import copy
 import inspect

@@ -1,4 +1,4 @@
-"""The shortcuts for common keys give the values, errors and gradients of the general rules."""
+"""Tests that the fast paths for common keys keep the general values, errors and gradients."""
 
 import itertools
 

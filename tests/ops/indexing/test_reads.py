@@ -1,4 +1,4 @@
-"""Reads and updates against NumPy's, and what only ours do: tracing, checks and gradients."""
+"""Tests indexed reads and updates against NumPy's, and their tracing, checks and gradients."""
 
 import numpy as np
 import pytest

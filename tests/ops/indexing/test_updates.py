@@ -1,4 +1,4 @@
-"""`x.at[key].max`, `.min` and `.multiply` at ties, zeros and repeated indices."""
+"""Tests `x.at[key].max`, `.min` and `.multiply` at ties, zeros and repeated indices."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Linear algebra at its edges: singular matrices, repeated values and extreme scales."""
+"""Tests linear algebra on singular matrices, repeated values and extreme scales."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""`expm` and `matrix_function` on hard matrices, against many digits."""
+"""Tests `expm` and `matrix_function` on hard matrices, against high-precision results."""
 
 import mpmath
 import numpy as np

@@ -1,4 +1,4 @@
-"""`ua.nn` at its edges. The table of ops has the ordinary points."""
+"""Tests the functions of `ua.nn` at their edge cases. The table of ops has the ordinary cases."""
 
 import copy
 import inspect

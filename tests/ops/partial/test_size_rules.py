@@ -1,4 +1,4 @@
-"""A size in a graph is proved: it holds at every call. And what can be proved is known."""
+"""Tests that a size which a graph claims holds at every call, and that provable sizes are known."""
 
 import itertools
 

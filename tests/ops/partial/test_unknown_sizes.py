@@ -1,4 +1,4 @@
-"""A size that a trace does not know raises wherever Python would make something else of it."""
+"""Tests that a size which a trace does not know raises wherever Python would misread it."""
 
 import numpy as np
 import pytest

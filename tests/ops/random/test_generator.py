@@ -1,4 +1,4 @@
-"""Random numbers: the published generator, the distributions, and one stream in every mode."""
+"""Tests the random generator: published vectors, distributions, and one stream in every mode."""
 
 import collections
 import copy

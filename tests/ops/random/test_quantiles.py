@@ -1,4 +1,4 @@
-"""Draws that are made by quantile functions: their distributions, and their gradients."""
+"""Tests the distributions and gradients of the draws that are made by quantile functions."""
 
 import mpmath as mp
 import numpy as np

@@ -1,4 +1,4 @@
-"""The methods that tensors share with NumPy's arrays."""
+"""Tests the methods that tensors share with NumPy's arrays."""
 
 import inspect
 

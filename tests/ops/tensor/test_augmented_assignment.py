@@ -1,4 +1,4 @@
-"""`+=` and its kin, on arrays, tensors and variables."""
+"""Tests `+=` and the other augmented assignments, on arrays, tensors and variables."""
 
 import functools
 import operator

@@ -1,3 +1,5 @@
+"""Tests the functions that describe dtypes, such as `result_type`, and the constants."""
+
 import math
 
 import numpy as np

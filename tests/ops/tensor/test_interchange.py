@@ -1,4 +1,4 @@
-"""Working with other libraries: the standard's namespace, devices, DLPack and einops."""
+"""Tests tensors with other libraries: the array API's namespace, devices, DLPack and einops."""
 
 import subprocess
 import sys

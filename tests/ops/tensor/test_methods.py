@@ -1,3 +1,5 @@
+"""Tests the basics of tensors: operators, promotion, conversion and moves between backends."""
+
 import copy
 import pickle
 import subprocess

@@ -1,4 +1,4 @@
-"""NumPy's and Python's habits, beside tensors."""
+"""Tests common NumPy and Python idioms that mix tensors with arrays and numbers."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A name from another library raises an error that gives ours."""
+"""Tests that another library's name for something raises an error that gives our name."""
 
 import operator
 import re

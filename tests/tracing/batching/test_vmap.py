@@ -1,4 +1,4 @@
-"""`vmap` equals a loop, with control flow, state, draws, custom code and files in the way."""
+"""Tests that `vmap` equals a loop, even with control flow, state, draws, custom code and files."""
 
 import pickle
 

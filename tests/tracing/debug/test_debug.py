@@ -1,4 +1,4 @@
-"""`debug.print`, `debug.dump` and `debug.check_numerics`."""
+"""Tests `debug.print`, `debug.dump` and `debug.check_numerics`."""
 
 import contextlib
 import inspect

@@ -1,4 +1,4 @@
-"""Files that are interrupted, truncated, altered, foreign, newer or past a limit."""
+"""Tests files that are interrupted, truncated, altered, foreign, too new or too large."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""Graphs through `save` and `load`."""
+"""Tests that graphs still run and differentiate after `save` and `load`."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""Checkpoints."""
+"""Tests saving and loading checkpoints with `save_state` and `load_state`."""
 
 import dataclasses
 import tracemalloc

@@ -1,4 +1,4 @@
-"""Files that the first release wrote. Every release must open them, so never write them again."""
+"""Tests that the files which the first release wrote still open. Never write those files again."""
 
 import inspect
 import json

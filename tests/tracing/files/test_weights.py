@@ -1,4 +1,4 @@
-"""Loading what other libraries wrote."""
+"""Tests loading weights that other libraries wrote."""
 
 import json
 import tracemalloc

@@ -1,4 +1,4 @@
-"""Retracing: the plainest guards, the bounded cache, `UNIFIED_API_VERIFY`, and threads."""
+"""Tests retracing: simple guards, the bounded cache, verification and threads."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""What `function` traces, what it returns, and how its graph is called."""
+"""Tests what `function` traces, what it returns, and how its graph is called."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""`Mode` as a context manager."""
+"""Tests `Mode` as a context manager."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A change to any state that a function reads gives the new result, and no other retraces."""
+"""Tests that a function is traced again if, and only if, state that it reads has changed."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""A graph that no guards can make safe to reuse is not cached, so every call is right."""
+"""Tests that a graph is not cached if no guards can make it safe to reuse."""
 
 import collections
 import contextlib

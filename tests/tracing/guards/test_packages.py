@@ -1,4 +1,4 @@
-"""The settings of installed packages are followed, however those packages keep them."""
+"""Tests that guards follow the settings of installed packages, however those are stored."""
 
 import sys
 import textwrap

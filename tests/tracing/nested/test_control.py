@@ -1,4 +1,4 @@
-"""`cond`, `while_loop` and `scan`, and their gradients."""
+"""Tests `cond`, `while_loop` and `scan`, and their gradients."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Reverse mode through a `while_loop`, with no bound on its steps. The eager tape is the oracle."""
+"""Tests reverse mode through a `while_loop` with no bound on its steps, against the eager tape."""
 
 import math
 import tracemalloc

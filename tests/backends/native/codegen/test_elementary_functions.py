@@ -1,4 +1,4 @@
-"""The elementary functions against mpmath, and arithmetic against NumPy's bits."""
+"""Tests native elementary functions against mpmath, and arithmetic against NumPy bit for bit."""
 
 import itertools
 from pathlib import Path

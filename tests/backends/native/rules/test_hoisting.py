@@ -1,4 +1,4 @@
-"""Matrix products that are moved out of a `scan`."""
+"""Tests that matrix products are hoisted out of a `scan` with no change to its results."""
 
 import numpy as np
 import pytest

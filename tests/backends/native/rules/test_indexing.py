@@ -1,4 +1,4 @@
-"""Gathers and scatters never leave their buffers."""
+"""Tests that native gathers and scatters never reach outside their buffers."""
 
 import numpy as np
 

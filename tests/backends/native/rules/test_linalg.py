@@ -1,4 +1,4 @@
-"""The factorizations of small matrices, against LAPACK."""
+"""Tests the native factorizations of small matrices against LAPACK."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Calls with inputs that are not contiguous."""
+"""Tests calls of native code with inputs that are not contiguous."""
 
 import numpy as np
 import pytest

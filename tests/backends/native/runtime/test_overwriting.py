@@ -1,4 +1,4 @@
-"""Variables are updated in place, with no effect on anything else that holds their values."""
+"""Tests that updating a variable in place changes nothing else that holds its value."""
 
 import threading
 import tracemalloc

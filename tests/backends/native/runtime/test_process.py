@@ -1,4 +1,4 @@
-"""Native code together with threads, forks and signals, and for other processors."""
+"""Tests native code with threads, forks and signals, and when compiled for other processors."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""What is fused, and how much memory and code a program needs."""
+"""Tests what the native backend fuses, and how much memory and code a program needs."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Loops that are compiled, with their bodies, into one routine."""
+"""Tests loops that are compiled, with their bodies, into one native routine."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The accuracy of long sums, however their loops are ordered and split."""
+"""Tests that long native sums stay accurate, however their loops are ordered and split."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The text of the fusion report."""
+"""Tests the text of the fusion report."""
 
 import numpy as np
 import pytest
