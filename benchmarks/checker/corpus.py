@@ -1,7 +1,7 @@
 """Hard cases for a gradient checker: functions with a right backward, and wrong versions of it.
 
 Every case is plain NumPy, so that each checker can be given the same code. A backward, or VJP,
-takes the cotangent `g` and then the function's arguments. Whether a case is right is model-labelled.
+takes the cotangent `g` and then the function's arguments. The cases are model-labelled.
 """
 
 import dataclasses
