@@ -16,14 +16,14 @@ import numpy as np
 from unified_api.core import Tree
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
-from unified_api.gradients.checker.engines.budget import Budget, OutOfCalls
-from unified_api.gradients.checker.engines.call import Call, function_name
-from unified_api.gradients.checker.engines.native import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.call_budget import Budget, OutOfCalls
+from unified_api.gradients.checker.engines.checked_call import Call, function_name
 from unified_api.gradients.checker.engines.numpy import NumPyEngine
+from unified_api.gradients.checker.engines.own_ops.call import NativeCall, NativeEngine
 from unified_api.gradients.checker.engines.reference import with_reference
 from unified_api.gradients.checker.engines.scipy import MatrixEngine, giving_an_array
-from unified_api.gradients.checker.engines.subject import Subject
-from unified_api.gradients.checker.engines.unmoved import immovable, unmoved
+from unified_api.gradients.checker.engines.subject_under_test import Subject
+from unified_api.gradients.checker.engines.unchecked_floats import immovable, unmoved
 from unified_api.gradients.checker.explain import blame, findings, matrices
 from unified_api.gradients.checker.judge.outcome import Outcome
 from unified_api.gradients.checker.judge.point import CheckOptions

@@ -8,10 +8,10 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.core.types import P, Tree
-from unified_api.gradients.checker.engines.budget import Budget
-from unified_api.gradients.checker.engines.native import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.own_ops.call import NativeCall, NativeEngine
 from unified_api.gradients.checker.engines.precision import Array, from_reals, precision_of
-from unified_api.gradients.checker.engines.subject import Subject
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.judge.procedure import quietly, require_finite
 from unified_api.gradients.checker.measure.derivatives import (
     QUICK_ESTIMATE_CALLS,

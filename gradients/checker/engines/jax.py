@@ -13,10 +13,10 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.gradients.checker.engines import jaxprs
-from unified_api.gradients.checker.engines.budget import Budget
-from unified_api.gradients.checker.engines.call import Call, OpsUnknown, Use
+from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.checked_call import Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array, Precision, coarsest
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     Engine,
     Flat,
     MissingRule,

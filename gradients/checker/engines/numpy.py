@@ -7,10 +7,10 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentTypeError
-from unified_api.gradients.checker.engines.call import Call
-from unified_api.gradients.checker.engines.layouts import copy_like
+from unified_api.gradients.checker.engines.checked_call import Call
+from unified_api.gradients.checker.engines.memory_layouts import copy_like
 from unified_api.gradients.checker.engines.precision import Array, unchanged
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     BrokenContract,
     Engine,
     Flat,

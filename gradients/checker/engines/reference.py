@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.call import Call
-from unified_api.gradients.checker.engines.native import NativeEngine
+from unified_api.gradients.checker.engines.checked_call import Call
+from unified_api.gradients.checker.engines.own_ops.call import NativeEngine
 from unified_api.gradients.checker.engines.precision import Array, widen
-from unified_api.gradients.checker.engines.subject import Input, Subject
+from unified_api.gradients.checker.engines.subject_under_test import Input, Subject
 
 
 def with_reference(subject: Subject, call: Call, trusted: Call) -> Subject:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.call import Call
+from unified_api.gradients.checker.engines.checked_call import Call
 from unified_api.gradients.checker.engines.numpy import NumPyEngine
 from unified_api.gradients.checker.engines.precision import Array
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     BrokenContract,
     Flat,
     MissingRule,

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unified_api.errors import Error
-from unified_api.gradients.checker.engines.budget import Budget
-from unified_api.gradients.checker.engines.call import Call, OpsUnknown, Use
+from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.checked_call import Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array
-from unified_api.gradients.checker.engines.subject import Subject
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.explain.findings import to_finding
 from unified_api.gradients.checker.judge.claimed import RULE_RAISES
 from unified_api.gradients.checker.judge.outcome import Fault

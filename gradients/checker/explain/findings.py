@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.budget import OutOfCalls
+from unified_api.gradients.checker.engines.call_budget import OutOfCalls
 from unified_api.gradients.checker.engines.precision import DOUBLE
 from unified_api.gradients.checker.explain.bisection import compare_single_entries
 from unified_api.gradients.checker.explain.diagnosis import diagnose

@@ -11,7 +11,7 @@ import numpy as np
 
 from unified_api.gradients.checker.engines.precision import Array, as_reals, widen
 from unified_api.gradients.checker.engines.scipy import MatrixEngine
-from unified_api.gradients.checker.engines.subject import Input, Subject
+from unified_api.gradients.checker.engines.subject_under_test import Input, Subject
 from unified_api.gradients.checker.judge.point import CheckOptions, Point
 from unified_api.gradients.checker.judge.procedure import Procedure
 from unified_api.gradients.checker.measure.derivatives import sweep

@@ -12,7 +12,7 @@ from unified_api.gradients.checker.engines.precision import (
     precision_of,
     unchanged,
 )
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     BrokenContract,
     NotDifferentiable,
     Subject,

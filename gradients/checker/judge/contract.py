@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.layouts import FILLER, LAYOUTS, copy_like
+from unified_api.gradients.checker.engines.memory_layouts import FILLER, LAYOUTS, copy_like
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
-from unified_api.gradients.checker.engines.subject import BrokenContract, NotDifferentiable, Subject
+from unified_api.gradients.checker.engines.subject_under_test import (
+    BrokenContract,
+    NotDifferentiable,
+    Subject,
+)
 from unified_api.gradients.checker.judge.claimed import CheckedPullback
 from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
 from unified_api.gradients.checker.judge.values import check_differentiated_values, matches_outputs

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.call_budget import Budget
 from unified_api.gradients.checker.engines.precision import (
     Array,
     all_finite,
@@ -28,7 +28,7 @@ from unified_api.gradients.checker.engines.precision import (
     largest,
     widen,
 )
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     BrokenContract,
     Flat,
     MissingRule,

@@ -16,7 +16,7 @@ from unified_api.gradients.checker.engines.precision import (
     from_reals,
     typical_size,
 )
-from unified_api.gradients.checker.engines.subject import Input
+from unified_api.gradients.checker.engines.subject_under_test import Input
 
 # Smaller magnitudes count as zero. The square of this one is still a normal float64.
 _SMALLEST_MAGNITUDE = 2.0**-500

@@ -17,7 +17,7 @@ from unified_api.gradients.checker.engines.precision import (
     precision_of,
     widen,
 )
-from unified_api.gradients.checker.engines.subject import Subject
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.measure.directions import Direction
 from unified_api.gradients.checker.measure.outputs import (
     OutputComponents,

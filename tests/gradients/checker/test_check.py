@@ -11,7 +11,7 @@ import pytest
 
 import unified_api as ua
 from benchmarks.checker.corpus import normal, positive, sin_vjp, spoiled, times
-from unified_api.gradients.checker.engines import budget
+from unified_api.gradients.checker.engines import call_budget
 
 X = normal(5)
 
@@ -216,7 +216,7 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(budget, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(call_budget, "_PATIENCE_SECONDS", 0)
     ua.check_gradients(np.sin, X, vjp=sin_vjp)
     assert ("checking gradients" in stream.getvalue()) == terminal
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from unified_api.core import trees as structure
-from unified_api.gradients.checker.engines.budget import Budget
-from unified_api.gradients.checker.engines.call import CAPTURED, Call, OpsUnknown, Use
+from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.checked_call import CAPTURED, Call, OpsUnknown, Use
 from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
 from unified_api.gradients.checker.engines.torch import tensors
 from unified_api.gradients.checker.engines.torch.engine import (
@@ -21,7 +21,7 @@ from unified_api.gradients.checker.engines.torch.engine import (
     leaves_of,
     nodes,
 )
-from unified_api.gradients.checker.engines.torch.spy import Spy
+from unified_api.gradients.checker.engines.torch.observer import Spy
 
 
 class TorchCall(Call):

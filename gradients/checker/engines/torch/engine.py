@@ -10,9 +10,9 @@ import torch
 from torch.autograd import forward_ad
 
 from unified_api.core import trees as structure
-from unified_api.gradients.checker.engines.layouts import Layout
+from unified_api.gradients.checker.engines.memory_layouts import Layout
 from unified_api.gradients.checker.engines.precision import Array, is_inexact, unchanged
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     BrokenContract,
     Engine,
     Flat,
@@ -22,8 +22,8 @@ from unified_api.gradients.checker.engines.subject import (
     Pushed,
 )
 from unified_api.gradients.checker.engines.torch import tensors
-from unified_api.gradients.checker.engines.torch.spy import InDouble
-from unified_api.gradients.checker.engines.torch.state import Held, State
+from unified_api.gradients.checker.engines.torch.caller_state import Held, State
+from unified_api.gradients.checker.engines.torch.observer import InDouble
 from unified_api.gradients.checker.engines.torch.tensors import from_numpy, to_numpy
 
 REENTRANT = "CheckpointFunctionBackward"  # the node of `checkpoint(use_reentrant=True)`

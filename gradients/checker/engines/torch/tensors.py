@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from unified_api.gradients.checker.engines.layouts import Layout
+from unified_api.gradients.checker.engines.memory_layouts import Layout
 from unified_api.gradients.checker.engines.precision import Array
 
 _MOST_SURROUNDINGS = 4096  # elements around a view, such as a batch of a data set, that are kept

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from unified_api.gradients.checker.engines.call import Call
-from unified_api.gradients.checker.engines.subject import Input
+from unified_api.gradients.checker.engines.checked_call import Call
+from unified_api.gradients.checker.engines.subject_under_test import Input
 
 
 def unmoved(call: Call, inputs: Sequence[Input]) -> list[str]:

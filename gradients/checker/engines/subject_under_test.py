@@ -10,7 +10,7 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.call_budget import Budget
 from unified_api.gradients.checker.engines.precision import DOUBLE, Array, Precision
 
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from unified_api.core import trees as structure
 from unified_api.gradients.checker.engines.precision import DOUBLE, Precision, passed_on
-from unified_api.gradients.checker.engines.torch.state import State
+from unified_api.gradients.checker.engines.torch.caller_state import State
 from unified_api.gradients.checker.engines.torch.tensors import dtype_of, of_its_class, twin
 from unified_api.tracing.callables import observing_calls
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError
-from unified_api.gradients.checker.engines.budget import Budget
+from unified_api.gradients.checker.engines.call_budget import Budget
 from unified_api.gradients.checker.engines.precision import (
     DOUBLE,
     Array,
@@ -21,7 +21,7 @@ from unified_api.gradients.checker.engines.precision import (
     precision_of,
     widen,
 )
-from unified_api.gradients.checker.engines.subject import Engine, Input, Subject, joined
+from unified_api.gradients.checker.engines.subject_under_test import Engine, Input, Subject, joined
 from unified_api.tracing.guards.monitor import TraceMonitor
 
 CONSTRAINTS = ("positive", "symmetric")

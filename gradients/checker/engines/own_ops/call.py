@@ -12,10 +12,10 @@ from unified_api.core import trees as structure
 from unified_api.core.context import run_under
 from unified_api.core.program import Program
 from unified_api.errors import Error, GradientError
-from unified_api.gradients.checker.engines.budget import Budget
-from unified_api.gradients.checker.engines.call import Call, Use
-from unified_api.gradients.checker.engines.layouts import copy_like
-from unified_api.gradients.checker.engines.padding_rows import padding_rows
+from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.checked_call import Call, Use
+from unified_api.gradients.checker.engines.memory_layouts import copy_like
+from unified_api.gradients.checker.engines.own_ops.padding_rows import padding_rows
 from unified_api.gradients.checker.engines.precision import (
     Array,
     Precision,
@@ -25,7 +25,7 @@ from unified_api.gradients.checker.engines.precision import (
     unchanged,
     widest,
 )
-from unified_api.gradients.checker.engines.subject import (
+from unified_api.gradients.checker.engines.subject_under_test import (
     Engine,
     Flat,
     MissingRule,
