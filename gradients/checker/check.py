@@ -1,6 +1,6 @@
 """`gradient_report` and `check_gradients`, the checker's entry points.
 
-They validate the options, wrap f in a `Call` for the library that it is written in, run the
+They validate the options, wrap f in a `CheckedCall` for the library that it is written in, run the
 `Procedure` that judges its gradient, and gather what that found into a report.
 """
 
@@ -17,13 +17,17 @@ from unified_api.core import Tree
 from unified_api.core import trees as structure
 from unified_api.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 from unified_api.gradients.checker.engines.call_budget import Budget, OutOfCalls
-from unified_api.gradients.checker.engines.checked_call import Call, function_name
+from unified_api.gradients.checker.engines.checked_call import CheckedCall, function_name
 from unified_api.gradients.checker.engines.numpy import NumPyEngine
-from unified_api.gradients.checker.engines.own_ops.call import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.own_ops.call import OwnOpsCall
+from unified_api.gradients.checker.engines.own_ops.engine import OwnOpsEngine
 from unified_api.gradients.checker.engines.reference import with_reference
-from unified_api.gradients.checker.engines.scipy import MatrixEngine, giving_an_array
+from unified_api.gradients.checker.engines.scipy import MatrixEngine, returning_an_array
 from unified_api.gradients.checker.engines.subject_under_test import Subject
-from unified_api.gradients.checker.engines.unchecked_floats import immovable, unmoved
+from unified_api.gradients.checker.engines.unchecked_floats import (
+    reasons_not_perturbable,
+    unmoved_names,
+)
 from unified_api.gradients.checker.explain import blame, findings, matrices
 from unified_api.gradients.checker.judge.outcome import Outcome
 from unified_api.gradients.checker.judge.point import CheckOptions
@@ -32,8 +36,8 @@ from unified_api.gradients.checker.report import Finding, GradientReport, Verdic
 from unified_api.tracing.function.modes import Mode, current_mode
 
 _Function: TypeAlias = Callable[..., Any]
-_MakeCall: TypeAlias = Callable[..., Call]
-"""Makes the `Call` for one library from `(f, args, kwargs, outputs)`."""
+_MakeCall: TypeAlias = Callable[..., CheckedCall]
+"""Makes the `CheckedCall` for one library from `(f, args, kwargs, outputs)`."""
 
 
 def gradient_report(
@@ -230,12 +234,12 @@ def _report(
                 sessions.enter_context(reference_call.session(budget))
             whole = call.subject(call.inputs(request.argnums, request.constraints), budget)
             subject = with_reference(whole, call, reference_call) if reference_call else whole
-            not_moved = unmoved(call, whole.inputs)
-            outcome.undecided += immovable(call, request.argnums)
+            not_moved = unmoved_names(call, whole.inputs)
+            outcome.undecided += reasons_not_perturbable(call, request.argnums)
             if not whole.checked and not outcome.undecided:
-                raise call.nothing_to_check()
+                raise call.nothing_to_check_error()
             # Parameters that the reference lacks are checked against f's own finite differences.
-            unpaired = whole.only([n for n in whole.checked if n not in subject.checked])
+            unpaired = whole.checking_only([n for n in whole.checked if n not in subject.checked])
             for part in subject, unpaired:
                 if part.checked:
                     procedure.run(part)
@@ -267,7 +271,7 @@ def _report(
 
 
 def _check_ops_alone(
-    call: Call, subject: Subject, options: CheckOptions, outcome: Outcome
+    call: CheckedCall, subject: Subject, options: CheckOptions, outcome: Outcome
 ) -> list[Finding]:
     """Check each custom op alone, for a model in which no moved input reaches some of them."""
     op_options = dataclasses.replace(options, probe=False)
@@ -300,16 +304,16 @@ def _report_on_jac(
     options = dataclasses.replace(request.options, order=1) if hess else request.options
     request = dataclasses.replace(request, args=(x, *other_args), argnums=0, options=options)
     if isinstance(jac, bool):  # f returns its value and its gradient
-        value = giving_an_array(f, 0)
-        gradient: _Function = giving_an_array(f, 1)
+        value = returning_an_array(f, 0)
+        gradient: _Function = returning_an_array(f, 1)
     else:
-        value = giving_an_array(f)
+        value = returning_an_array(f)
         gradient = jac
-    reference = giving_an_array(reference) if reference else None
+    reference = returning_an_array(reference) if reference else None
     first_order = _report(request, value, reference, _matrix_call_maker(gradient, "jac"))
     if hess is None or first_order.findings:
         return first_order
-    of_hess = _report(request, giving_an_array(gradient), None, _matrix_call_maker(hess, "hess"))
+    of_hess = _report(request, returning_an_array(gradient), None, _matrix_call_maker(hess, "hess"))
     return _merged(first_order, of_hess)
 
 
@@ -328,15 +332,15 @@ def _merged(of_jac: GradientReport, of_hess: GradientReport) -> GradientReport:
 
 
 def _matrix_call_maker(matrix: _Function, name: str) -> _MakeCall:
-    return functools.partial(Call, MatrixEngine(matrix, name))
+    return functools.partial(CheckedCall, MatrixEngine(matrix, name))
 
 
 def _call_maker(
     f: _Function, args: Any, vjp: Any, engine: str | None, mode: str | None
 ) -> _MakeCall:
-    """Return what makes a `Call` for the library that these options select."""
+    """Return what makes a `CheckedCall` for the library that these options select."""
     if vjp is not None:
-        return functools.partial(Call, NumPyEngine(vjp))
+        return functools.partial(CheckedCall, NumPyEngine(vjp))
     # These libraries are optional and slow to import, so they are imported only when asked for.
     if engine == "torch":
         from unified_api.gradients.checker.engines.torch.call import TorchCall
@@ -353,7 +357,7 @@ def _call_maker(
             "Pass engine='torch'."
         )
     chosen_mode = current_mode() if mode is None else Mode(mode)
-    return lambda *given: NativeCall(NativeEngine(chosen_mode), *given)
+    return lambda *given: OwnOpsCall(OwnOpsEngine(chosen_mode), *given)
 
 
 def _validate_functions(f: Any, *, vjp: Any, jac: Any, hess: Any, reference: Any) -> None:

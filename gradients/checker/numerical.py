@@ -9,7 +9,8 @@ import numpy as np
 from unified_api.core import trees as structure
 from unified_api.core.types import P, Tree
 from unified_api.gradients.checker.engines.call_budget import Budget
-from unified_api.gradients.checker.engines.own_ops.call import NativeCall, NativeEngine
+from unified_api.gradients.checker.engines.own_ops.call import OwnOpsCall
+from unified_api.gradients.checker.engines.own_ops.engine import OwnOpsEngine
 from unified_api.gradients.checker.engines.precision import Array, from_reals, precision_of
 from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.judge.procedure import quietly, require_finite
@@ -56,15 +57,15 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
     def gradient(*args: Any, **kwargs: Any) -> Any:
         budget = Budget()
         with quietly(budget):
-            call = NativeCall(NativeEngine(current_mode()), f, args, kwargs)
+            call = OwnOpsCall(OwnOpsEngine(current_mode()), f, args, kwargs)
             inputs = call.inputs(argnums, None)
             if not inputs:
-                raise call.nothing_to_check()
+                raise call.nothing_to_check_error()
             real_parts = lambda values: list(map(real, call(values)))
             subject = Subject(call.engine, real_parts, inputs, call.output_names, budget)
             by_position = _measure_gradients(subject)
         # A position counts the floating-point leaves of `args`, and a place counts all its leaves.
-        places = list(call.values)
+        places = list(call.input_values)
         by_place = {places[position]: to_tensor(array) for position, array in by_position.items()}
         _, tree = structure.flatten(args)
         by_argument = tree.unflatten(by_place.get(place) for place in range(tree.num_leaves))

@@ -1,4 +1,8 @@
-"""JAX functions and models. Imported only for `engine="jax"`."""
+"""The engine for JAX functions and models. It is imported only for `engine="jax"`.
+
+Gradients come from `jax.vjp` and `jax.jvp`. Whatever needs to look inside f works on its trace, a
+jaxpr, and is in jaxprs.py.
+"""
 
 import collections
 import contextlib
@@ -11,126 +15,162 @@ from typing import Any
 import jax
 import numpy as np
 
-from unified_api.core import trees as structure
+from unified_api.core import trees
 from unified_api.gradients.checker.engines import jaxprs
 from unified_api.gradients.checker.engines.call_budget import Budget
-from unified_api.gradients.checker.engines.checked_call import Call, OpsUnknown, Use
-from unified_api.gradients.checker.engines.precision import Array, Precision, coarsest
-from unified_api.gradients.checker.engines.subject_under_test import (
-    Engine,
-    Flat,
-    MissingRule,
-    Opened,
-    Pullback,
-    Pushed,
-    joined,
+from unified_api.gradients.checker.engines.checked_call import (
+    CheckedCall,
+    CustomOpCall,
+    CustomOpsUnknown,
 )
+from unified_api.gradients.checker.engines.interface import (
+    Engine,
+    FlatFunction,
+    FlatTree,
+    MissingRule,
+    OutputsAndTangents,
+    Pullback,
+    join_trees,
+    split_outputs_and_tangents,
+)
+from unified_api.gradients.checker.engines.precision import Array, Precision, coarsest
 
-_CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict, type(None))
-_NO_RULE = ("Reverse-mode differentiation does not work", "can't apply forward-mode autodiff")
+_PYTHON_CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict, type(None))
+# How JAX's messages begin when f can be differentiated only in the other mode.
+_NO_RULE_MESSAGES = (
+    "Reverse-mode differentiation does not work",
+    "can't apply forward-mode autodiff",
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Setting:
-    """A Python float in an Equinox model, which differentiates only its arrays."""
+class _StaticFloat:
+    """A Python float in an Equinox model. Equinox gives it no gradient, so it is no input."""
 
     value: float
 
 
 class JaxEngine(Engine):
+    """Runs and differentiates JAX functions. `args` decide the device and the default dtypes."""
+
     def __init__(self, args: tuple[Any, ...]) -> None:
         leaves = self.leaves(args)
         devices = {device for x in leaves if isinstance(x, jax.Array) for device in x.devices()}
         self._device = devices.pop() if len(devices) == 1 else None
-        self._in_double: dict[Any, Any] = {}
-        given = [x for x in map(self.to_numpy, leaves) if x is not None]
-        self._x64 = jax.dtypes.canonicalize_dtype(float) == np.float64 or _has_double(given)
+        self._compiled_in_double: dict[Any, Any] = {}
+        arrays = [x for x in map(self.to_numpy, leaves) if x is not None]
+        is_x64_enabled = jax.dtypes.canonicalize_dtype(float) == np.float64
+        self._given_in_x64 = is_x64_enabled or _has_double(arrays)
 
-    def open(self, tree: Any, name: str, in_equinox: bool = False) -> Opened:
-        """Our own trees, and all that are registered with JAX."""
-        node: Any
-        if is_registered(tree):
-            pairs, node = jax.tree_util.tree_flatten_with_path(tree, lambda x: x is not tree)
+    def flatten(self, tree: Any, name: str, in_equinox: bool = False) -> FlatTree:
+        """Flatten a tree in which our own node types and those registered with JAX may be mixed."""
+        structure: Any
+        if _is_custom_pytree(tree):
+            pairs, structure = jax.tree_util.tree_flatten_with_path(tree, lambda x: x is not tree)
             children = [(child, name + jax.tree_util.keystr(path)) for path, child in pairs]
             in_equinox |= any(cls.__module__.startswith("equinox") for cls in type(tree).__mro__)
         else:
-            parts, node = structure.flatten_above(tree, is_registered)
-            if node.is_leaf():
-                leaf = _Setting(tree) if in_equinox and type(tree) is float else tree
-                return Opened([leaf], [name], lambda leaves: leaves[0])
-            children = [(part, at.codify(name)) for part, at in zip(parts, node.accessors())]
-        trees = [self.open(child, path, in_equinox) for child, path in children]
-        return joined(trees, node.unflatten)
+            parts, structure = trees.flatten_above(tree, _is_custom_pytree)
+            if structure.is_leaf():
+                leaf = _StaticFloat(tree) if in_equinox and type(tree) is float else tree
+                return FlatTree([leaf], [name], rebuild=lambda leaves: leaves[0])
+            paths = [accessor.codify(name) for accessor in structure.accessors()]
+            children = list(zip(parts, paths))
+        subtrees = [self.flatten(child, path, in_equinox) for child, path in children]
+        return join_trees(subtrees, structure.unflatten)
 
     def leaves(self, tree: Any) -> list[Any]:
-        return [tree] if isinstance(tree, jax.Array) else self.open(tree, "").leaves
+        return [tree] if isinstance(tree, jax.Array) else self.flatten(tree, "").leaves
 
     def to_numpy(self, leaf: Any) -> Array | None:
-        return None if self.dtype(leaf) is None else super().to_numpy(leaf)  # a key has none
+        if self.dtype(leaf) is None:  # as for a random key, which cannot be converted
+            return None
+        return super().to_numpy(leaf)
 
-    def constant(self, leaf: Any) -> Any:
-        if type(leaf) is _Setting:
+    def as_constant(self, leaf: Any) -> Any:
+        if type(leaf) is _StaticFloat:
             return leaf.value
         if not isinstance(leaf, np.ndarray):
             return leaf
         # A copy, because device_put may share the memory, and f may donate its arguments.
         return jax.device_put(np.array(leaf), self._device)
 
-    def placed(self, arrays: Sequence[Array]) -> list[Any]:
-        return [self.constant(np.asarray(array)) for array in arrays]
+    def to_device(self, arrays: Sequence[Array]) -> list[Any]:
+        """Return copies of the arrays as JAX arrays, on the device of f's arguments."""
+        return [self.as_constant(np.asarray(array)) for array in arrays]
 
-    def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
-        with _precision_for(arrays):
-            return [np.asarray(y) for y in self._run(function, function, self.placed(arrays))]
+    def evaluate(self, function: FlatFunction, arrays: Sequence[Array]) -> list[Array]:
+        with _x64_if_needed(arrays):
+            outputs = self._run(function, self.to_device(arrays), cache_key=function)
+            return [np.asarray(output) for output in outputs]
 
     def linearize(
-        self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
+        self, function: FlatFunction, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
-        if self.overrides:
+        jax_pullback: FlatFunction
+        if self.is_overriding_casts:
+            # The backward names narrow dtypes too, so it is traced and widened as a whole.
             outputs = self.evaluate(function, arrays)
-            backward = self.backward(function, len(arrays), checked)
-            key = (function, *checked)
-            transpose: Flat = lambda seeds: self._run(key, backward, [*self.placed(arrays), *seeds])
+            backward = self.backward_function(function, len(arrays), checked)
+
+            def jax_pullback(cotangents: Sequence[Any]) -> list[Any]:
+                values = [*self.to_device(arrays), *cotangents]
+                return self._run(backward, values, cache_key=(function, *checked))
+
         else:
-            with _precision_for(arrays), _needing_rules():
-                outputs, transpose = _vjp(function, self.placed(arrays), checked)
+            with _x64_if_needed(arrays), _reporting_missing_rules():
+                outputs, jax_pullback = _vjp(function, self.to_device(arrays), checked)
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
-            with _precision_for(arrays), _needing_rules():
-                return [np.asarray(each) for each in transpose(self.placed(cotangents))]
+            with _x64_if_needed(arrays), _reporting_missing_rules():
+                return [np.asarray(each) for each in jax_pullback(self.to_device(cotangents))]
 
         return [np.asarray(output) for output in outputs], pullback
 
-    def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
-        return lambda values: _vjp(function, values[:count], checked)[1](values[count:])
+    def backward_function(
+        self, function: FlatFunction, num_inputs: int, checked: Sequence[int]
+    ) -> FlatFunction:
+        def gradients(values: Sequence[Any]) -> list[Any]:
+            _, pullback = _vjp(function, values[:num_inputs], checked)
+            return pullback(values[num_inputs:])
+
+        return gradients
 
     def push_forward(
-        self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> Pushed:
-        def pushed(values: Sequence[Any]) -> Any:
-            of_moved, moved = _in(function, values[: len(arrays)], list(tangents))
-            outputs, found = jax.jvp(of_moved, moved, values[len(arrays) :])
-            return [*outputs, *found]
+        self, function: FlatFunction, arrays: Sequence[Array], tangents: dict[int, Array]
+    ) -> OutputsAndTangents:
+        num_inputs = len(arrays)
 
-        with _precision_for(arrays), _needing_rules():
-            values = self.placed([*arrays, *tangents.values()])
-            found = list(map(np.asarray, self._run((function, "jvp", *tangents), pushed, values)))
-        return found[: len(found) // 2], found[len(found) // 2 :]
+        def forward_mode(values: Sequence[Any]) -> list[Any]:
+            restricted, primals = _restrict(function, values[:num_inputs], list(tangents))
+            outputs, output_tangents = jax.jvp(restricted, primals, values[num_inputs:])
+            return [*outputs, *output_tangents]
 
-    def _run(self, key: Any, function: Flat, values: Sequence[Any]) -> Any:
-        if not self.overrides:
+        with _x64_if_needed(arrays), _reporting_missing_rules():
+            values = self.to_device([*arrays, *tangents.values()])
+            results = self._run(forward_mode, values, cache_key=(function, "jvp", *tangents))
+            return split_outputs_and_tangents([np.asarray(result) for result in results])
+
+    def _run(self, function: FlatFunction, values: Sequence[Any], cache_key: Any) -> list[Any]:
+        """Call the function or, to override its casts, a compiled float64 version of its trace."""
+        if not self.is_overriding_casts:
             return function(values)
-        if key not in self._in_double:
-            with jax.enable_x64(self._x64):  # as it was given, so that it draws the same numbers
-                dtypes = (jax.dtypes.canonicalize_dtype(x.dtype) for x in values)
-                specs = map(jax.ShapeDtypeStruct, (x.shape for x in values), dtypes)
+        if cache_key not in self._compiled_in_double:
+            # Trace under the user's own x64 setting, so that f draws the same random numbers.
+            with jax.enable_x64(self._given_in_x64):
+                specs = [
+                    jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+                    for x in values
+                ]
                 traced = jax.make_jaxpr(lambda *values: function([*values]))(*specs)
-            self._in_double[key] = jax.jit(functools.partial(jaxprs.in_double, traced))
-        return self._in_double[key](*values)
+            in_double = functools.partial(jaxprs.run_in_double, traced)
+            self._compiled_in_double[cache_key] = jax.jit(in_double)
+        results: list[Any] = self._compiled_in_double[cache_key](*values)
+        return results
 
 
-class JaxCall(Call):
-    """A call whose inputs also include the arrays of f, if f is a model or a method of one."""
+class JaxCall(CheckedCall):
+    """A call of a JAX function. If f is a model or its method, the model's arrays are inputs."""
 
     engine: JaxEngine
 
@@ -142,72 +182,91 @@ class JaxCall(Call):
         outputs: Any = None,
     ) -> None:
         owner = f.__self__ if inspect.ismethod(f) else f
-        owner = owner if is_registered(owner) else None
-        super().__init__(JaxEngine((args, owner)), f, args, kwargs, outputs)
-        self._owner = None if owner is None else self.engine.open(owner, "self")
-        if self._owner:
-            for name, leaf in zip(self._owner.names, self._owner.leaves):
-                self.add(name, leaf)
+        model = owner if _is_custom_pytree(owner) else None
+        super().__init__(JaxEngine((args, model)), f, args, kwargs, outputs)
+        self._model = None if model is None else self.engine.flatten(model, "self")
+        if self._model is not None:
+            for name, leaf in zip(self._model.names, self._model.leaves):
+                self.add_leaf(name, leaf)
 
     def run(self, values: Sequence[Any]) -> Any:
         f: Any = self.f
-        if self._owner:
-            owner = self._owner.rebuild(list(self.filled(values))[self.given :])
-            f = f.__func__.__get__(owner) if inspect.ismethod(f) else owner
+        if self._model is not None:
+            model_leaves = list(self.leaves_for(values))[self.num_argument_leaves :]
+            model = self._model.rebuild(model_leaves)
+            f = f.__func__.__get__(model) if inspect.ismethod(f) else model
         return f(*self.arguments(values), **self.keywords())
 
-    def constants(self) -> list[tuple[str, Any]]:
-        return [(name, x.value) for name, x in zip(self.names, self.leaves) if type(x) is _Setting]
+    def constant_floats(self) -> list[tuple[str, Any]]:
+        named_leaves = zip(self.names, self.leaves)
+        return [(name, leaf.value) for name, leaf in named_leaves if type(leaf) is _StaticFloat]
 
-    def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
-        if self.engine.overrides:
+    def find_inner_precision(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
+        if self.engine.is_overriding_casts:  # then every op runs in float64
             return None
         budget.spend()
         try:
-            with _precision_for(arrays):
-                traced = jax.make_jaxpr(lambda values: self(values))(self.engine.placed(arrays))
-        except Exception:  # f needs the values of its inputs
+            with _x64_if_needed(arrays):
+                traced = self._trace(self.engine.to_device(arrays))
+        except Exception:  # f cannot be traced, as when it branches on its inputs
             return None
-        return jaxprs.precision(traced.jaxpr, [coarsest([array]) for array in arrays])
+        return jaxprs.lowest_precision(traced.jaxpr, [coarsest([array]) for array in arrays])
 
-    def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
+    def custom_op_calls(
+        self, arrays: Sequence[Array], checked: Sequence[int]
+    ) -> Iterator[CustomOpCall]:
         try:
-            with _precision_for(arrays):
-                values = self.engine.placed(arrays)
+            with _x64_if_needed(arrays):
+                values = self.engine.to_device(arrays)
                 with jax.disable_jit():  # which unrolls every scan
-                    traced = jax.make_jaxpr(lambda values: self(values))(values)
-                wanted = [position in checked for position in range(len(arrays))]
-                calls = jaxprs.custom_calls(traced, values, wanted)
+                    traced = self._trace(values)
+                is_checked = [position in checked for position in range(len(arrays))]
+                calls = jaxprs.custom_rule_calls(traced, values, is_checked)
         except Exception as error:
-            raise OpsUnknown(f"f cannot be traced ({type(error).__name__})") from error
-        for name, location, op, args, places in calls:
-            yield Use(name, location, functools.partial(JaxCall, op, args), places)
+            raise CustomOpsUnknown(f"f cannot be traced ({type(error).__name__})") from error
+        for call in calls:
+            yield CustomOpCall(
+                name=call.name,
+                location=call.location,
+                make_call=functools.partial(JaxCall, call.function, call.args),
+                differentiated_places=call.differentiated_args,
+            )
+
+    def _trace(self, values: Sequence[Any]) -> Any:
+        # JAX caches traces by function, so each trace gets a new lambda.
+        return jax.make_jaxpr(lambda values: self(values))(values)
 
 
-def is_registered(x: Any) -> bool:
-    """Whether it is a pytree to JAX, other than one of Python's containers."""
-    is_container = type(x) in _CONTAINERS or isinstance(x, tuple)
-    return not is_container and not jax.tree_util.all_leaves([x])
+def _is_custom_pytree(value: Any) -> bool:
+    """Return whether JAX can flatten this value, and it is not one of Python's own containers."""
+    if type(value) in _PYTHON_CONTAINERS or isinstance(value, tuple):
+        return False
+    return not jax.tree_util.all_leaves([value])
 
 
-def _in(function: Flat, values: Sequence[Any], positions: Sequence[int]) -> tuple[Any, list[Any]]:
-    """The function of just the values at these positions, and those values."""
+def _restrict(
+    function: FlatFunction, values: Sequence[Any], positions: Sequence[int]
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """Return the function with all inputs fixed but those at `positions`, and their values."""
 
-    def of_chosen(*chosen: Any) -> list[Any]:
-        given = dict(zip(positions, chosen))
-        return function([given.get(position, value) for position, value in enumerate(values)])
+    def restricted(*free_values: Any) -> list[Any]:
+        free = dict(zip(positions, free_values))
+        return function([free.get(position, value) for position, value in enumerate(values)])
 
-    return of_chosen, [values[position] for position in positions]
+    return restricted, [values[position] for position in positions]
 
 
-def _vjp(function: Flat, values: Sequence[Any], checked: Sequence[int]) -> tuple[list[Any], Flat]:
-    of_checked, sources = _in(function, values, checked)
-    outputs, transpose = jax.vjp(of_checked, *sources)
+def _vjp(
+    function: FlatFunction, values: Sequence[Any], checked: Sequence[int]
+) -> tuple[list[Any], FlatFunction]:
+    """Return the outputs, and the pullback to the checked inputs, both on JAX's arrays."""
+    restricted, primals = _restrict(function, values, checked)
+    outputs, jax_pullback = jax.vjp(restricted, *primals)
 
-    def pullback(seeds: Sequence[Any]) -> list[Any]:
+    def pullback(cotangents: Sequence[Any]) -> list[Any]:
+        cotangents = [g.astype(output.dtype) for g, output in zip(cotangents, outputs)]
         # JAX's complex cotangents and gradients are the conjugates of ours.
-        cotangents = _conjugates([g.astype(y.dtype) for g, y in zip(seeds, outputs)])
-        return _conjugates(transpose(cotangents))
+        return _conjugates(jax_pullback(_conjugates(cotangents)))
 
     return outputs, pullback
 
@@ -217,17 +276,18 @@ def _conjugates(values: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _needing_rules() -> Iterator[None]:
+def _reporting_missing_rules() -> Iterator[None]:
+    """Turn the errors by which JAX says that it has no differentiation rule into `MissingRule`."""
     try:
         yield
     except (NotImplementedError, TypeError, ValueError) as error:
-        if isinstance(error, NotImplementedError) or str(error).startswith(_NO_RULE):
+        if isinstance(error, NotImplementedError) or str(error).startswith(_NO_RULE_MESSAGES):
             raise MissingRule(f"{type(error).__name__}: {error}") from error
         raise
 
 
-def _precision_for(arrays: Sequence[Array]) -> Any:
-    """Enables 64 bits only for 64-bit inputs, since that also widens the defaults within f."""
+def _x64_if_needed(arrays: Sequence[Array]) -> Any:
+    """Enable 64 bits, but only for 64-bit inputs, since that also widens f's default dtypes."""
     return jax.enable_x64(True) if _has_double(arrays) else contextlib.nullcontext()
 
 

@@ -1,4 +1,8 @@
-"""How an input lies in memory. A kernel may well be right for one layout only."""
+"""Copies of an array that have given strides.
+
+A hand-written kernel may be right for one memory layout only. So the checker keeps the strides of
+the caller's arrays in the copies that f receives, and with `probe=True` it tries other layouts.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,44 +12,76 @@ from numpy.lib.stride_tricks import as_strided
 
 from unified_api.gradients.checker.engines.precision import Array, unchanged
 
+# C order, Fortran order, and C order with a gap after each element.
 LAYOUTS = ("contiguous", "transposed", "strided")
-FILLER = 3  # what lies in the gaps: any ordinary number that no input is likely to hold
+# The value in the gaps. It is an ordinary number that an input is unlikely to hold, so a kernel
+# that reads a gap gives a wrong result.
+FILLER = 3
 
 
-class Layout(NamedTuple):
-    """Strides, counted in elements, from an offset into some memory."""
+class MemoryLayout(NamedTuple):
+    """Where the elements of an array lie in a flat buffer.
+
+    Attributes:
+        strides: The stride of each axis, in elements.
+        offset: The index of the first element in the buffer.
+        buffer: A copy of the whole buffer that the caller's array is a view of, if that is known.
+    """
 
     strides: tuple[int, ...]
     offset: int = 0
-    memory: Array | None = None  # what surrounded the caller's values, if that is known
+    buffer: Array | None = None
 
     @staticmethod
-    def named(name: str, shape: Sequence[int]) -> "Layout":
-        if name == "transposed":
-            return Layout(tuple(np.cumprod([1, *shape], dtype=int)[:-1].tolist()))
-        first = 2 if name == "strided" else 1
-        return Layout(tuple(np.cumprod([first, *shape[::-1]], dtype=int)[-2::-1].tolist()))
+    def named(name: str, shape: Sequence[int]) -> "MemoryLayout":
+        """Return the layout with one of the names in `LAYOUTS`, for an array of this shape."""
+        axes = range(len(shape))
+        innermost_first = axes if name == "transposed" else reversed(axes)
+        strides = [0] * len(shape)
+        stride = 2 if name == "strided" else 1
+        for axis in innermost_first:
+            strides[axis] = stride
+            stride *= shape[axis]
+        return MemoryLayout(tuple(strides))
 
-    def extent(self, shape: Sequence[int]) -> int:
-        return self.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(shape, self.strides))
+    def buffer_size(self, shape: Sequence[int]) -> int:
+        """Return how many elements a buffer needs to hold an array of this shape."""
+        span = sum(max(size - 1, 0) * stride for size, stride in zip(shape, self.strides))
+        return self.offset + span + 1
 
-    def holding(self, array: Array) -> tuple[Array, Array] | None:
-        """New memory, and a view of it with these values. None if they differ where it overlaps."""
-        if self.memory is None:
-            memory = np.full(self.extent(array.shape), FILLER, array.dtype)
+    def store(self, array: Array) -> tuple[Array, Array] | None:
+        """Return a new buffer, and a view of it that has this layout and the values of `array`.
+
+        Returns None if elements that share memory, as those of a broadcast axis do, differ.
+        """
+        if self.buffer is None:
+            buffer = np.full(self.buffer_size(array.shape), FILLER, array.dtype)
         else:
-            memory = self.memory.astype(array.dtype)
-        items = memory.view(f"V{array.itemsize}")[self.offset :]  # as_strided knows no bfloat16
-        view = as_strided(items, array.shape, [n * array.itemsize for n in self.strides])
-        view = view.view(array.dtype)
+            buffer = self.buffer.astype(array.dtype)
+        # `as_strided` cannot take bfloat16, so it is given the elements as raw bytes.
+        raw = buffer.view(f"V{array.itemsize}")[self.offset :]
+        byte_strides = [stride * array.itemsize for stride in self.strides]
+        view = as_strided(raw, array.shape, byte_strides).view(array.dtype)
         view[...] = array
-        return (memory, view) if unchanged(array, view) else None
+        return (buffer, view) if unchanged(array, view) else None
 
 
-def copy_like(array: Array, original: Array, name: str | None = None) -> Array:
-    """A copy that lies in memory as the original does, or else as the named layout has it."""
-    if name is None and (original.flags.forc or min(original.strides) < 0):
-        return np.array(array, order="C" if original.flags.c_contiguous else "F")
-    strides = tuple(n // original.itemsize for n in original.strides)
-    held = (Layout.named(name, array.shape) if name else Layout(strides)).holding(array)
-    return array.copy() if held is None else held[1]
+def copy_like(array: Array, original: Array, layout_name: str | None = None) -> Array:
+    """Return a copy of `array` in the layout named, or by default with the strides of `original`.
+
+    The copy is contiguous if `original` has a negative stride, or if the layout cannot hold the
+    values.
+    """
+    if layout_name:
+        layout = MemoryLayout.named(layout_name, array.shape)
+    elif original.flags.c_contiguous:
+        return np.array(array, order="C")
+    elif original.flags.f_contiguous or min(original.strides) < 0:
+        return np.array(array, order="F")
+    else:
+        layout = MemoryLayout(tuple(stride // original.itemsize for stride in original.strides))
+    stored = layout.store(array)
+    if stored is None:
+        return array.copy()
+    _, view = stored
+    return view

@@ -1,7 +1,8 @@
 """Finds the custom op at fault in a model, by checking each op alone at the inputs that it had.
 
-A `Call` is a function with its arguments, flattened into a list of leaves, and a `Subject` is that
-call as the checker runs it. A `Use` records one call of a custom op within the model.
+A `CheckedCall` is a function with its arguments, flattened into a list of leaves, and a `Subject`
+is that call as the checker runs it. A `CustomOpCall`, or *use*, is one call of a custom op
+within the model.
 """
 
 import contextlib
@@ -14,7 +15,11 @@ import numpy as np
 
 from unified_api.errors import Error
 from unified_api.gradients.checker.engines.call_budget import Budget
-from unified_api.gradients.checker.engines.checked_call import Call, OpsUnknown, Use
+from unified_api.gradients.checker.engines.checked_call import (
+    CheckedCall,
+    CustomOpCall,
+    CustomOpsUnknown,
+)
 from unified_api.gradients.checker.engines.precision import Array
 from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.explain.findings import to_finding
@@ -45,7 +50,7 @@ class OpFault(NamedTuple):
 
 
 def with_ops_at_fault(
-    call: Call, subject: Subject, findings: Sequence[Finding], options: CheckOptions
+    call: CheckedCall, subject: Subject, findings: Sequence[Finding], options: CheckOptions
 ) -> list[Finding]:
     """Return the findings of a model, with the op at fault added wherever it can be found."""
     groups: dict[tuple[str | None, int, bool], list[Finding]] = {}
@@ -58,7 +63,7 @@ def with_ops_at_fault(
 
 
 def _blame_group(
-    call: Call, subject: Subject, findings: Sequence[Finding], options: CheckOptions
+    call: CheckedCall, subject: Subject, findings: Sequence[Finding], options: CheckOptions
 ) -> list[Finding]:
     """Add the op at fault to findings that share their inputs, their order and their rule."""
     first = findings[0]
@@ -99,14 +104,18 @@ class FaultyOpSearch:
     """
 
     def __init__(
-        self, call: Call, arrays: Sequence[Array], checked: Sequence[int], options: CheckOptions
+        self,
+        call: CheckedCall,
+        arrays: Sequence[Array],
+        checked: Sequence[int],
+        options: CheckOptions,
     ) -> None:
         self._call = call
         self._arrays = arrays
         self._options = options
         self.faults: list[OpFault] = []
         self.failures: list[str] = []
-        uses_by_op: dict[tuple[str, str | None], list[Use]] = {}
+        uses_by_op: dict[tuple[str, str | None], list[CustomOpCall]] = {}
         for use in self._uses(checked):
             uses_by_op.setdefault((use.name, use.location), []).append(use)
         for uses in uses_by_op.values():
@@ -114,28 +123,28 @@ class FaultyOpSearch:
 
     def fault_reached_by(self, position: int, faults: Sequence[OpFault]) -> OpFault | None:
         """Return the first of one op's `faults` that the model's input at `position` flows into."""
-        leaf = self._call.leaves[list(self._call.values)[position]]
+        leaf = self._call.leaves[list(self._call.input_values)[position]]
         for fault in faults:
             if fault.captured is leaf:
                 return fault
         for use in self._uses([position]):
             for fault in faults:
                 is_of_whole_op = fault.place is None and fault.captured is None
-                is_reached = is_of_whole_op or fault.place in use.wanted
+                is_reached = is_of_whole_op or fault.place in use.differentiated_places
                 if is_reached and (use.name, use.location) == _op_key(fault.finding):
                     return fault
         return None
 
-    def _uses(self, checked: Sequence[int]) -> Iterator[Use]:
+    def _uses(self, checked: Sequence[int]) -> Iterator[CustomOpCall]:
         """Run the model, and yield the calls of custom ops that these inputs' gradients pass."""
         try:
-            yield from self._call.uses(self._arrays, checked)
-        except OpsUnknown as error:
+            yield from self._call.custom_op_calls(self._arrays, checked)
+        except CustomOpsUnknown as error:
             self.failures.append(f"the op at fault is unknown: {error}")
         except Exception as error:
             self.failures.append(f"the op at fault is unknown: f raises {error!r} when run again")
 
-    def _faults_of_op(self, uses: Sequence[Use]) -> list[OpFault]:
+    def _faults_of_op(self, uses: Sequence[CustomOpCall]) -> list[OpFault]:
         """Return the faults of an op's first failing call, and those in its other arguments."""
         for use in _uses_worth_checking(uses, self._options):
             if faults := self._faults_of_use(use):
@@ -143,14 +152,14 @@ class FaultyOpSearch:
         else:
             return []
         # Another call may differentiate arguments that were constants in that one.
-        checked_places = set(use.wanted)
+        checked_places = set(use.differentiated_places)
         for other in uses:
-            if new_places := set(other.wanted) - checked_places:
+            if new_places := set(other.differentiated_places) - checked_places:
                 faults += [each for each in self._faults_of_use(other) if each.place in new_places]
                 checked_places |= new_places
         return faults
 
-    def _faults_of_use(self, use: Use) -> list[OpFault]:
+    def _faults_of_use(self, use: CustomOpCall) -> list[OpFault]:
         try:
             with _in_isolation(use, self._options.forward) as (call, subject):
                 procedure = Procedure(self._options)
@@ -167,7 +176,9 @@ def _op_key(finding: Finding) -> tuple[str | None, str | None]:
     return finding.op, finding.location
 
 
-def _one_fault_per_argument(use: Use, call: Call, faults: Sequence[Fault]) -> list[OpFault]:
+def _one_fault_per_argument(
+    use: CustomOpCall, call: CheckedCall, faults: Sequence[Fault]
+) -> list[OpFault]:
     """Return the most telling fault of each argument of an op that was checked alone as `call`."""
     by_argument: dict[str, OpFault] = {}
     # Wrong derivatives come first, since they say more than the findings that have no numbers.
@@ -178,7 +189,7 @@ def _one_fault_per_argument(use: Use, call: Call, faults: Sequence[Fault]) -> li
             continue
         place = call.names.index(argument) if argument in call.names else None
         captured = None
-        if place is not None and place >= call.given:
+        if place is not None and place >= call.num_argument_leaves:
             captured = call.leaves[place]
             place = None
         finding = dataclasses.replace(
@@ -228,7 +239,9 @@ def _with_op(finding: Finding, op_finding: Finding) -> Finding:
     )
 
 
-def _uses_worth_checking(uses: Sequence[Use], options: CheckOptions) -> Iterator[Use]:
+def _uses_worth_checking(
+    uses: Sequence[CustomOpCall], options: CheckOptions
+) -> Iterator[CustomOpCall]:
     """Yield the calls of an op that look wrong at a quick look, and then an even sample of all.
 
     In a deep model, the op may go wrong in just one of its many calls.
@@ -243,28 +256,31 @@ def _uses_worth_checking(uses: Sequence[Use], options: CheckOptions) -> Iterator
     yield from _evenly_spaced(uses, _MAX_CHECKED_USES)
 
 
-def _looks_wrong(use: Use, options: CheckOptions) -> bool:
+def _looks_wrong(use: CustomOpCall, options: CheckOptions) -> bool:
     with contextlib.suppress(Exception), _in_isolation(use, options.forward) as (_, subject):
         return not Procedure(options).looks_right(subject)
     return False
 
 
-def _evenly_spaced(uses: Sequence[Use], at_most: int) -> list[Use]:
+def _evenly_spaced(uses: Sequence[CustomOpCall], at_most: int) -> list[CustomOpCall]:
     return [uses[n] for n in np.unique(np.linspace(0, len(uses) - 1, at_most).astype(int))]
 
 
 @contextlib.contextmanager
-def _in_isolation(use: Use, forward: bool) -> Iterator[tuple[Call, Subject]]:
+def _in_isolation(use: CustomOpCall, forward: bool) -> Iterator[tuple[CheckedCall, Subject]]:
     """Set up one call of an op to be checked alone. Its calls do not count towards `max_calls`."""
-    call = use.call()
+    call = use.make_call()
     budget = Budget(quiet=True)
     # Python numbers reached the op as constants, so they are not moved.
-    call.values = {n: x for n, x in call.values.items() if not np.isscalar(call.leaves[n])}
+    call.input_values = {
+        n: x for n, x in call.input_values.items() if not np.isscalar(call.leaves[n])
+    }
     with call.session(budget):
         subject = call.subject(call.inputs(None, None), budget)
         wanted = [
             position
-            for position, place in enumerate(call.values)
-            if place in use.wanted or place >= call.given  # the latter are captured parameters
+            for position, place in enumerate(call.input_values)
+            # The leaves after those of the arguments are captured parameters.
+            if place in use.differentiated_places or place >= call.num_argument_leaves
         ]
-        yield call, dataclasses.replace(subject.only(wanted), forward=forward)
+        yield call, dataclasses.replace(subject.checking_only(wanted), forward=forward)

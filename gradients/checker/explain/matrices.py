@@ -37,7 +37,7 @@ def with_symmetry_hint(finding: Finding, subject: Subject, options: CheckOptions
     shape = source.value.shape
     if source.constraint or len(shape) < 2 or shape[-1] != shape[-2]:
         return finding
-    subject = subject.only([position])
+    subject = subject.checking_only([position])
     inputs = list(subject.inputs)
     procedure = Procedure(dataclasses.replace(options, order=1, probe=False, forward=False))
     for matrix in _symmetric_forms(source.value):

@@ -5,6 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from unified_api.gradients.checker.engines.interface import (
+    BrokenContract,
+    NotDifferentiable,
+    WrongGradientCount,
+)
 from unified_api.gradients.checker.engines.precision import (
     Array,
     coarsest,
@@ -12,12 +17,7 @@ from unified_api.gradients.checker.engines.precision import (
     precision_of,
     unchanged,
 )
-from unified_api.gradients.checker.engines.subject_under_test import (
-    BrokenContract,
-    NotDifferentiable,
-    Subject,
-    WrongGradientCount,
-)
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.measure.directions import Direction, coordinate_directions
 from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 from unified_api.gradients.checker.measure.outputs import OutputComponents, concatenated_reals

@@ -11,13 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unified_api.gradients.checker.engines.interface import BrokenContract, NotDifferentiable
 from unified_api.gradients.checker.engines.memory_layouts import FILLER, LAYOUTS, copy_like
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
-from unified_api.gradients.checker.engines.subject_under_test import (
-    BrokenContract,
-    NotDifferentiable,
-    Subject,
-)
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.judge.claimed import CheckedPullback
 from unified_api.gradients.checker.judge.point import GROSS_ERROR, Point
 from unified_api.gradients.checker.judge.values import check_differentiated_values, matches_outputs
@@ -74,12 +71,12 @@ def check_variations(point: Point) -> Iterator[tuple[str, Finding]]:
             continue
         if matches_outputs(point, outputs):
             variations.append(_Variation(label, laid_out, cotangents, expected))
-        elif not subject.engine.draws_by_layout:
+        elif not subject.engine.randomness_follows_layout:
             problem = "f returns other values for the same inputs in this layout"
             diagnosis = "the forward ignores strides: it assumes one layout, such as contiguous"
             yield label, Finding("", problem, diagnosis=diagnosis)
             return
-    if subject.engine.records:  # a plain `vjp` is never told which gradients are wanted
+    if subject.engine.has_autodiff:  # a plain `vjp` is never told which gradients are wanted
         variations += _subset_variations(point, pullback, cotangents, expected)
     for variation in variations:
         leaves = [leaf for leaf in point.leaves if leaf.position in variation.subject.checked]
@@ -110,7 +107,7 @@ def _subset_variations(
     if len(point.leaves) > 1:
         for leaf in point.leaves[:_MAX_SUBSETS]:
             label = f"only {leaf.name} needs a gradient"
-            yield _Variation(label, subject.only([leaf.position]), cotangents, expected)
+            yield _Variation(label, subject.checking_only([leaf.position]), cotangents, expected)
     if len(cotangents) > 1:
         for output, name in enumerate(subject.output_names[:_MAX_SUBSETS]):
             others_zero = [np.zeros_like(each) for each in cotangents]

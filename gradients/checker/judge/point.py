@@ -11,12 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unified_api.gradients.checker.engines.interface import BrokenContract, NotDifferentiable
 from unified_api.gradients.checker.engines.precision import Array, largest, widen
-from unified_api.gradients.checker.engines.subject_under_test import (
-    BrokenContract,
-    NotDifferentiable,
-    Subject,
-)
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.judge.claimed import Claim
 from unified_api.gradients.checker.measure.leaves import CheckedLeaf
 from unified_api.gradients.checker.measure.local_function import LocalFunction, in_double_precision

@@ -21,6 +21,12 @@ import numpy as np
 
 from unified_api.errors import ArgumentError
 from unified_api.gradients.checker.engines.call_budget import Budget
+from unified_api.gradients.checker.engines.interface import (
+    BrokenContract,
+    FlatFunction,
+    MissingRule,
+    NotDifferentiable,
+)
 from unified_api.gradients.checker.engines.precision import (
     Array,
     all_finite,
@@ -28,13 +34,7 @@ from unified_api.gradients.checker.engines.precision import (
     largest,
     widen,
 )
-from unified_api.gradients.checker.engines.subject_under_test import (
-    BrokenContract,
-    Flat,
-    MissingRule,
-    NotDifferentiable,
-    Subject,
-)
+from unified_api.gradients.checker.engines.subject_under_test import Subject
 from unified_api.gradients.checker.judge.claimed import RULE_RAISES, Claim
 from unified_api.gradients.checker.judge.contract import (
     check_contract,
@@ -128,7 +128,7 @@ class Procedure:
     def _check_second_order(self, subject: Subject, outputs: Sequence[Array]) -> None:
         """Check the backward as a function of the inputs and of random cotangents."""
         try:
-            backward = subject.differentiated(random_like(outputs, self.random))
+            backward = subject.backward_as_subject(random_like(outputs, self.random))
         except NotDifferentiable as error:
             self._record_not_differentiable(subject.order + 1, error)
             return
@@ -188,7 +188,7 @@ class Procedure:
         if not subject.forward and subject.order == 1:
             for label, finding in check_variations(point):
                 self._record(subject, [finding], label, point.arrays)
-            if subject.engine.draws_by_layout:
+            if subject.engine.randomness_follows_layout:
                 # Its random numbers land elsewhere in each layout, which makes it another function.
                 for label, other in other_layouts(point):
                     self._check_elsewhere(point, label, point.arrays, is_probe=True, subject=other)
@@ -348,7 +348,7 @@ def _by_name(subject: Subject, arrays: Sequence[Array]) -> dict[str, Array]:
     return {source.name: array for source, array in zip(subject.inputs, arrays)}
 
 
-def _finite_outputs(evaluate: Flat, arrays: Sequence[Array]) -> list[Array] | None:
+def _finite_outputs(evaluate: FlatFunction, arrays: Sequence[Array]) -> list[Array] | None:
     """Return `evaluate(arrays)`, or None if it raises or is not finite."""
     try:
         outputs = evaluate(arrays)

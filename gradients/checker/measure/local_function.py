@@ -127,10 +127,10 @@ def in_double_precision(
     engine = subject.engine
     subject = dataclasses.replace(subject, wide=True)
     wide = _try_wide_inputs(subject, narrow, random)
-    if wide is None and engine.records and not engine.casts:
-        engine.casts = True
+    if wide is None and engine.has_autodiff and not engine.must_override_casts:
+        engine.must_override_casts = True
         wide = _try_wide_inputs(subject, narrow, random)
-        engine.casts = wide is not None
+        engine.must_override_casts = wide is not None
     return wide
 
 

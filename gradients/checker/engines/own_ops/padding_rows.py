@@ -6,6 +6,8 @@ module looks for those:
 
     rows = gather(table, index)
     where(reshape(equal(index, padding_idx)), stop_gradient(rows), rows)
+
+In a `Program` each value is a number, and `producers` maps a value to the node that computes it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -46,9 +48,9 @@ def _padding_rows_at(
     lookup = _producer(rows, producers, "gather")
     if stop and stop.inputs == (rows,) and lookup and len(lookup.inputs) == 2:
         table, index = lookup.inputs
-        row = _masked_row(mask, index, program, producers)
-        if row is not None and 0 <= row < program.specs[table].dims[0]:
-            yield table, row
+        masked = _masked_row(mask, index, program, producers)
+        if masked is not None and 0 <= masked < program.specs[table].dims[0]:
+            yield table, masked
 
 
 def _masked_row(

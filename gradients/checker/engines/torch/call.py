@@ -1,30 +1,62 @@
-"""A call whose inputs also include every leaf that requires grad and that f reaches."""
+"""A call of a PyTorch function f, whose inputs include every parameter that it uses.
+
+A parameter here is any tensor that requires grad and is a leaf of autograd's graph. To find them, f
+runs once under a `TorchObserver` before the check. A *place* is an index into `self.leaves`, which
+holds the flattened arguments and then the tensors that f captures.
+"""
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from unified_api.core import trees as structure
+from unified_api.core import trees
 from unified_api.gradients.checker.engines.call_budget import Budget
-from unified_api.gradients.checker.engines.checked_call import CAPTURED, Call, OpsUnknown, Use
-from unified_api.gradients.checker.engines.precision import Array, Precision, passed_on
-from unified_api.gradients.checker.engines.torch import tensors
-from unified_api.gradients.checker.engines.torch.engine import (
-    REENTRANT,
-    Home,
-    TorchEngine,
-    leaves_of,
-    nodes,
+from unified_api.gradients.checker.engines.checked_call import (
+    CAPTURED,
+    CheckedCall,
+    CustomOpCall,
+    CustomOpsUnknown,
 )
-from unified_api.gradients.checker.engines.torch.observer import Spy
+from unified_api.gradients.checker.engines.precision import Array, Precision, lowest_known
+from unified_api.gradients.checker.engines.subject_under_test import Input, Subject
+from unified_api.gradients.checker.engines.torch import tensors
+from unified_api.gradients.checker.engines.torch.autograd_graph import (
+    leaf_tensors,
+    leaves_behind,
+    nodes_behind,
+)
+from unified_api.gradients.checker.engines.torch.engine import InputPlacement, TorchEngine
+from unified_api.gradients.checker.engines.torch.observer import TorchObserver
+
+_REENTRANT_CHECKPOINT_NODE = "CheckpointFunctionBackward"  # of `checkpoint(use_reentrant=True)`
 
 
-class TorchCall(Call):
+class _FirstRun(NamedTuple):
+    """What the first run of f showed. It names tensors by `id`, so that it keeps none alive.
+
+    Attributes:
+        observer: The observer of the run.
+        direct_ids: The outputs, and the parameters that f's own ops lead back to.
+        upstream_ids: All the parameters that a backward reaches, even through a tensor that was
+            computed before the call.
+        padding_rows: `(id of the table, row)` for each padding row of an embedding.
+        input_places: The place of each input, by the id of the tensor that held its values.
+    """
+
+    observer: TorchObserver
+    direct_ids: set[int]
+    upstream_ids: set[int]
+    padding_rows: list[tuple[int, int]]
+    input_places: dict[int, int]
+
+
+class TorchCall(CheckedCall):
+    """A call of a PyTorch function or module."""
+
     engine: TorchEngine
 
     def __init__(
@@ -36,210 +68,293 @@ class TorchCall(Call):
     ) -> None:
         with torch.inference_mode(False):
             super().__init__(TorchEngine(args), f, args, kwargs, outputs)
-        self._only_marked = any(getattr(leaf, "requires_grad", False) for leaf in self.leaves)
-        self._constants: list[tuple[str, Any]] = []
-        self._homes: dict[int, Home] = {}
-        for place in self.values:
+        self._any_requires_grad = any(getattr(x, "requires_grad", False) for x in self.leaves)
+        self._constant_tensors: list[tuple[str, Any]] = []  # those that f captures, with names
+        self._placements: dict[int, InputPlacement] = {}  # by place
+        for place in self.input_values:
             leaf = self.leaves[place]
             if tensors.is_sparse(leaf):
                 self.names[place] += ".values()"
-            self._homes[place] = self._home(leaf)
+            self._placements[place] = self._placement_like(leaf)
 
     @contextlib.contextmanager
     def session(self, budget: Budget) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
-            stack.callback(self.engine.state.restore)
-            budget.spend()
-            self._find_inputs()
-            yield
+        with torch.inference_mode(False), torch.enable_grad():
+            try:
+                budget.spend()
+                self._find_inputs()
+                yield
+            finally:
+                self.engine.state.restore()
 
-    def is_wanted(self, place: int) -> bool:
-        """As in gradcheck, `requires_grad` decides, unless no argument has it."""
-        return not self._only_marked or getattr(self.leaves[place], "requires_grad", True)
+    def is_checked_by_default(self, place: int) -> bool:
+        """As in PyTorch's `gradcheck`, `requires_grad` decides, unless no argument has it set."""
+        return not self._any_requires_grad or getattr(self.leaves[place], "requires_grad", True)
 
     def has_unchecked_ops(self, argnums: Any) -> bool:
-        """A tensor that was computed before the call passes gradients on, and is not moved."""
-        return argnums is None and any(x.grad_fn is not None for _, x in self._constants)
+        """A tensor that was computed before the call passes gradients on, but is not perturbed."""
+        return argnums is None and any(x.grad_fn is not None for _, x in self._constant_tensors)
 
-    def obstacle(self, leaf: Any) -> str:
+    def why_not_perturbable(self, leaf: Any) -> str:
         if tensors.is_opaque(leaf):
             kind = type(leaf).__name__
             return f"is a {kind}, whose numbers cannot be moved. Build it within f from a tensor"
         if leaf.element_size() == 1 or leaf.dtype == torch.complex32:
-            return super().obstacle(leaf)
+            return super().why_not_perturbable(leaf)
         if leaf.is_inference():
             return "was made in inference mode, so it cannot be moved. Make it outside that mode"
-        kind = "sparse" if tensors.is_sparse(leaf) else "no plain array"
+        kind = "sparse" if tensors.is_sparse(leaf) else "not a plain array"
         return f"is {kind}, so it cannot be moved where f holds it. Pass it as an argument"
 
-    def constants(self) -> list[tuple[str, Any]]:
-        return self._constants
+    def constant_floats(self) -> list[tuple[str, Any]]:
+        return self._constant_tensors
 
-    def subject(self, *args: Any) -> Any:
-        self.engine.homes = [self._homes[place] for place in self.values]
-        return super().subject(*args)
+    def subject(self, inputs: Sequence[Input], budget: Budget) -> Subject:
+        self.engine.placements = [self._placements[place] for place in self.input_values]
+        return super().subject(inputs, budget)
 
-    def filled(self, values: Sequence[Any]) -> Iterator[Any]:
-        for place, (leaf, value) in enumerate(zip(self.leaves, super().filled(values))):
-            if place not in self.values:
+    def leaves_for(self, values: Sequence[Any]) -> Iterator[Any]:
+        for place, (leaf, value) in enumerate(zip(self.leaves, super().leaves_for(values))):
+            if place not in self.input_values:
                 yield value
             elif tensors.is_sparse(leaf):
                 yield tensors.with_values(leaf, value)
             else:
-                yield tensors.of_its_class(value, leaf)
+                yield tensors.with_class_of(value, leaf)
 
     def run(self, values: Sequence[Any]) -> Any:
-        return _opened(super().run(values))
+        return _with_plain_dicts(super().run(values))
 
-    def select(self, result: Any) -> list[Any]:
-        return [y.to_dense() if tensors.is_sparse(y) else y for y in super().select(result)]
+    def checked_outputs(self, result: Any) -> list[Any]:
+        outputs = super().checked_outputs(result)
+        return [y.to_dense() if tensors.is_sparse(y) else y for y in outputs]
 
-    def look_inside(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
+    def find_inner_precision(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:
         budget.spend()
-        with self.engine.calling():
-            spy, _, result = self._spied_on(arrays, range(len(arrays)))
-        outputs = [y for y in Call.select(self, result) if isinstance(y, torch.Tensor)]
-        return passed_on(map(spy.precisions.get, outputs), np.dtype(float))
+        with self.engine.fresh_call():
+            observer, _, result = self._observed_run(arrays, range(len(arrays)))
+        # The base class leaves a sparse output as the tensor that the observer saw.
+        outputs = [y for y in super().checked_outputs(result) if isinstance(y, torch.Tensor)]
+        return lowest_known(map(observer.precisions.get, outputs))
 
-    def uses(self, arrays: Sequence[Array], checked: Sequence[int]) -> Iterator[Use]:
-        self.engine.wide, self.engine.layout = False, None
-        with self.engine.calling():
-            spy, _, result = self._spied_on(arrays, checked, keeps_calls=True)
-        graph = nodes(self.select(result))
-        names = self._names()
-        for name, location, op, args, kwargs, results, module in spy.calls:
-            leaves = enumerate(structure.leaves(args))
-            wanted = [place for place, x in leaves if getattr(x, "requires_grad", False)]
-            if wanted and not graph.isdisjoint(results):
-                alone = functools.partial(TorchCall, op, args, kwargs)
-                caller = None if module is None else names.get(id(module)) or None
-                yield Use(name, location, alone, wanted, caller)
-        if spy.missed_calls:
-            raise OpsUnknown(
-                "some are called within a transform of `torch.func`, or have a `forward` that is "
-                "no Python function"
+    def custom_op_calls(
+        self, arrays: Sequence[Array], checked: Sequence[int]
+    ) -> Iterator[CustomOpCall]:
+        self.engine.wide = False
+        self.engine.layout = None
+        with self.engine.fresh_call():
+            observer, _, result = self._observed_run(arrays, checked, record_calls=True)
+        reached_nodes = nodes_behind(self.checked_outputs(result))
+        names = self._names_by_id()
+        for call in observer.calls:
+            leaves = enumerate(trees.leaves(call.args))
+            places = [place for place, leaf in leaves if getattr(leaf, "requires_grad", False)]
+            if not places or reached_nodes.isdisjoint(call.output_nodes):
+                continue
+            module_name = None if call.module is None else names.get(id(call.module))
+            yield CustomOpCall(
+                name=call.name,
+                location=call.location,
+                make_call=functools.partial(TorchCall, call.function, call.args, call.kwargs),
+                differentiated_places=places,
+                module=module_name or None,  # the outermost module's name is empty
+            )
+        if observer.missed_calls:
+            raise CustomOpsUnknown(
+                "some custom ops are called within a transform of `torch.func`, or have a "
+                "`forward` that is not a Python function"
             )
 
-    def _spied_on(
+    def _observed_run(
         self,
         arrays: Sequence[Array],
-        checked: Sequence[int],
-        first: bool = False,
-        keeps_calls: bool = False,
-    ) -> tuple[Spy, list[Any], Any]:
-        """The spy, the inputs that f was given, and its result."""
-        spies = []
+        requiring_grad: Sequence[int],
+        *,
+        save_state: bool = False,
+        record_calls: bool = False,
+    ) -> tuple[TorchObserver, list[Any], Any]:
+        """Run f under an observer. Return that, the tensors that f received, and f's result."""
+        observers = []
 
         def run(inputs: Sequence[Any]) -> Any:
-            args, kwargs = self.arguments(inputs), self.keywords()
-            spy = Spy((args, kwargs), self.engine.state if first else None, keeps_calls)
-            spies.append(spy)
-            with spy.watching():
-                return _opened(self.f(*args, **kwargs))
+            args = self.arguments(inputs)
+            kwargs = self.keywords()
+            state = self.engine.state if save_state else None
+            observer = TorchObserver((args, kwargs), state, record_calls)
+            observers.append(observer)
+            with observer.watching():
+                return _with_plain_dicts(self.f(*args, **kwargs))
 
-        inputs, result = self.engine.record(run, self.engine.placed(arrays), checked)
-        return spies[0], inputs, result
+        values = self.engine.input_tensors(arrays)
+        received, result = self.engine.run_with_autograd(run, values, requiring_grad)
+        return observers[0], received, result
 
     def _find_inputs(self) -> None:
-        """Runs f once, to see what it reaches and what it changes."""
-        engine, state = self.engine, self.engine.state
-        owner = getattr(self.f, "__self__", None)
-        known = [self.f, owner, *structure.leaves((self.args, self.kwargs))]
-        for each in (*known, *(value for _, value in self.reachable)):
-            if isinstance(each, torch.nn.Module):
-                state.hold_module(each)
-        for _, each in self.reachable:
-            if isinstance(each, torch.Tensor) and each.requires_grad:
-                state.hold(each)
-        before = set(state.held)
-        engine.homes = list(self._homes.values())
-        wanted = [n for n, place in enumerate(self.values) if self.is_wanted(place)]
-        try:
-            spy, inputs, result = self._spied_on(list(self.values.values()), wanted, first=True)
-            engine.draws_by_layout = state.has_drawn()
-            outputs = structure.leaves(result)
-            # What lies behind a tensor that was computed before the call is not f's doing.
-            graph = nodes(outputs, {x.grad_fn for x in spy.outside})
-            is_reentrant = any(node.name() == REENTRANT for node in graph)
-            ends = [*leaves_of(graph), *(x for x in spy.outside if x.grad_fn is not None)]
-            engine.fills_grad = is_reentrant or engine.writes_grad(outputs, inputs, ends)
-        finally:
-            for held in state.held.values():
-                held.undo_writes()
-        self.choose_outputs(result, lambda y: isinstance(y, torch.Tensor) and y in spy.marked)
-        engine.casts, engine.differentiates = spy.casts, spy.differentiates or is_reentrant
-        owned = set(map(id, [*leaves_of(graph), *outputs]))
-        beyond = set(map(id, leaves_of(nodes(outputs))))
-        padding = [(id(leaf), row) for table, row in spy.padding for leaf in _copied(table)]
-        places = {id(leaf): place for place, x in zip(self.values, inputs) for leaf in _copied(x)}
-        spy.padding.clear()
-        del graph, ends, inputs, outputs, result
+        """Run f once, and make inputs of the parameters that it uses."""
+        state = self.engine.state
+        self._save_reachable_state()
+        saved_beforehand = set(state.tensors)
+        run = self._first_run()
         state.release_temporaries()
-        used = {id(x): x for x in spy.outside}
-        # The tensors that are gone now were made by f, in code that the spy cannot see.
-        owned |= beyond - set(map(id, leaves_of(nodes(list(used.values())))))
-        used |= {key: state.held[key].tensor for key in before & owned}
+
+        used = {id(tensor): tensor for tensor in run.observer.external}
+        # The observer cannot see into all code, such as TorchScript. So f also used any parameter
+        # that the backward reaches, unless that is through a tensor which the caller computed.
+        behind_external = _ids(leaves_behind(list(used.values())))
+        used_ids = run.direct_ids | (run.upstream_ids - behind_external)
+        used |= {key: state.tensors[key].tensor for key in saved_beforehand & used_ids}
         self._capture(list(used.values()))
-        places |= {id(self.leaves[place]): place for place in self.values}
-        for table, row in padding:
-            if table in places:
-                self.fixed_rows.setdefault(places[table], set()).add(row)
+
+        places = run.input_places | self._input_places_by_id()
+        for table_id, row in run.padding_rows:
+            if table_id in places:
+                self.fixed_rows.setdefault(places[table_id], set()).add(row)
+
+    def _save_reachable_state(self) -> None:
+        """Save the modules and parameters that can be found from f without running it."""
+        state = self.engine.state
+        owner = getattr(self.f, "__self__", None)
+        arguments = trees.leaves((self.args, self.kwargs))
+        reachable = [value for _, value in self.reachable_values]
+        for value in (self.f, owner, *arguments, *reachable):
+            if isinstance(value, torch.nn.Module):
+                state.save_module(value)
+        for value in reachable:
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                state.save_tensor(value)
+
+    def _first_run(self) -> _FirstRun:
+        """Run f and its backward, choose the outputs, and tell the engine how f behaves."""
+        engine = self.engine
+        engine.placements = list(self._placements.values())
+        arrays = list(self.input_values.values())
+        checked = [
+            position
+            for position, place in enumerate(self.input_values)
+            if self.is_checked_by_default(place)
+        ]
+        try:
+            observer, received, result = self._observed_run(arrays, checked, save_state=True)
+            engine.randomness_follows_layout = engine.state.has_drawn_random_numbers()
+            outputs = trees.leaves(result)
+            # The graph behind a tensor that was computed before the call is not f's.
+            precomputed = [x for x in observer.external if x.grad_fn is not None]
+            own_nodes = nodes_behind(outputs, stop_at={x.grad_fn for x in precomputed})
+            own_leaves = leaf_tensors(own_nodes)
+            # A reentrant checkpoint calls `backward` itself, within the outer backward.
+            is_reentrant = any(node.name() == _REENTRANT_CHECKPOINT_NODE for node in own_nodes)
+            engine.backward_fills_grad = is_reentrant or engine.detect_grad_writes(
+                outputs, received, sources=[*own_leaves, *precomputed]
+            )
+        finally:
+            for saved in engine.state.tensors.values():
+                saved.undo_writes()
+        marked = observer.non_differentiable
+        self.choose_outputs(result, lambda y: isinstance(y, torch.Tensor) and y in marked)
+        engine.must_override_casts = observer.names_dtypes
+        engine.f_takes_gradients = observer.takes_gradients or is_reentrant
+
+        padding_rows = [
+            (id(source), row)
+            for table, row in observer.padding_rows
+            for source in _same_shaped_sources(table)
+        ]
+        observer.padding_rows.clear()  # the tables may be temporaries, which are to be freed
+        input_places = {
+            id(source): place
+            for place, tensor in zip(self.input_values, received)
+            for source in _same_shaped_sources(tensor)
+        }
+        return _FirstRun(
+            observer=observer,
+            direct_ids=_ids([*own_leaves, *outputs]),
+            upstream_ids=_ids(leaves_behind(outputs)),
+            padding_rows=padding_rows,
+            input_places=input_places,
+        )
 
     def _capture(self, used: Sequence[Any]) -> None:
-        state, names = self.engine.state, self._names()
-        places = {id(self.leaves[place]): place for place in self.values}
+        """Make an input of each parameter among the tensors that f used. The rest are constants."""
+        names = self._names_by_id()
+        places = self._input_places_by_id()
+        # A parameter of a module that is an argument belongs to that argument, for `argnums`.
         argnums = {
-            id(x): argnum
+            id(parameter): argnum
             for leaf, argnum in zip(self.leaves, self.argnums)
             if isinstance(leaf, torch.nn.Module)
-            for x in leaf.parameters()
+            for parameter in leaf.parameters()
         }
         for number, tensor in enumerate(used):
-            held, place = state.held.get(id(tensor)), places.get(id(tensor))
+            saved = self.engine.state.tensors.get(id(tensor))
+            place = places.get(id(tensor))  # known already if f also receives it as an argument
             name = names.get(id(tensor), f"captured tensor {number}")
             if place is None and tensor.is_leaf and tensor.requires_grad:
                 place = len(self.leaves)
-                name = f"captured {name}" if name in self.names else name
-                self.add(name, tensor, argnums.get(id(tensor), CAPTURED))
-                if not held:  # so the check is inconclusive
-                    self.values.pop(place, None)
-            if held and place in self.values:  # an argument that f also holds is one input
-                self._homes[place] = self._home(tensor)._replace(held=held)
-                held.is_input = True
-                if place < self.given:
-                    self.names[place] = names.get(id(tensor), self.names[place])
-            else:
-                self._constants.append((name, tensor))
+                if name in self.names:
+                    name = f"captured {name}"
+                self.add_leaf(name, tensor, argnums.get(id(tensor), CAPTURED))
+                if saved is None:  # its data cannot be replaced, so the check is inconclusive
+                    self.input_values.pop(place, None)
+            if saved is None or place not in self.input_values:
+                self._constant_tensors.append((name, tensor))
+                continue
+            self._placements[place] = self._placement_like(tensor)._replace(caller_tensor=saved)
+            saved.is_input = True
+            if place < self.num_argument_leaves:
+                self.names[place] = names.get(id(tensor), self.names[place])
 
-    def _names(self) -> dict[int, str]:
-        """As `named_parameters` has them, after the name of the model if there are several."""
-        known = [*self.reachable, *zip(self.names, self.leaves)]
-        names = {id(value): name for name, value in reversed(known)}
-        roots = [root for root in self.engine.state.roots if root.state_dict(keep_vars=True)]
-        for number, root in enumerate(roots):
-            prefix = names.get(id(root), f"{type(root).__name__} {number}")
-            prefix = "" if len(roots) == 1 or root is self.f else prefix
-            parts = root.named_modules(prefix=prefix), root.named_buffers(prefix)
-            names |= {id(x): name for name, x in chain(*parts, root.named_parameters(prefix))}
+    def _input_places_by_id(self) -> dict[int, int]:
+        return {id(self.leaves[place]): place for place in self.input_values}
+
+    def _names_by_id(self) -> dict[int, str]:
+        """Return a name for each known tensor and module.
+
+        What is in a model has the name that `named_parameters` gives it. If f uses several models,
+        the model's own name comes first.
+        """
+        candidates = [*self.reachable_values, *zip(self.names, self.leaves)]
+        names = {id(value): name for name, value in reversed(candidates)}  # the first name wins
+        roots = self.engine.state.root_modules
+        models = [root for root in roots if root.state_dict(keep_vars=True)]
+        for number, model in enumerate(models):
+            if len(models) == 1 or model is self.f:
+                prefix = ""
+            else:
+                prefix = names.get(id(model), f"{type(model).__name__} {number}")
+            members = itertools.chain(
+                model.named_modules(prefix=prefix),
+                model.named_buffers(prefix),
+                model.named_parameters(prefix),
+            )
+            names |= {id(member): name for name, member in members}
         return names
 
-    def _home(self, leaf: Any) -> Home:
+    def _placement_like(self, leaf: Any) -> InputPlacement:
+        """Return the placement that gives an input the device and the layout of this leaf."""
         if not isinstance(leaf, torch.Tensor):
-            return Home(self.engine.device)
-        return Home(leaf.device, None if tensors.is_sparse(leaf) else tensors.layout_of(leaf))
+            return InputPlacement(self.engine.device)
+        layout = None if tensors.is_sparse(leaf) else tensors.layout_of(leaf)
+        return InputPlacement(leaf.device, layout)
 
 
-def _copied(tensor: Any) -> list[Any]:
-    """The leaves of the same shape from which a tensor was computed, or else the tensor itself."""
+def _ids(values: Sequence[Any]) -> set[int]:
+    return set(map(id, values))
+
+
+def _same_shaped_sources(tensor: Any) -> list[Any]:
+    """Return the autograd leaves that a tensor may be a copy or a cast of. A leaf gives itself."""
     if tensor.is_leaf:
         return [tensor]
-    return [leaf for leaf in leaves_of(nodes([tensor])) if leaf.shape == tensor.shape]
+    return [leaf for leaf in leaves_behind([tensor]) if leaf.shape == tensor.shape]
 
 
-def _opened(result: Any) -> Any:
-    """With plain dicts for the classes of mapping that models return."""
-    parts, found = structure.flatten_above(result, lambda part: isinstance(part, Mapping))
-    return found.unflatten(
-        {key: _opened(x) for key, x in part.items()} if isinstance(part, Mapping) else part
-        for part in parts
-    )
+def _with_plain_dicts(result: Any) -> Any:
+    """Replace each mapping in a result by a dict, since a model's own class would be one leaf."""
+
+    def convert(part: Any) -> Any:
+        if not isinstance(part, Mapping):
+            return part
+        return {key: _with_plain_dicts(value) for key, value in part.items()}
+
+    parts, structure = trees.flatten_above(result, lambda part: isinstance(part, Mapping))
+    return structure.unflatten(map(convert, parts))

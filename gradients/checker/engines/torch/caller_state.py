@@ -1,6 +1,7 @@
-"""The tensors, modules and generators that f uses besides its arguments.
+"""Saves and restores the tensors, modules and random generators that a PyTorch function f uses.
 
-Every call of f starts from the state that the check found, and that is also what it leaves.
+Every call of f starts from the state that the check found, and the check leaves that state behind.
+So dropout draws the same mask each time, and batch norm's statistics do not drift.
 """
 
 import dataclasses
@@ -10,14 +11,27 @@ from typing import Any
 import torch
 
 from unified_api.errors import ArgumentError
-from unified_api.gradients.checker.engines.torch.tensors import is_opaque, plain, twin, widened
+from unified_api.gradients.checker.engines.torch import tensors
 
-_ALWAYS_FRESH = 2**16  # elements: a larger tensor is copied for each call only if f writes to it
+# A tensor of up to this many elements is copied for each call of f. A larger one is copied only if
+# the first call wrote to it.
+_MAX_SIZE_ALWAYS_COPIED = 2**16
 
 
 @dataclasses.dataclass(eq=False)
-class Held:
-    """A tensor of the caller's. During the check its `data` is ours."""
+class CallerTensor:
+    """A tensor of the caller's, such as a parameter. During the check its `data` is replaced.
+
+    Attributes:
+        tensor: The tensor itself.
+        data: Its original `data`.
+        grad: Its original `grad`.
+        requires_grad: Its original `requires_grad`.
+        copy: A copy of its original values.
+        is_written: Whether f writes to it.
+        is_input: Whether it is an input of the check, so that the engine supplies its values.
+        wide_copy: `copy` in float64, once that has been needed.
+    """
 
     tensor: Any
     data: Any
@@ -26,21 +40,24 @@ class Held:
     copy: Any
     is_written: bool = False
     is_input: bool = False
-    wide: Any = None
+    wide_copy: Any = None
 
     @property
-    def needs_fresh(self) -> bool:
-        return self.is_written or self.copy.numel() <= _ALWAYS_FRESH
+    def is_copied_for_each_call(self) -> bool:
+        return self.is_written or self.copy.numel() <= _MAX_SIZE_ALWAYS_COPIED
 
     def reset(self, wide: bool) -> None:
+        """Prepare for a call of f: clear `grad`, and give a constant its original values."""
         self.tensor.grad = None
-        if not self.is_input:
-            if wide and self.wide is None:
-                self.wide = widened(self.copy)
-            data = self.wide if wide else self.copy
-            self.tensor.data = twin(data) if self.needs_fresh else data
+        if self.is_input:
+            return
+        if wide and self.wide_copy is None:
+            self.wide_copy = tensors.widened(self.copy)
+        values = self.wide_copy if wide else self.copy
+        self.tensor.data = tensors.detached_copy(values) if self.is_copied_for_each_call else values
 
     def undo_writes(self) -> None:
+        """Note whether the first call of f, which ran on the original data, wrote, and undo it."""
         if self.tensor.data_ptr() != self.data.data_ptr():
             self.is_written = True
         if not torch.equal(self.data, self.copy):
@@ -48,89 +65,108 @@ class Held:
             self.data.copy_(self.copy)
 
     def restore(self) -> None:
-        self.tensor.grad = None
+        """Put the tensor back as the check found it."""
+        self.tensor.grad = None  # the present one may not fit the original dtype
         self.tensor.data = self.data
         self.tensor.requires_grad_(self.requires_grad)
         self.tensor.grad = self.grad
 
 
-class State:
-    def __init__(self, devices: set[Any]) -> None:
-        self.held: dict[int, Held] = {}  # by the id of the tensor
-        self.roots: list[Any] = []  # the modules that are within no earlier one
-        self._modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._generators: dict[Any, Any] = {}
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if device.type not in ("cpu", "meta")
-        }
-        self.hold_generator(torch.default_generator)
+class CallerState:
+    """The saved state of all that f uses besides its arguments.
 
-    def hold(self, tensor: Any) -> None:
-        """Notes its value, which must be before f can write to it."""
+    Args:
+        devices: The devices whose default random generators are saved, besides the CPU's.
+
+    Attributes:
+        tensors: The saved tensors, by their `id`.
+        root_modules: The saved modules that are not submodules of another saved module.
+    """
+
+    def __init__(self, devices: set[Any]) -> None:
+        self.tensors: dict[int, CallerTensor] = {}
+        self.root_modules: list[Any] = []
+        # For each module, its attributes and its buffers.
+        self._modules: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._generator_states: dict[Any, Any] = {}
+        self._device_rng_states = {
+            device: _rng_state(device) for device in devices if device.type not in ("cpu", "meta")
+        }
+        self.save_generator(torch.default_generator)
+
+    def save_tensor(self, tensor: Any) -> None:
+        """Save a tensor, if its `data` can be replaced. Call this before f can write to it."""
         if torch.nn.parameter.is_lazy(tensor):
             raise ArgumentError(
                 "a lazy module has no parameters yet: call it once before the check"
             )
-        if id(tensor) in self.held or is_opaque(tensor):
+        if id(tensor) in self.tensors or not _has_replaceable_data(tensor):
             return
-        if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
-            return
-        if tensor.is_leaf and not tensor.is_inference() and not tensor.is_meta:
-            held = Held(tensor, plain(tensor).data, tensor.grad, tensor.requires_grad, twin(tensor))
-            self.held[id(tensor)] = held
-            tensor.grad = None
+        self.tensors[id(tensor)] = CallerTensor(
+            tensor=tensor,
+            data=tensors.without_subclass(tensor).data,
+            grad=tensor.grad,
+            requires_grad=tensor.requires_grad,
+            copy=tensors.detached_copy(tensor),
+        )
+        tensor.grad = None
 
-    def hold_module(self, root: Any) -> None:
+    def save_module(self, root: Any) -> None:
+        """Save a module and its submodules, with their attributes, parameters and buffers."""
         if root in self._modules:
             return
-        inside = set(root.modules())
-        self.roots = [*(each for each in self.roots if each not in inside), root]
-        for module in inside - set(self._modules):
+        modules = set(root.modules())
+        self.root_modules = [each for each in self.root_modules if each not in modules]
+        self.root_modules.append(root)
+        for module in modules - set(self._modules):
             buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
-            self._modules[module] = dict(vars(module)), buffers
+            self._modules[module] = (dict(vars(module)), buffers)
             for tensor in (*module.parameters(recurse=False), *buffers.values()):
-                self.hold(tensor)
+                self.save_tensor(tensor)
 
-    def hold_generator(self, generator: Any) -> None:
-        self._generators.setdefault(generator, generator.get_state())
+    def save_generator(self, generator: Any) -> None:
+        self._generator_states.setdefault(generator, generator.get_state())
 
-    def has_drawn(self) -> bool:
-        """Whether any generator has moved on since the last reset."""
-        now = [generator.get_state() for generator in self._generators]
-        now += [torch.get_device_module(device).get_rng_state(device) for device in self._devices]
-        then = [*self._generators.values(), *self._devices.values()]
-        return not all(map(torch.equal, now, then))
+    def has_drawn_random_numbers(self) -> bool:
+        """Return whether any generator has advanced from its saved state."""
+        current = [generator.get_state() for generator in self._generator_states]
+        current += [_rng_state(device) for device in self._device_rng_states]
+        saved = [*self._generator_states.values(), *self._device_rng_states.values()]
+        return not all(map(torch.equal, current, saved))
 
     def release_temporaries(self) -> None:
-        """Lets go of the modules that f made, and of tensors that it made unseen."""
-        self._reset_objects()
-        # Each is held only weakly for a moment, which those that nothing else holds do not survive.
-        roots = list(map(weakref.ref, self.roots))
-        self.roots = []
-        self.roots = [root for each in roots if (root := each()) is not None]
-        for key, held in list(self.held.items()):
-            alive = weakref.ref(held.tensor)
-            held.tensor = None
-            held.tensor = alive()
-            if held.tensor is None:
-                del self.held[key]
+        """Forget the modules and tensors that f made during its first call.
+
+        Each object is referenced only weakly for a moment, which frees it unless the caller has it.
+        """
+        self._restore_generators_and_modules()
+        weak_roots = list(map(weakref.ref, self.root_modules))
+        self.root_modules = []
+        survivors = [reference() for reference in weak_roots]
+        self.root_modules = [root for root in survivors if root is not None]
+        for key, saved in list(self.tensors.items()):
+            reference = weakref.ref(saved.tensor)
+            saved.tensor = None
+            saved.tensor = reference()
+            if saved.tensor is None:
+                del self.tensors[key]
 
     def reset(self, wide: bool) -> None:
-        self._reset_objects()
-        for held in self.held.values():
-            held.reset(wide)
+        """Prepare for a call of f, in float64 if `wide`."""
+        self._restore_generators_and_modules()
+        for saved in self.tensors.values():
+            saved.reset(wide)
 
     def restore(self) -> None:
-        self._reset_objects()
-        for held in self.held.values():
-            held.restore()
+        """Put everything back as the check found it."""
+        self._restore_generators_and_modules()
+        for saved in self.tensors.values():
+            saved.restore()
 
-    def _reset_objects(self) -> None:
-        for generator, state in self._generators.items():
+    def _restore_generators_and_modules(self) -> None:
+        for generator, state in self._generator_states.items():
             generator.set_state(state)
-        for device, state in self._devices.items():
+        for device, state in self._device_rng_states.items():
             torch.get_device_module(device).set_rng_state(state, device)
         for module, (attributes, buffers) in self._modules.items():
             vars(module).clear()
@@ -138,3 +174,16 @@ class State:
             for name, buffer in buffers.items():
                 if getattr(module, name, None) is not buffer:
                     setattr(module, name, buffer)
+
+
+def _has_replaceable_data(tensor: Any) -> bool:
+    """Return whether this is an ordinary dense leaf tensor, whose `data` can be swapped."""
+    if tensors.is_opaque(tensor):
+        return False
+    if tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    return bool(tensor.is_leaf and not tensor.is_inference() and not tensor.is_meta)
+
+
+def _rng_state(device: Any) -> Any:
+    return torch.get_device_module(device).get_rng_state(device)

@@ -1,4 +1,8 @@
-"""Running and differentiating a function of tensors."""
+"""Runs a flat function of PyTorch's tensors, and differentiates it with autograd.
+
+An input that is an argument of f gets a new tensor for each call. A parameter that f holds itself
+cannot be passed in, so the engine replaces that tensor's `data` for the call.
+"""
 
 import contextlib
 import warnings
@@ -9,272 +13,334 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from unified_api.core import trees as structure
-from unified_api.gradients.checker.engines.memory_layouts import Layout
-from unified_api.gradients.checker.engines.precision import Array, is_inexact, unchanged
-from unified_api.gradients.checker.engines.subject_under_test import (
+from unified_api.core import trees
+from unified_api.gradients.checker.engines.interface import (
     BrokenContract,
     Engine,
-    Flat,
+    FlatFunction,
     MissingRule,
     NotDifferentiable,
+    OutputsAndTangents,
     Pullback,
-    Pushed,
 )
+from unified_api.gradients.checker.engines.memory_layouts import MemoryLayout
+from unified_api.gradients.checker.engines.precision import Array, is_inexact, unchanged
 from unified_api.gradients.checker.engines.torch import tensors
-from unified_api.gradients.checker.engines.torch.caller_state import Held, State
-from unified_api.gradients.checker.engines.torch.observer import InDouble
+from unified_api.gradients.checker.engines.torch.autograd_graph import (
+    has_gradient,
+    leaves_behind,
+    nodes_behind,
+)
+from unified_api.gradients.checker.engines.torch.caller_state import CallerState, CallerTensor
+from unified_api.gradients.checker.engines.torch.casts import WideningMode
 from unified_api.gradients.checker.engines.torch.tensors import from_numpy, to_numpy
 
-REENTRANT = "CheckpointFunctionBackward"  # the node of `checkpoint(use_reentrant=True)`
+_ERROR_NODE = "torch::autograd::Error"  # what `once_differentiable` puts into the graph
 
 
-class Home(NamedTuple):
-    """Where the values of an input go: into a new tensor, or into one that f holds already."""
+class InputPlacement(NamedTuple):
+    """Where the values of an input go for a call of f.
+
+    Attributes:
+        device: The device.
+        layout: The memory layout, or None for a contiguous tensor.
+        caller_tensor: The tensor that receives the values, if f holds this input itself.
+    """
 
     device: Any
-    layout: Layout | None = None
-    held: Held | None = None
+    layout: MemoryLayout | None = None
+    caller_tensor: CallerTensor | None = None
 
 
 class TorchEngine(Engine):
+    """The engine for PyTorch. `args`, the arguments of f, decide the devices.
+
+    Attributes:
+        device: The device for the inputs that were not given as tensors.
+        state: The caller's tensors, modules and generators, which are reset before each call.
+        placements: Where each input goes, by its position.
+        f_takes_gradients: Whether f calls autograd itself, so its inputs must always require grad.
+        backward_fills_grad: Whether a backward writes `.grad` itself, as a reversible layer's does.
+            Gradients are then read from `.grad`, since `torch.autograd.grad` would miss that part.
+    """
+
     has_layouts = True
 
     def __init__(self, args: tuple[Any, ...]) -> None:
-        leaves = structure.leaves(args)
+        leaves = trees.leaves(args)
         modules = [x for x in leaves if isinstance(x, torch.nn.Module)]
         arrays = [x for x in leaves if isinstance(x, torch.Tensor | np.ndarray)]
         self._has_arrays = bool(modules or arrays)
         devices = {x.device for x in leaves if isinstance(x, torch.Tensor)}
         devices |= {x.device for module in modules for x in module.parameters()}
+        # An accelerator is preferred, and its name sorts after "cpu".
         self.device = max(devices, key=str, default=torch.device("cpu"))
-        self.state = State(devices)
-        self.homes: list[Home] = []  # by position. Cotangents come after them, and have none.
-        self.differentiates = False  # whether f takes gradients itself
-        self.fills_grad = False  # whether a backward writes `.grad`, as a reversible layer's does
+        self.state = CallerState(devices)
+        self.placements: list[InputPlacement] = []
+        self.f_takes_gradients = False
+        self.backward_fills_grad = False
 
     def to_numpy(self, leaf: Any) -> Array | None:
-        if isinstance(leaf, torch.Tensor):
-            if tensors.is_opaque(leaf):
-                return None
-            dtype = None if leaf.dtype == torch.complex32 else self.dtype(leaf)
-            return to_numpy(tensors.stored_values(leaf)) if dtype and is_inexact(dtype) else None
-        # In PyTorch a Python number beside tensors is a setting, and never gets a gradient.
-        return None if self._has_arrays and np.isscalar(leaf) else super().to_numpy(leaf)
+        if not isinstance(leaf, torch.Tensor):
+            # In PyTorch a Python number beside tensors is a setting, and never gets a gradient.
+            is_setting = self._has_arrays and np.isscalar(leaf)
+            return None if is_setting else super().to_numpy(leaf)
+        if tensors.is_opaque(leaf) or leaf.dtype == torch.complex32:
+            return None
+        dtype = self.dtype(leaf)
+        if dtype is None or not is_inexact(dtype):
+            return None
+        return to_numpy(tensors.stored_values(leaf))
 
     def dtype(self, leaf: Any) -> np.dtype[Any] | None:
         if isinstance(leaf, torch.Tensor):
-            return tensors.dtype_of(leaf.dtype)
+            return tensors.numpy_dtype(leaf.dtype)
         return super().dtype(leaf)
 
-    def constant(self, leaf: Any) -> Any:
+    def as_constant(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             copy = from_numpy(leaf.copy(order="K")).to(self.device)
         elif isinstance(leaf, torch.Tensor):
-            copy = tensors.twin(leaf)
+            copy = tensors.detached_copy(leaf)
         else:
             return leaf
-        return tensors.of_its_class(tensors.widened(copy) if self.wide else copy, leaf)
+        if self.wide:
+            copy = tensors.widened(copy)
+        return tensors.with_class_of(copy, leaf)
 
-    def evaluate(self, function: Flat, arrays: Sequence[Array]) -> list[Array]:
-        with self.calling():
-            values = self.placed(arrays, shared=True)
-            if self.differentiates:
-                return list(map(to_numpy, self.record(function, values, range(len(values)))[1]))
-            return list(map(to_numpy, function(values)))
+    def evaluate(self, function: FlatFunction, arrays: Sequence[Array]) -> list[Array]:
+        with self.fresh_call():
+            values = self.input_tensors(arrays, may_share_memory=True)
+            if self.f_takes_gradients:
+                _, outputs = self.run_with_autograd(function, values, range(len(values)))
+            else:
+                outputs = function(values)
+            return list(map(to_numpy, outputs))
 
     def linearize(
-        self, function: Flat, arrays: Sequence[Array], checked: Sequence[int]
+        self, function: FlatFunction, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
-        with self.calling(), _needing_rules():
-            values = self.placed(arrays)
+        with self.fresh_call(), _reporting_missing_rules():
+            values = self.input_tensors(arrays)
             # A backward that fills `.grad` runs only if its other inputs need a gradient.
-            wanted = range(len(values)) if self.fills_grad else checked
-            inputs, outputs = self.record(function, values, wanted)
-        if any(node.name() == "torch::autograd::Error" for node in nodes(outputs)):
+            requiring_grad = range(len(values)) if self.backward_fills_grad else checked
+            received, outputs = self.run_with_autograd(function, values, requiring_grad)
+        if any(node.name() == _ERROR_NODE for node in nodes_behind(outputs)):
             raise NotDifferentiable("it is marked `once_differentiable`")
-        sources = [values[n] for n in checked]
-        kept = [tensors.plain(x).detach().clone() for x in inputs]
+        sources = [values[position] for position in checked]
+        received_before = [tensors.without_subclass(x).detach().clone() for x in received]
 
         def pullback(cotangents: Sequence[Array]) -> list[Array | None]:
-            # On the CPU these share memory, so their layout and any write reach the caller.
             devices = [getattr(output, "device", self.device) for output in outputs]
-            seeds = [from_numpy(each).to(device) for each, device in zip(cotangents, devices)]
-            with _needing_rules():
-                if self.fills_grad:
-                    found = self._accumulated(outputs, seeds, values, inputs)
-                    gradients: Sequence[Any] = [found[n] for n in checked]
+            grad_outputs = [from_numpy(g).to(device) for g, device in zip(cotangents, devices)]
+            gradients: Sequence[Any]
+            with _reporting_missing_rules():
+                if self.backward_fills_grad:
+                    of_all = self._accumulated_gradients(outputs, grad_outputs, values, received)
+                    gradients = [of_all[position] for position in checked]
                 else:
-                    gradients = _gradients(outputs, sources, seeds)
-            if not all(map(_same, kept, inputs)):
+                    gradients = _gradients(outputs, sources, grad_outputs)
+            if not all(map(_is_unchanged, received_before, received)):
                 raise BrokenContract("the backward overwrites an input")
-            for seed, given in zip(seeds, cotangents):
-                if seed.device.type != "cpu" and not unchanged(given, to_numpy(seed)):
+            # On the CPU a cotangent shares its memory with the tensor, so the caller sees a write.
+            for tensor, cotangent in zip(grad_outputs, cotangents):
+                if tensor.device.type != "cpu" and not unchanged(cotangent, to_numpy(tensor)):
                     raise BrokenContract("the backward overwrites its cotangent")
             return [None if each is None else to_numpy(each) for each in gradients]
 
         return list(map(to_numpy, outputs)), pullback
 
-    def backward(self, function: Flat, count: int, checked: Sequence[int]) -> Flat:
-        if self.fills_grad:
-            raise NotDifferentiable("it fills `.grad` itself, out of autograd's sight")
+    def backward_function(
+        self, function: FlatFunction, num_inputs: int, checked: Sequence[int]
+    ) -> FlatFunction:
+        if self.backward_fills_grad:
+            raise NotDifferentiable("it fills `.grad` itself, which autograd does not record")
 
         def gradients(values: Sequence[Any]) -> list[Any]:
-            outputs = self.record(function, values[:count], checked)[1]
-            sources = [values[n] for n in checked]
-            found = _gradients(outputs, sources, values[count:], create_graph=True)
-            return _filled(found, sources)
+            _, outputs = self.run_with_autograd(function, values[:num_inputs], checked)
+            sources = [values[position] for position in checked]
+            found = _gradients(outputs, sources, values[num_inputs:], create_graph=True)
+            return _zeros_for_none(found, sources)
 
         return gradients
 
     def push_forward(
-        self, function: Flat, arrays: Sequence[Array], tangents: dict[int, Array]
-    ) -> Pushed:
-        with self.calling(), forward_ad.dual_level(), _needing_rules():
-            values = self.placed(arrays)
+        self, function: FlatFunction, arrays: Sequence[Array], tangents: dict[int, Array]
+    ) -> OutputsAndTangents:
+        with self.fresh_call(), forward_ad.dual_level(), _reporting_missing_rules():
+            values = self.input_tensors(arrays)
             for position, tangent in tangents.items():
                 x = values[position]
-                primal = tensors.plain(x).detach().contiguous().clone()
+                primal = tensors.without_subclass(x).detach().contiguous().clone()
                 dual = forward_ad.make_dual(primal, from_numpy(tangent).to(x.device))
-                if self._home(position).held:
+                if self._placement(position).caller_tensor:
                     with torch.no_grad():
-                        x.copy_(dual)
+                        x.copy_(dual)  # which copies the tangent too
                 else:
                     values[position] = dual
             outputs = [torch.as_tensor(y) for y in function(values)]
-            found = [forward_ad.unpack_dual(y).tangent for y in outputs]
-            return list(map(to_numpy, outputs)), list(map(to_numpy, _filled(found, outputs)))
+            output_tangents = [forward_ad.unpack_dual(y).tangent for y in outputs]
+            output_tangents = _zeros_for_none(output_tangents, outputs)
+            return list(map(to_numpy, outputs)), list(map(to_numpy, output_tangents))
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    def fresh_call(self) -> Iterator[None]:
+        """Reset the caller's state for one call of f, and override f's casts if that is needed."""
         self.state.reset(self.wide)
-        with InDouble() if self.overrides else contextlib.nullcontext():
+        with WideningMode() if self.is_overriding_casts else contextlib.nullcontext():
             yield
 
-    def placed(self, arrays: Sequence[Array], shared: bool = False) -> list[Any]:
-        """A tensor for each array. With `shared`, one that f only reads may be the array itself."""
+    def input_tensors(self, arrays: Sequence[Array], may_share_memory: bool = False) -> list[Any]:
+        """Return a tensor for each input: a new one, or the caller's with its `data` replaced.
+
+        With `may_share_memory`, a large parameter that f only reads uses the array's own memory.
+        """
         values = []
         for position, array in enumerate(arrays):
-            device, layout, held = self._home(position)
-            if self.layout and not held:
-                layout = Layout.named(self.layout, array.shape)
-            if shared and held and not held.needs_fresh and layout is None:
-                value = from_numpy(array).to(device)
+            device, layout, saved = self._placement(position)
+            if saved is None:
+                if self.layout:
+                    layout = MemoryLayout.named(self.layout, array.shape)
+                values.append(tensors.copy_in_layout(array, layout, device))
+                continue
+            if may_share_memory and layout is None and not saved.is_copied_for_each_call:
+                data = from_numpy(array).to(device)
             else:
-                value = tensors.laid_out(array, layout, device)
-            if held:
-                held.tensor.requires_grad_(held.requires_grad)
-                held.tensor.data = value
-                value = held.tensor
-            values.append(value)
+                data = tensors.copy_in_layout(array, layout, device)
+            saved.tensor.requires_grad_(saved.requires_grad)
+            saved.tensor.data = data
+            values.append(saved.tensor)
         return values
 
-    def record(
-        self, function: Flat, values: Sequence[Any], checked: Collection[int]
+    def run_with_autograd(
+        self, function: FlatFunction, values: Sequence[Any], requiring_grad: Collection[int]
     ) -> tuple[list[Any], list[Any]]:
-        """What f is given, so that the checked values get gradients, and its outputs."""
+        """Run the function so that the inputs at the positions `requiring_grad` get gradients.
+
+        Returns the tensors that it received, and its outputs. It receives a copy of each argument,
+        which it may change in place.
+        """
         for position, value in enumerate(values):
             if value.is_leaf:
-                value.requires_grad_(position in checked)
-        inputs = [x if self._home(n).held else tensors.writable(x) for n, x in enumerate(values)]
-        return inputs, function(inputs)
+                value.requires_grad_(position in requiring_grad)
+        received = [
+            value if self._placement(position).caller_tensor else tensors.writable_copy(value)
+            for position, value in enumerate(values)
+        ]
+        return received, function(received)
 
-    def writes_grad(self, outputs: Sequence[Any], inputs: Sequence[Any], leaves: Any) -> bool:
-        """Whether the backward from these outputs to these leaves writes any `.grad` itself."""
-        watched = self._clear_grads(inputs)
-        targets = list(filter(_has_gradient, outputs))
-        # A backward that raises is found out later.
-        with contextlib.suppress(Exception):
-            _gradients(targets, leaves, list(map(torch.ones_like, targets)))
-        return any(grad is not None and bool(grad.any()) for grad in map(_grad, watched))
+    def detect_grad_writes(
+        self, outputs: Sequence[Any], received: Sequence[Any], sources: Sequence[Any]
+    ) -> bool:
+        """Run the backward from `outputs` to `sources`, and return whether it writes any `.grad`.
 
-    def _accumulated(
-        self, outputs: Sequence[Any], seeds: Sequence[Any], values: Any, inputs: Any
+        `received` are the tensors that f received.
+        """
+        cleared = self._clear_grads(received)
+        outputs = list(filter(has_gradient, outputs))
+        with contextlib.suppress(Exception):  # the check itself reports a backward that raises
+            _gradients(outputs, sources, list(map(torch.ones_like, outputs)))
+        return any(grad is not None and bool(grad.any()) for grad in map(_grad_of, cleared))
+
+    def _accumulated_gradients(
+        self,
+        outputs: Sequence[Any],
+        grad_outputs: Sequence[Any],
+        values: Sequence[Any],
+        received: Sequence[Any],
     ) -> list[Any]:
-        """The gradient of each value as training finds it: in `.grad`, after `backward()`."""
-        pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
-        leaves = leaves_of(nodes(outputs))
-        before = [leaf.grad for leaf in leaves]  # some may be the caller's, and not held
-        self._clear_grads([*leaves, *values, *inputs])
+        """Return the gradient of each input as training finds it: in `.grad`, after `backward`."""
+        roots, root_cotangents = _differentiable_outputs(outputs, grad_outputs)
+        leaves = leaves_behind(outputs)
+        grads_before = [leaf.grad for leaf in leaves]  # `self.state` may not restore them all
+        self._clear_grads([*leaves, *values, *received])
         try:
-            if pairs:
-                torch.autograd.backward(*zip(*pairs), retain_graph=True)
-            # f is given a copy of an argument, and that is where a backward would write.
-            written = [None if given is x else _grad(given) for x, given in zip(values, inputs)]
-            return [_total(x.grad, more) for x, more in zip(values, written)]
+            if roots:
+                torch.autograd.backward(roots, root_cotangents, retain_graph=True)
+            gradients = []
+            for value, copy in zip(values, received):
+                # f receives a copy of an argument, so a backward writes to that copy's `.grad`.
+                written = None if copy is value else _grad_of(copy)
+                gradients.append(_add_optional(value.grad, written))
+            return gradients
         finally:
-            for leaf, grad in zip(leaves, before):
+            for leaf, grad in zip(leaves, grads_before):
                 leaf.grad = grad
 
     def _clear_grads(self, others: Sequence[Any]) -> list[Any]:
-        """Clears them as `zero_grad` would, and gives every tensor that was cleared."""
+        """Clear `.grad` on `others` and on the caller's tensors, and return all those tensors."""
         for tensor in others:
             tensor.grad = None
-        for held in self.state.held.values():  # a backward may count on a buffer that was there
-            zeros = None if held.grad is None else torch.zeros_like(tensors.plain(held.tensor))
-            held.tensor.grad = zeros
-        return [*others, *(held.tensor for held in self.state.held.values())]
+        cleared = list(others)
+        for saved in self.state.tensors.values():
+            if saved.grad is None:
+                saved.tensor.grad = None
+            else:  # a backward may count on adding to the `.grad` that the caller had allocated
+                saved.tensor.grad = torch.zeros_like(tensors.without_subclass(saved.tensor))
+            cleared.append(saved.tensor)
+        return cleared
 
-    def _home(self, position: int) -> Home:
-        return self.homes[position] if position < len(self.homes) else Home(self.device)
-
-
-def nodes(outputs: Sequence[Any], stop: Collection[Any] = ()) -> set[Any]:
-    """Those of the graph behind the outputs, as far as the nodes in `stop`."""
-    seen: set[Any] = set()
-    pending = [output.grad_fn for output in outputs if _has_gradient(output)]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node not in stop:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return seen
+    def _placement(self, position: int) -> InputPlacement:
+        if position < len(self.placements):
+            return self.placements[position]
+        return InputPlacement(self.device)  # a cotangent, which is an input at second order
 
 
-def leaves_of(graph: Collection[Any]) -> list[Any]:
-    """The tensors in which these nodes accumulate gradients."""
-    found = (getattr(node, "variable", None) for node in graph)
-    return [each for each in found if isinstance(each, torch.Tensor)]
+def _differentiable_outputs(
+    outputs: Sequence[Any], cotangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Return the outputs that have a gradient, and their cotangents."""
+    pairs = [(y, cotangent) for y, cotangent in zip(outputs, cotangents) if has_gradient(y)]
+    return [y for y, _ in pairs], [cotangent for _, cotangent in pairs]
 
 
 def _gradients(
-    outputs: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], create_graph: bool = False
+    outputs: Sequence[Any],
+    sources: Sequence[Any],
+    cotangents: Sequence[Any],
+    create_graph: bool = False,
 ) -> Sequence[Any]:
-    pairs = [(output, seed) for output, seed in zip(outputs, seeds) if _has_gradient(output)]
-    if not pairs:
+    """Return the gradient of each source, or None for one that the outputs do not depend on."""
+    outputs, cotangents = _differentiable_outputs(outputs, cotangents)
+    if not outputs:
         return [None] * len(sources)
-    targets, weights = zip(*pairs)
-    found: Sequence[Any] = torch.autograd.grad(
-        targets, sources, weights, retain_graph=True, create_graph=create_graph, allow_unused=True
+    gradients: Sequence[Any] = torch.autograd.grad(
+        outputs,
+        sources,
+        cotangents,
+        retain_graph=True,
+        create_graph=create_graph,
+        allow_unused=True,
     )
-    return found
+    return gradients
 
 
-def _grad(tensor: Any) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # that autograd fills only those of leaves
+def _grad_of(tensor: Any) -> Any:
+    """Return `tensor.grad`, without PyTorch's warning if the tensor is no leaf."""
+    with warnings.catch_warnings(action="ignore"):
         return tensor.grad
 
 
-def _total(first: Any, second: Any) -> Any:
-    if first is None or second is None:
-        return second if first is None else first
-    return first + second
+def _add_optional(first: Any, second: Any) -> Any:
+    """Add two gradients, either of which may be None."""
+    if first is None:
+        return second
+    return first if second is None else first + second
 
 
-def _filled(found: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
-    return [torch.zeros_like(like) if x is None else x for x, like in zip(found, likes)]
+def _zeros_for_none(values: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+    return [torch.zeros_like(like) if x is None else x for x, like in zip(values, likes)]
 
 
-def _has_gradient(output: Any) -> bool:
-    return isinstance(output, torch.Tensor) and output.requires_grad
-
-
-def _same(before: Any, after: Any) -> bool:
-    return torch.equal(before, tensors.plain(after)) or unchanged(to_numpy(before), to_numpy(after))
+def _is_unchanged(before: Any, after: Any) -> bool:
+    if torch.equal(before, tensors.without_subclass(after)):
+        return True
+    return unchanged(to_numpy(before), to_numpy(after))  # slower, but a NaN equals itself
 
 
 @contextlib.contextmanager
-def _needing_rules() -> Iterator[None]:
+def _reporting_missing_rules() -> Iterator[None]:
+    """Turn the errors by which PyTorch says that it cannot differentiate into the checker's own."""
     try:
         yield
     except RuntimeError as error:
