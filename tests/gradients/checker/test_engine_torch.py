@@ -81,6 +81,7 @@ def test_requires_grad_and_python_numbers_follow_torch():
 
 
 def test_dropout_modules_in_place_ops_and_complex_values():
+    torch.manual_seed(0)
     state = torch.get_rng_state()
     assert report_on(lambda x: torch.nn.functional.dropout(x.exp_(), 0.5).sum(0) * 1j)
     assert torch.equal(state, torch.get_rng_state())
@@ -208,6 +209,7 @@ def cube(backward=None, jvp=None):
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize("x", [X, tensor(40, 40)], ids=["small", "large"])
 def test_forward_rules(x):
+    torch.manual_seed(0)
     assert report_on(cube(3, 3), x, forward=True) and report_on(cube(3, 2), x)
     (finding,) = report_on(lambda x: cube(3, 2)(x).sin(), x, forward=True).findings
     assert finding.forward and finding.op == "Cube"
