@@ -1,6 +1,7 @@
 """Tests the checker's public functions on plain NumPy code."""
 
 import dataclasses
+import inspect
 import io
 import subprocess
 import sys
@@ -23,6 +24,13 @@ def test_check_gradients_returns_the_report_or_raises_it():
     assert caught.value.report.verdict == "fail"
     with pytest.raises(ua.errors.GradientCheckError, match="INCONCLUSIVE"):
         ua.check_gradients(np.sign, np.zeros(1), vjp=lambda g, x: 0 * g)
+
+
+def test_check_gradients_documents_the_options_that_it_passes_on():
+    docstring = inspect.getdoc(ua.check_gradients)
+    parameters = inspect.signature(ua.gradient_report).parameters.values()
+    options = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    assert options and [name for name in options if f"\n    {name}: " not in docstring] == []
 
 
 def test_a_finding_has_the_path_the_index_and_the_numbers():
@@ -250,7 +258,7 @@ def test_a_tiny_divisor_is_no_fault_of_a_remainder(seed):
     assert ua.gradient_report(np.remainder, a, b, vjp=lambda g, a, b: (g, 0 * g)).verdict == "fail"
 
 
-def test_a_claim_that_is_too_long_for_a_kink_fails():
+def test_a_gradient_that_is_too_long_to_be_a_subgradient_fails():
     def vjp(g, x):
         length = np.linalg.norm(x)
         return g * (x / length if length else np.array([0.8, -0.8]))

@@ -9,7 +9,7 @@ from benchmarks.checker import corpus, programs
 CASES = corpus.cases()
 
 
-def each(*truths):
+def for_each_case(*truths):
     chosen = [case for case in CASES if case.truth in truths]
     return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
 
@@ -19,20 +19,20 @@ def report_on(case, **options):
 
 
 @pytest.mark.sampled(5)
-@each("right")
+@for_each_case("right")
 def test_a_right_gradient_passes_even_when_probed(case):
     report = report_on(case, probe=case.size < 100)
     assert report.verdict == "pass", report
 
 
 @pytest.mark.sampled(5)
-@each("wrong")
+@for_each_case("wrong")
 def test_a_wrong_gradient_fails(case):
     report = report_on(case)
     assert report.verdict == "fail", report
 
 
-@each("latent")
+@for_each_case("latent")
 def test_a_latent_mistake_needs_a_probe(case):
     assert report_on(case).verdict == "pass"
     report = report_on(case, probe=True)
@@ -140,12 +140,12 @@ def test_underflow_in_a_backward_is_not_taken_for_clipping():
         pytest.param(203_151, False, id="a quotient that is lost in float32"),
         pytest.param(103_351, False, id="a term that is lost before its neighbour cancels"),
         pytest.param(1111, False, id="a difference that is lost in a large input"),
-        pytest.param(201_227, True, id="a wave that is met on its crests"),
+        pytest.param(201_227, True, id="an oscillation that is sampled at its peaks"),
         pytest.param(202_043, True, id="large terms that cancel in the backward"),
         pytest.param(202_601, True, id="a backward that is ill-conditioned at one point"),
-        pytest.param(202_603, True, id="the same, behind a maximum"),
+        pytest.param(202_603, True, id="an ill-conditioned backward behind a maximum"),
         pytest.param(210_763, True, id="a term that f loses in float32 and its backward keeps"),
-        pytest.param(216_530, True, id="stairs of rounding that rise alike on both sides"),
+        pytest.param(216_530, True, id="rounding jumps that rise alike on both sides"),
     ],
 )
 def test_what_rounding_hides_is_no_fault(seed, upcast):

@@ -61,7 +61,7 @@ def test_a_hessian(form):
     assert (finding.index, finding.order) == ((0, 4), 2)
 
 
-def test_the_habits_of_scipy():
+def test_the_calling_conventions_of_scipy():
     both = lambda factor: lambda x: (optimize.rosen(x), factor * optimize.rosen_der(x))
     assert ua.gradient_report(both(1), [1, 2, 3], jac=True, hess=optimize.rosen_hess)
     assert "sign is flipped" in str(ua.gradient_report(both(-1), X, jac=True))
@@ -70,7 +70,7 @@ def test_the_habits_of_scipy():
     assert "shape (5, 4), where (4, 5) is due" in str(transposed)
 
 
-def test_a_reference_checks_values_and_slopes():
+def test_a_reference_checks_values_and_derivatives():
     x, vjp = X.astype(np.float32), lambda g, x: g * np.cos(x)
     assert ua.gradient_report(np.sin, x, vjp=vjp, reference=np.sin)
     assert "the reference gives" in str(ua.gradient_report(np.sin, x, vjp=vjp, reference=np.tanh))
@@ -87,7 +87,7 @@ def test_a_reference_in_numpy_finds_an_overflow_at_a_probe(ua_mode):
     assert "no finite value" in report.findings[0].problem and "1000" in report.findings[0].probe
 
 
-def test_a_reference_gives_slopes_to_a_function_too_coarse_for_its_own():
+def test_a_reference_gives_derivatives_to_a_function_too_coarse_for_its_own():
     table = lambda x: np.round(np.sin(x), 1)
     options = {"vjp": lambda g, x: g * np.cos(x), "tolerance": 0.05}
     assert not ua.gradient_report(table, X, **options)

@@ -21,18 +21,18 @@ def test_an_error_of_three_times_the_resolution_never_passes(dtype, upcast, seed
 @pytest.mark.parametrize(
     ("seed", "dtype"), [(85, np.float32), (100_953, np.float32), (102_680, np.float64)]
 )
-def test_the_resolution_allows_for_what_a_closer_look_would_excuse(seed, dtype):
+def test_the_resolution_allows_for_what_a_second_measurement_would_excuse(seed, dtype):
     right, planted = programs.trial(seed, dtype)
     assert right and not planted
 
 
 @pytest.mark.parametrize("seed", [200_210, 203_516])
-def test_a_suspect_is_not_cleared_by_a_vaguer_reading(seed):
+def test_a_mismatch_is_not_cleared_by_a_wider_error_bar(seed):
     right, planted = programs.trial(seed, np.float64)
     assert right and not planted
 
 
-def test_a_slope_that_is_small_beside_the_others_is_not_taken_for_zero():
+def test_a_derivative_that_is_small_beside_the_others_is_not_taken_for_zero():
     right, planted = programs.trial(203_942, np.float64)
     assert right and not planted
 
@@ -85,7 +85,7 @@ def test_floats_that_were_not_moved_are_named():
 
 
 @pytest.mark.parametrize("size", [5, 300])
-def test_a_narrow_step_within_plain_numpy(size):
+def test_a_cast_to_float32_within_plain_numpy(size):
     narrow = np.float32
     x, f = (
         np.random.default_rng(0).normal(size=size),

@@ -1,4 +1,4 @@
-"""The checker, and its search for the culprit, through every transform."""
+"""The checker, and its search for the op at fault, through every transform."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def sine(rule, error):
     "wrapper",
     [pytest.param(x, marks=pytest.mark.slow) if x == "fixed_point" else x for x in WRAPPERS],
 )
-def test_the_culprit_is_named(ua_mode, wrapper, rule):
+def test_the_op_at_fault_is_named(ua_mode, wrapper, rule):
     right, wrong = (WRAPPERS[wrapper](sine(rule, error)) for error in (0, 0.01))
     assert ua.gradient_report(right, X, mode=ua_mode, forward=True).verdict == "pass"
     report = ua.gradient_report(wrong, X, mode=ua_mode)
@@ -44,13 +44,13 @@ def test_the_culprit_is_named(ua_mode, wrapper, rule):
     assert report.findings[0].op == "wave"
 
 
-def test_the_culprit_is_named_inside_a_mapped_fixed_point():
+def test_the_op_at_fault_is_named_inside_a_mapped_fixed_point():
     wave = sine("backward", 0.01)
     f = ua.vmap(lambda a: ua.fixed_point(lambda x: wave(x) / 100 + a, a))
     assert ua.gradient_report(f, X[0], mode="numpy-traced").findings[0].op == "wave"
 
 
-def test_the_culprit_is_named_inside_the_control_flow_of_a_graph():
+def test_the_op_at_fault_is_named_inside_the_control_flow_of_a_graph():
     wave = sine("backward", 0.01)
 
     def step(total, x):
