@@ -311,9 +311,11 @@ class Comparison:
         """
 
         def undetectable(assessment: Assessment) -> Array:
-            error: Array = assessment.tolerance + np.maximum(assessment.excess, 0)
+            error = assessment.tolerance + np.maximum(assessment.excess, 0)
             error = error + spare_error_bars * np.nan_to_num(assessment.error)
-            return error - self._rounding_allowance(assessment.scale) if strict else error
+            if strict:
+                error -= self._rounding_allowance(assessment.scale)
+            return np.asarray(error)
 
         local = self._assess_against(self.local, self.formula)
         trend = self._assess_against(self.trend, self.formula)

@@ -123,7 +123,7 @@ class PointCheck:
                 left = len(ordered) - done
                 outcome.notes.append(
                     f"the inputs are very large, so the check stopped once it had failed, and "
-                    f"{left} inputs were not checked"
+                    f"left {left} of them unchecked"
                 )
                 break
             indices = np.flatnonzero([each.leaf is leaf for each in comparison.directions])

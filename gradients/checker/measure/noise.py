@@ -21,8 +21,8 @@ from unified_api.gradients.checker.measure.richardson import DerivativeEstimates
 from unified_api.gradients.checker.measure.steps import StepSequence
 
 # Widths of a plateau, relative to x.
-_MAX_ROUNDING_WIDTH = 2.0**-19  # a few ulps of float32: a narrower plateau is due to rounding
-_MIN_INTENDED_WIDTH = 2.0**-5.5  # a few ulps of bfloat16: a wider plateau is intended
+_MAX_ROUNDING_WIDTH = 2.0**-19  # 16 times float32's epsilon: a narrower plateau is due to rounding
+_MIN_INTENDED_WIDTH = 2.0**-5.5  # 3 times bfloat16's epsilon: a wider plateau is intended
 
 # Telling a jump from a kink, by the slope of f just beyond it.
 _MAX_NUDGES = 3  # tries at measuring that slope, since one try can happen to cross the next jump
