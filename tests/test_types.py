@@ -45,10 +45,18 @@ class Model:
     def predict(self, inputs: Tensor) -> Tensor:
         return inputs @ v
 
+    @ua.custom_gradient
+    def rounded(self, inputs: Tensor) -> tuple[Tensor, Any]:
+        return ua.round(inputs), lambda g: g
+
 
 @ua.custom_gradient
 def clipped(w: Tensor, *, limit: float) -> tuple[Tensor, Any]:
     return w, lambda g: ua.clip(g, -limit, limit)
+
+
+def scalar_like(spec: ua.TensorSpec) -> ua.TensorSpec:
+    return ua.TensorSpec((), spec.dtype)
 
 
 def accumulate(total: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,6 +81,10 @@ assert_type(step.trace(ua.TensorSpec((None,), ua.float32), 0.1), ua.Graph)
 assert_type(Model().predict(x), Tensor)
 assert_type(Model().predict.trace_count, int)
 assert_type(clipped(x, limit=1.0), Tensor)
+assert_type(Model().rounded(x), Tensor)
+assert_type(ua.custom_op(np.sin)(x), Tensor)
+assert_type(ua.custom_op(np.sum, infer=scalar_like)(x), Tensor)
+fraction, whole = ua.custom_op(np.modf, infer=lambda s: (s, s))(x)
 assert_type(ua.grad(loss)(np.ones(2), scale=2.0), Tensor)
 assert_type(ua.grad(ua.grad(ua.sin))(1.0), Tensor)
 assert_type(ua.value_and_grad(ua.function(loss))(x), tuple[Tensor, Tensor])
@@ -101,6 +113,8 @@ step(x)  # wrong
 ua.function(loss)(x, scael=2.0)  # wrong
 Model().predict(x, x)  # wrong
 clipped(x)  # wrong
+Model().rounded(x, x)  # wrong
+ua.custom_op(np.sin)(x).shpae  # wrong
 ua.vmap(loss)(x, scael=2.0)  # wrong
 ua.jacobian(loss, method="backward")  # wrong
 ua.grad(loss)(x, "twice")  # wrong

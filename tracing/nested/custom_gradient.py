@@ -17,7 +17,17 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, TypeAlias, final, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    final,
+    overload,
+)
 
 import numpy as np
 
@@ -37,6 +47,7 @@ from unified_api.tracing.graph import Graph
 from unified_api.tracing.guards.purity import purity_checked
 from unified_api.tracing.tracing_context import trace
 
+Q = ParamSpec("Q")
 Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 
 # A backward may call its own function, whose backward does so again, without end. A file or a
@@ -101,6 +112,12 @@ class CustomGradient(Wrapper, Generic[P, R]):
         )
         return backward.results.fill(outputs)  # type: ignore[no-any-return]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: CustomGradient[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> CustomGradient[Q, R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self

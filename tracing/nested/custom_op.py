@@ -9,7 +9,7 @@ the user's derivative rules.
 import contextvars
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, final, overload
 
 import numpy as np
 
@@ -42,8 +42,16 @@ from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 
 Code: TypeAlias = Callable[..., Any]
 
+# What a call of the op returns. Python's own `TypeVar` has no default before version 3.13.
+if TYPE_CHECKING:
+    import typing_extensions
 
-class CustomOp:
+    Result = typing_extensions.TypeVar("Result", covariant=True, default=Any)
+else:
+    Result = TypeVar("Result", covariant=True)
+
+
+class CustomOp(Generic[Result]):
     """The function that `custom_op` returns. Its attributes are the arguments of `custom_op`."""
 
     # A trace may run these functions, so its guards must cover the Python state that they read.
@@ -87,7 +95,7 @@ class CustomOp:
         """The functions that define the op. Ops that share a name in a file must agree in these."""
         return self.kernel, self.vjp, self.infer, self.backward, self.jvp
 
-    def __call__(self, *args: Data, **attrs: object) -> Any:
+    def __call__(self, *args: Data, **attrs: object) -> Result:
         """Apply the op. Positional arguments are its tensors, and keywords are static options."""
         options, tensors = split(attrs, Operand)
         if tensors:
@@ -99,10 +107,11 @@ class CustomOp:
             cast(x, self._scalar_dtype(x, operands)) if scalar_type(x) else x for x in operands
         ]
         outputs = custom_op_op.apply(*inputs, op=self, options=options)
-        if len(outputs) != 1:
-            return outputs
-        _, returns_tuple = self._specs([x.spec for x in inputs], options)
-        return outputs if returns_tuple else outputs[0]
+        result: Any = outputs
+        if len(outputs) == 1:
+            _, returns_tuple = self._specs([x.spec for x in inputs], options)
+            result = outputs if returns_tuple else outputs[0]
+        return result  # type: ignore[no-any-return]
 
     def _scalar_dtype(self, x: Any, operands: Sequence[Any]) -> dtypes.DType:
         """Return the dtype for the Python number `x`, which follows the tensors among `operands`.
@@ -157,6 +166,32 @@ class JointOp(CustomOp, ABC):
         """
 
 
+@overload
+def custom_op(
+    kernel: Code,
+    vjp: Code | None = None,
+    infer: Callable[..., TensorSpec] | None = None,
+    jax: Code | None = None,
+    name: str | None = None,
+    *,
+    surrogate: bool = False,
+    backward: Code | None = None,
+    jvp: Code | None = None,
+    torch: Code | None = None,
+) -> CustomOp[Tensor]: ...
+@overload
+def custom_op(
+    kernel: Code,
+    vjp: Code | None = None,
+    infer: Code | None = None,
+    jax: Code | None = None,
+    name: str | None = None,
+    *,
+    surrogate: bool = False,
+    backward: Code | None = None,
+    jvp: Code | None = None,
+    torch: Code | None = None,
+) -> CustomOp[Any]: ...
 def custom_op(
     kernel: Code,
     vjp: Code | None = None,
