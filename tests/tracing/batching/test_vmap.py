@@ -103,7 +103,7 @@ def test_an_untaken_branch_leaks_no_nan(ua_mode):
     assert_close(ua_mode.run(along, X), each[1])
 
 
-def test_a_shared_slope_that_is_infinite_stays_with_the_examples_that_take_it(ua_mode):
+def test_a_shared_derivative_that_is_infinite_stays_with_the_examples_that_take_it(ua_mode):
     f = lambda w, x: ua.cond(x > 0, lambda: ua.sqrt(w), lambda: w)
     found = ua_mode.run(ua.vmap(ua.grad(f), (None, 0)), np.float64(0), X[:2])
     assert found.tolist() == [np.inf, 1]
@@ -132,9 +132,9 @@ def test_each_example_takes_its_own_steps(ua_mode):
 
     xs = np.array([[900.0, 1.1], [0.5, 1.0], [3.0, 0.7]])
     assert_close(ua_mode.run(ua.vmap(f), xs), loop(f, xs))
-    slopes = loop(ua.grad(lambda x: f(x)[0]), xs)
-    assert_close(ua_mode.run(ua.vmap(ua.grad(lambda x: f(x)[0])), xs), slopes)
-    assert_close(ua_mode.run(ua.grad(lambda xs: ua.vmap(f)(xs)[0].sum()), xs), slopes)
+    gradients = loop(ua.grad(lambda x: f(x)[0]), xs)
+    assert_close(ua_mode.run(ua.vmap(ua.grad(lambda x: f(x)[0])), xs), gradients)
+    assert_close(ua_mode.run(ua.grad(lambda xs: ua.vmap(f)(xs)[0].sum()), xs), gradients)
 
 
 def test_scan(ua_mode):

@@ -26,28 +26,28 @@ def repeated(f, x, steps, max_steps=None):
 
 
 def swing(w, steps, max_steps=None):
-    """Its slopes neither vanish nor repeat, so a step that is out of place shows."""
+    """A pendulum, whose derivatives neither vanish nor repeat, so a misplaced step shows."""
     f = lambda s: (s[0] + 0.3 * s[1], s[1] - 0.3 * w * ua.sin(s[0]), s[2])
     angle, speed, scale = repeated(f, (w * 2, ua.cos(w), w[0]), steps, max_steps)
     return ua.sum(angle * speed) * scale
 
 
-def slope(f):
+def by_grad(f):
     return lambda w, *args: ua.sum(ua.grad(f)(w, *args) * [1.0, 0.7])
 
 
-def along(f):
+def by_jvp(f):
     return lambda w, *args: ua.jvp(lambda w: f(w, *args), (w,), (X,))[1]
 
 
 def summed(f):
-    """Over examples that take different numbers of steps."""
+    """Sum `f` over examples that take different numbers of steps."""
     mapped = ua.vmap(f)
     return lambda w, n: ua.sum(mapped(ua.stack([w, w / 2, -w]), ua.stack([n, n * 0, n // 2])))
 
 
 def shared(f):
-    """Over examples that take the same steps."""
+    """Sum `f` over examples that take the same steps."""
     return lambda w, n: ua.sum(ua.vmap(f, (0, None))(ua.stack([w, w / 2]), n))
 
 
@@ -80,12 +80,12 @@ def test_every_number_of_steps(block, checkpoints, max_steps, monkeypatch):
 @pytest.mark.parametrize(
     "chain",
     [
-        [slope, slope],
-        [slope, slope, slope],
-        [slope, along, slope],
-        [slope, summed, slope],
-        [slope, shared, slope],
-        [summed, slope, slope],
+        [by_grad, by_grad],
+        [by_grad, by_grad, by_grad],
+        [by_grad, by_jvp, by_grad],
+        [by_grad, summed, by_grad],
+        [by_grad, shared, by_grad],
+        [summed, by_grad, by_grad],
     ],
     ids=lambda chain: " then ".join(f.__name__ for f in chain),
 )
@@ -102,7 +102,7 @@ def test_no_order_differentiates_the_checkpoints():
         step = lambda y: ua.cond(y[0] > 0, ua.nn.softmax, ua.tanh, ua.linalg.outer(w, y) @ y)[::-1]
         return ua.sum(repeated(lambda y: repeated(step, y, n), w, n) ** 2)
 
-    for transform in (slope, summed, along, slope, slope):
+    for transform in (by_grad, summed, by_jvp, by_grad, by_grad):
         f = transform(f)
     graph = ua.function(f).trace(X, np.int64(2))
     assert "rewind" in set(ops_in(graph)) and "scatter_set" not in set(ops_in(graph))
@@ -115,7 +115,7 @@ def test_no_order_differentiates_the_checkpoints():
 def test_second_order_through_a_backward_with_curved_ops(backward, block, ua_mode, monkeypatch):
     monkeypatch.setattr(rewinding, "_LONGEST_BLOCK", block)
     squashed = ua.custom_gradient(lambda x: (x, backward))
-    f = slope(slope(lambda w, n: ua.sum(repeated(lambda y: squashed(ua.sin(y) + w * y), w, n))))
+    f = by_grad(by_grad(lambda w, n: ua.sum(repeated(lambda y: squashed(ua.sin(y) + w * y), w, n))))
     assert_close(ua_mode.run(f, X, np.int64(5)), eagerly(f, X, np.int64(5)))
 
 
@@ -145,9 +145,9 @@ def test_other_dtypes(dtype, ua_mode, few_slots):
 
 def test_partial_shapes_and_files(tmp_path):
     specs = ua.TensorSpec((None,), ua.float64), ua.TensorSpec((), ua.int64)
-    steps, expected = np.int64(5), eagerly(ua.grad(slope(swing)), X, np.int64(5))
+    steps, expected = np.int64(5), eagerly(ua.grad(by_grad(swing)), X, np.int64(5))
     for arguments in (specs, (X, steps)):
-        ua.save(ua.function(slope(swing)).trace(*arguments), tmp_path / "graph")
+        ua.save(ua.function(by_grad(swing)).trace(*arguments), tmp_path / "graph")
         assert_close(ua.grad(ua.load(tmp_path / "graph"))(X, steps), expected)
 
 
