@@ -87,10 +87,10 @@ def _indices_into_batch(batcher: Batcher, indices: Tensors) -> list[Tensor]:
 def _gather(batcher: Batcher, op: Op, x: Tensor, *indices: Tensor) -> Tensors:
     if not batcher.owns(x):
         rank = max(index.ndim for index in indices)
-        return (
-            batcher.example(gather_op(x, *[batcher.aligned(index, rank) for index in indices])),
-        )
-    return (batcher.example(gather_op(batcher.batch(x), *_indices_into_batch(batcher, indices))),)
+        y = gather_op(x, *[batcher.aligned(index, rank) for index in indices])
+    else:
+        y = gather_op(batcher.batch(x), *_indices_into_batch(batcher, indices))
+    return (batcher.example(y),)
 
 
 @rule("scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply")
@@ -156,7 +156,7 @@ def _times_shared_matrix(matrices: Tensor, shared: Tensor, flip_shared: bool) ->
 
 @rule("solve", "solve_triangular")
 def _solve(batcher: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any) -> Tensors:
-    """Factor a shared matrix only once, with the examples' right-hand sides side by side."""
+    """Factor a shared matrix only once, and solve for all the examples' columns at once."""
     if batcher.owns(matrix):
         return _shift_axes(batcher, op, matrix, sides, **attrs)
     *leading, columns = sides.shape

@@ -16,6 +16,8 @@ from unified_api.ops.shapes import AxisError, as_int
 from unified_api.ops.tensor.conversion import is_numeric, to_tensor
 from unified_api.ops.tensor.idle_gradient import with_idle_marks
 from unified_api.tracing.arguments import Arguments, array_to_tensor
+
+# Importing these modules registers their rules.
 from unified_api.tracing.batching import control, custom_gradient, rules  # noqa: F401
 from unified_api.tracing.batching.batcher import Batcher, size_of
 from unified_api.tracing.callables import Derived
