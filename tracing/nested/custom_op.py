@@ -54,6 +54,14 @@ else:
 class CustomOp(Generic[Result]):
     """The function that `custom_op` returns. Its attributes are the arguments of `custom_op`."""
 
+    kernel: Code
+    infer: Code | None
+    vjp: Code | None
+    backward: Code | None
+    jvp: Code | None
+    jax: Code | None
+    torch: Code | None
+
     # A trace may run these functions, so its guards must cover the Python state that they read.
     _run_by_traces = ("infer", "backward", "jvp", "jax")
 
