@@ -1,4 +1,8 @@
-"""Everything the library raises. Each error is also the builtin that a user would catch."""
+"""The errors and warnings of the library.
+
+Each error derives from `Error`, and also from the built-in exception that NumPy or Python would
+raise, so `except ValueError` works as usual. A warning only ever says that something is slow.
+"""
 
 import numpy as np
 
@@ -39,7 +43,11 @@ class LinAlgError(Error, np.linalg.LinAlgError):
 
 
 class NumericsError(Error, FloatingPointError, ValueError):
-    """An op made a NaN or an infinity under `debug.check_numerics`."""
+    """A computation did not reach a valid result.
+
+    A `while_loop` or a `fixed_point` ran out of steps, a schedule gave a rate that is not finite,
+    or an op made a NaN or an infinity under `debug.check_numerics`.
+    """
 
 
 class BackendError(Error, ValueError):
@@ -47,7 +55,7 @@ class BackendError(Error, ValueError):
 
 
 class TraceError(Error, ValueError):
-    """A trace, or a tensor that belongs to one, was misused."""
+    """A function cannot be traced as it is written, or a traced tensor was used after its trace."""
 
 
 class TracedValueError(Error, TypeError):
@@ -63,7 +71,7 @@ class ExchangeError(Error, BufferError):
 
 
 class FileFormatError(Error, ValueError):
-    """A saved graph or checkpoint is damaged, foreign, too new or does not match."""
+    """A saved graph or checkpoint is damaged, not ours or too new, or does not fit the model."""
 
 
 class GradientCheckError(Error, AssertionError):
@@ -75,11 +83,11 @@ class MismatchError(Error, AssertionError):
 
 
 class GradientWarning(UserWarning):
-    """Never given: a cut gradient raises `GradientError`. Filters and pickles may name it."""
+    """No longer issued, since a cut gradient raises an error. Old pickles may name this class."""
 
 
 class RetracingWarning(UserWarning):
-    """A `function` keeps tracing anew."""
+    """A `function` is slow because it is traced again and again."""
 
 
 class TraceWarning(UserWarning):
@@ -87,4 +95,4 @@ class TraceWarning(UserWarning):
 
 
 class InPlaceWarning(UserWarning):
-    """Never given: an update that would be lost raises. Filters and pickles may name it."""
+    """No longer issued, since a lost update raises an error. Old pickles may name this class."""

@@ -176,6 +176,13 @@ class Tensor(Operand):
 Tensors: TypeAlias = tuple[Tensor, ...]
 
 
+def key_of(x: Tensor) -> Key:
+    """Return the key that identifies a tensor to transforms, giving the tensor one if need be."""
+    if x._key is None:
+        x._key = Key()
+    return x._key
+
+
 def with_key(x: Tensor, key: Key | None) -> Tensor:
     """Return a new tensor with the values of `x`, which gradients identify by `key`."""
     y = Tensor(x._data, x.spec)
