@@ -74,7 +74,7 @@ def flag_of(cotangent: object) -> Tensor | None:
     return cotangent.mask if type(cotangent) is Masked and not cotangent.mask.ndim else None
 
 
-def either(flags: Sequence[Any]) -> Tensor | None:
+def flag_of_sum(flags: Sequence[Any]) -> Tensor | None:
     """Return the flag of a sum of terms with these flags, or `None` if some term has no flag."""
     return None if any(flag is None for flag in flags) else functools.reduce(logical_or, flags)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, final
 import numpy as np
 
 from unified_api.core import Tensor, current
-from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, either, unmasked
+from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, flag_of_sum, unmasked
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import not_equal
 from unified_api.ops.indexing.declarations import scatter_add_op, unslice_op
@@ -111,7 +111,7 @@ class SparseSum:
         if all(term.selection is not None for term in terms):
             selection = combine(list(map(SparseCotangent.sparse_selection, terms)))
             return Masked(total, not_equal(selection, 0))
-        flag = either([term.flag for term in terms])
+        flag = flag_of_sum([term.flag for term in terms])
         return total if flag is None else Masked(total, flag)
 
 

@@ -17,8 +17,8 @@ from unified_api.gradients.analysis.traits import TRAITS, Traits, declare
 from unified_api.gradients.cotangents import (
     Cotangent,
     Masked,
-    either,
     flag_of,
+    flag_of_sum,
     indicator,
     keep_mask,
     need_entrywise_mask,
@@ -157,7 +157,7 @@ def define_joint(
                     for x, is_wanted in zip(xs, wanted)
                 ]
             else:
-                flag = either([flag_of(g) for g in gs if g is not None])
+                flag = flag_of_sum([flag_of(g) for g in gs if g is not None])
                 gs = [None if g is None else unmasked(g) for g in gs]
             results = formula(gs, ys, xs, wanted, **attrs) if any(wanted) else ()
             pairs = [(x, g) for x, g in zip(xs, results) if g is not None and x._key in live]

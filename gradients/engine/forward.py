@@ -45,9 +45,9 @@ from unified_api.gradients.cotangents import (
     Cotangents,
     Masked,
     accumulate,
-    either,
     filled,
     flag_of,
+    flag_of_sum,
     flagged,
     indicator,
     keep_mask,
@@ -330,7 +330,7 @@ def _linear_jvp(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents
     if TRAITS[op].moves and (TRAITS[op].pads or need_entrywise_mask(inexact_ts)):
         masks = [not_equal(y, 0) for y in apply_to(indicator)]
         return list(map(Masked, values, masks))
-    flag = either([flag_of(t) for t in inexact_ts if t is not None])
+    flag = flag_of_sum([flag_of(t) for t in inexact_ts if t is not None])
     return values if flag is None else [Masked(value, flag) for value in values]
 
 

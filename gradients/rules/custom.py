@@ -14,9 +14,9 @@ from unified_api.core.static import spread
 from unified_api.errors import GradientError, ShapeError
 from unified_api.gradients.cotangents import (
     Cotangents,
-    either,
     filled,
     flag_of,
+    flag_of_sum,
     flagged,
     unbroadcast,
     unmasked,
@@ -124,7 +124,7 @@ def _apply_user_jvp(
 ) -> Cotangents:
     """Return the tangents of a custom op's results from its own `jvp`, keeping any scalar mask."""
     tangents = _call_user_rule(op, "jvp", list(map(filled, ts, xs)), ys, xs, options)
-    flag = either([flag_of(t) for t in ts if t is not None])
+    flag = flag_of_sum([flag_of(t) for t in ts if t is not None])
     return [
         None if t is None else flagged(unmasked(unbroadcast(t, y.spec)), flag)
         for t, y in zip(tangents, ys)

@@ -174,7 +174,7 @@ def _define_spectral(
             check: bool, gs: cotangents.Cotangents, ys: Tensors, xs: Tensors, *_: object, **__: bool
         ) -> list[Cotangent]:
             # If every cotangent is left out as a whole, as by an untaken branch, so is the result.
-            flag = cotangents.either([flag_of(g) for g in gs if g is not None])
+            flag = cotangents.flag_of_sum([flag_of(g) for g in gs if g is not None])
             gradient = rule(functools.partial(formula, check=check), gs, ys, *xs)
             return [cotangents.flagged(gradient, flag)]
 
