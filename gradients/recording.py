@@ -163,7 +163,10 @@ class Recording:
         for position, tree in zip(positions, unchecked(self._structure).unflatten(self.leaves)):
             flat = leaves(tree)
             if any(map(is_differentiable, flat)) and not any(map(is_source, flat)):
-                raise ArgumentError(f"{caller}: no variable of argument {position} is trainable")
+                raise ArgumentError(
+                    f"{caller}: no variable of argument {position} is trainable, so there is "
+                    "nothing to differentiate"
+                )
             if flat and not any(map(is_differentiable, flat)):
                 kind = getattr(flat[0], "dtype", type(flat[0]).__name__)
                 raise DTypeError(

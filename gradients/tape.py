@@ -232,8 +232,8 @@ class GradientTape(Recorder):
         """
         if variable in self._held_constant:
             raise GradientError(
-                "a variable is assigned that is in two arguments, one of which is held constant "
-                "and so would not see the new value; pass the variable once"
+                "the function assigns a variable that is in two arguments. One of them is held "
+                "constant, and so would not see the new value. Pass the variable only once."
             )
         super().write(variable, value)
 
@@ -285,7 +285,10 @@ class GradientTape(Recorder):
 
     def __enter__(self) -> Self:
         if self._state["active"]:
-            raise GradientError("this tape is recording already; nest a second GradientTape")
+            raise GradientError(
+                "this tape is recording already, and cannot be entered again; nest a second "
+                "GradientTape"
+            )
         self._state["active"] = True
         other_threads.join(self)
         super().__enter__()
@@ -336,12 +339,15 @@ class GradientTape(Recorder):
             Tensor([20.,  0.], dtype=float64)
         """
         if unconnected not in ("none", "zeros", "error"):
-            raise ArgumentError(f"unconnected is 'none', 'zeros' or 'error', not {unconnected!r}")
+            raise ArgumentError(
+                f"unconnected must be 'none', 'zeros' or 'error', not {unconnected!r}"
+            )
         flat_sources, structure = flatten(sources)
         for x in flat_sources:
             if not isinstance(x, Operand):
                 raise ArgumentTypeError(
-                    f"gradient: a source is a watched tensor or a variable, not {type(x).__name__}"
+                    "gradient: each source must be a watched tensor or a variable, not "
+                    f"{type(x).__name__}"
                 )
         if self._builder is not None and self._builder.finished:
             raise GradientError(
@@ -399,8 +405,9 @@ class GradientTape(Recorder):
             is_visible = self._builder in (current().root, data.trace)
         if not is_visible:
             raise GradientError(
-                f"{method}: this tensor is from a traced or mapped function, which the tape, being "
-                f"outside it, cannot see into. Call `{method}` outside, or open the tape inside."
+                f"{method}: this tensor is from a traced or mapped function, and a tape that was "
+                f"opened outside such a function cannot see into it. Call `{method}` outside the "
+                "function, or open the tape inside it."
             )
 
     def _layers_below(self) -> Iterator[Layer]:
@@ -517,7 +524,7 @@ def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:
     if not source_watched:
         return "that source was never watched; call tape.watch before using it"
     if target_recorded:
-        return "no differentiable ops lead from it to the target"
+        return "no differentiable ops lead from that source to the target"
     return (
         "the tape did not record the target; it may have been computed after the tape's `with` "
         "block, or not from anything watched"
@@ -550,8 +557,12 @@ def as_seed(given: Any, x: Operand, seed_noun: str, x_noun: str) -> Tensor:
     seed = with_own_memory(to_tensor(given))
     if not shapes_agree(seed.shape, x.shape):
         raise ShapeError(
-            f"the {seed_noun} has shape {seed.shape} but its {x_noun} has shape {x.shape}"
+            f"the {seed_noun} has shape {seed.shape} but its {x_noun} has shape {x.shape}; the two "
+            "must have the same shape"
         )
     if seed.dtype.kind == "c" and x.dtype.kind != "c":
-        raise DTypeError(f"the {seed_noun} is {seed.dtype} but its {x_noun} is {x.dtype}")
+        raise DTypeError(
+            f"the {seed_noun} is {seed.dtype} but its {x_noun} is {x.dtype}; a real {x_noun} needs "
+            f"a real {seed_noun}"
+        )
     return cast(seed, x.dtype)

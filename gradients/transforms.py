@@ -246,7 +246,10 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
         (Tensor(10., dtype=float64), Tensor(5., dtype=float64))
     """
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
-        raise ArgumentTypeError("jvp: args and tangents are tuples, with an entry per argument")
+        raise ArgumentTypeError(
+            "jvp: args and tangents must be tuples with one entry for each argument, as in "
+            "ua.jvp(f, (x,), (tangent,))"
+        )
     flat_args, structure = flatten(tuple(args))
     flat_tangents = leaves_like(structure, tuple(tangents), "jvp: the tangents")
     if any(isinstance(x, Variable) for x in flat_args):
@@ -296,8 +299,8 @@ def _require_one_tangent_each(sources: Sequence[Any], tangents: Sequence[Tensor 
                 require(
                     (first == tangent) | isnan(first),
                     ArgumentError,
-                    "jvp: a variable stands in two places with different tangents; give it the "
-                    "same one at each, or None at all but one",
+                    "jvp: a variable appears twice in the arguments, with different tangents; give "
+                    "it the same tangent in each place, or None in all places but one",
                 )
 
 
@@ -344,7 +347,7 @@ def jacobian(f: AnyFunction, argnums: Argnums = 0, method: Method = "auto") -> A
                 [3., 2.]], dtype=float64)
     """
     if method not in ("auto", "forward", "reverse"):
-        raise ArgumentError(f"method is 'auto', 'forward' or 'reverse', not {method!r}")
+        raise ArgumentError(f"method must be 'auto', 'forward' or 'reverse', not {method!r}")
     return Derived(f, jacobian_at, argnums, method)
 
 

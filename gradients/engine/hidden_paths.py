@@ -38,9 +38,10 @@ def refuse_hidden_paths(
         reached = descendants(entries[index + 1 :], hidden)
         if any(y._key in reached for y in targets):
             raise GradientError(
-                "gradient: a source is one result of a traced function, `cond` or `remat`, and "
-                "the target depends on another that was computed from it inside. Split the "
-                "function there, open the tape inside it, or call it under ua.eager()."
+                "gradient: a source is one result of a traced function, `cond` or `remat`, and the "
+                "target depends on another result, which was computed from the source inside that "
+                "function. The tape cannot see that path. Split the function at the source, open "
+                "the tape inside it, or call it under ua.eager()."
             )
 
 
