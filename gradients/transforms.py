@@ -7,7 +7,7 @@ Pickled transforms name `_grad` and `_value_and_grad`, so those keep their names
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from unified_api.core import Operand, Tensor, dtypes, with_own_memory
 from unified_api.core.context import contained
@@ -59,8 +59,20 @@ class DerivativeFunction(Protocol[P, Result]):
     def __call__(self, x: ArrayLike | complex, /, *args: P.args, **kwargs: P.kwargs) -> Result: ...
 
 
+# In each set of overloads, the result keeps the parameters of `f`. The derivative is known to be a
+# tensor only if it is taken with respect to a first parameter that is a tensor.
 @overload
-def grad(f: TensorFunction[P, Data]) -> DerivativeFunction[P, Tensor]: ...  # type: ignore[overload-overlap]
+def grad(  # type: ignore[overload-overlap]
+    f: TensorFunction[P, Data], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> DerivativeFunction[P, Tensor]: ...
+@overload
+def grad(  # type: ignore[overload-overlap]
+    f: TensorFunction[P, tuple[Data, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> DerivativeFunction[P, tuple[Tensor, Aux]]: ...
+@overload
+def grad(
+    f: Callable[P, tuple[Data, Aux]], argnums: Argnums = 0, *, has_aux: Literal[True]
+) -> Callable[P, tuple[Any, Aux]]: ...
 @overload
 def grad(f: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]: ...
 def grad(f: AnyFunction, argnums: Argnums = 0, has_aux: bool = False) -> AnyFunction:
@@ -113,11 +125,21 @@ def _grad(f: AnyFunction, args: Any, kwargs: Any, argnums: Argnums, has_aux: boo
 
 
 @overload
-def value_and_grad(f: TensorFunction[P, Data]) -> DerivativeFunction[P, tuple[Tensor, Tensor]]: ...  # type: ignore[overload-overlap]
+def value_and_grad(  # type: ignore[overload-overlap]
+    f: TensorFunction[P, Data], argnums: Literal[0] = 0, has_aux: Literal[False] = False
+) -> DerivativeFunction[P, tuple[Tensor, Tensor]]: ...
+@overload
+def value_and_grad(  # type: ignore[overload-overlap]
+    f: TensorFunction[P, tuple[Data, Aux]], argnums: Literal[0] = 0, *, has_aux: Literal[True]
+) -> DerivativeFunction[P, tuple[tuple[Tensor, Aux], Tensor]]: ...
 @overload
 def value_and_grad(
-    f: Callable[P, Data], argnums: Argnums = 0
+    f: Callable[P, Data], argnums: Argnums = 0, has_aux: Literal[False] = False
 ) -> Callable[P, tuple[Tensor, Any]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, tuple[Data, Aux]], argnums: Argnums = 0, *, has_aux: Literal[True]
+) -> Callable[P, tuple[tuple[Tensor, Aux], Any]]: ...
 @overload
 def value_and_grad(
     f: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False
@@ -311,7 +333,7 @@ def _as_tangent(given: Any, x: Any) -> Tensor | None:
 
 @overload
 def jacobian(  # type: ignore[overload-overlap]
-    f: TensorFunction[P, Tensor], *, method: Method = "auto"
+    f: TensorFunction[P, Tensor], argnums: Literal[0] = 0, method: Method = "auto"
 ) -> DerivativeFunction[P, Tensor]: ...
 @overload
 def jacobian(
@@ -353,7 +375,7 @@ def jacobian(f: AnyFunction, argnums: Argnums = 0, method: Method = "auto") -> A
 
 @overload
 def hessian(
-    f: TensorFunction[P, Data], *, method: Method = "auto"
+    f: TensorFunction[P, Data], argnums: Literal[0] = 0, method: Method = "auto"
 ) -> DerivativeFunction[P, Tensor]: ...
 @overload
 def hessian(

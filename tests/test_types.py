@@ -35,6 +35,14 @@ def tree_loss(params: dict[str, Tensor], y: Tensor) -> Tensor:
     return ua.mean(params["w"] - y)
 
 
+def logged_loss(w: Tensor, scale: float = 1.0) -> tuple[Tensor, str]:
+    return loss(w, scale), "log"
+
+
+def logged_tree_loss(params: dict[str, Tensor]) -> tuple[Tensor, int]:
+    return ua.sum(params["w"]), len(params)
+
+
 @ua.function(dynamic=["rate"])
 def step(w: Tensor, rate: float) -> tuple[Tensor, Tensor]:
     return w - rate * ua.grad(loss)(w), loss(w)
@@ -91,6 +99,19 @@ assert_type(ua.value_and_grad(ua.function(loss))(x), tuple[Tensor, Tensor])
 assert_type(ua.value_and_grad(tree_loss)({"w": x}, x)[0], Tensor)
 assert_type(ua.jacobian(ua.sin)(x), Tensor)
 assert_type(ua.hessian(loss)(x), Tensor)
+assert_type(ua.hessian(loss, argnums=0, method="reverse")(np.ones(2), scale=2.0), Tensor)
+assert_type(ua.jacobian(loss, 0)(np.ones(2), 2.0), Tensor)
+assert_type(ua.grad(loss, argnums=0, has_aux=False)(np.ones(2)), Tensor)
+assert_type(ua.grad(logged_loss, has_aux=True)(np.ones(2), scale=2.0), tuple[Tensor, str])
+assert_type(ua.grad(logged_tree_loss, has_aux=True)({"w": x})[1], int)
+assert_type(ua.value_and_grad(logged_loss, has_aux=True)(x), tuple[tuple[Tensor, str], Tensor])
+assert_type(ua.value_and_grad(logged_tree_loss, has_aux=True)({"w": x})[0], tuple[Tensor, int])
+ua.grad(tree_loss, argnums=(0, 1))({"w": x}, x)[0]["w"]
+ua.grad(logged_loss, 0, x.ndim > 0)(x)[1]
+ua.grad(lambda p: (ua.sum(p["w"]), 1), has_aux=True)({"w": x})[0]["w"]
+ua.value_and_grad(lambda p: (ua.sum(p["w"]), 1), has_aux=True)({"w": x})[1]["w"]
+ua.jacobian(tree_loss)({"w": x}, x)["w"]
+ua.hessian(tree_loss)({"w": x}, x)["w"]["w"]
 assert_type(ua.vjp(loss, x)[0], Tensor)
 assert_type(ua.jvp(loss, (x,), (x,)), tuple[Tensor, Tensor])
 assert_type(ua.jacobian(ua.sin, method="forward")(x), Tensor)
@@ -120,6 +141,20 @@ ua.jacobian(loss, method="backward")  # wrong
 ua.grad(loss)(x, "twice")  # wrong
 ua.grad(tree_loss)(x, x)  # wrong
 ua.value_and_grad(loss)(x).shape  # wrong
+ua.grad(loss)()  # wrong
+ua.grad(tree_loss, argnums=1)({"w": x})  # wrong
+ua.grad(logged_loss, has_aux=True)(x, scael=2.0)  # wrong
+ua.grad(logged_loss, has_aux=True)(x).shape  # wrong
+ua.grad(logged_tree_loss, has_aux=True)({"w": x})[1].upper()  # wrong
+ua.value_and_grad(loss)(x, scael=2.0)  # wrong
+ua.value_and_grad(tree_loss)({"w": x})  # wrong
+ua.value_and_grad(logged_loss, has_aux=True)(x)[0].shape  # wrong
+ua.jacobian(loss)(x, "twice")  # wrong
+ua.jacobian(tree_loss, argnums=1)(x, x)  # wrong
+ua.hessian(loss)(x, scael=2.0)  # wrong
+ua.hessian(tree_loss)({"w": x})  # wrong
+ua.remat(loss)(x, "twice")  # wrong
+ua.remat(loss)(x).shpae  # wrong
 ua.sin("x")  # wrong
 ua.add(x, None)  # wrong
 ua.asarray([["a"]])  # wrong
