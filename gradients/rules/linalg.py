@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
+from unified_api.gradients.analysis.traits import Traits
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import tril, triu, zeros_like
 from unified_api.ops.elementwise import conj, imag
@@ -37,7 +38,7 @@ def _matmul_b(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: 
     return matmul_op(a, g, flip_a=not flip_a, flip_b=False)
 
 
-define("matmul", _matmul_a, _matmul_b)
+define("matmul", _matmul_a, _matmul_b, traits=Traits(adds_up=True))
 
 
 def _per_matrix(x: Tensor) -> Tensor:

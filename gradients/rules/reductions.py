@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from unified_api.core import Tensor
-from unified_api.gradients.analysis.traits import MOVES, Traits, declare
+from unified_api.gradients.analysis.traits import MOVES, Traits
 from unified_api.gradients.cotangents import Masked, selected
 from unified_api.gradients.table import define
 from unified_api.ops.arranging import flip, roll
@@ -103,12 +103,7 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
 define("prod", _prod, traits=Traits(rowwise=True))
 define("cumulative_prod", _cumulative_prod)
 
-define(
-    "sum",
-    _sum,
-    traits=replace(MOVES, adds_up=True),
-)
-declare("matmul", Traits(adds_up=True))  # its formulas are in `linalg.py`
+define("sum", _sum, traits=replace(MOVES, adds_up=True))
 define("max", _extremum, traits=_EXTREMUM)
 define("min", _extremum, traits=_EXTREMUM)
 define(
