@@ -3,10 +3,13 @@
 The table of formulas is in the second half of the file. Where a formula differs from the
 textbook's, it does so to stay finite or accurate, and the reason is given beside it.
 
-Products, quotients, powers and ops such as `exp` have an infinite derivative at an infinite input.
-Each of these has a plain rule and a *guarded* rule, and the backward pass picks the guarded rule
-only where it expects an infinity. A guarded rule multiplies with `chain_product(g, derivative, x)`,
-which is `g * derivative`, but gives 0 where `g` is 0 and both `derivative` and `x` are infinite.
+An infinite operand can make the derivative of a product, a quotient, a power or an op such as `exp`
+infinite. So each of these has a plain rule and a slower, *guarded* rule, and the backward pass
+picks one of the two. A guarded rule multiplies with `chain_product(g, derivative, x)`, which is
+`g * derivative`, but gives 0 where `g` is 0 and both `derivative` and `x` are infinite.
+
+An op with a kink, such as `abs`, is registered with `define_magnitude`. Its first function says
+where the kink is, so that a second derivative there is not silently wrong.
 """
 
 import functools
@@ -321,8 +324,8 @@ define_growing("cosh", lambda y, x: sinh(x))
 define("tanh", lambda g, y, x: tanh_backward(g, x, y), traits=SATURATES)
 define(
     "tanh_backward",
-    lambda g, y, a, x, tanh: tanh_backward(g, x, tanh),
-    lambda g, y, a, x, tanh: g * (y * tanh * -2),
+    lambda g, y, h, x, tanh: tanh_backward(g, x, tanh),
+    lambda g, y, h, x, tanh: g * (y * tanh * -2),
 )
 
 # The inverse functions avoid `x * x`, which overflows for a large `x` and cancels against 1 near
@@ -359,7 +362,6 @@ define(
     traits=SATURATES,
 )
 
-# `real` and `imag` have real cotangents. The backward pass casts that of `real` to complex.
 define("real", lambda g, y, x: g, traits=CHEAP)
 define("imag", lambda g, y, x: cast(g, x.dtype) * -1j, traits=CHEAP)
 define("conj", lambda g, y, x: conj(g), traits=CHEAP)

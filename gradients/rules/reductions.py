@@ -24,12 +24,12 @@ from unified_api.ops.reductions import max_op, sum_op, widened
 from unified_api.ops.sorting import argsort_op
 from unified_api.ops.tensor.conversion import cast
 
-# The largest of `_scales` stays this far below overflow, to leave room for the cotangent.
+# The largest of `_scales` stays this many bits below overflow, to leave room for the cotangent.
 _HEADROOM_BITS = 24
 _EXTREMUM = Traits(rowwise=True, chooses=True, keeps_infinity=True)
 
 
-def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Return a reduction's output, or its cotangent, shaped to broadcast against the input."""
     if reduced.spec.ndim in (0, x.spec.ndim):
         return reduced
@@ -37,14 +37,14 @@ def with_kept_axes(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _sum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    g = with_kept_axes(g, x, axes)
+    g = _with_kept_axes(g, x, axes)
     return g if g.spec.shape == x.spec.shape else broadcast_op(g, shape=x.spec.shape)
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Masked:
     """The formula for `max` and `min`, in which tied entries share the cotangent evenly."""
-    chosen = equal(x, with_kept_axes(y, x, axes))
-    g = widened(with_kept_axes(g, x, axes))  # half precision could not count many ties
+    chosen = equal(x, _with_kept_axes(y, x, axes))
+    g = widened(_with_kept_axes(g, x, axes))  # half precision could not count many ties
     return selected(chosen, g / sum_op(cast(chosen, g.dtype), axes=axes, keepdims=True))
 
 
@@ -62,7 +62,7 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool
     moved = moveaxis(x, axes, front)
     factors = reshape(moved, (math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
     others = _products_before(factors) * _products_before(factors[::-1])[::-1]
-    return with_kept_axes(g, x, axes) * moveaxis(reshape(others, moved.shape), front, axes)
+    return _with_kept_axes(g, x, axes) * moveaxis(reshape(others, moved.shape), front, axes)
 
 
 def _scales(x: Tensor) -> Tensor:
