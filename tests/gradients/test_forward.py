@@ -282,7 +282,7 @@ def test_a_backward_compiles():
         ({"backward": lambda g, x: (g, g)}, errors.GradientError, "2 values for 1 argument"),
         ({"backward": lambda g, x: g[:1]}, errors.ShapeError, r"shape \(1,\) for argument 0"),
         ({"jvp": lambda ts, x: ts[0] ** 2}, errors.GradientError, "not linear"),
-        ({"backward": np.add, "vjp": np.add}, errors.ArgumentError, "give one"),
+        ({"backward": np.add, "vjp": np.add}, errors.ArgumentError, "pass only one"),
     ],
 )
 def test_bad_rules(rules, error, text):
