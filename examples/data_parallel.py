@@ -1,4 +1,4 @@
-"""Data-parallel training on two processes, with a model that knows nothing of them.
+"""Train on two processes at once, with a model that is written as if for a single process.
 
 Each process holds half of the batch. The halves are one sharded `jax.Array`, and XLA sums the
 gradients across the processes.
@@ -20,6 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import unified_api as ua
 
 PROCESSES = 2
+LEARNING_RATE = 0.05
 
 
 def initial_params():
@@ -29,6 +30,7 @@ def initial_params():
 
 
 def dataset():
+    """Return the inputs and the targets of a small regression problem."""
     x = np.random.default_rng(1).standard_normal((256, 4), np.float32)
     return x, np.sin(x[:, 0]) + 0.5 * x[:, 1]
 
@@ -40,25 +42,26 @@ def loss(params, x, y):
 
 @ua.function
 def step(params, x, y):
+    """Take a step of gradient descent. Return the new parameters, the loss and the gradients."""
     value, gradients = ua.value_and_grad(loss)(params, x, y)
-    return ua.tree.map(lambda p, g: p - 0.05 * g, params, gradients), value, gradients
+    new_params = ua.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients)
+    return new_params, value, gradients
 
 
 def work(rank, address, steps, output):
-    """What each process runs."""
+    """Train as process number `rank`. The processes find each other at `address`."""
     jax.distributed.initialize(
-        address,
-        PROCESSES,
-        rank,
+        coordinator_address=address,
+        num_processes=PROCESSES,
+        process_id=rank,
         cluster_detection_method="deactivate",
         initialization_timeout=120,
         coordinator_bind_address=address,  # by default it listens on every interface
     )
-    by_rows = NamedSharding(
-        jax.make_mesh((jax.device_count(),), ("batch",)), PartitionSpec("batch")
-    )
-    mine = [np.array_split(whole, PROCESSES)[rank] for whole in dataset()]
-    x, y = (jax.make_array_from_process_local_data(by_rows, part) for part in mine)
+    mesh = jax.make_mesh((jax.device_count(),), ("batch",))
+    by_rows = NamedSharding(mesh, PartitionSpec("batch"))
+    local_parts = [np.array_split(whole, PROCESSES)[rank] for whole in dataset()]
+    x, y = (jax.make_array_from_process_local_data(by_rows, part) for part in local_parts)
     params = initial_params()
     with ua.ImmediateContext("jax"):
         for index in range(steps):
@@ -72,27 +75,33 @@ def work(rank, address, steps, output):
 
 
 def stays_on_loopback():
-    """JAX's CPU collectives listen on the address of the host's name, and take no other."""
+    """Return whether the processes would listen only on an address of this machine's loopback.
+
+    JAX's CPU collectives always listen on the address that the host's name resolves to.
+    """
     try:
         found = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
     except OSError:
         return False
-    return ipaddress.ip_address(found[0][4][0]).is_loopback
+    *_, socket_address = found[0]
+    return ipaddress.ip_address(socket_address[0]).is_loopback
 
 
 def launch(arguments):
     """Start the processes on a free port, and stop them all if one fails."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        _, port = probe.getsockname()
+    address = f"127.0.0.1:{port}"
     # JAX would send even this address through a proxy.
     env = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    env["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, __file__, *arguments, "--address", address, "--rank"]
-    workers = [
-        subprocess.Popen([*command, str(rank)], env=env | {"JAX_PLATFORMS": "cpu"})
-        for rank in range(PROCESSES)
-    ]
+    workers = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(PROCESSES)]
     try:
-        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+        while True:
+            codes = [worker.poll() for worker in workers]  # None for a process that is running
+            if any(codes) or None not in codes:
+                break
             time.sleep(0.05)
     finally:
         for worker in workers:
@@ -103,6 +112,7 @@ def launch(arguments):
 
 
 def main(arguments):
+    """Launch the processes, or train as one of them if `launch` has passed a `--rank`."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--output", type=Path, help="a file for the last parameters and gradients")

@@ -1,4 +1,4 @@
-"""GPT-2, written once: generate text in any mode, or check the gradient of every parameter."""
+"""Generate text with GPT-2 in any mode, or check the gradient of every one of its parameters."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ def gelu(x):
 
 @ua.custom_gradient
 def wrong_gelu(x):
-    """GELU with a slip in its backward: the slope of x**3 lacks the factor 3."""
+    """Return GELU, with a mistake in its backward: the derivative of x**3 lacks the factor 3."""
 
     def backward(g):
         c = math.sqrt(2 / math.pi)
@@ -29,11 +29,12 @@ def wrong_gelu(x):
     return gelu(x), backward
 
 
-# The model. Tokens have shape (..., time), and the weights keep the names that OpenAI gave them.
+# The model. Tokens have shape (..., time). The attributes have the names of the published weights,
+# so that `load_state` can match them.
 
 
 class Dense(nn.Module):
-    """OpenAI's weights are the transposes of a `Linear`'s."""
+    """A linear layer whose weight is the transpose of `nn.Linear`'s, as in the published files."""
 
     def __init__(self, inputs, outputs):
         self.weight = ua.Variable(ua.zeros((inputs, outputs), dtype=ua.float32))
@@ -44,41 +45,55 @@ class Dense(nn.Module):
 
 
 class Block(nn.Module):
+    """A transformer block: causal self-attention, and then a feedforward network."""
+
     def __init__(self, width, hidden, heads, eps):
-        self.ln_1, self.ln_2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.ln_1 = nn.LayerNorm(width, eps)
+        self.ln_2 = nn.LayerNorm(width, eps)
         self.attn = {"c_attn": Dense(width, 3 * width), "c_proj": Dense(width, width)}
         self.mlp = {"c_fc": Dense(width, hidden), "c_proj": Dense(hidden, width)}
-        self.heads, self.activation = heads, gelu
+        self.heads = heads
+        self.activation = gelu
 
-    def __call__(self, x, positions, memory):
-        """A `memory` is a variable with a key and a value for each position."""
+    def __call__(self, x, positions, cache):
+        """Return the new features. `cache` is None, or a variable of past keys and values."""
+        # One projection gives the heads of the queries, then the keys, and then the values.
         heads = self.attn["c_attn"](self.ln_1(x)).reshape(*x.shape[:-1], 3 * self.heads, -1)
-        query, pairs = heads[..., : self.heads, :], heads[..., self.heads :, :]
-        if memory is not None:
-            memory.assign(pairs := memory.at[positions].set(pairs))
-        key, value = ua.split(ua.swapaxes(pairs, -2, -3), 2, axis=-3)
-        seen = positions[:, None] >= ua.arange(key.shape[-2])
-        mixed = nn.attention(ua.swapaxes(query, -2, -3), key, value, seen)
-        x = x + self.attn["c_proj"](ua.swapaxes(mixed, -2, -3).reshape(x.shape))
-        return x + self.mlp["c_proj"](self.activation(self.mlp["c_fc"](self.ln_2(x))))
+        query = heads[..., : self.heads, :]
+        keys_and_values = heads[..., self.heads :, :]
+        if cache is not None:
+            keys_and_values = cache.at[positions].set(keys_and_values)
+            cache.assign(keys_and_values)
+        # Attention takes the shape (..., head, time, feature).
+        key, value = ua.split(ua.swapaxes(keys_and_values, -2, -3), 2, axis=-3)
+        causal_mask = positions[:, None] >= ua.arange(key.shape[-2])
+        attended = nn.attention(ua.swapaxes(query, -2, -3), key, value, causal_mask)
+        x = x + self.attn["c_proj"](ua.swapaxes(attended, -2, -3).reshape(x.shape))
+
+        hidden = self.activation(self.mlp["c_fc"](self.ln_2(x)))
+        return x + self.mlp["c_proj"](hidden)
 
 
 class GPT2(nn.Module):
-    def __init__(self, config, rng):
-        width, eps = config["n_embd"], config["layer_norm_epsilon"]
-        self.wte = nn.Embedding(config["vocab_size"], width, rng=rng)
-        self.wpe = nn.Embedding(config["n_positions"], width, rng=rng)
-        sizes = width, config.get("n_inner") or 4 * width, config["n_head"], eps
-        self.h, self.ln_f = (
-            [Block(*sizes) for _ in range(config["n_layer"])],
-            nn.LayerNorm(width, eps),
-        )
+    """The language model. At each position, it gives a score to every possible next token."""
 
-    def features(self, tokens, start=0, memories=None):
+    def __init__(self, config, rng):
+        width = config["n_embd"]
+        hidden = config.get("n_inner") or 4 * width
+        eps = config["layer_norm_epsilon"]
+        self.wte = nn.Embedding(config["vocab_size"], width, rng=rng)  # for tokens
+        self.wpe = nn.Embedding(config["n_positions"], width, rng=rng)  # for positions
+        self.h = [Block(width, hidden, config["n_head"], eps) for _ in range(config["n_layer"])]
+        self.ln_f = nn.LayerNorm(width, eps)
+
+    def features(self, tokens, start=0, caches=None):
+        """Return the last block's normalized output, for tokens that begin at position `start`."""
+        if caches is None:
+            caches = [None] * len(self.h)
         positions = start + ua.arange(tokens.shape[-1])
         x = self.wte(tokens) + self.wpe(positions)
-        for block, memory in zip(self.h, memories or [None] * len(self.h)):
-            x = block(x, positions, memory)
+        for block, cache in zip(self.h, caches):
+            x = block(x, positions, cache)
         return self.ln_f(x)
 
     def __call__(self, tokens):
@@ -86,30 +101,41 @@ class GPT2(nn.Module):
 
 
 def loss(net, tokens):
-    """How surprising each token is, on average, after those before it."""
+    """Return the mean cross-entropy of predicting each token from the tokens before it."""
     return ua.mean(nn.sparse_softmax_cross_entropy(net(tokens[..., :-1]), tokens[..., 1:]))
 
 
 @ua.function(dynamic=["start"])
-def advance(net, tokens, start, memories, temperature, generator):
-    """Reads tokens, and chooses the next. It is traced for the prompt, and once for the rest."""
-    scores = net.wte.weight @ net.features(tokens, start, memories)[-1]
-    return (generator.categorical(scores / temperature) if temperature else ua.argmax(scores))[None]
+def advance(net, tokens, start, caches, temperature, generator):
+    """Add tokens to the caches, and return the next token as a tensor of shape (1,).
+
+    `start` is dynamic, so a new position needs no new trace. There is one trace for the prompt, and
+    one for all the single tokens that follow.
+    """
+    scores = net.wte.weight @ net.features(tokens, start, caches)[-1]
+    if temperature == 0:
+        return ua.argmax(scores)[None]
+    return generator.categorical(scores / temperature)[None]
 
 
 def generate(net, prompt, count, temperature=0.0, generator=None):
-    """Yields the `count` tokens that follow the prompt. Above temperature 0 they are random."""
-    shape = len(prompt) + count, 2 * net.h[0].heads, net.wte.embedding_dim // net.h[0].heads
-    memories = [ua.Variable(ua.zeros(shape, dtype=ua.float32)) for _ in net.h]
-    tokens, start = prompt, 0
-    for position in range(len(prompt), len(prompt) + count):
-        tokens, start = advance(net, tokens, start, memories, temperature, generator), position
+    """Yield the `count` tokens that follow the prompt. Above temperature 0 they are random."""
+    length = len(prompt) + count
+    heads = net.h[0].heads
+    cache_shape = (length, 2 * heads, net.wte.embedding_dim // heads)
+    caches = [ua.Variable(ua.zeros(cache_shape, dtype=ua.float32)) for _ in net.h]
+    tokens = prompt
+    start = 0
+    for position in range(len(prompt), length):
+        tokens = advance(net, tokens, start, caches, temperature, generator)
+        start = position
         yield tokens.item()
 
 
 # The weights and the command line.
 
 FILES = "config.json", "model.safetensors", "tokenizer.json"
+# The settings in config.json that the model above takes for granted.
 ARCHITECTURE = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
@@ -120,37 +146,47 @@ ARCHITECTURE = {
 
 
 def load(source):
-    """The model and the tokenizer in a folder, or else under that name on the model hub."""
-    settings, weights, vocabulary = (
-        Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
-        for name in FILES
-    )
-    settings = json.loads(settings.read_text())
+    """Return the model and the tokenizer from a folder, or else from that name on the model hub."""
+    if Path(source).is_dir():
+        paths = [Path(source, name) for name in FILES]
+    else:
+        paths = [Path(hf_hub_download(source, name)) for name in FILES]
+    config_path, weights_path, tokenizer_path = paths
+    config = json.loads(config_path.read_text())
     for key, value in ARCHITECTURE.items():
-        if settings.get(key, value) != value:
-            raise ValueError(f"its {key} is {settings[key]!r}, and this example needs {value!r}")
-    net = GPT2(settings, ua.random.Generator(0))
-    rename = lambda key: key.removeprefix("transformer.")
-    ua.load_state(weights, like=net, rename=rename, convert=True, strict=False)  # it may have masks
-    return net, Tokenizer.from_file(str(vocabulary)).compile()
+        if config.get(key, value) != value:
+            raise ValueError(f"its {key} is {config[key]!r}, and this example needs {value!r}")
+    net = GPT2(config, ua.random.Generator(0))
+    ua.load_state(
+        weights_path,
+        like=net,
+        rename=lambda key: key.removeprefix("transformer."),
+        convert=True,
+        strict=False,  # the file may also hold attention masks, which this model computes
+    )
+    return net, Tokenizer.from_file(str(tokenizer_path)).compile()
 
 
 def generate_command(net, tokens, tokenizer, options):
+    """Print the text, and then its continuation as it is generated."""
     print(options.text, end="", flush=True)
-    stream, end = tokenizer.decode_stream(), tokenizer.encode("<|endoftext|>").ids
+    stream = tokenizer.decode_stream()
+    end_of_text = tokenizer.encode("<|endoftext|>").ids
     generator = ua.random.Generator(options.seed)
     for token in generate(net, tokens, options.count, options.temperature, generator):
-        if [token] == end:
+        if [token] == end_of_text:
             break
         print(stream.step(token) or "", end="", flush=True)  # a character may span tokens
     print()
 
 
 def check_command(net, tokens, options):
+    """Check the loss's gradient against finite differences, and exit with an error if it fails."""
     count = sum(weight.size for weight in net.parameters().values())
     print(f"Checking the gradient of {count:,} parameters on {len(tokens)} tokens.", flush=True)
-    for block in net.h if options.wrong_gelu else ():
-        block.activation = wrong_gelu
+    if options.wrong_gelu:
+        for block in net.h:
+            block.activation = wrong_gelu
     try:
         print(ua.check_gradients(loss, net, tokens))
     except ua.errors.GradientCheckError as error:
@@ -188,12 +224,14 @@ def main(arguments=None):
             f"--model must be a GPT-2 on the hub, or a folder with {', '.join(FILES)}. "
             f"Loading {options.model!r} gave {type(error).__name__}: {error}"
         )
-    tokens, room = np.array(tokenizer.encode(options.text).ids), net.wpe.num_embeddings
-    least, added = (1, options.count) if generating else (2, 0)
+    tokens = np.array(tokenizer.encode(options.text).ids)
+    least = 1 if generating else 2  # the loss needs a token to read and a token to predict
     if len(tokens) < least:
         parser.error(f"the text has {len(tokens)} tokens, but needs at least {least}")
-    if len(tokens) + added > room:
-        parser.error(f"the model has room for {room} tokens, but this takes {len(tokens) + added}")
+    room = net.wpe.num_embeddings
+    needed = len(tokens) + options.count if generating else len(tokens)
+    if needed > room:
+        parser.error(f"the model has room for {room} tokens, but this takes {needed}")
 
     with ua.Mode(options.mode):
         if generating:

@@ -20,15 +20,18 @@ TRUTH = np.array([4.0, 0.3, 2.5])
 GUESS = np.array([3.0, 0.6, 1.5])
 DURATION = 10.0
 
+# SciPy's function becomes a differentiable op. `special.jvp(1, x)` is SciPy's derivative of J1.
 bessel_j1 = ua.custom_op(special.j1, vjp=lambda g, x: (g * special.jvp(1, x),))
 
 
 def velocity(state, stiffness, damping):
+    """Return the time derivative of the state, which is the position and the speed."""
     x, v = state
     return ua.stack([v, -stiffness * bessel_j1(x) - damping * v])
 
 
 def runge_kutta(f, y, h):
+    """Advance y' = f(y) by one fourth-order Runge-Kutta step of size `h`."""
     k1 = f(y)
     k2 = f(y + h / 2 * k1)
     k3 = f(y + h / 2 * k2)
@@ -37,22 +40,25 @@ def runge_kutta(f, y, h):
 
 
 def positions(params, steps):
-    """Where the marble is after each step. A trace records one step, however many there are."""
+    """Return where the marble is after each step."""
     stiffness, damping, speed = params
 
     def step(state, _):
         state = runge_kutta(lambda y: velocity(y, stiffness, damping), state, DURATION / steps)
         return state, state[0]
 
-    return ua.scan(step, ua.stack([0.0, speed]), length=steps)[1]
+    # `scan` traces the step once, however many steps there are.
+    _, path = ua.scan(step, ua.stack([0.0, speed]), length=steps)
+    return path
 
 
 def misfit(params, measured):
+    """Return the mean squared difference between the model's positions and the measured ones."""
     return ua.mean((positions(params, len(measured)) - measured) ** 2)
 
 
 def measure(count, noise):
-    """Noisy positions from SciPy's own solver, which shares no code with the model."""
+    """Return noisy positions from SciPy's own solver, which shares no code with the model."""
     stiffness, damping, speed = TRUTH
     solution = integrate.solve_ivp(
         lambda t, y: [y[1], -stiffness * special.j1(y[0]) - damping * y[1]],
@@ -66,18 +72,22 @@ def measure(count, noise):
 
 
 def fit(measured):
+    """Minimize the misfit with SciPy, which takes our function of value and gradient as it is."""
     objective = ua.function(ua.value_and_grad(misfit))
     bounds = [(0, 10), (0, 2), (0, 5)]
-    return optimize.minimize(objective, GUESS, (measured,), "L-BFGS-B", jac=True, bounds=bounds)
+    return optimize.minimize(
+        objective, GUESS, args=(measured,), method="L-BFGS-B", jac=True, bounds=bounds
+    )
 
 
 def main(arguments=None):
+    """Check the gradient, fit the parameters, and return them."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--mode", choices=ua.modes(), default="numpy-traced")
-    parser.add_argument("--steps", type=int, default=100, help="each ends in a measurement")
-    parser.add_argument("--noise", type=float, default=0.05, help="its standard deviation")
+    parser.add_argument("--steps", type=int, default=100, help="the number of measurements")
+    parser.add_argument("--noise", type=float, default=0.05, help="the noise's standard deviation")
     options = parser.parse_args(arguments)
     if options.steps < 20:
         parser.error("--steps must be at least 20, for the solver to follow the marble")

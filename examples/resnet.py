@@ -1,4 +1,4 @@
-"""ResNet-18 with its published weights: classify a photograph, or fine-tune it on digits.
+"""Classify a photograph with a pretrained ResNet-18, or fine-tune the network on digits.
 
 The weights are by Wightman, Touvron and Jégou, from the timm library. The photograph and the UCI
 digits of E. Alpaydin and C. Kaynak are those that come with scikit-learn.
@@ -13,16 +13,21 @@ from sklearn.datasets import load_digits, load_sample_image
 import unified_api as ua
 from unified_api import nn
 
-MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+# The statistics of ImageNet's red, green and blue channels.
+MEAN = np.float32([0.485, 0.456, 0.406])
+STD = np.float32([0.229, 0.224, 0.225])
+TRAINING_IMAGES = 1400  # of the digits; the other 397 are held out
 
 
 class Block(nn.Module):
+    """Two convolutions, whose result is added to the block's input."""
+
     def __init__(self, inputs, outputs, stride, rng):
-        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False, rng=rng)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False, rng=rng)
         self.bn1 = nn.BatchNorm2d(outputs)
-        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False, rng=rng)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False, rng=rng)
         self.bn2 = nn.BatchNorm2d(outputs)
-        self.downsample = nn.Sequential()
+        self.downsample = nn.Sequential()  # the identity
         if stride > 1:
             shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False, rng=rng)
             self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(outputs))
@@ -33,44 +38,59 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
+    """The network. Its attributes have the names of the published weights."""
+
     def __init__(self, rng, width=64):
         def stage(inputs, outputs):
-            first = Block(inputs, outputs, outputs // inputs, rng)
+            stride = outputs // inputs  # a stage that doubles the channels halves the image
+            first = Block(inputs, outputs, stride, rng)
             return nn.Sequential(first, Block(outputs, outputs, 1, rng))
 
-        self.conv1 = nn.Conv2d(3, width, 7, 2, 3, bias=False, rng=rng)
-        self.bn1, self.pool = nn.BatchNorm2d(width), nn.MaxPool2d(3, 2, 1)
-        self.layer1, self.layer2 = stage(width, width), stage(width, 2 * width)
-        self.layer3, self.layer4 = stage(2 * width, 4 * width), stage(4 * width, 8 * width)
+        self.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False, rng=rng)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.pool = nn.MaxPool2d(3, stride=2, padding=1)
+        self.layer1 = stage(width, width)
+        self.layer2 = stage(width, 2 * width)
+        self.layer3 = stage(2 * width, 4 * width)
+        self.layer4 = stage(4 * width, 8 * width)
         self.fc = nn.Linear(8 * width, 1000, rng=rng)
 
     def __call__(self, x):
         x = self.pool(nn.relu(self.bn1(self.conv1(x))))
-        return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+        return self.fc(x.mean(axis=(2, 3)))
 
 
 def pretrained(rng):
+    """Return the network with its published weights, which are downloaded the first time."""
     path = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     return ua.load_state(path, like=ResNet18(rng)).eval()
 
 
 def normalized(images):
-    """From pixels between 0 and 1 with their channels last, to what the network was trained on."""
+    """Turn channels-last images with pixels from 0 to 1 into the network's input."""
     return np.moveaxis((np.float32(images) - MEAN) / STD, -1, 1)
 
 
 def photograph():
+    """Return a batch of one image: the middle 224 by 224 pixels of a photograph of a flower."""
     return normalized(load_sample_image("flower.jpg")[None, 101:325, 208:432] / 255)
 
 
-def fine_tune(net, rng, steps, batch=32):
-    """Train a new last layer and the last two stages. Gives the accuracy on 397 other images."""
+def fine_tune(net, rng, steps, batch_size=32):
+    """Train a new last layer and the last two stages on digits. Return the held-out accuracy."""
     pixels, labels = load_digits(return_X_y=True)
-    images = normalized(np.kron(pixels.reshape(-1, 8, 8) / 16, np.ones((8, 8)))[..., None])
-    order = np.asarray(rng.permutation(len(labels)))
-    net.freeze().fc = nn.Linear(net.fc.in_features, 10, rng=rng)
-    net.layer3.unfreeze(), net.layer4.unfreeze()
+    enlarged = np.kron(pixels.reshape(-1, 8, 8) / 16, np.ones((8, 8)))  # to 64 by 64
+    images = normalized(enlarged[..., None])
+    training, held_out = np.split(np.asarray(rng.permutation(len(labels))), [TRAINING_IMAGES])
+
+    net.freeze()
+    net.fc = nn.Linear(net.fc.in_features, 10, rng=rng)
+    net.layer3.unfreeze()
+    net.layer4.unfreeze()
     schedule = ua.optim.warmup(ua.optim.cosine(2e-3, steps), steps // 10)
+    # Weight decay leaves out the biases and the scales of the batch norms.
     optimizer = ua.optim.AdamW(net, schedule, decay_mask=lambda name, p: p.ndim > 1)
 
     def loss(net, x, y):
@@ -84,12 +104,12 @@ def fine_tune(net, rng, steps, batch=32):
 
     net.train()
     for index in range(1, steps + 1):
-        rows = order[np.asarray(rng.integers(0, 1400, batch))]
+        rows = training[np.asarray(rng.integers(0, TRAINING_IMAGES, batch_size))]
         value = step(images[rows], labels[rows])
         if index % 10 == 0:
             print(f"step {index:4}  loss {value.item():.4f}")
-    scores = ua.function(net.eval())(images[order[1400:]])
-    return ua.mean(ua.argmax(scores, 1) == labels[order[1400:]]).item()
+    scores = ua.function(net.eval())(images[held_out])
+    return ua.mean(ua.argmax(scores, axis=1) == labels[held_out]).item()
 
 
 def main(arguments=None):
@@ -101,13 +121,15 @@ def main(arguments=None):
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     with ua.Mode(options.mode):
-        net = pretrained(rng := ua.random.Generator(0))
+        rng = ua.random.Generator(0)
+        net = pretrained(rng)
         if options.command == "fine-tune":
             print(f"Held-out accuracy: {fine_tune(net, rng, options.steps):.1%}")
             return
-        shares, classes = ua.top_k(nn.softmax(ua.function(net)(photograph())[0]), 3)
-    for share, index in zip(shares.tolist(), classes.tolist()):
-        print(f"ImageNet class {index:3}  {share:.1%}")
+        scores = ua.function(net)(photograph())[0]
+        probabilities, classes = ua.top_k(nn.softmax(scores), 3)
+    for probability, index in zip(probabilities.tolist(), classes.tolist()):
+        print(f"ImageNet class {index:3}  {probability:.1%}")
 
 
 if __name__ == "__main__":

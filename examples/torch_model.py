@@ -1,10 +1,12 @@
-"""A PyTorch model with a mistake in one backward. It trains anyway, and the checker finds it."""
+"""Find the mistake in one backward function of a PyTorch model, which would train despite it."""
 
 import torch
 from torch import nn
 
 
 class FusedGain(torch.autograd.Function):
+    """Multiplies each column of `x` by its own gain, with a backward that is written by hand."""
+
     @staticmethod
     def forward(ctx, x, gain):
         ctx.save_for_backward(x, gain)
@@ -17,6 +19,8 @@ class FusedGain(torch.autograd.Function):
 
 
 class Gain(nn.Module):
+    """A layer that learns the gains of `FusedGain`."""
+
     def __init__(self, width):
         super().__init__()
         self.gain = nn.Parameter(torch.ones(width))
@@ -27,8 +31,10 @@ class Gain(nn.Module):
 
 torch.manual_seed(0)
 model = nn.Sequential()
-model.hidden, model.scale = nn.Linear(4, 6), Gain(6)
-model.activation, model.head = nn.Tanh(), nn.Linear(6, 2)
+model.hidden = nn.Linear(4, 6)
+model.scale = Gain(6)
+model.activation = nn.Tanh()
+model.head = nn.Linear(6, 2)
 batch = torch.randn(8, 4)
 
 if __name__ == "__main__":
