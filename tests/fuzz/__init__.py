@@ -1,1 +1,1 @@
-"""Seeded random programs, and a comparison of the modes on them. See `python -m tests.fuzz -h`."""
+"""Fuzzers, which write seeded random programs and compare their results. README.md lists them."""

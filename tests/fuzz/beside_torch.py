@@ -1,6 +1,12 @@
-"""Running a training script here and in PyTorch, and comparing the models after every line.
+"""Runs a script from scripts.py here and in PyTorch, and compares the models after every line.
 
 PyTorch's run is never interrupted, so it is also the oracle for saving and resuming.
+
+A training step has `heads`, the names of the heads whose errors are in its loss, and a `way`:
+
+- "plain" takes the gradient of that loss, and "zero" multiplies the loss by 0 first.
+- "scaled" halves the gradient, and "summed" adds the left head's gradient to it.
+- "branch" lets the data choose one head.
 """
 
 import copy
@@ -25,19 +31,21 @@ class Verdict(enum.StrEnum):
 
 
 def compare(script, mode=None):
-    """The verdict, and what differed. By default the scripts take the modes in turn."""
+    """Return the verdict, and what differed. By default, the seed chooses the mode."""
     modes = ua.modes()
     mode = mode or modes[script.seed % len(modes)]
     theirs = Theirs()
     expected = [theirs.run(line) for line in script.lines]
     with mode, warnings.catch_warnings():
         warnings.simplefilter("ignore", ua.errors.RetracingWarning)
-        if difference := _difference(script, expected):
-            return Verdict.DIFFERENT, f"in {mode}, {difference}"
+        difference = _difference(script, expected)
+    if difference:
+        return Verdict.DIFFERENT, f"in {mode}, {difference}"
     return Verdict.SAME, ""
 
 
 def _difference(script, expected):
+    """Run our lines, and describe the first state that differs from PyTorch's, or return ""."""
     ours = Ours()
     for number, (line, wanted) in enumerate(zip(script.lines, expected), 1):
         where = f"line {number}, `{line.ours}`"
@@ -54,15 +62,16 @@ def _difference(script, expected):
 
 
 class Process:
-    """The names that a script uses, which are this object's attributes."""
+    """The namespace of a running script. Its names are this object's public attributes."""
 
     def __init__(self):
-        self.names = {name: getattr(self, name) for name in dir(self) if name[0] != "_"}
+        self.names = {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}
 
     def batch(self, seed):
         return np.random.default_rng(seed).normal(size=(5, WIDTH))
 
     def first_values(self, parameters, seed):
+        """Pair each parameter with a seeded value, which is the same in both libraries."""
         rng = np.random.default_rng(seed)
         return [(x, rng.uniform(-1, 1, x.shape)) for x in parameters]
 
@@ -71,7 +80,7 @@ class Process:
 
 
 class Centre(ua.nn.Module):
-    """A layer with a buffer of its own."""
+    """A layer that subtracts a running mean, which it keeps in a buffer."""
 
     def __init__(self):
         self.mean = ua.nn.Buffer(np.zeros(WIDTH))
@@ -83,23 +92,32 @@ class Centre(ua.nn.Module):
 
 
 class Net(ua.nn.Module):
+    """A shared body, and two heads that read its output."""
+
     def __init__(self, body, left, right):
         self.body, self.left, self.right = body, left, right
 
 
 def _loss(net, heads, way, x):
     hidden = net.body(x)
-    error = lambda head: ua.mean(((net.left if head == "left" else net.right)(hidden) - x) ** 2)
+    error = lambda head: ua.mean((getattr(net, head)(hidden) - x) ** 2)
     if way == "branch":
         return ua.cond(x[0, 0] > 0, lambda: error("left"), lambda: error("right"))
-    return sum(map(error, heads)) * (way != "zero")
+    return sum(map(error, heads)) * (0 if way == "zero" else 1)
+
+
+def _add_gradients(a, b):
+    """Add two gradients, either of which may be None."""
+    if a is None:
+        return b
+    return a if b is None else a + b
 
 
 def _gradient(net, engine, heads, way, x):
+    """Return the gradient of one step. `engine` is "grad" or "tape"."""
     if way == "summed":
         both = [_gradient(net, engine, each, "plain", x) for each in (("left",), heads)]
-        add = lambda a, b: b if a is None else a if b is None else a + b
-        return ua.tree.map(add, *both, is_leaf=lambda g: g is None)
+        return ua.tree.map(_add_gradients, *both, is_leaf=lambda g: g is None)
     if engine == "grad":
         gradients = ua.grad(_loss)(net, heads, way, x)
     else:
@@ -114,6 +132,7 @@ def _whole_step(net, optimizer, *arguments):
 
 
 def _compiled_step(net, optimizer, style):
+    """Return a training step that is compiled in one of the `STYLES` of scripts.py."""
     if style == "closure":
         return ua.function(lambda *arguments: _whole_step(net, optimizer, *arguments))
     if style == "arguments":
@@ -125,39 +144,50 @@ def _compiled_step(net, optimizer, style):
 
 
 class Ours(Process):
-    Net, Sequential = Net, ua.nn.Sequential
-    cosine, warmup = staticmethod(ua.optim.cosine), staticmethod(ua.optim.warmup)
+    """Runs a script with this library."""
+
+    Net = Net
+    Sequential = ua.nn.Sequential
+    cosine = staticmethod(ua.optim.cosine)
+    warmup = staticmethod(ua.optim.warmup)
 
     def __init__(self, is_resuming=False):
-        self._is_resuming = is_resuming  # so it starts from other weights and rates
-        self._built, self._steps = [], {}
+        # A resuming process starts from other weights and rates, which its checkpoint must replace.
+        self._offset = 1 if is_resuming else 0
+        self._built = []  # the lines that a resuming process runs again
+        self._steps = {}  # the compiled step, keyed by the current optimizer
         super().__init__()
 
     def run(self, line):
+        """Run a line, and return the network's weights and buffers by name."""
         exec(line.ours, self.names)
-        self._built += [line] if line.builds else []
+        if line.builds:
+            self._built.append(line)
         net = self.names["net"]
         return dict(zip(ua.tree.paths(net), map(np.asarray, ua.tree.leaves(net))))
 
     def rate(self, value):
-        return value + self._is_resuming
+        return value + self._offset
 
     def layer(self, kind, seed):
         if kind in ("Tanh", "Centre"):
             return ua.tanh if kind == "Tanh" else Centre()
         options = {"out_features": WIDTH, "rng": ua.random.Generator(0)} if kind == "Linear" else {}
         layer = getattr(ua.nn, kind)(WIDTH, dtype=ua.float64, **options)
-        for x, value in self.first_values(layer.parameters().values(), seed + self._is_resuming):
+        for x, value in self.first_values(layer.parameters().values(), seed + self._offset):
             x.assign(value)
         return layer
 
     def module(self, module):
+        """Return a module's parameters in the form that an optimizer takes."""
         return module
 
     def weights(self, net):
+        """Return the parameters, whether frozen or not."""
         return [x for x in net.variables().values() if not isinstance(x, ua.nn.Buffer)]
 
     def make(self, kind, params, **options):
+        """Return a new optimizer."""
         return getattr(ua.optim, kind)(params, **options)
 
     def step(self, heads, way, x):
@@ -167,6 +197,7 @@ class Ours(Process):
         self._steps[optimizer](self.names["engine"], heads, way, ua.asarray(x))
 
     def refused(self, step):
+        """Check that a step raises because the optimizer does not know a new layer."""
         try:
             step()
         except ua.errors.ArgumentError as error:
@@ -176,21 +207,27 @@ class Ours(Process):
         raise AssertionError("the new layer is not trained, and nothing says so")
 
     def resume(self, way):
+        """Replace the network and the optimizer by copies, which are made in this way."""
         run = {name: self.names[name] for name in ("net", "optimizer")}
         if way == "checkpoint":
             process = Ours(is_resuming=True)
             for line in self._built:
                 process.run(line)
             with tempfile.TemporaryDirectory() as folder:
-                ua.save_state(run, path := Path(folder, "run.safetensors"))
+                path = Path(folder, "run.safetensors")
+                ua.save_state(run, path)
                 run = {name: process.names[name] for name in run}
                 ua.load_state(path, like=run)
+        elif way == "deepcopy":
+            run = copy.deepcopy(run)
         else:
-            run = copy.deepcopy(run) if way == "deepcopy" else pickle.loads(pickle.dumps(run))
+            run = pickle.loads(pickle.dumps(run))
         self.names |= run
 
 
 class TorchCentre(torch.nn.Module):
+    """`Centre` in PyTorch."""
+
     def __init__(self):
         super().__init__()
         self.register_buffer("mean", torch.zeros(WIDTH, dtype=torch.float64))
@@ -202,15 +239,21 @@ class TorchCentre(torch.nn.Module):
 
 
 class TorchNet(torch.nn.Module):
+    """`Net` in PyTorch."""
+
     def __init__(self, body, left, right):
         super().__init__()
         self.body, self.left, self.right = body, left, right
 
 
 class Theirs(Process):
-    """A group's "lr" may be a schedule here too, which `step` evaluates with Python's numbers."""
+    """Runs a script with PyTorch. Each method does what its namesake in `Ours` does.
 
-    Net, Sequential = TorchNet, torch.nn.Sequential
+    A group's "lr" may be a schedule here too, which `step` evaluates with Python's numbers.
+    """
+
+    Net = TorchNet
+    Sequential = torch.nn.Sequential
 
     def run(self, line):
         exec(line.theirs, self.names)
@@ -242,7 +285,9 @@ class Theirs(Process):
         return [x for x in net.parameters() if x.requires_grad]
 
     def make(self, kind, params, lr, max_grad_norm=None, **options):
-        self._count, self._max_grad_norm = 0, max_grad_norm
+        self._count = 0
+        self._max_grad_norm = max_grad_norm
+        # PyTorch refuses a schedule as `lr`, so infinity marks the groups that take the default.
         optimizer = getattr(torch.optim, kind)(params, lr=math.inf, **options)
         optimizer.defaults["lr"] = lr
         for group in optimizer.param_groups:
@@ -251,7 +296,9 @@ class Theirs(Process):
         return optimizer
 
     def step(self, heads, way, x):
-        net, optimizer, x = self.names["net"], self.names["optimizer"], torch.from_numpy(x)
+        net = self.names["net"]
+        optimizer = self.names["optimizer"]
+        x = torch.from_numpy(x)
         if way == "branch":
             heads = ("left",) if x[0, 0] > 0 else ("right",)
         net.zero_grad()

@@ -1,4 +1,7 @@
-"""Running a stateful program twice, eagerly and traced, through the same history of changes."""
+"""Judges a program from stateful.py, by running it eagerly and traced through the same changes.
+
+A history is the list of changes to the program's state, each with the values of the next call.
+"""
 
 import contextlib
 import enum
@@ -17,52 +20,74 @@ class Verdict(enum.StrEnum):
 
 
 def compare(program):
-    """The verdict, and what differed. Only a planted side effect may warn or be refused."""
-    expected, _, fault = _history(program, ua.eager)
-    actual, warned, other_fault = _history(program, contextlib.nullcontext)
-    if program.has_side_effects and "TraceError" in other_fault and not fault:
+    """Return the verdict, and what differed. Only a planted side effect may warn or be refused."""
+    expected, _, eager_fault = _history(program, ua.eager)
+    actual, warned, traced_fault = _history(program, contextlib.nullcontext)
+    if program.has_side_effects and "TraceError" in traced_fault and not eager_fault:
         return Verdict.REFUSED, ""
-    if fault or other_fault or len(warned) > program.has_side_effects:
-        return Verdict.DIFFERENT, fault or other_fault or f"warnings: {warned}"
+    if eager_fault or traced_fault:
+        return Verdict.DIFFERENT, eager_fault or traced_fault
+    allowed_warnings = 1 if program.has_side_effects else 0
+    if len(warned) > allowed_warnings:
+        return Verdict.DIFFERENT, f"warnings: {warned}"
     for (change, a), (_, b) in zip(actual, expected, strict=True):
         if not all(np.allclose(*pair, rtol=1e-12) for pair in zip(a, b, strict=True)):
             return Verdict.DIFFERENT, f"after `{change}`: got {a}, expected {b}"
     return Verdict.WARNED if warned else Verdict.SAME, ""
 
 
-def _history(program, block):
-    """Each change with the values after it, the warnings, and any fault that shows by itself."""
-    exec(program.source, world := {"__name__": "world"})
-    buffer, history, kept = np.array([1.0, 2.0]), [], []
-    values = lambda tree: [np.array(y) for y in ua.tree.leaves(tree)]
-    loss = lambda x: ua.sum(ua.tree.leaves(world["call"](x))[0] ** 2)
-    with warnings.catch_warnings(record=True) as caught, block():
+def _history(program, context):
+    """Run the program inside `context()`, and return its history, its warnings and its fault.
+
+    The fault describes whatever is wrong without a second run to compare with, or is "".
+    """
+    namespace = {"__name__": "world"}
+    exec(program.source, namespace)
+    buffer = np.array([1.0, 2.0])  # the argument, which is refilled in place for each call
+    history = []
+    earlier_calls = []
+
+    def loss(x):
+        first_result = ua.tree.leaves(namespace["call"](x))[0]
+        return ua.sum(first_result**2)
+
+    with warnings.catch_warnings(record=True) as caught, context():
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ua.errors.RetracingWarning)
         try:
             for step, change in enumerate(["pass", *program.changes]):
-                exec(change, world)
+                exec(change, namespace)
                 buffer[1] = step + 2
-                results = world["call"](buffer)
+                results = namespace["call"](buffer)
                 _, pullback = ua.vjp(loss, buffer)
-                again = lambda y=results, f=pullback: (y, f(1.0))
-                kept.append((again, values(again())))
-                history.append((change, kept[-1][1]))
-            fault = _stale(kept, values) or _retraces(world, buffer)
+                values = _values(results, pullback)
+                earlier_calls.append((results, pullback, values))
+                history.append((change, values))
+            fault = _changed_result(earlier_calls) or _needless_retrace(namespace, buffer)
         except Exception as error:
             fault = f"it raised {error!r}"
     return history, [str(warning.message) for warning in caught], fault
 
 
-def _stale(kept, values):
-    for again, then in kept:
-        if not all(map(np.array_equal, now := values(again()), then)):
+def _values(results, pullback):
+    """Return copies of a call's results and of its gradient."""
+    return [np.array(y) for y in ua.tree.leaves((results, pullback(1.0)))]
+
+
+def _changed_result(earlier_calls):
+    """Describe a result or a gradient that has changed since its call, or return ""."""
+    for results, pullback, then in earlier_calls:
+        now = _values(results, pullback)
+        if not all(map(np.array_equal, now, then)):
             return f"a result or a pullback has followed a change: it was {then}, and is {now}"
     return ""
 
 
-def _retraces(world, buffer):
-    world["call"](buffer)
-    before = world["compiled"].trace_count
-    world["call"](buffer)
-    return "it traces again though nothing changed" * (world["compiled"].trace_count > before)
+def _needless_retrace(namespace, buffer):
+    """Return a fault if the second of two equal calls is traced again, or else ""."""
+    namespace["call"](buffer)
+    before = namespace["compiled"].trace_count
+    namespace["call"](buffer)
+    if namespace["compiled"].trace_count > before:
+        return "it traces again though nothing changed"
+    return ""

@@ -38,13 +38,17 @@ def compare(program):
     choose = random.Random(program.seed)
 
     def on_native(function, *arguments):
-        arguments = [zones.disguised(x, choose) if type(x) is np.ndarray else x for x in arguments]
+        arguments = [
+            zones.in_random_layout(x, choose) if type(x) is np.ndarray else x for x in arguments
+        ]
         return _results_and_variables("native-traced", function, *arguments)
 
     on_numpy = functools.partial(_results_and_variables, "numpy-eager")
 
-    # Cold routines are not optimized, so varying which are cold tests both of LLVM's levels.
-    none_cold, all_cold = lambda routines: (), set
+    # Cold routines, which run too little to be worth optimizing, get another level of LLVM's
+    # optimization. Varying which routines are cold tests both levels.
+    none_cold = lambda routines: ()
+    all_cold = set
     cold = choose.choice([step_table._cold_routines, none_cold, none_cold, all_cold])
     with zones.guarded(choose), mock.patch.object(step_table, "_cold_routines", cold):
         actual = comparison.outcome(program, on_native)

@@ -1,6 +1,8 @@
-"""Random training scripts. Each line is written twice: for this library, and for PyTorch.
+"""Writes random training scripts. Each line is written twice: for this library, and for PyTorch.
 
-The names that the lines use are in `beside_torch.py`.
+A script builds a network with a body and two heads, `left` and `right`, and an optimizer. It then
+takes steps, and between them changes the network or the optimizer, or saves and resumes them.
+`beside_torch.py` defines the names that the lines use, and runs the scripts.
 """
 
 import dataclasses
@@ -22,17 +24,21 @@ SCHEDULES = (
     "lambda step: {1: 0.2, 4: 0.0}.get(step, 0.1) / (1 + step)",
     "lambda step: 0.1 if step < 3 else 0.02",
 )
-# Adam's `eps` is large, or it would make a whole step of a gradient that is only rounding error.
+# The values to try for each optimizer's options. Adam's `eps` is large, since otherwise it would
+# take a full step along a gradient that is only rounding error.
 OPTIONS = {
     "SGD": {"momentum": (0.5, 0.9), "dampening": (0.0, 0.3), "weight_decay": (0.0, 0.2)},
     "Adam": {"betas": ((0.5, 0.6), (0.0, 0.9)), "eps": (1e-2,), "weight_decay": (0.0, 0.2)},
     "AdamW": {"betas": ((0.5, 0.6),), "eps": (1e-2,), "weight_decay": (0.0, 0.5)},
 }
-# Which of the gradient and the update are compiled, and how they reach the model.
+# What is compiled: the whole step, with the model in its "closure" or among its "arguments"; only
+# the "gradient"; only the "update"; or "both" of those, as two functions.
 STYLES = ("closure", "arguments", "gradient", "update", "both")
 
 
 class Line(NamedTuple):
+    """One statement, as it is written for us and for PyTorch."""
+
     ours: str
     theirs: str
     builds: bool = True  # whether a process that resumes from a checkpoint runs it again
@@ -52,21 +58,28 @@ def generate(seed):
 
 
 class _Writer:
+    """Writes one script, and keeps track of the network and optimizer that its lines have built."""
+
     def __init__(self, rng):
-        self.rng, self.lines = rng, []
-        self.body = ["Linear", *rng.choices(LAYERS, k=rng.randint(1, 2))]
+        self.rng = rng
+        self.lines = []
+        self.body = ["Linear", *rng.choices(LAYERS, k=rng.randint(1, 2))]  # the kinds of its layers
         self.style = rng.choice(STYLES)
-        self.is_tied = False
-        self.groups = 1
-        self.given = self.kind = None
+        self.is_tied = False  # whether two layers share a weight
+        self.kind = None  # the name of the optimizer's class
+        self.given = None  # the form in which the optimizer was given its parameters
+        self.groups = 1  # how many parameter groups the optimizer has
 
     def emit(self, ours, theirs=None, builds=True):
+        """Add a line. PyTorch's version is the same as ours unless it is given."""
         self.lines.append(Line(ours, ours if theirs is None else theirs, builds))
 
     def layer(self, kind="Linear"):
+        """Return an expression for a new layer."""
         return f"layer({kind!r}, {self.rng.randrange(1000)})"
 
     def write(self):
+        """Return the lines of the whole script."""
         rng = self.rng
         body = ", ".join(map(self.layer, self.body))
         self.emit(f"net = Net(Sequential({body}), {self.layer()}, {self.layer()})")
@@ -77,7 +90,7 @@ class _Writer:
             self.freeze()
         self.emit(f"style, engine = {self.style!r}, {rng.choice(['grad', 'grad', 'tape'])!r}")
         self.make_optimizer()
-        changes = [self.freeze, self.switch, self.set_rate, self.set_option, self.replace]
+        changes = [self.freeze, self.switch_training, self.set_rate, self.set_option, self.replace]
         for _ in range(rng.randint(3, 7)):
             self.step()
             if rng.random() < 0.6:
@@ -86,20 +99,25 @@ class _Writer:
         return self.lines
 
     def rate(self):
+        """Return an expression for a learning rate or a schedule."""
         if self.rng.random() < 0.4:
             return self.rng.choice(SCHEDULES)
         return f"rate({self.rng.choice([0.0, 0.02, 0.05, 0.1, 0.2])})"
 
     def options(self, chance):
+        """Return values for some of the optimizer's options, each included with this chance."""
         chosen = [item for item in OPTIONS[self.kind].items() if self.rng.random() < chance]
         return {name: self.rng.choice(values) for name, values in chosen}
 
     def has(self, word):
+        """Return whether any line so far contains the word."""
         return any(word in line.ours for line in self.lines)
 
     def group(self, params):
+        """Return an expression for a parameter group."""
         entries = {"params": params, **self.options(0.3)}
-        if self.rng.random() < 0.7 or self.has("checkpoint"):  # which changes the default rate
+        # A process that resumed from a checkpoint has another default rate.
+        if self.rng.random() < 0.7 or self.has("checkpoint"):
             entries["lr"] = self.rate()
         return "{" + ", ".join(f"{name!r}: {value}" for name, value in entries.items()) + "}"
 
@@ -140,15 +158,18 @@ class _Writer:
         self.emit(f"step({heads}, {way!r}, batch({rng.randrange(1000)}))", builds=False)
 
     def freeze(self):
+        """Freeze or unfreeze a head or a single parameter."""
         # The first bias stays trainable, since `grad` refuses a model that is frozen throughout.
         part = self.rng.choice(["net.left", "net.right", "net.left.bias", "net.body[0].weight"])
         is_on = self.rng.random() < 0.4
-        ours = f".trainable = {is_on}"
-        if part.count(".") == 1:
+        if part in ("net.left", "net.right"):
             ours = ".unfreeze()" if is_on else ".freeze()"
+        else:
+            ours = f".trainable = {is_on}"
         self.emit(part + ours, f"{part}.requires_grad_({is_on})")
 
-    def switch(self):
+    def switch_training(self):
+        """Call `train` or `eval` on part of the network."""
         part = self.rng.choice(["net", "net", "net.body", "net.body[1:]"])
         self.emit(f"{part}.{self.rng.choice(['eval', 'eval', 'train'])}()")
 
@@ -164,7 +185,7 @@ class _Writer:
         self.emit(f"optimizer.param_groups[{self.rng.randrange(self.groups)}][{name!r}] = {value}")
 
     def replace(self):
-        """Replace a head or add a layer, and then train it or see the old optimizer refuse to."""
+        """Replace a head or add a layer, and train it or check that the old optimizer refuses."""
         rng = self.rng
         part = rng.choice(["net.left", f"net.body.extra{len(self.body)}"])
         if part != "net.left":
@@ -182,6 +203,7 @@ class _Writer:
         self.make_optimizer()
 
     def resume(self):
+        """Replace our network and optimizer by restored copies. PyTorch just goes on."""
         ways = ["checkpoint"] * 3 + ["deepcopy"]
         if not self.has("lambda"):
             ways.append("pickled_copy")

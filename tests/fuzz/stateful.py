@@ -1,4 +1,4 @@
-"""Generating seeded Python programs that test the guards of `ua.function`.
+"""Writes seeded Python programs that test the guards of `ua.function`.
 
 Each program has some nested objects and containers, a model that reads from them by every route
 that Python has, and a list of statements that change them between calls. The traced model must
@@ -23,7 +23,7 @@ SEQUENCES = ["list", "list", "tuple", "collections.deque"]
 
 
 @dataclasses.dataclass
-class Thing:
+class StateForm:
     """The form of some state: a leaf, or an object or container with `parts` by key.
 
     `cls` is the name of the class that the program defines for it, if any.
@@ -57,7 +57,7 @@ def generate(seed):
 
 
 class _Writer:
-    """Writes one program. A list of `steps` has a `(thing, key)` for each level down to a leaf."""
+    """Writes one program. A list of `steps` has a `(form, key)` for each level down to a leaf."""
 
     def __init__(self, rng):
         self.rng = rng
@@ -72,77 +72,78 @@ class _Writer:
         """Return a new identifier."""
         return f"{stem}{next(self.numbers)}"
 
-    def thing(self, depth):
+    def draw_form(self, depth):
         """Return a random form of state with at most this many levels, and define its classes."""
         if depth == 0 or (depth < 3 and self.rng.random() < 0.4):
-            return Thing(self.pick(LEAVES))
-        kind, count = self.pick(OBJECTS + MAPPINGS + SEQUENCES), self.rng.randint(1, 3)
+            return StateForm(self.pick(LEAVES))
+        kind = self.pick(OBJECTS + MAPPINGS + SEQUENCES)
+        count = self.rng.randint(1, 3)
         keys = range(count) if kind in SEQUENCES else self.rng.sample(NAMES, count)
-        thing = Thing(kind, {key: self.thing(depth - 1) for key in keys})
+        form = StateForm(kind, {key: self.draw_form(depth - 1) for key in keys})
         if kind in ("object", "slots", "dataclass"):
-            thing.cls = self.name("C")
+            form.cls = self.name("C")
             fields = [f"{key}: object" for key in keys]
             init = [f"def __init__(self, {', '.join(keys)}):", *(f" self.{k} = {k}" for k in keys)]
             slots = [f"__slots__ = {tuple(keys)}"] if kind == "slots" else []
-            self.classes[thing.cls] = (kind, fields if kind == "dataclass" else slots + init)
-        return thing
+            self.classes[form.cls] = (kind, fields if kind == "dataclass" else slots + init)
+        return form
 
-    def make(self, thing):
+    def make(self, form):
         """Return an expression for a new value of that form."""
         number = self.rng.randint(1, 99) / 8
-        if not thing.parts:
+        if not form.parts:
             return {
                 "number": f"{number}",
                 "flag": f"{number > 6}",
                 "buffer": f"np.array([{number}, 1.0])",
                 "tensor": f"ua.asarray([{number}, 2.0])",
                 "variable": f"ua.Variable([{number}, 3.0])",
-            }[thing.kind]
-        if thing.kind in SEQUENCES:
-            return f"{thing.kind}([{', '.join(map(self.make, thing.parts.values()))}])"
-        maker = thing.cls or ("types.SimpleNamespace" if thing.kind == "namespace" else thing.kind)
-        return f"{maker}({', '.join(f'{k}={self.make(x)}' for k, x in thing.parts.items())})"
+            }[form.kind]
+        if form.kind in SEQUENCES:
+            return f"{form.kind}([{', '.join(map(self.make, form.parts.values()))}])"
+        maker = form.cls or ("types.SimpleNamespace" if form.kind == "namespace" else form.kind)
+        return f"{maker}({', '.join(f'{k}={self.make(x)}' for k, x in form.parts.items())})"
 
-    def path(self, thing):
-        """Return random steps from the thing down to a leaf, and that leaf."""
+    def path(self, form):
+        """Return random steps from the form down to a leaf, and that leaf."""
         steps = []
-        while thing.parts:
-            key = self.pick(list(thing.parts))
-            steps.append((thing, key))
-            thing = thing.parts[key]
-        return steps, thing
+        while form.parts:
+            key = self.pick(list(form.parts))
+            steps.append((form, key))
+            form = form.parts[key]
+        return steps, form
 
     def reach(self, value, steps, lines):
         """Return an expression for the end of the steps. Add any statements it needs to `lines`."""
         if not steps:
             return value
-        (thing, key), *rest = steps
+        (form, key), *rest = steps
         roll = self.rng.random()
         if roll < 0.2:
             return self.by_helper(value, steps)
-        if roll < 0.35 and thing.cls:
+        if roll < 0.35 and form.cls:
             return self.by_member(value, steps)
         if roll < 0.55:
             value = self.by_alias(value, lines)
-        return self.reach(self.take(value, thing, key, lines), rest, lines)
+        return self.reach(self.take(value, form, key, lines), rest, lines)
 
-    def take(self, o, thing, key, lines):
+    def take(self, o, form, key, lines):
         """Return one of the many ways to take a part from the expression `o`."""
         if self.rng.random() < 0.6:
-            return plainly(o, thing, key)
+            return plainly(o, form, key)
         name = self.name("key")
         lines.append(f"{name} = {key!r}" + self.pick(["", " * 1"]))  # the product is no constant
-        if thing.kind in SEQUENCES:
-            forms = [f"{o}[{name}]", f"list({o})[{key}]", f"[e for e in {o}][{key}]"]
-            return self.pick([*forms, f"{o}[{key} - len({o})]", f"dict(enumerate({o}))[{key}]"])
-        if thing.kind in MAPPINGS:
-            forms = [f"{o}[{name}]", f"{o}.get({key!r})", f"{o}.get({name}, 0)"]
-            return self.pick([*forms, f"{{**{o}}}[{key!r}]", f"dict({o}.items())[{key!r}]"])
-        forms = [f"getattr({o}, {key!r})", f"getattr({o}, {name})", f"copy.copy({o}).{key}"]
-        forms += [f"operator.attrgetter({key!r})({o})", f"getattr({o}, f'{{{name}}}', None)"]
-        if thing.kind != "slots":
-            forms.append(f"vars({o})[{key!r}]")
-        return self.pick(forms)
+        if form.kind in SEQUENCES:
+            spellings = [f"{o}[{name}]", f"list({o})[{key}]", f"[e for e in {o}][{key}]"]
+            return self.pick([*spellings, f"{o}[{key} - len({o})]", f"dict(enumerate({o}))[{key}]"])
+        if form.kind in MAPPINGS:
+            spellings = [f"{o}[{name}]", f"{o}.get({key!r})", f"{o}.get({name}, 0)"]
+            return self.pick([*spellings, f"{{**{o}}}[{key!r}]", f"dict({o}.items())[{key!r}]"])
+        spellings = [f"getattr({o}, {key!r})", f"getattr({o}, {name})", f"copy.copy({o}).{key}"]
+        spellings += [f"operator.attrgetter({key!r})({o})", f"getattr({o}, f'{{{name}}}', None)"]
+        if form.kind != "slots":
+            spellings.append(f"vars({o})[{key!r}]")
+        return self.pick(spellings)
 
     def by_alias(self, value, lines):
         """Add statements that bind a new variable to the value, and return its name."""
@@ -211,12 +212,14 @@ class _Writer:
 
         Each root has its name inside the model, its name outside the model, and its form.
         """
-        inside, outside, thing = self.pick(roots)
-        steps, leaf = self.path(thing)
-        self.reads.append((outside, thing, steps, leaf))
-        holder, roll = steps[-1][0], self.rng.random()
+        inside, outside, form = self.pick(roots)
+        steps, leaf = self.path(form)
+        self.reads.append((outside, form, steps, leaf))
+        holder, _ = steps[-1]
+        roll = self.rng.random()
         at = outside + "".join(plainly("", *step) for step in steps[:-1])
         if roll < 0.08 and holder.kind in ("object", "namespace", "dict", "list"):
+            # Read something that is absent for now, and that a later change adds.
             o = self.reach(inside, steps[:-1], lines)
             read, change = {
                 "dict": (f"{o}.get('extra', 1)", f"{at}['extra'] = 5"),
@@ -225,7 +228,8 @@ class _Writer:
             if holder.cls and roll < 0.03:
                 change = f"{holder.cls}.extra = 7"
             self.changes.append(change)
-            return lines.append(f"y = y * {read}")
+            lines.append(f"y = y * {read}")
+            return
         inner = []
         value = self.reach(inside, steps, inner)
         if leaf.kind == "flag":
@@ -233,7 +237,8 @@ class _Writer:
         elif leaf.kind == "buffer" and roll < 0.4:
             value = f"(np.asarray({value}).sum() if type({value}) is np.ndarray else {value}.sum())"
         if roll < 0.6:
-            return lines.extend([*inner, f"y = y * 0.5 + {value}"])
+            lines.extend([*inner, f"y = y * 0.5 + {value}"])
+            return
         f = self.name("inner")
         lines += [f"def {f}(z):", *(f"    {line}" for line in [*inner, f"return z * {value}"])]
         uses = [
@@ -242,7 +247,7 @@ class _Writer:
             f"ua.grad(lambda z: ua.sum({f}(z) * z))(y)",
             f"ua.function({f})(y)",
         ]
-        return lines.append(f"y = {self.pick(uses)}")
+        lines.append(f"y = {self.pick(uses)}")
 
     def side_effect(self, lines):
         """Add statements that make the model uncacheable."""
@@ -270,10 +275,10 @@ class _Writer:
 
     def change(self, roots):
         """Return a statement that changes some state, usually state that the model reads."""
-        _, outside, thing = self.pick(roots)
-        steps, leaf = self.path(thing)
+        _, outside, form = self.pick(roots)
+        steps, leaf = self.path(form)
         if self.rng.random() < 0.8:
-            outside, thing, steps, leaf = self.pick(self.reads)
+            outside, form, steps, leaf = self.pick(self.reads)
         places = [
             outside + "".join(plainly("", *s) for s in steps[:n]) for n in range(len(steps) + 1)
         ]
@@ -283,18 +288,20 @@ class _Writer:
             return places[-1] + action
         depths = [0] + [n + 1 for n, (holder, _) in enumerate(steps) if holder.kind != "tuple"]
         depth = self.pick([depths[-1], *depths])
-        return f"{places[depth]} = {self.make([thing, *(t.parts[k] for t, k in steps)][depth])}"
+        path_forms = [form, *(holder.parts[key] for holder, key in steps)]
+        return f"{places[depth]} = {self.make(path_forms[depth])}"
 
     def program(self):
-        things = [self.thing(3) for _ in range(3)]
+        root_forms = [self.draw_form(3) for _ in range(3)]
         first = self.pick(["argument", "self.held", "default", "cell"])
-        roots = [(first, "owner.held" if first == "self.held" else "g0", things[0])]
+        roots = [(first, "owner.held" if first == "self.held" else "g0", root_forms[0])]
         roots += [
-            ("g1", "g1", things[1]),
-            ("g2", "g2", things[2]),
-            ("shared[0]", "shared[0]", things[1]),
+            ("g1", "g1", root_forms[1]),
+            ("g2", "g2", root_forms[2]),
+            ("shared[0]", "shared[0]", root_forms[1]),
         ]
-        lines, has_side_effects = ["y = x"], self.rng.random() < 0.1
+        lines = ["y = x"]
+        has_side_effects = self.rng.random() < 0.1
         for _ in range(self.rng.randint(1, 4)):
             self.term(roots, lines)
         if has_side_effects:
@@ -310,21 +317,22 @@ class _Writer:
         for name, (kind, body) in self.classes.items():
             decorator = "@dataclasses.dataclass\n" if kind == "dataclass" else ""
             classes.append(f"{decorator}class {name}:\n{indented(body)}")
-        values = [f"g{i} = {self.make(thing)}" for i, thing in enumerate(things)]
+        values = [f"g{i} = {self.make(form)}" for i, form in enumerate(root_forms)]
         entry = ENTRIES[first].replace("BODY", indented(lines, 2))
         parts = [PRELUDE, *classes, SUPPORT, *self.helpers, *values, "shared = [g1]", entry]
         return Program("\n".join(filter(None, parts)), self.changes, has_side_effects)
 
 
-def plainly(value, thing, key):
+def plainly(value, form, key):
     """Return the ordinary expression for a part: an attribute or a subscript."""
-    return f"{value}.{key}" if thing.kind in OBJECTS else f"{value}[{key!r}]"
+    return f"{value}.{key}" if form.kind in OBJECTS else f"{value}[{key!r}]"
 
 
 def indented(lines, levels=1):
     return textwrap.indent("\n".join(filter(None, lines)), "    " * levels)
 
 
+# Definitions that every program has.
 SUPPORT = """
 def wrapped(f):
     @functools.wraps(f)
@@ -344,6 +352,7 @@ memory = types.SimpleNamespace(
     lazy=None, flip=False, cache={},
 )
 """
+# The ways in which the model reaches its first root. The model's lines replace BODY.
 ENTRIES = {
     "argument": """
 if True:

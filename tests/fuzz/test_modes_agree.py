@@ -1,4 +1,4 @@
-"""A few hundred of the random programs. `python -m tests.fuzz` runs thousands."""
+"""Tests that the modes agree on some random programs. `python -m tests.fuzz` runs thousands."""
 
 import dataclasses
 

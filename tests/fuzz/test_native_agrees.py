@@ -1,4 +1,4 @@
-"""A slice of `python -m tests.fuzz --native`, and proof that it can fail."""
+"""Tests native code against NumPy on random programs, and that this fuzzer finds planted faults."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A few hundred of the stateful programs. `python -m tests.fuzz --stateful` runs thousands."""
+"""Tests that traced functions follow changes to Python state, and that planted faults are found."""
 
 import pytest
 

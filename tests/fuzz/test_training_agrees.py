@@ -1,4 +1,4 @@
-"""A slice of `python -m tests.fuzz --training`, and proof that it can fail."""
+"""Tests random training scripts against PyTorch, and that this fuzzer finds planted faults."""
 
 import pytest
 
