@@ -10,7 +10,7 @@ from unified_api import nn, optim
 
 
 class Images(nn.Module):
-    """Convolutions, running statistics, a generator, a plain tensor and a frozen layer."""
+    """A model with convolutions, batch statistics, a generator, a tensor and a frozen layer."""
 
     def __init__(self, rng):
         self.stem = nn.Sequential(
@@ -35,7 +35,7 @@ class Images(nn.Module):
 
 
 class Text(nn.Module):
-    """An embedding that is tied to the head, recurrent layers and attention."""
+    """A model with recurrent layers, attention, and an embedding that is tied to its head."""
 
     def __init__(self, rng):
         self.embedding = nn.Embedding(3, 4, padding_idx=0, rng=rng)
@@ -60,6 +60,7 @@ def only_matrices(name, variable):
     return variable.ndim > 1
 
 
+# Each run has its model's class, and a function that makes the optimizer for a model.
 RUNS = {
     "sgd": (Images, lambda net: optim.SGD(net, 0.05, momentum=0.9, weight_decay=0.01)),
     "sgd by a function": (Text, lambda net: optim.SGD(net.parameters(), halving)),
@@ -74,14 +75,14 @@ RUNS = {
 
 
 def start(name, seed):
-    """The model and the optimizer of a run, before its first step."""
+    """Return the model and the optimizer of a run, before its first step."""
     model, make_optimizer = RUNS[name]
     net = model(ua.random.Generator(seed))
     return {"net": net, "optimizer": make_optimizer(net)}
 
 
 def train(run, steps=3):
-    """The loss at each of some more steps."""
+    """Take some more steps, and return the loss at each."""
     tokens = np.arange(96).reshape(6, 16) ** 2 // 7 % 3
     labels = np.arange(6) % 3
 

@@ -30,6 +30,7 @@ def _cubed_vjp(g, x, power=3):
 
 
 def _doubled_slope(x):
+    """Return `exp(x)` and a backward that doubles its gradient, so that losing it would show."""
     y = ua.exp(x)
     return y, lambda g: 2 * g * y
 
@@ -55,6 +56,7 @@ def loops(x):
 
 
 def capped_loop(x):
+    """Run a loop whose condition still holds at `max_steps`."""
     return ua.while_loop(lambda s: ua.sum(s * s) < 1e9, lambda s: s * 2, x, 3)
 
 
@@ -90,8 +92,10 @@ class Holder:
     """A plain object with state, and with methods that are compiled and differentiated."""
 
     def __init__(self):
-        self.weight, self.rng = ua.Variable(np.float64(2)), ua.random.Generator(1)
-        self.compiled, self.bound = ua.function(self.noisy), self.decorated
+        self.weight = ua.Variable(np.float64(2))
+        self.rng = ua.random.Generator(1)
+        self.compiled = ua.function(self.noisy)
+        self.bound = self.decorated
 
     def noisy(self, x):
         return x * self.weight + self.rng.normal((3,), dtype=ua.float64)
@@ -106,6 +110,7 @@ def _traced(f, shape=(3,)):
 
 
 def _loaded(graph):
+    """Return the graph after saving and loading it."""
     with tempfile.TemporaryDirectory() as folder:
         ua.save(graph, Path(folder, "graph"))
         return ua.load(Path(folder, "graph"))
@@ -131,11 +136,13 @@ def _fields(record):
 
 
 def _read_report(report):
+    """Check that a report can be shown, and return its number of findings."""
     assert report.verdict.name in str(report) and report._repr_html_()
     return np.array(len(report.findings))
 
 
 def _raised(call):
+    """Return the error that the call raises."""
     try:
         call()
     except ua.errors.Error as error:
@@ -158,7 +165,7 @@ def _holder_calls(holder):
 
 
 def cases():
-    """By name, a function that makes an object, and a function from that object to arrays."""
+    """Return `(make, use)` by name. `make()` builds an object, and `use(object)` returns arrays."""
     functions = {
         "function": lambda: ua.function(loss),
         "function with options": lambda: ua.function(loss, "numpy", dynamic="rate"),

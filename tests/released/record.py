@@ -1,6 +1,8 @@
-"""Records what a release promises: `python -m tests.released.record FOLDER`, on that release.
+"""Records what a release promises: run `python -m tests.released.record FOLDER` on that release.
 
-A folder is written once. `test_releases.py` holds every later version to it.
+The folder gets the release's public names and signatures, and the graphs, checkpoints and pickles
+that it writes, with their results. A folder is written once, and `test_releases.py` checks every
+later version against it.
 """
 
 import functools
@@ -26,12 +28,13 @@ cube = ua.custom_op(lambda x: x**3, vjp=lambda g, x: (3 * g * x**2,), name="cube
 
 
 def public_values():
+    """Return everything in a facade's `__all__`, by its dotted name below `ua`."""
     modules = {"": ua} | {f"{name}.": getattr(ua, name) for name in MODULES.split()}
     return {prefix + name: getattr(m, name) for prefix, m in modules.items() for name in m.__all__}
 
 
 def public_surface():
-    """Each public name, with its parameters if it has any."""
+    """Return the parameters of each public name and member, or None if it has no signature."""
     surface = {}
     for name, value in public_values().items():
         surface[name] = _parameters(value)
@@ -44,7 +47,7 @@ def public_surface():
 
 
 def manual_names():
-    """The dotted names that the manual shows, some of which are in no `__all__`."""
+    """Return the dotted names that the manual shows, some of which are in no `__all__`."""
     root = Path(__file__).parents[2]
     text = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
     shown = re.findall(r"\b(?:ua|unified_api)((?:\.[A-Za-z_]\w*)+)", text)
@@ -54,6 +57,7 @@ def manual_names():
 
 
 def exists(name):
+    """Return whether a dotted name resolves below `ua`."""
     try:
         functools.reduce(getattr, name.split("."), ua)
     except AttributeError:  # the manual also shows what other libraries' users might try
@@ -62,18 +66,22 @@ def exists(name):
 
 
 def _members(label, cls):
+    """Return the parameters of each public member that our own classes give to `cls`."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("unified_api")]
     names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    public = [n for n in sorted(names) if n[0] != "_" or (n[-2:] == "__" and _is_method(cls, n))]
+    is_special_method = lambda name: name.endswith("__") and _is_method(cls, name)
+    public = [name for name in sorted(names) if not name.startswith("_") or is_special_method(name)]
     return {f"{label}.{name}": _parameters(getattr(cls, name, None)) for name in public}
 
 
 def _is_method(cls, name):
+    """Return whether a special name is a method that users rely on, such as an operator."""
     plumbing = "init new post_init reduce repr setattr delattr getstate setstate hash eq replace"
     return inspect.isfunction(getattr(cls, name, None)) and name[2:-2] not in plumbing.split()
 
 
 def _parameters(value):
+    """Return the name, kind and default of each parameter, or None if there is no signature."""
     try:
         found = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):
@@ -84,10 +92,12 @@ def _parameters(value):
 
 
 def _text(default):
+    """Return a default's `repr`, without the address that changes from run to run."""
     return repr(default).partition(" at 0x")[0]
 
 
 def pickled_values():
+    """Return one plain value of each kind that a user may pickle."""
     return {
         "tensor": ua.asarray([[1.5, 2.5]], dtype=ua.bfloat16),
         "spec": ua.TensorSpec((None, 3), ua.float32),
@@ -113,6 +123,7 @@ def pickled_values():
 
 
 def _caught(call):
+    """Return the error that the call raises."""
     try:
         call()
     except ua.errors.Error as error:
@@ -128,6 +139,7 @@ def _can_pickle(value):
 
 @ua.custom_gradient
 def _doubled_slope(x):
+    """Return `exp(x)`, with a gradient that is doubled, so that a lost custom gradient shows."""
     y = ua.exp(x)
     return y, lambda g: 2 * g * y
 
@@ -143,6 +155,7 @@ def _draws(x):
 
 
 def _from_sizes(x):
+    """Use each op whose result depends on a size that may be unknown."""
     n = ua.shape(x)[0]
     ranges = ua.arange(n), ua.linspace(0, 1, n), ua.fft.fftfreq(n), ua.fft.rfftfreq(n)
     return [*ranges, ua.eye(n), ua.ensure_shape(x, (3, None))]
@@ -161,6 +174,7 @@ def _while_loop(x, max_steps):
 
 
 def _stateful(x):
+    """Use a variable and each op that has a side effect."""
     v = ua.Variable(np.float64(2))
     v.assign(ua.stop_gradient(v * ua.sum(x)))
     ua.debug.print("v", v)
@@ -186,7 +200,7 @@ def _more_draws(x):
 
 
 def _short_causal(x):
-    """Fewer queries than keys."""
+    """Use causal attention with fewer queries than keys."""
     return ua.nn.attention(x[None, None, :2], x[None, None], x[None, None], causal="first")
 
 
@@ -196,7 +210,7 @@ def _fixed_point(x):
 
 
 def cases():
-    """A name, a function of arrays, the arrays, and whether it is differentiable."""
+    """Yield `(name, function, arrays, is differentiable)` for each function that is saved."""
     for row in all_rows():
         leaves = ua.tree.leaves(row.samples[0])
 
@@ -228,7 +242,7 @@ def cases():
 
 
 def gradient_of(f):
-    """The gradient of a weighted sum of all the inexact results."""
+    """Return the gradient function of a scalar that depends on every floating-point result."""
 
     def total(*arrays):
         results = [ua.asarray(y) for y in ua.tree.leaves(f(*arrays))]
@@ -239,6 +253,7 @@ def gradient_of(f):
 
 
 def _graphs(f, arrays, differentiable):
+    """Yield `(label, function, arguments or specs)` for each way in which a case is traced."""
     loosened = {
         "static": arrays,
         "sizes": [ua.TensorSpec((None, *x.shape[1:])[: x.ndim], x.dtype) for x in arrays],
@@ -253,7 +268,7 @@ def _graphs(f, arrays, differentiable):
 
 
 def record_graphs(archive, scratch):
-    """For each case, its inputs; for each of its graphs, the file, its results and its gradient."""
+    """Write each case's inputs, and each of its graphs with the graph's results and gradient."""
     for name, f, arrays, differentiable in cases():
         stored = {f"input {i}": x for i, x in enumerate(arrays)}
         for label, function, specs in _graphs(f, arrays, differentiable):
@@ -263,17 +278,18 @@ def record_graphs(archive, scratch):
                 results = {"result": graph(*arrays)}
                 if differentiable and label in ("static", "sizes"):
                     results["gradient"] = gradient_of(graph)(*arrays)
-            except ua.errors.Error:  # not every function can do without a rank, or twice over
+            except ua.errors.Error:  # some functions need a known rank, or have no second gradient
                 continue
             archive.write(scratch, f"{name}/{label}.safetensors")
             for kind, tensors in results.items():
                 stored |= {f"{label}: {kind} {i}": np.asarray(y) for i, y in enumerate(tensors)}
-        np.savez(buffer := io.BytesIO(), **stored)
+        buffer = io.BytesIO()
+        np.savez(buffer, **stored)
         archive.writestr(f"{name}/arrays.npz", buffer.getvalue())
 
 
 def record_training(archive, scratch):
-    """For each run, a checkpoint and a pickle after three steps, and the losses of three more."""
+    """Write each run as a checkpoint and a pickle after three steps, and its next three losses."""
     for name in models.RUNS:
         run = models.start(name, seed=0)
         models.train(run)
@@ -284,14 +300,15 @@ def record_training(archive, scratch):
 
 
 def record_objects(archive, scratch):
-    """For each object that this release can pickle, the pickle, and the results of using it."""
+    """Write each object that this release can pickle, and the results of using it."""
     for name, (make, use) in objects.cases().items():
         try:
             pickled = pickle.dumps(make())
             results = ua.tree.leaves(use(pickle.loads(pickled)))
         except (AttributeError, TypeError, pickle.PicklingError):
             continue
-        np.savez(buffer := io.BytesIO(), *map(np.asarray, results))
+        buffer = io.BytesIO()
+        np.savez(buffer, *map(np.asarray, results))
         archive.writestr(f"{name}/object.pickle", pickled)
         archive.writestr(f"{name}/results.npz", buffer.getvalue())
 

@@ -1,11 +1,15 @@
-"""The table of ops that drives the tests. Each module here holds the `ROWS` of one family."""
+"""The table of ops, which drives the tests of values, errors, gradients and transforms.
+
+Each module here holds the `ROWS` of one family of ops. `row.py` says what a row is.
+"""
 
 import importlib
 import inspect
 import pkgutil
 
-# A row for each kind of kernel, with more of the reductions and products, where XLA has gone wrong.
-# Where a check is costly, only these rows are quick. Where it is also redundant, only these run.
+# The typical rows: one for each kind of kernel, and several reductions and products, since XLA has
+# got those wrong before. A costly check runs on only these rows in the quick suite. If other tests
+# also cover that check, it skips the other rows altogether.
 TYPICAL = {
     *("add", "pow", "maximum", "exp", "tanh", "where", "sum", "prod", "mean", "var", "max", "min"),
     *("logsumexp", "any", "argmax", "cumulative_sum", "matmul", "einsum", "vecdot", "concat"),
@@ -15,6 +19,7 @@ TYPICAL = {
 
 
 def all_rows():
+    """Return the rows of every family."""
     modules = [m.name for m in pkgutil.iter_modules(__path__) if m.name != "row"]
     return [row for name in modules for row in importlib.import_module(f"{__name__}.{name}").ROWS]
 

@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the ops that create tensors."""
+
 import numpy as np
 
 import unified_api as ua
@@ -8,6 +10,7 @@ LIKES = [(normal(2, 3),), (np.zeros(0, np.int8),), (normal(), np.complex64)]
 
 
 def filled(name, reference):
+    """Return the rows for a function such as `zeros`, and for its `_like` form."""
     bad = [(ValueError, (2, -1)), (TypeError, 2.5), (TypeError, 2, str)]
     return [
         Row(
@@ -31,13 +34,15 @@ def filled(name, reference):
 
 
 def triangle(name):
+    """Return the row for `tril` or `triu`."""
     samples = [
         (normal(2, 3),),
         (normal(2, 2, 2, dtype=np.complex128), -1),
         (np.ones((2, 2), bool), 1),
         (normal(0, 2, dtype=np.float32), 9),
     ]
-    bad, large = [(ValueError, normal(3))], lambda draw: [(draw(*WIDE), 3), (draw(*DEEP),)]
+    bad = [(ValueError, normal(3))]
+    large = lambda draw: [(draw(*WIDE), 3), (draw(*DEEP),)]
     return Row(name, getattr(ua, name), getattr(np, name), samples, bad, large=large)
 
 

@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the elementwise ops."""
+
 import numpy as np
 from scipy import special
 
@@ -13,21 +15,27 @@ MISMATCHED = (ValueError, normal(2), normal(3))
 
 
 def singles(array):
-    """Large samples of one argument, which `array(shape)` makes."""
+    """Return large samples of one argument, which `array(shape)` makes."""
     return [(array(LONG),), (array(DEEP),)]
 
 
 def pairs(first, second=None):
-    """Large samples of two arguments: of one shape, and broadcast."""
+    """Return large samples of two arguments, first with equal shapes and then broadcast."""
     second = second or first
     return [(first(LONG), second(LONG)), (first(DEEP), second((3, 1, 2, 1, 8, 1, 8)))]
 
 
 def within(draw, domain):
+    """Return a function that draws an array of a given shape, uniformly over `(low, high)`."""
     return lambda shape: draw.uniform(*domain, *shape)
 
 
 def unary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fields):
+    """Return the row for a function of one argument. The reference defaults to NumPy's namesake.
+
+    `domain` is the range of the inputs, `complex` says whether complex inputs are allowed, `more`
+    holds further inputs, and `fields` go to the `Row`.
+    """
     samples = [(uniform(*domain, 3),), (uniform(*domain),), (uniform(*domain, 0, 2),)]
     samples += [(uniform(*domain, 3, dtype=np.float32),), *[(x,) for x in more]]
     samples += [(COMPLEX,)] if complex else []
@@ -38,6 +46,7 @@ def unary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fiel
 
 
 def binary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fields):
+    """Return the row for a function of two arguments, whose first lies in `domain`."""
     samples = [
         (uniform(*domain, 3), normal(3)),  # one shape for all, so XLA's kernels serve many rows
         (uniform(*domain, 2, 1), normal(3)),
@@ -51,19 +60,19 @@ def binary(name, reference=None, *, domain=(-2, 2), complex=True, more=(), **fie
     return Row(name, getattr(ua, name), reference or getattr(np, name), samples, bad, **fields)
 
 
-def tied(draw):
-    """Pairs that are often equal, and whose quotients are whole or far from it."""
+def tied_pairs(draw):
+    """Return large pairs that are often equal, and whose quotients are whole or far from whole."""
     return pairs(lambda shape: draw(*shape))
 
 
-def stepped(name, reference=None):
+def integer_division(name, reference=None):
     more = [(INTEGERS, DIVISORS), (INTEGERS, 0), (INTEGERS, -1)]
-    return binary(name, reference, complex=False, more=more, large=tied)
+    return binary(name, reference, complex=False, more=more, large=tied_pairs)
 
 
 def comparison(name, complex=False):
     more = [(SPECIAL[:, None], SPECIAL), (INTEGERS, 2), FLAGS]
-    return binary(name, complex=complex, more=more, differentiable=False, large=tied)
+    return binary(name, complex=complex, more=more, differentiable=False, large=tied_pairs)
 
 
 def predicate(name, complex=True):
@@ -71,6 +80,7 @@ def predicate(name, complex=True):
 
 
 def exact(name, *samples, bad, large):
+    """Return the row for a function of integers or booleans, which has no gradient."""
     function, reference = getattr(ua, name), getattr(np, name)
     return Row(name, function, reference, samples, bad, differentiable=False, large=large)
 
@@ -89,14 +99,16 @@ def bitwise(name, *more):
 
 
 def power(exponent, domain=(0.5, 2), more=()):
+    """Return the row for `x ** exponent`, with the exponent a Python number."""
     samples = [(uniform(*domain, 3),), (uniform(*domain, dtype=np.float32),), (COMPLEX,), *more]
-    reference = lambda x: x ** np.full_like(x, exponent)  # a lone 0.5 means sqrt, NaN at -inf
+    # NumPy takes a scalar exponent of 0.5 to mean `sqrt`, which differs from `pow` at -inf.
+    reference = lambda x: x ** np.full_like(x, exponent)
     large = lambda draw: singles(within(draw, domain))
     return Row(f"pow {exponent}", lambda x: x**exponent, reference, samples, large=large)
 
 
 def floor_divide(a, b):
-    """With an infinity the standard asks for the plain quotient, which NumPy does not give."""
+    """Follow NumPy, except at an infinity, where the array API asks for the plain quotient."""
     y = np.floor_divide(a, b)
     return np.where(np.isinf(a) | np.isinf(b), a / b, y) if y.dtype.kind == "f" else y
 
@@ -112,16 +124,16 @@ ROWS = [
         more=[(INTEGERS, DIVISORS), (INTEGERS, np.array(200, np.uint8))],
         bad=[(TypeError, *FLAGS), (TypeError, INTEGERS, np.array(1, np.uint64))],
     ),
-    binary("divide_no_nan", divide_no_nan, edges=[(SPECIAL, 0.0)], large=tied),
-    stepped("floor_divide", floor_divide),
-    stepped("remainder"),
+    binary("divide_no_nan", divide_no_nan, edges=[(SPECIAL, 0.0)], large=tied_pairs),
+    integer_division("floor_divide", floor_divide),
+    integer_division("remainder"),
     *[
         binary(
             name,
             complex=False,
             more=[(INTEGERS, 0), FLAGS],
             edges=[(SPECIAL[:, None], SPECIAL)],
-            large=tied,
+            large=tied_pairs,
         )
         for name in ("maximum", "minimum")
     ],

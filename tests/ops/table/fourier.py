@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the functions of `ua.fft`."""
+
 import numpy as np
 
 import unified_api as ua
@@ -9,7 +11,11 @@ def row(name, samples, bad=(), **options):
 
 
 def transform(name, samples, bad, double, *large):
-    """Each of `large` is a shape and the other arguments. Infinities cancel in no fixed order."""
+    """Return the row for a transform whose input is of the type `double`: `float` or `complex`.
+
+    Each of `large` is a shape, followed by the other arguments. No infinities are planted, since
+    the result would depend on the order in which they cancel.
+    """
 
     def signals(draw):
         signal = draw.complex if double is complex else draw
@@ -19,6 +25,7 @@ def transform(name, samples, bad, double, *large):
 
 
 def one_axis(name, double, single):
+    """Return the row for a 1-D transform, given the type of its input in each precision."""
     samples = [
         (normal(2, 4, dtype=double),),
         (normal(3, 2, dtype=single), 7, 0, "ortho"),
@@ -26,11 +33,13 @@ def one_axis(name, double, single):
         (normal(0, 2),),
     ]
     bad = [(ValueError, normal(0)), (ValueError, normal()), (ValueError, normal(2), 2, 0, "none")]
-    bad += [(TypeError, normal(2, dtype=complex))] * (double is float)
+    if double is float:
+        bad.append((TypeError, normal(2, dtype=complex)))
     return transform(name, samples, bad, double, (LONG,), (WIDE, None, 0), (DEEP, 9, 5))
 
 
 def many_axes(name, double):
+    """Return the row for a transform over several axes."""
     samples = [
         (normal(2, 3, dtype=double),),
         (normal(3, 1, 2, dtype=double), (-1, 5), (2, 0), "ortho"),

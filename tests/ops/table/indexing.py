@@ -1,3 +1,5 @@
+"""The rows of the table of ops for indexed reads and updates, sorting and searching."""
+
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,7 @@ COMPLEX = normal(3, dtype=np.complex128)
 REPEATED, SEVEN, NOTHING = np.array([2, 0, -1]), np.array([0, 7]), np.zeros(0, np.int64)
 MASK = np.array([True, False, True])
 ALL = slice(None)
+# These three are samples of `(x, key, value)` for the updates.
 WITH_NAN = np.array([np.nan, 0, 1]), np.array([0, 1, 2, 1]), np.array([2, np.inf, np.nan, -1])
 INTEGERS = np.int8([3, -2, 5]), REPEATED, np.int8([100, -7, -3])
 FLAGS = MASK, np.array([0, 0, 1, 1]), np.array([True, False, True, False])
@@ -37,9 +40,15 @@ def numpy_top_k(x, k, axis=-1):
 
 
 def updates(how, reference, ordered=False, edges=()):
+    """Return the rows for `x.at[key].<how>(value)`, with index arrays and with slices or masks.
+
+    `ordered` says that the update compares values, and so refuses complex numbers.
+    """
+
     def update(x, key, value):
         return getattr(x.at[key], how)(value)
 
+    bad_dtypes = [(TypeError, COMPLEX, 0, 0.5)] if ordered else []
     return [
         Row(
             f"at_{how}",
@@ -57,7 +66,7 @@ def updates(how, reference, ordered=False, edges=()):
                 (IndexError, V, 7, 0.0),
                 (ValueError, V, REPEATED, normal(2)),
                 (TypeError, REPEATED, 0, 0.5),
-                *[(TypeError, COMPLEX, 0, 0.5)] * ordered,
+                *bad_dtypes,
             ],
             large=lambda draw: [
                 (draw(*LONG), draw.integers(-4099, 4099, 20_000), draw(20_000)),
@@ -84,6 +93,8 @@ def updates(how, reference, ordered=False, edges=()):
 
 
 def sorts(name):
+    """Return the row for `sort` or `argsort`."""
+
     def reference(x, axis=-1, descending=False):
         # NaN is the largest, so it comes first in a descending order.
         order = np.lexsort((-x, ~np.isnan(x)) if descending else (x,), axis)
@@ -154,8 +165,8 @@ ROWS = [
     *updates("set", numpy_set),
     *updates("add", partial(numpy_at, np.add)),
     *updates("multiply", partial(numpy_at, np.multiply), edges=[WITH_NAN, INTEGERS]),
-    *updates("max", partial(numpy_at, np.maximum), True, [WITH_NAN, INTEGERS, FLAGS]),
-    *updates("min", partial(numpy_at, np.minimum), True, [WITH_NAN, INTEGERS, FLAGS]),
+    *updates("max", partial(numpy_at, np.maximum), ordered=True, edges=[WITH_NAN, INTEGERS, FLAGS]),
+    *updates("min", partial(numpy_at, np.minimum), ordered=True, edges=[WITH_NAN, INTEGERS, FLAGS]),
     Row(
         "take",
         lambda x, index, axis=None, mode="raise": ua.take(x, index, axis, mode=mode),

@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the solves, factorizations and norms of `ua.linalg`."""
+
 import numpy as np
 import scipy.linalg
 
@@ -20,7 +22,7 @@ SINGULAR = np.stack([np.eye(2), [[1.0, 2.0], [2.0, 4.0]]])
 
 
 def row(name, samples, bad, reference=None, keywords=(), **options):
-    """The samples end with the values of the keywords."""
+    """Return the row for a function of `ua.linalg`. Samples end with the `keywords`' values."""
 
     def call(f):
         def with_keywords(*args):
@@ -42,11 +44,12 @@ def hermitian(x):
 
 
 def positive_definite(*shape, dtype=np.float64):
+    """Return matrices whose Hermitian part is positive definite."""
     return normal(*shape, dtype=dtype) + 5 * np.eye(shape[-1], dtype=dtype)
 
 
 def separated(draw, *shape):
-    """Matrices whose eigenvalues and singular values lie apart, so that their vectors are stable.
+    """Return matrices whose eigenvalues and singular values lie apart, so their vectors are stable.
 
     The values are around 1, so that a determinant neither overflows nor underflows.
     """
@@ -56,52 +59,62 @@ def separated(draw, *shape):
 
 
 def stacks(*rest, columns=4):
-    """Large samples of many small matrices, at rank 8."""
+    """Return a `large` of many small matrices at rank 8. `rest` are the other arguments."""
     return lambda draw: [(separated(draw, 3, 3, 1, 2, 8, 8, 4, columns), *rest)]
 
 
 def matrices(*rest, columns=4):
-    """Those, and one large matrix."""
+    """Return a `large` that has the samples of `stacks`, and also one large matrix."""
     large = lambda draw: (separated(draw, 130, 126 + columns), *rest)
     return lambda draw: [*stacks(*rest, columns=columns)(draw), large(draw)]
 
 
 def phases(columns):
+    """Return the unit factors that give each column the sign, or phase, that our ops choose."""
     fixed = 2 + np.sin(np.arange(1, columns.shape[-2] + 1) ** 2)
     return np.sign(fixed[None] @ columns).conj().astype(columns.dtype)
 
 
 def slogdet(x):
+    """Follow NumPy, but give a sign of NaN where the logarithm is NaN."""
     sign, logarithm = np.linalg.slogdet(x)
     return np.where(np.isnan(logarithm), np.nan, sign), logarithm
 
 
 def eigh(x):
+    """Follow NumPy, on the Hermitian part and with our choice of phases."""
     values, vectors = np.linalg.eigh(hermitian(x))
     return values, vectors * phases(vectors)
 
 
 def eig(x):
+    """Follow NumPy, with complex results, sorted eigenvalues and our choice of phases."""
     values, vectors = (y.astype(np.promote_types(x.dtype, "F")) for y in np.linalg.eig(x))
     vectors = np.take_along_axis(vectors, np.argsort(values)[..., None, :], -1)
     return np.sort(values), vectors * phases(vectors)
 
 
 def qr(x, mode):
+    """Follow NumPy, with a positive diagonal in R and our choice of phases."""
     q, r = np.linalg.qr(x, mode)
-    signs, k = phases(q).mT, min(x.shape[-2:])
+    signs = phases(q).mT
+    k = min(x.shape[-2:])
     signs[..., :k, 0] = np.sign(np.linalg.diagonal(r))
     return q * signs.mT, r * signs
 
 
 def svd(x, full_matrices):
+    """Follow NumPy, with our choice of phases."""
     u, s, vh = np.linalg.svd(x, full_matrices)
-    left, right, k = phases(u), phases(vh.conj().mT), s.shape[-1]
+    left = phases(u)
+    right = phases(vh.conj().mT)
+    k = s.shape[-1]
     right[..., :k] = left[..., :k]
     return u * left, s, vh * right.conj().mT
 
 
 def expm(x):
+    """Follow SciPy, computing in double precision."""
     return scipy.linalg.expm(x.astype(np.promote_types(x.dtype, "d"))).astype(x.dtype)
 
 
@@ -115,7 +128,8 @@ def cho_solve(c, b, lower):
 
 
 def lstsq(a, b, rtol):
-    x, axis = np.linalg.pinv(a, rtol=rtol) @ b, -min(b.ndim, 2)
+    x = np.linalg.pinv(a, rtol=rtol) @ b
+    axis = -min(b.ndim, 2)
     misfit = (np.matvec(a, x) if b.ndim == 1 else a @ x) - b
     # NumPy 2.3 cannot take the rank of an empty matrix.
     rank = np.linalg.matrix_rank(a, rtol=rtol) if a.size else np.zeros(a.shape[:-2], int)
@@ -123,6 +137,7 @@ def lstsq(a, b, rtol):
     return x, residuals, rank, np.linalg.svdvals(a)
 
 
+# The fields that the rows of the two triangular solves share.
 TRIANGULAR = {
     "samples": [
         (positive_definite(3, 3), normal(2, 3, 2), True),

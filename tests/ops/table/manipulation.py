@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the ops that reshape, join, split and pad tensors."""
+
 import numpy as np
 
 import unified_api as ua
@@ -8,6 +10,7 @@ SINGLE, COMPLEX = normal(2, dtype=np.float32), normal(2, dtype=np.complex128)
 
 
 def like_numpy(name, samples, bad, large):
+    """Return the row for a function whose reference is its namesake in NumPy."""
     return Row(name, getattr(ua, name), getattr(np, name), samples, bad, large=large)
 
 

@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the functions of `ua.nn`."""
+
 import itertools
 
 import numpy as np
@@ -26,7 +28,7 @@ def activation(name, reference):
 
 
 def gated(gate):
-    """`x * gate(x)`, with its limit at -inf."""
+    """Return the function `x * gate(x)`, with its limit of 0 at -inf."""
     return lambda x: np.where(x == -np.inf, 0, x * gate(x))
 
 
@@ -34,7 +36,7 @@ tanh_gelu = gated(lambda x: (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x*
 
 
 def log_softmax(x, axis):
-    """NaN wherever the softmax is. Beside an infinity, SciPy's own gives -inf."""
+    """Follow SciPy, but give NaN wherever the softmax is NaN, as it is beside an infinity."""
     return np.where(np.isnan(special.softmax(x, axis)), np.nan, special.log_softmax(x, axis))
 
 
@@ -55,11 +57,11 @@ def attention(q, k, v, mask=None, causal=False, bias=0):
 
 
 def conv_transpose2d(x, filters, stride, groups):
-    """Each pixel adds its multiple of the filters to a window of the result."""
-    (count, *pixels, channels), (*window, outputs, _) = x.shape, filters.shape
-    y = np.zeros(
-        (count, *[(n - 1) * stride + k for n, k in zip(pixels, window)], groups, outputs), x.dtype
-    )
+    """Add each pixel's multiple of the filters to a window of the result."""
+    count, *pixels, channels = x.shape
+    *window, outputs, _ = filters.shape
+    sizes = [(n - 1) * stride + k for n, k in zip(pixels, window)]
+    y = np.zeros((count, *sizes, groups, outputs), x.dtype)
     x, filters = (z.reshape(*z.shape[:-1], groups, channels // groups) for z in (x, filters))
     for i, j in np.ndindex(*pixels):
         rows, columns = (slice(n * stride, n * stride + k) for n, k in zip((i, j), window))
@@ -68,7 +70,8 @@ def conv_transpose2d(x, filters, stride, groups):
 
 
 def rotary_embedding(x, positions=None):
-    (a, b), half = np.split(x, 2, -1), x.shape[-1] // 2
+    a, b = np.split(x, 2, -1)
+    half = x.shape[-1] // 2
     positions = np.arange(x.shape[-2]) if positions is None else positions
     angles = positions[:, None] / 1e4 ** (np.arange(half) / half)
     turned = [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)]
@@ -76,10 +79,11 @@ def rotary_embedding(x, positions=None):
 
 
 def slide(combine, x, size, strides, padding, data_format, dilations=1, fill=0):
-    """`combine` of each window, one output pixel at a time. The padding holds `fill`."""
+    """Apply `combine` to each window, one output pixel at a time. The padding holds `fill`."""
     x = x.transpose(0, 2, 3, 1) if data_format == "NCHW" else x
     size, strides, dilations = (np.broadcast_to(n, 2) for n in (size, strides, dilations))
-    span, lengths = (size - 1) * dilations + 1, np.array(x.shape[1:3])
+    span = (size - 1) * dilations + 1
+    lengths = np.array(x.shape[1:3])
     if padding == "SAME":
         need = np.maximum((-(-lengths // strides) - 1) * strides + span - lengths, 0)
         padding = np.stack([need // 2, need - need // 2], 1).tolist()
@@ -100,6 +104,8 @@ def conv2d(x, filters, strides=1, padding="VALID", data_format="NHWC", dilations
 
 
 def pool(name, reduce, fill):
+    """Return the row for a pooling whose windows are combined by `reduce`."""
+
     def reference(x, ksize, strides=None, padding="VALID", data_format="NHWC"):
         combine = lambda window: reduce(window, (1, 2))
         pooled = lambda x: slide(combine, x, ksize, strides or ksize, padding, data_format, 1, fill)

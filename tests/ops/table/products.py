@@ -1,3 +1,5 @@
+"""The rows of the table of ops for matrix products, and the other ops on pairs of axes."""
+
 import numpy as np
 
 import unified_api as ua
@@ -8,7 +10,7 @@ INTEGERS = np.arange(6, dtype=np.int8).reshape(2, 3)
 
 
 def with_option(name, function, keyword, samples, bad, large):
-    """A row whose samples end with the value of a keyword."""
+    """Return a row whose samples end with the value of a keyword argument."""
     call = lambda f: lambda *args: f(*args[:-1], **{keyword: args[-1]})
     return Row(name, call(function), call(getattr(np.linalg, name)), samples, bad, large=large)
 

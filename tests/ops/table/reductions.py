@@ -1,3 +1,5 @@
+"""The rows of the table of ops for reductions, cumulative ops and `diff`."""
+
 import numpy as np
 from scipy import special
 
@@ -12,40 +14,38 @@ BAD_AXES = [
     (ValueError, normal(2, 3), (0, -2)),
     (TypeError, COMPLEX, 0.5),
 ]
-NOTHING_TO_PICK = [(ValueError, normal(0, 2), 0), (TypeError, COMPLEX)]
+WITHOUT_A_MAXIMUM = [(ValueError, normal(0, 2), 0), (TypeError, COMPLEX)]
 
 
 def with_options(function, **fixed):
-    """The function with its keywords as a dict among the arguments, as the table passes them."""
+    """Adapt a function to samples of `(x, axis, options)`, where `options` holds its keywords."""
     return lambda x, axis=None, options=(): function(x, axis=axis, **fixed, **dict(options))
 
 
 def over_axes(array, several=(1, 3, 6)):
-    """Large samples for all axes, and for the leading, the middle and the trailing one."""
+    """Return large samples that reduce all axes, the first, a middle one, the last and several."""
     block = array(*BLOCK)
     return [(array(*LONG),), *[(block, axis) for axis in (None, 0, 1, -1)], (array(*DEEP), several)]
 
 
 def along_axes(array):
+    """Return large samples for an op that runs along one axis."""
     return [(array(*LONG), 0), (array(*WIDE), 0), (array(*WIDE), -1), (array(*DEEP), 5)]
 
 
 def factors(draw):
-    """Ones of either sign, and a few powers of two. Their products are exact in any order."""
+    """Return a maker of arrays of ±1 with a few powers of two, whose products are exact."""
 
     def array(*shape):
         x = draw.finite(*shape)
-        return draw.plant(
-            np.copysign(np.select([x > 2.75, x < -2.75], [2, 0.5], 1), draw.finite(*shape)).astype(
-                x.dtype
-            )
-        )
+        magnitudes = np.select([x > 2.75, x < -2.75], [2, 0.5], 1)
+        return draw.plant(np.copysign(magnitudes, draw.finite(*shape)).astype(x.dtype))
 
     return array
 
 
 def mostly(value):
-    """Large samples in which a few entries decide `any` or `all`."""
+    """Return a `large` in which all but a few entries have this truth value."""
 
     def samples(draw):
         rare = lambda *shape: draw.finite(*shape) > 2
@@ -55,6 +55,7 @@ def mostly(value):
 
 
 def reduction(name, reference=None, *, more=(), bad=(), **fields):
+    """Return the row for a reduction. `more` and `bad` are added to the common samples."""
     samples = [
         (normal(3), 0),
         (normal(2, 3), -1),
@@ -71,7 +72,7 @@ def reduction(name, reference=None, *, more=(), bad=(), **fields):
     return Row(name, with_options(function), with_options(reference), samples, bad, **fields)
 
 
-def running(name, large):
+def cumulative(name, large):
     samples = [
         (normal(3),),
         (normal(2, 3), -1, {"include_initial": True}),
@@ -92,6 +93,7 @@ def logsumexp(x, axis, **options):
 
 
 SEVERAL_AXES = [(normal(2, 2, 2), (2, 0)), (normal(2), ())]
+# Further samples for sums and products, and for variances.
 TOTALS = [*SEVERAL_AXES, (COMPLEX,), (normal(0, 2), 0), (INTEGERS > 0,), (INTEGERS.view("u1"),)]
 SPREADS = [SEVERAL_AXES[0], (COMPLEX,), (normal(4), 0, {"correction": 1})]
 
@@ -112,7 +114,7 @@ ROWS = [
         edges=[(normal(0, 2), 0), (INFINITE, 1)],
     ),
     *[
-        reduction(name, more=SEVERAL_AXES, bad=NOTHING_TO_PICK, edges=[(INFINITE, 1)])
+        reduction(name, more=SEVERAL_AXES, bad=WITHOUT_A_MAXIMUM, edges=[(INFINITE, 1)])
         for name in ("max", "min")
     ],
     *[
@@ -137,14 +139,14 @@ ROWS = [
                 (INTEGERS, 0),
                 (np.array([1.0, np.nan, 2.0, np.nan]),),
             ],
-            [*NOTHING_TO_PICK, (TypeError, normal(2, 3), (0, 1))],
+            [*WITHOUT_A_MAXIMUM, (TypeError, normal(2, 3), (0, 1))],
             differentiable=False,
             large=lambda draw: over_axes(draw, 5),
         )
         for name in ("argmax", "argmin")
     ],
-    running("cumulative_sum", along_axes),
-    running("cumulative_prod", lambda draw: along_axes(factors(draw))),
+    cumulative("cumulative_sum", along_axes),
+    cumulative("cumulative_prod", lambda draw: along_axes(factors(draw))),
     Row(
         "diff",
         with_options(ua.diff),

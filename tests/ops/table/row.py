@@ -1,4 +1,9 @@
-"""A row of the table of ops, and seeded inputs for it."""
+"""Defines a row of the table of ops, and makes seeded inputs for the rows.
+
+A sample is a tuple of arguments. Small samples are written out in a row. Large samples are made by
+a function of a `Draw`, and are tested under each planting: a choice of NaNs and infinities that are
+put in among their entries.
+"""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -6,13 +11,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-# XLA changes its kernels at 4,096 and at 16,384 elements. Odd sizes leave a vector loop a tail.
+# The shapes of large samples. XLA changes its kernels at 4,096 and at 16,384 elements, and an odd
+# size leaves some elements over after a vectorized loop.
 LONG = (4099,)
 WIDE = (130, 131)
 BLOCK = (17, 33, 31)
 DEEP = (3, 3, 1, 2, 2, 8, 8, 8)
 
-# What goes into each large array: these values, in this share of its entries and at least once.
+# Each planting has the values to put in, and the share of the entries that get them. Each value
+# appears at least once.
 PLANTINGS = {
     "finite": ([], 0),
     "one NaN": ([np.nan], 0),
@@ -26,22 +33,36 @@ NO_INFINITY = ("finite", "one NaN")
 
 @dataclass
 class Row:
-    """`function` must agree with `reference`, in NumPy or SciPy, on each sample of arguments."""
+    """The tests of one op: `function` must agree with `reference` on each sample.
+
+    Attributes:
+        name: The row's name in the ids of tests.
+        function: Our function.
+        reference: The same function, computed with NumPy or SciPy.
+        samples: Small samples. The first is the typical case, and the others should include empty,
+            0-d and broadcast arguments.
+        bad: Calls that must raise, each as `(exception type, *arguments)`.
+        differentiable: Whether the gradients are checked.
+        options: Options for `check_gradients`, such as constraints.
+        edges: More samples, at which there is a value to check but no derivative to measure.
+        large: Makes samples of thousands of elements.
+        plantings: The plantings under which the large samples have a single right answer.
+    """
 
     name: str
     function: Callable
     reference: Callable
-    samples: Sequence[tuple]  # the first is the typical one; add empty, 0-d and broadcast ones
-    bad: Sequence[tuple] = ()  # (exception type, *arguments)
+    samples: Sequence[tuple]
+    bad: Sequence[tuple] = ()
     differentiable: bool = True
-    options: dict = field(default_factory=dict)  # for check_gradients, such as constraints
-    edges: Sequence[tuple] = ()  # more samples, at which there is a value but no slope to measure
-    large: Callable[["Draw"], list[tuple]] | None = None  # makes samples of thousands of elements
-    plantings: Sequence[str] = tuple(PLANTINGS)  # those at which the large samples have one answer
+    options: dict = field(default_factory=dict)
+    edges: Sequence[tuple] = ()
+    large: Callable[["Draw"], list[tuple]] | None = None
+    plantings: Sequence[str] = tuple(PLANTINGS)
 
 
 class Draw:
-    """Seeded arrays for large samples. All plantings get the same, but for what they plant."""
+    """Draws seeded arrays for large samples. Plantings differ only in the planted entries."""
 
     def __init__(self, dtype, planting="finite", seed=0):
         self.dtype = np.dtype(dtype)
@@ -49,10 +70,11 @@ class Draw:
         self.numbers, self.places = np.random.default_rng(seed).spawn(2)
 
     def __call__(self, *shape):
+        """Return an array from `finite`, with the planting applied."""
         return self.plant(self.finite(*shape))
 
     def finite(self, *shape):
-        """Sixteenths, whose sums and dot products are exact in any order, even in float32."""
+        """Return multiples of 1/16, whose sums and dot products are exact even in float32."""
         return np.asarray(np.round(16 * self.numbers.standard_normal(shape)) / 16, self.dtype)
 
     def uniform(self, low, high, *shape):
@@ -65,15 +87,18 @@ class Draw:
         return self.numbers.integers(low, high, shape, f"i{self.dtype.itemsize}")
 
     def flags(self, *shape):
+        """Return random booleans."""
         return self.numbers.random(shape) < 0.5
 
     def plant(self, x):
+        """Write the planting's values into random entries of `x`, and return it."""
         count = max(len(self.values), int(self.share * x.size))
         x.flat[self.places.choice(x.size, count, replace=False)] = np.resize(self.values, count)
         return x
 
 
 def normal(*shape, dtype=np.float64, seed=0):
+    """Return normal numbers, which are always the same for one shape and seed."""
     rng = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
     values = rng.standard_normal(shape)
     if np.dtype(dtype).kind == "c":
@@ -82,5 +107,6 @@ def normal(*shape, dtype=np.float64, seed=0):
 
 
 def uniform(low, high, *shape, dtype=np.float64, seed=0):
+    """Return uniform numbers, which are always the same for one range, shape and seed."""
     rng = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
     return np.asarray(rng.uniform(low, high, shape)).astype(dtype)

@@ -1,3 +1,5 @@
+"""The rows of the table of ops for the functions of `ua.special`."""
+
 import functools
 
 import numpy as np
@@ -7,11 +9,11 @@ import unified_api as ua
 from tests.ops.table.elementwise import COMPLEX, MISMATCHED, SPECIAL, pairs, singles, within
 from tests.ops.table.row import Row, uniform
 
-ENDS = np.array([-1.0, 0.5, 1.0, 2.0])
+ENDS = np.array([-1.0, 0.5, 1.0, 2.0])  # at and beyond the ends of some functions' domains
 
 
 def in_dtype(reference):
-    """SciPy's function, without its habit of widening some results."""
+    """Wrap SciPy's function so that its result has the inputs' dtype, and is not widened."""
 
     def narrowed(*xs):
         dtype = np.result_type(*xs, 1.0)
@@ -21,6 +23,7 @@ def in_dtype(reference):
 
 
 def unary(name, domain, function=None, reference=None, *, more=()):
+    """Return the row for a function of one argument, whose inputs are drawn from `domain`."""
     samples = [uniform(*domain, 3), uniform(*domain), uniform(*domain, 0, 2), *more]
     samples += [uniform(*domain, 3, dtype=np.float32)]
     return Row(
@@ -40,6 +43,7 @@ def polygamma(n):
 
 
 def binary(name, domain, edges, **fields):
+    """Return the row for a function of two arguments. `edges` is one sample of edge cases."""
     samples = [
         (uniform(*domain, 3), uniform(*domain, 3, seed=1)),
         (uniform(*domain, 2, 1), uniform(*domain, 3)),

@@ -1,4 +1,4 @@
-"""A graph and a checkpoint with a little of everything. version_1/ holds them as files."""
+"""Builds a graph and a checkpoint that use many features. version_1/ holds them as files."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ cube = ua.custom_op(lambda x, k: k * x**3, vjp=lambda g, x, k: (3 * k * g * x**2
 
 @ua.custom_gradient(surrogate=True)
 def pass_through_exp(x):
+    """Return `exp(x)`, with the gradient of the identity."""
     return ua.exp(x), lambda g: g
 
 
@@ -20,6 +21,7 @@ class Result(NamedTuple):
 
 
 def build_graph():
+    """Return a graph with an unknown size, a variable, control flow and custom gradients."""
     weights, calls = ua.asarray([[1.0, 2.0], [3.0, 4.0]]), ua.Variable(10)
     with ua.TracingContext("model") as context:
         x = context.add_parameter(ua.TensorSpec((None, 2), ua.float64), "x", {"unit": "m"})
@@ -33,6 +35,7 @@ def build_graph():
 
 
 def build_state(seed=0):
+    """Return a tree with each kind of leaf that a checkpoint can hold."""
     return {
         "layers": [{"w": ua.Variable(np.float32([[1, 2], [3, 4]]) * seed)}],
         "half": np.array([0.5, seed], ua.bfloat16),

@@ -1,4 +1,4 @@
-"""Changing a file as another writer might, so that its checksum is right again."""
+"""Reads and alters saved files, and gives an altered file a right checksum again."""
 
 import json
 
@@ -9,19 +9,20 @@ from unified_api.tracing.files.container import checksum
 
 
 def read(path):
-    """The metadata without its prefix, and the arrays as they are stored."""
+    """Return a file's metadata, without the prefix of its keys, and its arrays as stored."""
     with safe_open(path, "np") as file:
         fields = {name.removeprefix("unified_api."): x for name, x in file.metadata().items()}
         return fields, {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 def write(path, fields, arrays, *, sign=True):
+    """Write what `read` returned. With `sign`, the checksum is computed afresh."""
     fields = {**fields, "sha256": checksum(fields, arrays)} if sign else fields
     save_file(arrays, path, {f"unified_api.{name}": x for name, x in fields.items()})
 
 
 def rewrite(path, change):
-    """Apply `change` to the document, in place."""
+    """Let `change` alter the file's JSON document in place, and write the file again."""
     fields, arrays = read(path)
     document = json.loads(fields["document"])
     change(document)
