@@ -1,4 +1,4 @@
-"""The checker, and its search for the op at fault, through every transform."""
+"""Tests the checker, and its search for the op at fault, through every transform."""
 
 import numpy as np
 import pytest
