@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unified_api.core import Cell, Operand, Tensor, with_own_memory
-from unified_api.core.context import contained
+from unified_api.core.context import run_isolated
 from unified_api.core.source import origin
 from unified_api.core.static import spread
 from unified_api.core.trees import flatten, leaves, map_leaves, unchecked
@@ -81,7 +81,7 @@ class Recording:
                     return map_leaves(lambda y: y.value if isinstance(y, Variable) else y, result)
                 return read_assigned(result, tape)
 
-        self.result = contained(run)
+        self.result = run_isolated(run)
         # The call may have added attributes to a module, and its gradient must still match it.
         self._structure_after = self._structure
         if not arguments.may_be_changed.isdisjoint(positions):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unified_api.core import ImmediateContext, Operand, Tensor, WeakScalar, current, with_own_memory
-from unified_api.core.other_threads import everywhere
+from unified_api.core.other_threads import open_followers
 from unified_api.errors import ArgumentError
 from unified_api.ops.markers import identity
 from unified_api.ops.tensor.conversion import is_array, is_foreign, to_tensor
@@ -68,6 +68,6 @@ def as_source(x: Any) -> Any:
 
 def with_new_identity(x: Tensor) -> Tensor:
     """Return `identity(x)`, but skip the op if no trace, transform or tape could see it."""
-    if type(current()) is ImmediateContext and not everywhere:
+    if type(current()) is ImmediateContext and not open_followers:
         return Tensor(x._data, x.spec)
     return identity(x)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from unified_api.core import Operand, Tensor, dtypes, with_own_memory
-from unified_api.core.context import contained
+from unified_api.core.context import run_isolated
 from unified_api.core.trees import flatten, leaves, leaves_like, map_leaves
 from unified_api.core.types import ArrayLike, Data, P, R, Tree
 from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -293,7 +293,7 @@ def jvp(f: Callable[..., R], args: Sequence[Tree], tangents: Sequence[Tree]) -> 
             return None
         return filled(forward.tangent(y._tensor()).value_or_raise(), y)
 
-    result = contained(run)
+    result = run_isolated(run)
     return result, map_leaves(tangent_of, result)
 
 

@@ -72,7 +72,8 @@ class Derived(Wrapper):
         return self._compute, *self._settings
 
     def __repr__(self) -> str:
-        return f"<ua.{self._compute.__name__.strip('_')} of {name_of(self.__wrapped__)}>"
+        transform = self._compute.__name__.strip("_").removesuffix("_at")
+        return f"<ua.{transform} of {name_of(self.__wrapped__)}>"
 
 
 def name_of(function: object) -> str:

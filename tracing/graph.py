@@ -281,7 +281,7 @@ class Graph:
     def _in_place_kernel(self, program: Program, backend: Backend) -> Kernel | None:
         """Return a kernel that overwrites the variables' memory, if that is possible and safe."""
         # A tape or a trace that is open in any thread could still need the old values.
-        if other_threads.everywhere or not self._overwrites or involves_jax(self._writes):
+        if other_threads.open_followers or not self._overwrites or involves_jax(self._writes):
             return None
         overwrites = self._overwrites
         # `derive` cannot cache `None`, so the kernel is wrapped in a list.

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, Self, final
 
 from unified_api.core import Cell, Tensor, Tensors, TensorSpec, other_threads
-from unified_api.core.context import contained, run_under
+from unified_api.core.context import run_isolated, run_under
 from unified_api.core.static import SLOT, Template, split
 from unified_api.errors import ArgumentTypeError, TraceError
 from unified_api.ops.tensor.conversion import arrays_to_tensors, to_tensor
@@ -198,7 +198,7 @@ def trace(
         return graph
 
     try:
-        graph = contained(record)  # so that not even Ctrl-C leaves the trace current
+        graph = run_isolated(record)  # so that not even Ctrl-C leaves the trace current
     finally:
         context._close()
     context._check_no_variable_escaped()

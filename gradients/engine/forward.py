@@ -31,7 +31,7 @@ from unified_api.core import (
 )
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
-from unified_api.core.tensor import Key
+from unified_api.core.tensor import Key, key_of
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.infinities import (
     InfinityEvidence,
@@ -116,8 +116,7 @@ class ForwardMode(Differentiator):
 
     def set_tangent(self, x: Tensor, tangent: Tangent) -> None:
         if x.spec.inexact and (tangent.value is not None or tangent.error):
-            x._key = x._key or Key()
-            self._tangents[x._key] = tangent
+            self._tangents[key_of(x)] = tangent
 
     def tangent(self, x: Tensor) -> Tangent:
         return NO_TANGENT if x._key is None else self._tangents.get(x._key, NO_TANGENT)
@@ -345,11 +344,10 @@ def jvp_by_transposition(
     """Return the outputs' tangents by transposing the op's VJP, to which `wrap` may add a check."""
     seeds = {x._key: t for x, t in zip(xs, ts) if t is not None}
     inexact_ys = [y for y in ys if y.spec.inexact]
-    for y in inexact_ys:
-        y._key = y._key or Key()
+    output_keys = list(map(key_of, inexact_ys))
 
     def vjp(gs: Sequence[Tensor]) -> Cotangents:
-        cotangents = {y._key: g for y, g in zip(inexact_ys, gs)}
+        cotangents: Any = dict(zip(output_keys, gs))
         entry = (op, xs, attrs, ys, None)
         backpropagate([entry], cotangents, live=set(seeds), sources=set(seeds))
         return list(map(cotangents.get, seeds))

@@ -24,7 +24,7 @@ from unified_api.core import (
     dtypes,
     user_line,
 )
-from unified_api.core.context import contained, run_under
+from unified_api.core.context import run_isolated, run_under
 from unified_api.core.layer import Transform
 from unified_api.core.program import call_op, check_inputs, single_node
 from unified_api.core.spec import MAX_RANK, equal_shape
@@ -100,7 +100,7 @@ class Batcher(Transform):
             with layer:
                 return function(*args)
 
-        result = contained(run_under_layer)
+        result = run_isolated(run_under_layer)
         # The examples' seeds count as one draw of the outer generator, if any seed was used.
         for stream, key in layer._outer_keys.items():
             draw_counts = self.batch(layer._mapped_values[stream])[..., 1]  # of (seed, count) pairs

@@ -108,6 +108,11 @@ def _stack_examples(batcher: Batcher, result: Any, out_axes: Tree) -> Any:
                 "between examples; give it an axis"
             )
         y = with_own_memory(y if axis is None else batcher.batch(y))
+        if axis and y.spec.rank is not None and not -y.ndim <= axis < y.ndim:
+            raise AxisError(
+                f"vmap: out_axes is {axis} for {paths(result, 'result')[index]}, which has only "
+                f"{y.ndim} axes with that of the examples"
+            )
         leaves[index] = moveaxis(y, 0, axis) if axis else y
     return structure.unflatten(leaves)
 

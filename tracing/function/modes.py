@@ -13,7 +13,7 @@ from typing import Any, Self, final
 
 from unified_api.core import ImmediateContext, current
 from unified_api.core.backend import entry_points, is_ours
-from unified_api.core.context import contained
+from unified_api.core.context import run_isolated
 from unified_api.core.immediate import current_backend, is_on
 from unified_api.core.types import R, Tree
 from unified_api.errors import BackendError
@@ -84,7 +84,7 @@ class Mode(str):
                     return Function(model, backend=None, dynamic=(), freeze=True)(*args, **kwargs)
                 return call_eagerly(model, args, kwargs)
 
-        return contained(run)
+        return run_isolated(run)
 
     def __enter__(self) -> Self:
         block = contextlib.ExitStack()

@@ -336,7 +336,7 @@ def run_under(context: AbstractContext, function: Callable[..., T], *args: objec
         _current.set(outer)
 
 
-def contained(function: Callable[..., T], *args: object) -> T:
+def run_isolated(function: Callable[..., T], *args: object) -> T:
     """Return `function(*args)`, and leave none of its contexts current, even after Ctrl-C.
 
     Ctrl-C can strike before a `with` block has cleaned up, so the function runs in a copy of

@@ -18,7 +18,7 @@ from unified_api.core.context import AbstractContext, Op, current, default, push
 from unified_api.core.dtypes import DType
 from unified_api.core.jax_traces import jax_trace
 from unified_api.core.memory import all_unaliased, unaliased
-from unified_api.core.other_threads import elsewhere, everywhere, here
+from unified_api.core.other_threads import enclosing, open_followers, outside_followers
 from unified_api.core.program import Program
 from unified_api.core.scalars import scalar_array, scalar_key
 from unified_api.core.spec import make_spec
@@ -71,7 +71,7 @@ class ImmediateContext(AbstractContext):
         return self._backend or self._bind(get_backend())
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        if everywhere and not everywhere <= here():  # another thread has a tape open
+        if open_followers and not open_followers <= enclosing():  # another thread has a tape open
             outputs = self._execute(op, inputs, attrs)
             if op.name != "stop_gradient":
                 _report_op(inputs, outputs)
@@ -166,7 +166,7 @@ class ImmediateContext(AbstractContext):
         kernel = compiled(program, self.backend)
         results = all_unaliased(kernel(*self._arrays(inputs)), inputs)
         outputs = tuple(map(Tensor, results, program.output_specs))
-        if everywhere:
+        if open_followers:
             _report_op(inputs, outputs)
         return outputs
 
@@ -178,15 +178,15 @@ class ImmediateContext(AbstractContext):
         value.spec = variable.spec
         value._borrowed = value._finite = False
         value._key = None
-        if everywhere:
-            for follower in elsewhere():
+        if open_followers:
+            for follower in outside_followers():
                 follower._missed_read(variable, value)
         return value
 
     def write(self, variable: Cell, value: Tensor) -> None:
         if type(value._data) not in self._array_types and isinstance(value._data, Placeholder):
             value._data.refuse("a Variable outside the trace")
-        if everywhere:
+        if open_followers:
             _report_write(variable, value)
         value = Tensor(value._data, value.spec)
         trace = jax_trace()
@@ -197,13 +197,13 @@ class ImmediateContext(AbstractContext):
 
     def declare(self, variable: Cell, value: Tensor) -> None:
         super().write(variable, value)
-        if everywhere:
+        if open_followers:
             _report_write(variable, value)
         if (trace := jax_trace()) is not None:
             jax_traces.note_creation(variable, trace)
 
     def is_recording(self, tensor: Tensor) -> bool:
-        return any(follower._would_miss(tensor) for follower in elsewhere())
+        return any(follower._would_miss(tensor) for follower in outside_followers())
 
     def on_backend(self, immediate: AbstractContext) -> AbstractContext:
         return immediate
@@ -233,13 +233,13 @@ def is_on(backend: object) -> bool:
 
 def _report_op(inputs: Tensors, outputs: Tensors) -> None:
     """Tell the tapes and traces of other threads about an op that they did not see."""
-    for follower in elsewhere():
+    for follower in outside_followers():
         follower._missed_op(inputs, outputs)
 
 
 def _report_write(variable: Cell, value: Tensor) -> None:
     """Tell the tapes and traces of other threads about an assignment that they did not see."""
-    for follower in elsewhere():
+    for follower in outside_followers():
         follower._missed_write(variable, value)
 
 

@@ -30,24 +30,26 @@ class Follower(Protocol):
 
 # The followers that are open in any thread. They are held weakly, since Ctrl-C can keep a follower
 # from calling `leave`.
-everywhere: set[weakref.ref[Follower]] = set()
-_here: ContextVar[frozenset[weakref.ref[Follower]]] = ContextVar("followers", default=frozenset())
-here = _here.get  # returns the followers that enclose the running code
+open_followers: set[weakref.ref[Follower]] = set()
+_enclosing: ContextVar[frozenset[weakref.ref[Follower]]] = ContextVar(
+    "followers", default=frozenset()
+)
+enclosing = _enclosing.get  # returns the followers that enclose the running code
 
 
 def join(follower: Follower) -> None:
     """Start reporting to a follower whose block is being entered in this thread."""
-    reference = weakref.ref(follower, everywhere.discard)
-    _here.set((here() & everywhere) | {reference})
-    everywhere.add(reference)
+    reference = weakref.ref(follower, open_followers.discard)
+    _enclosing.set((enclosing() & open_followers) | {reference})
+    open_followers.add(reference)
 
 
 def leave(follower: Follower) -> None:
     """Stop reporting to a follower."""
-    everywhere.discard(weakref.ref(follower))
-    _here.set(here() & everywhere)
+    open_followers.discard(weakref.ref(follower))
+    _enclosing.set(enclosing() & open_followers)
 
 
-def elsewhere() -> list[Follower]:
+def outside_followers() -> list[Follower]:
     """Return the followers that are open, but do not enclose the running code."""
-    return [follower for reference in everywhere - here() if (follower := reference())]
+    return [follower for reference in open_followers - enclosing() if (follower := reference())]

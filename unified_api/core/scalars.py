@@ -22,9 +22,9 @@ def scalar_array(value: complex, dtype: DType) -> np.ndarray:
         with np.errstate(over="ignore"):
             return np.array(float(value.real) if dtype in HALF else value, dtype)
     except OverflowError:
-        raise misfit(value, dtype) from None
+        raise out_of_range_error(value, dtype) from None
 
 
-def misfit(number: complex, dtype: DType) -> Exception:
+def out_of_range_error(number: complex, dtype: DType) -> Exception:
     """Return the error for a Python integer that is outside a dtype's range."""
     return ArgumentError(f"{number} does not fit in {dtype}; use a wider dtype")

@@ -16,7 +16,7 @@ from unified_api.backends.native.ir.lazy_arrays import (
 from unified_api.backends.native.ir.steps import ASSUMED_WHILE_LENGTH, BranchStep, LoopStep
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.schedule.blocks import outside_buffers
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, any_dtype_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, any_dtype_rules
 from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Node, Program
 
@@ -26,7 +26,7 @@ _UNBOUNDED_LENGTH = 1 << 62  # more iterations than can ever run, yet safe to co
 @any_dtype_rules
 def cond(
     s: Scheduler,
-    site: CallSite,
+    site: OpSite,
     flag: LazyArray,
     *operands: LazyArray,
     if_true: Program,
@@ -52,7 +52,7 @@ def cond(
 
 @any_dtype_rules
 def fail(
-    s: Scheduler, site: CallSite, failed: LazyArray, detail: LazyArray, **_: object
+    s: Scheduler, site: OpSite, failed: LazyArray, detail: LazyArray, **_: object
 ) -> list[LazyArray]:
     """Lower a check, to a branch that returns to Python only to raise the error."""
     # The check gets its own copies, since an inlined loop raises only after it has ended.
@@ -67,7 +67,7 @@ def fail(
 
 
 @any_dtype_rules
-def second_run(s: Scheduler, site: CallSite, *inputs: LazyArray) -> list[LazyArray]:
+def second_run(s: Scheduler, site: OpSite, *inputs: LazyArray) -> list[LazyArray]:
     """Lower the marker where `remat` starts to recompute, which must not fuse with earlier work."""
     outputs = [s.realize(x) for x in inputs]
     s.block.add_fusion_barrier()
@@ -77,7 +77,7 @@ def second_run(s: Scheduler, site: CallSite, *inputs: LazyArray) -> list[LazyArr
 @any_dtype_rules
 def while_loop(
     s: Scheduler,
-    site: CallSite,
+    site: OpSite,
     *inputs: LazyArray,
     body: Program,
     carries: int,
@@ -95,7 +95,7 @@ def while_loop(
 @any_dtype_rules
 def scan(
     s: Scheduler,
-    site: CallSite,
+    site: OpSite,
     *inputs: LazyArray,
     body: Program,
     carries: int,

@@ -13,7 +13,7 @@ import math
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal
 from unified_api.backends.native.rules.products import tiled_product
 from unified_api.backends.native.schedule.scheduler import (
-    CallSite,
+    OpSite,
     Scheduler,
     any_dtype_rules,
     arithmetic_rules,
@@ -51,13 +51,13 @@ def _patches(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
 
 
 @any_dtype_rules
-def patches(s: Scheduler, site: CallSite, x: LazyArray, slides: Slides) -> LazyArray:
+def patches(s: Scheduler, site: OpSite, x: LazyArray, slides: Slides) -> LazyArray:
     return _patches(s, x, slides) if x.size else literal(0, x.dtype, site.output.dims)
 
 
 @arithmetic_rules
 def fold(
-    s: Scheduler, site: CallSite, x: LazyArray, slides: Slides, shape: Ints
+    s: Scheduler, site: OpSite, x: LazyArray, slides: Slides, shape: Ints
 ) -> LazyArray | list[LazyArray] | None:
     """Lower the transpose of `patches`, as one store if windows neither overlap nor are padded."""
     for size, stride, dilation, before, after in slides:
@@ -87,14 +87,14 @@ def _convolve(s: Scheduler, images: LazyArray, filters: LazyArray, slides: Slide
 
 @arithmetic_rules
 def conv2d(
-    s: Scheduler, site: CallSite, x: LazyArray, filters: LazyArray, slides: Slides
+    s: Scheduler, site: OpSite, x: LazyArray, filters: LazyArray, slides: Slides
 ) -> LazyArray | None:
     return _convolve(s, x, filters, slides) if x.size else None
 
 
 @arithmetic_rules
 def conv2d_filters(
-    s: Scheduler, site: CallSite, x: LazyArray, cotangent: LazyArray, slides: Slides, shape: Ints
+    s: Scheduler, site: OpSite, x: LazyArray, cotangent: LazyArray, slides: Slides, shape: Ints
 ) -> LazyArray:
     """Lower the gradient of a convolution with respect to its filters, whose shape is `shape`."""
     if not x.size or not cotangent.size:
@@ -107,7 +107,7 @@ def conv2d_filters(
 @arithmetic_rules
 def conv2d_input(
     s: Scheduler,
-    site: CallSite,
+    site: OpSite,
     cotangent: LazyArray,
     filters: LazyArray,
     slides: Slides,

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 
 _ALWAYS = (
     "argmax",
@@ -28,7 +28,7 @@ _MAX_INPUT_SIZES = {
 
 
 def _decompose_if_small(
-    max_size: int, s: Scheduler, site: CallSite, *inputs: LazyArray, **attrs: Any
+    max_size: int, s: Scheduler, site: OpSite, *inputs: LazyArray, **attrs: Any
 ) -> list[LazyArray] | None:
     if any(x.size > max_size for x in inputs):
         return None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray, cast, literal, pointwise
 from unified_api.backends.native.schedule.scheduler import (
-    CallSite,
+    OpSite,
     Scheduler,
     any_dtype_rules,
     arithmetic_rules,
@@ -29,7 +29,7 @@ _MAX_FUSED_ELEMENT_CYCLES = 2
 
 @any_dtype_rules
 def set_slice(
-    s: Scheduler, site: CallSite, x: LazyArray, part: LazyArray, window: Window
+    s: Scheduler, site: OpSite, x: LazyArray, part: LazyArray, window: Window
 ) -> LazyArray:
     part = _read_before_update(s, x, part)
     result = s.block.mutable_copy(x)
@@ -38,9 +38,7 @@ def set_slice(
 
 
 @any_dtype_rules
-def unslice(
-    s: Scheduler, site: CallSite, part: LazyArray, window: Window, shape: Ints
-) -> LazyArray:
+def unslice(s: Scheduler, site: OpSite, part: LazyArray, window: Window, shape: Ints) -> LazyArray:
     """Lower the transpose of a slice, which places `part` in an array of zeros."""
     return set_slice(s, site, literal(0, part.dtype, shape), part, window)
 
@@ -77,7 +75,7 @@ def _indirect_load(
 
 
 @any_dtype_rules
-def gather(s: Scheduler, site: CallSite, x: LazyArray, *indices: LazyArray) -> LazyArray:
+def gather(s: Scheduler, site: OpSite, x: LazyArray, *indices: LazyArray) -> LazyArray:
     if x.is_literal:
         return LazyArray(site.output.dims, x.expr)
     result = _indirect_load(s, s.realize(x), indices, site.output.dims)
@@ -88,7 +86,7 @@ def gather(s: Scheduler, site: CallSite, x: LazyArray, *indices: LazyArray) -> L
 def _scatter(
     combine: str,
     s: Scheduler,
-    site: CallSite,
+    site: OpSite,
     x: LazyArray,
     updates: LazyArray,
     *indices: LazyArray,
@@ -110,7 +108,7 @@ def _scatter(
 
 
 def _scatter_add(
-    s: Scheduler, site: CallSite, x: LazyArray, updates: LazyArray, *indices: LazyArray
+    s: Scheduler, site: OpSite, x: LazyArray, updates: LazyArray, *indices: LazyArray
 ) -> LazyArray:
     """Add `updates` into `x[indices]`, in a wider dtype if there are very many indices."""
     dtype = scatter_add_dtype(x.dtype, updates.shape, len(x.shape) - len(indices))

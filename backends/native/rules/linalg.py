@@ -13,7 +13,7 @@ from unified_api.backends.native.ir.steps import CallStep, address_of
 from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES
 from unified_api.backends.native.rules.reductions import reduce_axes
 from unified_api.backends.native.rules.shapes import concatenate
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.backends.shared.singularity import MAX_ROWS_WITHOUT_GROWTH, probe_weights
 from unified_api.core import dtypes
 
@@ -76,7 +76,7 @@ def _compare(name: str, a: LazyArray, b: LazyArray | float) -> LazyArray:
 
 @arithmetic_rules
 def solve(
-    s: Scheduler, site: CallSite, a: LazyArray, b: LazyArray, strict: bool
+    s: Scheduler, site: OpSite, a: LazyArray, b: LazyArray, strict: bool
 ) -> list[LazyArray] | None:
     """Return the solutions, which are NaN for a singular matrix, and whether each is invertible.
 
@@ -94,13 +94,13 @@ def solve(
 
 @arithmetic_rules
 def solve_triangular(
-    s: Scheduler, site: CallSite, a: LazyArray, b: LazyArray, lower: bool
+    s: Scheduler, site: OpSite, a: LazyArray, b: LazyArray, lower: bool
 ) -> list[LazyArray] | None:
     return s.decompose(site, a, b, lower=lower) if _is_small(a, b.shape[-1]) else None
 
 
 @arithmetic_rules
-def slogdet(s: Scheduler, site: CallSite, a: LazyArray) -> list[LazyArray] | None:
+def slogdet(s: Scheduler, site: OpSite, a: LazyArray) -> list[LazyArray] | None:
     """Return the sign and the log magnitude of the determinant, from the pivots."""
     if not _is_small(a):
         return None
@@ -118,7 +118,7 @@ def slogdet(s: Scheduler, site: CallSite, a: LazyArray) -> list[LazyArray] | Non
 
 
 @arithmetic_rules
-def cholesky(s: Scheduler, site: CallSite, a: LazyArray) -> LazyArray | None:
+def cholesky(s: Scheduler, site: OpSite, a: LazyArray) -> LazyArray | None:
     if not _is_small(a):
         return None
     factor, status, _ = _call_routine(s, Builtin.CHOLESKY, a)

@@ -5,7 +5,7 @@ from typing import Any
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal, pointwise
 from unified_api.backends.native.ir.operations import OPERATIONS
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.core import dtypes
 
 # Ops that are a scalar operation under another name.
@@ -24,7 +24,7 @@ _NO_OPS = {"identity": "biuf", "positive": "biuf", "real": "biuf", "conj": "biuf
 
 @arithmetic_rules
 def elementwise(
-    s: Scheduler, site: CallSite, *inputs: LazyArray, **attrs: Any
+    s: Scheduler, site: OpSite, *inputs: LazyArray, **attrs: Any
 ) -> LazyArray | list[LazyArray] | None:
     """Lower any elementwise op that has no rule of its own, to an operation or its definition."""
     name = _SYNONYMS.get(site.node.op.name, site.node.op.name)
@@ -54,7 +54,7 @@ def _power_of_one_half(x: LazyArray) -> LazyArray:
 
 @arithmetic_rules
 def tanh_backward(
-    s: Scheduler, site: CallSite, cotangent: LazyArray, x: LazyArray, y: LazyArray
+    s: Scheduler, site: OpSite, cotangent: LazyArray, x: LazyArray, y: LazyArray
 ) -> LazyArray:
     """Lower the VJP of `y = tanh(x)`. It uses only `x`, since `1 - y * y` cancels in the tails."""
     cotangent = s.broadcast(cotangent, site.output.dims)

@@ -11,7 +11,7 @@ from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.steps import CallStep, address_of
 from unified_api.backends.native.ir.target import thread_count, vector_bytes
 from unified_api.backends.native.rules.reductions import reduce_axes
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.backends.native.schedule.tiling import (
     CACHE_CONFLICT_STRIDE,
     MAX_PASS_DEPTH,
@@ -37,7 +37,7 @@ _MAX_SPLIT_K_PARTS = 16
 
 @arithmetic_rules
 def matmul(
-    s: Scheduler, site: CallSite, a: LazyArray, b: LazyArray, flip_a: bool, flip_b: bool
+    s: Scheduler, site: OpSite, a: LazyArray, b: LazyArray, flip_a: bool, flip_b: bool
 ) -> LazyArray:
     """Lower `a @ b`. `flip_a` and `flip_b` say to transpose that operand first."""
     shape = site.output.dims

@@ -6,7 +6,7 @@ import math
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, cast, literal, pointwise
 from unified_api.backends.native.ir.operations import reduction_identity
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, arithmetic_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.core import Ints
 
 # A short reduction is unrolled into one expression. That stays lazy, so it fuses with its users,
@@ -43,7 +43,7 @@ def _unrolled(combine: str, x: LazyArray, axes: Ints) -> LazyArray:
 
 
 def _reduction(
-    combine: str, s: Scheduler, site: CallSite, x: LazyArray, axes: Ints, keepdims: bool
+    combine: str, s: Scheduler, site: OpSite, x: LazyArray, axes: Ints, keepdims: bool
 ) -> LazyArray:
     return reduce_axes(s, combine, cast(x, site.output.dtype), axes, site.output.dims)
 

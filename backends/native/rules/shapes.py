@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray
-from unified_api.backends.native.schedule.scheduler import CallSite, Scheduler, any_dtype_rules
+from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, any_dtype_rules
 from unified_api.core import Ints
 
 any_dtype_rules.update(
@@ -26,11 +26,11 @@ def concatenate(s: Scheduler, parts: Sequence[LazyArray], axis: int, shape: Ints
 
 
 @any_dtype_rules
-def concat(s: Scheduler, site: CallSite, *parts: LazyArray, axis: int) -> LazyArray:
+def concat(s: Scheduler, site: OpSite, *parts: LazyArray, axis: int) -> LazyArray:
     return concatenate(s, parts, axis, site.output.dims)
 
 
 @any_dtype_rules
-def stack(s: Scheduler, site: CallSite, *parts: LazyArray) -> LazyArray:
+def stack(s: Scheduler, site: OpSite, *parts: LazyArray) -> LazyArray:
     rows = [s.reshape(part, (1, *part.shape)) for part in parts]
     return concatenate(s, rows, 0, site.output.dims)

@@ -59,7 +59,7 @@ def supports(op: Op) -> bool:
     return has_rule(op) or registry.supports(op)
 
 
-class CallSite(NamedTuple):
+class OpSite(NamedTuple):
     """The node that a rule is lowering, with its specs."""
 
     node: Node
@@ -119,7 +119,7 @@ class Scheduler:
             self._location = node.location or outer_location
             input_specs = [program.specs[x] for x in node.inputs]
             output_specs = [program.specs[y] for y in node.outputs]
-            site = CallSite(node, input_specs, output_specs)
+            site = OpSite(node, input_specs, output_specs)
             outputs = self._lower_node(site, [values[x] for x in node.inputs])
             for value, y in zip(node.outputs, outputs, strict=True):
                 if uses[value] <= 1:
@@ -133,7 +133,7 @@ class Scheduler:
                 values[value] = y
         self._location = outer_location
 
-    def _lower_node(self, site: CallSite, inputs: list[LazyArray]) -> Sequence[LazyArray]:
+    def _lower_node(self, site: OpSite, inputs: list[LazyArray]) -> Sequence[LazyArray]:
         """Return a node's outputs. An empty output is a literal, so nothing ever loads from it."""
         node, input_specs, output_specs = site
         op = node.op
@@ -151,14 +151,14 @@ class Scheduler:
         outputs = [result] if isinstance(result, LazyArray) else result
         return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
 
-    def decompose(self, site: CallSite, *inputs: LazyArray, **attrs: Any) -> list[LazyArray] | None:
+    def decompose(self, site: OpSite, *inputs: LazyArray, **attrs: Any) -> list[LazyArray] | None:
         """Lower an op's definition, or return `None` if it has none. This can serve as a rule."""
         op = site.node.op
         if op.definition is None:
             return None
         return self.run(_lowered_definition(op, tuple(site.input_specs), *attrs.items()), inputs)
 
-    def fall_back(self, site: CallSite, *inputs: LazyArray) -> list[LazyArray]:
+    def fall_back(self, site: OpSite, *inputs: LazyArray) -> list[LazyArray]:
         """Add a step that runs the node with its NumPy kernel, and return the outputs."""
         views = [self.as_view(x) for x in inputs]
         outputs = [self.block.allocate(y.dims, y.dtype) for y in site.output_specs]

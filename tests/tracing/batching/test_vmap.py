@@ -295,3 +295,8 @@ def test_check_numerics_names_the_op_and_passes_an_untaken_branch(ua_mode):
 
     with pytest.raises(errors.NumericsError, match="sum made an infinity"):
         ua_mode.run(ua.vmap(inside), np.array([[np.inf, 1], [1e308, 1e308]]))
+
+
+def test_an_out_axis_that_the_result_lacks_is_named():
+    with pytest.raises(ua.errors.ShapeError, match="vmap: out_axes is 2 for result"):
+        ua.vmap(ua.sin, out_axes=2)(np.ones((2, 3)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
 from unified_api.core.context import define
-from unified_api.core.scalars import misfit
+from unified_api.core.scalars import out_of_range_error
 from unified_api.ops.arranging import pad
 from unified_api.ops.creation import arange, ones, zeros
 from unified_api.ops.elementwise import add, isnan, minimum, multiply, where
@@ -102,7 +102,9 @@ def _check_index(index: Tensor, size: int, lowest: int, name: str) -> Tensors:
 
 def _check_fits(x: Tensor, dtype: DType) -> Tensors:
     changed = cast(cast(x, dtype), x.dtype) != x
-    return fail_if(changed | ((x < 0) & (dtype in dtypes.UNSIGNED)), x, misfit, dtype=dtype)
+    return fail_if(
+        changed | ((x < 0) & (dtype in dtypes.UNSIGNED)), x, out_of_range_error, dtype=dtype
+    )
 
 
 def _require(ok: Tensor, **attrs: Any) -> Tensors:

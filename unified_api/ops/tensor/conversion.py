@@ -14,7 +14,7 @@ import numpy as np
 from unified_api.core import DType, Op, Operand, Tensor, TensorSpec, current, dtypes, make_spec
 from unified_api.core.backend import owner
 from unified_api.core.memory import can_change, with_own_memory
-from unified_api.core.scalars import misfit
+from unified_api.core.scalars import out_of_range_error
 from unified_api.core.spec import equal_shape
 from unified_api.core.tensor import WeakScalar
 from unified_api.core.trees import flatten
@@ -47,7 +47,9 @@ def _infer_stack(*specs: TensorSpec) -> TensorSpec:
 
 astype_op = Op("astype", _infer_astype, attrs={"dtype": np.dtype}, elementwise=True, linear=True)
 # A traced Python integer must fit the dtype that it takes on, just as an untraced one must.
-check_fits_op = declare_check("check_fits", _check_fits_arguments, misfit, dtype=np.dtype)
+check_fits_op = declare_check(
+    "check_fits", _check_fits_arguments, out_of_range_error, dtype=np.dtype
+)
 stack_op = Op("stack", _infer_stack, linear=True)
 
 
