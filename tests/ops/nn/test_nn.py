@@ -165,7 +165,7 @@ def test_causal_attention_at_unknown_sizes():
     [
         (lambda x: nn.layer_norm(x, x.shape[-1:]), "normalized_shape"),
         (lambda x: nn.layer_norm(x, [3], np.ones(3)), "normalized_shape"),
-        (lambda x: nn.gelu(x, "exact"), "approximate is"),
+        (lambda x: nn.gelu(x, "exact"), "approximate must be"),
         (lambda x: nn.softmax_cross_entropy(x[0], 2), "index of a class"),
         (lambda x: ua.vmap(nn.softmax_cross_entropy)(x, np.array([2, 1])), "index of a class"),
     ],

@@ -1,4 +1,4 @@
-"""Definitions of elementwise ops. On real numbers they hold at infinities and NaN too."""
+"""The definitions of the elementwise ops. For real inputs they hold at infinities and NaN too."""
 
 import math
 
@@ -18,7 +18,8 @@ from unified_api.ops.tensor.conversion import cast
 def _abs(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return ew.hypot(real(x), imag(x))
-    return where(ew.signbit(x) if x.spec.inexact else x < 0, -x, x)
+    is_negative = ew.signbit(x) if x.spec.inexact else x < 0  # `x < 0` would miss -0.0
+    return where(is_negative, -x, x)
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -28,65 +29,112 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    long, short = ew.maximum(abs(a), abs(b)), ew.minimum(abs(a), abs(b))
-    length = long * ew.sqrt(1 + ew.square(ew.divide_no_nan(short, long)))
+    """Factor out the longer side, so that no square overflows. An infinity wins even over NaN."""
+    longer = ew.maximum(abs(a), abs(b))
+    shorter = ew.minimum(abs(a), abs(b))
+    length = longer * ew.sqrt(1 + ew.square(ew.divide_no_nan(shorter, longer)))
     return where(isinf(a) | isinf(b), math.inf, length)
 
 
-def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
-    return broadcast_arrays(ew.square(x), peak)[0]
-
-
-def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
-    return broadcast_arrays(-(g / b * y), a)[0]
-
-
-def _chain_product(step: Tensor, slope: Tensor, x: Tensor, forward: bool) -> Tensor:
-    vanishes = ew.isfinite(step) if forward else step == 0
-    return where(vanishes & isinf(x) & isinf(slope), 0, step * slope)
-
-
 def _round(x: Tensor) -> Tensor:
+    """Round to the nearest whole number, and a tie to the even neighbour."""
     if x.dtype in dtypes.COMPLEX:
         return _round(real(x)) + 1j * _round(imag(x))
     if not x.spec.inexact:
         return x
     below = floor(x)
-    up = (x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1))
-    return copysign(where(up, below + 1, below), x)
+    is_nearer_above = x - below > 0.5
+    is_tie_above_odd = (x - below == 0.5) & (below % 2 == 1)
+    rounded = where(is_nearer_above | is_tie_above_odd, below + 1, below)
+    return copysign(rounded, x)  # so that -0.3 gives -0.0
+
+
+def _integer_pow(x: Tensor, exponent: int) -> Tensor:
+    """Square and multiply, for each bit of the exponent after its leading 1."""
+    if exponent == 0:
+        return ones_like(x)
+    base = widened(x)  # half precision would round at every step
+    power = base
+    for bit in f"{abs(exponent):b}"[1:]:
+        power = power * power
+        if bit == "1":
+            power = power * base
+    return cast(power if exponent > 0 else 1 / power, x.dtype)
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    gap = where(a == b, 0, abs(a - b))  # equal infinities have no difference
+    """Factor out the larger term, so that `exp` cannot overflow."""
+    gap = where(a == b, 0, abs(a - b))  # the difference of equal infinities would be NaN
     return ew.maximum(a, b) + ew.log1p(exp(-gap))
+
+
+def _tan(x: Tensor) -> Tensor:
+    if x.dtype in dtypes.COMPLEX:
+        # Far from the real axis, the sine and the cosine would both overflow.
+        return ew.tanh(x * 1j) * -1j
+    return ew.sin(x) / ew.cos(x)
+
+
+def _sinh(x: Tensor) -> Tensor:
+    """Use `2 * sinh(x / 2) * cosh(x / 2)`, since `exp(x)` overflows before `sinh(x)` does.
+
+    `expm1` keeps the digits of a small `x`.
+    """
+    return (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2))
+
+
+def _cosh(x: Tensor) -> Tensor:
+    """Halve between two factors of `exp(x / 2)`, since `exp(x)` overflows before `cosh(x)` does."""
+    return exp(x / 2) / 2 * exp(x / 2) + exp(-x / 2) / 2 * exp(-x / 2)
 
 
 def _isinf(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEX:
         return isinf(real(x)) | isinf(imag(x))
-    return abs(x) == math.inf if x.spec.inexact else x != x
+    if x.spec.inexact:
+        return abs(x) == math.inf
+    return x != x  # false for every integer and boolean
 
 
-def _integer_pow(x: Tensor, exponent: int) -> Tensor:
-    if exponent == 0:
-        return ones_like(x)
-    power = base = widened(x)
-    for bit in f"{abs(exponent):b}"[1:]:
-        power = power * power * base if bit == "1" else power * power
-    return cast(power if exponent > 0 else 1 / power, x.dtype)
+# The next four ops serve gradient rules. An input that only the op's own derivative needs still
+# takes part in broadcasting.
+
+
+def _broadcast_with(x: Tensor, other: Tensor) -> Tensor:
+    """Return `x` in the shape that `x` and `other` broadcast to."""
+    return broadcast_arrays(x, other)[0]
+
+
+def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
+    """Return `x**2`, as a term of a 2-norm whose largest magnitude is `peak`."""
+    return _broadcast_with(ew.square(x), peak)
+
+
+def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    """Return the cotangent of `b` for the cotangent `g` of `y = a / b`, without squaring `b`."""
+    return _broadcast_with(-(g / b * y), a)
 
 
 def _tanh_backward(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    x = widened(broadcast_arrays(x, y)[0])
-    decay = exp(-2 * (where(real(x) < 0, -x, x) if x.dtype in dtypes.COMPLEX else abs(x)))
+    """Return `g / cosh(x)**2`, for `y = tanh(x)`. The usual `1 - y**2` cancels in the tails."""
+    x = widened(_broadcast_with(x, y))
+    # The function is even, so choose the sign of `x` for which `exp` cannot overflow.
+    unsigned = where(real(x) < 0, -x, x) if x.dtype in dtypes.COMPLEX else abs(x)
+    decay = exp(-2 * unsigned)
     return cast(g * (4 * decay / ew.square(1 + decay)), g.dtype)
 
 
-def _tan(x: Tensor) -> Tensor:
-    # Far from the real axis, the sine and the cosine both overflow.
-    return ew.tanh(x * 1j) * -1j if x.dtype in dtypes.COMPLEX else ew.sin(x) / ew.cos(x)
+def _chain_product(incoming: Tensor, derivative: Tensor, x: Tensor, forward: bool) -> Tensor:
+    """Return the chain rule's `incoming * derivative`, for a derivative that was computed from `x`.
+
+    `incoming` is a tangent if `forward`, and otherwise a cotangent. Where an infinite `x` makes the
+    derivative infinite, a cotangent of 0 gives 0, and so does any finite tangent.
+    """
+    vanishes = ew.isfinite(incoming) if forward else incoming == 0
+    return where(vanishes & isinf(x) & isinf(derivative), 0, incoming * derivative)
 
 
+# Arithmetic
 define("subtract", lambda a, b: a + -b)
 define("positive", identity)
 define("square", lambda x: x * x)
@@ -94,28 +142,26 @@ define("reciprocal", lambda x: 1 / x)
 define("divide_no_nan", lambda a, b: where(b == 0, 0, a / b))
 define("integer_pow", _integer_pow)
 define("fractional_pow", ew.pow_op)
+# A NaN in `b` fails the comparison and so is chosen, but a NaN in `a` needs a test of its own.
 define("maximum", lambda a, b: where((a > b) | isnan(a), a, b))
 define("minimum", lambda a, b: where((a < b) | isnan(a), a, b))
 define("abs", _abs)
 define("sign", _sign)
 define("copysign", lambda a, b: where(ew.signbit(a) ^ ew.signbit(b), -a, a))
 define("hypot", _hypot)
-define("norm_term", _norm_term)
 define("ceil", lambda x: -floor(-x))
 define("trunc", lambda x: where(x < 0, ew.ceil(x), floor(x)))
 define("round", _round)
 
+# Logarithms, and trigonometric and hyperbolic functions
 define("log2", lambda x: ew.log(x) / math.log(2))
 define("log10", lambda x: ew.log(x) / math.log(10))
 define("logaddexp", _logaddexp)
 define("tan", _tan)
-define("divide_backward", _divide_backward)
-define("chain_product", _chain_product)
-define("tanh_backward", _tanh_backward)
-# By halves, since `exp(x)` overflows before these do.
-define("sinh", lambda x: (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2)))
-define("cosh", lambda x: exp(x / 2) / 2 * exp(x / 2) + exp(-x / 2) / 2 * exp(-x / 2))
+define("sinh", _sinh)
+define("cosh", _cosh)
 
+# Comparisons and logic. `less_equal` is not the negation of `greater`, since both fail for NaN.
 define("not_equal", lambda a, b: ~(a == b))
 define("greater", lambda a, b: b < a)
 define("less_equal", lambda a, b: (a < b) | (a == b))
@@ -128,3 +174,9 @@ define("logical_or", ew.bitwise_or)
 define("logical_xor", ew.bitwise_xor)
 define("logical_not", ew.bitwise_invert)
 define("bitwise_invert", lambda x: x ^ ~np.zeros((), x.dtype))
+
+# The ops of gradient rules
+define("norm_term", _norm_term)
+define("divide_backward", _divide_backward)
+define("tanh_backward", _tanh_backward)
+define("chain_product", _chain_product)

@@ -1,4 +1,13 @@
-"""Definitions of activations, convolution and pooling."""
+"""The definitions of the activations, the softmax, convolution and pooling.
+
+Images have the shape `(batch, height, width, channels)`. A `Slide` says how a window moves along
+one of their axes, and a *cell* is one entry of that window. The *patches* hold the pixel under each
+cell at each position of the window, with the window's two axes in front, so a convolution is a
+product of the patches with the filters. In the ops of gradients, `g` is the result's cotangent.
+
+Windows are handled one axis at a time, so that a program grows with the side of the window, and not
+with its area.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -26,72 +35,113 @@ from unified_api.ops.nn.convolution import (
 )
 from unified_api.ops.tensor.conversion import cast
 
+# These count from the end, so they hold while the window's axes are stacked in front.
+_HEIGHT_AXIS = -3
+_WIDTH_AXIS = -2
 
-def _gated(x: Tensor, exponent: Tensor) -> Tensor:
-    """`x * sigmoid(-exponent)`, which is 0 and not NaN at `-inf`."""
-    return maximum(x, -SATURATION) / (1 + exp(exponent))
+
+def _clamp_below(x: Tensor) -> Tensor:
+    """Return `x` clamped where an activation's gate is 0, so that `-inf` gives 0 and not NaN."""
+    return maximum(x, -SATURATION)
 
 
-def _below_peak(x: Tensor, axes: Ints) -> Tensor:
+def _times_sigmoid(x: Tensor, exponent: Tensor) -> Tensor:
+    """Return `x * sigmoid(-exponent)`."""
+    return _clamp_below(x) / (1 + exp(exponent))
+
+
+def _approximate_gelu(x: Tensor) -> Tensor:
+    return _times_sigmoid(x, x * (x * x * -GELU_CUBIC - GELU_LINEAR))
+
+
+def _subtract_max(x: Tensor, axes: Ints) -> Tensor:
+    """Return `x` less its maximum, so that `exp` cannot overflow. An empty `x` has no maximum."""
     return x - reductions.max(x, axes, keepdims=True) if x.size else x
 
 
 def _softmax(x: Tensor, axes: Ints) -> Tensor:
-    weights = exp(_below_peak(x, axes))
+    weights = exp(_subtract_max(x, axes))
     return weights / weights.sum(axes, keepdims=True)
 
 
 def _log_softmax(x: Tensor, axes: Ints) -> Tensor:
-    # The largest term is 1. Summing the rest apart from it keeps the digits of a confident row.
-    shifted = _below_peak(x, axes)
-    peaks = cast(shifted == 0, x.dtype)
-    rest = (exp(shifted) - peaks).sum(axes, keepdims=True)
-    return shifted - log1p(rest + (peaks.sum(axes, keepdims=True) - 1))
+    """Leave the largest term, which is 1, out of the sum, and let `log1p` add it back.
+
+    That keeps the digits of a confident row, whose other terms would be lost beside the 1.
+    """
+    shifted = _subtract_max(x, axes)
+    largest_terms = cast(shifted == 0, x.dtype)
+    smaller_total = (exp(shifted) - largest_terms).sum(axes, keepdims=True)
+    tie_count = largest_terms.sum(axes, keepdims=True) - 1
+    return shifted - log1p(smaller_total + tie_count)
 
 
-def _windows(shape: Ints, axis: int, length: int, slide: Slide) -> Iterator[Window]:
-    """What each cell of a window sees of a padded axis, which had that length before."""
+def _cell_slices(shape: Ints, axis: int, length: int, slide: Slide) -> Iterator[Window]:
+    """Return, for each cell of the window, the slice of a padded axis that the cell passes over.
+
+    `length` is the size of that axis before padding. `shape` gives the sizes of the earlier axes.
+    """
     size, stride, dilation, _, _ = slide
-    whole = [(0, n, 1) for n in shape[:axis]]
-    return ((*whole, (i * dilation, output_length(length, slide), stride)) for i in range(size))
+    whole_axes = [(0, n, 1) for n in shape[:axis]]
+    count = output_length(length, slide)
+    return ((*whole_axes, (cell * dilation, count, stride)) for cell in range(size))
 
 
-def _views(x: Tensor, axis: int, slide: Slide, fill: float = 0) -> list[Tensor]:
-    widths = [slide[3:] if i == x.ndim + axis else (0, 0) for i in range(x.ndim)]
-    padded = pad(x, widths, constant_values=fill) if any(slide[3:]) else x
-    return [slice_op(padded, window=w) for w in _windows(x.shape, axis, x.shape[axis], slide)]
+def _cell_views(x: Tensor, axis: int, slide: Slide, fill: float = 0) -> list[Tensor]:
+    """Return what each cell of the window passes over along one axis, with `fill` as padding."""
+    *_, before, after = slide
+    padded = x
+    if before or after:
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = (before, after)
+        padded = pad(x, widths, constant_values=fill)
+    slices = _cell_slices(x.shape, axis, x.shape[axis], slide)
+    return [slice_op(padded, window=cell_slice) for cell_slice in slices]
 
 
-# These take one axis at a time, so that a program grows with the window's side and not its area.
 def _patches(x: Tensor, slides: Slides) -> Tensor:
-    return stack(_views(stack(_views(x, -2, slides[1])), -3, slides[0]))
+    down, across = slides
+    by_column = stack(_cell_views(x, _WIDTH_AXIS, across))
+    return stack(_cell_views(by_column, _HEIGHT_AXIS, down))
 
 
 def _fold(patches: Tensor, slides: Slides, shape: Ints) -> Tensor:
-    for axis, slide in zip((-3, -2), slides):
-        before, after = slide[3:]
+    """Transpose `_patches`: add each cell's values to the pixels they came from, and crop."""
+    result = patches
+    for axis, slide in zip((_HEIGHT_AXIS, _WIDTH_AXIS), slides):
+        *_, before, after = slide
         length = shape[axis]
-        cells = unstack(patches)
-        padded = (*cells[0].shape[:axis], before + length + after, *cells[0].shape[axis + 1 :])
-        places = zip(cells, _windows(padded, axis, length, slide))
-        total = functools.reduce(add, [unslice_op(x, window=w, shape=padded) for x, w in places])
-        patches = slice_axis(total, total.ndim + axis, before, before + length)
-    return patches
+        cells = unstack(result)
+        cell_shape = cells[0].shape
+        padded_shape = (*cell_shape[:axis], before + length + after, *cell_shape[axis + 1 :])
+        terms = [
+            unslice_op(cell, window=cell_slice, shape=padded_shape)
+            for cell, cell_slice in zip(cells, _cell_slices(padded_shape, axis, length, slide))
+        ]
+        total = functools.reduce(add, terms)
+        result = slice_axis(total, total.ndim + axis, before, before + length)
+    return result
 
 
 def _max_pool(x: Tensor, slides: Slides) -> Tensor:
     lowest = -np.inf if x.spec.inexact else np.iinfo(x.dtype).min
-    for axis, slide in zip((-3, -2), slides):
-        x = functools.reduce(maximum, _views(x, axis, slide, lowest))
+    for axis, slide in zip((_HEIGHT_AXIS, _WIDTH_AXIS), slides):
+        x = functools.reduce(maximum, _cell_views(x, axis, slide, fill=lowest))
     return x
 
 
 def _max_pool_backward(g: Tensor, x: Tensor, y: Tensor, slides: Slides) -> Tensor:
-    chosen = equal(patches_op(x, slides=slides), y)
+    """Share each entry of `g` evenly among the pixels of its window that equal the maximum `y`."""
+    is_largest = equal(patches_op(x, slides=slides), y)
     if any(before or after for *_, before, after in slides):
-        chosen = chosen & inside_image(x.shape, slides)
-    share = g / reductions.sum_op(cast(chosen, g.dtype), axes=(0, 1), keepdims=False)
-    return fold_op(where(chosen, share, 0), slides=slides, shape=x.shape)
+        # The patches are padded with 0, which must not tie with a maximum of 0.
+        is_largest = is_largest & inside_image(x.shape, slides)
+    share = g / reductions.sum_op(cast(is_largest, g.dtype), axes=(0, 1), keepdims=False)
+    return fold_op(where(is_largest, share, 0), slides=slides, shape=x.shape)
+
+
+# In the subscripts, `ij` is the cell, `n` the image, `hw` the position of the window, `c` the input
+# channel and `o` the output channel.
 
 
 def _conv(x: Tensor, filters: Tensor, slides: Slides) -> Tensor:
@@ -108,10 +158,10 @@ def _conv_filters(x: Tensor, g: Tensor, slides: Slides, shape: Ints) -> Tensor:
 
 define("relu", lambda x: maximum(x, 0))
 define("sigmoid", lambda x: 1 / (1 + exp(-x)))
-define("softplus", lambda x: maximum(x, 0) + log1p(exp(-abs(x))))
-define("silu", lambda x: _gated(x, -x))
-define("gelu", lambda x: maximum(x, -SATURATION) * normal_cdf_op(x))
-define("approximate_gelu", lambda x: _gated(x, x * (x * x * -GELU_CUBIC - GELU_LINEAR)))
+define("softplus", lambda x: maximum(x, 0) + log1p(exp(-abs(x))))  # so that `exp` cannot overflow
+define("silu", lambda x: _times_sigmoid(x, -x))
+define("gelu", lambda x: _clamp_below(x) * normal_cdf_op(x))
+define("approximate_gelu", _approximate_gelu)
 define("softmax", _softmax)
 define("log_softmax", _log_softmax)
 define("patches", _patches)

@@ -1,127 +1,75 @@
-"""Definitions of reductions, running totals, sorting and checks."""
+"""The definitions of the reductions and the running totals, from the primitives `sum` and `max`.
+
+Products and running totals combine neighbouring elements in pairs, so the number of ops in their
+definitions grows only with the logarithm of the length of an axis.
+"""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import numpy as np
-
-from unified_api.core import DType, Ints, Tensor, Tensors, dtypes
+from unified_api.core import Ints, Tensor, dtypes
 from unified_api.core.context import define
-from unified_api.core.scalars import out_of_range_error
-from unified_api.ops.arranging import pad
-from unified_api.ops.creation import arange, ones, zeros
-from unified_api.ops.elementwise import add, isnan, minimum, multiply, where
-from unified_api.ops.indexing.declarations import gather_op
-from unified_api.ops.indexing.reads import gather_along
-from unified_api.ops.indexing.subscripts import out_of_range
+from unified_api.ops.creation import arange, ones
+from unified_api.ops.elementwise import add, isnan, multiply, where
 from unified_api.ops.manipulation import concat, moveaxis, reshape
-from unified_api.ops.markers import fail_if, require_op
-from unified_api.ops.reductions import all, any_op, argmax_op, max, max_op, min, min_op, sum_op
-from unified_api.ops.sorting import argsort, argsort_op, sort_op
+from unified_api.ops.reductions import any_op, argmax_op, max_op, min_op, sum_op
 from unified_api.ops.tensor.conversion import cast
 
-_GROUP = 4  # smaller ones add more sorts to `top_k`, and larger ones make each longer
 
+def _reverse_order(x: Tensor) -> Tensor:
+    """Return values that compare in the opposite order. Applied twice, this gives `x` back.
 
-def _mirrored(x: Tensor) -> Tensor:
-    """`x` in the opposite order. Negating would not do that for every integer."""
+    Integers are inverted bitwise, since negation fails for the unsigned and for the lowest integer.
+    """
     return -x if x.spec.inexact else ~x
 
 
 def _argmax(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
-    shape = [n if axis in axes else 1 for axis, n in enumerate(x.shape)]
-    chosen = (x == max_op(x, axes=axes, keepdims=True)) | isnan(x)
-    places = where(chosen, reshape(arange(math.prod(shape)), shape), math.prod(shape))
-    return min_op(places, axes=axes, keepdims=keepdims)
+    """Return the first flat position that holds the maximum, or the first that holds NaN."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    count = math.prod(shape)
+    # If there is a NaN, the maximum is NaN too, and so equals nothing.
+    is_largest = (x == max_op(x, axes=axes, keepdims=True)) | isnan(x)
+    positions = where(is_largest, reshape(arange(count), shape), count)
+    return min_op(positions, axes=axes, keepdims=keepdims)
 
 
 def _prod(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
-    kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    """Multiply in pairs of neighbours, whose products are the likeliest to stay in range."""
+    if keepdims:
+        result_shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    else:
+        result_shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     count = math.prod([x.shape[axis] for axis in axes])
-    factors = reshape(moveaxis(x, axes, range(len(axes))), (count, *kept))
-    while len(factors) > 1:  # neighbours, whose products are the likeliest to stay in range
-        pairs = factors[:-1:2] * factors[1::2]
-        factors = concat([pairs, factors[-1:]]) if len(factors) % 2 else pairs
-    return factors[0] if count else ones(kept, x.dtype)
+    factors = reshape(moveaxis(x, axes, range(len(axes))), (count, *result_shape))
+    while len(factors) > 1:
+        products = factors[:-1:2] * factors[1::2]
+        has_unpaired_factor = len(factors) % 2 == 1
+        factors = concat([products, factors[-1:]]) if has_unpaired_factor else products
+    return factors[0] if count else ones(result_shape, x.dtype)
 
 
-def _running(combine: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
-    """The totals at odd places are those of the pairs, and each even one is a step further."""
+def _prefix_scan(combine: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
+    """Return the running totals along an axis, by a parallel scan whose work is linear.
+
+    The totals at the odd positions are the running totals of the pairs of neighbours. The total at
+    an even position is the total before it, combined with one more element.
+    """
     x = moveaxis(x, axis, 0)
     if len(x) > 1:
-        odd = _running(combine, combine(x[:-1:2], x[1::2]), 0)
-        x = x.at[1::2].set(odd).at[2::2].set(combine(odd[: (len(x) - 1) // 2], x[2::2]))
+        odd_totals = _prefix_scan(combine, combine(x[:-1:2], x[1::2]), 0)
+        result = x.at[1::2].set(odd_totals)
+        even_totals = combine(odd_totals[: (len(x) - 1) // 2], x[2::2])
+        x = result.at[2::2].set(even_totals)
     return moveaxis(x, 0, axis)
 
 
-def _top_k(x: Tensor, k: int, axis: int) -> Tensor:
-    if k == 1:
-        return argmax_op(x, axes=(axis,), keepdims=True)
-    rows = moveaxis(cast(x, dtypes.uint8) if x.dtype is dtypes.bool else x, axis, -1)
-    return moveaxis(_largest(rows, k), -1, axis)
-
-
-def _largest(x: Tensor, k: int) -> Tensor:
-    """The `k` largest of a row are in the `k` groups with the highest peaks, so few are sorted."""
-    *batch, size = x.shape
-    if not 0 < 2 * _GROUP * k <= size:
-        return argsort(x, descending=True)[..., :k]
-    lowest = -math.inf if x.spec.inexact else int(np.iinfo(x.dtype).min)  # last, it loses each tie
-    groups, last = -(-size // _GROUP), len(batch)
-    x = pad(x, [(0, 0)] * last + [(0, groups * _GROUP - size)], constant_values=lowest)
-    best = sort_op(_largest(max(reshape(x, (*batch, groups, _GROUP)), -1), k), axis=last)
-    places = reshape(best[..., None] * _GROUP + arange(_GROUP), (*batch, k * _GROUP))
-    return gather_along(places, last, _largest(gather_along(x, last, places), k))
-
-
-def _precedes(a: Tensor, b: Tensor) -> Tensor:
-    return (a < b) | (isnan(b) & ~isnan(a))
-
-
-def _searchsorted(table: Tensor, x: Tensor, side: str) -> Tensor:
-    """How many entries come first, found one bit at a time."""
-    count = zeros(x.shape, dtypes.int64)
-    for bit in reversed(range(len(table).bit_length())):
-        more = count + 2**bit
-        entry = gather_op(table, minimum(more, len(table)) - 1)
-        first = _precedes(entry, x) if side == "left" else ~_precedes(x, entry)
-        count = where(first & (more <= len(table)), more, count)
-    return count
-
-
-def _check_index(index: Tensor, size: int, lowest: int, name: str) -> Tensors:
-    if not index.size:
-        return ()
-    low, high = min(index), max(index)
-    failed = (low < lowest) | (high >= size)
-    detail = where(high >= size, high, low)
-    return fail_if(failed, detail, out_of_range, size=size, lowest=lowest, name=name)
-
-
-def _check_fits(x: Tensor, dtype: DType) -> Tensors:
-    changed = cast(cast(x, dtype), x.dtype) != x
-    return fail_if(
-        changed | ((x < 0) & (dtype in dtypes.UNSIGNED)), x, out_of_range_error, dtype=dtype
-    )
-
-
-def _require(ok: Tensor, **attrs: Any) -> Tensors:
-    return fail_if(~all(ok), 0, require_op.error, **attrs)
-
-
-define("min", lambda x, **attrs: _mirrored(max_op(_mirrored(x), **attrs)))
+define("min", lambda x, **attrs: _reverse_order(max_op(_reverse_order(x), **attrs)))
 define("any", lambda x, **attrs: sum_op(cast(x, dtypes.int64), **attrs) > 0)
 define("all", lambda x, **attrs: ~any_op(~x, **attrs))
 define("argmax", _argmax)
-define("argmin", lambda x, **attrs: argmax_op(_mirrored(x), **attrs))
+define("argmin", lambda x, **attrs: argmax_op(_reverse_order(x), **attrs))
 define("prod", _prod)
-define("cumulative_sum", partial(_running, add))
-define("cumulative_prod", partial(_running, multiply))
-define("sort", lambda x, axis: gather_along(x, axis, argsort_op(x, axis=axis)))
-define("top_k", _top_k)
-define("searchsorted", _searchsorted)
-define("check_index", _check_index)
-define("check_fits", _check_fits)
-define("require", _require)
+define("cumulative_sum", partial(_prefix_scan, add))
+define("cumulative_prod", partial(_prefix_scan, multiply))

@@ -1,4 +1,7 @@
-"""Definitions of the special functions that belong to neither `gamma.py` nor `normal.py`."""
+"""The definitions of the scaled Bessel functions, `sinc`, `logit` and a few smaller functions.
+
+The gamma function's family is in `gamma.py`, and the normal distribution's is in `normal.py`.
+"""
 
 import functools
 import math
@@ -10,40 +13,79 @@ from unified_api.core.context import define
 from unified_api.ops.composites.series import polynomial, sin_and_cos_pi
 from unified_api.ops.elementwise import cos, exp, isnan, log, log1p, sign, sqrt, where
 
-# The power series has converged below this, and the asymptotic one above.
-_BESSEL_SWITCH, _POWER_TERMS, _ASYMPTOTIC_TERMS = 22.0, 38, 28
-_SINC_TERMS = 12
+# With these numbers of terms, a Bessel function's power series reaches float64's precision below
+# this magnitude, and its asymptotic series does so above it.
+_BESSEL_ASYMPTOTIC_START = 22.0
+_BESSEL_POWER_TERMS = 38
+_BESSEL_ASYMPTOTIC_TERMS = 28
+
+# `sinc` uses its Taylor series at least up to this `abs(pi * x)`, with at least this many terms.
+# Both grow with the order of the derivative.
+_SINC_TAYLOR_RADIUS = 1.5
+_SINC_TAYLOR_TERMS = 12
 
 
 def _scaled_bessel(order: int, x: Tensor, n: int = 0) -> Tensor:
-    """The `n`th derivative of `exp(-abs(x)) * I(order, x)`, from its series term by term."""
-    power = np.zeros(2 * _POWER_TERMS + order)
-    for k in range(_POWER_TERMS):
-        power[2 * k + order] = 0.25**k / 2**order / math.factorial(k) / math.factorial(k + order)
-    terms = np.arange(_ASYMPTOTIC_TERMS)
-    ratios = ((2 * terms[1:] - 1) ** 2 - 4 * order**2) / (8 * terms[1:])
-    asymptotic = np.cumprod(np.append(1.0, ratios), dtype=np.float64)
-    for done in range(n):
-        power = np.append(np.polynomial.polynomial.polyder(power), 0) - power
-        asymptotic = asymptotic * -(terms + done + 0.5)
+    """Return the `n`th derivative of `exp(-abs(x)) * I(order, x)`.
+
+    `I` is the modified Bessel function of the first kind. Its series are differentiated term by
+    term, since the usual formulas for the derivatives subtract nearly equal values at a large `x`.
+    """
     t = abs(x)
-    near = exp(-t) * polynomial(t, power)
-    far = polynomial(1 / t, asymptotic / math.sqrt(math.tau)) / sqrt(t) * t**-n
-    y = where(t < _BESSEL_SWITCH, near, far)
-    return sign(x) * y if (order + n) % 2 else y
+    by_power_series = exp(-t) * polynomial(t, _bessel_power_series(order, n))
+    asymptotic_series = _bessel_asymptotic_series(order, n) / math.sqrt(math.tau)
+    by_asymptotic_series = polynomial(1 / t, asymptotic_series) / sqrt(t) * t**-n
+    y = where(t < _BESSEL_ASYMPTOTIC_START, by_power_series, by_asymptotic_series)
+    is_odd_function = (order + n) % 2 == 1
+    return sign(x) * y if is_odd_function else y
+
+
+def _bessel_power_series(order: int, n: int) -> np.ndarray:
+    """Return the coefficients of `p`, where the `n`th derivative is `exp(-t) * p(t)`."""
+    coefficients = np.zeros(2 * _BESSEL_POWER_TERMS + order)
+    for k in range(_BESSEL_POWER_TERMS):
+        coefficient = 0.25**k / 2**order / math.factorial(k) / math.factorial(k + order)
+        coefficients[2 * k + order] = coefficient
+    for _ in range(n):  # by the product rule, each derivative replaces `p` by `p' - p`
+        coefficients = np.append(np.polynomial.polynomial.polyder(coefficients), 0) - coefficients
+    return coefficients
+
+
+def _bessel_asymptotic_series(order: int, n: int) -> np.ndarray:
+    """Return the `n`th derivative's coefficient of each `t ** -(k + n + 0.5) / sqrt(2 * pi)`."""
+    k = np.arange(_BESSEL_ASYMPTOTIC_TERMS)
+    ratios = ((2 * k[1:] - 1) ** 2 - 4 * order**2) / (8 * k[1:])  # of each term to the term before
+    coefficients = np.cumprod(np.append(1.0, ratios), dtype=np.float64)
+    for derivatives_taken in range(n):
+        coefficients = coefficients * -(k + derivatives_taken + 0.5)
+    return coefficients
 
 
 def _sinc(x: Tensor, n: int) -> Tensor:
+    """Return the `n`th derivative of `sin(pi * x) / (pi * x)`.
+
+    A recurrence gives each derivative from the derivative before. It divides by `z = pi * x` at
+    each step, which magnifies rounding errors near 0, so the Taylor series is used there.
+    """
     z = math.pi * x
-    powers = range(n % 2, 2 * (_SINC_TERMS + n), 2)
-    taylor = [(-1) ** ((k + n) // 2) / (math.factorial(k) * (k + n + 1)) for k in powers]
-    near = polynomial(z * z, taylor) * z ** (n % 2)
-    # Leibniz's rule on `z * f = sin(z)` gives each derivative from the one before.
-    waves = sin_and_cos_pi(x)
-    far = waves[0] / z
+    parity = n % 2  # an even derivative has only even powers, and an odd derivative only odd powers
+    powers = range(parity, 2 * (_SINC_TAYLOR_TERMS + n), 2)
+    coefficients = [(-1) ** ((k + n) // 2) / (math.factorial(k) * (k + n + 1)) for k in powers]
+    by_taylor = polynomial(z * z, coefficients) * z**parity
+
+    # The recurrence is Leibniz's rule, applied to `z * f(z) = sin(z)`.
+    sine, cosine = sin_and_cos_pi(x)
+    by_recurrence = sine / z
     for k in range(1, n + 1):
-        far = ((-1) ** (k // 2) * waves[k % 2] - k * far) / z
-    return math.pi**n * where(abs(z) < max(1.5, n / 2), near, far)
+        sine_derivative = (-1) ** (k // 2) * (cosine if k % 2 == 1 else sine)
+        by_recurrence = (sine_derivative - k * by_recurrence) / z
+    is_near_zero = abs(z) < max(_SINC_TAYLOR_RADIUS, n / 2)
+    return math.pi**n * where(is_near_zero, by_taylor, by_recurrence)
+
+
+def _logit(p: Tensor) -> Tensor:
+    """From 0.25 on, `2 * p - 1` is exact, and `log1p` keeps the digits near the zero at 0.5."""
+    return where(p < 0.25, log(p / (1 - p)), log1p((2 * p - 1) / (1 - p)))
 
 
 define("i0e", functools.partial(_scaled_bessel, 0))
@@ -52,6 +94,7 @@ define("i0e_derivative", functools.partial(_scaled_bessel, 0))
 define("i1e_derivative", functools.partial(_scaled_bessel, 1))
 define("sinc", _sinc)
 define("cos_of_turns", lambda x: cos(math.tau * x))
-define("logit", lambda p: where(p < 0.25, log(p / (1 - p)), log1p((2 * p - 1) / (1 - p))))
+define("logit", _logit)
+# These two are 0 where `x` is 0, even if `y` is 0 or infinite, but they keep a NaN in `y`.
 define("xlogy", lambda x, y: where((x == 0) & ~isnan(y), 0, x * log(y)))
 define("xdivy", lambda x, y: where((x == 0) & ~isnan(y), 0, x / y))

@@ -1,6 +1,8 @@
-"""`x[key]` for the commonest keys. On a small tensor the general rules would take most of the time.
+"""The entry point of `x[key]`, with fast paths for the commonest keys.
 
-Each shortcut gives what `reads.getitem` would, or declines with `None`.
+On a small tensor, the general rules of `reads.getitem` would take most of the time. Each fast path
+gives the same values, errors and gradients as those rules, or returns `None` to leave the key to
+them. This is hot code, so it tests exact types and builds tensors directly.
 """
 
 from typing import Any
@@ -13,75 +15,83 @@ from unified_api.core.types import Index
 from unified_api.ops.indexing import reads
 from unified_api.ops.indexing.declarations import gather_op, slice_op
 from unified_api.ops.indexing.reads import checked_index
-from unified_api.ops.indexing.subscripts import position
+from unified_api.ops.indexing.subscripts import index_from_front
 from unified_api.ops.manipulation import permute_op
 from unified_api.ops.tensor.conversion import to_tensor
 
-_FEW = 256  # elements, which are copied about as soon as a view of them is made
-_INT = frozenset({int})
-_POSITION = make_spec((), dtypes.int64)
+_MAX_ELEMENTS_TO_COPY = 256  # copying this many takes about as long as making a view of them
+_INT_TYPE = frozenset({int})
+_SCALAR_INDEX_SPEC = make_spec((), dtypes.int64)
 
 
 def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
-    """`x[key]`, as in NumPy."""
-    tensor, found = to_tensor(x), None
-    if tensor.spec.static and (dims := tensor.shape):
+    """Return `x[key]`, by NumPy's rules. An index out of range raises `IndexingError`."""
+    tensor = to_tensor(x)
+    dims = tensor.shape if tensor.spec.static else ()
+    result = None
+    if dims:
         if type(key) is int:
-            return _at_integers(tensor, dims, (key,))
+            return _index_by_ints(tensor, dims, (key,))
         if type(key) is slice:
-            found = _short_slice(tensor, dims, key)
-        elif _is_index(key):
+            result = _short_slice(tensor, dims, key)
+        elif _is_index_tensor(key):
             return gather_op(tensor, checked_index("index", key, dims[0]))
         elif type(key) is tuple and 0 < len(key) <= len(dims):
-            if _INT.issuperset(map(type, key)):
-                return _at_integers(tensor, dims, key)
-            found = _at_tensors(tensor, dims, key) if _is_index(key[-1]) else None
-    return reads.getitem(tensor, key) if found is None else found
+            if _INT_TYPE.issuperset(map(type, key)):
+                return _index_by_ints(tensor, dims, key)
+            if len(key) == 2 and _is_index_tensor(key[1]):
+                result = _index_by_pair(tensor, dims, *key)
+    return reads.getitem(tensor, key) if result is None else result
 
 
-def _is_index(part: object) -> bool:
+def _is_index_tensor(part: object) -> bool:
+    """Return whether a part of a key is an integer tensor whose sizes are all known."""
     return type(part) is Tensor and part.spec.static and part.spec.dtype in dtypes.INTEGRAL
 
 
 def _prefers_gather(x: Tensor) -> bool:
-    """A window is an attribute, so a loop would plan a kernel for each. Gathers share one.
+    """Return whether a small read of `x` is quicker as a gather than as a slice.
 
-    A graph or a tape does better with the window all the same, and JAX shares its kernels anyway.
+    A slice's bounds are an attribute of the op, so an eager loop over `x[i]` would prepare a new
+    kernel for every `i`, whereas gathers share one kernel. A trace or a tape does better with the
+    slice all the same, and JAX shares its slicing kernels anyway.
     """
     return type(current()) is ImmediateContext and type(x._data) is np.ndarray
 
 
-def _at_integers(x: Tensor, dims: Ints, key: Any) -> Tensor:
-    """`x[3]` and `x[3, 4]`."""
+def _index_by_ints(x: Tensor, dims: Ints, key: Any) -> Tensor:
+    """Return a read such as `x[3]` or `x[3, 4]`. The key is a tuple of Python integers."""
     if not _prefers_gather(x):
-        return slice_op(x, window=tuple(map(position, key, dims)))
+        return slice_op(x, window=tuple(map(index_from_front, key, dims)))
     operands = [x]
-    for place in map(position, key, dims):
-        operands.append(Tensor(np.int64(place), _POSITION))
+    for index in map(index_from_front, key, dims):
+        operands.append(Tensor(np.int64(index), _SCALAR_INDEX_SPEC))
     return gather_op(*operands)
 
 
 def _short_slice(x: Tensor, dims: Ints, key: slice) -> Tensor | None:
-    """`x[i : i + 2]`."""
-    if not (type(key.start) is type(key.stop) is int and key.step is None and _prefers_gather(x)):
+    """Return a read such as `x[i : i + 2]` as a gather, if it selects only a few elements."""
+    has_plain_bounds = type(key.start) is int and type(key.stop) is int and key.step is None
+    if not (has_plain_bounds and _prefers_gather(x)):
         return None
     start, stop, _ = key.indices(dims[0])
-    if not 0 < (stop - start) * x.size <= _FEW * dims[0]:
+    # A row has `x.size / dims[0]` elements. The test avoids that division, as `dims[0]` may be 0.
+    if not 0 < (stop - start) * x.size <= _MAX_ELEMENTS_TO_COPY * dims[0]:
         return None
     rows = np.arange(start, stop, dtype=np.int64)
     return gather_op(x, Tensor(rows, make_spec(rows.shape, dtypes.int64)))
 
 
-def _at_tensors(x: Tensor, dims: Ints, key: Any) -> Tensor | None:
-    """`x[rows, columns]` and, for a matrix, `x[:, columns]`."""
-    first, last = key[0], key[-1]
-    if len(key) != 2 or not last.size or current().tracing:
+def _index_by_pair(x: Tensor, dims: Ints, rows: Any, columns: Any) -> Tensor | None:
+    """Return `x[rows, columns]` for two tensors of one spec, or `x[:, columns]` for a matrix."""
+    # NumPy does not check the bounds of an index that selects nothing, and a trace runs only once.
+    if not columns.size or current().tracing:
         return None
-    if type(first) is Tensor and first.spec is last.spec:
-        rows = checked_index("index", first, dims[0])
-        return gather_op(x, rows, checked_index("index", last, dims[1]))
-    is_whole = type(first) is slice and first.start is first.stop is first.step is None
-    if not (is_whole and len(dims) == 2 and last.ndim == 1):
+    if type(rows) is Tensor and rows.spec is columns.spec:
+        rows = checked_index("index", rows, dims[0])
+        return gather_op(x, rows, checked_index("index", columns, dims[1]))
+    takes_all_rows = type(rows) is slice and rows.start is rows.stop is rows.step is None
+    if not (takes_all_rows and len(dims) == 2 and columns.ndim == 1):
         return None
-    columns = checked_index("index", last, dims[1])
+    columns = checked_index("index", columns, dims[1])
     return permute_op(gather_op(permute_op(x, axes=(1, 0)), columns), axes=(1, 0))

@@ -1,4 +1,9 @@
-"""Reading parts of a tensor. An index out of range raises, on every backend."""
+"""Reading parts of a tensor: `x[key]` in general, `take` and `take_along_axis`.
+
+A read first slices out the *window* that the key's integers and slices choose, and then gathers
+from that window with the key's arrays. The gather op does not check its indices, so a user's
+indices go through `checked_index`, which makes an index out of range raise on every backend.
+"""
 
 from typing import Any
 
@@ -8,9 +13,8 @@ from unified_api.core import Data, Tensor, broadcast_shape, current, dtypes
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops.elementwise import maximum, minimum, remainder
-from unified_api.ops.indexing import subscripts
 from unified_api.ops.indexing.declarations import check_index_op, gather_op, slice_op
-from unified_api.ops.indexing.subscripts import Parts, Selection, as_parts, select
+from unified_api.ops.indexing.subscripts import Parts, Selection, as_index_array, as_parts, select
 from unified_api.ops.manipulation import moveaxis, permute_op, reshape, reshape_op
 from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_axis
@@ -19,10 +23,15 @@ from unified_api.ops.tensor.extraction import sizing_values
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
-    """An integer tensor made ready for `gather`. Negative indices count from the end."""
+    """Return indices as an int64 tensor, after checking that they fit an axis of this size.
+
+    Under a trace, the check becomes a node of the graph. Errors start with `name`. With `negative`,
+    an index may count from the end. It is returned as it is, since the gather op accepts that.
+    """
     tensor: Tensor = index
     if type(index) is not Tensor or index.spec.dtype is not dtypes.int64:
-        tensor = _integers(name, index)
+        tensor = _as_integer_tensor(name, index)
+        # The cast makes a huge uint64 negative, and that must not pass for an index from the end.
         negative = negative and tensor.dtype in dtypes.SIGNED
         tensor = cast(tensor, dtypes.int64)
     attrs = {"size": size, "lowest": -size if negative else 0, "name": name}
@@ -30,48 +39,51 @@ def checked_index(name: str, index: Any, size: int, *, negative: bool = True) ->
     return tensor
 
 
-def _integers(name: str, index: Any) -> Tensor:
-    tensor = index if type(index) is Tensor else subscripts.as_index_array(name, index)
+def _as_integer_tensor(name: str, index: Any) -> Tensor:
+    tensor = index if type(index) is Tensor else as_index_array(name, index)
     if tensor.dtype not in dtypes.INTEGRAL:
         raise IndexingError(f"{name}: indices must be integers, got {tensor.dtype}")
     return tensor
 
 
 def slice_axis(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """`x[start:stop]` along an axis, for bounds that are in range and in order."""
-    whole = [(0, size, 1) for size in x.spec.dims[:axis]]
-    return slice_op(x, window=(*whole, (start, stop - start, 1)))
+    """Return `x[start:stop]` along an axis, for bounds that are in range and in order."""
+    whole_axes = [(0, size, 1) for size in x.spec.dims[:axis]]
+    return slice_op(x, window=(*whole_axes, (start, stop - start, 1)))
 
 
 def gather_axis(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """`x[index]` along an axis, for an index that is in range."""
+    """Return `take(x, index, axis)`, for int64 indices that are known to be in range."""
     if axis == 0:
         return gather_op(x, index)
     rank = index.spec.rank
-    return moveaxis(gather_op(moveaxis(x, axis, 0), index), range(rank), range(axis, axis + rank))
+    gathered = gather_op(moveaxis(x, axis, 0), index)
+    return moveaxis(gathered, range(rank), range(axis, axis + rank))
 
 
 def gather_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """`take_along_axis` for an index that is in range."""
+    """Return `take_along_axis(x, index, axis)`, for int64 indices that are known to be in range."""
     return gather_op(x, *indices_along_axis(x.spec.dims, axis, index))
 
 
 def indices_along_axis(dims: tuple[int, ...], axis: int, index: Tensor) -> list[Tensor]:
-    """Indices for every axis: `index` on the given one, and each position on the others."""
-    return [
-        index if i == axis else _positions(size, len(dims) - i - 1) for i, size in enumerate(dims)
-    ]
+    """Return an index for every axis: `index` for `axis`, and all the positions for the others."""
+    return [index if i == axis else _all_positions(dims, i) for i in range(len(dims))]
 
 
-def _positions(size: int, later_axes: int) -> Tensor:
-    return current().constant(np.arange(size, dtype=np.int64).reshape((size,) + (1,) * later_axes))
+def _all_positions(dims: tuple[int, ...], axis: int) -> Tensor:
+    """Return the `arange` of an axis, shaped to broadcast along that axis of `dims`."""
+    shape = (dims[axis],) + (1,) * (len(dims) - axis - 1)
+    return current().constant(np.arange(dims[axis], dtype=np.int64).reshape(shape))
 
 
 def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
-    """`x[key]` for any key, by NumPy's rules."""
+    """Return `x[key]` for any key, by NumPy's rules."""
     tensor = to_tensor(x)
     parts = as_parts(key)
-    if not tensor.spec.static:  # so that a traced mask is refused now, and not by trial sizes
+    if not tensor.spec.static:
+        # The call will be deferred, and tried at made-up sizes. Refuse a traced mask before that,
+        # so that the error is about the mask and not about those sizes.
         for part in parts:
             if type(part) is Tensor and part.dtype is dtypes.bool:
                 _mask_values(part)
@@ -80,80 +92,114 @@ def getitem(x: Data, key: Index | tuple[Index, ...]) -> Tensor:
 
 @deferrable
 def subscript(x: Tensor, parts: Parts) -> Tensor:
+    """Return `x[key]`, for a key in the canonical form that `as_parts` gives."""
     selection = select(x.spec.dims, parts)
     if not selection.arrays:
-        y = _windowed(x, selection)
-        return slice_op(x, window=()) if y is x else y
-    indices, shape = integer_indices(selection)
-    y = gather_op(indexed_axes_first(x, selection), *indices)
-    if not selection.position or not shape:
-        return y
-    count, end = len(shape), len(shape) + selection.position
-    return permute_op(y, axes=(*range(count, end), *range(count), *range(end, y.spec.rank)))
+        window = _read_window(x, selection)
+        # Even a key that selects everything gives a new tensor.
+        return slice_op(x, window=()) if window is x else window
+    indices, index_shape = integer_indices(selection)
+    gathered = gather_op(indexed_axes_first(x, selection), *indices)
+    if selection.result_axis == 0 or not index_shape:
+        return gathered
+    # The gather put the indices' axes first. Move them to where NumPy has them.
+    index_axes = range(len(index_shape))
+    axes_before = range(index_axes.stop, index_axes.stop + selection.result_axis)
+    axes_after = range(axes_before.stop, gathered.spec.rank)
+    return permute_op(gathered, axes=(*axes_before, *index_axes, *axes_after))
 
 
-def _windowed(x: Tensor, selection: Selection) -> Tensor:
+def _read_window(x: Tensor, selection: Selection) -> Tensor:
+    """Return the selection's window of `x`, with the new axes that `None` adds."""
     y = slice_op(x, window=selection.window) if selection.window else x
     return y if y.spec.shape == selection.shape else reshape_op(y, shape=selection.shape)
 
 
 def indexed_axes_first(x: Tensor, selection: Selection) -> Tensor:
-    """The selection's window of `x`, with the axes that its arrays index moved to the front."""
-    y, axes = _windowed(x, selection), selection.axes
-    if axes[-1] < len(axes):
-        return y
-    return permute_op(y, axes=(*axes, *[i for i in range(y.spec.rank) if i not in axes]))
+    """Return the selection's window of `x`, with the axes that its arrays index at the front."""
+    window = _read_window(x, selection)
+    axes = selection.axes
+    are_first_already = axes[-1] == len(axes) - 1  # since the axes are in increasing order
+    if are_first_already:
+        return window
+    other_axes = [i for i in range(window.spec.rank) if i not in axes]
+    return permute_op(window, axes=(*axes, *other_axes))
 
 
 def integer_indices(selection: Selection) -> tuple[list[Tensor], tuple[int, ...]]:
-    """A checked index for each axis that the arrays index, and the shape that they broadcast to."""
-    found: list[tuple[Tensor, bool]] = []
+    """Return a checked int64 index for each of `selection.axes`, and their broadcast shape.
+
+    A mask is replaced by the coordinates of its true entries, which need no check.
+    """
+    candidates: list[tuple[Tensor, bool]] = []  # each index, and whether it comes from a mask
     for array in selection.arrays:
         if array.dtype is dtypes.bool:
-            places = np.nonzero(np.atleast_1d(_mask_values(array)))
-            found += [(current().constant(index.astype(np.int64)), True) for index in places]
+            for coordinates in np.nonzero(np.atleast_1d(_mask_values(array))):
+                candidates.append((current().constant(coordinates.astype(np.int64)), True))
         else:
-            found.append((array, False))
-    shape = _broadcast_indices("index", [index for index, _ in found])
-    indices = [
-        cast(index, dtypes.int64)
-        if in_range or (0 in shape and index.ndim)  # like NumPy, skip what selects nothing
-        else checked_index("index", index, selection.shape[axis])
-        for (index, in_range), axis in zip(found, selection.axes)
-    ]
+            candidates.append((array, False))
+    shape = _broadcast_index_shape([index for index, _ in candidates])
+    selects_nothing = 0 in shape
+    indices = []
+    for (index, is_from_mask), axis in zip(candidates, selection.axes):
+        # If nothing is selected, NumPy checks the bounds of scalar indices alone.
+        if is_from_mask or (selects_nothing and index.ndim > 0):
+            indices.append(cast(index, dtypes.int64))
+        else:
+            indices.append(checked_index("index", index, selection.shape[axis]))
     return indices, shape
 
 
-def _broadcast_indices(name: str, indices: list[Tensor]) -> tuple[int, ...]:
+def _broadcast_index_shape(indices: list[Tensor]) -> tuple[int, ...]:
     shapes = [index.spec.dims for index in indices]
+    if len(shapes) == 1:
+        return shapes[0]
     try:
-        return shapes[0] if len(shapes) == 1 else broadcast_shape(*shapes)  # type: ignore[return-value]
+        return broadcast_shape(*shapes)  # type: ignore[return-value]
     except ShapeError as error:
-        raise IndexingError(f"{name}: the indices' {error}") from None
+        raise IndexingError(f"index: the indices' {error}") from None
 
 
 def _mask_values(mask: Tensor) -> np.ndarray:
+    """Return a mask's values, which decide the shape of a read. A traced mask raises."""
     instead = "keep the shape with ua.where(mask, x, 0), or x.at[mask].set(value) for one value"
     return sizing_values(mask, "x[mask]", instead)
 
 
 @deferrable
 def take(x: Data, indices: Data, /, axis: int | None = None, *, mode: str = "raise") -> Tensor:
-    """The slices of `x` at the indices along an axis; by default, of the flattened `x`.
+    """Return the slices of `x` at the given indices along an axis.
 
-    An index out of range raises `IndexError`, unless `mode` is "clip", which clamps indices
-    (negative ones to 0, as NumPy does), or "wrap".
+    Args:
+        x: The tensor to read.
+        indices: Integers, in any shape. Unlike NumPy, this function refuses booleans.
+        axis: The axis to index. By default `x` is flattened first, as in NumPy.
+        mode: What an index out of range does. "raise" raises, on every backend, and lets a
+            negative index count from the end. "clip" clamps each index to the axis, so a negative
+            index gives the first slice. "wrap" takes each index modulo the size of the axis.
 
-    >>> ua.take(ua.asarray([10, 20, 30]), [0, 7], mode="clip")
-    Tensor([10, 30], dtype=int64)
+    Returns:
+        A tensor of shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`.
+
+    Raises:
+        IndexingError: The indices are not integers, or an index is out of range under "raise", or
+            the axis is empty and there are indices. A graph checks the range when it runs.
+        ShapeError: `axis` is out of range.
+        ArgumentError: `mode` is unknown.
+
+    Example:
+        >>> ua.take(ua.asarray([10, 20, 30]), [0, 7], mode="clip")
+        Tensor([10, 30], dtype=int64)
     """
     if mode not in ("raise", "clip", "wrap"):
-        raise ArgumentError(f"take: mode is 'raise', 'clip' or 'wrap', not {mode!r}")
+        raise ArgumentError(f"take: mode must be 'raise', 'clip' or 'wrap', got {mode!r}")
     tensor = reshape(x, -1) if axis is None else to_tensor(x)
     axis = as_axis("take", 0 if axis is None else axis, tensor.spec.rank)
-    size, index = tensor.spec.dims[axis], _integers("take", indices)
-    if mode == "raise" or size == 0:
+    size = tensor.spec.dims[axis]
+    index = _as_integer_tensor("take", indices)
+    if mode == "raise" or size == 0:  # an empty axis has nothing to clip or wrap to
         return gather_axis(tensor, axis, checked_index("take", index, size))
+    # A narrow dtype might not hold `size`. A uint64 stays unsigned until it is in range.
     index = cast(index, dtypes.uint64 if index.dtype is dtypes.uint64 else dtypes.int64)
     index = minimum(maximum(index, 0), size - 1) if mode == "clip" else remainder(index, size)
     return gather_axis(tensor, axis, cast(index, dtypes.int64))
@@ -161,17 +207,42 @@ def take(x: Data, indices: Data, /, axis: int | None = None, *, mode: str = "rai
 
 @deferrable
 def take_along_axis(x: Data, indices: Data, /, axis: int | None = -1) -> Tensor:
-    """For each position of `indices`, the element of `x` with that index on the axis."""
+    """Return one element of `x` for each index, choosing along one axis only.
+
+    For a matrix and `axis=1`, the result at `[i, j]` is `x[i, indices[i, j]]`. This suits the
+    results of `argsort` and `top_k`. It is PyTorch's `gather`, except that the other axes
+    broadcast and an index may be negative.
+
+    Args:
+        x: The tensor to read.
+        indices: Integers, with the rank of `x`. On every axis but `axis`, their shape must
+            broadcast with the shape of `x`. A negative index counts from the end.
+        axis: The axis that the indices refer to. `None` flattens `x` first.
+
+    Returns:
+        A tensor with the size of `indices` on `axis`, and the broadcast size on every other axis.
+
+    Raises:
+        IndexingError: The indices are not integers, or do not broadcast with `x`, or an index is
+            out of range. A graph checks the range when it runs.
+        ShapeError: The ranks differ, or `axis` is out of range.
+
+    Example:
+        >>> ua.take_along_axis(np.array([[10, 20], [30, 40]]), np.array([[1], [0]]))
+        Tensor([[20],
+                [30]], dtype=int64)
+    """
     name = "take_along_axis"
     tensor = reshape(x, -1) if axis is None else to_tensor(x)
-    index = _integers(name, indices)
+    index = _as_integer_tensor(name, indices)
     dims = tensor.spec.dims
     axis = as_axis(name, 0 if axis is None else axis, len(dims))
     if index.spec.rank != len(dims):
         raise ShapeError(f"{name}: shapes {dims} and {index.shape} must have equal ranks")
-    pairs = enumerate(zip(dims, index.spec.dims))
-    if any(i != axis and m != n and 1 not in (m, n) for i, (m, n) in pairs):
-        raise IndexingError(
-            f"{name}: shapes {dims} and {index.shape} must broadcast except on axis {axis}"
-        )
+    for i, (size, index_size) in enumerate(zip(dims, index.spec.dims)):
+        broadcasts = size == index_size or 1 in (size, index_size)
+        if i != axis and not broadcasts:
+            raise IndexingError(
+                f"{name}: shapes {dims} and {index.shape} must broadcast except on axis {axis}"
+            )
     return gather_along(tensor, axis, checked_index(name, index, dims[axis]))

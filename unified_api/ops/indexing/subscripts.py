@@ -1,4 +1,9 @@
-"""What the key in `x[key]` means, by NumPy's rules. Reads and updates share it."""
+"""Working out what the key in `x[key]` selects, by NumPy's rules. Reads and updates share this.
+
+`as_parts` puts a key in a canonical form, which needs no shape. Given a shape, `select` then splits
+the key into the two steps that NumPy calls basic and advanced indexing. The integers and slices
+choose a *window* of the tensor, and then the integer arrays and masks index that window.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,37 +17,47 @@ from unified_api.ops.shapes import as_int
 from unified_api.ops.tensor.conversion import holds_tensors, is_array, to_numpy, to_tensor
 from unified_api.ops.tensor.extraction import values
 
-# For each axis from the front, an index that drops it or the (start, count, step) that is kept.
+# For each leading axis, an index that drops the axis, or the `(start, count, step)` of the entries
+# to keep. Later axes are kept whole.
 Window: TypeAlias = tuple[int | tuple[int, int, int], ...]
 
-# A key as a tree that a deferred call can hold. Each part is an int, `None`, "..." for the
-# ellipsis, a slice's (start, stop, step), or an array or tensor of integers or booleans.
+# A key in canonical form. Each part is an int, `None`, the string "..." for the ellipsis, a slice
+# as the tuple `(start, stop, step)`, or a tensor of integers or booleans. Unlike a key with slice
+# objects in it, this is a tree, so a deferred call can hold it and a saved graph can store it.
 Parts: TypeAlias = tuple[Any, ...]
 
-UNKNOWN_BOUNDS = ()  # stands for a slice whose bounds are not known yet
-_WHOLE = (None, None, None)
-_PLAIN = frozenset({int, type(None)})
+UNKNOWN_BOUNDS = ()  # the part for a slice whose bounds depend on a size that is not known yet
+_WHOLE_AXIS = (None, None, None)  # the part for `:`
+_PLAIN_TYPES = frozenset({int, type(None)})
 
 
 class Selection(NamedTuple):
-    """A key in two steps: a window of the tensor, and then arrays that index that window."""
+    """What a key selects: a window of the tensor, and then the arrays that index that window.
+
+    Attributes:
+        window: What the key's integers and slices select.
+        shape: The shape of the window, with an axis of size 1 for each `None` and each 0-d mask.
+        arrays: The key's integer tensors and masks, in order.
+        axes: The axes of `shape` that the arrays index. A mask indexes as many as it has.
+        result_axis: The arrays broadcast to one shape, whose axes start at this axis of the result.
+    """
 
     window: Window
-    shape: tuple[int, ...]  # the window's, with the axes that `None` adds
-    arrays: tuple[Tensor, ...]  # integer tensors and masks
-    axes: tuple[int, ...]  # the axes of `shape` that they index
-    position: int  # where in the result the axes of the broadcast arrays go
+    shape: tuple[int, ...]
+    arrays: tuple[Tensor, ...]
+    axes: tuple[int, ...]
+    result_axis: int
 
 
 def as_parts(key: Any) -> Parts:
-    """A key as a user wrote it, checked as far as is possible without a shape."""
+    """Return a user's key in canonical form, after the checks that need no shape."""
     return tuple(map(_as_part, key)) if isinstance(key, tuple) else (_as_part(key),)
 
 
 def _as_part(part: Any) -> Any:
     if type(part) is slice:
         return (part.start, part.stop, part.step)
-    if type(part) in _PLAIN:
+    if type(part) in _PLAIN_TYPES:
         return part
     if type(part) is Tensor and part.spec.dtype in dtypes.INTEGRAL:
         return part
@@ -53,127 +68,161 @@ def _as_part(part: Any) -> Any:
     if hasattr(part, "__index__"):
         return as_int("index", "an index", part)
     raise IndexingError(
-        "index: a key holds integers, slices, None, an ellipsis, and arrays of integers or "
+        "index: a key may hold only integers, slices, None, an ellipsis, and arrays of integers or "
         f"booleans; got {part!r}"
     )
 
 
 def as_index_array(name: str, index: Any) -> Tensor:
-    """Integers or booleans, in any container, as a tensor."""
+    """Return a sequence or array of integers or booleans as a tensor. Errors start with `name`."""
     if isinstance(index, list | tuple | range) and not holds_tensors(index):
         try:
             array = to_numpy(index)
         except Error as error:
             raise IndexingError(f"{name}: {error}") from None
-        index = array if array.size else array.astype(np.int64)
+        index = array if array.size else array.astype(np.int64)  # NumPy makes `[]` float64
     tensor = to_tensor(index)
     if tensor.dtype not in dtypes.BITS:
         raise IndexingError(f"{name}: indices must be integers or booleans, got {tensor.dtype}")
     if tensor.dtype is dtypes.bool and current().tracing:
-        # A captured mask decides shapes, so the graph must hold its values.
-        captured = tensor._data is not None and not isinstance(tensor._data, Placeholder)
-        return current().constant(values(tensor, name)) if captured else tensor
+        # A captured tensor would become a hidden input of the graph. A mask decides the shape of
+        # the result, so the graph must hold its values as a constant instead.
+        is_captured = tensor._data is not None and not isinstance(tensor._data, Placeholder)
+        if is_captured:
+            return current().constant(values(tensor, name))
     return tensor
 
 
 def select(dims: tuple[Any, ...], parts: Parts) -> Selection:
-    """What a key selects from a tensor of this shape. Where a size is `None`, so may others be."""
-    find: Callable[..., Selection] = _select_plain
+    """Return what a key selects from a tensor of the shape `dims`.
+
+    A size in `dims` may be `None` for unknown, and then so is the size that a slice takes from it.
+    """
+    select_by_specs: Callable[..., Selection] = _cached_select_by_specs
     arrays = []
     for part in parts:
         if type(part) is Tensor:
             arrays.append(part)
-        elif type(part) is tuple and not _PLAIN.issuperset(map(type, part)):
-            find = _select  # only plain bounds are cached, since 1 == 1.0 == True
+        elif type(part) is tuple and not _PLAIN_TYPES.issuperset(map(type, part)):
+            # The cache compares keys with `==`, so it would take the invalid `x[1.0:]` for `x[1:]`.
+            select_by_specs = _select_by_specs
     if not arrays:
-        return find(dims, parts)
+        return select_by_specs(dims, parts)
     specs = tuple([part.spec if type(part) is Tensor else part for part in parts])
-    window, shape, _, axes, start = find(dims, specs)
-    return Selection(window, shape, tuple(arrays), axes, start)
+    window, shape, _, axes, result_axis = select_by_specs(dims, specs)
+    return Selection(window, shape, tuple(arrays), axes, result_axis)
 
 
-def _select(dims: tuple[Any, ...], parts: Parts) -> Selection:
-    """All of a selection but its arrays, of which `parts` has just the specs."""
-    spare = len(dims) - sum(map(_axes_taken, parts))
-    if spare < 0:
-        raise IndexingError(f"index: {len(dims) - spare} indices are too many for shape {dims}")
-    if sum(type(part) is str for part in parts) > 1:
+def _select_by_specs(dims: tuple[Any, ...], parts: Parts) -> Selection:
+    """Return a selection without its `arrays`. In `parts`, specs stand in for the tensors."""
+    indexed_count = sum(map(_count_indexed_axes, parts))
+    if indexed_count > len(dims):
+        raise IndexingError(f"index: {indexed_count} indices are too many for shape {dims}")
+    ellipses = [part for part in parts if type(part) is str]
+    if len(ellipses) > 1:
         raise IndexingError("index: a key can have only one ellipsis")
     window: list[int | tuple[int, int, int]] = []
     shape: list[int] = []
     axes: list[int] = []
 
-    def keep(bounds: tuple[Any, ...], count: int = 1) -> None:
-        for size in dims[len(window) : len(window) + count]:
-            kept = _range(bounds, size)
-            window.append(kept)
-            shape.append(kept[1])
+    def slice_next_axes(bounds: tuple[Any, ...], axis_count: int) -> None:
+        for size in dims[len(window) : len(window) + axis_count]:
+            start, count, step = _resolve_slice(bounds, size)
+            window.append((start, count, step))
+            shape.append(count)
 
-    starts = {}  # for each integer and array, the axis that it is at
-    for number, part in enumerate(parts):
+    # For each array, by its position in the key, the axis of `shape` at which it stands. Integers
+    # are listed too, since NumPy counts them as arrays when it arranges the axes of the result.
+    advanced_axes = {}
+    for position, part in enumerate(parts):
         if part is None:
             shape.append(1)
         elif type(part) is str:
-            keep(_WHOLE, spare)
+            slice_next_axes(_WHOLE_AXIS, len(dims) - indexed_count)
         elif type(part) is tuple:
-            keep(part)
+            slice_next_axes(part, 1)
         elif type(part) is int:
-            starts[number] = len(shape)
+            advanced_axes[position] = len(shape)
             size = dims[len(window)]
-            window.append(part if size is None else position(part, size))
+            window.append(part if size is None else index_from_front(part, size))
         else:
-            starts[number] = start = len(shape)
-            keep(_WHOLE, _axes_taken(part))
-            if part.dtype is dtypes.bool and not shapes_agree(part.dims, (*shape[start:],)):
+            first_axis = len(shape)
+            advanced_axes[position] = first_axis
+            slice_next_axes(_WHOLE_AXIS, _count_indexed_axes(part))
+            indexed_sizes = tuple(shape[first_axis:])
+            if part.dtype is dtypes.bool and not shapes_agree(part.dims, indexed_sizes):
                 raise IndexingError(
                     f"index: a mask of shape {part.shape} must match the axes that it indexes, "
-                    f"which are {tuple(shape[start:])} of {dims}"
+                    f"which are {indexed_sizes} of {dims}"
                 )
-            if len(shape) == start:  # a 0-d mask indexes an axis of its own
+            if not indexed_sizes:  # a 0-d mask indexes a new axis of size 1
                 shape.append(1)
-            axes.extend(range(start, len(shape)))
+            axes.extend(range(first_axis, len(shape)))
     shape += dims[len(window) :]
+    # Whole axes at the end are implied, so a key that slices nothing has an empty window.
     while window and window[-1] == (0, dims[len(window) - 1], 1):
         window.pop()
-    adjacent = bool(axes) and max(starts) - min(starts) < len(starts)
-    first = starts[min(starts)] if adjacent else 0
-    return Selection(tuple(window), tuple(shape), (), tuple(axes), first)
+    return Selection(
+        window=tuple(window),
+        shape=tuple(shape),
+        arrays=(),
+        axes=tuple(axes),
+        result_axis=_result_axis(advanced_axes) if axes else 0,
+    )
 
 
-_select_plain = functools.lru_cache(maxsize=4096)(_select)
+_cached_select_by_specs = functools.lru_cache(maxsize=4096)(_select_by_specs)
 
 
-def _axes_taken(part: Any) -> int:
-    if isinstance(part, TensorSpec) and part.dtype is dtypes.bool:
-        return part.rank
-    return int(part is not None and type(part) is not str)
+def _result_axis(advanced_axes: dict[int, int]) -> int:
+    """Return the axis of the result at which the broadcast arrays' axes start.
+
+    NumPy leaves them in place if the arrays are neighbours in the key, and else puts them first.
+    """
+    first, last = min(advanced_axes), max(advanced_axes)
+    are_neighbours = last - first + 1 == len(advanced_axes)
+    return advanced_axes[first] if are_neighbours else 0
 
 
-def position(index: int, size: int) -> int:
-    """An index counted from the front."""
+def _count_indexed_axes(part: Any) -> int:
+    """Return how many of the tensor's axes a part indexes. The ellipsis counts as none."""
+    if part is None or type(part) is str:
+        return 0
+    is_mask = isinstance(part, TensorSpec) and part.dtype is dtypes.bool
+    return part.rank if is_mask else 1
+
+
+def index_from_front(index: int, size: int) -> int:
+    """Return an index as a number from 0 to `size - 1`, after checking that it is in range."""
     if not -size <= index < size:
         raise out_of_range(index, size, -size, "index")
     return index % size
 
 
 def out_of_range(index: int, size: int, lowest: int, name: str) -> Exception:
-    rule = f"it must be from {lowest} to {size - 1}" if size else "an empty axis has no index"
+    """Return the error for an index that is not from `lowest` to `size - 1`."""
     problem = f"index {index} is out of range for an axis of size {size}"
+    rule = f"it must be from {lowest} to {size - 1}" if size else "an empty axis has no index"
     return IndexingError(f"{name}: {problem}; {rule}")
 
 
-def _range(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
+def _resolve_slice(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any, int]:
+    """Return the `(start, count, step)` of a slice. The count is `None` if it is not known yet."""
     if size is None or bounds is UNKNOWN_BOUNDS:
         return 0, None, 1
     try:
-        numbers = [x if x is None else as_int("index", "a slice bound", x) for x in bounds]
+        start, stop, step = [
+            None if bound is None else as_int("index", "a slice bound", bound) for bound in bounds
+        ]
     except TracedValueError as error:
         raise TracedValueError(
             "index: a traced slice bound would make the shape depend on values; for n elements "
             f"from a traced start, write x[start + ua.arange(n)]. In general, {error}"
         ) from None
-    start, stop, step = numbers
     if step == 0:
         raise ArgumentError("index: a slice's step must not be 0")
     kept = range(size)[start:stop:step]
-    return (kept.start if kept else 0, len(kept), kept.step if len(kept) > 1 else 1)
+    # A start or a step that makes no difference is canonical, so equal slices give equal windows.
+    start = kept.start if kept else 0
+    step = kept.step if len(kept) > 1 else 1
+    return start, len(kept), step

@@ -1,4 +1,8 @@
-"""`x.at[key].set(value)` and its kin: a new tensor in which a part has changed."""
+"""Functional updates such as `x.at[key].set(value)`, which return a changed copy of a tensor.
+
+An update mirrors a read. It slices out the *window* that the key's integers and slices choose,
+scatters into that window if the key has arrays too, and writes the window back.
+"""
 
 from collections.abc import Callable
 from typing import Any, final
@@ -8,8 +12,9 @@ from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.elementwise import add, maximum, minimum, multiply, where
-from unified_api.ops.indexing import declarations, reads
+from unified_api.ops.indexing import declarations
 from unified_api.ops.indexing.declarations import set_slice_op, slice_op
+from unified_api.ops.indexing.reads import indexed_axes_first, integer_indices
 from unified_api.ops.indexing.subscripts import Parts, Selection, as_parts, select
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
@@ -18,7 +23,8 @@ from unified_api.ops.reductions import widened
 from unified_api.ops.tensor.conversion import cast, numbers, scalar_type, to_tensor
 from unified_api.ops.tensor.extraction import sizing_values
 
-# How each update combines the old elements with the new, and its op for indices that may repeat.
+# For each kind of update, the function that combines old elements with new values, and the scatter
+# op that does the same at indices that may repeat. Below, `how` is always a key of this table.
 _UPDATES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Op]] = {
     "set": (lambda old, new: new, declarations.scatter_set_op),
     "add": (add, declarations.scatter_add_op),
@@ -30,11 +36,16 @@ _UPDATES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Op]] = {
 
 @final
 class AtIndexer:
-    """Updates a part of a tensor, and gives the result as a new one.
+    """The way to change a part of a tensor: `x.at[key].set(value)` returns a changed copy of `x`.
 
-    >>> x = ua.zeros(3)
-    >>> x.at[1:].set(5.0).at[[0, 0, 1]].add(1.0)
-    Tensor([2., 6., 5.], dtype=float64)
+    Tensors are immutable, so this takes the place of `x[key] = value`. The key is anything that
+    `x[key]` accepts. The methods of `x.at[key]` are `set`, `add`, `multiply`, `max` and `min`. An
+    index out of range raises `IndexingError`, whereas JAX would skip that update.
+
+    Example:
+        >>> x = ua.zeros(3)
+        >>> x.at[1:].set(5.0).at[[0, 0, 1]].add(1.0)
+        Tensor([2., 6., 5.], dtype=float64)
     """
 
     __slots__ = ("_x",)
@@ -45,117 +56,227 @@ class AtIndexer:
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "AtUpdater":
         return AtUpdater(to_tensor(self._x), as_parts(key))
 
-    __iter__ = None  # or Python would iterate for ever, through `__getitem__`
+    __iter__ = None  # otherwise Python would iterate for ever, by calling `__getitem__`
 
 
 @final
 class AtUpdater:
-    """The part of a tensor that `x.at[key]` names."""
+    """The value of `x.at[key]`. Each method returns a new tensor with the shape and dtype of `x`.
+
+    Args:
+        x: The tensor to update.
+        parts: The key, in canonical form.
+    """
 
     __slots__ = ("_parts", "_x")
 
     def __init__(self, x: Tensor, parts: Parts) -> None:
-        self._x, self._parts = x, parts
+        self._x = x
+        self._parts = parts
 
     def set(self, value: Data, /) -> Tensor:
-        """The tensor with `value` here. If an index is repeated, its last value wins."""
+        """Return a copy of `x` in which `x[key]` is replaced by `value`.
+
+        If an index is repeated, its last value wins and gets the gradient, on every backend.
+
+        Args:
+            value: The new elements. They must broadcast to the shape of `x[key]`, and are cast to
+                the dtype of `x`.
+
+        Raises:
+            IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
+            ShapeError: `value` does not broadcast to the shape of `x[key]`.
+            DTypeError: The cast would drop a fraction or an imaginary part. NumPy allows that.
+            TracedValueError: The key has a traced mask, so the shape of `x[key]` is unknown. A
+                lone mask with the same value for all that it selects does work under a trace.
+
+        Example:
+            >>> x = ua.asarray([1.0, -2.0, 3.0])
+            >>> x.at[x < 0].set(0.0)
+            Tensor([1., 0., 3.], dtype=float64)
+        """
         return update(self._x, self._parts, as_element("at.set", value, self._x), "set")
 
     def add(self, value: Data, /) -> Tensor:
-        """The tensor with `value` added here, as many times as an index is repeated."""
-        numbers("at.add", self._x)
+        """Return a copy of `x` in which `value` is added to `x[key]`.
+
+        Every value of a repeated index is added, as in `np.add.at` and unlike `x[key] += value`.
+
+        Args:
+            value: The terms to add. They must broadcast to the shape of `x[key]`, and are cast to
+                the dtype of `x`.
+
+        Raises:
+            IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
+            ShapeError: `value` does not broadcast to the shape of `x[key]`.
+            DTypeError: `x` is boolean, or the cast would drop a fraction or an imaginary part.
+            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+
+        Example:
+            >>> ua.zeros(3).at[[0, 0, 2]].add(1.0)
+            Tensor([2., 0., 1.], dtype=float64)
+        """
+        numbers("at.add", self._x)  # refuses booleans
         return update(self._x, self._parts, as_element("at.add", value, self._x), "add")
 
     def multiply(self, value: Data, /) -> Tensor:
-        """The tensor times `value` here, once for each repeat. Its gradient is right at zeros."""
-        numbers("at.multiply", self._x)
-        return self._combined("multiply", value)
+        """Return a copy of `x` in which `x[key]` is multiplied by `value`.
+
+        Every value of a repeated index is a factor. The gradient is right where factors are 0 too.
+
+        Args:
+            value: The factors. They must broadcast to the shape of `x[key]`, and are cast to the
+                dtype of `x`.
+
+        Raises:
+            IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
+            ShapeError: `value` does not broadcast to the shape of `x[key]`.
+            DTypeError: `x` is boolean, or the cast would drop a fraction or an imaginary part.
+            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+        """
+        numbers("at.multiply", self._x)  # refuses booleans
+        return self._combine("multiply", value)
 
     def max(self, value: Data, /) -> Tensor:
-        """The tensor with the largest of an element and its values. Ties share the gradient.
+        """Return a copy of `x` in which each element of `x[key]` becomes at least `value`.
 
-        >>> ua.zeros(3).at[[0, 0, 2]].max([1.0, 4.0, -1.0])
-        Tensor([4., 0., 0.], dtype=float64)
+        Every value of a repeated index takes part. A NaN wins, and ties share the gradient.
+
+        Args:
+            value: The values to compare with. They must broadcast to the shape of `x[key]`, and
+                are cast to the dtype of `x`.
+
+        Raises:
+            IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
+            ShapeError: `value` does not broadcast to the shape of `x[key]`.
+            DTypeError: `x` is complex, or the cast would drop a fraction or an imaginary part.
+            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+
+        Example:
+            >>> ua.zeros(3).at[[0, 0, 2]].max([1.0, 4.0, -1.0])
+            Tensor([4., 0., 0.], dtype=float64)
         """
         return self._extremum("max", value)
 
     def min(self, value: Data, /) -> Tensor:
-        """The tensor with the smallest of an element and its values. Ties share the gradient."""
+        """Return a copy of `x` in which each element of `x[key]` becomes at most `value`.
+
+        Every value of a repeated index takes part. A NaN wins, and ties share the gradient.
+
+        Args:
+            value: The values to compare with. They must broadcast to the shape of `x[key]`, and
+                are cast to the dtype of `x`.
+
+        Raises:
+            IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
+            ShapeError: `value` does not broadcast to the shape of `x[key]`.
+            DTypeError: `x` is complex, or the cast would drop a fraction or an imaginary part.
+            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+        """
         return self._extremum("min", value)
 
     def _extremum(self, how: str, value: Data) -> Tensor:
         if self._x.dtype not in dtypes.ORDERED:
             raise DTypeError(f"at.{how}: {self._x.dtype} values have no order; use real or abs")
-        return self._combined(how, value)
+        return self._combine(how, value)
 
-    def _combined(self, how: str, value: Data) -> Tensor:
+    def _combine(self, how: str, value: Data) -> Tensor:
         return combine_at(self._x, self._parts, as_element(f"at.{how}", value, self._x), how)
 
 
 def as_element(name: str, value: Any, x: Tensor) -> Tensor:
-    """`value` in the dtype of `x`, unless that would drop a fraction or an imaginary part."""
-    kind = scalar_type(value)
-    value = value if kind else to_tensor(value)
-    dtype = dtypes.DEFAULTS[kind] if kind else value.dtype
-    if any(dtype in wide and x.dtype not in wide for wide in (dtypes.INEXACT, dtypes.COMPLEX)):
+    """Return `value` in the dtype of `x`, unless the cast could drop a fraction or imaginary part.
+
+    The dtypes decide that, and not the values. Errors start with `name`.
+    """
+    python_type = scalar_type(value)
+    if python_type:
+        dtype = dtypes.DEFAULTS[python_type]
+    else:
+        value = to_tensor(value)
+        dtype = value.dtype
+    drops_fraction = dtype in dtypes.INEXACT and x.dtype not in dtypes.INEXACT
+    drops_imaginary_part = dtype in dtypes.COMPLEX and x.dtype not in dtypes.COMPLEX
+    if drops_fraction or drops_imaginary_part:
         raise DTypeError(f"{name}: {dtype} values do not fit in {x.dtype}; convert with astype")
     return cast(value, x.dtype)
 
 
 @deferrable
 def update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
-    return _update(x, parts, value, how)
+    """Return `x` after a "set" or an "add" of `value` at the key `parts`."""
+    return _apply_update(x, parts, value, how)
 
 
-# A name of its own for files, since the first release would read an unknown `how` as "add".
 @deferrable
 def combine_at(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
-    return _update(x, parts, value, how)
+    """Return `x` after a "multiply", a "max" or a "min" with `value` at the key `parts`.
+
+    A saved graph names its deferred calls. This call needs another name than `update`, because
+    release 0.1.0 would run an `update` whose `how` it does not know as an "add".
+    """
+    return _apply_update(x, parts, value, how)
 
 
-def _update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
-    demand(how in _UPDATES, f"at: there is no update {how!r:.60}")
+def _apply_update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+    demand(how in _UPDATES, f"at: there is no update named {how!r:.60}")  # a file may hold any text
     selection = select(x.spec.dims, parts)
-    window, shape, arrays, axes, _ = selection
-    if arrays:
-        part = _update_leading(reads.indexed_axes_first(x, selection), selection, value, how)
-        part = moveaxis(part, range(len(axes)), axes)
+    window = selection.window
+    if selection.arrays:
+        new_part = _update_leading_axes(indexed_axes_first(x, selection), selection, value, how)
+        new_part = moveaxis(new_part, range(len(selection.axes)), selection.axes)
     else:
-        part = _fitted(value, shape, how)
+        new_part = _broadcast_value(value, selection.shape, how)
         if how != "set":
-            part = _UPDATES[how][0](reshape(slice_op(x, window=window), shape), part)
-    kept = slice_op.output_specs([x.spec], {"window": window})[0].dims
-    return set_slice_op(x, reshape(part, kept), window=window) if window else reshape(part, kept)
+            combine, _ = _UPDATES[how]
+            old_part = reshape(slice_op(x, window=window), selection.shape)
+            new_part = combine(old_part, new_part)
+    # Drop the axes that `None` added.
+    (window_spec,) = slice_op.output_specs([x.spec], {"window": window})
+    new_part = reshape(new_part, window_spec.dims)
+    return set_slice_op(x, new_part, window=window) if window else new_part
 
 
-def _update_leading(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
-    """Update `x`, whose leading axes are those that the selection's arrays index."""
-    _, _, (first, *others), axes, start = selection
-    rest = x.spec.dims[len(axes) :]
-    combine, scatter = _UPDATES[how]
-    if first.dtype is dtypes.bool and not others:
-        # If every chosen element gets the same value, how many there are does not matter.
-        axis = start - len(rest) - 1
-        if value.spec.rank < -axis or value.spec.dims[axis] == 1:
-            value = reshape(_fitted(value, (*rest[:start], 1, *rest[start:]), how), rest)
-            mask = reshape(first, x.shape[: len(axes)] + (1,) * len(rest))
+def _update_leading_axes(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
+    """Return `x` updated at the selection's arrays, which index its leading axes."""
+    arrays = selection.arrays
+    result_axis = selection.result_axis
+    combine, scatter_op = _UPDATES[how]
+    # The shape of `x[key]` is `(*sizes_before, *index_shape, *sizes_after)`.
+    other_sizes = x.spec.dims[len(selection.axes) :]
+    sizes_before, sizes_after = other_sizes[:result_axis], other_sizes[result_axis:]
+
+    if len(arrays) == 1 and arrays[0].dtype is dtypes.bool:
+        # If all that a mask selects gets the same value, the update is a `where`. That does not
+        # depend on how many entries are true, so it works for a traced mask too.
+        mask_axis = -len(sizes_after) - 1  # counted from the end, as `value` broadcasts
+        is_one_value = value.spec.rank < -mask_axis or value.spec.dims[mask_axis] == 1
+        if is_one_value:
+            value = _broadcast_value(value, (*sizes_before, 1, *sizes_after), how)
+            value = reshape(value, other_sizes)
+            mask = reshape(arrays[0], x.shape[: len(selection.axes)] + (1,) * len(other_sizes))
             return where(mask, combine(x, value), x)
-    for mask in selection.arrays:
-        if mask.dtype is dtypes.bool:
+
+    # `integer_indices` would refuse a traced mask too, but its advice is meant for a read.
+    for array in arrays:
+        if array.dtype is dtypes.bool:
             instead = "use one mask and one value for all that it selects, or ua.where"
-            sizing_values(mask, f"x.at[mask].{how}(values)", instead)
-    indices, shape = reads.integer_indices(selection)
-    value = _fitted(value, (*rest[:start], *shape, *rest[start:]), how)
-    value = moveaxis(value, range(start, start + len(shape)), range(len(shape)))
-    if scatter.linear:
-        return scatter(x, value, *indices)
-    # In half precision a long product would lose its digits, and a count of ties would stall.
-    return cast(scatter(widened(x), widened(value), *indices), x.dtype)
+            sizing_values(array, f"x.at[mask].{how}(values)", instead)
+    indices, index_shape = integer_indices(selection)
+    value = _broadcast_value(value, (*sizes_before, *index_shape, *sizes_after), how)
+    index_rank = len(index_shape)
+    value = moveaxis(value, range(result_axis, result_axis + index_rank), range(index_rank))
+    if scatter_op.linear:
+        return scatter_op(x, value, *indices)
+    # In half precision a long product would lose its digits, and the count of ties that the
+    # gradient of an extremum needs would stop growing.
+    return cast(scatter_op(widened(x), widened(value), *indices), x.dtype)
 
 
-def _fitted(value: Tensor, shape: tuple[int, ...], how: str) -> Tensor:
+def _broadcast_value(value: Tensor, shape: tuple[int, ...], how: str) -> Tensor:
+    """Return an update's value broadcast to `shape`, which is the shape of `x[key]`."""
     dims = value.spec.dims
-    while len(dims) > len(shape) and dims[0] == 1:  # NumPy lets leading axes of size 1 go
+    while len(dims) > len(shape) and dims[0] == 1:  # NumPy allows extra leading axes of size 1
         dims = dims[1:]
     if not broadcasts_to(dims, shape):
         raise ShapeError(

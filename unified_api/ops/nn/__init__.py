@@ -1,1 +1,4 @@
-"""The ops and functions of neural networks. The layers that hold weights are in `modules/`."""
+"""The stateless functions of `ua.nn`, and the ops behind them.
+
+The network layers, which hold weights and call these functions, are in `unified_api/modules/`.
+"""

@@ -1,8 +1,9 @@
-"""Partial shapes for functions that are written for static ones.
+"""Deferred calls, which let a function that is written for static shapes run on partial shapes.
 
-When such a function meets an unknown size, the call itself becomes one node. That node runs the
-function again when the graph is specialized, so nothing below ever sees a partial shape. Until then
-its results have the shapes that `sizes.py` can prove.
+When a `@deferrable` function needs a size that the trace does not know, the whole call becomes one
+node of the graph. That node calls the function again once the sizes are known. Until then, its
+results have the dtypes that a *trial* at made-up sizes shows, and the shapes that the function's
+rule in `size_rules.py` can prove. The docstring of this package walks through an example.
 """
 
 import contextlib
@@ -37,19 +38,23 @@ from unified_api.ops.inference import demand
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.tensor.conversion import as_results, to_tensor
 
+# The deferrable functions and their size rules, both by the function's name.
 DEFERRABLE: dict[str, Callable[..., Any]] = {}
 SIZE_RULES: dict[str, Callable[..., Shape | list[Shape]]] = {}
 
-# What a trial puts for an unknown rank or size. The last size is large and has many divisors.
+# What trials put in place of an unknown rank or size, in order. If every trial fails, the user sees
+# the error of the first, so the first values are the most ordinary.
 _TRIAL_RANKS = (2, 1, 3, 4, 0, 5, 6)
-_TRIAL_SIZES = (2, 1, 3, 0, 5040)
-_MIXED_TRIALS = 1000
+_SMALL_TRIAL_SIZES = (2, 1, 3, 0)
+_LARGE_TRIAL_SIZE = 5040  # every number up to 10 divides it, which suits `reshape` and `split`
+_MAX_MIXED_TRIALS = 1000  # the mixtures grow exponentially with the number of unknown sizes
 
 
 def deferrable(function: Callable[P, R]) -> Callable[P, R]:
-    """Let a pure function use `spec.dims`, `spec.rank` and `int(size)` under a partial trace.
+    """Let a function use `spec.dims`, `spec.rank` and `int(size)` in a trace with partial shapes.
 
-    Saved graphs refer to it by name, so its name and its arguments must stay as they are.
+    The function must be pure, since it may run several times for one call. Saved graphs refer to it
+    by name, so its name and its parameters must never change.
     """
     name = function.__name__
 
@@ -58,10 +63,11 @@ def deferrable(function: Callable[P, R]) -> Callable[P, R]:
         try:
             result = function(*args, **kwargs)
         except UnknownShapeError:
-            pass
-        else:  # with nothing to do, many of them give back what they were given
+            pass  # defer outside the handler, so that a trial's error is not chained to this error
+        else:
+            # A function with nothing to do may return its input, which could be a user's array.
             return as_results(result)
-        deferred: R = _defer(name, (args, kwargs))
+        deferred: R = _defer(name, args, kwargs)
         return deferred
 
     if DEFERRABLE.setdefault(name, call) is not call:
@@ -69,37 +75,66 @@ def deferrable(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _defer(name: str, call: tuple[Any, Any]) -> Any:
-    call = map_leaves(lambda x: to_tensor(x) if isinstance(x, np.ndarray) else x, call)
+def is_pending_size(x: Tensor) -> bool:
+    """Return whether `x` is a size or a shape that will be known once the graph is specialized."""
+    data = x._data
+    is_pending = isinstance(data, Placeholder) and data.from_shapes and data.known is None
+    return is_pending and x.dtype in dtypes.INTEGRAL and x.ndim in (0, 1)
+
+
+def has_unknown_sizes(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
+    """Return whether this use of an op depends on a size that the trace does not know."""
+    if not all(x.spec.static for x in inputs):
+        return True
+    if op.rebuild is None:
+        return False
+    # An op that is rebuilt is either a deferred node, which exists only because a size is unknown,
+    # or holds programs, as control flow does.
+    programs = [value for value in attrs.values() if type(value) is Program]
+    return not programs or not all(program.settled for program in programs)
+
+
+def _defer(name: str, args: Any, kwargs: Any) -> Any:
+    """Record a call of the function `name` as one node, and return its tree of results."""
+    call = map_leaves(lambda x: to_tensor(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
     arguments, operands = split(call, Operand)
     weak = tuple(type(x) is WeakScalar for x in operands)
     inputs = [to_tensor(x) for x in operands]
-    results, examples = _trial(name, arguments, weak, inputs)
-    shapes = _proved_shapes(name, _filled(arguments, weak, inputs), examples)
-    specs = tuple(y.spec.with_shape(shape) for y, shape in zip(examples, shapes, strict=True))
-    attrs = {"function": name, "arguments": arguments, "weak": weak, "specs": specs}
-    return results.fill(deferred_op.apply(*inputs, **attrs))
+    result_template, trial_results = _run_trials(name, arguments, weak, inputs)
+    shapes = _proved_shapes(name, _rebuild_call(arguments, weak, inputs), trial_results)
+    specs = tuple(y.spec.with_shape(shape) for y, shape in zip(trial_results, shapes, strict=True))
+    outputs = deferred_op.apply(*inputs, function=name, arguments=arguments, weak=weak, specs=specs)
+    return result_template.fill(outputs)
 
 
-def _filled(arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Any:
-    return arguments.fill([WeakScalar(x) if w else x for x, w in zip(inputs, weak)])
+def _rebuild_call(arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Any:
+    """Return the `(args, kwargs)` of a deferred call, with these inputs as its tensors."""
+    return arguments.fill([WeakScalar(x) if is_weak else x for x, is_weak in zip(inputs, weak)])
 
 
-def _proved_shapes(name: str, arguments: Any, examples: list[Tensor]) -> list[Shape]:
-    """What the function's rule says. Without one, or without a rank that it needs, nothing."""
+def _proved_shapes(name: str, call: tuple[Any, Any], trial_results: list[Tensor]) -> list[Shape]:
+    """Return the shape of each result, by the function's size rule.
+
+    Even the ranks are unknown if there is no rule, or if the rule needs a rank that is unknown.
+    """
     shapes: Shape | list[Shape] = None
-    if rule := SIZE_RULES.get(name):
-        call = inspect.signature(DEFERRABLE[name]).bind(*arguments[0], **arguments[1])
-        call.apply_defaults()
-        given = {**call.arguments, "first": next(iter(call.arguments.values())), "trial": examples}
-        with contextlib.suppress(UnknownShapeError), _SpecsOnly():
-            shapes = rule(*[given[each] for each in inspect.signature(rule).parameters])
-    return shapes if isinstance(shapes, list) else [shapes] * len(examples)
+    rule = SIZE_RULES.get(name)
+    if rule is not None:
+        args, kwargs = call
+        bound = inspect.signature(DEFERRABLE[name]).bind(*args, **kwargs)
+        bound.apply_defaults()
+        first_argument = next(iter(bound.arguments.values()))
+        available = {**bound.arguments, "first": first_argument, "trial": trial_results}
+        wanted = [available[parameter] for parameter in inspect.signature(rule).parameters]
+        with contextlib.suppress(UnknownShapeError), _SpecsOnlyContext():
+            shapes = rule(*wanted)
+    return shapes if isinstance(shapes, list) else [shapes] * len(trial_results)
 
 
-def _infer(
+def _infer_deferred(
     *inputs: TensorSpec, function: str, arguments: Template, weak: Sequence[bool], specs: Any
 ) -> Any:
+    """Return the recorded specs, after checking the call, which may come from a damaged file."""
     demand(function in DEFERRABLE, f"{function!r:.60} is unknown; a newer unified-api may have it")
     demand(len(inputs) == len(weak) == arguments.slots, "its arguments do not fit its inputs")
     args, kwargs = arguments.fill(inputs)
@@ -107,94 +142,136 @@ def _infer(
     return specs
 
 
-def _expand(
+def _call_again(
     *inputs: Tensor, function: str, arguments: Template, weak: Sequence[bool], specs: Any
 ) -> list[Tensor]:
-    args, kwargs = _filled(arguments, weak, inputs)
+    """Replay a deferred node by calling its function, which defers again if it still must."""
+    args, kwargs = _rebuild_call(arguments, weak, inputs)
     outputs = split(DEFERRABLE[function](*args, **kwargs), Tensor).taken
-    found = [y.spec for y in outputs]
-    # The first release took these specs from trials alone, so its files can be wrong about them.
-    if len(found) != len(specs) or not all(map(TensorSpec.is_compatible, found, specs)):
+    actual = [y.spec for y in outputs]
+    # Release 0.1.0 took the shapes from trials alone, so its saved graphs can have wrong specs.
+    if len(actual) != len(specs) or not all(map(TensorSpec.is_compatible, actual, specs)):
         raise ShapeError(
-            f"{function}: at these sizes the result is {list(map(str, found))}, but the trace "
+            f"{function}: at these sizes the result is {list(map(str, actual))}, but the trace "
             f"assumed {list(map(str, specs))}; trace it again"
         )
-    return [y if refines(y.spec, s) else ensure_shape(y, s.shape) for y, s in zip(outputs, specs)]
+    # Later nodes may rely on every size that the recorded specs have.
+    return [
+        y if refines(y.spec, spec) else ensure_shape(y, spec.shape)
+        for y, spec in zip(outputs, specs)
+    ]
 
 
-_CALL = {"function": str, "arguments": Template, "weak": tuple[bool, ...]}
-_ATTRS = _CALL | {"specs": tuple[TensorSpec, ...]}
-deferred_op = Op("deferred", _infer, attrs=_ATTRS, multiple=True, rebuild=_expand)
+# A deferred call. Its inputs are the tensors among the call's arguments.
+deferred_op = Op(
+    "deferred",
+    _infer_deferred,
+    attrs={
+        "function": str,  # a key of `DEFERRABLE`
+        "arguments": Template,  # `(args, kwargs)`, with a slot for each input
+        "weak": tuple[bool, ...],  # whether each input promotes as a Python number does
+        "specs": tuple[TensorSpec, ...],  # the specs of the outputs
+    },
+    multiple=True,
+    rebuild=_call_again,
+)
 
 
 @final
-class _SpecsOnly(AbstractContext):
-    """Infers, and computes nothing."""
+class _SpecsOnlyContext(AbstractContext):
+    """A context that infers the specs of each op's outputs, and computes and records nothing."""
 
     tracing = True
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return tuple(Tensor(None, s) for s in op.output_specs([x.spec for x in inputs], attrs))
+        specs = op.output_specs([x.spec for x in inputs], attrs)
+        return tuple(Tensor(None, spec) for spec in specs)
 
 
-def _trial(name: str, arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]) -> Split:
-    """The results at some sizes that the function accepts. They show its dtypes and its errors."""
-    numbers = [abs(n) + more for n in arguments.leaves if type(n) is int for more in (0, 1)]
-    hints = [n for x in inputs for n in x.shape or () if n is not None]
-    sizes = list(dict.fromkeys([*_TRIAL_SIZES[:-1], *hints, *numbers, _TRIAL_SIZES[-1]]))
-    unranked = any(x.ndim is None or (is_pending_size(x) and x.size is None) for x in inputs)
-    unknowns = sum((x.shape or ()).count(None) for x in inputs)
-    mixed = itertools.islice(itertools.product({*hints, 1}, repeat=unknowns or 1), _MIXED_TRIALS)
-    patterns = [*zip(sizes), *(() if unranked else mixed)]
+def _run_trials(
+    name: str, arguments: Template, weak: Sequence[bool], inputs: Sequence[Tensor]
+) -> Split:
+    """Return the function's results, as a template and its tensors, at the first sizes it accepts.
+
+    If it accepts none of the sizes that are tried, the call is taken to be wrong at every size, and
+    the first trial's error is raised.
+    """
+    function = inspect.unwrap(DEFERRABLE[name])
     failures = []
-    ranks = _TRIAL_RANKS if unranked else [0]
-    mimics = [False, True] if any(map(is_pending_size, inputs)) else [False]
-    for mimic, rank, pattern in itertools.product(mimics, ranks, patterns):
-        choices = itertools.cycle(pattern)
+    for fit_shapes, rank, pattern in _trial_settings(arguments, inputs):
+        sizes = itertools.cycle(pattern)
         try:
-            with _SpecsOnly():
-                stand_ins = [_stand_in(x, rank, choices) for x in inputs]
-                if mimic:
-                    stand_ins = [_as_shape_of(stand_ins[0], *x) for x in zip(inputs, stand_ins)]
-                args, kwargs = _filled(arguments, weak, stand_ins)
-                return split(inspect.unwrap(DEFERRABLE[name])(*args, **kwargs), Tensor)
+            with _SpecsOnlyContext():
+                stand_ins = [_stand_in(x, rank, sizes) for x in inputs]
+                if fit_shapes:
+                    first = stand_ins[0]
+                    stand_ins = [_fit_shape(x, y, first) for x, y in zip(inputs, stand_ins)]
+                args, kwargs = _rebuild_call(arguments, weak, stand_ins)
+                return split(function(*args, **kwargs), Tensor)
         except Error as error:
             failures.append(error)
+    first_error = failures[0]
     listed = ", ".join(str(x.spec) for x in inputs)
-    failures[0].args = (f"{failures[0]} (with trial sizes for {listed})",)
-    raise failures[0]
+    first_error.args = (f"{first_error} (with trial sizes for {listed})",)
+    raise first_error
 
 
-def is_pending_size(x: Tensor) -> bool:
-    """Whether it is a size or a shape that will be known once the graph is specialized."""
-    data = x._data
-    pending = isinstance(data, Placeholder) and data.from_shapes and data.known is None
-    return pending and x.dtype in dtypes.INTEGRAL and (x.ndim == 0 or x.ndim == 1)
+def _trial_settings(
+    arguments: Template, inputs: Sequence[Tensor]
+) -> Iterator[tuple[bool, int, tuple[int, ...]]]:
+    """Return the settings of each trial, in the order in which to try them.
+
+    The settings are whether to apply `_fit_shape`, the rank that replaces every unknown rank, and
+    the sizes that replace the unknown sizes in turn.
+    """
+    # An unknown size often has to equal a known size, or to reach an integer argument such as a
+    # count, or to exceed an integer argument such as an index.
+    known_sizes = [n for x in inputs for n in x.shape or () if n is not None]
+    magnitudes = [abs(leaf) for leaf in arguments.leaves if type(leaf) is int]
+    argument_sizes = [size for n in magnitudes for size in (n, n + 1)]
+    candidates = [*_SMALL_TRIAL_SIZES, *known_sizes, *argument_sizes, _LARGE_TRIAL_SIZE]
+    patterns: list[tuple[int, ...]] = [(size,) for size in dict.fromkeys(candidates)]
+
+    ranks: Sequence[int]
+    if any(map(_has_unknown_rank, inputs)):
+        ranks = _TRIAL_RANKS
+    else:
+        ranks = [0]  # unused, since every rank is known
+        # The unknown sizes may have to differ from each other, so try mixtures too.
+        unknown_count = sum((x.shape or ()).count(None) for x in inputs)
+        mixtures = itertools.product({*known_sizes, 1}, repeat=max(unknown_count, 1))
+        patterns += itertools.islice(mixtures, _MAX_MIXED_TRIALS)
+    fit_shapes = [False, True] if any(map(is_pending_size, inputs)) else [False]
+    return itertools.product(fit_shapes, ranks, patterns)
 
 
-def has_unknown_sizes(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
-    """Whether the op has sizes that the trace does not know."""
-    if not all(x.spec.static for x in inputs):
-        return True
-    if op.rebuild is None:
-        return False
-    programs = [x for x in attrs.values() if type(x) is Program]
-    return not programs or not all(program.settled for program in programs)
-
-
-def _as_shape_of(like: Tensor, x: Tensor, stand_in: Tensor) -> Tensor:
-    """For a pending shape, one that `like` broadcasts or reshapes to. Others stay as they are."""
-    if not (is_pending_size(x) and x.ndim and stand_in.size):
-        return stand_in
-    count = stand_in.spec.dims[0]
-    sizes = [1] * count + list(like.spec.dims)
-    first = len(sizes) - count + 1
-    return current().constant(np.array([math.prod(sizes[:first]), *sizes[first:]], x.dtype))
+def _has_unknown_rank(x: Tensor) -> bool:
+    """Return whether the rank of `x` is unknown, or `x` is the shape of such a tensor."""
+    return x.ndim is None or (is_pending_size(x) and x.size is None)
 
 
 def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:
+    """Return `x` with a static shape for a trial. A pending size gets made-up values too."""
     if is_pending_size(x):
-        values = np.array([next(sizes) for _ in range(rank if x.size is None else x.size)])
-        return current().constant(values.astype(x.dtype).reshape((-1,) * x.ndim))
+        count = rank if x.size is None else x.size
+        values = np.array([next(sizes) for _ in range(count)]).astype(x.dtype)
+        return current().constant(values if x.ndim == 1 else values.reshape(()))
     shape = [None] * rank if x.shape is None else x.shape
     return Tensor(x._data, x.spec.with_shape([next(sizes) if n is None else n for n in shape]))
+
+
+def _fit_shape(x: Tensor, stand_in: Tensor, first: Tensor) -> Tensor:
+    """Return the stand-in for `x`, or if `x` is a pending shape, a shape that suits `first`.
+
+    In a call such as `reshape(first, ua.shape(y))`, made-up sizes would seldom give the right
+    number of elements. So the shape becomes the shape of `first`, with leading 1s added or leading
+    axes merged to give it the right length.
+    """
+    is_pending_shape = is_pending_size(x) and x.ndim == 1
+    if not is_pending_shape or stand_in.size == 0:
+        return stand_in
+    (length,) = stand_in.spec.dims
+    padded = [1] * length + list(first.spec.dims)
+    merged_count = len(padded) - length + 1
+    shape = [math.prod(padded[:merged_count]), *padded[merged_count:]]
+    return current().constant(np.array(shape, x.dtype))

@@ -1,37 +1,37 @@
-"""`Generator`, and its draws, each a pure function of its state."""
+"""`Generator`, the public source of random tensors, and `dropout`, which draws from a generator.
 
-import math
+A generator's state is a variable, so traces, transforms and checkpoints treat it as they treat any
+other variable. Each method passes that state to a pure function in `distributions.py`, and then
+counts the draw.
+"""
+
+from collections.abc import Callable
 from typing import Any, final
 
-import ml_dtypes
 import numpy as np
 
 from unified_api.core import Data, DType, DTypeLike, Operand, Size, Sizes, Tensor, dtypes
 from unified_api.core.memory import with_own_memory
-from unified_api.core.spec import broadcast_shape, broadcasts_to
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from unified_api.ops import reductions
-from unified_api.ops.elementwise import divide_no_nan, exp, isfinite, log, sqrt, where
-from unified_api.ops.indexing.declarations import gather_op
-from unified_api.ops.manipulation import moveaxis, stack, unstack
+from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError
+from unified_api.ops.manipulation import stack
 from unified_api.ops.markers import require
-from unified_api.ops.nn.activations import sigmoid, softmax
-from unified_api.ops.partial.deferred import deferrable
-from unified_api.ops.random.philox import random_bits_op
-from unified_api.ops.random.quantiles import gamma_quantile_op, truncated_normal_quantile
-from unified_api.ops.shapes import as_axis, as_int, as_sizes, ensure_shape
-from unified_api.ops.sorting import argsort
-from unified_api.ops.special import cos_of_turns_op, ndtri_op
-from unified_api.ops.tensor.conversion import cast, promote, scalar_type, to_tensor
+from unified_api.ops.random import distributions
+from unified_api.ops.random.distributions import probability_parameter, real_parameter
+from unified_api.ops.shapes import as_int, ensure_shape
+from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 from unified_api.ops.variable import Variable
 
+# Adding this to a generator's state keeps the seed, and counts one more draw.
 NEXT_DRAW = np.array([0, 1], np.uint64)
 NEXT_DRAW.flags.writeable = False
 
 
 @final
 class Stream(Variable):
-    """A generator's seed, and its number of draws so far. Under `vmap` each example has its own."""
+    """A generator's state, which is two uint64s: the seed, and the number of draws so far.
+
+    It has a class of its own so that `vmap` can recognize it, and give each example its own stream.
+    """
 
     __slots__ = ()
 
@@ -41,16 +41,31 @@ class Stream(Variable):
 
 @final
 class Generator:
-    """A stream of random tensors. Each call of a traced function that uses it draws afresh.
+    """A seeded stream of random tensors.
 
-    The seed is an integer from 0 to `2**64 - 1`, or an integer tensor. A draw depends only on the
-    seed and on how many draws came before it. Parameters may be tensors that broadcast to `shape`,
-    which by default is their own.
+    A draw depends only on the seed and on the number of earlier draws, whatever their sizes. Each
+    call of a traced function draws afresh, and under `vmap` each example gets its own numbers, so
+    there are no keys to split as in JAX. `copy.deepcopy` and `save_state` keep a generator's place.
 
-    >>> generator = ua.random.Generator(0)
-    >>> roll = ua.function(lambda: generator.integers(1, 7, shape=4))
-    >>> roll().tolist(), roll().tolist()
-    ([6, 4, 3, 1], [6, 4, 6, 3])
+    The random bits are the same in every mode, and floats that are computed from them agree to
+    rounding. The stream is not NumPy's, PyTorch's or JAX's, and is not fit for cryptography.
+
+    Every draw of floats is differentiable in its parameters. A parameter that is a traced tensor is
+    checked when the graph runs. What NumPy calls `size` is `shape` here, and the order of the
+    arguments differs, so `uniform(0, 1)` is an error.
+
+    Args:
+        seed: An integer from 0 to `2**64 - 1`, or a 0-d integer tensor. There is no default.
+
+    Raises:
+        ArgumentTypeError: The seed is not an integer.
+        ArgumentError: The seed is out of range.
+
+    Example:
+        >>> generator = ua.random.Generator(0)
+        >>> roll = ua.function(lambda: generator.integers(1, 7, shape=4))
+        >>> roll().tolist(), roll().tolist()
+        ([6, 4, 3, 1], [6, 4, 6, 3])
     """
 
     __slots__ = ("__weakref__", "_state")
@@ -61,21 +76,57 @@ class Generator:
             if seed.shape != () or seed.dtype not in dtypes.INTEGRAL:
                 raise ArgumentTypeError(f"Generator: the seed must be an integer, got {seed.spec}")
             require(to_tensor(seed) >= 0, ArgumentError, rule)
-        elif not 0 <= (seed := as_int("Generator", "the seed", seed)) < 2**64:
-            raise ArgumentError(f"{rule}, got {seed}")
+        else:
+            seed = as_int("Generator", "the seed", seed)
+            if not 0 <= seed < 2**64:
+                raise ArgumentError(f"{rule}, got {seed}")
         self._state = Stream(stack([cast(seed, dtypes.uint64), cast(0, dtypes.uint64)]))
 
     def uniform(
         self, shape: Sizes = None, dtype: DTypeLike = None, *, low: Data = 0.0, high: Data = 1.0
     ) -> Tensor:
-        """`low + (high - low) * u` for `u` uniform in [0, 1). The dtype defaults to float64."""
-        return self._draw(_random_uniform, shape, _floating("uniform", dtype), low, high)
+        """Draw floats uniformly, as `low + (high - low) * u` for a `u` in [0, 1).
+
+        Args:
+            shape: The shape of the result. The default is the broadcast shape of the bounds.
+            dtype: A real floating dtype. The default is float64, whatever the bounds' dtypes are.
+            low: The lower bound, which broadcasts to `shape`.
+            high: The upper bound, which broadcasts to `shape`. Rounding can reach it, except with
+                the default bounds.
+
+        Raises:
+            ShapeError: A bound does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or a bound is complex.
+
+        Example:
+            >>> ua.random.Generator(0).uniform((2, 3), low=-1.0, high=1.0).shape
+            (2, 3)
+        """
+        dtype = _floating_dtype("uniform", dtype)
+        return self._draw(distributions._random_uniform, shape, dtype, low, high)
 
     def normal(
         self, shape: Sizes = None, dtype: DTypeLike = None, *, mean: Data = 0.0, std: Data = 1.0
     ) -> Tensor:
-        """`mean + std * z` for a standard normal `z`. The dtype defaults to float64."""
-        return self._draw(_random_normal, shape, _floating("normal", dtype), mean, std)
+        """Draw from a normal distribution, as `mean + std * z` for a standard normal `z`.
+
+        Args:
+            shape: The shape of the result. The default is the broadcast shape of `mean` and `std`.
+            dtype: A real floating dtype. The default is float64, whatever the parameters' are.
+            mean: The mean, which broadcasts to `shape`. NumPy calls it `loc`.
+            std: The standard deviation, which broadcasts to `shape`. NumPy calls it `scale`. Its
+                sign is not checked.
+
+        Raises:
+            ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or a parameter is complex.
+
+        Example:
+            >>> ua.random.Generator(0).normal(mean=np.array([0.0, 10.0]), std=0.01).shape
+            (2,)
+        """
+        dtype = _floating_dtype("normal", dtype)
+        return self._draw(distributions._random_normal, shape, dtype, mean, std)
 
     def truncated_normal(
         self,
@@ -87,64 +138,197 @@ class Generator:
         mean: Data = 0.0,
         std: Data = 1.0,
     ) -> Tensor:
-        """A normal draw, given that it lies from `low` to `high`. A bound may be infinite.
+        """Draw from a normal distribution that is restricted to the range from `low` to `high`.
 
-        The bounds are on the result, not in units of `std`. Gradients reach all four parameters.
+        The bounds apply to the result, as in PyTorch's `trunc_normal_`. They are not in units of
+        `std`, as SciPy's are. They may be infinite or far in a tail, and gradients reach them too.
+
+        Args:
+            low: The lower bound.
+            high: The upper bound.
+            shape: The shape of the result, to which all four parameters must broadcast. The default
+                is their broadcast shape.
+            dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+            mean: The mean of the distribution before it is restricted.
+            std: The standard deviation of the distribution before it is restricted.
+
+        Raises:
+            ArgumentError: `low` is not below `high`, `mean` is not finite, or `std` is not positive
+                and finite.
+            ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or a parameter is complex.
         """
-        dtype = _floating("truncated_normal", dtype)
-        return self._draw(_random_truncated_normal, shape, dtype, low, high, mean, std)
+        dtype = _floating_dtype("truncated_normal", dtype)
+        sample = distributions._random_truncated_normal
+        return self._draw(sample, shape, dtype, low, high, mean, std)
 
     def gamma(
         self, a: Data, shape: Sizes = None, dtype: DTypeLike = None, *, scale: Data = 1.0
     ) -> Tensor:
-        """Draws with the density `x**(a - 1) * exp(-x / scale)`, up to a constant.
+        """Draw from the gamma distribution, with a density like `x**(a - 1) * exp(-x / scale)`.
 
-        The gradient in `a` holds the draw's quantile still. A tiny `a` gives draws that round to 0.
+        The gradient with respect to `a` is the derivative of the draw at a fixed quantile. Finding
+        that quantile makes this draw slower than NumPy's.
 
-        >>> slope = ua.grad(lambda a: ua.random.Generator(0).gamma(a, 10_000).mean())(2.5)
-        >>> round(slope.item(), 1)  # the mean is `a`
-        1.0
+        Args:
+            a: The shape parameter, which NumPy calls `shape` and PyTorch calls `concentration`. A
+                tiny `a` gives many draws that round to 0.
+            shape: The shape of the result, to which `a` and `scale` must broadcast. The default is
+                their broadcast shape.
+            dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+            scale: The scale parameter, which is 1 over PyTorch's `rate`. The mean is `a * scale`.
+
+        Raises:
+            ArgumentError: `a` or `scale` is not positive and finite.
+            ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or a parameter is complex.
+
+        Example:
+            >>> gradient = ua.grad(lambda a: ua.random.Generator(0).gamma(a, 10_000).mean())(2.5)
+            >>> round(gradient.item(), 1)  # since the mean is `a`
+            1.0
         """
-        return self._draw(_random_gamma, shape, _floating("gamma", dtype), a, scale)
+        dtype = _floating_dtype("gamma", dtype)
+        return self._draw(distributions._random_gamma, shape, dtype, a, scale)
 
     def beta(self, a: Data, b: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
-        """`x / (x + y)`, for gamma draws `x` and `y` with the parameters `a` and `b`."""
-        return self._draw(_random_beta, shape, _floating("beta", dtype), a, b)
+        """Draw from the beta distribution, with a density like `x**(a - 1) * (1 - x)**(b - 1)`.
+
+        Args:
+            a: The first shape parameter. The mean is `a / (a + b)`.
+            b: The second shape parameter.
+            shape: The shape of the result, to which `a` and `b` must broadcast. The default is
+                their broadcast shape.
+            dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+
+        Raises:
+            ArgumentError: `a` or `b` is not positive and finite.
+            ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or a parameter is complex.
+        """
+        dtype = _floating_dtype("beta", dtype)
+        return self._draw(distributions._random_beta, shape, dtype, a, b)
 
     def dirichlet(self, alpha: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
-        """Gamma draws scaled to sum to 1 along the last axis of `alpha`, which follows `shape`."""
-        return self._draw(_random_dirichlet, shape, _floating("dirichlet", dtype), alpha)
+        """Draw vectors of probabilities from the Dirichlet distribution.
+
+        Args:
+            alpha: The concentrations, of shape `(..., classes)`. Unlike NumPy's, they may have
+                leading axes.
+            shape: The shape of the result without its last axis. The leading axes of `alpha` must
+                broadcast to it, and are the default.
+            dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+
+        Returns:
+            A tensor of shape `(*shape, classes)` that sums to 1 along its last axis.
+
+        Raises:
+            ArgumentError: A concentration is not positive and finite.
+            ShapeError: `alpha` has no classes or does not broadcast, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or `alpha` is complex.
+        """
+        dtype = _floating_dtype("dirichlet", dtype)
+        return self._draw(distributions._random_dirichlet, shape, dtype, alpha)
 
     def standard_t(self, df: Data, shape: Sizes = None, dtype: DTypeLike = None) -> Tensor:
-        """Draws from Student's t distribution with `df` degrees of freedom."""
-        return self._draw(_random_standard_t, shape, _floating("standard_t", dtype), df)
+        """Draw from Student's t distribution, centred on 0 and with a scale of 1.
+
+        Args:
+            df: The degrees of freedom, which need not be whole.
+            shape: The shape of the result, to which `df` must broadcast. The default is its shape.
+            dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+
+        Raises:
+            ArgumentError: `df` is not positive and finite.
+            ShapeError: `df` does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` is not a real floating dtype, or `df` is complex.
+        """
+        dtype = _floating_dtype("standard_t", dtype)
+        return self._draw(distributions._random_standard_t, shape, dtype, df)
 
     def integers(
         self, low: Data, high: Data | None = None, shape: Sizes = None, dtype: DTypeLike = None
     ) -> Tensor:
-        """Integers from `low` up to but not including `high`, or else from 0 up to `low`."""
+        """Draw integers uniformly from `low` up to, but not including, `high`.
+
+        Args:
+            low: The lowest integer to draw. If `high` is `None`, the range is from 0 up to `low`.
+            high: One more than the highest integer to draw.
+            shape: The shape of the result, to which the bounds must broadcast. The default is their
+                broadcast shape.
+            dtype: An integer dtype. The default is int64.
+
+        Raises:
+            ArgumentError: The range is empty, or does not fit in `dtype`.
+            ShapeError: A bound does not broadcast to `shape`, or a size is negative.
+            DTypeError: `dtype` or the dtype of a bound is not an integer dtype.
+        """
         dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
         if dtype not in dtypes.INTEGRAL:
-            raise DTypeError(f"integers: the dtype must be an integer one, got {dtype}")
+            raise DTypeError(f"integers: the dtype must be an integer dtype, got {dtype}")
         bounds = (0, low) if high is None else (low, high)
-        return self._draw(_random_integers, shape, dtype, *bounds)
+        return self._draw(distributions._random_integers, shape, dtype, *bounds)
 
     def bernoulli(self, p: Data = 0.5, shape: Sizes = None) -> Tensor:
-        """Booleans, each true with probability `p`."""
-        return self._draw(_random_bernoulli, shape, _probability("bernoulli", "p", p))
+        """Draw booleans, each of which is true with probability `p`.
+
+        Args:
+            p: The probability of `True`, from 0 to 1.
+            shape: The shape of the result, to which `p` must broadcast. The default is its shape.
+
+        Returns:
+            A tensor of dtype bool, whereas PyTorch's `bernoulli` gives floats.
+
+        Raises:
+            ArgumentError: `p` is not from 0 to 1.
+            ShapeError: `p` does not broadcast to `shape`, or a size is negative.
+            DTypeError: `p` is complex.
+        """
+        p = probability_parameter("bernoulli", "p", p)
+        return self._draw(distributions._random_bernoulli, shape, p)
 
     def categorical(self, logits: Data, axis: int = -1) -> Tensor:
-        """An index along the axis, drawn with the probabilities `softmax(logits)`."""
-        logits = _parameter("categorical", logits, dtypes.float64)
-        return self._draw(_random_categorical, logits, axis)
+        """Draw the index of one class from each row, with the probabilities `softmax(logits)`.
+
+        For several draws from one row, broadcast the logits first.
+
+        Args:
+            logits: Unnormalized log-probabilities, and not the probabilities that PyTorch's
+                `multinomial` takes. A class whose logit is `-inf` is never drawn.
+            axis: The axis of the classes.
+
+        Returns:
+            An int64 tensor with the shape of `logits`, less `axis`.
+
+        Raises:
+            ArgumentError: A logit is NaN or `+inf`, or all the logits of a row are `-inf`.
+            ShapeError: `axis` is out of range or empty.
+            DTypeError: `logits` is complex.
+
+        Example:
+            >>> ua.random.Generator(0).categorical(np.array([[-np.inf, 0.0], [0.0, -np.inf]]))
+            Tensor([1, 0], dtype=int64)
+        """
+        logits = real_parameter("categorical", logits, dtypes.float64)
+        return self._draw(distributions._random_categorical, logits, axis)
 
     def permutation(self, x: Data, axis: int = 0) -> Tensor:
-        """A tensor shuffled along an axis or, for an integer, the shuffled `arange` of it."""
-        return self._draw(_random_permutation, x, axis)
+        """Return a tensor's slices along an axis in a random order, or a shuffled `arange`.
 
-    def _draw(self, sample: Any, *arguments: Any) -> Tensor:
+        Args:
+            x: The tensor to shuffle, or an integer `n` to shuffle the int64s from 0 to `n - 1`.
+            axis: The axis to shuffle a tensor along. Each slice moves as a whole.
+
+        Raises:
+            ShapeError: `axis` is out of range, or `x` is a negative integer.
+            ArgumentTypeError: `x` is a scalar that is not an integer.
+        """
+        return self._draw(distributions._random_permutation, x, axis)
+
+    def _draw(self, sample: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Return `sample(state, *arguments)`, and count the draw unless it raises."""
         key = self._state.value
-        result: Tensor = sample(key, *arguments)
+        result = sample(key, *arguments)
         self._state.assign(key + NEXT_DRAW)
         return result
 
@@ -153,218 +337,39 @@ class Generator:
 
 
 def dropout(x: Data, rate: Data, generator: Generator, *, training: bool = True) -> Tensor:
-    """Zero each element with probability `rate`, and scale the rest so that the mean is kept.
+    """Zero each element with probability `rate`, and divide the other elements by `1 - rate`.
 
-    Unless `training`, this is `x`, and nothing is drawn.
+    The division keeps the expected value of each element. Unlike PyTorch's `dropout`, this function
+    has no default rate, and no global generator to fall back on.
 
-    >>> ua.nn.dropout(ua.ones(6), 0.5, ua.random.Generator(0))
-    Tensor([0., 2., 2., 2., 2., 0.], dtype=float64)
+    Args:
+        x: The tensor to drop elements of. Integers and booleans become float64.
+        rate: The probability of dropping an element, from 0 to 1. It may be a tensor that
+            broadcasts to the shape of `x`. A rate of 1 gives zeros.
+        generator: The `ua.random.Generator` to draw from.
+        training: Whether to drop anything. If not, the result equals `x`, and nothing is drawn.
+
+    Raises:
+        ArgumentError: `rate` is not from 0 to 1.
+        ArgumentTypeError: `training` is true, and `generator` is not a `ua.random.Generator`.
+        ShapeError: `training` is true, and `rate` does not broadcast to the shape of `x`.
+
+    Example:
+        >>> ua.nn.dropout(ua.ones(6), 0.5, ua.random.Generator(0))
+        Tensor([0., 2., 2., 2., 2., 0.], dtype=float64)
     """
     (x,) = promote("dropout", x, inexact=True)
-    rate = _probability("dropout", "the rate", rate)
+    rate = probability_parameter("dropout", "the rate", rate)
     if not training:
         return with_own_memory(x)
     if not isinstance(generator, Generator):
         raise ArgumentTypeError(f"dropout: it needs a ua.random.Generator, got {generator!r}")
-    return ensure_shape(generator._draw(_random_dropout, x, rate), x.shape)
+    return ensure_shape(generator._draw(distributions._random_dropout, x, rate), x.shape)
 
 
-# Each of these is a pure function of the key, so under a partial trace it can wait for the sizes.
-
-
-@deferrable
-def _random_uniform(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any) -> Tensor:
-    start, end = _parameter("uniform", low, dtype), _parameter("uniform", high, dtype)
-    return start + (end - start) * _unit(key, _sizes("uniform", shape, start, end), dtype)
-
-
-@deferrable
-def _random_normal(key: Tensor, shape: Any, dtype: DType, mean: Any, std: Any) -> Tensor:
-    shift, scale = _parameter("normal", mean, dtype), _parameter("normal", std, dtype)
-    wide = dtypes.promote_types(dtype, dtypes.float32)
-    u, v = unstack(_unit(key, (2, *_sizes("normal", shape, shift, scale)), wide))
-    z = sqrt(-2 * log(1 - u)) * cos_of_turns_op(v)  # Box and Muller
-    return shift + scale * cast(z, dtype)
-
-
-@deferrable
-def _random_truncated_normal(
-    key: Tensor, shape: Any, dtype: DType, low: Any, high: Any, mean: Any, std: Any
-) -> Tensor:
-    name = "truncated_normal"
-    low, high, mean = (_parameter(name, x, dtypes.float64) for x in (low, high, mean))
-    std = _positive(name, "std", std)
-    u = _open_unit(key, _sizes(name, shape, low, high, mean, std))
-    require(low < high, ArgumentError, f"{name}: low must be less than high")
-    require(isfinite(mean), ArgumentError, f"{name}: the mean must be finite")
-    return cast(truncated_normal_quantile(u, low, high, mean, std), dtype)
-
-
-@deferrable
-def _random_gamma(key: Tensor, shape: Any, dtype: DType, a: Any, scale: Any) -> Tensor:
-    a, scale = _positive("gamma", "a", a), _positive("gamma", "scale", scale)
-    u = _open_unit(key, _sizes("gamma", shape, a, scale))
-    return cast(a * exp(gamma_quantile_op(a, u)) * scale, dtype)
-
-
-@deferrable
-def _random_beta(key: Tensor, shape: Any, dtype: DType, a: Any, b: Any) -> Tensor:
-    a, b = _positive("beta", "a", a), _positive("beta", "b", b)
-    u, v = unstack(_open_unit(key, (2, *_sizes("beta", shape, a, b))))
-    return cast(sigmoid(_log_gamma(a, u) - _log_gamma(b, v)), dtype)
-
-
-@deferrable
-def _random_dirichlet(key: Tensor, shape: Any, dtype: DType, alpha: Any) -> Tensor:
-    alpha = _positive("dirichlet", "alpha", alpha)
-    if not alpha.spec.rank or not alpha.spec.dims[-1]:
-        raise ShapeError(f"dirichlet: alpha needs a last axis of classes, got shape {alpha.shape}")
-    u = _open_unit(key, (*_sizes("dirichlet", shape, alpha[..., 0]), alpha.spec.dims[-1]))
-    return cast(softmax(_log_gamma(alpha, u)), dtype)
-
-
-@deferrable
-def _random_standard_t(key: Tensor, shape: Any, dtype: DType, df: Any) -> Tensor:
-    df = _positive("standard_t", "df", df)
-    u, v = unstack(_open_unit(key, (2, *_sizes("standard_t", shape, df))))
-    return cast(ndtri_op(u) * exp(gamma_quantile_op(df / 2, v) / -2), dtype)
-
-
-@deferrable
-def _random_integers(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any) -> Tensor:
-    first, last = _bounds(dtype, low, high)
-    sizes = _sizes("integers", shape, first, last)
-    upper, lower = unstack(random_bits_op(key, shape=(2, *sizes), dtype=dtypes.uint64))
-    # The whole part of `span` times a 128-bit fraction: no rejection loop, and a bias under 2**-64.
-    span = last - first + 1
-    middle = upper * span
-    carry = middle + _high_product(lower, span) < middle
-    offset = _high_product(upper, span) + cast(carry, dtypes.uint64)
-    return cast(first + where(span > 0, offset, upper), dtype)  # a span of 2**64 wraps to 0
-
-
-@deferrable
-def _random_bernoulli(key: Tensor, shape: Any, p: Tensor) -> Tensor:
-    return _unit(key, _sizes("bernoulli", shape, p), dtypes.float64) < p
-
-
-@deferrable
-def _random_categorical(key: Tensor, logits: Tensor, axis: int) -> Tensor:
-    axis = as_axis("categorical", axis, logits.spec.rank)
-    if not logits.spec.dims[axis]:
-        raise ShapeError(f"categorical: there is no class along axis {axis} of {logits.shape}")
-    largest = reductions.max(logits, axis, keepdims=True)
-    rule = "categorical: each draw needs a finite logit, and none may be NaN or +inf"
-    require(isfinite(largest), ArgumentError, rule)
-    gumbel = -log(-log(_unit(key, logits.spec.dims, dtypes.float64)))
-    return reductions.argmax(logits - largest + gumbel, axis)
-
-
-@deferrable
-def _random_permutation(key: Tensor, x: Any, axis: int) -> Tensor:
-    def order(size: Any) -> Tensor:
-        return argsort(random_bits_op(key, shape=_sizes("permutation", size), dtype=dtypes.uint64))
-
-    if scalar_type(x) or not (x := to_tensor(x)).spec.rank:
-        return order(x)
-    axis = as_axis("permutation", axis, x.spec.rank)
-    return moveaxis(gather_op(moveaxis(x, axis, 0), order(x.spec.dims[axis])), 0, axis)
-
-
-@deferrable
-def _random_dropout(key: Tensor, x: Tensor, rate: Tensor) -> Tensor:
-    bits = random_bits_op(key, shape=_sizes("dropout", x.spec.dims, rate), dtype=dtypes.uint32)
-    keep = cast(bits, dtypes.float64) >= rate * 2**32
-    return where(keep, x * cast(divide_no_nan(1, 1 - rate), x.dtype), 0)
-
-
-def _unit(key: Tensor, sizes: tuple[int, ...], dtype: DType) -> Tensor:
-    """Floats in [0, 1). Every step is exact, so all backends give the same bits."""
-    digits = ml_dtypes.finfo(dtype).nmant + 1
-    words = dtypes.uint64 if dtype is dtypes.float64 else dtypes.uint32
-    bits = random_bits_op(key, shape=sizes, dtype=words)
-    return cast(bits >> (8 * words.itemsize - digits), dtype) * 2.0**-digits
-
-
-def _open_unit(key: Tensor, sizes: tuple[int, ...]) -> Tensor:
-    """Float64s in (0, 1), at which no quantile is infinite. `1 - u` is exact too."""
-    bits = random_bits_op(key, shape=sizes, dtype=dtypes.uint64)
-    return cast(bits >> 11 | 1, dtypes.float64) * 2.0**-53
-
-
-def _log_gamma(a: Tensor, u: Tensor) -> Tensor:
-    """The logarithm of a gamma draw, which keeps its size where the draw would round to 0."""
-    return log(a) + gamma_quantile_op(a, u)
-
-
-def _high_product(a: Tensor, b: Tensor) -> Tensor:
-    """The upper 64 bits of the product of two uint64s."""
-    (a0, a1), (b0, b1) = ((x & 0xFFFFFFFF, x >> 32) for x in (a, b))
-    middle = a1 * b0 + (a0 * b0 >> 32)
-    return a1 * b1 + (middle >> 32) + (a0 * b1 + (middle & 0xFFFFFFFF) >> 32)
-
-
-def _bounds(dtype: DType, low: Any, high: Any) -> tuple[Tensor, Tensor]:
-    """The least and the greatest integer to draw, modulo 2**64."""
-    limits = np.iinfo(dtype)
-    rule = f"integers: low must be less than high, and what lies between must fit in {dtype}"
-    if type(low) is int and type(high) is int:
-        if not limits.min <= low < high <= limits.max + 1:
-            raise ArgumentError(f"{rule}; got {low} and {high}")
-        return cast(low % 2**64, dtypes.uint64), cast((high - 1) % 2**64, dtypes.uint64)
-    wide = dtypes.uint64 if _unsigned(low, high) else dtypes.int64
-    low, high = promote("integers", wide, low, high)
-    if low.dtype not in dtypes.INTEGRAL:
-        raise DTypeError(f"integers: the bounds must be integers, got {low.dtype}")
-    own = np.iinfo(low.dtype)
-    fits = (low >= max(limits.min, own.min)) & (high - 1 <= min(limits.max, own.max))
-    require((low < high) & fits, ArgumentError, rule)
-    return cast(low, dtypes.uint64), cast(high - 1, dtypes.uint64)
-
-
-def _unsigned(*bounds: Any) -> bool:
-    return any(getattr(x, "dtype", None) == dtypes.uint64 for x in bounds)
-
-
-def _sizes(name: str, shape: Any, *parameters: Tensor) -> tuple[int, ...]:
-    own: Any = broadcast_shape(*[x.spec.dims for x in parameters])
-    sizes: tuple[int, ...] = own if shape is None else as_sizes(name, shape)
-    if min(sizes, default=0) < 0:
-        raise ShapeError(f"{name}: sizes cannot be negative, got {sizes}")
-    if not broadcasts_to(own, sizes):
-        raise ShapeError(f"{name}: parameters of shape {own} do not broadcast to {sizes}")
-    return sizes
-
-
-def _floating(name: str, dtype: Any) -> DType:
-    found = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
-    if found not in dtypes.FLOATING:
-        raise DTypeError(f"{name}: the dtype must be a real floating one, got {found}")
-    return found
-
-
-def _parameter(name: str, x: Any, dtype: DType) -> Tensor:
-    (tensor,) = promote(name, dtype, x)
-    if tensor.dtype in dtypes.COMPLEX:
-        raise DTypeError(f"{name}: its parameters must be real, got {tensor.dtype}")
-    return cast(tensor, dtype)
-
-
-def _positive(name: str, what: str, x: Any) -> Tensor:
-    tensor = _parameter(name, x, dtypes.float64)
-    rule = f"{name}: {what} must be positive and finite"
-    if type(x) not in dtypes.DEFAULTS:
-        require((tensor > 0) & isfinite(tensor), ArgumentError, rule)
-    elif not 0 < x < math.inf:
-        raise ArgumentError(f"{rule}, got {x}")
-    return tensor
-
-
-def _probability(name: str, what: str, p: Any) -> Tensor:
-    tensor = _parameter(name, p, dtypes.float64)
-    rule = f"{name}: {what} must be from 0 to 1"
-    if type(p) not in dtypes.DEFAULTS:
-        require((tensor >= 0) & (tensor <= 1), ArgumentError, rule)
-    elif not 0 <= p <= 1:
-        raise ArgumentError(f"{rule}, got {p}")
-    return tensor
+def _floating_dtype(name: str, dtype: DTypeLike) -> DType:
+    """Return the checked dtype for the draw `name`, which is float64 if none is given."""
+    result = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    if result not in dtypes.FLOATING:
+        raise DTypeError(f"{name}: the dtype must be a real floating dtype, got {result}")
+    return result
