@@ -80,7 +80,7 @@ class Arguments:
     def replace(
         self, key: int | str, structure: Structure, old: Sequence[Any], new: Sequence[Any]
     ) -> None:
-        """Give an argument the leaves `new`. It now flattens to `structure` and `old`."""
+        """Give an argument the leaves `new`. `structure` and `old` describe it as it is so far."""
         if structure.is_leaf():
             value = new[0]
         elif new is old or all(map(operator.is_, old, new)):

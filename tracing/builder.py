@@ -162,7 +162,7 @@ class Builder(AbstractContext):
         arrays = [value.known for value in values if value.known is not None]
         if len(arrays) < len(values):
             return None
-        if op.host or op.rebuild or op.effect:  # it runs other code, which belongs to the call
+        if op.host or op.rebuild or op.effect:  # it runs other code, which must run at each call
             return None
         if op.multiple and op.transparent:  # it carries a gradient rule, which must be kept
             return None
@@ -232,7 +232,8 @@ class Builder(AbstractContext):
         return new
 
     def is_recording(self, tensor: Tensor) -> bool:
-        # This is asked before Python takes a tensor's values. The graph must ask at each call.
+        # This is asked before Python takes a tensor's values. A tape may be recording the tensor at
+        # a later call, so the tensor is noted, and the graph asks again at each call.
         if tensor.spec.inexact and not isinstance(tensor._data, Placeholder):
             self._extracted[tensor] = None
         return self._outside is not None and self._outside.is_recording(tensor)
@@ -246,7 +247,7 @@ class Builder(AbstractContext):
     def _program(self, results: Sequence[Tensor]) -> Program:
         """Return all that was recorded as a program with these results, without simplifying it."""
         self._check_open()
-        # The outputs come first, since a result from outside the trace adds a capture.
+        # Find the outputs before the inputs, since a result from outside the trace adds a capture.
         outputs = [self._value_of(y) for y in results]
         outputs += [self._last_values[variable] for variable in self._writes]
         hidden_inputs = [value for _, value in self._captures.values()]
@@ -281,7 +282,7 @@ class Builder(AbstractContext):
                 raise data.misplaced()
             known = data.known
             if known is not None and known.size <= _SMALL_CONSTANT_SIZE and not x.spec.inexact:
-                # It may be a size, which must stay known, and it can have no gradient.
+                # This outer constant may be a size, so it must stay known. It needs no gradient.
                 constant: TracedValue = self.constant(known)._data
                 return constant
             from_shapes = data.from_shapes
@@ -373,8 +374,8 @@ def subprogram(
         function: Takes a tensor for each of `varying`, and then for each of `fixed`. Any tensor
             that it closes over becomes a constant.
         varying: The specs of the inputs whose values may change between runs, as a carry's do.
-        fixed: The tensors that will be passed for the other inputs at every run. If such a tensor
-            is a size, then the function knows as much about its value as the caller does.
+        fixed: The tensors that will be passed for the other inputs at every run. A constant among
+            them that could be a size or a shape is a constant inside the function too.
         simplified: Whether to remove duplicate and dead nodes.
     """
     with Builder() as builder:

@@ -16,7 +16,7 @@ from typing import Any, Self, final
 
 
 class Wrapper(ABC):
-    """A decorated function. It has the function's name, and is copied and pickled as that is."""
+    """A decorated function. It has the function's name, and copies and pickles like a function."""
 
     __wrapped__: Callable[..., Any]
 
@@ -32,7 +32,7 @@ class Wrapper(ABC):
         """Return the constructor's arguments after the function, to make this wrapper again."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # A wrapper that its own name leads to, as after `@decorator`, is pickled by that name.
+        # If the module holds this wrapper under its name, as after `@decorator`, pickle that name.
         name: str = vars(self).get("__qualname__", "")
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):

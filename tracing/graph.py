@@ -271,10 +271,11 @@ class Graph:
         return self._result_tree(outputs)
 
     def _result_tree(self, outputs: Sequence[Tensor]) -> Any:
+        """Return the tree of results, marking each gradient of a possibly unused variable."""
         return self._results.fill(marked_idle(outputs, self._idle) if self._idle else outputs)
 
     def _has_same_aliases(self, arguments: Sequence[Tensor]) -> bool:
-        """Return whether a tensor that the graph's tapes watch has the aliases that were traced."""
+        """Return whether each tensor that a tape watches is at the same inputs as when traced."""
         assumptions = self._assumptions
         return assumptions is None or assumptions.has_same_aliases((*arguments, *self._captures))
 
@@ -299,8 +300,8 @@ class Graph:
     def _overwrites(self) -> dict[int, int]:
         """For each output that is a variable's new value, the input whose memory it may take.
 
-        Both are given by position. A graph with a custom op overwrites nothing: the variables are
-        locked meanwhile, and the user's kernel could wait for a thread that reads them.
+        Both are given by position. A graph with a custom op overwrites nothing. The variables are
+        locked during the call, and the user's kernel could wait for a thread that reads them.
         """
         if calls_back(self._program):
             return {}

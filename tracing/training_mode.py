@@ -12,7 +12,7 @@ import numpy as np
 from unified_api.core import Tensor, TensorSpec, dtypes
 from unified_api.ops.markers import stop_gradient_op
 
-# A copy of the marker is known by this spec, which no real tensor has a use for.
+# That empty tensor is the marker. It is recognized, even in a copy, by this improbable spec.
 _MARKER_SPEC = TensorSpec((0, 0, 0, 0, 0), dtypes.bool)
 _MARKER = Tensor(np.zeros(_MARKER_SPEC.dims, bool), _MARKER_SPEC)
 

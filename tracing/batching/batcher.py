@@ -101,7 +101,7 @@ class Batcher(Transform):
                 return function(*args)
 
         result = run_isolated(run_under_layer)
-        # The examples' seeds count as one draw of the outer generator, if any seed was used.
+        # Seeding the examples' generators counts as one draw of the outer one, if any example drew.
         for stream, key in layer._outer_keys.items():
             draw_counts = self.batch(layer._mapped_values[stream])[..., 1]  # of (seed, count) pairs
             layer.parent.write(stream, where(reductions.any(draw_counts > 0), key + NEXT_DRAW, key))
@@ -110,7 +110,7 @@ class Batcher(Transform):
         return result
 
     def __enter__(self) -> Self:
-        # `Transform.__enter__` would make the copy from `run` an owner of its own.
+        # Skip `Transform.__enter__`, so that the copy from `run` owns the original's tensors.
         return Layer.__enter__(self)
 
     def example(self, batch: Tensor) -> Tensor:
@@ -164,6 +164,7 @@ class Batcher(Transform):
     def _apply_at_unknown_sizes(
         self, op: Op, inputs: Tensors, attrs: Attrs
     ) -> Sequence[Tensor] | None:
+        """Handle an op in a trace that does not know every size, which the rules would need."""
         if op is shape_op:
             return [shape(self.unwrap(inputs[0]))[1 : MAX_RANK + 1]]
         if op is call_op:
@@ -189,6 +190,7 @@ class Batcher(Transform):
         return self.examples(mapped_op.apply(*operands, program=program, mapped=mapped))
 
     def read(self, variable: Cell) -> Tensor:
+        # A `Stream` is the variable that holds a random generator's seed and its count of draws.
         is_outer_stream = type(variable) is Stream and variable not in self._local_variables
         if is_outer_stream and variable not in self._outer_keys:
             self._split_stream(variable)
@@ -245,7 +247,10 @@ class Batcher(Transform):
 
 
 def _generator_state_of_example(key: Tensor, index: Tensor) -> Tensor:
-    """Return a new generator's seed and count. The seed is entry `index` of the draw at `key`."""
+    """Return the state of one example's random generator: a seed, and a count of 0 draws.
+
+    The seed is entry `index` of what the outer generator would draw from its state `key`.
+    """
     seed = random_columns(cast(index, dtypes.uint64), key, dtypes.uint64)[0]
     return stack([seed, zeros_like(seed)])
 
@@ -271,6 +276,7 @@ def _infer_mapped(
 def _expand_mapped(
     indices: Tensor, *inputs: Tensor, program: Program, mapped: Sequence[bool]
 ) -> Tensors:
+    """Run the `mapped` op, by replaying its program under a new `Batcher`."""
     sizes = {x.shape[0] for x in compress(inputs, mapped) if x.shape} | {*indices.shape}
     demand(len(sizes - {None}) <= 1, f"vmap: the mapped axes must have one size, got {sizes}")
     batcher = Batcher(size_of(indices))

@@ -1,7 +1,11 @@
 """The batching rules of the ops that hold programs: calls, branches, loops and fixed points.
 
-Most rules replay the op's programs under a new `Batcher`, which gives programs that take batches,
-and then apply the same op to those.
+Under `vmap`, a *mapped* tensor has the shape of one example, and wraps a *batch*, which holds every
+example along its first axis. Any other tensor is *shared* by the examples. A rule gets the op's
+inputs as one example sees them, computes on the batches, and wraps the results again.
+
+Most rules replay each of the op's programs under a new `Batcher`, which gives a program that takes
+batches. They then apply the same op with the new programs.
 
 That does not work if a predicate is mapped, since the examples then take different branches or
 numbers of steps. A branch then runs if any example takes it, and a loop runs until its last example
@@ -51,7 +55,8 @@ def _batched(program: Program, size: int, mapped: Flags, required: Flags = ()) -
         program: The program of one example.
         size: The number of examples.
         mapped: Whether each input is to be a batch.
-        required: Whether each of the first outputs must be a batch even if it depends on no batch.
+        required: Whether each output must be a batch even if it depends on no batch. It may be
+            shorter than the outputs, and then counts as false for the later outputs.
     """
 
     def make() -> _BatchedProgram:
@@ -91,8 +96,9 @@ def _batched_body(
 ) -> tuple[Flags, _BatchedProgram]:
     """Return which inputs of a loop must be batches, and the version of its body that takes them.
 
-    A carry that starts out shared must be a batch too if some step makes it depend on a batch. That
-    can spread to other carries, so the body is batched again until nothing more changes.
+    The first `carries` inputs are the carries, which each step hands to the next. A carry that
+    starts out shared must be a batch too if some step makes it depend on a batch. That can spread
+    to other carries, so the body is batched again until nothing more changes.
     """
     mapped = list(mapped_at_start)
     while True:
@@ -118,13 +124,17 @@ def _remat(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tenso
 
 @rule(second_run_op.name)
 def _second_run(batcher: Batcher, op: Op, *inputs: Tensor) -> Tensors:
+    """Batch the barrier in the backward pass of `remat`, an op that only returns its inputs."""
     outputs = op.apply(*map(batcher.unwrap, inputs))
     return batcher.examples(outputs, _which_are_mapped(batcher, inputs))
 
 
 @rule(fixed_point_op.name)
 def _fixed_point(batcher: Batcher, op: Op, *inputs: Tensor, step: Program, **attrs: Any) -> Tensors:
-    """Make the whole solution a batch, and tell the op that one more axis counts its problems."""
+    """Make every tensor of the solution a batch, since each example is a problem of its own.
+
+    The op's `batch_axes` is the number of leading axes that index separate problems.
+    """
     solution_flags = [True] * len(step.outputs)
     mapped = solution_flags + _which_are_mapped(batcher, inputs[len(step.outputs) :])
     batched = _batched(step, batcher.size, mapped, required=solution_flags)
@@ -137,6 +147,7 @@ def _fixed_point(batcher: Batcher, op: Op, *inputs: Tensor, step: Program, **att
 def _cond(
     batcher: Batcher, op: Op, pred: Tensor, *operands: Tensor, if_true: Program, if_false: Program
 ) -> Sequence[Tensor] | None:
+    """Batch a `cond`. With a mapped predicate, each example picks from both branches' results."""
     if not batcher.owns(pred):
         return _cond_on_shared_predicate(batcher, op, pred, operands, if_true, if_false)
     if has_effects(op, {"if_true": if_true, "if_false": if_false}):
@@ -182,6 +193,10 @@ def _cond_on_shared_predicate(
 def _while(
     batcher: Batcher, op: Op, *inputs: Tensor, body: Program, carries: int, max_steps: int | None
 ) -> Tensors:
+    """Batch a `while_loop`, whose carry at position 0 says whether to take another step.
+
+    If that flag is mapped, a new loop is traced, which runs until every example has ended.
+    """
     mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
     is_condition_mapped = mapped[0]
     if not is_condition_mapped:
@@ -226,7 +241,12 @@ def _rewind(
     backward: Program,
     max_steps: int | None,
 ) -> Tensors:
-    """Batch the backward pass of a `while_loop`, whose steps must be the forward loop's."""
+    """Batch the backward pass of a `while_loop`, so that it takes the same steps as `_while` does.
+
+    The op runs the loop's body, `forward`, again, and calls `backward` for each step from the last
+    to the first. Its inputs are the *state*, which is the cotangents that `backward` updates, then
+    the loop's carries, and then the operands that no step changes.
+    """
     state_end = len(backward.outputs)
     carries = len(forward.outputs)
     carry_end = state_end + carries
@@ -272,7 +292,10 @@ def _rewind(
 
 @rule("scan")
 def _scan(batcher: Batcher, op: Op, *inputs: Tensor, body: Program, **attrs: Any) -> Tensors:
-    """Batch the body. The op has the steps first in `xs` and `ys`, so their examples go second."""
+    """Batch a `scan`, whose scanned inputs and stacked outputs have the steps along axis 0.
+
+    So in those tensors the examples are moved to axis 1 while the op runs.
+    """
     carries = attrs["carries"]
     mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
     batches = _batches_where(batcher, inputs, mapped)
@@ -303,8 +326,7 @@ def _stand_in(batcher: Batcher, op: Op, x: Tensor, active: Tensor) -> Tensors:
             of_first_active = gather_op(stop_gradient_op(y), reductions.argmax(is_active))
             y = where(batcher.aligned(active, x.ndim), y, of_first_active)
         is_active = reductions.any(is_active)
-    if is_mapped(
-        is_active
-    ):  # An example of an outer `vmap` may have no active example in this one.
+    # An example of an outer `vmap` may have no active example in this `vmap`.
+    if is_mapped(is_active):
         y = op(y, is_active)
     return (batcher.example(y) if batcher.owns(x) else y,)

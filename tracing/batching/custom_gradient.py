@@ -1,7 +1,8 @@
 """The batching rule of `custom_gradient`.
 
-A user's backward is written for one example, and may, for instance, normalize its cotangent. So it
-must run under `vmap` too. The rule makes a new node on the batches, with a backward that does so.
+A user's gradient function, the *backward*, is written for one example. It may, for instance,
+normalize its cotangent, so it must run under `vmap` too. The rule makes a new node on the batches,
+whose backward runs the user's backward under the same `Batcher`.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ from unified_api.tracing.nested.custom_gradient import CustomBackward
 def _custom_gradient(
     batcher: Batcher, op: Op, *inputs: Tensor, backward: Any, **counts: int
 ) -> Tensors:
+    """Batch a node whose inputs start with `counts["results"]` results, and then the arguments."""
     results_end = counts["results"]
     arguments_end = results_end + counts["arguments"]
     arguments = inputs[results_end:arguments_end]

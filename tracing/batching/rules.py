@@ -117,7 +117,7 @@ def _check_fits(batcher: Batcher, op: Op, x: Tensor, dtype: Any) -> Tensors:
 
 @rule("matmul")
 def _matmul(batcher: Batcher, op: Op, x: Tensor, y: Tensor, flip_a: bool, flip_b: bool) -> Tensors:
-    """Avoid a batch of small products where one large op gives the same.
+    """Batch a matrix product, as one large op in place of many small products where possible.
 
     `flip_a` and `flip_b` say whether the op transposes its first and its second operand.
     """
@@ -168,7 +168,7 @@ def _solve(batcher: Batcher, op: Op, matrix: Tensor, sides: Tensor, **attrs: Any
 
 @rule("lstsq")
 def _lstsq(batcher: Batcher, op: Op, matrix: Tensor, sides: Tensor, *factors: Tensor) -> Tensors:
-    """Keep the matrix and its factors alike in shape: either all are shared, or all are batches."""
+    """Batch a least-squares solve. The matrix and its factors must be all shared or all batches."""
     rank = max(matrix.ndim, sides.ndim)
     system = [matrix, *factors]
     if any(map(batcher.owns, system)):
@@ -191,6 +191,7 @@ def _all_images(batcher: Batcher, x: Tensor) -> Tensor:
 def _on_images(
     batcher: Batcher, op: Op, x: Tensor, *filters: Tensor, **attrs: Any
 ) -> Tensors | None:
+    """Batch an op on a stack of images, by joining the images of all examples into one stack."""
     if any(map(batcher.owns, filters)):  # The op applies the same filters to every image.
         return None
     images = x.shape[0]

@@ -118,7 +118,10 @@ def _stack_examples(batcher: Batcher, result: Any, out_axes: Tree) -> Any:
 
 
 def _axis_of_each_leaf(name: str, prefix: Any, tree: Any) -> list[int | None]:
-    """Expand `prefix`, the argument called `name`, to one axis for each leaf of `tree`."""
+    """Return an axis for each leaf of `tree`, given `prefix`, whose leaves may cover subtrees.
+
+    `prefix` is the value of `in_axes` or of `out_axes`, and `name` says which.
+    """
     if type(prefix) in (list, tuple) and type(tree) in (list, tuple):
         prefix = type(tree)(prefix)  # At the top, a list and a tuple may stand for each other.
     axes, prefix_structure = flatten_above(prefix, lambda x: x is None)
@@ -151,7 +154,7 @@ def _number_of_examples(batches: dict[int, Tensor], args: Any) -> int | Tensor:
         labels = paths(args, "args")
         sizes = ", ".join(f"{size} in {labels[index]}" for size, index in index_by_size.items())
         raise ShapeError(f"vmap: the mapped axes must have one size, got {sizes}")
-    if of_unknown_size:  # Its ops are then deferred, and check the sizes when the graph is called.
+    if of_unknown_size:  # The ops are then deferred, and check the sizes when the graph is called.
         return size_of(of_unknown_size[0])
     (size,) = index_by_size
     return size

@@ -1,6 +1,6 @@
 """Comparing two trees of results, to within the rounding that their dtypes allow.
 
-`ua.testing` and the verification of compiled functions both report differences in these words.
+`ua.testing` uses this, and so does `UNIFIED_API_VERIFY`, which compares a graph with its function.
 """
 
 from typing import Any
@@ -14,7 +14,8 @@ from unified_api.ops.tensor.conversion import is_array, is_foreign, is_numeric
 from unified_api.ops.tensor.extraction import values
 from unified_api.tracing.guards.arrays import as_array
 
-# The default relative tolerance of each real dtype. Other dtypes must be equal.
+# The default relative tolerance of each float dtype. A complex dtype has the tolerance of its real
+# part. Integers and booleans must be equal.
 _TOLERANCES = {
     dtypes.bfloat16: 3e-2,
     dtypes.float16: 4e-3,
@@ -60,6 +61,7 @@ def first_difference(
 def _leaf_difference(
     actual: Any, expected: Any, rtol: float | None, atol: float | None, check_dtype: bool
 ) -> str | None:
+    """Describe how two leaves differ in kind, shape, dtype or values, or return `None`."""
     if actual is expected:
         return None
     if not (is_numeric(actual) and _is_nested_numeric(expected)):

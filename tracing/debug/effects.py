@@ -118,6 +118,7 @@ class _PrintedArray:
 
 
 def _run_print(*arrays: np.ndarray, text: Template) -> tuple[()]:
+    """Print one line. `text` holds the arguments of `print`, and `arrays` fill its tensor slots."""
     values, named = text.fill([_PrintedArray(array) for array in arrays])
     has_more_arguments = len(values) + len(named) > 1
     if values and has_more_arguments and _is_plain_format(values[0]):

@@ -61,6 +61,7 @@ def _check_specs(*specs: TensorSpec, name: str, elementwise: bool) -> None:
 
 
 def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> Tensors:
+    """Fail if `y`, a result of the op `name`, has a NaN or an infinity that no operand explains."""
     new_nan = isnan(y)
     new_infinity = isinf(y)
     for x in operands:

@@ -16,7 +16,7 @@ from unified_api.tracing.nested.local_variables import LocalVariablesLayer
 class Sandbox(LocalVariablesLayer):
     """A context layer that keeps assignments to itself, and drops effects such as prints.
 
-    Enter it before any tape, so that the tape sees the values that it gives for variables.
+    Enter it before any tape, so that the tape sees the sandbox's values of the variables.
 
     Args:
         values: Values to give for some variables, in place of their real ones.

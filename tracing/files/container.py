@@ -29,7 +29,7 @@ MAX_DEPTH = 200  # of the document's brackets, so that parsing it cannot overflo
 
 _FIELD_PREFIX = "unified_api."  # of our keys in the metadata
 _LOADER_OF_KIND = {"graph": "ua.load", "state": "ua.load_state"}
-# By safetensors' codes for them, such as "F32".
+# The dtype for each of safetensors' codes, such as "F32".
 _DTYPES = {name.upper(): x for x, name in dtypes.SHORT_NAMES.items() if x is not dtypes.complex128}
 
 
@@ -72,7 +72,7 @@ def reading(
     """Read a file of this kind, and give its document and its arrays to a `with` block.
 
     A `FileFormatError` from the block gets the file's name. `preview(document, arrays)` is called
-    first, with a `dummy_array` for each array, so that it can refuse the file before any is read.
+    first, with a `dummy_array` for each array, so that it can refuse the file from its header.
     """
     with errors_naming(path):
         if preview is not None:

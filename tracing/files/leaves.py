@@ -134,5 +134,5 @@ def _dtype_of(like: Any) -> dtypes.DType:
 
 
 def _stays_a_python_value(like: Any, saved: Any) -> bool:
-    """Return whether the saved value is loaded as it is: a string, or a number for a number."""
+    """Return whether the saved value is loaded unconverted, as a string or a Python number."""
     return type(like) is str or (is_python_number(like) and is_python_number(saved))

@@ -1,4 +1,4 @@
-"""`load`, which makes a graph of the document and the arrays that `save` wrote.
+"""`load`, which makes a graph from the arrays and the JSON *document* in a file that `save` wrote.
 
 Nothing in the document is trusted. Each part is checked as it is read, and each node must pass its
 op's own type check, so a graph that loads is as consistent as one that was traced.
@@ -105,7 +105,10 @@ def _custom_ops_by_name(ops: Any) -> dict[str, CustomOp]:
 
 @final
 class _GraphReader(ValueReader):
-    """Decodes one file's graph. It adds programs, custom ops and backwards to the plain values."""
+    """Decodes one graph. Beyond plain values, it can decode programs, custom ops and backwards.
+
+    A backward is the gradient function that a user gave to `custom_gradient`.
+    """
 
     def __init__(
         self,
@@ -144,6 +147,7 @@ class _GraphReader(ValueReader):
         ]
 
     def graph(self) -> Graph:
+        """Return the file's graph, after checking that its parts fit one another."""
         document = self._document
         captures = tuple(map(self._tensor, _field(document, "captures", list)))
         program, reads, writes = self._closure(document, captures)
@@ -188,6 +192,7 @@ class _GraphReader(ValueReader):
         return super().value(data)
 
     def _template(self, data: Any, key: str) -> Template:
+        """Return the tree of arguments or results in `data[key]`, with a slot for each tensor."""
         return expect(self.value(_field(data, key, list)), Template, f"its {key}")
 
     def _tensor(self, name: Any) -> Tensor:
@@ -250,6 +255,7 @@ class _GraphReader(ValueReader):
         return SavedBackward(function, graph, sources)
 
     def _program(self, data: Any) -> Program:
+        """Return the program that a part of the document encodes, after checking every node."""
         if self._depth == MAX_NESTING:
             raise FileFormatError(f"its subgraphs are nested past the limit of {MAX_NESTING}")
         self._depth += 1

@@ -83,12 +83,12 @@ class LoadTarget:
         return found
 
     def _key_faults(self, missing: list[str], extra: list[str], found: StoredValues) -> list[str]:
-        """Return a message for the keys that the file lacks, and one for those it has too many."""
+        """Return a message about the keys that the file lacks, and one about its extra keys."""
         faults = []
         if missing:
             faults.append(f"it is missing {_listed(missing)}")
         scales = _float8_scales(extra, found)
-        if scales:  # to skip these would give wrong weights, so not even `strict=False` may
+        if scales:  # skipping these gives wrong weights, so it is an error even if not `strict`
             faults.append(
                 f"its float8 weights are to be multiplied by {_listed(scales)}, for which `like` "
                 "has no place; load those too, and apply them"
@@ -112,7 +112,7 @@ class LoadTarget:
         return [_listed(reasons, show=str)] if reasons else []
 
     def _tied_arrays(self, found: StoredValues) -> StoredValues:
-        """Return values for the other paths, inside modules, of an array that the file has once."""
+        """Return the value of a tied array for each of its paths in modules that the file lacks."""
         arrays = {key: x for key, x in self._wanted.items() if is_array(x)}
         stored_by_id = {id(x): found[key] for key, x in arrays.items() if key in found}
         absent = self._keys_in_modules().difference(found)
@@ -130,8 +130,8 @@ class LoadTarget:
     def _optional_in_foreign_file(self, found: StoredValues) -> set[str]:
         """Return the keys that published weights usually lack.
 
-        They have a tied variable just once, and no generator. Nor do they have a module's constant
-        arrays, which may therefore be absent from a file that does have variables.
+        Such a file has a tied variable just once, and has no random generator. It may also lack the
+        constant arrays of modules, but that is allowed only if it has at least one variable.
         """
         loaded = {variable for key, variable in self._variables.items() if key in found}
         optional = {key for key, x in self._variables.items() if x in loaded or type(x) is Stream}

@@ -1,4 +1,9 @@
-"""`save`, which turns a graph into a JSON document and named arrays. `reader.py` reverses it."""
+"""`save`, which writes a graph to a file as named arrays and a *document* of JSON about them.
+
+`reader.py` reads such a file. A *backward* is the gradient function that a user gave to
+`custom_gradient`, and is saved as a graph of its own. A graph's *captures* are the tensors that its
+function closed over.
+"""
 
 from collections.abc import Hashable
 from pathlib import PurePath
@@ -26,8 +31,9 @@ from unified_api.tracing.nested.custom_op import CustomOp
 
 K = TypeVar("K", bound=Hashable)
 
-# Tracing a backward may reveal further backwards without end, since each can make a new function.
-# `MAX_BACKWARD_ORDER` limits the nesting for one function, and this limits it for all together.
+# A backward may call a `custom_gradient` function, whose backward must be saved too, and so on
+# without end. `MAX_BACKWARD_ORDER` limits that nesting for each function. A backward may define
+# a new function each time, so this limits the nesting of all functions together.
 _MAX_NESTED_BACKWARDS = 2 * MAX_BACKWARD_ORDER
 
 
@@ -75,7 +81,7 @@ def save(graph: Graph, path: Path) -> None:
 
 @final
 class _GraphWriter(ValueWriter):
-    """Encodes one graph. It adds programs, custom ops and backwards to the plain values."""
+    """Encodes one graph. Beyond plain values, it can encode programs, custom ops and backwards."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +92,7 @@ class _GraphWriter(ValueWriter):
         self._custom_ops: dict[str, CustomOp] = {}
         # What encloses the part that is being written.
         self._enclosing_backwards: list[str] = []  # by the names of their functions
-        self._depth = 0  # the number of programs
+        self._depth = 0  # the number of enclosing programs
 
     def document(self, graph: Graph) -> dict[str, Any]:
         """Return the graph's document, and collect the arrays that it names in `self.arrays`."""
@@ -112,6 +118,7 @@ class _GraphWriter(ValueWriter):
         }
 
     def value(self, x: Any) -> Any:
+        """Return `x`, such as an op's attribute, as data that `json.dumps` can write."""
         if type(x) is Program:
             return ["program", self._program(x)]
         if isinstance(x, CustomOp):
@@ -136,6 +143,7 @@ class _GraphWriter(ValueWriter):
         }
 
     def _program(self, program: Program) -> dict[str, Any]:
+        """Encode a program. Its specs and source locations become indices into the tables."""
         if self._depth == MAX_NESTING:
             raise ArgumentError(f"save: subgraphs are nested past the limit of {MAX_NESTING}")
         self._depth += 1
@@ -177,7 +185,7 @@ class _GraphWriter(ValueWriter):
         graph = saved._graph
         if isinstance(graph, str):  # the reason why the backward has no graph
             return graph
-        # A capture is a position among the inputs of the node, or else a tensor.
+        # A capture is a position among the inputs of the `custom_gradient` node, or else a tensor.
         captures = [x if type(x) is int else self.array(x) for x in saved.sources]
         enclosing.append(name)
         closure = self._closure(graph, captures)
@@ -195,5 +203,5 @@ def _encode_location(location: Location | None) -> list[Any] | None:
     if location is None:
         return None
     file, line, backward_of = location
-    # The file's folders are left out, since they say more about the author than about the graph.
+    # The source file's folders are left out, since they say more about the author than the graph.
     return [PurePath(file).name, line, backward_of]

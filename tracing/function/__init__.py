@@ -8,6 +8,6 @@ A call goes through these files in order:
    which the body read is unchanged; `tracing/guards/` explains how those are found.
 4. compiled.py, which drives the other steps, runs that graph or traces a new one.
 
-retracing.py and array_costs.py word the warnings about slow calls. modes.py switches a whole
-program between eager and traced execution.
+retracing.py and array_costs.py word the warnings about slow calls. modes.py switches all of a
+user's code between backends, and between eager and traced execution.
 """

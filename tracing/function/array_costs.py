@@ -32,7 +32,10 @@ class ArrayCheckTimer:
         self._call_seconds: list[float] = []
 
     def activate_if_large(self, array_sizes: dict[str, int]) -> None:
-        """Start timing if a new graph's guards compare many bytes. The sizes are by label."""
+        """Start timing if a new graph's guards compare many bytes.
+
+        `array_sizes` has the number of bytes of each compared array, by the user's name for it.
+        """
         is_large = sum(array_sizes.values()) > _MIN_BYTES_TO_TIME
         if is_large and len(self._call_seconds) < _CALLS_TO_TIME:
             self.is_active = True

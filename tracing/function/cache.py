@@ -1,8 +1,9 @@
 """The cache of one `function`: its graphs, and the signatures for which it must run eagerly.
 
-A signature is the structure of a call's arguments, the specs of its tensors and its other leaves.
-One signature may have several graphs, since the body may also read Python state that is no
-argument. Each graph has guards, which check that this state is what it was at the trace.
+A call's signature is the structure of its arguments, the shapes and dtypes of the tensors among
+them, and the values of the other leaves. One signature may have several graphs, since the body may
+also read other Python state, such as a global. Each graph has guards, which check that this state
+is what it was at the trace. Messages call a piece of state by its *label*, such as `self.rate`.
 """
 
 import dataclasses
@@ -17,15 +18,17 @@ from unified_api.tracing.guards.monitor import Uncacheable
 
 CACHE_SIZE = 128  # signatures
 _GRAPHS_PER_SIGNATURE = 4  # so that toggling a flag does not retrace
-# A function that still seems to be initializing itself after this many traces never stops.
+# A function may change Python state in its first calls, as when it fills a cache. If it does so in
+# this many traces in a row, it is assumed to do so at every call.
 _MAX_UNCACHED_TRACES = 3
 
 
 class GuardedGraph(NamedTuple):
     """A graph, and the guards under which it is right.
 
-    `was_observed` says that some of what it depends on shows only while its body runs. An enclosing
-    trace must then run that body too, and not reuse the graph, to get complete guards of its own.
+    `was_observed` says that the graph may depend on state which is found only by watching the
+    function run, such as what a library reads. An enclosing trace must then run the function too,
+    and not reuse the graph, to get complete guards of its own.
     """
 
     graph: Graph
@@ -55,7 +58,7 @@ class SignatureRecord:
 
 @final
 class GraphCache:
-    """The `records` of the signatures that were traced last. Hold a lock while adding to it."""
+    """The records of the most recently traced signatures. Callers hold a lock to add a record."""
 
     def __init__(self) -> None:
         self.records: dict[Hashable, SignatureRecord] = {}
@@ -63,7 +66,11 @@ class GraphCache:
     def find(
         self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> GuardedGraph | None:
-        """Return a graph that is right for this call, if there is one."""
+        """Return a graph that is right for this call, if there is one.
+
+        Its guards must hold. If the function has a tape inside, it also matters which arguments are
+        the very same tensor (*aliases*), so those must be as they were at the trace.
+        """
         record = self.records.get(call.key)
         if record is None:
             return None
@@ -88,8 +95,13 @@ class GraphCache:
         return record.last_change if record else None
 
     def add(self, call: FlatCall, new: GuardedGraph) -> Graph:
-        """Cache a graph and return it. It shares an equal program, so that none compiles twice."""
+        """Cache a graph, and return it as it was cached.
+
+        If an earlier graph has an equal program, the new graph takes that program, which saves
+        compiling it again.
+        """
         record = self._touch(call)
+        # Drop each graph that shares a read-only array which the user may since have changed.
         earlier = [x for x in record.graphs if not x.guards.has_reopened_array()]
         program = new.graph._program
         # A custom op's rules are traced later and kept with the program, so they may be stale.

@@ -1,9 +1,10 @@
 """`function`: trace a Python function once for each signature, and then run the compiled graph.
 
-A signature is the structure of the arguments, the specs of their tensors and their other leaves. A
-graph is cached under it together with guards, which check that the Python state that the body read
-is unchanged. If no guards could make the graph safe to reuse, as when the body reads the clock, the
-trace is *uncacheable*, and later calls with that signature run eagerly.
+A signature is the structure of the arguments, the shapes and dtypes of the tensors among them, and
+the values of the other leaves. A graph is cached under its signature together with guards, which
+check that the Python state that the body read is unchanged. If no guards could make the graph safe
+to reuse, as when the body reads the clock, the trace is *uncacheable*, and later calls with that
+signature run eagerly.
 """
 
 from __future__ import annotations
@@ -80,7 +81,7 @@ _all_functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
 
 @final
 class Function(Wrapper, Generic[P, R]):
-    """A compiled function, as `ua.function` returns it. That documents the parameters.
+    """A compiled function, as `ua.function` returns it. See `ua.function` for the parameters.
 
     Attributes:
         trace_count: How many times the Python body has been traced.
@@ -223,7 +224,7 @@ class Function(Wrapper, Generic[P, R]):
     def _trace(
         self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Graph, Uncacheable | None]:
-        """Trace the body and update the cache. Return the graph, and any `Uncacheable`."""
+        """Trace the body and update the cache. Return the graph, and any reason not to cache it."""
         names = positional_names(self._body)
         labels = call.labels(names)
         changed_state = self._cache.last_change(call)
@@ -261,13 +262,18 @@ class Function(Wrapper, Generic[P, R]):
         return graph, problem
 
     def _record(self, call: FlatCall, names: list[str], labels: list[str]) -> Graph:
-        """Run the body on traced tensors. `names` are its parameters, and `labels` its leaves."""
+        """Run the body on traced tensors, and return its graph.
+
+        `names` are the names of the body's positional parameters. `labels` has a name for each leaf
+        of the arguments, such as `params['w']`.
+        """
 
         def flat_body(*parameters: Tensor) -> Any:
             return call_on_copies(self._body, *call.traced_arguments(parameters))
 
         TracingContext._entered += 1
-        # A template holds the static arguments, and the cache must not keep such objects alive.
+        # A template holds the static arguments, and the cache must not keep alive an argument that
+        # it knows only by its id.
         template = None if call.objects_keyed_by_id else call.template
         graph = trace(flat_body, call.specs, self._name, call.tensor_labels(labels), template)
         return dataclasses.replace(graph, _names=tuple(names))
@@ -430,7 +436,7 @@ def _run_op_by_op(program: Program, inputs: Tensors) -> Tensors:
 
 
 def _closes_over_a_trace(graph: Graph) -> bool:
-    """Return whether the graph uses values of an outer trace, and so is useless after that one."""
+    """Return whether the graph uses values of an outer trace, and so cannot outlive that trace."""
     hidden_inputs = [*graph._captures, *(variable._value for variable in graph._reads)]
     return any(isinstance(x._data, Placeholder) for x in hidden_inputs)
 
@@ -440,7 +446,7 @@ def _assigned_variable_ids(graph: Graph) -> set[int]:
 
 
 def clear_caches() -> None:
-    """Make every `function` forget its graphs, and that it ever had any."""
+    """Reset every `function`: drop its graphs, zero its `trace_count`, and let it warn again."""
     for each in list(_all_functions):
         each._cache.records.clear()
         each._has_warned_of_eager = False

@@ -21,7 +21,7 @@ NamesOrPositions: TypeAlias = Iterable[str | int] | str | int
 
 @final
 class DynamicArguments:
-    """The dynamic parameters of one function, however each is passed.
+    """The dynamic parameters of one function, each of which may be passed by position or by name.
 
     `requested` has the names and positions as the user gave them.
     """

@@ -1,4 +1,4 @@
-"""Modes: the ways in which one program can be run. A mode is a backend, either eager or traced.
+"""Modes: the ways in which a user's code can be run. A mode is a backend, either eager or traced.
 
 Entering a mode makes its backend current, and decides whether each `function` runs as a graph or as
 plain Python. The testing tools use modes to run one test in every way.
@@ -188,7 +188,7 @@ def run(model: Callable[..., R], /, *args: Tree, mode: str | None = None, **kwar
 
 
 def _installed_modes() -> list[str]:
-    # "auto" only chooses between two built-in backends, so it is no mode to test in.
+    # "auto" only chooses between two built-in backends, so it is not worth testing in.
     third_party = sorted(entry_points().keys() - {*_BUILT_IN_BACKENDS, "auto"})
     backends = [*_BUILT_IN_BACKENDS, *third_party]
     return [f"{backend}-{style}" for backend in backends for style in _STYLES]

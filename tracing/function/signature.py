@@ -112,7 +112,7 @@ def flatten_call(arguments: ArgsAndKwargs, *, as_examples: bool = False) -> Flat
 
 
 def _as_example(leaf: Any) -> Any:
-    """Make a new tensor for a spec or a tensor, so that one passed twice counts as two tensors."""
+    """Return a new tensor for a spec or a tensor, so that a tensor passed twice counts as two."""
     if type(leaf) is Tensor:
         return Tensor(leaf._data, leaf.spec)
     return Tensor(None, leaf) if isinstance(leaf, TensorSpec) else leaf
@@ -181,7 +181,10 @@ class CallFlattener:
 
 
 def host_tensor(array: np.ndarray) -> Tensor:
-    """Wrap a NumPy array with no copy. A compiled call moves it faster than `asarray` would."""
+    """Return a NumPy array as a tensor, with no copy, and without moving it to the backend.
+
+    The compiled call moves the array to its backend faster than `asarray` would.
+    """
     if current().tracing:
         return current().constant(array)
     return Tensor(array.view(), make_spec(array.shape, array.dtype), True)  # marked as borrowed

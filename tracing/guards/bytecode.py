@@ -162,6 +162,7 @@ class _BytecodeInterpreter:
         self._stack = merged
 
     def _interpret(self, instruction: dis.Instruction) -> None:
+        """Apply one instruction to the stack, and add the paths that it uses to the summary."""
         opname, argument = instruction.opname, instruction.argval
         count = instruction.arg or 0
         summary, stack = self._summary, self._stack
@@ -234,6 +235,7 @@ class _BytecodeInterpreter:
         summary.escaped += self._pop_many(len(self._stack))
 
     def _push_constant(self, value: Any) -> None:
+        """Push a constant, and note its strings and any attributes that its format fields read."""
         self._stack.append(AccessPath("constant", value) if _can_be_key(value) else _UNKNOWN)
         items = value if isinstance(value, tuple | frozenset) else [value]
         self._summary.strings.update(x for x in items if type(x) is str)
@@ -258,6 +260,7 @@ class _BytecodeInterpreter:
         return _UNKNOWN
 
     def _store_variable(self, name: str) -> None:
+        """Pop a path into a variable. The path escapes unless `name` is bound only here."""
         value = self._pop()
         if name not in self._variables and self._binding_counts[name] == 1:
             self._variables[name] = value  # from here on the variable is an alias of that path
@@ -273,6 +276,7 @@ class _BytecodeInterpreter:
         self._summary.escaped.append(self._pop())
 
     def _call(self, argument_count: int, keywords: tuple[str, ...]) -> None:
+        """Pop a function and its arguments, record the call, and push its unknown result."""
         callee, *arguments = self._pop_many(argument_count + 1)
         positional_count = argument_count - len(keywords)
         args = tuple(arguments[:positional_count])

@@ -87,7 +87,11 @@ class CallAnalysis(ObjectAnalysis):
             self._snapshot.guard_identity_of_containers()
 
     def analyze_frame(self, frame: types.FrameType) -> None:
-        """Analyze an installed package's function as it starts. Its arguments escaped earlier."""
+        """Analyze a function of an installed package, which the trace has just begun to run.
+
+        Such a package is too large to analyze in advance. The function's arguments need no
+        analysis, since they escaped when the user's code passed them to the package.
+        """
         code = frame.f_code
         self._in_installed_code = True
         self._installed_code_that_ran.add(code)
@@ -169,7 +173,7 @@ class CallAnalysis(ObjectAnalysis):
             self._import("." * level + name, scope.globals.value.get("__package__"))
 
     def _escape_to_users_code(self, *values: Resolved) -> None:
-        """Let values escape to the user's code only, which reads a tree's fields only by name."""
+        """Let values escape to code that is analyzed too, and so names each field that it reads."""
         for x in values:
             if type(x) is TrackedValue and libraries.is_tree_object(x.value):
                 self._schedule(self._offer_to_unrooted_paths, x)
@@ -186,6 +190,7 @@ class CallAnalysis(ObjectAnalysis):
     def _resolve_root(
         self, scope: _FunctionScope, path: AccessPath, role: Role = "read"
     ) -> Resolved:
+        """Return the value of the variable or constant that a path starts from, if it is known."""
         snapshot, name = self._snapshot, path.name
         if path.root == "cell":
             if scope.function is None:
@@ -238,7 +243,7 @@ class CallAnalysis(ObjectAnalysis):
                     self._schedule(self._call, setter, (parent, None), ())
 
     def _import(self, name: str, package: str | None) -> None:
-        """Let the modules escape that an `import` inside a function may bind."""
+        """Mark as escaped each module that an `import` inside a function may bind."""
         snapshot = self._snapshot
         with contextlib.suppress(ImportError):
             name = importlib.util.resolve_name(name, package)
@@ -352,7 +357,7 @@ class CallAnalysis(ObjectAnalysis):
         self._observer.expect_getter(f.value, f.label)
 
     def _follow_container_method(self, method: BoundMethod, args: ResolvedArgs) -> bool:
-        """Follow a `get` of a known key, or an `append` or the like. Return whether it was one.
+        """Follow a `get` of a known key, or an `append` or the like. Return false for other calls.
 
         These do not read the rest of their container, so the container need not escape.
         """

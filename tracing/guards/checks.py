@@ -37,7 +37,11 @@ _HELD_STRONGLY = (*STATELESS_TYPES, types.CodeType, types.ModuleType)
 
 @final
 class Guards:
-    """The conditions under which one graph is right. Each parent must come before its lookups.
+    """The conditions under which one graph is right.
+
+    Args:
+        lookups: The reads to repeat. The lookup that gives an object must come before the lookups
+            in that object, which is their *parent*.
 
     Attributes:
         array_sizes: The label and the number of bytes of each writable array that is compared.
@@ -68,7 +72,7 @@ class Guards:
         return check(args, kwargs)  # type: ignore[no-any-return]
 
     def has_reopened_array(self) -> bool:
-        """Return whether an array that was read-only at the trace is seen to be so no longer.
+        """Return whether an array that was read-only at the trace has changed or become writable.
 
         A graph shares such an array and has no copy of it, so its constants are then unreliable.
         """
@@ -153,7 +157,7 @@ def _change_test(lookup: Lookup, is_parent: bool) -> tuple[str, Any]:
 
 
 def _without_unused(lookups: Sequence[Lookup]) -> list[Lookup]:
-    """Drop the unchecked lookups that lead to no guard."""
+    """Drop the lookups that are not checked themselves, and lead to no lookup that is checked."""
     used: set[TrackedValue | None] = set()
     while True:
         needed = [x for x in lookups if x.role != "unchecked" or x.result in used]

@@ -3,8 +3,8 @@
 A traced function, and a branch of `cond`, gets copies of the lists, dicts and modules that its
 caller passed. A change to such a copy would never reach the caller, so it raises.
 
-The eager transforms use `Arguments.pass_to` instead. That makes its own copies, and can repeat a
-change in the caller's module. A trace cannot do so, since its Python does not run at later calls.
+The eager transforms use `Arguments` instead, which makes its own copies, and can write a change
+back to the caller's module. A trace cannot do so, since its Python does not run at later calls.
 """
 
 import operator

@@ -33,8 +33,8 @@ _OTHER_READERS = {
     "thread": name_set("start_new_thread start_joinable_thread"),
     "torch": name_set("from_file"),
 }
-# Compiled classes whose instances read when they are iterated over or indexed. A profiler is told
-# neither of that nor of a call to a class.
+# Compiled classes whose instances read when they are iterated over or indexed. Python's profiler
+# hook sees neither such a read nor the call that makes the instance.
 _HANDLE_CLASSES = name_set("io.FileIO mmap.mmap dbm.dbm gdbm.gdbm sqlite3.Blob")
 
 
@@ -62,7 +62,7 @@ def is_compiled_reader(x: Any) -> bool:
 
 
 def is_handle(x: Any) -> bool:
-    """Return whether `x` is a class such as `mmap`, or its instance, which reads with no call."""
+    """Return whether `x` is, or is an instance of, a class like `mmap` whose reads go unseen."""
     classes = x.__mro__ if has_type(x, type) else type(x).__mro__
     names = (f"{public_package(str(cls.__module__))}.{cls.__name__}" for cls in classes)
     return not _HANDLE_CLASSES.isdisjoint(names)

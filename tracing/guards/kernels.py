@@ -13,10 +13,10 @@ from unified_api.tracing.guards.monitor import TraceMonitor
 
 
 def remade_when_stale(code: Callable[..., Any], make: Callable[[], Kernel]) -> Kernel:
-    """Return a kernel that calls `make()`'s kernel, and makes a new one when that is stale.
+    """Return a kernel that runs the result of `make()`, and calls `make` again when that is stale.
 
     Args:
-        code: The user's function. A kernel is stale once any state that this reads has changed.
+        code: The user's function. A kernel is stale once any state that `code` reads has changed.
         make: Returns a fresh kernel, which traces `code` at its first call.
     """
     cached: tuple[Guards, Kernel] | None = None

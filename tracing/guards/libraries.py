@@ -1,9 +1,12 @@
 """What the guards assume about the state in libraries' objects.
 
-The analysis does not read the code of Python's standard library or of the array libraries, and it
-cannot read compiled code. So when a traced function uses one of their objects, the predicates here
-say which state that object may have: attributes, array contents, a generator's position, or state
-that no guard can check.
+A guard checks that a piece of Python state which a traced function read is unchanged. To find that
+state, an analysis reads the function's code. It does not read the *trusted* packages, which are
+Python's standard library and the array libraries, and it cannot read compiled code. When a traced
+function uses a library's object, the predicates here say which state that object may have:
+attributes, array contents, a random generator's position, or state that no guard can check.
+
+A *library* is a trusted package, or another installed package that is not the user's own code.
 """
 
 import array
@@ -60,7 +63,7 @@ _MAX_SETTINGS_DEPTH = 3  # containers that are nested more deeply are not taken 
 def is_stateless(x: Any) -> bool:
     """Return whether `x` has no Python state inside, as a number or a tensor has none.
 
-    An instance of a user's subclass of those may have attributes, so it is not stateless.
+    An instance of a user's subclass of such a type may have attributes, so it is not stateless.
     """
     if type(x) in (np.void, np.record):  # one record of a structured array is a view of the array
         return False
@@ -68,7 +71,7 @@ def is_stateless(x: Any) -> bool:
 
 
 def is_tree_object(x: Any) -> bool:
-    """Return whether `x` is a tree of attributes: a user's dataclass, or a registered class."""
+    """Return whether `x` is an instance of a user's dataclass, or of a registered tree class."""
     return is_registered(type(x)) or (dataclasses.is_dataclass(type(x)) and not is_library(type(x)))
 
 
@@ -107,7 +110,7 @@ def declared_fields(x: Any) -> list[str]:
 
 
 def has_library_getattr(x: Any) -> bool:
-    """Return whether a library's `__getattr__` serves `x`, as it does PyTorch's modules."""
+    """Return whether `x` has a `__getattr__` that a library defines, as PyTorch's modules do."""
     if not hasattr(type(x), "__getattr__") or has_type(x, type):
         return False
     return not user_defines(x, "__getattr__") and not is_mock(x)
@@ -116,8 +119,8 @@ def has_library_getattr(x: Any) -> bool:
 def state_attributes(x: Any) -> list[str]:
     """Return the names of the attributes that a library's methods are assumed to read from `x`.
 
-    They hold its settings, arrays and sublayers, and what it wraps. Its other attributes are often
-    caches and loggers, whose changes would only cause needless retraces.
+    These attributes hold the object's settings, arrays and sublayers, and what it wraps. Its other
+    attributes are often caches and loggers, whose changes would only cause needless retraces.
     """
     slots = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
     attributes: dict[str, Any] = {name: getattr(x, name, None) for name in slots}
@@ -132,7 +135,7 @@ def state_attributes(x: Any) -> list[str]:
 
 
 def _is_state(name: str, value: Any, package: str) -> bool:
-    """Return whether this attribute of an object from that package may affect its results."""
+    """Return whether an attribute of one of `package`'s objects may affect the object's results."""
     if name.startswith("__"):
         return False
     if has_type(value, PLAIN_TYPES) or _is_users_callable(value):
@@ -148,10 +151,10 @@ def _is_state(name: str, value: Any, package: str) -> bool:
 
 
 def _is_component(x: Any, package: str) -> bool:
-    """Return whether `x` is a sublayer, an array or a generator of an object from that package."""
+    """Return whether `x` is an array, a random generator, or a network layer from `package`."""
     if is_random_generator(x):
-        # Each SciPy distribution holds NumPy's global generator. The monitor checks that apart,
-        # since other threads draw from it too.
+        # Each SciPy distribution holds NumPy's global generator. `TraceMonitor` checks the global
+        # generators separately, since other threads draw from them too.
         return all(x is not shared.generator for shared in global_generators())
     is_sublayer = callable(x) and package_of(type(x)) == package
     return (is_sublayer and package not in sys.stdlib_module_names) or is_any_array(x)
@@ -172,7 +175,7 @@ def is_pure_library_code(x: Any) -> bool:
         wrapped = vars(x).get("__wrapped__")
         return is_library(x) and (wrapped is None or is_pure_library_code(wrapped))
     if has_type(x, types.BuiltinFunctionType):
-        return has_type(x.__self__, types.ModuleType | None)  # a bound method has its object
+        return has_type(x.__self__, types.ModuleType | None)  # a method's object may have state
     if has_type(x, type):
         return is_library(x)
     return has_type(x, _COMPILED_FUNCTION_TYPES)
@@ -196,6 +199,7 @@ def cells_with_users_functions(f: types.FunctionType) -> list[int]:
 
 
 def _is_users_callable(x: Any) -> bool:
+    """Return whether `x` is a function, method, class or callable object that the user defined."""
     if type(x) is types.MethodType:
         x = x.__func__
     definition = x if has_type(x, types.FunctionType | type) else type(x)
@@ -262,7 +266,7 @@ def is_random_generator(x: Any) -> bool:
 
 
 def is_unguardable(x: Any) -> bool:
-    """Return whether using `x` may give something new each time, with nothing to show for it.
+    """Return whether using `x` may give a new value each time, in a way that cannot be detected.
 
     Such a use changes no state that a guard can read, and makes no call that a profiler sees.
     """
@@ -274,7 +278,7 @@ def is_unguardable(x: Any) -> bool:
         return is_library(type(x))
     if is_mock(x):
         return getattr(x, "side_effect", None) is not None
-    if has_type(x, types.FunctionType):  # the observer ignores what our own code does
+    if has_type(x, types.FunctionType):  # our code is not profiled, so its file reads go unseen
         return package_of(x) == "unified_api" and x.__name__ in ("load", "load_state")
     if is_cython_function(x):
         return not is_trusted(x)
@@ -287,7 +291,7 @@ def advances_when_used(x: Any) -> bool:
 
 
 def is_clock_word(x: Any) -> bool:
-    """Return whether `x` is a string for which NumPy reads the clock, if it is made a date."""
+    """Return whether NumPy would read the clock if it converted the string `x` to a date."""
     return type(x) is str and x.lower() in ("now", "today")
 
 

@@ -122,7 +122,7 @@ def _random_state(generator: Any) -> bytes:
 
 
 def _attribute_names(namespace: dict[str, Any] | type) -> list[str]:
-    """Return the names in a dict or a class, but no special names, which Python adds at will."""
+    """Return the names in a dict or a class, except `__special__` names, which Python may add."""
     names = namespace if isinstance(namespace, dict) else vars(namespace)
     return [name for name in names if name[:2] != "__"]
 

@@ -99,7 +99,7 @@ class StateChange(NamedTuple):
 
 @final
 class TraceMonitor:
-    """Finds what the trace of one call depends on. Making it analyzes the call, and runs nothing.
+    """Finds what the trace of one call depends on. The constructor analyzes `f` without running it.
 
     Args:
         f: The function that is about to be traced.
@@ -131,6 +131,7 @@ class TraceMonitor:
                 self._record_global_generators()
 
     def _record_global_generators(self) -> None:
+        """Record the state of each global random generator, so that a draw from it shows later."""
         for package, label, generator in libraries.global_generators():
             self._generator_states[package] = Lookup(
                 parent=TrackedValue(generator, label),
@@ -206,11 +207,11 @@ class TraceMonitor:
         return [x for x in candidates if not x.lookup.matches(x.new_value)]
 
     def impure_read(self, repeats: bool) -> Uncacheable | None:
-        """Return a read that makes one run of a branch or a step wrong even within this call.
+        """Return why a branch or a loop's step, traced once, is wrong even in this call, if it is.
 
-        Advancing an iterator is such a read. If the graph `repeats` the code, so is reading the
-        clock or the like, since each repeat may expect a new value. Code that opens a file is let
-        through, since the file reads the same each time.
+        It is wrong if it advances an iterator. If the graph `repeats` the code, it is also wrong if
+        it reads the clock or the like, since each repeat may expect a new value. Code that opens a
+        file is let through, since the file reads the same each time.
         """
         for tracked in self._analysis.unguardable():
             value = tracked.value
@@ -283,6 +284,7 @@ def _explain_changes(changes: Sequence[StateChange]) -> Uncacheable | None:
 
 
 def _explain_unguardable(tracked: TrackedValue) -> Uncacheable:
+    """Return why a graph is uncacheable, given a value that it uses and that no guard can check."""
     if libraries.is_any_array(tracked.value):
         return Uncacheable(
             f"reads the array `{tracked.label}`, which cannot be compared at each call (it must "

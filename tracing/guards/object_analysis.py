@@ -10,8 +10,11 @@ three ways in which state is found, and all of it is recorded in a `StateSnapsho
 - A path is *unrooted* when it starts from an unknown value, as `layer.weight` does in a loop over
   layers. Its root may be any escaped object, so it is followed from each that has the attribute.
 
-Each of these can lead to more of the others, so the work is a queue of tasks that runs until it is
-empty. The other half, `CallAnalysis`, adds the following of calls.
+Each way can find more work for the others, so the work is a queue of tasks that runs until it is
+empty. The other half, `CallAnalysis`, follows calls into other functions.
+
+*Trusted* packages, such as the standard library and NumPy, are never analyzed. An *installed*
+package is analyzed one function at a time, as the trace calls it. Both kinds are *libraries*.
 """
 
 import collections
@@ -66,8 +69,8 @@ Accesses: TypeAlias = tuple[Access, ...]
 ResolvedArgs: TypeAlias = tuple[Resolved, ...]
 ResolvedKwargs: TypeAlias = tuple[tuple[str, Resolved], ...]
 
-# Special methods that make, copy or show an object. A model's results do not go through them for an
-# object that already exists.
+# Special methods that make, copy or show an object. Once an object exists, they do not affect what
+# a model computes with it.
 _LIFE_CYCLE_METHODS = name_set(
     """__init__ __new__ __post_init__ __init_subclass__ __del__ __repr__ __reduce__ __reduce_ex__
     __getstate__ __setstate__"""
@@ -130,6 +133,7 @@ class ObjectAnalysis(ABC):
     # The queue
 
     def _schedule(self, method: Callable[..., None], *args: Any) -> None:
+        """Queue the task `method(*args)`, unless it has ever been queued before."""
         task = (method, *args)
         if task not in self._ever_queued:
             self._ever_queued.add(task)
@@ -236,7 +240,8 @@ class ObjectAnalysis(ABC):
     def _trusted_attribute(self, parent: TrackedValue, name: str, label: str) -> Resolved:
         """Follow an attribute of a trusted module or class.
 
-        Those of a module are guarded. Those of a class, and of our own modules, do not change.
+        A module's attributes are guarded, except in our own modules. Those, and the attributes of a
+        class, are assumed not to change.
         """
         snapshot, value = self._snapshot, parent.value
         if has_type(value, type):
@@ -258,7 +263,7 @@ class ObjectAnalysis(ABC):
     ) -> Resolved:
         """Follow an attribute that comes from a metaclass, `__getattr__` or a library's property.
 
-        `is_defined` says that a class defines it, as such a property.
+        `is_defined` says that the attribute is a library's property, so `__getattr__` is not asked.
         """
         snapshot, value = self._snapshot, parent.value
         hook = None if is_defined else next(snapshot.class_attributes(parent, "__getattr__"), None)
@@ -311,6 +316,7 @@ class ObjectAnalysis(ABC):
                 self._escape_value(each)
 
     def _escape_value(self, tracked: TrackedValue) -> None:
+        """Note that one value has escaped, and queue the reading of any state that it has."""
         value = tracked.value
         self._note_dates(value)
         if type(value) is str:
@@ -325,6 +331,7 @@ class ObjectAnalysis(ABC):
             self._schedule(self._read_escaped, tracked)
 
     def _note_dates(self, value: Any) -> None:
+        """Note a word such as "now", or a date parser. Together they make NumPy read the clock."""
         if libraries.is_clock_word(value):
             self._clock_word = value
         elif libraries.can_parse_dates(value):
@@ -353,7 +360,7 @@ class ObjectAnalysis(ABC):
         self._read_implicit_attributes(tracked)
 
     def _read_implicit_attributes(self, tracked: TrackedValue) -> None:
-        """Let the methods and fields escape that Python or a library uses of its own accord."""
+        """Mark as escaped the methods and fields that Python or a library may use implicitly."""
         snapshot, value = self._snapshot, tracked.value
         classes = classes_of(value)
         is_class = has_type(value, type)
@@ -441,7 +448,7 @@ class ObjectAnalysis(ABC):
     # Unrooted paths
 
     def _follow_unrooted(self, steps: Accesses) -> None:
-        """Follow a path from every object that has escaped, and keep it for those that will."""
+        """Follow a path from every escaped object, and keep it for objects that escape later."""
         while steps and steps[0][0] != ".":  # the items of an escaped container have escaped too
             steps = steps[1:]
         if not steps:

@@ -130,6 +130,7 @@ class CallObserver:
             return trace()
 
     def _on_python_call(self, frame: types.FrameType, listener: CallListener) -> None:
+        """Handle the start of a Python function, which runs in `frame`."""
         code, caller = frame.f_code, frame.f_back
         if code not in self._code_checked_for_draws:
             self._check_for_draws(frame)
@@ -142,11 +143,13 @@ class CallObserver:
             self._report_installed(frame, listener)
 
     def _report_installed(self, frame: types.FrameType, listener: CallListener) -> None:
+        """Tell the listener of an installed package's function, if its work can affect a result."""
         if self._responsible_frame(frame):
             self._reported_code.add(frame.f_code)
             listener.on_installed_call(frame)
 
     def _on_compiled_call(self, f: Any, caller: types.FrameType) -> None:
+        """Handle a call of the compiled function `f`, and record it if it is an external read."""
         if _is_users(caller) and (f in self._getter_labels or _is_reflective(f)):
             self._record_read(self._getter_labels.get(f, f.__name__), caller)
             return
@@ -180,8 +183,9 @@ class CallObserver:
     def _responsible_frame(self, frame: types.FrameType | None) -> types.FrameType | None:
         """Return the frame on whose behalf this frame runs, or `None` if its work does not matter.
 
-        That is the user's nearest frame. If our own code is nearer, it is the outermost frame of an
-        installed package that the user asked us to call, as in `ua.vmap(package.function)`.
+        The result is the nearest frame of the user's code. If a frame of our own is nearer, the
+        result is instead the outermost frame of the installed package that the user asked us to
+        call, as in `ua.vmap(package.function)`.
         """
         installed_frame = None
         while frame is not None:
@@ -208,6 +212,8 @@ def unobserved() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _observed_by(observers: _ActiveObservers) -> Iterator[None]:
+    """Send the calls that this thread makes inside the block to these observers, and no others."""
+
     def hook(frame: types.FrameType, event: str, compiled_function: Any) -> None:
         if _package_running(frame) == "unified_api":  # most events are ours, so drop those first
             return

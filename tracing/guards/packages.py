@@ -54,7 +54,7 @@ def is_trusted(x: Any) -> bool:
 
 
 def user_defines(instance: Any, name: str) -> bool:
-    """Return whether one of the user's classes, among those of the instance, defines that name."""
+    """Return whether the user's code defines `name` in the instance's class or in a base class."""
     return any(name in vars(cls) and not is_library(cls) for cls in type(instance).__mro__)
 
 

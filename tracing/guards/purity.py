@@ -25,8 +25,8 @@ from unified_api.tracing.guards.monitor import StateChange, TraceMonitor, Uncach
 def purity_checked(f: Callable[..., R], repeats: bool = True) -> Callable[..., R]:
     """Wrap `f` so that it raises `TraceError` if it has a side effect. Eagerly, return `f` itself.
 
-    Setting a lazy default is allowed. To tell that from real state, `f` is then traced a second
-    time, and must record the same ops and set nothing more.
+    Setting a lazy default, such as an attribute that was `None`, is allowed. To tell that from real
+    state, `f` is then traced a second time, and must record the same ops and set nothing more.
 
     Args:
         f: The branch, step or rule.
@@ -83,7 +83,7 @@ def _may_be_harmless(change: StateChange) -> bool:
 
 
 def _recorded_ops(builder: Builder, first_node: int) -> list[Any]:
-    """Return the ops from that node on, each with the bytes of its constant inputs."""
+    """Return the builder's ops from `first_node` on, each with the bytes of its constant inputs."""
     constants = {index: array.tobytes() for index, array in builder._constants.items()}
     return [(node.op, *map(constants.get, node.inputs)) for node in builder._nodes[first_node:]]
 

@@ -4,6 +4,9 @@ The guards' analysis reads live objects only through `StateSnapshot`. Each metho
 as Python would, but without running the user's code, and records a `Lookup`: the parent, the
 expression and the result. After the trace, those lookups show what the trace has changed, and they
 become its guards.
+
+The containers among a call's arguments need no guards, because the key of the graph cache already
+describes them. Such a container is marked as `in_cache_key`.
 """
 
 import collections
@@ -132,7 +135,7 @@ class StateSnapshot:
     def _track(
         self, value: Any, label: str, in_cache_key: bool, has_identity: bool = True
     ) -> TrackedValue:
-        """Wrap a value. All routes to an object with state give one wrapper, to analyze it once."""
+        """Wrap a value. An object with state has just one wrapper, so that it is analyzed once."""
         if in_cache_key and is_array(value):  # the function gets a traced tensor in its place
             return TrackedValue(None, label)
         if not has_identity or is_stateless(value):
@@ -143,6 +146,7 @@ class StateSnapshot:
     # Containers
 
     def length(self, container: TrackedValue) -> None:
+        """Record the length of a container, so that a guard checks it."""
         self.read(container, LENGTH, f"len({container.label})", role="equal")
 
     def item(
@@ -179,6 +183,7 @@ class StateSnapshot:
                 yield from self.iterate(container, "{parent}")
 
     def _keys_and_values(self, mapping: TrackedValue) -> Iterator[TrackedValue]:
+        """Read all of a mapping, and yield the keys and the values that may have state."""
         table = "{parent}"
         # A subclass may iterate over anything, as SciPy's `dok_matrix` does over its rows.
         if _dict_overrides(mapping.value, "__iter__"):
@@ -295,6 +300,7 @@ class StateSnapshot:
         return [cls for cls in self._classes(parent) if not is_library(cls.value)]
 
     def _classes(self, parent: TrackedValue) -> Iterator[TrackedValue]:
+        """Yield the object's class and its base classes, in the order of attribute lookup."""
         cls = self.class_of(parent)
         yield cls
         for index, base in enumerate(cls.value.__mro__[1:], 1):

@@ -33,7 +33,7 @@ def stacked(spec: TensorSpec, count: int | None) -> TensorSpec:
 
 
 def check_flat(rule: str, expected: Sequence[TensorSpec], actual: Sequence[TensorSpec]) -> None:
-    """Check that two lists of specs agree in dtypes and shapes. An error starts with `rule`."""
+    """Check that two lists of specs agree in dtypes and shapes. `rule` starts the error's text."""
     demand(
         len(expected) == len(actual), f"{rule}: got {len(expected)} and then {len(actual)} tensors"
     )

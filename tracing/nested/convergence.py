@@ -40,7 +40,7 @@ _STRAIGHT_SHARE = 0.99
 
 
 class _Limits(NamedTuple):
-    """The settings of one search. `eps` is that of the least precise dtype."""
+    """The settings of one search. `eps` is the machine epsilon of the least precise dtype."""
 
     tol: float
     eps: float
@@ -152,7 +152,7 @@ def _end_of_window(steps: Tensor, max_steps: int) -> Tensor:
 
 
 def _next_state_compiled(state: _SearchState, window: _Window, limits: _Limits) -> _SearchState:
-    """Run `_next_state` as one compiled call, as its many small ops would outlast the steps."""
+    """Run `_next_state` as one compiled call, as its many small ops cost more than the steps."""
     inputs, structure = flatten((state._replace(leaves=[]), window._replace(leaves=[])))
     specs = tuple([x.spec for x in inputs])
     if not all(spec.static for spec in specs):
@@ -198,7 +198,7 @@ def _next_state(state: _SearchState, window: _Window, limits: _Limits) -> _Searc
     stalled, is_noise = _find_noise(state, window, limits, size, peak, mean_step)
 
     passed = reductions.all(is_close | vanishes | is_noise)
-    # A fast rate can hide a slow one for a window, so two windows in a row must pass.
+    # An error that dies quickly can hide a slower one for a window, so two in a row must pass.
     is_confirmed = passed & (state.passed | is_last)
     is_at_rest = reductions.all(window.last_step == 0)
     is_finite = reductions.all(isfinite(window.entries))

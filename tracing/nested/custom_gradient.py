@@ -55,7 +55,7 @@ Body: TypeAlias = Callable[P, tuple[R, Callable[[Any], Tree]]]
 MAX_BACKWARD_ORDER = 4
 TOO_DEEP_REASON = "backwards that call one another are saved up to order {}"
 
-# The number of backwards that lead up to the code that is now being traced.
+# How deeply the code that is now being traced is nested in backwards.
 _backward_depth: ContextVar[int] = ContextVar("backward_depth", default=0)
 
 
@@ -223,7 +223,7 @@ class CustomBackward:
         try:
             graph = self.graph
             sources = self.sources
-        except Exception as error:  # The graph is still good for everything but this gradient.
+        except Exception as error:  # The outer graph can still be saved, without this gradient.
             return SavedBackward(function, f"tracing it raised {type(error).__name__}: {error}")
         if any(not isinstance(x, int) and isinstance(x._data, Placeholder) for x in sources):
             return SavedBackward(function, "it uses a traced tensor that it did not close over")

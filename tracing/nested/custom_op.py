@@ -369,7 +369,7 @@ def _fit_gradient(
 def _call_isolated(function: Code, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Call a user's NumPy code outside every tape and trace, and with NumPy's warnings off.
 
-    XLA runs a callback in a thread that has no context, so every other mode does likewise.
+    On JAX the code runs in a thread that has no context. This makes every other mode agree.
     """
 
     def call() -> Any:

@@ -76,9 +76,9 @@ def _series(x: Tensor) -> Tensor:
 def _square(running: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
     """Square each matrix `x + diag(ones)` that has `steps` left. This is the body of the loop.
 
-    `running` is the loop's condition. `ones` is a row of ones and zeros: while an entry of the
-    diagonal is near 1, that 1 is kept there and not in `x`. Adding it in would round away the slow
-    rates of a stiff matrix.
+    `running` is the loop's condition. `ones` is a row of ones and zeros. While an entry of the
+    diagonal is near 1, the 1 is kept in `ones`, and `x` holds only the difference. Their sum would
+    round away a tiny difference, such as the slow rates of a stiff matrix give.
     """
     moved = where(abs(diagonal(x)[..., None, :]) > 0.5, ones, 0)
     x = x + moved * eye(x.shape[-1], dtype=x.dtype)
@@ -88,6 +88,7 @@ def _square(running: Tensor, x: Tensor, ones: Tensor, steps: Tensor) -> Tensors:
 
 
 def _expm(a: Tensor) -> Tensor:
+    """Return the exponential of each matrix. This is the definition of the op `expm`."""
     if not a.size:
         return a
     x = to_double(a)
@@ -111,6 +112,7 @@ def triangular_blocks(on_diagonal: Tensor, corner: Tensor) -> Tensor:
 
 
 def _expm_derivative(a: Tensor, direction: Tensor) -> Tensor:
+    """Return the derivative of `expm` at `a` along `direction`."""
     if not a.size:
         return a
     n = a.shape[-1]

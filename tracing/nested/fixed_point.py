@@ -91,7 +91,7 @@ def solve(
     Args:
         step: The function to iterate.
         first: The start.
-        what: What an error says has not converged.
+        what: The name of the iteration, for the error if it does not converge.
         tol: The relative error that each entry may have.
         max_steps: The most steps to take.
         batch_axes: How many leading axes of each tensor index separate problems, as under `vmap`.

@@ -3,10 +3,10 @@
 To differentiate a loop in reverse, we visit its steps from the last to the first, and each visit
 needs the carry that the step started from. A `scan` stores every carry. A `while_loop` cannot,
 since compiled code allocates its memory before the number of steps is known. So `rewind` takes the
-loop's first carry, and computes the later ones again. In effect it does this:
+carry that the loop started from, and computes the later carries again. In effect it does this:
 
     carries = []
-    while carry[0]:  # the first carry says whether to take another step
+    while carry[0]:  # this flag says whether to take another step
         carries.append(carry)
         carry = forward(carry)
     for carry in reversed(carries):
@@ -57,8 +57,8 @@ StepBack: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Te
 
 # The memory that the ring buffer should take at most. Even a short loop pays for clearing it.
 _BLOCK_BYTES = 1 << 24
-# The limits on the steps in a block. The lower one holds however large the carry is, since a
-# shorter block would have each step run many more times.
+# The limits on the steps in a block. The lower limit holds however large the carry is, since with
+# a shorter block each step would run many more times.
 _LONGEST_BLOCK = 256
 _SHORTEST_BLOCK = 16
 # Each checkpoint takes the memory of one carry, and more of them would hardly save a run.
@@ -318,8 +318,9 @@ def _blocks_to_checkpoint(blocks: Tensor, free: Tensor, capacity: int) -> Tensor
     reach = current().constant(np.array(table, np.int64))
     # This is the largest number of runs that is too few, so `runs + 1` are needed.
     runs = reductions.sum(gather_op(reach, free) < blocks) - 1
-    # The blocks before the checkpoint will have only `runs` left, which limits their number. Those
-    # after it have one checkpoint fewer, and should be at least as many as `runs` then serve.
+    # The blocks before the checkpoint will have only `runs` runs left, which limits their number.
+    # The blocks after it have one checkpoint fewer. Leave at least as many blocks there as `runs`
+    # runs can reverse with those checkpoints.
     fewest_after = gather_op(reach, where(free > 0, free - 1, 0), runs)
     most_before = gather_op(reach, free, runs)
     return where(free > 0, minimum(most_before, blocks - fewest_after), 0)
@@ -358,6 +359,7 @@ def _infer(
 
 
 def _expand(*inputs: Tensor, **attrs: Any) -> Tensors:
+    """Run a `rewind` as plain loops. This is the op's definition."""
     return rewinding_program(**attrs).replay(inputs)
 
 

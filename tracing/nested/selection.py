@@ -58,7 +58,8 @@ class _ActiveExamples(Layer):
 
     def __init__(self, active: Tensor) -> None:
         self._active = active
-        # The tensors that were computed in here, by id. They come from stand-ins, and so need none.
+        # A tensor's *stand-in* has an active example's value in place of each inactive example's.
+        # `_made` has the tensors that were computed from stand-ins, by id, and so need no stand-in.
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._stand_ins: dict[Tensor, Tensor] = {}
 

@@ -41,8 +41,8 @@ def upgrade_document(document: dict[str, Any], variable_count: int) -> dict[str,
     defaults = {
         # Version 0.1.0 did not record the names of the function's positional parameters.
         "names": [],
-        # Nor did it record which variables are generators. So each one is, provided that it has the
-        # shape and dtype of a generator's state, which the loader checks.
+        # Nor did it record which variables hold the state of a random generator. So all are listed,
+        # and the loader picks those that have the shape and dtype of such a state.
         "generators": list(range(variable_count)),
         # Up to version 0.2.0 an assignment stopped a gradient. See `stop_gradients_at_assignments`.
         "assignments_refuse_gradients": False,
@@ -55,7 +55,8 @@ def upgrade_document(document: dict[str, Any], variable_count: int) -> dict[str,
 def has_tensor_in_static_field(cls: type, fields: Mapping[str, Any]) -> bool:
     """Return whether a saved dataclass has a tensor's slot in a field that `cls` declares static.
 
-    In version 0.1.0 such a field was a leaf, so the graph takes it as an input. An instance of
-    `cls` would hide that input in its structure, so the loader must use a stand-in class instead.
+    A slot marks where one of the graph's tensors goes. In version 0.1.0 a static field was a leaf,
+    so it could hold such a tensor. An instance of `cls` would hide the slot in its structure, so
+    the loader must make a class with the same fields, none of them static, instead.
     """
     return any(x is SLOT for x in leaves([fields[name] for name in static_fields(cls)]))

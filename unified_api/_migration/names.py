@@ -1,8 +1,9 @@
 """Finding the classes and functions that old pickles name, wherever they are now.
 
-A pickle names each class and function by its module. Today a public object's module is its facade,
-which never moves, but earlier releases named the private module that defined it. All the module
-names in these tables are relative to `unified_api`.
+A pickle names each class and function by its module. Today a public object's module is its
+*facade*, the public module that exports it, which never moves. Earlier releases named the private
+module that defined the object. All the module names in these tables are relative to `unified_api`,
+which is itself written as the empty string.
 """
 
 import functools
@@ -30,7 +31,8 @@ _FORMER_HOMES = {
     "tree": "structure",
 }
 
-# What is in no facade, or in another one than its former neighbours, or has changed its name.
+# The old and the new `module:name` of each object that the table above cannot find. Such an object
+# is private, is in another facade than the rest of its old module, or has been renamed.
 _MOVED = {
     "dtype_info:FloatInfo": "ops.tensor.dtype_info:FloatInfo",
     "dtype_info:IntegerInfo": "ops.tensor.dtype_info:IntegerInfo",
@@ -61,8 +63,8 @@ def install() -> None:
     """Give each module in the tables a `__getattr__` that finds its former names.
 
     A module that no longer exists gets an empty stand-in in `sys.modules`, which is where `pickle`
-    looks. The stand-in is no attribute of its package. A module that does exist must have been
-    imported by now, or the stand-in would hide it.
+    looks. The stand-in is not set as an attribute of its package. A module that does exist must
+    have been imported by now, or the stand-in would hide it.
     """
     facades = {old: facade for facade, homes in _FORMER_HOMES.items() for old in homes.split()}
     for old in {*facades, *(key.partition(":")[0] for key in _MOVED)}:
@@ -72,7 +74,7 @@ def install() -> None:
 
 
 def _find(old: str, facade: str | None, name: str) -> Any:
-    """Return what the module `old` once called `name`."""
+    """Return what the module `old` once called `name`. `facade` now exports its public names."""
     if new := _MOVED.get(f"{old}:{name}"):
         module, _, new_name = new.partition(":")
         return getattr(importlib.import_module(_full_name(module)), new_name)

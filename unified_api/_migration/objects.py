@@ -8,15 +8,15 @@ from typing import Any
 
 
 def upgrade_custom_op(op: Any) -> None:
-    """Version 0.1.0 had no `backward`, `jvp` or `torch`."""
+    """Set a custom op's `backward`, `jvp` and `torch`, which version 0.1.0 lacked, to `None`."""
     for name in ("backward", "jvp", "torch"):
         vars(op).setdefault(name, None)
 
 
 def upgrade_optimizer(optimizer: Any, unsaved: Callable[[Any], Any]) -> None:
-    """Version 0.2.0 had no parameter groups, so the optimizer's own options become its defaults.
+    """Give an optimizer from version 0.2.0, which had no parameter groups, defaults for new groups.
 
-    `unsaved` wraps a value that is to stay out of checkpoints.
+    The defaults are its own options. `unsaved` wraps a value that is to stay out of checkpoints.
     """
     if "_defaults" in vars(optimizer):
         return

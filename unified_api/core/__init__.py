@@ -5,7 +5,7 @@ the context that runs ops at once, and layer.py has those that wrap another, as 
 does. program.py has the flat form of a traced function, lowering.py simplifies that form, and
 backend.py says what a backend must do to run it.
 
-The core imports no backend, and finds them by name. The only op that it declares is `call`, though
+The core finds backends by name, and imports none. The only op that it declares is `call`, though
 immediate.py knows `stop_gradient` by its name. It does know of the libraries that share memory with
 tensors (memory.py), and of a user's own `jax.jit` around our code (jax_traces.py).
 """

@@ -193,7 +193,7 @@ class Backend(ABC):
 
     @classmethod
     def _from_dlpack(cls, array: Any, copy: bool | None) -> Array:
-        """Import a DLPack array that NumPy cannot take, or return `None` if this cannot either."""
+        """Import a DLPack array that NumPy cannot take, or return `None` if this backend cannot."""
         return None
 
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel | None:
@@ -219,7 +219,7 @@ def kernel_for(backend: Backend, op: Op, specs: Sequence[TensorSpec], attrs: Att
 
 
 def as_op_kernel(op: Op, run_program: Kernel) -> Kernel:
-    """Make an op's kernel from a compiled program that computes it, and so returns a sequence."""
+    """Return an op's kernel, given a compiled program for the op, which returns a sequence."""
     return run_program if op.multiple else lambda *arrays: run_program(*arrays)[0]
 
 
@@ -288,6 +288,7 @@ def backend_class(name: str) -> Any:
 
 @functools.cache
 def _shared_instance(name: str, device: Any) -> Backend:
+    """Return the one instance of the named backend for a device, so that its caches are shared."""
     factory = backend_class(name)
     backend: Backend = factory() if device is None else factory(device)
     backend.name = name

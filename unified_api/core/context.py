@@ -55,8 +55,8 @@ class Op:
         host: NumPy code that is the kernel on every backend. It may raise, and returns a tuple.
         error: For a check, which is an op with no outputs: `error(integer, **attrs)` returns the
             exception to raise when the check fails.
-        rebuild: For an op that holds a program or waits for a size: what `Program.replay` calls in
-            place of the op, since the inputs' shapes may be better known by then.
+        rebuild: For an op that holds a program, or that needs a size which a trace may not know:
+            what `Program.replay` calls in place of the op, as shapes may be better known by then.
         trim: For dropping unused outputs. `trim(used, **attrs)` takes a flag for each output, and
             returns the indices of the outputs to keep, and the new attributes.
 
@@ -243,7 +243,7 @@ class AbstractContext(ABC):
         self.write(variable, value)
 
     def is_recording(self, tensor: Tensor) -> bool:
-        """Return whether a derivative is being recorded that using a tensor's values would cut.
+        """Return whether taking a tensor's values would cut a derivative that is being recorded.
 
         Args:
             tensor: The tensor whose values are wanted outside the ops, as by `float`.
@@ -307,13 +307,19 @@ def _raise_what_numpy_hid(error: Any) -> None:
 
 
 def push(entered: AbstractContext, context: AbstractContext) -> None:
-    """Make `context` current until the `with` block of `entered` ends. They are often the same."""
+    """Make `context` current until the `with` block of `entered` ends.
+
+    The two differ when an `ImmediateContext` is entered inside a tape, a transform or a trace.
+    """
     _blocks.set((*_blocks.get(), (entered, _current.get())))
     _current.set(context)
 
 
 class _Default(AbstractContext):
-    """The default context, until immediate.py, which imports this file, gives it its real class."""
+    """The temporary class of the default context, which immediate.py makes an `ImmediateContext`.
+
+    That class cannot be imported here, since immediate.py imports this file.
+    """
 
     execute: Any = None
 
@@ -340,7 +346,7 @@ def run_isolated(function: Callable[..., T], *args: object) -> T:
     """Return `function(*args)`, and leave none of its contexts current, even after Ctrl-C.
 
     Ctrl-C can strike before a `with` block has cleaned up, so the function runs in a copy of
-    Python's context variables. What it set in the user's own variables is then copied back.
+    Python's context variables. What it set in any other `ContextVar` is then copied back.
     """
     inside = copy_context()
     result = inside.run(function, *args)

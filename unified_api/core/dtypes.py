@@ -85,7 +85,10 @@ def promote_types(a: DType, b: DType) -> DType:
 
 
 def promote_scalar(dtype: DType, scalar_type: type) -> DType:
-    """Return the dtype of a tensor combined with a Python number, of which only the kind counts."""
+    """Return the dtype that results when a tensor is combined with a Python number.
+
+    The number matters only if it is of a higher kind: bool, integer, float and complex, in order.
+    """
     default = DEFAULTS[scalar_type]
     if default is complex128 and dtype in FLOATING:
         return promote_types(dtype, complex64)

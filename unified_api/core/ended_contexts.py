@@ -79,7 +79,7 @@ def revive(context: Any) -> None:
 
 
 def current_and_open() -> AbstractContext:
-    """Return the current context, skipping any that has ended."""
+    """Return the current context or, if that has ended, the first open context below it."""
     context = current()
     while isinstance(context, _Ended):
         context = context._below()

@@ -1,4 +1,7 @@
-"""Making a facade, such as `unified_api.nn`, the module of the classes and functions it exports."""
+"""Setting the `__module__` of each public class and function to the facade that exports it.
+
+A facade is a public module, such as `unified_api.nn`, that only lists names defined elsewhere.
+"""
 
 import inspect
 from collections.abc import Iterable, Mapping

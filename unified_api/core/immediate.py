@@ -2,7 +2,11 @@
 
 The first time that it meets an op with certain input specs and attributes, it checks them with the
 op's `infer`, and asks the backend for a kernel. It caches the kernel with the output's spec, so the
-same op then costs one dictionary lookup. An op therefore raises just what it would in a trace.
+same op then costs one dictionary lookup. A trace calls `infer` too, so both raise the same errors.
+
+A tensor is *borrowed* if it shares memory with a user's array, so a result that is a view of it
+is copied (memory.py). `everywhere` holds the tapes and traces that are open in any thread. Each of
+these *followers* is told of the ops that run outside it (other_threads.py).
 """
 
 import cmath
@@ -60,6 +64,7 @@ class ImmediateContext(AbstractContext):
         self._bind(get_backend(backend, device))
 
     def _bind(self, backend: Backend) -> Backend:
+        """Make this context run on `backend`, and return that backend."""
         self._backend = backend
         self._array_types = backend.array_types
         self._kernels = backend.plans

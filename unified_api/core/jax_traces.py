@@ -1,8 +1,8 @@
 """Keeping variables right inside a user's own `jax.jit`, which runs Python only once.
 
-A variable that is read there becomes a constant of JAX's compiled function, so its next assignment
-clears JAX's caches. An assignment there would happen only once, so it raises, unless the variable
-was created in the same trace and does not outlive it.
+A variable that is read there becomes a constant of JAX's compiled function. When that variable is
+next assigned, we clear JAX's caches. An assignment inside `jax.jit` would happen only once, so it
+raises, unless the variable was created in the same JAX trace and does not outlive that trace.
 
 This holds on every backend, so it is no part of the JAX backend. Nothing here imports JAX unless
 the user has done so.
@@ -23,8 +23,8 @@ from unified_api.errors import RetracingWarning, TraceError
 _CLEARS_BEFORE_WARNING = 10  # a few are usual, as when weights are loaded
 _clears = itertools.count(1)
 
-# The values that a compiled JAX function may hold as constants. Like the table below, this goes by
-# the id of a variable's current value, which all aliases of the variable share.
+# The values that a compiled JAX function may hold as constants. This set and the table below know a
+# variable by the id of its current value, which all aliases of the variable share.
 compiled_values: set[int] = set()
 # For a variable that was made in a JAX trace: that trace, and whether it has been assigned since.
 _created_in_trace: dict[int, tuple[object, bool]] = {}
@@ -82,7 +82,7 @@ def note_read(variable: Cell) -> None:
 
 
 def note_creation(variable: Cell, trace: object, is_assigned: bool = False) -> None:
-    """Allow the variable to be assigned in the trace that made it, as each call makes it anew."""
+    """Let the JAX trace that created a variable assign it, since each call creates a new one."""
     _created_in_trace[id(variable._value)] = trace, is_assigned
     weakref.finalize(variable._value, _created_in_trace.pop, id(variable._value))
 
@@ -103,7 +103,7 @@ def assign(variable: Cell, value: Tensor, trace: object) -> None:
     if is_local:
         note_creation(variable, trace, is_assigned=True)
         if not was_assigned and _is_staging():
-            # JAX does not say when a trace ends, so the compiled function has to look.
+            # JAX does not say when a trace ends, so the check runs inside the compiled function.
             check = functools.partial(_refuse_if_alive, weakref.ref(variable))
             sys.modules["jax"].debug.callback(check)
 

@@ -96,7 +96,10 @@ class Layer(AbstractContext):
 
 @final
 class Owned(Placeholder):
-    """What a transform's tensor holds in place of an array: its owner, and the owner's data."""
+    """What a transform's tensor holds in place of an array.
+
+    `owner` is the transform, and `parts` are what it passed to `Transform.own`.
+    """
 
     __slots__ = ("owner", "parts")
     known = None

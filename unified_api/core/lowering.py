@@ -80,7 +80,7 @@ def merge(program: Program, bypass: OpPredicate) -> Program:
 
 
 def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = None) -> Program:
-    """Remove the nodes and constants that no output needs, save for nodes that can raise or act.
+    """Remove the nodes and constants that no output needs, unless they can raise or have an effect.
 
     Each kept node whose op has `multiple` set is replaced by `visit(node, live)`, where `live`
     holds the values that are used after the node.
@@ -90,7 +90,7 @@ def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = Non
     has_partial_shapes = not program.static
     nodes = []
     for node in reversed(program.nodes):
-        # A node that waits for a size may raise a shape error once that size is known.
+        # A node that depends on an unknown size may raise a shape error once that size is known.
         may_be_invalid = has_partial_shapes and (
             node.op.rebuild or not all(specs[x].static for x in node.inputs)
         )

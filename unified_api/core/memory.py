@@ -51,7 +51,7 @@ def can_change(array: np.ndarray) -> bool:
 
 
 def with_own_memory(x: Tensor) -> Tensor:
-    """Return `x` or, if its memory is borrowed, a copy that every tape takes for the same tensor.
+    """Return `x` or, if its memory is borrowed, a copy that gradients treat as the same tensor.
 
     Under a trace nothing is copied, since the graph makes its copies when it runs.
     """
@@ -75,7 +75,7 @@ def unaliased(result: Array, inputs: Tensors) -> Array:
 
 
 def all_unaliased(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
-    """Return a kernel's results, with a copy of any that may be a view of a borrowed input."""
+    """Return a kernel's results, with a copy in place of each that may view a borrowed input."""
     for x in inputs:
         if x._borrowed:
             return [y if getattr(y, "base", y) is None else unaliased(y, inputs) for y in results]
@@ -85,8 +85,9 @@ def all_unaliased(results: Sequence[Array], inputs: Tensors) -> Sequence[Array]:
 def read_only_array(x: Operand, copy: bool | None = None) -> np.ndarray:
     """Return the values as a read-only NumPy array, for `__array__` with this `copy`.
 
-    By default the result is a view, unless a write through it would be too harmful or too likely.
-    If `copy` is true, the caller makes the copy.
+    By default the result is a view. It is a copy if a write through a view could change a variable
+    or a shared constant, or if the array may go to PyTorch, which ignores the read-only flag. If
+    `copy` is true, the caller makes the copy.
     """
     tensor = x._tensor()
     if copy is None and _needs_copy_for_export(x, tensor):
@@ -110,7 +111,8 @@ def _needs_copy_for_export(x: Operand, tensor: Tensor) -> bool:
 def shared_array(x: Tensor) -> Array:
     """Return the tensor's own array, for an export with `copy=False`.
 
-    A tensor that may hold a constant first moves to a copy, and is marked as borrowed.
+    If that array may be a shared constant, the tensor is first given a copy of its own, and is
+    marked as borrowed.
     """
     if not x._borrowed and _may_be_constant(x._data):
         moved = _copied(x._data, reuse=False)

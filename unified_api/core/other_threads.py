@@ -13,7 +13,7 @@ from unified_api.core.tensor import Cell, Tensor, Tensors
 
 
 class Follower(Protocol):
-    """A tape, a forward-mode transform or a trace, which wants to hear of what it does not see."""
+    """A tape, a forward-mode transform or a trace, which is told of what happens outside it."""
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
         """Note that an op ran outside this context."""

@@ -21,7 +21,10 @@ from unified_api.core.tensor import Array, Cell, Tensor, Tensors
 
 @final
 class _Loan:
-    """Replaces a variable's value during a call. Another thread that reads it waits for the end."""
+    """What a variable holds in place of a tensor while its array is lent to a program.
+
+    Another thread that reads the variable waits until the call ends, and gets a copy of the array.
+    """
 
     __slots__ = ("array", "lock", "process", "spec")
 
@@ -85,7 +88,7 @@ def call_overwriting(
 
 
 def _can_overwrite(array: Array) -> bool:
-    """Return whether this is a writable, contiguous array that is no view and in no weak cache."""
+    """Return whether an array is writable, contiguous, not a view, and not weakly referenced."""
     if type(array) is not np.ndarray or weakref.getweakrefcount(array):
         return False
     flags = array.flags

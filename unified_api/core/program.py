@@ -101,7 +101,7 @@ class Program:
         """
         if not all(spec.static for spec in self.specs):
             return False
-        # Of the ops that a replay rebuilds, one that holds no program is a deferred call.
+        # An op with a `rebuild` either holds programs, or waits for a size as a deferred call does.
         held = [node.programs for node in self.nodes if node.op.rebuild]
         return all(programs and all(x.settled for x in programs) for programs in held)
 
@@ -151,7 +151,7 @@ class Program:
         )
 
     def _outline(self) -> tuple[Any, ...]:
-        """Return all that `==` can compare: everything but the arrays and the nested programs."""
+        """Return the parts that `==` can compare, which excludes arrays and nested programs."""
         nodes = list(map(_without_programs, self.nodes))
         return self.specs, self.inputs, self.outputs, list(self.constants), nodes
 
@@ -268,7 +268,7 @@ def single_node(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
 
 
 def check_inputs(program: Program, specs: Sequence[TensorSpec]) -> None:
-    """Check that inputs with these specs fit the program. An op that holds it infers with this."""
+    """Check that inputs with these specs fit a program, for the type rule of an op holding it."""
     if len(specs) != len(program.inputs) or not all(map(refines, specs, program.input_specs)):
         taken, given = (", ".join(map(str, each[:8])) for each in (program.input_specs, specs))
         raise ShapeError(f"its program takes ({taken}), got ({given})")

@@ -17,7 +17,7 @@ MAX_CONTAINER_LENGTH = 1024  # a longer container is taken for data, and is not 
 _MAX_OBJECTS = 4096  # a search stops growing once it has found this many
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _CAN_HOLD_OBJECTS = 1 << 14  # CPython's flag Py_TPFLAGS_HAVE_GC
-# Instances of these belong to the whole program, as a global name does, and not to one value.
+# Instances of these belong to the whole process, as a global name does, and not to one value.
 _GLOBAL_TYPES = (type, types.ModuleType, types.FrameType, logging.Logger, enum.Enum)
 
 
@@ -29,7 +29,7 @@ def is_ours(cls: type) -> bool:
 def is_opaque(cls: type) -> bool:
     """Return whether a search stops at instances of the class, such as numbers and tensors."""
     if is_ours(cls):
-        # Among our own objects, only callables and tuples can hold a user's.
+        # Among our own objects, only callables and tuples can hold a user's objects.
         is_callable = any("__call__" in vars(base) for base in cls.__mro__)
         return not (is_callable or issubclass(cls, tuple))
     is_data = not cls.__flags__ & _CAN_HOLD_OBJECTS or cls is slice or hasattr(cls, "__dlpack__")

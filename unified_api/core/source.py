@@ -58,7 +58,7 @@ def _instructions_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.
 
 
 def blame(error: BaseException, location: Location | None) -> None:
-    """Add the line that made a graph's node to the node's error, unless an inner node has."""
+    """Add to an error the line of the user's code that its op came from, unless it has a line."""
     if location is None or hasattr(error, "_location"):
         return
     error._location = location  # type: ignore[attr-defined]

@@ -28,7 +28,7 @@ class UnknownShapeError(ShapeError):
 
 
 class Unknown:
-    """The base class of what users see for an unknown size. A spec takes it back as `None`."""
+    """The base class of what users see for an unknown size. Passed to a spec, it means `None`."""
 
 
 class TensorSpec:

@@ -125,7 +125,7 @@ class Updater(Protocol):
 
 @final
 class Key:
-    """What identifies a tensor to gradients. A tape holds keys, so the values can be freed."""
+    """A tensor's identity for gradients. A tape holds keys, not tensors, so values can be freed."""
 
     __slots__ = ("__weakref__",)
 
@@ -202,8 +202,9 @@ class Cell(Operand):
 class Successor(Tensor):
     """A variable's next value, which a `reassign` op already links to the value before it.
 
-    That link is how a gradient passes an assignment. When any other tensor is assigned, a tape or a
-    trace adds the `reassign` op itself.
+    `reassign(new, old)` has the values of `new`, and sends its gradient to `old`. That is how a
+    gradient passes an assignment. When a plain tensor is assigned, a tape or a trace adds the
+    `reassign` op itself.
     """
 
     __slots__ = ()

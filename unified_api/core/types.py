@@ -17,7 +17,7 @@ class ArrayLike(Protocol):
 
 
 class Nested(Protocol):
-    """Nested lists or tuples. Unlike `Sequence`, this `__contains__` rules out a string."""
+    """Nested lists or tuples. A string does not fit, since its `__contains__` takes only `str`."""
 
     def __getitem__(self, index: int, /) -> "Data": ...
     def __contains__(self, item: object, /) -> bool: ...
@@ -26,7 +26,8 @@ class Nested(Protocol):
 Data: TypeAlias = ArrayLike | Nested | complex | float | int  # what an op accepts as a tensor
 DTypeLike: TypeAlias = np.dtype[Any] | type | str | None  # what `np.dtype` accepts
 Size: TypeAlias = SupportsIndex  # an integer, which may be a tensor
-Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None  # `None` lets `spec.shape` fit
+# A shape. `None` is allowed so that type checkers accept `spec.shape`, which may be partial.
+Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None
 Axes: TypeAlias = Size | Sequence[Size] | None
 Index: TypeAlias = Data | slice | EllipsisType | None
 Device: TypeAlias = Hashable  # a name such as "cpu", a backend's own object, or `None`

@@ -46,7 +46,7 @@ class _BackReference(NamedTuple):
 
 @final
 class _CheckedStructure:
-    """The structure of a tree with back references. It makes no copy that they would misread."""
+    """The structure of a tree with back references. Its `unflatten` raises for an unsafe copy."""
 
     def __init__(self, structure: Structure, back_references: list[_BackReference]) -> None:
         self.structure = structure
@@ -104,11 +104,12 @@ def checked(leaves: list[Any], structure: Structure) -> Structure:
         return structure
     found: list[_Container] = []
     suspects: dict[int, tuple[type, Any]] = {}  # by id: the holder's class, and the value
-    # A leaf is a suspect only inside a user's class or a module. In a plain list or dict it is no
-    # more a part of its neighbours than a second argument of the function would be.
+    # A suspect is a value that may be a back reference. A leaf is a suspect only inside a user's
+    # class or a module. The items of a plain list or dict are as separate as a call's arguments.
     unclaimed = {i for i, x in enumerate(leaves) if may_refer_back(x)}
 
     def visit(cls: type, data: Any, children: Any) -> list[int]:
+        """Collect one container's suspects, and return the indices of the leaves under it."""
         positions = list(itertools.chain.from_iterable(children))
         if cls in containers and (is_module_class(cls) or not references.is_ours(cls)):
             container = _Container(cls, positions)
@@ -150,9 +151,9 @@ def _positions_of(
 ) -> list[list[int]]:
     """Return the indices of an object's leaves in the tree, once for each place where it stands.
 
-    A container is recognized by its class and its leaves, since it may be a copy that shares them
-    all. A variable always counts as a target. A plain tensor counts only if `holder`, the class
-    that stores the reference, is a module.
+    `found` lists the tree's containers. A container is recognized by its class and its leaves,
+    since it may be a copy that shares all those leaves. A variable always counts as a target. A
+    plain tensor counts only if `holder`, the class that stores the reference, is a module.
     """
     cls = type(target)
     if cls not in containers:

@@ -20,15 +20,16 @@ from unified_api.core.trees.registry import (
 from unified_api.core.types import Tree
 from unified_api.errors import ArgumentTypeError
 
-# Some classes of leaf, such as an idle gradient, pass a mark on to what is computed from them. For
-# each of these, this has the decorator that `map_leaves` applies to the user's function.
+# Some classes of leaf mark a value, as `IdleGradient` marks the gradient of an unused variable. For
+# each such class: a decorator for the function of `map_leaves`, which marks its results too.
 map_adapters: dict[type, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """Return the leaves in order, and the structure whose `unflatten` puts them back.
 
-    `unflatten` raises for new leaves that a back reference in the tree would miss.
+    `unflatten` raises if the new tree would go on reading the old leaves, as it would through a
+    stored lambda that closes over the original tree.
     """
     alerts_before = registry.alerts
     found, structure = optree.tree_flatten(tree, namespace=NAMESPACE)

@@ -16,7 +16,8 @@ class Matcher:
     """Checks that a tree has exactly one structure, and takes out what stands at its leaves.
 
     optree's `flatten_up_to` does most of that, but it overlooks some differences. This class checks
-    each dict's class and order itself, and never matches a structure with any other such pitfall.
+    each dict's class and key order itself. If a structure could differ in another way that optree
+    overlooks, no tree matches it, and the caller must flatten the tree.
     """
 
     def __init__(self, structure: Structure) -> None:

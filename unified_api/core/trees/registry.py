@@ -35,7 +35,7 @@ _in_order = [
 for _setting in _in_order:
     _setting.__enter__()
 
-leaf_types: set[type] = set()  # the classes that have been found to be no containers
+leaf_types: set[type] = set()  # the classes that are known not to be containers
 opaque_types: set[type] = set()  # the leaf classes that cannot refer to a part of their tree
 containers: dict[type, bool] = {}  # for each registered class, whether its children are attributes
 _lock = threading.RLock()
@@ -91,7 +91,7 @@ def is_module_class(cls: type) -> bool:
 
 
 def leaf(cls: C) -> C:
-    """Declare that a class's instances are leaves. As a decorator, it suits our own dataclasses."""
+    """Declare a class's instances to be leaves, even if it is a dataclass, and return the class."""
     leaf_types.add(cls)
     if references.is_opaque(cls):
         opaque_types.add(cls)
@@ -99,7 +99,7 @@ def leaf(cls: C) -> C:
 
 
 def are_leaves(values: Iterable[Any]) -> bool:
-    """Return whether each value is of a class that has already been found to be no container."""
+    """Return whether each value is of a class that is already known not to be a container."""
     return leaf_types.issuperset(map(type, values))
 
 
@@ -272,7 +272,7 @@ def _register_dataclass(cls: type) -> None:
 
 
 def _dataclass_functions(cls: type, static: tuple[str, ...]) -> tuple[Any, Any]:
-    """Return optree's two functions for a dataclass whose fields in `static` are no children.
+    """Return optree's two functions for a dataclass. The fields in `static` go into the structure.
 
     An attribute that `__post_init__` added is a child too, or a copy would lack it. An attribute
     that holds a method of the instance itself is bound again in each copy, so it reads the copy.
