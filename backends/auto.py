@@ -33,7 +33,7 @@ _TOLERATED_SLOWDOWN = 1.25
 
 
 class AutoBackend(NumPyBackend):
-    """Runs single ops on NumPy, and compiles a graph to native code once it has run for long."""
+    """Runs single ops on NumPy, and compiles a graph to native code once that is likely to pay."""
 
     name = "auto"
 
@@ -86,6 +86,7 @@ class AdaptiveKernel:
         return self._compile_numpy()
 
     def _run_before_compiling(self, *arrays: Array) -> Any:
+        """Time a call on NumPy, or compile native code if the calls so far would have repaid it."""
         # While one thread compiles, the others carry on with NumPy.
         if self._time_to_repay <= 0 and self._compiling.acquire(blocking=False):
             try:
@@ -122,7 +123,7 @@ class AdaptiveKernel:
         try:
             return self._native_kernel(*arrays)
         except Exception as error:
-            has_started = hasattr(error, "_midway")  # the native backend marks a step's errors so
+            has_started = hasattr(error, "_midway")  # set on errors raised while the program runs
             if has_started and not isinstance(error, MemoryError):
                 raise  # a check or a user's kernel failed, as it would on NumPy
             self._choose("numpy", self._numpy_kernel)

@@ -29,7 +29,7 @@ from unified_api.tracing.guards.kernels import remade_when_stale
 
 __all__ = ["JaxBackend"]
 
-# A constant with more elements is passed as an argument, since XLA is slow to compile it in.
+# A constant with more elements is passed as an argument, since embedding it slows XLA's compile.
 _MAX_EMBEDDED_SIZE = 1024
 # An eager op with more inputs and outputs runs on NumPy, since it would take too long to compile.
 _MAX_OPERANDS = 64
@@ -123,9 +123,9 @@ class JaxBackend(Backend):
         return jit_on_device(function, op.name, self.device)
 
     def _dynamic_slice_kernel(self, op: Op, attrs: Attrs) -> Kernel | None:
-        """Return a kernel for `slice` or `unslice` that shares its code with equal-sized windows.
+        """Return a kernel for `slice` or its transpose, `unslice`, or `None` if a step is not 1.
 
-        So a Python loop over `x[i]` compiles once. The result is `None` for a strided window.
+        Slices of equal size share their compiled code, so a Python loop over `x[i]` compiles once.
         """
         extents, starts = split_window(attrs["window"])
         if extents is None:
@@ -167,7 +167,7 @@ class JaxBackend(Backend):
         return run
 
     def _jit_program(self, program: Program) -> Kernel:
-        """Return a jitted function of a prepared program's inputs."""
+        """Return a jitted function that runs a program, which `prepare` must have returned."""
         large = {value: x for value, x in program.constants.items() if x.size > _MAX_EMBEDDED_SIZE}
 
         def graph(*arrays: Array) -> Any:

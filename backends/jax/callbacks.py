@@ -1,8 +1,8 @@
-"""Calls an op's host code, which is written in NumPy, from inside an XLA program.
+"""Calls an op's host code, its kernel in Python and NumPy, from inside an XLA program.
 
 A callback may run on a thread where 64-bit types are not enabled, and JAX then narrows its
-arguments and results to 32 bits. So arrays of 64-bit numbers cross *packed*: as their bits, in an
-extra last axis of uint32 words.
+arguments and results to 32 bits. So arrays of 64-bit numbers are passed *packed*: as their bits, in
+an extra last axis of uint32 words. Packing leaves an array of any other dtype as it is.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,11 @@ _WORD_BYTES = 4
 
 
 def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
-    """Trace a call of a node's host code, which must not raise. `specs` describe its outputs."""
+    """Add a call of a node's host code to the current JAX trace, and return the node's outputs.
+
+    `specs` describe those outputs. The host code must not raise, so `shared/passes/status.py` wraps
+    it beforehand.
+    """
     kernel = node.op.host
     assert kernel is not None
     input_types = [(x.shape, x.dtype) for x in inputs]
@@ -40,18 +44,21 @@ def call_host(node: Node, inputs: Sequence[Array], specs: Sequence[TensorSpec]) 
 
 
 def _packed_spec(spec: TensorSpec) -> jax.ShapeDtypeStruct:
+    """Return the shape and dtype that an array of this spec has once it is packed."""
     if spec.dtype not in dtypes.DOUBLE:
         return jax.ShapeDtypeStruct(spec.dims, spec.dtype)
     return jax.ShapeDtypeStruct((*spec.dims, spec.dtype.itemsize // _WORD_BYTES), np.uint32)
 
 
 def _pack(x: Array) -> Array:
+    """Pack an argument of the callback, inside the XLA program."""
     if x.dtype == dtypes.complex128:
         return jnp.concatenate([_pack(x.real), _pack(x.imag)], -1)
     return lax.bitcast_convert_type(x, np.uint32) if x.dtype in dtypes.DOUBLE else x
 
 
 def _unpack(packed: Array, spec: TensorSpec) -> Array:
+    """Unpack a result of the callback, inside the XLA program."""
     if spec.dtype is dtypes.complex128:
         real = lax.bitcast_convert_type(packed[..., :2], np.float64)
         imag = lax.bitcast_convert_type(packed[..., 2:], np.float64)

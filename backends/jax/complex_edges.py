@@ -1,7 +1,8 @@
 """Kernels that give complex functions the results of C99 where XLA departs from them.
 
-There are two such places. On a branch cut, the sign of a zero picks the side, which XLA ignores.
-At zeros, infinities and NaN, the result is looked up in a table that the NumPy backend fills.
+XLA departs in two ways. On a branch cut it ignores the sign of a zero, which should pick the side,
+so the kernels correct the signs of the result. It also differs at zeros, infinities and NaN, so
+there the kernels look the result up in a table that the NumPy backend fills.
 """
 
 import functools
@@ -26,7 +27,8 @@ _SIGN_RULES = {
     **dict.fromkeys(_WITHOUT_SIGN_RULE.split(), (_UNRELATED, _UNRELATED)),
 }
 
-# An example of each category of real number. A category is an index into this tuple.
+# An example of each category of real number. A category is an index into this tuple. A number is
+# called ordinary if it is finite and not zero.
 _CATEGORY_EXAMPLES = (0.0, 1.0, math.inf, -0.0, -1.0, -math.inf, math.nan)
 _ORDINARY, _INFINITE, _NAN = 1, 2, 6
 _NEGATIVE_OFFSET = 3  # from a positive number's category to its negation's
@@ -49,19 +51,21 @@ def _evaluate(name: str, z: Array) -> Array:
 
 
 def _apply_sign_rule(rule: int, result_part: Array, input_part: Array) -> Array:
+    """Return a real or imaginary part of the result, with the sign that `rule` prescribes."""
     if rule == _UNRELATED:
         return result_part
     return jnp.copysign(result_part, input_part if rule == _SAME else -input_part)
 
 
 def _category(x: Array) -> Array:
-    """Return, for each element, the index of the one of `_CATEGORY_EXAMPLES` that it is like."""
+    """Return the category of each element, as an index into `_CATEGORY_EXAMPLES`."""
     unsigned = jnp.where(jnp.isinf(x), _INFINITE, jnp.where(x != 0, _ORDINARY, 0))
     signed = jnp.where(jnp.signbit(x), unsigned + _NEGATIVE_OFFSET, unsigned)
     return jnp.where(jnp.isnan(x), _NAN, signed)
 
 
 def _is_not_ordinary(category: Array) -> Array:
+    """Return where a category stands for a zero, an infinity or NaN."""
     return category % _NEGATIVE_OFFSET != _ORDINARY
 
 

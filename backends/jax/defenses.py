@@ -2,8 +2,9 @@
 
 Inside a user's own `jax.jit` we cannot set XLA's options, so our kernels are traced "defensively",
 in forms that avoid XLA's known bugs: see `backends/jax/options.py`. This file does the same for a
-bridged function or a custom op's `jax` kernel. It traces the function to a jaxpr and evaluates that
-again, with our reductions in place of JAX's, and with an optimization barrier on every value.
+function given to `from_jax`, or a custom op's `jax` kernel. It traces the function to a jaxpr, and
+evaluates the jaxpr with two *defenses*: our reductions replace JAX's, and every numeric input of an
+equation passes through an optimization barrier.
 """
 
 import functools
@@ -27,7 +28,7 @@ _OPAQUE_BODIES = ("reduce", "reduce_window", "shard_map", "pallas_call")
 
 
 def defensively(function: Callable[..., Sequence[Array]]) -> Callable[..., list[Array]]:
-    """Return the function of flat arrays in a form that XLA's default options get right."""
+    """Return `function` with the defenses. It must take arrays and return a sequence of arrays."""
 
     def call(*arrays: Array) -> list[Array]:
         return _evaluate(jax.make_jaxpr(function)(*arrays), *arrays)
@@ -36,7 +37,7 @@ def defensively(function: Callable[..., Sequence[Array]]) -> Callable[..., list[
 
 
 def _evaluate(closed: ClosedJaxpr, *arrays: Array) -> list[Array]:
-    """Evaluate a jaxpr under the current JAX trace, one defended equation at a time."""
+    """Evaluate a jaxpr under the current JAX trace, and apply the defenses to each equation."""
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arrays]))
 
@@ -56,7 +57,7 @@ def _behind_barrier(x: Array, abstract_value: Any) -> Array:
 
 
 def _apply(equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
-    """Return the outputs of one equation, with its reduction or its bodies defended."""
+    """Return an equation's outputs. A reduction uses our kernel, and nested bodies are defended."""
     primitive = equation.primitive
     if primitive.name in _REDUCTIONS and inputs[0].dtype in dtypes.FLOATING:
         spec = make_spec(inputs[0].shape, inputs[0].dtype)
@@ -72,7 +73,10 @@ def _apply(equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
 
 
 def _defended(body: Any) -> Any:
-    """Return a jaxpr, or a tuple of jaxprs, traced again through `_evaluate`."""
+    """Return a jaxpr, or a tuple of jaxprs, traced again with the defenses.
+
+    A bare `Jaxpr` cannot hold constants, so it is returned unchanged if it has or would gain any.
+    """
     if isinstance(body, tuple):
         return tuple(map(_defended, body))
     if isinstance(body, ClosedJaxpr):

@@ -106,7 +106,7 @@ def _call_on_auto_axes(jitted: Kernel, *arrays: Array) -> Any:
 
 
 def _view_on_mesh(x: Array, old: Mesh, new: Mesh) -> Array:
-    """If `x` is on the old mesh, return its shards on the new, which differs only in axis types."""
+    """Return `x` on the `new` mesh if it is on `old`. The meshes differ only in axis types."""
     if _mesh_of(x) != old:
         return x
     shards = [shard.data for shard in x.addressable_shards]

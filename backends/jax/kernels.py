@@ -56,6 +56,7 @@ _DISGUISED_REDUCTIONS = {
 
 
 def _reduce(name: str, x: Array, axes: Ints, keepdims: bool) -> Array:
+    """Run `sum`, `max` or `min`. In a defensive trace, floats use the disguised forms above."""
     if not is_defensive() or x.dtype not in dtypes.FLOATING:
         return shared[name](jnp, x, axes, keepdims)
     initial, step = _DISGUISED_REDUCTIONS[name]
@@ -76,7 +77,7 @@ def atan2(y: Array, x: Array) -> Array:
 
 @kernel
 def unslice(part: Array, window: Window, shape: Ints) -> Array:
-    """Return zeros of this `shape` with `part` in the window, by padding the part."""
+    """Return zeros of this `shape`, with `part` in the slice that `window` describes."""
     if not part.size:
         return jnp.zeros(shape, part.dtype)
     ranges = [(each, 1, 1) if isinstance(each, int) else each for each in window]
@@ -197,5 +198,6 @@ def pow_(a: Array, b: Array) -> Array:
     return power
 
 
-# JAX's other special functions lose digits in a tail or near a zero, so their definitions run.
+# JAX's other special functions lose digits in a tail or near a zero, so those ops run as their
+# definitions instead.
 kernel.update(erfc=special.erfc, ndtri=special.ndtri, i0e=special.i0e, i1e=special.i1e)

@@ -1,7 +1,9 @@
 """JAX's kernels for linear systems and determinants.
 
-They follow the method of `shared/linalg.py`, whose own versions branch on values in Python and so
-cannot be traced. Each takes an unused `xp`, to have the signature that the shared helpers expect.
+They follow the method of `shared/linalg.py`: scale the rows and columns of a badly scaled matrix,
+eliminate with partial pivoting, and test whether the matrix was singular. The versions there branch
+on values in Python, and so cannot be traced. Each kernel takes an unused `xp`, to have the
+signature that the shared helpers expect.
 """
 
 import functools
@@ -21,7 +23,7 @@ _substitute = functools.partial(lax.linalg.triangular_solve, left_side=True)
 
 
 class _Factors(NamedTuple):
-    """The LU factors of a stack of matrices `a`, which are packed into one array."""
+    """The LU factorization of a stack of matrices `a`. `lu` holds both triangular factors."""
 
     lu: Array
     permutation: Array  # for each row of `lu`, the row of `a` that it came from
@@ -42,7 +44,10 @@ class _Factors(NamedTuple):
 
 
 def _find_scales(a: Array) -> tuple[Scales, Array]:
-    """Return the scales, which are 1 for a matrix that needs none, and whether any matrix did."""
+    """Return the scales for the rows and columns, and whether any matrix needed scaling.
+
+    A matrix that needs no scaling gets scales of 1.
+    """
     magnitudes = abs(a)
     ones = jnp.ones(a.shape[:-1])
 
@@ -81,7 +86,11 @@ def _factor(a: Array) -> _Factors:
 def _solve_and_check(
     a: Array, b: Array, factors: _Factors, is_scaled: Array
 ) -> tuple[Array, Array]:
-    """Return the solutions, and which matrices fail a test in `singularity`."""
+    """Return the solutions, and which matrices fail a test in `singularity.py`.
+
+    The tests look at the solution for an extra right side, the probe. `is_scaled` says whether any
+    matrix was scaled, in which case the solutions get a step of iterative refinement.
+    """
     size, magnitudes = a.shape[-1], abs(a)
     largest = magnitudes.max((-2, -1))
     probe = singularity.probe_weights(size) * largest[..., None, None]
@@ -104,6 +113,10 @@ def _solve_and_check(
 
 
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    """Return the solutions of `a @ x = b`, and whether each matrix is invertible.
+
+    A matrix with a zero pivot gives NaN. If `strict`, so does one that is singular within rounding.
+    """
     if not a.size:
         return b, jnp.ones(a.shape[:-2], bool)
     scales, is_scaled = _find_scales(a)
@@ -134,6 +147,7 @@ def slogdet(xp: Any, x: Array) -> tuple[Array, Array]:
 
 
 def cofactors(xp: Any, x: Array) -> Array:
+    """Return the matrices of cofactors: from the inverse where that works, and else by an SVD."""
     result, worked = linalg.cofactors_by_inverse(jnp, x, solve, slogdet)
     with_svd = lambda: jnp.where(worked, result, linalg.cofactors_by_svd(jnp, x))
     return lax.cond(worked.all(), lambda: result, with_svd)

@@ -28,7 +28,7 @@ def has_jax_kernel(op: Op, attrs: Attrs) -> bool:
 
 
 def prepare(program: Program) -> tuple[Program, Failures | None]:
-    """Return the program in the form that `evaluate` takes, and its failures if it has any.
+    """Return the program in the form that `evaluate` takes, and a `Failures` if it needs one.
 
     XLA cannot raise. So a program that can fail, or has an effect, gets a status as an extra last
     output, which the caller must pass to `failures.check`.
@@ -88,6 +88,7 @@ def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> 
 
 @kernel
 def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | None) -> Any:
+    """Trace a loop whose inputs are `carries` carries, and then the values that never change."""
     body = merge_scatters(body)
     invariants = inputs[carries:]
 
@@ -107,6 +108,11 @@ def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | Non
 def scan(
     *inputs: Array, body: Program, carries: int, scanned: int, length: int, reverse: bool
 ) -> list[Array]:
+    """Trace a scan, and return the final carries followed by the stacked outputs.
+
+    The inputs are `carries` carries, `scanned` arrays to go through row by row, and then the values
+    that never change.
+    """
     body = merge_scatters(body)
     xs = inputs[carries : carries + scanned]
     invariants = inputs[carries + scanned :]

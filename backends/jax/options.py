@@ -94,7 +94,7 @@ def is_nested_jit_error(error: ValueError) -> bool:
 
 
 def _with_trace_settings(function: Kernel, defensive: bool) -> Kernel:
-    """Return the function, set to trace defensively or not, and under JAX's default promotion."""
+    """Wrap a function to run with `is_defensive()` set, and under JAX's default promotion rules."""
 
     @functools.wraps(function)
     def call(*arrays: Array) -> Any:

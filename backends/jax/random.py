@@ -12,8 +12,8 @@ from unified_api.ops.random.philox import random_columns
 _BYTES_PER_BLOCK = 16  # Philox makes a block of two 64-bit words from each counter
 _MIN_BLOCKS_FOR_LOOP = 256  # for fewer blocks, the loop in `random_bits` costs more than it saves
 
-# Minimax polynomials in `x**2` for `abs(x) <= pi / 4`, highest power first. They are those of Arm's
-# Optimized Routines and so of glibc's `cosf`, which XLA calls, and they round to the same float32.
+# Minimax polynomials in `x**2` for `abs(x) <= pi / 4`, highest power first. They come from Arm's
+# Optimized Routines. So does glibc's `cosf`, which XLA calls, so both round to the same float32.
 # The constant term, 1, is left out, and the second polynomial gives `sin(x) / x`.
 _COSINE = "0x1.99343027bf8c3p-16 -0x1.6c087e89a359dp-10 0x1.55553e1068f19p-5 -0x1.ffffffd0c621cp-2"
 _SINE = "-0x1.994eb3774cf24p-13 0x1.1107605230bc4p-7 -0x1.555545995a603p-3"

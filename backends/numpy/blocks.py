@@ -31,7 +31,7 @@ _MAX_THREADS = 8  # any more would only queue for the GIL between ops
 def fusion_key(node: Node, specs: Sequence[TensorSpec]) -> tuple[int, int] | None:
     """Return the rank and the row count of a large elementwise node, or `None` for any other node.
 
-    Nodes that agree in both can be split into the same blocks.
+    Nodes with the same rank and row count can be split into the same blocks.
     """
     if not node.op.elementwise:
         return None

@@ -27,7 +27,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 class BufferPlan:
     """Provides the arrays, called buffers, that one program writes its large temporaries into.
 
-    The arguments are those of `ArenaLayout`, which decides where each buffer lies.
+    `ArenaLayout` decides where each buffer lies, from the program's kernel `calls`, the `specs` of
+    its values, and the `escaping` values, which outlive a run and so get no buffer.
 
     Attributes:
         calls: The given calls, changed so that none returns an unplanned view of the arena.
@@ -94,7 +95,7 @@ class _ArenaPool:
         self.idle: list[_Arena] = []
 
 
-# The pool, under the key `None`. Only plans keep it alive, so its memory goes with the last plan.
+# The pool, under the key `None`. Only plans keep it alive, so it is freed with the last plan.
 _live_pool: weakref.WeakValueDictionary[None, _ArenaPool] = weakref.WeakValueDictionary()
 
 

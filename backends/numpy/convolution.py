@@ -17,7 +17,7 @@ from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, Ints, Kernel, TensorSpec
 from unified_api.ops.nn.convolution import Slides, output_shape
 
-_CHUNK_BYTES = 1 << 20  # of patches at a time, so that BLAS reads them from the cache
+_CHUNK_BYTES = 1 << 20  # the size of the patches made at a time, so that BLAS finds them in cache
 
 
 def _padded(x: Array, slides: Slides) -> Array:
@@ -133,9 +133,11 @@ def conv2d_filters(*_: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
 
 @planner
 def patches(x: TensorSpec, slides: Slides) -> Kernel:
+    """Plan a copy of all the patches of the images, with the axes of `_patch_view`."""
     return lambda x: np.ascontiguousarray(_patches(x, slides))
 
 
 @planner
 def fold(patches: TensorSpec, slides: Slides, shape: Ints) -> Kernel:
+    """Plan the transpose of `patches`, which adds each patch to the pixels that it covers."""
     return functools.partial(_fold, slides=slides, shape=shape)

@@ -27,7 +27,7 @@ def chain_product(
 
     Where both the derivative and the operand `x` that it comes from are infinite, the result is 0
     for a cotangent of 0 and, with `forward`, for any finite tangent. That is rare, so each kernel
-    takes the plain product unless it sees a sign of an infinity.
+    takes the plain product unless it detects an infinity.
     """
     if not broadcasts_to(x.dims, derivative.dims) or seed.dtype in dtypes.HALF:
         return None
@@ -66,7 +66,7 @@ def chain_product(
 def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
     """Convert floats to integers as XLA does: NaN gives 0, and a value out of range saturates.
 
-    C leaves both results undefined, so NumPy's differ between processors.
+    C leaves both cases undefined, so NumPy's own results differ between processors.
     """
     if x.dtype not in dtypes.FLOATING or dtype not in dtypes.INTEGRAL or not x.size:
         return None
@@ -115,7 +115,7 @@ def floor_divide(a: TensorSpec, b: TensorSpec) -> Kernel | None:
 
 @planner
 def nextafter(a: TensorSpec, b: TensorSpec) -> Kernel | None:
-    """Return the second of two zeros, where NumPy's float16 loop returns the first."""
+    """Make `nextafter(0.0, -0.0)` give its second input. NumPy's float16 loop gives the first."""
     if a.dtype is not dtypes.float16:
         return None
     return lambda x, y: np.where(x == y, y, np.nextafter(x, y))
@@ -131,6 +131,7 @@ def pow_(a: TensorSpec, b: TensorSpec) -> Kernel | None:
 
 @planner
 def fractional_pow(a: TensorSpec, b: TensorSpec) -> Kernel | None:
+    """Plan it as `pow`, from which this op differs only in its derivative."""
     return pow_(a, b) or np.power
 
 

@@ -4,7 +4,8 @@ Most kernels come from a planner, which is called once for each combination of i
 attributes, and so can do in advance whatever depends only on those.
 
 The kernels that update a part of an array take `copy`, as `np.array` does. The compiler passes
-`None` when the array may be overwritten.
+`None` when the array may be overwritten. A `window` says what a slice takes: for each leading axis,
+an index or a tuple `(start, count, step)`.
 """
 
 import contextvars

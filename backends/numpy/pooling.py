@@ -3,10 +3,13 @@
 Images have the shape `(count, height, width, channels)`. A *cell* is one pixel of the window. As
 the window slides, a cell sees a strided view of the images, and NumPy is slow on such views.
 
-So the pixels are first copied into *planes*, one for each remainder of their row and column by the
-strides. Each cell then sees a single plane at some shift, which is a contiguous *run* of that plane
-once it is flattened. A maximum over the cells' runs pools all the images at once. It also computes
-a margin of meaningless results at the end of each row and image, which is dropped.
+So the pixels are first copied into *planes*. With strides of 2, for example, the four planes are
+`padded[:, i::2, j::2]` for `i` and `j` of 0 and 1. Each cell then sees a single plane at some
+shift, which is a contiguous *run* of that plane once it is flattened. A maximum over the cells'
+runs pools all the images at once. It also computes a *margin* of meaningless results at the end of
+each row and image, which is dropped.
+
+`slides` gives `(size, stride, dilation, padding before, padding after)` for each of the two axes.
 """
 
 import itertools

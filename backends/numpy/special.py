@@ -16,11 +16,12 @@ from unified_api.backends.numpy.kernels import planner, registry
 from unified_api.core import OPS, Array, Kernel, TensorSpec, broadcast_shape, dtypes
 from unified_api.core.lowering import definition_of, lower
 
-_CHUNK_SIZE = 4096  # the terms of this many elements fit in the cache together
+_CHUNK_SIZE = 4096  # for this many elements, a definition's temporaries fit in the cache
 
 
 def _plan_scipy_function(name: str, *_: TensorSpec) -> Kernel:
-    kernel: Kernel = getattr(importlib.import_module("scipy.special"), name)  # slow to import
+    """Return SciPy's function of this name. SciPy is slow to import, so that waits until now."""
+    kernel: Kernel = getattr(importlib.import_module("scipy.special"), name)
     return kernel
 
 

@@ -19,7 +19,7 @@ _SMALL_ARRAY = 512
 # From this many elements on, the bound is taken from the maxima of groups of a row's elements. That
 # bound is looser than the exact one, but saves more time than it costs.
 _MIN_SIZE_FOR_GROUPS = 1 << 15
-_GROUPS_PER_RESULT = 16  # with fewer groups, the bound lets too many candidates through
+_GROUPS_PER_RESULT = 16  # with fewer than `16 * k` groups, too many elements become candidates
 _MIN_GROUPS = 128  # NumPy's inner loop runs across the groups, and is slow if it is short
 
 
@@ -45,6 +45,7 @@ def top_k(x: TensorSpec, k: int, axis: int) -> Kernel | None:
 
 
 def _top_k_by_sorting(k: int, rows: Array) -> Array:
+    """Return the indices of each row's `k` largest elements, largest first, by a full sort."""
     # Reversing before and after a stable ascending sort puts NaN first, and keeps ties in order.
     reversed_indices = rows[:, ::-1].argsort(stable=True)[:, : -k - 1 : -1]
     return rows.shape[1] - 1 - reversed_indices
@@ -60,7 +61,7 @@ def _find_candidates(k: int, x: Array) -> Array:
     else:
         sample = x.copy()
     sample.partition(-k)
-    is_below_bound = x < sample[..., -k, None]  # false for NaN, which so stays a candidate
+    is_below_bound = x < sample[..., -k, None]  # false for NaN, so NaN stays a candidate
     return (~is_below_bound).ravel().nonzero()[0]
 
 

@@ -127,6 +127,7 @@ def permute_dims(x: TensorSpec, axes: Ints) -> Kernel:
 
 @planner
 def broadcast_to(x: TensorSpec, shape: Ints) -> Kernel | None:
+    """Plan a small broadcast as a copy, and leave a large one to `np.broadcast_to`."""
     if math.prod(shape) > _MAX_COPIED_BROADCAST:
         return None
 
@@ -181,6 +182,7 @@ def tanh_backward(g: TensorSpec, x: TensorSpec, y: TensorSpec) -> Kernel | None:
 
 
 def _tanh_backward_from_input(g: Array, x: Array, y: Array = None) -> Array:
+    """Return `g / cosh(x) ** 2`. It takes the unused `y` so that it can serve as the kernel."""
     cosh = np.cosh(x)
     return g / cosh / cosh
 

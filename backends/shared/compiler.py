@@ -27,7 +27,7 @@ class PythonCompiler(ABC):
 
     @abstractmethod
     def supports(self, op: Op) -> bool:
-        """Return whether lowering should keep a composite, because it may have a kernel here."""
+        """Return whether an op may have a kernel here, so that lowering should not expand it."""
 
     @abstractmethod
     def library_kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
@@ -111,6 +111,7 @@ class PythonCompiler(ABC):
         return lambda pred, *operands: run_true(*operands) if pred else run_false(*operands)
 
     def _compile_while_loop(self, body: Program, carries: int, max_steps: int | None) -> Kernel:
+        """Compile a loop whose inputs are `carries` carries, and then values that never change."""
         step, initial_carry = self._compile_loop_body(body, carries)
 
         def run(*inputs: Array) -> Sequence[Array]:
@@ -127,6 +128,11 @@ class PythonCompiler(ABC):
     def _compile_scan(
         self, body: Program, carries: int, scanned: int, length: int, reverse: bool
     ) -> Kernel:
+        """Compile a scan, which returns the final carries followed by the stacked outputs.
+
+        Its inputs are `carries` carries, `scanned` arrays to go through row by row, and then values
+        that never change.
+        """
         step, initial_carry = self._compile_loop_body(body, carries)
         stacked_specs = [y.with_shape((length, *y.dims)) for y in body.output_specs[carries:]]
         order = range(length)[::-1] if reverse else range(length)

@@ -8,10 +8,11 @@ expert drivers do, is not enough: the large entries may all lie in a few rows an
 Sinkhorn's iteration divides the rows and the columns of `abs(a)` by their sums in turn, until all
 the sums are near 1. Its limit does not depend on the scales that the matrix came with, and there
 every row has a large entry in a column of its own. The scales are then rounded to powers of 2, so
-that applying them rounds nothing. The scales suit the matrix, but not every right side, so a
-checked solve follows them with one step of iterative refinement.
+that applying them rounds nothing. The scales suit the matrix, but not every right side, so `solve`
+with `strict` follows them with one step of iterative refinement.
 
-The functions that take `xp`, a NumPy-like module, serve JAX too. Leading axes are a stack.
+The functions that take `xp`, a NumPy-like module, serve the other backends too. An array's leading
+axes are a stack of matrices.
 """
 
 from typing import Any, NamedTuple
@@ -26,13 +27,13 @@ SMALL_RATIO = 4096.0
 # Small entries are rare if at most one in this many nonzero entries is small. A dense matrix of
 # random numbers has about one in a thousand.
 RARE_RATIO = 256
-# The iteration ends when the column sums differ from 1 by this much in all. Below 1, no set of
-# rows can have all its large entries in fewer columns.
+# The iteration ends once the column sums' distances from 1 add up to at most this. While that total
+# is below 1, no n rows can have all their large entries in fewer than n columns.
 SUM_TOLERANCE = 0.25
 # The scales of some sparse matrices diverge. Beyond this factor they could make a solution
 # overflow or underflow.
 MAX_SCALE = 2.0**500
-EXPONENT_BITS = 0x7FF << 52  # of a float64
+EXPONENT_BITS = 0x7FF << 52  # the mask of a float64's exponent
 
 
 class Scales(NamedTuple):
@@ -53,8 +54,8 @@ class Scales(NamedTuple):
 def max_steps(size: int) -> int:
     """Return the most iterations to spend on a matrix with `size` rows.
 
-    Scales that are 1e100 apart take a few hundred. The limit is for matrices that never converge,
-    and is lower for large ones so that they cost well under a second.
+    Scales that are 1e100 apart take a few hundred iterations. The limit is for matrices that never
+    converge, and is lower for large matrices so that they cost well under a second.
     """
     return min(4096, max(256, 2**26 // size**2))
 
@@ -82,7 +83,7 @@ def needs_scaling(xp: Any, magnitudes: Array, largest: Array) -> Array:
 
 
 def sinkhorn_step(magnitudes: Array, columns: Array) -> tuple[Scales, Array]:
-    """Return the scales that follow the column scales given, and which matrices need more steps.
+    """Return the next scales, given the last column scales, and which matrices need more steps.
 
     A matrix that is not finite, or has a row or column of zeros, gets NaN and stops.
     """

@@ -20,7 +20,11 @@ def astype(xp: Any, x: Array, dtype: DType) -> Array:
 
 @shared
 def floor_divide(xp: Any, a: Array, b: Array) -> Array:
-    """Follow the Array API standard at infinities and zeros, where the libraries follow Python."""
+    """Return `a // b`, with the same edge cases in both libraries.
+
+    An integer divided by 0 gives 0. At a float infinity or zero the result is the Array API
+    standard's, where the libraries would follow Python.
+    """
     if a.dtype in dtypes.INTEGRAL:
         return xp.where(b == 0, 0, a // b)
     x, y = (z.astype(dtypes.promote_types(z.dtype, dtypes.float32)) for z in (a, b))
@@ -35,6 +39,7 @@ def round_(xp: Any, x: Array) -> Array:
 
 @shared
 def sum_(xp: Any, x: Array, axes: Ints, keepdims: bool) -> Array:
+    """Return the sum in the dtype of `x`. Half precision is accumulated in float32."""
     total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
     return xp.sum(x, axes, dtype=total_dtype, keepdims=keepdims).astype(x.dtype)
 
@@ -64,7 +69,10 @@ shared.update(
 
 
 def as_key(window: Window) -> tuple[int | slice, ...]:
-    """Return NumPy's subscript for a window: an index or `(start, count, step)` for each axis."""
+    """Return the `key` for which `x[key]` takes a window of `x`.
+
+    A window has an integer index or a tuple `(start, count, step)` for each leading axis.
+    """
     return tuple(part if isinstance(part, int) else _as_slice(*part) for part in window)
 
 

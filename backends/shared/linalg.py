@@ -94,9 +94,11 @@ def _eliminate(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def is_singular(a: Array, largest: Array, right: Array) -> Array:
-    """Run `singularity.is_singular` on NumPy arrays. NumPy keeps no factors, so this factors anew.
+    """Return for each NumPy matrix whether it is within rounding of a singular matrix.
 
-    The transpose has other pivots, and if one of them is exactly 0 the matrix is singular too.
+    `largest` is each matrix's largest magnitude, and `right` is a suspected null vector. The test
+    needs a solve with the transpose, which is factored anew since NumPy keeps no factors. If that
+    meets a pivot of exactly 0, the matrix is singular too.
     """
     left, invertible = _eliminate(a.mT, singularity.transposed_probe(largest, right))
     return ~invertible | singularity.is_singular(a, largest, left, right)
@@ -105,7 +107,11 @@ def is_singular(a: Array, largest: Array, right: Array) -> Array:
 def _eliminate_and_check(
     a: Array, b: Array, magnitudes: Array, largest: Array
 ) -> tuple[Array, Array]:
-    """Do as `_eliminate` does, and also refuse the matrices that fail a test in `singularity`."""
+    """Do as `_eliminate` does, but count a matrix as singular if it fails `singularity`'s tests.
+
+    The tests look at the solution for an extra right side, the probe. `magnitudes` is `abs(a)`, and
+    `largest` is the maximum of each matrix in it.
+    """
     size = a.shape[-1]
     probe = singularity.probe_weights(size) * largest[..., None, None]
     solutions, invertible = _eliminate(a, np.concatenate([b, probe], -1))
@@ -140,6 +146,10 @@ def _solve_carefully(a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
 @shared
 @in_double
 def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
+    """Return the solutions of `a @ x = b`, and whether each matrix is invertible.
+
+    A matrix with a zero pivot gives NaN. If `strict`, so does one that is singular within rounding.
+    """
     if not a.size:
         return b.copy(), np.ones(a.shape[:-2], bool)
     magnitudes = abs(a)
@@ -148,7 +158,7 @@ def solve(xp: Any, a: Array, b: Array, strict: bool) -> tuple[Array, Array]:
         return _solve_carefully(a, b, strict)
     x, invertible = _eliminate_and_check(a, b, magnitudes, largest) if strict else _eliminate(a, b)
     if a.ndim > 2:
-        # A large stack usually has a few doubtful matrices. Only those are solved again.
+        # A large stack usually has a few matrices that may need scaling. Only those are redone.
         doubtful = ~equilibration.has_large_diagonal(magnitudes, largest)
         if doubtful.any():
             x[doubtful], invertible[doubtful] = _solve_carefully(a[doubtful], b[doubtful], strict)
@@ -206,6 +216,7 @@ def cofactors_by_svd(xp: Any, x: Array) -> Array:
 @shared
 @in_double
 def cofactors(xp: Any, x: Array) -> Array:
+    """Return the matrices of cofactors: from the inverse where that works, and else by an SVD."""
     result, worked = cofactors_by_inverse(xp, x, solve, slogdet)
     return result if worked.all() else xp.where(worked, result, cofactors_by_svd(xp, x))
 

@@ -1,7 +1,7 @@
-"""The tests by which a checked `solve` refuses a matrix that has no zero pivot.
+"""The tests by which `solve` with `strict` finds a matrix singular although no pivot is zero.
 
-Rounding turns most zero pivots into tiny ones. So a checked solve adds a right side of its own, the
-probe, and looks at the probe's solution. If the matrix is nearly singular, that solution is huge
+Rounding turns most zero pivots into tiny ones. So a strict solve adds a right side of its own, the
+*probe*, and looks at the probe's solution. If the matrix is nearly singular, that solution is huge
 and is nearly a null vector. One more solve, with the transpose, then gives a left null vector.
 
 The two vectors show how far the entries would have to change, each relative to itself, to make the
@@ -25,7 +25,7 @@ SINGULAR_DISTANCE = 16 * float(np.finfo(np.float64).eps)
 SUSPICIOUS_SIZE = 1e8
 # Partial pivoting can double the entries at each step, which does little harm up to this many rows.
 MAX_ROWS_WITHOUT_GROWTH = 24
-# Only such growth leaves a relative residual this large.
+# A relative residual above this shows that elimination made the entries grow too much.
 _MAX_RESIDUAL = 1e-8
 
 

@@ -15,6 +15,7 @@ from unified_api.core import Ints, Kernel, TensorSpec, dtypes
 def _plan_reduction(
     reduce: Callable[..., Tensor], _: TensorSpec, axes: Ints, keepdims: bool
 ) -> Kernel:
+    """Return a kernel that applies `reduce` along `axes`, or copies if there are no axes."""
     # PyTorch would take an empty tuple to mean all axes.
     return (lambda x: reduce(x, axes, keepdims)) if axes else torch.clone
 

@@ -33,7 +33,7 @@ _ALLOCATING_OPS = frozenset({"matmul", "sum", "max", "where", "tanh_backward", "
 
 
 def supports(op: Op) -> bool:
-    """Return whether the backend runs an op whole, on PyTorch or on NumPy."""
+    """Return whether an op may have a kernel here, so that lowering should not expand it."""
     return any(op.name in names for names in (planner, kernel, CONTROL_FLOW_OPS, _NUMPY_ONLY_OPS))
 
 
@@ -138,11 +138,15 @@ def _run_in_inference_mode(loop: Kernel, *tensors: torch.Tensor) -> list[torch.T
 
 
 def _allocates(call: KernelCall) -> bool:
+    """Return whether a call's result is known never to be a view of an input."""
     return call.is_ufunc or call.name in _ALLOCATING_OPS
 
 
 def _find_donors(program: Program, calls: Sequence[KernelCall]) -> dict[int, int]:
-    """Return, for each large result of a ufunc that can overwrite one of its inputs, that input."""
+    """Map each large result that can overwrite one of its inputs to that input, its donor.
+
+    Only a ufunc, an elementwise kernel that takes `out`, can overwrite an input.
+    """
     # A donor must have memory of its own, of which no other call can have made a view.
     unshared = {call.outputs[0] for call in calls if _allocates(call)}
     unshared.difference_update(program.outputs)

@@ -53,15 +53,18 @@ def _symmetric_padding(slides: Slides) -> Ints | None:
 
 
 def _is_known_finite(x: Tensor) -> bool:
-    """Return whether a quick sum shows that `x` is finite. On an accelerator that would stall."""
+    """Return whether a quick sum shows that `x` is finite.
+
+    On an accelerator the answer is always false, since reading the sum would wait for the device.
+    """
     return bool(x.is_cpu and x.sum().isfinite())
 
 
 def _images_and_options(x: Tensor, slides: Slides, factor: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """Return images in NCHW, and the options with which to convolve them with `factor`.
 
-    PyTorch may skip the products with its own padding, and so lose a NaN in `factor`. So it is left
-    to do the padding only if `factor` is finite.
+    `factor` is the filters or the cotangent. PyTorch may skip the products with its own padding,
+    and so lose a NaN in `factor`. So the images are padded here unless `factor` is known finite.
     """
     padding = _symmetric_padding(slides)
     if padding and _is_known_finite(factor):
@@ -115,6 +118,7 @@ def _windows_tile_axis(length: int, slide: Slide) -> bool:
 
 
 def _max_pool_backward_on_tiles(slides: Slides, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return the gradient of max pooling, for windows that cover each pixel exactly once."""
     (rows, *_), (columns, *_) = slides
     # The axes are the image, the tile's row, the row within it, the same for columns, and channels.
     tiles = x.unflatten(2, (-1, columns)).unflatten(1, (-1, rows))
@@ -129,6 +133,7 @@ def _max_pool_backward_on_tiles(slides: Slides, g: Tensor, x: Tensor, y: Tensor)
 
 
 def _max_pool_backward_on_windows(slides: Slides, g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Return the gradient of max pooling, for windows that may overlap, skip pixels or pad."""
     padded = _padded(x, slides, torch.nan)  # NaN equals no maximum
     masks = [torch.eq(view, y, out=torch.empty_like(y)) for view in _cell_views(padded, slides)]
     share = g / functools.reduce(torch.add, masks)

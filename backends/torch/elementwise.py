@@ -125,6 +125,7 @@ def where(mask: TensorSpec, x: TensorSpec, other: TensorSpec) -> Kernel | None:
 
 @kernel
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a // b`. An integer divided by 0 gives 0, as in NumPy."""
     if not a.is_floating_point():
         divisor, is_safe = _safe_divisor(b)
         return torch.where(is_safe, a // divisor, a * b)  # `a * b` is the result for 0 and for -1
@@ -135,6 +136,7 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
 
 @kernel
 def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a % b`, which has the sign of `b`. An integer modulo 0 gives 0, as in NumPy."""
     if not a.is_floating_point():
         divisor, _ = _safe_divisor(b)
         return a % divisor

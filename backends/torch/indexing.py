@@ -95,6 +95,7 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
 
 
 def _contiguous_target(x: Tensor, copy: bool | None) -> Tensor:
+    """Return a contiguous tensor to write an update into. It may be `x` if `copy` is `None`."""
     return x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous()
 
 
@@ -127,6 +128,7 @@ def scatter_add(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None 
 
 
 def _add_rows(rows: Tensor, index: Tensor, updates: Tensor) -> None:
+    """Add each `updates[i]` to `rows[index[i]]`, in place."""
     if rows.is_complex():  # PyTorch would multiply by `1 + 0j`, which turns an infinity into NaN
         rows, updates = torch.view_as_real(rows), torch.view_as_real(updates)
     rows.index_add_(0, index, updates)
@@ -139,12 +141,14 @@ def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Ker
 
 
 def _set_row(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+    """Run `scatter_set` for scalar indices, which cannot repeat."""
     x = _contiguous_target(x, copy)
     x[indices] = updates
     return x
 
 
 def _set_rows(x: Tensor, updates: Tensor, *indices: Tensor, copy: bool | None = True) -> Tensor:
+    """Run `scatter_set` for arrays of indices, which may repeat."""
     row_shape = x.shape[len(indices) :]
     flat_index = _flat_index(x.shape, indices)
     x = _contiguous_target(x, copy)

@@ -1,7 +1,7 @@
 """PyTorch's kernels for linear systems, determinants and factorizations.
 
 They follow the method of `shared/linalg.py`, in double precision. The rare steps for a badly scaled
-or nearly singular matrix are not written again: they run in NumPy, on a copy of the matrix.
+or nearly singular matrix reuse the NumPy code there. An array's leading axes are a stack.
 """
 
 import functools
@@ -25,7 +25,7 @@ _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
 def _in_double(function: Kernel) -> Kernel:
     """Make a kernel that runs `function` in double precision, and rounds its results back.
 
-    `function` always returns a sequence. The kernel of an op with one output returns that alone.
+    `function` always returns a sequence. If that has one tensor, the kernel returns the tensor.
     """
 
     @functools.wraps(function)
@@ -56,12 +56,15 @@ def _probe_weights(size: int, device: Any) -> Tensor:
 
 
 def _is_doubtful(magnitudes: Tensor, largest: Tensor) -> Tensor:
-    """Return for each matrix whether it fails `equilibration.has_large_diagonal`."""
+    """Return for each matrix whether it may need scaling, as a diagonal entry is small or NaN.
+
+    `magnitudes` is `abs(a)`, and `largest` is the maximum of each matrix in it.
+    """
     return ~(magnitudes.diagonal(0, -2, -1).amin(-1) * equilibration.SMALL_RATIO >= largest)
 
 
 def _find_scales(magnitudes: Tensor) -> Scales | None:
-    """Return the scales for a stack of `abs(a)` on its device, or `None` if it needs none."""
+    """Return row and column scales for a stack of `abs(a)`, or `None` if no matrix needs any."""
     with np.errstate(all="ignore"):
         scales = equilibration.find_scales(to_numpy(magnitudes))
     if scales is None:
@@ -78,7 +81,10 @@ def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def _eliminate_and_check(
     a: Tensor, b: Tensor, magnitudes: Tensor, largest: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Do as `_eliminate` does, and also refuse the matrices that fail a test in `singularity`."""
+    """Do as `_eliminate` does, but count a matrix as singular if it fails `singularity`'s tests.
+
+    The tests look at the solution for an extra right side, the probe.
+    """
     size = a.shape[-1]
     probe = _probe_weights(size, a.device) * (largest[..., None, None] if a.ndim > 2 else largest)
     solutions, invertible = _eliminate(a, torch.cat([b, probe], -1))
@@ -115,6 +121,10 @@ def _solve_carefully(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor
 @kernel
 @_in_double
 def solve(a: Tensor, b: Tensor, strict: bool) -> tuple[Tensor, Tensor]:
+    """Return the solutions of `a @ x = b`, and whether each matrix is invertible.
+
+    A matrix with a zero pivot gives NaN. If `strict`, so does one that is singular within rounding.
+    """
     if not a.numel():
         return _eliminate(a, b)
     magnitudes = a.abs()

@@ -1,7 +1,8 @@
 """Keeps full precision in float32 products and convolutions, which PyTorch may round to TF32.
 
-cuDNN does so by default. PyTorch has no option for a single call, only process-wide settings. So a
-setting is overridden while any of our kernels needs it, and restored when the last of them returns.
+TF32 keeps only 10 bits of the mantissa, and cuDNN uses it by default. PyTorch has no option for a
+single call, only process-wide settings. So a setting is overridden while any of our kernels needs
+full precision, and restored when the last of them returns.
 """
 
 import contextlib
@@ -76,6 +77,7 @@ def _overriding(settings: Sequence[Any]) -> Iterator[None]:
 
 
 def _restore(setting: Any) -> None:
+    """Give a setting back the value that the user had, if it was overridden."""
     precision = _user_values.pop(setting, None)
     if precision is not None:
         # The value may have been inherited from a wider setting, and "none" inherits it again.

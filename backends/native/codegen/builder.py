@@ -143,6 +143,7 @@ class IRValue:
         return self._convert("bitcast", IRType("u", self.type.lanes)).differs(0)
 
     def _convert(self, instruction: str, type: IRType) -> IRValue:
+        """Apply one of LLVM's conversion instructions, such as "bitcast", to get `type`."""
         return self.f.emit(type, f"{instruction} {self} to {type}")
 
     def to_pointer(self) -> IRValue:
@@ -265,10 +266,11 @@ class FunctionBuilder:
         head = f"define {linkage} {signature} nounwind {_WIDE_VECTORS} {{"
         return "\n".join([head, "entry:", *self._allocas, *self.lines, f"ret {result}", "}"])
 
-    # These three are for the routines that steps call, which take `(operands, task, thread)`.
+    # The next three members serve the routines that a compiled program calls. Such a routine takes
+    # a pointer to an array of operands, the number of its task, and the number of its thread.
 
     def operands(self, count: int, type: IRType = POINTER) -> list[IRValue]:
-        """Load the step's first operands."""
+        """Load the routine's first `count` operands, each as a `type`."""
         return [self.parameters[0].word(i).load(type) for i in range(count)]
 
     @property
@@ -292,6 +294,7 @@ class FunctionBuilder:
         return self.constant_from_bits(type, int(number) % (1 << type.bits))
 
     def constant_from_bits(self, type: IRType, bits: int) -> IRValue:
+        """Return the constant that has the bit pattern `bits` in every lane."""
         scalar = type.with_lanes(1)
         name = f"bitcast (i{type.bits} {bits} to {scalar})" if type.kind == "f" else str(bits)
         return IRValue(self, scalar, name).splat(type.lanes)
@@ -362,6 +365,7 @@ class FunctionBuilder:
         self._current_block = label
 
     def jump_if(self, condition: IRValue, label: str) -> None:
+        """Jump to `label` if the condition is true, and otherwise go on in a new basic block."""
         otherwise = self.new_label()
         self.lines += [f"br {condition}, label %{label}, label %{otherwise}", f"{otherwise}:"]
         self._current_block = otherwise
@@ -424,6 +428,7 @@ class FunctionBuilder:
 
 
 def _phi(a: IRValue, a_block: str, b: IRValue, b_block: str) -> str:
+    """Return the instruction that gives `a` after a jump from `a_block`, or `b` from `b_block`."""
     return f"phi {a.type} [{a.name}, %{a_block}], [{b.name}, %{b_block}]"
 
 

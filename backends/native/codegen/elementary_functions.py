@@ -31,7 +31,8 @@ _TANH_POLYNOMIAL_LIMIT = 0.625  # the end of the range that `coefficients.TANH` 
 _ERF_LIMIT = 6  # from here on, `erf` rounds to 1
 _NORMAL_TAIL_LIMIT = 39  # from here on, the normal distribution's tail underflows to 0
 _MAX_ANGLE = 2.0**20  # reducing a larger angle takes more digits of pi than two floats hold
-_ANGLE_CANCELLATION = 2.0**-29  # so does a remainder this small, for each quarter turn removed
+# More digits are also needed if the remainder is below this times the number of quarter turns.
+_ANGLE_CANCELLATION = 2.0**-29
 
 
 def call_libm(name: str, *operands: IRValue) -> IRValue:
@@ -46,7 +47,10 @@ def call_libm(name: str, *operands: IRValue) -> IRValue:
 
 
 def _libm_where(is_hard: IRValue, result: IRValue, name: str, *operands: IRValue) -> IRValue:
-    """Replace the hard lanes of `result` by the C library's, which runs only if one is hard."""
+    """Return `result`, with the C library's function `name` computing the lanes where `is_hard`.
+
+    The library is called only if there is such a lane.
+    """
     patched = lambda: [is_hard.select(call_libm(name, *operands), result)]
     (result,) = result.f.replace_if(is_hard.any(), [result], patched)
     return result
@@ -235,7 +239,7 @@ def ndtr(x: IRValue) -> IRValue:
 
 
 def _sinusoid_of_float32(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
-    """Compute in float64, where one polynomial is accurate enough over half a turn."""
+    """Do `_sinusoid`'s work in float64, where one polynomial is accurate over half a turn."""
     wide = x.cast(DOUBLE)
     pi_high, pi_low = _split(_PI, high_bits=31)
     half_turns, word = _nearest_integer(wide + math.pi / 2 if is_cosine else wide, 1 / math.pi)
@@ -248,7 +252,10 @@ def _sinusoid_of_float32(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]
 
 
 def _sinusoid_of_float64(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
-    """Reduce to within an eighth of a turn, and take the sine or cosine there, by the quadrant."""
+    """Do `_sinusoid`'s work by reducing the angle to within an eighth of a turn of 0.
+
+    The quadrant then picks the sign, and the polynomial of either the sine or the cosine.
+    """
     k, quadrant = _nearest_integer(x, 2 / math.pi, bias=1 if is_cosine else 0)
     quarter_high, quarter_low = _split(_PI / 2, high_bits=33)
     r_high = _fma(k, -quarter_high, x)
@@ -327,7 +334,7 @@ def pow_(x: IRValue, y: IRValue) -> IRValue:
     return _libm_where(~is_ordinary, power, "pow", x, y)
 
 
-# By their names in `ir/operations.py`.
+# The emitter of each function, by its name in `ir/operations.py`.
 ELEMENTARY_FUNCTIONS: dict[str, Callable[..., IRValue]] = {
     function.__name__.strip("_"): function
     for function in (exp, expm1, log, log1p, tanh, tanh_derivative, erf, ndtr, sin, cos, pow_)

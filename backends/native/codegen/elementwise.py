@@ -72,7 +72,7 @@ def _intrinsic(name: str, *operands: IRValue) -> IRValue:
     return operands[0].f.intrinsic(name, *operands)
 
 
-# By their names in `ir/operations.py`.
+# The emitter of each operation, by its name in `ir/operations.py`.
 SIMPLE_OPERATIONS: dict[str, Callable[..., IRValue]] = {
     "add": operator.add,
     "subtract": operator.sub,

@@ -1,9 +1,10 @@
 """Emits the driver, which runs a table of steps, and the small routines for copies and jumps.
 
-Each row of the table starts with a header of five words:
+The driver is the main loop of a compiled program. Each row of its table is a call of a routine,
+which is a function of machine code. A row starts with a header of five 64-bit words:
 
 0. The address of the routine to call, or 0 to return to Python.
-1. The number of tasks.
+1. The number of tasks. The routine is called once for each, perhaps on several threads.
 2. The address of the row to jump to if the routine returns true.
 3. The row's fuel: its estimated cycles, which count toward the next pause for signals.
 4. The number of operands.
@@ -63,7 +64,8 @@ def bind_arrays(f: FunctionBuilder) -> IRValue:
 def driver(f: FunctionBuilder) -> IRValue:
     """Emit `driver(registers, first_row, pool)`, where `pool` is the thread pool's address.
 
-    It runs rows until one has no routine or the fuel is spent, and returns that row's address.
+    It runs rows until one has no routine or the fuel is spent, and returns the address of the first
+    row that it has not run.
     """
     registers, first_row, pool = f.parameters
     operands = f.alloca(WORD_BYTES * MAX_OPERANDS)

@@ -3,8 +3,10 @@
 For such matrices a call to LAPACK would be most of the time. Each task takes a share of a stack of
 matrices. The sizes are operands, so one compiled routine serves every shape.
 
-`eliminate` follows the method of `backends/shared/linalg.py` step by step. The reasons for its
-scaling and for its test of singularity are in `equilibration.py` and `singularity.py` there.
+`eliminate` follows the method of `backends/shared/linalg.py` step by step. It scales the rows and
+columns of a badly scaled matrix. It may also solve for an extra right side, the *probe*, whose
+solution is huge if the matrix is nearly singular. The reasons for both are in `equilibration.py`
+and `singularity.py` there.
 """
 
 from __future__ import annotations
@@ -63,7 +65,7 @@ class _System:
     rows: IRValue
     columns: IRValue  # of `a` and `b` together
     probes: IRValue  # 1 if the last column holds the probe's weights, and otherwise 0
-    summary: _Doubles  # two numbers that the routine reports
+    summary: _Doubles  # two numbers to report, which `eliminate` and `cholesky` each describe
 
 
 @contextlib.contextmanager
@@ -75,7 +77,11 @@ def _for_range(f: FunctionBuilder, start: ValueOrNumber, stop: IRValue) -> Itera
 
 @contextlib.contextmanager
 def _for_each_system(f: FunctionBuilder) -> Iterator[_System]:
-    """Emit a loop over this task's share of the stack."""
+    """Emit a loop over this task's share of the stack.
+
+    The routine's operands are pointers to the stack and to the summaries, and then the numbers of
+    matrices, tasks, rows, columns and probes.
+    """
     stack, summaries = f.operands(2)
     _, _, count, tasks, rows, columns, probes = f.operands(7, WORD)
     task = f.task
@@ -91,6 +97,7 @@ def _for_each_system(f: FunctionBuilder) -> Iterator[_System]:
 
 
 def _new_vector(f: FunctionBuilder) -> _Doubles:
+    """Return uninitialized local memory for one number per row."""
     return _Doubles(f.alloca(_MAX_ROWS * _DOUBLE_BYTES))
 
 
@@ -123,7 +130,7 @@ def _copy_system(f: FunctionBuilder, system: _System, copy: _Doubles) -> IRValue
 
 
 def _needs_scaling(f: FunctionBuilder, rows: IRValue, a: _Doubles, largest: IRValue) -> IRValue:
-    """Emit `equilibration.needs_scaling`."""
+    """Emit `equilibration.needs_scaling`: whether pivoting could go wrong on `a` as it stands."""
     threshold = largest * (1 / equilibration.SMALL_RATIO)
 
     def is_small(i: IRValue, j: IRValue) -> IRValue:
@@ -146,12 +153,15 @@ def _needs_scaling(f: FunctionBuilder, rows: IRValue, a: _Doubles, largest: IRVa
 def _find_scales(
     f: FunctionBuilder, rows: IRValue, a: _Doubles, row_scales: _Doubles, column_scales: _Doubles
 ) -> None:
-    """Emit Sinkhorn's iteration, which leaves scales that are not yet rounded."""
+    """Emit Sinkhorn's iteration, for scales under which each row and column of `abs(a)` sums to 1.
+
+    The scales are left in `row_scales` and `column_scales`, not yet rounded to powers of 2.
+    """
     with f.loop(0, rows) as loop:
         column_scales[loop.index] = 1
 
     def update_column(j: IRValue) -> IRValue:
-        """Return how far the column's sum was from 1, or NaN to end the iteration."""
+        """Rescale a column. Return how far its sum was from 1, or NaN to end the iteration."""
         total = _total(f, rows, lambda i: row_scales[i] * abs(a[i, j]))
         deviation = abs(total * column_scales[j] - 1)
         column_scales[j] = 1 / total
@@ -168,7 +178,7 @@ def _find_scales(
 
 
 def _round_scales(f: FunctionBuilder, rows: IRValue, scales: _Doubles) -> IRValue:
-    """Emit `equilibration.round_scales` in place, and return the sum of the base-2 exponents."""
+    """Round the scales down to powers of 2, in place, and return the sum of their exponents."""
 
     def round_one(i: IRValue) -> IRValue:
         power = (scales[i].bitcast("i") & equilibration.EXPONENT_BITS).bitcast("f")
@@ -232,7 +242,10 @@ def _substitute_back(f: FunctionBuilder, system: _System) -> None:
 
 
 def _refine(f: FunctionBuilder, system: _System, copy: _Doubles) -> None:
-    """Emit one step of iterative refinement for each solution but the probe's."""
+    """Emit one step of iterative refinement for each solution but the probe's.
+
+    `copy` is the system before elimination, with its rows in the order of the pivots.
+    """
     work, rows, correction = system.work, system.rows, _new_vector(f)
     with _for_range(f, rows, system.columns - system.probes) as j:
         with _for_range(f, 0, rows) as k:  # find the residual, and solve with L

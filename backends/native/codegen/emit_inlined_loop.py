@@ -18,9 +18,10 @@ from unified_api.backends.native.ir.inlined_loops import (
 
 
 def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> IRValue:
-    """Emit a burst of iterations, which resumes from a counter and returns whether more remain.
+    """Emit a routine that runs the next iterations of a loop, and returns whether more remain.
 
-    Small buffers are copied to the stack for the burst, and LLVM moves them into registers.
+    One call runs at most `routine.burst` iterations, so that Python can handle signals in between.
+    Small buffers are copied to the stack for the call, and LLVM moves them into registers.
     """
     loop, buffers, check_flags, burst = routine
     counter, *given = f.operands(1 + len(buffers))
@@ -56,7 +57,11 @@ def _memcpy(target: IRValue, source: IRValue, size: int) -> None:
 
 @final
 class _StatementEmitter:
-    """Emits the statements of one routine. `bases` has the pointer for each buffer and row."""
+    """Emits the statements of one routine.
+
+    `bases` has a pointer for each `InlinedAddress.base`: to the start of a buffer, or to the row of
+    a scanned array that belongs to the current iteration.
+    """
 
     def __init__(self, f: FunctionBuilder, bases: dict[int, IRValue]) -> None:
         self._f = f

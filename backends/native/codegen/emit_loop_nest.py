@@ -86,6 +86,7 @@ class _NestEmitter:
         return totals
 
     def _emit_loop(self, axis: int, totals: _Accumulators) -> _Accumulators:
+        """Emit the loop over one axis with all that is inside it, and return the new `totals`."""
         f = self._f
         size = self._nest.dims[axis]
         step = self._lanes if axis == self._scheduled.vector_axis else 1
@@ -137,7 +138,10 @@ class _NestEmitter:
         return totals
 
     def _open_loop(self, axis: int, index: IRValue | None, is_first: IRValue | None) -> None:
-        """Add a loop's share to the offsets. Both values are `None` if it has one iteration."""
+        """Record that a loop is entered, and add `index * stride` to the offsets of the accesses.
+
+        `index` and `is_first` are `None` if the loop has only one iteration.
+        """
         self._is_first.append(is_first)
         for strides in dict.fromkeys(strides[: axis + 1] for strides in self._all_strides):
             offset = self._offsets[strides[:axis]]
@@ -182,6 +186,7 @@ class _NestEmitter:
         return [base.offset(i * stride) for i in lanes]
 
     def _lane_stride(self, access: Access) -> int:
+        """Return the bytes between the addresses of neighbouring lanes, or 0 in scalar code."""
         return access.strides[self._scheduled.vector_axis] if self._lanes > 1 else 0
 
     def _load(
@@ -211,6 +216,7 @@ class _NestEmitter:
         return self._f.constant(type_of(dtype), reduction_identity(store.combine, dtype))
 
     def _initial_total(self, store: Store) -> list[IRValue]:
+        """Return a reduction's registers before its first term."""
         identity = self._identity(store, store.accumulator_dtype).splat(self._lanes)
         # A long sum of doubles has no wider dtype to use, so it tracks its rounding error instead.
         is_compensated = store.is_long_sum and store.accumulator_dtype == self._term_dtype(store)
@@ -267,9 +273,10 @@ class _NestEmitter:
             pointer.store(new.lane(lane) if len(pointers) > 1 else new)
 
     def _total_in_memory(self, store: Store, old: IRValue) -> IRValue:
-        """Return `old`, or the identity on the first visit to the target, which holds garbage.
+        """Return the total so far, given the `old` contents of a reduction's target.
 
-        It is the first visit when every reduced loop around the store is at its first iteration.
+        On the first visit the target holds garbage, so the total is the reduction's identity. That
+        visit comes when every reduced loop around the store is at its first iteration.
         """
         is_first_visit = self._f.constant(WORD, 1).equals(1)
         for is_first, stride in zip(self._is_first[: store.depth], store.target.strides):

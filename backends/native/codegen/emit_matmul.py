@@ -5,8 +5,9 @@ The method and its terms are those of GotoBLAS and BLIS. A *tile* of `c` stays i
 *depth* is the summed axis. To *pack* a block is to copy it into scratch memory, sliver by sliver or
 panel by panel, in the order that the tiles read it.
 
-Arrays of offsets say where each row and column of `a` is, so `a` may as well be the patches of an
-image. Each stage is a helper function, which all the products of a module share.
+Arrays of offsets say where each row and column of `a` is, so `a` can also be the patches of an
+image. Those arrays and all the sizes are in a *table* that the routine is given. Each *stage*, a
+packing or the multiplication, is a helper function that all the products of a module share.
 """
 
 import functools
@@ -36,7 +37,7 @@ class _MatmulPass(NamedTuple):
     a: IRValue  # the start of this task's matrix
     b: IRValue  # row `k0` of this task's matrix
     c: IRValue  # the start of this task's matrix
-    scratch: IRValue  # this thread's, which starts with the packed `b`
+    scratch: IRValue  # this thread's scratch memory, which starts with the packed `b`
     m0: IRValue
     m1: IRValue
     n0: IRValue
@@ -222,6 +223,7 @@ def _modulo_width(columns: IRValue, tile: Tile) -> IRValue:
 
 
 def _end_of_whole_panels(part: _MatmulPass, tile: Tile) -> IRValue:
+    """Return the column of `b` just past the last panel that this pass fills completely."""
     return part.n1 - _modulo_width(part.n1 - part.n0, tile)
 
 
@@ -278,7 +280,10 @@ def _transposed(rows: list[IRValue]) -> list[IRValue]:
 
 
 def _pack_b_elements(f: FunctionBuilder, part: _MatmulPass, tile: Tile) -> None:
-    """Pack the remaining columns element by element. The last is repeated to fill its panel."""
+    """Pack, element by element, the columns of `b` that the faster packings leave.
+
+    The last column is repeated to fill its panel.
+    """
     first = part.parameter("first_element_column").at_least(part.n0)
     row_stride = part.parameter("b_row_stride")
     with f.when(first < part.n1):

@@ -1,8 +1,9 @@
 """Emits the thread pool's code: the workers' loop, and the driver's way of sharing out a step.
 
-The pool's state is an array of words, which `pool` points to. One driver at a time owns the pool.
-It publishes a routine and a range of tasks, and every thread claims tasks from that range by
-compare-and-swap. An idle worker spins for a while, and then sleeps on a lock of its own.
+The driver is the main loop of a running program, and a task is one call of a routine on a share of
+a step's work. The pool's state is an array of words, which `pool` points to. One driver at a time
+owns the pool. It publishes a routine and a range of tasks, and every thread claims tasks from that
+range by compare-and-swap. An idle worker spins for a while, and then sleeps on a lock of its own.
 """
 
 from unified_api.backends.native.codegen.builder import (
@@ -123,10 +124,12 @@ def worker(f: FunctionBuilder) -> None:
 
 
 def _worker_words(pool: IRValue, index: IRValue) -> IRValue:
+    """Return a pointer to a worker's two words: whether it is asleep, and then its lock."""
     return pool.word(FIRST_WORKER).offset(index * (WORDS_PER_WORKER * WORD_BYTES))
 
 
 def _halves(word: IRValue) -> tuple[IRValue, IRValue]:
+    """Return the low half of a word, and then the high half."""
     return word & _LOW_HALF, word >> _HALF_BITS
 
 

@@ -1,4 +1,7 @@
-"""Compiles routines with LLVM, and caches them so that equal routines share their machine code."""
+"""Compiles routines with LLVM, and caches them so that equal routines share their machine code.
+
+A `Routine` is a hashable description of one function of machine code, such as a loop nest.
+"""
 
 import atexit
 import collections
@@ -61,7 +64,8 @@ def compile_routines(
 ) -> dict[Routine, CompiledRoutine]:
     """Return the machine code of each routine, from the cache if it is there.
 
-    The `cold` routines need not be optimized, and so compile in a fifth of the time.
+    The `cold` routines take too little time to be worth optimizing, and so compile five times as
+    fast.
     """
     found: dict[Routine, CompiledRoutine] = {}
     missing: dict[bool, list[Routine]] = {}  # by whether to optimize them

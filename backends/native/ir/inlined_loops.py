@@ -19,7 +19,11 @@ class InlinedBuffer(NamedTuple):
 
 
 class InlinedAddress(NamedTuple):
-    """A number of bytes past a base: the index of a buffer, or the negative number of a row."""
+    """An address, as `offset` bytes past a base.
+
+    A `base` of 0 or more is an index into the routine's buffers. A negative `base` names an
+    `InlinedRow`.
+    """
 
     base: int
     offset: int
@@ -29,8 +33,8 @@ class InlinedRow(NamedTuple):
     """The row of an array that belongs to a loop's current iteration."""
 
     base: int  # the negative number by which addresses refer to this row
-    first: InlinedAddress
-    stride: int
+    first: InlinedAddress  # the row of the first iteration
+    stride: int  # the bytes from one iteration's row to the next
 
 
 class RunNest(NamedTuple):
@@ -75,7 +79,7 @@ InlinedStatement: TypeAlias = RunNest | CopyBytes | ExitIf | IfElse | ForLoop
 
 
 class InlinedLoop(NamedTuple):
-    """The routine, which runs a burst of iterations and returns whether more remain.
+    """A routine that runs up to `burst` iterations of `loop`, and returns whether more remain.
 
     Its operands are a word that counts the iterations done so far, and then the `buffers`.
     """

@@ -26,7 +26,7 @@ from unified_api.ops.indexing.subscripts import Window
 class MemoryBuffer:
     """A block of memory: a temporary, a constant, an array of the call, or a loop's current row."""
 
-    size: int
+    size: int  # in bytes
     owner: object = None  # for a temporary, the block of steps that allocated it
     constant: np.ndarray | None = None  # for a constant, its data
     row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
@@ -136,6 +136,7 @@ class LazyArray(NamedTuple):
 
     @property
     def is_view(self) -> bool:
+        """Whether it is a single strided load, and so is already in memory."""
         return self.expr.buffer is not None and not self.expr.arguments
 
     @property

@@ -53,10 +53,10 @@ class Instruction(NamedTuple):
 class Store(NamedTuple):
     """A write of one of the nest's values to memory: an assignment, a reduction or a scatter."""
 
-    value: int
+    value: int  # the position of the instruction whose result is written
     target: Access
     dtype: DType  # the dtype in memory
-    accumulator_dtype: DType
+    accumulator_dtype: DType  # the dtype in which a reduction keeps its running total
     combine: str = ""  # the operation that merges the value into the target; empty to overwrite
     reduces: bool = False  # whether the total starts from the identity, and not from memory
     indirect_offset: int | None = None  # for a scatter, the value that is added to the address

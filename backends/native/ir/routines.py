@@ -15,7 +15,8 @@ from unified_api.backends.native.ir.inlined_loops import InlinedLoop
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.core import DType
 
-# The most right sides that `Builtin.ELIMINATE` has room for. With more, LAPACK is faster.
+# The most columns of `b` for which `Builtin.ELIMINATE` solves `a @ x = b`. With more, LAPACK is
+# faster.
 MAX_RIGHT_SIDES = 64
 
 
@@ -41,8 +42,8 @@ class Tile(NamedTuple):
 
     dtype: DType
     rows: int
-    vectors: int  # in each row
-    lanes: int  # in each vector
+    vectors: int  # the number of vector registers for each row
+    lanes: int  # the number of elements in each vector
 
     @property
     def width(self) -> int:

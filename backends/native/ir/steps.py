@@ -1,4 +1,8 @@
-"""The steps of a compiled program, which run one after another."""
+"""The steps of a compiled program, which run one after another.
+
+A step calls a routine (a function of machine code), copies a buffer, runs a NumPy kernel, branches
+or loops. A *view* is a lazy array that is already in memory, at some strides in a buffer.
+"""
 
 from __future__ import annotations
 
@@ -102,6 +106,7 @@ class LoopStep(ProgramStep):
 
     @property
     def likely_length(self) -> int:
+        """The number of iterations to assume in estimates of cost."""
         return min(self.length, ASSUMED_WHILE_LENGTH) if self.flag else self.length
 
     def walk(self) -> Iterator[ProgramStep]:

@@ -7,15 +7,16 @@ import llvmlite.binding as llvm
 from unified_api.backends.numpy.blocks import allowed_threads
 
 WORD_BYTES = 8  # the size of a pointer, and of each integer in the tables that routines read
-# The most tasks that a loop nest or a factorization is split into. More threads would be idle.
+# The most tasks that a loop nest or a factorization is split into, for threads to share. It also
+# limits the threads, since any more would be idle.
 MAX_TASKS = 32
-# The least work that is worth a task. Less is done sooner than it is handed to another core.
+# The least work that is worth a task. Handing less work to another core takes longer than doing it.
 MIN_TASK_CYCLES = 16_000
 
 
 @functools.cache
 def vector_bytes() -> int:
-    """Return the width of this processor's vector registers."""
+    """Return the width of this processor's vector registers, in bytes."""
     features = llvm.get_host_cpu_features()
     if features.get("avx512bw"):
         return 64

@@ -1,4 +1,4 @@
-"""Rules for branches, loops and checks. The body of each is lowered into a block of its own.
+"""Rules for branches, loops and checks. Each body is lowered into its own block of steps.
 
 A loop keeps each carry in one buffer, which its body overwrites. It reads its scanned inputs, and
 writes its stacked outputs, through *row* buffers, whose addresses advance after each iteration.
@@ -32,6 +32,7 @@ def cond(
     if_true: Program,
     if_false: Program,
 ) -> list[LazyArray]:
+    """Lower a branch. Both of its programs store their results into the same buffers."""
     inputs = [s.realize(x) for x in operands]
     flag = s.as_view(flag)
     results = [s.block.allocate(y.dims, y.dtype) for y in site.output_specs]
@@ -54,7 +55,10 @@ def cond(
 def fail(
     s: Scheduler, site: OpSite, failed: LazyArray, detail: LazyArray, **_: object
 ) -> list[LazyArray]:
-    """Lower a check, to a branch that returns to Python only to raise the error."""
+    """Lower a check, to a branch that returns to Python only to raise the error.
+
+    `failed` says whether to raise, and `detail` is an integer for the error's message.
+    """
     # The check gets its own copies, since an inlined loop raises only after it has ended.
     flag = s.block.materialize(failed)
     detail = s.block.materialize(detail)
@@ -128,6 +132,7 @@ def scan(
 
 
 def _is_zero(x: LazyArray) -> bool:
+    """Return whether `x` is known at compile time to have no bit set, which excludes -0.0."""
     return x.expr.literal is not None and not any(x.expr.literal)
 
 

@@ -35,6 +35,7 @@ def _padded(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
 
 
 def _patches_of_padded(padded: LazyArray, unpadded_shape: Ints, slides: Slides) -> LazyArray:
+    """Return the patches of images that are in memory with their margins, as a view."""
     (rows, row_step, row_dilation, *_), (columns, column_step, column_dilation, *_) = slides
 
     def reindex(strides: Ints) -> tuple[int, Ints]:
@@ -80,6 +81,7 @@ def _as_matrix(s: Scheduler, x: LazyArray) -> LazyArray:
 
 
 def _convolve(s: Scheduler, images: LazyArray, filters: LazyArray, slides: Slides) -> LazyArray:
+    """Return a convolution, as the matrix product of the images' patches and the filters."""
     # The rows are the batch and the positions. The window's cells and the channels are summed.
     matrix = _patches(s, images, slides).permuted((2, 3, 4, 0, 1, 5))
     return tiled_product(s, matrix, _as_matrix(s, filters), summed_axes=3, label="conv2d")

@@ -1,4 +1,7 @@
-"""The ops that have a NumPy kernel, but are lowered through their definitions to stay native."""
+"""The ops that have a NumPy kernel, but are lowered through their definitions to stay native.
+
+An op's definition is the same computation written in simpler ops.
+"""
 
 import functools
 from typing import Any
@@ -30,6 +33,7 @@ _MAX_INPUT_SIZES = {
 def _decompose_if_small(
     max_size: int, s: Scheduler, site: OpSite, *inputs: LazyArray, **attrs: Any
 ) -> list[LazyArray] | None:
+    """Lower an op's definition, or leave the op to NumPy if an input has over `max_size` items."""
     if any(x.size > max_size for x in inputs):
         return None
     return s.decompose(site, *inputs, **attrs)

@@ -35,7 +35,7 @@ def hoist_products(
     length: int,
     reverse: bool,
 ) -> Program | None:
-    """Return a program that does what a scan does, or `None` if no product can leave the scan.
+    """Return a program that replaces a scan, or `None` if no product should leave the scan.
 
     `zero_inputs` has the positions of the inputs that are known to be 0. The keywords are the
     scan's attributes.
@@ -53,7 +53,7 @@ def hoist_products(
 
 @final
 class _ProductHoister:
-    """Finds the products that can leave one scan. Values are the numbers that the body uses."""
+    """Finds the products that can leave one scan. A value is given by its number in the body."""
 
     def __init__(
         self,
@@ -118,10 +118,12 @@ class _ProductHoister:
         return self._body.specs[value].size or 0
 
     def _can_stack(self, value: int) -> bool:
+        """Return whether the value's arrays from all the iterations fit in `_MAX_STACK_BYTES`."""
         row_bytes = self._size(value) * self._body.specs[value].dtype.itemsize
         return self._length * row_bytes <= _MAX_STACK_BYTES
 
     def _should_hoist(self, product: Node) -> bool:
+        """Return whether the product is of a scanned row and a large invariant matrix, and fits."""
         a, b = product.inputs
         for row, weights in ((a, b), (b, a)):
             if row in self._rows and weights in self._invariants:

@@ -22,7 +22,7 @@ from unified_api.ops.indexing.subscripts import Window
 # source alive, and so could force a later update of the source to copy all of it.
 _SMALL_GATHER_RATIO = 8
 # A scatter runs on one thread, so updates that cost more cycles than these are stored beforehand.
-# A scatter of whole rows can still use vectors, and so affords more than one of single elements.
+# The limit is higher for whole rows than for single elements, since rows can still use vectors.
 _MAX_FUSED_ROW_CYCLES = 12
 _MAX_FUSED_ELEMENT_CYCLES = 2
 
@@ -31,6 +31,7 @@ _MAX_FUSED_ELEMENT_CYCLES = 2
 def set_slice(
     s: Scheduler, site: OpSite, x: LazyArray, part: LazyArray, window: Window
 ) -> LazyArray:
+    """Return a copy of `x` with `part` in the slice that `window` describes."""
     part = _read_before_update(s, x, part)
     result = s.block.mutable_copy(x)
     s.block.store(result.sliced(window), part)

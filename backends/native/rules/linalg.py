@@ -21,22 +21,29 @@ _PIVOT_CYCLES = 20  # the estimated cost of dividing by a pivot
 
 
 class _Factored(NamedTuple):
-    """The results of a routine, whose own docstring says what each of them holds."""
+    """The results of `Builtin.ELIMINATE` or `Builtin.CHOLESKY`, for each matrix of a stack.
+
+    Attributes:
+        work: The LU factors with the solutions beside them, or the lower Cholesky factor.
+        status: After elimination, the sign of the row swaps, or 0 for a singular matrix. After
+            Cholesky, 0 for a positive definite matrix, and otherwise NaN.
+        exponent: After elimination, the power of 2 by which scaling multiplied the determinant.
+    """
 
     work: LazyArray
-    status: LazyArray  # the first number of each matrix's summary
-    exponent: LazyArray  # the second number
+    status: LazyArray
+    exponent: LazyArray
 
 
 def _is_small(a: LazyArray, right_sides: int = 0) -> bool:
-    """Return whether the routines take these matrices. They also refuse an empty stack."""
+    """Return whether a stack of matrices is small enough for the routines, and is not empty."""
     return a.size > 0 and a.shape[-1] <= MAX_ROWS_WITHOUT_GROWTH and right_sides <= MAX_RIGHT_SIDES
 
 
 def _call_routine(s: Scheduler, routine: Builtin, *parts: LazyArray, probes: int = 0) -> _Factored:
     """Schedule a routine on stacks of matrices that are put side by side.
 
-    `probes` is 1 if the last part is the probe of a checked solve, and otherwise 0.
+    `probes` is 1 if the last part is the extra right side that `solve` adds, and otherwise 0.
     """
     *batch, rows, _ = parts[0].shape
     columns = sum(x.shape[-1] for x in parts)

@@ -46,7 +46,7 @@ def elementwise(
 
 
 def _power_of_one_half(x: LazyArray) -> LazyArray:
-    """Return `x ** 0.5` by a square root. Unlike the root, the power maps -0 to 0, -inf to inf."""
+    """Return `x ** 0.5` by a square root, corrected so that -0.0 gives 0.0 and -inf gives inf."""
     is_minus_infinity = pointwise("equal", x, -math.inf, dtype=dtypes.bool)
     root = pointwise("sqrt", pointwise("add", x, 0))
     return pointwise("where", is_minus_infinity, math.inf, root)

@@ -1,7 +1,8 @@
-"""The rule for matrix products, where `a` is m by k and `b` is k by n.
+"""The native backend's rule for matrix products, where `a` is m by k and `b` is k by n.
 
-A large product calls the tiled routine. A small or thin product becomes a broadcast multiplication
-and a sum, which fuse with their neighbours like any other.
+A large product calls the *tiled routine*, machine code that computes one register-sized tile of the
+result at a time. That routine needs *views*: arrays that are in memory, and not lazy expressions. A
+small or thin product becomes a broadcast multiplication and a sum, which fuse with nearby ops.
 """
 
 import math
@@ -21,15 +22,15 @@ from unified_api.backends.native.schedule.tiling import (
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import Ints, dtypes
 
-# The least multiplications, in one matrix of a batch, that repay the tiled routine's setup.
+# The fewest multiplications, in one matrix of a batch, that repay the tiled routine's setup.
 _MIN_TILED_WORK = 1024
-# With fewer rows or columns than this, a product is thin: most of each tile is wasted, so tiling
-# needs more work to pay, and never pays unless k is larger than this too.
+# A product is thin if m or n is below `_THIN`. Most of each tile is then wasted, so tiling pays
+# only if k exceeds `_THIN` and there are at least `_MIN_THIN_TILED_WORK` multiplications.
 _THIN = 4
 _MIN_THIN_TILED_WORK = 1 << 17
 
-# A result of at most this many elements has too few blocks for the threads. If k is at least this
-# deep, the product is split along k instead, into at most this many parts.
+# Threads normally share a product by dividing its result. If the result has too few elements for
+# that and k is large, the product is split along k instead.
 _MAX_SPLIT_K_RESULT = 1 << 13
 _MIN_SPLIT_K_DEPTH = 8 * MAX_PASS_DEPTH
 _MAX_SPLIT_K_PARTS = 16
@@ -67,6 +68,7 @@ def matmul(
 
 
 def _repays_tiling(m: int, k: int, n: int) -> bool:
+    """Return whether the tiled routine should beat a broadcast multiplication and a sum."""
     if min(m, k, n) <= 1:
         return False
     if min(m, n) >= _THIN:
@@ -90,7 +92,8 @@ def tiled_product(
     """Add a call of the tiled routine on two views, and return the product.
 
     `b` has the shape `(*batch, k, n)`. `a` has the same batch axes, then any number of axes of
-    rows, and then `summed_axes` axes whose sizes multiply to k. `label` is for the fusion report.
+    rows, and then `summed_axes` axes whose sizes multiply to k. `label` names the call in
+    `ua.debug.fusion_report`.
     """
     *batch, k, n = b.shape
     first_row_axis = len(batch)
@@ -146,7 +149,11 @@ def _split_k_product(
 
 
 def _repacked_if_invariant(s: Scheduler, b: LazyArray) -> LazyArray:
-    """In a loop's body, copy an invariant `b` with a poor layout, once and before the loop."""
+    """Return `b`, or a copy of it that the tiled routine can read faster.
+
+    The copy is made once, before the enclosing loop, and only if `b` is the same in every iteration
+    and has rows that are not contiguous or that compete for the same cache sets.
+    """
     itemsize = b.dtype.itemsize
     is_expanded = b.size * itemsize > b.buffer.size
     if not s.outer or b.buffer not in s.invariant_buffers or is_expanded:

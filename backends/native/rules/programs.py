@@ -85,7 +85,7 @@ def schedule_program(
 
 
 def _with_risky_nodes_first(program: Program) -> Program:
-    """Move to the front every node that may fail or run for long, with the nodes that it needs.
+    """Move to the front every node that may fail or take long, with the nodes that it needs.
 
     An input may be overwritten only after the last such node, so more updates can then be in place.
     """

@@ -45,6 +45,7 @@ def _unrolled(combine: str, x: LazyArray, axes: Ints) -> LazyArray:
 def _reduction(
     combine: str, s: Scheduler, site: OpSite, x: LazyArray, axes: Ints, keepdims: bool
 ) -> LazyArray:
+    """Lower a reduction op. `keepdims` is unused, since the output's spec already has the shape."""
     return reduce_axes(s, combine, cast(x, site.output.dtype), axes, site.output.dims)
 
 

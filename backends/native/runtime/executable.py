@@ -1,8 +1,9 @@
 """Compiles a program to native code, and calls it.
 
-A call takes an arena for its temporaries, allocates its outputs, and starts the driver, which is
-machine code that runs the table of steps. The driver returns to Python only when it is done, when a
-step needs a NumPy kernel, and every few dozen milliseconds so that Python can handle signals.
+A call takes an *arena*, one block of memory for all its temporaries, and allocates its outputs. It
+then starts the *driver*, machine code that runs the program's table of steps. The driver returns to
+Python only when it is done, when a step needs a NumPy kernel, and every few dozen milliseconds so
+that Python can handle signals.
 """
 
 import ctypes
@@ -25,7 +26,7 @@ from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Ints, Program
 from unified_api.core.spec import LARGE_BYTES
 
-# The most layouts of inputs that get code of their own. Further layouts are copied, not compiled.
+# The most layouts of inputs that get code of their own. Inputs in any further layout are copied.
 _MAX_LAYOUT_VARIANTS = 4
 
 _WORD = ctypes.c_int64
@@ -37,7 +38,7 @@ class _Arenas(list[tuple[np.ndarray, int]]):
     """The arenas that no call is using, each with its address. All executables share one list."""
 
 
-# Holds that list weakly, under the key `None`, so that the arenas go with the last executable.
+# Holds that list weakly, under the key `None`, so that it is freed with the last executable.
 _arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
 
 

@@ -1,4 +1,8 @@
-"""Runs the steps that have no native code, by calling NumPy kernels on views of a call's memory."""
+"""Runs the steps that have no native code, by calling NumPy kernels on views of a call's memory.
+
+The step table gives each address as a *register* plus an offset. The registers are the first words
+of the *arena*, the block of memory that holds a call's temporaries.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -19,7 +23,7 @@ _Runner: TypeAlias = Callable[[_CallArrays], None]
 
 
 def fallback_runners(table: StepTable) -> dict[int, tuple[_Runner, int]]:
-    """Map the address of each fallback row to a function that runs it, and the next address."""
+    """Map the address of each row that needs NumPy to its runner and the next row's address."""
     kernels: dict[Hashable, Kernel] = {}
     runners = {}
     for address, (step, next_address) in table.fallbacks.items():

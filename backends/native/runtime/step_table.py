@@ -2,7 +2,8 @@
 
 Loops and branches become jumps between the table's rows, whose format `codegen/emit_driver.py`
 describes. Each operand is a *register* plus an offset, so one table serves every call, wherever the
-call's arrays are. The registers are the first words of the call's arena:
+call's arrays are. The registers are the first words of the arena, the block of memory that holds
+the call's temporaries:
 
 - Register 0 is always 0, and serves for constants' addresses and for plain numbers.
 - Register 1 holds the address of the arena itself.
@@ -46,8 +47,8 @@ _ZERO_REGISTER = 0
 ARENA_REGISTER = 1
 
 _DRIVER_CYCLES = 20  # the estimated overhead of each row
-# Routines are left unoptimized if together they take no more than this many cycles, which the
-# Python around any call dwarfs, or no more than one part in this many of the call's time.
+# Routines are left unoptimized if together they take at most `_NEGLIGIBLE_CYCLES`, far less than
+# the Python around any call, or at most `1 / _NEGLIGIBLE_SHARE` of the call's time.
 _NEGLIGIBLE_CYCLES = 600
 _NEGLIGIBLE_SHARE = 400
 
@@ -66,8 +67,8 @@ class StepTable:
     """The table for some steps, and all that must stay alive while the table is in use.
 
     `arrays` are the buffers of the call's inputs and outputs. `overwritten` are the inputs that
-    outputs are written over. Once a step has written to one, the driver no longer pauses for
-    signals, so that Ctrl-C cannot leave some variables updated and others not.
+    outputs are written over. Once a step has written to such an input, the driver no longer pauses
+    for signals, so that Ctrl-C cannot leave some variables updated and others not.
 
     Attributes:
         start: The address of the first row.
@@ -211,6 +212,7 @@ class _RowEncoder:
                     self._add_loop(step)
 
     def _add_branch(self, branch: BranchStep) -> None:
+        """Add the rows of both sides of a branch, and the jumps that skip the side not taken."""
         skip_true = self.add_row(Builtin.JUMP_UNLESS, [self._encode(address_of(branch.flag))])
         self.add_steps(branch.if_true)
         if not branch.if_false:
@@ -223,7 +225,9 @@ class _RowEncoder:
         self._set_jump(skip_false)
 
     def _add_loop(self, loop: LoopStep) -> None:
-        # The loop's registers are consecutive: a counter that runs down to 0, and then its rows.
+        """Add the rows that set a loop's registers, run its body, and jump back to its top."""
+        # The loop's registers are consecutive: a counter that runs down to 0, and then the address
+        # of the current row of each of its arrays.
         counter_offset = WORD_BYTES * self._counter_registers[loop]
         arrays = [row.row_of for row in loop.rows if row.row_of]
         initial = [(_ZERO_REGISTER, loop.length), *[self._encode(address_of(x)) for x in arrays]]

@@ -1,8 +1,9 @@
 """A list of steps that is being built, for a program, a branch or a loop's body.
 
-Fusion is greedy. Each store joins the latest fusion group over the same shape, if it can move up to
-that group without passing a step that it depends on. Otherwise it starts a new group. Finishing the
-block turns each group into a call of a loop nest.
+A *fusion group* is a set of stores over one shape that will share a loop nest. Fusion is greedy.
+Each store joins the latest group over its shape, if it can move up to that group without passing a
+step that it depends on. Otherwise it starts a new group. Finishing the block turns each group into
+a call of a loop nest.
 """
 
 import math
@@ -31,15 +32,18 @@ _MAX_FUSION_DISTANCE = 24
 _SMALL_ARRAY = 2048
 # An axis of at least this many vectors wastes little on its last, partly filled vector.
 _LONG_AXIS_VECTORS = 8
-# A nest is hot if it computes this many elements in one call of the program, and has fewer than
-# this many values. Only then do unrolling and inlined math functions repay their compile time.
+# A nest is hot if it computes many elements in one call of the program, and its body has few
+# values. Only then do unrolling and inlined math functions repay their compile time.
 _MIN_HOT_ELEMENTS = 1 << 13
 _MAX_HOT_VALUES = 128
 
 
 @final
 class StepBlock:
-    """The steps so far. `repeats` estimates how often they run in one call of the program."""
+    """Collects the steps of a program, a branch or a loop's body, and fuses their stores.
+
+    `repeats` estimates how often the steps run in one call of the program.
+    """
 
     def __init__(self, repeats: int = 1) -> None:
         self.repeats = repeats
@@ -153,7 +157,7 @@ class StepBlock:
     def store_result(self, target: LazyArray, value: LazyArray) -> None:
         """Store to a target that no other step of this block touches, such as an output.
 
-        If `value` is a whole temporary, it is computed there in the first place.
+        If `value` fills a temporary buffer, that buffer takes the target's memory, to save a copy.
         """
         if not (
             value.is_whole_buffer and buffer_reuse.try_alias(value.buffer, target.buffer, self)

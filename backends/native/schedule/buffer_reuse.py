@@ -14,7 +14,10 @@ from unified_api.backends.native.schedule.fusion import FusionGroup
 
 
 def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object) -> bool:
-    """Give a temporary the memory of `other`, unless it is an alias already. Report success."""
+    """Give `buffer` the memory of `other`, and return whether that was allowed.
+
+    It is allowed only for a temporary of `block` that is not an alias already.
+    """
     if buffer.owner is not block or buffer.alias_of:
         return False
     buffer.alias_of = other

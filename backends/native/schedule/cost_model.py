@@ -25,7 +25,7 @@ _ACCUMULATE_CYCLES = 2  # for each term of a reduction, which must wait for the 
 _SHUFFLE_CYCLES = 2  # for each halving step that reduces the lanes of a vector to one number
 _LANE_STORE_CYCLES = 1  # to store a vector of partial totals, one for each lane
 _LANE_TOTAL_CYCLES = 3  # for the later nest that combines those partial totals, for each of them
-_FORBIDDEN = 2**60
+_FORBIDDEN = 2**60  # a cost so high that the candidate is never chosen
 
 
 class _CachePenalty(NamedTuple):
@@ -55,10 +55,10 @@ class LoopOrder(NamedTuple):
 def cheapest_loop_order(
     nest: LoopNest, vector_bytes: int, is_final_stage: bool = False
 ) -> LoopOrder:
-    """Return the best candidate.
+    """Return the order of loops and the vector axis that have the lowest estimated cost.
 
-    The final stage of a reduction must finish each total in registers, since there is no later
-    stage to combine partial totals.
+    `is_final_stage` marks a nest that combines the partial totals of an earlier nest. It must
+    finish each total in registers, since no later nest would combine partial totals of its own.
     """
     if not nest.dims:
         cycles = sum([CYCLES[x.op] for x in nest.instructions])
@@ -83,7 +83,8 @@ def cheapest_loop_order(
 def vector_lanes(nest: LoopNest, axis: int, vector_bytes: int) -> int:
     """Return how many elements of an axis to compute at a time, at most the axis's length.
 
-    The nest's widest float fills one register, since its integers are mostly indices and masks.
+    The lanes of the nest's widest float fill one register. Integers count only if there is no
+    float, since they are mostly indices and masks.
     """
     sizes = [x.dtype.itemsize for x in nest.instructions]
     if max(sizes) > _MAX_LANE_BYTES:
@@ -108,7 +109,10 @@ class _AccessPattern(NamedTuple):
 
 @final
 class _CostModel:
-    """Counts a nest's work once, by the axes that it depends on, to price many candidates."""
+    """Estimates the cycles of one nest for many candidates.
+
+    It sorts the nest's work once, by the axes along which each piece varies.
+    """
 
     def __init__(self, nest: LoopNest, is_final_stage: bool) -> None:
         self._dims = nest.dims

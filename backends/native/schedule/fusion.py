@@ -87,7 +87,10 @@ class FusionGroup(ProgramStep):
             self._assigned[store.target] = store.value
 
     def _flatten(self, expr: Expr, numbers: dict[Expr, int]) -> int:
-        """Add an expression's values, and return its number. `numbers` has the nodes seen."""
+        """Add the instructions that compute an expression, and return the number of its value.
+
+        `numbers` remembers that number for each subexpression that has been added.
+        """
         if expr not in numbers:
             access = _access_of(expr) if expr.buffer else None
             if access in self._assigned and not expr.arguments:

@@ -1,8 +1,8 @@
 """A pass that compiles a loop of short steps, with its whole body, into one routine.
 
-The driver spends some cycles between any two steps, which would be most of the time of a loop over
-scalars or small vectors. Inside one routine there is no such cost, and small carries stay in
-registers.
+The driver, which runs a program's steps one by one, spends some cycles between any two of them.
+That would be most of the time of a loop over scalars or small vectors. Inside one routine there is
+no such cost, and small carries stay in registers.
 """
 
 import dataclasses
@@ -139,11 +139,12 @@ class _LoopTranslator:
     """Translates steps to the IR of inlined loops, and numbers the buffers as it meets them."""
 
     def __init__(self) -> None:
-        self.buffers: dict[MemoryBuffer, int] = {}  # those that the routine must be given
+        self.buffers: dict[MemoryBuffer, int] = {}  # the index of each buffer to pass the routine
         self.checks: list[BranchStep] = []  # the steps that became an `ExitIf`
-        self._rows: dict[MemoryBuffer, int] = {}  # those of the inlined loops, from -1 downwards
+        self._rows: dict[MemoryBuffer, int] = {}  # the loops' current rows, numbered from -1 down
 
     def address(self, operand: StepOperand) -> InlinedAddress:
+        """Translate an operand, and give its buffer the next index if the buffer is new."""
         buffer, offset = operand
         assert buffer
         root = buffer.root()

@@ -1,8 +1,8 @@
 """Plans a loop nest: its order of loops, vectors, unrolling, tasks, and where reductions are kept.
 
 A reduction whose terms are spread over tasks or vector lanes may write *partial totals*, which a
-second nest, the *final stage*, then combines. The tasks depend only on the nest, and never on the
-number of threads, so results do not depend on the number of threads either.
+second nest, the *final stage*, then combines. A *task* is a range of one loop that a thread runs.
+The tasks depend only on the nest, so results do not depend on the number of threads.
 """
 
 import functools
@@ -36,7 +36,7 @@ _MIN_UNEVEN_TRIPS = 8  # with more iterations than this, a partly repeated last 
 
 # Tasks.
 _ENOUGH_TASKS = 8  # an outer axis that gives this many is preferred to an inner axis with more
-_MIN_OUTER_TRIPS = 2  # the least iterations of the parallel loop in a task
+_MIN_OUTER_TRIPS = 2  # the fewest iterations of the parallel loop in a task
 _MIN_INNERMOST_TRIPS = 32  # the same for the innermost loop, so that tasks share few cache lines
 # A task that writes partial totals needs enough terms in each to repay combining them.
 _MIN_TERMS_PER_TASK = 128
@@ -64,7 +64,11 @@ class NestPlan(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def plan_nest(nest: LoopNest, vector_bytes: int, is_hot: bool, is_final_stage: bool) -> NestPlan:
-    """Choose how a nest runs. Only a hot nest is unrolled, and a final stage is a single task."""
+    """Choose how a nest runs.
+
+    It is unrolled only if `is_hot`, which means that it runs enough to repay the compile time. A
+    final stage is a single task.
+    """
     if any(store.indirect_offset is not None for store in nest.stores):
         return _plan_scatter(nest, vector_bytes)
     nest = _with_merged_axes(nest)
@@ -145,6 +149,7 @@ def _unroll_factor(nest: LoopNest, vector_axis: int, lanes: int) -> int:
 def _choose_tasks(nest: LoopNest, trips: list[int], wanted: int) -> tuple[int, int]:
     """Return the number of tasks, and the axis that they divide.
 
+    `trips` has the iterations of each loop, and `wanted` is the most tasks that the work repays.
     The axis is the outermost that gives enough tasks, or else the axis that gives the most.
     """
     best_tasks, best_axis = 1, NO_AXIS

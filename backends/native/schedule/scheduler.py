@@ -1,9 +1,11 @@
 """Lowers a program's nodes one by one, and decides which values stay lazy and which are stored.
 
-Each node goes to its op's rule, which returns lazy arrays. A value stays lazy, and so fuses into
-its users, until it is too large, or is used more than once and too costly to recompute. To
-*realize* a value, in Inductor's word, is to store it unless it is already a view or a literal. A
-node that has no rule falls back to its NumPy kernel.
+Each node goes to its op's rule, which returns lazy arrays: expressions for the element at an index.
+A value stays lazy, and so fuses into its users, until its expression is too large, or it is used
+more than once and is too costly to recompute. A node with no rule falls back to its NumPy kernel.
+
+To *realize* a value, in Inductor's word, is to store it unless it is a *view*, which is already in
+memory, or a *literal*, which is the same number everywhere.
 """
 
 from __future__ import annotations
@@ -55,7 +57,7 @@ def has_rule(op: Op) -> bool:
 
 
 def supports(op: Op) -> bool:
-    """Return whether an op reaches the scheduler whole. Its rule may still decompose it."""
+    """Return whether an op reaches the scheduler, and is not first replaced by its definition."""
     return has_rule(op) or registry.supports(op)
 
 
@@ -224,5 +226,6 @@ def _use_counts(program: Program) -> collections.Counter[int]:
 def _lowered_definition(
     op: Op, specs: tuple[TensorSpec, ...], *attr_items: tuple[str, Hashable]
 ) -> Program:
+    """Return an op's definition as a program that has only ops which the scheduler supports."""
     attrs: Attrs = dict(attr_items)
     return lower(definition_of(op, specs, attrs), supports)

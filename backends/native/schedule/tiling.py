@@ -2,7 +2,10 @@
 
 The method and its terms are those of GotoBLAS and BLIS. The *depth* is the axis of length `k` that
 is summed. To *pack* a block is to copy it into scratch memory in the order that the tiles read it.
-Only the depth of a pass decides the order of the sums, and it does not depend on the threads.
+
+A *tile* is the part of the result that is accumulated in registers. Each task computes one *block*
+of tiles, in *passes* that each cover a range of the depth and of the columns. Only the depth of a
+pass decides the order of the sums, and it does not depend on the number of threads.
 """
 
 import functools
@@ -21,11 +24,11 @@ from unified_api.core import DType, Ints
 MAX_PASS_DEPTH = 256  # so that the rows of `a` for one tile fit the L1 cache
 _MAX_PASS_B_BYTES = 1 << 18  # so that the part of `b` for one pass fits the L2 cache
 _MAX_PACKED_A_ROWS = 516  # bounds the scratch memory; a multiple of both 4 and 6 rows of a tile
-# Rows that are this many bytes apart, and above all a multiple of it, crowd into few cache sets.
+# Rows at least this many bytes apart crowd into few cache sets, worst of all at a multiple of it.
 CACHE_CONFLICT_STRIDE = 512
 
-# Packing a matrix whose strides are that large pays only if the copy is deep, and is reused by
-# this many tiles.
+# Packing a matrix whose strides are that large pays only if its depth exceeds the first number
+# below. The other numbers say how many tiles must reuse the packed copy.
 _MAX_UNPACKED_DEPTH = 32
 _PACK_A_REUSE = 4
 _PACK_B_REUSE = 16
@@ -92,7 +95,8 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
     pass_depth = _even_part(k, MAX_PASS_DEPTH)
     pass_columns = _even_part(block_columns, _max_pass_columns(tile), tile.width)
 
-    # A thread's scratch memory holds the packed `b`, and then the packed `a`.
+    # A thread's scratch memory holds the packed `b`, and then the packed `a`. Room for `b` is kept
+    # even if only `a` is packed, since a `packed_a_offset` of 0 means that `a` is not packed.
     packed_b_bytes = pass_columns * pass_depth * itemsize if packings else 0
     packed_a_bytes = block_rows * pass_depth * itemsize if packs_a else 0
     scratch_per_thread = round_up(packed_b_bytes + packed_a_bytes, ALIGNMENT)
@@ -139,7 +143,7 @@ def _choose_tile(m: int, n: int, dtype: DType, vector_bytes: int) -> Tile:
     lanes = vector_bytes // dtype.itemsize
     if n <= lanes:
         return Tile(dtype, rows=8, vectors=1, lanes=lanes)
-    # Six rows are faster than four, so they may compute up to a tenth more rows in vain.
+    # Tiles of six rows are faster than tiles of four, even if their padding adds a tenth more rows.
     prefers_six = round_up(m, 6) <= round_up(m, 4) + m // 10
     return Tile(dtype, rows=6 if prefers_six else 4, vectors=2, lanes=lanes)
 
@@ -202,6 +206,7 @@ def _choose_block(
         return task_cycles * (ceil_div(tasks, threads) + waiting)
 
     def candidates(total: int, limit: int, multiple: int) -> Iterable[int]:
+        """Return the sizes to try for a block's side, by cutting `total` into 1, 2, ... parts."""
         counts = range(1, _MAX_PARTS_PER_THREAD * threads + 1)
         limits = [min(limit, ceil_div(total, count)) for count in counts]
         return dict.fromkeys(_even_part(total, x, multiple) for x in limits)
@@ -212,11 +217,15 @@ def _choose_block(
 
 
 def _max_pass_columns(tile: Tile) -> int:
+    """Return the most columns of `b` that one pass can keep in the L2 cache."""
     return _MAX_PASS_B_BYTES // (MAX_PASS_DEPTH * tile.dtype.itemsize)
 
 
 def _even_part(total: int, limit: int, multiple: int = 1) -> int:
-    """Cut `total` into the fewest equal parts of at most `limit`. Return their size, rounded up."""
+    """Cut `total` into the fewest equal parts of at most `limit`, and return their size.
+
+    The size is then rounded up to a multiple of `multiple`.
+    """
     parts = ceil_div(total, limit)
     return round_up(ceil_div(total, parts), multiple)
 

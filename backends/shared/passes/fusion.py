@@ -46,7 +46,7 @@ def fuse(program: Program, fusion_key: FusionKey) -> list[Node | Program]:
 
 
 def _group_nodes(program: Program, fusion_key: FusionKey) -> Iterator[list[Node]]:
-    """Yield the nodes of each chain, and each node that has no key alone, in a valid order."""
+    """Yield lists of nodes in a valid order. Each is a chain, or a single node that has no key."""
     pending = list(reversed(program.nodes))  # a stack, with the next node on top
     while pending:
         first = pending.pop()

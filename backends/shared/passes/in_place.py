@@ -1,7 +1,7 @@
 """Finds the updates of a loop's carry that may overwrite it.
 
 An update such as `carry.at[i].set(v)` normally copies the whole array. If nothing needs the old
-value afterwards, the update can write in place, and so take time in proportion to the part.
+value afterwards, the update can write in place, and so touch only the elements that change.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def find_in_place_updates(
     """Return the updates that turn a carry into its next value, if all of them can run in place.
 
     That holds if every use of the carry either updates its latest version or reads a part of that
-    version. The caller must make such reads return copies. Otherwise the list is empty.
+    version. If it does not hold, the list is empty. The caller must make the reads return copies.
 
     Args:
         calls: The kernel calls of the loop's body.

@@ -10,7 +10,7 @@ from typing import NamedTuple, final
 from unified_api.core import Kernel, Location, TensorSpec
 
 ALIGNMENT = 64  # the bytes in a cache line
-_MAX_OVERSIZE = 4  # a value takes no free slot over this many times its size, which would waste it
+_MAX_OVERSIZE = 4  # a free slot over this many times a value's size would be wasted on that value
 
 
 class KernelCall(NamedTuple):
@@ -49,7 +49,7 @@ class _ArenaSlot(NamedTuple):
 
 @final
 class ArenaLayout:
-    """A place in an arena for each large value whose kernel takes `out`, and that stays inside.
+    """Gives a place in an arena to each large temporary whose kernel takes `out`.
 
     Args:
         calls: The program's kernel calls, in order.
@@ -77,6 +77,7 @@ class ArenaLayout:
             self._assign_slots(calls)
 
     def _bases_read_by(self, call: KernelCall) -> list[int]:
+        """Return the candidates for the arena that a call reads, directly or through views."""
         return [self._bases[x] for x in call.inputs if x in self._bases]
 
     def _find_lifetimes(self, calls: Sequence[KernelCall], escaping: Collection[int]) -> None:
@@ -100,6 +101,7 @@ class ArenaLayout:
             self._last_use.pop(self._bases.get(x, x), None)
 
     def _assign_slots(self, calls: Sequence[KernelCall]) -> None:
+        """Give each value a slot when it is computed, and free the slot after its last use."""
         specs, last_use = self._specs, self._last_use
         free: list[_ArenaSlot] = []
         occupied: dict[int, _ArenaSlot] = {}

@@ -38,7 +38,7 @@ class _FailureSite(NamedTuple):
 
 @final
 class Failures:
-    """The ways in which one program can fail, and a form of it that returns them as a status.
+    """Rewrites a program to return a status, and turns that status back into an error.
 
     Args:
         program: A lowered program.
@@ -46,7 +46,7 @@ class Failures:
             an op with host code. Such a node is left as it is.
 
     Attributes:
-        program: The program with the status as an extra last output. Pass that to `check`.
+        program: The program with the status as an extra last output, which `check` takes.
         sites: The nodes that can fail, in the order of their numbers.
         caught: The exceptions of host code that are yet to be raised, by ticket.
     """

@@ -24,8 +24,8 @@ from unified_api.ops.sorting import argsort_op, searchsorted
 
 _Term: TypeAlias = tuple[int, ...]  # the values of a term's updates and indices in a program
 
-# A scatter is a term only if its target is this many times larger than its updates. For a larger
-# share, sorting the indices takes longer than adding the whole arrays.
+# A scatter is a term only if its target is this many times larger than its updates. With more
+# updates, sorting the indices takes longer than adding the whole arrays.
 _MIN_SIZE_RATIO = 16
 
 
@@ -103,7 +103,7 @@ class _MergedBranch(NamedTuple):
 
 @final
 class _ScatterMerger(Rewriter):
-    """Tracks which values are sparse, and records the addition of one as a scatter of each term."""
+    """Tracks which values are sparse, and rewrites `a + sparse` to scatter each term into `a`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,6 +130,7 @@ class _ScatterMerger(Rewriter):
         return outputs
 
     def _is_zero(self, x: Tensor) -> bool:
+        """Return whether `x` is known to be all zeros, as a constant or the broadcast of one."""
         constant = x._data.known
         return x in self._broadcast_zeros or (constant is not None and not constant.any())
 
