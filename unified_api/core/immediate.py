@@ -5,8 +5,8 @@ op's `infer`, and asks the backend for a kernel. It caches the kernel with the o
 same op then costs one dictionary lookup. A trace calls `infer` too, so both raise the same errors.
 
 A tensor is *borrowed* if it shares memory with a user's array, so a result that is a view of it
-is copied (memory.py). `everywhere` holds the tapes and traces that are open in any thread. Each of
-these *followers* is told of the ops that run outside it (other_threads.py).
+is copied (memory.py). `open_followers` holds the tapes and traces that are open in any thread.
+Each is told of the ops that run outside it (other_threads.py).
 """
 
 import cmath
