@@ -4,9 +4,9 @@ The cotangent of a tensor is the derivative of the loss with respect to that ten
 tensor, a `Masked` pair, or `None` if it is *absent* because the loss does not use the tensor.
 Forward mode holds its tangents in the same three ways, and shares these functions.
 
-Inside the engine a complex cotangent is the conjugate of the gradient that users see. A holomorphic
-op's rule is then just its derivative, and conjugation is needed only where a value passes to or
-from users.
+In a backward pass, a complex cotangent is the conjugate of the gradient that users see. A
+holomorphic op's rule is then just its derivative, and conjugation is needed only where a value
+passes to or from users.
 """
 
 import functools
@@ -40,7 +40,7 @@ class Masked(NamedTuple):
 
     @property
     def spec(self) -> None:
-        """`None`, so that the backward pass's quick test for a plain, fitting cotangent fails."""
+        """`None`, so that the backward pass's fast path, taken if `g.spec is x.spec`, skips it."""
         return None
 
 
@@ -61,7 +61,7 @@ def filled(cotangent: Cotangent | None, like: Operand) -> Tensor:
 def selected(chosen: Tensor, cotangent: Tensor) -> Masked:
     """Return the cotangent where the boolean tensor `chosen` holds, and masked zeros elsewhere."""
     zero = current().scalar(0, cotangent.spec.dtype)
-    return Masked(where_op(chosen, cotangent, zero), chosen)  # `where` would spend long promoting
+    return Masked(where_op(chosen, cotangent, zero), chosen)  # the bare op skips slow promotion
 
 
 def flagged(cotangent: Tensor, flag: Tensor | None) -> Cotangent:
@@ -104,7 +104,8 @@ def indicator(cotangent: Cotangent) -> Tensor:
 def keep_mask(cotangent: Masked, result: Cotangent) -> Masked:
     """Give the cotangent's mask to the `result` that an elementwise rule made from its value.
 
-    The rule may have turned the unselected zeros into NaN, so a plain result is cleared there.
+    The rule may have turned the unselected zeros into NaN, so those entries of a plain result are
+    set to 0 again.
     """
     if isinstance(result, Masked):
         return Masked(result.value, logical_and(result.mask, cotangent.mask))

@@ -2,8 +2,8 @@
 
 A cotangent's *form* is "absent" (`None`), "plain" (a tensor), "flagged" (a `Masked` whose mask has
 no axes) or "masked" (any other `Masked`). The form may differ between two branches or two steps,
-but a traced branch or loop needs fixed specs. So all take the most general of their forms. An
-absent cotangent becomes masked zeros, which still add nothing beside an infinite derivative.
+but a traced branch or loop needs fixed specs. So each is converted to the most general of those
+forms. An absent cotangent becomes masked zeros, which stay 0 even against an infinite derivative.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def conform(
 ) -> Cotangents:
     """Return the cotangents in the given forms. In the form "masked", the mask has the full shape.
 
-    `specs` are those of the tensors that the cotangents belong to.
+    `specs` has the spec of the tensor that each cotangent belongs to.
     """
     conformed: list[Cotangent | None] = []
     for g, form, spec in zip(cotangents, forms, specs):

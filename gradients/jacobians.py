@@ -36,7 +36,7 @@ from unified_api.tracing.nested.control import scan
 
 Method: TypeAlias = Literal["auto", "forward", "reverse"]
 
-# The memory that the largest tensor of a pass may take, over all the passes in one chunk.
+# A chunk has as many passes as fit in this much memory, counting the largest tensor of each pass.
 _CHUNK_BYTES = 1 << 24
 
 

@@ -90,11 +90,13 @@ def matrix_function(a: Data, f: Callable[[Tensor], Tensor]) -> Tensor:
 
 @deferrable
 def _hermitian_in_double(x: Tensor) -> Tensor:
+    """Return the mean of `x` and its conjugate transpose, in double precision."""
     return as_hermitian("matrix_function", to_double(x))[0]
 
 
 @deferrable
 def _eigenpairs(x: Tensor) -> tuple[Tensor, ...]:
+    """Return the eigenvalues and eigenvectors of a Hermitian matrix."""
     return eigh_op.apply(x)
 
 
@@ -171,8 +173,8 @@ def _expansion(taylor: _Taylor, change: Tensor) -> Tensor:
     together = ((second * change) @ change + change @ (second.mT * change)) / 2
     apart = (linear @ change - change @ linear) / gap
 
-    # A derivative of higher order than these terms must not pass as 0. So `0 ** 2.5` is added,
-    # whose third derivative is infinite, or `0 ** 1.5` if `f` has no finite second derivative.
+    # A derivative of higher order than these terms must not silently be 0. So `zero ** 2.5` is
+    # added, whose third derivative is infinite, or `zero ** 1.5` if `f` has no finite second one.
     zero = (real(change) + imag(change)).sum((-2, -1), keepdims=True)
     power = where(reductions.all(has_second[..., None], -2, keepdims=True), 2.5, 1.5)
     return linear + where(close, together, apart) + fractional_pow_op(zero, power)
@@ -181,8 +183,8 @@ def _expansion(taylor: _Taylor, change: Tensor) -> Tensor:
 def _is_close(i: _Taylor, j: _Taylor, series: Tensor) -> Tensor:
     """Return where `series` is a better divided difference than the quotient, which cancels.
 
-    Nearness is not enough, since `f` may jump between the two eigenvalues, or vary on a small scale
-    of its own.
+    The quotient is `(f(i) - f(j)) / (i - j)`. It is not enough that the eigenvalues are near, since
+    `f` may jump between them, or vary on a still smaller scale.
     """
     gap = abs(i.point - j.point)
     value_size = abs(i.value) + abs(j.value)

@@ -8,7 +8,9 @@ two things here, for each trainable variable:
   of the variable's gradient;
 - whether the loss used it or left it *idle*, in which case an optimizer must skip it.
 
-A compiled function makes these notes only while it is traced. Nothing here keeps a variable alive.
+The gradient of a variable that may be idle is *marked*: it has the class `IdleGradient`. A *step*
+is an optimizer's update. A compiled function makes these notes only while it is traced. Nothing
+here keeps a variable alive.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ from unified_api.core.trees import Structure, dotted
 from unified_api.ops.tensor.idle_gradient import IdleGradient
 from unified_api.ops.variable import Variable
 
-_MAX_ORIGINS = 32  # kept per variable, which may stand beside a new variable at every step
+_MAX_ORIGINS = 32  # per variable, since every step may put the variable in a new tree
 _MAX_CACHED_PATHS = 256  # a program differentiates far fewer kinds of tree, so this is only a bound
 
 _clock = itertools.count()
@@ -147,9 +149,9 @@ def is_used_since_step(variable: Variable) -> bool:
 def record_step(variable: Variable, gradient: object) -> bool:
     """Record that an optimizer has received this gradient, and return whether it may be idle.
 
-    The mark of an `IdleGradient` says so, but NumPy and most ops drop the mark. The notes since the
-    last step then decide. If there are none, as when a compiled function made the gradient, then it
-    may be idle if this variable's mark has been dropped before.
+    A marked gradient may be idle, but NumPy and most ops drop the mark. So for a plain gradient,
+    the notes since the last step decide. There are none if a compiled function made the gradient.
+    It may then be idle if this variable's mark was dropped before, or no loss has ever used it.
     """
     is_marked = type(gradient) is IdleGradient
     history = _histories.get(id(variable))
@@ -177,8 +179,8 @@ def _history(variable: Variable) -> _History:
 def _add_origin(key: Hashable, origin: Origin, histories: Sequence[_History]) -> None:
     """Add a new origin to the histories of its variables, and of any that they have replaced.
 
-    Those are the variables of the earlier origins that have the same paths. Their optimizer can
-    then see that another variable stands where its own did.
+    A variable counts as replaced if it is in an earlier origin with the same paths. Its optimizer
+    can then see that another variable has taken its place.
     """
     earlier = {x for history in histories for x in list(history.origins.values())}
     alike = [old for old in earlier if old.paths == origin.paths]

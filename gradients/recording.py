@@ -92,7 +92,7 @@ class Recording:
         return self._tape._entries
 
     def vjp(self, target: Any, cotangent: Any = None) -> tuple[Any, ...]:
-        """Return what `gradients` does, for a tree of targets and a user's tree of cotangents."""
+        """Like `gradients`, but take a tree of targets and a user's tree of cotangents."""
         return self.gradients(*flatten_seeds(target, cotangent))
 
     def gradients(self, targets: Sequence[Tensor], seeds: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -215,10 +215,10 @@ def _hold_repeated_variables(
 
 
 def read_assigned(result: Any, differentiator: Differentiator) -> Any:
-    """Return a result with values in place of the variables that hold a differentiated value.
+    """Return a function's result, with some of the variables in it replaced by their values.
 
-    Reading them links them to their assignments, so a derivative through one raises, and is not
-    silently 0.
+    Those are the variables that were assigned a value that is being differentiated. Reading such a
+    variable links it to its assignment, so that its derivative raises and is not silently 0.
     """
 
     def is_assigned(y: Any) -> bool:
@@ -230,7 +230,7 @@ def read_assigned(result: Any, differentiator: Differentiator) -> Any:
 
 
 def _zero_gradient(source: Operand) -> Tensor:
-    """Return zeros for an unused source. A variable's are marked, so that optimizers skip it."""
+    """Return zeros for an unused source. For a variable, mark them so that optimizers skip it."""
     zeros = filled(None, source)
     return IdleGradient(zeros, used=False) if isinstance(source, Variable) else zeros
 

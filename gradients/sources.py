@@ -1,4 +1,7 @@
-"""Turns the arguments that `argnums` picks into *sources*: the leaves that are differentiated."""
+"""Turns the arguments that `argnums` picks into *sources*: the leaves that are differentiated.
+
+A tape knows a tensor by its *identity*, the key in `x._key`, and not by its values.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -22,7 +25,10 @@ def picks_several(argnums: Argnums) -> bool:
 
 
 def argument_positions(caller: str, argnums: Any, count: int) -> list[int]:
-    """Check `argnums` against `count` positional arguments, and return nonnegative positions."""
+    """Check `argnums` against `count` positional arguments, and return nonnegative positions.
+
+    `caller` is the name of the public function, for error messages.
+    """
     if type(argnums) is int and 0 <= argnums < count:
         return [argnums]
     given = list(argnums) if picks_several(argnums) else [argnums]
@@ -42,15 +48,15 @@ def is_differentiable(x: Any) -> bool:
 
 
 def is_source(x: Any) -> bool:
-    """Return whether a leaf gets a gradient: it is differentiable, and not a frozen variable."""
+    """Return whether a leaf gets a gradient: it is differentiable and, if a variable, trainable."""
     return is_differentiable(x) and (not isinstance(x, Variable) or x.trainable)
 
 
 def as_source(x: Any) -> Any:
     """Return a tensor, an array or a float as a tensor with an identity of its own.
 
-    Other uses of the caller's tensor, as in `grad(f)(x, x)`, then add nothing to this one's
-    gradient. Variables, and leaves that can have no gradient, are not copied.
+    In `grad(f)(x, x)`, the second argument then adds nothing to the gradient of the first. A
+    variable, an integer or boolean tensor, and any other kind of leaf are returned unchanged.
     """
     if type(x) is Tensor or type(x) is IdleGradient:
         if not x.spec.inexact:
@@ -67,7 +73,11 @@ def as_source(x: Any) -> Any:
 
 
 def with_new_identity(x: Tensor) -> Tensor:
-    """Return `identity(x)`, but skip the op if no trace, transform or tape could see it."""
+    """Return a new tensor with the values of `x`, which a tape can tell apart from `x`.
+
+    The `identity` op does that. The op is skipped if no trace or transform is open here, and no
+    tape is open in any thread.
+    """
     if type(current()) is ImmediateContext and not open_followers:
         return Tensor(x._data, x.spec)
     return identity(x)

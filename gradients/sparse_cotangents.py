@@ -34,7 +34,8 @@ class SparseCotangent(NamedTuple):
     Attributes:
         value: The cotangent of the entries that were read.
         whole: The tensor that they were read from. Only its spec is used.
-        window: The window of a `slice`. It is empty for a `gather`.
+        window: What a `slice` read: an index or `(start, count, step)` for each leading axis. It
+            is empty for a `gather`.
         indices: The indices of a `gather`. They are empty for a `slice`.
         flag: A scalar mask for the whole cotangent, if it has one.
         selection: A tensor like `value` that is nonzero at the selected entries. It is given only
@@ -50,7 +51,7 @@ class SparseCotangent(NamedTuple):
 
     @property
     def spec(self) -> None:
-        """`None`, so that the backward pass's quick test for a plain, fitting cotangent fails."""
+        """`None`, so that the backward pass's fast path, taken if `g.spec is x.spec`, skips it."""
         return None
 
     @property

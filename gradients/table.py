@@ -3,6 +3,9 @@
 The author of a rule writes only *formulas*, which compute the inputs' cotangents from the outputs'.
 `define` and `define_joint` wrap the formulas in a `Rule`. The wrapper skips the inputs that need no
 cotangent, and deals with masks and infinite constants as the op's `Traits` allow.
+
+A *mask* says which entries of a cotangent a selection such as `where` kept, and a *flag* is a mask
+with no axes. The other entries stay 0, even against an infinite derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -49,8 +52,9 @@ class Rule(NamedTuple):
         reaches: For each input, whether a gradient can reach it. `None` means all inputs.
         formulas: The formula for each input, if the rule was made by `define`.
         uses_masks: Whether a mask with axes can change what `pull_back` returns.
-        shortcut: Pairs of an input's position and its formula, if `pull_back` only calls these when
-            there is no mask and no infinite constant. The backward pass then calls them directly.
+        shortcut: Pairs of an input's position and its formula. When there is no mask and no
+            infinite constant, the backward pass calls these directly, in place of `pull_back`. It
+            is empty if `pull_back` must always run.
     """
 
     pull_back: Callable[..., InputCotangents]
@@ -63,8 +67,8 @@ class Rule(NamedTuple):
 RULES: dict[Op, Rule] = {}
 # For each op that has inexact outputs and yet no gradient, the reason.
 NO_GRADIENT: dict[Op, str] = {}
-# For an op whose rule needs residuals from inside it, as that of `scan` does: a function from the
-# op's attributes to new attributes, with which the op returns the residuals as further outputs.
+# The rule of an op such as `scan` needs residuals from inside the op. For each such op, this has a
+# function that changes the op's attributes so that it returns the residuals as further outputs.
 WITH_RESIDUALS: dict[Op, Callable[..., Attrs]] = {}
 
 # The reason for `no_gradient` to give when a tape or forward mode did not see an op run.
@@ -196,7 +200,7 @@ def _register(op: Op, rule: Rule) -> None:
     def pull_back_with_masks(
         gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
     ) -> InputCotangents:
-        """Apply the rule to the cotangents, and again to their indicators to find the masks."""
+        """Apply the rule to the cotangents, and again to their masks as tensors of 0s and 1s."""
         leaves_entries_out = selects or need_entrywise_mask(gs)
         if not leaves_entries_out or live.needs_mask.isdisjoint([x._key for x in xs]):
             return pull_back(gs, ys, xs, live, attrs)
@@ -258,7 +262,8 @@ def _guarded_bilinear(
             continue
         factors = list(xs)
         if live.evidence(xs[other]) is InfinityEvidence.DIRECT:
-            # The factor's own formula counts, for each entry, the nonzero cotangents that it meets.
+            # Given 0s and 1s, the infinite factor's formula counts the nonzero cotangents that each
+            # entry of that factor is multiplied by.
             factors[index] = ones_like(xs[index])
             counts = formulas[other](cast(not_equal(g, 0), g.dtype), y, *factors, **attrs)
             counts = unmasked(unbroadcast(stop_gradient_op(counts), xs[other].spec))

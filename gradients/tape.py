@@ -3,6 +3,11 @@
 `Recorder` records ops and `backpropagate` differentiates them. This file adds what users need:
 watching tensors and variables, trees of targets and sources, compiled calls that stay compiled, and
 errors wherever a gradient would otherwise be lost.
+
+The tape has an *entry* for each recorded op, and knows each tensor by its *key*, `x._key`. A tensor
+is *tracked*, or *owned*, if it is watched or was computed from a watched tensor. A *seed* is the
+cotangent of a target, from which the backward pass starts. A cotangent is *masked* if it comes with
+a boolean tensor that says which of its entries a selection such as `where` kept.
 """
 
 import itertools
@@ -112,18 +117,21 @@ class GradientTape(Recorder):
         self.persistent = persistent
         # The tracked tensors that can be sources: those that were watched, and variables' reads.
         self._watched: set[OptionalKey] = set()
-        # For a tensor that was watched after recording began, the number of entries before that.
+        # For a tensor that was watched after recording began, the number of entries at that time.
         self._late: dict[OptionalKey, int] = {}
-        # For a watched tensor in a trace, all the tensors that would be that one object eagerly.
+        # For a watched tensor in a trace, its aliases: the traced tensors that would be the same
+        # Python object in eager code.
         self._same_tensors: dict[OptionalKey, list[Tensor]] = {}
-        self._reads: dict[Cell, list[Tensor]] = {}
+        self._reads: dict[Cell, list[Tensor]] = {}  # the result of each read of a watched variable
         self._variables: set[Cell] | None = None  # the variables to watch, or `None` for all
-        # The variables that `grad` replaced by their values in an argument that is held constant.
+        # The variables that `grad` got in two arguments, as in `grad(f)(net, net)`. In the argument
+        # that is not differentiated, `f` receives their values instead.
         self._held_constant: set[Cell] = set()
-        self._builder: Builder | None = None  # that of the trace in which the tape was opened
+        self._builder: Builder | None = None  # the trace in which the tape was opened, if any
         # Tracked tensors that other threads may use for work of their own, such as logging.
         self._shared_with_threads: set[OptionalKey] = set()
-        # The results of such work. They can have no gradient, so `float(x)` may take their values.
+        # The results of such work. No gradient can pass through them, so `float(x)` loses none and
+        # is allowed.
         self._unguarded: set[OptionalKey] = set()
         # A dict, so that the copies of the tape for other backends share it. The tape is "active"
         # inside its block, "spent" once it has freed its entries, and "branched" once it has
@@ -169,6 +177,7 @@ class GradientTape(Recorder):
                     self._same_tensors.update({alias._key: aliases for alias in aliases})
 
     def _watch(self, x: Tensor) -> None:
+        """Make one tensor a possible source, from this point of the tape onwards."""
         is_late = self._entries and x._key not in self._tracked
         with _watch_lock:
             self._track(x)
@@ -238,6 +247,7 @@ class GradientTape(Recorder):
         super().write(variable, value)
 
     def _note_read(self, variable: Cell, value: Tensor) -> None:
+        """Track the `value` that was read from a variable, if the tape watches that variable."""
         if self._watches_variable(variable):
             self._track(value)
             self._reads.setdefault(variable, []).append(value)
@@ -247,6 +257,7 @@ class GradientTape(Recorder):
         return is_chosen and variable.spec.inexact and not self._state["spent"]
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        """Record that another thread ran an op, so that a gradient through the op will raise."""
         if not any(map(self.owns, inputs)):
             return
         inexact_outputs = [y for y in outputs if y.spec.inexact]
@@ -261,6 +272,7 @@ class GradientTape(Recorder):
         self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
 
     def _missed_read(self, variable: Cell, value: Tensor) -> None:
+        """Note that another thread has read `value` from a variable."""
         if variable in self._assigned:
             super()._missed_read(variable, value)
             if not self._is_private and self.owns(value):
@@ -271,6 +283,7 @@ class GradientTape(Recorder):
             self._reads.setdefault(variable, []).append(without_values(value))
 
     def _would_miss(self, x: Tensor) -> bool:
+        """Return whether a gradient would be lost if another thread took the values of `x`."""
         if not self.owns(x):
             return False
         return x._key not in self._shared_with_threads and x._key not in self._unguarded
@@ -279,7 +292,7 @@ class GradientTape(Recorder):
     def _is_private(self) -> bool:
         """Whether the only sources are `grad`'s own copies of its arguments.
 
-        Another thread can have such a copy only if it is working for the function.
+        Another thread can have such a copy only if the differentiated function handed it over.
         """
         return self._variables == set()
 
@@ -362,7 +375,8 @@ class GradientTape(Recorder):
             if isinstance(x, Tensor) and type(x._data) in (TracedValue, Owned):
                 self._require_visible("gradient", x._tensor())
         refuse_hidden_paths(self._entries, flat_sources, targets)
-        # These two explain an unconnected source, and the backward pass clears what they ask about.
+        # The error for an unconnected source needs these two facts. They are gathered now, because
+        # the backward pass may clear `_tracked`.
         is_recorded = any(y._key in self._tracked for y in targets)
         is_watched = [
             isinstance(x, Variable) or x._tensor()._key in self._tracked for x in flat_sources
@@ -475,7 +489,8 @@ class GradientTape(Recorder):
             )
         keys = {x._key for x in sources} & self._tracked
         entries = list(self._entries)
-        # If everything watched is a source, then everything tracked is live, with no search.
+        # A tensor is live if it depends on a source. If every watched tensor is a source, then
+        # every tracked tensor is live, and the tape need not be searched.
         live = set(self._tracked) if keys >= self._watched else descendants(entries, keys)
         if not self.persistent:
             self._state["spent"] = True
@@ -511,7 +526,7 @@ def _has_conditional_code(op: Op, attrs: Attrs) -> bool:
 def _which_get_gradients(sources: Tree, flat_sources: Sequence[Operand]) -> list[bool]:
     """Return whether each leaf of `sources` gets a gradient.
 
-    A variable that is not trainable gets none, unless it is also listed outside any module.
+    A variable that is not trainable gets no gradient if `sources` holds it only inside modules.
     """
     frozen = {x for x in flat_sources if isinstance(x, Variable) and not x.trainable}
     if frozen:
@@ -521,6 +536,7 @@ def _which_get_gradients(sources: Tree, flat_sources: Sequence[Operand]) -> list
 
 
 def _why_unconnected(source_watched: bool, target_recorded: bool) -> str:
+    """Return the part of an error message that says why a source has no gradient."""
     if not source_watched:
         return "that source was never watched; call tape.watch before using it"
     if target_recorded:
@@ -552,7 +568,7 @@ def flatten_seeds(target: Any, cotangent: Any) -> tuple[list[Tensor], list[Tenso
 def as_seed(given: Any, x: Operand, seed_noun: str, x_noun: str) -> Tensor:
     """Check a user's cotangent or tangent for `x`, and return it as a tensor of the same dtype.
 
-    The nouns name the two in an error message.
+    `seed_noun` and `x_noun` are what an error message calls `given` and `x`.
     """
     seed = with_own_memory(to_tensor(given))
     if not shapes_agree(seed.shape, x.shape):

@@ -47,7 +47,7 @@ Aux = TypeVar("Aux")
 class TensorFunction(Protocol[P, Result]):
     """A function whose first parameter is a tensor.
 
-    This is a protocol because, given a `Callable`, mypy would take any lambda for such a function.
+    This is a protocol because mypy would match any lambda to the equivalent `Callable`.
     """
 
     def __call__(self, x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Result: ...
@@ -147,7 +147,7 @@ def value_and_grad(
 def value_and_grad(f: AnyFunction, argnums: Argnums = 0, has_aux: bool = False) -> AnyFunction:
     """Return a function that computes both the value and the gradient of `f`, from one call of `f`.
 
-    The arguments that it takes, the gradients that it gives and its errors are those of `grad`.
+    It takes the same arguments as `grad`, gives the same gradients, and raises the same errors.
 
     Args:
         f: A function that returns a real floating scalar.

@@ -3,6 +3,7 @@
 In `tanh(inf * s)` the derivative in `s` is 0, but the chain rule multiplies a cotangent of 0 by an
 infinite factor. A guarded rule gives 0 there in place of NaN. Guards cost time, so the engine looks
 at the constants, follows their infinities through the ops, and guards only the rules on the way.
+Here a *constant* is any tensor that does not depend on what is being differentiated.
 """
 
 import enum
@@ -32,8 +33,9 @@ _inputs_of = operator.itemgetter(1)
 class InfinityEvidence(enum.IntEnum):
     """How strong the reason is to expect an infinity in a tensor. More evidence means more guards.
 
-    Nearly every traced model has a suspected constant, namely its data. So a suspected infinity
-    gets only the cheap guards, on elementwise products that are not merely added up.
+    A trace cannot see the values of a model's data, so nearly every traced model has a `SUSPECTED`
+    constant. That level therefore gets only the cheap guards, on elementwise products that are not
+    merely added up.
     """
 
     NONE = 0

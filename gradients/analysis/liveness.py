@@ -2,6 +2,10 @@
 
 A tensor is *live* if it depends on a source, so that it needs a cotangent. Every rule is given the
 `LiveKeys` of its backward pass, and does only the work that they call for.
+
+Masks and guards both keep `0 * inf` from giving NaN. A *mask* marks the entries of a cotangent that
+a selection such as `where` kept. A *guard* is a test in a rule for a cotangent of 0 beside an
+infinite factor.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +21,7 @@ from unified_api.gradients.analysis.traits import TRAITS
 from unified_api.gradients.entries import Entry, OptionalKey
 
 # A list named `wanted` has an entry for each input of an op or a program. The entry is false if the
-# input needs no cotangent, true if it needs one, and this value if that should keep its mask too.
+# input needs no cotangent, true if it needs one, and this value if it needs one with a mask.
 WITH_MASK = 2
 
 
@@ -35,7 +39,7 @@ class LiveKeys(set[OptionalKey]):
 
     Attributes:
         infinities: The evidence for each tensor that an infinite constant may reach. This is
-            usually empty, which spares most rules any further question.
+            usually empty, and most rules then skip their guards at once.
         only_summed: The keys of the tensors whose rules need no guard, as they are only added up.
     """
 

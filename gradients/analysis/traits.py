@@ -3,6 +3,9 @@
 A rule passes its `Traits` to `define`. An op that declares nothing is treated cautiously: its
 derivative may be infinite, an infinite input may give an infinite result or a finite one, and the
 result is worth storing. No mask is carried through such an op unless the op is elementwise.
+
+A *mask* marks the entries of a cotangent that a selection kept, so that the others stay 0. A
+*guard* is a test in a rule that makes a cotangent of 0 times an infinite factor give 0.
 """
 
 import collections
@@ -26,13 +29,13 @@ class Traits:
     chooses: bool = False
     """Each partial derivative is at most 1 in size, as in `maximum`, so the op needs no mask."""
     keeps_infinity: bool = False
-    """An infinite entry that the op uses gives a result that is not finite, but see `inverts`."""
+    """An infinite entry gives a result that is not finite, unless its input is in `inverts`."""
     inverts: tuple[int, ...] = ()
     """The positions of the inputs whose infinities may give a finite result, as in `1 / x`."""
     saturates: bool = False
     """An infinite input never gives an infinite result."""
     adds_up: bool = False
-    """The op adds many terms. They get no guard against an infinity that is only suspected."""
+    """The op adds many terms. Their rules are guarded only against an infinity that is seen."""
     always_guarded: bool = False
     """The op's rule guards against any infinite operand, even if no constant has caused it."""
     cheap: bool = False

@@ -273,7 +273,7 @@ def _report(
 def _check_ops_alone(
     call: CheckedCall, subject: Subject, options: CheckOptions, outcome: Outcome
 ) -> list[Finding]:
-    """Check each custom op alone, for a model in which no moved input reaches some of them."""
+    """Check each custom op alone, since perturbing the model's inputs does not test them all."""
     op_options = dataclasses.replace(options, probe=False)
     search = blame.FaultyOpSearch(call, subject.arrays, subject.checked, op_options)
     outcome.undecided += search.failures
@@ -361,7 +361,7 @@ def _call_maker(
 
 
 def _validate_functions(f: Any, *, vjp: Any, jac: Any, hess: Any, reference: Any) -> None:
-    """Check that the arguments that must be functions are."""
+    """Check that f is callable, and that each option that takes a function was given one."""
     if not callable(f):
         raise ArgumentTypeError(f"f must be a function, but is of type {type(f).__name__}")
     for name, parameters, value in (
@@ -380,7 +380,7 @@ def _validate_functions(f: Any, *, vjp: Any, jac: Any, hess: Any, reference: Any
 def _validate_source(
     *, vjp: Any, engine: Any, mode: Any, jac: Any, hess: Any, forward: bool
 ) -> None:
-    """Check that the options name one source of the gradient, which has all that they ask for."""
+    """Check that at most one source of the gradient is given, and that other options suit it."""
     if engine not in (None, "torch", "jax"):
         raise ArgumentError(
             f"engine must be 'torch' or 'jax', but is {engine!r}. Leave it out for a "

@@ -1,4 +1,8 @@
-"""Draws the figure of `GradientReport.plot`, which sets claimed beside measured derivatives."""
+"""Draws the figure of `GradientReport.plot`, which compares claimed with measured derivatives.
+
+For the function f that is checked, a *claimed* derivative comes from its derivative rule, and a
+*measured* derivative comes from finite differences.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,12 +18,12 @@ class Evidence(NamedTuple):
     """One measured directional derivative, with the central differences behind it.
 
     Attributes:
-        argument: The path of the input that was moved.
-        order: 1 for a derivative of f, and 2 for a derivative of its backward.
+        argument: The path of the input that was perturbed, such as `params['w']`.
+        order: 1 for a derivative of f, and 2 for a derivative of its gradient.
         claimed: The derivative that the rule under test gives.
         measured: The derivative that finite differences give.
-        tolerance: How far apart those two may be.
-        off: Whether they are further apart.
+        tolerance: How far `claimed` may be from `measured`.
+        off: Whether `claimed` is outside that tolerance.
         steps: The step sizes that were tried.
         differences: The central difference at each of those steps.
     """
@@ -35,7 +39,7 @@ class Evidence(NamedTuple):
 
 
 def draw(title: str, evidence: Sequence[Evidence]) -> Any:
-    """Return a matplotlib figure with the two panels below."""
+    """Return a figure that plots claimed against measured derivatives, and error against step."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -68,7 +72,8 @@ def _claimed_against_measured(axes: Any, evidence: Sequence[Evidence]) -> None:
 def _error_against_step(axes: Any, evidence: Sequence[Evidence]) -> None:
     """Draw the distance from the claim to the central difference, against the step size.
 
-    A right claim gives a V, as rounding error falls with the step and then truncation error rises.
+    A right claim gives a V shape: as the step grows, rounding error falls and then truncation error
+    rises.
     """
     off_and_longest_first = sorted(evidence, key=lambda each: (not each.off, -len(each.steps)))
     for each in off_and_longest_first[:_MAX_CURVES]:

@@ -23,8 +23,8 @@ class Verdict(enum.StrEnum):
     """The result of a gradient check. Each member equals its name in lower case, as a string.
 
     Attributes:
-        PASS: The gradient matches the finite differences, and an error of the report's
-            `resolution` would not have.
+        PASS: The gradient matches the finite differences, closely enough to rule out an error as
+            large as the report's `resolution`.
         FAIL: The gradient is confirmed to be wrong. The report's `findings` say where.
         INCONCLUSIVE: Neither could be shown. The report's `reasons` say why, and what to try.
     """
@@ -227,7 +227,7 @@ def _claimed_and_measured(finding: Finding) -> str:
 
 
 def _digits_to_tell_apart(a: float, b: float) -> int:
-    """Return how many digits to print, so that two more follow the first one that differs."""
+    """Return how many digits to print: up to the first that differs, and then two more."""
     for digits in range(_MIN_DIGITS, _MAX_DIGITS):
         if f"{a:.{digits - 2}g}" != f"{b:.{digits - 2}g}":
             return digits

@@ -61,7 +61,7 @@ class Differentiator(Transform):
         self._note_write(variable, value)
 
     def _note_read(self, variable: Cell, value: Tensor) -> None:
-        """Note a read of a variable that holds no owned value. A tape makes a source of it."""
+        """Note a read of a variable that holds no owned value. A tape makes `value` a source."""
 
     def _note_write(self, variable: Cell, value: Tensor) -> None:
         """Make later reads of the variable descend from `value`, if that is owned."""

@@ -25,7 +25,7 @@ from unified_api.tracing.builder import Builder, specialize
 def has_partial_shapes(entries: Sequence[Entry]) -> bool:
     """Return whether any recorded op depends on a size that the trace does not know.
 
-    An op whose own tensors are all static can do so too, by taking such a size as an input.
+    Even an op whose tensors all have static shapes may take such a size as the value of an input.
     """
     return any(
         op is deferred_gradient_op
@@ -60,7 +60,8 @@ def defer_backward(
     for index in reversed(range(len(entries))):
         op, inputs, attrs, outputs, location = entries[index]
         if any(y._key in reached for y in outputs):
-            # A copy is a constant to this tape, and still passes the gradients of outer tapes.
+            # An input that was not yet watched is replaced by a copy. The copy is a constant to
+            # this tape, and still passes the gradients of outer tapes.
             inputs = tuple(
                 identity(x) if index < watched_from.get(x._key, 0) else x for x in inputs
             )

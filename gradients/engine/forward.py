@@ -7,8 +7,12 @@ transposed.
 
 An infinite constant needs more care here than in reverse mode. In `tanh(inf * s)` the tangent of
 the product is infinite, and multiplying that by the derivative 0 of `tanh` gives NaN. So a tensor
-that an infinite constant has reached carries a second, *guarded* tangent, in which infinite values
-do not move. The guarded tangent is used wherever a result is finite.
+that an infinite constant has reached carries a second, *guarded* tangent, which treats infinite
+values as constants. The guarded tangent is used wherever a result is finite.
+
+`xs` and `ys` are an op's inputs and outputs, and `ts` are the inputs' tangents. Those have the type
+of cotangents: a tensor, `None` for zeros, or a `Masked` pair, whose mask says which entries a
+selection such as `where` kept. A mask with no axes is called a *flag*.
 """
 
 import functools
@@ -84,6 +88,7 @@ class Tangent(NamedTuple):
     evidence: InfinityEvidence = InfinityEvidence.NONE
 
     def value_or_raise(self) -> Cotangent | None:
+        """Return `value`, or raise `GradientError` if the tangent could not be computed."""
         if self.error:
             raise GradientError(self.error)
         return self.value
@@ -115,6 +120,7 @@ class ForwardMode(Differentiator):
         self._tangents = weakref.WeakKeyDictionary[Key, Tangent]()
 
     def set_tangent(self, x: Tensor, tangent: Tangent) -> None:
+        """Attach a tangent to `x`, unless `x` is not inexact or the tangent is known to be 0."""
         if x.spec.inexact and (tangent.value is not None or tangent.error):
             self._tangents[key_of(x)] = tangent
 
@@ -128,6 +134,7 @@ class ForwardMode(Differentiator):
         return self.owns(tensor) or self.parent.is_recording(tensor)
 
     def apply(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor] | None:
+        """Run an op whose inputs include one with a tangent, and attach its outputs' tangents."""
         if op is call_op and self.tracing:
             return None  # so that the ops of its program are inlined in the trace
         input_tangents = list(map(self.tangent, inputs))
@@ -141,6 +148,7 @@ class ForwardMode(Differentiator):
         return outputs
 
     def _missed_op(self, inputs: Tensors, outputs: Tensors) -> None:
+        """Note an op that ran in another thread, so that using its outputs' tangents will raise."""
         if any(map(self.owns, inputs)):
             error = str(no_gradient("an op", RAN_ELSEWHERE))
             for y in outputs:
@@ -210,7 +218,7 @@ def op_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -
 
 
 def pick_error(errors: Iterable[str | None]) -> str | None:
-    """Return one of the errors, if there is any.
+    """Return one of the error messages, or `None` if there are none.
 
     The choice does not depend on their order, so that the errors of a loop's carries converge.
     """
@@ -218,7 +226,7 @@ def pick_error(errors: Iterable[str | None]) -> str | None:
 
 
 def _contributing_tangents(op: Op, tangents: Tangents, output_count: int) -> Tangents:
-    """Return the inputs' tangents, with `NO_TANGENT` for each input that no derivative passes."""
+    """Return the inputs' tangents, with `NO_TANGENT` for each input that passes no derivative."""
     if op.transparent and op.multiple:
         # An op such as `custom_gradient` returns its first inputs, but replaces their derivative.
         return [NO_TANGENT] * output_count + list(tangents[output_count:])
@@ -246,7 +254,7 @@ def _evidence_among_inputs(
 
 
 def _guarded_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
-    """Return the guarded tangents of an op's outputs, in which infinite values do not move."""
+    """Return the guarded tangents of an op's outputs, which treat infinite values as constants."""
     ts = [t.value if t.guarded is None else t.guarded for t in tangents]
     if op in GUARDED_JVP_FORMULAS:
         return [elementwise_jvp(GUARDED_JVP_FORMULAS[op], ts, ys[0], xs, attrs)]
@@ -361,7 +369,10 @@ _ABSENT, _PLAIN, _MASKED = 0, 1, 2
 
 
 def _deferred_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -> Cotangents:
-    """Return the tangents of an op with unknown sizes, as the outputs of a `deferred_tangent`."""
+    """Return the outputs' tangents for an op whose sizes the trace does not know.
+
+    JVP rules need sizes, so this records a `deferred_tangent` op, which applies the rule later.
+    """
     program = single_node(op, [x.spec for x in xs], without_effects(attrs))
     counts = tuple([len(leaves(t)) for t in ts])
     outputs = iter(deferred_tangent_op.apply(*xs, *leaves(ts), program=program, counts=counts))
@@ -380,7 +391,7 @@ def _infer_deferred(
 
 
 def _expand_deferred(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Tensor]:
-    """Compute the outputs of a `deferred_tangent` op. What is still unknown is deferred again."""
+    """Compute a `deferred_tangent` op. A JVP whose sizes are still unknown is deferred again."""
     xs = inputs[: len(counts)]
     remaining = iter(inputs[len(counts) :])
 
@@ -399,8 +410,8 @@ def _expand_deferred(*inputs: Tensor, program: Program, counts: Sequence[int]) -
 
 
 # The JVP of a program, put off until its sizes are known. The op takes the program's inputs, and
-# then the tensors of each input's tangent, whose number is in `counts`. It returns a tangent and a
-# mask for each inexact output of the program.
+# then their tangents. `counts` says how many tensors make up each tangent. The op returns a tangent
+# and a mask for each inexact output of the program.
 deferred_tangent_op = Op(
     "deferred_tangent",
     _infer_deferred,

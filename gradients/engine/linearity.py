@@ -69,13 +69,16 @@ def checked_linear(rule: LinearMap, message: str) -> LinearMap:
 
 
 def is_affine(program: Program, varying: Sequence[bool]) -> bool:
-    """Return whether a program is certainly affine in the leading inputs that are `varying`."""
+    """Return whether a program is certainly affine in the inputs that `varying` marks.
+
+    `varying` may be shorter than the inputs, in which case the later inputs are constant.
+    """
     degrees = [_LINEAR if varies else _CONSTANT for varies in varying]
     return _NONLINEAR not in _program_degrees(program, degrees, _is_users_code)
 
 
 def looks_affine(program: Program, varying: Sequence[bool]) -> bool:
-    """Like `is_affine`, but assume that opaque code is linear, and distrust `stop_gradient`."""
+    """Like `is_affine`, but count users' opaque code as linear and `stop_gradient` as nonlinear."""
     degrees = [_LINEAR if varies else _CONSTANT for varies in varying]
     return _NONLINEAR not in _program_degrees(program, degrees, _cuts_gradient)
 
@@ -89,7 +92,10 @@ def _cuts_gradient(op: Op) -> bool:
 
 
 def _scales_in_proportion(rule: LinearMap, likes: Sequence[Tensor]) -> Tensor:
-    """Return whether scaling a rule's inputs scales its results alike, as tried at one point."""
+    """Return whether scaling a rule's inputs scales its results alike, as tried at one point.
+
+    The rule takes tensors with the specs of `likes`.
+    """
     holds = to_tensor(True)
     at_one = rule([full_like(x, 1) for x in likes])
     at_scale = rule([full_like(x, _TEST_SCALE) for x in likes])
@@ -145,7 +151,8 @@ def _op_degrees(
     if op.name == "rewind":
         return _program_degrees(rewinding_program(**attrs), degrees, distrusts)
     if op.name == "fixed_point":
-        # Its first inputs come from a search that is nonlinear, but only the equation matters.
+        # Its first inputs are the solution. The search for that is nonlinear, but the solution is
+        # linear if the step is, so only the step's program is judged.
         degrees = [_LINEAR] * len(ys) + degrees[len(ys) :]
     programs = [x for x in attrs.values() if type(x) is Program]
     if programs:

@@ -2,8 +2,8 @@
 
 To *linearize* a program is to replay it once under a recorder. Two things are derived from that
 tape: a forward program that also returns the residuals, and backward graphs that map the outputs'
-cotangents to the inputs'. All are cached with the program, as are those of the programs nested in
-it, so the work does not multiply with each level of nesting.
+cotangents to the inputs'. Both are cached with the program. A nested program has its own cache, so
+the work does not multiply with each level of nesting.
 """
 
 import bisect
@@ -143,10 +143,10 @@ class Linearization:
         return [cotangents.get(x._key) for x in sources]
 
     def _usual_residuals(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return what the backward pass reads if as many leading results as can get a cotangent.
+        """Return the tensors that the backward pass reads when every result has a cotangent.
 
-        Not all of them always can: the last results may be the next values of variables, whose
-        gradient raises.
+        The last results may be the next values of variables, whose gradient raises. In that case,
+        only the longest run of leading results that does not raise is given cotangents.
         """
         # Only the specs of the seeds matter, so each result stands for its own cotangent.
         seeds = [y if self._recorder.owns(y) else None for y in results]

@@ -89,7 +89,8 @@ class Recorder(Differentiator):
             result_count = len(op.output_specs([x.spec for x in inputs], attrs))
             attrs = WITH_RESIDUALS[op](**attrs)
         outputs = op.apply(*inputs, **attrs)
-        # A custom gradient's backward knows its inputs by identity, and has its own copies.
+        # A custom gradient's inputs are not copied: its backward recognizes the original objects,
+        # and has made its own copies of their values.
         saved = inputs if op.transparent else tuple(map(with_own_memory, inputs))
         dependent = dependent_outputs(op, attrs, list(map(self.owns, inputs)))
         self._record(op, saved, attrs, outputs, dependent or [y.spec.inexact for y in outputs])

@@ -2,8 +2,8 @@
 
 While `remat` runs a function eagerly, a `Segment` lies beneath each tape and logs every op that
 runs. Afterwards the function's entries stay on the tape without their values, followed by one
-`segment` entry. When the backward pass reaches that entry, it runs the log again. The recomputed
-tensors get their old keys, so every tape and every tangent takes them for the originals.
+`segment` entry. When the backward pass reaches that entry, it runs the log again. Both modes know a
+tensor by its key. The recomputed tensors get their old keys, and so count as the originals.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The VJPs of calls, `remat` and `cond`. Those of loops are in `loops.py`.
 
-Each of these ops holds programs, and its rule applies their linearizations. A residual that the op
-has not returned is recomputed from the op's inputs, without repeating any effect.
+Each of these ops holds programs, and its rule applies their VJPs, which `linearize` derives. A
+residual that the op has not returned is recomputed from its inputs, without repeating any effect.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,11 @@ def _cond(
     if_true: Program,
     if_false: Program,
 ) -> Cotangents:
-    """Choose between the branches' VJPs with another `cond`, whose branches must agree in form."""
+    """Choose between the branches' VJPs with another `cond`.
+
+    Its branches must return the same specs, so each cotangent is first given a form (absent, plain
+    or masked) that suits both.
+    """
     predicate, *operands = xs
     _, *wanted = wanted
     specs = [x.spec for x in operands]

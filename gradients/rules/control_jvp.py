@@ -2,7 +2,8 @@
 
 Each rule makes the same kind of op again, around a program that carries the tangents beside the
 values. A traced branch or loop needs fixed specs, so the tangents that leave it must have one
-*layout*: for each tangent, its form (absent, plain or masked) and any error that it holds.
+*layout*: for each tangent, its form and any error that it holds. The form is "absent" for `None`,
+"plain" for a tensor, "flagged" with a scalar mask, or "masked" with any other mask.
 
 A loop's inputs are its carries, then for a `scan` its scanned tensors, and then its fixed operands.
 Those of a `rewind`, the backward pass of a `while_loop`, are its state and then that loop's inputs.
@@ -57,6 +58,7 @@ def _jvp_graph(program: Program, tangents: Tangents) -> tuple[Graph, list[Tensor
 
 
 def _run_jvp(program: Program, xs: Sequence[Tensor], tangents: Tangents) -> OutputsAndTangents:
+    """Return a program's outputs and their tangents, by running the cached graph of its JVP."""
     graph, tensors = _jvp_graph(program, tangents)
     return graph._run([*xs, *tensors])  # type: ignore[no-any-return]
 

@@ -1,8 +1,15 @@
 """Applies the derivative rules that users supply, through `custom_op` and `custom_gradient`.
 
-A `custom_op` may have a `vjp` in NumPy, a `backward` in our ops, or a `jvp` in our ops. A mode that
-has no rule of its own transposes the other mode's rule, after checking that the rule is linear.
-Users' gradients are the conjugates of the engine's cotangents, so both are converted here.
+For reverse mode, a `custom_op` may have a `vjp` in NumPy or a `backward` in this library's ops. For
+forward mode it may have a `jvp`. If only one mode has a rule, the other mode transposes that rule,
+after checking that it is linear.
+
+The backward pass holds a complex cotangent as the conjugate of the gradient that users see. So
+cotangents are conjugated on their way into and out of a user's rule.
+
+`xs` and `ys` are an op's inputs and outputs, `gs` are the outputs' cotangents, and `ts` are the
+inputs' tangents. `wanted` says which inputs need a cotangent, and `options` holds the keyword
+arguments of the user's call.
 """
 
 from collections.abc import Sequence
@@ -122,7 +129,11 @@ def _call_user_rule(
 def _apply_user_jvp(
     ts: Cotangents, ys: Tensors, xs: Tensors, op: CustomOp, options: Template
 ) -> Cotangents:
-    """Return the tangents of a custom op's results from its own `jvp`, keeping any scalar mask."""
+    """Return the tangents of a custom op's results, by calling its own `jvp`.
+
+    A branch that may not be taken leaves a *flag* on a tangent: a boolean scalar that is false if
+    the tangent is unused. If every input's tangent has a flag, the results' tangents get one too.
+    """
     tangents = _call_user_rule(op, "jvp", list(map(filled, ts, xs)), ys, xs, options)
     flag = flag_of_sum([flag_of(t) for t in ts if t is not None])
     return [
@@ -158,6 +169,7 @@ def _transpose_user_backward(
 
 
 def _custom_op_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    """The JVP of a custom op: its own `jvp`, or else its rule for reverse mode transposed."""
     custom = attrs["op"]
     if isinstance(custom, JointOp):  # its rule is known to be linear
         return jvp_by_transposition(custom_op_op, ts, ys, xs, attrs)
@@ -167,6 +179,7 @@ def _custom_op_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) ->
 
 
 def _custom_gradient_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, /, **attrs: Any) -> Cotangents:
+    """The JVP of a `custom_gradient` function, which is its backward transposed."""
     name = f"custom_gradient {attrs['backward']!r}"
     return _transpose_user_backward(custom_gradient_op, name, ts, ys, xs, attrs)
 
@@ -188,8 +201,8 @@ def _custom_gradient(
 ) -> OptionalTensors:
     """Call the user's backward, and give its gradients to the function's arguments.
 
-    The op's inputs start with the function's `results`, its `arguments`, and the other tensors that
-    it `captured`. The attributes of those names count the three groups.
+    The op's inputs start with three groups: the function's results, its arguments, and the tensors
+    that it captured. `results`, `arguments` and `captured` are the sizes of those groups.
     """
     end = results + arguments
     if any(wanted[end : end + captured]):

@@ -52,12 +52,15 @@ _POWER_OR_QUOTIENT = Traits(keeps_infinity=True, always_guarded=True)
 
 
 def _piecewise_constant(g: Tensor, *_: Tensor) -> Masked:
-    """The formula for an op such as `floor`: zeros, masked so that they stay 0 further back."""
+    """The formula for an op such as `floor`: zeros, masked so that no infinity makes them NaN."""
     return Masked(zeros_like(g), cast(False, dtypes.bool))
 
 
 def _extremum_formulas(wins: Callable[[Tensor, Tensor], Tensor]) -> tuple[Formula, Formula]:
-    """Return the formulas of `maximum` or `minimum`, in which tied inputs share the cotangent."""
+    """Return the formulas of `maximum` or `minimum`, in which tied inputs share the cotangent.
+
+    `wins(x, other)` says where the result is `x`, ties included.
+    """
 
     def share(g: Tensor, x: Tensor, other: Tensor) -> Masked:
         return selected(wins(x, other), where(equal(x, other), g * 0.5, g))
@@ -143,9 +146,10 @@ def _multiply_vjp(
 
 
 def _divisor(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Return `-g * a / b**2` as `-(g / b * y)`, since `b**2` may overflow or underflow.
+    """Return the cotangent of `b` in `y = a / b`, which is `-g * a / b**2`.
 
-    `divide_backward` computes that as one op, whose own rule avoids powers of `b` too.
+    It is computed as `-(g / b * y)`, since `b**2` may overflow or underflow. `divide_backward` does
+    that as one op, whose own rule avoids powers of `b` too.
     """
     if times is _unguarded_product or not may_be_infinite(a):
         return divide_backward(g, a, b, y)
@@ -154,9 +158,10 @@ def _divisor(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tens
 
 
 def _pow_base(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
-    """Return `g * b * a ** (b - 1)`, with 0 in the two cases where that would be `0 * inf`.
+    """Return the cotangent of `a` in `a ** b`, which is `g * b * a ** (b - 1)`.
 
-    `a ** 0` is constant in `a`, although `0 ** -1` is infinite. So is `a ** inf` near `a = 0.5`.
+    In two cases that would be `0 * inf` although the power is constant in `a`, so the result is 0:
+    for `a ** 0` at `a = 0`, and for an infinite `b` that makes the power 0, as in `0.5 ** inf`.
     """
     power = where(equal(a, 0) & equal(b, 0), 1, a) ** (b - 1)
     factor = where(isinf(b) & equal(power, 0), 0, b) if may_be_infinite(b) else b
@@ -164,7 +169,10 @@ def _pow_base(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any
 
 
 def _pow_exponent(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any:
-    """Return `g * y * log(a)`, with `log(1)` where `a` or `y` is 0, to avoid `0 * inf`."""
+    """Return the cotangent of `b` in `y = a ** b`, which is `g * y * log(a)`.
+
+    Where `a` or `y` is 0, `log(1)` replaces `log(a)`, to avoid `0 * inf`.
+    """
     return times(g, y * log(where(equal(a, 0) | equal(y, 0), 1, a)), a)
 
 
@@ -191,7 +199,7 @@ def _abs(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 
 def _hypot(g: Tensor, y: Tensor, side: Tensor, other: Tensor) -> Tensor:
-    # A length that has overflowed must not pass for an infinite one, whose ratio to a side is 0.
+    # If `y` has overflowed, `side / y` would wrongly be 0, so the derivative is made NaN instead.
     return g * _cosine(side, where(isinf(y) & isfinite(other), math.nan, y))
 
 
@@ -241,7 +249,8 @@ define(
 _define_guarded(
     "divide", replace(_POWER_OR_QUOTIENT, inverts=(1,)), lambda times, g, y, a, b: g / b, _divisor
 )
-# This op is `-h * a / b**2`. Its input `ratio`, which is `a / b`, is accounted for in `a` and `b`.
+# This op is `-h * a / b**2`. Its input `ratio` is `a / b`, and needs no formula, since the formulas
+# for `a` and `b` include its share.
 define(
     "divide_backward",
     lambda g, y, h, a, b, ratio: divide_backward(g, a, b, ratio),

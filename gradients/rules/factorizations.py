@@ -96,7 +96,7 @@ def _refuse_arbitrary(g: Tensor, arbitrary: Tensor, check: bool, problem: str) -
 
 
 def _define_both(name: str, rule: Formula, masks: bool = False) -> None:
-    """Register `rule(check, gs, ys, xs, wanted, **attrs)` for an op and its unchecked form."""
+    """Register `rule(check, gs, ys, xs, wanted, **attrs)` for an op, with and without `check`."""
     define_joint(name, masks=masks)(functools.partial(rule, True))
     define_joint(UNCHECKED[OPS[name]].name, masks=masks)(functools.partial(rule, False))
 
@@ -120,7 +120,10 @@ def _transposed(g: Cotangent) -> Cotangent:
 
 
 def _vector_cotangents(gs: cotangents.Cotangents) -> list[Cotangent]:
-    """Return the cotangents of the vectors that are used, each with its vectors as columns."""
+    """Return the cotangents of the vectors that are used, each with its vectors as columns.
+
+    `gs` belongs to the two outputs of `eig` or `eigh`, or to the three outputs of `svd`.
+    """
     if len(gs) == 2:
         _, g_v = gs
         return [] if g_v is None else [g_v]
@@ -134,9 +137,9 @@ def _define_spectral(
 ) -> Callable[[Formula], Formula]:
     """Return a decorator that registers `formula(gs, ys, x, check)` for `eig`, `eigh` or `svd`.
 
-    An arbitrary vector has an infinite derivative. Its cotangent may be 0 only because its own
-    value is 0, as in `(u * s) @ vh`, and then the formula would lose a finite term in silence. So
-    the gradient is made NaN if both such a vector and its value are selected.
+    An arbitrary vector has an infinite derivative. In `(u * s) @ vh`, the vector's cotangent can be
+    0 merely because its singular value is 0, and the formula would then silently lose a finite
+    term. So the gradient is made NaN if both an arbitrary vector and its value are selected.
 
     Args:
         name: The op's name.
@@ -251,7 +254,10 @@ def _eig(gs: PlainCotangents, ys: Tensors, x: Tensor, check: bool) -> Tensor:
 
 
 def _zero_is_arbitrary(s: Tensor, vectors: Tensor) -> bool:
-    """Return whether a single singular value of 0 leaves more than its vector's sign open."""
+    """Return whether a singular value of 0 makes its vector arbitrary, even if it is not repeated.
+
+    It does unless the vectors are real and form a square matrix, which leaves only the sign free.
+    """
     return vectors.shape[-2] > s.shape[-1] or vectors.dtype in dtypes.COMPLEX
 
 
@@ -319,6 +325,7 @@ def _qr(
 
 
 def _pinv(g: Tensor, inverse: Tensor, x: Tensor, rtol: Tensor) -> Tensor:
+    """Return the cotangent of `x`, given its pseudoinverse `inverse`. The rank is held constant."""
     inverse_h = adjoint(inverse)
     left, right = g.mT @ (inverse @ inverse_h), (inverse_h @ inverse) @ g.mT
     # These terms come from outside the spans of the columns and of the rows, which turn with `x`.
@@ -329,4 +336,6 @@ def _pinv(g: Tensor, inverse: Tensor, x: Tensor, rtol: Tensor) -> Tensor:
 _define_both("qr", _qr)
 define("cholesky", _cholesky)
 define("pinv", _pinv)
+# This op marks the entries of a cotangent that belong to arbitrary vectors. When forward mode
+# transposes the rules above, this formula makes the tangents of those vectors NaN.
 define("undefined_slope", lambda g, y, x, mask: where(mask, np.nan, g))

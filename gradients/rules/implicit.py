@@ -75,7 +75,7 @@ def _fixed_point_jvp(
         _, tangents = program_jvp(step, [*ys, *xs[len(ys) :]], list(map(Tangent, leading_ts)))
         return _all_filled([t.value_or_raise() for t in tangents], ys)
 
-    # `ts` has tangents only for the captures, and `us` only for the solution.
+    # `ts` has tangents only for the captured tensors, and `us` only for the solution.
     return _solve_linear(step_jvp(ts), lambda *us: step_jvp(us), **attrs)
 
 

@@ -3,8 +3,8 @@
 The derivative of `abs` at 0 is 0 by convention. So the chain rule gives `abs(x) ** 2` a second
 derivative of 0 there, although the true value is 2. The rules here give NaN in its place.
 
-The sign of that case is a cotangent that is 0 at the kink but varies with `x`, which means that
-what follows may smooth the kink. Any other cotangent leaves a real kink, as in an L1 penalty, whose
+That case shows as a cotangent that is 0 at the kink but varies with `x`, which means that the later
+ops may smooth the kink. Any other cotangent leaves a real kink, as in an L1 penalty, whose
 second derivative stays 0. So a first derivative is marked with an `undefined_curvature` op, which
 changes no value, and whose own rule makes the NaN.
 """
@@ -43,8 +43,8 @@ def undefined_curvature(
 ) -> Tensor:
     """Return the first derivative `first`, marked so that its own derivative in `x` may be NaN.
 
-    That derivative is NaN where the mask holds, unless `cause` is a constant. With `forward`,
-    `first` is a tangent, and otherwise a cotangent.
+    That second derivative is NaN where the mask holds, but only if the tensor `cause` is being
+    differentiated too. With `forward`, `first` is a tangent, and otherwise a cotangent.
     """
     if not may_be_differentiated(x):
         return first
@@ -54,7 +54,10 @@ def undefined_curvature(
 def define_magnitude(
     name: str, at_kink: Formula, *formulas: Formula, traits: Traits | None = None
 ) -> None:
-    """Like `define`, for a real-valued elementwise op with a kink where `at_kink(y, *xs)`."""
+    """Register the VJP and JVP of a real-valued elementwise op that has a kink, such as `abs`.
+
+    `at_kink(y, *xs)` says where the kink is. `formulas` has a VJP formula for each input.
+    """
 
     def vjp(index: int, g: Tensor, y: Tensor, *xs: Tensor) -> Tensor:
         mask = lambda: at_kink(y, *xs) & equal(g, 0)
@@ -99,8 +102,8 @@ def _undefined_curvature_vjp(
     if g is None or not (wants_x and cause_varies):
         return [g]
     *_, mask = xs
-    # The cotangent of a tangent is the derivative of what follows. That is 0 in just the case where
-    # the kink is smoothed, so a 0 must give NaN too.
+    # With `forward`, `g` is the cotangent of a tangent, and so is the derivative of the later ops.
+    # It is 0 exactly when they smooth the kink, so a 0 must give NaN too.
     return [g, _times_unknown_curvature(g, mask, even_if_zero=forward)]
 
 

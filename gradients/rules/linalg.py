@@ -27,12 +27,14 @@ from unified_api.tracing.nested.exponential import expm_derivative_op, triangula
 
 
 def _matmul_a(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    """Return the cotangent of `a`. `flip_a` and `flip_b` say which factors the op transposes."""
     if flip_a:
         return matmul_op(b, g, flip_a=flip_b, flip_b=True)
     return matmul_op(g, b, flip_a=False, flip_b=not flip_b)
 
 
 def _matmul_b(g: Tensor, y: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool) -> Tensor:
+    """Return the cotangent of `b`."""
     if flip_b:
         return matmul_op(g, a, flip_a=True, flip_b=flip_a)
     return matmul_op(a, g, flip_a=not flip_a, flip_b=False)
@@ -67,6 +69,7 @@ def _solve_triangular(
 
 @define_joint("lstsq", reaches=(True, True, False, False))
 def _lstsq(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Return the cotangents of `a` and `b` in `x = pinv(a) @ b`. `left @ right` is `pinv(a)`."""
     (g,), (x,), (a, b, left, right) = gs, ys, xs
     transposed = a.mT
     transposed_factors = right.mT, left.mT

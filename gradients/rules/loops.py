@@ -12,6 +12,9 @@ the body's VJP to the steps from last to first, and so needs each step's carries
 `rewind` has two programs. `forward` is the loop's body. `backward` takes a *state*, which holds the
 cotangents so far, and the inputs of one step, and returns the next state. The op's inputs are the
 first state and then the loop's inputs. A second derivative needs the VJP of `rewind` itself.
+
+A cotangent's *form* says whether it is absent, plain, or has a scalar or a full mask. A loop needs
+fixed specs, so `conform` gives each cotangent one form for all steps.
 """
 
 from collections.abc import Sequence
@@ -216,7 +219,7 @@ def _scan(
     reverse = not attrs["reverse"]
     state, scanned_gs = traced_scan(step, backward.initial_state, sequences, length, reverse)
     carry_gs, sums = backward.state_structure.unflatten(state)
-    # At least one step has run, so the carries' cotangents can return to the forms that it gives.
+    # At least one step has run, so the carries' cotangents can take the forms that a step gives.
     carry_gs = list(map(_in_simpler_form, carry_gs, backward.input_forms))
     # The steps' flags have been stacked into a mask. Unless that is wanted, one flag is cheaper.
     scanned_gs = [
@@ -237,6 +240,7 @@ def _in_simpler_form(g: Any, form: Form) -> Cotangent | None:
 def _while_loop(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
 ) -> Cotangents:
+    """Apply the body's VJP to the steps from last to first, in a `rewind` op."""
     carries, max_steps = attrs["carries"], attrs["max_steps"]
     if max_steps == 0:
         return gs
@@ -334,7 +338,7 @@ def _count_steps(body: Program, inputs: Tensors, max_steps: int | None) -> Tenso
 def _rewind_again(
     gs: Cotangents, xs: Tensors, wanted: Sequence[int], attrs: Attrs, needs_state: bool
 ) -> Cotangents:
-    """Differentiate a `rewind` by another, so that no order keeps checkpoints of checkpoints.
+    """Differentiate a `rewind` with another `rewind`, so that checkpoints do not nest.
 
     The state passes from the last step to the first, so its cotangent passes from the first step to
     the last. That cotangent is therefore added to the loop's carries, to make an *extended* loop.

@@ -26,7 +26,8 @@ from unified_api.tracing.nested import non_finite_attention  # noqa: F401  # for
 def _clipped(x: Tensor) -> Tensor:
     """Return `x`, clipped to where the gate of an activation `x * gate(x)` has saturated.
 
-    The derivative is the same there, but no infinite `x` meets the gate's derivative of 0.
+    Clipping leaves the derivative as it is, and keeps an infinite `x` from being multiplied by the
+    gate's derivative of 0.
     """
     return minimum(maximum(x, -SATURATION), SATURATION)
 

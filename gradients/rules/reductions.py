@@ -78,7 +78,7 @@ def _scales(x: Tensor) -> Tensor:
 
 
 def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Return the product of the factors before each entry, times the `total` that follows it.
+    """Return the cotangent of `x`: for each `i`, the product of `x[:i]` times `total[i]`.
 
     The totals solve `total[i] = g[i] + x[i + 1] * total[i + 1]`, by a parallel scan that doubles
     its reach at each step. Nothing is divided by `x`, so zeros are right at every order. Each total
@@ -98,8 +98,8 @@ def _cumulative_prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
     return moveaxis(_products_before(x) / scales * total, 0, axis)
 
 
-# These two have rules because their definitions multiply in pairs, which can overflow where the
-# kernels do not.
+# These two ops are not differentiated through their definitions, which multiply in pairs and so
+# can overflow where the kernels do not.
 define("prod", _prod, traits=Traits(rowwise=True))
 define("cumulative_prod", _cumulative_prod)
 

@@ -51,7 +51,7 @@ def _products_before(values: Tensor, places: Tensor) -> Tensor:
 def _multiply_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
     """Return the cotangent of each update: `g` times all the other factors at its index.
 
-    Those are taken as the factors before times the factors after, since dividing fails at 0.
+    That product is taken as the factors before times the factors after, since dividing fails at 0.
     """
     if not updates.size:
         return zeros_like(updates)

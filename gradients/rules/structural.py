@@ -32,7 +32,8 @@ from unified_api.tracing.nested.remat import second_run_op
 
 define("identity", lambda g, y, x: g, traits=KEEPS_INFINITY)
 define("stop_gradient", None)
-# Under `vmap`, an example that does not take a branch computes on another example's values.
+# Under `vmap`, an example that does not take a branch computes on another example's values. So only
+# the `active` examples, which do take the branch, get a gradient.
 define("stand_in", lambda g, y, x, active: selected(active, g))
 define("astype", lambda g, y, x, dtype: g, traits=ARITHMETIC)
 # This op returns `new`, a copy of `old` on another device, and the gradient goes back to `old`.

@@ -1,4 +1,4 @@
-"""Turns the user's call `f(*args, **kwargs)` into a function from a list of arrays to another.
+"""Turns the user's call `f(*args, **kwargs)` into a function that takes and returns flat lists.
 
 The arguments are flattened into *leaves*, which are followed by any *captured* leaves: parameters
 that f uses without receiving them. The floating-point and complex leaves are the *inputs* of the
@@ -182,7 +182,7 @@ class CheckedCall:
         return True
 
     def why_not_perturbable(self, leaf: Any) -> str:
-        """Say why a float leaf is no input, and what to do. The text follows the leaf's name."""
+        """Return the words that follow a float leaf's name, to say why it cannot be perturbed."""
         dtype = str(leaf.dtype).rpartition(".")[2]
         return (
             f"is {dtype}, which has too few digits for finite differences. Check f in a wider dtype"

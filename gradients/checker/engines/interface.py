@@ -151,7 +151,7 @@ class Engine(ABC):
     def backward_function(
         self, function: FlatFunction, num_inputs: int, checked: Sequence[int]
     ) -> FlatFunction:
-        """Return the function from the inputs, followed by the cotangents, to the gradients."""
+        """Return a flat function that takes the inputs and then cotangents, and gives gradients."""
 
     def push_forward(
         self, function: FlatFunction, arrays: Sequence[Array], tangents: dict[int, Array]

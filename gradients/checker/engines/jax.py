@@ -247,7 +247,7 @@ def _is_custom_pytree(value: Any) -> bool:
 def _restrict(
     function: FlatFunction, values: Sequence[Any], positions: Sequence[int]
 ) -> tuple[Callable[..., list[Any]], list[Any]]:
-    """Return the function with all inputs fixed but those at `positions`, and their values."""
+    """Return a function of only the inputs at `positions`, and the values of those inputs."""
 
     def restricted(*free_values: Any) -> list[Any]:
         free = dict(zip(positions, free_values))

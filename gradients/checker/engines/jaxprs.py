@@ -29,9 +29,9 @@ _CALL_PRIMITIVES = ("jit", "pjit", "remat2", "checkpoint", "closed_call", "core_
 
 
 def lowest_precision(jaxpr: Any, inputs: Sequence[Precision | None]) -> Precision | None:
-    """Return the lowest precision on any path from the inputs, of these precisions, to an output.
+    """Return the lowest precision on any path from the jaxpr's inputs to an output.
 
-    None stands for a value that depends on no input of f.
+    `inputs` has the precision of each input. None stands for a value that depends on no input of f.
     """
     known = dict(zip(jaxpr.invars, inputs))
 

@@ -69,8 +69,8 @@ class MemoryLayout(NamedTuple):
 def copy_like(array: Array, original: Array, layout_name: str | None = None) -> Array:
     """Return a copy of `array` in the layout named, or by default with the strides of `original`.
 
-    The copy is contiguous if `original` has a negative stride, or if the layout cannot hold the
-    values.
+    If no layout is named and `original` has a negative stride, the copy is in Fortran order. If
+    the layout cannot hold the values, the copy is in C order.
     """
     if layout_name:
         layout = MemoryLayout.named(layout_name, array.shape)

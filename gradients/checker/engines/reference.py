@@ -64,7 +64,7 @@ def with_reference(subject: Subject, call: CheckedCall, trusted: CheckedCall) ->
 def _counterpart(call: CheckedCall, trusted: CheckedCall, trusted_place: int) -> int | None:
     """Return the position of the input of `call` that matches an input of `trusted`, if any.
 
-    Captured inputs match if they are the same object, or else if they have one name and shape.
+    Captured inputs match if they are the same object, or else if their names and shapes agree.
     """
     if trusted_place < call.num_argument_leaves:
         return list(call.input_values).index(trusted_place)

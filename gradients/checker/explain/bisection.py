@@ -1,4 +1,8 @@
-"""Narrows a wrong derivative along a direction that moves a whole input down to one wrong entry."""
+"""Finds one wrong entry in the gradient of an input.
+
+The check of a large input shows only that a derivative is wrong along some direction, which moves
+all of the input's entries at once. This file narrows that down to one entry.
+"""
 
 import numpy as np
 

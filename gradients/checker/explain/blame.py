@@ -145,7 +145,7 @@ class FaultyOpSearch:
             self.failures.append(f"the op at fault is unknown: f raises {error!r} when run again")
 
     def _faults_of_op(self, uses: Sequence[CustomOpCall]) -> list[OpFault]:
-        """Return the faults of an op's first failing call, and those in its other arguments."""
+        """Return the faults of an op's first failing call, and of arguments that it left out."""
         for use in _uses_worth_checking(uses, self._options):
             if faults := self._faults_of_use(use):
                 break
@@ -257,6 +257,7 @@ def _uses_worth_checking(
 
 
 def _looks_wrong(use: CustomOpCall, options: CheckOptions) -> bool:
+    """Return whether a quick check of this call fails. A call that raises does not count."""
     with contextlib.suppress(Exception), _in_isolation(use, options.forward) as (_, subject):
         return not Procedure(options).looks_right(subject)
     return False

@@ -63,8 +63,8 @@ class _WrongGradient:
         rows: Its whole claimed gradient, with a row for each cotangent.
         claimed: The claimed derivatives, with the axes (cotangent, direction).
         measured: The measured derivatives, with the same axes.
-        tolerance: How far apart those two may be.
-        is_off: Where they are further apart.
+        tolerance: How far `claimed` may be from `measured`.
+        is_off: Where `claimed` is outside that tolerance.
         jacobian: The measured derivatives, with the axes (direction, output component).
         jacobian_error: Their error bars.
         entries: For the directions that move a single number, its index in `leaf.values`.
@@ -193,6 +193,7 @@ def _rearranged(gradient: _WrongGradient) -> str | None:
 
 
 def _missing_conjugate(gradient: _WrongGradient) -> str | None:
+    """Guess that the backward fails to conjugate its result, or the derivative of f."""
     point = gradient.point
     # Real and imaginary parts alternate, so these signs conjugate.
     signs = np.resize([1.0, -1.0], gradient.leaf.size)
@@ -206,7 +207,7 @@ def _missing_conjugate(gradient: _WrongGradient) -> str | None:
 
 
 def _ignored_cotangent(gradient: _WrongGradient) -> str | None:
-    """Guess that the backward ignores the cotangents of all outputs, or that of one."""
+    """Guess that the backward ignores every cotangent, or the cotangent of one output."""
     first, *others = gradient.rows
     if others and all(np.array_equal(first, other) for other in others):
         return "the cotangent is ignored"
@@ -264,6 +265,7 @@ def _wrong_in_some_entries(gradient: _WrongGradient) -> str | None:
 
 
 def _flat(gradient: _WrongGradient) -> str | None:
+    """Guess that the backward claims a derivative where f is locally constant."""
     if gradient.jacobian.any():
         return None
     return (
@@ -273,6 +275,7 @@ def _flat(gradient: _WrongGradient) -> str | None:
 
 
 def _slightly_off(gradient: _WrongGradient) -> str | None:
+    """Guess that the formula is right but a constant in it is not, as every error is small."""
     gaps = np.abs(gradient.claimed - gradient.measured).max(axis=0)
     error = (gaps / np.abs(gradient.measured).max(axis=0)).max()
     most_are_off = gradient.is_off.any(axis=0).mean() > 0.5

@@ -42,7 +42,8 @@ def _investigate(wrong: WrongDerivative) -> Finding:
     direction = wrong.comparison.directions[wrong.wrong_index]
     compared = [(wrong.comparison, wrong.indices)]
     finding = _describe(wrong)
-    # The directions with other labels test a kink, where each entry alone is already known to fit.
+    # A direction whose label does not start with "along" tests a kink. There each entry alone is
+    # already known to fit, so there is no wrong entry to find.
     has_wrong_entry = len(direction.parts) == 1 and direction.label.startswith("along")
     with contextlib.suppress(OutOfCalls):
         if direction.is_dense and has_wrong_entry:

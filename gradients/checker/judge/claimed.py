@@ -1,4 +1,7 @@
-"""Runs the rule under test, a backward or a forward-mode rule, to get the derivatives it claims."""
+"""Runs the rule under test, a backward or a forward-mode rule, to get the derivatives it claims.
+
+A `Subject` is the function f under test, with its rules. A *leaf* is one of its input arrays.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -130,7 +133,7 @@ class Claim:
         return self._is_small[leaf.slot] or not self._subject.forward
 
     def along(self, directions: Sequence[Direction]) -> tuple[Array, Array]:
-        """Return the claimed directional derivatives and their term norms, as `project` does."""
+        """Return the claimed directional derivatives, and the term norms that `project` defines."""
         derivatives, term_norms = project(directions, self.gradients)
         for index, direction in enumerate(directions):
             if not all(self.has_gradient(part.leaf) for part in direction.parts):

@@ -7,7 +7,7 @@ That error is found by *rerunning* the rule a few ulps (units in the last place)
 cannot widen its own tolerance.
 
 Where f is a staircase, it has two measured derivatives: the *local* slope of one plateau, and the
-*trend* across many. A claim may match either.
+*trend* across many. A claim may match either. A *dense* direction moves many input entries at once.
 
 Unless a docstring says otherwise, arrays have the axes (cotangent, direction), and a parameter
 named `indices` selects some of a comparison's directions.
@@ -41,7 +41,8 @@ _MAX_RESCALING = 1 / 16
 
 # Margins in the tolerance.
 _SPREAD_MARGIN = 3  # the rounding error at the point itself can lie outside the range of the reruns
-_DENSE_TIGHTENING = 16  # one wrong entry is a small part of a dense direction, so allow this less
+# One wrong entry is a small part of a dense direction, so the allowance there is divided by this.
+_DENSE_TIGHTENING = 16
 _TERMS_MARGIN = 4  # independent errors in terms add up to at most this many times their norm
 _LOSS_MARGIN = 4  # a backward may lose this many times as much to rounding as f does
 
@@ -199,9 +200,10 @@ class Comparison:
     # Rerunning the rule under test.
 
     def estimate_spread(self) -> None:
-        """Find the rule's rounding error though no claim is off, so that a pass can allow for it.
+        """Find the rule's rounding error even if no claim is off.
 
-        A claim that was off would have been given that allowance, so it limits the resolution.
+        A claim that was off would have been allowed that error, so a mistake of that size could go
+        unseen. The resolution that a pass states must include it.
         """
         if self._reruns or (self._has_wide_claim and not self.point.has_ties):
             return
@@ -296,7 +298,10 @@ class Comparison:
         return self.trend.where(np.asarray(is_off.any(axis=0))[:, None], self.local)
 
     def is_excused_by_vague_trend(self) -> Array:
-        """Return where a claim misses the local derivative, which the trend cannot contradict."""
+        """Return where a claim misses the local derivative, and the trend cannot tell them apart.
+
+        More exactly, the trend's tolerance is wide enough to cover the local derivative too.
+        """
         local = self._assess_against(self.local)
         trend = self._assess_against(self.trend)
         is_consistent = np.abs(trend.measured - local.measured) <= trend.tolerance
@@ -343,9 +348,10 @@ class Comparison:
         return unexplained
 
     def right_only_in_double(self, indices: Array) -> tuple[Array, Array]:
-        """Return the directions whose claim is off in its own dtype, given that `formula` is not.
+        """Return the directions whose claim is off in the rule's own dtype.
 
-        The second result has those among them where the rule loses more to rounding than f does.
+        Call this once `formula`, the claim in float64, is known to match. The second result has the
+        directions along which the rule also loses more to rounding than f does.
         """
         point = self.point
         assessment = self.assess(self.claimed)

@@ -4,7 +4,9 @@ A mismatch must survive two new measurements with fresh step sizes. Then it is t
 ways in which rounding makes a computed f hide a derivative that its formula does have. A mismatch
 that rounding could explain is marked undecided, so that it gives neither a fail nor a pass.
 
-An ulp is a unit in the last place.
+A *claim* is the derivative that the rule under test gives. It is *off* if it misses the measured
+derivative by more than the tolerance, and the *gap* is the distance between the two. An ulp is a
+unit in the last place.
 """
 
 from collections.abc import Sequence
@@ -89,7 +91,7 @@ class _RoundingTests:
         )
 
     def _is_lost_in_rounding_of_f(self) -> bool:
-        """Return whether the gap fits in outputs that are mostly noise, or that never changed."""
+        """Return whether outputs that are mostly noise, or never changed, can explain the gap."""
         point, f, local = self._point, self._f, self._comparison.local
         weights = np.abs(self._weights)
         factors = random_factors(point.leaves, point.random)
@@ -153,7 +155,10 @@ class _RoundingTests:
         return bool(np.fmax(right, left) > _ONE_DIGIT * self._gap * ulp)
 
     def _is_on_rounding_plateau(self) -> bool:
-        """Return whether the gap changes f by under an input's ulp, and longer steps close it."""
+        """Return whether the steps were too short to show the claim, and longer steps confirm it.
+
+        A step is too short if, over it, the gap would change f by less than an ulp of an input.
+        """
         step = self._comparison.trend.step[self._index, self._weights != 0].max()
         ulp = self._f.step_eps(self._direction) * self._largest_input()
         if not self._gap * step < ulp:

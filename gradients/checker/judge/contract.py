@@ -55,7 +55,7 @@ def check_contract(point: Point) -> Iterator[Finding]:
 
 
 def check_variations(point: Point) -> Iterator[tuple[str, Finding]]:
-    """Ask for the same gradient in other ways, and yield each finding with its way's description.
+    """Ask for the same gradient in other ways, and yield `(description of the way, finding)`.
 
     The inputs are laid out differently in memory, or only one input or one output takes part.
     """

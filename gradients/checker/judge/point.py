@@ -1,6 +1,6 @@
 """One point at which a gradient is checked, and all that the checks at that point share.
 
-That is f around the point, the cotangents, and the derivatives that the rule under test claims.
+They share the function f, the cotangents, and the derivatives that the rule under test claims.
 The outputs of f are seen as a short vector of real *components*, so a cotangent is a vector of
 weights for the components.
 """
@@ -182,7 +182,7 @@ class Point:
 
     @functools.cached_property
     def wide_claim(self) -> Claim | None:
-        """The derivatives that the rule gives in float64, if both it and f were widened to that."""
+        """The derivatives that the rule gives in float64, or None unless f was widened to that."""
         is_widened = self.accurate_f is not self.f and not self.subject.reference
         return self.claim_at(self.accurate_f.arrays, wide=True) if is_widened else None
 
@@ -211,7 +211,7 @@ class Point:
 
     @functools.cached_property
     def has_ties(self) -> bool:
-        """Whether the inputs are small and two have one magnitude, so that f may have a kink."""
+        """Whether the inputs are small and two entries tie in magnitude, so f may have a kink."""
         if self.size > _SMALL_INPUT:
             return False
         values = np.concatenate([leaf.values.astype(np.float64) for leaf in self.leaves])

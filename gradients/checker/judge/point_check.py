@@ -71,6 +71,7 @@ class PointCheck:
         self._imprecise_leaves: list[str] = []
 
     def run(self) -> None:
+        """Check each leaf. Then, at a kink or a tie, check that the claim is a subgradient."""
         point, outcome = self.point, self.outcome
         earlier_faults = len(outcome.faults)
         directions = [each for leaf in self._leaves for each in self._first_directions(leaf)]
@@ -257,7 +258,7 @@ class PointCheck:
             self.outcome.resolutions.append(relative if is_meaningful else np.inf)
 
     def _note_imprecise_leaves(self) -> None:
-        """Add one note for all of these leaves, since a deep model has dozens."""
+        """Add one note for all the leaves whose gradient is imprecise, as there may be dozens."""
         if not self._imprecise_leaves:
             return
         first, *others = self._imprecise_leaves
@@ -309,7 +310,7 @@ class PointCheck:
     def _directions_of_claim(self, leaves: list[CheckedLeaf]) -> Iterator[Direction]:
         """Yield, for small leaves at a kink, the direction in which the claimed gradient points.
 
-        A gradient that is too long to be a subgradient shows along that direction.
+        A gradient whose norm is too large for a subgradient fails along that direction.
         """
         point = self.point
         factors = point.perturbation_factors()

@@ -169,6 +169,7 @@ class Procedure:
         return None
 
     def _check_beside_kink(self, point: Point) -> None:
+        """Repeat the check at a random point nearby, since a kink made it too lenient here."""
         # Far enough that steps of the usual size, eps ** (1/3), stay on one side of the kink.
         distance = min(point.precision.eps ** (1 / 6), _MAX_DISTANCE_FROM_KINK)
         factors = random_factors(point.leaves, self.random)
@@ -223,7 +224,7 @@ class Procedure:
             label: Describes the other inputs in a report.
             arrays: The other inputs.
             is_probe: Whether they are special inputs, at which only gross errors count.
-            subject: The function to check there, if it is not that of `origin`.
+            subject: The function to check there. The default is `origin.subject`.
 
         Returns:
             All that was learned there, or None if f or its rule refuses those inputs.

@@ -49,14 +49,15 @@ def resolution(
 ) -> Resolution:
     """Return the resolution that the directions in `compared` give together for the input `leaf`.
 
-    By default it is that of the rule's formula, apart from rounding in the rule's own dtype.
+    By default, the result leaves out the rounding error that the rule has in its own dtype.
 
     Args:
         leaf: The input.
         compared: Its directions, with the main comparison first.
         for_report: Adds that rounding and a margin, so that the figure can be promised to a user.
         strict: Bounds the error that the rule has, in its own dtype too, instead of the error that
-            would be let through. That is its distance from the measurements, plus their error bars.
+            would be let through. The bound is the rule's distance from the measurements, plus
+            their error bars.
     """
     main_comparison, main_indices = compared[0]
     point = main_comparison.point

@@ -21,7 +21,7 @@ _SENSITIVITY_TRIES = 8  # one perturbation can leave an output that is all round
 
 
 def check_values_of_claim(point: Point) -> Iterator[Finding]:
-    """Return a finding, if any, on the values that the rule under test computed at `point`."""
+    """Yield a finding if the rule under test computed other values of f than a plain call does."""
     if not point.claim.outputs:  # a forward-mode rule has not run yet if no input is small
         leaf = next(leaf for leaf in point.leaves if leaf.size)
         point.claim.along(coordinate_directions(leaf, [0]))
@@ -75,7 +75,7 @@ def matches_outputs(point: Point, outputs: Sequence[Array]) -> bool:
     allowed += cancelled + point.negligible_error + point.precision.tiny
     if (gaps <= allowed).all():
         return True
-    # It may lose all of them where it is ill-conditioned.
+    # Where f is ill-conditioned, it may lose all of its digits.
     for _ in range(_SENSITIVITY_TRIES):
         with contextlib.suppress(Exception):  # a perturbation may leave the domain of f
             sensitivities = point.f.sensitivity_to_rounding(eps, point.random)

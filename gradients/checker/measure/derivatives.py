@@ -3,6 +3,9 @@
 `quick_estimate` tries three step sizes near the textbook optimum, which is enough for most
 functions. `sweep` tries every step size from one ulp (unit in the last place) upwards. It measures
 the noise of f instead of assuming it, so it also copes with kinks, jumps and cancellation.
+
+Here f is the function under test, and x is its input. The outputs of f are reduced to a short
+vector of real *components*, each of which gets its own derivative.
 """
 
 import dataclasses
@@ -28,9 +31,9 @@ _MIN_SWEEP_STEPS = 5  # gives three extrapolated values, also in half precision
 _FIRST_ROUND_LIMIT = 0.3  # times x: a sweep starts with the steps that leave the sign of x alone
 _STEPS_PER_ROUND = 4  # then it adds this many at a time, and checks whether to go on
 
-# Steps grow beyond x only for an f that is linear far out, under a large constant that hides it.
+# Steps larger than x help only if f is linear far out, and a large constant term hides its slope.
 _MAX_STEP = 2.0**24  # times x
-# That is tried only while the error exceeds both of these, since such steps are seldom of use.
+# Such steps are seldom of use, so they are tried only while the error exceeds both of these.
 _POOR_RELATIVE_ERROR = 1e-4
 _POOR_ABSOLUTE_ERROR = 1e-6
 

@@ -21,7 +21,8 @@ _LARGEST_ENTRY = 2.0**100
 # Random weights. None is near zero, so every entry counts, and they have few bits, so that
 # products with them are exact.
 _WEIGHTS = np.array([4, 5, 6, 7, -4, -5, -6, -7], np.float32) / 4
-# The frequency of a sine that hashes magnitudes: equal ones get one weight, close ones do not.
+# The frequency of a sine that hashes magnitudes to weights. Equal magnitudes get the same weight,
+# and magnitudes that are merely close get unrelated weights.
 _HASH_FREQUENCY = 1e3
 
 

@@ -1,4 +1,4 @@
-"""f near one point: how much its outputs change for a step along a direction.
+"""The function under test, f, near one point: how its outputs change for a step along a direction.
 
 Every finite difference is taken through a `LocalFunction`. `in_double_precision` gives the same
 function in float64, where differences are far more accurate. An ulp is a unit in the last place.
@@ -117,7 +117,7 @@ class LocalFunction:
 def in_double_precision(
     subject: Subject, narrow: LocalFunction, random: np.random.Generator
 ) -> LocalFunction | None:
-    """Return `narrow`, which evaluates the function `subject`, in float64.
+    """Return a float64 version of `narrow`, which is the function `subject` in its own dtype.
 
     Returns None if it is in float64 already, or if f refuses float64 or computes something else
     in it. If wider inputs are not enough, the engine is told to override f's own casts as well.

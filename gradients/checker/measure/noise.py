@@ -26,7 +26,8 @@ _MIN_INTENDED_WIDTH = 2.0**-5.5  # 3 times bfloat16's epsilon: a wider plateau i
 
 # Telling a jump from a kink, by the slope of f just beyond it.
 _MAX_NUDGES = 3  # tries at measuring that slope, since one try can happen to cross the next jump
-# A nudge is just long enough that a kink would change f by this many times the noise over it.
+# A nudge is a small lengthening of a step. It is just long enough that, over the nudge, a kink
+# would change f by this many times the noise.
 _NUDGE_SIGNAL = 3
 # The slopes on the two sides of a jump agree to this fraction of the jump's height per step. Noise
 # widens the fraction, up to the second figure.
@@ -89,7 +90,7 @@ class NoiseAnalysis:
         on_plateau = table.best_estimates(noise)
         across_jumps = table.best_estimates(noise_with_jumps)
 
-        # A plateau is as wide as the distance over which the trend gains one jump on it.
+        # Over the width of one plateau, the trend rises by one jump more than the plateau does.
         extra_slope = np.abs(across_jumps.value - on_plateau.value)
         height = np.where(jumps > 0, jumps / 2, noise_with_jumps)  # each side may have met a jump
         width = height / (extra_slope + across_jumps.error)
@@ -163,7 +164,7 @@ class NoiseAnalysis:
     def _shared_among_components(self, noise: Array) -> Array:
         """Return `noise`, raised to the median among the output components if that is coarse.
 
-        If most outputs show coarse rounding inside f, the few that do not have it too.
+        If most outputs show coarse rounding inside f, the remaining few are taken to have it too.
         """
         if self._f.components.count < _MIN_COMPONENTS_FOR_MEDIAN:
             return noise

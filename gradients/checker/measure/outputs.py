@@ -121,7 +121,8 @@ class OutputComponents:
 def balancing_weights(magnitudes: Array, precision: Precision) -> Array | None:
     """Return weights under which components of these magnitudes count about equally.
 
-    No weight is below the machine epsilon of `precision`. Returns None if none are needed.
+    No weight is below the machine epsilon of `precision`. Returns None if the magnitudes are
+    similar enough to need no weights.
     """
     magnitudes = np.where(magnitudes > 0, magnitudes, typical_size(magnitudes))
     if magnitudes.max() <= _MAX_BALANCED_RATIO * magnitudes.min():

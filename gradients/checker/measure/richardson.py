@@ -176,10 +176,11 @@ class DifferenceTable:
         return self.change_within(self.steps[: _NOISE_STEPS + 2][-1])
 
     def raised_noise(self, noise: Array, max_ratio: float) -> Array:
-        """Return `noise`, raised to any level up to `max_ratio` times it where the scatter rests.
+        """Return `noise`, raised to any higher level at which the scatter stops growing.
 
         A term of f that is rounded coarsely does not change at the smallest steps, so they miss
-        its noise. Several such terms set in one after another, so each level may lead to the next.
+        its noise. Several such terms set in one after another, so the noise is raised repeatedly,
+        each time by a factor of at most `max_ratio`.
         """
         scatter = self._scatter
         # Scatter that grows no faster than the step is not truncation error.

@@ -37,8 +37,9 @@ class StepSequence:
         self.directions = directions
         self._skip_if_flat = skip_if_flat
         self.eps = max(f.step_eps(direction) for direction in directions)
-        # About 5.3 in float64, which twenty steps then span, and less in narrower dtypes. The
-        # ratio is no round number, so the steps cannot all be multiples of a period of f.
+        # The ratio is about 5.3 in float64, so that some twenty steps lead from `eps` to 1. It is
+        # less in narrower dtypes. It is not a round number, so that the steps cannot all be
+        # multiples of a period of f.
         self.ratio = 1.3 - np.log2(self.eps) / 12.9
         self.scales = np.array([direction.scale for direction in directions])
         self.scales_or_one = np.maximum(self.scales, 1)[:, None]

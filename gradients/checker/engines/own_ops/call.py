@@ -111,7 +111,7 @@ class OwnOpsCall(CheckedCall):
         inputs: Sequence[Any],
         observer: ModelObserver,
     ) -> None:
-        """Record each `(table, row)` against the input that the table is, or is a copy of."""
+        """Add each `(table, row)` to `fixed_rows`, under the input that the table came from."""
         by_place = dict(zip(self.input_values, inputs, strict=True))
         for table, row in constant_rows:
             sources = observer.copy_sources(table)
@@ -141,7 +141,7 @@ class OwnOpsCall(CheckedCall):
         return list(map(to_tensor, super().checked_outputs(result)))
 
     def has_unchecked_ops(self, argnums: Any) -> bool:
-        """Holding a surrogate constant cuts the ops that feed it out of the check."""
+        """Return whether f has a surrogate, whose constant results hide the ops that feed it."""
         return bool(self._surrogate_results)
 
     def find_inner_precision(self, arrays: Sequence[Array], budget: Budget) -> Precision | None:

@@ -127,8 +127,8 @@ class CastWidener(Layer):
 class Substitutions(Layer):
     """Substitutes given tensors for variables, and constants for the results of surrogates.
 
-    The first makes the variables inputs of the model. The second gives the model a true gradient
-    again, along all the paths that avoid a surrogate.
+    The variables thereby become inputs of the model. With its surrogates held constant, the model
+    has a true gradient again, along all the paths that avoid a surrogate.
 
     Args:
         variables: The tensor that each variable reads as, until the model assigns to it.

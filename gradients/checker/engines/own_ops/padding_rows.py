@@ -18,7 +18,7 @@ from unified_api.core.program import Node, Program
 from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
 
-# The ops whose last inputs, which include the captured variables, are those of their programs.
+# The last inputs of each of these ops, which include the captured variables, go to its programs.
 _CONTROL_FLOW = (cond_op, while_op, scan_op, remat_op)
 
 

@@ -92,7 +92,10 @@ class TorchCall(CheckedCall):
         return not self._any_requires_grad or getattr(self.leaves[place], "requires_grad", True)
 
     def has_unchecked_ops(self, argnums: Any) -> bool:
-        """A tensor that was computed before the call passes gradients on, but is not perturbed."""
+        """Return whether f captures a tensor that autograd computed before the call.
+
+        Such a tensor passes gradients on, but is not perturbed.
+        """
         return argnums is None and any(x.grad_fn is not None for _, x in self._constant_tensors)
 
     def why_not_perturbable(self, leaf: Any) -> str:
@@ -173,7 +176,7 @@ class TorchCall(CheckedCall):
         save_state: bool = False,
         record_calls: bool = False,
     ) -> tuple[TorchObserver, list[Any], Any]:
-        """Run f under an observer. Return that, the tensors that f received, and f's result."""
+        """Run f, and return its observer, the tensors that f received, and f's result."""
         observers = []
 
         def run(inputs: Sequence[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Saves and restores the tensors, modules and random generators that a PyTorch function f uses.
 
-Every call of f starts from the state that the check found, and the check leaves that state behind.
+Every call of f starts from the state that the check found, and the check restores it at the end.
 So dropout draws the same mask each time, and batch norm's statistics do not drift.
 """
 
@@ -57,7 +57,7 @@ class CallerTensor:
         self.tensor.data = tensors.detached_copy(values) if self.is_copied_for_each_call else values
 
     def undo_writes(self) -> None:
-        """Note whether the first call of f, which ran on the original data, wrote, and undo it."""
+        """Note and undo any write by the first call of f, which ran on the original data."""
         if self.tensor.data_ptr() != self.data.data_ptr():
             self.is_written = True
         if not torch.equal(self.data, self.copy):

@@ -227,7 +227,7 @@ class TorchObserver(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Work out the precision of an op's outputs, and which of them are non-differentiable.
 
         If autograd differentiates the op, an output that has no gradient lacks it by design, as a
-        layer norm's statistics do. That is not so for `detach`, whose result is to fail the check.
+        layer norm's statistics do. The result of `detach` is not excused, and fails the check.
         """
         varying = [x for x in inputs if self.precisions[x]]
         input_precisions = [self.precisions[x] for x in varying]

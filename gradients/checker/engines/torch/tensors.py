@@ -68,7 +68,7 @@ def widened(tensor: Any) -> Any:
 
 
 def is_opaque(tensor: Any) -> bool:
-    """Return whether its class implements every op itself, so its values may be stored anywhere."""
+    """Return whether a tensor's class implements every op itself, and so may hide its values."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
