@@ -407,6 +407,17 @@ def test_a_column_of_rounding_errors_gets_no_coefficient():
     assert_close(linalg.lstsq(a, normal(9)).solution, expected)
 
 
+def test_the_rounding_errors_of_an_ordinary_regression_get_no_coefficient():
+    k, income = np.arange(50), 5e4 + 1e4 * normal(50)
+    harmonics = np.stack([np.ones(50), np.sin(np.pi * k), np.cos(np.pi * k), k / 50], 1)
+    features = np.stack([income, np.full(50, 50000.1), k / 50], 1)
+    for a in (harmonics, features - features.mean(0)):
+        b = normal(50, seed=1)
+        expected, _, rank, _ = np.linalg.lstsq(a, b)
+        assert linalg.lstsq(a, b).rank == rank == a.shape[1] - 1
+        assert_close((linalg.lstsq(a, b).solution, linalg.pinv(a) @ b), (expected, expected))
+
+
 def test_lstsq_gives_the_shortest_solution(ua_mode):
     a, b = normal(4, 2, dtype=complex) @ normal(2, 3), normal(4, 2)
     x, residuals, rank, _ = ua_mode.run(linalg.lstsq, a, b)

@@ -65,8 +65,8 @@ def lstsq(a: Data, b: Data, *, rtol: Data | None = None) -> LstsqResult:
         rtol: Singular values up to `rtol` times the largest are taken as 0, as by NumPy's `rcond`.
             The default is that of `matrix_rank`. But unless `a` has more columns than rows, the
             default is applied after scaling the columns to a common size, so a fit to raw years or
-            timestamps keeps all its terms. A column whose entries are below that tolerance, both
-            absolutely and relative to the largest entry of `a`, still counts as zeros.
+            timestamps keeps all its terms. A column that may be only rounding still counts as
+            zeros: one below the unscaled cutoff, with no entry above the tolerance's square root.
 
     Returns:
         A named tuple of the `solution`, the squared `residuals` of each right side, the `rank` that
@@ -239,9 +239,12 @@ def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor | None:
     tolerance = tolerance[..., None]
     sizes = reductions.max(abs(stop_gradient_op(a)), -2, keepdims=True)
     largest = reductions.max(sizes, -1, keepdims=True)
-    # A column such as a constant less its mean holds only rounding, and must stay negligible. The
-    # bound of 1 tells it from a column of ones beside timestamps in nanoseconds.
-    sizes = where(sizes <= tolerance * minimum(largest, 1), largest, sizes)
+    # A column such as a constant less its mean, or `sin(pi * k)`, holds only rounding, and must not
+    # be scaled up. It is below the cutoff of the unscaled matrix, whose norm is at most
+    # `norm_bound`. Unlike a column of ones beside timestamps, it is also tiny in absolute terms.
+    norm_bound = largest * math.sqrt(a.shape[-2] * a.shape[-1])
+    may_be_rounding = sizes <= minimum(tolerance * norm_bound, sqrt(tolerance))
+    sizes = where(may_be_rounding, largest, sizes)
     # Sizes within this ratio take at most a quarter of the digits that the cutoff allows.
     alike = reductions.min(sizes, -1, keepdims=True) >= largest * tolerance**0.25
     all_alike = reductions.all(alike)
