@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -197,6 +198,26 @@ def test_modules_as_dataclasses_and_with_slots():
 
     gradients = ua.function(ua.grad(lambda m: m.weight**m.power))(Scale(ua.Variable(3.0)).eval())
     assert (gradients.weight.item(), gradients.power, gradients.training) == (6, 2, False)
+
+
+def test_a_mixin_gets_the_arguments_of_its_new():
+    class Named:
+        def __new__(cls, name):
+            made = super().__new__(cls)
+            made.name = name
+            return made
+
+    class Block(ua.nn.Module, Named):
+        pass
+
+    assert Block("first").name == "first"
+
+
+def test_training_may_be_patched():
+    net = Net()
+    with mock.patch.object(net, "training", False):
+        assert not net.training
+    assert net.training
 
 
 def test_layers_take_a_batch_of_unknown_size():

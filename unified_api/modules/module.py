@@ -81,10 +81,13 @@ class Module:
         trees.register_class(cls, _flatten, functools.partial(_rebuild, cls))
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        # `object.__init__` leaves this check to any class that defines `__new__`.
-        if (args or kwargs) and cls.__init__ is object.__init__:
+        if super().__new__ is not object.__new__:  # a mixin's, which may need the arguments
+            module = super().__new__(cls, *args, **kwargs)
+        elif (args or kwargs) and cls.__init__ is object.__init__:
+            # `object.__init__` leaves this check to any class that defines `__new__`.
             raise ArgumentTypeError(f"{cls.__name__}() takes no arguments, as it has no __init__")
-        module = super().__new__(cls)
+        else:
+            module = super().__new__(cls)
         holders.register(module)
         return module
 
@@ -115,6 +118,10 @@ class Module:
     @training.setter
     def training(self, mode: bool) -> None:
         self.__dict__["training"] = mode
+
+    @training.deleter
+    def training(self) -> None:
+        self.__dict__.pop("training", None)  # `mock.patch.object` ends by deleting the attribute
 
     def variables(self) -> dict[str, Variable]:
         """Return every variable, including buffers and frozen variables.
