@@ -682,3 +682,26 @@ def test_a_device_needs_no_float64(lr, wrap):
     with ua.ImmediateContext(WithoutFloat64()):
         found = train()
     np.testing.assert_allclose(found, train(), rtol=2e-6)
+
+
+def test_a_wrapper_may_let_go_of_a_model_that_has_an_idle_layer():
+    rng = ua.random.Generator(0)
+    net = ua.nn.Sequential(*(ua.nn.Linear(1, 1, rng=rng) for _ in range(2)))
+    evaluator = ua.nn.Sequential(net)
+    optimizer = ua.optim.SGD(net, lr=1.0)
+    evaluator[0] = copy.deepcopy(net)
+    before = net[0].bias.value
+    optimizer.step(ua.grad(lambda net: net[0].bias.sum())(net))
+    assert_close(net[0].bias.value, before - 1)
+
+
+def test_a_new_optimizer_runs_no_code_of_an_unrelated_modules_containers():
+    class LazyRows(list):
+        def __iter__(self):
+            raise OSError("the file is closed")
+
+    unrelated = ua.nn.Module()
+    unrelated.rows = LazyRows()
+    weight = ua.Variable(3.0)
+    ua.optim.SGD([weight], lr=1.0).step([ua.asarray(1.0)])
+    assert weight.value == 2

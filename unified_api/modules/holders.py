@@ -71,11 +71,23 @@ def _children(module: Any) -> Iterator[Any]:
     for x in pending:
         kind = type(x)  # `isinstance` could run the code of a proxy
         if issubclass(kind, (list, tuple, dict)):
-            if len(x) <= MAX_CONTAINER_LENGTH and id(x) not in seen:
+            if id(x) not in seen:
                 seen.add(id(x))
-                pending.extend(x.values() if issubclass(kind, dict) else x)
+                pending.extend(_stored_items(x))
         elif issubclass(kind, Variable) or trees.is_module(x):
             yield x
+
+
+def _stored_items(container: Any) -> Iterable[Any]:
+    """Return the items of a list, a tuple or a dict, or none if it is too long to hold layers.
+
+    A subclass's own methods are not called, since they might load data or raise.
+    """
+    base: Any = next(x for x in (list, tuple, dict) if issubclass(type(container), x))
+    if base.__len__(container) > MAX_CONTAINER_LENGTH:
+        return ()
+    items: Iterable[Any] = dict.values(container) if base is dict else base.__iter__(container)
+    return items
 
 
 def _variables_in(module: Any) -> Iterator[Variable]:

@@ -157,7 +157,10 @@ class Parameters:
             return
         changes = [holder.compare() for holder in self.holders]
         still_held = {x for kept, _, _ in changes for x in kept}
+        in_use = set(variables.values()) - suspects.keys()
         for _, lost, gained in changes:
+            if not in_use.isdisjoint(lost - still_held):
+                continue  # the holder let go of a model that is still trained, idle parts and all
             replaced = [name for x, name in suspects.items() if x in lost and x not in still_held]
             if replaced and any(map(_is_left_untrained, gained)):
                 raise changed_model_error(owner, f"its variable {replaced[0]!r} has been replaced")
