@@ -218,6 +218,24 @@ class Average(torch.nn.Module):
         return x * 2
 
 
+def test_buffers_may_be_passed_through_functional_call():
+    norm = torch.nn.BatchNorm1d(3, affine=False, eps=1e-30).double().eval()
+    f = ua.from_torch(lambda state, x: torch.func.functional_call(norm, state, (x,)))
+    for mean in X[:2]:
+        assert_close(f({"running_mean": mean}, X), X - mean)
+    assert not norm.running_mean.any()
+
+
+def test_a_bridged_function_may_use_an_unhashable_module():
+    class Doubler(torch.nn.Module):
+        __hash__ = None
+
+        def forward(self, x):
+            return 2 * x
+
+    assert_close(ua.from_torch(lambda x: Doubler().forward(x))(X), 2 * X)
+
+
 def test_a_method_of_a_pytorch_module_may_not_update_its_buffers():
     average = Average().double()
     with pytest.raises(ValueError, match=r"updates Average\.mean"):

@@ -7,10 +7,12 @@ them afterwards. A buffer that is only a cache may change.
 """
 
 import contextlib
+import inspect
 import sys
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias, final
 
@@ -81,7 +83,9 @@ class BufferWatcher:
         """Watch a module and its submodules from now on, and add their buffers to `saved`."""
         for module in set(found.modules()) - self._modules:
             self._modules.add(module)
-            saved.extend(_snapshots_of(module))
+            if snapshots := _snapshots_of(module):
+                substitutes = _substitute_ids()
+                saved.extend(x for x in snapshots if id(x.buffer) not in substitutes)
 
     def _modules_in_scope(self, frame: FrameType | None, is_first: bool) -> list[torch.nn.Module]:
         """Return the unwatched modules among the locals of a frame and its callers in this run.
@@ -119,8 +123,28 @@ class BufferWatcher:
 
 
 def _is_initialized_module(value: object) -> bool:
-    """Return whether the value is a module on which `Module.__init__` has run."""
-    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
+    """Return whether the value is a module on which `Module.__init__` has run.
+
+    An unhashable module, such as a dataclass, is left out, since PyTorch cannot list its buffers.
+    """
+    kind = type(value)
+    is_module = issubclass(kind, torch.nn.Module) and issubclass(kind, Hashable)
+    return is_module and "_modules" in vars(value)
+
+
+def _substitute_ids() -> set[int]:
+    """Return the ids of the tensors that the running `torch.func.functional_call`s were given.
+
+    Each stands in for a module's own tensor until that call ends. Putting the original back is no
+    update, and restoring a snapshot of the substitute would overwrite the module's buffer.
+    """
+    ids: set[int] = set()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is inspect.unwrap(torch.func.functional_call).__code__:
+            given = frame.f_locals["parameter_and_buffer_dicts"]
+            for tensors in [given] if isinstance(given, dict) else given:
+                ids.update(map(id, tensors.values()))
+    return ids
 
 
 @contextlib.contextmanager
