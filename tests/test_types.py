@@ -198,6 +198,13 @@ def test_few_public_parameters_are_any():
     assert len(untyped) < len(hints) / 10, untyped
 
 
+def test_the_annotations_of_public_classes_resolve():
+    modules = [ua, *(getattr(ua, name) for name in MODULES)]
+    found = [getattr(module, name) for module in modules for name in module.__all__]
+    hints = {cls: typing.get_type_hints(cls) for cls in filter(inspect.isclass, found)}
+    assert hints[ua.Node]["op"] is ua.Op
+
+
 def test_the_right_calls_run():
     exec("\n".join(line for line in PROGRAM.splitlines() if not line.endswith("# wrong")), {})
 

@@ -4,6 +4,7 @@ A facade is a public module, such as `unified_api.nn`, that only lists names def
 """
 
 import inspect
+import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,6 +25,16 @@ def publish(facade: str, namespace: Mapping[str, Any], names: Iterable[str]) -> 
         if value in _published:
             continue
         _published.add(value)
+        if inspect.isclass(value):
+            _evaluate_annotations(value)
         value.__module__ = facade
         if exported.get(value.__qualname__) is not value:  # it is exported under another name
             value.__name__ = value.__qualname__ = name
+
+
+def _evaluate_annotations(cls: type) -> None:
+    """Evaluate a class's postponed annotations, which `typing` would look up in the facade."""
+    annotations = inspect.get_annotations(cls)
+    if any(isinstance(x, str | typing.ForwardRef) for x in annotations.values()):
+        hints = typing.get_type_hints(cls)
+        cls.__annotations__ = {name: hints[name] for name in annotations}
