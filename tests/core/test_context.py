@@ -12,6 +12,7 @@ import pytest
 
 import unified_api as ua
 from unified_api.core import current
+from unified_api.core.context import OPS
 from unified_api.errors import GradientError
 from unified_api.testing import assert_close
 from unified_api.tracing.debug.sandbox import Sandbox
@@ -253,3 +254,13 @@ def test_a_task_that_outlives_a_tape_can_enter_it_again():
         return await task
 
     assert tape.gradient(asyncio.run(main()), v) == 6
+
+
+def test_a_transparent_op_returns_all_of_its_outputs_at_every_call():
+    both = ua.Op("test_both", lambda x, y: (x, y), multiple=True, transparent=True)
+    try:
+        for _ in range(2):  # the second call finds whatever the first one cached
+            outputs = both.apply(ua.asarray(X), ua.asarray(-X))
+            assert [y.tolist() for y in outputs] == [[1.0, 2.0], [-1.0, -2.0]]
+    finally:
+        del OPS[both.name]

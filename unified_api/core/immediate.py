@@ -128,7 +128,7 @@ class ImmediateContext(AbstractContext):
         backend = self.backend
         specs = [x.spec for x in inputs]
         if op.transparent:
-            if not attrs:
+            if not attrs and not op.multiple:  # `execute` assumes one output
                 _remember(self._kernels, (op, *specs), (lambda first, *_: first, specs[0]))
             count = len(op.output_specs(specs, attrs)) if op.multiple else 1
             results = all_unaliased([x._data for x in inputs[:count]], inputs)
