@@ -185,10 +185,12 @@ def trace(
     def record() -> Graph:
         unseen_reads = _ReadsInOtherThreads()
         other_threads.join(unseen_reads)
-        with context:
-            parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
-            graph = context._finalize(function(*parameters), arguments)
-        other_threads.leave(unseen_reads)
+        try:
+            with context:
+                parameters = map(context.add_parameter, specs, names or itertools.repeat(None))
+                graph = context._finalize(function(*parameters), arguments)
+        finally:
+            other_threads.leave(unseen_reads)
         if any(id(x) in unseen_reads.tensors for x in graph._captures):
             raise TraceError(
                 f"the trace of {name!r} uses a tensor that another thread computed from a "

@@ -13,9 +13,11 @@ import pytest
 import unified_api as ua
 from unified_api.core import current
 from unified_api.core.context import OPS
+from unified_api.core.other_threads import open_followers
 from unified_api.errors import GradientError
 from unified_api.testing import assert_close
 from unified_api.tracing.debug.sandbox import Sandbox
+from unified_api.tracing.tracing_context import trace
 
 X = np.array([1.0, 2.0])
 
@@ -264,3 +266,11 @@ def test_a_transparent_op_returns_all_of_its_outputs_at_every_call():
             assert [y.tolist() for y in outputs] == [[1.0, 2.0], [-1.0, -2.0]]
     finally:
         del OPS[both.name]
+
+
+def test_a_failed_trace_stops_following_other_threads():
+    followers_before = set(open_followers)
+    with pytest.raises(ZeroDivisionError) as failure:
+        trace(lambda: 1 / 0)
+    assert failure.tb is not None  # the traceback keeps the trace's follower alive
+    assert open_followers <= followers_before
