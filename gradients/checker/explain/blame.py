@@ -7,6 +7,7 @@ within the model.
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -247,12 +248,9 @@ def _uses_worth_checking(
     In a deep model, the op may go wrong in just one of its many calls.
     """
     if len(uses) > 1:
-        suspicious = 0
-        for use in _evenly_spaced(uses, _MAX_SCREENED_USES):
-            if _looks_wrong(use, options):
-                suspicious += 1
-                if suspicious <= _MAX_CHECKED_USES:
-                    yield use
+        screened = _evenly_spaced(uses, _MAX_SCREENED_USES)
+        suspicious = (use for use in screened if _looks_wrong(use, options))
+        yield from itertools.islice(suspicious, _MAX_CHECKED_USES)
     yield from _evenly_spaced(uses, _MAX_CHECKED_USES)
 
 

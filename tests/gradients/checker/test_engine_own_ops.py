@@ -7,6 +7,7 @@ import pytest
 
 import unified_api as ua
 from benchmarks.checker.corpus import normal
+from unified_api.gradients.checker.explain import blame
 
 X, W = normal(2, 3), normal(3, 2)
 
@@ -295,3 +296,15 @@ def test_other_stopped_rows_fail_in_a_loaded_graph(index_and_mask, tmp_path):
 
     loaded = saved_and_loaded(lookup, TOKENS, tmp_path)
     assert ua.gradient_report(lambda: loaded(TOKENS)).verdict == "fail"
+
+
+def test_screening_stops_once_enough_calls_look_wrong(monkeypatch):
+    screened = []
+
+    def looks_wrong(use, options):
+        screened.append(use)
+        return True
+
+    monkeypatch.setattr(blame, "_looks_wrong", looks_wrong)
+    chosen = list(blame._uses_worth_checking(range(100), options=None))
+    assert screened == chosen[: blame._MAX_CHECKED_USES]
