@@ -75,12 +75,12 @@ def matrix_function(a: Data, f: Callable[[Tensor], Tensor]) -> Tensor:
     (given,) = promote("matrix_function", a, inexact=True)
     matrix = _hermitian_in_double(given)
     # With no trace or transform open, nothing can differentiate the result.
-    is_watched = type(current()) is not ImmediateContext
-    fixed = stop_gradient_op(matrix) if is_watched else matrix
+    may_be_differentiated = type(current()) is not ImmediateContext
+    fixed = stop_gradient_op(matrix) if may_be_differentiated else matrix
     eigenvalues, v = _eigenpairs(fixed)
     taylor = _taylor_coefficients(f, eigenvalues)
     y = (v * taylor.value[..., None, :]) @ adjoint(v)
-    if is_watched and y.size != 0:
+    if may_be_differentiated and y.size != 0:
         terms = _expansion(taylor, adjoint(v) @ (matrix - fixed) @ v)
         # This has the value of `y` and the derivatives of the sum, whose value could be NaN.
         y = reassign(stop_gradient_op(y), y + v @ terms @ adjoint(v))

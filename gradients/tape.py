@@ -132,7 +132,7 @@ class GradientTape(Recorder):
         self._shared_with_threads: set[OptionalKey] = set()
         # The results of such work. No gradient can pass through them, so `float(x)` loses none and
         # is allowed.
-        self._unguarded: set[OptionalKey] = set()
+        self._other_threads_results: set[OptionalKey] = set()
         # A dict, so that the copies of the tape for other backends share it. The tape is "active"
         # inside its block, "spent" once it has freed its entries, and "branched" once it has
         # recorded code that runs only under some condition.
@@ -224,7 +224,7 @@ class GradientTape(Recorder):
         Args:
             tensor: Any tensor.
         """
-        is_recorded_here = self.owns(tensor) and tensor._key not in self._unguarded
+        is_recorded_here = self.owns(tensor) and tensor._key not in self._other_threads_results
         return is_recorded_here or self.parent.is_recording(tensor)
 
     def write(self, variable: Cell, value: Tensor) -> None:
@@ -266,7 +266,7 @@ class GradientTape(Recorder):
         for y in inexact_outputs:
             Recorder._track(self, y)
             if is_unrelated_work:
-                self._unguarded.add(y._key)
+                self._other_threads_results.add(y._key)
         xs = tuple(map(without_values, inputs))
         ys = tuple(map(without_values, inexact_outputs))
         self._entries.append((missed_op, xs, NO_ATTRS, ys, user_line()))
@@ -276,7 +276,7 @@ class GradientTape(Recorder):
         if variable in self._assigned:
             super()._missed_read(variable, value)
             if not self._is_private and self.owns(value):
-                self._unguarded.add(value._key)
+                self._other_threads_results.add(value._key)
         elif self._watches_variable(variable):
             self._track(value)
             self._shared_with_threads.add(value._key)
@@ -286,7 +286,7 @@ class GradientTape(Recorder):
         """Return whether a gradient would be lost if another thread took the values of `x`."""
         if not self.owns(x):
             return False
-        return x._key not in self._shared_with_threads and x._key not in self._unguarded
+        return x._key not in self._shared_with_threads and x._key not in self._other_threads_results
 
     @property
     def _is_private(self) -> bool:

@@ -24,7 +24,7 @@ _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
 # The parameters in which calls, loops and branches keep their bodies.
 _BODIES = ("jaxpr", "call_jaxpr", "body_jaxpr", "cond_jaxpr", "branches")
 # These primitives' bodies work on single elements, shards or blocks, and stay as they are.
-_OPAQUE_BODIES = ("reduce", "reduce_window", "shard_map", "pallas_call")
+_PRIMITIVES_LEFT_UNCHANGED = ("reduce", "reduce_window", "shard_map", "pallas_call")
 
 
 def defensively(function: Callable[..., Sequence[Array]]) -> Callable[..., list[Array]]:
@@ -65,7 +65,7 @@ def _apply(equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
         kernel: Any = registry.find(OPS[_REDUCTIONS[primitive.name]], [spec], attrs)
         return [kernel(inputs[0])]
     params = dict(equation.params)
-    if primitive.name not in _OPAQUE_BODIES:
+    if primitive.name not in _PRIMITIVES_LEFT_UNCHANGED:
         params |= {name: _defended(params[name]) for name in _BODIES if name in params}
     with equation.ctx.manager:
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))

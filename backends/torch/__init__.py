@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from unified_api.backends.torch.arrays import CPU, TorchArray, from_numpy, plain, wrap_result
+from unified_api.backends.torch.arrays import (
+    CPU,
+    TorchArray,
+    detached_and_resolved,
+    from_numpy,
+    wrap_result,
+)
 from unified_api.backends.torch.compiler import TorchCompiler, supports
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.immediate import is_on
@@ -66,7 +72,7 @@ class TorchBackend(Backend):
                 "this tensor requires grad, but PyTorch's autograd cannot see our ops. Give it "
                 "ua.export.to_torch(graph) instead, or pass tensor.detach()."
             )
-        return TorchArray(plain(array), base=array)
+        return TorchArray(detached_and_resolved(array), base=array)
 
     @classmethod
     def _copy(cls, array: Array) -> Array:

@@ -78,7 +78,7 @@ def dtype_of(tensor: torch.Tensor) -> DType:
     return _OUR_DTYPES[tensor.dtype]
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
+def detached_and_resolved(tensor: torch.Tensor) -> torch.Tensor:
     """Return a user's tensor detached from autograd, with any lazy conjugation or negation done."""
     if tensor.layout is not torch.strided:
         raise DTypeError(f"a tensor of layout {tensor.layout} must be made dense, with .to_dense()")

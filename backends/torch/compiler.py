@@ -17,7 +17,13 @@ from unified_api.backends.shared.source import generate_function
 
 # Importing these registers their kernels.
 from unified_api.backends.torch import axes, convolution, indexing, linalg  # noqa: F401
-from unified_api.backends.torch.arrays import TORCH_DTYPES, TorchArray, from_numpy, plain, to_numpy
+from unified_api.backends.torch.arrays import (
+    TORCH_DTYPES,
+    TorchArray,
+    detached_and_resolved,
+    from_numpy,
+    to_numpy,
+)
 from unified_api.backends.torch.elementwise import COMPLEX_KERNELS, UFUNCS
 from unified_api.backends.torch.precision import in_full_precision
 from unified_api.backends.torch.registry import kernel, planner
@@ -107,7 +113,7 @@ class TorchCompiler(PythonCompiler):
         with torch.inference_mode(False), torch.no_grad():
             returned = op.torch(*map(torch.clone, tensors), **options.fill())
         results = [
-            TorchArray(plain(torch.as_tensor(y)).to(self._device, copy=True))
+            TorchArray(detached_and_resolved(torch.as_tensor(y)).to(self._device, copy=True))
             for y in (returned if isinstance(returned, tuple) else [returned])
         ]
         check_results(op, "`torch` kernel", results, output_specs)

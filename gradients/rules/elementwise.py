@@ -8,7 +8,7 @@ infinite. So each of these has a plain rule and a slower, *guarded* rule, and th
 picks one of the two. A guarded rule multiplies with `chain_product(g, derivative, x)`, which is
 `g * derivative`, but gives 0 where `g` is 0 and both `derivative` and `x` are infinite.
 
-An op with a kink, such as `abs`, is registered with `define_magnitude`. Its first function says
+An op with a kink, such as `abs`, is registered with `define_with_kink`. Its first function says
 where the kink is, so that a second derivative there is not silently wrong.
 """
 
@@ -36,7 +36,7 @@ from unified_api.gradients.engine.forward import (
     JVP_RULES,
     jvp_by_transposition,
 )
-from unified_api.gradients.rules.kinks import define_magnitude
+from unified_api.gradients.rules.kinks import define_with_kink
 from unified_api.gradients.table import RULES, Formula, InputCotangents, Rule, define
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import (
@@ -271,7 +271,7 @@ define("maximum", *_extremum_formulas(greater_equal), traits=CHOOSES)
 define("minimum", *_extremum_formulas(less_equal), traits=CHOOSES)
 define("negative", lambda g, y, x: -g, traits=ARITHMETIC)
 define("positive", lambda g, y, x: g, traits=ARITHMETIC)
-define_magnitude("abs", lambda y, x: equal(x, 0), _abs, traits=ARITHMETIC)
+define_with_kink("abs", lambda y, x: equal(x, 0), _abs, traits=ARITHMETIC)
 define(
     "sign",
     _real_or_complex(
@@ -284,11 +284,11 @@ _define_guarded(
     "square", replace(_POWER_OR_QUOTIENT, cheap=True), lambda times, g, y, x: times(g, x * 2, x)
 )
 define("reciprocal", lambda g, y, x: -(g * y * y), traits=SATURATES)
-define_magnitude(
+define_with_kink(
     "hypot", lambda y, a, b: equal(y, 0), _hypot, lambda g, y, a, b: _hypot(g, y, b, a)
 )
 # This op is `x**2` on its way to a 2-norm, which has a kink where its largest entry `peak` is 0.
-define_magnitude(
+define_with_kink(
     "norm_term",
     lambda y, x, peak: equal(peak, 0),
     lambda g, y, x, peak: where(equal(peak, 0), 0, g * 2) * x,
@@ -299,7 +299,7 @@ define("ceil", _piecewise_constant)
 define("floor", _piecewise_constant)
 define("trunc", _piecewise_constant)
 define("round", _piecewise_constant)
-define_magnitude(
+define_with_kink(
     "copysign", lambda y, a, b: equal(a, 0), lambda g, y, a, b: g * (sign(a) * copysign(1, b))
 )
 define("nextafter", lambda g, y, a, b: g, _piecewise_constant)

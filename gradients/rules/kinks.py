@@ -51,7 +51,7 @@ def undefined_curvature(
     return undefined_curvature_op(first, x, cause, mask(), forward=forward)
 
 
-def define_magnitude(
+def define_with_kink(
     name: str, at_kink: Formula, *formulas: Formula, traits: Traits | None = None
 ) -> None:
     """Register the VJP and JVP of a real-valued elementwise op that has a kink, such as `abs`.

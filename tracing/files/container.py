@@ -149,7 +149,7 @@ def _our_fields(file: Any) -> dict[str, str]:
     }
 
 
-def is_ours(file: Any) -> bool:
+def is_written_by_us(file: Any) -> bool:
     """Return whether this library wrote an open safetensors file."""
     return bool(_our_fields(file))
 

@@ -114,7 +114,7 @@ def load_state(
     """
     target = LoadTarget(like, strict, rename, convert)
     with container.errors_naming(path):
-        if not weights.is_ours(path):
+        if not weights.is_written_by_us(path):
             with weights.reading(path) as stored:
                 return target.load(target.match(stored, is_foreign=True))
 

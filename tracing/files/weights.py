@@ -47,12 +47,12 @@ class StoredValue(NamedTuple):
     read: Callable[[], Any]
 
 
-def is_ours(path: Path) -> bool:
+def is_written_by_us(path: Path) -> bool:
     """Return whether this library wrote the file."""
     if _is_index(path):
         return False
     with _open_file(path) as file:
-        return container.is_ours(file)
+        return container.is_written_by_us(file)
 
 
 @contextlib.contextmanager

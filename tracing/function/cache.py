@@ -102,7 +102,7 @@ class GraphCache:
         """
         record = self._touch(call)
         # Drop each graph that shares a read-only array which the user may since have changed.
-        earlier = [x for x in record.graphs if not x.guards.has_reopened_array()]
+        earlier = [x for x in record.graphs if not x.guards.has_stale_read_only_array()]
         program = new.graph._program
         # A custom op's rules are traced later and kept with the program, so they may be stale.
         if not calls_back(program):

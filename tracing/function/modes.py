@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any, Self, final
 
 from unified_api.core import ImmediateContext, current
-from unified_api.core.backend import entry_points, is_ours
+from unified_api.core.backend import entry_points, is_builtin_backend
 from unified_api.core.context import run_isolated
 from unified_api.core.immediate import current_backend, is_on
 from unified_api.core.types import R, Tree
@@ -158,7 +158,7 @@ def _selecting_words(mode: str) -> tuple[str, ...]:
         return (mode,)
     if backend == "native" and sys.platform == "win32":
         return mode, backend  # it cannot run there, and says so to whoever asks for it
-    if backend == "torch" and is_ours(entry_points()[backend]):
+    if backend == "torch" and is_builtin_backend(entry_points()[backend]):
         return mode, backend  # so that installing PyTorch changes nobody's tests
     return mode, backend, style, _NO_SELECTION
 

@@ -71,7 +71,7 @@ class Guards:
         vars(self)["first_failure"] = check
         return check(args, kwargs)  # type: ignore[no-any-return]
 
-    def has_reopened_array(self) -> bool:
+    def has_stale_read_only_array(self) -> bool:
         """Return whether an array that was read-only at the trace has changed or become writable.
 
         A graph shares such an array and has no copy of it, so its constants are then unreliable.

@@ -47,9 +47,9 @@ from unified_api.ops.indexing.declarations import gather_op, scatter_set_op
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.tensor.conversion import cast
-from unified_api.tracing.builder import Flat, specialize, subprogram
+from unified_api.tracing.builder import specialize, subprogram
 from unified_api.tracing.nested.control_ops import check_flat, while_op
-from unified_api.tracing.nested.subgraphs import Closure, traced_while, values_read
+from unified_api.tracing.nested.subgraphs import Closure, WhileStep, traced_while, values_read
 from unified_api.tracing.tracing_context import trace
 
 # From the state and the carry of one step, to the next state.
@@ -70,7 +70,7 @@ _MOST_STEPS = 2**63 - 1
 
 
 def traced_rewind(
-    step: Flat,
+    step: WhileStep,
     step_back: StepBack,
     carry: Sequence[Tensor],
     state: Sequence[Tensor],

@@ -17,11 +17,13 @@ from unified_api.core.static import split
 from unified_api.core.tensor import Successor
 from unified_api.core.trees import Structure, describe, flatten, leaves_like, paths
 from unified_api.errors import ArgumentTypeError
-from unified_api.tracing.builder import Flat, subprogram
+from unified_api.tracing.builder import subprogram
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.nested.control_ops import check_flat, cond_op, element, scan_op, while_op
 from unified_api.tracing.tracing_context import trace
 
+# Takes the leaves of the carry as one sequence, and returns the tensors that the step computes.
+WhileStep: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 # Takes the leaves of the carry and of one `x`, and returns the next carry's leaves and a tree `y`.
 ScanStep: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Any]]
 
@@ -56,7 +58,7 @@ def traced_cond(pred: Tensor, if_true: Callable[[], Any], if_false: Callable[[],
 
 
 def traced_while(
-    step: Flat, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
+    step: WhileStep, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
 ) -> Tensors:
     """Record a `while_loop`, and return its last carry.
 
@@ -71,7 +73,7 @@ def traced_while(
 
 
 def traced_while_with_flag(
-    step: Flat, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
+    step: WhileStep, going: Tensor, carry: Sequence[Tensor], max_steps: int | None
 ) -> Tensors:
     """Do as `traced_while`, but put first a flag that is true if `max_steps` cut the loop short."""
     graph = trace(lambda *leaves: step(leaves), [x.spec for x in carry], "while_loop")

@@ -13,7 +13,13 @@ from typing import Any, final
 import numpy as np
 import torch
 
-from unified_api.backends.torch.arrays import TORCH_DTYPES, dtype_of, from_numpy, plain, to_numpy
+from unified_api.backends.torch.arrays import (
+    TORCH_DTYPES,
+    detached_and_resolved,
+    dtype_of,
+    from_numpy,
+    to_numpy,
+)
 from unified_api.bridges.bridged_op import (
     BridgedOp,
     Flags,
@@ -158,7 +164,7 @@ class TorchOp(BridgedOp):
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
         outputs = self._inline(*map(from_numpy, arrays), call=call, orders=orders)
-        return tuple([to_numpy(plain(y)) for y in outputs])
+        return tuple([to_numpy(detached_and_resolved(y)) for y in outputs])
 
 
 def _specs(tensors: Sequence[torch.Tensor]) -> Specs:

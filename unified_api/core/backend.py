@@ -241,11 +241,13 @@ def entry_points() -> dict[str, EntryPoint]:
     """
     from importlib import metadata  # slow to import, so not before it is needed
 
-    ours_first = sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=is_ours, reverse=True)
+    ours_first = sorted(
+        metadata.entry_points(group=ENTRY_POINT_GROUP), key=is_builtin_backend, reverse=True
+    )
     return {entry.name: entry for entry in ours_first}
 
 
-def is_ours(entry: EntryPoint) -> bool:
+def is_builtin_backend(entry: EntryPoint) -> bool:
     """Return whether an entry point refers to a backend that ships with this library."""
     return entry.value.startswith("unified_api.")
 
@@ -281,7 +283,7 @@ def backend_class(name: str) -> Any:
     try:
         return entry.load()
     except ModuleNotFoundError as error:
-        if error.name != name or not is_ours(entry):
+        if error.name != name or not is_builtin_backend(entry):
             raise
         raise BackendError(f"{name} is not installed; pip install 'unified-api[{name}]'") from None
 

@@ -21,14 +21,14 @@ _CAN_HOLD_OBJECTS = 1 << 14  # CPython's flag Py_TPFLAGS_HAVE_GC
 _GLOBAL_TYPES = (type, types.ModuleType, types.FrameType, logging.Logger, enum.Enum)
 
 
-def is_ours(cls: type) -> bool:
+def is_library_class(cls: type) -> bool:
     """Return whether this library defines the class."""
     return str(cls.__module__).partition(".")[0] == "unified_api"
 
 
 def is_opaque(cls: type) -> bool:
     """Return whether a search stops at instances of the class, such as numbers and tensors."""
-    if is_ours(cls):
+    if is_library_class(cls):
         # Among our own objects, only callables and tuples can hold a user's objects.
         is_callable = any("__call__" in vars(base) for base in cls.__mro__)
         return not (is_callable or issubclass(cls, tuple))

@@ -13,7 +13,7 @@ from typing import Any, final
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from unified_api.backends.torch.arrays import TorchArray, dtype_of, plain
+from unified_api.backends.torch.arrays import TorchArray, detached_and_resolved, dtype_of
 from unified_api.core import ImmediateContext, Tensor, TensorSpec, get_backend, make_spec
 from unified_api.core.static import spread
 from unified_api.core.types import R
@@ -80,7 +80,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
     def assign_variables(self) -> None:
         """Assign the module's current parameters and buffers to the graph's variables."""
         for variable, x in zip(self._graph.variables, self._state()):
-            variable.assign(Tensor(TorchArray(plain(x).clone()), variable.spec))
+            variable.assign(Tensor(TorchArray(detached_and_resolved(x).clone()), variable.spec))
 
     def _state(self) -> list[torch.Tensor]:
         """Return the state, after checking that no `module.float()` has changed its dtypes."""
@@ -139,7 +139,7 @@ class _GraphCall(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(flat: FlatGraph, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tensors = [Tensor(TorchArray(plain(x)), _spec(x)) for x in inputs]
+        tensors = [Tensor(TorchArray(detached_and_resolved(x)), _spec(x)) for x in inputs]
         outputs = _in_fresh_context(flat.graph._run, tensors)
         return tuple([_as_torch(y).detach() for y in outputs])
 

@@ -64,7 +64,7 @@ class _System:
     work: _Doubles
     rows: IRValue
     columns: IRValue  # of `a` and `b` together
-    probes: IRValue  # 1 if the last column holds the probe's weights, and otherwise 0
+    probe_columns: IRValue  # 1 if the last column holds the probe's weights, and otherwise 0
     summary: _Doubles  # two numbers to report, which `eliminate` and `cholesky` each describe
 
 
@@ -80,10 +80,10 @@ def _for_each_system(f: FunctionBuilder) -> Iterator[_System]:
     """Emit a loop over this task's share of the stack.
 
     The routine's operands are pointers to the stack and to the summaries, and then the numbers of
-    matrices, tasks, rows, columns and probes.
+    matrices, tasks, rows, columns and probe columns.
     """
     stack, summaries = f.operands(2)
-    _, _, count, tasks, rows, columns, probes = f.operands(7, WORD)
+    _, _, count, tasks, rows, columns, probe_columns = f.operands(7, WORD)
     task = f.task
     with _for_range(f, task * count // tasks, (task + 1) * count // tasks) as index:
         work = _Doubles(stack.offset(index * rows * columns * _DOUBLE_BYTES), columns)
@@ -91,7 +91,7 @@ def _for_each_system(f: FunctionBuilder) -> Iterator[_System]:
             work,
             rows,
             columns,
-            probes,
+            probe_columns,
             summary=_Doubles(summaries.offset(index * (2 * _DOUBLE_BYTES))),
         )
 
@@ -195,7 +195,7 @@ def _equilibrate(
     work, rows, row_scales = system.work, system.rows, _new_vector(f)
     _find_scales(f, rows, a, row_scales, column_scales)
     exponent = _round_scales(f, rows, row_scales) + _round_scales(f, rows, column_scales)
-    with _for_range(f, 0, rows) as i, _for_range(f, 0, system.columns - system.probes) as j:
+    with _for_range(f, 0, rows) as i, _for_range(f, 0, system.columns - system.probe_columns) as j:
         work[i, j] *= row_scales[i]
         with f.when(j < rows):
             work[i, j] *= column_scales[j]
@@ -247,7 +247,7 @@ def _refine(f: FunctionBuilder, system: _System, copy: _Doubles) -> None:
     `copy` is the system before elimination, with its rows in the order of the pivots.
     """
     work, rows, correction = system.work, system.rows, _new_vector(f)
-    with _for_range(f, rows, system.columns - system.probes) as j:
+    with _for_range(f, rows, system.columns - system.probe_columns) as j:
         with _for_range(f, 0, rows) as k:  # find the residual, and solve with L
             correction[k] = copy[k, j] - _total(f, rows, lambda i: copy[k, i] * work[i, j])
             with _for_range(f, 0, k) as i:
@@ -309,11 +309,11 @@ def eliminate(f: FunctionBuilder) -> None:
             [largest, f.constant(DOUBLE, 0)],
             lambda: _equilibrate(f, system, a, column_scales),
         )
-        with f.when(system.probes > 0), _for_range(f, 0, rows) as i:
+        with f.when(system.probe_columns > 0), _for_range(f, 0, rows) as i:
             work[i, last] *= largest
         _factor(f, system, a)
         _substitute_back(f, system)
-        with f.when(system.probes > 0):
+        with f.when(system.probe_columns > 0):
             with f.when(is_scaled):
                 _refine(f, system, a)
             peak = _maximum(f, rows, lambda i: abs(work[i, last]))

@@ -49,10 +49,10 @@ def offer_tasks(
         _atomic_update("xchg", pool.word(_TASK_RANGE), (tasks << _HALF_BITS) | 1)
         wanted_workers = pool.word(WORKER_COUNT).load(WORD).at_most(tasks - 1)
         with f.when(wanted_workers > 0), f.loop(0, wanted_workers) as loop:
-            is_asleep = _worker_words(pool, loop.index)
-            with f.when(_atomic_load(is_asleep).equals(1)):
-                _atomic_update("xchg", is_asleep, f.constant(WORD, 0))
-                f.call("PyThread_release_lock", VOID, is_asleep.word(LOCK).load(POINTER))
+            sleep_flag = _worker_words(pool, loop.index)
+            with f.when(_atomic_load(sleep_flag).equals(1)):
+                _atomic_update("xchg", sleep_flag, f.constant(WORD, 0))
+                f.call("PyThread_release_lock", VOID, sleep_flag.word(LOCK).load(POINTER))
 
 
 def finish_tasks(
@@ -107,7 +107,7 @@ def worker(f: FunctionBuilder) -> None:
     pool = f.parameters[0]
     one = f.constant(WORD, 1)
     index = _atomic_update("add", pool.word(_STARTED_WORKERS), one)
-    is_asleep = _worker_words(pool, index)
+    sleep_flag = _worker_words(pool, index)
     with f.endless_loop():
         awake = f.new_label()
         f.start_block(awake)
@@ -117,8 +117,8 @@ def worker(f: FunctionBuilder) -> None:
             f.jump_if(first < end, awake)
             f.call("sched_yield", INT)
         # It may miss tasks that are offered just now. That is safe, since other threads run them.
-        _atomic_update("xchg", is_asleep, one)
-        lock = is_asleep.word(LOCK).load(POINTER)
+        _atomic_update("xchg", sleep_flag, one)
+        lock = sleep_flag.word(LOCK).load(POINTER)
         blocking = f.constant(INT, 1)
         f.call("PyThread_acquire_lock", INT, lock, blocking)
 

@@ -40,10 +40,12 @@ def _is_small(a: LazyArray, right_sides: int = 0) -> bool:
     return a.size > 0 and a.shape[-1] <= MAX_ROWS_WITHOUT_GROWTH and right_sides <= MAX_RIGHT_SIDES
 
 
-def _call_routine(s: Scheduler, routine: Builtin, *parts: LazyArray, probes: int = 0) -> _Factored:
+def _call_routine(
+    s: Scheduler, routine: Builtin, *parts: LazyArray, probe_columns: int = 0
+) -> _Factored:
     """Schedule a routine on stacks of matrices that are put side by side.
 
-    `probes` is 1 if the last part is the extra right side that `solve` adds, and otherwise 0.
+    `probe_columns` is 1 if the last part is the extra right side that `solve` adds, and else 0.
     """
     *batch, rows, _ = parts[0].shape
     columns = sum(x.shape[-1] for x in parts)
@@ -53,7 +55,7 @@ def _call_routine(s: Scheduler, routine: Builtin, *parts: LazyArray, probes: int
     count = math.prod(batch)
     cycles = count * (rows * rows * columns + _PIVOT_CYCLES * rows)
     tasks = max(1, min(count, cycles // MIN_TASK_CYCLES, MAX_TASKS))
-    sizes = [(None, n) for n in (count, tasks, rows, columns, probes)]
+    sizes = [(None, n) for n in (count, tasks, rows, columns, probe_columns)]
     step = CallStep(
         reads=[work.buffer],
         writes=[work.buffer, summaries.buffer],
@@ -94,7 +96,7 @@ def solve(
         return None
     size = a.shape[-1]
     probes = [constant(probe_weights(size)).broadcast((*a.shape[:-1], 1))] if strict else []
-    work, sign, _ = _call_routine(s, Builtin.ELIMINATE, a, b, *probes, probes=len(probes))
+    work, sign, _ = _call_routine(s, Builtin.ELIMINATE, a, b, *probes, probe_columns=len(probes))
     x = work.narrowed(len(a.shape) - 1, size, b.shape[-1])
     return [cast(x, b.dtype), _compare("not_equal", sign, 0)]
 

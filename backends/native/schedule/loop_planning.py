@@ -40,7 +40,7 @@ _MIN_OUTER_TRIPS = 2  # the fewest iterations of the parallel loop in a task
 _MIN_INNERMOST_TRIPS = 32  # the same for the innermost loop, so that tasks share few cache lines
 # A task that writes partial totals needs enough terms in each to repay combining them.
 _MIN_TERMS_PER_TASK = 128
-_MIN_TERMS_PER_FIRST_TASKS = 16  # a lower bar, until there are `_ENOUGH_TASKS`
+_MIN_TERMS_WHILE_FEW_TASKS = 16  # a lower bar, until there are `_ENOUGH_TASKS`
 
 # A sum with more terms than this in one accumulator is added in chunks, with extra precision.
 _MAX_PLAIN_SUM_TERMS = 2 * SUM_CHUNK
@@ -161,7 +161,7 @@ def _choose_tasks(nest: LoopNest, trips: list[int], wanted: int) -> tuple[int, i
         for store in nest.stores:
             if not store.target.strides[axis]:
                 terms = _terms_per_total(nest.dims, store)
-                first_tasks = min(terms // _MIN_TERMS_PER_FIRST_TASKS, _ENOUGH_TASKS)
+                first_tasks = min(terms // _MIN_TERMS_WHILE_FEW_TASKS, _ENOUGH_TASKS)
                 tasks = min(tasks, max(terms // _MIN_TERMS_PER_TASK, first_tasks))
         if tasks >= 2 * best_tasks:
             best_tasks, best_axis = floor_power_of_two(tasks), axis

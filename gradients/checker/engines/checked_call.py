@@ -20,7 +20,12 @@ from unified_api.errors import ArgumentError, ArgumentTypeError
 from unified_api.gradients.checker.engines.call_budget import Budget
 from unified_api.gradients.checker.engines.constraints import CONSTRAINTS, with_constraint
 from unified_api.gradients.checker.engines.interface import Engine, join_trees
-from unified_api.gradients.checker.engines.precision import DOUBLE, Array, Precision, is_inexact
+from unified_api.gradients.checker.engines.precision import (
+    DOUBLE,
+    Array,
+    Precision,
+    is_checkable_dtype,
+)
 from unified_api.gradients.checker.engines.subject_under_test import Input, Subject
 from unified_api.tracing.guards.monitor import TraceMonitor
 
@@ -114,7 +119,7 @@ class CheckedCall:
     def add_leaf(self, name: str, leaf: Any, argnum: int = CAPTURED) -> None:
         """Append a leaf, and make it an input if it is floating-point or complex."""
         value = self.engine.to_numpy(leaf)
-        if value is not None and is_inexact(value.dtype):
+        if value is not None and is_checkable_dtype(value.dtype):
             self.input_values[len(self.leaves)] = value
         self.leaves.append(leaf)
         self.names.append(name)
@@ -317,7 +322,7 @@ class CheckedCall:
             dtype = self.engine.dtype(leaf)
             if keys[place] not in requested_keys:
                 self.notes.append(f"{name} is left out: it is not among `outputs`")
-            elif dtype is None or not is_inexact(dtype):
+            elif dtype is None or not is_checkable_dtype(dtype):
                 kind = type(leaf).__name__ if dtype is None else dtype
                 self.notes.append(f"{name} is left out: {kind} is not differentiable")
             elif is_non_differentiable(leaf):

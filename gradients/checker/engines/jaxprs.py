@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun, jaxp
 
 from unified_api.gradients.checker.engines.precision import (
     Precision,
-    is_inexact,
+    is_checkable_dtype,
     lowest_known,
     result_precision,
     widest,
@@ -88,7 +88,7 @@ def _widen_param(param: Any) -> Any:
         return jax.make_jaxpr(functools.partial(run_in_double, param))(*specs)
     if type(param) is tuple:
         return tuple(map(_widen_param, param))
-    if isinstance(param, np.dtype) and is_inexact(param):
+    if isinstance(param, np.dtype) and is_checkable_dtype(param):
         return widest(param)
     return param
 
@@ -252,4 +252,4 @@ def _dtype(atom: Any) -> np.dtype[Any] | None:
 
 def _is_inexact(atom: Any) -> bool:
     dtype = _dtype(atom)
-    return dtype is not None and is_inexact(dtype)
+    return dtype is not None and is_checkable_dtype(dtype)

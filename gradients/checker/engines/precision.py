@@ -66,7 +66,7 @@ class Precision:
         )
 
 
-def is_inexact(dtype: np.dtype[Any]) -> bool:
+def is_checkable_dtype(dtype: np.dtype[Any]) -> bool:
     """Return whether a dtype is inexact, with enough digits for finite differences: not float8."""
     return (dtype.kind in "fc" and dtype.itemsize > 1) or dtype.name == "bfloat16"
 
@@ -107,7 +107,7 @@ def result_precision(
     same at every step, so it does not limit finite differences.
     """
     lowest = lowest_known(inputs)
-    if lowest is None or dtype is None or not is_inexact(dtype):
+    if lowest is None or dtype is None or not is_checkable_dtype(dtype):
         return None
     return lowest | precision_of(dtype)
 

@@ -16,7 +16,7 @@ from unified_api.gradients.checker.engines.interface import (
 from unified_api.gradients.checker.engines.precision import (
     Array,
     coarsest,
-    is_inexact,
+    is_checkable_dtype,
     precision_of,
     unchanged,
 )
@@ -79,7 +79,7 @@ class CheckedPullback:
             raise BrokenContract(problem, name)
 
     def _has_fitting_dtype(self, gradient: Array, source: Array) -> bool:
-        if not is_inexact(gradient.dtype):
+        if not is_checkable_dtype(gradient.dtype):
             return gradient.dtype.kind in "iub" and not gradient.any()  # integer zeros do no harm
         if gradient.dtype.kind == "c" and source.dtype.kind != "c":
             return False

@@ -127,10 +127,10 @@ class _RoundingTests:
         nearby = comparison.nearby_claim[self._row, self._index]
         if not abs(nearby - self._claimed) < abs(nearby - self._measured):
             return False  # the claim is wrong at the point, and only there
-        counts = self._weights != 0
-        errors = comparison.trend.error[self._index, counts]
-        steps = comparison.trend.step[self._index, counts]
-        noise = np.hypot.reduce(np.abs(self._weights[counts] * errors * steps))
+        is_weighted = self._weights != 0
+        errors = comparison.trend.error[self._index, is_weighted]
+        steps = comparison.trend.step[self._index, is_weighted]
+        noise = np.hypot.reduce(np.abs(self._weights[is_weighted] * errors * steps))
         step = min(2 * noise / self._gap, steps.max())
         ulp = self._f.precision.eps * self._direction.scale
         if not step > ulp or self._point.is_costly:

@@ -88,7 +88,7 @@ def require_safe_copy(structure: Structure, new_leaves: Sequence[Any]) -> None:
     for holder, value, target, positions, old in getattr(structure, "back_references", ()):
         if not all(map(operator.is_, old, [new_leaves[i] for i in positions])):
             name = getattr(value, "__qualname__", type(value).__name__)
-            shown = "a callable" if references.is_ours(type(value)) else f"`{name}`"
+            shown = "a callable" if references.is_library_class(type(value)) else f"`{name}`"
             raise ArgumentError(
                 f"cannot copy this tree with new leaves: a {holder.__name__} in it holds "
                 f"{shown}, which refers to a {target.__name__} in it, and would still read the "
@@ -111,7 +111,7 @@ def checked(leaves: list[Any], structure: Structure) -> Structure:
     def visit(cls: type, data: Any, children: Any) -> list[int]:
         """Collect one container's suspects, and return the indices of the leaves under it."""
         positions = list(itertools.chain.from_iterable(children))
-        if cls in containers and (is_module_class(cls) or not references.is_ours(cls)):
+        if cls in containers and (is_module_class(cls) or not references.is_library_class(cls)):
             container = _Container(cls, positions)
             found.append(container)
             values = [leaves[i] for i in sorted(unclaimed.intersection(positions))]

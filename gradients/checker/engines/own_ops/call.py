@@ -26,7 +26,7 @@ from unified_api.gradients.checker.engines.precision import (
     Array,
     Precision,
     coarsest,
-    is_inexact,
+    is_checkable_dtype,
     lowest_known,
     unchanged,
 )
@@ -103,7 +103,7 @@ class OwnOpsCall(CheckedCall):
         captured = [x for x in run.variables_read if x.spec.inexact and x not in excluded]
         for number, variable in enumerate(captured):
             self.add_leaf(f"captured variable {number}", variable)
-        return [variable for variable in captured if is_inexact(variable.dtype)]
+        return [variable for variable in captured if is_checkable_dtype(variable.dtype)]
 
     def _fix_rows(
         self,

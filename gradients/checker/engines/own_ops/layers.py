@@ -13,7 +13,7 @@ from unified_api.gradients.checker.engines.own_ops.padding_rows import padding_r
 from unified_api.gradients.checker.engines.precision import (
     Array,
     Precision,
-    is_inexact,
+    is_checkable_dtype,
     result_precision,
     widest,
 )
@@ -119,7 +119,7 @@ class CastWidener(Layer):
     """Turns every cast to a narrow float or complex dtype into a cast to 64-bit floats."""
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        if op is astype_op and is_inexact(attrs["dtype"]):
+        if op is astype_op and is_checkable_dtype(attrs["dtype"]):
             attrs = {"dtype": widest(attrs["dtype"])}
         return self.parent.execute(op, inputs, attrs)
 

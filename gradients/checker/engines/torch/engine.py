@@ -24,7 +24,7 @@ from unified_api.gradients.checker.engines.interface import (
     Pullback,
 )
 from unified_api.gradients.checker.engines.memory_layouts import MemoryLayout
-from unified_api.gradients.checker.engines.precision import Array, is_inexact, unchanged
+from unified_api.gradients.checker.engines.precision import Array, is_checkable_dtype, unchanged
 from unified_api.gradients.checker.engines.torch import tensors
 from unified_api.gradients.checker.engines.torch.autograd_graph import (
     has_gradient,
@@ -88,7 +88,7 @@ class TorchEngine(Engine):
         if tensors.is_opaque(leaf) or leaf.dtype == torch.complex32:
             return None
         dtype = self.dtype(leaf)
-        if dtype is None or not is_inexact(dtype):
+        if dtype is None or not is_checkable_dtype(dtype):
             return None
         return to_numpy(tensors.stored_values(leaf))
 
