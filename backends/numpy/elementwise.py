@@ -53,9 +53,9 @@ def chain_product(
         if out is not None:  # it may be an input's memory, which would rule out a second try
             return search_first(seed, derivative, x, out)
         try:  # the processor flags `0 * inf`, so finding one takes no extra pass
-            return _raise_on_invalid.copy().run(np.multiply, seed, derivative, out)
+            return _raise_on_invalid.copy().run(np.multiply, seed, derivative)
         except FloatingPointError:
-            return with_infinities(seed, derivative, x, out)
+            return with_infinities(seed, derivative, x, out=None)
 
     if not seed.rank and not derivative.rank:
         return on_scalars

@@ -16,6 +16,7 @@ import numpy as np
 from unified_api._migration.checkpoints import flatten_with_former_leaves, rates_of_later_groups
 from unified_api.core import Tree
 from unified_api.core.trees import dotted, flatten
+from unified_api.core.trees.registry import is_module_class
 from unified_api.errors import ArgumentTypeError, FileFormatError
 from unified_api.ops.random.generator import Stream
 from unified_api.ops.tensor.conversion import is_array
@@ -125,7 +126,7 @@ class LoadTarget:
     def _keys_in_modules(self) -> set[str]:
         """Return the keys of the leaves that are inside an `nn.Module`."""
         paths = zip(self._wanted, self._structure.accessors())
-        return {key for key, path in paths if any(hasattr(x.type, "_is_module") for x in path)}
+        return {key for key, path in paths if any(is_module_class(x.type) for x in path)}
 
     def _optional_in_foreign_file(self, found: StoredValues) -> set[str]:
         """Return the keys that published weights usually lack.

@@ -7,6 +7,8 @@ from typing import Any, final
 
 import numpy as np
 
+from unified_api.core.memory import without_broadcast
+
 # For a larger array, running eagerly costs less than keeping a copy and comparing with it.
 MAX_COMPARED_BYTES = 1 << 30
 
@@ -14,13 +16,6 @@ MAX_COMPARED_BYTES = 1 << 30
 def as_array(x: Any) -> np.ndarray:
     """Return any library's array as a NumPy array, even a PyTorch tensor that needs a gradient."""
     return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
-
-
-def without_broadcast(array: np.ndarray) -> np.ndarray:
-    """Return a view in which each axis that only repeats one element has length 1."""
-    if 0 not in array.strides:
-        return array
-    return array[tuple([slice(None if stride else 1) for stride in array.strides])]
 
 
 @final

@@ -32,10 +32,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from unified_api.core.memory import without_broadcast
 from unified_api.core.trees import is_registered
 from unified_api.ops.variable import Variable
 from unified_api.tracing.guards import libraries
-from unified_api.tracing.guards.arrays import MAX_COMPARED_BYTES, as_array, without_broadcast
+from unified_api.tracing.guards.arrays import MAX_COMPARED_BYTES, as_array
 from unified_api.tracing.guards.bytecode import ANY_ATTRIBUTE, ANY_NAME, Access
 from unified_api.tracing.guards.external import is_compiled_reader, name_set
 from unified_api.tracing.guards.lookups import CONTAINER_TYPES, MISSING, RANDOM_STATE, TrackedValue

@@ -128,7 +128,7 @@ def _may_be_constant(array: Array) -> bool:
     """
     if math.prod(array.shape) * array.dtype.itemsize < LARGE_BYTES:
         return True
-    if type(array) is np.ndarray and _without_broadcast(array).nbytes < LARGE_BYTES:
+    if type(array) is np.ndarray and without_broadcast(array).nbytes < LARGE_BYTES:
         return True
     root = _memory_owner(array)
     return type(root) is np.ndarray and (not root.flags.writeable or root.nbytes < LARGE_BYTES)
@@ -154,8 +154,10 @@ def _memory_owner(array: Any) -> object:
     return array
 
 
-def _without_broadcast(array: np.ndarray) -> np.ndarray:
-    """Return a view of the array in which each broadcast axis has size 1."""
+def without_broadcast(array: np.ndarray) -> np.ndarray:
+    """Return the array, or a view of it in which each broadcast axis has size 1."""
+    if 0 not in array.strides:
+        return array
     return array[tuple([slice(None if stride else 1) for stride in array.strides])]
 
 
@@ -169,7 +171,7 @@ def _copied(array: Array, reuse: bool = True) -> Array:
         return backend._copy(array) if backend else np.array(array)
     if array.nbytes < LARGE_BYTES:
         return array.copy("K")
-    distinct = _without_broadcast(array)
+    distinct = without_broadcast(array)
     if distinct.size < array.size:
         return np.broadcast_to(_copied(distinct, reuse), array.shape)
     if not reuse:

@@ -202,7 +202,7 @@ def _pack_a(f: FunctionBuilder, part: _MatmulPass, tile: Tile) -> None:
     first_row = part.a.offset(_table_entry(part.table, "a_row_offsets", part.m0))
     column_offsets = part.table.offset(part.parameter("a_column_offsets") + part.k0 * WORD_BYTES)
     rows = part.m1 - part.m0
-    last_start = part.m1 - part.m0 - tile.rows  # the last row at which a whole sliver fits
+    last_start = rows - tile.rows  # the last row at which a whole sliver fits
     with f.loop(0, part.depth) as k:
         source = first_row.offset(column_offsets.word(k.index).load(WORD))
         target = packed.offset(k.index * (tile.rows * itemsize))

@@ -46,7 +46,7 @@ class CallStep(ProgramStep):
 
     routine: Routine
     operands: Sequence[StepOperand]
-    label: str  # what the fusion report calls it
+    label: str = ""  # what the fusion report calls it, unless it is a loop nest
     cycles: int = 0  # the estimated cost of all the tasks together
     tasks: int = 1
     repeats_while_true: bool = False  # whether to call the routine again if it returns true

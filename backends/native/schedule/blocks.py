@@ -198,7 +198,6 @@ class StepBlock:
             writes=[*group.writes, *(x.buffer for x in totals)],
             routine=plan.scheduled,
             operands=[*operands, *map(address_of, totals)],
-            label="loop",
             cycles=plan.cycles,
             tasks=plan.scheduled.tasks,
         )

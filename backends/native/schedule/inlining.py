@@ -119,7 +119,6 @@ def _inline(loop: LoopStep) -> Iterator[ProgramStep]:
         writes=[counter],
         routine=Builtin.SET_WORD,
         operands=[(counter, 0), (None, 0)],
-        label="count",
     )
     buffers = [counter, *translator.buffers]
     yield CallStep(
@@ -127,7 +126,6 @@ def _inline(loop: LoopStep) -> Iterator[ProgramStep]:
         writes=[counter, *written],
         routine=InlinedLoop(translated, tuple(described), tuple(check_flags), burst),
         operands=[(buffer, 0) for buffer in buffers],
-        label="loop",
         cycles=burst * iteration_cycles,
         repeats_while_true=True,
     )

@@ -15,6 +15,7 @@ import numpy.typing as npt
 
 Array: TypeAlias = npt.NDArray[Any]
 
+FEW_ULPS_POWER = 7 / 8  # a relative step of eps to this power changes little but the rounding
 _FINEST_ROUNDING = 1e-8  # finite differences in float64 seldom resolve a smaller relative error
 _HALF_PRECISION_EPS = 2.0**-16  # between the eps of float32 and that of float16
 _MEDIAN_SAMPLE_SIZE = 4096  # a larger array's median is estimated from about this many entries
@@ -42,7 +43,7 @@ class Precision:
     @property
     def few_ulps(self) -> float:
         """A relative step that changes every rounding error, but hardly a smooth derivative."""
-        return float(self.eps ** (7 / 8))
+        return float(self.eps**FEW_ULPS_POWER)
 
     @property
     def underflow(self) -> float:

@@ -42,9 +42,8 @@ def _investigate(wrong: WrongDerivative) -> Finding:
     direction = wrong.comparison.directions[wrong.wrong_index]
     compared = [(wrong.comparison, wrong.indices)]
     finding = _describe(wrong)
-    # A direction whose label does not start with "along" tests a kink. There each entry alone is
-    # already known to fit, so there is no wrong entry to find.
-    has_wrong_entry = len(direction.parts) == 1 and direction.label.startswith("along")
+    # At a kink, each entry alone is already known to fit, so there is no wrong entry to find.
+    has_wrong_entry = len(direction.parts) == 1 and not direction.tests_kink
     with contextlib.suppress(OutOfCalls):
         if direction.is_dense and has_wrong_entry:
             entries = compare_single_entries(wrong.comparison, wrong.wrong_index)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_api.gradients.checker.engines.precision import Array, largest
+from unified_api.gradients.checker.engines.precision import FEW_ULPS_POWER, Array, largest
 from unified_api.gradients.checker.judge.comparison import Comparison
 from unified_api.gradients.checker.measure.derivatives import quick_estimate
 from unified_api.gradients.checker.measure.directions import whole_input_direction
@@ -22,7 +22,6 @@ from unified_api.gradients.checker.measure.perturbations import random_factors
 _CONFIRMING_SWEEPS = 2  # one sweep over the step sizes can underestimate the noise by chance
 _ONE_DIGIT = 1 / 16  # values that differ by less, relatively, have their first digit in common
 _RERUNS_AT_POINT = 6  # as many as the pairs of reruns that give a claim its interval
-_FEW_ULPS_POWER = 7 / 8  # a relative step of eps to this power changes little but the rounding
 
 # The test for an oscillation samples the claim at a step divided by the roots of these numbers.
 # The roots have irrational ratios, so no period divides all of the distances.
@@ -98,7 +97,7 @@ class _RoundingTests:
         vectors = [factor * leaf.magnitudes() for leaf, factor in zip(point.leaves, factors)]
         everywhere = whole_input_direction(point.leaves, vectors)
         eps = f.step_eps(everywhere)
-        step = eps**_FEW_ULPS_POWER
+        step = eps**FEW_ULPS_POWER
         noise = np.fmax(np.abs(f.change(everywhere, step)), np.abs(f.change(everywhere, -step)))
         # An output whose first digit changes over a few ulps is what is left of terms that cancel.
         cancelled = weights @ np.where(noise > _ONE_DIGIT * f.magnitudes, noise, 0)

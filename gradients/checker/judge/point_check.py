@@ -327,4 +327,6 @@ class PointCheck:
             may_select_a_piece = abs(norm - nearby_norm) <= point.precision.rounding * norm
             if norm and not may_select_a_piece:
                 signs = np.sign(gradient.astype(np.float32))
-                yield dense_direction(leaf, signs, "in the direction that it points")
+                yield dense_direction(
+                    leaf, signs, "in the direction that it points", tests_kink=True
+                )

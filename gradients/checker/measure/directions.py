@@ -50,12 +50,14 @@ class Direction:
         entry: For a coordinate direction, the index into `leaf.values` of the number that moves.
             None for a dense direction.
         label: How a report describes a dense direction.
+        tests_kink: Whether it tests a kink, at which each entry alone is already known to fit.
     """
 
     parts: Sequence[DirectionPart]
     scale: float
     entry: int | None = None
     label: str = RANDOM_LABEL
+    tests_kink: bool = False
 
     @property
     def is_dense(self) -> bool:
@@ -125,7 +127,12 @@ def coordinate_directions(leaf: CheckedLeaf, entries: Sequence[int]) -> list[Dir
 
 
 def dense_direction(
-    leaf: CheckedLeaf, weights: Array, label: str, *, boost_small: bool = True
+    leaf: CheckedLeaf,
+    weights: Array,
+    label: str,
+    *,
+    boost_small: bool = True,
+    tests_kink: bool = False,
 ) -> Direction:
     """Return the direction that moves each number of `leaf` by its weight times its magnitude.
 
@@ -139,7 +146,9 @@ def dense_direction(
     # Magnitudes are rounded down to powers of two, which keeps most steps exact.
     _, exponents = np.frexp(relative)
     vector = np.ldexp(weights, exponents - 1, dtype=np.float32)
-    return Direction([DirectionPart(leaf, slice(None), vector)], scale, label=label)
+    return Direction(
+        [DirectionPart(leaf, slice(None), vector)], scale, label=label, tests_kink=tests_kink
+    )
 
 
 def whole_input_direction(leaves: Sequence[CheckedLeaf], vectors: Sequence[Array]) -> Direction:
@@ -171,7 +180,11 @@ def tie_preserving_directions(
         if is_zero.any():
             zero_parts.append(DirectionPart(leaf, slice(None), is_zero.astype(np.float64)))
     label = "moving tied entries together"
-    return [Direction(parts, scale, label=label) for parts in (nonzero_parts, zero_parts) if parts]
+    return [
+        Direction(parts, scale, label=label, tests_kink=True)
+        for parts in (nonzero_parts, zero_parts)
+        if parts
+    ]
 
 
 def signed_weights(random: np.random.Generator, size: int) -> Array:
