@@ -264,9 +264,10 @@ class Builder(AbstractContext):
         """Check that no variable which was created in the trace is still alive after it."""
         if self._created_variables:
             gc.collect()  # a variable that only a reference cycle holds has not escaped
-        for location in self._created_variables.values():
+        locations = list(self._created_variables.values())
+        if locations:
             raise TraceError(
-                f"the Variable or Generator created at {location} during the trace of "
+                f"the Variable or Generator created at {locations[0]} during the trace of "
                 f"{self.name!r} outlives the call, so every call would reset it. "
                 "Create it outside the traced function."
             )

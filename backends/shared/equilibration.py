@@ -119,7 +119,8 @@ def find_scales(magnitudes: np.ndarray) -> Scales | None:
     rows, columns = np.ones((2, len(stack), size))
     stack = stack[active]
     for _ in range(max_steps(size)):
-        (rows[active], columns[active]), continues = sinkhorn_step(stack, columns[active])
+        scales, continues = sinkhorn_step(stack, columns[active])
+        rows[active], columns[active] = scales
         if not continues.all():
             active, stack = active[continues], stack[continues]
         if not active.size:

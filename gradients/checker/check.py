@@ -294,7 +294,8 @@ def _report_on_jac(
     reference: _Function | None,
 ) -> GradientReport:
     """Check `jac` as the derivative of `f`, and then any `hess` as the derivative of `jac`."""
-    if not request.args or list(np.ravel(request.argnums or 0)) != [0]:
+    positions = list(np.ravel(request.argnums or 0))
+    if not request.args or positions != [0]:
         raise ArgumentError(
             "jac is the derivative with respect to the first argument of f. Give f at least one "
             "argument, and no `argnums`."

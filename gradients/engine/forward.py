@@ -192,7 +192,9 @@ def op_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs: Attrs) -
     guarded: Cotangents = [None] * len(ys)
     evidence: InfinityEvidence = InfinityEvidence.NONE
     location = user_line() if current().locates else None
-    token = origin.set(location and location._replace(backward_of=location.backward_of or op.name))
+    if location and not location.backward_of:
+        location = location._replace(backward_of=op.name)
+    token = origin.set(location)
     try:
         if any(t is not None for t in ts):
             if is_deferred:

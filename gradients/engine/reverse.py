@@ -292,7 +292,7 @@ def backpropagate(
             if op.multiple:
                 if op is segment_op:
                     attrs["segment"].restore(entries, inputs)
-                gs = [(get if y._key in sources else pop)(y._key, None) for y in outputs]
+                gs = [get(y._key) if y._key in sources else pop(y._key, None) for y in outputs]
                 if all(g is None for g in gs):
                     continue
             else:

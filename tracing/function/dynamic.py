@@ -59,8 +59,9 @@ def _check_names(function: Callable[..., Any], names: Iterable[str]) -> None:
 
 def _to_weak_scalars(tree: Any) -> Any:
     if type(tree) in dtypes.DEFAULTS:  # a bare number is usual, and needs no walk over a tree
-        array = (
-            np.array(tree) if type(tree) is float else to_numpy(tree, dtypes.DEFAULTS[type(tree)])
-        )
+        if type(tree) is float:
+            array = np.array(tree)
+        else:
+            array = to_numpy(tree, dtypes.DEFAULTS[type(tree)])
         return WeakScalar(host_tensor(array))
     return map_leaves(lambda x: _to_weak_scalars(x) if type(x) in dtypes.DEFAULTS else x, tree)

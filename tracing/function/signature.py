@@ -60,9 +60,8 @@ class FlatCall(NamedTuple):
     @property
     def static_leaves(self) -> list[Any]:
         """The leaves that are not tensors, and the values that the structure itself holds."""
-        return [x for x in self.leaves if not isinstance(x, Tensor)] + static_leaves_in(
-            self.structure
-        )
+        non_tensors = [x for x in self.leaves if not isinstance(x, Tensor)]
+        return non_tensors + static_leaves_in(self.structure)
 
     @property
     def objects_keyed_by_id(self) -> list[Any]:

@@ -233,10 +233,12 @@ class TraceMonitor:
         return _explain_changes(changes) or self._first_external_read() or self._guards(changes)
 
     def _first_external_read(self) -> Uncacheable | None:
-        for name, line in self._observer.external_reads.items():
-            reason = f"calls `{name}` (at {line}), which may give something new each time"
-            return Uncacheable(reason, _PASS_IT_IN)
-        return None
+        reads = self._observer.external_reads
+        if not reads:
+            return None
+        name, line = next(iter(reads.items()))
+        reason = f"calls `{name}` (at {line}), which may give something new each time"
+        return Uncacheable(reason, _PASS_IT_IN)
 
     def _guards(self, changes: Sequence[StateChange]) -> Guards:
         """Build the guards of a trace whose changes do not affect its next call."""

@@ -225,9 +225,8 @@ class ObjectAnalysis(ABC):
         definition_type = type(definition.value if definition else None)
         # The function gets a copy of an argument's tree, without the values of cached properties.
         # So there, every descriptor comes before the instance.
-        class_comes_first = hasattr(
-            definition_type, "__get__" if parent.in_cache_key else "__set__"
-        )
+        overriding_method = "__get__" if parent.in_cache_key else "__set__"
+        class_comes_first = hasattr(definition_type, overriding_method)
         if not class_comes_first and not has_type(parent.value, type):
             own = self._snapshot.own_attribute(parent, name)
             if own.value is not MISSING:

@@ -182,7 +182,9 @@ def _round_scales(f: FunctionBuilder, rows: IRValue, scales: _Doubles) -> IRValu
 
     def round_one(i: IRValue) -> IRValue:
         power = (scales[i].bitcast("i") & equilibration.EXPONENT_BITS).bitcast("f")
-        scales[i] = power = ((power > 0) & (power < math.inf)).select(power, 1)
+        is_usable = (power > 0) & (power < math.inf)
+        power = is_usable.select(power, 1)
+        scales[i] = power
         return ((power.bitcast("i") >> _MANTISSA_BITS) - _EXPONENT_BIAS).cast(DOUBLE)
 
     return _total(f, rows, round_one)
@@ -192,7 +194,8 @@ def _equilibrate(
     f: FunctionBuilder, system: _System, a: _Doubles, column_scales: _Doubles
 ) -> list[IRValue]:
     """Scale the system, and return its new largest magnitude and the sum of the exponents."""
-    work, rows, row_scales = system.work, system.rows, _new_vector(f)
+    work, rows = system.work, system.rows
+    row_scales = _new_vector(f)
     _find_scales(f, rows, a, row_scales, column_scales)
     exponent = _round_scales(f, rows, row_scales) + _round_scales(f, rows, column_scales)
     with _for_range(f, 0, rows) as i, _for_range(f, 0, system.columns - system.probe_columns) as j:
@@ -226,7 +229,8 @@ def _factor(f: FunctionBuilder, system: _System, a: _Doubles) -> None:
         with f.when(pivot.equals(0)):
             system.summary[0] = 0
         with f.when(pivot.differs(0)), _for_range(f, k + 1, rows) as i:
-            work[i, k] = multiplier = work[i, k] / pivot
+            multiplier = work[i, k] / pivot
+            work[i, k] = multiplier
             with _for_range(f, k + 1, columns) as j:
                 work[i, j] -= multiplier * work[k, j]
 
@@ -236,7 +240,8 @@ def _substitute_back(f: FunctionBuilder, system: _System) -> None:
     work, rows = system.work, system.rows
     with _for_range(f, 0, rows) as from_last, _for_range(f, rows, system.columns) as j:
         k = rows - 1 - from_last
-        work[k, j] = x = work[k, j] / work[k, k]
+        x = work[k, j] / work[k, k]
+        work[k, j] = x
         with _for_range(f, 0, k) as i:
             work[i, j] -= work[i, k] * x
 
@@ -246,7 +251,8 @@ def _refine(f: FunctionBuilder, system: _System, copy: _Doubles) -> None:
 
     `copy` is the system before elimination, with its rows in the order of the pivots.
     """
-    work, rows, correction = system.work, system.rows, _new_vector(f)
+    work, rows = system.work, system.rows
+    correction = _new_vector(f)
     with _for_range(f, rows, system.columns - system.probe_columns) as j:
         with _for_range(f, 0, rows) as k:  # find the residual, and solve with L
             correction[k] = copy[k, j] - _total(f, rows, lambda i: copy[k, i] * work[i, j])
@@ -264,7 +270,8 @@ def _is_singular(
     f: FunctionBuilder, system: _System, a: _Doubles, largest: IRValue, peak: IRValue
 ) -> IRValue:
     """Emit `singularity.is_singular`. `peak` is the largest magnitude in the probe's solution."""
-    work, rows, left = system.work, system.rows, _new_vector(f)
+    work, rows = system.work, system.rows
+    left = _new_vector(f)
 
     def right(i: IRValue) -> IRValue:
         return work[i, system.columns - 1] / peak
@@ -296,19 +303,20 @@ def eliminate(f: FunctionBuilder) -> None:
     power of 2 by which scaling multiplied the determinant.
     """
     width = _MAX_ROWS + MAX_RIGHT_SIDES + 1
-    a = _Doubles(
-        f.alloca(_MAX_ROWS * width * _DOUBLE_BYTES), width
-    )  # the system before elimination
+    system_bytes = _MAX_ROWS * width * _DOUBLE_BYTES
+    a = _Doubles(f.alloca(system_bytes), width)  # the system before elimination
     column_scales = _new_vector(f)
     with _for_each_system(f) as system:
-        work, rows, last = system.work, system.rows, system.columns - 1
+        work, rows = system.work, system.rows
+        last = system.columns - 1
         largest = _copy_system(f, system, a)
         is_scaled = _needs_scaling(f, rows, a, largest)
-        largest, system.summary[1] = f.replace_if(
+        largest, exponent = f.replace_if(
             is_scaled,
             [largest, f.constant(DOUBLE, 0)],
             lambda: _equilibrate(f, system, a, column_scales),
         )
+        system.summary[1] = exponent
         with f.when(system.probe_columns > 0), _for_range(f, 0, rows) as i:
             work[i, last] *= largest
         _factor(f, system, a)

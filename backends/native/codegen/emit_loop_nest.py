@@ -98,7 +98,8 @@ class _NestEmitter:
         stop: ValueOrNumber = trips * step
         if axis == self._scheduled.parallel_axis:
             tasks = self._scheduled.tasks
-            start, stop = ((f.task + i) * trips // tasks * step for i in (0, 1))
+            start = f.task * trips // tasks * step
+            stop = (f.task + 1) * trips // tasks * step
 
         def iteration(position: IRValue, totals: _Accumulators) -> _Accumulators:
             index = position

@@ -137,7 +137,7 @@ class _CostModel:
         def placement(mask: int) -> tuple[Ints, int]:
             """Return the loops around code that varies along some axes, and how often it runs."""
             depth = len(order)
-            while depth and not mask >> order[depth - 1] & 1:
+            while depth and not mask & (1 << order[depth - 1]):
                 depth -= 1
             loops = order[:depth]
             return loops, math.prod([trips[axis] for axis in loops])

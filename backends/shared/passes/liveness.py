@@ -112,13 +112,13 @@ class ArenaLayout:
                 if y not in last_use:
                     continue
                 # A ufunc may overwrite a dying input, unless it also reads a view of that input.
-                donors = [
-                    x
-                    for x in dying
-                    if call.is_ufunc and x in occupied and specs[x] is specs[y]
-                    if bases.count(x) == call.inputs.count(x)
-                ]
-                occupied[y] = occupied.pop(donors[0]) if donors else self._allocate(free, specs[y])
+                candidates = dying if call.is_ufunc else []
+                fitting = [x for x in candidates if x in occupied and specs[x] is specs[y]]
+                donors = [x for x in fitting if bases.count(x) == call.inputs.count(x)]
+                if donors:
+                    occupied[y] = occupied.pop(donors[0])
+                else:
+                    occupied[y] = self._allocate(free, specs[y])
                 self.offsets[y] = occupied[y].offset
             free += [occupied.pop(x) for x in dying if x in occupied]
 

@@ -173,7 +173,10 @@ class _ScatterMerger(Rewriter):
         specs = op.output_specs([x.spec for x in inputs], branches)
         terms_by_output = zip(*[branch.terms for branch in merged.values()])
         sparse = [i for i, terms in enumerate(terms_by_output) if None not in terms and any(terms)]
-        used_slots = (s for i in sparse for x in merged.values() for s in x.terms_by_slot(i))
+        used_slots: list[_TermSlot] = []
+        for i in sparse:
+            for branch in merged.values():
+                used_slots.extend(branch.terms_by_slot(i))
         slots = list(dict.fromkeys(used_slots))
         new_branches = {name: x.returning_terms(sparse, slots) for name, x in merged.items()}
 
