@@ -6,8 +6,8 @@ prepares what the user passed: it makes tensors, promotes dtypes and resolves ne
 `sum` calls `sum_op`. Many functions have no op of their own, and only call others. The kernels that
 compute an op are in `backends/`, and its gradient rule is in `gradients/rules/`.
 
-A function marked `@deferrable` may treat every size as known. If a trace does not know one, the
-call is put off until the graph runs: see `partial/deferred.py`.
+A function marked `@deferrable` may treat every size as known. If it needs a size that a trace does
+not know, the call is put off until the graph runs: see `partial/deferred.py`.
 
 The families:
     elementwise.py     arithmetic, exponentials, trigonometry, comparisons, logic, `where`, `clip`

@@ -1,7 +1,7 @@
 """Flipping, rolling, repeating, padding and splitting.
 
 None of these functions has an op of its own. They are written with slices, gathers, broadcasts and
-concatenation, and get their gradients from those.
+concatenation, and get their gradients from those ops.
 """
 
 import itertools
@@ -167,8 +167,8 @@ def pad(
         pad_width: How many elements to add: one number, one (before, after) pair, or a pair for
             each axis, starting from the first.
         mode: What to add. "constant" adds `constant_values`, and "edge" repeats the element at the
-            edge. "reflect" mirrors the elements without repeating that one, and "symmetric" does
-            repeat it. "wrap" continues from the other end.
+            edge. "reflect" mirrors the elements without repeating the edge, and "symmetric" does
+            repeat the edge. "wrap" continues from the other end.
         constant_values: The values for mode "constant", in any of the forms of `pad_width`.
 
     Returns:
@@ -220,7 +220,7 @@ def pad(
 
 
 def _border(x: Tensor, axis: int, width: int, value: Any) -> Tensor:
-    """Return a block of one value that fits against `x`, with size `width` on the axis."""
+    """Return a block filled with `value`, in the shape of `x` but with size `width` on the axis."""
     shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
     return broadcast_to(as_element("pad", value, x), shape)
 
@@ -268,7 +268,7 @@ def split(x: Data, indices_or_sections: Sizes, /, axis: int = 0) -> list[Tensor]
     Args:
         x: The tensor to cut.
         indices_or_sections: A number of equal parts, or a sequence of the indices to cut before.
-            Those work as the bounds of slices do, so an index past the end gives an empty part.
+            The indices act as the bounds of slices, so an index past the end gives an empty part.
         axis: The axis to cut along.
 
     Returns:

@@ -20,7 +20,8 @@ from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 from unified_api.ops.tensor.devices import device_beside, to_device
 from unified_api.ops.tensor.extraction import refuse_if_recorded, sizing_values
 
-_ZERO = False  # takes the dtype of any tensor beside it, while 0 would make integers of booleans
+# A zero that takes the dtype of any tensor. The integer 0 would promote a boolean tensor to int64.
+_ZERO = False
 
 
 def full(
@@ -215,7 +216,7 @@ def _range_argument(n: Any) -> int | float:
 
 
 def _integer_range(numbers: range, dtype: Any) -> np.ndarray:
-    """Return a range as an array, after checking that it fits if the dtype is an integer one.
+    """Return a range as an array. For an integer dtype, check first that its values fit.
 
     NumPy's `arange` finds the length in floats, and wraps around if the dtype is too narrow.
     """

@@ -129,7 +129,7 @@ def slice_along(x: Tensor, axis: int, part: slice) -> Tensor:
 
 
 def _accumulate(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
-    """Run a cumulative op on what the user passed, and put any `initial` value first."""
+    """Run a cumulative op on the user's arguments, and prepend `initial` unless it is `None`."""
     tensor = in_accumulation_dtype(to_tensor(x), dtype)
     if tensor.spec.rank != 1 and axis is None:
         raise ShapeError(

@@ -81,7 +81,10 @@ def einsum(subscripts: str, /, *operands: Data, optimize: bool | str = True) -> 
         return math.prod([sizes[label] for label in labels])
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
-        """Rank a pair of terms: outer products last, then by growth in memory, then by work."""
+        """Return the key by which the cheapest pair of terms to contract sorts first.
+
+        Outer products come last. Otherwise the growth in memory decides, and then the work.
+        """
         a, b = (set(terms[i].labels) for i in pair)
         is_outer_product = a.isdisjoint(b)
         growth = elements((a | b) & needed(*pair)) - elements(a) - elements(b)
@@ -236,7 +239,7 @@ def _contract(a: _Term, b: _Term, needed: set[Label], sizes: Mapping[Label, int]
 
     left = matrices(a, rows, inner)
     right = matrices(b, inner, columns)
-    # With nothing to sum, these are columns and rows, whose product is a broadcast.
+    # With nothing to sum, `left` has one column and `right` has one row, so `*` can broadcast them.
     product = matmul_op(left, right, flip_a=False, flip_b=False) if inner else left * right
     labels = (*batch, *rows, *columns)
     return _Term(reshape(product, [sizes[label] for label in labels]), labels)

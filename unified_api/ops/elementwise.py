@@ -140,8 +140,8 @@ hypot = binary(
 )
 
 pow_op = elementwise_op("pow", NUMERIC, inputs=2)
-# These two take an exponent that is a Python number. Their gradients are cheaper than the gradient
-# of `pow_op`, which must allow for any exponent, such as the 0 in `0 ** 0`.
+# The next two ops are for an exponent that the user gave as a Python number. Their gradients are
+# cheaper than the gradient of `pow_op`, which must allow for any exponent, as in `0 ** 0`.
 integer_pow_op = Op(
     "integer_pow",
     lambda x, exponent: typed(x, among=INEXACT if exponent < 0 else NUMERIC),
@@ -473,8 +473,8 @@ tanh_backward = elementwise_op("tanh_backward", INEXACT, inputs=3)
 # Takes `g`, `a`, `b` and `y = a / b`, and gives the cotangent of `b`, which is `-g / b * y`. As one
 # op it has its own gradient rule, which avoids `1 / b**2`, since that can underflow.
 divide_backward = elementwise_op("divide_backward", INEXACT, inputs=4)
-# Takes `x` and the largest magnitude in a 2-norm, and gives the norm's term `square(x)`. Where that
-# magnitude is 0 the norm has a kink, which the gradient rule of this op marks.
+# Takes `x` and the largest magnitude in a vector, and gives `square(x)`, a term of its 2-norm.
+# Where that magnitude is 0 the norm has no second derivative, as this op's gradient rule records.
 norm_term_op = elementwise_op("norm_term", FLOATING, inputs=2)
 
 

@@ -35,10 +35,10 @@ def with_axes(x: TensorSpec, axes: Ints) -> TensorSpec:
 
 
 def transposed(g: TensorSpec, shape: Ints, infer: Callable[[TensorSpec], TensorSpec]) -> TensorSpec:
-    """Return the output spec of an op that is the transpose of a linear op, as for its gradient.
+    """Return the output spec of a linear op's transpose, which computes that op's gradient.
 
-    The transpose takes `g`, which is like the linear op's output, to a tensor of `shape`, which is
-    like its input. This checks that the linear op's rule, `infer`, does take that shape to `g`.
+    The linear op maps a tensor of `shape` to a tensor with the spec `g`, and the transpose maps
+    back. This checks that `infer`, which is the linear op's rule, does give `g` for that shape.
     """
     x = g.with_shape(shape)
     demand(infer(x) is g, f"its input {g} and attributes do not fit the shape {shape}")

@@ -37,7 +37,7 @@ stop_gradient_op = Op("stop_gradient", lambda x: x, elementwise=True, transparen
 # `reassign(new, old)` has the values of `new`, but sends its gradient to `old`. It links the value
 # of a variable after an assignment to the value before.
 reassign = Op("reassign", _infer_reassign, elementwise=True, transparent=True)
-# Marks a first derivative whose own derivative the chain rule cannot find, as at the kink of `abs`.
+# Marks a first derivative whose own derivative the chain rule cannot find, as for `abs` at 0.
 # The inputs are that first derivative (a cotangent or, if `forward`, a tangent), the operand `x`, a
 # tensor `cause`, and a boolean mask. Where the mask is true, the second derivative in `x` is NaN,
 # unless `cause` is a constant. `gradients/rules/kinks.py` has the rules.
@@ -107,8 +107,8 @@ def _failure_error(detail: int, error: Callable[..., Exception], options: Any) -
 
 
 require_op = declare_check("require", _accept_require, _requirement_error, error=str, message=str)
-# Every other check is defined in terms of this op. It appears only when a graph is lowered for a
-# backend, so it is never saved, and may hold a function as an attribute.
+# Every other check is defined in terms of this op. It appears only when those definitions are
+# expanded for a backend, so it is never saved, and may hold a function as an attribute.
 fail_op = declare_check(
     "fail", _accept_fail, _failure_error, error=types.FunctionType, options=tuple
 )

@@ -92,7 +92,7 @@ def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
     if a.rank == 1:
         return squeeze(_matmul(expand_dims(x1, 0), x2), -2)
     if a.rank > 2 and b.rank == 2:
-        # A batch against one matrix is a single product, and then so is each of its gradients.
+        # Merging the batch into the rows makes one product of two matrices, in the gradients too.
         *batch, inner = a.dims
         rows = reshape(x1, (math.prod(batch), inner))
         product = matmul_op(rows, x2, flip_a=False, flip_b=False)

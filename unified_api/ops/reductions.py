@@ -21,8 +21,8 @@ def reduction_op(
 ) -> Op:
     """Declare a reduction, whose attributes are `axes`, in increasing order, and `keepdims`.
 
-    `gives` says what each result is: a total of the elements, one of the elements, or the index of
-    one. Only a total exists where there are no elements.
+    `gives` says what each result is: a total of the elements, one of the elements, or an element's
+    index. Only a total is defined over an empty axis, so the other two kinds raise there.
     """
 
     def infer(x: TensorSpec, axes: Ints, keepdims: bool) -> TensorSpec:
@@ -49,7 +49,10 @@ def reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
 
 
 def in_accumulation_dtype(x: Tensor, dtype: Any) -> Tensor:
-    """Return `x` in the dtype to sum or multiply it in: `dtype`, or else 64 bits for integers."""
+    """Return `x` in the dtype to sum or multiply it in, which is `dtype` if that is given.
+
+    By default, integers and booleans become 64-bit integers, and other dtypes stay as they are.
+    """
     if dtype is not None:
         return astype(x, dtype, copy=False)
     if x.spec.inexact:

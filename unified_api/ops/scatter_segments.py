@@ -23,8 +23,9 @@ def sort_into_segments(
     """Sort the updates by their targets. `indices` has a tensor for each leading axis of `x`.
 
     Returns:
-        The sorted updates, along one first axis; the target of each, as a flat index into those
-        leading axes; and the flat position that each had before the sort.
+        Three tensors, each with an entry for each update along its first axis. They are the sorted
+        updates, their targets as flat indices into the indexed axes of `x`, and the flat positions
+        that the updates had before the sort.
     """
     targets = indices[0] % x.shape[0]
     for index, size in zip(indices[1:], x.shape[1:]):
@@ -44,8 +45,8 @@ def segment_scan(combine: Combine, values: Tensor, targets: Tensor) -> Tensor:
     """Return the running totals of `values` under `combine`, starting afresh at each segment.
 
     This is a parallel prefix scan, whose work is proportional to the number of values. It combines
-    neighbouring pairs and scans those, which gives the totals at the odd positions. The total at an
-    even position is then the total before it, combined with one more value.
+    neighbours in pairs and scans the pairs, which gives the totals at the odd positions. The total
+    at an even position is then the total before it, combined with one more value.
     """
 
     def extend(totals: Tensor, targets_of_totals: Tensor, following: slice) -> Tensor:

@@ -19,12 +19,12 @@ from unified_api.ops.sorting import searchsorted, sort
 from unified_api.ops.tensor.conversion import promote, to_tensor
 from unified_api.ops.tensor.extraction import sizing_values
 
-# With at most this many candidates, `isin` is faster comparing with each than sorting them.
+# If `x2` has at most this many elements, `isin` compares with each, which is faster than sorting.
 _MAX_COMPARED = 16
 
 
 class UniqueAll(NamedTuple):
-    """The result of `unique_all`, which describes the fields."""
+    """The result of `unique_all`. See that function for the fields."""
 
     values: Tensor
     indices: Tensor
@@ -33,14 +33,14 @@ class UniqueAll(NamedTuple):
 
 
 class UniqueCounts(NamedTuple):
-    """The result of `unique_counts`, which describes the fields."""
+    """The result of `unique_counts`. See that function for the fields."""
 
     values: Tensor
     counts: Tensor
 
 
 class UniqueInverse(NamedTuple):
-    """The result of `unique_inverse`, which describes the fields."""
+    """The result of `unique_inverse`. See that function for the fields."""
 
     values: Tensor
     inverse_indices: Tensor

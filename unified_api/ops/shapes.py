@@ -97,8 +97,8 @@ def _rebuild_ensure_shape(x: Tensor, shape: Shape) -> list[Tensor]:
     return [ensure_shape(x, shape)]
 
 
-# When a graph is specialized to known sizes, `rebuild` replaces each of these two: the first with a
-# constant, and the second with a check that is made then and there.
+# When a graph is specialized to known sizes, `rebuild` removes both ops. `shape_op` becomes a
+# constant, and `ensure_shape_op` makes its check at that moment.
 shape_op = Op("shape", lambda x: make_spec((x.ndim,), dtypes.int64), rebuild=lambda x: [shape(x)])
 ensure_shape_op = Op(
     "ensure_shape", _infer_ensure_shape, attrs={"shape": Shape}, rebuild=_rebuild_ensure_shape
@@ -109,7 +109,7 @@ def as_int(name: str, what: str, value: Any) -> int:
     """Return an integer argument as an `int`. `what` names the argument, for the error."""
     try:
         return to_size(value) if isinstance(value, Operand) else operator.index(value)
-    except Error:  # some of ours are `TypeError`s too, and already say what is wrong
+    except Error:  # some of our errors are `TypeError`s too, and already say what is wrong
         raise
     except TypeError:
         raise ArgumentTypeError(f"{name}: {what} must be an integer, got {value!r}") from None

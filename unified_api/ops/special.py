@@ -15,8 +15,8 @@ from unified_api.ops.reductions import widened
 from unified_api.ops.shapes import as_int
 from unified_api.ops.tensor.conversion import cast
 
-# Most of these ops take only float64. One series then serves every dtype, and the digits that a
-# gradient rule loses to cancellation are digits that float32 never had.
+# Most of these ops take only float64, so one series serves every dtype. A float32 gradient also
+# stays accurate where its rule loses some digits to cancellation.
 FLOAT64_ONLY = frozenset({dtypes.float64})
 _HIGHEST_DERIVATIVE = 100  # the coefficients grow as factorials, and would soon overflow
 
@@ -49,7 +49,7 @@ logit_op = elementwise_op("logit", dtypes.FLOATING)
 xlogy_op = elementwise_op("xlogy", dtypes.FLOATING, inputs=2)
 
 # Derivatives that are ops of their own, because their textbook formulas lose their digits in a
-# tail, or are 0 / 0 at some point. Saved graphs fix the names, in which "slope" means derivative.
+# tail, or are 0 / 0 at some point. "slope" means derivative, and stays since saved graphs use it.
 betaln_slope_op = elementwise_op("betaln_slope", FLOAT64_ONLY, inputs=2)  # in the first input
 log_ndtr_slope_op = elementwise_op("log_ndtr_slope", FLOAT64_ONLY)
 i0e_derivative_op = _derivative_op("i0e_derivative", lowest_order=0)

@@ -144,7 +144,10 @@ class Moments(NamedTuple):
 
 
 def moments(x: Tensor, axes: Ints) -> Moments:
-    """Return the moments for a normalization, which would magnify any rounding of the mean."""
+    """Return the mean and the variance of `x` over the axes, accurately enough to normalize `x`.
+
+    A normalization divides by the standard deviation, which magnifies any rounding of the mean.
+    """
     constant = stop_gradient_op(x)
     first = _first_elements(constant, axes)
     pivot = first + mean(constant - first, axes, keepdims=True)
@@ -180,7 +183,7 @@ def _deviations(x: Tensor, axes: Ints) -> Tensor:
 def _mean_square(
     x: Tensor, axes: Ints, correction: float, square: Callable[[Tensor], Tensor] = square
 ) -> Tensor:
-    """Return the sum of the squared magnitudes, over their number less `correction`."""
+    """Return `sum(abs(x) ** 2) / (count - correction)`, with `square` to square real tensors."""
     squares = square(real(x)) + square(imag(x)) if x.dtype in dtypes.COMPLEX else square(x)
     count = math.prod([x.shape[axis] for axis in axes])
     degrees_of_freedom = count - float(correction)

@@ -69,8 +69,8 @@ class Variable(Cell):
     def assign(self, value: Data) -> None:
         """Replace the value.
 
-        No gradient flows through an assignment. If a gradient that is asked for would have to,
-        `GradientError` is raised; assign `stop_gradient(value)` if none should.
+        No gradient flows from the variable back to `value`, and asking for a gradient that needs
+        that path raises `GradientError`. To cut the path on purpose, assign `stop_gradient(value)`.
 
         Args:
             value: The new value, with exactly the variable's shape and dtype. Python numbers, and
@@ -117,8 +117,9 @@ class Variable(Cell):
         if not self.spec.inexact or type(current()) is ImmediateContext:  # there is no gradient
             self.assign(op(old, delta))
         else:
-            # The derivative with respect to the old value is 1, which is what `reassign` gives. So
-            # only a gradient for `delta` is cut. `Successor` says that this link is already made.
+            # `reassign` sends the gradient of the new value to the old value unchanged, which is
+            # right here, so only a gradient for `delta` is cut. Wrapping the value in `Successor`
+            # keeps a tape or a trace from adding a `reassign` of its own.
             new = op(stop_gradient_op(old), delta)
             self.assign(Successor(reassign(new, old)))
 

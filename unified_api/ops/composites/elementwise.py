@@ -1,4 +1,8 @@
-"""The definitions of the elementwise ops. For real inputs they hold at infinities and NaN too."""
+"""The definitions of the elementwise ops, which write each op in terms of simpler ops.
+
+A backend that has no kernel for an op runs its definition. For real inputs, the definitions give
+the right results at infinities and NaN too.
+"""
 
 import math
 
@@ -29,7 +33,10 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    """Factor out the longer side, so that no square overflows. An infinity wins even over NaN."""
+    """Return `sqrt(a**2 + b**2)`, with the longer side factored out so that no square overflows.
+
+    If either input is infinite, so is the result, even if the other input is NaN.
+    """
     longer = ew.maximum(abs(a), abs(b))
     shorter = ew.minimum(abs(a), abs(b))
     length = longer * ew.sqrt(1 + ew.square(ew.divide_no_nan(shorter, longer)))
@@ -50,7 +57,7 @@ def _round(x: Tensor) -> Tensor:
 
 
 def _integer_pow(x: Tensor, exponent: int) -> Tensor:
-    """Square and multiply, for each bit of the exponent after its leading 1."""
+    """Return `x ** exponent` by repeated squaring, with a step for each bit after the leading 1."""
     if exponent == 0:
         return ones_like(x)
     base = widened(x)  # half precision would round at every step
@@ -63,7 +70,7 @@ def _integer_pow(x: Tensor, exponent: int) -> Tensor:
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    """Factor out the larger term, so that `exp` cannot overflow."""
+    """Return `log(exp(a) + exp(b))`, with the larger term factored out to avoid overflow."""
     gap = where(a == b, 0, abs(a - b))  # the difference of equal infinities would be NaN
     return ew.maximum(a, b) + ew.log1p(exp(-gap))
 
@@ -78,13 +85,17 @@ def _tan(x: Tensor) -> Tensor:
 def _sinh(x: Tensor) -> Tensor:
     """Use `2 * sinh(x / 2) * cosh(x / 2)`, since `exp(x)` overflows before `sinh(x)` does.
 
-    `expm1` keeps the digits of a small `x`.
+    `expm1` keeps the result accurate for a small `x`.
     """
     return (expm1(x / 2) - expm1(-x / 2)) / 2 * (exp(x / 2) + exp(-x / 2))
 
 
 def _cosh(x: Tensor) -> Tensor:
-    """Halve between two factors of `exp(x / 2)`, since `exp(x)` overflows before `cosh(x)` does."""
+    """Return `exp(x) / 2 + exp(-x) / 2`.
+
+    `exp(x)` overflows before `cosh(x)` does, so it is split into two factors of `exp(x / 2)`, and
+    one factor is halved before they are multiplied.
+    """
     return exp(x / 2) / 2 * exp(x / 2) + exp(-x / 2) / 2 * exp(-x / 2)
 
 
@@ -96,8 +107,9 @@ def _isinf(x: Tensor) -> Tensor:
     return x != x  # false for every integer and boolean
 
 
-# The next four ops serve gradient rules. An input that only the op's own derivative needs still
-# takes part in broadcasting.
+# The ops below exist to make gradients accurate. Some have an input that does not affect their
+# values, and is there only for their own gradient rules. The result must still broadcast with that
+# input, which `_broadcast_with` ensures.
 
 
 def _broadcast_with(x: Tensor, other: Tensor) -> Tensor:
@@ -106,7 +118,10 @@ def _broadcast_with(x: Tensor, other: Tensor) -> Tensor:
 
 
 def _norm_term(x: Tensor, peak: Tensor) -> Tensor:
-    """Return `x**2`, as a term of a 2-norm whose largest magnitude is `peak`."""
+    """Return `x**2`, a term of a vector's 2-norm.
+
+    `peak` is the vector's largest magnitude. The gradient rule uses it to find a zero vector.
+    """
     return _broadcast_with(ew.square(x), peak)
 
 
@@ -116,7 +131,10 @@ def _divide_backward(g: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
 
 
 def _tanh_backward(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Return `g / cosh(x)**2`, for `y = tanh(x)`. The usual `1 - y**2` cancels in the tails."""
+    """Return `g / cosh(x)**2`, which is the cotangent of `x` for the cotangent `g` of `tanh(x)`.
+
+    `y` is `tanh(x)`. The usual `g * (1 - y**2)` would lose its accuracy where `y` is near -1 or 1.
+    """
     x = widened(_broadcast_with(x, y))
     # The function is even, so choose the sign of `x` for which `exp` cannot overflow.
     unsigned = where(real(x) < 0, -x, x) if x.dtype in dtypes.COMPLEX else abs(x)
@@ -128,7 +146,8 @@ def _chain_product(incoming: Tensor, derivative: Tensor, x: Tensor, forward: boo
     """Return the chain rule's `incoming * derivative`, for a derivative that was computed from `x`.
 
     `incoming` is a tangent if `forward`, and otherwise a cotangent. Where an infinite `x` makes the
-    derivative infinite, a cotangent of 0 gives 0, and so does any finite tangent.
+    derivative infinite, a cotangent of 0 gives 0, and not NaN. Any finite tangent gives 0 there
+    too, since a finite change leaves an infinite `x` as it is.
     """
     vanishes = ew.isfinite(incoming) if forward else incoming == 0
     return where(vanishes & isinf(x) & isinf(derivative), 0, incoming * derivative)

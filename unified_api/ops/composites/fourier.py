@@ -1,6 +1,7 @@
-"""The definitions of the inverse and the real Fourier transforms, from the primitive `fft`.
+"""The definitions of the inverse and the real Fourier transforms, in terms of the op `fft`.
 
-`n` is the length of the signal along `axis`, and `norm` names the scaling, as in NumPy.
+A backend that has no kernel for one of these ops runs its definition. `n` is the length of the
+signal along `axis`, and `norm` names the scaling, as in NumPy.
 """
 
 from unified_api.core import Tensor, dtypes
@@ -13,7 +14,7 @@ from unified_api.ops.tensor.conversion import cast
 
 
 def _ifft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    """Conjugate before and after the forward transform, which flips the sign of its exponent."""
+    """Return the inverse transform as `conj(fft(conj(x)))`, with the scaling of the inverse."""
     return conj(fft_op(conj(x), n=n, axis=axis, norm=OPPOSITE_NORM[norm]))
 
 
@@ -24,7 +25,10 @@ def _rfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
 
 
 def _irfft(x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    """Restore the negative frequencies, which for a real signal are conjugates, and invert."""
+    """Return the real signal whose spectrum has the terms `x` at the frequencies from 0 up.
+
+    The term at each negative frequency is the conjugate of the term at the positive frequency.
+    """
     negative_frequencies = conj(slice_along(x, axis, slice((n - 1) // 2, 0, -1)))
     spectrum = concat([x, negative_frequencies], axis)
     return real(ifft_op(spectrum, n=n, axis=axis, norm=norm))

@@ -51,6 +51,7 @@ def _is_pole(x: Tensor) -> Tensor:
 
 
 def _gammaln(x: Tensor) -> Tensor:
+    """Return `log(abs(gamma(x)))`, by a Taylor series for a small `x`, and else by Stirling's."""
     is_reflected = x < -0.5
     z = where(is_reflected, -x, x)
 
@@ -78,7 +79,7 @@ def _digamma_difference(x: Tensor, base: Tensor | float, gap: Tensor) -> Tensor:
     """Return `digamma(x) - digamma(base)` for positive arguments, given `gap = x - base`.
 
     The recurrence moves both arguments up to where Stirling's series holds. Each pair of terms is
-    subtracted on paper, which leaves a multiple of `gap`, so nothing cancels when `gap` is small.
+    subtracted by algebra, which leaves a multiple of `gap`, so nothing cancels when `gap` is small.
     """
     u = 1 / (x + STIRLING_START)
     v = 1 / (base + STIRLING_START)
@@ -95,7 +96,7 @@ def _digamma_difference(x: Tensor, base: Tensor | float, gap: Tensor) -> Tensor:
 
 
 def _digamma(x: Tensor) -> Tensor:
-    """Take the difference from the function's positive zero, which keeps the digits near it."""
+    """Return `digamma(x)` as `digamma(x) - digamma(_DIGAMMA_ZERO)`, to be accurate at that zero."""
     z = where(x < 0, 1 - x, x)
     y = _digamma_difference(z, _DIGAMMA_ZERO, gap=z - _DIGAMMA_ZERO - _DIGAMMA_ZERO_REMAINDER)
     sine, cosine = sin_and_cos_pi(x)
@@ -146,7 +147,7 @@ def _betaln(a: Tensor, b: Tensor) -> Tensor:
     ratio = low / high
     gammaln_low = gammaln_op(low)
 
-    # Each large argument gets Stirling's series, with the parts that cancel removed on paper.
+    # Each large argument gets Stirling's series, with the parts that cancel removed by algebra.
     shared = stirling_remainder(high) - stirling_remainder(total) - (total - 0.5) * log1p(ratio)
     one_large = shared + low * (1 - log(high)) + gammaln_low
     both_large = shared + low * log(ratio) - log(low) / 2 + LOG_ROOT_TAU + stirling_remainder(low)

@@ -1,7 +1,10 @@
-"""The definitions of the gamma distribution's quantile and of its derivative in the shape `a`.
+"""The definitions of the gamma distribution's quantile, and of its derivative with respect to `a`.
 
-Both work in float64 on `r = log(x / a)`, where `x` is the quantile, since `x` itself can underflow
-or round to `a`. The density of `r` is `exp(_log_peak(a) - a * _exp_remainder(r))`, and peaks at 0.
+`a` is the distribution's shape parameter. The lower tail at `x` is the probability of a value below
+`x`, and the upper tail is the probability of a value above it.
+
+The quantile `x` can underflow or round to `a`, so both definitions work on `r = log(x / a)`, in
+float64. The density of `r` is `exp(_log_peak(a) - a * _exp_remainder(r))`, and peaks at 0.
 
 The quantile is found by Halley's method on the logarithm of a tail's probability. Where `x` is
 small, the lower tail is a power series. Elsewhere, Gauss-Legendre quadrature integrates the tail
@@ -30,7 +33,7 @@ from unified_api.ops.special import digamma_op, gammaln_op, ndtri_op
 # terms is below float64's precision.
 _MAX_X_FOR_SERIES = 2.0
 _SERIES_TERMS = 24
-# The logarithm of a larger lower tail is too flat to solve for, so the upper tail is used.
+# Above this probability, the logarithm of the lower tail is too flat, so the upper tail is used.
 _MAX_LOWER_TAIL = 0.9
 
 _QUADRATURE_NODES = 32
@@ -64,6 +67,7 @@ def _log_peak(a: Tensor) -> Tensor:
 
 
 def _log_peak_derivative(a: Tensor) -> Tensor:
+    """Return the derivative of `_log_peak`, which is `log(a) - digamma(a)`."""
     coefficients = [bernoulli / k for k, bernoulli in BERNOULLI.items()]
     by_stirling = 0.5 / a + polynomial(a**-2, [0, *coefficients])
     return where(a < STIRLING_START, log(a) - digamma_op(a), by_stirling)
@@ -82,7 +86,8 @@ def _series_terms(a: Tensor, log_x: Tensor) -> tuple[Tensor, Tensor]:
 def _tail_quadrature(a: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
     """Return the nodes and the masses that integrate the tail that leads from `r` away from 0.
 
-    The masses are relative to the density at `r`, so they do not underflow far out in a tail.
+    A node's mass is its quadrature weight times the density there, so the masses sum to the tail.
+    They are divided by the density at `r`, so that they do not underflow far out in a tail.
     """
     # Over a step of `t`, the log density falls by `rate * abs(t) + curvature * _exp_remainder(t)`.
     # A parabola gives the first estimate of the length over which it falls by `_LOG_DECAY`.

@@ -36,6 +36,7 @@ def _det(x: Tensor) -> Tensor:
 
 
 def _cofactors(x: Tensor) -> Tensor:
+    """Return the matrix of cofactors of `x`, which is the derivative of its determinant."""
     # A cofactor is a homogeneous polynomial, so by Euler's theorem its derivative along `x` itself
     # is its degree times its value.
     degree = x.shape[-1] - 1
@@ -43,6 +44,7 @@ def _cofactors(x: Tensor) -> Tensor:
 
 
 def _cofactors_derivative(x: Tensor, direction: Tensor) -> Tensor:
+    """Return the derivative of the cofactors of `x` along `direction`, even if `x` is singular."""
     # In the bases of its singular vectors the matrix is diagonal, so each minor that leaves out two
     # rows and the same two columns is the product of the other singular values.
     u, s, vh = svd_op.apply(x, full=True)
@@ -62,6 +64,7 @@ def _cofactors_derivative(x: Tensor, direction: Tensor) -> Tensor:
 
 
 def _pinv(x: Tensor, rtol: Tensor) -> Tensor:
+    """Return the pseudo-inverse, taking singular values up to `rtol` times the largest as 0."""
     u, s, vh = svd_op.apply(x, full=False)
     return adjoint((u * where(s > rtol * s[..., :1], 1 / s, 0)[..., None, :]) @ vh)
 

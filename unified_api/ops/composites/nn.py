@@ -1,9 +1,10 @@
 """The definitions of the activations, the softmax, convolution and pooling.
 
 Images have the shape `(batch, height, width, channels)`. A `Slide` says how a window moves along
-one of their axes, and a *cell* is one entry of that window. The *patches* hold the pixel under each
-cell at each position of the window, with the window's two axes in front, so a convolution is a
-product of the patches with the filters. In the ops of gradients, `g` is the result's cotangent.
+one of their axes, as `(size, stride, dilation, padding before, padding after)`. A *cell* is one
+entry of that window. The *patches* hold the pixel under each cell at each position of the window,
+with the window's two axes in front, so a convolution is a product of the patches with the filters.
+In the ops that compute gradients, `g` is the result's cotangent.
 
 Windows are handled one axis at a time, so that a program grows with the side of the window, and not
 with its area.
@@ -41,7 +42,10 @@ _WIDTH_AXIS = -2
 
 
 def _clamp_below(x: Tensor) -> Tensor:
-    """Return `x` clamped where an activation's gate is 0, so that `-inf` gives 0 and not NaN."""
+    """Return `x` with a finite lower bound, so that `-inf` times a factor of 0 gives 0, not NaN.
+
+    `silu` and `gelu` multiply `x` by a factor that is exactly 0 below that bound.
+    """
     return maximum(x, -SATURATION)
 
 
@@ -65,9 +69,10 @@ def _softmax(x: Tensor, axes: Ints) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axes: Ints) -> Tensor:
-    """Leave the largest term, which is 1, out of the sum, and let `log1p` add it back.
+    """Return `shifted - log(sum(exp(shifted)))`, where `shifted` is `x` less its maximum.
 
-    That keeps the digits of a confident row, whose other terms would be lost beside the 1.
+    The largest term of the sum is 1, and tiny terms would be lost beside it. So that term is left
+    out of the sum, and `log1p` adds it back.
     """
     shifted = _subtract_max(x, axes)
     largest_terms = cast(shifted == 0, x.dtype)
@@ -149,10 +154,12 @@ def _conv(x: Tensor, filters: Tensor, slides: Slides) -> Tensor:
 
 
 def _conv_input(g: Tensor, filters: Tensor, slides: Slides, shape: Ints) -> Tensor:
+    """Return the cotangent of a convolution's images, which have the given shape."""
     return fold_op(einsum("nhwo,ijco->ijnhwc", g, filters), slides=slides, shape=shape)
 
 
 def _conv_filters(x: Tensor, g: Tensor, slides: Slides, shape: Ints) -> Tensor:
+    """Return the cotangent of a convolution's filters, which have the given shape."""
     return einsum("ijnhwc,nhwo->ijco", patches_op(x, slides=slides), g)
 
 

@@ -28,7 +28,7 @@ _HASTINGS_DENOMINATOR = (1, 1.432788, 0.189269, 0.001308)
 
 
 def _density_over_tail(x: Tensor) -> Tensor:
-    """Return the density over `ndtr(x)` for `x < _TAIL_START`, by Laplace's continued fraction."""
+    """Return `density(x) / ndtr(x)` for `x < _TAIL_START`, by Laplace's continued fraction."""
     fraction = -x
     for k in range(_FRACTION_DEPTH, 0, -1):
         fraction = k / fraction - x
@@ -36,7 +36,7 @@ def _density_over_tail(x: Tensor) -> Tensor:
 
 
 def _log_ndtr(x: Tensor) -> Tensor:
-    """Work from the smaller tail, since the larger tail rounds to 1."""
+    """Return `log(ndtr(x))` from the smaller of the two tails, since the larger rounds to 1."""
     smaller_tail = normal_cdf_op(where(x < 0, x, -x))
     log_density = -x / 2 * x - LOG_ROOT_TAU  # halving first delays the overflow
     by_fraction = log_density - log(_density_over_tail(x))
@@ -46,7 +46,7 @@ def _log_ndtr(x: Tensor) -> Tensor:
 
 
 def _log_ndtr_derivative(x: Tensor) -> Tensor:
-    """Return the density over `ndtr(x)`. Far above the mean, the density is exactly 0."""
+    """Return `density(x) / ndtr(x)`. Far above the mean, the density is exactly 0."""
     quotient = exp(-x / 2 * x) / (math.sqrt(math.tau) * normal_cdf_op(x))
     return where(x < _TAIL_START, _density_over_tail(x), where(x > _FAR_TAIL, 0, quotient))
 
@@ -76,13 +76,17 @@ def _central_erfinv(y: Tensor) -> Tensor:
 
 
 def _erfinv(y: Tensor) -> Tensor:
-    """Use the lower tail's quantile from `abs(y) = 0.5` on, where `1 - abs(y)` is exact."""
+    """Return the inverse of `erf`, by `ndtri` for `abs(y) > 0.5`, where `1 - abs(y)` is exact."""
     negative_result = ndtri_op((1 - abs(y)) / 2) / _ROOT_TWO
     return where(abs(y) <= 0.5, _central_erfinv(y), where(y < 0, negative_result, -negative_result))
 
 
 def _ndtri(p: Tensor) -> Tensor:
-    """Use `erfinv` between the quartiles, where `2 * p - 1` is exact, and else the smaller tail."""
+    """Return the inverse of `ndtr`.
+
+    Between the quartiles `2 * p - 1` is exact, so `erfinv` is used. Elsewhere the result comes from
+    the logarithm of the smaller tail.
+    """
     negative_result = log_ndtr_inverse_op(log(where(p < 0.5, p, 1 - p)))
     central_result = _ROOT_TWO * _central_erfinv(2 * p - 1)
     return where(p < 0.25, negative_result, where(p <= 0.75, central_result, -negative_result))

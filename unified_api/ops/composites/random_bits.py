@@ -12,7 +12,10 @@ _BYTES_PER_BLOCK = 16  # Philox makes a block of 128 bits from each value of its
 
 
 def _random_bits(key: Tensor, shape: Ints, dtype: DType) -> Tensor:
-    """Lay enough blocks end to end, and drop what is left over from the last block."""
+    """Return random unsigned integers for `key`, which holds the seed and the number of the draw.
+
+    Enough blocks are laid end to end, and what is left over from the last block is dropped.
+    """
     size = math.prod(shape)
     block_count = (size * dtype.itemsize + _BYTES_PER_BLOCK - 1) // _BYTES_PER_BLOCK
     block_numbers = arange(block_count, dtype=dtypes.uint64)

@@ -20,7 +20,7 @@ from unified_api.ops.tensor.conversion import cast
 def _reverse_order(x: Tensor) -> Tensor:
     """Return values that compare in the opposite order. Applied twice, this gives `x` back.
 
-    Integers are inverted bitwise, since negation fails for the unsigned and for the lowest integer.
+    Integers are inverted bitwise, since negating an unsigned or the most negative integer wraps.
     """
     return -x if x.spec.inexact else ~x
 

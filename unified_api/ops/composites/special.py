@@ -1,6 +1,8 @@
 """The definitions of the scaled Bessel functions, `sinc`, `logit` and a few smaller functions.
 
-The gamma function's family is in `gamma.py`, and the normal distribution's is in `normal.py`.
+A definition writes an op in terms of simpler ops, for a backend that has no kernel for it. The
+functions that are related to the gamma function are in `gamma.py`, and the functions of the normal
+distribution are in `normal.py`.
 """
 
 import functools
@@ -13,14 +15,14 @@ from unified_api.core.context import define
 from unified_api.ops.composites.series import polynomial, sin_and_cos_pi
 from unified_api.ops.elementwise import cos, exp, isnan, log, log1p, sign, sqrt, where
 
-# With these numbers of terms, a Bessel function's power series reaches float64's precision below
-# this magnitude, and its asymptotic series does so above it.
+# A Bessel function uses its power series where `abs(x)` is below the start, and its asymptotic
+# series elsewhere. With these numbers of terms, both series reach float64's precision.
 _BESSEL_ASYMPTOTIC_START = 22.0
 _BESSEL_POWER_TERMS = 38
 _BESSEL_ASYMPTOTIC_TERMS = 28
 
-# `sinc` uses its Taylor series at least up to this `abs(pi * x)`, with at least this many terms.
-# Both grow with the order of the derivative.
+# `sinc` uses this many terms of its Taylor series where `abs(pi * x)` is below this radius. Its
+# higher derivatives use more terms and a larger radius.
 _SINC_TAYLOR_RADIUS = 1.5
 _SINC_TAYLOR_TERMS = 12
 
@@ -41,7 +43,10 @@ def _scaled_bessel(order: int, x: Tensor, n: int = 0) -> Tensor:
 
 
 def _bessel_power_series(order: int, n: int) -> np.ndarray:
-    """Return the coefficients of `p`, where the `n`th derivative is `exp(-t) * p(t)`."""
+    """Return the coefficients of the polynomial `p`, from the constant term up.
+
+    For a small `t`, the `n`th derivative of `exp(-t) * I(order, t)` is `exp(-t) * p(t)`.
+    """
     coefficients = np.zeros(2 * _BESSEL_POWER_TERMS + order)
     for k in range(_BESSEL_POWER_TERMS):
         coefficient = 0.25**k / 2**order / math.factorial(k) / math.factorial(k + order)
@@ -52,7 +57,10 @@ def _bessel_power_series(order: int, n: int) -> np.ndarray:
 
 
 def _bessel_asymptotic_series(order: int, n: int) -> np.ndarray:
-    """Return the `n`th derivative's coefficient of each `t ** -(k + n + 0.5) / sqrt(2 * pi)`."""
+    """Return the coefficients `c` of the series for the `n`th derivative of `_scaled_bessel`.
+
+    For a large `t`, that derivative is the sum of `c[k] * t ** -(k + n + 0.5) / sqrt(2 * pi)`.
+    """
     k = np.arange(_BESSEL_ASYMPTOTIC_TERMS)
     ratios = ((2 * k[1:] - 1) ** 2 - 4 * order**2) / (8 * k[1:])  # of each term to the term before
     coefficients = np.cumprod(np.append(1.0, ratios), dtype=np.float64)
@@ -84,7 +92,11 @@ def _sinc(x: Tensor, n: int) -> Tensor:
 
 
 def _logit(p: Tensor) -> Tensor:
-    """From 0.25 on, `2 * p - 1` is exact, and `log1p` keeps the digits near the zero at 0.5."""
+    """Return `log(p / (1 - p))`.
+
+    Near `p = 0.5` the result is near 0, so `log1p` is needed for accuracy. That form is used for
+    every `p >= 0.25`, where `2 * p - 1` is exact.
+    """
     return where(p < 0.25, log(p / (1 - p)), log1p((2 * p - 1) / (1 - p)))
 
 
@@ -93,6 +105,7 @@ define("i1e", functools.partial(_scaled_bessel, 1))
 define("i0e_derivative", functools.partial(_scaled_bessel, 0))
 define("i1e_derivative", functools.partial(_scaled_bessel, 1))
 define("sinc", _sinc)
+# A turn is a full circle, or `2 * pi` radians.
 define("cos_of_turns", lambda x: cos(math.tau * x))
 define("logit", _logit)
 # These two are 0 where `x` is 0, even if `y` is 0 or infinite, but they keep a NaN in `y`.

@@ -53,8 +53,8 @@ def _prefers_gather(x: Tensor) -> bool:
     """Return whether a small read of `x` is quicker as a gather than as a slice.
 
     A slice's bounds are an attribute of the op, so an eager loop over `x[i]` would prepare a new
-    kernel for every `i`, whereas gathers share one kernel. A trace or a tape does better with the
-    slice all the same, and JAX shares its slicing kernels anyway.
+    kernel for every `i`, whereas gathers share one kernel. This matters only for eager code on
+    NumPy's arrays: a trace or a tape does better with a slice, and JAX shares its slicing kernels.
     """
     return type(current()) is ImmediateContext and type(x._data) is np.ndarray
 
@@ -84,7 +84,8 @@ def _short_slice(x: Tensor, dims: Ints, key: slice) -> Tensor | None:
 
 def _index_by_pair(x: Tensor, dims: Ints, rows: Any, columns: Any) -> Tensor | None:
     """Return `x[rows, columns]` for two tensors of one spec, or `x[:, columns]` for a matrix."""
-    # NumPy does not check the bounds of an index that selects nothing, and a trace runs only once.
+    # The general rules know that NumPy does not check the bounds of an index that selects nothing.
+    # A trace runs only once, so it needs no fast path.
     if not columns.size or current().tracing:
         return None
     if type(rows) is Tensor and rows.spec is columns.spec:

@@ -26,7 +26,7 @@ def checked_index(name: str, index: Any, size: int, *, negative: bool = True) ->
     """Return indices as an int64 tensor, after checking that they fit an axis of this size.
 
     Under a trace, the check becomes a node of the graph. Errors start with `name`. With `negative`,
-    an index may count from the end. It is returned as it is, since the gather op accepts that.
+    an index may count from the end. Such an index stays negative, since the gather op accepts that.
     """
     tensor: Tensor = index
     if type(index) is not Tensor or index.spec.dtype is not dtypes.int64:

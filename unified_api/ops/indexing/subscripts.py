@@ -38,7 +38,7 @@ class Selection(NamedTuple):
         window: What the key's integers and slices select.
         shape: The shape of the window, with an axis of size 1 for each `None` and each 0-d mask.
         arrays: The key's integer tensors and masks, in order.
-        axes: The axes of `shape` that the arrays index. A mask indexes as many as it has.
+        axes: The axes of `shape` that the arrays index. A mask indexes one for each of its axes.
         result_axis: The arrays broadcast to one shape, whose axes start at this axis of the result.
     """
 
@@ -177,7 +177,8 @@ _cached_select_by_specs = functools.lru_cache(maxsize=4096)(_select_by_specs)
 def _result_axis(advanced_axes: dict[int, int]) -> int:
     """Return the axis of the result at which the broadcast arrays' axes start.
 
-    NumPy leaves them in place if the arrays are neighbours in the key, and else puts them first.
+    `advanced_axes` maps the position in the key of each array or integer to its axis in the window.
+    NumPy leaves those axes in place if the positions are neighbours, and otherwise puts them first.
     """
     first, last = min(advanced_axes), max(advanced_axes)
     are_neighbours = last - first + 1 == len(advanced_axes)
@@ -222,7 +223,7 @@ def _resolve_slice(bounds: tuple[Any, ...], size: int | None) -> tuple[int, Any,
     if step == 0:
         raise ArgumentError("index: a slice's step must not be 0")
     kept = range(size)[start:stop:step]
-    # A start or a step that makes no difference is canonical, so equal slices give equal windows.
+    # A start or a step that makes no difference is reset, so that equal slices give equal windows.
     start = kept.start if kept else 0
     step = kept.step if len(kept) > 1 else 1
     return start, len(kept), step

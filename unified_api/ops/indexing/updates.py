@@ -87,8 +87,8 @@ class AtUpdater:
             IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
             ShapeError: `value` does not broadcast to the shape of `x[key]`.
             DTypeError: The cast would drop a fraction or an imaginary part. NumPy allows that.
-            TracedValueError: The key has a traced mask, so the shape of `x[key]` is unknown. A
-                lone mask with the same value for all that it selects does work under a trace.
+            TracedValueError: The key has a traced mask, so the shape of `x[key]` is unknown. Such a
+                mask does work if it is the key's only array, and all it selects gets one value.
 
         Example:
             >>> x = ua.asarray([1.0, -2.0, 3.0])
@@ -110,7 +110,7 @@ class AtUpdater:
             IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
             ShapeError: `value` does not broadcast to the shape of `x[key]`.
             DTypeError: `x` is boolean, or the cast would drop a fraction or an imaginary part.
-            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+            TracedValueError: The key has a traced mask, except in the case that `set` allows.
 
         Example:
             >>> ua.zeros(3).at[[0, 0, 2]].add(1.0)
@@ -132,7 +132,7 @@ class AtUpdater:
             IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
             ShapeError: `value` does not broadcast to the shape of `x[key]`.
             DTypeError: `x` is boolean, or the cast would drop a fraction or an imaginary part.
-            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+            TracedValueError: The key has a traced mask, except in the case that `set` allows.
         """
         numbers("at.multiply", self._x)  # refuses booleans
         return self._combine("multiply", value)
@@ -150,7 +150,7 @@ class AtUpdater:
             IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
             ShapeError: `value` does not broadcast to the shape of `x[key]`.
             DTypeError: `x` is complex, or the cast would drop a fraction or an imaginary part.
-            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+            TracedValueError: The key has a traced mask, except in the case that `set` allows.
 
         Example:
             >>> ua.zeros(3).at[[0, 0, 2]].max([1.0, 4.0, -1.0])
@@ -171,7 +171,7 @@ class AtUpdater:
             IndexingError: The key does not fit `x`. A graph checks index arrays when it runs.
             ShapeError: `value` does not broadcast to the shape of `x[key]`.
             DTypeError: `x` is complex, or the cast would drop a fraction or an imaginary part.
-            TracedValueError: The key has a traced mask, unless it is a lone mask with one value.
+            TracedValueError: The key has a traced mask, except in the case that `set` allows.
         """
         return self._extremum("min", value)
 
@@ -219,6 +219,7 @@ def combine_at(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
 
 
 def _apply_update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
+    """Return `x` after the update `how` with `value` at the key `parts`."""
     demand(how in _UPDATES, f"at: there is no update named {how!r:.60}")  # a file may hold any text
     selection = select(x.spec.dims, parts)
     window = selection.window

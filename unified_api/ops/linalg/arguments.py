@@ -50,14 +50,17 @@ def as_matrices(name: str, x: Any, *, square: bool = False) -> tuple[Tensor, dty
 
 
 def as_hermitian(name: str, x: Any) -> tuple[Tensor, dtypes.DType]:
-    """Do as `as_matrices` does for square matrices, and average each with its adjoint."""
+    """Return what `as_matrices` does, with each square matrix averaged with its adjoint."""
     a, dtype = as_matrices(name, x, square=True)
     half = a * 0.5  # adding first could overflow
     return half + adjoint(half), dtype
 
 
 def as_right_sides(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """Return `b`, one vector or a stack of matrices, as matrices with as many rows as `a` has."""
+    """Return the `b` of `a @ x = b` as matrices, after checking its shape against `a`.
+
+    `b` is a stack of matrices, or one vector, which becomes a column.
+    """
     columns = widened(expand_dims(b, 1) if b.spec.rank == 1 else b)
     rows = a.shape[-2]
     dims = columns.spec.dims

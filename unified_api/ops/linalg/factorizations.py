@@ -1,7 +1,7 @@
 """Matrix factorizations. Leading axes are a stack of matrices.
 
-LAPACK leaves the sign of a vector, or its complex phase, to chance. Here the phase is made a smooth
-function of the input, so that backends agree on it and a gradient accounts for it.
+The sign of an eigenvector or a singular vector, or its complex phase, is arbitrary in LAPACK. Here
+it is made a smooth function of the input, so that backends agree and a gradient accounts for it.
 
 Some vectors are arbitrary beyond their phase, such as the eigenvectors of a repeated eigenvalue. A
 gradient that needs such a vector raises, or is NaN with `check=False`, and its `jvp` is NaN.
@@ -281,7 +281,7 @@ def svd(x: Data, /, full_matrices: bool = True, *, check: bool = True) -> SVDRes
     u, s, vh = _factorize(svd_op, check, a, full=bool(full_matrices))
     v = adjoint(vh)
     k = s.shape[-1]
-    # A right vector must turn with its left vector. Any further ones get phases of their own.
+    # A right vector must get the phase of its left vector. The unpaired vectors get their own.
     phases = _phases(u)
     v = v * concat([phases[..., :k], _phases(v[..., k:])], -1)
     s = cast(s, dtypes.real_dtype(dtype))
@@ -304,7 +304,7 @@ def svdvals(x: Data, /, *, check: bool = True) -> Tensor:
 
 
 def _factorize(op: Op, check: bool, a: Tensor, **attrs: bool) -> Tensors:
-    """Apply a factorization or, without `check`, its twin whose gradient never raises."""
+    """Apply the factorization `op` or, without `check`, its variant whose gradient never raises."""
     return (op if check else UNCHECKED[op]).apply(a, **attrs)
 
 
@@ -314,10 +314,11 @@ def _with_fixed_phases(columns: Tensor) -> Tensor:
 
 
 def _phases(columns: Tensor) -> Tensor:
-    """Return for each column the unit factor that makes its product with a fixed vector positive.
+    """Return for each column the phase that makes its dot product with a fixed vector positive.
 
-    Making the largest element positive would flip the sign at ties, which symmetric problems are
-    full of. The fixed vector has no pattern, so a column is unlikely to be orthogonal to it.
+    A phase is a factor of magnitude 1. The usual rule makes the largest element positive, but then
+    the sign jumps where two elements tie, which is common in symmetric problems. The fixed vector
+    has no pattern, so a column is unlikely to be orthogonal to it.
     """
     fixed = 2 + np.sin(np.arange(1.0, columns.shape[-2] + 1) ** 2)
     products = matmul(current().constant(fixed[None].astype(columns.dtype)), columns)

@@ -65,8 +65,9 @@ def lstsq(a: Data, b: Data, *, rtol: Data | None = None) -> LstsqResult:
         rtol: Singular values up to `rtol` times the largest are taken as 0, as by NumPy's `rcond`.
             The default is that of `matrix_rank`. But unless `a` has more columns than rows, the
             default is applied after scaling the columns to a common size, so a fit to raw years or
-            timestamps keeps all its terms. A column that may be only rounding still counts as
-            zeros: one below the unscaled cutoff, with no entry above the tolerance's square root.
+            timestamps keeps all its terms. A column that may hold only rounding errors is not
+            scaled up, and so still counts as zeros. That is a column below the cutoff of the
+            unscaled matrix, with no entry above the square root of the tolerance.
 
     Returns:
         A named tuple of the `solution`, the squared `residuals` of each right side, the `rank` that
@@ -180,21 +181,26 @@ def _default_tolerance(a: Tensor) -> float:
 
 
 def _inverse_factors(u: Tensor, s: Tensor, vh: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-    """Return two factors of the pseudo-inverse that keeps the `counted` singular values."""
+    """Return `left` and `right`, whose product is the pseudo-inverse of the SVD `u, s, vh`.
+
+    `counted` is true for the singular values above the cutoff. The others are taken as 0.
+    """
     left = adjoint(vh) * where(counted, 1 / s, 0)[..., None, :]
     return left, adjoint(u) * cast(counted, u.dtype)[..., None]
 
 
 def _truncated(a: Tensor, tolerance: Tensor) -> Tensor:
-    """Return `a` without the singular values that are below `tolerance` but above rounding.
+    """Return `a` without the singular values that are below the cutoff but above rounding error.
 
-    The gradient rules of `pinv` and `lstsq` assume that the dropped values are only rounding.
+    The gradient rules of `pinv` and `lstsq` assume that every singular value below the cutoff is
+    only rounding error, which need not hold for a user's `tolerance`.
     """
     batch = broadcast_shape(a.shape[:-2], tolerance.shape[:-1]) or ()
     a = broadcast_to(a, batch + a.shape[-2:])
     u, s, vh = svd_op.apply(a, full=False)
     dropped = (s <= tolerance * s[..., :1]) & (s > _tolerance("pinv", a, None) * s[..., :1])
-    columns = (dropped & (tolerance < 1))[..., None, :]  # from 1 up, the result is a constant 0
+    # With a tolerance of 1 or more the pseudo-inverse is a constant 0, so nothing need be removed.
+    columns = (dropped & (tolerance < 1))[..., None, :]
     kept = a - where(columns, u * s[..., None, :], 0) @ where(columns.mT, vh, 0)
     # The remainder is 0, but its derivatives are not, and a second derivative needs them.
     inverse = pinv_op(kept, tolerance)
@@ -222,7 +228,7 @@ def _scaled_inverse(a: Tensor, scales: Tensor, tolerance: Tensor) -> _ScaledInve
     counted = s > tolerance * s[..., :1]
     left, right = _inverse_factors(u, s, vh, counted)
     # With dependent columns, the solution that is shortest in the scaled variables is not shortest
-    # in the user's. So its part in the null space is removed, and the scales are folded into it.
+    # in the user's variables. So `left` is unscaled, and loses its part in the null space of `a`.
     null_vectors = stop_gradient_op(_null_vectors(s, vh, counted, tolerance) / scales.mT)
     shortest = _without_span(null_vectors, left / scales.mT)
     independent = reductions.all(counted, -1)[..., None, None]
@@ -234,7 +240,8 @@ def _scaled_inverse(a: Tensor, scales: Tensor, tolerance: Tensor) -> _ScaledInve
 def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor | None:
     """Return a row of powers of 2 near the sizes of the columns, or ones if the sizes are alike.
 
-    If the values are at hand and show that no matrix needs scaling, return `None`.
+    A column's size is its largest magnitude. If `a` is not traced, and no matrix in it needs
+    scaling, return `None`.
     """
     tolerance = tolerance[..., None]
     sizes = reductions.max(abs(stop_gradient_op(a)), -2, keepdims=True)
@@ -245,7 +252,7 @@ def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor | None:
     norm_bound = largest * math.sqrt(a.shape[-2] * a.shape[-1])
     may_be_rounding = sizes <= minimum(tolerance * norm_bound, sqrt(tolerance))
     sizes = where(may_be_rounding, largest, sizes)
-    # Sizes within this ratio take at most a quarter of the digits that the cutoff allows.
+    # Leaving sizes within this ratio unscaled costs at most a quarter of the cutoff's digits.
     alike = reductions.min(sizes, -1, keepdims=True) >= largest * tolerance**0.25
     all_alike = reductions.all(alike)
     if not isinstance(all_alike._data, Placeholder) and all_alike:
@@ -256,8 +263,8 @@ def _column_scales(a: Tensor, tolerance: Tensor) -> Tensor | None:
 def _null_vectors(s: Tensor, vh: Tensor, counted: Tensor, tolerance: Tensor) -> Tensor:
     """Return the right singular vectors as columns, with zeros in place of the `counted` ones.
 
-    A variable that takes part in no dependence gets exact zeros, since undoing the scaling could
-    make its rounding errors the largest entries.
+    Row `i` belongs to column `i` of the matrix. If that column is in no linear dependence, the row
+    is made exactly 0, since undoing the scaling could make its rounding errors the largest entries.
     """
     vectors = where(counted[..., None, :], 0, adjoint(vh))
     smallest_counted = reductions.min(where(counted, s, math.inf), -1, keepdims=True)

@@ -103,8 +103,9 @@ def _euclidean_norm(x: Tensor, axes: tuple[int, ...], peak: Tensor) -> Tensor:
     """Return the 2-norm, given the largest magnitude `peak` of each vector."""
     dtype = peak.dtype
     is_zero = equal(peak, 0)
-    # The scale is `limit**-2`, 1 or `limit**2`: a power of 2, which rounds nothing. With a limit at
-    # 5/16 of the range of exponents, one of the three keeps any peak's square in range.
+    # The elements are scaled by `limit**-2`, 1 or `limit**2`, which are powers of 2 and so round
+    # nothing. The exponent of `limit` is 5/16 of the largest exponent, so that for any peak, one of
+    # the three scales keeps its square from overflowing or underflowing.
     limit = 2.0 ** (np.finfo(dtype).maxexp * 5 // 16)
     is_small = (peak < 1 / limit) ^ is_zero  # small, but not 0
     scale = cast(where(peak > limit, limit**-2, where(is_small, limit**2, 1.0)), dtype)
@@ -117,7 +118,7 @@ def _euclidean_norm(x: Tensor, axes: tuple[int, ...], peak: Tensor) -> Tensor:
 
 
 def _power_norm(x: Tensor, axes: tuple[int, ...], peak: Tensor, power: float) -> Tensor:
-    """Return a norm of any other finite order.
+    """Return the norm of a finite order `power`, other than 0, 1 and 2.
 
     `peak` is each vector's largest magnitude or, for a negative order, its smallest.
     """

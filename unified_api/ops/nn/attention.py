@@ -1,6 +1,7 @@
 """Scaled dot-product attention, and the rotary embedding of positions.
 
-Attention is two matrix products with a softmax between them. Two features add the other steps.
+Attention is two matrix products with a softmax between them. The other steps here are for
+grouped-query attention and for masks.
 
 In grouped-query attention, several query heads share one head of keys and values. The queries of
 such a *group* are stacked as more rows of one head, so the keys and values are never copied.
@@ -58,7 +59,8 @@ def _infer_where_spoiled(*specs: TensorSpec) -> TensorSpec:
 
 
 # `non_finite_attention(visible, scaled_query, key, value[, bias])` gives a mask of the spoiled
-# queries, and their results. Its definition has a branch, so it is in tracing/nested/non_finite.py.
+# queries, and their results. Its definition needs control flow, and so is in
+# `tracing/nested/non_finite_attention.py`.
 non_finite_attention_op = Op("non_finite_attention", _infer_non_finite_attention, multiple=True)
 # `where_spoiled(is_spoiled, spoiled_result, result)` has the value of `where`. A gradient through a
 # spoiled entry is NaN, as it would be if nothing had been replaced.
@@ -139,8 +141,9 @@ def _attend(
 ) -> Tensor:
     """Compute `attention`, with the parameters that a saved graph holds for a deferred call.
 
-    `ends` is a result of `aligned_ends`. In a graph that was saved without it, `causal=True` lines
-    up the first query and key, which is why this function is separate from the public function.
+    `ends` is a result of `aligned_ends`. An older saved graph lacks it, and there `causal=True`
+    lines up the first query and key. The public function gives `causal=True` a stricter meaning,
+    which is why the two functions are separate.
     """
     tensors = real_floats("attention", query, key, value)
     result_dtype = tensors[0].dtype
@@ -255,7 +258,10 @@ def _clean_operands(
 
 
 def _stack_groups(x: Tensor, group_size: int, scores_shape: Ints) -> Tensor:
-    """Return a mask or a bias in the layout of the grouped scores, with its last two axes whole."""
+    """Return a mask or a bias with the query heads of each group stacked as the rows of one head.
+
+    Its last two axes are broadcast to their full sizes, `(group_size * queries, keys)`.
+    """
     queries, keys = scores_shape[-2:]
     if group_size == 1:
         return broadcast_to(x, (*x.shape[:-2], queries, keys))
@@ -269,8 +275,8 @@ def _stack_groups(x: Tensor, group_size: int, scores_shape: Ints) -> Tensor:
 def aligned_ends(name: str, argument: str, causal: Causal) -> str | None:
     """Return which ends of the queries and the keys a causal mask lines up.
 
-    That is "first", "last" or "both", or `None` if there is no causal mask. Errors call `causal` by
-    the name `argument`, in the function `name`.
+    That is "first", "last" or "both", or `None` if there is no causal mask. For errors, `name` is
+    the public function, and `argument` is that function's name for `causal`.
     """
     if not isinstance(causal, str):
         return "both" if causal else None

@@ -100,7 +100,8 @@ def _infer_conv_filters(x: TensorSpec, g: TensorSpec, slides: Slides, shape: Int
 
 
 _ATTRS = {"slides": Slides}
-# A transpose is told the shape of its result, since a stride can map several sizes to one.
+# A transpose is told the shape of its result, since with a stride, images of several sizes give
+# outputs of the same size.
 _TRANSPOSE_ATTRS = {"slides": Slides, "shape": Ints}
 
 # `conv2d(x, filters)`, and its transposes in `x` and in `filters`, where `g` has the shape of the
@@ -184,7 +185,7 @@ def conv2d(
 
 
 def _depthwise_conv(images: Tensor, filters: Tensor, groups: int, slides: Slides) -> Tensor:
-    """Convolve each channel by itself. That is an elementwise product, and no matrix product."""
+    """Convolve each channel by itself, which needs only an elementwise product and a sum."""
     *window_shape, _, out_channels = filters.shape
     # The three axes of size 1 broadcast over the batch and the positions of the window.
     weights = reshape(filters, (*window_shape, 1, 1, 1, groups, out_channels // groups))
@@ -382,7 +383,7 @@ def max_pool(
 
 
 def inside_image(shape: tuple[int, ...], slides: Slides) -> Tensor:
-    """Return a mask that is false on padding, and broadcasts to the patches of such images."""
+    """Return a mask that is false on padding, for the patches of NHWC images of this shape."""
     rows, columns = _cells_inside_by_axis(shape, slides)
     return current().constant(rows[:, None, None, :, None, None] & columns[:, None, None, :, None])
 
@@ -390,8 +391,8 @@ def inside_image(shape: tuple[int, ...], slides: Slides) -> Tensor:
 def _cells_inside_by_axis(shape: tuple[int, ...], slides: Slides) -> list[np.ndarray]:
     """Return a mask for the height and a mask for the width of NHWC images of this shape.
 
-    Its entry `[cell, position]` says whether that cell of the window is on a pixel, and not on
-    padding, when the window is at that position.
+    In each mask, the entry `[cell, position]` says whether that cell of the window is on a pixel,
+    and not on padding, when the window is at that position.
     """
     _, *lengths, _ = shape
     masks = []
@@ -446,7 +447,7 @@ def _make_slides(
     padding: Any,
     data_format: str,
 ) -> Slides:
-    """Return the slides for a user's options. `images` are NHWC already, unlike those options."""
+    """Return the slides for a user's options, which follow `data_format`. `images` are NHWC."""
     strides = _as_pair(name, "strides", strides, data_format)
     dilations = _as_pair(name, "dilations", dilations, data_format)
     lengths = images.spec.dims[1:3]

@@ -1,6 +1,7 @@
 """Cross-entropy losses. Each takes logits and labels, and averages nothing unless it is asked to.
 
-They work from logarithms of probabilities throughout, so confident logits keep their digits.
+They work with logarithms of probabilities throughout, so they stay accurate where a probability
+would round to 0 or 1.
 """
 
 import math

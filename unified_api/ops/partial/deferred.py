@@ -4,6 +4,10 @@ When a `@deferrable` function needs a size that the trace does not know, the who
 node of the graph. That node calls the function again once the sizes are known. Until then, its
 results have the dtypes that a *trial* at made-up sizes shows, and the shapes that the function's
 rule in `size_rules.py` can prove. The docstring of this package walks through an example.
+
+The functions here hold a call in three parts. `inputs` are the tensors among its arguments.
+`arguments` is a template of `(args, kwargs)`, with a slot for each input. `weak` says for each
+input whether it is a traced Python number, which takes the dtype of the tensors beside it.
 """
 
 import contextlib
@@ -88,8 +92,8 @@ def has_unknown_sizes(op: Op, inputs: Tensors, attrs: Attrs) -> bool:
         return True
     if op.rebuild is None:
         return False
-    # An op that is rebuilt is either a deferred node, which exists only because a size is unknown,
-    # or holds programs, as control flow does.
+    # An op with a `rebuild` either waits for an unknown size, as a deferred call does, or holds
+    # programs, as control flow does. A program is `settled` if it has no unknown size.
     programs = [value for value in attrs.values() if type(value) is Program]
     return not programs or not all(program.settled for program in programs)
 
@@ -145,7 +149,7 @@ def _infer_deferred(
 def _call_again(
     *inputs: Tensor, function: str, arguments: Template, weak: Sequence[bool], specs: Any
 ) -> list[Tensor]:
-    """Replay a deferred node by calling its function, which defers again if it still must."""
+    """Replay a deferred node by calling its function, which defers again if a size is unknown."""
     args, kwargs = _rebuild_call(arguments, weak, inputs)
     outputs = split(DEFERRABLE[function](*args, **kwargs), Tensor).taken
     actual = [y.spec for y in outputs]
@@ -246,7 +250,7 @@ def _trial_settings(
 
 
 def _has_unknown_rank(x: Tensor) -> bool:
-    """Return whether the rank of `x` is unknown, or `x` is the shape of such a tensor."""
+    """Return whether `x` has an unknown rank, or is `ua.shape` of a tensor of unknown rank."""
     return x.ndim is None or (is_pending_size(x) and x.size is None)
 
 
@@ -261,7 +265,9 @@ def _stand_in(x: Tensor, rank: int, sizes: Iterator[int]) -> Tensor:
 
 
 def _fit_shape(x: Tensor, stand_in: Tensor, first: Tensor) -> Tensor:
-    """Return the stand-in for `x`, or if `x` is a pending shape, a shape that suits `first`.
+    """Return `stand_in` or, if `x` is a traced shape, a shape with as many elements as `first`.
+
+    `stand_in` replaces `x` in this trial, and `first` replaces the call's first input.
 
     In a call such as `reshape(first, ua.shape(y))`, made-up sizes would seldom give the right
     number of elements. So the shape becomes the shape of `first`, with leading 1s added or leading

@@ -3,8 +3,10 @@
 `None` stands for an unknown size, or in place of a whole shape for an unknown rank. A function here
 that needs an unknown rank raises `UnknownShapeError`, which makes the rule claim nothing.
 
-A *pending size* is a traced integer, such as `ua.shape(x)[0]`, whose value is not known yet. The
-arguments have already passed a trial call, so the helpers that check them get no name for errors.
+A *pending size* is a traced integer, such as `ua.shape(x)[0]`, whose value is not known yet.
+
+The arguments have already passed a *trial*, which is a call at made-up sizes. So `as_axes` and
+`as_sizes` are not expected to raise, and get "" as the function name for their errors.
 """
 
 import math

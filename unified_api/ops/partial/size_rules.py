@@ -1,15 +1,21 @@
 """The size rules, which give the shapes of a deferred call's results before all sizes are known.
 
-A rule must claim only what holds at every call. It gives `None` for a size that it cannot prove, or
-in place of the shape if it cannot prove the rank. It returns one shape for all the results, or a
-list with a shape for each result.
+A call of a `@deferrable` function is *deferred* if it needs a size that the trace does not know: it
+becomes one node of the graph, and runs once the sizes are known. The trace needs the shapes of the
+results at once, and takes them from the rule that is registered here under the function's name. An
+argument may hold a *pending size*: a traced integer such as `ua.shape(x)[0]`, with no value yet.
+
+A rule must claim only what holds whatever the unknown sizes are. It gives `None` for a size that it
+cannot prove, and `None` for the whole shape if it cannot prove the rank. A `Shape` allows both, and
+`Dims` has a known rank. A rule returns one shape for all the results, or a list of their shapes.
 
 A rule's parameters are filled by name, from the arguments of the function that it describes, so it
 lists only the parameters that it needs. Two more names are available:
 
 - `first` is the function's first argument, whatever its name is.
-- `trial` is the list of the function's results at made-up sizes. A rule may copy a size from there
-  only if that size depends on nothing unknown.
+- `trial` is the list of the function's results in a trial call at made-up sizes. A rule may copy a
+  size from there only if that size depends on nothing unknown. `sizes_from_trial` does the copying,
+  from `dependencies`, which has `None` for each axis whose size must not be copied.
 
 The function has accepted the arguments in that trial, so a rule need not check them.
 """
@@ -47,7 +53,7 @@ from unified_api.ops.tensor.extraction import sizing_values
 
 
 def define(names: str, rule: Callable[..., Shape | list[Shape]]) -> None:
-    """Register the size rule of some deferrable functions, whose names are separated by spaces."""
+    """Register `rule` for each deferrable function in `names`, which are separated by spaces."""
     SIZE_RULES.update(dict.fromkeys(names.split(), rule))
 
 
@@ -68,7 +74,7 @@ def _reshape(x: Any, shape: Any) -> Dims:
 
 
 def _broadcast_to(x: Any, shape: Any) -> Shape:
-    """A size of `x` other than 1 cannot stretch, so it is also the size of the result."""
+    """Return `shape`, with unknown sizes filled in from `x`, since only a size of 1 can stretch."""
     sizes = sizes_argument(shape)
     fixed_sizes = [None if size == 1 else size for size in to_tensor(x).shape or ()]
     new_axes = [None] * (len(sizes) - len(fixed_sizes))
@@ -76,7 +82,7 @@ def _broadcast_to(x: Any, shape: Any) -> Shape:
 
 
 def _permute_dims(axes: Any) -> Shape:
-    """The length of `axes` shows the rank, even if the rank of the input is unknown."""
+    """Return only the rank, which `axes` shows even if the rank of the input is unknown."""
     return None if axes is None else (None,) * len(sizes_argument(axes))
 
 
@@ -154,6 +160,8 @@ define("flip roll tril triu", _same_shape)
 
 
 def _subscript(x: Tensor, parts: Parts) -> Dims:
+    """Return the shape of `x[key]`, where `parts` has one entry for each item of the key."""
+
     def has_pending_bound(part: Any) -> bool:
         return type(part) is tuple and holds_pending_size(part)  # a slice is held as a tuple
 
@@ -169,7 +177,7 @@ def _subscript(x: Tensor, parts: Parts) -> Dims:
 
 
 def _take_along_axis(x: Any, indices: Any, axis: Any) -> Dims:
-    """The operands have equal ranks, so either shows the rank. With no axis, that rank is 1."""
+    """Take the rank from either operand, as the two must agree. If `axis` is `None`, it is 1."""
     if shape_of(indices) is None and axis is not None:
         rank = len(dims_of(x))
     else:
@@ -352,6 +360,7 @@ def _solve(x1: Any, x2: Any) -> Dims:
 
 
 def _lstsq(a: Any, b: Any, rtol: Any) -> list[Shape]:
+    """Return the shapes of the solution, the residuals, the matrix rank and the singular values."""
     matrix, right = dims_of(a), dims_of(b)
     ranks = broadcast_dims(matrix[:-2], dims_of(rtol))
     batch = broadcast_dims(ranks, right[:-2])
@@ -386,7 +395,10 @@ define("qr", _qr)
 
 
 def _fourier(x: Any, s: Any, axes: Any, trial: list[Tensor]) -> Dims:
-    """An axis whose number of points is given in `s` depends on that number, and not on `x`."""
+    """Return the shape after a Fourier transform of `s[i]` points along each `axes[i]`.
+
+    Where `s` gives a number of points, the result's size depends on that number, and not on `x`.
+    """
     dependencies = list(dims_of(x))
     lengths = () if s is None else sizes_argument(s)
     axes = range(-len(lengths), 0) if axes is None else as_axes("", axes, len(dependencies))
@@ -410,9 +422,10 @@ def _image_result(
 ) -> list[Any]:
     """Return the shape after a window slides over the images `x`.
 
-    The height and the width are the trial's, if the image's size, the window's size and the options
-    (strides, padding and so on) are all known for that axis. A convolution's rule must then set
-    the number of channels.
+    `window` is the window's height and width, and `options` holds the strides, the padding and so
+    on. The result's height is copied from the trial if the image's height, the window's height and
+    the options are all known, and likewise its width. The number of channels is right only for
+    pooling, so a convolution's rule must replace it.
     """
     dependencies = list(dims_of(x, rank=4))
     for i, letter in enumerate("HW"):
@@ -457,11 +470,12 @@ def _conv_transpose2d(
 
 
 def _pool(x: Any, ksize: Any, strides: Any, padding: Any, data_format: str, trial: Any) -> Dims:
-    options = (ksize, strides, padding)  # here the window's size is an option, and not a shape
+    options = (ksize, strides, padding)  # `ksize` counts as an option, so `window` is a dummy
     return tuple(_image_result(x, data_format, trial[0], window=(1, 1), options=options))
 
 
 def _attention(query: Any, key: Any, value: Any, enable_gqa: bool) -> Dims:
+    """Return `(..., queries, features)`. In grouped-query attention, axis -3 counts the heads."""
     q, k, v = map(dims_of, (query, key, value))
     queries, features = q[-2], v[-1]
     if not enable_gqa:
@@ -516,7 +530,7 @@ def _dirichlet(shape: Any, alpha: Any) -> Dims:
 
 
 def _permutation(x: Any) -> Dims:
-    """A scalar `x` is the length of the `arange` to shuffle."""
+    """Return the shape of `x` or, for a scalar `x`, of the `arange(x)` that is shuffled instead."""
     return dims_of(x) or (size_argument(x),)
 
 

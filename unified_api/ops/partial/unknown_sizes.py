@@ -27,7 +27,7 @@ _REFUSED_SPECIAL_METHODS = """
 class UnknownSize(Unknown):
     """Stands for an unknown size, rank or shape. It equals `None`, and raises if it is used.
 
-    It is the attribute named `attribute` of `source` or, with `axis`, that entry of its shape.
+    It stands for `getattr(source, attribute)` or, if `axis` is given, for `source.shape[axis]`.
     """
 
     __array_ufunc__ = None
@@ -67,7 +67,7 @@ class UnknownSize(Unknown):
 
     @property
     def _is_computable(self) -> bool:
-        """Whether this is a count of a tensor's elements, which the graph can compute."""
+        """Whether this is a tensor's `size` or an entry of its shape, which a graph can compute."""
         is_count = self._axis is not None or self._attribute == "size"
         return is_count and isinstance(self._source, Operand)
 
@@ -95,6 +95,7 @@ def _with_unknown_sizes(source: Operand | TensorSpec, attribute: str, value: Any
 
 
 def _is_ours(frame: FrameType) -> bool:
+    """Return whether the frame is running this library's code, and not the user's."""
     return bool(frame.f_globals.get("__name__", "").startswith("unified_api."))
 
 
@@ -133,9 +134,10 @@ def nbytes_of(x: Operand) -> Any:
 
 
 def _reads_a_tensors_spec(frame: FrameType | None) -> bool:
-    """Return whether the user's code in `frame`, or the user's code that called it, has `.spec`.
+    """Return whether the user's code in `frame`, or in one of its callers, mentions `.spec`.
 
-    Code that is handed specs, such as an op's `infer`, reasons about them as we do, with `None`.
+    Such code probably took the spec from a tensor, and should see an `UnknownSize`. Code that is
+    handed specs, such as a custom op's `infer`, should see `None`, as the library does.
     """
     while frame is not None and not _is_ours(frame):
         if "spec" in frame.f_code.co_names:

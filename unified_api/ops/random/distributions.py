@@ -107,7 +107,7 @@ def _random_standard_t(key: Tensor, shape: Any, dtype: DType, df: Any) -> Tensor
 
 @deferrable
 def _random_integers(key: Tensor, shape: Any, dtype: DType, low: Any, high: Any) -> Tensor:
-    """Draw an offset from `low` as the whole part of the span times a random 128-bit fraction.
+    """Draw `low + floor((high - low) * u)`, where `u` is a random 128-bit fraction in [0, 1).
 
     That needs no rejection loop, and its bias is below `2**-64`. All arithmetic is modulo `2**64`.
     """
@@ -240,7 +240,7 @@ def _draw_shape(name: str, shape: Any, *parameters: Tensor) -> tuple[int, ...]:
 
 
 def real_parameter(name: str, x: Any, dtype: DType) -> Tensor:
-    """Return a parameter of the draw `name` in `dtype`, after checking that it is not complex."""
+    """Return a parameter in `dtype`, after checking that it is real. Errors start with `name`."""
     (tensor,) = promote(name, dtype, x)
     if tensor.dtype in dtypes.COMPLEX:
         raise DTypeError(f"{name}: its parameters must be real, got {tensor.dtype}")

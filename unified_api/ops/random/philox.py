@@ -5,6 +5,9 @@ words, into a *block* of four random words. Here the key is the seed, and the co
 of the block and the number of the draw. No block depends on another, so a backend may compute them
 in any order, and all backends get the same bits.
 
+In `philox` and `round_keys`, `key` is that key of two words. In `random_bits_op` and
+`random_columns`, `key` is a generator's whole state: the seed and the number of the draw.
+
 Each word is held in a uint64, which has room for the product of two words. The functions use only
 operators and `astype`, so they work on tensors, and on the arrays of NumPy and JAX.
 """

@@ -200,7 +200,7 @@ def _complex_part_property(function: Method, doc: str) -> property:
     """Return the property for `real` or `imag`."""
 
     def get(x: Operand) -> Tensor:
-        if x.dtype is dtypes.bool:  # the standard's functions refuse it, unlike NumPy's properties
+        if x.dtype is dtypes.bool:  # `ua.real` and `ua.imag` refuse bool, unlike NumPy's properties
             return cast(function(cast(x, dtypes.uint8)), dtypes.bool)
         return WeakScalar(function(x)) if type(x) is WeakScalar else function(x)
 
@@ -211,9 +211,9 @@ def _complex_part_property(function: Method, doc: str) -> property:
 class _HiddenFromNumPy:
     """Wraps a method or property so that NumPy's own code does not find it.
 
-    `np.max(x)` calls `x.max(...)` if there is such a method. Without one it converts `x` to an
-    array. It then takes all of NumPy's keywords, gives a NumPy value, and raises if the conversion
-    would cut a gradient.
+    `np.max(x)` calls `x.max(...)` if there is such a method, and otherwise converts `x` to an
+    array. The conversion is better: `np.max` then takes all of NumPy's keywords, gives a NumPy
+    value, and raises if it would cut a gradient.
     """
 
     def __init__(self, member: Any) -> None:

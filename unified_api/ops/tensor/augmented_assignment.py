@@ -7,7 +7,7 @@ That is harmless unless the statement was meant to change something that other c
 For `array += tensor`, NumPy declines, and Python calls `Tensor.__radd__`, exactly as it does for
 `array + tensor`. So the reflected operators tell the two apart by looking at their caller, and use
 the array's reference count to find out whether anything else holds it. Reference counts differ
-between versions of Python, so the expected counts are measured on a probe.
+between versions of Python, so the expected counts are measured by running `+=` on a `_Probe`.
 """
 
 import functools
@@ -36,7 +36,10 @@ _PRIORITY = Operand.__array_priority__
 
 
 class _PriorityRequests(threading.local):
-    """NumPy's requests for a tensor's `__array_priority__` since it last deferred to a tensor."""
+    """NumPy's reads of a tensor's `__array_priority__` during the current operator.
+
+    Two reads from the same site show that NumPy was asked to work in place: see `array_priority`.
+    """
 
     site: tuple[int, int, int] | None = None  # ids of the tensor and the frame, and the instruction
     is_repeated = False  # whether the last two requests came from the same site
@@ -57,7 +60,10 @@ def array_priority(x: Operand) -> float:
 
 
 def comparison_operator(compare: Operator) -> Operator:
-    """Return `compare` as a method. NumPy defers comparisons too, which ends its requests."""
+    """Return `compare` as a method that also clears `_requests`.
+
+    NumPy reads the priority for `array < tensor` too, which a later operator must not count.
+    """
 
     def apply(self: Operand, other: Any) -> Any:
         _requests.site = None
@@ -95,9 +101,10 @@ def reflected_operator(name: str, function: Operator) -> Operator:
 
 
 def _refuse_lost_update(name: str, array: Any, references: int, frame: FrameType) -> None:
-    """Raise if `frame` is updating the array in place, and anything but its target can see it.
+    """Raise if `frame` is running `array += tensor` or the like, and other code can see the array.
 
-    `references` is the array's reference count inside the reflected operator.
+    `name` is the operator, such as "add". `references` is the array's reference count inside the
+    reflected operator.
     """
     is_numpy_in_place = isinstance(array, np.ndarray) and _requests.is_repeated
     if type(array) is np.ndarray and not is_numpy_in_place:
@@ -181,7 +188,10 @@ class _Probe:
 
 @functools.cache
 def _count_in_statement(is_local: bool) -> int:
-    """Return the reference count of an array that only the target of its `+=` holds."""
+    """Return the reference count of an array that only the target of its `+=` holds.
+
+    The target is a local variable if `is_local`, and otherwise an item of a container.
+    """
     local: Any = np.zeros(1)
     container: Any = [np.zeros(1)]
     local += _Probe()

@@ -115,7 +115,7 @@ def is_numeric(x: Any) -> bool:
 def is_foreign(x: Any) -> bool:
     """Return whether a leaf is an array that `is_array` does not know, such as a pandas series.
 
-    An op converts such an array, but as an argument of `function` it is static.
+    An op converts such an array to a tensor, but `ua.function` treats it as a static argument.
     """
     return hasattr(type(x), "__array__") and not (isinstance(x, Operand) or is_array(x))
 
@@ -153,7 +153,7 @@ def as_results(tree: R) -> R:
 
 
 def scalar_type(x: Any) -> type | None:
-    """Return `bool`, `int`, `float` or `complex` if `x` is weakly typed, and otherwise `None`."""
+    """Return the type of a Python number, traced or not, and `None` for any other value."""
     kind = type(x)
     if kind in dtypes.DEFAULTS:
         return kind

@@ -21,8 +21,8 @@ from unified_api.core.immediate import current_backend
 from unified_api.errors import ArgumentError, BackendError
 from unified_api.ops.tensor.conversion import to_tensor
 
-# Takes a tensor's copy on another device, and then the tensor itself, which is on the device
-# `source`. The result has the copy's values, and its gradient goes to the tensor. A trace moves
+# `moved(copy, original)` links a copy on another device to the original, which is on the device
+# `source`. The result has the copy's values, and its gradient goes to the original. A trace moves
 # nothing, so this op never enters a graph.
 moved_op = Op(
     "moved",
@@ -36,14 +36,18 @@ moved_op = Op(
 def device_of(x: Operand) -> Device:
     """The device that holds the values.
 
-    It is "cpu" for NumPy's memory, JAX's or PyTorch's own device for theirs, and `None` in a trace.
+    It is "cpu" for values in a NumPy array, and that library's own device object for values in an
+    array of JAX or PyTorch. It is `None` for a traced tensor, which has no values.
     """
     data = x._tensor()._data
     return "cpu" if isinstance(data, np.generic) else getattr(data, "device", None)
 
 
 def backend_on(device: Any) -> Backend:
-    """Return the current backend on a device or, if it lacks it, the first backend that has it."""
+    """Return a backend that runs on `device`.
+
+    The current backend is tried first, and then each installed backend in turn.
+    """
     if not isinstance(device, Hashable):
         raise BackendError(f"a device is a name such as 'cpu', or a backend's own; got {device!r}")
     refusals = []
@@ -56,7 +60,11 @@ def backend_on(device: Any) -> Backend:
 
 
 def device_beside(x: Operand) -> Any:
-    """Return the device for a new tensor that will be used with `x`, or `None` for the default."""
+    """Return the device for a new tensor that will be used with `x`, or `None` for the default.
+
+    That is the device of `x`, if `x` holds a backend's own array, such as JAX's, on a device that
+    the current backend has.
+    """
     if not isinstance(x, Tensor) or not owner(x._data) or current().tracing:
         return None
     return x.device if x.device in current_backend().devices() else None

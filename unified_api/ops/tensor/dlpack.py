@@ -20,7 +20,7 @@ _CPU = 1  # DLPack's code for host memory
 
 
 class _NotPassed:
-    """The default of `copy`. It means `None`, but differs from a `None` that was passed."""
+    """The default of `copy`, which lets `export` tell whether the consumer passed `copy=None`."""
 
     def __repr__(self) -> str:
         return "None"
@@ -64,7 +64,7 @@ def from_dlpack(x: Any, /, *, device: Device = None, copy: bool | None = None) -
 
 
 def _on_a_backend(x: Any, copy: bool | None) -> Array:
-    """Return an array that NumPy cannot exchange as an array of the first backend that can."""
+    """Import `x`, which NumPy's DLPack cannot handle, into the first backend that can take it."""
     for name in entry_points():
         array = backend_class(name)._from_dlpack(x, copy)
         if array is not None:
@@ -101,7 +101,7 @@ def export(
         data = tensor._data
     else:
         data = _writable_copy(tensor._data)
-    copy = False if copy is False else None  # a move to another device may still need one
+    copy = False if copy is False else None  # a move to another device may still need a copy
     return data.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
 

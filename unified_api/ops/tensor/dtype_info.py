@@ -1,4 +1,4 @@
-"""The standard's functions about dtypes: their limits, their kinds and how they combine."""
+"""The Array API standard's functions about dtypes: their limits, kinds and promotion."""
 
 from typing import Any, NamedTuple
 

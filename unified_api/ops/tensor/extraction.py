@@ -1,8 +1,8 @@
 """Taking values out of a tensor: as an array, a Python number, a list or a pickle.
 
-Each of these raises for a traced tensor, which has no values yet. Those that could cut a gradient
-unnoticed, such as `float(x)` and `np.asarray(x)`, also raise while the tensor is being
-differentiated. The parameter `asker` names what wanted the values, for those errors.
+Each conversion raises for a traced tensor, which has no values yet. The conversions that could cut
+a gradient unnoticed, such as `float(x)` and `np.asarray(x)`, also raise while the tensor is being
+differentiated, or *recorded*. The parameter `asker` names what wanted the values, for those errors.
 """
 
 import math
@@ -139,7 +139,7 @@ def to_ceiling(x: Operand) -> int:
 
 def to_index(x: Operand) -> int:
     """Return `operator.index(x)`, which only a 0-d integer tensor has."""
-    # NumPy tries `__index__` first, so it would take a vector of one index for a scalar index.
+    # NumPy tries `__index__` first, so it would mistake a vector of one index for a scalar index.
     if x.ndim and x.size == 1 and x.dtype in dtypes.INTEGRAL:
         raise errors.ArgumentTypeError(
             f"only a 0-d tensor is an integer, and this one has shape {x.shape}; use int(x)"

@@ -1,9 +1,9 @@
 """Marks the gradient of an *idle* variable, which is one that the loss did not use.
 
-`grad` gives zeros for such a variable, where PyTorch gives `None`. An optimizer must skip it, but
-must apply a gradient that merely happens to be zero, since weight decay and momentum still act
-then. The mark that tells the two apart is the class `IdleGradient`. Ops return plain tensors, so
-the functions here carry the mark through what users commonly do with gradients.
+`grad` gives zeros for such a variable, where PyTorch gives `None`. An optimizer must skip that
+variable, but must apply a gradient that merely happens to be zero, since weight decay and momentum
+still act then. The mark that tells the two apart is the class `IdleGradient`. Ops return plain
+tensors, so the functions here carry the mark through what users commonly do with gradients.
 """
 
 import functools

@@ -32,7 +32,8 @@ from unified_api.ops.variable import Variable
 
 Operator = Callable[..., Any]
 
-# Wrapping round moves an int64 by a multiple of 2**64, and rounding it to a float by far less.
+# An int64 result has overflowed if it differs by more than this from the same result in floats.
+# Overflow changes it by a multiple of 2**64, and rounding changes the float by far less.
 _MORE_THAN_ROUNDING = 2.0**62
 
 _UNARY = {
@@ -65,7 +66,7 @@ _ORDERINGS = {
 
 
 def _equality_operator(function: Operator) -> Operator:
-    """Return the method for `==` or `!=`, which leaves values that are not numeric to Python."""
+    """Return the method for `==` or `!=`, which gives `NotImplemented` for a non-numeric value."""
 
     def compare(self: Operand, other: Any) -> Any:
         if isinstance(other, Operand | list | tuple) or is_array(other) or scalar_type(other):
@@ -173,6 +174,7 @@ _MEMBERS: dict[str, Any] = {
     "__dlpack__": dlpack.export,
     "__dlpack_device__": dlpack.export_device,
 }
+# Other libraries' methods that tensors lack. Reading one raises an error that gives our spelling.
 _MISSING = {
     name: MissingAttribute(name, ours) for names, ours in METHODS.items() for name in names.split()
 }

@@ -18,7 +18,7 @@ _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", API_VERSION)
 
 
 def array_namespace(x: object, /, *, api_version: str | None = None) -> ModuleType:
-    """Return the `unified_api` module, which must support any `api_version` given."""
+    """Return the `unified_api` module, after checking that it supports the `api_version` given."""
     if api_version is not None and api_version not in _VERSIONS:
         raise ArgumentError(f"api_version must be one of {_VERSIONS}, got {api_version!r}")
     return sys.modules["unified_api"]
