@@ -15,7 +15,8 @@ import pytest
 if TYPE_CHECKING:
     from unified_api import Mode
 
-# The attribute of a test item that holds its check that a traced mode has traced something.
+# The name of an attribute that `ua_mode` sets on a test item. The attribute holds a function that
+# raises if the test ran in a traced mode and traced nothing.
 _TRACE_CHECK = "_unified_api_trace_check"
 
 

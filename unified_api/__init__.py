@@ -73,8 +73,9 @@ from unified_api.tracing.nested.fixed_point import fixed_point
 
 newaxis = None
 
-_moved_names.install()
+_moved_names.install()  # lets old pickles find the classes and functions that have moved
 
+# Make the error for a missing name in these modules suggest our spelling of it.
 for _module in (fft, linalg, nn, random, special):
     _spellings.add_suggestions(_module)
 
@@ -142,6 +143,7 @@ __all__ = [
     "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
+# Set each public object's `__module__` to its public module, which pickles and `help` then show.
 _publish(__name__, globals(), __all__)
 for _module in (debug, fft, linalg, nn, optim, random, special, tree):
     _publish(_module.__name__, vars(_module), _module.__all__)

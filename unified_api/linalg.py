@@ -1,4 +1,7 @@
-"""The Array API's linear algebra extension, and some of SciPy's. Leading axes are a stack."""
+"""Linear algebra: the Array API's `linalg` extension, and some functions of `scipy.linalg`.
+
+A matrix lies in the last two axes of a tensor. Any axes before those hold a batch of matrices.
+"""
 
 from unified_api.gradients.matrix_function import matrix_function
 from unified_api.ops.einsum import tensordot

@@ -1,7 +1,7 @@
 """Modules, layers, activations and losses for neural networks.
 
-The capitalized names are layers, with PyTorch's arguments and channels first. The lower-case names
-are functions, and those for images take channels last.
+The capitalized names are layers, which take PyTorch's arguments, and images with channels first.
+The lower-case names are functions, which take images with channels last.
 """
 
 from unified_api.modules.attention import MultiheadAttention

@@ -37,7 +37,7 @@ def from_jax(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def from_torch(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn a function of PyTorch tensors into a function of ours that has PyTorch's gradient.
+    """Turn a function of PyTorch tensors into a function of our tensors, with PyTorch's gradient.
 
     The result runs in every mode. `f` is called twice to find the shapes of its results, then
     whenever the op runs, and again for each gradient. So it must be pure.

@@ -1,6 +1,7 @@
 """What `from_jax` and `from_torch` share: a custom op that runs another library's function.
 
-The op works on flat lists of arrays. The gradient of the op is the same op again, with one more
+The op works on flat lists of arrays. A `Template`, which is a tree with its arrays taken out, turns
+such a list back into arguments or results. The gradient of the op is the same op, with one more
 entry in its option `orders`, and its kernel then runs the other library's VJP. So derivatives of
 every order need only this one rule.
 """
@@ -36,7 +37,7 @@ class InspectedCall(NamedTuple):
     """What the bridged function does for one combination of static arguments and input specs."""
 
     results: Template  # the tree of results, with a slot for each array
-    specs: Specs  # of those arrays
+    specs: Specs  # the shape and dtype of each of those arrays
     function: FlatFunction  # from the arrays among the arguments to the arrays among the results
 
 
@@ -93,7 +94,7 @@ class BridgedOp(JointOp):
 
     @property
     def meaning(self) -> tuple[Any, ...]:
-        """What decides the op's results. Two ops that agree in this are interchangeable."""
+        """The values that decide the op's results. Ops with equal values are interchangeable."""
         return type(self), self._f
 
     def _inspect_once(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
@@ -112,7 +113,7 @@ class BridgedOp(JointOp):
         return self._inspected[key]
 
     def _with_trial_sizes(self, spec: TensorSpec) -> Tensor:
-        """Return a tensor without values that fits a partial spec."""
+        """Return a tensor without values, with `_TRIAL_SIZE` for each unknown size of the spec."""
         if spec.shape is None:
             raise ShapeError(
                 f"{self.name} needs to know how many axes each argument has; state that with "
@@ -122,6 +123,7 @@ class BridgedOp(JointOp):
         return Tensor(None, make_spec(shape, spec.dtype))
 
     def _infer(self, *specs: TensorSpec, call: Template, orders: Orders) -> Specs:
+        """Return the specs of the op's outputs, for inputs of these specs."""
         if orders:  # each gradient has the spec of its input
             wanted, _ = orders[-1]
             return tuple(compress(specs, wanted))

@@ -52,6 +52,7 @@ class JaxBridge(Wrapper):
             return _to_jax_tree(self._traced(*args, **kwargs), kinds=(_Node,))
 
     def _options(self) -> tuple[Any, ...]:
+        """Return the constructor's arguments after `f`, which `Wrapper` needs to make a copy."""
         return ()
 
     def __repr__(self) -> str:
@@ -77,6 +78,7 @@ class JaxOp(BridgedOp):
         return jax.enable_x64(self._user_enabled_x64 or has_64_bits)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
+        """Trace `f` to a jaxpr, which gives its results' specs and a function that runs it."""
         templates = []
 
         def flat(*arrays: Array) -> list[Array]:
@@ -107,19 +109,24 @@ class JaxOp(BridgedOp):
         return self._run(jax.jit, arrays, call, orders)
 
     def _on_host(self, *arrays: Array, call: Template, orders: Orders) -> tuple[Array, ...]:
-        with take_current_trace():  # leave any `jax.jit` of the user's, since values are due now
+        # Step outside any `jax.jit` of the user's, since the caller needs values and not tracers.
+        with take_current_trace():
             return self._run(_jit_with_our_options, arrays, call, orders)
 
     def _run(
         self, jit: Jit, arrays: Sequence[Array], call: Template, orders: Orders
     ) -> tuple[Array, ...]:
+        """Call the op's function on the arrays. `jit` compiles it, once for each set of specs."""
         specs = tuple([make_spec(x.shape, x.dtype) for x in arrays])
         with self._x64_context(specs[: call.slots]):
             return tuple(self._jitted(jit, specs, call, orders)(*arrays))
 
 
 def _jit_with_our_options(function: FlatFunction) -> FlatFunction:
-    """Compile with our XLA options or, if this version of XLA lacks one of them, defensively."""
+    """Compile the function with the XLA options that avoid XLA's known bugs.
+
+    If this version of XLA lacks one of the options, the function is rewritten to avoid the bugs.
+    """
 
     def call(*arrays: Array) -> Sequence[Array]:
         return (defensively(function) if is_defensive() else function)(*arrays)

@@ -36,7 +36,8 @@ from unified_api.core.static import split
 from unified_api.errors import ArgumentError, GradientError, ShapeError
 from unified_api.tracing.callables import name_of
 
-# The results that become outputs of the op. Python numbers do, since they may depend on values.
+# The types of result that become outputs of the op. They include Python's numbers, since a number
+# may depend on the inputs' values.
 _OUTPUT_TYPES = (torch.Tensor, np.ndarray, np.generic, *dtypes.DEFAULTS)
 
 
@@ -44,8 +45,8 @@ _OUTPUT_TYPES = (torch.Tensor, np.ndarray, np.generic, *dtypes.DEFAULTS)
 class TorchBridge:
     """What `from_torch` returns.
 
-    It has no `__wrapped__`, so that a trace's guards do not follow `f`. They have no need to: `f`
-    runs anew at each call, so a graph that holds it is never out of date.
+    It has no `__wrapped__`, so that a trace's guards do not watch the Python state that `f` reads.
+    `f` runs anew at each call, so a change to that state cannot make a graph out of date.
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
@@ -69,6 +70,7 @@ class TorchOp(BridgedOp):
         super().__init__(f, torch=self._inline)
 
     def _inspect(self, call: Template, inputs: Sequence[Tensor]) -> InspectedCall:
+        """Find the results' specs by trial runs, and wrap `f` so that each later run is checked."""
         buffers = BufferWatcher(self._f, self.name)
         results, specs = self._trial_runs(buffers, call, inputs)
 
@@ -76,8 +78,8 @@ class TorchOp(BridgedOp):
             rng_state = torch.get_rng_state()
             run = functools.partial(self._run, call, tensors)
             new_results, outputs = buffers.call(run)
-            # A module that has since been told to train may draw now. But so may another thread,
-            # so a changed generator is only a reason to check.
+            # A module that was switched to training after the trial runs may draw random numbers.
+            # Another thread may have drawn too, so a changed generator is only a reason to check.
             if not torch.equal(rng_state, torch.get_rng_state()):
                 self._check_repeatable(buffers, run, outputs)
             if (new_results, _specs(outputs)) != (results, specs):
@@ -128,6 +130,10 @@ class TorchOp(BridgedOp):
         )
 
     def _pullback(self, function: FlatFunction, wanted: Flags, given: Flags) -> FlatFunction:
+        """Return the VJP, which takes the inputs, the cotangents and the earlier outputs.
+
+        `wanted` flags the inputs that need a gradient, and `given` the outputs with a cotangent.
+        """
         inputs_end = len(wanted)
         cotangents_end = inputs_end + sum(given)
 
@@ -157,7 +163,7 @@ class TorchOp(BridgedOp):
         return pull_back
 
     def _inline(self, *tensors: torch.Tensor, call: Template, orders: Orders) -> tuple[Array, ...]:
-        """Run the op on PyTorch's tensors, outside any inference mode, where autograd is barred."""
+        """Run the op on PyTorch's tensors. Inference mode is turned off, as it bars autograd."""
         with torch.inference_mode(False), torch.no_grad():
             usable = [x.clone() if x.is_inference() else x for x in tensors]
             return tuple(self._flat_function(_specs(tensors), call, orders)(*usable))
@@ -176,7 +182,7 @@ def _has_values(x: Tensor) -> bool:
 
 
 def _example(x: Tensor) -> torch.Tensor:
-    """Return the tensor's values for a trial run or, if it has none, values that most code takes.
+    """Return the tensor's values for a trial run, or else made-up values that most code accepts.
 
     Made-up floats are positive, with rows that sum to 1, and a square matrix is positive definite.
     Made-up integers are 0, which is a valid index.
@@ -210,7 +216,7 @@ def _gradients(ys: Any, xs: Any, gs: Any, *, create_graph: bool) -> Sequence[tor
 def _is_backward_differentiable(ys: Sequence[torch.Tensor], xs: Sequence[torch.Tensor]) -> bool:
     """Return whether autograd records the whole backward pass from `ys` to `xs`.
 
-    Any part that it does not record would count as zero. The pass is a linear map `A` of the
+    An unrecorded part would silently get a derivative of zero. The pass is a linear map `A` of the
     cotangents `g`, so the gradient of `|A g|² / 2`, dotted with `g`, must come to `|A g|²`.
     """
     # These values vary, so that terms do not cancel, and leave the random generator alone.

@@ -3,7 +3,11 @@
 `from_torch` runs its function more than once for each call: to find its shapes, and again for each
 gradient. An update of running statistics, say, would therefore be applied several times. So the
 bridge learns which modules the function uses, copies their buffers before each run, and compares
-them afterwards. A buffer that is only a cache may change.
+them afterwards.
+
+A buffer that is only a *cache* may change. A buffer counts as a cache if it gets a new shape, dtype
+or device. It also counts as a cache if it is not in the module's `state_dict`, and running the
+function again gives the same result and changes no buffer.
 """
 
 import contextlib
@@ -31,7 +35,7 @@ _UPDATE_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 @final
 class BufferWatcher:
-    """Watches the buffers of the modules that one bridged function, called `name`, uses."""
+    """Watches the buffers of the modules that the function `f` uses. Errors call it `name`."""
 
     def __init__(self, f: Callable[..., Any], name: str) -> None:
         self._name = name
@@ -43,8 +47,9 @@ class BufferWatcher:
     def call(self, run: Callable[[], RunResult], is_first: bool = False) -> RunResult:
         """Return `run()`, but undo and refuse any change to a buffer that is not a cache.
 
-        The first run searches thoroughly for the modules in use. Later runs search only the code
-        that had run no op before, such as a branch for training.
+        With `is_first`, this finds the modules in use through PyTorch's call hook, and among the
+        local variables of every function that is running at each op. Later runs search only the
+        functions that have not been searched yet, such as one that is called only in training.
         """
         saved = self._snapshots()
 
@@ -102,7 +107,10 @@ class BufferWatcher:
         return [module for module in found if module not in self._modules]
 
     def _refuse_running_statistics(self, f: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Stop a normalization before it updates statistics, which may belong to no module."""
+        """Raise if the PyTorch op `f` is about to update running statistics.
+
+        Snapshots alone could miss the update, since the statistics need not belong to a module.
+        """
         flag = _UPDATE_FLAGS.get(name_of(f))
         if flag is None:
             return
@@ -135,8 +143,9 @@ def _is_initialized_module(value: object) -> bool:
 def _substitute_ids() -> set[int]:
     """Return the ids of the tensors that the running `torch.func.functional_call`s were given.
 
-    Each stands in for a module's own tensor until that call ends. Putting the original back is no
-    update, and restoring a snapshot of the substitute would overwrite the module's buffer.
+    Each of these tensors replaces a module's own tensor until the call ends, and must not be
+    watched. Otherwise the return of the original would look like an update, and undoing that update
+    would overwrite the module's buffer.
     """
     ids: set[int] = set()
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -186,7 +195,10 @@ class _BufferSnapshot(NamedTuple):
     old: torch.Tensor
 
     def has_changed(self) -> bool:
-        """Return whether the values differ now. A new shape, dtype or device marks a cache."""
+        """Return whether the buffer's values differ from the copy.
+
+        A buffer that is gone or has a new shape, dtype or device is a cache, and gives `False`.
+        """
         new, old = getattr(self.module, self.name, None), self.old
         if new is None or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
             return False
@@ -196,7 +208,7 @@ class _BufferSnapshot(NamedTuple):
         return not is_same.all()
 
     def is_persistent(self) -> bool:
-        """Return whether the buffer is saved with the module, which a cache is not."""
+        """Return whether the buffer is in the module's `state_dict`."""
         return self.name in self.module.state_dict()
 
     def restore(self) -> None:

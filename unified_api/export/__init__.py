@@ -22,8 +22,8 @@ def to_jax(graph: Graph, *, stateful: bool = False) -> Callable[..., Any]:
     """Turn a graph into a pure JAX function, for `jax.jit`, `jax.vmap`, `jax.grad` and `jax.jvp`.
 
     The function's derivatives are ours, custom gradients included. It drops effects such as
-    `ua.debug.print`. A failed check, such as an index out of range, raises. Under `jax.jit` or
-    `jax.vmap`, a function whose results are all floats returns NaN instead.
+    `ua.debug.print`. It raises if a run-time check fails, as for an index out of range. Under
+    `jax.jit` or `jax.vmap`, a function whose results are all floats returns NaN instead.
 
     Args:
         graph: The graph. If it has unknown sizes, it is specialized for each call's shapes.
@@ -58,8 +58,8 @@ def to_jax_array(x: Data, *, copy: bool = True) -> Any:
     Args:
         x: The tensor, or anything that `asarray` takes.
         copy: Whether to copy values that JAX computed, so that the result may be donated. Without
-            a copy, donating the result deletes the tensor's values. A tensor that shares a JAX
-            array of yours always gives that array back.
+            a copy, donating the result deletes the tensor's values. If the tensor shares memory
+            with a JAX array of yours, you always get that array back.
 
     Raises:
         GradientError: If `x` is being differentiated, since the result would cut its gradient.
@@ -87,8 +87,8 @@ def to_torch(graph: Graph) -> Any:
 
     Returns:
         The module. It cannot switch from training to evaluation, so a call after `module.eval()`
-        raises `TraceError` if the graph assigns, draws random numbers, or was traced through a
-        layer that found `self.training` to be true.
+        raises `TraceError` if the graph assigns a variable, draws random numbers, or was traced
+        through a layer that found `self.training` to be true.
 
     Raises:
         ArgumentTypeError: If `graph` is not a `Graph`.

@@ -3,6 +3,9 @@
 When the other library differentiates or batches an exported graph, the rule that we give it is
 another such graph, derived here with our own transforms. That is how an export keeps our
 derivatives, to any order.
+
+A graph's program has *hidden inputs* after its parameters: first the *captures*, which are the
+tensors that the traced function closed over, and then the values of the graph's variables.
 """
 
 import dataclasses
@@ -54,7 +57,7 @@ class FlatGraph:
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def with_residuals(self, wanted: Flags) -> "FlatGraph":
-        """Return this graph with the values that its gradient needs as further outputs."""
+        """Return this graph with further outputs: the residuals, which its gradient needs."""
         program = linearize(self.graph._program, self._padded(wanted, False)).forward
         results = split([SLOT] * len(program.outputs)).template
         return FlatGraph(dataclasses.replace(self.graph, _program=program, _results=results))
@@ -74,7 +77,7 @@ class FlatGraph:
             cotangents = spread(tensors[len(primals) :], given)
             inputs = [*xs, *self._hidden_inputs()]
             if not takes_outputs and graph._program.observable:
-                # The graph itself may never run, so its checks are made here.
+                # The caller may run only this VJP, so it must make the graph's run-time checks.
                 graph._program.without_effects.replay(inputs)
             linearized = linearize(graph._program, all_wanted)
             gradients = linearized.pull_back(cotangents, all_wanted, inputs, ys)
@@ -96,7 +99,11 @@ class FlatGraph:
         return trace_flat(push, [*graph.inputs, *compress(graph.inputs, given)])
 
     def batched(self, axes: tuple[int | None, ...], size: int) -> "FlatGraph":
-        """Return this graph for a batch that lies along `axes`, and is first in each output."""
+        """Return this graph mapped over a batch of `size` examples.
+
+        `axes` has the batch axis of each input, or `None` for an input that the examples share.
+        The batch axis of every output is 0.
+        """
         specs = [
             x if axis is None else x.with_shape((*x.dims[:axis], size, *x.dims[axis:]))
             for x, axis in zip(self.graph.inputs, axes)
@@ -104,7 +111,7 @@ class FlatGraph:
         return trace_flat(vmap(lambda *xs: self.graph._run(xs), axes), specs)
 
     def _hidden_inputs(self) -> list[Tensor]:
-        """Return the program's inputs after the parameters: captures, then variables' values."""
+        """Return the captures, and then the variables' present values."""
         return [*self.graph._captures, *(variable.value for variable in self.graph.variables)]
 
     def _padded(self, entries: Sequence[Any], filler: Any) -> list[Any]:

@@ -1,8 +1,11 @@
-"""What an exported JAX function does when one of the graph's checks fails.
+"""What an exported JAX function does when a run-time check, such as an index's range, fails.
 
 XLA's code cannot raise, so the program returns a status: two 64-bit integers, of which the first is
-0 on success. Where the status has a value we raise our error from it. Under a JAX transform it has
-none, so results that are all floats become NaN. For others, compiled code calls the host to raise.
+0 on success. In a plain call we read the status and raise our error. Under a JAX transform the
+status is a tracer, which cannot be read. Then, if all the results are floats, they become NaN.
+Otherwise the compiled code calls back into Python to raise the error.
+
+Throughout, `words` is the status as 32-bit integers, and `failures` turns a status into its error.
 """
 
 from collections.abc import Sequence
@@ -57,6 +60,8 @@ def _check_status(words: Array, *, failures: Failures) -> np.ndarray:
 
 
 def _lower_check(context: Any, words: Any, *, failures: Failures) -> Any:
+    """Lower `_check` to XLA code that calls back into Python only if the status is not zero."""
+
     def check(words: Array) -> Array:
         false = jnp.asarray(False)
         if context.module_context.lowering_parameters.for_export:
@@ -71,6 +76,7 @@ def _lower_check(context: Any, words: Any, *, failures: Failures) -> Any:
 
 
 def _batch_check(arrays: Sequence[Array], axes: Sequence[int], *, failures: Failures) -> Any:
+    """Apply `_check` under `jax.vmap`, as one check of the whole batch."""
     (words,), (axis,) = arrays, axes
     return _check.bind(jnp.moveaxis(words, axis, 0), failures=failures), None
 

@@ -1,9 +1,11 @@
 """The implementation of `to_jax` and `to_stablehlo`.
 
-This file checks the arguments, passes the state, and converts dtypes. `jax_transforms.py` runs and
-differentiates the graph. Unless the caller has enabled "x64", JAX narrows 64-bit dtypes to 32 bits.
-The graph still computes in its own dtypes, so values are converted on the way in and out, and an
-integer that does not fit fails a check.
+This file checks the arguments, converts dtypes, and passes the *state*, which is the values of the
+graph's variables. `jax_transforms.py` runs and differentiates the graph.
+
+Unless the caller has enabled "x64", JAX narrows 64-bit dtypes to 32 bits. The graph still computes
+in its own dtypes, so values are converted on the way in and out, and an integer that does not fit
+fails a run-time check.
 """
 
 import functools
@@ -69,7 +71,7 @@ def as_stablehlo(
     specs = [*(parameter.spec for parameter in _state_parameters(graph, stateful)), *specs]
     function = jax.jit(_flat_function("to_stablehlo", graph, stateful), keep_unused=True)
     with jax.enable_x64(True):
-        # We avoid `lower`, which in newer JAX turns large constants into extra arguments.
+        # We avoid `function.lower`, which in newer JAX turns large constants into extra arguments.
         shapes = [jax.ShapeDtypeStruct(x.dims, x.dtype) for x in specs]
         text = jax.export.export(function)(*shapes).mlir_module()
     with mlir.make_ir_context():  # to drop the source locations, which are the user's own paths
@@ -114,7 +116,7 @@ def _flat_function(caller: str, graph: Graph, stateful: bool) -> Callable[..., l
     index_results = _results_that_are_indices(graph)
 
     def run(*given: Tensor) -> list[Tensor]:
-        # The casts are inside, so that JAX sees only the dtypes that its caller has enabled.
+        # The casts are part of the graph, so that JAX sees only the dtypes that are enabled.
         inputs = [_checked_cast(x, spec.dtype, input_error) for x, spec in zip(given, input_specs)]
         state = inputs[:state_count] if stateful else fixed_state
         program = graph._program.without_effects

@@ -1,5 +1,7 @@
 """Running a flat graph as a JAX function that keeps our derivatives under JAX's transforms.
 
+A flat graph takes a list of tensors and returns a list of tensors, all with known sizes.
+
 JAX gets a gradient by transposing a function's forward rule, which would ignore our reverse rules.
 So the forward rule here is one JAX primitive, `_derivative`. Evaluating that primitive runs our
 JVP, and transposing it runs our VJP. Each of those is another flat graph, exported in the same way.
@@ -25,7 +27,7 @@ from unified_api.core.static import spread
 from unified_api.export.flat_graph import FlatGraph
 from unified_api.export.jax_failures import mark_failure, raise_on_failure
 
-# We export for all of these, since the caller may go on to export for any of them.
+# `_keeping_64_bits` exports for all these platforms, since the caller may later export for any.
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 ArrayFunction = Callable[..., list[Array]]
@@ -33,7 +35,10 @@ ArrayFunction = Callable[..., list[Array]]
 
 @final
 class DifferentiableGraph:
-    """Holds `call`, the JAX function of a flat graph. `x64` is whether the caller enabled x64."""
+    """Holds `call`, the JAX function that runs a flat graph.
+
+    `x64` is whether the caller has enabled JAX's 64-bit dtypes.
+    """
 
     def __init__(self, flat: FlatGraph, x64: bool) -> None:
         self._flat = flat
@@ -48,7 +53,7 @@ class DifferentiableGraph:
         self.call.defjvp(self._jvp, symbolic_zeros=True)
 
     def _run(self, *arrays: Array) -> list[Array]:
-        """Call the compiled program, with the captures and variables after the arguments."""
+        """Run the compiled program on the arguments, the captured tensors and the variables."""
         hidden = [*self._graph._captures, *(variable._value for variable in self._graph.variables)]
         data = [x._data if isinstance(x._data, jax.Array) else np.asarray(x._data) for x in hidden]
         with jax.enable_x64(True):
@@ -59,7 +64,10 @@ class DifferentiableGraph:
         return raise_on_failure(results, status, self._failures)
 
     def _evaluate(self, *arrays: Array) -> list[Array]:
-        """Run the program under JAX's trace. If it can fail, its last output is its status."""
+        """Run the program under JAX's trace.
+
+        If the program has run-time checks, its last output is a status that says if one failed.
+        """
         outputs = evaluate(self._program, *arrays)
         if self._failures is None:
             return outputs
@@ -104,6 +112,7 @@ class _DerivativeRules(NamedTuple):
 
 
 def _push(*arrays: Array, rules: _DerivativeRules) -> list[Array]:
+    """Evaluate `_derivative`: return the outputs' tangents, from the primals and their tangents."""
     return rules.push(arrays[: rules.primal_count], arrays[rules.primal_count :])
 
 
@@ -163,8 +172,9 @@ batching.primitive_batchers[_derivative] = _batch
 def _keeping_64_bits(function: ArrayFunction, can_export: bool) -> ArrayFunction:
     """Return the function in a form that keeps its 64-bit types if the caller has x64 off.
 
-    JAX batches and lowers a jitted function after it has returned, outside our `enable_x64` block.
-    So the result brings its own batching rule and, if `can_export`, becomes StableHLO at once.
+    JAX may batch and lower a jitted function later, outside our `enable_x64` block. So the returned
+    function has its own batching rule and, if `can_export`, is lowered to StableHLO as it is
+    traced. `can_export` is false for a function that calls back into Python.
     """
 
     @custom_vmap

@@ -1,7 +1,8 @@
 """The implementation of `to_torch`.
 
 The module runs its graph on our PyTorch backend, inside one `torch.autograd.Function`. Autograd
-therefore sees a single op, whose derivatives are graphs that our own transforms derive.
+therefore sees a single op, whose derivatives are graphs that our own transforms derive. All of
+these run as *flat graphs*, which take a list of tensors and return a list of tensors.
 """
 
 import contextvars
@@ -61,7 +62,11 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
         return graph._results.fill([y.clone() for y in outputs[:result_count]])
 
     def _check_may_run(self) -> None:
-        """Raise if PyTorch expects a call that the graph cannot give: in `eval`, or a repeat."""
+        """Raise if the graph would give a wrong result in PyTorch's present state.
+
+        A graph that was traced for training cannot honour `eval()`. A graph that draws or assigns
+        cannot be repeated in a backward pass, as `torch.utils.checkpoint` would repeat it.
+        """
         graph = self._graph
         if not self.training and (graph._writes or has_training_branch(graph._captures)):
             raise TraceError(
@@ -83,7 +88,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
             variable.assign(Tensor(TorchArray(detached_and_resolved(x).clone()), variable.spec))
 
     def _state(self) -> list[torch.Tensor]:
-        """Return the state, after checking that no `module.float()` has changed its dtypes."""
+        """Return the state, after checking that no call such as `float()` changed its dtypes."""
         state = [getattr(self, name) for name in self._names]
         for name, x, variable in zip(self._names, state, self._graph.variables):
             if dtype_of(x) != variable.dtype:
@@ -102,7 +107,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
     @functools.cached_property
     def _specialized(self) -> Any:
-        """`_specialize` of this module's graph, with a cache that pickles and copies leave out."""
+        """A cached `_specialize` for this module's graph. Pickles and copies leave it out."""
         return functools.lru_cache(maxsize=128)(functools.partial(_specialize, self._graph))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,7 +118,7 @@ class GraphModule(torch.nn.Module):  # type: ignore[misc]
 
 
 def _specialize(graph: Graph, specs: Sequence[TensorSpec], wanted: tuple[bool, ...]) -> FlatGraph:
-    """Return the flat graph for inputs of these specs, of which the `wanted` need a gradient.
+    """Return the flat graph for inputs of these specs. `wanted` flags those that need a gradient.
 
     It takes the arguments and then the state. It returns the results, then the values that are
     assigned, and then any residuals for the gradient.
@@ -131,7 +136,9 @@ def _specialize(graph: Graph, specs: Sequence[TensorSpec], wanted: tuple[bool, .
 
 @final
 class _GraphCall(torch.autograd.Function):  # type: ignore[misc]
-    """Runs a flat graph under autograd. Each rule is another such call, so any order works.
+    """Runs a flat graph under autograd.
+
+    Each derivative is computed by another `_GraphCall`, so derivatives of any order work.
 
     The outputs may share memory with inputs, constants or each other, so whoever hands them to the
     user or to autograd copies them.
@@ -188,7 +195,8 @@ def _as_torch(x: Tensor) -> torch.Tensor:
 def _in_fresh_context(function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
     """Call a function on PyTorch's backend, outside any tape or trace of ours that is open.
 
-    Autograd may run a rule on a thread of its own, where none is open, so all calls do likewise.
+    Autograd may run a rule on its own thread, where no tape or trace is open. Starting every call
+    from an empty context makes the behaviour the same on any thread.
     """
 
     def run() -> R:

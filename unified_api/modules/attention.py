@@ -37,7 +37,7 @@ from unified_api.ops.tensor.conversion import cast, promote, to_tensor
 class MultiheadAttention(Module):
     """Attention in several heads, with learned projections of its inputs and its output.
 
-    There is no `add_bias_kv` or `add_zero_attn`.
+    PyTorch's options `add_bias_kv` and `add_zero_attn` are not supported.
 
     Args:
         embed_dim: The number of features in a query and in the output.
@@ -117,7 +117,7 @@ class MultiheadAttention(Module):
             average_attn_weights: Whether the returned weights are averaged over the heads.
             is_causal: Whether to hide later keys, which needs no `attn_mask`. `True` needs as many
                 queries as keys. `"last"` lines up the last query with the last key, as for a cache
-                of keys, and `"first"` lines up the first ones.
+                of keys, and `"first"` lines up the first query with the first key.
 
         Returns:
             `output, weights`. The output is shaped like `query`. The weights have the shape
@@ -185,6 +185,7 @@ class MultiheadAttention(Module):
         return tensors
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return the query, the key and the value, each after its input projection."""
         stacked = vars(self).get("in_proj_weight")
         if stacked is None:
             matrices = [vars(self)[f"{name}_proj_weight"] for name in "qkv"]
@@ -220,6 +221,7 @@ class MultiheadAttention(Module):
         """Return which keys each query may see, and what to add to its scores.
 
         Each broadcasts to `(batch, head, queries, keys)`, or is `None` if no mask calls for it.
+        `causal_ends` says which ends of the queries and the keys a causal mask lines up, if any.
         """
         batch, heads, queries, _ = q.shape
         keys = k.shape[2]
@@ -253,6 +255,7 @@ class MultiheadAttention(Module):
             return reductions.any(~isfinite(self._with_batch_first(x)), -1)[:, None, :, None]
 
         def with_nans(x: Tensor, rows: Tensor) -> Tensor:
+            """Return `x` with NaN in these rows. Gradients through those rows are NaN too."""
             return where_spoiled_op(rows, cast(math.nan, x.dtype), x)
 
         bad_query, bad_key, bad_value = _map_distinct(non_finite_steps, inputs)

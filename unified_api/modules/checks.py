@@ -18,7 +18,7 @@ from unified_api.ops.tensor.conversion import is_array, to_tensor
 
 
 def generator(owner: object, rng: Any) -> Generator:
-    """Check that `rng` is one of our generators, and not a seed or NumPy's."""
+    """Check that `rng` is one of our generators, and not a seed or a NumPy generator."""
     if not isinstance(rng, Generator):
         raise ArgumentTypeError(
             f"{type(owner).__name__}: rng must be a ua.random.Generator, got {rng!r:.60}; make one "

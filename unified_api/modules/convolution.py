@@ -58,6 +58,7 @@ class _ConvolutionLayer(SpatialLayer):
     def _convolve(self, convolution: Callable[..., Tensor], x: Data, **options: Any) -> Tensor:
         """Apply `convolution`, which has the signature of `conv2d`, and add the bias."""
         weight = self.weight if self._spatial_axes == 2 else self.weight[:, :, None]
+        # The ops take filters with the spatial axes first, and the two channel axes reversed.
         filters = permute_dims(weight, (2, 3, 1, 0))
         options["strides"] = self._for_images(self.stride)
         options["dilations"] = self._for_images(self.dilation)

@@ -23,8 +23,8 @@ _live_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictiona
 class Holder:
     """An outermost module that contained some of an optimizer's variables.
 
-    This is not a tree, so guards do not look inside it, and a change to an attribute of a holder
-    never makes a compiled step trace again.
+    A `Holder` is not a tree, so a compiled function's guards do not look inside it. A change to an
+    attribute of the module therefore never makes a compiled step trace again through this object.
     """
 
     def __init__(self, module: Any) -> None:
@@ -79,7 +79,7 @@ def _children(module: Any) -> Iterator[Any]:
 
 
 def _stored_items(container: Any) -> Iterable[Any]:
-    """Return the items of a list, a tuple or a dict, or none if it is too long to hold layers.
+    """Return the items of a list, a tuple or a dict, or no items if it is too long to search.
 
     A subclass's own methods are not called, since they might load data or raise.
     """

@@ -1,12 +1,17 @@
-"""Makes what a module stores about itself, such as `self.f = self.times`, follow each copy of it.
+"""Makes a module's references to itself, as in `self.f = self.method`, point to each copy of it.
 
-A module is rebuilt from its leaves whenever it is mapped, differentiated or traced, and what the
-copy stores must read the copy. So before a module is flattened, a `Link` replaces each callable
-that leads to a part of the module, and each helper object that holds one of its tensors. A link
-names those parts by their paths, and is turned back into an object when the module is rebuilt.
+A module is rebuilt from its leaves whenever it is mapped, differentiated or traced. The copy's `f`
+must then read the copy's weights, and not the original's. So before a module is flattened, a `Link`
+replaces each callable that refers to a part of the module, and each helper object that holds one of
+the module's tensors. A link names those parts by their paths, and is turned back into an object
+when the module is rebuilt. The module at which the paths start is *marked* with an attribute.
 
-A *target* is whatever a link can name: a module, a variable, a generator, a tensor or an array. Any
-other reference back into a tree makes `core/trees/` refuse a copy with new leaves.
+A *target* is whatever a link can name: a module, a variable, a generator, a tensor or an array. A
+*helper object* is an ordinary instance that is not callable, such as a config. A *recipe* is an
+object's parts, with a function that builds the object from them.
+
+If a tree has a reference to itself that no link can replace, `core/trees/` refuses to copy that
+tree with new leaves.
 """
 
 import weakref
@@ -25,10 +30,11 @@ Path: TypeAlias = tuple[Hashable, ...]
 
 MARK = "_holds_links"  # the attribute that marks the module at which the paths of links start
 SCALAR_TYPES = frozenset({bool, int, float, str, type(None)})
-_MAX_DEPTH = 8  # of the wrappers, closures and containers between an attribute and a target
+_MAX_DEPTH = 8  # the most wrappers, closures and containers to follow from an attribute to a target
 
 # The ids of the modules that store a callable which leads to a module or a variable outside them.
-# While there are any, every module must search its submodules, since it may hold both ends.
+# While there are any, every module must search its submodules, since it may contain both such a
+# callable and the callable's target.
 leading_outside: set[int] = set()
 
 
@@ -46,7 +52,10 @@ class _MissingTarget(Exception):
 
 @final
 class Link:
-    """A recipe whose parts include paths. A module and its copies have equal links."""
+    """Stands for an object that refers to its module: its recipe, with a path for each target.
+
+    A module and its copies have equal links, so their trees have the same structure.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -83,13 +92,17 @@ class Link:
 
 
 def _key_of(part: Any) -> Hashable:
+    """Return the value by which a part of a link is hashed and compared."""
     if type(part) is _TargetPath:
         return part.path
     return ByIdentity(part) if is_array(part) else static_key(part)
 
 
 def may_need_link(x: Any) -> bool:
-    """Return whether a static value is worth a search. Activations and flat configs are not."""
+    """Return whether a static value could refer to a target.
+
+    A plain function such as `nn.relu` cannot, and neither can a config that holds only scalars.
+    """
     if callable(x):
         return not references.is_plain_function(x)
     return _is_helper(x) and not SCALAR_TYPES.issuperset(map(type, attributes_of(x).values()))
@@ -133,7 +146,7 @@ def with_links(module: Any, candidates: Sequence[Any]) -> Any:
 def resolve_links(module: Any) -> None:
     """Replace the links of a marked module, which has just been rebuilt, with their objects.
 
-    A link whose target is missing stays, and so does the mark.
+    A link whose target is missing stays a link, and the module then stays marked.
     """
     targets = dict(_targets_by_path(module, ()))
     is_complete = True
@@ -154,6 +167,7 @@ def resolve_links(module: Any) -> None:
 
 
 def _note_leading_outside(module: Any) -> None:
+    """Keep the module's id in `leading_outside` for as long as the module lives."""
     if not leading_outside:
         trees.flatten_again()  # the modules around this one have been flattened without a search
     if id(module) not in leading_outside:
@@ -233,9 +247,9 @@ def _is_helper(x: Any) -> bool:
 def _goes_with_copies(helper: Any, paths: dict[int, Path]) -> bool:
     """Return whether a helper object holds a tensor or an array of the module, and no submodule.
 
-    Only such a helper goes with a copy. An object that holds the module or just its variables, as a
-    trainer does, has state of its own that must stay in one place, and a transform needs no copy of
-    it.
+    Only such a helper is copied with the module. An object that holds the module or just its
+    variables, as a trainer does, has state of its own that must stay in one place. A transform
+    needs no copy of that object.
     """
     own = [target for target in _targets_of(helper) if id(target) in paths]
     return any(map(is_array, own)) and not any(map(trees.is_module, own))

@@ -1,9 +1,12 @@
 """`Module`, the base class of models and layers, and how a module is flattened and rebuilt.
 
-A module is a tree. Its *state*, which is the variables, generators, tensors, arrays and submodules
-among its attributes, makes up its children. Everything else is static, and is kept in the tree's
-structure. An attribute such as a list may mix the two: it is then a child in which `None` stands
-for each static item, and a *selection* records which items are state.
+A module is a tree. Its children are its *state*: the variables, generators, tensors, arrays and
+submodules among its attributes. Everything else is static, and is kept in the tree's structure.
+An attribute such as a list may mix state with static items. That attribute becomes a child in which
+`None` stands for each static item, and a *selection* records which items are state.
+
+A static value may refer back to its module, as in `self.f = self.method`. While the module is flat,
+a *link* from `links.py` stands in for such a value, so that a rebuilt module refers to itself.
 """
 
 import contextlib
@@ -35,7 +38,7 @@ class Buffer(Variable):
 
     Args:
         value: The initial value, which fixes the shape.
-        dtype: The dtype. By default it is that of `value`.
+        dtype: The dtype. The default is the dtype of `value`.
     """
 
     __slots__ = ()
@@ -81,18 +84,18 @@ class Module:
         trees.register_class(cls, _flatten, functools.partial(_rebuild, cls))
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        if super().__new__ is not object.__new__:  # a mixin's, which may need the arguments
+        if super().__new__ is not object.__new__:  # a mixin's `__new__` may need the arguments
             module = super().__new__(cls, *args, **kwargs)
         elif (args or kwargs) and cls.__init__ is object.__init__:
             # `object.__init__` leaves this check to any class that defines `__new__`.
             raise ArgumentTypeError(f"{cls.__name__}() takes no arguments, as it has no __init__")
         else:
             module = super().__new__(cls)
-        holders.register(module)
+        holders.register(module)  # so that an optimizer can find the model that holds its variables
         return module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the module's output. A subclass defines this where PyTorch's defines `forward`.
+        """Compute the module's output. A subclass defines this in place of PyTorch's `forward`.
 
         Args:
             *args, **kwargs: The inputs, as the subclass defines them.
@@ -109,7 +112,8 @@ class Module:
         """Whether the module is in training mode, as it is at first. `train` and `eval` set it."""
         is_training: bool = self.__dict__.get("training", True)
         if is_training and current().tracing:
-            # Our own layers differ in training only by drawing or assigning, which a graph shows.
+            # An exported graph must know whether it depends on training mode. In our own layers,
+            # training only adds random draws or assignments, which the graph already shows.
             reader = sys._getframe(1).f_globals.get("__name__", "")
             if not reader.startswith("unified_api."):
                 note_training_branch()
@@ -127,16 +131,16 @@ class Module:
         """Return every variable, including buffers and frozen variables.
 
         Returns:
-            A dict by dotted path, such as `"hidden.0.weight"`. A tied variable appears once, under
-            its first path.
+            A dict by dotted path, such as `"hidden.0.weight"`. A variable that several layers share
+            appears once, under its first path.
         """
         return _variables_of(self)
 
     def parameters(self) -> dict[str, Any]:
         """Return the trainable floating-point and complex variables.
 
-        A module that has no such variables, frozen or not, gives its floating-point and complex
-        tensors. So the gradient of a module gives the gradient of each parameter.
+        If the module has no such variables, not even frozen ones, this returns its floating-point
+        and complex tensors. So calling this on a module's gradient gives each parameter's gradient.
 
         Returns:
             A dict by dotted path, like PyTorch's `dict(named_parameters())`.
@@ -165,8 +169,8 @@ class Module:
         """
         if not isinstance(mode, bool | int | np.bool_):
             raise ArgumentTypeError(f"train: mode must be True or False, got {mode!r:.60}")
-        # Falling back on the default restores the attributes exactly, so that a graph that
-        # was traced before `eval` passes its guards again.
+        # The default mode is stored as no attribute at all. So `eval` and then `train` restore the
+        # attributes exactly, and a graph that was traced before `eval` passes its guards again.
         vars(self).pop("training", None)
         if self.training != bool(mode):
             vars(self)["training"] = bool(mode)
@@ -247,9 +251,10 @@ def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
 # Flattening and rebuilding
 
 # A rebuilt module may hold anything in place of its state: a gradient has `None` for a frozen
-# weight. This attribute then keeps the selections, so that the module flattens as its original did.
+# weight. The attribute with this name then keeps the selections, so that the rebuilt module
+# flattens as its original did.
 _SELECTIONS = "_children"
-# The last two stand in for tensors.
+# An `Operand` is a tensor or a variable. `TensorSpec` and `TensorSlot` stand in for tensors.
 _STATE_TYPES = (Operand, Module, Generator, TensorSpec, TensorSlot)
 
 
@@ -267,6 +272,7 @@ def _items(value: Any) -> tuple[list[Any], trees.Structure]:
 
 
 def _holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Return whether `is_wanted` accepts any item of the value. Modules are not searched."""
     items, _ = _items(value)
     return any(map(is_wanted, items))
 
@@ -315,6 +321,7 @@ def _flatten(module: Module) -> tuple[list[Any], trees.StaticData, list[str]]:
                 layout.append((name, structure.unflatten(selected), static))
             else:
                 layout.append((name, None, value))
+    # A static value here, or in a submodule, may refer back to this module and so need a link.
     if link_candidates or links.leading_outside:
         linked = links.with_links(module, link_candidates)
         if linked is not module:

@@ -36,7 +36,8 @@ class _Normalization(Module):
 def _inverse_root(variance: Tensor) -> Tensor:
     """Return `1 / sqrt(variance)`, but NaN for a variance that has overflowed.
 
-    The plain formula would give 0 there, and so a plausible output. `layer_norm` does the same.
+    The plain formula would give 0 there, which would hide the overflow in a plausible output.
+    `layer_norm` gives NaN too.
     """
     return sqrt(variance) / variance
 
@@ -66,7 +67,7 @@ class LayerNorm(_LastAxesNorm):
         normalized_shape: The sizes of the last axes, or one integer for the last axis alone.
         eps: What is added to the variance before its root is taken.
         elementwise_affine: Whether the layer has a `weight` and a `bias`.
-        bias: Whether it has the `bias`, if it has the `weight`.
+        bias: Whether the layer has a `bias`. This matters only with `elementwise_affine`.
         dtype: The dtype of the variables, float32 by default.
 
     Attributes:
@@ -264,7 +265,8 @@ class _BatchNorm(_Normalization):
         # As in PyTorch, turning `track_running_stats` off later only stops the updates.
         if self.training or getattr(self, "running_mean", None) is None:
             count = self._values_per_channel(x, axes)
-            # The mean is `pivot + offset`, and subtracting it in those two parts loses no digits.
+            # The mean is `pivot + offset`, and `shifted` is `wide - pivot`. Subtracting the mean in
+            # those two parts loses no digits.
             pivot, shifted, offset, variance = moments(wide, axes)
             centered = shifted - offset
             variance = variance.reshape(channels)

@@ -54,7 +54,8 @@ class _PoolingLayer(SpatialLayer):
 def _room_for_last_window(length: int, size: int, stride: int, margin: int) -> int:
     """Return how much more padding an axis needs at its end for a last, partial window.
 
-    As in PyTorch, there is no such window if it would start in the padding.
+    The axis has `length` entries, and `margin` entries of padding on each side. `size` is the
+    window's size. As in PyTorch, there is no partial window if it would start in the padding.
     """
     last_full_start = length + 2 * margin - size
     extra = -last_full_start % stride
@@ -210,6 +211,7 @@ class AdaptiveAvgPool2d(SpatialLayer):
         return self._apply_to_images(self._window_means, x)
 
     def _window_means(self, images: Tensor) -> Tensor:
+        """Pool images that have channels last, first along the height and then along the width."""
         for axis, count in enumerate(self.output_size, start=1):
             if count == 1:  # this case needs no known size
                 images = mean(images, axis, keepdims=True)

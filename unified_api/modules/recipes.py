@@ -1,6 +1,6 @@
 """Takes a closure, a bound method or another plain object apart, so that it can be made again.
 
-A *recipe* is an object's parts, and a function that makes a like object from other parts.
+A *recipe* holds an object's parts, and a function that builds the same kind of object from parts.
 `links.py` uses recipes to give each copy of a module its own stored callables and helper objects.
 """
 
@@ -64,7 +64,7 @@ def recipe_of(x: Any) -> Recipe | None:
 
 @functools.lru_cache(maxsize=256)
 def is_plain_class(kind: Any) -> bool:
-    """Return whether an instance can be copied by copying its attributes."""
+    """Return whether an instance of this class can be copied by copying its attributes."""
     if references.is_opaque(kind) or kind is Op or hasattr(kind, "__del__"):
         return False
     return kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
@@ -77,6 +77,9 @@ def attributes_of(instance: Any) -> dict[str, Any]:
         return state
     in_dict, in_slots = state or (None, {})
     return {**(in_dict or {}), **in_slots}
+
+
+# The `make` functions of recipes. Each unpacks the `fixed` value and parts that `recipe_of` chose.
 
 
 def _call_class(kind: type, *parts: Any) -> Any:

@@ -105,7 +105,10 @@ class _Recurrent(Module):
     def _run_direction(
         self, layer: int, reverse: bool, x: Tensor, state: list[Tensor], is_valid: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
-        """Return the final state and the outputs of one `scan`. An empty `state` means zeros."""
+        """Run one direction of one layer, and return its final state and its outputs.
+
+        An empty `state` means zeros. `is_valid` flags the steps that are not padding.
+        """
         attributes = vars(self)
         suffix = _suffix(layer, reverse)
         from_input = linear(x, attributes["weight_ih" + suffix], attributes.get("bias_ih" + suffix))
@@ -147,7 +150,10 @@ class _Recurrent(Module):
         return tensors
 
     def _valid_steps(self, given_lengths: Data, x: Tensor) -> Tensor:
-        """Return where `x`, which has time first, is not padding, with a last axis of size 1."""
+        """Return a mask that is true at the steps of `x` that are not padding.
+
+        `x` has time first. The mask has the shape of `x`, but with a last axis of size 1.
+        """
         name = type(self).__name__
         lengths = to_tensor(given_lengths)
         if lengths.dtype not in dtypes.INTEGRAL:
@@ -167,12 +173,12 @@ class _Recurrent(Module):
 
 
 def _suffix(layer: int, reverse: bool) -> str:
-    """Return how PyTorch ends the names of the variables of one direction of a layer."""
+    """Return PyTorch's suffix for the variables of one direction of a layer, such as "_l0"."""
     return f"_l{layer}_reverse" if reverse else f"_l{layer}"
 
 
 class LSTM(_Recurrent):
-    """A stack of long short-term memory layers. There is no `proj_size`.
+    """A stack of long short-term memory layers. PyTorch's `proj_size` is not supported.
 
     Args:
         input_size: The number of features at each step of the input.

@@ -1,9 +1,10 @@
 """Learning-rate schedules, and how an optimizer evaluates one.
 
 A schedule is any function of the number of steps taken so far. That number is a tensor, so that a
-compiled training step traces once, yet a schedule must give what it would for a Python `int`. So it
-is first tried on a `SymbolicStep`, which records ops only where they agree with Python. If that
-fails, the schedule is called with an `int` at every step, from inside the graph if there is one.
+compiled training step traces once. Yet a schedule must give the rate that it would for a Python
+`int`. So the schedule is first tried on a `SymbolicStep`, a tensor that raises wherever its
+arithmetic could differ from Python's. If that fails, the schedule runs *on the host*: it is called
+in Python with an `int` at every step, from inside the graph if there is one.
 """
 
 import contextlib
@@ -117,7 +118,7 @@ def _rate_on_host(schedule: Schedule, dtype: DType, step: Any) -> np.ndarray:
 def _checked_finite(schedule: Schedule, rate: Tensor) -> Tensor:
     """Return the rate, after checking that it is finite if the schedule is the user's own.
 
-    Our schedules go unchecked, since a caller has to wait for a graph that contains a check.
+    Our own schedules go unchecked, since a check makes the caller wait for the graph to finish.
     """
     if getattr(schedule, "func", None) not in (_cosine, _warmup, _value_of):
         require(isfinite(rate), NumericsError, "the schedule's learning rate is not finite")

@@ -1,7 +1,7 @@
 """`Sequential`, a module that calls its layers in turn.
 
 Each layer is an attribute, named by its position, such as `"0"`, or by a name of the user's. That
-gives a checkpoint the keys that PyTorch's has. The layers run in the order of the attributes.
+gives a checkpoint the same keys as in PyTorch. The layers run in the order of the attributes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -185,6 +185,7 @@ class Sequential(Module):
 
 
 def _checked_layer(layer: Any, description: str) -> Any:
+    """Return the layer if it is callable and not a class. Errors call it `description`."""
     if not callable(layer) or isinstance(layer, type):
         raise ArgumentTypeError(
             f"Sequential: {description} must be a layer or a function, got {layer!r:.60}"

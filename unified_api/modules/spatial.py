@@ -1,4 +1,4 @@
-"""The base class of the convolution and pooling layers, which adapts PyTorch's layout to our ops'.
+"""The base class of the convolution and pooling layers, which adapts PyTorch's layout to our ops.
 
 The layers take channels first, with or without a batch axis, and have one or two spatial axes. The
 ops take only batches of images with channels last. So a signal is treated as an image of one row.
@@ -23,7 +23,7 @@ class SpatialLayer(Module):
     ) -> Tensor:
         """Apply `f`, which maps `(batch, height, width, channels)` to the same layout, to an input.
 
-        `channels` is how many the input must have, or `None` for any number.
+        `channels` is the number of channels that the input must have, or `None` for any number.
         """
         axes = self._spatial_axes
         is_signal = axes == 1

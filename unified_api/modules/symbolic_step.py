@@ -1,4 +1,4 @@
-"""The step count as a schedule first sees it: a tensor that computes as a Python `int` would.
+"""The step count for a learning-rate schedule, as a tensor that computes as a Python `int` would.
 
 Python's integers have no limit, while int64 wraps, so `0.1 / 2 ** (step // 10)` would go wrong on a
 plain tensor. A `SymbolicStep` tracks a bound on the magnitude of each integer result, and raises
@@ -17,7 +17,8 @@ import numpy as np
 from unified_api.core import Operand, Tensor, dtypes
 from unified_api.ops.tensor.conversion import cast, is_array, to_tensor
 
-_MAX_STEPS = 2**36  # more than any training run takes, and assumed of other integer tensors too
+# More steps than any training run takes. Other integer tensors are assumed to have this bound too.
+_MAX_STEPS = 2**36
 _MAX_INT64 = 2**63 - 1
 _INT64_BITS = 64
 
@@ -28,7 +29,10 @@ _BINARY = (*_BITWISE, "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", 
 
 
 class NeedsPythonInt(BaseException):
-    """The schedule must be called with an `int`. Its own `except Exception` cannot catch this."""
+    """Signals that the schedule must be called with a Python `int`.
+
+    It is a `BaseException`, so that an `except Exception` in the schedule cannot catch it.
+    """
 
 
 @final

@@ -1,6 +1,7 @@
 """The assertions of `ua.testing`: on results, on the agreement of modes, and on gradients.
 
-Each sets `__tracebackhide__`, so that pytest shows a failure at the caller's line.
+A mode is a backend, run either eagerly or traced. Each assertion sets `__tracebackhide__`, so that
+pytest shows a failure at the caller's line.
 """
 
 import contextlib
@@ -37,14 +38,14 @@ def assert_close(
         expected: The same kind of tree. A nested list may stand for an array.
         rtol: The relative tolerance. The default follows the narrower dtype of each pair: 1e-10
             for float64, 2e-5 for float32, 4e-3 for float16 and 3e-2 for bfloat16.
-        atol: The absolute tolerance. The default is the default `rtol`, or yours if that is
-            smaller, times the scale of the expected array. The scale is its largest magnitude, but
-            at most the larger of 1 and its median magnitude.
+        atol: The absolute tolerance. The default is `scale * min(rtol, default_rtol)`. If `m` has
+            the finite, nonzero magnitudes in the expected array, `scale` is
+            `min(max(m), max(1, median(m)))`.
         check_dtype: Whether arrays must also have the same dtype. Python numbers have none.
 
     Raises:
         MismatchError: The trees differ. This is an `AssertionError`, whose message gives the path
-            of the first leaf that differs, and its worst entry.
+            of the first leaf that differs, and the entry of that leaf that differs most.
 
     Example:
         >>> ua.testing.assert_close({"y": ua.sqrt(np.array([4.0, 9.0]))}, {"y": [2, 3]})
@@ -73,9 +74,9 @@ def check_parity(model: Callable[..., R], /, *args: Tree, **kwargs: Tree) -> R:
         What the model returns in the first mode.
 
     Raises:
-        MismatchError: Two modes differ in dtype, or by more than the default tolerances of
-            `assert_close`, or in what they raise. The message names the first op whose results
-            differ, and its line, if there is such an op.
+        MismatchError: Two modes raise different errors, or their values differ in dtype or by more
+            than the default tolerances of `assert_close`. The message names the first op whose
+            results differ, and its line, if there is such an op.
 
     Example:
         >>> ua.testing.check_parity(lambda x: x @ x, np.array([1.0, 2.0]))
@@ -91,7 +92,7 @@ def check_op(f: Callable[..., Any], /, *args: Tree, **options: Any) -> None:
     This is `check_parity`, and then `ua.check_gradients` in each of the same modes.
 
     Args:
-        f: A function in our ops, such as a `custom_op`.
+        f: A function that is written in our ops, or a `custom_op`.
         args: The positional arguments at which to check it.
         options: Options of `ua.gradient_report`, which describes them in full. Those that choose
             another source of gradients (`vjp`, `jac`, `hess`, `engine`, `mode`) do not apply.
@@ -103,7 +104,7 @@ def check_op(f: Callable[..., Any], /, *args: Tree, **options: Any) -> None:
             - `forward`: Whether to check forward mode too. The default is True if a custom op has
               a `jvp`, which nothing else would check, and forward mode can run through all of f.
             - `probe`: Whether to check at special inputs too, such as zeros, ties and huge values.
-            - `constraints`: "symmetric" or "positive", for arguments that must stay so.
+            - `constraints`: "symmetric" or "positive", if perturbed arguments must stay that way.
             - `reference`: A trusted implementation, whose values and derivatives f must match.
             - `tolerance`: An error to accept, relative to the size of an input's gradient.
             - `upcast`: False takes finite differences in the inputs' own dtype, not in float64.
@@ -138,7 +139,10 @@ def check_op(f: Callable[..., Any], /, *args: Tree, **options: Any) -> None:
 def _assert_modes_agree(
     model: Callable[..., R], args: Any, kwargs: Any, custom_ops: CustomOpCollector
 ) -> R:
-    """Compare every mode with the first, whose result is returned. `custom_ops` is filled in."""
+    """Check that every mode agrees with the first mode, and return the first mode's result.
+
+    `custom_ops` collects the model's custom ops during the first run.
+    """
     __tracebackhide__ = True
 
     def run_model(mode: Mode, make_context: Callable[[], Any] = contextlib.nullcontext) -> Any:
@@ -164,7 +168,10 @@ def _assert_modes_agree(
 
 
 class _SandboxedRun:
-    """Runs a model in one mode, and keeps its result or its error, and what it assigned."""
+    """One run of a model in one mode, with its result or its error.
+
+    The model's assignments go to `sandbox`, and leave the real variables unchanged.
+    """
 
     def __init__(self, run_model: Callable[[Mode], Any], mode: Mode) -> None:
         self.result: Any = None

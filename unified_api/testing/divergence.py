@@ -2,8 +2,8 @@
 
 The model runs again in both modes, with the results of every op logged. The two logs do not line
 up, because compilers merge and drop ops and backward passes repeat them. So results are matched by
-*site*: the op's name and the line that called it. An op is at fault if the other mode ran the same
-site, and never with that result.
+*site*: the op's name and the line that called it. An op is at fault if the other mode also ran its
+site, but never got the same result there.
 """
 
 import collections
@@ -41,7 +41,10 @@ _Events: TypeAlias = list[tuple[_OpSite, list[np.ndarray]]]  # each op's site an
 
 @final
 class _ResultLog:
-    """Holds the events of one run. Unlike a list it is hashable, as an op's attribute must be."""
+    """Holds the site and the results of each op in one run.
+
+    Unlike a list it is hashable, as an op's attribute must be.
+    """
 
     def __init__(self) -> None:
         self.events: _Events = []
@@ -52,7 +55,8 @@ def _append_to_log(*arrays: np.ndarray, log: _ResultLog, site: _OpSite) -> tuple
     return ()
 
 
-# It is not declared as an effect, so it also runs in a sandbox and when a backward pass recomputes.
+# This op is not declared as an effect, since effects are dropped in a `Sandbox`, and when a
+# backward pass recomputes values.
 _log_op = Op(
     "log_results",
     lambda *_, **__: (),
@@ -64,7 +68,7 @@ _log_op = Op(
 
 @final
 class _ResultLogger(Instrument):
-    """A context layer that follows each op with an op that logs its results, in graphs too."""
+    """A context layer that runs `_log_op` on the results of every op, inside graphs too."""
 
     def __init__(self, log: _ResultLog) -> None:
         self._log = log

@@ -28,7 +28,7 @@ def fresh_mode(mode: Mode) -> Iterator[None]:
 
 
 def make_trace_check(mode: Mode) -> Callable[[], None]:
-    """Return a function that fails the test if the mode is traced and no trace has begun since."""
+    """Return a function to call after a test. In a traced mode, it raises if nothing was traced."""
     traces_before = TracingContext._entered
 
     def check() -> None:
@@ -53,7 +53,7 @@ def all_modes(test: Callable[..., object]) -> Any:
             which `self.mode` is set before `setUp`. The tests may be `async`.
 
     Returns:
-        What stands in for the method, or the same class. A test `test_x` becomes
+        A replacement for the method, or the same class. A test `test_x` becomes
         `test_x_numpy_eager` and so on. A method that another decorator wraps stays one test, with a
         subtest for each mode.
 
@@ -165,7 +165,7 @@ def _wrap_test(
 ) -> Callable[..., Any]:
     """Return a test method that calls `method` inside the context, with the extra arguments.
 
-    An `async` method stays so, or nothing would await it.
+    The wrapper of an `async` method is `async` too, or nothing would await the method.
     """
 
     def test(case: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -181,7 +181,7 @@ def _wrap_test(
 
 def _add_test(owner: type, name: str, mode: Mode, original: Any, test: Callable[..., Any]) -> str:
     """Add `test` to the class as the version of `original` for one mode, and return its name."""
-    vars(test).update(vars(original))  # which has the marks, such as those that skip the test
+    vars(test).update(vars(original))  # copy the decorators' marks, such as one that skips the test
     vars(test).pop("__wrapped__", None)  # so that its signature does not show `mode`
     test.__name__ = f"{name}_{mode.replace('-', '_')}"
     test.__doc__ = original.__doc__

@@ -1,4 +1,9 @@
-"""The update rules of SGD, Adam and AdamW, with PyTorch's formulas, defaults and names of state."""
+"""The update rules of SGD, Adam and AdamW, with PyTorch's formulas, defaults and state names.
+
+Each optimizer defines two methods for its base class. `_moment_names` lists the *moments*, which
+are the running tensors that it keeps for each variable. `_update` returns one variable's next
+value, and writes that variable's next moments into `state`.
+"""
 
 from unified_api.core import Tensor, Tree, dtypes
 from unified_api.errors import ArgumentError
@@ -154,7 +159,7 @@ class Adam(Optimizer):
 
 
 def _one_minus_power(beta: float, steps: Tensor) -> Tensor:
-    """Return `1 - beta**steps`. In float32 that formula would lose most of its digits."""
+    """Return `1 - beta**steps`, without the cancellation that this formula suffers in float32."""
     if steps.dtype is dtypes.float64:
         return 1 - beta**steps
     return -expm1(steps * log1p(cast(beta - 1, steps.dtype)))

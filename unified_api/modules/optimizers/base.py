@@ -84,7 +84,7 @@ class Optimizer(ParameterGroup):
         max_grad_norm: float | None,
         decay_mask: DecayMask | None,
     ) -> None:
-        """Do a subclass's `__init__`. `defaults` has `lr` and each of `_OPTIONS`."""
+        """Initialize the optimizer, for a subclass. `defaults` has `lr` and each of `_OPTIONS`."""
         owner = type(self).__name__
         params = as_tree(params)
         groups = as_groups(owner, params)
@@ -113,7 +113,7 @@ class Optimizer(ParameterGroup):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        upgrade_optimizer(self, Unsaved)
+        upgrade_optimizer(self, Unsaved)  # the pickle may come from an earlier release
 
     def __repr__(self) -> str:
         options = self._options_of(self) | {"max_grad_norm": self.max_grad_norm}
@@ -129,7 +129,8 @@ class Optimizer(ParameterGroup):
         """The first group's learning rate at the next step, as a tensor.
 
         Assigning a number, a variable or a schedule sets it for all groups, and raises
-        `ArgumentError` if one of several groups was given its own. A new number needs no new trace.
+        `ArgumentError` if there are several groups and any was given its own rate. Assigning a new
+        number does not make a compiled step trace again.
         """
         return self._rate_at(self.steps)
 
@@ -205,6 +206,7 @@ class Optimizer(ParameterGroup):
         self._parameters = self._parameters.with_group(index, params, root, named, decays)
 
     def _set_in_all_groups(self, name: str, value: Any) -> None:
+        """Set an option in every group, or raise if one of several groups has its own value."""
         groups = self._groups()
         if len(groups) > 1 and any(name in group._own for group in groups):
             raise ArgumentError(
@@ -283,7 +285,9 @@ class Optimizer(ParameterGroup):
     def _gradients_to_apply(self, tree: Tree) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the gradients to apply, and the conditions for applying them, both by name.
 
-        Only the gradient of a variable that the loss may not have used has a condition.
+        A variable that the loss did not use is *idle*, and must be skipped. A gradient has a
+        condition only if its variable may be idle. The condition is a boolean tensor, which is true
+        if the gradient is not all zeros or the variable turns out to have been used.
         """
         owner = type(self).__name__
         gradients, conditions = {}, {}
@@ -395,7 +399,7 @@ def _checked_betas(optimizer: Optimizer, value: Any) -> tuple[float, ...]:
 
 
 def _checked_weights(owner: str, params: Tree, taken: Iterable[Variable]) -> dict[str, Variable]:
-    """Return the variables of a new group by path. `taken` are those of the other groups."""
+    """Return the variables of a new group by path. `taken` has the other groups' variables."""
     weights = weights_of(params)
     has_wrong_leaves = any(
         is_array(x) or isinstance(x, set | frozenset) for x in trees.leaves(params)

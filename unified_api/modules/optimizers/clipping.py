@@ -1,7 +1,7 @@
 """Clips the joint norm of a set of gradients, at any magnitude that their dtype can hold.
 
 Squaring the entries as they are could overflow or underflow. So the norm is measured in units of
-the largest entry, in which no square overflows, and those that underflow do not matter.
+the largest entry. Then no square overflows, and a square that underflows is too small to matter.
 """
 
 import functools
@@ -15,7 +15,7 @@ from unified_api.ops.tensor.conversion import cast
 _UNIT_LIMITS = {dtypes.float32: 2.0**100, dtypes.float64: 2.0**900}
 
 _EPS = 1e-6  # what PyTorch adds to the norm
-_MIN_NORM_WITH_EPS = 0.01  # `_EPS` would distort a smaller `max_norm`, and is left out for those
+_MIN_NORM_WITH_EPS = 0.01  # for a smaller `max_norm`, `_EPS` would distort the result and is unused
 
 
 def clip_by_norm(gradients: dict[str, Tensor], max_norm: float) -> dict[str, Tensor]:

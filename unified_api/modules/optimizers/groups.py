@@ -36,8 +36,8 @@ class ParameterGroup(Module):
     """The learning rate of one group. The optimizer sets the other options as its attributes.
 
     A checkpoint holds `_rate`, but cannot hold a schedule. So under a schedule `_rate` is +0.0,
-    which means "no number", and a real rate of zero is stored as -0.0. A group that loads +0.0
-    falls back on `_given_rate`.
+    which means "there is no fixed rate", and a real rate of zero is stored as -0.0. If a group
+    without a schedule loads +0.0 from a checkpoint, it uses `_given_rate`.
 
     Attributes:
         _rate: A buffer with the rate, encoded in that way.
@@ -52,6 +52,7 @@ class ParameterGroup(Module):
     _labels: tuple[tuple[str, str], ...] = ()
 
     def _make_rate(self, dtype: DType) -> None:
+        """Create the two buffers that `_set_rate` assigns."""
         self._rate = Buffer(0.0, dtype)
         self._given_rate = Unsaved(Buffer(0.0, dtype))
 
@@ -105,6 +106,7 @@ def _is_group(x: Any) -> bool:
 
 
 def _is_group_with_options(x: Any) -> bool:
+    """Return whether `x` is a group that sets an option to something other than a variable."""
     if not _is_group(x):
         return False
     return any(not isinstance(x[key], Variable) for key in _OPTION_NAMES & x.keys())

@@ -1,9 +1,14 @@
 """Finds the gradient of each of an optimizer's variables in the tree that `step` is given.
 
-A tree of gradients has paths, but does not say which variable each one belongs to. A *reading* is
-one guess at that: a dict from path to variable. Readings come from the differentiated trees that
-`gradients/origins.py` has recorded, and from the layouts in which the optimizer was given its
-variables. If they disagree, the gradients' shapes and identities decide, or else `step` raises.
+A tree of gradients has paths, but does not say which variable each gradient belongs to. A *reading*
+is one possible answer: a dict from path to variable. Readings have two sources:
+
+- the *origins*, which are the trees that `grad` or a tape has differentiated, as recorded by
+  `gradients/origins.py`;
+- the *layouts*, which describe the trees in which the optimizer was given its variables.
+
+If the readings disagree, the gradients' shapes decide, and then whether each gradient is the very
+tensor that `grad` made for its variable. If several readings still remain, `step` raises.
 
 Throughout, `wanted` has the variables to update, by name, and `given` the gradients, by path.
 `owner` is the optimizer's name, for error messages.
@@ -35,7 +40,7 @@ Paths: TypeAlias = tuple[str, ...]  # the path of each wanted variable's gradien
 def gradients_of(owner: str, parameters: Parameters, tree: Tree) -> dict[str, Any]:
     """Return what `tree` holds for each variable to update, by the variable's name.
 
-    A tied variable's gradient is read from its first path.
+    If a variable is at several paths, its gradient is read from the first path.
     """
     wanted = parameters.to_update(owner)
     leaves, structure = trees.flatten_above(tree, lambda x: x is None)
@@ -63,7 +68,8 @@ def gradients_of(owner: str, parameters: Parameters, tree: Tree) -> dict[str, An
 def _recorded_readings(wanted: Wanted, given: Given, optimizer_time: int) -> list[Reading]:
     """Return the readings from differentiated trees and their subtrees, the latest first.
 
-    A tree from before `optimizer_time` counts only if no later tree has all the wanted variables.
+    `optimizer_time` is when the optimizer's last group was added. A tree that was differentiated
+    before then counts only if no later tree has all the wanted variables.
     """
     present = tuple([path for path, x in given.items() if x is not None])
     readings: list[Reading] = []
@@ -97,8 +103,8 @@ def _subtrees_with(tree_paths: tuple[str, ...], needed: tuple[str, ...]) -> list
 def _has_layout(layout: GradientLayout, wanted: Wanted, given: Given) -> bool:
     """Return whether the gradients fit a layout.
 
-    They may have further names. A further position in a sequence does not fit, since the positions
-    that they share with the layout could then be shifted.
+    The gradients may have dict keys or attributes that the layout lacks. They may not have extra
+    items in a sequence, since an extra item could have shifted the positions of the other items.
     """
     covered = {name for path, name in layout.names.items() if path in given}
     if not wanted.keys() <= covered:
@@ -126,7 +132,10 @@ def _common_part(readings: Sequence[Reading]) -> Reading:
 
 
 def _decide(owner: str, readings: Sequence[Reading], wanted: Wanted, given: Given) -> Paths:
-    """Return the paths by the only one of several readings that the gradients support, or raise."""
+    """Choose among readings that disagree, and return the path of each wanted gradient.
+
+    This raises if the gradients fit more than one choice.
+    """
     choices = sorted({_paths_in(reading, wanted) for reading in readings})
     # If no choice has the right shapes, any one will make the step raise its error about shapes.
     choices = [paths for paths in choices if _shapes_match(paths, wanted, given)] or choices[:1]
@@ -150,7 +159,11 @@ def _are_unchanged(paths: Paths, wanted: Wanted, given: Given) -> bool:
 def _check_not_replaced(
     owner: str, latest: Reading, paths: Paths, wanted: Wanted, given: Given
 ) -> None:
-    """Raise if the `latest` differentiated tree has an untrained variable at one of the paths."""
+    """Raise if a gradient seems to belong to a variable that has replaced a wanted variable.
+
+    The sign is that `latest`, the reading from the last tree that was differentiated, has a
+    variable with no optimizer at the wanted variable's path.
+    """
     for variable, path in zip(wanted.values(), paths):
         occupant = latest.get(path, variable)
         if not has_optimizer(occupant) and not is_latest_gradient(given[path], variable):

@@ -18,11 +18,11 @@ from unified_api.ops.variable import Variable
 
 
 class GradientLayout(NamedTuple):
-    """A layout of tree in which `step` accepts gradients, wherever they were computed.
+    """A tree structure in which `step` accepts gradients, even if `grad` did not compute them.
 
     Attributes:
         names: For each dotted path in the tree, the optimizer's name for the variable there.
-        positions: For each sequence in the tree, by the prefix of its paths, the indices it has.
+        positions: The indices of each sequence in the tree, by the prefix of the sequence's paths.
     """
 
     names: dict[str, str]
@@ -36,7 +36,8 @@ class GivenModule(NamedTuple):
     weights: dict[str, Variable]
 
 
-_all_parameters: weakref.WeakSet["Parameters"] = weakref.WeakSet()  # those of every live optimizer
+# The `Parameters` of every live optimizer.
+_all_parameters: weakref.WeakSet["Parameters"] = weakref.WeakSet()
 
 
 class Parameters:
@@ -48,11 +49,12 @@ class Parameters:
     Attributes:
         named: The variables, by the names that their state has in a checkpoint.
         decays: The names of the variables to which weight decay applies.
-        groups: The index of each variable's group, by name. The first group's are left out.
+        groups: The index of each variable's group, by name. Variables of group 0 are left out.
         forms: The layouts in which gradients may come. See `with_group`.
         given_modules: The outermost modules in the trees that the optimizer was given.
         time: When the last group was added, by the clock of `origins.now`.
-        holders: The models that contained the variables, whether or not they were given.
+        holders: The outermost modules that contained the variables, even if the optimizer was not
+            given those modules.
     """
 
     def __init__(
@@ -100,7 +102,7 @@ class Parameters:
             params: The tree of variables that the group was given.
             root: The path of `params` in the list of groups, or "" if there is no such list.
             named: The group's variables, by name.
-            decays: The names among those to which weight decay applies.
+            decays: The names of the group's variables to which weight decay applies.
         """
         all_named = self.named | named
         own_layout = _layout_of(params, named)
@@ -148,9 +150,10 @@ class Parameters:
         return variables
 
     def _check_holders(self, owner: str, variables: dict[str, Variable]) -> None:
-        """Raise if a model has given up one of the variables for a weight that nothing trains.
+        """Raise if a model has replaced one of the variables with a weight that has no optimizer.
 
-        A variable that a loss has just used is not in doubt, so an ordinary step searches nothing.
+        Only a variable that no loss has used since the last step can have been replaced. So an
+        ordinary step searches nothing.
         """
         suspects = {x: name for name, x in variables.items() if not is_used_since_step(x)}
         if not suspects:
@@ -160,7 +163,9 @@ class Parameters:
         in_use = set(variables.values()) - suspects.keys()
         for _, lost, gained in changes:
             if not in_use.isdisjoint(lost - still_held):
-                continue  # the holder let go of a model that is still trained, idle parts and all
+                # A loss still uses some of what the holder lost. So the holder dropped a model that
+                # is still being trained, and that model's unused variables were not replaced.
+                continue
             replaced = [name for x, name in suspects.items() if x in lost and x not in still_held]
             if replaced and any(map(_is_left_untrained, gained)):
                 raise changed_model_error(owner, f"its variable {replaced[0]!r} has been replaced")
@@ -185,7 +190,11 @@ def changed_model_error(owner: str, evidence: str) -> ArgumentError:
 
 
 def _check_changed_module(owner: str, module: Module, original: dict[str, Variable]) -> None:
-    """Raise if a module's weights have moved, become tensors, or gained one that nothing trains."""
+    """Raise if a module has changed in a way that the optimizer cannot follow.
+
+    That is so if a weight has moved or is no longer a variable, or a new weight has no optimizer.
+    `original` has the weights that the module had when the optimizer was given it, by path.
+    """
     kind = type(module).__name__
     known = set(original.values())
     leaves = dict(zip(trees.dotted_paths(module), trees.leaves(module)))
@@ -198,7 +207,7 @@ def _check_changed_module(owner: str, module: Module, original: dict[str, Variab
                     "change a weight with its method `assign`"
                 )
         elif x in known:
-            # If the former weight has left the module, then this is a new tie, which is harmless.
+            # If the former weight has left the module, two paths now share `x`, which is harmless.
             former = original.get(path, x)
             if former is not x and former in present:
                 evidence = f"the {kind} has another of its weights at {path!r}"
@@ -247,7 +256,7 @@ def _layout_of(tree: Tree, named: dict[str, Variable]) -> GradientLayout:
 
 
 def _merged(first: GradientLayout, second: GradientLayout) -> GradientLayout:
-    """Return the layout that has the paths of both, or an empty one if they share a path."""
+    """Return a layout with the paths of both layouts, or an empty layout if they share a path."""
     if first.names.keys() & second.names.keys():
         return GradientLayout({}, {})
     return GradientLayout(first.names | second.names, first.positions | second.positions)
