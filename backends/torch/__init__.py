@@ -88,7 +88,8 @@ class TorchBackend(Backend):
         return self._on_wrapped_arrays(select, multiple=op.multiple)
 
     def compile(self, program: Program) -> Kernel:
-        return self._on_wrapped_arrays(lambda compiler: compiler.compile(program), multiple=True)
+        make = lambda compiler: compiler.compile_outermost(program)
+        return self._on_wrapped_arrays(make, multiple=True)
 
     def _on_wrapped_arrays(self, make: Callable[[TorchCompiler], Kernel], multiple: bool) -> Kernel:
         """Return a kernel over `TorchArray`s, which picks a device and moves its inputs there.

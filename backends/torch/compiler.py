@@ -67,6 +67,23 @@ class TorchCompiler(PythonCompiler):
     def __init__(self, device: Any) -> None:
         self._device = device
         self.constants: dict[int, np.ndarray] = {}
+        # While `compile_outermost` runs: the names of the products whose precision it sees to.
+        self._products: set[str] | None = None
+
+    def compile_outermost(self, program: Program) -> Kernel:
+        """Compile a program that checks PyTorch's precision once a call, and not at each product.
+
+        A program that may run a user's code is left to check at each product, since that code
+        should see the user's own settings.
+        """
+        if program.observable:
+            return self.compile(program)
+        products = self._products = set()
+        run = self.compile(program)
+        self._products = None
+        for name in products:
+            run = in_full_precision(run, name, self._device)
+        return run
 
     def supports(self, op: Op) -> bool:
         return supports(op)
@@ -89,7 +106,9 @@ class TorchCompiler(PythonCompiler):
             # A function without attributes stays unwrapped, so that `is_ufunc` recognizes it.
             found = functools.partial(kernel[op.name], **attrs) if attrs else kernel[op.name]
         if found and op.bilinear and specs[0].dtype not in dtypes.DOUBLE:
-            return in_full_precision(found, op.name, self._device)
+            if self._products is None:
+                return in_full_precision(found, op.name, self._device)
+            self._products.add(op.name)
         return found
 
     def _run_on_numpy(
