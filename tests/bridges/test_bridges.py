@@ -271,6 +271,37 @@ def test_state_that_is_not_persistent_is_no_cache(update):
     assert not module.scale.any()
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_that_keeps_growing_is_no_cache(persistent):
+    class Queue(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(0), persistent=persistent)
+
+        def forward(self, x):
+            self.seen = torch.cat([self.seen, x.detach().flatten().float()])
+            return x * 2
+
+    module = Queue()
+    with pytest.raises(ValueError, match=r"updates Queue\.seen"):
+        ua.from_torch(module)(X)
+    assert module.seen.shape == (0,)
+
+
+def test_a_table_that_is_made_longer_once_is_a_cache():
+    class Positions(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.zeros(0))
+
+        def forward(self, x):
+            if len(self.table) < x.shape[-1]:
+                self.table = torch.arange(x.shape[-1], dtype=x.dtype)
+            return x + self.table
+
+    assert_close(ua.from_torch(Positions())(X), X + np.arange(3))
+
+
 def spectral():
     with torch.random.fork_rng():
         torch.manual_seed(0)

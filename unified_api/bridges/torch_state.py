@@ -5,9 +5,9 @@ gradient. An update of running statistics, say, would therefore be applied sever
 bridge learns which modules the function uses, copies their buffers before each run, and compares
 them afterwards.
 
-A buffer that is only a *cache* may change. A buffer counts as a cache if it gets a new shape, dtype
-or device. It also counts as a cache if it is not in the module's `state_dict`, and running the
-function again gives the same result and changes no buffer.
+A buffer that is only a *cache* may change. A buffer counts as a cache if running the function again
+gives the same result and changes no buffer. It must also be absent from the module's `state_dict`,
+or have been given a new shape, dtype or device.
 """
 
 import contextlib
@@ -70,7 +70,7 @@ class BufferWatcher:
         changed = [snapshot for snapshot in saved if snapshot.has_changed()]
         if not changed:
             return result
-        may_be_cache = not any(snapshot.is_persistent() for snapshot in changed)
+        may_be_cache = all(x.is_reallocated() or not x.is_persistent() for x in changed)
         if may_be_cache and self._is_repeatable(run, result):
             return result
         for snapshot in changed:
@@ -194,14 +194,17 @@ class _BufferSnapshot(NamedTuple):
     buffer: torch.Tensor
     old: torch.Tensor
 
-    def has_changed(self) -> bool:
-        """Return whether the buffer's values differ from the copy.
+    def is_reallocated(self) -> bool:
+        """Return whether the buffer is gone, or has a new shape, dtype or device."""
+        new = getattr(self.module, self.name, None)
+        return new is None or _layout_of(new) != _layout_of(self.old)
 
-        A buffer that is gone or has a new shape, dtype or device is a cache, and gives `False`.
-        """
-        new, old = getattr(self.module, self.name, None), self.old
-        if new is None or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
-            return False
+    def has_changed(self) -> bool:
+        """Return whether the buffer differs from the copy."""
+        if self.is_reallocated():
+            return True
+        new = getattr(self.module, self.name)
+        old = self.old
         if torch.equal(new, old):
             return False
         is_same = (new == old) | (new.isnan() & old.isnan())
@@ -214,7 +217,14 @@ class _BufferSnapshot(NamedTuple):
     def restore(self) -> None:
         """Undo both a rebinding of the attribute and a write in place."""
         setattr(self.module, self.name, self.buffer)
-        self.buffer.detach().copy_(self.old)
+        if _layout_of(self.buffer) == _layout_of(self.old):
+            self.buffer.detach().copy_(self.old)
+        else:  # it was resized in place
+            self.buffer.data = self.old
+
+
+def _layout_of(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.device
 
 
 def _snapshots_of(module: torch.nn.Module) -> list[_BufferSnapshot]:
