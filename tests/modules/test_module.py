@@ -357,3 +357,10 @@ def test_a_subclass_of_a_layer_is_followed():
     for holder, name in ((norm, "training"), (norm, "eps"), (settings, "gain")):
         setattr(holder, name, 4.0)
         assert_close(traced(), norm(X))
+
+
+@pytest.mark.parametrize("container", [lambda x: [x], lambda x: {"first": x}])
+def test_an_attribute_may_be_called_children(container):
+    net = ua.nn.Module()
+    net._children = container(ua.nn.Linear(2, 1, rng=ua.random.Generator(0)))
+    assert len(net.parameters()) == len(pickle.loads(pickle.dumps(net)).parameters()) == 2

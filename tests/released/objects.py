@@ -160,6 +160,20 @@ def _trained_torch_module():
     return ua.from_torch(torch.nn.Linear(3, 2).double())
 
 
+def _gradient_of_a_partly_frozen_model():
+    return ua.grad(lambda net: ua.sum(net(X)))(_partly_frozen_model())
+
+
+def _partly_frozen_model():
+    net = ua.nn.Linear(3, 2, rng=ua.random.Generator(0), dtype=ua.float64)
+    net.bias.trainable = False
+    return net
+
+
+def _descend(gradient):
+    return ua.tree.leaves(ua.tree.map(lambda p, g: p - g, _partly_frozen_model(), gradient))
+
+
 def _holder_calls(holder):
     return holder.compiled(X), holder.compiled(X), holder.bound(X)
 
@@ -196,6 +210,7 @@ def cases():
         "graph of records": (lambda: _traced(records), lambda g: _fields(g(X))),
         "loaded graph of records": (lambda: _loaded(_traced(records)), lambda g: _fields(g(X))),
         "loaded records": (lambda: _loaded(_traced(records))(X), _fields),
+        "gradient of a model": (_gradient_of_a_partly_frozen_model, _descend),
         "holder": (Holder, _holder_calls),
         "to_torch": (lambda: ua.export.to_torch(_traced(Holder().decorated)), _call_on_torch),
         "schedule": (lambda: ua.optim.warmup(ua.optim.cosine(0.1, 9), 2), lambda f: f(4)),

@@ -19,6 +19,7 @@ from typing import Any, Self, final
 
 import numpy as np
 
+from unified_api._migration.objects import upgrade_module
 from unified_api.core import Data, DTypeLike, Operand, Tensor, TensorSpec, current, trees
 from unified_api.core.references import is_plain_function
 from unified_api.core.static import TensorSlot
@@ -94,8 +95,18 @@ class Module:
         holders.register(module)  # so that an optimizer can find the model that holds its variables
         return module
 
+    def __setstate__(self, state: Any) -> None:
+        if hasattr(super(), "__setstate__"):  # a mixin's
+            super().__setstate__(state)  # type: ignore[misc]
+        else:  # do as `pickle` does by default
+            attributes, slots = state if isinstance(state, tuple) else (state, {})
+            vars(self).update(attributes or {})
+            for name, value in slots.items():
+                object.__setattr__(self, name, value)
+        upgrade_module(self, _SELECTIONS)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the module's output. A subclass defines this in place of PyTorch's `forward`.
+        """Return the module's output. A subclass defines this in place of PyTorch's `forward`.
 
         Args:
             *args, **kwargs: The inputs, as the subclass defines them.
@@ -253,7 +264,7 @@ def _submodules(module: Module) -> Iterator[tuple[str, Module]]:
 # A rebuilt module may hold anything in place of its state: a gradient has `None` for a frozen
 # weight. The attribute with this name then keeps the selections, so that the rebuilt module
 # flattens as its original did.
-_SELECTIONS = "_children"
+_SELECTIONS = "_state_selections"
 # An `Operand` is a tensor or a variable. `TensorSpec` and `TensorSlot` stand in for tensors.
 _STATE_TYPES = (Operand, Module, Generator, TensorSpec, TensorSlot)
 

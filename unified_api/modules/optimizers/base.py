@@ -112,7 +112,7 @@ class Optimizer(ParameterGroup):
                 self._add_group(group, index, root=f"{index}.params", decay_mask=decay_mask)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        super().__setstate__(state)
         upgrade_optimizer(self, Unsaved)  # the pickle may come from an earlier release
 
     def __repr__(self) -> str:
