@@ -1,4 +1,4 @@
-"""Every public name has a docstring, which describes each parameter under `Args:`."""
+"""Every public name has a docstring, which describes its result, and each parameter in `Args:`."""
 
 import enum
 import inspect
@@ -45,6 +45,11 @@ def parameters_of(value):
     return [name for name in names if name not in ("self", "cls") and not name.startswith("_")]
 
 
+def returns_a_value(value):
+    annotations = getattr(value, "__annotations__", {}) if inspect.isfunction(value) else {}
+    return annotations.get("return") not in (None, "None")
+
+
 def described_parameters(docstring):
     """The names that have an entry such as `x: text`, `*args: text` or `a, b: text`."""
     sections = re.findall(r"^(?:Args|Attributes):\n((?: .*\n?|\n)+)", docstring, re.MULTILINE)
@@ -58,7 +63,10 @@ def gaps(value):
     if not docstring:
         return ["a docstring"]
     described = described_parameters(docstring)
-    return [name for name in parameters_of(value) if name not in described]
+    missing = [name for name in parameters_of(value) if name not in described]
+    if returns_a_value(value) and not re.search(r"\b(return|yield)s?\b", docstring, re.IGNORECASE):
+        missing.append("the result")
+    return missing
 
 
 def test_every_public_parameter_is_described():
@@ -82,3 +90,10 @@ def test_a_gap_would_be_seen(docstring, missing):
 
     total.__doc__ = docstring
     assert gaps(total) == missing
+
+
+def test_an_undescribed_result_would_be_seen():
+    def answer() -> int:
+        """Think for a long time."""
+
+    assert gaps(answer) == ["the result"]

@@ -88,7 +88,7 @@ def test_parity_names_the_op_inside_a_loop():
     with pytest.raises(MismatchError) as caught:
         check_parity(lambda xs: ua.scan(step, 0.0, xs)[0] * 3, X)
     assert str(caught.value).startswith("jax-eager differs from numpy-eager")
-    assert f"first part at double ({__file__}:{line}): result: got 5.0" in str(caught.value)
+    assert f"first differ at double ({__file__}:{line}): result: got 5.0" in str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:.*uses `np.load`")
@@ -98,13 +98,13 @@ def test_parity_names_the_op_that_reads_a_stale_file(tmp_path):
     model = ua.function(lambda x: ua.sin(ua.exp(x) * np.load(path)), freeze=True)
     model(X)
     np.save(path, [5.0, 1, 1])
-    with pytest.raises(MismatchError, match=r"(?s)^numpy-traced differs.*part at multiply \("):
+    with pytest.raises(MismatchError, match=r"(?s)^numpy-traced differs.*differ at multiply \("):
         check_parity(model, X)
 
 
 def test_parity_compares_variables():
     v, numbers = ua.Variable(X), itertools.count()
-    with pytest.raises(MismatchError, match=r"(?s)final value of a Variable.*part at add"):
+    with pytest.raises(MismatchError, match=r"(?s)final value of a Variable.*differ at add"):
         check_parity(lambda: v.assign_add(next(numbers)))
 
 

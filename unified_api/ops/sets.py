@@ -186,7 +186,9 @@ def unique_values(x: Data, /) -> Tensor:
 def _unique(name: str, x: Any) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
     """Return the four fields of `UniqueAll`, of which the last three are still NumPy arrays."""
     tensor = to_tensor(x)
-    array = sizing_values(tensor, name, "use ua.sort, and mask the elements that equal the last")
+    array = sizing_values(
+        tensor, name, "use ua.sort, and mask the elements that equal the one before"
+    )
     flat = array.ravel()
     if flat.dtype in dtypes.HALF:
         flat = flat.astype(np.float32)

@@ -127,7 +127,7 @@ def _first_unmatched_result(actual: _Events, expected: _Events) -> str | None:
         if difference := _difference(results, likeliest):
             others = itertools.islice(candidates, _MAX_CANDIDATES)
             if all(_difference(results, other) for other in others):
-                return f"They first part at {site.name} ({site.location}): {difference}"
+                return f"They first differ at {site.name} ({site.location}): {difference}"
     return None
 
 

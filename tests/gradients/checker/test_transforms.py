@@ -81,5 +81,5 @@ def test_an_opaque_vjp_is_no_forward_rule():
 def test_parity_names_the_op_inside_transforms():
     op = ua.custom_op(np.sin, jax=lambda x: x, name="wave", backward=lambda g, x: g)
     for wrapper in ("vmap", "mapped branch", "remat", "fixed_point"):
-        with pytest.raises(AssertionError, match="first part at wave"):
+        with pytest.raises(AssertionError, match="first differ at wave"):
             ua.testing.check_parity(WRAPPERS[wrapper](op), X)

@@ -94,6 +94,9 @@ class Generator:
             high: The upper bound, which broadcasts to `shape`. Rounding can reach it, except with
                 the default bounds.
 
+        Returns:
+            A tensor of independent draws.
+
         Raises:
             ShapeError: A bound does not broadcast to `shape`, or a size is negative.
             DTypeError: `dtype` is not a real floating dtype, or a bound is complex.
@@ -116,6 +119,9 @@ class Generator:
             mean: The mean, which broadcasts to `shape`. NumPy calls it `loc`.
             std: The standard deviation, which broadcasts to `shape`. NumPy calls it `scale`. Its
                 sign is not checked.
+
+        Returns:
+            A tensor of independent draws.
 
         Raises:
             ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
@@ -152,6 +158,9 @@ class Generator:
             mean: The mean of the distribution before it is restricted.
             std: The standard deviation of the distribution before it is restricted.
 
+        Returns:
+            A tensor of independent draws.
+
         Raises:
             ArgumentError: `low` is not below `high`, `mean` is not finite, or `std` is not positive
                 and finite.
@@ -178,6 +187,9 @@ class Generator:
             dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
             scale: The scale parameter, which is 1 over PyTorch's `rate`. The mean is `a * scale`.
 
+        Returns:
+            A tensor of independent draws.
+
         Raises:
             ArgumentError: `a` or `scale` is not positive and finite.
             ShapeError: A parameter does not broadcast to `shape`, or a size is negative.
@@ -200,6 +212,9 @@ class Generator:
             shape: The shape of the result, to which `a` and `b` must broadcast. The default is
                 their broadcast shape.
             dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
+
+        Returns:
+            A tensor of independent draws.
 
         Raises:
             ArgumentError: `a` or `b` is not positive and finite.
@@ -238,6 +253,9 @@ class Generator:
             shape: The shape of the result, to which `df` must broadcast. The default is its shape.
             dtype: A real floating dtype, by default float64. The draw is made in float64, and cast.
 
+        Returns:
+            A tensor of independent draws.
+
         Raises:
             ArgumentError: `df` is not positive and finite.
             ShapeError: `df` does not broadcast to `shape`, or a size is negative.
@@ -257,6 +275,9 @@ class Generator:
             shape: The shape of the result, to which the bounds must broadcast. The default is their
                 broadcast shape.
             dtype: An integer dtype. The default is int64.
+
+        Returns:
+            A tensor of independent draws.
 
         Raises:
             ArgumentError: The range is empty, or does not fit in `dtype`.
@@ -348,6 +369,9 @@ def dropout(x: Data, rate: Data, generator: Generator, *, training: bool = True)
             broadcasts to the shape of `x`. A rate of 1 gives zeros.
         generator: The `ua.random.Generator` to draw from.
         training: Whether to drop anything. If not, the result equals `x`, and nothing is drawn.
+
+    Returns:
+        A tensor with the shape of `x`.
 
     Raises:
         ArgumentError: `rate` is not from 0 to 1.

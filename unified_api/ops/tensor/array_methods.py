@@ -160,7 +160,7 @@ def _clip(x: Operand, min: Data | None = None, max: Data | None = None, out: Non
 
 
 def _round(x: Operand, decimals: int = 0, out: None = None) -> Tensor:
-    """Round each element to a number of decimal places, keeping the dtype. Ties go to even.
+    """Return each element rounded to some decimal places, in the same dtype. Ties go to even.
 
     Args:
         x: The tensor itself.

@@ -46,6 +46,9 @@ def asarray(
         copy: `True` to copy always, `False` to raise if a copy is needed, or `None` to copy only
             when that is needed.
 
+    Returns:
+        A tensor with the values of `obj`.
+
     Raises:
         DTypeError: If `obj` does not hold numbers, or if `dtype` would drop an imaginary part.
         ShapeError: If nested lists are ragged.
@@ -118,6 +121,9 @@ def astype(x: Data, dtype: DTypeLike, /, *, copy: bool = True, device: Device = 
         dtype: The dtype of the result.
         copy: If false, `x` itself may be returned when it has that dtype already.
         device: The device to put the result on. By default, it stays where it is.
+
+    Returns:
+        A tensor of that dtype, with the shape of `x`.
 
     Raises:
         DTypeError: If the conversion would drop an imaginary part. Use `real` for that.
