@@ -155,6 +155,7 @@ class _WorkCounts(NamedTuple):
 
 
 def _count_work(program: Program) -> _WorkCounts:
+    """Return a program's counts of nodes, ops run and matmul flops, with its nested programs."""
     nodes = ops_run = len(program.nodes)
     flops = 0
     for node in program.nodes:

@@ -4,6 +4,9 @@ A cotangent's *form* is "absent" (`None`), "plain" (a tensor), "flagged" (a `Mas
 no axes) or "masked" (any other `Masked`). The form may differ between two branches or two steps,
 but a traced branch or loop needs fixed specs. So each is converted to the most general of those
 forms. An absent cotangent becomes masked zeros, which stay 0 even against an infinite derivative.
+
+A `Masked` is a cotangent with a *mask*, which marks the entries that a selection such as `where`
+kept.
 """
 
 from collections.abc import Sequence

@@ -2,8 +2,11 @@
 
 The cotangent that `x[i]` gives to `x` is zero almost everywhere. Making it dense for each of `n`
 reads would cost `n` times the size of `x`. So the rules of `slice` and `gather` return a
-`SparseCotangent`, and the backward pass collects those in a `SparseSum`, which adds them all with
-one concatenation or a few scatters.
+`SparseCotangent`, and the backward pass collects these cotangents in a `SparseSum`, which adds them
+all with one concatenation or a few scatters.
+
+A *mask* marks the entries of a cotangent that a selection such as `where` kept. The other entries
+stay 0, even against an infinite derivative. A *flag* is a mask with no axes.
 """
 
 import functools

@@ -179,7 +179,7 @@ def define_no_gradient(name: str, reason: str) -> None:
 
 
 class NoRule(GradientError):
-    """An op has no derivative in this mode, forward or reverse. It may have one in the other."""
+    """An op has no derivative in this mode, forward or reverse. The other mode may still work."""
 
 
 def no_gradient(name: str, reason: str) -> GradientError:

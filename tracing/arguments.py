@@ -225,6 +225,7 @@ class _ModuleUpdater:
                 self._update(module, module_copy)
 
     def _update(self, module: Any, module_copy: Any) -> None:
+        """Write the attributes that were set or deleted on `module_copy` back to `module`."""
         for name in vars(module).keys() - vars(module_copy).keys():
             del vars(module)[name]
             self.changed.add(id(module))

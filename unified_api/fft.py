@@ -1,6 +1,6 @@
 """Discrete Fourier transforms, as in `numpy.fft` and the Array API standard.
 
-`fft` transforms a complex signal. `rfft` transforms a real one, and returns only the half of the
+`fft` transforms a complex signal. `rfft` transforms a real signal, and returns only the half of the
 spectrum that determines the other half. `hfft` takes such a half and returns a real spectrum. A
 leading `i` names the inverse, and a trailing `n` the transform over several axes. All of these have
 gradients. `fftfreq`, `rfftfreq` and `fftshift` help to read a spectrum.

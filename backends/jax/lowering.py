@@ -2,6 +2,8 @@
 
 `prepare` lowers a program for JAX, once. `evaluate` then applies each node's kernel to JAX's
 tracers. The backend and `export.to_jax` both use this pair.
+
+*Host code* is Python that the compiled program calls back, such as a custom op's NumPy kernel.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,10 +30,11 @@ def has_jax_kernel(op: Op, attrs: Attrs) -> bool:
 
 
 def prepare(program: Program) -> tuple[Program, Failures | None]:
-    """Return the program in the form that `evaluate` takes, and a `Failures` if it needs one.
+    """Return the program in the form that `evaluate` takes, and the decoder of its errors, if any.
 
-    XLA cannot raise. So a program that can fail, or has an effect, gets a status as an extra last
-    output, which the caller must pass to `failures.check`.
+    XLA cannot raise. So a program that can fail, or has an effect, gets an extra last output, its
+    *status*, which says which node failed. The caller must pass the status to `failures.check`,
+    which raises that node's error.
     """
     program = lower(program, registry.supports)
     if not program.observable:
@@ -45,7 +48,7 @@ def evaluate(
 ) -> list[Array]:
     """Return the outputs of a prepared program, under a JAX trace.
 
-    `passed_constants` has tracers for those constants that should not be compiled into the code.
+    `passed_constants` has tracers for the constants that should not be compiled into the code.
     """
     values = {}
     for value, array in program.constants.items():

@@ -1,7 +1,8 @@
 """Elementwise kernels for the cases in which NumPy's own function is slow, or wrong at an edge.
 
-Each planner returns a kernel for the input specs that need one. For other specs it returns `None`,
-and the op then runs as a shared kernel, as NumPy's function, or as its definition.
+Each *planner* takes an op's input specs, and returns a special kernel if they need one. For other
+specs it returns `None`, and the op then runs as a shared kernel, as NumPy's function, or as its
+definition.
 """
 
 import contextvars

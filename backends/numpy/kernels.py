@@ -1,7 +1,7 @@
 """The NumPy backend's registry, with its kernels for checks, indexing and sorting.
 
 Most kernels come from a planner, which is called once for each combination of input specs and
-attributes, and so can do in advance whatever depends only on those.
+attributes, and so can do in advance whatever depends only on the specs and attributes.
 
 The kernels that update a part of an array take `copy`, as `np.array` does. The compiler passes
 `None` when the array may be overwritten. A `window` says what a slice takes: for each leading axis,

@@ -52,7 +52,7 @@ def _top_k_by_sorting(k: int, rows: Array) -> Array:
 
 
 def _find_candidates(k: int, x: Array) -> Array:
-    """Return sorted flat indices that include those of the `k` largest elements of each row."""
+    """Return sorted flat indices that cover at least the `k` largest elements of each row."""
     groups = max(_GROUPS_PER_RESULT * k, _MIN_GROUPS)
     group_size = x.shape[-1] // groups
     if x.size >= _MIN_SIZE_FOR_GROUPS and group_size > 1:

@@ -40,7 +40,8 @@ def matmul(a: TensorSpec, b: TensorSpec, flip_a: bool, flip_b: bool) -> Kernel:
     if a.dtype in dtypes.HALF:
         return lambda x, y: general(x.astype(np.float32), y.astype(np.float32))
     are_blas_matrices = a.rank == b.rank == 2 and a.dtype in _BLAS_DTYPES
-    # `dot` treats a factor with a side of 1 as a vector or a scalar, so those are left out too.
+    # `dot` treats a factor with a side of 1 as a vector or a scalar, so such products are left out
+    # too.
     if are_blas_matrices and all(1 < side <= _MAX_DOT_SIDE for side in (*a.dims, *b.dims)):
         if flip_a or flip_b:
             return lambda x, y: (x.T if flip_a else x).dot(y.T if flip_b else y)

@@ -76,7 +76,7 @@ class PythonCompiler(ABC):
         return self.link(program, self.kernel_calls(program))
 
     def kernel_calls(self, program: Program) -> list[KernelCall]:
-        """Return the calls that run a program, in order. By default each node makes one."""
+        """Return the calls that run a program, in order. By default there is one call per node."""
         return list(map(self.call_maker(program.specs), program.nodes))
 
     def call_maker(self, all_specs: Sequence[TensorSpec]) -> Callable[[Node], KernelCall]:

@@ -151,7 +151,7 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _safe_divisor(b: Tensor) -> tuple[Tensor, Tensor]:
-    """Return integer divisors with 1 in place of 0 and -1, and a mask of those left unchanged.
+    """Return integer divisors with 1 in place of 0 and -1, and a mask of the other divisors.
 
     A processor may trap on a division by either of the two.
     """

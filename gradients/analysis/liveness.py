@@ -83,6 +83,7 @@ class LiveKeys(set[OptionalKey]):
         return self._needs_mask
 
     def _find_needs_mask(self) -> set[OptionalKey]:
+        """Return the keys of the live tensors whose cotangents must keep their masks."""
         keys = set(self._masked_sources)
         for op, inputs, _, outputs, _ in self._entries:
             traits = TRAITS[op]

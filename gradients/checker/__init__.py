@@ -1,7 +1,7 @@
 """The gradient checker: it compares analytic derivatives with finite differences.
 
-The derivative that a backward or a forward-mode rule gives is the *claimed* one, and the one that
-finite differences of f give is the *measured* one. A textbook check takes one step size and one
+The derivative that a backward or a forward-mode rule gives is the *claimed* derivative. Finite
+differences of f give the *measured* derivative. A textbook check takes one step size and one
 tolerance, and misjudges any function that those do not suit. This checker measures both:
 
 - It takes central differences at a geometric sequence of step sizes, and improves them by

@@ -2,6 +2,9 @@
 
 They validate the options, wrap f in a `CheckedCall` for the library that it is written in, run the
 `Procedure` that judges its gradient, and gather what that found into a report.
+
+An *engine* is the adapter through which the gradient checker runs and differentiates the user's
+function f.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""`numerical_gradient`: the checker's finite differences, offered as a gradient of their own."""
+"""`numerical_gradient`: the checker's finite differences, offered as a gradient of their own.
+
+The user's function f is wrapped as a `Subject`, a function from a list of NumPy arrays to another.
+The *checked* inputs in that list are the arrays that `argnums` selects. Each of their entries is
+first measured with three step sizes, and then with a full sweep of step sizes if need be.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -64,7 +69,8 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
             real_parts = lambda values: list(map(real, call(values)))
             subject = Subject(call.engine, real_parts, inputs, call.output_names, budget)
             by_position = _measure_gradients(subject)
-        # A position counts the floating-point leaves of `args`, and a place counts all its leaves.
+        # A position is an index among the floating-point leaves of `args`, and a place is an index
+        # among all its leaves.
         places = list(call.input_values)
         by_place = {places[position]: to_tensor(array) for position, array in by_position.items()}
         _, tree = structure.flatten(args)
@@ -77,7 +83,7 @@ def numerical_gradient(f: Callable[P, Tree], argnums: int | Sequence[int] = 0) -
 
 
 def _measure_gradients(subject: Subject) -> dict[int, Array]:
-    """Return the gradient of each input of the flattened function that is marked as checked."""
+    """Return the gradient of each checked input, keyed by its position among all the inputs."""
     random = np.random.default_rng(0)
     outputs = subject.evaluate(subject.arrays)
     require_finite(subject.output_names, outputs)
@@ -99,7 +105,7 @@ def _measure_gradients(subject: Subject) -> dict[int, Array]:
 def _partial_derivatives(
     f: LocalFunction, leaf: CheckedLeaf, entries: Array, random: np.random.Generator
 ) -> Array:
-    """Return the derivatives of the sum of f's outputs with respect to these entries."""
+    """Return the derivatives of the sum of f's outputs with respect to `entries` of `leaf`."""
     directions = coordinate_directions(leaf, entries.tolist())
     target_error = max(precision_of(leaf.array.dtype).eps, _TARGET_ERROR)
     estimates = quick_estimate(f, directions, random).local

@@ -13,7 +13,7 @@ from unified_api.gradients.checker.plot import Evidence, draw
 _MAX_SHOWN = 6  # findings, reasons or notes
 _MAX_UNMOVED_SHOWN = 24  # names, which share one row
 
-_LABEL_WIDTH = 10  # that of the longest label, "looks like"
+_LABEL_WIDTH = 10  # the width of the longest label, "looks like"
 _MIN_DIGITS = 5  # significant digits of a derivative
 _MAX_DIGITS = 17  # enough to tell any two float64 numbers apart
 _VERDICT_COLOURS = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700"}

@@ -1,9 +1,9 @@
 """How reverse and forward mode treat a variable that is assigned while they are active.
 
-No derivative flows through an assignment, and losing one in silence would give a wrong answer. So
-when a variable is assigned a value that is being differentiated, its later reads descend from a
-`reassign(new, old)` op. That op passes derivatives to and from the variable's old value, and its
-rules raise if a derivative would have to pass through the new value.
+No derivative flows through an assignment, and losing a derivative in silence would give a wrong
+answer. So when a variable is assigned a value that is being differentiated, its later reads descend
+from a `reassign(new, old)` op. That op passes derivatives to and from the variable's old value, and
+its rules raise if a derivative would have to pass through the new value.
 """
 
 from typing import Self

@@ -10,9 +10,9 @@ the product is infinite, and multiplying that by the derivative 0 of `tanh` give
 that an infinite constant has reached carries a second, *guarded* tangent, which treats infinite
 values as constants. The guarded tangent is used wherever a result is finite.
 
-`xs` and `ys` are an op's inputs and outputs, and `ts` are the inputs' tangents. Those have the type
-of cotangents: a tensor, `None` for zeros, or a `Masked` pair, whose mask says which entries a
-selection such as `where` kept. A mask with no axes is called a *flag*.
+`xs` and `ys` are an op's inputs and outputs, and `ts` are the inputs' tangents. Tangents have the
+same type as cotangents: a tensor, `None` for zeros, or a `Masked` pair, whose mask says which
+entries a selection such as `where` kept. A mask with no axes is called a *flag*.
 """
 
 import functools

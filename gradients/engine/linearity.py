@@ -114,8 +114,8 @@ class _DegreeTracker(Layer):
     Attributes:
         degrees: The degree of each tensor that the rule has computed.
         ran_host_code: Whether opaque NumPy code has been given a tensor that is not constant.
-        unread: The nonlinear tensors that no op has read. Python may have read one, as it does in
-            `if norm > limit`, and branched on it.
+        unread: The nonlinear tensors that no op has read. Python may have read such a tensor, as it
+            does in `if norm > limit`, and branched on it.
     """
 
     def __init__(self, sources: Sequence[Tensor]) -> None:

@@ -1,9 +1,11 @@
-"""Reverse mode for traced programs: those of calls, branches, loops and composite ops.
+"""Reverse mode for the traced programs inside calls, branches, loops and composite ops.
 
 To *linearize* a program is to replay it once under a recorder. Two things are derived from that
 tape: a forward program that also returns the residuals, and backward graphs that map the outputs'
 cotangents to the inputs'. Both are cached with the program. A nested program has its own cache, so
 the work does not multiply with each level of nesting.
+
+*Residuals* are the values of the forward pass that the backward pass reads.
 """
 
 import bisect
@@ -38,8 +40,8 @@ class Linearization:
     """A program's tape, and the forward program and the backward graphs that are made from it.
 
     There is one backward graph for each way in which the cotangents are absent, plain or masked. A
-    backward graph captures its residuals, as traced tensors of the replay. `pull_back` substitutes
-    real tensors for those.
+    backward graph captures its residuals, as traced tensors of the replay. `pull_back` replaces the
+    traced tensors with real tensors.
     """
 
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:

@@ -8,7 +8,8 @@ The derivatives themselves are all in the table of rules. This file singles out 
 differentiated; and `segment`, which marks where checkpointed values must be recomputed.
 
 `Recorder.execute` and the loop of `backpropagate` run for every op of an eager gradient. They are
-unrolled, and avoid calls and allocations, because each of those shows in a small model's time.
+unrolled, and avoid calls and allocations, because every call and allocation shows in a small
+model's time.
 """
 
 import collections

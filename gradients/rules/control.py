@@ -1,7 +1,8 @@
-"""The VJPs of calls, `remat` and `cond`. Those of loops are in `loops.py`.
+"""The VJPs of calls, `remat` and `cond`. The VJPs of loops are in `loops.py`.
 
-Each of these ops holds programs, and its rule applies their VJPs, which `linearize` derives. A
-residual that the op has not returned is recomputed from its inputs, without repeating any effect.
+Each of these ops holds programs, and its rule applies their VJPs, which `linearize` derives.
+*Residuals* are the values of the forward pass that the backward pass reads. A residual that the op
+has not returned is recomputed from its inputs, without repeating any effect.
 """
 
 from collections.abc import Sequence

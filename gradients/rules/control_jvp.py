@@ -6,7 +6,11 @@ values. A traced branch or loop needs fixed specs, so the tangents that leave it
 "plain" for a tensor, "flagged" with a scalar mask, or "masked" with any other mask.
 
 A loop's inputs are its carries, then for a `scan` its scanned tensors, and then its fixed operands.
-Those of a `rewind`, the backward pass of a `while_loop`, are its state and then that loop's inputs.
+The inputs of a `rewind`, the backward pass of a `while_loop`, are its state and then that loop's
+inputs.
+
+A *mask* marks the entries of a tangent that a selection such as `where` kept. The other entries
+stay 0, even against an infinite derivative.
 """
 
 from collections.abc import Callable, Sequence

@@ -155,9 +155,9 @@ def _define_spectral(
         selected = g_values.mask if isinstance(g_values, Masked) else None
         g_vectors = _vector_cotangents(gs)
         if x.size and may_be_differentiated(x):
-            # A second derivative must find the same values selected as this one does. So the
-            # selected values are multiplied in as ones, and the values of arbitrary vectors are
-            # hidden from it everywhere else.
+            # A second derivative must find the same values selected as the first derivative does.
+            # So the selected values are multiplied in as ones, and the values of arbitrary vectors
+            # are hidden from the second derivative everywhere else.
             if g_values is not None:
                 linked = unmasked(g_values) * (values * 0 + 1)
                 plain[values_index] = unmasked(cotangents.flagged(linked, selected))

@@ -6,15 +6,18 @@ carry of a `while_loop` is its condition. The backward pass of a loop is another
 the body's VJP to the steps from last to first, and so needs each step's carries:
 
 - A `scan` has a known length, so under a tape it stacks its carries and its costly values.
-- A `while_loop` does not. Its backward pass is a `rewind` op, which runs the loop again and visits
-  the steps in reverse, by checkpointing.
+  These are its *residuals*, the values of the forward pass that the backward pass reads.
+- A `while_loop` has no known length. Its backward pass is a `rewind` op, which runs the loop again
+  and visits the steps in reverse, by checkpointing.
 
 `rewind` has two programs. `forward` is the loop's body. `backward` takes a *state*, which holds the
 cotangents so far, and the inputs of one step, and returns the next state. The op's inputs are the
 first state and then the loop's inputs. A second derivative needs the VJP of `rewind` itself.
 
-A cotangent's *form* says whether it is absent, plain, or has a scalar or a full mask. A loop needs
-fixed specs, so `conform` gives each cotangent one form for all steps.
+A *mask* marks the entries of a cotangent that a selection such as `where` kept. The other entries
+stay 0, even against an infinite derivative. A *flag* is a mask with no axes. A cotangent's *form*
+says whether it is absent, plain, or has a flag or a full mask. A loop needs fixed specs, so
+`conform` gives each cotangent one form for all steps.
 """
 
 from collections.abc import Sequence
@@ -66,7 +69,8 @@ class _BackwardStep:
 
     Args:
         body: The loop's body.
-        wanted: For each of the loop's inputs, whether it needs a cotangent, or `WITH_MASK`.
+        wanted: For each of the loop's inputs, whether it needs a cotangent. `WITH_MASK` means that
+            the cotangent must also keep its mask.
         carry_gs: The cotangents of the final carries.
         row_gs: The cotangents of one step's stacked rows. Only their specs are used.
         fixed_start: The position of the first fixed operand among the body's inputs.
@@ -136,8 +140,8 @@ class _BackwardStep:
 def _wanted_in_body(body: Program, carries: int, wanted: Sequence[int]) -> list[int]:
     """Return which inputs of a loop's body need a cotangent, given which of the loop's inputs do.
 
-    A carry needs one if it depends on a wanted input at any step. It always keeps its mask, since
-    an earlier step may have an infinite derivative.
+    A carry needs a cotangent if it depends on a wanted input at any step. That cotangent always
+    keeps its mask, since an earlier step may have an infinite derivative.
     """
     active = dependent_inputs(body, carries, list(map(bool, wanted)))
     for_carries = [WITH_MASK if is_active else False for is_active in active[:carries]]
@@ -189,7 +193,7 @@ def _costly_values(body: Program, carries: int, scanned: int) -> list[int]:
 def _scan(
     gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
 ) -> Cotangents:
-    """Scan the other way, over the stored carries and residuals and the cotangents of the rows."""
+    """Differentiate a scan by scanning the other way, over the residuals and row cotangents."""
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return gs[:carries]

@@ -66,7 +66,7 @@ def _subtract_weighted_sum(g: Tensor, probabilities: Tensor, axes: tuple[int, ..
 
 
 define("relu", lambda g, y, x: selected(y > 0, g), traits=CHOOSES)
-# Here and above, `sigmoid(-x)` replaces `1 - sigmoid(x)`, which would round to 0 for a large `x`.
+# In these rules, `sigmoid(-x)` replaces `1 - sigmoid(x)`, which would round to 0 for a large `x`.
 define("sigmoid", lambda g, y, x: g * (y * sigmoid_op(-x)), traits=SATURATES)
 define("softplus", lambda g, y, x: g * sigmoid_op(x))
 define("silu", _silu)
@@ -88,7 +88,8 @@ define("where_spoiled", None, None, lambda g, y, bad, *_: where(bad & (g != 0), 
 
 
 # A convolution and its two VJPs are bilinear, and the VJPs of each are the other two. `w` stands
-# for the filters, and `h` for a cotangent of the convolution's output.
+# for the filters, and `h` for a cotangent of the convolution's output. `slides` has the window's
+# size, stride, dilation and padding along each axis of the image.
 define(
     "conv2d",
     lambda g, y, x, filters, slides: conv_input_op(g, filters, slides=slides, shape=x.shape),

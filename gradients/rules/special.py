@@ -2,6 +2,7 @@
 
 Where the textbook's formula would cancel or overflow, as `digamma(a) - digamma(a + b)` does for
 `betaln`, the derivative is an op of its own. An op with an attribute `n` is an `n`th derivative.
+In an op's name, "slope" means derivative. The word stays because saved graphs use those names.
 """
 
 import math
@@ -25,6 +26,7 @@ def _gaussian(x: Tensor, rate: float) -> Tensor:
     return where(abs(x) > _GAUSSIAN_CUTOFF, 0, exp(square(x) * -rate))
 
 
+# `define_growing` takes just the derivative, for an op whose derivative is infinite at infinity.
 define_growing("gammaln", lambda y, x: special.digamma_op(x))
 define("digamma", lambda g, y, x: g * special.polygamma_op(x, n=1))
 define("polygamma", lambda g, y, x, n: g * special.polygamma_op(x, n=n + 1))

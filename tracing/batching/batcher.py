@@ -101,7 +101,8 @@ class Batcher(Transform):
                 return function(*args)
 
         result = run_isolated(run_under_layer)
-        # Seeding the examples' generators counts as one draw of the outer one, if any example drew.
+        # Seeding the examples' generators counts as one draw of the outer generator, if any example
+        # drew.
         for stream, key in layer._outer_keys.items():
             draw_counts = self.batch(layer._mapped_values[stream])[..., 1]  # of (seed, count) pairs
             layer.parent.write(stream, where(reductions.any(draw_counts > 0), key + NEXT_DRAW, key))
@@ -118,7 +119,7 @@ class Batcher(Transform):
         return self.own(element(batch.spec), batch)
 
     def examples(self, batches: Sequence[Tensor], mapped: Sequence[bool] | None = None) -> Tensors:
-        """Wrap each batch as a mapped tensor. Those whose flag in `mapped` is false stay shared."""
+        """Wrap each batch as a mapped tensor. An input stays shared if its flag is false."""
         if mapped is None:
             return tuple([self.example(x) for x in batches])
         pairs = zip(batches, mapped, strict=True)

@@ -1,9 +1,9 @@
 """The batching rules of the ops on plain tensors.
 
 A rule's inputs have the shapes of one example. It unwraps them to batches, which have the examples
-along one more axis in front, runs ops on those, and wraps the results again. An input that is not
-mapped is *shared* by all examples. Elementwise ops need no rule, and most others only need their
-axes moved along by one.
+along one more axis in front, runs ops on the batches, and wraps the results again. An input that is
+not mapped is *shared* by all examples. Elementwise ops need no rule, and most others only need
+their axes moved along by one.
 """
 
 import math

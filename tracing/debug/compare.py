@@ -23,7 +23,7 @@ _TOLERANCES = {
     dtypes.float64: 1e-10,
 }
 
-# An expected array with no finite, nonzero entry has no scale of its own, and is given this one.
+# An expected array with no finite, nonzero entry has no scale of its own, and is given this scale.
 _SCALE_OF_ZEROS = 0.1
 
 

@@ -76,8 +76,8 @@ def _definition(y: Tensor, *operands: Tensor, name: str, elementwise: bool) -> T
     return fail_if(failed, reductions.any(new_nan), _error, name=name, elementwise=elementwise)
 
 
-# Inputs: a result of the op `name`, then the operands whose own NaN or infinity would account for
-# one in that result.
+# Inputs: a result of the op `name`, then the operands whose own NaN or infinity would account for a
+# NaN or infinity in that result.
 check_numerics_op = declare_check(
     "check_numerics", _check_specs, _error, name=str, elementwise=bool
 )

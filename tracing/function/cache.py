@@ -41,12 +41,13 @@ class SignatureRecord:
     """What is known of the calls with one signature.
 
     Attributes:
-        references: References to the objects whose ids are in the key. A weak reference removes
-            this record when its object dies, and a strong one keeps that id from being reused.
+        references: References to the objects whose ids are part of the signature. A weak reference
+            removes this record when its object dies, and a strong one keeps that id from being
+            reused.
         graphs: The cached graphs, the newest first.
         uncacheable: If this is set, a call that matches no graph runs eagerly and is not traced.
         uncached_traces: How many traces in a row could not be cached.
-        last_change: The label of the state that broke a guard at the last call that missed.
+        last_change: The label of the state that broke a guard at the last call that found no graph.
     """
 
     references: list[Any]
@@ -68,8 +69,9 @@ class GraphCache:
     ) -> GuardedGraph | None:
         """Return a graph that is right for this call, if there is one.
 
-        Its guards must hold. If the function has a tape inside, it also matters which arguments are
-        the very same tensor (*aliases*), so those must be as they were at the trace.
+        The graph's guards must hold. If the function uses a gradient tape, it also matters which
+        arguments are the very same tensor (*aliases*), so the call must have the same aliases as
+        the trace had.
         """
         record = self.records.get(call.key)
         if record is None:
@@ -126,7 +128,7 @@ class GraphCache:
         return record.uncacheable
 
     def _touch(self, call: FlatCall) -> SignatureRecord:
-        """Return the call's record, made if need be. It becomes the last to be evicted."""
+        """Return the call's record, creating it if need be, and make it the last to be evicted."""
         records, key = self.records, call.key
         record = records.pop(key, None)
         if record is None:

@@ -58,6 +58,7 @@ def _check_names(function: Callable[..., Any], names: Iterable[str]) -> None:
 
 
 def _to_weak_scalars(tree: Any) -> Any:
+    """Return the tree with each Python number made a tensor that promotes as the number would."""
     if type(tree) in dtypes.DEFAULTS:  # a bare number is usual, and needs no walk over a tree
         if type(tree) is float:
             array = np.array(tree)

@@ -127,7 +127,7 @@ class CallAnalysis(ObjectAnalysis):
     def _bind_parameters(
         self, f: TrackedValue, args: ResolvedArgs, kwargs: ResolvedKwargs, has_all_args: bool
     ) -> dict[str, Resolved]:
-        """Return the known value of each named parameter. Those in `*args` or `**kwargs` escape."""
+        """Return the known value of each named parameter. Any `*args` or `**kwargs` escape."""
         code = f.value.__code__
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         positional_names = names[: code.co_argcount]
@@ -287,6 +287,7 @@ class CallAnalysis(ObjectAnalysis):
     def _call(
         self, f: Resolved, args: ResolvedArgs, kwargs: ResolvedKwargs, has_all_args: bool = True
     ) -> None:
+        """Analyze a call of `f`. If the call cannot be followed, its arguments escape."""
         if type(f) is TrackedValue:
             self._call_value(f, args, kwargs, has_all_args)
         elif type(f) is BoundMethod and not self._follow_container_method(f, args):

@@ -97,6 +97,7 @@ class _GuardWriter:
                 self._write(lookup, number)
 
     def source(self) -> str:
+        """Return the source of a function that gives the failed guard's label, or else None."""
         return "\n".join(
             [
                 "def generated(args, kwargs):",

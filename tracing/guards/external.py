@@ -1,8 +1,9 @@
 """Recognizing external reads: calls that take a value from outside Python's objects.
 
-No guard can check the clock, a file, a database or the system's entropy, so a trace that reads one
-is not cached. Nearly every library reaches those through a few compiled modules of Python's own.
-Those modules are listed here, so that the libraries above them need not be known by name.
+No guard can check the clock, a file, a database or the system's entropy, so a trace that reads any
+of them is not cached. Nearly every library reaches such state through a few compiled modules of
+Python's own. Those modules are listed here, so that the libraries above them need not be known by
+name.
 """
 
 import types

@@ -240,8 +240,8 @@ class ObjectAnalysis(ABC):
     def _trusted_attribute(self, parent: TrackedValue, name: str, label: str) -> Resolved:
         """Follow an attribute of a trusted module or class.
 
-        A module's attributes are guarded, except in our own modules. Those, and the attributes of a
-        class, are assumed not to change.
+        A module's attributes are guarded, except in our own modules. Our modules' attributes, and
+        the attributes of a class, are assumed not to change.
         """
         snapshot, value = self._snapshot, parent.value
         if has_type(value, type):

@@ -147,7 +147,7 @@ def _is_readable(x: Tensor) -> bool:
 def _end_of_window(steps: Tensor, max_steps: int) -> Tensor:
     """Return the number of steps after the window that starts at `steps`."""
     length = steps // _WINDOW_DIVISOR + 1
-    # If only a shorter window would be left after this one, this one takes its steps too.
+    # If only a shorter window would be left afterwards, this window takes those steps too.
     return where(steps + 2 * length > max_steps, max_steps, steps + length)
 
 

@@ -139,6 +139,8 @@ class _NoGradients(_NoAssignments):
         return run_under(self.parent, self.parent.call, program, self._stopped(inputs))
 
     def _stopped(self, inputs: Tensors) -> Tensors:
+        """Return the inputs, with `stop_gradient` applied to each that could get a gradient."""
+
         def stopped(x: Tensor) -> Tensor:
             # A graph may be differentiated later, so in a trace every inexact tensor is stopped.
             if x.spec.inexact and (self.tracing or self.parent.is_recording(x)):

@@ -2,8 +2,8 @@
 
 A tensor is *mapped* if it has a value for each example. When a predicate is mapped, the examples
 that take a branch are called *active*. The branch runs on the whole batch if any example is active.
-An inactive example computes on the values of the first active one, so it can cause no error, NaN or
-endless loop of its own. The caller then drops its results.
+An inactive example computes on the values of the first active example, so it can cause no error,
+NaN or endless loop of its own. The caller then drops its results.
 """
 
 import weakref
@@ -36,7 +36,10 @@ def is_mapped(x: Tensor) -> bool:
 
 
 def run_for_active(active: Tensor, function: Callable[..., R], *args: Any) -> R:
-    """Return `function(*args)`, which is valid for the active examples. At least one must be."""
+    """Return `function(*args)`, which is valid for the active examples only.
+
+    `active` says whether each example is active, and must be true for at least one example.
+    """
     with _ActiveExamples(active):
         return function(*args)
 
@@ -90,6 +93,7 @@ class _ActiveExamples(Layer):
         return self._stand_ins[x]
 
     def _note_made(self, outputs: Tensors) -> Tensors:
+        """Record that `outputs` were computed from stand-ins, and return them."""
         self._made.update({id(y): y for y in outputs})
         return outputs
 

@@ -84,6 +84,7 @@ class Transcript(Layer):
         return self._values[x._key]  # type: ignore[index]
 
     def _new_value(self, x: Tensor) -> int:
+        """Give `x` the next value number in the program, and return that number."""
         if x._key is None:
             x._key = Key()
         value = len(self.keys)

@@ -17,7 +17,7 @@ affects. This is the whole list. Do not remove any of it because it looks unused
 - `_GraphReader._node`, in `tracing/files/reader.py`, accepts a spec that is less exact than the one
   that the op infers today.
 - `_expand`, in `ops/partial/deferred.py`, checks a deferred call's results against the saved specs,
-  since version 0.1.0 guessed those and could be wrong.
+  since version 0.1.0 guessed specs and could be wrong.
 - A `@deferrable` function keeps its name, and a new parameter has a default that gives the old
   meaning. The deferred `attention`, in `ops/nn/attention.py`, has `ends="first"` for that reason.
 - `combine_at`, in `ops/indexing/updates.py`, is a deferrable function of its own, and not a case of

@@ -1,9 +1,9 @@
 """The core, on which everything else is built: tensors, ops, contexts, programs and backends.
 
 To read it, start with context.py, where an `Op` is sent to the current context. immediate.py has
-the context that runs ops at once, and layer.py has those that wrap another, as a gradient tape
-does. program.py has the flat form of a traced function, lowering.py simplifies that form, and
-backend.py says what a backend must do to run it.
+the context that runs ops at once, and layer.py has the contexts that wrap another context, as a
+gradient tape does. program.py has the flat form of a traced function, lowering.py simplifies that
+form, and backend.py says what a backend must do to run it.
 
 The core finds backends by name, and imports none. The only op that it declares is `call`, though
 immediate.py knows `stop_gradient` by its name. It does know of the libraries that share memory with

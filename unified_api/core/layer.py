@@ -1,8 +1,8 @@
 """Context layers: contexts that wrap another context, and so stack up as transforms are nested.
 
 A plain `Layer` sees each op on its way down to its parent, which is enough to log or to check ops.
-A `Transform` also owns some tensors, and gives the ops on those a meaning of its own, as `vmap`
-does.
+A `Transform` also owns some tensors, and gives the ops on those tensors a meaning of its own, as
+`vmap` does.
 """
 
 from __future__ import annotations

@@ -31,4 +31,4 @@ Sizes: TypeAlias = Size | Sequence[Size | None] | ArrayLike | None
 Axes: TypeAlias = Size | Sequence[Size] | None
 Index: TypeAlias = Data | slice | EllipsisType | None
 Device: TypeAlias = Hashable  # a name such as "cpu", a backend's own object, or `None`
-Tree: TypeAlias = object  # any value is a tree, since one that is no container is a leaf
+Tree: TypeAlias = object  # any value is a tree, since a value that is no container is a leaf

@@ -23,8 +23,9 @@ _live_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictiona
 class Holder:
     """An outermost module that contained some of an optimizer's variables.
 
-    A `Holder` is not a tree, so a compiled function's guards do not look inside it. A change to an
-    attribute of the module therefore never makes a compiled step trace again through this object.
+    A compiled function checks the Python state that it read, and traces again if that has changed.
+    Those checks do not look inside a `Holder`, since it is not a tree. So keeping the module here
+    never makes a compiled step trace again when an attribute of the module changes.
     """
 
     def __init__(self, module: Any) -> None:

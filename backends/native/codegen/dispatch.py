@@ -1,4 +1,7 @@
-"""Finds the emitter for each description of a routine in `ir/routines.py`."""
+"""Finds the emitter for each description of a routine in `ir/routines.py`.
+
+A *routine* is one function of machine code, which a step of a compiled program calls.
+"""
 
 from collections.abc import Callable
 

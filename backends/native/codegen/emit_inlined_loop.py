@@ -1,4 +1,7 @@
-"""Emits a `scan` or `while_loop`, with its whole body, as one routine."""
+"""Emits a `scan` or `while_loop`, with its whole body, as one routine.
+
+A *routine* is one function of machine code, which a step of a compiled program calls.
+"""
 
 from collections.abc import Sequence
 from typing import final
@@ -31,7 +34,7 @@ def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> IRValue:
             _memcpy(local, original, buffer.local_size)
     emitter = _StatementEmitter(f, dict(enumerate(bases)))
     # `has_more` stays false if the loop leaves early. The flags are cleared because the checks
-    # that follow the routine read all of them, even those that it never reached.
+    # that follow the routine read every flag, even a flag that the routine never reached.
     has_more = f.alloca(1)
     for flag in (has_more, *map(emitter.pointer, check_flags)):
         flag.store(f.constant(BOOL, 0))

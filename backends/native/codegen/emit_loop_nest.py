@@ -152,6 +152,7 @@ class _NestEmitter:
             self._offsets[strides] = offset
 
     def _compute(self, instruction: Instruction) -> IRValue:
+        """Emit the code of one instruction, and return its value."""
         op, dtype, arguments, data = instruction
         inputs = [self._values[x] for x in arguments]
         type = type_of(dtype)

@@ -45,7 +45,7 @@ os.register_at_fork(
 
 
 class _LockAtExit:
-    """Takes the lock for good, but only after every exit handler, since one may wait for a compile.
+    """Takes the lock for good, but only after the exit handlers, which may wait for a compile.
 
     `atexit` releases its handlers' arguments after the last handler has returned. So an instance
     that is registered as an argument is finalized at just that moment.

@@ -1,5 +1,6 @@
 """The intermediate representations (IR) that the stages of the native backend exchange.
 
-The rules compute with `lazy_arrays`. The scheduler turns those into `steps`, each of which may call
-one of the `routines`, such as the `loop_nests` and `inlined_loops` that are described here.
+The rules compute with `lazy_arrays`. The scheduler turns lazy arrays into `steps`, each of which
+may call one of the `routines`, such as the `loop_nests` and `inlined_loops` that are described
+here.
 """

@@ -1,7 +1,8 @@
 """The steps of a compiled program, which run one after another.
 
 A step calls a routine (a function of machine code), copies a buffer, runs a NumPy kernel, branches
-or loops. A *view* is a lazy array that is already in memory, at some strides in a buffer.
+or loops. A `LazyArray` is a formula for the element at an index. A *view* is a `LazyArray` whose
+elements are already in memory, at some strides in a buffer.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class ProgramStep:
 @final
 @dataclass(eq=False)
 class CallStep(ProgramStep):
-    """Calls a routine once for each task. The tasks may run on different threads."""
+    """Calls a routine once for each *task*, a share of the work that may run on its own thread."""
 
     routine: Routine
     operands: Sequence[StepOperand]
@@ -94,9 +95,10 @@ class BranchStep(ProgramStep):
 @final
 @dataclass(eq=False)
 class LoopStep(ProgramStep):
-    """Runs `body` `length` times, or until the boolean that `flag` views, if any, is false.
+    """Runs `body` up to `length` times. If `flag` views a boolean, stops once that is false.
 
-    Each buffer in `rows` stands for one row of an array, and moves to the next after an iteration.
+    Each buffer in `rows` stands for one row of an array, and moves to the next row after an
+    iteration.
     """
 
     body: list[ProgramStep]

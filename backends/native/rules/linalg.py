@@ -2,6 +2,8 @@
 
 Each rule copies its operands into a float64 work array, and calls a routine of
 `codegen/emit_factorization.py`, which works in place.
+
+A *routine* is one function of machine code, which a step of a compiled program calls.
 """
 
 import math

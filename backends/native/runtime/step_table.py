@@ -9,6 +9,8 @@ the call's temporaries:
 - Register 1 holds the address of the arena itself.
 - The next registers hold the addresses of the call's inputs and outputs.
 - Last, each loop has a counter, followed by the address of the current row of each of its arrays.
+
+A *routine* is one function of machine code, which a step of a compiled program calls.
 """
 
 import collections

@@ -3,6 +3,8 @@
 Steps are first built as if every result had a buffer of its own. These passes then make one buffer
 an alias of another, wherever the old contents are no longer needed. Each takes the `block` that
 owns the steps, because only that block's own temporaries may be dropped or given other memory.
+
+A *block* is the list of steps of a program, a branch or a loop's body.
 """
 
 import collections

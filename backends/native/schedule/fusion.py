@@ -2,6 +2,9 @@
 
 The group flattens expressions into numbered values, and gives equal values one number. A load of
 something that the group itself stores becomes the stored value, so it never goes through memory.
+
+A *block* is the list of steps of a program, a branch or a loop's body. While the block is being
+built, the group stands in that list. Finishing the block replaces the group by a call of its nest.
 """
 
 from collections.abc import Callable, Hashable
@@ -14,7 +17,7 @@ from unified_api.core import DType, Ints
 
 
 class _BufferAccess(NamedTuple):
-    """An `Access` that names its buffer, since the operands have no numbers yet."""
+    """The address of a load or store, in bytes. `to_nest` replaces the buffer by a number."""
 
     buffer: MemoryBuffer
     offset: int
@@ -31,14 +34,14 @@ _PendingInstruction: TypeAlias = tuple[str, DType, Ints, _BufferAccess | bytes |
 
 
 class _PendingStore(NamedTuple):
-    """A `Store` whose target names its buffer. The fields mean the same."""
+    """A write of one of the group's values to memory, which `to_nest` turns into a `Store`."""
 
-    value: int
+    value: int  # the number of the value that is written
     target: _BufferAccess
     dtype: DType
-    combine: str
-    reduces: bool
-    indirect_offset: int | None
+    combine: str  # the operation that merges the value into the target; empty to overwrite
+    reduces: bool  # whether the total starts from the identity, and not from memory
+    indirect_offset: int | None  # for a scatter, the number of the value to add to the address
 
     @property
     def is_assignment(self) -> bool:
@@ -48,15 +51,15 @@ class _PendingStore(NamedTuple):
 
 @final
 class FusionGroup(ProgramStep):
-    """Stores over the indices of the shape `dims`. It is a step only until its block is finished.
+    """The stores that share one loop nest over the shape `dims`, and the values that they need.
 
-    `position` is its index among the steps of that block.
+    `position` is the group's index among the steps of its block.
     """
 
     def __init__(self, dims: Ints, position: int) -> None:
         self.dims = dims
         self.position = position
-        self.in_place = False
+        self.in_place = False  # whether a store may overwrite what a load at its index has read
         # For each buffer, the offset, strides and indirect offset of each load from it.
         self.reads: dict[MemoryBuffer, set[Hashable]] = {}
         self.writes: dict[MemoryBuffer, None] = {}  # an ordered set
@@ -69,7 +72,10 @@ class FusionGroup(ProgramStep):
         return not load.arguments and _access_of(load) in self._assigned
 
     def add(self, value: Expr, target: Expr, combine: str = "", reduces: bool = False) -> None:
-        """Add a store of `value` to the address that the load `target` reads."""
+        """Add a store of `value` to the address that the load `target` reads.
+
+        `combine` and `reduces` describe a reduction or a scatter, as in `_PendingStore`.
+        """
         numbers: dict[Expr, int] = {}
         store = _PendingStore(
             value=self._flatten(value, numbers),

@@ -151,6 +151,7 @@ class _LoopTranslator:
         return InlinedAddress(self.buffers.setdefault(root, len(self.buffers)), offset)
 
     def loop(self, step: LoopStep) -> ForLoop:
+        """Return a loop step, with its whole body, as a statement of the inlined routine."""
         rows = []
         for row in step.rows:
             assert row.row_of
@@ -165,6 +166,7 @@ class _LoopTranslator:
         return tuple(map(self._statement, steps))
 
     def _statement(self, step: ProgramStep) -> InlinedStatement:
+        """Return a step as a statement. A branch that only calls NumPy becomes an early exit."""
         match step:
             case CallStep(routine=ScheduledNest() as scheduled, operands=operands):
                 return RunNest(scheduled, tuple(map(self.address, operands)))

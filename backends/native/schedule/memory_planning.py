@@ -59,6 +59,7 @@ class _LiveRanges:
         self._visit(steps)
 
     def _visit(self, steps: Sequence[ProgramStep]) -> None:
+        """Record each step's uses of buffers, both before and after any steps nested in it."""
         for step in steps:
             self._record_uses(step)
             if isinstance(step, LoopStep):
@@ -87,6 +88,7 @@ class _BestFitAllocator:
         self._start_by_end: dict[int, int] = {}
 
     def allocate(self, size: int) -> int:
+        """Reserve `size` bytes in the smallest gap that fits, or at the end. Return the offset."""
         index = bisect.bisect_left(self._gaps, (size, 0))
         if index < len(self._gaps):
             _, start = self._gaps[index]

@@ -32,6 +32,8 @@ def describe(steps: Sequence[ProgramStep], show_loops: bool) -> str:
 
 
 def _step_lines(steps: Sequence[ProgramStep], show_loops: bool) -> Iterator[str]:
+    """Yield the report's lines for these steps, with nested steps indented."""
+
     def indented(steps: Sequence[ProgramStep]) -> list[str]:
         return [_INDENT + line for line in _step_lines(steps, show_loops)]
 

@@ -76,7 +76,7 @@ class OpSite(NamedTuple):
 
 @final
 class Scheduler:
-    """Adds the steps of programs to one block.
+    """Adds steps to one *block*, the list of steps of a program, a branch or a loop's body.
 
     A branch or a loop's body has a scheduler of its own. Its `outer` is the scheduler around it,
     and `repeats` estimates how often it runs each time that the outer block runs.

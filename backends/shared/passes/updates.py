@@ -55,7 +55,7 @@ class _TermSlot(NamedTuple):
 
     output: int  # the position of the original output that the term belongs to
     specs: tuple[TensorSpec, ...]  # of the updates and indices
-    occurrence: int  # how many terms of that output and those specs come before it
+    occurrence: int  # how many earlier terms have the same output and specs
 
 
 class _MergedBranch(NamedTuple):

@@ -2,6 +2,9 @@
 
 Gradients come from `jax.vjp` and `jax.jvp`. Whatever needs to look inside f works on its trace, a
 jaxpr, and is in jaxprs.py.
+
+An *engine* is the adapter through which the gradient checker runs and differentiates the user's
+function f.
 """
 
 import collections

@@ -5,6 +5,8 @@ whatever dtypes it names. `custom_rule_calls` lists its calls of `custom_vjp` an
 
 In JAX's terms, a jaxpr is a list of *equations*, each of which applies one primitive. An operand is
 an *atom*: a variable or a literal. A *closed* jaxpr comes with the values of its constants.
+
+A *checked* input is an input of f whose gradient is under test.
 """
 
 import functools
@@ -94,6 +96,7 @@ def _widen_param(param: Any) -> Any:
 
 
 def _wide_dtype(atom: Any) -> np.dtype[Any] | None:
+    """Return the dtype that `run_in_double` gives an atom. Only inexact dtypes widen."""
     return widest(atom.aval.dtype) if _is_inexact(atom) else _dtype(atom)
 
 
@@ -245,7 +248,7 @@ def _as_function(equation: Any, jaxpr: Any) -> Callable[..., Any]:
 
 
 def _dtype(atom: Any) -> np.dtype[Any] | None:
-    """Return the NumPy dtype of an atom, or None if it has none, as a random key has not."""
+    """Return the NumPy dtype of an atom, or None for an atom such as a random key."""
     dtype = getattr(atom.aval, "dtype", None)
     return dtype if isinstance(dtype, np.dtype) else None
 

@@ -52,7 +52,7 @@ class MemoryLayout(NamedTuple):
     def store(self, array: Array) -> tuple[Array, Array] | None:
         """Return a new buffer, and a view of it that has this layout and the values of `array`.
 
-        Returns None if elements that share memory, as those of a broadcast axis do, differ.
+        Returns None if elements that differ would have to share memory, as along a broadcast axis.
         """
         if self.buffer is None:
             buffer = np.full(self.buffer_size(array.shape), FILLER, array.dtype)

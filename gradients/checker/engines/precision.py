@@ -94,7 +94,7 @@ def coarsest(arrays: Iterable[Array]) -> Precision:
 
 
 def lowest_known(precisions: Iterable[Precision | None]) -> Precision | None:
-    """Return the lowest of the precisions that are not None, or None if there is no such one."""
+    """Return the lowest of the precisions that are not None, or None if they all are None."""
     known = [each for each in precisions if each is not None]
     return functools.reduce(Precision.__or__, known, DOUBLE) if known else None
 

@@ -1,6 +1,8 @@
 """The engine for a Jacobian or a Hessian in the forms that SciPy's solvers take.
 
-It serves the `jac` and `hess` options. A Hessian is checked as the Jacobian of `jac`.
+An *engine* is the adapter through which the gradient checker runs and differentiates the user's
+function f. This engine serves the `jac` and `hess` options. A Hessian is checked as the Jacobian of
+`jac`.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,6 +40,7 @@ class MatrixEngine(NumPyEngine):
     def linearize(
         self, function: FlatFunction, arrays: Sequence[Array], checked: Sequence[int]
     ) -> tuple[list[Array], Pullback]:
+        """Return f's outputs, and a pullback that multiplies by the transposed Jacobian."""
         x = arrays[0]
         outputs = self.evaluate(function, arrays)
         matrix = self._matrix_at(function, arrays, outputs[0])
@@ -54,6 +57,7 @@ class MatrixEngine(NumPyEngine):
     def push_forward(
         self, function: FlatFunction, arrays: Sequence[Array], tangents: dict[int, Array]
     ) -> OutputsAndTangents:
+        """Return f's output, and the product of the Jacobian and the first argument's tangent."""
         (output,) = self.evaluate(function, arrays)
         product = self._matrix_at(function, arrays, output) @ tangents[0].ravel()
         return [output], [np.asarray(product, output.dtype).reshape(output.shape)]

@@ -152,7 +152,7 @@ class FaultyOpSearch:
                 break
         else:
             return []
-        # Another call may differentiate arguments that were constants in that one.
+        # Another call may differentiate arguments that were constants in the call just checked.
         checked_places = set(use.differentiated_places)
         for other in uses:
             if new_places := set(other.differentiated_places) - checked_places:
@@ -161,6 +161,7 @@ class FaultyOpSearch:
         return faults
 
     def _faults_of_use(self, use: CustomOpCall) -> list[OpFault]:
+        """Check one call of a custom op by itself, and return at most one fault per argument."""
         try:
             with _in_isolation(use, self._options.forward) as (call, subject):
                 procedure = Procedure(self._options)
@@ -279,7 +280,7 @@ def _in_isolation(use: CustomOpCall, forward: bool) -> Iterator[tuple[CheckedCal
         wanted = [
             position
             for position, place in enumerate(call.input_values)
-            # The leaves after those of the arguments are captured parameters.
+            # The leaves after the arguments' leaves are captured parameters.
             if place in use.differentiated_places or place >= call.num_argument_leaves
         ]
         yield call, dataclasses.replace(subject.checking_only(wanted), forward=forward)

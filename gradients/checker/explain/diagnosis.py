@@ -137,7 +137,8 @@ def _scaled(gradient: _WrongGradient) -> str | None:
     def is_about_one(ratio: float) -> bool:
         return bool(abs(ratio - 1) < factor_error)
 
-    # Any one derivative is some multiple of the true one, so then only a round factor is a clue.
+    # A single wrong derivative is always some multiple of the true derivative. In that case only a
+    # round factor is a clue.
     has_other_directions = len(gradient.compared) > 1
     several_are_off = np.count_nonzero(gradient.is_off.any(axis=0)) > 1 or has_other_directions
     is_round = any(is_about_one(each / np.round(each)) for each in (factor, 1 / factor))

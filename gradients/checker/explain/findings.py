@@ -100,7 +100,8 @@ def _count_wrong_entries(wrong: WrongDerivative, assessment: Assessment, row: in
 def _simplest_cotangent(comparison: Comparison, assessment: Assessment, column: int) -> int:
     """Return the row of the cotangent that is easiest to reproduce, among those that are off.
 
-    All ones is the easiest, then one that selects a single output, and then a random one.
+    A cotangent of all ones is the easiest, then a cotangent that selects a single output, and then
+    a random cotangent.
     """
     rows = np.flatnonzero(assessment.is_off[:, column])
     first_is_all_ones = not comparison.point.components.is_pooled

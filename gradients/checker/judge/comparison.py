@@ -11,6 +11,9 @@ Where f is a staircase, it has two measured derivatives: the *local* slope of on
 
 Unless a docstring says otherwise, arrays have the axes (cotangent, direction), and a parameter
 named `indices` selects some of a comparison's directions.
+
+The outputs of f are reduced to a short vector of real *components*, each of which has its own
+measured derivative.
 """
 
 import functools
@@ -162,7 +165,7 @@ class Comparison:
             if is_accurate[:, index].all():
                 continue
             if direction.is_dense:
-                # One accurate dense direction covers an input, and a sweep along one is costly.
+                # One accurate dense direction covers an input, and each sweep is costly.
                 if direction.name in swept_inputs:
                     continue
                 swept_inputs.add(direction.name)
@@ -183,6 +186,10 @@ class Comparison:
     def _measure_with(
         self, method: Callable[..., Measurement], indices: Array, calls_each: int
     ) -> None:
+        """Measure the derivatives along the directions at `indices` by `method`, and store them.
+
+        `calls_each` is the expected number of calls of f for each direction.
+        """
         point = self.point
         point.subject.budget.expect(calls_each * len(indices))
         # Directions that are measured together share their relative steps, and so their precision.

@@ -322,8 +322,8 @@ class PointCheck:
             gradient = self._claimed_gradient(leaf)
             norm = np.linalg.norm(gradient)
             nearby_norm = np.linalg.norm(nearby.gradients[leaf.slot][0]) if nearby else np.nan
-            # A gradient as long as the one nearby may be that of one piece of f, which is right
-            # although this direction need not lie in that piece.
+            # A gradient with the same norm as the gradient nearby may belong to one smooth piece of
+            # f. It is then right, although this direction need not lie in that piece.
             may_select_a_piece = abs(norm - nearby_norm) <= point.precision.rounding * norm
             if norm and not may_select_a_piece:
                 signs = np.sign(gradient.astype(np.float32))

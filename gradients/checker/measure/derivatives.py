@@ -31,7 +31,8 @@ _MIN_SWEEP_STEPS = 5  # gives three extrapolated values, also in half precision
 _FIRST_ROUND_LIMIT = 0.3  # times x: a sweep starts with the steps that leave the sign of x alone
 _STEPS_PER_ROUND = 4  # then it adds this many at a time, and checks whether to go on
 
-# Steps larger than x help only if f is linear far out, and a large constant term hides its slope.
+# Steps larger than x help only if f is linear far out, and a large constant term hides its
+# derivative.
 _MAX_STEP = 2.0**24  # times x
 # Such steps are seldom of use, so they are tried only while the error exceeds both of these.
 _POOR_RELATIVE_ERROR = 1e-4

@@ -2,8 +2,8 @@
 
 A leaf is one array in the tree of f's arguments. Its *free numbers* are the coordinates in which
 the checker works. A real entry is one free number, and a complex entry is two. A symmetric or
-Hermitian matrix has only those of its upper triangle. Rows that f declares to be constant, such as
-an embedding's padding row, have none.
+Hermitian matrix has only the free numbers of its upper triangle. Rows that f declares to be
+constant, such as an embedding's padding row, have none.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from unified_api.gradients.checker.engines.precision import (
 )
 from unified_api.gradients.checker.engines.subject_under_test import Input
 
-# Smaller magnitudes count as zero. The square of this one is still a normal float64.
+# Smaller magnitudes count as zero. The square of this bound is still a normal float64.
 _SMALLEST_MAGNITUDE = 2.0**-500
 
 

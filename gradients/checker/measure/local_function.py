@@ -2,6 +2,9 @@
 
 Every finite difference is taken through a `LocalFunction`. `in_double_precision` gives the same
 function in float64, where differences are far more accurate. An ulp is a unit in the last place.
+
+The outputs of f are reduced to a short vector of real *components*, each of which has its own
+measured derivative.
 """
 
 import dataclasses

@@ -10,6 +10,9 @@ the trend across many. Which of them a backward should give depends on the cause
   is the derivative.
 
 For widths in between, both derivatives are offered, and a backward may match either.
+
+The outputs of f are reduced to a short vector of real *components*, each of which has its own
+measured derivative.
 """
 
 import dataclasses
@@ -220,9 +223,9 @@ class NoiseAnalysis:
     def _slope_beyond(self, row: int, column: int, fraction: float, nudge: int) -> Array:
         """Return the slope of f just beyond a step of the table, averaged over the two sides of x.
 
-        The step is lengthened by `fraction` of itself, again and again, and the slope is that over
-        lengthening number `nudge`. A shortened step could cross back over a kink and find the old
-        slope, which would be taken for a jump.
+        The step is lengthened by `fraction` of itself, again and again, and the slope is measured
+        across lengthening number `nudge`. A shortened step could cross back over a kink and find
+        the old slope, which would be taken for a jump.
         """
         sequence = self._sequence
         direction = sequence.directions[column]

@@ -1,7 +1,10 @@
-"""Random points near the inputs of f.
+"""Random points near the inputs of f, the function whose gradient is being checked.
 
 The checker reruns a backward a few ulps (units in the last place) away, to see how much it varies
 through rounding. It also repeats a check a little way off when the inputs sit on a kink.
+
+`arrays` holds all the inputs of f, and `leaves` describes the inputs whose gradients are checked. A
+leaf's *numbers* are the real values in it that may move, so a complex entry has two.
 """
 
 from collections.abc import Sequence
@@ -18,9 +21,10 @@ def perturbed(
     distance: float,
     factors: Sequence[Array],
 ) -> list[Array]:
-    """Return `arrays` with each number of `leaves` moved by `distance * factor * magnitude`.
+    """Return `arrays`, with each number in `leaves` moved by `distance * factor * magnitude`.
 
-    `factors` has a vector for each leaf, with an entry for each of its numbers.
+    `factors` has a vector for each leaf, with an entry for each of its numbers. `magnitude` is the
+    number's absolute value, or the leaf's typical magnitude if the number is 0 or not finite.
     """
     moved = list(arrays)
     for leaf, factor in zip(leaves, factors):

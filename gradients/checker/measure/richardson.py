@@ -10,6 +10,9 @@ The left and right derivatives are extrapolated too. Where they differ, f has a 
 
 Tables have the axes (step, direction, output component), with step sizes growing along the first.
 A difference that could not be taken is NaN. An ulp is a unit in the last place.
+
+The outputs of f are reduced to a short vector of real *components*, each of which has its own
+measured derivative.
 """
 
 import dataclasses

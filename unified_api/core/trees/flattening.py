@@ -80,9 +80,9 @@ def map_leaves(
     Args:
         f: The function, which takes one leaf from each tree.
         tree: The tree that gives the result its structure.
-        others: Trees with the same structure, or with subtrees where `tree` has leaves. Where one
-            has `None`, as the gradient of an integer is, and `f` cannot take that, the leaf of
-            `tree` is kept.
+        others: Trees with the same structure, or with subtrees where `tree` has leaves. Where such
+            a tree has `None`, as the gradient of an integer is, and `f` cannot take that, the leaf
+            of `tree` is kept.
         is_leaf: A predicate that picks parts of `tree` to pass to `f` whole.
 
     Returns:

@@ -22,8 +22,9 @@ from unified_api.errors import ArgumentTypeError
 Structure: TypeAlias = optree.PyTreeSpec
 C = TypeVar("C", bound=type)
 
-# optree keeps our registrations apart from other libraries' by namespace. In the second one, a
-# dataclass's static fields are leaves too, which `_migration/checkpoints.py` needs.
+# optree keeps our registrations apart from other libraries' by namespace. In
+# `ALL_FIELDS_NAMESPACE`, a dataclass's static fields are leaves too, which
+# `_migration/checkpoints.py` needs.
 NAMESPACE = "unified_api"
 ALL_FIELDS_NAMESPACE = "unified_api.all_fields"
 
@@ -243,6 +244,7 @@ def register_class(cls: type, take_apart: Any, rebuild: Any, by_attribute: bool 
 def _register_in(
     namespace: str, cls: type, take_apart: Any, rebuild: Any, by_attribute: bool
 ) -> None:
+    """Register a container class with optree in one namespace, replacing any earlier entry."""
     if cls in containers:
         optree.unregister_pytree_node(cls, namespace=namespace)
     entry = optree.GetAttrEntry if by_attribute else optree.FlattenedEntry

@@ -38,7 +38,7 @@ class Selection(NamedTuple):
         window: What the key's integers and slices select.
         shape: The shape of the window, with an axis of size 1 for each `None` and each 0-d mask.
         arrays: The key's integer tensors and masks, in order.
-        axes: The axes of `shape` that the arrays index. A mask indexes one for each of its axes.
+        axes: The axes of `shape` that the arrays index. A mask of rank `n` indexes `n` axes.
         result_axis: The arrays broadcast to one shape, whose axes start at this axis of the result.
     """
 
@@ -55,6 +55,7 @@ def as_parts(key: Any) -> Parts:
 
 
 def _as_part(part: Any) -> Any:
+    """Return one part of an index key in its stored form, in which a slice is a tuple."""
     if type(part) is slice:
         return (part.start, part.stop, part.step)
     if type(part) in _PLAIN_TYPES:

@@ -40,6 +40,7 @@ class UnknownSize(Unknown):
         self._axis = axis
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
+        """Raise the error for using this size as a number, and name where the size came from."""
         if isinstance(self._source, TensorSpec):
             name, spec = f"x.spec.{self._attribute}", self._source
         else:

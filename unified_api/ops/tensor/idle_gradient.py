@@ -66,7 +66,7 @@ def idle_positions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def marked_idle(tensors: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
-    """Return the tensors, with the mark added to those at these positions."""
+    """Return the tensors, with the mark added to the tensors at these positions."""
     marked = list(tensors)
     for index in positions:
         marked[index] = IdleGradient(marked[index])

@@ -82,6 +82,7 @@ class OwnOpsCall(CheckedCall):
         return super().session(budget)
 
     def _observed_run(self, values: Sequence[Any]) -> _ObservedRun:
+        """Run f eagerly in a sandbox, and note its outputs, the variables read and its ops."""
         with (
             entered(self.engine.mode),
             eagerly(True),
@@ -200,7 +201,7 @@ class OwnOpsCall(CheckedCall):
             results = [each.outputs for each in observer.custom_ops]
             try:
                 cotangents = tape.gradient([outputs, observer.fixed_point_steps], results)
-            except Exception:  # some backward raises, and it could be that of any custom op
+            except Exception:  # a backward raises, and it could belong to any custom op
                 return observer.custom_ops, differentiated
         reached = [
             each

@@ -2,6 +2,9 @@
 
 Reverse mode uses a `GradientTape`, and forward mode uses `jvp`. In a traced mode each function is
 compiled once and then reused, with the tape inside the graph as in a compiled training step.
+
+A *flat function* maps a list of tensors to another. An *engine* is the adapter through which the
+gradient checker runs and differentiates the user's function f.
 """
 
 import contextlib

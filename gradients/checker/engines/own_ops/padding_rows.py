@@ -2,7 +2,7 @@
 
 A padding row gets no gradient on purpose, so the checker must not perturb it. While its Python code
 runs, the layer says so through `declare_constant_row`. A graph holds only the layer's ops, so this
-module looks for those:
+module looks for this pattern of ops:
 
     rows = gather(table, index)
     where(reshape(equal(index, padding_idx)), stop_gradient(rows), rows)

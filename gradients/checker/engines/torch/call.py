@@ -69,7 +69,7 @@ class TorchCall(CheckedCall):
         with torch.inference_mode(False):
             super().__init__(TorchEngine(args), f, args, kwargs, outputs)
         self._any_requires_grad = any(getattr(x, "requires_grad", False) for x in self.leaves)
-        self._constant_tensors: list[tuple[str, Any]] = []  # those that f captures, with names
+        self._constant_tensors: list[tuple[str, Any]] = []  # captured by f, with their names
         self._placements: dict[int, InputPlacement] = {}  # by place
         for place in self.input_values:
             leaf = self.leaves[place]

@@ -2,6 +2,9 @@
 
 An input that is an argument of f gets a new tensor for each call. A parameter that f holds itself
 cannot be passed in, so the engine replaces that tensor's `data` for the call.
+
+An *engine* is the adapter through which the gradient checker runs and differentiates the user's
+function f.
 """
 
 import contextlib

@@ -31,7 +31,7 @@ from unified_api.tracing.callables import observing_calls
 
 _GRADIENT_FUNCTIONS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _NON_USER_PACKAGES = frozenset({"torch", "unified_api", *sys.stdlib_module_names})
-_BUILT_IN_NAMESPACES = ("aten", "prims", "profiler")  # those of PyTorch's own ops
+_BUILT_IN_NAMESPACES = ("aten", "prims", "profiler")  # the namespaces of PyTorch's own ops
 
 
 class ObservedOpCall(NamedTuple):
@@ -263,7 +263,7 @@ class TorchObserver(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self.calls.append(call._replace(output_nodes=[y.grad_fn for y in outputs]))
 
     def _unobserved(self, task: Callable[[Any], None], argument: Any) -> None:
-        """Run `task(argument)` without taking its ops for those of f."""
+        """Run `task(argument)` without recording its ops as f's ops."""
         was_paused = self._is_paused
         self._is_paused = True
         try:
