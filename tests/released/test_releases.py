@@ -135,7 +135,7 @@ def test_new_pickles_name_only_facades():
 def test_old_names_stay_out_of_the_facades():
     assert not hasattr(ua.random, "np") and not hasattr(ua.random, "Stream")
     assert not hasattr(ua, "tensor") and not hasattr(ua.ops, "solving")
-    assert [name for name in dir(ua.random) if not name.startswith("_")] == ["Generator"]
+    assert [name for name in dir(ua.random) if name[0].isalpha()] == ["Generator"]
 
 
 def test_no_stand_in_hides_a_module():
