@@ -54,11 +54,17 @@ print(digest(), len(os.listdir("/proc/self/task")) - before)
 
 @pytest.mark.slow
 def test_a_forked_child_computes_and_the_process_exits():
+    # The thread compiles and runs programs that are already traced. Tracing would call optree, and
+    # Python aborts if it has to stop a daemon thread there.
     script = """
+from unified_api.core.backend import compiled
 print(digest(), flush=True)
+native = ua.ImmediateContext("native").backend
+programs = {n: step.trace(x[:n])._program for n in range(200, 3000, 50)}
 def forever():
-    for n in range(2, 10**6):
-        step(x[:n * 100])
+    while True:
+        for n, program in programs.items():
+            compiled(program, native)(x[:n])
 threading.Thread(target=forever, daemon=True).start()
 for _ in range(3):
     time.sleep(0.05)
