@@ -16,6 +16,7 @@ TINY = {
 }
 
 
+@pytest.mark.redundant_in("jax-eager")
 def test_decoding_from_a_cache_gives_what_was_taught(ua_mode):
     net, prompt, answer = llama.Llama(TINY, ua.random.Generator(0)), [3, 1, 4], [15, 9, 2, 6]
     embedding = np.asarray(net.embed_tokens.weight)

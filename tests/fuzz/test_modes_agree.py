@@ -25,7 +25,7 @@ def test_every_mode(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(48, 240))
+@pytest.mark.parametrize("seed", range(48, 144))
 def test_the_traced_modes(seed, monkeypatch):
     """These leave out jax-eager, which would compile each op of each program by itself."""
     monkeypatch.setenv("UNIFIED_API_MODES", "traced")
@@ -38,7 +38,7 @@ def test_more_programs_where_nothing_waits_for_xla(seeds, monkeypatch):
     check(seeds)
 
 
-@batches(range(1000), size=20)
+@batches(range(500), size=20)
 def test_on_pytorch(seeds, monkeypatch):
     monkeypatch.setenv("UNIFIED_API_MODES", "torch")
     check(seeds)

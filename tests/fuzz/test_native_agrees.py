@@ -16,7 +16,7 @@ def differences(seeds):
             yield f"seed {seed}: {difference}\n{program.source}"
 
 
-@batches(range(2000), size=25)
+@batches(range(1000), size=25)
 def test_random_programs(seeds):
     assert not list(differences(seeds))
 

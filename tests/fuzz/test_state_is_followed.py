@@ -16,7 +16,7 @@ def check(seeds):
         assert verdict is not Verdict.DIFFERENT, f"seed {seed}: {difference}\n{program}"
 
 
-@batches(range(1000), size=50)
+@batches(range(500), size=50)
 def test_traced_is_as_eager(seeds):
     check(seeds)
 

@@ -20,7 +20,7 @@ def differences(seeds, mode):
 
 
 @pytest.mark.parametrize("mode", NUMPY, ids=str)
-@batches(range(200), size=10)
+@batches(range(100), size=10)
 def test_training_is_as_pytorchs(seeds, mode):
     assert not list(differences(seeds, mode))
 

@@ -100,9 +100,10 @@ def test_first_derivatives(row, ua_mode):
 
 
 # The rules are the same code on every backend, and a backend's traced mode runs the same kernels.
+# On JAX, test_large.py has the first derivatives of every row.
 @pytest.mark.redundant_in("jax-eager", "torch-eager")
 @pytest.mark.slow_in("numpy-eager")
-@each(DIFFERENTIABLE, pytest.mark.slow)
+@each(DIFFERENTIABLE, pytest.mark.slow, pytest.mark.redundant_in("jax-traced"))
 def test_second_derivatives_and_probes(row, ua_mode):
     check_gradients(row, samples_with_floats(row)[:1], ua_mode, order=2, probe=True)
 

@@ -75,6 +75,8 @@ def test_every_deferrable_function_has_a_rule():
 
 
 FUNCTIONS = {name: function for name, function, _, _ in cases()}
+# Version 0.2.0 also saved this loop with a bound that cut it short, which is an error now.
+FUNCTIONS["capped loop"] = FUNCTIONS["bounded loop"]
 # The graphs that releases saved with unknown sizes or ranks, such as ("0.1.0 add", "sizes").
 SAVED_WITH_UNKNOWNS = [
     (case, label)

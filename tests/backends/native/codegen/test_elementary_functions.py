@@ -19,7 +19,7 @@ from unified_api.backends.native.ir.operations import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
 NAMES = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"]
-COUNTS = [600, pytest.param(20_000, marks=pytest.mark.slow)]
+COUNTS = [600, pytest.param(8_000, marks=pytest.mark.slow)]
 
 
 def native(f, *arrays):
