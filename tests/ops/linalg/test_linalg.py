@@ -98,10 +98,12 @@ def test_poor_scaling_is_not_singularity(ua_mode):
 def badly_scaled(size):
     """Well-conditioned matrices with some tiny entries, and scales for their rows or columns."""
     rng = np.random.default_rng(size)
-    tiny = rng.random((20, size, size)) < 0.5
+    # jaxlib shares a larger stack among its threads, and two such stacks at once can deadlock.
+    count = min(20, 200_000 // size**3)
+    tiny = rng.random((count, size, size)) < 0.5
     matrices = rng.normal(size=tiny.shape) * np.where(tiny, 1e-18, 1)
     matrices += [np.eye(size)[rng.permutation(size)] * 3 * size**0.5 for _ in matrices]
-    return matrices, 1e20 ** rng.integers(-1, 2, (20, size, 1))
+    return matrices, 1e20 ** rng.integers(-1, 2, (count, size, 1))
 
 
 def test_a_large_row_does_not_swamp_the_others(ua_mode):
@@ -116,7 +118,7 @@ def test_a_large_row_does_not_swamp_the_others(ua_mode):
 @pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (30, 1)])
 def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
     a, scales = badly_scaled(size)
-    a, b = a * unit, normal(20, size, 2)
+    a, b = a * unit, normal(len(a), size, 2)
 
     def f(rows, columns):
         logarithms = [linalg.slogdet(x) for x in (rows, columns)]
@@ -132,8 +134,8 @@ def test_the_scales_of_rows_or_columns_do_not_matter(ua_mode, size, unit):
 @pytest.mark.parametrize(("size", "unit"), [(4, 1), (4, 1j), (8, 1), (30, 1)])
 def test_rows_and_columns_may_both_be_badly_scaled(ua_mode, size, unit):
     a, _ = badly_scaled(size)
-    a, b = a * unit, normal(20, size, 2)
-    rows, columns = 2.0 ** np.random.default_rng(0).integers(-100, 100, (2, 20, size, 1))
+    a, b = a * unit, normal(len(a), size, 2)
+    rows, columns = 2.0 ** np.random.default_rng(0).integers(-100, 100, (2, len(a), size, 1))
 
     def f(scaled):
         solution = linalg.solve(scaled, b * rows) * columns
