@@ -6,6 +6,7 @@ from typing import Any
 
 from unified_api.core import Node, Program, leaves
 from unified_api.core.attributes import NO_ATTRS
+from unified_api.core.program import map_programs
 from unified_api.core.static import SLOT
 from unified_api.core.trees import static_fields
 from unified_api.ops.markers import reassign, stop_gradient_op
@@ -26,12 +27,7 @@ def stop_gradients_at_assignments(program: Program) -> Program:
             nodes.append(Node(stop_gradient_op, (new,), NO_ATTRS, (stopped,), node.location))
             node = node._replace(inputs=(stopped, old))
         elif node.programs:
-            subprograms = {
-                name: stop_gradients_at_assignments(value)
-                for name, value in node.attrs.items()
-                if isinstance(value, Program)
-            }
-            node = node._replace(attrs={**node.attrs, **subprograms})
+            node = node._replace(attrs=map_programs(stop_gradients_at_assignments, node.attrs))
         nodes.append(node)
     return replace(program, specs=tuple(specs), nodes=tuple(nodes))
 
