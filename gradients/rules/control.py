@@ -1,4 +1,4 @@
-"""The VJPs of calls, `remat` and `cond`. The VJPs of loops are in `loops.py`.
+"""The VJPs of calls, `remat` and `cond`. Loops are in `scans.py` and `while_loops.py`.
 
 Each of these ops holds programs, and its rule applies their VJPs, which `linearize` derives.
 *Residuals* are the values of the forward pass that the backward pass reads. A residual that the op
