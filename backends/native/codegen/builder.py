@@ -20,6 +20,8 @@ from unified_api.core import DType
 
 # Without this attribute, LLVM would split each AVX-512 vector in two.
 _WIDE_VECTORS = '"prefer-vector-width"="512"'
+# Marks a branch as nearly always taken, so that LLVM spills registers only on the other path.
+_NEARLY_ALWAYS = ', !prof !{!"branch_weights", i32 100000, i32 1}'
 
 
 class IRType(NamedTuple):
@@ -257,6 +259,7 @@ class FunctionBuilder:
         self._module_globals = module_globals
         self._numbers = itertools.count()  # for the names of registers and labels
         self._allocas: list[str] = []
+        self._local_variables: dict[str, IRValue] = {}
         self._current_block = "entry"
 
     def text(self, result: IRValue, linkage: str = "") -> str:
@@ -326,6 +329,13 @@ class FunctionBuilder:
         self._allocas.append(f"{name} = alloca i8, i64 {size}, align 64")
         return IRValue(self, POINTER, name)
 
+    def local_variable(self, name: str, initial: IRValue) -> IRValue:
+        """Return a pointer to the scalar of this name, which is a constant on entry."""
+        if name not in self._local_variables:
+            pointer = self._local_variables[name] = self.alloca(WORD_BYTES)
+            self._allocas.append(f"store {initial}, {pointer}")
+        return self._local_variables[name]
+
     def call(self, callee: str | IRValue, result: IRType, *arguments: IRValue) -> IRValue:
         """Call a function pointer, or by name an intrinsic or a C function of this process."""
         if isinstance(callee, str):
@@ -349,12 +359,24 @@ class FunctionBuilder:
         so the name must say everything else that its code depends on.
         """
         type = arguments[0].type
-        name = f"{name}.{_type_suffix(type)}"
+        helper = self.outline(
+            f"{name}.{_type_suffix(type)}", type, [x.type for x in arguments], body
+        )
+        return self.call(helper, type, *arguments)
+
+    def outline(
+        self,
+        name: str,
+        result: IRType,
+        parameters: Sequence[IRType],
+        body: Callable[..., IRValue | None],
+    ) -> IRValue:
+        """Return a pointer to the helper function `name`, which `body` emits if it is new."""
         if name not in self._module_globals:
-            helper = FunctionBuilder(name, type, [x.type for x in arguments], self._module_globals)
-            result = body(*helper.parameters) or helper.parameters[0]
-            self._module_globals[name] = helper.text(result, "internal")
-        return self.call(name, type, *arguments)
+            helper = FunctionBuilder(name, result, parameters, self._module_globals)
+            returned = body(*helper.parameters) or helper.parameters[0]
+            self._module_globals[name] = helper.text(returned, "internal")
+        return IRValue(self, POINTER, f"@{name}")
 
     def new_label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -364,18 +386,24 @@ class FunctionBuilder:
         self.lines += [f"br label %{label}", f"{label}:"]
         self._current_block = label
 
-    def jump_if(self, condition: IRValue, label: str) -> None:
+    def jump_if(self, condition: IRValue, label: str, is_likely: bool = False) -> None:
         """Jump to `label` if the condition is true, and otherwise go on in a new basic block."""
         otherwise = self.new_label()
-        self.lines += [f"br {condition}, label %{label}, label %{otherwise}", f"{otherwise}:"]
+        hint = _NEARLY_ALWAYS if is_likely else ""
+        self.lines += [f"br {condition}, label %{label}, label %{otherwise}{hint}", f"{otherwise}:"]
         self._current_block = otherwise
 
+    def return_if(self, condition: IRValue) -> None:
+        """Return zero from the function if the condition, which is rarely true, holds."""
+        with self.when(condition, is_rare=True):
+            self.lines += [f"ret {self._result} zeroinitializer", f"{self.new_label()}:"]
+
     @contextlib.contextmanager
-    def when(self, condition: IRValue) -> Iterator[None]:
+    def when(self, condition: IRValue, is_rare: bool = False) -> Iterator[None]:
         """Run the code that the `with` block emits only if the condition is true."""
         skips = ~condition
         after = self.new_label()
-        self.jump_if(skips, after)
+        self.jump_if(skips, after, is_likely=is_rare)
         yield
         self.start_block(after)
 

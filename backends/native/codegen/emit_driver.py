@@ -6,13 +6,14 @@ which is a function of machine code. A row starts with a header of five 64-bit w
 0. The address of the routine to call, or 0 to return to Python.
 1. The number of tasks. The routine is called once for each, perhaps on several threads.
 2. The address of the row to jump to if the routine returns true.
-3. The row's fuel: its estimated cycles, which count toward the next pause for signals.
+3. The estimated cycles of each task, or 0 if Ctrl-C must not interrupt the row.
 4. The number of operands.
 
 Two words follow for each operand: the number of a register, and an offset to add to that register's
 value. The registers are an array of words that belongs to the call.
 """
 
+from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import (
     BYTE,
     INT,
@@ -30,9 +31,13 @@ JUMP_WORD = 2
 OPERAND_WORDS = 2
 MAX_OPERANDS = 1024  # the driver gathers a row's operands in an array of this size on its stack
 
+# The indices of the words that all the calls in a process share.
+MAIN_THREAD = 0  # the identifier of Python's main thread
+POOL = 1  # the address of the thread pool, or 0 until the pool is started
+PROCESS_WORDS = 2
+
 _HEADER_BYTES = HEADER_WORDS * WORD_BYTES
 _OPERAND_BYTES = OPERAND_WORDS * WORD_BYTES
-_FUEL_PER_PAUSE = 1 << 26  # the cycles after which the driver returns, so that Python sees signals
 _PY_BUFFER_BYTES = 128  # room for CPython's `Py_buffer`, whose first word is the data's address
 _PYBUF_SIMPLE = 0  # CPython's request for a buffer that fails unless the data is contiguous
 
@@ -62,36 +67,42 @@ def bind_arrays(f: FunctionBuilder) -> IRValue:
 
 
 def driver(f: FunctionBuilder) -> IRValue:
-    """Emit `driver(registers, first_row, pool)`, where `pool` is the thread pool's address.
+    """Emit `driver(registers, first_row, process)`, which must be called with the GIL held.
 
-    It runs rows until one has no routine or the fuel is spent, and returns the address of the first
-    row that it has not run.
+    It runs rows, without the GIL, until one has no routine, and returns the address of that row. It
+    returns sooner, with an exception set, if a signal handler raises.
     """
-    registers, first_row, pool = f.parameters
-    operands = f.alloca(WORD_BYTES * MAX_OPERANDS)
+    registers, first_row, process_address = f.parameters
+    process = process_address.to_pointer()
+    pool = process.word(POOL).load(POINTER)
+    operands = interrupts.new_operands(f, MAX_OPERANDS, process.word(MAIN_THREAD).load(WORD))
     last_row = f.alloca(WORD_BYTES)
     end = f.new_label()
-    with f.endless_loop([first_row, f.constant(WORD, _FUEL_PER_PAUSE)]) as rows:
-        address, fuel_left = rows.carried
+    thread_state = f.call("PyEval_SaveThread", POINTER)
+    with f.endless_loop([first_row]) as rows:
+        (address,) = rows.carried
         row = address.to_pointer()
         last_row.store(address)
         header = [row.word(i).load(WORD) for i in range(HEADER_WORDS)]
-        routine, tasks, jump_address, fuel, operand_count = header
-        f.jump_if(routine.equals(0) | (fuel_left < 0), end)
+        routine, tasks, jump_address, cycles, operand_count = header
+        f.jump_if(routine.equals(0) | interrupts.is_interrupted(operands), end)
         with f.loop(0, operand_count) as loop:
             encoded = row.offset(loop.index * _OPERAND_BYTES + _HEADER_BYTES)
             base = registers.word(encoded.load(WORD)).load(WORD)
             operands.word(loop.index).store(base + encoded.word(1).load(WORD))
+        interrupts.allow_if(operands, cycles)
         with f.when(tasks > 1):
-            offer_tasks(f, pool.to_pointer(), routine, operands, tasks)
+            offer_tasks(f, pool, routine, operands, tasks)
         task = thread = f.constant(WORD, 0)  # the calling thread always runs the first task
         result = f.call(routine.to_pointer(), WORD, operands, task, thread)
+        interrupts.spend_and_stay(operands, cycles)
         with f.when(tasks > 1):
-            finish_tasks(f, pool.to_pointer(), routine, operands, tasks)
+            finish_tasks(f, pool, routine, operands, tasks, cycles)
         falls_through = result.equals(0)
         next_address = address + operand_count * _OPERAND_BYTES + _HEADER_BYTES
-        rows.carried = [falls_through.select(next_address, jump_address), fuel_left - fuel]
+        rows.carried = [falls_through.select(next_address, jump_address)]
     f.start_block(end)
+    f.call("PyEval_RestoreThread", VOID, thread_state)
     return last_row.load(WORD)
 
 

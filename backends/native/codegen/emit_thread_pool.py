@@ -6,6 +6,7 @@ owns the pool. It publishes a routine and a range of tasks, and every thread cla
 range by compare-and-swap. An idle worker spins for a while, and then sleeps on a lock of its own.
 """
 
+from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import (
     BOOL,
     INT,
@@ -56,7 +57,12 @@ def offer_tasks(
 
 
 def finish_tasks(
-    f: FunctionBuilder, pool: IRValue, routine: IRValue, operands: IRValue, tasks: IRValue
+    f: FunctionBuilder,
+    pool: IRValue,
+    routine: IRValue,
+    operands: IRValue,
+    tasks: IRValue,
+    task_cycles: IRValue,
 ) -> None:
     """Help with the offered tasks, wait until all are done, and release the pool.
 
@@ -66,23 +72,29 @@ def finish_tasks(
     caller = operands.to_word()
     owns_pool = _atomic_load(pool.word(_OWNER)).equals(caller)
     with f.when(~owns_pool), f.loop(1, tasks) as loop:
-        f.call(routine.to_pointer(), WORD, operands, loop.index, zero)
+        with f.when(~interrupts.is_interrupted(operands)):
+            f.call(routine.to_pointer(), WORD, operands, loop.index, zero)
+        interrupts.spend_and_stay(operands, task_cycles)
     with f.when(owns_pool):
-        _run_tasks(f, pool, thread=zero)
+        _run_tasks(f, pool, thread=zero, task_cycles=task_cycles)
         waiting = f.new_label()
         f.start_block(waiting)
         with f.when(_atomic_load(pool.word(_UNFINISHED)) > 0):
             f.call("sched_yield", INT)
+            interrupts.poll(operands)  # only this thread can tell the workers of Ctrl-C
             always = zero.equals(0)
             f.jump_if(always, waiting)
         _atomic_update("xchg", pool.word(_OWNER), zero)
 
 
-def _run_tasks(f: FunctionBuilder, pool: IRValue, thread: IRValue) -> None:
-    """Claim and run tasks until none are left.
+def _run_tasks(
+    f: FunctionBuilder, pool: IRValue, thread: IRValue, task_cycles: IRValue | None = None
+) -> None:
+    """Claim and run tasks until none are left. The tasks of an interrupted call are skipped.
 
     The calling thread, number 0, claims from the front, and workers claim from the back. So a core
-    tends to get the same part of an array in each step, and finds that part in its cache.
+    tends to get the same part of an array in each step, and finds that part in its cache. Only
+    the calling thread gives `task_cycles`, and polls for Ctrl-C between its tasks.
     """
     again = f.new_label()
     f.start_block(again)
@@ -94,7 +106,10 @@ def _run_tasks(f: FunctionBuilder, pool: IRValue, thread: IRValue) -> None:
         f.jump_if(~_compare_and_swap(pool.word(_TASK_RANGE), task_range, shrunk), again)
         routine = pool.word(_ROUTINE).load(POINTER)
         operands = pool.word(_OPERANDS).load(POINTER)
-        f.call(routine, WORD, operands, from_front.select(first, end - 1), thread)
+        with f.when(~interrupts.is_interrupted(operands)):
+            f.call(routine, WORD, operands, from_front.select(first, end - 1), thread)
+        if task_cycles:
+            interrupts.spend_and_stay(operands, task_cycles)
         unfinished_before = _atomic_update("sub", pool.word(_UNFINISHED), f.constant(WORD, 1))
         f.jump_if(unfinished_before > 1, again)
 

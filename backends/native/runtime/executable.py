@@ -2,8 +2,7 @@
 
 A call takes an *arena*, one block of memory for all its temporaries, and allocates its outputs. It
 then starts the *driver*, machine code that runs the program's table of steps. The driver returns to
-Python only when it is done, when a step needs a NumPy kernel, and every few dozen milliseconds so
-that Python can handle signals.
+Python only when it is done, when a step needs a NumPy kernel, or when a signal handler raises.
 """
 
 import ctypes
@@ -20,7 +19,7 @@ from unified_api.backends.native.ir.target import WORD_BYTES
 from unified_api.backends.native.rules.programs import InputLayouts, schedule_program
 from unified_api.backends.native.runtime.fallback import fallback_runners
 from unified_api.backends.native.runtime.step_table import StepTable
-from unified_api.backends.native.runtime.thread_pool import pool_address
+from unified_api.backends.native.runtime.thread_pool import PROCESS_ADDRESS, start_pool
 from unified_api.backends.native.schedule.inlining import inline_short_loops
 from unified_api.backends.numpy.buffers import aligned_empty
 from unified_api.core import Ints, Program
@@ -31,7 +30,7 @@ _MAX_LAYOUT_VARIANTS = 4
 
 _WORD = ctypes.c_int64
 _BindArrays = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)  # a call of this keeps the GIL
-_Driver = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)  # a call of this releases the GIL
+_Driver = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
 
 
 class _Arenas(list[tuple[np.ndarray, int]]):
@@ -84,17 +83,17 @@ class Executable:
             arena, registers = idle
             arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._new_arrays])
             if self._bind_arrays(arrays, registers):  # true if they are all contiguous
-                pool = pool_address() if table.is_threaded else 0
-                row = self._drive(registers, table.start, pool)
-                while row != table.end:
-                    if row in self._fallbacks:  # otherwise the driver has paused for signals
+                if table.is_threaded:
+                    start_pool()
+                try:
+                    row = self._drive(registers, table.start, PROCESS_ADDRESS)
+                    while row != table.end:
                         run, row = self._fallbacks[row]
-                        try:
-                            run(arrays)
-                        except Exception as error:
-                            error._midway = True  # type: ignore[attr-defined]
-                            raise
-                    row = self._drive(registers, row, pool)
+                        run(arrays)
+                        row = self._drive(registers, row, PROCESS_ADDRESS)
+                except Exception as error:
+                    error._midway = True  # type: ignore[attr-defined]
+                    raise
                 return [arrays[i] for i in self._output_indices]
         finally:
             self._arenas.append(idle)

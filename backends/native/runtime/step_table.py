@@ -49,6 +49,7 @@ _ZERO_REGISTER = 0
 ARENA_REGISTER = 1
 
 _DRIVER_CYCLES = 20  # the estimated overhead of each row
+_MAX_TASK_CYCLES = 1 << 40  # a larger estimate means no more, and might not fit in a word
 # Routines are left unoptimized if together they take at most `_NEGLIGIBLE_CYCLES`, far less than
 # the Python around any call, or at most `1 / _NEGLIGIBLE_SHARE` of the call's time.
 _NEGLIGIBLE_CYCLES = 600
@@ -69,8 +70,8 @@ class StepTable:
     """The table for some steps, and all that must stay alive while the table is in use.
 
     `arrays` are the buffers of the call's inputs and outputs. `overwritten` are the inputs that
-    outputs are written over. Once a step has written to such an input, the driver no longer pauses
-    for signals, so that Ctrl-C cannot leave some variables updated and others not.
+    outputs are written over. Once a step has written to such an input, the call can no longer be
+    interrupted, so that Ctrl-C cannot leave some variables updated and others not.
 
     Attributes:
         start: The address of the first row.
@@ -159,7 +160,7 @@ class _RowEncoder:
         self._encode = table.encode_operand
         self._counter_registers = counter_registers
         self._overwritten = set(overwritten)
-        self._may_pause = True
+        self._is_interruptible = True
         self._repeats = 1  # about how often the current row runs in one call
 
     def add_row(
@@ -178,9 +179,9 @@ class _RowEncoder:
             self.routine_cycles[routine] += cycles * self._repeats
         self.routine_cycles[Builtin.DRIVER] += _DRIVER_CYCLES * self._repeats
         operands = operands or [(_ZERO_REGISTER, 0)]  # the driver always reads at least one
-        fuel = cycles if self._may_pause else 0
+        task_cycles = min(cycles // tasks + 1, _MAX_TASK_CYCLES) if self._is_interruptible else 0
         address = jump = 0  # both are filled in later
-        self.words += [address, tasks, jump, fuel, len(operands)]
+        self.words += [address, tasks, jump, task_cycles, len(operands)]
         for operand in operands:
             self.words += operand
         return row
@@ -194,7 +195,7 @@ class _RowEncoder:
     def add_steps(self, steps: Sequence[ProgramStep]) -> None:
         for step in steps:
             if self._overwritten and any(x.root() in self._overwritten for x in step.writes):
-                self._may_pause = False
+                self._is_interruptible = False
             match step:
                 case CallStep():
                     operands = list(map(self._encode, step.operands))

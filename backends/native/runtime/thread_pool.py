@@ -5,11 +5,12 @@ GIL. They are made with CPython's C functions for threads and locks, which work 
 """
 
 import ctypes
-import functools
 import os
+import threading
 
 import numpy as np
 
+from unified_api.backends.native.codegen.emit_driver import MAIN_THREAD, POOL, PROCESS_WORDS
 from unified_api.backends.native.codegen.emit_thread_pool import (
     FIRST_WORKER,
     LOCK,
@@ -32,10 +33,17 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(
 )
 _WAIT = 1  # CPython's flag for a blocking acquire
 
+# What the driver needs to know about the threads of this process. Like the pool's state, it may be
+# in use on a daemon thread while the interpreter exits, and so is never freed.
+_process = np.zeros(PROCESS_WORDS, np.uint64)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_process))
+PROCESS_ADDRESS = _process.ctypes.data
 
-@functools.cache
-def pool_address() -> int:
-    """Return the address of the pool's shared state. The first call starts the workers."""
+
+def start_pool() -> None:
+    """Start the workers, unless they are running."""
+    if _process[POOL]:
+        return
     # A forked child may be allowed fewer threads than its programs were compiled for.
     workers = min(thread_count(), allowed_threads()) - 1
     state = aligned_empty((FIRST_WORKER + WORDS_PER_WORKER * workers,), np.uint64)
@@ -48,10 +56,17 @@ def pool_address() -> int:
         lock = _allocate_lock()
         _acquire_lock(lock, _WAIT)  # so that the worker sleeps when it tries to take the lock
         state[FIRST_WORKER + WORDS_PER_WORKER * index + LOCK] = lock
-    for _ in range(workers):
-        _start_thread(worker.address, state.ctypes.data)
-    return state.ctypes.data
+    if not _process[POOL]:  # another thread may have started a pool while this one compiled
+        _process[POOL] = state.ctypes.data
+        for _ in range(workers):
+            _start_thread(worker.address, state.ctypes.data)
 
 
-# Threads do not survive a fork, so a child starts a pool of its own.
-os.register_at_fork(after_in_child=pool_address.cache_clear)
+def _reset_process() -> None:
+    """Note the main thread, and that there are no workers. Threads do not survive a fork."""
+    _process[MAIN_THREAD] = threading.main_thread().ident
+    _process[POOL] = 0
+
+
+_reset_process()
+os.register_at_fork(after_in_child=_reset_process)
