@@ -66,7 +66,7 @@ from unified_api.tracing.function.compiled import eager, function
 from unified_api.tracing.function.modes import Mode, modes, run
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.tracing_context import TracingContext
-from unified_api.tracing.nested.control import cond, scan, while_loop
+from unified_api.tracing.nested.control import cond, scan, switch, while_loop
 from unified_api.tracing.nested.custom_gradient import custom_gradient
 from unified_api.tracing.nested.custom_op import custom_op
 from unified_api.tracing.nested.fixed_point import fixed_point
@@ -136,7 +136,7 @@ __all__ = [
     "pow", "prod", "random", "real", "reciprocal", "remainder", "remat", "repeat", "reshape",
     "result_type", "roll", "round", "run", "save", "save_state", "scan", "searchsorted", "shape",
     "sign", "signbit", "sin", "sinc", "sinh", "sort", "special", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "switch", "take",
     "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "top_k", "transpose", "tree",
     "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
     "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap",

@@ -1,6 +1,6 @@
-"""`cond`, `while_loop` and `scan`, the control flow that works in every mode.
+"""`cond`, `switch`, `while_loop` and `scan`, the control flow that works in every mode.
 
-Eagerly, each is a plain Python branch or loop. Under a trace, `subgraphs.py` records it as one op.
+Eagerly, each is a plain Python branch or loop. Under a trace, `subgraphs.py` records it as ops.
 Under an eager `vmap` the predicate may be *mapped*, which means that it has a value for each
 example. `selection.py` then runs a branch or a step for just the examples that take it.
 """
@@ -21,6 +21,8 @@ from unified_api.errors import (
 )
 from unified_api.ops.creation import arange
 from unified_api.ops.elementwise import where
+from unified_api.ops.indexing.reads import checked_index
+from unified_api.ops.indexing.subscripts import out_of_range
 from unified_api.ops.manipulation import reshape, stack, unstack
 from unified_api.ops.markers import identity, require
 from unified_api.ops.partial.deferred import is_pending_size
@@ -86,25 +88,102 @@ def cond(pred: Data, if_true: Callable[..., R], if_false: Callable[..., R], *ope
         Tensor(3., dtype=float64)
     """
     operands = arrays_to_tensors(operands)
-
-    def with_operands(branch: Callable[..., R]) -> Callable[[], R]:
-        def run() -> R:
-            # A trace runs both branches, and neither may see what the other did to a container.
-            copies = map_leaves(lambda x: x, operands)
-            return _numbers_to_tensors(call_on_copies(branch, copies, {}))
-
-        return run
-
     if type(pred) is not bool:
         pred = _as_predicate("cond", pred)
-        if current().tracing:
-            true_branch = with_operands(purity_checked(if_true, repeats=False))
-            false_branch = with_operands(purity_checked(if_false, repeats=False))
-            return traced_cond(pred, true_branch, false_branch)  # type: ignore[no-any-return]
-        if is_mapped(pred):
-            return _mapped_cond(pred, with_operands(if_true), with_operands(if_false))
+        if current().tracing or is_mapped(pred):
+            return _either(pred, _bound(if_true, operands), _bound(if_false, operands))
     chosen = if_true if pred else if_false
-    return with_operands(chosen)()
+    return _call_branch(chosen, operands)
+
+
+def switch(index: Data, branches: Sequence[Callable[..., R]], *operands: Tree) -> R:
+    """Return `branches[index](*operands)`, for an index that may be a tensor.
+
+    This is `cond` for any number of branches, and has the same rules for operands and results. Only
+    the chosen branch is computed, and under `vmap` each example chooses for itself. A trace runs
+    the Python of every branch once, unless `index` is a Python `int`.
+
+    Args:
+        index: An integer with one element. A negative index counts from the end, as in a list. An
+            index out of range raises, whereas `jax.lax.switch` clamps it.
+        branches: A list or a tuple of functions, with at least one.
+        *operands: The arguments of the chosen function. They may be trees. A branch gets its own
+            copy of their containers, with tensors in place of arrays.
+
+    Returns:
+        The chosen branch's result, with tensors in place of its numbers and arrays.
+
+    Raises:
+        IndexingError: If `index` is out of range.
+        DTypeError: If `index` is not an integer, or the branches' results differ in dtype.
+        ShapeError: If `index` does not have exactly one element, or the results differ in shape.
+        ArgumentTypeError: If `branches` is not a sequence of functions, or the results differ in
+            structure, or in a leaf that is not a tensor.
+        ArgumentError: If `branches` is empty.
+        TraceError: If a branch changes a container among its operands and does not return it, or a
+            traced branch has a Python side effect, such as advancing a counter.
+
+    Example:
+        >>> apply = lambda i, x: ua.switch(i, [ua.negative, ua.sqrt, ua.square], x)
+        >>> ua.vmap(apply)(np.array([2, 0, 1]), np.array([3.0, -1.0, 4.0]))
+        Tensor([9., 1., 2.], dtype=float64)
+    """
+    _check_are_branches(branches)
+    count = len(branches)
+    operands = arrays_to_tensors(operands)
+    if type(index) is int:
+        if not -count <= index < count:
+            raise out_of_range(index, count, lowest=-count, name="switch")
+        return _call_branch(branches[index], operands)
+    index = checked_index("switch", _as_branch_index(index), count)
+    if not (current().tracing or is_mapped(index)):
+        return _call_branch(branches[int(index)], operands)
+    position = where(index < 0, index + count, index)
+    return _search_branches(position, [_bound(branch, operands) for branch in branches])
+
+
+def _search_branches(position: Tensor, branches: Sequence[Callable[[], R]]) -> R:
+    """Run the branch at a traced or mapped position, by a balanced tree of `cond`s."""
+    first_run: list[tuple[int, Any]] = []  # the number and the result of the first branch to run
+
+    def run_checked(number: int) -> R:
+        result = branches[number]()
+        if not first_run:
+            first_run.append((number, map_leaves(lambda leaf: leaf, result)))
+        first_number, expected = first_run[0]
+        rule = f"switch: branches {first_number} and {number} must give the same"
+        check_branches(expected, result, rule)
+        return result
+
+    def search(start: int, stop: int) -> R:
+        if stop - start == 1:
+            return run_checked(start)
+        middle = (start + stop) // 2
+        return _either(
+            position < middle, lambda: search(start, middle), lambda: search(middle, stop)
+        )
+
+    return search(0, len(branches))
+
+
+def _call_branch(branch: Callable[..., R], operands: tuple[Tree, ...]) -> R:
+    # A trace runs every branch, and no branch may see what another did to a container.
+    copies = map_leaves(lambda x: x, operands)
+    return _numbers_to_tensors(call_on_copies(branch, copies, {}))
+
+
+def _bound(branch: Callable[..., R], operands: tuple[Tree, ...]) -> Callable[[], R]:
+    """Return a function that calls the branch, and under a trace checks it for side effects."""
+    if current().tracing:
+        branch = purity_checked(branch, repeats=False)
+    return lambda: _call_branch(branch, operands)
+
+
+def _either(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
+    """Choose between two functions by a predicate that is traced or mapped."""
+    if current().tracing:
+        return traced_cond(pred, if_true, if_false)  # type: ignore[no-any-return]
+    return _mapped_cond(pred, if_true, if_false)
 
 
 def _mapped_cond(pred: Tensor, if_true: Callable[[], R], if_false: Callable[[], R]) -> R:
@@ -372,6 +451,38 @@ def _as_predicate(name: str, pred: Any) -> Tensor:
         raise ShapeError(
             f"{name}: the condition must be one value, got shape {tensor.shape}; "
             "reduce it with ua.any or ua.all, or choose elementwise with ua.where"
+        )
+    return reshape(tensor, ())
+
+
+def _check_are_branches(branches: Any) -> None:
+    """Check that the `branches` of a `switch` are a sequence of at least one function."""
+    if not isinstance(branches, Sequence):
+        raise ArgumentTypeError(
+            f"switch: branches must be a list or a tuple of functions, got {branches!r}"
+        )
+    if not branches:
+        raise ArgumentError("switch: branches is empty; pass at least one function")
+    for number, branch in enumerate(branches):
+        if not callable(branch):
+            raise ArgumentTypeError(
+                f"switch: branch {number} is {branch!r}, which is not a function; "
+                "write `lambda *operands: value` for a branch that returns a fixed value"
+            )
+
+
+def _as_branch_index(index: Any) -> Tensor:
+    """Return the index of a `switch` as an integer tensor with no axes."""
+    tensor = to_tensor(index)
+    if tensor.dtype not in dtypes.INTEGRAL:
+        raise DTypeError(
+            f"switch: the index must be an integer, got {tensor.dtype}; "
+            "convert it with astype, or branch on a bool with ua.cond"
+        )
+    if tensor.size not in (1, None):
+        raise ShapeError(
+            f"switch: the index must be one value, got shape {tensor.shape}; "
+            "to choose a branch for each element, use ua.vmap"
         )
     return reshape(tensor, ())
 

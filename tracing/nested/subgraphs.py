@@ -177,14 +177,17 @@ class Closure:
             current().write(variable, Successor(value))
 
 
-def check_branches(first: Any, second: Any) -> list[Any]:
-    """Check that the results of two branches are alike, and return the leaves of the second."""
-    second_leaves = check_specs(_SAME_BRANCHES, "result", first, second)
+def check_branches(first: Any, second: Any, rule: str = _SAME_BRANCHES) -> list[Any]:
+    """Check that the results of two branches are alike, and return the leaves of the second.
+
+    An error's message starts with `rule`.
+    """
+    second_leaves = check_specs(rule, "result", first, second)
     _, first_structure = flatten(first)
     _, second_structure = flatten(second)
     if _key_orders(first_structure) != _key_orders(second_structure):
         raise ArgumentTypeError(
-            f"{_SAME_BRANCHES} order of dict keys, since one result stands for both; got "
+            f"{rule} order of dict keys, since one result stands for both; got "
             f"{describe(first_structure)} and then {describe(second_structure)}. Write the "
             "keys in one order."
         )
