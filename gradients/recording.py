@@ -20,8 +20,9 @@ from unified_api.errors import ArgumentError, DTypeError
 from unified_api.gradients import origins
 from unified_api.gradients.cotangents import Cotangents, filled
 from unified_api.gradients.engine.assignments import Differentiator
-from unified_api.gradients.engine.forward import NO_TANGENT, Tangent, op_jvp
+from unified_api.gradients.engine.forward import NO_TANGENT, Tangent
 from unified_api.gradients.engine.segments import restored_entries, segment_op
+from unified_api.gradients.engine.single_run import recorded_op_jvp
 from unified_api.gradients.entries import Entry
 from unified_api.gradients.sources import as_source, is_differentiable, is_source
 from unified_api.gradients.tape import GradientTape, flatten_seeds
@@ -146,7 +147,7 @@ class Recording:
                 input_tangents = [tangents.get(x._key, NO_TANGENT) for x in xs]
                 if any(t.value is not None or t.error for t in input_tangents):
                     origin.set(location)
-                    output_tangents = op_jvp(op, input_tangents, ys, xs, attrs)
+                    output_tangents = recorded_op_jvp(op, input_tangents, ys, xs, attrs)
                     tangents.update({y._key: t for y, t in zip(ys, output_tangents) if y._key})
                 for x in xs:  # free each tangent after its last use
                     uses_left[x._key] -= 1

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NoReturn, Self, TypeAlias, final
@@ -25,8 +25,9 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.core.backend import DEFAULT_BACKEND
 from unified_api.core.context import AbstractContext, outside_of
 from unified_api.core.ended_contexts import end
-from unified_api.core.lowering import merge, prune
+from unified_api.core.lowering import merge, prune, substituted
 from unified_api.core.memory import can_change
+from unified_api.core.program import without_effects
 from unified_api.core.scalars import scalar_array, scalar_key
 from unified_api.core.source import Location, user_line
 from unified_api.core.spec import MAX_RANK, TensorSpec, make_spec
@@ -111,6 +112,12 @@ class Builder(AbstractContext):
         self._constants: dict[int, np.ndarray] = {}
         self._inputs: list[int] = []
         self._captures: dict[int, tuple[Tensor, TracedValue]] = {}  # by the tensor's `id`
+
+        # What `supersede` needs: the position of the node that defines each value, for the first
+        # `_indexed_nodes` nodes, and the value that is to stand in for each superseded value.
+        self._definitions: dict[int, int] = {}
+        self._indexed_nodes = 0
+        self._replacements: dict[int, int] = {}
 
         self._constant_cache: dict[Hashable, TracedValue] = {}
         self._output_spec_cache: dict[Hashable, tuple[TensorSpec, ...]] = {}
@@ -238,6 +245,42 @@ class Builder(AbstractContext):
             self._extracted[tensor] = None
         return self._outside is not None and self._outside.is_recording(tensor)
 
+    def position_of(self, value: int) -> int | None:
+        """Return the position of the node that defines a value, unless that is superseded.
+
+        No node defines an input or a constant.
+        """
+        for position in range(self._indexed_nodes, len(self._nodes)):
+            self._definitions.update(dict.fromkeys(self._nodes[position].outputs, position))
+        self._indexed_nodes = len(self._nodes)
+        return self._definitions.get(value)
+
+    def supersede(self, old: int, new: int, replacements: Mapping[int, int]) -> None:
+        """Let the node at position `new` run in place of the earlier node at position `old`.
+
+        The new node must have the old node's effects and checks, and must not depend on it.
+        `replacements` maps outputs of the old node to the equal outputs of the new node. The old
+        node stays in the program, without its effects, only if another of its outputs is used.
+        """
+        old_node, new_node = self._nodes[old], self._nodes[new]
+        self._nodes[old] = new_node
+        self._nodes[new] = old_node._replace(attrs=without_effects(old_node.attrs))
+        self._definitions.update(dict.fromkeys(new_node.outputs, old))
+        for value in old_node.outputs:
+            del self._definitions[value]
+        self._replacements.update(replacements)
+
+    def _without_superseded(self, program: Program) -> Program:
+        """Return the recorded program with the replacements of `supersede` carried out."""
+        program = substituted(program, self._replacements)
+        used = {*program.outputs, *(x for node in program.nodes for x in node.inputs)}
+
+        def is_needed(node: Node) -> bool:
+            is_superseded = not self._replacements.keys().isdisjoint(node.outputs)
+            return not is_superseded or not used.isdisjoint(node.outputs)
+
+        return replace(program, nodes=tuple(filter(is_needed, program.nodes)))
+
     @property
     def _writes(self) -> list[Cell]:
         """The variables from outside the trace that have been assigned."""
@@ -252,13 +295,14 @@ class Builder(AbstractContext):
         outputs += [self._last_values[variable] for variable in self._writes]
         hidden_inputs = [value for _, value in self._captures.values()]
         hidden_inputs += self._first_values.values()
-        return Program(
+        program = Program(
             specs=tuple(self._specs),
             inputs=(*self._inputs, *(value.index for value in hidden_inputs)),
             constants=MappingProxyType(self._constants),
             nodes=tuple(self._nodes),
             outputs=tuple(y.index for y in outputs),
         )
+        return self._without_superseded(program) if self._replacements else program
 
     def _check_no_variable_escaped(self) -> None:
         """Check that no variable which was created in the trace is still alive after it."""
@@ -313,6 +357,7 @@ class Builder(AbstractContext):
         self.finished = True
         self._outside = None
         self._nodes = []
+        self._definitions, self._replacements = {}, {}
         self._captures = {}
         self._constant_cache, self._output_spec_cache = {}, {}
         self._first_values, self._last_values = {}, {}

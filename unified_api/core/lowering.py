@@ -7,7 +7,7 @@ No value, error or effect changes.
 `Rewriter` is the context that records the expanded program. Other passes are built on it too.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NoReturn, TypeAlias, final
@@ -99,6 +99,49 @@ def prune(program: Program, visit: Callable[[Node, set[int]], Node] | None = Non
             live.update(node.inputs)
     constants = {value: array for value, array in program.constants.items() if value in live}
     return replace(program, constants=MappingProxyType(constants), nodes=tuple(reversed(nodes)))
+
+
+def substituted(program: Program, replacements: Mapping[int, int]) -> Program:
+    """Return the program with each use of a value redirected to that value's replacement.
+
+    A replacement may have a replacement of its own, and may be defined after its new users. Its
+    node then moves up, with the nodes that it needs. The caller must know that those may move.
+    """
+
+    def latest(value: int) -> int:
+        while value in replacements:
+            value = replacements[value]
+        return value
+
+    nodes = list(program.nodes)
+    for index, node in enumerate(nodes):
+        if not replacements.keys().isdisjoint(node.inputs):
+            nodes[index] = node._replace(inputs=tuple(map(latest, node.inputs)))
+    outputs = tuple(map(latest, program.outputs))
+    return replace(program, nodes=_in_dependency_order(nodes), outputs=outputs)
+
+
+def _in_dependency_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Return the nodes in their order, except that each comes before the first that needs it."""
+    # The position of the node that defines each value, until that node has been visited.
+    unvisited = {y: index for index, node in enumerate(nodes) for y in node.outputs}
+    is_placed = [False] * len(nodes)
+    ordered = []
+    pending = list(reversed(range(len(nodes))))  # a stack, since a chain may be very long
+    while pending:
+        index = pending[-1]
+        node = nodes[index]
+        for y in node.outputs:
+            unvisited.pop(y, None)
+        missing = [unvisited[x] for x in node.inputs if x in unvisited]
+        if missing:
+            pending += reversed(missing)
+            continue
+        pending.pop()
+        if not is_placed[index]:
+            is_placed[index] = True
+            ordered.append(node)
+    return tuple(ordered)
 
 
 @final
