@@ -19,7 +19,7 @@ from unified_api.backends.jax.kernels import registry
 from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
 from unified_api.backends.jax.windows import dynamic_slice, dynamic_unslice, split_window
 from unified_api.backends.numpy import NumPyBackend
-from unified_api.backends.numpy.buffers import aligned_empty
+from unified_api.backends.numpy.arenas import aligned_empty
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.backend import as_op_kernel, compiled
 from unified_api.core.program import single_node

@@ -1,26 +1,17 @@
 """The memory of a program's large temporaries, planned so that a call allocates none of them.
 
-The temporaries are views of one block of memory, an *arena*. A call takes an arena from a pool, and
-returns it afterwards. So concurrent and nested calls each have their own, while programs that run
-one after another share the same memory. Nothing that outlives a call is ever put in an arena.
+The temporaries are views of one block of memory, an *arena*, which `arenas.py` lends to each call.
+Nothing that outlives a call is ever put in an arena.
 """
 
-import math
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, final
 
 import numpy as np
 
-from unified_api.backends.shared.passes.liveness import ALIGNMENT, ArenaLayout, KernelCall
+from unified_api.backends.numpy.arenas import Arena, idle_arenas, reserve
+from unified_api.backends.shared.passes.liveness import ArenaLayout, KernelCall
 from unified_api.core import Kernel, TensorSpec
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Return what `np.empty` does, but in memory that starts on a cache line."""
-    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % ALIGNMENT
-    return np.ndarray(shape, dtype, memory, offset)
 
 
 @final
@@ -50,53 +41,31 @@ class BufferPlan:
             key = (offset, specs[value])
             self.buffers[value] = self._buffer_indices.setdefault(key, len(self._buffer_indices))
         self._arena_size = layout.size
-        self._pool = _live_pool.setdefault(None, _ArenaPool())
+        reserve(self, layout.size)
 
     def bind(self, function: Callable[..., Any]) -> Kernel:
         """Turn `function(buffers, *arrays)` into a function of the arrays alone."""
-        idle = self._pool.idle
 
         def run(*arrays: Any) -> Any:
             try:
-                arena = idle.pop()
+                arena = idle_arenas.pop()
             except IndexError:
-                arena = _Arena()
+                arena = Arena()
             try:
-                return function(arena.buffers.get(self) or self._make_buffers(arena), *arrays)
+                return function(arena.views.get(self) or self._make_buffers(arena), *arrays)
             finally:
-                idle.append(arena)
+                idle_arenas.append(arena)
 
         return run
 
-    def _make_buffers(self, arena: "_Arena") -> list[np.ndarray]:
+    def _make_buffers(self, arena: Arena) -> list[np.ndarray]:
         """Make and cache this plan's views of an arena, which grows first if it is too small."""
-        if arena.memory.size < self._arena_size:
-            arena.buffers.clear()
-            arena.memory = aligned_empty((self._arena_size,), np.uint8)
+        memory = arena.at_least(self._arena_size)
         views = [
-            np.ndarray(spec.dims, spec.dtype, arena.memory, offset)
+            np.ndarray(spec.dims, spec.dtype, memory, offset)
             for offset, spec in self._buffer_indices
         ]
-        return arena.buffers.setdefault(self, views)
-
-
-class _Arena:
-    """A block of memory, and the views of it that each plan uses."""
-
-    def __init__(self) -> None:
-        self.memory = np.empty(0, np.uint8)
-        self.buffers = weakref.WeakKeyDictionary[BufferPlan, list[np.ndarray]]()
-
-
-class _ArenaPool:
-    """The arenas that no call is using. All plans share one pool."""
-
-    def __init__(self) -> None:
-        self.idle: list[_Arena] = []
-
-
-# The pool, under the key `None`. Only plans keep it alive, so it is freed with the last plan.
-_live_pool: weakref.WeakValueDictionary[None, _ArenaPool] = weakref.WeakValueDictionary()
+        return arena.views.setdefault(self, views)
 
 
 def _copying_views(call: KernelCall) -> KernelCall:

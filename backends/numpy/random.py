@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from unified_api.backends.numpy.buffers import aligned_empty
+from unified_api.backends.numpy.arenas import aligned_empty
 from unified_api.backends.numpy.kernels import planner
 from unified_api.core import Array, DType, Ints, Kernel, TensorSpec
 from unified_api.ops.random.philox import MULTIPLIERS, WORD_BITS, WORD_MASK, round_keys

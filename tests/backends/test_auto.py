@@ -66,7 +66,7 @@ def test_a_failed_compile_stays_on_numpy(impatient, monkeypatch):
 def test_native_code_that_runs_out_of_memory_gives_way(
     impatient, monkeypatch, capsys, failing_call
 ):
-    def exhausted(size):
+    def exhausted():
         raise MemoryError
 
     total = ua.Variable(0.0)
@@ -78,8 +78,8 @@ def test_native_code_that_runs_out_of_memory_gives_way(
 
     for call in range(8):
         if call == failing_call:
-            monkeypatch.setattr(executable._Arenas, "pop", lambda _: None)
-            monkeypatch.setattr(executable, "_new_arena", exhausted)
+            monkeypatch.setattr(executable, "idle_arenas", [])
+            monkeypatch.setattr(executable, "Arena", exhausted)
         step(np.float64(1))
     assert list(map(float, capsys.readouterr().out.split())) == list(range(8))
     assert total.value == 8 and impatient[0].choice == "numpy"

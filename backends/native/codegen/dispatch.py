@@ -21,7 +21,6 @@ _BUILTINS: dict[Builtin, Callable[[FunctionBuilder], IRValue | None]] = {
     Builtin.SET_WORD: emit_driver.set_word,
     Builtin.JUMP_UNLESS: emit_driver.jump_unless,
     Builtin.ADVANCE_LOOP: emit_driver.advance_loop,
-    Builtin.BIND_ARRAYS: emit_driver.bind_arrays,
     Builtin.DRIVER: emit_driver.driver,
     Builtin.WORKER: emit_thread_pool.worker,
 }

@@ -8,6 +8,9 @@ returns at once. Nothing that an interrupted routine has written is used.
 A routine finds the polling function in the *call state*, a few words on the driver's stack. The
 word before a routine's operands points to them. Only the polling function knows of Python, so code
 that runs without Python needs just a polling function that returns false.
+
+A call starts with the GIL held, and releases it at its first poll. So a short call never has to win
+the GIL back from another thread, and a long call blocks no other thread, whatever was estimated.
 """
 
 import time
@@ -37,7 +40,8 @@ _INTERRUPTED = 1  # not 0 once a signal handler has raised an exception
 _IS_ALLOWED = 2  # 0 while the current step must not be interrupted
 _MAIN_THREAD = 3  # the identifier of the only thread on which Python runs signal handlers
 _NEXT_CHECK = 4  # when to run the handlers next, or 0 before the first poll
-_STATE_WORDS = 5
+_THREAD_STATE = 5  # what CPython needs to give the GIL back, or 0 while the call holds the GIL
+_STATE_WORDS = 6
 
 
 def spend(f: FunctionBuilder, cycles: ValueOrNumber) -> None:
@@ -92,7 +96,7 @@ def new_operands(f: FunctionBuilder, count: int, main_thread: IRValue) -> IRValu
     state = f.alloca(WORD_BYTES * _STATE_WORDS)
     state.word(_POLL).store(f.outline("poll", BOOL, [POINTER], _check_signals))
     state.word(_MAIN_THREAD).store(main_thread)
-    for index in (_INTERRUPTED, _NEXT_CHECK):
+    for index in (_INTERRUPTED, _NEXT_CHECK, _THREAD_STATE):
         state.word(index).store(f.constant(WORD, 0))
     link = f.alloca(WORD_BYTES * (1 + count))
     link.store(state)
@@ -122,6 +126,25 @@ def is_interrupted(operands: IRValue) -> IRValue:
     return _interrupted_flag(_state(operands))
 
 
+def release_gil(operands: IRValue) -> None:
+    """Release the GIL if the call still holds it. This must happen before any worker can poll."""
+    _release_gil(_state(operands))
+
+
+def restore_gil(operands: IRValue) -> None:
+    """Take the GIL back if the call has released it."""
+    f = operands.f
+    thread_state = _state(operands).word(_THREAD_STATE).load(POINTER)
+    with f.when(thread_state.to_word().differs(0)):
+        f.call("PyEval_RestoreThread", VOID, thread_state)
+
+
+def _release_gil(state: IRValue) -> None:
+    thread_state = state.word(_THREAD_STATE)
+    with state.f.when(thread_state.load(WORD).equals(0)):
+        thread_state.store(state.f.call("PyEval_SaveThread", POINTER))
+
+
 def _state(operands: IRValue) -> IRValue:
     return operands.word(-1).load(POINTER)
 
@@ -134,6 +157,7 @@ def _interrupted_flag(state: IRValue) -> IRValue:
 def _check_signals(state: IRValue) -> IRValue:
     """Emit the polling function. An exception that a handler raises stays set on its thread."""
     f = state.f
+    _release_gil(state)
     thread = f.call("PyThread_get_thread_ident", WORD)
     is_main_thread = thread.equals(state.word(_MAIN_THREAD).load(WORD))
     is_allowed = state.word(_IS_ALLOWED).load(WORD).differs(0)

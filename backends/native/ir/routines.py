@@ -32,7 +32,6 @@ class Builtin(enum.StrEnum):
     JUMP_UNLESS = enum.auto()
     ADVANCE_LOOP = enum.auto()
     # The entry points, which Python or a new thread calls, and never a step.
-    BIND_ARRAYS = enum.auto()
     DRIVER = enum.auto()
     WORKER = enum.auto()
 

@@ -5,45 +5,34 @@ then starts the *driver*, machine code that runs the program's table of steps. T
 Python only when it is done, when a step needs a NumPy kernel, or when a signal handler raises.
 """
 
-import ctypes
 import functools
-import weakref
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, final
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from unified_api.backends.native.codegen.emit_driver import NOT_CONTIGUOUS
 from unified_api.backends.native.ir.lazy_arrays import span_bytes
-from unified_api.backends.native.ir.target import WORD_BYTES
 from unified_api.backends.native.rules.programs import InputLayouts, schedule_program
+from unified_api.backends.native.runtime.builtin_functions import builtin_function
 from unified_api.backends.native.runtime.fallback import fallback_runners
 from unified_api.backends.native.runtime.step_table import StepTable
 from unified_api.backends.native.runtime.thread_pool import PROCESS_ADDRESS, start_pool
 from unified_api.backends.native.schedule.inlining import inline_short_loops
-from unified_api.backends.numpy.buffers import aligned_empty
+from unified_api.backends.numpy.arenas import Arena, idle_arenas, reserve
 from unified_api.core import Ints, Program
 from unified_api.core.spec import LARGE_BYTES
 
 # The most layouts of inputs that get code of their own. Inputs in any further layout are copied.
 _MAX_LAYOUT_VARIANTS = 4
 
-_WORD = ctypes.c_int64
-_BindArrays = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)  # a call of this keeps the GIL
-_Driver = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
-
-
-class _Arenas(list[tuple[np.ndarray, int]]):
-    """The arenas that no call is using, each with its address. All executables share one list."""
-
-
-# Holds that list weakly, under the key `None`, so that it is freed with the last executable.
-_arenas: weakref.WeakValueDictionary[None, _Arenas] = weakref.WeakValueDictionary()
-
 
 @final
 class Executable:
-    """A compiled program, which is called with its input arrays and returns a list of outputs.
+    """A compiled program, which is called with its input arrays and returns a tuple of outputs.
 
     `overwrites` maps the position of an output to the position of an input that it is written
     over, once nothing can fail. `layouts` gives the strides of the inputs that are not row-major.
@@ -59,48 +48,48 @@ class Executable:
         buffers = [x.buffer for x in arrays]
         overwritten = [buffers[i] for i in overwrites.values()]
         self._table = StepTable(inline_short_loops(steps), buffers, overwritten)
-        self._bind_arrays = _BindArrays(self._table.bind_address)
-        self._drive = _Driver(self._table.driver_address)
+        driver = self._table.driver
+        self._drive = builtin_function(driver.address, PROCESS_ADDRESS, driver)
         self._fallbacks = fallback_runners(self._table)
         self._new_arrays = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
-        self._output_indices = [i + 1 for i in outputs]  # a call's arrays start with the arena
-        self._arenas = _arenas.setdefault(None, _Arenas())
+        positions = [i + 1 for i in outputs]  # a call's arrays start with the arena
+        self._pick_outputs = _tuple_getter(positions)
+        reserve(self, self._table.arena_bytes)
         self._compile_variant = functools.partial(Executable, program, overwrites)
         self._variants: dict[InputLayouts, Executable] = {}
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        # This is most of the time of a small call, so it is written out with no helpers.
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        # This is much of the time of a small call, so the usual path calls no Python function.
         table = self._table
-        empty = np.empty
+        if table.is_threaded:
+            start_pool()
         try:
-            idle = self._arenas.pop()
+            arena = idle_arenas.pop()
         except IndexError:
-            idle = None
-        if idle is None or len(idle[0]) < table.arena_bytes:
-            del idle  # free the small arena before allocating the larger one
-            idle = _new_arena(table.arena_bytes)
+            arena = Arena()
         try:
-            arena, registers = idle
-            arrays = (arena, *inputs, *[empty(shape, dtype) for shape, dtype in self._new_arrays])
-            if self._bind_arrays(arrays, registers):  # true if they are all contiguous
-                if table.is_threaded:
-                    start_pool()
-                try:
-                    row = self._drive(registers, table.start, PROCESS_ADDRESS)
-                    while row != table.end:
-                        run, row = self._fallbacks[row]
-                        run(arrays)
-                        row = self._drive(registers, row, PROCESS_ADDRESS)
-                except Exception as error:
-                    error._midway = True  # type: ignore[attr-defined]
-                    raise
-                return [arrays[i] for i in self._output_indices]
+            memory = arena.memory
+            if len(memory) < table.arena_bytes:
+                del memory  # so that the arena can free it
+                memory = arena.at_least(table.arena_bytes)
+            arrays = (memory, *inputs, *starmap(np.empty, self._new_arrays))
+            try:
+                row = self._drive(arrays, table.start)
+                while row != table.end and row != NOT_CONTIGUOUS:
+                    run, row = self._fallbacks[row]
+                    run(arrays)
+                    row = self._drive((memory,), row)  # the other registers are still set
+            except Exception as error:
+                error._midway = True  # type: ignore[attr-defined]
+                raise
         finally:
-            self._arenas.append(idle)
-        del arena, arrays, idle  # so that the second attempt can reuse or free this memory
+            idle_arenas.append(arena)
+        if row != NOT_CONTIGUOUS:
+            return self._pick_outputs(arrays)
+        del memory, arrays  # so that the second attempt can reuse or free this memory
         return self._call_with_strided(list(map(np.asarray, inputs)))
 
-    def _call_with_strided(self, inputs: list[np.ndarray]) -> list[Any]:
+    def _call_with_strided(self, inputs: list[np.ndarray]) -> Sequence[Any]:
         """Run on inputs that are not all contiguous.
 
         Large inputs are read where they are, by a variant that is compiled for their strides. The
@@ -131,8 +120,9 @@ def _strides_to_compile_for(x: np.ndarray) -> Ints | None:
     return strides if is_usable else None
 
 
-def _new_arena(size: int) -> tuple[np.ndarray, int]:
-    """Return a new arena and its address. Its first word is the register that is always 0."""
-    arena = aligned_empty((size,), np.uint8)
-    arena[:WORD_BYTES] = 0
-    return arena, arena.ctypes.data
+def _tuple_getter(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Like `operator.itemgetter`, but the result is a tuple however many positions there are."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    first = positions[0] if positions else 0
+    return operator.itemgetter(slice(first, first + len(positions)))

@@ -79,8 +79,7 @@ class StepTable:
         fallbacks: The rows that Python runs, by their addresses.
         arena_bytes: The size of the arena that a call needs.
         is_threaded: Whether any step has several tasks.
-        bind_address: The address of the routine that puts a call's arrays in the registers.
-        driver_address: The address of the driver.
+        driver: The machine code that runs the table.
     """
 
     def __init__(
@@ -106,11 +105,9 @@ class StepTable:
         self.is_threaded = encoder.is_threaded
 
         cycles = encoder.routine_cycles
-        cycles[Builtin.BIND_ARRAYS] = 0
         compiled = compile_routines(cycles, _cold_routines(cycles))
         self._kept_alive.update(compiled.values())
-        self.bind_address = compiled[Builtin.BIND_ARRAYS].address
-        self.driver_address = compiled[Builtin.DRIVER].address
+        self.driver = compiled[Builtin.DRIVER]
 
         self._array = np.array(encoder.words, np.int64)
         self.start = self._array.ctypes.data
@@ -179,9 +176,9 @@ class _RowEncoder:
             self.routine_cycles[routine] += cycles * self._repeats
         self.routine_cycles[Builtin.DRIVER] += _DRIVER_CYCLES * self._repeats
         operands = operands or [(_ZERO_REGISTER, 0)]  # the driver always reads at least one
-        task_cycles = min(cycles // tasks + 1, _MAX_TASK_CYCLES) if self._is_interruptible else 0
+        task_cycles = min(cycles // tasks + 1, _MAX_TASK_CYCLES)
         address = jump = 0  # both are filled in later
-        self.words += [address, tasks, jump, task_cycles, len(operands)]
+        self.words += [address, tasks, jump, task_cycles, self._is_interruptible, len(operands)]
         for operand in operands:
             self.words += operand
         return row

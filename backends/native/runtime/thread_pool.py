@@ -20,8 +20,8 @@ from unified_api.backends.native.codegen.emit_thread_pool import (
 from unified_api.backends.native.codegen.jit import compile_routines
 from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.ir.target import thread_count
+from unified_api.backends.numpy.arenas import aligned_empty
 from unified_api.backends.numpy.blocks import allowed_threads
-from unified_api.backends.numpy.buffers import aligned_empty
 
 _POINTER = ctypes.c_void_p
 _allocate_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
