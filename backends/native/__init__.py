@@ -3,6 +3,7 @@
 A program passes through these stages. Each folder imports only from the folders listed before it.
 
 - `ir/` defines the data that the stages hand to each other.
+- `passes/` rewrites a program so that it has no complex or half-precision arithmetic.
 - `schedule/` decides which values are stored, fuses the stores into loop nests, and chooses the
   order, vectors and threads of each nest.
 - `rules/` lowers each op by calling the scheduler. `rules/programs.py` lowers a whole program.

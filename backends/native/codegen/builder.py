@@ -39,7 +39,7 @@ class IRType(NamedTuple):
 
     @functools.cache  # noqa: B019
     def __str__(self) -> str:
-        floating = "float" if self.bits == 32 else "double"
+        floating = {16: "half", 32: "float"}.get(self.bits, "double")
         name = {"f": floating, "p": "ptr", "v": "void"}.get(self.kind, f"i{self.bits}")
         return name if self.lanes == 1 else f"<{self.lanes} x {name}>"
 
@@ -58,7 +58,7 @@ ValueOrNumber: TypeAlias = "IRValue | float"
 
 @functools.cache
 def type_of(dtype: DType) -> IRType:
-    """Return a dtype's scalar type. Halves and complex numbers are only moved, as plain bits."""
+    """Return a dtype's scalar type. Halves and complex numbers are held as plain bits."""
     if dtype.kind in "iu" or dtype.name in ("float32", "float64"):
         return IRType(dtype.kind, 8 * dtype.itemsize)
     return BOOL if dtype.kind == "b" else IRType("u", 8 * dtype.itemsize)

@@ -24,10 +24,15 @@ _EXPONENT_BIAS = {32: 127, 64: 1023}
 _EXP_LIMIT = {32: 105.0, 64: 750.0}  # beyond this magnitude, `exp` is 0 or infinite
 _LN2_HIGH_BITS = {32: 15, 64: 41}  # few enough that the product with any exponent is exact
 _DOUBLE_SIGN_BIT = 63
+# The square of a number is well within range if its magnitude is within this factor of 1.
+_SAFE_TO_SQUARE = {32: 2.0**48, 64: 2.0**448}
+_RESCALE_BITS = {32: 102, 64: 627}  # a shift of the exponent that makes any other number as safe
 
 _EXP_NEGLIGIBLE = 40  # `exp(-x)` is lost when it is added to 1, from this `x` on
 _EXPM1_LINEAR = 2.0**-60  # below this magnitude, `expm1(x)` rounds to `x`
 _TANH_POLYNOMIAL_LIMIT = 0.625  # the end of the range that `coefficients.TANH` was fitted on
+_SINH_POLYNOMIAL_LIMIT = 1  # likewise for `coefficients.SINH`
+_ATAN_POLYNOMIAL_LIMIT = 0.5625  # and for `coefficients.ATAN`
 _ERF_LIMIT = 6  # from here on, `erf` rounds to 1
 _NORMAL_TAIL_LIMIT = 39  # from here on, the normal distribution's tail underflows to 0
 _MAX_ANGLE = 2.0**20  # reducing a larger angle takes more digits of pi than two floats hold
@@ -124,11 +129,12 @@ def _reduce_exp(
     return biased_k, high, _fma(r * r, _polynomial(r, coefficients.EXP[x.type.bits]), low)
 
 
-def exp(x: IRValue, x_error: IRValue | None = None) -> IRValue:
-    """Return `exp(x + x_error)`, where the optional `x_error` is far smaller than `x`."""
+def exp(x: IRValue, x_error: IRValue | None = None, halvings: int = 0) -> IRValue:
+    """Return `exp(x + x_error) / 2**halvings`. The optional `x_error` is far smaller than `x`."""
     limit = _EXP_LIMIT[x.type.bits]
     clipped = x.at_most(limit).at_least(-limit)
-    biased_k, high, low = _reduce_exp(clipped, 2 * _EXPONENT_BIAS[x.type.bits], x_error)
+    bias = 2 * _EXPONENT_BIAS[x.type.bits] - halvings
+    biased_k, high, low = _reduce_exp(clipped, bias, x_error)
     if x_error is None:
         y = 1 + (high + low)
     else:  # this is nearly correctly rounded, so that `pow` is exact where a float can be
@@ -191,6 +197,26 @@ def log1p(x: IRValue) -> IRValue:
     is_zero = x.equals(0)  # which must keep its sign
     correction = (x - (rounded - 1)) / rounded
     return is_zero.select(x, log(rounded, correction))
+
+
+def _half_exp(size: IRValue) -> IRValue:
+    """Return `exp(size) / 2`, nearly correctly rounded, even where `exp(size)` would overflow."""
+    return exp(size, x_error=size.f.constant(size.type, 0), halvings=1)
+
+
+def sinh(x: IRValue) -> IRValue:
+    """Return `sinh(x)`: by a polynomial near 0, and elsewhere as `(exp(x) - exp(-x)) / 2`."""
+    size = abs(x)
+    z = x * x
+    near = _fma(size * z, _polynomial(z, coefficients.SINH[x.type.bits]), size)
+    half = _half_exp(size)
+    far = half - 0.25 / half
+    return x.f.intrinsic("copysign", (size < _SINH_POLYNOMIAL_LIMIT).select(near, far), x)
+
+
+def cosh(x: IRValue) -> IRValue:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
 
 
 def tanh(x: IRValue) -> IRValue:
@@ -292,8 +318,104 @@ def cos(x: IRValue) -> IRValue:
     return _libm_where(is_hard, y, "cos", x)
 
 
+def _sorted_sizes(x: IRValue, y: IRValue) -> tuple[IRValue, IRValue]:
+    """Return the larger and then the smaller of two magnitudes. A NaN may be either."""
+    a, b = abs(x), abs(y)
+    is_first_larger = a > b
+    return is_first_larger.select(a, b), is_first_larger.select(b, a)
+
+
+def _by_size(size: IRValue, if_huge: float, if_tiny: float, otherwise: float) -> IRValue:
+    """Choose a number by whether the square of `size` could overflow, or underflow."""
+    limit = _SAFE_TO_SQUARE[size.type.bits]
+    unless_huge = (size < 1 / limit).select(size.f.constant(size.type, if_tiny), otherwise)
+    return (size > limit).select(if_huge, unless_huge)
+
+
+def _unless_infinite(x: IRValue, y: IRValue, result: IRValue) -> IRValue:
+    """Return `result`, or infinity where `x` or `y` is infinite, even if the other is NaN."""
+    return (abs(x).equals(math.inf) | abs(y).equals(math.inf)).select(math.inf, result)
+
+
+def hypot(x: IRValue, y: IRValue) -> IRValue:
+    """Return `sqrt(x * x + y * y)`, with both scaled by a power of 2 if their squares need that."""
+    larger, smaller = _sorted_sizes(x, y)
+    factor = 2.0 ** _RESCALE_BITS[x.type.bits]
+    scale = _by_size(larger, 1 / factor, factor, 1)
+    a, b = larger * scale, smaller * scale
+    length = x.f.intrinsic("sqrt", _fma(a, a, b * b))
+    return _unless_infinite(x, y, length * _by_size(larger, factor, 1 / factor, 1))
+
+
+def log_hypot(x: IRValue, y: IRValue) -> IRValue:
+    """Return `log(x * x + y * y) / 2`, corrected for the rounding of the squares and their sum."""
+    larger, smaller = _sorted_sizes(x, y)
+    shift = _RESCALE_BITS[x.type.bits]
+    scale = _by_size(larger, 2.0**-shift, 2.0**shift, 1)
+    a, b = larger * scale, smaller * scale
+    a_squared, b_squared = a * a, b * b
+    total = a_squared + b_squared
+    error = _product_error(a, a, a_squared) + _product_error(b, b, b_squared)
+    error += b_squared - (total - a_squared)
+    unscaling = _by_size(larger, shift * math.log(2), -shift * math.log(2), 0)
+    return _unless_infinite(x, y, _fma(log(total, error / total), 0.5, unscaling))
+
+
+def atan2(y: IRValue, x: IRValue) -> IRValue:
+    """Return the angle of the point `(x, y)`, as some eighths of a turn plus or minus `atan(t)`.
+
+    `t` is the smaller magnitude over the larger. Near a diagonal it is their difference over their
+    sum.
+    """
+    larger, smaller = _sorted_sizes(x, y)
+    is_diagonal = (smaller >= larger * _ATAN_POLYNOMIAL_LIMIT) & larger.differs(0)
+    scale = (larger > 1).select(x.f.constant(x.type, 0.5), 1)  # so that the sum cannot overflow
+    a, b = smaller * scale, larger * scale
+    t = is_diagonal.select(a - b, smaller) / is_diagonal.select(a + b, larger)
+    t = smaller.equals(larger).select(0, t)  # two zeros or two infinities would give NaN
+    eighths = is_diagonal.select(x.f.constant(x.type, 1), 0)
+    is_steep = abs(y) > abs(x)
+    is_left = x.bitcast("i") < 0
+    eighths = is_steep.select(2 - eighths, eighths)
+    eighths = is_left.select(4 - eighths, eighths)
+    t = (is_steep ^ is_left).select(-t, t)
+    # The high part has two bits to spare, so its multiples up to 4 are exact.
+    eighth_high, eighth_low = _split(_PI / 4, high_bits=_MANTISSA_BITS[x.type.bits] - 1)
+    z = t * t
+    small_terms = _fma(t * z, _polynomial(z, coefficients.ATAN[x.type.bits]), eighths * eighth_low)
+    return x.f.intrinsic("copysign", _fma(eighths, eighth_high, t + small_terms), y)
+
+
+def atan(x: IRValue) -> IRValue:
+    return atan2(x, x.f.constant(x.type, 1))
+
+
+def fmod(a: IRValue, b: IRValue) -> IRValue:
+    """Return C's `fmod(a, b)`, which is exact, and has the sign of `a`.
+
+    One fused multiplication gives it, while the quotient is small enough to be off by at most 1.
+    """
+    f = a.f
+    divisor = abs(b)
+    quotient = f.intrinsic("trunc", abs(a) / divisor)
+    remainder = f.intrinsic("fma", -quotient, divisor, abs(a))
+    remainder = (remainder < 0).select(remainder + divisor, remainder)
+    is_easy = (quotient < 2.0 ** _MANTISSA_BITS[a.type.bits]) & (divisor < math.inf)
+    return _libm_where(~is_easy, f.intrinsic("copysign", remainder, a), "fmod", a, b)
+
+
 def _extended_log(x: IRValue) -> tuple[IRValue, IRValue]:
-    """Return `log(x)` as the sum of two doubles, with the ten more bits that a large power needs.
+    """Return `log(x)` as the sum of two floats, with the ten more bits that a large power needs."""
+    if x.type.bits == 32:
+        wide = log(x.cast(DOUBLE))
+        high = wide.cast(x.type)
+        return high, (wide - high.cast(DOUBLE)).cast(x.type)
+    high, low = _extended_log_of_float64(x)
+    return x.equals(0).select(-math.inf, (x < math.inf).select(high, x)), low
+
+
+def _extended_log_of_float64(x: IRValue) -> tuple[IRValue, IRValue]:
+    """Do `_extended_log`'s work for a positive, finite `x`.
 
     It sums `k * log(2) + 2 * s + 2/3 * s**3 + ...`, and tracks the error of each large term.
     """
@@ -320,22 +442,33 @@ def _extended_log(x: IRValue) -> tuple[IRValue, IRValue]:
     return total, low - (total - high)
 
 
-def pow_(x: IRValue, y: IRValue) -> IRValue:
-    """Return `exp(y * log(x))` with extra precision. The C library takes the special cases."""
-    if x.type.bits == 32:
-        power = exp(y.cast(DOUBLE) * log(x.cast(DOUBLE))).cast(x.type)
-    else:
-        log_high, log_low = _extended_log(x)
-        exponent = y * log_high
-        error = _fma(y, log_low, _product_error(y, log_high, exponent))
-        is_in_range = abs(exponent) < _EXP_LIMIT[64]
-        power = exp(exponent, is_in_range.select(error, 0))
-    is_ordinary = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
-    return _libm_where(~is_ordinary, power, "pow", x, y)
+def log_high(x: IRValue) -> IRValue:
+    high, _ = _extended_log(x)
+    return high
+
+
+def log_low(x: IRValue) -> IRValue:
+    _, low = _extended_log(x)
+    return low
+
+
+def exp_of_product(y: IRValue, high: IRValue, low: IRValue) -> IRValue:
+    """Return `exp(y * (high + low))`. As for a power, it is 1 wherever `y` or `high` is 0."""
+    exponent = y * high
+    error = _fma(y, low, _product_error(y, high, exponent))
+    is_in_range = abs(exponent) < _EXP_LIMIT[y.type.bits]
+    return (y.equals(0) | high.equals(0)).select(1, exp(exponent, is_in_range.select(error, 0)))
+
+
+def unsigned_power(x: IRValue, y: IRValue) -> IRValue:
+    return exp_of_product(y, *_extended_log(x))
 
 
 # The emitter of each function, by its name in `ir/operations.py`.
 ELEMENTARY_FUNCTIONS: dict[str, Callable[..., IRValue]] = {
-    function.__name__.strip("_"): function
-    for function in (exp, expm1, log, log1p, tanh, tanh_derivative, erf, ndtr, sin, cos, pow_)
+    function.__name__: function
+    for function in (
+        *(exp, expm1, log, log1p, sinh, cosh, tanh, tanh_derivative, erf, ndtr, sin, cos),
+        *(hypot, log_hypot, atan, atan2, log_high, log_low, exp_of_product, unsigned_power),
+    )
 }

@@ -3,12 +3,13 @@
 Each gives NumPy's result for every input, and none can trap.
 """
 
+import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
-from unified_api.backends.native.codegen.builder import IRValue
-from unified_api.backends.native.codegen.elementary_functions import call_libm
+from unified_api.backends.native.codegen.builder import BOOL, WORD, IRValue
+from unified_api.backends.native.codegen.elementary_functions import fmod
 
 
 def _extremum(wins: Callable[[IRValue, IRValue], IRValue], a: IRValue, b: IRValue) -> IRValue:
@@ -35,8 +36,20 @@ def _integer_divmod(a: IRValue, b: IRValue) -> tuple[IRValue, IRValue]:
 
 
 def _floor_divide(a: IRValue, b: IRValue) -> IRValue:
-    quotient, _ = _integer_divmod(a, b)
-    return quotient
+    """Return Python's `a // b`, but for floats `a / b` if `b` is 0 or either is infinite."""
+    if a.type.kind != "f":
+        quotient, _ = _integer_divmod(a, b)
+        return quotient
+    a, b = a.f.unify(a, b)
+    remainder = fmod(a, b)
+    nearly_whole = (a - remainder) / b
+    rounded_up = remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+    nearly_whole = rounded_up.select(nearly_whole - 1, nearly_whole)
+    below = _intrinsic("floor", nearly_whole)
+    whole = (nearly_whole - below > 0.5).select(below + 1, below)
+    plain = a / b
+    is_special = abs(a).equals(math.inf) | abs(b).equals(math.inf) | b.equals(0)
+    return is_special.select(plain, _intrinsic("copysign", whole, plain))
 
 
 def _remainder(a: IRValue, b: IRValue) -> IRValue:
@@ -44,10 +57,30 @@ def _remainder(a: IRValue, b: IRValue) -> IRValue:
     if a.type.kind != "f":
         _, remainder = _integer_divmod(a, b)
         return remainder
-    remainder = call_libm("fmod", a, b)
+    remainder = fmod(*a.f.unify(a, b))
     has_wrong_sign = (remainder < 0) ^ (b < 0)
     corrected = has_wrong_sign.select(remainder + b, remainder)
     return remainder.equals(0).select(a.f.intrinsic("copysign", 0, b), corrected)
+
+
+def _integer_power(base: IRValue, exponent: IRValue) -> IRValue:
+    """Return a power by repeated squaring, with one step for each bit of the largest exponent."""
+    f = base.f
+    base, exponent = f.unify(base, exponent)
+    all_bits = reduce(operator.or_, map(exponent.lane, range(exponent.type.lanes)))
+    leading_zeros = f.call("llvm.ctlz.i64", WORD, all_bits.cast(WORD), f.constant(BOOL, False))
+    initial = [f.constant(base.type, 1), base, exponent]
+    with f.loop(leading_zeros, WORD.bits, carried=initial) as loop:
+        power, square, bits = loop.carried
+        power = (bits & 1).differs(0).select(power * square, power)
+        loop.carried = [power, square * square, bits >> 1]
+    return power
+
+
+def _step_bits(grows: IRValue, x: IRValue) -> IRValue:
+    """Return the float after `x` in magnitude if `grows`, and else the float before it."""
+    bits = x.bitcast("u")
+    return grows.select(bits + 1, bits - 1).bitcast(x.type.kind)
 
 
 def _shift(shift: Callable[[IRValue, IRValue], IRValue], a: IRValue, count: IRValue) -> IRValue:
@@ -82,6 +115,8 @@ SIMPLE_OPERATIONS: dict[str, Callable[..., IRValue]] = {
     "abs": operator.abs,
     "floor_divide": _floor_divide,
     "remainder": _remainder,
+    "integer_power": _integer_power,
+    "step_bits": _step_bits,
     "maximum": partial(_extremum, operator.gt),
     "minimum": partial(_extremum, operator.lt),
     "equal": IRValue.equals,

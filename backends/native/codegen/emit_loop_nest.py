@@ -26,6 +26,7 @@ from unified_api.backends.native.codegen.builder import (
 )
 from unified_api.backends.native.codegen.elementary_functions import ELEMENTARY_FUNCTIONS, call_libm
 from unified_api.backends.native.codegen.elementwise import SIMPLE_OPERATIONS
+from unified_api.backends.native.codegen.half_conversions import convert
 from unified_api.backends.native.ir.loop_nests import (
     SUM_CHUNK,
     Access,
@@ -161,7 +162,7 @@ class _NestEmitter:
         if isinstance(data, bytes):
             return self._f.constant_from_bits(type, int.from_bytes(data, "little"))
         if op == "astype":
-            return inputs[0].cast(type)
+            return convert(inputs[0], self._nest.instructions[arguments[0]].dtype, dtype)
         if op in SIMPLE_OPERATIONS:
             return SIMPLE_OPERATIONS[op](*inputs)
         if op not in ELEMENTARY_FUNCTIONS:

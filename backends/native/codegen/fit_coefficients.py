@@ -60,6 +60,12 @@ FITS = {
     "TANH": PolynomialFit(
         lambda z: (mp.tanh(z**0.5) / z**0.5 - 1) / z, low=0, high=0.391, degrees={32: 4, 64: 11}
     ),
+    "SINH": PolynomialFit(
+        lambda z: (mp.sinh(z**0.5) / z**0.5 - 1) / z, low=0, high=1, degrees={32: 3, 64: 6}
+    ),
+    "ATAN": PolynomialFit(
+        lambda z: (mp.atan(z**0.5) / z**0.5 - 1) / z, low=0, high=0.317, degrees={32: 5, 64: 13}
+    ),
     "HALF_SINE": PolynomialFit(_sine, low=0, high=2.468, degrees={32: 3}),
     "SINE": PolynomialFit(_sine, low=0, high=0.617, degrees={64: 5}),
     "COSINE": PolynomialFit(

@@ -1,9 +1,18 @@
 """The scalar operations that a loop nest can compute, with their dtypes and costs.
 
-Most are named after the op that they implement. Two are not ops: `clamp(index, size)` wraps a
-negative index and then keeps it within an axis, and `tanh_derivative(x)` is `1 - tanh(x) ** 2`
-computed without cancellation. A new operation needs an entry here, and code in
-`codegen/elementwise.py` or `codegen/elementary_functions.py` unless the C library has it.
+Most are named after the op that they implement. These are not ops:
+
+- `clamp(index, size)` wraps a negative index and then keeps it within an axis.
+- `tanh_derivative(x)` is `1 - tanh(x) ** 2`, computed without cancellation.
+- `log_hypot(x, y)` is `log(hypot(x, y))`, likewise.
+- `step_bits(grows, x)` is the float next to `x`: further from 0 if `grows`, and else nearer to 0.
+- `integer_power(x, n)` takes an `n` that is not negative, and `unsigned_power(x, y)` such an `x`.
+- `log_high(x) + log_low(x)` is `log(x)` in twice the precision, and `exp_of_product(y, high, low)`
+  is `exp(y * (high + low))`. Together they are `unsigned_power`.
+
+Only `astype`, `where` and `step_bits` take half precision, and no operation takes complex numbers.
+A new operation needs an entry here, and code in `codegen/elementwise.py` or
+`codegen/elementary_functions.py` unless the C library has it.
 """
 
 import math
@@ -11,10 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unified_api.core import DType, dtypes
-
-# The dtypes that native code does arithmetic in. It can only move values of the other dtypes.
-ARITHMETIC_DTYPES = dtypes.BITS | {dtypes.float32, dtypes.float64}
+from unified_api.core import DType
 
 
 class Operation(NamedTuple):
@@ -29,18 +35,20 @@ def _operations(names: str, kinds: str, cycles: int) -> dict[str, Operation]:
 
 
 # The C library computes these, with one call for each lane of a vector.
-_LIBM = "tan asin acos atan atan2 sinh cosh asinh acosh atanh log2 log10 hypot erfc nextafter"
+_LIBM = "tan asin acos asinh acosh atanh log2 log10 erfc"
 OPERATIONS = {
     **_operations("astype where equal not_equal less less_equal maximum minimum", "biuf", cycles=1),
     **_operations("add subtract multiply negative abs clamp", "iuf", cycles=1),
     **_operations("bitwise_and bitwise_or bitwise_xor bitwise_invert", "biu", cycles=1),
     **_operations("bitwise_left_shift bitwise_right_shift", "iu", cycles=2),
-    **_operations("floor ceil trunc round copysign signbit", "f", cycles=1),
+    **_operations("floor ceil trunc round copysign signbit step_bits", "f", cycles=1),
     **_operations("divide sqrt", "f", cycles=5),
-    **_operations("exp expm1 log log1p", "f", cycles=16),
-    **_operations("tanh tanh_derivative sin cos erf ndtr pow", "f", cycles=28),
-    **_operations("floor_divide", "iu", cycles=60),
-    **_operations("remainder", "iuf", cycles=100),
+    **_operations("exp expm1 log log1p hypot exp_of_product", "f", cycles=16),
+    **_operations("tanh tanh_derivative sin cos erf ndtr", "f", cycles=28),
+    **_operations("sinh cosh atan atan2 log_hypot log_high log_low", "f", cycles=28),
+    **_operations("unsigned_power", "f", cycles=44),
+    **_operations("integer_power", "iu", cycles=40),
+    **_operations("floor_divide remainder", "iuf", cycles=40),
     **_operations(_LIBM, "f", cycles=200),
 }
 # The cycles of everything that an expression can hold.

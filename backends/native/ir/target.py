@@ -24,6 +24,13 @@ def vector_bytes() -> int:
 
 
 @functools.cache
+def converts_float16() -> bool:
+    """Return whether this processor has instructions that convert between float16 and float32."""
+    features = llvm.get_host_cpu_features()
+    return bool(features.get("f16c") or features.get("fp-armv8"))
+
+
+@functools.cache
 def thread_count() -> int:
     """Return the most threads that may run a step, counting the calling thread.
 

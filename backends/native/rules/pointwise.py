@@ -1,16 +1,18 @@
 """Rules for elementwise ops. Each only builds a larger expression, so all of them fuse."""
 
+import functools
 import math
 from typing import Any
 
-from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal, pointwise
+import ml_dtypes
+
+from unified_api.backends.native.ir.lazy_arrays import LazyArray, cast, literal, pointwise
 from unified_api.backends.native.ir.operations import OPERATIONS
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
-from unified_api.core import dtypes
+from unified_api.core import DType, dtypes
 
 # Ops that are a scalar operation under another name.
 _SYNONYMS = {
-    "fractional_pow": "pow",
     "logical_not": "bitwise_invert",
     "logical_and": "bitwise_and",
     "logical_or": "bitwise_or",
@@ -19,7 +21,7 @@ _SYNONYMS = {
 # Ops that are a scalar operation with its operands swapped.
 _SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
 # Ops that return their input, for these kinds of dtype.
-_NO_OPS = {"identity": "biuf", "positive": "biuf", "real": "biuf", "conj": "biuf", "floor": "iu"}
+_NO_OPS = {"identity": "biuf", "positive": "biuf", "floor": "iu"}
 
 
 @arithmetic_rules
@@ -28,7 +30,8 @@ def elementwise(
 ) -> LazyArray | list[LazyArray] | None:
     """Lower any elementwise op that has no rule of its own, to an operation or its definition."""
     name = _SYNONYMS.get(site.node.op.name, site.node.op.name)
-    kind = inputs[-1].dtype.kind  # the last input, since the first of `where` is its condition
+    dtype = inputs[-1].dtype  # of the last input, since the first of `where` is its condition
+    kind = "f" if dtype in dtypes.HALF else dtype.kind  # NumPy does not count bfloat16 as a float
     if kind in _NO_OPS.get(name, ""):
         return inputs[0]
     if name in _SWAPPED:
@@ -38,18 +41,28 @@ def elementwise(
         return s.decompose(site, *inputs, **attrs)
     # An input that appears twice must stay one expression, so that it is computed once.
     broadcast = {x: s.broadcast(x, site.output.dims) for x in inputs}
-    if name == "pow":
-        base, exponent = inputs
-        if exponent.expr.literal == literal(0.5, exponent.dtype).expr.literal:
-            return _power_of_one_half(s.for_reuse(broadcast[base]))
     return pointwise(name, *[broadcast[x] for x in inputs], dtype=site.output.dtype)
 
 
-def _power_of_one_half(x: LazyArray) -> LazyArray:
-    """Return `x ** 0.5` by a square root, corrected so that -0.0 gives 0.0 and -inf gives inf."""
-    is_minus_infinity = pointwise("equal", x, -math.inf, dtype=dtypes.bool)
-    root = pointwise("sqrt", pointwise("add", x, 0))
-    return pointwise("where", is_minus_infinity, math.inf, root)
+@arithmetic_rules
+def astype(s: Scheduler, site: OpSite, x: LazyArray, dtype: DType) -> LazyArray:
+    return cast(x, dtype)
+
+
+@arithmetic_rules
+def nextafter(s: Scheduler, site: OpSite, x: LazyArray, toward: LazyArray) -> LazyArray:
+    """Lower `nextafter` as a step in the bits of `x`, which works in half precision too."""
+    x, toward = (s.for_reuse(s.broadcast(each, site.output.dims)) for each in (x, toward))
+    compared_dtype = dtypes.promote_types(x.dtype, dtypes.float32)
+    a, b = cast(x, compared_dtype), cast(toward, compared_dtype)
+    test = functools.partial(pointwise, dtype=dtypes.bool)
+    goes_up = test("less", a, b)
+    smallest = ml_dtypes.finfo(x.dtype).smallest_subnormal
+    from_zero = pointwise("where", goes_up, smallest, literal(-smallest, x.dtype, x.shape))
+    grows = test("not_equal", goes_up, test("less", a, 0))
+    result = pointwise("where", test("equal", a, 0), from_zero, pointwise("step_bits", grows, x))
+    result = pointwise("where", test("bitwise_or", goes_up, test("less", b, a)), result, math.nan)
+    return pointwise("where", test("equal", a, b), toward, result)
 
 
 @arithmetic_rules

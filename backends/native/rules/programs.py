@@ -16,19 +16,20 @@ from unified_api.backends.native.ir.steps import ProgramStep
 
 # Importing these modules registers their rules.
 from unified_api.backends.native.rules import (  # noqa: F401
+    complex_numbers,
     control_flow,
     convolutions,
     decompositions,
     indexing,
     linalg,
     pointwise,
+    powers,
     products,
     reductions,
     shapes,
 )
-from unified_api.backends.native.schedule.scheduler import Scheduler, has_rule, supports
+from unified_api.backends.native.schedule.scheduler import Scheduler, for_scheduler, has_rule
 from unified_api.core import Ints, Node, Program
-from unified_api.core.lowering import lower
 
 # The position and the strides of each input that is not in row-major order.
 InputLayouts: TypeAlias = tuple[tuple[int, Ints], ...]
@@ -50,7 +51,7 @@ def schedule_program(
     `overwrites` maps the position of an output to the position of an input that it is written
     over. That is how variables are updated in place, and it happens only once nothing can fail.
     """
-    program = lower(program, supports)
+    program = for_scheduler(program)
     if overwrites:
         program = _with_risky_nodes_first(program)
     arrays = [new_array(spec.dims, spec.dtype) for spec in program.input_specs]

@@ -22,11 +22,12 @@ class _BufferAccess(NamedTuple):
     buffer: MemoryBuffer
     offset: int
     strides: Ints
+    dtype: DType  # which tells a complex number from its real part, at the same address
 
 
 def _access_of(load: Expr) -> _BufferAccess:
     assert load.buffer
-    return _BufferAccess(load.buffer, load.offset, load.strides)
+    return _BufferAccess(load.buffer, load.offset, load.strides, load.dtype)
 
 
 # The op, dtype, arguments and data of an `Instruction`. A plain tuple is quicker to make.

@@ -25,12 +25,13 @@ from unified_api.backends.native.ir.lazy_arrays import (
     constant_view,
     literal,
 )
-from unified_api.backends.native.ir.operations import ARITHMETIC_DTYPES
 from unified_api.backends.native.ir.steps import FallbackStep
+from unified_api.backends.native.passes.complex_splitting import split_complex
+from unified_api.backends.native.passes.half_precision import widen_halves
 from unified_api.backends.native.schedule.blocks import StepBlock
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.registry import OpTable
-from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec
+from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec, dtypes
 from unified_api.core.lowering import definition_of, lower
 from unified_api.core.source import Location
 
@@ -47,8 +48,8 @@ _TINY_ARRAY = 64
 
 # The rules by op name, which the modules in `rules/` add. `rule(scheduler, site, *inputs, **attrs)`
 # returns the op's output or a list of outputs, or `None` to fall back to NumPy.
-arithmetic_rules = OpTable()  # used only if all inputs and outputs have `ARITHMETIC_DTYPES`
-any_dtype_rules = OpTable()  # for control flow, and ops that only move elements
+arithmetic_rules = OpTable()  # for real inputs, which `for_scheduler` widens from half precision
+any_dtype_rules = OpTable()  # for ops that move elements or hold programs, or take complex views
 
 
 def has_rule(op: Op) -> bool:
@@ -59,6 +60,15 @@ def has_rule(op: Op) -> bool:
 def supports(op: Op) -> bool:
     """Return whether an op reaches the scheduler, and is not first replaced by its definition."""
     return has_rule(op) or registry.supports(op)
+
+
+def for_scheduler(program: Program) -> Program:
+    """Return a program with only supported ops, and no complex or half-precision arithmetic."""
+    program = lower(program, supports)
+    split = split_complex(program)
+    if split is not program:
+        program = lower(split, supports)
+    return widen_halves(program, lambda op: op.name in any_dtype_rules)
 
 
 class OpSite(NamedTuple):
@@ -143,7 +153,7 @@ class Scheduler:
             return [literal(0, y.dtype, y.dims) for y in output_specs]
         rule = any_dtype_rules.get(op.name)
         specs = (*input_specs, *output_specs)
-        if not rule and not op.host and all(x.dtype in ARITHMETIC_DTYPES for x in specs):
+        if not rule and not op.host and not any(x.dtype in dtypes.COMPLEX for x in specs):
             rule = arithmetic_rules.get(op.name)
             if not rule and op.elementwise:
                 rule = arithmetic_rules["elementwise"]
@@ -228,4 +238,4 @@ def _lowered_definition(
 ) -> Program:
     """Return an op's definition as a program that has only ops which the scheduler supports."""
     attrs: Attrs = dict(attr_items)
-    return lower(definition_of(op, specs, attrs), supports)
+    return for_scheduler(definition_of(op, specs, attrs))
