@@ -27,7 +27,7 @@ def dependent_outputs(op: Op, attrs: Attrs, active: Sequence[bool]) -> Sequence[
         operands = active[1:]  # the first input is the predicate
         branches = [_active_outputs(attrs[name], operands) for name in ("if_true", "if_false")]
         return [a or b for a, b in zip(*branches)]
-    if op.name in CALL_LIKE_OPS:
+    if op.name in CALL_LIKE_OPS or op.name == "mapped_loop":
         return _active_outputs(attrs["program"], active)
     return None
 

@@ -7,5 +7,6 @@ batches, and wraps their results again.
 
 `vmap.py` has the public function, and `batcher.py` the context layer that applies the rules. The
 rules are in `rules.py` for plain ops, `control.py` for ops that hold programs, and
-`custom_gradient.py` for a user's own backward.
+`custom_gradient.py` for a user's own backward. `batched_programs.py` batches a whole program, and
+`mapped_loops.py` has the op for a loop whose examples take different numbers of steps.
 """

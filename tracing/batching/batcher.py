@@ -7,6 +7,7 @@ which holds all the examples along its first axis. Any other tensor is *shared* 
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar, final
@@ -66,6 +67,17 @@ def rule(*names: str) -> Callable[[F], F]:
     return register
 
 
+class Divergence(enum.Enum):
+    """How a batcher runs a loop or a branch in which the examples go different ways."""
+
+    DEFERRED = enum.auto()
+    """A loop becomes a `mapped_loop` op, which leaves the method to the backend."""
+    STAND_INS = enum.auto()
+    """All examples take every step, and an inactive example borrows an active example's values."""
+    MASKED = enum.auto()
+    """As `STAND_INS`, but only ops that could fail borrow. The result cannot be differentiated."""
+
+
 @final
 class Batcher(Transform):
     """A transform that runs each op once for a whole batch.
@@ -75,6 +87,7 @@ class Batcher(Transform):
 
     Args:
         size: The number of examples. It is a tensor if a trace does not know that number yet.
+        divergence: How to run the loops and branches whose predicates are mapped.
     """
 
     # Each call of `run` has its own copy of this state.
@@ -82,8 +95,9 @@ class Batcher(Transform):
     _mapped_values: dict[Cell, Tensor]  # the value of each variable that differs between examples
     _outer_keys: dict[Cell, Tensor]  # the first state of each outer random generator that was read
 
-    def __init__(self, size: int | Tensor) -> None:
+    def __init__(self, size: int | Tensor, divergence: Divergence = Divergence.DEFERRED) -> None:
         self.size: Any = size
+        self.divergence = divergence
         self._original = self  # type: ignore[assignment]
 
     def run(self, function: Callable[..., R], *args: Any) -> R:

@@ -8,116 +8,64 @@ Most rules replay each of the op's programs under a new `Batcher`, which gives a
 batches. They then apply the same op with the new programs.
 
 That does not work if a predicate is mapped, since the examples then take different branches or
-numbers of steps. A branch then runs if any example takes it, and a loop runs until its last example
-ends. `nested/selection.py` keeps the other, *inactive* examples from having any effect.
+numbers of steps. A branch then runs if any example takes it. A loop becomes a `mapped_loop`, whose
+definition comes back to these rules to run the loop in *lock step*, until its last example ends.
+`nested/selection.py` keeps the other, *inactive* examples from having any effect.
 """
 
 from collections.abc import Sequence
-from itertools import chain, compress, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-from unified_api.core import Op, Program, Tensor, Tensors, current
-from unified_api.core.program import has_effects
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, current
+from unified_api.core.program import has_effects, single_node
 from unified_api.ops import reductions
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import where
 from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis
 from unified_api.ops.markers import stop_gradient_op
-from unified_api.tracing.batching.batcher import Batcher, rule
-from unified_api.tracing.builder import subprogram
-from unified_api.tracing.nested.control_ops import stacked
+from unified_api.tracing.batching.batched_programs import (
+    batched_body,
+    batched_program,
+    batches_where,
+    which_are_mapped,
+)
+from unified_api.tracing.batching.batcher import Batcher, Divergence, rule
+from unified_api.tracing.batching.mapped_loops import example_count, in_lock_step, mapped_loop_op
 from unified_api.tracing.nested.fixed_point import fixed_point_op
 from unified_api.tracing.nested.remat import remat_op, second_run_op
 from unified_api.tracing.nested.rewinding import rewind_op, traced_rewind
 from unified_api.tracing.nested.selection import (
+    ActiveRunner,
     any_example_op,
+    is_harmless,
     is_mapped,
     run_for_active,
+    run_masked,
     step_active,
 )
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_while
 
-Flags = Sequence[bool]
+# Under a mask, a branch of up to this many harmless ops runs whether or not any example takes it.
+# It then fuses with the ops around it, which saves more than skipping it would.
+_SHORT_BRANCH = 16
 
 
-class _BatchedProgram(NamedTuple):
-    """A program that takes batches, with a flag for each output that says whether it is a batch."""
-
-    program: Program
-    mapped_outputs: Flags
-
-
-def _batched(program: Program, size: int, mapped: Flags, required: Flags = ()) -> _BatchedProgram:
-    """Return the version of a program that takes batches of `size` examples. It is cached.
-
-    Args:
-        program: The program of one example.
-        size: The number of examples.
-        mapped: Whether each input is to be a batch.
-        required: Whether each output must be a batch even if it depends on no batch. It may be
-            shorter than the outputs, and then counts as false for the later outputs.
-    """
-
-    def make() -> _BatchedProgram:
-        batcher = Batcher(size)
-        mapped_outputs: list[bool] = []
-
-        def run(*inputs: Tensor) -> list[Tensor]:
-            outputs = batcher.run(program.replay, batcher.examples(inputs, mapped))
-            for y, is_required in zip(outputs, chain(required, repeat(False))):
-                mapped_outputs.append(batcher.owns(y) or is_required)
-            return _batches_where(batcher, outputs, mapped_outputs)
-
-        pairs = zip(program.input_specs, mapped, strict=True)
-        specs = [stacked(spec, size) if is_batch else spec for spec, is_batch in pairs]
-        return _BatchedProgram(subprogram(run, specs), mapped_outputs)
-
-    if not any(required):
-        return program.derive((_BatchedProgram, size, *mapped), make)
-    unforced = _batched(program, size, mapped)
-    if all(compress(unforced.mapped_outputs, required)):
-        return unforced
-    return program.derive((_BatchedProgram, size, tuple(mapped), *required), make)
-
-
-def _batches_where(batcher: Batcher, tensors: Sequence[Tensor], mapped: Flags) -> list[Tensor]:
-    """Return the batch of each tensor whose flag is set. The other tensors must be shared."""
-    pairs = zip(tensors, mapped, strict=True)
-    return [batcher.batch(x) if is_batch else x for x, is_batch in pairs]
-
-
-def _which_are_mapped(batcher: Batcher, tensors: Sequence[Tensor]) -> list[bool]:
-    return list(map(batcher.owns, tensors))
-
-
-def _batched_body(
-    body: Program, size: int, mapped_at_start: Flags, carries: int
-) -> tuple[Flags, _BatchedProgram]:
-    """Return which inputs of a loop must be batches, and the version of its body that takes them.
-
-    The first `carries` inputs are the carries, which each step hands to the next. A carry that
-    starts out shared must be a batch too if some step makes it depend on a batch. That can spread
-    to other carries, so the body is batched again until nothing more changes.
-    """
-    mapped = list(mapped_at_start)
-    while True:
-        batched = _batched(body, size, mapped, required=mapped[:carries])
-        if batched.mapped_outputs[:carries] == mapped[:carries]:
-            return mapped, batched
-        mapped = [*batched.mapped_outputs[:carries], *mapped[carries:]]
+def _active_runner(batcher: Batcher) -> ActiveRunner:
+    """Return the function with which a batcher runs code that only some examples take."""
+    return run_masked if batcher.divergence is Divergence.MASKED else run_for_active
 
 
 @rule("call")
 def _call(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
-    batched = _batched(program, batcher.size, _which_are_mapped(batcher, inputs))
+    batched = batched_program(program, batcher, which_are_mapped(batcher, inputs))
     outputs = current().call(batched.program, tuple(map(batcher.unwrap, inputs)))
     return batcher.examples(outputs, batched.mapped_outputs)
 
 
 @rule(remat_op.name)
 def _remat(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tensors:
-    batched = _batched(program, batcher.size, _which_are_mapped(batcher, inputs))
+    batched = batched_program(program, batcher, which_are_mapped(batcher, inputs))
     outputs = op.apply(*map(batcher.unwrap, inputs), program=batched.program)
     return batcher.examples(outputs, batched.mapped_outputs)
 
@@ -126,7 +74,7 @@ def _remat(batcher: Batcher, op: Op, *inputs: Tensor, program: Program) -> Tenso
 def _second_run(batcher: Batcher, op: Op, *inputs: Tensor) -> Tensors:
     """Batch the barrier in the backward pass of `remat`, an op that only returns its inputs."""
     outputs = op.apply(*map(batcher.unwrap, inputs))
-    return batcher.examples(outputs, _which_are_mapped(batcher, inputs))
+    return batcher.examples(outputs, which_are_mapped(batcher, inputs))
 
 
 @rule(fixed_point_op.name)
@@ -136,10 +84,10 @@ def _fixed_point(batcher: Batcher, op: Op, *inputs: Tensor, step: Program, **att
     The op's `batch_axes` is the number of leading axes that index separate problems.
     """
     solution_flags = [True] * len(step.outputs)
-    mapped = solution_flags + _which_are_mapped(batcher, inputs[len(step.outputs) :])
-    batched = _batched(step, batcher.size, mapped, required=solution_flags)
+    mapped = solution_flags + which_are_mapped(batcher, inputs[len(step.outputs) :])
+    batched = batched_program(step, batcher, mapped, required=solution_flags)
     attrs["batch_axes"] += 1
-    batches = _batches_where(batcher, inputs, mapped)
+    batches = batches_where(batcher, inputs, mapped)
     return batcher.examples(op.apply(*batches, step=batched.program, **attrs))
 
 
@@ -153,16 +101,21 @@ def _cond(
     if has_effects(op, {"if_true": if_true, "if_false": if_false}):
         return None  # The batcher then loops, so that each example has its effects in turn.
 
+    run = _active_runner(batcher)
+
     def run_branch(branch: Program, active: Tensor) -> Tensors:
         """Return the branch's results, which are valid for the examples that are `active`."""
 
         def taken() -> list[Tensor]:
-            outputs = batcher.run(run_for_active, batcher.example(active), branch.replay, operands)
+            outputs = batcher.run(run, batcher.example(active), branch.replay, operands)
             return list(map(batcher.batch, outputs))
 
         def skipped() -> list[Tensor]:
             return [zeros((batcher.size, *y.dims), y.dtype) for y in branch.output_specs]
 
+        is_short = len(branch.nodes) <= _SHORT_BRANCH
+        if run is run_masked and is_short and all(is_harmless(x.op, x.attrs) for x in branch.nodes):
+            return batcher.examples(taken())
         # An empty batch has no example to stand in for the others, so `taken` cannot be traced.
         batches = traced_cond(reductions.any(active), taken if batcher.size else skipped, skipped)
         return batcher.examples(batches)
@@ -176,15 +129,15 @@ def _cond_on_shared_predicate(
     batcher: Batcher, op: Op, pred: Tensor, operands: Tensors, if_true: Program, if_false: Program
 ) -> Tensors:
     """Batch both branches. An output that is a batch in either branch must be a batch in both."""
-    mapped = _which_are_mapped(batcher, operands)
-    in_true = _batched(if_true, batcher.size, mapped).mapped_outputs
-    in_false = _batched(if_false, batcher.size, mapped).mapped_outputs
+    mapped = which_are_mapped(batcher, operands)
+    in_true = batched_program(if_true, batcher, mapped).mapped_outputs
+    in_false = batched_program(if_false, batcher, mapped).mapped_outputs
     in_either = [a or b for a, b in zip(in_true, in_false)]
     outputs = op.apply(
         pred,
         *map(batcher.unwrap, operands),
-        if_true=_batched(if_true, batcher.size, mapped, required=in_either).program,
-        if_false=_batched(if_false, batcher.size, mapped, required=in_either).program,
+        if_true=batched_program(if_true, batcher, mapped, required=in_either).program,
+        if_false=batched_program(if_false, batcher, mapped, required=in_either).program,
     )
     return batcher.examples(outputs, in_either)
 
@@ -195,14 +148,18 @@ def _while(
 ) -> Tensors:
     """Batch a `while_loop`, whose carry at position 0 says whether to take another step.
 
-    If that flag is mapped, a new loop is traced, which runs until every example has ended.
+    In lock step with that flag mapped, a new loop is traced, which runs until all examples end.
     """
-    mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
+    mapped, batched = batched_body(body, batcher, which_are_mapped(batcher, inputs), carries)
     is_condition_mapped = mapped[0]
     if not is_condition_mapped:
-        batches = _batches_where(batcher, inputs, mapped)
+        batches = batches_where(batcher, inputs, mapped)
         outputs = op.apply(*batches, body=batched.program, carries=carries, max_steps=max_steps)
         return batcher.examples(outputs, batched.mapped_outputs)
+
+    attrs = {"body": body, "carries": carries, "max_steps": max_steps}
+    if _may_defer(batcher, op, attrs):
+        return _as_mapped_loop(batcher, op, inputs, attrs)
 
     carry = list(map(batcher.batch, inputs[:carries]))
     if not batcher.size:
@@ -213,6 +170,37 @@ def _while(
 
     any_going = reductions.any(carry[0])
     return batcher.examples(traced_while(step, any_going, carry, max_steps))
+
+
+def _may_defer(batcher: Batcher, op: Op, attrs: Attrs) -> bool:
+    """Return whether a loop may become a `mapped_loop`, and so run its examples in any order."""
+    return batcher.divergence is Divergence.DEFERRED and not has_effects(op, attrs)
+
+
+def _as_mapped_loop(batcher: Batcher, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+    program = single_node(op, [x.spec for x in inputs], attrs)
+    mapped = tuple(which_are_mapped(batcher, inputs))
+    outputs = mapped_loop_op.apply(*map(batcher.unwrap, inputs), program=program, mapped=mapped)
+    return batcher.examples(outputs)
+
+
+@rule(mapped_loop_op.name)
+def _mapped_loop(
+    batcher: Batcher, op: Op, *inputs: Tensor, program: Program, mapped: Sequence[bool]
+) -> Tensors:
+    """Batch the program of a `mapped_loop`. The op's own examples stay along the first axis."""
+    if batcher.divergence is not Divergence.DEFERRED:
+        size = example_count([x.spec for x in inputs], mapped)
+        return batcher.run(in_lock_step(program, size, mapped, batcher.divergence).replay, inputs)
+    owned = which_are_mapped(batcher, inputs)
+    batched = batched_program(program, batcher, owned)
+    operands = list(map(batcher.unwrap, inputs))
+    for i, x in enumerate(operands):
+        if owned[i] and mapped[i]:
+            operands[i] = moveaxis(x, 0, 1)
+    outputs = op.apply(*operands, program=batched.program, mapped=mapped)
+    pairs = zip(outputs, batched.mapped_outputs)
+    return tuple(batcher.example(moveaxis(y, 0, 1)) if is_batch else y for y, is_batch in pairs)
 
 
 def _step_all_examples(
@@ -228,7 +216,8 @@ def _step_all_examples(
     def step(carry: Sequence[Tensor]) -> Tensors:
         return body.replay([going, *carry, *fixed])
 
-    next_going, *next_carry = map(batcher.batch, batcher.run(step_active, step, going, carry))
+    outputs = batcher.run(step_active, step, going, carry, _active_runner(batcher))
+    next_going, *next_carry = map(batcher.batch, outputs)
     return [reductions.any(next_going), next_going, *next_carry]
 
 
@@ -250,19 +239,23 @@ def _rewind(
     state_end = len(backward.outputs)
     carries = len(forward.outputs)
     carry_end = state_end + carries
-    given = _which_are_mapped(batcher, inputs)
-    in_loop, batched_forward = _batched_body(forward, batcher.size, given[state_end:], carries)
+    given = which_are_mapped(batcher, inputs)
+    in_loop, batched_forward = batched_body(forward, batcher, given[state_end:], carries)
     is_condition_mapped = in_loop[0]
     if not is_condition_mapped:
         at_start = [*given[:state_end], *in_loop]
-        mapped, batched_backward = _batched_body(backward, batcher.size, at_start, state_end)
+        mapped, batched_backward = batched_body(backward, batcher, at_start, state_end)
         outputs = op.apply(
-            *_batches_where(batcher, inputs, mapped),
+            *batches_where(batcher, inputs, mapped),
             forward=batched_forward.program,
             backward=batched_backward.program,
             max_steps=max_steps,
         )
         return batcher.examples(outputs, batched_backward.mapped_outputs)
+
+    attrs = {"forward": forward, "backward": backward, "max_steps": max_steps}
+    if _may_defer(batcher, op, attrs):
+        return _as_mapped_loop(batcher, op, inputs, attrs)
 
     first_state = list(map(batcher.batch, inputs[:state_end]))
     first_carry = list(map(batcher.batch, inputs[state_end:carry_end]))
@@ -282,7 +275,8 @@ def _rewind(
         def replay(state: Sequence[Tensor]) -> list[Tensor]:
             return [going, *backward.replay([*state, going, *others, *fixed])]
 
-        _, *next_state = batcher.run(step_active, replay, going, batcher.examples(state))
+        run = _active_runner(batcher)
+        _, *next_state = batcher.run(step_active, replay, going, batcher.examples(state), run)
         return list(map(batcher.batch, next_state))
 
     any_going = reductions.any(first_carry[0])
@@ -297,8 +291,8 @@ def _scan(batcher: Batcher, op: Op, *inputs: Tensor, body: Program, **attrs: Any
     So in those tensors the examples are moved to axis 1 while the op runs.
     """
     carries = attrs["carries"]
-    mapped, batched = _batched_body(body, batcher.size, _which_are_mapped(batcher, inputs), carries)
-    batches = _batches_where(batcher, inputs, mapped)
+    mapped, batched = batched_body(body, batcher, which_are_mapped(batcher, inputs), carries)
+    batches = batches_where(batcher, inputs, mapped)
     for i in range(carries, carries + attrs["scanned"]):
         if mapped[i]:
             batches[i] = moveaxis(batches[i], 0, 1)

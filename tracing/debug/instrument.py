@@ -9,7 +9,9 @@ from collections.abc import Hashable
 from typing import Self
 
 from unified_api.core import Attrs, Layer, Op, Program, Tensor, Tensors
+from unified_api.core.context import expand, run_under
 from unified_api.core.program import map_programs
+from unified_api.tracing.batching.mapped_loops import mapped_loop_op
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
@@ -41,6 +43,8 @@ class Instrument(Layer):
         return type(self)
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op is mapped_loop_op:  # In lock step, the ops see whole batches, as they do eagerly.
+            return run_under(self, expand, op, inputs, attrs)
         if op in _CONTROL_FLOW:
             return self.parent.execute(op, inputs, map_programs(self._rewritten, attrs))
         outputs = self.parent.execute(op, inputs, attrs)

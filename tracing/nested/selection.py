@@ -4,11 +4,14 @@ A tensor is *mapped* if it has a value for each example. When a predicate is map
 that take a branch are called *active*. The branch runs on the whole batch if any example is active.
 An inactive example computes on the values of the first active example, so it can cause no error,
 NaN or endless loop of its own. The caller then drops its results.
+
+Code that will not be differentiated can do with less, since a NaN in a result that is dropped does
+no harm. `run_masked` protects only the ops that could raise or hang.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 from unified_api.core import Attrs, Cell, Layer, Op, Program, Tensor, Tensors
 from unified_api.core.context import run_under
@@ -17,8 +20,22 @@ from unified_api.core.program import has_effects, single_node
 from unified_api.core.types import R
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import where
+from unified_api.ops.markers import require_op
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control_ops import cond_op
+
+# `run_for_active` or `run_masked`.
+ActiveRunner: TypeAlias = Callable[..., Any]
+
+# Besides the elementwise, linear and bilinear ops, these ops give a result for any values.
+_HARMLESS_OPS = frozenset(
+    {"all", "any", "argmax", "argmin", "max", "min", "prod", "softmax", "log_softmax"}
+    | {"det", "solve", "solve_triangular", "searchsorted", "sort"}
+)
+# For each op that takes indices, the position of the first index among its inputs.
+_FIRST_INDEX = {"check_index": 0, "gather": 1} | dict.fromkeys(
+    ["scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply"], 2
+)
 
 # These two ops look across the examples, so they mean something only to `vmap`, whose rules remove
 # them. The first says whether a condition holds for any example.
@@ -44,14 +61,33 @@ def run_for_active(active: Tensor, function: Callable[..., R], *args: Any) -> R:
         return function(*args)
 
 
+def run_masked(active: Tensor, replay: Callable[..., R], *args: Any) -> R:
+    """Do as `run_for_active`, for a program that has no effects and will not be differentiated."""
+    with _MaskedExamples(active):
+        return replay(*args)
+
+
+def is_harmless(op: Op, attrs: Attrs) -> bool:
+    """Return whether an op is sure to end, and not to raise, whatever the values of its inputs."""
+    if op.name in ("cond", "scan"):
+        programs = [x for x in attrs.values() if type(x) is Program]
+        return all(is_harmless(node.op, node.attrs) for x in programs for node in x.nodes)
+    if op.name in _FIRST_INDEX:
+        return False
+    return op.elementwise or op.linear or op.bilinear or op.name in _HARMLESS_OPS
+
+
 def step_active(
-    step: Callable[[Sequence[Tensor]], Sequence[Tensor]], going: Tensor, carry: Sequence[Tensor]
+    step: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    going: Tensor,
+    carry: Sequence[Tensor],
+    run: ActiveRunner = run_for_active,
 ) -> list[Tensor]:
     """Take one step of a loop for the examples that are still `going`. The others keep their carry.
 
     Both `step(carry)` and this function return the next `going`, followed by the next carry.
     """
-    pairs = zip(run_for_active(going, step, carry), (going, *carry), strict=True)
+    pairs = zip(run(going, step, carry), (going, *carry), strict=True)
     return [old if new is old else where(going, new, old) for new, old in pairs]
 
 
@@ -96,6 +132,37 @@ class _ActiveExamples(Layer):
         """Record that `outputs` were computed from stand-ins, and return them."""
         self._made.update({id(y): y for y in outputs})
         return outputs
+
+
+@final
+class _MaskedExamples(Layer):
+    """Lets inactive examples compute on their own values, but not raise or loop forever."""
+
+    def __init__(self, active: Tensor) -> None:
+        self._active = active
+
+    def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if not is_harmless(op, attrs):
+            inputs = tuple(run_under(self.parent, self._safe_inputs, op, inputs, attrs))
+        return self.parent.execute(op, inputs, attrs)
+
+    def call(self, program: Program, inputs: Tensors) -> Tensors:
+        return program.replay(inputs)
+
+    def _safe_inputs(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor]:
+        """Return inputs on which an op cannot fail for an inactive example."""
+        active = self._active
+        if op is require_op:
+            return [ok | ~active if is_mapped(ok) else ok for ok in inputs]
+        if op.name in _FIRST_INDEX:
+            first = _FIRST_INDEX[op.name]
+            indices = [where(active, i, 0) if is_mapped(i) else i for i in inputs[first:]]
+            return [*inputs[:first], *indices]
+        if op.name in ("while_loop", "rewind"):
+            flag = len(attrs["backward"].outputs) if op.name == "rewind" else 0
+            if is_mapped(inputs[flag]):  # then an inactive example can simply take no step
+                return [*inputs[:flag], inputs[flag] & active, *inputs[flag + 1 :]]
+        return [stand_in_op(x, active) if is_mapped(x) else x for x in inputs]
 
 
 def _returning_zeros(program: Program) -> Program:

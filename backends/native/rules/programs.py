@@ -28,6 +28,7 @@ from unified_api.backends.native.rules import (  # noqa: F401
     reductions,
     shapes,
 )
+from unified_api.backends.native.rules.mapped_loops import split_into_chunks
 from unified_api.backends.native.schedule.scheduler import Scheduler, for_scheduler, has_rule
 from unified_api.core import Ints, Node, Program
 
@@ -51,7 +52,7 @@ def schedule_program(
     `overwrites` maps the position of an output to the position of an input that it is written
     over. That is how variables are updated in place, and it happens only once nothing can fail.
     """
-    program = for_scheduler(program)
+    program = for_scheduler(split_into_chunks(program))
     if overwrites:
         program = _with_risky_nodes_first(program)
     arrays = [new_array(spec.dims, spec.dtype) for spec in program.input_specs]

@@ -15,11 +15,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from unified_api.core.program import Node, Program
+from unified_api.tracing.batching.mapped_loops import mapped_loop_op
 from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
 from unified_api.tracing.nested.remat import remat_op
 
 # The last inputs of each of these ops, which include the captured variables, go to its programs.
-_CONTROL_FLOW = (cond_op, while_op, scan_op, remat_op)
+_CONTROL_FLOW = (cond_op, while_op, scan_op, remat_op, mapped_loop_op)
 
 
 def padding_rows(program: Program) -> Iterator[tuple[int, int]]:
