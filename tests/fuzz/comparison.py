@@ -37,7 +37,7 @@ def compare(program):
     runners = {mode: mode.run for mode in ua.modes() if mode != "numpy-eager"}
     if not isinstance(expected, Exception):  # at unknown sizes, errors come in another order
         runners["unknown sizes"] = _at_unknown_sizes
-        runners["loops"] = functools.partial(_with_globals, transforms.LOOPS)
+        runners["loops"] = functools.partial(_run_with_globals, transforms.LOOPS)
         runners["reverse mode"] = _in_reverse
     verdict = Verdict.SAME_ERROR if isinstance(expected, Exception) else Verdict.SAME
     for name, run in runners.items():
@@ -82,13 +82,16 @@ def _at_unknown_sizes(function, *arguments):
         return ua.function(function).trace(*map(loosen, arguments))(*arguments)
 
 
-def _with_globals(names, function, *arguments):
-    """Run the function eagerly, with some of its global names replaced."""
-    replaced = types.FunctionType(function.__code__, function.__globals__ | names)
-    return _EAGER(replaced, *arguments)
+def with_globals(function, names):
+    """Return a copy of a function, with some of its global names replaced."""
+    return types.FunctionType(function.__code__, function.__globals__ | names)
 
 
-_in_reverse = functools.partial(_with_globals, transforms.REVERSE)
+def _run_with_globals(names, function, *arguments):
+    return _EAGER(with_globals(function, names), *arguments)
+
+
+_in_reverse = functools.partial(_run_with_globals, transforms.REVERSE)
 
 
 def difference(actual, expected):

@@ -66,7 +66,7 @@ def generate(seed):
     lines.append(f"return [{', '.join(f'{x}[...]' for x in sorted(results))}]")
     source = define("program", ["rng", *writer.arrays, *writer.initial], lines)
     function = compile_program(source, f"<layouts {seed}>", _GLOBALS)
-    return Program(source, function, writer.arrays, writer.initial, seed)
+    return Program(source, function, writer.arrays, writer.initial, seed, is_exact=True)
 
 
 _GLOBALS = {"ua": ua, "small": small, "fit": fit, "__name__": "program"}

@@ -91,6 +91,7 @@ class Program:
     arrays: dict  # the inputs, by name
     initial: dict  # the first values of the variables, by name
     seed: int
+    is_exact: bool = False  # whether nothing is rounded in a way that a backend may choose
 
     def arguments(self):
         """Return a new generator, the inputs and new variables, so that each run starts alike."""

@@ -1,12 +1,18 @@
 """Tests native code against NumPy on random programs, and that this fuzzer finds planted faults."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from tests.fuzz import native
+from tests.fuzz import native, thresholds
 from tests.fuzz.batches import batches
 from tests.fuzz.comparison import Verdict
-from unified_api.backends.native.schedule import blocks
 from unified_api.backends.native.schedule.fusion import FusionGroup
+
+ROOT = Path(__file__).parents[2]
 
 
 def differences(seeds):
@@ -16,25 +22,70 @@ def differences(seeds):
             yield f"seed {seed}: {difference}\n{program.source}"
 
 
-@batches(range(1000), size=25)
+def run_with_fault(plant, *options):
+    """Run the fuzzer's command after the statements `plant`, and return what it prints."""
+    script = f"{plant}\nfrom tests.fuzz.__main__ import main\nraise SystemExit(main())"
+    command = [sys.executable, "-c", script, "--native", *options]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1, run.stdout + run.stderr
+    return run.stdout
+
+
+@batches(range(1150), size=23)
 def test_random_programs(seeds):
     assert not list(differences(seeds))
 
 
+def test_the_quick_seeds_reach_every_family():
+    assert set(map(native.family_of, range(23))) == set(native.FAMILIES)
+
+
+def test_every_threshold_that_the_fuzzer_moves_exists():
+    assert not [name for name in thresholds.THRESHOLDS if not thresholds.holders(name)]
+
+
 @pytest.mark.slow
-def test_a_buffer_that_is_reused_too_soon_is_found(monkeypatch):
+@pytest.mark.parametrize("family", ["shifts", "updates"])
+def test_a_buffer_that_is_reused_too_soon_is_found(family, monkeypatch):
     monkeypatch.setattr(FusionGroup, "may_overwrite", lambda *_: True)
-    assert any(differences(range(1, 2000, 2)))
+    assert any(differences(seed for seed in range(4000) if native.family_of(seed) == family))
 
 
-def test_a_store_past_the_end_of_a_temporary_is_found(monkeypatch):
-    new = blocks.StepBlock.allocate
+SHORT_TEMPORARIES = """
+from unified_api.backends.native.runtime import step_table
 
-    def short(self, shape, dtype):
-        array = new(self, shape, dtype)
-        array.buffer.size -= array.buffer.size % 64 > 8
-        return array
+def lay_out(*arguments, lay_out=step_table.lay_out):
+    offsets, end = lay_out(*arguments)
+    for buffer in offsets:
+        buffer.size -= 1
+    return offsets, end
 
-    monkeypatch.setattr(blocks.StepBlock, "allocate", short)
-    with pytest.raises(AssertionError, match="overflowed"):
-        list(differences(range(1, 200, 2)))
+step_table.lay_out = lay_out
+"""
+
+
+@pytest.mark.slow
+def test_a_store_past_a_temporary_is_found_and_the_run_goes_on():
+    output = run_with_fault(SHORT_TEMPORARIES, "--count", "46")
+    assert re.search(r"seed \d+: the process ended with SIG(SEGV|BUS)\ndef program", output)
+    assert re.search(r"seed \d+: there was a write outside an array", output)
+    assert "46 programs" in output
+
+
+HANG = """
+import time
+from tests.fuzz import native
+
+def compare(program, compare=native.compare):
+    time.sleep(100 if program.seed == 3 else 0)
+    return compare(program)
+
+native.compare = compare
+"""
+
+
+@pytest.mark.slow
+def test_a_hang_is_found_and_the_run_goes_on():
+    output = run_with_fault(HANG, "--seeds", "3", "0", "--time-limit", "3")
+    assert "seed 3: there was no result" in output
+    assert "2 programs" in output

@@ -1,7 +1,11 @@
-"""Makes a stray memory access by native code show, with guard pages and with gaps in the arena.
+"""Makes a stray memory access by native code show, with guard pages and with poisoned memory.
 
-A guard page is a page of memory that crashes the process when it is touched. The arena is the block
-of memory that holds a compiled program's temporaries.
+A guard page is a page of memory that crashes the process when it is touched. Each array gets pages
+of its own, and touches the guard page at one of its ends. The rest of its pages hold *poison*, a
+byte that spoils any result that reads it, and that must still be there after the run.
+
+The arena is the block of memory that holds a compiled program's temporaries. In some runs each
+temporary is taken out of the arena, and is guarded by itself.
 """
 
 import contextlib
@@ -14,95 +18,102 @@ from unittest import mock
 import numpy as np
 
 from unified_api.backends.native.runtime import executable, step_table
-from unified_api.backends.native.schedule import memory_planning
 
-_POISON = 0xFF  # fills unused memory; such bytes read as NaN in a float and -1 in an integer
-_GAP = 128  # bytes between two temporaries
+# As a float, the first byte reads as NaN and the second as a huge number, which a maximum or a
+# comparison cannot pass over. As an integer, they read as -1 and as a huge number.
+_POISONS = (0xFF, 0x7F)
 _NO_ACCESS = 0  # PROT_NONE
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def fenced(shape, dtype, at_end, shift=0):
-    """Return a poisoned array between two guard pages.
+class Zones:
+    """Allocates the guarded arrays of one run, and checks them afterwards."""
 
-    It lies `shift` bytes from the second page if `at_end`, and otherwise from the first.
-    """
-    page = mmap.PAGESIZE
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    inner = _round_up(size + shift, page)
-    pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    pages[page : page + inner] = _POISON
-    for start in (0, page + inner):
-        assert _protect(pages.ctypes.data + start, page, _NO_ACCESS) == 0
-    offset = inner - size - shift if at_end else shift
-    return np.ndarray(shape, dtype, pages, page + offset)
+    def __init__(self, choose):
+        self._choose = choose
+        self._poison = choose.choice(_POISONS)
+        self._at_end = choose.random() < 0.6
+        self._separates_temporaries = choose.random() < 0.6
+        self._margins = []  # the poisoned bytes before and after each array
+        self._read_only = []  # each input and constant, with the array that it was copied from
 
+    def empty(self, shape, dtype, shift=0):
+        """Return a poisoned array that lies `shift` bytes from a guard page."""
+        page = mmap.PAGESIZE
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        inner = size + shift + -(size + shift) % page
+        pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page, mmap.MAP_PRIVATE), np.uint8)
+        pages[page : page + inner] = self._poison
+        for start in (0, page + inner):
+            assert _protect(pages.ctypes.data + start, page, _NO_ACCESS) == 0
+        offset = page + (inner - size - shift if self._at_end else shift)
+        self._margins += [pages[page:offset], pages[offset + size : page + inner]]
+        return np.ndarray(shape, dtype, pages, offset)
 
-def _round_up(size, multiple):
-    return size + -size % multiple
+    def copy(self, x, layout="plain"):
+        """Return a guarded copy of `x`, which nothing may change."""
+        shape = {"transposed": x.shape[::-1], "spaced": (*x.shape, 2)}.get(layout, x.shape)
+        y = self.empty(shape, x.dtype, shift=1 if layout == "unaligned" else 0)
+        if layout == "reversed" and x.ndim:
+            y = y[::-1]
+        elif layout == "transposed":
+            y = y.T
+        elif layout == "spaced":
+            y = y[..., 1]
+        y[...] = x
+        self._read_only.append((y, x))
+        return y
 
+    def inputs(self, arguments):
+        """Return the arguments, with a guarded copy of each array in a random layout.
 
-def in_random_layout(x, choose):
-    """Return a read-only copy of `x` beside a guard page. It may be strided or unaligned."""
-    layout = choose.choice(["plain", "plain", "unaligned", "transposed", "spaced", "reversed"])
-    shape = {"transposed": x.shape[::-1], "spaced": (*x.shape, 2)}.get(layout, x.shape)
-    shift = 1 if layout == "unaligned" else 0
-    y = fenced(shape, x.dtype, at_end=choose.random() < 0.6, shift=shift)
-    if layout == "reversed" and x.ndim:
-        y = y[::-1]
-    elif layout == "transposed":
-        y = y.T
-    elif layout == "spaced":
-        y = y[..., 1]
-    y[...] = x
-    y.flags.writeable = False
-    return y
+        A small strided input is copied before native code reads it, so most layouts are plain.
+        """
+        layouts = ["plain"]
+        if self._choose.random() < 0.4:
+            layouts += ["plain", "unaligned", "transposed", "spaced", "reversed"]
+        copies = list(arguments)
+        for index, x in enumerate(arguments):
+            if type(x) is np.ndarray:
+                copies[index] = self.copy(x, self._choose.choice(layouts))
+                copies[index].flags.writeable = self._choose.random() < 0.5
+        return copies
 
+    @contextlib.contextmanager
+    def guarding(self):
+        """Guard the outputs, constants and temporaries of the code compiled in this block."""
+        lay_out = step_table.lay_out
 
-@contextlib.contextmanager
-def guarded(choose):
-    """Put guard pages around the results and arenas of the native code that runs in this block.
+        def guarded_lay_out(steps, *arguments):
+            used = [x for outer in steps for step in outer.walk() for x in step.reads]
+            for buffer in dict.fromkeys(x.root() for x in used):
+                if buffer.constant is not None:
+                    buffer.constant = self.copy(buffer.constant)
+            offsets, end = lay_out(steps, *arguments)
+            if self._separates_temporaries:
+                # The table takes a constant's address as it is, whatever the buffer's offset.
+                for buffer in offsets:
+                    buffer.constant = self.empty((buffer.size,), np.uint8)
+            return offsets, end
 
-    Half of the time, the temporaries are also kept apart, and the gaps are checked at the end.
-    """
-    at_end = choose.random() < 0.6
-    spaced = choose.random() < 0.5
-    gaps = {}  # where the gaps of an arena start, by the arena's size
-    arenas = []
+        def new_arena(size):
+            arena = self.empty((size,), np.uint8)
+            arena[:8] = 0
+            return arena, arena.ctypes.data
 
-    def lay_out(steps, given, start):
-        offsets, end = memory_planning.lay_out(steps, given, start)
-        if spaced:
-            end = start + _GAP
-            gap_starts = [start]
-            for buffer in offsets:
-                offsets[buffer] = end
-                gap_starts.append(end + buffer.size)
-                end += _round_up(buffer.size, 64) + _GAP
-            end = _round_up(end, 4096) + 64 * len(gaps)  # gives each program its own size of arena
-            gaps[end] = gap_starts
-        return offsets, end
+        numpy = types.SimpleNamespace(**vars(np) | {"empty": self.empty})
+        patches = {"np": numpy, "_new_arena": new_arena, "_arenas": {}}
+        with (
+            mock.patch.multiple(executable, **patches),
+            mock.patch.object(step_table, "lay_out", guarded_lay_out),
+        ):
+            yield
 
-    def new_arena(size):
-        arena = fenced((size,), np.uint8, at_end)
-        arenas.append(arena)
-        arena[:8] = 0
-        return arena, arena.ctypes.data
-
-    class NoArenas(executable._Arenas):
-        """A pool that keeps no arena, so that every call gets a new one."""
-
-        def append(self, arena):
-            pass
-
-    numpy = types.SimpleNamespace(**vars(np) | {"empty": lambda *spec: fenced(*spec, at_end)})
-    patches = {"np": numpy, "_new_arena": new_arena, "_Arenas": NoArenas, "_arenas": {}}
-    with (
-        mock.patch.multiple(executable, **patches),
-        mock.patch.object(step_table, "lay_out", lay_out),
-    ):
-        yield
-    for arena in arenas:
-        for start in gaps.get(len(arena), ()):
-            assert (arena[start : start + _GAP] == _POISON).all(), "a temporary has overflowed"
+    def damage(self):
+        """Describe a write to memory that should not have been written, or return None."""
+        if any((margin != self._poison).any() for margin in self._margins):
+            return "there was a write outside an array"
+        if any(copy.tobytes() != original.tobytes() for copy, original in self._read_only):
+            return "an input or a constant was changed"
+        return None
