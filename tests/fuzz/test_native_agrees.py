@@ -10,6 +10,8 @@ import pytest
 from tests.fuzz import native, thresholds
 from tests.fuzz.batches import batches
 from tests.fuzz.comparison import Verdict
+from unified_api.backends.native.ir.steps import CopyStep
+from unified_api.backends.native.schedule import buffer_reuse
 from unified_api.backends.native.schedule.fusion import FusionGroup
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +22,10 @@ def differences(seeds):
         verdict, difference = native.compare(program := native.generate(seed))
         if verdict is Verdict.DIFFERENT:
             yield f"seed {seed}: {difference}\n{program.source}"
+
+
+def seeds_of(family):
+    return [seed for seed in range(2000) if native.family_of(seed) == family]
 
 
 def run_with_fault(plant, *options):
@@ -45,10 +51,20 @@ def test_every_threshold_that_the_fuzzer_moves_exists():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["shifts", "updates"])
-def test_a_buffer_that_is_reused_too_soon_is_found(family, monkeypatch):
+def test_a_stencil_that_overwrites_its_input_is_found(monkeypatch):
     monkeypatch.setattr(FusionGroup, "may_overwrite", lambda *_: True)
-    assert any(differences(seed for seed in range(4000) if native.family_of(seed) == family))
+    assert any(differences(seeds_of("shifts")))
+
+
+@pytest.mark.slow
+def test_an_update_of_an_array_that_is_still_in_use_is_found(monkeypatch):
+    def never_copy(steps, block):
+        for step in steps:
+            if isinstance(step, CopyStep):
+                buffer_reuse.try_alias(step.source, step.target, block)
+
+    monkeypatch.setattr(buffer_reuse, "coalesce_copies", never_copy)
+    assert any(differences(seeds_of("updates")))
 
 
 SHORT_TEMPORARIES = """

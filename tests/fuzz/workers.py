@@ -5,6 +5,7 @@ worker takes its place.
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import signal
@@ -16,6 +17,7 @@ from typing import NamedTuple
 CRASHED = "crashed"
 TIMED_OUT = "timed out"
 _POLL_SECONDS = 1
+_ALLOCATIONS_PER_COLLECTION = 20_000  # tracing allocates so much that the default is costly
 
 
 class Report(NamedTuple):
@@ -110,6 +112,8 @@ def _serve(pipe, parents_end, writer, judge):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     warnings.simplefilter("error")
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     while True:
         try:
             seed = pipe.recv()

@@ -97,13 +97,14 @@ class Zones:
                     buffer.constant = self.empty((buffer.size,), np.uint8)
             return offsets, end
 
-        def new_arena(size):
-            arena = self.empty((size,), np.uint8)
-            arena[:8] = 0
-            return arena, arena.ctypes.data
+        def at_least(size):
+            return self.empty((size,), np.uint8)
 
-        numpy = types.SimpleNamespace(**vars(np) | {"empty": self.empty})
-        patches = {"np": numpy, "_new_arena": new_arena, "_arenas": {}}
+        patches = {
+            "np": types.SimpleNamespace(**vars(np) | {"empty": self.empty}),
+            # An arena that never keeps its memory, so that each call gets new, poisoned memory.
+            "idle_arenas": [types.SimpleNamespace(memory=b"", at_least=at_least)],
+        }
         with (
             mock.patch.multiple(executable, **patches),
             mock.patch.object(step_table, "lay_out", guarded_lay_out),

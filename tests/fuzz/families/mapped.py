@@ -127,7 +127,7 @@ class _ExampleWriter:
 
     def branch(self, w, x, shape):
         f = self._step(x)
-        if hasattr(ua, "switch") and w.chance(0.4):
+        if w.chance(0.4):
             branches = f"[{f}, lambda i, p: p, lambda i, p: p * p]"
             return f"ua.switch({self.count} % 3, {branches}, {self.count}, {x})"
         test = w.one_of(f"{self.count} > 2", f"ua.real(ua.sum({x})) > 0.01")

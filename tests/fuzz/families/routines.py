@@ -125,7 +125,7 @@ def _factorization(w):
             *[f"ua.linalg.solve({general}, {right})"] * 4,
             *[f"ua.linalg.cholesky({hermitian}, upper={w.chance(0.3)})"] * 3,
             *[f"ua.linalg.solve_triangular({a}, {right}, lower={w.chance(0.5)})"] * 2,
-            f"ua.linalg.cho_solve(ua.linalg.cholesky({hermitian}), {right})",
+            f"ua.linalg.cho_solve((ua.linalg.cholesky({hermitian}), True), {right})",
             f"ua.linalg.inv({general})",
             f"ua.linalg.det({general} / 3)",
             f"ua.linalg.slogdet({general})[{w.one_of(0, 1, 1)}]",

@@ -10,7 +10,6 @@ kind of each value instead.
 
 from typing import NamedTuple
 
-import unified_api as ua
 from tests.fuzz.families.shifts import any_slice
 from tests.fuzz.families.writer import Writer
 from tests.fuzz.programs import define, weighted_choice
@@ -18,7 +17,14 @@ from tests.fuzz.programs import define, weighted_choice
 _DTYPES = {"float64": 14, "float32": 4, "complex128": 0.6}
 _MAX_DEPTH = 3
 _MAX_ITERATIONS = 24  # of an innermost body, since the reference runs each one in Python
-_MAX_STATEMENTS = 7  # after this many, each block is as short as it can be
+_STATEMENT_BUDGETS = (
+    2,
+    2,
+    3,
+    3,
+    4,
+    7,
+)  # after so many statements, each block is as short as can be
 
 
 class _Index(NamedTuple):
@@ -60,7 +66,7 @@ def generate(seed):
     results = [scope.arrays[-1], *writer.stacks[-1:]]
     if w.chance(0.5):
         results.append(w.choose.choice(scope.arrays + scope.scalars))
-    return w.program(results, derivative_share=0.6)
+    return w.program(results, derivative_share=0.55)
 
 
 class _LoopWriter:
@@ -71,20 +77,20 @@ class _LoopWriter:
         self.shape = w.shape()
         self.source = None  # an array that every update reads, if there is one
         self.stacks = []  # the stacked outputs of the outermost scans
-        self._statements = 0
+        self._budget = w.choose.choice(_STATEMENT_BUDGETS)
         self._may_overrun = w.chance(0.03)  # whether an index may be out of range
 
     def block(self, scope, count):
         """Return the lines of `count` random statements."""
         lines = []
         for _ in range(count):
-            self._statements += 1
+            self._budget -= 1
             kinds = {self.update: 7, self.read: 1.2, self.whole_array: 0.6}
-            if scope.depth < _MAX_DEPTH and self._statements < _MAX_STATEMENTS:
+            if scope.depth < _MAX_DEPTH and self._budget > 0:
                 nested = {self.scan: 2.5, self.while_loop: 1, self.cond: 2.5, self.switch: 0.8}
                 kinds |= {kind: weight / (scope.depth or 1) for kind, weight in nested.items()}
             lines += weighted_choice(self.w.choose, kinds)(scope)
-            if self._statements >= _MAX_STATEMENTS:
+            if self._budget <= 0:
                 break
         return lines
 
@@ -193,7 +199,7 @@ class _LoopWriter:
 
     def _carried(self, scope):
         """Return the arrays that enter a loop or a branch. Two may be the same array."""
-        others = self.w.choose.choices(scope.arrays, k=self.w.one_of(0, 0, 1, 1, 2))
+        others = self.w.choose.choices(scope.arrays, k=self.w.one_of(0, 0, 0, 1, 1, 2))
         return [*others, self._recent(scope.arrays)]
 
     def _body(self, inner, count):
@@ -297,11 +303,9 @@ class _LoopWriter:
         return [*definitions, f"{self._unpacked(scope, len(operands) - 1)} = {call}"]
 
     def switch(self, scope):
-        if not hasattr(ua, "switch"):
-            return self.cond(scope)
         count = self.w.one_of(1, 2, 3, 3, 4)
         definitions, branches, operands = self._branches(scope, count)
-        index = f"{self._recent(scope.indices).text} % {count}"
+        index = f"{self._recent(scope.indices).text} % {count} - {self.w.one_of(0, 0, count)}"
         call = f"ua.switch({index}, [{branches}], {', '.join(operands)})"
         return [*definitions, f"{self._unpacked(scope, len(operands) - 1)} = {call}"]
 
