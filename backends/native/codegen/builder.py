@@ -220,6 +220,17 @@ class IRValue:
             return self.load(BYTE.with_lanes(type.lanes)).differs(0)
         return self.f.emit(type, f"load {type}, {self}, align 1")
 
+    def load_if(self, mask: IRValue, type: IRType) -> IRValue:
+        """Load the lanes where `mask` is true, and give 0 in the others, with no access to them."""
+        if mask.type.lanes == 1:
+            nothing = self.f.zeros(type.lanes * max(type.bits // 8, 1))
+            return mask.select(self, nothing).load(type)
+        if type.kind == "b":
+            return self.load_if(mask, BYTE.with_lanes(type.lanes)).differs(0)
+        name = f"llvm.masked.load.{_type_suffix(type)}.p0"
+        alignment = self.f.constant(INT, 1)
+        return self.f.call(name, type, self, alignment, mask, self.f.constant(type, 0))
+
     def store(self, value: IRValue) -> None:
         """Store to this pointer, which need not be aligned."""
         value = value.cast(BYTE) if value.type.kind == "b" else value
@@ -329,6 +340,12 @@ class FunctionBuilder:
         self._allocas.append(f"{name} = alloca i8, i64 {size}, align 64")
         return IRValue(self, POINTER, name)
 
+    def zeros(self, size: int) -> IRValue:
+        """Return a pointer to `size` bytes that are always 0."""
+        name = f"zeros{size}"
+        self._module_globals[name] = f"@{name} = private constant [{size} x i8] zeroinitializer"
+        return IRValue(self, POINTER, f"@{name}")
+
     def local_variable(self, name: str, initial: IRValue) -> IRValue:
         """Return a pointer to the scalar of this name, which is a constant on entry."""
         if name not in self._local_variables:
@@ -419,6 +436,26 @@ class FunctionBuilder:
             replaced = replacements()
             inside = self._current_block
         return [self.emit(a.type, _phi(a, before, b, inside)) for a, b in zip(values, replaced)]
+
+    def if_else(
+        self,
+        condition: IRValue,
+        if_true: Callable[[], Sequence[IRValue]],
+        if_false: Callable[[], Sequence[IRValue]],
+    ) -> list[IRValue]:
+        """Run the code that one of two functions emits, and return that function's values."""
+        first = self.new_label()
+        after = self.new_label()
+        self.jump_if(condition, first)
+        false_values = if_false()
+        false_block = self._current_block
+        self.lines += [f"br label %{after}", f"{first}:"]
+        self._current_block = first
+        true_values = if_true()
+        true_block = self._current_block
+        self.start_block(after)
+        pairs = zip(true_values, false_values, strict=True)
+        return [self.emit(a.type, _phi(a, true_block, b, false_block)) for a, b in pairs]
 
     @contextlib.contextmanager
     def loop(

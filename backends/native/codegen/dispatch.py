@@ -34,7 +34,7 @@ def emit_routine(f: FunctionBuilder, routine: Routine) -> IRValue | None:
         case TiledMatmul():
             emit_matmul(f, routine)
         case InlinedLoop():
-            return emit_inlined_loop(f, routine)
+            emit_inlined_loop(f, routine)
         case Builtin():
             return _BUILTINS[routine](f)
     return None

@@ -4,11 +4,16 @@ A *routine* is one function of machine code, which a step of a compiled program 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import final
 
+from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import BOOL, VOID, WORD, FunctionBuilder, IRValue
 from unified_api.backends.native.codegen.emit_loop_nest import emit_loop_nest
 from unified_api.backends.native.ir.inlined_loops import (
+    REPORT_ANY_FAILED,
+    REPORT_DETAIL,
+    REPORT_FLAGS,
     CopyBytes,
     ExitIf,
     ForLoop,
@@ -20,36 +25,30 @@ from unified_api.backends.native.ir.inlined_loops import (
 )
 
 
-def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> IRValue:
-    """Emit a routine that runs the next iterations of a loop, and returns whether more remain.
+def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> None:
+    """Emit one task of a loop. Small buffers live on the stack, from where LLVM takes them."""
+    loop, buffers = routine.loop, routine.buffers
+    tasks, report, *given = f.operands(2 + sum(x.is_operand for x in buffers))
+    operands = iter(given)
+    originals = [next(operands) if x.is_operand else None for x in buffers]
+    bases = {}
+    for index, (buffer, original) in enumerate(zip(buffers, originals)):
+        bases[index] = (
+            original if original and not buffer.local_size else f.alloca(buffer.local_size)
+        )
+        if original and buffer.local_size:
+            _memcpy(bases[index], original, buffer.local_size)
 
-    One call runs at most `routine.burst` iterations, so that Python can handle signals in between.
-    Small buffers are copied to the stack for the call, and LLVM moves them into registers.
-    """
-    loop, buffers, check_flags, burst = routine
-    counter, *given = f.operands(1 + len(buffers))
-    bases = [f.alloca(x.local_size) if x.local_size else base for x, base in zip(buffers, given)]
-    for buffer, original, local in zip(buffers, given, bases):
-        if buffer.local_size:
-            _memcpy(local, original, buffer.local_size)
-    emitter = _StatementEmitter(f, dict(enumerate(bases)))
-    # `has_more` stays false if the loop leaves early. The flags are cleared because the checks
-    # that follow the routine read every flag, even a flag that the routine never reached.
-    has_more = f.alloca(1)
-    for flag in (has_more, *map(emitter.pointer, check_flags)):
-        flag.store(f.constant(BOOL, 0))
+    start: IRValue | int = 0
+    stop: IRValue | int = loop.length
+    if routine.is_parallel:
+        start = f.task * loop.length // tasks.to_word()
+        stop = (f.task + 1) * loop.length // tasks.to_word()
+    _StatementEmitter(f, bases, report, routine.unrolls).emit_loop(loop, start, stop)
 
-    start = counter.load(WORD)
-    stop = (start + burst).at_most(loop.length)
-    emitter.emit_loop(loop, start, stop, emitter.exit_label)
-    counter.store(stop)
-    has_more.store(stop < loop.length)
-
-    f.start_block(emitter.exit_label)
-    for buffer, original, local in zip(buffers, given, bases):
-        if buffer.local_size and buffer.is_written:
-            _memcpy(original, local, buffer.local_size)
-    return has_more.load(BOOL)
+    for index, (buffer, original) in enumerate(zip(buffers, originals)):
+        if original and buffer.local_size and buffer.is_written:
+            _memcpy(original, bases[index], buffer.local_size)
 
 
 def _memcpy(target: IRValue, source: IRValue, size: int) -> None:
@@ -66,41 +65,58 @@ class _StatementEmitter:
     a scanned array that belongs to the current iteration.
     """
 
-    def __init__(self, f: FunctionBuilder, bases: dict[int, IRValue]) -> None:
+    def __init__(
+        self, f: FunctionBuilder, bases: dict[int, IRValue], report: IRValue, unrolls: bool
+    ) -> None:
         self._f = f
         self._bases = bases
-        self.exit_label = f.new_label()
+        self._report = report
+        self._unrolls = unrolls
 
     def pointer(self, address: InlinedAddress) -> IRValue:
         return self._bases[address.base].offset(address.offset)
 
-    def emit_loop(
-        self, loop: ForLoop, start: IRValue | int, stop: IRValue | int, break_label: str
-    ) -> None:
-        """Emit a range of a loop's iterations. It jumps to `break_label` once its flag is false."""
-        with self._f.loop(start, stop) as iteration:
+    def emit_loop(self, loop: ForLoop, start: IRValue | int, stop: IRValue | int) -> None:
+        """Emit a range of a loop's iterations, which ends early once the loop's flag is false."""
+        f = self._f
+        after = f.new_label()
+        with f.loop(start, stop) as iteration:
             if loop.flag:
-                self._f.jump_if(~self.pointer(loop.flag).load(BOOL), break_label)
+                f.jump_if(~self.pointer(loop.flag).load(BOOL), after)
+            if loop.polling_cycles:
+                interrupts.spend(f, loop.polling_cycles)
             for row in loop.rows:
                 self._bases[row.base] = self.pointer(row.first).offset(iteration.index * row.stride)
             self._emit_statements(loop.body)
+        f.start_block(after)
+
+    def _emit_check(self, check: ExitIf) -> None:
+        f = self._f
+        true = f.constant(BOOL, 1)
+        with f.when(self.pointer(check.flag).load(BOOL), is_rare=True):
+            self._report.offset(REPORT_DETAIL).store(self.pointer(check.detail).load(WORD))
+            self._report.offset(REPORT_ANY_FAILED).store(true)
+            self._report.offset(REPORT_FLAGS + check.number).store(true)
+            f.return_if(true)
 
     def _emit_statements(self, statements: Sequence[InlinedStatement]) -> None:
         f = self._f
         for statement in statements:
             match statement:
                 case RunNest(scheduled, operands):
-                    emit_loop_nest(f, scheduled, list(map(self.pointer, operands)))
+                    emit_loop_nest(f, scheduled, list(map(self.pointer, operands)), self._unrolls)
                 case CopyBytes(target, source, size):
                     _memcpy(self.pointer(target), self.pointer(source), size)
-                case ExitIf(flag):
-                    f.jump_if(self.pointer(flag).load(BOOL), self.exit_label)
+                case ExitIf():
+                    self._emit_check(statement)
                 case IfElse(flag, if_true, if_false):
                     holds = self.pointer(flag).load(BOOL)
-                    for condition, branch in ((holds, if_true), (~holds, if_false)):
-                        with f.when(condition):
-                            self._emit_statements(branch)
+                    branches = [partial(self._emit_branch, x) for x in (if_true, if_false)]
+                    f.if_else(holds, *branches)
                 case ForLoop():
-                    after = f.new_label()
-                    self.emit_loop(statement, 0, statement.length, after)
-                    f.start_block(after)
+                    self.emit_loop(statement, 0, statement.length)
+
+    def _emit_branch(self, statements: Sequence[InlinedStatement]) -> list[IRValue]:
+        """Emit one side of a branch. It has no values to return, as its results are in memory."""
+        self._emit_statements(statements)
+        return []

@@ -7,144 +7,286 @@ that are deeper than its store.
 There is no loop for a remainder. The last vector is shifted back to end where its axis does, as in
 Halide's `ShiftInwards`, and so may repeat some lanes of the vector before it. Those lanes are
 masked wherever computing them twice would change the result.
+
+If the nest has an *interior*, its innermost loop has a second, simpler body, which runs wherever it
+can. So masks cost time only at the edges.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, final
 
 import numpy as np
 
+from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import (
+    BOOL,
     INT,
     WORD,
     FunctionBuilder,
     IRType,
     IRValue,
-    ValueOrNumber,
     type_of,
 )
 from unified_api.backends.native.codegen.elementary_functions import ELEMENTARY_FUNCTIONS, call_libm
 from unified_api.backends.native.codegen.elementwise import SIMPLE_OPERATIONS
 from unified_api.backends.native.codegen.half_conversions import convert
+from unified_api.backends.native.ir.lazy_arrays import extent
 from unified_api.backends.native.ir.loop_nests import (
     SUM_CHUNK,
     Access,
+    IndexFormula,
     Instruction,
+    Interior,
     ScheduledNest,
     Store,
+    axis_mask,
 )
-from unified_api.backends.native.ir.operations import reduction_identity
+from unified_api.backends.native.ir.operations import CYCLES, reduction_identity
 from unified_api.backends.native.ir.rounding import ceil_div
 from unified_api.core import DType, Ints
 
 # The registers of each reduction that is under way: its running total, followed for a compensated
 # sum by the rounding error that the total has lost so far.
 _Accumulators: TypeAlias = dict[Store, list[IRValue]]
+# The index of a loop. It is a Python integer if the loop is unrolled.
+_Index: TypeAlias = IRValue | int
+
+_LONG_LOOP_CYCLES = 1 << 25  # a loop that takes longer than this polls for Ctrl-C
+_MAX_UNROLLED_INSTRUCTIONS = 160  # in all the copies of an unrolled body
+_MAX_NARROW_INDEX = 1 << 30  # up to here positions are computed in 32 bits, for more lanes
 
 
-def emit_loop_nest(f: FunctionBuilder, scheduled: ScheduledNest, operands: list[IRValue]) -> None:
-    """Emit a nest, given a pointer for each of its operands."""
-    _NestEmitter(f, scheduled, operands).emit_depth(0, {})
+def emit_loop_nest(
+    f: FunctionBuilder, scheduled: ScheduledNest, operands: list[IRValue], unrolls: bool = False
+) -> None:
+    """Emit a nest, given a pointer for each of its operands.
+
+    If `unrolls`, short loops are written out. Their addresses are then constants, which lets LLVM
+    keep an operand that is on the stack in registers.
+    """
+    _NestEmitter(f, scheduled, operands, unrolls).emit_depth(0, {})
+
+
+def _flattened(totals: _Accumulators) -> list[IRValue]:
+    return list(itertools.chain(*totals.values()))
+
+
+def _regrouped(registers: Iterable[IRValue], like: _Accumulators) -> _Accumulators:
+    """Undo `_flattened`, for registers that stand for those of `like`."""
+    remaining = iter(registers)
+    return {store: [next(remaining) for _ in total] for store, total in like.items()}
 
 
 @final
 class _NestEmitter:
-    """Emits one nest from the outside in. The body of each loop is emitted exactly once."""
+    """Emits one nest from the outside in."""
 
     def __init__(
-        self, f: FunctionBuilder, scheduled: ScheduledNest, operands: list[IRValue]
+        self, f: FunctionBuilder, scheduled: ScheduledNest, operands: list[IRValue], unrolls: bool
     ) -> None:
         self._f = f
         self._scheduled = scheduled
-        self._nest = scheduled.nest
+        self._nest = nest = scheduled.nest
         self._lanes = scheduled.lanes
         self._operands = operands
-        self._depths = self._nest.depths()
-        self._all_strides = dict.fromkeys(access.strides for access, _ in self._nest.accesses())
+        self._unrolls = unrolls and not scheduled.bounds
+        self._steps = [self._lanes if i == scheduled.vector_axis else 1 for i in range(nest.rank)]
+        self._trips = list(map(ceil_div, nest.dims, self._steps))
+        self._by_depth: list[list[tuple[int, Instruction]]] = [[] for _ in range(nest.rank + 1)]
+        for number, (instruction, depth) in enumerate(zip(nest.instructions, nest.depths())):
+            self._by_depth[depth].append((number, instruction))
+        self._body_cycles = sum([CYCLES[x.op] for _, x in self._by_depth[-1]]) + len(nest.stores)
+        self._all_strides = nest.all_strides()
         self._values: dict[int, IRValue] = {}
         # `sum(index * strides)` over the open loops, for each prefix of an access's strides.
-        self._offsets: dict[Ints, IRValue | int] = {(): 0}
-        # For each open loop, whether this is its first iteration, or `None` if it has only one.
-        self._is_first: list[IRValue | None] = []
+        self._offsets: dict[Ints, _Index] = {(): 0}
+        # For each open loop, whether this is its first iteration.
+        self._is_first: dict[int, IRValue | bool] = {}
         # The lanes that the previous vector has not already covered, or `None` if none can repeat.
         self._new_lanes: IRValue | None = None
 
     def emit_depth(self, depth: int, totals: _Accumulators) -> _Accumulators:
         """Emit everything inside the first `depth` loops, and return the updated `totals`."""
-        for number, instruction in enumerate(self._nest.instructions):
-            if self._depths[number] == depth:
-                self._values[number] = self._compute(instruction)
+        if depth == self._nest.rank:
+            return self._emit_body(self._by_depth[depth], totals)
+        self._emit_values(self._by_depth[depth])
         stores = [store for store in self._nest.stores if store.depth == depth]
-        if depth == len(self._nest.dims):
-            totals = {x: self._accumulate(x, total, self._term(x)) for x, total in totals.items()}
-            for store in stores:
-                self._write(store, self._term(store))
-            return totals
         totals = self._emit_loop(depth, totals | {x: self._initial_total(x) for x in stores})
         for store in stores:
             self._write(store, self._final_total(store, *totals.pop(store)))
         return totals
 
+    def _emit_values(self, instructions: Iterable[tuple[int, Instruction | int]]) -> None:
+        for number, x in instructions:
+            self._values[number] = self._values[x] if isinstance(x, int) else self._compute(x)
+
+    def _emit_body(
+        self, instructions: Iterable[tuple[int, Instruction | int]], totals: _Accumulators
+    ) -> _Accumulators:
+        """Emit a body of the innermost loop, and return the updated `totals`."""
+        self._emit_values(instructions)
+        totals = {x: self._accumulate(x, total, self._term(x)) for x, total in totals.items()}
+        for store in self._nest.stores:
+            if store.depth == self._nest.rank:
+                self._write(store, self._term(store))
+        return totals
+
     def _emit_loop(self, axis: int, totals: _Accumulators) -> _Accumulators:
         """Emit the loop over one axis with all that is inside it, and return the new `totals`."""
         f = self._f
-        size = self._nest.dims[axis]
-        step = self._lanes if axis == self._scheduled.vector_axis else 1
-        trips = ceil_div(size, step)
-        if trips == 1:
-            self._open_loop(axis, index=None, is_first=None)
-            return self.emit_depth(axis + 1, totals)
-        start: ValueOrNumber = 0
-        stop: ValueOrNumber = trips * step
+        step, trips = self._steps[axis], self._trips[axis]
+        is_innermost = axis == self._nest.rank - 1
+        if self._is_written_out(axis):
+            for position in range(0, trips * step, step):
+                totals = self._emit_iteration(axis, position, position == 0, totals)
+            return totals
+        start = f.constant(WORD, 0)
+        stop = f.constant(WORD, trips * step)
         if axis == self._scheduled.parallel_axis:
             tasks = self._scheduled.tasks
             start = f.task * trips // tasks * step
             stop = (f.task + 1) * trips // tasks * step
+        if not (is_innermost and self._scheduled.bounds):
+            return self._emit_range(axis, start, stop, totals)
+        start, stop = self._within_bounds(start, stop)
+        run = lambda: _flattened(self._emit_range(axis, start, stop, totals))
+        return _regrouped(f.replace_if(start < stop, _flattened(totals), run), totals)
+
+    def _is_written_out(self, axis: int) -> bool:
+        """Return whether to emit each iteration along an axis, in place of a loop."""
+        interior = self._scheduled.interior
+        is_innermost = axis == self._nest.rank - 1
+        if self._trips[axis] == 1:
+            return not (interior and is_innermost)
+        if not self._unrolls or interior or self._scheduled.tasks > 1:
+            return False
+        body = len(self._by_depth[-1]) + len(self._nest.stores)
+        return math.prod(self._trips) * body <= _MAX_UNROLLED_INSTRUCTIONS
+
+    def _within_bounds(self, start: IRValue, stop: IRValue) -> tuple[IRValue, IRValue]:
+        """Narrow the innermost loop's range to the vectors that are within the nest's bounds."""
+        size, step = self._nest.dims[-1], self._steps[-1]
+        for value, shift, is_stop in self._scheduled.bounds:
+            # Clamping comes before shifting, which could otherwise overflow.
+            limit = self._values[value].at_least(-shift).at_most(size - shift) + shift
+            if is_stop:
+                stop = stop.at_most(limit)
+            else:
+                start = start.at_least(limit & -step)
+        return start, stop
+
+    def _emit_range(
+        self, axis: int, start: IRValue, stop: IRValue, totals: _Accumulators
+    ) -> _Accumulators:
+        """Emit the iterations of a loop from `start` to `stop`, of which there is at least one."""
+        step = self._steps[axis]
+        is_innermost = axis == self._nest.rank - 1
+        interior = self._scheduled.interior if is_innermost else None
+        assumed = self._assumptions_hold(interior) if interior else None
 
         def iteration(position: IRValue, totals: _Accumulators) -> _Accumulators:
-            index = position
-            if size % step:
-                index = position.at_most(size - step)
-                repeated_lanes = (position - index).cast(INT)
-                self._new_lanes = f.constant_vector(INT, range(step)) >= repeated_lanes
-            self._open_loop(axis, index, is_first=position.equals(start))
-            return self.emit_depth(axis + 1, totals)
+            return self._emit_iteration(axis, position, position.equals(start), totals)
+
+        def run(first: IRValue, end: IRValue, totals: _Accumulators) -> _Accumulators:
+            if interior and assumed:
+                return self._emit_with_interior(interior, assumed, first, end, totals)
+            return self._loop_carrying(first, end, step, totals, iteration)
 
         def chunk(position: IRValue, totals: _Accumulators) -> _Accumulators:
             """Reduce `SUM_CHUNK` iterations in the terms' own dtype, and add that to the totals."""
             end = (position + SUM_CHUNK * step).at_most(stop)
             empty = {x: [self._identity(x, self._term_dtype(x)).splat(self._lanes)] for x in totals}
-            subtotals = self._loop_carrying(position, end, step, empty, iteration)
+            subtotals = run(position, end, empty)
             return {x: self._accumulate(x, total, subtotals[x][0]) for x, total in totals.items()}
 
-        is_innermost = axis == len(self._nest.dims) - 1
-        if is_innermost and trips > SUM_CHUNK and any(store.is_long_sum for store in totals):
+        if is_innermost and self._trips[axis] > SUM_CHUNK and any(x.is_long_sum for x in totals):
             return self._loop_carrying(start, stop, SUM_CHUNK * step, totals, chunk)
-        return self._loop_carrying(start, stop, step, totals, iteration)
+        return run(start, stop, totals)
+
+    def _assumptions_hold(self, interior: Interior) -> IRValue:
+        """Return whether the conditions from outside the innermost loop suit the interior."""
+        holds = self._f.constant(BOOL, 1)
+        for number, expected in interior.assumptions:
+            condition = self._values[number]
+            holds &= ~(~condition if expected else condition).any()
+        return holds
+
+    def _emit_with_interior(
+        self,
+        interior: Interior,
+        assumed: IRValue,
+        start: IRValue,
+        stop: IRValue,
+        totals: _Accumulators,
+    ) -> _Accumulators:
+        """Emit an innermost loop, in which one iteration runs the whole interior as a loop."""
+        f = self._f
+        axis = self._nest.rank - 1
+        step = self._steps[axis]
+
+        def inner_iteration(position: IRValue, totals: _Accumulators) -> _Accumulators:
+            self._open_loop(axis, position, is_first=False, new_lanes=None)
+            return self._emit_body(interior.instructions, totals)
+
+        with f.loop(start, stop, step, _flattened(totals)) as loop:
+            position = loop.index
+            before = _regrouped(loop.carried, totals)
+
+            def inside() -> list[IRValue]:
+                end = stop.at_most(interior.stop)
+                after = self._loop_carrying(position, end, step, before, inner_iteration)
+                last_position = (end - 1) & -step
+                return [last_position, *_flattened(after)]
+
+            def at_edge() -> list[IRValue]:
+                return [position, *_flattened(self._emit_iteration(axis, position, False, before))]
+
+            is_inside = assumed & (position >= interior.start) & (position < interior.stop)
+            loop.index, *loop.carried = f.if_else(is_inside, inside, at_edge)
+        return _regrouped(loop.carried, totals)
 
     def _loop_carrying(
         self,
-        start: ValueOrNumber,
-        stop: ValueOrNumber,
+        start: IRValue,
+        stop: IRValue,
         step: int,
         totals: _Accumulators,
         body: Callable[[IRValue, _Accumulators], _Accumulators],
     ) -> _Accumulators:
         """Emit a loop that runs `totals = body(index, totals)`, and return the final totals."""
-        with self._f.loop(start, stop, step, list(itertools.chain(*totals.values()))) as loop:
-            carried = iter(loop.carried)
-            totals = {store: [next(carried) for _ in total] for store, total in totals.items()}
-            totals = body(loop.index, totals)
-            loop.carried = list(itertools.chain(*totals.values()))
+        with self._f.loop(start, stop, step, _flattened(totals)) as loop:
+            totals = body(loop.index, _regrouped(loop.carried, totals))
+            loop.carried = _flattened(totals)
         return totals
 
-    def _open_loop(self, axis: int, index: IRValue | None, is_first: IRValue | None) -> None:
-        """Record that a loop is entered, and add `index * stride` to the offsets of the accesses.
+    def _emit_iteration(
+        self, axis: int, position: _Index, is_first: IRValue | bool, totals: _Accumulators
+    ) -> _Accumulators:
+        """Emit one iteration of a loop, shifted back if its vector would pass the axis's end."""
+        size, step = self._nest.dims[axis], self._steps[axis]
+        index = position
+        new_lanes = None
+        if isinstance(position, int) and position + step > size:
+            index = size - step
+            new_lanes = self._f.constant_vector(INT, range(step)) >= position - index
+        elif isinstance(position, IRValue) and size % step:
+            index = position.at_most(size - step)
+            new_lanes = self._f.constant_vector(INT, range(step)) >= (position - index).cast(INT)
+        self._open_loop(axis, index, is_first, new_lanes)
+        return self.emit_depth(axis + 1, totals)
 
-        `index` and `is_first` are `None` if the loop has only one iteration.
-        """
-        self._is_first.append(is_first)
+    def _open_loop(
+        self, axis: int, index: _Index, is_first: IRValue | bool, new_lanes: IRValue | None
+    ) -> None:
+        """Start an iteration of a loop, and add `index * stride` to the offsets of the accesses."""
+        iteration_cycles = math.prod(self._trips[axis + 1 :]) * self._body_cycles
+        if iteration_cycles <= _LONG_LOOP_CYCLES < iteration_cycles * self._trips_in_task(axis):
+            interrupts.spend(self._f, iteration_cycles)
+        self._is_first[axis] = is_first
+        if axis == self._scheduled.vector_axis:
+            self._new_lanes = new_lanes
         for strides in dict.fromkeys(strides[: axis + 1] for strides in self._all_strides):
             offset = self._offsets[strides[:axis]]
             if index and strides[axis]:
@@ -152,13 +294,23 @@ class _NestEmitter:
                 offset = offset + distance if offset else distance
             self._offsets[strides] = offset
 
+    def _trips_in_task(self, axis: int) -> int:
+        tasks = self._scheduled.tasks if axis == self._scheduled.parallel_axis else 1
+        return ceil_div(self._trips[axis], tasks)
+
     def _compute(self, instruction: Instruction) -> IRValue:
         """Emit the code of one instruction, and return its value."""
         op, dtype, arguments, data = instruction
         inputs = [self._values[x] for x in arguments]
         type = type_of(dtype)
         if isinstance(data, Access):
-            return self._load(data, type, *inputs)
+            mask = inputs.pop() if op == "masked_load" else None
+            return self._load(data, type, *inputs, mask=mask)
+        if isinstance(data, IndexFormula):
+            position = self._position(data)
+            return position.bitcast("u") < data.limit if op == "in_range" else position.cast(type)
+        if op == "likely":
+            return inputs[0]
         if isinstance(data, bytes):
             return self._f.constant_from_bits(type, int.from_bytes(data, "little"))
         if op == "astype":
@@ -171,6 +323,19 @@ class _NestEmitter:
         if self._scheduled.is_hot:
             return ELEMENTARY_FUNCTIONS[op](*inputs)
         return self._f.call_outlined(op, ELEMENTARY_FUNCTIONS[op], *inputs)
+
+    def _position(self, formula: IndexFormula) -> IRValue:
+        """Return a function of the index, in 32 bits if it fits."""
+        f = self._f
+        offset, strides, limit = formula
+        ends = extent(self._nest.dims, offset, strides)
+        type = INT if max(limit, *map(abs, ends)) <= _MAX_NARROW_INDEX else WORD
+        first = self._offsets[strides[: axis_mask(strides).bit_length()]] + offset
+        first_lane = first.cast(type) if isinstance(first, IRValue) else f.constant(type, first)
+        stride = self._lane_stride(formula)
+        if not stride:
+            return first_lane
+        return first_lane + f.constant_vector(type, [i * stride for i in range(self._lanes)])
 
     def _pointers(
         self, access: Access, type: IRType, indirect_offset: IRValue | None
@@ -188,18 +353,30 @@ class _NestEmitter:
             return [base]
         return [base.offset(i * stride) for i in lanes]
 
-    def _lane_stride(self, access: Access) -> int:
-        """Return the bytes between the addresses of neighbouring lanes, or 0 in scalar code."""
+    def _lane_stride(self, access: Access | IndexFormula) -> int:
+        """Return the distance between neighbouring lanes, or 0 in scalar code."""
         return access.strides[self._scheduled.vector_axis] if self._lanes > 1 else 0
 
     def _load(
-        self, access: Access, type: IRType, indirect_offset: IRValue | None = None
+        self,
+        access: Access,
+        type: IRType,
+        indirect_offset: IRValue | None = None,
+        mask: IRValue | None = None,
     ) -> IRValue:
         """Load a vector, or a scalar if all the lanes would be the same."""
         pointers = self._pointers(access, type, indirect_offset)
-        if len(pointers) == 1 and self._lane_stride(access):
-            return pointers[0].load(type.with_lanes(self._lanes))
-        return self._f.vector([pointer.load(type) for pointer in pointers])
+        if len(pointers) > 1:
+            if mask:
+                return self._f.vector(
+                    [x.load_if(mask.lane(i), type) for i, x in enumerate(pointers)]
+                )
+            return self._f.vector([pointer.load(type) for pointer in pointers])
+        if self._lane_stride(access):
+            type = type.with_lanes(self._lanes)
+        elif mask:
+            mask = mask.any()
+        return pointers[0].load_if(mask, type) if mask else pointers[0].load(type)
 
     def _reduces_lanes(self, store: Store) -> bool:
         """Return whether a store is outside the vectorized loop, whose lanes form one total."""
@@ -254,12 +431,12 @@ class _NestEmitter:
         target = store.target
         indirect = None if store.indirect_offset is None else self._values[store.indirect_offset]
         if store.task_stride:
-            task_offset = self._f.task * store.task_stride
-            self._operands[target.operand] = self._operands[target.operand].offset(task_offset)
+            indirect = self._f.task * store.task_stride
         pointers = self._pointers(target, type, indirect)
 
         # If the new contents depend on the old, a repeated lane must keep what it already holds.
-        depends_on_old = store.reads_target or self._nest.in_place
+        has_repeats = self._new_lanes is not None and value.type.lanes > 1
+        depends_on_old = store.reads_target or (self._nest.in_place and has_repeats)
         old = value
         if store.per_lane:
             old = pointers[0].load(type.with_lanes(self._lanes))
@@ -281,8 +458,8 @@ class _NestEmitter:
         On the first visit the target holds garbage, so the total is the reduction's identity. That
         visit comes when every reduced loop around the store is at its first iteration.
         """
-        is_first_visit = self._f.constant(WORD, 1).equals(1)
-        for is_first, stride in zip(self._is_first[: store.depth], store.target.strides):
-            if is_first and not stride:
-                is_first_visit &= is_first
+        is_first_visit = self._f.constant(BOOL, 1)
+        for axis, stride in enumerate(store.target.strides[: store.depth]):
+            if not stride:
+                is_first_visit &= self._is_first[axis]
         return is_first_visit.select(self._identity(store, store.dtype), old)

@@ -12,10 +12,11 @@ from unified_api.backends.native.ir.loop_nests import ScheduledNest
 
 
 class InlinedBuffer(NamedTuple):
-    """A buffer that the routine is given."""
+    """A buffer that the routine uses."""
 
-    local_size: int  # its bytes if the routine works on a copy on the stack, and otherwise 0
+    local_size: int  # its bytes if the routine keeps it on the stack, and otherwise 0
     is_written: bool
+    is_operand: bool  # false for a temporary of the loop's own, which exists only on the stack
 
 
 class InlinedAddress(NamedTuple):
@@ -53,9 +54,14 @@ class CopyBytes(NamedTuple):
 
 
 class ExitIf(NamedTuple):
-    """Leaves the routine if the boolean at `flag` is true, which means that a check has failed."""
+    """Leaves the routine if the boolean at `flag` is true, which means that a check has failed.
+
+    It first reports the check's `number`, counting from 0, and the int64 at `detail`.
+    """
 
     flag: InlinedAddress
+    detail: InlinedAddress
+    number: int
 
 
 class IfElse(NamedTuple):
@@ -73,18 +79,27 @@ class ForLoop(NamedTuple):
     length: int
     flag: InlinedAddress | None
     rows: tuple[InlinedRow, ...]
+    polling_cycles: int  # an iteration's cost if the loop polls for Ctrl-C, and otherwise 0
 
 
 InlinedStatement: TypeAlias = RunNest | CopyBytes | ExitIf | IfElse | ForLoop
 
 
 class InlinedLoop(NamedTuple):
-    """A routine that runs up to `burst` iterations of `loop`, and returns whether more remain.
+    """A routine that runs `loop`. If it has several tasks, each runs a share of the iterations.
 
-    Its operands are a word that counts the iterations done so far, and then the `buffers`.
+    Its operands are the number of tasks, a *report* for a failed check, and then those `buffers`
+    that are operands. The report starts as zeros.
     """
 
     loop: ForLoop
     buffers: tuple[InlinedBuffer, ...]
-    check_flags: tuple[InlinedAddress, ...]  # the flag of every `ExitIf`
-    burst: int  # the most iterations in one call
+    is_parallel: bool  # whether it may have several tasks
+    unrolls: bool  # whether it runs often enough to repay writing out its nests' short loops
+
+
+# The offsets in a report: of the failed check's detail, of a flag for any check, and of the first
+# of the flags for each check.
+REPORT_DETAIL = 0
+REPORT_ANY_FAILED = 8
+REPORT_FLAGS = 9

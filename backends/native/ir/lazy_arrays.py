@@ -1,9 +1,9 @@
 """Lazy arrays: each is an expression for the element at an index, and is stored only when needed.
 
-The leaves of an expression are literals and loads, and a load has a stride for each axis of the
-array. So slicing, transposing or broadcasting only changes offsets and strides, and fusing two ops
-only nests their expressions. A *view* is a lazy array that is one strided load, and so is already
-in memory. All offsets and strides are in bytes.
+The leaves of an expression are literals, loads and functions of the index. A leaf that varies has a
+stride for each axis of the array. So slicing, transposing or broadcasting only changes offsets and
+strides, and fusing two ops only nests their expressions. A *view* is a lazy array that is one
+strided load, and so is already in memory. A load's offset and strides are in bytes.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ from typing import NamedTuple, TypeAlias, final
 import numpy as np
 
 from unified_api.backends.native.ir.operations import CYCLES
-from unified_api.core import DType, Ints
+from unified_api.core import DType, Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
+
+# The largest magnitude of an "index". It is far enough from int64's limits that sums cannot wrap.
+MAX_INDEX = 1 << 48
 
 
 @final
@@ -31,31 +34,54 @@ class MemoryBuffer:
     constant: np.ndarray | None = None  # for a constant, its data
     row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
     alias_of: MemoryBuffer | None = None  # a buffer whose memory it uses in place of its own
+    alias_offset: int = 0  # where it starts within `alias_of`
 
     def root(self) -> MemoryBuffer:
         """Return the buffer that really has the memory, at the end of the chain of aliases."""
         root = self
-        while root.alias_of:
-            # Skipping a link, as in union-find, keeps long chains cheap to follow.
-            root.alias_of = root.alias_of.alias_of or root.alias_of
-            root = root.alias_of
+        while parent := root.alias_of:
+            if parent.alias_of:  # skipping a link, as in union-find, keeps long chains cheap
+                root.alias_offset += parent.alias_offset
+                root.alias_of = parent.alias_of
+            root = root.alias_of or parent
         return root
+
+    def start(self) -> int:
+        """Return where this buffer starts within its `root`."""
+        offset = 0
+        buffer = self
+        while buffer.alias_of:
+            offset += buffer.alias_offset
+            buffer = buffer.alias_of
+        return offset
 
 
 @final
 class Expr:
-    """One node of an expression: a "literal", a "load", or an operation on `arguments`.
+    """One node of an expression. Its *position* is `offset + sum(index * strides)`.
 
-    A literal has its bytes in `literal`. A load reads `buffer` at `offset + sum(index * strides)`.
-    If a load has an argument, it is *indirect*, and adds that value to its address, as in a gather.
-    `node_count` and `cycles` are the size and the estimated cost of the whole expression.
+    `op` is one of the scalar `OPERATIONS`, which applies to the `arguments`, or one of these:
+
+    - "literal" is the number whose bytes are in `literal`.
+    - "load" reads `buffer` at its position. If it has an argument it is *indirect*, and adds that
+      value to the address, as in a gather.
+    - "index" is its position, as an int64.
+    - "in_range" says whether `0 <= position < count`.
+    - "likely" is its argument, a boolean that is expected to be true.
+    - "piecewise" is like "where", but the loads of the side that is not chosen may be out of
+      bounds, and so must not run. Its condition is an "in_range" or a "likely".
+
+    `node_count` and `cycles` are the size and the estimated cost of the whole expression, and
+    `has_pieces` says whether any part of it is "piecewise".
     """
 
     __slots__ = (
         "arguments",
         "buffer",
+        "count",
         "cycles",
         "dtype",
+        "has_pieces",
         "literal",
         "node_count",
         "offset",
@@ -73,6 +99,7 @@ class Expr:
         offset: int = 0,
         strides: Ints = (),
         literal: bytes | None = None,
+        count: int = 0,
     ) -> None:
         self.op = op
         self.dtype = dtype
@@ -81,11 +108,18 @@ class Expr:
         self.offset = offset
         self.strides = strides
         self.literal = literal
+        self.count = count
         self.node_count = 1
         self.cycles = CYCLES[op]
+        self.has_pieces = False
         for argument in set(arguments):
             self.node_count += argument.node_count
             self.cycles += argument.cycles
+            self.has_pieces |= argument.has_pieces
+        if op == "piecewise":  # most elements are computed by code that has only one of the sides
+            _, if_true, if_false = arguments
+            self.cycles = CYCLES[op] + max(if_true.cycles, if_false.cycles)
+            self.has_pieces = True
 
     def loads(self) -> Iterator[Expr]:
         """Yield every load in the expression, perhaps more than once."""
@@ -94,29 +128,55 @@ class Expr:
         for argument in dict.fromkeys(self.arguments):
             yield from argument.loads()
 
+    def strided_nodes(self) -> Iterator[Expr]:
+        """Yield every node that has a position, perhaps more than once."""
+        if self.op in _STRIDED_OPS:
+            yield self
+        for argument in dict.fromkeys(self.arguments):
+            yield from argument.strided_nodes()
 
-# Takes the strides of a load, and returns what to add to its offset, and its new strides.
+
+_STRIDED_OPS = ("load", "index", "in_range")
+
+# Takes the strides of a node, and returns what to add to its offset, and its new strides.
 Reindexer: TypeAlias = Callable[[Ints], tuple[int, Sequence[int]]]
 
 
-def _reindexed(expr: Expr, reindex: Reindexer, done: dict[Expr, Expr]) -> Expr:
-    """Rewrite every load in an expression. `done` keeps common subexpressions shared."""
-    if expr.literal is None and expr not in done:
-        arguments = [_reindexed(x, reindex, done) for x in expr.arguments]
-        shift, strides = reindex(expr.strides) if expr.buffer else (0, ())
-        done[expr] = Expr(
-            expr.op,
-            expr.dtype,
-            arguments,
-            buffer=expr.buffer,
-            offset=expr.offset + shift,
-            strides=tuple(strides),
-        )
-    return done.get(expr, expr)
+def _reindexed(expr: Expr, shape: Ints, reindex: Reindexer, done: dict[Expr, Expr]) -> Expr:
+    """Rewrite every position in an expression, and drop the pieces that lie outside the result.
+
+    `shape` is the shape of the result. `done` keeps common subexpressions shared.
+    """
+    if expr.literal is not None:
+        return expr
+    if expr in done:
+        return done[expr]
+    if expr.op == "piecewise":
+        condition, if_true, if_false = expr.arguments
+        decided = _reindexed(condition, shape, reindex, done).literal
+        if decided is not None:
+            return _reindexed(if_true if any(decided) else if_false, shape, reindex, done)
+    arguments = [_reindexed(x, shape, reindex, done) for x in expr.arguments]
+    if expr.op not in _STRIDED_OPS:
+        result = Expr(expr.op, expr.dtype, arguments)
+    else:
+        shift, new_strides = reindex(expr.strides)
+        offset = expr.offset + shift
+        strides = tuple([step if n > 1 else 0 for n, step in zip(shape, new_strides, strict=True)])
+        if expr.op == "index":
+            result = index_array(shape, offset, strides).expr
+        elif expr.op == "in_range":
+            result = in_range(shape, offset, strides, expr.count).expr
+        else:
+            result = Expr(
+                "load", expr.dtype, arguments, buffer=expr.buffer, offset=offset, strides=strides
+            )
+    done[expr] = result
+    return result
 
 
 class LazyArray(NamedTuple):
-    """An expression over a shape. Every load's stride along an axis of size 1 is 0."""
+    """An expression over a shape. Every stride along an axis of size 1 is 0."""
 
     shape: Ints
     expr: Expr
@@ -142,7 +202,12 @@ class LazyArray(NamedTuple):
     @property
     def is_computed(self) -> bool:
         """Whether it is neither a literal nor a view, so that each use of it costs work."""
-        return bool(self.expr.arguments)
+        return not (self.is_literal or self.is_view)
+
+    @property
+    def is_index(self) -> bool:
+        """Whether it is a linear function of the index, as `arange` is, and so needs no memory."""
+        return self.expr.op == "index"
 
     @property
     def buffer(self) -> MemoryBuffer:
@@ -171,13 +236,9 @@ class LazyArray(NamedTuple):
         return self.size if load.arguments else footprint(self.shape, load.strides)
 
     def reindexed(self, shape: Sequence[int], reindex: Reindexer) -> LazyArray:
-        """Return an array of another shape, whose loads `reindex` has rewritten."""
-
-        def normalized(old: Ints) -> tuple[int, list[int]]:
-            shift, new = reindex(old)
-            return shift, [stride if n > 1 else 0 for n, stride in zip(shape, new, strict=True)]
-
-        return LazyArray(tuple(shape), _reindexed(self.expr, normalized, {}))
+        """Return an array of another shape, whose positions `reindex` has rewritten."""
+        shape = tuple(shape)
+        return LazyArray(shape, _reindexed(self.expr, shape, reindex, {}))
 
     def broadcast(self, shape: Ints) -> LazyArray:
         if shape == self.shape:
@@ -228,8 +289,8 @@ class LazyArray(NamedTuple):
         if shape == self.shape:
             return self
         new_strides = {
-            load.strides: _reshaped_strides(self.shape, load.strides, shape)
-            for load in self.expr.loads()
+            node.strides: _reshaped_strides(self.shape, node.strides, shape)
+            for node in self.expr.strided_nodes()
         }
         if None in new_strides.values():
             return None
@@ -279,6 +340,31 @@ def span_bytes(shape: Ints, strides: Ints) -> int:
     return sum([(n - 1) * stride for n, stride in zip(shape, strides)])
 
 
+def extent(shape: Ints, offset: int, strides: Ints) -> tuple[int, int]:
+    """Return the least and the greatest value of `offset + sum(index * strides)`."""
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides)]
+    backward = sum([reach for reach in reaches if reach < 0])
+    return offset + backward, offset + sum(reaches) - backward
+
+
+def index_array(shape: Ints, offset: int, strides: Ints) -> LazyArray:
+    """Return the int64 array `offset + sum(index * strides)`."""
+    if not any(strides):
+        return literal(offset, dtypes.int64, shape)
+    return LazyArray(shape, Expr("index", dtypes.int64, offset=offset, strides=strides))
+
+
+def in_range(shape: Ints, offset: int, strides: Ints, count: int) -> LazyArray:
+    """Return the boolean array `0 <= offset + sum(index * strides) < count`."""
+    least, greatest = extent(shape, offset, strides)
+    if least >= 0 and greatest < count:
+        return literal(True, dtypes.bool, shape)
+    if greatest < 0 or least >= count:
+        return literal(False, dtypes.bool, shape)
+    test = Expr("in_range", dtypes.bool, offset=offset, strides=strides, count=count)
+    return LazyArray(shape, test)
+
+
 def strided_view(
     buffer: MemoryBuffer, shape: Ints, dtype: DType, strides: Ints, offset: int = 0
 ) -> LazyArray:
@@ -305,7 +391,7 @@ def constant_view(array: np.ndarray) -> LazyArray:
 
 
 def constant(array: np.ndarray) -> LazyArray:
-    """Return a NumPy array as a literal if all its elements are the same, and else as a view.
+    """Return a NumPy array as a literal or an index if it is one, and else as a view.
 
     An array that NumPy has broadcast is not expanded.
     """
@@ -317,7 +403,23 @@ def constant(array: np.ndarray) -> LazyArray:
     # Comparing the two ends first spares most arrays a pass over all their elements.
     if (bits[-1] == bits[0]).all() and (bits == bits[0]).all():
         return literal(distinct.flat[0], array.dtype, array.shape)
-    return constant_view(distinct).broadcast(array.shape)
+    return (_as_index(distinct) or constant_view(distinct)).broadcast(array.shape)
+
+
+def _as_index(array: np.ndarray) -> LazyArray | None:
+    """Return an int64 array as a linear function of its index, or `None` if it is not one."""
+    if array.dtype != dtypes.int64:
+        return None
+    first = int(array.flat[0])
+    neighbours = dense_strides(array.shape, 1)  # of the first element, along each axis
+    strides = tuple([int(array.flat[i]) - first for i in neighbours])
+    ends_right = array.flat[-1] == first + span_bytes(array.shape, strides)
+    if not ends_right or max(map(abs, extent(array.shape, first, strides))) > MAX_INDEX:
+        return None
+    for axis, (n, stride) in enumerate(zip(array.shape, strides)):
+        if n > 1 and (np.diff(array, axis=axis) != stride).any():
+            return None
+    return index_array(array.shape, first, strides)
 
 
 def pointwise(op: str, *operands: LazyArray | float, dtype: DType | None = None) -> LazyArray:

@@ -10,7 +10,7 @@ number of loops around it.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from unified_api.core import DType, Ints
 
@@ -37,17 +37,33 @@ class Access(NamedTuple):
         return axis_mask(self.strides).bit_length()
 
 
-class Instruction(NamedTuple):
-    """One value of a nest: a "literal", a "load", or an operation on earlier values.
+class IndexFormula(NamedTuple):
+    """The position `offset + sum(index[i] * strides[i])` of an "index" or an "in_range"."""
 
-    `data` holds a literal's bytes or a load's address. A load that has an argument is *indirect*:
-    the argument is a further offset in bytes, which is computed from data, as in a gather.
+    offset: int
+    strides: Ints
+    limit: int = 0  # an "in_range" says whether `0 <= position < limit`
+
+
+class Instruction(NamedTuple):
+    """One value of a nest: an operation on earlier values, or a leaf with its `data`.
+
+    The ops are those of a lazy array's `Expr`, except that a "piecewise" has become a "where" of
+    masked loads. A "load" that has an argument is *indirect*: the argument is a further offset in
+    bytes, which is computed from data, as in a gather. A "masked_load" has a boolean as one more,
+    last argument. Where that is false it gives 0, and does not touch memory.
     """
 
     op: str
     dtype: DType
     arguments: Ints
-    data: Access | bytes | None = None
+    data: Access | IndexFormula | bytes | None = None
+
+    @property
+    def indirect_offset(self) -> int | None:
+        """For an indirect load, the value that is added to its address."""
+        offsets = self.arguments[:-1] if self.op == "masked_load" else self.arguments
+        return offsets[0] if offsets and isinstance(self.data, Access) else None
 
 
 class Store(NamedTuple):
@@ -78,6 +94,10 @@ class LoopNest(NamedTuple):
     operand_count: int
     in_place: bool  # whether a store may overwrite what a load at the same index has read
 
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
     def accesses(self) -> Iterator[tuple[Access, DType]]:
         """Yield the address and dtype of every load, and then of every store."""
         for instruction in self.instructions:
@@ -86,11 +106,17 @@ class LoopNest(NamedTuple):
         for store in self.stores:
             yield store.target, store.dtype
 
+    def all_strides(self) -> list[Ints]:
+        """Return the distinct strides of the loads, the stores and the functions of the index."""
+        strided = [x.data for x in self.instructions if isinstance(x.data, Access | IndexFormula)]
+        strided += [store.target for store in self.stores]
+        return list(dict.fromkeys([x.strides for x in strided]))
+
     def axis_masks(self) -> list[int]:
         """Return, for each value, the mask of the axes along which it varies."""
         masks: list[int] = []
         for _, _, arguments, data in self.instructions:
-            mask = axis_mask(data.strides) if isinstance(data, Access) else 0
+            mask = axis_mask(data.strides) if isinstance(data, Access | IndexFormula) else 0
             for argument in arguments:
                 mask |= masks[argument]
             masks.append(mask)
@@ -103,15 +129,41 @@ class LoopNest(NamedTuple):
     def with_axes(self, axes: Ints, dims: Ints) -> LoopNest:
         """Return this nest with only the given axes, in that order and with the sizes `dims`."""
 
-        def reordered(access: Access) -> Access:
-            return Access(access.operand, access.offset, tuple([access.strides[i] for i in axes]))
+        def reordered(x: _Strided) -> _Strided:
+            return x._replace(strides=tuple([x.strides[i] for i in axes]))
 
         instructions = [
-            x._replace(data=reordered(x.data)) if isinstance(x.data, Access) else x
+            x._replace(data=reordered(x.data)) if isinstance(x.data, Access | IndexFormula) else x
             for x in self.instructions
         ]
         stores = [store._replace(target=reordered(store.target)) for store in self.stores]
         return self._replace(dims=dims, instructions=tuple(instructions), stores=tuple(stores))
+
+
+_Strided = TypeVar("_Strided", Access, IndexFormula)
+
+
+class Interior(NamedTuple):
+    """A simpler body for the innermost loop, for the iterations that are far from any edge.
+
+    It may run while that loop's index is from `start` to just below `stop`, if each of the
+    `assumptions` holds. An assumption is the number of a boolean that is computed outside the loop,
+    and the value that it must have.
+    """
+
+    start: int
+    stop: int
+    assumptions: tuple[tuple[int, bool], ...]
+    # The values to compute, each with its number. An integer stands for the value of that number.
+    instructions: tuple[tuple[int, Instruction | int], ...]
+
+
+class RunTimeBound(NamedTuple):
+    """A limit on the innermost loop, at one of the nest's values plus `shift`."""
+
+    value: int
+    shift: int
+    is_stop: bool  # whether the loop may stop at the limit; otherwise it may start there
 
 
 class ScheduledNest(NamedTuple):
@@ -123,3 +175,5 @@ class ScheduledNest(NamedTuple):
     tasks: int = 1
     parallel_axis: int = NO_AXIS  # the axis whose range is divided among the tasks
     is_hot: bool = False  # whether it runs often enough to repay the compile time of longer code
+    interior: Interior | None = None
+    bounds: tuple[RunTimeBound, ...] = ()  # outside these, the innermost loop would change nothing

@@ -52,7 +52,9 @@ OPERATIONS = {
     **_operations(_LIBM, "f", cycles=200),
 }
 # The cycles of everything that an expression can hold.
-CYCLES = {"literal": 0, "load": 1} | {name: found.cycles for name, found in OPERATIONS.items()}
+CYCLES = {name: found.cycles for name, found in OPERATIONS.items()}
+CYCLES |= {"literal": 0, "likely": 0, "index": 1, "in_range": 1, "piecewise": 1}
+CYCLES |= {"load": 1, "masked_load": 2}
 
 
 def reduction_identity(combine: str, dtype: DType) -> float:

@@ -50,20 +50,26 @@ class CallStep(ProgramStep):
     label: str = ""  # what the fusion report calls it, unless it is a loop nest
     cycles: int = 0  # the estimated cost of all the tasks together
     tasks: int = 1
-    repeats_while_true: bool = False  # whether to call the routine again if it returns true
 
 
 @final
 @dataclass(eq=False)
 class CopyStep(ProgramStep):
-    """Copies one whole buffer to another. It is dropped if the two come to share their memory."""
+    """Copies a whole buffer into another. It is dropped if the two come to share their memory."""
 
     source: MemoryBuffer
     target: MemoryBuffer
+    offset: int = 0  # within the target
 
     @staticmethod
-    def between(source: MemoryBuffer, target: MemoryBuffer) -> CopyStep:
-        return CopyStep(reads=[source], writes=[target], source=source, target=target)
+    def between(source: MemoryBuffer, target: MemoryBuffer, offset: int = 0) -> CopyStep:
+        return CopyStep([source], [target], source=source, target=target, offset=offset)
+
+    @property
+    def is_needless(self) -> bool:
+        """Whether the source already is the memory that it would be copied to."""
+        source, target = self.source, self.target
+        return source.root() is target.root() and source.start() == target.start() + self.offset
 
 
 @final
@@ -98,13 +104,14 @@ class LoopStep(ProgramStep):
     """Runs `body` up to `length` times. If `flag` views a boolean, stops once that is false.
 
     Each buffer in `rows` stands for one row of an array, and moves to the next row after an
-    iteration.
+    iteration. If `is_parallel`, no iteration depends on another.
     """
 
     body: list[ProgramStep]
     length: int
     flag: LazyArray | None = None
     rows: list[MemoryBuffer] = field(default_factory=list)
+    is_parallel: bool = False
 
     @property
     def likely_length(self) -> int:

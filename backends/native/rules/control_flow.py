@@ -2,9 +2,14 @@
 
 A loop keeps each carry in one buffer, which its body overwrites. It reads its scanned inputs, and
 writes its stacked outputs, through *row* buffers, whose addresses advance after each iteration.
+A branch that updates one of its operands overwrites that operand in the same way.
 """
 
+import dataclasses
+import functools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
@@ -13,10 +18,16 @@ from unified_api.backends.native.ir.lazy_arrays import (
     new_array,
     strided_view,
 )
-from unified_api.backends.native.ir.steps import ASSUMED_WHILE_LENGTH, BranchStep, LoopStep
+from unified_api.backends.native.ir.steps import ASSUMED_WHILE_LENGTH, LoopStep
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.schedule.blocks import outside_buffers
-from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, any_dtype_rules
+from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, updated_input
+from unified_api.backends.native.schedule.scheduler import (
+    OpSite,
+    Scheduler,
+    Updates,
+    any_dtype_rules,
+)
 from unified_api.backends.shared.passes.updates import merge_scatters
 from unified_api.core import Node, Program
 
@@ -33,22 +44,55 @@ def cond(
     if_false: Program,
 ) -> list[LazyArray]:
     """Lower a branch. Both of its programs store their results into the same buffers."""
-    inputs = [s.realize(x) for x in operands]
-    flag = s.as_view(flag)
-    results = [s.block.allocate(y.dims, y.dtype) for y in site.output_specs]
-    branches = []
-    reads = [flag.buffer]
-    for program in (if_true, if_false):
-        inner = Scheduler(s)
-        for result, y in zip(results, inner.run(program, inputs)):
-            inner.block.store_result(result, y)
-        steps = inner.block.finish()
-        branches.append(steps)
-        reads += outside_buffers(steps, inner.block)
-    true_steps, false_steps = branches
-    writes = [y.buffer for y in results]
-    s.block.append(BranchStep(reads, writes, flag, if_true=true_steps, if_false=false_steps))
+    overwritten = _operands_to_overwrite(if_true, if_false)
+    updated = [operands[i] for i in overwritten.values()]
+    flag = s.as_view(s.detached(flag, updated))
+    inputs = [s.detached(x, updated) for x in operands]
+    inputs = [
+        x if i in overwritten.values() else s.for_inner_block(x) for i, x in enumerate(inputs)
+    ]
+    results = []
+    for position, spec in enumerate(site.output_specs):
+        if position in overwritten:
+            index = overwritten[position]
+            inputs[index] = s.mutable_copy(inputs[index])
+            results.append(inputs[index])
+        else:
+            results.append(s.block.allocate(spec.dims, spec.dtype))
+
+    def add_steps(program: Program, inner: Scheduler) -> Updates:
+        updates = []
+        for position, (result, y) in enumerate(zip(results, inner.run(program, inputs))):
+            if position in overwritten:
+                updates += _store_next(inner, result, y)
+            else:
+                inner.block.store_result(result, y)
+        return updates
+
+    branches = [functools.partial(add_steps, program) for program in (if_true, if_false)]
+    s.add_branch(flag, branches[0], branches[1], writes=results)
     return results
+
+
+def _operands_to_overwrite(*branches: Program) -> dict[int, int]:
+    """Map the position of each large result to the operand that some branch updates to make it."""
+    overwritten: dict[int, int] = {}
+    for position, spec in enumerate(branches[0].output_specs):
+        for branch in branches:
+            index = updated_input(branch, position)
+            is_large = math.prod(spec.dims) >= MIN_UPDATED_SIZE
+            if index is not None and is_large and index not in overwritten.values():
+                overwritten.setdefault(position, index)
+    return overwritten
+
+
+def _store_next(s: Scheduler, old: LazyArray, value: LazyArray) -> Updates:
+    """Store what a whole buffer is to hold once the block ends, and return the update for that."""
+    if value.is_whole_buffer and value.buffer is old.buffer:
+        return []
+    new = new_array(old.shape, old.dtype)
+    s.block.store_result(new, value)
+    return [(old.buffer, new.buffer)]
 
 
 @any_dtype_rules
@@ -59,14 +103,13 @@ def fail(
 
     `failed` says whether to raise, and `detail` is an integer for the error's message.
     """
-    # The check gets its own copies, since an inlined loop raises only after it has ended.
-    flag = s.block.materialize(failed)
-    detail = s.block.materialize(detail)
-    inner = Scheduler(s)
-    inner.fall_back(site, flag, detail)
-    steps = inner.block.finish()
-    reads = outside_buffers(steps, inner.block)
-    s.block.append(BranchStep(reads, writes=(), flag=flag, if_true=steps, if_false=[]))
+    if not _is_zero(failed):
+        flag, detail = s.as_view(failed), s.as_view(detail)
+
+        def raise_error(inner: Scheduler) -> None:
+            inner.fall_back(site, flag, detail)
+
+        s.add_branch(flag, raise_error, lambda _: None, writes=())
     return []
 
 
@@ -161,30 +204,30 @@ def _add_loop(
     The body takes the carries, a row of each of `xs`, and the invariants. It returns the next
     carries, and a row for each of `ys`. If `is_while`, the loop ends once the first carry is false.
     """
-    body = merge_scatters(body)
+    split = _split_body(body, len(initial), len(xs), is_while)
+    changing = [initial[i] for i in split.changing]
+    kept = {i: s.for_reuse(x) for i, x in enumerate(initial) if i not in split.changing}
+    invariants = s.run(split.before, [*kept.values(), *invariants])
+    invariants = [s.for_inner_block(s.detached(x, changing)) for x in invariants]
+    xs = [s.detached(x, changing) for x in xs]
+    carries = [s.mutable_copy(x) for x in [s.detached(x, changing) for x in changing]]
+
     inner = Scheduler(s, repeats=min(length, ASSUMED_WHILE_LENGTH) if is_while else length)
-    values, nodes = _hoist_invariant_nodes(s, body, invariants)
-    inner.invariant_buffers = {x.buffer for x in values.values() if x.is_view}
-    carries = [s.block.mutable_copy(x) for x in initial]
-    next_carries = [new_array(x.shape, x.dtype) for x in carries]
+    inner.invariant_buffers = {x.buffer for x in invariants if x.is_view}
     x_rows = [_current_row(x) for x in xs]
     y_rows = [_current_row(y) for y in ys]
-    values.update(zip(body.inputs, (*carries, *x_rows)))
-
     # An output that stacks an old carry is stored first, so that the new carry may overwrite it.
-    carry_inputs = body.inputs[: len(carries)]
-    remaining = list(zip(body.outputs[: len(carries)], next_carries, strict=True))
-    for output, row in zip(body.outputs[len(carries) :], y_rows, strict=True):
-        if output in carry_inputs:
-            inner.block.store_result(row, values[output])
-        else:
-            remaining.append((output, row))
-    inner.run_nodes(body, nodes, values)
-    for output, target in remaining:
-        inner.block.store_result(target, values[output])
-    steps = inner.block.finish(
-        [(old.buffer, new.buffer) for old, new in zip(carries, next_carries)]
-    )
+    old_carries = dict(zip(split.body.inputs, carries))
+    stacked_values = split.body.outputs[len(carries) :]
+    for value, row in zip(stacked_values, y_rows, strict=True):
+        if value in old_carries:
+            inner.block.store_result(row, old_carries[value])
+    outputs = inner.run(split.body, [*carries, *x_rows, *invariants])
+    updates = [pair for old, y in zip(carries, outputs) for pair in _store_next(inner, old, y)]
+    for value, row, y in zip(stacked_values, y_rows, outputs[len(carries) :]):
+        if value not in old_carries:
+            inner.block.store_result(row, y)
+    steps = inner.block.finish(updates)
 
     # Seen from outside, the loop uses whole arrays, and not their rows.
     whole_buffers = {
@@ -202,21 +245,37 @@ def _add_loop(
         length=length,
         flag=carries[0] if is_while else None,
         rows=list(whole_buffers),
+        is_parallel=not carries,
     )
     s.block.append(step)
-    return carries
+    final = kept | dict(zip(split.changing, carries))
+    return [final[i] for i in range(len(initial))]
 
 
-def _hoist_invariant_nodes(
-    s: Scheduler, body: Program, invariants: Sequence[LazyArray]
-) -> tuple[dict[int, LazyArray], list[Node]]:
-    """Lower, before the loop, the nodes of its body that give the same result in every iteration.
+class _SplitBody(NamedTuple):
+    """A loop's body, split into what runs once before the loop and what runs in each iteration.
 
-    Return the invariant values that the loop uses, by number, and the nodes that stay in the loop.
+    Attributes:
+        changing: The positions of the carries that the body does not just pass through.
+        before: A program from the other carries and the loop's invariants to the values that are
+            the same in every iteration.
+        body: A program from the changing carries, the rows and those values, to the next changing
+            carries and the rows to stack.
     """
-    invariant_inputs = body.inputs[len(body.inputs) - len(invariants) :]
-    values = s.initial_values(body, zip(invariant_inputs, invariants))
-    invariant = set(values)
+
+    changing: list[int]
+    before: Program
+    body: Program
+
+
+def _split_body(body: Program, carries: int, scanned: int, is_while: bool) -> _SplitBody:
+    body = merge_scatters(body)
+    is_flag = lambda i: is_while and i == 0
+    changing = [i for i in range(carries) if body.outputs[i] != body.inputs[i] or is_flag(i)]
+    varying = [*(body.inputs[i] for i in changing), *body.inputs[carries : carries + scanned]]
+    fixed = [body.inputs[i] for i in sorted(set(range(carries)) - set(changing))]
+    fixed += body.inputs[carries + scanned :]
+    invariant = {*fixed, *body.constants}
     hoisted: list[Node] = []
     remaining: list[Node] = []
     for node in body.nodes:
@@ -226,6 +285,11 @@ def _hoist_invariant_nodes(
             hoisted.append(node)
         else:
             remaining.append(node)
-    s.run_nodes(body, hoisted, values)
-    used = dict.fromkeys([*(x for node in remaining for x in node.inputs), *body.outputs])
-    return {value: s.realize(values[value]) for value in used if value in invariant}, remaining
+    outputs = (*(body.outputs[i] for i in changing), *body.outputs[carries:])
+    used = dict.fromkeys([*(x for node in remaining for x in node.inputs), *outputs])
+    shared = tuple([value for value in used if value in invariant])
+    return _SplitBody(
+        changing,
+        before=dataclasses.replace(body, inputs=tuple(fixed), nodes=tuple(hoisted), outputs=shared),
+        body=Program(body.specs, (*varying, *shared), {}, tuple(remaining), outputs),
+    )

@@ -12,7 +12,6 @@ from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, ar
 _ALWAYS = (
     "argmax",
     "argmin",
-    "check_index",
     "max_pool",
     "max_pool_backward",
     "random_bits",

@@ -2,12 +2,27 @@
 
 An update is lowered as a copy of the whole array, and then a store into the copy. If nothing uses
 the original afterwards, the copy is later removed, and the update runs in place.
+
+An index that is linear, such as `arange(n)`, becomes a stride. So does a *window*, such as
+`start + arange(n)`, whenever a test at run time shows that it lies within its axis.
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray, cast, literal, pointwise
+from unified_api.backends.native.ir.indices import LinearIndex, as_linear, dynamic_axes
+from unified_api.backends.native.ir.lazy_arrays import (
+    Expr,
+    LazyArray,
+    cast,
+    extent,
+    literal,
+    pointwise,
+)
+from unified_api.backends.native.ir.pieces import overlaid, piecewise
+from unified_api.backends.native.rules.shapes import MIN_PIECEWISE_SIZE
 from unified_api.backends.native.schedule.scheduler import (
     OpSite,
     Scheduler,
@@ -18,13 +33,11 @@ from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.core import Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
 
-# A gather is stored at once if its source is this many times larger. Left lazy, it would keep the
-# source alive, and so could force a later update of the source to copy all of it.
-_SMALL_GATHER_RATIO = 8
 # A scatter runs on one thread, so updates that cost more cycles than these are stored beforehand.
 # The limit is higher for whole rows than for single elements, since rows can still use vectors.
 _MAX_FUSED_ROW_CYCLES = 12
 _MAX_FUSED_ELEMENT_CYCLES = 2
+_MIN_WINDOW = 5  # a shorter window is read entry by entry as quickly as it can be tested
 
 
 @any_dtype_rules
@@ -32,10 +45,34 @@ def set_slice(
     s: Scheduler, site: OpSite, x: LazyArray, part: LazyArray, window: Window
 ) -> LazyArray:
     """Return a copy of `x` with `part` in the slice that `window` describes."""
+    is_mostly_replaced = 2 * part.size > x.size
+    if part.size and x.size >= MIN_PIECEWISE_SIZE and (x.is_literal or is_mostly_replaced):
+        lazy = _lazily_replaced(s, x, part, window)
+        if lazy:
+            return lazy
     part = _read_before_update(s, x, part)
-    result = s.block.mutable_copy(x)
+    result = s.mutable_copy(x)
     s.block.store(result.sliced(window), part)
     return result
+
+
+def _lazily_replaced(
+    s: Scheduler, x: LazyArray, part: LazyArray, window: Window
+) -> LazyArray | None:
+    """Return `set_slice` as a piecewise array, or `None` if the window's steps forbid that."""
+    ranges = [(entry, 1, 1) if isinstance(entry, int) else entry for entry in window]
+    ranges += [(0, n, 1) for n in x.shape[len(window) :]]
+    part = s.reshape(part, tuple([count for _, count, _ in ranges]))
+    corner = [min(start, start + (count - 1) * step) for start, count, step in ranges]
+    box = tuple([(count - 1) * abs(step) + 1 for _, count, step in ranges])
+    within_box = tuple([(start - low, n, step) for (start, n, step), low in zip(ranges, corner)])
+    if box == part.shape:
+        return overlaid(x, part.sliced(within_box), corner)  # which flips the reversed axes
+    if not x.is_literal or 2 * math.prod(box) > x.size:
+        return None
+    filled = s.block.materialize(LazyArray(box, x.expr), any_layout=False)
+    s.block.store(filled.sliced(within_box), part)
+    return overlaid(x, filled, corner)
 
 
 @any_dtype_rules
@@ -50,38 +87,78 @@ def _read_before_update(s: Scheduler, x: LazyArray, operand: LazyArray) -> LazyA
     return s.block.materialize(operand) if reads_x else operand
 
 
-def _indirect_load(
-    s: Scheduler, view: LazyArray, indices: Sequence[LazyArray], shape: Ints
-) -> LazyArray:
-    """Return `view[indices]`, whose shape is `shape`. The indices apply to the first axes.
+class _Indexed(NamedTuple):
+    """The loads that give `view[indices]`.
 
-    Each index is clamped to its axis, so that no input can make native code leave the buffer.
+    Attributes:
+        general: A load that is right for any indices.
+        strided: If some index is a window, a faster load, which is right only where `fits`.
+        fits: Whether every window lies within its axis, with no negative entry.
+    """
+
+    general: LazyArray
+    strided: LazyArray | None = None
+    fits: LazyArray | None = None
+
+
+def _indexed(s: Scheduler, view: LazyArray, indices: Sequence[LazyArray], shape: Ints) -> _Indexed:
+    """Return the loads of `view[indices]`, whose shape is `shape`. The indices apply to first axes.
+
+    No input can make these loads leave the buffer, since each index is clamped or tested.
     """
     row_shape = view.shape[len(indices) :]
     index_shape = shape[: len(shape) - len(row_shape)]
-    offsets = []
+    expanded = lambda x: x.with_trailing_axes(row_shape)
+    row_strides = (0,) * len(index_shape) + view.strides[len(indices) :]
+    general = strided = LinearIndex(None, view.expr.offset, row_strides)  # addresses, in bytes
+    tests = []
     for index, size, stride in zip(indices, view.shape, view.strides):
-        index = s.broadcast(index, index_shape).with_trailing_axes(row_shape)
-        offsets.append(pointwise("multiply", pointwise("clamp", index, size), stride))
-    offset = functools.reduce(functools.partial(pointwise, "add"), offsets)
-    load = Expr(
-        "load",
-        view.dtype,
-        [offset.expr],
-        buffer=view.buffer,
-        offset=view.expr.offset,
-        strides=(0,) * len(index_shape) + view.strides[len(indices) :],
-    )
-    return LazyArray(shape, load)
+        linear = as_linear(expanded(index.broadcast(index_shape)))
+        low, high = extent(shape, linear.offset, linear.strides) if linear else (0, 0)
+        if linear and not linear.dynamic and (0 <= low <= high < size or -size <= low <= high < 0):
+            address = linear._replace(offset=linear.offset % size).times(stride)
+            general, strided = general.plus(address), strided.plus(address)
+            continue
+        entries = expanded(
+            index.broadcast(index_shape) if linear else s.broadcast(index, index_shape)
+        )
+        clamped = LinearIndex(pointwise("clamp", entries, size), 0, (0,) * len(shape)).times(stride)
+        general = general.plus(clamped)
+        if linear and linear.dynamic and _MIN_WINDOW <= high - low + 1 <= size:
+            first = pointwise("add", linear.dynamic, low)
+            last_start = size - 1 - (high - low)
+            unsigned = cast(first, dtypes.uint64)
+            tests.append(pointwise("less_equal", unsigned, last_start, dtype=dtypes.bool))
+            window = LinearIndex(first, linear.offset - low, linear.strides)
+            strided = strided.plus(window.times(stride))
+        else:
+            strided = strided.plus(clamped)
+
+    def load(address: LinearIndex) -> LazyArray:
+        offsets = [_computed_once(s, address.dynamic).expr] if address.dynamic else []
+        _, offset, strides = address
+        expr = Expr("load", view.dtype, offsets, buffer=view.buffer, offset=offset, strides=strides)
+        return LazyArray(shape, expr)
+
+    if not tests:
+        return _Indexed(load(general))
+    fits = functools.reduce(functools.partial(pointwise, "bitwise_and"), tests)
+    return _Indexed(load(general), load(strided), _computed_once(s, fits))
+
+
+def _computed_once(s: Scheduler, x: LazyArray) -> LazyArray:
+    """Store an array as one number, if it is the same everywhere. Its users then seem cheap."""
+    if x.size == 1 or dynamic_axes(x):
+        return x
+    return s.realize(x.permuted(())).broadcast(x.shape)
 
 
 @any_dtype_rules
 def gather(s: Scheduler, site: OpSite, x: LazyArray, *indices: LazyArray) -> LazyArray:
     if x.is_literal:
         return LazyArray(site.output.dims, x.expr)
-    result = _indirect_load(s, s.realize(x), indices, site.output.dims)
-    is_small = result.size * _SMALL_GATHER_RATIO <= x.size
-    return s.block.materialize(result) if is_small else result
+    general, strided, fits = _indexed(s, s.realize(x), indices, site.output.dims)
+    return piecewise(pointwise("likely", fits), strided, general) if strided and fits else general
 
 
 def _scatter(
@@ -97,15 +174,36 @@ def _scatter(
         return x
     updates = _read_before_update(s, x, updates)
     safe_indices = [_read_before_update(s, x, index) for index in indices]
-    scatters_rows = len(indices) < len(x.shape)
+    scatters_rows = len(indices) < len(x.shape) or any(
+        as_linear(index) for index in safe_indices if index.shape[-1:] > (1,)
+    )
     max_cycles = _MAX_FUSED_ROW_CYCLES if scatters_rows else _MAX_FUSED_ELEMENT_CYCLES
     if updates.expr.cycles > max_cycles:
         updates = s.realize(updates)
     if combine == "add" and x.dtype is dtypes.bool:
         combine = "maximum"  # NumPy adds booleans with "or"
-    result = s.block.mutable_copy(x)
-    s.block.store(_indirect_load(s, result, safe_indices, updates.shape), updates, combine)
+    result = s.mutable_copy(x)
+    general, strided, fits = _indexed(s, result, safe_indices, updates.shape)
+
+    def scatter(target: LazyArray, scheduler: Scheduler) -> None:
+        scheduler.block.store(_as_indirect(target), updates, combine)
+
+    if strided and fits and not dynamic_axes(fits):
+        branches = [functools.partial(scatter, target) for target in (strided, general)]
+        s.add_branch(fits.permuted(()), branches[0], branches[1], writes=[result])
+    else:
+        scatter(general, s)
     return result
+
+
+def _as_indirect(target: LazyArray) -> LazyArray:
+    """Return a load as an indirect one. A store to that keeps its order, as places may repeat."""
+    load = target.expr
+    offsets = load.arguments or [literal(0, dtypes.int64).expr]
+    indirect = Expr(
+        "load", load.dtype, offsets, buffer=load.buffer, offset=load.offset, strides=load.strides
+    )
+    return LazyArray(target.shape, indirect)
 
 
 def _scatter_add(
@@ -123,3 +221,21 @@ arithmetic_rules.update(
     scatter_max=functools.partial(_scatter, "maximum"),
     scatter_min=functools.partial(_scatter, "minimum"),
 )
+
+
+@any_dtype_rules
+def check_index(
+    s: Scheduler, site: OpSite, index: LazyArray, size: int, lowest: int, name: str
+) -> list[LazyArray] | None:
+    """Lower the check of some indices. Of a linear index, only the two ends need to be tested."""
+    linear = as_linear(index) if index.size else None
+    if linear:
+        low, high = extent(index.shape, linear.offset, linear.strides)
+        if not linear.dynamic and lowest <= low and high < size:
+            return []
+        ends = [
+            (0, 2, n - 1) if step else (0, n, 1) for n, step in zip(index.shape, linear.strides)
+        ]
+        index = index.sliced(tuple(ends))
+        site = site._replace(input_specs=[site.input_specs[0].with_shape(index.shape)])
+    return s.decompose(site, index, size=size, lowest=lowest, name=name)

@@ -64,7 +64,7 @@ def _view_finder(table: StepTable, view: LazyArray) -> Callable[[_CallArrays], n
     """
     shape, dtype, strides = view.shape, view.dtype, view.strides
     owner = view.buffer.root()
-    register, offset = table.encode_operand((owner, view.expr.offset))
+    register, offset = table.encode_operand((view.buffer, view.expr.offset))
     while owner.row_of:
         owner = owner.row_of.buffer.root()
     owner_register, owner_offset = table.encode_operand((owner, 0))

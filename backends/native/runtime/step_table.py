@@ -127,6 +127,7 @@ class StepTable:
         if buffer is None:
             return _ZERO_REGISTER, offset
         root = buffer.root()
+        offset += buffer.start()
         if root.constant is not None:
             self._kept_alive.add(root)
             return _ZERO_REGISTER, root.constant.ctypes.data + offset
@@ -196,12 +197,10 @@ class _RowEncoder:
             match step:
                 case CallStep():
                     operands = list(map(self._encode, step.operands))
-                    row = self.add_row(step.routine, operands, step.cycles, step.tasks)
-                    if step.repeats_while_true:
-                        self._set_jump(row, target=row)
+                    self.add_row(step.routine, operands, step.cycles, step.tasks)
                     self.is_threaded |= step.tasks > 1
-                case CopyStep(source=source, target=target):
-                    operands = list(map(self._encode, [(target, 0), (source, 0)]))
+                case CopyStep(source=source, target=target, offset=offset):
+                    operands = list(map(self._encode, [(target, offset), (source, 0)]))
                     operands.append((_ZERO_REGISTER, source.size))
                     self.add_row(Builtin.COPY, operands, source.size // COPY_BYTES_PER_CYCLE)
                 case FallbackStep():

@@ -3,7 +3,7 @@
 A *fusion group* is a set of stores over one shape that will share a loop nest. Fusion is greedy.
 Each store joins the latest group over its shape, if it can move up to that group without passing a
 step that it depends on. Otherwise it starts a new group. Finishing the block turns each group into
-a call of a loop nest.
+a call of a loop nest. A store may first be split into parts, which then fuse separately.
 """
 
 import math
@@ -13,12 +13,13 @@ from typing import final
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
     MemoryBuffer,
+    dense_strides,
     new_array,
     strided_view,
 )
 from unified_api.backends.native.ir.steps import CallStep, CopyStep, ProgramStep, address_of
 from unified_api.backends.native.ir.target import vector_bytes
-from unified_api.backends.native.schedule import buffer_reuse
+from unified_api.backends.native.schedule import buffer_reuse, splitting
 from unified_api.backends.native.schedule.cost_model import cheapest_loop_order
 from unified_api.backends.native.schedule.fusion import FusionGroup
 from unified_api.backends.native.schedule.loop_planning import plan_nest
@@ -26,16 +27,16 @@ from unified_api.core import DType, Ints
 
 # The most values, and the most stores, in a group. LLVM's time grows faster than the code's length.
 _MAX_GROUP_SIZE = 192
+# The most values for the parts of an unrolled store. Each cut would send many values to memory.
+_MAX_UNROLLED_GROUP_SIZE = 640
 # The most steps that a store moves up by. Any further, and its result would hold memory for long.
 _MAX_FUSION_DISTANCE = 24
 # Up to this many elements, an array's layout does not matter, and the cost of one more loop does.
 _SMALL_ARRAY = 2048
 # An axis of at least this many vectors wastes little on its last, partly filled vector.
 _LONG_AXIS_VECTORS = 8
-# A nest is hot if it computes many elements in one call of the program, and its body has few
-# values. Only then do unrolling and inlined math functions repay their compile time.
+# A nest is hot if it computes this many elements in one call of the program.
 _MIN_HOT_ELEMENTS = 1 << 13
-_MAX_HOT_VALUES = 128
 
 
 @final
@@ -76,29 +77,72 @@ class StepBlock:
             return
         target = target.squeezed()
         value = value.squeezed()
+        after = -1 if disjoint else self._last_write.get(target.buffer, -1)
+        if not target.is_view:
+            self._add_store(target, value, combine, after)
+            return
+        stored_axes = [axis for axis, stride in enumerate(target.strides) if stride]
+        if tiny_axes := self._axes_to_unroll(value, target):
+            for window in splitting.single_entries(value.shape, tiny_axes):
+                parts = target.sliced(window), value.sliced(window)
+                self._add_store(*parts, combine, after, _MAX_UNROLLED_GROUP_SIZE)
+            return
+        for target_part, part in splitting.split_at_cuts(target, value, stored_axes):
+            if disjoint and not combine and self._could_be_built_in(target_part, part):
+                self.append(CopyStep.between(part.buffer, target.buffer, target_part.expr.offset))
+            else:
+                self._add_store(target_part.squeezed(), part.squeezed(), combine, after)
+
+    def _axes_to_unroll(self, value: LazyArray, target: LazyArray | None = None) -> Ints:
+        """Return the tiny axes along which to store each entry separately, if there are any."""
+        axes = splitting.tiny_axes(value)
+        if not axes or (target and not all(target.strides[axis] for axis in axes)):
+            return ()
+        group = self._open_groups.get(
+            tuple([n for i, n in enumerate(value.shape) if i not in axes])
+        )
+        is_near = group and len(self.steps) - group.position <= _MAX_FUSION_DISTANCE
+        used = {*group.reads, *group.writes} if group and is_near else ()
+        shares_data = any(load.buffer in used for load in value.expr.loads())
+        return axes if shares_data or splitting.vectorizes_badly(value, axes) else ()
+
+    def _could_be_built_in(self, target: LazyArray, value: LazyArray) -> bool:
+        """Return whether a large temporary could live in the part that it is stored to."""
+        is_temporary = value.is_whole_buffer and value.buffer.owner is self
+        if not is_temporary or value.size <= _SMALL_ARRAY:
+            return False
+        is_contiguous = target.strides == dense_strides(target.shape, target.dtype.itemsize)
+        return is_contiguous and value.buffer.size < target.buffer.size
+
+    def _add_store(
+        self,
+        target: LazyArray,
+        value: LazyArray,
+        combine: str,
+        after: int,
+        max_values: int = _MAX_GROUP_SIZE,
+    ) -> None:
+        """Put a store in a group whose position is beyond `after`. No axis may have size 1."""
         is_scatter = not target.is_view
-        group = self._open_groups.get(value.shape)
-        if is_scatter or not group or not self._should_fuse(group, target, value, disjoint):
+        group = None if is_scatter else self._open_groups.get(value.shape)
+        if not group or group.position <= after or not self._should_fuse(group, value, max_values):
             group = FusionGroup(value.shape, position=len(self.steps))
             self.steps.append(group)
             if not is_scatter:
                 self._open_groups[value.shape] = group
+        group.max_values = max(group.max_values, max_values)
         group.add(value.expr, target.expr, combine, reduces=bool(combine) and not is_scatter)
         earlier_write = self._last_write.get(target.buffer, -1)
         self._last_write[target.buffer] = max(group.position, earlier_write)
 
-    def _should_fuse(
-        self, group: FusionGroup, target: LazyArray, value: LazyArray, disjoint: bool
-    ) -> bool:
-        """Return whether moving a store up into an earlier group is both valid and profitable."""
+    def _should_fuse(self, group: FusionGroup, value: LazyArray, max_values: int) -> bool:
+        """Return whether computing a value in an earlier group is both valid and profitable."""
         position = group.position
         if len(self.steps) - position > _MAX_FUSION_DISTANCE:
             return False
-        if len(group.values) + value.expr.node_count > _MAX_GROUP_SIZE:
+        if len(group.values) + value.expr.node_count > max(group.max_values, max_values):
             return False
         if len(group.stores) >= _MAX_GROUP_SIZE:
-            return False
-        if not disjoint and self._last_write.get(target.buffer, -1) >= position:
             return False
         shares_data = False
         for load in value.expr.loads():
@@ -119,13 +163,16 @@ class StepBlock:
         """
         order = list(range(len(x.shape)))
         squeezed_axes = [axis for axis, n in enumerate(x.shape) if n > 1]
-        if any_layout and x.size > _SMALL_ARRAY and len(squeezed_axes) > 1:
+        if any_layout and (tiny_axes := self._axes_to_unroll(x.squeezed())):
+            unrolled = [squeezed_axes[axis] for axis in tiny_axes]
+            order.sort(key=lambda axis: axis not in unrolled)
+        elif any_layout and x.size > _SMALL_ARRAY and len(squeezed_axes) > 1:
             contiguous = squeezed_axes[self._best_contiguous_axis(x.squeezed())]
             order.remove(contiguous)
             order.append(contiguous)
         view = self.allocate(tuple([x.shape[axis] for axis in order]), x.dtype)
         view = view.permuted([order.index(axis) for axis in range(len(order))])
-        self.store(view, x)
+        self.store(view, x, disjoint=True)
         return view
 
     def _best_contiguous_axis(self, x: LazyArray) -> int:
@@ -162,7 +209,7 @@ class StepBlock:
         if not (
             value.is_whole_buffer and buffer_reuse.try_alias(value.buffer, target.buffer, self)
         ):
-            self.store(target, value)
+            self.store(target, value, disjoint=True)
 
     def finish(
         self, updates: Sequence[tuple[MemoryBuffer, MemoryBuffer]] = (), atomic: bool = False
@@ -180,7 +227,7 @@ class StepBlock:
         for step in steps:
             if isinstance(step, FusionGroup):
                 finished += self._calls(step)
-            elif not (isinstance(step, CopyStep) and step.source.root() is step.target.root()):
+            elif not (isinstance(step, CopyStep) and step.is_needless):
                 finished.append(step)
         return finished
 
@@ -189,8 +236,7 @@ class StepBlock:
         if not group.stores:
             return
         nest, operands = group.to_nest()
-        elements = math.prod(group.dims) * self.repeats
-        is_hot = elements >= _MIN_HOT_ELEMENTS and len(group.values) < _MAX_HOT_VALUES
+        is_hot = math.prod(group.dims) * self.repeats >= _MIN_HOT_ELEMENTS
         plan = plan_nest(nest, vector_bytes(), is_hot, is_final_stage)
         totals = [self.allocate(partial.shape, partial.dtype) for partial in plan.partials]
         yield CallStep(

@@ -15,14 +15,15 @@ from unified_api.backends.native.ir.steps import CopyStep, FallbackStep, LoopSte
 from unified_api.backends.native.schedule.fusion import FusionGroup
 
 
-def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object) -> bool:
-    """Give `buffer` the memory of `other`, and return whether that was allowed.
+def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object, offset: int = 0) -> bool:
+    """Give `buffer` the memory of `other` from `offset` on, and return whether that was allowed.
 
     It is allowed only for a temporary of `block` that is not an alias already.
     """
     if buffer.owner is not block or buffer.alias_of:
         return False
     buffer.alias_of = other
+    buffer.alias_offset = offset
     return True
 
 
@@ -49,7 +50,7 @@ def coalesce_copies(steps: Sequence[ProgramStep], block: object) -> None:
     last_use = {x: index for index, step in enumerate(steps) for x in (*step.reads, *step.writes)}
     for index, step in enumerate(steps):
         if isinstance(step, CopyStep) and last_use[step.source] == index:
-            try_alias(step.source, step.target, block)
+            try_alias(step.source, step.target, block, step.offset)
 
 
 def update_in_place(

@@ -104,7 +104,7 @@ class _AccessPattern(NamedTuple):
     axis_mask: int  # a bit for each axis along which the address varies
     strides: Ints
     itemsize: int
-    is_indirect: bool = False
+    indirect_mask: int = 0  # a bit for each axis along which an indirect offset varies
 
 
 @final
@@ -120,10 +120,17 @@ class _CostModel:
         self._arithmetic = collections.Counter[int]()  # cycles, by axis mask
         self._loads = collections.Counter[_AccessPattern]()
         self._stores = collections.Counter[_AccessPattern]()
-        for (op, dtype, arguments, data), mask in zip(nest.instructions, nest.axis_masks()):
-            self._arithmetic[mask] += CYCLES[op]
-            if isinstance(data, Access):
-                load = _AccessPattern(mask, data.strides, dtype.itemsize, bool(arguments))
+        masks = nest.axis_masks()
+        for instruction, mask in zip(nest.instructions, masks):
+            self._arithmetic[mask] += CYCLES[instruction.op]
+            if isinstance(instruction.data, Access):
+                offset = instruction.indirect_offset
+                load = _AccessPattern(
+                    axis_mask=mask,
+                    strides=instruction.data.strides,
+                    itemsize=instruction.dtype.itemsize,
+                    indirect_mask=0 if offset is None else masks[offset],
+                )
                 self._loads[load] += 1
         for store in nest.stores:
             strides = store.target.strides
@@ -169,7 +176,7 @@ class _CostModel:
         penalty = 0
         if access.axis_mask >> vector_axis & 1:
             is_strided = access.strides[vector_axis] not in (0, access.itemsize)
-            if is_strided or access.is_indirect:
+            if is_strided or access.indirect_mask >> vector_axis & 1:
                 penalty = lanes  # each lane is moved separately
         stride = abs(access.strides[loops[-1]])
         array_bytes = footprint(self._dims, access.strides) * access.itemsize

@@ -2,6 +2,7 @@
 
 The group flattens expressions into numbered values, and gives equal values one number. A load of
 something that the group itself stores becomes the stored value, so it never goes through memory.
+A piecewise expression becomes a selection between its pieces, whose loads are masked.
 
 A *block* is the list of steps of a program, a branch or a loop's body. While the block is being
 built, the group stands in that list. Finishing the block replaces the group by a call of its nest.
@@ -10,10 +11,16 @@ built, the group stands in that list. Finishing the block replaces the group by 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeAlias, final
 
-from unified_api.backends.native.ir.lazy_arrays import Expr, MemoryBuffer
-from unified_api.backends.native.ir.loop_nests import Access, Instruction, LoopNest, Store
+from unified_api.backends.native.ir.lazy_arrays import Expr, MemoryBuffer, extent
+from unified_api.backends.native.ir.loop_nests import (
+    Access,
+    IndexFormula,
+    Instruction,
+    LoopNest,
+    Store,
+)
 from unified_api.backends.native.ir.steps import ProgramStep, StepOperand
-from unified_api.core import DType, Ints
+from unified_api.core import DType, Ints, dtypes
 
 
 class _BufferAccess(NamedTuple):
@@ -31,7 +38,11 @@ def _access_of(load: Expr) -> _BufferAccess:
 
 
 # The op, dtype, arguments and data of an `Instruction`. A plain tuple is quicker to make.
-_PendingInstruction: TypeAlias = tuple[str, DType, Ints, _BufferAccess | bytes | None]
+_PendingInstruction: TypeAlias = tuple[
+    str, DType, Ints, _BufferAccess | IndexFormula | bytes | None
+]
+# The conditions under which a piece is chosen: the number of each, and the value that it has there.
+_Conditions: TypeAlias = tuple[tuple[int, bool], ...]
 
 
 class _PendingStore(NamedTuple):
@@ -60,6 +71,7 @@ class FusionGroup(ProgramStep):
     def __init__(self, dims: Ints, position: int) -> None:
         self.dims = dims
         self.position = position
+        self.max_values = 0  # the largest limit on its size that any of its stores came with
         self.in_place = False  # whether a store may overwrite what a load at its index has read
         # For each buffer, the offset, strides and indirect offset of each load from it.
         self.reads: dict[MemoryBuffer, set[Hashable]] = {}
@@ -93,18 +105,57 @@ class FusionGroup(ProgramStep):
         if store.is_assignment:
             self._assigned[store.target] = store.value
 
-    def _flatten(self, expr: Expr, numbers: dict[Expr, int]) -> int:
+    def _flatten(self, expr: Expr, numbers: dict[Expr, int], conditions: _Conditions = ()) -> int:
         """Add the instructions that compute an expression, and return the number of its value.
 
-        `numbers` remembers that number for each subexpression that has been added.
+        The value is needed only under the `conditions`. `numbers` remembers the number of each
+        subexpression that has been added under them.
         """
-        if expr not in numbers:
-            access = _access_of(expr) if expr.buffer else None
-            if access in self._assigned and not expr.arguments:
-                return self._assigned[access]
-            arguments = tuple([self._flatten(x, numbers) for x in expr.arguments])
-            numbers[expr] = self._number((expr.op, expr.dtype, arguments, access or expr.literal))
+        if expr in numbers:
+            return numbers[expr]
+        op = expr.op
+        if op == "piecewise":
+            test, if_true, if_false = expr.arguments
+            holds = self._flatten(test, numbers, conditions)
+            first = self._flatten(if_true, {}, (*conditions, (holds, True)))
+            second = self._flatten(if_false, {}, (*conditions, (holds, False)))
+            numbers[expr] = self._number(("where", expr.dtype, (holds, first, second), None))
+            return numbers[expr]
+        arguments = tuple([self._flatten(x, numbers, conditions) for x in expr.arguments])
+        data: _BufferAccess | IndexFormula | bytes | None = expr.literal
+        if op == "load":
+            data = _access_of(expr)
+            if data in self._assigned and not arguments:
+                return self._assigned[data]
+            if conditions and not self._stays_in_bounds(expr):
+                op = "masked_load"
+                arguments += (self._mask(conditions),)
+        elif op in ("index", "in_range"):
+            data = IndexFormula(expr.offset, expr.strides, expr.count)
+        numbers[expr] = self._number((op, expr.dtype, arguments, data))
         return numbers[expr]
+
+    def _stays_in_bounds(self, load: Expr) -> bool:
+        """Return whether a load is sure to be within its buffer at every index of the group."""
+        assert load.buffer
+        if load.arguments:
+            return False
+        first, last = 0, load.buffer.size - load.dtype.itemsize
+        if array := load.buffer.row_of:
+            first, last = extent(array.shape[1:], 0, array.strides[1:])
+        least, greatest = extent(self.dims, load.offset, load.strides)
+        return first <= least and greatest <= last
+
+    def _mask(self, conditions: _Conditions) -> int:
+        """Return the number of the boolean that says whether all the conditions are met."""
+        *outer, (mask, is_met_if_true) = conditions
+        if not is_met_if_true:
+            mask = self._number(("bitwise_invert", dtypes.bool, (mask,), None))
+        if outer:
+            mask = self._number(
+                ("bitwise_and", dtypes.bool, (self._mask(tuple(outer)), mask), None)
+            )
+        return mask
 
     def _number(self, instruction: _PendingInstruction) -> int:
         """Return the number of an instruction, and add the instruction if it is new."""
@@ -144,11 +195,10 @@ class FusionGroup(ProgramStep):
         if not self.dims:
             return True  # with no loops, every load comes before the first store
         stores = [store for store in self.stores if store.target.buffer.root() is new]
-        if len(stores) != 1 or not stores[0].is_assignment:
+        if not all(store.is_assignment and store.target.buffer.start() == 0 for store in stores):
             return False
-        target = stores[0].target
         loads = {x for buffer, found in self.reads.items() if buffer.root() is old for x in found}
-        return loads <= {(target.offset, target.strides)}
+        return loads <= {(store.target.offset, store.target.strides) for store in stores}
 
     def to_nest(self) -> tuple[LoopNest, list[StepOperand]]:
         """Return the group as a loop nest, and the operands to call that nest with.
@@ -159,8 +209,10 @@ class FusionGroup(ProgramStep):
         operands: dict[MemoryBuffer, tuple[int, int]] = {}  # the number and offset of each
 
         def numbered(access: _BufferAccess) -> Access:
-            operand, start = operands.setdefault(access.buffer, (len(operands), access.offset))
-            return Access(operand, access.offset - start, access.strides)
+            root = access.buffer.root()
+            offset = access.buffer.start() + access.offset
+            operand, start = operands.setdefault(root, (len(operands), offset))
+            return Access(operand, offset - start, access.strides)
 
         instructions = [
             Instruction(op, dtype, arguments, numbered(x) if isinstance(x, _BufferAccess) else x)

@@ -2,14 +2,20 @@
 
 The driver, which runs a program's steps one by one, spends some cycles between any two of them.
 That would be most of the time of a loop over scalars or small vectors. Inside one routine there is
-no such cost, and small carries stay in registers.
+no such cost, and small carries stay in registers. A loop with no carries is also shared among
+threads.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import final
 
+import numpy as np
+
 from unified_api.backends.native.ir.inlined_loops import (
+    REPORT_ANY_FAILED,
+    REPORT_DETAIL,
+    REPORT_FLAGS,
     CopyBytes,
     ExitIf,
     ForLoop,
@@ -21,9 +27,8 @@ from unified_api.backends.native.ir.inlined_loops import (
     InlinedStatement,
     RunNest,
 )
-from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer
+from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer, constant_view, strided_view
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
-from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.ir.steps import (
     COPY_BYTES_PER_CYCLE,
     BranchStep,
@@ -35,41 +40,75 @@ from unified_api.backends.native.ir.steps import (
     StepOperand,
     address_of,
 )
-from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES
+from unified_api.core import dtypes
 
-_MAX_INSTRUCTIONS = 600  # in one routine, to bound the compile time
+# The most instructions in one routine, which bounds its compile time. A hot loop, whose body runs
+# at least `_MIN_HOT_ITERATIONS` times in one call of the program, may have more.
+_MAX_INSTRUCTIONS = 600
+_MAX_HOT_INSTRUCTIONS = 3000
+_MIN_HOT_ITERATIONS = 256
 _NEST_INSTRUCTIONS = 6  # the estimate for a nest's loops, apart from its values and stores
 _STEP_INSTRUCTIONS = 4  # the estimate for a copy, a check, a branch or a loop
 _LONG_STEP_CYCLES = 1000  # next to a step this long, the driver's cost does not show
-_BURST_CYCLES = 1 << 24  # the routine returns after about this long, so that Ctrl-C is seen
+_MAX_UNPOLLED_CYCLES = 1 << 16  # a loop that may take longer than this polls for Ctrl-C
 _MAX_LOCAL_BYTES = 128  # a buffer up to this size is copied to the stack, to end up in registers
+# Each thread needs its own temporaries, so a loop is shared only if they fit in this much stack.
+_MAX_PARALLEL_STACK_BYTES = 1 << 16
 
 
-def inline_short_loops(steps: Sequence[ProgramStep]) -> list[ProgramStep]:
-    """Return the steps with every suitable loop, at any depth, replaced by a call."""
+def inline_short_loops(steps: Sequence[ProgramStep], repeats: int = 1) -> list[ProgramStep]:
+    """Return the steps with every suitable loop, at any depth, replaced by a call.
+
+    `repeats` estimates how often the steps run in one call of the program.
+    """
     result: list[ProgramStep] = []
     for step in steps:
-        if isinstance(step, LoopStep) and _should_inline(step):
-            result += _inline(step)
-        elif isinstance(step, LoopStep):
-            result.append(dataclasses.replace(step, body=inline_short_loops(step.body)))
+        if isinstance(step, LoopStep):
+            is_hot = repeats * _most_iterations(step) >= _MIN_HOT_ITERATIONS
+            tasks = _task_count(step)
+            if _should_inline(step, is_hot, tasks):
+                result += _inline(step, is_hot, tasks)
+            else:
+                body = inline_short_loops(step.body, repeats * step.likely_length)
+                result.append(dataclasses.replace(step, body=body))
         elif isinstance(step, BranchStep):
-            if_true = inline_short_loops(step.if_true)
-            if_false = inline_short_loops(step.if_false)
+            if_true = inline_short_loops(step.if_true, repeats)
+            if_false = inline_short_loops(step.if_false, repeats)
             result.append(dataclasses.replace(step, if_true=if_true, if_false=if_false))
         else:
             result.append(step)
     return result
 
 
-def _should_inline(loop: LoopStep) -> bool:
+def _most_iterations(loop: LoopStep) -> int:
+    """Estimate how often the innermost body in a loop runs."""
+    inner = [_most_iterations(step) for step in loop.body if isinstance(step, LoopStep)]
+    return loop.likely_length * max(inner, default=1)
+
+
+def _temporaries(loop: LoopStep) -> set[MemoryBuffer]:
+    """Return the buffers that a loop writes, and that nothing outside it uses."""
+    results = {x.root() for x in loop.writes}
+    written = {x.root() for step in loop.walk() for x in step.writes}
+    return {x for x in written - results if not x.row_of}
+
+
+def _task_count(loop: LoopStep) -> int:
+    """Return how many tasks would share a loop's iterations, if it were inlined."""
+    if not loop.is_parallel or sum(x.size for x in _temporaries(loop)) > _MAX_PARALLEL_STACK_BYTES:
+        return 1
+    return max(1, min(_cycles([loop]) // MIN_TASK_CYCLES, loop.length, MAX_TASKS))
+
+
+def _should_inline(loop: LoopStep, is_hot: bool, tasks: int) -> bool:
     """Return whether a loop is small, calls only short nests, and needs Python only to raise."""
     instructions = 0
     for step in loop.walk():
         match step:
-            case CallStep(routine=ScheduledNest(nest=nest), tasks=1) if (
-                step.cycles < _LONG_STEP_CYCLES
-            ):
+            case CallStep(routine=ScheduledNest(nest=nest), tasks=1):
+                if step.cycles >= _LONG_STEP_CYCLES and tasks == 1:
+                    return False
                 instructions += len(nest.instructions) + len(nest.stores) + _NEST_INSTRUCTIONS
             case CallStep():
                 return False
@@ -77,11 +116,11 @@ def _should_inline(loop: LoopStep) -> bool:
                 return False
             case _:
                 instructions += _STEP_INSTRUCTIONS
-    return instructions <= _MAX_INSTRUCTIONS and _cycles(loop.body) <= _BURST_CYCLES
+    return instructions <= (_MAX_HOT_INSTRUCTIONS if is_hot else _MAX_INSTRUCTIONS)
 
 
 def _cycles(steps: Sequence[ProgramStep]) -> int:
-    """Estimate the most cycles that the steps can take. The result is never 0."""
+    """Estimate the cycles that the steps take. The result is never 0."""
     total = 1
     for step in steps:
         match step:
@@ -90,46 +129,63 @@ def _cycles(steps: Sequence[ProgramStep]) -> int:
             case CopyStep(source=source):
                 total += source.size // COPY_BYTES_PER_CYCLE
             case BranchStep(if_true=if_true, if_false=if_false):
-                total += _cycles(if_true) + _cycles(if_false)
-            case LoopStep(body=body, length=length):
-                total += length * _cycles(body)
+                total += max(_cycles(if_true), _cycles(if_false))
+            case LoopStep(body=body):
+                total += step.likely_length * _cycles(body)
     return total
 
 
-def _inline(loop: LoopStep) -> Iterator[ProgramStep]:
-    """Yield the steps that replace a loop: reset its counter, call its routine, and run its checks.
+def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
+    """Yield the steps that replace a loop: the call of its routine, and the raising of errors.
 
-    A check that fails only ends the routine. Its own step then sees the flag, and raises the error.
+    A check that fails only ends the routine, with a report from which a later step raises.
     """
     translator = _LoopTranslator()
     translated = translator.loop(loop)
-    check_flags = [translator.address(address_of(check.flag)) for check in translator.checks]
+    temporaries = _temporaries(loop)
     written = {x.root() for step in loop.walk() for x in step.writes}
     described = []
     for buffer in translator.buffers:
         is_local = buffer.size <= _MAX_LOCAL_BYTES and not buffer.row_of
-        local_size = buffer.size if is_local else 0
-        described.append(InlinedBuffer(local_size, is_written=buffer in written))
-    iteration_cycles = _cycles(loop.body)
-    burst = min(_BURST_CYCLES // iteration_cycles, loop.length)
+        if tasks > 1 and buffer in written:
+            is_local = buffer in temporaries
+        is_operand = not (is_local and buffer in temporaries)
+        described.append(
+            InlinedBuffer(buffer.size if is_local else 0, buffer in written, is_operand)
+        )
+    buffers = [buffer for buffer, x in zip(translator.buffers, described) if x.is_operand]
+    report = MemoryBuffer(REPORT_FLAGS + len(translator.checks))
 
-    counter = MemoryBuffer(WORD_BYTES)
-    yield CallStep(
-        reads=(),
-        writes=[counter],
-        routine=Builtin.SET_WORD,
-        operands=[(counter, 0), (None, 0)],
-    )
-    buffers = [counter, *translator.buffers]
-    yield CallStep(
-        reads=buffers,
-        writes=[counter, *written],
-        routine=InlinedLoop(translated, tuple(described), tuple(check_flags), burst),
-        operands=[(buffer, 0) for buffer in buffers],
-        cycles=burst * iteration_cycles,
-        repeats_while_true=True,
-    )
-    yield from translator.checks
+    def call(tasks: int) -> CallStep:
+        return CallStep(
+            reads=[report, *buffers],
+            writes=[report, *(x for x in buffers if x in written)],
+            routine=routine,
+            operands=[(None, tasks), (report, 0), *[(buffer, 0) for buffer in buffers]],
+            cycles=_cycles([loop]),
+            tasks=tasks,
+        )
+
+    routine = InlinedLoop(translated, tuple(described), is_parallel=tasks > 1, unrolls=is_hot)
+    if not translator.checks:
+        yield call(tasks)
+        return
+    clear = CopyStep.between(constant_view(np.zeros(report.size, np.uint8)).buffer, report)
+    raising = [_raising_from(report, i, check) for i, check in enumerate(translator.checks)]
+    if tasks > 1:  # one task must run the loop again, to find which failure comes first
+        raising = [clear, call(1), *raising]
+    yield clear
+    yield call(tasks)
+    any_failed = strided_view(report, (), dtypes.bool, (), REPORT_ANY_FAILED)
+    yield BranchStep([report, *buffers], [], any_failed, if_true=raising, if_false=[])
+
+
+def _raising_from(report: MemoryBuffer, number: int, check: FallbackStep) -> ProgramStep:
+    """Return the step that raises a check's error, if a routine's report names that check."""
+    flag = strided_view(report, (), dtypes.bool, (), REPORT_FLAGS + number)
+    detail = strided_view(report, (), dtypes.int64, (), REPORT_DETAIL)
+    raises = dataclasses.replace(check, reads=[report], inputs=[flag, detail])
+    return BranchStep([report], [], flag, if_true=[raises], if_false=[])
 
 
 @final
@@ -138,7 +194,7 @@ class _LoopTranslator:
 
     def __init__(self) -> None:
         self.buffers: dict[MemoryBuffer, int] = {}  # the index of each buffer to pass the routine
-        self.checks: list[BranchStep] = []  # the steps that became an `ExitIf`
+        self.checks: list[FallbackStep] = []  # the step that raises, for each `ExitIf`
         self._rows: dict[MemoryBuffer, int] = {}  # the loops' current rows, numbered from -1 down
 
     def address(self, operand: StepOperand) -> InlinedAddress:
@@ -146,6 +202,7 @@ class _LoopTranslator:
         buffer, offset = operand
         assert buffer
         root = buffer.root()
+        offset += buffer.start()
         if root in self._rows:
             return InlinedAddress(self._rows[root], offset)
         return InlinedAddress(self.buffers.setdefault(root, len(self.buffers)), offset)
@@ -160,7 +217,9 @@ class _LoopTranslator:
             rows.append(InlinedRow(self._rows[row], first, stride=row.row_of.strides[0]))
         body = self._statements(step.body)
         flag = self.address(address_of(step.flag)) if step.flag else None
-        return ForLoop(body, step.length, flag, tuple(rows))
+        cycles = _cycles(step.body)
+        polls = step.length * cycles > _MAX_UNPOLLED_CYCLES
+        return ForLoop(body, step.length, flag, tuple(rows), cycles if polls else 0)
 
     def _statements(self, steps: Sequence[ProgramStep]) -> tuple[InlinedStatement, ...]:
         return tuple(map(self._statement, steps))
@@ -170,11 +229,13 @@ class _LoopTranslator:
         match step:
             case CallStep(routine=ScheduledNest() as scheduled, operands=operands):
                 return RunNest(scheduled, tuple(map(self.address, operands)))
-            case CopyStep(source=source, target=target):
-                return CopyBytes(self.address((target, 0)), self.address((source, 0)), source.size)
-            case BranchStep(flag=flag, if_true=[FallbackStep()]):
-                self.checks.append(step)
-                return ExitIf(self.address(address_of(flag)))
+            case CopyStep(source=source, target=target, offset=offset):
+                start = self.address((target, offset))
+                return CopyBytes(start, self.address((source, 0)), source.size)
+            case BranchStep(if_true=[FallbackStep() as check]):
+                flag_address, detail = [self.address(address_of(x)) for x in check.inputs]
+                self.checks.append(check)
+                return ExitIf(flag_address, detail, number=len(self.checks) - 1)
             case BranchStep(flag=flag, if_true=if_true, if_false=if_false):
                 condition = self.address(address_of(flag))
                 return IfElse(condition, self._statements(if_true), self._statements(if_false))

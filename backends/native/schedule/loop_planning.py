@@ -14,6 +14,7 @@ from unified_api.backends.native.ir.loop_nests import (
     NO_AXIS,
     SUM_CHUNK,
     Access,
+    IndexFormula,
     LoopNest,
     ScheduledNest,
     Store,
@@ -26,13 +27,19 @@ from unified_api.backends.native.schedule.cost_model import (
     trip_counts,
     vector_lanes,
 )
+from unified_api.backends.native.schedule.interiors import find_interior
+from unified_api.backends.native.schedule.run_time_bounds import find_bounds
 from unified_api.core import DType, Ints, dtypes
+
+# With more values than this, a nest is not unrolled and calls its math functions, even if hot.
+_MAX_EXPANDED_VALUES = 128
 
 # Unrolling. The limits are on the cycles of one iteration.
 _MAX_CYCLES_TO_UNROLL_BY_4 = 6  # a reduction this cheap mostly waits for its own running total
 _MAX_CYCLES_TO_UNROLL_BY_2 = 100  # a longer body keeps the processor busy as it is
 _INDIRECT_LOAD_CYCLES = 20  # such a load takes several instructions for each lane
-_MIN_UNEVEN_TRIPS = 8  # with more iterations than this, a partly repeated last one wastes little
+# With more iterations than this, a last one that is partly repeated or masked wastes little.
+_MIN_UNEVEN_TRIPS = 8
 
 # Tasks.
 _ENOUGH_TASKS = 8  # an outer axis that gives this many is preferred to an inner axis with more
@@ -66,30 +73,38 @@ class NestPlan(NamedTuple):
 def plan_nest(nest: LoopNest, vector_bytes: int, is_hot: bool, is_final_stage: bool) -> NestPlan:
     """Choose how a nest runs.
 
-    It is unrolled only if `is_hot`, which means that it runs enough to repay the compile time. A
-    final stage is a single task.
+    It gets longer code only if `is_hot`, which means that it runs enough to repay the compile time.
+    A final stage is a single task.
     """
     if any(store.indirect_offset is not None for store in nest.stores):
-        return _plan_scatter(nest, vector_bytes)
+        return _plan_scatter(nest, vector_bytes, is_hot)
+    expands = is_hot and len(nest.instructions) < _MAX_EXPANDED_VALUES
     nest = _with_merged_axes(nest)
     cycles, order, vector_axis, lanes = cheapest_loop_order(nest, vector_bytes, is_final_stage)
     nest = nest.with_axes(order, tuple([nest.dims[axis] for axis in order]))
     vector_axis = order.index(vector_axis) if lanes > 1 else NO_AXIS
-    if is_hot:
+    if expands:
         lanes *= _unroll_factor(nest, vector_axis, lanes)
     trips = trip_counts(nest.dims, vector_axis, lanes)
     wanted_tasks = 1 if is_final_stage else min(cycles // MIN_TASK_CYCLES, MAX_TASKS)
     tasks, parallel_axis = _choose_tasks(nest, trips, wanted_tasks)
     scheduled = ScheduledNest(
-        nest, vector_axis, lanes, tasks=tasks, parallel_axis=parallel_axis, is_hot=is_hot
+        nest, vector_axis, lanes, tasks=tasks, parallel_axis=parallel_axis, is_hot=expands
     )
     partials: list[PartialTotals] = []
     stores = tuple([_plan_store(store, scheduled, trips, partials) for store in nest.stores])
     nest = nest._replace(stores=stores, operand_count=nest.operand_count + len(partials))
-    return NestPlan(scheduled._replace(nest=nest), partials, cycles)
+    return NestPlan(_with_shortcuts(scheduled._replace(nest=nest), is_hot), partials, cycles)
 
 
-def _plan_scatter(nest: LoopNest, vector_bytes: int) -> NestPlan:
+def _with_shortcuts(scheduled: ScheduledNest, is_hot: bool) -> ScheduledNest:
+    """Let a hot nest's innermost loop skip needless iterations, and needless masks."""
+    if not (is_hot and scheduled.nest.dims):
+        return scheduled
+    return scheduled._replace(interior=find_interior(scheduled), bounds=find_bounds(scheduled))
+
+
+def _plan_scatter(nest: LoopNest, vector_bytes: int, is_hot: bool) -> NestPlan:
     """Plan a scatter, which keeps its order and runs on one thread, since indices may repeat."""
     (store,) = nest.stores
     assert store.indirect_offset is not None
@@ -101,26 +116,52 @@ def _plan_scatter(nest: LoopNest, vector_bytes: int) -> NestPlan:
         lanes = vector_lanes(nest, rank - 1, vector_bytes)
     store = store._replace(depth=rank, reads_target=bool(store.combine))
     vector_axis = rank - 1 if lanes > 1 else NO_AXIS
-    scheduled = ScheduledNest(nest._replace(stores=(store,)), vector_axis, lanes)
-    return NestPlan(scheduled, partials=[], cycles=math.prod(nest.dims) * len(nest.instructions))
+    scheduled = ScheduledNest(nest._replace(stores=(store,)), vector_axis, lanes, is_hot=is_hot)
+    cycles = math.prod(nest.dims) * len(nest.instructions)
+    return NestPlan(_with_shortcuts(scheduled, is_hot), partials=[], cycles=cycles)
 
 
 def _with_merged_axes(nest: LoopNest) -> LoopNest:
     """Sort the axes by decreasing stride, and merge neighbours that every access treats as one."""
-    all_strides = {access.strides for access, _ in nest.accesses()}
-    full_size = [strides for strides in all_strides if all(strides)]
+    full_size = {access.strides for access, _ in nest.accesses() if all(access.strides)}
     total_stride = lambda axis: sum([abs(strides[axis]) for strides in full_size])
+    all_strides = nest.all_strides()
     axes: list[int] = []
     dims: list[int] = []
     for axis in sorted(range(len(nest.dims)), key=total_stride, reverse=True):
         n = nest.dims[axis]
-        if axes and all(strides[axes[-1]] == strides[axis] * n for strides in all_strides):
+        merges = bool(axes) and all(x[axes[-1]] == x[axis] * n for x in all_strides)
+        if axes and not merges and (flattened := _with_flat_ranges(nest, axes[-1], axis)):
+            nest = flattened
+            all_strides = nest.all_strides()
+            merges = True
+        if merges:
             axes[-1] = axis
             dims[-1] *= n
         else:
             axes.append(axis)
             dims.append(n)
     return nest.with_axes(tuple(axes), tuple(dims))
+
+
+def _with_flat_ranges(nest: LoopNest, outer: int, inner: int) -> LoopNest | None:
+    """Restate each test for a range of rows as a test for a range of elements.
+
+    The rows are along the `outer` axis. Return `None` unless the two axes can then be merged.
+    """
+    n = nest.dims[inner]
+    instructions = list(nest.instructions)
+    for number, instruction in enumerate(instructions):
+        rows = instruction.data
+        if instruction.op != "in_range" or not isinstance(rows, IndexFormula):
+            continue
+        if rows.strides[outer] == 1 and not rows.strides[inner]:
+            strides = [1 if axis == inner else n * step for axis, step in enumerate(rows.strides)]
+            elements = IndexFormula(n * rows.offset, tuple(strides), n * rows.limit)
+            instructions[number] = instruction._replace(data=elements)
+    flattened = nest._replace(instructions=tuple(instructions))
+    merges = all(strides[outer] == strides[inner] * n for strides in flattened.all_strides())
+    return flattened if merges else None
 
 
 def _unroll_factor(nest: LoopNest, vector_axis: int, lanes: int) -> int:
@@ -130,18 +171,21 @@ def _unroll_factor(nest: LoopNest, vector_axis: int, lanes: int) -> int:
     if any(x.strides[vector_axis] not in (0, dtype.itemsize) for x, dtype in nest.accesses()):
         return 1
     cycles = 0
+    masks = nest.axis_masks()
     for instruction in nest.instructions:
         cycles += CYCLES[instruction.op]
-        if instruction.op == "load" and instruction.arguments:
+        offset = instruction.indirect_offset
+        if offset is not None and masks[offset] >> vector_axis & 1:
             cycles += _INDIRECT_LOAD_CYCLES
     if cycles > _MAX_CYCLES_TO_UNROLL_BY_2:
         return 1
     reduces = any(store.reduces for store in nest.stores)
     factors = (4, 2) if reduces and cycles <= _MAX_CYCLES_TO_UNROLL_BY_4 else (2,)
     size = nest.dims[vector_axis]
+    has_edges = any(x.op == "in_range" for x in nest.instructions)
     for factor in factors:
         width = factor * lanes
-        if size % width == 0 or size > _MIN_UNEVEN_TRIPS * width:
+        if (size % width == 0 and not has_edges) or size > _MIN_UNEVEN_TRIPS * width:
             return factor
     return 1
 

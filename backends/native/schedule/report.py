@@ -8,7 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unified_api.backends.native.ir.loop_nests import Access, Instruction, LoopNest, ScheduledNest
+from unified_api.backends.native.ir.loop_nests import (
+    Access,
+    IndexFormula,
+    Instruction,
+    LoopNest,
+    ScheduledNest,
+)
 from unified_api.backends.native.ir.steps import (
     BranchStep,
     CallStep,
@@ -85,17 +91,30 @@ def _nest_lines(scheduled: ScheduledNest) -> Iterator[str]:
         if depth < rank:
             lanes = f", {scheduled.lanes} at a time" if depth == scheduled.vector_axis else ""
             tasks = f", in {scheduled.tasks} tasks" if depth == scheduled.parallel_axis else ""
-            yield f"{_INDENT * depth}for i{depth} < {nest.dims[depth]}{lanes}{tasks}:"
+            notes = _shortcuts_text(scheduled) if depth == rank - 1 else ""
+            yield f"{_INDENT * depth}for i{depth} < {nest.dims[depth]}{lanes}{tasks}{notes}:"
     for store in nest.stores:
         symbol = {"add": "+", "multiply": "*"}.get(store.combine, store.combine)
         target = _access_text(store.target, store.dtype, store.indirect_offset)
         yield f"{_INDENT * rank}{target} {symbol}= v{store.value}"
 
 
+def _shortcuts_text(scheduled: ScheduledNest) -> str:
+    """Return the notes on the iterations that an innermost loop skips, or runs with no masks."""
+    notes = [f", {'up to' if x.is_stop else 'from'} v{x.value}" for x in scheduled.bounds]
+    if interior := scheduled.interior:
+        notes.append(f", unmasked from {interior.start} to {interior.stop}")
+    return "".join(notes)
+
+
 def _instruction_text(instruction: Instruction) -> str:
     op, dtype, arguments, data = instruction
     if isinstance(data, Access):
-        return _access_text(data, dtype, arguments[0] if arguments else None)
+        load = _access_text(data, dtype, instruction.indirect_offset)
+        return f"{load} if v{arguments[-1]}" if op == "masked_load" else load
+    if isinstance(data, IndexFormula):
+        position = _position_text(data.offset, data.strides)
+        return f"0 <= {position} < {data.limit}" if op == "in_range" else position
     if isinstance(data, bytes):
         return str(np.frombuffer(data, dtype)[0])
     return f"{op}({', '.join(f'v{x}' for x in arguments)})"
@@ -103,13 +122,15 @@ def _instruction_text(instruction: Instruction) -> str:
 
 def _access_text(access: Access, dtype: DType, indirect_offset: int | None) -> str:
     """Return text such as `m0[4*i0 + i1 + 2]`, which counts in elements and not in bytes."""
-    terms = []
-    for axis, stride in enumerate(access.strides):
-        step = stride // dtype.itemsize
-        if step:
-            terms.append(f"i{axis}" if step == 1 else f"{step}*i{axis}")
-    if access.offset:
-        terms.append(str(access.offset // dtype.itemsize))
+    strides = [stride // dtype.itemsize for stride in access.strides]
+    position = _position_text(access.offset // dtype.itemsize, strides)
     if indirect_offset is not None:
-        terms.append(f"v{indirect_offset}")
-    return f"m{access.operand}[{' + '.join(terms) or 0}]"
+        position += f" + v{indirect_offset}"
+    return f"m{access.operand}[{position}]"
+
+
+def _position_text(offset: int, strides: Sequence[int]) -> str:
+    terms = [f"i{i}" if step == 1 else f"{step}*i{i}" for i, step in enumerate(strides) if step]
+    if offset or not terms:
+        terms.append(str(offset))
+    return " + ".join(terms)

@@ -13,11 +13,12 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, final
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 
+from unified_api.backends.native.ir.indices import as_linear
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
     MemoryBuffer,
@@ -25,10 +26,12 @@ from unified_api.backends.native.ir.lazy_arrays import (
     constant_view,
     literal,
 )
-from unified_api.backends.native.ir.steps import FallbackStep
+from unified_api.backends.native.ir.steps import BranchStep, FallbackStep
 from unified_api.backends.native.passes.complex_splitting import split_complex
 from unified_api.backends.native.passes.half_precision import widen_halves
-from unified_api.backends.native.schedule.blocks import StepBlock
+from unified_api.backends.native.schedule.blocks import StepBlock, outside_buffers
+from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, reads_before_updates
+from unified_api.backends.native.schedule.splitting import even_cut
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.registry import OpTable
 from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec, dtypes
@@ -71,6 +74,12 @@ def for_scheduler(program: Program) -> Program:
     return widen_halves(program, lambda op: op.name in any_dtype_rules)
 
 
+# The values of a program that are still needed, by number, and the number of one of them.
+_NamedValue: TypeAlias = tuple[dict[int, LazyArray], int]
+# A buffer, and a buffer for its next contents, as `StepBlock.finish` takes them.
+Updates: TypeAlias = Sequence[tuple[MemoryBuffer, MemoryBuffer]]
+
+
 class OpSite(NamedTuple):
     """The node that a rule is lowering, with its specs."""
 
@@ -101,49 +110,56 @@ class Scheduler:
         self._location: Location | None = outer._location if outer else None
         # By the id of a NumPy array. Holding the array keeps its id from being reused.
         self._constants: dict[int, tuple[np.ndarray, LazyArray]] = outer._constants if outer else {}
+        # The values that an update in place might spoil. They are filed under the buffers that they
+        # read only when there is an update, so that other programs pay nothing for this.
+        self._unfiled: list[_NamedValue] = []
+        self._readers: dict[MemoryBuffer, list[_NamedValue]] = collections.defaultdict(list)
 
     def run(self, program: Program, inputs: Sequence[LazyArray]) -> list[LazyArray]:
         """Lower a whole program, and return its outputs."""
-        values = self.initial_values(program, zip(program.inputs, inputs, strict=True))
-        self.run_nodes(program, program.nodes, values)
-        return [values[y] for y in program.outputs]
-
-    def initial_values(
-        self, program: Program, inputs: Iterable[tuple[int, LazyArray]]
-    ) -> dict[int, LazyArray]:
-        """Return the arrays of a program's constants and of the given inputs, by value number."""
         uses = _use_counts(program)
-        values = {value: self.for_reuse(x) if uses[value] > 1 else x for value, x in inputs}
+        values = {}
+        for value, x in zip(program.inputs, inputs, strict=True):
+            values[value] = self.for_reuse(x) if uses[value] > 1 else x
         for value, array in program.constants.items():
-            if id(array) not in self._constants:
-                self._constants[id(array)] = array, constant(array)
-            _, values[value] = self._constants[id(array)]
-        return values
-
-    def run_nodes(
-        self, program: Program, nodes: Iterable[Node], values: dict[int, LazyArray]
-    ) -> None:
-        """Lower some of a program's nodes, and add their outputs to `values`."""
-        uses = _use_counts(program)
+            values[value] = self.constant(array)
         returned = set(program.outputs)
+        remaining_uses = uses.copy()
         outer_location = self._location
-        for node in nodes:
+        for node in reads_before_updates(program):
             self._location = node.location or outer_location
             input_specs = [program.specs[x] for x in node.inputs]
             output_specs = [program.specs[y] for y in node.outputs]
             site = OpSite(node, input_specs, output_specs)
-            outputs = self._lower_node(site, [values[x] for x in node.inputs])
-            for value, y in zip(node.outputs, outputs, strict=True):
-                if uses[value] <= 1:
-                    if y.expr.node_count > _MAX_EXPR_NODES:
-                        y = self.block.materialize(y)
-                elif value in returned and y.is_computed:
-                    # In row-major order, the stored value can be the output itself.
-                    y = self.block.materialize(y, any_layout=False)
-                else:
-                    y = self.for_reuse(y)
-                values[value] = y
+            operands = [values[x] for x in node.inputs]
+            for value in _values_used(node):
+                remaining_uses[value] -= 1
+                if not remaining_uses[value]:
+                    del values[value]
+            for value, y in zip(node.outputs, self._lower_node(site, operands), strict=True):
+                if uses[value]:
+                    values[value] = self._for_uses(y, uses[value], is_returned=value in returned)
+                    self._unfiled.append((values, value))
         self._location = outer_location
+        outputs = [values[y] for y in program.outputs]
+        values.clear()
+        return outputs
+
+    def constant(self, array: np.ndarray) -> LazyArray:
+        """Return the lazy array for one of a program's constants."""
+        if id(array) not in self._constants:
+            self._constants[id(array)] = array, constant(array)
+        _, lazy_array = self._constants[id(array)]
+        return lazy_array
+
+    def _for_uses(self, y: LazyArray, uses: int, is_returned: bool) -> LazyArray:
+        """Return a node's output, stored if that is better for its users than leaving it lazy."""
+        if uses == 1:
+            return self.block.materialize(y) if y.expr.node_count > _MAX_EXPR_NODES else y
+        if is_returned and y.is_computed:
+            # In row-major order, the stored value can be the output itself.
+            return self.block.materialize(y, any_layout=False)
+        return self.for_reuse(y)
 
     def _lower_node(self, site: OpSite, inputs: list[LazyArray]) -> Sequence[LazyArray]:
         """Return a node's outputs. An empty output is a literal, so nothing ever loads from it."""
@@ -198,14 +214,66 @@ class Scheduler:
 
     def for_reuse(self, x: LazyArray) -> LazyArray:
         """Prepare an array for several uses: realize it, unless recomputing it is cheaper."""
-        if x.is_computed and x.expr.cycles <= _MAX_RECOMPUTE_CYCLES and x.size > _TINY_ARRAY:
-            loads = {(load.buffer, load.offset): load for load in x.expr.loads()}.values()
-            full_size = [load for load in loads if x.footprint(load) == x.size]
+        if not x.is_computed or x.expr.cycles > _MAX_RECOMPUTE_CYCLES:
+            return self.realize(x)
+        if as_linear(x):  # indexing by it is a stride only while it stays lazy
+            return x
+        if x.size > _TINY_ARRAY and x.expr.node_count <= _MAX_EXPR_NODES and not even_cut(x):
+            # The pieces of one buffer are never read together, so they count as one load.
+            place = lambda load: (load.buffer, 0 if x.expr.has_pieces else load.offset)
+            full_size = {place(load) for load in x.expr.loads() if x.footprint(load) == x.size}
             if not full_size:
                 return x
             if len(full_size) == 1 and x.expr.cycles <= _MAX_RECOMPUTE_CYCLES_WITH_LOAD:
                 return x
         return self.realize(x)
+
+    def for_inner_block(self, x: LazyArray) -> LazyArray:
+        """Prepare an array for use in a branch or a loop: realize it, unless it is an index."""
+        return x if x.is_index else self.realize(x)
+
+    def mutable_copy(self, x: LazyArray) -> LazyArray:
+        """Return a row-major copy that may be written to, and that costs nothing if `x` is dead.
+
+        Any small value that is still lazy and reads `x` is stored first, so that `x` can die.
+        """
+        if x.is_whole_buffer and x.size >= MIN_UPDATED_SIZE:
+            for values, value in self._unfiled:
+                loads = values[value].expr.loads() if value in values else ()
+                for buffer in {load.buffer for load in loads if load.buffer}:
+                    self._readers[buffer].append((values, value))
+            self._unfiled.clear()
+            for values, value in self._readers.pop(x.buffer, ()):
+                if value in values:
+                    values[value] = self.detached(values[value], [x])
+        return self.block.mutable_copy(x)
+
+    def detached(self, x: LazyArray, updated: Sequence[LazyArray]) -> LazyArray:
+        """Return `x`, stored if it is a small read of an array that is about to be updated."""
+        larger = {y.buffer for y in updated if y.is_view and y.size >= max(2 * x.size, 2)}
+        reads_one = bool(larger) and any(load.buffer in larger for load in x.expr.loads())
+        return self.block.materialize(x) if reads_one else x
+
+    def add_branch(
+        self,
+        flag: LazyArray,
+        if_true: Callable[[Scheduler], Updates | None],
+        if_false: Callable[[Scheduler], Updates | None],
+        writes: Sequence[LazyArray],
+    ) -> None:
+        """Add a step that runs one of two blocks, which write to the arrays in `writes`.
+
+        Each function is given a new scheduler to add its block's steps to, and may return updates
+        for the end of that block.
+        """
+        flag = self.as_view(flag)
+        reads = [flag.buffer]
+        branches = []
+        for add_steps in (if_true, if_false):
+            inner = Scheduler(self)
+            branches.append(inner.block.finish(add_steps(inner) or ()))
+            reads += outside_buffers(branches[-1], inner.block)
+        self.block.append(BranchStep(reads, [y.buffer for y in writes], flag, *branches))
 
     def broadcast(self, x: LazyArray, shape: Ints) -> LazyArray:
         """Broadcast an array, and realize it first if repeating its work would be costly."""
@@ -220,13 +288,18 @@ class Scheduler:
         return result
 
 
+def _values_used(node: Node) -> Collection[int]:
+    """Return a node's inputs, as often as it would compute each. `x * x` computes `x` once."""
+    return set(node.inputs) if node.op.elementwise else node.inputs
+
+
 def _use_counts(program: Program) -> collections.Counter[int]:
     """Return how many times each value would be computed if it stayed lazy."""
 
     def count() -> collections.Counter[int]:
         uses = collections.Counter(program.outputs)
-        for node in program.nodes:  # `x * x` computes `x` once
-            uses.update(set(node.inputs) if node.op.elementwise else node.inputs)
+        for node in program.nodes:
+            uses.update(_values_used(node))
         return uses
 
     return program.derive(_use_counts, count)

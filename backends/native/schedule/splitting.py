@@ -1,0 +1,96 @@
+"""Splits a store into parts that fuse or vectorize better than the whole.
+
+There are two ways. A piecewise array is split at its cuts, so that each part has one formula and
+needs no masks. And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the
+vectors is stored on its own. Those stores all have the shape of the batch, so they share a loop
+nest with each other and with the batch's scalars, and pass their values on in registers.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+
+from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray
+from unified_api.backends.native.ir.pieces import Cut, cuts_of
+from unified_api.core import Ints
+from unified_api.ops.indexing.subscripts import Window
+
+# A cut is even if its smaller side has at least this share of the array, and this many elements.
+# Any other cut is an edge, which a loop nest handles with masks.
+_MIN_EVEN_SHARE = 1 / 8
+_MIN_EVEN_ELEMENTS = 128
+_MAX_SPLIT_DEPTH = 3  # so that a store has at most 8 parts
+
+_MAX_TINY_AXIS = 4  # a longer axis fills a vector, or nearly so
+_MAX_UNROLLED_ENTRIES = 18
+_MAX_UNROLLED_NODES = 480  # in the expressions of all the entries together
+_MIN_BATCH = 8  # the fewest elements in each unrolled store, for its vectors to run along
+
+
+def even_cut(x: LazyArray, axes: Collection[int] | None = None) -> Cut | None:
+    """Return the cut along one of the axes that is nearest to the middle, if it is even."""
+    if not x.expr.has_pieces:
+        return None
+    share = lambda cut: 0.5 - abs(0.5 - cut.position / x.shape[cut.axis])
+    cuts = [cut for cut in cuts_of(x.expr, x.shape) if axes is None or cut.axis in axes]
+    best = max(cuts, key=share, default=None)
+    is_even = best and share(best) >= max(_MIN_EVEN_SHARE, _MIN_EVEN_ELEMENTS / x.size)
+    return best if is_even else None
+
+
+def split_at_cuts(
+    target: LazyArray, value: LazyArray, axes: Collection[int], depth: int = 0
+) -> Iterator[tuple[LazyArray, LazyArray]]:
+    """Yield matching parts of a store's target and value, which are cut only along `axes`."""
+    cut = None
+    if depth < _MAX_SPLIT_DEPTH:
+        cut = _outermost_cut(value, axes) or even_cut(value, axes)
+    if not cut:
+        yield target, value
+        return
+    for start, stop in ((0, cut.position), (cut.position, value.shape[cut.axis])):
+        parts = [x.narrowed(cut.axis, start, stop - start) for x in (target, value)]
+        yield from split_at_cuts(parts[0], parts[1], axes, depth + 1)
+
+
+def _outermost_cut(x: LazyArray, axes: Collection[int]) -> Cut | None:
+    """Return a cut along the first axis, if the array only joins others along that axis."""
+    if x.expr.op != "piecewise" or 0 not in axes or not _only_moves(x.expr):
+        return None
+    condition, *_ = x.expr.arguments
+    cuts = cuts_of(condition, x.shape) if condition.op == "in_range" else []
+    return next((cut for cut in cuts if cut.axis == 0), None)
+
+
+def _only_moves(expr: Expr) -> bool:
+    """Return whether every piece of an expression is a view or a literal."""
+    if expr.op == "piecewise":
+        _, if_true, if_false = expr.arguments
+        return _only_moves(if_true) and _only_moves(if_false)
+    return not expr.arguments
+
+
+def tiny_axes(x: LazyArray) -> Ints:
+    """Return the axes that could be unrolled, for an array that has no axis of size 1."""
+    if len(x.shape) < 2 or x.shape[-1] > _MAX_TINY_AXIS:
+        return ()
+    axes = tuple([axis for axis, n in enumerate(x.shape) if n <= _MAX_TINY_AXIS])
+    entries = math.prod([x.shape[axis] for axis in axes])
+    if entries > _MAX_UNROLLED_ENTRIES or x.size < entries * _MIN_BATCH:
+        return ()
+    return axes if x.expr.has_pieces or entries * x.expr.node_count <= _MAX_UNROLLED_NODES else ()
+
+
+def vectorizes_badly(x: LazyArray, axes: Ints) -> bool:
+    """Return whether one loop nest over all of `x` would have its vectors cut short by `axes`."""
+    if x.expr.has_pieces and any(cut.axis in axes for cut in cuts_of(x.expr, x.shape)):
+        return True
+    n = x.shape[-1]
+    merges = all(node.strides[-2] == n * node.strides[-1] for node in x.expr.loads())
+    return n < _MAX_TINY_AXIS and not merges
+
+
+def single_entries(shape: Ints, axes: Ints) -> Iterator[Window]:
+    """Yield a window for each index on the `axes`, which takes all of the other axes."""
+    choices = [range(n) if axis in axes else [(0, n, 1)] for axis, n in enumerate(shape)]
+    return itertools.product(*choices)
