@@ -305,7 +305,7 @@ class _NestEmitter:
         type = type_of(dtype)
         if isinstance(data, Access):
             mask = inputs.pop() if op == "masked_load" else None
-            return self._load(data, type, *inputs, mask=mask)
+            return self._load(data, type, inputs[0] if inputs else None, mask)
         if isinstance(data, IndexFormula):
             position = self._position(data)
             return position.bitcast("u") < data.limit if op == "in_range" else position.cast(type)

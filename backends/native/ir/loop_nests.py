@@ -130,7 +130,8 @@ class LoopNest(NamedTuple):
         """Return this nest with only the given axes, in that order and with the sizes `dims`."""
 
         def reordered(x: _Strided) -> _Strided:
-            return x._replace(strides=tuple([x.strides[i] for i in axes]))
+            strides = tuple([x.strides[i] for i in axes])
+            return x._replace(strides=strides)  # type: ignore[return-value]
 
         instructions = [
             x._replace(data=reordered(x.data)) if isinstance(x.data, Access | IndexFormula) else x
@@ -140,7 +141,7 @@ class LoopNest(NamedTuple):
         return self._replace(dims=dims, instructions=tuple(instructions), stores=tuple(stores))
 
 
-_Strided = TypeVar("_Strided", Access, IndexFormula)
+_Strided = TypeVar("_Strided", bound=Access | IndexFormula)
 
 
 class Interior(NamedTuple):

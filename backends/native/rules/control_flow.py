@@ -61,7 +61,7 @@ def cond(
             results.append(s.block.allocate(spec.dims, spec.dtype))
 
     def add_steps(program: Program, inner: Scheduler) -> Updates:
-        updates = []
+        updates: list[tuple[MemoryBuffer, MemoryBuffer]] = []
         for position, (result, y) in enumerate(zip(results, inner.run(program, inputs))):
             if position in overwritten:
                 updates += _store_next(inner, result, y)
@@ -270,8 +270,9 @@ class _SplitBody(NamedTuple):
 
 def _split_body(body: Program, carries: int, scanned: int, is_while: bool) -> _SplitBody:
     body = merge_scatters(body)
-    is_flag = lambda i: is_while and i == 0
-    changing = [i for i in range(carries) if body.outputs[i] != body.inputs[i] or is_flag(i)]
+    changing = [i for i in range(carries) if body.outputs[i] != body.inputs[i]]
+    if is_while and 0 not in changing:  # the loop reads its condition from the first carry
+        changing.insert(0, 0)
     varying = [*(body.inputs[i] for i in changing), *body.inputs[carries : carries + scanned]]
     fixed = [body.inputs[i] for i in sorted(set(range(carries)) - set(changing))]
     fixed += body.inputs[carries + scanned :]

@@ -108,20 +108,19 @@ def _indexed(s: Scheduler, view: LazyArray, indices: Sequence[LazyArray], shape:
     """
     row_shape = view.shape[len(indices) :]
     index_shape = shape[: len(shape) - len(row_shape)]
-    expanded = lambda x: x.with_trailing_axes(row_shape)
     row_strides = (0,) * len(index_shape) + view.strides[len(indices) :]
     general = strided = LinearIndex(None, view.expr.offset, row_strides)  # addresses, in bytes
     tests = []
     for index, size, stride in zip(indices, view.shape, view.strides):
-        linear = as_linear(expanded(index.broadcast(index_shape)))
+        entries = index.broadcast(index_shape).with_trailing_axes(row_shape)
+        linear = as_linear(entries)
         low, high = extent(shape, linear.offset, linear.strides) if linear else (0, 0)
         if linear and not linear.dynamic and (0 <= low <= high < size or -size <= low <= high < 0):
             address = linear._replace(offset=linear.offset % size).times(stride)
             general, strided = general.plus(address), strided.plus(address)
             continue
-        entries = expanded(
-            index.broadcast(index_shape) if linear else s.broadcast(index, index_shape)
-        )
+        if not linear:
+            entries = s.broadcast(index, index_shape).with_trailing_axes(row_shape)
         clamped = LinearIndex(pointwise("clamp", entries, size), 0, (0,) * len(shape)).times(stride)
         general = general.plus(clamped)
         if linear and linear.dynamic and _MIN_WINDOW <= high - low + 1 <= size:

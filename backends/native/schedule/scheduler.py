@@ -220,8 +220,8 @@ class Scheduler:
             return x
         if x.size > _TINY_ARRAY and x.expr.node_count <= _MAX_EXPR_NODES and not even_cut(x):
             # The pieces of one buffer are never read together, so they count as one load.
-            place = lambda load: (load.buffer, 0 if x.expr.has_pieces else load.offset)
-            full_size = {place(load) for load in x.expr.loads() if x.footprint(load) == x.size}
+            loads = [load for load in x.expr.loads() if x.footprint(load) == x.size]
+            full_size = {(load.buffer, 0 if x.expr.has_pieces else load.offset) for load in loads}
             if not full_size:
                 return x
             if len(full_size) == 1 and x.expr.cycles <= _MAX_RECOMPUTE_CYCLES_WITH_LOAD:

@@ -31,7 +31,11 @@ def even_cut(x: LazyArray, axes: Collection[int] | None = None) -> Cut | None:
     """Return the cut along one of the axes that is nearest to the middle, if it is even."""
     if not x.expr.has_pieces:
         return None
-    share = lambda cut: 0.5 - abs(0.5 - cut.position / x.shape[cut.axis])
+
+    def share(cut: Cut) -> float:
+        before = cut.position / x.shape[cut.axis]
+        return min(before, 1 - before)
+
     cuts = [cut for cut in cuts_of(x.expr, x.shape) if axes is None or cut.axis in axes]
     best = max(cuts, key=share, default=None)
     is_even = best and share(best) >= max(_MIN_EVEN_SHARE, _MIN_EVEN_ELEMENTS / x.size)

@@ -1,0 +1,61 @@
+"""Tests that native loops and branches update arrays in place, and copy only when they must."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+
+SIZE = 1000
+
+
+def swap(x, i):
+    return x.at[i].set(x[i + 1]).at[i + 1].set(x[i]), x[i + 2]
+
+
+def swap_if_larger(x, i):
+    return ua.cond(x[i] > x[i + 1], lambda: swap(x, i)[0], lambda: x), x[i]
+
+
+def nested(x, i):
+    inner = lambda x, j: swap_if_larger(x, i + j)
+    return ua.cond(i % 2 == 0, lambda: ua.scan(inner, x, ua.arange(3))[0], lambda: x), x[3]
+
+
+def unchanged(x, i):
+    return x, x[i]
+
+
+@pytest.mark.parametrize("step", [swap, swap_if_larger, nested, unchanged])
+def test_a_step_never_passes_over_the_whole_carry(step):
+    f = lambda x: ua.scan(step, x, ua.arange(20))
+    x = np.random.default_rng(0).random(SIZE)
+    lines = ua.debug.fusion_report(ua.function(f).trace(x)).splitlines()
+    in_loop = [line for line in lines if line.startswith(" ")]
+    assert in_loop
+    assert not any(f"over {SIZE}" in line or "copy" in line for line in in_loop)
+    original = x.copy()
+    ua.testing.assert_close(ua.function(f, backend="native")(x), f(ua.asarray(x)), rtol=0, atol=0)
+    np.testing.assert_array_equal(x, original)
+
+
+def test_a_branch_keeps_an_operand_that_is_used_again():
+    def f(x, flag):
+        x = x + 1
+        return ua.cond(flag, lambda: x.at[3].set(-1.0), lambda: x) - x
+
+    run = ua.function(f, backend="native")
+    assert run(np.zeros(SIZE), np.True_).tolist() == [0] * 3 + [-2] + [0] * (SIZE - 4)
+    assert run(np.zeros(SIZE), np.False_).tolist() == [0] * SIZE
+
+
+def test_a_loop_that_threads_share_raises_its_first_failure():
+    def step(_, i):
+        count = ua.while_loop(lambda k: k < 50, lambda k: k + 1, i % 7)
+        return None, ua.arange(5.0)[i] * count
+
+    run = ua.function(lambda indices: ua.scan(step, None, indices)[1], backend="native")
+    indices = np.arange(4000) % 5
+    np.testing.assert_array_equal(run(indices), indices * 50)
+    indices[[1900, 3999]] = 7, 9
+    with pytest.raises(IndexError, match="index 7 "):
+        run(indices)
