@@ -7,10 +7,18 @@ from collections.abc import Callable
 
 from unified_api.backends.native.codegen import emit_driver, emit_factorization, emit_thread_pool
 from unified_api.backends.native.codegen.builder import FunctionBuilder, IRValue
+from unified_api.backends.native.codegen.emit_fold import emit_fold
+from unified_api.backends.native.codegen.emit_fourier import emit_fourier
 from unified_api.backends.native.codegen.emit_inlined_loop import emit_inlined_loop
 from unified_api.backends.native.codegen.emit_loop_nest import emit_loop_nest
 from unified_api.backends.native.codegen.emit_matmul import emit_matmul
+from unified_api.backends.native.codegen.emit_sorting import (
+    emit_sort,
+    emit_table_search,
+    emit_top_k,
+)
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
+from unified_api.backends.native.ir.line_routines import Fold, FourierBatch, Sort, TableSearch, TopK
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.backends.native.ir.routines import Builtin, Routine, TiledMatmul
 
@@ -33,6 +41,16 @@ def emit_routine(f: FunctionBuilder, routine: Routine) -> IRValue | None:
             emit_loop_nest(f, routine, f.operands(routine.nest.operand_count))
         case TiledMatmul():
             emit_matmul(f, routine)
+        case Fold():
+            emit_fold(f, routine)
+        case Sort():
+            emit_sort(f, routine)
+        case TopK():
+            emit_top_k(f, routine)
+        case TableSearch():
+            emit_table_search(f, routine)
+        case FourierBatch():
+            emit_fourier(f, routine)
         case InlinedLoop():
             emit_inlined_loop(f, routine)
         case Builtin():

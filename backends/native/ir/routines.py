@@ -12,6 +12,7 @@ import enum
 from typing import NamedTuple, TypeAlias
 
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
+from unified_api.backends.native.ir.line_routines import LineRoutine
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.core import DType
 
@@ -96,4 +97,4 @@ class MatmulParameters(NamedTuple):
     packed_a_column_offsets: int
 
 
-Routine: TypeAlias = ScheduledNest | InlinedLoop | TiledMatmul | Builtin
+Routine: TypeAlias = ScheduledNest | InlinedLoop | TiledMatmul | LineRoutine | Builtin

@@ -24,7 +24,7 @@ from unified_api.backends.native.passes.complex_functions import (
     multiply,
 )
 from unified_api.backends.native.passes.dtype_search import uses_dtypes
-from unified_api.backends.native.passes.internal_ops import pack_complex_op
+from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op, pack_complex_op
 from unified_api.core import OPS, Attrs, DType, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.context import expand
 from unified_api.core.lowering import Rewriter, merge
@@ -40,8 +40,9 @@ _UPDATES = frozenset({"scatter_set", "set_slice"})
 # Ops that act on each part separately.
 _PART_BY_PART = _VIEWS | _UPDATES | {
     *("add", "subtract", "negative", "where", "sum", "gather", "scatter_add"),
-    *("concat", "stack", "unslice", "patches", "fold"),
+    *("concat", "stack", "unslice", "patches", "fold", "cumulative_sum"),
 }  # fmt: skip
+_FOURIER_TRANSFORMS = frozenset({"fft", "ifft", "rfft", "irfft"})
 # Ops that are replaced by their definitions, although they are not elementwise.
 _EXPANDED = frozenset({"prod", "scatter_multiply"})
 
@@ -92,6 +93,8 @@ class _ComplexSplitter(Rewriter):
             return self._execute_control_flow(op, inputs, attrs)
         if op.name == "astype" and (_is_complex(inputs[0]) or attrs["dtype"] in dtypes.COMPLEX):
             return (self._convert(inputs[0], attrs["dtype"]),)
+        if op.name in _FOURIER_TRANSFORMS:
+            return self._execute_fourier(op, inputs[0], attrs)
         if op.host or not any(map(_is_complex, inputs)) or self._stays_packed(op, inputs):
             return self._execute_whole(op, inputs, attrs)
         if op.name in _PART_BY_PART:
@@ -119,6 +122,14 @@ class _ComplexSplitter(Rewriter):
             zero = self._zeros[inputs[0]]
             self._zeros.update(dict.fromkeys(outputs, -zero if op.name == "negative" else zero))
         return outputs
+
+    def _execute_fourier(self, op: Op, x: Tensor, attrs: Attrs) -> Tensors:
+        """Record a Fourier transform on parts, unless it goes from a packed array to another."""
+        if op.name in ("fft", "ifft") and x not in self._computed_parts:
+            return self._execute_whole(op, (x,), attrs)
+        parts = self._parts(x) if _is_complex(x) else (x,)
+        results = fourier_of_parts_op.apply(*parts, name=op.name, **attrs)
+        return results if op.name == "irfft" else (self._packed(ComplexParts(*results)),)
 
     def _stays_packed(self, op: Op, inputs: Tensors) -> bool:
         """Return whether an op only moves an array that is packed already."""

@@ -20,6 +20,8 @@ from unified_api.backends.native.rules import (  # noqa: F401
     control_flow,
     convolutions,
     decompositions,
+    folds,
+    fourier,
     indexing,
     linalg,
     pointwise,
@@ -27,6 +29,7 @@ from unified_api.backends.native.rules import (  # noqa: F401
     products,
     reductions,
     shapes,
+    sorting,
 )
 from unified_api.backends.native.rules.mapped_loops import split_into_chunks
 from unified_api.backends.native.schedule.scheduler import Scheduler, for_scheduler, has_rule

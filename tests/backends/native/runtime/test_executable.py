@@ -19,6 +19,7 @@ def test_large_inputs_are_read_where_they_lie(dtype):
         table[299::-1, :300],
         table[:300, :300].copy(),
     ]
-    f = ua.function(lambda x: (x, ua.sum(x, 0), ua.sort(x[1:, 2])), backend="native")
+    sort_on_numpy = ua.custom_op(np.sort, infer=lambda x: x)
+    f = ua.function(lambda x: (x, ua.sum(x, 0), sort_on_numpy(x[1:, 2])), backend="native")
     for x in views * 2:  # more layouts than get code of their own
         assert_close(f(x), (x, x.astype(float).sum(0).astype(dtype), np.sort(x[1:, 2])))

@@ -11,9 +11,10 @@ def report(f, *arrays, **options):
 
 
 def test_the_report_names_what_numpy_runs_and_where():
-    lines = report(lambda x: ua.sort(x * 2) + 1, np.ones(9), loops=True)
+    ordered = ua.custom_op(np.sort, infer=lambda x: x)
+    lines = report(lambda x: ordered(x * 2) + 1, np.ones(9), loops=True)
     assert lines[0] == "kernels: 2 native, 1 on NumPy"
-    assert any(x.startswith(f"NumPy: sort(tensor<9xf64>) at {__file__}:") for x in lines)
+    assert any(x.startswith("NumPy: ") and f"(tensor<9xf64>) at {__file__}:" in x for x in lines)
     assert any("for i0 < 9" in x for x in lines)
 
 
