@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, final
 
 from unified_api.core import (
+    OPS,
     Attrs,
     Op,
     Program,
@@ -64,7 +65,7 @@ from unified_api.gradients.engine.reverse import backpropagate
 from unified_api.gradients.engine.transposition import LinearMap, apply_transpose
 from unified_api.gradients.table import RAN_ELSEWHERE, RULES, Formula, no_gradient
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import isfinite, isinf, not_equal, where
+from unified_api.ops.elementwise import isfinite, isinf, logical_or, not_equal, where
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
@@ -105,6 +106,13 @@ JVP_RULES: dict[Op, Callable[..., Cotangents]] = {}
 FUSED_JVP_RULES: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
 # For an elementwise op: the formula for each input that gives the guarded tangent.
 GUARDED_JVP_FORMULAS: dict[Op, Sequence[Formula | None]] = {}
+
+_SUBTRACT = OPS["subtract"]
+# The linear ops that only copy entries and add none up, and so can move boolean masks directly.
+_COPYING_OPS = {
+    *("slice", "unslice", "set_slice", "gather", "scatter_set", "stack", "unstack", "concat"),
+    *("reshape", "permute_dims", "broadcast_to"),
+}
 
 
 @final
@@ -279,6 +287,8 @@ def _plain_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, attrs: Attrs) -
     """Apply an op's JVP to the tangent values `ts`, by the cheapest method that suits the op."""
     if op in JVP_RULES:
         return JVP_RULES[op](ts, ys, xs, **attrs)
+    if op is _SUBTRACT and ts[0] is not None and ts[1] is not None:
+        return [_difference(*[broadcast_tangent(t, ys[0].spec) for t in (ts[0], ts[1])])]
     if op.elementwise and op in RULES and RULES[op].formulas:
         return [elementwise_jvp(RULES[op].formulas, ts, ys[0], xs, attrs)]
     if op.bilinear:
@@ -303,6 +313,14 @@ def elementwise_jvp(
                 term = keep_mask(t, term)
             total = accumulate(total, broadcast_tangent(term, y.spec))
     return total
+
+
+def _difference(a: Cotangent, b: Cotangent) -> Cotangent:
+    """Return `a - b`. Adding `-b` would take two more ops, since its zeros must be masked again."""
+    value = _SUBTRACT(unmasked(a), unmasked(b))
+    if isinstance(a, Masked) and isinstance(b, Masked):
+        return Masked(value, logical_or(a.mask, b.mask))
+    return value
 
 
 def broadcast_tangent(tangent: Cotangent, spec: TensorSpec) -> Cotangent:
@@ -337,10 +355,20 @@ def _linear_jvp(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents
     values = apply_to(unmasked)
     inexact_ts = [t for t, x in zip(ts, xs) if x.spec.inexact]
     if TRAITS[op].moves and (TRAITS[op].pads or need_entrywise_mask(inexact_ts)):
-        masks = [not_equal(y, 0) for y in apply_to(indicator)]
+        if op.name in _COPYING_OPS:
+            masks = op.apply(*map(_whole_mask, ts, xs), **attrs)
+        else:
+            masks = tuple([not_equal(y, 0) for y in apply_to(indicator)])
         return list(map(Masked, values, masks))
     flag = flag_of_sum([flag_of(t) for t in inexact_ts if t is not None])
     return values if flag is None else [Masked(value, flag) for value in values]
+
+
+def _whole_mask(t: Cotangent | None, x: Tensor) -> Tensor:
+    """Return the mask of an input's tangent with the input's shape. An index stays as it is."""
+    if not x.spec.inexact:
+        return x
+    return broadcast_to(t.mask if isinstance(t, Masked) else t is not None, x.shape)
 
 
 def jvp_by_transposition(
