@@ -228,6 +228,40 @@ class Rewriter(AbstractContext):
 
 
 @final
+class ProgramEditor(Rewriter):
+    """A `Rewriter` for a pass that replaces some of a program's values, and keeps the other nodes.
+
+    The ops that it is sent may use any of the program's values, in any order, and must be pure.
+    """
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+        self._specs = list(program.specs)
+        self._constants = dict(program.constants)
+        self._replacements: dict[int, int] = {}
+
+    def tensor(self, value: int) -> Tensor:
+        """Return the tensor that stands for one of the program's values."""
+        return Tensor(_RecordedValue(self, value, self._constants.get(value)), self._specs[value])
+
+    def substitute(self, value: int, tensor: Tensor) -> None:
+        """Let every use of one of the program's values take this tensor instead."""
+        assert tensor.spec is self._specs[value]
+        (self._replacements[value],) = self._values([tensor])
+
+    def finish(self, kept: Sequence[Node]) -> Program:
+        """Return the program with the `kept` nodes, and each new node just before its first use."""
+        edited = replace(
+            self._program,
+            specs=tuple(self._specs),
+            constants=self._constants,
+            nodes=(*kept, *self._nodes),
+        )
+        return prune(substituted(edited, self._replacements))
+
+
+@final
 class _Expander(Rewriter):
     """Records the definition of each composite that a backend does not support."""
 
