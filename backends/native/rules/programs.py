@@ -13,6 +13,7 @@ from unified_api.backends.native.ir.lazy_arrays import (
     strided_view,
 )
 from unified_api.backends.native.ir.steps import ProgramStep
+from unified_api.backends.native.passes.packing import pack
 
 # Importing these modules registers their rules.
 from unified_api.backends.native.rules import (  # noqa: F401
@@ -32,7 +33,12 @@ from unified_api.backends.native.rules import (  # noqa: F401
     sorting,
 )
 from unified_api.backends.native.rules.mapped_loops import split_into_chunks
-from unified_api.backends.native.schedule.scheduler import Scheduler, for_scheduler, has_rule
+from unified_api.backends.native.schedule.scheduler import (
+    Scheduler,
+    for_scheduler,
+    has_rule,
+    supports,
+)
 from unified_api.core import Ints, Node, Program
 
 # The position and the strides of each input that is not in row-major order.
@@ -56,6 +62,7 @@ def schedule_program(
     over. That is how variables are updated in place, and it happens only once nothing can fail.
     """
     program = for_scheduler(split_into_chunks(program))
+    program = pack(program, supports)
     if overwrites:
         program = _with_risky_nodes_first(program)
     arrays = [new_array(spec.dims, spec.dtype) for spec in program.input_specs]

@@ -93,6 +93,11 @@ def test_native_code_adds_each_sum_in_its_written_order(dtype):
     assert ua.function(by_lists, backend="native")(y, k).tolist() == by_lists(y, k).tolist()
 
 
+def test_the_native_backend_packs():
+    graph = ua.function(by_lists).trace(AMOUNTS, RATES)
+    assert "scatter add" in str(ua.debug.fusion_report(graph))
+
+
 def test_the_body_of_a_loop_is_packed():
     def simulate(y, k):
         return ua.scan(lambda y, _: (y + 0.01 * by_lists(y, k), None), y, length=3)[0]
