@@ -1,4 +1,4 @@
-"""The VJPs of the ops that mark, move or index elements, and of Fourier transforms.
+"""The VJPs of the ops that mark, move or index elements.
 
 Nearly all of these ops are linear, so each formula applies the op's transpose to the cotangent `g`
 of the output `y`. A formula of just `g` leaves the work to the backward pass, which sums over
@@ -10,9 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from unified_api.core import Tensor, Tensors, current, dtypes
+from unified_api.core import Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.gradients.cotangents import Cotangents, selected, unmasked
@@ -21,8 +19,7 @@ from unified_api.gradients.engine.forward import JVP_RULES
 from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import arange, zeros, zeros_like
-from unified_api.ops.elementwise import conj, equal, where
-from unified_api.ops.fourier import OPPOSITE_NORM, fft_op, ifft_op, rfft_op
+from unified_api.ops.elementwise import equal, where
 from unified_api.ops.indexing.declarations import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
@@ -129,17 +126,3 @@ define(
     _winning_updates,
     traits=SELECTS,
 )
-
-
-def _irfft(g: Tensor, y: Tensor, x: Tensor, n: int, axis: int, norm: str) -> Tensor:
-    # Each coefficient counts twice, for itself and for its conjugate at the negative frequency. The
-    # exceptions are frequency 0 and, for an even `n`, frequency `n / 2`.
-    counts = np.where(2 * np.arange(x.shape[axis]) % n, 2, 1).astype(x.dtype)
-    weights = current().constant(counts.reshape(-1, *[1] * (x.ndim - axis - 1)))
-    return weights * conj(rfft_op(g, n=n, axis=axis, norm=OPPOSITE_NORM[norm]))
-
-
-# The matrix of a complex Fourier transform is symmetric, so the transform is its own transpose.
-define("fft", lambda g, y, x, **attrs: fft_op(g, **attrs))
-define("ifft", lambda g, y, x, **attrs: ifft_op(g, **attrs))
-define("irfft", _irfft)
