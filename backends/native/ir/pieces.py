@@ -1,7 +1,6 @@
 """Piecewise lazy arrays, whose formula differs from one range of an axis to the next.
 
-They let `concat`, `pad`, `roll` and the gradient of a slice fuse into their users. A *cut* is an
-index along an axis at which one piece ends and the next begins.
+They let `concat`, `pad`, `roll` and the gradient of a slice fuse into their users.
 """
 
 import itertools
@@ -69,19 +68,20 @@ def only_axis(strides: Ints) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-class Cut(NamedTuple):
-    """A place where a piecewise array changes its formula."""
+class Piece(NamedTuple):
+    """The range along one axis in which a condition of a piecewise array is true."""
 
     axis: int
-    position: int  # of the first entry after the cut
+    start: int
+    stop: int
 
 
-def cuts_of(expr: Expr, shape: Ints) -> list[Cut]:
-    """Return the cuts that the conditions in an expression make, each of them once."""
-    cuts = []
+def pieces_of(expr: Expr, shape: Ints) -> list[Piece]:
+    """Return the range of each condition in an expression that varies along just one axis."""
+    pieces = []
     for test in expr.strided_nodes():
         axis = only_axis(test.strides) if test.op == "in_range" else None
         if axis is not None:
-            ends = true_range(test.offset, test.strides[axis], test.count)
-            cuts += [Cut(axis, end) for end in ends if 0 < end < shape[axis]]
-    return list(dict.fromkeys(cuts))
+            start, stop = true_range(test.offset, test.strides[axis], test.count)
+            pieces.append(Piece(axis, max(start, 0), min(stop, shape[axis])))
+    return pieces

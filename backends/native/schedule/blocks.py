@@ -87,7 +87,7 @@ class StepBlock:
                 parts = target.sliced(window), value.sliced(window)
                 self._add_store(*parts, combine, after, _MAX_UNROLLED_GROUP_SIZE)
             return
-        for target_part, part in splitting.split_at_cuts(target, value, stored_axes):
+        for target_part, part in splitting.split_into_pieces(target, value, stored_axes):
             if disjoint and not combine and self._could_be_built_in(target_part, part):
                 self.append(CopyStep.between(part.buffer, target.buffer, target_part.expr.offset))
             else:

@@ -31,7 +31,7 @@ from unified_api.backends.native.passes.complex_splitting import split_complex
 from unified_api.backends.native.passes.half_precision import widen_halves
 from unified_api.backends.native.schedule.blocks import StepBlock, outside_buffers
 from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, reads_before_updates
-from unified_api.backends.native.schedule.splitting import even_cut
+from unified_api.backends.native.schedule.splitting import large_piece
 from unified_api.backends.numpy.kernels import registry
 from unified_api.backends.shared.registry import OpTable
 from unified_api.core import Attrs, Ints, Node, Op, Program, TensorSpec, dtypes
@@ -218,7 +218,7 @@ class Scheduler:
             return self.realize(x)
         if as_linear(x):  # indexing by it is a stride only while it stays lazy
             return x
-        if x.size > _TINY_ARRAY and x.expr.node_count <= _MAX_EXPR_NODES and not even_cut(x):
+        if x.size > _TINY_ARRAY and x.expr.node_count <= _MAX_EXPR_NODES and not large_piece(x):
             # The pieces of one buffer are never read together, so they count as one load.
             loads = [load for load in x.expr.loads() if x.footprint(load) == x.size]
             full_size = {(load.buffer, 0 if x.expr.has_pieces else load.offset) for load in loads}

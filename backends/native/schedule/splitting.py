@@ -1,7 +1,7 @@
 """Splits a store into parts that fuse or vectorize better than the whole.
 
-There are two ways. A piecewise array is split at its cuts, so that each part has one formula and
-needs no masks. And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the
+There are two ways. A piecewise array is cut where its pieces meet, so that no part needs masks.
+And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the
 vectors is stored on its own. Those stores all have the shape of the batch, so they share a loop
 nest with each other and with the batch's scalars, and pass their values on in registers.
 """
@@ -11,15 +11,15 @@ import math
 from collections.abc import Collection, Iterator
 
 from unified_api.backends.native.ir.lazy_arrays import Expr, LazyArray
-from unified_api.backends.native.ir.pieces import Cut, cuts_of
+from unified_api.backends.native.ir.pieces import Piece, pieces_of
 from unified_api.core import Ints
 from unified_api.ops.indexing.subscripts import Window
 
-# A cut is even if its smaller side has at least this share of the array, and this many elements.
-# Any other cut is an edge, which a loop nest handles with masks.
-_MIN_EVEN_SHARE = 1 / 8
-_MIN_EVEN_ELEMENTS = 128
-_MAX_SPLIT_DEPTH = 3  # so that a store has at most 8 parts
+# A piece is *large* if both it and the rest have at least this share of the array, and this many
+# elements. Any other piece is an edge, or lacks only edges, which a loop nest handles with masks.
+_MIN_PIECE_SHARE = 1 / 8
+_MIN_PIECE_ELEMENTS = 128
+_MAX_SPLIT_DEPTH = 3  # bounds the number of parts
 
 _MAX_TINY_AXIS = 4  # a longer axis fills a vector, or nearly so
 _MAX_UNROLLED_ENTRIES = 18
@@ -27,43 +27,44 @@ _MAX_UNROLLED_NODES = 480  # in the expressions of all the entries together
 _MIN_BATCH = 8  # the fewest elements in each unrolled store, for its vectors to run along
 
 
-def even_cut(x: LazyArray, axes: Collection[int] | None = None) -> Cut | None:
-    """Return the cut along one of the axes that is nearest to the middle, if it is even."""
+def large_piece(x: LazyArray, axes: Collection[int] | None = None) -> Piece | None:
+    """Return the piece along one of the axes that is nearest to half of `x`, if it is large."""
     if not x.expr.has_pieces:
         return None
 
-    def share(cut: Cut) -> float:
-        before = cut.position / x.shape[cut.axis]
-        return min(before, 1 - before)
+    def share(piece: Piece) -> float:
+        inside = (piece.stop - piece.start) / x.shape[piece.axis]
+        return min(inside, 1 - inside)
 
-    cuts = [cut for cut in cuts_of(x.expr, x.shape) if axes is None or cut.axis in axes]
-    best = max(cuts, key=share, default=None)
-    is_even = best and share(best) >= max(_MIN_EVEN_SHARE, _MIN_EVEN_ELEMENTS / x.size)
-    return best if is_even else None
+    pieces = [piece for piece in pieces_of(x.expr, x.shape) if axes is None or piece.axis in axes]
+    best = max(pieces, key=share, default=None)
+    is_large = best and share(best) >= max(_MIN_PIECE_SHARE, _MIN_PIECE_ELEMENTS / x.size)
+    return best if is_large else None
 
 
-def split_at_cuts(
+def split_into_pieces(
     target: LazyArray, value: LazyArray, axes: Collection[int], depth: int = 0
 ) -> Iterator[tuple[LazyArray, LazyArray]]:
     """Yield matching parts of a store's target and value, which are cut only along `axes`."""
-    cut = None
+    piece = None
     if depth < _MAX_SPLIT_DEPTH:
-        cut = _outermost_cut(value, axes) or even_cut(value, axes)
-    if not cut:
+        piece = _joined_piece(value, axes) or large_piece(value, axes)
+    if not piece:
         yield target, value
         return
-    for start, stop in ((0, cut.position), (cut.position, value.shape[cut.axis])):
-        parts = [x.narrowed(cut.axis, start, stop - start) for x in (target, value)]
-        yield from split_at_cuts(parts[0], parts[1], axes, depth + 1)
+    cuts = sorted({0, piece.start, piece.stop, value.shape[piece.axis]})
+    for start, stop in itertools.pairwise(cuts):
+        parts = [x.narrowed(piece.axis, start, stop - start) for x in (target, value)]
+        yield from split_into_pieces(parts[0], parts[1], axes, depth + 1)
 
 
-def _outermost_cut(x: LazyArray, axes: Collection[int]) -> Cut | None:
-    """Return a cut along the first axis, if the array only joins others along that axis."""
+def _joined_piece(x: LazyArray, axes: Collection[int]) -> Piece | None:
+    """Return a piece along the first axis, if the array only joins others along that axis."""
     if x.expr.op != "piecewise" or 0 not in axes or not _only_moves(x.expr):
         return None
     condition, *_ = x.expr.arguments
-    cuts = cuts_of(condition, x.shape) if condition.op == "in_range" else []
-    return next((cut for cut in cuts if cut.axis == 0), None)
+    pieces = pieces_of(condition, x.shape) if condition.op == "in_range" else []
+    return next((piece for piece in pieces if piece.axis == 0), None)
 
 
 def _only_moves(expr: Expr) -> bool:
@@ -87,7 +88,7 @@ def tiny_axes(x: LazyArray) -> Ints:
 
 def vectorizes_badly(x: LazyArray, axes: Ints) -> bool:
     """Return whether one loop nest over all of `x` would have its vectors cut short by `axes`."""
-    if x.expr.has_pieces and any(cut.axis in axes for cut in cuts_of(x.expr, x.shape)):
+    if x.expr.has_pieces and any(piece.axis in axes for piece in pieces_of(x.expr, x.shape)):
         return True
     n = x.shape[-1]
     merges = all(node.strides[-2] == n * node.strides[-1] for node in x.expr.loads())
