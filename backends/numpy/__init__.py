@@ -14,6 +14,7 @@ from unified_api.backends.numpy import (  # noqa: F401
 )  # fmt: skip
 from unified_api.backends.numpy.compiler import compiler
 from unified_api.backends.numpy.kernels import without_warnings
+from unified_api.backends.numpy.rewinds import with_plain_loops
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.dtypes import ALL
 
@@ -33,4 +34,4 @@ class NumPyBackend(Backend):
         return without_warnings(compiler.select_kernel(op, specs, attrs), input_count=len(specs))
 
     def compile(self, program: Program) -> Kernel:
-        return without_warnings(compiler.compile(program))
+        return without_warnings(compiler.compile(with_plain_loops(program, compiler.supports)))

@@ -11,6 +11,7 @@ import numpy as np
 from unified_api.backends.numpy import blocks
 from unified_api.backends.numpy.buffers import BufferPlan
 from unified_api.backends.numpy.kernels import registry
+from unified_api.backends.numpy.rewinds import BUFFER_KERNELS, LOOP_OPS
 from unified_api.backends.shared.compiler import CONTROL_FLOW_OPS, PythonCompiler
 from unified_api.backends.shared.passes.fusion import fuse
 from unified_api.backends.shared.passes.liveness import KernelCall
@@ -23,9 +24,11 @@ class NumPyCompiler(PythonCompiler):
     """Compiles programs to calls of NumPy's kernels. It has no state."""
 
     def supports(self, op: Op) -> bool:
-        return op.name in CONTROL_FLOW_OPS or registry.supports(op)
+        return op.name in CONTROL_FLOW_OPS or op in LOOP_OPS or registry.supports(op)
 
     def library_kernel(self, op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Kernel | None:
+        if op in BUFFER_KERNELS:
+            return BUFFER_KERNELS[op]
         host = op.host
         if host is not None:
             return lambda *arrays: host(*map(np.asarray, arrays), **attrs)

@@ -24,6 +24,7 @@ OUTSIDE_THE_TABLE = {
     *NEVER_RUN,
     "rewind",  # the backward pass of a `while_loop`
     "mapped_loop",  # a `while_loop` under `vmap`
+    *("new_buffer", "save_slot", "load_slot"),  # made by the pass that replaces `rewind`
     "missed",  # stands on a tape for another thread's op
     *("custom_gradient", "custom_op", "custom_vjp"),  # hold a user's code
     "check_fits",  # for `dynamic` arguments

@@ -15,6 +15,7 @@ carry that the loop started from, and computes the later carries again. In effec
 
 The *state* holds the cotangents. Gradients, tangents and `vmap` treat `rewind` as one op, and each
 turns it into another `rewind`. Only its definition, which is in this file, does without the list.
+NumPy graphs and native code replace the op by `backends/shared/passes/rewinds.py` instead.
 
 The method is *binomial checkpointing*, due to Griewank. A *checkpoint* is a stored carry, from
 which the loop can be run again. With only the first carry, reversing n steps would take about
@@ -227,7 +228,7 @@ class _Checkpointing:
             start = gather_op(starts, top)
             free = where(is_counted, capacity - 1 - top, 0)
             blocks_left = (end - start - 1) // self._block + 1
-            steps_to_checkpoint = self._block * _blocks_to_checkpoint(blocks_left, free, capacity)
+            steps_to_checkpoint = self._block * blocks_to_checkpoint(blocks_left, free, capacity)
             pushes = steps_to_checkpoint > 0
 
             carry = [_load(buffer, top, spec) for buffer, spec in zip(stack, self._carry_specs)]
@@ -305,7 +306,7 @@ class _Checkpointing:
         return index if self._fits_one_block else index & (self._block - 1)
 
 
-def _blocks_to_checkpoint(blocks: Tensor, free: Tensor, capacity: int) -> Tensor:
+def blocks_to_checkpoint(blocks: Tensor, free: Tensor, capacity: int) -> Tensor:
     """Return how many blocks to run before storing the next checkpoint, or 0 to store none.
 
     Args:

@@ -13,6 +13,7 @@ from typing import NamedTuple, final
 
 from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.target import vector_bytes
+from unified_api.backends.shared.passes.rewinds import nodes_at_any_depth
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.lowering import Rewriter, lower
 from unified_api.core.program import map_programs
@@ -36,18 +37,10 @@ _PRODUCT_CHUNK = 32
 
 def split_into_chunks(program: Program) -> Program:
     """Return the program with every `mapped_loop`, at any depth, replaced by plain loops."""
-    if not _has_mapped_loop(program):
+    if not any(node.op is mapped_loop_op for node in nodes_at_any_depth(program)):
         return program
     # The chunks are never differentiated, so they need none of the ops that only steer gradients.
     return _ChunkRewriter().rewrite(lower(program, lambda op: True))
-
-
-def _has_mapped_loop(program: Program) -> bool:
-    return any(
-        node.op is mapped_loop_op or any(map(_has_mapped_loop, node.programs))
-        for node in program.nodes
-        if node.op.multiple
-    )
 
 
 @final

@@ -29,6 +29,7 @@ from unified_api.backends.native.rules import (  # noqa: F401
     powers,
     products,
     reductions,
+    rewinds,
     shapes,
     sorting,
 )
@@ -39,6 +40,7 @@ from unified_api.backends.native.schedule.scheduler import (
     has_rule,
     supports,
 )
+from unified_api.backends.shared.passes.rewinds import join_rewinds
 from unified_api.core import Ints, Node, Program
 
 # The position and the strides of each input that is not in row-major order.
@@ -61,7 +63,7 @@ def schedule_program(
     `overwrites` maps the position of an output to the position of an input that it is written
     over. That is how variables are updated in place, and it happens only once nothing can fail.
     """
-    program = for_scheduler(split_into_chunks(program))
+    program = for_scheduler(join_rewinds(split_into_chunks(program)))
     program = pack(program, supports)
     if overwrites:
         program = _with_risky_nodes_first(program)

@@ -1,12 +1,14 @@
 """Tests reverse mode through a `while_loop` with no bound on its steps, against the eager tape."""
 
 import math
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.backends.shared.passes import rewinds
 from unified_api.testing import assert_close
 from unified_api.tracing.nested import rewinding
 from unified_api.tracing.nested.subgraphs import traced_while
@@ -14,10 +16,19 @@ from unified_api.tracing.nested.subgraphs import traced_while
 X = np.array([0.3, -0.8])
 
 
+def set_slots(monkeypatch, block, checkpoints):
+    """Set the sizes both for the op's definition and for the pass that replaces the op."""
+    monkeypatch.setattr(rewinding, "_LONGEST_BLOCK", block)
+    monkeypatch.setattr(rewinding, "_MOST_CHECKPOINTS", checkpoints)
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)
+    monkeypatch.setattr(rewinds, "_SHORTEST_BLOCK", block)
+    monkeypatch.setattr(rewinds, "_CHECKPOINTS", checkpoints - 1)
+
+
 @pytest.fixture
 def few_slots(monkeypatch):
     """Blocks of two steps and two checkpoints, so that a short loop meets every case."""
-    monkeypatch.setattr(rewinding, "_LONGEST_BLOCK", 2)
+    set_slots(monkeypatch, block=2, checkpoints=2)
 
 
 def repeated(f, x, steps, max_steps=None):
@@ -69,10 +80,12 @@ def test_a_loop_of_several_blocks(ua_mode):
 
 @pytest.mark.parametrize("max_steps", [None, 41])
 @pytest.mark.parametrize(("block", "checkpoints"), [(2, 1), (2, 2), (4, 3)])
-def test_every_number_of_steps(block, checkpoints, max_steps, monkeypatch):
-    monkeypatch.setattr(rewinding, "_LONGEST_BLOCK", block)
-    monkeypatch.setattr(rewinding, "_MOST_CHECKPOINTS", checkpoints)
-    gradient = ua.function(ua.grad(swing))
+@pytest.mark.parametrize("by_definition", [False, True])
+def test_every_number_of_steps(by_definition, block, checkpoints, max_steps, monkeypatch):
+    set_slots(monkeypatch, block, checkpoints)
+    if by_definition:
+        monkeypatch.setattr(sys.modules["unified_api.backends.numpy.compiler"], "LOOP_OPS", ())
+    gradient = ua.function(ua.grad(swing), backend="numpy")
     for steps in map(np.int64, [*range(14), 24, 25, 41]):
         assert_close(gradient(X, steps, max_steps), eagerly(ua.grad(swing), X, steps))
 
@@ -151,7 +164,8 @@ def test_partial_shapes_and_files(tmp_path):
         assert_close(ua.grad(ua.load(tmp_path / "graph"))(X, steps), expected)
 
 
-def test_each_step_runs_a_few_times():
+def test_each_step_runs_a_few_times(monkeypatch):
+    set_slots(monkeypatch, block=256, checkpoints=17)
     runs = []
     counted = ua.custom_op(lambda x: runs.append(0) or x, vjp=lambda g, x: (g,))
     gradient = ua.function(ua.grad(lambda x, n: repeated(lambda y: counted(y * x), x, n)))
@@ -170,7 +184,7 @@ def test_a_million_steps():
 
 
 def test_memory_does_not_square_with_the_order(monkeypatch):
-    monkeypatch.setattr(rewinding, "_BLOCK_BYTES", 0)
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)
     x, steps = np.full(10_000, 1.01), np.int64(40)
     f = lambda x, n: ua.sum(repeated(lambda y: y * x, x, n))
     for order in (1, 2, 3):

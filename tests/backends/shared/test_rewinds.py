@@ -1,0 +1,98 @@
+"""Tests the pass that joins a `while_loop` with its backward pass, against the eager tape."""
+
+import numpy as np
+import pytest
+
+import unified_api as ua
+from unified_api.backends.native.ir.steps import CopyStep
+from unified_api.backends.native.rules.programs import schedule_program
+from unified_api.backends.shared.passes import rewinds
+from unified_api.backends.shared.passes.step_residuals import total_bytes
+from unified_api.testing import assert_close
+
+X = np.array([0.3, -0.8])
+on_both_backends = pytest.mark.parametrize("backend", ["numpy", "native"])
+
+
+def repeated(step, x, steps, max_steps=None):
+    body = lambda s: (s[0] + 1, step(s[1], s[0]))
+    return ua.while_loop(lambda s: s[0] < steps, body, (0, x), max_steps)[1]
+
+
+def nested(w, n):
+    inner = lambda y, i: repeated(lambda z, _: ua.sin(z * w) + y / 2, y, i % 4)
+    branching = lambda y, i: ua.cond(i % 3 == 0, ua.cos, lambda y: inner(y, i), y)
+    return ua.sum(repeated(branching, w, n) ** 2)
+
+
+def buffers_of(f, *args, budget=None):
+    """Return the spec of each buffer that the pass makes."""
+    program = rewinds.join_rewinds(ua.function(f).trace(*args)._program, budget)
+    nodes = rewinds.nodes_at_any_depth(program)
+    return [node.attrs["spec"] for node in nodes if node.op is rewinds.new_buffer_op]
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    "transform", [ua.value_and_grad, lambda f: ua.jacobian(f, method="reverse")]
+)
+def test_each_step_runs_once(backend, transform):
+    runs = []
+    counted = ua.custom_op(lambda x: runs.append(0) or x, backward=lambda g, x: (g,))
+    f = lambda x, n: ua.sin(repeated(lambda y, _: counted(y) * x, x, n))
+    compiled = ua.function(transform(f), backend=backend)
+    compiled(np.float64(1), np.int64(1))
+    runs.clear()
+    compiled(np.float64(1), np.int64(700))
+    assert len(runs) == 700
+
+
+@on_both_backends
+def test_nested_loops_that_outgrow_their_rings(backend, monkeypatch):
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)
+    monkeypatch.setattr(rewinds, "_SHORTEST_BLOCK", 2)
+    monkeypatch.setattr(rewinds, "_CHECKPOINTS", 2)
+    compiled = ua.function(ua.value_and_grad(nested), backend=backend)
+    for steps in map(np.int64, [0, 1, 2, 3, 8, 21]):
+        assert_close(compiled(X, steps), ua.value_and_grad(nested)(X, steps))
+
+
+def test_loops_that_only_look_alike_are_not_joined():
+    def f(w, n):
+        slow = repeated(lambda y, _: ua.sin(y) * w, w, n)
+        others = [
+            repeated(lambda y, _: ua.cos(y) * w, w, n),
+            repeated(lambda y, _: ua.sin(y) * w, w, n + 1),
+            repeated(lambda y, _: ua.sin(y) * w, w + 1, n),
+            repeated(lambda y, i: ua.sin(y) * w[i % 2], w, n),
+        ]
+        return ua.sum(slow * ua.stop_gradient(sum(others)))
+
+    compiled = ua.function(ua.grad(f), backend="numpy")
+    assert_close(compiled(X, np.int64(4)), ua.grad(f)(X, np.int64(4)))
+
+
+def test_a_step_prints_once_however_often_it_runs(monkeypatch, capsys):
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)
+    step = lambda y, i: ua.debug.print("step", i) or ua.sin(y)
+    ua.function(ua.value_and_grad(lambda x: repeated(step, x, 40)))(np.float64(1))
+    assert capsys.readouterr().out.count("step") == 40
+
+
+def test_nested_loops_share_one_budget():
+    budget = 1 << 20
+    sizes = [total_bytes([x]) for x in buffers_of(ua.grad(nested), X, np.int64(1), budget=budget)]
+    assert budget / 4 < sum(sizes) < 1.01 * budget
+
+
+def test_a_bounded_loop_needs_no_checkpoints():
+    f = lambda x: repeated(lambda y, _: ua.sin(y), x, 50, max_steps=100)
+    assert {x.dims for x in buffers_of(ua.grad(f), np.float64(1))} == {(128,)}
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_native_code_never_copies_a_ring(dtype):
+    graph = ua.function(ua.grad(lambda w, n: abs(nested(w, n)))).trace(X.astype(dtype), np.int64(1))
+    steps = [x for step in schedule_program(graph._program, {}).steps for x in step.walk()]
+    assert max(x.source.size for x in steps if isinstance(x, CopyStep)) < 1000
+    assert max(getattr(x, "cycles", 0) for x in steps) < 1000
