@@ -33,6 +33,10 @@ SUM_TOLERANCE = 0.25
 # The scales of some sparse matrices diverge. Beyond this factor they could make a solution
 # overflow or underflow.
 MAX_SCALE = 2.0**500
+# The limits on the iterations, between which they may read this many entries in all.
+MIN_STEPS = 256
+MAX_STEPS = 4096
+STEP_BUDGET = 2**26
 EXPONENT_BITS = 0x7FF << 52  # the mask of a float64's exponent
 
 
@@ -57,7 +61,7 @@ def max_steps(size: int) -> int:
     Scales that are 1e100 apart take a few hundred iterations. The limit is for matrices that never
     converge, and is lower for large matrices so that they cost well under a second.
     """
-    return min(4096, max(256, 2**26 // size**2))
+    return min(MAX_STEPS, max(MIN_STEPS, STEP_BUDGET // size**2))
 
 
 def has_large_diagonal(magnitudes: Array, largest: Array) -> Array:

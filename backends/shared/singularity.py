@@ -26,7 +26,7 @@ SUSPICIOUS_SIZE = 1e8
 # Partial pivoting can double the entries at each step, which does little harm up to this many rows.
 MAX_ROWS_WITHOUT_GROWTH = 24
 # A relative residual above this shows that elimination made the entries grow too much.
-_MAX_RESIDUAL = 1e-8
+MAX_RESIDUAL = 1e-8
 
 
 @functools.lru_cache(maxsize=64)
@@ -64,4 +64,4 @@ def is_singular(a: Array, largest: Array, left: Array, right: Array) -> Array:
 def has_lost_digits(a: Array, magnitudes: Array, probe: Array, solution: Array) -> Array:
     """Return for each matrix whether the probe's residual shows that elimination went wrong."""
     residual = abs(a @ solution - probe).sum((-2, -1))
-    return residual > (magnitudes @ abs(solution)).sum((-2, -1)) * _MAX_RESIDUAL
+    return residual > (magnitudes @ abs(solution)).sum((-2, -1)) * MAX_RESIDUAL

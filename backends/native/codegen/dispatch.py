@@ -17,14 +17,20 @@ from unified_api.backends.native.codegen.emit_sorting import (
     emit_table_search,
     emit_top_k,
 )
+from unified_api.backends.native.codegen.emit_unrolled_factorization import (
+    emit_unrolled_factorization,
+)
+from unified_api.backends.native.ir.factorizations import (
+    BlockedFactorization,
+    LapackCall,
+    UnrolledFactorization,
+)
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
 from unified_api.backends.native.ir.line_routines import Fold, FourierBatch, Sort, TableSearch, TopK
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.backends.native.ir.routines import Builtin, Routine, TiledMatmul
 
 _BUILTINS: dict[Builtin, Callable[[FunctionBuilder], IRValue | None]] = {
-    Builtin.ELIMINATE: emit_factorization.eliminate,
-    Builtin.CHOLESKY: emit_factorization.cholesky,
     Builtin.COPY: emit_driver.copy,
     Builtin.SET_WORD: emit_driver.set_word,
     Builtin.JUMP_UNLESS: emit_driver.jump_unless,
@@ -51,6 +57,12 @@ def emit_routine(f: FunctionBuilder, routine: Routine) -> IRValue | None:
             emit_table_search(f, routine)
         case FourierBatch():
             emit_fourier(f, routine)
+        case BlockedFactorization():
+            emit_factorization.emit_blocked_factorization(f, routine)
+        case UnrolledFactorization():
+            emit_unrolled_factorization(f, routine)
+        case LapackCall():
+            emit_factorization.emit_lapack_call(f, routine)
         case InlinedLoop():
             emit_inlined_loop(f, routine)
         case Builtin():

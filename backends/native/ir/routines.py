@@ -11,22 +11,16 @@ of words. Only the entry points among the `Builtin` routines take other paramete
 import enum
 from typing import NamedTuple, TypeAlias
 
+from unified_api.backends.native.ir.factorizations import FactorizationRoutine
 from unified_api.backends.native.ir.inlined_loops import InlinedLoop
 from unified_api.backends.native.ir.line_routines import LineRoutine
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
 from unified_api.core import DType
 
-# The most columns of `b` for which `Builtin.ELIMINATE` solves `a @ x = b`. With more, LAPACK is
-# faster.
-MAX_RIGHT_SIDES = 64
-
 
 class Builtin(enum.StrEnum):
     """The routines that have no options. The emitter of each documents its operands."""
 
-    # Factorizations of small matrices.
-    ELIMINATE = enum.auto()
-    CHOLESKY = enum.auto()
     # The copies, branches and loops of a step table.
     COPY = enum.auto()
     SET_WORD = enum.auto()
@@ -97,4 +91,6 @@ class MatmulParameters(NamedTuple):
     packed_a_column_offsets: int
 
 
-Routine: TypeAlias = ScheduledNest | InlinedLoop | TiledMatmul | LineRoutine | Builtin
+Routine: TypeAlias = (
+    ScheduledNest | InlinedLoop | TiledMatmul | LineRoutine | FactorizationRoutine | Builtin
+)

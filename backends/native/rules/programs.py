@@ -24,6 +24,7 @@ from unified_api.backends.native.rules import (  # noqa: F401
     folds,
     fourier,
     indexing,
+    lapack_calls,
     linalg,
     pointwise,
     powers,

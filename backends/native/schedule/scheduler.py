@@ -106,6 +106,8 @@ class Scheduler:
         self.block: StepBlock = StepBlock(repeats * outer.block.repeats if outer else repeats)
         # In a loop's body, the buffers that are the same in every iteration.
         self.invariant_buffers: set[MemoryBuffer] = set()
+        # What a rule has added to this block and may use again, such as a matrix's factors.
+        self.reusable: dict[Hashable, Any] = {}
         # The line of the user's code that is being lowered, which errors name.
         self._location: Location | None = outer._location if outer else None
         # By the id of a NumPy array. Holding the array keeps its id from being reused.
