@@ -208,6 +208,8 @@ class ImmediateContext(AbstractContext):
             jax_traces.note_creation(variable, trace)
 
     def is_recording(self, tensor: Tensor) -> bool:
+        if not open_followers:
+            return False
         return any(follower._would_miss(tensor) for follower in outside_followers())
 
     def on_backend(self, immediate: AbstractContext) -> AbstractContext:

@@ -6,18 +6,20 @@ differentiated, or *recorded*. The parameter `asker` names what wanted the value
 """
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from unified_api import errors
-from unified_api.core import Operand, Placeholder, Tensor, current, dtypes, user_line
+from unified_api.core import Operand, Placeholder, Tensor, TensorSpec, current, dtypes, user_line
 from unified_api.core.memory import note_read, read_only_array
 from unified_api.core.source import running_instructions, user_frame
 from unified_api.core.spec import UnknownShapeError
 from unified_api.errors import DTypeError, GradientError, ShapeError
 from unified_api.ops.tensor.conversion import holds_tensors, to_numpy, to_tensor
 
+_NUMPY_TYPES = frozenset({np.ndarray, *(dtype.type for dtype in dtypes.ALL)})
+_FLOAT_SCALARS = (TensorSpec((), dtypes.float64), TensorSpec((), dtypes.float32))
 _ADVICE_ON_CUT_GRADIENTS = (
     "Compute with ua's ops, such as ua.exp and ua.stack, or give NumPy code a gradient with "
     "ua.custom_op. If no gradient should flow, use ua.stop_gradient(x) or x.item()."
@@ -66,8 +68,28 @@ def refuse_if_recorded(x: Operand, asker: str) -> None:
         )
 
 
+def _is_plain(x: Operand) -> TypeGuard[Tensor]:
+    """Return whether `x` is a tensor of NumPy's values that no trace, tape or guard has to know of.
+
+    SciPy converts every result of a compiled function, so such a tensor takes a short path.
+    """
+    return (
+        type(x) is Tensor
+        and type(x._data) in _NUMPY_TYPES
+        and not x._borrowed
+        and not current().is_recording(x)
+    )
+
+
 def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     """Return `np.asarray(x)`, which is read-only unless it was converted or `copy` is true."""
+    if copy is not False and _is_plain(x) and not x.spec.large:
+        array: np.ndarray = np.array(x._data)  # a small array always goes out as a copy
+        if dtype is not None and dtype != array.dtype:
+            return array.astype(dtype)
+        if not copy:
+            array.setflags(False)
+        return array
     tensor = x._tensor()
     if isinstance(tensor._data, Placeholder):
         tensor._data.refuse("np.asarray")
@@ -113,6 +135,8 @@ def to_bool(x: Operand) -> bool:
 
 
 def to_float(x: Operand) -> float:
+    if x.spec in _FLOAT_SCALARS and _is_plain(x):
+        return float(x._data)
     if x.dtype in dtypes.COMPLEX:
         raise DTypeError(f"float() cannot take a {x.dtype} tensor; use ua.real or complex()")
     return float(_element_unless_recorded(x, "float()"))
@@ -169,6 +193,8 @@ def format_tensor(x: Operand, format_spec: str) -> str:
 
 
 def _only_element(x: Operand, asker: str) -> Any:
+    if type(x) is Tensor and type(x._data) in _NUMPY_TYPES and x.spec.size == 1 and not x._borrowed:
+        return x._data.item()
     array = values(x, asker)
     if array.size != 1:
         raise ShapeError(
