@@ -38,6 +38,14 @@ class ArrayContents:
     def __len__(self) -> int:
         return len(self._bytes)
 
+    def is_changed_in(self, x: Any) -> bool:
+        """Return whether an array differs from these contents, whose bytes have been copied."""
+        if type(x) is np.ndarray and (x.shape, x.strides, x.dtype) == self._layout:
+            is_equal = self._bytes.__eq__(x)  # a `bytearray` compares only with contiguous memory
+            if is_equal is not NotImplemented:
+                return not is_equal
+        return ArrayContents(x) != self
+
     def __eq__(self, copied: Any) -> bool:
         if type(copied) is not ArrayContents or self._layout != copied._layout:
             return False

@@ -18,6 +18,7 @@ from typing import Any, final
 
 from unified_api.tracing.guards.arrays import ArrayContents
 from unified_api.tracing.guards.lookups import (
+    CELL_CONTENTS,
     CONTAINER_TYPES,
     DICT_ITEM,
     MISSING,
@@ -117,6 +118,9 @@ class _GuardWriter:
         self.globals[label] = lookup.label
         parent = lookup.parent and self._variables[lookup.parent]
         current = lookup.expression.format(parent=parent, key=key)
+        if lookup.expression == CELL_CONTENTS and result.value is not MISSING:
+            # This saves a call. It raises if the cell has been emptied, which fails the guards too.
+            current = f"{parent}.__closure__[{key}].cell_contents"
 
         was_reached_before = result in self._variables
         is_parent = result in self._parents
@@ -129,6 +133,9 @@ class _GuardWriter:
             return
         if result.value is MISSING and lookup.expression == DICT_ITEM:
             has_changed = f"{key} in {parent}"  # three times quicker than `dict.get`
+        elif type(result.value) is ArrayContents:
+            self.globals[expected] = result.value
+            has_changed = f"{expected}.is_changed_in({parent})"
         elif was_reached_before:  # the two routes must still lead to one object
             has_changed = f"{current} is not {self._variables[result]}"
         else:

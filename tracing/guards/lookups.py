@@ -38,6 +38,7 @@ CONTAINER_TYPES = (tuple, list, dict, set, frozenset, collections.deque)
 
 # The expressions that more than one file needs to know.
 LENGTH = "len({parent})"
+CELL_CONTENTS = "cell_contents({parent}.__closure__[{key}], MISSING)"
 DICT_ITEM = "dict.get({parent}, {key}, MISSING)"
 RANDOM_STATE = "random_state({parent})"
 READ_ONLY_BYTES = "{parent}.tobytes()"

@@ -21,6 +21,7 @@ from unified_api.core import Cell
 from unified_api.ops.tensor.conversion import is_array
 from unified_api.tracing.guards.libraries import is_stateless
 from unified_api.tracing.guards.lookups import (
+    CELL_CONTENTS,
     CONTAINER_TYPES,
     DICT_ITEM,
     LENGTH,
@@ -315,8 +316,7 @@ class StateSnapshot:
         self, function: TrackedValue, index: int, name: str, role: Role = "read"
     ) -> TrackedValue:
         """Return what the cell with this index in a function's closure holds."""
-        expression = "cell_contents({parent}.__closure__[{key}], MISSING)"
-        return self.read(function, expression, name, key=index, role=role)
+        return self.read(function, CELL_CONTENTS, name, key=index, role=role)
 
     def defaults(
         self, function: TrackedValue, positional_names: Sequence[str]
