@@ -13,7 +13,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
 from unified_api.backends.numpy import NumPyBackend
@@ -42,8 +42,17 @@ class AutoBackend(NumPyBackend):
 
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel:
         compile_numpy = lambda: NumPyBackend.compile(self, program)
-        compile_native = lambda: get_backend("native")._overwriting(program, overwrites)
+        compile_native = lambda: _compile_native(program, overwrites)
         return AdaptiveKernel(program, compile_numpy, compile_native)
+
+    def _quickened(self, kernel: Any) -> Kernel:
+        bound_method: Kernel = kernel.__call__  # Python calls this sooner than it does an instance
+        return bound_method
+
+
+def _compile_native(program: Program, overwrites: Mapping[int, int]) -> Any:
+    native: Any = get_backend("native")
+    return native._quickened(native._overwriting(program, overwrites))
 
 
 @final
@@ -66,7 +75,7 @@ class AdaptiveKernel:
         self.choice: str | None = None
         self._compile_numpy = compile_numpy
         self._compile_native = compile_native
-        self._run: Kernel = self._run_before_compiling
+        self._native_kernel: Kernel | None = None
         self._compiling = threading.Lock()
         self._has_effects = _has_effects(program)
 
@@ -79,7 +88,25 @@ class AdaptiveKernel:
         self._trials = 0
 
     def __call__(self, *arrays: Array) -> Any:
-        return self._run(*arrays)
+        # The phase is not kept as a bound method, since that cycle would delay freeing the kernels.
+        native_kernel = self._native_kernel
+        if native_kernel is None:
+            run = self._run_before_compiling if self.choice is None else self._numpy_kernel
+            return run(*arrays)
+        try:
+            if self.choice is None:
+                return self._run_trial(native_kernel, arrays)
+            return native_kernel(*arrays)
+        except Exception as error:
+            has_started = hasattr(error, "_midway")  # set on errors raised while the program runs
+            if has_started and not isinstance(error, MemoryError):
+                raise  # a check or a user's kernel failed, as it would on NumPy
+            self._choose("numpy")
+            if has_started and self._has_effects:
+                raise
+        # The retry is outside the handler, where the traceback no longer holds native memory.
+        del native_kernel
+        return self._numpy_kernel(*arrays)
 
     @functools.cached_property
     def _numpy_kernel(self) -> Kernel:
@@ -90,13 +117,13 @@ class AdaptiveKernel:
         # While one thread compiles, the others carry on with NumPy.
         if self._time_to_repay <= 0 and self._compiling.acquire(blocking=False):
             try:
-                self._native_kernel = self._compile_native()
-                self._run = self._run_trial
+                if self._native_kernel is None and self.choice is None:
+                    self._native_kernel = self._compile_native()
             except Exception:  # nothing has run yet, so NumPy can take over
-                self._choose("numpy", self._numpy_kernel)
+                self._choose("numpy")
             finally:
                 self._compiling.release()
-            return self._run(*arrays)
+            return self(*arrays)
         kernel = self._numpy_kernel  # the first use compiles it, which must not be timed
         start = time.perf_counter()
         outputs = kernel(*arrays)
@@ -105,41 +132,26 @@ class AdaptiveKernel:
         self._time_to_repay -= max(elapsed - self._matmul_time, _MIN_SAVED_SHARE * elapsed)
         return outputs
 
-    def _run_trial(self, *arrays: Array) -> Any:
+    def _run_trial(self, native_kernel: Kernel, arrays: Sequence[Array]) -> Any:
         """Time a call of native code, and make the final choice if there is enough evidence."""
         start = time.perf_counter()
-        outputs = self._run_native(*arrays)
+        outputs = native_kernel(*arrays)
         self._trials += 1
         if self.choice is None:
             elapsed = time.perf_counter() - start
             if elapsed < _TOLERATED_SLOWDOWN * self._best_numpy_time:
-                self._choose("native", self._run_native)
+                self._choose("native")
             elif self._trials >= _TRIAL_CALLS:
-                self._choose("numpy", self._numpy_kernel)
+                self._choose("numpy")
         return outputs
 
-    def _run_native(self, *arrays: Array) -> Any:
-        """Run native code, and fall back on NumPy after an error that is not the program's own."""
-        try:
-            return self._native_kernel(*arrays)
-        except Exception as error:
-            has_started = hasattr(error, "_midway")  # set on errors raised while the program runs
-            if has_started and not isinstance(error, MemoryError):
-                raise  # a check or a user's kernel failed, as it would on NumPy
-            self._choose("numpy", self._numpy_kernel)
-            if has_started and self._has_effects:
-                raise
-        # The retry is outside the handler, where the traceback no longer holds native memory.
-        return self._run(*arrays)
-
-    def _choose(self, choice: str, run: Kernel) -> None:
+    def _choose(self, choice: str) -> None:
         """Make the choice final, and free the memory of the kernel that was not chosen."""
         self.choice = choice
-        self._run = run
-        vars(self).pop("_numpy_kernel", None)
         if choice == "numpy":
-            # It is replaced and not deleted, since another thread may be about to call it.
-            self._native_kernel = run
+            self._native_kernel = None
+        else:
+            vars(self).pop("_numpy_kernel", None)
 
 
 def _has_effects(program: Program) -> bool:

@@ -28,6 +28,7 @@ The terms that they share:
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec, get_backend
@@ -62,3 +63,7 @@ class NativeBackend(Backend):
         from unified_api.backends.native.runtime.executable import Executable
 
         return Executable(program, overwrites)
+
+    def _quickened(self, kernel: Any) -> Kernel:
+        unrolled: Kernel = kernel.unrolled() if hasattr(kernel, "unrolled") else kernel
+        return unrolled

@@ -69,7 +69,7 @@ def reserve(program: object, size: int) -> None:
 
 def _release(program: weakref.ref[object]) -> None:
     """Free each arena that is larger than any program needs, now that this program is gone."""
-    del _needed_bytes[program]
+    _needed_bytes.pop(program, None)
     largest = max(_needed_bytes.copy().values(), default=0)
     for reference in _all_arenas.copy():
         arena = reference()

@@ -13,6 +13,7 @@ import unified_api as ua
 from unified_api.backends import auto
 from unified_api.backends.native import NativeBackend
 from unified_api.backends.native.runtime import executable
+from unified_api.backends.numpy import arenas
 from unified_api.testing import assert_close
 
 
@@ -78,7 +79,7 @@ def test_native_code_that_runs_out_of_memory_gives_way(
 
     for call in range(8):
         if call == failing_call:
-            monkeypatch.setattr(executable, "idle_arenas", [])
+            arenas.idle_arenas.clear()
             monkeypatch.setattr(executable, "Arena", exhausted)
         step(np.float64(1))
     assert list(map(float, capsys.readouterr().out.split())) == list(range(8))

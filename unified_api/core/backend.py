@@ -204,6 +204,10 @@ class Backend(ABC):
         """
         return None
 
+    def _quickened(self, kernel: Kernel) -> Kernel:
+        """Return a compiled program, which is being called often, in a form that starts sooner."""
+        return kernel
+
 
 def compiled(program: Program, backend: Backend) -> Kernel:
     """Return the backend's function for a program. It is compiled once, and then cached."""

@@ -6,9 +6,7 @@ Python only when it is done, when a step needs a NumPy kernel, or when a signal 
 """
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from itertools import starmap
+from collections.abc import Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -23,16 +21,43 @@ from unified_api.backends.native.runtime.step_table import StepTable
 from unified_api.backends.native.runtime.thread_pool import PROCESS_ADDRESS, start_pool
 from unified_api.backends.native.schedule.inlining import inline_short_loops
 from unified_api.backends.numpy.arenas import Arena, idle_arenas, reserve
-from unified_api.core import Ints, Program
+from unified_api.core import Ints, Kernel, Program
 from unified_api.core.spec import LARGE_BYTES
+from unified_api.tracing.guards.lookups import define_function
 
 # The most layouts of inputs that get code of their own. Inputs in any further layout are copied.
 _MAX_LAYOUT_VARIANTS = 4
 
+# The usual case of `Executable.__call__`, with a variable for each array. Building tuples of any
+# length takes as long as all the rest of a tiny call.
+_UNROLLED_CALL = """
+def generated({inputs}):
+    try:
+        arena = idle_arenas.pop()
+    except IndexError:
+        return call({inputs})
+    try:
+        array0 = arena.memory
+        if len(array0) >= arena_bytes:
+            {allocations}
+            arrays = ({arrays})
+            try:
+                row = drive(arrays, start)
+            except Exception as error:
+                error._midway = True
+                raise
+            if row == end or run_from(arrays, row) == end:
+                return ({outputs})
+    finally:
+        idle_arenas.append(arena)
+    array0 = arrays = None
+    return call({inputs})
+"""
+
 
 @final
 class Executable:
-    """A compiled program, which is called with its input arrays and returns a tuple of outputs.
+    """A compiled program, which is called with its input arrays and returns its outputs.
 
     `overwrites` maps the position of an output to the position of an input that it is written
     over, once nothing can fail. `layouts` gives the strides of the inputs that are not row-major.
@@ -52,14 +77,13 @@ class Executable:
         self._drive = builtin_function(driver.address, PROCESS_ADDRESS, driver)
         self._fallbacks = fallback_runners(self._table)
         self._new_arrays = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
-        positions = [i + 1 for i in outputs]  # a call's arrays start with the arena
-        self._pick_outputs = _tuple_getter(positions)
+        self._output_positions = [i + 1 for i in outputs]  # the arena comes first in a call
+        self._input_count = len(program.inputs)
         reserve(self, self._table.arena_bytes)
         self._compile_variant = functools.partial(Executable, program, overwrites)
         self._variants: dict[InputLayouts, Executable] = {}
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        # This is much of the time of a small call, so the usual path calls no Python function.
         table = self._table
         if table.is_threaded:
             start_pool()
@@ -68,26 +92,62 @@ class Executable:
         except IndexError:
             arena = Arena()
         try:
-            memory = arena.memory
-            if len(memory) < table.arena_bytes:
-                del memory  # so that the arena can free it
-                memory = arena.at_least(table.arena_bytes)
-            arrays = (memory, *inputs, *starmap(np.empty, self._new_arrays))
-            try:
-                row = self._drive(arrays, table.start)
-                while row != table.end and row != NOT_CONTIGUOUS:
-                    run, row = self._fallbacks[row]
-                    run(arrays)
-                    row = self._drive((memory,), row)  # the other registers are still set
-            except Exception as error:
-                error._midway = True  # type: ignore[attr-defined]
-                raise
+            memory = arena.at_least(table.arena_bytes)
+            arrays = (memory, *inputs, *[np.empty(*spec) for spec in self._new_arrays])
+            row = self._run_from(arrays, table.start)
         finally:
             idle_arenas.append(arena)
         if row != NOT_CONTIGUOUS:
-            return self._pick_outputs(arrays)
+            return [arrays[i] for i in self._output_positions]
         del memory, arrays  # so that the second attempt can reuse or free this memory
         return self._call_with_strided(list(map(np.asarray, inputs)))
+
+    def _run_from(self, arrays: tuple[Any, ...], row: int) -> int:
+        """Run the table from a row on, and return its end or else `NOT_CONTIGUOUS`."""
+        unbound = arrays
+        try:
+            while row != self._table.end and row != NOT_CONTIGUOUS:
+                if row in self._fallbacks:
+                    run, row = self._fallbacks[row]
+                    run(arrays)
+                row = self._drive(unbound, row)
+                unbound = arrays[:1]  # the registers still hold the other arrays' addresses
+        except Exception as error:
+            error._midway = True  # type: ignore[attr-defined]
+            raise
+        return row
+
+    def unrolled(self) -> Kernel:
+        """Return a function that does the same as this executable, and starts sooner."""
+        table = self._table
+        if table.is_threaded:  # such a call is long, and may have to start the thread pool
+            return self
+        objects = {
+            "__name__": __name__,
+            "arena_bytes": table.arena_bytes,
+            "call": self,
+            "drive": self._drive,
+            "empty": np.empty,
+            "end": table.end,
+            "idle_arenas": idle_arenas,
+            "run_from": self._run_from,
+            "start": table.start,
+        }
+        first_new = 1 + self._input_count
+        allocations = []
+        for position, (shape, dtype) in enumerate(self._new_arrays, first_new):
+            objects[f"dtype{position}"] = dtype
+            allocations.append(
+                f"array{position} = empty({tuple(map(int, shape))}, dtype{position})"
+            )
+        variables = lambda positions: "".join([f"array{i}, " for i in positions])
+        source = _UNROLLED_CALL.format(
+            inputs=variables(range(1, first_new)),
+            allocations="; ".join(allocations),
+            arrays=variables(range(first_new + len(allocations))),
+            outputs=variables(self._output_positions),
+        )
+        return define_function(source, objects)
 
     def _call_with_strided(self, inputs: list[np.ndarray]) -> Sequence[Any]:
         """Run on inputs that are not all contiguous.
@@ -118,11 +178,3 @@ def _strides_to_compile_for(x: np.ndarray) -> Ints | None:
     strides = tuple([stride if n > 1 else 0 for n, stride in zip(x.shape, x.strides)])
     is_usable = all(stride >= 0 and stride % x.itemsize == 0 for stride in strides)
     return strides if is_usable else None
-
-
-def _tuple_getter(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Like `operator.itemgetter`, but the result is a tuple however many positions there are."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    first = positions[0] if positions else 0
-    return operator.itemgetter(slice(first, first + len(positions)))
