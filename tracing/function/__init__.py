@@ -8,6 +8,9 @@ A call goes through these files in order:
    which the body read is unchanged; `tracing/guards/` explains how those are found.
 4. compiled.py, which drives the other steps, runs that graph or traces a new one.
 
+A call that is repeated often skips all four: shortcuts.py generates a function that recognizes it
+and runs its graph. settings.py has the switches that both paths read.
+
 retracing.py and array_costs.py word the warnings about slow calls. modes.py switches all of a
 user's code between backends, and between eager and traced execution.
 """

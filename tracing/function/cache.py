@@ -4,13 +4,19 @@ A call's signature is the structure of its arguments, the shapes and dtypes of t
 them, and the values of the other leaves. One signature may have several graphs, since the body may
 also read other Python state, such as a global. Each graph has guards, which check that this state
 is what it was at the trace. Messages call a piece of state by its *label*, such as `self.rate`.
+
+A graph that is called often gets a *shortcut*, a generated function that recognizes its calls and
+runs them (shortcuts.py). All the shortcuts are dropped whenever a record changes.
 """
 
+import collections
 import dataclasses
+import functools
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple, final
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias, final
 
+from unified_api.core import Backend
 from unified_api.tracing.function.signature import FlatCall
 from unified_api.tracing.graph import Graph, calls_back
 from unified_api.tracing.guards.checks import Guards
@@ -21,6 +27,12 @@ _GRAPHS_PER_SIGNATURE = 4  # so that toggling a flag does not retrace
 # A function may change Python state in its first calls, as when it fills a cache. If it does so in
 # this many traces in a row, it is assumed to do so at every call.
 _MAX_UNCACHED_TRACES = 3
+# The time to write a shortcut grows with the arguments' leaves, and so does the wait for one.
+_CALLS_PER_LEAF = 4
+_MAX_RECENT_SHORTCUTS = 4  # each that does not match adds a little to the time of a call
+
+# It takes `(args, kwargs)`, and returns either the call's result or `NO_MATCH`.
+Shortcut: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class GuardedGraph(NamedTuple):
@@ -59,10 +71,49 @@ class SignatureRecord:
 
 @final
 class GraphCache:
-    """The records of the most recently traced signatures. Callers hold a lock to add a record."""
+    """The records of the most recently traced signatures. Callers hold a lock to add a record.
+
+    `recent_shortcuts` has the shortcuts that a call should try first. It is always the same list.
+    """
 
     def __init__(self) -> None:
         self.records: dict[Hashable, SignatureRecord] = {}
+        self.recent_shortcuts: list[Shortcut] = []
+        self._shortcuts: dict[tuple[Graph, Backend], Shortcut | None] = {}
+        self._call_counts = collections.Counter[tuple[Graph, Backend]]()
+
+    def clear(self) -> None:
+        self.records.clear()
+        self._drop_shortcuts()
+
+    def count_call(
+        self,
+        call: FlatCall,
+        cached: GuardedGraph,
+        backend: Backend,
+        write_shortcut: Callable[[FlatCall, GuardedGraph], Shortcut | None],
+    ) -> None:
+        """Count a call that found a graph. If that is common, make the graph's shortcut recent."""
+        key = cached.graph, backend
+        shortcut = self._shortcuts.get(key)
+        if key not in self._shortcuts:
+            if len(self._call_counts) > CACHE_SIZE * _GRAPHS_PER_SIGNATURE:
+                self._drop_shortcuts()  # the user keeps making new backends
+            self._call_counts[key] += 1
+            if self._call_counts[key] < _CALLS_PER_LEAF * (1 + len(call.leaves)):
+                return
+            shortcut = self._shortcuts[key] = write_shortcut(call, cached)
+        recent = self.recent_shortcuts
+        if shortcut and shortcut not in recent:
+            recent[:] = [shortcut, *recent[: _MAX_RECENT_SHORTCUTS - 1]]
+            record = self.records.get(call.key)
+            if record is None or not any(x is cached for x in record.graphs):
+                self._drop_shortcuts()  # another thread has just dropped this graph
+
+    def _drop_shortcuts(self) -> None:
+        self._call_counts.clear()
+        self._shortcuts.clear()
+        self.recent_shortcuts.clear()
 
     def find(
         self, call: FlatCall, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -113,6 +164,7 @@ class GraphCache:
         graph = dataclasses.replace(new.graph, _program=program)
         record.graphs = (new._replace(graph=graph), *earlier[: _GRAPHS_PER_SIGNATURE - 1])
         record.uncached_traces = 0
+        self._drop_shortcuts()
         return graph
 
     def add_uncacheable(self, call: FlatCall, problem: Uncacheable) -> Uncacheable:
@@ -132,7 +184,8 @@ class GraphCache:
         records, key = self.records, call.key
         record = records.pop(key, None)
         if record is None:
-            forget = lambda _: records.pop(key, None)
+            # The callback holds the cache weakly, since a cycle would delay freeing the graphs.
+            forget = functools.partial(_forget, weakref.ref(self), key)
             references = [
                 weakref.ref(x, forget) if type(x).__weakrefoffset__ else x
                 for x in call.objects_keyed_by_id
@@ -140,5 +193,17 @@ class GraphCache:
             record = SignatureRecord(references)
         records[key] = record
         for oldest in list(records)[:-CACHE_SIZE]:
-            records.pop(oldest, None)
+            self.remove(oldest)
         return record
+
+    def remove(self, key: Hashable) -> None:
+        """Drop a signature's record, if there is one."""
+        self.records.pop(key, None)
+        self._drop_shortcuts()
+
+
+def _forget(reference: weakref.ref[GraphCache], key: Hashable, _: object) -> None:
+    """Drop a record, since an object whose id is part of its key has died."""
+    cache = reference()
+    if cache:
+        cache.remove(key)

@@ -12,13 +12,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
 import time
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, Self, final, overload
 
 from unified_api.core import (
@@ -52,9 +50,11 @@ from unified_api.tracing.callables import Wrapper, name_of, positional_names
 from unified_api.tracing.debug.compare import first_difference
 from unified_api.tracing.debug.sandbox import Sandbox
 from unified_api.tracing.function.array_costs import ArrayCheckTimer
-from unified_api.tracing.function.cache import GraphCache, GuardedGraph
+from unified_api.tracing.function.cache import GraphCache, GuardedGraph, Shortcut
 from unified_api.tracing.function.dynamic import DynamicArguments, NamesOrPositions
 from unified_api.tracing.function.retracing import CallDescription, describe_call, explain_retrace
+from unified_api.tracing.function.settings import VERIFY_KEY, VERIFY_OFF, environment, run_eagerly
+from unified_api.tracing.function.shortcuts import NO_MATCH, CallOptions, write_shortcut
 from unified_api.tracing.function.signature import CallFlattener, FlatCall, flatten_call
 from unified_api.tracing.graph import Graph
 from unified_api.tracing.guards.checks import Guards
@@ -68,14 +68,6 @@ Q = ParamSpec("Q")
 _TRACES_BEFORE_WARNING = 10  # a few shapes and a train/eval flag stay below this
 _OR_FREEZE = "If the values at the trace are what you mean, pass freeze=True to ua.function."
 
-# UNIFIED_API_VERIFY is read at every call. `os.environ.get` raises and catches an exception for a
-# name that is not set, which costs a tenth of a small compiled step, so use the dict behind it.
-_environment: Any = getattr(os.environ, "_data", os.environ)
-_encode: Any = str if _environment is os.environ else os.environ.encodekey
-_VERIFY_KEY = _encode("UNIFIED_API_VERIFY")
-_VERIFY_OFF = (None, _encode(""), _encode("0"))
-
-_run_eagerly: ContextVar[bool] = ContextVar("_run_eagerly", default=False)
 _all_functions: weakref.WeakSet[Function[..., Any]] = weakref.WeakSet()
 
 
@@ -107,6 +99,7 @@ class Function(Wrapper, Generic[P, R]):
         self._dynamic = DynamicArguments(body, dynamic) if has_dynamic else None
         self._flatten = CallFlattener()
         self._cache = GraphCache()
+        self._shortcuts = self._cache.recent_shortcuts
         self._lock = threading.Lock()  # held to add to the cache, and not while tracing
         self._timer = ArrayCheckTimer(self._name)
         self._has_warned_of_eager = False
@@ -114,6 +107,10 @@ class Function(Wrapper, Generic[P, R]):
         _all_functions.add(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        for shortcut in self._shortcuts:
+            result: R = shortcut(args, kwargs)
+            if result is not NO_MATCH:
+                return result
         if self._backend is None or is_on(self._backend):
             return self._call(args, kwargs)
         return run_under(current().on_backend(self._context), self._call, args, kwargs)
@@ -127,8 +124,8 @@ class Function(Wrapper, Generic[P, R]):
         return ImmediateContext(self._backend)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        """Find or trace a graph, and run it. A cached call stays in this one frame, for speed."""
-        if _run_eagerly.get():
+        """Find or trace a graph, and run it. This is the path for calls with no shortcut."""
+        if run_eagerly.get():
             return call_eagerly(self._body, args, kwargs)
         converted = self._dynamic.convert(args, kwargs) if self._dynamic else (args, kwargs)
         call = self._flatten(*converted)
@@ -139,6 +136,8 @@ class Function(Wrapper, Generic[P, R]):
             if cached.was_observed and is_monitored():  # the enclosing trace must see the body run
                 return call_eagerly(self._body, args, kwargs)
             graph = cached.graph
+            if check_began is None:
+                self._offer_shortcut(call, cached)
         else:
             problem = self._cache.why_eager(call)
             if problem:
@@ -149,12 +148,22 @@ class Function(Wrapper, Generic[P, R]):
                 return self._run_once(graph, call, problem)
             check_began = None  # the trace's time is no part of the guards'
 
-        if _environment.get(_VERIFY_KEY) not in _VERIFY_OFF and not current().tracing:
+        if environment.get(VERIFY_KEY) not in VERIFY_OFF and not current().tracing:
             self._verify(graph, call, args, kwargs)
         elif check_began is not None and not current().tracing:
             run_graph: Callable[[], R] = functools.partial(graph._run, call.tensors)
             return self._timer.time_call(check_began, run_graph)
         return graph._run(call.tensors)  # type: ignore[no-any-return]
+
+    def _offer_shortcut(self, call: FlatCall, cached: GuardedGraph) -> None:
+        """Let later calls like this one take a shortcut, once there have been enough of them."""
+        context = current()
+        if type(context) is ImmediateContext:
+            self._cache.count_call(call, cached, context.backend, self._write_shortcut)
+
+    def _write_shortcut(self, call: FlatCall, cached: GuardedGraph) -> Shortcut | None:
+        context = None if self._backend is None else self._context
+        return write_shortcut(cached, call, CallOptions(self._backend, context, self._dynamic))
 
     def _run_once(self, graph: Graph, call: FlatCall, problem: Uncacheable) -> R:
         """Run a graph that is right for this call alone, and so is not worth compiling."""
@@ -415,11 +424,11 @@ def eager() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def eagerly(is_eager: bool) -> Iterator[None]:
     """Inside this block, make every `function` run as plain Python, or else as a graph."""
-    token = _run_eagerly.set(is_eager)
+    token = run_eagerly.set(is_eager)
     try:
         yield
     finally:
-        _run_eagerly.reset(token)
+        run_eagerly.reset(token)
 
 
 def call_eagerly(body: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
@@ -448,6 +457,6 @@ def _assigned_variable_ids(graph: Graph) -> set[int]:
 def clear_caches() -> None:
     """Reset every `function`: drop its graphs, zero its `trace_count`, and let it warn again."""
     for each in list(_all_functions):
-        each._cache.records.clear()
+        each._cache.clear()
         each._has_warned_of_eager = False
         each.trace_count = 0

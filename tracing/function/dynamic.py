@@ -36,6 +36,10 @@ class DynamicArguments:
         self._positions = {i for i, name in enumerate(positional) if name in self._names}
         self._positions.update(positions)
 
+    def includes(self, key: int | str) -> bool:
+        """Return whether the argument with this position or keyword is dynamic."""
+        return key in (self._names if isinstance(key, str) else self._positions)
+
     def convert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArgsAndKwargs:
         """Return the arguments, with the numbers in the dynamic ones made weak scalars."""
         return (

@@ -31,6 +31,7 @@ ArgsAndKwargs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 # These subclasses of `Tensor` change how ops treat a value. So the class is part of the key, and
 # the body gets a traced tensor of the same class.
 _MARKED_TENSOR_TYPES: tuple[Any, ...] = (WeakScalar, IdleGradient)
+_MAX_MATCHERS = 3  # the first calls often differ from the others, as when a state starts as `None`
 
 
 class FlatCall(NamedTuple):
@@ -127,24 +128,32 @@ def _make_flat_call(leaves: list[Any], structure: Structure, structure_key: Hash
         if leaf_type is not Tensor:
             if leaf_type is np.ndarray and leaf.dtype in dtypes.ALL:
                 leaf = host_tensor(leaf)
-            elif isinstance(leaf, (np.ndarray, np.generic)):
-                leaf = host_tensor(to_numpy(leaf))
             elif leaf_type in _MARKED_TENSOR_TYPES:
                 tensors.append(leaf._tensor())
                 key.append((leaf_type, leaf.spec))
                 continue
-            elif isinstance(leaf, Tensor) or owner(leaf):
-                leaf = to_tensor(leaf)
             else:
-                key.append(_key_of_static_leaf(leaf))
-                continue
+                tensor = array_as_tensor(leaf)
+                if tensor is None:
+                    key.append(key_of_static_leaf(leaf))
+                    continue
+                leaf = tensor
             leaves[index] = leaf
         tensors.append(leaf)
         key.append(leaf.spec)
     return FlatCall(tuple(key), structure, leaves, tensors)
 
 
-def _key_of_static_leaf(leaf: Any) -> Hashable:
+def array_as_tensor(leaf: Any) -> Tensor | None:
+    """Return an array of any library as a tensor, or `None` if the leaf is static."""
+    if isinstance(leaf, np.generic) and leaf.dtype in dtypes.ALL:  # `to_numpy` would be slow
+        return host_tensor(np.asarray(leaf))
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return host_tensor(to_numpy(leaf))
+    return to_tensor(leaf) if isinstance(leaf, Tensor) or owner(leaf) else None
+
+
+def key_of_static_leaf(leaf: Any) -> Hashable:
     """Return a leaf's part of the key. An id stands for an object, so as not to keep it alive."""
     if isinstance(leaf, TensorSpec):
         raise ArgumentTypeError("a TensorSpec has no values to run on; pass it to .trace()")
@@ -158,11 +167,14 @@ def _key_of_static_leaf(leaf: Any) -> Hashable:
 class CallFlattener:
     """A quicker `flatten_call` for one function, whose arguments nearly always have one structure.
 
-    Checking a tree against the first call's structure is several times quicker than discovering it.
+    Checking a tree against an earlier call's structure is several times quicker than discovering
+    it. But a check that fails is very slow, as optree prints the whole tree for its error. So a
+    function whose structure keeps changing soon does without.
     """
 
     def __init__(self) -> None:
         self._matcher: Matcher | None = None
+        self._matchers_made = 0
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
         matcher = self._matcher
@@ -175,7 +187,11 @@ class CallFlattener:
                 if are_leaves(leaves):
                     return _make_flat_call(leaves, matcher.structure, matcher.structure)
         call = flatten_call((args, kwargs))
-        self._matcher = matcher or Matcher(call.structure)
+        if matcher is None or matcher.structure != call.structure:
+            self._matchers_made += 1
+            self._matcher = (
+                Matcher(call.structure) if self._matchers_made <= _MAX_MATCHERS else None
+            )
         return call
 
 
