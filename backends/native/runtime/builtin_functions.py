@@ -24,6 +24,6 @@ def builtin_function(address: int, *bound: object) -> Callable[..., Any]:
     """
     name = np.array(b"native_code\0")
     definition = np.array((name.ctypes.data, address, _METH_FASTCALL, 0), _METHOD_DEFINITION)
-    function: Callable[..., Any]
-    function = _new_function(definition.ctypes.data, (*bound, definition, name), None)
+    self = (*bound, definition, name)
+    function: Callable[..., Any] = _new_function(definition.ctypes.data, self, None)
     return function

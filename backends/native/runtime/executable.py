@@ -6,7 +6,7 @@ Python only when it is done, when a step needs a NumPy kernel, or when a signal 
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -140,12 +140,11 @@ class Executable:
             allocations.append(
                 f"array{position} = empty({tuple(map(int, shape))}, dtype{position})"
             )
-        variables = lambda positions: "".join([f"array{i}, " for i in positions])
         source = _UNROLLED_CALL.format(
-            inputs=variables(range(1, first_new)),
+            inputs=_variables(range(1, first_new)),
             allocations="; ".join(allocations),
-            arrays=variables(range(first_new + len(allocations))),
-            outputs=variables(self._output_positions),
+            arrays=_variables(range(first_new + len(allocations))),
+            outputs=_variables(self._output_positions),
         )
         return define_function(source, objects)
 
@@ -169,6 +168,11 @@ class Executable:
                 count = span_bytes(x.shape, strides) // x.itemsize + 1
                 inputs[index] = as_strided(x, (count,), (x.itemsize,))
         return executable(*[np.asarray(x, order="C") for x in inputs])
+
+
+def _variables(positions: Iterable[int]) -> str:
+    """Return the variables of these arrays in an unrolled call, each followed by a comma."""
+    return "".join([f"array{position}, " for position in positions])
 
 
 def _strides_to_compile_for(x: np.ndarray) -> Ints | None:

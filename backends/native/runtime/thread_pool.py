@@ -64,7 +64,7 @@ def start_pool() -> None:
 
 def _reset_process() -> None:
     """Note the main thread, and that there are no workers. Threads do not survive a fork."""
-    _process[MAIN_THREAD] = threading.main_thread().ident
+    _process[MAIN_THREAD] = threading.main_thread().ident or 0
     _process[POOL] = 0
 
 

@@ -1,4 +1,4 @@
-"""Tests that a function which has been called often, and so has shortcuts, acts as a new one does."""
+"""Tests that a function which is called often, and so has shortcuts, acts as a new one does."""
 
 import collections
 import dataclasses
@@ -118,7 +118,7 @@ def test_guards_still_see_every_change():
     data.shape = (3, 1)
     assert f(X).shape == (3, 3)
     by_shortcut(f, X)
-    del offset
+    del f.__wrapped__.__closure__[2].cell_contents  # `offset`
     with pytest.raises(NameError):
         f(X)
 

@@ -88,7 +88,7 @@ def to_array(x: Operand, dtype: Any = None, copy: bool | None = None) -> np.ndar
         if dtype is not None and dtype != array.dtype:
             return array.astype(dtype)
         if not copy:
-            array.setflags(False)
+            array.setflags(write=False)
         return array
     tensor = x._tensor()
     if isinstance(tensor._data, Placeholder):
