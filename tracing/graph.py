@@ -285,8 +285,11 @@ class Graph:
         if other_threads.open_followers or not self._overwrites or involves_jax(self._writes):
             return None
         overwrites = self._overwrites
-        # `derive` cannot cache `None`, so the kernel is wrapped in a list.
-        make = lambda: [backend._overwriting(lower(program, backend.supports), overwrites)]
+
+        def make() -> list[Kernel | None]:
+            kernel = backend._overwriting(lower(program, backend.supports), overwrites)
+            return [kernel and backend._quickened(kernel)]  # `derive` cannot cache a bare `None`
+
         (kernel,) = program.derive((backend, self._write_indices), make)
         return kernel
 

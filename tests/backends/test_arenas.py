@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import unified_api as ua
 from unified_api.backends import auto
 from unified_api.backends.numpy import arenas
+from unified_api.tracing.builder import specialize
 from unified_api.tracing.function import cache
 
 
@@ -52,3 +54,11 @@ def array_bytes():
     """Return the bytes of the NumPy arrays that were made since tracing began, and still live."""
     only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
     return sum(x.size for x in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces)
+
+
+def test_a_graph_with_unknown_sizes_frees_its_kernels_at_once():
+    graph = ua.function(lambda x: x * 2).trace(ua.TensorSpec((None,), ua.float64))
+    graph(np.ones(3))
+    program = weakref.ref(specialize(graph._program, [ua.TensorSpec((3,), ua.float64)]))
+    del graph
+    assert program() is None

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, TypeVar, cast, final
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from unified_api.errors import ShapeError
 
 T = TypeVar("T")
 
+_ITSELF = object()  # stands for a program in its own cache
 _DERIVED_LIMIT = 128  # a program's cache is emptied at this size, so new shapes cannot fill memory
 _MAX_PRINTED_SIZE = 8  # a larger constant is printed as "..."
 
@@ -134,9 +135,11 @@ class Program:
         if derived is None:
             if len(self._derived) >= _DERIVED_LIMIT:
                 self._derived.clear()
-            derived = self._derived.setdefault(key, make())
+            made = make()
+            # A program that held itself would keep its kernels until the garbage collector ran.
+            derived = self._derived.setdefault(key, _ITSELF if made is self else made)
         assert derived is not None
-        return derived
+        return cast(T, self) if derived is _ITSELF else derived
 
     def is_same(self, other: Program) -> bool:
         """Return whether another program has the same nodes and constants, from the same lines.
