@@ -3,7 +3,7 @@
 Each program goes through three phases:
 
 1. It runs on NumPy, until the time that native code might have saved exceeds the estimated time
-   to compile it. A program with a long loop skips this phase.
+   to compile it. A program with a loop that may be long skips this phase.
 2. It is compiled, and native code is timed on the next few calls.
 3. It stays on native code if one of those calls came near NumPy's best time, and otherwise
    returns to NumPy for good.
@@ -11,6 +11,7 @@ Each program goes through three phases:
 
 import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,11 +22,13 @@ from unified_api.core import Array, Kernel, Program, get_backend
 
 # Rough costs, in seconds. They decide only when to compile; a measurement decides what is kept.
 _COMPILE_TIME = 0.1
+_LOAD_TIME = 0.08  # the part of that which only the first compile of a process takes
 _COMPILE_TIME_PER_NODE = 0.0003
 _TIME_PER_OP = 1e-6  # the least that an op takes on NumPy
 _TIME_PER_FLOP = 1e-11  # in a matrix product
 # Native code gains little on matrix products, but is assumed to save this share of any call.
 _MIN_SAVED_SHARE = 0.2
+_UNLIMITED_STEPS = 10**6  # assumed for a `while_loop` that has no `max_steps`
 
 _TRIAL_CALLS = 20  # native code has this many calls in which to come near NumPy's best time
 # A smaller slowdown than this may be noise, or come from BLAS's threads, which spin for a while.
@@ -115,7 +118,8 @@ class AdaptiveKernel:
     def _run_before_compiling(self, *arrays: Array) -> Any:
         """Time a call on NumPy, or compile native code if the calls so far would have repaid it."""
         # While one thread compiles, the others carry on with NumPy.
-        if self._time_to_repay <= 0 and self._compiling.acquire(blocking=False):
+        time_not_needed = _LOAD_TIME if "llvmlite.binding" in sys.modules else 0
+        if self._time_to_repay <= time_not_needed and self._compiling.acquire(blocking=False):
             try:
                 if self._native_kernel is None and self.choice is None:
                     self._native_kernel = self._compile_native()
@@ -159,7 +163,11 @@ def _has_effects(program: Program) -> bool:
 
 
 class _WorkCounts(NamedTuple):
-    """The size of a program, with its nested programs, and a lower bound on the work of a call."""
+    """The size of a program, with its nested programs, and the work of a call.
+
+    `ops_run` takes each `while_loop` to run as long as it may, since a call that has started on
+    NumPy cannot switch. `matmul_flops` counts only what is certain to run.
+    """
 
     nodes: int
     ops_run: int
@@ -174,7 +182,8 @@ def _count_work(program: Program) -> _WorkCounts:
         for nested in map(_count_work, node.programs):
             repeats = node.attrs.get("length", 0)  # only the body of a `scan` is certain to run
             nodes += nested.nodes
-            ops_run += repeats * nested.ops_run
+            most_repeats = node.attrs.get("max_steps", repeats)
+            ops_run += (_UNLIMITED_STEPS if most_repeats is None else most_repeats) * nested.ops_run
             flops += repeats * nested.matmul_flops
         if node.op.name == "matmul":
             terms = program.specs[node.inputs[0]].dims[-2 if node.attrs["flip_a"] else -1]

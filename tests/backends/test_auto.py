@@ -14,6 +14,7 @@ from unified_api.backends import auto
 from unified_api.backends.native import NativeBackend
 from unified_api.backends.native.runtime import executable
 from unified_api.backends.numpy import arenas
+from unified_api.core.backend import compiled, get_backend
 from unified_api.testing import assert_close
 
 
@@ -129,6 +130,14 @@ def test_numpy_is_kept_where_native_code_is_clearly_slower(impatient, monkeypatc
     double = ua.function(lambda x: x * 2, backend="auto")
     assert [double(np.float32(i)).item() for i in range(30)] == list(range(0, 60, 2))
     assert impatient[0].choice == "numpy"
+
+
+@pytest.mark.parametrize(("max_steps", "choice"), [(None, "native"), (10, None)])
+def test_a_loop_that_may_be_long_is_compiled_at_once(max_steps, choice):
+    halve = lambda x: ua.while_loop(lambda x: x > 1, lambda x: x / 2, x, max_steps=max_steps)
+    f = ua.function(halve, backend="auto")
+    assert f(np.float64(6)) == 0.75
+    assert compiled(f.trace(np.float64(6))._program, get_backend("auto")).choice == choice
 
 
 def test_it_loads_llvm_only_when_that_pays_and_never_xla():
