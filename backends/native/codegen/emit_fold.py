@@ -12,6 +12,7 @@ from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import WORD, FunctionBuilder, IRValue, type_of
 from unified_api.backends.native.codegen.elementwise import SIMPLE_OPERATIONS
 from unified_api.backends.native.codegen.line_tasks import (
+    entry,
     load_fields,
     load_lanes,
     store_lanes,
@@ -51,6 +52,7 @@ class _FoldEmitter:
     ) -> None:
         self._f = f
         self._combine = routine.combine
+        self._keeps_all = routine.keeps_all
         self._lanes = routine.lanes
         self._operands = operands
         self._source = operands.source.offset(outer * operands.source_outer_stride)
@@ -80,7 +82,7 @@ class _FoldEmitter:
         states = [f.alloca(MAX_BLOCK_LINES * WORD_BYTES) for _ in range(_MAX_STATE_VECTORS)]
 
         def slots(index: IRValue, like: _State) -> list[IRValue]:
-            return [array.offset(index * (x.type.bits // 8)) for array, x in zip(states, like)]
+            return [entry(array, index, x.type) for array, x in zip(states, like)]
 
         def save(index: IRValue, state: _State) -> None:
             for slot, x in zip(slots(index, state), state):
@@ -97,7 +99,7 @@ class _FoldEmitter:
                 line = self._shifted_back(first_line + i.index)
                 save(i.index, self._next_state(saved(i.index, first), line, step.index))
             interrupts.spend(f, count)
-        if self._is_search:
+        if not self._keeps_all:
             with f.loop(0, count, self._lanes) as i:
                 self._finish(saved(i.index, first), self._shifted_back(first_line + i.index))
 
@@ -138,11 +140,12 @@ class _FoldEmitter:
         parts = self._load(line, 0)
         if self._is_search:
             return [*parts, self._f.constant(self._state_type, 0).splat(self._lanes)]
-        self._store(parts, line, 0)
+        if self._keeps_all:
+            self._store(parts, line, 0)
         return [x.cast(self._state_type) for x in parts]
 
     def _next_state(self, state: _State, line: IRValue, position: IRValue) -> _State:
-        """Combine the elements at a position with the state. A total is stored at every step."""
+        """Combine the elements at a position with the state."""
         parts = self._load(line, position)
         if self._is_search:
             (value,) = parts
@@ -155,13 +158,16 @@ class _FoldEmitter:
             state = [a * c - b * d, a * d + b * c]
         else:
             state = [SIMPLE_OPERATIONS[self._combine](a, b) for a, b in zip(state, parts)]
-        self._store([x.cast(self._part_type) for x in state], line, position)
+        if self._keeps_all:
+            self._store([x.cast(self._part_type) for x in state], line, position)
         return state
 
     def _finish(self, state: _State, line: IRValue) -> None:
         if self._is_search:
             _, index = state
             self._store([index.cast(WORD)], line, 0)
+        elif not self._keeps_all:
+            self._store([x.cast(self._part_type) for x in state], line, 0)
 
     def _store(self, parts: list[IRValue], line: IRValue, position: IRValue | int) -> None:
         operands = self._operands

@@ -6,7 +6,8 @@ its buffers. The values themselves are moved unchanged.
 
 A short *line* (the elements along the sorted axis) is sorted by counting, for each element, the
 keys that are smaller. That takes vectors and no branches. A long line that consists of a few
-ordered runs is merged, and any other long line gets a radix sort, whose time is linear.
+ordered runs is merged, and any other long line gets a radix sort, whose time is linear. Where no
+indices are wanted, `quicksort.py` is faster for wide dtypes.
 """
 
 from __future__ import annotations
@@ -24,10 +25,12 @@ from unified_api.backends.native.codegen.builder import (
     ValueOrNumber,
     type_of,
 )
-from unified_api.backends.native.codegen.line_tasks import load_fields, task_range
+from unified_api.backends.native.codegen.line_tasks import entry, load_fields, task_range
+from unified_api.backends.native.codegen.quicksort import QuicksortEmitter
 from unified_api.backends.native.ir.line_routines import (
     MAX_RANKED_LENGTH,
     Sort,
+    SortMethod,
     SortOperands,
     TableSearch,
     TableSearchOperands,
@@ -61,11 +64,6 @@ def _key(bits: IRValue, dtype: DType) -> IRValue:
     return (magnitude > infinity).select(sign_bit - 1, (magnitude ^ sign) - sign)
 
 
-def _entry(array: IRValue, index: ValueOrNumber, type: IRType) -> IRValue:
-    """Return a pointer to one entry of an array of `type`."""
-    return array.offset(index * (type.bits // 8))
-
-
 class _Line(NamedTuple):
     """Pointers to the values of a line, and to their original positions if those are wanted."""
 
@@ -78,7 +76,7 @@ class _Line(NamedTuple):
 
     def advanced(self, count: ValueOrNumber) -> _Line:
         """Return the line that starts `count` elements later."""
-        pointers = [_entry(array, count, type) for array, type in zip(self.pointers, self._types)]
+        pointers = [entry(array, count, type) for array, type in zip(self.pointers, self._types)]
         return self._replace(pointers=pointers)
 
     def load(self, index: ValueOrNumber) -> list[IRValue]:
@@ -99,7 +97,7 @@ def emit_sort(f: FunctionBuilder, routine: Sort) -> None:
     arrays = 2 if routine.with_indices else 1
     all_lines = _Line(routine.dtype, [operands.values, operands.indices][:arrays])
     all_spares = _Line(routine.dtype, [operands.spare_values, operands.spare_indices][:arrays])
-    spare = all_spares.advanced(f.task * length)
+    spare = all_spares.advanced(f.task * operands.spare_length)
     with f.loop(*task_range(f, operands.lines, operands.tasks)) as loop:
         line = all_lines.advanced(loop.index * length)
         if routine.with_indices:
@@ -107,15 +105,19 @@ def emit_sort(f: FunctionBuilder, routine: Sort) -> None:
             with f.loop(0, length) as i:
                 indices.word(i.index).store(i.index)
                 interrupts.spend(f, 1)
-        _sort_line(f, routine, line, spare, length)
+        if routine.method is SortMethod.QUICKSORT:
+            quicksort = QuicksortEmitter(routine, spare.pointers[0], operands.permutations, length)
+            quicksort.sort(line.pointers[0])
+        else:
+            _sort_line(f, routine, line, spare, length)
 
 
 def _sort_line(
     f: FunctionBuilder, routine: Sort, line: _Line, spare: _Line, length: IRValue
 ) -> None:
-    """Sort a line that is not empty, in place. `spare` is scratch memory of the same size."""
-    if routine.rank_lanes:
-        _sort_by_rank(f, line, spare, length, routine.rank_lanes)
+    """Sort a line that is not empty by its keys. `spare` is scratch memory of the same size."""
+    if routine.method is SortMethod.RANKS:
+        _sort_by_rank(f, line, spare, length, routine.lanes)
         interrupts.spend(f, length * length)
     else:
         _LongSortEmitter(f, line, spare, length).emit()
@@ -132,18 +134,18 @@ def _sort_by_rank(
     with f.loop(0, length) as i:
         element = line.load(i.index)
         spare.store(i.index, element)
-        _entry(keys, i.index, scalar).store(_key(element[0], line.dtype).cast(scalar))
+        entry(keys, i.index, scalar).store(_key(element[0], line.dtype).cast(scalar))
     with f.loop(0, length, lanes) as i:
-        own_keys = _entry(keys, i.index, scalar).load(vector)
+        own_keys = entry(keys, i.index, scalar).load(vector)
         zeros = f.constant(vector, 0)
         with f.loop(0, length, carried=[zeros]) as j:
-            is_smaller = _entry(keys, j.index, scalar).load(scalar) < own_keys
+            is_smaller = entry(keys, j.index, scalar).load(scalar) < own_keys
             j.carried = [j.carried[0] + is_smaller.cast(scalar)]
-        _entry(ranks, i.index, scalar).store(j.carried[0])
-        _entry(placed, i.index, scalar).store(zeros)
+        entry(ranks, i.index, scalar).store(j.carried[0])
+        entry(placed, i.index, scalar).store(zeros)
     with f.loop(0, length) as i:
-        rank = _entry(ranks, i.index, scalar).load(scalar).cast(WORD)
-        equals_before = _post_increment(_entry(placed, rank, scalar), scalar)
+        rank = entry(ranks, i.index, scalar).load(scalar).cast(WORD)
+        equals_before = _post_increment(entry(placed, rank, scalar), scalar)
         line.store(rank + equals_before.cast(WORD), spare.load(i.index))
 
 
@@ -329,7 +331,7 @@ def _select_largest(
     done = f.new_label()
 
     def keys_at(index: IRValue, lanes: int = 1) -> IRValue:
-        return ~_key(_entry(source, index, type).load(type.with_lanes(lanes)), routine.dtype)
+        return ~_key(entry(source, index, type).load(type.with_lanes(lanes)), routine.dtype)
 
     def collect() -> list[IRValue]:
         """Append the candidates of the current vector, and return the new count."""
@@ -372,7 +374,7 @@ def emit_table_search(f: FunctionBuilder, routine: TableSearch) -> None:
     vectors = (operands.query_count + (lanes - 1)) // lanes
     with f.loop(*task_range(f, vectors, operands.tasks)) as loop:
         start = (loop.index * lanes).at_most(operands.query_count - lanes)
-        bits = _entry(operands.queries, start, type).load(type.with_lanes(lanes))
+        bits = entry(operands.queries, start, type).load(type.with_lanes(lanes))
         queries = _key(bits, routine.dtype)
         # Each answer is one of the `choices` numbers from `low` on.
         first = [f.constant(WORD.with_lanes(lanes), 0), operands.table_length + 1]
@@ -380,8 +382,8 @@ def emit_table_search(f: FunctionBuilder, routine: TableSearch) -> None:
         with f.endless_loop(first) as search:
             low, choices = search.carried
             half = choices >> 1
-            probes = _entry(operands.table, half - 1, type)
-            entries = f.vector([_entry(probes, low.lane(i), type).load(type) for i in range(lanes)])
+            probes = entry(operands.table, half - 1, type)
+            entries = f.vector([entry(probes, low.lane(i), type).load(type) for i in range(lanes)])
             keys = _key(entries, routine.dtype)
             goes_before = keys < queries if routine.side == "left" else keys <= queries
             low = low + goes_before.select(half, 0)

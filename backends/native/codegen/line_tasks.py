@@ -45,6 +45,11 @@ def task_grid(
         loop.carried = [row + ends_row.cast(WORD), ends_row.select(0, column + 1)]
 
 
+def entry(array: IRValue, index: IRValue | float, type: IRType) -> IRValue:
+    """Return a pointer to one entry of an array of the scalars of `type`."""
+    return array.offset(index * (type.bits // 8))
+
+
 def load_lanes(pointer: IRValue, type: IRType, stride: IRValue | None = None) -> IRValue:
     """Load a vector whose lanes are `stride` bytes apart, or contiguous. Booleans become bytes."""
     if stride is None:

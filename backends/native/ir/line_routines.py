@@ -16,6 +16,7 @@ Word: TypeAlias = Annotated[Any, "word"]
 
 MAX_BLOCK_LINES = 1024  # the most lines whose states `Walk.BLOCKS` keeps on the stack
 MAX_RANKED_LENGTH = 256  # the longest line whose keys a sort by rank keeps on the stack
+NETWORK_VECTORS = 8  # a quicksort ends with a sorting network on this many vectors
 UNROLLED_RADICES = (2, 3, 4, 5, 7, 8)
 ANY_ODD_RADIX = 0  # stands for all the other radices, which share one loop
 MAX_RADIX = 100  # beyond this, Bluestein's algorithm is faster than that loop
@@ -35,6 +36,7 @@ class Fold(NamedTuple):
     combine: str  # "add", "multiply", "argmax" or "argmin"
     dtype: DType
     state_dtype: DType  # the real dtype of a running total, or the dtype of an index
+    keeps_all: bool  # whether to store every running total, or only the last
     walk: Walk
     lanes: int
 
@@ -53,8 +55,16 @@ class FoldOperands(NamedTuple):
     source_step: Word
     source_line_stride: Word
     target_outer_stride: Word
-    target_step: Word  # 0 to keep only the last total of each line
+    target_step: Word
     target_line_stride: Word
+
+
+class SortMethod(enum.StrEnum):
+    """The algorithms that `codegen/emit_sorting.py` describes."""
+
+    RANKS = enum.auto()  # for short lines
+    QUICKSORT = enum.auto()  # for values that need no indices
+    RADIX = enum.auto()
 
 
 class Sort(NamedTuple):
@@ -62,7 +72,8 @@ class Sort(NamedTuple):
 
     dtype: DType
     with_indices: bool  # whether it also gives each element's original position
-    rank_lanes: int  # for short lines, how many ranks to count at a time, and for long lines 0
+    method: SortMethod
+    lanes: int  # how many ranks to count at a time, or how many values to partition
 
 
 class SortOperands(NamedTuple):
@@ -70,11 +81,13 @@ class SortOperands(NamedTuple):
 
     values: Address
     indices: Address
-    spare_values: Address  # scratch memory, with room for one line for each task
+    spare_values: Address  # scratch memory, with `spare_length` entries for each task
     spare_indices: Address
+    permutations: Address  # for a quicksort
     tasks: Word
     lines: Word
     length: Word
+    spare_length: Word  # one line, or for a quicksort two lines and two networks
 
 
 class TopK(NamedTuple):

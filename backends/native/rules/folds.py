@@ -47,7 +47,7 @@ def _fold(s: Scheduler, combine: str, x: LazyArray, axis: int, keeps_all: bool) 
     result = s.block.allocate((outer, length if keeps_all else 1, inner), dtype)
     target = result
 
-    routine = _fold_routine(combine, source)
+    routine = _fold_routine(combine, source, keeps_all)
     if routine.walk is not Walk.BLOCKS and outer > inner:  # the lanes go along the longer axis
         source, target = source.permuted((2, 1, 0)), target.permuted((2, 1, 0))
     outer, length, lines = source.shape
@@ -80,20 +80,21 @@ def _fold(s: Scheduler, combine: str, x: LazyArray, axis: int, keeps_all: bool) 
     return order.restored(s, result)
 
 
-def _fold_routine(combine: str, source: LazyArray) -> Fold:
+def _fold_routine(combine: str, source: LazyArray, keeps_all: bool) -> Fold:
     """Choose the routine for a view of the shape `(outer, length, inner)`."""
     outer, length, inner = source.shape
     _, step, inner_stride = source.strides
     dtype = source.dtype
     state_dtype = _state_dtype(combine, dtype, length)
     register_lanes = vector_bytes() // max(dtype.itemsize, state_dtype.itemsize)
+    unrolled = register_lanes if dtype in dtypes.COMPLEX else _CHAINS * register_lanes
     if inner >= _MIN_BLOCK_LINES and inner_stride == dtype.itemsize:
-        walk, lanes = Walk.BLOCKS, min(register_lanes, inner)
+        walk, lanes = Walk.BLOCKS, min(inner, max(register_lanes, min(unrolled, inner // _CHAINS)))
     elif combine in _SEARCHES and step == dtype.itemsize and length >= _MIN_VECTOR_WALK_LENGTH:
-        walk, lanes = Walk.VECTORS, min(_CHAINS * register_lanes, length // _CHAINS)
+        walk, lanes = Walk.VECTORS, min(unrolled, length // _CHAINS)
     else:
         walk, lanes = Walk.CHAINS, min(_CHAINS, max(outer, inner))
-    return Fold(combine, dtype, state_dtype, walk, floor_power_of_two(lanes))
+    return Fold(combine, dtype, state_dtype, keeps_all, walk, floor_power_of_two(lanes))
 
 
 def _state_dtype(combine: str, dtype: DType, length: int) -> DType:

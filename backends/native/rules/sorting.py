@@ -4,10 +4,14 @@ They call the routines of `codegen/emit_sorting.py`, which need each *line*, the
 sorted axis, to be contiguous. Threads share the lines, and one line is sorted by one thread.
 """
 
-from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal
+import numpy as np
+
+from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant_view, literal
 from unified_api.backends.native.ir.line_routines import (
     MAX_RANKED_LENGTH,
+    NETWORK_VECTORS,
     Sort,
+    SortMethod,
     SortOperands,
     TableSearch,
     TableSearchOperands,
@@ -30,6 +34,8 @@ from unified_api.core import DType, dtypes
 _RANKED_LENGTH_PER_BYTE = 32
 _RANK_LANES = 16  # a few registers, so that the loop's own cost does not show
 _FEW_RANK_LANES = 8  # for lines that are no longer than this
+_MAX_PARTITION_LANES = 8  # the table of permutations doubles with each lane
+_MIN_QUICKSORT_ITEMSIZE = 4  # a radix sort of narrower values takes at most two passes
 _SORT_CYCLES_PER_BYTE = 5
 
 # `top_k` sorts its candidates once it has `_CAPACITY_FACTOR * k + _MIN_CAPACITY` of them.
@@ -45,28 +51,45 @@ _SEARCH_STEP_CYCLES = 2
 
 def _sort_routine(dtype: DType, length: int, with_indices: bool) -> Sort:
     """Choose the routine for lines of at most `length` elements."""
+    lanes = min(vector_bytes() // dtype.itemsize, _MAX_PARTITION_LANES)
+    fills_half_a_network = 2 * length >= NETWORK_VECTORS * lanes
+    if fills_half_a_network and dtype.itemsize >= _MIN_QUICKSORT_ITEMSIZE and not with_indices:
+        return Sort(dtype, with_indices, SortMethod.QUICKSORT, lanes)
     if length > min(_RANKED_LENGTH_PER_BYTE * dtype.itemsize, MAX_RANKED_LENGTH):
-        return Sort(dtype, with_indices, rank_lanes=0)
-    return Sort(dtype, with_indices, _FEW_RANK_LANES if length <= _FEW_RANK_LANES else _RANK_LANES)
+        return Sort(dtype, with_indices, SortMethod.RADIX, lanes=1)
+    lanes = _FEW_RANK_LANES if length <= _FEW_RANK_LANES else _RANK_LANES
+    return Sort(dtype, with_indices, SortMethod.RANKS, lanes)
+
+
+def _partition_table(lanes: int, itemsize: int) -> np.ndarray:
+    """Return, for each mask, the order of a vector's 32-bit words that puts the set lanes last."""
+    is_set = np.arange(1 << lanes)[:, None] >> np.arange(lanes) & 1
+    return np.argsort(is_set.repeat(itemsize // 4, axis=1), stable=True).astype(np.int32)
 
 
 def _sorted(s: Scheduler, x: LazyArray, axis: int, with_indices: bool) -> LazyArray:
     """Return `x` sorted along an axis, or `with_indices` the positions that sort it."""
     order = LineOrder.in_memory(x, axis).with_axis_last()
-    values = s.block.mutable_copy(order.merged(s, x))
+    values = s.mutable_copy(order.merged(s, x))
     lines, length, _ = values.shape
     cycles = x.size * x.dtype.itemsize * _SORT_CYCLES_PER_BYTE
     tasks = task_count(lines, cycles, limit=thread_count())  # each task has its own scratch memory
-    spare_values = s.block.allocate((tasks, length), x.dtype)
-    indices, spare_indices = values, spare_values  # placeholders, which the routine ignores
+    routine = _sort_routine(x.dtype, length, with_indices)
+    spare_length = length
+    permutations = values  # a placeholder, which the routine ignores
+    if routine.method is SortMethod.QUICKSORT:
+        spare_length = 2 * (length + NETWORK_VECTORS * routine.lanes)
+        permutations = constant_view(_partition_table(routine.lanes, x.dtype.itemsize))
+    spare_values = s.block.allocate((tasks, spare_length), x.dtype)
+    indices, spare_indices = values, spare_values  # placeholders too
     if with_indices:
         indices = s.block.allocate(values.shape, dtypes.int64)
         spare_indices = s.block.allocate((tasks, length), dtypes.int64)
     arrays = [values, indices, spare_values, spare_indices]
     call_routine(
         s,
-        _sort_routine(x.dtype, length, with_indices),
-        SortOperands._make([*arrays, tasks, lines, length]),
+        routine,
+        SortOperands._make([*arrays, permutations, tasks, lines, length, spare_length]),
         writes=arrays,
         label=f"{'argsort' if with_indices else 'sort'}: {lines} lines of {length}",
         cycles=cycles,
