@@ -108,4 +108,4 @@ def test_every_linear_op_says_whether_it_only_moves_entries():
     """An op that moves entries and does not say so would drop the mask of a selection."""
     linear = [op for op in RULES if op.linear and not op.elementwise]
     dropping = {op.name for op in linear if not (TRAITS[op].moves or TRAITS[op].chooses)}
-    assert dropping == {"fft", "ifft", "irfft", "fold", "patches"}
+    assert dropping == {"fft", "ifft", "rfft", "irfft", "fold", "patches"}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from unified_api.core import OPS
 from unified_api.debug import check_numerics
 from unified_api.errors import NumericsError
 from unified_api.testing import assert_close
@@ -15,14 +16,17 @@ X = np.array([1.0, 2.0, 3.0])
 
 
 def test_the_gradient_of_a_composite_is_named_for_it(ua_mode):
+    magnify = ua.Op("test_magnify", lambda x: x, definition=lambda x: x * 1e10)
+
     def model(x):
         with ua.debug.check_numerics():
-            return ua.grad(
-                lambda x: 1e300 * ua.sum(ua.real(ua.fft.rfft(x, norm="backward")) * 1e8)
-            )(x)
+            return ua.grad(lambda x: 1e300 * ua.sum(magnify(x)))(x)
 
-    with pytest.raises(ua.errors.NumericsError, match="the gradient of rfft made"):
-        ua_mode.run(model, np.zeros(8))
+    try:
+        with pytest.raises(ua.errors.NumericsError, match="the gradient of test_magnify made"):
+            ua_mode.run(model, np.zeros(8))
+    finally:
+        del OPS["test_magnify"]
 
 
 def test_print_runs_at_every_call_in_order(ua_mode, capsys):
