@@ -181,9 +181,11 @@ def _gamma_quantile_derivative(a: Tensor, r: Tensor) -> Tensor:
     )
 
     # The quadrature differentiates under the integral, by weighting each mass with the derivative
-    # of its log density.
+    # of its log density. The peak's derivative comes first, so that native code can fuse all the
+    # work on the nodes into one loop, and need not store them.
+    peak_derivative = _log_peak_derivative(a)[..., None]
     nodes, masses = _tail_quadrature(a, r)
-    integral = ((_log_peak_derivative(a)[..., None] - _exp_remainder(nodes)) * masses).sum(-1)
+    integral = ((peak_derivative - _exp_remainder(nodes)) * masses).sum(-1)
 
     # The `+ 1` turns the derivative of `log(x)` into the derivative of `log(x / a)`.
     by_series = -(exp(exp(log_x)) * tail_derivative + 1) / a
