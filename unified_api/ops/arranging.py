@@ -211,12 +211,32 @@ def pad(
             tensor = concat([head, tensor, tail], axis)
         elif size == 0:
             raise ShapeError(f"pad: axis {axis} of shape {dims} has no elements for mode {mode!r}")
+        elif mode == "edge" or max(before, after) < size:
+            head, tail = _copied_borders(tensor, axis, before, after, mode)
+            tensor = concat([head, tensor, tail], axis)
         else:
             # Padding the indices in the same mode tells which element goes where.
             positions = np.arange(size, dtype=np.int64)
             index = np.pad(positions, (before, after), mode)  # type: ignore[call-overload]
             tensor = gather_axis(tensor, axis, current().constant(index))
     return tensor
+
+
+def _copied_borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> list[Tensor]:
+    """Return the two borders that a mode copies from `x`. Each must be one slice of it.
+
+    Unlike a gather, slices fuse into the code that uses them.
+    """
+    size = x.shape[axis]
+    if mode == "edge":
+        edges = [(slice_axis(x, axis, 0, 1), before), (slice_axis(x, axis, size - 1, size), after)]
+        return [broadcast_to(y, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for y, n in edges]
+    if mode == "wrap":
+        return [slice_axis(x, axis, size - before, size), slice_axis(x, axis, 0, after)]
+    skipped = 1 if mode == "reflect" else 0  # "symmetric" repeats the edge itself
+    head = slice_axis(x, axis, skipped, skipped + before)
+    tail = slice_axis(x, axis, size - skipped - after, size - skipped)
+    return [flip(head, axis), flip(tail, axis)]
 
 
 def _border(x: Tensor, axis: int, width: int, value: Any) -> Tensor:

@@ -33,6 +33,7 @@ from unified_api.backends.native.ir.routines import Builtin, Routine, TiledMatmu
 _BUILTINS: dict[Builtin, Callable[[FunctionBuilder], IRValue | None]] = {
     Builtin.COPY: emit_driver.copy,
     Builtin.SET_WORD: emit_driver.set_word,
+    Builtin.SWAP_WORDS: emit_driver.swap_words,
     Builtin.JUMP_UNLESS: emit_driver.jump_unless,
     Builtin.ADVANCE_LOOP: emit_driver.advance_loop,
     Builtin.DRIVER: emit_driver.driver,

@@ -135,6 +135,15 @@ def set_word(f: FunctionBuilder) -> None:
     target.store(value)
 
 
+def swap_words(f: FunctionBuilder) -> None:
+    """Emit a routine that exchanges the word that its operand points to with the word after it."""
+    (first,) = f.operands(1)
+    second = first.word(1)
+    a, b = first.load(WORD), second.load(WORD)
+    first.store(b)
+    second.store(a)
+
+
 def jump_unless(f: FunctionBuilder) -> IRValue:
     """Emit a routine that returns true, and so jumps, if its operand points to a false boolean."""
     (flag,) = f.operands(1)

@@ -80,7 +80,10 @@ class _StatementEmitter:
         """Emit a range of a loop's iterations, which ends early once the loop's flag is false."""
         f = self._f
         after = f.new_label()
-        with f.loop(start, stop) as iteration:
+        first_addresses = [self.pointer(x.first) for x in loop.pointers]
+        with f.loop(start, stop, carried=first_addresses) as iteration:
+            self._bases.update(zip([x.base for x in loop.pointers], iteration.carried))
+            iteration.carried = [self._bases[x.source] for x in loop.pointers]
             if loop.flag:
                 f.jump_if(~self.pointer(loop.flag).load(BOOL), after)
             if loop.polling_cycles:

@@ -6,7 +6,8 @@ that are deeper than its store.
 
 There is no loop for a remainder. The last vector is shifted back to end where its axis does, as in
 Halide's `ShiftInwards`, and so may repeat some lanes of the vector before it. Those lanes are
-masked wherever computing them twice would change the result.
+masked wherever computing them twice would change the result. A short loop may instead end with a
+*tail* of narrower vectors.
 
 If the nest has an *interior*, its innermost loop has a second, simpler body, which runs wherever it
 can. So masks cost time only at the edges.
@@ -93,7 +94,10 @@ class _NestEmitter:
         self._operands = operands
         self._unrolls = unrolls and not scheduled.bounds
         self._steps = [self._lanes if i == scheduled.vector_axis else 1 for i in range(nest.rank)]
-        self._trips = list(map(ceil_div, nest.dims, self._steps))
+        self._sizes = list(nest.dims)  # of the loops, without any tail
+        if scheduled.tail:
+            self._sizes[-1] -= sum(scheduled.tail)
+        self._trips = list(map(ceil_div, self._sizes, self._steps))
         self._by_depth: list[list[tuple[int, Instruction]]] = [[] for _ in range(nest.rank + 1)]
         for number, (instruction, depth) in enumerate(zip(nest.instructions, nest.depths())):
             self._by_depth[depth].append((number, instruction))
@@ -114,6 +118,8 @@ class _NestEmitter:
         self._emit_values(self._by_depth[depth])
         stores = [store for store in self._nest.stores if store.depth == depth]
         totals = self._emit_loop(depth, totals | {x: self._initial_total(x) for x in stores})
+        if depth == self._nest.rank - 1:
+            totals = self._emit_tail(totals)
         for store in stores:
             self._write(store, self._final_total(store, *totals.pop(store)))
         return totals
@@ -153,6 +159,18 @@ class _NestEmitter:
         start, stop = self._within_bounds(start, stop)
         run = lambda: _flattened(self._emit_range(axis, start, stop, totals))
         return _regrouped(f.replace_if(start < stop, _flattened(totals), run), totals)
+
+    def _emit_tail(self, totals: _Accumulators) -> _Accumulators:
+        """Emit the narrower vectors that follow the innermost loop, and return the new `totals`."""
+        axis = self._nest.rank - 1
+        position = self._sizes[axis]
+        for lanes in self._scheduled.tail:
+            self._lanes = lanes
+            self._open_loop(axis, position, is_first=False, new_lanes=None)
+            totals = self._emit_body(self._by_depth[-1], totals)
+            position += lanes
+        self._lanes = self._scheduled.lanes
+        return totals
 
     def _is_written_out(self, axis: int) -> bool:
         """Return whether to emit each iteration along an axis, in place of a loop."""
@@ -265,7 +283,7 @@ class _NestEmitter:
         self, axis: int, position: _Index, is_first: IRValue | bool, totals: _Accumulators
     ) -> _Accumulators:
         """Emit one iteration of a loop, shifted back if its vector would pass the axis's end."""
-        size, step = self._nest.dims[axis], self._steps[axis]
+        size, step = self._sizes[axis], self._steps[axis]
         index = position
         new_lanes = None
         if isinstance(position, int) and position + step > size:
@@ -388,6 +406,11 @@ class _NestEmitter:
     def _term(self, store: Store) -> IRValue:
         """Return the vector that this iteration gives to a store."""
         value = self._values[store.value].splat(self._lanes)
+        all_lanes = self._scheduled.lanes
+        if self._lanes < all_lanes and self._reduces_lanes(store):
+            identity = self._identity(store, self._term_dtype(store))
+            padding = [identity] * (all_lanes - self._lanes)
+            return self._f.vector([*map(value.lane, range(self._lanes)), *padding])
         if self._new_lanes and self._reduces_lanes(store):
             return self._new_lanes.select(value, self._identity(store, self._term_dtype(store)))
         return value

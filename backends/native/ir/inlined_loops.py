@@ -23,7 +23,7 @@ class InlinedAddress(NamedTuple):
     """An address, as `offset` bytes past a base.
 
     A `base` of 0 or more is an index into the routine's buffers. A negative `base` names an
-    `InlinedRow`.
+    `InlinedRow` or an `InlinedPointer`.
     """
 
     base: int
@@ -36,6 +36,14 @@ class InlinedRow(NamedTuple):
     base: int  # the negative number by which addresses refer to this row
     first: InlinedAddress  # the row of the first iteration
     stride: int  # the bytes from one iteration's row to the next
+
+
+class InlinedPointer(NamedTuple):
+    """One of the pointers through which a loop rotates its carries."""
+
+    base: int  # the negative number by which addresses refer to this pointer
+    first: InlinedAddress  # where it points in the first iteration
+    source: int  # the base of the pointer whose address it takes over after each iteration
 
 
 class RunNest(NamedTuple):
@@ -79,6 +87,7 @@ class ForLoop(NamedTuple):
     length: int
     flag: InlinedAddress | None
     rows: tuple[InlinedRow, ...]
+    pointers: tuple[InlinedPointer, ...]
     polling_cycles: int  # an iteration's cost if the loop polls for Ctrl-C, and otherwise 0
 
 

@@ -33,8 +33,15 @@ class MemoryBuffer:
     owner: object = None  # for a temporary, the block of steps that allocated it
     constant: np.ndarray | None = None  # for a constant, its data
     row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
+    # For a *pointer*, which stands for other memory in each iteration of a loop, its first memory.
+    first_target: MemoryBuffer | None = None
     alias_of: MemoryBuffer | None = None  # a buffer whose memory it uses in place of its own
     alias_offset: int = 0  # where it starts within `alias_of`
+
+    @property
+    def moves(self) -> bool:
+        """Whether it has no memory of its own, and a loop changes its address."""
+        return bool(self.row_of or self.first_target)
 
     def root(self) -> MemoryBuffer:
         """Return the buffer that really has the memory, at the end of the chain of aliases."""
@@ -127,6 +134,20 @@ class Expr:
             yield self
         for argument in dict.fromkeys(self.arguments):
             yield from argument.loads()
+
+    def replacing(self, replacements: dict[Expr, Expr]) -> Expr:
+        """Return the expression with some nodes replaced. Rewritten nodes join `replacements`."""
+        if self.arguments and self not in replacements:
+            arguments = [x.replacing(replacements) for x in self.arguments]
+            replacements[self] = Expr(
+                self.op,
+                self.dtype,
+                arguments,
+                buffer=self.buffer,
+                offset=self.offset,
+                strides=self.strides,
+            )
+        return replacements.get(self, self)
 
     def strided_nodes(self) -> Iterator[Expr]:
         """Yield every node that has a position, perhaps more than once."""
@@ -230,6 +251,10 @@ class LazyArray(NamedTuple):
             and self.expr.offset == 0
             and self.strides == dense_strides(self.shape, itemsize)
         )
+
+    def in_buffer(self, buffer: MemoryBuffer) -> LazyArray:
+        """Return the view that has this view's layout, in another buffer."""
+        return strided_view(buffer, self.shape, self.dtype, self.strides, self.expr.offset)
 
     def footprint(self, load: Expr) -> int:
         """Return how many different elements one of this array's loads may read."""

@@ -176,5 +176,7 @@ class ScheduledNest(NamedTuple):
     tasks: int = 1
     parallel_axis: int = NO_AXIS  # the axis whose range is divided among the tasks
     is_hot: bool = False  # whether it runs often enough to repay the compile time of longer code
+    # The lanes of the narrower vectors that end the innermost loop, if it has a remainder of them.
+    tail: Ints = ()
     interior: Interior | None = None
     bounds: tuple[RunTimeBound, ...] = ()  # outside these, the innermost loop would change nothing

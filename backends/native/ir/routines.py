@@ -24,6 +24,7 @@ class Builtin(enum.StrEnum):
     # The copies, branches and loops of a step table.
     COPY = enum.auto()
     SET_WORD = enum.auto()
+    SWAP_WORDS = enum.auto()
     JUMP_UNLESS = enum.auto()
     ADVANCE_LOOP = enum.auto()
     # The entry points, which Python or a new thread calls, and never a step.

@@ -104,13 +104,16 @@ class LoopStep(ProgramStep):
     """Runs `body` up to `length` times. If `flag` views a boolean, stops once that is false.
 
     Each buffer in `rows` stands for one row of an array, and moves to the next row after an
-    iteration. If `is_parallel`, no iteration depends on another.
+    iteration. At the same time, each pointer in one of the `rotations` takes over the memory of the
+    pointer after it, and the last takes that of the first. If `is_parallel`, no iteration depends
+    on another.
     """
 
     body: list[ProgramStep]
     length: int
     flag: LazyArray | None = None
     rows: list[MemoryBuffer] = field(default_factory=list)
+    rotations: list[list[MemoryBuffer]] = field(default_factory=list)
     is_parallel: bool = False
 
     @property

@@ -1,12 +1,13 @@
 """Rules for branches, loops and checks. Each body is lowered into its own block of steps.
 
-A loop keeps each carry in one buffer, which its body overwrites. It reads its scanned inputs, and
+A loop's body overwrites its carries, as `schedule/carries.py` arranges. It reads its scanned inputs, and
 writes its stacked outputs, through *row* buffers, whose addresses advance after each iteration.
 A branch that updates one of its operands overwrites that operand in the same way.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,12 +16,12 @@ from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
     MemoryBuffer,
     literal,
-    new_array,
     strided_view,
 )
 from unified_api.backends.native.ir.steps import ASSUMED_WHILE_LENGTH, LoopStep
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.schedule.blocks import outside_buffers
+from unified_api.backends.native.schedule.carries import LoopCarries, store_next
 from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, updated_input
 from unified_api.backends.native.schedule.scheduler import (
     OpSite,
@@ -64,7 +65,8 @@ def cond(
         updates: list[tuple[MemoryBuffer, MemoryBuffer]] = []
         for position, (result, y) in enumerate(zip(results, inner.run(program, inputs))):
             if position in overwritten:
-                updates += _store_next(inner, result, y)
+                new = store_next(inner.block, result.buffer, y)
+                updates += [] if new is result.buffer else [(result.buffer, new)]
             else:
                 inner.block.store_result(result, y)
         return updates
@@ -86,15 +88,6 @@ def _operands_to_overwrite(*branches: Program) -> dict[int, int]:
     return overwritten
 
 
-def _store_next(s: Scheduler, old: LazyArray, value: LazyArray) -> Updates:
-    """Store what a whole buffer is to hold once the block ends, and return the update for that."""
-    if value.is_whole_buffer and value.buffer is old.buffer:
-        return []
-    new = new_array(old.shape, old.dtype)
-    s.block.store_result(new, value)
-    return [(old.buffer, new.buffer)]
-
-
 @any_dtype_rules
 def fail(
     s: Scheduler, site: OpSite, failed: LazyArray, detail: LazyArray, **_: object
@@ -104,7 +97,8 @@ def fail(
     `failed` says whether to raise, and `detail` is an integer for the error's message.
     """
     if not _is_zero(failed):
-        flag, detail = s.as_view(failed), s.as_view(detail)
+        # Python reads these, so they must not be in memory that a loop moves.
+        flag, detail = s.block.materialize(failed), s.block.materialize(detail)
 
         def raise_error(inner: Scheduler) -> None:
             inner.fall_back(site, flag, detail)
@@ -210,45 +204,46 @@ def _add_loop(
     invariants = s.run(split.before, [*kept.values(), *invariants])
     invariants = [s.for_inner_block(s.detached(x, changing)) for x in invariants]
     xs = [s.detached(x, changing) for x in xs]
-    carries = [s.mutable_copy(x) for x in [s.detached(x, changing) for x in changing]]
+    detached = [s.detached(x, changing) for x in changing]
+    carries = LoopCarries(
+        s.block, list(map(s.mutable_copy, detached)), None if is_while else length
+    )
 
     inner = Scheduler(s, repeats=min(length, ASSUMED_WHILE_LENGTH) if is_while else length)
     inner.invariant_buffers = {x.buffer for x in invariants if x.is_view}
     x_rows = [_current_row(x) for x in xs]
     y_rows = [_current_row(y) for y in ys]
     # An output that stacks an old carry is stored first, so that the new carry may overwrite it.
-    old_carries = dict(zip(split.body.inputs, carries))
-    stacked_values = split.body.outputs[len(carries) :]
+    old_carries = dict(zip(split.body.inputs, carries.current))
+    stacked_values = split.body.outputs[len(changing) :]
     for value, row in zip(stacked_values, y_rows, strict=True):
         if value in old_carries:
             inner.block.store_result(row, old_carries[value])
-    outputs = inner.run(split.body, [*carries, *x_rows, *invariants])
-    updates = [pair for old, y in zip(carries, outputs) for pair in _store_next(inner, old, y)]
-    for value, row, y in zip(stacked_values, y_rows, outputs[len(carries) :]):
+    outputs = inner.run(split.body, [*carries.current, *x_rows, *invariants])
+    carries.store(inner.block, outputs[: len(changing)])
+    for value, row, y in zip(stacked_values, y_rows, outputs[len(changing) :]):
         if value not in old_carries:
             inner.block.store_result(row, y)
-    steps = inner.block.finish(updates)
+    finished = carries.finish(inner.block)
 
-    # Seen from outside, the loop uses whole arrays, and not their rows.
-    whole_buffers = {
-        row.buffer: array.buffer
-        for row, array in zip((*x_rows, *y_rows), (*xs, *ys))
-        if row.is_view
-    }
-    reads = [whole_buffers.get(x, x) for x in outside_buffers(steps, inner.block)]
+    # Seen from outside, the loop uses whole arrays, and not their rows or pointers to them.
+    rows = [row.buffer for row in (*x_rows, *y_rows) if row.is_view]
+    moving = {*rows, *itertools.chain(*finished.rotations)}
+    reads = [x for x in outside_buffers(finished.steps, inner.block) if x not in moving]
     reads += [x.buffer for x in xs if x.is_view]
-    writes = [x.buffer for x in (*carries, *ys)]
+    writes = [*finished.memory, *(y.buffer for y in ys)]
     step = LoopStep(
         reads=[*reads, *writes],
         writes=writes,
-        body=steps,
+        body=finished.steps,
         length=length,
-        flag=carries[0] if is_while else None,
-        rows=list(whole_buffers),
-        is_parallel=not carries,
+        flag=carries.current[0] if is_while else None,
+        rows=rows,
+        rotations=finished.rotations,
+        is_parallel=not changing,
     )
     s.block.append(step)
-    final = kept | dict(zip(split.changing, carries))
+    final = kept | dict(zip(split.changing, finished.final))
     return [final[i] for i in range(len(initial))]
 
 

@@ -14,6 +14,11 @@ from unified_api.core import Ints
 _MAX_UNROLLED_TERMS = 4
 _MAX_UNROLLED_BROADCAST_TERMS = 16  # if every input is broadcast, and so is likely to be in cache
 _MAX_UNROLLED_NODES = 128  # in the whole expression, to bound the compile time
+# The inputs of a reduction of at most this many terms are transposed, if each element is used this
+# often and the result has a last axis this long.
+_MAX_SHORT_TERMS = 128
+_MIN_USES_TO_TRANSPOSE = 16
+_MIN_VECTOR_AXIS = 16
 
 
 def reduce_axes(s: Scheduler, combine: str, x: LazyArray, axes: Ints, shape: Ints) -> LazyArray:
@@ -22,6 +27,8 @@ def reduce_axes(s: Scheduler, combine: str, x: LazyArray, axes: Ints, shape: Int
     if not terms:
         return literal(reduction_identity(combine, x.dtype), x.dtype, shape)
     is_broadcast = all(x.footprint(load) < x.size for load in x.expr.loads())
+    if is_broadcast and _MAX_UNROLLED_TERMS < terms <= _MAX_SHORT_TERMS:
+        x = _with_transposed_inputs(s, x, axes)
     max_terms = _MAX_UNROLLED_BROADCAST_TERMS if is_broadcast else _MAX_UNROLLED_TERMS
     if terms <= max_terms and terms * x.expr.node_count <= _MAX_UNROLLED_NODES:
         return s.reshape(_unrolled(combine, x, axes), shape)
@@ -29,6 +36,29 @@ def reduce_axes(s: Scheduler, combine: str, x: LazyArray, axes: Ints, shape: Int
     total = s.block.allocate(kept_shape, x.dtype)
     s.block.store(total.broadcast(x.shape), x, combine)
     return s.reshape(total, shape)
+
+
+def _with_transposed_inputs(s: Scheduler, x: LazyArray, axes: Ints) -> LazyArray:
+    """Copy each much-used input of a short reduction, to be contiguous along the last kept axis.
+
+    Vectors can then run along that axis, as in pairwise distances. Along a short reduced axis they
+    would be partly empty, and each result would need the lanes of a vector combined.
+    """
+    kept = [axis for axis, n in enumerate(x.shape) if n > 1 and axis not in axes]
+    if not kept or x.shape[kept[-1]] < _MIN_VECTOR_AXIS or x.expr.has_pieces:
+        return x
+    last = kept[-1]
+    order = [*(axis for axis in range(len(x.shape)) if axis != last), last]
+    copies = {}
+    for load in dict.fromkeys(x.expr.loads()):
+        is_much_used = x.footprint(load) * _MIN_USES_TO_TRANSPOSE <= x.size
+        if is_much_used and load.strides[last] not in (0, load.dtype.itemsize):
+            distinct = tuple([(0, n if step else 1, 1) for n, step in zip(x.shape, load.strides)])
+            transposed = LazyArray(x.shape, load).sliced(distinct).permuted(order)
+            stored = s.block.materialize(transposed, any_layout=False)
+            restored = stored.permuted([order.index(axis) for axis in range(len(order))])
+            copies[load] = restored.broadcast(x.shape).expr
+    return LazyArray(x.shape, x.expr.replacing(copies)) if copies else x
 
 
 def _unrolled(combine: str, x: LazyArray, axes: Ints) -> LazyArray:

@@ -8,7 +8,8 @@ the call's temporaries:
 - Register 0 is always 0, and serves for constants' addresses and for plain numbers.
 - Register 1 holds the address of the arena itself.
 - The next registers hold the addresses of the call's inputs and outputs.
-- Last, each loop has a counter, followed by the address of the current row of each of its arrays.
+- Last, each loop has a counter, followed by the address of the current row of each of its arrays,
+  and by the pointers through which it rotates its carries.
 
 A *routine* is one function of machine code, which a step of a compiled program calls.
 """
@@ -94,6 +95,7 @@ class StepTable:
         for loop in (x for step in steps for x in step.walk() if isinstance(x, LoopStep)):
             counters[loop] = next(numbers)
             self._registers.update({row: next(numbers) for row in loop.rows})
+            self._registers.update({x: next(numbers) for x in itertools.chain(*loop.rotations)})
         register_bytes = round_up(WORD_BYTES * next(numbers), ALIGNMENT)
         self._offsets, self.arena_bytes = lay_out(steps, self._registers, register_bytes)
         # The table holds only the addresses of constants and of code.
@@ -226,12 +228,14 @@ class _RowEncoder:
     def _add_loop(self, loop: LoopStep) -> None:
         """Add the rows that set a loop's registers, run its body, and jump back to its top."""
         # The loop's registers are consecutive: a counter that runs down to 0, and then the address
-        # of the current row of each of its arrays.
+        # of the current row of each of its arrays, and then its pointers.
         counter_offset = WORD_BYTES * self._counter_registers[loop]
         arrays = [row.row_of for row in loop.rows if row.row_of]
         initial = [(_ZERO_REGISTER, loop.length), *[self._encode(address_of(x)) for x in arrays]]
         increments = constant_view(np.array([-1, *[x.strides[0] for x in arrays]], np.int64))
-        for index, value in enumerate(initial):
+        pointers = list(itertools.chain(*loop.rotations))
+        targets = [self._encode((x.first_target, 0)) for x in pointers]
+        for index, value in enumerate([*initial, *targets]):
             register = (ARENA_REGISTER, counter_offset + WORD_BYTES * index)
             self.add_row(Builtin.SET_WORD, [register, value])
 
@@ -241,6 +245,10 @@ class _RowEncoder:
         if loop.flag:
             self.add_row(Builtin.JUMP_UNLESS, [self._encode(address_of(loop.flag))])
         self.add_steps(loop.body)
+        for rotation in loop.rotations:
+            for pointer in rotation[:-1]:
+                register, _ = self._encode((pointer, 0))
+                self.add_row(Builtin.SWAP_WORDS, [(ARENA_REGISTER, WORD_BYTES * register)])
         operands = [
             (ARENA_REGISTER, counter_offset),
             self._encode(address_of(increments)),

@@ -37,6 +37,7 @@ _SMALL_ARRAY = 2048
 _LONG_AXIS_VECTORS = 8
 # A nest is hot if it computes this many elements in one call of the program.
 _MIN_HOT_ELEMENTS = 1 << 13
+_MIN_HOT_REPEATS = 64  # a block is hot if it runs this often
 
 
 @final
@@ -95,7 +96,7 @@ class StepBlock:
 
     def _axes_to_unroll(self, value: LazyArray, target: LazyArray | None = None) -> Ints:
         """Return the tiny axes along which to store each entry separately, if there are any."""
-        axes = splitting.tiny_axes(value)
+        axes = splitting.tiny_axes(value, is_in_hot_loop=self.repeats >= _MIN_HOT_REPEATS)
         if not axes or (target and not all(target.strides[axis] for axis in axes)):
             return ()
         group = self._open_groups.get(
@@ -103,7 +104,10 @@ class StepBlock:
         )
         is_near = group and len(self.steps) - group.position <= _MAX_FUSION_DISTANCE
         used = {*group.reads, *group.writes} if group and is_near else ()
-        shares_data = any(load.buffer in used for load in value.expr.loads())
+        loads = [load for load in value.expr.loads() if load.buffer in used]
+        if len(axes) == len(value.shape):  # a scalar that is only broadcast suits a vector well
+            loads = [x for x in loads if group and x.buffer in group.writes and any(x.strides)]
+        shares_data = bool(loads)
         return axes if shares_data or splitting.vectorizes_badly(value, axes) else ()
 
     def _could_be_built_in(self, target: LazyArray, value: LazyArray) -> bool:

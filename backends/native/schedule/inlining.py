@@ -23,6 +23,7 @@ from unified_api.backends.native.ir.inlined_loops import (
     InlinedAddress,
     InlinedBuffer,
     InlinedLoop,
+    InlinedPointer,
     InlinedRow,
     InlinedStatement,
     RunNest,
@@ -40,7 +41,7 @@ from unified_api.backends.native.ir.steps import (
     StepOperand,
     address_of,
 )
-from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES
+from unified_api.backends.native.ir.target import MAX_REGISTER_BYTES, MAX_TASKS, MIN_TASK_CYCLES
 from unified_api.core import dtypes
 
 # The most instructions in one routine, which bounds its compile time. A hot loop, whose body runs
@@ -52,7 +53,6 @@ _NEST_INSTRUCTIONS = 6  # the estimate for a nest's loops, apart from its values
 _STEP_INSTRUCTIONS = 4  # the estimate for a copy, a check, a branch or a loop
 _LONG_STEP_CYCLES = 1000  # next to a step this long, the driver's cost does not show
 _MAX_UNPOLLED_CYCLES = 1 << 16  # a loop that may take longer than this polls for Ctrl-C
-_MAX_LOCAL_BYTES = 128  # a buffer up to this size is copied to the stack, to end up in registers
 # Each thread needs its own temporaries, so a loop is shared only if they fit in this much stack.
 _MAX_PARALLEL_STACK_BYTES = 1 << 16
 
@@ -91,7 +91,7 @@ def _temporaries(loop: LoopStep) -> set[MemoryBuffer]:
     """Return the buffers that a loop writes, and that nothing outside it uses."""
     results = {x.root() for x in loop.writes}
     written = {x.root() for step in loop.walk() for x in step.writes}
-    return {x for x in written - results if not x.row_of}
+    return {x for x in written - results if not x.moves}
 
 
 def _task_count(loop: LoopStep) -> int:
@@ -146,7 +146,7 @@ def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
     written = {x.root() for step in loop.walk() for x in step.writes}
     described = []
     for buffer in translator.buffers:
-        is_local = buffer.size <= _MAX_LOCAL_BYTES and not buffer.row_of
+        is_local = buffer.size <= MAX_REGISTER_BYTES and not buffer.moves
         if tasks > 1 and buffer in written:
             is_local = buffer in temporaries
         is_operand = not (is_local and buffer in temporaries)
@@ -195,7 +195,7 @@ class _LoopTranslator:
     def __init__(self) -> None:
         self.buffers: dict[MemoryBuffer, int] = {}  # the index of each buffer to pass the routine
         self.checks: list[FallbackStep] = []  # the step that raises, for each `ExitIf`
-        self._rows: dict[MemoryBuffer, int] = {}  # the loops' current rows, numbered from -1 down
+        self._rows: dict[MemoryBuffer, int] = {}  # the loops' rows and pointers, from -1 down
 
     def address(self, operand: StepOperand) -> InlinedAddress:
         """Translate an operand, and give its buffer the next index if the buffer is new."""
@@ -215,11 +215,19 @@ class _LoopTranslator:
             self._rows[row] = -1 - len(self._rows)
             first = self.address(address_of(row.row_of))
             rows.append(InlinedRow(self._rows[row], first, stride=row.row_of.strides[0]))
+        pointers = []
+        for rotation in step.rotations:
+            bases = [self._rows.setdefault(x, -1 - len(self._rows)) for x in rotation]
+            for pointer, base, source in zip(rotation, bases, [*bases[1:], bases[0]]):
+                first = self.address((pointer.first_target, 0))
+                pointers.append(InlinedPointer(base, first, source))
         body = self._statements(step.body)
         flag = self.address(address_of(step.flag)) if step.flag else None
         cycles = _cycles(step.body)
         polls = step.length * cycles > _MAX_UNPOLLED_CYCLES
-        return ForLoop(body, step.length, flag, tuple(rows), cycles if polls else 0)
+        return ForLoop(
+            body, step.length, flag, tuple(rows), tuple(pointers), cycles if polls else 0
+        )
 
     def _statements(self, steps: Sequence[ProgramStep]) -> tuple[InlinedStatement, ...]:
         return tuple(map(self._statement, steps))

@@ -28,7 +28,8 @@ def find_interior(scheduled: ScheduledNest) -> Interior | None:
     size = nest.dims[-1]
     step = scheduled.lanes if scheduled.vector_axis == len(nest.dims) - 1 else 1
     blends_last_vector = nest.in_place or any(store.reduces for store in nest.stores)
-    avoids_blend = blends_last_vector and size % step != 0 and size >= _MIN_VECTORS * step
+    repeats_lanes = size % step != 0 and not scheduled.tail
+    avoids_blend = blends_last_vector and repeats_lanes and size >= _MIN_VECTORS * step
     if not avoids_blend and not any(x.op in ("in_range", "likely") for x in nest.instructions):
         return None
     body = _SimplerBody(nest)

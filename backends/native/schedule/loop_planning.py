@@ -41,6 +41,10 @@ _INDIRECT_LOAD_CYCLES = 20  # such a load takes several instructions for each la
 # With more iterations than this, a last one that is partly repeated or masked wastes little.
 _MIN_UNEVEN_TRIPS = 8
 
+# Narrower vectors end a loop of at most this many iterations, if together they are this cheap.
+_MAX_TRIPS_WITH_TAIL = 16
+_MAX_TAIL_CYCLES = 64
+
 # Tasks.
 _ENOUGH_TASKS = 8  # an outer axis that gives this many is preferred to an inner axis with more
 _MIN_OUTER_TRIPS = 2  # the fewest iterations of the parallel loop in a task
@@ -101,7 +105,28 @@ def _with_shortcuts(scheduled: ScheduledNest, is_hot: bool) -> ScheduledNest:
     """Let a hot nest's innermost loop skip needless iterations, and needless masks."""
     if not (is_hot and scheduled.nest.dims):
         return scheduled
-    return scheduled._replace(interior=find_interior(scheduled), bounds=find_bounds(scheduled))
+    scheduled = scheduled._replace(bounds=find_bounds(scheduled))
+    scheduled = scheduled._replace(tail=_choose_tail(scheduled))
+    return scheduled._replace(interior=find_interior(scheduled))
+
+
+def _choose_tail(scheduled: ScheduledNest) -> Ints:
+    """Return the lanes of the narrower vectors to end a short innermost loop with, if any.
+
+    Otherwise the last vector overlaps the one before it. That needs less code, but a processor
+    cannot forward two overlapping stores to a load, and so stalls if the result is read soon.
+    """
+    nest, lanes = scheduled.nest, scheduled.lanes
+    innermost = nest.rank - 1
+    if scheduled.vector_axis != innermost or scheduled.parallel_axis == innermost:
+        return ()
+    size = nest.dims[innermost]
+    if scheduled.bounds or size > _MAX_TRIPS_WITH_TAIL * lanes:
+        return ()
+    remainder = size % lanes
+    tail = [1 << bit for bit in reversed(range(remainder.bit_length())) if remainder >> bit & 1]
+    cycles = sum([CYCLES[x.op] for x in nest.instructions])
+    return tuple(tail) if len(tail) == 1 or len(tail) * cycles <= _MAX_TAIL_CYCLES else ()
 
 
 def _plan_scatter(nest: LoopNest, vector_bytes: int, is_hot: bool) -> NestPlan:

@@ -21,13 +21,13 @@ def lay_out(
 ) -> tuple[dict[MemoryBuffer, int], int]:
     """Return the offset of each temporary, from `start` on, and the size that the arena needs.
 
-    Constants, the rows of loops and the `external` buffers have their memory elsewhere.
+    Constants, the rows and pointers of loops, and the `external` buffers have their memory elsewhere.
     """
     ranges = _LiveRanges(steps)
     allocations = collections.defaultdict(list)
     frees = collections.defaultdict(list)
     for buffer, first_use in ranges.first_use.items():
-        if buffer.constant is None and buffer.row_of is None and buffer not in external:
+        if buffer.constant is None and not buffer.moves and buffer not in external:
             allocations[first_use].append(buffer)
             frees[ranges.last_use[buffer]].append(buffer)
     allocator = _BestFitAllocator(start)

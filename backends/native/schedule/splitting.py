@@ -3,7 +3,8 @@
 There are two ways. A piecewise array is cut where its pieces meet, so that no part needs masks.
 And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the
 vectors is stored on its own. Those stores all have the shape of the batch, so they share a loop
-nest with each other and with the batch's scalars, and pass their values on in registers.
+nest with each other and with the batch's scalars, and pass their values on in registers. In a hot
+loop, a single tiny vector is unrolled too, so that it does not pass to and from a vector register.
 """
 
 import itertools
@@ -75,13 +76,16 @@ def _only_moves(expr: Expr) -> bool:
     return not expr.arguments
 
 
-def tiny_axes(x: LazyArray) -> Ints:
+def tiny_axes(x: LazyArray, is_in_hot_loop: bool) -> Ints:
     """Return the axes that could be unrolled, for an array that has no axis of size 1."""
-    if len(x.shape) < 2 or x.shape[-1] > _MAX_TINY_AXIS:
+    if not x.shape or x.shape[-1] > _MAX_TINY_AXIS:
         return ()
     axes = tuple([axis for axis, n in enumerate(x.shape) if n <= _MAX_TINY_AXIS])
     entries = math.prod([x.shape[axis] for axis in axes])
-    if entries > _MAX_UNROLLED_ENTRIES or x.size < entries * _MIN_BATCH:
+    has_batch = x.size >= entries * _MIN_BATCH
+    has_vector_rows = len(x.shape) > 1 and x.shape[-1] == _MAX_TINY_AXIS
+    suits_scalars = is_in_hot_loop and x.size == entries and not has_vector_rows
+    if entries > _MAX_UNROLLED_ENTRIES or not (has_batch or suits_scalars):
         return ()
     return axes if x.expr.has_pieces or entries * x.expr.node_count <= _MAX_UNROLLED_NODES else ()
 
@@ -91,6 +95,8 @@ def vectorizes_badly(x: LazyArray, axes: Ints) -> bool:
     if x.expr.has_pieces and any(piece.axis in axes for piece in pieces_of(x.expr, x.shape)):
         return True
     n = x.shape[-1]
+    if len(axes) == len(x.shape):
+        return all(size.bit_count() > 1 for size in x.shape)  # no axis is a whole vector
     merges = all(node.strides[-2] == n * node.strides[-1] for node in x.expr.loads())
     return n < _MAX_TINY_AXIS and not merges
 

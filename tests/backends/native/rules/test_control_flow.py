@@ -59,3 +59,32 @@ def test_a_loop_that_threads_share_raises_its_first_failure():
     indices[[1900, 3999]] = 7, 9
     with pytest.raises(IndexError, match="index 7 "):
         run(indices)
+
+
+def smooth(xp, u):
+    return u + 0.1 * (xp.roll(u, 1) - u)
+
+
+ROTATIONS = {
+    "stencil": lambda xp, a, b, c: (smooth(xp, a), b + 1, c),
+    "leapfrog": lambda xp, a, b, c: (smooth(xp, a) - b, a, c),
+    "three levels": lambda xp, a, b, c: (smooth(xp, a) - smooth(xp, c), a, b),
+    "exchange": lambda xp, a, b, c: (b, c, a),
+    "repeated": lambda xp, a, b, c: (b, b, smooth(xp, c) + a),
+}
+
+
+# A short carry makes the loop one routine. With a long one, the driver runs the loop.
+@pytest.mark.parametrize(("size", "length"), [(40, 7), (6000, 1), (6000, 8)])
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_carries_trade_their_memory_in_place_of_copies(name, size, length):
+    step = ROTATIONS[name]
+    f = lambda *state: ua.scan(lambda s, _: (step(ua, *s), s[0][1]), state, length=length)
+    state = expected = tuple(np.random.default_rng(0).random((3, size)))
+    seen = []
+    for _ in range(length):
+        seen.append(expected[0][1])
+        expected = step(np, *expected)
+    found = ua.function(f, backend="native")(*state)
+    ua.testing.assert_close(found, (expected, np.array(seen)), rtol=0, atol=0)
+    assert "  copy" not in ua.debug.fusion_report(ua.function(f).trace(*state))

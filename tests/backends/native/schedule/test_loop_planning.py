@@ -31,3 +31,18 @@ def test_a_long_sum_keeps_its_infinities():
     x[1, 77], x[2, 77], x[2, -1], x[3] = np.inf, np.inf, -np.inf, 1e308
     found = ua.function(lambda x: ua.sum(x, 1), backend="native")(x)
     np.testing.assert_array_equal(found, [50_000, np.inf, np.nan, np.inf])
+
+
+@pytest.mark.parametrize("size", [3, 5, 7, 17, 23, 131])
+def test_a_hot_loop_is_right_for_any_remainder_of_lanes(size):
+    def step(y, a):
+        return y * 0.5 + (a @ y) / size, (y * y).sum()
+
+    y, a = np.ones(size), np.random.default_rng(0).random((size, size))
+    run = ua.function(
+        lambda y, a: ua.scan(lambda y, _: step(y, a), y, length=3000), backend="native"
+    )
+    found, _ = run(y, a)
+    for _ in range(3000):
+        y, _ = step(y, a)
+    np.testing.assert_allclose(found, y, rtol=1e-11)
