@@ -1,8 +1,8 @@
 """Rules for branches, loops and checks. Each body is lowered into its own block of steps.
 
-A loop's body overwrites its carries, as `schedule/carries.py` arranges. It reads its scanned inputs, and
-writes its stacked outputs, through *row* buffers, whose addresses advance after each iteration.
-A branch that updates one of its operands overwrites that operand in the same way.
+A loop's body overwrites its carries, as `schedule/carries.py` arranges. It reads its scanned
+inputs, and writes its stacked outputs, through *row* buffers, whose addresses advance after each
+iteration. A branch that updates one of its operands overwrites that operand in the same way.
 """
 
 import dataclasses

@@ -55,7 +55,7 @@ class LoopCarries:
                 self.current[index] = new_array(x.shape, x.dtype)
                 self.current[index].buffer.first_target = x.buffer
                 self._movable.add(self.current[index].buffer)
-        # For each carry's buffer, the buffer that has the carry's next value when an iteration ends.
+        # For each carry's buffer, the buffer that has its next value when an iteration ends.
         self._sources: dict[MemoryBuffer, MemoryBuffer] = {}
         # Each buffer that a next value may overwrite, with the buffer of that value.
         self._updates: list[tuple[MemoryBuffer, MemoryBuffer]] = []

@@ -21,7 +21,7 @@ def lay_out(
 ) -> tuple[dict[MemoryBuffer, int], int]:
     """Return the offset of each temporary, from `start` on, and the size that the arena needs.
 
-    Constants, the rows and pointers of loops, and the `external` buffers have their memory elsewhere.
+    Constants, the rows and pointers of loops, and the `external` buffers are elsewhere.
     """
     ranges = _LiveRanges(steps)
     allocations = collections.defaultdict(list)
