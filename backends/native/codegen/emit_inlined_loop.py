@@ -38,6 +38,8 @@ def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> None:
         )
         if original and buffer.local_size:
             _memcpy(bases[index], original, buffer.local_size)
+        if buffer.task_stride:
+            bases[index] = bases[index].offset(f.task * buffer.task_stride)
 
     start: IRValue | int = 0
     stop: IRValue | int = loop.length

@@ -17,6 +17,7 @@ class InlinedBuffer(NamedTuple):
     local_size: int  # its bytes if the routine keeps it on the stack, and otherwise 0
     is_written: bool
     is_operand: bool  # false for a temporary of the loop's own, which exists only on the stack
+    task_stride: int = 0  # if each task has its own part of the operand, the bytes in a part
 
 
 class InlinedAddress(NamedTuple):

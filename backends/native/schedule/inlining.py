@@ -7,6 +7,7 @@ threads.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import final
 
@@ -30,6 +31,7 @@ from unified_api.backends.native.ir.inlined_loops import (
 )
 from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer, constant_view, strided_view
 from unified_api.backends.native.ir.loop_nests import ScheduledNest
+from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.steps import (
     COPY_BYTES_PER_CYCLE,
     BranchStep,
@@ -42,6 +44,7 @@ from unified_api.backends.native.ir.steps import (
     address_of,
 )
 from unified_api.backends.native.ir.target import MAX_REGISTER_BYTES, MAX_TASKS, MIN_TASK_CYCLES
+from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import dtypes
 
 # The most instructions in one routine, which bounds its compile time. A hot loop, whose body runs
@@ -53,8 +56,9 @@ _NEST_INSTRUCTIONS = 6  # the estimate for a nest's loops, apart from its values
 _STEP_INSTRUCTIONS = 4  # the estimate for a copy, a check, a branch or a loop
 _LONG_STEP_CYCLES = 1000  # next to a step this long, the driver's cost does not show
 _MAX_UNPOLLED_CYCLES = 1 << 16  # a loop that may take longer than this polls for Ctrl-C
-# Each thread needs its own temporaries, so a loop is shared only if they fit in this much stack.
-_MAX_PARALLEL_STACK_BYTES = 1 << 16
+# Each task needs its own temporaries, so a loop is shared only if they take at most this much.
+_MAX_PARALLEL_BYTES = 1 << 21
+_MAX_PARALLEL_STACK_BYTES = 1 << 16  # the temporaries that do not fit in this are kept in the arena
 
 
 def inline_short_loops(steps: Sequence[ProgramStep], repeats: int = 1) -> list[ProgramStep]:
@@ -96,7 +100,7 @@ def _temporaries(loop: LoopStep) -> set[MemoryBuffer]:
 
 def _task_count(loop: LoopStep) -> int:
     """Return how many tasks would share a loop's iterations, if it were inlined."""
-    if not loop.is_parallel or sum(x.size for x in _temporaries(loop)) > _MAX_PARALLEL_STACK_BYTES:
+    if not loop.is_parallel or sum(x.size for x in _temporaries(loop)) > _MAX_PARALLEL_BYTES:
         return 1
     return max(1, min(_cycles([loop]) // MIN_TASK_CYCLES, loop.length, MAX_TASKS))
 
@@ -144,8 +148,13 @@ def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
     translated = translator.loop(loop)
     temporaries = _temporaries(loop)
     written = {x.root() for step in loop.walk() for x in step.writes}
+    per_task = _per_task_buffers([x for x in translator.buffers if x in temporaries], tasks)
     described = []
     for buffer in translator.buffers:
+        if buffer in per_task:
+            stride = per_task[buffer].size // tasks
+            described.append(InlinedBuffer(0, is_written=True, is_operand=True, task_stride=stride))
+            continue
         is_local = buffer.size <= MAX_REGISTER_BYTES and not buffer.moves
         if tasks > 1 and buffer in written:
             is_local = buffer in temporaries
@@ -154,6 +163,8 @@ def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
             InlinedBuffer(buffer.size if is_local else 0, buffer in written, is_operand)
         )
     buffers = [buffer for buffer, x in zip(translator.buffers, described) if x.is_operand]
+    buffers = [per_task.get(buffer, buffer) for buffer in buffers]
+    written.update(per_task.values())
     report = MemoryBuffer(REPORT_FLAGS + len(translator.checks))
 
     def call(tasks: int) -> CallStep:
@@ -178,6 +189,16 @@ def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
     yield call(tasks)
     any_failed = strided_view(report, (), dtypes.bool, (), REPORT_ANY_FAILED)
     yield BranchStep([report, *buffers], [], any_failed, if_true=raising, if_false=[])
+
+
+def _per_task_buffers(
+    temporaries: Sequence[MemoryBuffer], tasks: int
+) -> dict[MemoryBuffer, MemoryBuffer]:
+    """Return a buffer with a part for each task, for each temporary that overflows the stack."""
+    by_size = sorted(temporaries, key=lambda x: x.size) if tasks > 1 else []
+    totals = itertools.accumulate(x.size for x in by_size)
+    too_large = [x for x, total in zip(by_size, totals) if total > _MAX_PARALLEL_STACK_BYTES]
+    return {x: MemoryBuffer(tasks * round_up(x.size, ALIGNMENT)) for x in too_large}
 
 
 def _raising_from(report: MemoryBuffer, number: int, check: FallbackStep) -> ProgramStep:
