@@ -12,7 +12,8 @@ from itertools import compress
 from typing import NamedTuple, final
 
 from unified_api.backends.native.ir.rounding import round_up
-from unified_api.backends.native.ir.target import vector_bytes
+from unified_api.backends.native.ir.target import WORD_BYTES, vector_bytes
+from unified_api.backends.shared.passes.in_place import UPDATE_OPS
 from unified_api.backends.shared.passes.rewinds import nodes_at_any_depth
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.lowering import Rewriter, lower
@@ -27,8 +28,12 @@ from unified_api.tracing.nested.control_ops import scan_op
 
 # A step mostly waits for its own results, so several independent vectors run in the time of one.
 _VECTORS_PER_CHUNK = 4
-# An example with a value of more elements than this fills the vectors by itself, and runs alone.
-_LARGE_EXAMPLE = 32
+# The most elements that a value of a chunk should have. Larger examples need fewer in a chunk, or
+# fill the vectors by themselves, and then run alone.
+_CHUNK_ELEMENTS = 512
+# In lock step, each step copies an example's whole array to update a part of it. So an example that
+# updates an array of more elements than this runs alone.
+_LARGE_UPDATED_ARRAY = 32
 # A product with a shared matrix of this many elements is worth a tiled routine, which needs about
 # `_PRODUCT_CHUNK` rows to run at full speed.
 _LARGE_MATRIX = 256
@@ -84,27 +89,31 @@ def _run_in_chunks(inputs: Tensors, program: Program, mapped: Sequence[bool]) ->
 
 def _chunk_size(program: Program, mapped: Sequence[bool], examples: int) -> int:
     """Return how many examples should run in lock step. The result is at most `examples`."""
-    uses = list(_per_example_nodes(program, mapped))
-    if any(use.op.host for use in uses):  # Python runs for one example at a time anyway.
+    nodes = list(_per_example_nodes(program, mapped))
+    results = [y for node in nodes for y in node.results]
+    updated = [y for node in nodes if node.op.name in UPDATE_OPS for y in node.results]
+    calls_python = any(node.op.host for node in nodes)  # which takes one example at a time anyway
+    if calls_python or _most_elements(updated) > _LARGE_UPDATED_ARRAY:
         return 1
-    results = [y for use in uses for y in use.results]
-    lanes = vector_bytes() // max([x.dtype.itemsize for x in results if x.inexact], default=8)
-    lanes = max(lanes, 1)
-    shared_factors = [x for use in uses if use.op.name == "matmul" for x in use.shared]
-    example_size, matrix_size = _most_elements(results), _most_elements(shared_factors)
-    if matrix_size >= _LARGE_MATRIX and matrix_size > example_size:
+    element_bytes = max([y.dtype.itemsize for y in results if y.inexact], default=WORD_BYTES)
+    lanes = vector_bytes() // element_bytes
+    example_size = _most_elements(results)
+    factors = [x for node in nodes if node.op.name == "matmul" for x in node.shared]
+    if _most_elements(factors) >= max(_LARGE_MATRIX, example_size + 1):
         widest = _PRODUCT_CHUNK
-    elif example_size > _LARGE_EXAMPLE:
-        return 1
     else:
-        widest = _VECTORS_PER_CHUNK * lanes
+        vectors = min(_CHUNK_ELEMENTS // (example_size * lanes), _VECTORS_PER_CHUNK)
+        widest = vectors * lanes
+    if not widest:
+        return 1
     # Even out the chunks, so that the last is not mostly padding.
     chunks = -(-examples // widest)
     return min(round_up(-(-examples // chunks), lanes), examples)
 
 
 def _most_elements(specs: Sequence[TensorSpec]) -> int:
-    return max([x.size or 0 for x in specs], default=0)
+    """Return the size of the largest spec, and at least 1."""
+    return max([1, *(x.size or 0 for x in specs)])
 
 
 class _PerExampleNode(NamedTuple):

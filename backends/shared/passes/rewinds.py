@@ -38,7 +38,7 @@ _RING_BYTES_PER_TASK = 1 << 18
 # The rings hold this many steps however large a step is, or each step would run many more times.
 _SHORTEST_BLOCK = 16
 # Costly values are recomputed rather than saved if the rings would not hold this many steps.
-_LONG_BLOCK = 256
+_LONG_BLOCK = 64
 # With this many checkpoints, no step of a loop of 150 blocks is recomputed more than 3 times.
 _CHECKPOINTS = 16
 # The bound on a loop that has no `max_steps`. It is out of reach, and safe to count in an int64.

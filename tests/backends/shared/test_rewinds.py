@@ -87,7 +87,8 @@ def test_nested_loops_share_one_budget():
 
 def test_a_bounded_loop_needs_no_checkpoints():
     f = lambda x: repeated(lambda y, _: ua.sin(y), x, 50, max_steps=100)
-    assert {x.dims for x in buffers_of(ua.grad(f), np.float64(1))} == {(128,)}
+    (ring,) = buffers_of(ua.grad(f), np.float64(1))
+    assert 100 <= ring.size < 200
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16])
