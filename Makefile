@@ -35,6 +35,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.science
+	$(BIN)/python -m benchmarks.cliffs
+	$(BIN)/python -m benchmarks.threads
+	$(BIN)/python -m benchmarks.first_calls
 
 wheel-check: $(VENV)/.dev
 	$(BIN)/python tests/try_wheel.py

@@ -10,8 +10,11 @@ loads no other library.
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks import field, workloads
 
@@ -86,6 +89,49 @@ def autograd_step(model, params, data):
 
     differentiate = autograd.value_and_grad(lambda params: model(anp, params, data))
     return lambda: differentiate(params), contextlib.nullcontext()
+
+
+def our_call(model, arguments, backend="native", *, from_numpy=False):
+    """Build a step that returns `model(unified_api, *arguments)`, compiled for one of our backends.
+
+    With `from_numpy`, the step passes NumPy's arrays and returns one, as SciPy would have it.
+    """
+    import unified_api as ua
+
+    context = ua.ImmediateContext(backend)
+    run = ua.function(lambda *arguments: model(ua, *arguments))
+    if from_numpy:
+        return lambda: np.asarray(run(*arguments)), context
+    with context:
+        tensors = [ua.asarray(x) for x in arguments]
+    return lambda: run(*tensors), context
+
+
+def jax_call(model, arguments, *, from_numpy=False):
+    """Build the step of `our_call` with `jax.jit`, in float64."""
+    import jax
+    import jax.numpy as jnp
+    import jax.scipy.linalg
+
+    jax.config.update("jax_enable_x64", True)
+    xp = types.SimpleNamespace(**vars(jnp))
+    xp.linalg = types.SimpleNamespace(**vars(jnp.linalg), expm=jax.scipy.linalg.expm)
+    xp.grad = jax.grad
+    xp.jacobian = lambda f, method: {"forward": jax.jacfwd, "reverse": jax.jacrev}[method](f)
+    xp.vmap = jax.vmap
+    xp.scan = jax.lax.scan
+    xp.while_loop = jax.lax.while_loop
+    run = jax.jit(lambda *arguments: model(xp, *arguments))
+    if from_numpy:
+        return lambda: np.asarray(run(*arguments)), contextlib.nullcontext()
+    arrays = jax.device_put(arguments)
+    return lambda: run(*arrays).block_until_ready(), contextlib.nullcontext()
+
+
+def result_of(step, context):
+    """Run a step of `our_call` or `jax_call` once, and return its result as a NumPy array."""
+    with context:
+        return np.asarray(step())
 
 
 class Contender(NamedTuple):

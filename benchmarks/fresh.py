@@ -5,8 +5,11 @@ contenders are the libraries and modes in contenders.py.
 """
 
 import compileall
+import concurrent.futures
 import importlib
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # The times of later steps are not kept, so that the list of times does not count as a leak.
 TIMED_STEPS = 1000
+CACHE_VARIABLE = "UNIFIED_API_CACHE_DIR"
+NO_CACHE = {CACHE_VARIABLE: "off"}  # so that a first call compiles, whatever has run before
 
 
 def measure(contender, workload, steps):
@@ -26,7 +31,30 @@ def measure(contender, workload, steps):
     - `growth` is the megabytes added after `TIMED_STEPS` steps, or None in a shorter run.
     """
     command = [sys.executable, "-m", __name__, contender, workload, str(steps), str(time.time())]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | NO_CACHE))
+
+
+def new_process(**variables):
+    """Return an executor that calls functions in one new process, with these variables set there.
+
+    The disk cache is off, unless the variables turn it on.
+    """
+    return concurrent.futures.ProcessPoolExecutor(
+        max_workers=1,
+        mp_context=multiprocessing.get_context("spawn"),
+        initializer=_set_environment,
+        initargs=(NO_CACHE | variables,),
+    )
+
+
+def _set_environment(variables):
+    os.environ.update(variables)
+
+
+def in_new_process(function, *arguments, **variables):
+    """Return `function(*arguments)`, called in a `new_process` with these variables."""
+    with new_process(**variables) as process:
+        return process.submit(function, *arguments).result()
 
 
 def median_runs(contenders, workload, rounds, steps=5):

@@ -23,7 +23,7 @@ AUTO = "auto, once it has chosen / native"
 MEMORY = "peak memory / PyTorch's"
 MEMORY_ABOVE_IMPORTS = "the same, above the imports"  # LLVM is loaded later, so it still counts
 
-MEAN_TARGETS = {STEP: 0.5, FIRST_CALL: 0.35}  # for the geometric mean over the models
+MEAN_TARGETS = {STEP: 0.25, FIRST_CALL: 0.35}  # for the geometric mean over the models
 
 
 def ratios(model, times, runs):

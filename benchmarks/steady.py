@@ -16,6 +16,7 @@ PAUSE = 0.12  # seconds for the previous contender's thread pool to stop spinnin
 # Relative to an array's largest entry. It allows for float32 rounding errors, which grow over
 # hundreds of steps in `chain` and `rnn`.
 TOLERANCE = 2e-4
+DOUBLE_TOLERANCE = 1e-9  # the same for float64
 
 
 def steady_times(workload, names, rounds):
@@ -35,11 +36,20 @@ def steady_times(workload, names, rounds):
     return median_times(steps, rounds)
 
 
-def assert_agree(results, expected, name=""):
+def assert_agree(results, expected, name="", tolerance=TOLERANCE):
     """Check that two lists of arrays differ by no more than rounding."""
     for actual, wanted in zip(results, expected, strict=True):
-        tolerance = TOLERANCE * np.abs(wanted).max()
-        np.testing.assert_allclose(actual, wanted, atol=tolerance, err_msg=name)
+        atol = tolerance * np.abs(wanted).max()
+        np.testing.assert_allclose(actual, wanted, atol=atol, equal_nan=False, err_msg=name)
+
+
+def assert_same_array(actual, expected, name):
+    """Check that two arrays of any library agree, as closely as their precision allows."""
+    expected = np.asarray(expected)
+    is_double = expected.dtype in (np.float64, np.complex128)
+    assert_agree(
+        [np.asarray(actual)], [expected], name, DOUBLE_TOLERANCE if is_double else TOLERANCE
+    )
 
 
 def median_times(steps, rounds, clock=time.perf_counter):
@@ -52,28 +62,31 @@ def median_times(steps, rounds, clock=time.perf_counter):
         for name, (step, context) in steps.items():
             time.sleep(PAUSE)
             with context:
-                medians[name].append(statistics.median(_time_turn(step, clock)))
+                medians[name].append(median_of_turn(step, TURN_SECONDS, clock))
     return {name: statistics.median(values) for name, values in medians.items()}
 
 
-def _time_turn(step, clock):
-    """Warm a step up, run it for one turn, and return the time of each call."""
+def median_of_turn(step, seconds, clock=time.perf_counter):
+    """Warm a step up, call it for about this many seconds, and return the median time of a call."""
     step()
     times = []
-    while len(times) < 3 or sum(times) < TURN_SECONDS:
+    total = 0
+    while len(times) < 3 or total < seconds:
         start = clock()
         step()
         times.append(clock() - start)
-    return times
+        total += times[-1]
+    return statistics.median(times)
 
 
 def format_ratio(ratio, target=None):
     """Return a table cell that shows a ratio and its target, and says if the target was missed."""
+    shown = f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
     if target is None:
-        return f"{ratio:.2f}"
+        return shown
     if ratio > target:
-        return f"**{ratio:.2f} missed** ({target:g})"
-    return f"{ratio:.2f} ({target:g})"
+        return f"**{shown} missed** ({target:g})"
+    return f"{shown} ({target:g})"
 
 
 def print_table(title, columns, rows):

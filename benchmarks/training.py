@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch.nn import functional
 
 import unified_api as ua
+from benchmarks import fresh
 from benchmarks.steady import median_times, print_table
 from examples import llama, resnet
 
@@ -205,6 +207,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
+    os.environ.update(fresh.NO_CACHE)
     rows = {name: measure(*CASES[name], options.rounds) for name in options.only}
     print_table("step", list(rows[options.only[0]]), rows)
 
