@@ -69,6 +69,8 @@ def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
 
     C leaves both cases undefined, so NumPy's own results differ between processors.
     """
+    if x.dtype is dtypes.float64 and dtype is dtypes.bfloat16:
+        return _round_to_bfloat16
     if x.dtype not in dtypes.FLOATING or dtype not in dtypes.INTEGRAL or not x.size:
         return None
     limits = np.iinfo(dtype)
@@ -85,6 +87,16 @@ def astype(x: TensorSpec, dtype: DType) -> Kernel | None:
         return result
 
     return saturate
+
+
+def _round_to_bfloat16(x: Array) -> Array:
+    """Round float64 once. `ml_dtypes` rounds to float32 first, which may land on a tie.
+
+    So an inexact float32 is replaced by the neighbour of `x` whose last bit is 1, which is no tie.
+    """
+    nearest = x.astype(np.float32)
+    truncated = nearest.view(np.uint32) - (abs(nearest) > abs(x))
+    return (truncated | (nearest != x)).view(np.float32).astype(dtypes.bfloat16)
 
 
 @planner
