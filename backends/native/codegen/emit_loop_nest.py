@@ -20,7 +20,7 @@ from typing import TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.codegen import interrupts
+from unified_api.backends.native.codegen import interleaving, interrupts
 from unified_api.backends.native.codegen.builder import (
     BOOL,
     INT,
@@ -110,6 +110,10 @@ class _NestEmitter:
         self._is_first: dict[int, IRValue | bool] = {}
         # The lanes that the previous vector has not already covered, or `None` if none can repeat.
         self._new_lanes: IRValue | None = None
+        self._load_parities = interleaving.paired_loads(nest)
+        self._odd_stores = interleaving.interleaved_pairs(scheduled)
+        # For a store of odd elements, the address and the vector of the waiting even ones.
+        self._even_elements: dict[Store, tuple[IRValue, IRValue]] = {}
 
     def emit_depth(self, depth: int, totals: _Accumulators) -> _Accumulators:
         """Emit everything inside the first `depth` loops, and return the updated `totals`."""
@@ -389,6 +393,11 @@ class _NestEmitter:
                 return self._f.vector(
                     [x.load_if(mask.lane(i), type) for i, x in enumerate(pointers)]
                 )
+            itemsize = ceil_div(type.bits, 8)
+            if self._lane_stride(access) == 2 * itemsize and not indirect_offset:
+                vector_type = type.with_lanes(self._lanes)
+                parity = self._load_parities.get((access, type))
+                return interleaving.load_alternate(pointers[0], vector_type, itemsize, parity)
             return self._f.vector([pointer.load(type) for pointer in pointers])
         if self._lane_stride(access):
             type = type.with_lanes(self._lanes)
@@ -472,8 +481,15 @@ class _NestEmitter:
             new = value.cast(type)
         if depends_on_old and self._new_lanes and value.type.lanes > 1:
             new = self._new_lanes.select(new, old.cast(type))
-        for lane, pointer in enumerate(pointers):
-            pointer.store(new.lane(lane) if len(pointers) > 1 else new)
+        if store in self._odd_stores:
+            self._even_elements[self._odd_stores[store]] = pointers[0], new
+        elif store in self._even_elements:
+            interleaving.store_interleaved(
+                *self._even_elements.pop(store), new, store.dtype.itemsize
+            )
+        else:
+            for lane, pointer in enumerate(pointers):
+                pointer.store(new.lane(lane) if len(pointers) > 1 else new)
 
     def _total_in_memory(self, store: Store, old: IRValue) -> IRValue:
         """Return the total so far, given the `old` contents of a reduction's target.
