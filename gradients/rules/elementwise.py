@@ -163,7 +163,8 @@ def _pow_base(times: Formula, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Any
     In two cases that would be `0 * inf` although the power is constant in `a`, so the result is 0:
     for `a ** 0` at `a = 0`, and for an infinite `b` that makes the power 0, as in `0.5 ** inf`.
     """
-    power = where(equal(a, 0) & equal(b, 0), 1, a) ** (b - 1)
+    # Choosing after the power leaves `a` unbroadcast in it, so a compiler can share work on `a`.
+    power = where(equal(a, 0) & equal(b, 0), 1, a ** (b - 1))
     factor = where(isinf(b) & equal(power, 0), 0, b) if may_be_infinite(b) else b
     return times(g, factor * power, a)
 

@@ -116,6 +116,7 @@ SIMPLE_OPERATIONS: dict[str, Callable[..., IRValue]] = {
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "integer_power": _integer_power,
+    "product_error": lambda a, b: _intrinsic("fma", a, b, -(a * b)),
     "step_bits": _step_bits,
     "maximum": partial(_extremum, operator.gt),
     "minimum": partial(_extremum, operator.lt),

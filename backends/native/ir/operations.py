@@ -5,6 +5,7 @@ Most are named after the op that they implement. These are not ops:
 - `clamp(index, size)` wraps a negative index and then keeps it within an axis.
 - `tanh_derivative(x)` is `1 - tanh(x) ** 2`, computed without cancellation.
 - `log_hypot(x, y)` is `log(hypot(x, y))`, likewise.
+- `product_error(a, b)` is exactly what rounding leaves out of `a * b`.
 - `step_bits(grows, x)` is the float next to `x`: further from 0 if `grows`, and else nearer to 0.
 - `integer_power(x, n)` takes an `n` that is not negative, and `unsigned_power(x, y)` such an `x`.
 - `log_high(x) + log_low(x)` is `log(x)` in twice the precision, and `exp_of_product(y, high, low)`
@@ -41,7 +42,7 @@ OPERATIONS = {
     **_operations("add subtract multiply negative abs clamp", "iuf", cycles=1),
     **_operations("bitwise_and bitwise_or bitwise_xor bitwise_invert", "biu", cycles=1),
     **_operations("bitwise_left_shift bitwise_right_shift", "iu", cycles=2),
-    **_operations("floor ceil trunc round copysign signbit step_bits", "f", cycles=1),
+    **_operations("floor ceil trunc round copysign signbit step_bits product_error", "f", cycles=1),
     **_operations("divide sqrt", "f", cycles=5),
     **_operations("exp expm1 log log1p hypot exp_of_product", "f", cycles=16),
     **_operations("tanh tanh_derivative sin cos erf ndtr", "f", cycles=28),

@@ -2,7 +2,8 @@
 
 A float power is `exp(y * log(abs(x)))`, with the logarithm in twice the precision, times a factor
 for the sign. Whatever depends on only the base or only the exponent is computed before it is
-broadcast. So a table of powers such as `x[:, None] ** arange(n)` costs one `exp` for each element.
+broadcast. So many powers of one base cost one `exp` each, and `power_tables.py` avoids even that
+for whole exponents that are constants.
 """
 
 import decimal
@@ -11,6 +12,7 @@ import math
 import numpy as np
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal, pointwise
+from unified_api.backends.native.rules.power_tables import power_by_table
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.core import Ints, dtypes
 
@@ -26,15 +28,21 @@ def pow_(s: Scheduler, site: OpSite, base: LazyArray, exponent: LazyArray) -> La
         return _integer_power(s.broadcast(base, shape), s.broadcast(exponent, shape))
     if _number(exponent) == 0.5:
         return _power_of_one_half(s.for_reuse(s.broadcast(base, shape)))
+    from_table = power_by_table(s, base, exponent, shape, _general_power)
+    return from_table or _general_power(s, base, exponent, shape)
+
+
+arithmetic_rules["fractional_pow"] = pow_
+
+
+def _general_power(s: Scheduler, base: LazyArray, exponent: LazyArray, shape: Ints) -> LazyArray:
+    """Return a power of floats, in the shape that they broadcast to."""
     base, exponent = s.for_reuse(base), s.for_reuse(exponent)
     magnitude = _magnitude(s, base, exponent, shape)
     known_base = _number(base)
     if known_base is not None and known_base > 0:
         return magnitude
     return pointwise("multiply", magnitude, _sign(s, base, exponent, shape))
-
-
-arithmetic_rules["fractional_pow"] = pow_
 
 
 def _number(x: LazyArray) -> float | None:
