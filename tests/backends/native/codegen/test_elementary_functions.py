@@ -18,7 +18,7 @@ from unified_api.backends.native.codegen import (
 from unified_api.backends.native.ir.operations import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
-NAMES = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"]
+NAMES = ["exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", "sin", "cos", "atan", "erf"]
 COUNTS = [600, pytest.param(8_000, marks=pytest.mark.slow)]
 
 
@@ -69,7 +69,7 @@ def worst(ours, exact, *arrays):
 @pytest.mark.parametrize("name", NAMES)
 def test_functions_are_within_two_ulp(name, dtype, count):
     x = arguments(dtype, count)
-    x = x if name in ("log", "log1p", "sin", "cos") else np.clip(x, -1e4, 1e4)  # for mpmath's sake
+    x = x if name in ("log", "log1p", "sin", "cos", "atan") else np.clip(x, -1e4, 1e4)  # for mpmath
     ours = ua.special.erf if name == "erf" else getattr(ua, name)
     assert worst(ours, getattr(mp, name), x)[0] <= 2
 
@@ -82,6 +82,17 @@ def test_powers_are_within_two_ulp(dtype, count):
     exponents = rng.uniform(-1.05, 1.05, len(x)) ** rng.choice([1, 9], len(x))
     y = (exponents * np.log(float(np.finfo(dtype).max)) / np.log(x.astype(float))).astype(dtype)
     assert worst(ua.pow, mp.power, x, y)[0] <= 2
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(8_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", ["hypot", "atan2"])
+def test_functions_of_a_point_are_within_two_ulp(name, dtype, count):
+    x, rng = arguments(dtype, count), np.random.default_rng(0)
+    x = x[x != 0]  # mpmath has no signed zero
+    nearby = (x * rng.uniform(-1, 1, len(x))).astype(dtype)
+    a, b = np.concatenate([x, x, nearby]), np.concatenate([rng.permutation(x), nearby, x])
+    assert worst(getattr(ua, name), getattr(mp, name), a[a != 0], b[a != 0])[0] <= 2
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -112,7 +123,9 @@ def test_infinities_zeros_and_nan(dtype):
             ours, theirs = (ua.special, special) if name == "erf" else (ua, np)
             assert_same(native(getattr(ours, name), x), getattr(theirs, name)(x), 4 * eps)
         a, b = np.meshgrid(x, x)
-        assert_same(native(ua.pow, a, b), np.power(a, b), 4 * eps)
+        for name in ("pow", "hypot", "atan2"):
+            assert_same(native(getattr(ua, name), a, b), getattr(np, name)(a, b), 4 * eps)
+        assert_same(native(ua.floor_divide, a, b), np.asarray(ua.floor_divide(a, b)))
         assert_same(native(lambda x: x**0.5, x), np.power(x, np.full_like(x, 0.5)), 4 * eps)
 
 
@@ -132,6 +145,7 @@ def test_arithmetic_has_the_bits_of_numpy(dtype):
     c = rng.normal(size=a.shape).astype(dtype)
     every = lambda xp, a, b, c: [
         *(a * b + c, a - b * c, a / b, a / 3, xp.sqrt(a), a + 0, a * 0, a - a, a % b, xp.round(a)),
+        xp.nextafter(a, b),
         *(xp.where(test, c, -c) for test in (a < b, a <= b, a == b, a != b, a > b, a >= b)),
     ]
     with np.errstate(all="ignore"):
