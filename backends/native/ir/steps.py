@@ -13,6 +13,7 @@ from typing import TypeAlias, final
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, MemoryBuffer
 from unified_api.backends.native.ir.routines import Routine
+from unified_api.backends.shared.passes.rewinds import SELDOM_REPEATS
 from unified_api.core import Node, TensorSpec
 
 # The iterations that a `while_loop` is assumed to run, when deciding what is worth optimizing.
@@ -21,6 +22,11 @@ COPY_BYTES_PER_CYCLE = 8  # for estimating the cost of a `CopyStep`
 
 # What a routine is given: a buffer and an offset in bytes, or `None` and a plain integer.
 StepOperand: TypeAlias = tuple[MemoryBuffer | None, int]
+
+
+def likely_while_length(length: int) -> int:
+    """Return the iterations to assume for a `while_loop` that may run at most `length`."""
+    return 1 if length == SELDOM_REPEATS else min(length, ASSUMED_WHILE_LENGTH)
 
 
 def address_of(view: LazyArray) -> StepOperand:
@@ -119,7 +125,7 @@ class LoopStep(ProgramStep):
     @property
     def likely_length(self) -> int:
         """The number of iterations to assume in estimates of cost."""
-        return min(self.length, ASSUMED_WHILE_LENGTH) if self.flag else self.length
+        return likely_while_length(self.length) if self.flag else self.length
 
     def walk(self) -> Iterator[ProgramStep]:
         yield self

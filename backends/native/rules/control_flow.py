@@ -18,7 +18,7 @@ from unified_api.backends.native.ir.lazy_arrays import (
     literal,
     strided_view,
 )
-from unified_api.backends.native.ir.steps import ASSUMED_WHILE_LENGTH, LoopStep
+from unified_api.backends.native.ir.steps import LoopStep, likely_while_length
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.schedule.blocks import outside_buffers
 from unified_api.backends.native.schedule.carries import LoopCarries, store_next
@@ -209,7 +209,7 @@ def _add_loop(
         s.block, list(map(s.mutable_copy, detached)), None if is_while else length
     )
 
-    inner = Scheduler(s, repeats=min(length, ASSUMED_WHILE_LENGTH) if is_while else length)
+    inner = Scheduler(s, repeats=likely_while_length(length) if is_while else length)
     inner.invariant_buffers = {x.buffer for x in invariants if x.is_view}
     x_rows = [_current_row(x) for x in xs]
     y_rows = [_current_row(y) for y in ys]

@@ -43,6 +43,9 @@ _LONG_BLOCK = 64
 _CHECKPOINTS = 16
 # The bound on a loop that has no `max_steps`. It is out of reach, and safe to count in an int64.
 _MOST_STEPS = 1 << 62
+# The `max_steps` of the loops that go round only if the rings overflow. It is out of reach too, and
+# tells a compiler to expect a single step when it decides which code is worth optimizing.
+SELDOM_REPEATS = _MOST_STEPS - 1
 _CACHE_LINE = 64  # in bytes
 _STEP_NUMBER = TensorSpec((), dtypes.int64)
 
@@ -311,7 +314,7 @@ class _SavingLoop:
             remaining = remaining - in_rings
             search = functools.partial(self._toward_last_block, remaining)
             refilled = traced_while(
-                search, remaining > 0, [in_rings, top, *checkpoints, *rings], None
+                search, remaining > 0, [in_rings, top, *checkpoints, *rings], SELDOM_REPEATS
             )
             in_rings, top, *buffers = refilled
             return [remaining > 0, full((), 0), remaining, in_rings, top, *state, *buffers]
@@ -319,7 +322,7 @@ class _SavingLoop:
         state_count = len(state)
         counters = [self._position, steps, minimum(steps, self._block), full((), 0)]
         last = traced_while(
-            one_block, steps > 0, [*counters, *state, *checkpoints, *self._rings], None
+            one_block, steps > 0, [*counters, *state, *checkpoints, *self._rings], SELDOM_REPEATS
         )
         return last[len(counters) : len(counters) + state_count]
 
