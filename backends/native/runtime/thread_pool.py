@@ -32,6 +32,7 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
 _WAIT = 1  # CPython's flag for a blocking acquire
+_STACK_BYTES = 1 << 23  # LAPACK needs far more than a user may have chosen for Python's threads
 
 # What the driver needs to know about the threads of this process. Like the pool's state, it may be
 # in use on a daemon thread while the interpreter exits, and so is never freed.
@@ -58,8 +59,12 @@ def start_pool() -> None:
         state[FIRST_WORKER + WORDS_PER_WORKER * index + LOCK] = lock
     if not _process[POOL]:  # another thread may have started a pool while this one compiled
         _process[POOL] = state.ctypes.data
-        for _ in range(workers):
-            _start_thread(worker.address, state.ctypes.data)
+        users_stack_bytes = threading.stack_size(_STACK_BYTES)
+        try:
+            for _ in range(workers):
+                _start_thread(worker.address, state.ctypes.data)
+        finally:
+            threading.stack_size(users_stack_bytes)
 
 
 def _reset_process() -> None:

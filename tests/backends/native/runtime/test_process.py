@@ -77,6 +77,17 @@ for _ in range(3):
     assert others == [first, "7"] * 3
 
 
+@pytest.mark.slow
+def test_workers_run_lapack_whatever_the_users_stack_size():
+    script = """
+threading.stack_size(1 << 15)
+stack = x[:, :64].reshape(50, 60, 64)[..., :60].astype(float)
+values = ua.function(ua.linalg.svdvals, backend="native")(stack)
+print(np.allclose(values, np.linalg.svdvals(stack)), threading.stack_size())
+"""
+    assert run(script) == ["True", str(1 << 15)]
+
+
 def test_an_exit_handler_may_wait_for_a_worker_that_compiles():
     script = """
 import atexit, queue
