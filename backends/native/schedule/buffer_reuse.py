@@ -8,11 +8,21 @@ A *block* is the list of steps of a program, a branch or a loop's body.
 """
 
 import collections
+import math
 from collections.abc import Sequence
 
 from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer
-from unified_api.backends.native.ir.steps import CopyStep, FallbackStep, LoopStep, ProgramStep
+from unified_api.backends.native.ir.steps import (
+    CallStep,
+    CopyStep,
+    FallbackStep,
+    LoopStep,
+    ProgramStep,
+)
 from unified_api.backends.native.schedule.fusion import FusionGroup
+
+# Ctrl-C must wait once a variable has been overwritten. This much work takes under a second.
+_MAX_UNINTERRUPTED_CYCLES = 1 << 30
 
 
 def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object, offset: int = 0) -> bool:
@@ -62,12 +72,12 @@ def update_in_place(
     `atomic`, nothing is overwritten until after the last step that could fail or run for long.
     """
     uses = collections.defaultdict(list)
-    first_safe = 0
+    first_safe = _start_of_short_tail(steps) if atomic else 0
     for index, step in enumerate(steps):
         for buffer in (*step.reads, *step.writes):
             uses[buffer.root()].append(index)
         if atomic and any(isinstance(x, FallbackStep | LoopStep) for x in step.walk()):
-            first_safe = index + 1
+            first_safe = max(first_safe, index + 1)
 
     copies = []
     for old, new in updates:
@@ -86,3 +96,22 @@ def update_in_place(
         else:
             copies.append(CopyStep.between(new, old))
     return copies
+
+
+def _start_of_short_tail(steps: Sequence[ProgramStep]) -> int:
+    """Return the first position from which the remaining steps are short in all."""
+    cycles = 0
+    for index in reversed(range(len(steps))):
+        cycles += sum(map(_compute_cycles, steps[index].walk()))
+        if cycles > _MAX_UNINTERRUPTED_CYCLES:
+            return index + 1
+    return 0
+
+
+def _compute_cycles(step: ProgramStep) -> int:
+    """Estimate a step's cycles. A mere pass over memory, as an update itself is, counts as 0."""
+    if not isinstance(step, FusionGroup):
+        return step.cycles if isinstance(step, CallStep) else 0
+    elements = math.prod(step.dims)
+    is_one_pass = any(buffer.size >= elements for buffer in (*step.reads, *step.writes))
+    return 0 if is_one_pass else elements * len(step.values)

@@ -89,3 +89,23 @@ def test_a_handler_may_call_compiled_code_and_let_the_routine_go_on(monkeypatch)
     with alarm(lambda: word.fill(np.abs(np.asarray(square(x)) - 200).max())):
         program(word)
     assert word == 0
+
+
+@pytest.mark.parametrize(
+    "long_work",
+    [lambda x: ua.linalg.matrix_power(x, 2**60 - 1), lambda x: ua.sum(ua.sin(x[..., None] + x))],
+)
+def test_an_early_assignment_leaves_the_rest_of_a_call_interruptible(long_work):
+    count = ua.Variable(np.zeros(3))
+
+    @ua.function(backend="native")
+    def step(x):
+        count.assign_add(1.0)
+        return long_work(x * count[0])
+
+    x = np.zeros((1000, 1000))
+    graph = step.trace(x)
+    graph._in_place_kernel(graph._program, ua.ImmediateContext("native").backend)  # compiles it
+    with pytest.raises(TimeoutError), alarm(give_up):
+        step(x)
+    assert count.value.tolist() == [0, 0, 0]
