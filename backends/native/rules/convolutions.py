@@ -8,18 +8,35 @@ convolution is a matrix product that never copies them, which is known as implic
 `slides` gives `(size, stride, dilation, padding before, padding after)` for each of the two axes.
 """
 
+import functools
+import itertools
 import math
+import operator
+from typing import NamedTuple
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, literal
+from unified_api.backends.native.ir.rounding import ceil_div
 from unified_api.backends.native.rules.products import tiled_product
+from unified_api.backends.native.rules.subprograms import run_traced
 from unified_api.backends.native.schedule.scheduler import (
     OpSite,
     Scheduler,
     any_dtype_rules,
     arithmetic_rules,
 )
-from unified_api.core import Ints
-from unified_api.ops.nn.convolution import Slides, output_shape
+from unified_api.core import DType, Ints, Tensor, Tensors
+from unified_api.ops.arranging import pad
+from unified_api.ops.indexing.reads import slice_axis
+from unified_api.ops.manipulation import reshape
+from unified_api.ops.nn.convolution import Slide, Slides, output_shape
+
+_FIRST_POSITION_AXIS = 3  # of patches
+_MAX_SUMMED_TAPS = 4  # in one expression, where each tap adds a mask
+# The gradient for a convolution's images stores their patches in two cases: if the patches are at
+# most this many times as large as the images and the cotangent together,
+_MAX_PATCHES_FACTOR = 4
+# or if otherwise margins of zeros would multiply its work by more than this.
+_MAX_MARGIN_FACTOR = 4
 
 
 def _padded(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
@@ -34,9 +51,9 @@ def _padded(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
     return result
 
 
-def _patches_of_padded(padded: LazyArray, unpadded_shape: Ints, slides: Slides) -> LazyArray:
+def _patches_of_padded(padded: LazyArray, patches_shape: Ints, slides: Slides) -> LazyArray:
     """Return the patches of images that are in memory with their margins, as a view."""
-    (rows, row_step, row_dilation, *_), (columns, column_step, column_dilation, *_) = slides
+    (_, row_step, row_dilation, *_), (_, column_step, column_dilation, *_) = slides
 
     def reindex(strides: Ints) -> tuple[int, Ints]:
         image, row, column, channel = strides
@@ -44,11 +61,12 @@ def _patches_of_padded(padded: LazyArray, unpadded_shape: Ints, slides: Slides) 
         position = (row * row_step, column * column_step)
         return 0, (*cell, image, *position, channel)
 
-    return padded.reindexed((rows, columns, *output_shape(unpadded_shape, slides)), reindex)
+    return padded.reindexed(patches_shape, reindex)
 
 
 def _patches(s: Scheduler, images: LazyArray, slides: Slides) -> LazyArray:
-    return _patches_of_padded(_padded(s, images, slides), images.shape, slides)
+    shape = (*[size for size, *_ in slides], *output_shape(images.shape, slides))
+    return _patches_of_padded(_padded(s, images, slides), shape, slides)
 
 
 @any_dtype_rules
@@ -56,22 +74,101 @@ def patches(s: Scheduler, site: OpSite, x: LazyArray, slides: Slides) -> LazyArr
     return _patches(s, x, slides) if x.size else literal(0, x.dtype, site.output.dims)
 
 
-@arithmetic_rules
-def fold(
-    s: Scheduler, site: OpSite, x: LazyArray, slides: Slides, shape: Ints
-) -> LazyArray | list[LazyArray] | None:
-    """Lower the transpose of `patches`, as one store if windows neither overlap nor are padded."""
-    for size, stride, dilation, before, after in slides:
-        overlaps = stride <= (size - 1) * dilation
-        if overlaps or before or after:
-            return s.decompose(site, x, slides=slides, shape=shape)
-    covers_every_pixel = x.size == math.prod(shape)
-    if covers_every_pixel:
-        result = s.block.allocate(shape, x.dtype)
+class _Phases(NamedTuple):
+    """How the cells of a window divide along one axis.
+
+    Cell `tap * count + phase` at position `p` is on the same pixel as cell `phase` at position
+    `p + tap * shift`. Cells of different phases never share a pixel.
+    """
+
+    count: int
+    taps: int  # the most cells that one phase has
+    shift: int
+
+
+def _phases(slide: Slide) -> _Phases:
+    size, stride, dilation, *_ = slide
+    common = math.gcd(stride, dilation)
+    count = min(stride // common, size)
+    return _Phases(count, taps=ceil_div(size, count), shift=dilation // common)
+
+
+def _new_images(
+    s: Scheduler, patches_shape: Ints, slides: Slides, shape: Ints, dtype: DType, written: int
+) -> tuple[LazyArray, LazyArray]:
+    """Return new images of this `shape`, and their patches of `patches_shape`, to store to.
+
+    The patches may reach past the images. The caller stores `written` elements to different pixels,
+    and any other pixel is 0.
+    """
+    *window_shape, batch, down, across, channels = patches_shape
+    lengths, crops = [], []
+    for cells, positions, length, slide in zip(window_shape, (down, across), shape[1:], slides):
+        _, stride, dilation, before, _ = slide
+        lengths.append(max((cells - 1) * dilation + (positions - 1) * stride + 1, before + length))
+        crops.append((before, length, 1))
+    padded_shape = (batch, *lengths, channels)
+    if written == math.prod(padded_shape):
+        padded = s.block.allocate(padded_shape, dtype)
     else:
-        result = s.block.mutable_copy(literal(0, x.dtype, shape))
-    s.block.store(_patches_of_padded(result, shape, slides), x)
-    return result
+        padded = s.block.materialize(literal(0, dtype, padded_shape), any_layout=False)
+    return padded.sliced(((0, batch, 1), *crops)), _patches_of_padded(padded, patches_shape, slides)
+
+
+@arithmetic_rules
+def fold(s: Scheduler, site: OpSite, x: LazyArray, slides: Slides, shape: Ints) -> LazyArray:
+    """Lower the transpose of `patches`: add up the cells that share a pixel, and store the sums."""
+    if not x.size:
+        return literal(0, x.dtype, shape)
+    if any(_phases(slide).taps > 1 for slide in slides):
+        (x,) = run_traced(s, _sum_overlaps, x, slides=slides)
+    if all(stride == 1 for _, stride, *_ in slides):  # then each position is a pixel
+        crops = [(before, n, 1) for n, (*_, before, _) in zip(shape[1:], slides)]
+        return x.sliced((0, 0, (0, shape[0], 1), *crops))
+    images, targets = _new_images(s, x.shape, slides, shape, x.dtype, written=x.size)
+    s.block.store(targets, x)
+    return images
+
+
+def _sum_overlaps(patches: Tensor, slides: Slides) -> Tensors:
+    """Return patches with the same fold, but one cell for each phase, and more positions.
+
+    Each round adds up groups of neighbouring taps. So the number of ops grows with the logarithm of
+    the window's size, and no array is much larger than the patches.
+    """
+    for cell_axis, slide in enumerate(slides):
+        count, taps, shift = _phases(slide)
+        position_axis = _FIRST_POSITION_AXIS + cell_axis
+        positions = patches.shape[position_axis] + (taps - 1) * shift
+        while taps > 1:
+            group = min(taps, _MAX_SUMMED_TAPS)
+            taps = ceil_div(taps, group)
+            patches = _sum_groups(patches, cell_axis, _Phases(count, taps, shift), group)
+            shift *= group
+            patches = slice_axis(
+                patches, position_axis, 0, min(positions, patches.shape[position_axis])
+            )
+    return (patches,)
+
+
+def _sum_groups(patches: Tensor, cell_axis: int, phases: _Phases, group: int) -> Tensor:
+    """Add up each `group` neighbouring taps along an axis, which leaves `phases.taps` of them."""
+    count, taps, shift = phases
+    before, (cells, *after) = patches.shape[:cell_axis], patches.shape[cell_axis:]
+    position_axis = _FIRST_POSITION_AXIS + cell_axis
+
+    def padded(x: Tensor, widths: dict[int, tuple[int, int]]) -> Tensor:
+        return pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)])
+
+    whole_groups = padded(patches, {cell_axis: (0, taps * group * count - cells)})
+    grouped = reshape(whole_groups, (*before, taps, group, count, *after))
+    terms = []
+    for tap in range(group):
+        term = reshape(
+            slice_axis(grouped, cell_axis + 1, tap, tap + 1), (*before, taps * count, *after)
+        )
+        terms.append(padded(term, {position_axis: (tap * shift, (group - 1 - tap) * shift)}))
+    return functools.reduce(operator.add, terms)
 
 
 def _as_matrix(s: Scheduler, x: LazyArray) -> LazyArray:
@@ -117,14 +214,87 @@ def conv2d_input(
 ) -> LazyArray | list[LazyArray] | None:
     """Lower the gradient of a convolution with respect to its images, whose shape is `shape`.
 
-    With strides of 1 it is a convolution too, by the flipped filters and with the opposite padding.
+    Its definition is a product that gives all the patches, and their `fold`. A convolution of the
+    cotangent by the flipped filters stores no patches, but also multiplies its margins of zeros.
     """
-    reversed_slides = []
-    for size, stride, dilation, before, after in slides:
-        reach = (size - 1) * dilation
-        if not cotangent.size or stride > 1 or max(before, after) > reach:
-            return s.decompose(site, cotangent, filters, slides=slides, shape=shape)
-        reversed_slides.append((size, stride, dilation, reach - before, reach - after))
-    down, across = reversed_slides
-    flipped = filters.sliced(tuple([(n - 1, n, -1) for n in filters.shape[:2]]))
-    return _convolve(s, cotangent, flipped.transposed(), (down, across))
+    if not cotangent.size:
+        return literal(0, cotangent.dtype, shape)
+    positions = cotangent.shape[1:3]
+    is_plain = all(stride == 1 and max(pads) <= (n - 1) * d for n, stride, d, *pads in slides)
+    lengths = shape[1:3] if is_plain else list(map(_folded_length, positions, slides))
+    is_mostly_margins = math.prod(lengths) > _MAX_MARGIN_FACTOR * math.prod(positions)
+    patches_size = math.prod((*filters.shape[:-1], *cotangent.shape[:-1]))
+    has_small_patches = patches_size <= _MAX_PATCHES_FACTOR * (cotangent.size + math.prod(shape))
+    if is_mostly_margins or (has_small_patches and not is_plain):
+        return s.decompose(site, cotangent, filters, slides=slides, shape=shape)
+    if not is_plain:
+        return _convolve_by_phases(s, cotangent, filters, slides, shape)
+    down, across = (
+        (size, 1, dilation, (size - 1) * dilation - before, (size - 1) * dilation - after)
+        for size, _, dilation, before, after in slides
+    )
+    return _convolve(s, cotangent, _flipped(filters).transposed(), (down, across))
+
+
+def _flipped(filters: LazyArray) -> LazyArray:
+    return filters.sliced(tuple([(n - 1, n, -1) for n in filters.shape[:2]]))
+
+
+def _folded_length(positions: int, slide: Slide) -> int:
+    """Return how many positions one cell of each phase needs, to cover the pixels of all cells."""
+    _, taps, shift = _phases(slide)
+    return positions + (taps - 1) * shift
+
+
+class _PhaseRange(NamedTuple):
+    """Some neighbouring phases along one axis, which all have the same number of taps."""
+
+    first: int
+    count: int
+    taps: int
+
+
+def _phase_ranges(slide: Slide) -> list[_PhaseRange]:
+    size, *_ = slide
+    count = _phases(slide).count
+    taps, longer = divmod(size, count)
+    ranges = _PhaseRange(0, longer, taps + 1), _PhaseRange(longer, count - longer, taps)
+    return [x for x in ranges if x.count]
+
+
+def _convolve_by_phases(
+    s: Scheduler, cotangent: LazyArray, filters: LazyArray, slides: Slides, shape: Ints
+) -> LazyArray:
+    """Return `conv2d_input` by convolutions with strides of 1, whose channels are the phases."""
+    batch, *positions, out_channels = cotangent.shape
+    channels = shape[-1]
+    down, across = map(_phases, slides)
+    lengths = map(_folded_length, positions, slides)
+    patches_shape = (down.count, across.count, batch, *lengths, channels)
+    images, targets = _new_images(s, patches_shape, slides, shape, cotangent.dtype, written=0)
+    cotangent, filters = s.realize(cotangent), s.as_view(filters)
+    height, width = filters.shape[:2]
+
+    def by_phases(strides: Ints) -> tuple[int, Ints]:
+        """Give filters the axes (taps, taps, output channels, phases, phases, channels)."""
+        row, column, channel, out_channel = strides
+        return 0, (row * down.count, column * across.count, out_channel, row, column, channel)
+
+    for rows, columns in itertools.product(*map(_phase_ranges, slides)):
+        phases_shape = (rows.count, columns.count, channels)
+        part = filters.sliced(
+            ((rows.first, height - rows.first, 1), (columns.first, width - columns.first, 1))
+        )
+        part = part.reindexed((rows.taps, columns.taps, out_channels, *phases_shape), by_phases)
+        part = s.reshape(_flipped(part), (*part.shape[:3], math.prod(phases_shape)))
+        vertical, horizontal = (
+            (x.taps, 1, shift, (x.taps - 1) * shift, (x.taps - 1) * shift)
+            for x, shift in ((rows, down.shift), (columns, across.shift))
+        )
+        result = _convolve(s, cotangent, part, (vertical, horizontal))
+        result = s.reshape(result, (*result.shape[:3], *phases_shape)).permuted((3, 4, 0, 1, 2, 5))
+        starts = (rows.first, columns.first, 0, 0, 0, 0)
+        s.block.store(
+            targets.sliced(tuple([(i, n, 1) for i, n in zip(starts, result.shape)])), result
+        )
+    return images
