@@ -32,6 +32,12 @@ class Builtin(enum.StrEnum):
     WORKER = enum.auto()
 
 
+# The most terms of each sum, and the most rows of `a`, that a `TiledMatmul` takes at a time. With
+# this depth, the rows of `a` for one tile fit the L1 cache. Every tile's height divides the rows.
+MAX_PASS_DEPTH = 256
+MAX_PASS_ROWS = 528
+
+
 class Tile(NamedTuple):
     """The part of a matrix product's result that is accumulated in registers."""
 
@@ -63,6 +69,7 @@ class TiledMatmul(NamedTuple):
 
     tile: Tile
     packings: tuple[Packing, ...]
+    prefetches: bool  # whether each pass fetches the operands of the next pass into the cache
 
 
 class MatmulParameters(NamedTuple):
@@ -71,12 +78,14 @@ class MatmulParameters(NamedTuple):
     m: int  # `a` is m by k, and `b` is k by n
     n: int
     k: int
-    block_rows: int  # each task computes one block of the result
+    block_rows: int  # the result is computed block by block
     block_columns: int
     pass_depth: int  # a task goes through its block in passes, over this much of k
     pass_columns: int  # and over this many of the block's columns
     row_blocks: int  # how many blocks cover the m rows
     blocks: int  # how many blocks cover one matrix of the batch
+    all_blocks: int  # how many cover the whole batch
+    blocks_per_task: int
     b_row_stride: int
     b_column_stride: int
     c_row_stride: int
@@ -84,12 +93,17 @@ class MatmulParameters(NamedTuple):
     first_element_column: int  # where `Packing.B_ELEMENTS` takes over from the faster packings
     packed_a_offset: int  # within a thread's scratch memory, or 0 if `a` is not packed
     scratch_per_thread: int
-    # The rest of the table holds five arrays of offsets. These say where each array starts.
-    a_batch_offsets: int
-    b_batch_offsets: int
-    a_row_offsets: int
-    a_column_offsets: int
+    # If the routine prefetches: the stride of `a` along k, and how much each tile fetches.
+    a_column_stride: int
+    a_prefetch_bytes: int
+    b_prefetch_bytes: int
+    # The other fields say where something starts in the rest of the table. This is an array.
     packed_a_column_offsets: int
+    # These are lists of axes: their number, and then each size and stride, from the innermost out.
+    a_batch_axes: int
+    b_batch_axes: int
+    a_row_axes: int
+    a_column_axes: int
 
 
 Routine: TypeAlias = (

@@ -5,17 +5,18 @@ result at a time. That routine needs *views*: arrays that are in memory, and not
 small or thin product becomes a broadcast multiplication and a sum, which fuse with nearby ops.
 """
 
+import functools
 import math
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant_view, pointwise
 from unified_api.backends.native.ir.rounding import round_up
+from unified_api.backends.native.ir.routines import MAX_PASS_DEPTH
 from unified_api.backends.native.ir.steps import CallStep, address_of
 from unified_api.backends.native.ir.target import thread_count, vector_bytes
 from unified_api.backends.native.rules.reductions import reduce_axes
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.backends.native.schedule.tiling import (
     CACHE_CONFLICT_STRIDE,
-    MAX_PASS_DEPTH,
     MatmulOperands,
     plan_matmul,
 )
@@ -28,6 +29,12 @@ _MIN_TILED_WORK = 1024
 # only if k exceeds `_THIN` and there are at least `_MIN_THIN_TILED_WORK` multiplications.
 _THIN = 4
 _MIN_THIN_TILED_WORK = 1 << 17
+
+# A long, untiled product adds its terms in groups, before they join the running totals. Those may
+# be in memory or in a wider type, and each addition to them waits for the last.
+_GROUP_SIZE = 4
+_MIN_GROUPED_DEPTH = 256
+_MIN_GROUPED_WORK = 1 << 16
 
 # Threads normally share a product by dividing its result. If the result has too few elements for
 # that and k is large, the product is split along k instead.
@@ -69,7 +76,7 @@ def matmul(
 
 def _repays_tiling(m: int, k: int, n: int) -> bool:
     """Return whether the tiled routine should beat a broadcast multiplication and a sum."""
-    if min(m, k, n) <= 1:
+    if min(m, k, n) <= 1 or max(k, n) <= _THIN:  # such short sums are unrolled
         return False
     if min(m, n) >= _THIN:
         return m * k * n >= _MIN_TILED_WORK
@@ -83,7 +90,19 @@ def _multiply_and_sum(s: Scheduler, a: LazyArray, b: LazyArray, shape: Ints) -> 
     a = a.with_trailing_axes((1,)).broadcast((*batch, m, k, n))
     b = b.reindexed((*b.shape[:-2], 1, k, n), lambda old: (0, (*old[:-2], 0, *old[-2:])))
     terms = pointwise("multiply", a, b.broadcast(a.shape))
-    return reduce_axes(s, "add", terms, (len(batch) + 1,), shape)
+    axis = len(batch) + 1
+    # Where the depth is contiguous, vectors run along it and their totals stay in registers.
+    is_dot = all(load.strides[axis] == a.dtype.itemsize for load in terms.expr.loads())
+    if is_dot or k < _MIN_GROUPED_DEPTH or terms.size < _MIN_GROUPED_WORK:
+        return reduce_axes(s, "add", terms, (axis,), shape)
+    length = k // _GROUP_SIZE
+    parts = [terms.narrowed(axis, i * length, length) for i in range(_GROUP_SIZE)]
+    groups = functools.reduce(functools.partial(pointwise, "add"), parts)
+    total = reduce_axes(s, "add", groups, (axis,), shape)
+    if not k % _GROUP_SIZE:
+        return total
+    leftovers = terms.narrowed(axis, _GROUP_SIZE * length, k % _GROUP_SIZE)
+    return pointwise("add", total, reduce_axes(s, "add", leftovers, (axis,), shape))
 
 
 def tiled_product(
@@ -139,13 +158,24 @@ def _split_k_product(
     k, n = b.shape
     axis = len(a.shape) - summed_axes
     size = a.shape[axis]
-    divisors = [d for d in range(1, _MAX_SPLIT_K_PARTS + 1) if size % d == 0]
-    parts = max(d for d in divisors if k // d >= MAX_PASS_DEPTH)
-    a = s.reshape(a, (*a.shape[:axis], parts, size // parts, *a.shape[axis + 1 :]))
-    a = a.permuted((axis, *range(axis), *range(axis + 1, len(a.shape))))
-    b = s.reshape(b, (parts, k // parts, n))
-    products = tiled_product(s, a, b, summed_axes, label)
-    return reduce_axes(s, "add", products, (0,), products.shape[1:])
+    most_parts = min(_MAX_SPLIT_K_PARTS, size, k // MAX_PASS_DEPTH)
+    divisors = [d for d in range(most_parts, most_parts // 2, -1) if size % d == 0]
+    parts = divisors[0] if divisors else most_parts
+    length = size // parts
+    used = parts * length
+    used_depth = k // size * used
+
+    a_parts = s.reshape(
+        a.narrowed(axis, 0, used), (*a.shape[:axis], parts, length, *a.shape[axis + 1 :])
+    )
+    a_parts = a_parts.permuted((axis, *range(axis), *range(axis + 1, len(a_parts.shape))))
+    b_parts = s.reshape(b.narrowed(0, 0, used_depth), (parts, used_depth // parts, n))
+    products = tiled_product(s, a_parts, b_parts, summed_axes, label)
+    total = reduce_axes(s, "add", products, (0,), products.shape[1:])
+    if used == size:
+        return total
+    a_rest, b_rest = a.narrowed(axis, used, size - used), b.narrowed(0, used_depth, k - used_depth)
+    return pointwise("add", total, tiled_product(s, a_rest, b_rest, summed_axes, label))
 
 
 def _repacked_if_invariant(s: Scheduler, b: LazyArray) -> LazyArray:

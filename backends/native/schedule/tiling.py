@@ -3,27 +3,33 @@
 The method and its terms are those of GotoBLAS and BLIS. The *depth* is the axis of length `k` that
 is summed. To *pack* a block is to copy it into scratch memory in the order that the tiles read it.
 
-A *tile* is the part of the result that is accumulated in registers. Each task computes one *block*
-of tiles, in *passes* that each cover a range of the depth and of the columns. Only the depth of a
-pass decides the order of the sums, and it does not depend on the number of threads.
+A *tile* is the part of the result that is accumulated in registers. A task computes one or more
+*blocks* of tiles, in *passes* that each cover a range of the depth and of the columns. Only the
+depth of a pass decides the order of the sums, and it does not depend on the number of threads.
 """
 
 import functools
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from unified_api.backends.native.ir.rounding import ceil_div, round_up
-from unified_api.backends.native.ir.routines import MatmulParameters, Packing, Tile, TiledMatmul
+from unified_api.backends.native.ir.routines import (
+    MAX_PASS_DEPTH,
+    MAX_PASS_ROWS,
+    MatmulParameters,
+    Packing,
+    Tile,
+    TiledMatmul,
+)
 from unified_api.backends.native.ir.target import MIN_TASK_CYCLES, WORD_BYTES
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import DType, Ints
 
-MAX_PASS_DEPTH = 256  # so that the rows of `a` for one tile fit the L1 cache
 _MAX_PASS_B_BYTES = 1 << 18  # so that the part of `b` for one pass fits the L2 cache
-_MAX_PACKED_A_ROWS = 516  # bounds the scratch memory; a multiple of both 4 and 6 rows of a tile
 # Rows at least this many bytes apart crowd into few cache sets, worst of all at a multiple of it.
 CACHE_CONFLICT_STRIDE = 512
 
@@ -33,6 +39,13 @@ _MAX_UNPACKED_DEPTH = 32
 _PACK_A_REUSE = 4
 _PACK_B_REUSE = 16
 _PACK_B_REUSE_WITH_CONFLICTS = 4
+
+# A product *streams* if the depth is the outer axis of both operands, they are too large for the
+# caches, and their rows are too short for packing. The processor cannot foresee the tiles' strided
+# reads, so the routine prefetches, and keeps its passes shallow enough for the L1 cache.
+_MIN_STREAMED_BYTES = 1 << 20
+_MAX_STREAMED_STRIDE = 512
+_STREAMED_PASS_DEPTH = 64
 
 # The model by which block sizes are compared.
 _FMAS_PER_CYCLE = 2  # multiply-adds of whole vectors
@@ -70,11 +83,8 @@ class MatmulPlan(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> MatmulPlan:
     """Plan a product whose result is row-major, with its rows padded to whole tiles."""
-    a_batch_offsets = _offsets(operands.a_batch)
-    a_row_offsets = _offsets(operands.a_rows)
-    a_column_offsets = _offsets(operands.a_columns)
-    batch = len(a_batch_offsets)
-    m, k, n = len(a_row_offsets), len(a_column_offsets), operands.n
+    batch, m, k = map(_size, (operands.a_batch, operands.a_rows, operands.a_columns))
+    n = operands.n
     itemsize = operands.dtype.itemsize
 
     tile = _choose_tile(m, n, operands.dtype, vector_bytes)
@@ -82,7 +92,8 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
     cycles = batch * m * padded_n * k // (_FMAS_PER_CYCLE * tile.lanes)
     threads = max(1, min(threads, cycles // MIN_TASK_CYCLES))
 
-    packs_a = _should_pack_a(a_row_offsets, a_column_offsets, n, tile)
+    streams = _streams(operands, batch, k)
+    packs_a = not streams and _should_pack_a(operands, k, tile)
     b_packings, first_element_column = _choose_b_packings(operands, m, k, tile)
     packs_b = bool(b_packings)
     packings = (Packing.A, *b_packings) if packs_a else b_packings
@@ -92,7 +103,11 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
     )
     row_blocks = ceil_div(m, block_rows)
     blocks = row_blocks * ceil_div(n, block_columns)
-    pass_depth = _even_part(k, MAX_PASS_DEPTH)
+    all_blocks = batch * blocks
+    # Claiming a task takes as long as multiplying two small matrices.
+    tasks = min(all_blocks, _MAX_PARTS_PER_THREAD * cycles // MIN_TASK_CYCLES) if threads > 1 else 1
+    blocks_per_task = ceil_div(all_blocks, tasks)
+    pass_depth = _even_part(k, _STREAMED_PASS_DEPTH if streams else MAX_PASS_DEPTH)
     pass_columns = _even_part(block_columns, _max_pass_columns(tile), tile.width)
 
     # A thread's scratch memory holds the packed `b`, and then the packed `a`. Room for `b` is kept
@@ -101,13 +116,15 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
     packed_a_bytes = block_rows * pass_depth * itemsize if packs_a else 0
     scratch_per_thread = round_up(packed_b_bytes + packed_a_bytes, ALIGNMENT)
 
-    arrays = {
-        "a_batch_offsets": a_batch_offsets,
-        "b_batch_offsets": _offsets(operands.b_batch),
-        # The last tile may reach past the last row, and then repeats that row.
-        "a_row_offsets": np.append(a_row_offsets, [a_row_offsets[-1]] * tile.rows),
-        "a_column_offsets": a_column_offsets,
-        "packed_a_column_offsets": np.arange(pass_depth) * tile.rows * itemsize,
+    _, a_column_stride = _merged(operands.a_columns)[-1]
+    tiles = ceil_div(block_rows, tile.rows) * ceil_div(block_columns, tile.width)
+    packed_sliver_bytes = pass_depth * tile.rows * itemsize if packs_a else 0
+    arrays: dict[str, Sequence[int]] = {
+        "packed_a_column_offsets": range(0, packed_sliver_bytes, tile.rows * itemsize),
+        "a_batch_axes": _encoded(operands.a_batch),
+        "b_batch_axes": _encoded(operands.b_batch),
+        "a_row_axes": _encoded(operands.a_rows),
+        "a_column_axes": _encoded(operands.a_columns),
     }
     starts = itertools.accumulate(map(len, arrays.values()), initial=len(MatmulParameters._fields))
     parameters = MatmulParameters(
@@ -120,6 +137,8 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
         pass_columns=pass_columns,
         row_blocks=row_blocks,
         blocks=blocks,
+        all_blocks=all_blocks,
+        blocks_per_task=blocks_per_task,
         b_row_stride=operands.b_row_stride,
         b_column_stride=operands.b_column_stride,
         c_row_stride=padded_n * itemsize,
@@ -127,12 +146,15 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
         first_element_column=first_element_column,
         packed_a_offset=packed_b_bytes if packs_a else 0,
         scratch_per_thread=scratch_per_thread,
+        a_column_stride=a_column_stride,
+        a_prefetch_bytes=ceil_div(pass_depth * a_column_stride, tiles),
+        b_prefetch_bytes=ceil_div(pass_depth * operands.b_row_stride, tiles),
         **{name: WORD_BYTES * start for name, start in zip(arrays, starts)},
     )
     return MatmulPlan(
-        routine=TiledMatmul(tile, packings),
-        table=np.concatenate([parameters, *arrays.values()], dtype=np.int64),
-        tasks=batch * blocks,
+        routine=TiledMatmul(tile, packings, prefetches=streams),
+        table=np.fromiter(itertools.chain(parameters, *arrays.values()), np.int64),
+        tasks=ceil_div(all_blocks, blocks_per_task),
         scratch_per_thread=scratch_per_thread,
         cycles=cycles,
     )
@@ -148,13 +170,29 @@ def _choose_tile(m: int, n: int, dtype: DType, vector_bytes: int) -> Tile:
     return Tile(dtype, rows=6 if prefers_six else 4, vectors=2, lanes=lanes)
 
 
-def _should_pack_a(row_offsets: np.ndarray, column_offsets: np.ndarray, n: int, tile: Tile) -> bool:
+def _streams(operands: MatmulOperands, batch: int, k: int) -> bool:
+    """Return whether the product streams, as `a.mT @ b` does for tall, narrow `a` and `b`."""
+    (_, a_stride), *other_axes = _merged(operands.a_columns)
+    strides = a_stride, operands.b_row_stride
+    if other_axes or k <= _STREAMED_PASS_DEPTH or batch * k * sum(strides) < _MIN_STREAMED_BYTES:
+        return False
+    itemsize = operands.dtype.itemsize
+    has_rows = _has_contiguous_columns(operands) and operands.b_column_stride == itemsize
+    return has_rows and all(itemsize < stride <= _MAX_STREAMED_STRIDE for stride in strides)
+
+
+def _has_contiguous_columns(operands: MatmulOperands) -> bool:
+    """Return whether `a` is transposed, so that its rows are neighbours in memory."""
+    (size, stride), *other_axes = _merged(operands.a_rows)
+    return not other_axes and (size == 1 or stride == operands.dtype.itemsize)
+
+
+def _should_pack_a(operands: MatmulOperands, k: int, tile: Tile) -> bool:
     """Return whether `a` is transposed, with columns far apart, and is reused enough to pack."""
-    if len(column_offsets) <= _MAX_UNPACKED_DEPTH or n < _PACK_A_REUSE * tile.width:
+    if k <= _MAX_UNPACKED_DEPTH or operands.n < _PACK_A_REUSE * tile.width:
         return False
-    if abs(column_offsets[1]) < CACHE_CONFLICT_STRIDE:
-        return False
-    return bool((np.diff(row_offsets) == tile.dtype.itemsize).all())
+    _, column_stride = _merged(operands.a_columns)[-1]
+    return abs(column_stride) >= CACHE_CONFLICT_STRIDE and _has_contiguous_columns(operands)
 
 
 def _choose_b_packings(
@@ -211,7 +249,7 @@ def _choose_block(
         limits = [min(limit, ceil_div(total, count)) for count in counts]
         return dict.fromkeys(_even_part(total, x, multiple) for x in limits)
 
-    heights = candidates(m, _MAX_PACKED_A_ROWS if packs_a else m, tile.rows)
+    heights = candidates(m, MAX_PASS_ROWS if packs_a else m, tile.rows)
     widths = candidates(n, n, tile.width)
     return min(itertools.product(heights, widths), key=time)
 
@@ -230,9 +268,25 @@ def _even_part(total: int, limit: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, parts), multiple)
 
 
-def _offsets(axes: StridedAxes) -> np.ndarray:
-    """Return the offset in bytes of each index on some axes, in row-major order."""
-    offsets = np.zeros(1, np.int64)
+def _size(axes: StridedAxes) -> int:
+    return math.prod([size for size, _ in axes])
+
+
+def _merged(axes: StridedAxes) -> StridedAxes:
+    """Return the fewest axes, but at least one, that give the same offsets in the same order."""
+    merged = [(1, 0)]
     for size, stride in axes:
-        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
-    return offsets
+        if size == 1:
+            continue
+        outer_size, outer_stride = merged[-1]
+        if outer_size == 1 or outer_stride == size * stride:
+            merged[-1] = outer_size * size, stride
+        else:
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+def _encoded(axes: StridedAxes) -> list[int]:
+    """Return a list of axes in the form that `MatmulParameters` describes."""
+    merged = _merged(axes)
+    return [len(merged), *itertools.chain(*reversed(merged))]
