@@ -19,6 +19,7 @@ from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry, shared
 from unified_api.core import Array, Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
+from unified_api.ops.repeated_indices import SORTING_RATIO
 
 registry = Registry(jnp, "jax.scipy.special")
 kernel = registry.kernel
@@ -105,6 +106,8 @@ def _scatter(method: str, x: Array, updates: Array, *indices: Array) -> Array:
     total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # as in NumPy's kernel
     if method == "add":
         total_dtype = scatter_add_dtype(x.dtype, updates.shape, x.ndim - len(indices))
+    if method == "add" and x.dtype == dtypes.bool:
+        method = "max"  # NumPy adds booleans with "or", and JAX refuses to add them
     combine = getattr(x.astype(total_dtype).at[indices], method)
     return combine(updates.astype(total_dtype)).astype(x.dtype)
 
@@ -157,10 +160,21 @@ def scatter_set(x: Array, updates: Array, *indices: Array) -> Array:
     if math.prod(index_shape) == 1:
         return x.at[indices].set(updates)
     # XLA writes repeated indices in any order, so all but the last are sent out of range.
-    order = jnp.arange(math.prod(index_shape)).reshape(index_shape)
-    last_writer = jnp.zeros(x.shape[: len(indices)], order.dtype).at[indices].max(order)
-    leading_index = jnp.where(last_writer[indices] == order, indices[0], x.shape[0])
+    is_last = _is_last_update(x.shape[: len(indices)], indices, index_shape)
+    leading_index = jnp.where(is_last, indices[0], x.shape[0])
     return x.at[(leading_index, *indices[1:])].set(updates, mode="drop")
+
+
+def _is_last_update(sizes: Ints, indices: tuple[Array, ...], shape: Ints) -> Array:
+    """Return whether each update is the last to go to its place, among axes of these sizes."""
+    count = math.prod(shape)
+    if count * SORTING_RATIO > math.prod(sizes):
+        order = jnp.arange(count).reshape(shape)
+        return jnp.zeros(sizes, order.dtype).at[indices].max(order)[indices] == order
+    targets = jnp.ravel_multi_index(indices, sizes, mode="wrap").ravel()
+    order = jnp.argsort(targets, stable=True)
+    ends_a_run = jnp.append(jnp.diff(targets[order]) != 0, True)
+    return jnp.zeros(count, bool).at[order].set(ends_a_run).reshape(shape)
 
 
 @kernel

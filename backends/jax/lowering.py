@@ -18,9 +18,12 @@ from unified_api.backends.jax.defenses import defensively
 from unified_api.backends.jax.kernels import kernel, registry
 from unified_api.backends.jax.options import is_defensive, opaque
 from unified_api.backends.shared.passes.status import Failures
-from unified_api.backends.shared.passes.updates import merge_scatters
-from unified_api.core import Array, Attrs, Node, Op, Program, TensorSpec
+from unified_api.backends.shared.passes.strided import strided_key
+from unified_api.backends.shared.passes.updates import prepare_updates
+from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 from unified_api.core.lowering import lower
+from unified_api.ops.indexing.declarations import scatter_set_op
+from unified_api.ops.repeated_indices import are_distinct, index_pattern
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
 
 
@@ -60,10 +63,37 @@ def evaluate(
         if node.op.host:
             outputs = _evaluate_host_op(node, arrays, [program.specs[y] for y in node.outputs])
         else:
-            run: Any = registry.find(node.op, [program.specs[x] for x in node.inputs], node.attrs)
+            specs = [program.specs[x] for x in node.inputs]
+            run: Any = _indexing_kernel(program, node) or registry.find(node.op, specs, node.attrs)
             outputs = run(*arrays) if node.op.multiple else [run(*arrays)]
         values.update(zip(node.outputs, map(opaque, outputs)))
     return [values[y] for y in program.outputs]
+
+
+def _indexing_kernel(program: Program, node: Node) -> Kernel | None:
+    """Return a quicker kernel for a gather or a scatter whose indices are partly known."""
+    key = strided_key(program, node)
+    if key and node.op.name == "gather":
+        shape = program.specs[node.outputs[0]].dims
+        return lambda x, *indices: x.at[key.filled(indices)].get(mode="clip").reshape(shape)
+    if key:
+        method = "set" if node.op is scatter_set_op else "add"
+        if method == "add" and program.specs[node.inputs[0]].dtype is dtypes.bool:
+            method = "max"  # which is "or", as in the general kernel
+
+        def update(x: Array, part: Array, *indices: Array) -> Array:
+            return getattr(x.at[key.filled(indices)], method)(part.reshape(key.part_shape))
+
+        return update
+    if node.op is not scatter_set_op:
+        return None
+    array, _, *index_values = node.inputs
+    patterns = [index_pattern(program, value) for value in index_values]
+    index_shape = jnp.broadcast_shapes(*[program.specs[value].dims for value in index_values])
+    spec = program.specs[array]
+    if spec.size and are_distinct(patterns, spec.dims[: len(patterns)], index_shape):
+        return lambda x, updates, *indices: x.at[indices].set(updates)
+    return None
 
 
 def _evaluate_host_op(
@@ -92,7 +122,7 @@ def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> 
 @kernel
 def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | None) -> Any:
     """Trace a loop whose inputs are `carries` carries, and then the values that never change."""
-    body = merge_scatters(body)
+    body = prepare_updates(body)
     invariants = inputs[carries:]
 
     def should_continue(state: Any) -> Array:
@@ -116,7 +146,7 @@ def scan(
     The inputs are `carries` carries, `scanned` arrays to go through row by row, and then the values
     that never change.
     """
-    body = merge_scatters(body)
+    body = prepare_updates(body)
     xs = inputs[carries : carries + scanned]
     invariants = inputs[carries + scanned :]
 

@@ -50,7 +50,7 @@ class NumPyCompiler(PythonCompiler):
         return isinstance(kernel, np.ufunc) and kernel.signature is None
 
     def kernel_calls(self, program: Program) -> list[KernelCall]:
-        make_call = self.call_maker(program.specs)
+        make_call = self.call_maker(program)
         calls = []
         for part in fuse(program, lambda node: blocks.fusion_key(node, program.specs)):
             if isinstance(part, Node):

@@ -10,16 +10,26 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
-from unified_api.backends.shared.passes.broadcasts import delay_broadcasts
-from unified_api.backends.shared.passes.in_place import UPDATE_OPS, find_in_place_updates
+from unified_api.backends.shared.passes.in_place import (
+    DONATED,
+    InPlacePlan,
+    plan_in_place,
+    plan_loop,
+)
 from unified_api.backends.shared.passes.liveness import KernelCall
-from unified_api.backends.shared.passes.updates import merge_scatters
+from unified_api.backends.shared.passes.strided import StridedKey, strided_key
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 from unified_api.core.backend import as_op_kernel
 from unified_api.core.lowering import definition_of, lower
+from unified_api.ops.indexing.declarations import UPDATE_OPS
 
 CONTROL_FLOW_OPS = ("cond", "while_loop", "scan")
 _VIEW_OPS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
+# In these dtypes, every library's own slicing and `+=` do just what the scatter kernels do.
+_STRIDED_DTYPES = frozenset(
+    {dtypes.bool, dtypes.int32, dtypes.int64, dtypes.float32, dtypes.float64}
+)
+_NOTHING: frozenset[int] = frozenset()
 
 
 class PythonCompiler(ABC):
@@ -72,24 +82,53 @@ class PythonCompiler(ABC):
 
     def compile(self, program: Program) -> Kernel:
         """Return a function from the program's input arrays to a list of its output arrays."""
-        program = delay_broadcasts(program)
-        return self.link(program, self.kernel_calls(program))
+        return self._link_plan(plan_in_place(program))
+
+    def _link_plan(self, plan: InPlacePlan) -> Kernel:
+        """Return the function that runs a program, and reuses memory as its plan says."""
+        calls = [
+            call if plan.copied.isdisjoint(call.outputs) else self._copying(call, plan.copied)
+            for call in self.kernel_calls(plan.program)
+        ]
+        return self.link(plan.program, calls)
+
+    def _copying(self, call: KernelCall, copied: frozenset[int]) -> KernelCall:
+        """Return the call with a kernel that copies those of its outputs that are in `copied`."""
+        if call.takes_out:  # it never returns a view
+            return call
+        kernel, copy = call.kernel, self.copy
+        flags = [y in copied for y in call.outputs]
+
+        def run_multiple(*arrays: Array) -> list[Array]:
+            return [copy(y) if is_copied else y for y, is_copied in zip(kernel(*arrays), flags)]
+
+        run = run_multiple if call.multiple else lambda *arrays: copy(kernel(*arrays))
+        return call._replace(kernel=run)
 
     def kernel_calls(self, program: Program) -> list[KernelCall]:
         """Return the calls that run a program, in order. By default there is one call per node."""
-        return list(map(self.call_maker(program.specs), program.nodes))
+        return list(map(self.call_maker(program), program.nodes))
 
-    def call_maker(self, all_specs: Sequence[TensorSpec]) -> Callable[[Node], KernelCall]:
+    def call_maker(self, program: Program) -> Callable[[Node], KernelCall]:
         """Return a function that makes a node's call. Nodes that are alike share one kernel."""
         kernels: dict[Hashable, Kernel] = {}
 
         def make_call(node: Node) -> KernelCall:
             op, inputs, attrs, outputs, location = node
-            specs = [all_specs[value] for value in inputs]
-            key = (op, *specs, *attrs.items())
-            kernel = kernels.get(key)
-            if kernel is None:
-                kernel = kernels[key] = self.select_kernel(op, specs, attrs)
+            specs = [program.specs[value] for value in inputs]
+            overwrites = op in UPDATE_OPS and DONATED in attrs
+            if overwrites:
+                attrs = {name: x for name, x in attrs.items() if name != DONATED}
+            strided = strided_key(program, node)
+            if strided and specs[0].dtype in _STRIDED_DTYPES:
+                kernel = self._strided_kernel(op, strided, program.specs[outputs[0]])
+            else:
+                key = (op, *specs, *attrs.items())
+                if key not in kernels:
+                    kernels[key] = self.select_kernel(op, specs, attrs)
+                kernel = kernels[key]
+            if overwrites:
+                kernel = functools.partial(kernel, copy=None)
             is_ufunc = self.is_ufunc(kernel)
             return KernelCall(
                 name=op.name,
@@ -100,19 +139,44 @@ class PythonCompiler(ABC):
                 location=location,
                 takes_out=is_ufunc or hasattr(kernel, "takes_out"),
                 is_ufunc=is_ufunc,
-                returns_views=op.name in _VIEW_OPS,
+                returns_views=overwrites or op.name in _VIEW_OPS,
                 may_keep_inputs=node.observable and not op.error,
             )
 
         return make_call
 
-    def _compile_cond(self, if_true: Program, if_false: Program) -> Kernel:
-        run_true, run_false = self.compile(if_true), self.compile(if_false)
+    def _strided_kernel(self, op: Op, key: StridedKey, output: TensorSpec) -> Kernel:
+        """Return the kernel of a gather or a scatter that is plain slicing."""
+        filled, part_shape, shape = key.filled, key.part_shape, output.dims
+
+        def read(x: Array, *indices: Array) -> Array:
+            return x[filled(indices)].reshape(shape)
+
+        def write(x: Array, part: Array, *indices: Array, copy: bool | None = True) -> Array:
+            result = self.copy(x) if copy else x
+            if op.name == "scatter_add":
+                result[filled(indices)] += part.reshape(part_shape)
+            else:
+                result[filled(indices)] = part.reshape(part_shape)
+            return result
+
+        return write if op in UPDATE_OPS else read
+
+    def _compile_cond(
+        self, if_true: Program, if_false: Program, donated: frozenset[int] = _NOTHING
+    ) -> Kernel:
+        """Compile a branch, which may overwrite its inputs at the `donated` positions."""
+        owned = frozenset(i - 1 for i in donated)  # the branches do not take the predicate
+        run_true, run_false = (
+            self._link_plan(plan_in_place(x, owned)) for x in (if_true, if_false)
+        )
         return lambda pred, *operands: run_true(*operands) if pred else run_false(*operands)
 
-    def _compile_while_loop(self, body: Program, carries: int, max_steps: int | None) -> Kernel:
+    def _compile_while_loop(
+        self, body: Program, carries: int, max_steps: int | None, donated: frozenset[int] = _NOTHING
+    ) -> Kernel:
         """Compile a loop whose inputs are `carries` carries, and then values that never change."""
-        step, initial_carry = self._compile_loop_body(body, carries)
+        step, initial_carry = self._compile_loop_body(body, carries, donated)
 
         def run(*inputs: Array) -> Sequence[Array]:
             carry: Sequence[Array] = initial_carry(*inputs[:carries])
@@ -126,14 +190,20 @@ class PythonCompiler(ABC):
         return run
 
     def _compile_scan(
-        self, body: Program, carries: int, scanned: int, length: int, reverse: bool
+        self,
+        body: Program,
+        carries: int,
+        scanned: int,
+        length: int,
+        reverse: bool,
+        donated: frozenset[int] = _NOTHING,
     ) -> Kernel:
         """Compile a scan, which returns the final carries followed by the stacked outputs.
 
         Its inputs are `carries` carries, `scanned` arrays to go through row by row, and then values
         that never change.
         """
-        step, initial_carry = self._compile_loop_body(body, carries)
+        step, initial_carry = self._compile_loop_body(body, carries, donated)
         stacked_specs = [y.with_shape((length, *y.dims)) for y in body.output_specs[carries:]]
         order = range(length)[::-1] if reverse else range(length)
 
@@ -151,42 +221,21 @@ class PythonCompiler(ABC):
 
         return run
 
-    def _compile_loop_body(self, body: Program, carries: int) -> tuple[Kernel, Kernel]:
+    def _compile_loop_body(
+        self, body: Program, carries: int, donated: frozenset[int]
+    ) -> tuple[Kernel, Kernel]:
         """Return a loop's step, and a function that prepares the carries for the first step.
 
         The step updates large carries in place where it can. The second function copies those
-        carries, since their first values belong to the caller.
+        carries, except at the `donated` positions, since their first values belong to the caller.
         """
-        if carries:
-            body = merge_scatters(body)
-        body = delay_broadcasts(body)
-        calls = self.kernel_calls(body)
-        overwritten = set()
-        for index, (old, new) in enumerate(zip(body.inputs[:carries], body.outputs)):
-            spec = body.specs[old]
-            # A small array is cheap to copy, and a half-precision scatter works on a wider copy.
-            if not spec.large or spec.dtype in dtypes.HALF:
-                continue
-            updates = find_in_place_updates(calls, old, new, body.outputs)
-            if updates:
-                overwritten.add(index)
-                versions = {old, *(update.outputs[0] for update in updates)}
-                calls = [
-                    call if versions.isdisjoint(call.inputs) else self._on_mutable_carry(call)
-                    for call in calls
-                ]
+        plan = plan_loop(body, carries)
+        copied = plan.overwritten - donated
 
         def initial_carry(*carry: Array) -> list[Array]:
-            return [self.copy(x) if i in overwritten else x for i, x in enumerate(carry)]
+            return [self.copy(x) if i in copied else x for i, x in enumerate(carry)]
 
-        return self.link(body, calls), initial_carry
-
-    def _on_mutable_carry(self, call: KernelCall) -> KernelCall:
-        """Make an update of the carry work in place, and make a read of it return a copy."""
-        if call.name in UPDATE_OPS:
-            overwrite = functools.partial(call.kernel, copy=None)
-            return call._replace(kernel=overwrite, returns_views=True)
-        return call._replace(kernel=lambda *arrays: self.copy(call.kernel(*arrays)))
+        return self._link_plan(plan), initial_carry
 
 
 def _raising_on_failure(check: Kernel, make_error: Callable[[int], Exception]) -> Kernel:

@@ -156,6 +156,8 @@ class TorchCompiler(PythonCompiler):
 
 def _run_in_inference_mode(loop: Kernel, *tensors: torch.Tensor) -> list[torch.Tensor]:
     """Run a loop without PyTorch's tracking of views and versions, which slows small ops."""
+    if torch.is_inference_mode_enabled():  # as in a nested loop, which must not copy its carries
+        return list(loop(*tensors))
     with torch.inference_mode():
         results = loop(*tensors)
     # A user's autograd may later save a result, which it refuses to do for an inference tensor.

@@ -261,6 +261,11 @@ def attribute_text(attribute: Any) -> str:
     return str(attribute) if isinstance(attribute, np.dtype) else repr(attribute)
 
 
+def producers(program: Program) -> dict[int, Node]:
+    """Return the node that computes each value of a program. The result is cached."""
+    return program.derive(producers, lambda: {y: x for x in program.nodes for y in x.outputs})
+
+
 def single_node(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
     """Return the program that applies just this op to inputs with these specs."""
     all_specs = (*specs, *op.output_specs(specs, attrs))

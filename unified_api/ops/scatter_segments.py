@@ -12,6 +12,7 @@ from unified_api.core import Tensor
 from unified_api.ops.elementwise import where
 from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import reshape
+from unified_api.ops.repeated_indices import flat_targets
 from unified_api.ops.sorting import argsort_op
 
 Combine: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # associative, such as `multiply`
@@ -27,10 +28,7 @@ def sort_into_segments(
         updates, their targets as flat indices into the indexed axes of `x`, and the flat positions
         that the updates had before the sort.
     """
-    targets = indices[0] % x.shape[0]
-    for index, size in zip(indices[1:], x.shape[1:]):
-        targets = targets * size + index % size
-    targets = reshape(targets, -1)
+    targets = flat_targets(x.shape, indices)
     order = argsort_op(targets, axis=0)
     values = reshape(updates, (len(order), *x.shape[len(indices) :]))
     return gather_op(values, order), gather_op(targets, order), order

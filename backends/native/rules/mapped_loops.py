@@ -13,14 +13,13 @@ from typing import NamedTuple, final
 
 from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.target import WORD_BYTES, vector_bytes
-from unified_api.backends.shared.passes.in_place import UPDATE_OPS
 from unified_api.backends.shared.passes.rewinds import nodes_at_any_depth
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.lowering import Rewriter, lower
 from unified_api.core.program import map_programs
 from unified_api.ops.creation import arange
 from unified_api.ops.elementwise import minimum
-from unified_api.ops.indexing.declarations import gather_op
+from unified_api.ops.indexing.declarations import UPDATE_OPS, gather_op
 from unified_api.ops.manipulation import reshape
 from unified_api.tracing.batching.batcher import Divergence
 from unified_api.tracing.batching.mapped_loops import example_count, in_lock_step, mapped_loop_op
@@ -91,7 +90,7 @@ def _chunk_size(program: Program, mapped: Sequence[bool], examples: int) -> int:
     """Return how many examples should run in lock step. The result is at most `examples`."""
     nodes = list(_per_example_nodes(program, mapped))
     results = [y for node in nodes for y in node.results]
-    updated = [y for node in nodes if node.op.name in UPDATE_OPS for y in node.results]
+    updated = [y for node in nodes if node.op in UPDATE_OPS for y in node.results]
     calls_python = any(node.op.host for node in nodes)  # which takes one example at a time anyway
     if calls_python or _most_elements(updated) > _LARGE_UPDATED_ARRAY:
         return 1

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
+from unified_api.backends.shared.passes.in_place import DONATED
 from unified_api.core import Node, Program
 
 FusionKey: TypeAlias = Callable[[Node], Hashable | None]
@@ -57,7 +58,8 @@ def _group_nodes(program: Program, fusion_key: FusionKey) -> Iterator[list[Node]
         postponed_values: set[int] = set()
         hoisted_large = 0
         while chain_key and pending and len(postponed) < _MAX_POSTPONED:
-            if pending[-1].observable:  # checks and effects keep their order
+            # Checks, effects and nodes that overwrite an array keep their order.
+            if pending[-1].observable or DONATED in pending[-1].attrs:
                 break
             node = pending.pop()
             key = fusion_key(node)

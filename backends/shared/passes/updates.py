@@ -1,8 +1,11 @@
-"""A pass that turns the gradient of a small read, inside a loop, into an update of its running sum.
+"""Passes that rewrite a loop's body so that its small updates can run in place.
 
-The gradient of `x[indices]` is `scatter_add(zeros, updates, indices)`, and a loop's backward pass
-adds that to a total at every step. Done as written, each step costs as much as the whole of `x`.
-This pass records `scatter_add(total, updates, indices)` instead, which can run in place.
+`_after_reads` moves each update behind the reads of the array that it changes. The old array is
+then dead when the new array is made.
+
+`merge_scatters` is for a step that adds the gradient of a small read to a total. The gradient of
+`x[indices]` is `scatter_add(zeros, updates, indices)`, so each step would cost as much as the whole
+of `x`. The pass records `scatter_add(total, updates, indices)` instead.
 
 A value is *sparse* here if it is known to be a sum of such scatters into zeros. Each scatter is a
 *term* of the sum, and is given by its updates followed by its indices.
@@ -16,17 +19,56 @@ from typing import NamedTuple, TypeAlias, final
 
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.lowering import Rewriter, prune
-from unified_api.ops.creation import zeros, zeros_like
+from unified_api.core.program import map_programs
+from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import add
-from unified_api.ops.indexing.declarations import gather_op, scatter_add_op
-from unified_api.ops.manipulation import broadcast_arrays, reshape
-from unified_api.ops.sorting import argsort_op, searchsorted
+from unified_api.ops.indexing.declarations import UPDATE_OPS, scatter_add_op
+from unified_api.ops.repeated_indices import SORTING_RATIO, add_with_repeats_summed
 
 _Term: TypeAlias = tuple[int, ...]  # the values of a term's updates and indices in a program
 
-# A scatter is a term only if its target is this many times larger than its updates. With more
-# updates, sorting the indices takes longer than adding the whole arrays.
-_MIN_SIZE_RATIO = 16
+
+def prepare_updates(body: Program) -> Program:
+    """Return a loop's body after both passes. The result is cached."""
+    return body.derive(prepare_updates, lambda: _after_reads(merge_scatters(body)))
+
+
+def _after_reads(program: Program) -> Program:
+    """Return the program with each update, in branches too, behind the reads of its array."""
+    nodes = [
+        node._replace(attrs=map_programs(_after_reads, node.attrs))
+        if node.op.name == "cond"
+        else node
+        for node in program.nodes
+    ]
+    last_use = {x: node for node in nodes for x in node.inputs}
+    # Going backward leaves the positions of the updates that are still to be moved as they are.
+    for position in reversed(range(len(nodes))):
+        update = nodes[position]
+        if update.op in UPDATE_OPS and last_use[update.inputs[0]] is not update:
+            nodes[position:] = _with_first_delayed(nodes[position:])
+    return replace(program, nodes=tuple(nodes))
+
+
+def _with_first_delayed(nodes: list[Node]) -> list[Node]:
+    """Move the first node, an update, and its dependents behind the last read of its array.
+
+    The nodes stay as they are if a read depends on the update, or if a check would be moved.
+    """
+    update, *later = nodes
+    array = update.inputs[0]
+    end = max([i + 1 for i, node in enumerate(later) if array in node.inputs], default=0)
+    ahead, delayed = [], [update]
+    dependent = set(update.outputs)
+    for node in later[:end]:
+        if dependent.isdisjoint(node.inputs):
+            ahead.append(node)
+        elif node.observable or array in node.inputs:
+            return nodes
+        else:
+            delayed.append(node)
+            dependent.update(node.outputs)
+    return [*ahead, *delayed, *later[end:]]
 
 
 def merge_scatters(body: Program) -> Program:
@@ -124,7 +166,7 @@ class _ScatterMerger(Rewriter):
             self._broadcast_zeros.add(outputs[0])
         elif op is scatter_add_op and self._is_zero(inputs[0]):
             target, updates, *_ = inputs
-            is_small_part = target.spec.large and 0 < updates.size * _MIN_SIZE_RATIO <= target.size
+            is_small_part = target.spec.large and 0 < updates.size * SORTING_RATIO <= target.size
             if is_small_part and target.dtype not in dtypes.HALF:
                 self._terms[outputs[0]] = [inputs[1:]]
         return outputs
@@ -138,31 +180,10 @@ class _ScatterMerger(Rewriter):
         """Return `total + sparse`, which is itself sparse if `total` is."""
         earlier_terms = self._terms.get(total)
         for updates, *indices in self._terms[sparse]:
-            total = self._add_term(total, updates, indices)
+            total = add_with_repeats_summed(total, updates, indices)
         if earlier_terms:
             self._terms[total] = earlier_terms + self._terms[sparse]
         return total
-
-    def _add_term(self, total: Tensor, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        """Return the total with one term scattered into it.
-
-        Updates with equal indices are summed first, as in the original program. Added one by one,
-        each small update could be rounded away against a large total.
-        """
-        row_shape = total.shape[len(indices) :]
-        has_several_rows = updates.shape != row_shape
-        if has_several_rows:
-            indices = [reshape(index, -1) for index in broadcast_arrays(*indices)]
-            flat_index = indices[0] % total.shape[0]
-            for index, size in zip(indices[1:], total.shape[1:]):
-                flat_index = flat_index * size + index % size
-            # In sorted order, the first row of each index gets the sum, and its repeats get zeros.
-            order = argsort_op(flat_index, axis=0)
-            first_rows = searchsorted(gather_op(flat_index, order), flat_index)
-            updates = reshape(updates, (-1, *row_shape))
-            updates = scatter_add_op(zeros_like(updates), updates, first_rows)
-            indices = [gather_op(index, order) for index in indices]
-        return super().execute(scatter_add_op, (total, updates, *indices), {})[0]
 
     def _execute_cond(self, op: Op, inputs: Tensors, branches: Attrs) -> Tensors:
         """Record a `cond` whose branches return terms for each output that is sparse in both.

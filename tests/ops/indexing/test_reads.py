@@ -98,6 +98,29 @@ def test_where_the_indexed_axes_go(key, ua_mode):
     agrees_with_numpy(ua_mode, np.arange(24.0).reshape(2, 3, 4), key)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[:, np.array(-2)],
+        np.s_[0, np.array(3)],
+        np.s_[np.array(1), 1:4],
+        np.s_[1::2, 2, np.array(4), None],
+        np.s_[::-2, None, [4, 4], 1:2],
+        np.s_[[1, 1], 3:0:-1, [[3], [-1]]],
+        np.s_[2, :, [1, 2]],
+        np.s_[..., np.array(0)],
+        np.s_[:2, np.eye(6, 7, dtype=bool)],
+    ],
+    ids=str,
+)
+def test_a_small_part_is_one_gather_or_scatter(key, ua_mode):
+    x = np.arange(840.0).reshape(5, 6, 7, 4)
+    agrees_with_numpy(ua_mode, x, key)
+    graph = ua.function(lambda x: x.at[key].set(x[key])).trace(x)
+    assert {node.op.name for node in graph.nodes} <= {"gather", "scatter_set", "reshape"}
+
+
 @pytest.mark.parametrize("backend", ["numpy", "jax"])
 def test_a_traced_scalar_index(backend):
     pick = ua.function(lambda x, i: (x[i], x.at[i].set(0)), backend=backend, dynamic=("i",))

@@ -81,6 +81,18 @@ scatter_max_op = Op("scatter_max", _infer_scatter_extremum)
 scatter_min_op = Op("scatter_min", _infer_scatter_extremum)
 scatter_multiply_op = Op("scatter_multiply", _infer_scatter_multiply)
 
+# The ops that return their first input with a part changed.
+UPDATE_OPS = frozenset(
+    {
+        set_slice_op,
+        scatter_add_op,
+        scatter_set_op,
+        scatter_max_op,
+        scatter_min_op,
+        scatter_multiply_op,
+    }
+)
+
 # `check_index(index)` raises unless `lowest <= index < size`. The message starts with `name`.
 check_index_op = declare_check(
     "check_index", _check_index_dtype, out_of_range, size=int, lowest=int, name=str

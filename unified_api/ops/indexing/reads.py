@@ -3,13 +3,18 @@
 A read first slices out the *window* that the key's integers and slices choose, and then gathers
 from that window with the key's arrays. The gather op does not check its indices, so a user's
 indices go through `checked_index`, which makes an index out of range raise on every backend.
+
+Under a trace, a small read is instead one gather from the whole tensor, with constant indices for
+the key's integers and slices. A window may be nearly as large as the tensor, and the gradient of a
+read or an update that goes through the window would cost as much as all of it.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Data, Tensor, broadcast_shape, current, dtypes
+from unified_api.core import Data, Ints, Tensor, broadcast_shape, current, dtypes
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops.elementwise import maximum, minimum, remainder
@@ -20,6 +25,10 @@ from unified_api.ops.partial.deferred import deferrable
 from unified_api.ops.shapes import as_axis
 from unified_api.ops.tensor.conversion import cast, to_tensor
 from unified_api.ops.tensor.extraction import sizing_values
+
+# A part is small if the tensor has this many times its elements. For a larger part, moving whole
+# axes costs little more than the part itself, and lets a library copy whole rows.
+_SMALL_PART_RATIO = 4
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
@@ -56,6 +65,12 @@ def gather_axis(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Return `take(x, index, axis)`, for int64 indices that are known to be in range."""
     if axis == 0:
         return gather_op(x, index)
+    if current().tracing and x.spec.static and index.spec.static:
+        whole_axes = [(None, None, None)] * axis
+        selection = select(x.spec.dims, (*whole_axes, index))
+        direct = direct_indices(x, selection, [index], index.shape)
+        if direct:
+            return direct.read(x)
     rank = index.spec.rank
     gathered = gather_op(moveaxis(x, axis, 0), index)
     return moveaxis(gathered, range(rank), range(axis, axis + rank))
@@ -99,6 +114,9 @@ def subscript(x: Tensor, parts: Parts) -> Tensor:
         # Even a key that selects everything gives a new tensor.
         return slice_op(x, window=()) if window is x else window
     indices, index_shape = integer_indices(selection)
+    direct = direct_indices(x, selection, indices, index_shape)
+    if direct:
+        return direct.read(x)
     gathered = gather_op(indexed_axes_first(x, selection), *indices)
     if selection.result_axis == 0 or not index_shape:
         return gathered
@@ -107,6 +125,80 @@ def subscript(x: Tensor, parts: Parts) -> Tensor:
     axes_before = range(index_axes.stop, index_axes.stop + selection.result_axis)
     axes_after = range(axes_before.stop, gathered.spec.rank)
     return permute_op(gathered, axes=(*axes_before, *index_axes, *axes_after))
+
+
+class DirectIndices(NamedTuple):
+    """The indices with which one gather or scatter on the whole tensor reaches `x[key]`.
+
+    Attributes:
+        indices: An index for each leading axis of the tensor.
+        part_shape: The shape of what the indices select.
+        shape: The shape of `x[key]`, which also has the axes that `None` adds.
+    """
+
+    indices: list[Tensor]
+    part_shape: Ints
+    shape: Ints
+
+    def read(self, x: Tensor) -> Tensor:
+        """Return `x[key]`."""
+        return reshape(gather_op(x, *self.indices), self.shape)
+
+
+def direct_indices(
+    x: Tensor, selection: Selection, indices: list[Tensor], index_shape: Ints
+) -> DirectIndices | None:
+    """Return the direct indices of a selection, if it is small and a trace is being recorded.
+
+    `indices` and `index_shape` are the results of `integer_indices`.
+    """
+    if not current().tracing:
+        return None
+    # Each axis of `x[key]` is an axis of the window, or is marked with `None` as an index's axis.
+    result_axes: list[int | None] = [
+        axis for axis in range(len(selection.shape)) if axis not in selection.axes
+    ]
+    result_axes[selection.result_axis : selection.result_axis] = [None] * len(index_shape)
+    index_sizes = iter(index_shape)
+    shape = tuple([next(index_sizes) if i is None else selection.shape[i] for i in result_axes])
+    has_scalar_mask = any(
+        array.dtype is dtypes.bool and not array.ndim for array in selection.arrays
+    )
+    if has_scalar_mask or not 0 < math.prod(shape) * _SMALL_PART_RATIO <= x.size:
+        return None
+
+    dims = x.spec.dims
+    whole_axes = [(0, size, 1) for size in dims[len(selection.window) :]]
+    window = [*selection.window, *whole_axes]
+    # For each axis of `x` that no integer drops, the axis of the window that it becomes.
+    kept = [axis for axis, entry in enumerate(window) if isinstance(entry, tuple)]
+    old_axes = [axis for axis in range(len(selection.shape)) if axis not in selection.new_axes]
+    window_axes = dict(zip(kept, old_axes))
+    by_window_axis = dict(zip(selection.axes, indices))
+    last_indexed = max(axis for axis in kept if window_axes[axis] in by_window_axis)
+    index_count = max(len(selection.window), last_indexed + 1)
+
+    part_axes = [axis for axis in result_axes if axis not in selection.new_axes]
+    part_shape = tuple([n for n, axis in zip(shape, result_axes) if axis not in selection.new_axes])
+    leading_axes = part_axes[: len(part_axes) - len(dims[index_count:])]
+
+    def placed(shape: Ints, axis: int | None) -> Ints:
+        """Return the shape in which an index ends at the last of the part's axes called `axis`."""
+        return (*shape, *[1] * leading_axes[::-1].index(axis)) if shape else shape
+
+    direct = []
+    for axis, entry in enumerate(window[:index_count]):
+        if isinstance(entry, int):
+            index = current().scalar(entry, dtypes.int64)
+        elif window_axes[axis] in by_window_axis:
+            index = by_window_axis[window_axes[axis]]
+            index = reshape(index, placed(index.shape, None))
+        else:
+            start, count, step = entry
+            positions = start + step * np.arange(count, dtype=np.int64)
+            index = current().constant(positions.reshape(placed((count,), window_axes[axis])))
+        direct.append(index)
+    return DirectIndices(direct, part_shape, shape)
 
 
 def _read_window(x: Tensor, selection: Selection) -> Tensor:

@@ -40,6 +40,7 @@ class Selection(NamedTuple):
         arrays: The key's integer tensors and masks, in order.
         axes: The axes of `shape` that the arrays index. A mask of rank `n` indexes `n` axes.
         result_axis: The arrays broadcast to one shape, whose axes start at this axis of the result.
+        new_axes: The axes of `shape` that a `None` adds.
     """
 
     window: Window
@@ -47,6 +48,7 @@ class Selection(NamedTuple):
     arrays: tuple[Tensor, ...]
     axes: tuple[int, ...]
     result_axis: int
+    new_axes: tuple[int, ...]
 
 
 def as_parts(key: Any) -> Parts:
@@ -110,8 +112,8 @@ def select(dims: tuple[Any, ...], parts: Parts) -> Selection:
     if not arrays:
         return select_by_specs(dims, parts)
     specs = tuple([part.spec if type(part) is Tensor else part for part in parts])
-    window, shape, _, axes, result_axis = select_by_specs(dims, specs)
-    return Selection(window, shape, tuple(arrays), axes, result_axis)
+    window, shape, _, axes, result_axis, new_axes = select_by_specs(dims, specs)
+    return Selection(window, shape, tuple(arrays), axes, result_axis, new_axes)
 
 
 def _select_by_specs(dims: tuple[Any, ...], parts: Parts) -> Selection:
@@ -125,6 +127,7 @@ def _select_by_specs(dims: tuple[Any, ...], parts: Parts) -> Selection:
     window: list[int | tuple[int, int, int]] = []
     shape: list[int] = []
     axes: list[int] = []
+    new_axes: list[int] = []
 
     def slice_next_axes(bounds: tuple[Any, ...], axis_count: int) -> None:
         for size in dims[len(window) : len(window) + axis_count]:
@@ -137,6 +140,7 @@ def _select_by_specs(dims: tuple[Any, ...], parts: Parts) -> Selection:
     advanced_axes = {}
     for position, part in enumerate(parts):
         if part is None:
+            new_axes.append(len(shape))
             shape.append(1)
         elif type(part) is str:
             slice_next_axes(_WHOLE_AXIS, len(dims) - indexed_count)
@@ -169,6 +173,7 @@ def _select_by_specs(dims: tuple[Any, ...], parts: Parts) -> Selection:
         arrays=(),
         axes=tuple(axes),
         result_axis=_result_axis(advanced_axes) if axes else 0,
+        new_axes=tuple(new_axes),
     )
 
 

@@ -1,20 +1,26 @@
 """Functional updates such as `x.at[key].set(value)`, which return a changed copy of a tensor.
 
 An update mirrors a read. It slices out the *window* that the key's integers and slices choose,
-scatters into that window if the key has arrays too, and writes the window back.
+scatters into that window if the key has arrays too, and writes the window back. Under a trace, a
+small update is instead one scatter into the whole tensor, as `reads.py` explains.
 """
 
 from collections.abc import Callable
 from typing import Any, final
 
-from unified_api.core import Op, Operand, Tensor, dtypes
+from unified_api.core import Ints, Op, Operand, Tensor, dtypes
 from unified_api.core.spec import broadcasts_to
 from unified_api.core.types import Data, Index
 from unified_api.errors import DTypeError, ShapeError
 from unified_api.ops.elementwise import add, maximum, minimum, multiply, where
 from unified_api.ops.indexing import declarations
-from unified_api.ops.indexing.declarations import set_slice_op, slice_op
-from unified_api.ops.indexing.reads import indexed_axes_first, integer_indices
+from unified_api.ops.indexing.declarations import gather_op, set_slice_op, slice_op
+from unified_api.ops.indexing.reads import (
+    DirectIndices,
+    direct_indices,
+    indexed_axes_first,
+    integer_indices,
+)
 from unified_api.ops.indexing.subscripts import Parts, Selection, as_parts, select
 from unified_api.ops.inference import demand
 from unified_api.ops.manipulation import broadcast_to, moveaxis, reshape
@@ -224,7 +230,16 @@ def _apply_update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
     selection = select(x.spec.dims, parts)
     window = selection.window
     if selection.arrays:
-        new_part = _update_leading_axes(indexed_axes_first(x, selection), selection, value, how)
+        if _is_selection_by_mask(selection, value):
+            new_part = _update_by_mask(indexed_axes_first(x, selection), selection, value, how)
+        else:
+            indices, index_shape = _update_indices(selection, how)
+            direct = direct_indices(x, selection, indices, index_shape)
+            if direct:
+                return _update_directly(x, direct, selection, value, how)
+            leading = indexed_axes_first(x, selection)
+            value = _with_index_axes_first(value, selection, index_shape, how)
+            new_part = _scatter(leading, value, indices, how)
         new_part = moveaxis(new_part, range(len(selection.axes)), selection.axes)
     else:
         new_part = _broadcast_value(value, selection.shape, how)
@@ -238,35 +253,70 @@ def _apply_update(x: Tensor, parts: Parts, value: Tensor, how: str) -> Tensor:
     return set_slice_op(x, new_part, window=window) if window else new_part
 
 
-def _update_leading_axes(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
-    """Return `x` updated at the selection's arrays, which index its leading axes."""
-    arrays = selection.arrays
-    result_axis = selection.result_axis
-    combine, scatter_op = _UPDATES[how]
-    # The shape of `x[key]` is `(*sizes_before, *index_shape, *sizes_after)`.
-    other_sizes = x.spec.dims[len(selection.axes) :]
-    sizes_before, sizes_after = other_sizes[:result_axis], other_sizes[result_axis:]
+def _other_sizes(selection: Selection) -> tuple[Ints, Ints]:
+    """Return the sizes of the axes of `x[key]` before, and after, the axes of the key's arrays."""
+    sizes = tuple([n for axis, n in enumerate(selection.shape) if axis not in selection.axes])
+    return sizes[: selection.result_axis], sizes[selection.result_axis :]
 
-    if len(arrays) == 1 and arrays[0].dtype is dtypes.bool:
-        # If all that a mask selects gets the same value, the update is a `where`. That does not
-        # depend on how many entries are true, so it works for a traced mask too.
-        mask_axis = -len(sizes_after) - 1  # counted from the end, as `value` broadcasts
-        is_one_value = value.spec.rank < -mask_axis or value.spec.dims[mask_axis] == 1
-        if is_one_value:
-            value = _broadcast_value(value, (*sizes_before, 1, *sizes_after), how)
-            value = reshape(value, other_sizes)
-            mask = reshape(arrays[0], x.shape[: len(selection.axes)] + (1,) * len(other_sizes))
-            return where(mask, combine(x, value), x)
 
-    # `integer_indices` would refuse a traced mask too, but its advice is meant for a read.
-    for array in arrays:
+def _is_selection_by_mask(selection: Selection, value: Tensor) -> bool:
+    """Return whether the key's only array is a mask, and all that it selects gets one value.
+
+    Such an update is a `where`. That does not depend on how many entries are true, so it works for
+    a traced mask too.
+    """
+    if len(selection.arrays) > 1 or selection.arrays[0].dtype is not dtypes.bool:
+        return False
+    _, sizes_after = _other_sizes(selection)
+    mask_axis = -len(sizes_after) - 1  # counted from the end, as `value` broadcasts
+    return value.spec.rank < -mask_axis or value.spec.dims[mask_axis] == 1
+
+
+def _update_by_mask(x: Tensor, selection: Selection, value: Tensor, how: str) -> Tensor:
+    """Return `x` updated with one value where the selection's mask holds, on its leading axes."""
+    combine, _ = _UPDATES[how]
+    sizes_before, sizes_after = _other_sizes(selection)
+    other_sizes = (*sizes_before, *sizes_after)
+    value = reshape(_broadcast_value(value, (*sizes_before, 1, *sizes_after), how), other_sizes)
+    mask = reshape(selection.arrays[0], x.shape[: len(selection.axes)] + (1,) * len(other_sizes))
+    return where(mask, combine(x, value), x)
+
+
+def _update_indices(selection: Selection, how: str) -> tuple[list[Tensor], Ints]:
+    """Return the selection's `integer_indices`. A traced mask gets advice that suits an update."""
+    for array in selection.arrays:
         if array.dtype is dtypes.bool:
             instead = "use one mask and one value for all that it selects, or ua.where"
             sizing_values(array, f"x.at[mask].{how}(values)", instead)
-    indices, index_shape = integer_indices(selection)
+    return integer_indices(selection)
+
+
+def _with_index_axes_first(
+    value: Tensor, selection: Selection, index_shape: Ints, how: str
+) -> Tensor:
+    """Return the value broadcast to `x[key]`, with the axes of the key's arrays at the front."""
+    sizes_before, sizes_after = _other_sizes(selection)
     value = _broadcast_value(value, (*sizes_before, *index_shape, *sizes_after), how)
-    index_rank = len(index_shape)
-    value = moveaxis(value, range(result_axis, result_axis + index_rank), range(index_rank))
+    first, rank = len(sizes_before), len(index_shape)
+    return moveaxis(value, range(first, first + rank), range(rank))
+
+
+def _update_directly(
+    x: Tensor, direct: DirectIndices, selection: Selection, value: Tensor, how: str
+) -> Tensor:
+    """Return `x` updated by one scatter."""
+    combine, scatter_op = _UPDATES[how]
+    value = reshape(_broadcast_value(value, direct.shape, how), direct.part_shape)
+    is_one_index = all(array.size == 1 for array in selection.arrays)
+    if is_one_index and not scatter_op.linear:
+        # Nothing is repeated, so this needs no scatter whose gradient reads the whole tensor.
+        return _scatter(x, combine(gather_op(x, *direct.indices), value), direct.indices, "set")
+    return _scatter(x, value, direct.indices, how)
+
+
+def _scatter(x: Tensor, value: Tensor, indices: list[Tensor], how: str) -> Tensor:
+    """Return `x` updated with `value` at indices into its leading axes."""
+    _, scatter_op = _UPDATES[how]
     if scatter_op.linear:
         return scatter_op(x, value, *indices)
     # In half precision a long product would lose its digits, and the count of ties that the
