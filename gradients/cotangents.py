@@ -101,6 +101,12 @@ def indicator(cotangent: Cotangent) -> Tensor:
     return broadcast_to(cast(mask, value.dtype), value.shape)
 
 
+def full_mask(cotangent: Cotangent) -> Tensor:
+    """Return a boolean tensor of the cotangent's shape that says which entries are selected."""
+    value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
+    return broadcast_to(cast(mask, dtypes.bool), value.shape)
+
+
 def keep_mask(cotangent: Masked, result: Cotangent) -> Masked:
     """Give the cotangent's mask to the `result` that an elementwise rule made from its value.
 

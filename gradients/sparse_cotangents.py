@@ -2,33 +2,55 @@
 
 The cotangent that `x[i]` gives to `x` is zero almost everywhere. Making it dense for each of `n`
 reads would cost `n` times the size of `x`. So the rules of `slice` and `gather` return a
-`SparseCotangent`, and the backward pass collects these cotangents in a `SparseSum`, which adds them
-all with one concatenation or a few scatters.
+`SparseCotangent`, and the backward pass collects these cotangents in a `SparseSum`. That adds them
+to the tensor's dense cotangent by updates, which a compiler can run in place, or joins them with
+one concatenation if they tile the tensor.
 
 A *mask* marks the entries of a cotangent that a selection such as `where` kept. The other entries
 stay 0, even against an infinite derivative. A *flag* is a mask with no axes.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, final
 
 import numpy as np
 
-from unified_api.core import Tensor, current
-from unified_api.gradients.cotangents import Cotangent, Masked, accumulate, flag_of_sum, unmasked
+from unified_api.core import Tensor, TensorSpec, current, dtypes
+from unified_api.gradients.analysis.repeats import may_repeat
+from unified_api.gradients.cotangents import (
+    Cotangent,
+    Masked,
+    accumulate,
+    flag_of_sum,
+    full_mask,
+    unmasked,
+)
 from unified_api.ops.creation import zeros_like
-from unified_api.ops.elementwise import not_equal
-from unified_api.ops.indexing.declarations import scatter_add_op, unslice_op
+from unified_api.ops.elementwise import add, logical_or
+from unified_api.ops.indexing.declarations import scatter_add_op, set_slice_op, slice_op, unslice_op
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
+from unified_api.ops.repeated_indices import add_with_repeats_summed
 
-_MAX_DENSE_TERMS = 4  # up to this many terms, dense additions are quicker than one scatter
-# A cotangent is collected only if the whole tensor is at least this many times its size. The bound
-# for a slice lets the halves of a split be collected, since they can simply be concatenated.
-_MIN_RATIO_FOR_GATHER = 4
-_MIN_RATIO_FOR_SLICE = 2
+# A part is small if the whole tensor has this many times its entries.
+_SMALL_PART_RATIO = 4
+# A tensor with fewer entries has no small parts, since all of it fits in a few vector registers.
+_MIN_WHOLE_SIZE = 32
+# Beyond this many terms, one scatter of all the terms is quicker than an update for each. Every
+# eager update copies the tensor, whereas a graph's updates can run in place.
+_MAX_EAGER_UPDATES = 4
+_MAX_TRACED_UPDATES = 9
+# In less than double precision, more updates than this are summed before they are added to a total,
+# if their places may repeat.
+_MAX_UNSUMMED_UPDATES = 32
+
+
+def small_part_size(whole: TensorSpec) -> int:
+    """Return how many entries a small part of a tensor has at most, which is 0 if it has none."""
+    size = whole.size or 0
+    return size // _SMALL_PART_RATIO if size >= _MIN_WHOLE_SIZE else 0
 
 
 class SparseCotangent(NamedTuple):
@@ -41,8 +63,8 @@ class SparseCotangent(NamedTuple):
             is empty for a `gather`.
         indices: The indices of a `gather`. They are empty for a `slice`.
         flag: A scalar mask for the whole cotangent, if it has one.
-        selection: A tensor like `value` that is nonzero at the selected entries. It is given only
-            if the dense cotangent needs a mask.
+        selection: A mask with the shape of `value`. It is given only if the dense cotangent needs a
+            mask, and `flag` is then `None`.
     """
 
     value: Tensor
@@ -58,12 +80,19 @@ class SparseCotangent(NamedTuple):
         return None
 
     @property
+    def is_small(self) -> bool:
+        """Whether an update of the dense cotangent is quicker than adding another dense tensor."""
+        if not self.whole.spec.large and not current().tracing:
+            return False  # only the number of ops matters
+        return self.axis_count > 0 and 0 < self.value.size <= small_part_size(self.whole.spec)
+
+    @property
     def is_worth_collecting(self) -> bool:
         """Whether to add this cotangent together with others, in place of making it dense now."""
-        ratio = _MIN_RATIO_FOR_GATHER if self.indices else _MIN_RATIO_FOR_SLICE
-        if not self.axis_count or self.value.size * ratio > self.whole.size:
-            return False
-        return self.whole.spec.large or not self.indices
+        if self.indices:
+            return self.is_small
+        # A slice may tile the tensor with others, as the halves of a split or of a roll do.
+        return bool(self.window) and (self.value.size * 2 <= self.whole.size or current().tracing)
 
     @property
     def axis_count(self) -> int:
@@ -72,18 +101,39 @@ class SparseCotangent(NamedTuple):
 
     def dense(self) -> Cotangent:
         """Return the same cotangent with the shape of the whole tensor."""
-        if self.indices:
-            value = scatter_add_op(zeros_like(self.whole), self.value, *self.indices)
-        else:
-            value = unslice_op(self.value, window=self.window, shape=self.whole.shape)
+        value = self._in_zeros(self.value)
         if self.selection is not None:
-            return Masked(value, not_equal(unmasked(self.sparse_selection().dense()), 0))
+            return Masked(value, self._in_zeros(self.selection))
         return value if self.flag is None else Masked(value, self.flag)
 
-    def sparse_selection(self) -> "SparseCotangent":
-        """Return `selection` as a sparse cotangent, so that it can be placed as the value is."""
-        assert self.selection is not None
-        return SparseCotangent(self.selection, self.whole, self.window, self.indices)
+    def added_to(self, total: Cotangent) -> Cotangent:
+        """Return `accumulate(total, self.dense())`, by updating the entries that were read."""
+        value = self._added(unmasked(total), self.value)
+        if not isinstance(total, Masked):
+            return value
+        if self.selection is not None:
+            return Masked(value, self._added(full_mask(total), self.selection))
+        return value if self.flag is None else Masked(value, logical_or(total.mask, self.flag))
+
+    def _in_zeros(self, part: Tensor) -> Tensor:
+        """Return the value or the selection, placed in zeros with the shape of the whole tensor."""
+        if self.indices:
+            return scatter_add_op(zeros_like(self.whole, part.dtype), part, *self.indices)
+        return unslice_op(part, window=self.window, shape=self.whole.shape)
+
+    def _added(self, total: Tensor, part: Tensor) -> Tensor:
+        """Return `total` with the value or the selection added. Booleans are added with "or"."""
+        if not self.indices:
+            combine = add if part.spec.inexact else logical_or
+            new_part = combine(slice_op(total, window=self.window), part)
+            return set_slice_op(total, new_part, window=self.window)
+        sizes = total.shape[: self.axis_count]
+        shape = part.shape[: part.ndim - total.ndim + self.axis_count]
+        is_narrow = part.spec.inexact and part.dtype not in dtypes.DOUBLE
+        is_long = math.prod(shape) > _MAX_UNSUMMED_UPDATES
+        if is_narrow and is_long and may_repeat(sizes, self.indices, shape):
+            return add_with_repeats_summed(total, part, self.indices)
+        return scatter_add_op(total, part, *self.indices)
 
 
 @final
@@ -100,23 +150,25 @@ class SparseSum:
         self._size += term.value.size
         return self._size >= term.whole.size
 
-    def total(self) -> Cotangent:
-        """Return the dense sum of the terms."""
+    def added_to(self, total: Cotangent | None) -> Cotangent:
+        """Return the dense sum of the terms and of the tensor's cotangent so far."""
         terms = self._terms
         axis = _split_axis(terms) if len(terms) > 1 else None
-        combine: Callable[[Sequence[SparseCotangent]], Tensor]
         if axis is not None:
-            combine = functools.partial(_concatenated, axis)
-        elif len(terms) > _MAX_DENSE_TERMS and terms[0].whole.spec.large:
-            combine = _scattered
-        else:
-            return functools.reduce(accumulate, map(SparseCotangent.dense, terms))
-        total = combine(terms)
-        if all(term.selection is not None for term in terms):
-            selection = combine(list(map(SparseCotangent.sparse_selection, terms)))
-            return Masked(total, not_equal(selection, 0))
-        flag = flag_of_sum([term.flag for term in terms])
-        return total if flag is None else Masked(total, flag)
+            return accumulate(total, _concatenated(axis, terms))
+        small = []
+        for term in terms:
+            if term.is_small:
+                small.append(term)
+            else:
+                total = accumulate(total, term.dense())
+        if len(small) > (_MAX_TRACED_UPDATES if current().tracing else _MAX_EAGER_UPDATES):
+            by_kind = itertools.groupby(sorted(small, key=_kind), _kind)
+            small = [_joined(list(alike)) for _, alike in by_kind]
+        for term in small:
+            total = term.dense() if total is None else term.added_to(total)
+        assert total is not None
+        return total
 
 
 def _split_axis(terms: Sequence[SparseCotangent]) -> int | None:
@@ -134,28 +186,50 @@ def _split_axis(terms: Sequence[SparseCotangent]) -> int | None:
     return axis if end == shape[axis] else None
 
 
-def _concatenated(axis: int, terms: Sequence[SparseCotangent]) -> Tensor:
+def _selections(terms: Sequence[SparseCotangent]) -> list[Tensor] | None:
+    """Return the selection of each term, or `None` if some term has none."""
+    selections = [term.selection for term in terms if term.selection is not None]
+    return selections if len(selections) == len(terms) else None
+
+
+def _concatenated(axis: int, terms: Sequence[SparseCotangent]) -> Cotangent:
     """Return the sum of terms that tile the whole tensor along `axis`."""
     shape = terms[0].whole.shape
     ranges = sorted([(_as_range(term.window[axis]), i) for i, term in enumerate(terms)])
     before, after = shape[:axis], shape[axis + 1 :]
-    values = [reshape(terms[i].value, (*before, count, *after)) for (_, count, _), i in ranges]
-    return concat(values, axis=axis)
+
+    def tiled(parts: Sequence[Tensor]) -> Tensor:
+        tiles = [reshape(parts[i], (*before, count, *after)) for (_, count, _), i in ranges]
+        return concat(tiles, axis=axis)
+
+    value = tiled([term.value for term in terms])
+    selections = _selections(terms)
+    mask = tiled(selections) if selections else flag_of_sum([term.flag for term in terms])
+    return value if mask is None else Masked(value, mask)
 
 
-def _scattered(terms: Sequence[SparseCotangent]) -> Tensor:
-    """Return the sum of any terms, with one scatter for each kind of read among them."""
+def _kind(term: SparseCotangent) -> tuple[int, bool]:
+    """Return the number of axes that a term's read indexes, and whether the read is a slice."""
+    return term.axis_count, not term.indices
 
-    def kind(term: SparseCotangent) -> tuple[int, bool]:
-        is_slice = not term.indices
-        return term.axis_count, is_slice
 
-    total = zeros_like(terms[0].whole)
-    for (axis_count, _), group in itertools.groupby(sorted(terms, key=kind), kind):
-        alike = list(group)
-        values = concat([reshape(term.value, (-1, *total.shape[axis_count:])) for term in alike])
-        total = scatter_add_op(total, values, *_flat_indices(alike))
-    return total
+def _joined(terms: Sequence[SparseCotangent]) -> SparseCotangent:
+    """Return terms of one kind as one term, which a single gather could have given."""
+    whole = terms[0].whole
+    row_shape = whole.shape[terms[0].axis_count :]
+
+    def rows(parts: Sequence[Tensor]) -> Tensor:
+        return concat([reshape(part, (-1, *row_shape)) for part in parts])
+
+    selections = _selections(terms)
+    return SparseCotangent(
+        value=rows([term.value for term in terms]),
+        whole=whole,
+        window=(),
+        indices=_flat_indices(terms),
+        flag=flag_of_sum([term.flag for term in terms]),
+        selection=rows(selections) if selections else None,
+    )
 
 
 def _flat_indices(terms: Sequence[SparseCotangent]) -> list[Tensor]:

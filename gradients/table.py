@@ -8,7 +8,7 @@ A *mask* says which entries of a cotangent a selection such as `where` kept, and
 with no axes. The other entries stay 0, even against an infinite derivative.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unified_api.core import OPS, Attrs, Op, Tensor, Tensors
@@ -22,6 +22,7 @@ from unified_api.gradients.cotangents import (
     Masked,
     flag_of,
     flag_of_sum,
+    full_mask,
     indicator,
     keep_mask,
     need_entrywise_mask,
@@ -32,6 +33,7 @@ from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.ops import reductions
 from unified_api.ops.creation import ones_like
 from unified_api.ops.elementwise import equal, isinf, logical_and, not_equal, where
+from unified_api.ops.indexing.declarations import UPDATE_OPS
 from unified_api.ops.manipulation import broadcast_to, reshape
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.tensor.conversion import cast
@@ -70,6 +72,11 @@ NO_GRADIENT: dict[Op, str] = {}
 # The rule of an op such as `scan` needs residuals from inside the op. For each such op, this has a
 # function that changes the op's attributes so that it returns the residuals as further outputs.
 WITH_RESIDUALS: dict[Op, Callable[..., Attrs]] = {}
+# A branch or a loop that reads a small part of an input must not start that input's cotangent from
+# zeros, which would cost as much as the whole input. For each such op, this has a function of the
+# op's attributes that gives the positions of those inputs. The op's formula then gets the keyword
+# `totals`, which has the cotangent so far, or `None`, for each input, and returns the new totals.
+CONTINUED_INPUTS: dict[Op, Callable[..., Collection[int]]] = {}
 
 # The reason for `no_gradient` to give when a tape or forward mode did not see an op run.
 RAN_ELSEWHERE = (
@@ -91,6 +98,8 @@ def define(name: str, *formulas: Formula | None, traits: Traits | None = None) -
     op = OPS[name]
     is_rowwise = declare(name, traits).rowwise
     numbered = [(i, formula) for i, formula in enumerate(formulas) if formula]
+    if op in UPDATE_OPS:  # read the cotangent before changing it, so that it can change in place
+        numbered.reverse()
 
     def pull_back(
         gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
@@ -195,17 +204,18 @@ def no_gradient(name: str, reason: str) -> GradientError:
 def _register(op: Op, rule: Rule) -> None:
     """Put a rule in the table. If its op only moves entries, make the rule move masks too."""
     selects = TRAITS[op].selects
+    as_tensor = full_mask if TRAITS[op].keeps_dtype else indicator
     pull_back = rule.pull_back
 
     def pull_back_with_masks(
         gs: Any, ys: Tensors, xs: Tensors, live: LiveKeys, attrs: Attrs
     ) -> InputCotangents:
-        """Apply the rule to the cotangents, and again to their masks as tensors of 0s and 1s."""
+        """Apply the rule to the cotangents, and again to their masks."""
         leaves_entries_out = selects or need_entrywise_mask(gs)
         if not leaves_entries_out or live.needs_mask.isdisjoint([x._key for x in xs]):
             return pull_back(gs, ys, xs, live, attrs)
         values = pull_back([g if g is None else unmasked(g) for g in gs], ys, xs, live, attrs)
-        moved = pull_back([g if g is None else indicator(g) for g in gs], ys, xs, live, attrs)
+        moved = pull_back([g if g is None else as_tensor(g) for g in gs], ys, xs, live, attrs)
         return [(x, _masked_by(g, selection)) for (x, g), (_, selection) in zip(values, moved)]
 
     if TRAITS[op].moves:
@@ -219,7 +229,7 @@ def _masked_by(g: Any, selection: Any) -> Cotangent | SparseCotangent:
     """Return `g` masked wherever `selection` is 0. Both are dense, or both are sparse."""
     if type(g) is SparseCotangent:
         return g._replace(selection=selection.value)
-    return Masked(g, not_equal(selection, 0))
+    return Masked(g, not_equal(selection, 0) if selection.spec.inexact else selection)
 
 
 def _with_row_mask(g: Masked, x: Tensor, axes: tuple[int, ...]) -> Masked:

@@ -11,4 +11,6 @@ infinite, the product is NaN even where the true derivative is 0. There are two 
 Both cost time, so a backward pass first works out where they can matter. `traits.py` has what each
 rule declares about its op, `infinities.py` finds where guards are needed, and `liveness.py` finds
 where masks are needed and hands both results to the rules.
+
+`repeats.py` spares the rules of gathers and scatters their tests for repeated indices.
 """

@@ -8,10 +8,13 @@ a selection such as `where` kept. A *guard* is a test in a rule for a cotangent 
 infinite factor.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, final
 
-from unified_api.core import Op, Tensor
+import numpy as np
+
+from unified_api.core import Op, Placeholder, Program, Tensor, Tensors
 from unified_api.gradients.analysis.infinities import (
     InfinityEvidence,
     find_infinities,
@@ -23,6 +26,10 @@ from unified_api.gradients.entries import Entry, OptionalKey
 # A list named `wanted` has an entry for each input of an op or a program. The entry is false if the
 # input needs no cotangent, true if it needs one, and this value if it needs one with a mask.
 WITH_MASK = 2
+
+# For a branch or a loop: `function(wanted, **attrs)` says whether the cotangent of each of the op's
+# outputs must keep its mask. Without an entry here, they all must.
+OUTPUTS_NEEDING_MASKS: dict[Op, Callable[..., Sequence[bool]]] = {}
 
 
 @final
@@ -79,22 +86,56 @@ class LiveKeys(set[OptionalKey]):
     def needs_mask(self) -> set[OptionalKey]:
         """The keys of the tensors whose cotangent could go on to meet an infinite derivative."""
         if self._needs_mask is None:  # cached by hand, since `cached_property` takes a lock
-            self._needs_mask = self._find_needs_mask()
+            self._needs_mask = find_needs_mask(
+                self._entries, self, self._masked_sources, self._rules
+            )
         return self._needs_mask
 
-    def _find_needs_mask(self) -> set[OptionalKey]:
-        """Return the keys of the live tensors whose cotangents must keep their masks."""
-        keys = set(self._masked_sources)
-        for op, inputs, _, outputs, _ in self._entries:
-            traits = TRAITS[op]
-            is_linear = op.elementwise and (op.linear or op.transparent)
-            if is_linear or traits.moves or traits.chooses:
-                # Its derivative is finite, so it needs a mask only to pass that on to an input.
-                if not keys or keys.isdisjoint([x._key for x in inputs]):
-                    continue
-            elif op in self._rules and not self._rules[op].uses_masks:
-                # An op with no rule is not skipped, since its definition may use a mask.
+
+def find_needs_mask(
+    entries: Sequence[Entry],
+    live: set[OptionalKey],
+    masked_sources: Iterable[OptionalKey],
+    rules: Mapping[Op, Any],
+) -> set[OptionalKey]:
+    """Return the keys of the live tensors whose cotangents must keep their masks.
+
+    The arguments are those of `LiveKeys`.
+    """
+    keys = set(masked_sources)
+    for op, inputs, attrs, outputs, _ in entries:
+        traits = TRAITS[op]
+        is_linear = op.elementwise and (op.linear or op.transparent)
+        if is_linear or traits.moves or traits.chooses or _is_finite_scaling(op, inputs):
+            # Its derivative is finite, so it needs a mask only to pass that on to an input.
+            if not keys or keys.isdisjoint([x._key for x in inputs]):
                 continue
-            for y in outputs:
-                keys.add(y._key)
-        return keys & self
+        elif op in OUTPUTS_NEEDING_MASKS and all(map(_is_settled, attrs.values())):
+            wanted = [x._key in live and (WITH_MASK if x._key in keys else True) for x in inputs]
+            outputs = tuple(itertools.compress(outputs, OUTPUTS_NEEDING_MASKS[op](wanted, **attrs)))
+        elif op in rules and not rules[op].uses_masks:
+            # An op with no rule is not skipped, since its definition may use a mask.
+            continue
+        for y in outputs:
+            keys.add(y._key)
+    return keys & live
+
+
+def _is_settled(attribute: object) -> bool:
+    """Return whether an op's attribute is anything but a program that still has unknown sizes."""
+    return type(attribute) is not Program or attribute.settled
+
+
+def _is_finite_scaling(op: Op, inputs: Tensors) -> bool:
+    """Return whether the op multiplies or divides by a number of the graph that is finite."""
+    if op.name == "multiply":
+        return _is_ordinary_number(inputs[0]) or _is_ordinary_number(inputs[1])
+    return op.name == "divide" and _is_ordinary_number(inputs[1])
+
+
+def _is_ordinary_number(x: Tensor) -> bool:
+    """Return whether `x` is a traced scalar constant that is finite, nonzero, and on no tape."""
+    if x._key is not None or x.spec.shape != () or not isinstance(x._data, Placeholder):
+        return False
+    number = x._data.known
+    return number is not None and bool(np.isfinite(number) and number != 0)

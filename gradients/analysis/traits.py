@@ -20,6 +20,8 @@ class Traits:
 
     moves: bool = False
     """The op only copies and adds entries, so its rule can move a mask as it moves a cotangent."""
+    keeps_dtype: bool = False
+    """The op moves entries, and its rule takes a boolean mask as it is, in place of 0s and 1s."""
     selects: bool = False
     """The op moves entries and leaves some of an input out, so its rule starts a mask."""
     pads: bool = False
@@ -50,6 +52,7 @@ ARITHMETIC = Traits(keeps_infinity=True, cheap=True)
 CHOOSES = replace(ARITHMETIC, chooses=True)
 MOVES = replace(ARITHMETIC, moves=True)
 SELECTS = replace(MOVES, selects=True)
+COPIES = replace(MOVES, keeps_dtype=True)
 
 TRAITS: dict[Op, Traits] = collections.defaultdict(Traits)
 ALWAYS_GUARDED: set[Op] = set()  # the ops with that trait, as a set for a quick search of a tape

@@ -1,14 +1,16 @@
 """Finds which outputs of a call, a branch or a loop depend differentiably on which inputs.
 
 A value is *active* if it is inexact and a derivative can flow to it from the chosen inputs. Only
-active outputs are tracked, and only active carries get a cotangent.
+active outputs are tracked, and only active carries get a cotangent. `partly_read_inputs` finds the
+inputs of which a program reads small parts.
 """
 
 from collections.abc import Sequence
 from itertools import compress
 
 from unified_api.core import Attrs, Op, Program
-from unified_api.gradients.table import RULES
+from unified_api.gradients.sparse_cotangents import small_part_size
+from unified_api.gradients.table import CONTINUED_INPUTS, RULES
 
 CALL_LIKE_OPS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
 _LOOP_OPS = ("scan", "while_loop")
@@ -69,3 +71,21 @@ def _active_outputs(program: Program, active_inputs: Sequence[bool]) -> Sequence
         return [y in active for y in program.outputs]
 
     return program.derive((_active_outputs, *active_inputs), find)
+
+
+def partly_read_inputs(program: Program) -> frozenset[int]:
+    """Return the positions of the inputs of which a program, at any depth, reads a small part."""
+
+    def find() -> frozenset[int]:
+        specs = program.specs
+        arrays = set()
+        for op, inputs, attrs, outputs, _ in program.nodes:
+            if op in CONTINUED_INPUTS:
+                arrays.update([inputs[i] for i in CONTINUED_INPUTS[op](**attrs)])
+            elif op.name in ("gather", "slice"):
+                array, part = inputs[0], outputs[0]
+                if 0 < (specs[part].size or 0) <= small_part_size(specs[array]):
+                    arrays.add(array)
+        return frozenset(i for i, x in enumerate(program.inputs) if x in arrays)
+
+    return program.derive(partly_read_inputs, find)

@@ -17,12 +17,15 @@ from typing import final
 
 from unified_api.core import Program, Tensor, current
 from unified_api.core.static import split
-from unified_api.gradients.analysis.liveness import WITH_MASK
+from unified_api.gradients.analysis.liveness import WITH_MASK, find_needs_mask
+from unified_api.gradients.analysis.repeats import RECORDED_PROGRAMS
 from unified_api.gradients.cotangents import Cotangent, Cotangents
 from unified_api.gradients.engine.reverse import Recorder, backpropagate, initial_cotangents
 from unified_api.gradients.entries import OptionalKey
+from unified_api.gradients.table import RULES
 from unified_api.tracing.builder import Builder, TracedValue, simplify
 from unified_api.tracing.graph import Graph
+from unified_api.tracing.nested.subgraphs import values_read
 from unified_api.tracing.tracing_context import trace
 
 
@@ -47,6 +50,7 @@ class Linearization:
     def __init__(self, program: Program, wanted: Sequence[bool]) -> None:
         self._wanted = tuple(wanted)
         self._backward_graphs: dict[Hashable, Graph] = {}
+        self._needs_mask: dict[Hashable, list[bool]] = {}
         with Builder("forward") as self._builder, Recorder() as self._recorder:
             self._inputs = list(map(self._builder._input, program.input_specs))
             for x, is_wanted in zip(self._inputs, wanted):
@@ -54,6 +58,7 @@ class Linearization:
                     self._recorder._track(x)
             self._outputs = list(program.replay(self._inputs))  # `forward` appends the residuals
         self._replayed = self._builder._program(())  # every node of the replay, with no outputs
+        RECORDED_PROGRAMS[self._builder] = self._replayed
         self._result_count = len(self._outputs)
         self._builder._close()
 
@@ -75,70 +80,113 @@ class Linearization:
         output_count = len(self.forward.outputs)  # first, since `forward` extends `_outputs`
         return [self._recorder.owns(y) for y in self._outputs[:output_count]]
 
-    def cotangent_specs(self, gs: Cotangents, wanted: Sequence[int]) -> Cotangents:
+    def outputs_needing_masks(self, wanted: Sequence[int]) -> list[bool]:
+        """Return whether a mask on the cotangent of each output could change what is wanted."""
+        sources = self._masked_sources(wanted)
+        if sources not in self._needs_mask:
+            recorder = self._recorder
+            keys = find_needs_mask(recorder._entries, recorder._tracked, sources, RULES)
+            results = self._outputs[: self._result_count]
+            self._needs_mask[sources] = [y._key in keys for y in results]
+        return self._needs_mask[sources]
+
+    def cotangent_specs(
+        self, gs: Cotangents, wanted: Sequence[int], totals: Cotangents = ()
+    ) -> Cotangents:
         """Return what `pull_back` would return, with specs in place of tensors."""
-        graph = self._backward_graph(gs, wanted, None)
+        graph = self._backward_graph(gs, wanted, None, totals)
         specs: Cotangents = graph._results.fill(graph.outputs)
         return specs
+
+    def inputs_read(
+        self, gs: Cotangents, wanted: Sequence[int], totals: Cotangents, first_given: int
+    ) -> list[bool]:
+        """Return whether `pull_back` reads each input, if given the outputs from a position on."""
+        graph = self._backward_graph(gs, wanted, None, totals)
+        given = set(_value_numbers(self._outputs[first_given : self._result_count]))
+        needed = set(_value_numbers(self._from_replay(graph._captures))) - given
+        for node in reversed(self._replayed.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update([x for x in node.inputs if x not in given])
+        return [value in needed for value in _value_numbers(self._inputs)]
 
     def pull_back(
         self,
         gs: Cotangents,
         wanted: Sequence[int],
-        xs: Sequence[Tensor],
+        xs: Sequence[Tensor | None],
         ys: Sequence[Tensor | None] = (),
         source_outputs: range | None = None,
+        totals: Cotangents = (),
     ) -> Cotangents:
         """Apply the program's VJP, and return a cotangent or `None` for each input.
 
         Args:
             gs: The cotangents of the first outputs.
             wanted: For each input, whether it needs a cotangent, or `WITH_MASK`.
-            xs: The program's inputs.
+            xs: The program's inputs. An input that is not read may be `None`.
             ys: The first outputs of `forward`, as far as they are at hand. A residual that is not
                 among these is recomputed from them and `xs`.
             source_outputs: The positions of outputs whose cotangents to return, in place of the
                 cotangents of the inputs.
+            totals: Cotangents that the first inputs have already, to which the VJP's are added.
         """
-        graph = self._backward_graph(gs, wanted, source_outputs)
+        graph = self._backward_graph(gs, wanted, source_outputs, totals)
         pairs = zip([*self._outputs[: len(ys)], *self._inputs], [*ys, *xs], strict=True)
-        values = {traced: x for traced, x in pairs if x is not None}
+        # A constant output is left out, since it may stand for equal constants elsewhere too.
+        values = {traced: x for traced, x in pairs if x is not None and traced._data.known is None}
         missing = [x for x in self._from_replay(graph._captures) if x not in values]
         if missing:
             ends = _value_numbers(values), _value_numbers(missing)
             recompute = self._replayed.derive(ends, lambda: _program_between(self._replayed, *ends))
             values.update(zip(missing, current().call(recompute, tuple(values.values()))))
         captures = [values.get(x, x) for x in graph._captures]
-        cotangents: Cotangents = graph._run(split(gs, Tensor).taken, captures)
+        cotangents: Cotangents = graph._run(split((gs, totals), Tensor).taken, captures)
         return cotangents
 
+    def _masked_sources(self, wanted: Sequence[int]) -> tuple[OptionalKey, ...]:
+        return tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
+
     def _backward_graph(
-        self, gs: Cotangents, wanted: Sequence[int], source_outputs: range | None
+        self,
+        gs: Cotangents,
+        wanted: Sequence[int],
+        source_outputs: range | None,
+        totals: Cotangents = (),
     ) -> Graph:
-        """Return the cached backward graph for cotangents like `gs`. It takes their tensors."""
-        template, tensors = split({i: g for i, g in enumerate(gs) if g is not None}, Tensor)
+        """Return the cached backward graph for such `gs` and `totals`. It takes their tensors."""
+        template, tensors = split((_by_position(gs), _by_position(totals)), Tensor)
         specs = [x.spec for x in tensors]
-        masked = tuple([x._key for x, want in zip(self._inputs, wanted) if want == WITH_MASK])
+        masked = self._masked_sources(wanted)
         key = (template, source_outputs, masked, *specs)
+
+        def backward(*tensors: Tensor) -> Cotangents:
+            seeds, input_seeds = template.fill(tensors)
+            return self._backpropagate(seeds, input_seeds, masked, source_outputs)
+
         if key not in self._backward_graphs:
-            backward = lambda *gs: self._backpropagate(template.fill(gs), masked, source_outputs)
-            self._backward_graphs[key] = trace(backward, specs, "backward")
+            graph = trace(backward, specs, "backward")
+            self._backward_graphs[key] = _without_unread_captures(graph)
         return self._backward_graphs[key]
 
     def _backpropagate(
         self,
         seeds: dict[int, Cotangent],
+        input_seeds: dict[int, Cotangent],
         masked_sources: Sequence[OptionalKey],
         source_outputs: range | None,
     ) -> Cotangents:
-        """Run the backward pass over a copy of the tape. `seeds` are keyed by output position."""
+        """Run the backward pass over a copy of the tape.
+
+        `seeds` are keyed by the position of an output, and `input_seeds` by that of an input.
+        """
         if source_outputs is None:
             sources = self._inputs
         else:
             sources = [self._outputs[i] for i in source_outputs]
         live = self._recorder._tracked
-        targets = [self._outputs[i] for i in seeds]
-        cotangents = initial_cotangents(targets, list(seeds.values()), live)
+        targets = [*(self._outputs[i] for i in seeds), *(self._inputs[i] for i in input_seeds)]
+        cotangents = initial_cotangents(targets, [*seeds.values(), *input_seeds.values()], live)
         entries = list(self._recorder._entries)
         source_keys = {x._key for x in sources}
         backpropagate(entries, cotangents, live, source_keys, masked_sources=masked_sources)
@@ -170,6 +218,25 @@ class Linearization:
         return [
             x for x in captures if type(x._data) is TracedValue and x._data.trace is self._builder
         ]
+
+
+def _by_position(cotangents: Cotangents) -> dict[int, Cotangent]:
+    return {i: g for i, g in enumerate(cotangents) if g is not None}
+
+
+def _without_unread_captures(graph: Graph) -> Graph:
+    """Return the graph without the captures that only its removed dead nodes read."""
+    program = graph._program
+    first = len(graph.parameters)
+    end = first + len(graph._captures)
+    read = values_read(program)
+    is_read = [value in read for value in program.inputs[first:end]]
+    if all(is_read):
+        return graph
+    kept = itertools.compress(program.inputs[first:end], is_read)
+    program = replace(program, inputs=(*program.inputs[:first], *kept, *program.inputs[end:]))
+    captures = tuple(itertools.compress(graph._captures, is_read))
+    return replace(graph, _program=program, _captures=captures)
 
 
 def _value_numbers(tensors: Iterable[Tensor]) -> tuple[int, ...]:

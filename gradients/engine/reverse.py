@@ -43,7 +43,13 @@ from unified_api.gradients.engine.dependence import dependent_outputs
 from unified_api.gradients.engine.segments import segment_op
 from unified_api.gradients.entries import Entry, OptionalKey, without_values
 from unified_api.gradients.sparse_cotangents import SparseCotangent, SparseSum
-from unified_api.gradients.table import NO_GRADIENT, RULES, WITH_RESIDUALS, no_gradient
+from unified_api.gradients.table import (
+    CONTINUED_INPUTS,
+    NO_GRADIENT,
+    RULES,
+    WITH_RESIDUALS,
+    no_gradient,
+)
 from unified_api.ops.markers import stop_gradient_op
 from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.tracing.builder import subprogram
@@ -265,7 +271,7 @@ def backpropagate(
 
     def flush_sparse(key: OptionalKey) -> None:
         """Add the sparse cotangents that a tensor has collected to its dense cotangent."""
-        cotangents[key] = accumulate(get(key), sparse_sums.pop(key).total())
+        cotangents[key] = sparse_sums.pop(key).added_to(get(key))
 
     def add(x: Tensor, g: Any) -> None:
         """Add a rule's result `g` to the cotangent of the op's input `x`."""
@@ -296,6 +302,12 @@ def backpropagate(
                 gs = [get(y._key) if y._key in sources else pop(y._key, None) for y in outputs]
                 if all(g is None for g in gs):
                     continue
+                if op in CONTINUED_INPUTS:
+                    continued = CONTINUED_INPUTS[op](**attrs)
+                    totals = [
+                        pop(x._key, None) if i in continued else None for i, x in enumerate(inputs)
+                    ]
+                    attrs = {**attrs, "totals": totals}
             else:
                 y = outputs[0]
                 g = get(y._key) if y._key in sources else pop(y._key, None)

@@ -15,10 +15,10 @@ from typing import final
 
 from unified_api.core import Program, Tensor, Tensors, flatten, leaves
 from unified_api.gradients.analysis.liveness import WITH_MASK
-from unified_api.gradients.cotangents import Cotangents, accumulate
-from unified_api.gradients.engine.dependence import dependent_inputs
+from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, unmasked
+from unified_api.gradients.engine.dependence import dependent_inputs, partly_read_inputs
 from unified_api.gradients.engine.linearize import linearize
-from unified_api.gradients.forms import common_form, conform, forms_of
+from unified_api.gradients.forms import Form, common_form, conform, form_of, forms_of
 
 
 @final
@@ -35,6 +35,8 @@ class BackwardStep:
         carry_gs: The cotangents of the final carries.
         row_gs: The cotangents of one step's stacked rows. Only their specs are used.
         fixed_start: The position of the first fixed operand among the body's inputs.
+        totals: The cotangents that the fixed operands have already, which their sums continue. Only
+            the operands in `continued_inputs` may have one.
 
     Attributes:
         initial_state: The state from which the backward loop starts.
@@ -49,13 +51,14 @@ class BackwardStep:
         carry_gs: Cotangents,
         row_gs: Cotangents,
         fixed_start: int,
+        totals: Cotangents = (),
     ) -> None:
         carries = len(carry_gs)
-        self._wanted = wanted_in_body(body, carries, wanted)
+        self._wanted = wanted_with_needed_masks(body, carries, wanted)
         self._linearization = linearize(body, self._wanted)
         self._specs = body.input_specs
         self._fixed_start = fixed_start
-        carry_gs = [g if is_wanted else None for g, is_wanted in zip(carry_gs, self._wanted)]
+        carry_gs = list(map(_as_wanted, carry_gs, self._wanted))
         # Generalize the forms of the carries' cotangents until a step leaves them as they are.
         self._carry_forms = forms_of(carry_gs)
         previous_forms = None
@@ -64,38 +67,97 @@ class BackwardStep:
             seeds = [*conform(carry_gs, previous_forms, self._specs), *row_gs]
             self.input_forms = forms_of(self._linearization.cotangent_specs(seeds, self._wanted))
             self._carry_forms = list(map(common_form, previous_forms, self.input_forms))
-        empty_sums = [None] * len(self._specs[fixed_start:])
-        self.initial_state, self.state_structure = flatten(self._conformed(carry_gs, empty_sums))
+        self._seeds = seeds
+        totals = totals or [None] * len(self._specs[fixed_start:])
+        self._sum_forms = list(map(_form_of_sum, forms_of(totals), self.input_forms[fixed_start:]))
+        self._continued = continued_inputs(body, fixed_start)
+        self.initial_state, self.state_structure = flatten(self._conformed(carry_gs, totals))
+
+    def inputs_read(self) -> list[bool]:
+        """Return whether a step that is given all its `rows` reads each of the body's inputs."""
+        carry_gs, sums = self.state_structure.unflatten(self.initial_state)
+        totals = self._totals(sums)
+        return self._linearization.inputs_read(self._seeds, self._wanted, totals, len(carry_gs))
 
     def __call__(
         self,
         state: Sequence[Tensor],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | None],
         row_gs: Cotangents = (),
         rows: Tensors = (),
+        next_carries: Sequence[Tensor | None] = (),
     ) -> tuple[list[Tensor], Cotangents]:
         """Return the next state, and the cotangents of the step's scanned inputs.
 
         `inputs` are the body's inputs at this step. `rows` are the outputs that the step stacked,
-        which include the stored residuals, and `row_gs` are their cotangents.
+        which include the stored residuals, and `row_gs` are their cotangents. `next_carries` has
+        those of the step's resulting carries that are at hand, and so need not be recomputed.
         """
         carry_gs, sums = self.state_structure.unflatten(state)
         carries = len(carry_gs)
-        outputs = [*[None] * carries, *rows]
-        gs = self._linearization.pull_back([*carry_gs, *row_gs], self._wanted, inputs, outputs)
-        sums = [
-            total if total is None or g is None else accumulate(total, g)
-            for total, g in zip(sums, gs[self._fixed_start :])
-        ]
-        return leaves(self._conformed(gs[:carries], sums)), gs[carries : self._fixed_start]
+        outputs = [*(next_carries or [None] * carries), *rows]
+        gs = self._linearization.pull_back(
+            [*carry_gs, *row_gs], self._wanted, inputs, outputs, totals=self._totals(sums)
+        )
+        next_sums = []
+        for position, total in enumerate(sums, self._fixed_start):
+            g = gs[position]
+            if total is None or g is None:
+                next_sums.append(total)
+            else:
+                next_sums.append(g if position in self._continued else accumulate(total, g))
+        return leaves(self._conformed(gs[:carries], next_sums)), gs[carries : self._fixed_start]
+
+    def _totals(self, sums: Cotangents) -> Cotangents:
+        """Return, for each of the body's inputs, the sum that the VJP adds to, or `None`."""
+        every_input = [*[None] * self._fixed_start, *sums]
+        return [g if i in self._continued else None for i, g in enumerate(every_input)]
 
     def _conformed(self, carry_gs: Cotangents, sums: Cotangents) -> tuple[Cotangents, Cotangents]:
         """Return the two parts of a state, in the forms that they have at every step."""
         fixed = slice(self._fixed_start, None)
         return (
             conform(carry_gs, self._carry_forms, self._specs),
-            conform(sums, self.input_forms[fixed], self._specs[fixed]),
+            conform(sums, self._sum_forms, self._specs[fixed]),
         )
+
+
+def continued_inputs(body: Program, fixed_start: int) -> set[int]:
+    """Return the positions of the fixed operands whose sums a step updates, entry by entry."""
+    return {i for i in partly_read_inputs(body) if i >= fixed_start}
+
+
+def _as_wanted(g: Cotangent | None, want: int) -> Cotangent | None:
+    """Return a cotangent if it is wanted, and without its mask unless that is wanted or a flag."""
+    if g is None or not want:
+        return None
+    return unmasked(g) if want != WITH_MASK and form_of(g) == "masked" else g
+
+
+def _form_of_sum(a: Form, b: Form) -> Form:
+    """Return the form of the sum of two cotangents with these forms."""
+    if "absent" in (a, b):
+        return b if a == "absent" else a
+    return "plain" if "plain" in (a, b) else common_form(a, b)
+
+
+def wanted_with_needed_masks(body: Program, carries: int, wanted: Sequence[int]) -> list[int]:
+    """Return `wanted_in_body`, without the masks of the carries that nothing would read.
+
+    A carry keeps its mask if the caller wants that, or if an earlier step could use it.
+    """
+    in_body = wanted_in_body(body, carries, wanted)
+    linearization = linearize(body, in_body)
+    masked = [want == WITH_MASK for want in wanted[:carries]]
+    while True:
+        for i in range(carries):
+            if in_body[i]:
+                in_body[i] = WITH_MASK if masked[i] else True
+        needed = linearization.outputs_needing_masks(in_body)
+        grown = [a or b for a, b in zip(masked, needed)]
+        if grown == masked:
+            return in_body
+        masked = grown
 
 
 def wanted_in_body(body: Program, carries: int, wanted: Sequence[int]) -> list[int]:

@@ -9,20 +9,40 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from unified_api.core import Tensor, Tensors, dtypes
+from unified_api.core import Op, Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
-from unified_api.gradients.analysis.traits import ARITHMETIC, KEEPS_INFINITY, MOVES, SELECTS
-from unified_api.gradients.cotangents import Cotangents, selected, unmasked
+from unified_api.gradients.analysis.repeats import may_repeat
+from unified_api.gradients.analysis.traits import ARITHMETIC, COPIES, KEEPS_INFINITY, MOVES
+from unified_api.gradients.cotangents import (
+    Cotangents,
+    Masked,
+    filled,
+    flag_of,
+    flag_of_sum,
+    full_mask,
+    need_entrywise_mask,
+    selected,
+    unmasked,
+)
 from unified_api.gradients.engine.assignments import THROUGH_ASSIGNMENT
 from unified_api.gradients.engine.forward import JVP_RULES
 from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import arange, zeros, zeros_like
 from unified_api.ops.elementwise import equal, where
-from unified_api.ops.indexing.declarations import gather_op, scatter_set_op, set_slice_op, slice_op
+from unified_api.ops.indexing.declarations import (
+    gather_op,
+    scatter_add_op,
+    scatter_set_op,
+    set_slice_op,
+    slice_op,
+)
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
+from unified_api.ops.repeated_indices import last_updates
 from unified_api.ops.tensor import devices
 from unified_api.ops.tensor.conversion import stack_op
 from unified_api.tracing.nested.remat import second_run_op
@@ -46,8 +66,8 @@ def _moved_jvp(ts: Cotangents, ys: Tensors, xs: Tensors, source: object) -> Cota
 JVP_RULES[devices.moved_op] = _moved_jvp
 JVP_RULES[second_run_op] = lambda ts, ys, xs: ts
 
-define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape), traits=MOVES)
-define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes), traits=MOVES)
+define("reshape", lambda g, y, x, shape: reshape_op(g, shape=x.shape), traits=COPIES)
+define("permute_dims", lambda g, y, x, axes: moveaxis(g, range(len(axes)), axes), traits=COPIES)
 define("broadcast_to", lambda g, y, x, shape: g, traits=MOVES)
 
 
@@ -63,7 +83,7 @@ def _reassign(gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) 
 JVP_RULES[reassign] = lambda ts, ys, xs: ts[1:]  # the old value's tangent
 
 
-@define_joint("concat", traits=MOVES)
+@define_joint("concat", traits=COPIES)
 def _concat(
     gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool], axis: int
 ) -> list[Tensor | None]:
@@ -75,7 +95,7 @@ def _concat(
     ]
 
 
-@define_joint("stack", traits=MOVES)
+@define_joint("stack", traits=COPIES)
 def _stack(gs: Tensors, ys: Tensors, xs: Tensors, wanted: Sequence[bool]) -> Tensors:
     return unstack_op.apply(gs[0])
 
@@ -89,40 +109,59 @@ def _unstack(
 
 
 def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
-    """Return the cotangent of the updates of `scatter_set`, which is 0 for an overwritten update.
-
-    Scattering the updates' serial numbers shows which update was the last at each index.
-    """
+    """Return the cotangent of the updates of `scatter_set`, which is 0 for an overwritten one."""
     trailing_axes = x.ndim - len(indices)
-    shape = updates.shape[: updates.ndim - trailing_axes]
-    numbers = reshape(arange(math.prod(shape)), shape)
-    written = scatter_set_op(zeros(x.shape[: len(indices)], dtypes.int64), numbers, *indices)
-    won = equal(gather_op(written, *indices), numbers)
-    return where(reshape(won, shape + (1,) * trailing_axes), gather_op(g, *indices), 0)
+    sizes, shape = x.shape[: len(indices)], updates.shape[: updates.ndim - trailing_axes]
+    if not may_repeat(sizes, indices, shape):
+        return gather_op(g, *indices)
+    won = equal(last_updates(sizes, indices, shape), reshape(arange(math.prod(shape)), shape))
+    won = reshape(won, shape + (1,) * trailing_axes)
+    return where(won, gather_op(g, *indices), zeros((), g.dtype))
 
 
-define("slice", lambda g, y, x, window: SparseCotangent(g, x, window, indices=()), traits=SELECTS)
+def _cleared(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """Return the cotangent of the first input of `scatter_set`."""
+    return scatter_set_op(g, zeros_like(updates, g.dtype), *indices)
+
+
+_SELECTS = replace(COPIES, selects=True)
+
+define("slice", lambda g, y, x, window: SparseCotangent(g, x, window, indices=()), traits=_SELECTS)
 define(
     "unslice",
     lambda g, y, x, window, shape: slice_op(g, window=window),
-    traits=replace(MOVES, pads=True),
+    traits=replace(COPIES, pads=True),
 )
-define("gather", lambda g, y, x, *indices: SparseCotangent(g, x, (), indices), traits=SELECTS)
+define("gather", lambda g, y, x, *indices: SparseCotangent(g, x, (), indices), traits=_SELECTS)
 define(
     "scatter_add",
     lambda g, *_: g,
     lambda g, y, x, updates, *indices: gather_op(g, *indices),
-    traits=MOVES,
+    traits=COPIES,
 )
 define(
     "set_slice",
-    lambda g, y, x, part, window: set_slice_op(g, zeros_like(part), window=window),
+    lambda g, y, x, part, window: set_slice_op(g, zeros_like(part, g.dtype), window=window),
     lambda g, y, x, part, window: slice_op(g, window=window),
-    traits=SELECTS,
+    traits=_SELECTS,
 )
-define(
-    "scatter_set",
-    lambda g, y, x, updates, *indices: scatter_set_op(g, zeros_like(updates), *indices),
-    _winning_updates,
-    traits=SELECTS,
-)
+define("scatter_set", _cleared, _winning_updates, traits=_SELECTS)
+
+
+def _indexing_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, **attrs: Any) -> Cotangents:
+    """Apply a read or an update to the tangents, and to their masks as boolean tensors.
+
+    The rule of other linear ops converts whole masks, which would cost more than the op itself.
+    """
+    arrays = [(t, x) for t, x in zip(ts, xs) if x.spec.inexact]
+    indices = xs[len(arrays) :]
+    value = op(*[filled(t, x) for t, x in arrays], *indices, **attrs)
+    if need_entrywise_mask([t for t, _ in arrays]):
+        masks = [zeros_like(x, dtypes.bool) if t is None else full_mask(t) for t, x in arrays]
+        return [Masked(value, op(*masks, *indices, **attrs))]
+    flag = flag_of_sum([flag_of(t) for t, _ in arrays])
+    return [value if flag is None else Masked(value, flag)]
+
+
+for _op in (slice_op, gather_op, set_slice_op, scatter_set_op, scatter_add_op):
+    JVP_RULES[_op] = partial(_indexing_jvp, _op)
