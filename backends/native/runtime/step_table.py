@@ -247,8 +247,8 @@ class _RowEncoder:
         self.add_steps(loop.body)
         for rotation in loop.rotations:
             for pointer in rotation[:-1]:
-                register, _ = self._encode((pointer, 0))
-                self.add_row(Builtin.SWAP_WORDS, [(ARENA_REGISTER, WORD_BYTES * register)])
+                number, _ = self._encode((pointer, 0))
+                self.add_row(Builtin.SWAP_WORDS, [(ARENA_REGISTER, WORD_BYTES * number)])
         operands = [
             (ARENA_REGISTER, counter_offset),
             self._encode(address_of(increments)),
