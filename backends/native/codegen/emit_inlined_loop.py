@@ -8,7 +8,14 @@ from functools import partial
 from typing import final
 
 from unified_api.backends.native.codegen import interrupts
-from unified_api.backends.native.codegen.builder import BOOL, VOID, WORD, FunctionBuilder, IRValue
+from unified_api.backends.native.codegen.builder import (
+    BOOL,
+    POINTER,
+    VOID,
+    WORD,
+    FunctionBuilder,
+    IRValue,
+)
 from unified_api.backends.native.codegen.emit_loop_nest import emit_loop_nest
 from unified_api.backends.native.ir.inlined_loops import (
     REPORT_ANY_FAILED,
@@ -23,6 +30,7 @@ from unified_api.backends.native.ir.inlined_loops import (
     InlinedStatement,
     RunNest,
 )
+from unified_api.backends.native.ir.target import WORD_BYTES
 
 
 def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> None:
@@ -82,10 +90,11 @@ class _StatementEmitter:
         """Emit a range of a loop's iterations, which ends early once the loop's flag is false."""
         f = self._f
         after = f.new_label()
-        first_addresses = [self.pointer(x.first) for x in loop.pointers]
-        with f.loop(start, stop, carried=first_addresses) as iteration:
-            self._bases.update(zip([x.base for x in loop.pointers], iteration.carried))
-            iteration.carried = [self._bases[x.source] for x in loop.pointers]
+        slots = {x.base: f.alloca(WORD_BYTES) for x in loop.pointers}
+        for pointer in loop.pointers:
+            slots[pointer.base].store(self.pointer(pointer.first))
+        with f.loop(start, stop) as iteration:
+            self._bases.update({base: slot.load(POINTER) for base, slot in slots.items()})
             if loop.flag:
                 f.jump_if(~self.pointer(loop.flag).load(BOOL), after)
             if loop.polling_cycles:
@@ -93,7 +102,11 @@ class _StatementEmitter:
             for row in loop.rows:
                 self._bases[row.base] = self.pointer(row.first).offset(iteration.index * row.stride)
             self._emit_statements(loop.body)
+            for pointer in loop.pointers:
+                slots[pointer.base].store(self._bases[pointer.source])
         f.start_block(after)
+        self._bases.update({base: slot.load(POINTER) for base, slot in slots.items()})
+        self._emit_statements(loop.epilogue)
 
     def _emit_check(self, check: ExitIf) -> None:
         f = self._f

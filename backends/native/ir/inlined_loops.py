@@ -89,6 +89,7 @@ class ForLoop(NamedTuple):
     flag: InlinedAddress | None
     rows: tuple[InlinedRow, ...]
     pointers: tuple[InlinedPointer, ...]
+    epilogue: tuple[InlinedStatement, ...]  # runs after the loop, and may use its pointers
     polling_cycles: int  # an iteration's cost if the loop polls for Ctrl-C, and otherwise 0
 
 

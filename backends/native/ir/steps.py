@@ -111,8 +111,8 @@ class LoopStep(ProgramStep):
 
     Each buffer in `rows` stands for one row of an array, and moves to the next row after an
     iteration. At the same time, each pointer in one of the `rotations` takes over the memory of the
-    pointer after it, and the last takes that of the first. If `is_parallel`, no iteration depends
-    on another.
+    pointer after it, and the last takes that of the first. The `epilogue` copies from those
+    pointers once the loop has ended. If `is_parallel`, no iteration depends on another.
     """
 
     body: list[ProgramStep]
@@ -120,6 +120,7 @@ class LoopStep(ProgramStep):
     flag: LazyArray | None = None
     rows: list[MemoryBuffer] = field(default_factory=list)
     rotations: list[list[MemoryBuffer]] = field(default_factory=list)
+    epilogue: list[CopyStep] = field(default_factory=list)
     is_parallel: bool = False
 
     @property

@@ -240,6 +240,7 @@ def _add_loop(
         flag=carries.current[0] if is_while else None,
         rows=rows,
         rotations=finished.rotations,
+        epilogue=finished.epilogue,
         is_parallel=not changing,
     )
     s.block.append(step)

@@ -258,6 +258,7 @@ class _RowEncoder:
         if loop.flag:
             self._set_jump(top)  # the test at the top leaves the loop
         self._repeats = outer_repeats
+        self.add_steps(loop.epilogue)
 
 
 def _cold_routines(cycles: collections.Counter[Routine]) -> set[Routine]:

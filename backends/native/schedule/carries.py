@@ -1,7 +1,7 @@
 """Gives a loop's carries their memory, so that handing a value to the next step needs no copy.
 
 The next value of a carry is written over the old one where that is safe. Where it is not, as in a
-stencil, or where carries trade places, a scan *rotates* its buffers instead: its body works through
+stencil, or where carries trade places, the loop *rotates* its buffers: its body works through
 pointers, which exchange their memory after each iteration. That is also known as double buffering.
 """
 
@@ -19,6 +19,7 @@ class FinishedBody(NamedTuple):
 
     steps: list[ProgramStep]
     rotations: list[list[MemoryBuffer]]  # as a `LoopStep` has them
+    epilogue: list[CopyStep]  # likewise
     final: list[LazyArray]  # the carries after the last iteration
     memory: list[MemoryBuffer]  # every buffer that holds a carry at some time
 
@@ -47,11 +48,11 @@ class LoopCarries:
 
     def __init__(self, outer: StepBlock, initial: Sequence[LazyArray], length: int | None) -> None:
         self._outer = outer
-        self._length = length or 0
+        self._length = length
         self.current = list(initial)
         self._movable: set[MemoryBuffer] = set()  # the pointers that may take part in a rotation
         for index, x in enumerate(initial):
-            if length and x.buffer.size > MAX_REGISTER_BYTES:
+            if x.buffer.size > MAX_REGISTER_BYTES:
                 self.current[index] = new_array(x.shape, x.dtype)
                 self.current[index].buffer.first_target = x.buffer
                 self._movable.add(self.current[index].buffer)
@@ -94,15 +95,21 @@ class LoopCarries:
 
         final_memory = {x.buffer: x.buffer.first_target or x.buffer for x in self.current}
         memory = dict.fromkeys(final_memory.values())
+        epilogue = []
         for pointers in rotations:
             targets = [pointer.first_target for pointer in pointers if pointer.first_target]
             memory |= dict.fromkeys(targets)
             for index, pointer in enumerate(pointers):
-                final_memory[pointer] = targets[(index + self._length) % len(targets)]
+                if self._length is not None:
+                    final_memory[pointer] = targets[(index + self._length) % len(targets)]
+                elif pointer not in spares:  # where it ends up is known only at run time
+                    result = final_memory[pointer] = MemoryBuffer(pointer.size, owner=self._outer)
+                    memory[result] = None
+                    epilogue.append(CopyStep.between(pointer, result))
         for pointer in {x.buffer for x in self.current}.difference(*rotations):
             pointer.alias_of = pointer.first_target  # it never moves, so it needs no register
         final = [x.in_buffer(final_memory[x.buffer]) for x in self.current]
-        return FinishedBody(steps, rotations, final, list(memory))
+        return FinishedBody(steps, rotations, epilogue, final, list(memory))
 
 
 def _returns_to_python(step: ProgramStep) -> bool:

@@ -247,7 +247,13 @@ class _LoopTranslator:
         cycles = _cycles(step.body)
         polls = step.length * cycles > _MAX_UNPOLLED_CYCLES
         return ForLoop(
-            body, step.length, flag, tuple(rows), tuple(pointers), cycles if polls else 0
+            body=body,
+            length=step.length,
+            flag=flag,
+            rows=tuple(rows),
+            pointers=tuple(pointers),
+            epilogue=self._statements(step.epilogue),
+            polling_cycles=cycles if polls else 0,
         )
 
     def _statements(self, steps: Sequence[ProgramStep]) -> tuple[InlinedStatement, ...]:

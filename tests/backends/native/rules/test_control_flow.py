@@ -88,3 +88,11 @@ def test_carries_trade_their_memory_in_place_of_copies(name, size, length):
     found = ua.function(f, backend="native")(*state)
     ua.testing.assert_close(found, (expected, np.array(seen)), rtol=0, atol=0)
     assert "  copy" not in ua.debug.fusion_report(ua.function(f).trace(*state))
+
+    def by_while(count, *state):
+        body = lambda s: (s[0] + 1, step(ua, *s[1]))
+        return ua.while_loop(lambda s: s[0] < count, body, (0, state))[1]
+
+    run = ua.function(by_while, backend="native")
+    ua.testing.assert_close(run(np.int64(length), *state), expected, rtol=0, atol=0)
+    ua.testing.assert_close(run(np.int64(0), *state), state, rtol=0, atol=0)
