@@ -17,6 +17,8 @@ The terms that they share:
   stored. A *view* is a lazy array that is a single strided load from a *buffer*, a block of memory.
 - A *loop nest* is a set of perfectly nested loops around straight-line code that loads, computes
   and stores. One nest usually does the work of many ops.
+- A *piecewise* array, such as a `concat`, has a formula for each range of an axis. Its loads are
+  *masked*, except in the nest's *interior*, the iterations that are far from any edge.
 - A *step* is one thing that a compiled program does: call a routine, copy a buffer, branch, loop,
   or *fall back* to an op's NumPy kernel.
 - A *routine* is a function of machine code. A call may be split into *tasks*, which threads share.
