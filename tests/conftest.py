@@ -20,8 +20,12 @@ A case is dropped, since other cases make its check, if either of these holds:
 
 import collections
 import gc
+import os
 
 import pytest
+
+# No test, and no process that a test starts, may read or fill the user's cache of compiled code.
+os.environ["UNIFIED_API_CACHE_DIR"] = "off"
 
 COMPILING_MODES = ("jax-eager", "jax-traced", "native-traced")
 # These reach each part of a backend: its options, its kernels and its control flow.

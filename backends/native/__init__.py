@@ -3,13 +3,15 @@
 A program passes through these stages. Each folder imports only from the folders listed before it.
 
 - `ir/` defines the data that the stages hand to each other.
-- `passes/` rewrites a program so that it has no complex or half-precision arithmetic.
+- `passes/` rewrites a program so that it has no complex or half-precision arithmetic, and packs
+  its scalar ops into vectors.
 - `schedule/` decides which values are stored, fuses the stores into loop nests, and chooses the
   order, vectors and threads of each nest.
 - `rules/` lowers each op by calling the scheduler. `rules/programs.py` lowers a whole program.
+- `cache/` keeps compiled code on disk, for other processes.
 - `codegen/` turns the description of a routine into LLVM IR, and then into machine code.
-- `runtime/` encodes the steps as a table and runs it. `runtime/executable.py` ties all the stages
-  together, and is the place to start reading.
+- `runtime/` encodes the steps as a table and runs it. `runtime/compiling.py` ties the stages
+  together, and `runtime/executable.py` is the place to start reading.
 
 The terms that they share:
 
@@ -35,6 +37,7 @@ from typing import Any
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.core import Attrs, Backend, Kernel, Op, Program, TensorSpec, get_backend
 from unified_api.core.backend import kernel_for
+from unified_api.core.collector import collector_paused
 from unified_api.errors import BackendError
 
 __all__ = ["NativeBackend"]
@@ -62,9 +65,10 @@ class NativeBackend(Backend):
     def _overwriting(self, program: Program, overwrites: Mapping[int, int]) -> Kernel:
         if sys.platform == "win32":
             raise BackendError("native code does not run on Windows; use backend='numpy' or 'jax'")
-        from unified_api.backends.native.runtime.executable import Executable
+        with collector_paused():
+            from unified_api.backends.native.runtime.executable import Executable
 
-        return Executable(program, overwrites)
+            return Executable(program, overwrites)
 
     def _quickened(self, kernel: Any) -> Kernel:
         unrolled: Kernel = kernel.unrolled() if hasattr(kernel, "unrolled") else kernel

@@ -7,6 +7,7 @@ records the op and passes it on. Each thread and each asyncio task has its own c
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
@@ -24,6 +25,7 @@ from unified_api.errors import ArgumentError, Error, ShapeError
 
 T = TypeVar("T")
 OPS: dict[str, Op] = {}  # every op, by its name
+USERS_OPS: set[Op] = set()  # the ops that were declared outside this library
 
 
 @final
@@ -88,6 +90,9 @@ class Op:
     def __post_init__(self) -> None:
         if OPS.setdefault(self.name, self) is not self:
             raise ArgumentError(f"there is already an op named {self.name!r}")
+        declarer = sys._getframe(2).f_globals  # the frame between is the generated `__init__`
+        if not declarer.get("__name__", "").startswith("unified_api."):
+            USERS_OPS.add(self)
 
     def __call__(self, *inputs: Tensor, **attrs: object) -> Tensor:
         """Run an op with one output in the current context."""

@@ -3,6 +3,7 @@
 import dis
 import functools
 import sys
+import time
 import traceback
 import warnings
 from contextvars import ContextVar
@@ -10,6 +11,9 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from unified_api.errors import Error
+
+# About when this process began to read the library's own source files.
+IMPORT_TIME_NS = time.time_ns()
 
 
 class Location(NamedTuple):

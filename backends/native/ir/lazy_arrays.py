@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
+from unified_api.backends.native.ir.constants import without_repeats
 from unified_api.backends.native.ir.operations import CYCLES
 from unified_api.core import DType, Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
@@ -32,6 +33,7 @@ class MemoryBuffer:
     size: int  # in bytes
     owner: object = None  # for a temporary, the block of steps that allocated it
     constant: np.ndarray | None = None  # for a constant, its data
+    is_from_program: bool = False  # whether a constant may be the user's, and not a rule's table
     row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
     # For a *pointer*, which stands for other memory in each iteration of a loop, its first memory.
     first_target: MemoryBuffer | None = None
@@ -422,13 +424,16 @@ def constant(array: np.ndarray) -> LazyArray:
     """
     if not array.size:
         return literal(0, array.dtype, array.shape)
-    unbroadcast = tuple([slice(None if stride else 1) for stride in array.strides])
-    distinct = np.asarray(array[unbroadcast], order="C")
+    distinct = without_repeats(array)
     bits = distinct.reshape(-1, 1).view(np.uint8)
     # Comparing the two ends first spares most arrays a pass over all their elements.
     if (bits[-1] == bits[0]).all() and (bits == bits[0]).all():
         return literal(distinct.flat[0], array.dtype, array.shape)
-    return (_as_index(distinct) or constant_view(distinct)).broadcast(array.shape)
+    result = _as_index(distinct)
+    if not result:
+        result = constant_view(distinct)
+        result.buffer.is_from_program = True
+    return result.broadcast(array.shape)
 
 
 def _as_index(array: np.ndarray) -> LazyArray | None:

@@ -5,25 +5,29 @@ then starts the *driver*, machine code that runs the program's table of steps. T
 Python only when it is done, when a step needs a NumPy kernel, or when a signal handler raises.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from unified_api.backends.native.codegen.emit_driver import NOT_CONTIGUOUS
 from unified_api.backends.native.ir.lazy_arrays import span_bytes
-from unified_api.backends.native.rules.programs import InputLayouts, schedule_program
 from unified_api.backends.native.runtime.builtin_functions import builtin_function
 from unified_api.backends.native.runtime.fallback import fallback_runners
-from unified_api.backends.native.runtime.step_table import StepTable
+from unified_api.backends.native.runtime.images import ProgramImage, StepTable
+from unified_api.backends.native.runtime.stored_images import stored_or_compiled
 from unified_api.backends.native.runtime.thread_pool import PROCESS_ADDRESS, start_pool
-from unified_api.backends.native.schedule.inlining import inline_short_loops
 from unified_api.backends.numpy.arenas import Arena, idle_arenas, reserve
 from unified_api.core import Ints, Kernel, Program
 from unified_api.core.spec import LARGE_BYTES
 from unified_api.tracing.guards.lookups import define_function
+
+if TYPE_CHECKING:
+    from unified_api.backends.native.rules.programs import InputLayouts
 
 # The most layouts of inputs that get code of their own. Inputs in any further layout are copied.
 _MAX_LAYOUT_VARIANTS = 4
@@ -69,15 +73,17 @@ class Executable:
     def __init__(
         self, program: Program, overwrites: Mapping[int, int], layouts: InputLayouts = ()
     ) -> None:
-        steps, arrays, outputs = schedule_program(program, overwrites, layouts)
-        buffers = [x.buffer for x in arrays]
-        overwritten = [buffers[i] for i in overwrites.values()]
-        self._table = StepTable(inline_short_loops(steps), buffers, overwritten)
-        driver = self._table.driver
-        self._drive = builtin_function(driver.address, PROCESS_ADDRESS, driver)
-        self._fallbacks = fallback_runners(self._table)
-        self._new_arrays = [(x.shape, x.dtype) for x in arrays[len(program.inputs) :]]
-        self._output_positions = [i + 1 for i in outputs]  # the arena comes first in a call
+        def compile_image() -> ProgramImage:
+            from unified_api.backends.native.runtime import compiling  # slow to import
+
+            return compiling.compile_image(program, overwrites, layouts)
+
+        image = stored_or_compiled(program, [list(overwrites.items()), layouts], compile_image)
+        self._table = StepTable(image)
+        self._drive = builtin_function(image.driver.address, PROCESS_ADDRESS, image.driver)
+        self._fallbacks = fallback_runners(self._table, image.fallbacks)
+        self._new_arrays = image.new_arrays
+        self._output_positions = [i + 1 for i in image.outputs]  # the arena comes first in a call
         self._input_count = len(program.inputs)
         reserve(self, self._table.arena_bytes)
         self._compile_variant = functools.partial(Executable, program, overwrites)
@@ -85,8 +91,8 @@ class Executable:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         table = self._table
-        if table.is_threaded:
-            start_pool()
+        if table.worker:
+            start_pool(table.worker)
         try:
             arena = idle_arenas.pop()
         except IndexError:
@@ -120,7 +126,7 @@ class Executable:
     def unrolled(self) -> Kernel:
         """Return a function that does the same as this executable, and starts sooner."""
         table = self._table
-        if table.is_threaded:  # such a call is long, and may have to start the thread pool
+        if table.worker:  # such a call is long, and may have to start the thread pool
             return self
         objects = {
             "__name__": __name__,

@@ -9,10 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unified_api.backends.native.ir.lazy_arrays import LazyArray
-from unified_api.backends.native.ir.steps import FallbackStep
 from unified_api.backends.native.ir.target import WORD_BYTES
-from unified_api.backends.native.runtime.step_table import ARENA_REGISTER, StepTable
+from unified_api.backends.native.runtime.images import (
+    ARENA_REGISTER,
+    FallbackRow,
+    PlacedView,
+    StepTable,
+    constant_register,
+)
 from unified_api.core import Kernel, get_backend
 from unified_api.core.backend import kernel_for
 from unified_api.core.source import blame
@@ -22,20 +26,23 @@ _CallArrays: TypeAlias = Sequence[Any]
 _Runner: TypeAlias = Callable[[_CallArrays], None]
 
 
-def fallback_runners(table: StepTable) -> dict[int, tuple[_Runner, int]]:
+def fallback_runners(
+    table: StepTable, rows: Sequence[FallbackRow]
+) -> dict[int, tuple[_Runner, int]]:
     """Map the address of each row that needs NumPy to its runner and the next row's address."""
     kernels: dict[Hashable, Kernel] = {}
     runners = {}
-    for address, (step, next_address) in table.fallbacks.items():
+    for step in rows:
         op, attrs = step.node.op, step.node.attrs
         key = (op, *step.input_specs, *attrs.items())
         if key not in kernels:
             kernels[key] = kernel_for(get_backend("numpy"), op, step.input_specs, attrs)
-        runners[address] = _runner(table, step, kernels[key]), next_address
+        runner = _runner(table, step, kernels[key])
+        runners[table.address_of(step.position)] = runner, table.address_of(step.next_position)
     return runners
 
 
-def _runner(table: StepTable, step: FallbackStep, kernel: Kernel) -> _Runner:
+def _runner(table: StepTable, step: FallbackRow, kernel: Kernel) -> _Runner:
     """Return a function that calls the kernel, and copies its results to the step's outputs."""
     op, location = step.node.op, step.node.location
     input_finders = [_view_finder(table, x) for x in step.inputs]
@@ -56,32 +63,24 @@ def _runner(table: StepTable, step: FallbackStep, kernel: Kernel) -> _Runner:
     return run
 
 
-def _view_finder(table: StepTable, view: LazyArray) -> Callable[[_CallArrays], np.ndarray]:
+def _view_finder(table: StepTable, view: PlacedView) -> Callable[[_CallArrays], np.ndarray]:
     """Return a function that gives a view as a NumPy array, during a call.
 
     The array is built on the array that owns the memory, and not on a bare address, so that it
     keeps that memory alive.
     """
-    shape, dtype, strides = view.shape, view.dtype, view.strides
-    owner = view.buffer.root()
-    register, offset = table.encode_operand((view.buffer, view.expr.offset))
-    while owner.row_of:
-        owner = owner.row_of.buffer.root()
-    owner_register, owner_offset = table.encode_operand((owner, 0))
-    constant = owner.constant
-    if constant is not None:  # then `owner_offset` is the constant's address
-        offset -= owner_offset
+    spec, strides, register, offset, owner = view
+    shape, dtype = spec.dims, spec.dtype
+    constant = table.constants[constant_register(owner)] if owner < 0 else None
 
     def find(arrays: _CallArrays) -> np.ndarray:
-        if constant is None:
-            memory = np.asarray(arrays[owner_register - ARENA_REGISTER])
-        else:
-            memory = constant
+        memory = np.asarray(arrays[owner - ARENA_REGISTER]) if constant is None else constant
         row_offset = 0
-        if register != owner_register:  # the view is in a loop's current row
+        if register != owner:  # the view is in a loop's current row
             arena = arrays[0]
             registers = arena[: WORD_BYTES * (register + 1)].view(np.int64)
-            row_offset = int(registers[register] - registers[owner_register])
+            start = registers[owner] if constant is None else constant.ctypes.data
+            row_offset = int(registers[register] - start)
         return np.ndarray(shape, dtype, memory, offset + row_offset, strides)
 
-    return find if view.size else lambda arrays: np.empty(shape, dtype)
+    return find if spec.size else lambda arrays: np.empty(shape, dtype)

@@ -17,18 +17,13 @@ A *routine* is one function of machine code, which a step of a compiled program 
 import collections
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, TypeAlias, final
+from typing import TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.codegen.emit_driver import (
-    HEADER_WORDS,
-    JUMP_WORD,
-    MAX_OPERANDS,
-    OPERAND_WORDS,
-)
-from unified_api.backends.native.codegen.jit import CompiledRoutine, compile_routines
-from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer, constant_view
+from unified_api.backends.native.codegen.emit_driver import JUMP_WORD, MAX_OPERANDS
+from unified_api.backends.native.codegen.jit import compile_routines
+from unified_api.backends.native.ir.lazy_arrays import LazyArray, MemoryBuffer, constant_view
 from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.routines import Builtin, Routine
 from unified_api.backends.native.ir.steps import (
@@ -43,11 +38,18 @@ from unified_api.backends.native.ir.steps import (
     address_of,
 )
 from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.runtime.images import (
+    ARENA_REGISTER,
+    ZERO_REGISTER,
+    FallbackRow,
+    ImageConstant,
+    PlacedView,
+    ProgramImage,
+    constant_register,
+)
 from unified_api.backends.native.schedule.memory_planning import lay_out
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
-
-_ZERO_REGISTER = 0
-ARENA_REGISTER = 1
+from unified_api.core import make_spec
 
 _DRIVER_CYCLES = 20  # the estimated overhead of each row
 _MAX_TASK_CYCLES = 1 << 40  # a larger estimate means no more, and might not fit in a word
@@ -59,106 +61,104 @@ _NEGLIGIBLE_SHARE = 400
 _EncodedOperand: TypeAlias = tuple[int, int]  # a register, and the number to add to its value
 
 
-class FallbackRow(NamedTuple):
-    """A row at which the driver returns to Python, to have a step run there."""
+def encode_steps(
+    steps: Sequence[ProgramStep],
+    arrays: Sequence[LazyArray],
+    input_count: int,
+    overwritten: Collection[int],
+    outputs: list[int],
+) -> ProgramImage:
+    """Return the image of some steps.
 
-    step: FallbackStep
-    next_address: int
+    `arrays` are the call's inputs, and then the arrays that it allocates. `outputs` are indices in
+    that list, and so are `overwritten`, the inputs that outputs are written over. Once a step has
+    written to such an input, the call can no longer be interrupted, so that Ctrl-C cannot leave
+    some variables updated and others not.
+    """
+    buffers = [x.buffer for x in arrays]
+    memory = _MemoryMap(steps, buffers)
+    encoder = _RowEncoder(memory, [buffers[i] for i in overwritten])
+    encoder.add_steps(steps)
+    last_row = encoder.add_row(None, [])
+
+    cycles = encoder.routine_cycles
+    if encoder.is_threaded:
+        cycles[Builtin.WORKER] = 0
+    compiled = compile_routines(cycles, _cold_routines(cycles))
+    return ProgramImage(
+        words=np.array(encoder.words, np.int64),
+        routines=[(compiled[routine], rows) for routine, rows in encoder.routine_rows.items()],
+        constants=memory.constants,
+        jumps=encoder.jump_words,
+        plain_operands=encoder.plain_operand_words,
+        last_row=last_row,
+        fallbacks=encoder.fallback_rows,
+        driver=compiled[Builtin.DRIVER],
+        worker=compiled.get(Builtin.WORKER),
+        arena_bytes=memory.arena_bytes,
+        new_arrays=[(x.shape, x.dtype) for x in arrays[input_count:]],
+        outputs=outputs,
+    )
 
 
 @final
-class StepTable:
-    """The table for some steps, and all that must stay alive while the table is in use.
+class _MemoryMap:
+    """Gives each buffer of some steps its place. `arrays` are the buffers of a call's arrays."""
 
-    `arrays` are the buffers of the call's inputs and outputs. `overwritten` are the inputs that
-    outputs are written over. Once a step has written to such an input, the call can no longer be
-    interrupted, so that Ctrl-C cannot leave some variables updated and others not.
-
-    Attributes:
-        start: The address of the first row.
-        end: The address of the last row, at which the driver returns for good.
-        fallbacks: The rows that Python runs, by their addresses.
-        arena_bytes: The size of the arena that a call needs.
-        is_threaded: Whether any step has several tasks.
-        driver: The machine code that runs the table.
-    """
-
-    def __init__(
-        self,
-        steps: Sequence[ProgramStep],
-        arrays: Sequence[MemoryBuffer],
-        overwritten: Collection[MemoryBuffer],
-    ) -> None:
+    def __init__(self, steps: Sequence[ProgramStep], arrays: Sequence[MemoryBuffer]) -> None:
         numbers = itertools.count(ARENA_REGISTER + 1)
         self._registers = {buffer: next(numbers) for buffer in arrays}
-        counters: dict[LoopStep, int] = {}
+        self.counter_registers: dict[LoopStep, int] = {}
         for loop in (x for step in steps for x in step.walk() if isinstance(x, LoopStep)):
-            counters[loop] = next(numbers)
+            self.counter_registers[loop] = next(numbers)
             self._registers.update({row: next(numbers) for row in loop.rows})
             self._registers.update({x: next(numbers) for x in itertools.chain(*loop.rotations)})
         register_bytes = round_up(WORD_BYTES * next(numbers), ALIGNMENT)
         self._offsets, self.arena_bytes = lay_out(steps, self._registers, register_bytes)
-        # The table holds only the addresses of constants and of code.
-        self._kept_alive: set[MemoryBuffer | CompiledRoutine] = set()
-
-        encoder = _RowEncoder(self, counters, overwritten)
-        encoder.add_steps(steps)
-        last_row = encoder.add_row(None, [])
-        self.is_threaded = encoder.is_threaded
-
-        cycles = encoder.routine_cycles
-        compiled = compile_routines(cycles, _cold_routines(cycles))
-        self._kept_alive.update(compiled.values())
-        self.driver = compiled[Builtin.DRIVER]
-
-        self._array = np.array(encoder.words, np.int64)
-        self.start = self._array.ctypes.data
-        self.end = self.start + WORD_BYTES * last_row
-        for routine, rows in encoder.routine_rows.items():
-            self._array[rows] = compiled[routine].address
-        self._array[encoder.jump_words] += self.start
-        self.fallbacks: dict[int, FallbackRow] = {}
-        for row, step in encoder.fallback_rows.items():
-            address = self.start + WORD_BYTES * row
-            next_address = address + WORD_BYTES * (HEADER_WORDS + OPERAND_WORDS)
-            self.fallbacks[address] = FallbackRow(step, next_address)
+        self.constants: list[ImageConstant] = []
 
     def encode_operand(self, operand: StepOperand) -> _EncodedOperand:
         """Return the register, and the offset from its value, that give an operand."""
         buffer, offset = operand
         if buffer is None:
-            return _ZERO_REGISTER, offset
+            return ZERO_REGISTER, offset
         root = buffer.root()
         offset += buffer.start()
-        if root.constant is not None:
-            self._kept_alive.add(root)
-            return _ZERO_REGISTER, root.constant.ctypes.data + offset
+        if root.constant is not None and root not in self._registers:
+            self._registers[root] = constant_register(len(self.constants))
+            self.constants.append(ImageConstant(root.constant, root.is_from_program, words=[]))
         if root in self._registers:
             return self._registers[root], offset
         return ARENA_REGISTER, self._offsets[root] + offset
+
+    def place(self, view: LazyArray) -> PlacedView:
+        """Return where Python can find a view during a call."""
+        register, offset = self.encode_operand(address_of(view))
+        owner = view.buffer.root()
+        while owner.row_of:
+            owner = owner.row_of.buffer.root()
+        owner_register, _ = self.encode_operand((owner, 0))
+        spec = make_spec(view.shape, view.dtype)
+        return PlacedView(spec, view.strides, register, offset, owner_register)
 
 
 @final
 class _RowEncoder:
     """Writes a table's words. A row is identified by the index of its first word.
 
-    Addresses of routines and of rows are not known yet, so it notes the words that will hold them.
+    It notes the words that will hold addresses, which are known only when the table is loaded.
     """
 
-    def __init__(
-        self,
-        table: StepTable,
-        counter_registers: dict[LoopStep, int],
-        overwritten: Collection[MemoryBuffer],
-    ) -> None:
+    def __init__(self, memory: _MemoryMap, overwritten: Collection[MemoryBuffer]) -> None:
         self.words: list[int] = []
         self.routine_rows: dict[Routine, list[int]] = {}
         self.jump_words: list[int] = []  # these hold offsets from the start of the table
-        self.fallback_rows: dict[int, FallbackStep] = {}
+        self.plain_operand_words: list[int] = []
+        self.fallback_rows: list[FallbackRow] = []
         self.routine_cycles = collections.Counter[Routine]()  # in one call of the program
         self.is_threaded = False
-        self._encode = table.encode_operand
-        self._counter_registers = counter_registers
+        self._memory = memory
+        self._encode = memory.encode_operand
         self._overwritten = set(overwritten)
         self._is_interruptible = True
         self._repeats = 1  # about how often the current row runs in one call
@@ -178,12 +178,18 @@ class _RowEncoder:
             self.routine_rows.setdefault(routine, []).append(row)
             self.routine_cycles[routine] += cycles * self._repeats
         self.routine_cycles[Builtin.DRIVER] += _DRIVER_CYCLES * self._repeats
-        operands = operands or [(_ZERO_REGISTER, 0)]  # the driver always reads at least one
+        operands = operands or [(ZERO_REGISTER, 0)]  # the driver always reads at least one
         task_cycles = min(cycles // tasks + 1, _MAX_TASK_CYCLES)
         address = jump = 0  # both are filled in later
         self.words += [address, tasks, jump, task_cycles, self._is_interruptible, len(operands)]
-        for operand in operands:
-            self.words += operand
+        for register, offset in operands:
+            offset_word = len(self.words) + 1
+            if register < 0:
+                self._memory.constants[constant_register(register)].words.append(offset_word)
+                register = ZERO_REGISTER
+            elif register == ZERO_REGISTER:
+                self.plain_operand_words.append(offset_word)
+            self.words += [register, offset]
         return row
 
     def _set_jump(self, row: int, target: int | None = None) -> None:
@@ -203,14 +209,26 @@ class _RowEncoder:
                     self.is_threaded |= step.tasks > 1
                 case CopyStep(source=source, target=target, offset=offset):
                     operands = list(map(self._encode, [(target, offset), (source, 0)]))
-                    operands.append((_ZERO_REGISTER, source.size))
+                    operands.append((ZERO_REGISTER, source.size))
                     self.add_row(Builtin.COPY, operands, source.size // COPY_BYTES_PER_CYCLE)
                 case FallbackStep():
-                    self.fallback_rows[self.add_row(None, [])] = step
+                    self._add_fallback(step)
                 case BranchStep():
                     self._add_branch(step)
                 case LoopStep():
                     self._add_loop(step)
+
+    def _add_fallback(self, step: FallbackStep) -> None:
+        row = self.add_row(None, [])
+        fallback = FallbackRow(
+            position=row,
+            next_position=len(self.words),
+            node=step.node,
+            input_specs=step.input_specs,
+            inputs=list(map(self._memory.place, step.inputs)),
+            outputs=list(map(self._memory.place, step.outputs)),
+        )
+        self.fallback_rows.append(fallback)
 
     def _add_branch(self, branch: BranchStep) -> None:
         """Add the rows of both sides of a branch, and the jumps that skip the side not taken."""
@@ -229,9 +247,9 @@ class _RowEncoder:
         """Add the rows that set a loop's registers, run its body, and jump back to its top."""
         # The loop's registers are consecutive: a counter that runs down to 0, and then the address
         # of the current row of each of its arrays, and then its pointers.
-        counter_offset = WORD_BYTES * self._counter_registers[loop]
+        counter_offset = WORD_BYTES * self._memory.counter_registers[loop]
         arrays = [row.row_of for row in loop.rows if row.row_of]
-        initial = [(_ZERO_REGISTER, loop.length), *[self._encode(address_of(x)) for x in arrays]]
+        initial = [(ZERO_REGISTER, loop.length), *[self._encode(address_of(x)) for x in arrays]]
         increments = constant_view(np.array([-1, *[x.strides[0] for x in arrays]], np.int64))
         pointers = list(itertools.chain(*loop.rotations))
         targets = [self._encode((x.first_target, 0)) for x in pointers]
@@ -252,7 +270,7 @@ class _RowEncoder:
         operands = [
             (ARENA_REGISTER, counter_offset),
             self._encode(address_of(increments)),
-            (_ZERO_REGISTER, WORD_BYTES * len(initial)),
+            (ZERO_REGISTER, WORD_BYTES * len(initial)),
         ]
         self._set_jump(self.add_row(Builtin.ADVANCE_LOOP, operands), target=top)
         if loop.flag:

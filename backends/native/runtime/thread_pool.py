@@ -17,8 +17,7 @@ from unified_api.backends.native.codegen.emit_thread_pool import (
     WORDS_PER_WORKER,
     WORKER_COUNT,
 )
-from unified_api.backends.native.codegen.jit import compile_routines
-from unified_api.backends.native.ir.routines import Builtin
+from unified_api.backends.native.codegen.libraries import CompiledRoutine
 from unified_api.backends.native.ir.target import thread_count
 from unified_api.backends.numpy.arenas import aligned_empty
 from unified_api.backends.numpy.blocks import allowed_threads
@@ -41,8 +40,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_process))
 PROCESS_ADDRESS = _process.ctypes.data
 
 
-def start_pool() -> None:
-    """Start the workers, unless they are running."""
+def start_pool(worker: CompiledRoutine) -> None:
+    """Start the threads on the routine `worker`, unless they are running."""
     if _process[POOL]:
         return
     # A forked child may be allowed fewer threads than its programs were compiled for.
@@ -50,14 +49,13 @@ def start_pool() -> None:
     state = aligned_empty((FIRST_WORKER + WORDS_PER_WORKER * workers,), np.uint64)
     state[:] = 0
     state[WORKER_COUNT] = workers
-    worker = compile_routines([Builtin.WORKER], cold=[Builtin.WORKER])[Builtin.WORKER]
     # The workers outlive the interpreter, so their state and their code must never be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((state, worker)))
     for index in range(workers):
         lock = _allocate_lock()
         _acquire_lock(lock, _WAIT)  # so that the worker sleeps when it tries to take the lock
         state[FIRST_WORKER + WORDS_PER_WORKER * index + LOCK] = lock
-    if not _process[POOL]:  # another thread may have started a pool while this one compiled
+    if not _process[POOL]:  # another thread may have started a pool in the meantime
         _process[POOL] = state.ctypes.data
         users_stack_bytes = threading.stack_size(_STACK_BYTES)
         try:

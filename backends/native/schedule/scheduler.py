@@ -307,7 +307,7 @@ def _use_counts(program: Program) -> collections.Counter[int]:
     return program.derive(_use_counts, count)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=128)
 def _lowered_definition(
     op: Op, specs: tuple[TensorSpec, ...], *attr_items: tuple[str, Hashable]
 ) -> Program:

@@ -10,7 +10,7 @@ import unified_api as ua
 from unified_api.backends.native.codegen import interrupts, jit
 from unified_api.backends.native.codegen.builder import WORD
 from unified_api.backends.native.ir.steps import CallStep
-from unified_api.backends.native.runtime import executable
+from unified_api.backends.native.runtime import compiling, executable
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def spin_in_last_task(f):
 def spinning_program(monkeypatch, emit, tasks):
     """Return a program whose one step runs `emit`'s routine on the program's input."""
     emit_routine = jit.emit_routine
-    schedule_program = executable.schedule_program
+    schedule_program = compiling.schedule_program
 
     def schedule(*arguments):
         scheduled = schedule_program(*arguments)
@@ -63,7 +63,7 @@ def spinning_program(monkeypatch, emit, tasks):
         step = CallStep([buffer], [buffer], routine=emit, operands=[(buffer, 0)], tasks=tasks)
         return scheduled._replace(steps=[step])
 
-    monkeypatch.setattr(executable, "schedule_program", schedule)
+    monkeypatch.setattr(compiling, "schedule_program", schedule)
     monkeypatch.setattr(jit, "emit_routine", lambda f, x: x(f) if x is emit else emit_routine(f, x))
     program = executable.Executable(ua.function(lambda x: x).trace(np.ones(1, int))._program, {})
     monkeypatch.undo()

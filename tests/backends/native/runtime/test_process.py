@@ -105,9 +105,9 @@ step(x[:2])
 
 def test_llvm_is_closed_to_other_threads_after_the_last_exit_handler():
     script = """
-from unified_api.backends.native.codegen import jit
+from unified_api.backends.native.codegen import libraries
 class Witness:
-    def __del__(self, lock=jit._lock, write=os.write):
+    def __del__(self, lock=libraries.lock, write=os.write):
         write(1, repr(lock).encode())
 witness = Witness()
 """
