@@ -14,15 +14,24 @@ from typing import Any
 
 from unified_api.core import Attrs, Program, Tensor, Tensors
 from unified_api.errors import GradientError
+from unified_api.gradients.analysis.liveness import OUTPUTS_NEEDING_MASKS, WITH_MASK
 from unified_api.gradients.cotangents import Cotangents, Masked
 from unified_api.gradients.engine.linearity import is_affine, looks_affine
 from unified_api.gradients.engine.linearize import linearize
 from unified_api.gradients.forms import Form, conform
-from unified_api.gradients.rules.backward_step import BackwardStep, wanted_in_body
-from unified_api.gradients.table import define_joint
+from unified_api.gradients.residuals.selection import with_residuals
+from unified_api.gradients.rules.backward_step import (
+    BackwardStep,
+    continued_inputs,
+    wanted_in_body,
+    wanted_with_needed_masks,
+)
+from unified_api.gradients.sparse_cotangents import small_part_size
+from unified_api.gradients.table import CONTINUED_INPUTS, define_joint
 from unified_api.ops.creation import full
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.tracing.builder import subprogram
+from unified_api.tracing.nested.control_ops import while_op
 from unified_api.tracing.nested.rewinding import (
     rewind_op,
     rewinding_program,
@@ -32,30 +41,67 @@ from unified_api.tracing.nested.rewinding import (
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_while, traced_while_with_flag
 
 
+def _while_continued_inputs(body: Program, carries: int, **_: Any) -> set[int]:
+    return continued_inputs(body, carries)
+
+
+def _while_outputs_needing_masks(
+    wanted: Sequence[int], body: Program, carries: int, **_: Any
+) -> list[bool]:
+    return [want == WITH_MASK for want in wanted_with_needed_masks(body, carries, wanted)[:carries]]
+
+
+CONTINUED_INPUTS[while_op] = _while_continued_inputs
+OUTPUTS_NEEDING_MASKS[while_op] = _while_outputs_needing_masks
+
+
 @define_joint("while_loop", masks=True)
 def _while_loop(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], body: Program, **attrs: Any
+    gs: Cotangents,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[int],
+    body: Program,
+    carries: int,
+    max_steps: int | None,
+    totals: Cotangents,
 ) -> Cotangents:
     """Apply the body's VJP to the steps from last to first, in a `rewind` op."""
-    carries, max_steps = attrs["carries"], attrs["max_steps"]
-    if max_steps == 0:
-        return gs
     in_body = wanted_in_body(body, carries, wanted)
-    if not any(g is not None and is_wanted for g, is_wanted in zip(gs, in_body)):
-        return ()
+    if max_steps == 0 or not any(g is not None and is_wanted for g, is_wanted in zip(gs, in_body)):
+        return [*gs, *totals[carries:]]
     fixed = xs[carries:]
-    backward = BackwardStep(body, wanted, carry_gs=gs, row_gs=[], fixed_start=carries)
+    extended = _returning_nested_reads(body)
+    backward = BackwardStep(extended, wanted, gs, [], fixed_start=carries, totals=totals[carries:])
 
     def step(carry: Sequence[Tensor]) -> Tensors:
         return body.without_effects.replay([*carry, *fixed])
 
     def step_back(state: Sequence[Tensor], carry: Sequence[Tensor]) -> list[Tensor]:
-        state, _ = backward(state, [*carry, *fixed])
+        inputs = [*carry, *fixed]
+        rows = () if extended is body else extended.without_effects.replay(inputs)[carries:]
+        state, _ = backward(state, inputs, rows=rows)
         return state
 
     state = traced_rewind(step, step_back, xs[:carries], backward.initial_state, max_steps)
     carry_gs, sums = backward.state_structure.unflatten(state)
-    return [*carry_gs, *_masked_if_no_step(sums, first_condition=xs[0])]
+    masked_sums = _masked_if_no_step(sums, first_condition=xs[0])
+    # A sum that continues an earlier total is not 0, even if the loop takes no step.
+    choices = zip(totals[carries:], sums, masked_sums)
+    return [*carry_gs, *(masked if total is None else g for total, g, masked in choices)]
+
+
+def _returning_nested_reads(body: Program) -> Program:
+    """Return the body, extended to return what its branches and scans read from a large carry.
+
+    The backward step computes those reads first, and then needs nothing else of that carry. So a
+    backend can move them to the forward step, and keep the reads in place of the whole array.
+    """
+    carries = len(body.outputs)
+    has_large_carry = any(map(small_part_size, body.output_specs))
+    if has_large_carry and any(node.programs for node in body.nodes):
+        return with_residuals(body, carries, scanned=0)
+    return body
 
 
 def _masked_if_no_step(sums: Cotangents, first_condition: Tensor) -> Cotangents:

@@ -97,3 +97,37 @@ def test_native_code_never_copies_a_ring(dtype):
     steps = [x for step in schedule_program(graph._program, {}).steps for x in step.walk()]
     assert max(x.source.size for x in steps if isinstance(x, CopyStep)) < 1000
     assert max(getattr(x, "cycles", 0) for x in steps) < 1000
+
+
+def filled(a, n):
+    """Each step touches a few entries of large arrays: directly, in a branch and in a scan."""
+
+    def step(c, i):
+        c = c.at[i + 2].set(ua.sin(c[i + 1]) * a[i] + c[i])
+        c = ua.cond(i % 2 == 0, lambda: c.at[i].set(c[i + 2] * c[i] * a[i + 1]), lambda: c)
+        return ua.scan(lambda c, j: (c.at[i + j].add(ua.cos(c[j])), None), c, ua.arange(2))[0]
+
+    return a[1] ** 2 * ua.sum(ua.sin(repeated(step, ua.cos(a), n))) * a[2]
+
+
+LARGE = np.linspace(0.5, 1, 5000)
+
+
+def test_a_step_saves_only_what_it_reads_of_a_large_array():
+    specs = buffers_of(ua.grad(filled), LARGE, np.int64(1))
+    rings = [spec for spec in specs if spec.dims[0] > 1000]
+    assert rings and all(ring.size <= 2 * ring.dims[0] for ring in rings)
+
+
+@on_both_backends
+def test_the_gradient_of_updates_of_a_large_array(backend, monkeypatch):
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)
+    compiled = ua.function(ua.grad(filled), backend=backend)
+    for steps in map(np.int64, [0, 5, 35]):
+        assert_close(compiled(LARGE, steps), ua.grad(filled)(LARGE, steps))
+
+
+def test_the_second_derivative_of_updates_of_a_large_array():
+    second = ua.grad(lambda a, n: ua.grad(filled)(a, n) @ LARGE)
+    compiled = ua.function(second, backend="numpy")
+    assert_close(compiled(LARGE, np.int64(4)), second(LARGE, np.int64(4)))
