@@ -29,6 +29,7 @@ def test_memory_is_freed_at_once_while_other_functions_live(backend, assigns, mo
     total = ua.Variable(0.0)
 
     def body(x, _):
+        x = x + ua.asarray(np.arange(x.size) % 7.0).reshape(x.shape)  # a large constant
         y = ua.sum(ua.tanh(x @ x[:8]) @ x[:8])
         return total.assign_add(y) if assigns else y
 

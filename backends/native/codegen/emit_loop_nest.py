@@ -15,25 +15,24 @@ can. So masks cost time only at the edges.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.codegen import interleaving, interrupts
+from unified_api.backends.native.codegen import interrupts
 from unified_api.backends.native.codegen.builder import (
     BOOL,
     INT,
     WORD,
     FunctionBuilder,
-    IRType,
     IRValue,
     type_of,
 )
 from unified_api.backends.native.codegen.elementary_functions import ELEMENTARY_FUNCTIONS, call_libm
 from unified_api.backends.native.codegen.elementwise import SIMPLE_OPERATIONS
 from unified_api.backends.native.codegen.half_conversions import convert
-from unified_api.backends.native.ir.lazy_arrays import extent
+from unified_api.backends.native.codegen.nest_memory import LoopIndex, NestMemory
 from unified_api.backends.native.ir.loop_nests import (
     SUM_CHUNK,
     Access,
@@ -42,21 +41,17 @@ from unified_api.backends.native.ir.loop_nests import (
     Interior,
     ScheduledNest,
     Store,
-    axis_mask,
 )
 from unified_api.backends.native.ir.operations import CYCLES, reduction_identity
 from unified_api.backends.native.ir.rounding import ceil_div
-from unified_api.core import DType, Ints
+from unified_api.core import DType
 
 # The registers of each reduction that is under way: its running total, followed for a compensated
 # sum by the rounding error that the total has lost so far.
 _Accumulators: TypeAlias = dict[Store, list[IRValue]]
-# The index of a loop. It is a Python integer if the loop is unrolled.
-_Index: TypeAlias = IRValue | int
 
 _LONG_LOOP_CYCLES = 1 << 25  # a loop that takes longer than this polls for Ctrl-C
 _MAX_UNROLLED_INSTRUCTIONS = 160  # in all the copies of an unrolled body
-_MAX_NARROW_INDEX = 1 << 30  # up to here positions are computed in 32 bits, for more lanes
 
 
 def emit_loop_nest(
@@ -91,29 +86,26 @@ class _NestEmitter:
         self._scheduled = scheduled
         self._nest = nest = scheduled.nest
         self._lanes = scheduled.lanes
-        self._operands = operands
+        self._memory = NestMemory(f, scheduled, operands)
         self._unrolls = unrolls and not scheduled.bounds
         self._steps = [self._lanes if i == scheduled.vector_axis else 1 for i in range(nest.rank)]
         self._sizes = list(nest.dims)  # of the loops, without any tail
         if scheduled.tail:
             self._sizes[-1] -= sum(scheduled.tail)
         self._trips = list(map(ceil_div, self._sizes, self._steps))
+        self._task_trips = list(self._trips)  # the most iterations of each loop in one task
+        if scheduled.tasks > 1:
+            axis = scheduled.parallel_axis
+            self._task_trips[axis] = ceil_div(self._trips[axis], scheduled.tasks)
         self._by_depth: list[list[tuple[int, Instruction]]] = [[] for _ in range(nest.rank + 1)]
         for number, (instruction, depth) in enumerate(zip(nest.instructions, nest.depths())):
             self._by_depth[depth].append((number, instruction))
         self._body_cycles = sum([CYCLES[x.op] for _, x in self._by_depth[-1]]) + len(nest.stores)
-        self._all_strides = nest.all_strides()
         self._values: dict[int, IRValue] = {}
-        # `sum(index * strides)` over the open loops, for each prefix of an access's strides.
-        self._offsets: dict[Ints, _Index] = {(): 0}
         # For each open loop, whether this is its first iteration.
         self._is_first: dict[int, IRValue | bool] = {}
         # The lanes that the previous vector has not already covered, or `None` if none can repeat.
         self._new_lanes: IRValue | None = None
-        self._load_parities = interleaving.paired_loads(nest)
-        self._odd_stores = interleaving.interleaved_pairs(scheduled)
-        # For a store of odd elements, the address and the vector of the waiting even ones.
-        self._even_elements: dict[Store, tuple[IRValue, IRValue]] = {}
 
     def emit_depth(self, depth: int, totals: _Accumulators) -> _Accumulators:
         """Emit everything inside the first `depth` loops, and return the updated `totals`."""
@@ -169,11 +161,11 @@ class _NestEmitter:
         axis = self._nest.rank - 1
         position = self._sizes[axis]
         for lanes in self._scheduled.tail:
-            self._lanes = lanes
+            self._memory.lanes = lanes
             self._open_loop(axis, position, is_first=False, new_lanes=None)
             totals = self._emit_body(self._by_depth[-1], totals)
             position += lanes
-        self._lanes = self._scheduled.lanes
+        self._memory.lanes = self._lanes
         return totals
 
     def _is_written_out(self, axis: int) -> bool:
@@ -284,7 +276,7 @@ class _NestEmitter:
         return totals
 
     def _emit_iteration(
-        self, axis: int, position: _Index, is_first: IRValue | bool, totals: _Accumulators
+        self, axis: int, position: LoopIndex, is_first: IRValue | bool, totals: _Accumulators
     ) -> _Accumulators:
         """Emit one iteration of a loop, shifted back if its vector would pass the axis's end."""
         size, step = self._sizes[axis], self._steps[axis]
@@ -300,25 +292,16 @@ class _NestEmitter:
         return self.emit_depth(axis + 1, totals)
 
     def _open_loop(
-        self, axis: int, index: _Index, is_first: IRValue | bool, new_lanes: IRValue | None
+        self, axis: int, index: LoopIndex, is_first: IRValue | bool, new_lanes: IRValue | None
     ) -> None:
-        """Start an iteration of a loop, and add `index * stride` to the offsets of the accesses."""
-        iteration_cycles = math.prod(self._trips[axis + 1 :]) * self._body_cycles
-        if iteration_cycles <= _LONG_LOOP_CYCLES < iteration_cycles * self._trips_in_task(axis):
+        """Start an iteration of the loop over an axis."""
+        iteration_cycles = math.prod(self._task_trips[axis + 1 :]) * self._body_cycles
+        if iteration_cycles <= _LONG_LOOP_CYCLES < iteration_cycles * self._task_trips[axis]:
             interrupts.spend(self._f, iteration_cycles)
         self._is_first[axis] = is_first
         if axis == self._scheduled.vector_axis:
             self._new_lanes = new_lanes
-        for strides in dict.fromkeys(strides[: axis + 1] for strides in self._all_strides):
-            offset = self._offsets[strides[:axis]]
-            if index and strides[axis]:
-                distance = index * strides[axis]
-                offset = offset + distance if offset else distance
-            self._offsets[strides] = offset
-
-    def _trips_in_task(self, axis: int) -> int:
-        tasks = self._scheduled.tasks if axis == self._scheduled.parallel_axis else 1
-        return ceil_div(self._trips[axis], tasks)
+        self._memory.set_index(axis, index)
 
     def _compute(self, instruction: Instruction) -> IRValue:
         """Emit the code of one instruction, and return its value."""
@@ -327,9 +310,9 @@ class _NestEmitter:
         type = type_of(dtype)
         if isinstance(data, Access):
             mask = inputs.pop() if op == "masked_load" else None
-            return self._load(data, type, inputs[0] if inputs else None, mask)
+            return self._memory.load(data, type, inputs[0] if inputs else None, mask)
         if isinstance(data, IndexFormula):
-            position = self._position(data)
+            position = self._memory.position(data)
             return position.bitcast("u") < data.limit if op == "in_range" else position.cast(type)
         if op == "likely":
             return inputs[0]
@@ -346,65 +329,6 @@ class _NestEmitter:
             return ELEMENTARY_FUNCTIONS[op](*inputs)
         return self._f.call_outlined(op, ELEMENTARY_FUNCTIONS[op], *inputs)
 
-    def _position(self, formula: IndexFormula) -> IRValue:
-        """Return a function of the index, in 32 bits if it fits."""
-        f = self._f
-        offset, strides, limit = formula
-        ends = extent(self._nest.dims, offset, strides)
-        type = INT if max(limit, *map(abs, ends)) <= _MAX_NARROW_INDEX else WORD
-        first = self._offsets[strides[: axis_mask(strides).bit_length()]] + offset
-        first_lane = first.cast(type) if isinstance(first, IRValue) else f.constant(type, first)
-        stride = self._lane_stride(formula)
-        if not stride:
-            return first_lane
-        return first_lane + f.constant_vector(type, [i * stride for i in range(self._lanes)])
-
-    def _pointers(
-        self, access: Access, type: IRType, indirect_offset: IRValue | None
-    ) -> Sequence[IRValue]:
-        """Return one pointer if the lanes are contiguous or all the same, and else one per lane."""
-        loop_offset = self._offsets[access.strides[: access.depth]]
-        base = self._operands[access.operand].offset(loop_offset).offset(access.offset)
-        stride = self._lane_stride(access)
-        lanes = range(self._lanes)
-        if indirect_offset and indirect_offset.type.lanes > 1:
-            return [base.offset(indirect_offset.lane(i)).offset(i * stride) for i in lanes]
-        base = base.offset(indirect_offset or 0)
-        itemsize = ceil_div(type.bits, 8)
-        if stride in (0, itemsize):
-            return [base]
-        return [base.offset(i * stride) for i in lanes]
-
-    def _lane_stride(self, access: Access | IndexFormula) -> int:
-        """Return the distance between neighbouring lanes, or 0 in scalar code."""
-        return access.strides[self._scheduled.vector_axis] if self._lanes > 1 else 0
-
-    def _load(
-        self,
-        access: Access,
-        type: IRType,
-        indirect_offset: IRValue | None = None,
-        mask: IRValue | None = None,
-    ) -> IRValue:
-        """Load a vector, or a scalar if all the lanes would be the same."""
-        pointers = self._pointers(access, type, indirect_offset)
-        if len(pointers) > 1:
-            if mask:
-                return self._f.vector(
-                    [x.load_if(mask.lane(i), type) for i, x in enumerate(pointers)]
-                )
-            itemsize = ceil_div(type.bits, 8)
-            if self._lane_stride(access) == 2 * itemsize and not indirect_offset:
-                vector_type = type.with_lanes(self._lanes)
-                parity = self._load_parities.get((access, type))
-                return interleaving.load_alternate(pointers[0], vector_type, itemsize, parity)
-            return self._f.vector([pointer.load(type) for pointer in pointers])
-        if self._lane_stride(access):
-            type = type.with_lanes(self._lanes)
-        elif mask:
-            mask = mask.any()
-        return pointers[0].load_if(mask, type) if mask else pointers[0].load(type)
-
     def _reduces_lanes(self, store: Store) -> bool:
         """Return whether a store is outside the vectorized loop, whose lanes form one total."""
         return store.depth <= self._scheduled.vector_axis
@@ -414,12 +338,11 @@ class _NestEmitter:
 
     def _term(self, store: Store) -> IRValue:
         """Return the vector that this iteration gives to a store."""
-        value = self._values[store.value].splat(self._lanes)
-        all_lanes = self._scheduled.lanes
-        if self._lanes < all_lanes and self._reduces_lanes(store):
-            identity = self._identity(store, self._term_dtype(store))
-            padding = [identity] * (all_lanes - self._lanes)
-            return self._f.vector([*map(value.lane, range(self._lanes)), *padding])
+        lanes = self._memory.lanes
+        value = self._values[store.value].splat(lanes)
+        if lanes < self._lanes and self._reduces_lanes(store):
+            padding = [self._identity(store, self._term_dtype(store))] * (self._lanes - lanes)
+            return self._f.vector([*map(value.lane, range(lanes)), *padding])
         if self._new_lanes and self._reduces_lanes(store):
             return self._new_lanes.select(value, self._identity(store, self._term_dtype(store)))
         return value
@@ -464,32 +387,23 @@ class _NestEmitter:
         indirect = None if store.indirect_offset is None else self._values[store.indirect_offset]
         if store.task_stride:
             indirect = self._f.task * store.task_stride
-        pointers = self._pointers(target, type, indirect)
 
         # If the new contents depend on the old, a repeated lane must keep what it already holds.
         has_repeats = self._new_lanes is not None and value.type.lanes > 1
         depends_on_old = store.reads_target or (self._nest.in_place and has_repeats)
         old = value
         if store.per_lane:
-            old = pointers[0].load(type.with_lanes(self._lanes))
+            old = self._memory.pointer(target, indirect).load(type.with_lanes(self._lanes))
         elif depends_on_old:
-            old = self._load(target, type, indirect)
+            old = self._memory.load(target, type, indirect)
         if store.reads_target:
             so_far = self._total_in_memory(store, old) if store.reduces else old
             new = SIMPLE_OPERATIONS[store.combine](so_far, value.cast(type))
         else:
             new = value.cast(type)
-        if depends_on_old and self._new_lanes and value.type.lanes > 1:
+        if depends_on_old and has_repeats and self._new_lanes:
             new = self._new_lanes.select(new, old.cast(type))
-        if store in self._odd_stores:
-            self._even_elements[self._odd_stores[store]] = pointers[0], new
-        elif store in self._even_elements:
-            interleaving.store_interleaved(
-                *self._even_elements.pop(store), new, store.dtype.itemsize
-            )
-        else:
-            for lane, pointer in enumerate(pointers):
-                pointer.store(new.lane(lane) if len(pointers) > 1 else new)
+        self._memory.store(store, new, indirect)
 
     def _total_in_memory(self, store: Store, old: IRValue) -> IRValue:
         """Return the total so far, given the `old` contents of a reduction's target.

@@ -233,6 +233,10 @@ class StepBlock:
                 finished += self._calls(step)
             elif not (isinstance(step, CopyStep) and step.is_needless):
                 finished.append(step)
+        # Temporaries refer to this block, which must therefore keep nothing else alive.
+        self.steps = []
+        self._open_groups.clear()
+        self._last_write.clear()
         return finished
 
     def _calls(self, group: FusionGroup, is_final_stage: bool = False) -> Iterator[CallStep]:

@@ -20,7 +20,7 @@ _TRIED_AXES = 6
 _MAX_LANE_BYTES = 8  # complex128, the only wider dtype, is moved one element at a time
 
 _STORE_CYCLES = 1
-_INTERLEAVING_CYCLES = 1  # to move every second element, as for the parts of complex numbers
+_SHUFFLED_ACCESS_CYCLES = 1  # to move elements in reverse, or every second element
 _REVISIT_CYCLES = 2  # to load a total from memory and combine with it, before storing it again
 _ACCUMULATE_CYCLES = 2  # for each term of a reduction, which must wait for the term before it
 _SHUFFLE_CYCLES = 2  # for each halving step that reduces the lanes of a vector to one number
@@ -178,8 +178,9 @@ class _CostModel:
         if access.axis_mask >> vector_axis & 1:
             is_strided = access.strides[vector_axis] not in (0, access.itemsize)
             is_gathered = access.indirect_mask >> vector_axis & 1
-            if access.strides[vector_axis] == 2 * access.itemsize and not is_gathered:
-                penalty = _INTERLEAVING_CYCLES
+            is_shuffled = access.strides[vector_axis] in (-access.itemsize, 2 * access.itemsize)
+            if is_shuffled and not is_gathered:
+                penalty = _SHUFFLED_ACCESS_CYCLES
             elif is_strided or is_gathered:
                 penalty = lanes  # each lane is moved separately
         stride = abs(access.strides[loops[-1]])
