@@ -59,6 +59,7 @@ from unified_api.ops.linalg.arguments import to_double
 from unified_api.ops.linalg.solving import cofactors_op, identity_like, left_divide, slogdet_op
 from unified_api.ops.tensor.conversion import cast
 from unified_api.tracing.builder import subprogram
+from unified_api.tracing.nested import exponential
 from unified_api.tracing.nested.control_ops import cond_op
 
 _LARGE_BLOCK = 96  # the side of a block that is factored within the caches
@@ -396,3 +397,14 @@ def _cofactors_by_inverse(a: Tensor) -> Tensors:
         if_false=subprogram(with_svd, specs),
     )
     return (cast(result, a.dtype),)
+
+
+@any_dtype_rules
+def expm_derivative(
+    s: Scheduler, site: OpSite, a: LazyArray, direction: LazyArray
+) -> list[LazyArray]:
+    return run_traced(s, _expm_derivative, a, direction)
+
+
+def _expm_derivative(a: Tensor, direction: Tensor) -> Tensors:
+    return (exponential.expm_derivative(a, direction, ops_are_free=True),)

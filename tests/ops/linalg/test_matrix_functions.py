@@ -64,6 +64,12 @@ def test_the_derivative_of_expm_along_a_direction_of_any_size(ua_mode):
     assert_close(found, expected * sizes, rtol=1e-12, atol=0)
 
 
+def test_the_derivative_of_expm_of_a_large_matrix(ua_mode):
+    a, direction = normal(24, 24) / 4, normal(24, 24, seed=1)
+    found = ua_mode.run(lambda a, direction: ua.jvp(expm, (a,), (direction,)), a, direction)
+    assert_close(found, scipy.linalg.expm_frechet(a, direction))
+
+
 def test_third_derivative_of_expm():
     ua.check_gradients(ua.grad(lambda a: expm(a)[0, 1]), normal(2, 2) * 2, order=2)
 
