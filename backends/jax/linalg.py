@@ -7,17 +7,26 @@ signature that the shared helpers expect.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from unified_api.backends.jax.kernels import kernel
 from unified_api.backends.shared import equilibration, linalg, singularity
 from unified_api.backends.shared.equilibration import Scales
+from unified_api.backends.shared.registry import shared
 from unified_api.core import Array
 
 _MAX_UNROLLED_SWAPS = 8  # with more, the unrolled code costs more to compile than a loop
+# jaxlib runs a stack on the calling thread up to this estimated cost. Its estimate is at most the
+# other two numbers for each multiplication, in elimination and in the other factorizations.
+_MAX_UNSHARED_COST = 200_000
+_ELIMINATION_COST = 4
+_ITERATION_COST = 128
 
 _substitute = functools.partial(lax.linalg.triangular_solve, left_side=True)
 
@@ -153,5 +162,44 @@ def cofactors(xp: Any, x: Array) -> Array:
     return lax.cond(worked.all(), lambda: result, with_svd)
 
 
-for _function in (solve, solve_triangular, slogdet, cofactors):
-    kernel[_function.__name__] = functools.partial(linalg.in_double(_function), jnp)
+def _in_chunks(function: Callable[..., Any], cost_factor: int) -> Callable[..., Any]:
+    """Wrap a kernel so that on a CPU it takes a large stack of matrices in chunks.
+
+    jaxlib 0.10.2 shares a costly stack among XLA's threads, and holds one of those threads while it
+    waits. So as many such calls at once as there are threads deadlock. Each chunk is cheap enough
+    to run on the calling thread. `cost_factor` bounds jaxlib's estimate for each multiplication.
+    """
+
+    def run(*arrays: Array, **attrs: Any) -> Any:
+        whole = functools.partial(function, jnp, **attrs)
+        *batch, m, n = arrays[0].shape
+        count = math.prod(batch)
+        right_sides = sum(b.shape[-1] for b in arrays[1:])
+        cost = cost_factor * m * n * (max(m, n) + right_sides)
+        if count <= 1 or count * cost <= _MAX_UNSHARED_COST:
+            return whole(*arrays)
+        chunks = math.ceil(count / max(1, _MAX_UNSHARED_COST // cost))
+        size = math.ceil(count / chunks)
+
+        def split(x: Array) -> Array:
+            stack = x.reshape(count, *x.shape[-2:])
+            filled = jnp.pad(stack, ((0, chunks * size - count), (0, 0), (0, 0)), mode="edge")
+            return filled.reshape(chunks, size, *x.shape[-2:])
+
+        def join(y: Array) -> Array:
+            return y.reshape(chunks * size, *y.shape[2:])[:count].reshape(*batch, *y.shape[2:])
+
+        def by_chunks(*arrays: Array) -> Any:
+            return jax.tree.map(join, lax.map(lambda xs: whole(*xs), tuple(map(split, arrays))))
+
+        return lax.platform_dependent(*arrays, cpu=by_chunks, default=whole)
+
+    return run
+
+
+for _function in (solve, solve_triangular, slogdet):
+    kernel[_function.__name__] = _in_chunks(linalg.in_double(_function), _ELIMINATION_COST)
+kernel["cholesky"] = _in_chunks(shared["cholesky"], _ELIMINATION_COST)
+kernel["cofactors"] = _in_chunks(linalg.in_double(cofactors), _ITERATION_COST)
+for _name in ("eig", "eigh", "eigvals", "eigvalsh", "qr", "svd", "svdvals"):
+    kernel[_name] = _in_chunks(shared[_name], _ITERATION_COST)

@@ -98,8 +98,7 @@ def test_poor_scaling_is_not_singularity(ua_mode):
 def badly_scaled(size):
     """Well-conditioned matrices with some tiny entries, and scales for their rows or columns."""
     rng = np.random.default_rng(size)
-    # jaxlib shares a larger stack among its threads, and two such stacks at once can deadlock.
-    count = min(20, 200_000 // size**3)
+    count = 20  # two such stacks of 30 rows would deadlock jaxlib 0.10.2, if it got them whole
     tiny = rng.random((count, size, size)) < 0.5
     matrices = rng.normal(size=tiny.shape) * np.where(tiny, 1e-18, 1)
     matrices += [np.eye(size)[rng.permutation(size)] * 3 * size**0.5 for _ in matrices]
