@@ -19,7 +19,7 @@ from typing import Any
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, current
 from unified_api.core.program import has_effects, single_node
 from unified_api.ops import reductions
-from unified_api.ops.creation import zeros
+from unified_api.ops.creation import arange, zeros
 from unified_api.ops.elementwise import where
 from unified_api.ops.indexing.declarations import gather_op
 from unified_api.ops.manipulation import moveaxis
@@ -312,15 +312,22 @@ def _any_example(batcher: Batcher, op: Op, holds: Tensor) -> Tensors:
 
 @rule("stand_in")
 def _stand_in(batcher: Batcher, op: Op, x: Tensor, active: Tensor) -> Tensors:
-    """Give each inactive example the `x` of the first active example, with no gradient."""
+    """Give each inactive example the `x` of an active example, with no gradient."""
     y = batcher.unwrap(x)
     is_active = batcher.unwrap(active)
     if batcher.owns(active):
         if batcher.owns(x):
-            of_first_active = gather_op(stop_gradient_op(y), reductions.argmax(is_active))
-            y = where(batcher.aligned(active, x.ndim), y, of_first_active)
+            borrowed = gather_op(stop_gradient_op(y), _an_active_example(batcher, is_active))
+            y = where(batcher.aligned(active, x.ndim), y, borrowed)
         is_active = reductions.any(is_active)
     # An example of an outer `vmap` may have no active example in this `vmap`.
     if is_mapped(is_active):
         y = op(y, is_active)
     return (batcher.example(y) if batcher.owns(x) else y,)
+
+
+def _an_active_example(batcher: Batcher, is_active: Tensor) -> Tensor:
+    """Return the index of the first active example, or in masked code the index of the last."""
+    if batcher.divergence is Divergence.MASKED:  # A plain maximum fuses with the code around it.
+        return reductions.max(where(is_active, arange(batcher.size), 0))
+    return reductions.argmax(is_active)

@@ -142,12 +142,27 @@ class _MaskedExamples(Layer):
         self._active = active
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
-        if not is_harmless(op, attrs):
-            inputs = tuple(run_under(self.parent, self._safe_inputs, op, inputs, attrs))
-        return self.parent.execute(op, inputs, attrs)
+        if is_harmless(op, attrs):
+            return self.parent.execute(op, inputs, attrs)
+        if op is cond_op:
+            return run_under(self.parent, self._masked_cond, inputs, attrs)
+        safe_inputs = run_under(self.parent, self._safe_inputs, op, inputs, attrs)
+        return self.parent.execute(op, tuple(safe_inputs), attrs)
 
     def call(self, program: Program, inputs: Tensors) -> Tensors:
         return program.replay(inputs)
+
+    def _masked_cond(self, inputs: Tensors, branches: Attrs) -> Tensors:
+        """Run a `cond` in which an inactive example takes neither branch."""
+        pred, *operands = inputs
+
+        def where_taken(holds: Tensor, branch: Program) -> Tensors:
+            idle = _returning_zeros(branch)
+            return cond_op.apply(holds & self._active, *operands, if_true=branch, if_false=idle)
+
+        if_true = where_taken(pred, branches["if_true"])
+        if_false = where_taken(~pred, branches["if_false"])
+        return tuple(where(pred, a, b) for a, b in zip(if_true, if_false))
 
     def _safe_inputs(self, op: Op, inputs: Tensors, attrs: Attrs) -> Sequence[Tensor]:
         """Return inputs on which an op cannot fail for an inactive example."""
@@ -158,10 +173,9 @@ class _MaskedExamples(Layer):
             first = _FIRST_INDEX[op.name]
             indices = [where(active, i, 0) if is_mapped(i) else i for i in inputs[first:]]
             return [*inputs[:first], *indices]
-        if op.name in ("while_loop", "rewind"):
+        if op.name in ("while_loop", "rewind"):  # An inactive example takes no step.
             flag = len(attrs["backward"].outputs) if op.name == "rewind" else 0
-            if is_mapped(inputs[flag]):  # then an inactive example can simply take no step
-                return [*inputs[:flag], inputs[flag] & active, *inputs[flag + 1 :]]
+            return [*inputs[:flag], inputs[flag] & active, *inputs[flag + 1 :]]
         return [stand_in_op(x, active) if is_mapped(x) else x for x in inputs]
 
 

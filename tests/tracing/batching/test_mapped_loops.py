@@ -37,6 +37,9 @@ def guarded(x, w):
         count_down = lambda: ua.while_loop(lambda j: j != 0, lambda j: j - 1, i - 1, max_steps=9)
         total = total * w + ua.asarray(TABLE)[6 - i] + count_down()
         total = ua.cond(total > 3, lambda: ua.cos(total), lambda: total + x)
+        total += ua.scan(lambda _, j: (None, ua.asarray(TABLE)[6 - i - j]), None, ua.arange(2))[1][
+            1
+        ]
         return i - 1, ua.cond(i % 2 == 0, lambda: total + count_down(), lambda: total)
 
     return ua.while_loop(lambda s: s[0] > 0, step, (ua.astype(x, ua.int64), x))[1]
