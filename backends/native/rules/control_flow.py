@@ -19,6 +19,7 @@ from unified_api.backends.native.ir.lazy_arrays import (
     strided_view,
 )
 from unified_api.backends.native.ir.steps import LoopStep, likely_while_length
+from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.schedule.blocks import outside_buffers
 from unified_api.backends.native.schedule.carries import LoopCarries, store_next
@@ -277,7 +278,8 @@ def _split_body(body: Program, carries: int, scanned: int, is_while: bool) -> _S
     remaining: list[Node] = []
     for node in body.nodes:
         # Only an op with one output is sure to have no effect, no check and no nested program.
-        if not node.op.multiple and invariant.issuperset(node.inputs):
+        is_pure = not node.op.multiple or node.op is fourier_of_parts_op
+        if is_pure and invariant.issuperset(node.inputs):
             invariant.update(node.outputs)
             hoisted.append(node)
         else:
