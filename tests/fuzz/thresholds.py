@@ -48,6 +48,12 @@ THRESHOLDS = {
     "MAX_REGISTER_BYTES": [1, 16, 512],
     "_MIN_LENGTH": [2],
     "_MIN_WEIGHTS": [1],
+    # Folds, sorts and Fourier transforms.
+    "_MAX_UNROLLED_LENGTH": [1],
+    "_MIN_SHARED_BLOCK_LINES": [2],
+    "_RANKED_LENGTH_PER_BYTE": [0],
+    "_MIN_ROUTINE_QUERIES": [1],
+    "_MAX_SCALAR_RADIX": [7],
     # Products.
     "_MIN_TILED_WORK": [8],
     "_MIN_THIN_TILED_WORK": [64],

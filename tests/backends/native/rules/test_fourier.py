@@ -78,6 +78,15 @@ def test_the_real_terms_of_a_half_spectrum():
     assert_accurate(native(ua.fft.irfft, spectrum), -np.arange(16.0), np.float64)
 
 
+def test_an_invariant_transform_leaves_its_loop():
+    def smooth(x, kernel):
+        return ua.scan(lambda x, _: (x * ua.fft.rfft(kernel).real, None), x, length=9)[0]
+
+    report = ua.debug.fusion_report(ua.function(smooth).trace(np.ones(5), np.ones(8)))
+    before_loop, loop = report.split("9 times:")
+    assert "Fourier" in before_loop and "Fourier" not in loop
+
+
 def test_tables_are_freed_with_their_function():
     f = ua.function(ua.fft.fft, backend="native")
     f(np.ones((8, 12), complex))

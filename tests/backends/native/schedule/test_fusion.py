@@ -6,6 +6,7 @@ import unified_api as ua
 from unified_api.backends.native.codegen import jit
 from unified_api.backends.native.runtime.executable import Executable
 from unified_api.core.lowering import lower
+from unified_api.ops.random.quantiles import gamma_quantile_slope_op
 
 
 def executable(f, *arrays):
@@ -21,6 +22,13 @@ def test_a_loss_and_its_gradient_are_one_pass():
 def test_pairwise_differences_are_never_stored():
     energy = lambda x: ua.sum(1 / (1 + ua.sum((x[:, None] - x) ** 2, axis=-1)))
     assert executable(energy, np.ones((3000, 3)))._table.arena_bytes < 1 << 20
+
+
+def test_the_gamma_quantiles_derivative_stores_no_quadrature_nodes():
+    a = np.ones(1 << 17)
+    graph = ua.function(gamma_quantile_slope_op).trace(a, a)
+    assert "0 on NumPy" in ua.debug.fusion_report(graph)
+    assert executable(gamma_quantile_slope_op, a, a)._table.arena_bytes < 20 * a.nbytes
 
 
 def test_code_does_not_grow_with_a_loop_or_with_equal_steps():
