@@ -1,13 +1,13 @@
 """Emits the routines for `sort`, `argsort`, `top_k` and `searchsorted`.
 
-All of them compare *keys*, signed integers that have the order of the values. The two zeros share
+They compare *keys*, signed integers that have the order of the values. The two zeros share
 one key, and every NaN has the largest. So the order is total, and no data can lead a routine out of
 its buffers. The values themselves are moved unchanged.
 
 A short *line* (the elements along the sorted axis) is sorted by counting, for each element, the
 keys that are smaller. That takes vectors and no branches. A long line that consists of a few
-ordered runs is merged, and any other long line gets a radix sort, whose time is linear. Where no
-indices are wanted, `quicksort.py` is faster for wide dtypes.
+ordered runs is merged, and any other long line gets a radix sort, whose time is linear. The
+exception is a `sort` of 32-bit or 64-bit values, for which `quicksort.py` is faster.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ _MAX_DEPTH = _MAX_SAMPLED_DEPTH + 64  # each midpoint decides one more bit of th
 
 
 class _Piece(NamedTuple):
-    """A range of the line that is still to be sorted. The bounds are inclusive *ordinals*."""
+    """A range of the line that is still to be sorted. Its bounds are inclusive, as `_ordinal`s."""
 
     buffer: Address
     start: Word
@@ -41,7 +41,7 @@ class QuicksortEmitter:
     """Emits the sort of a line that fills at least one vector.
 
     `scratch` holds two buffers, each longer than the line by `NETWORK_VECTORS` vectors.
-    `permutations` is the table of `rules/sorting.py`.
+    `permutations` has, for each mask, the order of a vector's words that puts the set lanes last.
     """
 
     def __init__(
@@ -115,9 +115,9 @@ class QuicksortEmitter:
 
         def split() -> list[IRValue]:
             pivot = self._pivot(piece)
-            other = piece.buffer.to_word().equals(self._first.to_word())
+            is_in_first = piece.buffer.to_word().equals(self._first.to_word())
             moved = piece._replace(
-                buffer=other.select(self._second, self._first), depth=piece.depth + 1
+                buffer=is_in_first.select(self._second, self._first), depth=piece.depth + 1
             )
             middle = self._partition(piece, moved.buffer, self._value(pivot))
             push(top, moved._replace(start=middle, lowest=pivot + 1))

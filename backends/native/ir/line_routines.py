@@ -63,8 +63,8 @@ class SortMethod(enum.StrEnum):
     """The algorithms that `codegen/emit_sorting.py` describes."""
 
     RANKS = enum.auto()  # for short lines
-    QUICKSORT = enum.auto()  # for values that need no indices
-    RADIX = enum.auto()
+    QUICKSORT = enum.auto()  # for wide values that need no indices
+    RADIX = enum.auto()  # or merges, if a line turns out to have few runs
 
 
 class Sort(NamedTuple):
@@ -178,7 +178,7 @@ class FourierOperands(NamedTuple):
     width: Word
     buffer_bytes: Word
     source_outer_stride: Word
-    source_stride: Word  # of the other axis that is not contiguous
+    source_stride: Word  # between lines or between points, whichever are not contiguous
     target_outer_stride: Word
     target_stride: Word
 

@@ -32,6 +32,7 @@ _SMALL_ARRAY = 64
 _MAX_FLOAT32_SUM_LENGTH = 1024  # a longer running sum would drift, so it is kept in float64
 
 _CHAINS = 4  # this many independent totals hide the latency of an addition or a comparison
+_MIN_UNROLLED_VECTORS = 4  # on an axis; with fewer, the shifted last vector would repeat too much
 _MIN_BLOCK_LINES = 4  # fewer neighbouring lines are quicker to keep in registers
 _MIN_SHARED_BLOCK_LINES = 64  # threads would share most of the cache lines of narrower blocks
 _MIN_VECTOR_WALK_LENGTH = 16  # on a shorter line, merging the lanes would be most of the work
@@ -87,11 +88,13 @@ def _fold_routine(combine: str, source: LazyArray, keeps_all: bool) -> Fold:
     dtype = source.dtype
     state_dtype = _state_dtype(combine, dtype, length)
     register_lanes = vector_bytes() // max(dtype.itemsize, state_dtype.itemsize)
-    unrolled = register_lanes if dtype in dtypes.COMPLEX else _CHAINS * register_lanes
+    # Complex parts are loaded lane by lane, so more lanes would only make the code longer.
+    max_lanes = register_lanes if dtype in dtypes.COMPLEX else _CHAINS * register_lanes
     if inner >= _MIN_BLOCK_LINES and inner_stride == dtype.itemsize:
-        walk, lanes = Walk.BLOCKS, min(inner, max(register_lanes, min(unrolled, inner // _CHAINS)))
+        wanted_lanes = max(register_lanes, inner // _MIN_UNROLLED_VECTORS)
+        walk, lanes = Walk.BLOCKS, min(max_lanes, wanted_lanes, inner)
     elif combine in _SEARCHES and step == dtype.itemsize and length >= _MIN_VECTOR_WALK_LENGTH:
-        walk, lanes = Walk.VECTORS, min(unrolled, length // _CHAINS)
+        walk, lanes = Walk.VECTORS, min(max_lanes, length // _MIN_UNROLLED_VECTORS)
     else:
         walk, lanes = Walk.CHAINS, min(_CHAINS, max(outer, inner))
     return Fold(combine, dtype, state_dtype, keeps_all, walk, floor_power_of_two(lanes))

@@ -30,7 +30,7 @@ from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, ar
 from unified_api.core import DType, dtypes
 
 # A radix sort takes a pass for each byte of the dtype, so counting ranks wins for longer on wide
-# dtypes. It is used up to this many elements for each byte.
+# dtypes. Ranks are counted up to this many elements for each byte.
 _RANKED_LENGTH_PER_BYTE = 32
 _RANK_LANES = 16  # a few registers, so that the loop's own cost does not show
 _FEW_RANK_LANES = 8  # for lines that are no longer than this
