@@ -134,6 +134,7 @@ class _Plan(NamedTuple):
 
 
 def _without_rewinds(program: Program, budget: _Budget) -> Program:
+    """Do the work of `join_rewinds` on a lowered program, with this budget for each loop."""
     if not any(node.op is rewind_op for node in nodes_at_any_depth(program)):
         return program
     plans = _plan_rewinds(program, budget)
@@ -155,10 +156,8 @@ def _without_rewinds(program: Program, budget: _Budget) -> Program:
                 loops[rewind_of[index]] = loop
                 outputs = loop.run_forward()
             if op is rewind_op:
-                fixed_start = len(targets) + len(attrs["forward"].outputs)
-                outputs = loops[index].run_backward(
-                    operands[: len(targets)], operands[fixed_start:]
-                )
+                state, _, fixed = _parts(operands, len(targets), len(attrs["forward"].outputs))
+                outputs = loops[index].run_backward(state, fixed)
             elif index not in rewind_of:
                 outputs = rewriter.execute(op, operands, attrs)
             values.update(zip(targets, outputs))
@@ -180,9 +179,8 @@ class _NestedRewriter(Rewriter):
         budget = self._budget
         if op.name == "scan" and not attrs["carries"]:
             budget = budget._replace(is_per_task=True)
-        return super().execute(
-            op, inputs, map_programs(lambda x: _without_rewinds(x, budget), attrs)
-        )
+        attrs = map_programs(functools.partial(_without_rewinds, budget=budget), attrs)
+        return super().execute(op, inputs, attrs)
 
     def new_buffer(self, spec: TensorSpec, slots: int) -> Tensor:
         """Return a buffer with at least this many slots, each for a tensor with this spec."""
@@ -207,11 +205,12 @@ def _plan_rewinds(program: Program, budget: _Budget) -> dict[int, _Plan]:
             unjoined.append(index)
         elif node.op is rewind_op:
             candidates = {i: program.nodes[i] for i in reversed(unjoined)}
-            candidates[index] = _own_loop(node)
-            attempts = (
-                _try_join(i, x, node, numbering, numbers, budget) for i, x in candidates.items()
-            )
-            plans[index] = next(filter(None, attempts))
+            candidates[index] = _own_loop(node)  # the last resort, which always matches
+            for position, loop in candidates.items():
+                plan = _try_join(position, loop, node, numbering, numbers, budget)
+                if plan:
+                    plans[index] = plan
+                    break
             unjoined = [i for i in unjoined if i != plans[index].loop]
     return plans
 
@@ -219,9 +218,8 @@ def _plan_rewinds(program: Program, budget: _Budget) -> dict[int, _Plan]:
 def _own_loop(rewind: Node) -> Node:
     """Return the `while_loop` that a `rewind` reverses, with no outputs."""
     attrs = {"body": rewind.attrs["forward"], "max_steps": rewind.attrs["max_steps"]}
-    return rewind._replace(
-        op=while_op, inputs=rewind.inputs[len(rewind.outputs) :], attrs=attrs, outputs=()
-    )
+    inputs = rewind.inputs[len(rewind.outputs) :]
+    return rewind._replace(op=while_op, inputs=inputs, attrs=attrs, outputs=())
 
 
 def _try_join(
@@ -292,12 +290,11 @@ class _SavingLoop:
         """Record the loop, and return its last carries."""
         rings = [self._rewriter.new_buffer(spec, self._block) for spec in self._step.residuals]
         limit = full((), self._limit)
-        self._position, carry, self._rings = self._run(
-            self._step.forward, self._first_carry, rings, limit
-        )
+        forward = self._step.forward
+        self._position, carry, self._rings = self._run(forward, self._first_carry, rings, limit)
         return carry
 
-    def run_backward(self, state: Tensors, fixed: Tensors) -> Sequence[Tensor]:
+    def run_backward(self, state: Sequence[Tensor], fixed: Sequence[Tensor]) -> Sequence[Tensor]:
         """Record the backward pass, given the state and the fixed operands of the `rewind`."""
         steps = self._position + self._limit
         if self._limit <= self._block:
@@ -308,22 +305,21 @@ class _SavingLoop:
 
         def one_block(values: Sequence[Tensor]) -> list[Tensor]:
             """Reverse the steps in the rings, and refill the rings if earlier steps remain."""
+            # remaining: The number of steps still to reverse, of which `in_rings` are in the rings.
+            # top: The slot of the latest checkpoint.
             position, remaining, in_rings, top, *others = values
             state, checkpoints, rings = _parts(others, state_count, len(specs))
             state = self._unwind(state, fixed, rings, position, in_rings)
             remaining = remaining - in_rings
             search = functools.partial(self._toward_last_block, remaining)
-            refilled = traced_while(
-                search, remaining > 0, [in_rings, top, *checkpoints, *rings], SELDOM_REPEATS
-            )
-            in_rings, top, *buffers = refilled
+            first = [in_rings, top, *checkpoints, *rings]
+            in_rings, top, *buffers = traced_while(search, remaining > 0, first, SELDOM_REPEATS)
             return [remaining > 0, full((), 0), remaining, in_rings, top, *state, *buffers]
 
         state_count = len(state)
         counters = [self._position, steps, minimum(steps, self._block), full((), 0)]
-        last = traced_while(
-            one_block, steps > 0, [*counters, *state, *checkpoints, *self._rings], SELDOM_REPEATS
-        )
+        first = [*counters, *state, *checkpoints, *self._rings]
+        last = traced_while(one_block, steps > 0, first, SELDOM_REPEATS)
         return last[len(counters) : len(counters) + state_count]
 
     def _toward_last_block(self, end: Tensor, values: Sequence[Tensor]) -> list[Tensor]:
@@ -339,9 +335,8 @@ class _SavingLoop:
         checkpoints = _saved(checkpoints, [full((), 0), *self._first_carry[1:]], full((), 0))
         start, *carry = [load_slot_op(buffer, top) for buffer in checkpoints]
         blocks = (end - start - 1) // self._block + 1
-        to_checkpoint = self._block * blocks_to_checkpoint(
-            blocks, _CHECKPOINTS - top, _CHECKPOINTS + 1
-        )
+        free = _CHECKPOINTS - top
+        to_checkpoint = self._block * blocks_to_checkpoint(blocks, free, _CHECKPOINTS + 1)
         pushes = to_checkpoint > 0
         limit = where(pushes, to_checkpoint, end - start)
         forward = self._step.forward.without_effects
@@ -377,15 +372,14 @@ class _SavingLoop:
             position = position + 1
             return [carry[0] & (position < 0), position, *carry, *rings]
 
-        position, *others = traced_while(
-            step, carry[0] & (limit > 0), [-limit, *carry, *rings], None
-        )
+        going = carry[0] & (limit > 0)
+        position, *others = traced_while(step, going, [-limit, *carry, *rings], None)
         return position, others[:carries], others[carries:]
 
     def _unwind(
         self,
         state: Sequence[Tensor],
-        fixed: Tensors,
+        fixed: Sequence[Tensor],
         rings: Sequence[Tensor],
         position: Tensor,
         steps: Tensor,

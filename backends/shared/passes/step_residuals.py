@@ -6,7 +6,6 @@ that the backward step reads, the values that are costly to recompute, and the s
 arrays. The backward step takes those residuals in place of the carries.
 """
 
-import collections
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from unified_api.backends.shared.passes.value_numbering import NumberedProgram
 from unified_api.core import Node, Program, TensorSpec
 from unified_api.core.lowering import prune
 from unified_api.core.program import has_effects
+from unified_api.ops.indexing.declarations import UPDATE_OPS
 
 # Besides the linear ops and the comparisons, these ops are quicker to recompute than to store.
 _CHEAP_OPS = frozenset({"abs", "astype", "maximum", "minimum", "multiply", "square", "where"})
@@ -142,8 +142,9 @@ def _is_costly(node: Node, specs: Sequence[TensorSpec]) -> bool:
 class _ForwardExtender:
     """Adds to a forward step the nodes of the backward step that compute some residuals.
 
-    Each added node runs as soon as its inputs are there. So it reads an array before the step
-    updates that array, and the update can still be in place.
+    An added node runs as late as it can, and so after the checks of its indices. But it reads an
+    array before the step updates that array, so that the update can still be in place. An added
+    branch or loop takes the place of the step's own if it only has more outputs.
     """
 
     def __init__(self, forward: NumberedProgram, backward: NumberedProgram) -> None:
@@ -154,22 +155,24 @@ class _ForwardExtender:
         self._nodes: list[Node] = []
         self._done: set[int] = set()  # the numbers of the work that `_nodes` do
         self._values: dict[int, int] = {}  # the value in the new program, by number
-        # The positions of the backward nodes that are yet to be added, by each number they read.
-        self._waiting: dict[int, list[int]] = collections.defaultdict(list)
+        self._pending: list[
+            int
+        ] = []  # the positions of the backward nodes that are yet to be added
 
     def returning(self, residuals: Collection[int]) -> Program:
         """Return the forward step, with these values of the backward step as further outputs."""
         forward, backward = self._forward, self._backward
-        for index in self._missing_nodes(residuals):
-            for x in backward.program.nodes[index].inputs:
-                self._waiting[backward.numbers[x]].append(index)
+        self._pending = self._missing_nodes(residuals)
         for x in (*forward.program.inputs, *forward.program.constants):
             self._values.setdefault(forward.numbers[x], x)
         for x, array in backward.program.constants.items():
             self._constants[self._new_value(backward, x)] = array
-        self._add_ready_nodes(list(self._values))
-        for index in range(len(forward.program.nodes)):
-            self._add_ready_nodes(self._add(forward, index))
+        for index, node in enumerate(forward.program.nodes):
+            if node.op in UPDATE_OPS or node.programs:
+                self._add_before(index)
+            self._add(forward, index)
+        for index in self._pending:
+            self._add(backward, index)
         numbers = (*forward.outputs, *(backward.numbers[x] for x in residuals))
         extended = replace(
             forward.program,
@@ -192,27 +195,41 @@ class _ForwardExtender:
                 needed.update(node.inputs)
         return missing[::-1]
 
-    def _add_ready_nodes(self, numbers: Iterable[int]) -> None:
-        """Add the waiting nodes that have all their inputs, now that these numbers have values."""
-        backward = self._backward
-        fresh = collections.deque(numbers)
-        while fresh:
-            for index in self._waiting.pop(fresh.popleft(), ()):
-                inputs = backward.program.nodes[index].inputs
-                if all(backward.numbers[x] in self._values for x in inputs):
-                    fresh += self._add(backward, index)
+    def _add_before(self, position: int) -> None:
+        """Add the pending nodes that must precede a forward node which may update an array."""
+        forward, backward = self._forward, self._backward
+        node = forward.program.nodes[position]
+        specs = forward.program.specs
+        result_specs = {specs[y] for y in node.outputs if specs[y].ndim}
+        updated = {forward.numbers[x] for x in node.inputs if specs[x] in result_specs}
+        work = set(forward.work[position])
 
-    def _add(self, source: NumberedProgram, index: int) -> Sequence[int]:
-        """Add a node of either step unless it is redundant, and return the numbers of its work."""
+        ready = {}  # the numbers of the inputs of each pending node that could run now
+        available = set(self._values)
+        for index in self._pending:
+            inputs = [backward.numbers[x] for x in backward.program.nodes[index].inputs]
+            if available.issuperset(inputs):
+                ready[index] = inputs
+                available.update(backward.work[index])
+        chosen = set()
+        for index, inputs in reversed(ready.items()):
+            if not (updated.isdisjoint(inputs) and work.isdisjoint(backward.work[index])):
+                chosen.add(index)
+                work.update(inputs)
+        for index in sorted(chosen):
+            self._add(backward, index)
+        self._pending = [index for index in self._pending if index not in chosen]
+
+    def _add(self, source: NumberedProgram, index: int) -> None:
+        """Add a node of either step, unless it is redundant."""
         node = source.program.nodes[index]
         work = source.work[index]
         if self._done.issuperset(work) and not has_effects(node.op, node.attrs):
-            return ()
+            return
         inputs = tuple(self._values[source.numbers[x]] for x in node.inputs)
         outputs = tuple(self._new_value(source, y) for y in node.outputs)
         self._nodes.append(node._replace(inputs=inputs, outputs=outputs))
         self._done.update(work)
-        return work
 
     def _new_value(self, source: NumberedProgram, value: int) -> int:
         """Return a new value in the place of one of either step."""

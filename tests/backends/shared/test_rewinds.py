@@ -131,3 +131,10 @@ def test_the_second_derivative_of_updates_of_a_large_array():
     second = ua.grad(lambda a, n: ua.grad(filled)(a, n) @ LARGE)
     compiled = ua.function(second, backend="numpy")
     assert_close(compiled(LARGE, np.int64(4)), second(LARGE, np.int64(4)))
+
+
+@on_both_backends
+def test_an_index_is_checked_before_a_value_is_saved(backend):
+    scaled = lambda a, n: ua.sum(repeated(lambda c, i: c.at[i * 3000].multiply(c[7]), a, n))
+    with pytest.raises(ua.errors.IndexingError, match="index 6000"):
+        ua.function(ua.grad(scaled), backend=backend)(LARGE, np.int64(3))
