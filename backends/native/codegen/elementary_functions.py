@@ -17,6 +17,7 @@ from unified_api.backends.native.codegen.builder import DOUBLE, IRValue, ValueOr
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
+_LN10 = Fraction("2.30258509299404568401799145468436420760110148862877298")
 
 # These dictionaries are keyed by the width of a float in bits.
 _MANTISSA_BITS = {32: 23, 64: 52}
@@ -30,6 +31,8 @@ _RESCALE_BITS = {32: 102, 64: 627}  # a shift of the exponent that makes any oth
 
 _EXP_NEGLIGIBLE = 40  # `exp(-x)` is lost when it is added to 1, from this `x` on
 _EXPM1_LINEAR = 2.0**-60  # below this magnitude, `expm1(x)` rounds to `x`
+# Beyond this magnitude, 1 is lost beside a square. Below its inverse, the square is lost beside 1.
+_SQUARE_DOMINATES = {32: 2.0**12, 64: 2.0**26}
 _TANH_POLYNOMIAL_LIMIT = 0.625  # the end of the range that `coefficients.TANH` was fitted on
 _SINH_POLYNOMIAL_LIMIT = 1  # likewise for `coefficients.SINH`
 _ATAN_POLYNOMIAL_LIMIT = 0.5625  # and for `coefficients.ATAN`
@@ -175,20 +178,44 @@ def _reduce_log(x: IRValue) -> tuple[IRValue, IRValue]:
     return k, (mantissa + sqrt_half_bits).bitcast("f") - 1
 
 
+def _log_terms(f: IRValue, low: IRValue | float) -> IRValue:
+    """Return `f - log(1 + f) - low`, for an `f` from `_reduce_log` and a small `low`."""
+    s = f / (2 + f)  # log(1 + f) is 2 * atanh(s)
+    half_square = 0.5 * f * f
+    z = s * s
+    series = _fma(z, _polynomial(z, coefficients.LOG[f.type.bits]), half_square)
+    return half_square - _fma(s, series, low)
+
+
+def _with_log_edges(x: IRValue, y: IRValue) -> IRValue:
+    """Return `y` where `x` is positive and finite, and elsewhere what any logarithm gives."""
+    outside = x.equals(0).select(x.f.constant(x.type, -math.inf), math.nan)
+    return (x <= 0).select(outside, (x < math.inf).select(y, x))
+
+
 def log(x: IRValue, correction: IRValue | None = None) -> IRValue:
     """Return `log(x)`, plus an optional small `correction` that is added before the rounding."""
     k, f = _reduce_log(x)
     ln2_high, ln2_low = _split_ln2(x)
-    s = f / (2 + f)  # log(1 + f) is 2 * atanh(s)
-    half_square = 0.5 * f * f
-    z = s * s
-    series = _fma(z, _polynomial(z, coefficients.LOG[x.type.bits]), half_square)
     low = k * ln2_low if correction is None else _fma(k, ln2_low, correction)
-    small_terms = _fma(s, series, low)
-    y = (x < math.inf).select(_fma(k, ln2_high, f - (half_square - small_terms)), x)
-    is_outside = x <= 0
-    outside = x.equals(0).select(x.f.constant(x.type, -math.inf), math.nan)
-    return is_outside.select(outside, y)
+    return _with_log_edges(x, _fma(k, ln2_high, f - _log_terms(f, low)))
+
+
+def _log_to_base(x: IRValue, log_of_base: Fraction) -> IRValue:
+    """Return `log(x) / log_of_base`, which is exact where `x` is a whole power of the base."""
+    k, f = _reduce_log(x)
+    per_octave_high, per_octave_low = _split(_LN2 / log_of_base, _LN2_HIGH_BITS[x.type.bits])
+    scale_high, scale_low = _split(1 / log_of_base, _MANTISSA_BITS[x.type.bits] + 1)
+    low = _fma(_log_terms(f, 0), -scale_high, _fma(f, scale_low, k * per_octave_low))
+    return _with_log_edges(x, _fma(k, per_octave_high, _fma(f, scale_high, low)))
+
+
+def log2(x: IRValue) -> IRValue:
+    return _log_to_base(x, _LN2)
+
+
+def log10(x: IRValue) -> IRValue:
+    return _log_to_base(x, _LN10)
 
 
 def log1p(x: IRValue) -> IRValue:
@@ -236,6 +263,57 @@ def tanh_derivative(x: IRValue) -> IRValue:
     """Return `1 - tanh(x) ** 2`, in a form that does not cancel in the tails."""
     decay = exp(-2 * abs(x))
     return 4 * decay / ((1 + decay) * (1 + decay))
+
+
+def _log_of_root_plus(x: IRValue, sign: int) -> IRValue:
+    """Return `log(x + sqrt(x * x + sign))`, corrected for each rounding. `sign` is 1 or -1."""
+    square = x * x
+    root = x.f.intrinsic("sqrt", _fma(x, x, sign))
+    # The terms of `square + sign - root * root` are added in the order in which they cancel.
+    if sign > 0:
+        residual = _minus_square(square.at_least(1), root) + square.at_most(1)
+    else:
+        residual = _minus_square(square - 1, root)
+    root_error = _root_error(root, residual + _product_error(x, x, square))
+    larger, smaller = (root, x) if sign > 0 else (x, root)
+    total = larger + smaller
+    correction = (smaller - (total - larger) + root_error) / total
+    is_large = x > _SQUARE_DOMINATES[x.type.bits]  # then the total is `2 * x`, which may overflow
+    return log(is_large.select(x, total), is_large.select(math.log(2), correction))
+
+
+def _minus_square(a: IRValue | float, b: IRValue) -> IRValue:
+    """Return `a - b * b`, rounded only once."""
+    return b.f.intrinsic("fma", -b, b, a)
+
+
+def _root_error(root: IRValue, residual: IRValue) -> IRValue:
+    """Return what a rounded square root lacks, given what its square lacks."""
+    return root.equals(0).select(0, residual / (root + root))
+
+
+def _odd_with_unit_slope(x: IRValue, of_size: IRValue) -> IRValue:
+    """Return an odd function from its value at `abs(x)`, or `x` itself where that is tiny."""
+    is_linear = abs(x) < 1 / _SQUARE_DOMINATES[x.type.bits]
+    return is_linear.select(x, x.f.intrinsic("copysign", of_size, x))
+
+
+def asinh(x: IRValue) -> IRValue:
+    return _odd_with_unit_slope(x, _log_of_root_plus(abs(x), 1))
+
+
+def acosh(x: IRValue) -> IRValue:
+    return (x < 1).select(math.nan, _log_of_root_plus(x, -1))
+
+
+def atanh(x: IRValue) -> IRValue:
+    """Return `log((1 + x) / (1 - x)) / 2`, corrected for each rounding in the quotient."""
+    size = abs(x)
+    above, below = 1 + size, 1 - size
+    quotient = above / below
+    residual = _fma(quotient, size - (1 - below), size - (above - 1))
+    residual -= _product_error(quotient, below, above)
+    return _odd_with_unit_slope(x, 0.5 * log(quotient, residual / above))
 
 
 def erf(x: IRValue) -> IRValue:
@@ -361,11 +439,11 @@ def log_hypot(x: IRValue, y: IRValue) -> IRValue:
     return _unless_infinite(x, y, _fma(log(total, error / total), 0.5, unscaling))
 
 
-def atan2(y: IRValue, x: IRValue) -> IRValue:
+def atan2(y: IRValue, x: IRValue, correction: IRValue | None = None) -> IRValue:
     """Return the angle of the point `(x, y)`, as some eighths of a turn plus or minus `atan(t)`.
 
     `t` is the smaller magnitude over the larger. Near a diagonal it is their difference over their
-    sum.
+    sum. An optional small `correction` is added to the angle's magnitude before the rounding.
     """
     larger, smaller = _sorted_sizes(x, y)
     is_diagonal = (smaller >= larger * _ATAN_POLYNOMIAL_LIMIT) & larger.differs(0)
@@ -382,12 +460,30 @@ def atan2(y: IRValue, x: IRValue) -> IRValue:
     # The high part has two bits to spare, so its multiples up to 4 are exact.
     eighth_high, eighth_low = _split(_PI / 4, high_bits=_MANTISSA_BITS[x.type.bits] - 1)
     z = t * t
-    small_terms = _fma(t * z, _polynomial(z, coefficients.ATAN[x.type.bits]), eighths * eighth_low)
+    low = eighths * eighth_low if correction is None else _fma(eighths, eighth_low, correction)
+    small_terms = _fma(t * z, _polynomial(z, coefficients.ATAN[x.type.bits]), low)
     return x.f.intrinsic("copysign", _fma(eighths, eighth_high, t + small_terms), y)
 
 
 def atan(x: IRValue) -> IRValue:
     return atan2(x, x.f.constant(x.type, 1))
+
+
+def _other_side(x: IRValue) -> tuple[IRValue, IRValue]:
+    """Return `sqrt(1 - x * x)`, and its rounding error."""
+    root = x.f.intrinsic("sqrt", _minus_square(1, x))
+    larger, smaller = _sorted_sizes(x, root)
+    return root, _root_error(root, _minus_square(_minus_square(1, larger), smaller))
+
+
+def asin(x: IRValue) -> IRValue:
+    cosine, error = _other_side(x)
+    return atan2(x, cosine, correction=-abs(x) * error)
+
+
+def acos(x: IRValue) -> IRValue:
+    sine, error = _other_side(x)
+    return atan2(sine, x, correction=x * error)
 
 
 def fmod(a: IRValue, b: IRValue) -> IRValue:
@@ -469,6 +565,7 @@ ELEMENTARY_FUNCTIONS: dict[str, Callable[..., IRValue]] = {
     function.__name__: function
     for function in (
         *(exp, expm1, log, log1p, sinh, cosh, tanh, tanh_derivative, erf, ndtr, sin, cos),
+        *(log2, log10, asinh, acosh, atanh, asin, acos),
         *(hypot, log_hypot, atan, atan2, log_high, log_low, exp_of_product, unsigned_power),
     )
 }

@@ -36,7 +36,7 @@ def _operations(names: str, kinds: str, cycles: int) -> dict[str, Operation]:
 
 
 # The C library computes these, with one call for each lane of a vector.
-_LIBM = "tan asin acos asinh acosh atanh log2 log10 erfc"
+_LIBM = "tan erfc"
 OPERATIONS = {
     **_operations("astype where equal not_equal less less_equal maximum minimum", "biuf", cycles=1),
     **_operations("add subtract multiply negative abs clamp", "iuf", cycles=1),
@@ -44,10 +44,10 @@ OPERATIONS = {
     **_operations("bitwise_left_shift bitwise_right_shift", "iu", cycles=2),
     **_operations("floor ceil trunc round copysign signbit step_bits product_error", "f", cycles=1),
     **_operations("divide sqrt", "f", cycles=5),
-    **_operations("exp expm1 log log1p hypot exp_of_product", "f", cycles=16),
+    **_operations("exp expm1 log log1p log2 log10 hypot exp_of_product", "f", cycles=16),
     **_operations("tanh tanh_derivative sin cos erf ndtr", "f", cycles=28),
     **_operations("sinh cosh atan atan2 log_hypot log_high log_low", "f", cycles=28),
-    **_operations("unsigned_power", "f", cycles=44),
+    **_operations("asin acos asinh acosh atanh unsigned_power", "f", cycles=44),
     **_operations("integer_power", "iu", cycles=40),
     **_operations("floor_divide remainder", "iuf", cycles=40),
     **_operations(_LIBM, "f", cycles=200),

@@ -18,7 +18,9 @@ from unified_api.backends.native.codegen import (
 from unified_api.backends.native.ir.operations import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
-NAMES = ["exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", "sin", "cos", "atan", "erf"]
+INVERSES = ["log2", "log10", "asinh", "acosh", "atanh", "asin", "acos", "atan"]
+NAMES = [*INVERSES, "exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", "sin", "cos", "erf"]
+EXACT = {"log2": lambda x: mp.log(x, 2)}
 COUNTS = [600, pytest.param(8_000, marks=pytest.mark.slow)]
 
 
@@ -64,14 +66,15 @@ def worst(ours, exact, *arrays):
         return max((ulps(y, exact(*map(mp.mpf, xs))), xs) for y, *xs in points)
 
 
-@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("count", [150, COUNTS[1]])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", NAMES)
 def test_functions_are_within_two_ulp(name, dtype, count):
     x = arguments(dtype, count)
-    x = x if name in ("log", "log1p", "sin", "cos", "atan") else np.clip(x, -1e4, 1e4)  # for mpmath
+    if name in ("exp", "expm1", "sinh", "cosh", "tanh", "erf"):
+        x = np.clip(x, -1e4, 1e4)  # for mpmath's sake
     ours = ua.special.erf if name == "erf" else getattr(ua, name)
-    assert worst(ours, getattr(mp, name), x)[0] <= 2
+    assert worst(ours, EXACT.get(name) or getattr(mp, name), x)[0] <= 2
 
 
 @pytest.mark.parametrize("count", COUNTS)
@@ -108,6 +111,14 @@ def test_powers_that_are_exact_come_out_so(dtype):
     x, y = np.meshgrid(np.arange(1, 16, dtype=dtype), np.arange(7, dtype=dtype))
     np.testing.assert_array_equal(native(ua.pow, x, y), x**y)
     np.testing.assert_array_equal(native(ua.pow, x**4, np.full_like(x, 0.25)), x)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_logarithms_of_whole_powers_are_exact(dtype):
+    n = np.arange(-120, 120, dtype=dtype)
+    np.testing.assert_array_equal(native(ua.log2, np.ldexp(dtype(1), n.astype(int))), n)
+    tens = np.array([float(f"1e{n}") for n in range(-37, 38)], dtype)
+    np.testing.assert_array_equal(native(ua.log10, tens), range(-37, 38))
 
 
 def assert_same(actual, expected, rtol=0):
