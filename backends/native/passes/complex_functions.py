@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unified_api.backends.native.passes.internal_ops import log_hypot_op
-from unified_api.core import Tensor
+from unified_api.core import Tensor, dtypes
 from unified_api.ops import elementwise as ew
 from unified_api.ops.elementwise import copysign, isinf, isnan, where
 from unified_api.ops.tensor.conversion import cast
@@ -168,19 +168,19 @@ def _log1p(z: ComplexParts) -> ComplexParts:
     return ComplexParts(where((abs(x) < 0.5) & (abs(y) < 1), near_zero, real), imag)
 
 
-def _whole_power(base: ComplexParts, exponent: Tensor) -> ComplexParts:
-    """Return a power by repeated squaring, for whole exponents below `_MULTIPLIED_POWER_LIMIT`."""
-    bits = abs(exponent)
+def _natural_power(base: ComplexParts, exponent: Tensor, largest: int) -> ComplexParts:
+    """Return a power by repeated squaring, for whole exponents from 0 to `largest`."""
+    bits = exponent
     power = _number(1, 0, base)
-    is_first = cast(True, np.dtype(bool))  # a product with the initial 1 would spoil an infinity
-    for _ in range(_MULTIPLIED_POWER_LIMIT.bit_length()):
+    is_first = cast(True, dtypes.bool)  # a product with the initial 1 would spoil an infinity
+    for _ in range(max(largest, 1).bit_length()):
         higher_bits = ew.floor(0.5 * bits)
         is_set = bits != 2 * higher_bits
         power = _select(is_set, _select(is_first, base, multiply(power, base)), power)
         is_first = is_first & ~is_set
         base = multiply(base, base)
         bits = higher_bits
-    return _select(exponent < 0, _divide(_number(1, 0, base), power), power)
+    return power
 
 
 def _fractional_pow(base: ComplexParts, exponent: ComplexParts) -> ComplexParts:
@@ -194,7 +194,19 @@ def _pow(base: ComplexParts, exponent: ComplexParts) -> ComplexParts:
     n = exponent.real
     is_whole = (exponent.imag == 0) & (ew.floor(n) == n) & (abs(n) < _MULTIPLIED_POWER_LIMIT)
     is_multiplied = is_whole & (~_is_zero(base) | (n == 0))
-    return _select(is_multiplied, _whole_power(base, n), _fractional_pow(base, exponent))
+    power = _natural_power(base, abs(n), _MULTIPLIED_POWER_LIMIT - 1)
+    power = _select(n < 0, _divide(_number(1, 0, base), power), power)
+    return _select(is_multiplied, power, _fractional_pow(base, exponent))
+
+
+def constant_power(base: ComplexParts, exponent: ComplexParts, values: np.ndarray) -> ComplexParts:
+    """Return a power whose exponents have known `values`, without the cases that cannot occur."""
+    is_multiplied = (values == np.floor(values.real)) & (abs(values) < _MULTIPLIED_POWER_LIMIT)
+    if not is_multiplied.any():
+        return _fractional_pow(base, exponent)
+    if is_multiplied.all() and values.real.min() >= 0:
+        return _natural_power(base, exponent.real, int(values.real.max()))
+    return _pow(base, exponent)
 
 
 # Hyperbolic functions

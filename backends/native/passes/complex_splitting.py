@@ -21,6 +21,7 @@ import numpy as np
 from unified_api.backends.native.passes.complex_functions import (
     COMPLEX_FORMULAS,
     ComplexParts,
+    constant_power,
     multiply,
 )
 from unified_api.backends.native.passes.dtype_search import uses_dtypes
@@ -95,10 +96,15 @@ class _ComplexSplitter(Rewriter):
             return (self._convert(inputs[0], attrs["dtype"]),)
         if op.name in _FOURIER_TRANSFORMS:
             return self._execute_fourier(op, inputs[0], attrs)
+        if op.name == "new_buffer" and _is_complex(attrs["spec"]):
+            return (self._new_buffer(op, **attrs),)
         if op.host or not any(map(_is_complex, inputs)) or self._stays_packed(op, inputs):
             return self._execute_whole(op, inputs, attrs)
         if op.name in _PART_BY_PART:
             return self._execute_part_by_part(op, inputs, attrs)
+        if op.name == "pow" and inputs[1]._data.known is not None:
+            base, exponent = map(self._parts, inputs)
+            return (self._packed(constant_power(base, exponent, inputs[1]._data.known)),)
         if op.name in COMPLEX_FORMULAS:
             result = COMPLEX_FORMULAS[op.name](*map(self._parts, inputs))
             return (self._packed(result) if isinstance(result, ComplexParts) else result,)
@@ -130,6 +136,12 @@ class _ComplexSplitter(Rewriter):
         parts = self._parts(x) if _is_complex(x) else (x,)
         results = fourier_of_parts_op.apply(*parts, name=op.name, **attrs)
         return results if op.name == "irfft" else (self._packed(ComplexParts(*results)),)
+
+    def _new_buffer(self, op: Op, spec: TensorSpec, label: int) -> Tensor:
+        """Return a buffer of two real ones. Their labels are negative, which no other label is."""
+        part = spec.with_dtype(dtypes.real_dtype(spec.dtype))
+        real, imag = (op(spec=part, label=-2 * label - offset) for offset in (1, 2))
+        return self._packed(ComplexParts(real, imag))
 
     def _stays_packed(self, op: Op, inputs: Tensors) -> bool:
         """Return whether an op only moves an array that is packed already."""

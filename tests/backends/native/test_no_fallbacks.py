@@ -57,7 +57,8 @@ def test_the_gradients_of_the_table(dtype):
     assert {line for graph in graphs for line in fallbacks(graph)} == set()
 
 
-@pytest.mark.parametrize("dtype", [ua.float16, pytest.param(ua.float64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [ua.float16, ua.float64], ids=str)
 def test_random_draws_and_their_gradients(dtype):
     rng = ua.random.Generator(0)
 

@@ -76,6 +76,12 @@ def test_powers(dtype):
     assert quarter_turns.tolist() == [1, 1j, -1, -1j] * 2
 
 
+def test_constant_exponents():
+    z = np.array([0, 1j, -1.01 + 0.1j])[:, None]
+    powers = lambda z: [z**n for n in (np.arange(6), np.zeros(1), np.arange(-1, 2), 0.5j, 120)]
+    ua.testing.assert_close(run("native", powers, z), run("numpy", powers, z))
+
+
 def arguments(dtype, count):
     """Return numbers of every size, and more near 1, the unit circle and overflow."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)

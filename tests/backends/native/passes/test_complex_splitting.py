@@ -1,5 +1,7 @@
 """Tests that complex programs run natively, with NumPy's results, in loops and at their edges."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,15 @@ def test_the_gradient_of_a_complex_simulation():
         return abs(ua.scan(step, ua.ones(4, dtype=complex), pulse)[0][1]) ** 2
 
     check(ua.grad(loss, (0, 1)), normal(10), normal(4, 4))
+
+
+def test_the_gradient_of_a_complex_while_loop_copies_no_saved_values():
+    def loss(x):
+        step = lambda z: z * z * (0.3 + 0.4j) + 0.1 * z
+        return abs(ua.while_loop(lambda z: abs(z).sum() > 1e-3, step, x * (1 + 1j))).sum()
+
+    report = check(ua.grad(loss), np.array([0.5, 0.7]))
+    assert not re.search(r"over \d{4}", report)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 4), (33, 40, 17), (1, 300, 9)])
