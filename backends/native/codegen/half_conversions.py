@@ -69,7 +69,7 @@ def _rounded_to_odd(x: IRValue) -> IRValue:
 def _shift_rounding(bits: IRValue, count: int) -> IRValue:
     """Return `bits / 2**count`, rounded to nearest with ties to even."""
     is_odd = (bits >> count) & 1
-    return (bits + (2 ** (count - 1) - 1) + is_odd) >> count
+    return (bits + ((1 << (count - 1)) - 1) + is_odd) >> count
 
 
 def _to_bfloat16(x: IRValue) -> IRValue:

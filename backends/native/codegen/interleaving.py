@@ -5,6 +5,7 @@ Whole vectors are moved and their lanes are shuffled, which is far quicker than 
 
 from unified_api.backends.native.codegen.builder import IRType, IRValue, type_of
 from unified_api.backends.native.ir.loop_nests import Access, LoopNest, ScheduledNest, Store
+from unified_api.core import DType
 
 _CHUNK_BYTES = 16  # x86 shuffles quickly only within such a chunk of a register
 
@@ -66,7 +67,7 @@ def interleaved_pairs(scheduled: ScheduledNest) -> dict[Store, Store]:
     if scheduled.lanes == 1:
         return {}
     pairs = {}
-    by_next_element = {}
+    by_next_element: dict[tuple[Access, DType], Store] = {}
     for store in scheduled.nest.stores:
         target, itemsize = store.target, store.dtype.itemsize
         is_assignment = not store.combine and store.indirect_offset is None

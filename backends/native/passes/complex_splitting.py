@@ -24,6 +24,7 @@ from unified_api.backends.native.passes.complex_functions import (
     constant_power,
     multiply,
 )
+from unified_api.backends.native.passes.distinct_indices import has_distinct_indices
 from unified_api.backends.native.passes.dtype_search import uses_dtypes
 from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op, pack_complex_op
 from unified_api.core import OPS, Attrs, DType, Op, Program, Tensor, Tensors, TensorSpec, dtypes
@@ -114,7 +115,7 @@ class _ComplexSplitter(Rewriter):
             zeros = list(map(self._known_zero, inputs))
             outputs = op.apply(*self._split_all(inputs, zeros))
             return self._joined(outputs, [x.spec for x in inputs], zeros)
-        if op.name == "scatter_multiply" and all(index.size == 1 for index in inputs[2:]):
+        if op.name == "scatter_multiply" and has_distinct_indices(inputs[0], inputs[2:]):
             x, updates, *indices = inputs
             return (scatter_set_op(x, gather_op(x, *indices) * updates, *indices),)
         if op.definition and (op.elementwise or op.name in _EXPANDED):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import final
 
 from unified_api.backends.native.passes.dtype_search import uses_dtypes
+from unified_api.backends.native.passes.distinct_indices import has_distinct_indices
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, dtypes
 from unified_api.core.lowering import OpPredicate, Rewriter
 from unified_api.core.program import map_programs
@@ -54,8 +55,8 @@ class _HalfWidener(Rewriter):
             return super().execute(op, inputs, attrs)
         if op.name in _SCATTER_COMBINERS:
             x, updates, *indices = inputs
-            # With one index nothing accumulates, so the rest of `x` need not be converted.
-            if all(index.size == 1 for index in indices):
+            # If nothing accumulates, the rest of `x` need not be converted.
+            if has_distinct_indices(x, indices):
                 combined = _SCATTER_COMBINERS[op.name](gather_op(x, *indices), updates)
                 return (scatter_set_op(x, combined, *indices),)
         specs = op.output_specs([x.spec for x in inputs], attrs)

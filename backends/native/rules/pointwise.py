@@ -57,7 +57,7 @@ def nextafter(s: Scheduler, site: OpSite, x: LazyArray, toward: LazyArray) -> La
     a, b = cast(x, compared_dtype), cast(toward, compared_dtype)
     test = functools.partial(pointwise, dtype=dtypes.bool)
     goes_up = test("less", a, b)
-    smallest = ml_dtypes.finfo(x.dtype).smallest_subnormal
+    smallest = float(ml_dtypes.finfo(x.dtype).smallest_subnormal)
     from_zero = pointwise("where", goes_up, smallest, literal(-smallest, x.dtype, x.shape))
     grows = test("not_equal", goes_up, test("less", a, 0))
     result = pointwise("where", test("equal", a, 0), from_zero, pointwise("step_bits", grows, x))

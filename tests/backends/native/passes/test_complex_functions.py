@@ -115,7 +115,7 @@ def error(found, exact, dtype):
     return float(abs(mp.mpc(complex(found)) - exact) / size / float(info.eps))
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_functions_are_accurate_and_overflow_only_with_their_results(dtype, count):
     z = arguments(dtype, count)

@@ -86,11 +86,17 @@ def test_sums_and_products_accumulate_in_float32(dtype):
 
 
 @HALVES
-def test_a_loop_updates_one_element_without_converting_the_rest(dtype):
+def test_a_loop_updates_a_part_without_converting_the_rest(dtype):
     def f(x):
-        step = lambda x, i: (x.at[i + 1].add(x[i] * 0.3), x[i])
+        def step(x, i):
+            return x.at[0, i + 1].add(x[1, i] * 0.3).at[:, i].multiply(0.7), x[0, i]
+
         return ua.scan(step, x, ua.arange(99))
 
-    x = np.linspace(0, 1, 1000).astype(dtype)
+    x = np.linspace(0, 1, 1000).astype(dtype).reshape(2, 500)
     check(f, x)
     assert "1000: astype" not in ua.debug.fusion_report(ua.function(f).trace(x))
+
+
+def test_constant_indices_that_repeat_still_accumulate():
+    check(lambda x: x.at[np.array([1, -2, 1])].add(x), np.array([1, 2048, 1], np.float16))
