@@ -28,6 +28,8 @@ from unified_api.core import DType, Ints, dtypes
 
 # Each entry has code of its own, so the table is bounded, and so is the largest exponent.
 _MAX_EXPONENT = 1023
+# Each exponent gets two offsets into the table, which are cached on disk with the code.
+_MAX_EXPONENT_COUNT = 1 << 12
 # With fewer powers than this in one call of the program, that code does not repay its compile time.
 _MIN_POWERS = 1 << 13
 # An entry costs a fraction of a general power, so a table pays with this many for each exponent.
@@ -86,10 +88,12 @@ def power_by_table(
 
 
 def _whole_numbers(x: LazyArray) -> np.ndarray | None:
-    """Return a constant as integers if all are whole and within `_MAX_EXPONENT`, or else `None`."""
+    """Return a constant as integers, or `None` unless it suits a table in size and in values."""
     if not x.is_view or x.buffer.constant is None:
         return None
     unbroadcast = [n if stride else 1 for n, stride in zip(x.shape, x.strides)]
+    if math.prod(unbroadcast) > _MAX_EXPONENT_COUNT:
+        return None
     values: np.ndarray = np.ndarray(
         unbroadcast, x.dtype, x.buffer.constant, x.expr.offset, x.strides
     )
