@@ -32,7 +32,7 @@ class ComplexParts(NamedTuple):
     imag: Tensor
 
     def swapped(self) -> "ComplexParts":
-        """Return `y + ix`. If `f(iz) = i * g(z)` and both are odd, this turns `f` into `g`."""
+        """Return `y + ix`."""
         return ComplexParts(self.imag, self.real)
 
 
@@ -307,7 +307,7 @@ def _atanh(z: ComplexParts) -> ComplexParts:
 
 
 def _rotated(odd_function: Callable[[ComplexParts], ComplexParts], z: ComplexParts) -> ComplexParts:
-    """Return `-i * f(iz)`, which turns an odd hyperbolic function into the circular, and back."""
+    """Return `-i * f(iz)`, as `sin` is of `sinh`. For an odd `f`, swapping the parts does it."""
     return odd_function(z.swapped()).swapped()
 
 

@@ -8,8 +8,8 @@ any other elementwise op, so memory still holds two bytes for each element.
 from collections.abc import Callable
 from typing import final
 
-from unified_api.backends.native.passes.dtype_search import uses_dtypes
 from unified_api.backends.native.passes.distinct_indices import has_distinct_indices
+from unified_api.backends.native.passes.dtype_search import uses_dtypes
 from unified_api.core import Attrs, Op, Program, Tensor, Tensors, dtypes
 from unified_api.core.lowering import OpPredicate, Rewriter
 from unified_api.core.program import map_programs
