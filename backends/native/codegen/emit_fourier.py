@@ -352,7 +352,7 @@ def _for_each_block(
     numbers_per_point = 2 // len(parts)  # in each of the `parts`
 
     def first_line(vector_in_group: IRValue) -> IRValue:
-        line = (vector_in_group + group * operands.width) * lanes
+        line: IRValue = (vector_in_group + group * operands.width) * lanes
         return line.at_most(operands.lines - lanes)
 
     if layout in (SignalLayout.ACROSS, SignalLayout.ACROSS_PAIRS):

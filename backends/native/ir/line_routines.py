@@ -14,7 +14,7 @@ from unified_api.core import DType
 Address: TypeAlias = Annotated[Any, "address"]
 Word: TypeAlias = Annotated[Any, "word"]
 
-MAX_BLOCK_LINES = 1024  # the most lines whose states `Walk.BLOCKS` keeps on the stack
+MAX_BLOCK_LINES = 2048  # the most lines whose states `Walk.BLOCKS` keeps on the stack
 MAX_RANKED_LENGTH = 256  # the longest line whose keys a sort by rank keeps on the stack
 NETWORK_VECTORS = 8  # a quicksort ends with a sorting network on this many vectors
 UNROLLED_RADICES = (2, 3, 4, 5, 7, 8)

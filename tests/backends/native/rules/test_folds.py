@@ -7,7 +7,7 @@ import unified_api as ua
 
 RNG = np.random.default_rng(0)
 # One long line, many short lines, a few neighbouring lines, a ragged block, and an unrolled fold.
-CASES = [((1501,), 0), ((37, 9), 1), ((3, 20, 3), 1), ((2, 11, 1031), 1), ((4, 3), 1)]
+CASES = [((1501,), 0), ((37, 9), 1), ((3, 20, 3), 1), ((2, 9, 2055), 1), ((4, 3), 1)]
 
 
 def slow(*dtypes):
