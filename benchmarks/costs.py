@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import os
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -56,13 +57,13 @@ _SPELLINGS = {name: getattr(ua, name) for name in _BINARY.split()} | {
 }
 
 
-def least_cycles(steps, rounds):
+def least_cycles(steps, rounds, clock=time.perf_counter):
     """Return the least cycles of a call of each `(step, context)`, as they take turns."""
     times = [[] for _ in steps]
     for _ in range(rounds):
         for each, (step, context) in zip(times, steps):
             with context:
-                each.append(median_of_turn(step, TURN_SECONDS))
+                each.append(median_of_turn(step, TURN_SECONDS, clock))
     return [min(each) / seconds_per_cycle() for each in times]
 
 
@@ -121,7 +122,7 @@ def operation_costs(rounds):
         function = _SPELLINGS.get(name) or (lambda x, y, name=name: getattr(ua, name)(x))
         dtype = "float64" if "f" in operation.kinds else "int64"
         steps = [_summed_in_a_loop(function, dtype), baselines[dtype]]
-        with_operation, without = least_cycles(steps, rounds)
+        with_operation, without = least_cycles(steps, rounds, time.thread_time)
         yield name, operation.cycles, (with_operation - without) / (STEPS * ELEMENTS / LANES)
 
 

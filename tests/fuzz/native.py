@@ -7,6 +7,7 @@ optimizes.
 
 import functools
 import random
+import traceback
 from unittest import mock
 
 import numpy as np
@@ -17,11 +18,13 @@ from tests.fuzz.comparison import Verdict
 from tests.fuzz.families import arithmetic, mapped, routines, scalars, shifts, updates
 from tests.fuzz.zones import Zones
 from unified_api.backends.native.runtime import step_table
+from unified_api.tracing.function import cache as function_cache
 
 _MAX_MIXED_ELEMENTS = 20_000
+_SHOWN_FRAMES = 4  # of the traceback of an error that differs
 _MAX_LOOPED_EXAMPLES = 5  # up to this many, the reference maps a function by a Python loop
 _MOVED_THRESHOLDS_SHARE = 0.6  # of the runs
-_CALLED_TWICE_SHARE = 0.15  # of the runs; a second call takes a shorter path, and a used arena
+_CALLED_OFTEN_SHARE = 0.15  # of the runs
 
 
 def _mixed(seed):
@@ -47,7 +50,7 @@ FAMILIES = {
 _CYCLE = [
     *("shifts", "updates", "mapped", "arithmetic", "routines", "shifts", "scalars", "updates"),
     *("layouts", "shifts", "routines", "arithmetic", "mixed", "shifts", "updates", "mapped"),
-    *("shifts", "routines", "arithmetic", "updates", "shifts", "mapped", "shifts"),
+    *("shifts", "routines", "arithmetic", "updates", "scalars", "mapped", "shifts"),
 ]
 
 
@@ -64,7 +67,7 @@ def compare(program):
     """Return the verdict on a program, and a description of what differed."""
     choose = random.Random(f"conditions {program.seed}")
     zones = Zones(choose)
-    is_called_twice = choose.random() < _CALLED_TWICE_SHARE and family_of(program.seed) != "mixed"
+    is_called_often = choose.random() < _CALLED_OFTEN_SHARE and family_of(program.seed) != "mixed"
     moved = thresholds.draw(choose) if choose.random() < _MOVED_THRESHOLDS_SHARE else {}
     # Cold routines, which run too little to be worth optimizing, get another level of LLVM's
     # optimization. Varying which routines are cold tests both levels.
@@ -73,8 +76,8 @@ def compare(program):
     cold = choose.choice([step_table._cold_routines] * 2 + [none_cold, all_cold])
 
     def on_native(function, *arguments):
-        if is_called_twice and not program.initial:
-            return _called_twice(function, arguments, zones)
+        if is_called_often and not program.initial:
+            return _called_often(function, arguments, zones)
         return _results_and_variables("native-traced", function, *zones.inputs(arguments))
 
     with (
@@ -88,6 +91,8 @@ def compare(program):
     else:
         verdict, difference = _judge(program, actual)
     if verdict is Verdict.DIFFERENT:
+        if isinstance(actual, Exception):
+            difference += "\n" + "".join(traceback.format_tb(actual.__traceback__)[-_SHOWN_FRAMES:])
         difference += f"\n{_diagnosis(program)}\n# moved thresholds: {moved}"
     return verdict, difference
 
@@ -121,14 +126,18 @@ def _diagnosis(program):
     return f"# numpy-traced: {difference or 'agrees with numpy-eager'}"
 
 
-def _called_twice(function, arguments, zones):
-    """Call a compiled function twice, and return the second results if the first are the same."""
-    compiled = ua.function(function, backend="native")
-    first = compiled(*zones.inputs(arguments))
-    second = compiled(*zones.inputs(arguments))
-    difference = comparison.difference([*map(np.asarray, first)], [*map(np.asarray, second)])
-    assert not difference, f"two calls differ: {difference}"
-    return second
+def _called_often(function, arguments, zones):
+    """Call a function until it takes its shortcut, and return the last results if all are the same.
+
+    The function must not use its first argument, which is the random generator.
+    """
+    compiled = ua.function(lambda *arrays: function(None, *arrays), backend="native")
+    with mock.patch.object(function_cache, "_CALLS_PER_LEAF", 0):
+        first, *later = [compiled(*zones.inputs(arguments[1:])) for _ in range(3)]
+    for results in later:
+        difference = comparison.difference([*map(np.asarray, results)], [*map(np.asarray, first)])
+        assert not difference, f"a later call differs from the first: {difference}"
+    return later[-1]
 
 
 def _on_numpy(function, *arguments):

@@ -47,7 +47,8 @@ def test_the_quick_seeds_reach_every_family():
 
 
 def test_every_threshold_that_the_fuzzer_moves_exists():
-    assert not [name for name in thresholds.THRESHOLDS if not thresholds.holders(name)]
+    names = [name for group in thresholds.GROUPS for name in group]
+    assert not [name for name in names if not thresholds.holders(name)]
 
 
 @pytest.mark.slow

@@ -97,13 +97,9 @@ class Zones:
                     buffer.constant = self.empty((buffer.size,), np.uint8)
             return offsets, end
 
-        def at_least(size):
-            return self.empty((size,), np.uint8)
-
         patches = {
             "np": types.SimpleNamespace(**vars(np) | {"empty": self.empty}),
-            # An arena that never keeps its memory, so that each call gets new, poisoned memory.
-            "idle_arenas": [types.SimpleNamespace(memory=b"", at_least=at_least)],
+            "idle_arenas": [_GuardedArena(self)],
         }
         with (
             mock.patch.multiple(executable, **patches),
@@ -118,3 +114,19 @@ class Zones:
         if any(copy.tobytes() != original.tobytes() for copy, original in self._read_only):
             return "an input or a constant was changed"
         return None
+
+
+class _GuardedArena:
+    """Stands in for an arena, and gives each call new, poisoned memory of just the right size."""
+
+    def __init__(self, zones):
+        self._zones = zones
+        self._size = 0
+
+    @property
+    def memory(self):
+        return self._zones.empty((self._size,), np.uint8)
+
+    def at_least(self, size):
+        self._size = size
+        return self.memory
