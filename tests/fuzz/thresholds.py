@@ -9,7 +9,7 @@ import importlib
 import pkgutil
 from unittest import mock
 
-_PACKAGES = ("backends.native", "backends.shared", "gradients.rules")
+_PACKAGES = ("backends.native", "backends.shared", "gradients.rules", "gradients.residuals")
 
 # The other values that each module-level constant may be given.
 _SINGLE = {
@@ -18,7 +18,7 @@ _SINGLE = {
     "_MIN_INNERMOST_TRIPS": [1, 2],
     "_MIN_TERMS_PER_TASK": [4],
     "_MIN_TERMS_WHILE_FEW_TASKS": [2],
-    "_MIN_SHARED_BLOCK_LINES": [4],
+    "_MIN_SHARED_BLOCK_LINES": [2],
     "_MAX_PARALLEL_STACK_BYTES": [0, 256],
     # Hot nests, and the layout of small arrays.
     "_MIN_HOT_ELEMENTS": [1, 1, 32],
@@ -37,7 +37,6 @@ _SINGLE = {
     "_MAX_RECOMPUTE_CYCLES": [0, 100],
     "_MAX_GROUP_SIZE": [12],
     "_MAX_UNROLLED_TERMS": [1, 9],
-    "_MIN_SIZE_RATIO": [1],
     # Pieces, windows and updates.
     "MIN_PIECEWISE_SIZE": [1, 1, 8],
     "_MAX_LAZY_PARTS": [2, 8],
@@ -57,15 +56,19 @@ _SINGLE = {
     "_CHUNK_ELEMENTS": [4, 32],
     "_LARGE_UPDATED_ARRAY": [1],
     "_SMALL_PART_RATIO": [2],
+    "_MIN_WHOLE_SIZE": [2],
+    "_MAX_TRACED_UPDATES": [1],
+    "_MAX_UNSUMMED_UPDATES": [1],
     # Routines.
     "_MIN_TILED_WORK": [8],
     "_MIN_THIN_TILED_WORK": [64],
     "_ITEM_COLUMNS": [8],
     "_MAX_UNFUSED_ROWS": [4],
-    "_RANKED_LENGTH_PER_BYTE": [1, 4],
+    "_RANKED_LENGTH_PER_BYTE": [0, 1, 4],
+    "_MAX_SCALAR_RADIX": [7],
     "_MAX_UNROLLED_LENGTH": [1],
     "_MIN_ROUTINE_QUERIES": [1],
-    "MAX_UNSPLIT_LENGTH": [64],
+    "MAX_UNSPLIT_LENGTH": [128],
     # Code for any width of vector runs on any processor, since LLVM splits or widens the vectors.
     "vector_bytes": [functools.partial(int, size) for size in (16, 32, 64)],
 }
@@ -91,7 +94,7 @@ _MOVED_SHARE = 0.5  # of the groups, in a run that moves any
 @functools.cache
 def _modules():
     """Import and return every module of the packages that hold thresholds."""
-    modules = []
+    modules = [importlib.import_module("unified_api.gradients.sparse_cotangents")]
     for name in _PACKAGES:
         package = importlib.import_module(f"unified_api.{name}")
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
