@@ -32,10 +32,10 @@ from unified_api.ops.nn.convolution import Slide, Slides, output_shape
 
 _FIRST_POSITION_AXIS = 3  # of patches
 _MAX_SUMMED_TAPS = 4  # in one expression, where each tap adds a mask
-# The gradient for a convolution's images stores their patches in two cases: if the patches are at
-# most this many times as large as the images and the cotangent together,
+# The gradient for a convolution's images may store their patches if those are at most this many
+# times as large as the images and the cotangent together.
 _MAX_PATCHES_FACTOR = 4
-# or if otherwise margins of zeros would multiply its work by more than this.
+# With strides of 1, it does so only if margins of zeros would multiply its work by more than this.
 _MAX_MARGIN_FACTOR = 4
 
 
@@ -74,23 +74,23 @@ def patches(s: Scheduler, site: OpSite, x: LazyArray, slides: Slides) -> LazyArr
     return _patches(s, x, slides) if x.size else literal(0, x.dtype, site.output.dims)
 
 
-class _Phases(NamedTuple):
-    """How the cells of a window divide along one axis.
+class _WindowSplit(NamedTuple):
+    """How the cells of a window divide along one axis, into *phases* that each have some *taps*.
 
-    Cell `tap * count + phase` at position `p` is on the same pixel as cell `phase` at position
+    Cell `tap * phases + phase` at position `p` is on the same pixel as cell `phase` at position
     `p + tap * shift`. Cells of different phases never share a pixel.
     """
 
-    count: int
+    phases: int
     taps: int  # the most cells that one phase has
     shift: int
 
 
-def _phases(slide: Slide) -> _Phases:
+def _split_window(slide: Slide) -> _WindowSplit:
     size, stride, dilation, *_ = slide
     common = math.gcd(stride, dilation)
     count = min(stride // common, size)
-    return _Phases(count, taps=ceil_div(size, count), shift=dilation // common)
+    return _WindowSplit(count, taps=ceil_div(size, count), shift=dilation // common)
 
 
 def _new_images(
@@ -120,7 +120,7 @@ def fold(s: Scheduler, site: OpSite, x: LazyArray, slides: Slides, shape: Ints) 
     """Lower the transpose of `patches`: add up the cells that share a pixel, and store the sums."""
     if not x.size:
         return literal(0, x.dtype, shape)
-    if any(_phases(slide).taps > 1 for slide in slides):
+    if any(_split_window(slide).taps > 1 for slide in slides):
         (x,) = run_traced(s, _sum_overlaps, x, slides=slides)
     if all(stride == 1 for _, stride, *_ in slides):  # then each position is a pixel
         crops = [(before, n, 1) for n, (*_, before, _) in zip(shape[1:], slides)]
@@ -137,23 +137,23 @@ def _sum_overlaps(patches: Tensor, slides: Slides) -> Tensors:
     the window's size, and no array is much larger than the patches.
     """
     for cell_axis, slide in enumerate(slides):
-        count, taps, shift = _phases(slide)
+        count, taps, shift = _split_window(slide)
         position_axis = _FIRST_POSITION_AXIS + cell_axis
         positions = patches.shape[position_axis] + (taps - 1) * shift
         while taps > 1:
             group = min(taps, _MAX_SUMMED_TAPS)
             taps = ceil_div(taps, group)
-            patches = _sum_groups(patches, cell_axis, _Phases(count, taps, shift), group)
+            patches = _sum_groups(patches, cell_axis, _WindowSplit(count, taps, shift), group)
             shift *= group
-            patches = slice_axis(
-                patches, position_axis, 0, min(positions, patches.shape[position_axis])
-            )
+            # The taps that filled up the last group have added positions that hold only zeros.
+            needed = min(positions, patches.shape[position_axis])
+            patches = slice_axis(patches, position_axis, 0, needed)
     return (patches,)
 
 
-def _sum_groups(patches: Tensor, cell_axis: int, phases: _Phases, group: int) -> Tensor:
-    """Add up each `group` neighbouring taps along an axis, which leaves `phases.taps` of them."""
-    count, taps, shift = phases
+def _sum_groups(patches: Tensor, cell_axis: int, split: _WindowSplit, group: int) -> Tensor:
+    """Add up each `group` neighbouring taps along an axis, which leaves `split.taps` of them."""
+    count, taps, shift = split
     before, (cells, *after) = patches.shape[:cell_axis], patches.shape[cell_axis:]
     position_axis = _FIRST_POSITION_AXIS + cell_axis
 
@@ -164,9 +164,8 @@ def _sum_groups(patches: Tensor, cell_axis: int, phases: _Phases, group: int) ->
     grouped = reshape(whole_groups, (*before, taps, group, count, *after))
     terms = []
     for tap in range(group):
-        term = reshape(
-            slice_axis(grouped, cell_axis + 1, tap, tap + 1), (*before, taps * count, *after)
-        )
+        term = slice_axis(grouped, cell_axis + 1, tap, tap + 1)
+        term = reshape(term, (*before, taps * count, *after))
         terms.append(padded(term, {position_axis: (tap * shift, (group - 1 - tap) * shift)}))
     return functools.reduce(operator.add, terms)
 
@@ -187,8 +186,8 @@ def _convolve(s: Scheduler, images: LazyArray, filters: LazyArray, slides: Slide
 @arithmetic_rules
 def conv2d(
     s: Scheduler, site: OpSite, x: LazyArray, filters: LazyArray, slides: Slides
-) -> LazyArray | None:
-    return _convolve(s, x, filters, slides) if x.size else None
+) -> LazyArray:
+    return _convolve(s, x, filters, slides) if x.size else literal(0, x.dtype, site.output.dims)
 
 
 @arithmetic_rules
@@ -222,10 +221,14 @@ def conv2d_input(
     positions = cotangent.shape[1:3]
     is_plain = all(stride == 1 and max(pads) <= (n - 1) * d for n, stride, d, *pads in slides)
     lengths = shape[1:3] if is_plain else list(map(_folded_length, positions, slides))
-    is_mostly_margins = math.prod(lengths) > _MAX_MARGIN_FACTOR * math.prod(positions)
+    margin_factor = math.prod(lengths) / math.prod(positions)
     patches_size = math.prod((*filters.shape[:-1], *cotangent.shape[:-1]))
-    has_small_patches = patches_size <= _MAX_PATCHES_FACTOR * (cotangent.size + math.prod(shape))
-    if is_mostly_margins or (has_small_patches and not is_plain):
+    patches_factor = patches_size / (cotangent.size + math.prod(shape))
+    # Where both methods are wasteful, take the smaller waste.
+    may_store_patches = patches_factor <= max(
+        _MAX_PATCHES_FACTOR, margin_factor - _MAX_MARGIN_FACTOR
+    )
+    if may_store_patches and (margin_factor > _MAX_MARGIN_FACTOR or not is_plain):
         return s.decompose(site, cotangent, filters, slides=slides, shape=shape)
     if not is_plain:
         return _convolve_by_phases(s, cotangent, filters, slides, shape)
@@ -242,7 +245,7 @@ def _flipped(filters: LazyArray) -> LazyArray:
 
 def _folded_length(positions: int, slide: Slide) -> int:
     """Return how many positions one cell of each phase needs, to cover the pixels of all cells."""
-    _, taps, shift = _phases(slide)
+    _, taps, shift = _split_window(slide)
     return positions + (taps - 1) * shift
 
 
@@ -250,16 +253,16 @@ class _PhaseRange(NamedTuple):
     """Some neighbouring phases along one axis, which all have the same number of taps."""
 
     first: int
-    count: int
+    phases: int
     taps: int
 
 
 def _phase_ranges(slide: Slide) -> list[_PhaseRange]:
     size, *_ = slide
-    count = _phases(slide).count
+    count = _split_window(slide).phases
     taps, longer = divmod(size, count)
     ranges = _PhaseRange(0, longer, taps + 1), _PhaseRange(longer, count - longer, taps)
-    return [x for x in ranges if x.count]
+    return [x for x in ranges if x.phases]
 
 
 def _convolve_by_phases(
@@ -268,9 +271,9 @@ def _convolve_by_phases(
     """Return `conv2d_input` by convolutions with strides of 1, whose channels are the phases."""
     batch, *positions, out_channels = cotangent.shape
     channels = shape[-1]
-    down, across = map(_phases, slides)
+    down, across = map(_split_window, slides)
     lengths = map(_folded_length, positions, slides)
-    patches_shape = (down.count, across.count, batch, *lengths, channels)
+    patches_shape = (down.phases, across.phases, batch, *lengths, channels)
     images, targets = _new_images(s, patches_shape, slides, shape, cotangent.dtype, written=0)
     cotangent, filters = s.realize(cotangent), s.as_view(filters)
     height, width = filters.shape[:2]
@@ -278,13 +281,12 @@ def _convolve_by_phases(
     def by_phases(strides: Ints) -> tuple[int, Ints]:
         """Give filters the axes (taps, taps, output channels, phases, phases, channels)."""
         row, column, channel, out_channel = strides
-        return 0, (row * down.count, column * across.count, out_channel, row, column, channel)
+        return 0, (row * down.phases, column * across.phases, out_channel, row, column, channel)
 
     for rows, columns in itertools.product(*map(_phase_ranges, slides)):
-        phases_shape = (rows.count, columns.count, channels)
-        part = filters.sliced(
-            ((rows.first, height - rows.first, 1), (columns.first, width - columns.first, 1))
-        )
+        phases_shape = (rows.phases, columns.phases, channels)
+        part = filters.narrowed(0, rows.first, height - rows.first)
+        part = part.narrowed(1, columns.first, width - columns.first)
         part = part.reindexed((rows.taps, columns.taps, out_channels, *phases_shape), by_phases)
         part = s.reshape(_flipped(part), (*part.shape[:3], math.prod(phases_shape)))
         vertical, horizontal = (
@@ -294,7 +296,6 @@ def _convolve_by_phases(
         result = _convolve(s, cotangent, part, (vertical, horizontal))
         result = s.reshape(result, (*result.shape[:3], *phases_shape)).permuted((3, 4, 0, 1, 2, 5))
         starts = (rows.first, columns.first, 0, 0, 0, 0)
-        s.block.store(
-            targets.sliced(tuple([(i, n, 1) for i, n in zip(starts, result.shape)])), result
-        )
+        window = tuple([(start, n, 1) for start, n in zip(starts, result.shape)])
+        s.block.store(targets.sliced(window), result)
     return images
