@@ -7,7 +7,9 @@ definition holds a loop. That is why this op is here, and not in `ops/`, which c
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -91,8 +93,8 @@ def _series(x: _Matrix) -> _Matrix:
 
     def terms(after: int) -> _Matrix:
         """Return the four terms that follow the degree `after`, divided by `x**after`."""
-        first, *rest = (p * (1 / math.factorial(n)) for n, p in enumerate(powers, after + 1))
-        return sum(rest, first)
+        scaled = [p * (1 / math.factorial(n)) for n, p in enumerate(powers, after + 1)]
+        return functools.reduce(operator.add, scaled)
 
     total = terms(_DEGREE - 4)
     for after in range(_DEGREE - 8, -1, -4):

@@ -76,7 +76,9 @@ def matmul(
 
 def _repays_tiling(m: int, k: int, n: int) -> bool:
     """Return whether the tiled routine should beat a broadcast multiplication and a sum."""
-    if min(m, k, n) <= 1 or max(k, n) <= _THIN:  # such short sums are unrolled
+    if min(m, k, n) <= 1:
+        return False
+    if max(k, n) <= _THIN:  # the whole row is unrolled, and vectors run down the rows
         return False
     if min(m, n) >= _THIN:
         return m * k * n >= _MIN_TILED_WORK
@@ -154,7 +156,10 @@ def tiled_product(
 def _split_k_product(
     s: Scheduler, a: LazyArray, b: LazyArray, summed_axes: int, label: str
 ) -> LazyArray:
-    """Cut the first summed axis into parts, multiply them as a batch, and add up the products."""
+    """Cut the first summed axis into parts, multiply them as a batch, and add up the products.
+
+    If the axis has no suitable divisor, what is left over is one more product.
+    """
     k, n = b.shape
     axis = len(a.shape) - summed_axes
     size = a.shape[axis]
@@ -165,9 +170,8 @@ def _split_k_product(
     used = parts * length
     used_depth = k // size * used
 
-    a_parts = s.reshape(
-        a.narrowed(axis, 0, used), (*a.shape[:axis], parts, length, *a.shape[axis + 1 :])
-    )
+    split_shape = (*a.shape[:axis], parts, length, *a.shape[axis + 1 :])
+    a_parts = s.reshape(a.narrowed(axis, 0, used), split_shape)
     a_parts = a_parts.permuted((axis, *range(axis), *range(axis + 1, len(a_parts.shape))))
     b_parts = s.reshape(b.narrowed(0, 0, used_depth), (parts, used_depth // parts, n))
     products = tiled_product(s, a_parts, b_parts, summed_axes, label)

@@ -7,6 +7,7 @@ import scipy.linalg
 import unified_api as ua
 from tests.ops.table.row import normal
 from unified_api.backends.native.rules import linalg as rules
+from unified_api.ops.linalg.solving import solve_op
 from unified_api.testing import assert_close
 
 linalg = ua.linalg
@@ -68,6 +69,18 @@ def test_against_lapack(count, size, columns, dtype):
 def test_large_blocks_are_multiplied_by_blas(monkeypatch, dtype):
     monkeypatch.setattr(rules, "_MIN_BLAS_ROWS", 200)
     check_against_lapack(2, 203, 21, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3, 11])
+def test_complex_matrices_are_singular_whatever_their_scales(size):
+    rng = np.random.default_rng(0)
+    left, right = rng.integers(-5, 6, (2, 50, size, size, 2)) @ [1, 1j]
+    singular = left[..., 1:] @ right[:, 1:]
+    rows, columns = 2.0 ** rng.integers(-60, 60, (2, 100, size, 1))
+    a = np.concatenate([singular, singular + 0.5 * np.eye(size)]) * rows * columns.mT
+    invertible, _ = compiled(lambda a: solve_op.apply(a, a[..., :1], strict=True)[1], a)
+    assert np.asarray(invertible).tolist() == [False] * 50 + [True] * 50
 
 
 def test_one_factorization_serves_a_whole_loop_and_its_gradient():

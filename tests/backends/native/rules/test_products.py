@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import unified_api as ua
+from tests.backends.native.runtime.test_interrupts import alarm, give_up
 from tests.ops.table.row import normal
+from unified_api.backends.native.runtime import executable
 from unified_api.backends.native.schedule.tiling import MatmulOperands, plan_matmul
 from unified_api.testing import assert_close
 
@@ -22,6 +24,13 @@ from unified_api.testing import assert_close
 def test_against_numpy(f, a_shape, b_shape):
     a, b = normal(*a_shape), normal(*b_shape, seed=1)
     assert_close(ua.run(f, a, b, mode="native-traced"), f(a, b))
+
+
+def test_a_signal_stops_a_product_that_would_take_hours():
+    f = lambda x: ua.broadcast_to(x, (500, 10**9)) @ ua.broadcast_to(x, (10**9, 500))
+    compiled = executable.Executable(ua.function(f).trace(np.ones(()))._program, {})
+    with pytest.raises(TimeoutError, match="from the handler"), alarm(give_up):
+        compiled(np.ones(()))
 
 
 def test_the_table_of_a_product_does_not_grow_with_it():
