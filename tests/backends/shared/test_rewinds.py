@@ -91,7 +91,7 @@ def test_a_bounded_loop_needs_no_checkpoints():
     assert 100 <= ring.size < 200
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.complex128])
 def test_native_code_never_copies_a_ring(dtype):
     graph = ua.function(ua.grad(lambda w, n: abs(nested(w, n)))).trace(X.astype(dtype), np.int64(1))
     steps = [x for step in schedule_program(graph._program, {}).steps for x in step.walk()]
