@@ -64,14 +64,14 @@ def _library_of(routines: Collection[Routine], optimize: bool) -> Library:
     key = store.key_of(b"optimized" if optimize else b"unoptimized", text.encode())
     object_code = store.read(key)
     if object_code is None:
-        object_code = target_machine(optimize).emit_object(_parse(text))
+        object_code = target_machine(optimize).emit_object(_parse(text, optimize))
         store.write(key, object_code)
     return Library(key, object_code, len(routines))
 
 
 def module_of(routines: Collection[Routine], optimize: bool = True) -> Any:
     """Return an LLVM module that defines the routines, ready to be turned into machine code."""
-    return _parse(_llvm_ir(routines, optimize))
+    return _parse(_llvm_ir(routines, optimize), optimize)
 
 
 def _llvm_ir(routines: Collection[Routine], optimize: bool) -> str:
@@ -89,14 +89,15 @@ def _llvm_ir(routines: Collection[Routine], optimize: bool) -> str:
     return text
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, optimize: bool) -> Any:
     """Return the module for some LLVM IR, after the passes that it needs."""
     module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()
-    # llvmlite leaks 1.5 kB with each pass builder. But a run leaves the builder with pointers to
-    # freed memory, so it must not be used twice.
-    builder = llvm.create_pass_builder(target_machine(True), llvm.create_pipeline_tuning_options())
-    _passes().run(module, builder)
+    if optimize:  # otherwise every load is volatile, and no pass could remove it
+        # llvmlite leaks 1.5 kB with each pass builder. But a run leaves the builder with pointers
+        # to freed memory, so it must not be used twice.
+        options = llvm.create_pipeline_tuning_options()
+        _passes().run(module, llvm.create_pass_builder(target_machine(True), options))
     return module
 
 

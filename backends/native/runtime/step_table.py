@@ -57,6 +57,7 @@ _MAX_TASK_CYCLES = 1 << 40  # a larger estimate means no more, and might not fit
 # the Python around any call, or at most `1 / _NEGLIGIBLE_SHARE` of the call's time.
 _NEGLIGIBLE_CYCLES = 600
 _NEGLIGIBLE_SHARE = 400
+_SHORT_WHILE_LENGTH = 4  # the steps of a line search, or of Newton's method
 
 _EncodedOperand: TypeAlias = tuple[int, int]  # a register, and the number to add to its value
 
@@ -81,10 +82,13 @@ def encode_steps(
     encoder.add_steps(steps)
     last_row = encoder.add_row(None, [])
 
-    cycles = encoder.routine_cycles
+    # A `while_loop` may take few steps or many, and a cold routine must be negligible either way.
+    estimates = encoder.routine_cycles, encoder.least_routine_cycles
     if encoder.is_threaded:
-        cycles[Builtin.WORKER] = 0
-    compiled = compile_routines(cycles, _cold_routines(cycles))
+        for cycles in estimates:
+            cycles[Builtin.WORKER] = 0
+    cold = set.intersection(*[set(_cold_routines(cycles)) for cycles in estimates])
+    compiled = compile_routines(encoder.routine_cycles, cold)
     return ProgramImage(
         words=np.array(encoder.words, np.int64),
         routines=[(compiled[routine], rows) for routine, rows in encoder.routine_rows.items()],
@@ -156,12 +160,14 @@ class _RowEncoder:
         self.plain_operand_words: list[int] = []
         self.fallback_rows: list[FallbackRow] = []
         self.routine_cycles = collections.Counter[Routine]()  # in one call of the program
+        self.least_routine_cycles = collections.Counter[Routine]()  # if each `while_loop` is short
         self.is_threaded = False
         self._memory = memory
         self._encode = memory.encode_operand
         self._overwritten = set(overwritten)
         self._is_interruptible = True
         self._repeats = 1  # about how often the current row runs in one call
+        self._least_repeats = 1
 
     def add_row(
         self,
@@ -176,8 +182,8 @@ class _RowEncoder:
         cycles += _DRIVER_CYCLES
         if routine is not None:
             self.routine_rows.setdefault(routine, []).append(row)
-            self.routine_cycles[routine] += cycles * self._repeats
-        self.routine_cycles[Builtin.DRIVER] += _DRIVER_CYCLES * self._repeats
+            self._count_cycles(routine, cycles)
+        self._count_cycles(Builtin.DRIVER, _DRIVER_CYCLES)
         operands = operands or [(ZERO_REGISTER, 0)]  # the driver always reads at least one
         task_cycles = min(cycles // tasks + 1, _MAX_TASK_CYCLES)
         address = jump = 0  # both are filled in later
@@ -191,6 +197,10 @@ class _RowEncoder:
                 self.plain_operand_words.append(offset_word)
             self.words += [register, offset]
         return row
+
+    def _count_cycles(self, routine: Routine, cycles: int) -> None:
+        self.routine_cycles[routine] += cycles * self._repeats
+        self.least_routine_cycles[routine] += cycles * self._least_repeats
 
     def _set_jump(self, row: int, target: int | None = None) -> None:
         """Say where to go if a row's routine returns true. The default is the next row added."""
@@ -258,8 +268,9 @@ class _RowEncoder:
             self.add_row(Builtin.SET_WORD, [register, value])
 
         top = len(self.words)
-        outer_repeats = self._repeats
+        outer_repeats = self._repeats, self._least_repeats
         self._repeats *= loop.likely_length
+        self._least_repeats *= min(loop.length, _SHORT_WHILE_LENGTH) if loop.flag else loop.length
         if loop.flag:
             self.add_row(Builtin.JUMP_UNLESS, [self._encode(address_of(loop.flag))])
         self.add_steps(loop.body)
@@ -275,7 +286,7 @@ class _RowEncoder:
         self._set_jump(self.add_row(Builtin.ADVANCE_LOOP, operands), target=top)
         if loop.flag:
             self._set_jump(top)  # the test at the top leaves the loop
-        self._repeats = outer_repeats
+        self._repeats, self._least_repeats = outer_repeats
         self.add_steps(loop.epilogue)
 
 
