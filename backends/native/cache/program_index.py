@@ -23,11 +23,7 @@ from unified_api.core.source import Location
 
 DTYPES_BY_NAME: dict[str, DType] = {dtype.name: dtype for dtype in dtypes.ALL}
 
-# Numbers that the compiler itself puts in constant arrays, such as signs.
-_COMMON_NUMBERS = (0, 1, -1)
 _MAX_STACKED_SCALARS = 1 << 18  # a larger array is not the stack of scalars that packing makes
-# A pass that converts a constant keeps it within its kind.
-_KINDS = (dtypes.BOOLEAN, dtypes.INTEGRAL, dtypes.INEXACT)
 
 
 class NotCacheable(Exception):
@@ -122,8 +118,7 @@ class ProgramIndex:
             positions = list(map(numbers.get, _bits(array)))
             if None not in positions:
                 return ["scalars", array.dtype.name, positions]
-        kind = next(x for x in _KINDS if array.dtype in x)
-        if any(_is_data(x) for x in self._constants if x.dtype in kind):
+        if self._has_data:
             raise NotCacheable
         return None
 
@@ -146,10 +141,14 @@ class ProgramIndex:
             for name, part in _parts(array).items()
         }
 
+    @functools.cached_property
+    def _has_data(self) -> bool:
+        return any(map(_is_data, self._constants))
+
     def _scalars(self, dtype: DType) -> np.ndarray:
         """Return the numbers of one dtype that the program has as constants with no axes."""
         own = [x for x in self._constants if not x.ndim and x.dtype == dtype]
-        return np.array([*_COMMON_NUMBERS, *own], dtype)
+        return np.array(own, dtype)
 
     # Nodes
 

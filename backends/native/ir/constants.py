@@ -1,6 +1,21 @@
-"""The form in which native code holds a constant array."""
+"""The form in which native code holds a constant array, and whether it may be the user's data."""
+
+import weakref
 
 import numpy as np
+
+_compilers_tables: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def compilers_table(array: np.ndarray) -> np.ndarray:
+    """Return an array that a pass has made, and note that it holds none of the user's data."""
+    _compilers_tables[id(array)] = array
+    return array
+
+
+def may_be_users(array: np.ndarray) -> bool:
+    """Return whether a program's constant may hold the user's data, which no disk may receive."""
+    return id(array) not in _compilers_tables
 
 
 def without_repeats(array: np.ndarray) -> np.ndarray:

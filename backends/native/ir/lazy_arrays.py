@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.ir.constants import without_repeats
+from unified_api.backends.native.ir.constants import may_be_users, without_repeats
 from unified_api.backends.native.ir.operations import CYCLES
 from unified_api.core import DType, Ints, dtypes
 from unified_api.ops.indexing.subscripts import Window
@@ -33,7 +33,7 @@ class MemoryBuffer:
     size: int  # in bytes
     owner: object = None  # for a temporary, the block of steps that allocated it
     constant: np.ndarray | None = None  # for a constant, its data
-    is_from_program: bool = False  # whether a constant may be the user's, and not a rule's table
+    may_be_users: bool = False  # whether a constant may hold the user's data
     row_of: LazyArray | None = None  # for a loop's current row, the view that the loop goes through
     # For a *pointer*, which stands for other memory in each iteration of a loop, its first memory.
     first_target: MemoryBuffer | None = None
@@ -432,7 +432,7 @@ def constant(array: np.ndarray) -> LazyArray:
     result = _as_index(distinct)
     if not result:
         result = constant_view(distinct)
-        result.buffer.is_from_program = True
+        result.buffer.may_be_users = may_be_users(array)
     return result.broadcast(array.shape)
 
 

@@ -56,7 +56,7 @@ class ImageConstant(NamedTuple):
     """An array that steps read, and the words to which its address is added."""
 
     array: np.ndarray
-    is_from_program: bool  # otherwise it is a table that a rule made from shapes alone
+    may_be_users: bool  # otherwise it is a table that the compiler made
     words: WordPositions
 
 

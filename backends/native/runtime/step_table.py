@@ -130,7 +130,7 @@ class _MemoryMap:
         offset += buffer.start()
         if root.constant is not None and root not in self._registers:
             self._registers[root] = constant_register(len(self.constants))
-            self.constants.append(ImageConstant(root.constant, root.is_from_program, words=[]))
+            self.constants.append(ImageConstant(root.constant, root.may_be_users, words=[]))
         if root in self._registers:
             return self._registers[root], offset
         return ARENA_REGISTER, self._offsets[root] + offset

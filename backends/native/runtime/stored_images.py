@@ -74,7 +74,7 @@ def _encode(image: ProgramImage, index: ProgramIndex) -> bytes:
         return [libraries.setdefault(x.library, len(libraries)), x.index]
 
     def constant(x: ImageConstant) -> list[Any]:
-        reference = index.refer_to_constant(x.array) if x.is_from_program else None
+        reference = index.refer_to_constant(x.array) if x.may_be_users else None
         if reference is None:
             _refuse_addresses(x.array)
             arrays.append(x.array)

@@ -6,6 +6,7 @@ from typing import final
 
 import numpy as np
 
+from unified_api.backends.native.ir.constants import compilers_table
 from unified_api.backends.native.passes.packing.planning import (
     MAX_UNROLLED_TERMS,
     Pack,
@@ -104,7 +105,7 @@ class _PackEmitter:
         signs = np.array([-1 if chains[row].negated[position] else 1 for row, position in links])
         if (signs < 0).any():  # `a - b` is exactly `a + b * -1`
             column = signs.astype(terms.dtype).reshape(-1, *[1] * (terms.spec.rank - 1))
-            terms = OPS["multiply"](terms, self._editor.constant(column))
+            terms = OPS["multiply"](terms, self._editor.constant(compilers_table(column)))
         targets = self._indices([row for row, _ in links])
         return OPS[_SCATTERS[first.chain_op]](totals, terms, targets)
 
@@ -167,4 +168,4 @@ class _PackEmitter:
         return array if is_whole else slice_op(array, window=(window,))
 
     def _indices(self, rows: Sequence[int]) -> Tensor:
-        return self._editor.constant(np.array(rows, np.int64))
+        return self._editor.constant(compilers_table(np.array(rows, np.int64)))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unified_api.backends.native.ir.constants import compilers_table
 from unified_api.backends.native.passes.packing.rows import Row, as_rows, from_rows, row_of
 from unified_api.core import OPS, Ints, Node, Program, Tensor
 from unified_api.core.context import run_under
@@ -114,5 +115,6 @@ def _replace_run(editor: ProgramEditor, run: list[_Update], reads: _Reads) -> No
     numbers = sorted(changed)
     rows = OPS["stack"](*[changed[number] for number in numbers])
     if len(numbers) < first_rows.spec.dims[0]:
-        rows = scatter_set_op(first_rows, rows, editor.constant(np.array(numbers, np.int64)))
+        indices = editor.constant(compilers_table(np.array(numbers, np.int64)))
+        rows = scatter_set_op(first_rows, rows, indices)
     editor.substitute(run[-1].new, from_rows(rows, axes, first.spec.dims))
