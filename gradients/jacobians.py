@@ -8,6 +8,7 @@ Pickles name `jacobian_at`, and saved graphs name the two `@deferrable` function
 keep their names.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from unified_api.errors import TracedValueError, TraceError
 from unified_api.gradients.cotangents import Cotangent, Masked, unmasked
 from unified_api.gradients.engine.deferred import has_partial_shapes
 from unified_api.gradients.engine.forward import FUSED_JVP_RULES
+from unified_api.gradients.engine.long_tapes import deferred_jvp
 from unified_api.gradients.entries import Entry
 from unified_api.gradients.recording import AnyFunction, Recording, with_plain_tensors
 from unified_api.gradients.sources import (
@@ -40,6 +42,9 @@ Method: TypeAlias = Literal["auto", "forward", "reverse"]
 
 # A chunk has as many passes as fit in this much memory, counting the largest tensor of each pass.
 _CHUNK_BYTES = 1 << 24
+# The unit vectors of a source of up to this many entries are constants of a trace, and so are their
+# masks. That saves work at each call, which putting off the JVPs would give up.
+_MAX_FOLDED_BASIS = 32
 
 
 def jacobian_at(f: AnyFunction, args: Any, kwargs: Any, argnums: Argnums, method: Method) -> Any:
@@ -87,6 +92,10 @@ def _by_columns(
     """Return the blocks, by output and then by source, computed in forward mode."""
     xs = recording.sources
     blocks: dict[int, list[Tensor]] = {}  # by the position of the source
+    jvp_of_tape = None
+    if is_static and all(x.size > _MAX_FOLDED_BASIS for x in xs):
+        jvp_of_tape = deferred_jvp(recording.entries, xs, ys)
+    jvp_of_tape = jvp_of_tape or functools.partial(recording.flat_jvp, targets=ys)
 
     def add_blocks(positions: list[int]) -> None:
         """Compute the blocks of the sources at these positions, which have one dtype."""
@@ -95,7 +104,7 @@ def _by_columns(
 
         def jvp(tangents: list[Cotangent]) -> list[Tensor]:
             seeds = dict(zip(positions, tangents))
-            results = recording.flat_jvp(list(map(seeds.get, range(positions[-1] + 1))), ys)
+            results = jvp_of_tape(list(map(seeds.get, range(positions[-1] + 1))))
             return [cast(real(t), dtype) for t in results]
 
         def column(units: list[Cotangent]) -> list[Tensor]:

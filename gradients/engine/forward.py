@@ -34,6 +34,7 @@ from unified_api.core import (
     other_threads,
     user_line,
 )
+from unified_api.core.lowering import Rewriter
 from unified_api.core.program import call_op, check_inputs, single_node, without_effects
 from unified_api.core.source import origin
 from unified_api.core.tensor import Key, key_of
@@ -71,6 +72,7 @@ from unified_api.ops.manipulation import broadcast_to
 from unified_api.ops.markers import identity, reassign
 from unified_api.ops.partial.deferred import has_unknown_sizes
 from unified_api.ops.shapes import shape
+from unified_api.tracing.builder import subprogram
 
 
 class Tangent(NamedTuple):
@@ -422,6 +424,10 @@ def _infer_deferred(
 
 def _expand_deferred(*inputs: Tensor, program: Program, counts: Sequence[int]) -> list[Tensor]:
     """Compute a `deferred_tangent` op. A JVP whose sizes are still unknown is deferred again."""
+    if isinstance(current().root, Rewriter):
+        # Rules look at constants such as `exponent - 1`, which only a trace computes at once.
+        expand = functools.partial(_expand_deferred, program=program, counts=counts)
+        return list(subprogram(expand, [x.spec for x in inputs]).replay(inputs))
     xs = inputs[: len(counts)]
     remaining = iter(inputs[len(counts) :])
 
@@ -439,9 +445,9 @@ def _expand_deferred(*inputs: Tensor, program: Program, counts: Sequence[int]) -
     return outputs
 
 
-# The JVP of a program, put off until its sizes are known. The op takes the program's inputs, and
-# then their tangents. `counts` says how many tensors make up each tangent. The op returns a tangent
-# and a mask for each inexact output of the program.
+# The JVP of a program, put off until its sizes are known or until it is compiled. The op takes the
+# program's inputs, and then their tangents. `counts` says how many tensors make up each tangent.
+# The op returns a tangent and a mask for each inexact output of the program.
 deferred_tangent_op = Op(
     "deferred_tangent",
     _infer_deferred,
