@@ -4,6 +4,8 @@ import weakref
 
 import numpy as np
 
+from unified_api.core import Program
+
 _compilers_tables: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -11,6 +13,16 @@ def compilers_table(array: np.ndarray) -> np.ndarray:
     """Return an array that a pass has made, and note that it holds none of the user's data."""
     _compilers_tables[id(array)] = array
     return array
+
+
+def compilers_program(program: Program) -> Program:
+    """Return a program that was made from specs alone, and note that its constants are tables."""
+    for array in program.constants.values():
+        compilers_table(array)
+    for node in program.nodes:
+        for nested in node.programs:
+            compilers_program(nested)
+    return program
 
 
 def may_be_users(array: np.ndarray) -> bool:

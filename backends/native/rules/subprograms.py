@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
+from unified_api.backends.native.ir.constants import compilers_program
 from unified_api.backends.native.ir.lazy_arrays import LazyArray
 from unified_api.backends.native.schedule.scheduler import Scheduler, for_scheduler
 from unified_api.core import Program, Tensor, TensorSpec, make_spec
@@ -17,10 +18,11 @@ def run_traced(
     return s.run(_traced(function, specs, *options.items()), inputs)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _traced(
     function: Callable[..., Sequence[Tensor]],
     specs: tuple[TensorSpec, ...],
     *options: tuple[str, Hashable],
 ) -> Program:
-    return for_scheduler(Rewriter().record(functools.partial(function, **dict(options)), specs))
+    program = Rewriter().record(functools.partial(function, **dict(options)), specs)
+    return compilers_program(for_scheduler(program))

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 
+from unified_api.backends.native.ir.constants import compilers_program
 from unified_api.backends.native.ir.indices import as_linear
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
@@ -313,4 +314,4 @@ def _lowered_definition(
 ) -> Program:
     """Return an op's definition as a program that has only ops which the scheduler supports."""
     attrs: Attrs = dict(attr_items)
-    return for_scheduler(definition_of(op, specs, attrs))
+    return compilers_program(for_scheduler(definition_of(op, specs, attrs)))
