@@ -270,13 +270,14 @@ class Scheduler:
         for the end of that block.
         """
         flag = self.as_view(flag)
-        reads = [flag.buffer]
+        written = [y.buffer for y in writes]
+        reads = [flag.buffer, *written]  # an array that is updated in place keeps its other entries
         branches = []
         for add_steps in (if_true, if_false):
             inner = Scheduler(self)
             branches.append(inner.block.finish(add_steps(inner) or ()))
             reads += outside_buffers(branches[-1], inner.block)
-        self.block.append(BranchStep(reads, [y.buffer for y in writes], flag, *branches))
+        self.block.append(BranchStep(reads, written, flag, *branches))
 
     def broadcast(self, x: LazyArray, shape: Ints) -> LazyArray:
         """Broadcast an array, and realize it first if repeating its work would be costly."""

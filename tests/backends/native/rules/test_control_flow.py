@@ -48,6 +48,16 @@ def test_a_branch_keeps_an_operand_that_is_used_again():
     assert run(np.zeros(SIZE), np.False_).tolist() == [0] * SIZE
 
 
+def test_an_operand_reaches_an_inner_branch_though_its_update_is_unused():
+    def f(x, flag):
+        y = x.at[0].set(5.0)
+        inner = lambda: ua.cond(flag, lambda: (-x, -x), lambda: (y, y * 2))
+        return ua.cond(flag, lambda: (-x, -x), inner)[1]
+
+    found = ua.function(f, backend="native")(np.arange(33.0), np.False_)
+    assert found.tolist() == [10, *range(2, 66, 2)]
+
+
 def test_a_loop_that_threads_share_raises_its_first_failure():
     def step(_, i):
         count = ua.while_loop(lambda k: k < 50, lambda k: k + 1, i % 7)
