@@ -118,7 +118,7 @@ class ProgramIndex:
             positions = list(map(numbers.get, _bits(array)))
             if None not in positions:
                 return ["scalars", array.dtype.name, positions]
-        if self._has_data:
+        if self._has_data and _is_data(array):
             raise NotCacheable
         return None
 
@@ -211,7 +211,9 @@ def _parts(array: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _is_data(array: np.ndarray) -> bool:
-    """Return whether a constant is neither one number repeated, nor a range of integers."""
+    """Return whether a constant is more than one number repeated, a range or an identity."""
+    if array.ndim == 2 and np.array_equal(array, np.eye(*array.shape, dtype=bool)):
+        return False
     values = without_repeats(array).reshape(-1)
     if array.dtype in dtypes.INTEGRAL:
         return bool(np.diff(values, 2).any())
