@@ -10,8 +10,9 @@ an index or a tuple `(start, count, step)`.
 
 import contextvars
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ from unified_api.core import Array, Ints, Kernel, TensorSpec, dtypes
 from unified_api.ops.indexing.subscripts import Window
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MIN_MERGED_INDICES = 2048  # for fewer, merging the indices takes longer than it saves
 
 registry = Registry(np, "scipy.special")
 planner, kernel = registry.planner, registry.kernel
@@ -90,6 +93,42 @@ def unslice(x: TensorSpec, window: Window, shape: Ints) -> Kernel:
     return run
 
 
+def _flat_indexer(x: TensorSpec, indices: Sequence[TensorSpec]) -> Callable[..., Array] | None:
+    """Return a function that merges indices into the leading axes of `x`, if that is quicker.
+
+    NumPy has fast loops only for a single index. Merging costs little, as the indices are usually
+    far smaller than the shape that they broadcast to.
+    """
+    count = math.prod(np.broadcast_shapes(*[index.dims for index in indices]))
+    if len(indices) == 1 or count < _MIN_MERGED_INDICES or not x.size:
+        return None
+    sizes = x.dims[: len(indices)]
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+    def merge(*indices: Array) -> Array:
+        terms = [
+            np.where(i < 0, i + n, i) * stride for i, n, stride in zip(indices, sizes, strides)
+        ]
+        return functools.reduce(np.add, terms)
+
+    return merge
+
+
+@planner
+def gather(x: TensorSpec, *indices: TensorSpec) -> Kernel | None:
+    merge = _flat_indexer(x, indices)
+    if merge is None:
+        return None
+    rows_shape = (-1, *x.dims[len(indices) :])
+
+    def run(whole: Array, *indices: Array) -> Array:
+        if not whole.flags.c_contiguous:  # the reshape would copy all of it
+            return whole[indices]
+        return whole.reshape(rows_shape).take(merge(*indices), axis=0)
+
+    return run
+
+
 def _plan_scatter(
     combine: np.ufunc, whole: TensorSpec, updates: TensorSpec, *indices: TensorSpec
 ) -> Kernel:
@@ -99,10 +138,17 @@ def _plan_scatter(
     if combine is np.add:
         total_dtype = scatter_add_dtype(whole.dtype, updates.dims, whole.rank - len(indices))
     narrows = total_dtype != whole.dtype
+    merge = _flat_indexer(whole, indices)
+    rows_shape = (-1, *whole.dims[len(indices) :])
 
     def run(x: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(x, total_dtype, copy=copy)
-        combine.at(result, indices, updates.astype(total_dtype, copy=False))
+        updates = updates.astype(total_dtype, copy=False)
+        if merge and result.flags.c_contiguous:
+            flat_index = merge(*indices).ravel()
+            combine.at(result.reshape(rows_shape), flat_index, updates.reshape(rows_shape))
+        else:
+            combine.at(result, indices, updates)
         return result.astype(whole.dtype) if narrows else result
 
     return run
@@ -132,12 +178,15 @@ def set_slice(x: TensorSpec, part: TensorSpec, window: Window) -> Kernel:
 def scatter_set(x: TensorSpec, updates: TensorSpec, *indices: TensorSpec) -> Kernel:
     """Plan `x[indices] = updates`, in which the last update wins if an index is repeated."""
     indexed_shape, row_shape = x.dims[: len(indices)], x.dims[len(indices) :]
+    merge = _flat_indexer(x, indices) or (
+        lambda *indices: np.ravel_multi_index(indices, indexed_shape, mode="wrap")
+    )
 
     def set_rows(whole: Array, updates: Array, *indices: Array, copy: bool | None = True) -> Array:
         result = np.array(whole, order="C", copy=copy)
         if updates.size:
             # NumPy writes in order only if there is a single, flat index.
-            flat_index = np.ravel(np.ravel_multi_index(indices, indexed_shape, mode="wrap"))
+            flat_index = np.ravel(merge(*indices))
             result.reshape(-1, *row_shape)[flat_index] = updates.reshape(-1, *row_shape)
         return result
 

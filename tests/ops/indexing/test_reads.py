@@ -239,3 +239,11 @@ def test_one_trace_of_a_slice_serves_every_size(key):
     graph = ua.function(lambda x: x[key]).trace(ua.TensorSpec((None,), ua.int64))
     for x in (np.arange(0), np.arange(8002)):
         assert_close(graph(x), x[key])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_thousands_of_index_pairs(transposed, ua_mode):
+    rng = np.random.default_rng(0)
+    x = np.arange(9000.0).reshape(100, 90)
+    key = rng.integers(-90, 90, (50, 1)), rng.integers(-90, 90, 50)
+    agrees_with_numpy(ua_mode, np.asfortranarray(x) if transposed else x, key)
