@@ -18,7 +18,7 @@ from unified_api.core.attributes import NO_ATTRS
 from unified_api.ops import reductions
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import add, logical_and, logical_or, real, where_op
-from unified_api.ops.manipulation import broadcast_to, reshape
+from unified_api.ops.manipulation import broadcast_op, broadcast_to, reshape
 from unified_api.ops.tensor.conversion import cast
 
 _ADD = OPS["add"]
@@ -103,8 +103,9 @@ def indicator(cotangent: Cotangent) -> Tensor:
 
 def full_mask(cotangent: Cotangent) -> Tensor:
     """Return a boolean tensor of the cotangent's shape that says which entries are selected."""
-    value, mask = cotangent if isinstance(cotangent, Masked) else (cotangent, True)
-    return broadcast_to(cast(mask, dtypes.bool), value.shape)
+    if isinstance(cotangent, Masked):
+        return broadcast_to(cotangent.mask, cotangent.value.shape)
+    return broadcast_op(current().scalar(True, dtypes.bool), shape=cotangent.shape)
 
 
 def keep_mask(cotangent: Masked, result: Cotangent) -> Masked:

@@ -17,7 +17,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-from unified_api.core import Tensor, TensorSpec, current, dtypes
+from unified_api.core import Tensor, current, dtypes
 from unified_api.gradients.analysis.repeats import may_repeat
 from unified_api.gradients.cotangents import (
     Cotangent,
@@ -30,14 +30,11 @@ from unified_api.gradients.cotangents import (
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import add, logical_or
 from unified_api.ops.indexing.declarations import scatter_add_op, set_slice_op, slice_op, unslice_op
+from unified_api.ops.indexing.reads import small_part_size
 from unified_api.ops.indexing.subscripts import Window
 from unified_api.ops.manipulation import broadcast_arrays, concat, reshape
 from unified_api.ops.repeated_indices import add_with_repeats_summed
 
-# A part is small if the whole tensor has this many times its entries.
-_SMALL_PART_RATIO = 4
-# A tensor with fewer entries has no small parts, since all of it fits in a few vector registers.
-_MIN_WHOLE_SIZE = 32
 # Beyond this many terms, one scatter of all the terms is quicker than an update for each. Every
 # eager update copies the tensor, whereas a graph's updates can run in place.
 _MAX_EAGER_UPDATES = 4
@@ -45,12 +42,6 @@ _MAX_TRACED_UPDATES = 9
 # In less than double precision, more updates than this are summed before they are added to a total,
 # if their places may repeat.
 _MAX_UNSUMMED_UPDATES = 32
-
-
-def small_part_size(whole: TensorSpec) -> int:
-    """Return how many entries a small part of a tensor has at most, which is 0 if it has none."""
-    size = whole.size or 0
-    return size // _SMALL_PART_RATIO if size >= _MIN_WHOLE_SIZE else 0
 
 
 class SparseCotangent(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any, final
 
 import numpy as np
 
-from unified_api.core import Op, Placeholder, Program, Tensor, Tensors
+from unified_api.core import Op, Placeholder, Program, Tensor
 from unified_api.gradients.analysis.infinities import (
     InfinityEvidence,
     find_infinities,
@@ -30,6 +30,9 @@ WITH_MASK = 2
 # For a branch or a loop: `function(wanted, **attrs)` says whether the cotangent of each of the op's
 # outputs must keep its mask. Without an entry here, they all must.
 OUTPUTS_NEEDING_MASKS: dict[Op, Callable[..., Sequence[bool]]] = {}
+
+# If one of these inputs is an ordinary number, the op only scales its other input.
+_FACTORS = {"multiply": slice(0, 2), "divide": slice(1, 2)}
 
 
 @final
@@ -106,7 +109,10 @@ def find_needs_mask(
     for op, inputs, attrs, outputs, _ in entries:
         traits = TRAITS[op]
         is_linear = op.elementwise and (op.linear or op.transparent)
-        if is_linear or traits.moves or traits.chooses or _is_finite_scaling(op, inputs):
+        is_scaling = op.name in _FACTORS and any(
+            map(_is_ordinary_number, inputs[_FACTORS[op.name]])
+        )
+        if is_linear or is_scaling or traits.moves or traits.chooses:
             # Its derivative is finite, so it needs a mask only to pass that on to an input.
             if not keys or keys.isdisjoint([x._key for x in inputs]):
                 continue
@@ -124,13 +130,6 @@ def find_needs_mask(
 def _is_settled(attribute: object) -> bool:
     """Return whether an op's attribute is anything but a program that still has unknown sizes."""
     return type(attribute) is not Program or attribute.settled
-
-
-def _is_finite_scaling(op: Op, inputs: Tensors) -> bool:
-    """Return whether the op multiplies or divides by a number of the graph that is finite."""
-    if op.name == "multiply":
-        return _is_ordinary_number(inputs[0]) or _is_ordinary_number(inputs[1])
-    return op.name == "divide" and _is_ordinary_number(inputs[1])
 
 
 def _is_ordinary_number(x: Tensor) -> bool:

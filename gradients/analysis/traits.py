@@ -51,8 +51,8 @@ CHEAP = Traits(cheap=True)
 ARITHMETIC = Traits(keeps_infinity=True, cheap=True)
 CHOOSES = replace(ARITHMETIC, chooses=True)
 MOVES = replace(ARITHMETIC, moves=True)
-SELECTS = replace(MOVES, selects=True)
 COPIES = replace(MOVES, keeps_dtype=True)
+SELECTS = replace(COPIES, selects=True)
 
 TRAITS: dict[Op, Traits] = collections.defaultdict(Traits)
 ALWAYS_GUARDED: set[Op] = set()  # the ops with that trait, as a set for a quick search of a tape

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import compress
 
 from unified_api.core import Attrs, Op, Program
-from unified_api.gradients.sparse_cotangents import small_part_size
 from unified_api.gradients.table import CONTINUED_INPUTS, RULES
+from unified_api.ops.indexing.reads import small_part_size
 
 CALL_LIKE_OPS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
 _LOOP_OPS = ("scan", "while_loop")

@@ -9,6 +9,7 @@ A step that touches a few entries of a large carry must not keep all of that car
 entries that it reads. In case the backward step needs more than those, it also keeps the entries
 that it overwrites, from which the backward loop can restore the carry one step at a time.
 
+- `preparation.py` rewrites the body so that it reaches large arrays by plain reads and updates.
 - `selection.py` chooses the residuals.
 - `undo.py` logs the overwritten entries, and restores a carry from that log.
 - `extension.py` adds outputs to programs, and to the branches and loops that hold them.

@@ -1,4 +1,4 @@
-"""Adds outputs to a program, and to a `cond` or a `scan` whose programs have gained outputs."""
+"""Adds outputs to a program, and to a node whose programs have gained outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,10 +26,10 @@ def with_nodes(program: Program, nodes: Sequence[Node], specs: Sequence[TensorSp
 
 
 def extended_node(node: Node, programs: Mapping[str, Program], specs: list[TensorSpec]) -> Node:
-    """Return a `cond` or a `scan` with extended programs in place of its own.
+    """Return a `cond`, a `scan` or a `remat` with extended programs in place of its own.
 
     Args:
-        node: The branch or the loop.
+        node: The node.
         programs: The new programs, by the name of their attribute.
         specs: The spec of each value of the program that has the node. The specs of the node's new
             outputs are appended to it.

@@ -8,10 +8,16 @@ from collections.abc import Iterable
 
 from unified_api.core import Node, Program, TensorSpec
 from unified_api.gradients.analysis.traits import TRAITS
+from unified_api.gradients.engine.dependence import partly_read_inputs
 from unified_api.gradients.residuals.extension import extended_node, with_nodes, with_outputs
+from unified_api.gradients.residuals.preparation import as_scan, prepared, with_programs
 from unified_api.gradients.residuals.undo import has_chain, log_values, with_log
-from unified_api.gradients.sparse_cotangents import small_part_size
-from unified_api.tracing.nested.control_ops import cond_op, scan_op
+from unified_api.ops.indexing.reads import small_part_size
+from unified_api.tracing.nested.control_ops import cond_op, scan_op, while_op
+
+# An inner `while_loop` runs as a scan only if its residuals are at most this many times the size of
+# the array that this spares storing. Steps that read a row and a column of a matrix need twice.
+_MAX_RESIDUALS_RATIO = 4
 
 
 def with_residuals(body: Program, carries: int, scanned: int) -> Program:
@@ -22,7 +28,7 @@ def with_residuals(body: Program, carries: int, scanned: int) -> Program:
     key = (with_residuals, carries, scanned)
 
     def extend() -> Program:
-        extended = body
+        extended = _with_counted_loops(prepared(body))
         kept = []
         for position, carry in enumerate(body.inputs[:carries]):
             limit = small_part_size(body.specs[carry])
@@ -43,6 +49,38 @@ def with_residuals(body: Program, carries: int, scanned: int) -> Program:
 
 def _total_size(specs: Iterable[TensorSpec]) -> int:
     return sum([spec.size or 0 for spec in specs])
+
+
+def _with_counted_loops(program: Program) -> Program:
+    """Return a body with a scan in place of each inner `while_loop` that `_is_worth_counting`.
+
+    Only a scan can hand its residuals to an outer loop, which would otherwise keep whole arrays.
+    """
+
+    def rewrite() -> Program:
+        nodes = [with_programs(node, _with_counted_loops) for node in program.nodes]
+        nodes = [as_scan(node) if _is_worth_counting(node) else node for node in nodes]
+        return with_nodes(program, nodes, program.specs)
+
+    return program.derive(_with_counted_loops, rewrite)
+
+
+def _is_worth_counting(node: Node) -> bool:
+    """Return whether a node is a `while_loop` that goes along one axis of a much larger array.
+
+    The sign of such a loop is that its `max_steps` is no more than the size of an axis. Another
+    loop's `max_steps` may be far above its number of steps, and a scan takes all of them.
+    """
+    if node.op is not while_op or not node.attrs["max_steps"]:
+        return False
+    body, carries, steps = node.attrs["body"], node.attrs["carries"], node.attrs["max_steps"]
+    updated = [i for i in range(carries) if has_chain(body, i, carries)]
+    specs = [body.input_specs[i] for i in (*updated, *partly_read_inputs(body))]
+    sizes = [x.size for x in specs if steps <= small_part_size(x) and steps <= max(x.dims)]
+    if not sizes:
+        return False
+    residuals = with_residuals(body, carries, scanned=0).output_specs[carries:]
+    return bool(steps * _total_size(residuals) <= _MAX_RESIDUALS_RATIO * max(sizes))
 
 
 def _with_short_log(body: Program, carry: int, carries: int, limit: int) -> Program | None:

@@ -1,8 +1,8 @@
 """Logs the entries of an array that a program overwrites, and restores the array from that log.
 
 This works for an output that comes from an input by a *chain* of updates. Each link of the chain is
-a scatter, a `set_slice`, or a `cond` or a `scan` whose programs have such chains themselves. Before
-each update the program reads the entries that the update will change, and it returns them as
+a scatter, a `set_slice`, or a `cond`, a `scan` or a `remat` whose programs have such chains too.
+Before each update the program reads the entries that the update will change, and it returns them as
 further outputs, its *log*. `undo` writes them back, from the last update to the first.
 
 `undo` needs the updates' indices too. It computes them again if they come from scanned rows and
@@ -27,6 +27,7 @@ from unified_api.ops.indexing.declarations import (
     slice_op,
 )
 from unified_api.tracing.nested.control_ops import cond_op, scan_op
+from unified_api.tracing.nested.remat import remat_op
 from unified_api.tracing.nested.subgraphs import traced_cond, traced_scan
 
 
@@ -132,7 +133,7 @@ def _trace_back(link: _Link) -> tuple[int, Sequence[int]] | None:
             node.attrs["body"], link.output, link.carries
         ):
             return None
-    elif node.op is not cond_op:
+    elif node.op not in (cond_op, remat_op):
         return None
     found = [_chain(program, link.output, link.carries) for program in node.programs]
     chains = [chain for chain in found if chain is not None]
@@ -206,7 +207,7 @@ def _log_positions(program: Program, output: int, carries: int) -> list[int]:
 
 
 def _nested_log_positions(link: _Link) -> list[int]:
-    """Return the positions of the logs of a branch's or a loop's programs among its outputs."""
+    """Return the positions of the logs of a link's programs among its node's outputs."""
     programs = link.node.programs
     return sorted({i for x in programs for i in _log_positions(x, link.output, link.carries)})
 
@@ -247,13 +248,15 @@ def undo(
 
 
 def _undo_nested(link: _Link, array: Tensor, tensor: Callable[[int], Tensor]) -> Tensor:
-    """Undo a branch or a loop. `tensor` gives the values of the program that has the link."""
+    """Undo a link that holds programs. `tensor` gives the values of the enclosing program."""
     node, output, carries = link.node, link.output, link.carries
     chains = [_known_chain(program, output, carries) for program in node.programs]
     if not any(chain.links for chain in chains):
         return array
     inputs = {i: tensor(link.operands[i]) for chain in chains for i in chain.inputs}
     log = {i: tensor(node.outputs[i]) for i in _nested_log_positions(link)}
+    if node.op is remat_op:
+        return undo(node.attrs["program"], output, carries, array, inputs, log)
     if node.op is cond_op:
         restored: Tensor = traced_cond(
             tensor(node.inputs[0]),

@@ -17,7 +17,7 @@ from unified_api.gradients.engine.linearize import Linearization, linearize
 from unified_api.gradients.forms import common_form, conform, forms_of
 from unified_api.gradients.table import CONTINUED_INPUTS, define_joint
 from unified_api.tracing.nested.control_ops import cond_op
-from unified_api.tracing.nested.remat import second_run_op
+from unified_api.tracing.nested.remat import remat_op, second_run_op
 from unified_api.tracing.nested.subgraphs import traced_cond
 
 
@@ -30,7 +30,12 @@ def _call(
 
 @define_joint("remat", masks=True)
 def _remat(
-    gs: Cotangents, ys: Tensors, xs: Tensors, wanted: Sequence[int], program: Program
+    gs: Cotangents,
+    ys: Tensors,
+    xs: Tensors,
+    wanted: Sequence[int],
+    program: Program,
+    totals: Cotangents,
 ) -> Cotangents:
     """Recompute all the residuals from the inputs.
 
@@ -39,7 +44,10 @@ def _remat(
     """
     tensors, structure = flatten((xs, gs))
     xs, gs = structure.unflatten(second_run_op.apply(*tensors))
-    return linearize(program, wanted).pull_back(gs, wanted, xs)
+    return linearize(program, wanted).pull_back(gs, wanted, xs, totals=totals)
+
+
+CONTINUED_INPUTS[remat_op] = partly_read_inputs
 
 
 @define_joint("second_run", masks=True, traits=CHOOSES)

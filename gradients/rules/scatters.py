@@ -1,24 +1,36 @@
-"""The VJPs of the scatters that are not linear: `x.at[i].max`, `.min` and `.multiply`.
+"""The derivatives of the scatters that are not linear: `x.at[i].max`, `.min` and `.multiply`.
 
 Each op combines `updates` into `x` at `indices`, and several updates may have the same index.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
-from unified_api.core import Tensor, Tensors, dtypes
+from unified_api.core import Op, Tensor, Tensors, current, dtypes
 from unified_api.gradients.cotangents import Cotangents, Masked
+from unified_api.gradients.engine.forward import (
+    JVP_RULES,
+    Tangent,
+    jvp_by_transposition,
+    program_jvp,
+)
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import ones, ones_like, zeros_like
 from unified_api.ops.elementwise import equal, maximum, multiply, where
 from unified_api.ops.indexing.declarations import (
     gather_op,
     scatter_add_op,
+    scatter_max_op,
+    scatter_min_op,
     scatter_multiply_op,
     scatter_set_op,
 )
+from unified_api.ops.indexing.reads import small_part_size
 from unified_api.ops.manipulation import concat, reshape
+from unified_api.ops.repeated_indices import scatter_into_part
 from unified_api.ops.scatter_segments import in_same_segment, segment_scan, sort_into_segments
 from unified_api.ops.tensor.conversion import cast
+from unified_api.tracing.builder import subprogram
 
 
 @define_joint("scatter_max")
@@ -62,3 +74,17 @@ def _multiply_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices
 
 
 define("scatter_multiply", lambda g, y, x, *rest: scatter_multiply_op(g, *rest), _multiply_updates)
+
+
+def _jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
+    """Return the tangent of a scatter. In a graph, a small scatter's JVP touches only its part."""
+    x, updates, *_ = xs
+    if not current().tracing or not 0 < updates.size <= small_part_size(x.spec):
+        return jvp_by_transposition(op, ts, ys, xs, {})
+    program = subprogram(lambda *xs: [scatter_into_part(op, *xs)], [x.spec for x in xs])
+    _, (tangent,) = program_jvp(program, xs, [Tangent(t) for t in ts])
+    return [tangent.value_or_raise()]
+
+
+for _op in (scatter_max_op, scatter_min_op, scatter_multiply_op):
+    JVP_RULES[_op] = partial(_jvp, _op)

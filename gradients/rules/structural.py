@@ -15,7 +15,7 @@ from typing import Any
 from unified_api.core import Op, Tensor, Tensors, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.repeats import may_repeat
-from unified_api.gradients.analysis.traits import ARITHMETIC, COPIES, KEEPS_INFINITY, MOVES
+from unified_api.gradients.analysis.traits import ARITHMETIC, COPIES, KEEPS_INFINITY, MOVES, SELECTS
 from unified_api.gradients.cotangents import (
     Cotangents,
     Masked,
@@ -124,15 +124,13 @@ def _cleared(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor)
     return scatter_set_op(g, zeros_like(updates, g.dtype), *indices)
 
 
-_SELECTS = replace(COPIES, selects=True)
-
-define("slice", lambda g, y, x, window: SparseCotangent(g, x, window, indices=()), traits=_SELECTS)
+define("slice", lambda g, y, x, window: SparseCotangent(g, x, window, indices=()), traits=SELECTS)
 define(
     "unslice",
     lambda g, y, x, window, shape: slice_op(g, window=window),
     traits=replace(COPIES, pads=True),
 )
-define("gather", lambda g, y, x, *indices: SparseCotangent(g, x, (), indices), traits=_SELECTS)
+define("gather", lambda g, y, x, *indices: SparseCotangent(g, x, (), indices), traits=SELECTS)
 define(
     "scatter_add",
     lambda g, *_: g,
@@ -143,9 +141,9 @@ define(
     "set_slice",
     lambda g, y, x, part, window: set_slice_op(g, zeros_like(part, g.dtype), window=window),
     lambda g, y, x, part, window: slice_op(g, window=window),
-    traits=_SELECTS,
+    traits=SELECTS,
 )
-define("scatter_set", _cleared, _winning_updates, traits=_SELECTS)
+define("scatter_set", _cleared, _winning_updates, traits=SELECTS)
 
 
 def _indexing_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, **attrs: Any) -> Cotangents:

@@ -26,9 +26,9 @@ from unified_api.gradients.rules.backward_step import (
     wanted_in_body,
     wanted_with_needed_masks,
 )
-from unified_api.gradients.sparse_cotangents import small_part_size
 from unified_api.gradients.table import CONTINUED_INPUTS, define_joint
 from unified_api.ops.creation import full
+from unified_api.ops.indexing.reads import small_part_size
 from unified_api.ops.markers import require, stop_gradient_op
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control_ops import while_op

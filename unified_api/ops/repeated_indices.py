@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unified_api.core import Ints, Program, Tensor, current, dtypes
+from unified_api.core import Ints, Op, Program, Tensor, current, dtypes
 from unified_api.core.program import producers
 from unified_api.ops import reductions
 from unified_api.ops.creation import arange, zeros
@@ -157,3 +157,15 @@ def add_with_repeats_summed(total: Tensor, updates: Tensor, indices: Sequence[Te
         sums = scatter_add_op(zeros((count, *row_shape), total.dtype), updates, last)
         updates = reshape(sums, updates.shape)
     return scatter_add_op(total, updates, *indices)
+
+
+def scatter_into_part(scatter: Op, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    """Return `scatter(x, updates, *indices)`, by reading the part, changing it and writing it back.
+
+    All the updates of one target go to the row of the last update, which wins when it is written.
+    """
+    row_shape = x.shape[len(indices) :]
+    shape = updates.shape[: updates.ndim - len(row_shape)]
+    old_rows = reshape(gather_op(x, *indices), (math.prod(shape), *row_shape))
+    new_rows = scatter(old_rows, updates, last_updates(x.shape[: len(indices)], indices, shape))
+    return scatter_set_op(x, reshape(new_rows, updates.shape), *indices)

@@ -30,7 +30,7 @@ from unified_api.backends.native.schedule.scheduler import (
     Updates,
     any_dtype_rules,
 )
-from unified_api.backends.shared.passes.updates import merge_scatters
+from unified_api.backends.shared.passes.updates import prepare_updates
 from unified_api.core import Node, Program
 
 _UNBOUNDED_LENGTH = 1 << 62  # more iterations than can ever run, yet safe to count in an int64
@@ -266,7 +266,7 @@ class _SplitBody(NamedTuple):
 
 
 def _split_body(body: Program, carries: int, scanned: int, is_while: bool) -> _SplitBody:
-    body = merge_scatters(body)
+    body = prepare_updates(body)
     changing = [i for i in range(carries) if body.outputs[i] != body.inputs[i]]
     if is_while and 0 not in changing:  # the loop reads its condition from the first carry
         changing.insert(0, 0)

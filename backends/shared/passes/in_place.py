@@ -138,6 +138,9 @@ class _Planner:
         if _allocates(node):
             self._own(node.outputs[0], _NEW)
             return donated
+        if node.op.name == "reshape" and self._donate(node.inputs, [0]):
+            self._own(node.outputs[0], self._origins(node, [0]))
+            return donated
         if node.op.name == "cond":
             donated = self._plan_cond(node)
         elif node.op.name in _LOOP_OPS:

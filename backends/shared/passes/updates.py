@@ -1,7 +1,6 @@
-"""Passes that rewrite a loop's body so that its small updates can run in place.
+"""Rewrites a loop's body so that its small reads and updates cost only what they touch.
 
-`_after_reads` moves each update behind the reads of the array that it changes. The old array is
-then dead when the new array is made.
+`prepare_updates` applies `with_direct_reads`, `with_updates_last` and this file's own pass.
 
 `merge_scatters` is for a step that adds the gradient of a small read to a total. The gradient of
 `x[indices]` is `scatter_add(zeros, updates, indices)`, so each step would cost as much as the whole
@@ -22,53 +21,30 @@ from unified_api.core.lowering import Rewriter, prune
 from unified_api.core.program import map_programs
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import add
-from unified_api.ops.indexing.declarations import UPDATE_OPS, scatter_add_op
+from unified_api.ops.indexing.declarations import scatter_add_op
 from unified_api.ops.repeated_indices import SORTING_RATIO, add_with_repeats_summed
+from unified_api.tracing.nested.direct_reads import with_direct_reads
+from unified_api.tracing.nested.update_order import with_updates_last
 
 _Term: TypeAlias = tuple[int, ...]  # the values of a term's updates and indices in a program
 
 
 def prepare_updates(body: Program) -> Program:
-    """Return a loop's body after both passes. The result is cached."""
-    return body.derive(prepare_updates, lambda: _after_reads(merge_scatters(body)))
+    """Return a loop's body after all three passes. The result is cached."""
+    return body.derive(prepare_updates, lambda: _with_short_lifetimes(merge_scatters(body)))
 
 
-def _after_reads(program: Program) -> Program:
-    """Return the program with each update, in branches too, behind the reads of its array."""
+def _with_short_lifetimes(program: Program) -> Program:
+    """Return a loop's body, or a branch in it, with direct reads that come before the updates."""
     nodes = [
-        node._replace(attrs=map_programs(_after_reads, node.attrs))
+        node._replace(attrs=map_programs(_with_short_lifetimes, node.attrs))
         if node.op.name == "cond"
         else node
         for node in program.nodes
     ]
-    last_use = {x: node for node in nodes for x in node.inputs}
-    # Going backward leaves the positions of the updates that are still to be moved as they are.
-    for position in reversed(range(len(nodes))):
-        update = nodes[position]
-        if update.op in UPDATE_OPS and last_use[update.inputs[0]] is not update:
-            nodes[position:] = _with_first_delayed(nodes[position:])
-    return replace(program, nodes=tuple(nodes))
-
-
-def _with_first_delayed(nodes: list[Node]) -> list[Node]:
-    """Move the first node, an update, and its dependents behind the last read of its array.
-
-    The nodes stay as they are if a read depends on the update, or if a check would be moved.
-    """
-    update, *later = nodes
-    array = update.inputs[0]
-    end = max([i + 1 for i, node in enumerate(later) if array in node.inputs], default=0)
-    ahead, delayed = [], [update]
-    dependent = set(update.outputs)
-    for node in later[:end]:
-        if dependent.isdisjoint(node.inputs):
-            ahead.append(node)
-        elif node.observable or array in node.inputs:
-            return nodes
-        else:
-            delayed.append(node)
-            dependent.update(node.outputs)
-    return [*ahead, *delayed, *later[end:]]
+    # An elementwise op may be the same at every step, and a compiler may then run it only once.
+    direct = with_direct_reads(replace(program, nodes=tuple(nodes)), through_elementwise=False)
+    return with_updates_last(direct)
 
 
 def merge_scatters(body: Program) -> Program:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Data, Ints, Tensor, broadcast_shape, current, dtypes
+from unified_api.core import Data, Ints, Tensor, TensorSpec, broadcast_shape, current, dtypes
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops.elementwise import maximum, minimum, remainder
@@ -29,6 +29,14 @@ from unified_api.ops.tensor.extraction import sizing_values
 # A part is small if the tensor has this many times its elements. For a larger part, moving whole
 # axes costs little more than the part itself, and lets a library copy whole rows.
 _SMALL_PART_RATIO = 4
+# A tensor with fewer elements has no small parts, since all of it fits in a few vector registers.
+_MIN_WHOLE_SIZE = 32
+
+
+def small_part_size(whole: TensorSpec) -> int:
+    """Return how many elements a small part of a tensor has at most, which is 0 if it has none."""
+    size = whole.size or 0
+    return size // _SMALL_PART_RATIO if size >= _MIN_WHOLE_SIZE else 0
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
@@ -164,7 +172,7 @@ def direct_indices(
     has_scalar_mask = any(
         array.dtype is dtypes.bool and not array.ndim for array in selection.arrays
     )
-    if has_scalar_mask or not 0 < math.prod(shape) * _SMALL_PART_RATIO <= x.size:
+    if has_scalar_mask or not 0 < math.prod(shape) <= small_part_size(x.spec):
         return None
 
     dims = x.spec.dims
