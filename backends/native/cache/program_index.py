@@ -53,13 +53,14 @@ class ProgramIndex:
         if program in self._digests:
             return self._digests[program]
         locations = self._locations
-        nodes = []
+        nodes: list[Any] = []
         for node in program.nodes:
             op, inputs, attrs, outputs, location = node
             if op in USERS_OPS:
                 raise NotCacheable
             line = locations.setdefault(location, len(locations))
-            nodes.append((op.name, inputs, outputs, line, attrs and self._describe_attrs(node)))
+            described = self._describe_attrs(node) if attrs else None
+            nodes.append((op.name, inputs, outputs, line, described))
         self._nodes += program.nodes
         self._constants += program.constants.values()
         specs = {spec: number for number, spec in enumerate(dict.fromkeys(program.specs))}
@@ -71,8 +72,7 @@ class ProgramIndex:
             [(value, _array_digest(array)) for value, array in program.constants.items()],
             nodes,
         ]
-        # The only object that JSON does not know is the empty mapping of a node with no attributes.
-        text = json.dumps(description, check_circular=False, default=lambda _: None)
+        text = json.dumps(description, check_circular=False, default=int)  # for NumPy's integers
         self._digests[program] = hashlib.sha256(text.encode()).hexdigest()
         return self._digests[program]
 
