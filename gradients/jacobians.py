@@ -8,6 +8,7 @@ Pickles name `jacobian_at`, and saved graphs name the two `@deferrable` function
 keep their names.
 """
 
+import collections
 import functools
 import itertools
 import math
@@ -121,11 +122,12 @@ def _by_columns(
     # A source with passes of its own spares the other sources' tangents, but each such pass would
     # compute the values of a loop or a compiled function again.
     repeats_values = any(op in FUSED_JVP_RULES for op, *_ in recording.entries)
-    groups: dict[object, list[int]] = {}
+    groups = collections.defaultdict[object, list[int]](list)
+    appearances = collections.Counter[int]()
     for position, x in enumerate(xs):
-        groups.setdefault(x.dtype if repeats_values and is_static else position, []).append(
-            position
-        )
+        appearances[id(x)] += 1  # a variable may be in two places, but has one tangent in a pass
+        group = (x.dtype, appearances[id(x)]) if repeats_values and is_static else position
+        groups[group].append(position)
     for positions in groups.values():
         add_blocks(positions)
     return [[blocks[position][index] for position in range(len(xs))] for index in range(len(ys))]
