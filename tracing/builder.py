@@ -113,7 +113,7 @@ class Builder(AbstractContext):
         self._inputs: list[int] = []
         self._captures: dict[int, tuple[Tensor, TracedValue]] = {}  # by the tensor's `id`
 
-        # What `supersede` needs: the position of the node that defines each value, for the first
+        # What `_supersede` needs: the position of the node that defines each value, for the first
         # `_indexed_nodes` nodes, and the value that is to stand in for each superseded value.
         self._definitions: dict[int, int] = {}
         self._indexed_nodes = 0
@@ -245,7 +245,7 @@ class Builder(AbstractContext):
             self._extracted[tensor] = None
         return self._outside is not None and self._outside.is_recording(tensor)
 
-    def position_of(self, value: int) -> int | None:
+    def _position_of(self, value: int) -> int | None:
         """Return the position of the node that defines a value, unless that is superseded.
 
         No node defines an input or a constant.
@@ -255,7 +255,7 @@ class Builder(AbstractContext):
         self._indexed_nodes = len(self._nodes)
         return self._definitions.get(value)
 
-    def supersede(self, old: int, new: int, replacements: Mapping[int, int]) -> None:
+    def _supersede(self, old: int, new: int, replacements: Mapping[int, int]) -> None:
         """Let the node at position `new` run in place of the earlier node at position `old`.
 
         The new node must have the old node's effects and checks, and must not depend on it.
@@ -271,7 +271,7 @@ class Builder(AbstractContext):
         self._replacements.update(replacements)
 
     def _without_superseded(self, program: Program) -> Program:
-        """Return the recorded program with the replacements of `supersede` carried out."""
+        """Return the recorded program with the replacements of `_supersede` carried out."""
         program = substituted(program, self._replacements)
         used = {*program.outputs, *(x for node in program.nodes for x in node.inputs)}
 

@@ -53,7 +53,7 @@ def recorded_op_jvp(op: Op, tangents: Tangents, ys: Tensors, xs: Tensors, attrs:
                 node = nodes[position]
                 nodes[position] = node._replace(attrs=without_effects(node.attrs))
     if successor is not None:
-        builder.supersede(old[0].position, successor, {a.value: b.value for a, b in zip(old, new)})
+        builder._supersede(old[0].position, successor, {a.value: b.value for a, b in zip(old, new)})
     return output_tangents
 
 
@@ -75,7 +75,7 @@ def _origin(builder: Builder, y: Tensor) -> _Origin | None:
     if type(data) is not TracedValue or data.trace is not builder:
         return None
     value = data.index
-    while (position := builder.position_of(value)) is not None:
+    while (position := builder._position_of(value)) is not None:
         node = builder._nodes[position]
         if node.op is not permute_op:
             return _Origin(position, value, path)
