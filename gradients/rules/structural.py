@@ -6,13 +6,10 @@ broadcast axes and casts back to the input's dtype.
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from unified_api.core import Op, Tensor, Tensors, dtypes
+from unified_api.core import Tensor, Tensors, current, dtypes
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.repeats import may_repeat
 from unified_api.gradients.analysis.traits import ARITHMETIC, COPIES, KEEPS_INFINITY, MOVES, SELECTS
@@ -31,7 +28,7 @@ from unified_api.gradients.engine.assignments import THROUGH_ASSIGNMENT
 from unified_api.gradients.engine.forward import JVP_RULES
 from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.gradients.table import define, define_joint
-from unified_api.ops.creation import arange, zeros, zeros_like
+from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import equal, where
 from unified_api.ops.indexing.declarations import (
     gather_op,
@@ -42,7 +39,7 @@ from unified_api.ops.indexing.declarations import (
 )
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
-from unified_api.ops.repeated_indices import last_updates
+from unified_api.ops.repeated_indices import last_updates, update_numbers
 from unified_api.ops.tensor import devices
 from unified_api.ops.tensor.conversion import stack_op
 from unified_api.tracing.nested.remat import second_run_op
@@ -114,9 +111,9 @@ def _winning_updates(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices:
     sizes, shape = x.shape[: len(indices)], updates.shape[: updates.ndim - trailing_axes]
     if not may_repeat(sizes, indices, shape):
         return gather_op(g, *indices)
-    won = equal(last_updates(sizes, indices, shape), reshape(arange(math.prod(shape)), shape))
+    won = equal(last_updates(sizes, indices, shape), update_numbers(shape))
     won = reshape(won, shape + (1,) * trailing_axes)
-    return where(won, gather_op(g, *indices), zeros((), g.dtype))
+    return where(won, gather_op(g, *indices), current().scalar(0, g.dtype))
 
 
 def _cleared(g: Tensor, y: Tensor, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
@@ -146,20 +143,18 @@ define(
 define("scatter_set", _cleared, _winning_updates, traits=SELECTS)
 
 
-def _indexing_jvp(op: Op, ts: Cotangents, ys: Tensors, xs: Tensors, **attrs: Any) -> Cotangents:
-    """Apply a read or an update to the tangents, and to their masks as boolean tensors.
+def _scatter_add_jvp(ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
+    """Scatter the tangents, and their masks as booleans, which are added with "or".
 
-    The rule of other linear ops converts whole masks, which would cost more than the op itself.
+    The rule of other sums converts whole masks to numbers, which costs more than a small scatter.
     """
-    arrays = [(t, x) for t, x in zip(ts, xs) if x.spec.inexact]
-    indices = xs[len(arrays) :]
-    value = op(*[filled(t, x) for t, x in arrays], *indices, **attrs)
-    if need_entrywise_mask([t for t, _ in arrays]):
+    arrays, indices = list(zip(ts[:2], xs)), xs[2:]
+    value = scatter_add_op(*[filled(t, x) for t, x in arrays], *indices)
+    if need_entrywise_mask(ts[:2]):
         masks = [zeros_like(x, dtypes.bool) if t is None else full_mask(t) for t, x in arrays]
-        return [Masked(value, op(*masks, *indices, **attrs))]
-    flag = flag_of_sum([flag_of(t) for t, _ in arrays])
+        return [Masked(value, scatter_add_op(*masks, *indices))]
+    flag = flag_of_sum([flag_of(t) for t in ts[:2]])
     return [value if flag is None else Masked(value, flag)]
 
 
-for _op in (slice_op, gather_op, set_slice_op, scatter_set_op, scatter_add_op):
-    JVP_RULES[_op] = partial(_indexing_jvp, _op)
+JVP_RULES[scatter_add_op] = _scatter_add_jvp

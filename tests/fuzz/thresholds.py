@@ -9,7 +9,13 @@ import importlib
 import pkgutil
 from unittest import mock
 
-_PACKAGES = ("backends.native", "backends.shared", "gradients.rules", "gradients.residuals")
+_PACKAGES = (
+    "backends.native",
+    "backends.shared",
+    "gradients.rules",
+    "gradients.residuals",
+    "ops.indexing",
+)
 
 # The other values that each module-level constant may be given.
 _SINGLE = {

@@ -242,6 +242,15 @@ def test_mapped_gradients(model):
     assert_close(ua.function(ua.grad(lambda x: ua.sum(ua.vmap(loss)(x))))(batch), expected)
 
 
+@pytest.mark.parametrize("model", [recurrence, whole_reads_and_nested_updates])
+def test_third_derivatives(model):
+    a, v = matrices(12)
+    second = derivatives(model)["reverse over reverse"]
+    third = ua.function(ua.grad(lambda a: ua.sum(second(a, v) * v)))
+    expected = central_difference(ua.function(lambda a: second(a, v)), a, v)
+    assert_close(third(a), expected, rtol=1e-5, atol=1e-6)
+
+
 def lowered(f, *shape):
     spec = ua.TensorSpec(shape, ua.float64)
     return lower(ua.function(f).trace(spec, spec)._program, lambda op: True)

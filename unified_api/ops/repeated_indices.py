@@ -122,20 +122,24 @@ def flat_targets(shape: Ints, indices: Sequence[Tensor]) -> Tensor:
     return reshape(targets, -1)
 
 
+def update_numbers(shape: Ints) -> Tensor:
+    """Return the number of each update, in row-major order, for indices that have this shape."""
+    return current().constant(np.arange(math.prod(shape), dtype=np.int64).reshape(shape))
+
+
 def last_updates(sizes: Ints, indices: Sequence[Tensor], shape: Ints) -> Tensor:
     """Return, for each update, the number of the last update that has the same target.
 
-    The updates are numbered in row-major order. The other arguments are those of `are_distinct`.
+    The numbers are those of `update_numbers`. `sizes` and `shape` are as in `are_distinct`.
     """
     count = math.prod(shape)
-    numbers = arange(count)
     # An eager scatter copies its whole array anyway, so there the fewest ops are best.
     if not current().tracing or count * SORTING_RATIO > math.prod(sizes):
-        written = scatter_set_op(zeros(sizes, dtypes.int64), reshape(numbers, shape), *indices)
+        written = scatter_set_op(zeros(sizes, dtypes.int64), update_numbers(shape), *indices)
         return gather_op(written, *indices)
     targets = flat_targets(sizes, indices)
     if count <= _MAX_COMPARED_UPDATES:
-        last = reductions.max(where(targets[:, None] == targets, numbers, 0), axis=1)
+        last = reductions.max(where(targets[:, None] == targets, arange(count), 0), axis=1)
     else:
         order = argsort_op(targets, axis=0)
         ends = searchsorted_op(gather_op(targets, order), targets, side="right")

@@ -162,20 +162,31 @@ def direct_indices(
     """
     if not current().tracing:
         return None
-    # Each axis of `x[key]` is an axis of the window, or is marked with `None` as an index's axis.
+    if any(array.dtype is dtypes.bool and not array.ndim for array in selection.arrays):
+        return None  # such a mask indexes an axis that `x` does not have
+    # For each axis of `x[key]`, the axis of the window that it is, or `None` if the arrays give it.
     result_axes: list[int | None] = [
         axis for axis in range(len(selection.shape)) if axis not in selection.axes
     ]
     result_axes[selection.result_axis : selection.result_axis] = [None] * len(index_shape)
     index_sizes = iter(index_shape)
     shape = tuple([next(index_sizes) if i is None else selection.shape[i] for i in result_axes])
-    has_scalar_mask = any(
-        array.dtype is dtypes.bool and not array.ndim for array in selection.arrays
-    )
-    if has_scalar_mask or not 0 < math.prod(shape) <= small_part_size(x.spec):
+    if not 0 < math.prod(shape) <= small_part_size(x.spec):
         return None
+    part_axes = [axis for axis in result_axes if axis not in selection.new_axes]
+    part_shape = tuple([n for n, axis in zip(shape, result_axes) if axis not in selection.new_axes])
+    leading = _index_for_each_axis(x.spec.dims, selection, indices, part_axes)
+    return DirectIndices(leading, part_shape, shape)
 
-    dims = x.spec.dims
+
+def _index_for_each_axis(
+    dims: Ints, selection: Selection, indices: list[Tensor], part_axes: list[int | None]
+) -> list[Tensor]:
+    """Return an index for each axis of `dims`, but for the last axes that are taken whole.
+
+    The indices broadcast so that a gather gives its axes in the order of `part_axes`, which names
+    each axis of the result by the window's axis, or by `None` if the key's arrays give it.
+    """
     whole_axes = [(0, size, 1) for size in dims[len(selection.window) :]]
     window = [*selection.window, *whole_axes]
     # For each axis of `x` that no integer drops, the axis of the window that it becomes.
@@ -185,9 +196,6 @@ def direct_indices(
     by_window_axis = dict(zip(selection.axes, indices))
     last_indexed = max(axis for axis in kept if window_axes[axis] in by_window_axis)
     index_count = max(len(selection.window), last_indexed + 1)
-
-    part_axes = [axis for axis in result_axes if axis not in selection.new_axes]
-    part_shape = tuple([n for n, axis in zip(shape, result_axes) if axis not in selection.new_axes])
     leading_axes = part_axes[: len(part_axes) - len(dims[index_count:])]
 
     def placed(shape: Ints, axis: int | None) -> Ints:
@@ -206,7 +214,7 @@ def direct_indices(
             positions = start + step * np.arange(count, dtype=np.int64)
             index = current().constant(positions.reshape(placed((count,), window_axes[axis])))
         direct.append(index)
-    return DirectIndices(direct, part_shape, shape)
+    return direct
 
 
 def _read_window(x: Tensor, selection: Selection) -> Tensor:
