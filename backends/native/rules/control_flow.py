@@ -221,7 +221,9 @@ def _add_loop(
         if value in old_carries:
             inner.block.store_result(row, old_carries[value])
     outputs = inner.run(split.body, [*carries.current, *x_rows, *invariants])
-    carries.store(inner.block, outputs[: len(changing)])
+    origins = [updated_input(split.body, i) for i in range(len(changing))]
+    origins = [i if i in range(len(changing)) else None for i in origins]
+    carries.store(inner.block, outputs[: len(changing)], origins)
     for value, row, y in zip(stacked_values, y_rows, outputs[len(changing) :]):
         if value not in old_carries:
             inner.block.store_result(row, y)

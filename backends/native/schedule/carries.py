@@ -61,24 +61,35 @@ class LoopCarries:
         # Each buffer that a next value may overwrite, with the buffer of that value.
         self._updates: list[tuple[MemoryBuffer, MemoryBuffer]] = []
 
-    def store(self, block: StepBlock, values: Sequence[LazyArray]) -> None:
-        """Store the next carries, at the end of the loop's body."""
+    def store(
+        self, block: StepBlock, values: Sequence[LazyArray], origins: Sequence[int | None]
+    ) -> None:
+        """Store the next carries, at the end of the loop's body.
+
+        `origins` has the position of the carry that each value is an update of, if there is one.
+        """
         if any(_returns_to_python(step) for step in block.steps):
             self._movable = set()  # NumPy's kernels need views of memory that stays in place
-        heirs: dict[MemoryBuffer, MemoryBuffer] = {}  # for a carry that moves, the one it moves to
-        for old, value in zip(self.current, values):
-            moves = value.is_whole_buffer and {value.buffer, old.buffer} <= self._movable
-            if moves and value.buffer not in heirs:
-                heirs[value.buffer] = old.buffer
-                self._sources[old.buffer] = value.buffer
-        for old, value in zip(self.current, values):
-            if old.buffer in self._sources:
-                continue
-            freed = old.buffer
-            while freed in heirs:
+        # For each pointer whose memory a next carry takes over, the pointer of that carry.
+        heirs: dict[MemoryBuffer, MemoryBuffer] = {}
+        pairs = [(old.buffer, value) for old, value in zip(self.current, values)]
+        wishes = [(old, value.buffer) for old, value in pairs if value.is_whole_buffer]
+        wishes += [
+            (old, self.current[origin].buffer)
+            for (old, _), origin in zip(pairs, origins)
+            if origin is not None
+        ]
+        inherited: dict[MemoryBuffer, MemoryBuffer] = {}  # the inverse of `heirs`
+        for old, wanted in wishes:
+            if {old, wanted} <= self._movable and wanted not in heirs and old not in inherited:
+                heirs[wanted] = old
+                inherited[old] = wanted
+        for old, value in pairs:
+            freed = inherited.get(old, old)
+            while old not in inherited and freed in heirs:
                 freed = heirs[freed]
             new = store_next(block, freed, value)
-            self._sources[old.buffer] = new
+            self._sources[old] = new
             if new is not freed:
                 self._updates.append((freed, new))
 

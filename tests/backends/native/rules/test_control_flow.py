@@ -38,6 +38,18 @@ def test_a_step_never_passes_over_the_whole_carry(step):
     np.testing.assert_array_equal(x, original)
 
 
+def test_updated_carries_may_trade_places():
+    def step(state, i):
+        a, b = state
+        return (b.at[i].set(a[i + 1]), a.at[i + 1].add(b[i])), None
+
+    f = lambda *state: ua.scan(step, state, ua.arange(21))[0]
+    state = tuple(np.random.default_rng(0).random((2, SIZE)))
+    assert "  copy" not in ua.debug.fusion_report(ua.function(f).trace(*state))
+    expected = f(*map(ua.asarray, state))
+    ua.testing.assert_close(ua.function(f, backend="native")(*state), expected, rtol=0, atol=0)
+
+
 def test_a_branch_keeps_an_operand_that_is_used_again():
     def f(x, flag):
         x = x + 1
