@@ -73,7 +73,7 @@ def compare(program):
     # optimization. Varying which routines are cold tests both levels.
     none_cold = lambda routines: ()
     all_cold = set
-    cold = choose.choice([step_table._cold_routines] * 2 + [none_cold, all_cold])
+    cold = choose.choices([step_table._cold_routines, none_cold, all_cold], [2, 1, 2])[0]
 
     def on_native(function, *arguments):
         if is_called_often and not program.initial:

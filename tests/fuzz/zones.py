@@ -22,6 +22,9 @@ from unified_api.backends.native.runtime import executable, step_table
 # As a float, the first byte reads as NaN and the second as a huge number, which a maximum or a
 # comparison cannot pass over. As an integer, they read as -1 and as a huge number.
 _POISONS = (0xFF, 0x7F)
+# A larger array is poisoned only this far from each end. A loop's gradient may reserve far more
+# memory than it touches, and filling it would be most of a run's time.
+_MAX_POISONED_BYTES = 1 << 20
 _NO_ACCESS = 0  # PROT_NONE
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -44,7 +47,9 @@ class Zones:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         inner = size + shift + -(size + shift) % page
         pages = np.frombuffer(mmap.mmap(-1, inner + 2 * page, mmap.MAP_PRIVATE), np.uint8)
-        pages[page : page + inner] = self._poison
+        ends = min(inner, _MAX_POISONED_BYTES)
+        pages[page : page + ends] = self._poison
+        pages[page + inner - ends : page + inner] = self._poison
         for start in (0, page + inner):
             assert _protect(pages.ctypes.data + start, page, _NO_ACCESS) == 0
         offset = page + (inner - size - shift if self._at_end else shift)
