@@ -5,6 +5,7 @@ guard pages and layouts (`zones.py`), the compiler's thresholds (`thresholds.py`
 optimizes.
 """
 
+import collections
 import functools
 import random
 import traceback
@@ -17,6 +18,7 @@ from tests.fuzz import comparison, layouts, programs, thresholds
 from tests.fuzz.comparison import Verdict
 from tests.fuzz.families import arithmetic, mapped, routines, scalars, shifts, updates
 from tests.fuzz.zones import Zones
+from unified_api.backends.native.codegen import jit
 from unified_api.backends.native.runtime import step_table
 from unified_api.tracing.function import cache as function_cache
 
@@ -25,6 +27,9 @@ _SHOWN_FRAMES = 4  # of the traceback of an error that differs
 _MAX_LOOPED_EXAMPLES = 5  # up to this many, the reference maps a function by a Python loop
 _MOVED_THRESHOLDS_SHARE = 0.6  # of the runs
 _CALLED_OFTEN_SHARE = 0.15  # of the runs
+
+# Many programs share routines, so the fuzzer keeps far more machine code than the library does.
+_recent_routines = collections.deque(maxlen=8192)
 
 
 def _mixed(seed):
@@ -84,6 +89,7 @@ def compare(program):
         zones.guarding(),
         thresholds.moved(moved),
         mock.patch.object(step_table, "_cold_routines", cold),
+        mock.patch.object(jit, "_recent", _recent_routines),
     ):
         actual = comparison.outcome(program, on_native)
     if damage := zones.damage():

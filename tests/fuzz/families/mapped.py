@@ -37,7 +37,7 @@ def generate(seed):
         kinds = {body.while_loop: 6, body.branch: 2, body.scan: 1, body.indexed: 1.5}
         kinds |= {geometry: 6, derivative: 2, shifts.arithmetic: 3, shifts.reduced: 1}
         kinds |= {shifts.sliced: 1, shifts.joined: 2, shifts.rearranged: 1, shifts.stencil: 1}
-        return w.chain(x, kinds, w.one_of(1, 1, 2, 2, 3))
+        return w.chain(x, kinds, w.one_of(1, 1, 1, 2, 2, 3))
 
     examples = [ua.asarray(w.draw(shape)), ua.asarray(w.draw(shape)), ua.asarray(2)]
     f = w.function(examples, write_body)

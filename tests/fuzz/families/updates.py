@@ -8,6 +8,7 @@ Running nested loops as they are written would take too long, so this family kee
 kind of each value instead.
 """
 
+import math
 from typing import NamedTuple
 
 from tests.fuzz.families.shifts import any_slice
@@ -77,6 +78,7 @@ class _LoopWriter:
         self.shape = w.shape()
         self.source = None  # an array that every update reads, if there is one
         self.stacks = []  # the stacked outputs of the outermost scans
+        self._reversed_axes = tuple(reversed(range(len(self.shape))))
         self._budget = w.choose.choice(_STATEMENT_BUDGETS)
         self._may_overrun = w.chance(0.03)  # whether an index may be out of range
 
@@ -85,7 +87,7 @@ class _LoopWriter:
         lines = []
         for _ in range(count):
             self._budget -= 1
-            kinds = {self.update: 7, self.read: 1.2, self.whole_array: 0.6}
+            kinds = {self.update: 7, self.respelled: 1.5, self.read: 1.2, self.whole_array: 0.6}
             if scope.depth < _MAX_DEPTH and self._budget > 0:
                 nested = {self.scan: 2.5, self.while_loop: 1, self.cond: 2.5, self.switch: 0.8}
                 kinds |= {kind: weight / (scope.depth or 1) for kind, weight in nested.items()}
@@ -167,6 +169,34 @@ class _LoopWriter:
         value = w.choose.choice(forms)
         value = f"squash({value})" if how == "multiply" else value
         return self._bind(scope.arrays, f"{target}.at[{key}].{how}({value})")
+
+    def respelled(self, scope):
+        """Return a small update that is written in one of the less direct ways."""
+        w = self.w
+        x = self._recent(scope.arrays)
+        source = self.source or self._recent(scope.arrays)
+        first, last = (self._position(scope, n) for n in (self.shape[0], self.shape[-1]))
+        flat = self._position(scope, math.prod(self.shape))
+        entry = w.one_of(
+            source + "".join(f"[{self._position(scope, n)}]" for n in self.shape),
+            f"ua.take({source}, {flat})",
+            f"ua.sum(ua.take({source}, {last}, axis=-1))",
+            f"ua.sum(ua.permute_dims({source}, {self._reversed_axes})[{last}])",
+        )
+        value = f"squash({entry})"
+        transposed = f"ua.permute_dims({x}, {self._reversed_axes})"
+        forms = [
+            f"{x}.reshape(-1).at[{flat}].set({value}).reshape({self.shape})",
+            f"ua.permute_dims({transposed}.at[{last}].add({value}), {self._reversed_axes})",
+            f"{x}.at[{first}].set({x}[{first}] + {value})",
+            f"{x}.at[{first}].set(ua.where({self._condition(scope)}, {value}, {x}[{first}]))",
+            f"ua.where({self._condition(scope)}, {x}.at[{first}].set({value}), {x})",
+            f"ua.where(ua.arange({self.shape[-1]}) == {last}, {value}, {x})",
+            f"{x} + ua.zeros_like({x}).at[{first}].set({value})",
+        ]
+        if len(self.shape) > 1:
+            forms += [f"{x}.at[{first}].set({x}[{first}].at[..., {last}].set({value}))"] * 2
+        return self._bind(scope.arrays, w.choose.choice(forms))
 
     def read(self, scope):
         w = self.w
