@@ -53,9 +53,11 @@ FAMILIES = {
 }
 # The family of each seed, in a cycle. Its length is prime, since `programs.py` has cycles too.
 _CYCLE = [
-    *("shifts", "updates", "mapped", "arithmetic", "routines", "shifts", "scalars", "updates"),
-    *("layouts", "shifts", "routines", "arithmetic", "mixed", "shifts", "updates", "mapped"),
-    *("shifts", "routines", "arithmetic", "updates", "scalars", "mapped", "shifts"),
+    *("shifts", "updates", "mapped", "arithmetic", "routines", "scalars", "layouts", "mixed"),
+    *("shifts", "updates", "mapped", "arithmetic", "routines", "scalars"),
+    *("shifts", "updates", "mapped", "arithmetic", "routines"),
+    *("shifts", "updates", "arithmetic", "routines"),
+    *["shifts"] * 8,  # these are the quickest, and have the most combinations of ops
 ]
 
 

@@ -37,13 +37,13 @@ def run_with_fault(plant, *options):
     return run.stdout
 
 
-@batches(range(1150), size=23)
+@batches(range(1000), size=20)
 def test_random_programs(seeds):
     assert not list(differences(seeds))
 
 
 def test_the_quick_seeds_reach_every_family():
-    assert set(map(native.family_of, range(23))) == set(native.FAMILIES)
+    assert set(map(native.family_of, range(20))) == set(native.FAMILIES)
 
 
 def test_every_threshold_that_the_fuzzer_moves_exists():

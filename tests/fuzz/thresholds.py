@@ -9,6 +9,8 @@ import importlib
 import pkgutil
 from unittest import mock
 
+# The thresholds are in these modules, and in the modules of these packages.
+_MODULES = ("gradients.jacobians", "gradients.sparse_cotangents", "gradients.engine.long_tapes")
 _PACKAGES = (
     "backends.native",
     "backends.shared",
@@ -65,6 +67,7 @@ _SINGLE = {
     "_MIN_WHOLE_SIZE": [2],
     "_MAX_TRACED_UPDATES": [1],
     "_MAX_UNSUMMED_UPDATES": [1],
+    "_MAX_RESIDUALS_RATIO": [0, 1000],
     # Routines.
     "_MIN_TILED_WORK": [8],
     "_MIN_THIN_TILED_WORK": [64],
@@ -91,6 +94,8 @@ GROUPS = [{name: values} for name, values in _SINGLE.items()] + [
         "_MIN_RUN_LENGTH": [2, 4],
         "MAX_UNROLLED_TERMS": [2, 8],
     },
+    # The JVPs of a short tape are put off until the graph is compiled.
+    {"_MIN_ENTRIES": [1], "_MAX_FOLDED_BASIS": [0]},
     # A small matrix is factored in blocks, and with BLAS.
     {"_LARGE_BLOCK": [8, 12], "_MIN_BLAS_ROWS": [16, 384]},
 ]
@@ -99,8 +104,8 @@ _MOVED_SHARE = 0.5  # of the groups, in a run that moves any
 
 @functools.cache
 def _modules():
-    """Import and return every module of the packages that hold thresholds."""
-    modules = [importlib.import_module("unified_api.gradients.sparse_cotangents")]
+    """Import and return every module that may hold a threshold."""
+    modules = [importlib.import_module(f"unified_api.{name}") for name in _MODULES]
     for name in _PACKAGES:
         package = importlib.import_module(f"unified_api.{name}")
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):

@@ -8,7 +8,7 @@ from tests.fuzz.families.writer import FLOATS, Writer
 
 def generate(seed):
     w = Writer(seed, FLOATS)
-    n = w.one_of(12, 17, 33) if w.is_large else w.one_of(2, 3, 4, 5, 6, 9)
+    n = w.one_of(12, 12, 17, 17, 33) if w.is_large else w.one_of(2, 3, 3, 4, 4, 5, 6, 9)
     row = w.one_of((), (), (), (2,), (3,))  # the "scalars" may be short vectors
     x = w.argument((n, *row))
     rates = w.argument((n,))
