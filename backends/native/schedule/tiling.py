@@ -108,6 +108,10 @@ def plan_matmul(operands: MatmulOperands, vector_bytes: int, threads: int) -> Ma
     tasks = min(all_blocks, _MAX_PARTS_PER_THREAD * cycles // MIN_TASK_CYCLES) if threads > 1 else 1
     blocks_per_task = ceil_div(all_blocks, tasks)
     pass_depth = _even_part(k, _STREAMED_PASS_DEPTH if streams else MAX_PASS_DEPTH)
+    if Packing.B_COLUMNS in packings:
+        # This packing transposes whole squares, so the last pass must be as deep as a square too.
+        while 0 < k % pass_depth < tile.lanes:
+            pass_depth -= 1
     pass_columns = _even_part(block_columns, _max_pass_columns(tile), tile.width)
 
     # A thread's scratch memory holds the packed `b`, and then the packed `a`. Room for `b` is kept

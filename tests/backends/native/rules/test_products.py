@@ -26,6 +26,15 @@ def test_against_numpy(f, a_shape, b_shape):
     assert_close(ua.run(f, a, b, mode="native-traced"), f(a, b))
 
 
+def test_a_depth_that_is_just_over_a_whole_number_of_passes():
+    depth = 300 * 256 + 1
+    rows = lambda x, count: ua.broadcast_to(x[:, None], (2, count, depth))
+    f = lambda a, b: rows(a, 4) @ rows(b, 16).mT
+    a, b = normal(2, depth), normal(2, depth, seed=1)
+    expected = np.broadcast_to(np.vecdot(a, b)[:, None, None], (2, 4, 16))
+    assert_close(ua.run(f, a, b, mode="native-traced"), expected)
+
+
 def test_a_signal_stops_a_product_that_would_take_hours():
     f = lambda x: ua.broadcast_to(x, (500, 10**9)) @ ua.broadcast_to(x, (10**9, 500))
     compiled = executable.Executable(ua.function(f).trace(np.ones(()))._program, {})
