@@ -225,6 +225,8 @@ class StepBlock:
         """
         steps = buffer_reuse.without_dead_stores(self.steps, self)
         buffer_reuse.coalesce_copies(steps, self)
+        if updates and not atomic:
+            buffer_reuse.lend_old_buffers(steps, {old for old, _ in updates}, self)
         if updates:
             steps += buffer_reuse.update_in_place(steps, updates, atomic)
         finished: list[ProgramStep] = []

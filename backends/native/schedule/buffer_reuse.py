@@ -9,7 +9,7 @@ A *block* is the list of steps of a program, a branch or a loop's body.
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from unified_api.backends.native.ir.lazy_arrays import MemoryBuffer
 from unified_api.backends.native.ir.steps import (
@@ -61,6 +61,23 @@ def coalesce_copies(steps: Sequence[ProgramStep], block: object) -> None:
     for index, step in enumerate(steps):
         if isinstance(step, CopyStep) and last_use[step.source] == index:
             try_alias(step.source, step.target, block, step.offset)
+
+
+def lend_old_buffers(
+    steps: Sequence[ProgramStep], olds: Collection[MemoryBuffer], block: object
+) -> None:
+    """Let a temporary that starts as a copy of a buffer take its memory, if that is then dead.
+
+    `olds` are buffers from outside the block whose contents nothing needs after it, as a loop's
+    carries are.
+    """
+    uses = [(x.root(), i) for i, step in enumerate(steps) for x in (*step.reads, *step.writes)]
+    last_use = dict(uses)
+    for index, step in enumerate(steps):
+        if isinstance(step, CopyStep) and step.source in olds and last_use[step.source] == index:
+            temporary = step.target.root()
+            if temporary.size == step.source.size:
+                try_alias(temporary, step.source, block)
 
 
 def update_in_place(

@@ -50,6 +50,15 @@ def test_updated_carries_may_trade_places():
     ua.testing.assert_close(ua.function(f, backend="native")(*state), expected, rtol=0, atol=0)
 
 
+def test_a_carry_is_updated_in_place_before_a_stencil_reads_it():
+    step = lambda u, push: (smooth(ua, u.at[3].add(push)), None)
+    f = lambda u, pushes: ua.scan(step, u, pushes)[0]
+    arrays = np.random.default_rng(0).random(SIZE), np.arange(5.0)
+    assert "  copy" not in ua.debug.fusion_report(ua.function(f).trace(*arrays))
+    expected = f(*map(ua.asarray, arrays))
+    ua.testing.assert_close(ua.function(f, backend="native")(*arrays), expected, rtol=0, atol=0)
+
+
 def test_a_branch_keeps_an_operand_that_is_used_again():
     def f(x, flag):
         x = x + 1
