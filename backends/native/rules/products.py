@@ -30,6 +30,11 @@ _MIN_TILED_WORK = 1024
 _THIN = 4
 _MIN_THIN_TILED_WORK = 1 << 17
 
+# An untiled product of this many multiplications copies an operand that has no contiguous axis, if
+# it reads each element this many times.
+_MIN_DENSE_COPY_WORK = 1 << 10
+_MIN_DENSE_COPY_READS = 8
+
 # A long, untiled product adds its terms in groups, before they join the running totals. Those may
 # be in memory or in a wider type, and each addition to them waits for the last.
 _GROUP_SIZE = 4
@@ -59,6 +64,8 @@ def matmul(
     else:  # an operand that is smaller than the work has each element read several times
         work = math.prod(shape) * k
         a, b = (s.realize(x) if x.size < work else x for x in (a, b))
+        if work >= _MIN_DENSE_COPY_WORK:
+            a, b = (_dense_if_reread(s, x, work) for x in (a, b))
     a = a.transposed() if flip_a else a
     b = b.transposed() if flip_b else b
     if not is_tiled:
@@ -83,6 +90,21 @@ def _repays_tiling(m: int, k: int, n: int) -> bool:
     if min(m, n) >= _THIN:
         return m * k * n >= _MIN_TILED_WORK
     return k > _THIN and m * k * n >= _MIN_THIN_TILED_WORK
+
+
+def _dense_if_reread(s: Scheduler, x: LazyArray, work: int) -> LazyArray:
+    """Return `x`, or a dense copy if it is a view with gaps that is read many times.
+
+    The parts of a complex array are such views, and the four products of parts share the copies.
+    """
+    has_gaps = x.is_view and any(x.strides) and x.dtype.itemsize not in map(abs, x.strides)
+    if not has_gaps or x.size * _MIN_DENSE_COPY_READS > work:
+        return x
+    key = _dense_if_reread, x.buffer, x.dtype, x.expr.offset, x.shape, x.strides
+    if key not in s.reusable:
+        s.reusable[key] = s.block.materialize(x)
+    copy: LazyArray = s.reusable[key]
+    return copy
 
 
 def _multiply_and_sum(s: Scheduler, a: LazyArray, b: LazyArray, shape: Ints) -> LazyArray:

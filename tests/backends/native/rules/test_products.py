@@ -17,6 +17,7 @@ from unified_api.testing import assert_close
         (lambda a, b: a.mT @ b, (3, 1001, 30), (3, 1001, 20)),  # prefetches
         (lambda a, b: a.mT @ b, (2053, 7), (2053, 9)),  # a prime depth, split among threads
         (lambda a, b: a @ b, (259,), (259, 300)),  # terms in groups, with some left over
+        (lambda a, b: (a @ b[::3], a @ b[1::3]), (40, 30), (90,)),  # dense copies of the vectors
         (lambda a, b: a[:, :11, :3] @ b, (41, 12, 4, 6), (6, 5)),  # rows on three axes
         (lambda a, b: a @ b, (23, 1, 11, 12), (19, 12, 13)),  # several matrices to a task
     ],
