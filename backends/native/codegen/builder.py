@@ -132,6 +132,15 @@ class IRValue:
         a, b = (x.splat(self.type.lanes) for x in self.f.unify(if_true, if_false))
         return self.f.emit(a.type, f"select {self}, {a}, {b}")
 
+    def rarely_select(self, if_true: ValueOrNumber, if_false: ValueOrNumber) -> IRValue:
+        """Like `select`, for a boolean that is nearly always false.
+
+        LLVM then makes a scalar choice a branch, which unlike a selection adds no latency.
+        """
+        a, b = (x.splat(self.type.lanes) for x in self.f.unify(if_false, if_true))
+        hint = _NEARLY_ALWAYS if self.type.lanes == 1 else ""
+        return self.f.emit(a.type, f"select {~self}, {a}, {b}{hint}")
+
     def at_most(self, limit: ValueOrNumber) -> IRValue:
         """Return the smaller of this value and `limit`. A NaN stays NaN."""
         return (self > limit).select(limit, self)

@@ -36,6 +36,7 @@ _SQUARE_DOMINATES = {32: 2.0**12, 64: 2.0**26}
 _TANH_POLYNOMIAL_LIMIT = 0.625  # the end of the range that `coefficients.TANH` was fitted on
 _SINH_POLYNOMIAL_LIMIT = 1  # likewise for `coefficients.SINH`
 _ATAN_POLYNOMIAL_LIMIT = 0.5625  # and for `coefficients.ATAN`
+_ASIN_POLYNOMIAL_LIMIT = 0.5  # and for `coefficients.ASIN`
 _ERF_LIMIT = 6  # from here on, `erf` rounds to 1
 _NORMAL_TAIL_LIMIT = 39  # from here on, the normal distribution's tail underflows to 0
 _MAX_ANGLE = 2.0**20  # reducing a larger angle takes more digits of pi than two floats hold
@@ -167,13 +168,13 @@ def _reduce_log(x: IRValue) -> tuple[IRValue, IRValue]:
     one_bits = bias << mantissa_bits
     sqrt_half_bits = ((bias - 1) << mantissa_bits) + int((math.sqrt(2) - 1) * 2**mantissa_bits)
     is_denormal = x < 2.0 ** (1 - bias)
-    normal = is_denormal.select(x * 2.0**mantissa_bits, x)
+    normal = is_denormal.rarely_select(x * 2.0**mantissa_bits, x)
     # This addition carries into the exponent just when the mantissa is at least sqrt(2).
     word = normal.bitcast("u") + (one_bits - sqrt_half_bits)
     # Placing the exponent in the mantissa of `2**mantissa_bits` converts it to a float.
     large_bits = (bias + mantissa_bits) << mantissa_bits
     k = ((word >> mantissa_bits) | large_bits).bitcast("f") - (2.0**mantissa_bits + bias)
-    k = is_denormal.select(k - mantissa_bits, k)
+    k = is_denormal.rarely_select(k - mantissa_bits, k)
     mantissa = word & (2**mantissa_bits - 1)
     return k, (mantissa + sqrt_half_bits).bitcast("f") - 1
 
@@ -190,7 +191,7 @@ def _log_terms(f: IRValue, low: IRValue | float) -> IRValue:
 def _with_log_edges(x: IRValue, y: IRValue) -> IRValue:
     """Return `y` where `x` is positive and finite, and elsewhere what any logarithm gives."""
     outside = x.equals(0).select(x.f.constant(x.type, -math.inf), math.nan)
-    return (x <= 0).select(outside, (x < math.inf).select(y, x))
+    return (x <= 0).rarely_select(outside, (~(x < math.inf)).rarely_select(x, y))
 
 
 def log(x: IRValue, correction: IRValue | None = None) -> IRValue:
@@ -355,25 +356,32 @@ def _sinusoid_of_float32(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]
     return signed.cast(x.type), abs(x) > _MAX_ANGLE
 
 
-def _sinusoid_of_float64(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
-    """Do `_sinusoid`'s work by reducing the angle to within an eighth of a turn of 0.
+def _reduce_angle(x: IRValue, bias: int = 0) -> tuple[IRValue, IRValue, IRValue, IRValue]:
+    """Write a float64 angle as `k` quarter turns plus `r + r_error`, at most an eighth of a turn.
 
-    The quadrant then picks the sign, and the polynomial of either the sine or the cosine.
+    Return a word whose low bits are `k + bias`, then `r` and `r_error`, and then the lanes that are
+    too hard and need the C library.
     """
-    k, quadrant = _nearest_integer(x, 2 / math.pi, bias=1 if is_cosine else 0)
+    k, quadrant = _nearest_integer(x, 2 / math.pi, bias)
     quarter_high, quarter_low = _split(_PI / 2, high_bits=33)
     r_high = _fma(k, -quarter_high, x)
-    is_odd = (quadrant & 1).differs(0)
     r = _fma(k, -quarter_low, r_high)
     r_error = _fma(k, -quarter_low, r_high - r)
+    has_cancelled = abs(r) < abs(k) * _ANGLE_CANCELLATION
+    return quadrant, r, r_error, (abs(x) > _MAX_ANGLE) | has_cancelled
+
+
+def _sinusoid_of_float64(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
+    """Do `_sinusoid`'s work. The quadrant picks the sign, and either the sine or the cosine."""
+    quadrant, r, r_error, is_hard = _reduce_angle(x, bias=1 if is_cosine else 0)
+    is_odd = (quadrant & 1).differs(0)
     z = r * r
     one_bits = x.f.constant(x.type, 1).bitcast("u")
     sign = (one_bits | ((quadrant >> 1) << _DOUBLE_SIGN_BIT)).bitcast("f")
     sine = sign * r + _fma(sign * r * z, _polynomial(z, coefficients.SINE[64]), sign * r_error)
     higher = _fma(sign * z * z, _polynomial(z, coefficients.COSINE[64]), -sign * r * r_error)
     cosine = sign + _fma(z, sign * -0.5, higher)
-    has_cancelled = abs(r) < abs(k) * _ANGLE_CANCELLATION
-    return is_odd.select(cosine, sine), (abs(x) > _MAX_ANGLE) | has_cancelled
+    return is_odd.select(cosine, sine), is_hard
 
 
 def _sinusoid(x: IRValue, is_cosine: bool) -> tuple[IRValue, IRValue]:
@@ -394,6 +402,29 @@ def sin(x: IRValue) -> IRValue:
 def cos(x: IRValue) -> IRValue:
     y, is_hard = _sinusoid(x, is_cosine=True)
     return _libm_where(is_hard, y, "cos", x)
+
+
+def tan(x: IRValue) -> IRValue:
+    """Return the reduced angle's sine over its cosine, or in an odd quadrant `-cosine / sine`."""
+    quadrant, r, r_error, is_hard = _reduce_angle(x.cast(DOUBLE))
+    is_odd = (quadrant & 1).differs(0)
+    z = r * r
+    sine_rest = _fma(r * z, _polynomial(z, coefficients.SINE[64]), r_error)
+    higher = _fma(z * z, _polynomial(z, coefficients.COSINE[64]), -r * r_error)
+    cosine_rest = _fma(z, -0.5, higher)
+    sine, cosine = r + sine_rest, 1 + cosine_rest
+    numerator, denominator = is_odd.select(-cosine, sine), is_odd.select(sine, cosine)
+    if x.type.bits == 32:
+        y = numerator / denominator
+    else:  # three roundings would be too many, so the quotient is corrected for them
+        sine_error, cosine_error = sine_rest - (sine - r), cosine_rest - (cosine - 1)
+        inverse = 1 / denominator
+        y = numerator * inverse
+        residual = is_odd.select(-cosine_error, sine_error)
+        residual -= _product_error(y, denominator, numerator)
+        residual = _fma(-y, is_odd.select(sine_error, cosine_error), residual)
+        y = _fma(residual, inverse, y)
+    return x.equals(0).rarely_select(x, _libm_where(is_hard, y.cast(x.type), "tan", x))
 
 
 def _sorted_sizes(x: IRValue, y: IRValue) -> tuple[IRValue, IRValue]:
@@ -439,11 +470,23 @@ def log_hypot(x: IRValue, y: IRValue) -> IRValue:
     return _unless_infinite(x, y, _fma(log(total, error / total), 0.5, unscaling))
 
 
-def atan2(y: IRValue, x: IRValue, correction: IRValue | None = None) -> IRValue:
+def _plus_eighths(eighths: IRValue, t: IRValue, z: IRValue, series: IRValue) -> IRValue:
+    """Return the angle `t + t * z * series`, plus at most 4 eighths of a turn."""
+    # The high part has two bits to spare, so its multiples up to 4 are exact.
+    eighth_high, eighth_low = _split(_PI / 4, high_bits=_MANTISSA_BITS[t.type.bits] - 1)
+    return _fma(eighths, eighth_high, t + _fma(t * z, series, eighths * eighth_low))
+
+
+def _eighths_plus_atan(eighths: IRValue, t: IRValue) -> IRValue:
+    z = t * t
+    return _plus_eighths(eighths, t, z, _polynomial(z, coefficients.ATAN[t.type.bits]))
+
+
+def atan2(y: IRValue, x: IRValue) -> IRValue:
     """Return the angle of the point `(x, y)`, as some eighths of a turn plus or minus `atan(t)`.
 
     `t` is the smaller magnitude over the larger. Near a diagonal it is their difference over their
-    sum. An optional small `correction` is added to the angle's magnitude before the rounding.
+    sum.
     """
     larger, smaller = _sorted_sizes(x, y)
     is_diagonal = (smaller >= larger * _ATAN_POLYNOMIAL_LIMIT) & larger.differs(0)
@@ -457,33 +500,46 @@ def atan2(y: IRValue, x: IRValue, correction: IRValue | None = None) -> IRValue:
     eighths = is_steep.select(2 - eighths, eighths)
     eighths = is_left.select(4 - eighths, eighths)
     t = (is_steep ^ is_left).select(-t, t)
-    # The high part has two bits to spare, so its multiples up to 4 are exact.
-    eighth_high, eighth_low = _split(_PI / 4, high_bits=_MANTISSA_BITS[x.type.bits] - 1)
-    z = t * t
-    low = eighths * eighth_low if correction is None else _fma(eighths, eighth_low, correction)
-    small_terms = _fma(t * z, _polynomial(z, coefficients.ATAN[x.type.bits]), low)
-    return x.f.intrinsic("copysign", _fma(eighths, eighth_high, t + small_terms), y)
+    return x.f.intrinsic("copysign", _eighths_plus_atan(eighths, t), y)
 
 
 def atan(x: IRValue) -> IRValue:
-    return atan2(x, x.f.constant(x.type, 1))
+    """Return `atan2(x, 1)`, by a reduction that has fewer steps."""
+    size = abs(x)
+    is_flat = size < _ATAN_POLYNOMIAL_LIMIT
+    is_steep = size > 1 / _ATAN_POLYNOMIAL_LIMIT
+    numerator = is_flat.select(size, is_steep.select(-1, size - 1))
+    denominator = is_flat.select(1, is_steep.select(size, size + 1))
+    eighths = is_flat.select(0, is_steep.select(x.f.constant(x.type, 2), 1))
+    return x.f.intrinsic("copysign", _eighths_plus_atan(eighths, numerator / denominator), x)
 
 
-def _other_side(x: IRValue) -> tuple[IRValue, IRValue]:
-    """Return `sqrt(1 - x * x)`, and its rounding error."""
-    root = x.f.intrinsic("sqrt", _minus_square(1, x))
-    larger, smaller = _sorted_sizes(x, root)
-    return root, _root_error(root, _minus_square(_minus_square(1, larger), smaller))
+def _reduce_asin(x: IRValue) -> tuple[IRValue, IRValue, IRValue, IRValue]:
+    """Return whether `x` is near 0, and `t`, `z` and `series` for the angle `t + t * z * series`.
+
+    Near 0 that angle is `asin(abs(x))`. Elsewhere it is `acos(abs(x))`, which is `2 * asin(sqrt(z))`
+    for `z = (1 - abs(x)) / 2`.
+    """
+    size = abs(x)
+    is_near_zero = size < _ASIN_POLYNOMIAL_LIMIT
+    far_z = _fma(size, -0.5, 0.5)
+    z = is_near_zero.select(x * x, far_z)
+    t = is_near_zero.select(size, 2 * x.f.intrinsic("sqrt", far_z))
+    return is_near_zero, t, z, _polynomial(z, coefficients.ASIN[x.type.bits])
 
 
 def asin(x: IRValue) -> IRValue:
-    cosine, error = _other_side(x)
-    return atan2(x, cosine, correction=-abs(x) * error)
+    is_near_zero, t, z, series = _reduce_asin(x)
+    eighths = is_near_zero.select(x.f.constant(x.type, 0), 2)
+    angle = _plus_eighths(eighths, is_near_zero.select(t, -t), z, series)
+    return x.f.intrinsic("copysign", angle, x)
 
 
 def acos(x: IRValue) -> IRValue:
-    sine, error = _other_side(x)
-    return atan2(sine, x, correction=x * error)
+    is_near_zero, t, z, series = _reduce_asin(x)
+    is_negative = x < 0
+    eighths = is_near_zero.select(2, is_negative.select(x.f.constant(x.type, 4), 0))
+    return _plus_eighths(eighths, (is_near_zero ^ is_negative).select(-t, t), z, series)
 
 
 def fmod(a: IRValue, b: IRValue) -> IRValue:
@@ -565,7 +621,7 @@ ELEMENTARY_FUNCTIONS: dict[str, Callable[..., IRValue]] = {
     function.__name__: function
     for function in (
         *(exp, expm1, log, log1p, sinh, cosh, tanh, tanh_derivative, erf, ndtr, sin, cos),
-        *(log2, log10, asinh, acosh, atanh, asin, acos),
+        *(tan, log2, log10, asinh, acosh, atanh, asin, acos),
         *(hypot, log_hypot, atan, atan2, log_high, log_low, exp_of_product, unsigned_power),
     )
 }

@@ -66,6 +66,9 @@ FITS = {
     "ATAN": PolynomialFit(
         lambda z: (mp.atan(z**0.5) / z**0.5 - 1) / z, low=0, high=0.317, degrees={32: 5, 64: 13}
     ),
+    "ASIN": PolynomialFit(
+        lambda z: (mp.asin(z**0.5) / z**0.5 - 1) / z, low=0, high=0.25, degrees={32: 4, 64: 12}
+    ),
     "HALF_SINE": PolynomialFit(_sine, low=0, high=2.468, degrees={32: 3}),
     "SINE": PolynomialFit(_sine, low=0, high=0.617, degrees={64: 5}),
     "COSINE": PolynomialFit(

@@ -35,8 +35,6 @@ def _operations(names: str, kinds: str, cycles: int) -> dict[str, Operation]:
     return dict.fromkeys(names.split(), Operation(kinds, cycles))
 
 
-# The C library computes these, with one call for each lane of a vector.
-_LIBM = "tan erfc"
 OPERATIONS = {
     **_operations("astype where equal not_equal less less_equal maximum minimum", "biuf", cycles=1),
     **_operations("add subtract multiply negative abs clamp", "iuf", cycles=1),
@@ -46,11 +44,11 @@ OPERATIONS = {
     **_operations("divide sqrt", "f", cycles=5),
     **_operations("exp expm1 log log1p log2 log10 hypot exp_of_product", "f", cycles=16),
     **_operations("tanh tanh_derivative sin cos erf ndtr", "f", cycles=28),
-    **_operations("sinh cosh atan atan2 log_hypot log_high log_low", "f", cycles=28),
-    **_operations("asin acos asinh acosh atanh unsigned_power", "f", cycles=44),
+    **_operations("sinh cosh asin acos atan atan2 log_hypot log_high log_low", "f", cycles=28),
+    **_operations("tan asinh acosh atanh unsigned_power", "f", cycles=44),
     **_operations("integer_power", "iu", cycles=40),
     **_operations("floor_divide remainder", "iuf", cycles=40),
-    **_operations(_LIBM, "f", cycles=200),
+    **_operations("erfc", "f", cycles=200),  # a call of the C library for each lane of a vector
 }
 # The cycles of everything that an expression can hold.
 CYCLES = {name: found.cycles for name, found in OPERATIONS.items()}

@@ -19,7 +19,8 @@ from unified_api.backends.native.ir.operations import OPERATIONS
 
 FLOATS = [np.float32, np.float64]
 INVERSES = ["log2", "log10", "asinh", "acosh", "atanh", "asin", "acos", "atan"]
-NAMES = [*INVERSES, "exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", "sin", "cos", "erf"]
+CIRCULAR = ["sin", "cos", "tan"]
+NAMES = [*INVERSES, "exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", *CIRCULAR, "erf"]
 EXACT = {"log2": lambda x: mp.log(x, 2)}
 COUNTS = [600, pytest.param(8_000, marks=pytest.mark.slow)]
 
