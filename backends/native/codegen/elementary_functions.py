@@ -517,8 +517,8 @@ def atan(x: IRValue) -> IRValue:
 def _reduce_asin(x: IRValue) -> tuple[IRValue, IRValue, IRValue, IRValue]:
     """Return whether `x` is near 0, and `t`, `z` and `series` for the angle `t + t * z * series`.
 
-    Near 0 that angle is `asin(abs(x))`. Elsewhere it is `acos(abs(x))`, which is `2 * asin(sqrt(z))`
-    for `z = (1 - abs(x)) / 2`.
+    Near 0 that angle is `asin(abs(x))`. Elsewhere it is `acos(abs(x))`, which equals
+    `2 * asin(sqrt(z))` for `z = (1 - abs(x)) / 2`.
     """
     size = abs(x)
     is_near_zero = size < _ASIN_POLYNOMIAL_LIMIT

@@ -40,6 +40,8 @@ from unified_api.ops.sorting import argsort
 
 # SciPy's LAPACK counts in 32 bits, and a workspace may be several times as large as the results.
 _MAX_ENTRIES = 2**31 // 8
+# It may also hold a block of up to 64 rows or columns, even if the matrix itself has fewer.
+_MAX_SIDE = 2**31 // 128
 # Our threads share a stack of matrices with at most this many entries. For a larger matrix, LAPACK
 # starts threads of its own.
 _MAX_SHARED_ENTRIES = 64 * 64
@@ -151,9 +153,11 @@ def _column_major_copy(s: Scheduler, x: LazyArray) -> LazyArray:
 
 
 def _is_too_large(site: OpSite) -> bool:
-    specs = (*site.input_specs, *site.output_specs)
-    rank = site.input_specs[0].rank
-    return any(math.prod(x.dims[rank - 2 :]) > _MAX_ENTRIES for x in specs)
+    """Return whether the size of a workspace could overflow, so that NumPy must do the work."""
+    matrices = site.input_specs[0]
+    batch_rank = matrices.rank - 2
+    entries = [math.prod(x.dims[batch_rank:]) for x in (matrices, *site.output_specs)]
+    return max(entries) > _MAX_ENTRIES or max(matrices.dims[batch_rank:]) > _MAX_SIDE
 
 
 def _identities(site: OpSite) -> list[LazyArray]:

@@ -47,3 +47,9 @@ def test_empty_matrices(shape):
 
     x = np.zeros(shape)
     assert_close(compiled(f, x)[0], ua.run(f, x, mode="numpy-eager"))
+
+
+@pytest.mark.parametrize("shape", [(2, 2**26 + 5), (2**14 + 1, 2**14)])
+def test_a_matrix_whose_workspace_would_overflow_is_left_to_numpy(shape):
+    graph = ua.function(lambda x: linalg.qr(ua.broadcast_to(x, shape))).trace(np.ones(()))
+    assert "1 on NumPy" in str(ua.debug.fusion_report(graph))
