@@ -55,6 +55,17 @@ def test_the_parts_of_a_complex_infinity():
     assert compiled.item().real == math.inf and not abs(compiled.item().imag) > 0
 
 
+def test_a_power_of_a_complex_infinity():
+    eager, compiled = both(ua.pow, np.complex128(np.inf), np.complex128(-1), other="native-traced")
+    assert np.isnan(eager.item()) and compiled.item() == 0
+
+
+def test_how_far_an_infinity_in_a_transform_spreads():
+    results = both(ua.fft.rfft, np.array([1, np.inf, 0, 0]), other="native-traced")
+    eager, compiled = (np.asarray(z).view(np.float64) for z in results)
+    assert not np.isnan(eager).any() and np.isnan(compiled).any()
+
+
 def test_how_far_a_nan_in_a_filter_spreads():
     filters = np.float32([np.nan, 1]).reshape(1, 2, 1, 1)
     model = ua.grad(lambda x: ua.sum(ua.nn.conv2d(x, filters)))
