@@ -26,6 +26,7 @@ from unified_api.backends.native.codegen.builder import (
     ValueOrNumber,
     type_of,
 )
+from unified_api.backends.native.codegen.interleaving import transposed_square
 from unified_api.backends.native.codegen.line_tasks import load_fields, task_grid
 from unified_api.backends.native.ir.line_routines import (
     ANY_ODD_RADIX,
@@ -245,20 +246,6 @@ def _looped_pass(
                 (result * root(before_twiddles + index)).store(outputs.offset(index * run_bytes))
 
 
-def _transposed(vectors: Sequence[IRValue]) -> list[IRValue]:
-    """Return the columns of a square matrix, by swapping ever larger off-diagonal blocks."""
-    rows = list(vectors)
-    lanes = len(rows)
-    for block in [1 << level for level in range(lanes.bit_length() - 1)]:
-        from_low = [lanes + i - block if i & block else i for i in range(lanes)]
-        from_high = [lanes + i if i & block else i + block for i in range(lanes)]
-        for i in range(lanes):
-            if not i & block:
-                a, b = rows[i], rows[i + block]
-                rows[i], rows[i + block] = a.shuffle(from_low, b), a.shuffle(from_high, b)
-    return rows
-
-
 def _copy_in(
     vector: IRType,
     layout: SignalLayout,
@@ -278,7 +265,7 @@ def _copy_in(
             low, high = values
             values = [low.shuffle(range(part, 2 * vector.lanes, 2), high) for part in range(2)]
         elif layout is not SignalLayout.ACROSS:
-            values = _transposed(values)
+            values = transposed_square(values)
         for offset, value in zip(in_buffer, values):
             buffer.offset(offset).store(value)
 
@@ -316,7 +303,7 @@ def _copy_out(
             pairs = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
             values = [first.shuffle(pairs[:lanes], second), first.shuffle(pairs[lanes:], second)]
         elif layout is not SignalLayout.ACROSS:
-            values = _transposed(values)
+            values = transposed_square(values)
         for pointer, value in zip(in_array, values):
             pointer.store(value)
 

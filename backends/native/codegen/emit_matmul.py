@@ -25,6 +25,7 @@ from unified_api.backends.native.codegen.builder import (
     IRValue,
     type_of,
 )
+from unified_api.backends.native.codegen.interleaving import transposed_square
 from unified_api.backends.native.ir.routines import (
     MAX_PASS_DEPTH,
     MAX_PASS_ROWS,
@@ -374,25 +375,8 @@ def _pack_b_columns(f: FunctionBuilder, part: _MatmulPass, tile: Tile) -> None:
         source = part.b.offset(j.index * column_stride + first_row * itemsize)
         target = _packed_column(part, tile, j.index).offset(first_row * (tile.width * itemsize))
         columns = [source.offset(column_stride * i).load(vector) for i in range(lanes)]
-        for i, row in enumerate(_transposed(columns)):
+        for i, row in enumerate(transposed_square(columns)):
             target.offset(i * tile.width * itemsize).store(row)
-
-
-def _transposed(rows: list[IRValue]) -> list[IRValue]:
-    """Transpose a square of vectors, by swapping the off-diagonal blocks of side 1, 2, 4, ..."""
-    rows = list(rows)
-    size = len(rows)
-    side = 1
-    while side < size:
-        upper_lanes = [size + j - side if j & side else j for j in range(size)]
-        lower_lanes = [j + side for j in upper_lanes]
-        for i in range(size):
-            if not i & side:
-                upper, lower = rows[i], rows[i + side]
-                rows[i] = upper.shuffle(upper_lanes, lower)
-                rows[i + side] = upper.shuffle(lower_lanes, lower)
-        side *= 2
-    return rows
 
 
 def _pack_b_elements(f: FunctionBuilder, part: _MatmulPass, tile: Tile) -> None:

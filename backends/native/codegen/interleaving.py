@@ -1,6 +1,6 @@
-"""Emits loads and stores of every second element, as the parts of a complex array need.
+"""Emits shuffles that interleave lanes, which is far quicker than moving each lane through memory.
 
-Whole vectors are moved and their lanes are shuffled, which is far quicker than moving each lane.
+They load and store every second element, as the parts of a complex array need, and they transpose.
 """
 
 from unified_api.backends.native.codegen.builder import IRType, IRValue, type_of
@@ -73,8 +73,26 @@ def interleaved_pairs(scheduled: ScheduledNest) -> dict[Store, Store]:
         is_assignment = not store.combine and store.indirect_offset is None
         if not is_assignment or target.strides[scheduled.vector_axis] != 2 * itemsize:
             continue
-        if even := by_next_element.pop((target, store.dtype), None):
+        even = by_next_element.pop((target, store.dtype), None)
+        if even:
             pairs[even] = store
         else:
             by_next_element[target._replace(offset=target.offset + itemsize), store.dtype] = store
     return pairs
+
+
+def transposed_square(rows: list[IRValue]) -> list[IRValue]:
+    """Transpose a square of vectors, by swapping the off-diagonal blocks of side 1, 2, 4, ..."""
+    rows = list(rows)
+    size = len(rows)
+    side = 1
+    while side < size:
+        upper_lanes = [size + j - side if j & side else j for j in range(size)]
+        lower_lanes = [j + side for j in upper_lanes]
+        for i in range(size):
+            if not i & side:
+                upper, lower = rows[i], rows[i + side]
+                rows[i] = upper.shuffle(upper_lanes, lower)
+                rows[i + side] = upper.shuffle(lower_lanes, lower)
+        side *= 2
+    return rows

@@ -39,3 +39,15 @@ def thread_count() -> int:
     The number is fixed at the first compile, since programs set memory aside for each thread.
     """
     return min(allowed_threads(), MAX_TASKS)
+
+
+def task_count(items: int, cycles: int, limit: int = MAX_TASKS) -> int:
+    """Return how many tasks should share some indivisible items, which take `cycles` in all."""
+    if thread_count() == 1:
+        return 1
+    return max(1, min(items, cycles // MIN_TASK_CYCLES, limit))
+
+
+def threads_for(tasks: int) -> int:
+    """Return how many threads may run a step of this many tasks, and so need scratch memory."""
+    return thread_count() if tasks > 1 else 1

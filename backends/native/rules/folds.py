@@ -11,8 +11,8 @@ import math
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, cast, literal, pointwise
 from unified_api.backends.native.ir.line_routines import MAX_BLOCK_LINES, Fold, FoldOperands, Walk
 from unified_api.backends.native.ir.rounding import ceil_div, floor_power_of_two, round_up
-from unified_api.backends.native.ir.target import thread_count, vector_bytes
-from unified_api.backends.native.rules.lines import LineOrder, call_routine, task_count
+from unified_api.backends.native.ir.target import task_count, thread_count, vector_bytes
+from unified_api.backends.native.rules.lines import LineOrder, call_routine
 from unified_api.backends.native.rules.reductions import reduce_axes
 from unified_api.backends.native.rules.shapes import concatenate
 from unified_api.backends.native.schedule.scheduler import (

@@ -28,10 +28,10 @@ from unified_api.backends.native.ir.line_routines import (
     FourierOperands,
     SignalLayout,
 )
-from unified_api.backends.native.ir.rounding import round_up
-from unified_api.backends.native.ir.target import thread_count
+from unified_api.backends.native.ir.rounding import round_to_odd_cache_lines, round_up
+from unified_api.backends.native.ir.target import task_count, threads_for
 from unified_api.backends.native.rules.complex_numbers import complex_parts
-from unified_api.backends.native.rules.lines import LineOrder, call_routine, task_count
+from unified_api.backends.native.rules.lines import LineOrder, call_routine
 from unified_api.backends.native.schedule import fourier_planning as planning
 from unified_api.backends.native.schedule.scheduler import (
     OpSite,
@@ -251,19 +251,14 @@ def _transform(s: Scheduler, z: _LazyComplex, target: _LazyComplex, scale: float
         _call(s, z.map(as_one_batch), target.map(as_one_batch), scales)
         return
     columns = n // rows
-    matrices = _allocate(s, (outer, rows, _padded(columns, dtype)), dtype)
+    is_short = columns * dtype.itemsize <= 2 * ALIGNMENT  # then the rows share no cache sets
+    width = columns if is_short else round_to_odd_cache_lines(columns, dtype.itemsize)
+    matrices = _allocate(s, (outer, rows, width), dtype)
     matrices = matrices.map(lambda x: x.narrowed(2, 0, columns))
     z = z.map(lambda x: s.reshape(x, (outer, rows, columns)))
     _call(s, z, matrices, planning.split_factors(rows, columns, dtype))
     target = target.map(lambda x: s.reshape(x, (outer, columns, rows)))
     _call(s, matrices.map(LazyArray.transposed), target, scales)
-
-
-def _padded(count: int, dtype: DType) -> int:
-    """Return a row length of an odd number of cache lines, so that rows use all cache sets."""
-    if count * dtype.itemsize <= 2 * ALIGNMENT:
-        return count
-    return count + (ALIGNMENT - count * dtype.itemsize) % (2 * ALIGNMENT) // dtype.itemsize
 
 
 def _transform_by_convolution(s: Scheduler, z: _LazyComplex, scale: float) -> _LazyComplex:
@@ -349,8 +344,7 @@ def _call(s: Scheduler, source: _LazyComplex, target: _LazyComplex, factors: np.
     tasks = task_count(outer * plan.groups, cycles)
     # The extra cache line keeps the same points of the two buffers in different sets of the cache.
     buffer_bytes = round_up(n * plan.width * 2 * plan.lanes * dtype.itemsize, ALIGNMENT) + ALIGNMENT
-    threads = thread_count() if tasks > 1 else 1
-    scratch = s.block.allocate((threads, 2, buffer_bytes), dtypes.uint8)
+    scratch = s.block.allocate((threads_for(tasks), 2, buffer_bytes), dtypes.uint8)
     operands = FourierOperands(
         source_real=source.real,
         source_imag=source.imag,

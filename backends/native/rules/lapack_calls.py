@@ -14,13 +14,12 @@ import numpy as np
 from unified_api.backends.native.ir.factorizations import LapackCall
 from unified_api.backends.native.ir.lapack import lapack_address
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant, constant_view, literal
+from unified_api.backends.native.ir.target import task_count, threads_for
 from unified_api.backends.native.passes.internal_ops import pack_complex_op
 from unified_api.backends.native.rules.matrix_stacks import (
     as_outputs,
     as_stack,
     call_on_stacks,
-    count_tasks,
-    count_threads,
     double_dtype,
     label_of,
     new_flags,
@@ -97,7 +96,7 @@ def _call(s: Scheduler, names: str, a: LazyArray, *arguments: _Argument) -> Lazy
     name = complex_name if a.dtype in dtypes.COMPLEX else real_name
     count, rows, columns = a.shape
     cycles = count * _CALL_CYCLES + a.size * min(rows, columns) * _CYCLES_PER_MULTIPLICATION
-    tasks = count_tasks(count, cycles) if rows * columns <= _MAX_SHARED_ENTRIES else 1
+    tasks = task_count(count, cycles) if rows * columns <= _MAX_SHARED_ENTRIES else 1
     sizes = _workspace_sizes(name, list(arguments))
     arrays: list[LazyArray] = []
     results: dict[int, LazyArray] = {}
@@ -108,7 +107,7 @@ def _call(s: Scheduler, names: str, a: LazyArray, *arguments: _Argument) -> Lazy
             arrays.append(x)
         elif isinstance(x, _Workspace):
             size = x.size or sizes[position]
-            scratch.append(s.block.allocate((count_threads(tasks), 1, size), x.dtype))
+            scratch.append(s.block.allocate((threads_for(tasks), 1, size), x.dtype))
             arrays.append(scratch[-1])
             if x.size is None:
                 arrays.append(constant_view(_as_word(size)))

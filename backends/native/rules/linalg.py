@@ -32,13 +32,12 @@ from unified_api.backends.native.ir.lazy_arrays import (
     pointwise,
 )
 from unified_api.backends.native.ir.rounding import ceil_div, round_up
+from unified_api.backends.native.ir.target import task_count, threads_for
 from unified_api.backends.native.rules.matrix_stacks import (
     as_double_view,
     as_outputs,
     as_stack,
     call_on_stacks,
-    count_tasks,
-    count_threads,
     double_dtype,
     label_of,
     new_flags,
@@ -100,9 +99,9 @@ def _cycles(a: LazyArray, columns: int) -> int:
     return count * (multiplications // _MULTIPLICATIONS_PER_CYCLE + rows * _ROW_CYCLES)
 
 
-def _count_tasks(a: LazyArray, items: int, cycles: int) -> int:
+def _tasks_for(a: LazyArray, items: int, cycles: int) -> int:
     """Return how many tasks should share the work on `a`. BLAS has threads of its own."""
-    return 1 if _blocking(a).calls_blas else count_tasks(items, cycles)
+    return 1 if _blocking(a).calls_blas else task_count(items, cycles)
 
 
 def _call_stage(
@@ -126,7 +125,7 @@ def _call_stage(
         arrays,
         label=label_of(stage.replace("_", " "), arrays[0]),
         cycles=cycles,
-        tasks=_count_tasks(a, a.shape[0] * items_per_matrix, cycles),
+        tasks=_tasks_for(a, a.shape[0] * items_per_matrix, cycles),
         writes=writes,
         scratch=scratch,
         function=lapack_address(gemm) if blocking.calls_blas else 0,
@@ -146,7 +145,7 @@ def _solve_in_place(
     cycles = _cycles(a, columns)
     scratch = []
     if stage is FactorStage.SOLVE_STRICTLY:
-        threads = count_threads(_count_tasks(a, count * parts, cycles))
+        threads = threads_for(_tasks_for(a, count * parts, cycles))
         scratch = [new_padded(s, (threads, rows, width), x.dtype)]
     _call_stage(
         s,
@@ -177,7 +176,7 @@ class _Factorization:
             a = self.factors[0]
             count, rows, _ = a.shape
             cycles = _cycles(a, 1)
-            threads = count_threads(_count_tasks(a, count, cycles))
+            threads = threads_for(_tasks_for(a, count, cycles))
             scratch = new_padded(s, (threads, rows, 2 * BLOCK), a.dtype)
             self._is_regular = flags = new_flags(s, count)
             weights = constant_view(probe_weights(rows)[None])
@@ -253,7 +252,7 @@ def _call_unrolled(
         [*views, *results],
         label=label_of(stage.replace("_", " "), views[-1]),
         cycles=cycles,
-        tasks=count_tasks(count, cycles),
+        tasks=task_count(count, cycles),
         writes=results,
     )
 

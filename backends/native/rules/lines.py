@@ -13,7 +13,6 @@ from typing import NamedTuple
 from unified_api.backends.native.ir.lazy_arrays import LazyArray
 from unified_api.backends.native.ir.line_routines import LineRoutine
 from unified_api.backends.native.ir.steps import CallStep, address_of
-from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES
 from unified_api.backends.native.schedule.scheduler import Scheduler
 from unified_api.core import Ints
 
@@ -64,11 +63,6 @@ def with_contiguous_axis(s: Scheduler, x: LazyArray, axis: int) -> LazyArray:
     if x.is_view and x.strides[axis] == x.dtype.itemsize:
         return x
     return s.block.materialize(x, any_layout=False)
-
-
-def task_count(units: int, cycles: int, limit: int = MAX_TASKS) -> int:
-    """Return into how many tasks to split work that has this many indivisible `units`."""
-    return max(1, min(units, cycles // MIN_TASK_CYCLES, limit))
 
 
 def call_routine(

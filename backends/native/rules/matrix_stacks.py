@@ -19,7 +19,6 @@ from unified_api.backends.native.ir.factorizations import (
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, cast, constant_view
 from unified_api.backends.native.ir.rounding import ceil_div, round_up
 from unified_api.backends.native.ir.steps import CallStep, address_of
-from unified_api.backends.native.ir.target import MAX_TASKS, MIN_TASK_CYCLES, thread_count
 from unified_api.backends.native.rules.complex_numbers import complex_parts, packed
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler
 from unified_api.backends.native.schedule.tiling import CACHE_CONFLICT_STRIDE
@@ -81,18 +80,6 @@ def padded_copy(s: Scheduler, x: LazyArray) -> LazyArray:
 def new_flags(s: Scheduler, count: int) -> LazyArray:
     """Return a stack that has one boolean for each matrix."""
     return s.block.allocate((count, 1, 1), dtypes.bool)
-
-
-def count_tasks(items: int, cycles: int) -> int:
-    """Return how many tasks should share some items, which together take this many cycles."""
-    if thread_count() == 1:
-        return 1
-    return max(1, min(items, cycles // MIN_TASK_CYCLES, MAX_TASKS))
-
-
-def count_threads(tasks: int) -> int:
-    """Return how many matrices a stack of scratch memory needs for this many tasks."""
-    return thread_count() if tasks > 1 else 1
 
 
 def call_on_stacks(

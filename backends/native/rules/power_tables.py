@@ -22,9 +22,9 @@ from unified_api.backends.native.ir.lazy_arrays import (
     literal,
     pointwise,
 )
+from unified_api.backends.native.ir.rounding import round_to_odd_cache_lines
 from unified_api.backends.native.schedule.scheduler import Scheduler
-from unified_api.backends.shared.passes.liveness import ALIGNMENT
-from unified_api.core import DType, Ints, dtypes
+from unified_api.core import Ints, dtypes
 
 # Each entry has code of its own, so the table is bounded, and so is the largest exponent.
 _MAX_EXPONENT = 1023
@@ -69,7 +69,9 @@ def power_by_table(
 
     # The table's rows are for the fine exponents, then the coarse ones, then the negative ones.
     first_negative_row = fine_count + coarse_count
-    table = _new_table(s, first_negative_row + len(negatives), base.size, base.dtype)
+    width = round_to_odd_cache_lines(base.size, base.dtype.itemsize)
+    padded = s.block.allocate((first_negative_row + len(negatives), width), base.dtype)
+    table = padded.narrowed(1, 0, base.size)
     bases = s.for_reuse(s.reshape(base, (base.size,)))
     zero = literal(0, dtypes.float64, bases.shape)
     first = _Extended(cast(bases, dtypes.float64), zero if base.dtype == dtypes.float64 else None)
@@ -83,8 +85,10 @@ def power_by_table(
     is_negative = exponents < 0
     coarse, fine = np.divmod(exponents, fine_count)
     negative_rows = first_negative_row + np.searchsorted(negatives, exponents)
-    all_rows = (np.where(is_negative, negative_rows, fine_count + coarse), fine * ~is_negative)
-    return pointwise("multiply", *[_look_up(table, rows, base.shape, shape) for rows in all_rows])
+    first_rows = np.where(is_negative, negative_rows, fine_count + coarse)
+    second_rows = np.where(is_negative, 0, fine)  # row 0 holds ones
+    factors = [_look_up(table, rows, base.shape, shape) for rows in (first_rows, second_rows)]
+    return pointwise("multiply", *factors)
 
 
 def _whole_numbers(x: LazyArray) -> np.ndarray | None:
@@ -101,12 +105,6 @@ def _whole_numbers(x: LazyArray) -> np.ndarray | None:
     return values.astype(np.int64) if is_suitable.all() else None
 
 
-def _new_table(s: Scheduler, rows: int, columns: int, dtype: DType) -> LazyArray:
-    """Allocate a table whose rows are an odd number of cache lines apart, and so share no sets."""
-    padding = (ALIGNMENT - columns * dtype.itemsize) % (2 * ALIGNMENT) // dtype.itemsize
-    return s.block.allocate((rows, columns + padding), dtype).narrowed(1, 0, columns)
-
-
 def _store_powers(s: Scheduler, rows: LazyArray, base: _Extended) -> _Extended:
     """Store `base ** i` in row `i`, and return the power in the last row."""
     power = _Extended(literal(1, dtypes.float64, base.high.shape), None)
@@ -118,6 +116,7 @@ def _store_powers(s: Scheduler, rows: LazyArray, base: _Extended) -> _Extended:
 
 
 def _product(s: Scheduler, a: _Extended, b: _Extended) -> _Extended:
+    """Return `a * b`, with its parts stored so that a chain of products stays short."""
     high = s.realize(pointwise("multiply", a.high, b.high))
     if a.low is None or b.low is None:
         return _Extended(high, b.low)

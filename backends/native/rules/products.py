@@ -9,7 +9,7 @@ import functools
 import math
 
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant_view, pointwise
-from unified_api.backends.native.ir.rounding import round_up
+from unified_api.backends.native.ir.rounding import round_to_odd_cache_lines, round_up
 from unified_api.backends.native.ir.routines import MAX_PASS_DEPTH
 from unified_api.backends.native.ir.steps import CallStep, address_of
 from unified_api.backends.native.ir.target import thread_count, vector_bytes
@@ -20,7 +20,6 @@ from unified_api.backends.native.schedule.tiling import (
     MatmulOperands,
     plan_matmul,
 )
-from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import Ints, dtypes
 
 # The fewest multiplications, in one matrix of a batch, that repay the tiled routine's setup.
@@ -217,9 +216,8 @@ def _repacked_if_invariant(s: Scheduler, b: LazyArray) -> LazyArray:
     *_, row_stride, column_stride = b.strides
     if column_stride == itemsize and row_stride % CACHE_CONFLICT_STRIDE:
         return b
-    # Rows that are an odd number of cache lines long spread over all the sets of the cache.
     *leading, n = b.shape
-    padding = (ALIGNMENT - n * itemsize) % (2 * ALIGNMENT) // itemsize
-    copy = s.outer.block.allocate((*leading, n + padding), b.dtype).narrowed(len(leading), 0, n)
+    padded = s.outer.block.allocate((*leading, round_to_odd_cache_lines(n, itemsize)), b.dtype)
+    copy = padded.narrowed(len(leading), 0, n)
     s.outer.block.store(copy, b)
     return copy

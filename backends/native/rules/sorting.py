@@ -19,13 +19,8 @@ from unified_api.backends.native.ir.line_routines import (
     TopKOperands,
 )
 from unified_api.backends.native.ir.rounding import ceil_div, floor_power_of_two
-from unified_api.backends.native.ir.target import thread_count, vector_bytes
-from unified_api.backends.native.rules.lines import (
-    LineOrder,
-    call_routine,
-    task_count,
-    with_contiguous_axis,
-)
+from unified_api.backends.native.ir.target import task_count, thread_count, vector_bytes
+from unified_api.backends.native.rules.lines import LineOrder, call_routine, with_contiguous_axis
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler, arithmetic_rules
 from unified_api.core import DType, dtypes
 
@@ -85,12 +80,22 @@ def _sorted(s: Scheduler, x: LazyArray, axis: int, with_indices: bool) -> LazyAr
     if with_indices:
         indices = s.block.allocate(values.shape, dtypes.int64)
         spare_indices = s.block.allocate((tasks, length), dtypes.int64)
-    arrays = [values, indices, spare_values, spare_indices]
+    operands = SortOperands(
+        values=values,
+        indices=indices,
+        spare_values=spare_values,
+        spare_indices=spare_indices,
+        permutations=permutations,
+        tasks=tasks,
+        lines=lines,
+        length=length,
+        spare_length=spare_length,
+    )
     call_routine(
         s,
         routine,
-        SortOperands._make([*arrays, permutations, tasks, lines, length, spare_length]),
-        writes=arrays,
+        operands,
+        writes=[values, indices, spare_values, spare_indices],
         label=f"{'argsort' if with_indices else 'sort'}: {lines} lines of {length}",
         cycles=cycles,
         tasks=tasks,
