@@ -159,6 +159,7 @@ def _substitute_by_blocks(
 def _substitute_large(
     blocking: Blocking, lower: StridedMatrix, x: StridedMatrix, is_unit: bool, sizes: Ints
 ) -> None:
+    """Emit `substitute` for more than `BLOCK` rows, in blocks of `sizes[0]` rows."""
     f = x.f
     width = _SUBSTITUTED_COLUMNS if len(sizes) == 1 else x.columns
     with f.loop(0, x.columns, width) as strip, f.loop(0, x.rows, sizes[0]) as loop:
@@ -184,6 +185,7 @@ def _clamped_indices(count: IRValue) -> list[IRValue]:
 def _substitute_unrolled(
     blocking: Blocking, lower: StridedMatrix, x: StridedMatrix, is_unit: bool
 ) -> None:
+    """Emit `substitute` for at most `BLOCK` rows."""
     indices = _clamped_indices(x.rows)
     multipliers = [[lower[i, j] for j in indices[:row]] for row, i in enumerate(indices)]
     dividers = [] if is_unit else [lower[i, i].divider() for i in indices]

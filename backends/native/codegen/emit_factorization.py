@@ -16,7 +16,14 @@ from unified_api.backends.native.codegen.blocked_factorizations import (
     is_valid_root,
     substitute,
 )
-from unified_api.backends.native.codegen.builder import BOOL, DOUBLE, VOID, WORD, FunctionBuilder
+from unified_api.backends.native.codegen.builder import (
+    BOOL,
+    DOUBLE,
+    VOID,
+    WORD,
+    FunctionBuilder,
+    IRValue,
+)
 from unified_api.backends.native.codegen.linear_systems import LUFactors, has_zero_on_diagonal
 from unified_api.backends.native.codegen.matrices import (
     StridedMatrix,
@@ -62,7 +69,7 @@ def _for_each_matrix(
             first = loop.index % parts * width
             columns = slice(first, (first + width).at_most(x.columns))
             matrices[right_sides] = x.block(slice(None), columns)
-        size = functools.reduce(lambda n, x: n.at_least(x.rows * x.columns), matrices, f.task & 0)
+        size = functools.reduce(IRValue.at_least, [x.rows * x.columns for x in matrices])
         interrupts.spend(f, size * matrices[0].rows + _ITEM_CYCLES)
         yield matrices
 
@@ -91,7 +98,7 @@ def _check(f: FunctionBuilder, blocking: Blocking) -> None:
 
 
 def _determinant(f: FunctionBuilder, blocking: Blocking) -> None:
-    """The arrays are the factors, their flag, and the results of `linear_systems.determinant`."""
+    """Emit `linear_systems.determinant`. The arrays are the factors, a flag and the results."""
     with _for_each_matrix(f, 7, blocking.is_complex) as matrices:
         *factors, invertible, sign, magnitudes, exponent = matrices
         results = sign, magnitudes.as_real(), exponent.as_real()

@@ -124,6 +124,7 @@ class _FoldEmitter:
         self._finish([best, index], line)
 
     def _shifted_back(self, line: IRValue) -> IRValue:
+        """Return where to start a vector of lines, so that it does not pass the last line."""
         return line.at_most(self._operands.lines - self._lanes)
 
     def _load(self, line: IRValue, position: IRValue | int) -> list[IRValue]:
@@ -163,6 +164,7 @@ class _FoldEmitter:
         return state
 
     def _finish(self, state: _State, line: IRValue) -> None:
+        """Store the result of a fold, unless every running total has been stored already."""
         if self._is_search:
             _, index = state
             self._store([index.cast(WORD)], line, 0)

@@ -136,6 +136,7 @@ def _scatter(lanes: _Lanes, row: Word, column: Word, entries: Entry) -> None:
 
 
 def emit_unrolled_factorization(f: FunctionBuilder, routine: UnrolledFactorization) -> None:
+    """Emit one task, which goes through its share of the stack with a matrix in each lane."""
     stage, is_complex, size, lanes = routine
     matrices_at = stacks(f, _ARRAY_COUNTS[stage], is_complex)
     start, stop = task_items(f)
@@ -170,6 +171,7 @@ def _cholesky(size: int, a: _Lanes, lower: _Lanes) -> None:
 
 
 def _substitute(size: int, a: _Lanes, b: _Lanes, x: _Lanes) -> None:
+    """Store to `x` the solutions for the lower triangles of `a` and the right sides `b`."""
     lower = [[_gather(a, i, j) for j in range(i + 1)] for i in range(size)]
 
     def solve(column: list[Entry]) -> list[Entry]:
@@ -212,6 +214,7 @@ def _store_solutions(
     b: _Lanes,
     x: _Lanes,
 ) -> None:
+    """Store to `x` what `solve` gives for each column of `b`, or NaN for a singular matrix."""
     with is_singular.f.loop(0, b[0].columns) as column:
         solution = solve([_gather(b, i, column.index) for i in range(size)])
         for i, entries in enumerate(solution):

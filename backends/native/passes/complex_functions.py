@@ -49,8 +49,8 @@ def _scaled(z: ComplexParts, factor: Tensor | float) -> ComplexParts:
     return ComplexParts(z.real * factor, z.imag * factor)
 
 
-def _is_wild(x: Tensor) -> Tensor:
-    """Return where `x` is infinite or NaN, and so has no sine or cosine."""
+def _is_not_finite(x: Tensor) -> Tensor:
+    """Return where `x` is infinite or NaN."""
     return ~(abs(x) < math.inf)
 
 
@@ -144,7 +144,7 @@ def _exp(z: ComplexParts) -> ComplexParts:
     is_large = x > _exp_limit(x)
     first = ew.exp(where(is_large, 0.5 * x, x))
     second = where(is_large, first, 1)
-    ignores_angle = isinf(x) & _is_wild(y)
+    ignores_angle = isinf(x) & _is_not_finite(y)
     real = where(ignores_angle, first, first * ew.cos(y) * second)
     stays_real = (y == 0) | (ignores_angle & (x < 0))
     return ComplexParts(real, where(stays_real, copysign(0, y), first * ew.sin(y) * second))
@@ -223,7 +223,7 @@ def _sinh_and_cosh(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _sinh(z: ComplexParts) -> ComplexParts:
     x, y = z
     sinh, cosh, factor = _sinh_and_cosh(x)
-    ignores_angle = _is_wild(y) & ((x == 0) | isinf(x))
+    ignores_angle = _is_not_finite(y) & ((x == 0) | isinf(x))
     real = where(ignores_angle, x, sinh * ew.cos(y) * factor)
     return ComplexParts(real, where(y == 0, y, cosh * ew.sin(y) * factor))
 
@@ -231,8 +231,8 @@ def _sinh(z: ComplexParts) -> ComplexParts:
 def _cosh(z: ComplexParts) -> ComplexParts:
     x, y = z
     sinh, cosh, factor = _sinh_and_cosh(x)
-    real = where(_is_wild(y) & isinf(x), math.inf, cosh * ew.cos(y) * factor)
-    stays_real = (y == 0) | (_is_wild(y) & (x == 0))
+    real = where(_is_not_finite(y) & isinf(x), math.inf, cosh * ew.cos(y) * factor)
+    stays_real = (y == 0) | (_is_not_finite(y) & (x == 0))
     zero = copysign(0, x) * copysign(1, y)
     return ComplexParts(real, where(stays_real, zero, sinh * ew.sin(y) * factor))
 
@@ -248,7 +248,7 @@ def _tanh(z: ComplexParts) -> ComplexParts:
     cos = ew.cos(y) / cosh
     denominator = tanh * tanh + cos * cos
     real = where((x == 0) | isinf(x), tanh, tanh / denominator)
-    stays_real = (y == 0) | (isinf(x) & _is_wild(y))
+    stays_real = (y == 0) | (isinf(x) & _is_not_finite(y))
     imag = ew.sin(y) / cosh * cos / denominator
     return ComplexParts(real, where(stays_real, copysign(0, y), imag))
 

@@ -1,12 +1,12 @@
 """A pass that replaces each complex value by its real and imaginary parts, which then fuse.
 
-The pass keeps a program's signature. A complex array that is *packed*, with its parts alternating
-in memory, remains only at the edges: as an input or an output, or around an op that has a routine
-of its own or runs the user's code. `real` and `imag` of a packed array are strided views, and
-`pack_complex` makes one. Loops and branches pass the two parts separately.
+The pass keeps a program's signature. A complex array that is *interleaved*, with its parts
+alternating in memory, remains only at the edges: as an input or an output, or around an op that has
+a routine of its own or runs the user's code. `real` and `imag` of such an array are strided views,
+and `interleave_parts` makes one. Loops and branches pass the two parts separately.
 
-Every complex result is recorded as a `pack_complex` of its parts. Later ops use the parts, so
-pruning removes each packing that no edge needs.
+Every complex result is recorded as `interleave_parts` of its parts. Later ops use the parts, so
+pruning removes each interleaving that no edge needs.
 
 An imaginary part is a *known zero* if it comes from a real value. Products of matrices skip such a
 part, and loops neither pass nor stack it. Elementwise ops still multiply by it, since the sign of
@@ -26,7 +26,7 @@ from unified_api.backends.native.passes.complex_functions import (
 )
 from unified_api.backends.native.passes.distinct_indices import has_distinct_indices
 from unified_api.backends.native.passes.dtype_search import uses_dtypes
-from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op, pack_complex_op
+from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op, interleave_parts_op
 from unified_api.core import OPS, Attrs, DType, Op, Program, Tensor, Tensors, TensorSpec, dtypes
 from unified_api.core.context import expand
 from unified_api.core.lowering import Rewriter, merge
@@ -35,9 +35,9 @@ from unified_api.ops.indexing.declarations import gather_op, scatter_set_op
 from unified_api.ops.manipulation import broadcast_op
 from unified_api.ops.tensor.conversion import cast
 
-# Ops whose result is a view of their input, so that a packed array can stay packed at no cost.
+# Ops whose result is a view of their input, so that an interleaved array can stay so at no cost.
 _VIEWS = frozenset({"broadcast_to", "permute_dims", "reshape", "slice", "unstack"})
-# Ops that copy their first input. If that input is packed, splitting it would be one more copy.
+# Ops that copy their first input. Splitting an interleaved input would be one more copy.
 _UPDATES = frozenset({"scatter_set", "set_slice"})
 # Ops that act on each part separately.
 _PART_BY_PART = _VIEWS | _UPDATES | {
@@ -86,8 +86,9 @@ class _ComplexSplitter(Rewriter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._computed_parts: dict[Tensor, ComplexParts] = {}  # of each result of `pack_complex`
-        self._viewed_parts: dict[Tensor, ComplexParts] = {}  # of the other complex tensors
+        # The parts of each result of `interleave_parts`, and then of the other complex tensors.
+        self._computed_parts: dict[Tensor, ComplexParts] = {}
+        self._viewed_parts: dict[Tensor, ComplexParts] = {}
         self._zeros: dict[Tensor, float] = {}  # the real tensors that are all 0.0, or all -0.0
 
     def execute(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -99,18 +100,18 @@ class _ComplexSplitter(Rewriter):
             return self._execute_fourier(op, inputs[0], attrs)
         if op.name == "new_buffer" and _is_complex(attrs["spec"]):
             return (self._new_buffer(op, **attrs),)
-        if op.host or not any(map(_is_complex, inputs)) or self._stays_packed(op, inputs):
+        if op.host or not any(map(_is_complex, inputs)) or self._stays_interleaved(op, inputs):
             return self._execute_whole(op, inputs, attrs)
         if op.name in _PART_BY_PART:
             return self._execute_part_by_part(op, inputs, attrs)
         if op.name == "pow" and inputs[1]._data.known is not None:
             base, exponent = map(self._parts, inputs)
-            return (self._packed(constant_power(base, exponent, inputs[1]._data.known)),)
+            return (self._interleaved(constant_power(base, exponent, inputs[1]._data.known)),)
         if op.name in COMPLEX_FORMULAS:
             result = COMPLEX_FORMULAS[op.name](*map(self._parts, inputs))
-            return (self._packed(result) if isinstance(result, ComplexParts) else result,)
+            return (self._interleaved(result) if isinstance(result, ComplexParts) else result,)
         if op.bilinear:
-            return (self._packed(self._product(op, inputs, attrs)),)
+            return (self._interleaved(self._product(op, inputs, attrs)),)
         if op.name == "second_run":
             zeros = list(map(self._known_zero, inputs))
             outputs = op.apply(*self._split_all(inputs, zeros))
@@ -131,33 +132,33 @@ class _ComplexSplitter(Rewriter):
         return outputs
 
     def _execute_fourier(self, op: Op, x: Tensor, attrs: Attrs) -> Tensors:
-        """Record a Fourier transform on parts, unless it goes from a packed array to another."""
+        """Record a Fourier transform on parts, unless its input and result are interleaved."""
         if op.name in ("fft", "ifft") and x not in self._computed_parts:
             return self._execute_whole(op, (x,), attrs)
         parts = self._parts(x) if _is_complex(x) else (x,)
         results = fourier_of_parts_op.apply(*parts, name=op.name, **attrs)
-        return results if op.name == "irfft" else (self._packed(ComplexParts(*results)),)
+        return results if op.name == "irfft" else (self._interleaved(ComplexParts(*results)),)
 
     def _new_buffer(self, op: Op, spec: TensorSpec, label: int) -> Tensor:
-        """Return a buffer of two real ones. Their labels are negative, which no other label is."""
+        """Return a complex buffer as two real buffers. No other label is negative."""
         part = spec.with_dtype(dtypes.real_dtype(spec.dtype))
         real, imag = (op(spec=part, label=-2 * label - offset) for offset in (1, 2))
-        return self._packed(ComplexParts(real, imag))
+        return self._interleaved(ComplexParts(real, imag))
 
-    def _stays_packed(self, op: Op, inputs: Tensors) -> bool:
-        """Return whether an op only moves an array that is packed already."""
+    def _stays_interleaved(self, op: Op, inputs: Tensors) -> bool:
+        """Return whether an op only moves an array that is interleaved already."""
         first = inputs[0]
-        is_packed = first not in self._computed_parts and first._data.known is None
-        return is_packed and (op.name in _VIEWS or op.name in _UPDATES)
+        is_interleaved = first not in self._computed_parts and first._data.known is None
+        return is_interleaved and (op.name in _VIEWS or op.name in _UPDATES)
 
     def _execute_part_by_part(self, op: Op, inputs: Tensors, attrs: Attrs) -> Tensors:
         reals = op.apply(*[self._parts(x).real if _is_complex(x) else x for x in inputs], **attrs)
         imags = op.apply(*[self._parts(x).imag if _is_complex(x) else x for x in inputs], **attrs)
-        return tuple([self._packed(ComplexParts(*parts)) for parts in zip(reals, imags)])
+        return tuple([self._interleaved(ComplexParts(*parts)) for parts in zip(reals, imags)])
 
-    def _packed(self, parts: ComplexParts) -> Tensor:
+    def _interleaved(self, parts: ComplexParts) -> Tensor:
         """Return the complex tensor that has these parts, which have one shape."""
-        (z,) = super().execute(pack_complex_op, parts, {})
+        (z,) = super().execute(interleave_parts_op, parts, {})
         self._computed_parts[z] = parts
         return z
 
@@ -195,11 +196,11 @@ class _ComplexSplitter(Rewriter):
         real = cast(self._parts(x).real if _is_complex(x) else x, part_dtype)
         zero = self._known_zero(x) if _is_complex(x) else 0.0
         if zero is not None:
-            return self._packed(ComplexParts(real, self._zero_like(real, zero)))
-        return self._packed(ComplexParts(real, cast(self._parts(x).imag, part_dtype)))
+            return self._interleaved(ComplexParts(real, self._zero_like(real, zero)))
+        return self._interleaved(ComplexParts(real, cast(self._parts(x).imag, part_dtype)))
 
     def _product(self, op: Op, inputs: Tensors, attrs: Attrs) -> ComplexParts:
-        """Return a matrix product or a convolution as four real ones, or two if a factor is real.
+        """Return a matrix product or a convolution as four real products, or two for a real factor.
 
         A real factor's zeros would turn an infinity or NaN in one part of the other factor into NaN
         in both parts of the result. Multiplying the other factor by `1 + 0j` has the same effect.
@@ -234,7 +235,7 @@ class _ComplexSplitter(Rewriter):
             x = next(remaining)
             if _is_complex(spec):
                 imag = next(remaining) if zero is None else self._zero_like(x, zero)
-                x = self._packed(ComplexParts(x, imag))
+                x = self._interleaved(ComplexParts(x, imag))
             result.append(x)
         return tuple(result)
 
@@ -245,7 +246,7 @@ class _ComplexSplitter(Rewriter):
             return super().execute(op, inputs, attrs)
         input_specs = [x.spec for x in inputs]
         output_specs = op.output_specs(input_specs, attrs)
-        # A zero need not stay one from iteration to iteration, or be one in both branches.
+        # A known zero may change in the next iteration, or differ between the branches.
         carries = attrs.get("carries", 0)
         unknown_outputs = len(output_specs) if op.name == "cond" else carries
         zeros = [None] * carries + list(map(self._known_zero, inputs[carries:]))

@@ -12,9 +12,9 @@ def _unlisted(op: Op) -> Op:
 
 
 # Takes a real and an imaginary part, and gives the complex array in which they alternate.
-pack_complex_op = _unlisted(
+interleave_parts_op = _unlisted(
     elementwise_op(
-        "pack_complex",
+        "interleave_parts",
         _PART_DTYPES,
         lambda dtype: dtypes.promote_types(dtype, dtypes.complex64),
         inputs=2,

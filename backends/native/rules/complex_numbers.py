@@ -1,4 +1,4 @@
-"""Rules for the edges at which a complex array is *packed*, with its parts alternating in memory.
+"""Rules for complex arrays that are *interleaved*, with their parts alternating in memory.
 
 `passes/complex_splitting.py` has made all other complex arithmetic real.
 """
@@ -27,7 +27,7 @@ def complex_parts(z: LazyArray) -> tuple[LazyArray, LazyArray]:
     )
 
 
-def packed(s: Scheduler, real: LazyArray, imag: LazyArray) -> LazyArray:
+def interleaved(s: Scheduler, real: LazyArray, imag: LazyArray) -> LazyArray:
     """Store two parts of one shape in a new row-major complex array, and return its view."""
     result = s.block.allocate(real.shape, dtypes.promote_types(real.dtype, dtypes.complex64))
     for target, part in zip(complex_parts(result), (real, imag)):
@@ -36,8 +36,8 @@ def packed(s: Scheduler, real: LazyArray, imag: LazyArray) -> LazyArray:
 
 
 @any_dtype_rules
-def pack_complex(s: Scheduler, site: OpSite, real: LazyArray, imag: LazyArray) -> LazyArray:
-    return packed(s, s.broadcast(real, site.output.dims), s.broadcast(imag, site.output.dims))
+def interleave_parts(s: Scheduler, site: OpSite, real: LazyArray, imag: LazyArray) -> LazyArray:
+    return interleaved(s, s.broadcast(real, site.output.dims), s.broadcast(imag, site.output.dims))
 
 
 @any_dtype_rules

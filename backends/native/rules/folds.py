@@ -124,6 +124,7 @@ def _unrolled_totals(s: Scheduler, combine: str, x: LazyArray, axis: int) -> lis
 
 
 def _running_total(combine: str, s: Scheduler, site: OpSite, x: LazyArray, axis: int) -> LazyArray:
+    """Lower `cumulative_sum` or `cumulative_prod`, whose operation is `combine`."""
     if x.shape[axis] == 1:
         return x
     if x.dtype in dtypes.HALF:

@@ -123,7 +123,7 @@ def fourier_of_parts(
     return [order.restored(s, y) for y in results]
 
 
-def _packed_transform(
+def _interleaved_transform(
     name: str, s: Scheduler, site: OpSite, x: LazyArray, n: int, axis: int, norm: str
 ) -> LazyArray:
     """Lower `fft` or `ifft` of a complex array whose parts alternate in memory."""
@@ -135,7 +135,7 @@ def _packed_transform(
 
 
 any_dtype_rules.update(
-    {name: functools.partial(_packed_transform, name) for name in ("fft", "ifft")}
+    {name: functools.partial(_interleaved_transform, name) for name in ("fft", "ifft")}
 )
 
 

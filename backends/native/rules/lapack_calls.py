@@ -15,7 +15,7 @@ from unified_api.backends.native.ir.factorizations import LapackCall
 from unified_api.backends.native.ir.lapack import lapack_address
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, constant, constant_view, literal
 from unified_api.backends.native.ir.target import task_count, threads_for
-from unified_api.backends.native.passes.internal_ops import pack_complex_op
+from unified_api.backends.native.passes.internal_ops import interleave_parts_op
 from unified_api.backends.native.rules.matrix_stacks import (
     as_outputs,
     as_stack,
@@ -144,6 +144,7 @@ def _new_matrices(s: Scheduler, count: int, rows: int, columns: int, dtype: DTyp
 
 
 def _column_major_copy(s: Scheduler, x: LazyArray) -> LazyArray:
+    """Return matrices as a stack of doubles that LAPACK may overwrite."""
     stack = as_stack(s, x)
     count, rows, columns = stack.shape
     copy = _new_matrices(s, count, rows, columns, double_dtype(x))
@@ -160,7 +161,7 @@ def _is_too_large(site: OpSite) -> bool:
 
 
 def _identities(site: OpSite) -> list[LazyArray]:
-    """Return the factors of matrices that have no rows or no columns. A square one is `eye`."""
+    """Return the factors of matrices that have no rows or no columns. Each is empty or `eye`."""
     return [
         constant(np.eye(y.dims[-1], dtype=y.dtype)).broadcast(y.dims)
         if y.size
@@ -173,15 +174,17 @@ def _hermitian_eigenvalues(s: Scheduler, site: OpSite, x: LazyArray) -> list[Laz
     """Lower `eigh` or `eigvalsh`."""
     if _is_too_large(site):
         return None
-    outputs = len(site.output_specs)
+    has_vectors = len(site.output_specs) > 1
     a = _column_major_copy(s, x)
     count, n, _ = a.shape
     values = s.block.allocate((count, 1, n), dtypes.float64)
+    # Only a complex matrix needs the second workspace, of real numbers, beside the first.
     workspaces = map(_Workspace, dict.fromkeys([a.dtype, dtypes.float64, dtypes.int64]))
-    job = "V" if outputs > 1 else "N"
+    job = "V" if has_vectors else "N"
     converged = _call(s, "dsyevd zheevd", a, job, "L", n, a, n, values, *workspaces)
     run_traced(s, _require_convergence, converged, name=site.node.op.name)
-    return as_outputs(s, site, *[values, a][:outputs])
+    results = [values, a] if has_vectors else [values]
+    return as_outputs(s, site, *results)
 
 
 def _eigenvalues(s: Scheduler, site: OpSite, x: LazyArray) -> list[LazyArray] | None:
@@ -222,12 +225,12 @@ def _sorted_pairs(real_parts: Tensor, imag_parts: Tensor, columns: Tensor | None
     as two neighbouring `columns` that hold its real part and its imaginary part.
     """
     is_first, is_second = imag_parts > 0, imag_parts < 0
-    values = pack_complex_op(real_parts, where(is_first | is_second, imag_parts, 0))
+    values = interleave_parts_op(real_parts, where(is_first | is_second, imag_parts, 0))
     if columns is None:
         return _sorted(values)
     real_vectors = where(is_second, roll(columns, 1, -1), columns)
     imag_vectors = where(is_first, roll(columns, -1, -1), where(is_second, -columns, 0))
-    return _sorted(values, pack_complex_op(real_vectors, imag_vectors))
+    return _sorted(values, interleave_parts_op(real_vectors, imag_vectors))
 
 
 def _singular_values(
@@ -247,11 +250,13 @@ def _singular_values(
         job = "A" if full else "S"
         u = _new_matrices(s, count, m, m if full else k, a.dtype)
         vh = _new_matrices(s, count, n if full else k, n, a.dtype)
-        vectors, results = (u, m, vh, vh.shape[1]), [u, values, vh]
+        vectors = (u, m, vh, vh.shape[1])  # each with its leading dimension
+        results = [u, values, vh]
         real_work = k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
     else:
         job = "N"
-        vectors, results = (_Workspace(a.dtype, 1), 1) * 2, [values]
+        vectors = (_Workspace(a.dtype, 1), 1) * 2  # which LAPACK ignores
+        results = [values]
         real_work = 7 * k
     workspaces = [_Workspace(a.dtype), _Workspace(dtypes.int64, 8 * k)]
     if a.dtype in dtypes.COMPLEX:

@@ -207,6 +207,7 @@ def _factorization_key(a: LazyArray) -> Hashable:
 
 
 def _find_factorization(s: Scheduler, a: LazyArray) -> _Factorization | None:
+    """Return the factorization of the matrices `a` if an earlier step computes it."""
     return _factoring_scheduler(s, a).reusable.get(_factorization_key(a))
 
 
@@ -281,7 +282,8 @@ def _solve(s: Scheduler, a: LazyArray, b: LazyArray, strict: bool) -> tuple[Lazy
     factorization = _find_factorization(s, a)
     if not factorization and not strict:
         factorization = _find_factorization(s, a.transposed())
-        stage = FactorStage.SOLVE_TRANSPOSED if factorization else stage
+        if factorization:
+            stage = FactorStage.SOLVE_TRANSPOSED
     factorization = factorization or _factorization(s, a)
     flags = factorization.is_regular() if strict else factorization.has_pivots
     x = padded_copy(s, as_stack(s, b))
@@ -299,7 +301,8 @@ def solve_triangular(
     b = as_stack(s, b)
     count, rows, columns = b.shape
     # Reversing the rows and the columns makes an upper triangle a lower one.
-    whole, in_order = (0, count, 1), (0, rows, 1) if lower else (rows - 1, rows, -1)
+    whole = (0, count, 1)
+    in_order = (0, rows, 1) if lower else (rows - 1, rows, -1)
     triangle = triangle.sliced((whole, in_order, in_order))
     if _is_tiny(a, columns):
         x = _new_result(s, b)

@@ -19,7 +19,7 @@ from unified_api.backends.native.ir.factorizations import (
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, cast, constant_view
 from unified_api.backends.native.ir.rounding import ceil_div, round_up
 from unified_api.backends.native.ir.steps import CallStep, address_of
-from unified_api.backends.native.rules.complex_numbers import complex_parts, packed
+from unified_api.backends.native.rules.complex_numbers import complex_parts, interleaved
 from unified_api.backends.native.schedule.scheduler import OpSite, Scheduler
 from unified_api.backends.native.schedule.tiling import CACHE_CONFLICT_STRIDE
 from unified_api.core import DType, Ints, dtypes
@@ -39,7 +39,7 @@ def converted(s: Scheduler, x: LazyArray, dtype: DType) -> LazyArray:
     if x.dtype == dtype or x.dtype not in dtypes.COMPLEX:
         return cast(x, dtype)
     real, imag = (cast(part, dtypes.real_dtype(dtype)) for part in complex_parts(s.realize(x)))
-    return packed(s, real, imag)
+    return interleaved(s, real, imag)
 
 
 def as_double_view(s: Scheduler, x: LazyArray) -> LazyArray:
