@@ -37,6 +37,11 @@ _ACCUMULATE = f"{_LOAD}\n%next# = fadd {VECTOR} %carry#, %x#"
 _TOTAL_OF_LANES = f"""{_LOAD}
 %y# = call reassoc double @llvm.vector.reduce.fadd.v{LANES}f64(double -0.0, {VECTOR} %x#)
 store volatile double %y#, ptr %p#"""
+_PAIR = f"<{2 * LANES} x double>"
+_EVEN_LANES = ", ".join(f"i32 {2 * lane}" for lane in range(LANES))
+_EVERY_SECOND = f"""%x# = load volatile {_PAIR}, ptr %p#
+%y# = shufflevector {_PAIR} %x#, {_PAIR} poison, <{LANES} x i32> <{_EVEN_LANES}>
+store volatile {VECTOR} %y#, ptr %p#"""
 _ADD_SCALAR = f"{_LOAD_SCALAR}\n%next# = fadd double %carry#, %x#"
 
 # How to reach each operation that is not a function of `ua` that takes one argument.
@@ -72,6 +77,7 @@ def memory_costs(rounds):
     store = cycles(_STORE)
     measured = {
         "_STORE_CYCLES": store,
+        "_SHUFFLED_ACCESS_CYCLES": cycles(_EVERY_SECOND, stride=2 * LANES * 8) - store,
         "_REVISIT_CYCLES": cycles(_REVISIT) - store,
         "_ACCUMULATE_CYCLES": cycles(_ACCUMULATE, carry=VECTOR),
         "_SHUFFLE_CYCLES": (cycles(_TOTAL_OF_LANES) - store) / LANES.bit_length(),

@@ -89,6 +89,24 @@ def test_a_store_past_a_temporary_is_found_and_the_run_goes_on():
     assert "46 programs" in output
 
 
+# The values stay right, but the lanes that are masked out are read too.
+UNMASKED_LOADS = """
+from unified_api.backends.native.codegen.builder import IRValue
+
+def load_if(pointer, mask, type, load_if=IRValue.load_if):
+    pointer.f.lines.append(f"load volatile i8, {pointer}")
+    return load_if(pointer, mask, type)
+
+IRValue.load_if = load_if
+"""
+
+
+@pytest.mark.slow
+def test_a_read_outside_an_array_is_found():
+    output = run_with_fault(UNMASKED_LOADS, "--families", "shifts", "--count", "400")
+    assert re.search(r"the process ended with SIG(SEGV|BUS)", output)
+
+
 HANG = """
 import time
 from tests.fuzz import native
