@@ -17,7 +17,7 @@ from unified_api.backends.shared.passes.rewinds import nodes_at_any_depth
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.lowering import Rewriter, lower
 from unified_api.core.program import map_programs
-from unified_api.ops.creation import arange
+from unified_api.ops.creation import arange, zeros
 from unified_api.ops.elementwise import minimum
 from unified_api.ops.indexing.declarations import UPDATE_OPS, gather_op
 from unified_api.ops.manipulation import reshape
@@ -60,6 +60,8 @@ class _ChunkRewriter(Rewriter):
 def _run_in_chunks(inputs: Tensors, program: Program, mapped: Sequence[bool]) -> Tensors:
     """Record the work of a `mapped_loop`, and return its outputs."""
     examples = example_count([x.spec for x in inputs], mapped)
+    if not examples:
+        return tuple(zeros((0, *spec.dims), spec.dtype) for spec in program.output_specs)
     chunk = _chunk_size(program, mapped, examples)
     chunks = -(-examples // chunk)
     padded = chunks * chunk

@@ -127,3 +127,14 @@ def test_carries_trade_their_memory_in_place_of_copies(name, size, length):
     run = ua.function(by_while, backend="native")
     ua.testing.assert_close(run(np.int64(length), *state), expected, rtol=0, atol=0)
     ua.testing.assert_close(run(np.int64(0), *state), state, rtol=0, atol=0)
+
+
+def test_a_mapped_loop_over_no_examples():
+    def halved(x):
+        return ua.while_loop(lambda y: ua.sum(y) > 1, lambda y: y / 2, x)
+
+    def total(xs):
+        return ua.sum(ua.vmap(halved)(xs))
+
+    both = ua.function(lambda xs: (ua.vmap(halved)(xs), ua.grad(total)(xs)), backend="native")
+    assert [y.shape for y in both(np.zeros((0, 3)))] == [(0, 3), (0, 3)]
