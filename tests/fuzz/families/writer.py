@@ -75,7 +75,7 @@ class Writer:
         self.dtype = weighted_choice(self.choose, dtypes)
         self.is_large = self.chance(_LARGE_SHARE)
         self.most = _MOST_LARGE_ELEMENTS if self.is_large else _MOST_SMALL_ELEMENTS
-        self.may_be_empty = self.chance(0.02)
+        self.may_be_empty = self.chance(0.06)
         self.arrays = {}
         self.values = dict(GLOBALS)
         self.names = []
