@@ -100,7 +100,7 @@ class Executable:
         try:
             memory = arena.at_least(table.arena_bytes)
             arrays = (memory, *inputs, *[np.empty(*spec) for spec in self._new_arrays])
-            row = self._run_from(arrays, table.start)
+            row = self._run_from(arrays, None)
         finally:
             idle_arenas.append(arena)
         if row != NOT_CONTIGUOUS:
@@ -108,16 +108,18 @@ class Executable:
         del memory, arrays  # so that the second attempt can reuse or free this memory
         return self._call_with_strided(list(map(np.asarray, inputs)))
 
-    def _run_from(self, arrays: tuple[Any, ...], row: int) -> int:
-        """Run the table from a row on, and return its end or else `NOT_CONTIGUOUS`."""
-        unbound = arrays
+    def _run_from(self, arrays: tuple[Any, ...], row: int | None) -> int:
+        """Run the table to its end and return that row, or else return `NOT_CONTIGUOUS`.
+
+        `row` is what the driver has returned for these arrays, or `None` if it has not seen them.
+        """
         try:
-            while row != self._table.end and row != NOT_CONTIGUOUS:
-                if row in self._fallbacks:
-                    run, row = self._fallbacks[row]
-                    run(arrays)
-                row = self._drive(unbound, row)
-                unbound = arrays[:1]  # the registers still hold the other arrays' addresses
+            if row is None:  # the driver checks the arrays, so it must come before any fallback
+                row = self._drive(arrays, self._table.start)
+            while row in self._fallbacks:
+                run, next_row = self._fallbacks[row]
+                run(arrays)
+                row = self._drive(arrays[:1], next_row)  # the registers hold the other addresses
         except Exception as error:
             error._midway = True  # type: ignore[attr-defined]
             raise

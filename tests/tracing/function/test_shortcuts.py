@@ -202,3 +202,13 @@ def test_a_shortcut_keeps_no_static_argument_alive():
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("x", [np.arange(6.0).reshape(2, 3).T, np.arange(6.0)[::2]])
+def test_a_first_step_in_python_sees_a_strided_argument_once(x):
+    seen = []
+    double = ua.custom_op(lambda x: seen.append(x.tolist()) or 2 * x, infer=lambda x: x)
+    f = ua.function(double, backend="native")
+    for _ in range(3):
+        assert_close(f(x), 2 * x)
+    assert seen == [x.tolist()] * 3
