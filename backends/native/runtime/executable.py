@@ -8,6 +8,7 @@ Python only when it is done, when a step needs a NumPy kernel, or when a signal 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, final
 
@@ -15,7 +16,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from unified_api.backends.native.codegen.emit_driver import NOT_CONTIGUOUS
-from unified_api.backends.native.ir.lazy_arrays import span_bytes
 from unified_api.backends.native.runtime.builtin_functions import builtin_function
 from unified_api.backends.native.runtime.fallback import fallback_runners
 from unified_api.backends.native.runtime.images import ProgramImage, StepTable
@@ -50,6 +50,10 @@ def generated({inputs}):
             except Exception as error:
                 error._midway = True
                 raise
+            if row == NOT_CONTIGUOUS:
+                {copies_of_small_inputs}
+                arrays = ({arrays})
+                row = None
             if row == end or run_from(arrays, row) == end:
                 return ({outputs})
     finally:
@@ -84,7 +88,7 @@ class Executable:
         self._fallbacks = fallback_runners(self._table, image.fallbacks)
         self._new_arrays = image.new_arrays
         self._output_positions = [i + 1 for i in image.outputs]  # the arena comes first in a call
-        self._input_count = len(program.inputs)
+        self._input_specs = program.input_specs
         reserve(self, self._table.arena_bytes)
         self._compile_variant = functools.partial(Executable, program, overwrites)
         self._variants: dict[InputLayouts, Executable] = {}
@@ -132,7 +136,9 @@ class Executable:
             return self
         objects = {
             "__name__": __name__,
+            "NOT_CONTIGUOUS": NOT_CONTIGUOUS,
             "arena_bytes": table.arena_bytes,
+            "asarray": np.asarray,
             "call": self,
             "drive": self._drive,
             "empty": np.empty,
@@ -141,7 +147,12 @@ class Executable:
             "run_from": self._run_from,
             "start": table.start,
         }
-        first_new = 1 + self._input_count
+        copies = [
+            f"array{position} = asarray(array{position}, order='C')"
+            for position, spec in enumerate(self._input_specs, 1)
+            if math.prod(spec.dims) * spec.dtype.itemsize < LARGE_BYTES
+        ]
+        first_new = 1 + len(self._input_specs)
         allocations = []
         for position, (shape, dtype) in enumerate(self._new_arrays, first_new):
             objects[f"dtype{position}"] = dtype
@@ -151,6 +162,7 @@ class Executable:
         source = _UNROLLED_CALL.format(
             inputs=_variables(range(1, first_new)),
             allocations="; ".join(allocations),
+            copies_of_small_inputs="; ".join(copies),
             arrays=_variables(range(first_new + len(allocations))),
             outputs=_variables(self._output_positions),
         )
@@ -173,7 +185,8 @@ class Executable:
             for index, strides in layouts:
                 # Pass the contiguous memory from the first element to the last.
                 x = inputs[index]
-                count = span_bytes(x.shape, strides) // x.itemsize + 1
+                span = sum([(size - 1) * stride for size, stride in zip(x.shape, strides)])
+                count = span // x.itemsize + 1
                 inputs[index] = as_strided(x, (count,), (x.itemsize,))
         return executable(*[np.asarray(x, order="C") for x in inputs])
 
