@@ -20,12 +20,22 @@ global objects, and never as text.
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from unified_api.core import ImmediateContext, Tensor, TensorSpec, WeakScalar, current, dtypes
+from unified_api.core import (
+    Cell,
+    ImmediateContext,
+    Tensor,
+    TensorSpec,
+    WeakScalar,
+    current,
+    dtypes,
+    jax_traces,
+)
 from unified_api.core.backend import compiled
 from unified_api.core.context import run_under
 from unified_api.core.jax_traces import jax_trace
@@ -49,6 +59,8 @@ _MAX_LEAVES = 256
 _MAX_FLATTENED_NODES = 32
 # Up to this many arrays, a chain of `is` finds an object among them sooner than a set of ids does.
 _MAX_IDENTITY_TESTS = 4
+# Copying a variable of up to this size is quicker than lending its array to the kernel.
+_MAX_COPIED_BYTES = 1 << 14
 _MAX_DISPLAY_DEPTH = 50  # Python's parser limits the nesting of brackets
 _NUMBER_TYPES = {dtype: cls for cls, dtype in dtypes.DEFAULTS.items()}
 
@@ -108,11 +120,15 @@ class _ShortcutWriter:
         self._leaves = iter(call.leaves)
         self._arguments: list[_Argument] = []
 
-        # A graph that assigns, or that runs a user's code, needs all that `Graph._run` does.
+        # A graph that runs a user's code needs all that `Graph._run` does.
         program = graph._program
         self._has_aliases = bool(graph._assumptions and graph._assumptions.watched)
-        needs_run = graph._writes or self._has_aliases or calls_back(program)
-        self._calls_kernel = program.settled and not needs_run
+        self._calls_kernel = program.settled and not self._has_aliases and not calls_back(program)
+        self._in_place_kernel = None
+        if self._calls_kernel and graph._writes:
+            self._in_place_kernel = graph._in_place_kernel(program, self._backend)
+        if self._in_place_kernel and any(map(_is_worth_lending, graph._writes)):
+            self._calls_kernel = False
         self._passes_ndarrays = self._calls_kernel and np.ndarray in self._backend.array_types
 
         self._match_context()
@@ -126,7 +142,7 @@ class _ShortcutWriter:
         first_failure = self._name(self._cached.guards.first_failure)
         self._leave_if(f"{first_failure}(args, kwargs) is not None")
         if self._calls_kernel:
-            self._return_results(self._call_kernel())
+            self._return_results(self._assign_variables(self._call_kernel()))
         else:
             run = self._name(self._graph._run)
             self._add(
@@ -171,6 +187,8 @@ class _ShortcutWriter:
             self._leave_if("is_monitored()")
         if self._calls_kernel and self._graph._reads:
             self._leave_if("jax_trace() is not None")
+        if self._calls_kernel and self._graph._writes:
+            self._leave_if("jax_traces.compiled_values")
         is_elsewhere = f"context._backend is not {self._name(self._backend)}"
         requested, own_context, _ = self._options
         if own_context and own_context.backend is self._backend:
@@ -311,9 +329,14 @@ class _ShortcutWriter:
         own_types, accept = self._name(backend.array_types), self._name(backend.accept)
         self._add(*[f"if type({x}) not in {own_types}: {x} = {accept}({x})" for x in arrays])
 
-        kernel = backend._quickened(compiled(graph._program, backend))
+        kernel = self._in_place_kernel
+        if kernel:  # it overwrites copies, since a tensor may share a variable's array
+            overwritten = [arrays[len(inputs) + index] for index in graph._write_indices]
+            self._add(*[f"{x} = copy({x}, order='C')" for x in overwritten])
+        else:
+            kernel = backend._quickened(compiled(graph._program, backend))
         call = f"{self._name(kernel)}({', '.join(arrays)})"
-        outputs = self._unpack(call, len(graph.outputs), "output")
+        outputs = self._unpack(call, len(graph._program.outputs), "output")
         if outputs:
             given = _tuple_of([x.given for x in inputs])
             results = _tuple_of(outputs)
@@ -333,11 +356,11 @@ class _ShortcutWriter:
             tests.append(f"not set({output_ids}).isdisjoint({given_ids})")
         return " or ".join(tests)
 
-    def _return_results(self, outputs: Sequence[str]) -> None:
-        """Wrap each output in a tensor, and return the tree of results."""
+    def _assign_variables(self, outputs: Sequence[str]) -> list[str]:
+        """Wrap each output in a tensor, assign the last ones, and return those of the results."""
         graph = self._graph
         tensors = [self._variable("tensor") for _ in outputs]
-        for tensor, output, spec in zip(tensors, outputs, graph.outputs):
+        for tensor, output, spec in zip(tensors, outputs, graph._program.output_specs):
             self._add(
                 f"{tensor} = new(Tensor)",  # a third quicker than `Tensor(...)`
                 f"{tensor}._data = {output}",
@@ -345,6 +368,15 @@ class _ShortcutWriter:
                 f"{tensor}._borrowed = {tensor}._finite = False",
                 f"{tensor}._key = None",
             )
+        # No call comes between the assignments, so Ctrl-C cannot either.
+        result_count = len(graph.outputs)
+        for variable, tensor in zip(graph._writes, tensors[result_count:]):
+            self._add(f"{self._name(variable)}._value = {tensor}")
+        return tensors[:result_count]
+
+    def _return_results(self, tensors: Sequence[str]) -> None:
+        """Write the line that returns the tree of results, which holds these tensors."""
+        graph = self._graph
         if graph._idle or not _is_plain_tree(graph._results.structure):
             self._add(f"return {self._name(graph._result_tree)}({_tuple_of(tensors)})")
             return
@@ -367,6 +399,11 @@ class _ShortcutWriter:
 
 def _tuple_of(expressions: Sequence[str]) -> str:
     return f"({''.join([f'{x}, ' for x in expressions])})"
+
+
+def _is_worth_lending(variable: Cell) -> bool:
+    """Return whether a kernel should overwrite the variable's own array, and not a copy."""
+    return math.prod(variable.spec.dims) * variable.spec.dtype.itemsize > _MAX_COPIED_BYTES
 
 
 def _is_plain_dict(structure: Structure) -> bool:
@@ -413,11 +450,13 @@ _HELPERS: dict[str, Any] = {
     "VERIFY_OFF": settings.VERIFY_OFF,
     "as_tensor": _as_tensor,
     "containers": registry.containers,
+    "copy": np.array,
     "current": current,
     "flatten": flatten,
     "get_variable": settings.environment.get,
     "is_monitored": is_monitored,
     "jax_trace": jax_trace,
+    "jax_traces": jax_traces,
     "key_of_static_leaf": key_of_static_leaf,
     "ndarray": np.ndarray,
     "new": object.__new__,

@@ -212,3 +212,27 @@ def test_a_first_step_in_python_sees_a_strided_argument_once(x):
     for _ in range(3):
         assert_close(f(x), 2 * x)
     assert seen == [x.tolist()] * 3
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native", "auto"])
+@pytest.mark.parametrize("size", [3, 3000])
+def test_assignments_change_no_earlier_value_and_keep_no_argument(backend, size):
+    total, latest, count = ua.Variable(np.zeros(size)), ua.Variable(np.zeros(size)), ua.Variable(0)
+
+    @ua.function(backend=backend)
+    def f(x, index):
+        before = total.value
+        total.assign_add(x[index] * x)
+        latest.assign(x)
+        count.assign_add(1)
+        return before
+
+    x = np.ones(size)
+    before = by_shortcut(f, x, np.int64(0))
+    held = total.value, count.value
+    f(x, np.int64(0))
+    with pytest.raises(IndexError):
+        f(x, np.int64(size))
+    x[:] = 9
+    found = [before, *held, total, latest, count]
+    assert [np.unique(np.asarray(y)).item() for y in found] == [2, 3, 3, 4, 1, 4]
