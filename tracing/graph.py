@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
 from unified_api._migration.graphs import stop_gradients_at_assignments
 from unified_api.core import (
     Backend,
@@ -32,7 +34,7 @@ from unified_api.core.overwriting import call_overwriting
 from unified_api.core.static import SLOT, Template
 from unified_api.core.tensor import Successor
 from unified_api.core.trees import leaf, leaves_like
-from unified_api.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from unified_api.errors import ArgumentError, DTypeError, ShapeError
 from unified_api.ops.markers import reassign, stop_gradient_op
 from unified_api.ops.shapes import ensure_shape
 from unified_api.ops.tensor.casting import asarray
@@ -151,10 +153,10 @@ class Graph:
         """Return the value that a call passes for each parameter, and check its static values."""
         structure = self._arguments.structure
         call = self._arrange_as_traced(args, kwargs)
-        what = f"graph {self.name!r}: the (positional, keyword) arguments"
         try:
-            given = leaves_like(structure, call, what)
-        except ArgumentTypeError:
+            given = structure.flatten_up_to(call)
+        except ValueError:
+            what = f"graph {self.name!r}: the (positional, keyword) arguments"
             # A loaded graph may have stand-ins where the caller passes its own classes.
             example = structure.unflatten(self._arguments.leaves)
             given = leaves_like(structure, with_stand_ins(call, like=example), what)
@@ -174,10 +176,10 @@ class Graph:
 
         A call that cannot be so arranged is returned unchanged, and then fails to match.
         """
-        positional, keywords = self._arguments.structure.children()
-        count = positional.num_children
+        count = self._positional_count
         if len(args) == count:
             return args, kwargs
+        _, keywords = self._arguments.structure.children()
         names = self._positional_names()
 
         if len(args) < count:  # some keywords must become positional
@@ -195,6 +197,11 @@ class Graph:
             return args, kwargs
         return args[:count], kwargs | named
 
+    @functools.cached_property
+    def _positional_count(self) -> int:
+        positional, _ = self._arguments.structure.children()
+        return positional.num_children
+
     def _positional_names(self) -> tuple[str, ...]:
         """Return the names by which positional arguments may be passed, with "" where unknown."""
         if self._names:
@@ -207,6 +214,12 @@ class Graph:
     def _checked_argument(self, parameter: Parameter, value: Any) -> Tensor:
         """Return the value as a tensor, after checking that it fits the parameter's spec."""
         name, spec, _ = parameter
+        # These two cases are the usual ones, and the general checks take longer than a small call.
+        if type(value) is Tensor and value.spec is spec and spec.static:
+            return value
+        is_exact_array = type(value) is np.ndarray and value.dtype is spec.dtype
+        if is_exact_array and value.shape == spec.shape and type(current()) is ImmediateContext:
+            return Tensor(value.view(), spec, borrowed=True)
         where = f"graph {self.name!r}: parameter {name!r}"
         # Python numbers have no dtype of their own, so they take the parameter's.
         if scalar_type(value):
