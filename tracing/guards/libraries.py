@@ -123,6 +123,8 @@ def state_attributes(x: Any) -> list[str]:
     attributes are often caches and loggers, whose changes would only cause needless retraces.
     """
     slots = [name for cls in type(x).__mro__ for name in vars(cls).get("__slots__", ())]
+    # A subclass may hide a slot behind a property that computes, as mpmath's constants do.
+    slots = [name for name in slots if type(getattr(type(x), name, None)) is not property]
     attributes: dict[str, Any] = {name: getattr(x, name, None) for name in slots}
     attributes |= getattr(x, "__dict__", {})
     names = set(WRAPPER_ATTRIBUTES & {*attributes, *dir(type(x))})

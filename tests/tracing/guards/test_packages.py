@@ -161,3 +161,15 @@ def test_the_settings_of_real_packages(monkeypatch):
         after = [function(ONE).item() for function in functions.values()]
         assert after == [read() for read in functions]
     assert all(old != new for old, new in zip(before, after))
+
+
+def test_a_librarys_lazy_constant_is_not_computed(monkeypatch):
+    import mpmath
+
+    precisions = []
+    compute = mpmath.twinprime.func
+    spy = lambda *args: precisions.append(args) or compute(*args)
+    monkeypatch.setattr(mpmath.twinprime, "func", spy)
+    constants = [mpmath.pi, mpmath.twinprime]
+    assert ua.function(lambda x: x * len(list(constants)))(ONE).item() == 2
+    assert not precisions
