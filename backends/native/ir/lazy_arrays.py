@@ -409,10 +409,13 @@ def literal(number: object, dtype: DType, shape: Ints = ()) -> LazyArray:
     return LazyArray(shape, Expr("literal", dtype, literal=np.array(number, dtype).tobytes()))
 
 
-def constant_view(array: np.ndarray) -> LazyArray:
-    """Return a view of a NumPy array, which is copied first unless it is in row-major order."""
+def constant_view(array: np.ndarray, is_from_user: bool = False) -> LazyArray:
+    """Return a view of a NumPy array, which is copied first unless it is in row-major order.
+
+    The array is written to the cache on disk, unless it may come from the user's data.
+    """
     array = np.asarray(array, order="C")
-    buffer = MemoryBuffer(array.nbytes, constant=array)
+    buffer = MemoryBuffer(array.nbytes, constant=array, may_be_users=is_from_user)
     strides = dense_strides(array.shape, array.itemsize)
     return strided_view(buffer, array.shape, array.dtype, strides)
 
@@ -431,8 +434,7 @@ def constant(array: np.ndarray) -> LazyArray:
         return literal(distinct.flat[0], array.dtype, array.shape)
     result = _as_index(distinct)
     if not result:
-        result = constant_view(distinct)
-        result.buffer.may_be_users = may_be_users(array)
+        result = constant_view(distinct, is_from_user=may_be_users(array))
     return result.broadcast(array.shape)
 
 

@@ -79,7 +79,7 @@ def power_by_table(
     _store_powers(s, table.narrowed(0, fine_count, coarse_count), _product(s, last, first))
     if len(negatives):
         rows = table.narrowed(0, first_negative_row, len(negatives))
-        column = constant_view(negatives.astype(base.dtype)[:, None])
+        column = constant_view(negatives.astype(base.dtype)[:, None], is_from_user=True)
         s.block.store(rows, general_power(s, bases, column, rows.shape), disjoint=True)
 
     is_negative = exponents < 0
@@ -138,7 +138,7 @@ def _look_up(table: LazyArray, rows: np.ndarray, base_shape: Ints, shape: Ints) 
     """Return each base's entry in the row that `rows` gives for each exponent."""
     first_row = table.sliced((0,)).reshaped(base_shape)
     assert first_row
-    offsets = constant_view(rows * table.strides[0]).broadcast(shape)
+    offsets = constant_view(rows * table.strides[0], is_from_user=True).broadcast(shape)
     strides = first_row.broadcast(shape).strides
     load = Expr("load", table.dtype, [offsets.expr], buffer=table.buffer, strides=strides)
     return LazyArray(shape, load)

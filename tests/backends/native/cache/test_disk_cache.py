@@ -130,6 +130,13 @@ def test_no_captured_array_is_written(folder, compiles, monkeypatch):
     assert not [x for x in secrets if x.tobytes() in stored_bytes(folder)]
 
 
+def test_no_table_of_captured_exponents_is_written(folder):
+    exponents = np.array([*RNG.integers(9, size=200), -7, -5, -3], float)
+    bases = RNG.uniform(1, 2, size=(400, 1))
+    assert_close(run(lambda x: x**exponents, bases), bases**exponents)
+    assert exponents[-3:].tobytes() not in stored_bytes(folder)
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda data: b"", lambda data: data[:-1], lambda data: data[:-9] + b"x" + data[-8:]],
