@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, final
 import numpy as np
 
 from unified_api.backends.native.codegen.libraries import CompiledRoutine
+from unified_api.backends.native.ir.lapack import lapack_address
 from unified_api.backends.native.ir.target import WORD_BYTES
 from unified_api.core import DType, Ints, Node, TensorSpec
 
@@ -67,7 +68,7 @@ class ProgramImage(NamedTuple):
     routines: list[tuple[CompiledRoutine, WordPositions]]
     constants: list[ImageConstant]
     jumps: WordPositions  # these hold offsets from the start of the table
-    plain_operands: WordPositions  # these hold numbers that rules pass to routines
+    lapack_functions: dict[str, WordPositions]  # by the name of a function of LAPACK or BLAS
     last_row: int
     fallbacks: list[FallbackRow]
     driver: CompiledRoutine
@@ -96,6 +97,8 @@ class StepTable:
         words[image.jumps] += self.start
         for routine, positions in image.routines:
             words[positions] = routine.address
+        for name, positions in image.lapack_functions.items():
+            words[positions] = lapack_address(name)
         for constant in image.constants:
             words[constant.words] += constant.array.ctypes.data
         self._routines = [routine for routine, _ in image.routines]

@@ -23,6 +23,7 @@ import numpy as np
 
 from unified_api.backends.native.codegen.emit_driver import JUMP_WORD, MAX_OPERANDS
 from unified_api.backends.native.codegen.jit import compile_routines
+from unified_api.backends.native.ir.lapack import LapackAddress
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, MemoryBuffer, constant_view
 from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.routines import Builtin, Routine
@@ -94,7 +95,7 @@ def encode_steps(
         routines=[(compiled[routine], rows) for routine, rows in encoder.routine_rows.items()],
         constants=memory.constants,
         jumps=encoder.jump_words,
-        plain_operands=encoder.plain_operand_words,
+        lapack_functions=encoder.lapack_words,
         last_row=last_row,
         fallbacks=encoder.fallback_rows,
         driver=compiled[Builtin.DRIVER],
@@ -157,7 +158,7 @@ class _RowEncoder:
         self.words: list[int] = []
         self.routine_rows: dict[Routine, list[int]] = {}
         self.jump_words: list[int] = []  # these hold offsets from the start of the table
-        self.plain_operand_words: list[int] = []
+        self.lapack_words: dict[str, list[int]] = {}  # by the name of the function
         self.fallback_rows: list[FallbackRow] = []
         self.routine_cycles = collections.Counter[Routine]()  # in one call of the program
         self.least_routine_cycles = collections.Counter[Routine]()  # if each `while_loop` is short
@@ -193,8 +194,9 @@ class _RowEncoder:
             if register < 0:
                 self._memory.constants[constant_register(register)].words.append(offset_word)
                 register = ZERO_REGISTER
-            elif register == ZERO_REGISTER:
-                self.plain_operand_words.append(offset_word)
+            elif isinstance(offset, LapackAddress):
+                self.lapack_words.setdefault(offset.name, []).append(offset_word)
+                offset = 0
             self.words += [register, offset]
         return row
 

@@ -11,7 +11,7 @@ the cache after it has been scheduled.
 import contextlib
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -35,10 +35,6 @@ from unified_api.backends.native.runtime.images import (
     ProgramImage,
 )
 from unified_api.core import Program, TensorSpec, make_spec
-
-# A shared library lies in this range on every 64-bit system, and hardly any size or stride does.
-_LOWEST_ADDRESS = 1 << 32
-_HIGHEST_ADDRESS = 1 << 57
 
 
 def stored_or_compiled(
@@ -76,7 +72,6 @@ def _encode(image: ProgramImage, index: ProgramIndex) -> bytes:
     def constant(x: ImageConstant) -> list[Any]:
         reference = index.refer_to_constant(x.array) if x.may_be_users else None
         if reference is None:
-            _refuse_addresses(x.array)
             arrays.append(x.array)
         return [reference, x.array.nbytes, x.words]
 
@@ -91,17 +86,16 @@ def _encode(image: ProgramImage, index: ProgramIndex) -> bytes:
             "outputs": list(map(view, x.outputs)),
         }
 
-    _refuse_addresses(image.words[image.plain_operands])
     header = image._asdict() | {
         "words": image.words.nbytes,
         "routines": [(routine(x), words) for x, words in image.routines],
         "constants": list(map(constant, image.constants)),
-        "plain_operands": [],
         "fallbacks": list(map(fallback, image.fallbacks)),
         "driver": routine(image.driver),
         "worker": image.worker and routine(image.worker),
         "new_arrays": [(shape, dtype.name) for shape, dtype in image.new_arrays],
     }
+    header["lapack_version"] = _lapack_version(image.lapack_functions)
     header["libraries"] = [(x.key, len(x.addresses)) for x in libraries]
     for library in libraries:
         if store.read(library.key) is None:  # it was compiled long ago, and has been evicted
@@ -110,17 +104,21 @@ def _encode(image: ProgramImage, index: ProgramIndex) -> bytes:
     return b"".join([line.encode(), b"\n", *[x.tobytes() for x in arrays]])
 
 
-def _refuse_addresses(array: np.ndarray) -> None:
-    """Check that no number looks like an address, such as a rule passes to call LAPACK."""
-    is_words = array.dtype in (np.int64, np.uint64)
-    if is_words and ((array >= _LOWEST_ADDRESS) & (array < _HIGHEST_ADDRESS)).any():
-        raise NotCacheable
+def _lapack_version(function_names: Collection[str]) -> str:
+    """Describe the LAPACK that an image calls, if any, which chose the sizes of its workspaces."""
+    if not function_names:
+        return ""
+    import scipy  # slow to import
+
+    return f"{scipy.__version__} {scipy.__file__}"
 
 
 def _decode(contents: bytes, index: ProgramIndex) -> ProgramImage:
     """Return the image in an entry, and load its libraries."""
     file = io.BytesIO(contents)
     header = json.loads(file.readline())
+    if header.pop("lapack_version") != _lapack_version(header["lapack_functions"]):
+        raise NotCacheable
     libraries = [_load_library(key, count) for key, count in header.pop("libraries")]
 
     def routine(library: int, position: int) -> CompiledRoutine:

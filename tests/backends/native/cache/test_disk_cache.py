@@ -14,6 +14,7 @@ import unified_api as ua
 from unified_api import errors
 from unified_api.backends.native.cache import fingerprint, store
 from unified_api.backends.native.codegen import jit, libraries
+from unified_api.backends.native.ir.lapack import lapack_address
 from unified_api.backends.native.passes import packing
 from unified_api.backends.native.runtime import compiling
 from unified_api.core import source
@@ -105,11 +106,13 @@ def test_the_definition_of_a_users_op_may_change():
         del ua.core.OPS[op.name]
 
 
-def test_an_address_of_lapack_is_never_stored(compiles):
+def test_lapack_is_looked_up_again_and_must_be_the_same(folder, compiles, monkeypatch):
     matrix = np.diag(np.arange(1.0, 41))
-    for _ in range(2):
+    for version, compile_count in [("1.0", 1), ("1.0", 1), ("2.0", 2)]:
+        monkeypatch.setattr("scipy.__version__", version)
         assert_close(run(ua.linalg.svdvals, matrix), np.arange(40.0, 0, -1))
-    assert len(compiles) == 2
+        assert len(compiles) == compile_count
+    assert np.int64(lapack_address("dgesdd")).tobytes() not in stored_bytes(folder)
 
 
 def test_no_captured_array_is_written(folder, compiles, monkeypatch):
