@@ -30,6 +30,7 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
+_thread_ident = ctypes.PYFUNCTYPE(ctypes.c_ulong)(("PyThread_get_thread_ident", ctypes.pythonapi))
 _WAIT = 1  # CPython's flag for a blocking acquire
 _STACK_BYTES = 1 << 23  # LAPACK needs far more than a user may have chosen for Python's threads
 
@@ -65,9 +66,19 @@ def start_pool(worker: CompiledRoutine) -> None:
             threading.stack_size(users_stack_bytes)
 
 
+def _main_thread_ident() -> int:
+    """Return the identifier that machine code gets on Python's main thread."""
+    main_thread = threading.main_thread()
+    # gevent makes `ident` the id of a greenlet, so ask the system if this is the main thread. After
+    # a fork `native_id` may be stale, but on Linux the main thread has the process's id.
+    if threading.get_native_id() in (main_thread.native_id, os.getpid()):
+        return int(_thread_ident())
+    return main_thread.ident or 0
+
+
 def _reset_process() -> None:
     """Note the main thread, and that there are no workers. Threads do not survive a fork."""
-    _process[MAIN_THREAD] = threading.main_thread().ident or 0
+    _process[MAIN_THREAD] = _main_thread_ident()
     _process[POOL] = 0
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
@@ -13,7 +14,7 @@ import unified_api as ua
 from unified_api.backends.native.codegen import jit
 from unified_api.backends.native.ir.routines import Builtin
 from unified_api.backends.native.rules import products
-from unified_api.backends.native.runtime import step_table
+from unified_api.backends.native.runtime import step_table, thread_pool
 from unified_api.backends.native.schedule import blocks
 from unified_api.testing import assert_close
 
@@ -86,6 +87,11 @@ values = ua.function(ua.linalg.svdvals, backend="native")(stack)
 print(np.allclose(values, np.linalg.svdvals(stack)), threading.stack_size())
 """
     assert run(script) == ["True", str(1 << 15)]
+
+
+def test_the_main_thread_is_found_though_gevent_has_renumbered_it(monkeypatch):
+    monkeypatch.setattr(threading.main_thread(), "_ident", 1)
+    assert thread_pool._main_thread_ident() == threading.get_ident()
 
 
 def test_an_exit_handler_may_wait_for_a_worker_that_compiles():
