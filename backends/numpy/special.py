@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from unified_api.backends.numpy.compiler import compiler
 from unified_api.backends.numpy.kernels import planner, registry
 from unified_api.core import OPS, Array, Kernel, TensorSpec, broadcast_shape, dtypes
 from unified_api.core.lowering import definition_of, lower
@@ -34,6 +33,8 @@ def _plan_definition_in_chunks(name: str, *specs: TensorSpec) -> Kernel | None:
     size = math.prod(shape)
     if size <= _CHUNK_SIZE:
         return None
+    from unified_api.backends.numpy.compiler import compiler  # slow to import
+
     chunk_specs = [TensorSpec((_CHUNK_SIZE,), dtypes.float64)] * len(specs)
     definition = definition_of(OPS[name], chunk_specs, {})
     run_chunk = compiler.compile(lower(definition, registry.supports))
