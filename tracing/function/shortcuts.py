@@ -120,7 +120,7 @@ class _ShortcutWriter:
         self._leaves = iter(call.leaves)
         self._arguments: list[_Argument] = []
 
-        # A graph that runs a user's code needs all that `Graph._run` does.
+        # `Graph._run` is needed for unknown sizes, aliases, a user's code and large variables.
         program = graph._program
         self._has_aliases = bool(graph._assumptions and graph._assumptions.watched)
         self._calls_kernel = program.settled and not self._has_aliases and not calls_back(program)
@@ -316,7 +316,7 @@ class _ShortcutWriter:
     # Calling the kernel
 
     def _call_kernel(self) -> list[str]:
-        """Write what `ImmediateContext.call` does, and return the variables of the outputs."""
+        """Write what `ImmediateContext.call` does, and return the names of the outputs."""
         graph, backend = self._graph, self._backend
         inputs = list(self._arguments)
         for capture in graph._captures:
@@ -326,7 +326,8 @@ class _ShortcutWriter:
         for variable in graph._reads:
             arrays.append(self._variable("array"))
             self._add(f"{arrays[-1]} = {self._name(variable)}._value._data")
-        own_types, accept = self._name(backend.array_types), self._name(backend.accept)
+        own_types = self._name(backend.array_types)
+        accept = self._name(backend.accept)
         self._add(*[f"if type({x}) not in {own_types}: {x} = {accept}({x})" for x in arrays])
 
         kernel = self._in_place_kernel
@@ -357,7 +358,7 @@ class _ShortcutWriter:
         return " or ".join(tests)
 
     def _assign_variables(self, outputs: Sequence[str]) -> list[str]:
-        """Wrap each output in a tensor, assign the last ones, and return those of the results."""
+        """Wrap each output in a tensor, assign the new values, and return the results' tensors."""
         graph = self._graph
         tensors = [self._variable("tensor") for _ in outputs]
         for tensor, output, spec in zip(tensors, outputs, graph._program.output_specs):

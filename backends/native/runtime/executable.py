@@ -130,7 +130,7 @@ class Executable:
         return row
 
     def unrolled(self) -> Kernel:
-        """Return a function that does the same as this executable, and starts sooner."""
+        """Return a function that does the same as this executable, with less overhead in Python."""
         table = self._table
         if table.worker:  # such a call is long, and may have to start the thread pool
             return self

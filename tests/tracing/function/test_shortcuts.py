@@ -115,7 +115,7 @@ def test_guards_still_see_every_change():
     assert_close(by_shortcut(f, X), [0.0, 6, 24])
     offset = 1.0
     assert_close(by_shortcut(f, X), [1.0, 7, 25])
-    data.shape = (3, 1)
+    data.resize((3, 1), refcheck=False)
     assert f(X).shape == (3, 3)
     by_shortcut(f, X)
     del f.__wrapped__.__closure__[2].cell_contents  # `offset`

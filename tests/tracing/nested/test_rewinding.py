@@ -1,7 +1,6 @@
 """Tests reverse mode through a `while_loop` with no bound on its steps, against the eager tape."""
 
 import math
-import sys
 import tracemalloc
 
 import numpy as np
@@ -84,7 +83,7 @@ def test_a_loop_of_several_blocks(ua_mode):
 def test_every_number_of_steps(by_definition, block, checkpoints, max_steps, monkeypatch):
     set_slots(monkeypatch, block, checkpoints)
     if by_definition:
-        monkeypatch.setattr(sys.modules["unified_api.backends.numpy.compiler"], "LOOP_OPS", ())
+        monkeypatch.setattr("unified_api.backends.numpy.compiler.LOOP_OPS", ())
     gradient = ua.function(ua.grad(swing), backend="numpy")
     for steps in map(np.int64, [*range(14), 24, 25, 41]):
         assert_close(gradient(X, steps, max_steps), eagerly(ua.grad(swing), X, steps))
