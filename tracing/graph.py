@@ -200,7 +200,7 @@ class Graph:
     @functools.cached_property
     def _positional_count(self) -> int:
         positional, _ = self._arguments.structure.children()
-        return positional.num_children
+        return int(positional.num_children)
 
     def _positional_names(self) -> tuple[str, ...]:
         """Return the names by which positional arguments may be passed, with "" where unknown."""
