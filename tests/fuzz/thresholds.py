@@ -23,7 +23,7 @@ _PACKAGES = (
 _SINGLE = {
     # Threads.
     "MIN_TASK_CYCLES": [1, 20, 300],
-    "_MIN_INNERMOST_TRIPS": [1, 2],
+    "_MIN_INNERMOST_TRIPS": [2],
     "_MIN_TERMS_PER_TASK": [4],
     "_MIN_TERMS_WHILE_FEW_TASKS": [2],
     "_MIN_SHARED_BLOCK_LINES": [2],
@@ -50,6 +50,8 @@ _SINGLE = {
     "_MAX_LAZY_PARTS": [2, 8],
     "_MIN_PIECE_ELEMENTS": [1, 8, 10**9],
     "_MIN_BATCH": [2],
+    "_MIN_OVERWRITTEN_BYTES": [1, 1],
+    "_MAX_SHIFTED_CYCLES": [40],
     "_MIN_WINDOW": [2],
     "MIN_UPDATED_SIZE": [2],
     # Loops.

@@ -240,10 +240,11 @@ class IRValue:
         alignment = self.f.constant(INT, 1)
         return self.f.call(name, type, self, alignment, mask, self.f.constant(type, 0))
 
-    def store(self, value: IRValue) -> None:
-        """Store to this pointer, which need not be aligned."""
+    def store(self, value: IRValue, is_volatile: bool = False) -> None:
+        """Store to this pointer, which need not be aligned. LLVM never merges a volatile store."""
         value = value.cast(BYTE) if value.type.kind == "b" else value
-        self.f.lines.append(f"store {value}, {self}, align 1")
+        instruction = "store volatile" if is_volatile else "store"
+        self.f.lines.append(f"{instruction} {value}, {self}, align 1")
 
 
 @dataclass(slots=True)

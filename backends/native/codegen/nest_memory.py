@@ -24,6 +24,8 @@ from unified_api.core import Ints
 LoopIndex: TypeAlias = IRValue | int
 
 _MAX_NARROW_INDEX = 1 << 30  # up to here positions are computed in 32 bits, for more lanes
+# LLVM's time to look for stores that it could merge grows steeply with their number.
+_MAX_MERGED_STORES = 64
 
 
 @final
@@ -113,8 +115,9 @@ class NestMemory:
         elif store in self._even_elements:
             interleaving.store_interleaved(*self._even_elements.pop(store), value, itemsize)
         else:
+            has_many_stores = len(self._scheduled.nest.stores) * self.lanes > _MAX_MERGED_STORES
             for lane, pointer in enumerate(self._lane_pointers(first, stride, indirect_offset)):
-                pointer.store(value.lane(lane))
+                pointer.store(value.lane(lane), is_volatile=has_many_stores)
 
     def pointer(self, access: Access, indirect_offset: IRValue | None) -> IRValue:
         """Return the first lane's address, without any indirect offset that differs by lane."""

@@ -82,17 +82,24 @@ class StepBlock:
         if not target.is_view:
             self._add_store(target, value, combine, after)
             return
-        stored_axes = [axis for axis, stride in enumerate(target.strides) if stride]
-        if tiny_axes := self._axes_to_unroll(value, target):
-            for window in splitting.single_entries(value.shape, tiny_axes):
-                parts = target.sliced(window), value.sliced(window)
-                self._add_store(*parts, combine, after, _MAX_UNROLLED_GROUP_SIZE)
+        if self._try_unrolling(target, value, combine, after):
             return
+        stored_axes = [axis for axis, stride in enumerate(target.strides) if stride]
         for target_part, part in splitting.split_into_pieces(target, value, stored_axes):
+            target_part, part = target_part.squeezed(), part.squeezed()
+            is_piece = part.size < value.size
             if disjoint and not combine and self._could_be_built_in(target_part, part):
                 self.append(CopyStep.between(part.buffer, target.buffer, target_part.expr.offset))
-            else:
-                self._add_store(target_part.squeezed(), part.squeezed(), combine, after)
+            elif not (is_piece and self._try_unrolling(target_part, part, combine, after)):
+                self._add_store(target_part, part, combine, after)
+
+    def _try_unrolling(self, target: LazyArray, value: LazyArray, combine: str, after: int) -> bool:
+        """Store each entry along the tiny axes separately if that pays. Return whether it did."""
+        axes = self._axes_to_unroll(value, target)
+        for window in splitting.single_entries(value.shape, axes) if axes else ():
+            parts = target.sliced(window), value.sliced(window)
+            self._add_store(*parts, combine, after, _MAX_UNROLLED_GROUP_SIZE)
+        return bool(axes)
 
     def _axes_to_unroll(self, value: LazyArray, target: LazyArray | None = None) -> Ints:
         """Return the tiny axes along which to store each entry separately, if there are any."""
@@ -229,6 +236,7 @@ class StepBlock:
             buffer_reuse.lend_old_buffers(steps, {old for old, _ in updates}, self)
         if updates:
             steps += buffer_reuse.update_in_place(steps, updates, atomic)
+        buffer_reuse.overwrite_dying_inputs(steps, self)
         finished: list[ProgramStep] = []
         for step in steps:
             if isinstance(step, FusionGroup):

@@ -23,6 +23,8 @@ from unified_api.backends.native.schedule.fusion import FusionGroup
 
 # Ctrl-C must wait once a variable has been overwritten. This much work takes under a second.
 _MAX_UNINTERRUPTED_CYCLES = 1 << 30
+# A smaller temporary stays in the first cache whether or not its memory is used again at once.
+_MIN_OVERWRITTEN_BYTES = 1 << 14
 
 
 def try_alias(buffer: MemoryBuffer, other: MemoryBuffer, block: object, offset: int = 0) -> bool:
@@ -113,6 +115,34 @@ def update_in_place(
         else:
             copies.append(CopyStep.between(new, old))
     return copies
+
+
+def overwrite_dying_inputs(steps: Sequence[ProgramStep], block: object) -> None:
+    """Let a large result overwrite a temporary that its nest is the last to read.
+
+    That saves memory, and the processor need not fetch the result's old contents to write it.
+    """
+    first_use: dict[MemoryBuffer, int] = {}
+    last_use: dict[MemoryBuffer, int] = {}
+    for index, step in enumerate(steps):
+        for root in [buffer.root() for buffer in (*step.reads, *step.writes)]:
+            if root.owner is block and root.size >= _MIN_OVERWRITTEN_BYTES:
+                first_use.setdefault(root, index)
+                last_use[root] = index
+    for index in sorted(set(first_use.values())):
+        group = steps[index]
+        if not isinstance(group, FusionGroup):
+            continue
+        written = dict.fromkeys(x.root() for x in group.writes)
+        read = dict.fromkeys(x.root() for x in group.reads)
+        dying = [x for x in read if last_use.get(x) == index and x not in written]
+        for new in [x for x in written if first_use.get(x) == index]:
+            fitting = (x for x in dying if x.size == new.size and group.may_overwrite(x, new))
+            if old := next(fitting, None):
+                dying.remove(old)
+                new.alias_of = old
+                last_use[old] = last_use[new]
+                group.in_place = True
 
 
 def _start_of_short_tail(steps: Sequence[ProgramStep]) -> int:

@@ -197,6 +197,8 @@ class FusionGroup(ProgramStep):
         stores = [store for store in self.stores if store.target.buffer.root() is new]
         if not all(store.is_assignment and store.target.buffer.start() == 0 for store in stores):
             return False
+        if any(buffer.root() is old and buffer.start() for buffer in self.reads):
+            return False
         loads = {x for buffer, found in self.reads.items() if buffer.root() is old for x in found}
         return loads <= {(store.target.offset, store.target.strides) for store in stores}
 

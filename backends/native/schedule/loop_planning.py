@@ -111,7 +111,7 @@ def _with_shortcuts(scheduled: ScheduledNest, is_hot: bool) -> ScheduledNest:
 
 
 def _choose_tail(scheduled: ScheduledNest) -> Ints:
-    """Return the lanes of the narrower vectors to end a short innermost loop with, if any.
+    """Return the lanes of the narrower vectors to end the innermost loop with, if any.
 
     Otherwise the last vector overlaps the one before it. That needs less code, but a processor
     cannot forward two overlapping stores to a load, and so stalls if the result is read soon.
@@ -121,7 +121,8 @@ def _choose_tail(scheduled: ScheduledNest) -> Ints:
     if scheduled.vector_axis != innermost or scheduled.parallel_axis == innermost:
         return ()
     size = nest.dims[innermost]
-    if scheduled.bounds or size > _MAX_TRIPS_WITH_TAIL * lanes:
+    is_read_soon = size <= _MAX_TRIPS_WITH_TAIL * lanes or nest.in_place
+    if scheduled.bounds or not is_read_soon:
         return ()
     remainder = size % lanes
     tail = [1 << bit for bit in reversed(range(remainder.bit_length())) if remainder >> bit & 1]

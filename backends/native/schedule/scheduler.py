@@ -45,6 +45,8 @@ _MAX_EXPR_NODES = 48
 _MAX_RECOMPUTE_CYCLES = 10
 # The same limit for a value that reads a full-size array, since recomputing it saves no load.
 _MAX_RECOMPUTE_CYCLES_WITH_LOAD = 5
+# The same limit for a value that is read at two shifts, where storing it would also end the nest.
+_MAX_SHIFTED_CYCLES = 6
 # The same limit for a value that is broadcast, and so would be recomputed many times.
 _MAX_BROADCAST_CYCLES = 2
 # Never recompute a value of at most this many elements, since only its compile time matters.
@@ -127,6 +129,7 @@ class Scheduler:
         for value, array in program.constants.items():
             values[value] = self.constant(array)
         returned = set(program.outputs)
+        shifted = _read_at_two_shifts(program)
         remaining_uses = uses.copy()
         outer_location = self._location
         for node in reads_before_updates(program):
@@ -141,7 +144,9 @@ class Scheduler:
                     del values[value]
             for value, y in zip(node.outputs, self._lower_node(site, operands), strict=True):
                 if uses[value]:
-                    values[value] = self._for_uses(y, uses[value], is_returned=value in returned)
+                    if not (value in shifted and y.expr.cycles <= _MAX_SHIFTED_CYCLES):
+                        y = self._for_uses(y, uses[value], is_returned=value in returned)
+                    values[value] = y
                     self._unfiled.append((values, value))
         self._location = outer_location
         outputs = [values[y] for y in program.outputs]
@@ -295,6 +300,22 @@ class Scheduler:
 def _values_used(node: Node) -> Collection[int]:
     """Return a node's inputs, as often as it would compute each. `x * x` computes `x` once."""
     return set(node.inputs) if node.op.elementwise else node.inputs
+
+
+def _read_at_two_shifts(program: Program) -> set[int]:
+    """Return the large values that have two uses, of which one is a slice of nearly all of it."""
+
+    def find() -> set[int]:
+        uses = _use_counts(program)
+        shifted = set()
+        for node in program.nodes:
+            if node.op.name == "slice" and uses[node.inputs[0]] == 2:
+                whole, part = (program.specs[x] for x in (*node.inputs, *node.outputs))
+                if whole.large and 2 * math.prod(part.dims) > math.prod(whole.dims):
+                    shifted.add(node.inputs[0])
+        return shifted.difference(program.outputs)
+
+    return program.derive(_read_at_two_shifts, find)
 
 
 def _use_counts(program: Program) -> collections.Counter[int]:

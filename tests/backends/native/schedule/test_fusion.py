@@ -63,3 +63,14 @@ def test_remat_keeps_less():
         executable(ua.grad(lambda x: loss(x, block)), np.ones(10**5))._table.arena_bytes
     )
     assert size(ua.remat(block)) < size(block) / 3
+
+
+def test_a_large_result_overwrites_an_input_that_dies():
+    def softmax_sums(x):
+        weights = ua.exp(ua.sin(x) / ua.max(ua.sin(x)))
+        return ua.sum(weights / ua.sum(weights, axis=0), axis=1)
+
+    x = np.random.default_rng(0).random((301, 333))
+    assert executable(softmax_sums, x)._table.arena_bytes < 1.5 * x.nbytes
+    found = ua.function(softmax_sums, backend="native")(x)
+    ua.testing.assert_close(found, softmax_sums(x))
