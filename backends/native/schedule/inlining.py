@@ -8,8 +8,8 @@ threads.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import final
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, final
 
 import numpy as np
 
@@ -52,6 +52,7 @@ from unified_api.core import dtypes
 _MAX_INSTRUCTIONS = 600
 _MAX_HOT_INSTRUCTIONS = 3000
 _MIN_HOT_ITERATIONS = 256
+_MAX_BUFFER_OPERANDS = 1000  # must stay a little below the driver's `MAX_OPERANDS`
 _NEST_INSTRUCTIONS = 6  # the estimate for a nest's loops, apart from its values and stores
 _STEP_INSTRUCTIONS = 4  # the estimate for a copy, a check, a branch or a loop
 _LONG_STEP_CYCLES = 1000  # next to a step this long, the driver's cost does not show
@@ -69,13 +70,7 @@ def inline_short_loops(steps: Sequence[ProgramStep], repeats: int = 1) -> list[P
     result: list[ProgramStep] = []
     for step in steps:
         if isinstance(step, LoopStep):
-            is_hot = repeats * _most_iterations(step) >= _MIN_HOT_ITERATIONS
-            tasks = _task_count(step)
-            if _should_inline(step, is_hot, tasks):
-                result += _inline(step, is_hot, tasks)
-            else:
-                body = inline_short_loops(step.body, repeats * step.likely_length)
-                result.append(dataclasses.replace(step, body=body))
+            result += _inlined(step, repeats) or [_with_inlined_body(step, repeats)]
         elif isinstance(step, BranchStep):
             if_true = inline_short_loops(step.if_true, repeats)
             if_false = inline_short_loops(step.if_false, repeats)
@@ -85,17 +80,27 @@ def inline_short_loops(steps: Sequence[ProgramStep], repeats: int = 1) -> list[P
     return result
 
 
+def _with_inlined_body(loop: LoopStep, repeats: int) -> LoopStep:
+    """Return a loop that the driver still runs, with the suitable loops in its body inlined."""
+    body = inline_short_loops(loop.body, repeats * loop.likely_length)
+    return dataclasses.replace(loop, body=body)
+
+
 def _most_iterations(loop: LoopStep) -> int:
     """Estimate how often the innermost body in a loop runs."""
     inner = [_most_iterations(step) for step in loop.body if isinstance(step, LoopStep)]
     return loop.likely_length * max(inner, default=1)
 
 
+def _written_buffers(loop: LoopStep) -> set[MemoryBuffer]:
+    """Return the roots of the buffers that a loop writes, at any depth."""
+    return {x.root() for step in loop.walk() for x in step.writes}
+
+
 def _temporaries(loop: LoopStep) -> set[MemoryBuffer]:
     """Return the buffers that a loop writes, and that nothing outside it uses."""
     results = {x.root() for x in loop.writes}
-    written = {x.root() for step in loop.walk() for x in step.writes}
-    return {x for x in written - results if not x.moves}
+    return {x for x in _written_buffers(loop) - results if not x.moves}
 
 
 def _task_count(loop: LoopStep) -> int:
@@ -139,66 +144,94 @@ def _cycles(steps: Sequence[ProgramStep]) -> int:
     return total
 
 
-def _inline(loop: LoopStep, is_hot: bool, tasks: int) -> Iterator[ProgramStep]:
-    """Yield the steps that replace a loop: the call of its routine, and the raising of errors.
-
-    A check that fails only ends the routine, with a report from which a later step raises.
-    """
+def _inlined(loop: LoopStep, repeats: int) -> list[ProgramStep] | None:
+    """Return the steps that replace a loop, or `None` if the loop should not be inlined."""
+    is_hot = repeats * _most_iterations(loop) >= _MIN_HOT_ITERATIONS
+    tasks = _task_count(loop)
+    if not _should_inline(loop, is_hot, tasks):
+        return None
     translator = _LoopTranslator()
     translated = translator.loop(loop)
+    memory = _place_buffers(loop, translator.buffers, tasks)
+    if len(memory.operands) > _MAX_BUFFER_OPERANDS:
+        return None
+    routine = InlinedLoop(translated, memory.described, is_parallel=tasks > 1, unrolls=is_hot)
+    report = MemoryBuffer(REPORT_FLAGS + len(translator.checks))
+    buffers = [report, *memory.operands]
+    call = CallStep(
+        reads=buffers,
+        writes=[report, *memory.written],
+        routine=routine,
+        operands=[(None, tasks), *[(buffer, 0) for buffer in buffers]],
+        cycles=_cycles([loop]),
+        tasks=tasks,
+    )
+    return _with_raising(call, report, translator.checks) if translator.checks else [call]
+
+
+class _RoutineMemory(NamedTuple):
+    """Where an inlined loop keeps its buffers."""
+
+    described: tuple[InlinedBuffer, ...]  # one for each buffer that the loop uses
+    operands: list[MemoryBuffer]  # the buffers that are passed to the routine
+    written: list[MemoryBuffer]  # the operands that the routine writes
+
+
+def _place_buffers(loop: LoopStep, buffers: Collection[MemoryBuffer], tasks: int) -> _RoutineMemory:
+    """Decide which of a loop's buffers live on the stack, and which the routine is passed."""
     temporaries = _temporaries(loop)
-    written = {x.root() for step in loop.walk() for x in step.writes}
-    per_task = _per_task_buffers([x for x in translator.buffers if x in temporaries], tasks)
+    written = _written_buffers(loop)
+    per_task = _per_task_buffers([x for x in buffers if x in temporaries], tasks)
     described = []
-    for buffer in translator.buffers:
+    operands = {}  # whether each is written
+    for buffer in buffers:
         if buffer in per_task:
             stride = per_task[buffer].size // tasks
             described.append(InlinedBuffer(0, is_written=True, is_operand=True, task_stride=stride))
+            operands[per_task[buffer]] = True
             continue
-        is_local = buffer.size <= MAX_REGISTER_BYTES and not buffer.moves
-        if tasks > 1 and buffer in written:
+        is_written = buffer in written
+        if tasks > 1 and is_written:
+            # Tasks must not share a temporary, nor write back whole copies of a shared result.
             is_local = buffer in temporaries
+        else:
+            is_local = buffer.size <= MAX_REGISTER_BYTES and not buffer.moves
         is_operand = not (is_local and buffer in temporaries)
-        described.append(
-            InlinedBuffer(buffer.size if is_local else 0, buffer in written, is_operand)
-        )
-    buffers = [buffer for buffer, x in zip(translator.buffers, described) if x.is_operand]
-    buffers = [per_task.get(buffer, buffer) for buffer in buffers]
-    written.update(per_task.values())
-    report = MemoryBuffer(REPORT_FLAGS + len(translator.checks))
-
-    def call(tasks: int) -> CallStep:
-        return CallStep(
-            reads=[report, *buffers],
-            writes=[report, *(x for x in buffers if x in written)],
-            routine=routine,
-            operands=[(None, tasks), (report, 0), *[(buffer, 0) for buffer in buffers]],
-            cycles=_cycles([loop]),
-            tasks=tasks,
-        )
-
-    routine = InlinedLoop(translated, tuple(described), is_parallel=tasks > 1, unrolls=is_hot)
-    if not translator.checks:
-        yield call(tasks)
-        return
-    clear = CopyStep.between(constant_view(np.zeros(report.size, np.uint8)).buffer, report)
-    raising = [_raising_from(report, i, check) for i, check in enumerate(translator.checks)]
-    if tasks > 1:  # one task must run the loop again, to find which failure comes first
-        raising = [clear, call(1), *raising]
-    yield clear
-    yield call(tasks)
-    any_failed = strided_view(report, (), dtypes.bool, (), REPORT_ANY_FAILED)
-    yield BranchStep([report, *buffers], [], any_failed, if_true=raising, if_false=[])
+        described.append(InlinedBuffer(buffer.size if is_local else 0, is_written, is_operand))
+        if is_operand:
+            operands[buffer] = is_written
+    written_operands = [buffer for buffer, is_written in operands.items() if is_written]
+    return _RoutineMemory(tuple(described), list(operands), written_operands)
 
 
 def _per_task_buffers(
     temporaries: Sequence[MemoryBuffer], tasks: int
 ) -> dict[MemoryBuffer, MemoryBuffer]:
     """Return a buffer with a part for each task, for each temporary that overflows the stack."""
-    by_size = sorted(temporaries, key=lambda x: x.size) if tasks > 1 else []
+    if tasks == 1:
+        return {}
+    by_size = sorted(temporaries, key=lambda x: x.size)
     totals = itertools.accumulate(x.size for x in by_size)
     too_large = [x for x, total in zip(by_size, totals) if total > _MAX_PARALLEL_STACK_BYTES]
     return {x: MemoryBuffer(tasks * round_up(x.size, ALIGNMENT)) for x in too_large}
+
+
+def _with_raising(
+    call: CallStep, report: MemoryBuffer, checks: Sequence[FallbackStep]
+) -> list[ProgramStep]:
+    """Return the call of a routine that has checks, with the steps that raise their errors.
+
+    A check that fails only ends the routine, with a report from which a later step raises.
+    """
+    zeros = constant_view(np.zeros(report.size, np.uint8))
+    clear = CopyStep.between(zeros.buffer, report)
+    raising = [_raising_from(report, number, check) for number, check in enumerate(checks)]
+    if call.tasks > 1:  # one task must run the loop again, to find which failure comes first
+        _, *buffer_operands = call.operands
+        rerun = dataclasses.replace(call, operands=[(None, 1), *buffer_operands], tasks=1)
+        raising = [clear, rerun, *raising]
+    any_failed = strided_view(report, (), dtypes.bool, (), REPORT_ANY_FAILED)
+    return [clear, call, BranchStep(call.reads, [], any_failed, if_true=raising, if_false=[])]
 
 
 def _raising_from(report: MemoryBuffer, number: int, check: FallbackStep) -> ProgramStep:

@@ -16,3 +16,13 @@ def test_a_check_in_a_compiled_loop_raises_at_its_first_failure(steps):
     assert run(np.ones(3), np.int64(steps)) == steps
     with pytest.raises(IndexError, match=r"index 7 .*\n.*test_inlining\.py"):
         run(np.ones(3), np.int64(steps - 4))
+
+
+def test_a_hot_loop_over_more_arrays_than_a_routine_can_be_passed():
+    def delay_line(arrays):
+        step = lambda line, _: ([*line[1:], line[0]], None)
+        return ua.scan(step, arrays, length=300)[0]
+
+    arrays = np.random.default_rng(0).random((1030, 17))
+    result = ua.function(delay_line, backend="native")(list(arrays))
+    np.testing.assert_array_equal(result, np.roll(arrays, -300, axis=0))
