@@ -61,7 +61,7 @@ class _Reordering:
         for update, value in updates:
             self._placed.update(dict.fromkeys(range(next_position, update)))
             next_position = update
-            for read in list(self._small_reads(value, self._size(value))):
+            for read in self._small_reads(value):
                 self._placed.update(dict.fromkeys(self._movable_with(read)))
         self._placed.update(dict.fromkeys(range(next_position, len(nodes))))
         return [nodes[position] for position in self._placed]
@@ -69,16 +69,23 @@ class _Reordering:
     def _size(self, value: int) -> int:
         return math.prod(self._program.specs[value].dims)
 
-    def _small_reads(self, value: int, size: int) -> Iterator[int]:
-        """Yield, once only, the nodes that take at most half of `size` elements from a value."""
-        for position in self._users.pop(value, ()):
-            node = self._program.nodes[position]
-            if node.op.multiple:
-                continue
-            if 2 * self._size(node.outputs[0]) <= size:
-                yield position
-            elif node.op.name in _VIEW_OPS:
-                yield from self._small_reads(node.outputs[0], size)
+    def _small_reads(self, array: int) -> Iterator[int]:
+        """Yield the nodes that take at most half of an array's elements, perhaps through views.
+
+        A value's users are yielded only the first time that it is asked about.
+        """
+        size = self._size(array)
+        views = [array]
+        while views:
+            for position in self._users.pop(views.pop(), ()):
+                node = self._program.nodes[position]
+                if node.op.multiple:
+                    continue
+                (output,) = node.outputs
+                if 2 * self._size(output) <= size:
+                    yield position
+                elif node.op.name in _VIEW_OPS:
+                    views.append(output)
 
     def _movable_with(self, read: int) -> list[int]:
         """Return a node and the unplaced nodes that it needs, or nothing if they cannot move up.
