@@ -47,12 +47,10 @@ def cond(
 ) -> list[LazyArray]:
     """Lower a branch. Both of its programs store their results into the same buffers."""
     overwritten = _operands_to_overwrite(if_true, if_false)
-    updated = [operands[i] for i in overwritten.values()]
-    flag = s.as_view(s.detached(flag, updated))
-    inputs = [s.detached(x, updated) for x in operands]
-    inputs = [
-        x if i in overwritten.values() else s.for_inner_block(x) for i, x in enumerate(inputs)
-    ]
+    updated = {index: operands[index] for index in overwritten.values()}
+    flag, *inputs = s.store_small_reads([flag, *operands], list(updated.values()))
+    flag = s.as_view(flag)
+    inputs = [x if index in updated else s.for_inner_block(x) for index, x in enumerate(inputs)]
     results = []
     for position, spec in enumerate(site.output_specs):
         if position in overwritten:
@@ -80,12 +78,16 @@ def cond(
 def _operands_to_overwrite(*branches: Program) -> dict[int, int]:
     """Map the position of each large result to the operand that some branch updates to make it."""
     overwritten: dict[int, int] = {}
+    taken: set[int] = set()  # an operand can become only one result
     for position, spec in enumerate(branches[0].output_specs):
+        if math.prod(spec.dims) < MIN_UPDATED_SIZE:
+            continue
         for branch in branches:
             index = updated_input(branch, position)
-            is_large = math.prod(spec.dims) >= MIN_UPDATED_SIZE
-            if index is not None and is_large and index not in overwritten.values():
-                overwritten.setdefault(position, index)
+            if index is not None and index not in taken:
+                overwritten[position] = index
+                taken.add(index)
+                break
     return overwritten
 
 
@@ -203,12 +205,10 @@ def _add_loop(
     changing = [initial[i] for i in split.changing]
     kept = {i: s.for_reuse(x) for i, x in enumerate(initial) if i not in split.changing}
     invariants = s.run(split.before, [*kept.values(), *invariants])
-    invariants = [s.for_inner_block(s.detached(x, changing)) for x in invariants]
-    xs = [s.detached(x, changing) for x in xs]
-    detached = [s.detached(x, changing) for x in changing]
-    carries = LoopCarries(
-        s.block, list(map(s.mutable_copy, detached)), None if is_while else length
-    )
+    invariants = [s.for_inner_block(x) for x in s.store_small_reads(invariants, changing)]
+    xs = s.store_small_reads(xs, changing)
+    first_carries = [s.mutable_copy(x) for x in s.store_small_reads(changing, changing)]
+    carries = LoopCarries(s.block, first_carries, length=None if is_while else length)
 
     inner = Scheduler(s, repeats=likely_while_length(length) if is_while else length)
     inner.invariant_buffers = {x.buffer for x in invariants if x.is_view}

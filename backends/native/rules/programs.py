@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
     MemoryBuffer,
-    literal,
     new_array,
     span_bytes,
     strided_view,
@@ -74,9 +73,7 @@ def schedule_program(
         buffer = MemoryBuffer(span_bytes(x.shape, strides) + x.dtype.itemsize)
         arrays[index] = strided_view(buffer, x.shape, x.dtype, strides)
     scheduler = Scheduler()
-    results = scheduler.run(
-        program, [x if x.size else literal(0, x.dtype, x.shape) for x in arrays]
-    )
+    results = scheduler.run(program, arrays)
 
     # An output that is an input needs no new array, unless that input is overwritten or strided.
     not_returnable = {*overwrites.values(), *dict(layouts)}

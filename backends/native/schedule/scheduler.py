@@ -125,6 +125,7 @@ class Scheduler:
         uses = _use_counts(program)
         values = {}
         for value, x in zip(program.inputs, inputs, strict=True):
+            x = _literal_if_empty(x)
             values[value] = self.for_reuse(x) if uses[value] > 1 else x
         for value, array in program.constants.items():
             values[value] = self.constant(array)
@@ -170,7 +171,7 @@ class Scheduler:
         return self.for_reuse(y)
 
     def _lower_node(self, site: OpSite, inputs: list[LazyArray]) -> Sequence[LazyArray]:
-        """Return a node's outputs. An empty output is a literal, so nothing ever loads from it."""
+        """Return a node's outputs, from its op's rule or else from its NumPy kernel."""
         node, input_specs, output_specs = site
         op = node.op
         if not any(y.size for y in output_specs) and not node.observable:
@@ -185,7 +186,7 @@ class Scheduler:
         if result is None:
             result = self.fall_back(site, *inputs)
         outputs = [result] if isinstance(result, LazyArray) else result
-        return [y if y.size else literal(0, y.dtype, y.shape) for y in outputs]
+        return [_literal_if_empty(y) for y in outputs]
 
     def decompose(self, site: OpSite, *inputs: LazyArray, **attrs: Any) -> list[LazyArray] | None:
         """Lower an op's definition, or return `None` if it has none. This can serve as a rule."""
@@ -253,14 +254,23 @@ class Scheduler:
             self._unfiled.clear()
             for values, value in self._readers.pop(x.buffer, ()):
                 if value in values:
-                    values[value] = self.detached(values[value], [x])
+                    (values[value],) = self.store_small_reads([values[value]], [x])
         return self.block.mutable_copy(x)
 
-    def detached(self, x: LazyArray, updated: Sequence[LazyArray]) -> LazyArray:
-        """Return `x`, stored if it is a small read of an array that is about to be updated."""
-        larger = {y.buffer for y in updated if y.is_view and y.size >= max(2 * x.size, 2)}
-        reads_one = bool(larger) and any(load.buffer in larger for load in x.expr.loads())
-        return self.block.materialize(x) if reads_one else x
+    def store_small_reads(
+        self, arrays: Sequence[LazyArray], updated: Sequence[LazyArray]
+    ) -> list[LazyArray]:
+        """Return the `arrays`, after storing each that reads a much larger array in `updated`.
+
+        The updated array can then be overwritten, since nothing that is still lazy reads it.
+        """
+        updated_sizes = {y.buffer: y.size for y in updated if y.is_view}
+
+        def is_small_read(x: LazyArray) -> bool:
+            buffers = [load.buffer for load in x.expr.loads() if load.buffer]
+            return any(2 * x.size <= updated_sizes.get(buffer, -1) for buffer in buffers)
+
+        return [self.block.materialize(x) if x.size and is_small_read(x) else x for x in arrays]
 
     def add_branch(
         self,
@@ -295,6 +305,11 @@ class Scheduler:
         result = x.reshaped(shape) or self.block.materialize(x, any_layout=False).reshaped(shape)
         assert result
         return result
+
+
+def _literal_if_empty(x: LazyArray) -> LazyArray:
+    """Replace an empty array by a literal, so that no rule ever loads from it."""
+    return x if x.size else literal(0, x.dtype, x.shape)
 
 
 def _values_used(node: Node) -> Collection[int]:
