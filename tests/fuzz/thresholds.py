@@ -33,6 +33,7 @@ _SINGLE = {
     "_MIN_UNEVEN_TRIPS": [1],
     "_MIN_VECTORS": [1],
     "_MAX_TRIPS_WITH_TAIL": [0],
+    "_MAX_UNROLLED_LANE_STORES": [0],
     "_MIN_HOT_REPEATS": [1],
     "_MIN_USES_TO_TRANSPOSE": [2],
     "_MIN_VECTOR_AXIS": [2],

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from typing import TypeAlias, final
 
 from unified_api.backends.native.codegen import interleaving
-from unified_api.backends.native.codegen.builder import INT, WORD, FunctionBuilder, IRType, IRValue
+from unified_api.backends.native.codegen.builder import (
+    BYTE,
+    INT,
+    WORD,
+    FunctionBuilder,
+    IRType,
+    IRValue,
+)
 from unified_api.backends.native.ir.lazy_arrays import extent
 from unified_api.backends.native.ir.loop_nests import (
     Access,
@@ -24,8 +31,11 @@ from unified_api.core import Ints
 LoopIndex: TypeAlias = IRValue | int
 
 _MAX_NARROW_INDEX = 1 << 30  # up to here positions are computed in 32 bits, for more lanes
-# LLVM's time to look for stores that it could merge grows steeply with their number.
-_MAX_MERGED_STORES = 64
+# LLVM's time grows steeply with the number of single lanes that one iteration stores. Beyond the
+# first limit the stores are volatile, so that it does not try to merge them. Beyond the second,
+# each vector is stored by a loop over its lanes.
+_MAX_MERGED_LANE_STORES = 64
+_MAX_UNROLLED_LANE_STORES = 512
 
 
 @final
@@ -50,6 +60,7 @@ class NestMemory:
         self._odd_stores = interleaving.interleaved_pairs(scheduled)
         # For a store of odd elements, the address and the vector of the waiting even ones.
         self._even_elements: dict[Store, tuple[IRValue, IRValue]] = {}
+        self._lane_stores = self._count_lane_stores()
 
     def set_index(self, axis: int, index: LoopIndex) -> None:
         """Move to an iteration of the loop over an axis, whose outer loops are already open."""
@@ -115,9 +126,25 @@ class NestMemory:
         elif store in self._even_elements:
             interleaving.store_interleaved(*self._even_elements.pop(store), value, itemsize)
         else:
-            has_many_stores = len(self._scheduled.nest.stores) * self.lanes > _MAX_MERGED_STORES
-            for lane, pointer in enumerate(self._lane_pointers(first, stride, indirect_offset)):
-                pointer.store(value.lane(lane), is_volatile=has_many_stores)
+            self._store_lanes(first, stride, value)
+
+    def _store_lanes(self, first: IRValue, stride: int, vector: IRValue) -> None:
+        """Store each lane of a vector separately, `stride` bytes after the lane before it."""
+        if (
+            vector.type.kind == "b"
+        ):  # a lane of bytes is much quicker to extract than a lane of bits
+            vector = vector.cast(BYTE)
+        if self._lane_stores <= _MAX_UNROLLED_LANE_STORES:
+            is_volatile = self._lane_stores > _MAX_MERGED_LANE_STORES
+            for lane in range(self.lanes):
+                first.offset(lane * stride).store(vector.lane(lane), is_volatile)
+            return
+        itemsize = vector.type.bits // 8
+        spilled = self._f.alloca(self.lanes * itemsize)
+        spilled.store(vector)
+        with self._f.loop(0, self.lanes) as loop:
+            element = spilled.offset(loop.index * itemsize).load(vector.type.with_lanes(1))
+            first.offset(loop.index * stride).store(element)
 
     def pointer(self, access: Access, indirect_offset: IRValue | None) -> IRValue:
         """Return the first lane's address, without any indirect offset that differs by lane."""
@@ -125,6 +152,15 @@ class NestMemory:
         if indirect_offset and indirect_offset.type.lanes == 1:
             base = base.offset(indirect_offset)
         return base.offset(access.offset)
+
+    def _count_lane_stores(self) -> int:
+        """Return about how many lanes are stored one by one, in an iteration of the nest."""
+        strided = [
+            store
+            for store in self._scheduled.nest.stores
+            if abs(self._lane_stride(store.target.strides)) > store.dtype.itemsize
+        ]
+        return self.lanes * (len(strided) - 2 * len(self._odd_stores))
 
     def _lane_pointers(
         self, first: IRValue, stride: int, indirect_offset: IRValue | None

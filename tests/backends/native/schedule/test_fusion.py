@@ -74,3 +74,12 @@ def test_a_large_result_overwrites_an_input_that_dies():
     assert executable(softmax_sums, x)._table.arena_bytes < 1.5 * x.nbytes
     found = ua.function(softmax_sums, backend="native")(x)
     ua.testing.assert_close(found, softmax_sums(x))
+
+
+def test_a_nest_that_stores_hundreds_of_lanes_one_by_one():
+    def f(m, xp=ua):
+        triples = [(m[k] & m[k + 1], m[k] | m[k + 2], m[k] ^ m[k + 3]) for k in range(17)]
+        return [xp.stack(triple, axis=-1) for triple in triples]
+
+    masks = np.random.default_rng(0).random((20, 1089)) > 0.5
+    np.testing.assert_array_equal(ua.function(f, backend="native")(masks), f(masks, np))
