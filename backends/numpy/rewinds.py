@@ -12,11 +12,11 @@ from unified_api.backends.shared.passes.rewinds import (
     join_rewinds,
     load_slot_op,
     new_buffer_op,
-    nodes_at_any_depth,
     save_slot_op,
 )
 from unified_api.core import Array, Kernel, Op, Program
 from unified_api.core.lowering import OpPredicate, lower
+from unified_api.core.program import nodes_at_any_depth
 from unified_api.tracing.batching.mapped_loops import mapped_loop_op
 from unified_api.tracing.nested.rewinding import rewind_op
 

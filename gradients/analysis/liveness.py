@@ -109,14 +109,13 @@ def find_needs_mask(
     for op, inputs, attrs, outputs, _ in entries:
         traits = TRAITS[op]
         is_linear = op.elementwise and (op.linear or op.transparent)
-        is_scaling = op.name in _FACTORS and any(
-            map(_is_ordinary_number, inputs[_FACTORS[op.name]])
-        )
+        factors = inputs[_FACTORS[op.name]] if op.name in _FACTORS else ()
+        is_scaling = any(map(_is_ordinary_number, factors))
         if is_linear or is_scaling or traits.moves or traits.chooses:
             # Its derivative is finite, so it needs a mask only to pass that on to an input.
             if not keys or keys.isdisjoint([x._key for x in inputs]):
                 continue
-        elif op in OUTPUTS_NEEDING_MASKS and all(map(_is_settled, attrs.values())):
+        elif op in OUTPUTS_NEEDING_MASKS and all(map(_has_known_sizes, attrs.values())):
             wanted = [x._key in live and (WITH_MASK if x._key in keys else True) for x in inputs]
             outputs = tuple(itertools.compress(outputs, OUTPUTS_NEEDING_MASKS[op](wanted, **attrs)))
         elif op in rules and not rules[op].uses_masks:
@@ -127,8 +126,8 @@ def find_needs_mask(
     return keys & live
 
 
-def _is_settled(attribute: object) -> bool:
-    """Return whether an op's attribute is anything but a program that still has unknown sizes."""
+def _has_known_sizes(attribute: object) -> bool:
+    """Return `False` only if an op's attribute is a program that still has unknown sizes."""
     return type(attribute) is not Program or attribute.settled
 
 

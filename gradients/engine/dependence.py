@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from itertools import compress
 
 from unified_api.core import Attrs, Op, Program
+from unified_api.core.program import nodes_at_any_depth
 from unified_api.gradients.table import CONTINUED_INPUTS, RULES
-from unified_api.ops.indexing.reads import small_part_size
+from unified_api.ops.indexing.reads import is_small_read
 
 CALL_LIKE_OPS = ("call", "cond", "remat")  # the ops whose outputs are those of their programs
 _LOOP_OPS = ("scan", "while_loop")
@@ -73,19 +74,22 @@ def _active_outputs(program: Program, active_inputs: Sequence[bool]) -> Sequence
     return program.derive((_active_outputs, *active_inputs), find)
 
 
+def has_custom_backward(program: Program) -> bool:
+    """Return whether a program has, at any depth, an op whose derivative a user supplies."""
+    names = (node.op.name for node in nodes_at_any_depth(program))
+    return any(name in ("custom_gradient", "custom_op") for name in names)
+
+
 def partly_read_inputs(program: Program) -> frozenset[int]:
     """Return the positions of the inputs of which a program, at any depth, reads a small part."""
 
     def find() -> frozenset[int]:
-        specs = program.specs
         arrays = set()
-        for op, inputs, attrs, outputs, _ in program.nodes:
-            if op in CONTINUED_INPUTS:
-                arrays.update([inputs[i] for i in CONTINUED_INPUTS[op](**attrs)])
-            elif op.name in ("gather", "slice"):
-                array, part = inputs[0], outputs[0]
-                if 0 < (specs[part].size or 0) <= small_part_size(specs[array]):
-                    arrays.add(array)
+        for node in program.nodes:
+            if node.op in CONTINUED_INPUTS:
+                arrays.update([node.inputs[i] for i in CONTINUED_INPUTS[node.op](**node.attrs)])
+            elif is_small_read(program, node):
+                arrays.add(node.inputs[0])
         return frozenset(i for i, x in enumerate(program.inputs) if x in arrays)
 
     return program.derive(partly_read_inputs, find)

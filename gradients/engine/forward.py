@@ -110,11 +110,6 @@ FUSED_JVP_RULES: dict[Op, Callable[..., tuple[Sequence[Tensor], Tangents]]] = {}
 GUARDED_JVP_FORMULAS: dict[Op, Sequence[Formula | None]] = {}
 
 _SUBTRACT = OPS["subtract"]
-# The linear ops that only copy entries and add none up, and so can move boolean masks directly.
-_COPYING_OPS = {
-    *("slice", "unslice", "set_slice", "gather", "scatter_set", "stack", "unstack", "concat"),
-    *("reshape", "permute_dims", "broadcast_to"),
-}
 
 
 @final
@@ -357,7 +352,7 @@ def _linear_jvp(op: Op, ts: Cotangents, xs: Tensors, attrs: Attrs) -> Cotangents
     values = apply_to(unmasked)
     inexact_ts = [t for t, x in zip(ts, xs) if x.spec.inexact]
     if TRAITS[op].moves and (TRAITS[op].pads or need_entrywise_mask(inexact_ts)):
-        if op.name in _COPYING_OPS:
+        if TRAITS[op].keeps_dtype or op.name in ("unstack", "broadcast_to"):
             masks = op.apply(*map(_whole_mask, ts, xs), **attrs)
         else:
             masks = tuple([not_equal(y, 0) for y in apply_to(indicator)])

@@ -9,34 +9,18 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unified_api.core import Tensor, Tensors, current, dtypes
+from unified_api.core import Tensor, Tensors, current
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.repeats import may_repeat
 from unified_api.gradients.analysis.traits import ARITHMETIC, COPIES, KEEPS_INFINITY, MOVES, SELECTS
-from unified_api.gradients.cotangents import (
-    Cotangents,
-    Masked,
-    filled,
-    flag_of,
-    flag_of_sum,
-    full_mask,
-    need_entrywise_mask,
-    selected,
-    unmasked,
-)
+from unified_api.gradients.cotangents import Cotangents, selected, unmasked
 from unified_api.gradients.engine.assignments import THROUGH_ASSIGNMENT
 from unified_api.gradients.engine.forward import JVP_RULES
 from unified_api.gradients.sparse_cotangents import SparseCotangent
 from unified_api.gradients.table import define, define_joint
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import equal, where
-from unified_api.ops.indexing.declarations import (
-    gather_op,
-    scatter_add_op,
-    scatter_set_op,
-    set_slice_op,
-    slice_op,
-)
+from unified_api.ops.indexing.declarations import gather_op, scatter_set_op, set_slice_op, slice_op
 from unified_api.ops.manipulation import moveaxis, reshape, reshape_op, unstack_op
 from unified_api.ops.markers import reassign
 from unified_api.ops.repeated_indices import last_updates, update_numbers
@@ -141,20 +125,3 @@ define(
     traits=SELECTS,
 )
 define("scatter_set", _cleared, _winning_updates, traits=SELECTS)
-
-
-def _scatter_add_jvp(ts: Cotangents, ys: Tensors, xs: Tensors) -> Cotangents:
-    """Scatter the tangents, and their masks as booleans, which are added with "or".
-
-    The rule of other sums converts whole masks to numbers, which costs more than a small scatter.
-    """
-    arrays, indices = list(zip(ts[:2], xs)), xs[2:]
-    value = scatter_add_op(*[filled(t, x) for t, x in arrays], *indices)
-    if need_entrywise_mask(ts[:2]):
-        masks = [zeros_like(x, dtypes.bool) if t is None else full_mask(t) for t, x in arrays]
-        return [Masked(value, scatter_add_op(*masks, *indices))]
-    flag = flag_of_sum([flag_of(t) for t in ts[:2]])
-    return [value if flag is None else Masked(value, flag)]
-
-
-JVP_RULES[scatter_add_op] = _scatter_add_jvp

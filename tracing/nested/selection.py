@@ -20,6 +20,7 @@ from unified_api.core.program import has_effects, single_node
 from unified_api.core.types import R
 from unified_api.ops.creation import zeros_like
 from unified_api.ops.elementwise import where
+from unified_api.ops.indexing.declarations import FIRST_INDEX
 from unified_api.ops.markers import require_op
 from unified_api.tracing.builder import subprogram
 from unified_api.tracing.nested.control_ops import cond_op
@@ -31,10 +32,6 @@ ActiveRunner: TypeAlias = Callable[..., Any]
 _HARMLESS_OPS = frozenset(
     {"all", "any", "argmax", "argmin", "max", "min", "prod", "softmax", "log_softmax"}
     | {"det", "solve", "solve_triangular", "searchsorted", "sort"}
-)
-# For each op that takes indices, the position of the first index among its inputs.
-_FIRST_INDEX = {"check_index": 0, "gather": 1} | dict.fromkeys(
-    ["scatter_add", "scatter_set", "scatter_max", "scatter_min", "scatter_multiply"], 2
 )
 
 # These two ops look across the examples, so they mean something only to `vmap`, whose rules remove
@@ -72,7 +69,7 @@ def is_harmless(op: Op, attrs: Attrs) -> bool:
     if op.name in ("cond", "scan"):
         programs = [x for x in attrs.values() if type(x) is Program]
         return all(is_harmless(node.op, node.attrs) for x in programs for node in x.nodes)
-    if op.name in _FIRST_INDEX:
+    if op in FIRST_INDEX:
         return False
     return op.elementwise or op.linear or op.bilinear or op.name in _HARMLESS_OPS
 
@@ -169,8 +166,8 @@ class _MaskedExamples(Layer):
         active = self._active
         if op is require_op:
             return [ok | ~active if is_mapped(ok) else ok for ok in inputs]
-        if op.name in _FIRST_INDEX:
-            first = _FIRST_INDEX[op.name]
+        if op in FIRST_INDEX:
+            first = FIRST_INDEX[op]
             indices = [where(active, i, 0) if is_mapped(i) else i for i in inputs[first:]]
             return [*inputs[:first], *indices]
         if op.name in ("while_loop", "rewind"):  # An inactive example takes no step.

@@ -45,11 +45,17 @@ def _must_expand(op: Op, supports: OpPredicate) -> bool:
     return op.definition is not None and not supports(op)
 
 
+def trimmed(node: Node, live: set[int]) -> Node:
+    """Return a node without its outputs that are not `live`, if its op allows that."""
+    if not node.op.trim:
+        return node
+    kept, attrs = node.op.trim([y in live for y in node.outputs], **node.attrs)
+    return node._replace(attrs=attrs, outputs=tuple(node.outputs[i] for i in kept))
+
+
 def _lower_node(node: Node, live: set[int], supports: OpPredicate) -> Node:
-    """Drop a node's outputs that are not `live`, if its op allows that, and lower its programs."""
-    if node.op.trim:
-        kept, attrs = node.op.trim([y in live for y in node.outputs], **node.attrs)
-        node = node._replace(attrs=attrs, outputs=tuple(node.outputs[i] for i in kept))
+    """Return a node that is `trimmed`, with its programs lowered."""
+    node = trimmed(node, live)
     return node._replace(attrs=map_programs(lambda body: lower(body, supports), node.attrs))
 
 

@@ -266,6 +266,15 @@ def producers(program: Program) -> dict[int, Node]:
     return program.derive(producers, lambda: {y: x for x in program.nodes for y in x.outputs})
 
 
+def nodes_at_any_depth(program: Program) -> Iterator[Node]:
+    """Yield the nodes of a program, and those of its branches and loops."""
+    for node in program.nodes:
+        yield node
+        if node.op.multiple:
+            for nested in node.programs:
+                yield from nodes_at_any_depth(nested)
+
+
 def single_node(op: Op, specs: Sequence[TensorSpec], attrs: Attrs) -> Program:
     """Return the program that applies just this op to inputs with these specs."""
     all_specs = (*specs, *op.output_specs(specs, attrs))

@@ -13,10 +13,9 @@ from typing import NamedTuple, final
 
 from unified_api.backends.native.ir.rounding import round_up
 from unified_api.backends.native.ir.target import WORD_BYTES, vector_bytes
-from unified_api.backends.shared.passes.rewinds import nodes_at_any_depth
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec
 from unified_api.core.lowering import Rewriter, lower
-from unified_api.core.program import map_programs
+from unified_api.core.program import map_programs, nodes_at_any_depth
 from unified_api.ops.creation import arange, zeros
 from unified_api.ops.elementwise import minimum
 from unified_api.ops.indexing.declarations import UPDATE_OPS, gather_op

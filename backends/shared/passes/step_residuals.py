@@ -155,9 +155,7 @@ class _ForwardExtender:
         self._nodes: list[Node] = []
         self._done: set[int] = set()  # the numbers of the work that `_nodes` do
         self._values: dict[int, int] = {}  # the value in the new program, by number
-        self._pending: list[
-            int
-        ] = []  # the positions of the backward nodes that are yet to be added
+        self._pending: list[int] = []  # the positions of the backward nodes still to be added
 
     def returning(self, residuals: Collection[int]) -> Program:
         """Return the forward step, with these values of the backward step as further outputs."""

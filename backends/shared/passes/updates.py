@@ -57,12 +57,14 @@ def merge_scatters(body: Program) -> Program:
 def _has_large_scatter(program: Program) -> bool:
     """Return whether the program, or a branch in it, has a `scatter_add` into a large tensor."""
 
-    def is_or_has_one(node: Node) -> bool:
+    def scatters_in_any_branch(node: Node) -> bool:
         if node.op is scatter_add_op:
             return program.specs[node.inputs[0]].large
         return node.op.name == "cond" and any(map(_has_large_scatter, node.programs))
 
-    return program.derive(_has_large_scatter, lambda: any(map(is_or_has_one, program.nodes)))
+    return program.derive(
+        _has_large_scatter, lambda: any(map(scatters_in_any_branch, program.nodes))
+    )
 
 
 class _TermSlot(NamedTuple):

@@ -135,3 +135,11 @@ def test_python_kernels_run_only_for_the_steps_that_are_taken():
     calls.clear()
     f(np.array([1.0, 50.0, 0.0, 2.0]))
     assert len(calls) == 53
+
+
+@pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 3)])
+def test_an_empty_batch(shape):
+    f = ua.value_and_grad(lambda x: shrunk(x, TABLE))
+    for _ in shape:
+        f = ua.vmap(f)
+    assert_close(native(f, np.zeros(shape)), (np.zeros(shape), np.zeros(shape)))

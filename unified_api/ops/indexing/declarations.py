@@ -97,3 +97,6 @@ UPDATE_OPS = frozenset(
 check_index_op = declare_check(
     "check_index", _check_index_dtype, out_of_range, size=int, lowest=int, name=str
 )
+
+# For each op that takes indices, the position of the first index among its inputs.
+FIRST_INDEX = {check_index_op: 0, gather_op: 1} | dict.fromkeys(UPDATE_OPS - {set_slice_op}, 2)

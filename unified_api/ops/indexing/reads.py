@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unified_api.core import Data, Ints, Tensor, TensorSpec, broadcast_shape, current, dtypes
+from unified_api.core import (
+    Data,
+    Ints,
+    Node,
+    Program,
+    Tensor,
+    TensorSpec,
+    broadcast_shape,
+    current,
+    dtypes,
+)
 from unified_api.core.types import Index
 from unified_api.errors import ArgumentError, IndexingError, ShapeError
 from unified_api.ops.elementwise import maximum, minimum, remainder
@@ -37,6 +47,14 @@ def small_part_size(whole: TensorSpec) -> int:
     """Return how many elements a small part of a tensor has at most, which is 0 if it has none."""
     size = whole.size or 0
     return size // _SMALL_PART_RATIO if size >= _MIN_WHOLE_SIZE else 0
+
+
+def is_small_read(program: Program, node: Node) -> bool:
+    """Return whether a node is a gather or a slice of a small part of a tensor."""
+    if node.op is not gather_op and node.op is not slice_op:
+        return False
+    whole, part = program.specs[node.inputs[0]], program.specs[node.outputs[0]]
+    return 0 < (part.size or 0) <= small_part_size(whole)
 
 
 def checked_index(name: str, index: Any, size: int, *, negative: bool = True) -> Tensor:
