@@ -247,3 +247,19 @@ def test_thousands_of_index_pairs(transposed, ua_mode):
     x = np.arange(9000.0).reshape(100, 90)
     key = rng.integers(-90, 90, (50, 1)), rng.integers(-90, 90, 50)
     agrees_with_numpy(ua_mode, np.asfortranarray(x) if transposed else x, key)
+
+
+def test_a_constant_range_that_runs_past_the_end_raises(ua_mode):
+    rows = np.arange(5, 12)
+    for f in (lambda x: x[rows], lambda x: x.at[rows].set(1.0)):
+        with pytest.raises(ua.errors.IndexingError, match="index 11 is out of range"):
+            ua_mode.run(f, np.ones(10))
+
+
+@pytest.mark.sampled(3)
+def test_a_small_read_with_one_array_among_slices(ua_mode):
+    x = np.arange(9.0 * 8 * 7 * 6).reshape(9, 8, 7, 6)
+    for i in (np.array([-1, 2, 2]), np.array([[0, 5], [-6, 0]])):
+        keys = [np.s_[:2, i], np.s_[i, 1:3], np.s_[::4, 1, i], np.s_[1, 2:, i], np.s_[:2, i, :, 3]]
+        for key in keys:
+            agrees_with_numpy(ua_mode, x, key)
