@@ -10,7 +10,7 @@ A read may return a view. If such a view is still needed after an update, the re
 """
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, final
 
@@ -46,7 +46,6 @@ class InPlacePlan(NamedTuple):
 
 def plan_in_place(program: Program, owned: frozenset[int] = frozenset()) -> InPlacePlan:
     """Return the plan of a program, given the positions of the inputs that it owns."""
-
     if not owned and not _has_update(program):
         origins = [None] * len(program.outputs)
         return InPlacePlan(delay_broadcasts(program), frozenset(), frozenset(), origins)
@@ -82,12 +81,12 @@ def _is_worth_owning(spec: TensorSpec) -> bool:
 def _has_update(program: Program) -> bool:
     """Return whether the program, at any depth, updates an array that is worth owning."""
 
-    def is_or_has_one(node: Node) -> bool:
+    def updates_at_any_depth(node: Node) -> bool:
         if node.op in UPDATE_OPS:
             return _is_worth_owning(program.specs[node.outputs[0]])
         return node.op.multiple and any(map(_has_update, node.programs))
 
-    return program.derive(_has_update, lambda: any(map(is_or_has_one, program.nodes)))
+    return program.derive(_has_update, lambda: any(map(updates_at_any_depth, program.nodes)))
 
 
 def _allocates(node: Node) -> bool:
@@ -95,6 +94,43 @@ def _allocates(node: Node) -> bool:
     op = node.op
     combines_arrays = len(node.inputs) > 1 and (op.elementwise or op.name == "concat")
     return op in UPDATE_OPS or op.bilinear or op.name == "unslice" or combines_arrays
+
+
+def _viewed_inputs(node: Node) -> Sequence[Collection[int]]:
+    """Return, for each output of a node, the positions of the inputs that it may be a view of."""
+    if _allocates(node):
+        return [()] * len(node.outputs)
+    if node.op.name in ("gather", "save_slot"):  # neither keeps its other inputs
+        return [(0,)]
+    if node.op.name == "cond":
+        by_branch = zip(*map(_viewed_by_outputs, node.programs))
+        return [{i + 1 for i in if_true | if_false} for if_true, if_false in by_branch]
+    if node.op.name not in _LOOP_OPS:
+        return [range(len(node.inputs))] * len(node.outputs)
+    carries = node.attrs["carries"]
+    in_one_step = _viewed_by_outputs(node.attrs["body"])
+    viewed = [{i} for i in range(carries)]
+    for positions in viewed:  # a view may pass from carry to carry
+        pending = list(positions)
+        while pending:
+            found = in_one_step[pending.pop()] - positions
+            positions.update(found)
+            pending += [i for i in found if i < carries]
+    stacks = [set[int]()] * (len(node.outputs) - carries)
+    return [*viewed, *stacks]
+
+
+def _viewed_by_outputs(program: Program) -> list[frozenset[int]]:
+    """Return what `_viewed_inputs` does, but for a whole program."""
+
+    def find() -> list[frozenset[int]]:
+        viewed = {x: frozenset({i}) for i, x in enumerate(program.inputs)}
+        for node in program.nodes:
+            for y, positions in zip(node.outputs, _viewed_inputs(node)):
+                viewed[y] = _NEW.union(*[viewed.get(node.inputs[i], _NEW) for i in positions])
+        return [viewed.get(y, _NEW) for y in program.outputs]
+
+    return program.derive(_viewed_by_outputs, find)
 
 
 @final
@@ -145,11 +181,10 @@ class _Planner:
             donated = self._plan_cond(node)
         elif node.op.name in _LOOP_OPS:
             donated = self._plan_loop(node)
-        # The outputs of a scan after its carries are new stacks.
-        results = node.outputs[: node.attrs["carries"]] if node.op.name == "scan" else node.outputs
-        possible_views = [y for y in results if y not in self._owned]
-        for x in node.inputs:
-            self._views[x] += possible_views
+        for y, positions in zip(node.outputs, _viewed_inputs(node)):
+            if y not in self._owned:
+                for position in positions:
+                    self._views[node.inputs[position]].append(y)
         if _runs_host_code(node):
             self._kept.update(node.inputs)
         return donated

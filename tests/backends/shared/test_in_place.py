@@ -12,9 +12,8 @@ from unified_api.testing import assert_close
 TABLE = np.random.default_rng(0).uniform(size=(256, 256))
 
 
-@pytest.mark.parametrize("model", [*FEW_ENTRIES, columns], ids=lambda model: model.__name__)
-def test_a_loop_and_its_gradient_copy_only_before_they_start(model, monkeypatch):
-    gradient = ua.function(ua.grad(loss_of(model)))
+def count_copies(monkeypatch):
+    """Return a list that will say, for each call that may copy, whether it copied a table."""
     array, copy, copies = np.array, NumPyCompiler.copy, []
 
     def counted(function):
@@ -28,6 +27,13 @@ def test_a_loop_and_its_gradient_copy_only_before_they_start(model, monkeypatch)
 
     monkeypatch.setattr(NumPyCompiler, "copy", counted(copy))
     monkeypatch.setattr(np, "array", counted(array))
+    return copies
+
+
+@pytest.mark.parametrize("model", [*FEW_ENTRIES, columns], ids=lambda model: model.__name__)
+def test_a_loop_and_its_gradient_copy_only_before_they_start(model, monkeypatch):
+    gradient = ua.function(ua.grad(loss_of(model)))
+    copies = count_copies(monkeypatch)
     gradient(TABLE)
     assert len(copies) > 100 or model is columns
     assert 0 < sum(copies) < 10
@@ -121,3 +127,21 @@ def test_no_value_sees_a_later_update(model, ua_mode):
     x = ua.asarray(TABLE) + 0
     expected = ua.run(model, TABLE, mode="numpy-eager")
     assert_close(ua_mode.run(lambda x: (model(x), x), x), (expected, TABLE))
+
+
+def test_a_saved_read_of_the_new_array_is_no_view_of_it(monkeypatch):
+    def loss(a):
+        def step(state):
+            i, c, x = state
+            c = c.at[i, 0].set(x * x)
+            return i + 1, c, x * c[i + 1, 0] * c[i, 0]
+
+        _, c, x = ua.while_loop(lambda state: state[0] < 20, step, (0, a, a[0, 0]))
+        return ua.sum(c) + x
+
+    expected = ua.grad(loss)(TABLE)
+    gradient = ua.function(ua.grad(loss), backend="numpy")
+    copies = count_copies(monkeypatch)
+    found = gradient(TABLE)
+    assert sum(copies) < 10
+    assert_close(found, expected)
