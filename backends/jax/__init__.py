@@ -16,7 +16,7 @@ import numpy as np
 from unified_api.backends.jax import complex_edges, convolution, linalg, random  # noqa: F401
 from unified_api.backends.jax.devices import find_device, jit_on_device
 from unified_api.backends.jax.kernels import registry
-from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare
+from unified_api.backends.jax.lowering import evaluate, has_jax_kernel, prepare, supports
 from unified_api.backends.jax.windows import dynamic_slice, dynamic_unslice, split_window
 from unified_api.backends.numpy import NumPyBackend
 from unified_api.backends.numpy.arenas import aligned_empty
@@ -71,7 +71,7 @@ class JaxBackend(Backend):
             return jax.device_put(self.accept(array), self.device)
 
     def supports(self, op: Op) -> bool:
-        return registry.supports(op)
+        return supports(op)
 
     @classmethod
     def owns(cls, array: object) -> bool:

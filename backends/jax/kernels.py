@@ -96,13 +96,32 @@ def gather(x: Array, *indices: Array) -> Array:
     if 0 in x.shape[: len(indices)]:  # then no index is valid, and JAX refuses even to trace it
         shape = jnp.broadcast_shapes(*[index.shape for index in indices])
         return jnp.zeros((*shape, *x.shape[len(indices) :]), x.dtype)
-    return x.at[indices].get(mode="clip")  # a separate check reports an index that is out of range
+    # Both forms clamp an index that is out of range, which a separate check reports.
+    if not _are_scalars(indices):
+        return x.at[indices].get(mode="clip")
+    row_shape = x.shape[len(indices) :]
+    part = lax.dynamic_slice(x, _starts(x, indices), (1,) * len(indices) + row_shape)
+    return part.reshape(row_shape)
+
+
+def _are_scalars(indices: tuple[Array, ...]) -> bool:
+    """Return whether the indices select one row, for which XLA's dynamic slices are quickest."""
+    return not any(jnp.ndim(index) for index in indices)
+
+
+def _starts(x: Array, indices: tuple[Array, ...]) -> list[Array]:
+    """Return, for every axis of `x`, the start of the row that scalar indices select."""
+    return [*indices, *[jnp.zeros_like(indices[0])] * (x.ndim - len(indices))]
 
 
 def _scatter(method: str, x: Array, updates: Array, *indices: Array) -> Array:
     """Combine each update with the element at its index, by the named method of `x.at[...]`."""
     if not x.size:
         return x
+    if method == "add" and _are_scalars(indices):
+        # Without the barrier XLA would fuse the read into the next update, and copy `x` for it.
+        x, total = lax.optimization_barrier((x, jnp.add(gather(x, *indices), updates)))
+        return scatter_set(x, total, *indices)
     total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # as in NumPy's kernel
     if method == "add":
         total_dtype = scatter_add_dtype(x.dtype, updates.shape, x.ndim - len(indices))
@@ -156,6 +175,9 @@ def scatter_set(x: Array, updates: Array, *indices: Array) -> Array:
     """Return `x` with the updates at their indices. The last update wins if an index repeats."""
     if not x.size or not updates.size:
         return x
+    if _are_scalars(indices):
+        part = jnp.expand_dims(updates, range(len(indices)))
+        return lax.dynamic_update_slice(x, part, _starts(x, indices))
     index_shape = updates.shape[: updates.ndim - x.ndim + len(indices)]
     if math.prod(index_shape) == 1:
         return x.at[indices].set(updates)

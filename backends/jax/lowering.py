@@ -17,19 +17,27 @@ from unified_api.backends.jax.callbacks import call_host
 from unified_api.backends.jax.defenses import defensively
 from unified_api.backends.jax.kernels import kernel, registry
 from unified_api.backends.jax.options import is_defensive, opaque
+from unified_api.backends.shared.passes.rewinds import with_cleared_rings
 from unified_api.backends.shared.passes.status import Failures
 from unified_api.backends.shared.passes.strided import strided_key
 from unified_api.backends.shared.passes.updates import prepare_updates
 from unified_api.core import Array, Attrs, Kernel, Node, Op, Program, TensorSpec, dtypes
 from unified_api.core.lowering import lower
-from unified_api.ops.indexing.declarations import scatter_set_op
+from unified_api.ops.indexing.declarations import UPDATE_OPS, scatter_set_op
+from unified_api.ops.indexing.reads import is_small_read
 from unified_api.ops.repeated_indices import are_distinct, index_pattern
 from unified_api.tracing.nested.custom_op import check_results, custom_op_op
+from unified_api.tracing.nested.rewinding import rewind_op
 
 
 def has_jax_kernel(op: Op, attrs: Attrs) -> bool:
     """Return whether this is a custom op whose author gave it a kernel in `jax.numpy`."""
     return op is custom_op_op and attrs["op"].jax is not None
+
+
+def supports(op: Op) -> bool:
+    """Return whether `prepare` can take an op, so that lowering should not expand it."""
+    return op is rewind_op or registry.supports(op)
 
 
 def prepare(program: Program) -> tuple[Program, Failures | None]:
@@ -39,7 +47,7 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
     *status*, which says which node failed. The caller must pass the status to `failures.check`,
     which raises that node's error.
     """
-    program = lower(program, registry.supports)
+    program = with_cleared_rings(lower(program, supports), registry.supports)
     if not program.observable:
         return program, None
     failures = Failures(program, has_jax_kernel)
@@ -47,18 +55,26 @@ def prepare(program: Program) -> tuple[Program, Failures | None]:
 
 
 def evaluate(
-    program: Program, *inputs: Array, passed_constants: Mapping[int, Array] = {}
+    program: Program,
+    *inputs: Array,
+    passed_constants: Mapping[int, Array] = {},
+    is_nested: bool = False,
 ) -> list[Array]:
     """Return the outputs of a prepared program, under a JAX trace.
 
     `passed_constants` has tracers for the constants that should not be compiled into the code.
+    `is_nested` says that the program is a branch or a loop's body, where a copy may be repeated.
     """
     values = {}
     for value, array in program.constants.items():
         constant = passed_constants[value] if value in passed_constants else jnp.asarray(array)
         values[value] = opaque(constant)
     values.update(zip(program.inputs, inputs))
-    for node in program.nodes:
+    barriers = _reads_before_updates(program) if is_nested else {}
+    for position, node in enumerate(program.nodes):
+        if position in barriers:
+            tied = barriers[position]
+            values.update(zip(tied, lax.optimization_barrier([values[x] for x in tied])))
         arrays = [values[x] for x in node.inputs]
         if node.op.host:
             outputs = _evaluate_host_op(node, arrays, [program.specs[y] for y in node.outputs])
@@ -70,9 +86,42 @@ def evaluate(
     return [values[y] for y in program.outputs]
 
 
+def _reads_before_updates(program: Program) -> dict[int, list[int]]:
+    """Return the values to put behind one barrier before a node, by that node's position.
+
+    They are the arrays that the node may overwrite, and the values that were computed from small
+    parts of those arrays and are still needed. XLA would otherwise fuse a read into its later
+    users, and then copy the whole array in order to keep the old entries.
+    """
+    last_use = {x: i for i, node in enumerate(program.nodes) for x in node.inputs}
+    last_use.update(dict.fromkeys(program.outputs, len(program.nodes)))
+    read_arrays: dict[int, set[int]] = {}  # the arrays whose parts each live value comes from
+    barriers = {}
+    for position, node in enumerate(program.nodes):
+        if node.op in UPDATE_OPS or node.programs:
+            candidates = node.inputs if node.programs else node.inputs[:1]
+            overwritten = {x for x in candidates if last_use[x] == position}
+            readers = [y for y, arrays in read_arrays.items() if arrays & overwritten]
+            if readers:
+                read = overwritten & set().union(*[read_arrays[y] for y in readers])
+                barriers[position] = [*sorted(read), *readers]
+        arrays = set().union(*[read_arrays.get(x, ()) for x in node.inputs])
+        if is_small_read(program, node):
+            arrays.add(node.inputs[0])
+        arrays = {x for x in arrays if last_use[x] > position}
+        if arrays:
+            read_arrays.update({y: arrays for y in node.outputs if y in last_use})
+        for x in node.inputs:
+            if last_use[x] == position:
+                read_arrays.pop(x, None)
+    return barriers
+
+
 def _indexing_kernel(program: Program, node: Node) -> Kernel | None:
     """Return a quicker kernel for a gather or a scatter whose indices are partly known."""
     key = strided_key(program, node)
+    if key and key.array_axis is not None:
+        return None  # XLA might copy all that the slices select, before it gathers
     if key and node.op.name == "gather":
         shape = program.specs[node.outputs[0]].dims
         return lambda x, *indices: x.at[key.filled(indices)].get(mode="clip").reshape(shape)
@@ -91,7 +140,9 @@ def _indexing_kernel(program: Program, node: Node) -> Kernel | None:
     patterns = [index_pattern(program, value) for value in index_values]
     index_shape = jnp.broadcast_shapes(*[program.specs[value].dims for value in index_values])
     spec = program.specs[array]
-    if spec.size and are_distinct(patterns, spec.dims[: len(patterns)], index_shape):
+    if not spec.size or not index_shape:
+        return None
+    if are_distinct(patterns, spec.dims[: len(patterns)], index_shape):
         return lambda x, updates, *indices: x.at[indices].set(updates)
     return None
 
@@ -116,7 +167,8 @@ def _evaluate_host_op(
 
 @kernel
 def cond(pred: Array, *operands: Array, if_true: Program, if_false: Program) -> Any:
-    return lax.cond(pred, partial(evaluate, if_true), partial(evaluate, if_false), *operands)
+    branches = [partial(evaluate, branch, is_nested=True) for branch in (if_true, if_false)]
+    return lax.cond(pred, *branches, *operands)
 
 
 @kernel
@@ -131,7 +183,7 @@ def while_loop(*inputs: Array, body: Program, carries: int, max_steps: int | Non
 
     def step(state: Any) -> Any:
         carry, steps = state
-        return evaluate(body, *carry, *invariants), steps + 1
+        return evaluate(body, *carry, *invariants, is_nested=True), steps + 1
 
     carry, _ = lax.while_loop(should_continue, step, (list(inputs[:carries]), 0))
     return carry
@@ -151,7 +203,7 @@ def scan(
     invariants = inputs[carries + scanned :]
 
     def step(carry: list[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        outputs = evaluate(body, *carry, *rows, *invariants)
+        outputs = evaluate(body, *carry, *rows, *invariants, is_nested=True)
         return outputs[:carries], outputs[carries:]
 
     carry, ys = lax.scan(step, list(inputs[:carries]), xs, length, reverse)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from unified_api.backends.shared.passes.rewinds import with_cleared_rings
 from unified_api.backends.torch.arrays import (
     CPU,
     TorchArray,
@@ -23,6 +24,7 @@ from unified_api.backends.torch.compiler import TorchCompiler, supports
 from unified_api.core import Array, Attrs, Backend, Kernel, Op, Program, TensorSpec
 from unified_api.core.immediate import is_on
 from unified_api.errors import BackendError, GradientError
+from unified_api.tracing.nested.rewinding import rewind_op
 
 __all__ = ["TorchBackend"]
 
@@ -48,7 +50,7 @@ class TorchBackend(Backend):
         return CPU, *(torch.device(accelerator.type, index) for index in range(count))
 
     def supports(self, op: Op) -> bool:
-        return supports(op)
+        return op is rewind_op or supports(op)
 
     def accept(self, array: Array) -> Array:
         if type(array) is TorchArray:
@@ -88,6 +90,7 @@ class TorchBackend(Backend):
         return self._on_wrapped_arrays(select, multiple=op.multiple)
 
     def compile(self, program: Program) -> Kernel:
+        program = with_cleared_rings(program, supports)
         make = lambda compiler: compiler.compile_outermost(program)
         return self._on_wrapped_arrays(make, multiple=True)
 

@@ -66,8 +66,8 @@ _SHORTEST_BLOCK = 16
 _MOST_CHECKPOINTS = 32
 # The width of the table of `reach`. It covers 10**12 blocks even with only 16 checkpoints.
 _MOST_RUNS = 32
-# The bound on a loop that has no `max_steps`, since the steps are counted in an int64.
-_MOST_STEPS = 2**63 - 1
+# The bound on a loop that has no `max_steps`. It is out of reach, and safe to count in an int64.
+MOST_STEPS = 1 << 62
 
 
 def traced_rewind(
@@ -186,7 +186,7 @@ class _Checkpointing:
         self._backward = backward
         self._fixed = fixed
         self._carry_specs = forward.output_specs[1:]
-        self._max_steps = _MOST_STEPS if max_steps is None else min(max_steps, _MOST_STEPS)
+        self._max_steps = MOST_STEPS if max_steps is None else min(max_steps, MOST_STEPS)
         self._fits_one_block = self._max_steps <= _LONGEST_BLOCK
         self._block = steps_per_block(forward, max_steps)
         # The ring buffer stores only the parts of a carry that `backward` reads.

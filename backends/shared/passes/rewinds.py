@@ -13,20 +13,25 @@ explains that method. So a program's memory is bounded and known when it is comp
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, final
 
 from unified_api.backends.shared.passes.step_residuals import SplitStep, split_step, total_bytes
 from unified_api.backends.shared.passes.value_numbering import NumberedLoop, ValueNumbering
 from unified_api.core import Attrs, Node, Op, Program, Tensor, Tensors, TensorSpec, dtypes
-from unified_api.core.lowering import Rewriter, lower
-from unified_api.core.program import map_programs
+from unified_api.core.lowering import OpPredicate, Rewriter, lower
+from unified_api.core.program import map_programs, nodes_at_any_depth
 from unified_api.core.source import origin
 from unified_api.ops.creation import full, zeros
 from unified_api.ops.elementwise import minimum, where
 from unified_api.ops.indexing.declarations import gather_op, scatter_set_op
 from unified_api.tracing.nested.control_ops import element, stacked, while_op
-from unified_api.tracing.nested.rewinding import blocks_to_checkpoint, rewind_op
+from unified_api.tracing.nested.rewinding import (
+    MOST_STEPS,
+    blocks_to_checkpoint,
+    rewind_op,
+    steps_per_block,
+)
 from unified_api.tracing.nested.subgraphs import traced_while
 
 # The memory that all the ring buffers of a program may take together, by default.
@@ -41,11 +46,13 @@ _SHORTEST_BLOCK = 16
 _LONG_BLOCK = 64
 # With this many checkpoints, no step of a loop of 150 blocks is recomputed more than 3 times.
 _CHECKPOINTS = 16
-# The bound on a loop that has no `max_steps`. It is out of reach, and safe to count in an int64.
-_MOST_STEPS = 1 << 62
 # The `max_steps` of the loops that go round only if the rings overflow. It is out of reach too, and
 # tells a compiler to expect a single step when it decides which code is worth optimizing.
-SELDOM_REPEATS = _MOST_STEPS - 1
+SELDOM_REPEATS = MOST_STEPS - 1
+# Where buffers must be cleared, a loop saves residuals only if its carries have this many bytes,
+# and this many times the bytes of the residuals. Otherwise storing the carries costs little more.
+_MIN_CARRY_BYTES = 1 << 13
+_MIN_CARRY_RATIO = 8
 _CACHE_LINE = 64  # in bytes
 _STEP_NUMBER = TensorSpec((), dtypes.int64)
 
@@ -83,13 +90,37 @@ def join_rewinds(program: Program, budget: int | None = None, slot_overhead: int
     return _without_rewinds(lower(program, lambda op: True), _Budget(share, slot_overhead))
 
 
-def nodes_at_any_depth(program: Program) -> Iterator[Node]:
-    """Yield the nodes of a program, and those of its branches and loops."""
-    for node in program.nodes:
-        yield node
-        if node.op.multiple:
-            for nested in node.programs:
-                yield from nodes_at_any_depth(nested)
+def with_cleared_rings(program: Program, supports: OpPredicate) -> Program:
+    """Return a lowered program without `rewind`s, for a backend that must clear its buffers.
+
+    Such a backend pays for all of a ring at each call. So it uses the definition of `rewind`,
+    unless some loop has residuals that are far smaller than its carries. The rings then take the
+    memory that the definition would have taken. `supports` says which other ops have kernels.
+    """
+    rewinds = [node for node in nodes_at_any_depth(program) if node.op is rewind_op]
+    if not rewinds:
+        return program
+    residuals = [own_residuals(rewind) for rewind in rewinds]
+    budget = 0
+    for rewind, specs in zip(rewinds, residuals):
+        forward = rewind.attrs["forward"]
+        carry_bytes = total_bytes(forward.output_specs)
+        if carry_bytes >= max(_MIN_CARRY_BYTES, _MIN_CARRY_RATIO * total_bytes(specs)):
+            budget += carry_bytes * steps_per_block(forward, rewind.attrs["max_steps"])
+    # These backends would copy a half-precision ring to update it.
+    if budget and not any(spec.dtype in dtypes.HALF for specs in residuals for spec in specs):
+        program = join_rewinds(program, min(budget, _RING_BYTES))
+    return lower(program, lambda op: op is not rewind_op and supports(op))
+
+
+def own_residuals(rewind: Node) -> Sequence[TensorSpec]:
+    """Return the specs of what a step of a `rewind` must save, if it recomputes costly values."""
+    numbering = ValueNumbering()
+    numbers = {x: numbering.number_of("argument", x) for x in rewind.inputs}
+    no_memory = _Budget(ring_bytes=0, slot_overhead=0)
+    plan = _try_join(0, _own_loop(rewind), rewind, numbering, numbers, no_memory)
+    assert plan is not None
+    return plan.step.residuals
 
 
 class _Budget(NamedTuple):
@@ -283,7 +314,7 @@ class _SavingLoop:
         carries = len(step.forward.outputs) - len(step.residuals)
         self._first_carry = inputs[:carries]
         self._fixed = inputs[carries:]
-        self._limit = _MOST_STEPS if max_steps is None else min(max_steps, _MOST_STEPS)
+        self._limit = MOST_STEPS if max_steps is None else min(max_steps, MOST_STEPS)
         self._block = budget.block(step.residuals, self._limit)
 
     def run_forward(self) -> Sequence[Tensor]:

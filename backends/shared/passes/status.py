@@ -22,9 +22,9 @@ from unified_api.core.source import Location, blame, origin
 from unified_api.ops.creation import zeros
 from unified_api.ops.elementwise import where
 from unified_api.ops.markers import fail_op
-from unified_api.ops.tensor.conversion import stack_op
 
 _STATUS_SPEC = TensorSpec((2,), dtypes.int64)
+_IS_SITE_NUMBER = np.array([True, False])  # for each entry of the status
 _TICKET_SPEC = TensorSpec((), dtypes.int64)
 
 
@@ -138,7 +138,8 @@ class _StatusRewriter(Rewriter):
             skip = self.status[0] != 0
             *outputs, detail = super().execute(guarded_op, (skip, *inputs), guarded_attrs)
             failed = detail != 0
-        failure = stack_op(self.scalar(site + 1, dtypes.int64), detail)
+        # A `where` fuses with the checks around it, whereas XLA runs each `stack` on its own.
+        failure = where(self.constant(_IS_SITE_NUMBER), site + 1, detail)
         self.status = where(_is_ok(self.status) & failed, failure, self.status)
         return tuple(outputs)
 

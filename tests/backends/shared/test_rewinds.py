@@ -8,6 +8,8 @@ from unified_api.backends.native.ir.steps import CopyStep
 from unified_api.backends.native.rules.programs import schedule_program
 from unified_api.backends.shared.passes import rewinds
 from unified_api.backends.shared.passes.step_residuals import total_bytes
+from unified_api.core.lowering import lower
+from unified_api.core.program import nodes_at_any_depth
 from unified_api.testing import assert_close
 
 X = np.array([0.3, -0.8])
@@ -28,7 +30,7 @@ def nested(w, n):
 def buffers_of(f, *args, budget=None):
     """Return the spec of each buffer that the pass makes."""
     program = rewinds.join_rewinds(ua.function(f).trace(*args)._program, budget)
-    nodes = rewinds.nodes_at_any_depth(program)
+    nodes = nodes_at_any_depth(program)
     return [node.attrs["spec"] for node in nodes if node.op is rewinds.new_buffer_op]
 
 
@@ -138,3 +140,23 @@ def test_an_index_is_checked_before_a_value_is_saved(backend):
     scaled = lambda a, n: ua.sum(repeated(lambda c, i: c.at[i * 3000].multiply(c[7]), a, n))
     with pytest.raises(ua.errors.IndexingError, match="index 6000"):
         ua.function(ua.grad(scaled), backend=backend)(LARGE, np.int64(3))
+
+
+@pytest.mark.sampled(3)
+def test_a_large_carry_of_which_steps_read_little(ua_mode, monkeypatch):
+    monkeypatch.setattr(rewinds, "_RING_BYTES", 0)  # so that the 40 steps outgrow the rings
+    step = lambda c, i: c.at[i + 1].set(ua.sin(c[i]) * c[-i])
+    gradient = ua.grad(lambda c, n: ua.sum(repeated(step, c, n) ** 2))
+    args = np.linspace(1, 2, 2000), np.int64(40)
+    assert_close(ua_mode.run(gradient, *args), ua.run(gradient, *args, mode="numpy-eager"))
+
+
+@pytest.mark.parametrize(("size", "saves"), [(100, False), (2000, True)])
+def test_rings_that_must_be_cleared_are_only_for_large_carries(size, saves):
+    step = lambda c, i: c.at[i + 1].set(ua.sin(c[i]))
+    gradient = ua.function(ua.grad(lambda c, n: ua.sum(repeated(step, c, n))))
+    program = lower(gradient.trace(np.ones(size), np.int64(1))._program, lambda op: True)
+    program = rewinds.with_cleared_rings(program, lambda op: True)
+    names = {node.op.name for node in nodes_at_any_depth(program)}
+    assert ("save_slot" in names) == saves
+    assert "rewind" not in names
