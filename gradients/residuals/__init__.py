@@ -12,5 +12,6 @@ that it overwrites, from which the backward loop can restore the carry one step 
 - `preparation.py` rewrites the body so that it reaches large arrays by plain reads and updates.
 - `selection.py` chooses the residuals.
 - `undo.py` logs the overwritten entries, and restores a carry from that log.
+- `flattening.py` makes one loop of a nest whose inner `while_loop` updates a large carry.
 - `extension.py` adds outputs to programs, and to the branches and loops that hold them.
 """

@@ -73,6 +73,15 @@ def has_chain(body: Program, carry: int, carries: int) -> bool:
     return chain is not None and chain.source == carry
 
 
+def updated_input(node: Node, output: int) -> int | None:
+    """Return the input that a node changes into an output by nothing but updates, if any."""
+    traced_back = _trace_back(_Link(node, output))
+    if traced_back is None:
+        return None
+    array, _ = traced_back
+    return array
+
+
 def _chain(program: Program, output: int, carries: int) -> _Chain | None:
     """Return the chain that ends at an output, if that output has one."""
     # `derive` cannot cache `None`, so the chain is wrapped in a list.
@@ -82,12 +91,14 @@ def _chain(program: Program, output: int, carries: int) -> _Chain | None:
 
 
 def _known_chain(program: Program, output: int, carries: int) -> _Chain:
+    """Return the chain of an output that is known to have one."""
     chain = _chain(program, output, carries)
     assert chain is not None
     return chain
 
 
 def _find_chain(program: Program, output: int, carries: int) -> _Chain | None:
+    """Walk back from an output through its updates, and then through their index arithmetic."""
     nodes = producers(program)
     links = []
     needed: set[int] = set()
@@ -129,9 +140,8 @@ def _trace_back(link: _Link) -> tuple[int, Sequence[int]] | None:
         array, _, *indices = node.inputs
         return array, indices
     if node.op is scan_op:
-        if link.output >= link.carries or not has_chain(
-            node.attrs["body"], link.output, link.carries
-        ):
+        is_carry = link.output < link.carries
+        if not is_carry or not has_chain(node.attrs["body"], link.output, link.carries):
             return None
     elif node.op not in (cond_op, remat_op):
         return None
@@ -159,6 +169,7 @@ def _read_before(update: Node) -> Node:
 
 
 def _read_key(read: Node) -> Hashable:
+    """Return a key that is equal for two reads of the same entries of the same array."""
     return read.inputs, read.attrs.get("window")
 
 

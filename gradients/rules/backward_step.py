@@ -13,12 +13,13 @@ says whether it is absent, plain, or has a flag or a full mask. A loop needs fix
 from collections.abc import Sequence
 from typing import final
 
-from unified_api.core import Program, Tensor, Tensors, flatten, leaves
+from unified_api.core import Attrs, Op, Program, Tensor, Tensors, flatten, leaves
 from unified_api.gradients.analysis.liveness import WITH_MASK
 from unified_api.gradients.cotangents import Cotangent, Cotangents, accumulate, unmasked
 from unified_api.gradients.engine.dependence import dependent_inputs, partly_read_inputs
 from unified_api.gradients.engine.linearize import linearize
 from unified_api.gradients.forms import Form, common_form, conform, form_of, forms_of
+from unified_api.gradients.residuals.flattening import flattened
 
 
 @final
@@ -120,6 +121,17 @@ class BackwardStep:
             conform(carry_gs, self._carry_forms, self._specs),
             conform(sums, self._sum_forms, self._specs[fixed]),
         )
+
+
+def flattened_vjp(
+    op: Op, gs: Cotangents, xs: Tensors, wanted: Sequence[int], attrs: Attrs, totals: Cotangents
+) -> Cotangents | None:
+    """Return the cotangents of a nest of loops from its flat form, if that form is worthwhile."""
+    used = [i for i, g in enumerate(gs) if g is not None]
+    flat = flattened(op, xs, attrs, used)
+    if flat is None:
+        return None
+    return linearize(flat, wanted).pull_back([gs[i] for i in used], wanted, xs, totals=totals)
 
 
 def continued_inputs(body: Program, fixed_start: int) -> set[int]:

@@ -18,6 +18,7 @@ from unified_api.gradients.residuals.undo import undo
 from unified_api.gradients.rules.backward_step import (
     BackwardStep,
     continued_inputs,
+    flattened_vjp,
     wanted_with_needed_masks,
 )
 from unified_api.gradients.table import CONTINUED_INPUTS, WITH_RESIDUALS, define_joint
@@ -63,6 +64,9 @@ def _scan(
     carries, length = attrs["carries"], attrs["length"]
     if not length:
         return [*gs[:carries], *totals[carries:]]
+    from_flat_loop = flattened_vjp(scan_op, gs, xs, wanted, {"body": body, **attrs}, totals)
+    if from_flat_loop is not None:
+        return from_flat_loop
     fixed_start = carries + attrs["scanned"]
     scanned, fixed = xs[carries:fixed_start], xs[fixed_start:]
     stacked, stacked_gs = ys[carries:], gs[carries:]

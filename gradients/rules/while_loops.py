@@ -9,6 +9,7 @@ cotangents so far, and the inputs of one step, and returns the next state. The o
 first state and then the loop's inputs. A second derivative needs the VJP of `rewind` itself.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from unified_api.core import Attrs, Program, Tensor, Tensors
 from unified_api.errors import GradientError
 from unified_api.gradients.analysis.liveness import OUTPUTS_NEEDING_MASKS, WITH_MASK
 from unified_api.gradients.cotangents import Cotangents, Masked
+from unified_api.gradients.engine.dependence import has_custom_backward
 from unified_api.gradients.engine.linearity import is_affine, looks_affine
 from unified_api.gradients.engine.linearize import linearize
 from unified_api.gradients.forms import Form, conform
@@ -23,6 +25,7 @@ from unified_api.gradients.residuals.selection import with_residuals
 from unified_api.gradients.rules.backward_step import (
     BackwardStep,
     continued_inputs,
+    flattened_vjp,
     wanted_in_body,
     wanted_with_needed_masks,
 )
@@ -70,6 +73,10 @@ def _while_loop(
     in_body = wanted_in_body(body, carries, wanted)
     if max_steps == 0 or not any(g is not None and is_wanted for g, is_wanted in zip(gs, in_body)):
         return [*gs, *totals[carries:]]
+    attrs = {"body": body, "carries": carries, "max_steps": max_steps}
+    from_flat_loop = flattened_vjp(while_op, gs, xs, wanted, attrs, totals)
+    if from_flat_loop is not None:
+        return from_flat_loop
     fixed = xs[carries:]
     extended = _returning_nested_reads(body)
     backward = BackwardStep(extended, wanted, gs, [], fixed_start=carries, totals=totals[carries:])
@@ -85,10 +92,7 @@ def _while_loop(
 
     state = traced_rewind(step, step_back, xs[:carries], backward.initial_state, max_steps)
     carry_gs, sums = backward.state_structure.unflatten(state)
-    masked_sums = _masked_if_no_step(sums, first_condition=xs[0])
-    # A sum that continues an earlier total is not 0, even if the loop takes no step.
-    choices = zip(totals[carries:], sums, masked_sums)
-    return [*carry_gs, *(masked if total is None else g for total, g, masked in choices)]
+    return [*carry_gs, *_masked_if_no_step(sums, first_condition=xs[0], totals=totals[carries:])]
 
 
 def _returning_nested_reads(body: Program) -> Program:
@@ -104,9 +108,20 @@ def _returning_nested_reads(body: Program) -> Program:
     return body
 
 
-def _masked_if_no_step(sums: Cotangents, first_condition: Tensor) -> Cotangents:
-    """Return the cotangents of a loop's fixed operands, masked out if the loop takes no step."""
-    return [Masked(g, first_condition) if type(g) is Tensor else g for g in sums]
+def _masked_if_no_step(
+    sums: Cotangents, first_condition: Tensor, totals: Cotangents = ()
+) -> Cotangents:
+    """Return the cotangents of a loop's fixed operands, masked out if the loop takes no step.
+
+    A sum that continues one of the `totals` still has the entries which that total has.
+    """
+    masked = list(sums)
+    for i, (g, total) in enumerate(itertools.zip_longest(sums, totals)):
+        if type(g) is Tensor and total is None:
+            masked[i] = Masked(g, first_condition)
+        elif type(g) is Tensor and isinstance(total, Masked):
+            masked[i] = Masked(g, total.mask | first_condition)
+    return masked
 
 
 @define_joint("rewind", masks=True)
@@ -129,7 +144,7 @@ def _rewind(
     # that is not linear, such as one that clips. So such a loop uses the definition only if it fits
     # in one block.
     block_steps = steps_per_block(forward, max_steps)
-    shares_add_up = not _has_custom_backward(forward) or looks_affine(backward, is_cotangent)
+    shares_add_up = not has_custom_backward(forward) or looks_affine(backward, is_cotangent)
     if shares_add_up or block_steps == max_steps:
         return by_definition(max_steps)
     specs = [x.spec for x in xs]
@@ -143,15 +158,6 @@ def _rewind(
         _count_steps(forward, xs[state_count:], max_steps) <= block_steps,
         lambda: conformed(by_definition(block_steps)),
         lambda: conformed(_rewind_again(gs, xs, wanted, attrs, needs_state=True)),
-    )
-
-
-def _has_custom_backward(program: Program) -> bool:
-    """Return whether a program has, at any depth, an op whose derivative a user supplies."""
-    return any(
-        node.op.name in ("custom_gradient", "custom_op")
-        or any(map(_has_custom_backward, node.programs))
-        for node in program.nodes
     )
 
 

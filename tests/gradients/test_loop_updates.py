@@ -373,3 +373,14 @@ def test_a_saved_gradient_restores_its_carry(tmp_path):
     gradient = ua.grad(loss_of(whole_reads_and_nested_updates))
     ua.save(ua.function(gradient).trace(a), tmp_path / "gradient")
     assert_close(ua.load(tmp_path / "gradient")(a), gradient(a))
+
+
+def test_a_while_loop_that_takes_no_step_leaves_a_mask_as_it_is():
+    def loss(z, steps):
+        x = ua.sqrt(z)
+        step = lambda s: (s[0] + 1, s[1] * x[s[0]] + ua.sum(x))
+        _, total = ua.while_loop(lambda s: s[0] < steps, step, (0, 1.0))
+        return total + ua.sum(ua.where(z > 0, x, 0))
+
+    z = np.arange(40.0)
+    assert_close(ua.function(ua.grad(loss))(z, np.int64(0)), [0, *(0.5 / np.sqrt(z[1:]))])
