@@ -31,6 +31,11 @@ class _BufferAccess(NamedTuple):
     strides: Ints
     dtype: DType  # which tells a complex number from its real part, at the same address
 
+    @property
+    def layout(self) -> tuple[int, Ints, int]:
+        """The offset, strides and item size, which say what bytes it touches at each index."""
+        return self.offset, self.strides, self.dtype.itemsize
+
 
 def _access_of(load: Expr) -> _BufferAccess:
     assert load.buffer
@@ -73,7 +78,7 @@ class FusionGroup(ProgramStep):
         self.position = position
         self.max_values = 0  # the largest limit on its size that any of its stores came with
         self.in_place = False  # whether a store may overwrite what a load at its index has read
-        # For each buffer, the offset, strides and indirect offset of each load from it.
+        # For each buffer, the layout of each load from it, followed by any offset or mask.
         self.reads: dict[MemoryBuffer, set[Hashable]] = {}
         self.writes: dict[MemoryBuffer, None] = {}  # an ordered set
         self.values: dict[_PendingInstruction, int] = {}  # each with its number
@@ -161,7 +166,7 @@ class FusionGroup(ProgramStep):
         """Return the number of an instruction, and add the instruction if it is new."""
         _, _, arguments, data = instruction
         if isinstance(data, _BufferAccess):
-            self.reads.setdefault(data.buffer, set()).add((data.offset, data.strides, *arguments))
+            self.reads.setdefault(data.buffer, set()).add((*data.layout, *arguments))
         return self.values.setdefault(instruction, len(self.values))
 
     def drop_dead_stores(self, is_needed: Callable[[MemoryBuffer], bool]) -> None:
@@ -200,7 +205,7 @@ class FusionGroup(ProgramStep):
         if any(buffer.root() is old and buffer.start() for buffer in self.reads):
             return False
         loads = {x for buffer, found in self.reads.items() if buffer.root() is old for x in found}
-        return loads <= {(store.target.offset, store.target.strides) for store in stores}
+        return loads <= {store.target.layout for store in stores}
 
     def to_nest(self) -> tuple[LoopNest, list[StepOperand]]:
         """Return the group as a loop nest, and the operands to call that nest with.
