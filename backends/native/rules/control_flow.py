@@ -5,12 +5,10 @@ inputs, and writes its stacked outputs, through *row* buffers, whose addresses a
 iteration. A branch that updates one of its operands overwrites that operand in the same way.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from unified_api.backends.native.ir.lazy_arrays import (
     LazyArray,
@@ -19,8 +17,8 @@ from unified_api.backends.native.ir.lazy_arrays import (
     strided_view,
 )
 from unified_api.backends.native.ir.steps import LoopStep, likely_while_length
-from unified_api.backends.native.passes.internal_ops import fourier_of_parts_op
 from unified_api.backends.native.rules.hoisting import hoist_products
+from unified_api.backends.native.rules.loop_invariants import split_body
 from unified_api.backends.native.schedule.blocks import outside_buffers
 from unified_api.backends.native.schedule.carries import LoopCarries, store_next
 from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, updated_input
@@ -30,8 +28,7 @@ from unified_api.backends.native.schedule.scheduler import (
     Updates,
     any_dtype_rules,
 )
-from unified_api.backends.shared.passes.updates import prepare_updates
-from unified_api.core import Node, Program
+from unified_api.core import Program
 
 _UNBOUNDED_LENGTH = 1 << 62  # more iterations than can ever run, yet safe to count in an int64
 
@@ -201,7 +198,7 @@ def _add_loop(
     The body takes the carries, a row of each of `xs`, and the invariants. It returns the next
     carries, and a row for each of `ys`. If `is_while`, the loop ends once the first carry is false.
     """
-    split = _split_body(body, len(initial), len(xs), is_while)
+    split = split_body(body, len(initial), len(xs), is_while)
     changing = [initial[i] for i in split.changing]
     kept = {i: s.for_reuse(x) for i, x in enumerate(initial) if i not in split.changing}
     invariants = s.run(split.before, [*kept.values(), *invariants])
@@ -249,48 +246,3 @@ def _add_loop(
     s.block.append(step)
     final = kept | dict(zip(split.changing, finished.final))
     return [final[i] for i in range(len(initial))]
-
-
-class _SplitBody(NamedTuple):
-    """A loop's body, split into what runs once before the loop and what runs in each iteration.
-
-    Attributes:
-        changing: The positions of the carries that the body does not just pass through.
-        before: A program from the other carries and the loop's invariants to the values that are
-            the same in every iteration.
-        body: A program from the changing carries, the rows and those values, to the next changing
-            carries and the rows to stack.
-    """
-
-    changing: list[int]
-    before: Program
-    body: Program
-
-
-def _split_body(body: Program, carries: int, scanned: int, is_while: bool) -> _SplitBody:
-    body = prepare_updates(body)
-    changing = [i for i in range(carries) if body.outputs[i] != body.inputs[i]]
-    if is_while and 0 not in changing:  # the loop reads its condition from the first carry
-        changing.insert(0, 0)
-    varying = [*(body.inputs[i] for i in changing), *body.inputs[carries : carries + scanned]]
-    fixed = [body.inputs[i] for i in sorted(set(range(carries)) - set(changing))]
-    fixed += body.inputs[carries + scanned :]
-    invariant = {*fixed, *body.constants}
-    hoisted: list[Node] = []
-    remaining: list[Node] = []
-    for node in body.nodes:
-        # Only an op with one output is sure to have no effect, no check and no nested program.
-        is_pure = not node.op.multiple or node.op is fourier_of_parts_op
-        if is_pure and invariant.issuperset(node.inputs):
-            invariant.update(node.outputs)
-            hoisted.append(node)
-        else:
-            remaining.append(node)
-    outputs = (*(body.outputs[i] for i in changing), *body.outputs[carries:])
-    used = dict.fromkeys([*(x for node in remaining for x in node.inputs), *outputs])
-    shared = tuple([value for value in used if value in invariant])
-    return _SplitBody(
-        changing,
-        before=dataclasses.replace(body, inputs=tuple(fixed), nodes=tuple(hoisted), outputs=shared),
-        body=Program(body.specs, (*varying, *shared), {}, tuple(remaining), outputs),
-    )
