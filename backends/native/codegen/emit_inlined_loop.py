@@ -34,20 +34,21 @@ from unified_api.backends.native.ir.target import WORD_BYTES
 
 
 def emit_inlined_loop(f: FunctionBuilder, routine: InlinedLoop) -> None:
-    """Emit one task of a loop. Small buffers live on the stack, from where LLVM takes them."""
+    """Emit one task of a loop. Small buffers go on the stack, and so end up in registers."""
     loop, buffers = routine.loop, routine.buffers
     tasks, report, *given = f.operands(2 + sum(x.is_operand for x in buffers))
     operands = iter(given)
     originals = [next(operands) if x.is_operand else None for x in buffers]
     bases = {}
     for index, (buffer, original) in enumerate(zip(buffers, originals)):
-        bases[index] = (
-            original if original and not buffer.local_size else f.alloca(buffer.local_size)
-        )
-        if original and buffer.local_size:
-            _memcpy(bases[index], original, buffer.local_size)
-        if buffer.task_stride:
-            bases[index] = bases[index].offset(f.task * buffer.task_stride)
+        if original and buffer.task_stride:
+            bases[index] = original.offset(f.task * buffer.task_stride)
+        elif original and not buffer.local_size:
+            bases[index] = original
+        else:
+            bases[index] = f.alloca(buffer.local_size)
+            if original:
+                _memcpy(bases[index], original, buffer.local_size)
 
     start: IRValue | int = 0
     stop: IRValue | int = loop.length
@@ -71,8 +72,8 @@ def _memcpy(target: IRValue, source: IRValue, size: int) -> None:
 class _StatementEmitter:
     """Emits the statements of one routine.
 
-    `bases` has a pointer for each `InlinedAddress.base`: to the start of a buffer, or to the row of
-    a scanned array that belongs to the current iteration.
+    `bases` has a pointer for each `InlinedAddress.base`: to the start of a buffer, or to the
+    memory that a row or a rotating pointer stands for in the current iteration.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class _StatementEmitter:
         self._emit_statements(loop.epilogue)
 
     def _emit_check(self, check: ExitIf) -> None:
+        """Emit code that fills in the report and leaves the routine, if a check has failed."""
         f = self._f
         true = f.constant(BOOL, 1)
         with f.when(self.pointer(check.flag).load(BOOL), is_rare=True):

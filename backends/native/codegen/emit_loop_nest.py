@@ -121,6 +121,7 @@ class _NestEmitter:
         return totals
 
     def _emit_values(self, instructions: Iterable[tuple[int, Instruction | int]]) -> None:
+        """Compute some numbered values. An integer stands for the earlier value of that number."""
         for number, x in instructions:
             self._values[number] = self._values[x] if isinstance(x, int) else self._compute(x)
 
@@ -204,6 +205,7 @@ class _NestEmitter:
             return self._emit_iteration(axis, position, position.equals(start), totals)
 
         def run(first: IRValue, end: IRValue, totals: _Accumulators) -> _Accumulators:
+            """Emit a loop over part of the range, which uses the interior if there is one."""
             if interior and assumed:
                 return self._emit_with_interior(interior, assumed, first, end, totals)
             return self._loop_carrying(first, end, step, totals, iteration)
@@ -224,7 +226,8 @@ class _NestEmitter:
         holds = self._f.constant(BOOL, 1)
         for number, expected in interior.assumptions:
             condition = self._values[number]
-            holds &= ~(~condition if expected else condition).any()
+            is_violated = ~condition if expected else condition
+            holds &= ~is_violated.any()
         return holds
 
     def _emit_with_interior(
@@ -248,6 +251,7 @@ class _NestEmitter:
             position = loop.index
             before = _regrouped(loop.carried, totals)
 
+            # Each side returns the last position that it has done, followed by the totals.
             def inside() -> list[IRValue]:
                 end = stop.at_most(interior.stop)
                 after = self._loop_carrying(position, end, step, before, inner_iteration)

@@ -31,10 +31,13 @@ def load_alternate(pointer: IRValue, type: IRType, itemsize: int, parity: int | 
     then reads once. With `None`, nothing beyond the last wanted element may be read.
     """
     width = min(type.lanes, _CHUNK_BYTES // itemsize)
+    # The wanted elements of each chunk of the result come from two chunks of memory. These are the
+    # starts of the first such pair, in elements from `pointer`.
     first_start = -(parity or 0)
     second_start = width - 1 if parity is None else width - parity
 
     def alternate_chunks(start: int) -> IRValue:
+        """Load every second chunk from element `start` on, and join them into one vector."""
         starts = range(start, start + 2 * type.lanes, 2 * width)
         chunks = [pointer.offset(i * itemsize).load(type.with_lanes(width)) for i in starts]
         while len(chunks) > 1:
@@ -50,7 +53,7 @@ def load_alternate(pointer: IRValue, type: IRType, itemsize: int, parity: int | 
 
 
 def store_interleaved(pointer: IRValue, even: IRValue, odd: IRValue, itemsize: int) -> None:
-    """Store the lanes of two vectors by turns, a chunk at a time."""
+    """Store the lanes of two vectors alternately, a chunk at a time."""
     lanes = even.type.lanes
     width = min(lanes, _CHUNK_BYTES // itemsize)
     chunk_starts = range(0, lanes, width)

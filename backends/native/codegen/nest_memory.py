@@ -113,7 +113,7 @@ class NestMemory:
         return self._f.vector([x.load(type) for x in pointers])
 
     def store(self, store: Store, value: IRValue, indirect_offset: IRValue | None) -> None:
-        """Write a value to a store's target. Where the lanes share an address, they go in a row."""
+        """Write a value to a store's target. Lanes with no stride are stored side by side."""
         first = self.pointer(store.target, indirect_offset)
         itemsize = store.dtype.itemsize
         stride = self._lane_stride(store.target.strides)
@@ -165,12 +165,14 @@ class NestMemory:
     def _lane_pointers(
         self, first: IRValue, stride: int, indirect_offset: IRValue | None
     ) -> list[IRValue]:
+        """Return the address of each lane, given what `pointer` returned for the first."""
         pointers = [first.offset(lane * stride) for lane in range(self.lanes)]
         if indirect_offset and indirect_offset.type.lanes > 1:
             return [x.offset(indirect_offset.lane(lane)) for lane, x in enumerate(pointers)]
         return pointers
 
     def _loop_offset(self, strides: Ints) -> LoopIndex:
+        """Return `sum(index * strides)`, which needs only the loops up to the last stride."""
         return self._offsets[strides[: axis_mask(strides).bit_length()]]
 
     def _lane_stride(self, strides: Ints) -> int:

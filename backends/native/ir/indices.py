@@ -32,9 +32,9 @@ class LinearIndex(NamedTuple):
 
 
 def as_linear(x: LazyArray) -> LinearIndex | None:
-    """Return an array as a linear index, or `None` unless it is a constant or a window.
+    """Return an array as a linear index, or `None` unless it is a window or wholly linear.
 
-    A *window* has a linear part that varies, and a dynamic part that is the same all along it.
+    A *window* has a linear part that varies along some axes, and a dynamic part that does not.
     """
     if x.dtype is not dtypes.int64:
         return None

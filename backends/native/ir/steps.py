@@ -61,7 +61,7 @@ class CallStep(ProgramStep):
 @final
 @dataclass(eq=False)
 class CopyStep(ProgramStep):
-    """Copies a whole buffer into another. It is dropped if the two come to share their memory."""
+    """Copies a whole buffer into another. It is dropped if the source comes to live there."""
 
     source: MemoryBuffer
     target: MemoryBuffer

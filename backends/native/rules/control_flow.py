@@ -20,7 +20,7 @@ from unified_api.backends.native.ir.steps import LoopStep, likely_while_length
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.rules.loop_invariants import split_body
 from unified_api.backends.native.schedule.blocks import outside_buffers
-from unified_api.backends.native.schedule.carries import LoopCarries, store_next
+from unified_api.backends.native.schedule.carries import FinishedBody, LoopCarries, store_next
 from unified_api.backends.native.schedule.ordering import MIN_UPDATED_SIZE, updated_input
 from unified_api.backends.native.schedule.scheduler import (
     OpSite,
@@ -58,17 +58,20 @@ def cond(
             results.append(s.block.allocate(spec.dims, spec.dtype))
 
     def add_steps(program: Program, inner: Scheduler) -> Updates:
+        """Lower one side, and return the overwritten results that it changes."""
         updates: list[tuple[MemoryBuffer, MemoryBuffer]] = []
         for position, (result, y) in enumerate(zip(results, inner.run(program, inputs))):
-            if position in overwritten:
-                new = store_next(inner.block, result.buffer, y)
-                updates += [] if new is result.buffer else [(result.buffer, new)]
-            else:
+            if position not in overwritten:
                 inner.block.store_result(result, y)
+                continue
+            new = store_next(inner.block, result.buffer, y)
+            if new is not result.buffer:
+                updates.append((result.buffer, new))
         return updates
 
-    branches = [functools.partial(add_steps, program) for program in (if_true, if_false)]
-    s.add_branch(flag, branches[0], branches[1], writes=results)
+    add_true = functools.partial(add_steps, if_true)
+    add_false = functools.partial(add_steps, if_false)
+    s.add_branch(flag, add_true, add_false, writes=results)
     return results
 
 
@@ -98,7 +101,8 @@ def fail(
     """
     if not _is_zero(failed):
         # Python reads these, so they must not be in memory that a loop moves.
-        flag, detail = s.block.materialize(failed), s.block.materialize(detail)
+        flag = s.block.materialize(failed)
+        detail = s.block.materialize(detail)
 
         def raise_error(inner: Scheduler) -> None:
             inner.fall_back(site, flag, detail)
@@ -200,7 +204,8 @@ def _add_loop(
     """
     split = split_body(body, len(initial), len(xs), is_while)
     changing = [initial[i] for i in split.changing]
-    kept = {i: s.for_reuse(x) for i, x in enumerate(initial) if i not in split.changing}
+    unchanged = sorted(set(range(len(initial))).difference(split.changing))
+    kept = {i: s.for_reuse(initial[i]) for i in unchanged}
     invariants = s.run(split.before, [*kept.values(), *invariants])
     invariants = [s.for_inner_block(x) for x in s.store_small_reads(invariants, changing)]
     xs = s.store_small_reads(xs, changing)
@@ -211,20 +216,7 @@ def _add_loop(
     inner.invariant_buffers = {x.buffer for x in invariants if x.is_view}
     x_rows = [_current_row(x) for x in xs]
     y_rows = [_current_row(y) for y in ys]
-    # An output that stacks an old carry is stored first, so that the new carry may overwrite it.
-    old_carries = dict(zip(split.body.inputs, carries.current))
-    stacked_values = split.body.outputs[len(changing) :]
-    for value, row in zip(stacked_values, y_rows, strict=True):
-        if value in old_carries:
-            inner.block.store_result(row, old_carries[value])
-    outputs = inner.run(split.body, [*carries.current, *x_rows, *invariants])
-    origins = [updated_input(split.body, i) for i in range(len(changing))]
-    origins = [i if i in range(len(changing)) else None for i in origins]
-    carries.store(inner.block, outputs[: len(changing)], origins)
-    for value, row, y in zip(stacked_values, y_rows, outputs[len(changing) :]):
-        if value not in old_carries:
-            inner.block.store_result(row, y)
-    finished = carries.finish(inner.block)
+    finished = _lower_body(inner, split.body, carries, [*x_rows, *invariants], y_rows)
 
     # Seen from outside, the loop uses whole arrays, and not their rows or pointers to them.
     rows = [row.buffer for row in (*x_rows, *y_rows) if row.is_view]
@@ -246,3 +238,28 @@ def _add_loop(
     s.block.append(step)
     final = kept | dict(zip(split.changing, finished.final))
     return [final[i] for i in range(len(initial))]
+
+
+def _lower_body(
+    s: Scheduler,
+    body: Program,
+    carries: LoopCarries,
+    other_inputs: Sequence[LazyArray],
+    y_rows: Sequence[LazyArray],
+) -> FinishedBody:
+    """Lower a loop's body with its own scheduler, and store the next carries and the `y_rows`."""
+    count = len(carries.current)
+    old_carries = dict(zip(body.inputs, carries.current))
+    stacked_values = body.outputs[count:]
+    # An output that stacks an old carry is stored first, so that the new carry may overwrite it.
+    for value, row in zip(stacked_values, y_rows, strict=True):
+        if value in old_carries:
+            s.block.store_result(row, old_carries[value])
+    outputs = s.run(body, [*carries.current, *other_inputs])
+    updated_inputs = [updated_input(body, position) for position in range(count)]
+    origins = [index if index is not None and index < count else None for index in updated_inputs]
+    carries.store(s.block, outputs[:count], origins)
+    for value, row, y in zip(stacked_values, y_rows, outputs[count:]):
+        if value not in old_carries:
+            s.block.store_result(row, y)
+    return carries.finish(s.block)

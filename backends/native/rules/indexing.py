@@ -63,6 +63,7 @@ def _lazily_replaced(
     ranges = [(entry, 1, 1) if isinstance(entry, int) else entry for entry in window]
     ranges += [(0, n, 1) for n in x.shape[len(window) :]]
     part = s.reshape(part, tuple([count for _, count, _ in ranges]))
+    # The part lies in a box, which it fills unless some step skips entries.
     corner = [min(start, start + (count - 1) * step) for start, count, step in ranges]
     box = tuple([(count - 1) * abs(step) + 1 for _, count, step in ranges])
     within_box = tuple([(start - low, n, step) for (start, n, step), low in zip(ranges, corner)])
@@ -109,29 +110,26 @@ def _indexed(s: Scheduler, view: LazyArray, indices: Sequence[LazyArray], shape:
     row_shape = view.shape[len(indices) :]
     index_shape = shape[: len(shape) - len(row_shape)]
     row_strides = (0,) * len(index_shape) + view.strides[len(indices) :]
-    general = strided = LinearIndex(None, view.expr.offset, row_strides)  # addresses, in bytes
+    # The addresses of the two loads, in bytes. Each index adds a term to both.
+    general = LinearIndex(None, view.expr.offset, row_strides)
+    strided = general
     tests = []
     for index, size, stride in zip(indices, view.shape, view.strides):
         entries = index.broadcast(index_shape).with_trailing_axes(row_shape)
         linear = as_linear(entries)
-        low, high = extent(shape, linear.offset, linear.strides) if linear else (0, 0)
-        if linear and not linear.dynamic and (0 <= low <= high < size or -size <= low <= high < 0):
+        if linear and _is_surely_in_bounds(linear, shape, size):
             address = linear._replace(offset=linear.offset % size).times(stride)
-            general, strided = general.plus(address), strided.plus(address)
+            general = general.plus(address)
+            strided = strided.plus(address)
             continue
-        if not linear:
+        if not linear:  # stores a costly index, which the broadcast would compute many times
             entries = s.broadcast(index, index_shape).with_trailing_axes(row_shape)
-        clamped = LinearIndex(pointwise("clamp", entries, size), 0, (0,) * len(shape)).times(stride)
-        general = general.plus(clamped)
-        if linear and linear.dynamic and _MIN_WINDOW <= high - low + 1 <= size:
-            first = pointwise("add", linear.dynamic, low)
-            last_start = size - 1 - (high - low)
-            unsigned = cast(first, dtypes.uint64)
-            tests.append(pointwise("less_equal", unsigned, last_start, dtype=dtypes.bool))
-            window = LinearIndex(first, linear.offset - low, linear.strides)
-            strided = strided.plus(window.times(stride))
-        else:
-            strided = strided.plus(clamped)
+        clamped = LinearIndex(pointwise("clamp", entries, size), 0, (0,) * len(shape))
+        general = general.plus(clamped.times(stride))
+        window = _as_window(linear, shape, size) if linear else None
+        if window:
+            tests.append(window.fits)
+        strided = strided.plus((window.entries if window else clamped).times(stride))
 
     def load(address: LinearIndex) -> LazyArray:
         offsets = [_computed_once(s, address.dynamic).expr] if address.dynamic else []
@@ -145,8 +143,33 @@ def _indexed(s: Scheduler, view: LazyArray, indices: Sequence[LazyArray], shape:
     return _Indexed(load(general), load(strided), _computed_once(s, fits))
 
 
+def _is_surely_in_bounds(index: LinearIndex, shape: Ints, size: int) -> bool:
+    """Return whether constant indices are all within an axis, and all count from the same end."""
+    low, high = extent(shape, index.offset, index.strides)
+    return not index.dynamic and (0 <= low <= high < size or -size <= low <= high < 0)
+
+
+class _TestedWindow(NamedTuple):
+    """A window of indices, which may be used without clamping only where `fits` is true."""
+
+    entries: LinearIndex
+    fits: LazyArray
+
+
+def _as_window(index: LinearIndex, shape: Ints, size: int) -> _TestedWindow | None:
+    """Return a window into an axis of `size` entries, or `None` if testing it would not pay."""
+    low, high = extent(shape, index.offset, index.strides)
+    length = high - low + 1
+    if not index.dynamic or not _MIN_WINDOW <= length <= size:
+        return None
+    start = pointwise("add", index.dynamic, low)
+    # A negative start becomes a huge unsigned one, so one comparison tests both ends.
+    fits = pointwise("less_equal", cast(start, dtypes.uint64), size - length, dtype=dtypes.bool)
+    return _TestedWindow(LinearIndex(start, index.offset - low, index.strides), fits)
+
+
 def _computed_once(s: Scheduler, x: LazyArray) -> LazyArray:
-    """Store an array as one number, if it is the same everywhere. Its users then seem cheap."""
+    """Store an array as one number if it is the same everywhere, to keep expressions small."""
     if x.size == 1 or dynamic_axes(x):
         return x
     return s.realize(x.permuted(())).broadcast(x.shape)
@@ -157,7 +180,9 @@ def gather(s: Scheduler, site: OpSite, x: LazyArray, *indices: LazyArray) -> Laz
     if x.is_literal:
         return LazyArray(site.output.dims, x.expr)
     general, strided, fits = _indexed(s, s.realize(x), indices, site.output.dims)
-    return piecewise(pointwise("likely", fits), strided, general) if strided and fits else general
+    if strided and fits:
+        return piecewise(pointwise("likely", fits), strided, general)
+    return general
 
 
 def _scatter(
@@ -173,9 +198,8 @@ def _scatter(
         return x
     updates = _read_before_update(s, x, updates)
     safe_indices = [_read_before_update(s, x, index) for index in indices]
-    scatters_rows = len(indices) < len(x.shape) or any(
-        as_linear(index) for index in safe_indices if index.shape[-1:] > (1,)
-    )
+    indices_with_rows = [index for index in safe_indices if index.shape and index.shape[-1] > 1]
+    scatters_rows = len(indices) < len(x.shape) or any(map(as_linear, indices_with_rows))
     max_cycles = _MAX_FUSED_ROW_CYCLES if scatters_rows else _MAX_FUSED_ELEMENT_CYCLES
     if updates.expr.cycles > max_cycles:
         updates = s.realize(updates)
@@ -188,15 +212,16 @@ def _scatter(
         scheduler.block.store(_as_indirect(target), updates, combine)
 
     if strided and fits and not dynamic_axes(fits):
-        branches = [functools.partial(scatter, target) for target in (strided, general)]
-        s.add_branch(fits.permuted(()), branches[0], branches[1], writes=[result])
+        if_fits = functools.partial(scatter, strided)
+        otherwise = functools.partial(scatter, general)
+        s.add_branch(fits.permuted(()), if_fits, otherwise, writes=[result])
     else:
         scatter(general, s)
     return result
 
 
 def _as_indirect(target: LazyArray) -> LazyArray:
-    """Return a load as an indirect one. A store to that keeps its order, as places may repeat."""
+    """Make a load indirect, so that a store to it runs in order, as addresses may repeat."""
     load = target.expr
     offsets = load.arguments or [literal(0, dtypes.int64).expr]
     indirect = Expr(

@@ -53,6 +53,7 @@ def _with_transposed_inputs(s: Scheduler, x: LazyArray, axes: Ints) -> LazyArray
     for load in dict.fromkeys(x.expr.loads()):
         is_much_used = x.footprint(load) * _MIN_USES_TO_TRANSPOSE <= x.size
         if is_much_used and load.strides[last] not in (0, load.dtype.itemsize):
+            # This window takes a single entry of each axis along which the load is broadcast.
             distinct = tuple([(0, n if step else 1, 1) for n, step in zip(x.shape, load.strides)])
             transposed = LazyArray(x.shape, load).sliced(distinct).permuted(order)
             stored = s.block.materialize(transposed, any_layout=False)

@@ -96,29 +96,36 @@ class StepBlock:
     def _try_unrolling(self, target: LazyArray, value: LazyArray, combine: str, after: int) -> bool:
         """Store each entry along the tiny axes separately if that pays. Return whether it did."""
         axes = self._axes_to_unroll(value, target)
-        for window in splitting.single_entries(value.shape, axes) if axes else ():
+        if not axes:
+            return False
+        for window in splitting.single_entries(value.shape, axes):
             parts = target.sliced(window), value.sliced(window)
             self._add_store(*parts, combine, after, _MAX_UNROLLED_GROUP_SIZE)
-        return bool(axes)
+        return True
 
     def _axes_to_unroll(self, value: LazyArray, target: LazyArray | None = None) -> Ints:
         """Return the tiny axes along which to store each entry separately, if there are any."""
         axes = splitting.tiny_axes(value, is_in_hot_loop=self.repeats >= _MIN_HOT_REPEATS)
-        if not axes or (target and not all(target.strides[axis] for axis in axes)):
+        if not axes:
             return ()
-        group = self._open_groups.get(
-            tuple([n for i, n in enumerate(value.shape) if i not in axes])
-        )
-        is_near = group and len(self.steps) - group.position <= _MAX_FUSION_DISTANCE
-        used = {*group.reads, *group.writes} if group and is_near else ()
-        loads = [load for load in value.expr.loads() if load.buffer in used]
-        if len(axes) == len(value.shape):  # a scalar that is only broadcast suits a vector well
-            loads = [x for x in loads if group and x.buffer in group.writes and any(x.strides)]
-        shares_data = bool(loads)
-        return axes if shares_data or splitting.vectorizes_badly(value, axes) else ()
+        if target and not all(target.strides[axis] for axis in axes):
+            return ()  # the store reduces along a tiny axis
+        pays = self._entries_share_data(value, axes) or splitting.vectorizes_badly(value, axes)
+        return axes if pays else ()
+
+    def _entries_share_data(self, value: LazyArray, axes: Ints) -> bool:
+        """Return whether a value's entries along `axes` could join a group that has their data."""
+        entry_shape = tuple([n for axis, n in enumerate(value.shape) if axis not in axes])
+        group = self._open_groups.get(entry_shape)
+        if not group or len(self.steps) - group.position > _MAX_FUSION_DISTANCE:
+            return False
+        loads = value.expr.loads()
+        if not entry_shape:  # a scalar that is only broadcast suits a vector well
+            return any(x.buffer in group.writes and any(x.strides) for x in loads)
+        return any(x.buffer in group.reads or x.buffer in group.writes for x in loads)
 
     def _could_be_built_in(self, target: LazyArray, value: LazyArray) -> bool:
-        """Return whether a large temporary could live in the part that it is stored to."""
+        """Return whether `value` is a large temporary that could live in `target` all along."""
         is_temporary = value.is_whole_buffer and value.buffer.owner is self
         if not is_temporary or value.size <= _SMALL_ARRAY:
             return False
@@ -174,7 +181,8 @@ class StepBlock:
         """
         order = list(range(len(x.shape)))
         squeezed_axes = [axis for axis, n in enumerate(x.shape) if n > 1]
-        if any_layout and (tiny_axes := self._axes_to_unroll(x.squeezed())):
+        tiny_axes = self._axes_to_unroll(x.squeezed()) if any_layout else ()
+        if tiny_axes:  # these go first, so that each unrolled store is contiguous
             unrolled = [squeezed_axes[axis] for axis in tiny_axes]
             order.sort(key=lambda axis: axis not in unrolled)
         elif any_layout and x.size > _SMALL_ARRAY and len(squeezed_axes) > 1:
@@ -217,10 +225,9 @@ class StepBlock:
 
         If `value` fills a temporary buffer, that buffer takes the target's memory, to save a copy.
         """
-        if not (
-            value.is_whole_buffer and buffer_reuse.try_alias(value.buffer, target.buffer, self)
-        ):
-            self.store(target, value, disjoint=True)
+        if value.is_whole_buffer and buffer_reuse.try_alias(value.buffer, target.buffer, self):
+            return
+        self.store(target, value, disjoint=True)
 
     def finish(
         self, updates: Sequence[tuple[MemoryBuffer, MemoryBuffer]] = (), atomic: bool = False

@@ -138,7 +138,8 @@ def overwrite_dying_inputs(steps: Sequence[ProgramStep], block: object) -> None:
         dying = [x for x in read if last_use.get(x) == index and x not in written]
         for new in [x for x in written if first_use.get(x) == index]:
             fitting = (x for x in dying if x.size == new.size and group.may_overwrite(x, new))
-            if old := next(fitting, None):
+            old = next(fitting, None)
+            if old:
                 dying.remove(old)
                 new.alias_of = old
                 last_use[old] = last_use[new]

@@ -18,8 +18,8 @@ class FinishedBody(NamedTuple):
     """A loop's body, with what the loop around it needs to know about the carries."""
 
     steps: list[ProgramStep]
-    rotations: list[list[MemoryBuffer]]  # as a `LoopStep` has them
-    epilogue: list[CopyStep]  # likewise
+    rotations: list[list[MemoryBuffer]]  # see `LoopStep`
+    epilogue: list[CopyStep]  # the copies out of the pointers, once the loop has ended
     final: list[LazyArray]  # the carries after the last iteration
     memory: list[MemoryBuffer]  # every buffer that holds a carry at some time
 
@@ -70,39 +70,52 @@ class LoopCarries:
         """
         if any(_returns_to_python(step) for step in block.steps):
             self._movable = set()  # NumPy's kernels need views of memory that stays in place
-        # For each pointer whose memory a next carry takes over, the pointer of that carry.
-        heirs: dict[MemoryBuffer, MemoryBuffer] = {}
-        pairs = [(old.buffer, value) for old, value in zip(self.current, values)]
-        wishes = [(old, value.buffer) for old, value in pairs if value.is_whole_buffer]
-        wishes += [
-            (old, self.current[origin].buffer)
-            for (old, _), origin in zip(pairs, origins)
-            if origin is not None
-        ]
-        inherited: dict[MemoryBuffer, MemoryBuffer] = {}  # the inverse of `heirs`
-        for old, wanted in wishes:
-            if {old, wanted} <= self._movable and wanted not in heirs and old not in inherited:
-                heirs[wanted] = old
-                inherited[old] = wanted
-        for old, value in pairs:
-            freed = inherited.get(old, old)
-            while old not in inherited and freed in heirs:
-                freed = heirs[freed]
+        inherited = self._inherited_memory(values, origins)
+        heirs = {source: carry for carry, source in inherited.items()}
+        for carry, value in zip(self.current, values):
+            old = carry.buffer
+            if old in inherited:
+                freed = inherited[old]
+            else:  # it takes its own memory, or else the memory that its heirs leave unused
+                freed = old
+                while freed in heirs:
+                    freed = heirs[freed]
             new = store_next(block, freed, value)
             self._sources[old] = new
             if new is not freed:
                 self._updates.append((freed, new))
 
+    def _inherited_memory(
+        self, values: Sequence[LazyArray], origins: Sequence[int | None]
+    ) -> dict[MemoryBuffer, MemoryBuffer]:
+        """Map a carry's pointer to the pointer whose memory it takes over, and so is *heir* to.
+
+        A pointer has at most one heir. A next value that is an old carry itself has the first
+        claim, ahead of a value that is an update of that carry.
+        """
+        pointers = [x.buffer for x in self.current]
+        claims = [(old, x.buffer) for old, x in zip(pointers, values) if x.is_whole_buffer]
+        claims += [(old, pointers[i]) for old, i in zip(pointers, origins) if i is not None]
+        inherited: dict[MemoryBuffer, MemoryBuffer] = {}
+        unclaimed = set(self._movable)
+        for old, wanted in claims:
+            if old in self._movable and old not in inherited and wanted in unclaimed:
+                unclaimed.remove(wanted)
+                inherited[old] = wanted
+        return inherited
+
     def finish(self, block: StepBlock) -> FinishedBody:
         """Finish the loop's body. Each copy into a pointer that it would end with is left out."""
         steps = block.finish(self._updates)
         sources = {old: new.root() for old, new in self._sources.items() if old in self._movable}
-        spares = {new: old for old, new in self._updates if old in self._movable}
-        spares = {new: old for new, old in spares.items() if not new.alias_of}
+        # A next value that could not overwrite its buffer gets a *spare* pointer in the rotation.
+        spares = {
+            new: old for old, new in self._updates if old in self._movable and not new.alias_of
+        }
         for new in spares:
             new.first_target = MemoryBuffer(new.size, owner=self._outer)
-        steps = [x for x in steps if not (isinstance(x, CopyStep) and _ends_update(x, spares))]
-        rotations = _cycles(sources | spares)
+        steps = [step for step in steps if not _copies_from_spare(step, spares)]
+        rotations = _permutation_cycles(sources | spares)
 
         final_memory = {x.buffer: x.buffer.first_target or x.buffer for x in self.current}
         memory = dict.fromkeys(final_memory.values())
@@ -114,7 +127,8 @@ class LoopCarries:
                 if self._length is not None:
                     final_memory[pointer] = targets[(index + self._length) % len(targets)]
                 elif pointer not in spares:  # where it ends up is known only at run time
-                    result = final_memory[pointer] = MemoryBuffer(pointer.size, owner=self._outer)
+                    result = MemoryBuffer(pointer.size, owner=self._outer)
+                    final_memory[pointer] = result
                     memory[result] = None
                     epilogue.append(CopyStep.between(pointer, result))
         for pointer in {x.buffer for x in self.current}.difference(*rotations):
@@ -128,11 +142,12 @@ def _returns_to_python(step: ProgramStep) -> bool:
     return any(isinstance(x, FallbackStep) and not x.node.op.error for x in step.walk())
 
 
-def _ends_update(copy: CopyStep, spares: dict[MemoryBuffer, MemoryBuffer]) -> bool:
-    return spares.get(copy.source) is copy.target
+def _copies_from_spare(step: ProgramStep, spares: dict[MemoryBuffer, MemoryBuffer]) -> bool:
+    """Return whether a step copies a spare over its old buffer, which rotating makes needless."""
+    return isinstance(step, CopyStep) and spares.get(step.source) is step.target
 
 
-def _cycles(sources: dict[MemoryBuffer, MemoryBuffer]) -> list[list[MemoryBuffer]]:
+def _permutation_cycles(sources: dict[MemoryBuffer, MemoryBuffer]) -> list[list[MemoryBuffer]]:
     """Return the cycles of a permutation that have several members, each followed by its source."""
     remaining = dict(sources)
     cycles = []

@@ -50,8 +50,9 @@ def _typical_index(nest: LoopNest) -> list[int]:
             if axis is not None:
                 ends = true_range(test.offset, test.strides[axis], test.limit)
                 cuts[axis].update(end for end in ends if 0 < end < nest.dims[axis])
-    length = lambda ends: ends[1] - ends[0]
-    return [sum(max(itertools.pairwise(sorted(x)), key=length)) // 2 for x in cuts]
+    ranges = [itertools.starmap(range, itertools.pairwise(sorted(x))) for x in cuts]
+    longest = [max(along_axis, key=len) for along_axis in ranges]
+    return [(x.start + x.stop) // 2 for x in longest]
 
 
 @final
@@ -76,7 +77,8 @@ class _SimplerBody:
         while needed:
             number = needed.pop()
             if self._is_innermost[number] and number not in self.instructions:
-                simplified = self.instructions[number] = self._simplified(nest.instructions[number])
+                simplified = self._simplified(nest.instructions[number])
+                self.instructions[number] = simplified
                 needed += [simplified] if isinstance(simplified, int) else simplified.arguments
 
     def _simplified(self, instruction: Instruction) -> Instruction | int:
@@ -92,7 +94,10 @@ class _SimplerBody:
         return instruction
 
     def _usual_value(self, number: int) -> bool | None:
-        """Return a boolean's value in the interior, which shrinks to make it so, or `None`."""
+        """Return the value that a boolean has throughout the interior, or `None` if it has none.
+
+        This narrows the interior, or adds to its assumptions, as far as that value requires.
+        """
         op, _, arguments, test = self._nest.instructions[number]
         if op == "bitwise_invert":
             holds = self._usual_value(arguments[0])

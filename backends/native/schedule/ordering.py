@@ -3,6 +3,9 @@
 An *update* makes a changed copy of an array: a scatter, a `set_slice`, or a branch or a loop that
 holds one. It can overwrite the array if nothing reads that afterwards. Users often write the update
 first, as in `x.at[i].set(x[j]).at[j].set(x[i])`, so small reads are moved up before it.
+
+`updated_input` follows a chain of updates back, so that a branch or a loop can tell which of its
+inputs to overwrite.
 """
 
 import collections
@@ -31,7 +34,9 @@ def _updated_values(node: Node) -> Sequence[int]:
         return node.inputs[:1]
     if node.op.name == "cond":
         return node.inputs[1:]
-    return node.inputs[: node.attrs["carries"]] if node.op.name in ("scan", "while_loop") else ()
+    if node.op.name in ("scan", "while_loop"):
+        return node.inputs[: node.attrs["carries"]]
+    return ()
 
 
 class _Reordering:
@@ -44,6 +49,7 @@ class _Reordering:
         self._placed: dict[int, None] = {}  # an ordered set
 
     def nodes(self) -> Sequence[Node]:
+        """Return the nodes in their new order."""
         nodes = self._program.nodes
         updates = [
             (position, value)
@@ -115,7 +121,8 @@ def updated_input(program: Program, output: int) -> int | None:
         updated_input, lambda: {y: node for node in program.nodes for y in node.outputs}
     )
     value = program.outputs[output]
-    while node := producers.get(value):
+    while value in producers:
+        node = producers[value]
         position = node.outputs.index(value)
         if node.op.name == "cond":
             found = [updated_input(branch, position) for branch in node.programs]

@@ -60,16 +60,16 @@ def _changes_nothing(nest: LoopNest, store: Store, value: Instruction) -> bool:
 
 
 def _as_bound(nest: LoopNest, comparison: Instruction) -> RunTimeBound | None:
-    """Return the bound that a comparison puts on the innermost loop's index, if it has one side."""
+    """Return the bound that a comparison makes, if one side is the innermost loop's index."""
     if comparison.op not in ("less", "less_equal"):
         return None
     left, right = comparison.arguments
     is_strict = comparison.op == "less"
-    counts_iterations = (0,) * (len(nest.dims) - 1) + (1,)
+    innermost_strides = (0,) * (len(nest.dims) - 1) + (1,)
     for index, limit in ((left, right), (right, left)):
         op, _, _, formula = nest.instructions[index]
         if op == "index" and isinstance(formula, IndexFormula):
-            if formula.strides != counts_iterations:
+            if formula.strides != innermost_strides:
                 continue
             is_stop = index == left
             # `i <= limit` stops, and `limit < i` starts, one entry past the limit.

@@ -115,8 +115,8 @@ class Scheduler:
         self._location: Location | None = outer._location if outer else None
         # By the id of a NumPy array. Holding the array keeps its id from being reused.
         self._constants: dict[int, tuple[np.ndarray, LazyArray]] = outer._constants if outer else {}
-        # The values that an update in place might spoil. They are filed under the buffers that they
-        # read only when there is an update, so that other programs pay nothing for this.
+        # The values that might keep an update from running in place. They are filed under the
+        # buffers that they read only once there is an update, so that other programs pay nothing.
         self._unfiled: list[_NamedValue] = []
         self._readers: dict[MemoryBuffer, list[_NamedValue]] = collections.defaultdict(list)
 
@@ -228,12 +228,10 @@ class Scheduler:
         if as_linear(x):  # indexing by it is a stride only while it stays lazy
             return x
         if x.size > _TINY_ARRAY and x.expr.node_count <= _MAX_EXPR_NODES and not large_piece(x):
-            # The pieces of one buffer are never read together, so they count as one load.
-            loads = [load for load in x.expr.loads() if x.footprint(load) == x.size]
-            full_size = {(load.buffer, 0 if x.expr.has_pieces else load.offset) for load in loads}
-            if not full_size:
+            full_loads = _count_full_size_loads(x)
+            if not full_loads:
                 return x
-            if len(full_size) == 1 and x.expr.cycles <= _MAX_RECOMPUTE_CYCLES_WITH_LOAD:
+            if full_loads == 1 and x.expr.cycles <= _MAX_RECOMPUTE_CYCLES_WITH_LOAD:
                 return x
         return self.realize(x)
 
@@ -247,15 +245,19 @@ class Scheduler:
         Any small value that is still lazy and reads `x` is stored first, so that `x` can die.
         """
         if x.is_whole_buffer and x.size >= MIN_UPDATED_SIZE:
-            for values, value in self._unfiled:
-                loads = values[value].expr.loads() if value in values else ()
-                for buffer in {load.buffer for load in loads if load.buffer}:
-                    self._readers[buffer].append((values, value))
-            self._unfiled.clear()
+            self._file_readers()
             for values, value in self._readers.pop(x.buffer, ()):
                 if value in values:
                     (values[value],) = self.store_small_reads([values[value]], [x])
         return self.block.mutable_copy(x)
+
+    def _file_readers(self) -> None:
+        """List each new value that is still needed under the buffers that it reads."""
+        for values, value in self._unfiled:
+            if value in values:
+                for buffer in {load.buffer for load in values[value].expr.loads() if load.buffer}:
+                    self._readers[buffer].append((values, value))
+        self._unfiled.clear()
 
     def store_small_reads(
         self, arrays: Sequence[LazyArray], updated: Sequence[LazyArray]
@@ -290,8 +292,10 @@ class Scheduler:
         branches = []
         for add_steps in (if_true, if_false):
             inner = Scheduler(self)
-            branches.append(inner.block.finish(add_steps(inner) or ()))
-            reads += outside_buffers(branches[-1], inner.block)
+            updates = add_steps(inner) or ()
+            steps = inner.block.finish(updates)
+            branches.append(steps)
+            reads += outside_buffers(steps, inner.block)
         self.block.append(BranchStep(reads, written, flag, *branches))
 
     def broadcast(self, x: LazyArray, shape: Ints) -> LazyArray:
@@ -305,6 +309,14 @@ class Scheduler:
         result = x.reshaped(shape) or self.block.materialize(x, any_layout=False).reshaped(shape)
         assert result
         return result
+
+
+def _count_full_size_loads(x: LazyArray) -> int:
+    """Return how many different loads of an array are not broadcast."""
+    loads = [load for load in x.expr.loads() if x.footprint(load) == x.size]
+    if x.expr.has_pieces:  # the pieces of one buffer are never read together, so they count as one
+        return len({load.buffer for load in loads})
+    return len({(load.buffer, load.offset) for load in loads})
 
 
 def _literal_if_empty(x: LazyArray) -> LazyArray:

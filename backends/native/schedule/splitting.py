@@ -1,10 +1,10 @@
 """Splits a store into parts that fuse or vectorize better than the whole.
 
 There are two ways. A piecewise array is cut where its pieces meet, so that no part needs masks.
-And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the
-vectors is stored on its own. Those stores all have the shape of the batch, so they share a loop
-nest with each other and with the batch's scalars, and pass their values on in registers. In a hot
-loop, a single tiny vector is unrolled too, so that it does not pass to and from a vector register.
+And an array of many tiny vectors, as `vmap` makes, is *unrolled*: each entry of the vectors is
+stored on its own. Those stores all have the shape of the batch, so they share a loop nest with each
+other and with the batch's scalars, and pass their values on in registers. In a hot loop, a single
+tiny vector is unrolled too, so that it does not pass to and from a vector register.
 """
 
 import itertools
@@ -34,6 +34,7 @@ def large_piece(x: LazyArray, axes: Collection[int] | None = None) -> Piece | No
         return None
 
     def share(piece: Piece) -> float:
+        """Return the share of `x` in the piece or outside it, whichever is smaller."""
         inside = (piece.stop - piece.start) / x.shape[piece.axis]
         return min(inside, 1 - inside)
 
@@ -55,8 +56,9 @@ def split_into_pieces(
         return
     cuts = sorted({0, piece.start, piece.stop, value.shape[piece.axis]})
     for start, stop in itertools.pairwise(cuts):
-        parts = [x.narrowed(piece.axis, start, stop - start) for x in (target, value)]
-        yield from split_into_pieces(parts[0], parts[1], axes, depth + 1)
+        target_part = target.narrowed(piece.axis, start, stop - start)
+        part = value.narrowed(piece.axis, start, stop - start)
+        yield from split_into_pieces(target_part, part, axes, depth + 1)
 
 
 def _joined_piece(x: LazyArray, axes: Collection[int]) -> Piece | None:
