@@ -23,6 +23,7 @@ _PACKAGES = (
 _SINGLE = {
     # Threads.
     "MIN_TASK_CYCLES": [1, 20, 300],
+    "_MIN_TASKS": [1],
     "_MIN_INNERMOST_TRIPS": [2],
     "_MIN_TERMS_PER_TASK": [4],
     "_MIN_TERMS_WHILE_FEW_TASKS": [2],
@@ -57,6 +58,8 @@ _SINGLE = {
     "MIN_UPDATED_SIZE": [2],
     # Loops.
     "_MAX_INSTRUCTIONS": [0, 60],
+    "_MIN_ARRAY_SIZE": [32],
+    "_MIN_ARRAY_RATIO": [1],
     "_MIN_HOT_ITERATIONS": [1],
     "_LONG_STEP_CYCLES": [10, 10**6],
     "_MAX_UNPOLLED_CYCLES": [1],

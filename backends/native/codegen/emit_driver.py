@@ -25,12 +25,11 @@ from unified_api.backends.native.codegen.builder import (
     IRValue,
 )
 from unified_api.backends.native.codegen.emit_thread_pool import finish_tasks, offer_tasks
-from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.ir.target import MAX_OPERANDS, WORD_BYTES
 
 HEADER_WORDS = 6
 JUMP_WORD = 2
 OPERAND_WORDS = 2
-MAX_OPERANDS = 1024  # the driver gathers a row's operands in an array of this size on its stack
 
 NOT_CONTIGUOUS = 0  # what the driver returns in place of a row if it cannot use an array
 

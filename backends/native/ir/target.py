@@ -7,6 +7,7 @@ import llvmlite.binding as llvm
 from unified_api.backends.numpy.blocks import allowed_threads
 
 WORD_BYTES = 8  # the size of a pointer, and of each integer in the tables that routines read
+MAX_OPERANDS = 1024  # the driver gathers a routine's operands in an array this long on its stack
 # An inlined loop keeps a buffer of up to this size on the stack, from where it goes to registers.
 MAX_REGISTER_BYTES = 128
 # The most tasks that a loop nest or a factorization is split into, for threads to share. It also

@@ -21,7 +21,7 @@ from typing import TypeAlias, final
 
 import numpy as np
 
-from unified_api.backends.native.codegen.emit_driver import JUMP_WORD, MAX_OPERANDS
+from unified_api.backends.native.codegen.emit_driver import JUMP_WORD
 from unified_api.backends.native.codegen.jit import compile_routines
 from unified_api.backends.native.ir.lapack import LapackAddress
 from unified_api.backends.native.ir.lazy_arrays import LazyArray, MemoryBuffer, constant_view
@@ -38,7 +38,7 @@ from unified_api.backends.native.ir.steps import (
     StepOperand,
     address_of,
 )
-from unified_api.backends.native.ir.target import WORD_BYTES
+from unified_api.backends.native.ir.target import MAX_OPERANDS, WORD_BYTES
 from unified_api.backends.native.runtime.images import (
     ARENA_REGISTER,
     ZERO_REGISTER,

@@ -43,7 +43,12 @@ from unified_api.backends.native.ir.steps import (
     StepOperand,
     address_of,
 )
-from unified_api.backends.native.ir.target import MAX_REGISTER_BYTES, MAX_TASKS, MIN_TASK_CYCLES
+from unified_api.backends.native.ir.target import (
+    MAX_OPERANDS,
+    MAX_REGISTER_BYTES,
+    MAX_TASKS,
+    MIN_TASK_CYCLES,
+)
 from unified_api.backends.shared.passes.liveness import ALIGNMENT
 from unified_api.core import dtypes
 
@@ -52,7 +57,7 @@ from unified_api.core import dtypes
 _MAX_INSTRUCTIONS = 600
 _MAX_HOT_INSTRUCTIONS = 3000
 _MIN_HOT_ITERATIONS = 256
-_MAX_BUFFER_OPERANDS = 1000  # must stay a little below the driver's `MAX_OPERANDS`
+_MAX_BUFFER_OPERANDS = MAX_OPERANDS - 2  # the others are the number of tasks and the report
 _NEST_INSTRUCTIONS = 6  # the estimate for a nest's loops, apart from its values and stores
 _STEP_INSTRUCTIONS = 4  # the estimate for a copy, a check, a branch or a loop
 _LONG_STEP_CYCLES = 1000  # next to a step this long, the driver's cost does not show

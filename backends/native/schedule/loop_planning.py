@@ -46,6 +46,9 @@ _MAX_TRIPS_WITH_TAIL = 16
 _MAX_TAIL_CYCLES = 64
 
 # Tasks.
+# A nest that is worth fewer tasks takes a few microseconds, and so does waking another core and
+# moving half of the data to it.
+_MIN_TASKS = 4
 _ENOUGH_TASKS = 8  # an outer axis that gives this many is preferred to an inner axis with more
 _MIN_OUTER_TRIPS = 2  # the fewest iterations of the parallel loop in a task
 _MIN_INNERMOST_TRIPS = 32  # the same for the innermost loop, so that tasks share few cache lines
@@ -91,6 +94,8 @@ def plan_nest(nest: LoopNest, vector_bytes: int, is_hot: bool, is_final_stage: b
         lanes *= _unroll_factor(nest, vector_axis, lanes)
     trips = trip_counts(nest.dims, vector_axis, lanes)
     wanted_tasks = 1 if is_final_stage else min(cycles // MIN_TASK_CYCLES, MAX_TASKS)
+    if wanted_tasks < _MIN_TASKS:
+        wanted_tasks = 1
     tasks, parallel_axis = _choose_tasks(nest, trips, wanted_tasks)
     scheduled = ScheduledNest(
         nest, vector_axis, lanes, tasks=tasks, parallel_axis=parallel_axis, is_hot=expands

@@ -13,13 +13,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from unified_api.core import Node, Program
+from unified_api.ops.indexing.declarations import UPDATE_OPS
 
 MIN_UPDATED_SIZE = 17  # a smaller array is kept in registers, where copying it costs nothing
 _MAX_MOVED_NODES = 32  # for one read, counting the nodes that compute its indices
 
-_UPDATE_OPS = frozenset(
-    {"set_slice", "scatter_set", "scatter_add", "scatter_multiply", "scatter_max", "scatter_min"}
-)
 _VIEW_OPS = frozenset({"reshape", "permute_dims", "slice"})
 
 
@@ -30,7 +28,7 @@ def reads_before_updates(program: Program) -> Sequence[Node]:
 
 def _updated_values(node: Node) -> Sequence[int]:
     """Return the inputs that a node might overwrite."""
-    if node.op.name in _UPDATE_OPS:
+    if node.op in UPDATE_OPS:
         return node.inputs[:1]
     if node.op.name == "cond":
         return node.inputs[1:]
@@ -105,7 +103,7 @@ class _Reordering:
             if position in self._placed or position in needed:
                 continue
             node = self._program.nodes[position]
-            if node.op.multiple or node.op.name in _UPDATE_OPS or len(needed) == _MAX_MOVED_NODES:
+            if node.op.multiple or node.op in UPDATE_OPS or len(needed) == _MAX_MOVED_NODES:
                 return []
             needed.add(position)
             pending += [self._producers[x] for x in node.inputs if x in self._producers]
