@@ -14,12 +14,19 @@ def transform(name, samples, bad, double, *large):
     """Return the row for a transform whose input is of the type `double`: `float` or `complex`.
 
     Each of `large` is a shape, followed by the other arguments. No infinities are planted, since
-    the result would depend on the order in which they cancel.
+    the result would depend on the order in which they cancel. A planted NaN fills both parts of a
+    complex number, since the reach of a NaN in one part depends on which products by 0 are skipped.
     """
 
+    def signal(draw, shape):
+        if double is float:
+            return draw(*shape)
+        z = draw.complex(*shape)
+        z[np.isnan(z)] = complex(np.nan, np.nan)
+        return z
+
     def signals(draw):
-        signal = draw.complex if double is complex else draw
-        return [(signal(*shape), *rest) for shape, *rest in large]
+        return [(signal(draw, shape), *rest) for shape, *rest in large]
 
     return row(name, samples, bad, large=signals, plantings=NO_INFINITY)
 
