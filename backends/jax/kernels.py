@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from unified_api.backends.jax.options import is_defensive, opaque
+from unified_api.backends.jax.options import barrier_in_loop, is_defensive, opaque
 from unified_api.backends.shared.accumulation import scatter_add_dtype
 from unified_api.backends.shared.kernels import as_key
 from unified_api.backends.shared.registry import Registry, shared
@@ -120,7 +120,7 @@ def _scatter(method: str, x: Array, updates: Array, *indices: Array) -> Array:
         return x
     if method == "add" and _are_scalars(indices):
         # Without the barrier XLA would fuse the read into the next update, and copy `x` for it.
-        x, total = lax.optimization_barrier((x, jnp.add(gather(x, *indices), updates)))
+        x, total = barrier_in_loop((x, jnp.add(gather(x, *indices), updates)))
         return scatter_set(x, total, *indices)
     total_dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype  # as in NumPy's kernel
     if method == "add":

@@ -16,7 +16,7 @@ from jax import lax
 from unified_api.backends.jax.callbacks import call_host
 from unified_api.backends.jax.defenses import defensively
 from unified_api.backends.jax.kernels import kernel, registry
-from unified_api.backends.jax.options import is_defensive, opaque
+from unified_api.backends.jax.options import barrier_in_loop, is_defensive, opaque
 from unified_api.backends.shared.passes.rewinds import with_cleared_rings
 from unified_api.backends.shared.passes.status import Failures
 from unified_api.backends.shared.passes.strided import strided_key
@@ -74,10 +74,12 @@ def evaluate(
     for position, node in enumerate(program.nodes):
         if position in barriers:
             tied = barriers[position]
-            values.update(zip(tied, lax.optimization_barrier([values[x] for x in tied])))
+            values.update(zip(tied, barrier_in_loop([values[x] for x in tied])))
         arrays = [values[x] for x in node.inputs]
         if node.op.host:
             outputs = _evaluate_host_op(node, arrays, [program.specs[y] for y in node.outputs])
+        elif is_nested and node.op.name == "second_run":
+            outputs = barrier_in_loop(arrays)
         else:
             specs = [program.specs[x] for x in node.inputs]
             run: Any = _indexing_kernel(program, node) or registry.find(node.op, specs, node.attrs)

@@ -6,7 +6,7 @@ that XLA's defaults get right.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -25,6 +25,8 @@ _CPU_OPTIONS: dict[str, str | bool] = {
     # Otherwise a chain of half-precision ops is rounded only at its end.
     "xla_allow_excess_precision": False,
 }
+# With jaxlib 0.10.2, a barrier on 1 KiB aborts and one on 4 KiB does not. This leaves a margin.
+_MIN_BARRIER_BYTES = 1 << 14
 
 _defensive: ContextVar[bool] = ContextVar("defensive", default=False)
 is_defensive = _defensive.get
@@ -36,6 +38,16 @@ def opaque(x: Array) -> Array:
     XLA makes no algebraic rewrite across the barrier, but removes it in time to fuse the ops.
     """
     return lax.optimization_barrier(x) if is_defensive() else x
+
+
+def barrier_in_loop(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Put arrays behind one barrier that is safe inside a loop, unless they are small.
+
+    XLA compiles a loop that touches at most a few kilobytes into one kernel, and aborts the process
+    if that loop has a barrier. A barrier on large arrays keeps its loop from counting as small.
+    """
+    size = sum(x.size * x.dtype.itemsize for x in arrays)
+    return lax.optimization_barrier(arrays) if size >= _MIN_BARRIER_BYTES else arrays
 
 
 def exact_jit(
