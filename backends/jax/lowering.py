@@ -79,7 +79,7 @@ def evaluate(
         if node.op.host:
             outputs = _evaluate_host_op(node, arrays, [program.specs[y] for y in node.outputs])
         elif is_nested and node.op.name == "second_run":
-            outputs = barrier_in_loop(arrays)
+            outputs = list(barrier_in_loop(arrays))
         else:
             specs = [program.specs[x] for x in node.inputs]
             run: Any = _indexing_kernel(program, node) or registry.find(node.op, specs, node.attrs)
