@@ -1,12 +1,14 @@
 """Times native code on two threads over its time on one, at sizes around the point where it splits.
 
 A process fixes its number of threads at its first compile. So two processes take turns, and each
-is idle while the other is timed.
+is idle while the other is timed. Both call from the same core, since on a shared machine one core
+can be much slower than another for seconds on end.
 """
 
 import argparse
 import functools
 import math
+import os
 import statistics
 import time
 
@@ -99,8 +101,13 @@ def result(name, size):
 def seconds(name, size):
     step, context = _step(name, size)
     time.sleep(PAUSE)
-    with context:
-        return median_of_turn(step, TURN_SECONDS)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # this moves only the calling thread
+    try:
+        with context:
+            return median_of_turn(step, TURN_SECONDS)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def two_over_one(processes, name, size, rounds):

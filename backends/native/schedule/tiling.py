@@ -240,8 +240,8 @@ def _choose_block(
         reads = rows * ceil_div(columns, max_pass_columns)
         if packs_a:
             reads += rows
-        if packs_b:
-            reads += _PACK_B_READS * columns
+        # Each block brings its columns of `b` into the cache anew, even if it does not pack them.
+        reads += _PACK_B_READS * columns if packs_b else columns
         task_cycles = rows * columns / (_FMAS_PER_CYCLE * tile.lanes) + reads / _READS_PER_CYCLE
         tasks = batch * ceil_div(m, rows) * ceil_div(n, columns)
         waiting = _STRAGGLER_TASKS if threads > 1 else 0
