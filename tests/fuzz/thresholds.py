@@ -54,6 +54,9 @@ _SINGLE = {
     "_MIN_BATCH": [2],
     "_MIN_OVERWRITTEN_BYTES": [1, 1],
     "_MAX_SHIFTED_CYCLES": [40],
+    "_MIN_TRANSPOSED_BYTES": [1, 1],
+    "_CROWDED_STRIDE": [1, 1],
+    "_MIN_STRIPS": [0],
     "_MIN_WINDOW": [2],
     "MIN_UPDATED_SIZE": [2],
     # Loops.

@@ -126,11 +126,15 @@ class LoopNest(NamedTuple):
         """Return, for each value, the least depth at which it can be computed."""
         return [mask.bit_length() for mask in self.axis_masks()]
 
-    def with_axes(self, axes: Ints, dims: Ints) -> LoopNest:
-        """Return this nest with only the given axes, in that order and with the sizes `dims`."""
+    def with_axes(self, axes: Ints, dims: Ints, steps: Ints = ()) -> LoopNest:
+        """Return this nest with only the given axes, in that order and with the sizes `dims`.
+
+        An axis may come twice. `steps`, if given, has how many entries each new axis advances by.
+        """
+        steps = steps or (1,) * len(axes)
 
         def reordered(x: _Strided) -> _Strided:
-            strides = tuple([x.strides[i] for i in axes])
+            strides = tuple([x.strides[i] * step for i, step in zip(axes, steps)])
             return x._replace(strides=strides)  # type: ignore[return-value]
 
         instructions = [

@@ -17,6 +17,7 @@ from unified_api.backends.native.ir.lazy_arrays import (
     strided_view,
 )
 from unified_api.backends.native.ir.steps import LoopStep, likely_while_length
+from unified_api.backends.native.rules.column_carries import transpose_carries
 from unified_api.backends.native.rules.hoisting import hoist_products
 from unified_api.backends.native.rules.loop_invariants import split_body
 from unified_api.backends.native.schedule.blocks import outside_buffers
@@ -160,15 +161,21 @@ def scan(
     in_loop_order = ((length - 1, length, -1) if reverse else (0, length, 1),)
     xs = [s.realize(x).sliced(in_loop_order) for x in inputs[carries:first_invariant]]
     ys = [s.block.allocate(y.dims, y.dtype) for y in stacked_specs]
+    body, orders = transpose_carries(body, carries, length)
+    initial = list(inputs[:carries])
+    for position, order in orders.items():
+        initial[position] = initial[position].permuted(order)
     final = _add_loop(
         s,
         body,
         length,
-        initial=inputs[:carries],
+        initial=initial,
         invariants=inputs[first_invariant:],
         xs=xs,
         ys=[y.sliced(in_loop_order) for y in ys],
     )
+    for position, order in orders.items():
+        final[position] = final[position].permuted([order.index(i) for i in range(len(order))])
     return [*final, *ys]
 
 

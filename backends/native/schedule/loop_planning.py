@@ -45,6 +45,11 @@ _MIN_UNEVEN_TRIPS = 8
 _MAX_TRIPS_WITH_TAIL = 16
 _MAX_TAIL_CYCLES = 64
 
+# Rows that are a multiple of this many bytes apart share a few sets of the first cache.
+_CROWDED_STRIDE = 1024
+_STRIP_WIDTH = 8  # as many cache lines as one such set holds
+_MIN_STRIPS = 4
+
 # Tasks.
 # A nest that is worth fewer tasks takes a few microseconds, and so does waking another core and
 # moving half of the data to it.
@@ -90,7 +95,10 @@ def plan_nest(nest: LoopNest, vector_bytes: int, is_hot: bool, is_final_stage: b
     cycles, order, vector_axis, lanes = cheapest_loop_order(nest, vector_bytes, is_final_stage)
     nest = nest.with_axes(order, tuple([nest.dims[axis] for axis in order]))
     vector_axis = order.index(vector_axis) if lanes > 1 else NO_AXIS
-    if expands:
+    if is_hot and _crowds_cache(nest, lanes):
+        nest = _in_strips(nest)
+        vector_axis += 1 if vector_axis >= nest.rank - 3 else 0
+    elif expands:
         lanes *= _unroll_factor(nest, vector_axis, lanes)
     trips = trip_counts(nest.dims, vector_axis, lanes)
     wanted_tasks = 1 if is_final_stage else min(cycles // MIN_TASK_CYCLES, MAX_TASKS)
@@ -193,6 +201,32 @@ def _with_flat_ranges(nest: LoopNest, outer: int, inner: int) -> LoopNest | None
     flattened = nest._replace(instructions=tuple(instructions))
     merges = all(strides[outer] == strides[inner] * n for strides in flattened.all_strides())
     return flattened if merges else None
+
+
+def _crowds_cache(nest: LoopNest, lanes: int) -> bool:
+    """Return whether a nest transposes an array whose rows fall into the same few cache sets.
+
+    Each cache line would then be evicted before the next outer iteration came back to it.
+    """
+    if nest.rank < 2 or any(store.reduces for store in nest.stores):
+        return False
+    size = nest.dims[-1]
+    if size % _STRIP_WIDTH or size <= _MIN_STRIPS * _STRIP_WIDTH or lanes > _STRIP_WIDTH:
+        return False
+    for access, dtype in nest.accesses():
+        *_, outer, inner = access.strides
+        if inner and inner % _CROWDED_STRIDE == 0 and abs(outer) == dtype.itemsize:
+            return True
+    return False
+
+
+def _in_strips(nest: LoopNest) -> LoopNest:
+    """Cut the innermost loop into strips, and move the loop over those out by one level."""
+    *others, outer, inner = range(nest.rank)
+    *other_sizes, rows, size = nest.dims
+    dims = (*other_sizes, size // _STRIP_WIDTH, rows, _STRIP_WIDTH)
+    steps = (*[1] * len(others), _STRIP_WIDTH, 1, 1)
+    return nest.with_axes((*others, inner, outer, inner), dims, steps)
 
 
 def _unroll_factor(nest: LoopNest, vector_axis: int, lanes: int) -> int:

@@ -59,6 +59,16 @@ def test_a_carry_is_updated_in_place_before_a_stencil_reads_it():
     ua.testing.assert_close(ua.function(f, backend="native")(*arrays), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(64, 256), (3, 40, 128)])
+def test_a_loop_over_columns_works_on_a_transposed_carry(shape):
+    step = lambda t, i: (t.at[..., i].add(t[..., i - 1] / 2), t[..., i + 1].sum())
+    f = lambda t: ua.scan(step, t, ua.arange(1, shape[-1] - 1))
+    table = np.random.default_rng(0).integers(99, size=shape).astype(float)
+    loop = ua.debug.fusion_report(ua.function(f).trace(table), loops=True).split(" times:")[1]
+    assert f"{shape[-1]}*i" not in loop.split("\nfused")[0]
+    ua.testing.assert_close(ua.function(f, backend="native")(table), f(ua.asarray(table)))
+
+
 def test_a_branch_keeps_an_operand_that_is_used_again():
     def f(x, flag):
         x = x + 1

@@ -46,3 +46,11 @@ def test_a_hot_loop_is_right_for_any_remainder_of_lanes(size):
     for _ in range(3000):
         y, _ = step(y, a)
     np.testing.assert_allclose(found, y, rtol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(256, 256), (3, 131, 512), (512, 72)])
+def test_a_transposition_with_rows_that_crowd_the_cache(shape, dtype):
+    x = np.random.default_rng(0).random(shape).astype(dtype)
+    found = ua.function(lambda x: ua.roll(x.mT, 1, -1) * 2, backend="native")(x)
+    np.testing.assert_array_equal(found, np.roll(x.mT, 1, -1) * 2)
