@@ -206,6 +206,7 @@ class Writer:
         loss = define("loss", ["x"], ["y = model(x)", f"return {' + '.join(terms)}"])
         direction = self.argument(x.shape)
         is_small = x.size <= _MOST_JACOBIAN_COLUMNS and x.dtype.kind != "c"
+        first_result = "lambda x: model(x)[0] * 1.0"  # an integer result would have no Jacobian
         derivatives = {
             "[ua.grad(loss)(x0)]": 6,
             "[*ua.value_and_grad(loss)(x0)]": 4,
@@ -213,7 +214,7 @@ class Writer:
             f"[ua.grad(lambda x: weighted(ua.grad(loss)(x) * {direction}))(x0)]": 0.7,
             f"[ua.jvp(ua.grad(loss), [x0], [{direction}])[1]]": 0.7,
             f"[vmap(ua.grad(loss))(ua.stack([x0, {direction}]))]": 0.4,
-            "[ua.jacobian(lambda x: model(x)[0], method='forward')(x0)]": 1 if is_small else 0,
+            f"[ua.jacobian({first_result}, method='forward')(x0)]": 1 if is_small else 0,
             "[ua.jacobian(loss, method='reverse')(x0)]": 0.3 if is_small else 0,
         }
         return [loss, f"return {weighted_choice(self.choose, derivatives)}"]
